@@ -1,0 +1,48 @@
+//! The Kubernetes types that spokesync serves, from which its CRDs are generated.
+//!
+//! The doc comments on these types are what `kubectl explain` prints. The CRDs are the stable
+//! interface; this Rust crate is internal to spokesync.
+
+mod binding;
+mod cluster;
+mod collector;
+mod combined;
+pub mod names;
+mod policy;
+mod selector;
+mod status;
+mod transform;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+
+pub use binding::*;
+pub use cluster::*;
+pub use collector::*;
+pub use combined::*;
+pub use policy::*;
+pub use selector::*;
+pub use status::*;
+pub use transform::*;
+
+/// Every CRD that the hub installs.
+pub fn crds() -> Vec<CustomResourceDefinition> {
+    let mut crds = vec![
+        BindingPolicy::crd(),
+        Binding::crd(),
+        CustomTransform::crd(),
+        StatusCollector::crd(),
+        CombinedStatus::crd(),
+        WorkloadCluster::crd(),
+    ];
+    // The derive requires `spec`; KubeStellar's API does not.
+    let versions = crds.iter_mut().flat_map(|crd| &mut crd.spec.versions);
+    for schema in versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut()) {
+        schema.required = None;
+    }
+    crds
+}
+
+fn is_false(value: &bool) -> bool {
+    !value
+}

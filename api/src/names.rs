@@ -1,0 +1,135 @@
+//! Kubernetes' rules for names and labels, and the well-known keys that spokesync uses.
+
+use std::{fmt, str::FromStr, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+/// The field manager of every write.
+pub const FIELD_MANAGER: &str = "spokesync";
+/// The hub namespace that holds per-cluster template properties.
+pub const PROPERTIES_NAMESPACE: &str = "customization-properties";
+
+pub mod label {
+    /// On a WorkloadCluster: its own name, so that policies can select by it.
+    pub const CLUSTER_NAME: &str = "spokesync.io/name";
+    /// On a WorkloadCluster: its API server is the hub's own.
+    pub const HUB_CLUSTER: &str = "spokesync.io/hub";
+    /// On every object that an agent applies.
+    pub const MANAGED: &str = "spokesync.io/managed";
+    /// On a hub object: how many clusters its singleton status could come from.
+    pub const EXECUTING_COUNT: &str = "kubestellar.io/executing-count";
+    /// On a hub object: its status is a copy of one cluster's.
+    pub const SINGLETON_STATUS: &str = "managed-by.kubestellar.io/singletonstatus";
+    /// On a hub object: its status is an aggregate of several clusters'.
+    pub const MULTI_STATUS: &str = "managed-by.kubestellar.io/multiwecstatus";
+    /// The labels that status return puts on hub objects.
+    pub const STATUS_MARKS: [&str; 3] = [EXECUTING_COUNT, SINGLETON_STATUS, MULTI_STATUS];
+}
+
+pub mod annotation {
+    /// On a delivered object: the digest of the content that was applied.
+    pub const DIGEST: &str = "spokesync.io/digest";
+    /// On a delivered object: the ID of the hub that sent it.
+    pub const HUB_ID: &str = "spokesync.io/hub-id";
+    /// On a delivered object that the agent created: the object's own key, so that a copy under
+    /// another name proves nothing.
+    pub const CREATED_AS: &str = "spokesync.io/created-as";
+    /// The annotations that an agent adds to what it applies.
+    pub const STAMPS: [&str; 3] = [DIGEST, HUB_ID, CREATED_AS];
+    /// On a workload object: `disabled` or `enabled`.
+    pub const PRUNE: &str = "spokesync.io/prune";
+    /// On a Service: `nodeport` keeps the node ports that the hub allocated.
+    pub const PRESERVE: &str = "control.kubestellar.io/preserve";
+    /// On a Binding: its lists were cut to fit into the API server.
+    pub const TRUNCATED: &str = "spokesync.io/truncated";
+    /// On a Binding: tells a hub that starts whether the stored `spec` is still current.
+    pub const SPEC_DIGEST: &str = "spokesync.io/spec-digest";
+}
+
+/// The name of a WorkloadCluster. It is also a label value, hence the limit of 63 characters.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ClusterName(Arc<str>);
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "a cluster name has 1 to 63 lower-case letters, digits, '-' and '.', and starts and ends with a letter \
+     or digit"
+)]
+pub struct InvalidClusterName;
+
+impl ClusterName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for ClusterName {
+    type Err = InvalidClusterName;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        (name.len() <= 63 && is_dns_subdomain(name)).then(|| Self(name.into())).ok_or(InvalidClusterName)
+    }
+}
+
+impl TryFrom<String> for ClusterName {
+    type Error = InvalidClusterName;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        name.parse()
+    }
+}
+
+impl fmt::Display for ClusterName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+pub fn is_label_key(key: &str) -> bool {
+    let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
+    prefix.is_none_or(is_dns_subdomain) && !name.is_empty() && is_label_value(name)
+}
+
+pub fn is_label_value(value: &str) -> bool {
+    value.is_empty() || (value.len() <= 63 && is_word(value, |c| c.is_ascii_alphanumeric(), "-_."))
+}
+
+fn is_dns_subdomain(name: &str) -> bool {
+    let is_letter = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    name.len() <= 253 && name.split('.').all(|part| is_word(part, is_letter, "-"))
+}
+
+/// Letters at both ends, and letters or `punctuation` between them.
+fn is_word(text: &str, is_letter: impl Fn(char) -> bool + Copy, punctuation: &str) -> bool {
+    text.starts_with(is_letter)
+        && text.ends_with(is_letter)
+        && text.chars().all(|c| is_letter(c) || punctuation.contains(c))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn label_syntax_is_that_of_kubernetes() {
+        for key in ["a", "A_b.c-d", "example.com/Name", &"k".repeat(63)] {
+            assert!(is_label_key(key), "{key}");
+        }
+        for key in ["", "-a", "a b", "/a", "a/", "a/b/c", "Example.com/a", "a..b/c", "é", &"k".repeat(64)] {
+            assert!(!is_label_key(key), "{key}");
+        }
+        assert!(is_label_value(""));
+        assert!(!is_label_value("system:admin"));
+    }
+
+    #[test]
+    fn a_cluster_name_is_both_an_object_name_and_a_label_value() {
+        for name in ["oslo", "team-a.edge-1", "1"] {
+            assert_eq!(name.parse::<ClusterName>().unwrap().as_str(), name);
+        }
+        for name in ["", "Oslo", "a_b", "a.", "a/b", &"c".repeat(64)] {
+            assert!(name.parse::<ClusterName>().is_err(), "{name}");
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The link between hub and agent: its wire format, and what both ends must agree on.
+//!
+//! The `.proto` file is the stable interface; this Rust crate is internal to spokesync.
+
+mod digest;
+mod key;
+mod receiver;
+mod sender;
+pub mod tls;
+mod token;
+mod unit;
+
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+pub use digest::{Digest, random_hex};
+pub use key::{GroupKind, ObjectKey};
+pub use receiver::{Commit, KeptUnit, Receiver, UnitChange};
+pub use sender::{Sender, Update};
+pub use token::{InvalidToken, Token};
+pub use unit::{Clause, Directive, Manifest, Picture, Reserved, Unit, UnitId};
+
+/// The generated messages, client and server.
+pub mod wire {
+    #![allow(clippy::all)]
+    tonic::include_proto!("spokesync.link.v1");
+}
+
+pub const PROTOCOL_VERSION: u32 = 1;
+
+/// Heartbeats are messages, not HTTP/2 pings, so that they cross whatever the data must cross.
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
+/// A stream that is silent for this long is given up.
+pub const SILENCE_LIMIT: Duration = Duration::from_secs(25);
+
+/// A frame is closed once it holds this much.
+pub const FRAME_TARGET_BYTES: usize = 256 * 1024;
+/// Room for a nearly full frame and the largest object that an API server returns.
+pub const MAX_FRAME_BYTES: usize = 16 * 1024 * 1024;
+
+/// A peer sent something that the protocol does not allow. The stream ends, and nothing of the
+/// batch under way takes effect.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ProtocolError {
+    #[error("malformed {0}")]
+    Malformed(&'static str),
+    #[error("a detail of a unit came without a statement that allows it")]
+    StrayDetail,
+    #[error("unit {0} does not have the digest that the hub stated")]
+    DigestMismatch(UnitId),
+}

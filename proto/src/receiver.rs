@@ -1,0 +1,148 @@
+//! The agent's end of a stream: collects frames aside, and changes its units only by whole batches.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+};
+
+use crate::{
+    Clause, Digest, ObjectKey, PROTOCOL_VERSION, ProtocolError, Reserved, Unit, UnitId,
+    wire::{self, change::Change},
+};
+
+/// The units that an agent has.
+#[derive(Default)]
+pub struct Receiver {
+    units: BTreeMap<UnitId, KeptUnit>,
+    /// Units whose content proved to differ from the hub's idea of it. They are asked for whole.
+    doubted: BTreeSet<UnitId>,
+    staged: Vec<Statement>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct KeptUnit {
+    /// `None` if the agent has had this unit but no longer knows its content.
+    pub content: Option<Unit>,
+    pub held: bool,
+    pub reserved: Reserved,
+}
+
+struct Statement {
+    id: UnitId,
+    /// `None` withdraws.
+    unit: Option<KeptUnit>,
+    promised: Option<Digest>,
+}
+
+/// What a batch changed.
+pub type Commit = Vec<UnitChange>;
+
+#[derive(Debug)]
+pub struct UnitChange {
+    pub id: UnitId,
+    pub before: Option<KeptUnit>,
+}
+
+impl Receiver {
+    /// Starts from units that the agent had before it restarted.
+    pub fn remembering(units: impl IntoIterator<Item = UnitId>) -> Self {
+        let units =
+            units.into_iter().map(|id| (id, KeptUnit { held: true, ..KeptUnit::default() })).collect();
+        Self { units, ..Self::default() }
+    }
+
+    pub fn units(&self) -> &BTreeMap<UnitId, KeptUnit> {
+        &self.units
+    }
+
+    /// Opens a new stream. A batch that the old one left unfinished is dropped.
+    pub fn hello(&mut self) -> wire::Hello {
+        self.staged.clear();
+        let known = |(id, kept): (&UnitId, &KeptUnit)| {
+            let content = kept.content.as_ref().filter(|_| !self.doubted.contains(id));
+            let digest = content.map(|unit| unit.digest().to_wire()).unwrap_or_default();
+            wire::KnownUnit { unit: id.to_string(), digest }
+        };
+        wire::Hello {
+            protocol_version: PROTOCOL_VERSION,
+            agent_version: env!("CARGO_PKG_VERSION").into(),
+            units: self.units.iter().map(known).collect(),
+        }
+    }
+
+    /// After an error the stream must be given up.
+    pub fn accept(&mut self, frame: wire::HubFrame) -> Result<Option<Commit>, ProtocolError> {
+        for change in frame.changes {
+            self.stage(change.change.ok_or(ProtocolError::Malformed("change"))?)?;
+        }
+        frame.commit.then(|| self.commit()).transpose()
+    }
+
+    fn stage(&mut self, change: Change) -> Result<(), ProtocolError> {
+        match change {
+            Change::Set(set) => {
+                let id = set.unit.as_str().into();
+                let base = self.content(&id).filter(|_| set.delta).unwrap_or_default();
+                let promised = Digest::from_wire(&set.digest).ok_or(ProtocolError::Malformed("digest"))?;
+                let unit = KeptUnit { content: Some(base), ..KeptUnit::default() };
+                self.staged.push(Statement { id, unit: Some(unit), promised: Some(promised) });
+            }
+            Change::Hold(id) => {
+                let id = id.as_str().into();
+                // A unit that was never here is known to be empty.
+                let content = self.units.get(&id).map_or(Some(Unit::default()), |kept| kept.content.clone());
+                let unit = KeptUnit { content, held: true, reserved: Reserved::default() };
+                self.staged.push(Statement { id, unit: Some(unit), promised: None });
+            }
+            Change::Withdraw(id) => {
+                self.staged.push(Statement { id: id.as_str().into(), unit: None, promised: None });
+            }
+            Change::Put(clause) => self.open_content()?.put(Clause::from_wire(&clause)?),
+            Change::Remove(key) => self.open_content()?.remove(&ObjectKey::from_wire(Some(&key))?),
+            Change::ReserveObject(key) => {
+                self.open_unit()?.reserved.objects.insert(ObjectKey::from_wire(Some(&key))?);
+            }
+            Change::ReserveResources(pattern) => self.open_unit()?.reserved.resources.push(pattern),
+        }
+        Ok(())
+    }
+
+    fn content(&self, id: &UnitId) -> Option<Unit> {
+        self.units.get(id)?.content.clone()
+    }
+
+    fn open_unit(&mut self) -> Result<&mut KeptUnit, ProtocolError> {
+        self.staged.last_mut().and_then(|statement| statement.unit.as_mut()).ok_or(ProtocolError::StrayDetail)
+    }
+
+    fn open_content(&mut self) -> Result<&mut Unit, ProtocolError> {
+        let unit = self.open_unit()?;
+        unit.content.as_mut().filter(|_| !unit.held).ok_or(ProtocolError::StrayDetail)
+    }
+
+    fn commit(&mut self) -> Result<Commit, ProtocolError> {
+        let staged = mem::take(&mut self.staged);
+        if let Some(wrong) = staged.iter().find(|statement| !statement.keeps_its_promise()) {
+            self.doubted.insert(wrong.id.clone());
+            return Err(ProtocolError::DigestMismatch(wrong.id.clone()));
+        }
+        let enact = |Statement { id, unit, promised }| {
+            if promised.is_some() || unit.is_none() {
+                self.doubted.remove(&id);
+            }
+            let before = match unit {
+                Some(unit) => self.units.insert(id.clone(), unit),
+                None => self.units.remove(&id),
+            };
+            UnitChange { id, before }
+        };
+        Ok(staged.into_iter().map(enact).collect())
+    }
+}
+
+impl Statement {
+    fn keeps_its_promise(&self) -> bool {
+        let content = self.unit.as_ref().and_then(|unit| unit.content.as_ref());
+        self.promised.is_none_or(|promised| content.map(Unit::digest) == Some(promised))
+    }
+}

@@ -1,0 +1,205 @@
+//! The two ends of a stream, joined directly.
+
+use std::sync::Arc;
+
+use proptest::{prelude::*, test_runner::RngSeed};
+use prost::Message;
+use serde_json::json;
+
+use crate::{wire::change::Change, *};
+
+fn key(name: impl ToString) -> ObjectKey {
+    GroupKind::new("", "ConfigMap").object("shop", &name.to_string())
+}
+
+fn clause(name: impl ToString, value: impl serde::Serialize) -> Clause {
+    let object = json!({"metadata": {"name": name.to_string()}, "data": value});
+    let manifest = Arc::new(Manifest::new(key(name), "v1", "configmaps", object));
+    Clause { manifest, create_only: false, want_status: false }
+}
+
+fn picture(unit: &Unit) -> Picture {
+    [(UnitId::binding("shop"), Directive::set(unit.clone()))].into()
+}
+
+fn deliver(update: Update, receiver: &mut Receiver) {
+    for frame in update.frames {
+        receiver.accept(frame).unwrap();
+    }
+}
+
+fn connect(receiver: &mut Receiver, picture: &Picture) -> Sender {
+    let mut sender = Sender::new(&receiver.hello());
+    deliver(sender.update(picture), receiver);
+    sender
+}
+
+fn content(receiver: &Receiver) -> Option<&Unit> {
+    receiver.units().get(&UnitId::binding("shop"))?.content.as_ref()
+}
+
+#[test]
+fn an_edit_sends_one_clause_and_a_reconnect_sends_none() {
+    let mut unit: Unit = (0..500).map(|name| clause(name, 1)).collect();
+    let mut receiver = Receiver::default();
+    let mut sender = connect(&mut receiver, &picture(&unit));
+    assert!(sender.update(&picture(&unit)).frames.is_empty());
+
+    unit.put(clause(7, 2));
+    let update = sender.update(&picture(&unit));
+    assert_eq!((update.frames.len(), update.clauses), (1, 1));
+    deliver(update, &mut receiver);
+    assert_eq!(content(&receiver), Some(&unit));
+
+    let update = Sender::new(&receiver.hello()).update(&picture(&unit));
+    assert_eq!((update.frames.len(), update.clauses), (1, 0));
+}
+
+#[test]
+fn a_large_unit_is_split_and_takes_effect_whole() {
+    let unit: Unit = (0..40).map(|name| clause(name, "x".repeat(100_000))).collect();
+    let mut receiver = Receiver::default();
+    let mut frames = Sender::new(&receiver.hello()).update(&picture(&unit)).frames;
+    assert!(frames.iter().all(|frame| frame.encoded_len() < FRAME_TARGET_BYTES + 101_000));
+
+    let last = frames.pop().unwrap();
+    for frame in frames {
+        assert!(receiver.accept(frame).unwrap().is_none());
+    }
+    assert!(receiver.units().is_empty());
+    receiver.accept(last).unwrap();
+    assert_eq!(content(&receiver), Some(&unit));
+}
+
+#[test]
+fn a_batch_with_a_wrong_digest_changes_nothing_and_the_unit_is_asked_for_whole() {
+    let unit: Unit = [clause("a", 1), clause("b", 1)].into_iter().collect();
+    let mut receiver = Receiver::default();
+    let mut sender = connect(&mut receiver, &picture(&unit));
+
+    let mut frame = sender.update(&picture(&Unit::default())).frames.remove(0);
+    frame.changes.pop();
+    assert_eq!(receiver.accept(frame).unwrap_err(), ProtocolError::DigestMismatch(UnitId::binding("shop")));
+    assert_eq!(content(&receiver), Some(&unit));
+    assert!(receiver.hello().units[0].digest.is_empty());
+}
+
+#[test]
+fn details_that_no_statement_allows_are_refused() {
+    let put = Change::Put(clause("a", 1).to_wire());
+    for opening in [None, Some(Change::Hold("u".into())), Some(Change::Withdraw("u".into()))] {
+        let changes = opening.into_iter().chain([put.clone()]).map(|c| wire::Change { change: Some(c) });
+        let frame = wire::HubFrame { changes: changes.collect(), commit: true };
+        assert_eq!(Receiver::default().accept(frame).unwrap_err(), ProtocolError::StrayDetail);
+    }
+}
+
+#[test]
+fn a_key_must_name_one_object() {
+    for name in ["", ".", ".."] {
+        assert!(ObjectKey::from_wire(Some(&key(name).to_wire())).is_err());
+    }
+}
+
+#[test]
+fn a_hold_with_nothing_to_reserve_goes_only_to_agents_that_have_the_unit() {
+    let hold: Picture = [(UnitId::binding("shop"), Directive::hold(Reserved::default()))].into();
+
+    let mut stranger = Receiver::default();
+    connect(&mut stranger, &hold);
+    assert!(stranger.units().is_empty());
+
+    let mut restarted = Receiver::remembering([UnitId::binding("shop")]);
+    connect(&mut restarted, &hold);
+    assert_eq!(restarted.units()[&UnitId::binding("shop")], KeptUnit { held: true, ..KeptUnit::default() });
+}
+
+/// Agents stamp objects with these values and compare them with those of newer hubs.
+#[test]
+fn digests_are_stable() {
+    let clause = clause("a", json!({"z": 1, "b": "é"}));
+    assert_eq!(clause.manifest.json(), r#"{"data":{"b":"é","z":1},"metadata":{"name":"a"}}"#);
+    assert_eq!(
+        clause.manifest.digest().to_string(),
+        "8d7f15829f0b266c1a0626bf5a971fc4fb15ac6618983ee622bf4da64857e88f"
+    );
+    assert_eq!(
+        Unit::from_iter([clause]).digest().to_string(),
+        "1f09562c64099cd632fb4d9f806d8c6958bd1b23d8a6e2c53be0d195cfab6eb5"
+    );
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Put {
+        unit: usize,
+        names: std::ops::Range<u16>,
+        value: u8,
+    },
+    Remove {
+        unit: usize,
+        names: std::ops::Range<u16>,
+    },
+    Hold(usize),
+    Withdraw(usize),
+    Send,
+    /// The link breaks before the batch's end arrives.
+    Cut,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let names = || (0..300u16, 1..120u16).prop_map(|(start, count)| start..start + count);
+    prop_oneof![
+        4 => (0..2usize, names(), 0..2u8).prop_map(|(unit, names, value)| Step::Put { unit, names, value }),
+        2 => (0..2usize, names()).prop_map(|(unit, names)| Step::Remove { unit, names }),
+        1 => (0..2usize).prop_map(Step::Hold),
+        1 => (0..2usize).prop_map(Step::Withdraw),
+        4 => Just(Step::Send),
+        1 => Just(Step::Cut),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn the_receiver_ends_up_with_the_senders_picture(steps in prop::collection::vec(step(), 1..30)) {
+        let id = |unit: usize| UnitId::binding(&unit.to_string());
+        let (mut units, mut picture) = (<[Unit; 2]>::default(), Picture::new());
+        let mut receiver = Receiver::default();
+        let mut sender = Sender::new(&receiver.hello());
+        for step in steps.into_iter().chain([Step::Send]) {
+            let before = receiver.units().clone();
+            match step {
+                Step::Put { unit, names, value } => {
+                    names.for_each(|name| units[unit].put(clause(name, value)));
+                    picture.insert(id(unit), Directive::set(units[unit].clone()));
+                }
+                Step::Remove { unit, names } => {
+                    names.for_each(|name| units[unit].remove(&key(name)));
+                    picture.insert(id(unit), Directive::set(units[unit].clone()));
+                }
+                Step::Hold(unit) => drop(picture.insert(id(unit), Directive::hold(Reserved::everything()))),
+                Step::Withdraw(unit) => drop(picture.remove(&id(unit))),
+                Step::Cut => {
+                    for frame in sender.update(&picture).frames {
+                        receiver.accept(wire::HubFrame { commit: false, ..frame }).unwrap();
+                    }
+                    prop_assert_eq!(receiver.units(), &before);
+                    sender = Sender::new(&receiver.hello());
+                }
+                Step::Send => {
+                    deliver(sender.update(&picture), &mut receiver);
+                    prop_assert!(receiver.units().keys().eq(picture.keys()));
+                    for (id, directive) in &picture {
+                        let kept = &receiver.units()[id];
+                        let earlier = before.get(id).and_then(|kept| kept.content.clone());
+                        let expected = directive.unit.clone().or(earlier).unwrap_or_default();
+                        prop_assert!(kept.content.as_ref().unwrap().clauses().eq(expected.clauses()));
+                        prop_assert_eq!(&kept.reserved, &*directive.reserved);
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Who is who on the link.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use rustls::{crypto::CryptoProvider, pki_types::CertificateDer};
+use x509_parser::{prelude::*, x509::AttributeTypeAndValue};
+
+use crate::Digest;
+
+/// The name in the hub's certificate. It is fixed, and agents trust only the hub's own CA, so the
+/// hub can be reached under any address.
+pub const HUB_NAME: &str = "hub.spokesync.internal";
+
+pub fn crypto_provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}
+
+/// What a cluster's certificate says. Reading it verifies nothing: TLS has done that.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClusterCertificate {
+    /// The subject's common name.
+    pub cluster: String,
+    /// The subject's organizational unit.
+    pub join_id: String,
+    /// The SHA-256 of the SubjectPublicKeyInfo.
+    pub public_key: Digest,
+    pub not_before: SystemTime,
+    pub not_after: SystemTime,
+}
+
+impl ClusterCertificate {
+    pub fn parse(der: &CertificateDer<'_>) -> Option<Self> {
+        let (_, certificate) = X509Certificate::from_der(der).ok()?;
+        let subject = certificate.subject();
+        let text = |attribute: Option<&AttributeTypeAndValue<'_>>| Some(attribute?.as_str().ok()?.to_owned());
+        let time = |time: ASN1Time| {
+            SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(time.timestamp().try_into().ok()?))
+        };
+        Some(Self {
+            cluster: text(subject.iter_common_name().next())?,
+            join_id: text(subject.iter_organizational_unit().next())?,
+            public_key: Digest::of(certificate.public_key().raw),
+            not_before: time(certificate.validity().not_before)?,
+            not_after: time(certificate.validity().not_after)?,
+        })
+    }
+}

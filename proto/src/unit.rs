@@ -1,0 +1,235 @@
+//! What the hub says to a cluster. Everything that produces work produces units.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use imbl::{OrdMap, ordmap::DiffItem};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{Digest, ObjectKey, ProtocolError, wire};
+
+/// Names a unit by its owner, as in `Binding/shop`. Not a UID, which a restored hub would change.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct UnitId(Arc<str>);
+
+impl UnitId {
+    pub fn binding(name: &str) -> Self {
+        Self(format!("Binding/{name}").into())
+    }
+
+    pub fn as_binding(&self) -> Option<&str> {
+        self.0.strip_prefix("Binding/")
+    }
+}
+
+impl From<&str> for UnitId {
+    fn from(id: &str) -> Self {
+        Self(id.into())
+    }
+}
+
+impl fmt::Display for UnitId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// An object as it is delivered. One copy serves every unit and cluster that gets it.
+#[derive(PartialEq, Eq)]
+pub struct Manifest {
+    pub key: ObjectKey,
+    pub version: Box<str>,
+    /// The lower-case plural name.
+    pub resource: Box<str>,
+    json: Bytes,
+    digest: Digest,
+}
+
+impl Manifest {
+    pub fn new(key: ObjectKey, version: &str, resource: &str, mut object: Value) -> Self {
+        // The digest must depend on content alone.
+        object.sort_all_objects();
+        Self::from_json(key, version, resource, object.to_string().as_bytes())
+    }
+
+    /// Copies `json`, so that a small object never keeps a large buffer alive.
+    fn from_json(key: ObjectKey, version: &str, resource: &str, json: &[u8]) -> Self {
+        let (json, digest) = (Bytes::copy_from_slice(json), Digest::of(json));
+        Self { key, version: version.into(), resource: resource.into(), json, digest }
+    }
+
+    pub fn json(&self) -> &Bytes {
+        &self.json
+    }
+
+    pub fn digest(&self) -> Digest {
+        self.digest
+    }
+}
+
+/// Leaves out the content, which may be a Secret's.
+impl fmt::Debug for Manifest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{:?}", self.key, self.digest)
+    }
+}
+
+/// One object as delivered, and how to treat it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Clause {
+    pub manifest: Arc<Manifest>,
+    pub create_only: bool,
+    pub want_status: bool,
+}
+
+impl Clause {
+    pub fn key(&self) -> &ObjectKey {
+        &self.manifest.key
+    }
+
+    fn digest(&self) -> Digest {
+        let flags = [u8::from(self.create_only) | u8::from(self.want_status) << 1];
+        Digest::of_parts([self.manifest.digest.as_bytes(), self.manifest.resource.as_bytes(), &flags])
+    }
+
+    pub(crate) fn to_wire(&self) -> wire::Clause {
+        wire::Clause {
+            key: Some(self.key().to_wire()),
+            version: self.manifest.version.as_ref().into(),
+            resource: self.manifest.resource.as_ref().into(),
+            json: self.manifest.json.clone(),
+            create_only: self.create_only,
+            want_status: self.want_status,
+        }
+    }
+
+    pub(crate) fn from_wire(clause: &wire::Clause) -> Result<Self, ProtocolError> {
+        let key = ObjectKey::from_wire(clause.key.as_ref())?;
+        if clause.version.is_empty() || clause.resource.is_empty() {
+            return Err(ProtocolError::Malformed("clause"));
+        }
+        Ok(Self {
+            manifest: Arc::new(Manifest::from_json(key, &clause.version, &clause.resource, &clause.json)),
+            create_only: clause.create_only,
+            want_status: clause.want_status,
+        })
+    }
+}
+
+/// What one owner wants on one cluster.
+///
+/// Clones share their structure. So a connection can keep the version that it last sent for the
+/// price of a pointer, and an edit, its digest and its delta cost the same in a unit of any size.
+#[derive(Clone, Debug, Default)]
+pub struct Unit {
+    clauses: OrdMap<ObjectKey, Clause>,
+    digest: Digest,
+}
+
+impl Unit {
+    pub fn put(&mut self, clause: Clause) {
+        self.remove(clause.key());
+        self.digest = self.digest.combine(clause.digest(), u128::wrapping_add);
+        self.clauses.insert(clause.key().clone(), clause);
+    }
+
+    pub fn remove(&mut self, key: &ObjectKey) {
+        if let Some(old) = self.clauses.remove(key) {
+            self.digest = self.digest.combine(old.digest(), u128::wrapping_sub);
+        }
+    }
+
+    pub fn get(&self, key: &ObjectKey) -> Option<&Clause> {
+        self.clauses.get(key)
+    }
+
+    pub fn clauses(&self) -> impl Iterator<Item = &Clause> {
+        self.clauses.values()
+    }
+
+    /// Depends on the clauses alone, not on the order in which they came.
+    pub fn digest(&self) -> Digest {
+        self.digest
+    }
+
+    /// The keys that differ from `older`, each with its clause here, if it has one.
+    pub fn changes_since<'a>(
+        &'a self,
+        older: &'a Self,
+    ) -> impl Iterator<Item = (&'a ObjectKey, Option<&'a Clause>)> {
+        older.clauses.diff(&self.clauses).map(|item| match item {
+            DiffItem::Add(key, clause) | DiffItem::Update { new: (key, clause), .. } => (key, Some(clause)),
+            DiffItem::Remove(key, _) => (key, None),
+        })
+    }
+}
+
+impl PartialEq for Unit {
+    fn eq(&self, other: &Self) -> bool {
+        self.digest == other.digest
+    }
+}
+
+impl FromIterator<Clause> for Unit {
+    fn from_iter<I: IntoIterator<Item = Clause>>(clauses: I) -> Self {
+        let mut unit = Self::default();
+        clauses.into_iter().for_each(|clause| unit.put(clause));
+        unit
+    }
+}
+
+/// What an owner may want but cannot send at present. Unknown is not absent: nothing that is
+/// reserved is pruned.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Reserved {
+    pub objects: BTreeSet<ObjectKey>,
+    pub resources: Vec<wire::ResourcePattern>,
+}
+
+impl Reserved {
+    pub fn everything() -> Self {
+        Self { objects: BTreeSet::new(), resources: vec![wire::ResourcePattern::default()] }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.objects.is_empty() && self.resources.is_empty()
+    }
+
+    pub fn covers(&self, key: &ObjectKey, resource: &str) -> bool {
+        self.objects.contains(key)
+            || self.resources.iter().any(|pattern| pattern.matches(key.kind.group(), resource))
+    }
+}
+
+impl wire::ResourcePattern {
+    pub fn matches(&self, group: &str, resource: &str) -> bool {
+        self.group.as_ref().is_none_or(|own| own == group)
+            && self.resource.as_ref().is_none_or(|own| own == resource)
+    }
+}
+
+/// What the hub says of one unit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Directive {
+    /// The content to run (*set*), or `None` to keep what is there (*hold*).
+    pub unit: Option<Unit>,
+    pub reserved: Arc<Reserved>,
+}
+
+impl Directive {
+    pub fn set(unit: Unit) -> Self {
+        Self { unit: Some(unit), reserved: Arc::default() }
+    }
+
+    pub fn hold(reserved: Reserved) -> Self {
+        Self { unit: None, reserved: Arc::new(reserved) }
+    }
+}
+
+/// All that the hub wants of one cluster. A unit that is not in it is withdrawn.
+pub type Picture = BTreeMap<UnitId, Directive>;

@@ -1,0 +1,366 @@
+//! Calls to an API server, on any resource, each with a deadline and none retried.
+//!
+//! `kube` provides the connection and its authentication. Its typed API is not used, because it
+//! does not escape names in paths, and logs the whole body of an answer that it cannot decode.
+
+use std::{env, path::PathBuf, sync::LazyLock, time::Duration};
+
+use anyhow::{Context, anyhow};
+use bytes::Bytes;
+use http::{Method, Request, header};
+use http_body_util::BodyExt;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{
+    client::Body,
+    config::{Config, KubeConfigOptions, Kubeconfig},
+    core::Status,
+};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use prometheus::IntCounterVec;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json, value::RawValue};
+
+use crate::{ApiError, Name, RawObject, ResourceType, abbreviate, metrics};
+
+/// Longer than an admission webhook may take, so that its own error is the one reported.
+const CALL_DEADLINE: Duration = Duration::from_secs(35);
+const WRITE_QUERY: &str = "fieldManager=spokesync";
+const JSON: &str = "application/json";
+
+static REQUESTS: LazyLock<IntCounterVec> = LazyLock::new(|| {
+    metrics::counters("spokesync_api_requests_total", "Calls to the API server.", &["method", "code"])
+});
+
+/// How a program finds its API server, and its own namespace there.
+#[derive(Clone, Debug, clap::Args)]
+pub struct KubeArgs {
+    /// Path of the kubeconfig [default: $KUBECONFIG, then ~/.kube/config, then the pod's service account]
+    #[arg(long, env = "SPOKESYNC_KUBECONFIG", global = true, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// Context of the kubeconfig [default: its current context]
+    #[arg(long, env = "SPOKESYNC_CONTEXT", global = true)]
+    pub context: Option<String>,
+    /// The namespace that spokesync keeps its own records in
+    #[arg(long, short, env = "SPOKESYNC_NAMESPACE", global = true, default_value = "spokesync-system")]
+    pub namespace: String,
+}
+
+impl KubeArgs {
+    pub async fn connect(&self) -> anyhow::Result<Kube> {
+        const NEXT_STEP: &str = "name a usable one with --kubeconfig and --context";
+        let mut config = self
+            .config()
+            .await
+            .map_err(|error| anyhow!("cannot load the kubeconfig: {}; {NEXT_STEP}", first_line(&error)))?;
+        // The callers' queues retry, with their own backoff and the newest content.
+        config.default_retry = false;
+        config.connect_timeout = Some(Duration::from_secs(10));
+        config.headers.push((header::USER_AGENT, http::HeaderValue::from_static("spokesync")));
+        let client = kube::Client::try_from(config).map_err(|error| {
+            anyhow!("cannot use the kubeconfig: {}; {NEXT_STEP}", first_line(&error.into()))
+        })?;
+        Ok(Kube { client })
+    }
+
+    /// A kubeconfig that exists but is broken is an error. Falling back to the pod's service
+    /// account would silently address another API server.
+    async fn config(&self) -> anyhow::Result<Config> {
+        let default_exists = || env::home_dir().is_some_and(|home| home.join(".kube/config").exists());
+        let kubeconfig = match &self.kubeconfig {
+            Some(path) => Kubeconfig::read_from(path)?,
+            None if env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty()) => Kubeconfig::read()?,
+            None if default_exists() => Kubeconfig::read()?,
+            None => return Config::incluster().ok().context("there is none, and this is not a pod"),
+        };
+        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        Ok(Config::from_custom_kubeconfig(kubeconfig, &options).await?)
+    }
+}
+
+/// A YAML error goes on to quote the file, credentials included.
+fn first_line(error: &anyhow::Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().into()
+}
+
+/// How much of each object a list or watch returns.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum View {
+    #[default]
+    Full,
+    Metadata,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Patch {
+    /// Server-side apply, forced. The text is parsed as YAML.
+    Apply(Vec<u8>),
+    Merge(Value),
+    Json(Value),
+}
+
+/// One page of a list.
+pub struct Page {
+    pub objects: Vec<RawObject>,
+    pub resource_version: String,
+    /// Asks for the next page, if there is one.
+    pub next: Option<String>,
+    pub bytes: usize,
+}
+
+#[derive(Clone)]
+pub struct Kube {
+    client: kube::Client,
+}
+
+impl Kube {
+    pub async fn get(&self, resource: &ResourceType, name: &Name) -> Result<Option<RawObject>, ApiError> {
+        match self.read(&object_path(resource, name), JSON).await {
+            Ok(json) => RawObject::parse(json).map(Some).map_err(ApiError::unreadable),
+            Err(error) if error.is_not_found() => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// `namespace` is empty for all of them. `query` holds list options, such as `limit`.
+    pub async fn list(
+        &self,
+        resource: &ResourceType,
+        namespace: &str,
+        view: View,
+        query: &[(&str, &str)],
+    ) -> Result<Page, ApiError> {
+        #[derive(Deserialize)]
+        struct List<'a> {
+            metadata: k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta,
+            #[serde(borrow)]
+            items: Option<Vec<&'a RawValue>>,
+        }
+        let accept = match view {
+            View::Full => JSON,
+            View::Metadata => {
+                "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+            }
+        };
+        let body = self.read(&collection_path(resource, namespace, query), accept).await?;
+        let list: List<'_> = serde_json::from_slice(&body).map_err(ApiError::unreadable)?;
+        let items =
+            list.items.iter().flatten().map(|item| RawObject::parse(body.slice_ref(item.get().as_bytes())));
+        Ok(Page {
+            objects: items.collect::<Result<_, _>>().map_err(ApiError::unreadable)?,
+            resource_version: list.metadata.resource_version.unwrap_or_default(),
+            next: list.metadata.continue_.filter(|token| !token.is_empty()),
+            bytes: body.len(),
+        })
+    }
+
+    pub(crate) async fn open_watch(
+        &self,
+        resource: &ResourceType,
+        namespace: &str,
+        view: View,
+        query: &[(&str, &str)],
+    ) -> Result<Body, ApiError> {
+        let accept = match view {
+            View::Full => JSON,
+            View::Metadata => "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json",
+        };
+        let path = collection_path(resource, namespace, query);
+        within_deadline(self.send(Method::GET, &path, (header::ACCEPT, accept), Vec::new())).await
+    }
+
+    pub async fn create(
+        &self,
+        resource: &ResourceType,
+        namespace: &str,
+        object: &impl Serialize,
+    ) -> Result<RawObject, ApiError> {
+        let path = collection_path(resource, namespace, &[]) + "?" + WRITE_QUERY;
+        self.write(Method::POST, &path, JSON, encode(object)?).await
+    }
+
+    /// Fails with a conflict unless `object` carries the current resourceVersion.
+    pub async fn replace(
+        &self,
+        resource: &ResourceType,
+        name: &Name,
+        object: &impl Serialize,
+    ) -> Result<RawObject, ApiError> {
+        let path = format!("{}?{WRITE_QUERY}", object_path(resource, name));
+        self.write(Method::PUT, &path, JSON, encode(object)?).await
+    }
+
+    pub async fn patch(
+        &self,
+        resource: &ResourceType,
+        name: &Name,
+        patch: Patch,
+    ) -> Result<RawObject, ApiError> {
+        self.patch_at(object_path(resource, name), patch).await
+    }
+
+    pub async fn patch_status(
+        &self,
+        resource: &ResourceType,
+        name: &Name,
+        patch: Patch,
+    ) -> Result<RawObject, ApiError> {
+        self.patch_at(object_path(resource, name) + "/status", patch).await
+    }
+
+    async fn patch_at(&self, path: String, patch: Patch) -> Result<RawObject, ApiError> {
+        let (content_type, options, body) = match patch {
+            Patch::Apply(body) => ("application/apply-patch+yaml", "&force=true", body),
+            Patch::Merge(patch) => ("application/merge-patch+json", "", encode(&patch)?),
+            Patch::Json(patch) => ("application/json-patch+json", "", encode(&patch)?),
+        };
+        self.write(Method::PATCH, &format!("{path}?{WRITE_QUERY}{options}"), content_type, body).await
+    }
+
+    /// There is no deleting by name alone: the object must be the very one, in the very state,
+    /// that the decision was made on.
+    pub async fn delete(
+        &self,
+        resource: &ResourceType,
+        name: &Name,
+        uid: &str,
+        resource_version: &str,
+    ) -> Result<(), ApiError> {
+        let options = json!({
+            "preconditions": {"uid": uid, "resourceVersion": resource_version},
+            // The default for a Job would orphan its Pods.
+            "propagationPolicy": "Background",
+        });
+        let (path, content_type) = (object_path(resource, name), (header::CONTENT_TYPE, JSON));
+        self.call(Method::DELETE, &path, content_type, encode(&options)?).await.map(drop)
+    }
+
+    /// Creates a bare Namespace if there is none of this name.
+    pub async fn ensure_namespace(&self, name: &str) -> Result<(), ApiError> {
+        let namespaces = ResourceType::of::<Namespace>();
+        if self.get(&namespaces, &Name::global(name)).await?.is_some() {
+            return Ok(());
+        }
+        match self.create(&namespaces, "", &json!({"metadata": {"name": name}})).await {
+            Err(error) if !error.is_conflict() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// What identifies a cluster: the UID of its `kube-system`. Some hubs, such as kcp, have none.
+    pub async fn cluster_uid(&self) -> Result<Option<String>, ApiError> {
+        let namespace = self.get(&ResourceType::of::<Namespace>(), &Name::global("kube-system")).await?;
+        Ok(namespace.map(|namespace| namespace.uid))
+    }
+
+    /// A GET of any path.
+    pub async fn read(&self, path: &str, accept: &str) -> Result<Bytes, ApiError> {
+        self.call(Method::GET, path, (header::ACCEPT, accept), Vec::new()).await
+    }
+
+    async fn write(
+        &self,
+        method: Method,
+        path: &str,
+        content_type: &str,
+        body: Vec<u8>,
+    ) -> Result<RawObject, ApiError> {
+        let answer = self.call(method, path, (header::CONTENT_TYPE, content_type), body).await?;
+        RawObject::parse(answer).map_err(ApiError::unreadable)
+    }
+
+    async fn call(
+        &self,
+        method: Method,
+        path: &str,
+        header: Header<'_>,
+        body: Vec<u8>,
+    ) -> Result<Bytes, ApiError> {
+        within_deadline(async { collect(self.send(method, path, header, body).await?).await }).await
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        header: Header<'_>,
+        body: Vec<u8>,
+    ) -> Result<Body, ApiError> {
+        let request = Request::builder().method(&method).uri(path).header(header.0, header.1);
+        let response = self.client.send(request.body(body.into()).map_err(ApiError::unanswered)?).await;
+        let code = response.as_ref().map(http::Response::status).ok();
+        REQUESTS
+            .with_label_values(&[method.as_str(), code.as_ref().map_or("none", |code| code.as_str())])
+            .inc();
+
+        let (head, body) = response.map_err(ApiError::unanswered)?.into_parts();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let body = collect(body).await?;
+        Err(match serde_json::from_slice::<Status>(&body) {
+            Ok(status) if status.code != 0 => ApiError::Refused(Box::new(status)),
+            _ => ApiError::refused(
+                head.status.as_u16(),
+                abbreviate(String::from_utf8_lossy(&body).trim(), 200),
+            ),
+        })
+    }
+}
+
+type Header<'a> = (header::HeaderName, &'a str);
+
+async fn within_deadline<T>(call: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+    tokio::time::timeout(CALL_DEADLINE, call).await.map_err(ApiError::unanswered)?
+}
+
+async fn collect(body: Body) -> Result<Bytes, ApiError> {
+    Ok(body.collect().await.map_err(ApiError::unanswered)?.to_bytes())
+}
+
+fn encode(object: &impl Serialize) -> Result<Vec<u8>, ApiError> {
+    serde_json::to_vec(object).map_err(ApiError::unanswered)
+}
+
+/// RBAC objects may have `?`, `#` or spaces in their names.
+fn escape(text: &str) -> impl std::fmt::Display {
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+    utf8_percent_encode(text, RESERVED)
+}
+
+fn collection_path(resource: &ResourceType, namespace: &str, query: &[(&str, &str)]) -> String {
+    let mut path = match resource.group.as_str() {
+        "" => format!("/api/{}", escape(&resource.version)),
+        group => format!("/apis/{}/{}", escape(group), escape(&resource.version)),
+    };
+    if !namespace.is_empty() {
+        path += &format!("/namespaces/{}", escape(namespace));
+    }
+    path += &format!("/{}", escape(&resource.plural));
+    for (index, (key, value)) in query.iter().filter(|(_, value)| !value.is_empty()).enumerate() {
+        path += &format!("{}{key}={}", if index == 0 { '?' } else { '&' }, escape(value));
+    }
+    path
+}
+
+fn object_path(resource: &ResourceType, name: &Name) -> String {
+    format!("{}/{}", collection_path(resource, &name.namespace, &[]), escape(&name.name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_and_options_stay_text_in_a_path() {
+        let roles = ResourceType::new("rbac.authorization.k8s.io", "v1", "Role", "roles");
+        assert_eq!(
+            object_path(&roles, &Name::new("shop", "a b?dryRun=All#é")),
+            "/apis/rbac.authorization.k8s.io/v1/namespaces/shop/roles/a%20b%3FdryRun%3DAll%23%C3%A9"
+        );
+        let query = [("continue", ""), ("labelSelector", "a/b=c&d"), ("limit", "5")];
+        assert_eq!(
+            collection_path(&ResourceType::of::<Namespace>(), "", &query),
+            "/api/v1/namespaces?labelSelector=a%2Fb%3Dc%26d&limit=5"
+        );
+    }
+}

@@ -1,0 +1,110 @@
+//! What hub and agent share as processes: logs, probes, metrics and a clean end.
+
+use std::{
+    fmt::Display,
+    io::{self, IsTerminal},
+    net::SocketAddr,
+    process::ExitCode,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow};
+use axum::{Router, http::StatusCode, routing::get};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
+use tracing_subscriber::EnvFilter;
+
+use crate::{Backoff, error_line};
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+/// Logs to stderr, runs `daemon`, and logs its error as one line. `RUST_LOG` sets the level.
+pub async fn main(format: LogFormat, daemon: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
+    // `kube` logs each failed request, which its caller reports once and with more context.
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info,kube_client=off"));
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).with_target(false);
+    match format {
+        LogFormat::Text => logs.with_ansi(io::stderr().is_terminal()).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+    match daemon.await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{}", error_line(error.as_ref()));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Catches SIGTERM and SIGINT from now on. The future ends when one comes.
+pub fn termination() -> io::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("shutting down");
+    })
+}
+
+pub async fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+    let listener = TcpListener::bind(address).await;
+    listener
+        .map_err(|error| anyhow!("cannot listen on {address}: {error}; choose another address with {flag}"))
+}
+
+/// What `/readyz` answers.
+#[derive(Clone, Default)]
+pub struct Readiness(Arc<AtomicBool>);
+
+impl Readiness {
+    pub fn set_ready(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// Serves `/metrics`, `/healthz` and `/readyz`. Returns only with an error.
+pub async fn serve_probes(address: SocketAddr, readiness: Readiness) -> anyhow::Result<()> {
+    let listener = listen(address, "--metrics-listen").await?;
+    tracing::info!(address = %listener.local_addr()?, "serving metrics and probes");
+    let ready = async move || match readiness.0.load(Ordering::Relaxed) {
+        true => (StatusCode::OK, "ok\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "starting; the log says what it is waiting for\n"),
+    };
+    let metrics = async || match prometheus::TextEncoder::new().encode_to_string(&prometheus::gather()) {
+        Ok(text) => Ok(([(http::header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)),
+        Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),
+    };
+    let routes = Router::new()
+        .route("/metrics", get(metrics))
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(ready));
+    axum::serve(listener, routes).await.context("the metrics server ended")
+}
+
+/// Repeats a step that the daemon cannot go on without, so that it outlasts an API server that is
+/// down or rights that are yet to be granted.
+pub async fn insist<T, E: Display, F: Future<Output = Result<T, E>>>(
+    step: &str,
+    mut attempt: impl FnMut() -> F,
+) -> T {
+    let mut backoff = Backoff::jittered(Duration::from_millis(250), Duration::from_secs(10));
+    loop {
+        match attempt().await {
+            Ok(value) => return value,
+            Err(error) => tracing::warn!(error = %format_args!("{error:#}"), "cannot {step}; retrying"),
+        }
+        tokio::time::sleep(backoff.next_delay()).await;
+    }
+}

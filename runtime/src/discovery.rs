@@ -1,0 +1,112 @@
+//! Which resources an API server has. One group that is down leaves the others known.
+
+use std::collections::BTreeSet;
+
+use kube::core::discovery::v2::{ACCEPT_AGGREGATED_DISCOVERY_V2, APIGroupDiscovery, APIGroupDiscoveryList};
+use serde::Deserialize;
+
+use crate::{ApiError, Kube, ResourceType};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Discovery {
+    /// Each resource that can be listed, once, in the most preferred version that has it.
+    pub resources: Vec<Served>,
+    /// Groups that answered, or that have resources on record.
+    pub groups: BTreeSet<String>,
+    /// Groups that are registered, but whose resources cannot be learnt.
+    pub silent_groups: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Served {
+    pub resource: ResourceType,
+    pub namespaced: bool,
+    pub watchable: bool,
+    pub status_subresource: bool,
+}
+
+pub async fn discover(kube: &Kube) -> Result<Discovery, ApiError> {
+    #[derive(Deserialize)]
+    struct Document {
+        kind: String,
+        #[serde(flatten)]
+        list: APIGroupDiscoveryList,
+    }
+    let mut discovery = Discovery::default();
+    for path in ["/api", "/apis"] {
+        let body = kube.read(path, ACCEPT_AGGREGATED_DISCOVERY_V2).await?;
+        let document: Document = serde_json::from_slice(&body).map_err(ApiError::unreadable)?;
+        // The older format would decode as a server with no resources at all.
+        if document.kind != "APIGroupDiscoveryList" {
+            return Err(ApiError::refused(
+                406,
+                "the API server lacks aggregated discovery (Kubernetes 1.29 has it)",
+            ));
+        }
+        document.list.items.into_iter().for_each(|group| discovery.add(group));
+    }
+    Ok(discovery)
+}
+
+impl Discovery {
+    fn add(&mut self, group: APIGroupDiscovery) {
+        let name = group.metadata.and_then(|metadata| metadata.name).unwrap_or_default();
+        let mut seen = BTreeSet::new();
+        // Versions come in order of preference.
+        for version in group.versions {
+            if version.freshness.as_deref() == Some("Stale") && version.resources.is_empty() {
+                self.silent_groups.insert(name.clone());
+                continue;
+            }
+            self.groups.insert(name.clone());
+            for entry in &version.resources {
+                let kind = entry.response_kind.as_ref().and_then(|kind| kind.kind.as_ref());
+                let (Some(version), Some(kind), Some(plural)) = (&version.version, kind, &entry.resource)
+                else {
+                    continue;
+                };
+                let allows = |verb: &str| entry.verbs.iter().any(|allowed| allowed == verb);
+                if allows("list") && seen.insert(plural.clone()) {
+                    let mut subresources = entry.subresources.iter().map(|sub| sub.subresource.as_deref());
+                    self.resources.push(Served {
+                        resource: ResourceType::new(&name, version, kind, plural),
+                        namespaced: entry.scope.as_deref() == Some("Namespaced"),
+                        watchable: allows("watch"),
+                        status_subresource: subresources.any(|name| name == Some("status")),
+                    });
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_resource_is_found_once_and_a_dead_group_is_not_taken_for_an_empty_one() {
+        let resource =
+            |plural, verbs| json!({"resource": plural, "responseKind": {"kind": "K"}, "verbs": verbs});
+        let groups = json!([
+            {"metadata": {"name": "a.io"}, "versions": [
+                {"version": "v2", "resources": [resource("both", json!(["list", "watch"]))]},
+                {"version": "v1", "resources": [
+                    resource("both", json!(["list", "watch"])),
+                    resource("old", json!(["list"])),
+                    resource("reviews", json!(["create"])),
+                ]},
+            ]},
+            {"metadata": {"name": "dead.io"}, "versions": [{"version": "v1", "freshness": "Stale"}]},
+        ]);
+        let mut discovery = Discovery::default();
+        serde_json::from_value::<Vec<_>>(groups).unwrap().into_iter().for_each(|group| discovery.add(group));
+
+        let found =
+            discovery.resources.iter().map(|s| (&*s.resource.plural, &*s.resource.version, s.watchable));
+        assert_eq!(found.collect::<Vec<_>>(), [("both", "v2", true), ("old", "v1", false)]);
+        assert_eq!(discovery.silent_groups, ["dead.io".to_owned()].into());
+    }
+}

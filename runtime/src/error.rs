@@ -1,0 +1,54 @@
+use kube::core::Status;
+
+use crate::error_line;
+
+/// A call to an API server that did not succeed.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum ApiError {
+    #[error("{}", .0.message)]
+    Refused(Box<Status>),
+    /// No usable answer came. A write may or may not have happened.
+    #[error("{0}")]
+    Unanswered(String),
+}
+
+impl ApiError {
+    pub fn refused(code: u16, message: impl Into<String>) -> Self {
+        Self::Refused(Box::new(Status { code, message: message.into(), ..Status::default() }))
+    }
+
+    pub(crate) fn unanswered(error: impl std::error::Error + 'static) -> Self {
+        Self::Unanswered(format!("no answer from the API server: {}", error_line(&error)))
+    }
+
+    /// Says where, not what: the text might be a Secret's.
+    pub(crate) fn unreadable(error: serde_json::Error) -> Self {
+        Self::Unanswered(format!("the API server's answer cannot be read at column {}", error.column()))
+    }
+
+    pub fn status(&self) -> Option<&Status> {
+        match self {
+            Self::Refused(status) => Some(status),
+            Self::Unanswered(_) => None,
+        }
+    }
+
+    pub fn code(&self) -> Option<u16> {
+        self.status().map(|status| status.code)
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.code() == Some(404)
+    }
+
+    /// The object already exists, or is not as the write presumed.
+    pub fn is_conflict(&self) -> bool {
+        self.code() == Some(409)
+    }
+
+    /// The paths of the fields that the server objects to.
+    pub fn fields(&self) -> impl Iterator<Item = &str> {
+        let causes = self.status().and_then(|status| status.details.as_ref()).map(|details| &details.causes);
+        causes.into_iter().flatten().map(|cause| cause.field.as_str()).filter(|field| !field.is_empty())
+    }
+}

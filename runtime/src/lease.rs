@@ -1,0 +1,175 @@
+//! Leader election on a Lease.
+//!
+//! Every write names the resourceVersion that it was decided on, so two candidates cannot both
+//! win. Times are compared on this process's monotonic clock only: a candidate waits for
+//! `LEASE_DURATION` from when it *saw* the last renewal, and a leader stops `RENEW_DEADLINE` after
+//! it *sent* its last successful one. The gap between the two covers writes still in flight.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep, sleep_until, timeout, timeout_at},
+};
+
+use crate::{
+    ApiError, Kube, Name, RawObject, ResourceType,
+    watch::{Query, WatchEvent, follow},
+};
+
+const LEASE_DURATION: Duration = Duration::from_secs(15);
+const RENEW_DEADLINE: Duration = Duration::from_secs(10);
+const RENEW_INTERVAL: Duration = Duration::from_secs(3);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Election {
+    kube: Kube,
+    name: Name,
+    candidate: String,
+    /// The Lease as last seen; `None` if there is none.
+    lease: Option<Lease>,
+    renewed: Instant,
+}
+
+impl Election {
+    /// `candidate` must be unique to this process.
+    pub fn new(kube: &Kube, name: Name, candidate: String) -> Self {
+        Self { kube: kube.clone(), name, candidate, lease: None, renewed: Instant::now() }
+    }
+
+    /// Waits until this process leads.
+    pub async fn win(&mut self) {
+        let query = Query {
+            namespace: self.name.namespace.clone(),
+            fields: format!("metadata.name={}", self.name.name),
+            ..Query::all(ResourceType::of::<Lease>())
+        };
+        let (sender, events) = mpsc::channel(1);
+        tokio::select! {
+            never = follow(self.kube.clone(), query, sender, |event| event) => match never {},
+            () = self.campaign(events) => tracing::info!(candidate = self.candidate, "leading"),
+        }
+    }
+
+    async fn campaign(&mut self, mut events: mpsc::Receiver<WatchEvent>) {
+        let mut free_at = None;
+        self.lease = None;
+        loop {
+            tokio::select! {
+                Some(event) = events.recv() => free_at = self.observe(event).or(free_at),
+                () = sleep_until(free_at.unwrap_or_else(Instant::now)), if free_at.is_some() => {
+                    match timeout(RENEW_INTERVAL, self.claim()).await.map_err(ApiError::unanswered).flatten() {
+                        Ok(()) => return,
+                        Err(error) if error.is_conflict() => {}
+                        Err(error) => tracing::warn!(%error, "cannot take the lease; retrying"),
+                    }
+                    free_at = Some(Instant::now() + RETRY_INTERVAL);
+                }
+            }
+        }
+    }
+
+    /// When the Lease may be taken, if `event` changes that.
+    fn observe(&mut self, event: WatchEvent) -> Option<Instant> {
+        let seen = match event {
+            WatchEvent::Present(object) => Some(object.decode::<Lease>().ok()?),
+            WatchEvent::Deleted(_) => None,
+            WatchEvent::Listed { names, .. } if names.is_empty() => None,
+            _ => return None,
+        };
+        if seen.is_some() && seen == self.lease {
+            return None;
+        }
+        let previous = std::mem::replace(&mut self.lease, seen);
+        // A leader whose Lease was deleted under it has yet to notice.
+        let leader =
+            self.lease.as_ref().or(previous.as_ref()).and_then(holder).filter(|name| *name != self.candidate);
+        if let Some(leader) = leader.filter(|leader| previous.as_ref().and_then(holder) != Some(leader)) {
+            tracing::info!(leader, "standing by");
+        }
+        Some(Instant::now() + leader.map_or(Duration::ZERO, |_| LEASE_DURATION))
+    }
+
+    /// Renews the Lease, and returns when this process must stop acting as the leader.
+    pub async fn keep(&mut self) {
+        loop {
+            sleep_until(self.renewed + RENEW_INTERVAL).await;
+            if !timeout_at(self.renewed + RENEW_DEADLINE, self.renew()).await.unwrap_or(false) {
+                return tracing::warn!("lost the lease; standing by");
+            }
+        }
+    }
+
+    /// Tries until it succeeds, or until someone else leads.
+    async fn renew(&mut self) -> bool {
+        while let Err(error) = self.claim().await {
+            tracing::warn!(%error, "cannot renew the lease; retrying");
+            // An earlier renewal may have succeeded unanswered.
+            if self.reload().await.is_ok() && self.lease.is_some() && !self.leads() {
+                return false;
+            }
+            sleep(RETRY_INTERVAL).await;
+        }
+        true
+    }
+
+    /// Lets a standby take over at once. The caller has stopped acting as the leader.
+    pub async fn resign(&mut self) {
+        let resign = async {
+            self.reload().await?;
+            if self.leads() { self.write(LeaseSpec::default()).await } else { Ok(()) }
+        };
+        if let Err(error) =
+            timeout(Duration::from_secs(2), resign).await.map_err(ApiError::unanswered).flatten()
+        {
+            tracing::warn!(%error, "cannot release the lease; it will expire");
+        }
+    }
+
+    fn leads(&self) -> bool {
+        self.lease.as_ref().and_then(holder) == Some(&self.candidate)
+    }
+
+    async fn claim(&mut self) -> Result<(), ApiError> {
+        let (sent, now) = (Instant::now(), MicroTime(Timestamp::now()));
+        let acquired =
+            self.lease.as_ref().filter(|_| self.leads()).and_then(|l| l.spec.clone()?.acquire_time);
+        self.write(LeaseSpec {
+            holder_identity: Some(self.candidate.clone()),
+            lease_duration_seconds: Some(LEASE_DURATION.as_secs() as i32),
+            acquire_time: acquired.or(Some(now.clone())),
+            renew_time: Some(now),
+            ..LeaseSpec::default()
+        })
+        .await?;
+        self.renewed = sent;
+        Ok(())
+    }
+
+    async fn write(&mut self, spec: LeaseSpec) -> Result<(), ApiError> {
+        let leases = ResourceType::of::<Lease>();
+        let mut lease = Lease { spec: Some(spec), ..self.lease.clone().unwrap_or_default() };
+        lease.metadata.name = Some(self.name.name.clone());
+        let written = match self.lease {
+            Some(_) => self.kube.replace(&leases, &self.name, &lease).await?,
+            None => self.kube.create(&leases, &self.name.namespace, &lease).await?,
+        };
+        self.lease = Some(written.decode().map_err(ApiError::unreadable)?);
+        Ok(())
+    }
+
+    async fn reload(&mut self) -> Result<(), ApiError> {
+        let found = self.kube.get(&ResourceType::of::<Lease>(), &self.name).await?;
+        self.lease = found.as_ref().map(RawObject::decode).transpose().map_err(ApiError::unreadable)?;
+        Ok(())
+    }
+}
+
+fn holder(lease: &Lease) -> Option<&str> {
+    lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
+}

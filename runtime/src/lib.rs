@@ -1,0 +1,39 @@
+//! What every spokesync program needs from Kubernetes and from its process. Internal to spokesync.
+
+mod client;
+pub mod daemon;
+pub mod discovery;
+mod error;
+pub mod lease;
+pub mod metrics;
+mod object;
+mod retry;
+pub mod stored;
+pub mod watch;
+
+pub use client::{Kube, KubeArgs, Patch, View};
+pub use error::ApiError;
+pub use object::{Labels, Name, RawObject, ResourceType, Revision};
+pub use retry::Backoff;
+
+/// An error and its causes on one line. A cause that its parent already quotes is left out.
+pub fn error_line(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut line = String::new();
+    for cause in std::iter::successors(Some(error), |error| error.source()) {
+        let text = cause.to_string();
+        if !line.contains(&text) {
+            line += if line.is_empty() { "" } else { ": " };
+            line += &text;
+        }
+    }
+    line.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// Cuts text from elsewhere to a length that fits into a status or a log line.
+pub fn abbreviate(text: &str, max_bytes: usize) -> String {
+    if text.len() <= max_bytes {
+        text.into()
+    } else {
+        format!("{}…", &text[..text.floor_char_boundary(max_bytes)])
+    }
+}

@@ -1,0 +1,233 @@
+//! Follows a resource for ever: a list in pages, a watch, and a new list whenever the watch expires.
+//!
+//! This is not `kube`'s watcher because pages here are sized in bytes, so that memory does not
+//! depend on how large the objects are, and because a list ends by naming all that it found, which
+//! is the only ground for concluding that something else is gone.
+
+use std::{collections::HashSet, convert::Infallible, io, time::Duration};
+
+use futures::{AsyncBufReadExt, TryStreamExt};
+use http_body_util::BodyExt;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep, timeout},
+};
+
+use crate::{ApiError, Backoff, Kube, Name, RawObject, ResourceType, Revision, View, client::Page};
+
+const PAGE_TARGET_BYTES: usize = 1024 * 1024;
+const FIRST_PAGE_OBJECTS: usize = 16;
+const MAX_PAGE_OBJECTS: usize = 500;
+/// Bookmarks come about once a minute. A watch that is silent for longer may be half open, and
+/// opening it again costs little.
+const SILENCE_LIMIT: Duration = Duration::from_secs(90);
+
+/// Which objects to follow.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Query {
+    pub resource: ResourceType,
+    /// Empty for all.
+    pub namespace: String,
+    pub labels: String,
+    pub fields: String,
+    pub view: View,
+}
+
+impl Query {
+    pub fn all(resource: ResourceType) -> Self {
+        Self {
+            resource,
+            namespace: String::new(),
+            labels: String::new(),
+            fields: String::new(),
+            view: View::Full,
+        }
+    }
+
+    fn options<'a>(&'a self, more: &[(&'a str, &'a str)]) -> Vec<(&'a str, &'a str)> {
+        [&[("labelSelector", &*self.labels), ("fieldSelector", &*self.fields)], more].concat()
+    }
+}
+
+#[derive(Debug)]
+pub enum WatchEvent {
+    /// The object exists, in this state.
+    Present(RawObject),
+    /// The object is gone, or no longer matches the query.
+    Deleted(RawObject),
+    /// A list is complete: at `revision`, these objects existed and no others.
+    Listed { names: HashSet<Name>, revision: Revision },
+    /// What was said so far stands, but may be out of date. There will be another attempt.
+    Failed(ApiError),
+    /// The watch goes on after a failure, with nothing missed.
+    Resumed,
+}
+
+/// Reads a list page by page.
+pub struct Pages<'a> {
+    kube: &'a Kube,
+    query: &'a Query,
+    limit: usize,
+    /// `None` after the last page.
+    token: Option<String>,
+}
+
+impl<'a> Pages<'a> {
+    pub fn new(kube: &'a Kube, query: &'a Query) -> Self {
+        Self { kube, query, limit: FIRST_PAGE_OBJECTS, token: Some(String::new()) }
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Page>, ApiError> {
+        let Some(token) = &self.token else { return Ok(None) };
+        let (query, limit) = (self.query, self.limit.to_string());
+        let options = query.options(&[("limit", &limit), ("continue", token)]);
+        let page = self.kube.list(&query.resource, &query.namespace, query.view, &options).await?;
+        self.limit = next_limit(self.limit, page.objects.len(), page.bytes);
+        self.token = page.next.clone();
+        Ok(Some(page))
+    }
+}
+
+/// Grows by steps, because small objects at the start of a list say little about the rest.
+fn next_limit(limit: usize, objects: usize, bytes: usize) -> usize {
+    let fitting = PAGE_TARGET_BYTES * objects.max(1) / bytes.max(1);
+    fitting.clamp(1, MAX_PAGE_OBJECTS.min(limit * 2))
+}
+
+/// Sends what happens to the objects of `query`, each event wrapped by `wrap`, until it is dropped.
+pub async fn follow<T>(
+    kube: Kube,
+    query: Query,
+    events: mpsc::Sender<T>,
+    wrap: impl Fn(WatchEvent) -> T,
+) -> Infallible {
+    let mut follower = Follower { kube, query, events, wrap, position: None, failing: false };
+    let mut backoff = Backoff::jittered(Duration::from_millis(100), Duration::from_secs(10));
+    loop {
+        let started = Instant::now();
+        let result = match follower.position.clone() {
+            None => {
+                let listed = follower.list().await;
+                if listed.is_ok() {
+                    continue;
+                }
+                listed
+            }
+            Some(position) => follower.watch(&position).await,
+        };
+        if started.elapsed() > Duration::from_secs(10) {
+            backoff.reset();
+        }
+        if let Err(error) = result {
+            follower.fail(error).await;
+        }
+        sleep(backoff.next_delay()).await;
+    }
+}
+
+struct Follower<T, F> {
+    kube: Kube,
+    query: Query,
+    events: mpsc::Sender<T>,
+    wrap: F,
+    /// The resourceVersion up to which everything has been sent. `None` calls for a list.
+    position: Option<String>,
+    failing: bool,
+}
+
+impl<T, F: Fn(WatchEvent) -> T> Follower<T, F> {
+    async fn send(&self, event: WatchEvent) {
+        // A receiver that is gone belongs to an owner that is about to drop this task too.
+        let _ = self.events.send((self.wrap)(event)).await;
+    }
+
+    async fn list(&mut self) -> Result<(), ApiError> {
+        let mut pages = Pages::new(&self.kube, &self.query);
+        let (mut names, mut position) = (HashSet::new(), String::new());
+        while let Some(page) = pages.next().await? {
+            position = page.resource_version;
+            for object in page.objects {
+                names.insert(object.name.clone());
+                self.send(WatchEvent::Present(object)).await;
+            }
+        }
+        self.send(WatchEvent::Listed { names, revision: Revision::of(&position) }).await;
+        self.position = Some(position);
+        Ok(())
+    }
+
+    async fn watch(&mut self, position: &str) -> Result<(), ApiError> {
+        let query = &self.query;
+        let options = query.options(&[
+            ("watch", "true"),
+            ("allowWatchBookmarks", "true"),
+            ("resourceVersion", position),
+        ]);
+        let body = self.kube.open_watch(&query.resource, &query.namespace, query.view, &options).await?;
+        if std::mem::take(&mut self.failing) {
+            tracing::info!(resource = %self.query.resource, "watch is working again");
+            self.send(WatchEvent::Resumed).await;
+        }
+        let mut lines = body.into_data_stream().map_err(io::Error::other).into_async_read();
+        loop {
+            let mut line = Vec::new();
+            match timeout(SILENCE_LIMIT, lines.read_until(b'\n', &mut line)).await {
+                Ok(Ok(_)) if line.ends_with(b"\n") => self.handle_line(line.into()).await?,
+                // However the stream ended, it can go on from `position`.
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    async fn handle_line(&mut self, line: bytes::Bytes) -> Result<(), ApiError> {
+        #[derive(Deserialize)]
+        struct Line<'a> {
+            r#type: &'a str,
+            #[serde(borrow)]
+            object: &'a RawValue,
+        }
+        let Line { r#type, object } = serde_json::from_slice(&line).map_err(ApiError::unreadable)?;
+        if r#type == "ERROR" {
+            return Err(ApiError::Refused(serde_json::from_str(object.get()).map_err(ApiError::unreadable)?));
+        }
+        let object =
+            RawObject::parse(line.slice_ref(object.get().as_bytes())).map_err(ApiError::unreadable)?;
+        self.position = Some(object.resource_version.clone());
+        match r#type {
+            "ADDED" | "MODIFIED" => self.send(WatchEvent::Present(object)).await,
+            "DELETED" => self.send(WatchEvent::Deleted(object)).await,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn fail(&mut self, error: ApiError) {
+        // 410: the position is too old. 504: too new, as after a restore of etcd. 404: the
+        // resource is gone, and would come back as another one.
+        if matches!(error.code(), Some(404 | 410 | 504)) {
+            self.position = None;
+        }
+        if error.code() == Some(410) {
+            return;
+        }
+        if !std::mem::replace(&mut self.failing, true) {
+            tracing::warn!(resource = %self.query.resource, %error, "cannot watch; retrying");
+        }
+        self.send(WatchEvent::Failed(error)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_shrink_at_once_and_grow_by_steps() {
+        assert_eq!(next_limit(16, 16, 16 * 200), 32);
+        assert_eq!(next_limit(400, 400, 400 * 200), 500);
+        assert_eq!(next_limit(500, 500, 500 * 128 * 1024), 8);
+        assert_eq!(next_limit(16, 16, 16 * 1_500_000), 1);
+    }
+}
