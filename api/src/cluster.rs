@@ -1,8 +1,11 @@
-use kube::CustomResource;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSONSchemaProps,
+};
+use kube::{CustomResource, CustomResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Condition;
+use crate::{Condition, names::ClusterName};
 
 /// What the hub records about a cluster.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -42,4 +45,16 @@ pub struct WorkloadClusterStatus {
     /// `Connected`: the cluster's agent has a stream open to the hub.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
+}
+
+/// The generated CRD, with the limit on names that the derive cannot state.
+pub(crate) fn crd() -> CustomResourceDefinition {
+    let of_type = |name: &str| JSONSchemaProps { type_: Some(name.into()), ..JSONSchemaProps::default() };
+    let name = JSONSchemaProps { max_length: Some(ClusterName::MAX_LENGTH as i64), ..of_type("string") };
+    let metadata = JSONSchemaProps { properties: Some([("name".into(), name)].into()), ..of_type("object") };
+    let mut crd = WorkloadCluster::crd();
+    for schema in crate::schemas(&mut crd) {
+        schema.properties.get_or_insert_default().insert("metadata".into(), metadata.clone());
+    }
+    crd
 }

@@ -13,7 +13,9 @@ mod selector;
 mod status;
 mod transform;
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSONSchemaProps,
+};
 use kube::CustomResourceExt;
 
 pub use binding::*;
@@ -33,14 +35,17 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         CustomTransform::crd(),
         StatusCollector::crd(),
         CombinedStatus::crd(),
-        WorkloadCluster::crd(),
+        cluster::crd(),
     ];
     // The derive requires `spec`; KubeStellar's API does not.
-    let versions = crds.iter_mut().flat_map(|crd| &mut crd.spec.versions);
-    for schema in versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut()) {
+    for schema in crds.iter_mut().flat_map(schemas) {
         schema.required = None;
     }
     crds
+}
+
+fn schemas(crd: &mut CustomResourceDefinition) -> impl Iterator<Item = &mut JSONSchemaProps> {
+    crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
 }
 
 fn is_false(value: &bool) -> bool {

@@ -1,6 +1,6 @@
 //! Kubernetes' rules for names and labels, and the well-known keys that spokesync uses.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{borrow::Borrow, fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -59,6 +59,8 @@ pub struct ClusterName(Arc<str>);
 pub struct InvalidClusterName;
 
 impl ClusterName {
+    pub const MAX_LENGTH: usize = 63;
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -68,7 +70,9 @@ impl FromStr for ClusterName {
     type Err = InvalidClusterName;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        (name.len() <= 63 && is_dns_subdomain(name)).then(|| Self(name.into())).ok_or(InvalidClusterName)
+        (name.len() <= Self::MAX_LENGTH && is_dns_subdomain(name))
+            .then(|| Self(name.into()))
+            .ok_or(InvalidClusterName)
     }
 }
 
@@ -77,6 +81,12 @@ impl TryFrom<String> for ClusterName {
 
     fn try_from(name: String) -> Result<Self, Self::Error> {
         name.parse()
+    }
+}
+
+impl Borrow<str> for ClusterName {
+    fn borrow(&self) -> &str {
+        &self.0
     }
 }
 

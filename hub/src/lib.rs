@@ -1,1 +1,22 @@
+//! The hub: resolves BindingPolicies into units, streams them to agents, and writes back status.
+//!
+//! `state` is the core, a state machine with no I/O, built from `resolve`, `customize`, `units`,
+//! `fleet` and `status`. `shell` and `link` feed it and carry out what it decides. This crate is
+//! internal to spokesync.
 
+mod customize;
+mod daemon;
+mod fleet;
+pub mod join;
+mod link;
+mod metrics;
+mod resolve;
+mod shell;
+mod state;
+mod status;
+mod units;
+
+pub use daemon::{Options, run};
+
+/// The name of a Binding, and of the BindingPolicy that owns it.
+type BindingName = std::sync::Arc<str>;

@@ -1,1 +1,11 @@
-fn main() {}
+use std::process::ExitCode;
+
+use clap::Parser;
+use spokesync_hub::Options;
+use spokesync_runtime::daemon;
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let options = Options::parse();
+    daemon::main(options.log_format, spokesync_hub::run(options)).await
+}

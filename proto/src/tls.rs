@@ -14,6 +14,9 @@ use crate::Digest;
 /// hub can be reached under any address.
 pub const HUB_NAME: &str = "hub.spokesync.internal";
 
+/// Certificates are valid from this long before they are made, for the sake of slow clocks.
+pub const BACKDATING: Duration = Duration::from_secs(3600);
+
 pub fn crypto_provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }

@@ -1,0 +1,87 @@
+//! What the hub has heard from each cluster. None of it is stored: agents say it all again.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use spokesync_api::names::ClusterName;
+use spokesync_proto::{Digest, ObjectKey, UnitId};
+
+#[derive(Default)]
+pub struct Fleet {
+    pub members: BTreeMap<ClusterName, Member>,
+}
+
+pub struct Member {
+    /// The join that all this was heard under.
+    pub join_id: Option<String>,
+    pub link: Link,
+    /// They outlast a stream: a cluster that is cut off still has what it confirmed.
+    pub units: BTreeMap<UnitId, UnitReport>,
+    pub statuses: BTreeMap<ObjectKey, ObjectStatus>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Link {
+    /// It was connected to the hub's previous process, and has had no time to come back.
+    Expected,
+    Connected,
+    Disconnected,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct UnitReport {
+    pub digest: Digest,
+    pub applying: bool,
+    pub failed: u32,
+    pub problems: Vec<ObjectProblem>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ObjectProblem {
+    pub object: ObjectKey,
+    pub reason: String,
+    pub message: String,
+}
+
+/// The `.status` of one object on one cluster.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ObjectStatus {
+    /// Empty if the object is missing or has no status.
+    pub json: Bytes,
+    /// The object's generation on the cluster.
+    pub generation: i64,
+    /// The content that it has there.
+    pub applied: Option<Digest>,
+}
+
+/// What an agent said, once it is known to be that agent's to say. `None` takes a thing back.
+#[derive(Debug, Default, PartialEq)]
+pub struct Report {
+    pub units: Vec<(UnitId, Option<UnitReport>)>,
+    pub statuses: Vec<(ObjectKey, Option<ObjectStatus>)>,
+}
+
+impl Member {
+    pub fn new(join_id: Option<String>, link: Link) -> Self {
+        Self { join_id, link, units: BTreeMap::new(), statuses: BTreeMap::new() }
+    }
+
+    /// Returns the units and objects of which the report says something new.
+    pub fn record(&mut self, report: Report) -> (BTreeSet<UnitId>, BTreeSet<ObjectKey>) {
+        (merge(&mut self.units, report.units), merge(&mut self.statuses, report.statuses))
+    }
+}
+
+fn merge<K: Clone + Ord, V: PartialEq>(known: &mut BTreeMap<K, V>, news: Vec<(K, Option<V>)>) -> BTreeSet<K> {
+    let mut changed = BTreeSet::new();
+    for (key, value) in news {
+        if known.get(&key) != value.as_ref() {
+            changed.insert(key.clone());
+        }
+        match value {
+            Some(value) => known.insert(key, value),
+            None => known.remove(&key),
+        };
+    }
+    changed
+}

@@ -1,0 +1,172 @@
+//! Carries out a join: reads what `admission` needs, spends the token, and writes the WorkloadCluster.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use serde_json::{Value, json};
+use spokesync_api::{
+    ClusterIdentity, WorkloadCluster, WorkloadClusterSpec,
+    names::{ClusterName, PROPERTIES_NAMESPACE, label},
+};
+use spokesync_proto::{Token, random_hex, wire::JoinRequest};
+use spokesync_runtime::{
+    ApiError, Kube, Labels, Name, Patch, RawObject, ResourceType,
+    stored::{Store, StoreError},
+};
+use tokio::sync::{Mutex, watch};
+
+use super::{
+    PublicKey,
+    admission::{self, Admission, Applicant, Refusal, Standing},
+    tokens::{self, StoredToken},
+};
+use crate::shell::Roster;
+
+pub struct Registrar {
+    pub kube: Kube,
+    pub namespace: String,
+    pub hub_cluster_uid: Option<String>,
+    pub roster: watch::Receiver<Roster>,
+    /// Joins go one at a time, or one cluster could get two names.
+    pub turn: Mutex<()>,
+}
+
+pub struct Joined {
+    pub cluster: ClusterName,
+    pub join_id: String,
+    pub key: PublicKey,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum JoinError {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error(transparent)]
+    Api(#[from] ApiError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("the WorkloadCluster is being deleted, or the hub has yet to see it")]
+    Unsettled,
+}
+
+impl Registrar {
+    pub async fn join(&self, request: &JoinRequest) -> Result<Joined, JoinError> {
+        let token: Token = request.token.parse().map_err(|_| Refusal::Malformed("token"))?;
+        let key = PublicKey::from_csr(&request.csr).ok_or(Refusal::Malformed("certificate request"))?;
+        if !(1..=128).contains(&request.cluster_uid.len()) {
+            return Err(Refusal::Malformed("cluster UID").into());
+        }
+        let name = request.cluster.parse().map_err(|_| Refusal::Malformed("cluster name"))?;
+        let applicant = Applicant { name, cluster_uid: request.cluster_uid.clone(), key: key.digest() };
+
+        let mut store = tokens::store(&self.kube, &self.namespace, &token);
+        // Once before queueing, so that callers without a good token hold up nobody.
+        load(&mut store, &token, &applicant).await?;
+        let _turn = self.turn.lock().await;
+        let mut stored = load(&mut store, &token, &applicant).await?;
+
+        let record = self
+            .kube
+            .get(&ResourceType::of::<WorkloadCluster>(), &Name::global(applicant.name.as_str()))
+            .await?;
+        if record.as_ref().is_some_and(|record| record.deleting) {
+            return Err(JoinError::Unsettled);
+        }
+        let standing = self.standing(&applicant, record.as_ref()).await?;
+        let join_id = match admission::admit(&stored, &applicant, standing)? {
+            Admission::Repeat { join_id } => join_id,
+            Admission::New => {
+                // The use is counted first: a crash may waste none, and must not give one away.
+                stored.claims.insert(applicant.claim());
+                stored.unfinished.insert(applicant.claim());
+                store.save(&stored).await?;
+                self.record(&applicant, record.as_ref(), stored.grant.labels.clone()).await?
+            }
+        };
+        if stored.unfinished.remove(&applicant.claim()) {
+            store.save(&stored).await?;
+        }
+        self.wait_until_seen(&applicant.name, &join_id).await?;
+        Ok(Joined { cluster: applicant.name, join_id, key })
+    }
+
+    async fn standing(
+        &self,
+        applicant: &Applicant,
+        record: Option<&RawObject>,
+    ) -> Result<Standing, ApiError> {
+        let name = applicant.name.as_str();
+        let managed_clusters = ResourceType::new(
+            "cluster.open-cluster-management.io",
+            "v1",
+            "ManagedCluster",
+            "managedclusters",
+        );
+        let meanings = [
+            (managed_clusters, Name::global(name)),
+            (ResourceType::of::<ConfigMap>(), Name::new(PROPERTIES_NAMESPACE, name)),
+            (ResourceType::of::<Secret>(), Name::new(PROPERTIES_NAMESPACE, name)),
+        ];
+        let mut name_has_meaning = record.is_some();
+        for (resource, name) in &meanings {
+            name_has_meaning = name_has_meaning || self.kube.get(resource, name).await?.is_some();
+        }
+        let identity =
+            record.and_then(|record| record.decode::<Value>().ok()).map(|mut r| r["spec"]["identity"].take());
+        let roster = self.roster.borrow();
+        let mut others = roster.iter().filter(|(other, _)| **other != applicant.name);
+        Ok(Standing {
+            name_has_meaning,
+            holder: identity.and_then(|identity| serde_json::from_value(identity).ok()),
+            other_name: others
+                .find(|(_, known)| known.cluster_uid == applicant.cluster_uid)
+                .map(|(name, _)| name.clone()),
+            is_hub_cluster: self.hub_cluster_uid.as_ref() == Some(&applicant.cluster_uid),
+        })
+    }
+
+    /// Returns the new join ID. A WorkloadCluster that exists keeps its own labels.
+    async fn record(
+        &self,
+        applicant: &Applicant,
+        existing: Option<&RawObject>,
+        mut labels: Labels,
+    ) -> Result<String, ApiError> {
+        let (clusters, name) = (ResourceType::of::<WorkloadCluster>(), applicant.name.as_str());
+        let join_id = random_hex();
+        let identity = ClusterIdentity {
+            cluster_uid: applicant.cluster_uid.clone(),
+            join_id: join_id.clone(),
+            public_key_sha256: applicant.key.to_string(),
+        };
+        let mut cluster = WorkloadCluster::new(name, WorkloadClusterSpec { identity: Some(identity) });
+        if let Some(existing) = existing {
+            let patch =
+                json!({"metadata": {"resourceVersion": existing.resource_version}, "spec": cluster.spec});
+            self.kube.patch(&clusters, &existing.name, Patch::Merge(patch)).await?;
+        } else {
+            labels.insert(label::CLUSTER_NAME.into(), name.into());
+            cluster.metadata.labels = Some(labels);
+            self.kube.create(&clusters, "", &cluster).await?;
+        }
+        Ok(join_id)
+    }
+
+    /// So that the stream which follows is not taken for a revoked one.
+    async fn wait_until_seen(&self, cluster: &ClusterName, join_id: &str) -> Result<(), JoinError> {
+        let mut roster = self.roster.clone();
+        let seen =
+            roster.wait_for(|roster| roster.get(cluster).is_some_and(|known| known.join_id == join_id));
+        let in_time =
+            tokio::time::timeout(Duration::from_secs(10), seen).await.is_ok_and(|seen| seen.is_ok());
+        if in_time { Ok(()) } else { Err(JoinError::Unsettled) }
+    }
+}
+
+async fn load(store: &mut Store, token: &Token, applicant: &Applicant) -> Result<StoredToken, JoinError> {
+    let stored = store.load::<StoredToken>().await?.filter(|stored| stored.hash == token.hash().to_string());
+    let stored = stored.ok_or(Refusal::UnknownToken)?;
+    admission::check_token(&stored, applicant, Timestamp::now())?;
+    Ok(stored)
+}

@@ -1,0 +1,51 @@
+//! A cluster says only its own: what it reports on anything that it was not sent is dropped here.
+
+use bytes::Bytes;
+use spokesync_proto::{Digest, ObjectKey, ProtocolError, Sender, UnitId, wire};
+use spokesync_runtime::abbreviate;
+
+use crate::fleet::{ObjectProblem, ObjectStatus, Report, UnitReport};
+
+const MAX_PROBLEMS: usize = 10;
+
+pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolError> {
+    let mut report = Report::default();
+    for unit in frame.units {
+        let id = UnitId::from(unit.unit.as_str());
+        if told.has_unit(&id) {
+            report.units.push((id, Some(unit_report(unit)?)));
+        }
+    }
+    for status in frame.statuses {
+        let key = ObjectKey::from_wire(status.object.as_ref())?;
+        if status.retracted {
+            report.statuses.push((key, None));
+        } else if told.has_object(&key) {
+            let status = ObjectStatus {
+                // A slice would keep the whole frame alive.
+                json: Bytes::copy_from_slice(&status.json),
+                generation: status.generation,
+                applied: Digest::from_wire(&status.applied_digest),
+            };
+            report.statuses.push((key, Some(status)));
+        }
+    }
+    Ok(report)
+}
+
+fn unit_report(unit: wire::UnitReport) -> Result<UnitReport, ProtocolError> {
+    let problems = unit.problems.iter().take(MAX_PROBLEMS).map(|problem| {
+        let object = ObjectKey::from_wire(problem.object.as_ref())?;
+        Ok(ObjectProblem {
+            object,
+            reason: abbreviate(&problem.reason, 64),
+            message: abbreviate(&problem.message, 1024),
+        })
+    });
+    Ok(UnitReport {
+        digest: Digest::from_wire(&unit.digest).ok_or(ProtocolError::Malformed("digest"))?,
+        applying: unit.applying,
+        failed: unit.failed,
+        problems: problems.collect::<Result<_, _>>()?,
+    })
+}

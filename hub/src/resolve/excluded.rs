@@ -1,0 +1,49 @@
+//! What no Binding delivers, whatever it says: the hub's own controls and credentials, and what
+//! each cluster makes for itself.
+
+use serde::Deserialize;
+use spokesync_api::names::PROPERTIES_NAMESPACE;
+use spokesync_proto::GroupKind;
+use spokesync_runtime::RawObject;
+
+pub fn is_excluded_group(group: &str) -> bool {
+    matches!(
+        group,
+        "spokesync.io"
+            | "control.kubestellar.io"
+            | "apiregistration.k8s.io"
+            | "coordination.k8s.io"
+            | "discovery.k8s.io"
+            | "flowcontrol.apiserver.k8s.io"
+    )
+}
+
+pub fn is_excluded_resource(group: &str, resource: &str) -> bool {
+    is_excluded_group(group)
+        || matches!(
+            (group, resource),
+            ("", "events" | "nodes" | "endpoints")
+                | ("events.k8s.io", "events")
+                | ("storage.k8s.io", "csinodes" | "csistoragecapacities")
+                | ("cluster.open-cluster-management.io", "managedclusters")
+        )
+}
+
+pub fn is_excluded_object(kind: &GroupKind, object: &RawObject, hub_namespace: &str) -> bool {
+    #[derive(Deserialize)]
+    struct Secret {
+        r#type: String,
+    }
+    let namespace = object.name.namespace.as_str();
+    [hub_namespace, PROPERTIES_NAMESPACE].contains(&namespace)
+        || match kind.parts() {
+            ("", "ConfigMap") => object.name.name == "kube-root-ca.crt",
+            ("", "Secret") => object
+                .decode()
+                .is_ok_and(|secret: Secret| secret.r#type == "kubernetes.io/service-account-token"),
+            ("", "Pod") | ("apps", "ReplicaSet" | "ControllerRevision") | ("batch", "Job") => {
+                object.controlled
+            }
+            _ => false,
+        }
+}

@@ -1,0 +1,295 @@
+//! Which objects each Binding sends to which clusters, kept up to date one change at a time.
+//!
+//! The result depends on the current state alone. A change costs work for what it touches, not
+//! for the size of the hub or the fleet.
+
+mod catalog;
+mod excluded;
+mod kinds;
+mod rule;
+mod selector;
+
+#[cfg(test)]
+pub mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+};
+
+pub use catalog::{Catalog, Entry, Kinds, WatchId};
+pub use excluded::{is_excluded_group, is_excluded_resource};
+pub use kinds::WatchChange;
+pub use rule::Rule;
+use spokesync_api::{Modulation, names::ClusterName};
+use spokesync_proto::{GroupKind, ObjectKey};
+use spokesync_runtime::{Labels, RawObject};
+
+use self::{excluded::is_excluded_object, rule::Candidate};
+use crate::BindingName;
+
+pub struct Resolver {
+    hub_namespace: String,
+    catalog: Catalog,
+    clusters: BTreeMap<ClusterName, Cluster>,
+    placements: BTreeMap<BindingName, Placement>,
+    changes: Changes,
+    last_watch: WatchId,
+    watches_outdated: bool,
+}
+
+struct Cluster {
+    labels: Labels,
+    bindings: BTreeSet<BindingName>,
+}
+
+/// What one rule selects at present.
+pub struct Placement {
+    pub rule: Rule,
+    /// The kinds that the rule reaches.
+    kinds: BTreeSet<GroupKind>,
+    pub objects: BTreeMap<ObjectKey, Modulation>,
+    pub destinations: BTreeSet<ClusterName>,
+}
+
+/// What has happened since they were last taken.
+#[derive(Default)]
+pub struct Changes {
+    /// A Binding gained or lost this object, or its modulation or content changed.
+    pub objects: BTreeMap<BindingName, BTreeSet<ObjectKey>>,
+    /// A Binding gained or lost this cluster.
+    pub destinations: BTreeMap<BindingName, BTreeSet<ClusterName>>,
+    /// Its rule changed, or how much is known of the kinds that it reaches.
+    pub bindings: BTreeSet<BindingName>,
+    /// Selected or marked objects that changed in any way, status included.
+    pub observed: BTreeSet<ObjectKey>,
+    /// Objects that became selected while their body was not kept.
+    pub bodies_needed: BTreeSet<ObjectKey>,
+}
+
+impl Resolver {
+    pub fn new(hub_namespace: &str) -> Self {
+        Self {
+            hub_namespace: hub_namespace.into(),
+            catalog: Catalog::default(),
+            clusters: BTreeMap::new(),
+            placements: BTreeMap::new(),
+            changes: Changes::default(),
+            last_watch: WatchId::default(),
+            watches_outdated: true,
+        }
+    }
+
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    pub fn placement(&self, binding: &str) -> Option<&Placement> {
+        self.placements.get(binding)
+    }
+
+    pub fn bindings_to(&self, cluster: &ClusterName) -> impl Iterator<Item = &BindingName> + use<'_> {
+        self.clusters.get(cluster).into_iter().flat_map(|cluster| &cluster.bindings)
+    }
+
+    /// Each Binding that selects the object, and how.
+    pub fn uses_of<'a>(
+        &'a self,
+        key: &'a ObjectKey,
+    ) -> impl Iterator<Item = (&'a BindingName, &'a Placement, &'a Modulation)> {
+        let bindings = self.catalog.entry(key).into_iter().flat_map(|entry| &entry.selected_by);
+        bindings.filter_map(|name| {
+            let placement = self.placements.get(name)?;
+            Some((name, placement, placement.objects.get(key)?))
+        })
+    }
+
+    pub fn take_changes(&mut self) -> Changes {
+        let mut changes = mem::take(&mut self.changes);
+        // Bodies go only now, so that an object which moves between Bindings keeps its own.
+        for key in changes.objects.values().flatten() {
+            if let Some(entry) = self.catalog.entry_mut(key).filter(|entry| entry.selected_by.is_empty()) {
+                entry.body = None;
+            }
+        }
+        let lacks_body = |entry: &Entry| entry.body.is_none() && !entry.selected_by.is_empty();
+        changes.bodies_needed.retain(|key| self.catalog.entry(key).is_some_and(lacks_body));
+        changes
+    }
+
+    /// `None` removes the Binding.
+    pub fn set_rule(&mut self, binding: &BindingName, rule: Option<Rule>) {
+        if self.placements.get(binding).map(|placement| &placement.rule) == rule.as_ref() {
+            return;
+        }
+        let removed = rule.is_none();
+        let rule = rule.unwrap_or(Rule::Policy { clusters: Vec::new(), clauses: Vec::new() });
+        let kinds = self.kinds_reached_by(&rule);
+        let (objects, destinations) =
+            self.placements.remove(binding).map(|old| (old.objects, old.destinations)).unwrap_or_default();
+
+        let reached = kinds.iter().filter_map(|kind| self.catalog.kinds.get(kind));
+        let left_behind = objects.keys().filter(|key| !kinds.contains(&key.kind));
+        let keys: Vec<_> = reached.flat_map(|kind| kind.objects.keys()).chain(left_behind).cloned().collect();
+        self.placements.insert(binding.clone(), Placement { rule, kinds, objects, destinations });
+        keys.iter().for_each(|key| self.match_object(binding, key));
+        for cluster in self.clusters.keys().cloned().collect::<Vec<_>>() {
+            self.match_cluster(binding, &cluster);
+        }
+        if removed {
+            self.placements.remove(binding);
+        }
+        self.changes.bindings.insert(binding.clone());
+        self.watches_outdated = true;
+    }
+
+    /// `None` for a cluster that is gone, or that may not be a destination.
+    pub fn set_cluster(&mut self, name: &ClusterName, labels: Option<Labels>) {
+        if self.clusters.get(name).map(|cluster| &cluster.labels) == labels.as_ref() {
+            return;
+        }
+        let bindings = self.clusters.remove(name).map(|cluster| cluster.bindings).unwrap_or_default();
+        if let Some(labels) = labels {
+            self.clusters.insert(name.clone(), Cluster { labels, bindings });
+        }
+        for binding in self.bindings_where(|_| true) {
+            self.match_cluster(&binding, name);
+            // A listing names clusters that may not exist, and its status says which.
+            if matches!(&self.placements[&binding].rule, Rule::Listing { clusters, .. } if clusters.contains(name.as_str()))
+            {
+                self.changes.bindings.insert(binding);
+            }
+        }
+    }
+
+    /// Takes a body that was fetched outside the watch. One of any other resourceVersion is
+    /// dropped: the watch is about to bring that or a newer one, in its proper order.
+    pub fn offer_body(&mut self, kind: &GroupKind, watch: WatchId, object: &RawObject) {
+        let key = kind.object(&object.name.namespace, &object.name.name);
+        let awaited =
+            |entry: &Entry| entry.body.is_none() && entry.resource_version == object.resource_version;
+        if self.is_current(kind, watch) && self.catalog.entry(&key).is_some_and(awaited) {
+            self.load_body(&key, object);
+        }
+    }
+
+    fn put_object(&mut self, kind: &GroupKind, object: &RawObject) {
+        let key = kind.object(&object.name.namespace, &object.name.name);
+        if is_excluded_object(kind, object, &self.hub_namespace) {
+            return self.remove_object(&key);
+        }
+        let Some(view) = self.catalog.kinds.get_mut(kind) else { return };
+        let mut entry = Entry::new(object);
+        let old = view.objects.remove(&key);
+        let relabelled = old.as_ref().is_none_or(|old| old.labels != entry.labels);
+        if let Some(old) = old {
+            (entry.selected_by, entry.body) = (old.selected_by, old.body);
+        }
+        if !entry.marks.is_empty() {
+            view.has_marks = true;
+            self.changes.observed.insert(key.clone());
+        }
+        view.objects.insert(key.clone(), entry);
+        if relabelled {
+            self.rematch(&key);
+        }
+        self.load_body(&key, object);
+    }
+
+    fn remove_object(&mut self, key: &ObjectKey) {
+        if self.catalog.kinds.get_mut(&key.kind).and_then(|kind| kind.objects.remove(key)).is_some() {
+            self.rematch(key);
+        }
+    }
+
+    fn load_body(&mut self, key: &ObjectKey, object: &RawObject) {
+        let Some(kind) = self.catalog.kinds.get_mut(&key.kind) else { return };
+        let Some(entry) = kind.objects.get_mut(key) else { return };
+        if entry.selected_by.is_empty() {
+            entry.body = None;
+            return;
+        }
+        self.changes.observed.insert(key.clone());
+        if entry.load_body(key, &kind.served.resource, object) {
+            for binding in &entry.selected_by {
+                self.changes.objects.entry(binding.clone()).or_default().insert(key.clone());
+            }
+        }
+    }
+
+    /// The object came, went or was relabelled.
+    fn rematch(&mut self, key: &ObjectKey) {
+        for binding in self.bindings_where(|placement| placement.kinds.contains(&key.kind)) {
+            self.match_object(&binding, key);
+        }
+        if !key.kind.is_namespace() {
+            return;
+        }
+        for binding in self.bindings_where(|placement| placement.rule.reads_namespace_labels()) {
+            let kinds = self.placements[&binding]
+                .kinds
+                .iter()
+                .filter_map(|kind| self.catalog.kinds.get_key_value(kind));
+            let inside: Vec<_> =
+                kinds.flat_map(|(kind, view)| view.keys_in(kind, &key.name)).cloned().collect();
+            inside.iter().for_each(|key| self.match_object(&binding, key));
+        }
+    }
+
+    fn match_object(&mut self, binding: &BindingName, key: &ObjectKey) {
+        let Some(placement) = self.placements.get_mut(binding) else { return };
+        let catalog = &self.catalog;
+        let modulation = catalog.kinds.get(&key.kind).and_then(|kind| {
+            let namespace = catalog.entry(&GroupKind::namespace().object("", &key.namespace));
+            placement.rule.selects(&Candidate {
+                resource: &kind.served.resource,
+                key,
+                labels: &kind.objects.get(key)?.labels,
+                namespace_labels: namespace.map(|namespace| &namespace.labels),
+            })
+        });
+        if placement.objects.get(key) == modulation.as_ref() {
+            return;
+        }
+        self.changes.objects.entry(binding.clone()).or_default().insert(key.clone());
+        let entry = self.catalog.entry_mut(key);
+        match (modulation, entry) {
+            (Some(modulation), Some(entry)) => {
+                placement.objects.insert(key.clone(), modulation);
+                if entry.selected_by.is_empty() {
+                    self.changes.bodies_needed.insert(key.clone());
+                }
+                entry.selected_by.insert(binding.clone());
+            }
+            (_, entry) => {
+                placement.objects.remove(key);
+                entry.map(|entry| entry.selected_by.remove(binding));
+            }
+        }
+    }
+
+    fn match_cluster(&mut self, binding: &BindingName, name: &ClusterName) {
+        let Some(placement) = self.placements.get_mut(binding) else { return };
+        let changed = match self.clusters.get_mut(name) {
+            Some(cluster) if placement.rule.selects_cluster(name, &cluster.labels) => {
+                cluster.bindings.insert(binding.clone());
+                placement.destinations.insert(name.clone())
+            }
+            cluster => {
+                cluster.map(|cluster| cluster.bindings.remove(binding));
+                placement.destinations.remove(name)
+            }
+        };
+        if changed {
+            self.changes.destinations.entry(binding.clone()).or_default().insert(name.clone());
+        }
+    }
+
+    fn bindings_where(&self, test: impl Fn(&Placement) -> bool) -> Vec<BindingName> {
+        self.placements
+            .iter()
+            .filter(|(_, placement)| test(placement))
+            .map(|(name, _)| name.clone())
+            .collect()
+    }
+}

@@ -1,0 +1,175 @@
+//! What one Binding selects: by its policy's clauses, or by its own lists.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use spokesync_api::{BindingPolicySpec, BindingSpec, DownsyncClause, Modulation, names::ClusterName};
+use spokesync_proto::{ObjectKey, wire::ResourcePattern};
+use spokesync_runtime::{Labels, Name, ResourceType};
+
+use super::selector::Selector;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Rule {
+    Policy { clusters: Vec<Selector>, clauses: Vec<Clause> },
+    Listing { clusters: BTreeSet<String>, objects: Listed },
+}
+
+/// By group and resource.
+pub type Listed = BTreeMap<(String, String), BTreeMap<Name, Modulation>>;
+
+/// An object, as far as selection looks at it.
+pub struct Candidate<'a> {
+    pub resource: &'a ResourceType,
+    pub key: &'a ObjectKey,
+    pub labels: &'a Labels,
+    /// `None` for a cluster-scoped object, and while its Namespace has not been seen.
+    pub namespace_labels: Option<&'a Labels>,
+}
+
+/// A list that passes everything, whether it was empty or held a wildcard, is `None` here.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Clause {
+    group: Option<String>,
+    resources: Option<BTreeSet<String>>,
+    namespaces: Option<BTreeSet<String>>,
+    names: Option<BTreeSet<String>>,
+    namespace_selectors: Option<Vec<Selector>>,
+    object_selectors: Option<Vec<Selector>>,
+    modulation: Modulation,
+}
+
+impl Rule {
+    /// The error lists all that makes the policy invalid.
+    pub fn of_policy(spec: &BindingPolicySpec) -> Result<Self, Vec<String>> {
+        let mut errors = Vec::new();
+        let clusters = Selector::compile_all(&spec.cluster_selectors, "spec.clusterSelectors", &mut errors);
+        let compile =
+            |(index, clause)| Clause::compile(clause, &format!("spec.downsync[{index}]"), &mut errors);
+        let clauses = spec.downsync.iter().enumerate().map(compile).collect();
+        if errors.is_empty() { Ok(Self::Policy { clusters, clauses }) } else { Err(errors) }
+    }
+
+    pub fn of_binding(spec: &BindingSpec) -> Self {
+        let mut objects = Listed::new();
+        for (namespace, reference) in spec.workload.references() {
+            let of_resource =
+                objects.entry((reference.group.clone(), reference.resource.clone())).or_default();
+            of_resource
+                .entry(Name::new(namespace, &reference.name))
+                .or_default()
+                .merge(&reference.modulation);
+        }
+        let clusters = spec.destinations.iter().map(|destination| destination.cluster_id.clone()).collect();
+        Self::Listing { clusters, objects }
+    }
+
+    pub fn selects_cluster(&self, name: &ClusterName, labels: &Labels) -> bool {
+        match self {
+            Self::Policy { clusters, .. } => clusters.iter().any(|selector| selector.matches(labels)),
+            Self::Listing { clusters, .. } => clusters.contains(name.as_str()),
+        }
+    }
+
+    /// How the object is to be treated, if it is selected.
+    pub fn selects(&self, candidate: &Candidate<'_>) -> Option<Modulation> {
+        match self {
+            Self::Policy { clauses, .. } => {
+                let matching = clauses.iter().filter(|clause| clause.matches(candidate));
+                matching.fold(None, |merged: Option<Modulation>, clause| {
+                    let mut merged = merged.unwrap_or_default();
+                    merged.merge(&clause.modulation);
+                    Some(merged)
+                })
+            }
+            Self::Listing { objects, .. } => {
+                let Candidate { resource, key, .. } = candidate;
+                let of_resource = objects.get(&(resource.group.clone(), resource.plural.clone()))?;
+                of_resource.get(&Name::new(&key.namespace, &key.name)).cloned()
+            }
+        }
+    }
+
+    /// Whether any object of this resource could be selected.
+    pub fn reaches(&self, resource: &ResourceType, namespaced: bool) -> bool {
+        self.reaches_scope(&resource.group, Some(&resource.plural), namespaced)
+    }
+
+    /// Likewise, for resources of which little more than the group is known.
+    pub fn may_reach(&self, pattern: &ResourcePattern) -> bool {
+        self.reaches_scope(pattern.group(), pattern.resource.as_deref(), true)
+    }
+
+    fn reaches_scope(&self, group: &str, resource: Option<&str>, namespaced: bool) -> bool {
+        match self {
+            Self::Policy { clauses, .. } => {
+                clauses.iter().any(|clause| clause.reaches(group, resource, namespaced))
+            }
+            Self::Listing { objects, .. } => {
+                objects.keys().any(|listed| listed.0 == group && resource.is_none_or(|name| listed.1 == name))
+            }
+        }
+    }
+
+    pub fn reads_namespace_labels(&self) -> bool {
+        matches!(self, Self::Policy { clauses, .. } if clauses.iter().any(|c| c.namespace_selectors.is_some()))
+    }
+}
+
+impl Clause {
+    fn compile(spec: &DownsyncClause, field: &str, errors: &mut Vec<String>) -> Self {
+        let names = |list: &[String]| {
+            (!list.is_empty() && !list.iter().any(|name| name == "*")).then(|| list.iter().cloned().collect())
+        };
+        let errors_before = errors.len();
+        let mut selectors = |list, name| {
+            let selectors = Selector::compile_all(list, &format!("{field}.{name}"), errors);
+            (!selectors.is_empty() && !selectors.iter().any(Selector::matches_everything))
+                .then_some(selectors)
+        };
+        let clause = Self {
+            group: spec.api_group.clone(),
+            resources: names(&spec.resources),
+            namespaces: names(&spec.namespaces),
+            names: names(&spec.object_names),
+            namespace_selectors: selectors(&spec.namespace_selectors, "namespaceSelectors"),
+            object_selectors: selectors(&spec.object_selectors, "objectSelectors"),
+            modulation: spec.modulation.clone(),
+        };
+        if errors.len() == errors_before && clause.rules_nothing_out() {
+            errors.push(format!(
+                "{field}: this clause would select every object on the hub; narrow it by apiGroup, resources, \
+                 namespaces, names or labels"
+            ));
+        }
+        clause
+    }
+
+    fn rules_nothing_out(&self) -> bool {
+        self.group.is_none()
+            && [&self.resources, &self.namespaces, &self.names].iter().all(|list| list.is_none())
+            && [&self.namespace_selectors, &self.object_selectors].iter().all(|list| list.is_none())
+    }
+
+    fn reaches(&self, group: &str, resource: Option<&str>, namespaced: bool) -> bool {
+        self.group.as_ref().is_none_or(|own| own == group)
+            && resource.is_none_or(|resource| lists(&self.resources, resource))
+            && (namespaced || (self.namespaces.is_none() && self.namespace_selectors.is_none()))
+    }
+
+    fn matches(&self, Candidate { resource, key, labels, namespace_labels }: &Candidate<'_>) -> bool {
+        self.reaches(&resource.group, Some(&resource.plural), !key.namespace.is_empty())
+            && lists(&self.namespaces, &key.namespace)
+            && lists(&self.names, &key.name)
+            && any_matches(&self.object_selectors, Some(labels))
+            && any_matches(&self.namespace_selectors, *namespace_labels)
+    }
+}
+
+fn lists(list: &Option<BTreeSet<String>>, name: &str) -> bool {
+    list.as_ref().is_none_or(|list| list.contains(name))
+}
+
+fn any_matches(selectors: &Option<Vec<Selector>>, labels: Option<&Labels>) -> bool {
+    let matches = |selector: &Selector| labels.is_some_and(|labels| selector.matches(labels));
+    selectors.as_ref().is_none_or(|selectors| selectors.iter().any(matches))
+}

@@ -1,0 +1,76 @@
+use spokesync_api::{
+    LabelRequirement, LabelSelector,
+    names::{is_label_key, is_label_value},
+};
+use spokesync_runtime::{Labels, abbreviate};
+
+/// A label selector that is known to be well formed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Selector(Vec<Requirement>);
+
+#[derive(Clone, Debug, PartialEq)]
+struct Requirement {
+    key: String,
+    /// Empty for any value.
+    values: Vec<String>,
+    negated: bool,
+}
+
+impl Selector {
+    /// Compiles a list of selectors. Each fault goes to `errors`, named by its path below `field`.
+    pub fn compile_all(selectors: &[LabelSelector], field: &str, errors: &mut Vec<String>) -> Vec<Self> {
+        let compile = |(index, selector)| Self::compile(selector, &format!("{field}[{index}]"), errors);
+        selectors.iter().enumerate().map(compile).collect()
+    }
+
+    fn compile(selector: &LabelSelector, field: &str, errors: &mut Vec<String>) -> Self {
+        let labels = selector.match_labels.iter().map(|(key, value)| {
+            let requirement = Requirement { key: key.clone(), values: vec![value.clone()], negated: false };
+            requirement.checked().map_err(|fault| format!("{field}.matchLabels: {fault}"))
+        });
+        let expressions = selector.match_expressions.iter().enumerate().map(|(index, expression)| {
+            Requirement::compile(expression)
+                .map_err(|fault| format!("{field}.matchExpressions[{index}]: {fault}"))
+        });
+        Self(labels.chain(expressions).filter_map(|result| result.map_err(|e| errors.push(e)).ok()).collect())
+    }
+
+    pub fn matches_everything(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.0.iter().all(|Requirement { key, values, negated }| {
+            labels.get(key).is_some_and(|value| values.is_empty() || values.contains(value)) != *negated
+        })
+    }
+}
+
+impl Requirement {
+    fn compile(LabelRequirement { key, operator, values }: &LabelRequirement) -> Result<Self, String> {
+        let negated = match (operator.as_str(), values.is_empty()) {
+            ("In", false) | ("Exists", true) => false,
+            ("NotIn", false) | ("DoesNotExist", true) => true,
+            ("In" | "NotIn", true) => return Err(format!("operator {operator} needs values")),
+            ("Exists" | "DoesNotExist", false) => return Err(format!("operator {operator} takes no values")),
+            _ => {
+                return Err(format!("operator {} is not In, NotIn, Exists or DoesNotExist", quote(operator)));
+            }
+        };
+        Self { key: key.clone(), values: values.clone(), negated }.checked()
+    }
+
+    fn checked(self) -> Result<Self, String> {
+        if !is_label_key(&self.key) {
+            return Err(format!("{} is not a label key", quote(&self.key)));
+        }
+        match self.values.iter().find(|value| !is_label_value(value)) {
+            Some(value) => Err(format!("{} is not a label value", quote(value))),
+            None => Ok(self),
+        }
+    }
+}
+
+fn quote(text: &str) -> String {
+    format!("{:?}", abbreviate(text, 100))
+}

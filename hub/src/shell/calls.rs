@@ -1,0 +1,112 @@
+//! The core's actions that are calls to the API server.
+
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::json;
+use spokesync_api::names::label::STATUS_MARKS;
+use spokesync_proto::GroupKind;
+use spokesync_runtime::{
+    ApiError, Backoff, Kube, Name, Patch, ResourceType, View,
+    watch::{Pages, Query, WatchEvent},
+};
+use tokio::sync::mpsc;
+
+use crate::state::{Fetch, Input, Step, Write};
+
+/// Returns the object's new resourceVersion.
+pub async fn write(kube: &Kube, write: Write) -> Result<String, ApiError> {
+    let Write { resource, name, uid, mut resource_version, steps } = write;
+    for step in steps {
+        let result = match step {
+            Step::Create(object) => kube.create(&resource, &name.namespace, &object).await,
+            Step::Merge(mut patch) => {
+                patch["metadata"]["resourceVersion"] = json!(resource_version);
+                kube.patch(&resource, &name, Patch::Merge(patch)).await
+            }
+            Step::Status { status, subresource } => {
+                let patch = Patch::Json(json!([
+                    {"op": "replace", "path": "/metadata/resourceVersion", "value": resource_version},
+                    {"op": "add", "path": "/status", "value": status},
+                ]));
+                match subresource {
+                    true => kube.patch_status(&resource, &name, patch).await,
+                    false => kube.patch(&resource, &name, patch).await,
+                }
+            }
+            Step::Delete => match kube.delete(&resource, &name, &uid, &resource_version).await {
+                Ok(()) => break,
+                Err(error) => Err(error),
+            },
+        };
+        // A conflict or a missing object only means that the watch has news.
+        let log = |error: &ApiError| {
+            if !error.is_conflict() && !error.is_not_found() {
+                tracing::warn!(%resource, %name, %error, "cannot write to the hub; retrying");
+            }
+        };
+        resource_version = result.inspect_err(log)?.resource_version;
+    }
+    Ok(resource_version)
+}
+
+/// Tries until it succeeds. Meanwhile the kind counts as failing, so that Bindings say so.
+pub async fn fetch(kube: &Kube, fetch: Fetch, inputs: &mpsc::Sender<Input>) {
+    let tell = async |event| drop(inputs.send(Input::Workload(fetch.kind.clone(), fetch.watch, event)).await);
+    let mut backoff = Backoff::jittered(Duration::from_millis(250), Duration::from_secs(10));
+    let mut failed = false;
+    while let Err(error) = try_fetch(kube, &fetch, inputs).await {
+        // A resource that is gone has nothing to fetch, and its watch will say so.
+        if error.is_not_found() {
+            return;
+        }
+        failed = true;
+        tell(WatchEvent::Failed(error)).await;
+        tokio::time::sleep(backoff.next_delay()).await;
+    }
+    if failed {
+        tell(WatchEvent::Resumed).await;
+    }
+}
+
+async fn try_fetch(kube: &Kube, fetch: &Fetch, inputs: &mpsc::Sender<Input>) -> Result<(), ApiError> {
+    let offer =
+        async |object| drop(inputs.send(Input::Fetched(fetch.kind.clone(), fetch.watch, object)).await);
+    if !fetch.by_list {
+        let get = |name: Name| async move { kube.get(&fetch.resource, &name).await };
+        let mut objects = stream::iter(fetch.names.clone()).map(get).buffer_unordered(8);
+        while let Some(found) = objects.try_next().await? {
+            if let Some(object) = found {
+                offer(object).await;
+            }
+        }
+        return Ok(());
+    }
+    let query = Query::all(fetch.resource.clone());
+    let mut pages = Pages::new(kube, &query);
+    while let Some(page) = pages.next().await? {
+        for object in page.objects {
+            if fetch.names.contains(&object.name) {
+                offer(object).await;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Finds status that was returned for a request that ended while no hub ran.
+pub async fn find_marks(kube: &Kube, resources: Vec<ResourceType>, inputs: &mpsc::Sender<Input>) {
+    for resource in resources {
+        for mark in STATUS_MARKS {
+            match kube.list(&resource, "", View::Metadata, &[("labelSelector", mark)]).await {
+                Ok(page) if page.objects.is_empty() => continue,
+                Ok(_) => drop(
+                    inputs.send(Input::MarksFound(GroupKind::new(&resource.group, &resource.kind))).await,
+                ),
+                // The hub needs no rights on a kind that no policy names.
+                Err(error) => tracing::debug!(%resource, %error, "cannot look for returned status"),
+            }
+            break;
+        }
+    }
+}

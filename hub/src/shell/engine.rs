@@ -1,0 +1,233 @@
+//! The one task that owns the core. It feeds it, carries out its actions, and owns every task that
+//! those start.
+
+use std::{collections::HashMap, sync::Arc, time::Instant};
+
+use anyhow::Context;
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use jiff::Timestamp;
+use spokesync_api::{ClusterIdentity, names::ClusterName};
+use spokesync_proto::{GroupKind, Picture};
+use spokesync_runtime::{
+    Kube,
+    watch::{Query, follow},
+};
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    task::{AbortHandle, JoinSet},
+};
+
+use super::{calls, kinds::follow_kinds};
+use crate::{
+    fleet::Report,
+    metrics::METRICS,
+    resolve::WatchChange,
+    state::{Action, Control, Hub, Input, Now, Settings},
+};
+
+/// Small, because each event can hold an object of a megabyte. A full queue slows its senders.
+const QUEUE: usize = 32;
+
+/// Who holds each cluster name.
+pub type Roster = HashMap<ClusterName, ClusterIdentity>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SessionId(u64);
+
+/// The latest that the engine has to say to a stream. Earlier words are skipped.
+#[derive(Clone)]
+pub enum Word {
+    Wait,
+    Picture(Arc<Picture>),
+    /// A newer stream of the same cluster has taken over.
+    Replaced,
+    Revoked,
+}
+
+enum LinkEvent {
+    Open { cluster: ClusterName, join_id: String, reply: oneshot::Sender<(SessionId, watch::Receiver<Word>)> },
+    Report(ClusterName, SessionId, Report),
+}
+
+/// How the link reaches the engine.
+#[derive(Clone)]
+pub struct EngineHandle {
+    events: mpsc::Sender<LinkEvent>,
+    roster: watch::Receiver<Roster>,
+    warm: watch::Receiver<bool>,
+}
+
+impl EngineHandle {
+    pub fn roster(&self) -> watch::Receiver<Roster> {
+        self.roster.clone()
+    }
+
+    pub async fn warm(&self) {
+        let _ = self.warm.clone().wait_for(|warm| *warm).await;
+    }
+
+    /// The session lasts until the receiver is dropped. `None` if the hub is shutting down.
+    pub async fn open(
+        &self,
+        cluster: ClusterName,
+        join_id: String,
+    ) -> Option<(SessionId, watch::Receiver<Word>)> {
+        let (reply, answer) = oneshot::channel();
+        self.events.send(LinkEvent::Open { cluster, join_id, reply }).await.ok()?;
+        answer.await.ok()
+    }
+
+    pub async fn report(&self, cluster: ClusterName, session: SessionId, report: Report) {
+        let _ = self.events.send(LinkEvent::Report(cluster, session, report)).await;
+    }
+}
+
+struct Session {
+    id: SessionId,
+    words: watch::Sender<Word>,
+}
+
+pub struct Engine {
+    hub: Hub,
+    kube: Kube,
+    inputs: (mpsc::Sender<Input>, mpsc::Receiver<Input>),
+    link_events: mpsc::Receiver<LinkEvent>,
+    roster: watch::Sender<Roster>,
+    warm: watch::Sender<bool>,
+    sessions: HashMap<ClusterName, Session>,
+    last_session: SessionId,
+    closings: FuturesUnordered<BoxFuture<'static, (ClusterName, SessionId)>>,
+    tasks: JoinSet<()>,
+    watches: HashMap<GroupKind, AbortHandle>,
+}
+
+fn now() -> Now {
+    Now { instant: Instant::now(), wall: Timestamp::now() }
+}
+
+impl Engine {
+    pub fn new(kube: Kube, settings: Settings) -> (Self, EngineHandle) {
+        let (events, link_events) = mpsc::channel(QUEUE);
+        let engine = Self {
+            hub: Hub::new(settings, now()),
+            kube,
+            inputs: mpsc::channel(QUEUE),
+            link_events,
+            roster: watch::Sender::default(),
+            warm: watch::Sender::default(),
+            sessions: HashMap::new(),
+            last_session: SessionId(0),
+            closings: FuturesUnordered::new(),
+            tasks: JoinSet::new(),
+            watches: HashMap::new(),
+        };
+        let handle =
+            EngineHandle { events, roster: engine.roster.subscribe(), warm: engine.warm.subscribe() };
+        (engine, handle)
+    }
+
+    /// Returns only if one of its tasks has panicked.
+    pub async fn run(mut self) -> anyhow::Result<()> {
+        for control in Control::ALL {
+            let wrap = move |event| Input::Control(control, event);
+            self.tasks
+                .spawn(follow(self.kube.clone(), control.query(), self.inputs.0.clone(), wrap).map(drop));
+        }
+        self.tasks.spawn(follow_kinds(self.kube.clone(), self.inputs.0.clone()).map(drop));
+        loop {
+            let timer = self.hub.next_timer();
+            tokio::select! {
+                Some(input) = self.inputs.1.recv() => self.hub.handle(input, now()),
+                Some(event) = self.link_events.recv() => self.handle_link(event),
+                Some((cluster, id)) = self.closings.next() => self.close(cluster, id),
+                Some(ended) = self.tasks.join_next() => {
+                    ended.or_else(|error| if error.is_cancelled() { Ok(()) } else { Err(error) }).context("a task failed")?;
+                }
+                () = tokio::time::sleep_until(timer.unwrap_or_else(Instant::now).into()), if timer.is_some() => {}
+            }
+            // What has queued up meanwhile is dealt with in one go.
+            for _ in 0..QUEUE {
+                let Ok(input) = self.inputs.1.try_recv() else { break };
+                self.hub.handle(input, now());
+            }
+            self.hub.poll(now()).into_iter().for_each(|action| self.perform(action));
+            self.warm.send_if_modified(|warm| std::mem::replace(warm, self.hub.is_warm()) != *warm);
+            METRICS.connected_clusters.set(self.sessions.len() as i64);
+            METRICS.watched_kinds.set(self.watches.len() as i64);
+        }
+    }
+
+    fn handle_link(&mut self, event: LinkEvent) {
+        match event {
+            LinkEvent::Open { cluster, join_id, reply } => {
+                self.last_session.0 += 1;
+                let id = self.last_session;
+                let enrolled =
+                    self.roster.borrow().get(&cluster).is_some_and(|known| known.join_id == join_id);
+                let (words, listener) = watch::channel(if enrolled { Word::Wait } else { Word::Revoked });
+                if reply.send((id, listener)).is_err() || !enrolled {
+                    return;
+                }
+                let (closing, name) = (words.clone(), cluster.clone());
+                self.closings.push(async move { closing.closed().map(|()| (name, id)).await }.boxed());
+                if let Some(older) = self.sessions.insert(cluster.clone(), Session { id, words }) {
+                    older.words.send_replace(Word::Replaced);
+                }
+                self.hub.handle(Input::Connected(cluster), now());
+            }
+            LinkEvent::Report(cluster, id, report) if self.is_current(&cluster, id) => {
+                self.hub.handle(Input::Reported(cluster, report), now());
+            }
+            LinkEvent::Report(..) => {}
+        }
+    }
+
+    fn is_current(&self, cluster: &ClusterName, id: SessionId) -> bool {
+        self.sessions.get(cluster).is_some_and(|session| session.id == id)
+    }
+
+    fn close(&mut self, cluster: ClusterName, id: SessionId) {
+        if self.is_current(&cluster, id) {
+            self.sessions.remove(&cluster);
+            self.hub.handle(Input::Disconnected(cluster), now());
+        }
+    }
+
+    fn perform(&mut self, action: Action) {
+        let (kube, inputs) = (self.kube.clone(), self.inputs.0.clone());
+        match action {
+            Action::Watch(WatchChange::Start { kind, id, resource }) => {
+                let subject = kind.clone();
+                let wrap = move |event| Input::Workload(subject.clone(), id, event);
+                let task = self.tasks.spawn(follow(kube, Query::all(resource), inputs, wrap).map(drop));
+                self.watches.insert(kind, task).inspect(|older| older.abort());
+            }
+            Action::Watch(WatchChange::Stop(kind)) => {
+                drop(self.watches.remove(&kind).inspect(|task| task.abort()))
+            }
+            Action::Fetch(fetch) => {
+                drop(self.tasks.spawn(async move { calls::fetch(&kube, fetch, &inputs).await }))
+            }
+            Action::FindMarks(resources) => {
+                self.tasks.spawn(async move { calls::find_marks(&kube, resources, &inputs).await });
+            }
+            Action::Write(key, write) => {
+                self.tasks.spawn(async move {
+                    drop(inputs.send(Input::Written(key, calls::write(&kube, write).await)).await)
+                });
+            }
+            Action::Publish(cluster, picture) => {
+                self.sessions
+                    .get(&cluster)
+                    .map(|session| session.words.send_replace(Word::Picture(picture.into())));
+            }
+            Action::Enrol(cluster, identity) => {
+                self.sessions.remove(&cluster).map(|session| session.words.send_replace(Word::Revoked));
+                self.roster.send_modify(|roster| match identity {
+                    Some(identity) => drop(roster.insert(cluster, identity)),
+                    None => drop(roster.remove(&cluster)),
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! The I/O around the core: watches, fetches and writes on the hub's API server.
+
+mod calls;
+mod engine;
+mod install;
+mod kinds;
+
+pub use engine::{Engine, EngineHandle, Roster, SessionId, Word};
+pub use install::install;

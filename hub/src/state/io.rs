@@ -1,0 +1,124 @@
+//! All that goes into and comes out of the hub's core.
+
+use std::{collections::HashSet, time::Instant};
+
+use jiff::Timestamp;
+use serde_json::Value;
+use spokesync_api::{Binding, BindingPolicy, ClusterIdentity, WorkloadCluster, names::ClusterName};
+use spokesync_proto::{GroupKind, ObjectKey, Picture};
+use spokesync_runtime::{
+    ApiError, Name, RawObject, ResourceType,
+    watch::{Query, WatchEvent},
+};
+
+use crate::{
+    BindingName,
+    fleet::Report,
+    resolve::{Kinds, WatchChange, WatchId},
+};
+
+/// Durations are measured on `instant`; `wall` only goes into timestamps.
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    pub instant: Instant,
+    pub wall: Timestamp,
+}
+
+/// The kinds that steer the hub.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Control {
+    Policies,
+    Bindings,
+    Clusters,
+}
+
+impl Control {
+    pub const ALL: [Self; 3] = [Self::Policies, Self::Bindings, Self::Clusters];
+
+    pub fn query(self) -> Query {
+        Query::all(match self {
+            Self::Policies => ResourceType::of::<BindingPolicy>(),
+            Self::Bindings => ResourceType::of::<Binding>(),
+            Self::Clusters => ResourceType::of::<WorkloadCluster>(),
+        })
+    }
+}
+
+#[derive(Debug)]
+pub enum Input {
+    Control(Control, WatchEvent),
+    Kinds(Kinds),
+    Workload(GroupKind, WatchId, WatchEvent),
+    /// Answers `Action::Fetch`.
+    Fetched(GroupKind, WatchId, RawObject),
+    /// Answers `Action::FindMarks`.
+    MarksFound(GroupKind),
+    /// Answers `Action::Write`, with the resourceVersion that it led to.
+    Written(WriteKey, Result<String, ApiError>),
+    Connected(ClusterName),
+    Reported(ClusterName, Report),
+    Disconnected(ClusterName),
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Watch(WatchChange),
+    Fetch(Fetch),
+    /// Look in these unwatched kinds for status that an earlier hub process returned.
+    FindMarks(Vec<ResourceType>),
+    /// Who holds this name now. A stream under any other identity must end.
+    Enrol(ClusterName, Option<ClusterIdentity>),
+    /// All that the hub now wants of a connected cluster.
+    Publish(ClusterName, Picture),
+    Write(WriteKey, Write),
+}
+
+/// Read these objects, whose bodies were not kept.
+#[derive(Debug)]
+pub struct Fetch {
+    pub kind: GroupKind,
+    pub watch: WatchId,
+    pub resource: ResourceType,
+    pub names: HashSet<Name>,
+    /// They are so large a part of their kind that a list is the cheaper way.
+    pub by_list: bool,
+}
+
+/// An object that the hub writes to.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum WriteKey {
+    Binding(BindingName),
+    Policy(BindingName),
+    Cluster(ClusterName),
+    Workload(ObjectKey),
+}
+
+/// Steps on one object. The first is made only on the state that it was decided on, and each
+/// later one only on the result of the one before.
+#[derive(Debug, PartialEq)]
+pub struct Write {
+    pub resource: ResourceType,
+    pub name: Name,
+    pub uid: String,
+    pub resource_version: String,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    Create(Value),
+    /// A JSON merge patch.
+    Merge(Value),
+    /// Replaces `.status` whole.
+    Status {
+        status: Value,
+        subresource: bool,
+    },
+    Delete,
+}
+
+impl Write {
+    pub fn create(resource: ResourceType, name: Name, steps: Vec<Step>) -> Self {
+        Self { resource, name, uid: String::new(), resource_version: String::new(), steps }
+    }
+}

@@ -1,0 +1,194 @@
+//! The status of a Binding and its policy. It lists exceptions, counts successes, and counts a
+//! cluster as having only what that cluster has confirmed.
+
+use jiff::Timestamp;
+use spokesync_api::{BindingStatus, Problem, Summary, Verdict, names::ClusterName};
+use spokesync_runtime::abbreviate;
+
+use crate::fleet::UnitReport;
+
+const MAX_PROBLEMS: usize = 20;
+const MAX_ERRORS: usize = 50;
+const MAX_ERROR_BYTES: usize = 1024;
+
+#[derive(Default)]
+pub struct Facts<'a> {
+    /// Why the spec is not resolved in full.
+    pub errors: Vec<String>,
+    /// What else is wrong, without affecting any condition.
+    pub remarks: Vec<String>,
+    pub deleting: bool,
+    pub objects: usize,
+    pub destinations: Vec<DestinationFacts<'a>>,
+}
+
+pub struct DestinationFacts<'a> {
+    pub name: &'a ClusterName,
+    pub connected: bool,
+    /// The cluster has been offered the current content: the unit is not held.
+    pub offered: bool,
+    /// Its report, if that is about the content that it should have.
+    pub report: Option<&'a UnitReport>,
+}
+
+impl DestinationFacts<'_> {
+    fn is_up_to_date(&self) -> bool {
+        self.offered && self.report.is_some_and(|report| !report.applying && report.failed == 0)
+    }
+
+    fn has_failed(&self) -> bool {
+        self.report.is_some_and(|report| report.failed > 0)
+    }
+
+    fn is_cut_off_and_behind(&self) -> bool {
+        self.offered && !self.connected && !self.is_up_to_date()
+    }
+
+    fn problems(&self) -> impl Iterator<Item = Problem> {
+        let problem = |object: String, reason: &str, message: &str| Problem {
+            cluster: self.name.to_string(),
+            object,
+            reason: reason.into(),
+            message: message.into(),
+        };
+        let cut_off = self.is_cut_off_and_behind().then(|| {
+            problem(
+                String::new(),
+                "Disconnected",
+                "its agent is not connected, and has not confirmed the current content",
+            )
+        });
+        let reported = self.report.into_iter().flat_map(|report| &report.problems);
+        cut_off.into_iter().chain(reported.map(move |p| problem(p.object.to_string(), &p.reason, &p.message)))
+    }
+}
+
+impl Facts<'_> {
+    pub fn status(&self, generation: i64, stored: Option<&BindingStatus>, now: Timestamp) -> BindingStatus {
+        let count = |test: fn(&DestinationFacts<'_>) -> bool| {
+            self.destinations.iter().filter(|d| test(d)).count() as i64
+        };
+        let (clusters, up_to_date) = (count(|_| true), count(|d| d.is_up_to_date()));
+        let summary = Summary {
+            objects: self.objects as i64,
+            clusters,
+            up_to_date,
+            failed: count(|d| d.has_failed()),
+            disconnected: count(|d| !d.connected),
+            progress: format!("{up_to_date}/{clusters}"),
+        };
+        let problems: Vec<_> =
+            self.destinations.iter().flat_map(DestinationFacts::problems).take(MAX_PROBLEMS).collect();
+        let stored_conditions = stored.map_or(&[][..], |status| &status.conditions);
+        let verdicts = [self.synced(), self.ready(&summary, &problems)];
+        BindingStatus {
+            observed_generation: generation,
+            conditions: verdicts.map(|verdict| verdict.into_condition(stored_conditions, now)).into(),
+            errors: self.error_lines(),
+            summary: Some(summary),
+            problems,
+        }
+    }
+
+    fn error_lines(&self) -> Vec<String> {
+        let all = self.errors.iter().chain(&self.remarks);
+        let mut lines: Vec<_> = all.take(MAX_ERRORS).map(|line| abbreviate(line, MAX_ERROR_BYTES)).collect();
+        let omitted = self.errors.len() + self.remarks.len() - lines.len();
+        lines.extend((omitted > 0).then(|| format!("and {omitted} more")));
+        lines
+    }
+
+    fn synced(&self) -> Verdict {
+        match self.errors.first() {
+            None => Verdict::new("Synced", true, "ReconcileSuccess", ""),
+            Some(first) => {
+                Verdict::new("Synced", false, "ReconcileError", abbreviate(first, MAX_ERROR_BYTES))
+            }
+        }
+    }
+
+    fn ready(&self, summary: &Summary, problems: &[Problem]) -> Verdict {
+        let not_ready = |reason, message: &str| Verdict::new("Ready", false, reason, message);
+        let progress = format!("{} of {} clusters are up to date", summary.up_to_date, summary.clusters);
+        if self.deleting {
+            not_ready("Deleting", "it is being deleted")
+        } else if !self.errors.is_empty() {
+            not_ready("Unavailable", "it is not Synced; see status.errors")
+        } else if summary.clusters == 0 {
+            not_ready("Unavailable", "no cluster is selected")
+        } else if let Some(Problem { cluster, object, message, .. }) = problems.first() {
+            let place = if object.is_empty() { cluster.clone() } else { format!("{object} on {cluster}") };
+            not_ready("Unavailable", &format!("{progress}; {place}: {message}"))
+        } else if summary.up_to_date < summary.clusters {
+            not_ready("Creating", &progress)
+        } else {
+            Verdict::new("Ready", true, "Available", progress)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::LazyLock;
+
+    use spokesync_proto::{Digest, GroupKind};
+
+    use super::*;
+    use crate::fleet::ObjectProblem;
+
+    static OSLO: LazyLock<ClusterName> = LazyLock::new(|| "oslo".parse().unwrap());
+
+    fn report(applying: bool, failed: u32) -> UnitReport {
+        let problem = |index: u32| ObjectProblem {
+            object: GroupKind::new("", "ConfigMap").object("shop", &index.to_string()),
+            reason: "ApplyFailed".into(),
+            message: "denied".into(),
+        };
+        UnitReport {
+            digest: Digest::default(),
+            applying,
+            failed,
+            problems: (0..failed).map(problem).collect(),
+        }
+    }
+
+    fn facts(connected: bool, report: Option<&UnitReport>) -> Facts<'_> {
+        Facts {
+            destinations: vec![DestinationFacts { name: &OSLO, connected, offered: true, report }],
+            ..Facts::default()
+        }
+    }
+
+    fn ready(facts: Facts<'_>) -> String {
+        let status = facts.status(1, None, Timestamp::UNIX_EPOCH);
+        let ready = &status.conditions[1];
+        format!("{} {} {}", ready.status, ready.reason, status.summary.as_ref().unwrap().progress)
+    }
+
+    #[test]
+    fn ready_means_that_every_destination_has_confirmed() {
+        let (applied, applying, failed) = (report(false, 0), report(true, 0), report(true, 1));
+        assert_eq!(ready(facts(true, Some(&applied))), "True Available 1/1");
+        assert_eq!(ready(facts(false, Some(&applied))), "True Available 1/1");
+        assert_eq!(ready(facts(true, Some(&applying))), "False Creating 0/1");
+        assert_eq!(ready(facts(true, None)), "False Creating 0/1");
+        assert_eq!(ready(facts(false, None)), "False Unavailable 0/1");
+        assert_eq!(ready(facts(true, Some(&failed))), "False Unavailable 0/1");
+        assert_eq!(ready(Facts::default()), "False Unavailable 0/0");
+
+        let done = || facts(true, Some(&applied));
+        assert_eq!(ready(Facts { deleting: true, ..done() }), "False Deleting 1/1");
+        assert_eq!(ready(Facts { errors: vec!["bad".into()], ..done() }), "False Unavailable 1/1");
+        assert_eq!(ready(Facts { remarks: vec!["odd".into()], ..done() }), "True Available 1/1");
+    }
+
+    #[test]
+    fn status_stays_small_however_much_is_wrong() {
+        let failed = report(false, 30);
+        let facts = Facts { errors: vec!["e".repeat(5000); 60], ..facts(true, Some(&failed)) };
+        let status = facts.status(1, None, Timestamp::UNIX_EPOCH);
+        assert_eq!(status.problems.len(), MAX_PROBLEMS);
+        assert_eq!(status.errors.last().unwrap(), "and 10 more");
+        assert!(status.errors.iter().all(|line| line.len() < MAX_ERROR_BYTES + 10));
+    }
+}
