@@ -1,1 +1,15 @@
+//! The agent: applies the units that the hub sends to one cluster, and reports back.
+//!
+//! `state` is the core, a state machine with no I/O; `object` holds its rules for a single object.
+//! `shell` and `link` feed it and carry out what it decides. This crate is internal to spokesync.
 
+mod daemon;
+mod link;
+mod metrics;
+mod object;
+mod shell;
+mod state;
+
+pub use daemon::{Options, run};
+#[doc(hidden)]
+pub use link::dial;

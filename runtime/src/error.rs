@@ -41,6 +41,11 @@ impl ApiError {
         self.code() == Some(404)
     }
 
+    pub fn is_missing_namespace(&self) -> bool {
+        let details = self.status().and_then(|status| status.details.as_ref());
+        self.is_not_found() && details.is_some_and(|details| details.kind == "namespaces")
+    }
+
     /// The object already exists, or is not as the write presumed.
     pub fn is_conflict(&self) -> bool {
         self.code() == Some(409)

@@ -120,6 +120,9 @@ impl Election {
 
     /// Lets a standby take over at once. The caller has stopped acting as the leader.
     pub async fn resign(&mut self) {
+        if self.lease.is_none() {
+            return;
+        }
         let resign = async {
             self.reload().await?;
             if self.leads() { self.write(LeaseSpec::default()).await } else { Ok(()) }

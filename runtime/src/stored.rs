@@ -48,6 +48,29 @@ impl Store {
         Self { kube: kube.clone(), name: Name::new(namespace, name), metadata: None }
     }
 
+    /// The place, and the record that is there.
+    pub async fn open<T: Record>(
+        kube: &Kube,
+        namespace: &str,
+        name: &str,
+    ) -> Result<(Self, Option<T>), StoreError> {
+        let mut store = Self::new(kube, namespace, name);
+        let record = store.load().await?;
+        Ok((store, record))
+    }
+
+    /// For a record with one writer, to whom a conflict means only that an earlier write landed
+    /// unanswered, or that someone has labelled or deleted the Secret.
+    pub async fn overwrite<T: Record>(&mut self, record: &T) -> Result<(), StoreError> {
+        match self.save(record).await {
+            Err(StoreError::Api(error)) if error.is_conflict() || error.is_not_found() => {
+                self.load::<T>().await?;
+                self.save(record).await
+            }
+            result => result,
+        }
+    }
+
     pub async fn load<T: Record>(&mut self) -> Result<Option<T>, StoreError> {
         self.metadata = None;
         let Some(object) = self.kube.get(&ResourceType::of::<Secret>(), &self.name).await? else {

@@ -23,7 +23,6 @@ pub struct Record<Spec, Status> {
     pub deleting: bool,
     pub labels: Labels,
     pub annotations: BTreeMap<String, String>,
-    pub finalizers: Vec<String>,
     pub owners: Vec<OwnerReference>,
     /// An error if it was stored under another schema than ours.
     pub spec: Result<Spec, String>,
@@ -83,7 +82,6 @@ impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Record<Spec, St
         #[serde(default, rename_all = "camelCase")]
         struct Metadata {
             annotations: BTreeMap<String, String>,
-            finalizers: Vec<String>,
             owner_references: Vec<OwnerReference>,
         }
 
@@ -103,7 +101,6 @@ impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Record<Spec, St
             deleting: object.deleting,
             labels: object.labels,
             annotations: metadata.annotations,
-            finalizers: metadata.finalizers,
             owners: metadata.owner_references,
             spec: spec.map_err(|error| format!("spec cannot be read: {error}")),
             status: status.and_then(|status| serde_json::from_str(status.get()).ok()),

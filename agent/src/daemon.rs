@@ -1,0 +1,99 @@
+//! The agent as a process: its flags, its lease, its start and its end.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use spokesync_api::names::ClusterName;
+use spokesync_proto::random_hex;
+use spokesync_runtime::{
+    Kube, KubeArgs, Name,
+    daemon::{self, LogFormat, Readiness, insist},
+    lease::Election,
+};
+
+use crate::{
+    link::{Link, TokenSource, dial::HubAddress},
+    metrics::{self, METRICS},
+    shell::Engine,
+};
+
+/// Keeps one cluster in step with a spokesync hub.
+#[derive(clap::Parser)]
+#[command(name = "spokesync-agent", version)]
+pub struct Options {
+    /// The hub's address. May be repeated, or list several with commas; they are tried in order
+    #[arg(long = "hub", env = "SPOKESYNC_HUB", required = true, value_name = "HOST:PORT")]
+    #[arg(value_delimiter = ',')]
+    hubs: Vec<HubAddress>,
+    /// This cluster's name on the hub
+    #[arg(long, env = "SPOKESYNC_CLUSTER", value_name = "NAME")]
+    cluster: ClusterName,
+    /// A token from `spokesync token create`. Needed only to join
+    #[arg(long, env = "SPOKESYNC_TOKEN", hide_env_values = true, conflicts_with = "token_file")]
+    token: Option<String>,
+    /// A file that holds the token. It is read whenever a token is needed
+    #[arg(long, env = "SPOKESYNC_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Where /metrics, /healthz and /readyz are served
+    #[arg(long, env = "SPOKESYNC_METRICS_LISTEN", default_value = "0.0.0.0:9091", value_name = "ADDRESS")]
+    metrics_listen: SocketAddr,
+    /// How logs are written to stderr
+    #[arg(long, env = "SPOKESYNC_LOG_FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+    #[command(flatten)]
+    kube: KubeArgs,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let termination = daemon::termination()?;
+    metrics::register();
+    let kube = options.kube.connect().await?;
+    let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "agent".into());
+    let lease = Name::new(&options.kube.namespace, "spokesync-agent");
+    let mut election = Election::new(&kube, lease, format!("{host}-{}", &random_hex()[..8]));
+
+    let readiness = Readiness::default();
+    let result = tokio::select! {
+        () = termination => Ok(()),
+        result = daemon::serve_probes(options.metrics_listen, readiness.clone()) => result,
+        result = serve(&options, &kube, &mut election, readiness) => result,
+    };
+    election.resign().await;
+    result
+}
+
+async fn serve(
+    options: &Options,
+    kube: &Kube,
+    election: &mut Election,
+    readiness: Readiness,
+) -> anyhow::Result<()> {
+    insist("create the agent's namespace", || kube.ensure_namespace(&options.kube.namespace)).await;
+    readiness.set_ready();
+    loop {
+        election.win().await;
+        METRICS.leading.set(1);
+        // Dropping `lead` stops every write, and frees all that it held.
+        tokio::select! {
+            () = election.keep() => {}
+            result = lead(options, kube) => return result,
+        }
+        [&METRICS.leading, &METRICS.connected, &METRICS.objects].iter().for_each(|gauge| gauge.set(0));
+    }
+}
+
+/// Returns only with an error.
+async fn lead(options: &Options, kube: &Kube) -> anyhow::Result<()> {
+    let namespace = &options.kube.namespace;
+    let tokens = TokenSource { word: options.token.clone(), file: options.token_file.clone() };
+    let mut link = Link::load(kube, namespace, options.hubs.clone(), options.cluster.clone(), tokens).await;
+    loop {
+        // An engine lasts as long as the hub honours one identity. The next one writes nothing
+        // until a hub has sent it a picture, so a revoked agent is still.
+        let hub_id = link.ensure_joined().await?;
+        let (engine, events) = Engine::load(kube, namespace, hub_id).await;
+        tokio::select! {
+            result = engine.run() => return result,
+            () = link.serve(events) => METRICS.objects.set(0),
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Opens a connection to the hub: TCP, perhaps through a proxy, then TLS against the hub's own CA.
+
+use std::{error::Error, fmt, future::ready, io, str::FromStr, sync::Arc, time::Duration};
+
+use http::{Uri, uri::Authority};
+use hyper_util::{
+    client::{
+        legacy::connect::{HttpConnector, proxy::Tunnel},
+        proxy::matcher::Matcher,
+    },
+    rt::TokioIo,
+};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+    client::{
+        WebPkiServerVerifier,
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    },
+    crypto::{CryptoProvider, verify_tls13_signature},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+};
+use spokesync_proto::{
+    Digest, MAX_FRAME_BYTES,
+    tls::{HUB_NAME, crypto_provider},
+    wire::link_client::LinkClient,
+};
+use spokesync_runtime::error_line;
+use tokio::{net::TcpStream, time::timeout};
+use tokio_rustls::TlsConnector;
+use tonic::transport::{Channel, Endpoint};
+use tower::{ServiceExt, service_fn};
+
+const DIAL_DEADLINE: Duration = Duration::from_secs(10);
+
+type AnyError = Box<dyn Error + Send + Sync>;
+
+#[derive(Clone, Debug)]
+pub struct HubAddress(Authority);
+
+impl FromStr for HubAddress {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_plain = |a: &Authority| !a.host().is_empty() && a.port().is_some() && !text.contains('@');
+        let authority = text.trim().parse().ok().filter(is_plain);
+        authority.map(Self).ok_or("write it as HOST:PORT, with no scheme, such as hub.example.com:7443")
+    }
+}
+
+impl fmt::Display for HubAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    #[error("cannot reach the hub at {0}; check --hub, and that the hub is running")]
+    Unreachable(String),
+    #[error(
+        "the server at {0} does not have the expected CA, so it is another hub or none; check --hub, or give \
+         the agent a token that this hub made"
+    )]
+    Untrusted(String),
+}
+
+/// A certificate and its key, both PEM.
+pub type ClientPem<'a> = (&'a str, &'a str);
+
+/// Trusts the CA whose certificate has the digest `ca_pin`, and no other.
+pub fn tls_config(ca_pin: Digest, client: Option<ClientPem<'_>>) -> anyhow::Result<Arc<ClientConfig>> {
+    let provider = crypto_provider();
+    let builder = ClientConfig::builder_with_provider(provider.clone())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(PinnedCa { ca_pin, provider }));
+    let mut config = match client {
+        None => builder.with_no_client_auth(),
+        Some((certificate, key)) => builder.with_client_auth_cert(
+            vec![CertificateDer::from_pem_slice(certificate.as_bytes())?],
+            PrivateKeyDer::from_pem_slice(key.as_bytes())?,
+        )?,
+    };
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    Ok(Arc::new(config))
+}
+
+/// Connects to the first address that is the hub's.
+pub async fn dial(hubs: &[HubAddress], tls: Arc<ClientConfig>) -> Result<LinkClient<Channel>, DialError> {
+    let (mut causes, mut all_untrusted) = (Vec::new(), true);
+    for hub in hubs {
+        let error = match timeout(DIAL_DEADLINE, connect(hub, tls.clone())).await {
+            Ok(Ok(channel)) => return Ok(LinkClient::new(channel).max_decoding_message_size(MAX_FRAME_BYTES)),
+            Ok(Err(error)) => error,
+            Err(_) => "no answer within 10 s".into(),
+        };
+        let tls_error = error.downcast_ref::<io::Error>().and_then(|error| error.get_ref()?.downcast_ref());
+        all_untrusted &= tls_error == Some(&rustls::Error::from(CertificateError::UnknownIssuer));
+        causes.push(format!("{hub} ({})", error_line(error.as_ref())));
+    }
+    Err(match all_untrusted {
+        true => DialError::Untrusted(hubs.iter().map(HubAddress::to_string).collect::<Vec<_>>().join(", ")),
+        false => DialError::Unreachable(causes.join(" or ")),
+    })
+}
+
+async fn connect(hub: &HubAddress, tls: Arc<ClientConfig>) -> Result<Channel, AnyError> {
+    let stream =
+        TlsConnector::from(tls).connect(ServerName::try_from(HUB_NAME)?, open_socket(hub).await?).await?;
+    // The channel gets this one connection. Dialling again is the caller's job, with its backoff.
+    let mut stream = Some(TokioIo::new(stream));
+    let connector = service_fn(move |_: Uri| ready(stream.take().ok_or("the connection has ended")));
+    let endpoint = Endpoint::from_shared(format!("http://{HUB_NAME}"))?
+        // With the default window, a distant hub would send 64 KiB per round trip.
+        .initial_stream_window_size(2 << 20)
+        .initial_connection_window_size(2 << 20);
+    Ok(endpoint.connect_with_connector(connector).await?)
+}
+
+async fn open_socket(hub: &HubAddress) -> Result<TcpStream, AnyError> {
+    let target: Uri = format!("https://{hub}").parse()?;
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let Some(proxy) = Matcher::from_env().intercept(&target) else {
+        return Ok(tcp.oneshot(target).await?.into_inner());
+    };
+    let mut tunnel = Tunnel::new(proxy.uri().clone(), tcp);
+    if let Some(credentials) = proxy.basic_auth() {
+        tunnel = tunnel.with_auth(credentials.clone());
+    }
+    let socket = tunnel.oneshot(target).await;
+    Ok(socket.map_err(|error| format!("through HTTPS_PROXY: {}", error_line(&error)))?.into_inner())
+}
+
+/// Finds the pinned CA in the chain that the hub sends, and verifies the hub against it alone.
+#[derive(Debug)]
+struct PinnedCa {
+    ca_pin: Digest,
+    provider: Arc<CryptoProvider>,
+}
+
+impl ServerCertVerifier for PinnedCa {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let ca =
+            chain.iter().find(|ca| Digest::of(ca) == self.ca_pin).ok_or(CertificateError::UnknownIssuer)?;
+        let mut roots = RootCertStore::empty();
+        roots.add(ca.clone())?;
+        let verifier =
+            WebPkiServerVerifier::builder_with_provider(roots.into(), self.provider.clone()).build();
+        verifier.map_err(|_| CertificateError::UnknownIssuer)?.verify_server_cert(leaf, &[], name, ocsp, now)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, leaf, signature, &self.provider.signature_verification_algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.provider.signature_verification_algorithms.supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_a_host_and_a_port() {
+        for good in ["hub.example.com:7443", "10.0.0.1:443", "[::1]:7443", " hub:1 "] {
+            assert_eq!(good.parse::<HubAddress>().unwrap().to_string(), good.trim());
+        }
+        for bad in ["", "hub", ":7443", "hub:", "hub:99999", "https://hub:7443", "me@hub:7443", "hub:1/x"] {
+            assert!(bad.parse::<HubAddress>().is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! One stream to the hub, from its opening to its end.
+
+use std::{convert::Infallible, future::pending, time::Duration};
+
+use spokesync_proto::{
+    HEARTBEAT_INTERVAL, SILENCE_LIMIT,
+    wire::{AgentFrame, HubFrame, link_client::LinkClient},
+};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{sleep, timeout},
+};
+use tonic::{Streaming, transport::Channel};
+
+use super::{Fault, Link, dial::dial};
+use crate::metrics::METRICS;
+
+/// Keeps a clock that is far ahead of the hub's from renewing without pause.
+const MIN_RENEWAL_GAP: Duration = Duration::from_secs(1);
+
+pub enum LinkEvent {
+    /// A new stream, which awaits its `Hello`. No more frames of an older one follow.
+    Opened(Uplink),
+    Frame(HubFrame),
+    /// All writing must stop.
+    Revoked,
+}
+
+/// The way up one stream. Dropping it gives the stream up.
+pub struct Uplink {
+    pub frames: mpsc::Sender<AgentFrame>,
+    _kept: oneshot::Sender<Infallible>,
+}
+
+struct Stream {
+    hub: LinkClient<Channel>,
+    inbound: Streaming<HubFrame>,
+    given_up: oneshot::Receiver<Infallible>,
+}
+
+impl Link {
+    /// Runs streams, one per certificate, until one fails.
+    pub(super) async fn converse(&mut self, events: &mpsc::Sender<LinkEvent>) -> Fault {
+        let mut previous = None;
+        while let Some(passport) = self.passport.clone() {
+            let opened = async { Stream::open(dial(&self.hubs, passport.tls.clone()).await?, events).await };
+            let mut stream = match opened.await {
+                Ok(stream) => stream,
+                Err(fault) => return fault,
+            };
+            // The older stream stays open until here, so the cluster never counts as disconnected.
+            if previous.take().is_none() {
+                tracing::info!(cluster = %self.cluster, "connected to the hub");
+            }
+            METRICS.connected.set(1);
+            self.complaints = Default::default();
+
+            let mut hub = stream.hub.clone();
+            let renewal = async {
+                // In steps, because a timer does not run while the machine sleeps.
+                loop {
+                    sleep(passport.time_to_renewal().clamp(MIN_RENEWAL_GAP, Duration::from_secs(600))).await;
+                    if passport.time_to_renewal().is_zero() {
+                        let Err(fault) = self.renew(&mut hub, passport.identity.clone()).await else { break };
+                        self.complaints.make(&format!("cannot renew the certificate: {fault}"));
+                        sleep(self.backoff.next_delay()).await;
+                    }
+                }
+            };
+            tokio::select! {
+                Err(fault) = stream.listen(events) => return fault,
+                () = renewal => {}
+            }
+            previous = Some(stream);
+        }
+        Fault::Refused("this cluster has not joined".into())
+    }
+}
+
+impl Stream {
+    async fn open(mut hub: LinkClient<Channel>, events: &mpsc::Sender<LinkEvent>) -> Result<Self, Fault> {
+        let ((frames, outbound), (kept, given_up)) = (mpsc::channel(1), oneshot::channel());
+        let _ = events.send(LinkEvent::Opened(Uplink { frames, _kept: kept })).await;
+        let outbound = futures::stream::unfold(outbound, async |mut outbound| {
+            match timeout(HEARTBEAT_INTERVAL, outbound.recv()).await {
+                Ok(Some(frame)) => Some((frame, outbound)),
+                Err(_) => Some((AgentFrame::default(), outbound)),
+                // Not an end, which the hub would see before the next stream has taken over.
+                Ok(None) => pending().await,
+            }
+        });
+        let response = timeout(SILENCE_LIMIT, hub.sync(outbound)).await.map_err(|_| silence())??;
+        Ok(Self { hub, inbound: response.into_inner(), given_up })
+    }
+
+    async fn listen(&mut self, events: &mpsc::Sender<LinkEvent>) -> Result<Infallible, Fault> {
+        loop {
+            let frame = tokio::select! {
+                frame = timeout(SILENCE_LIMIT, self.inbound.message()) => frame.map_err(|_| silence())??,
+                _ = &mut self.given_up => return Err(Fault::Passing("opening a new stream to the hub".into())),
+            };
+            let frame = frame.ok_or_else(|| Fault::Passing("the hub closed the stream".into()))?;
+            let _ = events.send(LinkEvent::Frame(frame)).await;
+        }
+    }
+}
+
+fn silence() -> Fault {
+    Fault::Passing(format!("the hub has been silent for {} s; reconnecting", SILENCE_LIMIT.as_secs()))
+}

@@ -1,0 +1,149 @@
+//! What is sent to the API server for an object.
+
+use std::fmt::Write;
+
+use serde_json::{Map, Value, json};
+use spokesync_api::names::{annotation, label};
+use spokesync_proto::Manifest;
+
+/// No object has this resourceVersion. An apply that names it creates a missing object and
+/// conflicts with an existing one, so the agent never takes another's object for its own creation.
+const ONLY_IF_MISSING: &str = "9223372036854775807";
+/// YAML allows an implicit key 1,024 characters.
+const LONGEST_IMPLICIT_KEY: usize = 1000;
+
+/// What the agent adds to each object, so that it needs no other record of what is its own.
+pub struct Stamps<'a> {
+    pub hub_id: &'a str,
+    pub created: bool,
+}
+
+impl Stamps<'_> {
+    /// `None` if the manifest is no object with metadata.
+    pub(super) fn put_on(&self, manifest: &Manifest) -> Option<Value> {
+        let mut object: Value = serde_json::from_slice(manifest.json()).ok()?;
+        let metadata = object.get_mut("metadata")?.as_object_mut()?;
+        let mut add = |map: &str, key: &str, value: String| {
+            metadata.entry(map).or_insert(json!({})).as_object_mut()?.insert(key.into(), value.into());
+            Some(())
+        };
+        add("labels", label::MANAGED, "true".into())?;
+        add("annotations", annotation::DIGEST, manifest.digest().to_string())?;
+        add("annotations", annotation::HUB_ID, self.hub_id.into())?;
+        if self.created {
+            add("annotations", annotation::CREATED_AS, manifest.key.to_string())?;
+        }
+        Some(object)
+    }
+}
+
+/// A server-side apply of the object with this UID, or else one that only creates.
+pub fn apply_body(manifest: &Manifest, stamps: &Stamps<'_>, uid: Option<&str>) -> Option<Vec<u8>> {
+    let mut object = stamps.put_on(manifest)?;
+    match uid {
+        Some(uid) => object["metadata"]["uid"] = uid.into(),
+        None => object["metadata"]["resourceVersion"] = ONLY_IF_MISSING.into(),
+    }
+    let mut body = String::with_capacity(manifest.json().len() + 512);
+    write_yaml(&object, &mut body);
+    Some(body.into_bytes())
+}
+
+/// A merge patch that takes the label and the stamps off the object in this very state.
+pub fn release_patch(resource_version: &str) -> Value {
+    let stamps: Map<_, _> = annotation::STAMPS.iter().map(|stamp| (stamp.to_string(), Value::Null)).collect();
+    json!({"metadata": {"resourceVersion": resource_version, "labels": {label::MANAGED: null}, "annotations": stamps}})
+}
+
+/// The server parses an apply as YAML, which is not quite a superset of JSON.
+fn write_yaml(value: &Value, out: &mut String) {
+    match value {
+        Value::String(text) => write_string(text, out),
+        Value::Array(items) => {
+            out.push('[');
+            for (index, item) in items.iter().enumerate() {
+                out.push_str(if index == 0 { "" } else { "," });
+                write_yaml(item, out);
+            }
+            out.push(']');
+        }
+        Value::Object(members) => {
+            out.push('{');
+            for (index, (key, member)) in members.iter().enumerate() {
+                out.push_str(if index == 0 { "" } else { "," });
+                let start = out.len();
+                write_string(key, out);
+                if out.len() - start > LONGEST_IMPLICIT_KEY {
+                    out.insert_str(start, "? ");
+                }
+                out.push(':');
+                write_yaml(member, out);
+            }
+            out.push('}');
+        }
+        scalar => drop(write!(out, "{scalar}")),
+    }
+}
+
+/// Escapes what JSON must, and what YAML would refuse or take for a line break.
+fn write_string(text: &str, out: &mut String) {
+    out.push('"');
+    for c in text.chars() {
+        match c {
+            '"' | '\\' => out.extend(['\\', c]),
+            '\n' => out.push_str("\\n"),
+            '\0'..='\x1f'
+            | '\x7f'..='\u{9f}'
+            | '\u{2028}'
+            | '\u{2029}'
+            | '\u{feff}'
+            | '\u{fffe}'
+            | '\u{ffff}' => {
+                let _ = write!(out, "\\u{:04x}", u32::from(c));
+            }
+            _ => out.push(c),
+        }
+    }
+    out.push('"');
+}
+
+#[cfg(test)]
+mod tests {
+    use spokesync_proto::GroupKind;
+
+    use super::*;
+
+    fn body(object: Value, created: bool, uid: Option<&str>) -> Option<String> {
+        let manifest =
+            Manifest::new(GroupKind::new("", "ConfigMap").object("shop", "a"), "v1", "configmaps", object);
+        apply_body(&manifest, &Stamps { hub_id: "hub", created }, uid)
+            .map(|body| String::from_utf8(body).unwrap())
+    }
+
+    #[test]
+    fn an_apply_names_the_object_that_it_means_or_only_creates() {
+        let metadata = |created, uid| {
+            serde_json::from_str::<Value>(&body(json!({"metadata": {}}), created, uid).unwrap()).unwrap()["metadata"].take()
+        };
+        let (creation, adoption) = (metadata(true, None), metadata(false, Some("u")));
+        assert_eq!(creation["resourceVersion"], ONLY_IF_MISSING);
+        assert_eq!(creation["annotations"][annotation::CREATED_AS], "ConfigMap/shop/a");
+        assert_eq!(adoption["uid"], "u");
+        assert_eq!(adoption["annotations"].get(annotation::CREATED_AS), None);
+    }
+
+    #[test]
+    fn a_manifest_of_the_wrong_shape_is_refused() {
+        for object in [json!([]), json!({}), json!({"metadata": 1}), json!({"metadata": {"labels": []}})] {
+            assert_eq!(body(object, true, None), None);
+        }
+    }
+
+    #[test]
+    fn every_character_survives_and_none_that_yaml_mistakes_is_left_raw() {
+        let text: String = ('\0'..='\u{10100}').collect();
+        let body = body(json!({"metadata": {}, "data": [text, 1.5, -7, null]}), true, None).unwrap();
+        assert!(!body.contains(['\u{7f}', '\u{85}', '\u{2028}', '\u{ffff}']));
+        assert_eq!(serde_json::from_str::<Value>(&body).unwrap()["data"], json!([text, 1.5, -7, null]));
+    }
+}

@@ -1,0 +1,177 @@
+//! An object on the cluster, reduced to what the agent decides on.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
+use spokesync_api::names::{FIELD_MANAGER, annotation};
+use spokesync_proto::{Digest, Manifest, ObjectKey};
+use spokesync_runtime::RawObject;
+
+use super::{Stamps, fields};
+
+#[derive(Debug)]
+pub struct Live {
+    pub uid: String,
+    pub resource_version: String,
+    pub generation: i64,
+    pub deleting: bool,
+    pub origin: Origin,
+    /// The content that was last applied for this hub.
+    pub stamp: Option<Digest>,
+    /// What its annotation says about pruning.
+    pub prune: Option<bool>,
+    /// Stays the same for as long as nobody touches a field of ours.
+    pub fingerprint: Digest,
+    /// Empty if it has none.
+    pub status: Bytes,
+    /// The object, until it has been checked for drift.
+    json: Option<Bytes>,
+}
+
+/// What can be proved about an object. Anyone can copy a label or an annotation, so a stamp counts
+/// only if the API server records it as applied by our field manager.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Foreign,
+    Adopted,
+    Created,
+}
+
+#[derive(Default, Deserialize)]
+struct Parts<'a> {
+    #[serde(borrow)]
+    metadata: Metadata<'a>,
+    status: Option<&'a RawValue>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata<'a> {
+    annotations: Option<BTreeMap<String, String>>,
+    #[serde(borrow)]
+    managed_fields: Option<Vec<Manager<'a>>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Manager<'a> {
+    manager: String,
+    operation: String,
+    subresource: String,
+    #[serde(borrow)]
+    fields_v1: Option<&'a RawValue>,
+}
+
+impl<'a> Parts<'a> {
+    /// An object that cannot be read proves nothing, and so is foreign.
+    fn read(json: &'a [u8]) -> Self {
+        serde_json::from_slice(json).unwrap_or_default()
+    }
+
+    fn our_fields(&self) -> &'a str {
+        let mut managers = self.metadata.managed_fields.iter().flatten();
+        let ours = managers
+            .find(|m| m.manager == FIELD_MANAGER && m.operation == "Apply" && m.subresource.is_empty());
+        ours.and_then(|ours| ours.fields_v1).map_or("{}", RawValue::get)
+    }
+
+    fn annotation(&self, key: &str) -> Option<&str> {
+        self.metadata.annotations.as_ref()?.get(key).map(String::as_str)
+    }
+}
+
+/// The annotations in a `fieldsV1`, each as `f:<key>`.
+fn owned_annotations(fields: &str) -> Value {
+    #[derive(Deserialize)]
+    struct Fields {
+        #[serde(rename = "f:metadata")]
+        metadata: Value,
+    }
+    let fields = serde_json::from_str::<Fields>(fields).ok();
+    fields.and_then(|mut fields| Some(fields.metadata.get_mut("f:annotations")?.take())).unwrap_or_default()
+}
+
+impl Live {
+    pub fn read(key: &ObjectKey, object: &RawObject, hub_id: &str) -> Self {
+        let parts = Parts::read(&object.json);
+        let fields = parts.our_fields();
+        let owned = owned_annotations(fields);
+        let stamp = |key: &str| parts.annotation(key).filter(|_| owned.get(format!("f:{key}")).is_some());
+        let origin = match stamp(annotation::CREATED_AS) {
+            _ if stamp(annotation::HUB_ID) != Some(hub_id) => Origin::Foreign,
+            None => Origin::Adopted,
+            Some(created_as) if created_as == key.to_string() => Origin::Created,
+            // A copy of one of ours, made with its `managedFields`.
+            Some(_) => Origin::Foreign,
+        };
+        let digest = stamp(annotation::DIGEST).filter(|_| origin != Origin::Foreign);
+        Self {
+            uid: object.uid.clone(),
+            resource_version: object.resource_version.clone(),
+            generation: object.generation,
+            deleting: object.deleting,
+            origin,
+            stamp: digest.and_then(|digest| digest.parse().ok()),
+            // Any word but `enabled`, even a misspelt one, was not written to allow a deletion.
+            prune: parts.annotation(annotation::PRUNE).map(|word| word == "enabled"),
+            fingerprint: Digest::of_parts(
+                [&*object.uid, digest.unwrap_or_default(), fields].map(str::as_bytes),
+            ),
+            // Copies, as a slice would keep a whole page of a list alive.
+            status: parts
+                .status
+                .map(|status| Bytes::copy_from_slice(status.get().as_bytes()))
+                .unwrap_or_default(),
+            json: digest.map(|_| Bytes::copy_from_slice(&object.json)),
+        }
+    }
+
+    /// Whether every field of `manifest` is still ours. It answers once, and then forgets the body.
+    pub fn take_intact(&mut self, manifest: &Manifest, stamps: &Stamps<'_>) -> bool {
+        let check = |json: Bytes| {
+            let owned = serde_json::from_str(Parts::read(&json).our_fields()).ok()?;
+            Some(fields::owns_all(stamps.put_on(manifest)?, &owned, &serde_json::from_slice(&json).ok()?))
+        };
+        self.json.take().and_then(check) == Some(true)
+    }
+
+    pub fn forget_body(&mut self) {
+        self.json = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use spokesync_proto::GroupKind;
+
+    use super::*;
+
+    fn origin(name: &str, hub_id: &str, manager: Value, created: bool) -> Origin {
+        let mut annotations = json!({annotation::HUB_ID: hub_id});
+        if created {
+            annotations[annotation::CREATED_AS] = json!("ConfigMap/shop/a");
+        }
+        let object =
+            json!({"metadata": {"name": name, "annotations": annotations, "managedFields": [manager]}});
+        let key = GroupKind::new("", "ConfigMap").object("shop", name);
+        Live::read(&key, &RawObject::parse(object.to_string()).unwrap(), "hub").origin
+    }
+
+    #[test]
+    fn a_stamp_proves_something_only_where_we_applied_it() {
+        let entry = |manager, operation| {
+            let stamps = json!({"f:spokesync.io/hub-id": {}, "f:spokesync.io/created-as": {}});
+            json!({"manager": manager, "operation": operation, "fieldsV1": {"f:metadata": {"f:annotations": stamps}}})
+        };
+        let ours = || entry("spokesync", "Apply");
+        assert_eq!(origin("a", "hub", ours(), true), Origin::Created);
+        assert_eq!(origin("a", "hub", ours(), false), Origin::Adopted);
+        assert_eq!(origin("a", "another hub", ours(), true), Origin::Foreign);
+        assert_eq!(origin("copy", "hub", ours(), true), Origin::Foreign);
+        assert_eq!(origin("a", "hub", entry("kubectl", "Apply"), true), Origin::Foreign);
+        assert_eq!(origin("a", "hub", entry("spokesync", "Update"), true), Origin::Foreign);
+    }
+}

@@ -1,0 +1,12 @@
+//! The rules for one object: what is known of it, what is sent for it, and what may be done to it.
+
+mod body;
+mod fields;
+mod live;
+mod problem;
+mod removal;
+
+pub use body::{Stamps, apply_body, release_patch};
+pub use live::{Live, Origin};
+pub use problem::Problem;
+pub use removal::{Removal, is_incidental};

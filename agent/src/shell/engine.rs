@@ -1,0 +1,144 @@
+//! The one task that owns the core. It feeds it, carries out its actions, and owns every task that
+//! those start, so dropping it stops all writing.
+
+use std::{
+    collections::HashMap,
+    future::pending,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use futures::FutureExt;
+use spokesync_proto::{GroupKind, wire::AgentFrame};
+use spokesync_runtime::{Backoff, Kube, daemon::insist, stored::Store, watch::follow};
+use tokio::{
+    sync::{Mutex, mpsc},
+    task::{AbortHandle, JoinSet},
+    time::{sleep, sleep_until},
+};
+
+use super::writer::Writer;
+use crate::{
+    link::{LinkEvent, Uplink},
+    metrics::METRICS,
+    state::{Action, Agent, Input, Ledger},
+};
+
+const LEDGER_SECRET: &str = "spokesync-agent-ledger";
+/// Small, because each event can hold an object of a megabyte. A full queue slows its senders.
+const QUEUE: usize = 32;
+
+pub struct Engine {
+    agent: Agent,
+    kube: Kube,
+    writer: Arc<Writer>,
+    store: Arc<Mutex<Store>>,
+    inputs: (mpsc::Sender<Input>, mpsc::Receiver<Input>),
+    link_events: mpsc::Receiver<LinkEvent>,
+    uplink: Option<Uplink>,
+    tasks: JoinSet<()>,
+    watches: HashMap<GroupKind, AbortHandle>,
+}
+
+impl Engine {
+    pub async fn load(kube: &Kube, namespace: &str, hub_id: String) -> (Self, mpsc::Sender<LinkEvent>) {
+        let (store, ledger) =
+            insist("read the agent's ledger", || Store::open(kube, namespace, LEDGER_SECRET)).await;
+        let (events, link_events) = mpsc::channel(1);
+        let engine = Self {
+            agent: Agent::new(hub_id.clone(), ledger.unwrap_or_default()),
+            kube: kube.clone(),
+            writer: Arc::new(Writer::new(kube.clone(), hub_id)),
+            store: Arc::new(Mutex::new(store)),
+            inputs: mpsc::channel(QUEUE),
+            link_events,
+            uplink: None,
+            tasks: JoinSet::new(),
+            watches: HashMap::new(),
+        };
+        (engine, events)
+    }
+
+    /// Returns only if one of its tasks has panicked.
+    pub async fn run(mut self) -> anyhow::Result<()> {
+        loop {
+            let timer = self.agent.next_timer();
+            tokio::select! {
+                Some(input) = self.inputs.1.recv() => self.agent.handle(input, Instant::now()),
+                Some(event) = self.link_events.recv() => match event {
+                    LinkEvent::Opened(uplink) => {
+                        // A new channel has room for it.
+                        let _ = uplink.frames.try_send(self.agent.open_stream());
+                        self.uplink = Some(uplink);
+                    }
+                    LinkEvent::Frame(frame) => {
+                        if let Some(Err(error)) = self.uplink.is_some().then(|| self.agent.receive(frame)) {
+                            tracing::warn!(%error, "giving up the stream, as the hub broke the protocol");
+                            self.uplink = None;
+                        }
+                    }
+                    LinkEvent::Revoked => {
+                        drop(self);
+                        return pending().await;
+                    }
+                },
+                permit = room(self.uplink.as_ref()), if self.agent.has_reports() => {
+                    self.agent.take_report().map(|frame| permit.send(frame));
+                }
+                Some(ended) = self.tasks.join_next() => {
+                    ended.or_else(|error| if error.is_cancelled() { Ok(()) } else { Err(error) }).context("a task failed")?;
+                }
+                () = sleep_until(timer.unwrap_or_else(Instant::now).into()), if timer.is_some() => {}
+            }
+            // What has queued up meanwhile is dealt with in one go.
+            for _ in 0..QUEUE {
+                let Ok(input) = self.inputs.1.try_recv() else { break };
+                self.agent.handle(input, Instant::now());
+            }
+            self.agent.poll(Instant::now()).into_iter().for_each(|action| self.perform(action));
+            METRICS.objects.set(self.agent.object_count() as i64);
+        }
+    }
+
+    fn perform(&mut self, action: Action) {
+        let inputs = self.inputs.0.clone();
+        match action {
+            Action::Watch(kind, id, query) => {
+                let subject = kind.clone();
+                let wrap = move |event| Input::Watched(subject.clone(), id, event);
+                let task = self.tasks.spawn(follow(self.kube.clone(), query, inputs, wrap).map(drop));
+                self.watches.insert(kind, task).inspect(|older| older.abort());
+            }
+            Action::StopWatching(kind) => drop(self.watches.remove(&kind).inspect(|task| task.abort())),
+            Action::Store(ledger) => drop(self.tasks.spawn(store(self.store.clone(), ledger, inputs))),
+            Action::Run(operation) => {
+                let writer = self.writer.clone();
+                self.tasks.spawn(async move {
+                    let outcome = writer.run(&operation).await;
+                    let _ = inputs.send(Input::Finished(operation.key, outcome)).await;
+                });
+            }
+        }
+    }
+}
+
+/// Waits until there is a stream that can take a frame.
+async fn room(uplink: Option<&Uplink>) -> mpsc::OwnedPermit<AgentFrame> {
+    let Some(uplink) = uplink else { return pending().await };
+    match uplink.frames.clone().reserve_owned().await {
+        Ok(permit) => permit,
+        Err(_) => pending().await,
+    }
+}
+
+async fn store(store: Arc<Mutex<Store>>, ledger: Ledger, inputs: mpsc::Sender<Input>) {
+    let mut backoff = Backoff::jittered(Duration::from_millis(250), Duration::from_secs(10));
+    let mut store = store.lock().await;
+    while let Err(error) = store.overwrite(&ledger).await {
+        tracing::warn!(%error, "cannot write the agent's ledger; retrying");
+        let _ = inputs.send(Input::Stored(Err(error.to_string()))).await;
+        sleep(backoff.next_delay()).await;
+    }
+    let _ = inputs.send(Input::Stored(Ok(()))).await;
+}

@@ -1,0 +1,7 @@
+//! The I/O around the core: watches and writes on the cluster's API server.
+
+mod engine;
+mod occupants;
+mod writer;
+
+pub use engine::Engine;

@@ -1,0 +1,152 @@
+//! Carries out operations on workload objects. Each write that happens is one line in the log.
+
+use serde_json::json;
+use spokesync_api::names::FIELD_MANAGER;
+use spokesync_runtime::{ApiError, Kube, Name, Patch, RawObject, ResourceType};
+use tokio::sync::Mutex;
+
+use super::occupants::first_occupant;
+use crate::{
+    metrics::METRICS,
+    object::{Problem, Removal, Stamps, apply_body, release_patch},
+    state::{Apply, Cause, Operation, Outcome, Remove, Task},
+};
+
+pub struct Writer {
+    kube: Kube,
+    hub_id: String,
+    /// So that of many applies which miss one namespace, only one creates it.
+    creating_namespace: Mutex<()>,
+}
+
+fn name_of(operation: &Operation) -> Name {
+    Name::new(&operation.key.namespace, &operation.key.name)
+}
+
+fn record(operation: &Operation, result: &'static str, reason: Option<&str>) {
+    METRICS.operations.with_label_values(&[result]).inc();
+    tracing::info!(object = %operation.key, reason, "{result}");
+}
+
+impl Writer {
+    pub fn new(kube: Kube, hub_id: String) -> Self {
+        Self { kube, hub_id, creating_namespace: Mutex::default() }
+    }
+
+    pub async fn run(&self, operation: &Operation) -> Outcome {
+        let result = match &operation.task {
+            Task::Apply(apply) => self.apply(operation, apply).await.map(Outcome::Applied),
+            Task::Remove(remove) => self.remove(operation, remove).await.map(|()| Outcome::Removed),
+        };
+        let error = match result {
+            Ok(outcome) => return outcome,
+            Err(error) => error,
+        };
+        if let Some(found) = self.surprise(operation, &error).await {
+            return Outcome::Found(found);
+        }
+        METRICS.operations.with_label_values(&["failed"]).inc();
+        let Problem { message, .. } = Problem::refused(&operation.key.kind, &error);
+        let verb = if matches!(operation.task, Task::Apply(_)) { "apply" } else { "remove" };
+        tracing::warn!(object = %operation.key, error = message, "cannot {verb}; retrying");
+        Outcome::Failed(error)
+    }
+
+    /// The object as it is, if the operation failed because it presumed otherwise.
+    async fn surprise(&self, operation: &Operation, error: &ApiError) -> Option<Option<RawObject>> {
+        if !(error.is_conflict()
+            || error.is_not_found()
+            || error.fields().any(|field| field == "metadata.uid"))
+        {
+            return None;
+        }
+        let found = self.kube.get(&operation.resource, &name_of(operation)).await.ok()?;
+        let as_presumed = match &operation.task {
+            Task::Apply(apply) => found.as_ref().map(|object| &object.uid) == apply.uid.as_ref(),
+            Task::Remove(remove) => {
+                found.as_ref().is_some_and(|o| o.resource_version == remove.resource_version)
+            }
+        };
+        (!as_presumed).then_some(found)
+    }
+
+    async fn apply(&self, operation: &Operation, apply: &Apply) -> Result<RawObject, ApiError> {
+        let stamps = Stamps { hub_id: &self.hub_id, created: apply.created };
+        let name = name_of(operation);
+        let attempt = async || {
+            let body = apply_body(&apply.manifest, &stamps, apply.uid.as_deref());
+            let body = body.ok_or_else(|| ApiError::refused(400, "its metadata is malformed"))?;
+            self.kube.patch(&operation.resource, &name, Patch::Apply(body)).await
+        };
+        let object = match attempt().await {
+            Err(error) if apply.bare_namespace && error.is_missing_namespace() => {
+                let turn = self.creating_namespace.lock().await;
+                self.kube.ensure_namespace(&name.namespace).await?;
+                drop(turn);
+                attempt().await?
+            }
+            result => result?,
+        };
+        let result = match apply.cause {
+            Cause::Missing => "created",
+            Cause::Changed => "updated",
+            Cause::Drifted => "repaired",
+            Cause::Foreign => "adopted",
+        };
+        record(operation, result, None);
+        if apply.cause == Cause::Foreign {
+            let message =
+                "spokesync manages this object from now on, and will leave it in place when it is withdrawn";
+            self.announce(operation, &object.uid, "Adopted", message).await;
+        }
+        Ok(object)
+    }
+
+    async fn remove(&self, operation: &Operation, remove: &Remove) -> Result<(), ApiError> {
+        let (resource, name) = (&operation.resource, name_of(operation));
+        let kept_because = match remove.how {
+            Removal::Delete => None,
+            Removal::Release(reason) => Some(reason.to_owned()),
+            Removal::DeleteIfEmpty => first_occupant(&self.kube, &operation.key)
+                .await?
+                .map(|occupant| format!("it still holds {occupant}")),
+        };
+        let Some(reason) = kept_because else {
+            self.kube.delete(resource, &name, &remove.uid, &remove.resource_version).await?;
+            record(operation, "deleted", None);
+            return Ok(());
+        };
+        self.kube.patch(resource, &name, Patch::Merge(release_patch(&remove.resource_version))).await?;
+        record(operation, "released", Some(&reason));
+        let message =
+            format!("spokesync no longer manages this object, and leaves it in place because {reason}");
+        self.announce(operation, &remove.uid, "Released", &message).await;
+        Ok(())
+    }
+
+    /// An Event is a courtesy, so it is tried once.
+    async fn announce(
+        &self,
+        Operation { key, resource, .. }: &Operation,
+        uid: &str,
+        reason: &str,
+        message: &str,
+    ) {
+        let now = jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
+        let event = json!({
+            "metadata": {"generateName": "spokesync-"},
+            "involvedObject": {
+                "apiVersion": resource.api_version(), "kind": resource.kind,
+                "namespace": &*key.namespace, "name": &*key.name, "uid": uid,
+            },
+            "type": "Normal", "reason": reason, "message": message, "source": {"component": FIELD_MANAGER},
+            "firstTimestamp": now, "lastTimestamp": now, "count": 1,
+        });
+        let namespace = if key.namespace.is_empty() { "default" } else { &key.namespace };
+        if let Err(error) =
+            self.kube.create(&ResourceType::new("", "v1", "Event", "events"), namespace, &event).await
+        {
+            tracing::warn!(object = %key, %error, "cannot record an Event");
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! All that goes into and comes out of the agent's core, besides the frames of the link.
+
+use std::sync::Arc;
+
+use spokesync_proto::{GroupKind, Manifest, ObjectKey};
+use spokesync_runtime::{
+    ApiError, RawObject, ResourceType,
+    watch::{Query, WatchEvent},
+};
+
+use super::{Ledger, kinds::WatchId};
+use crate::object::Removal;
+
+#[derive(Debug)]
+pub enum Input {
+    Watched(GroupKind, WatchId, WatchEvent),
+    /// Answers `Action::Run`.
+    Finished(ObjectKey, Outcome),
+    /// Answers `Action::Store`: any number of failures, then success.
+    Stored(Result<(), String>),
+}
+
+#[derive(Debug)]
+pub enum Action {
+    /// Replaces any watch that the kind has.
+    Watch(GroupKind, WatchId, Query),
+    StopWatching(GroupKind),
+    Store(Ledger),
+    Run(Operation),
+}
+
+#[derive(Debug)]
+pub struct Operation {
+    pub key: ObjectKey,
+    pub resource: ResourceType,
+    pub task: Task,
+}
+
+#[derive(Debug)]
+pub enum Task {
+    Apply(Apply),
+    Remove(Remove),
+}
+
+#[derive(Debug)]
+pub struct Apply {
+    pub manifest: Arc<Manifest>,
+    pub cause: Cause,
+    /// Of the object that is meant. Without it, the object is only created.
+    pub uid: Option<String>,
+    /// This agent created it, or is about to.
+    pub created: bool,
+    /// No unit brings its Namespace, so a missing one is created bare.
+    pub bare_namespace: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Missing,
+    Changed,
+    Drifted,
+    /// It was there before, and is adopted.
+    Foreign,
+}
+
+/// Of the object in exactly this state.
+#[derive(Debug)]
+pub struct Remove {
+    pub uid: String,
+    pub resource_version: String,
+    pub how: Removal,
+}
+
+#[derive(Debug)]
+pub enum Outcome {
+    Applied(RawObject),
+    Removed,
+    /// Nothing was done, because the object is not as the operation presumed, but like this.
+    Found(Option<RawObject>),
+    Failed(ApiError),
+}

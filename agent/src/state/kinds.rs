@@ -1,0 +1,182 @@
+//! One watch per kind that is wanted here, or of which something may be left to prune.
+
+use std::time::{Duration, Instant};
+
+use spokesync_api::names::label;
+use spokesync_proto::{Clause, GroupKind, ObjectKey};
+use spokesync_runtime::{
+    ApiError, Name, ResourceType, View,
+    watch::{Query, WatchEvent},
+};
+
+use super::{Action, Agent};
+use crate::object::{Live, Origin, Problem};
+
+/// A kind is followed for this long after its last object has gone, which is longer than a write
+/// that got no answer can take to land.
+const LINGER: Duration = Duration::from_secs(120);
+/// A kind whose CRD is being delivered may be missing this often (some 3 s) before it is a problem.
+const PATIENT_MISSES: u32 = 5;
+
+/// Tells the events of a watch from those that an earlier one left in the queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct WatchId(u64);
+
+pub struct Kind {
+    pub resource: ResourceType,
+    /// It is watched whole, as an object that is only created may exist without our label.
+    unfiltered: bool,
+    watch: Option<WatchId>,
+    /// A list has been read to its end, so an object that was not seen does not exist.
+    pub listed: bool,
+    pub problem: Option<Problem>,
+    misses: u32,
+    idle_since: Option<Instant>,
+}
+
+impl Kind {
+    pub fn new(resource: ResourceType) -> Self {
+        Self {
+            resource,
+            unfiltered: false,
+            watch: None,
+            listed: false,
+            problem: None,
+            misses: 0,
+            idle_since: None,
+        }
+    }
+
+    pub fn is_loading(&self) -> bool {
+        !self.listed && self.problem.is_none()
+    }
+
+    pub fn crd(&self) -> ObjectKey {
+        GroupKind::new("apiextensions.k8s.io", "CustomResourceDefinition")
+            .object("", &self.resource.to_string())
+    }
+
+    pub fn expiry(&self) -> Option<Instant> {
+        self.idle_since.map(|since| since + LINGER)
+    }
+
+    fn restart(&mut self) {
+        *self = Self { unfiltered: self.unfiltered, ..Self::new(self.resource.clone()) };
+    }
+
+    fn query(&self, kind: &GroupKind) -> Query {
+        // These two are most of a cluster's bytes, and have no status.
+        let view =
+            if matches!(kind.parts(), ("", "ConfigMap" | "Secret")) { View::Metadata } else { View::Full };
+        let labels = if self.unfiltered { String::new() } else { format!("{}=true", label::MANAGED) };
+        Query { labels, view, ..Query::all(self.resource.clone()) }
+    }
+}
+
+pub fn resource_of(clause: &Clause) -> ResourceType {
+    let (manifest, kind) = (&clause.manifest, &clause.key().kind);
+    ResourceType::new(kind.group(), &manifest.version, kind.kind(), &manifest.resource)
+}
+
+impl Agent {
+    pub(super) fn follow_kind_of(&mut self, clause: &Clause) {
+        let resource = resource_of(clause);
+        let kind = self.kinds.entry(clause.key().kind.clone()).or_insert_with(|| Kind::new(resource.clone()));
+        if kind.resource != resource || clause.create_only && !kind.unfiltered {
+            kind.resource = resource;
+            kind.unfiltered |= clause.create_only;
+            kind.restart();
+        }
+    }
+
+    /// Its kind is about to be served, so a watch that has been failing need not wait its turn.
+    pub(super) fn crd_applied(&mut self, crd: &ObjectKey) {
+        self.kinds
+            .values_mut()
+            .filter(|kind| kind.problem.is_some() && kind.crd() == *crd)
+            .for_each(Kind::restart);
+    }
+
+    /// Starts the watches that are missing, and ends those that have nothing left to show.
+    pub(super) fn tend_kinds(&mut self, now: Instant) {
+        self.kinds.retain(|name, kind| {
+            let first = self.objects.range(name.object("", "")..).next();
+            let is_idle = first.is_none_or(|(key, _)| key.kind != *name)
+                && (kind.listed || !self.ledger.certain.has_kind(name));
+            kind.idle_since = is_idle.then(|| kind.idle_since.unwrap_or(now));
+            if kind.expiry().is_some_and(|expiry| expiry <= now) {
+                self.actions.push(Action::StopWatching(name.clone()));
+                self.ledger_outdated = true;
+                return false;
+            }
+            if kind.watch.is_none() {
+                self.last_watch.0 += 1;
+                kind.watch = Some(self.last_watch);
+                self.actions.push(Action::Watch(name.clone(), self.last_watch, kind.query(name)));
+            }
+            true
+        });
+    }
+
+    pub(super) fn observe(&mut self, name: &GroupKind, id: WatchId, event: WatchEvent) {
+        let Some(kind) = self.kinds.get_mut(name).filter(|kind| kind.watch == Some(id)) else { return };
+        match event {
+            WatchEvent::Present(object) => {
+                let key = name.object(&object.name.namespace, &object.name.name);
+                let live = Live::read(&key, &object, &self.hub_id);
+                if live.origin != Origin::Foreign || self.objects.contains_key(&key) {
+                    self.objects.entry(key.clone()).or_default().watched(object.revision(), Some(live));
+                    self.dirty.insert(key);
+                }
+                return;
+            }
+            WatchEvent::Deleted(object) => {
+                let key = name.object(&object.name.namespace, &object.name.name);
+                if let Some(tracked) = self.objects.get_mut(&key) {
+                    tracked.watched(object.revision(), None);
+                    self.dirty.insert(key);
+                }
+                return;
+            }
+            WatchEvent::Listed { names, revision } => {
+                (kind.listed, kind.problem) = (true, None);
+                self.ledger_outdated = true;
+                let of_kind =
+                    self.objects.range_mut(name.object("", "")..).take_while(|(key, _)| key.kind == *name);
+                let unlisted =
+                    of_kind.filter(|(key, _)| !names.contains(&Name::new(&key.namespace, &key.name)));
+                unlisted.for_each(|(_, tracked)| tracked.watched(revision, None));
+            }
+            WatchEvent::Resumed => kind.problem = None,
+            WatchEvent::Failed(error) => {
+                kind.misses += 1;
+                let is_coming = self.objects.get(&kind.crd()).is_some_and(|crd| crd.is_wanted());
+                let is_passing = match error.code() {
+                    Some(404) => is_coming && kind.misses <= PATIENT_MISSES,
+                    Some(403) => false,
+                    _ => kind.listed,
+                };
+                let problem = Some(watch_problem(&kind.resource, &error));
+                if is_passing || kind.problem == problem {
+                    return;
+                }
+                kind.problem = problem;
+            }
+        }
+        let of_kind = self.objects.range(name.object("", "")..).take_while(|(key, _)| key.kind == *name);
+        self.dirty.extend(of_kind.map(|(key, _)| key.clone()));
+    }
+}
+
+fn watch_problem(resource: &ResourceType, error: &ApiError) -> Problem {
+    match error.is_not_found() {
+        true => {
+            let message = format!(
+                "the cluster does not serve {resource} in version {}; install or deliver its CRD",
+                resource.version
+            );
+            Problem::new("KindNotServed", message)
+        }
+        false => Problem::new("WatchFailed", format!("cannot watch {resource}: {error}")),
+    }
+}

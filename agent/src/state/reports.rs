@@ -1,0 +1,154 @@
+//! What the hub has yet to hear. Only the newest state is ever sent, so nothing queues up.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use spokesync_proto::{Digest, FRAME_TARGET_BYTES, ObjectKey, UnitId, wire};
+
+use super::Agent;
+use crate::object::Problem;
+
+const MAX_PROBLEMS: usize = 10;
+
+/// How one object stands for one unit.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Standing {
+    /// Its kind is being listed.
+    Unknown,
+    Pending,
+    Applied,
+    Failed(Problem),
+}
+
+/// The objects of one unit that are not applied.
+#[derive(Default)]
+struct Tally {
+    unknown: HashSet<ObjectKey>,
+    pending: HashSet<ObjectKey>,
+    failed: BTreeMap<ObjectKey, Problem>,
+    sent: Option<wire::UnitReport>,
+}
+
+#[derive(Default)]
+pub struct Reports {
+    /// The hub reads reports only once it has told this stream its picture.
+    pub listening: bool,
+    tallies: BTreeMap<UnitId, Tally>,
+    due_units: BTreeSet<UnitId>,
+    due_statuses: BTreeSet<ObjectKey>,
+    /// The statuses that the hub may have, each with the digest of its report if it surely has that.
+    sent_statuses: BTreeMap<ObjectKey, Option<Digest>>,
+}
+
+impl Reports {
+    pub fn set_standing(&mut self, unit: &UnitId, key: &ObjectKey, standing: Standing) {
+        let Some(tally) = self.tallies.get_mut(unit) else { return };
+        tally.unknown.remove(key);
+        tally.pending.remove(key);
+        tally.failed.remove(key);
+        match standing {
+            Standing::Unknown => drop(tally.unknown.insert(key.clone())),
+            Standing::Pending => drop(tally.pending.insert(key.clone())),
+            Standing::Failed(problem) => drop(tally.failed.insert(key.clone(), problem)),
+            Standing::Applied => {}
+        }
+        self.due_units.insert(unit.clone());
+    }
+
+    /// Has the unit's summary sent, even if it is the same as before.
+    pub fn repeat_unit(&mut self, unit: &UnitId) {
+        self.tallies.entry(unit.clone()).or_default().sent = None;
+        self.due_units.insert(unit.clone());
+    }
+
+    pub fn drop_unit(&mut self, unit: &UnitId) {
+        self.tallies.remove(unit);
+    }
+
+    pub fn review_status(&mut self, key: &ObjectKey, wanted: bool) {
+        if wanted || self.sent_statuses.contains_key(key) {
+            self.due_statuses.insert(key.clone());
+        }
+    }
+
+    /// Has the object's status sent, even if it is the same as before.
+    pub fn repeat_status(&mut self, key: &ObjectKey) {
+        if let Some(sent) = self.sent_statuses.get_mut(key) {
+            *sent = None;
+            self.due_statuses.insert(key.clone());
+        }
+    }
+
+    pub fn repeat_all(&mut self) {
+        self.tallies.keys().cloned().collect::<Vec<_>>().iter().for_each(|unit| self.repeat_unit(unit));
+        self.sent_statuses.keys().cloned().collect::<Vec<_>>().iter().for_each(|key| self.repeat_status(key));
+    }
+}
+
+impl Tally {
+    /// `None` while a restarted agent is finding out that nothing has changed.
+    fn summary(&self, unit: &UnitId, digest: Digest) -> Option<wire::UnitReport> {
+        let problems = self.failed.iter().take(MAX_PROBLEMS).map(|(key, problem)| wire::Problem {
+            object: Some(key.to_wire()),
+            reason: problem.reason.into(),
+            message: problem.message.clone(),
+        });
+        self.unknown.is_empty().then(|| wire::UnitReport {
+            unit: unit.to_string(),
+            digest: digest.to_wire(),
+            applying: !self.pending.is_empty(),
+            failed: self.failed.len().try_into().unwrap_or(u32::MAX),
+            problems: problems.collect(),
+        })
+    }
+}
+
+impl Agent {
+    /// The next frame for the hub, if there is news.
+    pub fn take_report(&mut self) -> Option<wire::AgentFrame> {
+        let (mut frame, mut bytes) = (wire::AgentFrame::default(), 0);
+        while self.reports.listening && bytes < FRAME_TARGET_BYTES {
+            // Statuses go first, so that they are on the hub when their policy turns ready.
+            if let Some(key) = self.reports.due_statuses.pop_first() {
+                let status = self.status_news(&key);
+                bytes += status.as_ref().map_or(0, prost::Message::encoded_len);
+                frame.statuses.extend(status);
+            } else if let Some(unit) = self.reports.due_units.pop_first() {
+                let summary = self.unit_news(&unit);
+                bytes += summary.as_ref().map_or(0, prost::Message::encoded_len);
+                frame.units.extend(summary);
+            } else {
+                break;
+            }
+        }
+        (bytes > 0).then_some(frame)
+    }
+
+    pub fn has_reports(&self) -> bool {
+        self.reports.listening && !(self.reports.due_units.is_empty() && self.reports.due_statuses.is_empty())
+    }
+
+    fn unit_news(&mut self, unit: &UnitId) -> Option<wire::UnitReport> {
+        let digest = self.receiver.units().get(unit)?.content.as_ref()?.digest();
+        let tally = self.reports.tallies.get_mut(unit)?;
+        let summary = tally.summary(unit, digest).filter(|summary| tally.sent.as_ref() != Some(summary))?;
+        Some(tally.sent.insert(summary).clone())
+    }
+
+    fn status_news(&mut self, key: &ObjectKey) -> Option<wire::StatusReport> {
+        let mut report = wire::StatusReport { object: Some(key.to_wire()), ..wire::StatusReport::default() };
+        let Some(tracked) =
+            self.objects.get(key).filter(|tracked| tracked.offers.values().any(|c| c.want_status))
+        else {
+            self.reports.sent_statuses.remove(key)?;
+            return Some(wire::StatusReport { retracted: true, ..report });
+        };
+        self.kinds.get(&key.kind).filter(|kind| kind.listed)?;
+        if let Some(live) = &tracked.live {
+            report.json = live.status.clone();
+            report.generation = live.generation;
+            report.applied_digest = live.stamp.map(Digest::to_wire).unwrap_or_default();
+        }
+        let digest = Some(Digest::of(prost::Message::encode_to_vec(&report)));
+        (self.reports.sent_statuses.insert(key.clone(), digest) != Some(digest)).then_some(report)
+    }
+}

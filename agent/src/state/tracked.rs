@@ -1,0 +1,127 @@
+//! All that is known of one object: who wants it, and how it is on the cluster.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use spokesync_proto::{Clause, Digest, Manifest, UnitId};
+use spokesync_runtime::{Backoff, Revision};
+
+use crate::object::{Live, Origin, Problem, Stamps};
+
+#[derive(Default)]
+pub struct Tracked {
+    pub offers: BTreeMap<UnitId, Clause>,
+    pub live: Option<Live>,
+    /// The content that it last had in full. That still counts as applied while drift is repaired.
+    pub confirmed: Option<Digest>,
+    pub failure: Option<Box<Failure>>,
+    /// The fingerprint of a state that is known to be as applied.
+    accepted: Option<Digest>,
+    /// Outlasts the stamps, which a `kubectl replace` wipes.
+    created_uid: Option<String>,
+    /// The newest revision that the watch has shown since the current operation began.
+    watched: Option<Revision>,
+    /// `live` is from an answer at this revision, which the watch has yet to reach.
+    ahead: Option<Revision>,
+}
+
+pub struct Failure {
+    pub problem: Problem,
+    pub retry_at: Instant,
+    backoff: Backoff,
+}
+
+impl Tracked {
+    pub fn is_wanted(&self) -> bool {
+        !self.offers.is_empty()
+    }
+
+    pub fn is_create_only(&self) -> bool {
+        self.offers.values().any(|clause| clause.create_only)
+    }
+
+    /// The content to apply. While the offers differ, it is the one that is there already.
+    pub fn choice(&self) -> Option<&Clause> {
+        let digest = |clause: &Clause| clause.manifest.digest();
+        let first = self.offers.values().next()?;
+        if self.offers.values().all(|clause| digest(clause) == digest(first)) {
+            return Some(first);
+        }
+        let running = self.live.as_ref().and_then(|live| live.stamp).or(self.confirmed)?;
+        self.offers.values().find(|clause| digest(clause) == running)
+    }
+
+    /// Whether the object is as `manifest` wants it.
+    pub fn is_in_step(&mut self, manifest: &Manifest, hub_id: &str) -> bool {
+        let Some(live) = self.live.as_mut().filter(|live| live.stamp == Some(manifest.digest())) else {
+            return false;
+        };
+        // The server's own answer to an apply is the better yardstick, but is lost with a restart.
+        let stamps = Stamps { hub_id, created: live.origin == Origin::Created };
+        let in_step = self.accepted == Some(live.fingerprint) || live.take_intact(manifest, &stamps);
+        if in_step {
+            self.accepted = Some(live.fingerprint);
+        }
+        in_step
+    }
+
+    pub fn watched(&mut self, revision: Revision, live: Option<Live>) {
+        if self.ahead.is_none_or(|ahead| revision >= ahead) {
+            (self.ahead, self.watched) = (None, Some(revision));
+            self.set_live(live);
+        }
+    }
+
+    pub fn begin(&mut self) {
+        self.watched = None;
+    }
+
+    /// Takes the object from an answer, unless the watch has been quicker.
+    pub fn answered(&mut self, revision: Revision, live: Live) {
+        if self.watched.is_none_or(|watched| watched < revision) {
+            let is_news =
+                self.live.as_ref().is_none_or(|known| known.resource_version != live.resource_version);
+            self.ahead = if is_news { Some(revision) } else { self.ahead };
+            self.set_live(Some(live));
+        }
+    }
+
+    pub fn applied(&mut self, revision: Revision, live: Live) {
+        (self.accepted, self.confirmed, self.failure) = (Some(live.fingerprint), live.stamp, None);
+        self.answered(revision, live);
+    }
+
+    pub fn found_missing(&mut self) {
+        if self.watched.is_none() {
+            self.live = None;
+        }
+    }
+
+    pub fn removed(&mut self) {
+        let offers = std::mem::take(&mut self.offers);
+        *self = Self { offers, ..Self::default() };
+    }
+
+    pub fn failed(&mut self, problem: Problem, now: Instant) {
+        let fresh = || Backoff::exact(Duration::from_millis(250), Duration::from_secs(30));
+        let mut backoff = self.failure.take().map_or_else(fresh, |failure| failure.backoff);
+        self.failure = Some(Box::new(Failure { problem, retry_at: now + backoff.next_delay(), backoff }));
+    }
+
+    fn set_live(&mut self, mut live: Option<Live>) {
+        if let Some(live) = &mut live {
+            if live.origin == Origin::Created {
+                self.created_uid = Some(live.uid.clone());
+            } else if self.is_wanted() && self.created_uid.as_ref() == Some(&live.uid) {
+                // Its stamps are gone, so it counts as drifted and gets them back.
+                (live.origin, live.stamp) = (Origin::Created, None);
+            }
+            if self.accepted == Some(live.fingerprint) {
+                live.forget_body();
+            }
+        }
+        self.live = live;
+    }
+}
