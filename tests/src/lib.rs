@@ -1,1 +1,43 @@
+//! The lab: real etcd, kube-apiserver, hub and agent processes on loopback, for the end-to-end
+//! tests and the demo. It is test code, so whatever goes wrong in it is a panic.
+#![allow(clippy::panic, clippy::unwrap_used)]
 
+mod api;
+mod daemon;
+mod fleet;
+mod lab;
+mod programs;
+
+use std::{
+    sync::LazyLock,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+pub use api::Api;
+pub use daemon::Daemon;
+pub use fleet::Fleet;
+pub use lab::{Lab, free_address};
+pub use programs::{product, repository};
+use tokio::runtime::Runtime;
+
+/// Far above anything that a working system needs, even on a busy machine.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Repeats `check` until it succeeds. Its last error says what was awaited in vain.
+#[track_caller]
+pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
+    let started = Instant::now();
+    loop {
+        match check() {
+            Ok(value) => return value,
+            Err(state) if started.elapsed() > PATIENCE => panic!("gave up waiting: {state}"),
+            Err(_) => sleep(Duration::from_millis(20)),
+        }
+    }
+}
+
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+    RUNTIME.block_on(future)
+}

@@ -1,0 +1,26 @@
+# The folder with etcd, kube-apiserver, kube-controller-manager and kubectl.
+# Set it to use your own; otherwise they are fetched into .lab/.
+KUBERNETES_BIN ?= $(CURDIR)/.lab/kubernetes/bin
+override KUBERNETES_BIN := $(if $(filter /%,$(firstword $(KUBERNETES_BIN))),,$(CURDIR)/)$(KUBERNETES_BIN)
+export KUBERNETES_BIN
+
+.PHONY: demo test lint crds programs
+
+demo: programs
+	cargo run --locked --bin demo
+
+test: programs
+	cargo test --locked --workspace
+
+lint:
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+
+# Rewrites deploy/crds/ from the types in api/.
+crds:
+	WRITE_CRDS=1 cargo test --locked --workspace --test e2e generated_crds
+
+programs:
+ifeq ($(KUBERNETES_BIN),$(CURDIR)/.lab/kubernetes/bin)
+	@tests/fetch-programs
+endif

@@ -1,0 +1,80 @@
+//! `make demo`: a hub and three clusters on this machine, and the main job from end to end.
+
+use std::{
+    io::{IsTerminal, stdin, stdout},
+    time::Instant,
+};
+
+use spokesync_tests::{Api, Fleet, Lab, repository};
+
+const CLUSTERS: [(&str, &str); 3] = [("oslo", "env=prod"), ("lima", "env=prod"), ("pune", "env=test")];
+const CONTROLLERS: &str = "deployment,replicaset,namespace,serviceaccount,garbagecollector";
+const SETTINGS: &str = "configmaps/shop/settings";
+
+fn main() -> std::io::Result<()> {
+    std::env::set_current_dir(repository())?;
+    println!("Starting four real Kubernetes API servers: a hub, and the clusters oslo, lima and pune.");
+    println!("There are no nodes, so no pods run: they are created, and stay Pending.");
+    let lab = Lab::start(&CLUSTERS.map(|(name, _)| name));
+    let _controllers: Vec<_> = lab.clusters.iter().map(|api| lab.run_controllers(api, CONTROLLERS)).collect();
+    let (hub, oslo, lima, pune) = (&lab.hub, &lab.clusters[0], &lab.clusters[1], &lab.clusters[2]);
+
+    heading("1. The hub starts, and each cluster's agent joins with a token");
+    let fleet = Fleet::new(&lab, "spokesync-system");
+    let _hub = fleet.start_hub(&[]);
+    let _agents: Vec<_> =
+        lab.clusters.iter().zip(CLUSTERS).map(|(api, (_, env))| fleet.join(api, env)).collect();
+    show(hub, "get workloadclusters --label-columns env");
+
+    heading("2. Delivery: one policy sends the shop to production, another its canary to the test cluster");
+    show(hub, "apply --filename examples/shop.yaml");
+    show(hub, "wait --for=condition=Ready bp/shop bp/shop-canary");
+    show(hub, "get bp");
+    [oslo, pune].iter().for_each(|api| show(api, "--namespace shop get configmaps,deployments,services"));
+
+    heading("3. An edit on the hub");
+    show(hub, r#"--namespace shop patch configmap settings --patch {"data":{"greeting":"hei"}}"#);
+    timed("Seen on oslo and lima", || [oslo, lima].map(|api| api.expect(SETTINGS, "data: {greeting: hei}")));
+    show(lima, "--namespace shop get configmap settings --output jsonpath={.data}");
+
+    heading("4. Drift: someone changes a cluster by hand");
+    show(oslo, r#"--namespace shop patch configmap settings --patch {"data":{"greeting":"oops"}}"#);
+    timed("Seen repaired", || oslo.expect(SETTINGS, "data: {greeting: hei}"));
+    show(oslo, "--namespace shop get configmap settings --output jsonpath={.data}");
+
+    heading("5. Status: the hub runs no controllers, so all that it shows here comes from pune's");
+    show(hub, "--namespace shop scale deployment canary --replicas 3");
+    hub.expect("deployments/shop/canary", "status: {updatedReplicas: 3, observedGeneration: 2}");
+    show(hub, "--namespace shop get deployment canary --label-columns kubestellar.io/executing-count");
+    show(pune, "--namespace shop get pods");
+
+    if stdin().is_terminal() && stdout().is_terminal() {
+        heading("The fleet stays up. In another terminal, try:");
+        for api in [hub, oslo, lima, pune] {
+            println!("alias {}='{:?} --kubeconfig {:?}'", api.name, Api::kubectl_path(), api.kubeconfig);
+        }
+        println!("hub label wec pune env=prod --overwrite; pune -n shop get deployments");
+        println!("oslo -n shop delete service web; oslo -n shop get services");
+        println!("hub get bp shop -o yaml");
+        println!("\nThe logs are in {}. Press Enter to stop and remove it all.", lab.folder().display());
+        stdin().read_line(&mut String::new())?;
+    }
+    Ok(())
+}
+
+fn heading(text: &str) {
+    println!("\n== {text}");
+}
+
+fn show(api: &Api, line: &str) {
+    let quoted =
+        line.split(' ').map(|word| if word.contains('{') { format!("'{word}'") } else { word.into() });
+    println!("\n{}$ kubectl {}", api.name, quoted.collect::<Vec<_>>().join(" "));
+    println!("{}", api.kubectl(line).trim_end());
+}
+
+fn timed<T>(what: &str, wait: impl FnOnce() -> T) {
+    let started = Instant::now();
+    wait();
+    println!("{what} {} ms after kubectl returned.", started.elapsed().as_millis());
+}

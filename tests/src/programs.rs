@@ -1,0 +1,51 @@
+//! Where the programs are, and how they are started.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    sync::LazyLock,
+};
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+pub fn kubernetes_path(name: &str) -> PathBuf {
+    let folder =
+        env::var_os("KUBERNETES_BIN").map_or(repository().join(".lab/kubernetes/bin"), PathBuf::from);
+    let path = folder.join(name);
+    assert!(path.exists(), "{path:?} is missing; run `make programs`, or point KUBERNETES_BIN at its folder");
+    path
+}
+
+/// One of spokesync's own programs. They are built first, as `cargo test` would leave them stale.
+pub fn product(name: &str) -> Command {
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+        let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
+        let mut build = Command::new(env!("CARGO"));
+        build
+            .args(["build", "--quiet", "--workspace", "--bins", "--profile", profile])
+            .current_dir(repository());
+        // Build scripts watch these, and would run again on seeing the test's own.
+        for (key, _) in env::vars_os() {
+            if key
+                .to_str()
+                .is_some_and(|key| key.starts_with("CARGO_PKG_") || key.starts_with("CARGO_MANIFEST_"))
+            {
+                build.env_remove(key);
+            }
+        }
+        assert!(build.status().unwrap().success(), "the programs do not build");
+        let folder = env::current_exe().unwrap().parent().unwrap().to_owned();
+        if folder.ends_with("deps") { folder.parent().unwrap().into() } else { folder }
+    });
+    isolated(&FOLDER.join(name))
+}
+
+/// A command that finds no kubeconfig, proxy or setting of the user's.
+pub fn isolated(program: &Path) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().env("KUBECONFIG", "/nonexistent").stdin(Stdio::null());
+    command
+}
