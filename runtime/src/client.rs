@@ -3,7 +3,7 @@
 //! `kube` provides the connection and its authentication. Its typed API is not used, because it
 //! does not escape names in paths, and logs the whole body of an answer that it cannot decode.
 
-use std::{env, path::PathBuf, sync::LazyLock, time::Duration};
+use std::{env, net::IpAddr, path::PathBuf, sync::LazyLock, time::Duration};
 
 use anyhow::{Context, anyhow};
 use bytes::Bytes;
@@ -73,7 +73,15 @@ impl KubeArgs {
             None => return Config::incluster().ok().context("there is none, and this is not a pod"),
         };
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        Ok(Config::from_custom_kubeconfig(kubeconfig, &options).await?)
+        let names_a_proxy =
+            kubeconfig.clusters.iter().flat_map(|c| &c.cluster).any(|c| c.proxy_url.is_some());
+        let mut config = Config::from_custom_kubeconfig(kubeconfig, &options).await?;
+        // As for kubectl, `HTTPS_PROXY` does not cover this machine, which is where k3s and kind are.
+        let host = config.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
+        if !names_a_proxy && (host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())) {
+            config.proxy_url = None;
+        }
+        Ok(config)
     }
 }
 

@@ -120,17 +120,16 @@ impl Api {
         found.map(|object| object.decode().unwrap()).unwrap_or_default()
     }
 
-    /// Waits until the object has all of `pattern`, and returns it. See `contains`.
+    /// Waits until the object has all of `pattern`, and returns it. See `matches`.
     #[track_caller]
     pub fn expect(&self, object: &str, pattern: &str) -> Value {
-        let wanted: Value = serde_saphyr::from_str(pattern).unwrap();
         eventually(|| {
             let mut found = self.get(object);
-            if contains(&found, &wanted) {
+            if matches(&found, pattern) {
                 return Ok(found);
             }
             found.pointer_mut("/metadata/managedFields").map(Value::take);
-            Err(format!("{object} on {} should have {wanted}, but is {found}", self.name))
+            Err(format!("{object} on {} should have {pattern}, but is {found}", self.name))
         })
     }
 
@@ -154,8 +153,13 @@ fn as_json(yaml: &str) -> String {
     serde_saphyr::from_str::<Value>(yaml).unwrap().to_string()
 }
 
-/// A map may have more members, and null stands for a missing one. A list must have the same
-/// length. A string that starts with `~` need only be part of the one that is found.
+/// Whether `found` has all of `pattern`, which is YAML. A map may have more members, and null stands
+/// for a missing one. A list must have the same length. A string that starts with `~` need only be
+/// part of the one that is found.
+pub fn matches(found: &Value, pattern: &str) -> bool {
+    contains(found, &serde_saphyr::from_str(pattern).unwrap())
+}
+
 fn contains(found: &Value, wanted: &Value) -> bool {
     match (found, wanted) {
         (Value::Object(_), Value::Object(members)) => {

@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use api::Api;
+pub use api::{Api, matches};
 pub use daemon::Daemon;
 pub use fleet::Fleet;
 pub use lab::{Lab, free_address};

@@ -1,1 +1,270 @@
+//! The orders of events that a real server seldom shows. The end-to-end scenarios cover the rest.
 
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use serde_json::json;
+use spokesync_proto::{Clause, Directive, Manifest, Picture, Reserved, Sender, Unit};
+use spokesync_runtime::{ApiError, Name, RawObject, Revision, watch::WatchEvent};
+
+use super::*;
+use crate::object::{Stamps, apply_body};
+
+fn key(text: &str) -> ObjectKey {
+    let (kind, rest) = text.split_once('/').unwrap();
+    let ((kind, group), (namespace, name)) =
+        (kind.split_once('.').unwrap_or((kind, "")), rest.split_once('/').unwrap_or(("", rest)));
+    GroupKind::new(group, kind).object(namespace, name)
+}
+
+fn clause(object: &str, content: u32) -> Clause {
+    let plural = format!("{}s", key(object).kind.kind().to_lowercase());
+    let manifest = Manifest::new(key(object), "v1", &plural, json!({"metadata": {}, "content": content}));
+    Clause { manifest: Arc::new(manifest), create_only: false, want_status: false }
+}
+
+fn set(clauses: impl IntoIterator<Item = Clause>) -> Directive {
+    Directive::set(Unit::from_iter(clauses))
+}
+
+/// As the API server returns what was created from `manifest`.
+fn stored(manifest: &Manifest, revision: u32) -> RawObject {
+    let body = apply_body(manifest, &Stamps { hub_id: "hub", created: true }, Some("uid")).unwrap();
+    let mut object: serde_json::Value = serde_json::from_slice(&body).unwrap();
+    let owned = |map: &str| {
+        let keys = object["metadata"][map].as_object().unwrap().keys();
+        BTreeMap::from_iter(keys.map(|key| (format!("f:{key}"), json!({}))))
+    };
+    let fields = json!({"f:content": {}, "f:metadata": {"f:labels": owned("labels"), "f:annotations": owned("annotations")}});
+    let metadata = &mut object["metadata"];
+    metadata["managedFields"] = json!([{"manager": "spokesync", "operation": "Apply", "fieldsV1": fields}]);
+    (metadata["namespace"], metadata["name"]) = (json!(manifest.key.namespace), json!(manifest.key.name));
+    metadata["resourceVersion"] = json!(revision.to_string());
+    RawObject::parse(object.to_string()).unwrap()
+}
+
+struct Rig {
+    agent: Agent,
+    hub: Sender,
+    now: Instant,
+    /// What each list finds.
+    existing: Vec<Clause>,
+    watches: BTreeMap<GroupKind, WatchId>,
+    ledger: Ledger,
+    store_works: bool,
+    running: Vec<Operation>,
+}
+
+impl Rig {
+    fn new(ledger: Ledger, existing: Vec<Clause>) -> Self {
+        let mut agent = Agent::new("hub".into(), ledger.clone());
+        let hub = Sender::new(&agent.open_stream().hello.unwrap());
+        let (watches, running) = Default::default();
+        Self { agent, hub, now: Instant::now(), existing, watches, ledger, store_works: true, running }
+    }
+
+    /// An agent that delivered these as unit `a`, and has just restarted.
+    fn restarted(delivered: Vec<Clause>) -> Self {
+        let mut rig = Self::new(Ledger::default(), Vec::new());
+        rig.say([("a", set(delivered.clone()))]);
+        Self::new(rig.ledger, delivered)
+    }
+
+    fn say(&mut self, picture: impl IntoIterator<Item = (&'static str, Directive)>) -> String {
+        let picture: Picture = picture.into_iter().map(|(id, directive)| (id.into(), directive)).collect();
+        self.hub.update(&picture).frames.into_iter().for_each(|frame| self.agent.receive(frame).unwrap());
+        self.poll()
+    }
+
+    fn watch(&mut self, kind: &GroupKind, event: WatchEvent) {
+        self.agent.handle(Input::Watched(kind.clone(), self.watches[kind], event), self.now);
+    }
+
+    /// Answers lists and ledger writes, and returns the operations that have started.
+    fn poll(&mut self) -> String {
+        let mut started = Vec::new();
+        for action in (0..5).flat_map(|_| self.answer_once()).collect::<Vec<_>>() {
+            let verb = match &action.task {
+                Task::Apply(apply) => format!("{:?}", apply.cause),
+                Task::Remove(remove) => format!("{:?}", remove.how),
+            };
+            started.push(format!("{verb} {}", action.key.name));
+            self.running.push(action);
+        }
+        started.join(", ")
+    }
+
+    fn answer_once(&mut self) -> Vec<Operation> {
+        let mut operations = Vec::new();
+        for action in self.agent.poll(self.now) {
+            match action {
+                Action::Watch(kind, id, _) => {
+                    self.watches.insert(kind.clone(), id);
+                    let found: Vec<_> = self
+                        .existing
+                        .iter()
+                        .filter(|c| c.key().kind == kind)
+                        .map(|c| stored(&c.manifest, 1))
+                        .collect();
+                    let names = found.iter().map(|object| object.name.clone()).collect();
+                    found.into_iter().for_each(|object| self.watch(&kind, WatchEvent::Present(object)));
+                    self.watch(&kind, WatchEvent::Listed { names, revision: Revision::of("1") });
+                }
+                Action::StopWatching(kind) => drop(self.watches.remove(&kind)),
+                Action::Store(ledger) if self.store_works => {
+                    self.ledger = ledger;
+                    self.agent.handle(Input::Stored(Ok(())), self.now);
+                }
+                Action::Store(_) => self.agent.handle(Input::Stored(Err("forbidden".into())), self.now),
+                Action::Run(operation) => operations.push(operation),
+            }
+        }
+        operations
+    }
+
+    fn finish(&mut self, name: &str, outcome: impl FnOnce(&Task) -> Outcome) -> String {
+        let operation = self.running.extract_if(.., |operation| &*operation.key.name == name).next().unwrap();
+        self.agent.handle(Input::Finished(operation.key, outcome(&operation.task)), self.now);
+        self.poll()
+    }
+
+    fn succeed(&mut self, name: &str) -> String {
+        self.finish(name, |task| match task {
+            Task::Apply(apply) => Outcome::Applied(stored(&apply.manifest, 10)),
+            Task::Remove(_) => Outcome::Removed,
+        })
+    }
+
+    fn fail(&mut self, name: &str) -> String {
+        self.finish(name, |_| Outcome::Failed(ApiError::refused(422, "no")))
+    }
+
+    fn wait(&mut self, milliseconds: u64) -> String {
+        self.now += Duration::from_millis(milliseconds);
+        self.poll()
+    }
+
+    fn report(&mut self) -> String {
+        let summary = |unit: wire::UnitReport| match unit.problems.first() {
+            Some(problem) => format!("{} {}", unit.unit, problem.reason),
+            None => format!("{} {}", unit.unit, if unit.applying { "applying" } else { "applied" }),
+        };
+        self.agent
+            .take_report()
+            .into_iter()
+            .flat_map(|frame| frame.units)
+            .map(summary)
+            .collect::<Vec<_>>()
+            .join(", ")
+    }
+}
+
+#[test]
+fn objects_wait_for_their_namespace_webhooks_for_all_objects_and_removals_for_those() {
+    let mut rig = Rig::restarted(vec![clause("ConfigMap/x/old", 1)]);
+    let webhook = "ValidatingWebhookConfiguration.admissionregistration.k8s.io/hook";
+    let objects = ["Namespace/shop", "ConfigMap/shop/inside", "ConfigMap/x/outside", webhook];
+    assert_eq!(
+        rig.say([("a", set(objects.map(|object| clause(object, 1))))]),
+        "Missing outside, Missing shop"
+    );
+    assert_eq!(rig.succeed("shop"), "Missing inside");
+    assert_eq!(rig.succeed("inside"), "");
+    assert_eq!(rig.fail("outside"), "Missing hook");
+    // The second attempt at a bad object holds up nothing.
+    assert_eq!(rig.wait(250), "Missing outside");
+    assert_eq!(rig.succeed("hook"), "Delete old");
+}
+
+#[test]
+fn applies_are_bounded_and_a_slow_one_skips_to_the_newest_content() {
+    let mut rig = Rig::new(Ledger::default(), Vec::new());
+    let unit = |content| set((10..40).map(|index| clause(&format!("ConfigMap/x/{index}"), content)));
+    rig.say([("a", unit(1))]);
+    assert_eq!(rig.running.len(), 16);
+    assert_eq!([rig.say([("a", unit(2))]), rig.say([("a", unit(3))])], ["", ""]);
+    assert_eq!(rig.succeed("10"), "Changed 10");
+    assert_eq!(rig.succeed("10"), "Missing 26");
+}
+
+#[test]
+fn nothing_is_applied_before_the_ledger_has_its_kind_and_unit() {
+    let mut rig = Rig { store_works: false, ..Rig::new(Ledger::default(), Vec::new()) };
+    assert_eq!(rig.say([("a", set([clause("ConfigMap/x/one", 1)]))]), "");
+    assert_eq!(rig.report(), "a StoreFailed");
+    rig.store_works = true;
+    rig.agent.handle(Input::Stored(Ok(())), rig.now);
+    assert_eq!(rig.poll(), "Missing one");
+    assert!(rig.ledger.has_kind(&key("ConfigMap/x/one").kind) && rig.ledger.units.contains(&"a".into()));
+}
+
+#[test]
+fn nothing_is_pruned_without_the_hubs_word_or_while_anything_may_want_it() {
+    let mut rig = Rig::restarted(vec![clause("ConfigMap/x/one", 1)]);
+    assert_eq!(rig.wait(86_400_000), "");
+    assert_eq!(rig.say([("a", Directive::hold(Reserved::default()))]), "");
+    assert_eq!(rig.say([("b", Directive::hold(Reserved::everything()))]), "");
+    let reserved = Reserved { objects: [key("ConfigMap/x/one")].into(), ..Reserved::default() };
+    assert_eq!(rig.say([("b", Directive::hold(reserved))]), "");
+    assert_eq!(rig.say([]), "Delete one");
+}
+
+#[test]
+fn an_object_that_two_units_send_changes_only_when_they_agree() {
+    let offer = |content| set([clause("ConfigMap/x/one", content)]);
+    let mut rig = Rig::restarted(vec![clause("ConfigMap/x/one", 1)]);
+    assert_eq!(rig.say([("a", offer(1)), ("b", offer(2))]), "");
+    assert_eq!(rig.report(), "a applied, b HeldBy");
+    assert_eq!(rig.say([("a", offer(2)), ("b", offer(2))]), "Changed one");
+
+    let mut rig = Rig::restarted(vec![clause("ConfigMap/x/one", 1)]);
+    let reserved = Reserved { objects: [key("ConfigMap/x/one")].into(), ..Reserved::default() };
+    assert_eq!(rig.say([("a", Directive::hold(reserved)), ("b", offer(2))]), "");
+    assert_eq!(rig.report(), "b HeldBy");
+    assert_eq!(rig.say([("b", offer(2))]), "Changed one");
+}
+
+#[test]
+fn a_watch_that_lags_behind_an_answer_causes_no_write() {
+    let (old, new) = (clause("ConfigMap/x/one", 1), clause("ConfigMap/x/one", 2));
+    let kind = old.key().kind.clone();
+    let mut rig = Rig::restarted(vec![old.clone()]);
+    rig.say([("a", set([new.clone()]))]);
+    rig.succeed("one");
+    assert_eq!(rig.report(), "a applied");
+    rig.watch(&kind, WatchEvent::Present(stored(&old.manifest, 5)));
+    rig.watch(
+        &kind,
+        WatchEvent::Listed { names: [Name::new("x", "other")].into(), revision: Revision::of("6") },
+    );
+    assert_eq!(rig.poll(), "");
+
+    rig.watch(&kind, WatchEvent::Deleted(stored(&new.manifest, 11)));
+    assert_eq!(rig.poll(), "Missing one");
+    assert_eq!(rig.report(), "", "a repair is no news unless it fails");
+}
+
+#[test]
+fn a_failing_object_backs_off_until_its_content_changes() {
+    let mut rig = Rig::new(Ledger::default(), Vec::new());
+    rig.say([("a", set([clause("ConfigMap/x/one", 1)]))]);
+    for delay in [250, 500, 1000] {
+        assert_eq!([rig.fail("one"), rig.wait(delay - 1), rig.wait(1)], ["", "", "Missing one"]);
+    }
+    rig.fail("one");
+    assert_eq!(rig.report(), "a ApplyFailed");
+    assert_eq!(rig.say([("a", set([clause("ConfigMap/x/one", 2)]))]), "Missing one");
+}
+
+#[test]
+fn a_create_that_landed_unanswered_is_still_pruned_and_then_its_kind_is_let_go() {
+    let one = clause("ConfigMap/x/one", 1);
+    let mut rig = Rig::new(Ledger::default(), Vec::new());
+    rig.say([("a", set([one.clone()]))]);
+    rig.finish("one", |_| Outcome::Failed(ApiError::Unanswered("timeout".into())));
+    assert_eq!([rig.say([]), rig.wait(60_000)], ["", ""]);
+    rig.watch(&one.key().kind, WatchEvent::Present(stored(&one.manifest, 2)));
+    assert_eq!(rig.poll(), "Delete one");
+    rig.succeed("one");
+    rig.wait(120_000);
+    assert_eq!((rig.ledger, rig.watches.len()), (Ledger::default(), 0));
+}

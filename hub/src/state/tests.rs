@@ -1,1 +1,152 @@
+//! What depends on time, or on an order of events that a real server seldom shows.
 
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use spokesync_runtime::{ResourceType, watch::WatchEvent};
+
+use super::*;
+use crate::resolve::{
+    Kinds, WatchChange, WatchId,
+    tests::{raw, served, yaml},
+};
+
+const POLICY: &str = "{metadata: {name: p, generation: 1}, spec: {clusterSelectors: [{}], downsync: [{resources: [configmaps]}]}}";
+const CLUSTER: &str = "
+    metadata: {name: oslo, labels: {spokesync.io/name: oslo}}
+    spec: {identity: {clusterUID: u, joinID: j, publicKeySHA256: k}}
+    status: {conditions: [{type: Connected, status: 'True', reason: StreamOpen, message: '', lastTransitionTime: '2020-01-01T00:00:00Z'}]}";
+
+struct Rig {
+    hub: Hub,
+    now: Now,
+    watches: BTreeMap<String, (GroupKind, WatchId)>,
+    picture: Option<Picture>,
+    writes: Vec<(ResourceType, Step)>,
+}
+
+fn listing(objects: &[Value]) -> Vec<WatchEvent> {
+    let objects: Vec<_> = objects.iter().cloned().map(raw).collect();
+    let names = objects.iter().map(|object| object.name.clone()).collect();
+    objects
+        .into_iter()
+        .map(WatchEvent::Present)
+        .chain([WatchEvent::Listed { names, revision: Default::default() }])
+        .collect()
+}
+
+impl Rig {
+    /// A hub that has listed all but its ConfigMaps.
+    fn start(policies: &[Value]) -> Self {
+        let now = Now { instant: Instant::now(), wall: Timestamp::UNIX_EPOCH };
+        let settings = Settings { namespace: "system".into(), hub_id: "hub".into(), cluster_uid: None };
+        let mut rig = Self {
+            hub: Hub::new(settings, now),
+            now,
+            watches: BTreeMap::new(),
+            picture: None,
+            writes: Vec::new(),
+        };
+        let served = vec![served("", "Namespace", false), served("", "ConfigMap", true)];
+        rig.feed(Input::Kinds(Kinds { served, unknown: Vec::new() }));
+        for control in Control::ALL {
+            let objects = match control {
+                Control::Policies => policies.to_vec(),
+                Control::Clusters => vec![yaml(CLUSTER)],
+                _ => Vec::new(),
+            };
+            listing(&objects).into_iter().for_each(|event| rig.feed(Input::Control(control, event)));
+        }
+        rig.list("Namespace", &[]);
+        rig
+    }
+
+    fn list(&mut self, kind: &str, objects: &[Value]) {
+        let (kind, id) = self.watches[kind].clone();
+        listing(objects)
+            .into_iter()
+            .for_each(|event| self.hub.handle(Input::Workload(kind.clone(), id, event), self.now));
+        self.wait(0);
+    }
+
+    fn feed(&mut self, input: Input) {
+        self.hub.handle(input, self.now);
+        self.wait(0);
+    }
+
+    fn wait(&mut self, milliseconds: u64) {
+        self.now.instant += Duration::from_millis(milliseconds);
+        for action in self.hub.poll(self.now) {
+            match action {
+                Action::Watch(WatchChange::Start { kind, id, .. }) => {
+                    drop(self.watches.insert(kind.to_string(), (kind, id)))
+                }
+                Action::Publish(_, picture) => self.picture = Some(picture),
+                Action::Write(key, write) => {
+                    self.writes.extend(write.steps.into_iter().map(|step| (write.resource.clone(), step)));
+                    self.hub.handle(Input::Written(key, Ok("1".into())), self.now);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn written(&self, kind: &str) -> Vec<&Value> {
+        let steps = self.writes.iter().filter(|(resource, _)| resource.kind == kind);
+        let bodies = steps.filter_map(|(_, step)| match step {
+            Step::Create(body) | Step::Merge(body) | Step::Status { status: body, .. } => Some(body),
+            Step::Delete => None,
+        });
+        bodies.collect()
+    }
+
+    fn directive(&self) -> &Directive {
+        &self.picture.as_ref().unwrap()[&UnitId::binding("p")]
+    }
+}
+
+fn config_map(name: &str) -> Value {
+    json!({"metadata": {"namespace": "shop", "name": name, "resourceVersion": "1"}})
+}
+
+#[test]
+fn a_starting_hub_says_and_writes_nothing_until_its_view_is_complete() {
+    let mut rig = Rig::start(&[yaml(POLICY)]);
+    rig.feed(Input::Connected("oslo".parse().unwrap()));
+    rig.wait(600_000);
+    assert!(rig.picture.is_none() && rig.writes.is_empty());
+    rig.list("ConfigMap", &[config_map("a")]);
+    assert_eq!(rig.directive().unit.as_ref().unwrap().clauses().count(), 1);
+}
+
+#[test]
+fn a_policy_whose_kind_is_being_listed_is_held_and_reserves_everything() {
+    let mut rig = Rig::start(&[]);
+    rig.feed(Input::Connected("oslo".parse().unwrap()));
+    rig.feed(Input::Control(Control::Policies, WatchEvent::Present(raw(yaml(POLICY)))));
+    assert_eq!(*rig.directive(), Directive::hold(Reserved::everything()));
+}
+
+#[test]
+fn a_cluster_that_has_not_come_back_counts_as_disconnected_only_after_a_minute() {
+    let mut rig = Rig::start(&[]);
+    rig.wait(59_999);
+    assert!(rig.writes.is_empty());
+    rig.wait(1);
+    assert_eq!(rig.written("WorkloadCluster")[0]["conditions"][0]["reason"], "StreamClosed");
+}
+
+#[test]
+fn a_binding_too_large_to_store_is_cut_and_still_delivered_in_full() {
+    let mut rig = Rig::start(&[yaml(POLICY)]);
+    rig.list("ConfigMap", &Vec::from_iter((0..3000).map(|index| config_map(&format!("{index:0>250}")))));
+    rig.feed(Input::Connected("oslo".parse().unwrap()));
+    rig.wait(1000);
+    assert_eq!(rig.directive().unit.as_ref().unwrap().clauses().count(), 3000);
+    let [binding, status] = rig.written("Binding")[..] else { panic!("one creation and one status") };
+    assert!(binding.to_string().len() < 1 << 20);
+    assert_eq!(binding["metadata"]["annotations"]["spokesync.io/truncated"], "true");
+    assert!(
+        status["errors"][0].as_str().unwrap().contains("too large")
+            && status["conditions"][0]["status"] == "True"
+    );
+}

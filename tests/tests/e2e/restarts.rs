@@ -1,0 +1,122 @@
+//! Either side can end at any time, and nothing is lost or done twice.
+
+use spokesync_tests::eventually;
+
+use crate::scenario::{CONFIG_MAPS, Scenario};
+
+#[test]
+fn restarting_the_hub_or_an_agent_sends_deletes_and_rewrites_nothing() {
+    let mut s = Scenario::start();
+    s.hub.config_map("a", "one");
+    s.hub.deployment("web");
+    s.hub.object("v1", "Service", "web", "", "spec: {ports: [{port: 80}]}");
+    s.hub.object("v1", "Secret", "s", "", "stringData: {a: b}");
+    s.hub.define_widgets(true);
+    s.hub.object("NS.test/v1", "Widget", "w", "", "spec: {list: [{a: 1}], map: {a: {}}, none: []}");
+    let kinds = "configmaps, deployments, services, secrets, widgets";
+    let foundations = "{objectNames: [NS, widgets.NS.test]}";
+    s.policy(
+        "p",
+        "east",
+        &format!(
+            "{foundations}, {{resources: [{kinds}], namespaces: [NS], wantSingletonReportedState: true}}"
+        ),
+    );
+    s.expect_ready("p", 7);
+    s.east.patch_status("deployments/NS/web", "{replicas: 2}");
+    s.hub.expect("deployments/NS/web", "status: {replicas: 2}");
+    s.settle();
+
+    let on_hub = [
+        "deployments/NS/web",
+        "bindingpolicies/p",
+        "bindings.control.kubestellar.io/p",
+        "workloadclusters/east",
+    ];
+    let resources =
+        ["configmaps", "deployments", "services", "widgets", "namespaces", "customresourcedefinitions"];
+    let writes = |s: &Scenario| resources.map(|resource| s.east.api.writes(resource));
+    let secret = s.east.get("secrets/NS/s");
+    let (stored, written) = (on_hub.map(|object| s.hub.get(object)), writes(&s));
+
+    s.hub_process.kill();
+    s.hub_process = s.fleet.start_hub(&[]);
+    s.settle();
+    assert_eq!(s.hub_process.metric("spokesync_hub_objects_sent_total"), 2.0, "only the markers");
+    assert_eq!(on_hub.map(|object| s.hub.get(object)), stored);
+
+    s.agents[0].stop();
+    s.agents[0] = s.fleet.start_agent(s.east.api, &[]);
+    s.settle();
+    s.expect_ready("p", 7);
+    assert_eq!((writes(&s), s.east.get("secrets/NS/s")), (written, secret));
+    assert_eq!(s.hub.get(on_hub[0]), stored[0]);
+}
+
+#[test]
+fn what_happened_while_both_were_down_is_caught_up() {
+    let mut s = Scenario::start();
+    for name in ["drifts", "goes"] {
+        s.hub.config_map(name, "one");
+    }
+    s.hub.deployment("web");
+    s.policy("p", "east", CONFIG_MAPS);
+    s.policy("q", "east", "{resources: [deployments], namespaces: [NS], wantSingletonReportedState: true}");
+    s.expect_ready("p", 2);
+    s.hub.expect("deployments/NS/web", "metadata: {labels: {kubestellar.io/executing-count: '1'}}");
+    s.expect_ready("q", 1);
+
+    s.agents[0].stop();
+    s.hub_process.stop();
+    s.hub.delete("configmaps/NS/goes");
+    s.hub.delete("bindingpolicies/q");
+    s.east.patch("configmaps/NS/drifts", "data: {key: local}");
+    s.agents[0] = s.fleet.start_agent(s.east.api, &[]);
+    s.hub_process = s.fleet.start_hub(&[]);
+
+    s.east.expect_value("drifts", "one");
+    s.east.expect_gone("configmaps/NS/goes");
+    s.east.expect_gone("deployments/NS/web");
+    s.hub.expect("deployments/NS/web", "metadata: {labels: null}");
+}
+
+#[test]
+fn drift_is_repaired_while_the_hub_is_down() {
+    let mut s = Scenario::start();
+    s.hub.config_map("a", "one");
+    s.policy("p", "east", CONFIG_MAPS);
+    s.expect_ready("p", 1);
+    s.hub_process.kill();
+    s.agents[0].wait_for_log("cannot reach the hub");
+    s.east.delete("configmaps/NS/a");
+    s.east.expect_value("a", "one");
+}
+
+#[test]
+fn of_several_agents_on_a_cluster_one_acts_and_another_takes_over() {
+    let mut s = Scenario::start();
+    s.hub.config_map("a", "one");
+    s.policy("p", "east", CONFIG_MAPS);
+    s.expect_ready("p", 1);
+    let mut standbys = [(); 2].map(|()| s.fleet.start_agent(s.east.api, &[]));
+    for standby in &standbys {
+        standby.wait_for_log("standing by");
+        assert!(standby.probe("/readyz").starts_with("HTTP/1.0 200"));
+    }
+    s.hub.config_map("a", "two");
+    s.east.expect_value("a", "two");
+    assert_eq!(standbys.each_ref().map(|standby| standby.metric("spokesync_agent_")), [0.0; 2]);
+
+    s.agents[0].stop();
+    s.hub.config_map("a", "three");
+    s.east.expect_value("a", "three");
+    let leading = standbys.each_ref().map(|standby| standby.metric("spokesync_agent_leading"));
+    assert_eq!(leading.iter().sum::<f64>(), 1.0);
+
+    let leader = usize::from(leading[1] == 1.0);
+    standbys[leader].kill();
+    s.hub.config_map("a", "four");
+    s.east.expect_value("a", "four");
+    let operations = || standbys[1 - leader].metric("spokesync_agent_operations_total");
+    eventually(|| (operations() == 1.0).then_some(()).ok_or(format!("{} operations", operations())));
+}

@@ -1,0 +1,210 @@
+//! The scenarios share one lab and take turns on it, each with a hub, agents and namespaces of
+//! its own. In the texts that they pass, `NS` stands for the scenario's workload namespace.
+
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use serde_json::Value;
+use spokesync_tests::{Api, Daemon, Fleet, Lab, eventually};
+
+static LAB: LazyLock<Lab> = LazyLock::new(|| Lab::start(&["east", "west"]));
+static TURN: Mutex<u32> = Mutex::new(0);
+
+/// Selects every ConfigMap in the workload namespace.
+pub const CONFIG_MAPS: &str = "{resources: [configmaps], namespaces: [NS]}";
+
+pub struct Scenario {
+    pub hub: Site,
+    pub east: Site,
+    pub west: Site,
+    pub fleet: Fleet<'static>,
+    pub hub_process: Daemon,
+    /// Of east and west.
+    pub agents: Vec<Daemon>,
+    _turn: MutexGuard<'static, u32>,
+}
+
+impl Scenario {
+    /// A hub, and the clusters `east` and `west`, each with its name as the label `side`.
+    pub fn start() -> Self {
+        let mut scenario = Self::hub_only(&[]);
+        let join = |api| scenario.fleet.join(api, &format!("side={}", api.name));
+        scenario.agents = LAB.clusters.iter().map(join).collect();
+        scenario
+    }
+
+    pub fn hub_only(flags: &[&str]) -> Self {
+        let mut turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        *turn += 1;
+        let site = |api| Site { api, namespace: format!("work-{turn}") };
+        let fleet = Fleet::new(&LAB, &format!("system-{turn}"));
+        let (hub, east, west) = (site(&LAB.hub), site(&LAB.clusters[0]), site(&LAB.clusters[1]));
+        hub.kubectl("create namespace NS");
+        Self { hub, east, west, hub_process: fleet.start_hub(flags), fleet, agents: Vec::new(), _turn: turn }
+    }
+
+    pub fn both(&self) -> [&Site; 2] {
+        [&self.east, &self.west]
+    }
+
+    /// `side` is a cluster's name, or `both`.
+    pub fn policy(&self, name: &str, side: &str, clauses: &str) {
+        let selector =
+            if side == "both" { "{}".into() } else { format!("{{matchLabels: {{side: {side}}}}}") };
+        self.hub.control(
+            "BindingPolicy",
+            name,
+            &format!("{{clusterSelectors: [{selector}], downsync: [{clauses}]}}"),
+        );
+    }
+
+    /// Waits until a condition of the policy's current generation has all of `pattern`.
+    #[track_caller]
+    pub fn expect_condition(&self, policy: &str, kind: &str, pattern: &str) {
+        eventually(|| {
+            let policy = self.hub.get(&format!("bindingpolicies/{policy}"));
+            let mut conditions = policy["status"]["conditions"].as_array().into_iter().flatten();
+            let is_current = policy["status"]["observedGeneration"] == policy["metadata"]["generation"];
+            let found = conditions.find(|condition| condition["type"] == kind).filter(|_| is_current);
+            let holds = found.is_some_and(|found| spokesync_tests::matches(found, &self.hub.fill(pattern)));
+            holds.then_some(()).ok_or_else(|| format!("{kind} should have {pattern}: {}", policy["status"]))
+        });
+    }
+
+    #[track_caller]
+    pub fn expect_ready(&self, policy: &str, objects: usize) {
+        let ready = format!("status: {{summary: {{objects: {objects}}}}}");
+        self.hub.expect(&format!("bindingpolicies/{policy}"), &ready);
+        self.expect_condition(policy, "Ready", "status: 'True'");
+    }
+
+    /// Returns once both agents have dealt with all that happened before. To show that something
+    /// does not happen, look after this. It sends an object and takes it back, as removals come last.
+    pub fn settle(&self) {
+        let marker = "serviceaccounts/NS/marker";
+        self.hub.kubectl("--namespace NS create serviceaccount marker");
+        self.policy(
+            "marker",
+            "both",
+            "{resources: [serviceaccounts], namespaces: [NS], objectNames: [marker]}",
+        );
+        self.expect_ready("marker", 1);
+        self.hub.kubectl("--namespace NS delete --wait=false serviceaccount/marker bp/marker");
+        self.both().iter().for_each(|site| site.expect_gone(marker));
+    }
+
+    pub fn restart_hub(&mut self) {
+        self.hub_process.stop();
+        self.hub_process = self.fleet.start_hub(&[]);
+    }
+}
+
+impl Drop for Scenario {
+    fn drop(&mut self) {
+        self.agents.iter_mut().chain([&mut self.hub_process]).for_each(Daemon::kill);
+        let _ = self.hub.api.try_kubectl(&["delete", "--all", "--wait=false", "bp,bdg,ct,sc,wec"], "");
+    }
+}
+
+/// An API server, with `NS` filled in.
+pub struct Site {
+    pub api: &'static Api,
+    pub namespace: String,
+}
+
+impl Site {
+    pub fn fill(&self, text: &str) -> String {
+        text.replace("NS", &self.namespace)
+    }
+
+    #[track_caller]
+    pub fn kubectl(&self, line: &str) -> String {
+        self.api.kubectl(&self.fill(line))
+    }
+
+    #[track_caller]
+    pub fn apply(&self, yaml: &str) {
+        self.api.apply(&self.fill(yaml));
+    }
+
+    /// `metadata` and `rest` are further members, in YAML's flow style.
+    #[track_caller]
+    pub fn object(&self, api_version: &str, kind: &str, name: &str, metadata: &str, rest: &str) {
+        let metadata = format!("{{name: {name}, namespace: NS, {metadata}}}");
+        self.apply(&format!("{{apiVersion: {api_version}, kind: {kind}, metadata: {metadata}, {rest}}}"));
+    }
+
+    #[track_caller]
+    pub fn control(&self, kind: &str, name: &str, spec: &str) {
+        self.object("control.kubestellar.io/v1alpha1", kind, name, "", &format!("spec: {spec}"));
+    }
+
+    #[track_caller]
+    pub fn config_map(&self, name: &str, value: &str) {
+        self.object("v1", "ConfigMap", name, "", &format!("data: {{key: {value}}}"));
+    }
+
+    #[track_caller]
+    pub fn deployment(&self, name: &str) {
+        let pod = "{metadata: {labels: {app: a}}, spec: {containers: [{name: c, image: i, ports: [{containerPort: 80}]}]}}";
+        let spec = format!("spec: {{replicas: 2, selector: {{matchLabels: {{app: a}}}}, template: {pod}}}");
+        self.object("apps/v1", "Deployment", name, "", &spec);
+    }
+
+    /// Defines the kind `Widget`, in a group of the scenario's own.
+    #[track_caller]
+    pub fn define_widgets(&self, status_subresource: bool) {
+        let subresources = if status_subresource { "{status: {}}" } else { "{}" };
+        let spec = format!(
+            "spec: {{group: NS.test, scope: Namespaced, names: {{kind: Widget, plural: widgets}}, versions: [{{
+               name: v1, served: true, storage: true, subresources: {subresources},
+               schema: {{openAPIV3Schema: {{type: object, x-kubernetes-preserve-unknown-fields: true}}}}}}]}}"
+        );
+        self.object("apiextensions.k8s.io/v1", "CustomResourceDefinition", "widgets.NS.test", "", &spec);
+        eventually(|| self.api.try_kubectl(&["get", &self.fill("widgets.NS.test")], ""));
+    }
+
+    #[track_caller]
+    pub fn patch(&self, object: &str, patch: &str) {
+        self.api.patch(&self.fill(object), &self.fill(patch));
+    }
+
+    #[track_caller]
+    pub fn patch_status(&self, object: &str, status: &str) {
+        self.api.patch_status(&self.fill(object), status);
+    }
+
+    #[track_caller]
+    pub fn delete(&self, object: &str) {
+        self.api.delete(&self.fill(object));
+    }
+
+    pub fn get(&self, object: &str) -> Value {
+        self.api.get(&self.fill(object))
+    }
+
+    #[track_caller]
+    pub fn expect(&self, object: &str, pattern: &str) -> Value {
+        self.api.expect(&self.fill(object), &self.fill(pattern))
+    }
+
+    /// Waits for a ConfigMap that `config_map` made.
+    #[track_caller]
+    pub fn expect_value(&self, name: &str, value: &str) -> Value {
+        self.expect(&format!("configmaps/NS/{name}"), &format!("data: {{key: {value}}}"))
+    }
+
+    #[track_caller]
+    pub fn expect_gone(&self, object: &str) {
+        self.api.expect_gone(&self.fill(object));
+    }
+
+    #[track_caller]
+    pub fn expect_event(&self, reason: &str, message: &str) {
+        eventually(|| {
+            let events =
+                self.kubectl(&format!("get events --all-namespaces --field-selector reason={reason}"));
+            let mut lines = events.lines().filter(|line| line.contains(&self.namespace));
+            lines.any(|line| line.contains(&self.fill(message))).then_some(()).ok_or(events.clone())
+        });
+    }
+}
