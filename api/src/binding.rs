@@ -12,7 +12,7 @@ use crate::{BindingStatus, Modulation};
     kind = "Binding",
     shortname = "bdg",
     status = "BindingStatus",
-    doc = "A Binding lists the objects and clusters that the BindingPolicy of the same name selects."
+    doc = "A Binding lists the objects and clusters that the BindingPolicy of the same name selects. One that no policy owns is delivered as written."
 )]
 pub struct BindingSpec {
     /// The objects to deliver.

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 pub const FIELD_MANAGER: &str = "spokesync";
 /// The hub namespace that holds per-cluster template properties.
 pub const PROPERTIES_NAMESPACE: &str = "customization-properties";
+/// The hub namespace for the CombinedStatus of cluster-scoped objects.
+pub const REPORT_NAMESPACE: &str = "kubestellar-report";
 
 pub mod label {
     /// On a WorkloadCluster: its own name, so that policies can select by it.
@@ -38,6 +40,12 @@ pub mod annotation {
     pub const STAMPS: [&str; 3] = [DIGEST, HUB_ID, CREATED_AS];
     /// On a workload object: `disabled` or `enabled`.
     pub const PRUNE: &str = "spokesync.io/prune";
+    /// On a workload object: `true` makes its strings Go templates.
+    pub const EXPAND_TEMPLATES: &str = "control.kubestellar.io/expand-templates";
+    /// On a policy: `cluster` lets a template error hold only the clusters that it occurs for.
+    pub const TEMPLATE_ERRORS: &str = "spokesync.io/template-errors";
+    /// kubectl's copy of the whole object.
+    pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
     /// On a Service: `nodeport` keeps the node ports that the hub allocated.
     pub const PRESERVE: &str = "control.kubestellar.io/preserve";
     /// On a Binding: its lists were cut to fit into the API server.

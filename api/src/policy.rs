@@ -16,6 +16,7 @@ use crate::{BindingStatus, LabelSelector, is_false, selector::checked_selectors}
     doc = "A BindingPolicy selects objects on the hub and clusters, and keeps each of those objects on each of those clusters.",
     printcolumn = r#"{"name":"Synced","type":"string","jsonPath":".status.conditions[?(@.type==\"Synced\")].status"}"#,
     printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Healthy","type":"string","jsonPath":".status.conditions[?(@.type==\"Healthy\")].status"}"#,
     printcolumn = r#"{"name":"Clusters","type":"string","jsonPath":".status.summary.progress"}"#,
     printcolumn = r#"{"name":"Objects","type":"integer","jsonPath":".status.summary.objects"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#

@@ -9,7 +9,8 @@ pub struct BindingStatus {
     /// The generation of this object that the status describes.
     pub observed_generation: i64,
     /// `Synced`: the spec was resolved in full. `Ready`: every destination has confirmed the current
-    /// content of every object.
+    /// content of every object. `Healthy`: every object is also current there, by the kstatus rules.
+    /// `StatusCollectorsAvailable`: every named collector can be used.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// What is wrong on the hub at present.
@@ -32,6 +33,8 @@ pub struct Summary {
     pub clusters: i64,
     /// Clusters that have confirmed the current content of every object.
     pub up_to_date: i64,
+    /// Those of them that are connected, and on which every object is current.
+    pub healthy: i64,
     /// Clusters on which some object cannot be applied.
     pub failed: i64,
     /// Clusters whose agent is not connected.

@@ -20,6 +20,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].status
       name: Ready
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Healthy")].status
+      name: Healthy
+      type: string
     - jsonPath: .status.summary.progress
       name: Clusters
       type: string
@@ -227,7 +230,8 @@ spec:
               conditions:
                 description: |-
                   `Synced`: the spec was resolved in full. `Ready`: every destination has confirmed the current
-                  content of every object.
+                  content of every object. `Healthy`: every object is also current there, by the kstatus rules.
+                  `StatusCollectorsAvailable`: every named collector can be used.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -305,6 +309,10 @@ spec:
                     description: Clusters on which some object cannot be applied.
                     format: int64
                     type: integer
+                  healthy:
+                    description: Those of them that are connected, and on which every object is current.
+                    format: int64
+                    type: integer
                   objects:
                     description: Selected objects.
                     format: int64
@@ -320,6 +328,7 @@ spec:
                 - clusters
                 - disconnected
                 - failed
+                - healthy
                 - objects
                 - progress
                 - upToDate

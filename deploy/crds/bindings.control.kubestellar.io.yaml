@@ -18,7 +18,7 @@ spec:
       openAPIV3Schema:
         description: >-
           A Binding lists the objects and clusters that the BindingPolicy of the same
-          name selects.
+          name selects. One that no policy owns is delivered as written.
         properties:
           spec:
             description: Every listed object goes to every listed destination.
@@ -161,7 +161,8 @@ spec:
               conditions:
                 description: |-
                   `Synced`: the spec was resolved in full. `Ready`: every destination has confirmed the current
-                  content of every object.
+                  content of every object. `Healthy`: every object is also current there, by the kstatus rules.
+                  `StatusCollectorsAvailable`: every named collector can be used.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -239,6 +240,10 @@ spec:
                     description: Clusters on which some object cannot be applied.
                     format: int64
                     type: integer
+                  healthy:
+                    description: Those of them that are connected, and on which every object is current.
+                    format: int64
+                    type: integer
                   objects:
                     description: Selected objects.
                     format: int64
@@ -254,6 +259,7 @@ spec:
                 - clusters
                 - disconnected
                 - failed
+                - healthy
                 - objects
                 - progress
                 - upToDate

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
+use jiff::Timestamp;
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{Digest, ObjectKey, UnitId};
 
@@ -34,6 +35,7 @@ pub struct UnitReport {
     pub applying: bool,
     pub failed: u32,
     pub problems: Vec<ObjectProblem>,
+    pub unhealthy: Vec<ObjectProblem>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -52,6 +54,8 @@ pub struct ObjectStatus {
     pub generation: i64,
     /// The content that it has there.
     pub applied: Option<Digest>,
+    /// When the hub last saw `json` change.
+    pub changed_at: Option<Timestamp>,
 }
 
 /// What an agent said, once it is known to be that agent's to say. `None` takes a thing back.
@@ -67,7 +71,13 @@ impl Member {
     }
 
     /// Returns the units and objects of which the report says something new.
-    pub fn record(&mut self, report: Report) -> (BTreeSet<UnitId>, BTreeSet<ObjectKey>) {
+    pub fn record(&mut self, mut report: Report, now: Timestamp) -> (BTreeSet<UnitId>, BTreeSet<ObjectKey>) {
+        for (key, status) in &mut report.statuses {
+            let Some(status) = status else { continue };
+            let (json, changed_at) =
+                self.statuses.get(key).map(|known| (&known.json[..], known.changed_at)).unwrap_or_default();
+            status.changed_at = if status.json == json { changed_at } else { Some(now) };
+        }
         (merge(&mut self.units, report.units), merge(&mut self.statuses, report.statuses))
     }
 }

@@ -1,12 +1,14 @@
 //! The hub: resolves BindingPolicies into units, streams them to agents, and writes back status.
 //!
 //! `state` is the core, a state machine with no I/O, built from `resolve`, `customize`, `units`,
-//! `fleet` and `status`. `shell` and `link` feed it and carry out what it decides. This crate is
+//! `fleet`, `combine` and `status`. `shell` and `link` feed it and carry out what it decides. This crate is
 //! internal to spokesync.
 
+mod combine;
 mod customize;
 mod daemon;
 mod fleet;
+mod jobs;
 pub mod join;
 mod link;
 mod metrics;

@@ -1,24 +1,58 @@
-//! Each Binding's placement as a unit, and what the hub may therefore say of it.
+//! Each Binding's placement as a unit, and what the hub may therefore say of it to each cluster.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    mem,
     sync::Arc,
 };
 
-use spokesync_proto::{Clause, Directive, ObjectKey, Reserved, Unit};
+use spokesync_api::names::{ClusterName, annotation};
+use spokesync_proto::{Clause, Digest, Directive, ObjectKey, Reserved, Unit};
 
-use crate::resolve::{Placement, Resolver};
+use crate::{
+    customize::{Customizer, Form},
+    resolve::{Placement, Resolver},
+};
 
-/// One Binding's unit, shared by all its destinations.
+/// What a Binding's owner says besides its rule.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Terms {
+    /// Its rule is only what was last stored, so nothing may change on any cluster.
+    pub frozen: bool,
+    /// A template error holds only the clusters that it occurs for.
+    pub isolates_errors: bool,
+    /// Of its policy, or of the Binding if it is hand-made.
+    pub owner_uid: String,
+}
+
+/// What a unit is made from.
+pub struct Sources<'a> {
+    pub placement: &'a Placement,
+    pub resolver: &'a Resolver,
+    pub customizer: &'a Customizer,
+}
+
 pub struct BindingUnit {
+    /// Templated objects are in it unexpanded.
     unit: Unit,
+    templated: BTreeSet<ObjectKey>,
     /// Selected objects whose body is being fetched.
     awaited: BTreeSet<ObjectKey>,
+    /// Selected objects whose first job is under way.
+    unrendered: BTreeSet<ObjectKey>,
     /// Selected objects that cannot be delivered, and why.
     undeliverable: BTreeMap<ObjectKey, String>,
-    pub directive: Directive,
-    /// The unit is held for the moment that it takes to read what it needs.
+    /// It has gained an object since its directives were made.
+    has_gained: bool,
+    /// The clusters whose own directive is outdated; `None` for all.
+    stale: Option<BTreeSet<ClusterName>>,
+    /// For each destination that has none of its own.
+    common: Directive,
+    own: BTreeMap<ClusterName, Directive>,
+    /// It is waiting for the moment that it takes to read or render what it needs.
     pub loading: bool,
+    /// Nothing of it may change on any cluster, be that a destination or not.
+    pub on_hold: bool,
     /// What keeps the unit from being all that the Binding asks for.
     pub errors: Vec<String>,
 }
@@ -27,67 +61,178 @@ impl Default for BindingUnit {
     fn default() -> Self {
         Self {
             unit: Unit::default(),
+            templated: BTreeSet::new(),
             awaited: BTreeSet::new(),
+            unrendered: BTreeSet::new(),
             undeliverable: BTreeMap::new(),
-            directive: Directive::hold(Reserved::everything()),
+            has_gained: true,
+            stale: None,
+            common: Directive::hold(Reserved::everything()),
+            own: BTreeMap::new(),
             loading: true,
+            on_hold: true,
             errors: Vec::new(),
         }
     }
 }
 
 impl BindingUnit {
-    pub fn unit(&self) -> &Unit {
-        &self.unit
+    /// Of its content before template expansion.
+    pub fn digest(&self) -> Digest {
+        self.unit.digest()
     }
 
-    pub fn update_object(&mut self, key: &ObjectKey, placement: &Placement, resolver: &Resolver) {
-        self.awaited.remove(key);
+    pub fn directive(&self, cluster: &ClusterName) -> &Directive {
+        self.own.get(cluster).unwrap_or(&self.common)
+    }
+
+    pub fn update_object(&mut self, key: &ObjectKey, sources: &Sources<'_>) {
+        let was_known = self.unit.get(key).is_some() | self.awaited.remove(key) | self.unrendered.remove(key);
         self.undeliverable.remove(key);
+        self.templated.remove(key);
         self.unit.remove(key);
-        let Some(modulation) = placement.objects.get(key) else { return };
-        match resolver.catalog().body(key).map(|body| &body.manifest) {
-            Some(Ok(manifest)) => self.unit.put(Clause {
-                manifest: manifest.clone(),
-                create_only: modulation.create_only,
-                want_status: modulation.returns_status() && !key.kind.is_namespace() && !key.kind.is_crd(),
-            }),
-            Some(Err(cause)) => drop(self.undeliverable.insert(key.clone(), cause.clone())),
-            None => drop(self.awaited.insert(key.clone())),
+        self.stale = None;
+        let Some(modulation) = sources.placement.objects.get(key) else { return };
+        self.has_gained |= !was_known;
+
+        let body = sources.resolver.catalog().body(key).map(|body| &body.manifest);
+        let manifest = match (body, sources.customizer.rendering(key).map(|rendering| &rendering.form)) {
+            (None, _) => return self.awaited.extend([key.clone()]),
+            (_, Some(None)) => return self.unrendered.extend([key.clone()]),
+            (Some(Err(cause)), _) | (_, Some(Some(Form::Failed(cause)))) => {
+                return self.undeliverable.extend([(key.clone(), cause.clone())]);
+            }
+            (Some(Ok(manifest)), None) | (_, Some(Some(Form::Shared(manifest)))) => manifest,
+            (_, Some(Some(Form::Templated(manifest, _)))) => {
+                self.templated.insert(key.clone());
+                manifest
+            }
+        };
+        let returns_status = modulation.returns_status() && !key.kind.is_namespace() && !key.kind.is_crd();
+        self.unit.put(Clause {
+            manifest: manifest.clone(),
+            create_only: modulation.create_only,
+            want_status: returns_status || !modulation.status_collectors.is_empty(),
+        });
+    }
+
+    /// These clusters came, went, or have another expansion of some object.
+    pub fn update_clusters<'a>(&mut self, clusters: impl IntoIterator<Item = &'a ClusterName>) {
+        if let Some(stale) = &mut self.stale {
+            stale.extend(clusters.into_iter().cloned());
         }
     }
 
-    /// Decides between set and hold, after any number of updates. Returns whether that changed
-    /// what clusters are told.
-    pub fn conclude(&mut self, placement: &Placement, resolver: &Resolver, frozen: bool) -> bool {
+    pub fn update_all_clusters(&mut self) {
+        self.stale = None;
+    }
+
+    /// Decides between set and hold, after any number of updates. Returns the destinations that
+    /// may have something new to hear.
+    pub fn conclude(&mut self, sources: &Sources<'_>, terms: &Terms) -> Vec<ClusterName> {
+        let Sources { placement, resolver, customizer } = sources;
         let gaps = resolver.gaps(placement);
         let kinds = &resolver.catalog().kinds;
         let is_on_its_way = |key: &ObjectKey| kinds.get(&key.kind).is_some_and(|kind| kind.error().is_none());
-        self.loading = gaps.loading || self.awaited.iter().any(is_on_its_way);
+        let is_reading = gaps.loading || self.awaited.iter().any(is_on_its_way);
+        let mut renderings = self.templated.iter().filter_map(|key| customizer.rendering(key));
+        let is_rendering = !self.unrendered.is_empty()
+            || renderings.any(|rendering| !rendering.pending.is_disjoint(&placement.destinations));
+        (self.loading, self.on_hold) = (is_reading || is_rendering, true);
+        if self.loading {
+            // What was last said can stand meanwhile, unless an object may be on its way here from
+            // another Binding. Half a unit could lack a Namespace, or precede a template error.
+            let must_reserve = is_reading || self.has_gained;
+            return if must_reserve {
+                self.say_to_all(Directive::hold(Reserved::everything()), placement)
+            } else {
+                Vec::new()
+            };
+        }
+        self.has_gained = false;
 
-        let directive = if self.loading {
-            // Half a unit could arrive without the Namespace or CRD that must precede it.
-            Directive::hold(Reserved::everything())
-        } else if frozen {
-            Directive::hold(Reserved {
-                objects: placement.objects.keys().cloned().collect(),
-                resources: gaps.unknown,
-            })
-        } else {
-            let objects = self.awaited.iter().chain(self.undeliverable.keys()).cloned().collect();
-            Directive {
-                unit: Some(self.unit.clone()),
-                reserved: Arc::new(Reserved { objects, resources: gaps.unknown }),
-            }
-        };
+        let template_errors = self.template_errors(sources, terms);
+        self.on_hold = terms.frozen || !template_errors.is_empty() && !terms.isolates_errors;
         self.errors = gaps.errors;
         self.errors
             .extend(self.undeliverable.iter().map(|(key, cause)| format!("{key} is not delivered: {cause}")));
+        self.errors.extend(template_errors);
 
-        let changed = directive != self.directive;
-        if changed {
-            self.directive = directive;
+        let reserve = |objects| Reserved { objects, resources: gaps.unknown.clone() };
+        let hold = || Directive::hold(reserve(placement.objects.keys().cloned().collect()));
+        if self.on_hold {
+            return self.say_to_all(hold(), placement);
         }
-        changed
+        let reserved =
+            Arc::new(reserve(self.awaited.iter().chain(self.undeliverable.keys()).cloned().collect()));
+        if self.templated.is_empty() {
+            return self.say_to_all(Directive { unit: Some(self.unit.clone()), reserved }, placement);
+        }
+
+        self.common = Directive::hold(Reserved::everything());
+        let stale = self.stale.replace(BTreeSet::new()).unwrap_or_else(|| {
+            self.own.clear();
+            placement.destinations.clone()
+        });
+        let hold = std::cell::LazyCell::new(hold);
+        for cluster in &stale {
+            self.own.remove(cluster);
+            if placement.destinations.contains(cluster) {
+                let set = self
+                    .expanded(cluster, customizer)
+                    .map(|unit| Directive { unit: Some(unit), reserved: reserved.clone() });
+                self.own.insert(cluster.clone(), set.unwrap_or_else(|| hold.clone()));
+            }
+        }
+        stale.into_iter().collect()
+    }
+
+    fn say_to_all(&mut self, directive: Directive, placement: &Placement) -> Vec<ClusterName> {
+        self.stale = None;
+        if mem::take(&mut self.own).is_empty() && directive == self.common {
+            return Vec::new();
+        }
+        self.common = directive;
+        placement.destinations.iter().cloned().collect()
+    }
+
+    /// It shares all but its templated clauses with every other cluster's.
+    fn expanded(&self, cluster: &ClusterName, customizer: &Customizer) -> Option<Unit> {
+        let mut unit = self.unit.clone();
+        for key in &self.templated {
+            let manifest = customizer.rendering(key)?.manifest_for(cluster)?.clone();
+            unit.put(Clause { manifest, ..self.unit.get(key)?.clone() });
+        }
+        Some(unit)
+    }
+
+    /// For each failing object, the errors of its first failing destination.
+    fn template_errors(
+        &self,
+        Sources { placement, customizer, .. }: &Sources<'_>,
+        terms: &Terms,
+    ) -> Vec<String> {
+        let effect = match terms.isolates_errors {
+            true => "the failing clusters are held".into(),
+            false => format!(
+                "all clusters are held; annotate `{}: cluster` to hold only failing ones",
+                annotation::TEMPLATE_ERRORS
+            ),
+        };
+        let mut lines = Vec::new();
+        for (key, rendering) in
+            self.templated.iter().filter_map(|key| Some((key, customizer.rendering(key)?)))
+        {
+            if let Some((cluster, errors)) =
+                rendering.failed.iter().find(|(c, _)| placement.destinations.contains(*c))
+            {
+                lines.extend(
+                    errors
+                        .iter()
+                        .map(|error| format!("cannot expand {key} for {cluster}: {error} ({effect})")),
+                );
+            }
+        }
+        lines
     }
 }

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::Deserialize;
-use serde_json::{Value, value::RawValue};
+use serde_json::{Value, json, value::RawValue};
 use spokesync_api::names::{FIELD_MANAGER, annotation};
 use spokesync_proto::{Digest, Manifest, ObjectKey};
 use spokesync_runtime::RawObject;
 
-use super::{Stamps, fields};
+use super::{Stamps, fields, health};
 
 #[derive(Debug)]
 pub struct Live {
@@ -26,6 +27,10 @@ pub struct Live {
     pub fingerprint: Digest,
     /// Empty if it has none.
     pub status: Bytes,
+    /// Why it is not current by the kstatus rules.
+    pub ailment: Option<String>,
+    /// Its other owners, if OCM's work agent is one of them.
+    pub owners_but_ocm: Option<Vec<OwnerReference>>,
     /// The object, until it has been checked for drift.
     json: Option<Bytes>,
 }
@@ -43,6 +48,7 @@ pub enum Origin {
 struct Parts<'a> {
     #[serde(borrow)]
     metadata: Metadata<'a>,
+    spec: Option<&'a RawValue>,
     status: Option<&'a RawValue>,
 }
 
@@ -50,6 +56,7 @@ struct Parts<'a> {
 #[serde(default, rename_all = "camelCase")]
 struct Metadata<'a> {
     annotations: Option<BTreeMap<String, String>>,
+    owner_references: Option<Vec<OwnerReference>>,
     #[serde(borrow)]
     managed_fields: Option<Vec<Manager<'a>>>,
 }
@@ -77,6 +84,30 @@ impl<'a> Parts<'a> {
         ours.and_then(|ours| ours.fields_v1).map_or("{}", RawValue::get)
     }
 
+    fn ailment(&self, key: &ObjectKey, generation: i64) -> Option<String> {
+        let parse =
+            |part: Option<&RawValue>| part.and_then(|part| serde_json::from_str::<Value>(part.get()).ok());
+        // A CRD's spec is large, and says nothing of its health.
+        let spec = parse(self.spec.filter(|_| !key.kind.is_crd()));
+        let metadata = json!({"generation": (generation > 0).then_some(generation)});
+        health::judge(&key.kind, &json!({"metadata": metadata, "spec": spec, "status": parse(self.status)}))
+            .err()
+    }
+
+    fn owners_but_ocm(&self) -> Option<Vec<OwnerReference>> {
+        let is_ocm = |owner: &OwnerReference| {
+            owner.kind == "AppliedManifestWork"
+                && owner.api_version.starts_with("work.open-cluster-management.io/")
+        };
+        let owners = self.metadata.owner_references.as_ref().filter(|owners| owners.iter().any(is_ocm))?;
+        Some(owners.iter().filter(|owner| !is_ocm(owner)).cloned().collect())
+    }
+
+    /// Any word but `enabled`, even a misspelt one, was not written to allow a deletion.
+    fn prune(&self) -> Option<bool> {
+        self.annotation(annotation::PRUNE).map(|word| word == "enabled")
+    }
+
     fn annotation(&self, key: &str) -> Option<&str> {
         self.metadata.annotations.as_ref()?.get(key).map(String::as_str)
     }
@@ -91,6 +122,10 @@ fn owned_annotations(fields: &str) -> Value {
     }
     let fields = serde_json::from_str::<Fields>(fields).ok();
     fields.and_then(|mut fields| Some(fields.metadata.get_mut("f:annotations")?.take())).unwrap_or_default()
+}
+
+pub fn forbids_pruning(manifest: &Manifest) -> bool {
+    Parts::read(manifest.json()).prune() == Some(false)
 }
 
 impl Live {
@@ -114,8 +149,7 @@ impl Live {
             deleting: object.deleting,
             origin,
             stamp: digest.and_then(|digest| digest.parse().ok()),
-            // Any word but `enabled`, even a misspelt one, was not written to allow a deletion.
-            prune: parts.annotation(annotation::PRUNE).map(|word| word == "enabled"),
+            prune: parts.prune(),
             fingerprint: Digest::of_parts(
                 [&*object.uid, digest.unwrap_or_default(), fields].map(str::as_bytes),
             ),
@@ -124,6 +158,8 @@ impl Live {
                 .status
                 .map(|status| Bytes::copy_from_slice(status.get().as_bytes()))
                 .unwrap_or_default(),
+            ailment: parts.ailment(key, object.generation),
+            owners_but_ocm: parts.owners_but_ocm(),
             json: digest.map(|_| Bytes::copy_from_slice(&object.json)),
         }
     }
@@ -144,7 +180,6 @@ impl Live {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
     use spokesync_proto::GroupKind;
 
     use super::*;

@@ -2,11 +2,12 @@
 
 mod body;
 mod fields;
+mod health;
 mod live;
 mod problem;
 mod removal;
 
 pub use body::{Stamps, apply_body, release_patch};
-pub use live::{Live, Origin};
+pub use live::{Live, Origin, forbids_pruning};
 pub use problem::Problem;
 pub use removal::{Removal, is_incidental};

@@ -37,6 +37,13 @@ impl Writer {
         let result = match &operation.task {
             Task::Apply(apply) => self.apply(operation, apply).await.map(Outcome::Applied),
             Task::Remove(remove) => self.remove(operation, remove).await.map(|()| Outcome::Removed),
+            Task::Disown { resource_version, owners } => {
+                let patch =
+                    json!({"metadata": {"resourceVersion": resource_version, "ownerReferences": owners}});
+                let result =
+                    self.kube.patch(&operation.resource, &name_of(operation), Patch::Merge(patch)).await;
+                result.inspect(|_| record(operation, "disowned", Some("it was OCM's"))).map(Outcome::Disowned)
+            }
         };
         let error = match result {
             Ok(outcome) => return outcome,
@@ -47,7 +54,7 @@ impl Writer {
         }
         METRICS.operations.with_label_values(&["failed"]).inc();
         let Problem { message, .. } = Problem::refused(&operation.key.kind, &error);
-        let verb = if matches!(operation.task, Task::Apply(_)) { "apply" } else { "remove" };
+        let verb = if matches!(operation.task, Task::Remove(_)) { "remove" } else { "apply" };
         tracing::warn!(object = %operation.key, error = message, "cannot {verb}; retrying");
         Outcome::Failed(error)
     }
@@ -63,8 +70,8 @@ impl Writer {
         let found = self.kube.get(&operation.resource, &name_of(operation)).await.ok()?;
         let as_presumed = match &operation.task {
             Task::Apply(apply) => found.as_ref().map(|object| &object.uid) == apply.uid.as_ref(),
-            Task::Remove(remove) => {
-                found.as_ref().is_some_and(|o| o.resource_version == remove.resource_version)
+            Task::Remove(Remove { resource_version, .. }) | Task::Disown { resource_version, .. } => {
+                found.as_ref().is_some_and(|object| object.resource_version == *resource_version)
             }
         };
         (!as_presumed).then_some(found)

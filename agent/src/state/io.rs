@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use spokesync_proto::{GroupKind, Manifest, ObjectKey};
 use spokesync_runtime::{
     ApiError, RawObject, ResourceType,
@@ -40,6 +41,11 @@ pub struct Operation {
 pub enum Task {
     Apply(Apply),
     Remove(Remove),
+    /// Leave the object, in exactly this state, with these owners.
+    Disown {
+        resource_version: String,
+        owners: Vec<OwnerReference>,
+    },
 }
 
 #[derive(Debug)]
@@ -75,6 +81,7 @@ pub struct Remove {
 pub enum Outcome {
     Applied(RawObject),
     Removed,
+    Disowned(RawObject),
     /// Nothing was done, because the object is not as the operation presumed, but like this.
     Found(Option<RawObject>),
     Failed(ApiError),

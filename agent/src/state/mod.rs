@@ -30,9 +30,9 @@ use self::{
     plan::{Step, held_by},
     queue::{Blocker, Phase, Place, Queue},
     reports::{Reports, Standing},
-    tracked::Tracked,
+    tracked::{Failure, Tracked, Withdrawal},
 };
-use crate::object::{Live, Problem};
+use crate::object::{Live, Problem, forbids_pruning};
 
 pub struct Agent {
     hub_id: String,
@@ -107,13 +107,20 @@ impl Agent {
         for (key, clause) in new.changes_since(&old) {
             let tracked = self.objects.entry(key.clone()).or_default();
             tracked.failure = None;
+            if let Some(earlier) = tracked.withdrawal.take() {
+                self.reports.set_standing(&earlier.unit, key, Standing::Applied);
+            }
             match clause {
                 Some(clause) => {
                     tracked.offers.insert(id.clone(), clause.clone());
                     self.follow_kind_of(clause);
                 }
                 None => {
-                    tracked.offers.remove(&id);
+                    let last = tracked.offers.remove(&id).filter(|_| !tracked.is_wanted());
+                    tracked.withdrawal = last.map(|last| Withdrawal {
+                        unit: id.clone(),
+                        forbids_pruning: forbids_pruning(&last.manifest),
+                    });
                     self.reports.set_standing(&id, key, Standing::Applied);
                 }
             }
@@ -153,6 +160,12 @@ impl Agent {
             }
             Outcome::Found(Some(object)) => {
                 tracked.answered(object.revision(), Live::read(&key, &object, &self.hub_id))
+            }
+            Outcome::Disowned(object) => {
+                let message = "OCM's work agent keeps making itself its owner; stop that agent";
+                Failure::repeat(&mut tracked.disowning, Problem::new("OwnedByOCM", message), now);
+                tracked.failure = None;
+                tracked.answered(object.revision(), Live::read(&key, &object, &self.hub_id));
             }
             Outcome::Found(None) => tracked.found_missing(),
             Outcome::Removed => tracked.removed(),
@@ -218,6 +231,9 @@ impl Agent {
                 let standing =
                     rival.map_or_else(|| standing.clone(), |(rival, _)| Standing::Failed(held_by(rival)));
                 self.reports.set_standing(unit, key, standing);
+            }
+            if let Some(withdrawal) = &tracked.withdrawal {
+                self.reports.set_standing(&withdrawal.unit, key, standing);
             }
             self.reports.review_status(key, tracked.offers.values().any(|clause| clause.want_status));
         }

@@ -26,12 +26,18 @@ impl Agent {
             return (Step::Forget, Standing::Applied);
         };
         if !tracked.is_wanted() {
-            return (self.plan_removal(key, now), Standing::Applied);
+            let refusal =
+                tracked.failure.as_ref().map(|f| Problem { reason: "RemoveFailed", ..f.problem.clone() });
+            return match self.plan_removal(key, now) {
+                Step::Forget => (Step::Forget, Standing::Applied),
+                step => (step, refusal.map_or(Standing::Applied, Standing::Failed)),
+            };
         }
         let clause = tracked.choice().cloned();
         let is_confirmed =
             clause.as_ref().is_some_and(|clause| tracked.confirmed == Some(clause.manifest.digest()));
-        let waiting = |standing| if is_confirmed { Standing::Applied } else { standing };
+        let health = tracked.health();
+        let waiting = |standing| if is_confirmed { health.clone() } else { standing };
         if let Some(problem) = &kind.problem {
             return (Step::Rest, Standing::Failed(problem.clone()));
         }
@@ -45,11 +51,28 @@ impl Agent {
         }
         let Some(clause) = clause else { return (Step::Rest, Standing::Applied) };
         let is_running = self.queue.is_running(key);
+        if let Some((live, owners)) =
+            tracked.live.as_ref().and_then(|live| Some((live, live.owners_but_ocm.clone()?)))
+        {
+            // Removing OCM would otherwise have the object collected as garbage.
+            let task = Task::Disown { resource_version: live.resource_version.clone(), owners };
+            let operation = Operation { key: key.clone(), resource: resource_of(&clause), task };
+            let trouble = tracked.failure.as_ref().or(tracked.disowning.as_ref());
+            let step = match trouble.filter(|trouble| trouble.retry_at > now) {
+                _ if is_running => Step::Rest,
+                Some(trouble) => Step::Wait(Blocker::Until(trouble.retry_at)),
+                None => Step::Run(operation),
+            };
+            return (
+                step,
+                trouble.map_or(Standing::Pending, |trouble| Standing::Failed(trouble.problem.clone())),
+            );
+        }
         let is_left_alone = tracked.is_create_only() && tracked.live.is_some();
         if !is_running && (is_left_alone || tracked.is_in_step(&clause.manifest, &self.hub_id)) {
             (tracked.confirmed, tracked.failure) = (Some(clause.manifest.digest()), None);
             tracked.live.iter_mut().for_each(|live| live.forget_body());
-            return (Step::Rest, Standing::Applied);
+            return (Step::Rest, health);
         }
 
         let tracked = &self.objects[key];
@@ -130,11 +153,12 @@ impl Agent {
         if self.queue.is_running(key) {
             return Step::Rest;
         }
-        let Some((live, how)) = tracked
-            .live
-            .as_ref()
-            .filter(|live| !live.deleting)
-            .and_then(|live| Some((live, Removal::of(&key.kind, live.origin, live.prune)?)))
+        let forbidden =
+            tracked.withdrawal.as_ref().filter(|withdrawal| withdrawal.forbids_pruning).map(|_| false);
+        let Some((live, how)) =
+            tracked.live.as_ref().filter(|live| !live.deleting).and_then(|live| {
+                Some((live, Removal::of(&key.kind, live.origin, forbidden.or(live.prune))?))
+            })
         else {
             return Step::Forget;
         };

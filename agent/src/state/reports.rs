@@ -16,15 +16,18 @@ pub enum Standing {
     Unknown,
     Pending,
     Applied,
+    /// Applied, but not current.
+    Ailing(Problem),
     Failed(Problem),
 }
 
-/// The objects of one unit that are not applied.
+/// The objects of one unit that are not applied and current.
 #[derive(Default)]
 struct Tally {
     unknown: HashSet<ObjectKey>,
     pending: HashSet<ObjectKey>,
     failed: BTreeMap<ObjectKey, Problem>,
+    ailing: BTreeMap<ObjectKey, Problem>,
     sent: Option<wire::UnitReport>,
 }
 
@@ -45,7 +48,9 @@ impl Reports {
         tally.unknown.remove(key);
         tally.pending.remove(key);
         tally.failed.remove(key);
+        tally.ailing.remove(key);
         match standing {
+            Standing::Ailing(problem) => drop(tally.ailing.insert(key.clone(), problem)),
             Standing::Unknown => drop(tally.unknown.insert(key.clone())),
             Standing::Pending => drop(tally.pending.insert(key.clone())),
             Standing::Failed(problem) => drop(tally.failed.insert(key.clone(), problem)),
@@ -87,17 +92,21 @@ impl Reports {
 impl Tally {
     /// `None` while a restarted agent is finding out that nothing has changed.
     fn summary(&self, unit: &UnitId, digest: Digest) -> Option<wire::UnitReport> {
-        let problems = self.failed.iter().take(MAX_PROBLEMS).map(|(key, problem)| wire::Problem {
-            object: Some(key.to_wire()),
-            reason: problem.reason.into(),
-            message: problem.message.clone(),
-        });
+        let first_few = |problems: &BTreeMap<ObjectKey, Problem>| {
+            let to_wire = |(key, Problem { reason, message }): (&ObjectKey, &Problem)| wire::Problem {
+                object: Some(key.to_wire()),
+                reason: reason.to_string(),
+                message: message.clone(),
+            };
+            problems.iter().take(MAX_PROBLEMS).map(to_wire).collect()
+        };
         self.unknown.is_empty().then(|| wire::UnitReport {
             unit: unit.to_string(),
             digest: digest.to_wire(),
             applying: !self.pending.is_empty(),
             failed: self.failed.len().try_into().unwrap_or(u32::MAX),
-            problems: problems.collect(),
+            problems: first_few(&self.failed),
+            unhealthy: first_few(&self.ailing),
         })
     }
 }

@@ -86,6 +86,7 @@ impl Rig {
             let verb = match &action.task {
                 Task::Apply(apply) => format!("{:?}", apply.cause),
                 Task::Remove(remove) => format!("{:?}", remove.how),
+                Task::Disown { .. } => "Disown".into(),
             };
             started.push(format!("{verb} {}", action.key.name));
             self.running.push(action);
@@ -130,7 +131,7 @@ impl Rig {
     fn succeed(&mut self, name: &str) -> String {
         self.finish(name, |task| match task {
             Task::Apply(apply) => Outcome::Applied(stored(&apply.manifest, 10)),
-            Task::Remove(_) => Outcome::Removed,
+            _ => Outcome::Removed,
         })
     }
 
@@ -240,7 +241,7 @@ fn a_watch_that_lags_behind_an_answer_causes_no_write() {
 
     rig.watch(&kind, WatchEvent::Deleted(stored(&new.manifest, 11)));
     assert_eq!(rig.poll(), "Missing one");
-    assert_eq!(rig.report(), "", "a repair is no news unless it fails");
+    assert_eq!(rig.report(), "a applied", "a repair takes back no confirmation unless it fails");
 }
 
 #[test]
@@ -267,4 +268,15 @@ fn a_create_that_landed_unanswered_is_still_pruned_and_then_its_kind_is_let_go()
     rig.succeed("one");
     rig.wait(120_000);
     assert_eq!((rig.ledger, rig.watches.len()), (Ledger::default(), 0));
+}
+
+#[test]
+fn a_removal_that_is_refused_is_reported_until_it_works() {
+    let mut rig = Rig::restarted(vec![clause("ConfigMap/x/one", 1)]);
+    rig.say([("a", set([clause("ConfigMap/x/one", 1)]))]);
+    assert_eq!(rig.say([("a", set([]))]), "Delete one");
+    rig.fail("one");
+    assert_eq!([rig.report(), rig.wait(250)], ["a RemoveFailed", "Delete one"]);
+    rig.succeed("one");
+    assert_eq!(rig.report(), "a applied");
 }

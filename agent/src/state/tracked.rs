@@ -8,6 +8,7 @@ use std::{
 use spokesync_proto::{Clause, Digest, Manifest, UnitId};
 use spokesync_runtime::{Backoff, Revision};
 
+use super::reports::Standing;
 use crate::object::{Live, Origin, Problem, Stamps};
 
 #[derive(Default)]
@@ -17,6 +18,10 @@ pub struct Tracked {
     /// The content that it last had in full. That still counts as applied while drift is repaired.
     pub confirmed: Option<Digest>,
     pub failure: Option<Box<Failure>>,
+    /// The unit that let go of it last.
+    pub withdrawal: Option<Withdrawal>,
+    /// When OCM may next be taken off it. Never reset, as OCM's agent may still be putting itself back.
+    pub disowning: Option<Box<Failure>>,
     /// The fingerprint of a state that is known to be as applied.
     accepted: Option<Digest>,
     /// Outlasts the stamps, which a `kubectl replace` wipes.
@@ -27,10 +32,25 @@ pub struct Tracked {
     ahead: Option<Revision>,
 }
 
+pub struct Withdrawal {
+    /// It hears if the removal fails.
+    pub unit: UnitId,
+    /// Its last content said so, which a `createOnly` object on the cluster does not show.
+    pub forbids_pruning: bool,
+}
+
 pub struct Failure {
     pub problem: Problem,
     pub retry_at: Instant,
     backoff: Backoff,
+}
+
+impl Failure {
+    pub fn repeat(slot: &mut Option<Box<Self>>, problem: Problem, now: Instant) {
+        let fresh = || Backoff::exact(Duration::from_millis(250), Duration::from_secs(30));
+        let mut backoff = slot.take().map_or_else(fresh, |failure| failure.backoff);
+        *slot = Some(Box::new(Self { problem, retry_at: now + backoff.next_delay(), backoff }));
+    }
 }
 
 impl Tracked {
@@ -100,14 +120,18 @@ impl Tracked {
     }
 
     pub fn removed(&mut self) {
-        let offers = std::mem::take(&mut self.offers);
-        *self = Self { offers, ..Self::default() };
+        let (offers, withdrawal) = (std::mem::take(&mut self.offers), self.withdrawal.take());
+        *self = Self { offers, withdrawal, ..Self::default() };
     }
 
     pub fn failed(&mut self, problem: Problem, now: Instant) {
-        let fresh = || Backoff::exact(Duration::from_millis(250), Duration::from_secs(30));
-        let mut backoff = self.failure.take().map_or_else(fresh, |failure| failure.backoff);
-        self.failure = Some(Box::new(Failure { problem, retry_at: now + backoff.next_delay(), backoff }));
+        Failure::repeat(&mut self.failure, problem, now);
+    }
+
+    /// How it stands once its content is applied.
+    pub fn health(&self) -> Standing {
+        let ailment = self.live.as_ref().map_or(Some("it is missing"), |live| live.ailment.as_deref());
+        ailment.map_or(Standing::Applied, |ailment| Standing::Ailing(Problem::new("NotCurrent", ailment)))
     }
 
     fn set_live(&mut self, mut live: Option<Live>) {

@@ -29,11 +29,14 @@ pub fn strip(kind: &GroupKind, object: &mut Value) {
         ("", "PersistentVolumeClaim") => strip_binding(object, "volumeName"),
         ("", "PersistentVolume") => strip_binding(object, "claimRef"),
         ("batch", "Job") => strip_job(object),
+        // Each cluster counts its own rollouts, and would change these back for ever.
+        ("apps", "Deployment") => remove(object, ANNOTATIONS, &["deployment.kubernetes.io/revision"]),
+        ("apps", "DaemonSet") => remove(object, ANNOTATIONS, &["deprecated.daemonset.template.generation"]),
         _ => {}
     }
     remove(object, "", &["status"]);
     remove(object, "/metadata", &SERVER_METADATA);
-    remove(object, ANNOTATIONS, &["kubectl.kubernetes.io/last-applied-configuration"]);
+    remove(object, ANNOTATIONS, &[annotation::LAST_APPLIED]);
     remove(object, ANNOTATIONS, &annotation::STAMPS);
     remove(object, LABELS, &label::STATUS_MARKS);
     remove(object, LABELS, &[label::MANAGED]);
@@ -135,6 +138,22 @@ mod tests {
                 annotations: {kubectl.kubernetes.io/last-applied-configuration: x, spokesync.io/digest: d,
                               spokesync.io/hub-id: h, spokesync.io/created-as: k}}\nspec: {status: kept}\nstatus: {up: 1}",
             "{metadata: {name: w, namespace: shop, labels: {app: w}}, spec: {status: kept}}",
+        );
+    }
+
+    #[test]
+    fn each_cluster_counts_its_own_rollouts() {
+        check(
+            "apps",
+            "Deployment",
+            "metadata: {annotations: {deployment.kubernetes.io/revision: '2'}}",
+            "metadata: {}",
+        );
+        check(
+            "apps",
+            "DaemonSet",
+            "metadata: {annotations: {deprecated.daemonset.template.generation: '2'}}",
+            "metadata: {}",
         );
     }
 

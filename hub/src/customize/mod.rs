@@ -1,10 +1,21 @@
-//! From an object on the hub to the object that a cluster gets.
+//! From an object on the hub to the object that a cluster gets: built-in transforms, then
+//! CustomTransforms, then templates.
 
 mod builtin;
+mod customizer;
+mod properties;
+mod render;
+mod template;
+mod transform;
 
+pub use customizer::Customizer;
+pub use properties::{Properties, Sources, Values};
+pub use render::{Done, Form, Job};
 use serde_json::Value;
 use spokesync_proto::{Manifest, ObjectKey};
 use spokesync_runtime::ResourceType;
+pub use template::opts_in;
+pub use transform::{Removal, compile};
 
 /// The object after the built-in transforms.
 pub fn manifest(key: &ObjectKey, resource: &ResourceType, mut object: Value) -> Manifest {

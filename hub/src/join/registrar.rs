@@ -21,7 +21,7 @@ use super::{
     admission::{self, Admission, Applicant, Refusal, Standing},
     tokens::{self, StoredToken},
 };
-use crate::shell::Roster;
+use crate::{resolve::managed_clusters, shell::Roster};
 
 pub struct Registrar {
     pub kube: Kube,
@@ -97,14 +97,8 @@ impl Registrar {
         record: Option<&RawObject>,
     ) -> Result<Standing, ApiError> {
         let name = applicant.name.as_str();
-        let managed_clusters = ResourceType::new(
-            "cluster.open-cluster-management.io",
-            "v1",
-            "ManagedCluster",
-            "managedclusters",
-        );
         let meanings = [
-            (managed_clusters, Name::global(name)),
+            (managed_clusters(), Name::global(name)),
             (ResourceType::of::<ConfigMap>(), Name::new(PROPERTIES_NAMESPACE, name)),
             (ResourceType::of::<Secret>(), Name::new(PROPERTIES_NAMESPACE, name)),
         ];

@@ -28,7 +28,8 @@ use crate::{
 };
 
 const REVOKED: &str = "this cluster's certificate is revoked: its WorkloadCluster was deleted or has joined anew; \
-                       to join again, give the agent a new token";
+                       to join again, give the agent a new token with the cluster's labels (--label), as it loses all \
+                       that no policy then selects it for";
 
 pub struct Service {
     pub authority: Arc<Authority>,

@@ -26,6 +26,7 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
                 json: Bytes::copy_from_slice(&status.json),
                 generation: status.generation,
                 applied: Digest::from_wire(&status.applied_digest),
+                changed_at: None,
             };
             report.statuses.push((key, Some(status)));
         }
@@ -34,18 +35,19 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
 }
 
 fn unit_report(unit: wire::UnitReport) -> Result<UnitReport, ProtocolError> {
-    let problems = unit.problems.iter().take(MAX_PROBLEMS).map(|problem| {
-        let object = ObjectKey::from_wire(problem.object.as_ref())?;
-        Ok(ObjectProblem {
-            object,
-            reason: abbreviate(&problem.reason, 64),
-            message: abbreviate(&problem.message, 1024),
-        })
-    });
     Ok(UnitReport {
         digest: Digest::from_wire(&unit.digest).ok_or(ProtocolError::Malformed("digest"))?,
         applying: unit.applying,
         failed: unit.failed,
-        problems: problems.collect::<Result<_, _>>()?,
+        problems: problems(&unit.problems)?,
+        unhealthy: problems(&unit.unhealthy)?,
     })
+}
+
+fn problems(reported: &[wire::Problem]) -> Result<Vec<ObjectProblem>, ProtocolError> {
+    let problem = |wire::Problem { object, reason, message }: &wire::Problem| {
+        let object = ObjectKey::from_wire(object.as_ref())?;
+        Ok(ObjectProblem { object, reason: abbreviate(reason, 64), message: abbreviate(message, 1024) })
+    };
+    reported.iter().take(MAX_PROBLEMS).map(problem).collect()
 }

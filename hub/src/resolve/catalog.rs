@@ -1,13 +1,16 @@
 //! What the hub knows of workload objects: labels of all in a watched kind, and bodies only of
 //! those that are selected.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
+use bytes::Bytes;
 use serde_json::Value;
-use spokesync_api::names::label::STATUS_MARKS;
+use spokesync_api::names::{annotation::LAST_APPLIED, label::STATUS_MARKS};
 use spokesync_proto::{Digest, GroupKind, Manifest, ObjectKey, wire::ResourcePattern};
 use spokesync_runtime::{Labels, RawObject, ResourceType, discovery::Served};
-use std::sync::Arc;
 
 use crate::{BindingName, customize, status::status_digest};
 
@@ -17,6 +20,8 @@ pub struct Kinds {
     pub served: Vec<Served>,
     /// Resources that are registered but not served at present. They may well have objects.
     pub unknown: Vec<ResourcePattern>,
+    /// The hub has OCM's CRD for them.
+    pub has_managed_clusters: bool,
 }
 
 #[derive(Default)]
@@ -62,6 +67,43 @@ pub struct Body {
     /// The resourceVersion at which `manifest` last changed.
     pub changed_at: String,
     pub status: Digest,
+    /// It asks for template expansion, unless a transform removes that annotation.
+    pub opts_in: bool,
+    /// Kept only while a StatusCollector may read it.
+    pub original: Option<Original>,
+}
+
+/// The hub's object, untransformed, without its status.
+pub struct Original {
+    pub json: Bytes,
+    /// Of all in it but what changes with every write.
+    pub substance: Digest,
+}
+
+impl Original {
+    fn new(resource: &ResourceType, mut object: Value) -> Option<Self> {
+        let members = object.as_object_mut()?;
+        members.remove("status");
+        members.extend([
+            ("apiVersion".into(), resource.api_version().into()),
+            ("kind".into(), resource.kind.as_str().into()),
+        ]);
+        // A collector must not be a way to copy a Secret into a status.
+        if (resource.group.as_str(), resource.kind.as_str()) == ("", "Secret") {
+            members.remove("data");
+            object
+                .pointer_mut("/metadata/annotations")
+                .and_then(Value::as_object_mut)
+                .map(|all| all.remove(LAST_APPLIED));
+        }
+        object.sort_all_objects();
+        let json = object.to_string().into();
+        object
+            .get_mut("metadata")?
+            .as_object_mut()?
+            .retain(|key, _| key != "resourceVersion" && key != "managedFields");
+        Some(Self { json, substance: Digest::of(object.to_string()) })
+    }
 }
 
 impl Catalog {
@@ -123,20 +165,34 @@ impl Entry {
     }
 
     /// Returns whether what is delivered has changed.
-    pub fn load_body(&mut self, key: &ObjectKey, resource: &ResourceType, object: &RawObject) -> bool {
-        let parsed = object.decode::<Value>();
-        let status = status_digest(parsed.as_ref().ok().and_then(|object| object.get("status")));
+    pub fn load_body(
+        &mut self,
+        key: &ObjectKey,
+        resource: &ResourceType,
+        object: &RawObject,
+        keep_original: bool,
+    ) -> bool {
+        let parsed = object.decode::<Value>().ok();
+        let status = status_digest(parsed.as_ref().and_then(|object| object.get("status")));
+        let opts_in = parsed.as_ref().is_some_and(customize::opts_in);
+        let original = keep_original.then(|| Original::new(resource, parsed.clone()?)).flatten();
         let manifest = parsed
             .map(|object| Arc::new(customize::manifest(key, resource, object)))
             // The JSON has been read once already, so nothing else can be wrong with it.
-            .map_err(|_| "it is nested more than 127 levels deep".to_owned());
+            .ok_or_else(|| "it is nested more than 127 levels deep".to_owned());
         match &mut self.body {
             Some(body) if body.manifest == manifest => {
-                body.status = status;
+                (body.status, body.original) = (status, original);
                 false
             }
             body => {
-                *body = Some(Body { manifest, changed_at: object.resource_version.clone(), status });
+                *body = Some(Body {
+                    manifest,
+                    changed_at: object.resource_version.clone(),
+                    status,
+                    opts_in,
+                    original,
+                });
                 true
             }
         }

@@ -4,7 +4,12 @@
 use serde::Deserialize;
 use spokesync_api::names::PROPERTIES_NAMESPACE;
 use spokesync_proto::GroupKind;
-use spokesync_runtime::RawObject;
+use spokesync_runtime::{RawObject, ResourceType};
+
+/// OCM's record of a cluster, which the hub reads and never delivers.
+pub fn managed_clusters() -> ResourceType {
+    ResourceType::new("cluster.open-cluster-management.io", "v1", "ManagedCluster", "managedclusters")
+}
 
 pub fn is_excluded_group(group: &str) -> bool {
     matches!(

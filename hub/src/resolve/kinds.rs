@@ -35,7 +35,7 @@ pub struct Gaps {
 }
 
 impl Resolver {
-    pub fn set_kinds(&mut self, Kinds { served, unknown }: Kinds) {
+    pub fn set_kinds(&mut self, Kinds { served, unknown, .. }: Kinds) {
         let served: BTreeMap<_, _> =
             served.into_iter().map(|s| (GroupKind::new(&s.resource.group, &s.resource.kind), s)).collect();
         let is_gone = |(kind, view): &(&GroupKind, &Kind)| {

@@ -17,13 +17,13 @@ use std::{
     mem,
 };
 
-pub use catalog::{Catalog, Entry, Kinds, WatchId};
-pub use excluded::{is_excluded_group, is_excluded_resource};
+pub use catalog::{Catalog, Entry, Kinds, Original, WatchId};
+pub use excluded::{is_excluded_group, is_excluded_resource, managed_clusters};
 pub use kinds::WatchChange;
 pub use rule::Rule;
 use spokesync_api::{Modulation, names::ClusterName};
 use spokesync_proto::{GroupKind, ObjectKey};
-use spokesync_runtime::{Labels, RawObject};
+use spokesync_runtime::{Labels, Name, RawObject, ResourceType};
 
 use self::{excluded::is_excluded_object, rule::Candidate};
 use crate::BindingName;
@@ -112,9 +112,19 @@ impl Resolver {
                 entry.body = None;
             }
         }
-        let lacks_body = |entry: &Entry| entry.body.is_none() && !entry.selected_by.is_empty();
-        changes.bodies_needed.retain(|key| self.catalog.entry(key).is_some_and(lacks_body));
+        changes.bodies_needed.retain(|key| self.lacks_body(key));
         changes
+    }
+
+    fn is_collected(&self, key: &ObjectKey) -> bool {
+        self.uses_of(key).any(|(.., modulation)| !modulation.status_collectors.is_empty())
+    }
+
+    fn lacks_body(&self, key: &ObjectKey) -> bool {
+        match self.catalog.body(key) {
+            Some(body) => body.original.is_none() && self.is_collected(key),
+            None => self.uses_of(key).next().is_some(),
+        }
     }
 
     /// `None` removes the Binding.
@@ -166,11 +176,42 @@ impl Resolver {
     /// dropped: the watch is about to bring that or a newer one, in its proper order.
     pub fn offer_body(&mut self, kind: &GroupKind, watch: WatchId, object: &RawObject) {
         let key = kind.object(&object.name.namespace, &object.name.name);
-        let awaited =
-            |entry: &Entry| entry.body.is_none() && entry.resource_version == object.resource_version;
-        if self.is_current(kind, watch) && self.catalog.entry(&key).is_some_and(awaited) {
+        let is_as_watched =
+            self.catalog.entry(&key).is_some_and(|entry| entry.resource_version == object.resource_version);
+        if self.is_current(kind, watch) && is_as_watched && self.lacks_body(&key) {
             self.load_body(&key, object);
         }
+    }
+
+    /// What a hand-made Binding lists in vain.
+    pub fn skipped_references(&self, placement: &Placement) -> Vec<String> {
+        let Rule::Listing { clusters, objects } = &placement.rule else { return Vec::new() };
+        let mut lines = Vec::new();
+        for ((group, plural), names) in objects {
+            let is_listed = |resource: &ResourceType| resource.group == *group && resource.plural == *plural;
+            let kind = self.catalog.kinds.iter().find(|(_, kind)| is_listed(&kind.served.resource));
+            // What cannot be known has its own line.
+            if kind.is_some_and(|(_, kind)| !kind.is_complete())
+                || self.catalog.unknown.iter().any(|p| p.matches(group, plural))
+            {
+                continue;
+            }
+            let is_selected = |name: &&Name| {
+                kind.is_some_and(|(kind, _)| {
+                    placement.objects.contains_key(&kind.object(&name.namespace, &name.name))
+                })
+            };
+            let resource = ResourceType::new(group, "", "", plural);
+            let skipped = names.keys().filter(|name| !is_selected(name));
+            lines.extend(skipped.map(|name| {
+                format!("{resource} {name} is skipped: it does not exist, or is never delivered")
+            }));
+        }
+        let unknown = clusters.iter().filter(|name| !placement.destinations.contains(name.as_str()));
+        lines.extend(unknown.map(|name| {
+            format!("cluster {name} is skipped: it has no WorkloadCluster, or is the hub's own")
+        }));
+        lines
     }
 
     fn put_object(&mut self, kind: &GroupKind, object: &RawObject) {
@@ -203,6 +244,7 @@ impl Resolver {
     }
 
     fn load_body(&mut self, key: &ObjectKey, object: &RawObject) {
+        let is_collected = self.is_collected(key);
         let Some(kind) = self.catalog.kinds.get_mut(&key.kind) else { return };
         let Some(entry) = kind.objects.get_mut(key) else { return };
         if entry.selected_by.is_empty() {
@@ -210,7 +252,7 @@ impl Resolver {
             return;
         }
         self.changes.observed.insert(key.clone());
-        if entry.load_body(key, &kind.served.resource, object) {
+        if entry.load_body(key, &kind.served.resource, object, is_collected) {
             for binding in &entry.selected_by {
                 self.changes.objects.entry(binding.clone()).or_default().insert(key.clone());
             }
@@ -255,10 +297,10 @@ impl Resolver {
         let entry = self.catalog.entry_mut(key);
         match (modulation, entry) {
             (Some(modulation), Some(entry)) => {
-                placement.objects.insert(key.clone(), modulation);
-                if entry.selected_by.is_empty() {
+                if entry.selected_by.is_empty() || !modulation.status_collectors.is_empty() {
                     self.changes.bodies_needed.insert(key.clone());
                 }
+                placement.objects.insert(key.clone(), modulation);
                 entry.selected_by.insert(binding.clone());
             }
             (_, entry) => {

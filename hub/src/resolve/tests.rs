@@ -53,7 +53,7 @@ impl World {
     fn new() -> Self {
         let mut resolver = Resolver::new("system");
         let served = KINDS.map(|(group, kind)| served(group, kind, is_namespaced(kind))).into();
-        resolver.set_kinds(Kinds { served, unknown: Vec::new() });
+        resolver.set_kinds(Kinds { served, ..Kinds::default() });
         Self { resolver, objects: BTreeMap::new(), watched: BTreeSet::new(), watches: BTreeMap::new() }
     }
 

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use serde_json::json;
+use serde_json::{Value, json};
 use spokesync_api::names::label::STATUS_MARKS;
 use spokesync_proto::GroupKind;
 use spokesync_runtime::{
-    ApiError, Backoff, Kube, Name, Patch, ResourceType, View,
+    ApiError, Backoff, Kube, Name, Patch, RawObject, ResourceType, View,
     watch::{Pages, Query, WatchEvent},
 };
 use tokio::sync::mpsc;
@@ -25,14 +25,7 @@ pub async fn write(kube: &Kube, write: Write) -> Result<String, ApiError> {
                 kube.patch(&resource, &name, Patch::Merge(patch)).await
             }
             Step::Status { status, subresource } => {
-                let patch = Patch::Json(json!([
-                    {"op": "replace", "path": "/metadata/resourceVersion", "value": resource_version},
-                    {"op": "add", "path": "/status", "value": status},
-                ]));
-                match subresource {
-                    true => kube.patch_status(&resource, &name, patch).await,
-                    false => kube.patch(&resource, &name, patch).await,
-                }
+                write_status(kube, (&resource, &name, &resource_version), status, subresource).await
             }
             Step::Delete => match kube.delete(&resource, &name, &uid, &resource_version).await {
                 Ok(()) => break,
@@ -48,6 +41,38 @@ pub async fn write(kube: &Kube, write: Write) -> Result<String, ApiError> {
         resource_version = result.inspect_err(log)?.resource_version;
     }
     Ok(resource_version)
+}
+
+/// The API server lets some fields never be removed, such as a Job's `startTime`. A status that is
+/// being cleared keeps those, and any status keeps a StatefulSet's `collisionCount`.
+async fn write_status(
+    kube: &Kube,
+    (resource, name, resource_version): (&ResourceType, &Name, &str),
+    mut status: Value,
+    subresource: bool,
+) -> Result<RawObject, ApiError> {
+    let is_clearing = status == json!({});
+    loop {
+        let patch = Patch::Json(json!([
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": resource_version},
+            {"op": "add", "path": "/status", "value": status},
+        ]));
+        let result = match subresource {
+            true => kube.patch_status(resource, name, patch).await,
+            false => kube.patch(resource, name, patch).await,
+        };
+        let Err(error) = &result else { return result };
+        let missed = (error.fields())
+            .filter_map(|field| field.strip_prefix("status.")?.split(['.', '[']).next())
+            .find(|field| status.get(field).is_none() && (is_clearing || *field == "collisionCount"));
+        let Some(field) = missed else { return result };
+        let stored = kube.get(resource, name).await?.and_then(|object| object.decode::<Value>().ok());
+        // Each round adds a stored field, so the rounds end.
+        match stored.as_ref().and_then(|object| object["status"].get(field)) {
+            Some(value) => status[field] = value.clone(),
+            None => return result,
+        }
+    }
 }
 
 /// Tries until it succeeds. Meanwhile the kind counts as failing, so that Bindings say so.

@@ -20,6 +20,7 @@ use tokio::{
 use super::{calls, kinds::follow_kinds};
 use crate::{
     fleet::Report,
+    jobs::{self, Done, Job},
     metrics::METRICS,
     resolve::WatchChange,
     state::{Action, Control, Hub, Input, Now, Settings},
@@ -99,10 +100,19 @@ pub struct Engine {
     closings: FuturesUnordered<BoxFuture<'static, (ClusterName, SessionId)>>,
     tasks: JoinSet<()>,
     watches: HashMap<GroupKind, AbortHandle>,
+    managed_clusters: Option<AbortHandle>,
 }
 
 fn now() -> Now {
     Now { instant: Instant::now(), wall: Timestamp::now() }
+}
+
+/// A job cannot be stopped, but its limits end it.
+async fn run(job: Job) -> Done {
+    let (done, result) = oneshot::channel();
+    let thread = std::thread::Builder::new().name("job".into()).stack_size(jobs::STACK_BYTES);
+    thread.spawn(move || drop(done.send(job.run()))).expect("the system has a thread to spare");
+    result.await.expect("a job contains the panics of what it evaluates")
 }
 
 impl Engine {
@@ -120,6 +130,7 @@ impl Engine {
             closings: FuturesUnordered::new(),
             tasks: JoinSet::new(),
             watches: HashMap::new(),
+            managed_clusters: None,
         };
         let handle =
             EngineHandle { events, roster: engine.roster.subscribe(), warm: engine.warm.subscribe() };
@@ -128,10 +139,8 @@ impl Engine {
 
     /// Returns only if one of its tasks has panicked.
     pub async fn run(mut self) -> anyhow::Result<()> {
-        for control in Control::ALL {
-            let wrap = move |event| Input::Control(control, event);
-            self.tasks
-                .spawn(follow(self.kube.clone(), control.query(), self.inputs.0.clone(), wrap).map(drop));
+        for control in Control::ALWAYS {
+            self.follow_control(control);
         }
         self.tasks.spawn(follow_kinds(self.kube.clone(), self.inputs.0.clone()).map(drop));
         loop {
@@ -155,6 +164,11 @@ impl Engine {
             METRICS.connected_clusters.set(self.sessions.len() as i64);
             METRICS.watched_kinds.set(self.watches.len() as i64);
         }
+    }
+
+    fn follow_control(&mut self, control: Control) -> AbortHandle {
+        let wrap = move |event| Input::Control(control, event);
+        self.tasks.spawn(follow(self.kube.clone(), control.query(), self.inputs.0.clone(), wrap).map(drop))
     }
 
     fn handle_link(&mut self, event: LinkEvent) {
@@ -196,6 +210,13 @@ impl Engine {
     fn perform(&mut self, action: Action) {
         let (kube, inputs) = (self.kube.clone(), self.inputs.0.clone());
         match action {
+            Action::FollowManagedClusters(follow) => {
+                self.managed_clusters.take().inspect(|task| task.abort());
+                self.managed_clusters = follow.then(|| self.follow_control(Control::ManagedClusters));
+            }
+            Action::Run(job) => {
+                drop(self.tasks.spawn(async move { drop(inputs.send(Input::Done(run(job).await)).await) }))
+            }
             Action::Watch(WatchChange::Start { kind, id, resource }) => {
                 let subject = kind.clone();
                 let wrap = move |event| Input::Workload(subject.clone(), id, event);

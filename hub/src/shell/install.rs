@@ -2,11 +2,14 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use spokesync_api::names::{PROPERTIES_NAMESPACE, REPORT_NAMESPACE};
 use spokesync_runtime::{Kube, Name, Patch, RawObject, ResourceType};
 
 /// Installs or upgrades the CRDs, and waits until they are served. Changes nothing if all is in place.
 pub async fn install(kube: &Kube, namespace: &str) -> anyhow::Result<()> {
-    kube.ensure_namespace(namespace).await.with_context(|| format!("Namespace {namespace}"))?;
+    for namespace in [namespace, PROPERTIES_NAMESPACE, REPORT_NAMESPACE] {
+        kube.ensure_namespace(namespace).await.with_context(|| format!("Namespace {namespace}"))?;
+    }
     let installs = spokesync_api::crds().into_iter().map(async |crd| {
         let name = Name::global(crd.metadata.name.as_deref().unwrap_or_default());
         install_crd(kube, &name, &crd).await.with_context(|| format!("CRD {name}"))

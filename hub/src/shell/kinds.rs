@@ -25,7 +25,7 @@ use tokio::{sync::mpsc, time::timeout};
 
 use super::install::is_established;
 use crate::{
-    resolve::{Kinds, is_excluded_group, is_excluded_resource},
+    resolve::{Kinds, is_excluded_group, is_excluded_resource, managed_clusters},
     state::Input,
 };
 
@@ -127,9 +127,12 @@ impl Registered {
         unknown.sort_by(|a, b| (&a.group, &a.resource).cmp(&(&b.group, &b.resource)));
         unknown.dedup();
 
+        let ocm = managed_clusters();
+        let has_managed_clusters =
+            self.patterns.contains_key(&(Source::Crds, Name::global(&ocm.to_string())));
         let mut served = discovery.resources;
         served.retain(|s| s.watchable && !is_excluded_resource(&s.resource.group, &s.resource.plural));
-        Kinds { served, unknown }
+        Kinds { served, unknown, has_managed_clusters }
     }
 }
 

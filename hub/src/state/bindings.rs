@@ -17,7 +17,12 @@ use crate::{
         binding_spec::WantedSpec,
         conditions::{DestinationFacts, Facts},
     },
+    units::Terms,
 };
+
+/// KubeStellar's finalizers, which nobody else would take off once its controllers have stopped.
+const POLICY_FINALIZER: &str = "bindingpolicy.kubestellar.io/kscontroller";
+const TRANSPORT_FINALIZER: &str = "transport.kubestellar.io/object-cleanup";
 
 type PolicyRecord = Record<BindingPolicySpec, BindingStatus>;
 type BindingRecord = Record<BindingSpec, BindingStatus>;
@@ -26,8 +31,20 @@ fn compile(policy: &PolicyRecord) -> Result<Rule, Vec<String>> {
     policy.spec.as_ref().map_err(|error| vec![error.clone()]).and_then(Rule::of_policy)
 }
 
-fn is_owned_by_a_policy(binding: &BindingRecord) -> bool {
-    binding.owners.iter().any(|owner| owner.kind == "BindingPolicy")
+fn owning_policy(binding: &BindingRecord) -> Option<&OwnerReference> {
+    binding.owners.iter().find(|owner| owner.kind == "BindingPolicy")
+}
+
+/// Why a Binding that has no policy cannot be taken at its word.
+fn fault(binding: &BindingRecord) -> Option<String> {
+    let is_cut = binding.annotations.contains_key(annotation::TRUNCATED);
+    let cut = || {
+        format!(
+            "its lists were cut; restore its policy, or complete them and remove {}",
+            annotation::TRUNCATED
+        )
+    };
+    binding.spec.as_ref().err().cloned().or(is_cut.then(cut))
 }
 
 fn owner_reference(policy: &PolicyRecord) -> OwnerReference {
@@ -50,31 +67,62 @@ impl Hub {
             let spec = binding.and_then(|binding| binding.spec.as_ref().ok());
             Some(Rule::of_binding(spec.unwrap_or(&BindingSpec::default())))
         };
-        let (rule, frozen) = match (self.policies.get(name).map(compile), binding) {
+        let policy = self.policies.get(name);
+        let (rule, frozen) = match (policy.map(compile), binding) {
             (Some(Ok(rule)), _) => (Some(rule), false),
             (Some(Err(_)), _) => (as_stored(), true),
             // The unit is withdrawn when the Binding has gone too. Until then this may be
             // `kubectl delete --cascade=orphan`, seen in the wrong order.
-            (None, Some(_)) => (as_stored(), true),
+            (None, Some(binding)) => {
+                (as_stored(), owning_policy(binding).is_some() || fault(binding).is_some())
+            }
             (None, None) => (None, false),
         };
+        let owner = policy.map(|policy| (&policy.uid, &policy.annotations));
+        let owner =
+            owner.or(binding.map(|b| (owning_policy(b).map_or(&b.uid, |owner| &owner.uid), &b.annotations)));
+        let terms = owner.map(|(uid, annotations)| Terms {
+            frozen,
+            isolates_errors: annotations
+                .get(annotation::TEMPLATE_ERRORS)
+                .is_some_and(|value| value == "cluster"),
+            owner_uid: uid.clone(),
+        });
         self.resolver.set_rule(name, rule);
-        if if frozen { self.frozen.insert(name.clone()) } else { self.frozen.remove(name) } {
-            self.pending.all_pictures = true;
+        if self.terms.get(name) != terms.as_ref() {
+            self.terms.remove(name);
+            self.terms.extend(terms.map(|terms| (name.clone(), terms)));
             self.pending.units.insert(name.clone());
         }
+        self.mark_deferred();
         self.mark_status(name);
+    }
+
+    /// KubeStellar's transport still acts on this Binding, and would on any edit of ours.
+    pub(super) fn is_kubestellars(&self, name: &str) -> bool {
+        self.bindings
+            .get(name)
+            .is_some_and(|b| !b.deleting && b.finalizers.iter().any(|f| f == TRANSPORT_FINALIZER))
     }
 
     pub(super) fn binding_write(&mut self, name: &BindingName) -> Option<Write> {
         let (policy, stored) = (self.policies.get(name), self.bindings.get(name));
+        if let Some(stored) = stored.filter(|binding| binding.deleting) {
+            return Some(stored.write::<Binding>(stored.drop_finalizer(TRANSPORT_FINALIZER)));
+        }
+        if self.is_kubestellars(name) {
+            return None;
+        }
         let Some(policy) = policy else {
-            let orphan = stored.filter(|binding| is_owned_by_a_policy(binding) && !binding.deleting)?;
-            return Some(orphan.write::<Binding>([Step::Delete]));
+            let stored = stored?;
+            let step = match owning_policy(stored) {
+                Some(_) => Some(Step::Delete),
+                None => self.status_step(name, stored, stored.generation, self.facts(name, false)?),
+            };
+            return Some(stored.write::<Binding>(step));
         };
-        // While either is being deleted, the garbage collector has a say in the Binding.
-        if self.units.get(name)?.loading || policy.deleting || stored.is_some_and(|binding| binding.deleting)
-        {
+        // While the policy is being deleted, the garbage collector has a say in the Binding.
+        if self.units.get(name)?.loading || policy.deleting {
             return None;
         }
         let wanted = self.wanted_spec(name);
@@ -120,6 +168,9 @@ impl Hub {
 
     pub(super) fn policy_write(&self, name: &BindingName) -> Option<Write> {
         let policy = self.policies.get(name)?;
+        if let Some(step) = policy.drop_finalizer(POLICY_FINALIZER) {
+            return Some(policy.write::<BindingPolicy>([step]));
+        }
         let truncated =
             self.bindings.get(name).is_some_and(|b| b.annotations.contains_key(annotation::TRUNCATED));
         let facts = self.facts(name, truncated)?;
@@ -128,8 +179,11 @@ impl Hub {
 
     /// `None` while the policy is invalid: its Binding then stays as it was.
     fn wanted_spec(&self, name: &BindingName) -> Option<WantedSpec> {
-        let placement = self.resolver.placement(name).filter(|_| !self.frozen.contains(name))?;
-        let digest = self.units.get(name)?.unit().digest();
+        let placement = self
+            .resolver
+            .placement(name)
+            .filter(|_| self.terms.get(name).is_some_and(|terms| !terms.frozen))?;
+        let digest = self.units.get(name)?.digest();
         Some(WantedSpec::new(placement, self.resolver.catalog(), digest, &self.settings.hub_id))
     }
 
@@ -166,9 +220,10 @@ impl Hub {
         let (placement, unit) =
             (self.resolver.placement(name)?, self.units.get(name).filter(|unit| !unit.loading)?);
         let policy = self.policies.get(name);
-        let (id, offered) = (UnitId::binding(name), unit.directive.unit.as_ref().map(|unit| unit.digest()));
+        let id = UnitId::binding(name);
         let destinations = placement.destinations.iter().filter_map(|cluster| {
             let member = self.fleet.members.get(cluster)?;
+            let offered = unit.directive(cluster).unit.as_ref().map(|unit| unit.digest());
             Some(DestinationFacts {
                 name: cluster,
                 connected: member.link != Link::Disconnected,
@@ -180,9 +235,25 @@ impl Hub {
             })
         });
 
-        let mut errors = policy.and_then(|policy| compile(policy).err()).unwrap_or_default();
+        let mut errors = match policy {
+            Some(policy) => compile(policy).err().unwrap_or_default(),
+            None => self
+                .bindings
+                .get(name)
+                .and_then(fault)
+                .into_iter()
+                .chain(self.resolver.skipped_references(placement))
+                .collect(),
+        };
         errors.extend_from_slice(&unit.errors);
-        let mut remarks = self.return_errors(placement);
+        let (missing_collectors, collector_errors) = self.collector_facts(name, placement)?;
+        let mut remarks = [self.return_errors(placement), collector_errors].concat();
+        if self.is_kubestellars(name) {
+            remarks.push(format!(
+                "the Binding is still KubeStellar's, so it is not kept up to date; stop KubeStellar, then remove its \
+                 finalizer {TRANSPORT_FINALIZER}"
+            ));
+        }
         if truncated {
             remarks.push(
                 "the Binding is too large to store, so its lists are cut; all of it is delivered".into(),
@@ -191,6 +262,7 @@ impl Hub {
         Some(Facts {
             errors,
             remarks,
+            missing_collectors,
             deleting: policy.is_some_and(|policy| policy.deleting),
             objects: placement.objects.len(),
             destinations: destinations.collect(),

@@ -5,6 +5,7 @@ use spokesync_api::{
     Verdict, WorkloadCluster, WorkloadClusterStatus,
     names::{ClusterName, label},
 };
+use spokesync_proto::ObjectKey;
 
 use super::{Action, Hub, Step, Write, WriteKey};
 use crate::fleet::{Link, Member, Report};
@@ -12,19 +13,20 @@ use crate::fleet::{Link, Member, Report};
 const CONNECTED: &str = "Connected";
 
 impl Hub {
-    /// The WorkloadCluster of this name changed.
+    /// Something changed that describes the cluster of this name.
     pub(super) fn update_cluster(&mut self, name: &str) {
         // The schema refuses any other name.
         let Ok(name) = name.parse::<ClusterName>() else { return };
         let Some(record) = self.clusters.get(name.as_str()).filter(|record| !record.deleting) else {
-            self.fleet.members.remove(&name);
             self.resolver.set_cluster(&name, None);
-            return self.actions.push(Action::Enrol(name, None));
+            self.customizer.set_properties(&name, None);
+            let was_member = self.fleet.members.remove(&name).is_some();
+            return self.actions.extend(was_member.then_some(Action::Enrol(name, None)));
         };
         let identity = record.spec.as_ref().ok().and_then(|spec| spec.identity.clone());
 
-        let mut labels = record.labels.clone();
-        labels.insert(label::CLUSTER_NAME.into(), name.to_string());
+        let (labels, properties) = self.inventory.describe(&name, record);
+        self.customizer.set_properties(&name, Some(properties));
         // Delivering to the hub's own API server would overwrite the originals.
         let is_hub = labels.get(label::HUB_CLUSTER).is_some_and(|value| value == "true")
             || identity
@@ -39,11 +41,26 @@ impl Hub {
             let link = if was_connected && !self.is_warm() { Link::Expected } else { Link::Disconnected };
             // Nothing that was heard under an earlier join holds for this one.
             let earlier = self.fleet.members.insert(name.clone(), Member::new(join_id, link));
-            earlier.iter().flat_map(|member| member.statuses.keys()).for_each(|key| self.mark_return(key));
+            earlier
+                .iter()
+                .flat_map(|member| member.statuses.keys())
+                .for_each(|key| self.status_changed(key, &name));
             self.actions.push(Action::Enrol(name.clone(), identity));
             self.mark_bindings_to(&name);
         }
         self.pacer.mark(WriteKey::Cluster(name), self.now.instant);
+    }
+
+    pub(super) fn update_all_clusters(&mut self) {
+        self.clusters.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| self.update_cluster(name));
+    }
+
+    pub(super) fn follow_managed_clusters(&mut self, follow: bool) {
+        if follow != self.inventory.managed_clusters.is_some() {
+            self.inventory.managed_clusters = follow.then(Default::default);
+            self.actions.push(Action::FollowManagedClusters(follow));
+            self.update_all_clusters();
+        }
     }
 
     pub(super) fn set_link(&mut self, cluster: &ClusterName, link: Link) {
@@ -70,9 +87,14 @@ impl Hub {
 
     pub(super) fn record_report(&mut self, cluster: &ClusterName, report: Report) {
         let Some(member) = self.fleet.members.get_mut(cluster) else { return };
-        let (units, objects) = member.record(report);
+        let (units, objects) = member.record(report, self.now.wall);
         units.iter().filter_map(|id| id.as_binding()).for_each(|name| self.mark_status(&name.into()));
-        objects.iter().for_each(|key| self.mark_return(key));
+        objects.iter().for_each(|key| self.status_changed(key, cluster));
+    }
+
+    fn status_changed(&mut self, key: &ObjectKey, cluster: &ClusterName) {
+        self.mark_return(key);
+        self.combiner.update_row(key, cluster);
     }
 
     fn mark_bindings_to(&mut self, cluster: &ClusterName) {

@@ -1,20 +1,26 @@
 //! All that goes into and comes out of the hub's core.
 
-use std::{collections::HashSet, time::Instant};
+use std::{collections::HashSet, sync::Arc, time::Instant};
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serde_json::Value;
-use spokesync_api::{Binding, BindingPolicy, ClusterIdentity, WorkloadCluster, names::ClusterName};
+use spokesync_api::{
+    Binding, BindingPolicy, ClusterIdentity, CombinedStatus, CustomTransform, StatusCollector,
+    WorkloadCluster,
+    names::{ClusterName, PROPERTIES_NAMESPACE},
+};
 use spokesync_proto::{GroupKind, ObjectKey, Picture};
 use spokesync_runtime::{
-    ApiError, Name, RawObject, ResourceType,
+    ApiError, Name, RawObject, ResourceType, View,
     watch::{Query, WatchEvent},
 };
 
 use crate::{
     BindingName,
     fleet::Report,
-    resolve::{Kinds, WatchChange, WatchId},
+    jobs::{Done, Job},
+    resolve::{Kinds, WatchChange, WatchId, managed_clusters},
 };
 
 /// Durations are measured on `instant`; `wall` only goes into timestamps.
@@ -30,21 +36,43 @@ pub enum Control {
     Policies,
     Bindings,
     Clusters,
+    Transforms,
+    Collectors,
+    Combined,
+    PropertyConfigMaps,
+    PropertySecrets,
+    ManagedClusters,
 }
 
 impl Control {
-    pub const ALL: [Self; 3] = [Self::Policies, Self::Bindings, Self::Clusters];
+    /// All but those that a hub need not have.
+    pub const ALWAYS: [Self; 8] = [
+        Self::Policies,
+        Self::Bindings,
+        Self::Clusters,
+        Self::Transforms,
+        Self::Collectors,
+        Self::Combined,
+        Self::PropertyConfigMaps,
+        Self::PropertySecrets,
+    ];
 
     pub fn query(self) -> Query {
-        Query::all(match self {
-            Self::Policies => ResourceType::of::<BindingPolicy>(),
-            Self::Bindings => ResourceType::of::<Binding>(),
-            Self::Clusters => ResourceType::of::<WorkloadCluster>(),
-        })
+        let properties = |resource| Query { namespace: PROPERTIES_NAMESPACE.into(), ..Query::all(resource) };
+        match self {
+            Self::Policies => Query::all(ResourceType::of::<BindingPolicy>()),
+            Self::Bindings => Query::all(ResourceType::of::<Binding>()),
+            Self::Clusters => Query::all(ResourceType::of::<WorkloadCluster>()),
+            Self::Transforms => Query::all(ResourceType::of::<CustomTransform>()),
+            Self::Collectors => Query::all(ResourceType::of::<StatusCollector>()),
+            Self::Combined => Query::all(ResourceType::of::<CombinedStatus>()),
+            Self::PropertyConfigMaps => properties(ResourceType::of::<ConfigMap>()),
+            Self::PropertySecrets => properties(ResourceType::of::<Secret>()),
+            Self::ManagedClusters => Query { view: View::Metadata, ..Query::all(managed_clusters()) },
+        }
     }
 }
 
-#[derive(Debug)]
 pub enum Input {
     Control(Control, WatchEvent),
     Kinds(Kinds),
@@ -55,13 +83,17 @@ pub enum Input {
     MarksFound(GroupKind),
     /// Answers `Action::Write`, with the resourceVersion that it led to.
     Written(WriteKey, Result<String, ApiError>),
+    /// Answers `Action::Run`.
+    Done(Done),
     Connected(ClusterName),
     Reported(ClusterName, Report),
     Disconnected(ClusterName),
 }
 
-#[derive(Debug)]
 pub enum Action {
+    /// Start or stop following `Control::ManagedClusters`.
+    FollowManagedClusters(bool),
+    Run(Job),
     Watch(WatchChange),
     Fetch(Fetch),
     /// Look in these unwatched kinds for status that an earlier hub process returned.
@@ -90,6 +122,9 @@ pub enum WriteKey {
     Binding(BindingName),
     Policy(BindingName),
     Cluster(ClusterName),
+    Transform(Arc<str>),
+    Collector(Arc<str>),
+    Combined(Name),
     Workload(ObjectKey),
 }
 

@@ -5,34 +5,43 @@
 
 mod bindings;
 mod clusters;
+mod combined;
+mod delivery;
+mod inventory;
 mod io;
 mod pacer;
 mod records;
 mod returns;
+mod transforms;
 
 #[cfg(test)]
 mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    mem,
+    iter, mem,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 pub use io::{Action, Control, Fetch, Input, Now, Step, Write, WriteKey};
 use spokesync_api::{
-    BindingPolicySpec, BindingSpec, BindingStatus, WorkloadClusterSpec, WorkloadClusterStatus,
+    BindingPolicySpec, BindingSpec, BindingStatus, CustomTransformSpec, CustomTransformStatus,
+    StatusCollectorSpec, StatusCollectorStatus, WorkloadClusterSpec, WorkloadClusterStatus,
     names::ClusterName,
 };
-use spokesync_proto::{Directive, GroupKind, ObjectKey, Picture, Reserved, UnitId};
-use spokesync_runtime::Name;
+use spokesync_proto::{GroupKind, ObjectKey};
+use spokesync_runtime::watch::WatchEvent;
 
-use self::{pacer::Pacer, records::Table, returns::Return};
+use self::{combined::Combined, inventory::Inventory, pacer::Pacer, records::Table, returns::Return};
 use crate::{
     BindingName,
+    combine::Combiner,
+    customize::Customizer,
     fleet::{Fleet, Link},
+    jobs::{Done, Job},
     resolve::Resolver,
-    units::BindingUnit,
+    units::{BindingUnit, Terms},
 };
 
 /// How long after the hub's start a cluster that has not been heard is given to come back.
@@ -55,16 +64,25 @@ pub struct Hub {
     policies: Table<BindingPolicySpec, BindingStatus>,
     bindings: Table<BindingSpec, BindingStatus>,
     clusters: Table<WorkloadClusterSpec, WorkloadClusterStatus>,
+    transforms: Table<CustomTransformSpec, CustomTransformStatus>,
+    collectors: Table<StatusCollectorSpec, StatusCollectorStatus>,
+    inventory: Inventory,
 
     resolver: Resolver,
     watched: BTreeSet<GroupKind>,
+    compiled_transforms: BTreeMap<Arc<str>, transforms::Compiled>,
+    customizer: Customizer,
+    terms: BTreeMap<BindingName, Terms>,
     units: BTreeMap<BindingName, BindingUnit>,
-    /// Bindings whose unit is held on whichever cluster has it.
-    frozen: BTreeSet<BindingName>,
+    /// The Bindings that are on hold, each with the clusters that it is not bound to and that have
+    /// been told so.
+    holds: BTreeMap<BindingName, BTreeSet<ClusterName>>,
     /// Bindings that have changed since the hub started, so that their stored status is outdated.
     outdated: BTreeSet<BindingName>,
     fleet: Fleet,
     returns: BTreeMap<ObjectKey, Return>,
+    combiner: Combiner,
+    combined: Combined,
 
     pending: Pending,
     pacer: Pacer<WriteKey>,
@@ -87,7 +105,7 @@ enum Phase {
 struct Pending {
     units: BTreeSet<BindingName>,
     pictures: BTreeSet<ClusterName>,
-    all_pictures: bool,
+    transforms: bool,
 }
 
 impl Hub {
@@ -100,12 +118,20 @@ impl Hub {
             policies: Table::default(),
             bindings: Table::default(),
             clusters: Table::default(),
+            transforms: Table::default(),
+            collectors: Table::default(),
+            inventory: Inventory::default(),
             watched: BTreeSet::new(),
+            compiled_transforms: BTreeMap::new(),
+            customizer: Customizer::default(),
+            terms: BTreeMap::new(),
             units: BTreeMap::new(),
-            frozen: BTreeSet::new(),
+            holds: BTreeMap::new(),
             outdated: BTreeSet::new(),
             fleet: Fleet::default(),
             returns: BTreeMap::new(),
+            combiner: Combiner::default(),
+            combined: Combined::default(),
             pending: Pending::default(),
             pacer: Pacer::default(),
             actions: Vec::new(),
@@ -120,23 +146,22 @@ impl Hub {
     pub fn handle(&mut self, input: Input, now: Now) {
         self.now = now;
         match input {
-            Input::Control(Control::Policies, event) => {
-                self.policies.observe(event).iter().for_each(|name| self.update_rule(name));
+            Input::Control(control, event) => self.observe(control, event),
+            Input::Kinds(kinds) => {
+                self.follow_managed_clusters(kinds.has_managed_clusters);
+                self.resolver.set_kinds(kinds);
             }
-            Input::Control(Control::Bindings, event) => {
-                self.bindings.observe(event).iter().for_each(|name| self.update_rule(name));
-            }
-            Input::Control(Control::Clusters, event) => {
-                self.clusters.observe(event).iter().for_each(|name| self.update_cluster(name));
-            }
-            Input::Kinds(kinds) => self.resolver.set_kinds(kinds),
+            Input::Done(Done::Rendered(done)) => self.customizer.finish(done),
+            Input::Done(Done::Combined(done)) => self.combiner.finish(done),
             Input::Workload(kind, watch, event) => self.resolver.observe(&kind, watch, event),
             Input::Fetched(kind, watch, object) => self.resolver.offer_body(&kind, watch, &object),
             Input::MarksFound(kind) => self.resolver.note_marks(&kind),
             Input::Written(key, result) => {
                 self.pacer.finished(&key, result.is_ok(), now.instant);
-                if let WriteKey::Workload(object) = &key {
-                    self.record_return(object, result);
+                match &key {
+                    WriteKey::Workload(object) => self.record_return(object, result),
+                    WriteKey::Combined(name) => self.record_combined(name, result),
+                    _ => {}
                 }
             }
             Input::Connected(cluster) => self.set_link(&cluster, Link::Connected),
@@ -145,12 +170,50 @@ impl Hub {
         }
     }
 
+    fn observe(&mut self, control: Control, event: WatchEvent) {
+        match control {
+            Control::Policies => self.policies.update(event).iter().for_each(|name| self.update_rule(name)),
+            Control::Bindings => self.bindings.update(event).iter().for_each(|name| self.update_rule(name)),
+            Control::Clusters => {
+                self.clusters.update(event).iter().for_each(|name| self.update_cluster(name))
+            }
+            Control::Transforms => {
+                self.transforms.update(event).iter().for_each(|name| self.update_transform(name))
+            }
+            Control::Collectors => {
+                self.collectors.update(event).iter().for_each(|name| self.update_collector(name))
+            }
+            Control::Combined => self.observe_combined(event),
+            Control::ManagedClusters => {
+                let changed = self.inventory.managed_clusters.as_mut().map(|table| table.update(event));
+                changed.iter().flatten().for_each(|name| self.update_cluster(name));
+            }
+            Control::PropertyConfigMaps | Control::PropertySecrets => {
+                match self.inventory.observe_properties(control == Control::PropertySecrets, event) {
+                    Some(changed) => changed.iter().for_each(|name| self.update_cluster(name)),
+                    None => self.update_all_clusters(),
+                }
+            }
+        }
+    }
+
+    /// All that steers the hub has been read once. Until then, it concludes nothing.
+    fn has_controls(&self) -> bool {
+        let tables = [self.policies.is_listed(), self.bindings.is_listed(), self.clusters.is_listed()];
+        let more = [self.transforms.is_listed(), self.collectors.is_listed(), self.combined.is_listed()];
+        self.is_warm() || tables.into_iter().chain(more).all(|listed| listed) && self.inventory.is_loaded()
+    }
+
     pub fn poll(&mut self, now: Now) -> Vec<Action> {
         self.now = now;
-        if self.policies.is_listed() && self.bindings.is_listed() && self.clusters.is_listed() {
+        if self.has_controls() {
             let watches = self.resolver.plan_watches(&mut self.watched);
             self.actions.extend(watches.into_iter().map(Action::Watch));
             self.update_units();
+            self.update_combinations();
+            let renders = iter::from_fn(|| self.customizer.next_job()).map(Job::Render);
+            let rows = iter::from_fn(|| self.combiner.next_job(&self.fleet)).map(Job::Combine);
+            self.actions.extend(renders.chain(rows).map(Action::Run));
             self.advance_phase();
         }
         if self.is_warm() {
@@ -185,82 +248,12 @@ impl Hub {
                 self.phase = Phase::Running;
                 self.outdated.clear();
                 self.give_up_on_expected_clusters();
+                self.mark_deferred();
                 self.units.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| self.mark_status(name));
                 self.returns.keys().cloned().collect::<Vec<_>>().iter().for_each(|key| self.mark_return(key));
             }
             _ => {}
         }
-    }
-
-    fn update_units(&mut self) {
-        let mut changes = self.resolver.take_changes();
-        self.fetch_bodies(changes.bodies_needed);
-        changes.observed.iter().for_each(|key| self.mark_return(key));
-
-        let mut names = mem::take(&mut self.pending.units);
-        names.extend(
-            changes.bindings.iter().chain(changes.objects.keys()).chain(changes.destinations.keys()).cloned(),
-        );
-        for name in names {
-            let mut objects = changes.objects.remove(&name).unwrap_or_default();
-            let moved = changes.destinations.remove(&name).unwrap_or_default();
-            if let Some(placement) = self.resolver.placement(&name) {
-                let unit = self.units.entry(name.clone()).or_default();
-                objects.iter().for_each(|key| unit.update_object(key, placement, &self.resolver));
-                if unit.conclude(placement, &self.resolver, self.frozen.contains(&name)) {
-                    self.pending.pictures.extend(placement.destinations.iter().cloned());
-                }
-                if !moved.is_empty() {
-                    let returning =
-                        placement.objects.iter().filter(|(_, modulation)| modulation.returns_status());
-                    objects.extend(returning.map(|(key, _)| key.clone()));
-                }
-            } else {
-                self.units.remove(&name);
-            }
-            self.pending.pictures.extend(moved);
-            objects.iter().for_each(|key| self.mark_return(key));
-            self.mark_status(&name);
-        }
-    }
-
-    fn fetch_bodies(&mut self, keys: BTreeSet<ObjectKey>) {
-        let keys = Vec::from_iter(keys);
-        for keys in keys.chunk_by(|a, b| a.kind == b.kind) {
-            let kind = &keys[0].kind;
-            let Some(view) = self.resolver.catalog().kinds.get(kind) else { continue };
-            let Some(watch) = &view.watch else { continue };
-            self.actions.push(Action::Fetch(Fetch {
-                kind: kind.clone(),
-                watch: watch.id,
-                resource: view.served.resource.clone(),
-                names: keys.iter().map(|key| Name::new(&key.namespace, &key.name)).collect(),
-                by_list: keys.len() > 16 && keys.len() > view.objects.len() / 10,
-            }));
-        }
-    }
-
-    fn publish(&mut self) {
-        let mut clusters = mem::take(&mut self.pending.pictures);
-        if mem::take(&mut self.pending.all_pictures) {
-            clusters.extend(self.fleet.members.keys().cloned());
-        }
-        for cluster in clusters {
-            if self.fleet.members.get(&cluster).is_some_and(|member| member.link == Link::Connected) {
-                let picture = self.picture(&cluster);
-                self.actions.push(Action::Publish(cluster, picture));
-            }
-        }
-    }
-
-    fn picture(&self, cluster: &ClusterName) -> Picture {
-        // Where a frozen Binding went is known only from its stored spec, which may have lagged.
-        let frozen = self.frozen.iter().map(|name| (name, Directive::hold(Reserved::default())));
-        let bound = self.resolver.bindings_to(cluster);
-        let bound = bound.filter_map(|name| Some((name, self.units.get(name)?.directive.clone())));
-        let mut picture = Picture::new();
-        picture.extend(frozen.chain(bound).map(|(name, directive)| (UnitId::binding(name), directive)));
-        picture
     }
 
     fn mark_status(&mut self, binding: &BindingName) {
@@ -275,6 +268,9 @@ impl Hub {
                 WriteKey::Binding(name) => self.binding_write(name),
                 WriteKey::Policy(name) => self.policy_write(name),
                 WriteKey::Cluster(name) => self.cluster_write(name),
+                WriteKey::Transform(name) => self.transform_write(name),
+                WriteKey::Collector(name) => self.collector_write(name),
+                WriteKey::Combined(name) => self.combined_write(name),
                 WriteKey::Workload(object) => self.return_write(object),
             };
             if let Some(write) = write.filter(|write| !write.steps.is_empty()) {

@@ -1,6 +1,10 @@
 //! The hub's control objects, as their watches last showed them.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    borrow::Borrow,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::{Deserialize, de::DeserializeOwned};
@@ -9,11 +13,14 @@ use spokesync_runtime::{Labels, Name, RawObject, ResourceType, watch::WatchEvent
 
 use super::{Step, Write};
 
-/// All objects of one kind, by name.
-pub struct Table<Spec, Status> {
-    records: BTreeMap<Arc<str>, Record<Spec, Status>>,
+/// What is kept of each object of one kind.
+pub struct Mirror<K, V> {
+    entries: BTreeMap<K, V>,
     listed: bool,
 }
+
+/// A cluster-scoped kind, by name.
+pub type Table<Spec, Status> = Mirror<Arc<str>, Record<Spec, Status>>;
 
 pub struct Record<Spec, Status> {
     pub name: Name,
@@ -23,50 +30,64 @@ pub struct Record<Spec, Status> {
     pub deleting: bool,
     pub labels: Labels,
     pub annotations: BTreeMap<String, String>,
+    pub finalizers: Vec<String>,
     pub owners: Vec<OwnerReference>,
     /// An error if it was stored under another schema than ours.
     pub spec: Result<Spec, String>,
     pub status: Option<Status>,
 }
 
-impl<Spec, Status> Default for Table<Spec, Status> {
+impl<K, V> Default for Mirror<K, V> {
     fn default() -> Self {
-        Self { records: BTreeMap::new(), listed: false }
+        Self { entries: BTreeMap::new(), listed: false }
     }
 }
 
-impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Table<Spec, Status> {
-    pub fn get(&self, name: &str) -> Option<&Record<Spec, Status>> {
-        self.records.get(name)
+impl<K: Clone + Ord, V> Mirror<K, V> {
+    pub fn get<Q: Ord + ?Sized>(&self, key: &Q) -> Option<&V>
+    where
+        K: Borrow<Q>,
+    {
+        self.entries.get(key)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &K> {
+        self.entries.keys()
     }
 
     pub fn is_listed(&self) -> bool {
         self.listed
     }
 
-    /// Returns the names that changed.
-    pub fn observe(&mut self, event: WatchEvent) -> Vec<Arc<str>> {
+    /// Returns the keys that changed.
+    pub fn observe(
+        &mut self,
+        event: WatchEvent,
+        key: impl Fn(&Name) -> K,
+        read: impl FnOnce(RawObject) -> V,
+    ) -> Vec<K> {
         match event {
             WatchEvent::Present(object) => {
-                let name: Arc<str> = object.name.name.as_str().into();
-                self.records.insert(name.clone(), Record::new(object));
-                vec![name]
+                let key = key(&object.name);
+                self.entries.insert(key.clone(), read(object));
+                vec![key]
             }
-            WatchEvent::Deleted(object) => self
-                .records
-                .remove_entry(object.name.name.as_str())
-                .map(|(name, _)| name)
-                .into_iter()
-                .collect(),
+            WatchEvent::Deleted(object) => {
+                self.entries.remove_entry(&key(&object.name)).map(|(key, _)| key).into_iter().collect()
+            }
             WatchEvent::Listed { names, .. } => {
                 self.listed = true;
-                self.records
-                    .extract_if(.., |_, record| !names.contains(&record.name))
-                    .map(|(name, _)| name)
-                    .collect()
+                let listed: BTreeSet<_> = names.iter().map(key).collect();
+                self.entries.extract_if(.., |key, _| !listed.contains(key)).map(|(key, _)| key).collect()
             }
             WatchEvent::Failed(_) | WatchEvent::Resumed => Vec::new(),
         }
+    }
+}
+
+impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Table<Spec, Status> {
+    pub fn update(&mut self, event: WatchEvent) -> Vec<Arc<str>> {
+        self.observe(event, |name| name.name.as_str().into(), Record::new)
     }
 }
 
@@ -82,6 +103,7 @@ impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Record<Spec, St
         #[serde(default, rename_all = "camelCase")]
         struct Metadata {
             annotations: BTreeMap<String, String>,
+            finalizers: Vec<String>,
             owner_references: Vec<OwnerReference>,
         }
 
@@ -101,6 +123,7 @@ impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Record<Spec, St
             deleting: object.deleting,
             labels: object.labels,
             annotations: metadata.annotations,
+            finalizers: metadata.finalizers,
             owners: metadata.owner_references,
             spec: spec.map_err(|error| format!("spec cannot be read: {error}")),
             status: status.and_then(|status| serde_json::from_str(status.get()).ok()),
@@ -115,6 +138,13 @@ impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Record<Spec, St
             resource_version: self.resource_version.clone(),
             steps: steps.into_iter().collect(),
         }
+    }
+
+    /// The step that lets an object which is being deleted go, as far as this finalizer is concerned.
+    pub fn drop_finalizer(&self, finalizer: &str) -> Option<Step> {
+        let rest: Vec<_> = self.finalizers.iter().filter(|other| *other != finalizer).collect();
+        (self.deleting && rest.len() < self.finalizers.len())
+            .then(|| Step::Merge(serde_json::json!({"metadata": {"finalizers": rest}})))
     }
 
     /// The step that stores `status`, unless it is stored already.

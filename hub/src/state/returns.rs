@@ -53,14 +53,21 @@ impl Hub {
             self.returns.remove(key);
             return None;
         };
-        if is_wanted && entry.body.is_none() {
+        let rendering = self.customizer.rendering(key);
+        if is_wanted && (entry.body.is_none() || rendering.is_some_and(|rendering| !rendering.is_settled())) {
             return None;
         }
         let served = &catalog.kinds.get(&key.kind)?.served;
-        let current = entry.body.as_ref().and_then(|body| body.manifest.as_ref().ok()).map(|m| m.digest());
+        let current = |cluster| match rendering {
+            Some(rendering) => rendering.manifest_for(cluster),
+            None => entry.body.as_ref()?.manifest.as_ref().ok(),
+        };
         let report_of = |cluster| self.fleet.members.get(cluster).and_then(|member| member.statuses.get(key));
-        let sources: Vec<_> =
-            request.clusters.iter().map(|name| Source { report: report_of(name), current }).collect();
+        let sources: Vec<_> = request
+            .clusters
+            .iter()
+            .map(|name| Source { report: report_of(name), current: current(name).map(|m| m.digest()) })
+            .collect();
 
         let state = self.returns.entry(key.clone()).or_insert_with(|| Return {
             inherited_from: (!entry.marks.is_empty()).then(|| request.clusters.clone()),
@@ -72,6 +79,7 @@ impl Hub {
         state.inherited_from.take_if(|clusters| !awaits_reports || *clusters != request.clusters);
         let written = state.written.as_ref().filter(|(_, version)| *version == entry.resource_version);
         let steps = Subject {
+            kind: &key.kind,
             entry,
             status_subresource: served.status_subresource,
             request: &request,

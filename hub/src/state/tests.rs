@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
+use spokesync_proto::{Directive, Picture, Reserved, UnitId};
 use spokesync_runtime::{ResourceType, watch::WatchEvent};
 
 use super::*;
@@ -21,6 +22,7 @@ struct Rig {
     now: Now,
     watches: BTreeMap<String, (GroupKind, WatchId)>,
     picture: Option<Picture>,
+    jobs: Vec<Job>,
     writes: Vec<(ResourceType, Step)>,
 }
 
@@ -44,11 +46,12 @@ impl Rig {
             now,
             watches: BTreeMap::new(),
             picture: None,
+            jobs: Vec::new(),
             writes: Vec::new(),
         };
         let served = vec![served("", "Namespace", false), served("", "ConfigMap", true)];
-        rig.feed(Input::Kinds(Kinds { served, unknown: Vec::new() }));
-        for control in Control::ALL {
+        rig.feed(Input::Kinds(Kinds { served, ..Kinds::default() }));
+        for control in Control::ALWAYS {
             let objects = match control {
                 Control::Policies => policies.to_vec(),
                 Control::Clusters => vec![yaml(CLUSTER)],
@@ -80,14 +83,39 @@ impl Rig {
                 Action::Watch(WatchChange::Start { kind, id, .. }) => {
                     drop(self.watches.insert(kind.to_string(), (kind, id)))
                 }
-                Action::Publish(_, picture) => self.picture = Some(picture),
+                Action::Publish(cluster, picture) if cluster.as_str() == "oslo" => {
+                    self.picture = Some(picture)
+                }
                 Action::Write(key, write) => {
                     self.writes.extend(write.steps.into_iter().map(|step| (write.resource.clone(), step)));
                     self.hub.handle(Input::Written(key, Ok("1".into())), self.now);
                 }
+                Action::Run(job) => self.jobs.push(job),
                 _ => {}
             }
         }
+    }
+
+    /// Runs jobs until there are none, and returns the expansions that they made.
+    fn work(&mut self) -> Vec<String> {
+        let mut expansions = Vec::new();
+        while let Some(job) = self.jobs.pop() {
+            let done = job.run();
+            if let Done::Rendered(done) = &done {
+                expansions.extend(
+                    done.expansions
+                        .iter()
+                        .map(|(cluster, ..)| format!("{} {cluster}", done.recipe.source.key.name)),
+                );
+            }
+            self.feed(Input::Done(done));
+        }
+        expansions.sort();
+        expansions
+    }
+
+    fn put(&mut self, control: Control, object: &str) {
+        self.feed(Input::Control(control, WatchEvent::Present(raw(yaml(object)))));
     }
 
     fn written(&self, kind: &str) -> Vec<&Value> {
@@ -148,5 +176,86 @@ fn a_binding_too_large_to_store_is_cut_and_still_delivered_in_full() {
     assert!(
         status["errors"][0].as_str().unwrap().contains("too large")
             && status["conditions"][0]["status"] == "True"
+    );
+}
+
+fn templated(name: &str, template: &str) -> Value {
+    let mut object = config_map(name);
+    object["metadata"]["annotations"] = json!({"control.kubestellar.io/expand-templates": "true"});
+    object["data"] = json!({"key": template});
+    object
+}
+
+/// `oslo` is connected, and it and `lima` have the properties `a` and `b`.
+fn with_templates(objects: &[Value]) -> Rig {
+    let mut rig = Rig::start(&[yaml(POLICY)]);
+    rig.put(Control::Clusters, "metadata: {name: lima, labels: {a: '1', b: '1'}}");
+    rig.put(Control::PropertyConfigMaps, "{metadata: {name: oslo}, data: {a: '1', b: '1'}}");
+    rig.list("ConfigMap", objects);
+    rig.feed(Input::Connected("oslo".parse().unwrap()));
+    rig
+}
+
+#[test]
+fn a_property_change_expands_only_what_reads_it_and_plain_objects_stay_shared() {
+    let mut rig = with_templates(&[
+        templated("a", "{{ .a }}"),
+        templated("b", "{{ .b }}"),
+        templated("none", "x"),
+        config_map("plain"),
+    ]);
+    assert_eq!(rig.work(), ["a lima", "a oslo", "b lima", "b oslo"]);
+    let manifests = |cluster: &str| {
+        let unit = rig.hub.units["p"].directive(&cluster.parse().unwrap()).unit.clone().unwrap();
+        Vec::from_iter(unit.clauses().skip(2).map(|clause| Arc::as_ptr(&clause.manifest)))
+    };
+    assert_eq!(manifests("oslo"), manifests("lima"));
+
+    rig.put(Control::PropertyConfigMaps, "{metadata: {name: oslo}, data: {a: '2', b: '1', unread: x}}");
+    assert_eq!(rig.work(), ["a oslo"]);
+    rig.put(Control::PropertySecrets, "{metadata: {name: oslo}, data: {a: eA==}}");
+    rig.put(Control::Clusters, "metadata: {name: pune, labels: {a: '1', b: '1'}}");
+    assert_eq!(rig.work(), ["a pune", "b pune"]);
+}
+
+#[test]
+fn an_expansion_that_a_property_change_has_overtaken_is_never_delivered() {
+    let mut rig = with_templates(&[templated("a", "{{ .a }}")]);
+    let done = rig.jobs.pop().unwrap().run();
+    rig.put(Control::PropertyConfigMaps, "{metadata: {name: oslo}, data: {a: newer}}");
+    rig.feed(Input::Done(done));
+    assert_eq!(*rig.directive(), Directive::hold(Reserved::everything()));
+    assert_eq!(rig.work(), ["a oslo"]);
+    let clause = rig.directive().unit.as_ref().unwrap().clauses().next().unwrap();
+    assert!(String::from_utf8_lossy(clause.manifest.json()).contains("newer"));
+}
+
+#[test]
+fn a_frozen_binding_is_not_withdrawn_from_a_cluster_that_it_stops_selecting() {
+    let mut rig = with_templates(&[templated("a", "{{ .a }}")]);
+    rig.work();
+    rig.put(Control::Clusters, "metadata: {name: lima}");
+    rig.put(Control::Policies, &POLICY.replace("[{}]", "[{matchLabels: {spokesync.io/name: lima}}]"));
+    assert_eq!(rig.directive().unit, None, "while it is not known whether there is an error");
+    rig.work();
+    assert_eq!(rig.directive().unit, None);
+
+    rig.put(Control::Clusters, "metadata: {name: lima, labels: {a: '1'}}");
+    rig.work();
+    assert_eq!(rig.picture, Some(Picture::new()));
+}
+
+#[test]
+fn properties_that_cannot_be_read_are_not_taken_for_missing_ones() {
+    let mut inventory = Inventory::default();
+    let denied = WatchEvent::Failed(spokesync_runtime::ApiError::refused(403, "forbidden"));
+    inventory.observe_properties(true, denied);
+    listing(&[]).into_iter().for_each(|event| drop(inventory.observe_properties(false, event)));
+    assert!(inventory.is_loaded());
+    let rig = Rig::start(&[]);
+    let (_, properties) = inventory.describe(&"oslo".parse().unwrap(), rig.hub.clusters.get("oslo").unwrap());
+    assert!(
+        properties.visible_to(false).is_ok()
+            && properties.visible_to(true).is_err_and(|e| e.contains("forbidden"))
     );
 }

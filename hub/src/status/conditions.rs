@@ -17,6 +17,8 @@ pub struct Facts<'a> {
     pub errors: Vec<String>,
     /// What else is wrong, without affecting any condition.
     pub remarks: Vec<String>,
+    /// Sorted.
+    pub missing_collectors: Vec<String>,
     pub deleting: bool,
     pub objects: usize,
     pub destinations: Vec<DestinationFacts<'a>>,
@@ -34,6 +36,12 @@ pub struct DestinationFacts<'a> {
 impl DestinationFacts<'_> {
     fn is_up_to_date(&self) -> bool {
         self.offered && self.report.is_some_and(|report| !report.applying && report.failed == 0)
+    }
+
+    fn is_healthy(&self) -> bool {
+        self.connected
+            && self.is_up_to_date()
+            && self.report.is_some_and(|report| report.unhealthy.is_empty())
     }
 
     fn has_failed(&self) -> bool {
@@ -73,6 +81,7 @@ impl Facts<'_> {
             objects: self.objects as i64,
             clusters,
             up_to_date,
+            healthy: count(|d| d.is_healthy()),
             failed: count(|d| d.has_failed()),
             disconnected: count(|d| !d.connected),
             progress: format!("{up_to_date}/{clusters}"),
@@ -80,7 +89,9 @@ impl Facts<'_> {
         let problems: Vec<_> =
             self.destinations.iter().flat_map(DestinationFacts::problems).take(MAX_PROBLEMS).collect();
         let stored_conditions = stored.map_or(&[][..], |status| &status.conditions);
-        let verdicts = [self.synced(), self.ready(&summary, &problems)];
+        let ready = self.ready(&summary, &problems);
+        let healthy = self.healthy(&ready, &summary);
+        let verdicts = [self.synced(), ready, healthy, self.collectors_available()];
         BindingStatus {
             observed_generation: generation,
             conditions: verdicts.map(|verdict| verdict.into_condition(stored_conditions, now)).into(),
@@ -105,6 +116,35 @@ impl Facts<'_> {
                 Verdict::new("Synced", false, "ReconcileError", abbreviate(first, MAX_ERROR_BYTES))
             }
         }
+    }
+
+    fn collectors_available(&self) -> Verdict {
+        const TYPE: &str = "StatusCollectorsAvailable";
+        if self.missing_collectors.is_empty() {
+            return Verdict::new(TYPE, true, "ReconcileSuccess", "All StatusCollector(s) are available");
+        }
+        let names = abbreviate(&self.missing_collectors.join(" "), MAX_ERROR_BYTES);
+        Verdict::new(TYPE, false, "ReconcileError", format!("Missing StatusCollector(s) [{names}]"))
+    }
+
+    fn healthy(&self, ready: &Verdict, summary: &Summary) -> Verdict {
+        if let Some(first) = self.destinations.iter().find(|destination| !destination.connected) {
+            let message = format!(
+                "{} of {} clusters are disconnected, first {}",
+                summary.disconnected, summary.clusters, first.name
+            );
+            return Verdict { holds: None, ..Verdict::new("Healthy", false, "Disconnected", message) };
+        }
+        let ailments = self.destinations.iter().filter_map(|destination| {
+            let first = destination.report?.unhealthy.first()?;
+            Some(format!("{} on {}: {}", first.object, destination.name, abbreviate(&first.message, 200)))
+        });
+        let is_ready = ready.holds == Some(true);
+        let progress = format!("{} of {} clusters are healthy", summary.healthy, summary.clusters);
+        let parts = [progress].into_iter().chain((!is_ready).then(|| "it is not Ready".into()));
+        let holds = is_ready && summary.healthy == summary.clusters;
+        let message = Vec::from_iter(parts.chain(ailments.take(3))).join("; ");
+        Verdict::new("Healthy", holds, if holds { "Available" } else { "Unavailable" }, message)
     }
 
     fn ready(&self, summary: &Summary, problems: &[Problem]) -> Verdict {
@@ -149,6 +189,7 @@ mod tests {
             applying,
             failed,
             problems: (0..failed).map(problem).collect(),
+            unhealthy: Vec::new(),
         }
     }
 
@@ -180,6 +221,29 @@ mod tests {
         assert_eq!(ready(Facts { deleting: true, ..done() }), "False Deleting 1/1");
         assert_eq!(ready(Facts { errors: vec!["bad".into()], ..done() }), "False Unavailable 1/1");
         assert_eq!(ready(Facts { remarks: vec!["odd".into()], ..done() }), "True Available 1/1");
+    }
+
+    #[test]
+    fn healthy_needs_ready_and_is_unknown_while_a_cluster_is_cut_off() {
+        let healthy = |facts: Facts<'_>| {
+            let status = facts.status(1, None, Timestamp::UNIX_EPOCH);
+            format!("{}: {}", status.conditions[2].status, status.conditions[2].message)
+        };
+        let ailing = UnitReport { unhealthy: report(false, 1).problems, ..report(false, 0) };
+        assert_eq!(healthy(facts(true, Some(&report(false, 0)))), "True: 1 of 1 clusters are healthy");
+        assert_eq!(
+            healthy(facts(true, Some(&report(true, 0)))),
+            "False: 0 of 1 clusters are healthy; it is not Ready"
+        );
+        assert_eq!(
+            healthy(facts(true, Some(&ailing))),
+            "False: 0 of 1 clusters are healthy; ConfigMap/shop/0 on oslo: denied"
+        );
+        assert_eq!(
+            healthy(facts(false, Some(&report(false, 0)))),
+            "Unknown: 1 of 1 clusters are disconnected, first oslo"
+        );
+        assert!(healthy(Facts::default()).starts_with("False"));
     }
 
     #[test]

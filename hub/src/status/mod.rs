@@ -1,6 +1,8 @@
 //! What the hub writes to its own API server, each derived in one place from the current state.
 
+mod aggregate;
 pub mod binding_spec;
+pub mod combined;
 pub mod conditions;
 pub mod returned;
 

@@ -7,9 +7,9 @@ use spokesync_api::names::{
     ClusterName,
     label::{EXECUTING_COUNT, MULTI_STATUS, SINGLETON_STATUS},
 };
-use spokesync_proto::{Digest, ObjectKey};
+use spokesync_proto::{Digest, GroupKind, ObjectKey};
 
-use super::status_digest;
+use super::{aggregate::aggregate, status_digest};
 use crate::{
     fleet::ObjectStatus,
     resolve::{Entry, Resolver},
@@ -74,6 +74,7 @@ impl Source<'_> {
 
 /// The state of one object, and what is known of it on its clusters.
 pub struct Subject<'a> {
+    pub kind: &'a GroupKind,
     pub entry: &'a Entry,
     pub status_subresource: bool,
     pub request: &'a Request,
@@ -91,6 +92,13 @@ impl Subject<'_> {
     fn wanted(&self, generation: i64) -> Option<(&'static str, Value)> {
         match self.sources.as_slice() {
             [only] => Some((SINGLETON_STATUS, only.translated(generation)?)),
+            several if self.request.multi => {
+                let statuses: Vec<_> = several.iter().map(|source| source.translated(generation)).collect();
+                statuses.iter().any(Option::is_some).then_some(())?;
+                let statuses: Vec<_> =
+                    statuses.into_iter().map(|status| status.unwrap_or(json!({}))).collect();
+                Some((MULTI_STATUS, aggregate(self.kind, &statuses)))
+            }
             _ => None,
         }
     }
@@ -107,20 +115,21 @@ impl Subject<'_> {
         let relabel = |changes: Map<_, _>| {
             (!changes.is_empty()).then(|| Step::Merge(json!({"metadata": {"labels": changes}})))
         };
-        let mark_as = |wanted: Option<&str>| {
+        let markers = |wanted: Option<&'static str>| {
             let markers = [SINGLETON_STATUS, MULTI_STATUS].into_iter();
-            let changes =
-                markers.filter_map(|marker| change(marker, (wanted == Some(marker)).then(|| "true".into())));
-            relabel(changes.chain(count.clone()).collect())
+            markers.filter_map(move |marker| change(marker, (wanted == Some(marker)).then(|| "true".into())))
         };
         let write = |status| Step::Status { status, subresource: self.status_subresource };
 
+        let recount = relabel(count.clone().into_iter().collect());
         if self.keep_stored {
-            return relabel(count.clone().into_iter().collect()).into_iter().collect();
+            return recount.into_iter().collect();
         }
         let Some((marker, status)) = self.wanted(self.entry.generation) else {
             let is_ours = marks.contains_key(SINGLETON_STATUS) || marks.contains_key(MULTI_STATUS);
-            return is_ours.then(|| write(json!({}))).into_iter().chain(mark_as(None)).collect();
+            // The count goes first, as the hub may refuse the rest.
+            let clear = is_ours.then(|| write(json!({})));
+            return recount.into_iter().chain(clear).chain(relabel(markers(None).collect())).collect();
         };
         let digest = Some(status_digest(Some(&status)));
         let is_stored =
@@ -131,7 +140,7 @@ impl Subject<'_> {
             // Without the subresource, this very write moves the generation.
             (false, false) => self.wanted(self.entry.generation + 1).map(|(_, status)| status),
         };
-        mark_as(Some(marker)).into_iter().chain(status.map(write)).collect()
+        relabel(markers(Some(marker)).chain(count).collect()).into_iter().chain(status.map(write)).collect()
     }
 }
 

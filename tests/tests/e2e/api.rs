@@ -64,7 +64,10 @@ fn the_example_is_delivered_and_kubectl_shows_it() {
     let table = s.hub.kubectl("get bp shop");
     let rows: Vec<Vec<_>> = table.lines().map(|line| line.split_whitespace().collect()).collect();
     let cell = |column| rows[1][rows[0].iter().position(|name| *name == column).unwrap()];
-    assert_eq!(["SYNCED", "READY", "CLUSTERS", "OBJECTS"].map(cell), ["True", "True", "1/1", "4"]);
+    assert_eq!(
+        ["SYNCED", "READY", "HEALTHY", "CLUSTERS", "OBJECTS"].map(cell),
+        ["True", "True", "False", "1/1", "4"]
+    );
 }
 
 #[test]

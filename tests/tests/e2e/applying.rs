@@ -115,8 +115,7 @@ fn each_cluster_allocates_for_itself_what_the_hub_allocated() {
         &format!("spec: {{type: NodePort, {ports}}}"),
     );
     s.hub.object("v1", "Service", "headless", "", "spec: {clusterIP: None, ports: [{port: 1}]}");
-    let pod = "{spec: {restartPolicy: Never, containers: [{name: c, image: i}]}}";
-    s.hub.object("batch/v1", "Job", "j", "", &format!("spec: {{suspend: true, template: {pod}}}"));
+    s.hub.job("j");
     s.policy("p", "east", "{resources: [services, jobs], namespaces: [NS]}");
     s.expect_ready("p", 3);
 

@@ -4,7 +4,11 @@
 mod api;
 mod applying;
 mod bad_input;
+mod combined;
+mod customizing;
+mod health;
 mod joining;
+mod kubestellar;
 mod link;
 mod pruning;
 mod restarts;

@@ -108,3 +108,15 @@ fn a_crd_that_may_be_pruned_stays_while_others_use_it() {
     s.west.expect(crd, RELEASED);
     s.west.expect_gone("widgets.NS.test/NS/ours");
 }
+
+#[test]
+fn forbidding_pruning_also_protects_an_object_that_is_never_updated() {
+    let s = Scenario::start();
+    s.hub.config_map("a", "one");
+    s.policy("p", "east", "{resources: [configmaps], namespaces: [NS], createOnly: true}");
+    s.expect_ready("p", 1);
+    s.hub.kubectl("--namespace NS annotate configmap a spokesync.io/prune=disabled");
+    s.settle();
+    s.hub.delete("bindingpolicies/p");
+    s.east.expect("configmaps/NS/a", RELEASED);
+}

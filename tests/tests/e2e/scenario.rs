@@ -92,6 +92,21 @@ impl Scenario {
         self.both().iter().for_each(|site| site.expect_gone(marker));
     }
 
+    /// Applies a file of `examples/` on the hub, in the scenario's namespace, with `east` as its `oslo`.
+    pub fn example(&self, name: &str) {
+        self.hub.kubectl("label wec east west env=prod");
+        let text =
+            std::fs::read_to_string(spokesync_tests::repository().join(format!("examples/{name}.yaml")))
+                .unwrap();
+        self.hub.apply(&text.replace("default", "NS").replace("oslo", "east"));
+    }
+
+    /// `kind` is `ConfigMap` or `Secret`.
+    pub fn properties(&self, kind: &str, cluster: &str, content: &str) {
+        let metadata = format!("{{name: {cluster}, namespace: customization-properties}}");
+        self.hub.apply(&format!("{{apiVersion: v1, kind: {kind}, metadata: {metadata}, {content}}}"));
+    }
+
     pub fn restart_hub(&mut self) {
         self.hub_process.stop();
         self.hub_process = self.fleet.start_hub(&[]);
@@ -101,7 +116,11 @@ impl Scenario {
 impl Drop for Scenario {
     fn drop(&mut self) {
         self.agents.iter_mut().chain([&mut self.hub_process]).for_each(Daemon::kill);
-        let _ = self.hub.api.try_kubectl(&["delete", "--all", "--wait=false", "bp,bdg,ct,sc,wec"], "");
+        let kinds = "bp,bdg,ct,sc,wec,configmaps,secrets";
+        let _ = self
+            .hub
+            .api
+            .try_kubectl(&["delete", "--all", "--wait=false", kinds, "-ncustomization-properties"], "");
     }
 }
 
@@ -148,6 +167,18 @@ impl Site {
         let pod = "{metadata: {labels: {app: a}}, spec: {containers: [{name: c, image: i, ports: [{containerPort: 80}]}]}}";
         let spec = format!("spec: {{replicas: 2, selector: {{matchLabels: {{app: a}}}}, template: {pod}}}");
         self.object("apps/v1", "Deployment", name, "", &spec);
+    }
+
+    #[track_caller]
+    pub fn job(&self, name: &str) {
+        let pod = "{spec: {restartPolicy: Never, containers: [{name: c, image: i}]}}";
+        self.object(
+            "batch/v1",
+            "Job",
+            name,
+            "labels: {app: a}",
+            &format!("spec: {{suspend: true, template: {pod}}}"),
+        );
     }
 
     /// Defines the kind `Widget`, in a group of the scenario's own.

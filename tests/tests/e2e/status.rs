@@ -102,3 +102,53 @@ fn ready_counts_only_what_a_cluster_has_confirmed() {
     s.expect_ready("p", 1);
     assert_eq!(s.west.get("configmaps/NS/a")["data"]["key"], "two");
 }
+
+#[test]
+fn status_is_cleared_as_far_as_the_hub_allows() {
+    let s = Scenario::start();
+    let pod = "{metadata: {labels: {a: b}}, spec: {containers: [{name: c, image: i}]}}";
+    s.hub.object(
+        "apps/v1",
+        "StatefulSet",
+        "db",
+        "labels: {app: a}",
+        &format!("spec: {{selector: {{matchLabels: {{a: b}}}}, template: {pod}}}"),
+    );
+    s.hub.job("j");
+    s.policy(
+        "p",
+        "east",
+        "{resources: [statefulsets, jobs], namespaces: [NS], wantSingletonReportedState: true}",
+    );
+    s.expect_ready("p", 2);
+    let returned = [
+        ("statefulsets/NS/db", "{replicas: 1, collisionCount: 0}", "{replicas: 0}"),
+        ("jobs/NS/j", "{active: 1, startTime: '2020-01-01T00:00:00Z'}", "{active: null}"),
+    ];
+    for (object, status, _) in returned {
+        s.east.patch_status(object, status);
+        s.hub.expect(object, &format!("status: {status}"));
+    }
+    s.hub.delete("bindingpolicies/p");
+    for (object, _, cleared) in returned {
+        s.hub.expect(object, &format!("{{metadata: {{labels: {{app: a, managed-by.kubestellar.io/singletonstatus: null}}}}, status: {cleared}}}"));
+    }
+}
+
+#[test]
+fn a_status_that_the_hub_refuses_is_named() {
+    let s = Scenario::start();
+    [&s.hub, &s.east].iter().for_each(|site| site.define_widgets(true));
+    let schema = r#"[{"op":"add","path":"/spec/versions/0/schema/openAPIV3Schema/properties","value":{"status":{"type":"object","properties":{"up":{"type":"integer"}}}}}]"#;
+    s.hub.kubectl(&format!("patch crd widgets.NS.test --type json --patch {schema}"));
+    s.hub.object("NS.test/v1", "Widget", "w", "", "");
+    s.policy("p", "east", "{apiGroup: NS.test, wantSingletonReportedState: true}");
+    s.expect_ready("p", 1);
+    s.east.patch_status("widgets.NS.test/NS/w", "{up: text}");
+    s.hub.expect(
+        "bindingpolicies/p",
+        "status: {errors: ['~the hub refuses the status of Widget.NS.test/NS/w']}",
+    );
+    s.east.patch_status("widgets.NS.test/NS/w", "{up: 1}");
+    s.hub.expect("bindingpolicies/p", "status: {errors: null}");
+}

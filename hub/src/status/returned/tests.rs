@@ -1,4 +1,5 @@
-use spokesync_proto::GroupKind;
+use std::sync::LazyLock;
+
 use spokesync_runtime::ResourceType;
 
 use super::*;
@@ -7,12 +8,14 @@ use crate::resolve::tests::{raw, yaml};
 const MARKED: &str =
     "{managed-by.kubestellar.io/singletonstatus: 'true', kubestellar.io/executing-count: '1'}";
 
+static WIDGET: LazyLock<GroupKind> = LazyLock::new(|| GroupKind::new("example.com", "Widget"));
+
 fn entry(labels: &str, status: &str) -> Entry {
     let object =
         raw(yaml(&format!("{{metadata: {{name: w, generation: 7, labels: {labels}}}, status: {status}}}")));
     let mut entry = Entry::new(&object);
     let resource = ResourceType::new("example.com", "v1", "Widget", "widgets");
-    entry.load_body(&GroupKind::new("example.com", "Widget").object("", "w"), &resource, &object);
+    entry.load_body(&WIDGET.object("", "w"), &resource, &object, false);
     entry
 }
 
@@ -25,13 +28,22 @@ fn reported(status: &str) -> ObjectStatus {
         json: yaml::<Value>(status).to_string().into(),
         generation: 3,
         applied: Some(Digest::of("current")),
+        changed_at: None,
     }
 }
 
 fn subject<'a>(entry: &'a Entry, request: &'a Request, report: Option<&'a ObjectStatus>) -> Subject<'a> {
     let sources =
         request.clusters.iter().map(|_| Source { report, current: Some(Digest::of("current")) }).collect();
-    Subject { entry, status_subresource: true, request, sources, keep_stored: false, last_written: None }
+    Subject {
+        kind: &WIDGET,
+        entry,
+        status_subresource: true,
+        request,
+        sources,
+        keep_stored: false,
+        last_written: None,
+    }
 }
 
 fn labels(changes: &str) -> Step {
@@ -52,8 +64,7 @@ fn the_mark_precedes_the_status_and_then_nothing_is_written() {
 #[test]
 fn clearing_empties_a_marked_status_and_leaves_any_other_alone() {
     let report = reported("up: 1");
-    let unmark =
-        |count: &str| labels(&format!("{{managed-by.kubestellar.io/singletonstatus: null, {count}}}"));
+    let unmark = labels("{managed-by.kubestellar.io/singletonstatus: null}");
     let cases = [
         (request(true, false, &["oslo"]), None, ""),
         (request(true, false, &["oslo", "lima"]), Some(&report), "kubestellar.io/executing-count: '2'"),
@@ -62,12 +73,33 @@ fn clearing_empties_a_marked_status_and_leaves_any_other_alone() {
         (request(false, false, &[]), None, "kubestellar.io/executing-count: null"),
     ];
     for (request, report, count) in cases {
-        assert_eq!(
-            subject(&entry(MARKED, "{up: 1}"), &request, report).plan(),
-            [status("{}"), unmark(count)]
-        );
+        let steps = (!count.is_empty())
+            .then(|| labels(&format!("{{{count}}}")))
+            .into_iter()
+            .chain([status("{}"), unmark.clone()]);
+        assert_eq!(subject(&entry(MARKED, "{up: 1}"), &request, report).plan(), Vec::from_iter(steps));
     }
     assert_eq!(subject(&entry("{}", "{up: 1}"), &Request::default(), None).plan(), []);
+}
+
+#[test]
+fn several_clusters_give_an_aggregate_once_one_has_reported() {
+    let (both, report) = (request(true, true, &["lima", "oslo"]), reported("{up: 1, observedGeneration: 3}"));
+    let marks =
+        "{managed-by.kubestellar.io/singletonstatus: null, managed-by.kubestellar.io/multiwecstatus: 'true',
+                  kubestellar.io/executing-count: '2'}";
+    assert_eq!(both.miscount(), None);
+    assert_eq!(
+        subject(&entry(MARKED, "{}"), &both, Some(&report)).plan(),
+        [labels(marks), status("{up: 1, observedGeneration: 7}")]
+    );
+    assert_eq!(subject(&entry("{}", "{}"), &request(false, true, &["lima", "oslo"]), None).plan(), []);
+    // With one cluster, it is that cluster's status whichever was asked for.
+    let marked = entry("{managed-by.kubestellar.io/singletonstatus: 'true'}", "{}");
+    assert_eq!(
+        subject(&marked, &request(false, true, &["oslo"]), Some(&reported("a: b"))).plan(),
+        [status("a: b")]
+    );
 }
 
 #[test]

@@ -1,0 +1,290 @@
+//! Whether an object is *current* by the rules of kstatus, which Flux and kpt also go by.
+
+use serde_json::Value;
+use spokesync_proto::GroupKind;
+
+type Verdict = Result<(), String>;
+
+/// The error says why the object is not current.
+pub fn judge(kind: &GroupKind, object: &Value) -> Verdict {
+    let (spec, status) = (&object["spec"], Status(&object["status"]));
+    let observed = status.0["observedGeneration"].as_i64();
+    if observed.zip(object["metadata"]["generation"].as_i64()).is_some_and(|(observed, own)| observed != own)
+    {
+        return Err(UNOBSERVED.into());
+    }
+    status.refuse("Stalled", "True")?;
+    status.refuse("Reconciling", "True")?;
+
+    let replicas = spec["replicas"].as_i64().unwrap_or(1);
+    match kind.parts() {
+        ("apps", "Deployment") => deployment(spec, status, replicas),
+        ("apps", "StatefulSet") => stateful_set(spec, status, replicas),
+        ("apps", "DaemonSet") => {
+            let desired = observed.and(status.0["desiredNumberScheduled"].as_i64()).ok_or(UNOBSERVED)?;
+            status.reach(
+                desired,
+                &["currentNumberScheduled", "updatedNumberScheduled", "numberAvailable", "numberReady"],
+            )
+        }
+        ("apps", "ReplicaSet") => {
+            status.refuse("ReplicaFailure", "True")?;
+            status.reach(replicas, &["fullyLabeledReplicas", "availableReplicas", "readyReplicas"])?;
+            status.has_no_more_than(replicas)
+        }
+        ("batch", "Job") if status.is("Complete", "True") => Ok(()),
+        ("batch", "Job") => status
+            .refuse("Failed", "True")
+            .and(require(status.0["startTime"].is_string(), "it has not started")),
+        ("", "Pod") => pod(status),
+        ("", "PersistentVolumeClaim") => require(status.0["phase"] == "Bound", "it is not bound"),
+        ("", "Service") => {
+            let has_address = spec["clusterIP"].as_str().is_some_and(|address| !address.is_empty());
+            require(spec["type"] != "LoadBalancer" || has_address, "it has no cluster IP")
+        }
+        ("apiextensions.k8s.io", "CustomResourceDefinition") => status
+            .refuse("NamesAccepted", "False")
+            .and(require(status.is("Established", "True"), "it is not established")),
+        ("policy", "PodDisruptionBudget") | ("batch", "CronJob") => Ok(()),
+        _ => status.refuse("Ready", "False").and(status.refuse("Ready", "Unknown")),
+    }
+}
+
+const UNOBSERVED: &str = "its controller has not observed its latest generation";
+
+fn deployment(spec: &Value, status: Status<'_>, replicas: i64) -> Verdict {
+    let progress = status.condition("Progressing");
+    require(progress["reason"] != "ProgressDeadlineExceeded", "it has exceeded its progress deadline")?;
+    status.reach(replicas, &["replicas", "updatedReplicas"])?;
+    status.has_no_more_than(replicas)?;
+    status.reach(status.count("updatedReplicas"), &["availableReplicas"])?;
+    status.reach(replicas, &["readyReplicas"])?;
+    // Without a deadline, the controller says nothing of progress.
+    let has_deadline =
+        spec["progressDeadlineSeconds"].as_i64().is_some_and(|seconds| seconds != i64::from(i32::MAX));
+    let is_rolled_out = progress["status"] == "True" && progress["reason"] == "NewReplicaSetAvailable";
+    require(!has_deadline || is_rolled_out, "its new ReplicaSet is not available")?;
+    require(status.is("Available", "True"), "it is not available")
+}
+
+fn stateful_set(spec: &Value, status: Status<'_>, replicas: i64) -> Verdict {
+    let strategy = &spec["updateStrategy"];
+    if strategy["type"] == "OnDelete" {
+        return Ok(());
+    }
+    status.reach(replicas, &["replicas", "readyReplicas"])?;
+    status.has_no_more_than(replicas)?;
+    if let Some(partition) = strategy["rollingUpdate"]["partition"].as_i64() {
+        return status.reach(replicas.saturating_sub(partition), &["updatedReplicas"]);
+    }
+    status.reach(replicas, &["currentReplicas"])?;
+    require(status.0["currentRevision"] == status.0["updateRevision"], "its update is under way")
+}
+
+fn pod(status: Status<'_>) -> Verdict {
+    let mut containers = status.0["containerStatuses"].as_array().into_iter().flatten();
+    match status.0["phase"].as_str() {
+        // It has run its course, and will not become anything else.
+        Some("Succeeded" | "Failed") => Ok(()),
+        Some("Running") if status.is("Ready", "True") => Ok(()),
+        Some("Running") if containers.any(|c| c["state"]["waiting"]["reason"] == "CrashLoopBackOff") => {
+            Err("a container keeps crashing".into())
+        }
+        Some("Running") => Err("it is running, but not ready".into()),
+        _ => status.refuse("PodScheduled", "False").and(Err("it is not running".into())),
+    }
+}
+
+fn require(holds: bool, otherwise: &str) -> Verdict {
+    if holds { Ok(()) } else { Err(otherwise.into()) }
+}
+
+#[derive(Clone, Copy)]
+struct Status<'a>(&'a Value);
+
+impl<'a> Status<'a> {
+    fn condition(self, name: &str) -> &'a Value {
+        let mut conditions = self.0["conditions"].as_array().into_iter().flatten();
+        conditions.find(|condition| condition["type"] == name).unwrap_or(&Value::Null)
+    }
+
+    fn is(self, name: &str, status: &str) -> bool {
+        self.condition(name)["status"] == status
+    }
+
+    fn refuse(self, name: &str, status: &str) -> Verdict {
+        let details =
+            ["message", "reason"].map(|field| self.condition(name)[field].as_str().unwrap_or_default());
+        let detail = details.iter().find(|text| !text.is_empty()).map(|text| format!(": {text}"));
+        require(!self.is(name, status), &format!("{name} is {status}{}", detail.unwrap_or_default()))
+    }
+
+    fn count(self, counter: &str) -> i64 {
+        self.0[counter].as_i64().unwrap_or(0)
+    }
+
+    fn reach(self, wanted: i64, counters: &[&str]) -> Verdict {
+        let short = counters.iter().find(|counter| self.count(counter) < wanted);
+        short.map_or(Ok(()), |counter| Err(format!("{counter} is {} of {wanted}", self.count(counter))))
+    }
+
+    fn has_no_more_than(self, replicas: i64) -> Verdict {
+        require(self.count("replicas") <= replicas, "old replicas are still there")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each case changes a current object by some top-level members of its spec and status.
+    #[track_caller]
+    fn check(kind: &str, current: &str, cases: &[(&str, &str)]) {
+        let (kind, group) = kind.split_once('.').unwrap_or((kind, ""));
+        for (change, verdict) in [("", "current")].iter().chain(cases) {
+            let mut object = serde_json::json!({"metadata": {"generation": 2}});
+            for text in [current, change] {
+                let members: serde_json::Map<_, _> = serde_saphyr::from_str(&format!("{{{text}}}")).unwrap();
+                for (path, value) in members {
+                    let (part, name) = path.split_once('.').unwrap_or(("status", &path));
+                    object[part][name] = value;
+                }
+            }
+            let found = judge(&GroupKind::new(group, kind), &object).err().unwrap_or("current".into());
+            assert!(found.contains(verdict), "{kind} with {change}: {found}");
+        }
+    }
+
+    #[test]
+    fn deployments() {
+        let progress = |reason| {
+            format!(
+                "conditions: [{{type: Available, status: 'True'}}, {{type: Progressing, status: 'True', reason: {reason}}}]"
+            )
+        };
+        let current = "spec.replicas: 2, spec.progressDeadlineSeconds: 600, observedGeneration: 2, replicas: 2, updatedReplicas: 2, availableReplicas: 2, readyReplicas: 2";
+        check(
+            "Deployment.apps",
+            &format!("{current}, {}", progress("NewReplicaSetAvailable")),
+            &[
+                ("observedGeneration: 1", "not observed"),
+                ("updatedReplicas: 1", "updatedReplicas is 1 of 2"),
+                ("replicas: 3", "old replicas"),
+                ("availableReplicas: null", "availableReplicas is 0 of 2"),
+                ("readyReplicas: 1", "readyReplicas"),
+                (&progress("ReplicaSetUpdated"), "new ReplicaSet"),
+                (&progress("ProgressDeadlineExceeded"), "deadline"),
+                ("spec.progressDeadlineSeconds: 2147483647, conditions: []", "it is not available"),
+            ],
+        );
+    }
+
+    #[test]
+    fn other_sets_of_pods() {
+        let current = "spec.replicas: 2, replicas: 2, readyReplicas: 2, currentReplicas: 2, currentRevision: a, updateRevision: a";
+        check(
+            "StatefulSet.apps",
+            current,
+            &[
+                ("readyReplicas: 1", "readyReplicas"),
+                ("currentReplicas: 1", "currentReplicas"),
+                ("updateRevision: b", "under way"),
+                ("readyReplicas: 0, spec.updateStrategy: {type: OnDelete}", "current"),
+                ("spec.updateStrategy: {rollingUpdate: {partition: 1}}", "updatedReplicas is 0 of 1"),
+                (
+                    "updateRevision: b, updatedReplicas: 1, spec.updateStrategy: {rollingUpdate: {partition: 1}}",
+                    "current",
+                ),
+            ],
+        );
+        let current = "observedGeneration: 2, desiredNumberScheduled: 1, currentNumberScheduled: 1, updatedNumberScheduled: 1, numberAvailable: 1, numberReady: 1";
+        check(
+            "DaemonSet.apps",
+            current,
+            &[("observedGeneration: null", "not observed"), ("numberReady: 0", "numberReady")],
+        );
+        check(
+            "ReplicaSet.apps",
+            "replicas: 1, fullyLabeledReplicas: 1, availableReplicas: 1, readyReplicas: 1",
+            &[
+                ("replicas: 2", "old replicas"),
+                ("spec.replicas: 2", "fullyLabeledReplicas"),
+                (
+                    "conditions: [{type: ReplicaFailure, status: 'True', message: quota}]",
+                    "ReplicaFailure is True: quota",
+                ),
+            ],
+        );
+    }
+
+    #[test]
+    fn pods_and_jobs() {
+        check(
+            "Pod",
+            "phase: Running, conditions: [{type: Ready, status: 'True'}]",
+            &[
+                ("conditions: []", "not ready"),
+                (
+                    "conditions: [], containerStatuses: [{state: {waiting: {reason: CrashLoopBackOff}}}]",
+                    "crashing",
+                ),
+                (
+                    "phase: Pending, conditions: [{type: PodScheduled, status: 'False', reason: Unschedulable}]",
+                    "Unschedulable",
+                ),
+                ("phase: Pending", "not running"),
+                ("phase: Succeeded, conditions: []", "current"),
+            ],
+        );
+        check(
+            "Job.batch",
+            "startTime: t",
+            &[
+                ("startTime: null", "not started"),
+                ("startTime: null, conditions: [{type: Complete, status: 'True'}]", "current"),
+                (
+                    "conditions: [{type: Failed, status: 'True', reason: BackoffLimitExceeded}]",
+                    "BackoffLimitExceeded",
+                ),
+            ],
+        );
+    }
+
+    #[test]
+    fn the_remaining_kinds_and_the_standard_conditions() {
+        check("PersistentVolumeClaim", "phase: Bound", &[("phase: Pending", "not bound")]);
+        check(
+            "Service",
+            "spec.type: LoadBalancer, spec.clusterIP: 10.0.0.1",
+            &[("spec.clusterIP: ''", "no cluster IP")],
+        );
+        check(
+            "PodDisruptionBudget.policy",
+            "observedGeneration: 2",
+            &[("observedGeneration: 1", "not observed")],
+        );
+        check(
+            "CustomResourceDefinition.apiextensions.k8s.io",
+            "conditions: [{type: Established, status: 'True'}]",
+            &[
+                ("conditions: []", "not established"),
+                ("conditions: [{type: NamesAccepted, status: 'False', message: taken}]", "taken"),
+            ],
+        );
+        check(
+            "Widget.example.com",
+            "",
+            &[
+                ("conditions: 7", "current"),
+                ("conditions: [{type: Ready, status: 'True'}]", "current"),
+                ("conditions: [{type: Ready, status: Unknown}]", "Ready is Unknown"),
+                ("conditions: [{type: Ready, status: 'False'}]", "Ready is False"),
+                (
+                    "conditions: [{type: Ready, status: 'True'}, {type: Reconciling, status: 'True'}]",
+                    "Reconciling",
+                ),
+                ("conditions: [{type: Stalled, status: 'True'}]", "Stalled"),
+            ],
+        );
+    }
+}

@@ -1,0 +1,99 @@
+//! What a JSONPath query can cost, read from its text. The library cannot be interrupted: it parses
+//! in time exponential in the nesting, and a short query can select a node any number of times.
+
+use serde_json::Value;
+
+const MAX_BYTES: usize = 1024;
+const MAX_NESTING: usize = 8;
+const MAX_VISITS: u64 = 2_000_000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cost {
+    /// The product of the sizes of its unions, such as `['a', 'b']`.
+    repeats: u64,
+    /// Each `..` after the first can reach a node once from each of its ancestors.
+    descents: u32,
+    /// A filter that searches from `$` does so for each node that it tests.
+    searches: u32,
+}
+
+pub struct Shape {
+    nodes: u64,
+    depth: u64,
+}
+
+impl Shape {
+    pub fn of(value: &Value) -> Self {
+        let members = value.as_object().into_iter().flat_map(|members| members.values());
+        let children = members.chain(value.as_array().into_iter().flatten()).map(Self::of);
+        children.fold(Self { nodes: 1, depth: 1 }, |whole, child| Self {
+            nodes: whole.nodes + child.nodes,
+            depth: whole.depth.max(child.depth + 1),
+        })
+    }
+}
+
+impl Cost {
+    pub fn of(query: &str) -> Result<Self, String> {
+        if query.len() > MAX_BYTES {
+            return Err(format!("it is longer than {MAX_BYTES} bytes"));
+        }
+        let skeleton = skeleton(query);
+        // For each open bracket or parenthesis, the number of its parts so far.
+        let (mut open, mut repeats) = (Vec::new(), 1u64);
+        for c in skeleton.chars() {
+            match (c, open.last_mut()) {
+                ('[' | '(', _) => open.push(1),
+                (',', Some(parts)) => *parts += 1,
+                (']', _) => repeats = repeats.saturating_mul(open.pop().unwrap_or(1)),
+                (')', _) => drop(open.pop()),
+                _ => {}
+            }
+            if open.len() > MAX_NESTING {
+                return Err(format!("it is nested more than {MAX_NESTING} levels deep"));
+            }
+        }
+        let searches = skeleton.split('$').skip(2).filter(|rest| !names_one_node(rest)).count() as u32;
+        Ok(Self { repeats, descents: (skeleton.matches("..").count() as u32).saturating_sub(1), searches })
+    }
+
+    pub fn allows(&self, Shape { nodes, depth }: &Shape) -> bool {
+        let factors =
+            [self.repeats, depth.saturating_pow(self.descents), nodes.saturating_pow(self.searches + 1)];
+        factors.into_iter().fold(1, u64::saturating_mul) <= MAX_VISITS
+    }
+}
+
+/// The query without its white space, and with `0` for each string.
+fn skeleton(query: &str) -> String {
+    let (mut skeleton, mut chars) = (String::new(), query.chars());
+    while let Some(c) = chars.next() {
+        if c == '\'' || c == '"' {
+            while let Some(inner) = chars.next().filter(|inner| *inner != c) {
+                (inner == '\\').then(|| chars.next());
+            }
+            skeleton.push('0');
+        } else if !c.is_whitespace() {
+            skeleton.push(c);
+        }
+    }
+    skeleton
+}
+
+/// Whether the segments at the start of `rest` are all single names and indices.
+fn names_one_node(mut rest: &str) -> bool {
+    loop {
+        let after = match rest.split_at_checked(1) {
+            Some((".", name)) if !name.starts_with(['.', '*']) => Some(
+                name.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '_' || !c.is_ascii()),
+            ),
+            Some(("[", index)) => {
+                index.trim_start_matches(|c: char| c.is_ascii_digit() || c == '-').strip_prefix(']')
+            }
+            Some((".", _)) => None,
+            _ => return true,
+        };
+        let Some(after) = after else { return false };
+        rest = after;
+    }
+}

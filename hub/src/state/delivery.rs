@@ -1,0 +1,157 @@
+//! From what has changed to the units that it bears on, and from units to each cluster's picture.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+};
+
+use spokesync_api::names::ClusterName;
+use spokesync_proto::{Directive, ObjectKey, Picture, Reserved, UnitId};
+use spokesync_runtime::Name;
+
+use super::{Action, Fetch, Hub};
+use crate::{BindingName, fleet::Link, units::Sources};
+
+/// What one Binding has to catch up with.
+#[derive(Default)]
+struct News {
+    objects: BTreeSet<ObjectKey>,
+    /// Clusters that it gained or lost.
+    moved: BTreeSet<ClusterName>,
+    /// Clusters for which one of its objects has another expansion.
+    expanded: BTreeSet<ClusterName>,
+    /// Its rule or its terms changed, or how much is known of its kinds.
+    general: bool,
+}
+
+impl Hub {
+    pub(super) fn update_units(&mut self) {
+        for (name, news) in self.gather_news() {
+            self.update_unit(&name, &news);
+            self.update_status_requests(&name, news);
+            self.mark_status(&name);
+        }
+    }
+
+    fn gather_news(&mut self) -> BTreeMap<BindingName, News> {
+        let changes = self.resolver.take_changes();
+        self.fetch_bodies(changes.bodies_needed);
+        if mem::take(&mut self.pending.transforms) {
+            self.apply_transforms();
+        }
+        let mut news = BTreeMap::<_, News>::new();
+        for name in mem::take(&mut self.pending.units).into_iter().chain(changes.bindings) {
+            news.entry(name).or_default().general = true;
+        }
+        for (name, objects) in changes.objects {
+            objects.iter().for_each(|key| self.customizer.update_object(key, &self.resolver));
+            news.entry(name).or_default().objects = objects;
+        }
+        for (name, moved) in changes.destinations {
+            self.customizer.update_clusters(&moved, &self.resolver);
+            news.entry(name).or_default().moved = moved;
+        }
+
+        let rendered = self.customizer.take_changes();
+        for key in &rendered.forms {
+            for (name, ..) in self.resolver.uses_of(key) {
+                news.entry(name.clone()).or_default().objects.insert(key.clone());
+            }
+        }
+        for (key, clusters) in &rendered.expansions {
+            for (name, ..) in self.resolver.uses_of(key) {
+                news.entry(name.clone()).or_default().expanded.extend(clusters.iter().cloned());
+            }
+            self.mark_return(key);
+        }
+        for key in &changes.observed {
+            self.mark_return(key);
+            for subject in self.combiner.subjects_of(key).cloned().collect::<Vec<_>>() {
+                self.update_subject(subject, &BTreeSet::new());
+            }
+        }
+        news
+    }
+
+    fn update_unit(&mut self, name: &BindingName, news: &News) {
+        self.pending.pictures.extend(news.moved.iter().cloned());
+        let mut on_hold = false;
+        if let (Some(placement), Some(terms)) = (self.resolver.placement(name), self.terms.get(name)) {
+            let sources = Sources { placement, resolver: &self.resolver, customizer: &self.customizer };
+            let unit = self.units.entry(name.clone()).or_default();
+            news.objects.iter().for_each(|key| unit.update_object(key, &sources));
+            unit.update_clusters(news.moved.iter().chain(&news.expanded));
+            if news.general {
+                unit.update_all_clusters();
+            }
+            self.pending.pictures.extend(unit.conclude(&sources, terms));
+            on_hold = unit.on_hold;
+        } else {
+            self.units.remove(name);
+        }
+        if on_hold {
+            self.holds.entry(name.clone()).or_default();
+        } else {
+            self.pending.pictures.extend(self.holds.remove(name).unwrap_or_default());
+        }
+    }
+
+    fn update_status_requests(&mut self, name: &BindingName, News { mut objects, moved, general, .. }: News) {
+        if let Some(placement) = self.resolver.placement(name).filter(|_| general || !moved.is_empty()) {
+            let asking = placement
+                .objects
+                .iter()
+                .filter(|(_, m)| m.returns_status() || !m.status_collectors.is_empty());
+            objects.extend(asking.map(|(key, _)| key.clone()));
+        }
+        for key in objects {
+            self.mark_return(&key);
+            self.update_subject((key, name.clone()), &moved);
+        }
+        if general {
+            self.mark_deferred();
+        }
+    }
+
+    fn fetch_bodies(&mut self, keys: BTreeSet<ObjectKey>) {
+        let keys = Vec::from_iter(keys);
+        for keys in keys.chunk_by(|a, b| a.kind == b.kind) {
+            let kind = &keys[0].kind;
+            let Some(view) = self.resolver.catalog().kinds.get(kind) else { continue };
+            let Some(watch) = &view.watch else { continue };
+            self.actions.push(Action::Fetch(Fetch {
+                kind: kind.clone(),
+                watch: watch.id,
+                resource: view.served.resource.clone(),
+                names: keys.iter().map(|key| Name::new(&key.namespace, &key.name)).collect(),
+                by_list: keys.len() > 16 && keys.len() > view.objects.len() / 10,
+            }));
+        }
+    }
+
+    pub(super) fn publish(&mut self) {
+        for cluster in mem::take(&mut self.pending.pictures) {
+            if self.fleet.members.get(&cluster).is_some_and(|member| member.link == Link::Connected) {
+                let picture = self.picture(&cluster);
+                self.actions.push(Action::Publish(cluster, picture));
+            }
+        }
+    }
+
+    fn picture(&mut self, cluster: &ClusterName) -> Picture {
+        let bound = self.resolver.bindings_to(cluster);
+        let bound = bound.filter_map(|name| {
+            Some((UnitId::binding(name), self.units.get(name)?.directive(cluster).clone()))
+        });
+        let mut picture: Picture = bound.collect();
+        // A Binding that is on hold stays also where it is no longer bound. Where it went before
+        // the hub started is not known, so every cluster is told, and told again when the hold ends.
+        for (name, told) in &mut self.holds {
+            picture.entry(UnitId::binding(name)).or_insert_with(|| {
+                told.insert(cluster.clone());
+                Directive::hold(Reserved::default())
+            });
+        }
+        picture
+    }
+}
