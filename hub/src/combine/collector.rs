@@ -54,7 +54,7 @@ impl Collector {
         let StatusCollectorSpec { filter, select, group_by, combined_fields, limit } = spec;
         let faults = [
             (
-                !select.is_empty() && !(group_by.is_empty() && combined_fields.is_empty()),
+                !select.is_empty() && group_by.len() + combined_fields.len() > 0,
                 "spec.select cannot be used with groupBy or combinedFields",
             ),
             (!group_by.is_empty() && combined_fields.is_empty(), "spec.groupBy needs combinedFields"),

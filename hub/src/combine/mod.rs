@@ -250,6 +250,11 @@ impl Combiner {
         }
     }
 
+    /// Some row is from before its cluster's last report.
+    pub fn lags(&self, subject: &Subject) -> bool {
+        self.tables.get(subject).is_some_and(|table| !table.pending.is_empty())
+    }
+
     /// The results, and what the Binding is to say of them. `None` until each cluster has its row.
     pub fn results(&self, subject: &Subject) -> Option<(Vec<CollectorResult>, Vec<String>)> {
         let table = self.tables.get(subject)?;

@@ -139,7 +139,9 @@ impl Hub {
             return Some(write(stored, Step::Delete));
         };
         let subject = wanted.subject.clone();
-        if stored.is_some() && (self.awaits_statuses(&subject) || self.is_kubestellars(&subject.1)) {
+        // What an earlier hub process stored is better than rows from before the first reports.
+        let lags = self.in_grace() && wanted.written.is_none() && self.combiner.lags(&subject);
+        if stored.is_some() && (lags || self.awaits_statuses(&subject) || self.is_kubestellars(&subject.1)) {
             self.combined.deferred.insert(name.clone());
             return None;
         }

@@ -1,7 +1,5 @@
 //! JSONPath's `match` and `search`. They replace the library's own, which compile their pattern
 //! anew for each node, with no useful limit on its size.
-// What the `function` attribute expands to names a platform that this compiler does not know.
-#![allow(unexpected_cfgs)]
 
 use std::{cell::RefCell, collections::HashMap, time::Instant};
 
