@@ -4,13 +4,24 @@ KUBERNETES_BIN ?= $(CURDIR)/.lab/kubernetes/bin
 override KUBERNETES_BIN := $(if $(filter /%,$(firstword $(KUBERNETES_BIN))),,$(CURDIR)/)$(KUBERNETES_BIN)
 export KUBERNETES_BIN
 
-.PHONY: demo test lint crds programs
+.PHONY: demo test chaos simulate lint crds programs
 
 demo: programs
 	cargo run --locked --bin demo
 
 test: programs
 	cargo test --locked --workspace
+
+# Real processes under random faults, judged by the API servers' audit logs.
+DURATION ?= 20m
+SEED ?= 1
+chaos: programs
+	cargo run --locked --bin chaos -- $(DURATION) $(SEED)
+
+# The real cores in a simulated world. SEEDS is a count, or a range such as 41..42.
+SEEDS ?= 10000
+simulate:
+	SEEDS=$(SEEDS) cargo test --locked --release --workspace --test e2e simulation -- --nocapture
 
 lint:
 	cargo fmt --all --check

@@ -7,7 +7,7 @@ use spokesync_proto::random_hex;
 use spokesync_runtime::{
     Kube, KubeArgs, Name,
     daemon::{self, LogFormat, Readiness, insist},
-    lease::Election,
+    lease::{Election, candidate_name},
 };
 
 use crate::{
@@ -47,9 +47,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let termination = daemon::termination()?;
     metrics::register();
     let kube = options.kube.connect().await?;
-    let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "agent".into());
     let lease = Name::new(&options.kube.namespace, "spokesync-agent");
-    let mut election = Election::new(&kube, lease, format!("{host}-{}", &random_hex()[..8]));
+    let mut election = Election::new(&kube, lease, candidate_name(&random_hex()));
 
     let readiness = Readiness::default();
     let result = tokio::select! {
@@ -70,12 +69,12 @@ async fn serve(
     insist("create the agent's namespace", || kube.ensure_namespace(&options.kube.namespace)).await;
     readiness.set_ready();
     loop {
-        election.win().await;
+        let kube = kube.during(election.win().await);
         METRICS.leading.set(1);
         // Dropping `lead` stops every write, and frees all that it held.
         tokio::select! {
             () = election.keep() => {}
-            result = lead(options, kube) => return result,
+            result = lead(options, &kube) => return result,
         }
         [&METRICS.leading, &METRICS.connected, &METRICS.objects].iter().for_each(|gauge| gauge.set(0));
     }
@@ -87,10 +86,9 @@ async fn lead(options: &Options, kube: &Kube) -> anyhow::Result<()> {
     let tokens = TokenSource { word: options.token.clone(), file: options.token_file.clone() };
     let mut link = Link::load(kube, namespace, options.hubs.clone(), options.cluster.clone(), tokens).await;
     loop {
-        // An engine lasts as long as the hub honours one identity. The next one writes nothing
-        // until a hub has sent it a picture, so a revoked agent is still.
-        let hub_id = link.ensure_joined().await?;
-        let (engine, events) = Engine::load(kube, namespace, hub_id).await;
+        // An engine lasts as long as the hub honours one identity.
+        let settings = link.ensure_joined().await?;
+        let (engine, events) = Engine::load(kube, namespace, settings).await;
         tokio::select! {
             result = engine.run() => return result,
             () = link.serve(events) => METRICS.objects.set(0),

@@ -6,9 +6,11 @@
 mod daemon;
 mod link;
 mod metrics;
-mod object;
+#[doc(hidden)]
+pub mod object;
 mod shell;
-mod state;
+#[doc(hidden)]
+pub mod state;
 
 pub use daemon::{Options, run};
 #[doc(hidden)]

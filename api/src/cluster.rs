@@ -17,6 +17,8 @@ use crate::{Condition, names::ClusterName};
     status = "WorkloadClusterStatus",
     doc = "A WorkloadCluster is a destination. Policies select on its labels. Deleting it revokes the cluster's access, and leaves its workloads running.",
     printcolumn = r#"{"name":"Connected","type":"string","jsonPath":".status.conditions[?(@.type==\"Connected\")].status"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Held","type":"integer","jsonPath":".status.heldDeletions.count"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 pub struct WorkloadClusterSpec {
@@ -24,6 +26,9 @@ pub struct WorkloadClusterSpec {
     /// cluster's certificate.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub identity: Option<ClusterIdentity>,
+    /// Stops all writes to the cluster's workloads, drift repair included. Its agent remembers this.
+    #[serde(default, skip_serializing_if = "crate::is_false")]
+    pub suspend: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -41,10 +46,34 @@ pub struct ClusterIdentity {
 
 /// The state of the cluster's link to the hub.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct WorkloadClusterStatus {
-    /// `Connected`: the cluster's agent has a stream open to the hub.
+    /// `Connected`: its agent has a stream open to the hub. `Ready`: that agent is the only one, and is
+    /// not suspended. `DeletionsHeld`: the deletion brake holds some of its deletions.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
+    /// What the deletion brake holds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub held_deletions: Option<HeldDeletions>,
+    /// While it is disconnected: how many objects its agent last managed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub objects: Option<i64>,
+    /// The name of the CA whose certificate its agent last connected with.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub issuer: String,
+}
+
+/// Deletions that wait for `spokesync confirm`, or for their policy to come back.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct HeldDeletions {
+    /// How many objects would go.
+    pub count: i64,
+    /// Stands for exactly these objects. Absent until a disconnected cluster's agent has named them.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub id: String,
+    /// The first 50 of them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sample: Vec<String>,
 }
 
 /// The generated CRD, with the limit on names that the derive cannot state.

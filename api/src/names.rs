@@ -44,6 +44,16 @@ pub mod annotation {
     pub const EXPAND_TEMPLATES: &str = "control.kubestellar.io/expand-templates";
     /// On a policy: `cluster` lets a template error hold only the clusters that it occurs for.
     pub const TEMPLATE_ERRORS: &str = "spokesync.io/template-errors";
+    /// On a workload object: `disabled` reports a conflict where it would be adopted.
+    pub const ADOPT: &str = "spokesync.io/adopt";
+    /// On a workload object: `enabled` deletes and creates it when an immutable field changes.
+    pub const REPLACE: &str = "spokesync.io/replace";
+    /// On a workload object: JSON pointers to what is left to the cluster once it is created.
+    pub const IGNORE_DRIFT: &str = "spokesync.io/ignore-drift";
+    /// On a cluster, on an object or on the agent's namespace: `true` stops the agent's writes.
+    pub const SUSPEND: &str = "spokesync.io/suspend";
+    /// On a WorkloadCluster: the `id` of the held deletions that may go ahead.
+    pub const CONFIRM: &str = "spokesync.io/confirm-deletions";
     /// kubectl's copy of the whole object.
     pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
     /// On a Service: `nodeport` keeps the node ports that the hub allocated.

@@ -1,6 +1,9 @@
 //! The `spokesync` command line. Results go to stdout, and all else to stderr. This crate is
 //! internal to spokesync.
 
+mod ca;
+mod clusters;
+mod confirm;
 mod token;
 
 use spokesync_runtime::KubeArgs;
@@ -20,12 +23,19 @@ enum Command {
     /// Tokens with which clusters join
     #[command(subcommand)]
     Token(token::Command),
+    /// The CA that vouches for the hub and its clusters
+    #[command(subcommand)]
+    Ca(ca::Command),
+    /// Let deletions go ahead that the deletion brake holds
+    Confirm(confirm::Confirm),
 }
 
 impl Cli {
     pub async fn run(self) -> anyhow::Result<()> {
         match self.command {
             Command::Token(token::Command::Create(create)) => create.run(&self.kube).await,
+            Command::Ca(command) => command.run(&self.kube).await,
+            Command::Confirm(confirm) => confirm.run(&self.kube).await,
         }
     }
 }

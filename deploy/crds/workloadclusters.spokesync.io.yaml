@@ -17,6 +17,12 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Connected")].status
       name: Connected
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.heldDeletions.count
+      name: Held
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -58,13 +64,20 @@ spec:
                 - joinID
                 - publicKeySHA256
                 type: object
+              suspend:
+                description: >-
+                  Stops all writes to the cluster's workloads, drift repair included. Its agent
+                  remembers this.
+                type: boolean
             type: object
           status:
             description: The state of the cluster's link to the hub.
             nullable: true
             properties:
               conditions:
-                description: "`Connected`: the cluster's agent has a stream open to the hub."
+                description: |-
+                  `Connected`: its agent has a stream open to the hub. `Ready`: that agent is the only one, and is
+                  not suspended. `DeletionsHeld`: the deletion brake holds some of its deletions.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -92,6 +105,35 @@ spec:
                   - type
                   type: object
                 type: array
+              heldDeletions:
+                description: What the deletion brake holds.
+                nullable: true
+                properties:
+                  count:
+                    description: How many objects would go.
+                    format: int64
+                    type: integer
+                  id:
+                    description: >-
+                      Stands for exactly these objects. Absent until a disconnected cluster's agent
+                      has named them.
+                    type: string
+                  sample:
+                    description: The first 50 of them.
+                    items:
+                      type: string
+                    type: array
+                required:
+                - count
+                type: object
+              issuer:
+                description: The name of the CA whose certificate its agent last connected with.
+                type: string
+              objects:
+                description: "While it is disconnected: how many objects its agent last managed."
+                format: int64
+                nullable: true
+                type: integer
             type: object
         title: WorkloadCluster
         type: object

@@ -1,15 +1,22 @@
-//! The hub as a process: its flags, its start and its end.
+//! The hub as a process: its flags, its lease, its start and its end.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
+use spokesync_proto::random_hex;
 use spokesync_runtime::{
-    KubeArgs,
+    Kube, KubeArgs, Name,
     daemon::{self, LogFormat, Readiness, insist},
+    lease::{Election, Tenure, candidate_name},
+};
+use tokio::{
+    net::{TcpListener, UdpSocket},
+    time::timeout,
 };
 
 use crate::{
-    join::{Authority, Registrar},
-    link, metrics,
+    join::{Authority, Keeper, Registrar},
+    link,
+    metrics::{self, METRICS},
     shell::{self, Engine},
     state::Settings,
 };
@@ -21,12 +28,20 @@ pub struct Options {
     /// Where agents connect
     #[arg(long, env = "SPOKESYNC_LISTEN", default_value = "0.0.0.0:7443", value_name = "ADDRESS")]
     listen: SocketAddr,
+    /// Where other replicas of the hub reach this one [default: --listen, with this machine's address on its way
+    /// to the API server]
+    #[arg(long, env = "SPOKESYNC_ADVERTISE", value_name = "ADDRESS")]
+    advertise: Option<SocketAddr>,
     /// Where /metrics, /healthz and /readyz are served
     #[arg(long, env = "SPOKESYNC_METRICS_LISTEN", default_value = "0.0.0.0:9090", value_name = "ADDRESS")]
     metrics_listen: SocketAddr,
     /// How long a cluster's certificate lasts. Agents renew it after two thirds of that
     #[arg(long, env = "SPOKESYNC_CERT_LIFETIME", default_value = "720h", value_name = "DURATION", value_parser = cert_lifetime)]
     cert_lifetime: Duration,
+    /// Hold deletions when clusters that lose more than half their objects would together lose more than this
+    /// many. 0 turns it off
+    #[arg(long, env = "SPOKESYNC_DELETION_BRAKE", default_value_t = 200, value_name = "OBJECTS")]
+    deletion_brake: u64,
     /// How logs are written to stderr
     #[arg(long, env = "SPOKESYNC_LOG_FORMAT", default_value = "text")]
     pub log_format: LogFormat,
@@ -42,50 +57,111 @@ fn cert_lifetime(text: &str) -> Result<Duration, String> {
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let termination = daemon::termination()?;
-    let readiness = Readiness::default();
     metrics::register();
-    tokio::select! {
+    let kube = options.kube.connect().await?;
+    let listener = Arc::new(daemon::listen(options.listen, "--listen").await?);
+    let address = own_address(&options, &kube, listener.local_addr()?).await;
+    let candidate = link::standby::candidate(&candidate_name(&random_hex()), address);
+    let mut election = Election::new(&kube, Name::new(&options.kube.namespace, "spokesync-hub"), candidate);
+
+    let readiness = Readiness::default();
+    let process = Process { options: &options, kube, listener, address };
+    let result = tokio::select! {
         () = termination => Ok(()),
         result = daemon::serve_probes(options.metrics_listen, readiness.clone()) => result,
-        result = serve(&options, readiness) => result,
+        result = process.serve(&mut election, readiness) => result,
+    };
+    election.resign().await;
+    result
+}
+
+/// Where the other replicas reach this one.
+async fn own_address(options: &Options, kube: &Kube, bound: SocketAddr) -> SocketAddr {
+    let towards_api_server = async {
+        // This only asks the kernel for a route; nothing is sent.
+        let socket = UdpSocket::bind(SocketAddr::new(bound.ip(), 0)).await.ok()?;
+        timeout(Duration::from_secs(5), socket.connect(kube.server())).await.ok()?.ok()?;
+        Some(SocketAddr::new(socket.local_addr().ok()?.ip(), bound.port()))
+    };
+    match options.advertise {
+        Some(address) => address,
+        None if bound.ip().is_unspecified() => towards_api_server.await.unwrap_or(bound),
+        None => bound,
     }
 }
 
-async fn serve(options: &Options, readiness: Readiness) -> anyhow::Result<()> {
-    let kube = options.kube.connect().await?;
-    let namespace = &options.kube.namespace;
-    let listener = daemon::listen(options.listen, "--listen").await?;
+struct Process<'a> {
+    options: &'a Options,
+    kube: Kube,
+    listener: Arc<TcpListener>,
+    address: SocketAddr,
+}
 
-    insist("install the CRDs and namespaces", || shell::install(&kube, namespace)).await;
-    let authority = Arc::new(insist("load the CA", || Authority::load_or_create(&kube, namespace)).await);
-    let cluster_uid = insist("read the Namespace kube-system", || kube.cluster_uid()).await;
-
-    let settings = Settings {
-        namespace: namespace.clone(),
-        hub_id: authority.hub_id().into(),
-        cluster_uid: cluster_uid.clone(),
-    };
-    let (engine, handle) = Engine::new(kube.clone(), settings);
-    let registrar = Registrar {
-        kube,
-        namespace: namespace.clone(),
-        hub_cluster_uid: cluster_uid,
-        roster: handle.roster(),
-        turn: Default::default(),
-    };
-    let link = async {
-        // Until then the hub could not tell a revoked cluster from one that it has yet to list.
-        handle.warm().await;
-        tracing::info!(address = %listener.local_addr()?, "accepting agents");
+impl Process<'_> {
+    /// Returns only with an error.
+    async fn serve(&self, election: &mut Election, readiness: Readiness) -> anyhow::Result<()> {
+        let (kube, namespace) = (&self.kube, &self.options.kube.namespace);
+        insist("install the CRDs and namespaces", || shell::install(kube, namespace)).await;
+        insist("load the CA", || Authority::load_or_create(kube, namespace)).await;
         readiness.set_ready();
-        link::serve(
-            listener,
-            link::Service { authority, registrar, engine: handle, cert_lifetime: options.cert_lifetime },
-        )
-        .await
-    };
-    tokio::select! {
-        result = engine.run() => result,
-        result = link => result,
+        loop {
+            let leader = election.leader();
+            let tenure = tokio::select! {
+                tenure = election.win() => tenure,
+                never = link::standby::forward(&self.listener, self.address, leader) => match never {},
+            };
+            METRICS.leading.set(1);
+            // Dropping `lead` stops every write, and ends every stream.
+            tokio::select! {
+                () = election.keep() => {}
+                result = self.lead(tenure) => return result,
+            }
+            [&METRICS.leading, &METRICS.connected_clusters, &METRICS.watched_kinds]
+                .iter()
+                .for_each(|gauge| gauge.set(0));
+        }
+    }
+
+    /// Returns only with an error.
+    async fn lead(&self, tenure: Tenure) -> anyhow::Result<()> {
+        let (kube, namespace) = (self.kube.during(tenure.clone()), &self.options.kube.namespace);
+        let authority = insist("load the CA", || Authority::load_or_create(&kube, namespace)).await;
+        let cluster_uid = insist("read the Namespace kube-system", || kube.cluster_uid()).await;
+        let settings = Settings {
+            namespace: namespace.clone(),
+            hub_id: authority.hub_id().into(),
+            cluster_uid: cluster_uid.clone(),
+            installation: shell::installation(&kube).await?,
+            deletion_brake: self.options.deletion_brake,
+        };
+        let keeper = Keeper::new(authority, self.options.cert_lifetime)?;
+        let (engine, handle) = Engine::new(kube.clone(), settings);
+        let registrar = Registrar {
+            kube: kube.clone(),
+            namespace: namespace.clone(),
+            hub_cluster_uid: cluster_uid,
+            roster: handle.roster(),
+            turn: Default::default(),
+        };
+        let link = async {
+            // Until then the hub could not tell a revoked cluster from one that it has yet to list.
+            handle.warm().await;
+            tracing::info!(address = %self.listener.local_addr()?, "accepting agents");
+            let service = link::Service {
+                authority: keeper.authority.subscribe(),
+                registrar,
+                engine: handle,
+                cert_lifetime: self.options.cert_lifetime,
+                tenure,
+                refusals: Default::default(),
+                calls: Default::default(),
+            };
+            link::serve(self.listener.clone(), keeper.tls.subscribe(), service).await
+        };
+        tokio::select! {
+            result = engine.run() => result,
+            result = link => result,
+            Err(error) = keeper.run(&kube, namespace) => Err(error),
+        }
     }
 }

@@ -1,11 +1,15 @@
 //! What the hub has heard from each cluster. None of it is stored: agents say it all again.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use jiff::Timestamp;
 use spokesync_api::names::ClusterName;
-use spokesync_proto::{Digest, ObjectKey, UnitId};
+use spokesync_proto::{Digest, ObjectKey, UnitId, wire::ClusterReport};
 
 #[derive(Default)]
 pub struct Fleet {
@@ -16,9 +20,24 @@ pub struct Member {
     /// The join that all this was heard under.
     pub join_id: Option<String>,
     pub link: Link,
+    /// Of its last stream.
+    pub agent: AgentFacts,
+    /// The instance of the agent before that.
+    displaced: String,
+    /// Until when it counts as having two agents.
+    pub duplicate_until: Option<Instant>,
+    pub suspended_at_home: bool,
     /// They outlast a stream: a cluster that is cut off still has what it confirmed.
     pub units: BTreeMap<UnitId, UnitReport>,
     pub statuses: BTreeMap<ObjectKey, ObjectStatus>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct AgentFacts {
+    pub instance: String,
+    /// The name of its certificate's CA.
+    pub issuer: String,
+    pub clock_ahead_seconds: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,11 +82,27 @@ pub struct ObjectStatus {
 pub struct Report {
     pub units: Vec<(UnitId, Option<UnitReport>)>,
     pub statuses: Vec<(ObjectKey, Option<ObjectStatus>)>,
+    pub cluster: Option<ClusterReport>,
 }
 
 impl Member {
     pub fn new(join_id: Option<String>, link: Link) -> Self {
-        Self { join_id, link, units: BTreeMap::new(), statuses: BTreeMap::new() }
+        let (agent, displaced, duplicate_until, units, statuses) = Default::default();
+        Self { join_id, link, agent, displaced, duplicate_until, suspended_at_home: false, units, statuses }
+    }
+
+    /// An agent's instance never comes back after another, unless both are running.
+    pub fn greet(&mut self, agent: AgentFacts, now: Instant) {
+        if agent.instance != self.agent.instance {
+            if mem::replace(&mut self.displaced, self.agent.instance.clone()) == agent.instance {
+                self.duplicate_until = Some(now + Duration::from_secs(120));
+            }
+            // What one agent confirmed says nothing of another's cluster.
+            if self.duplicate_until.is_some_and(|until| now < until) {
+                self.units.clear();
+            }
+        }
+        self.agent = agent;
     }
 
     /// Returns the units and objects of which the report says something new.

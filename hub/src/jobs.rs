@@ -1,5 +1,5 @@
 //! Work on users' expressions. The core hands it out as jobs, which run on threads of their own,
-//! so however slow one is, the hub goes on delivering all that does not depend on it.
+//! so none delays what has no expressions. Each is bounded, and those that wait take turns.
 
 use std::{
     collections::{HashSet, VecDeque},

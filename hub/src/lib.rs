@@ -4,6 +4,7 @@
 //! `fleet`, `combine` and `status`. `shell` and `link` feed it and carry out what it decides. This crate is
 //! internal to spokesync.
 
+mod brake;
 mod combine;
 mod customize;
 mod daemon;
@@ -14,7 +15,8 @@ mod link;
 mod metrics;
 mod resolve;
 mod shell;
-mod state;
+#[doc(hidden)]
+pub mod state;
 mod status;
 mod units;
 

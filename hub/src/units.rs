@@ -14,6 +14,9 @@ use crate::{
     resolve::{Placement, Resolver},
 };
 
+/// Each agent holds its units in memory.
+const MAX_UNIT_BYTES: usize = 256 * 1024 * 1024;
+
 /// What a Binding's owner says besides its rule.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Terms {
@@ -157,6 +160,11 @@ impl BindingUnit {
         self.errors
             .extend(self.undeliverable.iter().map(|(key, cause)| format!("{key} is not delivered: {cause}")));
         self.errors.extend(template_errors);
+        if self.unit.bytes() > MAX_UNIT_BYTES {
+            self.on_hold = true;
+            self.errors
+                .push(format!("its objects are more than {MAX_UNIT_BYTES} bytes, so it is frozen; split it"));
+        }
 
         let reserve = |objects| Reserved { objects, resources: gaps.unknown.clone() };
         let hold = || Directive::hold(reserve(placement.objects.keys().cloned().collect()));

@@ -43,7 +43,7 @@ impl Digest {
 
     /// Combines two digests as pairs of 128-bit numbers. The sum of a set's digests does not
     /// depend on their order, and one member is added or taken out without reading the others.
-    pub(crate) fn combine(mut self, other: Self, operation: fn(u128, u128) -> u128) -> Self {
+    pub fn combine(mut self, other: Self, operation: fn(u128, u128) -> u128) -> Self {
         for (ours, theirs) in self.0.as_chunks_mut::<16>().0.iter_mut().zip(other.0.as_chunks::<16>().0) {
             *ours = operation(u128::from_be_bytes(*ours), u128::from_be_bytes(*theirs)).to_be_bytes();
         }

@@ -40,12 +40,20 @@ pub const FRAME_TARGET_BYTES: usize = 256 * 1024;
 /// Room for a nearly full frame and the largest object that an API server returns.
 pub const MAX_FRAME_BYTES: usize = 16 * 1024 * 1024;
 
+/// The same for the way up, where the largest item is a status.
+pub const MAX_AGENT_FRAME_BYTES: usize = 2 * 1024 * 1024;
+pub const MAX_STATUS_BYTES: usize = 256 * 1024;
+/// How many of the objects that await a permit are named.
+pub const REMOVAL_SAMPLE: usize = 50;
+
 /// A peer sent something that the protocol does not allow. The stream ends, and nothing of the
 /// batch under way takes effect.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ProtocolError {
     #[error("malformed {0}")]
     Malformed(&'static str),
+    #[error("a status is larger than {MAX_STATUS_BYTES} bytes")]
+    StatusTooLarge,
     #[error("a detail of a unit came without a statement that allows it")]
     StrayDetail,
     #[error("unit {0} does not have the digest that the hub stated")]

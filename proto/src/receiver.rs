@@ -17,12 +17,15 @@ pub struct Receiver {
     /// Units whose content proved to differ from the hub's idea of it. They are asked for whole.
     doubted: BTreeSet<UnitId>,
     staged: Vec<Statement>,
+    orders: wire::Orders,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct KeptUnit {
     /// `None` if the agent has had this unit but no longer knows its content.
     pub content: Option<Unit>,
+    /// The content is from the agent's store, which may be behind, and the hub has not set it since.
+    pub remembered: bool,
     pub held: bool,
     pub reserved: Reserved,
 }
@@ -45,10 +48,17 @@ pub struct UnitChange {
 
 impl Receiver {
     /// Starts from units that the agent had before it restarted.
-    pub fn remembering(units: impl IntoIterator<Item = UnitId>) -> Self {
-        let units =
-            units.into_iter().map(|id| (id, KeptUnit { held: true, ..KeptUnit::default() })).collect();
-        Self { units, ..Self::default() }
+    pub fn remembering(units: impl IntoIterator<Item = (UnitId, Option<Unit>)>) -> Self {
+        let kept =
+            |content| KeptUnit { content, remembered: true, held: true, reserved: Reserved::default() };
+        Self {
+            units: units.into_iter().map(|(id, content)| (id, kept(content))).collect(),
+            ..Self::default()
+        }
+    }
+
+    pub fn orders(&self) -> &wire::Orders {
+        &self.orders
     }
 
     pub fn units(&self) -> &BTreeMap<UnitId, KeptUnit> {
@@ -67,6 +77,7 @@ impl Receiver {
             protocol_version: PROTOCOL_VERSION,
             agent_version: env!("CARGO_PKG_VERSION").into(),
             units: self.units.iter().map(known).collect(),
+            ..wire::Hello::default()
         }
     }
 
@@ -75,7 +86,11 @@ impl Receiver {
         for change in frame.changes {
             self.stage(change.change.ok_or(ProtocolError::Malformed("change"))?)?;
         }
-        frame.commit.then(|| self.commit()).transpose()
+        let commit = frame.commit.then(|| self.commit()).transpose()?;
+        if let Some(orders) = frame.orders.filter(|_| commit.is_some()) {
+            self.orders = orders;
+        }
+        Ok(commit)
     }
 
     fn stage(&mut self, change: Change) -> Result<(), ProtocolError> {
@@ -90,8 +105,9 @@ impl Receiver {
             Change::Hold(id) => {
                 let id = id.as_str().into();
                 // A unit that was never here is known to be empty.
-                let content = self.units.get(&id).map_or(Some(Unit::default()), |kept| kept.content.clone());
-                let unit = KeptUnit { content, held: true, reserved: Reserved::default() };
+                let empty = || KeptUnit { content: Some(Unit::default()), ..KeptUnit::default() };
+                let kept = self.units.get(&id).cloned().unwrap_or_else(empty);
+                let unit = KeptUnit { held: true, reserved: Reserved::default(), ..kept };
                 self.staged.push(Statement { id, unit: Some(unit), promised: None });
             }
             Change::Withdraw(id) => {

@@ -14,7 +14,8 @@ use crate::{
 /// What an agent has been told.
 pub struct Sender {
     units: BTreeMap<UnitId, Told>,
-    picture_complete: bool,
+    /// `None` until the first picture is complete.
+    orders: Option<wire::Orders>,
 }
 
 #[derive(Default)]
@@ -40,10 +41,10 @@ impl Sender {
         let told =
             |known: &wire::KnownUnit| Told { digest: Digest::from_wire(&known.digest), ..Told::default() };
         let units = hello.units.iter().map(|known| (known.unit.as_str().into(), told(known))).collect();
-        Self { units, picture_complete: false }
+        Self { units, orders: None }
     }
 
-    pub fn update(&mut self, picture: &Picture) -> Update {
+    pub fn update(&mut self, picture: &Picture, orders: &wire::Orders) -> Update {
         let mut batch = Batch::default();
         self.units.retain(|id, _| {
             let wanted = picture.contains_key(id);
@@ -59,8 +60,8 @@ impl Sender {
                 self.units.entry(id.clone()).or_default().tell(id, directive, &mut batch);
             }
         }
-        let first = !mem::replace(&mut self.picture_complete, true);
-        batch.finish(first)
+        let are_news = self.orders.replace(orders.clone()).as_ref() != Some(orders);
+        batch.finish(are_news.then(|| orders.clone()))
     }
 
     /// Whether the agent has any business reporting on this unit.
@@ -122,21 +123,21 @@ struct Batch {
 impl Batch {
     fn push(&mut self, change: Change) {
         if self.open_bytes >= FRAME_TARGET_BYTES {
-            self.close_frame(false);
+            self.close_frame(wire::HubFrame::default());
         }
         let change = wire::Change { change: Some(change) };
         self.open_bytes += change.encoded_len();
         self.open.push(change);
     }
 
-    fn close_frame(&mut self, commit: bool) {
+    fn close_frame(&mut self, frame: wire::HubFrame) {
         self.open_bytes = 0;
-        self.update.frames.push(wire::HubFrame { changes: mem::take(&mut self.open), commit });
+        self.update.frames.push(wire::HubFrame { changes: mem::take(&mut self.open), ..frame });
     }
 
-    fn finish(mut self, even_if_empty: bool) -> Update {
-        if even_if_empty || !self.open.is_empty() {
-            self.close_frame(true);
+    fn finish(mut self, orders: Option<wire::Orders>) -> Update {
+        if orders.is_some() || !self.open.is_empty() {
+            self.close_frame(wire::HubFrame { commit: true, orders, ..wire::HubFrame::default() });
         }
         self.update
     }

@@ -30,7 +30,7 @@ fn deliver(update: Update, receiver: &mut Receiver) {
 
 fn connect(receiver: &mut Receiver, picture: &Picture) -> Sender {
     let mut sender = Sender::new(&receiver.hello());
-    deliver(sender.update(picture), receiver);
+    deliver(sender.update(picture, &wire::Orders::default()), receiver);
     sender
 }
 
@@ -43,15 +43,15 @@ fn an_edit_sends_one_clause_and_a_reconnect_sends_none() {
     let mut unit: Unit = (0..500).map(|name| clause(name, 1)).collect();
     let mut receiver = Receiver::default();
     let mut sender = connect(&mut receiver, &picture(&unit));
-    assert!(sender.update(&picture(&unit)).frames.is_empty());
+    assert!(sender.update(&picture(&unit), &wire::Orders::default()).frames.is_empty());
 
     unit.put(clause(7, 2));
-    let update = sender.update(&picture(&unit));
+    let update = sender.update(&picture(&unit), &wire::Orders::default());
     assert_eq!((update.frames.len(), update.clauses), (1, 1));
     deliver(update, &mut receiver);
     assert_eq!(content(&receiver), Some(&unit));
 
-    let update = Sender::new(&receiver.hello()).update(&picture(&unit));
+    let update = Sender::new(&receiver.hello()).update(&picture(&unit), &wire::Orders::default());
     assert_eq!((update.frames.len(), update.clauses), (1, 0));
 }
 
@@ -59,7 +59,7 @@ fn an_edit_sends_one_clause_and_a_reconnect_sends_none() {
 fn a_large_unit_is_split_and_takes_effect_whole() {
     let unit: Unit = (0..40).map(|name| clause(name, "x".repeat(100_000))).collect();
     let mut receiver = Receiver::default();
-    let mut frames = Sender::new(&receiver.hello()).update(&picture(&unit)).frames;
+    let mut frames = Sender::new(&receiver.hello()).update(&picture(&unit), &wire::Orders::default()).frames;
     assert!(frames.iter().all(|frame| frame.encoded_len() < FRAME_TARGET_BYTES + 101_000));
 
     let last = frames.pop().unwrap();
@@ -77,7 +77,7 @@ fn a_batch_with_a_wrong_digest_changes_nothing_and_the_unit_is_asked_for_whole()
     let mut receiver = Receiver::default();
     let mut sender = connect(&mut receiver, &picture(&unit));
 
-    let mut frame = sender.update(&picture(&Unit::default())).frames.remove(0);
+    let mut frame = sender.update(&picture(&Unit::default()), &wire::Orders::default()).frames.remove(0);
     frame.changes.pop();
     assert_eq!(receiver.accept(frame).unwrap_err(), ProtocolError::DigestMismatch(UnitId::binding("shop")));
     assert_eq!(content(&receiver), Some(&unit));
@@ -89,7 +89,7 @@ fn details_that_no_statement_allows_are_refused() {
     let put = Change::Put(clause("a", 1).to_wire());
     for opening in [None, Some(Change::Hold("u".into())), Some(Change::Withdraw("u".into()))] {
         let changes = opening.into_iter().chain([put.clone()]).map(|c| wire::Change { change: Some(c) });
-        let frame = wire::HubFrame { changes: changes.collect(), commit: true };
+        let frame = wire::HubFrame { changes: changes.collect(), commit: true, ..Default::default() };
         assert_eq!(Receiver::default().accept(frame).unwrap_err(), ProtocolError::StrayDetail);
     }
 }
@@ -109,9 +109,12 @@ fn a_hold_with_nothing_to_reserve_goes_only_to_agents_that_have_the_unit() {
     connect(&mut stranger, &hold);
     assert!(stranger.units().is_empty());
 
-    let mut restarted = Receiver::remembering([UnitId::binding("shop")]);
+    let mut restarted = Receiver::remembering([(UnitId::binding("shop"), None)]);
     connect(&mut restarted, &hold);
-    assert_eq!(restarted.units()[&UnitId::binding("shop")], KeptUnit { held: true, ..KeptUnit::default() });
+    assert_eq!(
+        restarted.units()[&UnitId::binding("shop")],
+        KeptUnit { held: true, remembered: true, ..KeptUnit::default() }
+    );
 }
 
 /// Agents stamp objects with these values and compare them with those of newer hubs.
@@ -182,14 +185,14 @@ proptest! {
                 Step::Hold(unit) => drop(picture.insert(id(unit), Directive::hold(Reserved::everything()))),
                 Step::Withdraw(unit) => drop(picture.remove(&id(unit))),
                 Step::Cut => {
-                    for frame in sender.update(&picture).frames {
+                    for frame in sender.update(&picture, &wire::Orders::default()).frames {
                         receiver.accept(wire::HubFrame { commit: false, ..frame }).unwrap();
                     }
                     prop_assert_eq!(receiver.units(), &before);
                     sender = Sender::new(&receiver.hello());
                 }
                 Step::Send => {
-                    deliver(sender.update(&picture), &mut receiver);
+                    deliver(sender.update(&picture, &wire::Orders::default()), &mut receiver);
                     prop_assert!(receiver.units().keys().eq(picture.keys()));
                     for (id, directive) in &picture {
                         let kept = &receiver.units()[id];

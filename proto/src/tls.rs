@@ -21,6 +21,12 @@ pub fn crypto_provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
+/// The common name of a certificate's issuer.
+pub fn issuer_name(der: &CertificateDer<'_>) -> Option<String> {
+    let (_, certificate) = X509Certificate::from_der(der).ok()?;
+    certificate.issuer().iter_common_name().next()?.as_str().ok().map(String::from)
+}
+
 /// What a cluster's certificate says. Reading it verifies nothing: TLS has done that.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClusterCertificate {
@@ -28,6 +34,8 @@ pub struct ClusterCertificate {
     pub cluster: String,
     /// The subject's organizational unit.
     pub join_id: String,
+    /// The common name of its CA.
+    pub issuer: String,
     /// The SHA-256 of the SubjectPublicKeyInfo.
     pub public_key: Digest,
     pub not_before: SystemTime,
@@ -45,6 +53,7 @@ impl ClusterCertificate {
         Some(Self {
             cluster: text(subject.iter_common_name().next())?,
             join_id: text(subject.iter_organizational_unit().next())?,
+            issuer: issuer_name(der)?,
             public_key: Digest::of(certificate.public_key().raw),
             not_before: time(certificate.validity().not_before)?,
             not_after: time(certificate.validity().not_after)?,

@@ -92,12 +92,12 @@ impl Clause {
         &self.manifest.key
     }
 
-    fn digest(&self) -> Digest {
+    pub fn digest(&self) -> Digest {
         let flags = [u8::from(self.create_only) | u8::from(self.want_status) << 1];
         Digest::of_parts([self.manifest.digest.as_bytes(), self.manifest.resource.as_bytes(), &flags])
     }
 
-    pub(crate) fn to_wire(&self) -> wire::Clause {
+    pub fn to_wire(&self) -> wire::Clause {
         wire::Clause {
             key: Some(self.key().to_wire()),
             version: self.manifest.version.as_ref().into(),
@@ -108,7 +108,7 @@ impl Clause {
         }
     }
 
-    pub(crate) fn from_wire(clause: &wire::Clause) -> Result<Self, ProtocolError> {
+    pub fn from_wire(clause: &wire::Clause) -> Result<Self, ProtocolError> {
         let key = ObjectKey::from_wire(clause.key.as_ref())?;
         if clause.version.is_empty() || clause.resource.is_empty() {
             return Err(ProtocolError::Malformed("clause"));
@@ -128,6 +128,7 @@ impl Clause {
 #[derive(Clone, Debug, Default)]
 pub struct Unit {
     clauses: OrdMap<ObjectKey, Clause>,
+    bytes: usize,
     digest: Digest,
 }
 
@@ -135,12 +136,14 @@ impl Unit {
     pub fn put(&mut self, clause: Clause) {
         self.remove(clause.key());
         self.digest = self.digest.combine(clause.digest(), u128::wrapping_add);
+        self.bytes += clause.manifest.json.len();
         self.clauses.insert(clause.key().clone(), clause);
     }
 
     pub fn remove(&mut self, key: &ObjectKey) {
         if let Some(old) = self.clauses.remove(key) {
             self.digest = self.digest.combine(old.digest(), u128::wrapping_sub);
+            self.bytes -= old.manifest.json.len();
         }
     }
 
@@ -150,6 +153,11 @@ impl Unit {
 
     pub fn clauses(&self) -> impl Iterator<Item = &Clause> {
         self.clauses.values()
+    }
+
+    /// Of all its objects' JSON.
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     /// Depends on the clauses alone, not on the order in which they came.

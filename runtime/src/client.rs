@@ -20,7 +20,7 @@ use prometheus::IntCounterVec;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
 
-use crate::{ApiError, Name, RawObject, ResourceType, abbreviate, metrics};
+use crate::{ApiError, Name, RawObject, ResourceType, abbreviate, lease::Tenure, metrics};
 
 /// Longer than an admission webhook may take, so that its own error is the one reported.
 const CALL_DEADLINE: Duration = Duration::from_secs(35);
@@ -56,10 +56,11 @@ impl KubeArgs {
         config.default_retry = false;
         config.connect_timeout = Some(Duration::from_secs(10));
         config.headers.push((header::USER_AGENT, http::HeaderValue::from_static("spokesync")));
+        let url = config.cluster_url.clone();
         let client = kube::Client::try_from(config).map_err(|error| {
             anyhow!("cannot use the kubeconfig: {}; {NEXT_STEP}", first_line(&error.into()))
         })?;
-        Ok(Kube { client })
+        Ok(Kube { client, url, tenure: None })
     }
 
     /// A kubeconfig that exists but is broken is an error. Falling back to the pod's service
@@ -118,9 +119,22 @@ pub struct Page {
 #[derive(Clone)]
 pub struct Kube {
     client: kube::Client,
+    url: http::Uri,
+    tenure: Option<Tenure>,
 }
 
 impl Kube {
+    /// A client that starts no write after `tenure` has ended. A process that was frozen wakes with
+    /// writes still queued, before it can notice that another leads.
+    pub fn during(&self, tenure: Tenure) -> Self {
+        Self { tenure: Some(tenure), ..self.clone() }
+    }
+
+    /// The API server's host and port.
+    pub fn server(&self) -> (&str, u16) {
+        (self.url.host().unwrap_or_default().trim_matches(['[', ']']), self.url.port_u16().unwrap_or(443))
+    }
+
     pub async fn get(&self, resource: &ResourceType, name: &Name) -> Result<Option<RawObject>, ApiError> {
         match self.read(&object_path(resource, name), JSON).await {
             Ok(json) => RawObject::parse(json).map(Some).map_err(ApiError::unreadable),
@@ -293,6 +307,9 @@ impl Kube {
         header: Header<'_>,
         body: Vec<u8>,
     ) -> Result<Body, ApiError> {
+        if method != Method::GET && self.tenure.as_ref().is_some_and(Tenure::has_ended) {
+            return Err(ApiError::Unanswered("this process no longer leads".into()));
+        }
         let request = Request::builder().method(&method).uri(path).header(header.0, header.1);
         let response = self.client.send(request.body(body.into()).map_err(ApiError::unanswered)?).await;
         let code = response.as_ref().map(http::Response::status).ok();

@@ -51,6 +51,23 @@ impl ApiError {
         self.code() == Some(409)
     }
 
+    /// The server objects to nothing but changes to fields that cannot be changed.
+    pub fn is_about_immutability(&self) -> bool {
+        const PHRASES: [&str; 5] = [
+            "immutable",
+            "may not change",
+            "cannot change",
+            "updates to statefulset spec",
+            "may not be changed",
+        ];
+        let invalid =
+            self.status().filter(|status| status.code == 422).and_then(|status| status.details.as_ref());
+        let is_one = |message: &str| PHRASES.iter().any(|phrase| message.contains(phrase));
+        invalid.is_some_and(|details| {
+            !details.causes.is_empty() && details.causes.iter().all(|c| is_one(&c.message))
+        })
+    }
+
     /// The paths of the fields that the server objects to.
     pub fn fields(&self) -> impl Iterator<Item = &str> {
         let causes = self.status().and_then(|status| status.details.as_ref()).map(|details| &details.causes);

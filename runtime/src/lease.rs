@@ -13,7 +13,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::MicroTime,
 };
 use tokio::{
-    sync::mpsc,
+    sync::{mpsc, watch},
     time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
 
@@ -33,27 +33,46 @@ pub struct Election {
     candidate: String,
     /// The Lease as last seen; `None` if there is none.
     lease: Option<Lease>,
-    renewed: Instant,
+    /// When the last successful claim was sent.
+    renewed: watch::Sender<Instant>,
+    leader: watch::Sender<Option<String>>,
+}
+
+/// The time for which a leader may act.
+#[derive(Clone)]
+pub struct Tenure(watch::Receiver<Instant>);
+
+impl Tenure {
+    pub fn has_ended(&self) -> bool {
+        self.0.borrow().elapsed() >= RENEW_DEADLINE
+    }
 }
 
 impl Election {
     /// `candidate` must be unique to this process.
     pub fn new(kube: &Kube, name: Name, candidate: String) -> Self {
-        Self { kube: kube.clone(), name, candidate, lease: None, renewed: Instant::now() }
+        let renewed = watch::Sender::new(Instant::now());
+        Self { kube: kube.clone(), name, candidate, lease: None, renewed, leader: watch::Sender::default() }
+    }
+
+    /// Another candidate that leads, while this one waits in `win`.
+    pub fn leader(&self) -> watch::Receiver<Option<String>> {
+        self.leader.subscribe()
     }
 
     /// Waits until this process leads.
-    pub async fn win(&mut self) {
-        let query = Query {
-            namespace: self.name.namespace.clone(),
-            fields: format!("metadata.name={}", self.name.name),
-            ..Query::all(ResourceType::of::<Lease>())
-        };
+    pub async fn win(&mut self) -> Tenure {
+        let query = Query::one(ResourceType::of::<Lease>(), &self.name);
         let (sender, events) = mpsc::channel(1);
         tokio::select! {
             never = follow(self.kube.clone(), query, sender, |event| event) => match never {},
             () = self.campaign(events) => tracing::info!(candidate = self.candidate, "leading"),
         }
+        self.leader.send_replace(None);
+        // A channel of its own, so that no later term revives the clients of an earlier one.
+        let renewed = *self.renewed.borrow();
+        self.renewed = watch::Sender::new(renewed);
+        Tenure(self.renewed.subscribe())
     }
 
     async fn campaign(&mut self, mut events: mpsc::Receiver<WatchEvent>) {
@@ -92,14 +111,17 @@ impl Election {
         if let Some(leader) = leader.filter(|leader| previous.as_ref().and_then(holder) != Some(leader)) {
             tracing::info!(leader, "standing by");
         }
+        self.leader
+            .send_if_modified(|known| std::mem::replace(known, leader.map(Into::into)).as_deref() != leader);
         Some(Instant::now() + leader.map_or(Duration::ZERO, |_| LEASE_DURATION))
     }
 
     /// Renews the Lease, and returns when this process must stop acting as the leader.
     pub async fn keep(&mut self) {
         loop {
-            sleep_until(self.renewed + RENEW_INTERVAL).await;
-            if !timeout_at(self.renewed + RENEW_DEADLINE, self.renew()).await.unwrap_or(false) {
+            let renewed = *self.renewed.borrow();
+            sleep_until(renewed + RENEW_INTERVAL).await;
+            if !timeout_at(renewed + RENEW_DEADLINE, self.renew()).await.unwrap_or(false) {
                 return tracing::warn!("lost the lease; standing by");
             }
         }
@@ -150,7 +172,7 @@ impl Election {
             ..LeaseSpec::default()
         })
         .await?;
-        self.renewed = sent;
+        self.renewed.send_replace(sent);
         Ok(())
     }
 
@@ -171,6 +193,15 @@ impl Election {
         self.lease = found.as_ref().map(RawObject::decode).transpose().map_err(ApiError::unreadable)?;
         Ok(())
     }
+}
+
+/// A name for this process that no other has.
+pub fn candidate_name(random: &str) -> String {
+    format!(
+        "{}-{}",
+        std::env::var("HOSTNAME").as_deref().unwrap_or("spokesync"),
+        random.get(..8).unwrap_or(random)
+    )
 }
 
 fn holder(lease: &Lease) -> Option<&str> {

@@ -74,6 +74,8 @@ impl fmt::Display for Name {
 pub struct Revision(u64);
 
 impl Revision {
+    pub const LATEST: Self = Self(u64::MAX);
+
     pub fn of(resource_version: &str) -> Self {
         Self(resource_version.parse().unwrap_or(0))
     }

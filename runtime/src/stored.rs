@@ -76,9 +76,8 @@ impl Store {
         let Some(object) = self.kube.get(&ResourceType::of::<Secret>(), &self.name).await? else {
             return Ok(None);
         };
-        let secret = self.remember(&object)?;
-        let json = secret.data.and_then(|mut data| data.remove(DATA_KEY)).unwrap_or_default();
-        decode(&self.name, &json.0).map(Some)
+        self.remember(&object)?;
+        read(&object).map(Some)
     }
 
     pub async fn save<T: Record>(&mut self, record: &T) -> Result<(), StoreError> {
@@ -96,18 +95,27 @@ impl Store {
             Some(_) => self.kube.replace(&secrets, &self.name, &secret).await?,
             None => self.kube.create(&secrets, &self.name.namespace, &secret).await?,
         };
-        self.remember(&written).map(drop)
+        self.remember(&written)
     }
 
-    fn remember(&mut self, object: &RawObject) -> Result<Secret, StoreError> {
-        let secret: Secret = object.decode().map_err(|_| StoreError::Damaged(self.name.clone()))?;
-        self.metadata = Some(secret.metadata.clone());
-        Ok(secret)
+    fn remember(&mut self, object: &RawObject) -> Result<(), StoreError> {
+        self.metadata = Some(secret(object)?.metadata);
+        Ok(())
     }
 }
 
+fn secret(object: &RawObject) -> Result<Secret, StoreError> {
+    object.decode().map_err(|_| StoreError::Damaged(object.name.clone()))
+}
+
+/// The record in a Secret.
+pub fn read<T: Record>(object: &RawObject) -> Result<T, StoreError> {
+    let json = secret(object)?.data.and_then(|mut data| data.remove(DATA_KEY)).unwrap_or_default();
+    decode(&object.name, &json.0)
+}
+
 /// Errors quote nothing, as records hold keys.
-pub fn decode<T: Record>(name: &Name, json: &[u8]) -> Result<T, StoreError> {
+fn decode<T: Record>(name: &Name, json: &[u8]) -> Result<T, StoreError> {
     #[derive(Deserialize)]
     struct Anything {}
 

@@ -46,6 +46,14 @@ impl Query {
         }
     }
 
+    pub fn one(resource: ResourceType, name: &Name) -> Self {
+        Self {
+            namespace: name.namespace.clone(),
+            fields: format!("metadata.name={}", name.name),
+            ..Self::all(resource)
+        }
+    }
+
     fn options<'a>(&'a self, more: &[(&'a str, &'a str)]) -> Vec<(&'a str, &'a str)> {
         [&[("labelSelector", &*self.labels), ("fieldSelector", &*self.fields)], more].concat()
     }

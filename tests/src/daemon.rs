@@ -49,6 +49,12 @@ impl Daemon {
         })
     }
 
+    pub fn print_end_of_log(&self) {
+        let log = self.log();
+        let lines: Vec<_> = log.lines().collect();
+        eprintln!("--- {}\n{}", self.name, lines[lines.len().saturating_sub(25)..].join("\n"));
+    }
+
     pub fn assert_running(&mut self) {
         assert_eq!(self.child.try_wait().unwrap(), None, "{} has ended", self.name);
     }
@@ -62,10 +68,13 @@ impl Daemon {
     #[track_caller]
     pub fn stop(&mut self) {
         self.assert_running();
-        assert!(
-            Command::new("sh").args(["-c", "kill $0", &self.id().to_string()]).status().unwrap().success()
-        );
+        self.signal("TERM");
         assert!(self.wait_for_exit().success(), "{} did not end cleanly", self.name);
+    }
+
+    pub fn signal(&self, name: &str) {
+        let kill = Command::new("sh").args(["-c", "kill -s $0 $1", name, &self.id().to_string()]).status();
+        assert!(kill.unwrap().success());
     }
 
     pub fn kill(&mut self) {
@@ -99,9 +108,7 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         self.kill();
         if std::thread::panicking() {
-            let log = self.log();
-            let lines: Vec<_> = log.lines().collect();
-            eprintln!("--- {}\n{}", self.name, lines[lines.len().saturating_sub(25)..].join("\n"));
+            self.print_end_of_log();
         }
     }
 }

@@ -19,7 +19,12 @@ impl<'a> Fleet<'a> {
 
     fn command(&self, program: &str, api: &Api) -> Command {
         let mut command = product(program);
-        command.arg("--kubeconfig").arg(&api.kubeconfig).args(["--namespace", &self.namespace]);
+        command.arg("--kubeconfig").arg(&api.kubeconfig).args([
+            "--context",
+            "spokesync",
+            "--namespace",
+            &self.namespace,
+        ]);
         command
     }
 
@@ -31,24 +36,35 @@ impl<'a> Fleet<'a> {
 
     /// Returns once it accepts agents.
     pub fn start_hub(&self, flags: &[&str]) -> Daemon {
-        let mut command = self.daemon("spokesync-hub", &self.lab.hub);
-        command.args(["--listen", &self.address.to_string()]).args(flags);
-        let hub = self.lab.spawn("hub", command);
+        let hub = self.start_replica(self.address, flags);
         hub.wait_for_log("accepting agents");
         hub
     }
 
-    /// `flags` is split at spaces.
+    pub fn start_replica(&self, address: SocketAddr, flags: &[&str]) -> Daemon {
+        let mut command = self.daemon("spokesync-hub", &self.lab.hub);
+        command.args(["--listen", &address.to_string()]).args(flags);
+        self.lab.spawn("hub", command)
+    }
+
+    /// Runs `spokesync`, with `line` split at spaces. Returns its stdout, or its stderr if it fails.
+    pub fn cli(&self, line: &str) -> Result<String, String> {
+        let output = self.command("spokesync", &self.lab.hub).args(line.split_whitespace()).output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    }
+
     pub fn token(&self, flags: &str) -> String {
-        let mut command = self.command("spokesync", &self.lab.hub);
-        let output = command.args(["token", "create"]).args(flags.split_whitespace()).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap().strip_suffix('\n').unwrap().into()
+        self.cli(&format!("token create {flags}")).unwrap().strip_suffix('\n').unwrap().into()
     }
 
     pub fn agent_command(&self, api: &Api, name: &str) -> Command {
+        self.agent_dialling(&[self.address], api, name)
+    }
+
+    pub fn agent_dialling(&self, hubs: &[SocketAddr], api: &Api, name: &str) -> Command {
         let mut command = self.daemon("spokesync-agent", api);
-        command.args(["--hub", &self.address.to_string(), "--cluster", name]);
+        command.args(hubs.iter().map(|hub| format!("--hub={hub}"))).args(["--cluster", name]);
         command
     }
 
@@ -68,7 +84,8 @@ impl<'a> Fleet<'a> {
     #[track_caller]
     pub fn expect_connected(&self, cluster: &str, connected: bool) {
         let status = if connected { "True" } else { "False" };
-        let pattern = format!("status: {{conditions: [{{type: Connected, status: '{status}'}}]}}");
+        let pattern =
+            format!("status: {{conditions: [{{type: Connected, status: '{status}'}}, {{}}, {{}}]}}");
         self.lab.hub.expect(&format!("workloadclusters/{cluster}"), &pattern);
     }
 }

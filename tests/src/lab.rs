@@ -2,12 +2,15 @@
 
 use std::{
     fs,
-    io::Write,
+    io::{BufRead, BufReader, Write},
     net::{Ipv4Addr, SocketAddr, TcpListener},
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
-    sync::atomic::{AtomicU32, Ordering},
+    sync::{
+        Mutex,
+        atomic::{AtomicU32, Ordering},
+    },
 };
 
 use serde_json::json;
@@ -20,6 +23,20 @@ use crate::{
 /// Waits for the end of its input, which comes however this process ends, SIGKILL included.
 const REAPER: &str = r#"read group; cat >/dev/null; kill -KILL "-$group"; rm -rf "$0""#;
 
+/// Each has a context of its name. Audit logs tell them apart.
+const USERS: [&str; 2] = ["admin", "spokesync"];
+/// Records each write to a ConfigMap in the namespace `audited`.
+const AUDIT_POLICY: &str = "
+apiVersion: audit.k8s.io/v1
+kind: Policy
+omitManagedFields: true
+rules:
+  - level: RequestResponse
+    namespaces: [audited]
+    verbs: [create, update, patch, delete, deletecollection]
+    resources: [{resources: [configmaps]}]
+";
+
 pub struct Lab {
     pub hub: Api,
     pub clusters: Vec<Api>,
@@ -27,7 +44,11 @@ pub struct Lab {
     /// Every process of the lab is in this group.
     group: i32,
     reaper: Child,
-    _servers: Vec<Daemon>,
+    etcd_url: String,
+    ports: Vec<u16>,
+    _etcd: Daemon,
+    /// The hub's first.
+    servers: Mutex<Vec<Daemon>>,
 }
 
 /// From below the range that outgoing connections draw on, so that it stays free over a restart.
@@ -41,7 +62,7 @@ pub fn free_address() -> SocketAddr {
 impl Lab {
     /// Starts an API server for the hub, and one for each cluster.
     pub fn start(clusters: &[&str]) -> Self {
-        let (mut etcd, api_server) = (isolated(&kubernetes_path("etcd")), kubernetes_path("kube-apiserver"));
+        let mut etcd = isolated(&kubernetes_path("etcd"));
         let folder = tempfile::Builder::new().prefix("spokesync-lab-").tempdir().unwrap().keep();
         let mut reaper = Command::new("sh");
         reaper.args(["-c", REAPER]).arg(&folder).process_group(0);
@@ -54,30 +75,61 @@ impl Lab {
         etcd.args(["--listen-peer-urls", &format!("http://{}", free_address())]);
         // etcd 3.4 wants this on ARM.
         etcd.env("ETCD_UNSUPPORTED_ARCH", "arm64");
-        let mut servers = vec![Daemon::start(etcd, &folder, "etcd", 0)];
-        let group = servers[0].id() as i32;
+        let etcd = Daemon::start(etcd, &folder, "etcd", 0);
+        let group = etcd.id() as i32;
         writeln!(reaper.stdin.as_mut().unwrap(), "{group}").unwrap();
 
         let token = spokesync_proto::random_hex();
-        fs::write(folder.join("tokens.csv"), format!("{token},admin,1,system:masters\n")).unwrap();
+        let users = USERS.map(|user| format!("{user}-{token},{user},{user},system:masters\n"));
+        fs::write(folder.join("tokens.csv"), users.concat()).unwrap();
+        fs::write(folder.join("audit.yaml"), AUDIT_POLICY).unwrap();
         let key = rcgen::KeyPair::generate().unwrap();
         fs::write(folder.join("accounts.key"), key.serialize_pem() + &key.public_key_pem()).unwrap();
-        let mut kubeconfigs = Vec::new();
-        for (index, name) in ["hub"].iter().chain(clusters).enumerate() {
-            let port = free_address().port();
-            let mut command = isolated(&api_server);
-            command.current_dir(&folder).args(api_server_flags(name, index, port, &etcd_url));
-            servers.push(Daemon::start(command, &folder, &format!("kube-apiserver-{name}"), group));
-            kubeconfigs.push((name, write_kubeconfig(&folder, name, port, &token)));
-        }
-        let mut apis = kubeconfigs.into_iter().zip(&mut servers[1..]).map(|((name, kubeconfig), server)| {
+        let names: Vec<_> = ["hub"].iter().chain(clusters).collect();
+        let ports: Vec<_> = names.iter().map(|_| free_address().port()).collect();
+        let start =
+            |index: usize| start_server(&folder, group, &etcd_url, (index, names[index], ports[index]));
+        let mut servers: Vec<_> = (0..names.len()).map(start).collect();
+        let mut apis = names.iter().zip(&ports).zip(&mut servers).map(|((name, port), server)| {
+            let kubeconfig = write_kubeconfig(&folder, name, *port, &token);
             eventually(|| {
                 server.assert_running();
                 Api::connect(name, &kubeconfig)
             })
         });
         let (hub, clusters) = (apis.next().unwrap(), apis.collect());
-        Self { hub, clusters, folder, group, reaper, _servers: servers }
+        Self {
+            hub,
+            clusters,
+            folder,
+            group,
+            reaper,
+            etcd_url,
+            ports,
+            _etcd: etcd,
+            servers: Mutex::new(servers),
+        }
+    }
+
+    /// The hub's first.
+    pub fn apis(&self) -> impl Iterator<Item = &Api> {
+        [&self.hub].into_iter().chain(&self.clusters)
+    }
+
+    /// Kills an API server, and returns when it is ready again.
+    pub fn restart_server(&self, api: &Api) {
+        let index = self.apis().position(|other| other.name == api.name).unwrap();
+        let server = &mut self.servers.lock().unwrap()[index];
+        server.kill();
+        *server =
+            start_server(&self.folder, self.group, &self.etcd_url, (index, &api.name, self.ports[index]));
+        eventually(|| Api::connect(&api.name, &api.kubeconfig));
+    }
+
+    /// The lines of an API server's audit log.
+    pub fn audit_log(&self, api: &Api) -> impl Iterator<Item = String> {
+        let file = fs::File::open(self.folder.join(format!("{}.audit", api.name))).unwrap();
+        BufReader::new(file).lines().map(Result::unwrap)
     }
 
     pub fn folder(&self) -> &Path {
@@ -105,8 +157,14 @@ impl Drop for Lab {
     }
 }
 
-fn api_server_flags(name: &str, index: usize, port: u16, etcd_url: &str) -> [String; 13] {
-    [
+fn start_server(
+    folder: &Path,
+    group: i32,
+    etcd_url: &str,
+    (index, name, port): (usize, &str, u16),
+) -> Daemon {
+    let mut command = isolated(&kubernetes_path("kube-apiserver"));
+    command.current_dir(folder).args([
         format!("--etcd-servers={etcd_url}"),
         format!("--etcd-prefix=/{name}"),
         format!("--cert-dir={name}"),
@@ -120,16 +178,20 @@ fn api_server_flags(name: &str, index: usize, port: u16, etcd_url: &str) -> [Str
         "--service-account-issuer=https://kubernetes.default.svc".into(),
         format!("--service-cluster-ip-range=10.{}.0.0/16", 100 + index),
         "--endpoint-reconciler-type=none".into(),
-    ]
+        "--audit-policy-file=audit.yaml".into(),
+        format!("--audit-log-path={name}.audit"),
+        "--audit-log-maxsize=100000".into(),
+    ]);
+    Daemon::start(command, folder, &format!("kube-apiserver-{name}"), group)
 }
 
 fn write_kubeconfig(folder: &Path, name: &str, port: u16, token: &str) -> PathBuf {
     let (server, ca) = (format!("https://127.0.0.1:{port}"), folder.join(name).join("apiserver.crt"));
     let kubeconfig = json!({
-        "apiVersion": "v1", "kind": "Config", "current-context": name,
+        "apiVersion": "v1", "kind": "Config", "current-context": USERS[0],
         "clusters": [{"name": name, "cluster": {"server": server, "certificate-authority": ca}}],
-        "users": [{"name": "admin", "user": {"token": token}}],
-        "contexts": [{"name": name, "context": {"cluster": name, "user": "admin"}}],
+        "users": USERS.map(|user| json!({"name": user, "user": {"token": format!("{user}-{token}")}})),
+        "contexts": USERS.map(|user| json!({"name": user, "context": {"cluster": name, "user": user}})),
     });
     let path = folder.join(format!("{name}.kubeconfig"));
     fs::write(&path, kubeconfig.to_string()).unwrap();

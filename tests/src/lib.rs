@@ -3,6 +3,7 @@
 #![allow(clippy::panic, clippy::unwrap_used)]
 
 mod api;
+pub mod chaos;
 mod daemon;
 mod fleet;
 mod lab;

@@ -134,6 +134,7 @@ async fn open_socket(hub: &HubAddress) -> Result<TcpStream, AnyError> {
 }
 
 /// Finds the pinned CA in the chain that the hub sends, and verifies the hub against it alone.
+/// After a rotation the chain leads to it through the new CA, which it has vouched for.
 #[derive(Debug)]
 struct PinnedCa {
     ca_pin: Digest,
@@ -155,7 +156,9 @@ impl ServerCertVerifier for PinnedCa {
         roots.add(ca.clone())?;
         let verifier =
             WebPkiServerVerifier::builder_with_provider(roots.into(), self.provider.clone()).build();
-        verifier.map_err(|_| CertificateError::UnknownIssuer)?.verify_server_cert(leaf, &[], name, ocsp, now)
+        verifier
+            .map_err(|_| CertificateError::UnknownIssuer)?
+            .verify_server_cert(leaf, chain, name, ocsp, now)
     }
 
     fn verify_tls12_signature(

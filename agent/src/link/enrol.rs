@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use rcgen::KeyPair;
 use spokesync_proto::{
-    Token,
+    Token, random_hex,
     wire::{Credentials, JoinRequest, RenewRequest, link_client::LinkClient},
 };
 use spokesync_runtime::error_line;
@@ -17,12 +17,13 @@ use super::{
     dial::{self, DialError},
     identity::{Identity, StoredIdentity, certificate_request},
 };
+use crate::state::Settings;
 
 const CALL_DEADLINE: Duration = Duration::from_secs(35);
 
 impl Link {
-    /// Returns the hub's ID. An error is one that only an operator can mend.
-    pub async fn ensure_joined(&mut self) -> anyhow::Result<String> {
+    /// An error is one that only an operator can mend.
+    pub async fn ensure_joined(&mut self) -> anyhow::Result<Settings> {
         let stored = self.stored.identity.as_ref().map(Identity::open).transpose();
         let stored = stored.with_context(|| {
             format!("Secret {IDENTITY_SECRET} is damaged; delete it, and give the agent a new token")
@@ -31,7 +32,8 @@ impl Link {
         self.passport = stored.filter(|passport| passport.certificate.cluster == self.cluster.as_str());
         loop {
             if let Some(passport) = &self.passport {
-                return Ok(passport.identity.hub_id.clone());
+                let (hub_id, revoked) = (passport.identity.hub_id.clone(), self.stored.revoked);
+                return Ok(Settings { hub_id, instance: random_hex(), revoked });
             }
             let token = match (self.unspent_token().await?, &known_as) {
                 (Some(token), _) => token,
@@ -97,15 +99,33 @@ impl Link {
 
     pub(super) async fn renew(&mut self, hub: &mut LinkClient<Channel>, old: Identity) -> Result<(), Fault> {
         let csr = certificate_request(&old.key).map_err(passing)?;
-        let credentials = answer(hub.renew(RenewRequest { csr })).await?;
+        let credentials =
+            answer(hub.renew(RenewRequest { csr, lapsed_certificate_pem: old.certificate })).await?;
         self.assume(Identity::new(old.key, old.token_hash, credentials)).await?;
         tracing::info!("certificate renewed");
         Ok(())
     }
 
+    /// Renews a certificate that no longer opens a connection, by proving that the agent has its key.
+    pub(super) async fn recover(&mut self) -> Result<(), Fault> {
+        let Some(passport) = self.passport.clone() else { return Ok(()) };
+        self.renew(&mut dial::dial(&self.hubs, passport.anonymous_tls).await?, passport.identity).await
+    }
+
+    /// So that a restart does not set a revoked agent working from its stored copy.
+    pub(super) async fn remember_revocation(&mut self, revoked: bool) {
+        if self.stored.revoked != revoked {
+            let stored = StoredIdentity { revoked, ..self.stored.clone() };
+            if let Err(fault) = self.save(stored.clone()).await {
+                self.complaints.make(&fault);
+                self.stored = stored;
+            }
+        }
+    }
+
     async fn assume(&mut self, identity: Identity) -> Result<(), Fault> {
         let passport = identity.open().context("the hub's certificate is unusable").map_err(passing)?;
-        self.save(StoredIdentity { identity: Some(identity), joining_key: None }).await?;
+        self.save(StoredIdentity { identity: Some(identity), ..StoredIdentity::default() }).await?;
         self.passport = Some(passport);
         Ok(())
     }

@@ -30,6 +30,8 @@ pub struct StoredIdentity {
     /// The key of a join under way. It is stored first, so that a join whose answer was lost can be
     /// repeated although the token is spent.
     pub joining_key: Option<String>,
+    /// The hub last refused `identity`.
+    pub revoked: bool,
 }
 
 impl Record for StoredIdentity {
@@ -61,6 +63,7 @@ impl Identity {
         Ok(Passport {
             certificate: ClusterCertificate::parse(&certificate).context("it names no cluster")?,
             tls: dial::tls_config(ca_pin, Some((&self.certificate, &self.key)))?,
+            anonymous_tls: dial::tls_config(ca_pin, None)?,
             identity: self.clone(),
         })
     }
@@ -72,6 +75,7 @@ pub struct Passport {
     pub identity: Identity,
     pub certificate: ClusterCertificate,
     pub tls: Arc<ClientConfig>,
+    pub anonymous_tls: Arc<ClientConfig>,
 }
 
 impl Passport {
@@ -80,10 +84,6 @@ impl Passport {
         let ClusterCertificate { not_before, not_after, .. } = self.certificate;
         let lifetime = not_after.duration_since(not_before + BACKDATING).unwrap_or_default();
         (not_after - lifetime / 3).duration_since(SystemTime::now()).unwrap_or_default()
-    }
-
-    pub fn has_expired(&self) -> bool {
-        self.certificate.not_after < SystemTime::now()
     }
 }
 

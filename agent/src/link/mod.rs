@@ -35,6 +35,7 @@ pub struct Link {
     /// The stored identity, once it is known to be this cluster's.
     passport: Option<Passport>,
     backoff: Backoff,
+    renewals: Backoff,
     /// How long to wait before the next attempt.
     pause: Duration,
     complaints: Complaints,
@@ -48,6 +49,9 @@ enum Fault {
     /// Trying again will not help.
     #[error("{0}")]
     Refused(String),
+    /// The hub does not take the certificate, which may only have lapsed.
+    #[error("{0}")]
+    Unauthenticated(String),
     #[error("{0}")]
     Passing(String),
 }
@@ -57,6 +61,7 @@ impl From<Status> for Fault {
         let message = abbreviate(status.message(), 500);
         match std::error::Error::source(&status) {
             Some(cause) => Self::Passing(format!("the link to the hub broke: {}", error_line(cause))),
+            None if status.code() == Code::Unauthenticated => Self::Unauthenticated(message),
             None if status.code() == Code::PermissionDenied => {
                 Self::Refused(format!("the hub refuses: {message}"))
             }
@@ -99,6 +104,7 @@ impl Link {
             stored: stored.unwrap_or_default(),
             passport: None,
             backoff: Backoff::jittered(Duration::from_millis(250), Duration::from_secs(10)),
+            renewals: Backoff::jittered(Duration::from_millis(250), Duration::from_secs(600)),
             pause: Duration::ZERO,
             complaints: Complaints::default(),
         }
@@ -109,23 +115,23 @@ impl Link {
         sleep(self.pause).await;
         loop {
             let started = Instant::now();
-            let fault = self.converse(&events).await;
+            let mut fault = self.converse(&events).await;
             METRICS.connected.set(0);
-            if started.elapsed() > Duration::from_secs(15) {
+            if started.elapsed() > Duration::from_secs(2) {
                 self.backoff.reset();
             }
             self.pause = self.backoff.next_delay();
+            if matches!(fault, Fault::Unauthenticated(_)) {
+                fault = self.recover().await.err().unwrap_or(fault);
+            }
             self.complaints.make(&fault);
 
-            let expired = self.passport.as_ref().is_some_and(Passport::has_expired);
-            if expired {
-                self.complaints.make(&"this cluster's certificate has expired; give the agent a new token");
-            }
             let revoked = matches!(fault, Fault::Refused(_));
             // Only a token from an operator makes the agent trust another hub.
-            let stranded = revoked || expired || matches!(fault, Fault::Dial(DialError::Untrusted(_)));
+            let stranded = revoked || matches!(fault, Fault::Dial(DialError::Untrusted(_)));
             if revoked {
                 let _ = events.send(LinkEvent::Revoked).await;
+                self.remember_revocation(true).await;
             }
             if stranded && self.rejoin().await || revoked {
                 return;

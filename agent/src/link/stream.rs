@@ -7,16 +7,16 @@ use spokesync_proto::{
     wire::{AgentFrame, HubFrame, link_client::LinkClient},
 };
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
     time::{sleep, timeout},
 };
 use tonic::{Streaming, transport::Channel};
 
-use super::{Fault, Link, dial::dial};
+use super::{
+    Fault, Link,
+    dial::{DialError, dial},
+};
 use crate::metrics::METRICS;
-
-/// Keeps a clock that is far ahead of the hub's from renewing without pause.
-const MIN_RENEWAL_GAP: Duration = Duration::from_secs(1);
 
 pub enum LinkEvent {
     /// A new stream, which awaits its `Hello`. No more frames of an older one follow.
@@ -46,8 +46,15 @@ impl Link {
             let opened = async { Stream::open(dial(&self.hubs, passport.tls.clone()).await?, events).await };
             let mut stream = match opened.await {
                 Ok(stream) => stream,
+                // In TLS 1.3, a certificate that is refused shows as a connection that breaks at once.
+                Err(Fault::Passing(cause) | Fault::Dial(DialError::Unreachable(cause)))
+                    if passport.time_to_renewal().is_zero() || cause.contains("fatal alert") =>
+                {
+                    return Fault::Unauthenticated("the certificate has lapsed".into());
+                }
                 Err(fault) => return fault,
             };
+            self.remember_revocation(false).await;
             // The older stream stays open until here, so the cluster never counts as disconnected.
             if previous.take().is_none() {
                 tracing::info!(cluster = %self.cluster, "connected to the hub");
@@ -55,20 +62,25 @@ impl Link {
             METRICS.connected.set(1);
             self.complaints = Default::default();
 
-            let mut hub = stream.hub.clone();
+            let (mut hub, (ask, mut asked)) = (stream.hub.clone(), watch::channel(false));
+            if !passport.time_to_renewal().is_zero() {
+                self.renewals.reset();
+            }
             let renewal = async {
                 // In steps, because a timer does not run while the machine sleeps.
                 loop {
-                    sleep(passport.time_to_renewal().clamp(MIN_RENEWAL_GAP, Duration::from_secs(600))).await;
-                    if passport.time_to_renewal().is_zero() {
+                    let due = passport.time_to_renewal().min(Duration::from_secs(600));
+                    let is_asked = timeout(due, asked.wait_for(|asked| *asked)).await.is_ok();
+                    if is_asked || passport.time_to_renewal().is_zero() {
+                        // A clock that is far ahead of the hub's finds each new certificate due.
+                        sleep(self.renewals.next_delay()).await;
                         let Err(fault) = self.renew(&mut hub, passport.identity.clone()).await else { break };
                         self.complaints.make(&format!("cannot renew the certificate: {fault}"));
-                        sleep(self.backoff.next_delay()).await;
                     }
                 }
             };
             tokio::select! {
-                Err(fault) = stream.listen(events) => return fault,
+                Err(fault) = stream.listen(events, &ask) => return fault,
                 () = renewal => {}
             }
             previous = Some(stream);
@@ -93,13 +105,20 @@ impl Stream {
         Ok(Self { hub, inbound: response.into_inner(), given_up })
     }
 
-    async fn listen(&mut self, events: &mpsc::Sender<LinkEvent>) -> Result<Infallible, Fault> {
+    async fn listen(
+        &mut self,
+        events: &mpsc::Sender<LinkEvent>,
+        renew: &watch::Sender<bool>,
+    ) -> Result<Infallible, Fault> {
         loop {
             let frame = tokio::select! {
                 frame = timeout(SILENCE_LIMIT, self.inbound.message()) => frame.map_err(|_| silence())??,
                 _ = &mut self.given_up => return Err(Fault::Passing("opening a new stream to the hub".into())),
             };
             let frame = frame.ok_or_else(|| Fault::Passing("the hub closed the stream".into()))?;
+            if frame.renew {
+                renew.send_replace(true);
+            }
             let _ = events.send(LinkEvent::Frame(frame)).await;
         }
     }

@@ -38,8 +38,20 @@ impl Stamps<'_> {
 }
 
 /// A server-side apply of the object with this UID, or else one that only creates.
-pub fn apply_body(manifest: &Manifest, stamps: &Stamps<'_>, uid: Option<&str>) -> Option<Vec<u8>> {
+///
+/// `kept` are fields to leave as they are in the object that comes with them. They are sent with
+/// their present value, as an apply removes what it alone owned and no longer names.
+pub fn apply_body(
+    manifest: &Manifest,
+    stamps: &Stamps<'_>,
+    uid: Option<&str>,
+    kept: Option<(&[String], &Value)>,
+) -> Option<Vec<u8>> {
     let mut object = stamps.put_on(manifest)?;
+    if let Some((pointers, live)) = kept {
+        pointers.iter().for_each(|pointer| copy_field(live, pointer, &mut object));
+        object["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].clone();
+    }
     match uid {
         Some(uid) => object["metadata"]["uid"] = uid.into(),
         None => object["metadata"]["resourceVersion"] = ONLY_IF_MISSING.into(),
@@ -47,6 +59,19 @@ pub fn apply_body(manifest: &Manifest, stamps: &Stamps<'_>, uid: Option<&str>) -
     let mut body = String::with_capacity(manifest.json().len() + 512);
     write_yaml(&object, &mut body);
     Some(body.into_bytes())
+}
+
+fn copy_field(from: &Value, pointer: &str, to: &mut Value) {
+    let Some((parent, name)) = pointer.rsplit_once('/') else { return };
+    let name = name.replace("~1", "/").replace("~0", "~");
+    match (to.pointer_mut(parent), from.pointer(pointer)) {
+        (Some(Value::Object(members)), Some(value)) => drop(members.insert(name, value.clone())),
+        (Some(Value::Object(members)), None) => drop(members.remove(&name)),
+        (Some(list), Some(value)) => {
+            list.pointer_mut(&format!("/{name}")).into_iter().for_each(|item| *item = value.clone())
+        }
+        _ => {}
+    }
 }
 
 /// A merge patch that takes the label and the stamps off the object in this very state.
@@ -116,7 +141,7 @@ mod tests {
     fn body(object: Value, created: bool, uid: Option<&str>) -> Option<String> {
         let manifest =
             Manifest::new(GroupKind::new("", "ConfigMap").object("shop", "a"), "v1", "configmaps", object);
-        apply_body(&manifest, &Stamps { hub_id: "hub", created }, uid)
+        apply_body(&manifest, &Stamps { hub_id: "hub", created }, uid, None)
             .map(|body| String::from_utf8(body).unwrap())
     }
 

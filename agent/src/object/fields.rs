@@ -1,34 +1,36 @@
 //! Drift, read from `managedFields`: whoever changes or removes a field of ours also takes it out
 //! of our entry there, while defaulting, admission and status writes leave that entry alone.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
+use spokesync_api::names::FIELD_MANAGER;
 
-/// Whether `owned`, the `fieldsV1` of our entry on `live`, still has every field of `applied`.
-pub fn owns_all(mut applied: Value, owned: &Value, live: &Value) -> bool {
+/// The path of a field of `applied` that is missing from `owned`, the `fieldsV1` of our entry on `live`.
+pub fn first_lost(mut applied: Value, ignored: &[String], owned: &Value, live: &Value) -> Option<String> {
     // Nobody owns what identifies an object.
-    for (parent, member) in
-        [("", "apiVersion"), ("", "kind"), ("/metadata", "name"), ("/metadata", "namespace")]
-    {
-        applied.pointer_mut(parent).and_then(Value::as_object_mut).map(|parent| parent.remove(member));
+    let identity = ["/apiVersion", "/kind", "/metadata/name", "/metadata/namespace"];
+    for pointer in identity.into_iter().chain(ignored.iter().map(String::as_str)) {
+        applied.pointer_mut(pointer).map(Value::take);
     }
-    owns(&applied, Some(owned), live)
+    lost(&applied, Some(owned), live)
 }
 
-fn owns(applied: &Value, owned: Option<&Value>, live: &Value) -> bool {
-    let Some(owned) = owned.and_then(Value::as_object) else { return says_nothing(applied) };
-    match applied {
+fn lost(applied: &Value, owned: Option<&Value>, live: &Value) -> Option<String> {
+    let owned = owned.and_then(Value::as_object);
+    match (applied, owned) {
+        _ if says_nothing(applied) => None,
         // A leaf is a value that is owned whole, or a map whose members have all been taken.
-        Value::Object(_) | Value::Array(_) if owned.is_empty() => says_nothing(applied) || applied == live,
-        Value::Object(members) => {
-            members.iter().all(|(name, member)| owns(member, owned.get(&format!("f:{name}")), &live[name]))
-        }
-        Value::Array(items) => owns_items(items, owned, live),
-        _ => true,
+        (Value::Object(_) | Value::Array(_), Some(owned)) if owned.is_empty() && applied == live => None,
+        (Value::Object(members), _) => members.iter().find_map(|(name, member)| {
+            let owned = owned.and_then(|owned| owned.get(&format!("f:{name}")));
+            Some(format!(".{name}{}", lost(member, owned, &live[name])?))
+        }),
+        (Value::Array(items), Some(owned)) => lost_item(items, owned, live),
+        (_, owned) => owned.is_none().then(String::new),
     }
 }
 
 /// An item is named by its key fields (`k:`) or by its value (`v:`).
-fn owns_items(items: &[Value], owned: &Map<String, Value>, live: &Value) -> bool {
+fn lost_item(items: &[Value], owned: &Map<String, Value>, live: &Value) -> Option<String> {
     let names =
         owned.iter().filter_map(|(name, owned)| Some((serde_json::from_str(name.get(2..)?).ok()?, owned)));
     let names: Vec<(Value, &Value)> = names.collect();
@@ -36,12 +38,34 @@ fn owns_items(items: &[Value], owned: &Map<String, Value>, live: &Value) -> bool
         Some(key) => key.iter().all(|(field, value)| item.get(field).is_none_or(|own| own == value)),
         None => name == item,
     };
-    items.iter().all(|item| {
-        names.iter().filter(|(name, _)| is_named(name, item)).any(|(name, owned)| {
+    items.iter().enumerate().filter(|(_, item)| !item.is_null()).find_map(|(index, item)| {
+        let verdicts = names.iter().filter(|(name, _)| is_named(name, item)).map(|(name, owned)| {
             let live = live.as_array().into_iter().flatten().find(|item| is_named(name, item));
-            owns(item, Some(owned), live.unwrap_or(&Value::Null))
-        })
+            lost(item, Some(owned), live.unwrap_or(&Value::Null))
+        });
+        Some(format!("[{index}]{}", verdicts.min().unwrap_or(Some(String::new()))?))
     })
+}
+
+/// A merge patch that takes the fields which we have applied from all who share them. A field that
+/// another manager still owned would stay when the hub stops sending it.
+pub fn sole_ownership_patch(object: &Value) -> Option<Value> {
+    let managers = object["metadata"]["managedFields"].as_array()?;
+    let is_ours = |entry: &Value| entry["manager"] == FIELD_MANAGER && entry["operation"] == "Apply";
+    let ours = &managers.iter().find(|entry| is_ours(entry))?["fieldsV1"];
+    let mut rest = managers.clone();
+    rest.retain_mut(|entry| {
+        is_ours(entry) || entry.get_mut("fieldsV1").is_none_or(|theirs| subtract(theirs, ours))
+    });
+    let version = &object["metadata"]["resourceVersion"];
+    (rest != *managers).then(|| json!({"metadata": {"resourceVersion": version, "managedFields": rest}}))
+}
+
+/// Returns whether anything is left of `theirs`.
+fn subtract(theirs: &mut Value, ours: &Value) -> bool {
+    let Some(members) = theirs.as_object_mut() else { return false };
+    members.retain(|name, member| name == "." || ours.get(name).is_none_or(|ours| subtract(member, ours)));
+    members.keys().any(|name| name != ".")
 }
 
 fn says_nothing(value: &Value) -> bool {
@@ -55,9 +79,45 @@ fn says_nothing(value: &Value) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
+
+    fn owns_all(applied: Value, owned: &Value, live: &Value) -> bool {
+        first_lost(applied, &[], owned, live).is_none()
+    }
+
+    #[test]
+    fn a_lost_field_is_named_unless_it_is_ignored() {
+        let (applied, owned) = (
+            json!({"spec": {"a": 1, "b": [{"name": "c", "x": 1}]}}),
+            json!({"f:spec": {"f:b": {r#"k:{"name":"c"}"#: {"f:name": {}}}}}),
+        );
+        let lost = |ignored: &[&str]| {
+            first_lost(
+                applied.clone(),
+                &Vec::from_iter(ignored.iter().map(|p| p.to_string())),
+                &owned,
+                &applied,
+            )
+        };
+        assert_eq!(lost(&[]).unwrap(), ".spec.a");
+        assert_eq!(lost(&["/spec/a"]).unwrap(), ".spec.b[0].x");
+        assert_eq!(lost(&["/spec/a", "/spec/b/0/x", "/absent"]), None);
+    }
+
+    #[test]
+    fn adoption_takes_from_other_managers_only_what_we_apply() {
+        let entry = |manager, operation, fields| json!({"manager": manager, "operation": operation, "fieldsV1": {"f:data": fields}});
+        let ours = entry("spokesync", "Apply", json!({"f:a": {}}));
+        let object = |managers| json!({"metadata": {"resourceVersion": "7", "managedFields": managers}});
+        let before = json!([
+            ours,
+            entry("helm", "Update", json!({".": {}, "f:a": {}})),
+            entry("other", "Apply", json!({"f:a": {}, "f:b": {}}))
+        ]);
+        let after = object(json!([ours, entry("other", "Apply", json!({"f:b": {}}))]));
+        assert_eq!(sole_ownership_patch(&object(before)), Some(after.clone()));
+        assert_eq!(sole_ownership_patch(&after), None);
+    }
 
     #[test]
     fn taking_any_field_is_drift() {

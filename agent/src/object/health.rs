@@ -50,6 +50,10 @@ pub fn judge(kind: &GroupKind, object: &Value) -> Verdict {
     }
 }
 
+pub fn has_finished(job_status: &Value) -> bool {
+    ["Complete", "Failed"].iter().any(|condition| Status(job_status).is(condition, "True"))
+}
+
 const UNOBSERVED: &str = "its controller has not observed its latest generation";
 
 fn deployment(spec: &Value, status: Status<'_>, replicas: i64) -> Verdict {

@@ -18,6 +18,11 @@ pub struct Live {
     pub resource_version: String,
     pub generation: i64,
     pub deleting: bool,
+    pub finalizers: Vec<String>,
+    /// Someone on the cluster has asked the agent to leave it alone.
+    pub suspended: bool,
+    /// It is a Job that has run to its end.
+    pub finished: bool,
     pub origin: Origin,
     /// The content that was last applied for this hub.
     pub stamp: Option<Digest>,
@@ -56,6 +61,7 @@ struct Parts<'a> {
 #[serde(default, rename_all = "camelCase")]
 struct Metadata<'a> {
     annotations: Option<BTreeMap<String, String>>,
+    finalizers: Option<Vec<String>>,
     owner_references: Option<Vec<OwnerReference>>,
     #[serde(borrow)]
     managed_fields: Option<Vec<Manager<'a>>>,
@@ -67,6 +73,7 @@ struct Manager<'a> {
     manager: String,
     operation: String,
     subresource: String,
+    time: Option<String>,
     #[serde(borrow)]
     fields_v1: Option<&'a RawValue>,
 }
@@ -85,8 +92,6 @@ impl<'a> Parts<'a> {
     }
 
     fn ailment(&self, key: &ObjectKey, generation: i64) -> Option<String> {
-        let parse =
-            |part: Option<&RawValue>| part.and_then(|part| serde_json::from_str::<Value>(part.get()).ok());
         // A CRD's spec is large, and says nothing of its health.
         let spec = parse(self.spec.filter(|_| !key.kind.is_crd()));
         let metadata = json!({"generation": (generation > 0).then_some(generation)});
@@ -113,6 +118,10 @@ impl<'a> Parts<'a> {
     }
 }
 
+fn parse(part: Option<&RawValue>) -> Option<Value> {
+    serde_json::from_str(part?.get()).ok()
+}
+
 /// The annotations in a `fieldsV1`, each as `f:<key>`.
 fn owned_annotations(fields: &str) -> Value {
     #[derive(Deserialize)]
@@ -122,10 +131,6 @@ fn owned_annotations(fields: &str) -> Value {
     }
     let fields = serde_json::from_str::<Fields>(fields).ok();
     fields.and_then(|mut fields| Some(fields.metadata.get_mut("f:annotations")?.take())).unwrap_or_default()
-}
-
-pub fn forbids_pruning(manifest: &Manifest) -> bool {
-    Parts::read(manifest.json()).prune() == Some(false)
 }
 
 impl Live {
@@ -147,6 +152,12 @@ impl Live {
             resource_version: object.resource_version.clone(),
             generation: object.generation,
             deleting: object.deleting,
+            finalizers: parts.metadata.finalizers.clone().filter(|_| object.deleting).unwrap_or_default(),
+            // One that came from the hub could never be taken back from there.
+            suspended: parts.annotation(annotation::SUSPEND) == Some("true")
+                && stamp(annotation::SUSPEND).is_none(),
+            finished: key.kind.parts() == ("batch", "Job")
+                && health::has_finished(&parse(parts.status).unwrap_or_default()),
             origin,
             stamp: digest.and_then(|digest| digest.parse().ok()),
             prune: parts.prune(),
@@ -164,13 +175,30 @@ impl Live {
         }
     }
 
-    /// Whether every field of `manifest` is still ours. It answers once, and then forgets the body.
-    pub fn take_intact(&mut self, manifest: &Manifest, stamps: &Stamps<'_>) -> bool {
+    /// What has happened to a field of `manifest`, if any is no longer ours. It answers once, and
+    /// then forgets the body.
+    pub fn take_drift(
+        &mut self,
+        manifest: &Manifest,
+        stamps: &Stamps<'_>,
+        ignored: &[String],
+    ) -> Option<String> {
         let check = |json: Bytes| {
-            let owned = serde_json::from_str(Parts::read(&json).our_fields()).ok()?;
-            Some(fields::owns_all(stamps.put_on(manifest)?, &owned, &serde_json::from_slice(&json).ok()?))
+            let parts = Parts::read(&json);
+            let (owned, live) =
+                (serde_json::from_str(parts.our_fields()).ok()?, serde_json::from_slice(&json).ok()?);
+            let others = parts.metadata.managed_fields.iter().flatten();
+            let others =
+                others.filter(|other| other.manager != FIELD_MANAGER && other.subresource != "status");
+            let manager = others.max_by_key(|other| &other.time).map_or("someone", |other| &other.manager);
+            let field = fields::first_lost(stamps.put_on(manifest)?, ignored, &owned, &live);
+            Some(field.map(|field| format!("{manager} changes {field}")))
         };
-        self.json.take().and_then(check) == Some(true)
+        self.json.take().and_then(check).unwrap_or(Some("someone changes it".into()))
+    }
+
+    pub fn has_body(&self) -> bool {
+        self.json.is_some()
     }
 
     pub fn forget_body(&mut self) {

@@ -4,10 +4,13 @@ mod body;
 mod fields;
 mod health;
 mod live;
+mod options;
 mod problem;
 mod removal;
 
 pub use body::{Stamps, apply_body, release_patch};
-pub use live::{Live, Origin, forbids_pruning};
+pub use fields::sole_ownership_patch;
+pub use live::{Live, Origin};
+pub use options::Options;
 pub use problem::Problem;
 pub use removal::{Removal, is_incidental};

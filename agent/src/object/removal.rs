@@ -18,17 +18,19 @@ pub enum Removal {
 impl Removal {
     /// `None` for an object that is not ours to touch.
     pub fn of(kind: &GroupKind, origin: Origin, prune: Option<bool>) -> Option<Self> {
-        let holds_data =
-            kind.is_crd() || matches!(kind.parts(), ("", "PersistentVolumeClaim" | "PersistentVolume"));
         Some(match (origin, prune) {
             (Origin::Foreign, _) => return None,
             (_, Some(false)) => Self::Release("its annotation spokesync.io/prune forbids deleting it"),
             (Origin::Adopted, None) => Self::Release("spokesync did not create it"),
-            (_, None) if holds_data => Self::Release("deleting an object of its kind can lose data"),
+            (_, None) if holds_data(kind) => Self::Release("deleting an object of its kind can lose data"),
             _ if kind.is_namespace() || kind.is_crd() => Self::DeleteIfEmpty,
             _ => Self::Delete,
         })
     }
+}
+
+pub(super) fn holds_data(kind: &GroupKind) -> bool {
+    kind.is_crd() || matches!(kind.parts(), ("", "PersistentVolumeClaim" | "PersistentVolume"))
 }
 
 /// Whether an object is no reason to keep its Namespace: Kubernetes made it by itself, or it

@@ -10,22 +10,28 @@ use std::{
 
 use anyhow::Context;
 use futures::FutureExt;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Namespace;
 use spokesync_proto::{GroupKind, wire::AgentFrame};
-use spokesync_runtime::{Backoff, Kube, daemon::insist, stored::Store, watch::follow};
+use spokesync_runtime::{
+    Backoff, Kube, Name, ResourceType,
+    daemon::insist,
+    discovery::discover,
+    watch::{Query, follow},
+};
 use tokio::{
     sync::{Mutex, mpsc},
     task::{AbortHandle, JoinSet},
     time::{sleep, sleep_until},
 };
 
-use super::writer::Writer;
+use super::{store::LedgerStore, writer::Writer};
 use crate::{
     link::{LinkEvent, Uplink},
     metrics::METRICS,
-    state::{Action, Agent, Input, Ledger},
+    state::{Action, Agent, Input, Ledger, Settings},
 };
 
-const LEDGER_SECRET: &str = "spokesync-agent-ledger";
 /// Small, because each event can hold an object of a megabyte. A full queue slows its senders.
 const QUEUE: usize = 32;
 
@@ -33,7 +39,7 @@ pub struct Engine {
     agent: Agent,
     kube: Kube,
     writer: Arc<Writer>,
-    store: Arc<Mutex<Store>>,
+    store: Arc<Mutex<LedgerStore>>,
     inputs: (mpsc::Sender<Input>, mpsc::Receiver<Input>),
     link_events: mpsc::Receiver<LinkEvent>,
     uplink: Option<Uplink>,
@@ -42,12 +48,13 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub async fn load(kube: &Kube, namespace: &str, hub_id: String) -> (Self, mpsc::Sender<LinkEvent>) {
+    pub async fn load(kube: &Kube, namespace: &str, settings: Settings) -> (Self, mpsc::Sender<LinkEvent>) {
+        let hub_id = settings.hub_id.clone();
         let (store, ledger) =
-            insist("read the agent's ledger", || Store::open(kube, namespace, LEDGER_SECRET)).await;
+            insist("read the agent's ledger", || LedgerStore::open(kube, namespace, &hub_id)).await;
         let (events, link_events) = mpsc::channel(1);
-        let engine = Self {
-            agent: Agent::new(hub_id.clone(), ledger.unwrap_or_default()),
+        let mut engine = Self {
+            agent: Agent::new(settings, ledger, Instant::now()),
             kube: kube.clone(),
             writer: Arc::new(Writer::new(kube.clone(), hub_id)),
             store: Arc::new(Mutex::new(store)),
@@ -57,6 +64,8 @@ impl Engine {
             tasks: JoinSet::new(),
             watches: HashMap::new(),
         };
+        let home = Query::one(ResourceType::of::<Namespace>(), &Name::global(namespace));
+        engine.tasks.spawn(follow(kube.clone(), home, engine.inputs.0.clone(), Input::Home).map(drop));
         (engine, events)
     }
 
@@ -69,7 +78,7 @@ impl Engine {
                 Some(event) = self.link_events.recv() => match event {
                     LinkEvent::Opened(uplink) => {
                         // A new channel has room for it.
-                        let _ = uplink.frames.try_send(self.agent.open_stream());
+                        let _ = uplink.frames.try_send(self.agent.open_stream(Timestamp::now().as_second()));
                         self.uplink = Some(uplink);
                     }
                     LinkEvent::Frame(frame) => {
@@ -111,6 +120,10 @@ impl Engine {
                 self.watches.insert(kind, task).inspect(|older| older.abort());
             }
             Action::StopWatching(kind) => drop(self.watches.remove(&kind).inspect(|task| task.abort())),
+            Action::WatchAutoscalers(query) => {
+                self.tasks.spawn(follow(self.kube.clone(), query, inputs, Input::Autoscaler).map(drop));
+            }
+            Action::Locate(kind) => drop(self.tasks.spawn(locate(self.kube.clone(), kind, inputs))),
             Action::Store(ledger) => drop(self.tasks.spawn(store(self.store.clone(), ledger, inputs))),
             Action::Run(operation) => {
                 let writer = self.writer.clone();
@@ -132,10 +145,20 @@ async fn room(uplink: Option<&Uplink>) -> mpsc::OwnedPermit<AgentFrame> {
     }
 }
 
-async fn store(store: Arc<Mutex<Store>>, ledger: Ledger, inputs: mpsc::Sender<Input>) {
+/// Says nothing if it cannot tell.
+async fn locate(kube: Kube, kind: GroupKind, inputs: mpsc::Sender<Input>) {
+    let Ok(discovery) = discover(&kube).await else { return };
+    let mut resources = discovery.resources.into_iter().map(|served| served.resource);
+    let served = resources.find(|resource| (resource.group.as_str(), resource.kind.as_str()) == kind.parts());
+    if served.is_some() || !discovery.silent_groups.contains(kind.group()) {
+        let _ = inputs.send(Input::Located(kind, served)).await;
+    }
+}
+
+async fn store(store: Arc<Mutex<LedgerStore>>, ledger: Ledger, inputs: mpsc::Sender<Input>) {
     let mut backoff = Backoff::jittered(Duration::from_millis(250), Duration::from_secs(10));
     let mut store = store.lock().await;
-    while let Err(error) = store.overwrite(&ledger).await {
+    while let Err(error) = store.save(&ledger).await {
         tracing::warn!(%error, "cannot write the agent's ledger; retrying");
         let _ = inputs.send(Input::Stored(Err(error.to_string()))).await;
         sleep(backoff.next_delay()).await;

@@ -2,6 +2,7 @@
 
 mod engine;
 mod occupants;
+mod store;
 mod writer;
 
 pub use engine::Engine;

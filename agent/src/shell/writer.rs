@@ -1,6 +1,6 @@
 //! Carries out operations on workload objects. Each write that happens is one line in the log.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use spokesync_api::names::FIELD_MANAGER;
 use spokesync_runtime::{ApiError, Kube, Name, Patch, RawObject, ResourceType};
 use tokio::sync::Mutex;
@@ -8,7 +8,7 @@ use tokio::sync::Mutex;
 use super::occupants::first_occupant;
 use crate::{
     metrics::METRICS,
-    object::{Problem, Removal, Stamps, apply_body, release_patch},
+    object::{Problem, Removal, Stamps, apply_body, release_patch, sole_ownership_patch},
     state::{Apply, Cause, Operation, Outcome, Remove, Task},
 };
 
@@ -35,7 +35,7 @@ impl Writer {
 
     pub async fn run(&self, operation: &Operation) -> Outcome {
         let result = match &operation.task {
-            Task::Apply(apply) => self.apply(operation, apply).await.map(Outcome::Applied),
+            Task::Apply(apply) => self.apply(operation, apply).await,
             Task::Remove(remove) => self.remove(operation, remove).await.map(|()| Outcome::Removed),
             Task::Disown { resource_version, owners } => {
                 let patch =
@@ -77,22 +77,37 @@ impl Writer {
         (!as_presumed).then_some(found)
     }
 
-    async fn apply(&self, operation: &Operation, apply: &Apply) -> Result<RawObject, ApiError> {
+    async fn apply(&self, operation: &Operation, apply: &Apply) -> Result<Outcome, ApiError> {
+        let (resource, name) = (&operation.resource, name_of(operation));
         let stamps = Stamps { hub_id: &self.hub_id, created: apply.created };
-        let name = name_of(operation);
+        let must_read = apply.replaceable || !apply.kept.is_empty();
+        let live = if must_read { self.kube.get(resource, &name).await? } else { None };
+        if must_read && live.as_ref().map(|live| &live.uid) != apply.uid.as_ref() {
+            return Ok(Outcome::Found(live));
+        }
         let attempt = async || {
-            let body = apply_body(&apply.manifest, &stamps, apply.uid.as_deref());
+            let json =
+                live.as_ref().filter(|_| !apply.kept.is_empty()).map(RawObject::decode::<Value>).transpose();
+            let body = json.ok().and_then(|json| {
+                let kept = json.as_ref().map(|json| (&apply.kept[..], json));
+                apply_body(&apply.manifest, &stamps, apply.uid.as_deref(), kept)
+            });
             let body = body.ok_or_else(|| ApiError::refused(400, "its metadata is malformed"))?;
-            self.kube.patch(&operation.resource, &name, Patch::Apply(body)).await
+            self.kube.patch(resource, &name, Patch::Apply(body)).await
         };
-        let object = match attempt().await {
-            Err(error) if apply.bare_namespace && error.is_missing_namespace() => {
+        let mut object = match (attempt().await, &live) {
+            (Err(error), _) if apply.bare_namespace && error.is_missing_namespace() => {
                 let turn = self.creating_namespace.lock().await;
                 self.kube.ensure_namespace(&name.namespace).await?;
                 drop(turn);
                 attempt().await?
             }
-            result => result?,
+            (Err(error), Some(live)) if apply.replaceable && error.is_about_immutability() => {
+                self.kube.delete(resource, &name, &live.uid, &live.resource_version).await?;
+                record(operation, "deleted", Some("an immutable field has changed, so it is replaced"));
+                return Ok(Outcome::Removed);
+            }
+            (result, _) => result?,
         };
         let result = match apply.cause {
             Cause::Missing => "created",
@@ -105,8 +120,28 @@ impl Writer {
             let message =
                 "spokesync manages this object from now on, and will leave it in place when it is withdrawn";
             self.announce(operation, &object.uid, "Adopted", message).await;
+            object = self.take_over_fields(operation, object).await;
         }
-        Ok(object)
+        Ok(Outcome::Applied(object))
+    }
+
+    async fn take_over_fields(&self, operation: &Operation, mut object: RawObject) -> RawObject {
+        let (resource, name) = (&operation.resource, name_of(operation));
+        // Its controller is likely to be writing its status just now.
+        for _ in 0..5 {
+            let Some(patch) = object.decode().ok().as_ref().and_then(sole_ownership_patch) else {
+                return object;
+            };
+            if let Ok(patched) = self.kube.patch(resource, &name, Patch::Merge(patch)).await {
+                return patched;
+            }
+            match self.kube.get(resource, &name).await {
+                Ok(Some(newer)) if newer.uid == object.uid => object = newer,
+                _ => break,
+            }
+        }
+        tracing::warn!(object = %operation.key, "cannot take its fields from their earlier managers");
+        object
     }
 
     async fn remove(&self, operation: &Operation, remove: &Remove) -> Result<(), ApiError> {

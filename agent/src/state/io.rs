@@ -15,6 +15,12 @@ use crate::object::Removal;
 #[derive(Debug)]
 pub enum Input {
     Watched(GroupKind, WatchId, WatchEvent),
+    /// Answers `Action::Locate`: the version in which the kind is served, if it is.
+    Located(GroupKind, Option<ResourceType>),
+    /// Answers `Action::WatchAutoscalers`.
+    Autoscaler(WatchEvent),
+    /// About the agent's own Namespace.
+    Home(WatchEvent),
     /// Answers `Action::Run`.
     Finished(ObjectKey, Outcome),
     /// Answers `Action::Store`: any number of failures, then success.
@@ -26,6 +32,8 @@ pub enum Action {
     /// Replaces any watch that the kind has.
     Watch(GroupKind, WatchId, Query),
     StopWatching(GroupKind),
+    Locate(GroupKind),
+    WatchAutoscalers(Query),
     Store(Ledger),
     Run(Operation),
 }
@@ -56,6 +64,10 @@ pub struct Apply {
     pub uid: Option<String>,
     /// This agent created it, or is about to.
     pub created: bool,
+    /// JSON pointers to the fields that stay as they are.
+    pub kept: Vec<String>,
+    /// It may be deleted, if that is the only way to change it.
+    pub replaceable: bool,
     /// No unit brings its Namespace, so a missing one is created bare.
     pub bare_namespace: bool,
 }

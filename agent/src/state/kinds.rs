@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use spokesync_api::names::label;
 use spokesync_proto::{Clause, GroupKind, ObjectKey};
 use spokesync_runtime::{
-    ApiError, Name, ResourceType, View,
+    ApiError, Name, ResourceType, Revision, View,
     watch::{Query, WatchEvent},
 };
 
 use super::{Action, Agent};
-use crate::object::{Live, Origin, Problem};
+use crate::object::{Live, Options, Origin, Problem};
 
 /// A kind is followed for this long after its last object has gone, which is longer than a write
 /// that got no answer can take to land.
@@ -24,7 +24,7 @@ pub struct WatchId(u64);
 
 pub struct Kind {
     pub resource: ResourceType,
-    /// It is watched whole, as an object that is only created may exist without our label.
+    /// It is watched whole, as an object that is never adopted may exist without our label.
     unfiltered: bool,
     watch: Option<WatchId>,
     /// A list has been read to its end, so an object that was not seen does not exist.
@@ -79,12 +79,12 @@ pub fn resource_of(clause: &Clause) -> ResourceType {
 }
 
 impl Agent {
-    pub(super) fn follow_kind_of(&mut self, clause: &Clause) {
-        let resource = resource_of(clause);
+    pub(super) fn follow_kind_of(&mut self, clause: &Clause, options: &Options) {
+        let (resource, must_see_all) = (resource_of(clause), clause.create_only || options.forbids_adoption);
         let kind = self.kinds.entry(clause.key().kind.clone()).or_insert_with(|| Kind::new(resource.clone()));
-        if kind.resource != resource || clause.create_only && !kind.unfiltered {
+        if kind.resource != resource || must_see_all && !kind.unfiltered {
             kind.resource = resource;
-            kind.unfiltered |= clause.create_only;
+            kind.unfiltered |= must_see_all;
             kind.restart();
         }
     }
@@ -97,12 +97,33 @@ impl Agent {
             .for_each(Kind::restart);
     }
 
+    /// What is left to prune of a kind is found in whichever version the cluster serves now.
+    pub(super) fn located(&mut self, name: &GroupKind, served: Option<ResourceType>) {
+        let mut of_kind = self.objects.range(name.object("", "")..).take_while(|(key, _)| key.kind == *name);
+        let is_wanted = of_kind.any(|(_, tracked)| tracked.is_wanted());
+        let Some(kind) = self.kinds.get_mut(name).filter(|kind| !is_wanted && kind.problem.is_some()) else {
+            return;
+        };
+        match (served, kind.watch) {
+            (Some(resource), _) if resource != kind.resource => {
+                kind.resource = resource;
+                kind.restart();
+            }
+            (None, Some(id)) => self.observe(
+                name,
+                id,
+                WatchEvent::Listed { names: Default::default(), revision: Revision::LATEST },
+            ),
+            _ => {}
+        }
+    }
+
     /// Starts the watches that are missing, and ends those that have nothing left to show.
     pub(super) fn tend_kinds(&mut self, now: Instant) {
         self.kinds.retain(|name, kind| {
             let first = self.objects.range(name.object("", "")..).next();
             let is_idle = first.is_none_or(|(key, _)| key.kind != *name)
-                && (kind.listed || !self.ledger.certain.has_kind(name));
+                && (kind.listed || !self.ledger.may_have_kind(name));
             kind.idle_since = is_idle.then(|| kind.idle_since.unwrap_or(now));
             if kind.expiry().is_some_and(|expiry| expiry <= now) {
                 self.actions.push(Action::StopWatching(name.clone()));
@@ -134,6 +155,9 @@ impl Agent {
                 let key = name.object(&object.name.namespace, &object.name.name);
                 if let Some(tracked) = self.objects.get_mut(&key) {
                     tracked.watched(object.revision(), None);
+                    if name.parts() == ("batch", "Job") {
+                        self.job_deleted(&Live::read(&key, &object, &self.hub_id));
+                    }
                     self.dirty.insert(key);
                 }
                 return;
@@ -150,6 +174,9 @@ impl Agent {
             WatchEvent::Resumed => kind.problem = None,
             WatchEvent::Failed(error) => {
                 kind.misses += 1;
+                if error.is_not_found() {
+                    self.actions.push(Action::Locate(name.clone()));
+                }
                 let is_coming = self.objects.get(&kind.crd()).is_some_and(|crd| crd.is_wanted());
                 let is_passing = match error.code() {
                     Some(404) => is_coming && kind.misses <= PATIENT_MISSES,

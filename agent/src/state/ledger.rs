@@ -1,22 +1,36 @@
-//! What the agent must know after a restart to prune all that it should and nothing else: which
-//! kinds it may have created objects of, and which units it has had. Both are stored before they
-//! are acted on.
+//! What the agent must know after a restart, and when it is written.
+//!
+//! A new kind or unit is stored before anything of it is applied, so that all is pruned in the end.
+//! A removal is stored before it is acted on, so that nothing is revived. Content may lag, so that
+//! no edit waits for it.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    iter, mem,
+    time::{Duration, Instant},
+};
 
-use serde::{Deserialize, Serialize};
-use spokesync_proto::{GroupKind, UnitId};
-use spokesync_runtime::{ResourceType, stored::Record};
+use spokesync_proto::{Digest, GroupKind, ObjectKey, Unit, UnitId};
+use spokesync_runtime::ResourceType;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+use super::{Action, Agent};
+
+/// How long changes to content gather before they are stored.
+const LAG: Duration = Duration::from_secs(1);
+/// The least time between two writes of content, unless a removal waits.
+const SPACING: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledger {
     pub kinds: BTreeSet<ResourceType>,
-    pub units: BTreeSet<UnitId>,
-}
-
-impl Record for Ledger {
-    const TYPE: &'static str = "spokesync.io/agent-ledger";
-    const VERSION: u32 = 1;
+    /// `None` for content that has been lost.
+    pub units: BTreeMap<UnitId, Option<Unit>>,
+    /// By the hub.
+    pub suspended: bool,
+    /// Of the hub, when it last wanted all that is here.
+    pub installation: String,
+    /// See `Agent::ran`.
+    pub ran: BTreeSet<Digest>,
 }
 
 impl Ledger {
@@ -25,37 +39,102 @@ impl Ledger {
     }
 }
 
-/// The ledger, and the one write of it that may be under way.
+/// The stored ledger, and the one write of it that may be under way.
 pub struct Bookkeeping {
-    /// What is stored, whether or not that write lands.
-    pub certain: Ledger,
+    stored: Ledger,
     writing: Option<Ledger>,
     pub error: Option<String>,
+    /// Since when content has been waiting to be stored.
+    behind_since: Option<Instant>,
+    removal_waits: bool,
+    content_written: Option<Instant>,
 }
 
 impl Bookkeeping {
     pub fn new(stored: Ledger) -> Self {
-        Self { certain: stored, writing: None, error: None }
+        Self {
+            stored,
+            writing: None,
+            error: None,
+            behind_since: None,
+            removal_waits: false,
+            content_written: None,
+        }
     }
 
-    pub fn is_writing(&self) -> bool {
-        self.writing.is_some()
+    /// A restart would find one of these.
+    fn possible(&self) -> impl Iterator<Item = &Ledger> {
+        iter::once(&self.stored).chain(&self.writing)
+    }
+
+    pub fn may_have_kind(&self, kind: &GroupKind) -> bool {
+        self.possible().any(|ledger| ledger.has_kind(kind))
+    }
+
+    pub fn surely_has(&self, kind: &GroupKind, unit: &UnitId) -> bool {
+        self.possible().all(|ledger| ledger.has_kind(kind) && ledger.units.contains_key(unit))
+    }
+
+    /// Whether an object may be removed. If not, the write that allows it is brought forward.
+    pub fn clears_removal(&mut self, key: &ObjectKey) -> bool {
+        let mut units = self.possible().flat_map(|ledger| ledger.units.values().flatten());
+        let is_stored = units.any(|unit| unit.get(key).is_some());
+        drop(units);
+        self.removal_waits |= is_stored;
+        !is_stored
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        let spaced = self.content_written.filter(|_| !self.removal_waits).map(|at| at + SPACING);
+        self.behind_since
+            .filter(|_| self.writing.is_none())
+            .map(|since| spaced.unwrap_or(since).max(since + LAG))
     }
 
     /// Returns the ledger to write, if a write should start.
-    pub fn request(&mut self, wanted: Ledger) -> Option<Ledger> {
-        if self.is_writing() || wanted == self.certain {
+    fn request(&mut self, mut wanted: Ledger, now: Instant) -> Option<Ledger> {
+        if self.writing.is_some() {
             return None;
         }
-        self.certain.kinds.retain(|kind| wanted.has_kind(&GroupKind::new(&kind.group, &kind.kind)));
-        self.certain.units.retain(|unit| wanted.units.contains(unit));
-        Some(self.writing.insert(wanted).clone())
+        if self.next_timer().is_some_and(|at| at <= now) {
+            (self.behind_since, self.removal_waits, self.content_written) = (None, false, Some(now));
+        } else {
+            let mut is_behind = false;
+            for (id, content) in &mut wanted.units {
+                let stored = self.stored.units.get(id).cloned().unwrap_or(Some(Unit::default()));
+                is_behind |= mem::replace(content, stored) != *content;
+            }
+            self.behind_since = is_behind.then(|| self.behind_since.unwrap_or(now));
+        }
+        (wanted != self.stored).then(|| self.writing.insert(wanted).clone())
     }
 
     pub fn record(&mut self, result: Result<(), String>) {
         self.error = result.err();
         if let Some(written) = self.writing.take_if(|_| self.error.is_none()) {
-            self.certain = written;
+            self.stored = written;
         }
+    }
+}
+
+impl Agent {
+    pub(super) fn update_ledger(&mut self, now: Instant) {
+        if !mem::take(&mut self.ledger_outdated) && self.ledger.next_timer().is_none_or(|at| at > now) {
+            return;
+        }
+        // Nothing is applied before its kind is listed, so a kind that the cluster lacks stays out.
+        let kinds = self.kinds.iter().filter(|(name, kind)| kind.listed || self.ledger.may_have_kind(name));
+        // What is only remembered as empty may have had objects that were never stored.
+        let units = self.receiver.units().iter();
+        let units =
+            units.filter(|(_, unit)| unit.remembered || unit.content.as_ref().is_some_and(|c| c.bytes() > 0));
+        let wanted = Ledger {
+            kinds: kinds.map(|(_, kind)| kind.resource.clone()).collect(),
+            units: units.map(|(id, unit)| (id.clone(), unit.content.clone())).collect(),
+            suspended: self.suspension.by_hub,
+            installation: self.removals.installation.clone(),
+            ran: self.ran.clone(),
+        };
+        self.actions.extend(self.ledger.request(wanted, now).map(Action::Store));
     }
 }

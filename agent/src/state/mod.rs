@@ -3,12 +3,15 @@
 //! Inputs only record what happened, and mark the objects that it bears on. `poll` then plans each
 //! of those afresh, so no result depends on the order in which things were heard.
 
+mod autoscalers;
 mod io;
 mod kinds;
 mod ledger;
 mod plan;
 mod queue;
+mod removals;
 mod reports;
+mod suspension;
 mod tracked;
 
 #[cfg(test)]
@@ -17,33 +20,56 @@ mod tests;
 use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 pub use io::{Action, Apply, Cause, Input, Operation, Outcome, Remove, Task};
+pub use kinds::WatchId;
 pub use ledger::Ledger;
-use spokesync_proto::{GroupKind, ObjectKey, ProtocolError, Receiver, UnitChange, wire};
+use spokesync_proto::{Digest, GroupKind, ObjectKey, ProtocolError, Receiver, UnitChange, wire};
 
 use self::{
-    kinds::{Kind, WatchId},
+    autoscalers::Autoscalers,
+    kinds::Kind,
     ledger::Bookkeeping,
     plan::{Step, held_by},
     queue::{Blocker, Phase, Place, Queue},
+    removals::Removals,
     reports::{Reports, Standing},
-    tracked::{Failure, Tracked, Withdrawal},
+    suspension::Suspension,
+    tracked::{Failure, Fight, Offer, Tracked, Withdrawal},
 };
-use crate::object::{Live, Problem, forbids_pruning};
+use crate::object::{Live, Options, Problem};
+
+/// An agent that starts gives the hub this long to speak before it works from its stored copy.
+const HUB_HEAD_START: Duration = Duration::from_secs(5);
+
+pub struct Settings {
+    pub hub_id: String,
+    /// Unique to this `Agent`.
+    pub instance: String,
+    /// The hub last refused this cluster, which therefore writes nothing without its word.
+    pub revoked: bool,
+}
 
 pub struct Agent {
     hub_id: String,
+    instance: String,
     receiver: Receiver,
-    /// The hub has said all that it wants. Before that, the agent does nothing at all.
+    /// The hub has said all that it wants. Before that, nothing is removed.
     has_picture: bool,
+    /// From when the stored copy may be worked from without that.
+    on_its_own_from: Option<Instant>,
     kinds: BTreeMap<GroupKind, Kind>,
     last_watch: WatchId,
     objects: BTreeMap<ObjectKey, Tracked>,
     /// The objects to plan afresh.
     dirty: BTreeSet<ObjectKey>,
+    /// The content of each Job with a TTL that has been created, and is not to run again.
+    ran: BTreeSet<Digest>,
+    autoscalers: Autoscalers,
+    suspension: Suspension,
+    removals: Removals,
     ledger: Bookkeeping,
     ledger_outdated: bool,
     queue: Queue,
@@ -52,22 +78,30 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub fn new(hub_id: String, ledger: Ledger) -> Self {
+    pub fn new(settings: Settings, ledger: Ledger, now: Instant) -> Self {
         let kinds = ledger.kinds.iter().map(|r| (GroupKind::new(&r.group, &r.kind), Kind::new(r.clone())));
-        Self {
-            hub_id,
-            receiver: Receiver::remembering(ledger.units.iter().cloned()),
+        let mut agent = Self {
+            hub_id: settings.hub_id,
+            instance: settings.instance,
+            receiver: Receiver::remembering(ledger.units.clone()),
             has_picture: false,
+            on_its_own_from: (!settings.revoked).then_some(now + HUB_HEAD_START),
             kinds: kinds.collect(),
             last_watch: WatchId::default(),
             objects: BTreeMap::new(),
             dirty: BTreeSet::new(),
-            ledger: Bookkeeping::new(ledger),
+            ran: ledger.ran.clone(),
+            autoscalers: Autoscalers::default(),
+            suspension: Suspension::new(ledger.suspended),
+            removals: Removals::new(ledger.installation.clone()),
+            ledger: Bookkeeping::new(ledger.clone()),
             ledger_outdated: false,
             queue: Queue::default(),
             reports: Reports::default(),
             actions: Vec::new(),
-        }
+        };
+        ledger.units.into_keys().for_each(|id| agent.update_offers(UnitChange { id, before: None }));
+        agent
     }
 
     pub fn object_count(&self) -> usize {
@@ -75,17 +109,27 @@ impl Agent {
     }
 
     /// Returns the first frame of a new stream.
-    pub fn open_stream(&mut self) -> wire::AgentFrame {
+    pub fn open_stream(&mut self, unix_seconds: i64) -> wire::AgentFrame {
         self.reports.listening = false;
         self.reports.repeat_all();
-        wire::AgentFrame { hello: Some(self.receiver.hello()), ..wire::AgentFrame::default() }
+        let hello = wire::Hello { instance: self.instance.clone(), unix_seconds, ..self.receiver.hello() };
+        wire::AgentFrame { hello: Some(hello), ..wire::AgentFrame::default() }
     }
 
     /// After an error the stream must be given up.
     pub fn receive(&mut self, frame: wire::HubFrame) -> Result<(), ProtocolError> {
         if let Some(commit) = self.receiver.accept(frame)? {
             commit.into_iter().for_each(|change| self.update_offers(change));
-            (self.has_picture, self.reports.listening, self.ledger_outdated) = (true, true, true);
+            if !mem::replace(&mut self.has_picture, true) {
+                self.dirty.extend(self.queue.blocked_by(Blocker::Hub));
+            }
+            (self.reports.listening, self.ledger_outdated) = (true, true);
+            let wire::Orders { suspended, permit, .. } = *self.receiver.orders();
+            self.suspend_for_hub(suspended);
+            if self.removals.permit(permit) {
+                self.dirty.extend(self.queue.blocked_by(Blocker::Permit));
+            }
+            self.reports.review_cluster();
         }
         Ok(())
     }
@@ -97,7 +141,8 @@ impl Agent {
             None => self.reports.drop_unit(&id),
         }
         let after = after.unwrap_or_default();
-        let hold_changed = (before.held, &before.reserved) != (after.held, &after.reserved);
+        let hold_changed = (before.held, before.remembered, &before.reserved)
+            != (after.held, after.remembered, &after.reserved);
         let (old, new) = (before.content.unwrap_or_default(), after.content.unwrap_or_default());
         if hold_changed {
             self.dirty.extend(self.queue.blocked_by(Blocker::Hub));
@@ -110,19 +155,26 @@ impl Agent {
             if let Some(earlier) = tracked.withdrawal.take() {
                 self.reports.set_standing(&earlier.unit, key, Standing::Applied);
             }
-            match clause {
-                Some(clause) => {
-                    tracked.offers.insert(id.clone(), clause.clone());
-                    self.follow_kind_of(clause);
+            let offer =
+                clause.map(|clause| Offer { clause: clause.clone(), options: Options::of(&clause.manifest) });
+            let last = match offer.clone() {
+                Some(offer) => tracked.offers.insert(id.clone(), offer),
+                None => tracked.offers.remove(&id),
+            };
+            if let Some(last) = last {
+                if tracked.offers.values().all(|offer| offer.digest() != last.digest()) {
+                    self.ran.remove(&last.digest());
                 }
-                None => {
-                    let last = tracked.offers.remove(&id).filter(|_| !tracked.is_wanted());
-                    tracked.withdrawal = last.map(|last| Withdrawal {
-                        unit: id.clone(),
-                        forbids_pruning: forbids_pruning(&last.manifest),
-                    });
-                    self.reports.set_standing(&id, key, Standing::Applied);
+                let withdrawal =
+                    Withdrawal { unit: id.clone(), forbids_pruning: last.options.forbids_pruning };
+                tracked.withdrawal = (!tracked.is_wanted()).then_some(withdrawal);
+            }
+            match offer {
+                Some(Offer { clause, options }) => {
+                    self.follow_kind_of(&clause, &options);
+                    self.actions.extend(options.is_scalable.then(|| self.autoscalers.follow()).flatten());
                 }
+                None => self.reports.set_standing(&id, key, Standing::Applied),
             }
             self.reports.repeat_status(key);
             self.dirty.insert(key.clone());
@@ -132,6 +184,9 @@ impl Agent {
     pub fn handle(&mut self, input: Input, now: Instant) {
         match input {
             Input::Watched(kind, watch, event) => self.observe(&kind, watch, event),
+            Input::Located(kind, served) => self.located(&kind, served),
+            Input::Autoscaler(event) => self.observe_autoscaler(event),
+            Input::Home(event) => self.observe_home(event),
             Input::Finished(key, outcome) => self.finish(key, outcome, now),
             Input::Stored(result) => {
                 self.ledger.record(result);
@@ -174,6 +229,11 @@ impl Agent {
         self.dirty.insert(key);
     }
 
+    /// A Job that is deleted before its end has not run.
+    fn job_deleted(&mut self, job: &Live) {
+        self.ledger_outdated |= !job.finished && job.stamp.is_some_and(|digest| self.ran.remove(&digest));
+    }
+
     /// What failed for want of this Namespace or CRD is tried again at once.
     fn foundation_applied(&mut self, key: &ObjectKey, now: Instant) {
         if key.kind.is_crd() {
@@ -188,17 +248,16 @@ impl Agent {
     }
 
     pub fn poll(&mut self, now: Instant) -> Vec<Action> {
-        if !self.has_picture {
-            return Vec::new();
-        }
         self.dirty.extend(self.queue.retries().take_while(|(at, _)| *at <= now).map(|(_, key)| key.clone()));
         if !self.dirty.is_empty() {
             self.plan_dirty(now);
             self.dirty.extend(self.queue.blocked_by(Blocker::Contents));
             self.plan_dirty(now);
+            self.reports.review_cluster();
         }
         self.tend_kinds(now);
-        self.update_ledger();
+        self.update_installation();
+        self.update_ledger(now);
         self.start_operations(now);
         mem::take(&mut self.actions)
     }
@@ -206,7 +265,7 @@ impl Agent {
     /// When `poll` must be called again, if no input comes first.
     pub fn next_timer(&self) -> Option<Instant> {
         let retry = self.queue.retries().next().map(|(at, _)| at);
-        self.kinds.values().filter_map(Kind::expiry).chain(retry).min()
+        self.kinds.values().filter_map(Kind::expiry).chain(retry).chain(self.ledger.next_timer()).min()
     }
 
     fn plan_dirty(&mut self, now: Instant) {
@@ -222,12 +281,10 @@ impl Agent {
     fn settle(&mut self, key: &ObjectKey, now: Instant) -> Option<Operation> {
         let (step, standing) = self.plan(key, now);
         if let Some(tracked) = self.objects.get(key) {
-            let chosen = tracked.choice().map(|clause| clause.manifest.digest());
-            let is_left_alone = tracked.is_create_only() && tracked.live.is_some();
-            for (unit, clause) in &tracked.offers {
-                let digest = clause.manifest.digest();
-                let rival = tracked.offers.iter().find(|(_, other)| other.manifest.digest() != digest);
-                let rival = rival.filter(|_| chosen != Some(digest) && !is_left_alone);
+            let chosen = tracked.choice().map(Offer::digest);
+            for (unit, offer) in &tracked.offers {
+                let rival = tracked.offers.iter().find(|(_, other)| other.digest() != offer.digest());
+                let rival = rival.filter(|_| chosen != Some(offer.digest()) && !tracked.is_left_alone());
                 let standing =
                     rival.map_or_else(|| standing.clone(), |(rival, _)| Standing::Failed(held_by(rival)));
                 self.reports.set_standing(unit, key, standing);
@@ -235,7 +292,7 @@ impl Agent {
             if let Some(withdrawal) = &tracked.withdrawal {
                 self.reports.set_standing(&withdrawal.unit, key, standing);
             }
-            self.reports.review_status(key, tracked.offers.values().any(|clause| clause.want_status));
+            self.reports.review_status(key, tracked.wants_status());
         }
         let (place, operation) = match step {
             Step::Rest => (None, None),
@@ -250,30 +307,25 @@ impl Agent {
         operation
     }
 
-    fn update_ledger(&mut self) {
-        if !mem::take(&mut self.ledger_outdated) {
-            return;
-        }
-        // Nothing is applied before its kind is listed, so a kind that the cluster lacks stays out.
-        let kinds =
-            self.kinds.iter().filter(|(name, kind)| kind.listed || self.ledger.certain.has_kind(name));
-        let units = self.receiver.units().iter();
-        let units =
-            units.filter(|(_, unit)| unit.content.as_ref().is_none_or(|c| c.clauses().next().is_some()));
-        let wanted = Ledger {
-            kinds: kinds.map(|(_, kind)| kind.resource.clone()).collect(),
-            units: units.map(|(id, _)| id.clone()).collect(),
-        };
-        self.actions.extend(self.ledger.request(wanted).map(Action::Store));
+    fn is_wanted(&self, key: &ObjectKey) -> bool {
+        self.objects.get(key).is_some_and(Tracked::is_wanted)
     }
 
     fn start_operations(&mut self, now: Instant) {
         let loading = self.kinds.values().any(Kind::is_loading)
-            || self.ledger.is_writing() && self.ledger.error.is_none();
+            || self.ledger.error.is_none()
+                && self.queue.blocked_by(Blocker::Ledger).any(|key| self.is_wanted(&key));
         while let Some(key) = self.queue.next(loading) {
             let Some(operation) = self.settle(&key, now) else { continue };
             let Some(tracked) = self.objects.get_mut(&key) else { continue };
             tracked.begin();
+            if let Task::Apply(Apply { cause, manifest, .. }) = &operation.task
+                && matches!(cause, Cause::Drifted | Cause::Missing)
+                && tracked.confirmed == Some(manifest.digest())
+                && tracked.failure.is_none()
+            {
+                Fight::record(&mut tracked.fight, now);
+            }
             self.queue.start(&key, tracked.failure.is_none().then(|| Phase::of(&operation)));
             self.actions.push(Action::Run(operation));
         }

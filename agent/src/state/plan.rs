@@ -1,14 +1,18 @@
-//! What to do about one object, decided from the current state alone.
+//! What to do about one wanted object, decided from the current state alone.
 
-use std::{sync::Arc, time::Instant};
+use std::time::Instant;
 
-use spokesync_proto::{Clause, GroupKind, ObjectKey, UnitId};
+use spokesync_api::names::annotation;
+use spokesync_proto::{GroupKind, ObjectKey, UnitId};
 
 use super::{
-    Agent, Apply, Cause, Operation, Remove, Task, kinds::resource_of, queue::Blocker, reports::Standing,
-    tracked::Tracked,
+    Agent, Apply, Cause, Operation, Task,
+    kinds::resource_of,
+    queue::Blocker,
+    reports::Standing,
+    tracked::{Offer, Tracked},
 };
-use crate::object::{Origin, Problem, Removal};
+use crate::object::{Live, Origin, Problem};
 
 pub enum Step {
     /// Nothing, until something is heard about the object or its kind.
@@ -19,23 +23,22 @@ pub enum Step {
     Forget,
 }
 
+/// What a write has to wait for, with the problem if that is one.
+pub type Obstacle = (Blocker, Option<Problem>);
+
 impl Agent {
     /// The step, and how the object stands for the units that offer the chosen content.
     pub(super) fn plan(&mut self, key: &ObjectKey, now: Instant) -> (Step, Standing) {
-        let (Some(tracked), Some(kind)) = (self.objects.get_mut(key), self.kinds.get(&key.kind)) else {
+        let (Some(tracked), Some(kind)) = (self.objects.get(key), self.kinds.get(&key.kind)) else {
             return (Step::Forget, Standing::Applied);
         };
         if !tracked.is_wanted() {
-            let refusal =
-                tracked.failure.as_ref().map(|f| Problem { reason: "RemoveFailed", ..f.problem.clone() });
-            return match self.plan_removal(key, now) {
-                Step::Forget => (Step::Forget, Standing::Applied),
-                step => (step, refusal.map_or(Standing::Applied, Standing::Failed)),
-            };
+            let (step, problem) = self.plan_removal(key, now);
+            return (step, problem.map_or(Standing::Applied, Standing::Failed));
         }
-        let clause = tracked.choice().cloned();
-        let is_confirmed =
-            clause.as_ref().is_some_and(|clause| tracked.confirmed == Some(clause.manifest.digest()));
+        self.removals.cancel(key);
+        let offer = tracked.choice().cloned();
+        let is_confirmed = offer.as_ref().is_some_and(|offer| tracked.confirmed == Some(offer.digest()));
         let health = tracked.health();
         let waiting = |standing| if is_confirmed { health.clone() } else { standing };
         if let Some(problem) = &kind.problem {
@@ -44,77 +47,131 @@ impl Agent {
         if !kind.listed {
             return (Step::Rest, waiting(Standing::Unknown));
         }
-        if tracked.live.as_ref().is_some_and(|live| live.deleting) {
-            let message =
-                "it is being deleted on the cluster, and is created again when its finalizers let it go";
-            return (Step::Rest, Standing::Failed(Problem::new("Terminating", message)));
+        let Some(offer) = offer else { return (Step::Rest, Standing::Applied) };
+        let live = tracked.live.as_ref();
+        if self.ran.contains(&offer.digest()) && live.is_none_or(|live| live.deleting) {
+            return (Step::Rest, Standing::Applied);
         }
-        let Some(clause) = clause else { return (Step::Rest, Standing::Applied) };
-        let is_running = self.queue.is_running(key);
-        if let Some((live, owners)) =
-            tracked.live.as_ref().and_then(|live| Some((live, live.owners_but_ocm.clone()?)))
-        {
-            // Removing OCM would otherwise have the object collected as garbage.
-            let task = Task::Disown { resource_version: live.resource_version.clone(), owners };
-            let operation = Operation { key: key.clone(), resource: resource_of(&clause), task };
-            let trouble = tracked.failure.as_ref().or(tracked.disowning.as_ref());
-            let step = match trouble.filter(|trouble| trouble.retry_at > now) {
-                _ if is_running => Step::Rest,
-                Some(trouble) => Step::Wait(Blocker::Until(trouble.retry_at)),
-                None => Step::Run(operation),
-            };
-            return (
-                step,
-                trouble.map_or(Standing::Pending, |trouble| Standing::Failed(trouble.problem.clone())),
-            );
+        if let Some(live) = live.filter(|live| live.deleting) {
+            return (Step::Rest, Standing::Failed(terminating(live)));
         }
-        let is_left_alone = tracked.is_create_only() && tracked.live.is_some();
-        if !is_running && (is_left_alone || tracked.is_in_step(&clause.manifest, &self.hub_id)) {
-            (tracked.confirmed, tracked.failure) = (Some(clause.manifest.digest()), None);
-            tracked.live.iter_mut().for_each(|live| live.forget_body());
-            return (Step::Rest, health);
+        if offer.options.is_scalable && live.is_some() && !self.autoscalers.known {
+            return (Step::Wait(Blocker::Autoscalers), waiting(Standing::Unknown));
         }
 
+        let is_running = self.queue.is_running(key);
+        if !is_running && self.confirm(key, &offer) {
+            return (Step::Rest, health);
+        }
         let tracked = &self.objects[key];
-        let failure = tracked.failure.as_ref();
-        let standing = failure.map_or(waiting(Standing::Pending), |f| Standing::Failed(f.problem.clone()));
+        let standing = tracked
+            .failure
+            .as_ref()
+            .map_or(waiting(Standing::Pending), |f| Standing::Failed(f.problem.clone()));
         if is_running {
             return (Step::Rest, standing);
         }
-        match self.obstacle(key, tracked, &clause, now) {
+        match self.obstacle(key, tracked, &offer, now) {
             Some((blocker, problem)) => (Step::Wait(blocker), problem.map_or(standing, Standing::Failed)),
-            None => (Step::Run(self.apply(key, tracked, &clause)), standing),
+            None => (Step::Run(self.write(key, tracked, &offer)), standing),
         }
     }
 
-    /// What an apply has to wait for, with the problem if that is one.
-    fn obstacle(
+    /// Returns whether the object needs no write, and records it if so.
+    fn confirm(&mut self, key: &ObjectKey, offer: &Offer) -> bool {
+        let kept = self.kept_fields(key, offer);
+        let Some(tracked) = self.objects.get_mut(key) else { return false };
+        let live = tracked.live.as_ref();
+        tracked.outran_store |= live.and_then(|live| live.stamp).is_some_and(|stamp| stamp != offer.digest());
+        let is_ocms = live.is_some_and(|live| live.owners_but_ocm.is_some());
+        if is_ocms
+            || !(tracked.is_left_alone() || tracked.is_in_step(&offer.clause.manifest, &self.hub_id, &kept))
+        {
+            return false;
+        }
+        (tracked.confirmed, tracked.failure, tracked.outran_store) = (Some(offer.digest()), None, false);
+        tracked.live.iter_mut().for_each(Live::forget_body);
+        self.ledger_outdated |= offer.options.expires && self.ran.insert(offer.digest());
+        true
+    }
+
+    fn kept_fields(&self, key: &ObjectKey, offer: &Offer) -> Vec<String> {
+        let replicas = self.autoscalers.scale(key).then(|| "/spec/replicas".to_owned());
+        offer.options.ignored.iter().cloned().chain(replicas).collect()
+    }
+
+    fn obstacle(&self, key: &ObjectKey, tracked: &Tracked, offer: &Offer, now: Instant) -> Option<Obstacle> {
+        let live = tracked.live.as_ref();
+        if let Some(obstacle) = self.need_for_the_hub(key, tracked, offer, now) {
+            return Some(obstacle);
+        }
+        if let Some(problem) = self.suspension.stops(live) {
+            return Some((Blocker::Resumption, problem));
+        }
+        let is_foreign = live.is_some_and(|live| live.origin == Origin::Foreign);
+        if is_foreign && offer.options.forbids_adoption {
+            let message = format!("it is there already, and {} forbids adopting it", annotation::ADOPT);
+            return Some((Blocker::Hub, Some(Problem::new("Conflict", message))));
+        }
+        if !tracked.offers.keys().any(|unit| self.ledger.surely_has(&key.kind, unit)) {
+            return Some((Blocker::Ledger, self.store_problem()));
+        }
+        if live.is_none() && self.namespace_is_coming(&key.namespace) {
+            return Some((Blocker::Namespace(key.namespace.clone()), None));
+        }
+        let until = |at: Instant, problem| (at > now).then_some((Blocker::Until(at), problem));
+        let disowning =
+            tracked.disowning.as_ref().filter(|_| live.is_some_and(|live| live.owners_but_ocm.is_some()));
+        let fight = tracked.fight.as_ref().filter(|_| tracked.confirmed == Some(offer.digest()));
+        let contested = || {
+            let what = if live.is_none() {
+                "someone deletes it"
+            } else {
+                tracked.drift.as_deref().unwrap_or("someone changes it")
+            };
+            Problem::new("Contested", format!("{what} again and again, so it is repaired ever more slowly"))
+        };
+        (tracked.failure.as_ref().and_then(|failure| until(failure.retry_at, None)))
+            .or_else(|| disowning.and_then(|pause| until(pause.retry_at, Some(pause.problem.clone()))))
+            .or_else(|| until(fight?.next_repair(now)?, Some(contested())))
+    }
+
+    /// A stored copy may be behind what is on the cluster. So it only restores the content that an
+    /// object is stamped with, or an object of which nothing newer has been seen.
+    fn need_for_the_hub(
         &self,
         key: &ObjectKey,
         tracked: &Tracked,
-        clause: &Clause,
+        offer: &Offer,
         now: Instant,
-    ) -> Option<(Blocker, Option<Problem>)> {
-        // A held unit whose content was lost with a restart still has its say.
-        let mut units = self.receiver.units().iter();
-        let holder = units.find(|(_, unit)| unit.content.is_none() && unit.reserved.objects.contains(key));
+    ) -> Option<Obstacle> {
+        let units = self.receiver.units();
         let stamp = tracked.live.as_ref().and_then(|live| live.stamp);
+        // A held unit may have delivered this object after its content was last stored.
+        let may_hold = |(id, unit): &(&UnitId, &spokesync_proto::KeptUnit)| {
+            unit.remembered && unit.reserved.objects.contains(key) && !tracked.offers.contains_key(id)
+        };
         if let Some((holder, _)) =
-            holder.filter(|_| stamp.is_some_and(|stamp| stamp != clause.manifest.digest()))
+            units.iter().find(may_hold).filter(|_| stamp.is_some_and(|s| s != offer.digest()))
         {
             return Some((Blocker::Hub, Some(held_by(holder))));
         }
-        let ledger = &self.ledger.certain;
-        if !ledger.has_kind(&key.kind) || !tracked.offers.keys().any(|unit| ledger.units.contains(unit)) {
-            let problem = self.ledger.error.as_ref().map(|error| {
-                Problem::new("StoreFailed", format!("the agent cannot write its own records: {error}"))
-            });
-            return Some((Blocker::Ledger, problem));
+        let mut offering = tracked.offers.iter().filter(|(_, other)| other.digest() == offer.digest());
+        if offering.any(|(id, _)| units.get(id).is_some_and(|unit| !unit.remembered)) {
+            return None;
         }
-        if tracked.live.is_none() && self.namespace_is_coming(&key.namespace) {
-            return Some((Blocker::Namespace(key.namespace.clone()), None));
+        let is_unstamped = tracked.live.is_some() && stamp.is_none() && tracked.confirmed.is_none();
+        match self.on_its_own_from {
+            _ if tracked.outran_store || is_unstamped => Some((Blocker::Hub, None)),
+            _ if self.has_picture => None,
+            None => Some((Blocker::Hub, None)),
+            Some(from) => (from > now).then_some((Blocker::Until(from), None)),
         }
-        backoff(tracked, now).map(|blocker| (blocker, None))
+    }
+
+    pub(super) fn store_problem(&self) -> Option<Problem> {
+        let error = self.ledger.error.as_ref()?;
+        Some(Problem::new("StoreFailed", format!("the agent cannot write its own records: {error}")))
     }
 
     fn wanted_namespace(&self, name: &str) -> Option<&Tracked> {
@@ -130,69 +187,40 @@ impl Agent {
             && self.kinds.get(&GroupKind::namespace()).is_some_and(|kind| kind.problem.is_none())
     }
 
-    fn apply(&self, key: &ObjectKey, tracked: &Tracked, clause: &Clause) -> Operation {
-        let (live, digest) = (tracked.live.as_ref(), Some(clause.manifest.digest()));
+    fn write(&self, key: &ObjectKey, tracked: &Tracked, offer: &Offer) -> Operation {
+        let operation = |task| Operation { key: key.clone(), resource: resource_of(&offer.clause), task };
+        let live = tracked.live.as_ref();
+        // Removing OCM would otherwise have the object collected as garbage.
+        if let Some(Live { owners_but_ocm: Some(owners), resource_version, .. }) = live {
+            return operation(Task::Disown {
+                resource_version: resource_version.clone(),
+                owners: owners.clone(),
+            });
+        }
         let cause = match live {
             None => Cause::Missing,
             Some(live) if live.origin == Origin::Foreign && tracked.confirmed.is_none() => Cause::Foreign,
-            Some(live) if live.stamp.or(tracked.confirmed) == digest => Cause::Drifted,
+            Some(live) if live.stamp.or(tracked.confirmed) == Some(offer.digest()) => Cause::Drifted,
             Some(_) => Cause::Changed,
         };
-        let apply = Apply {
-            manifest: Arc::clone(&clause.manifest),
+        operation(Task::Apply(Apply {
+            manifest: offer.clause.manifest.clone(),
             cause,
             uid: live.map(|live| live.uid.clone()),
             created: live.is_none_or(|live| live.origin == Origin::Created),
+            kept: if live.is_some() { self.kept_fields(key, offer) } else { Vec::new() },
+            replaceable: offer.options.allows_replacement
+                && cause != Cause::Drifted
+                && live.is_some_and(|live| live.prune != Some(false)),
             bare_namespace: self.wanted_namespace(&key.namespace).is_none(),
-        };
-        Operation { key: key.clone(), resource: resource_of(clause), task: Task::Apply(apply) }
-    }
-
-    fn plan_removal(&self, key: &ObjectKey, now: Instant) -> Step {
-        let (tracked, kind) = (&self.objects[key], &self.kinds[&key.kind]);
-        if self.queue.is_running(key) {
-            return Step::Rest;
-        }
-        let forbidden =
-            tracked.withdrawal.as_ref().filter(|withdrawal| withdrawal.forbids_pruning).map(|_| false);
-        let Some((live, how)) =
-            tracked.live.as_ref().filter(|live| !live.deleting).and_then(|live| {
-                Some((live, Removal::of(&key.kind, live.origin, forbidden.or(live.prune))?))
-            })
-        else {
-            return Step::Forget;
-        };
-        if !kind.listed || kind.problem.is_some() {
-            return Step::Rest;
-        }
-        // Unknown is not absent.
-        let mut units = self.receiver.units().values();
-        if units.any(|unit| unit.content.is_none() || unit.reserved.covers(key, &kind.resource.plural)) {
-            return Step::Wait(Blocker::Hub);
-        }
-        if how == Removal::DeleteIfEmpty && self.has_unwanted_contents(key) {
-            return Step::Wait(Blocker::Contents);
-        }
-        let remove = Remove { uid: live.uid.clone(), resource_version: live.resource_version.clone(), how };
-        let operation =
-            Operation { key: key.clone(), resource: kind.resource.clone(), task: Task::Remove(remove) };
-        backoff(tracked, now).map_or(Step::Run(operation), Step::Wait)
-    }
-
-    /// Whether this Namespace or CRD holds objects of ours that may yet go.
-    fn has_unwanted_contents(&self, holder: &ObjectKey) -> bool {
-        let namespace = holder.kind.is_namespace().then_some(&*holder.name);
-        let mut kinds = self.kinds.iter().filter(|(_, kind)| namespace.is_some() || kind.crd() == *holder);
-        kinds.any(|(name, _)| {
-            let from = self.objects.range(name.object(namespace.unwrap_or_default(), "")..);
-            from.take_while(|(key, _)| key.kind == *name && namespace.is_none_or(|ns| ns == &*key.namespace))
-                .any(|(_, tracked)| !tracked.is_wanted())
-        })
+        }))
     }
 }
 
-fn backoff(tracked: &Tracked, now: Instant) -> Option<Blocker> {
-    tracked.failure.as_ref().map(|failure| failure.retry_at).filter(|at| *at > now).map(Blocker::Until)
+pub fn terminating(live: &Live) -> Problem {
+    let blockers =
+        if live.finalizers.is_empty() { "what is in it".into() } else { live.finalizers.join(", ") };
+    Problem::new("Terminating", format!("it is being deleted on the cluster, and waits for {blockers}"))
 }
 
 pub fn held_by(unit: &UnitId) -> Problem {

@@ -40,9 +40,15 @@ impl Phase {
 pub enum Blocker {
     /// The next attempt. These sort first, and by time.
     Until(Instant),
-    /// A held unit or a reservation.
+    /// A held unit, a reservation, or the hub's word on what is only remembered.
     Hub,
     Ledger,
+    /// The hub's permit to remove it.
+    Permit,
+    /// The end of a suspension.
+    Resumption,
+    /// The first list of them.
+    Autoscalers,
     Namespace(Arc<str>),
     /// The removal of what is inside.
     Contents,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use spokesync_proto::{Digest, FRAME_TARGET_BYTES, ObjectKey, UnitId, wire};
+use spokesync_proto::{Digest, FRAME_TARGET_BYTES, MAX_STATUS_BYTES, ObjectKey, UnitId, wire};
 
 use super::Agent;
 use crate::object::Problem;
@@ -35,6 +35,8 @@ struct Tally {
 pub struct Reports {
     /// The hub reads reports only once it has told this stream its picture.
     pub listening: bool,
+    cluster_due: bool,
+    sent_cluster: Option<wire::ClusterReport>,
     tallies: BTreeMap<UnitId, Tally>,
     due_units: BTreeSet<UnitId>,
     due_statuses: BTreeSet<ObjectKey>,
@@ -83,7 +85,12 @@ impl Reports {
         }
     }
 
+    pub fn review_cluster(&mut self) {
+        self.cluster_due = true;
+    }
+
     pub fn repeat_all(&mut self) {
+        (self.cluster_due, self.sent_cluster) = (true, None);
         self.tallies.keys().cloned().collect::<Vec<_>>().iter().for_each(|unit| self.repeat_unit(unit));
         self.sent_statuses.keys().cloned().collect::<Vec<_>>().iter().for_each(|key| self.repeat_status(key));
     }
@@ -129,11 +136,17 @@ impl Agent {
                 break;
             }
         }
-        (bytes > 0).then_some(frame)
+        if self.reports.listening && std::mem::take(&mut self.reports.cluster_due) {
+            frame.cluster =
+                self.cluster_report().filter(|report| self.reports.sent_cluster.as_ref() != Some(report));
+            self.reports.sent_cluster = frame.cluster.clone().or(self.reports.sent_cluster.take());
+        }
+        (bytes > 0 || frame.cluster.is_some()).then_some(frame)
     }
 
     pub fn has_reports(&self) -> bool {
-        self.reports.listening && !(self.reports.due_units.is_empty() && self.reports.due_statuses.is_empty())
+        let Reports { listening, cluster_due, due_units, due_statuses, .. } = &self.reports;
+        *listening && (*cluster_due || !due_units.is_empty() || !due_statuses.is_empty())
     }
 
     fn unit_news(&mut self, unit: &UnitId) -> Option<wire::UnitReport> {
@@ -145,15 +158,19 @@ impl Agent {
 
     fn status_news(&mut self, key: &ObjectKey) -> Option<wire::StatusReport> {
         let mut report = wire::StatusReport { object: Some(key.to_wire()), ..wire::StatusReport::default() };
-        let Some(tracked) =
-            self.objects.get(key).filter(|tracked| tracked.offers.values().any(|c| c.want_status))
-        else {
+        let Some(tracked) = self.objects.get(key).filter(|tracked| tracked.wants_status()) else {
             self.reports.sent_statuses.remove(key)?;
             return Some(wire::StatusReport { retracted: true, ..report });
         };
         self.kinds.get(&key.kind).filter(|kind| kind.listed)?;
+        // The last status of a Job that its TTL has removed stands.
+        if tracked.live.is_none() && tracked.choice().is_some_and(|offer| self.ran.contains(&offer.digest()))
+        {
+            return None;
+        }
         if let Some(live) = &tracked.live {
-            report.json = live.status.clone();
+            report.json =
+                Some(live.status.clone()).filter(|json| json.len() <= MAX_STATUS_BYTES).unwrap_or_default();
             report.generation = live.generation;
             report.applied_digest = live.stamp.map(Digest::to_wire).unwrap_or_default();
         }

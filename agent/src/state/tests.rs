@@ -28,7 +28,7 @@ fn set(clauses: impl IntoIterator<Item = Clause>) -> Directive {
 
 /// As the API server returns what was created from `manifest`.
 fn stored(manifest: &Manifest, revision: u32) -> RawObject {
-    let body = apply_body(manifest, &Stamps { hub_id: "hub", created: true }, Some("uid")).unwrap();
+    let body = apply_body(manifest, &Stamps { hub_id: "hub", created: true }, Some("uid"), None).unwrap();
     let mut object: serde_json::Value = serde_json::from_slice(&body).unwrap();
     let owned = |map: &str| {
         let keys = object["metadata"][map].as_object().unwrap().keys();
@@ -42,9 +42,16 @@ fn stored(manifest: &Manifest, revision: u32) -> RawObject {
     RawObject::parse(object.to_string()).unwrap()
 }
 
+fn ledger_of(stored: Vec<Clause>) -> Ledger {
+    let kinds = stored.iter().map(kinds::resource_of).collect();
+    Ledger { kinds, units: [("a".into(), Some(Unit::from_iter(stored)))].into(), ..Ledger::default() }
+}
+
 struct Rig {
     agent: Agent,
     hub: Sender,
+    orders: wire::Orders,
+    picture: Picture,
     now: Instant,
     /// What each list finds.
     existing: Vec<Clause>,
@@ -56,23 +63,36 @@ struct Rig {
 
 impl Rig {
     fn new(ledger: Ledger, existing: Vec<Clause>) -> Self {
-        let mut agent = Agent::new("hub".into(), ledger.clone());
-        let hub = Sender::new(&agent.open_stream().hello.unwrap());
-        let (watches, running) = Default::default();
-        Self { agent, hub, now: Instant::now(), existing, watches, ledger, store_works: true, running }
+        let (now, settings) =
+            (Instant::now(), Settings { hub_id: "hub".into(), instance: "1".into(), revoked: false });
+        let mut agent = Agent::new(settings, ledger.clone(), now);
+        agent.handle(Input::Home(WatchEvent::Resumed), now);
+        let hub = Sender::new(&agent.open_stream(0).hello.unwrap());
+        let (watches, running, orders, picture) = Default::default();
+        Self { agent, hub, orders, picture, now, existing, watches, ledger, store_works: true, running }
     }
 
     /// An agent that delivered these as unit `a`, and has just restarted.
     fn restarted(delivered: Vec<Clause>) -> Self {
-        let mut rig = Self::new(Ledger::default(), Vec::new());
-        rig.say([("a", set(delivered.clone()))]);
-        Self::new(rig.ledger, delivered)
+        Self::new(ledger_of(delivered.clone()), delivered)
+    }
+
+    /// Lets the gathering second pass, and permits all that the agent has asked to remove.
+    fn permit(&mut self) -> String {
+        let before = self.wait(1000);
+        self.orders.permit = self.agent.cluster_report().unwrap().removals.unwrap().serial;
+        before + &self.tell()
+    }
+
+    fn tell(&mut self) -> String {
+        let frames = self.hub.update(&self.picture, &self.orders).frames;
+        frames.into_iter().for_each(|frame| self.agent.receive(frame).unwrap());
+        self.poll()
     }
 
     fn say(&mut self, picture: impl IntoIterator<Item = (&'static str, Directive)>) -> String {
-        let picture: Picture = picture.into_iter().map(|(id, directive)| (id.into(), directive)).collect();
-        self.hub.update(&picture).frames.into_iter().for_each(|frame| self.agent.receive(frame).unwrap());
-        self.poll()
+        self.picture = picture.into_iter().map(|(id, directive)| (id.into(), directive)).collect();
+        self.tell()
     }
 
     fn watch(&mut self, kind: &GroupKind, event: WatchEvent) {
@@ -117,6 +137,7 @@ impl Rig {
                 }
                 Action::Store(_) => self.agent.handle(Input::Stored(Err("forbidden".into())), self.now),
                 Action::Run(operation) => operations.push(operation),
+                Action::Locate(_) | Action::WatchAutoscalers(_) => {}
             }
         }
         operations
@@ -173,7 +194,7 @@ fn objects_wait_for_their_namespace_webhooks_for_all_objects_and_removals_for_th
     assert_eq!(rig.fail("outside"), "Missing hook");
     // The second attempt at a bad object holds up nothing.
     assert_eq!(rig.wait(250), "Missing outside");
-    assert_eq!(rig.succeed("hook"), "Delete old");
+    assert_eq!([rig.permit(), rig.succeed("hook")], ["", "Delete old"]);
 }
 
 #[test]
@@ -195,18 +216,74 @@ fn nothing_is_applied_before_the_ledger_has_its_kind_and_unit() {
     rig.store_works = true;
     rig.agent.handle(Input::Stored(Ok(())), rig.now);
     assert_eq!(rig.poll(), "Missing one");
-    assert!(rig.ledger.has_kind(&key("ConfigMap/x/one").kind) && rig.ledger.units.contains(&"a".into()));
+    assert!(rig.ledger.has_kind(&key("ConfigMap/x/one").kind) && rig.ledger.units.contains_key(&"a".into()));
 }
 
 #[test]
 fn nothing_is_pruned_without_the_hubs_word_or_while_anything_may_want_it() {
     let mut rig = Rig::restarted(vec![clause("ConfigMap/x/one", 1)]);
+    // It was applied after the unit was last stored.
+    rig.existing.push(clause("ConfigMap/x/two", 1));
     assert_eq!(rig.wait(86_400_000), "");
-    assert_eq!(rig.say([("a", Directive::hold(Reserved::default()))]), "");
-    assert_eq!(rig.say([("b", Directive::hold(Reserved::everything()))]), "");
-    let reserved = Reserved { objects: [key("ConfigMap/x/one")].into(), ..Reserved::default() };
-    assert_eq!(rig.say([("b", Directive::hold(reserved))]), "");
-    assert_eq!(rig.say([]), "Delete one");
+    let reserved =
+        Reserved { objects: [key("ConfigMap/x/one"), key("ConfigMap/x/two")].into(), ..Reserved::default() };
+    for (unit, reserved) in [("a", Reserved::default()), ("b", Reserved::everything()), ("b", reserved)] {
+        assert_eq!([rig.say([(unit, Directive::hold(reserved))]), rig.permit()], ["", ""]);
+    }
+    assert_eq!([rig.say([]), rig.wait(86_400_000), rig.permit()], ["", "", "Delete one, Delete two"]);
+}
+
+#[test]
+fn a_removal_is_stored_before_it_is_acted_on() {
+    let mut rig = Rig { store_works: false, ..Rig::restarted(vec![clause("ConfigMap/x/one", 1)]) };
+    assert_eq!([rig.say([("a", set([]))]), rig.permit()], ["", ""]);
+    rig.agent.handle(Input::Stored(Ok(())), rig.now);
+    assert_eq!(rig.poll(), "Delete one");
+}
+
+#[test]
+fn a_permit_covers_only_what_was_asked_for_by_then() {
+    let [one, two] = ["one", "two"].map(|name| clause(&format!("ConfigMap/x/{name}"), 1));
+    let mut rig = Rig::restarted(vec![one, two.clone()]);
+    rig.say([("a", set([two]))]);
+    let asked = rig.agent.cluster_report().unwrap().removals.unwrap();
+    assert_eq!((asked.count, &asked.sample[..]), (1, &["ConfigMap/x/one".to_owned()][..]));
+    rig.say([]);
+    rig.orders.permit = asked.serial;
+    assert_eq!([rig.wait(1000), rig.tell()], ["", "Delete one"]);
+}
+
+#[test]
+fn a_stored_copy_restores_what_is_missing_and_rolls_nothing_back() {
+    let stored_copy = ["missing", "newer"].map(|name| clause(&format!("ConfigMap/x/{name}"), 1));
+    let newer = clause("ConfigMap/x/newer", 2);
+    let mut rig = Rig::new(ledger_of(stored_copy.into()), vec![newer.clone()]);
+    assert_eq!([rig.wait(4999), rig.wait(1)], ["", "Missing missing"]);
+    rig.watch(&newer.key().kind, WatchEvent::Deleted(stored(&newer.manifest, 2)));
+    assert_eq!([rig.poll(), rig.say([("a", Directive::hold(Reserved::default()))])], ["", ""]);
+    assert_eq!(rig.say([("a", set([clause("ConfigMap/x/missing", 1), newer]))]), "Missing newer");
+}
+
+#[test]
+fn repairs_slow_down_in_a_fight() {
+    let one = clause("ConfigMap/x/one", 1);
+    let mut rig = Rig::restarted(vec![one.clone()]);
+    rig.say([("a", set([one.clone()]))]);
+    let delete = |rig: &mut Rig| {
+        rig.watch(&one.key().kind, WatchEvent::Deleted(stored(&one.manifest, 10)));
+        rig.poll()
+    };
+    for _ in 0..10 {
+        assert_eq!([delete(&mut rig), rig.succeed("one")], ["Missing one", ""]);
+    }
+    for pause in [1000, 2000] {
+        assert_eq!(
+            [delete(&mut rig), rig.report(), rig.wait(pause - 1), rig.wait(1)],
+            ["", "a Contested", "", "Missing one"]
+        );
+        assert_eq!([rig.succeed("one"), rig.report()], ["", "a applied"]);
+    }
+    assert_eq!([rig.wait(60_000), delete(&mut rig)], ["", "Missing one"]);
 }
 
 #[test]
@@ -217,10 +294,11 @@ fn an_object_that_two_units_send_changes_only_when_they_agree() {
     assert_eq!(rig.report(), "a applied, b HeldBy");
     assert_eq!(rig.say([("a", offer(2)), ("b", offer(2))]), "Changed one");
 
-    let mut rig = Rig::restarted(vec![clause("ConfigMap/x/one", 1)]);
+    // The held unit delivered it after it was last stored.
+    let mut rig = Rig::new(ledger_of(Vec::new()), vec![clause("ConfigMap/x/one", 1)]);
     let reserved = Reserved { objects: [key("ConfigMap/x/one")].into(), ..Reserved::default() };
     assert_eq!(rig.say([("a", Directive::hold(reserved)), ("b", offer(2))]), "");
-    assert_eq!(rig.report(), "b HeldBy");
+    assert_eq!(rig.report(), "a applied, b HeldBy");
     assert_eq!(rig.say([("b", offer(2))]), "Changed one");
 }
 
@@ -264,7 +342,7 @@ fn a_create_that_landed_unanswered_is_still_pruned_and_then_its_kind_is_let_go()
     rig.finish("one", |_| Outcome::Failed(ApiError::Unanswered("timeout".into())));
     assert_eq!([rig.say([]), rig.wait(60_000)], ["", ""]);
     rig.watch(&one.key().kind, WatchEvent::Present(stored(&one.manifest, 2)));
-    assert_eq!(rig.poll(), "Delete one");
+    assert_eq!(rig.permit(), "Delete one");
     rig.succeed("one");
     rig.wait(120_000);
     assert_eq!((rig.ledger, rig.watches.len()), (Ledger::default(), 0));
@@ -274,7 +352,7 @@ fn a_create_that_landed_unanswered_is_still_pruned_and_then_its_kind_is_let_go()
 fn a_removal_that_is_refused_is_reported_until_it_works() {
     let mut rig = Rig::restarted(vec![clause("ConfigMap/x/one", 1)]);
     rig.say([("a", set([clause("ConfigMap/x/one", 1)]))]);
-    assert_eq!(rig.say([("a", set([]))]), "Delete one");
+    assert_eq!([rig.say([("a", set([]))]), rig.permit()], ["", "Delete one"]);
     rig.fail("one");
     assert_eq!([rig.report(), rig.wait(250)], ["a RemoveFailed", "Delete one"]);
     rig.succeed("one");

@@ -5,15 +5,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use spokesync_proto::{Clause, Digest, Manifest, UnitId};
+use spokesync_proto::{Clause, Digest, MAX_STATUS_BYTES, Manifest, UnitId};
 use spokesync_runtime::{Backoff, Revision};
 
 use super::reports::Standing;
-use crate::object::{Live, Origin, Problem, Stamps};
+use crate::object::{Live, Options, Origin, Problem, Stamps};
 
 #[derive(Default)]
 pub struct Tracked {
-    pub offers: BTreeMap<UnitId, Clause>,
+    pub offers: BTreeMap<UnitId, Offer>,
     pub live: Option<Live>,
     /// The content that it last had in full. That still counts as applied while drift is repaired.
     pub confirmed: Option<Digest>,
@@ -22,6 +22,12 @@ pub struct Tracked {
     pub withdrawal: Option<Withdrawal>,
     /// When OCM may next be taken off it. Never reset, as OCM's agent may still be putting itself back.
     pub disowning: Option<Box<Failure>>,
+    /// The repairs that followed each other closely.
+    pub fight: Option<Box<Fight>>,
+    /// It has been seen with other content than the store's, which is therefore not to be restored.
+    pub outran_store: bool,
+    /// What was found to have happened to it, if it has drifted.
+    pub drift: Option<String>,
     /// The fingerprint of a state that is known to be as applied.
     accepted: Option<Digest>,
     /// Outlasts the stamps, which a `kubectl replace` wipes.
@@ -30,6 +36,43 @@ pub struct Tracked {
     watched: Option<Revision>,
     /// `live` is from an answer at this revision, which the watch has yet to reach.
     ahead: Option<Revision>,
+}
+
+#[derive(Clone)]
+pub struct Offer {
+    pub clause: Clause,
+    pub options: Options,
+}
+
+impl Offer {
+    pub fn digest(&self) -> Digest {
+        self.clause.manifest.digest()
+    }
+}
+
+pub struct Fight {
+    repairs: u32,
+    last_repair: Instant,
+}
+
+impl Fight {
+    /// Repairs are this many before they slow down. A minute without one starts the count again.
+    const FREE_REPAIRS: u32 = 10;
+
+    pub fn record(slot: &mut Option<Box<Self>>, now: Instant) {
+        let earlier = slot.take().filter(|fight| fight.is_on(now)).map_or(0, |fight| fight.repairs);
+        *slot = Some(Box::new(Self { repairs: earlier.saturating_add(1), last_repair: now }));
+    }
+
+    fn is_on(&self, now: Instant) -> bool {
+        now < self.last_repair + Duration::from_secs(60)
+    }
+
+    /// When the next repair may be made, if they have slowed down.
+    pub fn next_repair(&self, now: Instant) -> Option<Instant> {
+        let excess = self.repairs.checked_sub(Self::FREE_REPAIRS).filter(|_| self.is_on(now))?;
+        Some(self.last_repair + Duration::from_secs(1 << excess.min(5)))
+    }
 }
 
 pub struct Withdrawal {
@@ -58,33 +101,42 @@ impl Tracked {
         !self.offers.is_empty()
     }
 
-    pub fn is_create_only(&self) -> bool {
-        self.offers.values().any(|clause| clause.create_only)
+    pub fn wants_status(&self) -> bool {
+        self.offers.values().any(|offer| offer.clause.want_status)
+    }
+
+    /// It is there, and some unit wants it only created.
+    pub fn is_left_alone(&self) -> bool {
+        self.live.is_some() && self.offers.values().any(|offer| offer.clause.create_only)
     }
 
     /// The content to apply. While the offers differ, it is the one that is there already.
-    pub fn choice(&self) -> Option<&Clause> {
-        let digest = |clause: &Clause| clause.manifest.digest();
+    pub fn choice(&self) -> Option<&Offer> {
         let first = self.offers.values().next()?;
-        if self.offers.values().all(|clause| digest(clause) == digest(first)) {
+        if self.offers.values().all(|offer| offer.digest() == first.digest()) {
             return Some(first);
         }
         let running = self.live.as_ref().and_then(|live| live.stamp).or(self.confirmed)?;
-        self.offers.values().find(|clause| digest(clause) == running)
+        self.offers.values().find(|offer| offer.digest() == running)
     }
 
-    /// Whether the object is as `manifest` wants it.
-    pub fn is_in_step(&mut self, manifest: &Manifest, hub_id: &str) -> bool {
+    /// Whether the object is as `manifest` wants it, but for the `ignored` fields.
+    pub fn is_in_step(&mut self, manifest: &Manifest, hub_id: &str, ignored: &[String]) -> bool {
         let Some(live) = self.live.as_mut().filter(|live| live.stamp == Some(manifest.digest())) else {
             return false;
         };
         // The server's own answer to an apply is the better yardstick, but is lost with a restart.
-        let stamps = Stamps { hub_id, created: live.origin == Origin::Created };
-        let in_step = self.accepted == Some(live.fingerprint) || live.take_intact(manifest, &stamps);
-        if in_step {
-            self.accepted = Some(live.fingerprint);
+        if self.accepted != Some(live.fingerprint) && live.has_body() {
+            let stamps = Stamps { hub_id, created: live.origin == Origin::Created };
+            self.drift = live.take_drift(manifest, &stamps, ignored);
+            self.accepted = self.drift.is_none().then_some(live.fingerprint);
         }
-        in_step
+        self.accepted == Some(live.fingerprint)
+    }
+
+    /// A field that was left to the cluster is ours again, so the object is applied once more.
+    pub fn doubt(&mut self) {
+        self.accepted = None;
     }
 
     pub fn watched(&mut self, revision: Revision, live: Option<Live>) {
@@ -130,6 +182,12 @@ impl Tracked {
 
     /// How it stands once its content is applied.
     pub fn health(&self) -> Standing {
+        if self.wants_status() && self.live.as_ref().is_some_and(|live| live.status.len() > MAX_STATUS_BYTES)
+        {
+            let message =
+                format!("its status is not returned, as it is larger than {MAX_STATUS_BYTES} bytes");
+            return Standing::Failed(Problem::new("StatusTooLarge", message));
+        }
         let ailment = self.live.as_ref().map_or(Some("it is missing"), |live| live.ailment.as_deref());
         ailment.map_or(Standing::Applied, |ailment| Standing::Ailing(Problem::new("NotCurrent", ailment)))
     }
@@ -146,6 +204,7 @@ impl Tracked {
                 live.forget_body();
             }
         }
+        self.drift = None;
         self.live = live;
     }
 }

@@ -97,6 +97,7 @@ impl Collector {
     }
 
     pub fn row(&self, scope: &Scope) -> Row {
+        scope.begin_row();
         match self.filter.as_ref().map(|filter| scope.evaluate(filter)) {
             None | Some(Ok(Datum::Bool(true))) => {}
             Some(Ok(Datum::Bool(false) | Datum::Null)) => return Row::Dropped,

@@ -105,14 +105,19 @@ impl Scope {
         }
     }
 
+    /// The expressions of one row share one budget.
+    pub fn begin_row(&self) {
+        self.meter.refill();
+    }
+
     pub fn evaluate(&self, expression: &Expression) -> Result<Datum, String> {
         let datum = contained(|| {
-            let result = self.meter.limit(|| self.context.resolve(&expression.metered));
-            Datum::of(
-                &result
-                    .ok_or_else(|| format!("it takes more than {MAX_STEPS} steps, or too long"))?
-                    .map_err(explain)?,
-            )
+            let result = self.context.resolve(&expression.metered);
+            // Also where `|| true` has hidden the error.
+            if self.meter.has_run_out() {
+                return Err(format!("the row takes more than {MAX_STEPS} steps, or too long"));
+            }
+            Datum::of(&result.map_err(explain)?)
         })?;
         if datum.bytes() > MAX_VALUE_BYTES {
             return Err(format!("the value is larger than {MAX_VALUE_BYTES} bytes"));

@@ -88,10 +88,12 @@ impl Meter {
         meter
     }
 
-    /// `None` if the budget ran out, even where `|| true` hid that.
-    pub fn limit<T>(&self, evaluate: impl FnOnce() -> T) -> Option<T> {
+    pub fn refill(&self) {
         self.with(|budget| *budget = Budget { steps: MAX_STEPS, started: Instant::now() });
-        Some(evaluate()).filter(|_| self.with(|budget| budget.steps > 0))
+    }
+
+    pub fn has_run_out(&self) -> bool {
+        self.with(|budget| budget.steps == 0)
     }
 
     fn with<T>(&self, act: impl FnOnce(&mut Budget) -> T) -> T {

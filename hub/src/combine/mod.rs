@@ -41,17 +41,13 @@ const MAX_RESULT_BYTES: usize = 768 * 1024;
 /// What one CombinedStatus is about.
 pub type Subject = (ObjectKey, BindingName);
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-enum Work {
-    Compile(String),
-    Evaluate(Subject),
-}
-
 #[derive(Default)]
 pub struct Combiner {
     collectors: BTreeMap<String, Known>,
     tables: BTreeMap<Subject, Rows>,
-    turns: Turns<Work>,
+    /// A lane of its own, as a Binding's status waits for its collectors to be compiled.
+    compiling: Turns<String>,
+    turns: Turns<Subject>,
     last_ticket: Ticket,
     changes: Changes,
 }
@@ -129,7 +125,7 @@ impl Combiner {
         self.collectors.remove(name);
         if let Some(spec) = spec {
             self.collectors.insert(name.into(), Known { spec: spec.clone(), compiled: None });
-            self.turns.request(&Work::Compile(name.into()));
+            self.compiling.request(&name.into());
         }
         self.note_collector(name);
     }
@@ -184,7 +180,7 @@ impl Combiner {
                 table.rows.remove(cluster);
             }
         }
-        self.turns.request(&Work::Evaluate(subject.clone()));
+        self.turns.request(subject);
     }
 
     /// What is known of the object on this cluster has changed.
@@ -194,18 +190,18 @@ impl Combiner {
                 self.tables.get_mut(&subject).filter(|table| table.rows.contains_key(cluster))
             {
                 table.ask(cluster, &mut self.last_ticket);
-                self.turns.request(&Work::Evaluate(subject));
+                self.turns.request(&subject);
             }
         }
     }
 
     pub fn next_job(&mut self, fleet: &Fleet) -> Option<Job> {
-        self.turns.start(|work| match work {
-            Work::Compile(name) => {
-                let known = self.collectors.get(name).filter(|known| known.compiled.is_none())?;
-                Some(Job::Compile(name.clone(), known.spec.clone()))
-            }
-            Work::Evaluate(subject) => {
+        let compile = self.compiling.start(|name| {
+            let known = self.collectors.get(name).filter(|known| known.compiled.is_none())?;
+            Some(Job::Compile(name.clone(), known.spec.clone()))
+        });
+        compile.or_else(|| {
+            self.turns.start(|subject| {
                 let table = self.tables.get(subject).filter(|table| !table.line.is_empty())?;
                 let clusters = table.line.iter().take(CLUSTERS_PER_JOB).filter_map(|cluster| {
                     let status =
@@ -218,21 +214,21 @@ impl Combiner {
                     object: table.object.as_ref().map(|(json, _)| json.clone()).unwrap_or_default(),
                     clusters: clusters.collect(),
                 })
-            }
+            })
         })
     }
 
     pub fn finish(&mut self, done: Done) {
         match done {
             Done::Compiled(name, spec, compiled) => {
-                self.turns.finish(&Work::Compile(name.clone()));
+                self.compiling.finish(&name);
                 if let Some(known) = self.collectors.get_mut(&name).filter(|known| known.spec == spec) {
                     known.compiled = Some(compiled.map(Arc::new));
                     self.note_collector(&name);
                 }
             }
             Done::Evaluated(subject, rows) => {
-                self.turns.finish(&Work::Evaluate(subject.clone()));
+                self.turns.finish(&subject);
                 let Some(table) = self.tables.get_mut(&subject) else { return };
                 let valid_from = table.valid_from;
                 for (cluster, ticket, row) in

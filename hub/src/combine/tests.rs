@@ -283,6 +283,14 @@ fn an_expression_that_would_hang_or_abort_is_refused() {
 }
 
 #[test]
+fn a_row_has_one_budget_however_many_columns_it_has() {
+    let columns = (0..64).map(|n| json!({"name": n.to_string(), "def": "obj.large.all(x, x == x)"}));
+    let rig =
+        Rig::with_collector(json!({"select": Vec::from_iter(columns), "filter": "inventory.name == 'east'"}));
+    assert!((30..64).contains(&rig.result().row_errors.len()));
+}
+
+#[test]
 fn a_result_too_large_to_store_is_cut() {
     let large = format!("['xxxxxxxx']{}[0]", ".map(s, s + s)".repeat(12));
     let rig = Rig::with_collector(

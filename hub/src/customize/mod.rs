@@ -17,6 +17,9 @@ use spokesync_runtime::ResourceType;
 pub use template::opts_in;
 pub use transform::{Removal, compile};
 
+/// What neither a transform nor a template may change.
+const IDENTITY: [&str; 4] = ["/apiVersion", "/kind", "/metadata/namespace", "/metadata/name"];
+
 /// The object after the built-in transforms.
 pub fn manifest(key: &ObjectKey, resource: &ResourceType, mut object: Value) -> Manifest {
     builtin::strip(&key.kind, &mut object);

@@ -3,17 +3,22 @@
 mod cost;
 mod patterns;
 
-use std::collections::BTreeSet;
+use std::{collections::HashSet, ptr, time::Instant};
 
 use serde_json::Value;
-use serde_json_path::{JsonPath, PathElement};
+use serde_json_path::JsonPath;
 use spokesync_api::CustomTransformSpec;
 use spokesync_runtime::abbreviate;
 
 use self::cost::{Cost, Shape};
-use crate::jobs::contained;
+use super::IDENTITY;
+use crate::jobs::{EVALUATION_DEADLINE, contained};
 
 const MAX_ENTRIES: usize = 256;
+/// For all of a transform's entries. It keeps parsing so short that it needs no job.
+const MAX_PARSE_STEPS: usize = 32 * 1024;
+/// For all the entries that apply to one object.
+const MAX_VISITS: u64 = 2_000_000;
 
 /// One entry of `spec.remove`.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,9 +31,9 @@ pub struct Removal {
 
 /// The entries that can be used, and what is wrong with the others.
 pub fn compile(name: &str, spec: &CustomTransformSpec) -> (Vec<Removal>, Vec<String>) {
-    let (mut removals, mut errors) = (Vec::new(), Vec::new());
+    let (mut removals, mut errors, mut steps) = (Vec::new(), Vec::new(), MAX_PARSE_STEPS);
     for (index, text) in spec.remove.iter().take(MAX_ENTRIES).enumerate() {
-        match parse(text) {
+        match parse(text, &mut steps) {
             Ok((path, cost)) => {
                 removals.push(Removal {
                     origin: format!("spec.remove[{index}] of CustomTransform {name}"),
@@ -47,13 +52,16 @@ pub fn compile(name: &str, spec: &CustomTransformSpec) -> (Vec<Removal>, Vec<Str
     (removals, errors)
 }
 
-fn parse(text: &str) -> Result<(JsonPath, Cost), String> {
+fn parse(text: &str, steps: &mut usize) -> Result<(JsonPath, Cost), String> {
     // A block scalar in YAML ends with a line break.
     let text = text.trim();
     if text == "$" {
         return Err("it would remove the whole object".into());
     }
     let cost = Cost::of(text)?;
+    *steps = steps
+        .checked_sub(cost.parse_steps)
+        .ok_or("the entries together are too long and too deeply nested")?;
     let path = contained(|| {
         JsonPath::parse(text).map_err(|error| {
             let error = abbreviate(&error.to_string(), 200);
@@ -63,57 +71,39 @@ fn parse(text: &str) -> Result<(JsonPath, Cost), String> {
     Ok((path, cost))
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Step {
-    Member(String),
-    Element(usize),
-}
-
 /// An error leaves `object` half done.
 pub fn apply(removals: &[Removal], object: &mut Value) -> Result<(), String> {
     // Removing only makes it smaller.
-    let shape = Shape::of(object);
+    let (shape, started, mut visits) = (Shape::of(object), Instant::now(), 0u64);
     for Removal { origin, path, cost } in removals {
-        let locations =
-            cost.allows(&shape).then(|| patterns::within_limits(|| locate(path, object))).flatten();
-        let locations =
-            locations.ok_or_else(|| format!("{origin} takes too much work on it; narrow the query"))?;
-        // Last first, so that no removal shifts an element that is still to go.
-        locations.iter().rev().filter(|location| !is_protected(location)).for_each(|at| remove(object, at));
+        visits = visits.saturating_add(cost.visits(&shape));
+        let is_affordable = visits <= MAX_VISITS && started.elapsed() < EVALUATION_DEADLINE;
+        let select = || HashSet::from_iter(path.query(object).into_iter().map(ptr::from_ref));
+        let selected = is_affordable.then(|| patterns::within_limits(select)).flatten();
+        let mut selected =
+            selected.ok_or_else(|| format!("{origin} takes too much work on it; narrow the query"))?;
+        for protected in IDENTITY.iter().chain(&["/metadata"]).filter_map(|pointer| object.pointer(pointer)) {
+            selected.remove(&ptr::from_ref(protected));
+        }
+        if !selected.is_empty() {
+            *object = without(object, &selected);
+        }
     }
     Ok(())
 }
 
-fn locate(path: &JsonPath, object: &Value) -> BTreeSet<Vec<Step>> {
-    let step = |element: &PathElement<'_>| match element {
-        PathElement::Name(name) => Step::Member((*name).into()),
-        PathElement::Index(index) => Step::Element(*index),
-    };
-    path.query_located(object).locations().map(|location| location.iter().map(step).collect()).collect()
-}
-
-fn is_protected(location: &[Step]) -> bool {
-    match location {
-        [Step::Member(top)] => ["apiVersion", "kind", "metadata"].contains(&top.as_str()),
-        [Step::Member(top), Step::Member(field)] => {
-            top == "metadata" && (field == "name" || field == "namespace")
+/// Nodes are known by their address, as their paths could be far larger than the object.
+fn without(value: &Value, removed: &HashSet<*const Value>) -> Value {
+    let stays = |child: &Value| !removed.contains(&ptr::from_ref(child));
+    match value {
+        Value::Object(members) => {
+            let members = members.iter().filter(|(_, member)| stays(member));
+            Value::Object(members.map(|(name, member)| (name.clone(), without(member, removed))).collect())
         }
-        _ => false,
-    }
-}
-
-fn remove(value: &mut Value, location: &[Step]) {
-    match (value, location) {
-        (Value::Object(members), [Step::Member(name)]) => drop(members.remove(name)),
-        (Value::Array(items), [Step::Element(index)]) if *index < items.len() => drop(items.remove(*index)),
-        (value, [step, rest @ ..]) => {
-            let child = match step {
-                Step::Member(name) => value.get_mut(name),
-                Step::Element(index) => value.get_mut(index),
-            };
-            child.into_iter().for_each(|child| remove(child, rest));
+        Value::Array(items) => {
+            items.iter().filter(|item| stays(item)).map(|item| without(item, removed)).collect()
         }
-        (_, []) => {}
+        leaf => leaf.clone(),
     }
 }
 
@@ -163,6 +153,12 @@ mod tests {
     }
 
     #[test]
+    fn a_long_name_is_not_copied_for_each_node_below_it() {
+        let name = "k".repeat(100_000);
+        assert_eq!(run(&["$.*[*]"], json!({&name: vec![0; 100_000]})), Ok(json!({name: []})));
+    }
+
+    #[test]
     fn a_bad_entry_is_named_and_the_rest_apply() {
         let remove = ["$", ".a", "$.a", "{.a}", "$.a-b"].map(String::from).into();
         let (removals, errors) = compile("t", &CustomTransformSpec { remove, ..Default::default() });
@@ -181,6 +177,16 @@ mod tests {
             (format!("$.{}", "a".repeat(2000)), json!({}), "longer"),
             (format!("${}", "[0,0,0,0]".repeat(30)), deep.clone(), "too much work"),
             (format!("${}", "..*".repeat(12)), deep, "too much work"),
+            (
+                format!("${}[?{}{}", "[?@".repeat(7), ["@"; 320].join("||"), "]".repeat(8)),
+                json!({}),
+                "together",
+            ),
+            (
+                format!("$..[?count($.l[?{}])>0]", ["@.a"; 150].join("||")),
+                json!({"l": vec![1; 450]}),
+                "too much work",
+            ),
             ("$..[?$..[?$..*]]".into(), wide.clone(), "too much work"),
             ("$.l[?match(@, $.pattern)]".into(), wide.clone(), "too much work"),
         ];

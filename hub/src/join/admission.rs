@@ -56,6 +56,10 @@ pub enum Refusal {
     UnknownToken,
     #[error("the token expired at {0:.0}; make a new one with `spokesync token create`")]
     Expired(Timestamp),
+    #[error(
+        "the token is from before the hub's CA was replaced; make a new one with `spokesync token create`"
+    )]
+    OfARetiredCa,
     #[error("the token has been used up; make a new one with `spokesync token create`")]
     UsedUp,
     #[error("the token is for cluster {0}; use that as --cluster, or make another token")]

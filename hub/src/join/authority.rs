@@ -1,22 +1,26 @@
 //! The hub's certificate authority.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::Context;
+use jiff::Timestamp;
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType,
     ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SerialNumber,
 };
 use rustls::{
     RootCertStore, ServerConfig,
-    pki_types::{CertificateDer, PrivatePkcs8KeyDer, pem::PemObject},
-    server::{NoServerSessionStorage, WebPkiClientVerifier},
+    pki_types::{CertificateDer, PrivatePkcs8KeyDer, UnixTime, pem::PemObject},
+    server::{NoServerSessionStorage, WebPkiClientVerifier, danger::ClientCertVerifier},
 };
 use serde::{Deserialize, Serialize};
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{
     Digest, random_hex,
-    tls::{BACKDATING, HUB_NAME, crypto_provider},
+    tls::{BACKDATING, ClusterCertificate, HUB_NAME, crypto_provider, issuer_name},
     wire::Credentials,
 };
 use spokesync_runtime::{
@@ -25,15 +29,32 @@ use spokesync_runtime::{
 };
 use time::OffsetDateTime;
 
-const SECRET: &str = "spokesync-ca";
+pub(super) const SECRET: &str = "spokesync-ca";
 const CA_LIFETIME: Duration = Duration::from_hours(20 * 365 * 24);
+/// For this long after its certificate has lapsed, an agent can renew it by proving its key.
+const RETURN_WINDOW: Duration = Duration::from_hours(180 * 24);
+/// Each makes the hub's chain one longer, and TLS libraries follow no more than six links.
+const MAX_PREDECESSORS: usize = 4;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct StoredAuthority {
+pub(super) struct StoredAuthority {
     hub_id: String,
     certificate: String,
     key: String,
+    /// Newest first.
+    predecessors: Vec<Predecessor>,
+}
+
+/// A CA that has been replaced. Its key is not kept.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Predecessor {
+    certificate: String,
+    /// Its successor, vouched for by it. So an agent that trusts only this CA can verify the hub.
+    bridge: String,
+    /// The end of the overlap, in which its certificates and tokens are still accepted.
+    until: Timestamp,
 }
 
 impl Record for StoredAuthority {
@@ -42,10 +63,18 @@ impl Record for StoredAuthority {
 }
 
 pub struct Authority {
-    hub_id: String,
-    pem: String,
-    certificate: CertificateDer<'static>,
+    stored: StoredAuthority,
+    /// The current one, then its predecessors.
+    generations: Vec<Generation>,
+    bridges: Vec<CertificateDer<'static>>,
     issuer: Issuer<'static, KeyPair>,
+    clients: Arc<dyn ClientCertVerifier>,
+}
+
+struct Generation {
+    name: String,
+    certificate: CertificateDer<'static>,
+    until: Timestamp,
 }
 
 /// A key whose holder has proved that it has it.
@@ -63,37 +92,100 @@ impl PublicKey {
 }
 
 impl Authority {
-    pub async fn load(kube: &Kube, namespace: &str) -> anyhow::Result<Option<Self>> {
-        Store::new(kube, namespace, SECRET).load().await?.map(Self::open).transpose()
+    /// The CA of a hub that has run.
+    pub async fn load(kube: &Kube, namespace: &str) -> anyhow::Result<Self> {
+        Self::open(open_store(kube, namespace).await?.1)
     }
 
     /// A CA that is there but unusable is an error, as a new one would lock the whole fleet out.
     pub async fn load_or_create(kube: &Kube, namespace: &str) -> anyhow::Result<Self> {
-        if let Some(authority) = Self::load(kube, namespace).await? {
-            return Ok(authority);
+        let (mut store, stored) = Store::open(kube, namespace, SECRET).await?;
+        if let Some(stored) = stored {
+            return Self::open(stored);
         }
-        let stored = generate()?;
-        Store::new(kube, namespace, SECRET).save(&stored).await?;
+        let stored = generate(random_hex(), None)?.0;
+        store.save(&stored).await?;
         tracing::info!(secret = SECRET, "created the CA");
         Self::open(stored)
     }
 
-    fn open(stored: StoredAuthority) -> anyhow::Result<Self> {
-        let damaged = || format!("Secret {SECRET} is damaged; restore it from a backup");
-        let certificate =
-            CertificateDer::from_pem_slice(stored.certificate.as_bytes()).with_context(damaged)?;
-        let key = KeyPair::from_pem(&stored.key).with_context(damaged)?;
-        let issuer = Issuer::from_ca_cert_der(&certificate, key).with_context(damaged)?;
-        Ok(Self { hub_id: stored.hub_id, pem: stored.certificate, certificate, issuer })
+    /// Replaces the stored CA. A running hub follows by itself.
+    pub async fn rotate(kube: &Kube, namespace: &str, until: Timestamp) -> anyhow::Result<Self> {
+        let (mut store, old) = open_store(kube, namespace).await?;
+        let old = Self::open(old)?;
+        let (mut new, bridge) = generate(old.stored.hub_id, Some(&old.issuer))?;
+        new.predecessors.push(Predecessor { certificate: old.stored.certificate, bridge, until });
+        // A rotation may be the answer to a leak, so no earlier overlap outlasts it.
+        let earlier = old.stored.predecessors.into_iter().take(MAX_PREDECESSORS - 1);
+        new.predecessors
+            .extend(earlier.map(|earlier| Predecessor { until: earlier.until.min(until), ..earlier }));
+        store.save(&new).await?;
+        Self::open(new)
+    }
+
+    pub(super) fn open(stored: StoredAuthority) -> anyhow::Result<Self> {
+        let open = || {
+            let der = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes());
+            let earlier = stored.predecessors.iter().map(|earlier| (&earlier.certificate, earlier.until));
+            let (mut generations, mut roots) = (Vec::new(), RootCertStore::empty());
+            for (pem, until) in [(&stored.certificate, Timestamp::MAX)].into_iter().chain(earlier) {
+                let certificate = der(pem)?;
+                roots.add(certificate.clone())?;
+                generations.push(Generation {
+                    name: issuer_name(&certificate).context("it has no name")?,
+                    certificate,
+                    until,
+                });
+            }
+            let issuer =
+                Issuer::from_ca_cert_der(&der(&stored.certificate)?, KeyPair::from_pem(&stored.key)?)?;
+            let bridges =
+                stored.predecessors.iter().map(|earlier| der(&earlier.bridge)).collect::<Result<_, _>>()?;
+            // `Join` comes without a certificate; every other call checks that there is one.
+            let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), crypto_provider());
+            let clients = clients.allow_unauthenticated().build()?;
+            anyhow::Ok(Self { stored: stored.clone(), generations, bridges, issuer, clients })
+        };
+        open().with_context(|| format!("Secret {SECRET} is damaged; restore it from a backup"))
     }
 
     pub fn hub_id(&self) -> &str {
-        &self.hub_id
+        &self.stored.hub_id
+    }
+
+    pub fn name(&self) -> &str {
+        &self.generations[0].name
+    }
+
+    /// When the CA before this one stops, or stopped, being accepted.
+    pub fn overlap_end(&self) -> Option<Timestamp> {
+        self.generations.get(1).map(|generation| generation.until)
     }
 
     /// What a token carries, so that an agent knows the hub before it says anything.
     pub fn pin(&self) -> Digest {
-        Digest::of(&self.certificate)
+        Digest::of(&self.generations[0].certificate)
+    }
+
+    /// Whether a token that was made under the CA with this pin is still good.
+    pub(super) fn honours(&self, pin: &str, now: Timestamp) -> bool {
+        self.generations.iter().any(|ca| Digest::of(&ca.certificate).to_string() == pin && now < ca.until)
+    }
+
+    /// When a certificate that TLS has verified lapses: at its expiry, or the end of its CA's overlap.
+    pub fn lapse(&self, certificate: &ClusterCertificate) -> SystemTime {
+        let ca = self.generations.iter().find(|ca| ca.name == certificate.issuer);
+        ca.map_or(SystemTime::UNIX_EPOCH, |ca| certificate.not_after.min(ca.until.into()))
+    }
+
+    /// A certificate that this hub once gave, and that lapsed no more than `RETURN_WINDOW` ago.
+    pub fn verify_lapsed(&self, pem: &str) -> Option<ClusterCertificate> {
+        let der = CertificateDer::from_pem_slice(pem.as_bytes()).ok()?;
+        let certificate = ClusterCertificate::parse(&der)?;
+        let when_valid =
+            UnixTime::since_unix_epoch(certificate.not_after.duration_since(SystemTime::UNIX_EPOCH).ok()?);
+        self.clients.verify_client_cert(&der, &[], when_valid).ok()?;
+        (SystemTime::now() < self.lapse(&certificate) + RETURN_WINDOW).then_some(certificate)
     }
 
     pub fn certify(
@@ -107,41 +199,56 @@ impl Authority {
         params.distinguished_name.push(DnType::OrganizationalUnitName, join_id);
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         let certificate_pem = params.signed_by(&key.0, &self.issuer)?.pem();
-        Ok(Credentials { certificate_pem, ca_pem: self.pem.clone(), hub_id: self.hub_id.clone() })
+        Ok(Credentials {
+            certificate_pem,
+            ca_pem: self.stored.certificate.clone(),
+            hub_id: self.hub_id().into(),
+        })
     }
 
-    pub fn server_config(&self) -> anyhow::Result<ServerConfig> {
-        // This key exists only in memory, beside the CA's own, so a shorter life would protect nothing.
+    /// With a fresh key, which exists only in memory.
+    pub fn server_config(&self, lifetime: Duration) -> anyhow::Result<Arc<ServerConfig>> {
         let key = KeyPair::generate()?;
-        let mut params = params(HUB_NAME, CA_LIFETIME);
+        // An agent's clock may be ahead as well as behind.
+        let mut params = params(HUB_NAME, lifetime + BACKDATING);
         params.subject_alt_names = vec![rcgen::SanType::DnsName(HUB_NAME.try_into()?)];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        // With the CA, which a joining agent knows only by its digest.
-        let chain = vec![params.signed_by(&key, &self.issuer)?.into(), self.certificate.clone()];
-
-        let mut roots = RootCertStore::empty();
-        roots.add(self.certificate.clone())?;
-        // `Join` comes without a certificate; every other call checks that there is one.
-        let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), crypto_provider())
-            .allow_unauthenticated();
+        // With the CAs, of which a joining agent knows only one, by its digest.
+        let mut chain = vec![params.signed_by(&key, &self.issuer)?.into()];
+        chain.extend(self.bridges.iter().chain(self.generations.iter().map(|ca| &ca.certificate)).cloned());
         let mut config = ServerConfig::builder_with_provider(crypto_provider())
             .with_protocol_versions(&[&rustls::version::TLS13])?
-            .with_client_cert_verifier(clients.build()?)
+            .with_client_cert_verifier(self.clients.clone())
             .with_single_cert(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;
         config.alpn_protocols = vec![b"h2".into()];
         // A resumed session would let in a certificate that has expired since.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
-        Ok(config)
+        Ok(Arc::new(config))
     }
 }
 
-fn generate() -> Result<StoredAuthority, rcgen::Error> {
-    let (hub_id, key) = (random_hex(), KeyPair::generate()?);
-    let mut params = params(&format!("spokesync CA {hub_id}"), CA_LIFETIME);
-    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+async fn open_store(kube: &Kube, namespace: &str) -> anyhow::Result<(Store, StoredAuthority)> {
+    let (store, stored) = Store::open(kube, namespace, SECRET).await.context("cannot read the hub's CA")?;
+    let stored = stored.with_context(|| {
+        format!("no hub has run in namespace {namespace}; start spokesync-hub, or check --kubeconfig and --namespace")
+    })?;
+    Ok((store, stored))
+}
+
+/// A new CA, and the same as vouched for by `predecessor`.
+fn generate(
+    hub_id: String,
+    predecessor: Option<&Issuer<'_, KeyPair>>,
+) -> Result<(StoredAuthority, String), rcgen::Error> {
+    let key = KeyPair::generate()?;
+    let mut params = params(&format!("spokesync CA {:.12}", random_hex()), CA_LIFETIME);
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-    Ok(StoredAuthority { hub_id, certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
+    let bridge = predecessor.map(|issuer| params.signed_by(&key, issuer)).transpose()?;
+    let certificate = params.self_signed(&key)?.pem();
+    let stored = StoredAuthority { hub_id, certificate, key: key.serialize_pem(), predecessors: Vec::new() };
+    Ok((stored, bridge.map(|bridge| bridge.pem()).unwrap_or_default()))
 }
 
 fn params(common_name: &str, lifetime: Duration) -> CertificateParams {
@@ -155,4 +262,25 @@ fn params(common_name: &str, lifetime: Duration) -> CertificateParams {
     params.is_ca = IsCa::ExplicitNoCa;
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     params
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lapsed_certificate_counts_for_180_days_and_only_if_it_is_this_hubs() {
+        let [ours, other] =
+            [(); 2].map(|()| Authority::open(generate("hub".into(), None).unwrap().0).unwrap());
+        let lapsed = |ca: &Authority, days: u32| {
+            let mut params = params("oslo", Duration::ZERO);
+            params.distinguished_name.push(DnType::OrganizationalUnitName, "join");
+            params.not_after -= Duration::from_hours(24) * days;
+            params.not_before = params.not_after - BACKDATING;
+            params.signed_by(&KeyPair::generate().unwrap(), &ca.issuer).unwrap().pem()
+        };
+        assert!(ours.verify_lapsed(&lapsed(&ours, 179)).is_some());
+        assert!(ours.verify_lapsed(&lapsed(&ours, 181)).is_none());
+        assert!(ours.verify_lapsed(&lapsed(&other, 1)).is_none());
+    }
 }

@@ -2,9 +2,12 @@
 
 mod admission;
 mod authority;
+mod keeper;
 mod registrar;
 mod tokens;
 
-pub(crate) use authority::{Authority, PublicKey};
+pub use authority::Authority;
+pub(crate) use authority::PublicKey;
+pub(crate) use keeper::Keeper;
 pub(crate) use registrar::{JoinError, Registrar};
 pub use tokens::{Grant, MAX_USES, create_token};

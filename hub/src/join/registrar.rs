@@ -17,7 +17,7 @@ use spokesync_runtime::{
 use tokio::sync::{Mutex, watch};
 
 use super::{
-    PublicKey,
+    Authority, PublicKey,
     admission::{self, Admission, Applicant, Refusal, Standing},
     tokens::{self, StoredToken},
 };
@@ -51,7 +51,7 @@ pub enum JoinError {
 }
 
 impl Registrar {
-    pub async fn join(&self, request: &JoinRequest) -> Result<Joined, JoinError> {
+    pub async fn join(&self, request: &JoinRequest, authority: &Authority) -> Result<Joined, JoinError> {
         let token: Token = request.token.parse().map_err(|_| Refusal::Malformed("token"))?;
         let key = PublicKey::from_csr(&request.csr).ok_or(Refusal::Malformed("certificate request"))?;
         if !(1..=128).contains(&request.cluster_uid.len()) {
@@ -62,7 +62,9 @@ impl Registrar {
 
         let mut store = tokens::store(&self.kube, &self.namespace, &token);
         // Once before queueing, so that callers without a good token hold up nobody.
-        load(&mut store, &token, &applicant).await?;
+        if !authority.honours(&load(&mut store, &token, &applicant).await?.ca_pin, Timestamp::now()) {
+            return Err(Refusal::OfARetiredCa.into());
+        }
         let _turn = self.turn.lock().await;
         let mut stored = load(&mut store, &token, &applicant).await?;
 
@@ -134,7 +136,8 @@ impl Registrar {
             join_id: join_id.clone(),
             public_key_sha256: applicant.key.to_string(),
         };
-        let mut cluster = WorkloadCluster::new(name, WorkloadClusterSpec { identity: Some(identity) });
+        let mut cluster =
+            WorkloadCluster::new(name, WorkloadClusterSpec { identity: Some(identity), suspend: false });
         if let Some(existing) = existing {
             let patch =
                 json!({"metadata": {"resourceVersion": existing.resource_version}, "spec": cluster.spec});

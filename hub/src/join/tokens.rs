@@ -33,6 +33,8 @@ pub struct Grant {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct StoredToken {
     pub hash: String,
+    /// Of the CA that it was made under.
+    pub ca_pin: String,
     #[serde(flatten)]
     pub grant: Grant,
     /// One entry per use.
@@ -48,7 +50,13 @@ impl Record for StoredToken {
 
 impl StoredToken {
     pub fn new(token: &Token, grant: Grant) -> Self {
-        Self { hash: token.hash().to_string(), grant, claims: BTreeSet::new(), unfinished: BTreeSet::new() }
+        Self {
+            hash: token.hash().to_string(),
+            ca_pin: token.ca_pin().to_string(),
+            grant,
+            claims: BTreeSet::new(),
+            unfinished: BTreeSet::new(),
+        }
     }
 }
 
@@ -58,9 +66,7 @@ pub(super) fn store(kube: &Kube, namespace: &str, token: &Token) -> Store {
 
 /// Makes a token for the hub in `namespace`. This is the only time that it can be read.
 pub async fn create_token(kube: &Kube, namespace: &str, grant: Grant) -> anyhow::Result<Token> {
-    let authority = Authority::load(kube, namespace).await.context("cannot read the hub's CA")?.with_context(|| {
-        format!("no hub has run in namespace {namespace}; start spokesync-hub, or check --kubeconfig and --namespace")
-    })?;
+    let authority = Authority::load(kube, namespace).await?;
     let token = Token::generate(authority.pin());
     store(kube, namespace, &token)
         .save(&StoredToken::new(&token, grant))

@@ -1,31 +1,41 @@
-use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use futures::{Stream, StreamExt, stream};
 use rustls::ServerConfig;
+use spokesync_proto::tls::ClusterCertificate;
 use tokio::{
     net::{TcpListener, TcpStream},
+    sync::watch,
     time::{sleep, timeout},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 
+use super::gate::{Gate, Guest};
+use crate::metrics::METRICS;
+
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
-/// Beyond these, connections wait in the kernel's queue.
-const MAX_HANDSHAKES: usize = 512;
 
 /// The connections that complete a TLS handshake. One that stalls delays no other.
 pub fn accept(
-    listener: TcpListener,
-    config: ServerConfig,
-) -> impl Stream<Item = Result<TlsStream<TcpStream>, Infallible>> {
-    let acceptor = TlsAcceptor::from(Arc::new(config));
+    listener: Arc<TcpListener>,
+    config: watch::Receiver<Arc<ServerConfig>>,
+) -> impl Stream<Item = Result<TlsStream<Guest>, Infallible>> {
+    let gate = Gate::default();
     let sockets = stream::unfold(listener, async |listener| Some((next_socket(&listener).await, listener)));
-    let handshakes = sockets.map(move |(socket, peer)| handshake(acceptor.clone(), socket, peer));
-    handshakes.buffer_unordered(MAX_HANDSHAKES).filter_map(async |connection| connection.map(Ok))
+    let handshakes = sockets
+        .map(move |(socket, peer)| handshake(gate.clone(), config.borrow().clone().into(), socket, peer));
+    // The gate is what bounds them.
+    handshakes.buffer_unordered(usize::MAX).filter_map(async |connection| connection.map(Ok))
 }
 
-async fn next_socket(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+pub async fn next_socket(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
-        match listener.accept().await {
+        // Otherwise the second of two small frames waits 40 ms for an acknowledgement.
+        match listener
+            .accept()
+            .await
+            .and_then(|(socket, peer)| socket.set_nodelay(true).map(|()| (socket, peer)))
+        {
             Ok(accepted) => return accepted,
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a connection");
@@ -36,18 +46,32 @@ async fn next_socket(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 }
 
 async fn handshake(
+    gate: Gate,
     acceptor: TlsAcceptor,
     socket: TcpStream,
     peer: SocketAddr,
-) -> Option<TlsStream<TcpStream>> {
-    // Otherwise the second of two small frames waits 40 ms for an acknowledgement.
-    socket.set_nodelay(true).ok()?;
-    let result = timeout(HANDSHAKE_DEADLINE, acceptor.accept(socket)).await.ok()?;
-    let log = |error: &std::io::Error| {
+) -> Option<TlsStream<Guest>> {
+    let guest = within_limit(gate.admit(socket, peer.ip()))?;
+    let log = |error: &io::Error| {
         // Health checks and port scans connect and say nothing.
-        if error.kind() == std::io::ErrorKind::InvalidData {
+        if error.kind() == io::ErrorKind::InvalidData {
             tracing::warn!(%peer, %error, "TLS handshake refused");
         }
     };
-    result.inspect_err(log).ok()
+    let mut connection =
+        timeout(HANDSHAKE_DEADLINE, acceptor.accept(guest)).await.ok()?.inspect_err(log).ok()?;
+    let (guest, tls) = connection.get_mut();
+    if let Some(certificate) =
+        tls.peer_certificates().and_then(|chain| ClusterCertificate::parse(chain.first()?))
+    {
+        within_limit(guest.recognise(&gate, certificate.cluster))?;
+    }
+    Some(connection)
+}
+
+fn within_limit<T>(admitted: Option<T>) -> Option<T> {
+    if admitted.is_none() {
+        METRICS.limited.with_label_values(&["connections"]).inc();
+    }
+    admitted
 }

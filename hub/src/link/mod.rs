@@ -1,30 +1,37 @@
 //! The hub's end of the link: one TLS port that serves `Join`, `Renew` and `Sync`.
 
+mod gate;
 mod listener;
-mod reports;
+pub mod reports;
 mod session;
+pub mod standby;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use futures::{StreamExt, stream::BoxStream};
+use rustls::ServerConfig;
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{
-    MAX_FRAME_BYTES,
+    MAX_AGENT_FRAME_BYTES,
     tls::ClusterCertificate,
     wire::{
         AgentFrame, Credentials, HubFrame, JoinRequest, RenewRequest,
         link_server::{Link, LinkServer},
     },
 };
-use spokesync_runtime::abbreviate;
-use tokio::net::TcpListener;
+use spokesync_runtime::{abbreviate, lease::Tenure};
+use tokio::{net::TcpListener, sync::watch};
 use tonic::{Request, Response, Status, Streaming, transport::Server};
 
-use self::session::Session;
+use self::{gate::Attempts, session::Session};
 use crate::{
     join::{Authority, JoinError, PublicKey, Registrar},
     metrics::METRICS,
-    shell::EngineHandle,
+    shell::{EngineHandle, is_enrolled},
 };
 
 const REVOKED: &str = "this cluster's certificate is revoked: its WorkloadCluster was deleted or has joined anew; \
@@ -32,42 +39,84 @@ const REVOKED: &str = "this cluster's certificate is revoked: its WorkloadCluste
                        that no policy then selects it for";
 
 pub struct Service {
-    pub authority: Arc<Authority>,
+    pub authority: watch::Receiver<Arc<Authority>>,
     pub registrar: Registrar,
     pub engine: EngineHandle,
     pub cert_lifetime: Duration,
+    pub tenure: Tenure,
+    /// The joins that were refused, by address.
+    pub refusals: Attempts<Option<IpAddr>>,
+    /// Streams and renewals, by cluster.
+    pub calls: Attempts<ClusterName>,
 }
 
 /// Returns only with an error.
-pub async fn serve(listener: TcpListener, service: Service) -> anyhow::Result<()> {
-    let connections = listener::accept(listener, service.authority.server_config()?);
+pub async fn serve(
+    listener: Arc<TcpListener>,
+    tls: watch::Receiver<Arc<ServerConfig>>,
+    service: Service,
+) -> anyhow::Result<()> {
+    let connections = listener::accept(listener, tls);
     let server = Server::builder()
         // Heartbeats notice a silent stream. Pings notice a dead connection that has none, or
         // whose stream is stuck in a write.
         .http2_keepalive_interval(Some(Duration::from_secs(15)))
         .http2_keepalive_timeout(Some(Duration::from_secs(15)))
         .max_concurrent_streams(4)
+        .initial_stream_window_size(256 * 1024)
+        .initial_connection_window_size(512 * 1024)
         .timeout(Duration::from_secs(30))
-        .add_service(LinkServer::new(service).max_decoding_message_size(MAX_FRAME_BYTES));
-    Ok(server.serve_with_incoming(connections).await?)
+        .add_service(LinkServer::new(service).max_decoding_message_size(MAX_AGENT_FRAME_BYTES));
+    // When this future is dropped, so is the signal's sender, which has each connection wind down.
+    Ok(server.serve_with_incoming_shutdown(connections, std::future::pending()).await?)
 }
 
-/// The cluster that is calling, by its certificate and nothing else.
-fn caller<T>(request: &Request<T>) -> Result<(ClusterName, ClusterCertificate), Status> {
-    let certificate = request.peer_certs().and_then(|chain| ClusterCertificate::parse(chain.first()?));
-    certificate
-        .and_then(|certificate| Some((certificate.cluster.parse().ok()?, certificate)))
-        .ok_or_else(|| Status::unauthenticated("this call needs the certificate that Join gives"))
+fn too_many(limit: &'static str, what: &str) -> Status {
+    METRICS.limited.with_label_values(&[limit]).inc();
+    Status::resource_exhausted(format!("too many {what}; try again in a few seconds"))
 }
 
 impl Service {
+    fn authority(&self) -> Arc<Authority> {
+        self.authority.borrow().clone()
+    }
+
+    /// The certificate that the connection was opened with, unless that has lapsed since.
+    fn presented<T>(&self, request: &Request<T>) -> Option<ClusterCertificate> {
+        let certificate = ClusterCertificate::parse(request.peer_certs()?.first()?)?;
+        (SystemTime::now() < self.authority().lapse(&certificate)).then_some(certificate)
+    }
+
+    /// The cluster that is calling, by its certificate and nothing else.
+    fn caller(
+        &self,
+        certificate: Option<ClusterCertificate>,
+    ) -> Result<(ClusterName, ClusterCertificate), Status> {
+        let unknown = || {
+            Status::unauthenticated(
+                "the hub does not accept this cluster's certificate; if it cannot be renewed, give the agent a new token",
+            )
+        };
+        let certificate = certificate.ok_or_else(unknown)?;
+        let cluster: ClusterName = certificate.cluster.parse().map_err(|_| unknown())?;
+        if !is_enrolled(&self.engine.roster().borrow(), &certificate) {
+            tracing::warn!(%cluster, "call refused: the certificate is revoked");
+            return Err(Status::permission_denied(REVOKED));
+        }
+        if self.calls.has_exhausted(&cluster) {
+            return Err(too_many("calls", "streams and renewals of this cluster"));
+        }
+        self.calls.count(cluster.clone());
+        Ok((cluster, certificate))
+    }
+
     fn credentials(
         &self,
         cluster: &ClusterName,
         join_id: &str,
         key: &PublicKey,
     ) -> Result<Response<Credentials>, Status> {
-        let credentials = self.authority.certify(cluster, join_id, key, self.cert_lifetime);
+        let credentials = self.authority().certify(cluster, join_id, key, self.cert_lifetime);
         credentials
             .map(Response::new)
             .map_err(|error| Status::internal(format!("cannot sign a certificate: {error}")))
@@ -79,13 +128,18 @@ impl Link for Service {
     async fn join(&self, request: Request<JoinRequest>) -> Result<Response<Credentials>, Status> {
         let peer = request.remote_addr().map(|address| address.to_string());
         let cluster = abbreviate(&request.get_ref().cluster, 63);
-        match self.registrar.join(request.get_ref()).await {
+        let address = request.remote_addr().map(|address| address.ip());
+        if self.refusals.has_exhausted(&address) {
+            return Err(too_many("joins", "refused joins from this address"));
+        }
+        match self.registrar.join(request.get_ref(), &self.authority()).await {
             Ok(joined) => {
                 METRICS.joins.with_label_values(&["joined"]).inc();
                 tracing::info!(cluster, peer, "cluster joined");
                 self.credentials(&joined.cluster, &joined.join_id, &joined.key)
             }
             Err(JoinError::Refused(refusal)) => {
+                self.refusals.count(address);
                 METRICS.joins.with_label_values(&["refused"]).inc();
                 tracing::warn!(cluster, peer, reason = %refusal, "join refused");
                 Err(Status::permission_denied(refusal.to_string()))
@@ -99,21 +153,14 @@ impl Link for Service {
     }
 
     async fn renew(&self, request: Request<RenewRequest>) -> Result<Response<Credentials>, Status> {
-        let (cluster, certificate) = caller(&request)?;
-        if self
-            .engine
-            .roster()
-            .borrow()
-            .get(&cluster)
-            .is_none_or(|known| known.join_id != certificate.join_id)
-        {
-            return Err(Status::permission_denied(REVOKED));
-        }
+        let RenewRequest { csr, lapsed_certificate_pem } = request.get_ref();
+        let certificate =
+            self.presented(&request).or_else(|| self.authority().verify_lapsed(lapsed_certificate_pem));
+        // A certificate is no secret, so the request's signature is what shows who is calling.
         let key =
-            PublicKey::from_csr(&request.get_ref().csr).filter(|key| key.digest() == certificate.public_key);
-        let key = key.ok_or_else(|| {
-            Status::invalid_argument("the request must be signed with the certificate's own key")
-        })?;
+            PublicKey::from_csr(csr).ok_or_else(|| Status::invalid_argument("the request is malformed"))?;
+        let (cluster, certificate) =
+            self.caller(certificate.filter(|known| known.public_key == key.digest()))?;
         tracing::info!(%cluster, "certificate renewed");
         self.credentials(&cluster, &certificate.join_id, &key)
     }
@@ -124,8 +171,8 @@ impl Link for Service {
         &self,
         request: Request<Streaming<AgentFrame>>,
     ) -> Result<Response<Self::SyncStream>, Status> {
-        let (cluster, certificate) = caller(&request)?;
-        let session = Session::open(self.engine.clone(), cluster, certificate, request.into_inner()).await?;
+        let (cluster, certificate) = self.caller(self.presented(&request))?;
+        let session = Session::open(self, cluster, certificate, request.into_inner()).await?;
         // The connection's own task drives the session, and drops it when the connection ends.
         let frames = futures::stream::try_unfold(session, async |mut session| {
             session.next_frame().await.map(|frame| Some((frame, session)))

@@ -1,7 +1,10 @@
 //! A cluster says only its own: what it reports on anything that it was not sent is dropped here.
 
 use bytes::Bytes;
-use spokesync_proto::{Digest, ObjectKey, ProtocolError, Sender, UnitId, wire};
+use prost::Message;
+use spokesync_proto::{
+    Digest, MAX_STATUS_BYTES, ObjectKey, ProtocolError, REMOVAL_SAMPLE, Sender, UnitId, wire,
+};
 use spokesync_runtime::abbreviate;
 
 use crate::fleet::{ObjectProblem, ObjectStatus, Report, UnitReport};
@@ -9,7 +12,12 @@ use crate::fleet::{ObjectProblem, ObjectStatus, Report, UnitReport};
 const MAX_PROBLEMS: usize = 10;
 
 pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolError> {
-    let mut report = Report::default();
+    let mut report = Report { cluster: frame.cluster, ..Report::default() };
+    if let Some(removals) = report.cluster.as_mut().and_then(|cluster| cluster.removals.as_mut()) {
+        removals.id = abbreviate(&removals.id, 64);
+        removals.sample =
+            removals.sample.iter().take(REMOVAL_SAMPLE).map(|name| abbreviate(name, 400)).collect();
+    }
     for unit in frame.units {
         let id = UnitId::from(unit.unit.as_str());
         if told.has_unit(&id) {
@@ -18,7 +26,9 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
     }
     for status in frame.statuses {
         let key = ObjectKey::from_wire(status.object.as_ref())?;
-        if status.retracted {
+        if status.json.len() > MAX_STATUS_BYTES {
+            return Err(ProtocolError::StatusTooLarge);
+        } else if status.retracted {
             report.statuses.push((key, None));
         } else if told.has_object(&key) {
             let status = ObjectStatus {
@@ -46,7 +56,7 @@ fn unit_report(unit: wire::UnitReport) -> Result<UnitReport, ProtocolError> {
 
 fn problems(reported: &[wire::Problem]) -> Result<Vec<ObjectProblem>, ProtocolError> {
     let problem = |wire::Problem { object, reason, message }: &wire::Problem| {
-        let object = ObjectKey::from_wire(object.as_ref())?;
+        let object = ObjectKey::from_wire(object.as_ref().filter(|key| key.encoded_len() <= 2048))?;
         Ok(ObjectProblem { object, reason: abbreviate(reason, 64), message: abbreviate(message, 1024) })
     };
     reported.iter().take(MAX_PROBLEMS).map(problem).collect()

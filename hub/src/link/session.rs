@@ -1,26 +1,37 @@
 //! One agent's stream.
 
-use std::{collections::VecDeque, time::SystemTime};
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
+use jiff::Timestamp;
+use prost::Message;
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{
     HEARTBEAT_INTERVAL, PROTOCOL_VERSION, SILENCE_LIMIT, Sender,
     tls::ClusterCertificate,
     wire::{AgentFrame, HubFrame},
 };
-use spokesync_runtime::abbreviate;
+use spokesync_runtime::{abbreviate, lease::Tenure};
 use tokio::{
     sync::watch,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 use tonic::{Status, Streaming};
 
-use super::{REVOKED, reports};
+use super::{REVOKED, Service, gate::Debt, reports};
 use crate::{
-    fleet::Report,
+    fleet::{AgentFacts, Report},
+    join::Authority,
     metrics::METRICS,
     shell::{EngineHandle, SessionId, Word},
 };
+
+/// 200 frames and 4 MB a second.
+const FRAME_COST: Duration = Duration::from_millis(5);
+const BYTE_COST: Duration = Duration::from_nanos(250);
 
 pub struct Session {
     engine: EngineHandle,
@@ -33,14 +44,19 @@ pub struct Session {
     outbound: VecDeque<HubFrame>,
     heard: Instant,
     spoke: Instant,
-    expires: Instant,
+    certificate: ClusterCertificate,
+    authority: watch::Receiver<Arc<Authority>>,
+    lapses: Instant,
+    tenure: Tenure,
+    /// An agent that reports faster than this allows is read more slowly. It then skips to its newest state.
+    reading: Debt,
     /// Why the hub ended the stream, if it did.
     ending: Option<String>,
 }
 
 impl Session {
     pub async fn open(
-        engine: EngineHandle,
+        service: &Service,
         cluster: ClusterName,
         certificate: ClusterCertificate,
         mut inbound: Streaming<AgentFrame>,
@@ -56,30 +72,38 @@ impl Session {
             );
             return Err(Status::failed_precondition(message));
         }
-        let opened = engine.open(cluster.clone(), certificate.join_id).await;
+        let clock_ahead_seconds = hello.unix_seconds.saturating_sub(Timestamp::now().as_second());
+        let agent = AgentFacts {
+            instance: abbreviate(&hello.instance, 64),
+            issuer: certificate.issuer.clone(),
+            clock_ahead_seconds,
+        };
+        let opened = service.engine.open(cluster.clone(), certificate.clone(), agent).await;
         let (id, words) = opened.ok_or_else(shutting_down)?;
         if matches!(*words.borrow(), Word::Revoked) {
-            tracing::warn!(%cluster, "stream refused: the certificate is revoked");
             return Err(Status::permission_denied(REVOKED));
         }
         tracing::info!(%cluster, agent = abbreviate(&hello.agent_version, 40), "cluster connected");
 
         let now = Instant::now();
-        let expires = now + certificate.not_after.duration_since(SystemTime::now()).unwrap_or_default();
-        let sender = Sender::new(&hello);
         let mut session = Self {
-            engine,
+            engine: service.engine.clone(),
             cluster,
             id,
             words,
             inbound,
-            sender,
+            sender: Sender::new(&hello),
             outbound: VecDeque::new(),
             heard: now,
             spoke: now,
-            expires,
+            certificate,
+            authority: service.authority.clone(),
+            lapses: now,
+            tenure: service.tenure.clone(),
+            reading: Debt::new(Duration::from_secs(2)),
             ending: None,
         };
+        session.check_certificate();
         // Reports are judged by what the agent has been told, so none is read before that.
         session.words.changed().await.map_err(|_| shutting_down())?;
         session.obey().await?;
@@ -90,6 +114,10 @@ impl Session {
     pub async fn next_frame(&mut self) -> Result<HubFrame, Status> {
         let frame =
             self.wait_for_frame().await.inspect_err(|status| self.ending = Some(status.message().into()))?;
+        // A hub that was frozen wakes with a picture that another leader may have overtaken.
+        if self.tenure.has_ended() {
+            return Err(shutting_down());
+        }
         self.spoke = Instant::now();
         Ok(frame)
     }
@@ -103,16 +131,28 @@ impl Session {
                 self.heard = self.heard.max(self.spoke);
                 return Ok(frame);
             }
+            let pause = self.reading.delay();
             tokio::select! {
                 changed = self.words.changed() => {
                     changed.map_err(|_| shutting_down())?;
                     self.obey().await?;
                 }
-                frame = self.inbound.message() => self.hear(frame?).await?,
+                Ok(()) = self.authority.changed() => self.check_certificate(),
+                frame = self.inbound.message(), if pause.is_zero() => self.hear(frame?).await?,
+                () = sleep(pause), if !pause.is_zero() => {}
                 () = sleep_until(self.spoke + HEARTBEAT_INTERVAL) => return Ok(HubFrame::default()),
                 () = sleep_until(self.heard + SILENCE_LIMIT) => return Err(Status::deadline_exceeded("the agent went silent")),
-                () = sleep_until(self.expires) => return Err(Status::unauthenticated("the certificate has expired")),
+                () = sleep_until(self.lapses) => return Err(Status::unauthenticated("the certificate has lapsed")),
             }
+        }
+    }
+
+    fn check_certificate(&mut self) {
+        let authority = self.authority.borrow_and_update();
+        let left = authority.lapse(&self.certificate).duration_since(SystemTime::now()).unwrap_or_default();
+        self.lapses = Instant::now() + left;
+        if authority.name() != self.certificate.issuer {
+            self.outbound.push_back(HubFrame { renew: true, ..HubFrame::default() });
         }
     }
 
@@ -120,14 +160,14 @@ impl Session {
         match *self.words.borrow() {
             Word::Revoked => Err(Status::permission_denied(REVOKED)),
             Word::Replaced => Err(Status::aborted("a newer stream of this cluster has taken over")),
-            Word::Wait | Word::Picture(_) => Ok(()),
+            Word::Wait | Word::Picture(..) => Ok(()),
         }
     }
 
     async fn obey(&mut self) -> Result<(), Status> {
         let word = self.words.borrow_and_update().clone();
-        let Word::Picture(picture) = word else { return self.check_word() };
-        let update = self.sender.update(&picture);
+        let Word::Picture(picture, orders) = word else { return self.check_word() };
+        let update = self.sender.update(&picture, &orders);
         METRICS.objects_sent.inc_by(update.clauses as u64);
         self.outbound.extend(update.frames);
         // A report on a withdrawn unit must not vouch for it if it comes back.
@@ -141,6 +181,10 @@ impl Session {
 
     async fn hear(&mut self, frame: Option<AgentFrame>) -> Result<(), Status> {
         let frame = frame.ok_or_else(|| Status::cancelled("the agent closed the stream"))?;
+        self.reading.incur(FRAME_COST + BYTE_COST * frame.encoded_len() as u32);
+        if !self.reading.delay().is_zero() {
+            METRICS.limited.with_label_values(&["reports"]).inc();
+        }
         let report = reports::admit(frame, &self.sender)
             .map_err(|error| Status::invalid_argument(error.to_string()))?;
         self.report(report).await;
@@ -163,5 +207,5 @@ impl Drop for Session {
 }
 
 fn shutting_down() -> Status {
-    Status::unavailable("the hub is shutting down")
+    Status::unavailable("this hub is shutting down, or no longer leads")
 }

@@ -3,11 +3,11 @@
 
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use jiff::Timestamp;
 use spokesync_api::{ClusterIdentity, names::ClusterName};
-use spokesync_proto::{GroupKind, Picture};
+use spokesync_proto::{GroupKind, Picture, tls::ClusterCertificate, wire::Orders};
 use spokesync_runtime::{
     Kube,
     watch::{Query, follow},
@@ -17,9 +17,9 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
-use super::{calls, kinds::follow_kinds};
+use super::{calls, install, kinds::follow_kinds};
 use crate::{
-    fleet::Report,
+    fleet::{AgentFacts, Report},
     jobs::{self, Done, Job},
     metrics::METRICS,
     resolve::WatchChange,
@@ -32,6 +32,13 @@ const QUEUE: usize = 32;
 /// Who holds each cluster name.
 pub type Roster = HashMap<ClusterName, ClusterIdentity>;
 
+/// The key is compared too, so that a stolen CA key alone does not make anyone a cluster.
+pub fn is_enrolled(roster: &Roster, certificate: &ClusterCertificate) -> bool {
+    roster.get(certificate.cluster.as_str()).is_some_and(|known| {
+        known.join_id == certificate.join_id && known.public_key_sha256 == certificate.public_key.to_string()
+    })
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SessionId(u64);
 
@@ -39,14 +46,19 @@ pub struct SessionId(u64);
 #[derive(Clone)]
 pub enum Word {
     Wait,
-    Picture(Arc<Picture>),
+    Picture(Arc<Picture>, Orders),
     /// A newer stream of the same cluster has taken over.
     Replaced,
     Revoked,
 }
 
 enum LinkEvent {
-    Open { cluster: ClusterName, join_id: String, reply: oneshot::Sender<(SessionId, watch::Receiver<Word>)> },
+    Open {
+        cluster: ClusterName,
+        certificate: ClusterCertificate,
+        agent: AgentFacts,
+        reply: oneshot::Sender<(SessionId, watch::Receiver<Word>)>,
+    },
     Report(ClusterName, SessionId, Report),
 }
 
@@ -71,10 +83,11 @@ impl EngineHandle {
     pub async fn open(
         &self,
         cluster: ClusterName,
-        join_id: String,
+        certificate: ClusterCertificate,
+        agent: AgentFacts,
     ) -> Option<(SessionId, watch::Receiver<Word>)> {
         let (reply, answer) = oneshot::channel();
-        self.events.send(LinkEvent::Open { cluster, join_id, reply }).await.ok()?;
+        self.events.send(LinkEvent::Open { cluster, certificate, agent, reply }).await.ok()?;
         answer.await.ok()
     }
 
@@ -99,6 +112,8 @@ pub struct Engine {
     last_session: SessionId,
     closings: FuturesUnordered<BoxFuture<'static, (ClusterName, SessionId)>>,
     tasks: JoinSet<()>,
+    installation: String,
+    checks: JoinSet<anyhow::Result<String>>,
     watches: HashMap<GroupKind, AbortHandle>,
     managed_clusters: Option<AbortHandle>,
 }
@@ -119,6 +134,8 @@ impl Engine {
     pub fn new(kube: Kube, settings: Settings) -> (Self, EngineHandle) {
         let (events, link_events) = mpsc::channel(QUEUE);
         let engine = Self {
+            installation: settings.installation.clone(),
+            checks: JoinSet::new(),
             hub: Hub::new(settings, now()),
             kube,
             inputs: mpsc::channel(QUEUE),
@@ -137,7 +154,7 @@ impl Engine {
         (engine, handle)
     }
 
-    /// Returns only if one of its tasks has panicked.
+    /// Returns only if the hub is being uninstalled, or one of its tasks has panicked.
     pub async fn run(mut self) -> anyhow::Result<()> {
         for control in Control::ALWAYS {
             self.follow_control(control);
@@ -149,6 +166,10 @@ impl Engine {
                 Some(input) = self.inputs.1.recv() => self.hub.handle(input, now()),
                 Some(event) = self.link_events.recv() => self.handle_link(event),
                 Some((cluster, id)) = self.closings.next() => self.close(cluster, id),
+                Some(found) = self.checks.join_next() => {
+                    ensure!(found?? == self.installation, install::uninstalled("its CRDs were created anew"));
+                    self.hub.handle(Input::StillInstalled, now());
+                }
                 Some(ended) = self.tasks.join_next() => {
                     ended.or_else(|error| if error.is_cancelled() { Ok(()) } else { Err(error) }).context("a task failed")?;
                 }
@@ -173,11 +194,10 @@ impl Engine {
 
     fn handle_link(&mut self, event: LinkEvent) {
         match event {
-            LinkEvent::Open { cluster, join_id, reply } => {
+            LinkEvent::Open { cluster, certificate, agent, reply } => {
                 self.last_session.0 += 1;
                 let id = self.last_session;
-                let enrolled =
-                    self.roster.borrow().get(&cluster).is_some_and(|known| known.join_id == join_id);
+                let enrolled = is_enrolled(&self.roster.borrow(), &certificate);
                 let (words, listener) = watch::channel(if enrolled { Word::Wait } else { Word::Revoked });
                 if reply.send((id, listener)).is_err() || !enrolled {
                     return;
@@ -187,7 +207,7 @@ impl Engine {
                 if let Some(older) = self.sessions.insert(cluster.clone(), Session { id, words }) {
                     older.words.send_replace(Word::Replaced);
                 }
-                self.hub.handle(Input::Connected(cluster), now());
+                self.hub.handle(Input::Connected(cluster, agent), now());
             }
             LinkEvent::Report(cluster, id, report) if self.is_current(&cluster, id) => {
                 self.hub.handle(Input::Reported(cluster, report), now());
@@ -214,6 +234,10 @@ impl Engine {
                 self.managed_clusters.take().inspect(|task| task.abort());
                 self.managed_clusters = follow.then(|| self.follow_control(Control::ManagedClusters));
             }
+            Action::CheckInstallation => {
+                drop(self.checks.spawn(async move { install::installation(&kube).await }))
+            }
+            Action::Audit(cluster, message) => tracing::warn!(%cluster, "{message}"),
             Action::Run(job) => {
                 drop(self.tasks.spawn(async move { drop(inputs.send(Input::Done(run(job).await)).await) }))
             }
@@ -237,10 +261,10 @@ impl Engine {
                     drop(inputs.send(Input::Written(key, calls::write(&kube, write).await)).await)
                 });
             }
-            Action::Publish(cluster, picture) => {
+            Action::Publish(cluster, picture, orders) => {
                 self.sessions
                     .get(&cluster)
-                    .map(|session| session.words.send_replace(Word::Picture(picture.into())));
+                    .map(|session| session.words.send_replace(Word::Picture(picture.into(), orders)));
             }
             Action::Enrol(cluster, identity) => {
                 self.sessions.remove(&cluster).map(|session| session.words.send_replace(Word::Revoked));

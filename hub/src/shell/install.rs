@@ -2,8 +2,12 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use spokesync_api::names::{PROPERTIES_NAMESPACE, REPORT_NAMESPACE};
-use spokesync_runtime::{Kube, Name, Patch, RawObject, ResourceType};
+use spokesync_api::{
+    Binding, BindingPolicy, WorkloadCluster,
+    names::{PROPERTIES_NAMESPACE, REPORT_NAMESPACE},
+};
+use spokesync_proto::Digest;
+use spokesync_runtime::{Kube, Name, Patch, RawObject, ResourceType, daemon::insist};
 
 /// Installs or upgrades the CRDs, and waits until they are served. Changes nothing if all is in place.
 pub async fn install(kube: &Kube, namespace: &str) -> anyhow::Result<()> {
@@ -15,6 +19,28 @@ pub async fn install(kube: &Kube, namespace: &str) -> anyhow::Result<()> {
         install_crd(kube, &name, &crd).await.with_context(|| format!("CRD {name}"))
     });
     futures::future::try_join_all(installs).await.map(drop)
+}
+
+/// Stands for the CRDs whose objects say what clusters are to have. It is an error if one of them is
+/// gone or going, as its objects then are too.
+pub async fn installation(kube: &Kube) -> anyhow::Result<String> {
+    let (crds, mut uids) = (ResourceType::of::<CustomResourceDefinition>(), Vec::new());
+    for resource in [
+        ResourceType::of::<BindingPolicy>(),
+        ResourceType::of::<Binding>(),
+        ResourceType::of::<WorkloadCluster>(),
+    ] {
+        let name = Name::global(&resource.to_string());
+        let crd = insist("read the hub's CRDs", || kube.get(&crds, &name)).await.filter(|crd| !crd.deleting);
+        uids.push(crd.with_context(|| uninstalled(&format!("the CRD {name} was deleted")))?.uid);
+    }
+    Ok(format!("{:.16}", Digest::of(uids.join(" ")).to_string()))
+}
+
+pub fn uninstalled(cause: &str) -> String {
+    format!(
+        "{cause}, so the hub stops and clusters keep what they have; start it again, and restore its objects"
+    )
 }
 
 async fn install_crd(kube: &Kube, name: &Name, crd: &CustomResourceDefinition) -> anyhow::Result<()> {

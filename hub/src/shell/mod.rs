@@ -5,5 +5,5 @@ mod engine;
 mod install;
 mod kinds;
 
-pub use engine::{Engine, EngineHandle, Roster, SessionId, Word};
-pub use install::install;
+pub use engine::{Engine, EngineHandle, Roster, SessionId, Word, is_enrolled};
+pub use install::{install, installation};

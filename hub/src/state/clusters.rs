@@ -2,15 +2,16 @@
 
 use serde_json::json;
 use spokesync_api::{
-    Verdict, WorkloadCluster, WorkloadClusterStatus,
-    names::{ClusterName, label},
+    WorkloadCluster,
+    names::{ClusterName, annotation, label},
 };
 use spokesync_proto::ObjectKey;
 
 use super::{Action, Hub, Step, Write, WriteKey};
-use crate::fleet::{Link, Member, Report};
-
-const CONNECTED: &str = "Connected";
+use crate::{
+    fleet::{Link, Member, Report},
+    status::cluster::{CONNECTED, Facts},
+};
 
 impl Hub {
     /// Something changed that describes the cluster of this name.
@@ -20,6 +21,7 @@ impl Hub {
         let Some(record) = self.clusters.get(name.as_str()).filter(|record| !record.deleting) else {
             self.resolver.set_cluster(&name, None);
             self.customizer.set_properties(&name, None);
+            self.brake.close_account(&name);
             let was_member = self.fleet.members.remove(&name).is_some();
             return self.actions.extend(was_member.then_some(Action::Enrol(name, None)));
         };
@@ -34,13 +36,20 @@ impl Hub {
                 .is_some_and(|id| Some(&id.cluster_uid) == self.settings.cluster_uid.as_ref());
         self.resolver.set_cluster(&name, (!is_hub).then_some(labels));
 
+        let held = self.brake.account(&name).and_then(|account| account.held.as_ref());
+        let is_confirmed =
+            held.is_some_and(|held| record.annotations.get(annotation::CONFIRM) == Some(&held.id));
         let join_id = identity.as_ref().map(|identity| identity.join_id.clone());
         if self.fleet.members.get(&name).is_none_or(|member| member.join_id != join_id) {
             let mut conditions = record.status.iter().flat_map(|status| &status.conditions);
             let was_connected = conditions.any(|c| c.r#type == CONNECTED && c.status == "True");
             let link = if was_connected && !self.is_warm() { Link::Expected } else { Link::Disconnected };
+            let (stored, mut member) =
+                (record.status.clone().unwrap_or_default(), Member::new(join_id, link));
+            member.agent.issuer = stored.issuer;
+            self.brake.open_account(&name, stored.objects.map(i64::unsigned_abs), stored.held_deletions);
             // Nothing that was heard under an earlier join holds for this one.
-            let earlier = self.fleet.members.insert(name.clone(), Member::new(join_id, link));
+            let earlier = self.fleet.members.insert(name.clone(), member);
             earlier
                 .iter()
                 .flat_map(|member| member.statuses.keys())
@@ -48,7 +57,18 @@ impl Hub {
             self.actions.push(Action::Enrol(name.clone(), identity));
             self.mark_bindings_to(&name);
         }
+        if is_confirmed {
+            self.review_deletions();
+        }
+        // For its `spec.suspend`. A picture that says nothing new is not sent.
+        self.pending.pictures.insert(name.clone());
         self.pacer.mark(WriteKey::Cluster(name), self.now.instant);
+    }
+
+    pub(super) fn is_suspended(&self, cluster: &ClusterName) -> bool {
+        self.clusters
+            .get(cluster.as_str())
+            .is_some_and(|record| record.spec.as_ref().is_ok_and(|spec| spec.suspend))
     }
 
     pub(super) fn update_all_clusters(&mut self) {
@@ -66,6 +86,7 @@ impl Hub {
     pub(super) fn set_link(&mut self, cluster: &ClusterName, link: Link) {
         let Some(member) = self.fleet.members.get_mut(cluster) else { return };
         member.link = link;
+        self.brake.forget_stream(cluster);
         if link == Link::Connected {
             // What the agent took back as its last stream broke would otherwise stay for ever.
             let resolver = &self.resolver;
@@ -85,9 +106,18 @@ impl Hub {
         }
     }
 
-    pub(super) fn record_report(&mut self, cluster: &ClusterName, report: Report) {
+    pub(super) fn record_report(&mut self, cluster: &ClusterName, mut report: Report) {
         let Some(member) = self.fleet.members.get_mut(cluster) else { return };
+        let whole = report.cluster.take();
         let (units, objects) = member.record(report, self.now.wall);
+        if let Some(whole) = whole {
+            if std::mem::replace(&mut member.suspended_at_home, whole.suspended) != whole.suspended {
+                self.pacer.mark(WriteKey::Cluster(cluster.clone()), self.now.instant);
+            }
+            if self.brake.record(cluster, whole) {
+                self.review_deletions();
+            }
+        }
         units.iter().filter_map(|id| id.as_binding()).for_each(|name| self.mark_status(&name.into()));
         objects.iter().for_each(|key| self.status_changed(key, cluster));
     }
@@ -102,34 +132,23 @@ impl Hub {
         bindings.iter().for_each(|name| self.mark_status(name));
     }
 
-    pub(super) fn cluster_write(&self, name: &ClusterName) -> Option<Write> {
+    pub(super) fn cluster_write(&mut self, name: &ClusterName) -> Option<Write> {
         let (record, member) = (self.clusters.get(name.as_str())?, self.fleet.members.get(name)?);
         let is_labelled = record.labels.get(label::CLUSTER_NAME).is_some_and(|value| value == name.as_str());
         let label =
             (!is_labelled).then(|| Step::Merge(json!({"metadata": {"labels": {label::CLUSTER_NAME: name}}})));
 
-        let verdict = match (member.link, &member.join_id) {
-            (Link::Expected, _) => None,
-            (Link::Connected, _) => Some(Verdict::new(CONNECTED, true, "StreamOpen", "")),
-            (Link::Disconnected, Some(_)) => Some(Verdict::new(
-                CONNECTED,
-                false,
-                "StreamClosed",
-                "its agent has no stream open to the hub",
-            )),
-            (Link::Disconnected, None) => {
-                let message = format!(
-                    "no agent has joined; make its token with `spokesync token create --cluster {name}`"
-                );
-                Some(Verdict::new(CONNECTED, false, "NotJoined", message))
-            }
-        };
-        let stored = record.status.as_ref().map_or(&[][..], |status| &status.conditions);
-        let status = verdict.and_then(|verdict| {
-            record.set_status(WorkloadClusterStatus {
-                conditions: vec![verdict.into_condition(stored, self.now.wall)],
-            })
-        });
-        Some(record.write::<WorkloadCluster>(label.into_iter().chain(status)))
+        let duplicate_until = member.duplicate_until.filter(|until| *until > self.now.instant);
+        let (account, suspended) = (self.brake.account(name)?, self.is_suspended(name));
+        let facts = Facts { name, member, account, suspended, is_duplicate: duplicate_until.is_some() };
+        let status =
+            (member.link != Link::Expected).then(|| facts.status(record.status.as_ref(), self.now.wall));
+        let steps: Vec<_> =
+            label.into_iter().chain(status.and_then(|status| record.set_status(status))).collect();
+        // A write comes back through the watch, and leads here again.
+        if let Some(until) = duplicate_until.filter(|_| steps.is_empty()) {
+            self.pacer.mark(WriteKey::Cluster(name.clone()), until);
+        }
+        Some(record.write::<WorkloadCluster>(steps))
     }
 }

@@ -11,7 +11,6 @@ use super::{Hub, Step, Write, WriteKey, records::Mirror};
 use crate::{
     BindingName,
     combine::{Request, Subject},
-    fleet::Link,
     resolve::Placement,
     status::combined::{self, Stored},
 };
@@ -140,8 +139,9 @@ impl Hub {
         };
         let subject = wanted.subject.clone();
         // What an earlier hub process stored is better than rows from before the first reports.
-        let lags = self.in_grace() && wanted.written.is_none() && self.combiner.lags(&subject);
-        if stored.is_some() && (lags || self.awaits_statuses(&subject) || self.is_kubestellars(&subject.1)) {
+        let is_inherited = self.in_grace() && wanted.written.is_none();
+        let is_early = is_inherited && (self.combiner.lags(&subject) || self.awaits_statuses(&subject));
+        if stored.is_some() && (is_early || self.is_kubestellars(&subject.1)) {
             self.combined.deferred.insert(name.clone());
             return None;
         }
@@ -172,13 +172,12 @@ impl Hub {
         write
     }
 
-    /// The hub has just started, and some destination may yet repeat what it told the last one.
+    /// Some destination may yet repeat what it told the hub's last process.
     fn awaits_statuses(&self, (key, binding): &Subject) -> bool {
         let destinations =
             self.resolver.placement(binding).into_iter().flat_map(|placement| &placement.destinations);
         let mut members = destinations.filter_map(|cluster| self.fleet.members.get(cluster));
-        self.in_grace()
-            && members.any(|member| member.link != Link::Disconnected && !member.statuses.contains_key(key))
+        members.any(|member| member.join_id.is_some() && !member.statuses.contains_key(key))
     }
 
     pub(super) fn record_combined(&mut self, name: &Name, result: Result<String, ApiError>) {

@@ -6,10 +6,10 @@ use std::{
 };
 
 use spokesync_api::names::ClusterName;
-use spokesync_proto::{Directive, ObjectKey, Picture, Reserved, UnitId};
+use spokesync_proto::{Directive, ObjectKey, Picture, Reserved, UnitId, wire::Orders};
 use spokesync_runtime::Name;
 
-use super::{Action, Fetch, Hub};
+use super::{Action, Fetch, Hub, deletions::Review};
 use crate::{BindingName, fleet::Link, units::Sources};
 
 /// What one Binding has to catch up with.
@@ -26,7 +26,12 @@ struct News {
 
 impl Hub {
     pub(super) fn update_units(&mut self) {
-        for (name, news) in self.gather_news() {
+        let news = self.gather_news();
+        let may_remove = |news: &News| news.general || !news.objects.is_empty() || !news.moved.is_empty();
+        if self.review == Review::Idle && news.values().any(may_remove) && self.brake.has_absentees() {
+            self.review_deletions();
+        }
+        for (name, news) in news {
             self.update_unit(&name, &news);
             self.update_status_requests(&name, news);
             self.mark_status(&name);
@@ -133,7 +138,12 @@ impl Hub {
         for cluster in mem::take(&mut self.pending.pictures) {
             if self.fleet.members.get(&cluster).is_some_and(|member| member.link == Link::Connected) {
                 let picture = self.picture(&cluster);
-                self.actions.push(Action::Publish(cluster, picture));
+                let orders = Orders {
+                    suspended: self.is_suspended(&cluster),
+                    permit: self.brake.account(&cluster).map_or(0, |account| account.permit),
+                    installation: self.settings.installation.clone(),
+                };
+                self.actions.push(Action::Publish(cluster, picture, orders));
             }
         }
     }

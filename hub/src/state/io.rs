@@ -10,7 +10,7 @@ use spokesync_api::{
     WorkloadCluster,
     names::{ClusterName, PROPERTIES_NAMESPACE},
 };
-use spokesync_proto::{GroupKind, ObjectKey, Picture};
+use spokesync_proto::{GroupKind, ObjectKey, Picture, wire::Orders};
 use spokesync_runtime::{
     ApiError, Name, RawObject, ResourceType, View,
     watch::{Query, WatchEvent},
@@ -18,7 +18,7 @@ use spokesync_runtime::{
 
 use crate::{
     BindingName,
-    fleet::Report,
+    fleet::{AgentFacts, Report},
     jobs::{Done, Job},
     resolve::{Kinds, WatchChange, WatchId, managed_clusters},
 };
@@ -85,7 +85,9 @@ pub enum Input {
     Written(WriteKey, Result<String, ApiError>),
     /// Answers `Action::Run`.
     Done(Done),
-    Connected(ClusterName),
+    /// Answers `Action::CheckInstallation`.
+    StillInstalled,
+    Connected(ClusterName, AgentFacts),
     Reported(ClusterName, Report),
     Disconnected(ClusterName),
 }
@@ -101,7 +103,10 @@ pub enum Action {
     /// Who holds this name now. A stream under any other identity must end.
     Enrol(ClusterName, Option<ClusterIdentity>),
     /// All that the hub now wants of a connected cluster.
-    Publish(ClusterName, Picture),
+    Publish(ClusterName, Picture, Orders),
+    /// See that `Settings::installation` still holds, and stop the hub if not.
+    CheckInstallation,
+    Audit(ClusterName, &'static str),
     Write(WriteKey, Write),
 }
 

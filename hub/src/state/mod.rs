@@ -6,6 +6,7 @@
 mod bindings;
 mod clusters;
 mod combined;
+mod deletions;
 mod delivery;
 mod inventory;
 mod io;
@@ -24,6 +25,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use crate::{
+    fleet::AgentFacts,
+    link::reports::admit,
+    resolve::{Kinds, WatchChange, WatchId},
+};
 pub use io::{Action, Control, Fetch, Input, Now, Step, Write, WriteKey};
 use spokesync_api::{
     BindingPolicySpec, BindingSpec, BindingStatus, CustomTransformSpec, CustomTransformStatus,
@@ -33,9 +39,13 @@ use spokesync_api::{
 use spokesync_proto::{GroupKind, ObjectKey};
 use spokesync_runtime::watch::WatchEvent;
 
-use self::{combined::Combined, inventory::Inventory, pacer::Pacer, records::Table, returns::Return};
+use self::{
+    combined::Combined, deletions::Review, inventory::Inventory, pacer::Pacer, records::Table,
+    returns::Return,
+};
 use crate::{
     BindingName,
+    brake::Brake,
     combine::Combiner,
     customize::Customizer,
     fleet::{Fleet, Link},
@@ -55,6 +65,9 @@ pub struct Settings {
     pub hub_id: String,
     /// Of the cluster whose API server the hub uses.
     pub cluster_uid: Option<String>,
+    /// Changes when the hub's CRDs are created anew.
+    pub installation: String,
+    pub deletion_brake: u64,
 }
 
 pub struct Hub {
@@ -81,6 +94,8 @@ pub struct Hub {
     outdated: BTreeSet<BindingName>,
     fleet: Fleet,
     returns: BTreeMap<ObjectKey, Return>,
+    brake: Brake,
+    review: Review,
     combiner: Combiner,
     combined: Combined,
 
@@ -112,6 +127,8 @@ impl Hub {
     pub fn new(settings: Settings, now: Now) -> Self {
         Self {
             resolver: Resolver::new(&settings.namespace),
+            brake: Brake::new(settings.deletion_brake),
+            review: Review::Idle,
             settings,
             now,
             phase: Phase::Loading,
@@ -164,13 +181,24 @@ impl Hub {
                     _ => {}
                 }
             }
-            Input::Connected(cluster) => self.set_link(&cluster, Link::Connected),
+            Input::StillInstalled => self.decide_deletions(),
+            Input::Connected(cluster, agent) => {
+                self.fleet
+                    .members
+                    .entry(cluster.clone())
+                    .and_modify(|member| member.greet(agent, now.instant));
+                self.set_link(&cluster, Link::Connected);
+            }
             Input::Disconnected(cluster) => self.set_link(&cluster, Link::Disconnected),
             Input::Reported(cluster, report) => self.record_report(&cluster, report),
         }
     }
 
     fn observe(&mut self, control: Control, event: WatchEvent) {
+        let is_vital = matches!(control, Control::Policies | Control::Bindings | Control::Clusters);
+        if is_vital && matches!(&event, WatchEvent::Failed(error) if error.is_not_found()) {
+            self.check_installation();
+        }
         match control {
             Control::Policies => self.policies.update(event).iter().for_each(|name| self.update_rule(name)),
             Control::Bindings => self.bindings.update(event).iter().for_each(|name| self.update_rule(name)),
@@ -217,6 +245,9 @@ impl Hub {
             self.advance_phase();
         }
         if self.is_warm() {
+            if matches!(self.review, Review::Due(at) if at <= now.instant) {
+                self.check_installation();
+            }
             self.publish();
             self.start_writes();
         }
@@ -225,11 +256,13 @@ impl Hub {
 
     /// When `poll` must be called again, if no input comes first.
     pub fn next_timer(&self) -> Option<Instant> {
-        match self.phase {
-            Phase::Loading => None,
-            Phase::Grace { until } => Some(self.pacer.next_timer().map_or(until, |at| at.min(until))),
-            Phase::Running => self.pacer.next_timer(),
-        }
+        let grace = match self.phase {
+            Phase::Loading => return None,
+            Phase::Grace { until } => Some(until),
+            Phase::Running => None,
+        };
+        let review = if let Review::Due(at) = self.review { Some(at) } else { None };
+        [grace, review, self.pacer.next_timer()].into_iter().flatten().min()
     }
 
     fn in_grace(&self) -> bool {

@@ -6,10 +6,7 @@ use spokesync_proto::{Directive, Picture, Reserved, UnitId};
 use spokesync_runtime::{ResourceType, watch::WatchEvent};
 
 use super::*;
-use crate::resolve::{
-    Kinds, WatchChange, WatchId,
-    tests::{raw, served, yaml},
-};
+use crate::resolve::tests::{raw, served, yaml};
 
 const POLICY: &str = "{metadata: {name: p, generation: 1}, spec: {clusterSelectors: [{}], downsync: [{resources: [configmaps]}]}}";
 const CLUSTER: &str = "
@@ -40,7 +37,13 @@ impl Rig {
     /// A hub that has listed all but its ConfigMaps.
     fn start(policies: &[Value]) -> Self {
         let now = Now { instant: Instant::now(), wall: Timestamp::UNIX_EPOCH };
-        let settings = Settings { namespace: "system".into(), hub_id: "hub".into(), cluster_uid: None };
+        let settings = Settings {
+            namespace: "system".into(),
+            hub_id: "hub".into(),
+            cluster_uid: None,
+            installation: "1".into(),
+            deletion_brake: 200,
+        };
         let mut rig = Self {
             hub: Hub::new(settings, now),
             now,
@@ -83,7 +86,7 @@ impl Rig {
                 Action::Watch(WatchChange::Start { kind, id, .. }) => {
                     drop(self.watches.insert(kind.to_string(), (kind, id)))
                 }
-                Action::Publish(cluster, picture) if cluster.as_str() == "oslo" => {
+                Action::Publish(cluster, picture, _) if cluster.as_str() == "oslo" => {
                     self.picture = Some(picture)
                 }
                 Action::Write(key, write) => {
@@ -139,7 +142,7 @@ fn config_map(name: &str) -> Value {
 #[test]
 fn a_starting_hub_says_and_writes_nothing_until_its_view_is_complete() {
     let mut rig = Rig::start(&[yaml(POLICY)]);
-    rig.feed(Input::Connected("oslo".parse().unwrap()));
+    rig.feed(Input::Connected("oslo".parse().unwrap(), AgentFacts::default()));
     rig.wait(600_000);
     assert!(rig.picture.is_none() && rig.writes.is_empty());
     rig.list("ConfigMap", &[config_map("a")]);
@@ -149,7 +152,7 @@ fn a_starting_hub_says_and_writes_nothing_until_its_view_is_complete() {
 #[test]
 fn a_policy_whose_kind_is_being_listed_is_held_and_reserves_everything() {
     let mut rig = Rig::start(&[]);
-    rig.feed(Input::Connected("oslo".parse().unwrap()));
+    rig.feed(Input::Connected("oslo".parse().unwrap(), AgentFacts::default()));
     rig.feed(Input::Control(Control::Policies, WatchEvent::Present(raw(yaml(POLICY)))));
     assert_eq!(*rig.directive(), Directive::hold(Reserved::everything()));
 }
@@ -167,7 +170,7 @@ fn a_cluster_that_has_not_come_back_counts_as_disconnected_only_after_a_minute()
 fn a_binding_too_large_to_store_is_cut_and_still_delivered_in_full() {
     let mut rig = Rig::start(&[yaml(POLICY)]);
     rig.list("ConfigMap", &Vec::from_iter((0..3000).map(|index| config_map(&format!("{index:0>250}")))));
-    rig.feed(Input::Connected("oslo".parse().unwrap()));
+    rig.feed(Input::Connected("oslo".parse().unwrap(), AgentFacts::default()));
     rig.wait(1000);
     assert_eq!(rig.directive().unit.as_ref().unwrap().clauses().count(), 3000);
     let [binding, status] = rig.written("Binding")[..] else { panic!("one creation and one status") };
@@ -192,7 +195,7 @@ fn with_templates(objects: &[Value]) -> Rig {
     rig.put(Control::Clusters, "metadata: {name: lima, labels: {a: '1', b: '1'}}");
     rig.put(Control::PropertyConfigMaps, "{metadata: {name: oslo}, data: {a: '1', b: '1'}}");
     rig.list("ConfigMap", objects);
-    rig.feed(Input::Connected("oslo".parse().unwrap()));
+    rig.feed(Input::Connected("oslo".parse().unwrap(), AgentFacts::default()));
     rig
 }
 

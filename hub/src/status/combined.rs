@@ -25,7 +25,7 @@ pub fn content(
 ) -> Value {
     let owner =
         json!({"apiVersion": resource.api_version(), "kind": resource.kind, "name": key.name, "uid": uid});
-    let mut content = json!({"metadata": {"ownerReferences": [owner]}, "results": results});
+    let mut content = json!({"metadata": {"ownerReferences": [owner]}, "results": (!results.is_empty()).then_some(results)});
     let values = [&*resource.group, &resource.plural, &key.namespace, &key.name, binding];
     for ((label, _), value) in CombinedStatus::SUBJECT_LABELS.into_iter().zip(values) {
         content["metadata"][if is_label_value(value) { "labels" } else { "annotations" }][label] =

@@ -158,7 +158,11 @@ impl Facts<'_> {
             not_ready("Unavailable", "no cluster is selected")
         } else if let Some(Problem { cluster, object, message, .. }) = problems.first() {
             let place = if object.is_empty() { cluster.clone() } else { format!("{object} on {cluster}") };
-            not_ready("Unavailable", &format!("{progress}; {place}: {message}"))
+            let is_paused = problems.iter().all(|problem| problem.reason == "Suspended");
+            not_ready(
+                if is_paused { "ReconcilePaused" } else { "Unavailable" },
+                &format!("{progress}; {place}: {message}"),
+            )
         } else if summary.up_to_date < summary.clusters {
             not_ready("Creating", &progress)
         } else {

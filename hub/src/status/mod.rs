@@ -2,6 +2,7 @@
 
 mod aggregate;
 pub mod binding_spec;
+pub mod cluster;
 pub mod combined;
 pub mod conditions;
 pub mod returned;

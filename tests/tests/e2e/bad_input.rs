@@ -20,8 +20,7 @@ fn a_malformed_selector_freezes_its_policy_alone_even_over_restarts() {
     s.hub.config_map("a", "two");
     s.settle();
     s.restart_hub();
-    s.agents[0].stop();
-    s.agents[0] = s.fleet.start_agent(s.east.api, &[]);
+    s.restart_agent(0);
     s.hub.kubectl("--namespace NS create role other --verb get --resource pods");
     s.policy("q", "both", "{resources: [roles], namespaces: [NS]}");
     s.expect_ready("q", 1);

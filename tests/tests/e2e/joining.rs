@@ -93,7 +93,7 @@ fn a_revoked_cluster_keeps_its_workloads_stops_writing_and_can_join_anew() {
     s.agents[0].wait_for_log("revoked");
     s.east.patch("configmaps/NS/a", "data: {key: local}");
     s.hub.delete("configmaps/NS/b");
-    let refusals = || s.hub_process.log().matches("stream refused").count();
+    let refusals = || s.hub_process.log().matches("call refused").count();
     let so_far = refusals();
     spokesync_tests::eventually(|| (refusals() > so_far).then_some(()).ok_or("no further attempt".into()));
     assert_eq!(s.east.get("configmaps/NS/a")["data"]["key"], "local");
@@ -142,10 +142,8 @@ fn an_agent_finds_the_hub_through_a_proxy_and_past_a_dead_address() {
         };
         proxy.incoming().take(4).map(tunnel).collect::<Vec<_>>()
     });
-    let mut command =
-        spokesync_tests::Fleet { address: dead, namespace: s.fleet.namespace.clone(), ..s.fleet }
-            .agent_command(s.east.api, "east");
-    command.args(["--hub", &hub.to_string(), "--token", &s.fleet.token("")]);
+    let mut command = s.fleet.agent_dialling(&[dead, hub], s.east.api, "east");
+    command.args(["--token", &s.fleet.token("")]);
     command.env("HTTPS_PROXY", format!("http://{proxy_address}"));
     let _agent = s.fleet.lab.spawn("agent", command);
     s.fleet.expect_connected("east", true);

@@ -1,96 +1,28 @@
 //! The hub's guards, tried with a client that speaks the protocol by hand.
 
-use std::time::Duration;
-
 use rcgen::{BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
-use spokesync_agent::dial::{ClientPem, dial, tls_config};
+use spokesync_agent::dial::{dial, tls_config};
 use spokesync_proto::{
     GroupKind, Receiver, Token,
     tls::{ClusterCertificate, HUB_NAME},
-    wire::{
-        AgentFrame, HubFrame, JoinRequest, RenewRequest, StatusReport, UnitReport, link_client::LinkClient,
-    },
+    wire::{AgentFrame, HubFrame, RenewRequest, StatusReport, UnitReport, link_client::LinkClient},
 };
 use spokesync_tests::block_on;
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Code, Status, Streaming, transport::Channel};
+use tonic::{Code, transport::Channel};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use crate::scenario::Scenario;
-
-/// A cluster that exists only as a certificate.
-struct Peer {
-    key: KeyPair,
-    certificate: String,
-}
-
-struct Stream {
-    up: mpsc::Sender<AgentFrame>,
-    down: Streaming<HubFrame>,
-    receiver: Receiver,
-}
-
-fn connect(s: &Scenario, client: Option<ClientPem<'_>>) -> LinkClient<Channel> {
-    let pin = s.fleet.token("").parse::<Token>().unwrap().ca_pin();
-    block_on(dial(&[s.fleet.address.to_string().parse().unwrap()], tls_config(pin, client).unwrap())).unwrap()
-}
-
-fn csr(params: &CertificateParams, key: &KeyPair) -> Vec<u8> {
-    params.serialize_request(key).unwrap().der().to_vec()
-}
-
-impl Peer {
-    fn join(s: &Scenario, name: &str, asking_for: &CertificateParams) -> Self {
-        let (key, token) = (KeyPair::generate().unwrap(), s.fleet.token(&format!("--label side={name}")));
-        let request = JoinRequest {
-            token,
-            cluster: name.into(),
-            cluster_uid: name.into(),
-            csr: csr(asking_for, &key).into(),
-        };
-        let certificate = block_on(connect(s, None).join(request)).unwrap().into_inner().certificate_pem;
-        Self { key, certificate }
-    }
-
-    fn connect(&self, s: &Scenario) -> LinkClient<Channel> {
-        connect(s, Some((&self.certificate, &self.key.serialize_pem())))
-    }
-
-    fn read(&self) -> ClusterCertificate {
-        ClusterCertificate::parse(&CertificateDer::from_pem_slice(self.certificate.as_bytes()).unwrap())
-            .unwrap()
-    }
-}
-
-impl Stream {
-    /// Opens a stream, and reads the first picture.
-    fn open(mut hub: LinkClient<Channel>, mut receiver: Receiver) -> Result<Self, Status> {
-        let (up, frames) = mpsc::channel(4);
-        up.try_send(AgentFrame { hello: Some(receiver.hello()), ..AgentFrame::default() }).unwrap();
-        let down = block_on(hub.sync(ReceiverStream::new(frames)))?.into_inner();
-        let mut stream = Self { up, down, receiver };
-        loop {
-            let frame = stream.next_frame()?;
-            if stream.receiver.accept(frame).unwrap().is_some() {
-                return Ok(stream);
-            }
-        }
-    }
-
-    fn next_frame(&mut self) -> Result<HubFrame, Status> {
-        let frame =
-            block_on(async { tokio::time::timeout(Duration::from_secs(30), self.down.message()).await });
-        frame.expect("a frame or a heartbeat").map(Option::unwrap)
-    }
-}
+use crate::{
+    peer::{Peer, Stream, connect, csr},
+    scenario::Scenario,
+};
 
 #[test]
 fn a_client_without_a_valid_certificate_gets_nothing() {
     let s = Scenario::hub_only(&[]);
     let peer = Peer::join(&s, "north", &CertificateParams::default());
-    let renewal = || RenewRequest { csr: csr(&CertificateParams::default(), &peer.key).into() };
+    let renewal =
+        || RenewRequest { csr: csr(&CertificateParams::default(), &peer.key).into(), ..Default::default() };
     let refusals = |connect: &dyn Fn() -> LinkClient<Channel>| {
         let sync = Stream::open(connect(), Receiver::default()).err().expect("no stream");
         [sync.code(), block_on(connect().renew(renewal())).unwrap_err().code()]
@@ -127,7 +59,9 @@ fn a_request_that_asks_for_more_gets_no_more() {
     greedy.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     greedy.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     let peer = Peer::join(&s, "north", &greedy);
-    let renewed = block_on(peer.connect(&s).renew(RenewRequest { csr: csr(&greedy, &peer.key).into() }));
+    let renewed = block_on(
+        peer.connect(&s).renew(RenewRequest { csr: csr(&greedy, &peer.key).into(), ..Default::default() }),
+    );
 
     for pem in [&peer.certificate, &renewed.unwrap().into_inner().certificate_pem] {
         let der = CertificateDer::from_pem_slice(pem.as_bytes()).unwrap();
@@ -154,7 +88,8 @@ fn a_cluster_neither_receives_nor_reports_for_another() {
         s.hub.expect(&format!("bindingpolicies/{name}"), "status: {summary: {objects: 1}}");
     }
     let south = Stream::open(south.connect(&s), Receiver::default()).unwrap();
-    let north = Stream::open(north.connect(&s), Receiver::remembering(["Binding/south".into()])).unwrap();
+    let north =
+        Stream::open(north.connect(&s), Receiver::remembering([("Binding/south".into(), None)])).unwrap();
     assert_eq!(north.receiver.units().keys().map(|id| id.to_string()).collect::<Vec<_>>(), ["Binding/north"]);
 
     // North knows all that south could say, and says it.

@@ -45,9 +45,9 @@ fn restarting_the_hub_or_an_agent_sends_deletes_and_rewrites_nothing() {
     assert_eq!(s.hub_process.metric("spokesync_hub_objects_sent_total"), 2.0, "only the markers");
     assert_eq!(on_hub.map(|object| s.hub.get(object)), stored);
 
-    s.agents[0].stop();
-    s.agents[0] = s.fleet.start_agent(s.east.api, &[]);
+    s.restart_agent(0);
     s.settle();
+    assert_eq!(s.hub_process.metric("spokesync_hub_objects_sent_total"), 4.0, "only the markers");
     s.expect_ready("p", 7);
     assert_eq!((writes(&s), s.east.get("secrets/NS/s")), (written, secret));
     assert_eq!(s.hub.get(on_hub[0]), stored[0]);
@@ -81,15 +81,42 @@ fn what_happened_while_both_were_down_is_caught_up() {
 }
 
 #[test]
-fn drift_is_repaired_while_the_hub_is_down() {
+fn a_cluster_runs_on_without_its_hub_even_after_its_agent_restarts() {
     let mut s = Scenario::start();
     s.hub.config_map("a", "one");
+    // Too random to fit into one Secret.
+    let mut random = fastrand::Rng::with_seed(1);
+    let large: String = (0..1_040_000).map(|_| random.char('#'..='~')).collect();
+    let config_maps = spokesync_runtime::ResourceType::new("", "v1", "ConfigMap", "configmaps");
+    let object = serde_json::json!({"metadata": {"name": "large"}, "data": {"key": large}});
+    spokesync_tests::block_on(s.hub.api.kube.create(&config_maps, &s.hub.namespace, &object)).unwrap();
     s.policy("p", "east", CONFIG_MAPS);
-    s.expect_ready("p", 1);
-    s.hub_process.kill();
+    s.expect_ready("p", 2);
+    s.expect_stored(1);
+    s.hub_process.stop();
     s.agents[0].wait_for_log("cannot reach the hub");
-    s.east.delete("configmaps/NS/a");
+    s.east.patch("configmaps/NS/a", "data: {key: local}");
     s.east.expect_value("a", "one");
+
+    s.agents[0].stop();
+    s.east.patch("configmaps/NS/a", "data: {key: local}");
+    s.east.delete("configmaps/NS/large");
+    s.agents[0] = s.fleet.start_agent(s.east.api, &[]);
+    s.east.expect_value("a", "one");
+    assert!(s.east.expect("configmaps/NS/large", "{}")["data"]["key"] == large);
+
+    // A copy that has been lost stops nothing, and no chunk is left behind.
+    s.agents[0].stop();
+    let chunks =
+        format!("--namespace {} secrets --field-selector type=spokesync.io/agent-chunk", s.fleet.namespace);
+    assert_eq!(s.east.kubectl(&format!("delete {chunks}")).lines().count(), 2);
+    s.hub_process = s.fleet.start_hub(&[]);
+    s.agents[0] = s.fleet.start_agent(s.east.api, &[]);
+    s.hub.delete("configmaps/NS/large");
+    s.east.expect_gone("configmaps/NS/large");
+    s.hub.delete("bindingpolicies/p");
+    s.east.expect_gone("configmaps/NS/a");
+    assert_eq!(s.east.kubectl(&format!("get {chunks}")), "");
 }
 
 #[test]

@@ -12,6 +12,10 @@ static TURN: Mutex<u32> = Mutex::new(0);
 /// Selects every ConfigMap in the workload namespace.
 pub const CONFIG_MAPS: &str = "{resources: [configmaps], namespaces: [NS]}";
 
+pub fn take_turn() -> MutexGuard<'static, u32> {
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 pub struct Scenario {
     pub hub: Site,
     pub east: Site,
@@ -26,14 +30,18 @@ pub struct Scenario {
 impl Scenario {
     /// A hub, and the clusters `east` and `west`, each with its name as the label `side`.
     pub fn start() -> Self {
-        let mut scenario = Self::hub_only(&[]);
+        Self::with_flags(&[])
+    }
+
+    pub fn with_flags(flags: &[&str]) -> Self {
+        let mut scenario = Self::hub_only(flags);
         let join = |api| scenario.fleet.join(api, &format!("side={}", api.name));
         scenario.agents = LAB.clusters.iter().map(join).collect();
         scenario
     }
 
     pub fn hub_only(flags: &[&str]) -> Self {
-        let mut turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut turn = take_turn();
         *turn += 1;
         let site = |api| Site { api, namespace: format!("work-{turn}") };
         let fleet = Fleet::new(&LAB, &format!("system-{turn}"));
@@ -105,6 +113,22 @@ impl Scenario {
     pub fn properties(&self, kind: &str, cluster: &str, content: &str) {
         let metadata = format!("{{name: {cluster}, namespace: customization-properties}}");
         self.hub.apply(&format!("{{apiVersion: v1, kind: {kind}, metadata: {metadata}, {content}}}"));
+    }
+
+    pub fn restart_agent(&mut self, index: usize) {
+        self.agents[index].stop();
+        self.agents[index] = self.fleet.start_agent(self.both()[index].api, &[]);
+    }
+
+    /// Waits until the agent on `east` has stored at least this many chunks.
+    pub fn expect_stored(&self, chunks: usize) {
+        eventually(|| {
+            let ledger = self.east.kubectl(&format!(
+                "--namespace {} get secret spokesync-agent-ledger --output go-template={{{{range.data}}}}{{{{.|base64decode}}}}{{{{end}}}}",
+                self.fleet.namespace
+            ));
+            (ledger.matches("chunk").count() >= chunks).then_some(()).ok_or(ledger)
+        });
     }
 
     pub fn restart_hub(&mut self) {

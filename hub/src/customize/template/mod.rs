@@ -12,14 +12,14 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 pub use scan::Reads;
 use serde_json::Value;
 use spokesync_api::names::annotation;
+use spokesync_runtime::abbreviate;
 
 use self::text::{Dot, MAX_OUTPUT_BYTES, Text};
-use super::properties::Values;
+use super::{IDENTITY, properties::Values};
 use crate::jobs::EVALUATION_DEADLINE;
 
 const MAX_TEMPLATES: usize = 5000;
 const MAX_ERRORS: usize = 10;
-const IDENTITY: [&str; 4] = ["/apiVersion", "/kind", "/metadata/namespace", "/metadata/name"];
 
 pub fn opts_in(object: &Value) -> bool {
     object["metadata"]["annotations"][annotation::EXPAND_TEMPLATES] == "true"
@@ -32,8 +32,9 @@ pub struct Templates {
 }
 
 struct Field {
-    pointer: String,
-    /// The same place, for people.
+    /// Its number among the object's strings. A path could be far larger than the object.
+    position: usize,
+    /// For people, and cut short.
     path: String,
     base64: bool,
     text: Result<Text, String>,
@@ -44,7 +45,9 @@ impl Templates {
     pub fn find(object: Value, is_secret: bool) -> Result<Self, Value> {
         let mut fields = Vec::new();
         if opts_in(&object) {
-            collect(&object, "", "", is_secret, &mut fields);
+            let mut finder = Finder { is_secret, position: 0, fields };
+            finder.visit(&object, "");
+            fields = finder.fields;
         }
         if fields.is_empty() { Err(object) } else { Ok(Self { object, fields }) }
     }
@@ -63,15 +66,18 @@ impl Templates {
     pub fn expand(&self, properties: Values) -> Result<Value, Vec<String>> {
         let (dot, started) = (Dot::new(properties), Instant::now());
         let (mut object, mut errors, mut bytes) = (self.object.clone(), Vec::new(), 0);
-        for Field { pointer, path, base64, text } in &self.fields {
-            let Some(value) = object.pointer_mut(pointer) else { continue };
+        let mut strings = Vec::new();
+        strings_of(&mut object, &mut strings);
+        for Field { position, path, base64, text } in &self.fields {
+            let Some(value) = strings.get_mut(*position) else { continue };
+            let is_identity = IDENTITY.iter().any(|pointer| pointer[1..].replace('/', ".") == *path);
             match text.as_ref().map_err(String::clone).and_then(|text| text.render(&dot)) {
-                Ok(output) if IDENTITY.contains(&pointer.as_str()) && *value != output => {
+                Ok(output) if is_identity && **value != output => {
                     errors.push(format!("{path}: a template may not change which object this is"));
                 }
                 Ok(output) => {
                     bytes += output.len();
-                    *value = if *base64 { BASE64_STANDARD.encode(output) } else { output }.into();
+                    **value = if *base64 { BASE64_STANDARD.encode(output) } else { output };
                 }
                 Err(cause) => errors.push(format!("{path}: {cause}")),
             }
@@ -88,38 +94,56 @@ impl Templates {
     }
 }
 
-fn collect(value: &Value, pointer: &str, path: &str, is_secret: bool, fields: &mut Vec<Field>) {
+/// In the order in which `Finder` meets them.
+fn strings_of<'a>(value: &'a mut Value, strings: &mut Vec<&'a mut String>) {
     match value {
-        Value::Object(members) => {
-            for (key, member) in members {
-                let pointer = format!("{pointer}/{}", key.replace('~', "~0").replace('/', "~1"));
-                let path = match (key.chars().all(|c| c.is_alphanumeric() || c == '_'), path) {
-                    (true, "") => key.clone(),
-                    (true, _) => format!("{path}.{key}"),
-                    (false, _) => format!("{path}[{key:?}]"),
-                };
-                collect(member, &pointer, &path, is_secret, fields);
-            }
-        }
-        Value::Array(items) => {
-            for (index, item) in items.iter().enumerate() {
-                collect(item, &format!("{pointer}/{index}"), &format!("{path}[{index}]"), is_secret, fields);
-            }
-        }
-        Value::String(text) if fields.len() <= MAX_TEMPLATES => {
-            let base64 = is_secret && pointer.starts_with("/data/");
-            // Binary data, such as a key store, can hold `{{` by chance, and is left alone.
-            let decode = || String::from_utf8(BASE64_STANDARD.decode(text).ok()?).ok();
-            let decoded = base64.then(|| decode().unwrap_or_default());
-            let text = decoded.as_ref().unwrap_or(text);
-            if text.contains("{{") {
-                let text = match fields.len() {
-                    MAX_TEMPLATES => Err(format!("the object has more than {MAX_TEMPLATES} templates")),
-                    _ => Text::parse(text, is_secret),
-                };
-                fields.push(Field { pointer: pointer.into(), path: path.into(), base64, text });
-            }
-        }
+        Value::Object(members) => members.values_mut().for_each(|member| strings_of(member, strings)),
+        Value::Array(items) => items.iter_mut().for_each(|item| strings_of(item, strings)),
+        Value::String(text) => strings.push(text),
         _ => {}
+    }
+}
+
+struct Finder {
+    is_secret: bool,
+    position: usize,
+    fields: Vec<Field>,
+}
+
+impl Finder {
+    fn visit(&mut self, value: &Value, path: &str) {
+        let mut descend = |child, step: String| self.visit(child, &abbreviate(&format!("{path}{step}"), 300));
+        match value {
+            Value::Object(members) => members.iter().for_each(|(key, member)| {
+                match (key.chars().all(|c| c.is_alphanumeric() || c == '_'), path) {
+                    (true, "") => descend(member, key.clone()),
+                    (true, _) => descend(member, format!(".{key}")),
+                    (false, _) => descend(member, format!("[{key:?}]")),
+                }
+            }),
+            Value::Array(items) => {
+                items.iter().enumerate().for_each(|(index, item)| descend(item, format!("[{index}]")))
+            }
+            Value::String(text) => {
+                self.examine(text, path);
+                self.position += 1;
+            }
+            _ => {}
+        }
+    }
+
+    fn examine(&mut self, text: &str, path: &str) {
+        let base64 = self.is_secret && (path.starts_with("data.") || path.starts_with("data["));
+        // Binary data, such as a key store, can hold `{{` by chance, and is left alone.
+        let decode = || String::from_utf8(BASE64_STANDARD.decode(text).ok()?).ok();
+        let decoded = base64.then(|| decode().unwrap_or_default());
+        let text = decoded.as_deref().unwrap_or(text);
+        if text.contains("{{") && self.fields.len() <= MAX_TEMPLATES {
+            let text = match self.fields.len() {
+                MAX_TEMPLATES => Err(format!("the object has more than {MAX_TEMPLATES} templates")),
+                _ => Text::parse(text, self.is_secret),
+            };
+            self.fields.push(Field { position: self.position, path: path.into(), base64, text });
+        }
     }
 }

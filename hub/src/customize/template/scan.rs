@@ -4,6 +4,8 @@
 use std::collections::BTreeSet;
 
 const MAX_NESTING: usize = 32;
+/// The parser recurses for each `else if` of a chain, without counting.
+const MAX_ELSES: usize = 1000;
 /// How deep the library lets templates call each other.
 const CALL_DEPTH: usize = 100;
 
@@ -33,6 +35,7 @@ pub struct Scan {
 
 pub fn scan(mut text: &str) -> Result<Scan, String> {
     let (mut reads, mut variables, mut longest, mut calls) = (Reads::default(), 0, 1, false);
+    let mut elses = 0;
     while let Some((_, action)) = text.split_once("{{") {
         let words;
         (words, text) = words_of(action);
@@ -42,6 +45,7 @@ pub fn scan(mut text: &str) -> Result<Scan, String> {
                 "(" => depth += 1,
                 ")" => depth = depth.saturating_sub(1),
                 ":" | "," => variables += 1,
+                "else" => elses += 1,
                 "template" | "block" => calls = true,
                 "." | "$" => match index.checked_sub(1).map(|before| words[before]).zip(words.get(index + 1))
                 {
@@ -58,6 +62,9 @@ pub fn scan(mut text: &str) -> Result<Scan, String> {
             if depth > MAX_NESTING {
                 return Err(format!("its parentheses are nested more than {MAX_NESTING} levels deep"));
             }
+        }
+        if elses > MAX_ELSES {
+            return Err(format!("it has more than {MAX_ELSES} `else` branches"));
         }
         longest = words.len().max(longest);
     }
@@ -85,6 +92,8 @@ fn words_of(mut text: &str) -> (Vec<&str>, &str) {
                 };
                 text[1..].find(is_end).map(|end| end + 2)
             }
+            // A keyword ends at a dot: `if.x`.
+            Some(c) if c.is_alphabetic() => text.find(|c| !is_in_word(c) || c == '.' || c == '$'),
             Some(c) if is_in_word(c) => text.find(|c| !is_in_word(c)),
             Some(_) => Some(1),
         };
@@ -107,6 +116,8 @@ mod tests {
             ("{{ range $k, $v := . }}{{ end }}", "x y z"),
             ("{{ index . .x }}", "x y z"),
             ("{{ index $ \"\\x79\" }}", "x y z"),
+            ("{{if.x}}{{with$.y}}{{end}}{{end}}", "x y"),
+            ("{{range.}}{{end}}", "x y z"),
             ("{{ len (.) }}", "x y z"),
             ("{{ \"x\" | index . }}", "x y z"),
         ] {

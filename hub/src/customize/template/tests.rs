@@ -90,11 +90,16 @@ fn an_error_names_its_field_and_quotes_no_value() {
         "{{ .password.more }}",
         "{{ if .missing }}{{ end }}",
         "{{ call .password }}",
+        "{{ eq .password 3 }}",
     ] {
         assert!(text(template).is_err_and(|error| !error.contains("hunter2")), "{template}");
     }
     let secret = json!({"data": {"a": BASE64_STANDARD.encode("{{ hunter2 }}")}});
     assert_eq!(expand(secret, true).unwrap_err(), "data.a: syntax error in line 1");
+    for template in ["{{ .hunter2 }}", "{{ template \"hunter2\" }}"] {
+        let secret = json!({"data": {"a": BASE64_STANDARD.encode(template)}});
+        assert!(!expand(secret, true).unwrap_err().contains("hunter2"));
+    }
 }
 
 #[test]
@@ -105,6 +110,8 @@ fn a_template_that_would_hang_or_abort_is_refused() {
         ("{{ if 1 }}".repeat(5000) + &"{{ end }}".repeat(5000), "nested"),
         ("{{ define \"r\" }}{{ template \"r\" . }}{{ end }}{{ template \"r\" . }}".into(), "depth"),
         ("{{ range 9999 }}".repeat(3) + &"{{ end }}".repeat(3), "iterations"),
+        (format!("{{{{if 0}}}}{}{{{{end}}}}", "{{else if 0}}".repeat(50_000)), "branches"),
+        (format!("{{{{if 0}}}}{}{{{{end}}}}", "{{else if 0}}".repeat(1000)), "depth"),
         ("{{ range 1000000000 }}{{ end }}".into(), "too long"),
         ("{{ range 9999 }}{{ $.large }}{{ end }}".into(), "bytes"),
         (action(format!("printf \"{}\" 1", "%999999[1]d".repeat(5000))), "too much"),

@@ -17,6 +17,7 @@ const MAX_MEMORY_BYTES: usize = 128 * 1024 * 1024;
 pub struct Text {
     template: Template,
     pub reads: Reads,
+    confidential: bool,
     /// One value's share of `MAX_MEMORY_BYTES`.
     max_value_bytes: usize,
 }
@@ -37,7 +38,7 @@ impl Dot {
 }
 
 impl Text {
-    /// A syntax error quotes the template, unless that is `confidential`.
+    /// Errors quote the template, unless that is `confidential`.
     pub fn parse(text: &str, confidential: bool) -> Result<Self, String> {
         let scan = scan(text)?;
         let max_value_bytes = MAX_MEMORY_BYTES / scan.slots;
@@ -49,6 +50,8 @@ impl Text {
         let mut template = Template::with_limits(limits);
         template.add_func("index", index);
         template.add_func("printf", printf);
+        template.add_func("eq", |args| funcs::eq(comparable(args)?));
+        template.add_func("ne", |args| funcs::ne(comparable(args)?));
         let explain = |error| match error {
             ParseError::MaxParseDepth(depth) => format!("it is nested more than {depth} levels deep"),
             ParseError::WithContext(at, _) if confidential => format!("syntax error in line {}", at.line),
@@ -57,24 +60,24 @@ impl Text {
             other => format!("syntax error: {other}"),
         };
         contained(|| template.parse(text).map_err(explain))?;
-        Ok(Self { template, reads: scan.reads, max_value_bytes })
+        Ok(Self { template, reads: scan.reads, confidential, max_value_bytes })
     }
 
     pub fn render(&self, dot: &Dot) -> Result<String, String> {
         if dot.bytes > self.max_value_bytes {
             return Err("it has too many variables or arguments for properties of this size".into());
         }
-        contained(|| self.template.render(&dot.context).map_err(explain))
+        contained(|| self.template.render(&dot.context).map_err(|error| explain(error, self.confidential)))
     }
 }
 
 /// The library turns its errors into text on their way out, so they are told apart by their start.
-fn explain(error: ExecError) -> String {
+fn explain(error: ExecError, confidential: bool) -> String {
     const WITHOUT_VALUES: [&str; 5] = [
         "the render ",
         "a function produced ",
         "exceeded the maximum ",
-        "template ",
+        "a comparison ",
         "only maps and objects ",
     ];
     let (line, message) = match &error {
@@ -82,7 +85,9 @@ fn explain(error: ExecError) -> String {
         other => (String::new(), other.to_string()),
     };
     if let Some((name, _)) = message.strip_prefix("no field `").and_then(|rest| rest.split_once('`')) {
-        format!("the cluster has no property {name}")
+        format!("the cluster has no property {}", if confidential { "that it asks for" } else { name })
+    } else if message.starts_with("template ") {
+        "it calls a template that is not defined".into()
     } else if WITHOUT_VALUES.iter().any(|start| message.starts_with(start)) {
         message
     } else if message.starts_with("range over ") {
@@ -92,6 +97,17 @@ fn explain(error: ExecError) -> String {
             "the action{line} fails: it has the wrong number or type of arguments, or an index out of range"
         )
     }
+}
+
+/// In Go, `eq .replicas 3` is an error. The library would quietly take the wrong branch.
+fn comparable(args: &[Value]) -> Result<&[Value], FuncError> {
+    let strings = args.iter().filter(|arg| matches!(arg, Value::String(_))).count();
+    if strings == 0 || strings == args.len() {
+        return Ok(args);
+    }
+    Err(FuncError::Generic(
+        "a comparison mixes a string with another type; every property is a string".into(),
+    ))
 }
 
 /// Go gives a map's zero value for a missing key.

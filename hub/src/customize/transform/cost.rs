@@ -5,11 +5,13 @@ use serde_json::Value;
 
 const MAX_BYTES: usize = 1024;
 const MAX_NESTING: usize = 8;
-const MAX_VISITS: u64 = 2_000_000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cost {
-    /// The product of the sizes of its unions, such as `['a', 'b']`.
+    /// Each level of nesting doubles those of a character.
+    pub parse_steps: usize,
+    /// The product of the sizes of its unions, such as `['a', 'b']`, and the number of its filters'
+    /// terms. 0 if it names a single node.
     repeats: u64,
     /// Each `..` after the first can reach a node once from each of its ancestors.
     descents: u32,
@@ -40,7 +42,7 @@ impl Cost {
         }
         let skeleton = skeleton(query);
         // For each open bracket or parenthesis, the number of its parts so far.
-        let (mut open, mut repeats) = (Vec::new(), 1u64);
+        let (mut open, mut repeats, mut parse_steps) = (Vec::new(), 1u64, query.len());
         for c in skeleton.chars() {
             match (c, open.last_mut()) {
                 ('[' | '(', _) => open.push(1),
@@ -52,15 +54,25 @@ impl Cost {
             if open.len() > MAX_NESTING {
                 return Err(format!("it is nested more than {MAX_NESTING} levels deep"));
             }
+            parse_steps += (1 << open.len()) - 1;
         }
         let searches = skeleton.split('$').skip(2).filter(|rest| !names_one_node(rest)).count() as u32;
-        Ok(Self { repeats, descents: (skeleton.matches("..").count() as u32).saturating_sub(1), searches })
+        let terms =
+            skeleton.matches('?').count() + skeleton.matches("||").count() + skeleton.matches("&&").count();
+        let is_singular = skeleton.strip_prefix('$').is_some_and(names_one_node);
+        let repeats = if is_singular { 0 } else { repeats.saturating_mul(terms.max(1) as u64) };
+        Ok(Self {
+            parse_steps,
+            repeats,
+            descents: (skeleton.matches("..").count() as u32).saturating_sub(1),
+            searches,
+        })
     }
 
-    pub fn allows(&self, Shape { nodes, depth }: &Shape) -> bool {
+    pub fn visits(&self, Shape { nodes, depth }: &Shape) -> u64 {
         let factors =
             [self.repeats, depth.saturating_pow(self.descents), nodes.saturating_pow(self.searches + 1)];
-        factors.into_iter().fold(1, u64::saturating_mul) <= MAX_VISITS
+        factors.into_iter().fold(1, u64::saturating_mul)
     }
 }
 

@@ -1,0 +1,111 @@
+//! What a manifest says about how it is to be treated.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, de::IgnoredAny};
+use spokesync_api::names::annotation;
+use spokesync_proto::Manifest;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Options {
+    pub forbids_pruning: bool,
+    pub forbids_adoption: bool,
+    pub allows_replacement: bool,
+    /// JSON pointers to what is left to the cluster once the object is created.
+    pub ignored: Vec<String>,
+    /// An autoscaler may take over its `spec.replicas`.
+    pub is_scalable: bool,
+    /// It is a Job that Kubernetes removes some time after it has finished.
+    pub expires: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Head {
+    metadata: Metadata,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Metadata {
+    annotations: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    replicas: Option<IgnoredAny>,
+    ttl_seconds_after_finished: Option<IgnoredAny>,
+}
+
+impl Options {
+    pub fn of(manifest: &Manifest) -> Self {
+        // Read apart, as a custom resource's `spec` need not be a map.
+        #[derive(Default, Deserialize)]
+        struct Body {
+            spec: Spec,
+        }
+        let Head { metadata } = serde_json::from_slice(manifest.json()).unwrap_or_default();
+        let Body { spec } = serde_json::from_slice(manifest.json()).unwrap_or_default();
+        let word = |key| metadata.annotations.get(key).map(String::as_str);
+        // A word that is misspelt was not written to allow anything.
+        let forbids = |key| word(key).is_some_and(|word| word != "enabled");
+        let kind = &manifest.key.kind;
+        let pointers = word(annotation::IGNORE_DRIFT).unwrap_or_default().split(',').map(str::trim);
+        Self {
+            forbids_pruning: forbids(annotation::PRUNE),
+            forbids_adoption: forbids(annotation::ADOPT),
+            allows_replacement: word(annotation::REPLACE) == Some("enabled")
+                && !forbids(annotation::PRUNE)
+                && !(kind.is_namespace() || super::removal::holds_data(kind)),
+            ignored: pointers.filter(|pointer| is_ignorable(pointer)).map(String::from).collect(),
+            is_scalable: spec.replicas.is_some()
+                || matches!(kind.parts(), ("apps", "Deployment" | "StatefulSet" | "ReplicaSet")),
+            expires: kind.parts() == ("batch", "Job") && spec.ttl_seconds_after_finished.is_some(),
+        }
+    }
+}
+
+/// Not what identifies the object, nor the maps that hold the stamps.
+fn is_ignorable(pointer: &str) -> bool {
+    match pointer.split('/').collect::<Vec<_>>()[..] {
+        ["", "metadata", "labels" | "annotations", key] => !key.starts_with("spokesync.io~1"),
+        ["", first, ..] => !["metadata", "apiVersion", "kind"].contains(&first),
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+    use spokesync_proto::GroupKind;
+
+    use super::*;
+
+    fn options(kind: &str, annotations: Value) -> Options {
+        let object = json!({"metadata": {"annotations": annotations}, "spec": "no map"});
+        Options::of(&Manifest::new(GroupKind::new("", kind).object("", "a"), "v1", "things", object))
+    }
+
+    #[test]
+    fn what_holds_data_or_may_not_be_deleted_is_never_replaced() {
+        let enabled = || json!({annotation::REPLACE: "enabled"});
+        assert!(options("Service", enabled()).allows_replacement);
+        for kind in ["PersistentVolumeClaim", "PersistentVolume", "Namespace"] {
+            assert!(!options(kind, enabled()).allows_replacement, "{kind}");
+        }
+        assert!(
+            !options("Service", json!({annotation::REPLACE: "enabled", annotation::PRUNE: "disabled"}))
+                .allows_replacement
+        );
+    }
+
+    #[test]
+    fn pointers_are_read_as_people_type_them_and_spare_the_stamps() {
+        let list = " /spec/a , /metadata/labels/x,,/metadata/annotations,/metadata/labels/spokesync.io~1managed,/kind\n";
+        assert_eq!(
+            options("Service", json!({annotation::IGNORE_DRIFT: list})).ignored,
+            ["/spec/a", "/metadata/labels/x"]
+        );
+    }
+}

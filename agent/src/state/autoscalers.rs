@@ -1,0 +1,78 @@
+//! Which objects a HorizontalPodAutoscaler targets. Their `spec.replicas` is left to it.
+
+use std::collections::{HashMap, HashSet};
+
+use serde_json::Value;
+use spokesync_proto::{GroupKind, ObjectKey};
+use spokesync_runtime::{
+    Name, RawObject, ResourceType,
+    watch::{Query, WatchEvent},
+};
+
+use super::{Action, Agent, queue::Blocker};
+
+#[derive(Default)]
+pub struct Autoscalers {
+    followed: bool,
+    /// They have been listed, or the agent may not list them.
+    pub known: bool,
+    targets: HashMap<Name, ObjectKey>,
+    scaled: HashMap<ObjectKey, HashSet<Name>>,
+}
+
+impl Autoscalers {
+    /// They are watched from the first scalable object on.
+    pub fn follow(&mut self) -> Option<Action> {
+        let resource =
+            ResourceType::new("autoscaling", "v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers");
+        (!std::mem::replace(&mut self.followed, true)).then(|| Action::WatchAutoscalers(Query::all(resource)))
+    }
+
+    pub fn scale(&self, key: &ObjectKey) -> bool {
+        self.scaled.contains_key(key)
+    }
+}
+
+fn target(autoscaler: &RawObject) -> Option<ObjectKey> {
+    let json: Value = autoscaler.decode().ok()?;
+    let field = |name: &str| json["spec"]["scaleTargetRef"][name].as_str();
+    let group =
+        field("apiVersion").and_then(|version| version.rsplit_once('/')).map_or("", |(group, _)| group);
+    Some(GroupKind::new(group, field("kind")?).object(&autoscaler.name.namespace, field("name")?))
+}
+
+impl Agent {
+    pub(super) fn observe_autoscaler(&mut self, event: WatchEvent) {
+        match event {
+            WatchEvent::Present(autoscaler) => return self.set_target(&autoscaler.name, target(&autoscaler)),
+            WatchEvent::Deleted(autoscaler) => return self.set_target(&autoscaler.name, None),
+            WatchEvent::Listed { names, .. } => {
+                let gone: Vec<_> =
+                    self.autoscalers.targets.keys().filter(|name| !names.contains(name)).cloned().collect();
+                gone.iter().for_each(|name| self.set_target(name, None));
+            }
+            WatchEvent::Failed(error) if matches!(error.code(), Some(403 | 404)) => {}
+            WatchEvent::Failed(_) | WatchEvent::Resumed => return,
+        }
+        self.autoscalers.known = true;
+        self.dirty.extend(self.queue.blocked_by(Blocker::Autoscalers));
+    }
+
+    fn set_target(&mut self, autoscaler: &Name, target: Option<ObjectKey>) {
+        let Autoscalers { targets, scaled, .. } = &mut self.autoscalers;
+        if targets.get(autoscaler) == target.as_ref() {
+            return;
+        }
+        if let Some(old) = targets.remove(autoscaler)
+            && scaled.get_mut(&old).is_some_and(|names| names.remove(autoscaler) && names.is_empty())
+        {
+            scaled.remove(&old);
+            self.objects.get_mut(&old).into_iter().for_each(|tracked| tracked.doubt());
+            self.dirty.insert(old);
+        }
+        if let Some(target) = target {
+            scaled.entry(target.clone()).or_default().insert(autoscaler.clone());
+            targets.insert(autoscaler.clone(), target);
+        }
+    }
+}

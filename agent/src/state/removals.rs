@@ -1,0 +1,175 @@
+//! What to do about an object that no unit wants. The agent knows what would go, and the hub knows
+//! how much of the fleet that is: so the agent asks, and removes nothing without a permit.
+
+use std::{collections::BTreeMap, time::Instant};
+
+use spokesync_proto::{Digest, ObjectKey, REMOVAL_SAMPLE, wire};
+
+use super::{
+    Agent, Operation, Remove, Task,
+    kinds::Kind,
+    plan::{Obstacle, Step, terminating},
+    queue::Blocker,
+};
+use crate::object::{Problem, Removal};
+
+pub struct Removals {
+    /// Each with its UID's digest, and its serial number.
+    awaiting: BTreeMap<ObjectKey, (Digest, u64)>,
+    /// The sum of those digests.
+    id: Digest,
+    serial: u64,
+    permitted: BTreeMap<ObjectKey, Digest>,
+    /// Of the hub, when it last wanted all that is here.
+    pub installation: String,
+}
+
+impl Removals {
+    pub fn new(installation: String) -> Self {
+        let (awaiting, id, serial, permitted) = Default::default();
+        Self { awaiting, id, serial, permitted, installation }
+    }
+
+    /// Returns whether the object with this UID has its permit.
+    fn ask(&mut self, key: &ObjectKey, uid: &str) -> bool {
+        let uid = Digest::of(uid);
+        let is_permitted = self.permitted.get(key) == Some(&uid);
+        if !is_permitted && self.awaiting.get(key).is_none_or(|(known, _)| *known != uid) {
+            self.cancel(key);
+            self.serial += 1;
+            self.id = self.id.combine(uid, u128::wrapping_add);
+            self.awaiting.insert(key.clone(), (uid, self.serial));
+        }
+        is_permitted
+    }
+
+    pub fn cancel(&mut self, key: &ObjectKey) {
+        self.permitted.remove(key);
+        if let Some((uid, _)) = self.awaiting.remove(key) {
+            self.id = self.id.combine(uid, u128::wrapping_sub);
+        }
+    }
+
+    /// Returns whether any object has got its permit.
+    pub fn permit(&mut self, up_to: u64) -> bool {
+        let before = self.awaiting.len();
+        for (key, (uid, _)) in self.awaiting.extract_if(.., |_, (_, serial)| *serial <= up_to) {
+            self.id = self.id.combine(uid, u128::wrapping_sub);
+            self.permitted.insert(key, uid);
+        }
+        self.awaiting.len() < before
+    }
+}
+
+impl Agent {
+    /// The step, and the problem for the unit that let go of it.
+    pub(super) fn plan_removal(&mut self, key: &ObjectKey, now: Instant) -> (Step, Option<Problem>) {
+        let (tracked, kind) = (&self.objects[key], &self.kinds[&key.kind]);
+        let refusal =
+            tracked.failure.as_ref().map(|f| Problem { reason: "RemoveFailed", ..f.problem.clone() });
+        if self.queue.is_running(key) {
+            return (Step::Rest, refusal);
+        }
+        let forbidden = tracked.withdrawal.as_ref().filter(|last| last.forbids_pruning).map(|_| false);
+        let live = tracked.live.as_ref();
+        let how = live.and_then(|live| Removal::of(&key.kind, live.origin, forbidden.or(live.prune)));
+        let Some((live, how)) = live.zip(how).filter(|(live, _)| !live.deleting) else {
+            self.removals.cancel(key);
+            let stuck = live.filter(|live| live.stamp.is_some() && !live.finalizers.is_empty());
+            return stuck.map_or((Step::Forget, None), |live| (Step::Rest, Some(terminating(live))));
+        };
+        if !kind.listed || kind.problem.is_some() {
+            return (Step::Rest, refusal);
+        }
+        let remove = Remove { uid: live.uid.clone(), resource_version: live.resource_version.clone(), how };
+        let resource = kind.resource.clone();
+        match self.removal_obstacle(key, &remove, now) {
+            Some((blocker, problem)) => (Step::Wait(blocker), problem.or(refusal)),
+            None => {
+                (Step::Run(Operation { key: key.clone(), resource, task: Task::Remove(remove) }), refusal)
+            }
+        }
+    }
+
+    fn removal_obstacle(&mut self, key: &ObjectKey, remove: &Remove, now: Instant) -> Option<Obstacle> {
+        let (tracked, resource) = (&self.objects[key], &self.kinds[&key.kind].resource.plural);
+        // Unknown is not absent. What no known unit has let go of may be a remembered one's,
+        // from after that was last stored.
+        let may_be_wanted = self.receiver.units().values().any(|unit| {
+            unit.content.is_none()
+                || unit.remembered && tracked.withdrawal.is_none()
+                || unit.reserved.covers(key, resource)
+        });
+        if !self.has_picture || may_be_wanted {
+            return Some((Blocker::Hub, None));
+        }
+        // Both are asked for at once, as each takes a second.
+        let (is_permitted, is_stored) =
+            (self.removals.ask(key, &remove.uid), self.ledger.clears_removal(key));
+        if !is_permitted {
+            return Some((Blocker::Permit, None));
+        }
+        if !is_stored {
+            return Some((Blocker::Ledger, self.store_problem()));
+        }
+        if let Some(problem) = self.suspension.stops(tracked.live.as_ref()) {
+            return Some((Blocker::Resumption, problem));
+        }
+        if remove.how == Removal::DeleteIfEmpty && self.has_unwanted_contents(key) {
+            return Some((Blocker::Contents, None));
+        }
+        let retry_at = tracked.failure.as_ref()?.retry_at;
+        (retry_at > now).then_some((Blocker::Until(retry_at), None))
+    }
+
+    /// Whether this Namespace or CRD holds objects of ours that may yet go.
+    fn has_unwanted_contents(&self, holder: &ObjectKey) -> bool {
+        let namespace = holder.kind.is_namespace().then_some(&*holder.name);
+        let mut kinds = self.kinds.iter().filter(|(_, kind)| namespace.is_some() || kind.crd() == *holder);
+        kinds.any(|(name, _)| {
+            let from = self.objects.range(name.object(namespace.unwrap_or_default(), "")..);
+            from.take_while(|(key, _)| key.kind == *name && namespace.is_none_or(|ns| ns == &*key.namespace))
+                .any(|(_, tracked)| {
+                    !tracked.is_wanted() && tracked.live.as_ref().is_none_or(|live| !live.deleting)
+                })
+        })
+    }
+
+    /// More objects may turn out to be unwanted, without any word from the hub.
+    fn removals_are_partial(&self) -> bool {
+        self.kinds.iter().any(|(name, kind)| !kind.listed && self.ledger.may_have_kind(name))
+            || self.queue.blocked_by(Blocker::Hub).any(|key| !self.is_wanted(&key))
+    }
+
+    /// A hub that was installed anew is trusted again once nothing is left that it does not know.
+    pub(super) fn update_installation(&mut self) {
+        let current = &self.receiver.orders().installation;
+        if self.has_picture
+            && self.removals.installation != *current
+            && self.removals.awaiting.is_empty()
+            && self.removals.permitted.is_empty()
+            && !self.removals_are_partial()
+        {
+            self.removals.installation = current.clone();
+            self.ledger_outdated = true;
+        }
+    }
+
+    /// `None` while a kind is being listed, as the count would be too low.
+    pub(super) fn cluster_report(&self) -> Option<wire::ClusterReport> {
+        let Removals { awaiting, id, serial, permitted, installation } = &self.removals;
+        let removals = wire::Removals {
+            count: awaiting.len() as u64,
+            serial: *serial,
+            id: id.to_string(),
+            sample: awaiting.keys().take(REMOVAL_SAMPLE).map(ObjectKey::to_string).collect(),
+            partial: self.removals_are_partial(),
+            from_other_installation: *installation != self.receiver.orders().installation,
+        };
+        (!self.kinds.values().any(Kind::is_loading)).then(|| wire::ClusterReport {
+            objects: self.objects.len().saturating_sub(permitted.len()) as u64,
+            removals: Some(removals),
+            suspended: self.suspension.at_home == Some(true),
+        })
+    }
+}

@@ -1,0 +1,85 @@
+use std::io::{Write, stdin, stdout};
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+use spokesync_api::{
+    HeldDeletions, WorkloadCluster,
+    names::{ClusterName, annotation},
+};
+use spokesync_runtime::{KubeArgs, Name, Patch, ResourceType};
+
+use crate::clusters;
+
+#[derive(Debug, clap::Args)]
+pub struct Confirm {
+    /// The clusters whose held deletions may go ahead
+    #[arg(value_name = "CLUSTER", required_unless_present = "all", conflicts_with = "all")]
+    clusters: Vec<ClusterName>,
+    /// Every cluster that has any
+    #[arg(long, env = "SPOKESYNC_ALL")]
+    all: bool,
+    /// Do not ask
+    #[arg(long, short, env = "SPOKESYNC_YES")]
+    yes: bool,
+}
+
+impl Confirm {
+    pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
+        let kube = args.connect().await?;
+        let mut clusters = clusters::list(&kube).await?;
+        for name in &self.clusters {
+            ensure!(
+                clusters.contains_key(name.as_str()),
+                "there is no cluster {name}; see `kubectl get workloadclusters`"
+            );
+        }
+        clusters.retain(|name, _| self.all || self.clusters.iter().any(|named| named.as_str() == name));
+
+        let mut sets = Vec::new();
+        for (name, held) in
+            clusters.into_iter().filter_map(|(name, c)| Some((name, c.status?.held_deletions?)))
+        {
+            if held.id.is_empty() {
+                eprintln!(
+                    "{name} would lose about {} objects, which it can name only once it connects.",
+                    held.count
+                );
+            } else {
+                describe(&name, &held)?;
+                sets.push((name, held));
+            }
+        }
+        if sets.is_empty() {
+            eprintln!("There is nothing to confirm.");
+            return Ok(());
+        }
+        let total = sets.iter().fold(0, |sum: i64, (_, held)| sum.saturating_add(held.count));
+        if !self.yes {
+            eprint!("Remove these {total} objects? [y/N] ");
+            let mut answer = String::new();
+            stdin().read_line(&mut answer)?;
+            ensure!(
+                ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()),
+                "nothing was confirmed; answer y, or pass --yes"
+            );
+        }
+        for (name, held) in &sets {
+            let patch = Patch::Merge(json!({"metadata": {"annotations": {annotation::CONFIRM: held.id}}}));
+            let result = kube.patch(&ResourceType::of::<WorkloadCluster>(), &Name::global(name), patch).await;
+            result.with_context(|| format!("cannot confirm {name}, nor any cluster after it"))?;
+        }
+        eprintln!("Confirmed. A cluster whose set has changed since it was listed stays held.");
+        Ok(())
+    }
+}
+
+fn describe(cluster: &str, HeldDeletions { count, sample, .. }: &HeldDeletions) -> std::io::Result<()> {
+    let mut out = stdout().lock();
+    writeln!(out, "{cluster} would lose {count} objects:")?;
+    // The names come from the cluster, and must not steer the terminal.
+    sample.iter().try_for_each(|object| writeln!(out, "  {}", object.escape_debug()))?;
+    match count - sample.len() as i64 {
+        ..=0 => Ok(()),
+        more => writeln!(out, "  and {more} more"),
+    }
+}

@@ -1,0 +1,198 @@
+//! How much of the hub one peer may take up. A peer is an address until its certificate makes it a
+//! cluster, and one that goes past a limit takes nothing from another.
+
+use std::{
+    collections::HashMap,
+    io,
+    net::IpAddr,
+    pin::Pin,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+    time::{Instant, Sleep, sleep},
+};
+use tonic::transport::server::{Connected, TcpConnectInfo};
+
+const STRANGERS_PER_ADDRESS: usize = 128;
+const STRANGERS: usize = 4096;
+const CONNECTIONS_PER_CLUSTER: usize = 32;
+/// What a handshake and a join need, with plenty to spare.
+const STRANGER_BYTES: usize = 64 * 1024;
+const STRANGER_LIFETIME: Duration = Duration::from_secs(45);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Peer {
+    AllStrangers,
+    Address(IpAddr),
+    Cluster(String),
+}
+
+#[derive(Clone, Default)]
+pub struct Gate(Arc<Mutex<HashMap<Peer, usize>>>);
+
+struct Seat(Gate, Peer);
+
+impl Gate {
+    fn counts(&self) -> MutexGuard<'_, HashMap<Peer, usize>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn seat(&self, peer: Peer, limit: usize) -> Option<Seat> {
+        let mut counts = self.counts();
+        let count = Some(counts.entry(peer.clone()).or_default()).filter(|count| **count < limit)?;
+        *count += 1;
+        Some(Seat(self.clone(), peer))
+    }
+
+    /// `None` if there are too many connections without a certificate, from this address or from all.
+    pub fn admit(&self, tcp: TcpStream, address: IpAddr) -> Option<Guest> {
+        let seats = vec![
+            self.seat(Peer::Address(address), STRANGERS_PER_ADDRESS)?,
+            self.seat(Peer::AllStrangers, STRANGERS)?,
+        ];
+        Some(Guest { tcp, seats, allowance: Some((STRANGER_BYTES, Box::pin(sleep(STRANGER_LIFETIME)))) })
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut counts = self.0.counts();
+        if *counts.entry(self.1.clone()).and_modify(|count| *count -= 1).or_default() == 0 {
+            counts.remove(&self.1);
+        }
+    }
+}
+
+/// A connection that counts against its peer's limits for as long as it lasts.
+pub struct Guest {
+    tcp: TcpStream,
+    seats: Vec<Seat>,
+    /// The bytes and the time that are left to it, while it has shown no certificate.
+    allowance: Option<(usize, Pin<Box<Sleep>>)>,
+}
+
+impl Guest {
+    /// `None` if that cluster has too many connections.
+    pub fn recognise(&mut self, gate: &Gate, cluster: String) -> Option<()> {
+        self.seats = vec![gate.seat(Peer::Cluster(cluster), CONNECTIONS_PER_CLUSTER)?];
+        self.allowance = None;
+        Some(())
+    }
+
+    fn has_overstayed(&mut self, context: &mut Context<'_>) -> io::Result<()> {
+        let is_over = self
+            .allowance
+            .as_mut()
+            .is_some_and(|(bytes, end)| *bytes == 0 || end.as_mut().poll(context).is_ready());
+        if is_over {
+            Err(io::Error::other("the peer has no certificate, and has used its allowance"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl AsyncRead for Guest {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.has_overstayed(context)?;
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.tcp).poll_read(context, buffer))?;
+        if let Some((bytes, _)) = &mut self.allowance {
+            *bytes = bytes.saturating_sub(buffer.filled().len() - before);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Guest {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.has_overstayed(context)?;
+        Pin::new(&mut self.tcp).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tcp).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tcp).poll_shutdown(context)
+    }
+}
+
+impl Connected for Guest {
+    type ConnectInfo = TcpConnectInfo;
+
+    fn connect_info(&self) -> TcpConnectInfo {
+        self.tcp.connect_info()
+    }
+}
+
+/// A rate with a burst. Each use has a cost in time, and a peer may be that much in debt.
+#[derive(Clone, Copy)]
+pub struct Debt {
+    paid_at: Instant,
+    credit: Duration,
+}
+
+impl Debt {
+    pub fn new(credit: Duration) -> Self {
+        Self { paid_at: Instant::now(), credit }
+    }
+
+    pub fn incur(&mut self, cost: Duration) {
+        self.paid_at = self.paid_at.max(Instant::now()) + cost;
+    }
+
+    pub fn is_paid(&self) -> bool {
+        self.paid_at <= Instant::now()
+    }
+
+    /// How long the peer must wait before its next use.
+    pub fn delay(&self) -> Duration {
+        self.paid_at.saturating_duration_since(Instant::now()).saturating_sub(self.credit)
+    }
+}
+
+/// The calls of each peer that cost the hub a write or a signature, or guess at a token: 100 at
+/// once, and then 10 a second.
+pub struct Attempts<K>(Mutex<HashMap<K, Debt>>);
+
+impl<K> Default for Attempts<K> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Eq + std::hash::Hash> Attempts<K> {
+    pub fn has_exhausted(&self, peer: &K) -> bool {
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .get(peer)
+            .is_some_and(|debt| !debt.delay().is_zero())
+    }
+
+    pub fn count(&self, peer: K) {
+        let mut debts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if debts.len() == debts.capacity() {
+            debts.retain(|_, debt| !debt.is_paid());
+        }
+        debts
+            .entry(peer)
+            .or_insert_with(|| Debt::new(Duration::from_secs(10)))
+            .incur(Duration::from_millis(100));
+    }
+}

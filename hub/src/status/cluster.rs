@@ -1,0 +1,95 @@
+//! The status of a WorkloadCluster.
+
+use jiff::Timestamp;
+use spokesync_api::{Verdict, WorkloadClusterStatus, names::ClusterName};
+
+use crate::{
+    brake::Account,
+    fleet::{Link, Member},
+};
+
+pub const CONNECTED: &str = "Connected";
+
+pub struct Facts<'a> {
+    pub name: &'a ClusterName,
+    pub member: &'a Member,
+    pub account: &'a Account,
+    pub suspended: bool,
+    pub is_duplicate: bool,
+}
+
+impl Facts<'_> {
+    pub fn status(&self, stored: Option<&WorkloadClusterStatus>, now: Timestamp) -> WorkloadClusterStatus {
+        let stored_conditions = stored.map_or(&[][..], |status| &status.conditions);
+        let connected = self.connected();
+        let ready = self.ready(&connected);
+        WorkloadClusterStatus {
+            conditions: [connected, ready, self.deletions_held()]
+                .map(|v| v.into_condition(stored_conditions, now))
+                .into(),
+            held_deletions: self.account.held.clone(),
+            // While it is connected, this would cost a write per cluster for each new object.
+            objects: self
+                .account
+                .objects
+                .filter(|_| self.member.link != Link::Connected)
+                .and_then(|n| n.try_into().ok()),
+            issuer: self.member.agent.issuer.clone(),
+        }
+    }
+
+    fn connected(&self) -> Verdict {
+        let (name, minutes) = (self.name, self.member.agent.clock_ahead_seconds / 60);
+        match (self.member.link, &self.member.join_id) {
+            (Link::Connected, _) if minutes != 0 => {
+                let side = if minutes > 0 { "ahead of" } else { "behind" };
+                let message = format!("its clock is about {} min {side} the hub's", minutes.unsigned_abs());
+                Verdict::new(CONNECTED, true, "ClockSkew", message)
+            }
+            (Link::Connected, _) => Verdict::new(CONNECTED, true, "StreamOpen", ""),
+            (_, Some(_)) => {
+                Verdict::new(CONNECTED, false, "StreamClosed", "its agent has no stream open to the hub")
+            }
+            (_, None) => {
+                let message = format!(
+                    "no agent has joined; make its token with `spokesync token create --cluster {name}`"
+                );
+                Verdict::new(CONNECTED, false, "NotJoined", message)
+            }
+        }
+    }
+
+    fn ready(&self, connected: &Verdict) -> Verdict {
+        let (reason, message) = if self.is_duplicate {
+            (
+                "DuplicateIdentity",
+                "two agents keep displacing each other; one may run on a copy of this cluster's disk",
+            )
+        } else if self.suspended {
+            ("ReconcilePaused", "it has spec.suspend")
+        } else if connected.holds != Some(true) {
+            ("Disconnected", "its agent is not connected")
+        } else if self.member.suspended_at_home {
+            ("ReconcilePaused", "its agent's namespace is annotated spokesync.io/suspend")
+        } else {
+            return Verdict::new("Ready", true, "Available", "");
+        };
+        Verdict::new("Ready", false, reason, message)
+    }
+
+    fn deletions_held(&self) -> Verdict {
+        let Some(held) = &self.account.held else {
+            return Verdict::new("DeletionsHeld", false, "NoneHeld", "");
+        };
+        let sample = if held.sample.is_empty() {
+            String::new()
+        } else {
+            format!(", such as {}", held.sample[..held.sample.len().min(3)].join(", "))
+        };
+        let message = format!(
+            "{} objects would be removed{sample}; restore what selected them, or run `spokesync confirm {}`",
+            held.count, self.name
+        );
+        Verdict::new("DeletionsHeld", true, "AwaitingConfirmation", message)
+    }
+}

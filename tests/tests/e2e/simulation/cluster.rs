@@ -1,0 +1,200 @@
+//! The agent's real core, over a simulated API server that checks each write as it lands.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Instant,
+};
+
+use serde_json::{Value, json};
+use spokesync_agent::{
+    object::{Removal, Stamps, apply_body},
+    state::{Action, Agent, Input, Ledger, Operation, Outcome, Settings, Task, WatchId},
+};
+use spokesync_proto::GroupKind;
+use spokesync_runtime::{ApiError, watch::WatchEvent};
+
+use super::{ADOPTED, listing, raw};
+
+/// What the user's edits entitle the agent to do to one object.
+#[derive(Default)]
+pub struct Allowance {
+    /// One for each time that it stopped being wanted.
+    pub removals: u32,
+    /// One for each time that it became wanted, or was deleted by hand.
+    pub creations: u32,
+    newest_version: u64,
+    deleted_by_hand: bool,
+}
+
+pub struct Process {
+    pub core: Agent,
+    pub events: VecDeque<Input>,
+    /// Writes that have yet to land, and answers that have yet to arrive, in any order.
+    pub calls: Vec<Action>,
+    pub answers: Vec<Input>,
+    /// And whether it shows only labelled objects.
+    watch: Option<(GroupKind, WatchId, bool)>,
+}
+
+#[derive(Default)]
+pub struct Cluster {
+    pub objects: BTreeMap<String, Value>,
+    pub allowances: BTreeMap<String, Allowance>,
+    pub process: Option<Process>,
+    pub writes: u64,
+    ledger: Ledger,
+    revision: u64,
+}
+
+fn is_labelled(object: &Value) -> bool {
+    object["metadata"]["labels"]["spokesync.io/managed"] == "true"
+}
+
+/// The `fieldsV1` of an apply.
+fn fields_of(value: &Value) -> Value {
+    value
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(|(name, member)| (format!("f:{name}"), fields_of(member)))
+        .collect()
+}
+
+impl Cluster {
+    pub fn start(&mut self, instance: u64, now: Instant) {
+        let settings = Settings { hub_id: "hub".into(), instance: instance.to_string(), revoked: false };
+        let (core, events) =
+            (Agent::new(settings, self.ledger.clone(), now), [Input::Home(WatchEvent::Resumed)].into());
+        self.process = Some(Process { core, events, calls: Vec::new(), answers: Vec::new(), watch: None });
+    }
+
+    pub fn put(&mut self, name: &str, mut object: Option<Value>) {
+        self.revision += 1;
+        let old = self.objects.remove(name);
+        let stamp = |object: &mut Value| {
+            let metadata = &mut object["metadata"];
+            (metadata["namespace"], metadata["name"]) = (json!("shop"), json!(name));
+            metadata["resourceVersion"] = json!(self.revision.to_string());
+            metadata["uid"] =
+                old.as_ref().map_or(json!(self.revision.to_string()), |old| old["metadata"]["uid"].clone());
+        };
+        let mut last = old.clone();
+        object.iter_mut().chain(&mut last).for_each(stamp);
+        if let Some(Process { events, watch: Some((kind, id, filtered)), .. }) = &mut self.process {
+            let shown = |object: &&Value| !*filtered || is_labelled(object);
+            let present = object.iter().find(shown).map(|object| WatchEvent::Present(raw(object)));
+            let event = present.or(last.iter().find(shown).map(|last| WatchEvent::Deleted(raw(last))));
+            events.extend(event.map(|event| Input::Watched(kind.clone(), *id, event)));
+        }
+        self.objects.extend(object.map(|object| (name.to_owned(), object)));
+    }
+
+    pub fn edit_by_hand(&mut self, name: &str) {
+        let Some(mut object) = self.objects.get(name).cloned() else { return };
+        object["data"]["fixed"] = json!("drifted");
+        object
+            .pointer_mut("/metadata/managedFields/0/fieldsV1/f:data")
+            .and_then(Value::as_object_mut)
+            .map(|owned| owned.remove("f:fixed"));
+        self.put(name, Some(object));
+    }
+
+    pub fn delete_by_hand(&mut self, name: &str) {
+        if self.objects.contains_key(name) && name != ADOPTED {
+            let allowance = self.allowances.entry(name.into()).or_default();
+            (allowance.creations, allowance.deleted_by_hand) = (allowance.creations + 1, true);
+            self.put(name, None);
+        }
+    }
+
+    pub fn poll(&mut self, now: Instant) {
+        let Some(process) = &mut self.process else { return };
+        for action in process.core.poll(now) {
+            match action {
+                Action::Watch(kind, id, query) => {
+                    let filtered = !query.labels.is_empty();
+                    let events = listing(
+                        self.objects.values().filter(|object| !filtered || is_labelled(object)),
+                        self.revision,
+                    );
+                    process
+                        .events
+                        .extend(events.into_iter().map(|event| Input::Watched(kind.clone(), id, event)));
+                    if process.watch.replace((kind, id, filtered)).is_none() {
+                        // This process cannot know what was there, so its stored copy is the best that there is.
+                        self.allowances
+                            .values_mut()
+                            .filter(|a| a.deleted_by_hand)
+                            .for_each(|a| a.newest_version = 0);
+                    }
+                }
+                Action::StopWatching(_) => process.watch = None,
+                call => process.calls.push(call),
+            }
+        }
+    }
+
+    /// Carries out a write. Its answer may be `lost`.
+    pub fn land(&mut self, call: Action, lost: bool) -> Option<Input> {
+        match call {
+            Action::Store(ledger) => {
+                self.ledger = ledger;
+                Some(Input::Stored(Ok(())))
+            }
+            Action::Run(operation) => {
+                let outcome = self.run(&operation);
+                Some(Input::Finished(
+                    operation.key,
+                    if lost { Outcome::Failed(ApiError::Unanswered("lost".into())) } else { outcome },
+                ))
+            }
+            _ => None,
+        }
+    }
+
+    fn run(&mut self, Operation { key, task, .. }: &Operation) -> Outcome {
+        let name = &*key.name;
+        assert!(!name.starts_with("foreign"), "{name} is foreign, and was written to");
+        self.writes += 1;
+        let (found, allowance) =
+            (self.objects.get(name).map(raw), self.allowances.entry(name.into()).or_default());
+        let spend = |credit: &mut u32, complaint: &str| {
+            *credit = credit.checked_sub(1).unwrap_or_else(|| panic!("{name} {complaint}"))
+        };
+        match task {
+            Task::Apply(apply) if found.as_ref().map(|found| &found.uid) == apply.uid.as_ref() => {
+                let body = apply_body(
+                    &apply.manifest,
+                    &Stamps { hub_id: "hub", created: apply.created },
+                    None,
+                    None,
+                );
+                let mut object: Value = serde_json::from_slice(&body.unwrap()).unwrap();
+                let version = object["data"]["version"].as_str().unwrap().parse().unwrap();
+                assert!(version >= allowance.newest_version, "{name} went back to older content");
+                (allowance.newest_version, allowance.deleted_by_hand) = (version, false);
+                if found.is_none() {
+                    spend(&mut allowance.creations, "was withdrawn, and was revived");
+                }
+                object["metadata"]["managedFields"] =
+                    json!([{"manager": "spokesync", "operation": "Apply", "fieldsV1": fields_of(&object)}]);
+                self.put(name, Some(object));
+                Outcome::Applied(raw(&self.objects[name]))
+            }
+            Task::Remove(remove)
+                if found.as_ref().is_some_and(|found| found.resource_version == remove.resource_version) =>
+            {
+                spend(&mut allowance.removals, "was still wanted, and was removed");
+                let is_released = matches!(remove.how, Removal::Release(_));
+                assert_eq!(
+                    is_released,
+                    name == ADOPTED,
+                    "{name} was deleted although adopted, or left although ours"
+                );
+                self.put(name, is_released.then(|| json!({"data": self.objects[name]["data"]})));
+                Outcome::Removed
+            }
+            _ => Outcome::Found(found),
+        }
+    }
+}

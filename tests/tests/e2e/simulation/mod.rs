@@ -1,0 +1,335 @@
+//! The real cores of hub and agent over a simulated link, clock and API servers, with crashes at any
+//! step. `cluster` checks each write as it lands, and `settle` checks the end.
+
+mod cluster;
+mod hub;
+mod user;
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    panic::catch_unwind,
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+use serde_json::{Value, json};
+use spokesync_hub::state::{AgentFacts, Input, Now, admit};
+use spokesync_proto::{
+    Sender,
+    wire::{AgentFrame, HubFrame},
+};
+use spokesync_runtime::{RawObject, Revision, watch::WatchEvent};
+
+use self::{
+    cluster::Cluster,
+    user::{POLICIES, Placed, User},
+};
+
+const CLUSTERS: [&str; 2] = ["east", "west"];
+/// It is on each cluster before spokesync comes.
+const ADOPTED: &str = "adopted";
+const NAMES: [&str; 5] = ["a", "b", "c", "d", ADOPTED];
+const KINDS_OF_STEP: usize = 9;
+
+#[test]
+fn simulation() {
+    let seeds = std::env::var("SEEDS").unwrap_or("300".into());
+    let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
+    let mut totals = [0; 3];
+    for seed in first.parse().unwrap()..end.parse::<u64>().unwrap() {
+        let counts = catch_unwind(|| World::run(seed));
+        let counts =
+            counts.unwrap_or_else(|_| panic!("repeat it with `make simulate SEEDS={seed}..{}`", seed + 1));
+        totals.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
+    }
+    println!("seeds {seeds}: {} edits, {} faults, {} writes by agents", totals[0], totals[1], totals[2]);
+}
+
+fn raw(object: &Value) -> RawObject {
+    RawObject::parse(object.to_string()).unwrap()
+}
+
+fn listing<'a>(objects: impl Iterator<Item = &'a Value>, revision: u64) -> Vec<WatchEvent> {
+    let objects: Vec<_> = objects.map(raw).collect();
+    let (names, revision) =
+        (objects.iter().map(|object| object.name.clone()).collect(), Revision::of(&revision.to_string()));
+    objects.into_iter().map(WatchEvent::Present).chain([WatchEvent::Listed { names, revision }]).collect()
+}
+
+struct Stream {
+    sender: Sender,
+    down: VecDeque<HubFrame>,
+    up: VecDeque<AgentFrame>,
+}
+
+struct World {
+    random: Rng,
+    now: Now,
+    deletion_brake: u64,
+    user: User,
+    wanted: BTreeSet<Placed>,
+    hub: hub::Side,
+    clusters: [Cluster; 2],
+    streams: [Option<Stream>; 2],
+}
+
+impl World {
+    /// Returns the numbers of edits, faults and writes.
+    fn run(seed: u64) -> [u64; 3] {
+        let mut world = Self::new(seed);
+        let (mut edits, mut faults) = (0, 0);
+        for _ in 0..3 {
+            // Calm rounds reach states that stormy ones never get to.
+            let storm = world.random.u32(1..8);
+            for _ in 0..600 {
+                match world.random.u32(..200) {
+                    0..6 => {
+                        edits += 1;
+                        world.edit();
+                    }
+                    choice if choice < 6 + storm => {
+                        faults += 1;
+                        world.fault();
+                    }
+                    20..26 => world.recover(),
+                    26..46 => world.wait(),
+                    _ => {
+                        let (index, kind) = (world.random.usize(..2), world.random.usize(..KINDS_OF_STEP));
+                        world.step(index, kind, true);
+                    }
+                }
+            }
+            world.settle();
+        }
+        [edits, faults, world.clusters.iter().map(|cluster| cluster.writes).sum()]
+    }
+
+    fn new(seed: u64) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let (user, wanted, hub, clusters, streams) = Default::default();
+        let (now, deletion_brake) = (
+            Now { instant: Instant::now(), wall: jiff::Timestamp::UNIX_EPOCH },
+            random.choice([0, 1, 200]).unwrap(),
+        );
+        let mut world = Self { random, now, deletion_brake, user, wanted, hub, clusters, streams };
+        for (name, cluster) in CLUSTERS.into_iter().zip(&mut world.clusters) {
+            let spec = json!({"identity": {"clusterUID": name, "joinID": name, "publicKeySHA256": name}});
+            world.hub.write(
+                "workloadclusters",
+                name,
+                Some(json!({"metadata": {"labels": {"colour": "red"}}, "spec": spec})),
+            );
+            let stamps =
+                json!({"spokesync.io/hub-id": "hub", "spokesync.io/created-as": "ConfigMap/shop/foreign"});
+            cluster.put(
+                "foreign",
+                Some(
+                    json!({"metadata": {"labels": {"spokesync.io/managed": "true"}, "annotations": stamps}}),
+                ),
+            );
+            cluster.put(ADOPTED, Some(json!({})));
+        }
+        POLICIES.iter().for_each(|name| world.user.set_policy(&mut world.hub, name, &mut world.random));
+        (0..10).for_each(|_| world.edit());
+        world
+    }
+
+    fn edit(&mut self) {
+        self.user.edit(&mut self.hub, &mut self.random);
+        self.account();
+    }
+
+    fn account(&mut self) {
+        let wanted = self.user.wanted(&self.hub);
+        for placed @ (cluster, name) in wanted.symmetric_difference(&self.wanted) {
+            let allowance = self.clusters[usize::from(*cluster == CLUSTERS[1])]
+                .allowances
+                .entry(name.to_string())
+                .or_default();
+            *if wanted.contains(placed) { &mut allowance.creations } else { &mut allowance.removals } += 1;
+        }
+        self.wanted = wanted;
+    }
+
+    fn fault(&mut self) {
+        let (index, name) = (self.random.usize(..2), self.random.choice(NAMES).unwrap());
+        match self.random.u32(..8) {
+            0 => {
+                // A write that is under way lands or not.
+                let calls = self.hub.process.take().into_iter().flat_map(|process| process.calls);
+                calls.filter(|_| self.random.bool()).for_each(|call| drop(self.hub.answer(call)));
+                self.streams = Default::default();
+            }
+            1..4 => {
+                let cluster = &mut self.clusters[index];
+                let calls = cluster.process.take().into_iter().flat_map(|process| process.calls);
+                calls.filter(|_| self.random.bool()).for_each(|call| drop(cluster.land(call, true)));
+                self.cut(index);
+            }
+            4..6 => self.cut(index),
+            6 => self.clusters[index].edit_by_hand(name),
+            _ => self.clusters[index].delete_by_hand(name),
+        }
+    }
+
+    fn cut(&mut self, index: usize) {
+        if self.streams[index].take().is_some() {
+            self.tell_hub(Input::Disconnected(CLUSTERS[index].parse().unwrap()));
+        }
+    }
+
+    /// Starts one of the processes or streams, if it is down.
+    fn recover(&mut self) {
+        let (index, what) = (self.random.usize(..2), self.random.u32(..3));
+        self.bring_up(index, what);
+    }
+
+    fn bring_up(&mut self, index: usize, what: u32) {
+        match (what, &mut self.hub.process, &mut self.clusters[index].process) {
+            (0, None, _) => self.hub.start(self.deletion_brake, self.now),
+            (1, _, None) => self.clusters[index].start(self.random.u64(..), self.now.instant),
+            (2, Some(hub), Some(agent)) if hub.core.is_warm() && self.streams[index].is_none() => {
+                let hello = agent.core.open_stream(0).hello.unwrap();
+                hub.pictures.remove(CLUSTERS[index]);
+                self.streams[index] =
+                    Some(Stream { sender: Sender::new(&hello), down: VecDeque::new(), up: VecDeque::new() });
+                let agent = AgentFacts { instance: hello.instance, ..AgentFacts::default() };
+                self.tell_hub(Input::Connected(CLUSTERS[index].parse().unwrap(), agent));
+            }
+            _ => {}
+        }
+    }
+
+    fn wait(&mut self) {
+        self.now.instant += Duration::from_millis(self.random.choice([10, 100, 500, 1000, 3000]).unwrap());
+        self.hub.poll(self.now);
+        self.clusters.iter_mut().for_each(|cluster| cluster.poll(self.now.instant));
+    }
+
+    fn tell_hub(&mut self, input: Input) {
+        self.hub
+            .process
+            .iter_mut()
+            .zip([input])
+            .for_each(|(process, input)| process.core.handle(input, self.now));
+        self.hub.poll(self.now);
+    }
+
+    /// Moves one message. Returns `None` if there is none of that kind.
+    fn step(&mut self, index: usize, kind: usize, may_lose: bool) -> Option<()> {
+        let (cluster, name) = (&mut self.clusters[index], CLUSTERS[index]);
+        match kind {
+            0 => {
+                // Several may be handled before the next poll.
+                let (process, batch) = (self.hub.process.as_mut()?, self.random.usize(1..8));
+                process.inbox.front()?;
+                process
+                    .inbox
+                    .drain(..batch.min(process.inbox.len()))
+                    .for_each(|input| process.core.handle(input, self.now));
+                self.hub.poll(self.now);
+            }
+            1 => {
+                let call = take_any(&mut self.hub.process.as_mut()?.calls, &mut self.random)?;
+                self.hub.answer(call).into_iter().for_each(|input| self.tell_hub(input));
+            }
+            2 => {
+                let stream = self.streams[index].as_mut().filter(|stream| stream.down.is_empty())?;
+                let (picture, orders) = self.hub.process.as_mut()?.pictures.remove(name)?;
+                stream.down.extend(stream.sender.update(&picture, &orders).frames);
+            }
+            3 => cluster
+                .process
+                .as_mut()?
+                .core
+                .receive(self.streams[index].as_mut()?.down.pop_front()?)
+                .unwrap(),
+            4 => self.streams[index].as_mut()?.up.push_back(cluster.process.as_mut()?.core.take_report()?),
+            5 => {
+                let stream = self.streams[index].as_mut()?;
+                let report = admit(stream.up.pop_front()?, &stream.sender).unwrap();
+                self.tell_hub(Input::Reported(name.parse().unwrap(), report));
+            }
+            6 => {
+                let call = take_any(&mut cluster.process.as_mut()?.calls, &mut self.random)?;
+                let answer = cluster.land(call, may_lose && self.random.u32(..20) == 0);
+                cluster.process.as_mut()?.answers.extend(answer);
+            }
+            _ => {
+                let process = cluster.process.as_mut()?;
+                let input = if kind == 7 {
+                    process.events.pop_front()
+                } else {
+                    take_any(&mut process.answers, &mut self.random)
+                };
+                process.core.handle(input?, self.now.instant);
+            }
+        }
+        self.clusters[index].poll(self.now.instant);
+        Some(())
+    }
+
+    /// Ends all faults, confirms what the brake holds, and expects each cluster to be as wanted.
+    fn settle(&mut self) {
+        while let Some(name) = User::invalid_policy(&self.hub) {
+            self.user.set_policy(&mut self.hub, name, &mut self.random);
+            self.account();
+        }
+        for pause in [0, 0, 1, 1, 1, 35, 1, 1, 35, 1, 1, 1, 1, 1, 11, 1] {
+            self.now.instant += Duration::from_secs(pause);
+            self.wait();
+            for name in CLUSTERS {
+                let held =
+                    self.hub.store.get("workloadclusters", name).unwrap()["status"]["heldDeletions"]["id"]
+                        .clone();
+                if held.is_string() {
+                    self.hub.write(
+                        "workloadclusters",
+                        name,
+                        Some(json!({"metadata": {"annotations": {"spokesync.io/confirm-deletions": held}}})),
+                    );
+                }
+            }
+            (0..6).for_each(|n| self.bring_up(n % 2, n as u32 / 2));
+            let is_quiet = (0..1000)
+                .any(|_| (0..2 * KINDS_OF_STEP).filter_map(|n| self.step(n % 2, n / 2, false)).count() == 0);
+            assert!(is_quiet, "it never comes to rest");
+        }
+
+        for (cluster_name, cluster) in CLUSTERS.into_iter().zip(&mut self.clusters) {
+            for name in NAMES {
+                let wanted = self
+                    .hub
+                    .store
+                    .get("configmaps", name)
+                    .filter(|_| self.wanted.contains(&(cluster_name, name)));
+                let managed = cluster
+                    .objects
+                    .get(name)
+                    .filter(|object| name != ADOPTED || object["metadata"]["labels"].is_object());
+                assert_eq!(
+                    managed.map(|object| &object["data"]),
+                    wanted.map(|object| &object["data"]),
+                    "{name} on {cluster_name}"
+                );
+            }
+            cluster
+                .allowances
+                .values_mut()
+                .for_each(|allowance| (allowance.removals, allowance.creations) = (0, 0));
+        }
+        for policy in POLICIES.iter().filter_map(|name| self.hub.store.get("bindingpolicies", name)) {
+            let summary = &policy["status"]["summary"];
+            assert!(
+                summary.is_object() && summary["upToDate"] == summary["clusters"],
+                "{}",
+                policy["status"]
+            );
+        }
+        self.user.settled(&self.hub);
+    }
+}
+
+fn take_any<T>(items: &mut Vec<T>, random: &mut Rng) -> Option<T> {
+    (!items.is_empty()).then(|| items.swap_remove(random.usize(..items.len())))
+}
