@@ -8,6 +8,8 @@ use std::{
 use spokesync_api::{HeldDeletions, names::ClusterName};
 use spokesync_proto::wire::{ClusterReport, Removals};
 
+/// No removal is permitted sooner, so that those with one cause are judged together.
+pub const GATHER: Duration = Duration::from_secs(1);
 /// For this long, removals that were permitted count towards the next.
 const MEMORY: Duration = Duration::from_secs(60);
 
@@ -23,6 +25,8 @@ pub struct Account {
     asked: Option<Removals>,
     /// Its numbers mean nothing on another stream.
     pub permit: u64,
+    /// The serial that is gathering, and when it may be permitted.
+    ripening: Option<(u64, Instant)>,
     /// How many objects its agent last managed.
     pub objects: Option<u64>,
     pub held: Option<HeldDeletions>,
@@ -105,15 +109,17 @@ impl Brake {
     /// A stream began or ended.
     pub fn forget_stream(&mut self, cluster: &ClusterName) {
         if let Some(account) = self.accounts.get_mut(cluster) {
-            (account.asked, account.permit) = (None, 0);
+            (account.asked, account.permit, account.ripening) = (None, 0, None);
         }
     }
 
     /// Returns whether there is something to decide.
-    pub fn record(&mut self, cluster: &ClusterName, report: ClusterReport) -> bool {
+    pub fn record(&mut self, cluster: &ClusterName, report: ClusterReport, now: Instant) -> bool {
         let Some(account) = self.accounts.get_mut(cluster) else { return false };
         let asked = report.removals.unwrap_or_default();
         let is_news = account.asked.as_ref() != Some(&asked) && (asked.count > 0 || account.held.is_some());
+        let is_asking = asked.count > 0 && asked.serial > account.permit;
+        account.ripening = is_asking.then(|| account.ripening.unwrap_or((asked.serial, now + GATHER)));
         (account.asked, account.objects) = (Some(asked), Some(report.objects));
         is_news
     }
@@ -153,11 +159,17 @@ impl Brake {
                 if account.held.replace(held) != account.held {
                     rulings.push((name.clone(), Ruling::Held));
                 }
-            } else if is_on && !confirmed && asked.is_some() && case.is_emptying && awaits_clusters {
-                is_undecided = true;
             } else if let Some(asked) = asked {
-                (account.permit, account.held) = (asked.serial, None);
-                account.recent.extend((!confirmed).then_some((now, case.pending)));
+                let must_wait = is_on && case.is_emptying && awaits_clusters;
+                let ripe =
+                    account.ripening.filter(|(_, at)| *at <= now && !must_wait).map(|(serial, _)| serial);
+                let permit = if confirmed { Some(asked.serial) } else { ripe };
+                is_undecided |= permit != Some(asked.serial);
+                let Some(permit) = permit else { continue };
+                let count = case.pending.min(permit.saturating_sub(account.permit));
+                account.recent.extend((!confirmed).then_some((now, count)));
+                account.ripening = (permit < asked.serial).then_some((asked.serial, now + GATHER));
+                (account.permit, account.held) = (permit, None);
                 rulings.push((name.clone(), Ruling::Permitted { confirmed }));
             } else if account.held.take().is_some() {
                 rulings.push((name.clone(), Ruling::Lifted));
@@ -219,6 +231,7 @@ mod tests {
                     removals: Some(Removals { serial, id, ..removals }),
                     suspended: false,
                 },
+                self.now,
             );
         }
 
@@ -230,6 +243,7 @@ mod tests {
         }
 
         fn decide(&mut self) -> String {
+            self.now += GATHER;
             let word = |ruling| match ruling {
                 Ruling::Permitted { .. } => "go",
                 Ruling::Held => "held",
@@ -251,6 +265,18 @@ mod tests {
             Rig { brake: Brake { limit: 0, ..Rig::new().brake }, ..Rig::new() }.ask("a", 999, 999),
             "a go"
         );
+    }
+
+    #[test]
+    fn each_removal_gathers_for_a_second_however_others_are_timed() {
+        let (mut rig, a) = (Rig::new(), "a".parse().unwrap());
+        rig.ask_with("a", 100, Removals { count: 1, ..Removals::default() });
+        rig.now += GATHER / 2;
+        rig.ask_with("a", 100, Removals { count: 3, ..Removals::default() });
+        assert_eq!(rig.brake.decide(&rig.facts, rig.now), (Vec::new(), true));
+        for permit in [1, 3] {
+            assert_eq!((&*rig.decide(), rig.brake.account(&a).unwrap().permit), ("a go", permit));
+        }
     }
 
     #[test]

@@ -58,6 +58,8 @@ pub struct BindingUnit {
     pub on_hold: bool,
     /// What keeps the unit from being all that the Binding asks for.
     pub errors: Vec<String>,
+    /// What might, but is not known to.
+    pub remarks: Vec<String>,
 }
 
 impl Default for BindingUnit {
@@ -75,6 +77,7 @@ impl Default for BindingUnit {
             loading: true,
             on_hold: true,
             errors: Vec::new(),
+            remarks: Vec::new(),
         }
     }
 }
@@ -156,7 +159,7 @@ impl BindingUnit {
 
         let template_errors = self.template_errors(sources, terms);
         self.on_hold = terms.frozen || !template_errors.is_empty() && !terms.isolates_errors;
-        self.errors = gaps.errors;
+        (self.errors, self.remarks) = (gaps.errors, gaps.remarks);
         self.errors
             .extend(self.undeliverable.iter().map(|(key, cause)| format!("{key} is not delivered: {cause}")));
         self.errors.extend(template_errors);

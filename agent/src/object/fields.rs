@@ -61,6 +61,19 @@ pub fn sole_ownership_patch(object: &Value) -> Option<Value> {
     (rest != *managers).then(|| json!({"metadata": {"resourceVersion": version, "managedFields": rest}}))
 }
 
+/// A merge patch that restates `managedFields` in the object's own version. While an entry names a
+/// version that its CRD has dropped, the server refuses every apply.
+pub fn version_patch(object: &Value) -> Option<Value> {
+    let (managers, version) =
+        (object["metadata"]["managedFields"].as_array()?, &object["metadata"]["resourceVersion"]);
+    let mut restated = managers.clone();
+    for entry in restated.iter_mut().filter_map(Value::as_object_mut) {
+        entry.insert("apiVersion".into(), object["apiVersion"].clone());
+    }
+    (restated != *managers)
+        .then(|| json!({"metadata": {"resourceVersion": version, "managedFields": restated}}))
+}
+
 /// Returns whether anything is left of `theirs`.
 fn subtract(theirs: &mut Value, ours: &Value) -> bool {
     let Some(members) = theirs.as_object_mut() else { return false };

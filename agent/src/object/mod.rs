@@ -9,7 +9,7 @@ mod problem;
 mod removal;
 
 pub use body::{Stamps, apply_body, release_patch};
-pub use fields::sole_ownership_patch;
+pub use fields::{sole_ownership_patch, version_patch};
 pub use live::{Live, Origin};
 pub use options::Options;
 pub use problem::Problem;

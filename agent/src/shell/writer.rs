@@ -8,7 +8,7 @@ use tokio::sync::Mutex;
 use super::occupants::first_occupant;
 use crate::{
     metrics::METRICS,
-    object::{Problem, Removal, Stamps, apply_body, release_patch, sole_ownership_patch},
+    object::{Problem, Removal, Stamps, apply_body, release_patch, sole_ownership_patch, version_patch},
     state::{Apply, Cause, Operation, Outcome, Remove, Task},
 };
 
@@ -101,6 +101,15 @@ impl Writer {
                 self.kube.ensure_namespace(&name.namespace).await?;
                 drop(turn);
                 attempt().await?
+            }
+            (Err(error), _) if error.to_string().contains("convert CR to an invalid group/version") => {
+                let Some(found) = self.kube.get(resource, &name).await? else {
+                    return Ok(Outcome::Found(None));
+                };
+                let patch = found.decode().ok().and_then(|object| version_patch(&object)).ok_or(error)?;
+                return Ok(Outcome::Found(Some(
+                    self.kube.patch(resource, &name, Patch::Merge(patch)).await?,
+                )));
             }
             (Err(error), Some(live)) if apply.replaceable && error.is_about_immutability() => {
                 self.kube.delete(resource, &name, &live.uid, &live.resource_version).await?;

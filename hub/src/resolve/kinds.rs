@@ -32,6 +32,8 @@ pub struct Gaps {
     /// Resources in which more may be selected than is known.
     pub unknown: Vec<ResourcePattern>,
     pub errors: Vec<String>,
+    /// Gaps that the rule could reach only because it names no group.
+    pub remarks: Vec<String>,
 }
 
 impl Resolver {
@@ -163,7 +165,11 @@ impl Resolver {
         for pattern in self.catalog.unknown.iter().filter(|pattern| placement.rule.may_reach(pattern)) {
             let what =
                 pattern.resource.as_ref().map_or("API group ".into(), |resource| format!("{resource}."));
-            gaps.errors.push(format!(
+            // A dead metrics API must not make every policy on the hub unready.
+            let is_meant = placement.rule.names_group(pattern.group())
+                || placement.objects.keys().any(|key| key.kind.group() == pattern.group());
+            let lines = if is_meant { &mut gaps.errors } else { &mut gaps.remarks };
+            lines.push(format!(
                 "the hub does not serve {what}{} at present, so none of it is pruned",
                 pattern.group()
             ));

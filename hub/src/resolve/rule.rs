@@ -110,6 +110,15 @@ impl Rule {
         }
     }
 
+    pub fn names_group(&self, group: &str) -> bool {
+        match self {
+            Self::Policy { clauses, .. } => {
+                clauses.iter().any(|clause| clause.group.as_deref() == Some(group))
+            }
+            Self::Listing { objects, .. } => objects.keys().any(|listed| listed.0 == group),
+        }
+    }
+
     pub fn reads_namespace_labels(&self) -> bool {
         matches!(self, Self::Policy { clauses, .. } if clauses.iter().any(|c| c.namespace_selectors.is_some()))
     }

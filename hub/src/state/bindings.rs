@@ -247,7 +247,7 @@ impl Hub {
         };
         errors.extend_from_slice(&unit.errors);
         let (missing_collectors, collector_errors) = self.collector_facts(name, placement)?;
-        let mut remarks = [self.return_errors(placement), collector_errors].concat();
+        let mut remarks = [unit.remarks.clone(), self.return_errors(placement), collector_errors].concat();
         if self.is_kubestellars(name) {
             remarks.push(format!(
                 "the Binding is still KubeStellar's, so it is not kept up to date; stop KubeStellar, then remove its \

@@ -114,7 +114,7 @@ impl Hub {
             if std::mem::replace(&mut member.suspended_at_home, whole.suspended) != whole.suspended {
                 self.pacer.mark(WriteKey::Cluster(cluster.clone()), self.now.instant);
             }
-            if self.brake.record(cluster, whole) {
+            if self.brake.record(cluster, whole, self.now.instant) {
                 self.review_deletions();
             }
         }

@@ -6,12 +6,12 @@ use spokesync_api::names::{ClusterName, annotation};
 
 use super::{Action, Hub, WriteKey};
 use crate::{
-    brake::{Brake, Circumstances, Ruling},
+    brake::{Brake, Circumstances, GATHER, Ruling},
     fleet::Link,
 };
 
-/// So that removals with one cause are judged together.
-const GATHER: Duration = Duration::from_secs(1);
+/// How soon removals that could not be decided yet are looked at again.
+const RETRY: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Review {
@@ -51,7 +51,7 @@ impl Hub {
         let (rulings, is_undecided) = brake.decide(&Facts { hub: self, awaits_clusters }, self.now.instant);
         self.brake = brake;
         if is_undecided {
-            self.review_deletions();
+            self.review = Review::Due(self.now.instant + RETRY);
         }
         for (cluster, ruling) in rulings {
             match ruling {

@@ -119,6 +119,8 @@ fn a_dead_aggregated_api_stops_nothing_else_and_nothing_of_it_is_pruned() {
     s.settle();
     assert!(s.east.get("widgets.NS.test/NS/w").is_object());
 
-    s.hub.patch("apiservices/v1.NS.test", "spec: {service: null}");
+    s.policy("unrelated", "both", CONFIG_MAPS);
+    s.expect_ready("unrelated", 0);
+    s.hub.delete("apiservices/v1.NS.test");
     s.expect_ready("p", 1);
 }

@@ -86,6 +86,7 @@ fn the_ca_is_rotated_with_an_overlap_and_no_restart() {
 
     s.agents[1] = s.fleet.start_agent(s.west.api, &[]);
     expect_behind(&s, &["north"]);
+    s.hub.delete("workloadclusters/north");
     s.settle();
 }
 

@@ -22,7 +22,8 @@ pub struct User {
 }
 
 fn selector(random: &mut Rng) -> Value {
-    json!([{"matchExpressions": [{"key": "colour", "operator": "In", "values": [(); 3].map(|()| random.choice(COLOURS))}]}])
+    let colours = [(); 3].map(|()| random.choice(COLOURS));
+    json!([{"matchExpressions": [{"key": "colour", "operator": "In", "values": colours}]}])
 }
 
 fn is_invalid(policy: &Value) -> bool {
