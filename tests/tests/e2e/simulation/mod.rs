@@ -279,10 +279,11 @@ impl World {
             self.now.instant += Duration::from_secs(pause);
             self.wait();
             for name in CLUSTERS {
-                let held =
-                    self.hub.store.get("workloadclusters", name).unwrap()["status"]["heldDeletions"]["id"]
-                        .clone();
-                if held.is_string() {
+                let cluster = self.hub.store.get("workloadclusters", name).unwrap();
+                let held = cluster["status"]["heldDeletions"]["id"].clone();
+                if held.is_string()
+                    && held != cluster["metadata"]["annotations"]["spokesync.io/confirm-deletions"]
+                {
                     self.hub.write(
                         "workloadclusters",
                         name,
