@@ -20,7 +20,7 @@ use crate::{
 #[derive(clap::Parser)]
 #[command(name = "spokesync-agent", version)]
 pub struct Options {
-    /// The hub's address. May be repeated, or list several with commas; they are tried in order
+    /// The hub's address. May be repeated, or list several with commas; they are tried in turn
     #[arg(long = "hub", env = "SPOKESYNC_HUB", required = true, value_name = "HOST:PORT")]
     #[arg(value_delimiter = ',')]
     hubs: Vec<HubAddress>,

@@ -48,7 +48,7 @@ impl Command {
         }
         writeln!(
             out,
-            "These clusters have yet to follow, and do so when they connect; `spokesync ca status` shows it:"
+            "These clusters have yet to follow, and do so if they connect within 180 days and four rotations:"
         )?;
         Ok(behind.iter().try_for_each(|name| writeln!(out, "  {name}"))?)
     }

@@ -58,8 +58,8 @@ struct Case {
     /// With the recent ones.
     loss: u64,
     is_emptying: bool,
-    /// It is held already, and only an operator or its policy's return ends that: not a timer, and
-    /// not the other clusters' being confirmed.
+    /// It is held already, and only an operator or the return of all that it would lose ends that:
+    /// not a timer, an estimate, or the other clusters' being confirmed.
     stays_held: bool,
 }
 
@@ -75,7 +75,7 @@ impl Account {
         let asked =
             self.asked.as_ref().map(|asked| asked.count.min(asked.serial.saturating_sub(self.permit)));
         let held = self.held.as_ref().map(|held| held.count.unsigned_abs());
-        let pending = asked.or(loss_in_absence).or(held).unwrap_or(0);
+        let pending = asked.or(held).or(loss_in_absence).unwrap_or(0);
         let (loss, whole) =
             (pending.saturating_add(recent), self.objects.unwrap_or(0).saturating_add(recent));
         let is_partial = self.asked.as_ref().is_some_and(|asked| asked.partial);
@@ -83,7 +83,7 @@ impl Account {
             pending,
             loss,
             is_emptying: loss > whole / 2,
-            stays_held: held.is_some_and(|held| is_partial || pending > held / 2),
+            stays_held: held.is_some() && (is_partial || pending > 0),
         }
     }
 }
@@ -120,7 +120,9 @@ impl Brake {
         let is_news = account.asked.as_ref() != Some(&asked) && (asked.count > 0 || account.held.is_some());
         let is_asking = asked.count > 0 && asked.serial > account.permit;
         account.ripening = is_asking.then(|| account.ripening.unwrap_or((asked.serial, now + GATHER)));
-        (account.asked, account.objects) = (Some(asked), Some(report.objects));
+        // What comes with a removal, as when a selector is changed, must not make that look small.
+        let before = account.objects.filter(|_| is_asking).unwrap_or(u64::MAX);
+        (account.asked, account.objects) = (Some(asked), Some(report.objects.min(before)));
         is_news
     }
 
@@ -302,7 +304,15 @@ mod tests {
         assert_eq!(rig.ask("b", 0, 150), "b lifted");
         rig.ask_with("c", 150, Removals { partial: true, ..Removals::default() });
         assert_eq!(rig.decide(), "", "an agent that cannot tell lifts nothing");
-        assert_eq!(rig.ask("c", 1, 150), "c go");
+        assert_eq!([rig.ask("c", 1, 150), rig.ask("c", 0, 150)], ["c held", "c lifted"]);
+    }
+
+    #[test]
+    fn additions_hide_no_loss_and_lift_no_hold() {
+        let mut rig = Rig::new();
+        assert_eq!([rig.ask("a", 0, 300), rig.ask("a", 300, 900)], ["", "a held"]);
+        rig.brake.forget_stream(&"a".parse().unwrap());
+        assert_eq!(rig.decide(), "");
     }
 
     #[test]

@@ -200,6 +200,20 @@ impl Kube {
         self.write(Method::POST, &path, JSON, encode(object)?).await
     }
 
+    /// Whether the server would accept this JSON, if no object had its name. Nothing is stored.
+    pub async fn check_creation(
+        &self,
+        resource: &ResourceType,
+        namespace: &str,
+        object: Vec<u8>,
+    ) -> Result<(), ApiError> {
+        let path = collection_path(resource, namespace, &[("dryRun", "All")]);
+        match self.write(Method::POST, &path, JSON, object).await {
+            Err(error) if !error.is_conflict() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// Fails with a conflict unless `object` carries the current resourceVersion.
     pub async fn replace(
         &self,

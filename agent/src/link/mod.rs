@@ -121,6 +121,8 @@ impl Link {
                 self.backoff.reset();
             }
             self.pause = self.backoff.next_delay();
+            // The address that has just failed may be that of a dead node, and slow to say so.
+            self.hubs.rotate_left(1);
             if matches!(fault, Fault::Unauthenticated(_)) {
                 fault = self.recover().await.err().unwrap_or(fault);
             }

@@ -112,6 +112,8 @@ impl Writer {
                 )));
             }
             (Err(error), Some(live)) if apply.replaceable && error.is_about_immutability() => {
+                // A working object must not make way for one that the cluster would refuse.
+                self.kube.check_creation(resource, &name.namespace, apply.manifest.json().to_vec()).await?;
                 self.kube.delete(resource, &name, &live.uid, &live.resource_version).await?;
                 record(operation, "deleted", Some("an immutable field has changed, so it is replaced"));
                 return Ok(Outcome::Removed);

@@ -12,7 +12,7 @@ use super::{
     reports::Standing,
     tracked::{Offer, Tracked},
 };
-use crate::object::{Live, Origin, Problem};
+use crate::object::{Live, Origin, Problem, Removal};
 
 pub enum Step {
     /// Nothing, until something is heard about the object or its kind.
@@ -211,7 +211,9 @@ impl Agent {
             kept: if live.is_some() { self.kept_fields(key, offer) } else { Vec::new() },
             replaceable: offer.options.allows_replacement
                 && cause != Cause::Drifted
-                && live.is_some_and(|live| live.prune != Some(false)),
+                && live.is_some_and(|live| {
+                    Removal::of(&key.kind, live.origin, live.prune) == Some(Removal::Delete)
+                }),
             bare_namespace: self.wanted_namespace(&key.namespace).is_none(),
         }))
     }

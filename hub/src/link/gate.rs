@@ -29,6 +29,7 @@ const STRANGER_LIFETIME: Duration = Duration::from_secs(45);
 enum Peer {
     AllStrangers,
     Address(IpAddr),
+    /// By its join ID.
     Cluster(String),
 }
 
@@ -78,8 +79,8 @@ pub struct Guest {
 
 impl Guest {
     /// `None` if that cluster has too many connections.
-    pub fn recognise(&mut self, gate: &Gate, cluster: String) -> Option<()> {
-        self.seats = vec![gate.seat(Peer::Cluster(cluster), CONNECTIONS_PER_CLUSTER)?];
+    pub fn recognise(&mut self, gate: &Gate, join_id: String) -> Option<()> {
+        self.seats = vec![gate.seat(Peer::Cluster(join_id), CONNECTIONS_PER_CLUSTER)?];
         self.allowance = None;
         Some(())
     }

@@ -19,11 +19,13 @@ const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 pub fn accept(
     listener: Arc<TcpListener>,
     config: watch::Receiver<Arc<ServerConfig>>,
+    is_current: impl Fn(&ClusterCertificate) -> bool + Clone,
 ) -> impl Stream<Item = Result<TlsStream<Guest>, Infallible>> {
     let gate = Gate::default();
     let sockets = stream::unfold(listener, async |listener| Some((next_socket(&listener).await, listener)));
-    let handshakes = sockets
-        .map(move |(socket, peer)| handshake(gate.clone(), config.borrow().clone().into(), socket, peer));
+    let handshakes = sockets.map(move |(socket, peer)| {
+        handshake(gate.clone(), is_current.clone(), config.borrow().clone().into(), socket, peer)
+    });
     // The gate is what bounds them.
     handshakes.buffer_unordered(usize::MAX).filter_map(async |connection| connection.map(Ok))
 }
@@ -47,6 +49,7 @@ pub async fn next_socket(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 
 async fn handshake(
     gate: Gate,
+    is_current: impl Fn(&ClusterCertificate) -> bool,
     acceptor: TlsAcceptor,
     socket: TcpStream,
     peer: SocketAddr,
@@ -61,10 +64,10 @@ async fn handshake(
     let mut connection =
         timeout(HANDSHAKE_DEADLINE, acceptor.accept(guest)).await.ok()?.inspect_err(log).ok()?;
     let (guest, tls) = connection.get_mut();
-    if let Some(certificate) =
-        tls.peer_certificates().and_then(|chain| ClusterCertificate::parse(chain.first()?))
-    {
-        within_limit(guest.recognise(&gate, certificate.cluster))?;
+    let certificate = tls.peer_certificates().and_then(|chain| ClusterCertificate::parse(chain.first()?));
+    // By its join, so that a stolen certificate takes nothing from the cluster once that has joined anew.
+    if let Some(certificate) = certificate.filter(is_current) {
+        within_limit(guest.recognise(&gate, certificate.join_id))?;
     }
     Some(connection)
 }

@@ -56,7 +56,11 @@ pub async fn serve(
     tls: watch::Receiver<Arc<ServerConfig>>,
     service: Service,
 ) -> anyhow::Result<()> {
-    let connections = listener::accept(listener, tls);
+    let (roster, authority) = (service.engine.roster(), service.authority.clone());
+    let connections = listener::accept(listener, tls, move |certificate| {
+        is_enrolled(&roster.borrow(), certificate)
+            && SystemTime::now() < authority.borrow().lapse(certificate)
+    });
     let server = Server::builder()
         // Heartbeats notice a silent stream. Pings notice a dead connection that has none, or
         // whose stream is stuck in a write.

@@ -143,8 +143,14 @@ impl Hub {
         let facts = Facts { name, member, account, suspended, is_duplicate: duplicate_until.is_some() };
         let status =
             (member.link != Link::Expected).then(|| facts.status(record.status.as_ref(), self.now.wall));
-        let steps: Vec<_> =
-            label.into_iter().chain(status.and_then(|status| record.set_status(status))).collect();
+        let is_spent = account.held.is_none() && record.annotations.contains_key(annotation::CONFIRM);
+        let spent =
+            is_spent.then(|| Step::Merge(json!({"metadata": {"annotations": {annotation::CONFIRM: null}}})));
+        let steps: Vec<_> = label
+            .into_iter()
+            .chain(spent)
+            .chain(status.and_then(|status| record.set_status(status)))
+            .collect();
         // A write comes back through the watch, and leads here again.
         if let Some(until) = duplicate_until.filter(|_| steps.is_empty()) {
             self.pacer.mark(WriteKey::Cluster(name.clone()), until);

@@ -47,7 +47,9 @@ fn a_client_without_a_valid_certificate_gets_nothing() {
     s.hub.delete("workloadclusters/north");
     assert_eq!(stream.next_frame().unwrap_err().code(), Code::PermissionDenied);
     assert_eq!(refusals(&|| peer.connect(&s)), [Code::PermissionDenied; 2]);
-    let _successor = Peer::join(&s, "north", &CertificateParams::default());
+    let successor = Peer::join(&s, "north", &CertificateParams::default());
+    let _squatters: Vec<_> = (0..40).map(|_| peer.connect(&s)).collect();
+    assert!(Stream::open(successor.connect(&s), Receiver::default()).is_ok());
     assert_eq!(refusals(&|| peer.connect(&s)), [Code::PermissionDenied; 2]);
 }
 

@@ -86,11 +86,11 @@ fn adoption_takes_over_earlier_managers_fields_unless_it_is_disabled() {
 }
 
 #[test]
-fn an_object_is_replaced_only_if_asked_and_only_for_an_immutable_field() {
-    let s = Scenario::start();
+fn an_object_is_replaced_only_if_asked_if_it_is_ours_and_if_its_successor_is_accepted() {
+    let mut s = Scenario::start();
     let replace = "annotations: {spokesync.io/replace: enabled}";
-    let create = |value: &str| {
-        for (name, metadata) in [("a", replace), ("b", "")] {
+    let create = |s: &Scenario, value: &str| {
+        for (name, metadata) in [("a", replace), ("b", ""), ("c-theirs", replace), ("d-refused", replace)] {
             s.hub.object(
                 "v1",
                 "ConfigMap",
@@ -100,21 +100,41 @@ fn an_object_is_replaced_only_if_asked_and_only_for_an_immutable_field() {
             );
         }
     };
-    create("one");
+    s.east.kubectl("create namespace NS");
+    s.east.object("v1", "ConfigMap", "c-theirs", "", "immutable: true, data: {key: one}");
+    create(&s, "one");
     s.policy("p", "east", CONFIG_MAPS);
-    s.expect_ready("p", 2);
-    // Suspended, so that the cluster sees a change and not a withdrawal.
-    s.hub.patch("workloadclusters/east", "spec: {suspend: true}");
-    s.hub.expect("workloadclusters/east", "status: {conditions: [{}, {reason: ReconcilePaused}, {}]}");
-    s.hub.kubectl("--namespace NS delete configmaps a b");
-    create("two");
-    s.hub.expect(
-        "bindingpolicies/p",
-        "status: {summary: {objects: 2}, problems: [{reason: Suspended}, {reason: Suspended}]}",
+    s.expect_ready("p", 4);
+    let rule = "{apiGroups: [''], apiVersions: [v1], operations: [CREATE], resources: [configmaps]}";
+    let spec = format!(
+        "spec: {{matchConstraints: {{resourceRules: [{rule}]}}, validations: [{{expression: \"!object.metadata.name.endsWith('refused')\"}}]}}"
     );
-    s.hub.patch("workloadclusters/east", "spec: {suspend: false}");
+    let admission = "admissionregistration.k8s.io/v1";
+    s.east.object(admission, "ValidatingAdmissionPolicy", "NS", "", &spec);
+    s.east.object(
+        admission,
+        "ValidatingAdmissionPolicyBinding",
+        "NS",
+        "",
+        "spec: {policyName: NS, validationActions: [Deny]}",
+    );
+    spokesync_tests::eventually(|| {
+        let probe = s.east.api.try_kubectl(&["create", "configmap", "refused", "--dry-run=server"], "");
+        probe.map_or(Ok(()), Err)
+    });
+
+    // An immutable object must be deleted on the hub too, which the cluster is not to see.
+    s.hub_process.stop();
+    s.hub.kubectl("--namespace NS delete configmaps --all");
+    create(&s, "two");
+    s.hub_process = s.fleet.start_hub(&[]);
     s.east.expect_value("a", "two");
-    s.hub.expect("bindingpolicies/p", "status: {problems: [{object: ConfigMap/NS/b, message: ~immutable}]}");
+    let problems =
+        "[{object: ~NS/b, message: ~immutable}, {object: ~theirs, message: ~immutable}, {message: ~denied}]";
+    s.hub.expect("bindingpolicies/p", &format!("status: {{problems: {problems}}}"));
+    for name in ["b", "c-theirs", "d-refused"] {
+        s.east.expect_value(name, "one");
+    }
 }
 
 #[test]
