@@ -276,3 +276,33 @@ impl Engine {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use spokesync_proto::Digest;
+
+    use super::*;
+
+    #[test]
+    fn a_certificate_needs_both_the_join_and_the_key_on_record() {
+        let public_key_sha256 = Digest::of("key").to_string();
+        let identity = ClusterIdentity { cluster_uid: "u".into(), join_id: "j".into(), public_key_sha256 };
+        let roster = Roster::from([("oslo".parse().unwrap(), identity)]);
+        let enrolled = |cluster: &str, join_id: &str, key: &str| {
+            let (cluster, join_id, now) = (cluster.into(), join_id.into(), SystemTime::now());
+            let (issuer, public_key) = (String::new(), Digest::of(key));
+            is_enrolled(
+                &roster,
+                &ClusterCertificate { cluster, join_id, issuer, public_key, not_before: now, not_after: now },
+            )
+        };
+        assert!(enrolled("oslo", "j", "key"));
+        assert!(
+            !enrolled("lima", "j", "key")
+                && !enrolled("oslo", "old", "key")
+                && !enrolled("oslo", "j", "other")
+        );
+    }
+}

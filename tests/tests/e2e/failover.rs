@@ -1,6 +1,7 @@
 //! Several hubs, of which one leads.
 
-use spokesync_tests::{Daemon, free_address};
+use spokesync_runtime::{Kube, Name, lease::Election};
+use spokesync_tests::{Daemon, block_on, free_address};
 
 use crate::scenario::{CONFIG_MAPS, Scenario};
 
@@ -66,4 +67,16 @@ fn two_agents_with_one_identity_are_reported() {
         "workloadclusters/east",
         "status: {conditions: [{}, {status: 'False', reason: DuplicateIdentity}, {}]}",
     );
+}
+
+#[test]
+fn a_leader_that_does_not_renew_stops_writing_before_another_starts() {
+    let s = Scenario::hub_only(&[]);
+    let (kube, lease) = (&s.east.api.kube, Name::new("default", &s.east.namespace));
+    let write = |kube: &Kube, name: &str| block_on(kube.ensure_namespace(&s.east.fill(name)));
+    let old = kube.during(block_on(Election::new(kube, lease.clone(), "old".into()).win()));
+    assert!(write(&old, "NS-early").is_ok());
+
+    let new = kube.during(block_on(Election::new(kube, lease, "new".into()).win()));
+    assert!(write(&old, "NS-late").is_err() && write(&new, "NS-late").is_ok());
 }
