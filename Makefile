@@ -4,13 +4,18 @@ KUBERNETES_BIN ?= $(CURDIR)/.lab/kubernetes/bin
 override KUBERNETES_BIN := $(if $(filter /%,$(firstword $(KUBERNETES_BIN))),,$(CURDIR)/)$(KUBERNETES_BIN)
 export KUBERNETES_BIN
 
-.PHONY: demo test chaos simulate lint crds programs
+.PHONY: demo test bench chaos simulate lint crds programs
 
 demo: programs
 	cargo run --locked --bin demo
 
 test: programs
 	cargo test --locked --workspace
+
+# See docs/performance.md. PARTS names some of: delivery secrets scale policies. JSON and SVG name files.
+ROUNDS ?= 5
+bench: programs
+	cargo run --locked --release --bin bench -- --rounds $(ROUNDS) $(if $(JSON),--json "$(JSON)") $(if $(SVG),--svg "$(SVG)") $(PARTS)
 
 # Real processes under random faults, judged by the API servers' audit logs.
 DURATION ?= 20m

@@ -11,9 +11,10 @@ use spokesync_runtime::{
 };
 
 use crate::{
-    link::{Link, TokenSource, dial::HubAddress},
+    link::{Link, Membership, TokenSource, dial::HubAddress},
     metrics::{self, METRICS},
     shell::Engine,
+    state::Settings,
 };
 
 /// Keeps one cluster in step with a spokesync hub.
@@ -33,6 +34,10 @@ pub struct Options {
     /// A file that holds the token. It is read whenever a token is needed
     #[arg(long, env = "SPOKESYNC_TOKEN_FILE", value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// The most objects that are written to the cluster at a time
+    #[arg(long, env = "SPOKESYNC_CONCURRENCY", default_value_t = 16, value_name = "OBJECTS")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=256))]
+    concurrency: u16,
     /// Where /metrics, /healthz and /readyz are served
     #[arg(long, env = "SPOKESYNC_METRICS_LISTEN", default_value = "0.0.0.0:9091", value_name = "ADDRESS")]
     metrics_listen: SocketAddr,
@@ -87,7 +92,9 @@ async fn lead(options: &Options, kube: &Kube) -> anyhow::Result<()> {
     let mut link = Link::load(kube, namespace, options.hubs.clone(), options.cluster.clone(), tokens).await;
     loop {
         // An engine lasts as long as the hub honours one identity.
-        let settings = link.ensure_joined().await?;
+        let Membership { hub_id, revoked } = link.ensure_joined().await?;
+        let settings =
+            Settings { hub_id, instance: random_hex(), revoked, concurrency: options.concurrency.into() };
         let (engine, events) = Engine::load(kube, namespace, settings).await;
         tokio::select! {
             result = engine.run() => return result,

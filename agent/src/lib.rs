@@ -4,7 +4,8 @@
 //! `shell` and `link` feed it and carry out what it decides. This crate is internal to spokesync.
 
 mod daemon;
-mod link;
+#[doc(hidden)]
+pub mod link;
 mod metrics;
 #[doc(hidden)]
 pub mod object;
@@ -13,5 +14,3 @@ mod shell;
 pub mod state;
 
 pub use daemon::{Options, run};
-#[doc(hidden)]
-pub use link::dial;

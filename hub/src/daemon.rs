@@ -58,10 +58,12 @@ fn cert_lifetime(text: &str) -> Result<Duration, String> {
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let termination = daemon::termination()?;
     metrics::register();
+    daemon::raise_file_limit()?;
     let kube = options.kube.connect().await?;
-    let listener = Arc::new(daemon::listen(options.listen, "--listen").await?);
+    let listener = Arc::new(daemon::listen(options.listen, "--listen")?);
     let address = own_address(&options, &kube, listener.local_addr()?).await;
-    let candidate = link::standby::candidate(&candidate_name(&random_hex()), address);
+    let seat = link::standby::seat(listener.local_addr()?, address).unwrap_or_else(|_| random_hex());
+    let candidate = link::standby::candidate(&candidate_name(&seat), address);
     let mut election = Election::new(&kube, Name::new(&options.kube.namespace, "spokesync-hub"), candidate);
 
     let readiness = Readiness::default();

@@ -2,7 +2,9 @@
 //!
 //! The `.proto` file is the stable interface; this Rust crate is internal to spokesync.
 
+mod codec;
 mod digest;
+mod frames;
 mod key;
 mod receiver;
 mod sender;
@@ -16,6 +18,7 @@ mod tests;
 use std::time::Duration;
 
 pub use digest::{Digest, random_hex};
+pub use frames::Frames;
 pub use key::{GroupKind, ObjectKey};
 pub use receiver::{Commit, KeptUnit, Receiver, UnitChange};
 pub use sender::{Sender, Update};
@@ -35,12 +38,14 @@ pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
 /// A stream that is silent for this long is given up.
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(25);
 
-/// A frame is closed once it holds this much.
-pub const FRAME_TARGET_BYTES: usize = 256 * 1024;
-/// Room for a nearly full frame and the largest object that an API server returns.
-pub const MAX_FRAME_BYTES: usize = 16 * 1024 * 1024;
+/// The hub's frames are far smaller.
+pub const MAX_FRAME_BYTES: usize = 1024 * 1024;
+/// Room for the largest object that an API server returns.
+pub const MAX_OBJECT_BYTES: usize = 16 * 1024 * 1024;
 
-/// The same for the way up, where the largest item is a status.
+/// An agent's frame is closed once it holds this much.
+pub const AGENT_FRAME_BYTES: usize = 256 * 1024;
+/// Room for a nearly full frame and its largest item, which is a status.
 pub const MAX_AGENT_FRAME_BYTES: usize = 2 * 1024 * 1024;
 pub const MAX_STATUS_BYTES: usize = 256 * 1024;
 /// How many of the objects that await a permit are named.
@@ -54,6 +59,8 @@ pub enum ProtocolError {
     Malformed(&'static str),
     #[error("a status is larger than {MAX_STATUS_BYTES} bytes")]
     StatusTooLarge,
+    #[error("an object is larger than {MAX_OBJECT_BYTES} bytes")]
+    ObjectTooLarge,
     #[error("a detail of a unit came without a statement that allows it")]
     StrayDetail,
     #[error("unit {0} does not have the digest that the hub stated")]

@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    Clause, Digest, ObjectKey, PROTOCOL_VERSION, ProtocolError, Reserved, Unit, UnitId,
+    Clause, Digest, MAX_OBJECT_BYTES, ObjectKey, PROTOCOL_VERSION, ProtocolError, Reserved, Unit, UnitId,
     wire::{self, change::Change},
 };
 
@@ -17,6 +17,8 @@ pub struct Receiver {
     /// Units whose content proved to differ from the hub's idea of it. They are asked for whole.
     doubted: BTreeSet<UnitId>,
     staged: Vec<Statement>,
+    /// The first parts of an object.
+    staged_json: Vec<u8>,
     orders: wire::Orders,
 }
 
@@ -67,7 +69,7 @@ impl Receiver {
 
     /// Opens a new stream. A batch that the old one left unfinished is dropped.
     pub fn hello(&mut self) -> wire::Hello {
-        self.staged.clear();
+        (self.staged, self.staged_json) = Default::default();
         let known = |(id, kept): (&UnitId, &KeptUnit)| {
             let content = kept.content.as_ref().filter(|_| !self.doubted.contains(id));
             let digest = content.map(|unit| unit.digest().to_wire()).unwrap_or_default();
@@ -113,7 +115,17 @@ impl Receiver {
             Change::Withdraw(id) => {
                 self.staged.push(Statement { id: id.as_str().into(), unit: None, promised: None });
             }
-            Change::Put(clause) => self.open_content()?.put(Clause::from_wire(&clause)?),
+            Change::JsonPart(part) if self.staged_json.len() + part.len() > MAX_OBJECT_BYTES => {
+                return Err(ProtocolError::ObjectTooLarge);
+            }
+            Change::JsonPart(part) => self.staged_json.extend_from_slice(&part),
+            Change::Put(mut clause) => {
+                if !self.staged_json.is_empty() {
+                    self.staged_json.extend_from_slice(&clause.json);
+                    clause.json = mem::take(&mut self.staged_json).into();
+                }
+                self.open_content()?.put(Clause::from_wire(&clause)?);
+            }
             Change::Remove(key) => self.open_content()?.remove(&ObjectKey::from_wire(Some(&key))?),
             Change::ReserveObject(key) => {
                 self.open_unit()?.reserved.objects.insert(ObjectKey::from_wire(Some(&key))?);

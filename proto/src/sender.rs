@@ -2,12 +2,10 @@
 //!
 //! There is no queue of changes. A slow agent is simply compared with a later picture.
 
-use std::{collections::BTreeMap, mem, sync::Arc};
-
-use prost::Message;
+use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    Digest, Directive, FRAME_TARGET_BYTES, ObjectKey, Picture, Reserved, Unit, UnitId,
+    Digest, Directive, Frames, ObjectKey, Picture, Reserved, Unit, UnitId,
     wire::{self, change::Change},
 };
 
@@ -31,7 +29,7 @@ struct Told {
 /// One batch. It has no frames if the agent is up to date.
 #[derive(Debug, Default)]
 pub struct Update {
-    pub frames: Vec<wire::HubFrame>,
+    pub frames: Frames,
     pub clauses: usize,
     pub withdrawn: Vec<UnitId>,
 }
@@ -45,12 +43,12 @@ impl Sender {
     }
 
     pub fn update(&mut self, picture: &Picture, orders: &wire::Orders) -> Update {
-        let mut batch = Batch::default();
+        let mut batch = Update::default();
         self.units.retain(|id, _| {
             let wanted = picture.contains_key(id);
             if !wanted {
-                batch.push(Change::Withdraw(id.to_string()));
-                batch.update.withdrawn.push(id.clone());
+                batch.frames.push(Change::Withdraw(id.to_string()));
+                batch.withdrawn.push(id.clone());
             }
             wanted
         });
@@ -61,7 +59,8 @@ impl Sender {
             }
         }
         let are_news = self.orders.replace(orders.clone()).as_ref() != Some(orders);
-        batch.finish(are_news.then(|| orders.clone()))
+        batch.frames.orders = are_news.then(|| orders.clone());
+        batch
     }
 
     /// Whether the agent has any business reporting on this unit.
@@ -80,7 +79,7 @@ impl Sender {
 }
 
 impl Told {
-    fn tell(&mut self, id: &UnitId, directive: &Directive, batch: &mut Batch) {
+    fn tell(&mut self, id: &UnitId, directive: &Directive, batch: &mut Update) {
         let statement = Some((directive.unit.is_none(), directive.reserved.clone()));
         let same_content = directive.unit.as_ref().is_none_or(|unit| self.digest == Some(unit.digest()));
         if same_content && self.statement == statement {
@@ -88,57 +87,27 @@ impl Told {
         }
         self.statement = statement;
         match &directive.unit {
-            None => batch.push(Change::Hold(id.to_string())),
+            None => batch.frames.push(Change::Hold(id.to_string())),
             Some(unit) => {
                 let base = if same_content { Some(unit) } else { self.content.as_ref() };
                 let (digest, delta) = (unit.digest().to_wire(), base.is_some());
-                batch.push(Change::Set(wire::SetUnit { unit: id.to_string(), digest, delta }));
+                batch.frames.push(Change::Set(wire::SetUnit { unit: id.to_string(), digest, delta }));
                 for (key, clause) in unit.changes_since(base.unwrap_or(&Unit::default())) {
-                    batch.update.clauses += usize::from(clause.is_some());
-                    batch.push(
-                        clause.map_or_else(|| Change::Remove(key.to_wire()), |c| Change::Put(c.to_wire())),
-                    );
+                    batch.clauses += usize::from(clause.is_some());
+                    match clause {
+                        Some(clause) => batch.frames.put(clause.clone()),
+                        None => batch.frames.push(Change::Remove(key.to_wire())),
+                    }
                 }
                 self.digest = Some(unit.digest());
                 self.content = Some(unit.clone());
             }
         }
         for key in &directive.reserved.objects {
-            batch.push(Change::ReserveObject(key.to_wire()));
+            batch.frames.push(Change::ReserveObject(key.to_wire()));
         }
         for pattern in &directive.reserved.resources {
-            batch.push(Change::ReserveResources(pattern.clone()));
+            batch.frames.push(Change::ReserveResources(pattern.clone()));
         }
-    }
-}
-
-/// Cuts changes into frames by size.
-#[derive(Default)]
-struct Batch {
-    update: Update,
-    open: Vec<wire::Change>,
-    open_bytes: usize,
-}
-
-impl Batch {
-    fn push(&mut self, change: Change) {
-        if self.open_bytes >= FRAME_TARGET_BYTES {
-            self.close_frame(wire::HubFrame::default());
-        }
-        let change = wire::Change { change: Some(change) };
-        self.open_bytes += change.encoded_len();
-        self.open.push(change);
-    }
-
-    fn close_frame(&mut self, frame: wire::HubFrame) {
-        self.open_bytes = 0;
-        self.update.frames.push(wire::HubFrame { changes: mem::take(&mut self.open), ..frame });
-    }
-
-    fn finish(mut self, orders: Option<wire::Orders>) -> Update {
-        if orders.is_some() || !self.open.is_empty() {
-            self.close_frame(wire::HubFrame { commit: true, orders, ..wire::HubFrame::default() });
-        }
-        self.update
     }
 }

@@ -43,24 +43,26 @@ fn an_edit_sends_one_clause_and_a_reconnect_sends_none() {
     let mut unit: Unit = (0..500).map(|name| clause(name, 1)).collect();
     let mut receiver = Receiver::default();
     let mut sender = connect(&mut receiver, &picture(&unit));
-    assert!(sender.update(&picture(&unit), &wire::Orders::default()).frames.is_empty());
+    assert!(sender.update(&picture(&unit), &wire::Orders::default()).frames.next().is_none());
 
     unit.put(clause(7, 2));
     let update = sender.update(&picture(&unit), &wire::Orders::default());
-    assert_eq!((update.frames.len(), update.clauses), (1, 1));
+    assert_eq!(update.clauses, 1);
     deliver(update, &mut receiver);
     assert_eq!(content(&receiver), Some(&unit));
 
     let update = Sender::new(&receiver.hello()).update(&picture(&unit), &wire::Orders::default());
-    assert_eq!((update.frames.len(), update.clauses), (1, 0));
+    assert_eq!((update.frames.count(), update.clauses), (1, 0));
 }
 
 #[test]
 fn a_large_unit_is_split_and_takes_effect_whole() {
     let unit: Unit = (0..40).map(|name| clause(name, "x".repeat(100_000))).collect();
     let mut receiver = Receiver::default();
-    let mut frames = Sender::new(&receiver.hello()).update(&picture(&unit), &wire::Orders::default()).frames;
-    assert!(frames.iter().all(|frame| frame.encoded_len() < FRAME_TARGET_BYTES + 101_000));
+    let mut frames = Vec::from_iter(
+        Sender::new(&receiver.hello()).update(&picture(&unit), &wire::Orders::default()).frames,
+    );
+    assert!(frames.iter().all(|frame| frame.encoded_len() < 2 * frames::FRAME_BYTES + 200));
 
     let last = frames.pop().unwrap();
     for frame in frames {
@@ -72,12 +74,28 @@ fn a_large_unit_is_split_and_takes_effect_whole() {
 }
 
 #[test]
+fn the_parts_of_an_object_are_bounded_and_go_with_their_stream() {
+    let part = |bytes: usize| {
+        let change = Some(Change::JsonPart(vec![b' '; bytes].into()));
+        wire::HubFrame { changes: vec![wire::Change { change }], ..Default::default() }
+    };
+    let mut receiver = Receiver::default();
+    receiver.accept(part(MAX_OBJECT_BYTES)).unwrap();
+    assert_eq!(receiver.accept(part(1)).unwrap_err(), ProtocolError::ObjectTooLarge);
+
+    let unit = Unit::from_iter([clause("a", 1)]);
+    connect(&mut receiver, &picture(&unit));
+    assert_eq!(content(&receiver), Some(&unit));
+}
+
+#[test]
 fn a_batch_with_a_wrong_digest_changes_nothing_and_the_unit_is_asked_for_whole() {
     let unit: Unit = [clause("a", 1), clause("b", 1)].into_iter().collect();
     let mut receiver = Receiver::default();
     let mut sender = connect(&mut receiver, &picture(&unit));
 
-    let mut frame = sender.update(&picture(&Unit::default()), &wire::Orders::default()).frames.remove(0);
+    let mut frame =
+        sender.update(&picture(&Unit::default()), &wire::Orders::default()).frames.next().unwrap();
     frame.changes.pop();
     assert_eq!(receiver.accept(frame).unwrap_err(), ProtocolError::DigestMismatch(UnitId::binding("shop")));
     assert_eq!(content(&receiver), Some(&unit));

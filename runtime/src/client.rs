@@ -3,24 +3,23 @@
 //! `kube` provides the connection and its authentication. Its typed API is not used, because it
 //! does not escape names in paths, and logs the whole body of an answer that it cannot decode.
 
-use std::{env, net::IpAddr, path::PathBuf, sync::LazyLock, time::Duration};
+use std::{env, io, net::IpAddr, path::PathBuf, sync::LazyLock, time::Duration};
 
 use anyhow::{Context, anyhow};
 use bytes::Bytes;
 use http::{Method, Request, header};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{
     client::Body,
     config::{Config, KubeConfigOptions, Kubeconfig},
-    core::Status,
 };
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use prometheus::IntCounterVec;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
 
-use crate::{ApiError, Name, RawObject, ResourceType, abbreviate, lease::Tenure, metrics};
+use crate::{ApiError, Name, RawObject, ResourceType, lease::Tenure, metrics};
 
 /// Longer than an admission webhook may take, so that its own error is the one reported.
 const CALL_DEADLINE: Duration = Duration::from_secs(35);
@@ -116,6 +115,26 @@ pub struct Page {
     pub bytes: usize,
 }
 
+impl Page {
+    fn parse(body: &Bytes) -> Result<Self, serde_json::Error> {
+        #[derive(Deserialize)]
+        struct List<'a> {
+            metadata: k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta,
+            #[serde(borrow)]
+            items: Option<Vec<&'a RawValue>>,
+        }
+        let list: List<'_> = serde_json::from_slice(body)?;
+        let items =
+            list.items.iter().flatten().map(|item| RawObject::parse(body.slice_ref(item.get().as_bytes())));
+        Ok(Self {
+            objects: items.collect::<Result<_, _>>()?,
+            resource_version: list.metadata.resource_version.unwrap_or_default(),
+            next: list.metadata.continue_.filter(|token| !token.is_empty()),
+            bytes: body.len(),
+        })
+    }
+}
+
 #[derive(Clone)]
 pub struct Kube {
     client: kube::Client,
@@ -143,36 +162,32 @@ impl Kube {
         }
     }
 
-    /// `namespace` is empty for all of them. `query` holds list options, such as `limit`.
-    pub async fn list(
+    /// `namespace` is empty for all of them. `query` holds list options, such as `limit`. `None` if
+    /// the page is larger than `max_bytes`.
+    pub(crate) async fn list(
         &self,
         resource: &ResourceType,
         namespace: &str,
         view: View,
         query: &[(&str, &str)],
-    ) -> Result<Page, ApiError> {
-        #[derive(Deserialize)]
-        struct List<'a> {
-            metadata: k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta,
-            #[serde(borrow)]
-            items: Option<Vec<&'a RawValue>>,
-        }
+        max_bytes: usize,
+    ) -> Result<Option<Page>, ApiError> {
         let accept = match view {
             View::Full => JSON,
             View::Metadata => {
                 "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
             }
         };
-        let body = self.read(&collection_path(resource, namespace, query), accept).await?;
-        let list: List<'_> = serde_json::from_slice(&body).map_err(ApiError::unreadable)?;
-        let items =
-            list.items.iter().flatten().map(|item| RawObject::parse(body.slice_ref(item.get().as_bytes())));
-        Ok(Page {
-            objects: items.collect::<Result<_, _>>().map_err(ApiError::unreadable)?,
-            resource_version: list.metadata.resource_version.unwrap_or_default(),
-            next: list.metadata.continue_.filter(|token| !token.is_empty()),
-            bytes: body.len(),
+        let path = collection_path(resource, namespace, query);
+        within_deadline(async {
+            let body = self.send(Method::GET, &path, (header::ACCEPT, accept), Vec::new()).await?;
+            match Limited::new(body, max_bytes).collect().await {
+                Ok(body) => Page::parse(&body.to_bytes()).map(Some).map_err(ApiError::unreadable),
+                Err(error) if error.is::<LengthLimitError>() => Ok(None),
+                Err(error) => Err(ApiError::unanswered(io::Error::other(error))),
+            }
         })
+        .await
     }
 
     pub(crate) async fn open_watch(
@@ -335,14 +350,8 @@ impl Kube {
         if head.status.is_success() {
             return Ok(body);
         }
-        let body = collect(body).await?;
-        Err(match serde_json::from_slice::<Status>(&body) {
-            Ok(status) if status.code != 0 => ApiError::Refused(Box::new(status)),
-            _ => ApiError::refused(
-                head.status.as_u16(),
-                abbreviate(String::from_utf8_lossy(&body).trim(), 200),
-            ),
-        })
+        let retry_after = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok());
+        Err(ApiError::from_answer(head.status.as_u16(), retry_after, &collect(body).await?))
     }
 }
 

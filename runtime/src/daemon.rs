@@ -15,7 +15,7 @@ use std::{
 use anyhow::{Context, anyhow};
 use axum::{Router, http::StatusCode, routing::get};
 use tokio::{
-    net::TcpListener,
+    net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
 };
 use tracing_subscriber::EnvFilter;
@@ -58,10 +58,21 @@ pub fn termination() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-pub async fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
-    let listener = TcpListener::bind(address).await;
-    listener
+pub fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        // After a restart a whole fleet dials at once. The kernel caps this at `net.core.somaxconn`.
+        socket.listen(65_535)
+    };
+    listen()
         .map_err(|error| anyhow!("cannot listen on {address}: {error}; choose another address with {flag}"))
+}
+
+/// Each connection is an open file, and the usual soft limit is 1,024. Returns the new limit.
+pub fn raise_file_limit() -> anyhow::Result<u64> {
+    rlimit::increase_nofile_limit(u64::MAX).context("cannot raise the limit on open files")
 }
 
 /// What `/readyz` answers.
@@ -76,7 +87,7 @@ impl Readiness {
 
 /// Serves `/metrics`, `/healthz` and `/readyz`. Returns only with an error.
 pub async fn serve_probes(address: SocketAddr, readiness: Readiness) -> anyhow::Result<()> {
-    let listener = listen(address, "--metrics-listen").await?;
+    let listener = listen(address, "--metrics-listen")?;
     tracing::info!(address = %listener.local_addr()?, "serving metrics and probes");
     let ready = async move || match readiness.0.load(Ordering::Relaxed) {
         true => (StatusCode::OK, "ok\n"),

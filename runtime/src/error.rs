@@ -1,6 +1,8 @@
+use std::time::Duration;
+
 use kube::core::Status;
 
-use crate::error_line;
+use crate::{abbreviate, error_line};
 
 /// A call to an API server that did not succeed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -15,6 +17,25 @@ pub enum ApiError {
 impl ApiError {
     pub fn refused(code: u16, message: impl Into<String>) -> Self {
         Self::Refused(Box::new(Status { code, message: message.into(), ..Status::default() }))
+    }
+
+    /// Priority and fairness, like a proxy, answers in plain text, and names its pause in a header.
+    pub fn from_answer(code: u16, retry_after: Option<&str>, body: &[u8]) -> Self {
+        let in_words = || Status {
+            code,
+            message: abbreviate(String::from_utf8_lossy(body).trim(), 200),
+            ..Status::default()
+        };
+        let mut status = serde_json::from_slice::<Status>(body)
+            .ok()
+            .filter(|status| status.code != 0)
+            .unwrap_or_else(in_words);
+        if let Some(seconds) =
+            retry_after.and_then(|text| text.parse::<u32>().ok()).filter(|_| status.details.is_none())
+        {
+            status.details = serde_json::from_value(serde_json::json!({"retryAfterSeconds": seconds})).ok();
+        }
+        Self::Refused(Box::new(status))
     }
 
     pub(crate) fn unanswered(error: impl std::error::Error + 'static) -> Self {
@@ -49,6 +70,13 @@ impl ApiError {
     /// The object already exists, or is not as the write presumed.
     pub fn is_conflict(&self) -> bool {
         self.code() == Some(409)
+    }
+
+    /// How long the server wants to be left alone, if it is overloaded.
+    pub fn retry_after(&self) -> Option<Duration> {
+        let status = self.status().filter(|status| status.code == 429)?;
+        let seconds = status.details.as_ref().map_or(0, |details| details.retry_after_seconds);
+        Some(Duration::from_secs(seconds.max(1).into()))
     }
 
     /// The server objects to nothing but changes to fields that cannot be changed.

@@ -49,7 +49,7 @@ impl Tenure {
 }
 
 impl Election {
-    /// `candidate` must be unique to this process.
+    /// No other running process may have the name `candidate`. A Lease in that name is taken at once.
     pub fn new(kube: &Kube, name: Name, candidate: String) -> Self {
         let renewed = watch::Sender::new(Instant::now());
         Self { kube: kube.clone(), name, candidate, lease: None, renewed, leader: watch::Sender::default() }
@@ -195,12 +195,12 @@ impl Election {
     }
 }
 
-/// A name for this process that no other has.
-pub fn candidate_name(random: &str) -> String {
+/// A name for this process, from a hexadecimal text that no other running one has.
+pub fn candidate_name(unique: &str) -> String {
     format!(
         "{}-{}",
         std::env::var("HOSTNAME").as_deref().unwrap_or("spokesync"),
-        random.get(..8).unwrap_or(random)
+        unique.get(..12).unwrap_or(unique)
     )
 }
 

@@ -18,6 +18,8 @@ use tokio::{
 use crate::{ApiError, Backoff, Kube, Name, RawObject, ResourceType, Revision, View, client::Page};
 
 const PAGE_TARGET_BYTES: usize = 1024 * 1024;
+/// Where large objects follow small ones, a page is given up at this size and asked for in smaller ones.
+const MAX_PAGE_BYTES: usize = 3 * PAGE_TARGET_BYTES;
 const FIRST_PAGE_OBJECTS: usize = 16;
 const MAX_PAGE_OBJECTS: usize = 500;
 /// Bookmarks come about once a minute. A watch that is silent for longer may be half open, and
@@ -89,13 +91,31 @@ impl<'a> Pages<'a> {
 
     pub async fn next(&mut self) -> Result<Option<Page>, ApiError> {
         let Some(token) = &self.token else { return Ok(None) };
-        let (query, limit) = (self.query, self.limit.to_string());
-        let options = query.options(&[("limit", &limit), ("continue", token)]);
-        let page = self.kube.list(&query.resource, &query.namespace, query.view, &options).await?;
-        self.limit = next_limit(self.limit, page.objects.len(), page.bytes);
-        self.token = page.next.clone();
-        Ok(Some(page))
+        let query = self.query;
+        loop {
+            // A server that ignores `limit` is read whole in the end.
+            let max_bytes = if self.limit > 1 { MAX_PAGE_BYTES } else { usize::MAX };
+            let limit = self.limit.to_string();
+            let options = query.options(&[("limit", &limit), ("continue", token)]);
+            match self.kube.list(&query.resource, &query.namespace, query.view, &options, max_bytes).await? {
+                None => self.limit = self.limit.div_ceil(16),
+                Some(page) => {
+                    self.limit = next_limit(self.limit, page.objects.len(), page.bytes);
+                    self.token = page.next.clone();
+                    return Ok(Some(page));
+                }
+            }
+        }
     }
+}
+
+/// The whole list, for one that is known to be small or is needed whole.
+pub async fn list_all(kube: &Kube, query: &Query) -> Result<Vec<RawObject>, ApiError> {
+    let (mut pages, mut objects) = (Pages::new(kube, query), Vec::new());
+    while let Some(page) = pages.next().await? {
+        objects.extend(page.objects);
+    }
+    Ok(objects)
 }
 
 /// Grows by steps, because small objects at the start of a list say little about the rest.

@@ -140,10 +140,17 @@ impl Api {
 
     /// How many writes to this resource the server itself has counted.
     pub fn writes(&self, resource: &str) -> f64 {
+        self.writes_to(|written| written == resource)
+    }
+
+    pub fn writes_to(&self, counts: impl Fn(&str) -> bool) -> f64 {
         let metrics = block_on(self.kube.read("/metrics", "*/*")).unwrap();
         sum_of_series(&String::from_utf8_lossy(&metrics), |series| {
             series.starts_with("apiserver_request_total{")
-                && series.contains(&format!(",resource=\"{resource}\""))
+                && series
+                    .split_once(",resource=\"")
+                    .and_then(|(_, rest)| rest.split('"').next())
+                    .is_some_and(&counts)
                 && !["GET", "LIST", "WATCH"].iter().any(|verb| series.contains(&format!("verb=\"{verb}\"")))
         })
     }

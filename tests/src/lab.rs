@@ -71,6 +71,7 @@ impl Lab {
 
         let etcd_url = format!("http://{}", free_address());
         etcd.arg("--data-dir").arg(folder.join("etcd")).arg("--unsafe-no-fsync");
+        etcd.arg("--quota-backend-bytes=8000000000");
         etcd.args(["--listen-client-urls", &etcd_url, "--advertise-client-urls", &etcd_url]);
         etcd.args(["--listen-peer-urls", &format!("http://{}", free_address())]);
         // etcd 3.4 wants this on ARM.

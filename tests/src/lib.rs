@@ -1,13 +1,15 @@
 //! The lab: real etcd, kube-apiserver, hub and agent processes on loopback, for the end-to-end
-//! tests and the demo. It is test code, so whatever goes wrong in it is a panic.
+//! tests, the benchmark and the demo. It is test code, so whatever goes wrong in it is a panic.
 #![allow(clippy::panic, clippy::unwrap_used)]
 
 mod api;
+pub mod bench;
 pub mod chaos;
 mod daemon;
 mod fleet;
 mod lab;
 mod programs;
+mod proxy;
 
 use std::{
     sync::LazyLock,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use rcgen::KeyPair;
 use spokesync_proto::{
-    Token, random_hex,
+    Token,
     wire::{Credentials, JoinRequest, RenewRequest, link_client::LinkClient},
 };
 use spokesync_runtime::error_line;
@@ -17,13 +17,18 @@ use super::{
     dial::{self, DialError},
     identity::{Identity, StoredIdentity, certificate_request},
 };
-use crate::state::Settings;
 
 const CALL_DEADLINE: Duration = Duration::from_secs(35);
 
+pub struct Membership {
+    pub hub_id: String,
+    /// The hub last refused this cluster.
+    pub revoked: bool,
+}
+
 impl Link {
     /// An error is one that only an operator can mend.
-    pub async fn ensure_joined(&mut self) -> anyhow::Result<Settings> {
+    pub async fn ensure_joined(&mut self) -> anyhow::Result<Membership> {
         let stored = self.stored.identity.as_ref().map(Identity::open).transpose();
         let stored = stored.with_context(|| {
             format!("Secret {IDENTITY_SECRET} is damaged; delete it, and give the agent a new token")
@@ -32,8 +37,10 @@ impl Link {
         self.passport = stored.filter(|passport| passport.certificate.cluster == self.cluster.as_str());
         loop {
             if let Some(passport) = &self.passport {
-                let (hub_id, revoked) = (passport.identity.hub_id.clone(), self.stored.revoked);
-                return Ok(Settings { hub_id, instance: random_hex(), revoked });
+                return Ok(Membership {
+                    hub_id: passport.identity.hub_id.clone(),
+                    revoked: self.stored.revoked,
+                });
             }
             let token = match (self.unspent_token().await?, &known_as) {
                 (Some(token), _) => token,

@@ -7,7 +7,8 @@ mod stream;
 
 use std::time::Duration;
 
-pub use identity::TokenSource;
+pub use enrol::Membership;
+pub use identity::{Identity, StoredIdentity, TokenSource};
 use spokesync_api::names::ClusterName;
 use spokesync_runtime::{Backoff, Kube, abbreviate, daemon::insist, error_line, stored::Store};
 pub use stream::{LinkEvent, Uplink};
@@ -19,7 +20,7 @@ use tonic::{Code, Status};
 
 use self::{
     dial::{DialError, HubAddress},
-    identity::{Passport, StoredIdentity},
+    identity::Passport,
 };
 use crate::metrics::METRICS;
 
@@ -93,8 +94,18 @@ impl Link {
         cluster: ClusterName,
         tokens: TokenSource,
     ) -> Self {
-        let (store, stored) =
+        let stored =
             insist("read the agent's identity", || Store::open(kube, namespace, IDENTITY_SECRET)).await;
+        Self::new(kube, stored, hubs, cluster, tokens)
+    }
+
+    pub fn new(
+        kube: &Kube,
+        (store, stored): (Store, Option<StoredIdentity>),
+        hubs: Vec<HubAddress>,
+        cluster: ClusterName,
+        tokens: TokenSource,
+    ) -> Self {
         Self {
             kube: kube.clone(),
             hubs,

@@ -12,6 +12,7 @@ mod queue;
 mod removals;
 mod reports;
 mod suspension;
+mod throttle;
 mod tracked;
 
 #[cfg(test)]
@@ -37,6 +38,7 @@ use self::{
     removals::Removals,
     reports::{Reports, Standing},
     suspension::Suspension,
+    throttle::Throttle,
     tracked::{Failure, Fight, Offer, Tracked, Withdrawal},
 };
 use crate::object::{Live, Options, Problem};
@@ -50,6 +52,8 @@ pub struct Settings {
     pub instance: String,
     /// The hub last refused this cluster, which therefore writes nothing without its word.
     pub revoked: bool,
+    /// The most operations that run at a time.
+    pub concurrency: usize,
 }
 
 pub struct Agent {
@@ -73,6 +77,7 @@ pub struct Agent {
     ledger: Bookkeeping,
     ledger_outdated: bool,
     queue: Queue,
+    throttle: Throttle,
     reports: Reports,
     actions: Vec<Action>,
 }
@@ -97,6 +102,7 @@ impl Agent {
             ledger: Bookkeeping::new(ledger.clone()),
             ledger_outdated: false,
             queue: Queue::default(),
+            throttle: Throttle::new(settings.concurrency),
             reports: Reports::default(),
             actions: Vec::new(),
         };
@@ -198,6 +204,12 @@ impl Agent {
 
     fn finish(&mut self, key: ObjectKey, outcome: Outcome, now: Instant) {
         self.queue.finish(&key);
+        match &outcome {
+            Outcome::Failed(error) => {
+                error.retry_after().into_iter().for_each(|pause| self.throttle.overloaded(pause, now))
+            }
+            _ => self.throttle.succeeded(),
+        }
         let Some(tracked) = self.objects.get_mut(&key) else { return };
         match outcome {
             Outcome::Applied(object) => {
@@ -265,7 +277,8 @@ impl Agent {
     /// When `poll` must be called again, if no input comes first.
     pub fn next_timer(&self) -> Option<Instant> {
         let retry = self.queue.retries().next().map(|(at, _)| at);
-        self.kinds.values().filter_map(Kind::expiry).chain(retry).chain(self.ledger.next_timer()).min()
+        let others = [retry, self.ledger.next_timer(), self.throttle.next_timer()];
+        self.kinds.values().map(Kind::expiry).chain(others).flatten().min()
     }
 
     fn plan_dirty(&mut self, now: Instant) {
@@ -315,7 +328,7 @@ impl Agent {
         let loading = self.kinds.values().any(Kind::is_loading)
             || self.ledger.error.is_none()
                 && self.queue.blocked_by(Blocker::Ledger).any(|key| self.is_wanted(&key));
-        while let Some(key) = self.queue.next(loading) {
+        while let Some(key) = self.queue.next(loading, self.throttle.window(now)) {
             let Some(operation) = self.settle(&key, now) else { continue };
             let Some(tracked) = self.objects.get_mut(&key) else { continue };
             tracked.begin();

@@ -10,8 +10,6 @@ use spokesync_proto::ObjectKey;
 
 use super::{Operation, Task};
 
-const MAX_RUNNING: usize = 16;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     /// Namespaces and CRDs.
@@ -96,11 +94,11 @@ impl Queue {
 
     /// The object whose operation may start. Ordinary objects wait for their own Namespace and
     /// CRD only; later phases wait for all earlier work, of which more is to come while `loading`.
-    pub fn next(&self, loading: bool) -> Option<ObjectKey> {
+    pub fn next(&self, loading: bool, window: usize) -> Option<ObjectKey> {
         let (Place::Ready(phase), keys) = self.lines.first_key_value()? else { return None };
         let must_wait =
             *phase > Phase::Ordinary && (loading || self.running.values().flatten().any(|p| p < phase));
-        keys.first().filter(|_| self.running.len() < MAX_RUNNING && !must_wait).cloned()
+        keys.first().filter(|_| self.running.len() < window && !must_wait).cloned()
     }
 
     pub fn start(&mut self, key: &ObjectKey, holds: Option<Phase>) {

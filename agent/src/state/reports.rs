@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use spokesync_proto::{Digest, FRAME_TARGET_BYTES, MAX_STATUS_BYTES, ObjectKey, UnitId, wire};
+use spokesync_proto::{AGENT_FRAME_BYTES, Digest, MAX_STATUS_BYTES, ObjectKey, UnitId, wire};
 
 use super::Agent;
 use crate::object::Problem;
@@ -122,7 +122,7 @@ impl Agent {
     /// The next frame for the hub, if there is news.
     pub fn take_report(&mut self) -> Option<wire::AgentFrame> {
         let (mut frame, mut bytes) = (wire::AgentFrame::default(), 0);
-        while self.reports.listening && bytes < FRAME_TARGET_BYTES {
+        while self.reports.listening && bytes < AGENT_FRAME_BYTES {
             // Statuses go first, so that they are on the hub when their policy turns ready.
             if let Some(key) = self.reports.due_statuses.pop_first() {
                 let status = self.status_news(&key);

@@ -63,8 +63,10 @@ struct Rig {
 
 impl Rig {
     fn new(ledger: Ledger, existing: Vec<Clause>) -> Self {
-        let (now, settings) =
-            (Instant::now(), Settings { hub_id: "hub".into(), instance: "1".into(), revoked: false });
+        let (now, settings) = (
+            Instant::now(),
+            Settings { hub_id: "hub".into(), instance: "1".into(), revoked: false, concurrency: 16 },
+        );
         let mut agent = Agent::new(settings, ledger.clone(), now);
         agent.handle(Input::Home(WatchEvent::Resumed), now);
         let hub = Sender::new(&agent.open_stream(0).hello.unwrap());
@@ -357,4 +359,26 @@ fn a_removal_that_is_refused_is_reported_until_it_works() {
     assert_eq!([rig.report(), rig.wait(250)], ["a RemoveFailed", "Delete one"]);
     rig.succeed("one");
     assert_eq!(rig.report(), "a applied");
+}
+
+#[test]
+fn an_overloaded_server_gets_its_pause_and_half_the_load() {
+    let mut rig = Rig::new(Ledger::default(), Vec::new());
+    rig.say([("a", set((100..300).map(|index| clause(&format!("ConfigMap/shop/{index}"), 1))))]);
+    assert_eq!(rig.running.len(), 16);
+    let first = |rig: &Rig| rig.running[0].key.name.to_string();
+    for _ in 0..16 {
+        let refusal = ApiError::from_answer(429, Some("3"), b"Too many requests, please try again later.");
+        assert_eq!(rig.finish(&first(&rig), |_| Outcome::Failed(refusal)), "");
+    }
+    assert_eq!(rig.wait(2999), "");
+    assert!(rig.agent.next_timer().is_some_and(|at| at <= rig.now + Duration::from_millis(1)));
+    rig.wait(1);
+    assert_eq!(rig.running.len(), 8);
+
+    let mut after = |successes| {
+        (0..successes).for_each(|_| drop(rig.succeed(&first(&rig))));
+        rig.running.len()
+    };
+    assert_eq!([after(8), after(9), after(150)], [9, 10, 16]);
 }

@@ -6,8 +6,7 @@ mod keeper;
 mod registrar;
 mod tokens;
 
-pub use authority::Authority;
-pub(crate) use authority::PublicKey;
+pub use authority::{Authority, PublicKey};
 pub(crate) use keeper::Keeper;
 pub(crate) use registrar::{JoinError, Registrar};
 pub use tokens::{Grant, MAX_USES, create_token};

@@ -3,10 +3,13 @@
 
 use std::{
     collections::HashMap,
-    io,
+    io, mem,
     net::IpAddr,
-    pin::Pin,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    pin::{Pin, pin},
+    sync::{
+        Arc, Mutex, PoisonError, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -14,12 +17,17 @@ use std::{
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
-    time::{Instant, Sleep, sleep},
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{Instant, Sleep, sleep, timeout},
 };
 use tonic::transport::server::{Connected, TcpConnectInfo};
 
 const STRANGERS_PER_ADDRESS: usize = 128;
 const STRANGERS: usize = 4096;
+/// A fleet behind one load balancer comes back from one address, and all at once.
+const WAITING: usize = 16_384;
+/// They wait only while that address goes on showing certificates.
+const STALL: Duration = Duration::from_secs(2);
 const CONNECTIONS_PER_CLUSTER: usize = 32;
 /// What a handshake and a join need, with plenty to spare.
 const STRANGER_BYTES: usize = 64 * 1024;
@@ -28,44 +36,69 @@ const STRANGER_LIFETIME: Duration = Duration::from_secs(45);
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Peer {
     AllStrangers,
+    AllWaiting,
     Address(IpAddr),
     /// By its join ID.
     Cluster(String),
 }
 
 #[derive(Clone, Default)]
-pub struct Gate(Arc<Mutex<HashMap<Peer, usize>>>);
+pub struct Gate(Arc<Mutex<HashMap<Peer, Weak<Room>>>>);
 
-struct Seat(Gate, Peer);
+struct Room {
+    seats: Arc<Semaphore>,
+    /// How many have left it by showing a certificate.
+    recognised: AtomicUsize,
+}
 
-impl Gate {
-    fn counts(&self) -> MutexGuard<'_, HashMap<Peer, usize>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+struct Seat {
+    room: Arc<Room>,
+    _taken: OwnedSemaphorePermit,
+}
+
+impl Room {
+    fn seat(self: &Arc<Self>) -> Option<Seat> {
+        Some(Seat { room: self.clone(), _taken: self.seats.clone().try_acquire_owned().ok()? })
     }
 
-    fn seat(&self, peer: Peer, limit: usize) -> Option<Seat> {
-        let mut counts = self.counts();
-        let count = Some(counts.entry(peer.clone()).or_default()).filter(|count| **count < limit)?;
-        *count += 1;
-        Some(Seat(self.clone(), peer))
-    }
-
-    /// `None` if there are too many connections without a certificate, from this address or from all.
-    pub fn admit(&self, tcp: TcpStream, address: IpAddr) -> Option<Guest> {
-        let seats = vec![
-            self.seat(Peer::Address(address), STRANGERS_PER_ADDRESS)?,
-            self.seat(Peer::AllStrangers, STRANGERS)?,
-        ];
-        Some(Guest { tcp, seats, allowance: Some((STRANGER_BYTES, Box::pin(sleep(STRANGER_LIFETIME)))) })
+    async fn wait_for_seat(self: Arc<Self>) -> Option<Seat> {
+        let mut turn = pin!(self.seats.clone().acquire_owned());
+        loop {
+            let before = self.recognised.load(Relaxed);
+            match timeout(STALL, &mut turn).await {
+                Ok(taken) => return Some(Seat { room: self.clone(), _taken: taken.ok()? }),
+                Err(_) if self.recognised.load(Relaxed) == before => return None,
+                Err(_) => {}
+            }
+        }
     }
 }
 
-impl Drop for Seat {
-    fn drop(&mut self) {
-        let mut counts = self.0.counts();
-        if *counts.entry(self.1.clone()).and_modify(|count| *count -= 1).or_default() == 0 {
-            counts.remove(&self.1);
-        }
+impl Gate {
+    fn room(&self, peer: Peer, seats: usize) -> Arc<Room> {
+        let mut rooms = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        rooms.get(&peer).and_then(Weak::upgrade).unwrap_or_else(|| {
+            if rooms.len() == rooms.capacity() {
+                rooms.retain(|_, room| room.strong_count() > 0);
+            }
+            let room = Arc::new(Room { seats: Semaphore::new(seats).into(), recognised: 0.into() });
+            rooms.insert(peer, Arc::downgrade(&room));
+            room
+        })
+    }
+
+    /// `None` if there are too many connections without a certificate, from this address or from all.
+    pub async fn admit(&self, tcp: TcpStream, address: IpAddr) -> Option<Guest> {
+        let room = self.room(Peer::Address(address), STRANGERS_PER_ADDRESS);
+        let seat = match room.seat() {
+            Some(seat) => seat,
+            None => {
+                let _waiting = self.room(Peer::AllWaiting, WAITING).seat()?;
+                room.wait_for_seat().await?
+            }
+        };
+        let seats = vec![seat, self.room(Peer::AllStrangers, STRANGERS).seat()?];
+        Some(Guest { tcp, seats, allowance: Some((STRANGER_BYTES, Box::pin(sleep(STRANGER_LIFETIME)))) })
     }
 }
 
@@ -80,7 +113,10 @@ pub struct Guest {
 impl Guest {
     /// `None` if that cluster has too many connections.
     pub fn recognise(&mut self, gate: &Gate, join_id: String) -> Option<()> {
-        self.seats = vec![gate.seat(Peer::Cluster(join_id), CONNECTIONS_PER_CLUSTER)?];
+        let own = gate.room(Peer::Cluster(join_id), CONNECTIONS_PER_CLUSTER).seat()?;
+        for seat in mem::replace(&mut self.seats, vec![own]) {
+            seat.room.recognised.fetch_add(1, Relaxed);
+        }
         self.allowance = None;
         Some(())
     }

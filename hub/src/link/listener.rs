@@ -1,11 +1,12 @@
 use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
-use futures::{Stream, StreamExt, stream};
+use futures::{Stream, stream};
 use rustls::ServerConfig;
 use spokesync_proto::tls::ClusterCertificate;
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::watch,
+    task::JoinSet,
     time::{sleep, timeout},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
@@ -19,15 +20,25 @@ const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 pub fn accept(
     listener: Arc<TcpListener>,
     config: watch::Receiver<Arc<ServerConfig>>,
-    is_current: impl Fn(&ClusterCertificate) -> bool + Clone,
+    is_current: impl Fn(&ClusterCertificate) -> bool + Clone + Send + 'static,
 ) -> impl Stream<Item = Result<TlsStream<Guest>, Infallible>> {
     let gate = Gate::default();
-    let sockets = stream::unfold(listener, async |listener| Some((next_socket(&listener).await, listener)));
-    let handshakes = sockets.map(move |(socket, peer)| {
+    let greet = move |(socket, peer)| {
         handshake(gate.clone(), is_current.clone(), config.borrow().clone().into(), socket, peer)
-    });
-    // The gate is what bounds them.
-    handshakes.buffer_unordered(usize::MAX).filter_map(async |connection| connection.map(Ok))
+    };
+    // Each is a task, so that they use all cores. The gate is what bounds them.
+    stream::unfold((listener, greet, JoinSet::new()), async |(listener, greet, mut handshakes)| {
+        loop {
+            tokio::select! {
+                accepted = next_socket(&listener) => drop(handshakes.spawn(greet(accepted))),
+                Some(ended) = handshakes.join_next() => {
+                    if let Ok(Some(connection)) = ended {
+                        return Some((Ok(*connection), (listener, greet, handshakes)));
+                    }
+                }
+            }
+        }
+    })
 }
 
 pub async fn next_socket(listener: &TcpListener) -> (TcpStream, SocketAddr) {
@@ -53,16 +64,17 @@ async fn handshake(
     acceptor: TlsAcceptor,
     socket: TcpStream,
     peer: SocketAddr,
-) -> Option<TlsStream<Guest>> {
-    let guest = within_limit(gate.admit(socket, peer.ip()))?;
+) -> Option<Box<TlsStream<Guest>>> {
+    let guest = within_limit(gate.admit(socket, peer.ip()).await)?;
     let log = |error: &io::Error| {
         // Health checks and port scans connect and say nothing.
         if error.kind() == io::ErrorKind::InvalidData {
             tracing::warn!(%peer, %error, "TLS handshake refused");
         }
     };
-    let mut connection =
-        timeout(HANDSHAKE_DEADLINE, acceptor.accept(guest)).await.ok()?.inspect_err(log).ok()?;
+    // Boxed, so that a connection which waits at the gate is small.
+    let accepted = timeout(HANDSHAKE_DEADLINE, Box::pin(acceptor.accept(guest))).await;
+    let mut connection = Box::new(accepted.ok()?.inspect_err(log).ok()?);
     let (guest, tls) = connection.get_mut();
     let certificate = tls.peer_certificates().and_then(|chain| ClusterCertificate::parse(chain.first()?));
     // By its join, so that a stolen certificate takes nothing from the cluster once that has joined anew.

@@ -1,7 +1,7 @@
 //! One agent's stream.
 
 use std::{
-    collections::VecDeque,
+    mem,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use prost::Message;
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{
-    HEARTBEAT_INTERVAL, PROTOCOL_VERSION, SILENCE_LIMIT, Sender,
+    Frames, HEARTBEAT_INTERVAL, PROTOCOL_VERSION, SILENCE_LIMIT, Sender,
     tls::ClusterCertificate,
     wire::{AgentFrame, HubFrame},
 };
@@ -41,7 +41,9 @@ pub struct Session {
     inbound: Streaming<AgentFrame>,
     sender: Sender,
     /// The rest of one batch. The next is made only when this is out, from the newest picture.
-    outbound: VecDeque<HubFrame>,
+    outbound: Frames,
+    /// The agent has yet to be told to renew its certificate.
+    must_renew: bool,
     heard: Instant,
     spoke: Instant,
     certificate: ClusterCertificate,
@@ -93,7 +95,8 @@ impl Session {
             words,
             inbound,
             sender: Sender::new(&hello),
-            outbound: VecDeque::new(),
+            outbound: Frames::default(),
+            must_renew: false,
             heard: now,
             spoke: now,
             certificate,
@@ -124,7 +127,10 @@ impl Session {
 
     async fn wait_for_frame(&mut self) -> Result<HubFrame, Status> {
         loop {
-            if let Some(frame) = self.outbound.pop_front() {
+            if mem::take(&mut self.must_renew) {
+                return Ok(HubFrame { renew: true, ..HubFrame::default() });
+            }
+            if let Some(frame) = self.outbound.next() {
                 // Not even the rest of a batch goes to a revoked cluster.
                 self.check_word()?;
                 // Nothing is read while a batch goes out, so that time is not the agent's silence.
@@ -151,9 +157,7 @@ impl Session {
         let authority = self.authority.borrow_and_update();
         let left = authority.lapse(&self.certificate).duration_since(SystemTime::now()).unwrap_or_default();
         self.lapses = Instant::now() + left;
-        if authority.name() != self.certificate.issuer {
-            self.outbound.push_back(HubFrame { renew: true, ..HubFrame::default() });
-        }
+        self.must_renew = authority.name() != self.certificate.issuer;
     }
 
     fn check_word(&self) -> Result<(), Status> {
@@ -169,7 +173,7 @@ impl Session {
         let Word::Picture(picture, orders) = word else { return self.check_word() };
         let update = self.sender.update(&picture, &orders);
         METRICS.objects_sent.inc_by(update.clauses as u64);
-        self.outbound.extend(update.frames);
+        self.outbound = update.frames;
         // A report on a withdrawn unit must not vouch for it if it comes back.
         self.report(Report {
             units: update.withdrawn.into_iter().map(|id| (id, None)).collect(),

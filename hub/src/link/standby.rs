@@ -1,7 +1,8 @@
 //! A hub that does not lead passes TCP connections on to the one that does. TLS goes through untouched.
 
-use std::{convert::Infallible, net::SocketAddr, time::Duration};
+use std::{convert::Infallible, fs, io, net::SocketAddr, time::Duration};
 
+use spokesync_proto::Digest;
 use tokio::{
     io::copy_bidirectional,
     net::{TcpListener, TcpStream},
@@ -20,6 +21,15 @@ pub fn candidate(name: &str, address: SocketAddr) -> String {
     format!("{name}@{address}")
 }
 
+/// The same for two processes only if they listened on one address, in one network namespace of one
+/// running kernel. The later could not have bound it before the earlier had ended, so it may carry on
+/// under that one's Lease without waiting for it to expire.
+pub fn seat(bound: SocketAddr, advertised: SocketAddr) -> io::Result<String> {
+    let (boot, network) =
+        (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, fs::read_link("/proc/self/ns/net")?);
+    Ok(Digest::of(format!("{boot} {} {bound} {advertised}", network.display())).to_string())
+}
+
 /// A connection whose leader is gone is closed, and its agent dials again. One that comes while
 /// there is no leader waits in the listener's queue, for whoever is next.
 pub async fn forward(
@@ -30,7 +40,7 @@ pub async fn forward(
     loop {
         let address =
             leader.borrow_and_update().as_ref().and_then(|name| name.rsplit_once('@')?.1.parse().ok());
-        // A Lease with this very address is that of this hub's previous process.
+        // A Lease with this very address is that of an earlier pod.
         let address = address.filter(|address| *address != own);
         let mut connections = JoinSet::new();
         loop {

@@ -8,7 +8,7 @@ use spokesync_api::names::label::STATUS_MARKS;
 use spokesync_proto::GroupKind;
 use spokesync_runtime::{
     ApiError, Backoff, Kube, Name, Patch, RawObject, ResourceType, View,
-    watch::{Pages, Query, WatchEvent},
+    watch::{Pages, Query, WatchEvent, list_all},
 };
 use tokio::sync::mpsc;
 
@@ -123,8 +123,9 @@ async fn try_fetch(kube: &Kube, fetch: &Fetch, inputs: &mpsc::Sender<Input>) -> 
 pub async fn find_marks(kube: &Kube, resources: Vec<ResourceType>, inputs: &mpsc::Sender<Input>) {
     for resource in resources {
         for mark in STATUS_MARKS {
-            match kube.list(&resource, "", View::Metadata, &[("labelSelector", mark)]).await {
-                Ok(page) if page.objects.is_empty() => continue,
+            let query = Query { labels: mark.into(), view: View::Metadata, ..Query::all(resource.clone()) };
+            match list_all(kube, &query).await {
+                Ok(marked) if marked.is_empty() => continue,
                 Ok(_) => drop(
                     inputs.send(Input::MarksFound(GroupKind::new(&resource.group, &resource.kind))).await,
                 ),

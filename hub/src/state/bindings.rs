@@ -95,7 +95,8 @@ impl Hub {
             self.pending.units.insert(name.clone());
         }
         self.mark_deferred();
-        self.mark_status(name);
+        // Mostly this is the echo of a write. A rule that did change is marked with its unit.
+        self.mark_progress(name);
     }
 
     /// KubeStellar's transport still acts on this Binding, and would on any edit of ours.

@@ -118,7 +118,7 @@ impl Hub {
                 self.review_deletions();
             }
         }
-        units.iter().filter_map(|id| id.as_binding()).for_each(|name| self.mark_status(&name.into()));
+        units.iter().filter_map(|id| id.as_binding()).for_each(|name| self.mark_progress(&name.into()));
         objects.iter().for_each(|key| self.status_changed(key, cluster));
     }
 
@@ -129,7 +129,7 @@ impl Hub {
 
     fn mark_bindings_to(&mut self, cluster: &ClusterName) {
         let bindings: Vec<_> = self.resolver.bindings_to(cluster).cloned().collect();
-        bindings.iter().for_each(|name| self.mark_status(name));
+        bindings.iter().for_each(|name| self.mark_progress(name));
     }
 
     pub(super) fn cluster_write(&mut self, name: &ClusterName) -> Option<Write> {

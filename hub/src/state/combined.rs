@@ -108,7 +108,8 @@ impl Hub {
 
     fn mark_combined(&mut self, subject: &Subject) {
         if let Some(name) = self.combined.names.get(subject) {
-            self.pacer.mark(WriteKey::Combined(name.clone()), self.now.instant);
+            self.pacer
+                .mark(WriteKey::Combined(name.clone()), self.now.instant + self.time_for_reports(&subject.1));
         }
     }
 

@@ -8,6 +8,7 @@ mod clusters;
 mod combined;
 mod deletions;
 mod delivery;
+mod gather;
 mod inventory;
 mod io;
 mod pacer;
@@ -56,9 +57,6 @@ use crate::{
 
 /// How long after the hub's start a cluster that has not been heard is given to come back.
 const RECONNECT_GRACE: Duration = Duration::from_secs(60);
-/// A delivery that is confirmed within this time never shows as `Ready=False`, and its status
-/// writes do not compete with it. It is less than `kubectl wait` takes to start.
-const STATUS_GATHER: Duration = Duration::from_millis(25);
 
 pub struct Settings {
     pub namespace: String,
@@ -287,12 +285,6 @@ impl Hub {
             }
             _ => {}
         }
-    }
-
-    fn mark_status(&mut self, binding: &BindingName) {
-        let at = self.now.instant + STATUS_GATHER;
-        self.pacer.mark(WriteKey::Binding(binding.clone()), at);
-        self.pacer.mark(WriteKey::Policy(binding.clone()), at);
     }
 
     fn start_writes(&mut self) {

@@ -29,7 +29,10 @@ struct Slot {
 #[derive(Clone, Copy)]
 enum Phase {
     Due(Instant),
-    Writing { changed: bool },
+    /// With the earliest time for the next write, if there has been a change meanwhile.
+    Writing {
+        again: Option<Instant>,
+    },
     Resting,
 }
 
@@ -63,7 +66,9 @@ impl<K: Clone + Ord> Pacer<K> {
             let at = earliest.max(slot.not_before);
             slot.phase = match slot.phase {
                 Phase::Due(due) => Phase::Due(due.min(at)),
-                Phase::Writing { .. } => Phase::Writing { changed: true },
+                Phase::Writing { again } => {
+                    Phase::Writing { again: Some(again.map_or(at, |again| again.min(at))) }
+                }
                 Phase::Resting => Phase::Due(at),
             };
         });
@@ -84,7 +89,7 @@ impl<K: Clone + Ord> Pacer<K> {
 
     pub fn started(&mut self, key: &K) {
         self.in_flight += 1;
-        self.update(key, |slot| slot.phase = Phase::Writing { changed: false });
+        self.update(key, |slot| slot.phase = Phase::Writing { again: None });
     }
 
     pub fn finished(&mut self, key: &K, succeeded: bool, now: Instant) {
@@ -96,7 +101,7 @@ impl<K: Clone + Ord> Pacer<K> {
                 slot.retry.reset();
             }
             slot.phase = match slot.phase {
-                Phase::Writing { changed: true } => Phase::Due(slot.not_before),
+                Phase::Writing { again: Some(at) } => Phase::Due(at.max(slot.not_before)),
                 _ if succeeded => Phase::Resting,
                 _ => Phase::Due(now + slot.retry.next_delay()),
             };

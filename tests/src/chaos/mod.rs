@@ -1,7 +1,6 @@
 //! Real processes under random faults and steady edits: two hubs, and two clusters with two agents each.
 
 mod judge;
-mod proxy;
 mod workload;
 
 use std::{
@@ -12,11 +11,11 @@ use std::{
 use fastrand::Rng;
 pub use judge::{Verdict, withdrawals};
 
-use self::{
+use self::workload::{Workload, contents};
+use crate::{
+    Daemon, Fleet, Lab, free_address,
     proxy::{Break, Proxy},
-    workload::{Workload, contents},
 };
-use crate::{Daemon, Fleet, Lab, free_address};
 
 /// Longer than a lost lease, a silent stream and the slowest repair, one after another.
 const CONVERGENCE_LIMIT: Duration = Duration::from_secs(150);

@@ -11,7 +11,10 @@ use std::collections::{BTreeMap, VecDeque};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use spokesync_runtime::{ApiError, Name, Patch, ResourceType, View};
+use spokesync_runtime::{
+    ApiError, Name, Patch, ResourceType,
+    watch::{Query, list_all},
+};
 
 use crate::{Api, Lab, block_on};
 
@@ -103,8 +106,9 @@ fn delete(api: &Api, name: &str) -> Result<(), ApiError> {
 
 /// The data and the owner of each object but the foreign ones.
 pub fn contents(api: &Api) -> BTreeMap<String, Value> {
-    let page = block_on(api.kube.list(&config_maps(), NAMESPACE, View::Full, &[])).unwrap();
-    let ours = page.objects.into_iter().filter(|object| !object.name.name.starts_with("foreign"));
+    let query = Query { namespace: NAMESPACE.into(), ..Query::all(config_maps()) };
+    let objects = block_on(list_all(&api.kube, &query)).unwrap();
+    let ours = objects.into_iter().filter(|object| !object.name.name.starts_with("foreign"));
     ours.map(|object| {
         (
             object.name.name.clone(),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rcgen::{CertificateParams, KeyPair};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
-use spokesync_agent::dial::{ClientPem, dial, tls_config};
+use spokesync_agent::link::dial::{ClientPem, dial, tls_config};
 use spokesync_proto::{
     Receiver, Token,
     tls::ClusterCertificate,

@@ -62,7 +62,12 @@ fn fields_of(value: &Value) -> Value {
 
 impl Cluster {
     pub fn start(&mut self, instance: u64, now: Instant) {
-        let settings = Settings { hub_id: "hub".into(), instance: instance.to_string(), revoked: false };
+        let settings = Settings {
+            hub_id: "hub".into(),
+            instance: instance.to_string(),
+            revoked: false,
+            concurrency: 16,
+        };
         let (core, events) =
             (Agent::new(settings, self.ledger.clone(), now), [Input::Home(WatchEvent::Resumed)].into());
         self.process = Some(Process { core, events, calls: Vec::new(), answers: Vec::new(), watch: None });

@@ -5,8 +5,9 @@ use std::{future::pending, net::SocketAddr, time::Duration};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
-    sync::{broadcast, watch},
+    sync::{broadcast, mpsc, watch},
     task::JoinSet,
+    time::{Instant, sleep_until},
 };
 
 use crate::{block_on, free_address};
@@ -20,6 +21,7 @@ pub enum Break {
 
 pub struct Proxy {
     pub address: SocketAddr,
+    /// In each direction.
     pub delay: watch::Sender<Duration>,
     breaks: broadcast::Sender<Break>,
     _task: JoinSet<()>,
@@ -55,6 +57,7 @@ async fn carry(
     mut breaks: broadcast::Receiver<Break>,
 ) {
     let Ok(mut server) = TcpStream::connect(target).await else { return };
+    let _ = (client.set_nodelay(true), server.set_nodelay(true));
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
     let broken = tokio::select! {
         _ = pump(from_client, to_server, &delay) => None,
@@ -66,16 +69,27 @@ async fn carry(
     }
 }
 
+/// As on a long wire, what follows does not wait for what is under way.
 async fn pump(
     mut from: impl AsyncReadExt + Unpin,
     mut to: impl AsyncWriteExt + Unpin,
     delay: &watch::Receiver<Duration>,
 ) -> std::io::Result<()> {
-    let mut buffer = vec![0; 64 * 1024];
-    while let length @ 1.. = from.read(&mut buffer).await? {
-        let delay = *delay.borrow();
-        tokio::time::sleep(delay).await;
-        to.write_all(&buffer[..length]).await?;
-    }
-    Ok(())
+    let (wire, mut arrivals) = mpsc::channel(4096);
+    let read = async move {
+        let mut buffer = vec![0; 64 * 1024];
+        while let length @ 1.. = from.read(&mut buffer).await? {
+            let due = Instant::now() + *delay.borrow();
+            let _ = wire.send((due, buffer[..length].to_vec())).await;
+        }
+        Ok(())
+    };
+    let write = async {
+        while let Some((due, bytes)) = arrivals.recv().await {
+            sleep_until(due).await;
+            to.write_all(&bytes).await?;
+        }
+        Ok(())
+    };
+    tokio::try_join!(read, write).map(drop)
 }

@@ -1,0 +1,216 @@
+//! Simulated agents: the agent's own link and receiver, each on an mTLS connection of its own. They
+//! keep their units in memory, and report them applied at once.
+
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use rcgen::{CertificateParams, KeyPair};
+use serde_json::json;
+use spokesync_agent::link::{Identity, Link, LinkEvent, StoredIdentity, TokenSource, Uplink};
+use spokesync_hub::join::{Authority, PublicKey};
+use spokesync_proto::{
+    Commit, Receiver,
+    wire::{self, AgentFrame, HubFrame, change::Change},
+};
+use spokesync_runtime::stored::Store;
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+    time::{sleep_until, timeout},
+};
+
+use super::{objects::create, observe::PATIENCE};
+use crate::{Fleet, block_on};
+
+pub const GROUPS: usize = 10;
+pub const CERTIFICATE_LIFETIME: Duration = Duration::from_hours(24);
+
+/// Sums over all agents, since they started.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    /// Streams on which the hub has completed its picture.
+    pub pictures: usize,
+    /// Objects that have come over the link, in batches that are complete.
+    pub objects: usize,
+    pub statuses_sent: usize,
+}
+
+/// Each agent gives `value` as its status, the first at `start` and the last after `period`.
+#[derive(Clone, Copy)]
+struct Pulse {
+    value: u32,
+    start: Instant,
+    period: Duration,
+}
+
+pub struct Agents {
+    tally: watch::Sender<Tally>,
+    pulse: watch::Sender<Option<Pulse>>,
+    _tasks: JoinSet<()>,
+}
+
+pub fn new_key() -> (String, PublicKey) {
+    let key = KeyPair::generate().unwrap();
+    let request = CertificateParams::default().serialize_request(&key).unwrap();
+    (key.serialize_pem(), PublicKey::from_csr(request.der()).unwrap())
+}
+
+impl Agents {
+    pub fn name(index: usize) -> String {
+        format!("cluster-{index:05}")
+    }
+
+    /// Enrols them as a join would, with a label `group` from 0 to 9. Returns when all are connected.
+    pub fn start(fleet: &Fleet<'_>, count: usize) -> Self {
+        let kube = &fleet.lab.hub.kube;
+        let authority = block_on(Authority::load(kube, &fleet.namespace)).unwrap();
+        let keys: Vec<_> = (0..count).map(|_| new_key()).collect();
+        let record = |(index, (_, key)): (usize, &(String, PublicKey))| {
+            let (name, group) = (Self::name(index), (index % GROUPS).to_string());
+            json!({
+                "apiVersion": "spokesync.io/v1alpha1", "kind": "WorkloadCluster",
+                "metadata": {"name": name, "labels": {"group": group, "spokesync.io/name": name}},
+                "spec": {"identity": {"clusterUID": name, "joinID": name, "publicKeySHA256": key.digest().to_string()}},
+            })
+        };
+        create(&fleet.lab.hub, keys.iter().enumerate().map(record));
+        // The hub writes a status for each that it has seen, and would take any other for revoked.
+        (0..count).rev().take(32).for_each(|index| {
+            drop(fleet.lab.hub.expect(&format!("workloadclusters/{}", Self::name(index)), "status: {}"))
+        });
+
+        let (tally, pulse, mut tasks) = (watch::Sender::default(), watch::Sender::default(), JoinSet::new());
+        for (index, (key, public_key)) in keys.into_iter().enumerate() {
+            let name = Self::name(index);
+            let cluster = name.parse().unwrap();
+            let credentials = authority.certify(&cluster, &name, &public_key, CERTIFICATE_LIFETIME).unwrap();
+            let identity = Some(Identity::new(key, String::new(), credentials));
+            let stored = (
+                Store::new(kube, &fleet.namespace, &name),
+                Some(StoredIdentity { identity, ..Default::default() }),
+            );
+            let hubs = vec![fleet.address.to_string().parse().unwrap()];
+            let link = Link::new(kube, stored, hubs, cluster, TokenSource::default());
+            let agent = Agent {
+                name,
+                place: index as f64 / count as f64,
+                receiver: Receiver::default(),
+                uplink: None,
+                has_picture: false,
+                staged_objects: 0,
+                tally: tally.clone(),
+            };
+            block_on(async { drop(tasks.spawn(agent.run(link, pulse.subscribe()))) });
+        }
+        let agents = Self { tally, pulse, _tasks: tasks };
+        agents.until(|tally| tally.pictures >= count);
+        agents
+    }
+
+    pub fn tally(&self) -> Tally {
+        *self.tally.borrow()
+    }
+
+    pub fn until(&self, is_reached: impl Fn(&Tally) -> bool) -> Instant {
+        let mut tally = self.tally.subscribe();
+        block_on(async {
+            drop(timeout(PATIENCE, tally.wait_for(is_reached)).await.expect("agents are behind"))
+        });
+        Instant::now()
+    }
+
+    /// Within `period`, each agent sets `status.pulse` of the objects whose status is wanted.
+    pub fn pulse(&self, value: u32, period: Duration) {
+        self.pulse.send_replace(Some(Pulse { value, start: Instant::now(), period }));
+    }
+}
+
+struct Agent {
+    name: String,
+    /// Among all agents, from 0 to 1.
+    place: f64,
+    receiver: Receiver,
+    uplink: Option<Uplink>,
+    has_picture: bool,
+    staged_objects: usize,
+    tally: watch::Sender<Tally>,
+}
+
+impl Agent {
+    async fn run(mut self, mut link: Link, mut pulses: watch::Receiver<Option<Pulse>>) {
+        link.ensure_joined().await.unwrap();
+        let (sender, mut events) = mpsc::channel(1);
+        let engine = async {
+            let mut next: Option<(Instant, u32)> = None;
+            loop {
+                tokio::select! {
+                    Some(event) = events.recv() => self.handle(event).await,
+                    Ok(()) = pulses.changed() => {
+                        next = pulses.borrow().map(|pulse| (pulse.start + pulse.period.mul_f64(self.place), pulse.value));
+                    }
+                    () = async { sleep_until(next.unwrap().0.into()).await }, if next.is_some() => {
+                        self.report_status(next.take().unwrap().1).await;
+                    }
+                }
+            }
+        };
+        tokio::select! {
+            () = link.serve(sender) => {}
+            () = engine => {}
+        }
+    }
+
+    async fn handle(&mut self, event: LinkEvent) {
+        match event {
+            LinkEvent::Opened(uplink) => {
+                (self.uplink, self.has_picture) = (Some(uplink), false);
+                let (instance, unix_seconds) = (self.name.clone(), Timestamp::now().as_second());
+                let hello = Some(wire::Hello { instance, unix_seconds, ..self.receiver.hello() });
+                self.send(AgentFrame { hello, ..Default::default() }).await;
+            }
+            LinkEvent::Frame(frame) => {
+                self.staged_objects += objects_in(&frame);
+                if let Some(commit) = self.receiver.accept(frame).unwrap() {
+                    self.report(commit).await;
+                }
+            }
+            LinkEvent::Revoked => panic!("{} is revoked", self.name),
+        }
+    }
+
+    async fn report(&mut self, commit: Commit) {
+        self.tally.send_modify(|tally| {
+            tally.pictures += usize::from(!std::mem::replace(&mut self.has_picture, true));
+            tally.objects += std::mem::take(&mut self.staged_objects);
+        });
+        let units = self.receiver.units();
+        let applied = commit.iter().filter_map(|change| {
+            let digest = units.get(&change.id)?.content.as_ref()?.digest().to_wire();
+            Some(wire::UnitReport { unit: change.id.to_string(), digest, ..Default::default() })
+        });
+        self.send(AgentFrame { units: applied.collect(), ..Default::default() }).await;
+    }
+
+    async fn report_status(&self, pulse: u32) {
+        let clauses =
+            self.receiver.units().values().flat_map(|unit| &unit.content).flat_map(|unit| unit.clauses());
+        let statuses =
+            Vec::from_iter(clauses.filter(|clause| clause.want_status).map(|clause| wire::StatusReport {
+                object: Some(clause.key().to_wire()),
+                json: json!({"pulse": pulse}).to_string().into(),
+                generation: 1,
+                applied_digest: clause.manifest.digest().to_wire(),
+                retracted: false,
+            }));
+        self.send(AgentFrame { statuses, ..Default::default() }).await;
+        self.tally.send_modify(|tally| tally.statuses_sent += 1);
+    }
+
+    async fn send(&self, frame: AgentFrame) {
+        let _ = self.uplink.as_ref().unwrap().frames.send(frame).await;
+    }
+}
+
+fn objects_in(frame: &HubFrame) -> usize {
+    frame.changes.iter().filter(|change| matches!(change.change, Some(Change::Put(_)))).count()
+}

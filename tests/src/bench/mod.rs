@@ -1,0 +1,96 @@
+//! The benchmark. Each figure stands beside its floor, which is measured in the same run and in turns
+//! with it. `docs/performance.md` has the method.
+
+mod agents;
+mod broadcast;
+mod delivery;
+mod objects;
+mod observe;
+mod plot;
+mod report;
+mod scale;
+mod secrets;
+
+use std::{fs::File, io::Write, path::PathBuf};
+
+pub use agents::Agents;
+use report::Report;
+use spokesync_runtime::daemon::raise_file_limit;
+
+/// Measures spokesync against plain clients that do the same work.
+#[derive(clap::Parser)]
+#[command(name = "bench", args_conflicts_with_subcommands = true)]
+pub struct Options {
+    #[arg(default_values = ["delivery", "secrets", "scale", "policies"])]
+    parts: Vec<Part>,
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// Also write every round's figures here
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Also draw the ratios here
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+    #[command(subcommand)]
+    role: Option<broadcast::Role>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    /// 1,000 and 10,000 objects to two real clusters
+    Delivery,
+    /// Memory beside large Secrets that no policy selects
+    Secrets,
+    /// 1,000 and 10,000 simulated clusters
+    Scale,
+    /// 1,000 policies on 1,000 simulated clusters
+    Policies,
+}
+
+pub fn run(options: Options) -> Result<(), String> {
+    let files = raise_file_limit().map_err(|error| format!("{error:#}"))?;
+    if let Some(role) = options.role {
+        role.play();
+        return Ok(());
+    }
+    if files < 11_000 && options.parts.contains(&Part::Scale) {
+        return Err(format!(
+            "10,000 clusters need 11,000 open files, and {files} are allowed; raise `ulimit -Hn`"
+        ));
+    }
+    // Before the run, so that a wrong path does not cost it.
+    let create = |path: &Option<PathBuf>| {
+        path.as_ref()
+            .map(|path| File::create(path).map_err(|error| format!("cannot write {path:?}: {error}")))
+            .transpose()
+    };
+    let (json, svg) = (create(&options.json)?, create(&options.svg)?);
+
+    let mut report = Report::default();
+    for part in options.parts {
+        let measure = match part {
+            Part::Delivery => delivery::measure,
+            Part::Secrets => secrets::measure,
+            Part::Scale => scale::measure_fleets,
+            Part::Policies => scale::measure_policies,
+        };
+        report.sections.push(measure(options.rounds));
+        println!("{}", report.sections.last().unwrap());
+    }
+    for (file, text) in [(json, format!("{:#}\n", report.to_json())), (svg, plot::draw(&report))] {
+        file.map(|mut file| file.write_all(text.as_bytes()))
+            .transpose()
+            .map_err(|error| error.to_string())?;
+    }
+    Ok(())
+}
+
+/// Runs both, and in every other round the second goes first.
+fn in_turns<A, B>(round: u32, a: impl FnOnce() -> A, b: impl FnOnce() -> B) -> (A, B) {
+    if round.is_multiple_of(2) {
+        (a(), b())
+    } else {
+        let b = b();
+        (a(), b)
+    }
+}

@@ -1,0 +1,288 @@
+//! The real hub on a real API server, with simulated agents.
+
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use serde_json::{Value, json};
+use spokesync_runtime::{Name, Patch};
+
+use super::{
+    agents::{Agents, GROUPS},
+    broadcast::Floor,
+    in_turns,
+    objects::{config_map, core, create, deployment, namespace, policy, resource},
+    observe::{Watcher, cpu_seconds, milliseconds, peak_mebibytes, wait_for_quiet, writes},
+    report::{Section, Target, median},
+};
+use crate::{Daemon, Fleet, Lab, block_on};
+
+const EVERYWHERE: &str = "everywhere";
+const KUBESTELLAR: &str = "control.kubestellar.io/v1alpha1";
+/// The time in which each agent sends one heartbeat, or changes its status once.
+const PERIOD: Duration = Duration::from_secs(10);
+
+/// Each policy sends objects of its own to a tenth of the clusters.
+#[derive(Clone, Copy)]
+struct Shape {
+    clusters: usize,
+    policies: usize,
+    objects_each: usize,
+    /// Of one more policy, which selects all clusters.
+    objects_everywhere: usize,
+}
+
+pub fn measure_fleets(rounds: u32) -> Section {
+    let shape = |clusters| Shape { clusters, policies: 100, objects_each: 20, objects_everywhere: 20 };
+    let mut section = Section::new("10,000 simulated clusters");
+    let mut at_a_tenth = Section::new("");
+    let small = measure_fleet(shape(1000), rounds, &mut at_a_tenth);
+    let large = measure_fleet(shape(10_000), rounds, &mut section);
+    for (large, small) in large.relabellings.iter().zip(&small.relabellings) {
+        section.compare(
+            "Relabelling, against 1,000 clusters: to its agent",
+            "ms",
+            Target::Times(1.2),
+            (large.time, small.time),
+        );
+        section.compare(
+            "Relabelling, against 1,000 clusters: hub writes",
+            "",
+            Target::Times(1.2),
+            (large.writes, small.writes),
+        );
+        section.compare(
+            "Relabelling, against 1,000 clusters: hub CPU",
+            "ms",
+            Target::Times(1.2),
+            (large.cpu, small.cpu),
+        );
+    }
+    section.add("Hub's peak memory", "MiB", Target::AtMost(1024.0), large.peak);
+    section.compare(
+        "Hub's peak memory, against 1,000 clusters",
+        "MiB",
+        Target::Times(12.0),
+        (large.peak, small.peak),
+    );
+    at_a_tenth.title = "1,000 simulated clusters";
+    eprintln!("{at_a_tenth}");
+    section
+}
+
+struct Growth {
+    relabellings: Vec<Cost>,
+    peak: f64,
+}
+
+fn measure_fleet(shape: Shape, rounds: u32, section: &mut Section) -> Growth {
+    let lab = Lab::start(&[]);
+    let mut rig = Rig::start(&lab, shape);
+    section.add("Policies created, to all agents (once)", "s", Target::None, rig.deliver().time / 1000.0);
+    let (mut floor, mut relabellings) = (Floor::start(&rig.fleet, shape.clusters), Vec::new());
+    // Each side's first one also grows its buffers.
+    floor.broadcast();
+    for round in 0..rounds {
+        eprintln!("scale: {} clusters, round {} of {rounds}", shape.clusters, round + 1);
+        let (edit, broadcast) =
+            in_turns(round, || rig.edit(EVERYWHERE, round, shape.clusters), || floor.broadcast());
+        section.compare("One edit, to every agent", "ms", Target::Times(2.0), (edit.time, broadcast));
+        section.add("Hub writes for that edit", "", Target::AtMost(5.0), edit.writes);
+        relabellings.push(rig.relabel(round as usize));
+
+        let idle = rig.cost(|| {
+            sleep(PERIOD - rig.quiet);
+            Instant::now()
+        });
+        section.add("Idle: hub writes", "", Target::AtMost(0.0), idle.writes);
+        section.add("Idle: hub CPU", "% of a core", Target::AtMost(10.0), idle.cpu / idle.span * 100.0);
+
+        let (restart, handshakes) = in_turns(round, || rig.restart(), || floor.handshakes());
+        section.compare("Hub killed, to all in step", "ms", Target::Times(3.0), (restart.time, handshakes));
+        section.add("Objects sent for that", "", Target::AtMost(0.0), restart.objects as f64);
+        section.add("Hub writes for that", "", Target::None, restart.writes);
+    }
+    rig.collect(rounds, section);
+    Growth { relabellings, peak: rig.peak.max(peak_mebibytes(&rig.hub)) }
+}
+
+pub fn measure_policies(rounds: u32) -> Section {
+    let shape = Shape { clusters: 1000, policies: 1000, objects_each: 2, objects_everywhere: 0 };
+    let mut section = Section::new("1,000 policies, each to 100 of 1,000 simulated clusters");
+    eprintln!("policies");
+    let lab = Lab::start(&[]);
+    let mut rig = Rig::start(&lab, shape);
+    let delivery = rig.deliver();
+    section.add("Policies created, to all agents (once)", "s", Target::None, delivery.time / 1000.0);
+    section.add("Hub CPU for that", "s", Target::None, delivery.cpu / 1000.0);
+    for round in 0..rounds {
+        let edits =
+            [0, 1, 2].map(|index| rig.edit(&format!("p{index}"), round, shape.clusters / GROUPS).time);
+        section.add("One edit, to its 100 agents", "ms", Target::None, median(&edits));
+        section.add("Hub killed, to all in step", "ms", Target::None, rig.restart().time);
+    }
+    section.add("Hub's peak memory", "MiB", Target::None, rig.peak.max(peak_mebibytes(&rig.hub)));
+    section
+}
+
+struct Rig<'a> {
+    agents: Agents,
+    hub: Daemon,
+    fleet: Fleet<'a>,
+    shape: Shape,
+    /// Longer than the hub puts off any write.
+    quiet: Duration,
+    /// Of the hub's earlier processes.
+    peak: f64,
+}
+
+/// Times are in milliseconds.
+struct Cost {
+    /// Until the agents had it.
+    time: f64,
+    /// Until the hub was quiet again. The rest is counted over this.
+    span: f64,
+    cpu: f64,
+    /// But for the benchmark's own.
+    writes: f64,
+}
+
+struct Restart {
+    time: f64,
+    objects: usize,
+    writes: f64,
+}
+
+fn everywhere(more: Option<Value>) -> Value {
+    policy(EVERYWHERE, json!({}), [core("configmaps", EVERYWHERE)].into_iter().chain(more).collect())
+}
+
+impl<'a> Rig<'a> {
+    fn start(lab: &'a Lab, shape: Shape) -> Self {
+        let fleet = Fleet::new(lab, "spokesync-system");
+        let hub = fleet.start_hub(&[]);
+        let sizes = (0..shape.policies).map(|index| (format!("p{index}"), shape.objects_each));
+        let sizes = Vec::from_iter(sizes.chain([(EVERYWHERE.into(), shape.objects_everywhere)]));
+        create(&lab.hub, sizes.iter().map(|(name, _)| namespace(name)));
+        create(
+            &lab.hub,
+            sizes.iter().flat_map(|(name, size)| (0..*size).map(|index| config_map(name, index, ""))),
+        );
+        let quiet = Duration::from_millis(1000 + shape.clusters as u64 / 5);
+        let rig = Self { agents: Agents::start(&fleet, shape.clusters), hub, fleet, shape, quiet, peak: 0.0 };
+        rig.wait_for_quiet();
+        rig
+    }
+
+    fn wait_for_quiet(&self) {
+        wait_for_quiet([&self.fleet.lab.hub], self.quiet.as_secs_f64());
+    }
+
+    fn cost(&self, action: impl FnOnce() -> Instant) -> Cost {
+        let api = &self.fleet.lab.hub;
+        let (written, cpu, start) = (writes(api), cpu_seconds(&self.hub), Instant::now());
+        let time = milliseconds(start, action());
+        self.wait_for_quiet();
+        let (cpu, span) = ((cpu_seconds(&self.hub) - cpu) * 1000.0, milliseconds(start, Instant::now()));
+        Cost { time, span, cpu, writes: writes(api) - written }
+    }
+
+    /// Of one write by the benchmark, after which agents receive this many objects in all.
+    fn cost_of_write(&self, objects: usize, write: impl FnOnce()) -> Cost {
+        let goal = self.agents.tally().objects + objects;
+        let cost = self.cost(|| {
+            write();
+            self.agents.until(|tally| tally.objects >= goal)
+        });
+        assert_eq!(self.agents.tally().objects, goal, "more was sent than had changed");
+        Cost { writes: cost.writes - 1.0, ..cost }
+    }
+
+    fn objects_of_a_group(&self) -> usize {
+        self.shape.policies / GROUPS * self.shape.objects_each
+    }
+
+    fn deliver(&self) -> Cost {
+        let Shape { clusters, policies, objects_everywhere, .. } = self.shape;
+        let to_group = |index: usize| {
+            let name = format!("p{index}");
+            policy(&name, json!({"group": (index % GROUPS).to_string()}), json!([core("configmaps", &name)]))
+        };
+        let policies = (0..policies).map(to_group).chain((objects_everywhere > 0).then(|| everywhere(None)));
+        let objects = clusters * (self.objects_of_a_group() + objects_everywhere);
+        self.cost_of_write(objects, || create(&self.fleet.lab.hub, policies))
+    }
+
+    fn edit(&self, namespace: &str, round: u32, receivers: usize) -> Cost {
+        let object = config_map(namespace, 0, &format!("edit {round}"));
+        self.cost_of_write(receivers, || create(&self.fleet.lab.hub, [object]))
+    }
+
+    /// Moves a cluster to the next group: it loses ten policies, and gains ten.
+    fn relabel(&self, index: usize) -> Cost {
+        let (clusters, name) =
+            (resource("spokesync.io/v1alpha1", "WorkloadCluster"), Name::global(&Agents::name(index)));
+        let patch =
+            Patch::Merge(json!({"metadata": {"labels": {"group": ((index + 1) % GROUPS).to_string()}}}));
+        let write = || drop(block_on(self.fleet.lab.hub.kube.patch(&clusters, &name, patch)).unwrap());
+        self.cost_of_write(self.objects_of_a_group(), write)
+    }
+
+    fn restart(&mut self) -> Restart {
+        self.peak = self.peak.max(peak_mebibytes(&self.hub));
+        let (before, written, start) = (self.agents.tally(), writes(&self.fleet.lab.hub), Instant::now());
+        self.hub.kill();
+        self.hub = self.fleet.start_replica(self.fleet.address, &[]);
+        let end = self.agents.until(|tally| tally.pictures >= before.pictures + self.shape.clusters);
+        self.wait_for_quiet();
+        let (objects, writes) =
+            (self.agents.tally().objects - before.objects, writes(&self.fleet.lab.hub) - written);
+        Restart { time: milliseconds(start, end), objects, writes }
+    }
+
+    /// A collector sums a number that every cluster raises once in each period.
+    fn collect(&self, rounds: u32, section: &mut Section) {
+        let (api, clusters) = (&self.fleet.lab.hub, self.shape.clusters);
+        let sum = json!({"name": "sum", "type": "SUM", "subject": "has(returned.status.pulse) ? returned.status.pulse : 0"});
+        let collector = json!({
+            "apiVersion": KUBESTELLAR, "kind": "StatusCollector", "metadata": {"name": "sum"}, "spec": {"combinedFields": [sum]},
+        });
+        create(api, [collector, deployment(EVERYWHERE)]);
+        let clause = json!({"apiGroup": "apps", "resources": ["deployments"], "namespaces": [EVERYWHERE], "statusCollectors": ["sum"]});
+        self.cost_of_write(clusters, || create(api, [everywhere(Some(clause))]));
+
+        let mut watcher = Watcher::start(api, resource(KUBESTELLAR, "CombinedStatus"), EVERYWHERE);
+        for pulse in 1..=rounds {
+            let (written, cpu, start) =
+                (api.writes("combinedstatuses"), cpu_seconds(&self.hub), Instant::now());
+            self.agents.pulse(pulse, PERIOD);
+            let total = pulse as usize * clusters;
+            let last_sent = self.agents.until(|tally| tally.statuses_sent >= total);
+            let seen = watcher.until(|combined| {
+                let sum = combined.decode::<Value>().unwrap()["results"][0]["rows"][0]["columns"][0]["float"]
+                    .take();
+                sum.as_str().and_then(|sum| sum.parse().ok()) == Some(total as f64)
+            });
+            let seconds = (seen - start).as_secs_f64();
+            section.add(
+                "Collector: last report, to its result",
+                "ms",
+                Target::AtMost(2000.0),
+                milliseconds(last_sent, seen),
+            );
+            section.add(
+                "Collector: writes",
+                "a second",
+                Target::AtMost(1.0),
+                (api.writes("combinedstatuses") - written) / seconds,
+            );
+            section.add(
+                "Collector: hub CPU",
+                "% of a core",
+                Target::None,
+                (cpu_seconds(&self.hub) - cpu) / seconds * 100.0,
+            );
+        }
+    }
+}
