@@ -1,6 +1,6 @@
 //! The hub as a process: its flags, its lease, its start and its end.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use spokesync_proto::random_hex;
 use spokesync_runtime::{
@@ -60,7 +60,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     metrics::register();
     daemon::raise_file_limit()?;
     let kube = options.kube.connect().await?;
-    let listener = Arc::new(daemon::listen(options.listen, "--listen")?);
+    let listener = daemon::listen(options.listen, "--listen")?;
     let address = own_address(&options, &kube, listener.local_addr()?).await;
     let seat = link::standby::seat(listener.local_addr()?, address).unwrap_or_else(|_| random_hex());
     let candidate = link::standby::candidate(&candidate_name(&seat), address);
@@ -95,7 +95,7 @@ async fn own_address(options: &Options, kube: &Kube, bound: SocketAddr) -> Socke
 struct Process<'a> {
     options: &'a Options,
     kube: Kube,
-    listener: Arc<TcpListener>,
+    listener: TcpListener,
     address: SocketAddr,
 }
 
@@ -158,7 +158,7 @@ impl Process<'_> {
                 refusals: Default::default(),
                 calls: Default::default(),
             };
-            link::serve(self.listener.clone(), keeper.tls.subscribe(), service).await
+            match link::serve(&self.listener, keeper.tls.subscribe(), service).await {}
         };
         tokio::select! {
             result = engine.run() => result,

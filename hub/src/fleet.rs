@@ -1,7 +1,7 @@
 //! What the hub has heard from each cluster. None of it is stored: agents say it all again.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     mem,
     time::{Duration, Instant},
 };
@@ -13,7 +13,7 @@ use spokesync_proto::{Digest, ObjectKey, UnitId, wire::ClusterReport};
 
 #[derive(Default)]
 pub struct Fleet {
-    pub members: BTreeMap<ClusterName, Member>,
+    pub members: HashMap<ClusterName, Member>,
 }
 
 pub struct Member {

@@ -7,5 +7,7 @@ use spokesync_runtime::daemon;
 #[tokio::main]
 async fn main() -> ExitCode {
     let options = Options::parse();
-    daemon::main(options.log_format, spokesync_hub::run(options)).await
+    // As a task, it hands work to the others without waking another thread.
+    let format = options.log_format;
+    daemon::main(format, async { tokio::spawn(spokesync_hub::run(options)).await? }).await
 }

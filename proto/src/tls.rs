@@ -5,6 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use rcgen::KeyPair;
 use rustls::{crypto::CryptoProvider, pki_types::CertificateDer};
 use x509_parser::{prelude::*, x509::AttributeTypeAndValue};
 
@@ -19,6 +20,11 @@ pub const BACKDATING: Duration = Duration::from_secs(3600);
 
 pub fn crypto_provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}
+
+/// P-256. With `rcgen`'s default, P-384, a fleet's handshakes take three times as long.
+pub fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 /// The common name of a certificate's issuer.

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use rcgen::KeyPair;
 use spokesync_proto::{
     Token,
+    tls::new_key,
     wire::{Credentials, JoinRequest, RenewRequest, link_client::LinkClient},
 };
 use spokesync_runtime::error_line;
@@ -83,7 +83,7 @@ impl Link {
         let key = match self.stored.joining_key.clone() {
             Some(key) => key,
             None => {
-                let key = KeyPair::generate().map_err(passing)?.serialize_pem();
+                let key = new_key().map_err(passing)?.serialize_pem();
                 self.save(StoredIdentity { joining_key: Some(key.clone()), ..self.stored.clone() }).await?;
                 key
             }

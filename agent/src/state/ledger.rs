@@ -47,6 +47,8 @@ pub struct Bookkeeping {
     /// Since when content has been waiting to be stored.
     behind_since: Option<Instant>,
     removal_waits: bool,
+    /// Objects are being applied, and storing would compete with them for the API server.
+    gives_way: bool,
     content_written: Option<Instant>,
 }
 
@@ -58,6 +60,7 @@ impl Bookkeeping {
             error: None,
             behind_since: None,
             removal_waits: false,
+            gives_way: false,
             content_written: None,
         }
     }
@@ -86,9 +89,10 @@ impl Bookkeeping {
 
     pub fn next_timer(&self) -> Option<Instant> {
         let spaced = self.content_written.filter(|_| !self.removal_waits).map(|at| at + SPACING);
+        let lag = if self.gives_way && !self.removal_waits { SPACING } else { LAG };
         self.behind_since
             .filter(|_| self.writing.is_none())
-            .map(|since| spaced.unwrap_or(since).max(since + LAG))
+            .map(|since| spaced.unwrap_or(since).max(since + lag))
     }
 
     /// Returns the ledger to write, if a write should start.
@@ -119,6 +123,7 @@ impl Bookkeeping {
 
 impl Agent {
     pub(super) fn update_ledger(&mut self, now: Instant) {
+        self.ledger.gives_way = self.queue.is_busy();
         if !mem::take(&mut self.ledger_outdated) && self.ledger.next_timer().is_none_or(|at| at > now) {
             return;
         }

@@ -110,6 +110,10 @@ impl Queue {
         self.running.remove(key);
     }
 
+    pub fn is_busy(&self) -> bool {
+        !self.running.is_empty() || matches!(self.lines.first_key_value(), Some((Place::Ready(_), _)))
+    }
+
     pub fn is_running(&self, key: &ObjectKey) -> bool {
         self.running.contains_key(key)
     }

@@ -382,3 +382,12 @@ fn an_overloaded_server_gets_its_pause_and_half_the_load() {
     };
     assert_eq!([after(8), after(9), after(150)], [9, 10, 16]);
 }
+
+#[test]
+fn no_removal_is_even_asked_for_before_the_hub_has_spoken() {
+    let left_over = vec![clause("ConfigMap/shop/a", 1)];
+    let mut rig = Rig::new(Ledger { units: BTreeMap::new(), ..ledger_of(left_over.clone()) }, left_over);
+    let asked_for = |rig: &Rig| rig.agent.cluster_report().unwrap().removals.unwrap().count;
+    assert_eq!((rig.wait(60_000).as_str(), asked_for(&rig)), ("", 0));
+    assert_eq!((rig.say([]).as_str(), asked_for(&rig)), ("", 1));
+}

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{
     Digest, random_hex,
-    tls::{BACKDATING, ClusterCertificate, HUB_NAME, crypto_provider, issuer_name},
+    tls::{BACKDATING, ClusterCertificate, HUB_NAME, crypto_provider, issuer_name, new_key},
     wire::Credentials,
 };
 use spokesync_runtime::{
@@ -208,7 +208,7 @@ impl Authority {
 
     /// With a fresh key, which exists only in memory.
     pub fn server_config(&self, lifetime: Duration) -> anyhow::Result<Arc<ServerConfig>> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         // An agent's clock may be ahead as well as behind.
         let mut params = params(HUB_NAME, lifetime + BACKDATING);
         params.subject_alt_names = vec![rcgen::SanType::DnsName(HUB_NAME.try_into()?)];
@@ -241,7 +241,7 @@ fn generate(
     hub_id: String,
     predecessor: Option<&Issuer<'_, KeyPair>>,
 ) -> Result<(StoredAuthority, String), rcgen::Error> {
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     let mut params = params(&format!("spokesync CA {:.12}", random_hex()), CA_LIFETIME);
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];

@@ -1,8 +1,11 @@
+//! Accepts connections, and serves each in a task of its own: the gate, TLS, then HTTP/2.
+
 use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
-use futures::{Stream, stream};
+use hyper::{Request, body::Incoming, server::conn::http2, service::service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::ServerConfig;
-use spokesync_proto::tls::ClusterCertificate;
+use spokesync_proto::{MAX_AGENT_FRAME_BYTES, tls::ClusterCertificate, wire::link_server::LinkServer};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::watch,
@@ -10,35 +13,50 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tonic::Status;
+use tower::ServiceExt;
 
-use super::gate::{Gate, Guest};
+use super::{
+    Service,
+    gate::{Gate, Guest},
+};
 use crate::metrics::METRICS;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
+const CALL_DEADLINE: Duration = Duration::from_secs(30);
+/// How far a stream may run ahead of its socket. When a whole fleet is sent something at once, this
+/// times the fleet is in memory, and is what goes out before a stream has its next turn.
+const SEND_BUFFER_BYTES: usize = 12 * 1024;
 
-/// The connections that complete a TLS handshake. One that stalls delays no other.
-pub fn accept(
-    listener: Arc<TcpListener>,
-    config: watch::Receiver<Arc<ServerConfig>>,
-    is_current: impl Fn(&ClusterCertificate) -> bool + Clone + Send + 'static,
-) -> impl Stream<Item = Result<TlsStream<Guest>, Infallible>> {
-    let gate = Gate::default();
-    let greet = move |(socket, peer)| {
-        handshake(gate.clone(), is_current.clone(), config.borrow().clone().into(), socket, peer)
-    };
-    // Each is a task, so that they use all cores. The gate is what bounds them.
-    stream::unfold((listener, greet, JoinSet::new()), async |(listener, greet, mut handshakes)| {
-        loop {
-            tokio::select! {
-                accepted = next_socket(&listener) => drop(handshakes.spawn(greet(accepted))),
-                Some(ended) = handshakes.join_next() => {
-                    if let Ok(Some(connection)) = ended {
-                        return Some((Ok(*connection), (listener, greet, handshakes)));
-                    }
-                }
+/// Who is at the other end of a connection. Each request carries it.
+pub struct Origin {
+    pub address: SocketAddr,
+    /// Verified by TLS, when the connection was opened.
+    pub certificate: Option<ClusterCertificate>,
+}
+
+/// Dropping it ends every connection.
+pub async fn serve(
+    listener: &TcpListener,
+    tls: watch::Receiver<Arc<ServerConfig>>,
+    service: Service,
+) -> Infallible {
+    // The gate is what bounds them.
+    let (gate, service, mut connections) = (Gate::default(), Arc::new(service), JoinSet::new());
+    loop {
+        tokio::select! {
+            (socket, address) = next_socket(listener) => {
+                let (gate, service, acceptor) = (gate.clone(), service.clone(), tls.borrow().clone().into());
+                connections.spawn(async move {
+                    let guest = within_limit(gate.admit(socket, address.ip()).await)?;
+                    // Boxed, so that a connection takes only the memory of the stage that it is in.
+                    let (connection, origin) = Box::pin(handshake(guest, address, acceptor, &gate, &service)).await?;
+                    Box::pin(converse(connection, origin, service)).await.ok()
+                });
             }
+            Some(_) = connections.join_next() => {}
         }
-    })
+    }
 }
 
 pub async fn next_socket(listener: &TcpListener) -> (TcpStream, SocketAddr) {
@@ -59,29 +77,55 @@ pub async fn next_socket(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 }
 
 async fn handshake(
-    gate: Gate,
-    is_current: impl Fn(&ClusterCertificate) -> bool,
+    guest: Guest,
+    address: SocketAddr,
     acceptor: TlsAcceptor,
-    socket: TcpStream,
-    peer: SocketAddr,
-) -> Option<Box<TlsStream<Guest>>> {
-    let guest = within_limit(gate.admit(socket, peer.ip()).await)?;
+    gate: &Gate,
+    service: &Service,
+) -> Option<(Box<TlsStream<Guest>>, Arc<Origin>)> {
     let log = |error: &io::Error| {
         // Health checks and port scans connect and say nothing.
         if error.kind() == io::ErrorKind::InvalidData {
-            tracing::warn!(%peer, %error, "TLS handshake refused");
+            tracing::warn!(peer = %address, %error, "TLS handshake refused");
         }
     };
-    // Boxed, so that a connection which waits at the gate is small.
-    let accepted = timeout(HANDSHAKE_DEADLINE, Box::pin(acceptor.accept(guest))).await;
-    let mut connection = Box::new(accepted.ok()?.inspect_err(log).ok()?);
+    let mut connection =
+        timeout(HANDSHAKE_DEADLINE, acceptor.accept(guest)).await.ok()?.inspect_err(log).ok()?;
     let (guest, tls) = connection.get_mut();
     let certificate = tls.peer_certificates().and_then(|chain| ClusterCertificate::parse(chain.first()?));
     // By its join, so that a stolen certificate takes nothing from the cluster once that has joined anew.
-    if let Some(certificate) = certificate.filter(is_current) {
-        within_limit(guest.recognise(&gate, certificate.join_id))?;
+    if let Some(certificate) = certificate.as_ref().filter(|certificate| service.is_current(certificate)) {
+        within_limit(guest.recognise(gate, certificate.join_id.clone()))?;
     }
-    Some(connection)
+    Some((Box::new(connection), Arc::new(Origin { address, certificate })))
+}
+
+/// This is hyper itself because tonic's server has no setting for the send buffer.
+async fn converse(
+    connection: Box<TlsStream<Guest>>,
+    origin: Arc<Origin>,
+    service: Arc<Service>,
+) -> hyper::Result<()> {
+    let link = LinkServer::from_arc(service).max_decoding_message_size(MAX_AGENT_FRAME_BYTES);
+    let answer = service_fn(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(origin.clone());
+        let call = timeout(CALL_DEADLINE, link.clone().oneshot(request));
+        async {
+            call.await.unwrap_or_else(|_| Ok(Status::deadline_exceeded("the call took too long").into_http()))
+        }
+    });
+    http2::Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        // Heartbeats notice a silent stream. Pings notice a dead connection that has none, or
+        // whose stream is stuck in a write.
+        .keep_alive_interval(Duration::from_secs(15))
+        .keep_alive_timeout(Duration::from_secs(15))
+        .max_concurrent_streams(4)
+        .initial_stream_window_size(256 * 1024)
+        .initial_connection_window_size(512 * 1024)
+        .max_send_buf_size(SEND_BUFFER_BYTES)
+        .serve_connection(TokioIo::new(connection), answer)
+        .await
 }
 
 fn within_limit<T>(admitted: Option<T>) -> Option<T> {

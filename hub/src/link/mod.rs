@@ -13,21 +13,17 @@ use std::{
 };
 
 use futures::{StreamExt, stream::BoxStream};
-use rustls::ServerConfig;
+pub use listener::serve;
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{
-    MAX_AGENT_FRAME_BYTES,
     tls::ClusterCertificate,
-    wire::{
-        AgentFrame, Credentials, HubFrame, JoinRequest, RenewRequest,
-        link_server::{Link, LinkServer},
-    },
+    wire::{AgentFrame, Credentials, HubFrame, JoinRequest, RenewRequest, link_server::Link},
 };
 use spokesync_runtime::{abbreviate, lease::Tenure};
-use tokio::{net::TcpListener, sync::watch};
-use tonic::{Request, Response, Status, Streaming, transport::Server};
+use tokio::sync::watch;
+use tonic::{Request, Response, Status, Streaming};
 
-use self::{gate::Attempts, session::Session};
+use self::{gate::Attempts, listener::Origin, session::Session};
 use crate::{
     join::{Authority, JoinError, PublicKey, Registrar},
     metrics::METRICS,
@@ -50,29 +46,8 @@ pub struct Service {
     pub calls: Attempts<ClusterName>,
 }
 
-/// Returns only with an error.
-pub async fn serve(
-    listener: Arc<TcpListener>,
-    tls: watch::Receiver<Arc<ServerConfig>>,
-    service: Service,
-) -> anyhow::Result<()> {
-    let (roster, authority) = (service.engine.roster(), service.authority.clone());
-    let connections = listener::accept(listener, tls, move |certificate| {
-        is_enrolled(&roster.borrow(), certificate)
-            && SystemTime::now() < authority.borrow().lapse(certificate)
-    });
-    let server = Server::builder()
-        // Heartbeats notice a silent stream. Pings notice a dead connection that has none, or
-        // whose stream is stuck in a write.
-        .http2_keepalive_interval(Some(Duration::from_secs(15)))
-        .http2_keepalive_timeout(Some(Duration::from_secs(15)))
-        .max_concurrent_streams(4)
-        .initial_stream_window_size(256 * 1024)
-        .initial_connection_window_size(512 * 1024)
-        .timeout(Duration::from_secs(30))
-        .add_service(LinkServer::new(service).max_decoding_message_size(MAX_AGENT_FRAME_BYTES));
-    // When this future is dropped, so is the signal's sender, which has each connection wind down.
-    Ok(server.serve_with_incoming_shutdown(connections, std::future::pending()).await?)
+fn origin<T>(request: &Request<T>) -> Option<&Origin> {
+    request.extensions().get::<Arc<Origin>>().map(Arc::as_ref)
 }
 
 fn too_many(limit: &'static str, what: &str) -> Status {
@@ -87,8 +62,15 @@ impl Service {
 
     /// The certificate that the connection was opened with, unless that has lapsed since.
     fn presented<T>(&self, request: &Request<T>) -> Option<ClusterCertificate> {
-        let certificate = ClusterCertificate::parse(request.peer_certs()?.first()?)?;
-        (SystemTime::now() < self.authority().lapse(&certificate)).then_some(certificate)
+        origin(request)?.certificate.clone().filter(|certificate| !self.has_lapsed(certificate))
+    }
+
+    fn has_lapsed(&self, certificate: &ClusterCertificate) -> bool {
+        self.authority().lapse(certificate) <= SystemTime::now()
+    }
+
+    fn is_current(&self, certificate: &ClusterCertificate) -> bool {
+        is_enrolled(&self.engine.roster().borrow(), certificate) && !self.has_lapsed(certificate)
     }
 
     /// The cluster that is calling, by its certificate and nothing else.
@@ -130,9 +112,9 @@ impl Service {
 #[tonic::async_trait]
 impl Link for Service {
     async fn join(&self, request: Request<JoinRequest>) -> Result<Response<Credentials>, Status> {
-        let peer = request.remote_addr().map(|address| address.to_string());
+        let peer = origin(&request).map(|origin| origin.address.to_string());
         let cluster = abbreviate(&request.get_ref().cluster, 63);
-        let address = request.remote_addr().map(|address| address.ip());
+        let address = origin(&request).map(|origin| origin.address.ip());
         if self.refusals.has_exhausted(&address) {
             return Err(too_many("joins", "refused joins from this address"));
         }
@@ -176,9 +158,9 @@ impl Link for Service {
         request: Request<Streaming<AgentFrame>>,
     ) -> Result<Response<Self::SyncStream>, Status> {
         let (cluster, certificate) = self.caller(self.presented(&request))?;
-        let session = Session::open(self, cluster, certificate, request.into_inner()).await?;
-        // The connection's own task drives the session, and drops it when the connection ends.
-        let frames = futures::stream::try_unfold(session, async |mut session| {
+        let session = Box::pin(Session::open(self, cluster, certificate, request.into_inner())).await?;
+        // The stream's own task drives the session, and drops it when the connection ends.
+        let frames = futures::stream::try_unfold(Box::new(session), async |mut session| {
             session.next_frame().await.map(|frame| Some((frame, session)))
         });
         Ok(Response::new(frames.boxed()))

@@ -61,3 +61,40 @@ fn problems(reported: &[wire::Problem]) -> Result<Vec<ObjectProblem>, ProtocolEr
     };
     reported.iter().take(MAX_PROBLEMS).map(problem).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use spokesync_proto::{Clause, Directive, GroupKind, Manifest, Picture, Unit};
+
+    use super::*;
+
+    #[test]
+    fn only_what_a_cluster_was_asked_about_is_admitted() {
+        let key = |name: &str| GroupKind::new("", "Pod").object("shop", name);
+        let clause = |name, want_status| {
+            let manifest = Arc::new(Manifest::new(key(name), "v1", "pods", name.into()));
+            Clause { manifest, create_only: false, want_status }
+        };
+        let unit = Unit::from_iter([clause("asked", true), clause("sent", false)]);
+        let mut told = Sender::new(&wire::Hello::default());
+        told.update(&Picture::from([("own".into(), Directive::set(unit))]), &wire::Orders::default());
+
+        let digest = Digest::default().to_wire();
+        let units = ["own", "other"].map(|unit| wire::UnitReport {
+            unit: unit.into(),
+            digest: digest.clone(),
+            ..Default::default()
+        });
+        let statuses = ["asked", "sent", "other"]
+            .map(|name| wire::StatusReport { object: Some(key(name).to_wire()), ..Default::default() });
+        let report = admit(
+            wire::AgentFrame { units: units.into(), statuses: statuses.into(), ..Default::default() },
+            &told,
+        )
+        .unwrap();
+        assert_eq!(Vec::from_iter(report.units.into_iter().map(|(id, _)| id)), ["own".into()]);
+        assert_eq!(Vec::from_iter(report.statuses.into_iter().map(|(key, _)| key)), [key("asked")]);
+    }
+}

@@ -2,6 +2,7 @@
 
 use std::{
     mem,
+    pin::Pin,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -17,7 +18,7 @@ use spokesync_proto::{
 use spokesync_runtime::{abbreviate, lease::Tenure};
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, sleep_until, timeout},
+    time::{Instant, Sleep, sleep, sleep_until, timeout},
 };
 use tonic::{Status, Streaming};
 
@@ -49,6 +50,8 @@ pub struct Session {
     certificate: ClusterCertificate,
     authority: watch::Receiver<Arc<Authority>>,
     lapses: Instant,
+    /// No later than the next of all deadlines. It is set anew only when it rings, not with each frame.
+    alarm: Pin<Box<Sleep>>,
     tenure: Tenure,
     /// An agent that reports faster than this allows is read more slowly. It then skips to its newest state.
     reading: Debt,
@@ -102,6 +105,7 @@ impl Session {
             certificate,
             authority: service.authority.clone(),
             lapses: now,
+            alarm: Box::pin(sleep_until(now)),
             tenure: service.tenure.clone(),
             reading: Debt::new(Duration::from_secs(2)),
             ending: None,
@@ -145,18 +149,36 @@ impl Session {
                 }
                 Ok(()) = self.authority.changed() => self.check_certificate(),
                 frame = self.inbound.message(), if pause.is_zero() => self.hear(frame?).await?,
-                () = sleep(pause), if !pause.is_zero() => {}
-                () = sleep_until(self.spoke + HEARTBEAT_INTERVAL) => return Ok(HubFrame::default()),
-                () = sleep_until(self.heard + SILENCE_LIMIT) => return Err(Status::deadline_exceeded("the agent went silent")),
-                () = sleep_until(self.lapses) => return Err(Status::unauthenticated("the certificate has lapsed")),
+                () = async { sleep(pause).await }, if !pause.is_zero() => {}
+                () = &mut self.alarm => {
+                    if self.check_deadlines()? {
+                        return Ok(HubFrame::default());
+                    }
+                }
             }
         }
+    }
+
+    /// Returns whether a heartbeat is due.
+    fn check_deadlines(&mut self) -> Result<bool, Status> {
+        let (now, silent_at) = (Instant::now(), self.heard + SILENCE_LIMIT);
+        if self.lapses <= now {
+            return Err(Status::unauthenticated("the certificate has lapsed"));
+        }
+        if silent_at <= now {
+            return Err(Status::deadline_exceeded("the agent went silent"));
+        }
+        let is_due = self.spoke + HEARTBEAT_INTERVAL <= now;
+        let heartbeat = if is_due { now } else { self.spoke } + HEARTBEAT_INTERVAL;
+        self.alarm.as_mut().reset(heartbeat.min(silent_at).min(self.lapses));
+        Ok(is_due)
     }
 
     fn check_certificate(&mut self) {
         let authority = self.authority.borrow_and_update();
         let left = authority.lapse(&self.certificate).duration_since(SystemTime::now()).unwrap_or_default();
         self.lapses = Instant::now() + left;
+        self.alarm.as_mut().reset(self.lapses.min(self.spoke + HEARTBEAT_INTERVAL));
         self.must_renew = authority.name() != self.certificate.issuer;
     }
 

@@ -67,6 +67,23 @@ pub struct Changes {
     pub bodies_needed: BTreeSet<ObjectKey>,
 }
 
+impl Placement {
+    /// Returns whether the cluster came or went. `bindings` are those that go to it.
+    fn match_cluster(
+        &mut self,
+        own_name: &BindingName,
+        cluster: &ClusterName,
+        labels: Option<&Labels>,
+        bindings: &mut BTreeSet<BindingName>,
+    ) -> bool {
+        if labels.is_some_and(|labels| self.rule.selects_cluster(cluster, labels)) {
+            bindings.insert(own_name.clone()) && self.destinations.insert(cluster.clone())
+        } else {
+            bindings.remove(own_name) && self.destinations.remove(cluster)
+        }
+    }
+}
+
 impl Resolver {
     pub fn new(hub_namespace: &str) -> Self {
         Self {
@@ -143,9 +160,7 @@ impl Resolver {
         let keys: Vec<_> = reached.flat_map(|kind| kind.objects.keys()).chain(left_behind).cloned().collect();
         self.placements.insert(binding.clone(), Placement { rule, kinds, objects, destinations });
         keys.iter().for_each(|key| self.match_object(binding, key));
-        for cluster in self.clusters.keys().cloned().collect::<Vec<_>>() {
-            self.match_cluster(binding, &cluster);
-        }
+        self.match_clusters(binding);
         if removed {
             self.placements.remove(binding);
         }
@@ -158,18 +173,17 @@ impl Resolver {
         if self.clusters.get(name).map(|cluster| &cluster.labels) == labels.as_ref() {
             return;
         }
-        let bindings = self.clusters.remove(name).map(|cluster| cluster.bindings).unwrap_or_default();
-        if let Some(labels) = labels {
-            self.clusters.insert(name.clone(), Cluster { labels, bindings });
-        }
-        for binding in self.bindings_where(|_| true) {
-            self.match_cluster(&binding, name);
+        let mut bindings = self.clusters.remove(name).map(|cluster| cluster.bindings).unwrap_or_default();
+        for (binding, placement) in &mut self.placements {
+            if placement.match_cluster(binding, name, labels.as_ref(), &mut bindings) {
+                self.changes.destinations.entry(binding.clone()).or_default().insert(name.clone());
+            }
             // A listing names clusters that may not exist, and its status says which.
-            if matches!(&self.placements[&binding].rule, Rule::Listing { clusters, .. } if clusters.contains(name.as_str()))
-            {
-                self.changes.bindings.insert(binding);
+            if matches!(&placement.rule, Rule::Listing { clusters, .. } if clusters.contains(name.as_str())) {
+                self.changes.bindings.insert(binding.clone());
             }
         }
+        self.clusters.extend(labels.map(|labels| (name.clone(), Cluster { labels, bindings })));
     }
 
     /// Takes a body that was fetched outside the watch. One of any other resourceVersion is
@@ -310,20 +324,12 @@ impl Resolver {
         }
     }
 
-    fn match_cluster(&mut self, binding: &BindingName, name: &ClusterName) {
+    fn match_clusters(&mut self, binding: &BindingName) {
         let Some(placement) = self.placements.get_mut(binding) else { return };
-        let changed = match self.clusters.get_mut(name) {
-            Some(cluster) if placement.rule.selects_cluster(name, &cluster.labels) => {
-                cluster.bindings.insert(binding.clone());
-                placement.destinations.insert(name.clone())
+        for (name, Cluster { labels, bindings }) in &mut self.clusters {
+            if placement.match_cluster(binding, name, Some(labels), bindings) {
+                self.changes.destinations.entry(binding.clone()).or_default().insert(name.clone());
             }
-            cluster => {
-                cluster.map(|cluster| cluster.bindings.remove(binding));
-                placement.destinations.remove(name)
-            }
-        };
-        if changed {
-            self.changes.destinations.entry(binding.clone()).or_default().insert(name.clone());
         }
     }
 

@@ -12,12 +12,12 @@ use super::{Hub, Step, Write, records::Record};
 use crate::{
     BindingName,
     fleet::Link,
-    resolve::Rule,
+    resolve::{Placement, Rule},
     status::{
         binding_spec::WantedSpec,
         conditions::{DestinationFacts, Facts},
     },
-    units::Terms,
+    units::{BindingUnit, Terms},
 };
 
 /// KubeStellar's finalizers, which nobody else would take off once its controllers have stopped.
@@ -216,13 +216,20 @@ impl Hub {
             && members.any(|member| member.link != Link::Disconnected && !member.units.contains_key(&id))
     }
 
-    /// `None` while the unit is loading, which is too short a state to report.
-    fn facts(&self, name: &BindingName, truncated: bool) -> Option<Facts<'_>> {
-        let (placement, unit) =
-            (self.resolver.placement(name)?, self.units.get(name).filter(|unit| !unit.loading)?);
-        let policy = self.policies.get(name);
+    pub(super) fn is_being_applied(&self, name: &BindingName) -> bool {
+        self.resolver.placement(name).zip(self.units.get(name)).is_some_and(|(placement, unit)| {
+            self.destination_facts(name, placement, unit).any(|destination| destination.is_applying())
+        })
+    }
+
+    fn destination_facts<'a>(
+        &'a self,
+        name: &BindingName,
+        placement: &'a Placement,
+        unit: &'a BindingUnit,
+    ) -> impl Iterator<Item = DestinationFacts<'a>> + use<'a> {
         let id = UnitId::binding(name);
-        let destinations = placement.destinations.iter().filter_map(|cluster| {
+        placement.destinations.iter().filter_map(move |cluster| {
             let member = self.fleet.members.get(cluster)?;
             let offered = unit.directive(cluster).unit.as_ref().map(|unit| unit.digest());
             Some(DestinationFacts {
@@ -234,8 +241,14 @@ impl Hub {
                     .get(&id)
                     .filter(|report| offered.is_none_or(|digest| digest == report.digest)),
             })
-        });
+        })
+    }
 
+    /// `None` while the unit is loading, which is too short a state to report.
+    fn facts(&self, name: &BindingName, truncated: bool) -> Option<Facts<'_>> {
+        let (placement, unit) =
+            (self.resolver.placement(name)?, self.units.get(name).filter(|unit| !unit.loading)?);
+        let policy = self.policies.get(name);
         let mut errors = match policy {
             Some(policy) => compile(policy).err().unwrap_or_default(),
             None => self
@@ -266,7 +279,7 @@ impl Hub {
             missing_collectors,
             deleting: policy.is_some_and(|policy| policy.deleting),
             objects: placement.objects.len(),
-            destinations: destinations.collect(),
+            destinations: self.destination_facts(name, placement, unit).collect(),
         })
     }
 }

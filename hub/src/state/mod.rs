@@ -98,6 +98,7 @@ pub struct Hub {
     combined: Combined,
 
     pending: Pending,
+    backlogs: BTreeMap<BindingName, gather::Backlog>,
     pacer: Pacer<WriteKey>,
     actions: Vec<Action>,
 }
@@ -148,7 +149,8 @@ impl Hub {
             combiner: Combiner::default(),
             combined: Combined::default(),
             pending: Pending::default(),
-            pacer: Pacer::default(),
+            backlogs: BTreeMap::new(),
+            pacer: Pacer::new(WriteKey::first_gap),
             actions: Vec::new(),
         }
     }
@@ -290,6 +292,7 @@ impl Hub {
     fn start_writes(&mut self) {
         while let Some(key) = self.pacer.pop(self.now.instant) {
             let write = match &key {
+                WriteKey::Binding(name) if self.postpone_binding(name) => None,
                 WriteKey::Binding(name) => self.binding_write(name),
                 WriteKey::Policy(name) => self.policy_write(name),
                 WriteKey::Cluster(name) => self.cluster_write(name),

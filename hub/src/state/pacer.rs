@@ -15,11 +15,14 @@ pub struct Pacer<K> {
     slots: BTreeMap<K, Slot>,
     timers: BTreeSet<(Instant, K)>,
     in_flight: usize,
+    /// Between the first two writes of a burst. Each later gap is twice the last, up to a second.
+    first_gap: fn(&K) -> Duration,
 }
 
 struct Slot {
     phase: Phase,
-    not_before: Instant,
+    /// `None` before its first write.
+    not_before: Option<Instant>,
     /// After this, a change no longer belongs to the burst.
     quiet_at: Instant,
     spacing: Backoff,
@@ -46,24 +49,25 @@ impl Slot {
     }
 }
 
-impl<K> Default for Pacer<K> {
-    fn default() -> Self {
-        Self { slots: BTreeMap::new(), timers: BTreeSet::new(), in_flight: 0 }
-    }
-}
-
 impl<K: Clone + Ord> Pacer<K> {
+    pub fn new(first_gap: fn(&K) -> Duration) -> Self {
+        Self { slots: BTreeMap::new(), timers: BTreeSet::new(), in_flight: 0, first_gap }
+    }
+
     /// Asks for `key` to be looked at, at `earliest` or as soon after as its pace allows.
     pub fn mark(&mut self, key: K, earliest: Instant) {
+        if self.slots.get(&key).is_some_and(|slot| matches!(slot.phase, Phase::Due(due) if due <= earliest)) {
+            return;
+        }
         self.slots.entry(key.clone()).or_insert_with(|| Slot {
             phase: Phase::Resting,
-            not_before: earliest,
+            not_before: None,
             quiet_at: earliest,
-            spacing: Backoff::exact(Duration::from_millis(50), Duration::from_secs(1)),
+            spacing: Backoff::exact((self.first_gap)(&key), Duration::from_secs(1)),
             retry: Backoff::exact(Duration::from_millis(250), Duration::from_secs(30)),
         });
         self.update(&key, |slot| {
-            let at = earliest.max(slot.not_before);
+            let at = slot.not_before.map_or(earliest, |not_before| not_before.max(earliest));
             slot.phase = match slot.phase {
                 Phase::Due(due) => Phase::Due(due.min(at)),
                 Phase::Writing { again } => {
@@ -96,12 +100,12 @@ impl<K: Clone + Ord> Pacer<K> {
         self.in_flight = self.in_flight.saturating_sub(1);
         self.update(key, |slot| {
             let gap = slot.spacing.next_delay();
-            (slot.not_before, slot.quiet_at) = (now + gap, now + 2 * gap);
+            (slot.not_before, slot.quiet_at) = (Some(now + gap), now + 2 * gap);
             if succeeded {
                 slot.retry.reset();
             }
             slot.phase = match slot.phase {
-                Phase::Writing { again: Some(at) } => Phase::Due(at.max(slot.not_before)),
+                Phase::Writing { again: Some(at) } => Phase::Due(at.max(now + gap)),
                 _ if succeeded => Phase::Resting,
                 _ => Phase::Due(now + slot.retry.next_delay()),
             };
@@ -129,7 +133,7 @@ mod tests {
 
     /// The milliseconds at which one key is written, if each write takes no time.
     fn writes(changes: impl Fn(u64) -> bool, succeeds: bool, until: u64) -> Vec<u64> {
-        let (start, mut pacer) = (Instant::now(), Pacer::default());
+        let (start, mut pacer) = (Instant::now(), Pacer::new(|_| Duration::from_millis(50)));
         let mut is_written = |&ms: &u64| {
             let now = start + Duration::from_millis(ms);
             if changes(ms) {
@@ -156,13 +160,21 @@ mod tests {
     }
 
     #[test]
+    fn an_urgent_change_overtakes_one_that_can_wait() {
+        let (now, mut pacer) = (Instant::now(), Pacer::new(|_| Duration::from_millis(50)));
+        pacer.mark((), now + Duration::from_secs(1));
+        pacer.mark((), now);
+        assert_eq!(pacer.pop(now), Some(()));
+    }
+
+    #[test]
     fn a_failed_write_is_retried_with_backoff() {
         assert_eq!(writes(|ms| ms == 0, false, 4000), [0, 250, 750, 1750, 3750]);
     }
 
     #[test]
     fn a_change_during_a_write_is_not_lost_and_writes_are_bounded() {
-        let (now, mut pacer) = (Instant::now(), Pacer::default());
+        let (now, mut pacer) = (Instant::now(), Pacer::new(|_| Duration::from_millis(50)));
         (0..100).for_each(|key| pacer.mark(key, now));
         while let Some(key) = pacer.pop(now) {
             pacer.started(&key);

@@ -38,6 +38,12 @@ impl DestinationFacts<'_> {
         self.offered && self.report.is_some_and(|report| !report.applying && report.failed == 0)
     }
 
+    pub fn is_applying(&self) -> bool {
+        self.connected
+            && self.offered
+            && self.report.is_none_or(|report| report.applying && report.failed == 0)
+    }
+
     fn is_healthy(&self) -> bool {
         self.connected
             && self.is_up_to_date()

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use rcgen::{CertificateParams, KeyPair};
+use rcgen::CertificateParams;
 use serde_json::json;
 use spokesync_agent::link::{Identity, Link, LinkEvent, StoredIdentity, TokenSource, Uplink};
 use spokesync_hub::join::{Authority, PublicKey};
@@ -50,7 +50,7 @@ pub struct Agents {
 }
 
 pub fn new_key() -> (String, PublicKey) {
-    let key = KeyPair::generate().unwrap();
+    let key = spokesync_proto::tls::new_key().unwrap();
     let request = CertificateParams::default().serialize_request(&key).unwrap();
     (key.serialize_pem(), PublicKey::from_csr(request.der()).unwrap())
 }

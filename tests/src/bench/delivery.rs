@@ -11,7 +11,9 @@ use spokesync_runtime::{Name, Patch};
 
 use super::{
     in_turns,
-    objects::{apply, apply_each, config_map, core, create, deployment, namespace, policy, resource},
+    objects::{
+        apply, apply_each, config_map, core, create, deployment, namespace, policy, resource, stamped,
+    },
     observe::{Watcher, milliseconds, peak_mebibytes, wait_for_quiet, writes},
     report::{Section, Target, median, percentile},
 };
@@ -233,8 +235,8 @@ impl<'a> Rig<'a> {
     fn deliver_plainly(&self) -> f64 {
         let [east, west] = &self.lab.clusters[..] else { unreachable!() };
         [east, west].iter().for_each(|api| create(api, [namespace(FLOOR)]));
-        let objects = self.config_maps(FLOOR);
-        let with_deployment = [objects.clone(), vec![deployment(FLOOR)]].concat();
+        let objects = Vec::from_iter(self.config_maps(FLOOR).into_iter().map(stamped));
+        let with_deployment = [objects.clone(), vec![stamped(deployment(FLOOR))]].concat();
         self.time_delivery(FLOOR, join_all([apply_each(east, with_deployment), apply_each(west, objects)]))
     }
 
@@ -242,11 +244,13 @@ impl<'a> Rig<'a> {
     fn edit(&self, namespace: &str, count: usize) -> Vec<f64> {
         let clusters = &self.lab.clusters;
         let mut watchers = Vec::from_iter(clusters.iter().map(|api| watch_config_maps(api, namespace)));
+        let edited = (0..count).map(|index| config_map(namespace, index, "edited"));
+        let edited = Vec::from_iter(edited.map(|object| (stamped(object.clone()), object)));
         let times = sample(count, 20, |index| {
-            let object = config_map(namespace, index, "edited");
+            let (copy, object) = &edited[index];
             block_on(async {
-                apply(&self.lab.hub, &object).await;
-                join_all(clusters.iter().filter(|_| namespace == FLOOR).map(|api| apply(api, &object))).await
+                apply(&self.lab.hub, object).await;
+                join_all(clusters.iter().filter(|_| namespace == FLOOR).map(|api| apply(api, copy))).await
             });
             watchers.iter_mut().map(|watcher| watcher.sees("edited")).max().unwrap()
         });

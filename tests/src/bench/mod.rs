@@ -68,14 +68,14 @@ pub fn run(options: Options) -> Result<(), String> {
 
     let mut report = Report::default();
     for part in options.parts {
-        let measure = match part {
-            Part::Delivery => delivery::measure,
-            Part::Secrets => secrets::measure,
-            Part::Scale => scale::measure_fleets,
-            Part::Policies => scale::measure_policies,
+        let sections = match part {
+            Part::Delivery => vec![delivery::measure(options.rounds)],
+            Part::Secrets => vec![secrets::measure(options.rounds)],
+            Part::Scale => scale::measure_fleets(options.rounds),
+            Part::Policies => vec![scale::measure_policies(options.rounds)],
         };
-        report.sections.push(measure(options.rounds));
-        println!("{}", report.sections.last().unwrap());
+        sections.iter().for_each(|section| println!("{section}"));
+        report.sections.extend(sections);
     }
     for (file, text) in [(json, format!("{:#}\n", report.to_json())), (svg, plot::draw(&report))] {
         file.map(|mut file| file.write_all(text.as_bytes()))

@@ -2,6 +2,7 @@
 
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
+use spokesync_proto::Digest;
 use spokesync_runtime::{Name, Patch, ResourceType};
 
 use crate::{Api, block_on};
@@ -52,6 +53,19 @@ pub fn config_map(namespace: &str, index: usize, mark: &str) -> Value {
         "apiVersion": "v1", "kind": "ConfigMap", "metadata": {"namespace": namespace, "name": format!("c{index}")},
         "data": {"mark": mark, "settings": filler(1024, index)},
     })
+}
+
+/// With a label and annotations of the size of an agent's, which no agent takes for its own.
+pub fn stamped(mut object: Value) -> Value {
+    let (resource, name) = place(&object);
+    let digest = Digest::of(object.to_string()).to_string();
+    object["metadata"]["labels"] = json!({"benchmark.io/managed": "true"});
+    object["metadata"]["annotations"] = json!({
+        "benchmark.io/created-as": format!("{}/{name}", resource.kind),
+        "benchmark.io/digest": digest,
+        "benchmark.io/hub-id": digest[..32],
+    });
+    object
 }
 
 pub fn deployment(namespace: &str) -> Value {

@@ -33,10 +33,10 @@ struct Shape {
     objects_everywhere: usize,
 }
 
-pub fn measure_fleets(rounds: u32) -> Section {
+pub fn measure_fleets(rounds: u32) -> Vec<Section> {
     let shape = |clusters| Shape { clusters, policies: 100, objects_each: 20, objects_everywhere: 20 };
     let mut section = Section::new("10,000 simulated clusters");
-    let mut at_a_tenth = Section::new("");
+    let mut at_a_tenth = Section::new("1,000 simulated clusters");
     let small = measure_fleet(shape(1000), rounds, &mut at_a_tenth);
     let large = measure_fleet(shape(10_000), rounds, &mut section);
     for (large, small) in large.relabellings.iter().zip(&small.relabellings) {
@@ -66,9 +66,9 @@ pub fn measure_fleets(rounds: u32) -> Section {
         Target::Times(12.0),
         (large.peak, small.peak),
     );
-    at_a_tenth.title = "1,000 simulated clusters";
-    eprintln!("{at_a_tenth}");
-    section
+    // The targets are set for the large fleet.
+    at_a_tenth.figures.iter_mut().for_each(|figure| figure.target = Target::None);
+    vec![section, at_a_tenth]
 }
 
 struct Growth {
@@ -89,7 +89,7 @@ fn measure_fleet(shape: Shape, rounds: u32, section: &mut Section) -> Growth {
             in_turns(round, || rig.edit(EVERYWHERE, round, shape.clusters), || floor.broadcast());
         section.compare("One edit, to every agent", "ms", Target::Times(2.0), (edit.time, broadcast));
         section.add("Hub writes for that edit", "", Target::AtMost(5.0), edit.writes);
-        relabellings.push(rig.relabel(round as usize));
+        let relabelling = rig.relabel(round as usize);
 
         let idle = rig.cost(|| {
             sleep(PERIOD - rig.quiet);
@@ -97,6 +97,9 @@ fn measure_fleet(shape: Shape, rounds: u32, section: &mut Section) -> Growth {
         });
         section.add("Idle: hub writes", "", Target::AtMost(0.0), idle.writes);
         section.add("Idle: hub CPU", "% of a core", Target::AtMost(10.0), idle.cpu / idle.span * 100.0);
+        // Heartbeats go on meanwhile, and are no cost of it.
+        relabellings
+            .push(Cost { cpu: relabelling.cpu - idle.cpu / idle.span * relabelling.span, ..relabelling });
 
         let (restart, handshakes) = in_turns(round, || rig.restart(), || floor.handshakes());
         section.compare("Hub killed, to all in step", "ms", Target::Times(3.0), (restart.time, handshakes));
