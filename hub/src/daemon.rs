@@ -157,6 +157,7 @@ impl Process<'_> {
                 tenure,
                 refusals: Default::default(),
                 calls: Default::default(),
+                bulk: Default::default(),
             };
             match link::serve(&self.listener, keeper.tls.subscribe(), service).await {}
         };

@@ -12,11 +12,12 @@ use crate::{
 
 /// A frame is closed once it holds this much, and no part of an object is larger. Each connection
 /// keeps a buffer of the size of its largest frame.
-pub const FRAME_BYTES: usize = 4 * 1024;
+pub const FRAME_BYTES: usize = 8 * 1024;
 
 #[derive(Debug, Default)]
 pub struct Frames {
     items: VecDeque<Item>,
+    json_bytes: usize,
     /// How much of the first item's JSON has gone out in parts.
     sent_bytes: usize,
     /// They go with the commit.
@@ -30,7 +31,13 @@ enum Item {
 }
 
 impl Frames {
+    /// Of all the objects in the batch, until its last frame has been taken.
+    pub fn json_bytes(&self) -> usize {
+        self.json_bytes
+    }
+
     pub(crate) fn put(&mut self, clause: Clause) {
+        self.json_bytes += clause.manifest.json().len();
         self.items.push_back(Item::Put(clause));
     }
 

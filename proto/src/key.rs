@@ -4,19 +4,24 @@ use crate::{ProtocolError, wire};
 
 /// A kind, in any version. Cheap to clone.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct GroupKind(Arc<(Box<str>, Box<str>)>);
+pub struct GroupKind {
+    /// The group, a NUL and the kind. Keys are compared all the time, and an empty group of its own
+    /// would be a dangling pointer, on which glibc's AVX-512 `memcmp` is very slow.
+    text: Arc<str>,
+    group_bytes: usize,
+}
 
 impl GroupKind {
     pub fn new(group: &str, kind: &str) -> Self {
-        Self(Arc::new((group.into(), kind.into())))
+        Self { text: [group, "\0", kind].concat().into(), group_bytes: group.len() }
     }
 
     pub fn group(&self) -> &str {
-        &self.0.0
+        &self.text[..self.group_bytes]
     }
 
     pub fn kind(&self) -> &str {
-        &self.0.1
+        &self.text[self.group_bytes + 1..]
     }
 
     /// Group and kind, for matching against literals.

@@ -24,9 +24,8 @@ use crate::metrics::METRICS;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
-/// How far a stream may run ahead of its socket. When a whole fleet is sent something at once, this
-/// times the fleet is in memory, and is what goes out before a stream has its next turn.
-const SEND_BUFFER_BYTES: usize = 12 * 1024;
+/// How far a stream may run ahead of its socket, and so what a stuck one holds.
+const SEND_BUFFER_BYTES: usize = 32 * 1024;
 
 /// Who is at the other end of a connection. Each request carries it.
 pub struct Origin {

@@ -1,5 +1,6 @@
 //! The hub's end of the link: one TLS port that serves `Join`, `Renew` and `Sync`.
 
+mod bulk;
 mod gate;
 mod listener;
 pub mod reports;
@@ -44,6 +45,7 @@ pub struct Service {
     pub refusals: Attempts<Option<IpAddr>>,
     /// Streams and renewals, by cluster.
     pub calls: Attempts<ClusterName>,
+    pub bulk: bulk::Bulk,
 }
 
 fn origin<T>(request: &Request<T>) -> Option<&Origin> {

@@ -22,7 +22,12 @@ use tokio::{
 };
 use tonic::{Status, Streaming};
 
-use super::{REVOKED, Service, gate::Debt, reports};
+use super::{
+    REVOKED, Service,
+    bulk::{Bulk, Turn},
+    gate::Debt,
+    reports,
+};
 use crate::{
     fleet::{AgentFacts, Report},
     join::Authority,
@@ -43,6 +48,10 @@ pub struct Session {
     sender: Sender,
     /// The rest of one batch. The next is made only when this is out, from the newest picture.
     outbound: Frames,
+    bulk: Bulk,
+    turn: Turn,
+    /// The picture has changed since `outbound` was made.
+    is_behind: bool,
     /// The agent has yet to be told to renew its certificate.
     must_renew: bool,
     heard: Instant,
@@ -99,6 +108,9 @@ impl Session {
             inbound,
             sender: Sender::new(&hello),
             outbound: Frames::default(),
+            bulk: service.bulk.clone(),
+            turn: Turn::default(),
+            is_behind: false,
             must_renew: false,
             heard: now,
             spoke: now,
@@ -134,19 +146,27 @@ impl Session {
             if mem::take(&mut self.must_renew) {
                 return Ok(HubFrame { renew: true, ..HubFrame::default() });
             }
-            if let Some(frame) = self.outbound.next() {
+            if !self.turn.is_awaited()
+                && let Some(frame) = self.outbound.next()
+            {
                 // Not even the rest of a batch goes to a revoked cluster.
                 self.check_word()?;
                 // Nothing is read while a batch goes out, so that time is not the agent's silence.
                 self.heard = self.heard.max(self.spoke);
                 return Ok(frame);
             }
+            if self.is_behind && !self.turn.is_awaited() {
+                self.obey().await?;
+                continue;
+            }
             let pause = self.reading.delay();
             tokio::select! {
                 changed = self.words.changed() => {
                     changed.map_err(|_| shutting_down())?;
-                    self.obey().await?;
+                    self.check_word()?;
+                    self.is_behind = true;
                 }
+                () = self.turn.begin(), if self.turn.is_awaited() => {}
                 Ok(()) = self.authority.changed() => self.check_certificate(),
                 frame = self.inbound.message(), if pause.is_zero() => self.hear(frame?).await?,
                 () = async { sleep(pause).await }, if !pause.is_zero() => {}
@@ -191,10 +211,15 @@ impl Session {
     }
 
     async fn obey(&mut self) -> Result<(), Status> {
+        self.is_behind = false;
         let word = self.words.borrow_and_update().clone();
         let Word::Picture(picture, orders) = word else { return self.check_word() };
         let update = self.sender.update(&picture, &orders);
         METRICS.objects_sent.inc_by(update.clauses as u64);
+        // A small batch leaves the turn of the one before it running.
+        if let Some(turn) = self.bulk.turn(update.frames.json_bytes()) {
+            self.turn = turn;
+        }
         self.outbound = update.frames;
         // A report on a withdrawn unit must not vouch for it if it comes back.
         self.report(Report {
@@ -207,6 +232,10 @@ impl Session {
 
     async fn hear(&mut self, frame: Option<AgentFrame>) -> Result<(), Status> {
         let frame = frame.ok_or_else(|| Status::cancelled("the agent closed the stream"))?;
+        // The agent answers each batch with reports on its units.
+        if !frame.units.is_empty() && !self.turn.is_awaited() {
+            self.turn = Turn::default();
+        }
         self.reading.incur(FRAME_COST + BYTE_COST * frame.encoded_len() as u32);
         if !self.reading.delay().is_zero() {
             METRICS.limited.with_label_values(&["reports"]).inc();

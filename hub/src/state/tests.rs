@@ -171,8 +171,11 @@ fn a_binding_too_large_to_store_is_cut_and_still_delivered_in_full() {
     let mut rig = Rig::start(&[yaml(POLICY)]);
     rig.list("ConfigMap", &Vec::from_iter((0..3000).map(|index| config_map(&format!("{index:0>250}")))));
     rig.feed(Input::Connected("oslo".parse().unwrap(), AgentFacts::default()));
-    rig.wait(1000);
     assert_eq!(rig.directive().unit.as_ref().unwrap().clauses().count(), 3000);
+    // It gives way to a cluster that is applying, but not for ever.
+    rig.wait(14_999);
+    assert!(rig.written("Binding").is_empty() && !rig.written("BindingPolicy").is_empty());
+    rig.wait(1);
     let [binding, status] = rig.written("Binding")[..] else { panic!("one creation and one status") };
     assert!(binding.to_string().len() < 1 << 20);
     assert_eq!(binding["metadata"]["annotations"]["spokesync.io/truncated"], "true");

@@ -73,11 +73,11 @@ impl Agents {
                 "spec": {"identity": {"clusterUID": name, "joinID": name, "publicKeySHA256": key.digest().to_string()}},
             })
         };
-        create(&fleet.lab.hub, keys.iter().enumerate().map(record));
-        // The hub writes a status for each that it has seen, and would take any other for revoked.
-        (0..count).rev().take(32).for_each(|index| {
-            drop(fleet.lab.hub.expect(&format!("workloadclusters/{}", Self::name(index)), "status: {}"))
-        });
+        // The hub takes a cluster that it has yet to see for revoked. Once it has written a status for
+        // the one that was created last, it has seen them all.
+        create(&fleet.lab.hub, keys.iter().enumerate().skip(1).map(record));
+        create(&fleet.lab.hub, [record((0, &keys[0]))]);
+        fleet.lab.hub.expect(&format!("workloadclusters/{}", Self::name(0)), "status: {}");
 
         let (tally, pulse, mut tasks) = (watch::Sender::default(), watch::Sender::default(), JoinSet::new());
         for (index, (key, public_key)) in keys.into_iter().enumerate() {

@@ -109,19 +109,14 @@ fn measure_base(round: u32, section: &mut Section) -> Cost {
 
     let _proxy = rig.move_agents_away();
     rig.fill("far");
-    let trips = |far: f64, near: f64| (far - near) / (ROUND_TRIP.as_secs_f64() * 1000.0);
-    section.add(
-        "Over a 100 ms link: round trips added to a delivery",
-        "",
-        Target::None,
-        trips(rig.deliver("far").time, delivery.time),
+    let far = (rig.deliver("far").first, median(&rig.edit("far", 10)));
+    section.compare(
+        "A 100 ms round trip, against none: first object",
+        "ms",
+        Target::Plus(300.0),
+        (far.0, delivery.first),
     );
-    section.add(
-        "Over a 100 ms link: round trips added to an edit",
-        "",
-        Target::None,
-        trips(median(&rig.edit("far", 10)), edit),
-    );
+    section.compare("A 100 ms round trip, against none: one edit", "ms", Target::Plus(75.0), (far.1, edit));
     Cost { delivery: delivery.time, edit, growth }
 }
 
@@ -143,6 +138,8 @@ struct Rig<'a> {
 }
 
 struct Delivery {
+    /// Until a ConfigMap is on both. A unit takes effect whole, so all have crossed the link by then.
+    first: f64,
     time: f64,
     /// The hub's first.
     writes: Vec<f64>,
@@ -171,10 +168,10 @@ impl<'a> Rig<'a> {
         let hub = fleet.start_hub(&[]);
         let agents = lab.clusters.iter().map(|api| fleet.join(api, "env=prod")).collect();
         let mut rig = Self { lab, fleet, objects, hub, agents, idle_peaks: [0.0; 2] };
-        // So that neither side pays for an API server's first requests.
-        for api in lab.apis() {
+        // So that neither side pays for an API server's first requests, and the growth of its heap.
+        for api in &lab.clusters {
             create(api, [namespace("warm")]);
-            create(api, (0..200).map(|index| config_map("warm", index, "")).chain([deployment("warm")]));
+            create(api, (0..OBJECTS).map(|index| config_map("warm", index, "")).chain([deployment("warm")]));
         }
         rig.fill(OURS);
         create(&lab.hub, [namespace(FLOOR)]);
@@ -203,7 +200,8 @@ impl<'a> Rig<'a> {
     }
 
     /// From the start of `send` until all ConfigMaps are on both clusters, and the Deployment on one.
-    fn time_delivery(&self, namespace: &str, send: impl Future) -> f64 {
+    fn time_delivery(&self, namespace: &str, send: impl Future) -> Delivery {
+        let before: Vec<_> = self.lab.apis().map(writes).collect();
         let clusters = &self.lab.clusters;
         let mut watchers =
             Vec::from_iter(clusters.iter().map(|api| (watch_config_maps(api, namespace), self.objects)));
@@ -211,9 +209,11 @@ impl<'a> Rig<'a> {
         sleep(Duration::from_millis(200));
         let start = Instant::now();
         block_on(send);
-        let end = watchers.iter_mut().map(|(watcher, count)| watcher.sees_objects(*count)).max().unwrap();
+        let arrivals = watchers.iter_mut().map(|(watcher, count)| watcher.sees_objects(*count));
+        let (first, last) = arrivals.reduce(|a, b| (a.0.max(b.0), a.1.max(b.1))).unwrap();
         wait_for_quiet(self.lab.apis(), QUIET);
-        milliseconds(start, end)
+        let writes = self.lab.apis().zip(before).map(|(api, before)| writes(api) - before).collect();
+        Delivery { first: milliseconds(start, first), time: milliseconds(start, last), writes }
     }
 
     fn deliver(&self, namespace: &str) -> Delivery {
@@ -224,12 +224,7 @@ impl<'a> Rig<'a> {
             policy(namespace, json!({"env": "prod"}), json!([core("configmaps", namespace)])),
             policy(&format!("{namespace}-web"), json!({"spokesync.io/name": "east"}), json!([singleton])),
         ];
-        let before: Vec<_> = self.lab.apis().map(writes).collect();
-        let time = self.time_delivery(namespace, apply_each(&self.lab.hub, policies));
-        Delivery {
-            time,
-            writes: self.lab.apis().zip(before).map(|(api, before)| writes(api) - before).collect(),
-        }
+        self.time_delivery(namespace, apply_each(&self.lab.hub, policies))
     }
 
     fn deliver_plainly(&self) -> f64 {
@@ -238,6 +233,7 @@ impl<'a> Rig<'a> {
         let objects = Vec::from_iter(self.config_maps(FLOOR).into_iter().map(stamped));
         let with_deployment = [objects.clone(), vec![stamped(deployment(FLOOR))]].concat();
         self.time_delivery(FLOOR, join_all([apply_each(east, with_deployment), apply_each(west, objects)]))
+            .time
     }
 
     /// In the floor's namespace, the plain client also writes to the clusters.

@@ -52,9 +52,18 @@ impl Watcher {
         self.until(|object| String::from_utf8_lossy(&object.json).contains(text))
     }
 
-    pub fn sees_objects(&mut self, count: usize) -> Instant {
+    /// When the first of them arrived, and when the last.
+    pub fn sees_objects(&mut self, count: usize) -> (Instant, Instant) {
         let mut names = HashSet::new();
-        self.until(|object| names.insert(object.name) && names.len() == count)
+        let first = self.until(|object| names.insert(object.name));
+        (
+            first,
+            if count == 1 {
+                first
+            } else {
+                self.until(|object| names.insert(object.name) && names.len() == count)
+            },
+        )
     }
 }
 

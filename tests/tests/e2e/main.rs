@@ -18,6 +18,7 @@ mod link;
 mod peer;
 mod pruning;
 mod restarts;
+mod scale;
 mod scenario;
 mod selection;
 mod sharing;

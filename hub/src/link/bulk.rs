@@ -1,0 +1,91 @@
+//! Large batches take turns. Sent to a whole fleet at once, they would all sit in socket buffers and
+//! all arrive late, with the heartbeats behind them.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    sync::{Semaphore, oneshot},
+    task::JoinSet,
+    time::sleep,
+};
+
+/// A batch up to this size, such as most edits, needs no turn.
+const SMALL_BYTES: usize = 16 * 1024;
+const BYTES_IN_FLIGHT: usize = 32 * 1024 * 1024;
+/// A larger batch counts as this, and is held back by its own connection's flow control.
+const LARGEST_SHARE: usize = 256 * 1024;
+/// A turn ends after this at the latest, so that slow agents cannot keep the others waiting.
+const LONGEST_TURN: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Bulk(Arc<Semaphore>);
+
+impl Default for Bulk {
+    fn default() -> Self {
+        Self(Semaphore::new(BYTES_IN_FLIGHT).into())
+    }
+}
+
+/// One batch's place in the line, and then its turn. Dropping it gives up either.
+#[derive(Default)]
+pub struct Turn {
+    /// `None` once it has begun.
+    awaited: Option<oneshot::Receiver<()>>,
+    /// A task, because a stream that is stuck is not polled, and could not end its own turn.
+    _holder: JoinSet<()>,
+}
+
+impl Bulk {
+    /// `None` if a batch of this size needs none.
+    pub fn turn(&self, bytes: usize) -> Option<Turn> {
+        if bytes <= SMALL_BYTES {
+            return None;
+        }
+        let (room, (begin, awaited), mut holder) = (self.0.clone(), oneshot::channel(), JoinSet::new());
+        holder.spawn(async move {
+            let _share = room.acquire_many(bytes.min(LARGEST_SHARE) as u32).await;
+            let _ = begin.send(());
+            sleep(LONGEST_TURN).await;
+        });
+        Some(Turn { awaited: Some(awaited), _holder: holder })
+    }
+}
+
+impl Turn {
+    pub fn is_awaited(&self) -> bool {
+        self.awaited.is_some()
+    }
+
+    pub async fn begin(&mut self) {
+        if let Some(awaited) = &mut self.awaited {
+            let _ = awaited.await;
+            self.awaited = None;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_large_batch_waits_until_another_is_answered_or_has_had_its_time() {
+        let (bulk, start, mut stuck) = (Bulk::default(), Instant::now(), Vec::new());
+        let take = async |bytes| {
+            let mut turn = bulk.turn(bytes).unwrap_or_default();
+            turn.begin().await;
+            turn
+        };
+        for _ in 0..BYTES_IN_FLIGHT / LARGEST_SHARE {
+            stuck.push(take(usize::MAX).await);
+        }
+        take(SMALL_BYTES).await;
+        stuck.pop();
+        stuck.push(take(LARGEST_SHARE).await);
+        assert_eq!(start.elapsed(), Duration::ZERO);
+        take(SMALL_BYTES + 1).await;
+        assert_eq!(start.elapsed(), LONGEST_TURN);
+    }
+}
