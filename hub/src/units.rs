@@ -7,7 +7,7 @@ use std::{
 };
 
 use spokesync_api::names::{ClusterName, annotation};
-use spokesync_proto::{Clause, Digest, Directive, ObjectKey, Reserved, Unit};
+use spokesync_proto::{Clause, Digest, Directive, ObjectKey, Reserved, Unit, UnitId};
 
 use crate::{
     customize::{Customizer, Form},
@@ -36,6 +36,8 @@ pub struct Sources<'a> {
 }
 
 pub struct BindingUnit {
+    /// One copy for all pictures and streams, which compare it at each change.
+    pub id: UnitId,
     /// Templated objects are in it unexpanded.
     unit: Unit,
     templated: BTreeSet<ObjectKey>,
@@ -62,9 +64,10 @@ pub struct BindingUnit {
     pub remarks: Vec<String>,
 }
 
-impl Default for BindingUnit {
-    fn default() -> Self {
+impl BindingUnit {
+    pub fn new(binding: &str) -> Self {
         Self {
+            id: UnitId::binding(binding),
             unit: Unit::default(),
             templated: BTreeSet::new(),
             awaited: BTreeSet::new(),
@@ -80,9 +83,7 @@ impl Default for BindingUnit {
             remarks: Vec::new(),
         }
     }
-}
 
-impl BindingUnit {
     /// Of its content before template expansion.
     pub fn digest(&self) -> Digest {
         self.unit.digest()

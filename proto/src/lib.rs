@@ -37,6 +37,8 @@ pub const PROTOCOL_VERSION: u32 = 1;
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
 /// A stream that is silent for this long is given up.
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(25);
+/// The longest that the hub can have an agent wait with a report.
+pub const LONGEST_LULL: Duration = Duration::from_secs(1);
 
 /// The hub's frames are far smaller.
 pub const MAX_FRAME_BYTES: usize = 1024 * 1024;

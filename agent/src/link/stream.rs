@@ -2,13 +2,14 @@
 
 use std::{convert::Infallible, future::pending, time::Duration};
 
+use futures::stream::unfold;
 use spokesync_proto::{
-    HEARTBEAT_INTERVAL, SILENCE_LIMIT,
+    HEARTBEAT_INTERVAL, LONGEST_LULL, SILENCE_LIMIT,
     wire::{AgentFrame, HubFrame, link_client::LinkClient},
 };
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    time::{sleep, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 use tonic::{Streaming, transport::Channel};
 
@@ -36,6 +37,7 @@ struct Stream {
     hub: LinkClient<Channel>,
     inbound: Streaming<HubFrame>,
     given_up: oneshot::Receiver<Infallible>,
+    lull_ends: watch::Sender<Instant>,
 }
 
 impl Link {
@@ -93,16 +95,12 @@ impl Stream {
     async fn open(mut hub: LinkClient<Channel>, events: &mpsc::Sender<LinkEvent>) -> Result<Self, Fault> {
         let ((frames, outbound), (kept, given_up)) = (mpsc::channel(1), oneshot::channel());
         let _ = events.send(LinkEvent::Opened(Uplink { frames, _kept: kept })).await;
-        let outbound = futures::stream::unfold(outbound, async |mut outbound| {
-            match timeout(HEARTBEAT_INTERVAL, outbound.recv()).await {
-                Ok(Some(frame)) => Some((frame, outbound)),
-                Err(_) => Some((AgentFrame::default(), outbound)),
-                // Not an end, which the hub would see before the next stream has taken over.
-                Ok(None) => pending().await,
-            }
+        let (lull_ends, lull) = watch::channel(Instant::now());
+        let outbound = unfold((outbound, lull), async |(mut outbound, lull)| {
+            Some((next_frame(&mut outbound, &lull).await, (outbound, lull)))
         });
         let response = timeout(SILENCE_LIMIT, hub.sync(outbound)).await.map_err(|_| silence())??;
-        Ok(Self { hub, inbound: response.into_inner(), given_up })
+        Ok(Self { hub, inbound: response.into_inner(), given_up, lull_ends })
     }
 
     async fn listen(
@@ -119,11 +117,50 @@ impl Stream {
             if frame.renew {
                 renew.send_replace(true);
             }
+            if frame.commit {
+                let lull = Duration::from_millis(frame.lull_millis.into()).min(LONGEST_LULL);
+                self.lull_ends.send_replace(Instant::now() + lull);
+            }
             let _ = events.send(LinkEvent::Frame(frame)).await;
         }
     }
 }
 
+async fn next_frame(
+    reports: &mut mpsc::Receiver<AgentFrame>,
+    lull_ends: &watch::Receiver<Instant>,
+) -> AgentFrame {
+    let Ok(report) = timeout(HEARTBEAT_INTERVAL, reports.recv()).await else { return AgentFrame::default() };
+    // Not an end, which the hub would see before the next stream has taken over.
+    let Some(report) = report else { return pending().await };
+    // Read once, so that steady edits cannot put a report off for ever.
+    let lull_ends = *lull_ends.borrow();
+    // A timer that is already due would still take until the next millisecond.
+    if Instant::now() < lull_ends {
+        sleep_until(lull_ends).await;
+    }
+    report
+}
+
 fn silence() -> Fault {
     Fault::Passing(format!("the hub has been silent for {} s; reconnecting", SILENCE_LIMIT.as_secs()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_report_waits_out_the_lull_that_it_finds_and_no_later_one() {
+        let (start, second) = (Instant::now(), Duration::from_secs(1));
+        let ((reports, mut outbound), (lull_ends, lull)) = (mpsc::channel(1), watch::channel(start + second));
+        let report = AgentFrame { cluster: Some(Default::default()), ..AgentFrame::default() };
+        reports.send(report.clone()).await.unwrap();
+        let prolong = async {
+            sleep(second / 2).await;
+            lull_ends.send_replace(start + 5 * second);
+        };
+        let (sent, ()) = tokio::join!(next_frame(&mut outbound, &lull), prolong);
+        assert_eq!((sent, start.elapsed()), (report, second));
+    }
 }

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use prost::Message;
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{
-    Frames, HEARTBEAT_INTERVAL, PROTOCOL_VERSION, SILENCE_LIMIT, Sender,
+    Frames, HEARTBEAT_INTERVAL, LONGEST_LULL, PROTOCOL_VERSION, SILENCE_LIMIT, Sender,
     tls::ClusterCertificate,
     wire::{AgentFrame, HubFrame},
 };
@@ -38,6 +38,9 @@ use crate::{
 /// 200 frames and 4 MB a second.
 const FRAME_COST: Duration = Duration::from_millis(5);
 const BYTE_COST: Duration = Duration::from_nanos(250);
+/// About what it takes to tell one cluster of an edit. Agents wait with their answers for as long as
+/// all take together, so that the hub has finished speaking before it must listen.
+const TELLING: Duration = Duration::from_micros(50);
 
 pub struct Session {
     engine: EngineHandle,
@@ -48,6 +51,8 @@ pub struct Session {
     sender: Sender,
     /// The rest of one batch. The next is made only when this is out, from the newest picture.
     outbound: Frames,
+    /// How long the agent is to wait before it answers that batch.
+    lull: Duration,
     bulk: Bulk,
     turn: Turn,
     /// The picture has changed since `outbound` was made.
@@ -108,6 +113,7 @@ impl Session {
             inbound,
             sender: Sender::new(&hello),
             outbound: Frames::default(),
+            lull: Duration::ZERO,
             bulk: service.bulk.clone(),
             turn: Turn::default(),
             is_behind: false,
@@ -153,7 +159,8 @@ impl Session {
                 self.check_word()?;
                 // Nothing is read while a batch goes out, so that time is not the agent's silence.
                 self.heard = self.heard.max(self.spoke);
-                return Ok(frame);
+                let lull_millis = if frame.commit { self.lull.as_millis() as u32 } else { 0 };
+                return Ok(HubFrame { lull_millis, ..frame });
             }
             if self.is_behind && !self.turn.is_awaited() {
                 self.obey().await?;
@@ -213,12 +220,14 @@ impl Session {
     async fn obey(&mut self) -> Result<(), Status> {
         self.is_behind = false;
         let word = self.words.borrow_and_update().clone();
-        let Word::Picture(picture, orders) = word else { return self.check_word() };
+        let Word::Picture(picture, orders, audience) = word else { return self.check_word() };
         let update = self.sender.update(&picture, &orders);
         METRICS.objects_sent.inc_by(update.clauses as u64);
-        // A small batch leaves the turn of the one before it running.
-        if let Some(turn) = self.bulk.turn(update.frames.json_bytes()) {
-            self.turn = turn;
+        match self.bulk.turn(update.frames.json_bytes()) {
+            // The answer is what ends the turn.
+            Some(turn) => (self.turn, self.lull) = (turn, Duration::ZERO),
+            // A small batch leaves the turn of the one before it running.
+            None => self.lull = TELLING.saturating_mul(audience as u32).min(LONGEST_LULL),
         }
         self.outbound = update.frames;
         // A report on a withdrawn unit must not vouch for it if it comes back.

@@ -46,7 +46,8 @@ pub struct SessionId(u64);
 #[derive(Clone)]
 pub enum Word {
     Wait,
-    Picture(Arc<Picture>, Orders),
+    /// With the number of clusters that are being told something at the same time.
+    Picture(Arc<Picture>, Orders, usize),
     /// A newer stream of the same cluster has taken over.
     Replaced,
     Revoked,
@@ -180,7 +181,9 @@ impl Engine {
                 let Ok(input) = self.inputs.1.try_recv() else { break };
                 self.hub.handle(input, now());
             }
-            self.hub.poll(now()).into_iter().for_each(|action| self.perform(action));
+            let actions = self.hub.poll(now());
+            let audience = actions.iter().filter(|action| matches!(action, Action::Publish(..))).count();
+            actions.into_iter().for_each(|action| self.perform(action, audience));
             self.warm.send_if_modified(|warm| std::mem::replace(warm, self.hub.is_warm()) != *warm);
             METRICS.connected_clusters.set(self.sessions.len() as i64);
             METRICS.watched_kinds.set(self.watches.len() as i64);
@@ -227,7 +230,7 @@ impl Engine {
         }
     }
 
-    fn perform(&mut self, action: Action) {
+    fn perform(&mut self, action: Action, audience: usize) {
         let (kube, inputs) = (self.kube.clone(), self.inputs.0.clone());
         match action {
             Action::FollowManagedClusters(follow) => {
@@ -262,9 +265,9 @@ impl Engine {
                 });
             }
             Action::Publish(cluster, picture, orders) => {
-                self.sessions
-                    .get(&cluster)
-                    .map(|session| session.words.send_replace(Word::Picture(picture.into(), orders)));
+                self.sessions.get(&cluster).map(|session| {
+                    session.words.send_replace(Word::Picture(picture.into(), orders, audience))
+                });
             }
             Action::Enrol(cluster, identity) => {
                 self.sessions.remove(&cluster).map(|session| session.words.send_replace(Word::Revoked));

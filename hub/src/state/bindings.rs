@@ -218,17 +218,15 @@ impl Hub {
 
     pub(super) fn is_being_applied(&self, name: &BindingName) -> bool {
         self.resolver.placement(name).zip(self.units.get(name)).is_some_and(|(placement, unit)| {
-            self.destination_facts(name, placement, unit).any(|destination| destination.is_applying())
+            self.destination_facts(placement, unit).any(|destination| destination.is_applying())
         })
     }
 
     fn destination_facts<'a>(
         &'a self,
-        name: &BindingName,
         placement: &'a Placement,
         unit: &'a BindingUnit,
     ) -> impl Iterator<Item = DestinationFacts<'a>> + use<'a> {
-        let id = UnitId::binding(name);
         placement.destinations.iter().filter_map(move |cluster| {
             let member = self.fleet.members.get(cluster)?;
             let offered = unit.directive(cluster).unit.as_ref().map(|unit| unit.digest());
@@ -238,7 +236,7 @@ impl Hub {
                 offered: offered.is_some(),
                 report: member
                     .units
-                    .get(&id)
+                    .get(&unit.id)
                     .filter(|report| offered.is_none_or(|digest| digest == report.digest)),
             })
         })
@@ -279,7 +277,7 @@ impl Hub {
             missing_collectors,
             deleting: policy.is_some_and(|policy| policy.deleting),
             objects: placement.objects.len(),
-            destinations: self.destination_facts(name, placement, unit).collect(),
+            destinations: self.destination_facts(placement, unit).collect(),
         })
     }
 }

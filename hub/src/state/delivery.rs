@@ -10,7 +10,11 @@ use spokesync_proto::{Directive, ObjectKey, Picture, Reserved, UnitId, wire::Ord
 use spokesync_runtime::Name;
 
 use super::{Action, Fetch, Hub, deletions::Review};
-use crate::{BindingName, fleet::Link, units::Sources};
+use crate::{
+    BindingName,
+    fleet::Link,
+    units::{BindingUnit, Sources},
+};
 
 /// What one Binding has to catch up with.
 #[derive(Default)]
@@ -22,6 +26,14 @@ struct News {
     expanded: BTreeSet<ClusterName>,
     /// Its rule or its terms changed, or how much is known of its kinds.
     general: bool,
+}
+
+/// Where a Binding that is on hold stays although it is not bound there.
+pub struct Hold {
+    /// It was on hold when the hub started, so where it went before is not known.
+    everywhere: bool,
+    /// Those that it has lost meanwhile, or that have been told for the reason above.
+    clusters: BTreeSet<ClusterName>,
 }
 
 impl Hub {
@@ -80,25 +92,25 @@ impl Hub {
 
     fn update_unit(&mut self, name: &BindingName, news: &News) {
         self.pending.pictures.extend(news.moved.iter().cloned());
-        let mut on_hold = false;
+        let everywhere = !self.is_warm();
         if let (Some(placement), Some(terms)) = (self.resolver.placement(name), self.terms.get(name)) {
             let sources = Sources { placement, resolver: &self.resolver, customizer: &self.customizer };
-            let unit = self.units.entry(name.clone()).or_default();
+            let unit = self.units.entry(name.clone()).or_insert_with(|| BindingUnit::new(name));
             news.objects.iter().for_each(|key| unit.update_object(key, &sources));
             unit.update_clusters(news.moved.iter().chain(&news.expanded));
             if news.general {
                 unit.update_all_clusters();
             }
             self.pending.pictures.extend(unit.conclude(&sources, terms));
-            on_hold = unit.on_hold;
+            if unit.on_hold {
+                let hold =
+                    self.holds.entry(name.clone()).or_insert(Hold { everywhere, clusters: BTreeSet::new() });
+                return hold.clusters.extend(news.moved.difference(&placement.destinations).cloned());
+            }
         } else {
             self.units.remove(name);
         }
-        if on_hold {
-            self.holds.entry(name.clone()).or_default();
-        } else {
-            self.pending.pictures.extend(self.holds.remove(name).unwrap_or_default());
-        }
+        self.pending.pictures.extend(self.holds.remove(name).into_iter().flat_map(|hold| hold.clusters));
     }
 
     fn update_status_requests(&mut self, name: &BindingName, News { mut objects, moved, general, .. }: News) {
@@ -149,18 +161,16 @@ impl Hub {
     }
 
     fn picture(&mut self, cluster: &ClusterName) -> Picture {
-        let bound = self.resolver.bindings_to(cluster);
-        let bound = bound.filter_map(|name| {
-            Some((UnitId::binding(name), self.units.get(name)?.directive(cluster).clone()))
-        });
-        let mut picture: Picture = bound.collect();
-        // A Binding that is on hold stays also where it is no longer bound. Where it went before
-        // the hub started is not known, so every cluster is told, and told again when the hold ends.
-        for (name, told) in &mut self.holds {
-            picture.entry(UnitId::binding(name)).or_insert_with(|| {
-                told.insert(cluster.clone());
-                Directive::hold(Reserved::default())
-            });
+        let bound = self.resolver.bindings_to(cluster).filter_map(|name| self.units.get(name));
+        let mut picture: Picture =
+            bound.map(|unit| (unit.id.clone(), unit.directive(cluster).clone())).collect();
+        for (name, hold) in &mut self.holds {
+            if hold.everywhere || hold.clusters.contains(cluster) {
+                picture.entry(UnitId::binding(name)).or_insert_with(|| {
+                    hold.clusters.insert(cluster.clone());
+                    Directive::hold(Reserved::default())
+                });
+            }
         }
         picture
     }

@@ -85,9 +85,7 @@ pub struct Hub {
     customizer: Customizer,
     terms: BTreeMap<BindingName, Terms>,
     units: BTreeMap<BindingName, BindingUnit>,
-    /// The Bindings that are on hold, each with the clusters that it is not bound to and that have
-    /// been told so.
-    holds: BTreeMap<BindingName, BTreeSet<ClusterName>>,
+    holds: BTreeMap<BindingName, delivery::Hold>,
     /// Bindings that have changed since the hub started, so that their stored status is outdated.
     outdated: BTreeSet<BindingName>,
     fleet: Fleet,

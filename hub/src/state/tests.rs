@@ -252,6 +252,19 @@ fn a_frozen_binding_is_not_withdrawn_from_a_cluster_that_it_stops_selecting() {
 }
 
 #[test]
+fn a_hold_reaches_clusters_that_are_not_selected_only_if_it_is_older_than_the_hub() {
+    let invalid = POLICY.replace("{resources: [configmaps]}", "{resources: ['*']}");
+    let mut restarted = Rig::start(&[yaml(&invalid)]);
+    restarted.feed(Input::Connected("oslo".parse().unwrap(), AgentFacts::default()));
+    assert_eq!(*restarted.directive(), Directive::hold(Reserved::default()));
+
+    let mut running = Rig::start(&[]);
+    running.put(Control::Policies, &invalid);
+    running.feed(Input::Connected("oslo".parse().unwrap(), AgentFacts::default()));
+    assert_eq!(running.picture, Some(Picture::new()));
+}
+
+#[test]
 fn properties_that_cannot_be_read_are_not_taken_for_missing_ones() {
     let mut inventory = Inventory::default();
     let denied = WatchEvent::Failed(spokesync_runtime::ApiError::refused(403, "forbidden"));

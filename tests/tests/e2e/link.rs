@@ -2,7 +2,7 @@
 
 use rcgen::{BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
-use spokesync_agent::dial::{dial, tls_config};
+use spokesync_agent::link::dial::{dial, tls_config};
 use spokesync_proto::{
     GroupKind, Receiver, Token,
     tls::{ClusterCertificate, HUB_NAME},
