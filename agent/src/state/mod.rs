@@ -204,11 +204,8 @@ impl Agent {
 
     fn finish(&mut self, key: ObjectKey, outcome: Outcome, now: Instant) {
         self.queue.finish(&key);
-        match &outcome {
-            Outcome::Failed(error) => {
-                error.retry_after().into_iter().for_each(|pause| self.throttle.overloaded(pause, now))
-            }
-            _ => self.throttle.succeeded(),
+        if !matches!(outcome, Outcome::Failed(_)) {
+            self.throttle.succeeded();
         }
         let Some(tracked) = self.objects.get_mut(&key) else { return };
         match outcome {
@@ -236,7 +233,14 @@ impl Agent {
             }
             Outcome::Found(None) => tracked.found_missing(),
             Outcome::Removed => tracked.removed(),
-            Outcome::Failed(error) => tracked.failed(Problem::refused(&key.kind, &error), now),
+            Outcome::Failed(error) => {
+                let is_retry = tracked.failure.is_some();
+                tracked.failed(Problem::refused(&key.kind, &error), now);
+                if let (Some(pause), Some(failure)) = (error.retry_after(), &mut tracked.failure) {
+                    failure.retry_at =
+                        failure.retry_at.max(self.throttle.overloaded(&key.kind, is_retry, pause, now));
+                }
+            }
         }
         self.dirty.insert(key);
     }
@@ -277,7 +281,7 @@ impl Agent {
     /// When `poll` must be called again, if no input comes first.
     pub fn next_timer(&self) -> Option<Instant> {
         let retry = self.queue.retries().next().map(|(at, _)| at);
-        let others = [retry, self.ledger.next_timer(), self.throttle.next_timer()];
+        let others = [retry, self.ledger.next_timer()];
         self.kinds.values().map(Kind::expiry).chain(others).flatten().min()
     }
 
@@ -292,7 +296,12 @@ impl Agent {
 
     /// Plans an object, and files it with the queue and the reports. Returns what it would run.
     fn settle(&mut self, key: &ObjectKey, now: Instant) -> Option<Operation> {
-        let (step, standing) = self.plan(key, now);
+        let (mut step, standing) = self.plan(key, now);
+        if let (Step::Run(_), Some(end)) =
+            (&step, self.throttle.paused_until(&key.kind).filter(|end| now < *end))
+        {
+            step = Step::Wait(Blocker::Until(end));
+        }
         if let Some(tracked) = self.objects.get(key) {
             let chosen = tracked.choice().map(Offer::digest);
             for (unit, offer) in &tracked.offers {
@@ -328,7 +337,7 @@ impl Agent {
         let loading = self.kinds.values().any(Kind::is_loading)
             || self.ledger.error.is_none()
                 && self.queue.blocked_by(Blocker::Ledger).any(|key| self.is_wanted(&key));
-        while let Some(key) = self.queue.next(loading, self.throttle.window(now)) {
+        while let Some(key) = self.queue.next(loading, self.throttle.window()) {
             let Some(operation) = self.settle(&key, now) else { continue };
             let Some(tracked) = self.objects.get_mut(&key) else { continue };
             tracked.begin();

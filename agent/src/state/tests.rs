@@ -384,6 +384,26 @@ fn an_overloaded_server_gets_its_pause_and_half_the_load() {
 }
 
 #[test]
+fn objects_that_always_get_429_stop_neither_another_kind_nor_their_own() {
+    let mut rig = Rig::new(Ledger::default(), Vec::new());
+    let refused = || (100..116).map(|index| clause(&format!("ConfigMap/a/{index}"), 1));
+    let refuse_all = |rig: &mut Rig| {
+        while let Some(name) = rig.running.first().map(|operation| operation.key.name.to_string()) {
+            rig.finish(&name, |_| Outcome::Failed(ApiError::from_answer(429, Some("60"), b"")));
+        }
+    };
+    rig.say([("a", set(refused()))]);
+    refuse_all(&mut rig);
+    let others = || [clause("Secret/b/secret", 1), clause("ConfigMap/b/map", 1)];
+    assert_eq!(rig.say([("a", set(refused().chain(others().into_iter().take(1))))]), "Missing secret");
+    rig.succeed("secret");
+
+    rig.wait(60_000);
+    refuse_all(&mut rig);
+    assert_eq!(rig.say([("a", set(refused().chain(others())))]), "Missing map");
+}
+
+#[test]
 fn no_removal_is_even_asked_for_before_the_hub_has_spoken() {
     let left_over = vec![clause("ConfigMap/shop/a", 1)];
     let mut rig = Rig::new(Ledger { units: BTreeMap::new(), ..ledger_of(left_over.clone()) }, left_over);

@@ -1,7 +1,13 @@
-//! How many operations may run at a time. An API server that answers 429 gets the pause that it asks
-//! for and half the load, which then grows again by one operation per round.
+//! How many operations may run at a time. An API server that answers 429 gets half the load, which then
+//! grows again by one operation per round. The pause that it asks for holds for one kind, as the
+//! answer may be that of one webhook or aggregated API.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use spokesync_proto::GroupKind;
 
 /// Whatever a server asks for, drift is not left for longer.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -11,21 +17,23 @@ pub struct Throttle {
     window: usize,
     /// Since the window last changed.
     successes: usize,
-    paused_until: Option<Instant>,
+    /// The operations that were running together meet one overload, not one each.
+    halved_until: Option<Instant>,
+    pauses: HashMap<GroupKind, Instant>,
 }
 
 impl Throttle {
     pub fn new(ceiling: usize) -> Self {
-        Self { ceiling, window: ceiling, successes: 0, paused_until: None }
+        Self { ceiling, window: ceiling, successes: 0, halved_until: None, pauses: HashMap::new() }
     }
 
-    pub fn window(&mut self, now: Instant) -> usize {
-        self.paused_until.take_if(|until| *until <= now);
-        if self.paused_until.is_some() { 0 } else { self.window }
+    pub fn window(&self) -> usize {
+        self.window
     }
 
-    pub fn next_timer(&self) -> Option<Instant> {
-        self.paused_until
+    /// The end of the kind's last pause, which may be past.
+    pub fn paused_until(&self, kind: &GroupKind) -> Option<Instant> {
+        self.pauses.get(kind).copied()
     }
 
     pub fn succeeded(&mut self) {
@@ -35,11 +43,16 @@ impl Throttle {
         }
     }
 
-    pub fn overloaded(&mut self, pause: Duration, now: Instant) {
-        // The operations that were running together meet one overload, not one each.
-        if self.paused_until.is_none() {
-            (self.window, self.successes) = (self.window.div_ceil(2), 0);
+    /// Returns the end of the pause. An object that has failed before takes it alone, or a few that
+    /// always fail would stop their kind for ever.
+    pub fn overloaded(&mut self, kind: &GroupKind, is_retry: bool, pause: Duration, now: Instant) -> Instant {
+        let end = now + pause.min(LONGEST_PAUSE);
+        if self.halved_until.is_none_or(|until| until <= now) {
+            (self.window, self.successes, self.halved_until) = (self.window.div_ceil(2), 0, Some(end));
         }
-        self.paused_until = self.paused_until.max(Some(now + pause.min(LONGEST_PAUSE)));
+        if !is_retry {
+            self.pauses.insert(kind.clone(), self.paused_until(kind).map_or(end, |until| until.max(end)));
+        }
+        end
     }
 }
