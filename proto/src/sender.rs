@@ -16,7 +16,7 @@ pub struct Sender {
     orders: Option<wire::Orders>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 struct Told {
     /// Of the content that the agent has, by its own word or ours.
     digest: Option<Digest>,
@@ -32,6 +32,9 @@ pub struct Update {
     pub frames: Frames,
     pub clauses: usize,
     pub withdrawn: Vec<UnitId>,
+    /// What the agent had been told before.
+    earlier_units: Vec<(UnitId, Option<Told>)>,
+    earlier_orders: Option<wire::Orders>,
 }
 
 impl Sender {
@@ -44,23 +47,33 @@ impl Sender {
 
     pub fn update(&mut self, picture: &Picture, orders: &wire::Orders) -> Update {
         let mut batch = Update::default();
-        self.units.retain(|id, _| {
-            let wanted = picture.contains_key(id);
-            if !wanted {
-                batch.frames.push(Change::Withdraw(id.to_string()));
-                batch.withdrawn.push(id.clone());
-            }
-            wanted
-        });
+        for (id, told) in self.units.extract_if(.., |id, _| !picture.contains_key(id)) {
+            batch.frames.push(Change::Withdraw(id.to_string()));
+            batch.withdrawn.push(id.clone());
+            batch.earlier_units.push((id, Some(told)));
+        }
         for (id, directive) in picture {
+            let earlier = self.units.get(id);
             let nothing_to_hold = directive.unit.is_none() && directive.reserved.is_empty();
-            if !nothing_to_hold || self.units.contains_key(id) {
+            if earlier.map_or(!nothing_to_hold, |told| !told.covers(directive)) {
+                batch.earlier_units.push((id.clone(), earlier.cloned()));
                 self.units.entry(id.clone()).or_default().tell(id, directive, &mut batch);
             }
         }
-        let are_news = self.orders.replace(orders.clone()).as_ref() != Some(orders);
-        batch.frames.orders = are_news.then(|| orders.clone());
+        batch.earlier_orders = self.orders.replace(orders.clone());
+        batch.frames.orders = (batch.earlier_orders.as_ref() != Some(orders)).then(|| orders.clone());
         batch
+    }
+
+    /// Undoes the last update, of which no frame may have gone out.
+    pub fn take_back(&mut self, update: Update) {
+        self.orders = update.earlier_orders;
+        for (id, earlier) in update.earlier_units {
+            match earlier {
+                Some(told) => self.units.insert(id, told),
+                None => self.units.remove(&id),
+            };
+        }
     }
 
     /// Whether the agent has any business reporting on this unit.
@@ -79,17 +92,21 @@ impl Sender {
 }
 
 impl Told {
+    fn has_content(&self, unit: &Unit) -> bool {
+        self.digest == Some(unit.digest())
+    }
+
+    fn covers(&self, Directive { unit, reserved }: &Directive) -> bool {
+        unit.as_ref().is_none_or(|unit| self.has_content(unit))
+            && self.statement.as_ref().is_some_and(|told| (told.0, &told.1) == (unit.is_none(), reserved))
+    }
+
     fn tell(&mut self, id: &UnitId, directive: &Directive, batch: &mut Update) {
-        let statement = Some((directive.unit.is_none(), directive.reserved.clone()));
-        let same_content = directive.unit.as_ref().is_none_or(|unit| self.digest == Some(unit.digest()));
-        if same_content && self.statement == statement {
-            return;
-        }
-        self.statement = statement;
+        self.statement = Some((directive.unit.is_none(), directive.reserved.clone()));
         match &directive.unit {
             None => batch.frames.push(Change::Hold(id.to_string())),
             Some(unit) => {
-                let base = if same_content { Some(unit) } else { self.content.as_ref() };
+                let base = if self.has_content(unit) { Some(unit) } else { self.content.as_ref() };
                 let (digest, delta) = (unit.digest().to_wire(), base.is_some());
                 batch.frames.push(Change::Set(wire::SetUnit { unit: id.to_string(), digest, delta }));
                 for (key, clause) in unit.changes_since(base.unwrap_or(&Unit::default())) {

@@ -56,6 +56,21 @@ fn an_edit_sends_one_clause_and_a_reconnect_sends_none() {
 }
 
 #[test]
+fn a_batch_that_is_taken_back_leaves_no_trace() {
+    let (old, new) = (Unit::from_iter([clause("a", 1)]), Unit::from_iter([clause("a", 2), clause("b", 1)]));
+    let (mut receiver, suspended) =
+        (Receiver::default(), wire::Orders { suspended: true, ..Default::default() });
+    let mut sender = connect(&mut receiver, &picture(&old));
+    for unsent in [picture(&new), [("other".into(), Directive::set(new.clone()))].into()] {
+        let update = sender.update(&unsent, &suspended);
+        sender.take_back(update);
+        assert!(sender.update(&picture(&old), &wire::Orders::default()).frames.next().is_none());
+    }
+    deliver(sender.update(&picture(&new), &suspended), &mut receiver);
+    assert_eq!((content(&receiver), receiver.orders()), (Some(&new), &suspended));
+}
+
+#[test]
 fn a_large_unit_is_split_and_takes_effect_whole() {
     let unit: Unit = (0..40).map(|name| clause(name, "x".repeat(100_000))).collect();
     let mut receiver = Receiver::default();

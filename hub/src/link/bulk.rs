@@ -36,18 +36,18 @@ pub struct Turn {
 }
 
 impl Bulk {
-    /// `None` if a batch of this size needs none.
-    pub fn turn(&self, bytes: usize) -> Option<Turn> {
-        if bytes <= SMALL_BYTES {
-            return None;
-        }
+    pub fn needs_turn(bytes: usize) -> bool {
+        bytes > SMALL_BYTES
+    }
+
+    pub fn turn(&self, bytes: usize) -> Turn {
         let (room, (begin, awaited), mut holder) = (self.0.clone(), oneshot::channel(), JoinSet::new());
         holder.spawn(async move {
             let _share = room.acquire_many(bytes.min(LARGEST_SHARE) as u32).await;
             let _ = begin.send(());
             sleep(LONGEST_TURN).await;
         });
-        Some(Turn { awaited: Some(awaited), _holder: holder })
+        Turn { awaited: Some(awaited), _holder: holder }
     }
 }
 
@@ -74,7 +74,7 @@ mod tests {
     async fn a_large_batch_waits_until_another_is_answered_or_has_had_its_time() {
         let (bulk, start, mut stuck) = (Bulk::default(), Instant::now(), Vec::new());
         let take = async |bytes| {
-            let mut turn = bulk.turn(bytes).unwrap_or_default();
+            let mut turn = if Bulk::needs_turn(bytes) { bulk.turn(bytes) } else { Turn::default() };
             turn.begin().await;
             turn
         };

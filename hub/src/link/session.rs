@@ -55,8 +55,6 @@ pub struct Session {
     lull: Duration,
     bulk: Bulk,
     turn: Turn,
-    /// The picture has changed since `outbound` was made.
-    is_behind: bool,
     /// The agent has yet to be told to renew its certificate.
     must_renew: bool,
     heard: Instant,
@@ -116,7 +114,6 @@ impl Session {
             lull: Duration::ZERO,
             bulk: service.bulk.clone(),
             turn: Turn::default(),
-            is_behind: false,
             must_renew: false,
             heard: now,
             spoke: now,
@@ -131,7 +128,7 @@ impl Session {
         session.check_certificate();
         // Reports are judged by what the agent has been told, so none is read before that.
         session.words.changed().await.map_err(|_| shutting_down())?;
-        session.obey().await?;
+        session.obey(false).await?;
         Ok(session)
     }
 
@@ -152,9 +149,7 @@ impl Session {
             if mem::take(&mut self.must_renew) {
                 return Ok(HubFrame { renew: true, ..HubFrame::default() });
             }
-            if !self.turn.is_awaited()
-                && let Some(frame) = self.outbound.next()
-            {
+            if let Some(frame) = self.outbound.next() {
                 // Not even the rest of a batch goes to a revoked cluster.
                 self.check_word()?;
                 // Nothing is read while a batch goes out, so that time is not the agent's silence.
@@ -162,18 +157,13 @@ impl Session {
                 let lull_millis = if frame.commit { self.lull.as_millis() as u32 } else { 0 };
                 return Ok(HubFrame { lull_millis, ..frame });
             }
-            if self.is_behind && !self.turn.is_awaited() {
-                self.obey().await?;
-                continue;
-            }
             let pause = self.reading.delay();
             tokio::select! {
                 changed = self.words.changed() => {
                     changed.map_err(|_| shutting_down())?;
-                    self.check_word()?;
-                    self.is_behind = true;
+                    self.obey(false).await?;
                 }
-                () = self.turn.begin(), if self.turn.is_awaited() => {}
+                () = self.turn.begin(), if self.turn.is_awaited() => self.obey(true).await?,
                 Ok(()) = self.authority.changed() => self.check_certificate(),
                 frame = self.inbound.message(), if pause.is_zero() => self.hear(frame?).await?,
                 () = async { sleep(pause).await }, if !pause.is_zero() => {}
@@ -217,18 +207,26 @@ impl Session {
         }
     }
 
-    async fn obey(&mut self) -> Result<(), Status> {
-        self.is_behind = false;
+    async fn obey(&mut self, has_turn: bool) -> Result<(), Status> {
         let word = self.words.borrow_and_update().clone();
         let Word::Picture(picture, orders, audience) = word else { return self.check_word() };
         let update = self.sender.update(&picture, &orders);
-        METRICS.objects_sent.inc_by(update.clauses as u64);
-        match self.bulk.turn(update.frames.json_bytes()) {
-            // The answer is what ends the turn.
-            Some(turn) => (self.turn, self.lull) = (turn, Duration::ZERO),
-            // A small batch leaves the turn of the one before it running.
-            None => self.lull = TELLING.saturating_mul(audience as u32).min(LONGEST_LULL),
+        let bytes = update.frames.json_bytes();
+        if !has_turn && Bulk::needs_turn(bytes) {
+            // It is made anew when its turn comes, so that what has been reverted meanwhile is never sent.
+            self.sender.take_back(update);
+            if !self.turn.is_awaited() {
+                self.turn = self.bulk.turn(bytes);
+            }
+            return Ok(());
         }
+        if self.turn.is_awaited() {
+            self.turn = Turn::default();
+        }
+        // The answer is what ends a turn.
+        self.lull =
+            if has_turn { Duration::ZERO } else { TELLING.saturating_mul(audience as u32).min(LONGEST_LULL) };
+        METRICS.objects_sent.inc_by(update.clauses as u64);
         self.outbound = update.frames;
         // A report on a withdrawn unit must not vouch for it if it comes back.
         self.report(Report {
