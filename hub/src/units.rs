@@ -22,6 +22,8 @@ const MAX_UNIT_BYTES: usize = 256 * 1024 * 1024;
 pub struct Terms {
     /// Its rule is only what was last stored, so nothing may change on any cluster.
     pub frozen: bool,
+    /// Its spec cannot be used, so any cluster may be one that it means.
+    pub is_unusable: bool,
     /// A template error holds only the clusters that it occurs for.
     pub isolates_errors: bool,
     /// Of its policy, or of the Binding if it is hand-made.

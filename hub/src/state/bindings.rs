@@ -1,7 +1,9 @@
 //! From policies and Bindings to rules, and from the outcome back to those objects.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use serde_json::json;
+use serde_json::{Value, json};
 use spokesync_api::{
     Binding, BindingPolicy, BindingPolicySpec, BindingSpec, BindingStatus, names::annotation,
 };
@@ -62,32 +64,35 @@ fn owner_reference(policy: &PolicyRecord) -> OwnerReference {
 impl Hub {
     /// The policy or the Binding of this name changed.
     pub(super) fn update_rule(&mut self, name: &BindingName) {
+        self.update_bequest(name);
         let binding = self.bindings.get(name).filter(|binding| !binding.deleting);
         let as_stored = || {
             let spec = binding.and_then(|binding| binding.spec.as_ref().ok());
             Some(Rule::of_binding(spec.unwrap_or(&BindingSpec::default())))
         };
         let policy = self.policies.get(name);
-        let (rule, frozen) = match (policy.map(compile), binding) {
-            (Some(Ok(rule)), _) => (Some(rule), false),
-            (Some(Err(_)), _) => (as_stored(), true),
+        let (rule, frozen, is_unusable) = match (policy.map(compile), binding, self.bequest(name)) {
+            (Some(Ok(rule)), ..) => (Some(rule), false, false),
+            (Some(Err(_)), ..) => (as_stored(), true, true),
+            (None, _, Some(bequest)) => (Some(Rule::of_binding(&bequest.spec)), true, false),
+            (None, Some(binding), None) if fault(binding).is_some() => (as_stored(), true, true),
             // The unit is withdrawn when the Binding has gone too. Until then this may be
             // `kubectl delete --cascade=orphan`, seen in the wrong order.
-            (None, Some(binding)) => {
-                (as_stored(), owning_policy(binding).is_some() || fault(binding).is_some())
-            }
-            (None, None) => (None, false),
+            (None, Some(binding), None) => (as_stored(), owning_policy(binding).is_some(), false),
+            (None, None, None) => (None, false, false),
         };
         let owner = policy.map(|policy| (&policy.uid, &policy.annotations));
         let owner =
             owner.or(binding.map(|b| (owning_policy(b).map_or(&b.uid, |owner| &owner.uid), &b.annotations)));
         let terms = owner.map(|(uid, annotations)| Terms {
             frozen,
+            is_unusable,
             isolates_errors: annotations
                 .get(annotation::TEMPLATE_ERRORS)
                 .is_some_and(|value| value == "cluster"),
             owner_uid: uid.clone(),
         });
+        let terms = terms.or(frozen.then(|| Terms { frozen, ..Terms::default() }));
         self.resolver.set_rule(name, rule);
         if self.terms.get(name) != terms.as_ref() {
             self.terms.remove(name);
@@ -114,6 +119,12 @@ impl Hub {
         if self.is_kubestellars(name) {
             return None;
         }
+        if let Some(bequest) = self.bequest(name) {
+            return Some(match stored {
+                Some(stored) => stored.write::<Binding>([Step::Merge(spec_patch(bequest, Value::Null))]),
+                None => create(name, vec![Step::Create(new_binding(name, Some(bequest), Value::Null))]),
+            });
+        }
         let Some(policy) = policy else {
             let stored = stored?;
             let step = match owning_policy(stored) {
@@ -126,45 +137,36 @@ impl Hub {
         if self.units.get(name)?.loading || policy.deleting {
             return None;
         }
-        let wanted = self.wanted_spec(name);
-        let outdated = wanted.as_ref().is_some_and(|wanted| !is_stored(wanted, stored));
-        if outdated && self.in_grace() {
-            self.outdated.insert(name.clone());
-        }
-        let (policy, stored) = (self.policies.get(name)?, self.bindings.get(name));
-        let owners = [owner_reference(policy)];
-        let annotations = wanted.as_ref().map_or(json!({}), |wanted| {
-            json!({annotation::SPEC_DIGEST: wanted.seal(), annotation::TRUNCATED: wanted.truncated.then_some("true")})
-        });
+        let (wanted, owners) = (self.wanted_spec(name), [owner_reference(policy)]);
         let truncated = wanted.as_ref().is_some_and(|wanted| wanted.truncated);
-
         let Some(stored) = stored else {
-            let mut object = json!(Binding::new(name, wanted.map(|wanted| wanted.spec).unwrap_or_default()));
-            object["metadata"]["ownerReferences"] = json!(owners);
-            object["metadata"]["annotations"] = annotations;
-            object["metadata"]["annotations"].as_object_mut()?.retain(|_, value| !value.is_null());
             let status = json!(self.facts(name, truncated)?.status(1, None, self.now.wall));
-            let steps = vec![Step::Create(object), Step::Status { status, subresource: true }];
-            return Some(Write::create(ResourceType::of::<Binding>(), Name::global(name), steps));
+            let object = new_binding(name, wanted.as_ref(), json!(owners));
+            return Some(create(
+                name,
+                vec![Step::Create(object), Step::Status { status, subresource: true }],
+            ));
         };
 
-        let mut generation = stored.generation;
-        let edit = (outdated || stored.owners != owners).then(|| {
-            // Tracking who owns each reference would double the object's size.
-            let mut patch = json!({"metadata": {"ownerReferences": owners, "managedFields": [{}]}});
-            if let Some(WantedSpec { spec, .. }) = wanted.as_ref().filter(|_| outdated) {
-                generation += i64::from(stored.spec.as_ref() != Ok(spec));
-                let (mut full, workload) = (json!(spec), json!(spec.workload));
-                // A merge patch removes a list only by naming it as null.
-                let lists = json!({"clusterScope": workload["clusterScope"], "namespaceScope": workload["namespaceScope"]});
-                let workload = (!spec.workload.is_empty()).then_some(lists);
-                patch["spec"] = json!({"workload": workload, "destinations": full["destinations"].take()});
-                patch["metadata"]["annotations"] = annotations;
-            }
-            Step::Merge(patch)
-        });
+        let outdated = wanted.filter(|wanted| !is_stored(wanted, Some(stored)));
+        let edit = match &outdated {
+            Some(wanted) => Some(spec_patch(wanted, json!(owners))),
+            None => (stored.owners != owners).then(|| owners_patch(json!(owners))),
+        };
+        let generation = stored.generation
+            + i64::from(outdated.is_some_and(|wanted| stored.spec.as_ref() != Ok(&wanted.spec)));
         let status = self.status_step(name, stored, generation, self.facts(name, truncated)?);
-        Some(stored.write::<Binding>(edit.into_iter().chain(status)))
+        Some(stored.write::<Binding>(edit.map(Step::Merge).into_iter().chain(status)))
+    }
+
+    /// Must come before each write about a policy, while the status of an earlier hub process may stand.
+    pub(super) fn check_for_changes(&mut self, name: &BindingName) {
+        let is_open = self.in_grace() && !self.outdated.contains(name) && self.policies.get(name).is_some();
+        if is_open
+            && self.wanted_spec(name).is_some_and(|wanted| !is_stored(&wanted, self.bindings.get(name)))
+        {
+            self.outdated.insert(name.clone());
+        }
     }
 
     pub(super) fn policy_write(&self, name: &BindingName) -> Option<Write> {
@@ -178,13 +180,13 @@ impl Hub {
         Some(policy.write::<BindingPolicy>(self.status_step(name, policy, policy.generation, facts)))
     }
 
-    /// `None` while the policy is invalid: its Binding then stays as it was.
-    fn wanted_spec(&self, name: &BindingName) -> Option<WantedSpec> {
+    /// `None` while the policy is loading or invalid: its Binding then stays as it was.
+    pub(super) fn wanted_spec(&self, name: &BindingName) -> Option<WantedSpec> {
         let placement = self
             .resolver
             .placement(name)
             .filter(|_| self.terms.get(name).is_some_and(|terms| !terms.frozen))?;
-        let digest = self.units.get(name)?.digest();
+        let digest = self.units.get(name).filter(|unit| !unit.loading)?.digest();
         Some(WantedSpec::new(placement, self.resolver.catalog(), digest, &self.settings.hub_id))
     }
 
@@ -280,6 +282,42 @@ impl Hub {
             destinations: self.destination_facts(placement, unit).collect(),
         })
     }
+}
+
+fn create(name: &str, steps: Vec<Step>) -> Write {
+    Write::create(ResourceType::of::<Binding>(), Name::global(name), steps)
+}
+
+fn new_binding(name: &str, wanted: Option<&WantedSpec>, owners: Value) -> Value {
+    let mut object = json!(Binding::new(name, wanted.map(|wanted| wanted.spec.clone()).unwrap_or_default()));
+    object["metadata"]["ownerReferences"] = owners;
+    for (key, value) in wanted.into_iter().flat_map(annotations).filter(|(_, value)| value.is_some()) {
+        object["metadata"]["annotations"][key] = json!(value);
+    }
+    object
+}
+
+fn annotations(wanted: &WantedSpec) -> BTreeMap<&'static str, Option<String>> {
+    [
+        (annotation::SPEC_DIGEST, Some(wanted.seal())),
+        (annotation::TRUNCATED, wanted.truncated.then(|| "true".into())),
+    ]
+    .into()
+}
+
+fn owners_patch(owners: Value) -> Value {
+    // Tracking who owns each reference would double the object's size.
+    json!({"metadata": {"ownerReferences": owners, "managedFields": [{}]}})
+}
+
+fn spec_patch(wanted: &WantedSpec, owners: Value) -> Value {
+    let (mut patch, mut spec) = (owners_patch(owners), json!(wanted.spec));
+    // A merge patch removes a list only by naming it as null.
+    let lists = json!({"clusterScope": spec["workload"]["clusterScope"], "namespaceScope": spec["workload"]["namespaceScope"]});
+    let workload = (!wanted.spec.workload.is_empty()).then_some(lists);
+    patch["spec"] = json!({"workload": workload, "destinations": spec["destinations"].take()});
+    patch["metadata"]["annotations"] = json!(annotations(wanted));
+    patch
 }
 
 fn is_stored(wanted: &WantedSpec, binding: Option<&BindingRecord>) -> bool {

@@ -30,7 +30,8 @@ struct News {
 
 /// Where a Binding that is on hold stays although it is not bound there.
 pub struct Hold {
-    /// It was on hold when the hub started, so where it went before is not known.
+    /// Which clusters have it, or should, is not known: its spec is unusable, or it was on hold when the
+    /// hub started.
     everywhere: bool,
     /// Those that it has lost meanwhile, or that have been told for the reason above.
     clusters: BTreeSet<ClusterName>,
@@ -105,6 +106,7 @@ impl Hub {
             if unit.on_hold {
                 let hold =
                     self.holds.entry(name.clone()).or_insert(Hold { everywhere, clusters: BTreeSet::new() });
+                hold.everywhere |= terms.is_unusable;
                 return hold.clusters.extend(news.moved.difference(&placement.destinations).cloned());
             }
         } else {

@@ -11,6 +11,7 @@ mod delivery;
 mod gather;
 mod inventory;
 mod io;
+mod orphans;
 mod pacer;
 mod records;
 mod returns;
@@ -86,6 +87,7 @@ pub struct Hub {
     terms: BTreeMap<BindingName, Terms>,
     units: BTreeMap<BindingName, BindingUnit>,
     holds: BTreeMap<BindingName, delivery::Hold>,
+    bequests: BTreeMap<BindingName, orphans::Bequest>,
     /// Bindings that have changed since the hub started, so that their stored status is outdated.
     outdated: BTreeSet<BindingName>,
     fleet: Fleet,
@@ -141,6 +143,7 @@ impl Hub {
             terms: BTreeMap::new(),
             units: BTreeMap::new(),
             holds: BTreeMap::new(),
+            bequests: BTreeMap::new(),
             outdated: BTreeSet::new(),
             fleet: Fleet::default(),
             returns: BTreeMap::new(),
@@ -289,6 +292,9 @@ impl Hub {
 
     fn start_writes(&mut self) {
         while let Some(key) = self.pacer.pop(self.now.instant) {
+            if let WriteKey::Binding(name) | WriteKey::Policy(name) = &key {
+                self.check_for_changes(name);
+            }
             let write = match &key {
                 WriteKey::Binding(name) if self.postpone_binding(name) => None,
                 WriteKey::Binding(name) => self.binding_write(name),

@@ -252,16 +252,61 @@ fn a_frozen_binding_is_not_withdrawn_from_a_cluster_that_it_stops_selecting() {
 }
 
 #[test]
-fn a_hold_reaches_clusters_that_are_not_selected_only_if_it_is_older_than_the_hub() {
-    let invalid = POLICY.replace("{resources: [configmaps]}", "{resources: ['*']}");
-    let mut restarted = Rig::start(&[yaml(&invalid)]);
-    restarted.feed(Input::Connected("oslo".parse().unwrap(), AgentFacts::default()));
-    assert_eq!(*restarted.directive(), Directive::hold(Reserved::default()));
+fn a_cluster_that_is_not_selected_hears_of_a_hold_only_if_it_may_be_meant() {
+    let picture_with = |policy: &str| {
+        let mut rig = Rig::start(&[]);
+        rig.put(Control::Policies, policy);
+        rig.feed(Input::Connected("oslo".parse().unwrap(), AgentFacts::default()));
+        Vec::from_iter(rig.picture.unwrap().into_values())
+    };
+    let (loading, invalid) = (POLICY.replace("[{}]", "[]"), POLICY.replace("[configmaps]", "['*']"));
+    assert_eq!(picture_with(&loading), []);
+    assert_eq!(picture_with(&invalid), [Directive::hold(Reserved::default())]);
+}
 
-    let mut running = Rig::start(&[]);
-    running.put(Control::Policies, &invalid);
-    running.feed(Input::Connected("oslo".parse().unwrap(), AgentFacts::default()));
-    assert_eq!(running.picture, Some(Picture::new()));
+/// The policy sends `a` to `oslo`, and its Binding says so.
+fn with_stored_binding(policy: Value) -> (Rig, Value) {
+    let mut rig = Rig::start(&[policy]);
+    rig.list("ConfigMap", &[config_map("a")]);
+    [15_000, 15_000].into_iter().for_each(|milliseconds| rig.wait(milliseconds));
+    let binding = rig.written("Binding")[0].clone();
+    rig.put(Control::Bindings, &binding.to_string());
+    rig.writes.clear();
+    (rig, binding)
+}
+
+#[test]
+fn an_orphaned_binding_that_is_behind_is_brought_up_to_date_before_it_counts() {
+    let (mut rig, mut binding) = with_stored_binding(yaml(POLICY));
+    rig.feed(Input::Connected("oslo".parse().unwrap(), AgentFacts::default()));
+    rig.list("ConfigMap", &[config_map("a"), config_map("b")]);
+    let orphaning = POLICY.replace("name: p,", "name: p, deletionTimestamp: now, finalizers: [orphan],");
+    rig.put(Control::Policies, &orphaning);
+    binding["metadata"].as_object_mut().unwrap().remove("ownerReferences");
+    rig.put(Control::Bindings, &binding.to_string());
+    rig.feed(Input::Control(Control::Policies, WatchEvent::Deleted(raw(yaml(&orphaning)))));
+    assert_eq!(rig.directive().unit, None);
+
+    rig.wait(1000);
+    binding["spec"] = rig.written("Binding")[0]["spec"].clone();
+    binding["spec"]["workload"].as_object_mut().unwrap().retain(|_, list| !list.is_null());
+    rig.put(Control::Bindings, &binding.to_string());
+    assert_eq!(rig.directive().unit.as_ref().unwrap().clauses().count(), 2);
+}
+
+#[test]
+fn an_edit_ends_the_status_that_an_earlier_hub_left_although_its_binding_waits() {
+    let mut policy: Value = yaml(POLICY);
+    policy["status"] = json!({"observedGeneration": 1});
+    let (_, binding) = with_stored_binding(policy.clone());
+    let mut rig = Rig::start(&[policy]);
+    rig.put(Control::Bindings, &binding.to_string());
+    rig.list("ConfigMap", &[config_map("a")]);
+    rig.wait(1000);
+    assert!(rig.written("BindingPolicy").is_empty());
+    rig.list("ConfigMap", &Vec::from_iter((0..1000).map(|index| config_map(&index.to_string()))));
+    rig.wait(100);
+    assert_eq!(rig.written("BindingPolicy")[0]["summary"]["progress"], "0/1");
 }
 
 #[test]
