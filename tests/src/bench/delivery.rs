@@ -25,7 +25,7 @@ const EDITS: usize = 200;
 const OURS: &str = "ours";
 const FLOOR: &str = "floor";
 const ROUND_TRIP: Duration = Duration::from_millis(100);
-/// Longer than anything that hub or agent puts off, with 1,000 objects.
+/// Longer than the hub puts off a write, with 1,000 objects. An agent spaces its ledger writes further.
 const QUIET: f64 = 1.5;
 
 pub fn measure(rounds: u32) -> Section {
