@@ -220,9 +220,10 @@ fn connect(setup: &Setup) {
     block_on(stream::iter(0..setup.connections).map(open).buffer_unordered(DIALS_AT_ONCE).for_each(
         |frames| {
             let received = received.clone();
-            tasks.spawn(
-                frames.for_each(move |_| std::future::ready(received.send_modify(|count| *count += 1))),
-            );
+            tasks.spawn(frames.for_each(move |_| {
+                received.send_modify(|count| *count += 1);
+                std::future::ready(())
+            }));
             std::future::ready(())
         },
     ));
