@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf};
 
 use spokesync_api::names::ClusterName;
-use spokesync_proto::random_hex;
+use spokesync_proto::{HubAddress, random_hex};
 use spokesync_runtime::{
     Kube, KubeArgs, Name,
     daemon::{self, LogFormat, Readiness, insist},
@@ -11,7 +11,7 @@ use spokesync_runtime::{
 };
 
 use crate::{
-    link::{Link, Membership, TokenSource, dial::HubAddress},
+    link::{Link, Membership, TokenSource},
     metrics::{self, METRICS},
     shell::Engine,
     state::Settings,
@@ -58,7 +58,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let readiness = Readiness::default();
     let result = tokio::select! {
         () = termination => Ok(()),
-        result = daemon::serve_probes(options.metrics_listen, readiness.clone()) => result,
+        result = daemon::serve_probes(options.metrics_listen, readiness.clone(), || async { Vec::new() }) => result,
         result = serve(&options, &kube, &mut election, readiness) => result,
     };
     election.resign().await;
@@ -81,7 +81,7 @@ async fn serve(
             () = election.keep() => {}
             result = lead(options, &kube) => return result,
         }
-        [&METRICS.leading, &METRICS.connected, &METRICS.objects].iter().for_each(|gauge| gauge.set(0));
+        METRICS.stand_by();
     }
 }
 

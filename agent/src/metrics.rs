@@ -3,10 +3,15 @@ use std::sync::LazyLock;
 use prometheus::{IntCounterVec, IntGauge};
 use spokesync_runtime::metrics::{counters, gauge};
 
+const RESULTS: [&str; 8] =
+    ["created", "updated", "repaired", "adopted", "deleted", "released", "disowned", "failed"];
+
 pub struct Metrics {
     pub leading: IntGauge,
     pub connected: IntGauge,
     pub objects: IntGauge,
+    pub queue: IntGauge,
+    pub certificate_expiry: IntGauge,
     pub operations: IntCounterVec,
 }
 
@@ -14,9 +19,22 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
     leading: gauge("spokesync_agent_leading", "1 if this process holds the lease."),
     connected: gauge("spokesync_agent_connected", "1 if this process has a stream open to the hub."),
     objects: gauge("spokesync_agent_objects", "Objects that are wanted here, or are yet to be removed."),
+    queue: gauge("spokesync_agent_queue_depth", "Objects whose write is under way or has yet to start."),
+    certificate_expiry: gauge(
+        "spokesync_agent_certificate_expiry_timestamp_seconds",
+        "When the cluster's certificate ends; 0 on a standby.",
+    ),
     operations: counters("spokesync_agent_operations_total", "Writes to workload objects.", &["result"]),
 });
 
+impl Metrics {
+    pub fn stand_by(&self) {
+        let gauges = [&self.leading, &self.connected, &self.objects, &self.queue, &self.certificate_expiry];
+        gauges.iter().for_each(|gauge| gauge.set(0));
+    }
+}
+
+/// Makes the series exist before their first change, which `rate` would otherwise miss.
 pub fn register() {
-    LazyLock::force(&METRICS);
+    RESULTS.iter().for_each(|result| drop(METRICS.operations.with_label_values(&[result])));
 }

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 /// The field manager of every write.
 pub const FIELD_MANAGER: &str = "spokesync";
+/// The Lease, in the hub's namespace, of the hub that leads.
+pub const HUB_LEASE: &str = "spokesync-hub";
 /// The hub namespace that holds per-cluster template properties.
 pub const PROPERTIES_NAMESPACE: &str = "customization-properties";
 /// The hub namespace for the CombinedStatus of cluster-scoped objects.

@@ -22,6 +22,13 @@ pub struct BindingStatus {
     /// The first 20 things that are wrong on clusters at present.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub problems: Vec<Problem>,
+    /// The first 20 connected clusters that have yet to confirm the current content.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waiting_for: Vec<String>,
+    /// Only on a Binding. It stands for the content and the clusters that this status is about, which
+    /// `spokesync wait` compares with what is on the hub now.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub content_digest: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -71,6 +78,17 @@ pub struct Condition {
     pub reason: String,
     /// The details, for people.
     pub message: String,
+}
+
+impl Condition {
+    pub fn find<'a>(conditions: &'a [Self], r#type: &str) -> Option<&'a Self> {
+        conditions.iter().find(|condition| condition.r#type == r#type)
+    }
+
+    /// Whether this type is among them, and `True`.
+    pub fn holds(conditions: &[Self], r#type: &str) -> bool {
+        Self::find(conditions, r#type).is_some_and(|condition| condition.status == "True")
+    }
 }
 
 /// A condition as it is decided, before it is known whether that is a transition.

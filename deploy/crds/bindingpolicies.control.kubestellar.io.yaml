@@ -259,6 +259,11 @@ spec:
                   - type
                   type: object
                 type: array
+              contentDigest:
+                description: |-
+                  Only on a Binding. It stands for the content and the clusters that this status is about, which
+                  `spokesync wait` compares with what is on the hub now.
+                type: string
               errors:
                 description: What is wrong on the hub at present.
                 items:
@@ -333,6 +338,11 @@ spec:
                 - progress
                 - upToDate
                 type: object
+              waitingFor:
+                description: The first 20 connected clusters that have yet to confirm the current content.
+                items:
+                  type: string
+                type: array
             required:
             - observedGeneration
             type: object

@@ -2,6 +2,8 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use futures::future::OptionFuture;
+use spokesync_api::names::HUB_LEASE;
 use spokesync_proto::random_hex;
 use spokesync_runtime::{
     Kube, KubeArgs, Name,
@@ -10,6 +12,7 @@ use spokesync_runtime::{
 };
 use tokio::{
     net::{TcpListener, UdpSocket},
+    sync::watch,
     time::timeout,
 };
 
@@ -17,7 +20,7 @@ use crate::{
     join::{Authority, Keeper, Registrar},
     link,
     metrics::{self, METRICS},
-    shell::{self, Engine},
+    shell::{self, Engine, EngineHandle},
     state::Settings,
 };
 
@@ -64,13 +67,24 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let address = own_address(&options, &kube, listener.local_addr()?).await;
     let seat = link::standby::seat(listener.local_addr()?, address).unwrap_or_else(|_| random_hex());
     let candidate = link::standby::candidate(&candidate_name(&seat), address);
-    let mut election = Election::new(&kube, Name::new(&options.kube.namespace, "spokesync-hub"), candidate);
+    let mut election = Election::new(&kube, Name::new(&options.kube.namespace, HUB_LEASE), candidate);
 
     let readiness = Readiness::default();
-    let process = Process { options: &options, kube, listener, address };
+    let (engine, current) = watch::channel(None::<EngineHandle>);
+    let readings = move || {
+        let engine = current.borrow().clone();
+        async {
+            OptionFuture::from(engine.map(async |engine| engine.readings().await))
+                .await
+                .flatten()
+                .map(metrics::of_the_fleet)
+                .unwrap_or_default()
+        }
+    };
+    let process = Process { options: &options, kube, listener, address, engine };
     let result = tokio::select! {
         () = termination => Ok(()),
-        result = daemon::serve_probes(options.metrics_listen, readiness.clone()) => result,
+        result = daemon::serve_probes(options.metrics_listen, readiness.clone(), readings) => result,
         result = process.serve(&mut election, readiness) => result,
     };
     election.resign().await;
@@ -97,6 +111,8 @@ struct Process<'a> {
     kube: Kube,
     listener: TcpListener,
     address: SocketAddr,
+    /// Of its latest term as the leader. It answers only while that lasts.
+    engine: watch::Sender<Option<EngineHandle>>,
 }
 
 impl Process<'_> {
@@ -138,6 +154,7 @@ impl Process<'_> {
         };
         let keeper = Keeper::new(authority, self.options.cert_lifetime)?;
         let (engine, handle) = Engine::new(kube.clone(), settings);
+        self.engine.send_replace(Some(handle.clone()));
         let registrar = Registrar {
             kube: kube.clone(),
             namespace: namespace.clone(),

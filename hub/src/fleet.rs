@@ -27,6 +27,8 @@ pub struct Member {
     /// Until when it counts as having two agents.
     pub duplicate_until: Option<Instant>,
     pub suspended_at_home: bool,
+    /// When it last connected, or some Binding gained or lost it.
+    pub moved_at: Option<Instant>,
     /// They outlast a stream: a cluster that is cut off still has what it confirmed.
     pub units: BTreeMap<UnitId, UnitReport>,
     pub statuses: BTreeMap<ObjectKey, ObjectStatus>,
@@ -38,6 +40,7 @@ pub struct AgentFacts {
     /// The name of its certificate's CA.
     pub issuer: String,
     pub clock_ahead_seconds: i64,
+    pub certificate_expiry: Option<i64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,8 +90,18 @@ pub struct Report {
 
 impl Member {
     pub fn new(join_id: Option<String>, link: Link) -> Self {
-        let (agent, displaced, duplicate_until, units, statuses) = Default::default();
-        Self { join_id, link, agent, displaced, duplicate_until, suspended_at_home: false, units, statuses }
+        let (agent, displaced, duplicate_until, moved_at, units, statuses) = Default::default();
+        Self {
+            join_id,
+            link,
+            agent,
+            displaced,
+            duplicate_until,
+            suspended_at_home: false,
+            moved_at,
+            units,
+            statuses,
+        }
     }
 
     /// An agent's instance never comes back after another, unless both are running.
@@ -102,7 +115,7 @@ impl Member {
                 self.units.clear();
             }
         }
-        self.agent = agent;
+        (self.agent, self.moved_at) = (agent, Some(now));
     }
 
     /// Returns the units and objects of which the report says something new.

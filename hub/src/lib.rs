@@ -21,6 +21,12 @@ mod status;
 mod units;
 
 pub use daemon::{Options, run};
+#[doc(hidden)]
+pub use {
+    customize::manifest,
+    resolve::{is_excluded_resource, managed_clusters},
+    shell::{Preview, install},
+};
 
 /// The name of a Binding, and of the BindingPolicy that owns it.
 type BindingName = std::sync::Arc<str>;

@@ -1,7 +1,9 @@
 use std::sync::LazyLock;
 
-use prometheus::{IntCounter, IntCounterVec, IntGauge};
-use spokesync_runtime::metrics::{counter, counters, gauge};
+use prometheus::{Histogram, IntCounter, IntCounterVec, IntGauge, proto::MetricFamily};
+use spokesync_runtime::metrics::{counter, counters, durations, gauge, reading};
+
+use crate::state::{ClusterReading, Readings};
 
 pub struct Metrics {
     pub leading: IntGauge,
@@ -10,6 +12,7 @@ pub struct Metrics {
     pub watched_kinds: IntGauge,
     pub objects_sent: IntCounter,
     pub joins: IntCounterVec,
+    pub delivery: Histogram,
 }
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
@@ -19,9 +22,62 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
     watched_kinds: gauge("spokesync_hub_watched_kinds", "Kinds that are watched for workload objects."),
     objects_sent: counter("spokesync_hub_objects_sent_total", "Objects sent to agents."),
     joins: counters("spokesync_hub_joins_total", "Attempts to join.", &["result"]),
+    delivery: durations(
+        "spokesync_hub_delivery_duration_seconds",
+        "From a change on the hub until a cluster has confirmed it.",
+    ),
 });
 
-/// Makes the series exist before their first change.
+/// Makes the series exist before their first change, which `rate` would otherwise miss.
 pub fn register() {
-    LazyLock::force(&METRICS);
+    ["joined", "refused", "failed"]
+        .iter()
+        .for_each(|result| drop(METRICS.joins.with_label_values(&[result])));
+    ["connections", "joins", "calls", "reports"]
+        .iter()
+        .for_each(|limit| drop(METRICS.limited.with_label_values(&[limit])));
+}
+
+/// What only the leader has.
+pub fn of_the_fleet(
+    Readings { clusters, bindings, problems, waiting_writes }: Readings,
+) -> Vec<MetricFamily> {
+    let per_cluster = |name: &str, help, value: fn(&ClusterReading) -> Option<i64>| {
+        let values = clusters.iter().filter_map(|(name, cluster)| Some((name.as_str(), value(cluster)?)));
+        reading(&format!("spokesync_cluster_{name}"), help, "cluster", values)
+    };
+    let families = [
+        per_cluster("connected", "1 if the cluster has a stream open.", |c| Some(c.connected.into())),
+        per_cluster("units_behind", "Bindings whose current content it has not confirmed.", |c| {
+            Some(c.units_behind)
+        }),
+        per_cluster("failed_objects", "Objects that it cannot apply or remove.", |c| Some(c.failed_objects)),
+        per_cluster("held_deletions", "Its objects that the deletion brake holds.", |c| {
+            Some(c.held_deletions)
+        }),
+        per_cluster(
+            "certificate_expiry_timestamp_seconds",
+            "When the certificate of its last stream ends.",
+            |c| c.certificate_expiry,
+        ),
+        reading(
+            "spokesync_hub_bindings",
+            "Bindings, of policies and hand-made.",
+            "state",
+            bindings.into_iter(),
+        ),
+        reading(
+            "spokesync_hub_problems",
+            "Failing objects that clusters name.",
+            "reason",
+            problems.into_iter(),
+        ),
+        reading(
+            "spokesync_hub_queue_depth",
+            "Work that is due or under way.",
+            "queue",
+            [("writes", waiting_writes as i64)].into_iter(),
+        ),
+    ];
+    families.into_iter().flatten().collect()
 }

@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
     sync::Arc,
+    time::Instant,
 };
 
 use spokesync_api::names::{ClusterName, annotation};
@@ -56,6 +57,8 @@ pub struct BindingUnit {
     /// For each destination that has none of its own.
     common: Directive,
     own: BTreeMap<ClusterName, Directive>,
+    /// When this process last saw its content change.
+    pub changed_at: Option<Instant>,
     /// It is waiting for the moment that it takes to read or render what it needs.
     pub loading: bool,
     /// Nothing of it may change on any cluster, be that a destination or not.
@@ -79,6 +82,7 @@ impl BindingUnit {
             stale: None,
             common: Directive::hold(Reserved::everything()),
             own: BTreeMap::new(),
+            changed_at: None,
             loading: true,
             on_hold: true,
             errors: Vec::new(),

@@ -2,6 +2,7 @@
 //!
 //! The `.proto` file is the stable interface; this Rust crate is internal to spokesync.
 
+mod address;
 mod codec;
 mod digest;
 mod frames;
@@ -17,6 +18,7 @@ mod tests;
 
 use std::time::Duration;
 
+pub use address::HubAddress;
 pub use digest::{Digest, random_hex};
 pub use frames::Frames;
 pub use key::{GroupKind, ObjectKey};

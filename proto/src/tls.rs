@@ -49,6 +49,11 @@ pub struct ClusterCertificate {
 }
 
 impl ClusterCertificate {
+    /// Since 1970.
+    pub fn expiry_seconds(&self) -> i64 {
+        self.not_after.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64)
+    }
+
     pub fn parse(der: &CertificateDer<'_>) -> Option<Self> {
         let (_, certificate) = X509Certificate::from_der(der).ok()?;
         let subject = certificate.subject();

@@ -21,9 +21,14 @@ use serde_json::{Value, json, value::RawValue};
 
 use crate::{ApiError, Name, RawObject, ResourceType, lease::Tenure, metrics};
 
+/// Where a program keeps its own records, unless it is told otherwise.
+pub const SYSTEM_NAMESPACE: &str = "spokesync-system";
 /// Longer than an admission webhook may take, so that its own error is the one reported.
 const CALL_DEADLINE: Duration = Duration::from_secs(35);
 const WRITE_QUERY: &str = "fieldManager=spokesync";
+/// As kubectl would ask, but nothing is stored.
+const REHEARSAL_QUERY: &str = "fieldManager=kubectl&fieldValidation=Strict&dryRun=All";
+const MERGE_PATCH: &str = "application/merge-patch+json";
 const JSON: &str = "application/json";
 
 static REQUESTS: LazyLock<IntCounterVec> = LazyLock::new(|| {
@@ -40,7 +45,7 @@ pub struct KubeArgs {
     #[arg(long, env = "SPOKESYNC_CONTEXT", global = true)]
     pub context: Option<String>,
     /// The namespace that spokesync keeps its own records in
-    #[arg(long, short, env = "SPOKESYNC_NAMESPACE", global = true, default_value = "spokesync-system")]
+    #[arg(long, short, env = "SPOKESYNC_NAMESPACE", global = true, default_value = SYSTEM_NAMESPACE)]
     pub namespace: String,
 }
 
@@ -154,6 +159,11 @@ impl Kube {
         (self.url.host().unwrap_or_default().trim_matches(['[', ']']), self.url.port_u16().unwrap_or(443))
     }
 
+    /// Of the kubeconfig's context.
+    pub fn default_namespace(&self) -> &str {
+        self.client.default_namespace()
+    }
+
     pub async fn get(&self, resource: &ResourceType, name: &Name) -> Result<Option<RawObject>, ApiError> {
         match self.read(&object_path(resource, name), JSON).await {
             Ok(json) => RawObject::parse(json).map(Some).map_err(ApiError::unreadable),
@@ -229,6 +239,28 @@ impl Kube {
         }
     }
 
+    /// The object as the server would store it, if kubectl created it.
+    pub async fn rehearse_creation(
+        &self,
+        resource: &ResourceType,
+        namespace: &str,
+        object: &Value,
+    ) -> Result<RawObject, ApiError> {
+        let path = format!("{}?{REHEARSAL_QUERY}", collection_path(resource, namespace, &[]));
+        self.write(Method::POST, &path, JSON, encode(object)?).await
+    }
+
+    /// The object as the server would store it, if kubectl sent this merge patch.
+    pub async fn rehearse_merge(
+        &self,
+        resource: &ResourceType,
+        name: &Name,
+        patch: &Value,
+    ) -> Result<RawObject, ApiError> {
+        let path = format!("{}?{REHEARSAL_QUERY}", object_path(resource, name));
+        self.write(Method::PATCH, &path, MERGE_PATCH, encode(patch)?).await
+    }
+
     /// Fails with a conflict unless `object` carries the current resourceVersion.
     pub async fn replace(
         &self,
@@ -261,7 +293,7 @@ impl Kube {
     async fn patch_at(&self, path: String, patch: Patch) -> Result<RawObject, ApiError> {
         let (content_type, options, body) = match patch {
             Patch::Apply(body) => ("application/apply-patch+yaml", "&force=true", body),
-            Patch::Merge(patch) => ("application/merge-patch+json", "", encode(&patch)?),
+            Patch::Merge(patch) => (MERGE_PATCH, "", encode(&patch)?),
             Patch::Json(patch) => ("application/json-patch+json", "", encode(&patch)?),
         };
         self.write(Method::PATCH, &format!("{path}?{WRITE_QUERY}{options}"), content_type, body).await

@@ -14,6 +14,7 @@ use std::{
 
 use anyhow::{Context, anyhow};
 use axum::{Router, http::StatusCode, routing::get};
+use prometheus::proto::MetricFamily;
 use tokio::{
     net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
@@ -85,17 +86,26 @@ impl Readiness {
     }
 }
 
-/// Serves `/metrics`, `/healthz` and `/readyz`. Returns only with an error.
-pub async fn serve_probes(address: SocketAddr, readiness: Readiness) -> anyhow::Result<()> {
+/// Serves `/metrics`, `/healthz` and `/readyz`. `readings` gives the metrics that are worked out only when
+/// someone asks. Returns only with an error.
+pub async fn serve_probes<F: Future<Output = Vec<MetricFamily>> + Send>(
+    address: SocketAddr,
+    readiness: Readiness,
+    readings: impl Fn() -> F + Clone + Send + Sync + 'static,
+) -> anyhow::Result<()> {
     let listener = listen(address, "--metrics-listen")?;
     tracing::info!(address = %listener.local_addr()?, "serving metrics and probes");
     let ready = async move || match readiness.0.load(Ordering::Relaxed) {
         true => (StatusCode::OK, "ok\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "starting; the log says what it is waiting for\n"),
     };
-    let metrics = async || match prometheus::TextEncoder::new().encode_to_string(&prometheus::gather()) {
-        Ok(text) => Ok(([(http::header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)),
-        Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),
+    let metrics = async move || {
+        let mut families = readings().await;
+        families.extend(prometheus::gather());
+        match prometheus::TextEncoder::new().encode_to_string(&families) {
+            Ok(text) => Ok(([(http::header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)),
+            Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),
+        }
     };
     let routes = Router::new()
         .route("/metrics", get(metrics))

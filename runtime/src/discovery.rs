@@ -1,6 +1,6 @@
 //! Which resources an API server has. One group that is down leaves the others known.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kube::core::discovery::v2::{ACCEPT_AGGREGATED_DISCOVERY_V2, APIGroupDiscovery, APIGroupDiscoveryList};
 use serde::Deserialize;
@@ -15,6 +15,8 @@ pub struct Discovery {
     pub groups: BTreeSet<String>,
     /// Groups that are registered, but whose resources cannot be learnt.
     pub silent_groups: BTreeSet<String>,
+    /// Such as `deploy`.
+    pub short_names: BTreeMap<ResourceType, Vec<String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,8 +70,10 @@ impl Discovery {
                 let allows = |verb: &str| entry.verbs.iter().any(|allowed| allowed == verb);
                 if allows("list") && seen.insert(plural.clone()) {
                     let mut subresources = entry.subresources.iter().map(|sub| sub.subresource.as_deref());
+                    let resource = ResourceType::new(&name, version, kind, plural);
+                    self.short_names.insert(resource.clone(), entry.short_names.clone());
                     self.resources.push(Served {
-                        resource: ResourceType::new(&name, version, kind, plural),
+                        resource,
                         namespaced: entry.scope.as_deref() == Some("Namespaced"),
                         watchable: allows("watch"),
                         status_subresource: subresources.any(|name| name == Some("status")),

@@ -96,6 +96,22 @@ impl ApiError {
         })
     }
 
+    /// A refusal quotes values, so that of a Secret is cut down to field paths.
+    pub fn describe(&self, is_of_a_secret: bool) -> String {
+        // These are the server's own words, about a namespace or the caller's rights.
+        let is_harmless = |status: &Status| {
+            status.code == 404 || status.code == 403 && status.message.contains(" is forbidden: User ")
+        };
+        let Some(Status { code, reason, .. }) =
+            self.status().filter(|status| is_of_a_secret && !is_harmless(status))
+        else {
+            return self.to_string();
+        };
+        let fields: Vec<_> = self.fields().collect();
+        let place = if fields.is_empty() { String::new() } else { format!(" at {}", fields.join(", ")) };
+        format!("refused with {code} {reason}{place}; the message is withheld, as it may quote the Secret")
+    }
+
     /// The paths of the fields that the server objects to.
     pub fn fields(&self) -> impl Iterator<Item = &str> {
         let causes = self.status().and_then(|status| status.details.as_ref()).map(|details| &details.causes);

@@ -22,7 +22,7 @@ use crate::{
     watch::{Query, WatchEvent, follow},
 };
 
-const LEASE_DURATION: Duration = Duration::from_secs(15);
+pub const LEASE_DURATION: Duration = Duration::from_secs(15);
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 const RENEW_INTERVAL: Duration = Duration::from_secs(3);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -204,6 +204,6 @@ pub fn candidate_name(unique: &str) -> String {
     )
 }
 
-fn holder(lease: &Lease) -> Option<&str> {
+pub fn holder(lease: &Lease) -> Option<&str> {
     lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
 }

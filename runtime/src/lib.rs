@@ -11,7 +11,7 @@ mod retry;
 pub mod stored;
 pub mod watch;
 
-pub use client::{Kube, KubeArgs, Patch, View};
+pub use client::{Kube, KubeArgs, Patch, SYSTEM_NAMESPACE, View};
 pub use error::ApiError;
 pub use object::{Labels, Name, RawObject, ResourceType, Revision};
 pub use retry::Backoff;

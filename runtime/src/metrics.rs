@@ -1,6 +1,9 @@
-//! Metrics in the process's one registry. Label values come from fixed sets, never from objects.
+//! Metrics in the process's one registry. No label has a value for each workload object.
 
-use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts, core::Collector};
+use prometheus::{
+    Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, core::Collector,
+    proto::MetricFamily,
+};
 
 pub fn counter(name: &str, help: &str) -> IntCounter {
     register(IntCounter::new(name, help))
@@ -14,8 +17,22 @@ pub fn gauge(name: &str, help: &str) -> IntGauge {
     register(IntGauge::new(name, help))
 }
 
-pub fn histogram(name: &str, help: &str) -> Histogram {
-    register(Histogram::with_opts(HistogramOpts::new(name, help)))
+/// Of seconds, from 5 ms to five minutes.
+pub fn durations(name: &str, help: &str) -> Histogram {
+    let buckets = vec![0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
+    register(Histogram::with_opts(HistogramOpts::new(name, help).buckets(buckets)))
+}
+
+/// Gauges for one scrape, which the registry does not keep. `None` if there are no values.
+pub fn reading<'a>(
+    name: &str,
+    help: &str,
+    label: &str,
+    values: impl Iterator<Item = (&'a str, i64)>,
+) -> Option<MetricFamily> {
+    let gauges = IntGaugeVec::new(Opts::new(name, help), &[label]).expect("metric names are valid constants");
+    values.for_each(|(key, value)| gauges.with_label_values(&[key]).add(value));
+    gauges.collect().pop().filter(|family| !family.get_metric().is_empty())
 }
 
 fn register<M: Collector + Clone + 'static>(metric: prometheus::Result<M>) -> M {

@@ -28,6 +28,10 @@ impl ResourceType {
         Self::new(&K::group(&()), &K::version(&()), &K::kind(&()), &K::plural(&()))
     }
 
+    pub fn is_secret(&self) -> bool {
+        self.group.is_empty() && self.kind == "Secret"
+    }
+
     pub fn api_version(&self) -> String {
         if self.group.is_empty() { self.version.clone() } else { format!("{}/{}", self.group, self.version) }
     }

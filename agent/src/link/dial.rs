@@ -1,8 +1,8 @@
 //! Opens a connection to the hub: TCP, perhaps through a proxy, then TLS against the hub's own CA.
 
-use std::{error::Error, fmt, future::ready, io, str::FromStr, sync::Arc, time::Duration};
+use std::{error::Error, future::ready, io, sync::Arc, time::Duration};
 
-use http::{Uri, uri::Authority};
+use http::Uri;
 use hyper_util::{
     client::{
         legacy::connect::{HttpConnector, proxy::Tunnel},
@@ -20,7 +20,7 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
 };
 use spokesync_proto::{
-    Digest, MAX_FRAME_BYTES,
+    Digest, HubAddress, MAX_FRAME_BYTES,
     tls::{HUB_NAME, crypto_provider},
     wire::link_client::LinkClient,
 };
@@ -33,25 +33,6 @@ use tower::{ServiceExt, service_fn};
 const DIAL_DEADLINE: Duration = Duration::from_secs(10);
 
 type AnyError = Box<dyn Error + Send + Sync>;
-
-#[derive(Clone, Debug)]
-pub struct HubAddress(Authority);
-
-impl FromStr for HubAddress {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let is_plain = |a: &Authority| !a.host().is_empty() && a.port().is_some() && !text.contains('@');
-        let authority = text.trim().parse().ok().filter(is_plain);
-        authority.map(Self).ok_or("write it as HOST:PORT, with no scheme, such as hub.example.com:7443")
-    }
-}
-
-impl fmt::Display for HubAddress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
@@ -181,20 +162,5 @@ impl ServerCertVerifier for PinnedCa {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.provider.signature_verification_algorithms.supported_schemes()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_address_is_a_host_and_a_port() {
-        for good in ["hub.example.com:7443", "10.0.0.1:443", "[::1]:7443", " hub:1 "] {
-            assert_eq!(good.parse::<HubAddress>().unwrap().to_string(), good.trim());
-        }
-        for bad in ["", "hub", ":7443", "hub:", "hub:99999", "https://hub:7443", "me@hub:7443", "hub:1/x"] {
-            assert!(bad.parse::<HubAddress>().is_err(), "{bad}");
-        }
     }
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 pub use enrol::Membership;
 pub use identity::{Identity, StoredIdentity, TokenSource};
 use spokesync_api::names::ClusterName;
+use spokesync_proto::HubAddress;
 use spokesync_runtime::{Backoff, Kube, abbreviate, daemon::insist, error_line, stored::Store};
 pub use stream::{LinkEvent, Uplink};
 use tokio::{
@@ -18,10 +19,7 @@ use tokio::{
 };
 use tonic::{Code, Status};
 
-use self::{
-    dial::{DialError, HubAddress},
-    identity::Passport,
-};
+use self::{dial::DialError, identity::Passport};
 use crate::metrics::METRICS;
 
 const IDENTITY_SECRET: &str = "spokesync-agent-identity";

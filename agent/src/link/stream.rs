@@ -45,6 +45,7 @@ impl Link {
     pub(super) async fn converse(&mut self, events: &mpsc::Sender<LinkEvent>) -> Fault {
         let mut previous = None;
         while let Some(passport) = self.passport.clone() {
+            METRICS.certificate_expiry.set(passport.certificate.expiry_seconds());
             let opened = async { Stream::open(dial(&self.hubs, passport.tls.clone()).await?, events).await };
             let mut stream = match opened.await {
                 Ok(stream) => stream,

@@ -13,24 +13,8 @@ impl Problem {
         Self { reason, message: abbreviate(message.as_ref(), 1000) }
     }
 
-    /// An API server's refusal quotes values, so that of a Secret is cut down to field paths.
     pub fn refused(kind: &GroupKind, error: &ApiError) -> Self {
-        // These are the server's own words, about a namespace or the agent's rights.
-        let is_harmless =
-            |code, message: &str| code == 404 || code == 403 && message.contains(" is forbidden: User ");
-        let message = match error.status() {
-            Some(status) if kind.is_secret() && !is_harmless(status.code, &status.message) => {
-                let fields: Vec<_> = error.fields().collect();
-                let place =
-                    if fields.is_empty() { String::new() } else { format!(" at {}", fields.join(", ")) };
-                let (code, reason) = (status.code, &status.reason);
-                format!(
-                    "refused with {code} {reason}{place}; the message is withheld, as it may quote the Secret"
-                )
-            }
-            _ => error.to_string(),
-        };
-        Self::new("ApplyFailed", message)
+        Self::new("ApplyFailed", error.describe(kind.is_secret()))
     }
 }
 

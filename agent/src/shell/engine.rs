@@ -107,6 +107,7 @@ impl Engine {
             }
             self.agent.poll(Instant::now()).into_iter().for_each(|action| self.perform(action));
             METRICS.objects.set(self.agent.object_count() as i64);
+            METRICS.queue.set(self.agent.queue_depth() as i64);
         }
     }
 

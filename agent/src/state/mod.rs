@@ -114,6 +114,10 @@ impl Agent {
         self.objects.len()
     }
 
+    pub fn queue_depth(&self) -> usize {
+        self.queue.depth()
+    }
+
     /// Returns the first frame of a new stream.
     pub fn open_stream(&mut self, unix_seconds: i64) -> wire::AgentFrame {
         self.reports.listening = false;

@@ -110,6 +110,10 @@ impl Queue {
         self.running.remove(key);
     }
 
+    pub fn depth(&self) -> usize {
+        self.places.len() + self.running.len()
+    }
+
     pub fn is_busy(&self) -> bool {
         !self.running.is_empty() || matches!(self.lines.first_key_value(), Some((Place::Ready(_), _)))
     }

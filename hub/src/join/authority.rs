@@ -24,12 +24,12 @@ use spokesync_proto::{
     wire::Credentials,
 };
 use spokesync_runtime::{
-    Kube,
-    stored::{Record, Store},
+    Kube, RawObject,
+    stored::{self, Record, Store},
 };
 use time::OffsetDateTime;
 
-pub(super) const SECRET: &str = "spokesync-ca";
+pub const SECRET: &str = "spokesync-ca";
 const CA_LIFETIME: Duration = Duration::from_hours(20 * 365 * 24);
 /// For this long after its certificate has lapsed, an agent can renew it by proving its key.
 const RETURN_WINDOW: Duration = Duration::from_hours(180 * 24);
@@ -38,7 +38,7 @@ const MAX_PREDECESSORS: usize = 4;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct StoredAuthority {
+struct StoredAuthority {
     hub_id: String,
     certificate: String,
     key: String,
@@ -109,6 +109,15 @@ impl Authority {
         Self::open(stored)
     }
 
+    pub fn from_secret(secret: &RawObject) -> anyhow::Result<Self> {
+        Self::open(stored::read(secret)?)
+    }
+
+    /// Makes this the CA in `namespace`, in place of any other.
+    pub async fn store(&self, kube: &Kube, namespace: &str) -> anyhow::Result<()> {
+        Ok(Store::new(kube, namespace, SECRET).overwrite(&self.stored).await?)
+    }
+
     /// Replaces the stored CA. A running hub follows by itself.
     pub async fn rotate(kube: &Kube, namespace: &str, until: Timestamp) -> anyhow::Result<Self> {
         let (mut store, old) = open_store(kube, namespace).await?;
@@ -123,7 +132,7 @@ impl Authority {
         Self::open(new)
     }
 
-    pub(super) fn open(stored: StoredAuthority) -> anyhow::Result<Self> {
+    fn open(stored: StoredAuthority) -> anyhow::Result<Self> {
         let open = || {
             let der = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes());
             let earlier = stored.predecessors.iter().map(|earlier| (&earlier.certificate, earlier.until));

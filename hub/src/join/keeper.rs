@@ -5,7 +5,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use k8s_openapi::api::core::v1::Secret;
 use rustls::ServerConfig;
 use spokesync_runtime::{
-    Kube, Name, ResourceType, stored,
+    Kube, Name, ResourceType,
     watch::{Query, WatchEvent, follow},
 };
 use tokio::{
@@ -40,7 +40,7 @@ impl Keeper {
     async fn renew(&self, mut events: mpsc::Receiver<WatchEvent>) -> anyhow::Result<Infallible> {
         loop {
             if let Ok(Some(WatchEvent::Present(secret))) = timeout(self.lifetime / 3, events.recv()).await {
-                match stored::read(&secret).map_err(anyhow::Error::from).and_then(Authority::open) {
+                match Authority::from_secret(&secret) {
                     Ok(new) if new.hub_id() != self.authority.borrow().hub_id() => {
                         anyhow::bail!(
                             "Secret {SECRET} is now another hub's; start the hub again to become that one"

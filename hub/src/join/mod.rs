@@ -6,7 +6,7 @@ mod keeper;
 mod registrar;
 mod tokens;
 
-pub use authority::{Authority, PublicKey};
+pub use authority::{Authority, PublicKey, SECRET as CA_SECRET};
 pub(crate) use keeper::Keeper;
 pub(crate) use registrar::{JoinError, Registrar};
-pub use tokens::{Grant, MAX_USES, create_token};
+pub use tokens::{Grant, MAX_USES, TokenRecord, create_token, list_tokens, token_id};

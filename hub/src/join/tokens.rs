@@ -4,16 +4,19 @@ use std::collections::BTreeSet;
 
 use anyhow::Context;
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Secret;
 use serde::{Deserialize, Serialize};
 use spokesync_api::names::ClusterName;
 use spokesync_proto::Token;
 use spokesync_runtime::{
-    Kube, Labels,
-    stored::{Record, Store},
+    ApiError, Kube, Labels, RawObject, ResourceType,
+    stored::{self, Record, Store},
+    watch::{Query, list_all},
 };
 
 use super::Authority;
 
+const SECRET_PREFIX: &str = "spokesync-token-";
 /// Each use is recorded in the token's Secret, which must stay under a megabyte.
 pub const MAX_USES: u32 = 10_000;
 
@@ -60,8 +63,50 @@ impl StoredToken {
     }
 }
 
+/// What stands for a token in public.
+pub fn token_id(token: &Token) -> String {
+    format!("{:.16}", token.hash().to_string())
+}
+
 pub(super) fn store(kube: &Kube, namespace: &str, token: &Token) -> Store {
-    Store::new(kube, namespace, &format!("spokesync-token-{}", &token.hash().to_string()[..16]))
+    Store::new(kube, namespace, &format!("{SECRET_PREFIX}{}", token_id(token)))
+}
+
+#[derive(Serialize)]
+pub struct TokenRecord {
+    pub id: String,
+    #[serde(flatten)]
+    pub grant: Grant,
+    pub used: usize,
+    /// The overlap with the CA that it was made under has ended.
+    pub retired: bool,
+    #[serde(skip)]
+    secret: RawObject,
+}
+
+impl TokenRecord {
+    pub async fn revoke(&self, kube: &Kube) -> Result<(), ApiError> {
+        let RawObject { name, uid, resource_version, .. } = &self.secret;
+        kube.delete(&ResourceType::of::<Secret>(), name, uid, resource_version).await
+    }
+}
+
+pub async fn list_tokens(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<TokenRecord>> {
+    let authority = Authority::load(kube, namespace).await?;
+    let fields = format!("type={}", StoredToken::TYPE);
+    let query = Query { namespace: namespace.into(), fields, ..Query::all(ResourceType::of::<Secret>()) };
+    let read = |secret: RawObject| {
+        let StoredToken { ca_pin, grant, claims, .. } = stored::read(&secret)?;
+        let id = secret.name.name.trim_start_matches(SECRET_PREFIX).into();
+        Ok(TokenRecord {
+            id,
+            grant,
+            used: claims.len(),
+            retired: !authority.honours(&ca_pin, Timestamp::now()),
+            secret,
+        })
+    };
+    list_all(kube, &query).await.context("cannot list the tokens")?.into_iter().map(read).collect()
 }
 
 /// Makes a token for the hub in `namespace`. This is the only time that it can be read.

@@ -94,6 +94,7 @@ impl Session {
             instance: abbreviate(&hello.instance, 64),
             issuer: certificate.issuer.clone(),
             clock_ahead_seconds,
+            certificate_expiry: Some(certificate.expiry_seconds()),
         };
         let opened = service.engine.open(cluster.clone(), certificate.clone(), agent).await;
         let (id, words) = opened.ok_or_else(shutting_down)?;

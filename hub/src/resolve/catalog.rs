@@ -89,7 +89,7 @@ impl Original {
             ("kind".into(), resource.kind.as_str().into()),
         ]);
         // A collector must not be a way to copy a Secret into a status.
-        if (resource.group.as_str(), resource.kind.as_str()) == ("", "Secret") {
+        if resource.is_secret() {
             members.remove("data");
             object
                 .pointer_mut("/metadata/annotations")
@@ -113,6 +113,10 @@ impl Catalog {
 
     pub fn entry_mut(&mut self, key: &ObjectKey) -> Option<&mut Entry> {
         self.kinds.get_mut(&key.kind)?.objects.get_mut(key)
+    }
+
+    pub fn namespace_labels(&self, namespace: &str) -> Option<&Labels> {
+        self.entry(&GroupKind::namespace().object("", namespace)).map(|entry| &entry.labels)
     }
 
     pub fn body(&self, key: &ObjectKey) -> Option<&Body> {

@@ -34,21 +34,25 @@ pub fn is_excluded_resource(group: &str, resource: &str) -> bool {
         )
 }
 
-pub fn is_excluded_object(kind: &GroupKind, object: &RawObject, hub_namespace: &str) -> bool {
+/// Why the object is never delivered.
+pub fn exclusion(kind: &GroupKind, object: &RawObject, hub_namespace: &str) -> Option<&'static str> {
     #[derive(Deserialize)]
     struct Secret {
         r#type: String,
     }
-    let namespace = object.name.namespace.as_str();
-    [hub_namespace, PROPERTIES_NAMESPACE].contains(&namespace)
-        || match kind.parts() {
-            ("", "ConfigMap") => object.name.name == "kube-root-ca.crt",
-            ("", "Secret") => object
-                .decode()
-                .is_ok_and(|secret: Secret| secret.r#type == "kubernetes.io/service-account-token"),
-            ("", "Pod") | ("apps", "ReplicaSet" | "ControllerRevision") | ("batch", "Job") => {
-                object.controlled
-            }
-            _ => false,
+    let is_token =
+        || object.decode().is_ok_and(|secret: Secret| secret.r#type == "kubernetes.io/service-account-token");
+    Some(match kind.parts() {
+        _ if [hub_namespace, PROPERTIES_NAMESPACE].contains(&object.name.namespace.as_str()) => {
+            "its namespace is the hub's own"
         }
+        ("", "ConfigMap") if object.name.name == "kube-root-ca.crt" => "each cluster makes its own",
+        ("", "Secret") if is_token() => "it is a credential for the hub's API server",
+        ("", "Pod") | ("apps", "ReplicaSet" | "ControllerRevision") | ("batch", "Job")
+            if object.controlled =>
+        {
+            "it has a controller, which makes its own on each cluster"
+        }
+        _ => return None,
+    })
 }

@@ -20,12 +20,12 @@ use std::{
 pub use catalog::{Catalog, Entry, Kinds, Original, WatchId};
 pub use excluded::{is_excluded_group, is_excluded_resource, managed_clusters};
 pub use kinds::WatchChange;
-pub use rule::Rule;
+pub use rule::{Candidate, Rule};
 use spokesync_api::{Modulation, names::ClusterName};
 use spokesync_proto::{GroupKind, ObjectKey};
 use spokesync_runtime::{Labels, Name, RawObject, ResourceType};
 
-use self::{excluded::is_excluded_object, rule::Candidate};
+use self::excluded::exclusion;
 use crate::BindingName;
 
 pub struct Resolver {
@@ -107,6 +107,21 @@ impl Resolver {
 
     pub fn bindings_to(&self, cluster: &ClusterName) -> impl Iterator<Item = &BindingName> + use<'_> {
         self.clusters.get(cluster).into_iter().flat_map(|cluster| &cluster.bindings)
+    }
+
+    /// `None` for a cluster that may not be a destination.
+    pub fn cluster_labels(&self, cluster: &ClusterName) -> Option<&Labels> {
+        self.clusters.get(cluster).map(|cluster| &cluster.labels)
+    }
+
+    /// Why no Binding delivers this object, whatever it says.
+    pub fn exclusion(&self, kind: &GroupKind, object: &RawObject) -> Option<&'static str> {
+        match self.catalog.kinds.contains_key(kind) {
+            true => exclusion(kind, object, &self.hub_namespace),
+            false => {
+                Some("its kind steers the hub, is made by each cluster for itself, or cannot be watched")
+            }
+        }
     }
 
     /// Each Binding that selects the object, and how.
@@ -230,7 +245,7 @@ impl Resolver {
 
     fn put_object(&mut self, kind: &GroupKind, object: &RawObject) {
         let key = kind.object(&object.name.namespace, &object.name.name);
-        if is_excluded_object(kind, object, &self.hub_namespace) {
+        if exclusion(kind, object, &self.hub_namespace).is_some() {
             return self.remove_object(&key);
         }
         let Some(view) = self.catalog.kinds.get_mut(kind) else { return };
@@ -238,7 +253,7 @@ impl Resolver {
         let old = view.objects.remove(&key);
         let relabelled = old.as_ref().is_none_or(|old| old.labels != entry.labels);
         if let Some(old) = old {
-            (entry.selected_by, entry.body) = (old.selected_by, old.body);
+            (entry.selected_by, entry.body) = (old.selected_by, old.body.filter(|_| old.uid == entry.uid));
         }
         if !entry.marks.is_empty() {
             view.has_marks = true;
@@ -296,12 +311,11 @@ impl Resolver {
         let Some(placement) = self.placements.get_mut(binding) else { return };
         let catalog = &self.catalog;
         let modulation = catalog.kinds.get(&key.kind).and_then(|kind| {
-            let namespace = catalog.entry(&GroupKind::namespace().object("", &key.namespace));
             placement.rule.selects(&Candidate {
                 resource: &kind.served.resource,
                 key,
                 labels: &kind.objects.get(key)?.labels,
-                namespace_labels: namespace.map(|namespace| &namespace.labels),
+                namespace_labels: catalog.namespace_labels(&key.namespace),
             })
         });
         if placement.objects.get(key) == modulation.as_ref() {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use spokesync_api::{BindingPolicySpec, BindingSpec, DownsyncClause, Modulation, names::ClusterName};
 use spokesync_proto::{ObjectKey, wire::ResourcePattern};
-use spokesync_runtime::{Labels, Name, ResourceType};
+use spokesync_runtime::{Labels, Name, ResourceType, abbreviate};
 
 use super::selector::Selector;
 
@@ -36,6 +36,18 @@ pub struct Clause {
     namespace_selectors: Option<Vec<Selector>>,
     object_selectors: Option<Vec<Selector>>,
     modulation: Modulation,
+}
+
+/// What a clause asks of an object.
+#[derive(Clone, Copy)]
+enum Test {
+    Group,
+    Resources,
+    Scope,
+    Namespaces,
+    Names,
+    ObjectSelectors,
+    NamespaceSelectors,
 }
 
 impl Rule {
@@ -74,7 +86,7 @@ impl Rule {
     pub fn selects(&self, candidate: &Candidate<'_>) -> Option<Modulation> {
         match self {
             Self::Policy { clauses, .. } => {
-                let matching = clauses.iter().filter(|clause| clause.matches(candidate));
+                let matching = clauses.iter().filter(|clause| clause.first_miss(candidate).is_none());
                 matching.fold(None, |merged: Option<Modulation>, clause| {
                     let mut merged = merged.unwrap_or_default();
                     merged.merge(&clause.modulation);
@@ -86,6 +98,33 @@ impl Rule {
                 let of_resource = objects.get(&(resource.group.clone(), resource.plural.clone()))?;
                 of_resource.get(&Name::new(&key.namespace, &key.name)).cloned()
             }
+        }
+    }
+
+    /// Each part of the rule that could select the object, and why it does not, if it does not.
+    pub fn explain(&self, candidate: &Candidate<'_>) -> Vec<(String, Option<String>)> {
+        let Self::Policy { clauses, .. } = self else {
+            return vec![(
+                "spec.workload".into(),
+                self.selects(candidate).is_none().then(|| "it is not listed".into()),
+            )];
+        };
+        let miss = |clause: &Clause| clause.first_miss(candidate).map(|test| clause.explain(test, candidate));
+        clauses
+            .iter()
+            .enumerate()
+            .map(|(index, clause)| (format!("spec.downsync[{index}]"), miss(clause)))
+            .collect()
+    }
+
+    /// Why it does not select a cluster with these labels.
+    pub fn explain_cluster(&self, labels: &Labels) -> String {
+        match self {
+            Self::Policy { clusters, .. } if clusters.is_empty() => "it has no clusterSelectors".into(),
+            Self::Policy { clusters, .. } => {
+                Selector::explain_all("clusterSelectors", clusters, "the cluster", labels)
+            }
+            Self::Listing { .. } => "spec.destinations does not list it".into(),
         }
     }
 
@@ -165,12 +204,63 @@ impl Clause {
             && (namespaced || (self.namespaces.is_none() && self.namespace_selectors.is_none()))
     }
 
-    fn matches(&self, Candidate { resource, key, labels, namespace_labels }: &Candidate<'_>) -> bool {
-        self.reaches(&resource.group, Some(&resource.plural), !key.namespace.is_empty())
-            && lists(&self.namespaces, &key.namespace)
-            && lists(&self.names, &key.name)
-            && any_matches(&self.object_selectors, Some(labels))
-            && any_matches(&self.namespace_selectors, *namespace_labels)
+    fn first_miss(
+        &self,
+        Candidate { resource, key, labels, namespace_labels }: &Candidate<'_>,
+    ) -> Option<Test> {
+        Some(if self.group.as_ref().is_some_and(|own| *own != resource.group) {
+            Test::Group
+        } else if !lists(&self.resources, &resource.plural) {
+            Test::Resources
+        } else if !self.reaches(&resource.group, None, !key.namespace.is_empty()) {
+            Test::Scope
+        } else if !lists(&self.namespaces, &key.namespace) {
+            Test::Namespaces
+        } else if !lists(&self.names, &key.name) {
+            Test::Names
+        } else if !any_matches(&self.object_selectors, Some(labels)) {
+            Test::ObjectSelectors
+        } else if !any_matches(&self.namespace_selectors, *namespace_labels) {
+            Test::NamespaceSelectors
+        } else {
+            return None;
+        })
+    }
+
+    fn explain(
+        &self,
+        test: Test,
+        Candidate { resource, key, labels, namespace_labels }: &Candidate<'_>,
+    ) -> String {
+        let lacks = |field, list: &Option<BTreeSet<String>>, name: &str| {
+            let list = Vec::from_iter(list.iter().flatten().map(String::as_str)).join(", ");
+            format!("{field} has {}, not {name}", abbreviate(&list, 200))
+        };
+        let fails = |field, selectors: &Option<Vec<Selector>>, whose, labels: Option<&Labels>| {
+            Selector::explain_all(
+                field,
+                selectors.as_deref().unwrap_or_default(),
+                whose,
+                labels.unwrap_or(&Labels::new()),
+            )
+        };
+        match test {
+            Test::Group => format!(
+                "apiGroup is {:?}, not {:?}",
+                self.group.as_deref().unwrap_or_default(),
+                resource.group
+            ),
+            Test::Resources => lacks("resources", &self.resources, &resource.plural),
+            Test::Scope => "it asks for a namespace, and the object is cluster-scoped".into(),
+            Test::Namespaces => lacks("namespaces", &self.namespaces, &key.namespace),
+            Test::Names => lacks("objectNames", &self.names, &key.name),
+            Test::ObjectSelectors => {
+                fails("objectSelectors", &self.object_selectors, "the object", Some(labels))
+            }
+            Test::NamespaceSelectors => {
+                fails("namespaceSelectors", &self.namespace_selectors, "its Namespace", *namespace_labels)
+            }
+        }
     }
 }
 

@@ -1,3 +1,5 @@
+use std::fmt;
+
 use spokesync_api::{
     LabelRequirement, LabelSelector,
     names::{is_label_key, is_label_value},
@@ -40,9 +42,36 @@ impl Selector {
     }
 
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.0.iter().all(|Requirement { key, values, negated }| {
-            labels.get(key).is_some_and(|value| values.is_empty() || values.contains(value)) != *negated
+        self.first_miss(labels).is_none()
+    }
+
+    fn first_miss(&self, labels: &Labels) -> Option<&Requirement> {
+        self.0.iter().find(|Requirement { key, values, negated }| {
+            labels.get(key).is_some_and(|value| values.is_empty() || values.contains(value)) == *negated
         })
+    }
+
+    /// Why none of these selectors, which are `field`, matches the labels of `whose`.
+    pub fn explain_all(field: &str, selectors: &[Self], whose: &str, labels: &Labels) -> String {
+        let explain = |(index, selector): (usize, &Self)| {
+            let wanted = selector.first_miss(labels)?;
+            let key = &wanted.key;
+            let found = labels.get(key).map_or(format!("no label {key}"), |value| format!("{key}={value}"));
+            Some(format!("{field}[{index}] wants {wanted}, and {whose} has {found}"))
+        };
+        Vec::from_iter(selectors.iter().enumerate().filter_map(explain)).join("; ")
+    }
+}
+
+/// As kubectl's `--selector` spells it.
+impl fmt::Display for Requirement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (key, not) = (&self.key, if self.negated { "!" } else { "" });
+        match &self.values[..] {
+            [] => write!(f, "{not}{key}"),
+            [value] => write!(f, "{key}{not}={value}"),
+            values => write!(f, "{key} {} ({})", if self.negated { "notin" } else { "in" }, values.join(",")),
+        }
     }
 }
 

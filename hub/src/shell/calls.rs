@@ -1,4 +1,4 @@
-//! The core's actions that are calls to the API server.
+//! The core's actions that take time: calls to the API server, and jobs.
 
 use std::time::Duration;
 
@@ -10,9 +10,20 @@ use spokesync_runtime::{
     ApiError, Backoff, Kube, Name, Patch, RawObject, ResourceType, View,
     watch::{Pages, Query, WatchEvent, list_all},
 };
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
-use crate::state::{Fetch, Input, Step, Write};
+use crate::{
+    jobs::{self, Done, Job},
+    state::{Fetch, Input, Step, Write},
+};
+
+/// A job cannot be stopped, but its limits end it.
+pub async fn run(job: Job) -> Done {
+    let (done, result) = oneshot::channel();
+    let thread = std::thread::Builder::new().name("job".into()).stack_size(jobs::STACK_BYTES);
+    thread.spawn(move || drop(done.send(job.run()))).expect("the system has a thread to spare");
+    result.await.expect("a job contains the panics of what it evaluates")
+}
 
 /// Returns the object's new resourceVersion.
 pub async fn write(kube: &Kube, write: Write) -> Result<String, ApiError> {

@@ -20,10 +20,9 @@ use tokio::{
 use super::{calls, install, kinds::follow_kinds};
 use crate::{
     fleet::{AgentFacts, Report},
-    jobs::{self, Done, Job},
     metrics::METRICS,
     resolve::WatchChange,
-    state::{Action, Control, Hub, Input, Now, Settings},
+    state::{Action, Control, Hub, Input, Now, Readings, Settings},
 };
 
 /// Small, because each event can hold an object of a megabyte. A full queue slows its senders.
@@ -61,9 +60,10 @@ enum LinkEvent {
         reply: oneshot::Sender<(SessionId, watch::Receiver<Word>)>,
     },
     Report(ClusterName, SessionId, Report),
+    Read(oneshot::Sender<Option<Readings>>),
 }
 
-/// How the link reaches the engine.
+/// How the link and the metrics reach the engine.
 #[derive(Clone)]
 pub struct EngineHandle {
     events: mpsc::Sender<LinkEvent>,
@@ -90,6 +90,12 @@ impl EngineHandle {
         let (reply, answer) = oneshot::channel();
         self.events.send(LinkEvent::Open { cluster, certificate, agent, reply }).await.ok()?;
         answer.await.ok()
+    }
+
+    pub async fn readings(&self) -> Option<Readings> {
+        let (reply, answer) = oneshot::channel();
+        self.events.send(LinkEvent::Read(reply)).await.ok()?;
+        answer.await.ok()?
     }
 
     pub async fn report(&self, cluster: ClusterName, session: SessionId, report: Report) {
@@ -119,16 +125,8 @@ pub struct Engine {
     managed_clusters: Option<AbortHandle>,
 }
 
-fn now() -> Now {
+pub fn now() -> Now {
     Now { instant: Instant::now(), wall: Timestamp::now() }
-}
-
-/// A job cannot be stopped, but its limits end it.
-async fn run(job: Job) -> Done {
-    let (done, result) = oneshot::channel();
-    let thread = std::thread::Builder::new().name("job".into()).stack_size(jobs::STACK_BYTES);
-    thread.spawn(move || drop(done.send(job.run()))).expect("the system has a thread to spare");
-    result.await.expect("a job contains the panics of what it evaluates")
 }
 
 impl Engine {
@@ -216,6 +214,7 @@ impl Engine {
                 self.hub.handle(Input::Reported(cluster, report), now());
             }
             LinkEvent::Report(..) => {}
+            LinkEvent::Read(reply) => drop(reply.send(self.hub.readings())),
         }
     }
 
@@ -241,9 +240,11 @@ impl Engine {
                 drop(self.checks.spawn(async move { install::installation(&kube).await }))
             }
             Action::Audit(cluster, message) => tracing::warn!(%cluster, "{message}"),
-            Action::Run(job) => {
-                drop(self.tasks.spawn(async move { drop(inputs.send(Input::Done(run(job).await)).await) }))
-            }
+            Action::Warn(object, message) => tracing::warn!(%object, "{message}"),
+            Action::Delivered(time) => METRICS.delivery.observe(time.as_secs_f64()),
+            Action::Run(job) => drop(
+                self.tasks.spawn(async move { drop(inputs.send(Input::Done(calls::run(job).await)).await) }),
+            ),
             Action::Watch(WatchChange::Start { kind, id, resource }) => {
                 let subject = kind.clone();
                 let wrap = move |event| Input::Workload(subject.clone(), id, event);

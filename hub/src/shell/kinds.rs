@@ -16,10 +16,10 @@ use k8s_openapi::{
 };
 use spokesync_proto::wire::ResourcePattern;
 use spokesync_runtime::{
-    Backoff, Kube, Name, RawObject, ResourceType,
+    ApiError, Backoff, Kube, Name, RawObject, ResourceType,
     daemon::insist,
     discovery::{Discovery, discover},
-    watch::{Query, WatchEvent, follow},
+    watch::{Query, WatchEvent, follow, list_all},
 };
 use tokio::{sync::mpsc, time::timeout};
 
@@ -44,6 +44,20 @@ pub async fn follow_kinds(kube: Kube, inputs: mpsc::Sender<Input>) -> Infallible
         never = watch(ResourceType::of::<APIService>(), Source::ApiServices) => never,
         never = rediscover(&kube, events, inputs) => never,
     }
+}
+
+/// The kinds as they are now.
+pub async fn read_kinds(kube: &Kube) -> Result<Kinds, ApiError> {
+    let mut registered = Registered::default();
+    let sources = [
+        (ResourceType::of::<CustomResourceDefinition>(), Source::Crds),
+        (ResourceType::of::<APIService>(), Source::ApiServices),
+    ];
+    for (resource, source) in sources {
+        let objects = list_all(kube, &Query::all(resource)).await?;
+        objects.into_iter().for_each(|object| registered.observe(source, WatchEvent::Present(object)));
+    }
+    Ok(registered.kinds(discover(kube).await?))
 }
 
 async fn rediscover(

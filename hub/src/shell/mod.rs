@@ -4,6 +4,8 @@ mod calls;
 mod engine;
 mod install;
 mod kinds;
+mod preview;
 
 pub use engine::{Engine, EngineHandle, Roster, SessionId, Word, is_enrolled};
 pub use install::{install, installation};
+pub use preview::Preview;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use spokesync_api::{
     Binding, BindingPolicy, BindingPolicySpec, BindingSpec, BindingStatus, names::annotation,
 };
-use spokesync_proto::UnitId;
+use spokesync_proto::{Digest, Unit, UnitId};
 use spokesync_runtime::{Name, ResourceType};
 
 use super::{Hub, Step, Write, records::Record};
@@ -129,7 +129,7 @@ impl Hub {
             let stored = stored?;
             let step = match owning_policy(stored) {
                 Some(_) => Some(Step::Delete),
-                None => self.status_step(name, stored, stored.generation, self.facts(name, false)?),
+                None => self.status_step(name, stored, stored.generation, self.binding_facts(name, false)?),
             };
             return Some(stored.write::<Binding>(step));
         };
@@ -140,7 +140,7 @@ impl Hub {
         let (wanted, owners) = (self.wanted_spec(name), [owner_reference(policy)]);
         let truncated = wanted.as_ref().is_some_and(|wanted| wanted.truncated);
         let Some(stored) = stored else {
-            let status = json!(self.facts(name, truncated)?.status(1, None, self.now.wall));
+            let status = json!(self.binding_facts(name, truncated)?.status(1, None, self.now.wall));
             let object = new_binding(name, wanted.as_ref(), json!(owners));
             return Some(create(
                 name,
@@ -155,7 +155,7 @@ impl Hub {
         };
         let generation = stored.generation
             + i64::from(outdated.is_some_and(|wanted| stored.spec.as_ref() != Ok(&wanted.spec)));
-        let status = self.status_step(name, stored, generation, self.facts(name, truncated)?);
+        let status = self.status_step(name, stored, generation, self.binding_facts(name, truncated)?);
         Some(stored.write::<Binding>(edit.map(Step::Merge).into_iter().chain(status)))
     }
 
@@ -201,6 +201,7 @@ impl Hub {
         let is_as_good = |stored: &BindingStatus| {
             stored.observed_generation == generation
                 && stored.errors == status.errors
+                && stored.content_digest == status.content_digest
                 && self.awaits_reports(name)
         };
         if record.status.as_ref().is_some_and(is_as_good) { None } else { record.set_status(status) }
@@ -224,7 +225,7 @@ impl Hub {
         })
     }
 
-    fn destination_facts<'a>(
+    pub(super) fn destination_facts<'a>(
         &'a self,
         placement: &'a Placement,
         unit: &'a BindingUnit,
@@ -244,22 +245,50 @@ impl Hub {
         })
     }
 
+    /// Why the Binding is not resolved in full.
+    pub fn errors(&self, name: &str) -> Vec<String> {
+        let mut errors = match self.policies.get(name) {
+            Some(policy) => compile(policy).err().unwrap_or_default(),
+            None => {
+                let skipped = self
+                    .resolver
+                    .placement(name)
+                    .map(|placement| self.resolver.skipped_references(placement));
+                self.bindings
+                    .get(name)
+                    .and_then(fault)
+                    .into_iter()
+                    .chain(skipped.into_iter().flatten())
+                    .collect()
+            }
+        };
+        errors.extend(self.units.get(name).into_iter().flat_map(|unit| unit.errors.clone()));
+        errors
+    }
+
+    /// Stands for what the Binding offers to each of its clusters. It is salted with the UIDs of its
+    /// Secrets, so that only who can read those can test a guess at their values.
+    pub fn content_digest(&self, name: &str) -> Option<String> {
+        let (placement, unit) = (self.resolver.placement(name)?, self.units.get(name)?);
+        let secrets = placement.objects.keys().filter(|key| key.kind.is_secret());
+        let salt = secrets.filter_map(|key| Some(self.resolver.catalog().entry(key)?.uid.as_bytes()));
+        let offered = |cluster| unit.directive(cluster).unit.as_ref().map(Unit::digest).unwrap_or_default();
+        let offers = Vec::from_iter(placement.destinations.iter().map(|cluster| (cluster, offered(cluster))));
+        let offers =
+            offers.iter().flat_map(|(cluster, digest)| [cluster.as_str().as_bytes(), digest.as_bytes()]);
+        let count = (placement.objects.len() as u64).to_be_bytes();
+        Some(Digest::of_parts(salt.chain(offers).chain([&count[..]])).to_string())
+    }
+
+    /// A policy has no digest, which would cost it a write for each edit.
+    fn binding_facts(&self, name: &BindingName, truncated: bool) -> Option<Facts<'_>> {
+        Some(Facts { content_digest: self.content_digest(name)?, ..self.facts(name, truncated)? })
+    }
+
     /// `None` while the unit is loading, which is too short a state to report.
     fn facts(&self, name: &BindingName, truncated: bool) -> Option<Facts<'_>> {
         let (placement, unit) =
             (self.resolver.placement(name)?, self.units.get(name).filter(|unit| !unit.loading)?);
-        let policy = self.policies.get(name);
-        let mut errors = match policy {
-            Some(policy) => compile(policy).err().unwrap_or_default(),
-            None => self
-                .bindings
-                .get(name)
-                .and_then(fault)
-                .into_iter()
-                .chain(self.resolver.skipped_references(placement))
-                .collect(),
-        };
-        errors.extend_from_slice(&unit.errors);
         let (missing_collectors, collector_errors) = self.collector_facts(name, placement)?;
         let mut remarks = [unit.remarks.clone(), self.return_errors(placement), collector_errors].concat();
         if self.is_kubestellars(name) {
@@ -274,11 +303,12 @@ impl Hub {
             );
         }
         Some(Facts {
-            errors,
+            errors: self.errors(name),
             remarks,
             missing_collectors,
-            deleting: policy.is_some_and(|policy| policy.deleting),
+            deleting: self.policies.get(name).is_some_and(|policy| policy.deleting),
             objects: placement.objects.len(),
+            content_digest: String::new(),
             destinations: self.destination_facts(placement, unit).collect(),
         })
     }

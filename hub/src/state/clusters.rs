@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use spokesync_api::{
-    WorkloadCluster,
+    Condition, WorkloadCluster,
     names::{ClusterName, annotation, label},
 };
 use spokesync_proto::ObjectKey;
@@ -41,8 +41,8 @@ impl Hub {
             held.is_some_and(|held| record.annotations.get(annotation::CONFIRM) == Some(&held.id));
         let join_id = identity.as_ref().map(|identity| identity.join_id.clone());
         if self.fleet.members.get(&name).is_none_or(|member| member.join_id != join_id) {
-            let mut conditions = record.status.iter().flat_map(|status| &status.conditions);
-            let was_connected = conditions.any(|c| c.r#type == CONNECTED && c.status == "True");
+            let was_connected =
+                record.status.as_ref().is_some_and(|status| Condition::holds(&status.conditions, CONNECTED));
             let link = if was_connected && !self.is_warm() { Link::Expected } else { Link::Disconnected };
             let (stored, mut member) =
                 (record.status.clone().unwrap_or_default(), Member::new(join_id, link));
@@ -107,6 +107,10 @@ impl Hub {
     }
 
     pub(super) fn record_report(&mut self, cluster: &ClusterName, mut report: Report) {
+        for (id, unit) in &report.units {
+            let time = unit.as_ref().and_then(|unit| self.delivery_time(cluster, id, unit));
+            self.actions.extend(time.map(Action::Delivered));
+        }
         let Some(member) = self.fleet.members.get_mut(cluster) else { return };
         let whole = report.cluster.take();
         let (units, objects) = member.record(report, self.now.wall);

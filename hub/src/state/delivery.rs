@@ -93,10 +93,18 @@ impl Hub {
 
     fn update_unit(&mut self, name: &BindingName, news: &News) {
         self.pending.pictures.extend(news.moved.iter().cloned());
-        let everywhere = !self.is_warm();
+        let (is_warm, now) = (self.is_warm(), Some(self.now.instant));
+        for cluster in &news.moved {
+            self.fleet.members.entry(cluster.clone()).and_modify(|member| member.moved_at = now);
+        }
         if let (Some(placement), Some(terms)) = (self.resolver.placement(name), self.terms.get(name)) {
             let sources = Sources { placement, resolver: &self.resolver, customizer: &self.customizer };
             let unit = self.units.entry(name.clone()).or_insert_with(|| BindingUnit::new(name));
+            let is_edited = news.general || !news.objects.is_empty() || !news.expanded.is_empty();
+            // What comes in while it is loading belongs to the edit that started that.
+            if is_warm && is_edited && (!unit.loading || unit.changed_at.is_none()) {
+                unit.changed_at = now;
+            }
             news.objects.iter().for_each(|key| unit.update_object(key, &sources));
             unit.update_clusters(news.moved.iter().chain(&news.expanded));
             if news.general {
@@ -104,8 +112,10 @@ impl Hub {
             }
             self.pending.pictures.extend(unit.conclude(&sources, terms));
             if unit.on_hold {
-                let hold =
-                    self.holds.entry(name.clone()).or_insert(Hold { everywhere, clusters: BTreeSet::new() });
+                let hold = self
+                    .holds
+                    .entry(name.clone())
+                    .or_insert(Hold { everywhere: !is_warm, clusters: BTreeSet::new() });
                 hold.everywhere |= terms.is_unusable;
                 return hold.clusters.extend(news.moved.difference(&placement.destinations).cloned());
             }
@@ -162,7 +172,7 @@ impl Hub {
         }
     }
 
-    fn picture(&mut self, cluster: &ClusterName) -> Picture {
+    pub fn picture(&mut self, cluster: &ClusterName) -> Picture {
         let bound = self.resolver.bindings_to(cluster).filter_map(|name| self.units.get(name));
         let mut picture: Picture =
             bound.map(|unit| (unit.id.clone(), unit.directive(cluster).clone())).collect();

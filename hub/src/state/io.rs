@@ -1,6 +1,10 @@
 //! All that goes into and comes out of the hub's core.
 
-use std::{collections::HashSet, sync::Arc, time::Instant};
+use std::{
+    collections::HashSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
@@ -107,6 +111,9 @@ pub enum Action {
     /// See that `Settings::installation` still holds, and stop the hub if not.
     CheckInstallation,
     Audit(ClusterName, &'static str),
+    Warn(ObjectKey, &'static str),
+    /// A cluster has confirmed a change, this long after the hub saw it.
+    Delivered(Duration),
     Write(WriteKey, Write),
 }
 

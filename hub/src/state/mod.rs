@@ -8,11 +8,13 @@ mod clusters;
 mod combined;
 mod deletions;
 mod delivery;
+pub mod explain;
 mod gather;
 mod inventory;
 mod io;
 mod orphans;
 mod pacer;
+mod readings;
 mod records;
 mod returns;
 mod transforms;
@@ -33,6 +35,7 @@ pub use crate::{
     resolve::{Kinds, WatchChange, WatchId},
 };
 pub use io::{Action, Control, Fetch, Input, Now, Step, Write, WriteKey};
+pub use readings::{ClusterReading, Readings};
 use spokesync_api::{
     BindingPolicySpec, BindingSpec, BindingStatus, CustomTransformSpec, CustomTransformStatus,
     StatusCollectorSpec, StatusCollectorStatus, WorkloadClusterSpec, WorkloadClusterStatus,

@@ -112,6 +112,12 @@ impl<K: Clone + Ord> Pacer<K> {
         });
     }
 
+    /// How many keys are overdue, or being written.
+    pub fn backlog(&self, now: Instant) -> usize {
+        self.in_flight
+            + self.slots.values().filter(|slot| matches!(slot.phase, Phase::Due(at) if at <= now)).count()
+    }
+
     /// When `pop` next has something to do, unless a write finishes first.
     pub fn next_timer(&self) -> Option<Instant> {
         self.timers.first().map(|(at, _)| *at).filter(|_| self.in_flight < MAX_IN_FLIGHT)

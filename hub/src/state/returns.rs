@@ -1,12 +1,15 @@
 //! Keeps track of the workload objects whose status comes from clusters.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{Digest, ObjectKey};
 use spokesync_runtime::{ApiError, Name};
 
-use super::{Hub, Step, Write, WriteKey};
+use super::{Action, Hub, Step, Write, WriteKey};
 use crate::{
     resolve::Placement,
     status::{
@@ -14,6 +17,12 @@ use crate::{
         status_digest,
     },
 };
+
+/// Having to write the same status again this often, each time within `TRUCE` of the last, is a fight.
+const ROUNDS_OF_A_FIGHT: u32 = 3;
+const TRUCE: Duration = Duration::from_secs(60);
+const FIGHT: &str = "a controller on the hub keeps overwriting its returned status, and probably runs it there too; \
+                     give the hub an API server without workload controllers";
 
 #[derive(Default)]
 pub struct Return {
@@ -24,6 +33,8 @@ pub struct Return {
     writing: Option<Digest>,
     /// The last status written, and the resourceVersion that it led to.
     written: Option<(Digest, String)>,
+    /// How often in a row that status had to be written again, and when last.
+    rewrites: Option<(u32, Instant)>,
     faults: Faults,
 }
 
@@ -32,6 +43,7 @@ pub struct Return {
 struct Faults {
     miscount: Option<usize>,
     refusal: Option<String>,
+    fight: bool,
 }
 
 impl Hub {
@@ -94,6 +106,13 @@ impl Hub {
             _ => None,
         });
         let refusal = state.faults.refusal.clone().filter(|_| !steps.is_empty());
+        state.rewrites.take_if(|(_, last)| *last + TRUCE <= self.now.instant);
+        let fight_ends =
+            state.rewrites.filter(|(count, _)| *count >= ROUNDS_OF_A_FIGHT).map(|(_, last)| last + TRUCE);
+        // A write comes back through the watch, and leads here again.
+        if let Some(end) = fight_ends.filter(|_| steps.is_empty()) {
+            self.pacer.mark(WriteKey::Workload(key.clone()), end);
+        }
         let write = Write {
             resource: served.resource.clone(),
             name: Name::new(&key.namespace, &key.name),
@@ -101,7 +120,7 @@ impl Hub {
             resource_version: entry.resource_version.clone(),
             steps,
         };
-        self.set_faults(key, Faults { miscount: request.miscount(), refusal });
+        self.set_faults(key, Faults { miscount: request.miscount(), refusal, fight: fight_ends.is_some() });
         self.resolver.note_marks(&key.kind);
         Some(write)
     }
@@ -110,6 +129,10 @@ impl Hub {
         let Some(state) = self.returns.get_mut(key) else { return };
         let refusal = match result {
             Ok(resource_version) => {
+                if state.written.as_ref().is_some_and(|(digest, _)| state.writing == Some(*digest)) {
+                    let before = state.rewrites.map_or(0, |(count, _)| count);
+                    state.rewrites = Some((before.saturating_add(1), self.now.instant));
+                }
                 state.written = state.writing.map(|digest| (digest, resource_version));
                 None
             }
@@ -122,6 +145,7 @@ impl Hub {
 
     fn set_faults(&mut self, key: &ObjectKey, faults: Faults) {
         let Some(state) = self.returns.get_mut(key).filter(|state| state.faults != faults) else { return };
+        self.actions.extend((faults.fight && !state.faults.fight).then(|| Action::Warn(key.clone(), FIGHT)));
         state.faults = faults;
         let bindings: Vec<_> = self.resolver.uses_of(key).map(|(name, ..)| name.clone()).collect();
         bindings.iter().for_each(|name| self.mark_status(name));
@@ -138,6 +162,7 @@ impl Hub {
             refusals.extend(
                 faults.refusal.iter().map(|cause| format!("the hub refuses the status of {key}: {cause}")),
             );
+            refusals.extend(faults.fight.then(|| format!("{key}: {FIGHT}")));
         }
         let miscounts = (!miscounts.is_empty()).then(|| {
             let more = if miscounts.len() > 4 {

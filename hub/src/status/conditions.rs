@@ -21,6 +21,7 @@ pub struct Facts<'a> {
     pub missing_collectors: Vec<String>,
     pub deleting: bool,
     pub objects: usize,
+    pub content_digest: String,
     pub destinations: Vec<DestinationFacts<'a>>,
 }
 
@@ -34,7 +35,7 @@ pub struct DestinationFacts<'a> {
 }
 
 impl DestinationFacts<'_> {
-    fn is_up_to_date(&self) -> bool {
+    pub fn is_up_to_date(&self) -> bool {
         self.offered && self.report.is_some_and(|report| !report.applying && report.failed == 0)
     }
 
@@ -98,12 +99,15 @@ impl Facts<'_> {
         let ready = self.ready(&summary, &problems);
         let healthy = self.healthy(&ready, &summary);
         let verdicts = [self.synced(), ready, healthy, self.collectors_available()];
+        let waiting = self.destinations.iter().filter(|d| d.connected && !d.is_up_to_date());
         BindingStatus {
             observed_generation: generation,
             conditions: verdicts.map(|verdict| verdict.into_condition(stored_conditions, now)).into(),
             errors: self.error_lines(),
             summary: Some(summary),
             problems,
+            waiting_for: waiting.map(|destination| destination.name.to_string()).take(MAX_PROBLEMS).collect(),
+            content_digest: self.content_digest.clone(),
         }
     }
 
@@ -134,17 +138,18 @@ impl Facts<'_> {
     }
 
     fn healthy(&self, ready: &Verdict, summary: &Summary) -> Verdict {
-        if let Some(first) = self.destinations.iter().find(|destination| !destination.connected) {
-            let message = format!(
-                "{} of {} clusters are disconnected, first {}",
-                summary.disconnected, summary.clusters, first.name
-            );
-            return Verdict { holds: None, ..Verdict::new("Healthy", false, "Disconnected", message) };
-        }
         let ailments = self.destinations.iter().filter_map(|destination| {
             let first = destination.report?.unhealthy.first()?;
             Some(format!("{} on {}: {}", first.object, destination.name, abbreviate(&first.message, 200)))
         });
+        if let Some(first) = self.destinations.iter().find(|destination| !destination.connected) {
+            let cut_off = format!(
+                "{} of {} clusters are disconnected, first {}",
+                summary.disconnected, summary.clusters, first.name
+            );
+            let message = Vec::from_iter([cut_off].into_iter().chain(ailments.take(3))).join("; ");
+            return Verdict { holds: None, ..Verdict::new("Healthy", false, "Disconnected", message) };
+        }
         let is_ready = ready.holds == Some(true);
         let progress = format!("{} of {} clusters are healthy", summary.healthy, summary.clusters);
         let parts = [progress].into_iter().chain((!is_ready).then(|| "it is not Ready".into()));

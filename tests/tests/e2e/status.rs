@@ -152,3 +152,22 @@ fn a_status_that_the_hub_refuses_is_named() {
     s.east.patch_status("widgets.NS.test/NS/w", "{up: 1}");
     s.hub.expect("bindingpolicies/p", "status: {errors: null}");
 }
+
+#[test]
+fn a_controller_on_the_hub_that_fights_returned_status_is_named() {
+    let s = Scenario::start();
+    s.hub.deployment("web");
+    s.policy("p", "east", SINGLETON);
+    s.expect_ready("p", 1);
+    s.east.patch_status(WEB, "{replicas: 2}");
+    for round in 0..3 {
+        s.hub.expect(WEB, "status: {replicas: 2}");
+        assert!(!s.hub_process.log().contains("overwriting"), "after {round} rounds");
+        s.hub.patch_status(WEB, "{replicas: 9}");
+    }
+    s.hub.expect(
+        "bindingpolicies/p",
+        "status: {errors: ['~NS/web: a controller on the hub keeps overwriting']}",
+    );
+    assert_eq!(s.hub_process.wait_for_log("overwriting")["object"], s.hub.fill("Deployment.apps/NS/web"));
+}
