@@ -24,7 +24,7 @@ impl Command {
     pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
         let kube = args.connect().await?;
         // First, so that a command which cannot finish changes nothing.
-        let clusters = clusters::list(&kube).await?;
+        let clusters = clusters::list(&kube, "").await?;
         let authority = match self {
             Self::Status => Authority::load(&kube, &args.namespace).await?,
             Self::Rotate { overlap } => {

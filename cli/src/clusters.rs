@@ -1,24 +1,88 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt};
 
 use anyhow::Context;
-use spokesync_api::WorkloadCluster;
+use serde::Serialize;
+use spokesync_api::{Condition, WorkloadCluster, names::label};
 use spokesync_runtime::{
-    Kube, ResourceType,
-    watch::{Pages, Query},
+    Kube, KubeArgs, Labels, ResourceType,
+    watch::{Query, list_all},
 };
 
-/// Every WorkloadCluster, by name.
-pub async fn list(kube: &Kube) -> anyhow::Result<BTreeMap<String, WorkloadCluster>> {
-    let query = Query::all(ResourceType::of::<WorkloadCluster>());
-    let (mut pages, mut clusters) = (Pages::new(kube, &query), BTreeMap::new());
-    while let Some(page) =
-        pages.next().await.context("cannot list the WorkloadClusters; check --kubeconfig")?
-    {
-        for object in page.objects {
-            let cluster =
-                object.decode().with_context(|| format!("cannot read WorkloadCluster {}", object.name))?;
-            clusters.insert(object.name.name, cluster);
+use crate::output::{self, Output};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  spokesync clusters -l env=prod")]
+pub struct Clusters {
+    /// Only those whose labels match, as in env=prod,region!=eu
+    #[arg(long, short = 'l', env = "SPOKESYNC_SELECTOR", default_value = "", hide_default_value = true)]
+    selector: String,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Row {
+    pub name: String,
+    pub connected: bool,
+    /// `Ready`, or one word for why it is not.
+    pub state: String,
+    pub message: String,
+    pub held_deletions: i64,
+    labels: Labels,
+}
+
+impl Row {
+    pub fn new(cluster: WorkloadCluster) -> Self {
+        let status = cluster.status.unwrap_or_default();
+        let [link, ready] = ["Connected", "Ready"].map(|name| Condition::find(&status.conditions, name));
+        let (state, message) = match (link, ready) {
+            (_, Some(ready)) if ready.status == "True" => ("Ready", ""),
+            (Some(link), _) if link.reason == "NotJoined" => {
+                ("NotJoined", "no agent has joined; see `spokesync token create --cluster`")
+            }
+            (_, Some(ready)) => (&*ready.reason, &*ready.message),
+            (_, None) => ("Unknown", "no hub has looked at it yet"),
+        };
+        Self {
+            name: cluster.metadata.name.unwrap_or_default(),
+            connected: Condition::holds(&status.conditions, "Connected"),
+            state: state.into(),
+            message: message.into(),
+            held_deletions: status.held_deletions.map_or(0, |held| held.count),
+            labels: cluster.metadata.labels.unwrap_or_default(),
         }
     }
-    Ok(clusters)
+}
+
+#[derive(Serialize)]
+struct Listing(Vec<Row>);
+
+impl fmt::Display for Listing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cells = |row: &Row| {
+            let labels = output::labels(row.labels.iter().filter(|(key, _)| *key != label::CLUSTER_NAME));
+            [row.name.clone(), row.state.clone(), row.held_deletions.to_string(), labels]
+        };
+        f.write_str(&output::table(["NAME", "STATE", "HELD", "LABELS"], self.0.iter().map(cells)))
+    }
+}
+
+impl Clusters {
+    pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
+        let clusters = list(&args.connect().await?, &self.selector).await?;
+        self.output.print(&Listing(clusters.into_values().map(Row::new).collect()))
+    }
+}
+
+/// By name. An empty selector takes all.
+pub async fn list(kube: &Kube, selector: &str) -> anyhow::Result<BTreeMap<String, WorkloadCluster>> {
+    let query = Query { labels: selector.into(), ..Query::all(ResourceType::of::<WorkloadCluster>()) };
+    let objects = list_all(kube, &query).await.context("cannot list the WorkloadClusters")?;
+    let decode = |object: spokesync_runtime::RawObject| {
+        let cluster =
+            object.decode().with_context(|| format!("cannot read WorkloadCluster {}", object.name))?;
+        Ok((object.name.name, cluster))
+    };
+    objects.into_iter().map(decode).collect()
 }

@@ -8,7 +8,7 @@ use spokesync_api::{
 };
 use spokesync_runtime::{KubeArgs, Name, Patch, ResourceType};
 
-use crate::clusters;
+use crate::{clusters, names::unknown, output::plain};
 
 #[derive(Debug, clap::Args)]
 pub struct Confirm {
@@ -26,12 +26,9 @@ pub struct Confirm {
 impl Confirm {
     pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
         let kube = args.connect().await?;
-        let mut clusters = clusters::list(&kube).await?;
-        for name in &self.clusters {
-            ensure!(
-                clusters.contains_key(name.as_str()),
-                "there is no cluster {name}; see `kubectl get workloadclusters`"
-            );
+        let mut clusters = clusters::list(&kube, "").await?;
+        if let Some(name) = self.clusters.iter().find(|name| !clusters.contains_key(name.as_str())) {
+            return Err(unknown("cluster", name.as_str(), clusters.keys()));
         }
         clusters.retain(|name, _| self.all || self.clusters.iter().any(|named| named.as_str() == name));
 
@@ -76,8 +73,7 @@ impl Confirm {
 fn describe(cluster: &str, HeldDeletions { count, sample, .. }: &HeldDeletions) -> std::io::Result<()> {
     let mut out = stdout().lock();
     writeln!(out, "{cluster} would lose {count} objects:")?;
-    // The names come from the cluster, and must not steer the terminal.
-    sample.iter().try_for_each(|object| writeln!(out, "  {}", object.escape_debug()))?;
+    sample.iter().try_for_each(|object| writeln!(out, "  {}", plain(object)))?;
     match count - sample.len() as i64 {
         ..=0 => Ok(()),
         more => writeln!(out, "  and {more} more"),

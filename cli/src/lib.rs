@@ -1,41 +1,113 @@
 //! The `spokesync` command line. Results go to stdout, and all else to stderr. This crate is
 //! internal to spokesync.
 
+mod archive;
+mod backup;
 mod ca;
 mod clusters;
 mod confirm;
+mod diff;
+mod explain;
+mod import;
+mod manifests;
+mod names;
+mod output;
+mod render;
+mod status;
 mod token;
+mod wait;
 
-use spokesync_runtime::KubeArgs;
+use std::{env, io, process::ExitCode};
+
+use clap::{CommandFactory, FromArgMatches, parser::ValueSource};
+use spokesync_runtime::{KubeArgs, SYSTEM_NAMESPACE, error_line};
+
+use self::names::Namespaces;
 
 /// Operates a spokesync hub, through the hub's API server.
-#[derive(Debug, clap::Parser)]
+#[derive(clap::Parser)]
 #[command(name = "spokesync", version)]
-pub struct Cli {
+struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten, next_help_heading = "The hub")]
     kube: KubeArgs,
 }
 
-#[derive(Debug, clap::Subcommand)]
+#[derive(clap::Subcommand)]
 enum Command {
+    /// Show the fleet on one screen, problems first
+    Status(status::Status),
+    /// List the clusters
+    Clusters(clusters::Clusters),
+    /// Say where an object goes and why, or why not
+    Explain(explain::Explain),
+    /// Print an object as one cluster gets it
+    Render(render::Render),
+    /// Show what each cluster would gain, change and lose if files were applied to the hub
+    Diff(diff::Diff),
+    /// Wait until what is on the hub now has arrived
+    Wait(wait::Wait),
+    /// Let deletions go ahead that the deletion brake holds
+    Confirm(confirm::Confirm),
     /// Tokens with which clusters join
     #[command(subcommand)]
     Token(token::Command),
     /// The CA that vouches for the hub and its clusters
     #[command(subcommand)]
     Ca(ca::Command),
-    /// Let deletions go ahead that the deletion brake holds
-    Confirm(confirm::Confirm),
+    /// Save all that the hub needs, in one file
+    Backup(backup::Backup),
+    /// Write a backup into an API server on which no hub is running
+    Restore(backup::Restore),
+    /// Copy another system's fleet into this hub
+    #[command(subcommand)]
+    Import(import::Command),
+    /// Print a script that completes commands and flags
+    #[command(after_help = "Example:\n  source <(spokesync completion bash)")]
+    Completion { shell: clap_complete::Shell },
+}
+
+pub async fn main() -> ExitCode {
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let namespaces = Namespaces {
+        object: (matches.value_source("namespace") == Some(ValueSource::CommandLine))
+            .then(|| cli.kube.namespace.clone()),
+        hub: env::var("SPOKESYNC_NAMESPACE").unwrap_or(SYSTEM_NAMESPACE.into()),
+    };
+    let failure = if matches!(cli.command, Command::Diff(_)) { diff::FAILED } else { 1 };
+    cli.run(&namespaces).await.unwrap_or_else(|error| {
+        // As after `| head`.
+        if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+            eprintln!("error: {}", output::plain(&error_line(error.as_ref())));
+        }
+        failure.into()
+    })
 }
 
 impl Cli {
-    pub async fn run(self) -> anyhow::Result<()> {
+    async fn run(self, namespaces: &Namespaces) -> anyhow::Result<ExitCode> {
+        let kube = &self.kube;
         match self.command {
-            Command::Token(token::Command::Create(create)) => create.run(&self.kube).await,
-            Command::Ca(command) => command.run(&self.kube).await,
-            Command::Confirm(confirm) => confirm.run(&self.kube).await,
-        }
+            Command::Diff(diff) => return diff.run(kube, namespaces).await,
+            Command::Status(status) => status.run(kube).await,
+            Command::Clusters(clusters) => clusters.run(kube).await,
+            Command::Explain(explain) => explain.run(kube, namespaces).await,
+            Command::Render(render) => render.run(kube, namespaces).await,
+            Command::Wait(wait) => wait.run(kube).await,
+            Command::Confirm(confirm) => confirm.run(kube).await,
+            Command::Token(command) => command.run(kube).await,
+            Command::Ca(command) => command.run(kube).await,
+            Command::Backup(backup) => backup.run(kube).await,
+            Command::Restore(restore) => restore.run(kube).await,
+            Command::Import(import::Command::Kubestellar(import)) => import.run(kube).await,
+            Command::Completion { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "spokesync", &mut script);
+                output::print(&String::from_utf8_lossy(&script))
+            }
+        }?;
+        Ok(ExitCode::SUCCESS)
     }
 }

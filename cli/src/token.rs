@@ -1,16 +1,86 @@
-use std::{io::Write, time::Duration};
+use std::{fmt, time::Duration};
 
 use anyhow::{Context, ensure};
 use jiff::Timestamp;
+use serde::Serialize;
 use spokesync_api::names::{ClusterName, is_label_key, is_label_value, label};
-use spokesync_hub::join::{Grant, MAX_USES, create_token};
-use spokesync_runtime::KubeArgs;
+use spokesync_hub::join::{Grant, MAX_USES, TokenRecord, create_token, list_tokens, token_id};
+use spokesync_proto::{HubAddress, Token};
+use spokesync_runtime::{Kube, KubeArgs, SYSTEM_NAMESPACE};
 
-#[derive(Debug, clap::Subcommand)]
+use crate::{
+    names::unknown,
+    output::{self, Output},
+};
+
+#[derive(clap::Subcommand)]
 pub enum Command {
     /// Make a token, and print it. It cannot be shown again
-    #[command(after_help = "Example:\n  spokesync token create --cluster oslo --label env=prod > oslo.token")]
+    #[command(
+        after_help = "Example:\n  spokesync token create --cluster oslo --label env=prod --hub hub.example.com:7443"
+    )]
     Create(Create),
+    /// List the tokens that have been made
+    List(Output),
+    /// Make tokens unusable. Clusters that have joined with them stay
+    Revoke {
+        /// An ID from `token list`, or the token itself
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
+    },
+}
+
+impl Command {
+    pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
+        let (kube, namespace) = (&args.connect().await?, &args.namespace);
+        match self {
+            Self::Create(create) => create.run(kube, namespace).await,
+            Self::List(output) => {
+                let mut tokens = list_tokens(kube, namespace).await?;
+                tokens.sort_by_key(|token| token.grant.expires);
+                output.print(&Listing(tokens))
+            }
+            Self::Revoke { ids } => revoke(kube, namespace, &ids).await,
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Listing(Vec<TokenRecord>);
+
+impl fmt::Display for Listing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cells = |TokenRecord { id, grant, used, retired, .. }: &TokenRecord| {
+            let state = match () {
+                () if *used >= grant.uses as usize => "UsedUp",
+                () if *retired || grant.expires <= Timestamp::now() => "Expired",
+                () => "Usable",
+            };
+            let cluster = grant.cluster.as_ref().map_or("<any>", ClusterName::as_str);
+            let cluster = format!("{cluster}{}", if grant.replace { " (replace)" } else { "" });
+            let (uses, expires) = (format!("{used}/{}", grant.uses), format!("{:.0}", grant.expires));
+            [id.clone(), state.into(), cluster, uses, expires, output::labels(&grant.labels)]
+        };
+        f.write_str(&output::table(
+            ["ID", "STATE", "CLUSTER", "USES", "EXPIRES", "LABELS"],
+            self.0.iter().map(cells),
+        ))
+    }
+}
+
+async fn revoke(kube: &Kube, namespace: &str, words: &[String]) -> anyhow::Result<()> {
+    let tokens = list_tokens(kube, namespace).await?;
+    let find = |word: &String| {
+        // Cut, so that a mistyped token is not repeated in the error.
+        let id = word.parse::<Token>().map_or_else(|_| format!("{word:.16}"), |token| token_id(&token));
+        let found = tokens.iter().find(|token| token.id == id);
+        found.ok_or_else(|| unknown("token", &id, tokens.iter().map(|token| &token.id)))
+    };
+    for token in words.iter().map(find).collect::<Result<Vec<_>, _>>()? {
+        token.revoke(kube).await.with_context(|| format!("cannot revoke {}", token.id))?;
+        eprintln!("Revoked {}.", token.id);
+    }
+    Ok(())
 }
 
 #[derive(Debug, clap::Args)]
@@ -30,6 +100,15 @@ pub struct Create {
     /// How many joins it allows
     #[arg(long, env = "SPOKESYNC_USES", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_USES)))]
     uses: u32,
+    /// Where agents reach the hub. With this, the command that installs an agent is printed too, on stderr
+    #[arg(long, env = "SPOKESYNC_HUB", value_name = "HOST:PORT", value_delimiter = ',')]
+    hub: Vec<HubAddress>,
+    /// The agent's chart, for that command
+    #[arg(long, env = "SPOKESYNC_CHART", default_value = "deploy/charts/spokesync-agent")]
+    chart: String,
+    /// The repository that you pushed the image to, for that command
+    #[arg(long, env = "SPOKESYNC_IMAGE", value_name = "REPOSITORY")]
+    image: Option<String>,
 }
 
 fn parse_label(text: &str) -> anyhow::Result<(String, String)> {
@@ -41,12 +120,33 @@ fn parse_label(text: &str) -> anyhow::Result<(String, String)> {
 }
 
 impl Create {
-    pub async fn run(self, kube: &KubeArgs) -> anyhow::Result<()> {
+    async fn run(self, kube: &Kube, namespace: &str) -> anyhow::Result<()> {
         ensure!(!self.ttl.is_zero(), "--ttl must be more than zero");
         let expires = Timestamp::now().checked_add(self.ttl).ok().context("--ttl is too long")?;
-        let labels = self.labels.into_iter().collect();
-        let grant = Grant { cluster: self.cluster, replace: self.replace, labels, expires, uses: self.uses };
-        let token = create_token(&kube.connect().await?, &kube.namespace, grant).await?;
-        writeln!(std::io::stdout(), "{}", token.reveal()).context("cannot print the token")
+        let (cluster, labels) = (self.cluster.clone(), self.labels.iter().cloned().collect());
+        let grant = Grant { cluster, replace: self.replace, labels, expires, uses: self.uses };
+        let token = create_token(kube, namespace, grant).await?.reveal();
+        output::print(&format!("{token}\n")).context("cannot print the token")?;
+        if !self.hub.is_empty() {
+            let naming = if self.cluster.is_some() { "" } else { ", with its name for NAME" };
+            eprintln!("\nRun this against the cluster{naming}:\n\n{}", self.install_line(&token)?);
+        }
+        Ok(())
+    }
+
+    fn install_line(&self, token: &str) -> anyhow::Result<String> {
+        let values = [
+            ("cluster", Some(self.cluster.as_ref().map_or("NAME", ClusterName::as_str).into())),
+            ("hub", Some(Vec::from_iter(self.hub.iter().map(ToString::to_string)).join(","))),
+            ("token", Some(token.into())),
+            ("image.repository", self.image.clone()),
+        ];
+        let chart = shlex::try_quote(&self.chart)?;
+        let mut line =
+            format!("helm install spokesync-agent {chart} --namespace {SYSTEM_NAMESPACE} --create-namespace");
+        for (key, value) in values.into_iter().filter_map(|(key, value)| Some((key, value?))) {
+            line += &format!(" --set-literal {key}={}", shlex::try_quote(&value)?);
+        }
+        Ok(line)
     }
 }

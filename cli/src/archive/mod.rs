@@ -1,0 +1,183 @@
+//! A fleet's objects, in a form in which they can be created on another API server.
+
+pub mod file;
+mod plant;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, ensure};
+use k8s_openapi::{
+    api::core::v1::Namespace, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+pub use plant::plant;
+use serde::{Deserialize, Serialize};
+use serde_json::{
+    Value, json,
+    value::{RawValue, to_raw_value},
+};
+use spokesync_api::{
+    Binding, BindingPolicy, CustomTransform, StatusCollector, WorkloadCluster,
+    names::{PROPERTIES_NAMESPACE, annotation},
+};
+use spokesync_hub::{managed_clusters, manifest, state::Hub};
+use spokesync_proto::GroupKind;
+use spokesync_runtime::{
+    Kube, Name, RawObject, ResourceType,
+    watch::{Pages, Query},
+};
+
+#[derive(Serialize, Deserialize)]
+pub struct Item {
+    pub resource: ResourceType,
+    /// Of its content at the source, before CustomTransforms and templates.
+    digest: String,
+    object: Box<RawValue>,
+}
+
+/// What the author wrote, as the hub would deliver it, and its digest.
+fn content(resource: &ResourceType, object: Value) -> anyhow::Result<(Value, String)> {
+    let manifest =
+        manifest(&GroupKind::new(&resource.group, &resource.kind).object("", ""), resource, object);
+    Ok((serde_json::from_slice(manifest.json())?, manifest.digest().to_string()))
+}
+
+impl Item {
+    fn new(resource: &ResourceType, original: Value) -> anyhow::Result<Self> {
+        let (mut object, digest) = content(resource, original.clone())?;
+        // These stay on the hub, and matter there.
+        if let Some(last) = original["metadata"]["annotations"].get(annotation::LAST_APPLIED) {
+            object["metadata"]["annotations"][annotation::LAST_APPLIED] = last.clone();
+        }
+        if let Some(suspend) = original["spec"].get("suspend") {
+            object["spec"]["suspend"] = suspend.clone();
+        }
+        let managers = original["metadata"]["managedFields"].as_array().into_iter().flatten();
+        let managers = Vec::from_iter(managers.filter(|manager| manager.get("subresource").is_none()));
+        if managers.iter().any(|manager| manager["operation"] == "Apply") {
+            object["metadata"]["managedFields"] = json!(managers);
+        }
+        Ok(Self { resource: resource.clone(), digest, object: to_raw_value(&object)? })
+    }
+
+    pub fn head(&self) -> anyhow::Result<RawObject> {
+        RawObject::parse(self.object.get().to_owned())
+            .ok()
+            .with_context(|| format!("a {} has malformed metadata", self.resource.kind))
+    }
+}
+
+/// A kind that is not installed has no objects.
+async fn for_each(
+    kube: &Kube,
+    query: &Query,
+    mut take: impl FnMut(RawObject) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let mut pages = Pages::new(kube, query);
+    loop {
+        match pages.next().await {
+            Ok(Some(page)) => {
+                page.objects.into_iter().filter(|object| !object.deleting).try_for_each(&mut take)?
+            }
+            Err(error) if !error.is_not_found() => {
+                return Err(error).context(format!("cannot list {}", query.resource));
+            }
+            _ => return Ok(()),
+        }
+    }
+}
+
+fn decode(resource: &ResourceType, object: &RawObject) -> anyhow::Result<Value> {
+    object.decode().ok().with_context(|| format!("{} {} is nested too deeply", resource.kind, object.name))
+}
+
+async fn read(
+    kube: &Kube,
+    query: Query,
+    is_wanted: impl Fn(&RawObject) -> bool,
+) -> anyhow::Result<Vec<Item>> {
+    let (resource, mut items) = (&query.resource, Vec::new());
+    for_each(kube, &query, |object| {
+        items
+            .extend(is_wanted(&object).then(|| Item::new(resource, decode(resource, &object)?)).transpose()?);
+        Ok(())
+    })
+    .await?;
+    Ok(items)
+}
+
+/// The policies and all else that steers delivery, what they select, and its Namespaces and CRDs.
+pub async fn workload(kube: &Kube, hub: &Hub) -> anyhow::Result<Vec<Item>> {
+    let gaps = hub.selection_gaps();
+    ensure!(gaps.is_empty(), "not all that is selected can be read: {}", gaps.join("; "));
+    let mut wanted = BTreeMap::<_, BTreeSet<_>>::new();
+    for (resource, key) in hub.selection() {
+        let mut want = |resource, name| wanted.entry(resource).or_default().insert(name);
+        want(resource.clone(), Name::new(&key.namespace, &key.name));
+        want(ResourceType::of::<Namespace>(), Name::global(&key.namespace));
+        want(ResourceType::of::<CustomResourceDefinition>(), Name::global(&resource.to_string()));
+    }
+    let mut items = Vec::new();
+    for (resource, names) in wanted {
+        items.extend(read(kube, Query::all(resource), |object| names.contains(&object.name)).await?);
+    }
+    for resource in [
+        ResourceType::of::<CustomTransform>(),
+        ResourceType::of::<StatusCollector>(),
+        ResourceType::of::<BindingPolicy>(),
+    ] {
+        items.extend(read(kube, Query::all(resource), |_| true).await?);
+    }
+    let is_hand_made =
+        |binding: &RawObject| !binding.controlled && hub.owner_kind(&binding.name.name) == "Binding";
+    items.extend(read(kube, Query::all(ResourceType::of::<Binding>()), is_hand_made).await?);
+    Ok(items)
+}
+
+/// `resource` is ConfigMaps or Secrets.
+pub async fn properties(kube: &Kube, resource: ResourceType) -> anyhow::Result<Vec<Item>> {
+    let query = Query { namespace: PROPERTIES_NAMESPACE.into(), ..Query::all(resource) };
+    read(kube, query, |object| object.name.name != "kube-root-ca.crt").await
+}
+
+/// By name.
+async fn cluster_records(kube: &Kube, resource: ResourceType) -> anyhow::Result<BTreeMap<String, Value>> {
+    let mut records = BTreeMap::new();
+    for_each(kube, &Query::all(resource.clone()), |object| {
+        records.insert(object.name.name.clone(), content(&resource, decode(&resource, &object)?)?.0);
+        Ok(())
+    })
+    .await?;
+    Ok(records)
+}
+
+/// Each takes along what OCM's ManagedCluster of its name lends it, or policies would stop selecting it.
+pub async fn clusters(kube: &Kube) -> anyhow::Result<Vec<Item>> {
+    let (resource, managed) =
+        (ResourceType::of::<WorkloadCluster>(), cluster_records(kube, managed_clusters()).await?);
+    let complete = |(name, mut cluster): (String, Value)| {
+        for map in ["labels", "annotations"] {
+            for (key, value) in managed
+                .get(&name)
+                .and_then(|lender| lender["metadata"][map].as_object())
+                .into_iter()
+                .flatten()
+            {
+                if cluster["metadata"][map].get(key).is_none() {
+                    cluster["metadata"][map][key] = value.clone();
+                }
+            }
+        }
+        Item::new(&resource, cluster)
+    };
+    cluster_records(kube, resource.clone()).await?.into_iter().map(complete).collect()
+}
+
+/// A WorkloadCluster that has yet to join, for each of OCM's ManagedClusters.
+pub async fn clusters_of_ocm(kube: &Kube) -> anyhow::Result<Vec<Item>> {
+    let records = cluster_records(kube, managed_clusters()).await?.into_iter();
+    let convert = |(name, mut record): (String, Value)| {
+        record["metadata"]["labels"][spokesync_api::names::label::CLUSTER_NAME] = name.into();
+        Item::new(&ResourceType::of::<WorkloadCluster>(), json!({"metadata": record["metadata"], "spec": {}}))
+    };
+    records.map(convert).collect()
+}

@@ -1,0 +1,202 @@
+//! From each cluster's picture before and after, to what it gains, changes and loses.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    time::Duration,
+};
+
+use serde::Serialize;
+use serde_json::Value;
+use similar::TextDiff;
+use spokesync_api::names::ClusterName;
+use spokesync_proto::{Clause, ObjectKey, Picture, Unit};
+
+/// Clusters to which the same happens.
+#[derive(Serialize)]
+pub struct Group {
+    pub clusters: Vec<ClusterName>,
+    pub changes: Vec<Change>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Change {
+    pub effect: Effect,
+    pub object: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<&'static str>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub diff: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Effect {
+    Lose,
+    Change,
+    Gain,
+}
+
+/// Those that lose something come first.
+pub fn group(before: &BTreeMap<ClusterName, Picture>, after: &BTreeMap<ClusterName, Picture>) -> Vec<Group> {
+    let (nothing, mut alike) = (Picture::new(), HashMap::<_, (_, Vec<_>)>::new());
+    // Most clusters of a fleet have the same two pictures, which are then compared once.
+    for (cluster, new) in after {
+        let pictures = [before.get(cluster).unwrap_or(&nothing), new];
+        let outline = pictures.map(|picture| {
+            Vec::from_iter(
+                picture.iter().map(|(id, d)| (id, d.unit.as_ref().map(Unit::digest), &d.reserved.objects)),
+            )
+        });
+        alike.entry(outline).or_insert((pictures, Vec::new())).1.push(cluster.clone());
+    }
+    let mut groups = BTreeMap::<_, BTreeSet<_>>::new();
+    for ([old, new], clusters) in alike.into_values() {
+        groups.entry(compare(old, new)).or_default().extend(clusters);
+    }
+    let groups = groups.into_iter().filter(|(changes, _)| !changes.is_empty());
+    groups.map(|(changes, clusters)| Group { clusters: clusters.into_iter().collect(), changes }).collect()
+}
+
+/// `None` for an object that a frozen policy keeps, in whatever state it was.
+type Holdings<'a> = BTreeMap<&'a ObjectKey, Option<&'a Clause>>;
+
+fn compare(old: &Picture, new: &Picture) -> Vec<Change> {
+    let mut before = Holdings::new();
+    for directive in old.values() {
+        directive.reserved.objects.iter().for_each(|key| _ = before.entry(key).or_default());
+        before
+            .extend(directive.unit.iter().flat_map(Unit::clauses).map(|clause| (clause.key(), Some(clause))));
+    }
+    let (mut offered, mut frozen) = (BTreeMap::<_, &Clause>::new(), BTreeSet::new());
+    let mut kept = BTreeSet::new();
+    for (id, directive) in new {
+        kept.extend(before.keys().copied().filter(|key| directive.reserved.objects.contains(key)));
+        match (&directive.unit, old.get(id)) {
+            (Some(unit), _) => {
+                for clause in unit.clauses() {
+                    let first = offered.entry(clause.key()).or_insert(clause);
+                    *first = if clause.create_only { clause } else { first };
+                }
+            }
+            (None, Some(held)) => frozen.extend(
+                held.unit.iter().flat_map(Unit::clauses).map(Clause::key).chain(&held.reserved.objects),
+            ),
+            (None, None) => {}
+        }
+    }
+
+    let change =
+        |effect, key: &ObjectKey, note| Change { effect, object: key.to_string(), note, diff: String::new() };
+    let lost = before
+        .keys()
+        .filter(|key| !offered.contains_key(*key) && !kept.contains(*key) && !frozen.contains(*key));
+    let mut changes = Vec::from_iter(lost.map(|key| change(Effect::Lose, key, None)));
+    changes.extend(offered.iter().filter_map(|(key, clause)| match before.get(key) {
+        None => Some(change(Effect::Gain, key, None)),
+        Some(Some(was)) if was.manifest.digest() == clause.manifest.digest() => None,
+        Some(None) if frozen.contains(key) => None,
+        Some(None) => Some(change(
+            Effect::Change,
+            key,
+            Some("perhaps: it has not been deliverable, so its state is not known"),
+        )),
+        Some(Some(was)) => {
+            let note = match () {
+                () if clause.create_only => Some("only where it is missing, as it is createOnly"),
+                () if frozen.contains(key) => Some("not while a frozen policy also sends it"),
+                () => None,
+            };
+            Some(Change { diff: diff(was, clause), ..change(Effect::Change, key, note) })
+        }
+    }));
+    changes.sort();
+    changes
+}
+
+fn diff(old: &Clause, new: &Clause) -> String {
+    let [mut before, mut after] =
+        [old, new].map(|clause| serde_json::from_slice::<Value>(clause.manifest.json()).unwrap_or_default());
+    if new.key().kind.is_secret() {
+        ["data", "stringData"].iter().for_each(|field| mask(before.get_mut(field), after.get_mut(field)));
+    }
+    let [before, after] = [before, after].map(|object| serde_saphyr::to_string(&object).unwrap_or_default());
+    TextDiff::configure()
+        .timeout(Duration::from_secs(1))
+        .diff_lines(&before, &after)
+        .unified_diff()
+        .context_radius(2)
+        .to_string()
+}
+
+/// Leaves only whether each value differs.
+fn mask(before: Option<&mut Value>, after: Option<&mut Value>) {
+    let originals = [before.as_deref().cloned(), after.as_deref().cloned()].map(Option::unwrap_or_default);
+    for (values, when) in [(before, "old"), (after, "new")] {
+        for (key, value) in values.and_then(Value::as_object_mut).into_iter().flatten() {
+            *value = if originals[0].get(key) == originals[1].get(key) {
+                "(masked)".into()
+            } else {
+                format!("(masked, {when})").into()
+            };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use serde_json::json;
+    use spokesync_proto::{Directive, GroupKind, Manifest, Reserved};
+
+    use super::*;
+
+    fn set(objects: &[(&str, &str)]) -> Directive {
+        let clause = |(name, value): &(&str, &str)| {
+            let key = GroupKind::new("", "Secret").object("shop", name);
+            let manifest = Arc::new(Manifest::new(
+                key,
+                "v1",
+                "secrets",
+                json!({"data": {"same": "hunter1", "value": value}}),
+            ));
+            Clause { manifest, create_only: false, want_status: false }
+        };
+        Directive::set(objects.iter().map(clause).collect())
+    }
+
+    fn effects<const A: usize, const B: usize>(
+        old: [(&str, Directive); A],
+        new: [(&str, Directive); B],
+    ) -> Vec<String> {
+        let picture =
+            |units: &[(&str, Directive)]| units.iter().map(|(id, d)| ((*id).into(), d.clone())).collect();
+        compare(&picture(&old), &picture(&new))
+            .iter()
+            .map(|change| format!("{:?} {}", change.effect, change.object))
+            .collect()
+    }
+
+    #[test]
+    fn an_object_is_lost_only_when_no_policy_sends_or_keeps_it() {
+        let (a, hold) = (|| set(&[("a", "1")]), || Directive::hold(Reserved::default()));
+        assert_eq!(
+            effects([("p", a())], [("p", set(&[("b", "1")]))]),
+            ["Lose Secret/shop/a", "Gain Secret/shop/b"]
+        );
+        assert_eq!(effects([("p", a())], []), ["Lose Secret/shop/a"]);
+        assert!(effects([("p", a())], [("q", a())]).is_empty());
+        assert!(effects([("p", a())], [("p", hold())]).is_empty());
+    }
+
+    #[test]
+    fn a_secrets_diff_shows_which_values_change_and_none_of_them() {
+        let [old, new] =
+            ["hunter2", "hunter3"].map(|value| Picture::from([("p".into(), set(&[("a", value)]))]));
+        let diff = &compare(&old, &new)[0].diff;
+        assert!(
+            !diff.contains("hunter") && diff.contains("\n+  value:") && diff.contains("\n   same:"),
+            "{diff}"
+        );
+    }
+}

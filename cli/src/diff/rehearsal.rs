@@ -1,0 +1,193 @@
+//! What the hub's API server would store if `kubectl apply` were given these manifests. Its own dry run
+//! adds the defaults, and refuses what it would refuse.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, anyhow, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::{Map, Value, json};
+use spokesync_api::names::annotation::LAST_APPLIED;
+use spokesync_hub::is_excluded_resource;
+use spokesync_runtime::{
+    Kube, Name, RawObject, ResourceType,
+    discovery::{Served, discover},
+};
+
+use crate::{manifests::Manifest, names::unknown};
+
+type Objects = Vec<(ResourceType, RawObject)>;
+
+/// The kinds that the manifests' own CRDs add, and the objects.
+pub async fn rehearse(
+    kube: &Kube,
+    manifests: Vec<Manifest>,
+    namespace: Option<&str>,
+) -> anyhow::Result<(Vec<Served>, Objects)> {
+    let served = discover(kube).await.context("cannot learn which kinds there are")?.resources;
+    let of_kind = |kind: &'static str| {
+        manifests.iter().map(|manifest| &manifest.object).filter(move |object| object["kind"] == kind)
+    };
+    let mut new_kinds = Vec::from_iter(of_kind("CustomResourceDefinition").filter_map(defined_kind));
+    new_kinds.retain(|new| served.iter().all(|known| known.resource.to_string() != new.resource.to_string()));
+    let namespaces = of_kind("Namespace").map(|object| text(object, "/metadata/name").to_owned()).collect();
+    let stage = Stage { kube, served, new_kinds, namespaces, namespace };
+
+    let rehearsals = stream::iter(manifests)
+        .map(async |Manifest { place, object }| stage.rehearse(object).await.context(place));
+    let objects: Objects = rehearsals.buffered(8).try_collect().await?;
+    // Of two for one object, the later counts.
+    let objects = BTreeMap::from_iter(
+        objects.into_iter().map(|(resource, object)| ((resource, object.name.clone()), object)),
+    );
+    let mut kinds = stage.new_kinds;
+    kinds.retain(|new| !is_excluded_resource(&new.resource.group, &new.resource.plural));
+    Ok((kinds, objects.into_iter().map(|((resource, _), object)| (resource, object)).collect()))
+}
+
+struct Stage<'a> {
+    kube: &'a Kube,
+    served: Vec<Served>,
+    new_kinds: Vec<Served>,
+    /// Those among the manifests.
+    namespaces: Vec<String>,
+    /// From `-n`.
+    namespace: Option<&'a str>,
+}
+
+fn text<'a>(object: &'a Value, pointer: &str) -> &'a str {
+    object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+}
+
+fn defined_kind(crd: &Value) -> Option<Served> {
+    let version = crd["spec"]["versions"].as_array()?.iter().find(|version| version["storage"] == true)?;
+    let [group, kind, plural] =
+        ["/spec/group", "/spec/names/kind", "/spec/names/plural"].map(|pointer| text(crd, pointer));
+    Some(Served {
+        resource: ResourceType::new(group, text(version, "/name"), kind, plural),
+        namespaced: crd["spec"]["scope"] == "Namespaced",
+        watchable: true,
+        status_subresource: false,
+    })
+}
+
+impl Stage<'_> {
+    async fn rehearse(&self, mut object: Value) -> anyhow::Result<(ResourceType, RawObject)> {
+        let (api_version, kind) = (text(&object, "/apiVersion"), text(&object, "/kind"));
+        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+        let known = || self.served.iter().chain(&self.new_kinds);
+        let served =
+            known().find(|s| s.resource.group == group && s.resource.kind == kind).ok_or_else(|| {
+                let spellings =
+                    known().map(|s| format!("{} in {}", s.resource.kind, s.resource.api_version()));
+                unknown("kind", &format!("{kind} in {api_version}"), spellings)
+            })?;
+        let written = ResourceType { version: version.into(), ..served.resource.clone() };
+        let namespace = match (served.namespaced, text(&object, "/metadata/namespace")) {
+            (false, _) => "",
+            (true, "") => self.namespace.unwrap_or(self.kube.default_namespace()),
+            (true, own) => own,
+        };
+        ensure!(
+            namespace.is_empty() || self.namespace.is_none_or(|asked| asked == namespace),
+            "its namespace is {namespace}, which is not that of -n"
+        );
+        let name = Name::new(namespace, text(&object, "/metadata/name"));
+        object["metadata"]["namespace"] = json!(namespace);
+        let stored = if self.new_kinds.contains(served) {
+            None
+        } else {
+            self.dry_run(&written, &name, &object).await?
+        };
+        // Without its CRD or its Namespace the server has nothing to say, so it counts as it is written.
+        let stored = stored.map_or_else(|| RawObject::parse(object.to_string()), Ok);
+        Ok((
+            served.resource.clone(),
+            stored.map_err(|_| anyhow!("its metadata is malformed; labels must be text"))?,
+        ))
+    }
+
+    async fn dry_run(
+        &self,
+        resource: &ResourceType,
+        name: &Name,
+        object: &Value,
+    ) -> anyhow::Result<Option<RawObject>> {
+        let result = match self.kube.get(resource, name).await {
+            Ok(Some(live)) => {
+                self.kube.rehearse_merge(resource, name, &apply_patch(&live.decode()?, object)).await
+            }
+            Ok(None) => self.kube.rehearse_creation(resource, &name.namespace, object).await,
+            Err(error) => Err(error),
+        };
+        match result {
+            Err(error) if error.is_missing_namespace() && self.namespaces.contains(&name.namespace) => {
+                Ok(None)
+            }
+            result => result.map(Some).map_err(|error| {
+                let message = error.describe(resource.is_secret());
+                // Before these words, the server repeats the whole object.
+                let cause = message.rsplit("strict decoding error: ").next().unwrap_or_default();
+                anyhow!("the hub refuses {} {name}: {cause}", resource.kind)
+            }),
+        }
+    }
+}
+
+/// A merge patch that sets `object`, and removes what kubectl applied last and it no longer has.
+fn apply_patch(live: &Value, object: &Value) -> Value {
+    let mut patch = object.clone();
+    let client_side = live["metadata"]["annotations"][LAST_APPLIED]
+        .as_str()
+        .and_then(|json| serde_json::from_str(json).ok());
+    let managers = live["metadata"]["managedFields"].as_array().into_iter().flatten();
+    let server_side = managers
+        .filter(|m| m["manager"] == "kubectl" && m["operation"] == "Apply")
+        .map(|m| field_names(&m["fieldsV1"]));
+    for mut last in server_side.chain(client_side) {
+        // A Secret that was written with `stringData` has those keys in `data`.
+        if let Some(Value::Object(strings)) =
+            last.get("stringData").cloned().filter(|_| object["kind"] == "Secret")
+        {
+            strings.into_iter().for_each(|(key, _)| last["data"][key] = json!(true));
+        }
+        add_removals(&mut patch, &last);
+    }
+    patch
+}
+
+/// A `fieldsV1` as the object that it describes, without values or list items.
+fn field_names(fields: &Value) -> Value {
+    let members = fields.as_object().into_iter().flatten();
+    let members: Map<_, _> = members
+        .filter_map(|(key, inner)| Some((key.strip_prefix("f:")?.into(), field_names(inner))))
+        .collect();
+    if members.is_empty() { json!(true) } else { members.into() }
+}
+
+fn add_removals(patch: &mut Value, last: &Value) {
+    let (Some(patch), Some(last)) = (patch.as_object_mut(), last.as_object()) else { return };
+    for (key, earlier) in last {
+        // Labels and annotations that others have added stay.
+        let is_shared = ["labels", "annotations"].contains(&key.as_str()) && earlier.is_object();
+        add_removals(patch.entry(key).or_insert(if is_shared { json!({}) } else { Value::Null }), earlier);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_was_applied_before_and_is_gone_from_the_file_is_removed() {
+        let last = json!({"metadata": {"labels": {"app": "shop"}}, "data": {"a": "1", "b": "2"}});
+        let fields = json!({"f:metadata": {"f:labels": {"f:app": {}}}, "f:data": {"f:a": {}, "f:b": {}}});
+        let lives = [
+            json!({"metadata": {"annotations": {LAST_APPLIED: last.to_string()}}}),
+            json!({"metadata": {"managedFields": [{"manager": "kubectl", "operation": "Apply", "fieldsV1": fields}]}}),
+        ];
+        for live in lives {
+            let patch = apply_patch(&live, &json!({"metadata": {}, "data": {"a": "3"}}));
+            assert_eq!(patch, json!({"metadata": {"labels": {"app": null}}, "data": {"a": "3", "b": null}}));
+        }
+    }
+}

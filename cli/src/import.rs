@@ -1,0 +1,73 @@
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use k8s_openapi::api::core::v1::ConfigMap;
+use spokesync_hub::{Preview, join::Authority};
+use spokesync_runtime::{Kube, KubeArgs, ResourceType};
+
+use crate::{archive, output::plain};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Copy policies, workload, clusters and properties. Nothing is changed at the source
+    #[command(
+        after_help = "Example:\n  spokesync import kubestellar --wds wds1.kubeconfig --its its1.kubeconfig"
+    )]
+    Kubestellar(KubeStellar),
+}
+
+#[derive(clap::Args)]
+pub struct KubeStellar {
+    /// The kubeconfig of the Workload Description Space, which has the policies and the workload
+    #[arg(long, env = "SPOKESYNC_WDS", value_name = "KUBECONFIG")]
+    wds: PathBuf,
+    /// Its context [default: the current one]
+    #[arg(long, env = "SPOKESYNC_WDS_CONTEXT", value_name = "CONTEXT")]
+    wds_context: Option<String>,
+    /// The kubeconfig of the Inventory and Transport Space, which has the clusters and their properties
+    #[arg(long, env = "SPOKESYNC_ITS", value_name = "KUBECONFIG")]
+    its: PathBuf,
+    /// Its context [default: the current one]
+    #[arg(long, env = "SPOKESYNC_ITS_CONTEXT", value_name = "CONTEXT")]
+    its_context: Option<String>,
+}
+
+async fn source(kubeconfig: &Path, context: Option<String>, hub: &Kube) -> anyhow::Result<Kube> {
+    let kube =
+        KubeArgs { kubeconfig: Some(kubeconfig.into()), context, namespace: String::new() }.connect().await?;
+    let uid = kube.cluster_uid().await?;
+    ensure!(
+        uid.is_none() || uid != hub.cluster_uid().await?,
+        "it is the new hub itself; name that with --kubeconfig"
+    );
+    Ok(kube)
+}
+
+impl KubeStellar {
+    pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
+        let hub = args.connect().await?;
+        Authority::load(&hub, &args.namespace).await?;
+        let wds = source(&self.wds, self.wds_context, &hub).await.context("cannot use --wds")?;
+        let its = source(&self.its, self.its_context, &hub).await.context("cannot use --its")?;
+
+        let mut items = archive::clusters_of_ocm(&its).await.context("cannot use --its")?;
+        ensure!(!items.is_empty(), "--its has no ManagedClusters, so it is no ITS");
+        items.extend(
+            archive::properties(&its, ResourceType::of::<ConfigMap>()).await.context("cannot use --its")?,
+        );
+        let source = Preview::load(&wds, &args.namespace, None).await.context("cannot use --wds")?.hub;
+        items.extend(archive::workload(&wds, &source).await.context("cannot use --wds")?);
+        archive::plant(&hub, &items).await?;
+
+        let copy = Preview::load(&hub, &args.namespace, None).await?.hub;
+        for name in copy.binding_names() {
+            copy.errors(name).iter().for_each(|error| {
+                eprintln!("{} {name} needs attention: {}", copy.owner_kind(name), plain(error))
+            });
+        }
+        eprintln!(
+            "Nothing is delivered to a cluster until it joins, with `spokesync token create --cluster NAME`."
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,117 @@
+//! From what a user types to what it names, with a suggestion where it names nothing.
+
+use std::str::FromStr;
+
+use anyhow::{Context, anyhow};
+use spokesync_api::names::ClusterName;
+use spokesync_hub::state::Hub;
+use spokesync_runtime::{
+    Kube, Name, RawObject, ResourceType, View,
+    discovery::{Discovery, Served, discover},
+    watch::{Query, list_all},
+};
+
+/// For a command that names workload objects, where `--namespace` is theirs.
+pub struct Namespaces {
+    pub object: Option<String>,
+    pub hub: String,
+}
+
+/// `KIND/NAME`.
+#[derive(Clone)]
+pub struct Reference {
+    pub kind: String,
+    pub name: String,
+}
+
+impl FromStr for Reference {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parts = text
+            .split_once('/')
+            .filter(|(kind, name)| !kind.is_empty() && !name.is_empty() && !name.contains('/'));
+        let (kind, name) =
+            parts.ok_or("write it as KIND/NAME, such as deployment/web, with -n for its namespace")?;
+        Ok(Self { kind: kind.to_lowercase(), name: name.into() })
+    }
+}
+
+impl Reference {
+    /// `namespace` defaults to that of the kubeconfig's context.
+    pub async fn find(
+        &self,
+        kube: &Kube,
+        namespace: Option<&str>,
+    ) -> anyhow::Result<(ResourceType, RawObject)> {
+        let discovery = discover(kube).await.context("cannot learn which kinds there are")?;
+        let Served { resource, namespaced, .. } = find_kind(&discovery, &self.kind)?;
+        let namespace = if *namespaced { namespace.unwrap_or(kube.default_namespace()) } else { "" };
+        let found = kube.get(resource, &Name::new(namespace, &self.name)).await;
+        match found.with_context(|| format!("cannot read {} {}", resource.kind, self.name))? {
+            Some(object) => Ok((resource.clone(), object)),
+            None => Err(missing_object(kube, resource, &Name::new(namespace, &self.name)).await),
+        }
+    }
+}
+
+/// By its plural, its kind or a short name, with or without its group. As for kubectl, the first group wins.
+fn find_kind<'a>(discovery: &'a Discovery, typed: &str) -> anyhow::Result<&'a Served> {
+    let spellings = |Served { resource, .. }: &Served| {
+        let short = discovery.short_names.get(resource).cloned().unwrap_or_default();
+        let bare = [vec![resource.plural.clone(), resource.kind.to_lowercase()], short].concat();
+        let full = bare
+            .iter()
+            .filter(|_| !resource.group.is_empty())
+            .map(|word| format!("{word}.{}", resource.group));
+        [full.collect(), bare].concat()
+    };
+    let found = discovery.resources.iter().find(|served| spellings(served).iter().any(|word| word == typed));
+    found.ok_or_else(|| unknown("kind", typed, discovery.resources.iter().flat_map(spellings)))
+}
+
+async fn missing_object(kube: &Kube, resource: &ResourceType, name: &Name) -> anyhow::Error {
+    let all = list_all(kube, &Query { view: View::Metadata, ..Query::all(resource.clone()) })
+        .await
+        .unwrap_or_default();
+    let (beside, elsewhere): (Vec<_>, Vec<_>) =
+        all.into_iter().map(|object| object.name).partition(|other| other.namespace == name.namespace);
+    let hint = match elsewhere.iter().find(|other| other.name == name.name) {
+        Some(other) => format!("; did you mean -n {}?", other.namespace),
+        None => suggestion(&name.name, beside.iter().map(|other| &other.name)),
+    };
+    let place =
+        if name.namespace.is_empty() { String::new() } else { format!(" in namespace {}", name.namespace) };
+    anyhow!("there is no {} {}{place}{hint}", resource.kind, name.name)
+}
+
+pub fn check_cluster(hub: &Hub, cluster: &ClusterName) -> anyhow::Result<()> {
+    let is_known = hub.cluster_names().any(|known| known == cluster);
+    is_known
+        .then_some(())
+        .ok_or_else(|| unknown("cluster", cluster.as_str(), hub.cluster_names().map(ClusterName::as_str)))
+}
+
+pub fn unknown(what: &str, typed: &str, known: impl IntoIterator<Item: AsRef<str>>) -> anyhow::Error {
+    anyhow!("there is no {what} {typed}{}", suggestion(typed, known))
+}
+
+fn suggestion(typed: &str, known: impl IntoIterator<Item: AsRef<str>>) -> String {
+    let distance = |word: &str| strsim::osa_distance(&typed.to_lowercase(), &word.to_lowercase());
+    let nearest = known.into_iter().map(|word| (distance(word.as_ref()), word.as_ref().to_owned())).min();
+    let near = nearest.filter(|(distance, _)| *distance <= typed.len().div_ceil(3));
+    near.map(|(_, word)| format!("; did you mean {word}?")).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_near_name_is_suggested() {
+        let suggest = |typed| suggestion(typed, ["oslo", "lima", "production-eu"]);
+        assert_eq!(suggest("olso"), "; did you mean oslo?");
+        assert_eq!(suggest("Prodution-eu"), "; did you mean production-eu?");
+        assert_eq!(suggest("pune"), "");
+    }
+}

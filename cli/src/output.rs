@@ -1,0 +1,78 @@
+//! How results are shown. Styles are dropped where stdout is no terminal, or `NO_COLOR` is set.
+
+use std::{fmt::Display, io::Write};
+
+use anstyle::{AnsiColor, Style};
+use serde::Serialize;
+use tabwriter::TabWriter;
+
+pub const HEADING: Style = Style::new().bold();
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const NOTABLE: Style = AnsiColor::Yellow.on_default();
+pub const BAD: Style = AnsiColor::Red.on_default();
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Format {
+    Json,
+    Yaml,
+}
+
+impl Format {
+    pub fn print(self, value: &impl Serialize) -> anyhow::Result<()> {
+        let text = match self {
+            Self::Json => serde_json::to_string_pretty(value)? + "\n",
+            Self::Yaml => serde_saphyr::to_string(value)?,
+        };
+        Ok(std::io::stdout().write_all(text.as_bytes())?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Output {
+    /// Print for a program, and leave nothing out
+    #[arg(long = "output", short = 'o', env = "SPOKESYNC_OUTPUT")]
+    pub format: Option<Format>,
+}
+
+impl Output {
+    pub fn print(&self, result: &(impl Serialize + Display)) -> anyhow::Result<()> {
+        self.format.map_or_else(|| print(result), |format| format.print(result))
+    }
+}
+
+pub fn print(text: &impl Display) -> anyhow::Result<()> {
+    Ok(anstream::stdout().write_all(text.to_string().as_bytes())?)
+}
+
+/// Text from a cluster or a file, which must not steer the terminal.
+pub fn plain(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() }).collect()
+}
+
+/// As kubectl lays one out.
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows = [header.map(String::from)].into_iter().chain(rows);
+    let text: String = rows.map(|row| row.map(|cell| plain(&cell)).join("\t") + "\n").collect();
+    let mut aligned = TabWriter::new(Vec::new()).padding(3);
+    // A Vec takes all that it is given.
+    let _ = aligned.write_all(text.as_bytes());
+    let aligned = aligned.into_inner().unwrap_or_default();
+    String::from_utf8_lossy(&aligned).lines().map(|line| line.trim_end().to_owned() + "\n").collect()
+}
+
+/// `a, b, c, d, e and 7 more`.
+pub fn some_of(names: &[impl Display]) -> String {
+    const SHOWN: usize = 5;
+    let shown = Vec::from_iter(names.iter().take(SHOWN).map(ToString::to_string)).join(", ");
+    if names.len() > SHOWN { format!("{shown} and {} more", names.len() - SHOWN) } else { shown }
+}
+
+/// `1 cluster`, `2 clusters`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// As `--selector` takes them.
+pub fn labels<'a>(labels: impl IntoIterator<Item = (&'a String, &'a String)>) -> String {
+    Vec::from_iter(labels.into_iter().map(|(key, value)| format!("{key}={value}"))).join(",")
+}

@@ -1,0 +1,47 @@
+use anyhow::{bail, ensure};
+use serde_json::Value;
+use spokesync_api::names::ClusterName;
+use spokesync_hub::Preview;
+use spokesync_proto::GroupKind;
+use spokesync_runtime::KubeArgs;
+
+use crate::{
+    names::{Namespaces, Reference, check_cluster},
+    output::Format,
+};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Here -n is the object's namespace. A Secret is printed with its values.\n\nExample:\n  spokesync render configmap/settings -n shop --cluster oslo"
+)]
+pub struct Render {
+    /// An object on the hub
+    #[arg(value_name = "KIND/NAME")]
+    object: Reference,
+    /// The cluster that gets it
+    #[arg(long, env = "SPOKESYNC_CLUSTER", value_name = "NAME")]
+    cluster: ClusterName,
+    /// How to print it
+    #[arg(long = "output", short = 'o', env = "SPOKESYNC_OUTPUT", default_value = "yaml")]
+    format: Format,
+}
+
+impl Render {
+    pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
+        let (kube, cluster) = (args.connect().await?, &self.cluster);
+        let (resource, object) = self.object.find(&kube, namespaces.object.as_deref()).await?;
+        let mut hub = Preview::load(&kube, &namespaces.hub, None).await?.hub;
+        check_cluster(&hub, cluster)?;
+        let key =
+            GroupKind::new(&resource.group, &resource.kind).object(&object.name.namespace, &object.name.name);
+        let picture = hub.picture(cluster);
+        if let Some(clause) = picture.values().find_map(|directive| directive.unit.as_ref()?.get(&key)) {
+            return self.format.print(&serde_json::from_slice::<Value>(clause.manifest.json())?);
+        }
+        let holders = picture.iter().filter(|(_, directive)| directive.reserved.objects.contains(&key));
+        let errors =
+            Vec::from_iter(holders.filter_map(|(id, _)| id.as_binding()).flat_map(|name| hub.errors(name)));
+        ensure!(errors.is_empty(), "{key} cannot be sent to {cluster} at present: {}", errors.join("; "));
+        bail!("{key} does not go to {cluster}; `spokesync explain` says why")
+    }
+}

@@ -1,0 +1,275 @@
+//! The fleet on one screen. What many clusters have in common is said once, so the length of the text
+//! does not depend on their number.
+
+use std::{collections::BTreeMap, fmt};
+
+use jiff::Timestamp;
+use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use serde::{Deserialize, Serialize};
+use spokesync_api::{BindingStatus, Condition, Summary, WorkloadCluster};
+use spokesync_runtime::{
+    abbreviate,
+    lease::{LEASE_DURATION, holder},
+};
+
+use crate::{
+    clusters::Row,
+    output::{BAD, GOOD, HEADING, count, plain, some_of, table},
+};
+
+const SHOWN_PROBLEMS: usize = 8;
+const SHOWN_POLICIES: usize = 12;
+
+pub struct Records {
+    pub clusters: Vec<WorkloadCluster>,
+    pub policies: Vec<Owner>,
+    pub bindings: Vec<Owner>,
+    /// `None` if it cannot be read.
+    pub lease: Option<Lease>,
+    /// Why all this may be out of date.
+    pub outage: Option<String>,
+}
+
+/// A policy or a Binding.
+#[derive(Deserialize)]
+pub struct Owner {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    status: BindingStatus,
+}
+
+#[derive(Serialize)]
+pub struct Overview {
+    clusters: Clusters,
+    /// Those that most need a person come first.
+    problems: Vec<Problem>,
+    policies: Vec<Policy>,
+}
+
+#[derive(Serialize)]
+struct Clusters {
+    total: usize,
+    connected: usize,
+    ready: usize,
+}
+
+#[derive(Serialize)]
+struct Problem {
+    reason: String,
+    /// Empty if it is the clusters' own.
+    subject: String,
+    clusters: Vec<String>,
+    message: String,
+}
+
+#[derive(Serialize)]
+struct Policy {
+    state: State,
+    name: String,
+    summary: Summary,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+enum State {
+    Error,
+    Failing,
+    Behind,
+    NoClusters,
+    Unhealthy,
+    /// All has arrived, and the health of some cluster is not known.
+    Ready,
+    Healthy,
+}
+
+impl Problem {
+    fn new(reason: &str, subject: &str, clusters: Vec<String>, message: &str) -> Self {
+        Self { reason: reason.into(), subject: subject.into(), clusters, message: message.into() }
+    }
+}
+
+impl Overview {
+    pub fn new(records: Records, now: Timestamp) -> Self {
+        let rows = Vec::from_iter(records.clusters.into_iter().map(Row::new));
+        let mut problems = Vec::from_iter(
+            records.outage.map(|error| Problem::new("OutOfDate", "the hub's API server", Vec::new(), &error)),
+        );
+        if records.lease.is_some_and(|lease| !is_held(&lease, now)) {
+            let message = "none is running in this namespace, so all below is as it was last written";
+            problems.push(Problem::new("NoHub", "spokesync-hub", Vec::new(), message));
+        }
+        problems.extend(of_clusters(&rows));
+
+        let name_of = |owner: &Owner| owner.metadata.name.clone().unwrap_or_default();
+        let mut owners =
+            BTreeMap::from_iter(records.bindings.into_iter().map(|b| (name_of(&b), ("binding/", b))));
+        owners.extend(records.policies.into_iter().map(|policy| (name_of(&policy), ("", policy))));
+        let mut owners = Vec::from_iter(
+            owners
+                .into_iter()
+                .map(|(name, (prefix, owner))| (state(&owner), format!("{prefix}{name}"), owner.status)),
+        );
+        owners.sort_by_key(|(state, ..)| *state);
+        problems.extend(owners.iter().flat_map(|(state, name, status)| of_owner(*state, name, status)));
+        let policies = owners.into_iter().map(|(state, name, status)| Policy {
+            state,
+            name,
+            summary: status.summary.unwrap_or_default(),
+        });
+
+        let clusters = Clusters {
+            total: rows.len(),
+            connected: rows.iter().filter(|row| row.connected).count(),
+            ready: rows.iter().filter(|row| row.state == "Ready").count(),
+        };
+        Self { clusters, problems, policies: policies.collect() }
+    }
+}
+
+/// With room for this machine's clock to be off.
+fn is_held(lease: &Lease, now: Timestamp) -> bool {
+    let renewed = lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref());
+    holder(lease).is_some()
+        && renewed
+            .is_some_and(|at| now.duration_since(at.0).as_secs_f64() < 4.0 * LEASE_DURATION.as_secs_f64())
+}
+
+fn of_clusters(rows: &[Row]) -> impl Iterator<Item = Problem> {
+    let held = Vec::from_iter(rows.iter().filter(|row| row.held_deletions > 0));
+    let objects = count(
+        held.iter().fold(0, |sum, row| usize::saturating_add(sum, row.held_deletions as usize)),
+        "object",
+    );
+    let message =
+        format!("{objects} would be removed; restore what selected them, or run `spokesync confirm`");
+    let held = (!held.is_empty()).then(|| {
+        Problem::new("DeletionsHeld", "", held.iter().map(|row| row.name.clone()).collect(), &message)
+    });
+    let unready =
+        rows.iter().filter(|row| row.state != "Ready").map(|row| ((&row.state, &row.message), &row.name));
+    held.into_iter().chain(
+        group(unready).into_iter().map(|((state, message), names)| Problem::new(state, "", names, message)),
+    )
+}
+
+fn state(Owner { metadata, status }: &Owner) -> State {
+    let (summary, holds) =
+        (status.summary.clone().unwrap_or_default(), |name| Condition::holds(&status.conditions, name));
+    match () {
+        () if metadata.generation != Some(status.observed_generation) => State::Behind,
+        () if !holds("Synced") => State::Error,
+        () if summary.failed > 0 => State::Failing,
+        () if summary.clusters == 0 => State::NoClusters,
+        () if !holds("Ready") => State::Behind,
+        () if holds("Healthy") => State::Healthy,
+        () if summary.healthy + summary.disconnected < summary.clusters => State::Unhealthy,
+        () => State::Ready,
+    }
+}
+
+fn of_owner(state: State, name: &str, status: &BindingStatus) -> Vec<Problem> {
+    let (reason, name) =
+        (if state == State::Error { "NotSynced" } else { "Warning" }, &format!("policy {name}"));
+    let errors = status.errors.iter().map(|error| Problem::new(reason, name, Vec::new(), error));
+    // A cluster that is disconnected has its own line.
+    let failures = status.problems.iter().filter(|problem| !problem.object.is_empty());
+    let failures = group(failures.map(|p| ((&p.reason, &p.object, &p.message), &p.cluster)));
+    let failures = failures.into_iter().map(|((reason, object, message), clusters)| {
+        Problem::new(reason, &format!("{object} of {name}"), clusters, message)
+    });
+    let health = Condition::find(&status.conditions, "Healthy").filter(|_| state == State::Unhealthy);
+    errors
+        .chain(failures)
+        .chain(health.map(|health| Problem::new("Unhealthy", name, Vec::new(), &health.message)))
+        .collect()
+}
+
+fn group<'a, K: Ord>(clusters: impl Iterator<Item = (K, &'a String)>) -> BTreeMap<K, Vec<String>> {
+    let mut groups = BTreeMap::<K, Vec<String>>::new();
+    clusters.for_each(|(key, name)| groups.entry(key).or_default().push(name.clone()));
+    groups
+}
+
+impl fmt::Display for Overview {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { clusters: Clusters { total, connected, ready }, problems, policies } = self;
+        if problems.is_empty() {
+            writeln!(f, "{GOOD}No problems.{GOOD:#}")?;
+        }
+        for Problem { reason, subject, clusters, message } in problems.iter().take(SHOWN_PROBLEMS) {
+            let on = if subject.is_empty() || clusters.is_empty() { "" } else { " on " };
+            writeln!(
+                f,
+                "{BAD}{}{BAD:#}: {}",
+                plain(reason),
+                plain(&format!("{subject}{on}{}", some_of(clusters)))
+            )?;
+            writeln!(f, "  {}", plain(&abbreviate(message, 300)))?;
+        }
+        if let more @ 1.. = problems.len().saturating_sub(SHOWN_PROBLEMS) {
+            writeln!(f, "and {}; -o yaml has all", count(more, "more problem"))?;
+        }
+
+        writeln!(f, "\n{HEADING}Clusters:{HEADING:#} {connected} of {total} connected, {ready} ready")?;
+        let arrived = policies.iter().filter(|policy| policy.state >= State::Unhealthy).count();
+        writeln!(
+            f,
+            "{HEADING}Policies:{HEADING:#} {arrived} of {} up to date on all their clusters",
+            policies.len()
+        )?;
+        let cells = |Policy { state, name, summary }: &Policy| {
+            let of_all = |part: i64| format!("{part}/{}", summary.clusters);
+            [
+                name.clone(),
+                format!("{state:?}"),
+                of_all(summary.up_to_date),
+                of_all(summary.healthy),
+                summary.objects.to_string(),
+            ]
+        };
+        if !policies.is_empty() {
+            let header = ["POLICY", "STATE", "UP-TO-DATE", "HEALTHY", "OBJECTS"];
+            write!(f, "\n{}", table(header, policies.iter().take(SHOWN_POLICIES).map(cells)))?;
+        }
+        match policies.len().saturating_sub(SHOWN_POLICIES) {
+            0 => Ok(()),
+            more => writeln!(f, "and {more} more, none of them worse"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn condition(name: &str, holds: bool, reason: &str) -> Value {
+        let status = if holds { "True" } else { "False" };
+        json!({"type": name, "status": status, "reason": reason, "message": "why", "lastTransitionTime": "2020-01-01T00:00:00Z"})
+    }
+
+    #[test]
+    fn three_thousand_clusters_fit_on_one_screen_and_their_text_stays_text() {
+        let cluster = |index: usize| {
+            let is_up = !index.is_multiple_of(3);
+            let conditions = [condition("Connected", is_up, ""), condition("Ready", is_up, "Disconnected")];
+            from_value(json!({"metadata": {"name": format!("c{index}")}, "spec": {}, "status": {"conditions": conditions}})).unwrap()
+        };
+        let policy = |index: usize| {
+            let problem = |c| json!({"cluster": format!("c{c}"), "object": "Job/a", "reason": "ApplyFailed", "message": "\u{1b}[2J\n"});
+            let status = json!({"observedGeneration": 1, "problems": Vec::from_iter((0..20).map(problem))});
+            from_value(json!({"metadata": {"name": format!("p{index}"), "generation": 1}, "status": status}))
+                .unwrap()
+        };
+        let (clusters, policies) = ((0..3000).map(cluster).collect(), (0..200).map(policy).collect());
+        let records =
+            Records { clusters, policies, bindings: Vec::new(), lease: Some(Lease::default()), outage: None };
+        let text = Overview::new(records, Timestamp::UNIX_EPOCH).to_string();
+        assert!(text.lines().count() <= 36 && !text.contains("\u{1b}[2J"), "{text}");
+        assert!(text.lines().next().unwrap().contains("NoHub"), "{text}");
+        assert!(
+            text.contains("c0, c3, c6, c9, c12 and 995 more") && text.contains("2000 of 3000 connected"),
+            "{text}"
+        );
+    }
+}
