@@ -1,0 +1,65 @@
+{{- if eq (empty .Values.cluster) (not .Values.clusterFromNodeName) }}
+{{- fail "set either cluster, which is this cluster's name on the hub, or clusterFromNodeName" }}
+{{- end }}
+{{- if and .Values.token .Values.existingSecret }}
+{{- fail "set either token or existingSecret" }}
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "spokesync.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "spokesync.selector" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "spokesync.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "spokesync.selector" . | nindent 8 }}
+    spec:
+      {{- include "spokesync.pod" . | nindent 6 }}
+      serviceAccountName: {{ include "spokesync.name" . }}
+      containers:
+        - name: agent
+          {{- include "spokesync.image" . | nindent 10 }}
+          command: [spokesync-agent]
+          args:
+            - --hub={{ .Values.hub }}
+            - --namespace={{ .Release.Namespace }}
+            - --concurrency={{ .Values.concurrency }}
+            - --metrics-listen={{ .Values.bindAddress }}:9091
+            - --log-format={{ .Values.logFormat }}
+            - --token-file=/etc/spokesync/token
+          env:
+            - name: SPOKESYNC_CLUSTER
+              {{- if .Values.clusterFromNodeName }}
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+              {{- else }}
+              value: {{ .Values.cluster | quote }}
+              {{- end }}
+            {{- range .Values.env }}
+            - {{ toJson . }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: 9091}
+          {{- include "spokesync.probes" . | nindent 10 }}
+          {{- include "spokesync.confined" list | nindent 10 }}
+          resources: {{ toJson .Values.resources }}
+          volumeMounts:
+            - {name: token, mountPath: /etc/spokesync, readOnly: true}
+      volumes:
+        - name: token
+          secret:
+            secretName: {{ .Values.existingSecret | default (printf "%s-token" (include "spokesync.name" .)) | quote }}
+            # It may be deleted once the cluster has joined.
+            optional: true
+{{- if not .Values.existingSecret }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ include "spokesync.name" . }}-token
+  namespace: {{ .Release.Namespace | quote }}
+data:
+  token: {{ .Values.token | b64enc | quote }}
+{{- end }}

@@ -1,0 +1,71 @@
+{{- $isHost := eq .Values.mode "host" }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "spokesync.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "spokesync.selector" . | nindent 4 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  selector:
+    matchLabels: {{- include "spokesync.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "spokesync.selector" . | nindent 8 }}
+    spec:
+      {{- include "spokesync.pod" . | nindent 6 }}
+      {{- if $isHost }}
+      serviceAccountName: {{ include "spokesync.name" . }}
+      {{- else }}
+      automountServiceAccountToken: false
+      {{- end }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "spokesync.selector" . | nindent 14 }}
+      containers:
+        - name: hub
+          {{- include "spokesync.image" . | nindent 10 }}
+          command: [spokesync-hub]
+          args:
+            - --listen={{ .Values.bindAddress }}:7443
+            - --metrics-listen={{ .Values.bindAddress }}:9090
+            - --namespace={{ .Release.Namespace }}
+            - --deletion-brake={{ int64 .Values.deletionBrake }}
+            - --cert-lifetime={{ .Values.certLifetime }}
+            - --log-format={{ .Values.logFormat }}
+            {{- if not $isHost }}
+            - --kubeconfig=/etc/spokesync/kubeconfig
+            {{- end }}
+          env: {{ toJson .Values.env }}
+          ports:
+            - {name: link, containerPort: 7443}
+            - {name: metrics, containerPort: 9090}
+          {{- include "spokesync.probes" . | nindent 10 }}
+          {{- include "spokesync.confined" list | nindent 10 }}
+          resources: {{ toJson .Values.resources }}
+      {{- if not $isHost }}
+          volumeMounts:
+            - {name: kubeconfig, mountPath: /etc/spokesync, readOnly: true}
+      volumes:
+        - name: kubeconfig
+          secret:
+            {{- if eq .Values.mode "store" }}
+            secretName: {{ include "spokesync.name" . }}-admin
+            {{- else }}
+            secretName: {{ required "mode kubeconfig needs kubeconfig.existingSecret" .Values.kubeconfig.existingSecret | quote }}
+            {{- end }}
+      {{- end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "spokesync.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "spokesync.selector" . | nindent 6 }}
