@@ -1,15 +1,16 @@
-# The folder with etcd, kube-apiserver, kube-controller-manager and kubectl.
+# The folder with etcd, kube-apiserver, kube-controller-manager and kubectl. The tests also need helm,
+# prometheus, promtool and kube-apiserver-1.29 there.
 # Set it to use your own; otherwise they are fetched into .lab/.
 KUBERNETES_BIN ?= $(CURDIR)/.lab/kubernetes/bin
 override KUBERNETES_BIN := $(if $(filter /%,$(firstword $(KUBERNETES_BIN))),,$(CURDIR)/)$(KUBERNETES_BIN)
 export KUBERNETES_BIN
 
-.PHONY: demo test bench chaos simulate lint crds programs
+.PHONY: demo test bench chaos simulate lint crds golden programs test-programs
 
 demo: programs
 	cargo run --locked --bin demo
 
-test: programs
+test: test-programs
 	cargo test --locked --workspace
 
 # See docs/performance.md. PARTS names some of: delivery secrets scale policies. JSON and SVG name files.
@@ -36,7 +37,11 @@ lint:
 crds:
 	WRITE_CRDS=1 cargo test --locked --workspace --test e2e generated_crds
 
-programs:
+# Rewrites tests/golden/ from what the commands print.
+golden: programs
+	WRITE_GOLDEN=1 cargo test --locked --workspace --test e2e commands
+
+programs test-programs:
 ifeq ($(KUBERNETES_BIN),$(CURDIR)/.lab/kubernetes/bin)
-	@tests/fetch-programs
+	@tests/fetch-programs $(if $(filter test-programs,$@),all)
 endif

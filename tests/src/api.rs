@@ -36,7 +36,7 @@ fn split(object: &str) -> (&str, Name) {
 
 impl Api {
     /// Fails until the server is ready.
-    pub(crate) fn connect(name: &str, kubeconfig: &Path) -> Result<Self, String> {
+    pub fn connect(name: &str, kubeconfig: &Path) -> Result<Self, String> {
         let args = KubeArgs { kubeconfig: Some(kubeconfig.into()), context: None, namespace: String::new() };
         let kube = block_on(args.connect()).map_err(|error| error.to_string())?;
         for path in ["/readyz", "/api/v1/namespaces/default", "/api/v1/namespaces/kube-system"] {

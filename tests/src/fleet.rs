@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, process::Command};
 
-use crate::{Api, Daemon, Lab, free_address, product};
+use crate::{Api, Daemon, Lab, free_address, product, run};
 
 pub struct Fleet<'a> {
     pub lab: &'a Lab,
@@ -19,12 +19,8 @@ impl<'a> Fleet<'a> {
 
     fn command(&self, program: &str, api: &Api) -> Command {
         let mut command = product(program);
-        command.arg("--kubeconfig").arg(&api.kubeconfig).args([
-            "--context",
-            "spokesync",
-            "--namespace",
-            &self.namespace,
-        ]);
+        command.arg("--kubeconfig").arg(&api.kubeconfig).args(["--context", "spokesync"]);
+        command.env("SPOKESYNC_NAMESPACE", &self.namespace);
         command
     }
 
@@ -47,11 +43,15 @@ impl<'a> Fleet<'a> {
         self.lab.spawn("hub", command)
     }
 
-    /// Runs `spokesync`, with `line` split at spaces. Returns its stdout, or its stderr if it fails.
+    /// `spokesync`, with `line` split at spaces.
+    pub fn cli_command(&self, line: &str) -> Command {
+        let mut command = self.command("spokesync", &self.lab.hub);
+        command.args(line.split_whitespace());
+        command
+    }
+
     pub fn cli(&self, line: &str) -> Result<String, String> {
-        let output = self.command("spokesync", &self.lab.hub).args(line.split_whitespace()).output().unwrap();
-        let text = |bytes| String::from_utf8(bytes).unwrap();
-        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+        run(&mut self.cli_command(line))
     }
 
     pub fn token(&self, flags: &str) -> String {

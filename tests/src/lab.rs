@@ -45,6 +45,7 @@ pub struct Lab {
     group: i32,
     reaper: Child,
     etcd_url: String,
+    server: &'static str,
     ports: Vec<u16>,
     _etcd: Daemon,
     /// The hub's first.
@@ -62,6 +63,11 @@ pub fn free_address() -> SocketAddr {
 impl Lab {
     /// Starts an API server for the hub, and one for each cluster.
     pub fn start(clusters: &[&str]) -> Self {
+        Self::start_with("kube-apiserver", clusters)
+    }
+
+    /// `server` is the name of the API servers' program.
+    pub fn start_with(server: &'static str, clusters: &[&str]) -> Self {
         let mut etcd = isolated(&kubernetes_path("etcd"));
         let folder = tempfile::Builder::new().prefix("spokesync-lab-").tempdir().unwrap().keep();
         let mut reaper = Command::new("sh");
@@ -88,8 +94,9 @@ impl Lab {
         fs::write(folder.join("accounts.key"), key.serialize_pem() + &key.public_key_pem()).unwrap();
         let names: Vec<_> = ["hub"].iter().chain(clusters).collect();
         let ports: Vec<_> = names.iter().map(|_| free_address().port()).collect();
-        let start =
-            |index: usize| start_server(&folder, group, &etcd_url, (index, names[index], ports[index]));
+        let start = |index: usize| {
+            start_server(server, &folder, group, &etcd_url, (index, names[index], ports[index]))
+        };
         let mut servers: Vec<_> = (0..names.len()).map(start).collect();
         let mut apis = names.iter().zip(&ports).zip(&mut servers).map(|((name, port), server)| {
             let kubeconfig = write_kubeconfig(&folder, name, *port, &token);
@@ -106,6 +113,7 @@ impl Lab {
             group,
             reaper,
             etcd_url,
+            server,
             ports,
             _etcd: etcd,
             servers: Mutex::new(servers),
@@ -122,8 +130,13 @@ impl Lab {
         let index = self.apis().position(|other| other.name == api.name).unwrap();
         let server = &mut self.servers.lock().unwrap()[index];
         server.kill();
-        *server =
-            start_server(&self.folder, self.group, &self.etcd_url, (index, &api.name, self.ports[index]));
+        *server = start_server(
+            self.server,
+            &self.folder,
+            self.group,
+            &self.etcd_url,
+            (index, &api.name, self.ports[index]),
+        );
         eventually(|| Api::connect(&api.name, &api.kubeconfig));
     }
 
@@ -159,12 +172,13 @@ impl Drop for Lab {
 }
 
 fn start_server(
+    program: &str,
     folder: &Path,
     group: i32,
     etcd_url: &str,
     (index, name, port): (usize, &str, u16),
 ) -> Daemon {
-    let mut command = isolated(&kubernetes_path("kube-apiserver"));
+    let mut command = isolated(&kubernetes_path(program));
     command.current_dir(folder).args([
         format!("--etcd-servers={etcd_url}"),
         format!("--etcd-prefix=/{name}"),

@@ -21,7 +21,7 @@ pub use api::{Api, matches};
 pub use daemon::Daemon;
 pub use fleet::Fleet;
 pub use lab::{Lab, free_address};
-pub use programs::{product, repository};
+pub use programs::{isolated, kubernetes_path, product, repository, run};
 use tokio::runtime::Runtime;
 
 /// Far above anything that a working system needs, even on a busy machine.

@@ -15,7 +15,10 @@ pub fn kubernetes_path(name: &str) -> PathBuf {
     let folder =
         env::var_os("KUBERNETES_BIN").map_or(repository().join(".lab/kubernetes/bin"), PathBuf::from);
     let path = folder.join(name);
-    assert!(path.exists(), "{path:?} is missing; run `make programs`, or point KUBERNETES_BIN at its folder");
+    assert!(
+        path.exists(),
+        "{path:?} is missing; run `make test-programs`, or point KUBERNETES_BIN at its folder"
+    );
     path
 }
 
@@ -48,4 +51,11 @@ pub fn isolated(program: &Path) -> Command {
     let mut command = Command::new(program);
     command.env_clear().env("KUBECONFIG", "/nonexistent").stdin(Stdio::null());
     command
+}
+
+/// Its stdout, or its stderr if it fails.
+pub fn run(command: &mut Command) -> Result<String, String> {
+    let output = command.output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
 }

@@ -48,14 +48,24 @@ fn main() -> std::io::Result<()> {
     show(hub, "--namespace shop get deployment canary --label-columns kubestellar.io/executing-count");
     show(pune, "--namespace shop get pods");
 
+    heading("6. The command line explains");
+    for line in
+        ["wait bindingpolicy/shop-canary", "explain deployment/canary -n shop --cluster oslo", "status"]
+    {
+        println!("\n$ spokesync {line}\n{}", fleet.cli(line).unwrap_or_else(|error| error).trim_end());
+    }
+
     if stdin().is_terminal() && stdout().is_terminal() {
         heading("The fleet stays up. In another terminal, try:");
         for api in [hub, oslo, lima, pune] {
             println!("alias {}='{:?} --kubeconfig {:?}'", api.name, Api::kubectl_path(), api.kubeconfig);
         }
+        let cli = fleet.cli_command("");
+        println!("alias spokesync='{:?} --kubeconfig {:?}'", cli.get_program(), hub.kubeconfig);
         println!("hub label wec pune env=prod --overwrite; pune -n shop get deployments");
         println!("oslo -n shop delete service web; oslo -n shop get services");
-        println!("hub get bp shop -o yaml");
+        println!("spokesync status --watch");
+        println!("spokesync diff -f examples/templates.yaml");
         println!("\nThe logs are in {}. Press Enter to stop and remove it all.", lab.folder().display());
         stdin().read_line(&mut String::new())?;
     }

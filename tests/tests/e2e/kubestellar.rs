@@ -52,14 +52,22 @@ fn a_hand_made_binding_is_delivered_as_written_until_a_policy_takes_it_over() {
     s.expect_ready("notice", 2);
 }
 
+/// Returns the CRD's name.
+pub fn define_managed_clusters(api: &spokesync_tests::Api) -> &'static str {
+    let crd = "managedclusters.cluster.open-cluster-management.io";
+    api.apply(&format!(
+        "{{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {{name: {crd}}}, spec: {{
+          group: cluster.open-cluster-management.io, scope: Cluster, names: {{kind: ManagedCluster, plural: managedclusters}},
+          versions: [{{name: v1, served: true, storage: true, schema: {{openAPIV3Schema: {{type: object}}}}}}]}}}}"
+    ));
+    spokesync_tests::eventually(|| api.try_kubectl(&["get", crd], ""));
+    crd
+}
+
 #[test]
 fn a_managed_cluster_lends_its_labels_and_annotations() {
     let mut s = Scenario::start();
-    let crd = "managedclusters.cluster.open-cluster-management.io";
-    let spec = "spec: {group: cluster.open-cluster-management.io, scope: Cluster, names: {kind: ManagedCluster, plural: managedclusters},
-        versions: [{name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object}}}]}";
-    s.hub.object("apiextensions.k8s.io/v1", "CustomResourceDefinition", crd, "", spec);
-    spokesync_tests::eventually(|| s.hub.api.try_kubectl(&["get", crd], ""));
+    let crd = define_managed_clusters(s.hub.api);
     for name in ["east", "north"] {
         let metadata = "labels: {region: nordic, side: overridden}, annotations: {owner: ops}";
         s.hub.object("cluster.open-cluster-management.io/v1", "ManagedCluster", name, metadata, "");

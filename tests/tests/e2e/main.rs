@@ -3,18 +3,23 @@
 
 mod api;
 mod applying;
+mod backup;
 mod bad_input;
 mod brake;
 mod certificates;
 mod chaos;
+mod charts;
 mod combined;
+mod commands;
 mod customizing;
 mod failover;
 mod health;
 mod joining;
+mod kubelet;
 mod kubestellar;
 mod limits;
 mod link;
+mod monitoring;
 mod peer;
 mod pruning;
 mod restarts;

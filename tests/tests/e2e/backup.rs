@@ -1,0 +1,151 @@
+//! Moving a fleet to another API server: from a backup, and from KubeStellar.
+
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use serde_json::Value;
+use spokesync_tests::{Api, Fleet, Lab, eventually, repository};
+
+use crate::{kubestellar::define_managed_clusters, scenario::take_turn};
+
+/// What the hub's API server adds to, in ways that must not become content.
+const AWKWARD: &str = "
+{apiVersion: v1, kind: Namespace, metadata: {name: default, labels: {team: a}}}
+---
+{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {name: gears.example.com, labels: {app: shop}}, spec: {
+  group: example.com, scope: Namespaced, names: {kind: Gear, plural: gears},
+  versions: [{name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object}}}]}}
+---
+{apiVersion: v1, kind: Service, metadata: {name: open, namespace: default}, spec: {type: NodePort, ports: [{port: 80}]}}
+---
+{apiVersion: batch/v1, kind: Job, metadata: {name: once, namespace: default},
+ spec: {suspend: true, template: {spec: {restartPolicy: Never, containers: [{name: c, image: i}]}}}}
+---
+{apiVersion: control.kubestellar.io/v1alpha1, kind: BindingPolicy, metadata: {name: awkward}, spec: {
+  clusterSelectors: [{matchLabels: {region: north}}], downsync: [{objectNames: [open, once, g], namespaceSelectors: [{matchLabels: {team: a}}]}]}}";
+
+fn apply_examples(api: &Api, names: &[&str]) {
+    for name in names {
+        let text = fs::read_to_string(repository().join(format!("examples/{name}.yaml"))).unwrap();
+        api.try_kubectl(&["apply", "--server-side", "--filename=-"], &text).unwrap();
+    }
+}
+
+fn manage(api: &Api, labels: &str) {
+    define_managed_clusters(api);
+    api.apply(&format!("{{apiVersion: cluster.open-cluster-management.io/v1, kind: ManagedCluster, metadata: {{name: oslo, labels: {labels}}}}}"));
+}
+
+/// Each with its UID and resourceVersion.
+fn delivered(api: &Api) -> String {
+    let columns = "custom-columns=:.kind,:.metadata.name,:.metadata.uid,:.metadata.resourceVersion";
+    api.kubectl(&format!("get ns,crd,cm,svc,deploy,job,gear --all-namespaces --selector spokesync.io/managed --no-headers --output {columns}"))
+}
+
+fn writes(api: &Api) -> f64 {
+    api.writes_to(|resource| resource != "leases")
+}
+
+#[test]
+fn a_backup_restored_into_an_empty_api_server_changes_nothing_on_clusters() {
+    let _turn = take_turn();
+    let (lab, empty) = (Lab::start(&["oslo"]), Lab::start(&[]));
+    let (fleet, oslo) = (Fleet::new(&lab, "spokesync-system"), &lab.clusters[0]);
+    let mut hub = fleet.start_hub(&[]);
+    let agent = fleet.join(oslo, "env=prod");
+    manage(&lab.hub, "{region: north}");
+    apply_examples(&lab.hub, &["shop", "templates", "transform", "binding"]);
+    lab.hub.patch("bindings.control.kubestellar.io/notice", "spec: {destinations: [{clusterId: oslo}]}");
+    lab.hub.apply(AWKWARD);
+    let gear = "---\n{apiVersion: example.com/v1, kind: Gear, metadata: {name: g, namespace: default}}";
+    eventually(|| lab.hub.try_kubectl(&["create", "--filename=-"], gear));
+    let wait = |fleet: &Fleet<'_>| {
+        for owner in ["bp/shop", "bp/site", "bp/lean", "bp/awkward", "bdg/notice"] {
+            fleet.cli(&format!("wait {owner} --timeout 60s")).unwrap();
+        }
+    };
+    wait(&fleet);
+    let before = delivered(oslo);
+    assert_eq!(before.lines().count(), 11, "{before}");
+
+    let (file, cut) = (lab.folder().join("fleet.backup"), lab.folder().join("cut.backup"));
+    fleet.cli(&format!("backup {}", file.display())).unwrap();
+    assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    let restore = format!("restore {}", file.display());
+    assert!(fleet.cli(&restore).unwrap_err().contains("a hub is running"));
+    hub.stop();
+
+    let restored = Fleet { address: fleet.address, ..Fleet::new(&empty, "spokesync-system") };
+    fs::write(&cut, fs::read(&file).unwrap().split_last().unwrap().1).unwrap();
+    assert!(restored.cli(&format!("restore {}", cut.display())).unwrap_err().contains("cut short"));
+    assert!(empty.hub.get("namespaces/spokesync-system").is_null());
+    // As when the chart was installed first: it has made a CA of its own.
+    restored.start_replica(spokesync_tests::free_address(), &[]).wait_for_log("accepting agents");
+    for _ in 0..2 {
+        let output = restored.cli_command(&restore).output().unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success() && said.lines().count() == 2, "{said}");
+    }
+
+    let hub = restored.start_hub(&[]);
+    wait(&restored);
+    assert_eq!(delivered(oslo), before);
+    assert_eq!(hub.metric("spokesync_hub_objects_sent_total"), 0.0);
+    assert_eq!(agent.log().matches("joined the hub").count(), 1);
+    assert_eq!(empty.hub.get("workloadclusters/oslo")["status"]["heldDeletions"], Value::Null);
+    empty.hub.expect("jobs/default/once", "spec: {suspend: true}");
+    let edit = fs::read_to_string(repository().join("examples/shop.yaml")).unwrap().replace("hello", "again");
+    empty.hub.try_kubectl(&["apply", "--server-side", "--filename=-"], &edit).unwrap();
+    oslo.expect("configmaps/shop/settings", "data: {greeting: again}");
+}
+
+#[test]
+fn a_backup_does_not_replace_the_ca_of_another_fleet() {
+    let mut s = crate::scenario::Scenario::hub_only(&[]);
+    let file = s.fleet.lab.folder().join("other.backup");
+    s.fleet.cli(&format!("backup {}", file.display())).unwrap();
+    s.hub_process.stop();
+    s.hub.kubectl(&format!("--namespace {} delete secret spokesync-ca", s.fleet.namespace));
+    s.hub_process = s.fleet.start_hub(&[]);
+    s.agents.push(s.fleet.join(s.east.api, "env=prod"));
+    s.hub_process.stop();
+    assert!(s.fleet.cli(&format!("restore {}", file.display())).unwrap_err().contains("another fleet"));
+}
+
+#[test]
+fn a_kubestellar_fleet_is_copied_and_its_clusters_can_then_join() {
+    let _turn = take_turn();
+    let lab = Lab::start(&["wds", "its", "oslo"]);
+    let [wds, its, oslo] = &lab.clusters[..] else { unreachable!() };
+    for kind in ["bindingpolicies", "bindings", "customtransforms"] {
+        let crd = repository().join(format!("deploy/crds/{kind}.control.kubestellar.io.yaml"));
+        wds.try_kubectl(&["create", "--filename", crd.to_str().unwrap()], "").unwrap();
+        eventually(|| wds.try_kubectl(&["get", &format!("{kind}.control.kubestellar.io")], ""));
+    }
+    [wds, its].iter().for_each(|api| drop(api.kubectl("create namespace customization-properties")));
+    apply_examples(wds, &["shop", "templates", "transform"]);
+    wds.kubectl("--namespace shop create configmap unselected");
+    wds.patch("bindingpolicies/shop", "metadata: {finalizers: [bindingpolicy.kubestellar.io/kscontroller]}");
+    its.kubectl("--namespace customization-properties create configmap oslo --from-literal tier=platinum");
+    manage(its, "{env: prod}");
+
+    let fleet = Fleet::new(&lab, "spokesync-system");
+    let _hub = fleet.start_hub(&[]);
+    let import = |wds: &Api| {
+        fleet.cli(&format!(
+            "import kubestellar --wds {} --its {}",
+            wds.kubeconfig.display(),
+            its.kubeconfig.display()
+        ))
+    };
+    assert!(import(&lab.hub).unwrap_err().contains("it is the new hub itself"));
+    let before = [wds, its].map(writes);
+    import(wds).unwrap();
+    assert_eq!([wds, its].map(writes), before);
+    lab.hub.expect("bindingpolicies/shop", "metadata: {finalizers: null}");
+    assert!(lab.hub.get("configmaps/shop/unselected").is_null());
+
+    let _agent = fleet.start_agent(oslo, &["--token", &fleet.token("--cluster oslo")]);
+    oslo.expect("deployments/shop/web", "{}");
+    oslo.expect("deployments/default/lean", "spec: {replicas: 1}");
+    oslo.expect("configmaps/default/site", "data: {tier: platinum, url: 'https://oslo.prod.example.com'}");
+}

@@ -1,0 +1,229 @@
+//! What the commands print. Each test's transcript is a file in `tests/golden/`.
+
+use std::fs;
+
+use serde_json::Value;
+use spokesync_tests::{eventually, repository};
+
+use crate::scenario::{CONFIG_MAPS, Scenario};
+
+const OPT_IN: &str = "annotations: {control.kubestellar.io/expand-templates: 'true'}";
+
+#[derive(Default)]
+struct Transcript(String);
+
+impl Transcript {
+    fn run(&mut self, s: &Scenario, line: &str) {
+        let output =
+            s.fleet.cli_command(&s.hub.fill(line)).current_dir(s.fleet.lab.folder()).output().unwrap();
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        let text = text.replace(&s.hub.namespace, "NS");
+        self.0 += &format!("$ spokesync {line}\n{text}[exit {}]\n\n", output.status.code().unwrap());
+    }
+
+    fn diff(&mut self, s: &Scenario, name: &str, yaml: &str) {
+        fs::write(s.fleet.lab.folder().join(name), s.hub.fill(yaml)).unwrap();
+        self.run(s, &format!("diff -n NS -f {name}"));
+    }
+
+    #[track_caller]
+    fn check(self, name: &str) {
+        let path = repository().join(format!("tests/golden/{name}.txt"));
+        if std::env::var_os("WRITE_GOLDEN").is_some() {
+            fs::write(&path, &self.0).unwrap();
+        }
+        assert!(
+            fs::read_to_string(&path).is_ok_and(|golden| golden == self.0),
+            "if this is meant, run `make golden`:\n{}",
+            self.0
+        );
+    }
+}
+
+fn policy(name: &str, spec: &str) -> String {
+    format!(
+        "{{apiVersion: control.kubestellar.io/v1alpha1, kind: BindingPolicy, metadata: {{name: {name}}}, spec: {spec}}}"
+    )
+}
+
+#[test]
+fn status_puts_problems_first() {
+    let (mut s, mut transcript) = (Scenario::start(), Transcript::default());
+    s.hub.config_map("a", "one");
+    s.policy("settings", "both", CONFIG_MAPS);
+    s.expect_condition("settings", "Healthy", "status: 'True'");
+    transcript.run(&s, "status");
+
+    s.hub.define_widgets(false);
+    s.hub.object("NS.test/v1", "Widget", "w", "", "");
+    s.policy("widgets", "east", "{apiGroup: NS.test}");
+    s.policy("invalid", "east", "{resources: ['*']}");
+    s.agents[1].stop();
+    s.hub.expect("bindingpolicies/widgets", "status: {problems: [{reason: KindNotServed}]}");
+    s.expect_condition("invalid", "Synced", "status: 'False'");
+    s.expect_condition("settings", "Healthy", "status: Unknown");
+    s.fleet.expect_connected("west", false);
+    for line in ["status", "clusters", "clusters -l side=west -o yaml", "confirm esat"] {
+        transcript.run(&s, line);
+    }
+    transcript.check("status");
+
+    let watcher = s.fleet.lab.spawn("status", s.fleet.cli_command("status --watch"));
+    let shows = |text: &str| eventually(|| watcher.log().contains(text).then_some(()).ok_or(watcher.log()));
+    shows("1 of 2 connected");
+    s.hub_process.stop();
+    shows("NoHub");
+}
+
+#[test]
+fn explain_and_render_say_what_goes_where_and_why() {
+    let (s, mut transcript) = (Scenario::start(), Transcript::default());
+    s.hub.object(
+        "v1",
+        "ConfigMap",
+        "site",
+        &format!("labels: {{app: shop}}, {OPT_IN}"),
+        "data: {key: '{{ .side }}', debug: 'yes', mode: '0644', flag: 'no'}",
+    );
+    s.hub.config_map("kube-root-ca.crt", "x");
+    s.hub.control("CustomTransform", "quiet", "{apiGroup: '', resource: configmaps, remove: [$.data.debug]}");
+    s.policy("shop", "east", "{resources: [secrets], namespaces: [NS]}, {resources: [configmaps], namespaces: [NS], createOnly: true}");
+    let misses = "{apiGroup: apps, namespaces: [NS]}, {resources: [configmaps], namespaces: [elsewhere]}, {objectNames: [other], namespaces: [NS]},
+        {namespaces: [NS], objectSelectors: [{matchLabels: {app: blog}}, {matchExpressions: [{key: tier, operator: In, values: [a, b]}]}]},
+        {namespaceSelectors: [{matchLabels: {team: none}}]}";
+    s.policy("other", "both", misses);
+    s.fleet.cli("wait bp/shop").unwrap();
+    for line in [
+        "explain cm/site -n NS",
+        "explain ConfigMap/site -n NS --cluster west",
+        "explain cm/kube-root-ca.crt -n NS",
+        "explain bp/shop",
+        "explain configmpa/site -n NS",
+        "explain cm/sit -n NS",
+        "render cm/site -n NS --cluster east",
+        "render cm/site -n NS --cluster west",
+        "render cm/site -n NS --cluster eats",
+    ] {
+        transcript.run(&s, line);
+    }
+    transcript.check("explain");
+
+    let rendered = s.fleet.cli(&s.hub.fill("render cm/site -n NS --cluster east -o json")).unwrap();
+    let (rendered, delivered) =
+        (serde_json::from_str::<Value>(&rendered).unwrap(), s.east.get("configmaps/NS/site"));
+    assert_eq!(
+        delivered["metadata"]["annotations"]["spokesync.io/digest"],
+        spokesync_proto::Digest::of(rendered.to_string()).to_string()
+    );
+}
+
+#[test]
+fn diff_foretells_gains_changes_and_losses_and_writes_nothing() {
+    let (s, mut transcript) = (Scenario::start(), Transcript::default());
+    let config_map = |name, metadata, value| {
+        format!(
+            "{{apiVersion: v1, kind: ConfigMap, metadata: {{name: {name}, {metadata}}}, data: {{key: '{value}'}}}}"
+        )
+    };
+    let secret = |value| {
+        format!(
+            "{{apiVersion: v1, kind: Secret, metadata: {{name: s, namespace: NS, {SHOP}}}, stringData: {{a: hunter1, b: {value}}}}}"
+        )
+    };
+    let shop = |clusters| {
+        policy(
+            "shop",
+            &format!(
+                "{{clusterSelectors: [{clusters}], downsync: [{{namespaces: [NS], objectSelectors: [{{matchLabels: {{app: shop}}}}]}}]}}"
+            ),
+        )
+    };
+    const SHOP: &str = "labels: {app: shop}";
+    let service = format!(
+        "{{apiVersion: v1, kind: Service, metadata: {{name: web, namespace: NS, {SHOP}}}, spec: {{ports: [{{port: 80}}]}}}}"
+    );
+    let applied =
+        [config_map("a", format!("namespace: NS, {SHOP}"), "one"), secret("hunter2"), service, shop("{}")]
+            .join("\n---\n");
+    s.hub.apply(&applied);
+    s.expect_ready("shop", 3);
+
+    transcript.diff(&s, "same.yaml", &applied);
+    transcript.diff(
+        &s,
+        "edits.yaml",
+        &[config_map("a", SHOP.into(), "two"), config_map("b", SHOP.into(), "new"), secret("hunter3")]
+            .join("\n---\n"),
+    );
+    transcript.diff(&s, "unlabelled.yaml", &config_map("a", String::new(), "one"));
+    transcript.diff(&s, "template.yaml", &config_map("a", format!("{SHOP}, {OPT_IN}"), "{{ .side }}"));
+    transcript.diff(&s, "bad-template.yaml", &config_map("a", format!("{SHOP}, {OPT_IN}"), "{{ .missing }}"));
+    transcript.diff(&s, "narrower.yaml", &shop("{matchLabels: {side: east}}"));
+    let transform = "{apiVersion: control.kubestellar.io/v1alpha1, kind: CustomTransform, metadata: {name: t}, spec: {apiGroup: '', resource: services, remove: [$.spec.type]}}";
+    transcript.diff(&s, "transform.yaml", transform);
+    transcript.diff(
+        &s,
+        "typo.yaml",
+        &format!("{applied}\n---\n{}", config_map("a", String::new(), "").replace("ConfigMap", "Configmap")),
+    );
+    transcript.diff(&s, "refused.yaml", &config_map("a", String::new(), "").replace(" data", " dat"));
+    let new_kind = format!(
+        "{{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {{name: gears.example.com}}, spec: {{
+          group: example.com, scope: Namespaced, names: {{kind: Gear, plural: gears}},
+          versions: [{{name: v1, served: true, storage: true, schema: {{openAPIV3Schema: {{type: object}}}}}}]}}}}
+---
+{{apiVersion: example.com/v1, kind: Gear, metadata: {{name: g, {SHOP}}}}}"
+    );
+    transcript.diff(&s, "new-kind.yaml", &new_kind);
+    transcript.check("diff");
+    s.hub.expect_value("a", "one");
+    assert!(s.hub.get("configmaps/NS/b").is_null());
+}
+
+#[test]
+fn wait_returns_only_for_the_content_that_is_on_the_hub_now() {
+    let (mut s, mut transcript) = (Scenario::start(), Transcript::default());
+    s.hub.object("v1", "Secret", "a", "", "stringData: {key: one}");
+    s.policy("p", "both", "{resources: [secrets, deployments], namespaces: [NS]}");
+    transcript.run(&s, "wait bindingpolicy/p --for healthy");
+
+    s.hub_process.stop();
+    s.hub.object("v1", "Secret", "a", "", "stringData: {key: two}");
+    s.expect_ready("p", 1);
+    transcript.run(&s, "wait bp/p --timeout 0s");
+    s.hub_process = s.fleet.start_hub(&[]);
+    transcript.run(&s, "wait bp/p");
+    assert!(s.both().iter().all(|site| site.get("secrets/NS/a")["data"]["key"] == "dHdv"));
+
+    s.agents[1].stop();
+    s.fleet.expect_connected("west", false);
+    s.hub.deployment("web");
+    transcript.run(&s, "wait bp/p --tolerate-disconnected");
+    s.hub.expect("bindingpolicies/p", "status: {summary: {objects: 2, progress: 1/2}}");
+    transcript.run(&s, "wait bp/p --timeout 0s");
+    transcript.run(&s, "wait bp/p --for healthy --tolerate-disconnected --timeout 0s");
+    transcript.run(&s, "wait bp/pp");
+    transcript.check("wait");
+}
+
+#[test]
+fn a_token_is_listed_and_can_be_revoked() {
+    let s = Scenario::hub_only(&[]);
+    let _agent = s.fleet.join(s.east.api, "env=prod");
+    let token = s.fleet.token("--cluster west --ttl 48h");
+    let listing = s.fleet.cli("token list").unwrap();
+    let rows = Vec::from_iter(listing.lines().map(|line| Vec::from_iter(line.split_whitespace())));
+    assert_eq!((&rows[1][1..4], rows[1][5]), (&["UsedUp", "<any>", "1/1"][..], "env=prod"));
+    assert_eq!(rows[2][1..4], ["Usable", "west", "0/1"]);
+
+    assert!(
+        s.fleet
+            .cli(&format!("token revoke {} nonsense", rows[1][0]))
+            .unwrap_err()
+            .contains("no token nonsense")
+    );
+    s.fleet.cli(&format!("token revoke {} {token}", rows[1][0])).unwrap();
+    assert_eq!(s.fleet.cli("token list -o json").unwrap(), "[]\n");
+    s.fleet.start_agent(s.west.api, &["--token", &token]).wait_for_log("does not know this token");
+    assert!(s.fleet.cli("completion bash").unwrap().contains("--tolerate-disconnected"));
+}
