@@ -337,11 +337,23 @@ impl Agent {
         self.objects.get(key).is_some_and(Tracked::is_wanted)
     }
 
+    /// Some apply has yet to be tried, only because its kind is paused.
+    fn has_paused_applies(&self, now: Instant) -> bool {
+        let is_untried =
+            |key| self.objects.get(key).is_some_and(|t: &Tracked| t.is_wanted() && t.failure.is_none());
+        self.throttle.has_pause(now)
+            && self
+                .queue
+                .retries()
+                .any(|(at, key)| self.throttle.paused_until(&key.kind) == Some(at) && is_untried(key))
+    }
+
     fn start_operations(&mut self, now: Instant) {
         let loading = self.kinds.values().any(Kind::is_loading)
             || self.ledger.error.is_none()
                 && self.queue.blocked_by(Blocker::Ledger).any(|key| self.is_wanted(&key));
-        while let Some(key) = self.queue.next(loading, self.throttle.window()) {
+        while let Some(key) = self.queue.next(loading || self.has_paused_applies(now), self.throttle.window())
+        {
             let Some(operation) = self.settle(&key, now) else { continue };
             let Some(tracked) = self.objects.get_mut(&key) else { continue };
             tracked.begin();

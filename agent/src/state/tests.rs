@@ -404,6 +404,16 @@ fn objects_that_always_get_429_stop_neither_another_kind_nor_their_own() {
 }
 
 #[test]
+fn a_later_phase_does_not_overtake_applies_that_a_429_has_paused() {
+    let mut rig = Rig::new(Ledger::default(), Vec::new());
+    let maps = (100..117).map(|index| clause(&format!("ConfigMap/a/{index}"), 1));
+    rig.say([("a", set(maps.chain([clause("Webhook.admissionregistration.k8s.io/hook", 1)])))]);
+    rig.finish("100", |_| Outcome::Failed(ApiError::from_answer(429, Some("5"), b"")));
+    assert_eq!(String::from_iter((101..116).map(|index| rig.succeed(&index.to_string()))), "");
+    assert_eq!(rig.wait(5000), "Missing 100, Missing 116");
+}
+
+#[test]
 fn no_removal_is_even_asked_for_before_the_hub_has_spoken() {
     let left_over = vec![clause("ConfigMap/shop/a", 1)];
     let mut rig = Rig::new(Ledger { units: BTreeMap::new(), ..ledger_of(left_over.clone()) }, left_over);

@@ -36,6 +36,10 @@ impl Throttle {
         self.pauses.get(kind).copied()
     }
 
+    pub fn has_pause(&self, now: Instant) -> bool {
+        self.pauses.values().any(|end| now < *end)
+    }
+
     pub fn succeeded(&mut self) {
         self.successes += 1;
         if self.successes >= self.window {

@@ -163,6 +163,7 @@ impl Hub {
     pub(super) fn check_for_changes(&mut self, name: &BindingName) {
         let is_open = self.in_grace() && !self.outdated.contains(name) && self.policies.get(name).is_some();
         if is_open
+            && self.units.get(name).is_some_and(|unit| !unit.loading)
             && self.wanted_spec(name).is_some_and(|wanted| !is_stored(&wanted, self.bindings.get(name)))
         {
             self.outdated.insert(name.clone());
@@ -180,13 +181,13 @@ impl Hub {
         Some(policy.write::<BindingPolicy>(self.status_step(name, policy, policy.generation, facts)))
     }
 
-    /// `None` while the policy is loading or invalid: its Binding then stays as it was.
+    /// `None` while the policy is invalid: its Binding then stays as it was.
     pub(super) fn wanted_spec(&self, name: &BindingName) -> Option<WantedSpec> {
         let placement = self
             .resolver
             .placement(name)
             .filter(|_| self.terms.get(name).is_some_and(|terms| !terms.frozen))?;
-        let digest = self.units.get(name).filter(|unit| !unit.loading)?.digest();
+        let digest = self.units.get(name)?.digest();
         Some(WantedSpec::new(placement, self.resolver.catalog(), digest, &self.settings.hub_id))
     }
 

@@ -23,6 +23,14 @@ impl Hub {
         }
     }
 
+    /// One that may lack something counts as cut, and so stays frozen.
+    fn last_selection(&self, name: &BindingName) -> Option<WantedSpec> {
+        let (mut wanted, gaps) =
+            (self.wanted_spec(name)?, self.resolver.gaps(self.resolver.placement(name)?));
+        wanted.truncated |= gaps.loading || !gaps.errors.is_empty();
+        Some(wanted)
+    }
+
     /// Must come before the rule changes.
     pub(super) fn update_bequest(&mut self, name: &BindingName) {
         let (earlier, stored) = (self.bequests.remove(name), self.bindings.get(name));
@@ -34,7 +42,7 @@ impl Hub {
                 (policy.deleting && is_orphaning).then_some(Bequest::Announced)
             }
             (None, Some(Bequest::Announced)) => {
-                self.wanted_spec(name).map(|wanted| Bequest::Due(wanted, uid.clone()))
+                self.last_selection(name).map(|wanted| Bequest::Due(wanted, uid.clone()))
             }
             (None, due) => due,
         };

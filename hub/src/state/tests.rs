@@ -279,12 +279,14 @@ fn with_stored_binding(policy: Value) -> (Rig, Value) {
 fn an_orphaned_binding_that_is_behind_is_brought_up_to_date_before_it_counts() {
     let (mut rig, mut binding) = with_stored_binding(yaml(POLICY));
     rig.feed(Input::Connected("oslo".parse().unwrap(), AgentFacts::default()));
-    rig.list("ConfigMap", &[config_map("a"), config_map("b")]);
+    // Its job is never run, so the policy is still loading when it goes.
+    rig.list("ConfigMap", &[config_map("a"), templated("b", "x")]);
     let orphaning = POLICY.replace("name: p,", "name: p, deletionTimestamp: now, finalizers: [orphan],");
     rig.put(Control::Policies, &orphaning);
     binding["metadata"].as_object_mut().unwrap().remove("ownerReferences");
     rig.put(Control::Bindings, &binding.to_string());
     rig.feed(Input::Control(Control::Policies, WatchEvent::Deleted(raw(yaml(&orphaning)))));
+    rig.work();
     assert_eq!(rig.directive().unit, None);
 
     rig.wait(1000);
