@@ -13,7 +13,7 @@ use k8s_openapi::api::{
 };
 use spokesync_api::{WorkloadCluster, names::HUB_LEASE};
 use spokesync_hub::{
-    Preview, install,
+    install,
     join::{Authority, CA_SECRET},
 };
 use spokesync_runtime::{
@@ -57,8 +57,7 @@ impl Backup {
 
         let mut items = archive::clusters(&kube).await?;
         let clusters = count(items.len(), "cluster");
-        items
-            .extend(archive::workload(&kube, &Preview::load(&kube, &args.namespace, None).await?.hub).await?);
+        items.extend(archive::workload(&kube, &args.namespace).await?);
         for resource in [ResourceType::of::<ConfigMap>(), ResourceType::of::<Secret>()] {
             items.extend(archive::properties(&kube, resource).await?);
         }
@@ -95,9 +94,10 @@ impl Restore {
             "a hub is running in namespace {namespace}; stop it first"
         );
         let present = kube.get(&ResourceType::of::<Secret>(), &Name::new(namespace, CA_SECRET)).await?;
-        let has_authority = present
-            .and_then(|secret| Authority::from_secret(&secret).ok())
-            .map(|ca| ca.hub_id() == authority.hub_id());
+        let present = present.as_ref().map(Authority::from_secret).transpose();
+        let present =
+            present.context("the CA that is here cannot be read; to replace it, delete it first")?;
+        let has_authority = present.map(|ca| ca.hub_id() == authority.hub_id());
         if has_authority == Some(false) {
             ensure!(
                 !has_other_fleet(&kube, &contents).await?,

@@ -55,8 +55,7 @@ impl KubeStellar {
         items.extend(
             archive::properties(&its, ResourceType::of::<ConfigMap>()).await.context("cannot use --its")?,
         );
-        let source = Preview::load(&wds, &args.namespace, None).await.context("cannot use --wds")?.hub;
-        items.extend(archive::workload(&wds, &source).await.context("cannot use --wds")?);
+        items.extend(archive::workload(&wds, &args.namespace).await.context("cannot use --wds")?);
         archive::plant(&hub, &items).await?;
 
         let copy = Preview::load(&hub, &args.namespace, None).await?.hub;

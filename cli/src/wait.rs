@@ -112,7 +112,11 @@ impl Wait {
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len} clusters, {elapsed}")?;
         let bar = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
         bar.enable_steady_tick(Duration::from_millis(250));
-        while verdict.content_digest != content || !self.is_reached(&verdict) {
+        // The policy must agree: after an edit and its revert, the Binding may not have shown either.
+        while lists < 2
+            || verdict.content_digest != content
+            || !latest.iter().chain([&verdict]).all(|status| self.is_reached(status))
+        {
             tokio::select! {
                 Some((source, event)) = events.recv() => match event {
                     WatchEvent::Present(object) => {
@@ -165,7 +169,9 @@ impl Wait {
 
     fn missing(&self, status: &BindingStatus) -> String {
         if status.summary.is_none() || self.is_reached(status) {
-            return "the hub has not reported on its current content; see whether it runs, with `spokesync status`".into();
+            let hint =
+                status.errors.first().map_or("see whether it runs, with `spokesync status`", String::as_str);
+            return format!("the hub has not reported on its current content; {hint}");
         }
         let message = |name| {
             Condition::find(&status.conditions, name)

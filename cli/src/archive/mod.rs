@@ -19,7 +19,7 @@ use spokesync_api::{
     Binding, BindingPolicy, CustomTransform, StatusCollector, WorkloadCluster,
     names::{PROPERTIES_NAMESPACE, annotation},
 };
-use spokesync_hub::{managed_clusters, manifest, state::Hub};
+use spokesync_hub::{Preview, managed_clusters, manifest};
 use spokesync_proto::GroupKind;
 use spokesync_runtime::{
     Kube, Name, RawObject, ResourceType,
@@ -105,10 +105,29 @@ async fn read(
     Ok(items)
 }
 
+/// The policies and hand-made Bindings.
+async fn owners(kube: &Kube) -> anyhow::Result<Vec<Item>> {
+    let mut items = read(kube, Query::all(ResourceType::of::<BindingPolicy>()), |_| true).await?;
+    let policies: BTreeSet<_> =
+        items.iter().map(|item| Ok(item.head()?.name)).collect::<anyhow::Result<_>>()?;
+    let is_hand_made = |binding: &RawObject| !binding.controlled && !policies.contains(&binding.name);
+    items.extend(read(kube, Query::all(ResourceType::of::<Binding>()), is_hand_made).await?);
+    Ok(items)
+}
+
 /// The policies and all else that steers delivery, what they select, and its Namespaces and CRDs.
-pub async fn workload(kube: &Kube, hub: &Hub) -> anyhow::Result<Vec<Item>> {
-    let gaps = hub.selection_gaps();
-    ensure!(gaps.is_empty(), "not all that is selected can be read: {}", gaps.join("; "));
+/// `namespace` is the hub's own.
+pub async fn workload(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item>> {
+    let mut items = owners(kube).await?;
+    let hub = Preview::load(kube, namespace, None).await?.hub;
+    let digests = |items: &[Item]| Vec::from_iter(items.iter().map(|item| item.digest.clone()));
+    ensure!(
+        digests(&items) == digests(&owners(kube).await?),
+        "a policy has changed meanwhile; run this again"
+    );
+    let (errors, remarks) = hub.selection_gaps();
+    ensure!(errors.is_empty(), "not all that is selected can be read: {}", errors.join("; "));
+    BTreeSet::from_iter(remarks).iter().for_each(|remark| eprintln!("This may lack objects: {remark}."));
     let mut wanted = BTreeMap::<_, BTreeSet<_>>::new();
     for (resource, key) in hub.selection() {
         let mut want = |resource, name| wanted.entry(resource).or_default().insert(name);
@@ -116,20 +135,12 @@ pub async fn workload(kube: &Kube, hub: &Hub) -> anyhow::Result<Vec<Item>> {
         want(ResourceType::of::<Namespace>(), Name::global(&key.namespace));
         want(ResourceType::of::<CustomResourceDefinition>(), Name::global(&resource.to_string()));
     }
-    let mut items = Vec::new();
     for (resource, names) in wanted {
         items.extend(read(kube, Query::all(resource), |object| names.contains(&object.name)).await?);
     }
-    for resource in [
-        ResourceType::of::<CustomTransform>(),
-        ResourceType::of::<StatusCollector>(),
-        ResourceType::of::<BindingPolicy>(),
-    ] {
+    for resource in [ResourceType::of::<CustomTransform>(), ResourceType::of::<StatusCollector>()] {
         items.extend(read(kube, Query::all(resource), |_| true).await?);
     }
-    let is_hand_made =
-        |binding: &RawObject| !binding.controlled && hub.owner_kind(&binding.name.name) == "Binding";
-    items.extend(read(kube, Query::all(ResourceType::of::<Binding>()), is_hand_made).await?);
     Ok(items)
 }
 

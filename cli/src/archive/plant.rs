@@ -16,7 +16,8 @@ const CONCURRENCY: usize = 16;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
     Foundations,
-    /// The API server refuses a Pod that names one of these before it exists.
+    /// The API server refuses a Pod that names one of these before it exists, and a running hub would send an
+    /// object without a CustomTransform that came after it.
     Prerequisites,
     Ordinary,
     /// These would change or refuse what came after them.
@@ -34,6 +35,7 @@ impl Stage {
             ("admissionregistration.k8s.io", _)
             | ("", "LimitRange" | "ResourceQuota")
             | (_, "StorageClass" | "IngressClass") => Self::Admission,
+            ("control.kubestellar.io", "CustomTransform") => Self::Prerequisites,
             ("control.kubestellar.io", "BindingPolicy" | "Binding") => Self::Policies,
             ("control.kubestellar.io" | "spokesync.io", _) => Self::Steering,
             _ => Self::Ordinary,

@@ -64,8 +64,10 @@ fn compare(old: &Picture, new: &Picture) -> Vec<Change> {
     let mut before = Holdings::new();
     for directive in old.values() {
         directive.reserved.objects.iter().for_each(|key| _ = before.entry(key).or_default());
-        before
-            .extend(directive.unit.iter().flat_map(Unit::clauses).map(|clause| (clause.key(), Some(clause))));
+        for clause in directive.unit.iter().flat_map(Unit::clauses) {
+            let held = before.entry(clause.key()).or_default();
+            *held = held.filter(|other| other.create_only).or(Some(clause));
+        }
     }
     let (mut offered, mut frozen) = (BTreeMap::<_, &Clause>::new(), BTreeSet::new());
     let mut kept = BTreeSet::new();
@@ -93,7 +95,15 @@ fn compare(old: &Picture, new: &Picture) -> Vec<Change> {
     let mut changes = Vec::from_iter(lost.map(|key| change(Effect::Lose, key, None)));
     changes.extend(offered.iter().filter_map(|(key, clause)| match before.get(key) {
         None => Some(change(Effect::Gain, key, None)),
-        Some(Some(was)) if was.manifest.digest() == clause.manifest.digest() => None,
+        Some(Some(was)) if was.manifest.digest() == clause.manifest.digest() => {
+            (was.create_only && !clause.create_only).then(|| {
+                change(
+                    Effect::Change,
+                    key,
+                    Some("wherever it has been edited, as it is no longer createOnly"),
+                )
+            })
+        }
         Some(None) if frozen.contains(key) => None,
         Some(None) => Some(change(
             Effect::Change,
@@ -117,7 +127,10 @@ fn diff(old: &Clause, new: &Clause) -> String {
     let [mut before, mut after] =
         [old, new].map(|clause| serde_json::from_slice::<Value>(clause.manifest.json()).unwrap_or_default());
     if new.key().kind.is_secret() {
-        ["data", "stringData"].iter().for_each(|field| mask(before.get_mut(field), after.get_mut(field)));
+        // Templates can put a cluster's secret properties into any of these.
+        for values in ["/data", "/stringData", "/metadata/labels", "/metadata/annotations"] {
+            mask(before.pointer_mut(values), after.pointer_mut(values));
+        }
     }
     let [before, after] = [before, after].map(|object| serde_saphyr::to_string(&object).unwrap_or_default());
     TextDiff::configure()
@@ -158,7 +171,7 @@ mod tests {
                 key,
                 "v1",
                 "secrets",
-                json!({"data": {"same": "hunter1", "value": value}}),
+                json!({"data": {"same": "hunter1", "value": value}, "metadata": {"annotations": {"dsn": value}}}),
             ));
             Clause { manifest, create_only: false, want_status: false }
         };
@@ -187,6 +200,19 @@ mod tests {
         assert_eq!(effects([("p", a())], []), ["Lose Secret/shop/a"]);
         assert!(effects([("p", a())], [("q", a())]).is_empty());
         assert!(effects([("p", a())], [("p", hold())]).is_empty());
+    }
+
+    #[test]
+    fn ending_create_only_is_a_change() {
+        let plain = set(&[("a", "1")]);
+        let once = plain
+            .unit
+            .iter()
+            .flat_map(Unit::clauses)
+            .map(|clause| Clause { create_only: true, ..clause.clone() });
+        let once = Directive::set(once.collect());
+        assert_eq!(effects([("p", once.clone())], [("p", plain.clone())]), ["Change Secret/shop/a"]);
+        assert!(effects([("p", plain)], [("p", once)]).is_empty());
     }
 
     #[test]

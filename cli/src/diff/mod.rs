@@ -3,7 +3,7 @@ mod rehearsal;
 
 use std::{collections::BTreeMap, fmt, path::PathBuf, process::ExitCode};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use serde::Serialize;
 use spokesync_api::names::ClusterName;
 use spokesync_hub::{Preview, state::Hub};
@@ -65,6 +65,11 @@ impl Diff {
         preview.suppose(kinds, objects).await?;
 
         let mut errors = errors(&preview.hub);
+        if let Some(error) =
+            preview.properties_error.as_ref().filter(|_| errors.values().any(|errors| !errors.is_empty()))
+        {
+            bail!("cannot read the clusters' properties, which templates may need: {error}");
+        }
         errors.retain(|owner, errors| {
             errors.retain(|error| known_errors.get(owner).is_none_or(|known| !known.contains(error)));
             !errors.is_empty()

@@ -20,6 +20,8 @@ use crate::{
 
 pub struct Preview {
     pub hub: Hub,
+    /// Why properties cannot be read. Templates that need them then fail here, though not on the hub.
+    pub properties_error: Option<ApiError>,
     kube: Kube,
     kinds: Kinds,
     watches: BTreeMap<ResourceType, (GroupKind, WatchId)>,
@@ -38,9 +40,15 @@ impl Preview {
             deletion_brake: 0,
         };
         let kinds = read_kinds(kube).await.context("cannot learn which kinds there are")?;
-        let (watches, supposed) = Default::default();
-        let mut preview =
-            Self { hub: Hub::new(settings, now()), kube: kube.clone(), kinds, watches, supposed };
+        let (properties_error, watches, supposed) = Default::default();
+        let mut preview = Self {
+            hub: Hub::new(settings, now()),
+            properties_error,
+            kube: kube.clone(),
+            kinds,
+            watches,
+            supposed,
+        };
         preview.hub.handle(Input::Kinds(preview.kinds.clone()), now());
         for control in Control::ALWAYS
             .into_iter()
@@ -91,7 +99,9 @@ impl Preview {
             (Err(error), Control::Policies) if error.is_not_found() => {
                 bail!("this API server has no BindingPolicies, so it is no hub; check --kubeconfig")
             }
-            (Err(error), Control::PropertyConfigMaps | Control::PropertySecrets) => WatchEvent::Failed(error),
+            (Err(error), Control::PropertyConfigMaps | Control::PropertySecrets) => {
+                WatchEvent::Failed(self.properties_error.insert(error).clone())
+            }
             (listed, _) => end_of_list(listed, &query)?,
         };
         self.hub.handle(wrap(end), now());

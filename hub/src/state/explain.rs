@@ -69,10 +69,12 @@ impl Hub {
         })
     }
 
-    /// What keeps `selection` from being whole.
-    pub fn selection_gaps(&self) -> Vec<String> {
+    /// What keeps `selection` from being whole, and what might.
+    pub fn selection_gaps(&self) -> (Vec<String>, Vec<String>) {
         let placements = self.binding_names().filter_map(|name| self.resolver.placement(name));
-        placements.flat_map(|placement| self.resolver.gaps(placement).errors).collect()
+        let gaps = placements.map(|placement| self.resolver.gaps(placement));
+        let (errors, remarks): (Vec<_>, Vec<_>) = gaps.map(|gaps| (gaps.errors, gaps.remarks)).unzip();
+        (errors.concat(), remarks.concat())
     }
 
     pub fn explain(
