@@ -5,9 +5,8 @@ use serde::Serialize;
 use spokesync_api::{Binding, BindingStatus, Modulation, names::ClusterName};
 use spokesync_hub::{
     Preview,
-    state::explain::{Explanation, Owner},
+    state::explain::{Explanation, Owner, key_of},
 };
-use spokesync_proto::GroupKind;
 use spokesync_runtime::{KubeArgs, Name, ResourceType};
 
 use crate::{
@@ -50,9 +49,7 @@ impl Explain {
         let (resource, object) = self.object.find(&kube, namespaces.object.as_deref()).await?;
         let hub = Preview::load(&kube, &namespaces.hub, None).await?.hub;
         self.cluster.iter().try_for_each(|cluster| check_cluster(&hub, cluster))?;
-        let key = GroupKind::new(&resource.group, &resource.kind)
-            .object(&object.name.namespace, &object.name.name)
-            .to_string();
+        let key = key_of(&resource, &object).to_string();
         let explanation = hub.explain(&resource, &object, self.cluster.as_ref());
 
         let rows: BTreeMap<_, _> =

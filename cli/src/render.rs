@@ -1,8 +1,7 @@
 use anyhow::{bail, ensure};
 use serde_json::Value;
 use spokesync_api::names::ClusterName;
-use spokesync_hub::Preview;
-use spokesync_proto::GroupKind;
+use spokesync_hub::{Preview, state::explain::key_of};
 use spokesync_runtime::KubeArgs;
 
 use crate::{
@@ -32,8 +31,7 @@ impl Render {
         let (resource, object) = self.object.find(&kube, namespaces.object.as_deref()).await?;
         let mut hub = Preview::load(&kube, &namespaces.hub, None).await?.hub;
         check_cluster(&hub, cluster)?;
-        let key =
-            GroupKind::new(&resource.group, &resource.kind).object(&object.name.namespace, &object.name.name);
+        let key = key_of(&resource, &object);
         let picture = hub.picture(cluster);
         if let Some(clause) = picture.values().find_map(|directive| directive.unit.as_ref()?.get(&key)) {
             return self.format.print(&serde_json::from_slice::<Value>(clause.manifest.json())?);

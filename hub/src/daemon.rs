@@ -2,7 +2,6 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use futures::future::OptionFuture;
 use spokesync_api::names::HUB_LEASE;
 use spokesync_proto::random_hex;
 use spokesync_runtime::{
@@ -74,11 +73,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let readings = move || {
         let engine = current.borrow().clone();
         async {
-            OptionFuture::from(engine.map(async |engine| engine.readings().await))
-                .await
-                .flatten()
-                .map(metrics::of_the_fleet)
-                .unwrap_or_default()
+            let Some(engine) = engine else { return Vec::new() };
+            engine.readings().await.map(metrics::of_the_fleet).unwrap_or_default()
         }
     };
     let process = Process { options: &options, kube, listener, address, engine };

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{anyhow, ensure};
 use futures::{StreamExt, stream};
+use k8s_openapi::api::core::v1::Namespace;
 use serde_json::{Value, json};
 use spokesync_runtime::{ApiError, Kube, Name, Patch, RawObject, ResourceType};
 use tokio::time::sleep;
@@ -107,7 +108,7 @@ async fn write(
     let merge = |metadata| kube.patch(resource, name, Patch::Merge(json!({"metadata": metadata})));
     match kube.get(resource, name).await? {
         // Each API server has `default` and others, and policies select by their labels.
-        Some(existing) if *resource == ResourceType::new("", "v1", "Namespace", "namespaces") => {
+        Some(existing) if *resource == ResourceType::of::<Namespace>() => {
             let (mut metadata, own) =
                 (object["metadata"].take(), existing.decode::<Value>().unwrap_or_default());
             for map in ["labels", "annotations"] {

@@ -47,6 +47,10 @@ pub struct Transform {
     pub remove: Vec<String>,
 }
 
+pub fn key_of(resource: &ResourceType, object: &RawObject) -> ObjectKey {
+    GroupKind::new(&resource.group, &resource.kind).object(&object.name.namespace, &object.name.name)
+}
+
 impl Hub {
     pub fn cluster_names(&self) -> impl Iterator<Item = &ClusterName> {
         self.fleet.members.keys()
@@ -83,8 +87,7 @@ impl Hub {
         object: &RawObject,
         only: Option<&ClusterName>,
     ) -> Explanation {
-        let key =
-            GroupKind::new(&resource.group, &resource.kind).object(&object.name.namespace, &object.name.name);
+        let key = key_of(resource, object);
         if let never_delivered @ Some(_) = self.resolver.exclusion(&key.kind, object) {
             return Explanation { never_delivered, ..Explanation::default() };
         }

@@ -14,6 +14,7 @@ mod secrets;
 use std::{fs::File, io::Write, path::PathBuf};
 
 pub use agents::Agents;
+pub use observe::writes;
 use report::Report;
 use spokesync_runtime::daemon::raise_file_limit;
 

@@ -3,7 +3,7 @@
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use serde_json::Value;
-use spokesync_tests::{Api, Fleet, Lab, eventually, repository};
+use spokesync_tests::{Api, Fleet, Lab, bench::writes, eventually, repository};
 
 use crate::{kubestellar::define_managed_clusters, scenario::take_turn};
 
@@ -39,10 +39,6 @@ fn manage(api: &Api, labels: &str) {
 fn delivered(api: &Api) -> String {
     let columns = "custom-columns=:.kind,:.metadata.name,:.metadata.uid,:.metadata.resourceVersion";
     api.kubectl(&format!("get ns,crd,cm,svc,deploy,job,gear --all-namespaces --selector spokesync.io/managed --no-headers --output {columns}"))
-}
-
-fn writes(api: &Api) -> f64 {
-    api.writes_to(|resource| resource != "leases")
 }
 
 #[test]
