@@ -8,6 +8,7 @@ use spokesync_runtime::{
     Kube, KubeArgs, Name,
     daemon::{self, LogFormat, Readiness, insist},
     lease::{Election, candidate_name},
+    survey::Packaging,
 };
 
 use crate::{
@@ -44,6 +45,8 @@ pub struct Options {
     /// How logs are written to stderr
     #[arg(long, env = "SPOKESYNC_LOG_FORMAT", default_value = "text")]
     pub log_format: LogFormat,
+    #[command(flatten)]
+    packaging: Packaging,
     #[command(flatten)]
     kube: KubeArgs,
 }
@@ -95,7 +98,7 @@ async fn lead(options: &Options, kube: &Kube) -> anyhow::Result<()> {
         let Membership { hub_id, revoked } = link.ensure_joined().await?;
         let settings =
             Settings { hub_id, instance: random_hex(), revoked, concurrency: options.concurrency.into() };
-        let (engine, events) = Engine::load(kube, namespace, settings).await;
+        let (engine, events) = Engine::load(kube, namespace, settings, options.packaging.clone()).await;
         tokio::select! {
             result = engine.run() => return result,
             () = link.serve(events) => METRICS.objects.set(0),

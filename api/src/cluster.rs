@@ -1,11 +1,12 @@
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
-    CustomResourceDefinition, JSONSchemaProps,
+use k8s_openapi::{
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomResourceDefinition, JSONSchemaProps},
+    apimachinery::pkg::apis::meta::v1::Time,
 };
 use kube::{CustomResource, CustomResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Condition, names::ClusterName};
+use crate::{ClusterReport, Condition, names::ClusterName};
 
 /// What the hub records about a cluster.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -18,6 +19,11 @@ use crate::{Condition, names::ClusterName};
     doc = "A WorkloadCluster is a destination. Policies select on its labels. Deleting it revokes the cluster's access, and leaves its workloads running.",
     printcolumn = r#"{"name":"Connected","type":"string","jsonPath":".status.conditions[?(@.type==\"Connected\")].status"}"#,
     printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Compliance","type":"string","jsonPath":".status.complianceState"}"#,
+    printcolumn = r#"{"name":"Kubernetes","type":"string","jsonPath":".status.cluster.serverVersion"}"#,
+    printcolumn = r#"{"name":"Agent","type":"string","jsonPath":".status.agent.version"}"#,
+    printcolumn = r#"{"name":"Nodes","type":"integer","jsonPath":".status.cluster.nodes","priority":1}"#,
+    printcolumn = r#"{"name":"Reported","type":"date","jsonPath":".status.lastReportTime","priority":1}"#,
     printcolumn = r#"{"name":"Held","type":"integer","jsonPath":".status.heldDeletions.count"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
@@ -44,10 +50,16 @@ pub struct ClusterIdentity {
     pub public_key_sha256: String,
 }
 
-/// The state of the cluster's link to the hub.
+/// The state of the cluster's link to the hub, and of what it has been sent.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct WorkloadClusterStatus {
+    /// The generation that the status describes.
+    #[serde(default)]
+    pub observed_generation: i64,
+    /// The annotation `spokesync.io/reconcile-at`, as it was when this was written.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub last_handled_reconcile_at: String,
     /// `Connected`: its agent has a stream open to the hub. `Ready`: that agent is the only one, and is
     /// not suspended. `DeletionsHeld`: the deletion brake holds some of its deletions.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -61,6 +73,11 @@ pub struct WorkloadClusterStatus {
     /// The name of the CA whose certificate its agent last connected with.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub issuer: String,
+    /// When the report last changed. It is no heartbeat.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_report_time: Option<Time>,
+    #[serde(flatten)]
+    pub report: ClusterReport,
 }
 
 /// Deletions that wait for `spokesync confirm`, or for their policy to come back.

@@ -9,6 +9,7 @@ mod collector;
 mod combined;
 pub mod names;
 mod policy;
+mod report;
 mod selector;
 mod status;
 mod transform;
@@ -23,6 +24,7 @@ pub use cluster::*;
 pub use collector::*;
 pub use combined::*;
 pub use policy::*;
+pub use report::*;
 pub use selector::*;
 pub use status::*;
 pub use transform::*;
@@ -36,6 +38,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         StatusCollector::crd(),
         CombinedStatus::crd(),
         cluster::crd(),
+        FleetReport::crd(),
     ];
     // The derive requires `spec`; KubeStellar's API does not.
     for schema in crds.iter_mut().flat_map(schemas) {

@@ -56,6 +56,8 @@ pub mod annotation {
     pub const SUSPEND: &str = "spokesync.io/suspend";
     /// On a WorkloadCluster: the `id` of the held deletions that may go ahead.
     pub const CONFIRM: &str = "spokesync.io/confirm-deletions";
+    /// A new value has the object looked at now. Its status echoes the value.
+    pub const RECONCILE_AT: &str = "spokesync.io/reconcile-at";
     /// kubectl's copy of the whole object.
     pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
     /// On a Service: `nodeport` keeps the node ports that the hub allocated.

@@ -51,9 +51,12 @@ impl Backup {
             "a backup is not printed on a terminal; name a file"
         );
         let kube = args.connect().await?;
-        Authority::load(&kube, &args.namespace).await?;
-        let secret = kube.get(&ResourceType::of::<Secret>(), &Name::new(&args.namespace, CA_SECRET)).await?;
-        let authority = secret.context("the CA was deleted")?.decode()?;
+        let name = Name::new(&args.namespace, CA_SECRET);
+        let secret = kube.get(&ResourceType::of::<Secret>(), &name).await.context("cannot read the CA")?;
+        let secret = secret
+            .with_context(|| format!("there is no Secret {name}; check --kubeconfig and --namespace"))?;
+        Authority::from_secret(&secret)?;
+        let authority = secret.decode()?;
 
         let mut items = archive::clusters(&kube).await?;
         let clusters = count(items.len(), "cluster");

@@ -2,7 +2,7 @@ use std::{collections::BTreeMap, fmt};
 
 use anyhow::Context;
 use serde::Serialize;
-use spokesync_api::{Condition, WorkloadCluster, names::label};
+use spokesync_api::{ClusterReport, Compliance, Condition, WorkloadCluster, names::label};
 use spokesync_runtime::{
     Kube, KubeArgs, Labels, ResourceType,
     watch::{Query, list_all},
@@ -29,7 +29,12 @@ pub struct Row {
     pub state: String,
     pub message: String,
     pub held_deletions: i64,
+    compliance: Compliance,
+    kubernetes: Option<String>,
+    agent: Option<String>,
     labels: Labels,
+    #[serde(skip)]
+    pub report: ClusterReport,
 }
 
 impl Row {
@@ -50,7 +55,11 @@ impl Row {
             state: state.into(),
             message: message.into(),
             held_deletions: status.held_deletions.map_or(0, |held| held.count),
+            compliance: status.report.compliance_state.unwrap_or(Compliance::Unknown),
+            kubernetes: status.report.cluster.as_ref().map(|cluster| cluster.server_version.clone()),
+            agent: status.report.agent.as_ref().map(|agent| agent.version.clone()),
             labels: cluster.metadata.labels.unwrap_or_default(),
+            report: status.report,
         }
     }
 }
@@ -62,9 +71,13 @@ impl fmt::Display for Listing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cells = |row: &Row| {
             let labels = output::labels(row.labels.iter().filter(|(key, _)| *key != label::CLUSTER_NAME));
-            [row.name.clone(), row.state.clone(), row.held_deletions.to_string(), labels]
+            let [kubernetes, agent] =
+                [&row.kubernetes, &row.agent].map(|version| version.clone().unwrap_or("-".into()));
+            let (compliance, held) = (format!("{:?}", row.compliance), row.held_deletions.to_string());
+            [row.name.clone(), row.state.clone(), compliance, held, kubernetes, agent, labels]
         };
-        f.write_str(&output::table(["NAME", "STATE", "HELD", "LABELS"], self.0.iter().map(cells)))
+        let header = ["NAME", "STATE", "COMPLIANCE", "HELD", "KUBERNETES", "AGENT", "LABELS"];
+        f.write_str(&output::table(header, self.0.iter().map(cells)))
     }
 }
 

@@ -2,11 +2,12 @@ use std::{collections::BTreeMap, fmt};
 
 use anyhow::Context;
 use serde::Serialize;
-use spokesync_api::{Binding, BindingStatus, Modulation, names::ClusterName};
+use spokesync_api::{Binding, BindingStatus, ClusterReport, Finding, Modulation, names::ClusterName};
 use spokesync_hub::{
     Preview,
     state::explain::{Explanation, Owner, key_of},
 };
+use spokesync_proto::{GroupKind, ObjectKey};
 use spokesync_runtime::{KubeArgs, Name, ResourceType};
 
 use crate::{
@@ -49,7 +50,7 @@ impl Explain {
         let (resource, object) = self.object.find(&kube, namespaces.object.as_deref()).await?;
         let hub = Preview::load(&kube, &namespaces.hub, None).await?.hub;
         self.cluster.iter().try_for_each(|cluster| check_cluster(&hub, cluster))?;
-        let key = key_of(&resource, &object).to_string();
+        let key = key_of(&resource, &object);
         let explanation = hub.explain(&resource, &object, self.cluster.as_ref());
 
         let rows: BTreeMap<_, _> =
@@ -62,23 +63,37 @@ impl Explain {
             let status = status
                 .filter(|status| Some(&status.content_digest) == hub.content_digest(&owner.name).as_ref());
             for cluster in &owner.clusters {
-                let is_connected = rows.get(cluster.as_str()).is_some_and(|row| row.connected);
-                let state = if owner.frozen {
-                    State::Frozen
-                } else {
-                    State::of(&key, cluster, is_connected, status.as_ref())
+                let row = rows.get(cluster.as_str());
+                let state = match owner.frozen {
+                    true => State::Frozen,
+                    false => State::of(
+                        &key.to_string(),
+                        cluster,
+                        row.is_some_and(|row| row.connected),
+                        status.as_ref(),
+                    )
+                    .refined_by(row.and_then(|row| finding(&row.report, &owner.name, &key))),
                 };
                 let worst = states.remove(cluster).into_iter().fold(state, Ord::min);
                 states.insert(cluster.clone(), worst);
             }
         }
         let states = states.into_iter().map(|(cluster, state)| (cluster, state.to_string())).collect();
-        self.output.print(&Answer { object: key, cluster: self.cluster, explanation, states })
+        self.output.print(&Answer { object: key.to_string(), cluster: self.cluster, explanation, states })
     }
 }
 
 fn sends(owner: &Owner) -> bool {
     owner.treatment.is_some() && !owner.clusters.is_empty()
+}
+
+/// What a cluster's own report says is wrong with the object.
+fn finding<'a>(report: &'a ClusterReport, binding: &str, key: &ObjectKey) -> Option<&'a Finding> {
+    let unit = report.units.iter().find(|unit| unit.owner.name == binding)?;
+    unit.problems.iter().find(|Finding { subject, .. }| {
+        let group = subject.api_version.rsplit_once('/').map_or("", |(group, _)| group);
+        GroupKind::new(group, &subject.kind).object(&subject.namespace, &subject.name) == *key
+    })
 }
 
 /// The worst first.
@@ -90,6 +105,7 @@ enum State {
     Disconnected,
     Unconfirmed,
     Unnamed,
+    Ailing(String),
     Applied,
 }
 
@@ -121,12 +137,25 @@ impl State {
             None => Self::Unnamed,
         }
     }
+
+    /// A report can lag, so it only adds detail to what the Binding says.
+    fn refined_by(self, finding: Option<&Finding>) -> Self {
+        match (self, finding.map(|finding| (finding.reason.as_str(), &finding.message))) {
+            (Self::Applied, Some(("NotCurrent", message))) => {
+                Self::Ailing(format!("applied, but not current: {message}"))
+            }
+            (Self::Unconfirmed | Self::Unnamed, Some((reason, message))) if reason != "NotCurrent" => {
+                Self::Failed(format!("{reason}: {message}"))
+            }
+            (state, _) => state,
+        }
+    }
 }
 
 impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Failed(problem) => problem,
+            Self::Failed(problem) | Self::Ailing(problem) => problem,
             Self::Frozen => "as it was before its policy froze",
             Self::Unreported => "not known, as the hub has yet to report on the current content",
             Self::Disconnected => "not known, as the cluster is disconnected",

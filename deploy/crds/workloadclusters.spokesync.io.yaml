@@ -20,6 +20,23 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].status
       name: Ready
       type: string
+    - jsonPath: .status.complianceState
+      name: Compliance
+      type: string
+    - jsonPath: .status.cluster.serverVersion
+      name: Kubernetes
+      type: string
+    - jsonPath: .status.agent.version
+      name: Agent
+      type: string
+    - jsonPath: .status.cluster.nodes
+      name: Nodes
+      priority: 1
+      type: integer
+    - jsonPath: .status.lastReportTime
+      name: Reported
+      priority: 1
+      type: date
     - jsonPath: .status.heldDeletions.count
       name: Held
       type: integer
@@ -71,9 +88,87 @@ spec:
                 type: boolean
             type: object
           status:
-            description: The state of the cluster's link to the hub.
+            description: The state of the cluster's link to the hub, and of what it has been sent.
             nullable: true
             properties:
+              agent:
+                description: The agent that last connected.
+                nullable: true
+                properties:
+                  managedBy:
+                    description: What installed it, such as `helm`.
+                    type: string
+                  platform:
+                    description: Such as `linux/arm64`.
+                    type: string
+                  protocolVersion:
+                    description: Of the link.
+                    format: int64
+                    type: integer
+                  version:
+                    description: Of spokesync.
+                    type: string
+                required:
+                - platform
+                - protocolVersion
+                - version
+                type: object
+              cluster:
+                description: The cluster, as its agent last saw it.
+                nullable: true
+                properties:
+                  nodes:
+                    description: Absent without the right to list them.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  platform:
+                    description: Of its API server, such as `linux/amd64`.
+                    type: string
+                  serverVersion:
+                    description: Of its API server.
+                    type: string
+                required:
+                - platform
+                - serverVersion
+                type: object
+              complianceState:
+                description: |-
+                  The first that holds: `Suspended`; `Unknown`, as it is disconnected; `NonCompliant`, as a unit has
+                  failed; `Pending`, as one is not ready or deletions are held; `Compliant`.
+                enum:
+                - Compliant
+                - NonCompliant
+                - Pending
+                - Suspended
+                - Unknown
+                - null
+                nullable: true
+                type: string
+              components:
+                description: What of spokesync runs there.
+                items:
+                  properties:
+                    image:
+                      description: Absent outside a container.
+                      type: string
+                    message:
+                      description: Why it is not ready.
+                      type: string
+                    name:
+                      description: Such as `hub` or `agent`.
+                      type: string
+                    ready:
+                      description: It is known to work.
+                      type: boolean
+                    version:
+                      description: Of the program.
+                      type: string
+                  required:
+                  - name
+                  - ready
+                  type: object
+                type: array
               conditions:
                 description: |-
                   `Connected`: its agent has a stream open to the hub. `Ready`: that agent is the only one, and is
@@ -129,11 +224,157 @@ spec:
               issuer:
                 description: The name of the CA whose certificate its agent last connected with.
                 type: string
+              lastHandledReconcileAt:
+                description: The annotation `spokesync.io/reconcile-at`, as it was when this was written.
+                type: string
+              lastReportTime:
+                description: When the report last changed. It is no heartbeat.
+                format: date-time
+                nullable: true
+                type: string
               objects:
                 description: "While it is disconnected: how many objects its agent last managed."
                 format: int64
                 nullable: true
                 type: integer
+              observedGeneration:
+                default: 0
+                description: The generation that the status describes.
+                format: int64
+                type: integer
+              reconcilers:
+                description: How many units it has, by the kind of their owner.
+                items:
+                  properties:
+                    apiVersion:
+                      description: Of the kind.
+                      type: string
+                    kind:
+                      description: What is counted.
+                      type: string
+                    stats:
+                      description: Each counts once.
+                      properties:
+                        failing:
+                          description: Failing, and not suspended.
+                          format: int64
+                          type: integer
+                        running:
+                          description: Neither failing nor suspended.
+                          format: int64
+                          type: integer
+                        suspended:
+                          description: Suspended.
+                          format: int64
+                          type: integer
+                      required:
+                      - failing
+                      - running
+                      - suspended
+                      type: object
+                  required:
+                  - apiVersion
+                  - kind
+                  - stats
+                  type: object
+                type: array
+              units:
+                description: |-
+                  What each owner wants there, worst first, at most 200. In a fleet of more than 500 clusters, those
+                  that are ready are only counted.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When `state` last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The details, for people.
+                      type: string
+                    objects:
+                      description: Counts of its objects.
+                      properties:
+                        ready:
+                          description: Those that are applied and current. Absent until the agent has tried them all.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        total:
+                          description: All that it has.
+                          format: int64
+                          type: integer
+                      required:
+                      - total
+                      type: object
+                    owner:
+                      description: Whose it is.
+                      properties:
+                        apiVersion:
+                          description: Of the object.
+                          type: string
+                        kind:
+                          description: Of the object.
+                          type: string
+                        name:
+                          description: Of the object.
+                          type: string
+                        namespace:
+                          description: Absent if it is cluster-scoped.
+                          type: string
+                      required:
+                      - apiVersion
+                      - kind
+                      - name
+                      type: object
+                    problems:
+                      description: The first ten objects that fail, or are not current.
+                      items:
+                        description: What is wrong with one object.
+                        properties:
+                          apiVersion:
+                            description: Of the object.
+                            type: string
+                          kind:
+                            description: Of the object.
+                            type: string
+                          message:
+                            description: The cause, for people.
+                            type: string
+                          name:
+                            description: Of the object.
+                            type: string
+                          namespace:
+                            description: Absent if it is cluster-scoped.
+                            type: string
+                          reason:
+                            description: One word for the sort of problem.
+                            type: string
+                        required:
+                        - apiVersion
+                        - kind
+                        - message
+                        - name
+                        - reason
+                        type: object
+                      type: array
+                    reason:
+                      description: One word for why it is not ready.
+                      type: string
+                    state:
+                      description: A change shows as `Pending` or `Progressing` only once it has taken ten seconds.
+                      enum:
+                      - Failed
+                      - Pending
+                      - Progressing
+                      - Ready
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - objects
+                  - owner
+                  - state
+                  type: object
+                type: array
             type: object
         title: WorkloadCluster
         type: object

@@ -8,6 +8,7 @@ use spokesync_runtime::{
     Kube, KubeArgs, Name,
     daemon::{self, LogFormat, Readiness, insist},
     lease::{Election, Tenure, candidate_name},
+    survey::Packaging,
 };
 use tokio::{
     net::{TcpListener, UdpSocket},
@@ -47,6 +48,8 @@ pub struct Options {
     /// How logs are written to stderr
     #[arg(long, env = "SPOKESYNC_LOG_FORMAT", default_value = "text")]
     pub log_format: LogFormat,
+    #[command(flatten)]
+    packaging: Packaging,
     #[command(flatten)]
     kube: KubeArgs,
 }
@@ -147,6 +150,7 @@ impl Process<'_> {
             cluster_uid: cluster_uid.clone(),
             installation: shell::installation(&kube).await?,
             deletion_brake: self.options.deletion_brake,
+            packaging: self.options.packaging.clone(),
         };
         let keeper = Keeper::new(authority, self.options.cert_lifetime)?;
         let (engine, handle) = Engine::new(kube.clone(), settings);

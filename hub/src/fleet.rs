@@ -9,7 +9,10 @@ use std::{
 use bytes::Bytes;
 use jiff::Timestamp;
 use spokesync_api::names::ClusterName;
-use spokesync_proto::{Digest, ObjectKey, UnitId, wire::ClusterReport};
+use spokesync_proto::{
+    Digest, ObjectKey, UnitId,
+    wire::{ClusterReport, Facts},
+};
 
 #[derive(Default)]
 pub struct Fleet {
@@ -27,6 +30,7 @@ pub struct Member {
     /// Until when it counts as having two agents.
     pub duplicate_until: Option<Instant>,
     pub suspended_at_home: bool,
+    pub facts: Option<Box<Facts>>,
     /// When it last connected, or some Binding gained or lost it.
     pub moved_at: Option<Instant>,
     /// They outlast a stream: a cluster that is cut off still has what it confirmed.
@@ -37,6 +41,8 @@ pub struct Member {
 #[derive(Clone, Debug, Default)]
 pub struct AgentFacts {
     pub instance: String,
+    pub version: String,
+    pub protocol_version: u32,
     /// The name of its certificate's CA.
     pub issuer: String,
     pub clock_ahead_seconds: i64,
@@ -56,6 +62,7 @@ pub struct UnitReport {
     pub digest: Digest,
     pub applying: bool,
     pub failed: u32,
+    pub unready: u32,
     pub problems: Vec<ObjectProblem>,
     pub unhealthy: Vec<ObjectProblem>,
 }
@@ -86,6 +93,7 @@ pub struct Report {
     pub units: Vec<(UnitId, Option<UnitReport>)>,
     pub statuses: Vec<(ObjectKey, Option<ObjectStatus>)>,
     pub cluster: Option<ClusterReport>,
+    pub facts: Option<Box<Facts>>,
 }
 
 impl Member {
@@ -98,6 +106,7 @@ impl Member {
             displaced,
             duplicate_until,
             suspended_at_home: false,
+            facts: None,
             moved_at,
             units,
             statuses,
@@ -126,6 +135,7 @@ impl Member {
                 self.statuses.get(key).map(|known| (&known.json[..], known.changed_at)).unwrap_or_default();
             status.changed_at = if status.json == json { changed_at } else { Some(now) };
         }
+        self.facts = report.facts.or(self.facts.take());
         (merge(&mut self.units, report.units), merge(&mut self.statuses, report.statuses))
     }
 }

@@ -8,6 +8,7 @@ mod brake;
 mod combine;
 mod customize;
 mod daemon;
+mod debt;
 mod fleet;
 mod jobs;
 pub mod join;

@@ -12,7 +12,9 @@ use spokesync_proto::{Clause, Digest, Directive, ObjectKey, Reserved, Unit, Unit
 
 use crate::{
     customize::{Customizer, Form},
+    fleet::{Link, Member},
     resolve::{Placement, Resolver},
+    status::conditions::DestinationFacts,
 };
 
 /// Each agent holds its units in memory.
@@ -21,14 +23,21 @@ const MAX_UNIT_BYTES: usize = 256 * 1024 * 1024;
 /// What a Binding's owner says besides its rule.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Terms {
-    /// Its rule is only what was last stored, so nothing may change on any cluster.
-    pub frozen: bool,
-    /// Its spec cannot be used, so any cluster may be one that it means.
-    pub is_unusable: bool,
+    pub standing: Standing,
     /// A template error holds only the clusters that it occurs for.
     pub isolates_errors: bool,
     /// Of its policy, or of the Binding if it is hand-made.
     pub owner_uid: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Standing {
+    #[default]
+    Live,
+    /// Its rule is only what was last stored, so nothing may change on any cluster.
+    Frozen,
+    /// Frozen, with a spec that cannot be used: any cluster may be one that it means.
+    Unusable,
 }
 
 /// What a unit is made from.
@@ -99,6 +108,27 @@ impl BindingUnit {
         self.own.get(cluster).unwrap_or(&self.common)
     }
 
+    pub fn object_count(&self) -> usize {
+        self.unit.object_count()
+    }
+
+    pub fn destination_facts<'a>(
+        &self,
+        cluster: &'a ClusterName,
+        member: &'a Member,
+    ) -> DestinationFacts<'a> {
+        let offered = self.directive(cluster).unit.as_ref().map(Unit::digest);
+        DestinationFacts {
+            name: cluster,
+            connected: member.link != Link::Disconnected,
+            offered: offered.is_some(),
+            report: member
+                .units
+                .get(&self.id)
+                .filter(|report| offered.is_none_or(|digest| digest == report.digest)),
+        }
+    }
+
     pub fn update_object(&mut self, key: &ObjectKey, sources: &Sources<'_>) {
         let was_known = self.unit.get(key).is_some() | self.awaited.remove(key) | self.unrendered.remove(key);
         self.undeliverable.remove(key);
@@ -165,7 +195,8 @@ impl BindingUnit {
         self.has_gained = false;
 
         let template_errors = self.template_errors(sources, terms);
-        self.on_hold = terms.frozen || !template_errors.is_empty() && !terms.isolates_errors;
+        self.on_hold =
+            terms.standing != Standing::Live || !template_errors.is_empty() && !terms.isolates_errors;
         (self.errors, self.remarks) = (gaps.errors, gaps.remarks);
         self.errors
             .extend(self.undeliverable.iter().map(|(key, cause)| format!("{key} is not delivered: {cause}")));

@@ -155,6 +155,10 @@ impl Unit {
         self.clauses.values()
     }
 
+    pub fn object_count(&self) -> usize {
+        self.clauses.len()
+    }
+
     /// Of all its objects' JSON.
     pub fn bytes(&self) -> usize {
         self.bytes

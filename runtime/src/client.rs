@@ -117,6 +117,8 @@ pub struct Page {
     pub resource_version: String,
     /// Asks for the next page, if there is one.
     pub next: Option<String>,
+    /// In this page and all later ones, if the server says.
+    pub total: Option<i64>,
     pub bytes: usize,
 }
 
@@ -131,10 +133,14 @@ impl Page {
         let list: List<'_> = serde_json::from_slice(body)?;
         let items =
             list.items.iter().flatten().map(|item| RawObject::parse(body.slice_ref(item.get().as_bytes())));
+        let objects: Vec<_> = items.collect::<Result<_, _>>()?;
+        let next = list.metadata.continue_.filter(|token| !token.is_empty());
+        let remaining = if next.is_some() { list.metadata.remaining_item_count } else { Some(0) };
         Ok(Self {
-            objects: items.collect::<Result<_, _>>()?,
+            total: remaining.map(|remaining| remaining.saturating_add(objects.len() as i64)),
+            objects,
             resource_version: list.metadata.resource_version.unwrap_or_default(),
-            next: list.metadata.continue_.filter(|token| !token.is_empty()),
+            next,
             bytes: body.len(),
         })
     }

@@ -4,15 +4,18 @@ mod client;
 pub mod daemon;
 pub mod discovery;
 mod error;
+mod event;
 pub mod lease;
 pub mod metrics;
 mod object;
 mod retry;
 pub mod stored;
+pub mod survey;
 pub mod watch;
 
 pub use client::{Kube, KubeArgs, Patch, SYSTEM_NAMESPACE, View};
 pub use error::ApiError;
+pub use event::Event;
 pub use object::{Labels, Name, RawObject, ResourceType, Revision};
 pub use retry::Backoff;
 

@@ -109,13 +109,19 @@ impl<'a> Pages<'a> {
     }
 }
 
+/// Hands over the objects one by one, holding no more than a page.
+pub async fn list_each(kube: &Kube, query: &Query, mut take: impl FnMut(RawObject)) -> Result<(), ApiError> {
+    let mut pages = Pages::new(kube, query);
+    while let Some(page) = pages.next().await? {
+        page.objects.into_iter().for_each(&mut take);
+    }
+    Ok(())
+}
+
 /// The whole list, for one that is known to be small or is needed whole.
 pub async fn list_all(kube: &Kube, query: &Query) -> Result<Vec<RawObject>, ApiError> {
-    let (mut pages, mut objects) = (Pages::new(kube, query), Vec::new());
-    while let Some(page) = pages.next().await? {
-        objects.extend(page.objects);
-    }
-    Ok(objects)
+    let mut objects = Vec::new();
+    list_each(kube, query, |object| objects.push(object)).await.map(|()| objects)
 }
 
 /// Grows by steps, because small objects at the start of a list say little about the rest.

@@ -12,11 +12,15 @@ use anyhow::Context;
 use futures::FutureExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
-use spokesync_proto::{GroupKind, wire::AgentFrame};
+use spokesync_proto::{
+    GroupKind,
+    wire::{AgentFrame, Facts},
+};
 use spokesync_runtime::{
     Backoff, Kube, Name, ResourceType,
     daemon::insist,
     discovery::discover,
+    survey::{Packaging, Survey, keep_surveying, platform},
     watch::{Query, follow},
 };
 use tokio::{
@@ -48,7 +52,12 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub async fn load(kube: &Kube, namespace: &str, settings: Settings) -> (Self, mpsc::Sender<LinkEvent>) {
+    pub async fn load(
+        kube: &Kube,
+        namespace: &str,
+        settings: Settings,
+        packaging: Packaging,
+    ) -> (Self, mpsc::Sender<LinkEvent>) {
         let hub_id = settings.hub_id.clone();
         let (store, ledger) =
             insist("read the agent's ledger", || LedgerStore::open(kube, namespace, &hub_id)).await;
@@ -66,6 +75,8 @@ impl Engine {
         };
         let home = Query::one(ResourceType::of::<Namespace>(), &Name::global(namespace));
         engine.tasks.spawn(follow(kube.clone(), home, engine.inputs.0.clone(), Input::Home).map(drop));
+        let surveyed = move |survey| Input::Surveyed(facts(survey, packaging.clone()));
+        engine.tasks.spawn(keep_surveying(kube.clone(), engine.inputs.0.clone(), surveyed).map(drop));
         (engine, events)
     }
 
@@ -135,6 +146,11 @@ impl Engine {
             }
         }
     }
+}
+
+fn facts(survey: Survey, Packaging { image, managed_by }: Packaging) -> Facts {
+    let Survey { server_version, platform: server_platform, nodes } = survey;
+    Facts { server_version, server_platform, nodes, platform: platform(), image, managed_by }
 }
 
 /// Waits until there is a stream that can take a frame.

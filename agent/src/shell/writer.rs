@@ -1,8 +1,7 @@
 //! Carries out operations on workload objects. Each write that happens is one line in the log.
 
 use serde_json::{Value, json};
-use spokesync_api::names::FIELD_MANAGER;
-use spokesync_runtime::{ApiError, Kube, Name, Patch, RawObject, ResourceType};
+use spokesync_runtime::{ApiError, Event, Kube, Name, Patch, RawObject};
 use tokio::sync::Mutex;
 
 use super::occupants::first_occupant;
@@ -177,29 +176,16 @@ impl Writer {
         Ok(())
     }
 
-    /// An Event is a courtesy, so it is tried once.
-    async fn announce(
-        &self,
-        Operation { key, resource, .. }: &Operation,
-        uid: &str,
-        reason: &str,
-        message: &str,
-    ) {
-        let now = jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
-        let event = json!({
-            "metadata": {"generateName": "spokesync-"},
-            "involvedObject": {
-                "apiVersion": resource.api_version(), "kind": resource.kind,
-                "namespace": &*key.namespace, "name": &*key.name, "uid": uid,
-            },
-            "type": "Normal", "reason": reason, "message": message, "source": {"component": FIELD_MANAGER},
-            "firstTimestamp": now, "lastTimestamp": now, "count": 1,
-        });
-        let namespace = if key.namespace.is_empty() { "default" } else { &key.namespace };
-        if let Err(error) =
-            self.kube.create(&ResourceType::new("", "v1", "Event", "events"), namespace, &event).await
-        {
-            tracing::warn!(object = %key, %error, "cannot record an Event");
-        }
+    async fn announce(&self, operation: &Operation, uid: &str, reason: &str, message: &str) {
+        let (resource, name) = (operation.resource.clone(), name_of(operation));
+        let event = Event {
+            resource,
+            name,
+            uid: uid.into(),
+            is_warning: false,
+            reason: reason.into(),
+            message: message.into(),
+        };
+        event.record(&self.kube).await;
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use spokesync_proto::{GroupKind, Manifest, ObjectKey};
+use spokesync_proto::{GroupKind, Manifest, ObjectKey, wire};
 use spokesync_runtime::{
     ApiError, RawObject, ResourceType,
     watch::{Query, WatchEvent},
@@ -21,6 +21,7 @@ pub enum Input {
     Autoscaler(WatchEvent),
     /// About the agent's own Namespace.
     Home(WatchEvent),
+    Surveyed(wire::Facts),
     /// Answers `Action::Run`.
     Finished(ObjectKey, Outcome),
     /// Answers `Action::Store`: any number of failures, then success.

@@ -197,6 +197,7 @@ impl Agent {
             Input::Located(kind, served) => self.located(&kind, served),
             Input::Autoscaler(event) => self.observe_autoscaler(event),
             Input::Home(event) => self.observe_home(event),
+            Input::Surveyed(facts) => self.reports.set_facts(facts),
             Input::Finished(key, outcome) => self.finish(key, outcome, now),
             Input::Stored(result) => {
                 self.ledger.record(result);

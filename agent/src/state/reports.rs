@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use spokesync_proto::{AGENT_FRAME_BYTES, Digest, MAX_STATUS_BYTES, ObjectKey, UnitId, wire};
+use spokesync_proto::{AGENT_FRAME_BYTES, Digest, MAX_STATUS_BYTES, ObjectKey, Unit, UnitId, wire};
 
 use super::Agent;
 use crate::object::Problem;
@@ -37,6 +37,8 @@ pub struct Reports {
     pub listening: bool,
     cluster_due: bool,
     sent_cluster: Option<wire::ClusterReport>,
+    facts: Option<wire::Facts>,
+    facts_due: bool,
     tallies: BTreeMap<UnitId, Tally>,
     due_units: BTreeSet<UnitId>,
     due_statuses: BTreeSet<ObjectKey>,
@@ -89,8 +91,13 @@ impl Reports {
         self.cluster_due = true;
     }
 
+    pub fn set_facts(&mut self, facts: wire::Facts) {
+        self.facts_due |= self.facts.as_ref() != Some(&facts);
+        self.facts = Some(facts);
+    }
+
     pub fn repeat_all(&mut self) {
-        (self.cluster_due, self.sent_cluster) = (true, None);
+        (self.cluster_due, self.sent_cluster, self.facts_due) = (true, None, true);
         self.tallies.keys().cloned().collect::<Vec<_>>().iter().for_each(|unit| self.repeat_unit(unit));
         self.sent_statuses.keys().cloned().collect::<Vec<_>>().iter().for_each(|key| self.repeat_status(key));
     }
@@ -98,7 +105,7 @@ impl Reports {
 
 impl Tally {
     /// `None` while a restarted agent is finding out that nothing has changed.
-    fn summary(&self, unit: &UnitId, digest: Digest) -> Option<wire::UnitReport> {
+    fn summary(&self, unit: &UnitId, content: &Unit) -> Option<wire::UnitReport> {
         let first_few = |problems: &BTreeMap<ObjectKey, Problem>| {
             let to_wire = |(key, Problem { reason, message }): (&ObjectKey, &Problem)| wire::Problem {
                 object: Some(key.to_wire()),
@@ -107,13 +114,19 @@ impl Tally {
             };
             problems.iter().take(MAX_PROBLEMS).map(to_wire).collect()
         };
+        // Counting while it is applying would make a report of each object.
+        let unready = self
+            .pending
+            .is_empty()
+            .then(|| self.ailing.len() + self.failed.keys().filter(|key| content.get(key).is_some()).count());
         self.unknown.is_empty().then(|| wire::UnitReport {
             unit: unit.to_string(),
-            digest: digest.to_wire(),
+            digest: content.digest().to_wire(),
             applying: !self.pending.is_empty(),
             failed: self.failed.len().try_into().unwrap_or(u32::MAX),
             problems: first_few(&self.failed),
             unhealthy: first_few(&self.ailing),
+            unready: unready.unwrap_or(0).try_into().unwrap_or(u32::MAX),
         })
     }
 }
@@ -141,18 +154,21 @@ impl Agent {
                 self.cluster_report().filter(|report| self.reports.sent_cluster.as_ref() != Some(report));
             self.reports.sent_cluster = frame.cluster.clone().or(self.reports.sent_cluster.take());
         }
-        (bytes > 0 || frame.cluster.is_some()).then_some(frame)
+        if self.reports.listening && std::mem::take(&mut self.reports.facts_due) {
+            frame.facts = self.reports.facts.clone();
+        }
+        (bytes > 0 || frame.cluster.is_some() || frame.facts.is_some()).then_some(frame)
     }
 
     pub fn has_reports(&self) -> bool {
-        let Reports { listening, cluster_due, due_units, due_statuses, .. } = &self.reports;
-        *listening && (*cluster_due || !due_units.is_empty() || !due_statuses.is_empty())
+        let Reports { listening, cluster_due, facts_due, due_units, due_statuses, .. } = &self.reports;
+        *listening && (*cluster_due || *facts_due || !due_units.is_empty() || !due_statuses.is_empty())
     }
 
     fn unit_news(&mut self, unit: &UnitId) -> Option<wire::UnitReport> {
-        let digest = self.receiver.units().get(unit)?.content.as_ref()?.digest();
+        let content = self.receiver.units().get(unit)?.content.as_ref()?;
         let tally = self.reports.tallies.get_mut(unit)?;
-        let summary = tally.summary(unit, digest).filter(|summary| tally.sent.as_ref() != Some(summary))?;
+        let summary = tally.summary(unit, content).filter(|summary| tally.sent.as_ref() != Some(summary))?;
         Some(tally.sent.insert(summary).clone())
     }
 

@@ -23,7 +23,7 @@ use spokesync_hub::{Preview, managed_clusters, manifest};
 use spokesync_proto::GroupKind;
 use spokesync_runtime::{
     Kube, Name, RawObject, ResourceType,
-    watch::{Pages, Query},
+    watch::{Query, list_each},
 };
 
 #[derive(Serialize, Deserialize)]
@@ -66,24 +66,25 @@ impl Item {
     }
 }
 
-/// A kind that is not installed has no objects.
 async fn for_each(
     kube: &Kube,
     query: &Query,
     mut take: impl FnMut(RawObject) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let mut pages = Pages::new(kube, query);
-    loop {
-        match pages.next().await {
-            Ok(Some(page)) => {
-                page.objects.into_iter().filter(|object| !object.deleting).try_for_each(&mut take)?
-            }
-            Err(error) if !error.is_not_found() => {
-                return Err(error).context(format!("cannot list {}", query.resource));
-            }
-            _ => return Ok(()),
+    let mut taken = Ok(());
+    let take = |object: RawObject| {
+        if taken.is_ok() && !object.deleting {
+            taken = take(object);
         }
-    }
+    };
+    list_each(kube, query, take).await.with_context(|| format!("cannot list {}", query.resource))?;
+    taken
+}
+
+/// Of the kinds that a hub need not have. For any other, "not found" is an error, not an empty list.
+async fn is_installed(kube: &Kube, resource: &ResourceType) -> anyhow::Result<bool> {
+    let (crds, name) = (ResourceType::of::<CustomResourceDefinition>(), Name::global(&resource.to_string()));
+    Ok(kube.get(&crds, &name).await.with_context(|| format!("cannot read the CRD {name}"))?.is_some())
 }
 
 fn decode(resource: &ResourceType, object: &RawObject) -> anyhow::Result<Value> {
@@ -139,7 +140,9 @@ pub async fn workload(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item>>
         items.extend(read(kube, Query::all(resource), |object| names.contains(&object.name)).await?);
     }
     for resource in [ResourceType::of::<CustomTransform>(), ResourceType::of::<StatusCollector>()] {
-        items.extend(read(kube, Query::all(resource), |_| true).await?);
+        if is_installed(kube, &resource).await? {
+            items.extend(read(kube, Query::all(resource), |_| true).await?);
+        }
     }
     Ok(items)
 }
@@ -153,6 +156,9 @@ pub async fn properties(kube: &Kube, resource: ResourceType) -> anyhow::Result<V
 /// By name.
 async fn cluster_records(kube: &Kube, resource: ResourceType) -> anyhow::Result<BTreeMap<String, Value>> {
     let mut records = BTreeMap::new();
+    if !is_installed(kube, &resource).await? {
+        return Ok(records);
+    }
     for_each(kube, &Query::all(resource.clone()), |object| {
         records.insert(object.name.name.clone(), content(&resource, decode(&resource, &object)?)?.0);
         Ok(())

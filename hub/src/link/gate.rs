@@ -11,15 +11,17 @@ use std::{
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     task::{Context, Poll, ready},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
     sync::{OwnedSemaphorePermit, Semaphore},
-    time::{Instant, Sleep, sleep, timeout},
+    time::{Sleep, sleep, timeout},
 };
+
+use crate::debt::Debt;
 
 const STRANGERS_PER_ADDRESS: usize = 128;
 const STRANGERS: usize = 4096;
@@ -168,32 +170,6 @@ impl AsyncWrite for Guest {
     }
 }
 
-/// A rate with a burst. Each use has a cost in time, and a peer may be that much in debt.
-#[derive(Clone, Copy)]
-pub struct Debt {
-    paid_at: Instant,
-    credit: Duration,
-}
-
-impl Debt {
-    pub fn new(credit: Duration) -> Self {
-        Self { paid_at: Instant::now(), credit }
-    }
-
-    pub fn incur(&mut self, cost: Duration) {
-        self.paid_at = self.paid_at.max(Instant::now()) + cost;
-    }
-
-    pub fn is_paid(&self) -> bool {
-        self.paid_at <= Instant::now()
-    }
-
-    /// How long the peer must wait before its next use.
-    pub fn delay(&self) -> Duration {
-        self.paid_at.saturating_duration_since(Instant::now()).saturating_sub(self.credit)
-    }
-}
-
 /// The calls of each peer that cost the hub a write or a signature, or guess at a token: 100 at
 /// once, and then 10 a second.
 pub struct Attempts<K>(Mutex<HashMap<K, Debt>>);
@@ -210,17 +186,18 @@ impl<K: Eq + std::hash::Hash> Attempts<K> {
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .get(peer)
-            .is_some_and(|debt| !debt.delay().is_zero())
+            .is_some_and(|debt| !debt.delay(Instant::now()).is_zero())
     }
 
     pub fn count(&self, peer: K) {
+        let now = Instant::now();
         let mut debts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if debts.len() == debts.capacity() {
-            debts.retain(|_, debt| !debt.is_paid());
+            debts.retain(|_, debt| !debt.is_paid(now));
         }
         debts
             .entry(peer)
-            .or_insert_with(|| Debt::new(Duration::from_secs(10)))
-            .incur(Duration::from_millis(100));
+            .or_insert_with(|| Debt::new(Duration::from_secs(10), now))
+            .incur(Duration::from_millis(100), now);
     }
 }

@@ -12,11 +12,18 @@ use crate::fleet::{ObjectProblem, ObjectStatus, Report, UnitReport};
 const MAX_PROBLEMS: usize = 10;
 
 pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolError> {
-    let mut report = Report { cluster: frame.cluster, ..Report::default() };
+    let mut report = Report { cluster: frame.cluster, facts: frame.facts.map(Box::new), ..Report::default() };
     if let Some(removals) = report.cluster.as_mut().and_then(|cluster| cluster.removals.as_mut()) {
         removals.id = abbreviate(&removals.id, 64);
         removals.sample =
             removals.sample.iter().take(REMOVAL_SAMPLE).map(|name| abbreviate(name, 400)).collect();
+    }
+    if let Some(facts) = report.facts.as_deref_mut() {
+        let wire::Facts { server_version, server_platform, nodes: _, platform, image, managed_by } = facts;
+        for word in [server_version, server_platform, platform, managed_by] {
+            *word = abbreviate(word, 64);
+        }
+        *image = abbreviate(image, 400);
     }
     for unit in frame.units {
         let id = UnitId::from(unit.unit.as_str());
@@ -49,6 +56,7 @@ fn unit_report(unit: wire::UnitReport) -> Result<UnitReport, ProtocolError> {
         digest: Digest::from_wire(&unit.digest).ok_or(ProtocolError::Malformed("digest"))?,
         applying: unit.applying,
         failed: unit.failed,
+        unready: unit.unready,
         problems: problems(&unit.problems)?,
         unhealthy: problems(&unit.unhealthy)?,
     })

@@ -25,10 +25,10 @@ use tonic::{Status, Streaming};
 use super::{
     REVOKED, Service,
     bulk::{Bulk, Turn},
-    gate::Debt,
     reports,
 };
 use crate::{
+    debt::Debt,
     fleet::{AgentFacts, Report},
     join::Authority,
     metrics::METRICS,
@@ -92,6 +92,8 @@ impl Session {
         let clock_ahead_seconds = hello.unix_seconds.saturating_sub(Timestamp::now().as_second());
         let agent = AgentFacts {
             instance: abbreviate(&hello.instance, 64),
+            version: abbreviate(&hello.agent_version, 40),
+            protocol_version: hello.protocol_version,
             issuer: certificate.issuer.clone(),
             clock_ahead_seconds,
             certificate_expiry: Some(certificate.expiry_seconds()),
@@ -123,7 +125,7 @@ impl Session {
             lapses: now,
             alarm: Box::pin(sleep_until(now)),
             tenure: service.tenure.clone(),
-            reading: Debt::new(Duration::from_secs(2)),
+            reading: Debt::new(Duration::from_secs(2), now.into_std()),
             ending: None,
         };
         session.check_certificate();
@@ -158,7 +160,7 @@ impl Session {
                 let lull_millis = if frame.commit { self.lull.as_millis() as u32 } else { 0 };
                 return Ok(HubFrame { lull_millis, ..frame });
             }
-            let pause = self.reading.delay();
+            let pause = self.reading.delay(Instant::now().into_std());
             tokio::select! {
                 changed = self.words.changed() => {
                     changed.map_err(|_| shutting_down())?;
@@ -244,8 +246,9 @@ impl Session {
         if !frame.units.is_empty() && !self.turn.is_awaited() {
             self.turn = Turn::default();
         }
-        self.reading.incur(FRAME_COST + BYTE_COST * frame.encoded_len() as u32);
-        if !self.reading.delay().is_zero() {
+        let now = Instant::now().into_std();
+        self.reading.incur(FRAME_COST + BYTE_COST * frame.encoded_len() as u32, now);
+        if !self.reading.delay(now).is_zero() {
             METRICS.limited.with_label_values(&["reports"]).inc();
         }
         let report = reports::admit(frame, &self.sender)

@@ -10,6 +10,7 @@ use spokesync_api::{ClusterIdentity, names::ClusterName};
 use spokesync_proto::{GroupKind, Picture, tls::ClusterCertificate, wire::Orders};
 use spokesync_runtime::{
     Kube,
+    survey::keep_surveying,
     watch::{Query, follow},
 };
 use tokio::{
@@ -159,6 +160,7 @@ impl Engine {
             self.follow_control(control);
         }
         self.tasks.spawn(follow_kinds(self.kube.clone(), self.inputs.0.clone()).map(drop));
+        self.tasks.spawn(keep_surveying(self.kube.clone(), self.inputs.0.clone(), Input::Surveyed).map(drop));
         loop {
             let timer = self.hub.next_timer();
             tokio::select! {
@@ -240,6 +242,7 @@ impl Engine {
                 drop(self.checks.spawn(async move { install::installation(&kube).await }))
             }
             Action::Audit(cluster, message) => tracing::warn!(%cluster, "{message}"),
+            Action::Announce(event) => drop(self.tasks.spawn(async move { event.record(&kube).await })),
             Action::Warn(object, message) => tracing::warn!(%object, "{message}"),
             Action::Delivered(time) => METRICS.delivery.observe(time.as_secs_f64()),
             Action::Run(job) => drop(

@@ -8,7 +8,7 @@ use spokesync_proto::GroupKind;
 use spokesync_runtime::{
     ApiError, Kube, RawObject, ResourceType, Revision,
     discovery::Served,
-    watch::{Pages, Query, WatchEvent},
+    watch::{Query, WatchEvent, list_each},
 };
 
 use super::{calls, engine::now, kinds::read_kinds};
@@ -34,10 +34,8 @@ impl Preview {
     pub async fn load(kube: &Kube, namespace: &str, only: Option<&str>) -> anyhow::Result<Self> {
         let settings = Settings {
             namespace: namespace.into(),
-            hub_id: String::new(),
             cluster_uid: kube.cluster_uid().await.context("cannot read the Namespace kube-system")?,
-            installation: String::new(),
-            deletion_brake: 0,
+            ..Settings::default()
         };
         let kinds = read_kinds(kube).await.context("cannot learn which kinds there are")?;
         let (properties_error, watches, supposed) = Default::default();
@@ -92,7 +90,7 @@ impl Preview {
         let wrap = |event| Input::Control(control, event);
         let listed = match control {
             // They bear on no content.
-            Control::Collectors | Control::Combined => Ok(HashSet::new()),
+            Control::Collectors | Control::Combined | Control::FleetReport => Ok(HashSet::new()),
             _ => self.list(&query, wrap).await,
         };
         let end = match (listed, control) {
@@ -128,14 +126,12 @@ impl Preview {
     }
 
     async fn list(&mut self, query: &Query, wrap: impl Fn(WatchEvent) -> Input) -> Result<Names, ApiError> {
-        let (mut pages, mut names) = (Pages::new(&self.kube, query), Names::new());
-        while let Some(page) = pages.next().await? {
-            for object in page.objects {
-                names.insert(object.name.clone());
-                self.hub.handle(wrap(WatchEvent::Present(object)), now());
-            }
-        }
-        Ok(names)
+        let mut names = Names::new();
+        let take = |object: RawObject| {
+            names.insert(object.name.clone());
+            self.hub.handle(wrap(WatchEvent::Present(object)), now());
+        };
+        list_each(&self.kube, query, take).await.map(|()| names)
     }
 
     async fn settle(&mut self) -> anyhow::Result<()> {

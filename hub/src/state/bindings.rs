@@ -1,7 +1,5 @@
 //! From policies and Bindings to rules, and from the outcome back to those objects.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde_json::{Value, json};
 use spokesync_api::{
@@ -16,10 +14,10 @@ use crate::{
     fleet::Link,
     resolve::{Placement, Rule},
     status::{
-        binding_spec::WantedSpec,
+        binding_spec::{WantedSpec, new_binding, owners_patch, spec_patch},
         conditions::{DestinationFacts, Facts},
     },
-    units::{BindingUnit, Terms},
+    units::{BindingUnit, Standing, Terms},
 };
 
 /// KubeStellar's finalizers, which nobody else would take off once its controllers have stopped.
@@ -71,28 +69,30 @@ impl Hub {
             Some(Rule::of_binding(spec.unwrap_or(&BindingSpec::default())))
         };
         let policy = self.policies.get(name);
-        let (rule, frozen, is_unusable) = match (policy.map(compile), binding, self.bequest(name)) {
-            (Some(Ok(rule)), ..) => (Some(rule), false, false),
-            (Some(Err(_)), ..) => (as_stored(), true, true),
-            (None, _, Some(bequest)) => (Some(Rule::of_binding(&bequest.spec)), true, false),
-            (None, Some(binding), None) if fault(binding).is_some() => (as_stored(), true, true),
+        let (rule, standing) = match (policy.map(compile), binding, self.bequest(name)) {
+            (Some(Ok(rule)), ..) => (Some(rule), Standing::Live),
+            (Some(Err(_)), ..) => (as_stored(), Standing::Unusable),
+            (None, _, Some(bequest)) => (Some(Rule::of_binding(&bequest.spec)), Standing::Frozen),
+            (None, Some(binding), None) if fault(binding).is_some() => (as_stored(), Standing::Unusable),
             // The unit is withdrawn when the Binding has gone too. Until then this may be
             // `kubectl delete --cascade=orphan`, seen in the wrong order.
-            (None, Some(binding), None) => (as_stored(), owning_policy(binding).is_some(), false),
-            (None, None, None) => (None, false, false),
+            (None, Some(binding), None) if owning_policy(binding).is_some() => {
+                (as_stored(), Standing::Frozen)
+            }
+            (None, Some(_), None) => (as_stored(), Standing::Live),
+            (None, None, None) => (None, Standing::Live),
         };
         let owner = policy.map(|policy| (&policy.uid, &policy.annotations));
         let owner =
             owner.or(binding.map(|b| (owning_policy(b).map_or(&b.uid, |owner| &owner.uid), &b.annotations)));
         let terms = owner.map(|(uid, annotations)| Terms {
-            frozen,
-            is_unusable,
+            standing,
             isolates_errors: annotations
                 .get(annotation::TEMPLATE_ERRORS)
                 .is_some_and(|value| value == "cluster"),
             owner_uid: uid.clone(),
         });
-        let terms = terms.or(frozen.then(|| Terms { frozen, ..Terms::default() }));
+        let terms = terms.or((standing != Standing::Live).then(|| Terms { standing, ..Terms::default() }));
         self.resolver.set_rule(name, rule);
         if self.terms.get(name) != terms.as_ref() {
             self.terms.remove(name);
@@ -186,7 +186,7 @@ impl Hub {
         let placement = self
             .resolver
             .placement(name)
-            .filter(|_| self.terms.get(name).is_some_and(|terms| !terms.frozen))?;
+            .filter(|_| self.terms.get(name).is_some_and(|terms| terms.standing == Standing::Live))?;
         let digest = self.units.get(name)?.digest();
         Some(WantedSpec::new(placement, self.resolver.catalog(), digest, &self.settings.hub_id))
     }
@@ -231,19 +231,13 @@ impl Hub {
         placement: &'a Placement,
         unit: &'a BindingUnit,
     ) -> impl Iterator<Item = DestinationFacts<'a>> + use<'a> {
-        placement.destinations.iter().filter_map(move |cluster| {
-            let member = self.fleet.members.get(cluster)?;
-            let offered = unit.directive(cluster).unit.as_ref().map(|unit| unit.digest());
-            Some(DestinationFacts {
-                name: cluster,
-                connected: member.link != Link::Disconnected,
-                offered: offered.is_some(),
-                report: member
-                    .units
-                    .get(&unit.id)
-                    .filter(|report| offered.is_none_or(|digest| digest == report.digest)),
-            })
-        })
+        let facts = |cluster| Some(unit.destination_facts(cluster, self.fleet.members.get(cluster)?));
+        placement.destinations.iter().filter_map(facts)
+    }
+
+    pub(super) fn is_hand_made(&self, name: &str) -> bool {
+        self.policies.get(name).is_none()
+            && self.bindings.get(name).is_some_and(|b| owning_policy(b).is_none())
     }
 
     /// Why the Binding is not resolved in full.
@@ -317,38 +311,6 @@ impl Hub {
 
 fn create(name: &str, steps: Vec<Step>) -> Write {
     Write::create(ResourceType::of::<Binding>(), Name::global(name), steps)
-}
-
-fn new_binding(name: &str, wanted: Option<&WantedSpec>, owners: Value) -> Value {
-    let mut object = json!(Binding::new(name, wanted.map(|wanted| wanted.spec.clone()).unwrap_or_default()));
-    object["metadata"]["ownerReferences"] = owners;
-    for (key, value) in wanted.into_iter().flat_map(annotations).filter(|(_, value)| value.is_some()) {
-        object["metadata"]["annotations"][key] = json!(value);
-    }
-    object
-}
-
-fn annotations(wanted: &WantedSpec) -> BTreeMap<&'static str, Option<String>> {
-    [
-        (annotation::SPEC_DIGEST, Some(wanted.seal())),
-        (annotation::TRUNCATED, wanted.truncated.then(|| "true".into())),
-    ]
-    .into()
-}
-
-fn owners_patch(owners: Value) -> Value {
-    // Tracking who owns each reference would double the object's size.
-    json!({"metadata": {"ownerReferences": owners, "managedFields": [{}]}})
-}
-
-fn spec_patch(wanted: &WantedSpec, owners: Value) -> Value {
-    let (mut patch, mut spec) = (owners_patch(owners), json!(wanted.spec));
-    // A merge patch removes a list only by naming it as null.
-    let lists = json!({"clusterScope": spec["workload"]["clusterScope"], "namespaceScope": spec["workload"]["namespaceScope"]});
-    let workload = (!wanted.spec.workload.is_empty()).then_some(lists);
-    patch["spec"] = json!({"workload": workload, "destinations": spec["destinations"].take()});
-    patch["metadata"]["annotations"] = json!(annotations(wanted));
-    patch
 }
 
 fn is_stored(wanted: &WantedSpec, binding: Option<&BindingRecord>) -> bool {

@@ -1,8 +1,9 @@
 //! WorkloadClusters, and the state of each one's link.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::json;
 use spokesync_api::{
-    Condition, WorkloadCluster,
+    Condition, WorkloadCluster, WorkloadClusterStatus,
     names::{ClusterName, annotation, label},
 };
 use spokesync_proto::ObjectKey;
@@ -22,6 +23,7 @@ impl Hub {
             self.resolver.set_cluster(&name, None);
             self.customizer.set_properties(&name, None);
             self.brake.close_account(&name);
+            self.reports.forget(&name);
             let was_member = self.fleet.members.remove(&name).is_some();
             return self.actions.extend(was_member.then_some(Action::Enrol(name, None)));
         };
@@ -112,6 +114,9 @@ impl Hub {
             self.actions.extend(time.map(Action::Delivered));
         }
         let Some(member) = self.fleet.members.get_mut(cluster) else { return };
+        if !report.units.is_empty() || report.facts.is_some() {
+            self.reports.mark(cluster, self.now.instant);
+        }
         let whole = report.cluster.take();
         let (units, objects) = member.record(report, self.now.wall);
         if let Some(whole) = whole {
@@ -136,17 +141,38 @@ impl Hub {
         bindings.iter().for_each(|name| self.mark_progress(name));
     }
 
+    /// `None` if it is as stored, or differs only in a report whose turn has yet to come.
+    fn cluster_status(&mut self, name: &ClusterName) -> Option<WorkloadClusterStatus> {
+        let has_turn = self.reports.take_grant(name);
+        let record = self.clusters.get(name.as_str())?;
+        let member = self.fleet.members.get(name).filter(|member| member.link != Link::Expected)?;
+        let is_duplicate = member.duplicate_until.is_some_and(|until| until > self.now.instant);
+        let (account, suspended) = (self.brake.account(name)?, self.is_suspended(name));
+        let facts = Facts { name, member, account, suspended, is_duplicate };
+        let mut status = WorkloadClusterStatus {
+            observed_generation: record.generation,
+            last_handled_reconcile_at: record.reconcile_at(),
+            ..facts.status(record.status.as_ref(), self.now.wall)
+        };
+        if !has_turn && record.status.as_ref() == Some(&status) {
+            return None;
+        }
+        let report = self.report(name)?;
+        if report != status.report {
+            (status.report, status.last_report_time) = (report, Some(Time(self.now.wall)));
+        }
+        Some(status)
+    }
+
     pub(super) fn cluster_write(&mut self, name: &ClusterName) -> Option<Write> {
+        let status = self.cluster_status(name);
         let (record, member) = (self.clusters.get(name.as_str())?, self.fleet.members.get(name)?);
         let is_labelled = record.labels.get(label::CLUSTER_NAME).is_some_and(|value| value == name.as_str());
         let label =
             (!is_labelled).then(|| Step::Merge(json!({"metadata": {"labels": {label::CLUSTER_NAME: name}}})));
 
         let duplicate_until = member.duplicate_until.filter(|until| *until > self.now.instant);
-        let (account, suspended) = (self.brake.account(name)?, self.is_suspended(name));
-        let facts = Facts { name, member, account, suspended, is_duplicate: duplicate_until.is_some() };
-        let status =
-            (member.link != Link::Expected).then(|| facts.status(record.status.as_ref(), self.now.wall));
+        let account = self.brake.account(name)?;
         let is_spent = account.held.is_none() && record.annotations.contains_key(annotation::CONFIRM);
         let spent =
             is_spent.then(|| Step::Merge(json!({"metadata": {"annotations": {annotation::CONFIRM: null}}})));

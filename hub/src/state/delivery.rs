@@ -13,7 +13,7 @@ use super::{Action, Fetch, Hub, deletions::Review};
 use crate::{
     BindingName,
     fleet::Link,
-    units::{BindingUnit, Sources},
+    units::{BindingUnit, Sources, Standing},
 };
 
 /// What one Binding has to catch up with.
@@ -116,7 +116,7 @@ impl Hub {
                     .holds
                     .entry(name.clone())
                     .or_insert(Hold { everywhere: !is_warm, clusters: BTreeSet::new() });
-                hold.everywhere |= terms.is_unusable;
+                hold.everywhere |= terms.standing == Standing::Unusable;
                 return hold.clusters.extend(news.moved.difference(&placement.destinations).cloned());
             }
         } else {
@@ -160,6 +160,7 @@ impl Hub {
 
     pub(super) fn publish(&mut self) {
         for cluster in mem::take(&mut self.pending.pictures) {
+            self.reports.mark(&cluster, self.now.instant);
             if self.fleet.members.get(&cluster).is_some_and(|member| member.link == Link::Connected) {
                 let picture = self.picture(&cluster);
                 let orders = Orders {

@@ -10,13 +10,14 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serde_json::Value;
 use spokesync_api::{
-    Binding, BindingPolicy, ClusterIdentity, CombinedStatus, CustomTransform, StatusCollector,
+    Binding, BindingPolicy, ClusterIdentity, CombinedStatus, CustomTransform, FleetReport, StatusCollector,
     WorkloadCluster,
     names::{ClusterName, PROPERTIES_NAMESPACE},
 };
 use spokesync_proto::{GroupKind, ObjectKey, Picture, wire::Orders};
 use spokesync_runtime::{
-    ApiError, Name, RawObject, ResourceType, View,
+    ApiError, Event, Name, RawObject, ResourceType, View,
+    survey::Survey,
     watch::{Query, WatchEvent},
 };
 
@@ -35,7 +36,7 @@ pub struct Now {
 }
 
 /// The kinds that steer the hub.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Control {
     Policies,
     Bindings,
@@ -43,6 +44,7 @@ pub enum Control {
     Transforms,
     Collectors,
     Combined,
+    FleetReport,
     PropertyConfigMaps,
     PropertySecrets,
     ManagedClusters,
@@ -50,13 +52,14 @@ pub enum Control {
 
 impl Control {
     /// All but those that a hub need not have.
-    pub const ALWAYS: [Self; 8] = [
+    pub const ALWAYS: [Self; 9] = [
         Self::Policies,
         Self::Bindings,
         Self::Clusters,
         Self::Transforms,
         Self::Collectors,
         Self::Combined,
+        Self::FleetReport,
         Self::PropertyConfigMaps,
         Self::PropertySecrets,
     ];
@@ -70,6 +73,7 @@ impl Control {
             Self::Transforms => Query::all(ResourceType::of::<CustomTransform>()),
             Self::Collectors => Query::all(ResourceType::of::<StatusCollector>()),
             Self::Combined => Query::all(ResourceType::of::<CombinedStatus>()),
+            Self::FleetReport => Query::all(ResourceType::of::<FleetReport>()),
             Self::PropertyConfigMaps => properties(ResourceType::of::<ConfigMap>()),
             Self::PropertySecrets => properties(ResourceType::of::<Secret>()),
             Self::ManagedClusters => Query { view: View::Metadata, ..Query::all(managed_clusters()) },
@@ -80,6 +84,8 @@ impl Control {
 pub enum Input {
     Control(Control, WatchEvent),
     Kinds(Kinds),
+    /// Of the hub's own API server.
+    Surveyed(Survey),
     Workload(GroupKind, WatchId, WatchEvent),
     /// Answers `Action::Fetch`.
     Fetched(GroupKind, WatchId, RawObject),
@@ -111,6 +117,7 @@ pub enum Action {
     /// See that `Settings::installation` still holds, and stop the hub if not.
     CheckInstallation,
     Audit(ClusterName, &'static str),
+    Announce(Event),
     Warn(ObjectKey, &'static str),
     /// A cluster has confirmed a change, this long after the hub saw it.
     Delivered(Duration),
@@ -137,6 +144,7 @@ pub enum WriteKey {
     Transform(Arc<str>),
     Collector(Arc<str>),
     Combined(Name),
+    FleetReport,
     Workload(ObjectKey),
 }
 

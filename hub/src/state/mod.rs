@@ -8,7 +8,9 @@ mod clusters;
 mod combined;
 mod deletions;
 mod delivery;
+mod events;
 pub mod explain;
+mod fleet_report;
 mod gather;
 mod inventory;
 mod io;
@@ -16,6 +18,7 @@ mod orphans;
 mod pacer;
 mod readings;
 mod records;
+mod reports;
 mod returns;
 mod transforms;
 
@@ -42,11 +45,11 @@ use spokesync_api::{
     names::ClusterName,
 };
 use spokesync_proto::{GroupKind, ObjectKey};
-use spokesync_runtime::watch::WatchEvent;
+use spokesync_runtime::{survey::Packaging, watch::WatchEvent};
 
 use self::{
-    combined::Combined, deletions::Review, inventory::Inventory, pacer::Pacer, records::Table,
-    returns::Return,
+    combined::Combined, deletions::Review, events::Events, fleet_report::Overview, inventory::Inventory,
+    pacer::Pacer, records::Table, reports::Reports, returns::Return,
 };
 use crate::{
     BindingName,
@@ -62,6 +65,7 @@ use crate::{
 /// How long after the hub's start a cluster that has not been heard is given to come back.
 const RECONNECT_GRACE: Duration = Duration::from_secs(60);
 
+#[derive(Default)]
 pub struct Settings {
     pub namespace: String,
     pub hub_id: String,
@@ -70,6 +74,7 @@ pub struct Settings {
     /// Changes when the hub's CRDs are created anew.
     pub installation: String,
     pub deletion_brake: u64,
+    pub packaging: Packaging,
 }
 
 pub struct Hub {
@@ -99,6 +104,9 @@ pub struct Hub {
     review: Review,
     combiner: Combiner,
     combined: Combined,
+    reports: Reports,
+    overview: Overview,
+    events: Events,
 
     pending: Pending,
     backlogs: BTreeMap<BindingName, gather::Backlog>,
@@ -152,6 +160,9 @@ impl Hub {
             returns: BTreeMap::new(),
             combiner: Combiner::default(),
             combined: Combined::default(),
+            reports: Reports::new(now.instant),
+            overview: Overview::default(),
+            events: Events::new(now.instant),
             pending: Pending::default(),
             backlogs: BTreeMap::new(),
             pacer: Pacer::new(WriteKey::first_gap),
@@ -172,6 +183,10 @@ impl Hub {
                 self.follow_managed_clusters(kinds.has_managed_clusters);
                 self.resolver.set_kinds(kinds);
             }
+            Input::Surveyed(survey) => {
+                self.overview.survey = Some(survey);
+                self.mark_fleet_report();
+            }
             Input::Done(Done::Rendered(done)) => self.customizer.finish(done),
             Input::Done(Done::Combined(done)) => self.combiner.finish(done),
             Input::Workload(kind, watch, event) => self.resolver.observe(&kind, watch, event),
@@ -182,6 +197,8 @@ impl Hub {
                 match &key {
                     WriteKey::Workload(object) => self.record_return(object, result),
                     WriteKey::Combined(name) => self.record_combined(name, result),
+                    // Its report needs another turn.
+                    WriteKey::Cluster(name) if result.is_err() => self.reports.mark(name, now.instant),
                     _ => {}
                 }
             }
@@ -204,17 +221,20 @@ impl Hub {
             self.check_installation();
         }
         match control {
-            Control::Policies => self.policies.update(event).iter().for_each(|name| self.update_rule(name)),
-            Control::Bindings => self.bindings.update(event).iter().for_each(|name| self.update_rule(name)),
+            Control::Policies => self.follow(control, |hub| hub.policies.update(event), Self::update_rule),
+            Control::Bindings => self.follow(control, |hub| hub.bindings.update(event), Self::update_rule),
             Control::Clusters => {
-                self.clusters.update(event).iter().for_each(|name| self.update_cluster(name))
+                self.follow(control, |hub| hub.clusters.update(event), |hub, name| hub.update_cluster(name))
             }
             Control::Transforms => {
-                self.transforms.update(event).iter().for_each(|name| self.update_transform(name))
+                self.follow(control, |hub| hub.transforms.update(event), Self::update_transform)
             }
-            Control::Collectors => {
-                self.collectors.update(event).iter().for_each(|name| self.update_collector(name))
-            }
+            Control::Collectors => self.follow(
+                control,
+                |hub| hub.collectors.update(event),
+                |hub, name| hub.update_collector(name),
+            ),
+            Control::FleetReport => self.follow(control, |hub| hub.overview.stored.update(event), |_, _| {}),
             Control::Combined => self.observe_combined(event),
             Control::ManagedClusters => {
                 let changed = self.inventory.managed_clusters.as_mut().map(|table| table.update(event));
@@ -227,6 +247,20 @@ impl Hub {
                 }
             }
         }
+    }
+
+    /// `record` returns the names of the objects that have changed.
+    fn follow(
+        &mut self,
+        control: Control,
+        record: impl FnOnce(&mut Self) -> Vec<Arc<str>>,
+        update: fn(&mut Self, &Arc<str>),
+    ) {
+        for name in record(self) {
+            update(self, &name);
+            self.announce(control, &name);
+        }
+        self.mark_fleet_report();
     }
 
     /// All that steers the hub has been read once. Until then, it concludes nothing.
@@ -253,6 +287,7 @@ impl Hub {
                 self.check_installation();
             }
             self.publish();
+            self.tend_reports();
             self.start_writes();
         }
         mem::take(&mut self.actions)
@@ -266,7 +301,10 @@ impl Hub {
             Phase::Running => None,
         };
         let review = if let Review::Due(at) = self.review { Some(at) } else { None };
-        [grace, review, self.pacer.next_timer()].into_iter().flatten().min()
+        [grace, review, self.pacer.next_timer(), self.reports.next_timer(self.now.instant)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn in_grace(&self) -> bool {
@@ -306,6 +344,7 @@ impl Hub {
                 WriteKey::Transform(name) => self.transform_write(name),
                 WriteKey::Collector(name) => self.collector_write(name),
                 WriteKey::Combined(name) => self.combined_write(name),
+                WriteKey::FleetReport => self.fleet_report_write(),
                 WriteKey::Workload(object) => self.return_write(object),
             };
             if let Some(write) = write.filter(|write| !write.steps.is_empty()) {

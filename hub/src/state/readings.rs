@@ -30,6 +30,7 @@ pub struct Readings {
     pub bindings: HashMap<&'static str, i64>,
     pub problems: HashMap<&'static str, i64>,
     pub waiting_writes: usize,
+    pub waiting_reports: usize,
 }
 
 #[derive(Default)]
@@ -60,6 +61,7 @@ impl Hub {
             bindings: ["unsynced", "behind", "ready"].map(|state| (state, 0)).into(),
             problems: REASONS.into_iter().chain(["Other"]).map(|reason| (reason, 0)).collect(),
             waiting_writes: self.pacer.backlog(self.now.instant),
+            waiting_reports: self.reports.backlog(),
         };
         for (name, unit) in &self.units {
             let Some(placement) = self.resolver.placement(name) else { continue };

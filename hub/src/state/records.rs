@@ -9,7 +9,8 @@ use std::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
-use spokesync_runtime::{Labels, Name, RawObject, ResourceType, watch::WatchEvent};
+use spokesync_api::names::annotation;
+use spokesync_runtime::{Labels, Name, RawObject, ResourceType, abbreviate, watch::WatchEvent};
 
 use super::{Step, Write};
 
@@ -53,6 +54,10 @@ impl<K: Clone + Ord, V> Mirror<K, V> {
 
     pub fn keys(&self) -> impl Iterator<Item = &K> {
         self.entries.keys()
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &V> {
+        self.entries.values()
     }
 
     pub fn is_listed(&self) -> bool {
@@ -138,6 +143,11 @@ impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Record<Spec, St
             resource_version: self.resource_version.clone(),
             steps: steps.into_iter().collect(),
         }
+    }
+
+    /// What `status.lastHandledReconcileAt` is to say.
+    pub fn reconcile_at(&self) -> String {
+        self.annotations.get(annotation::RECONCILE_AT).map(|at| abbreviate(at, 256)).unwrap_or_default()
     }
 
     /// The step that lets an object which is being deleted go, as far as this finalizer is concerned.

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use spokesync_api::{BindingSpec, Destination, NamespacedReference, ObjectReference, names::annotation};
+use serde_json::{Value, json};
+use spokesync_api::{
+    Binding, BindingSpec, Destination, NamespacedReference, ObjectReference, names::annotation,
+};
 use spokesync_proto::Digest;
 
 use crate::resolve::{Catalog, Placement};
@@ -77,6 +80,38 @@ impl WantedSpec {
             && stored.destinations == self.spec.destinations
             && without_versions(stored).eq(without_versions(&self.spec))
     }
+}
+
+pub fn new_binding(name: &str, wanted: Option<&WantedSpec>, owners: Value) -> Value {
+    let mut object = json!(Binding::new(name, wanted.map(|wanted| wanted.spec.clone()).unwrap_or_default()));
+    object["metadata"]["ownerReferences"] = owners;
+    for (key, value) in wanted.into_iter().flat_map(annotations).filter(|(_, value)| value.is_some()) {
+        object["metadata"]["annotations"][key] = json!(value);
+    }
+    object
+}
+
+fn annotations(wanted: &WantedSpec) -> BTreeMap<&'static str, Option<String>> {
+    [
+        (annotation::SPEC_DIGEST, Some(wanted.seal())),
+        (annotation::TRUNCATED, wanted.truncated.then(|| "true".into())),
+    ]
+    .into()
+}
+
+pub fn owners_patch(owners: Value) -> Value {
+    // Tracking who owns each reference would double the object's size.
+    json!({"metadata": {"ownerReferences": owners, "managedFields": [{}]}})
+}
+
+pub fn spec_patch(wanted: &WantedSpec, owners: Value) -> Value {
+    let (mut patch, mut spec) = (owners_patch(owners), json!(wanted.spec));
+    // A merge patch removes a list only by naming it as null.
+    let lists = json!({"clusterScope": spec["workload"]["clusterScope"], "namespaceScope": spec["workload"]["namespaceScope"]});
+    let workload = (!wanted.spec.workload.is_empty()).then_some(lists);
+    patch["spec"] = json!({"workload": workload, "destinations": spec["destinations"].take()});
+    patch["metadata"]["annotations"] = json!(annotations(wanted));
+    patch
 }
 
 fn without_versions(spec: &BindingSpec) -> impl Iterator<Item = impl PartialEq> {

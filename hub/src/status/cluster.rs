@@ -19,6 +19,7 @@ pub struct Facts<'a> {
 }
 
 impl Facts<'_> {
+    /// The rest, such as the report, is as stored.
     pub fn status(&self, stored: Option<&WorkloadClusterStatus>, now: Timestamp) -> WorkloadClusterStatus {
         let stored_conditions = stored.map_or(&[][..], |status| &status.conditions);
         let connected = self.connected();
@@ -35,6 +36,7 @@ impl Facts<'_> {
                 .filter(|_| self.member.link != Link::Connected)
                 .and_then(|n| n.try_into().ok()),
             issuer: self.member.agent.issuer.clone(),
+            ..stored.cloned().unwrap_or_default()
         }
     }
 

@@ -200,6 +200,7 @@ mod tests {
             message: "denied".into(),
         };
         UnitReport {
+            unready: 0,
             digest: Digest::default(),
             applying,
             failed,

@@ -5,6 +5,8 @@ pub mod binding_spec;
 pub mod cluster;
 pub mod combined;
 pub mod conditions;
+pub mod headline;
+pub mod report;
 pub mod returned;
 
 use serde_json::Value;

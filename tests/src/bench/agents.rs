@@ -12,7 +12,7 @@ use spokesync_proto::{
     Commit, Receiver,
     wire::{self, AgentFrame, HubFrame, change::Change},
 };
-use spokesync_runtime::stored::Store;
+use spokesync_runtime::{stored::Store, survey::platform};
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
@@ -179,8 +179,9 @@ impl Agent {
     }
 
     async fn report(&mut self, commit: Commit) {
+        let is_first = !std::mem::replace(&mut self.has_picture, true);
         self.tally.send_modify(|tally| {
-            tally.pictures += usize::from(!std::mem::replace(&mut self.has_picture, true));
+            tally.pictures += usize::from(is_first);
             tally.objects += std::mem::take(&mut self.staged_objects);
         });
         let units = self.receiver.units();
@@ -188,7 +189,15 @@ impl Agent {
             let digest = units.get(&change.id)?.content.as_ref()?.digest().to_wire();
             Some(wire::UnitReport { unit: change.id.to_string(), digest, ..Default::default() })
         });
-        self.send(AgentFrame { units: applied.collect(), ..Default::default() }).await;
+        let facts = is_first.then(|| wire::Facts {
+            server_version: "v1.34.0".into(),
+            server_platform: platform(),
+            nodes: Some(3),
+            platform: platform(),
+            image: "example.com/spokesync:1".into(),
+            managed_by: "helm".into(),
+        });
+        self.send(AgentFrame { units: applied.collect(), facts, ..Default::default() }).await;
     }
 
     async fn report_status(&self, pulse: u32) {

@@ -80,6 +80,7 @@ fn measure_fleet(shape: Shape, rounds: u32, section: &mut Section) -> Growth {
     let lab = Lab::start(&[]);
     let mut rig = Rig::start(&lab, shape);
     section.add("Policies created, to all agents (once)", "s", Target::None, rig.deliver().time / 1000.0);
+    rig.wait_for_fleet_report();
     let (mut floor, mut relabellings) = (Floor::start(&rig.fleet, shape.clusters), Vec::new());
     // Each side's first one also grows its buffers.
     floor.broadcast();
@@ -182,6 +183,16 @@ impl<'a> Rig<'a> {
         wait_for_quiet([&self.fleet.lab.hub], self.quiet.as_secs_f64());
     }
 
+    /// It is the one write that can follow a change by much longer than `quiet`.
+    fn wait_for_fleet_report(&self) {
+        let Shape { clusters, policies, .. } = self.shape;
+        let policies = format!("{{stats: {{running: {}}}}}", policies + 1);
+        let report = format!(
+            "status: {{clusters: {{compliant: {clusters}}}, reconcilers: [{policies}, {{}}, {{}}, {{}}]}}"
+        );
+        self.fleet.lab.hub.expect("fleetreports/fleet", &report);
+    }
+
     fn cost(&self, action: impl FnOnce() -> Instant) -> Cost {
         let api = &self.fleet.lab.hub;
         let (written, cpu, start) = (writes(api), cpu_seconds(&self.hub), Instant::now());
@@ -278,7 +289,8 @@ impl<'a> Rig<'a> {
                 "Collector: writes",
                 "a second",
                 Target::AtMost(1.0),
-                (api.writes("combinedstatuses") - written) / seconds,
+                // A window that starts and ends with a write has one more write than gaps.
+                (api.writes("combinedstatuses") - written - 1.0) / seconds,
             );
             section.add(
                 "Collector: hub CPU",

@@ -26,6 +26,12 @@ impl Transcript {
         self.run(s, &format!("diff -n NS -f {name}"));
     }
 
+    /// Hides a word that differs between runs, and keeps the columns after it in place.
+    fn mask(&mut self, word: &str) {
+        let width = word.len();
+        self.0 = self.0.replace(&format!("{word} "), &format!("{:width$} ", "*")).replace(word, "*");
+    }
+
     #[track_caller]
     fn check(self, name: &str) {
         let path = repository().join(format!("tests/golden/{name}.txt"));
@@ -58,6 +64,8 @@ fn status_puts_problems_first() {
     s.hub.object("NS.test/v1", "Widget", "w", "", "");
     s.policy("widgets", "east", "{apiGroup: NS.test}");
     s.policy("invalid", "east", "{resources: ['*']}");
+    s.hub.expect("workloadclusters/east", "status: {complianceState: NonCompliant}");
+    let west = s.hub.expect("workloadclusters/west", "status: {agent: {}}");
     s.agents[1].stop();
     s.hub.expect("bindingpolicies/widgets", "status: {problems: [{reason: KindNotServed}]}");
     s.expect_condition("invalid", "Synced", "status: 'False'");
@@ -66,6 +74,8 @@ fn status_puts_problems_first() {
     for line in ["status", "clusters", "clusters -l side=west -o yaml", "confirm esat"] {
         transcript.run(&s, line);
     }
+    transcript.mask(west["status"]["cluster"]["serverVersion"].as_str().unwrap());
+    transcript.mask(env!("CARGO_PKG_VERSION"));
     transcript.check("status");
 
     let watcher = s.fleet.lab.spawn("status", s.fleet.cli_command("status --watch"));
@@ -73,6 +83,22 @@ fn status_puts_problems_first() {
     shows("1 of 2 connected");
     s.hub_process.stop();
     shows("NoHub");
+}
+
+#[test]
+fn tokens_are_listed_and_revoked_by_their_id() {
+    let (s, mut transcript) = (Scenario::hub_only(&[]), Transcript::default());
+    transcript.run(&s, "token list");
+    s.fleet.token("--cluster oslo --label env=prod --ttl 2h");
+    let listed: Value = serde_json::from_str(&s.fleet.cli("token list -o json").unwrap()).unwrap();
+    let id = listed[0]["id"].as_str().unwrap();
+    for line in ["token list", "token revoke 0", &format!("token revoke {id}"), "token list"] {
+        transcript.run(&s, line);
+    }
+    transcript.mask(id);
+    transcript
+        .mask(&format!("{:.0}", listed[0]["expires"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap()));
+    transcript.check("tokens");
 }
 
 #[test]

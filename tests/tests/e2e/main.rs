@@ -22,6 +22,7 @@ mod link;
 mod monitoring;
 mod peer;
 mod pruning;
+mod reports;
 mod restarts;
 mod scale;
 mod scenario;

@@ -27,23 +27,21 @@ fn restarting_the_hub_or_an_agent_sends_deletes_and_rewrites_nothing() {
     s.hub.expect("deployments/NS/web", "status: {replicas: 2}");
     s.settle();
 
-    let on_hub = [
-        "deployments/NS/web",
-        "bindingpolicies/p",
-        "bindings.control.kubestellar.io/p",
-        "workloadclusters/east",
-    ];
+    let on_hub = ["deployments/NS/web", "bindingpolicies/p", "bindings.control.kubestellar.io/p"];
+    // The rest of its status follows the marker that `settle` sends.
+    let link = |s: &Scenario| s.hub.get("workloadclusters/east")["status"]["conditions"].take();
     let resources =
         ["configmaps", "deployments", "services", "widgets", "namespaces", "customresourcedefinitions"];
     let writes = |s: &Scenario| resources.map(|resource| s.east.api.writes(resource));
     let secret = s.east.get("secrets/NS/s");
-    let (stored, written) = (on_hub.map(|object| s.hub.get(object)), writes(&s));
+    let (stored, written, linked) = (on_hub.map(|object| s.hub.get(object)), writes(&s), link(&s));
 
     s.hub_process.kill();
     s.hub_process = s.fleet.start_hub(&[]);
     s.settle();
     assert_eq!(s.hub_process.metric("spokesync_hub_objects_sent_total"), 2.0, "only the markers");
     assert_eq!(on_hub.map(|object| s.hub.get(object)), stored);
+    assert_eq!(link(&s), linked);
 
     s.restart_agent(0);
     s.settle();

@@ -29,6 +29,8 @@ spec:
             - --concurrency={{ .Values.concurrency }}
             - --metrics-listen={{ .Values.bindAddress }}:9091
             - --log-format={{ .Values.logFormat }}
+            - {{ printf "--image=%s" (include "spokesync.imageName" .) | quote }}
+            - --managed-by=helm
             - --token-file=/etc/spokesync/token
           env:
             - name: SPOKESYNC_CLUSTER

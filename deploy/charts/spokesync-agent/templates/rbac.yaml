@@ -11,6 +11,7 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch, create]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
   - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list, watch]}
   {{- range .Values.rbac.rules }}
   - {{ toJson . }}

@@ -36,6 +36,8 @@ spec:
             - --deletion-brake={{ int64 .Values.deletionBrake }}
             - --cert-lifetime={{ .Values.certLifetime }}
             - --log-format={{ .Values.logFormat }}
+            - {{ printf "--image=%s" (include "spokesync.imageName" .) | quote }}
+            - --managed-by=helm
             {{- if not $isHost }}
             - --kubeconfig=/etc/spokesync/kubeconfig
             {{- end }}

@@ -15,6 +15,8 @@ rules:
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list, watch]}
   - {apiGroups: [cluster.open-cluster-management.io], resources: [managedclusters], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch, create]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
   # For properties. A Role cannot be made before its namespace, which must outlive this chart.
   - {apiGroups: [""], resources: [configmaps, secrets], verbs: [get, list, watch]}
   {{- range .Values.rbac.rules }}

@@ -66,6 +66,7 @@ impl Side {
             cluster_uid: None,
             installation: "1".into(),
             deletion_brake,
+            ..Settings::default()
         };
         let served = [("Namespace", "namespaces", false), ("ConfigMap", "configmaps", true)].map(
             |(kind, plural, namespaced)| Served {

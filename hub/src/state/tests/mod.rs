@@ -1,5 +1,7 @@
 //! What depends on time, or on an order of events that a real server seldom shows.
 
+mod reports;
+
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use spokesync_proto::{Directive, Picture, Reserved, UnitId};
@@ -43,6 +45,7 @@ impl Rig {
             cluster_uid: None,
             installation: "1".into(),
             deletion_brake: 200,
+            ..Settings::default()
         };
         let mut rig = Self {
             hub: Hub::new(settings, now),

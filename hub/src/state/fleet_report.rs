@@ -1,0 +1,172 @@
+//! The FleetReport. It sums up stored status, so a hub that starts finds it as it would write it.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use serde_json::json;
+use spokesync_api::{
+    ClusterCounts, ClusterInfo, Compliance, Component, Condition, Finding, FleetReport, FleetReportSpec,
+    FleetReportStatus, HubInfo, Reconciler, Stats, Verdict, WorkloadClusterStatus,
+};
+use spokesync_runtime::{
+    Name, ResourceType,
+    survey::{Survey, platform},
+};
+
+use super::{Control, Hub, Step, Write, WriteKey, records::Table};
+use crate::status::{cluster::CONNECTED, report::subject};
+
+const INTERVAL: Duration = Duration::from_secs(30);
+const MAX_PROBLEMS: usize = 50;
+/// Agents choose these texts, so there could be as many as there are clusters.
+const MAX_VERSIONS: usize = 50;
+
+#[derive(Default)]
+pub struct Overview {
+    pub stored: Table<FleetReportSpec, FleetReportStatus>,
+    pub survey: Option<Survey>,
+    written_at: Option<Instant>,
+}
+
+impl Hub {
+    /// Something that it sums up has changed.
+    pub(super) fn mark_fleet_report(&mut self) {
+        let exists =
+            self.overview.stored.get(FleetReport::NAME).is_some_and(|record| record.status.is_some());
+        let next = self.overview.written_at.filter(|_| exists).map(|at| at + INTERVAL);
+        // Summing up a large fleet takes milliseconds, so it is not done for each change.
+        let soon = self.now.instant + Duration::from_secs(exists.into());
+        self.pacer.mark(WriteKey::FleetReport, next.map_or(soon, |next| next.max(soon)));
+    }
+
+    pub(super) fn fleet_report_write(&mut self) -> Option<Write> {
+        // Each of the two leads here when it comes.
+        self.overview.survey.as_ref().filter(|_| self.overview.stored.is_listed())?;
+        let record = self.overview.stored.get(FleetReport::NAME);
+        let stored = record.and_then(|record| record.status.as_ref());
+        if stored.is_some() && self.overview.written_at.is_some_and(|at| self.now.instant < at + INTERVAL) {
+            self.mark_fleet_report();
+            return None;
+        }
+        let status = FleetReportStatus {
+            observed_generation: record.map_or(1, |record| record.generation),
+            last_handled_reconcile_at: record.map(|record| record.reconcile_at()).unwrap_or_default(),
+            ..self.fleet_status(stored.map_or(&[], |stored| &stored.conditions))
+        };
+        let write = match record {
+            Some(record) => record.write::<FleetReport>([record.set_status(status)?]),
+            None => {
+                let resource = ResourceType::of::<FleetReport>();
+                let metadata = json!({"name": FleetReport::NAME});
+                let object = json!({"apiVersion": resource.api_version(), "kind": resource.kind, "metadata": metadata});
+                let steps =
+                    vec![Step::Create(object), Step::Status { status: json!(status), subresource: true }];
+                Write::create(resource, Name::global(FleetReport::NAME), steps)
+            }
+        };
+        self.overview.written_at = Some(self.now.instant);
+        Some(write)
+    }
+
+    fn fleet_status(&self, stored_conditions: &[Condition]) -> FleetReportStatus {
+        let hand_made = self.bindings.keys().filter(|name| self.is_hand_made(name));
+        let kinds = [
+            (Control::Policies, Vec::from_iter(self.policies.keys())),
+            (Control::Bindings, hand_made.collect()),
+            (Control::Transforms, self.transforms.keys().collect()),
+            (Control::Collectors, self.collectors.keys().collect()),
+        ];
+        let (mut problems, mut reconcilers) = (Vec::new(), Vec::new());
+        for (control, names) in kinds {
+            let (resource, findings) =
+                (control.query().resource, self.findings(control, names.iter().copied()));
+            let stats = Stats {
+                running: (names.len() - findings.len()) as i64,
+                failing: findings.len() as i64,
+                suspended: 0,
+            };
+            reconcilers.push(Reconciler { api_version: resource.api_version(), kind: resource.kind, stats });
+            problems.extend(findings);
+        }
+        problems.extend(self.findings(Control::Clusters, self.clusters.keys()));
+        problems.sort_by_key(|problem| problem.reason != "DeletionsHeld");
+        let ready = match problems.first() {
+            None => Verdict::new("Ready", true, "NoProblems", ""),
+            Some(Finding { subject, reason, .. }) => {
+                let more = (problems.len() > 1).then(|| format!(", and {} more", problems.len() - 1));
+                let message =
+                    format!("{} {}: {reason}{}", subject.kind, subject.name, more.unwrap_or_default());
+                Verdict::new("Ready", false, "Problems", message)
+            }
+        };
+        problems.truncate(MAX_PROBLEMS);
+
+        let (version, packaging) = (env!("CARGO_PKG_VERSION"), self.settings.packaging.clone());
+        FleetReportStatus {
+            conditions: vec![ready.into_condition(stored_conditions, self.now.wall)],
+            hub: HubInfo {
+                api_version: ResourceType::of::<FleetReport>().api_version(),
+                version: version.into(),
+                platform: platform(),
+                managed_by: packaging.managed_by,
+            },
+            cluster: self.overview.survey.clone().map(|Survey { server_version, platform, nodes }| {
+                ClusterInfo { server_version, platform, nodes: nodes.map(i64::from) }
+            }),
+            components: vec![Component {
+                name: "hub".into(),
+                image: packaging.image,
+                version: version.into(),
+                ready: true,
+                message: String::new(),
+            }],
+            clusters: count(self.clusters.values().map(|record| record.status.as_ref())),
+            reconcilers,
+            problems,
+            ..FleetReportStatus::default()
+        }
+    }
+
+    fn findings<'a>(&self, control: Control, names: impl Iterator<Item = &'a Arc<str>>) -> Vec<Finding> {
+        let resource = control.query().resource;
+        let finding = |name: &Arc<str>| {
+            let headline = self.headline(control, name)?.1.filter(|headline| headline.is_warning)?;
+            Some(Finding {
+                subject: subject(&resource, &Name::global(name)),
+                reason: headline.reason,
+                message: headline.message,
+            })
+        };
+        names.filter_map(finding).collect()
+    }
+}
+
+fn count<'a>(clusters: impl Iterator<Item = Option<&'a WorkloadClusterStatus>>) -> ClusterCounts {
+    let (mut counts, none) = (ClusterCounts::default(), WorkloadClusterStatus::default());
+    for WorkloadClusterStatus { conditions, report, .. } in clusters.map(|status| status.unwrap_or(&none)) {
+        counts.total += 1;
+        counts.connected += i64::from(Condition::holds(conditions, CONNECTED));
+        *match report.compliance_state {
+            Some(Compliance::Compliant) => &mut counts.compliant,
+            Some(Compliance::NonCompliant) => &mut counts.non_compliant,
+            Some(Compliance::Pending) => &mut counts.pending,
+            Some(Compliance::Suspended) => &mut counts.suspended,
+            Some(Compliance::Unknown) | None => &mut counts.unknown,
+        } += 1;
+        if let (Some(agent), Some(cluster)) = (&report.agent, &report.cluster) {
+            let minor =
+                Vec::from_iter(cluster.server_version.trim_start_matches('v').split('.').take(2)).join(".");
+            tally(&mut counts.agent_versions, agent.version.clone());
+            tally(&mut counts.kubernetes_versions, minor);
+        }
+    }
+    counts
+}
+
+fn tally(versions: &mut BTreeMap<String, i64>, version: String) {
+    let has_room = versions.len() < MAX_VERSIONS || versions.contains_key(&version);
+    *versions.entry(if has_room { version } else { "other".into() }).or_default() += 1;
+}

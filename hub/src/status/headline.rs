@@ -1,0 +1,60 @@
+//! The one thing most worth saying of an object, going by its stored status. A change of it is an
+//! Event, and a warning is a problem of the fleet.
+
+use spokesync_api::{BindingStatus, Condition, WorkloadClusterStatus};
+use spokesync_runtime::abbreviate;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Headline {
+    pub is_warning: bool,
+    pub reason: String,
+    pub message: String,
+}
+
+impl Headline {
+    fn new(is_warning: bool, reason: &str, message: &str) -> Self {
+        Self { is_warning, reason: reason.into(), message: abbreviate(message, 1000) }
+    }
+
+    /// `None` while a change is on its way. It has no count of clusters, which would make news of each step.
+    pub fn of_binding(status: &BindingStatus) -> Option<Self> {
+        let (synced, summary) = (Condition::find(&status.conditions, "Synced")?, status.summary.as_ref()?);
+        // A cluster that is cut off has a headline of its own.
+        let mut failures = status.problems.iter().filter(|p| !p.object.is_empty() && p.reason != "Suspended");
+        if synced.status != "True" {
+            Some(Self::new(true, "NotSynced", &synced.message))
+        } else if let Some(first) = failures.next() {
+            Some(Self::new(
+                true,
+                &first.reason,
+                &format!("{} on {}: {}", first.object, first.cluster, first.message),
+            ))
+        } else {
+            let (generation, objects) = (status.observed_generation, summary.objects);
+            let message = format!("generation {generation} is on all its clusters; objects: {objects}");
+            Condition::holds(&status.conditions, "Ready").then(|| Self::new(false, "Delivered", &message))
+        }
+    }
+
+    /// `None` until it has joined.
+    pub fn of_cluster(status: &WorkloadClusterStatus) -> Option<Self> {
+        let condition = |name| Condition::find(&status.conditions, name);
+        let (connected, ready, held) =
+            (condition("Connected")?, condition("Ready")?, condition("DeletionsHeld")?);
+        match ready.reason.as_str() {
+            _ if held.status == "True" => Some(Self::new(true, "DeletionsHeld", &held.message)),
+            _ if connected.reason == "NotJoined" => None,
+            "Available" => Some(Self::new(false, "Ready", "its agent is connected")),
+            "ReconcilePaused" => Some(Self::new(false, "Suspended", &ready.message)),
+            reason => Some(Self::new(true, reason, &ready.message)),
+        }
+    }
+
+    /// For a CustomTransform or a StatusCollector.
+    pub fn of_errors(errors: &[String]) -> Self {
+        errors.first().map_or_else(
+            || Self::new(false, "Accepted", "it is valid"),
+            |first| Self::new(true, "Invalid", first),
+        )
+    }
+}
