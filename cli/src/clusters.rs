@@ -8,7 +8,10 @@ use spokesync_runtime::{
     watch::{Query, list_all},
 };
 
-use crate::output::{self, Output};
+use crate::{
+    output::{self, Output},
+    status::warn_without_hub,
+};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  spokesync clusters -l env=prod")]
@@ -46,6 +49,7 @@ impl Row {
             (Some(link), _) if link.reason == "NotJoined" => {
                 ("NotJoined", "no agent has joined; see `spokesync token create --cluster`")
             }
+            (_, Some(ready)) if ready.reason == "ReconcilePaused" => ("Suspended", &*ready.message),
             (_, Some(ready)) => (&*ready.reason, &*ready.message),
             (_, None) => ("Unknown", "no hub has looked at it yet"),
         };
@@ -83,7 +87,9 @@ impl fmt::Display for Listing {
 
 impl Clusters {
     pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
-        let clusters = list(&args.connect().await?, &self.selector).await?;
+        let kube = args.connect().await?;
+        let clusters = list(&kube, &self.selector).await?;
+        warn_without_hub(&kube, &args.namespace).await;
         self.output.print(&Listing(clusters.into_values().map(Row::new).collect()))
     }
 }

@@ -14,6 +14,7 @@ use crate::{
     clusters::{self, Row},
     names::{Namespaces, Reference, check_cluster},
     output::{BAD, GOOD, HEADING, Output, count, plain, some_of},
+    status::warn_without_hub,
 };
 
 /// Without `-o`. A hub may have a thousand policies that have nothing to do with the object.
@@ -79,6 +80,7 @@ impl Explain {
             }
         }
         let states = states.into_iter().map(|(cluster, state)| (cluster, state.to_string())).collect();
+        warn_without_hub(&kube, &namespaces.hub).await;
         self.output.print(&Answer { object: key.to_string(), cluster: self.cluster, explanation, states })
     }
 }
@@ -158,7 +160,7 @@ impl fmt::Display for State {
             Self::Failed(problem) | Self::Ailing(problem) => problem,
             Self::Frozen => "as it was before its policy froze",
             Self::Unreported => "not known, as the hub has yet to report on the current content",
-            Self::Disconnected => "not known, as the cluster is disconnected",
+            Self::Disconnected => "not known, as the cluster is not connected",
             Self::Unconfirmed => {
                 "not confirmed, as some object of its policy is still being applied there, or fails"
             }

@@ -2,6 +2,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use k8s_openapi::api::core::v1::ConfigMap;
+use spokesync_api::BindingPolicy;
 use spokesync_hub::{Preview, join::Authority};
 use spokesync_runtime::{Kube, KubeArgs, ResourceType};
 
@@ -33,8 +34,9 @@ pub struct KubeStellar {
 }
 
 async fn source(kubeconfig: &Path, context: Option<String>, hub: &Kube) -> anyhow::Result<Kube> {
-    let kube =
-        KubeArgs { kubeconfig: Some(kubeconfig.into()), context, namespace: String::new() }.connect().await?;
+    let kube = KubeArgs { kubeconfig: Some(kubeconfig.into()), context, namespace: String::new() }
+        .connect_advising("check its path and context")
+        .await?;
     let uid = kube.cluster_uid().await?;
     ensure!(
         uid.is_none() || uid != hub.cluster_uid().await?,
@@ -50,6 +52,8 @@ impl KubeStellar {
         let wds = source(&self.wds, self.wds_context, &hub).await.context("cannot use --wds")?;
         let its = source(&self.its, self.its_context, &hub).await.context("cannot use --its")?;
 
+        let has_policies = archive::is_installed(&wds, &ResourceType::of::<BindingPolicy>()).await;
+        ensure!(has_policies.context("cannot use --wds")?, "--wds has no BindingPolicies, so it is no WDS");
         let mut items = archive::clusters_of_ocm(&its).await.context("cannot use --its")?;
         ensure!(!items.is_empty(), "--its has no ManagedClusters, so it is no ITS");
         items.extend(

@@ -95,7 +95,7 @@ impl Cli {
             Command::Clusters(clusters) => clusters.run(kube).await,
             Command::Explain(explain) => explain.run(kube, namespaces).await,
             Command::Render(render) => render.run(kube, namespaces).await,
-            Command::Wait(wait) => wait.run(kube).await,
+            Command::Wait(wait) => wait.run(kube, namespaces).await,
             Command::Confirm(confirm) => confirm.run(kube).await,
             Command::Token(command) => command.run(kube).await,
             Command::Ca(command) => command.run(kube).await,

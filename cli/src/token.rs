@@ -106,8 +106,8 @@ pub struct Create {
     /// The agent's chart, for that command
     #[arg(long, env = "SPOKESYNC_CHART", default_value = "deploy/charts/spokesync-agent")]
     chart: String,
-    /// The repository that you pushed the image to, for that command
-    #[arg(long, env = "SPOKESYNC_IMAGE", value_name = "REPOSITORY")]
+    /// The image that you pushed, for that command
+    #[arg(long, env = "SPOKESYNC_IMAGE", value_name = "REPOSITORY[:TAG]")]
     image: Option<String>,
 }
 
@@ -135,11 +135,18 @@ impl Create {
     }
 
     fn install_line(&self, token: &str) -> anyhow::Result<String> {
+        // A colon before a slash is that of the registry's port.
+        let tagged = self
+            .image
+            .as_deref()
+            .and_then(|image| image.rsplit_once(':'))
+            .filter(|(_, tag)| !tag.contains('/'));
         let values = [
             ("cluster", Some(self.cluster.as_ref().map_or("NAME", ClusterName::as_str).into())),
             ("hub", Some(Vec::from_iter(self.hub.iter().map(ToString::to_string)).join(","))),
             ("token", Some(token.into())),
-            ("image.repository", self.image.clone()),
+            ("image.repository", tagged.map(|(repository, _)| repository.into()).or(self.image.clone())),
+            ("image.tag", tagged.map(|(_, tag)| tag.into())),
         ];
         let chart = shlex::try_quote(&self.chart)?;
         let mut line =

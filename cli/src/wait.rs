@@ -12,7 +12,7 @@ use spokesync_runtime::{
 use tokio::{sync::mpsc, time::sleep};
 
 use crate::{
-    names::Reference,
+    names::{Namespaces, Reference},
     output::{self, count, some_of},
 };
 
@@ -30,7 +30,7 @@ pub struct Wait {
     /// When to give up. 0s looks once
     #[arg(long, env = "SPOKESYNC_TIMEOUT", default_value = "5m", value_name = "DURATION", value_parser = humantime::parse_duration)]
     timeout: Duration,
-    /// Do not wait for clusters that are disconnected
+    /// Do not wait for clusters that are disconnected, unless all are
     #[arg(long, env = "SPOKESYNC_TOLERATE_DISCONNECTED")]
     tolerate_disconnected: bool,
 }
@@ -38,8 +38,10 @@ pub struct Wait {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Goal {
     /// It has applied every object
+    #[value(alias = "condition=ready")]
     Ready,
     /// Every object is also current there, as after a Deployment's rollout
+    #[value(alias = "condition=healthy")]
     Healthy,
 }
 
@@ -57,7 +59,7 @@ struct WithStatus {
 }
 
 impl Wait {
-    pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
+    pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
         let kube = args.connect().await?;
         let (policies, bindings) = (ResourceType::of::<BindingPolicy>(), ResourceType::of::<Binding>());
         let (resource, _) = self.owner.find(&kube, None).await?;
@@ -77,8 +79,11 @@ impl Wait {
         let status = tokio::select! {
             never = watch(policies, Source::Policy) => match never {},
             never = watch(bindings, Source::Binding) => match never {},
-            status = self.await_goal(&kube, &args.namespace, events) => status?,
+            status = self.await_goal(&kube, &namespaces.hub, events) => status?,
         };
+        if status.summary.as_ref().is_some_and(|summary| summary.objects == 0) {
+            eprintln!("{} selects no object.", self.owner.name);
+        }
         let (reached, all) = self.progress(&status);
         let goal = if self.goal == Goal::Ready { "ready" } else { "healthy" };
         let rest = if reached < all { "; the rest are disconnected" } else { "" };
@@ -156,7 +161,8 @@ impl Wait {
     fn is_reached(&self, status: &BindingStatus) -> bool {
         let (summary, holds) =
             (status.summary.clone().unwrap_or_default(), |name| Condition::holds(&status.conditions, name));
-        let reaches_the_connected = holds("Synced") && summary.clusters > 0 && status.waiting_for.is_empty();
+        let reaches_the_connected =
+            holds("Synced") && summary.clusters > summary.disconnected && status.waiting_for.is_empty();
         match (self.goal, self.tolerate_disconnected) {
             (Goal::Ready, false) => holds("Ready"),
             (Goal::Healthy, false) => holds("Healthy"),
@@ -181,8 +187,9 @@ impl Wait {
         if let Some(error) = message("Synced") {
             return error;
         }
-        let cut_off =
-            status.problems.iter().filter(|problem| problem.object.is_empty() && !self.tolerate_disconnected);
+        let minds_absence = !self.tolerate_disconnected
+            || status.summary.as_ref().is_some_and(|s| s.disconnected == s.clusters);
+        let cut_off = status.problems.iter().filter(|problem| problem.object.is_empty() && minds_absence);
         let cut_off = Vec::from_iter(cut_off.map(|problem| &problem.cluster));
         let failures = status.problems.iter().filter(|problem| !problem.object.is_empty());
         let mut parts = Vec::from_iter(

@@ -1,6 +1,9 @@
 //! The hub as a process: its flags, its lease, its start and its end.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    net::{AddrParseError, IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use spokesync_api::names::HUB_LEASE;
 use spokesync_proto::random_hex;
@@ -33,8 +36,8 @@ pub struct Options {
     listen: SocketAddr,
     /// Where other replicas of the hub reach this one [default: --listen, with this machine's address on its way
     /// to the API server]
-    #[arg(long, env = "SPOKESYNC_ADVERTISE", value_name = "ADDRESS")]
-    advertise: Option<SocketAddr>,
+    #[arg(long, env = "SPOKESYNC_ADVERTISE", value_name = "IP[:PORT]", value_parser = advertised)]
+    advertise: Option<(IpAddr, Option<u16>)>,
     /// Where /metrics, /healthz and /readyz are served
     #[arg(long, env = "SPOKESYNC_METRICS_LISTEN", default_value = "0.0.0.0:9090", value_name = "ADDRESS")]
     metrics_listen: SocketAddr,
@@ -52,6 +55,11 @@ pub struct Options {
     packaging: Packaging,
     #[command(flatten)]
     kube: KubeArgs,
+}
+
+fn advertised(text: &str) -> Result<(IpAddr, Option<u16>), AddrParseError> {
+    let with_port = text.parse().map(|address: SocketAddr| (address.ip(), Some(address.port())));
+    with_port.or_else(|_| Ok((text.parse()?, None)))
 }
 
 fn cert_lifetime(text: &str) -> Result<Duration, String> {
@@ -99,8 +107,13 @@ async fn own_address(options: &Options, kube: &Kube, bound: SocketAddr) -> Socke
         Some(SocketAddr::new(socket.local_addr().ok()?.ip(), bound.port()))
     };
     match options.advertise {
-        Some(address) => address,
-        None if bound.ip().is_unspecified() => towards_api_server.await.unwrap_or(bound),
+        Some((ip, port)) => SocketAddr::new(ip, port.unwrap_or(bound.port())),
+        None if bound.ip().is_unspecified() => towards_api_server.await.unwrap_or_else(|| {
+            tracing::warn!(
+                "cannot tell this machine's address, so other replicas cannot pass agents on; set --advertise"
+            );
+            bound
+        }),
         None => bound,
     }
 }

@@ -74,6 +74,8 @@ pub struct BindingUnit {
     pub on_hold: bool,
     /// What keeps the unit from being all that the Binding asks for.
     pub errors: Vec<String>,
+    /// Some of that keeps objects from every cluster.
+    is_incomplete: bool,
     /// What might, but is not known to.
     pub remarks: Vec<String>,
 }
@@ -95,6 +97,7 @@ impl BindingUnit {
             loading: true,
             on_hold: true,
             errors: Vec::new(),
+            is_incomplete: false,
             remarks: Vec::new(),
         }
     }
@@ -106,6 +109,11 @@ impl BindingUnit {
 
     pub fn directive(&self, cluster: &ClusterName) -> &Directive {
         self.own.get(cluster).unwrap_or(&self.common)
+    }
+
+    /// Whether an error on the hub keeps something from a cluster that is offered the unit, or is not.
+    pub fn falls_short(&self, is_offered: bool) -> bool {
+        if is_offered { self.is_incomplete } else { !self.loading }
     }
 
     pub fn object_count(&self) -> usize {
@@ -200,6 +208,7 @@ impl BindingUnit {
         (self.errors, self.remarks) = (gaps.errors, gaps.remarks);
         self.errors
             .extend(self.undeliverable.iter().map(|(key, cause)| format!("{key} is not delivered: {cause}")));
+        self.is_incomplete = !self.errors.is_empty();
         self.errors.extend(template_errors);
         if self.unit.bytes() > MAX_UNIT_BYTES {
             self.on_hold = true;

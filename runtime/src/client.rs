@@ -51,18 +51,21 @@ pub struct KubeArgs {
 
 impl KubeArgs {
     pub async fn connect(&self) -> anyhow::Result<Kube> {
-        const NEXT_STEP: &str = "name a usable one with --kubeconfig and --context";
+        self.connect_advising("name a usable one with --kubeconfig and --context").await
+    }
+
+    pub async fn connect_advising(&self, next_step: &str) -> anyhow::Result<Kube> {
         let mut config = self
             .config()
             .await
-            .map_err(|error| anyhow!("cannot load the kubeconfig: {}; {NEXT_STEP}", first_line(&error)))?;
+            .map_err(|error| anyhow!("cannot load the kubeconfig: {}; {next_step}", first_line(&error)))?;
         // The callers' queues retry, with their own backoff and the newest content.
         config.default_retry = false;
         config.connect_timeout = Some(Duration::from_secs(10));
         config.headers.push((header::USER_AGENT, http::HeaderValue::from_static("spokesync")));
         let url = config.cluster_url.clone();
         let client = kube::Client::try_from(config).map_err(|error| {
-            anyhow!("cannot use the kubeconfig: {}; {NEXT_STEP}", first_line(&error.into()))
+            anyhow!("cannot use the kubeconfig: {}; {next_step}", first_line(&error.into()))
         })?;
         Ok(Kube { client, url, tenure: None })
     }

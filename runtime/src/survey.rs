@@ -13,7 +13,7 @@ const INTERVAL: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Packaging {
     /// The container image that this runs in, for reports
-    #[arg(long, env = "SPOKESYNC_IMAGE", default_value = "", hide_default_value = true)]
+    #[arg(long = "own-image", env = "SPOKESYNC_OWN_IMAGE", default_value = "", hide_default_value = true)]
     pub image: String,
     /// What installed this, such as helm, for reports
     #[arg(
@@ -58,7 +58,7 @@ pub async fn keep_surveying<T>(
                 sleep(INTERVAL).await;
             }
             Err(error) => {
-                tracing::debug!(%error, "cannot read the cluster's version and nodes");
+                tracing::warn!(%error, "cannot read the cluster's version and nodes; retrying");
                 sleep(backoff.next_delay()).await;
             }
         }

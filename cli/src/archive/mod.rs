@@ -82,7 +82,7 @@ async fn for_each(
 }
 
 /// Of the kinds that a hub need not have. For any other, "not found" is an error, not an empty list.
-async fn is_installed(kube: &Kube, resource: &ResourceType) -> anyhow::Result<bool> {
+pub async fn is_installed(kube: &Kube, resource: &ResourceType) -> anyhow::Result<bool> {
     let (crds, name) = (ResourceType::of::<CustomResourceDefinition>(), Name::global(&resource.to_string()));
     Ok(kube.get(&crds, &name).await.with_context(|| format!("cannot read the CRD {name}"))?.is_some())
 }

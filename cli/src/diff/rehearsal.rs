@@ -124,8 +124,11 @@ impl Stage<'_> {
                 Ok(None)
             }
             result => result.map(Some).map_err(|error| {
-                let message = error.describe(resource.is_secret());
-                // Before these words, the server repeats the whole object.
+                // Where it cannot decode a patched object, the server quotes all of that, and then names types and fields.
+                let text = error.to_string();
+                let fault = text.rsplit_once("}\": ").filter(|_| error.fields().eq(["patch"]));
+                let message =
+                    fault.map_or_else(|| error.describe(resource.is_secret()), |(_, fault)| fault.into());
                 let cause = message.rsplit("strict decoding error: ").next().unwrap_or_default();
                 anyhow!("the hub refuses {} {name}: {cause}", resource.kind)
             }),

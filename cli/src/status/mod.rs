@@ -13,12 +13,12 @@ use k8s_openapi::api::coordination::v1::Lease;
 use serde::de::DeserializeOwned;
 use spokesync_api::{Binding, BindingPolicy, WorkloadCluster, names::HUB_LEASE};
 use spokesync_runtime::{
-    KubeArgs, Name, RawObject, ResourceType,
+    Kube, KubeArgs, Name, RawObject, ResourceType,
     watch::{Query, WatchEvent, follow},
 };
 use tokio::{sync::mpsc, task::JoinSet, time::sleep};
 
-use self::overview::{Overview, Records};
+use self::overview::{Overview, Records, is_held};
 use crate::output::Output;
 
 const REDRAW: Duration = Duration::from_millis(500);
@@ -56,6 +56,16 @@ impl Mirror {
 
     fn decode<T: DeserializeOwned>(&self) -> Vec<T> {
         self.objects.values().filter_map(|object| object.decode().ok()).collect()
+    }
+}
+
+/// For commands that show stored status. Not all who may see that may see the hub's Lease.
+pub async fn warn_without_hub(kube: &Kube, namespace: &str) {
+    let Ok(lease) = kube.get(&ResourceType::of::<Lease>(), &Name::new(namespace, HUB_LEASE)).await else {
+        return;
+    };
+    if !lease.and_then(|lease| lease.decode().ok()).is_some_and(|lease| is_held(&lease, Timestamp::now())) {
+        eprintln!("No hub is running in namespace {namespace}, so states are as they were last written.");
     }
 }
 
@@ -114,6 +124,12 @@ impl Status {
     fn show(&self, overview: &Overview, is_first: bool) -> anyhow::Result<()> {
         if self.watch && self.output.format.is_none() && stdout().is_terminal() {
             stdout().write_all(CLEAR_SCREEN)?;
+            // What scrolled off would be the problems.
+            let ((rows, columns), text) = (console::Term::stdout().size(), overview.to_string());
+            let lines = text.lines().take(usize::from(rows).saturating_sub(1));
+            return crate::output::print(&String::from_iter(
+                lines.map(|line| console::truncate_str(line, columns.into(), "…") + "\n"),
+            ));
         } else if !is_first && !matches!(self.output.format, Some(crate::output::Format::Json)) {
             stdout().write_all(b"---\n")?;
         }

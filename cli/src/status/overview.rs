@@ -73,11 +73,13 @@ struct Policy {
 enum State {
     Error,
     Failing,
+    Suspended,
     Behind,
     NoClusters,
+    NoObjects,
     Unhealthy,
-    /// All has arrived, and the health of some cluster is not known.
-    Ready,
+    /// All has arrived, and some cluster is disconnected.
+    HealthUnknown,
     Healthy,
 }
 
@@ -94,7 +96,7 @@ impl Overview {
             records.outage.map(|error| Problem::new("OutOfDate", "the hub's API server", Vec::new(), &error)),
         );
         if records.lease.is_some_and(|lease| !is_held(&lease, now)) {
-            let message = "none is running in this namespace, so all below is as it was last written";
+            let message = "none is running in the hub's --namespace, so all below is as it was last written";
             problems.push(Problem::new("NoHub", "spokesync-hub", Vec::new(), message));
         }
         problems.extend(of_clusters(&rows));
@@ -126,7 +128,7 @@ impl Overview {
 }
 
 /// With room for this machine's clock to be off.
-fn is_held(lease: &Lease, now: Timestamp) -> bool {
+pub fn is_held(lease: &Lease, now: Timestamp) -> bool {
     let renewed = lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref());
     holder(lease).is_some()
         && renewed
@@ -157,12 +159,18 @@ fn state(Owner { metadata, status }: &Owner) -> State {
     match () {
         () if metadata.generation != Some(status.observed_generation) => State::Behind,
         () if !holds("Synced") => State::Error,
+        () if Condition::find(&status.conditions, "Ready")
+            .is_some_and(|ready| ready.reason == "ReconcilePaused") =>
+        {
+            State::Suspended
+        }
         () if summary.failed > 0 => State::Failing,
         () if summary.clusters == 0 => State::NoClusters,
         () if !holds("Ready") => State::Behind,
+        () if summary.objects == 0 => State::NoObjects,
         () if holds("Healthy") => State::Healthy,
         () if summary.healthy + summary.disconnected < summary.clusters => State::Unhealthy,
-        () => State::Ready,
+        () => State::HealthUnknown,
     }
 }
 
@@ -177,8 +185,16 @@ fn of_owner(state: State, name: &str, status: &BindingStatus) -> Vec<Problem> {
         Problem::new(reason, &format!("{object} of {name}"), clusters, message)
     });
     let health = Condition::find(&status.conditions, "Healthy").filter(|_| state == State::Unhealthy);
+    let emptiness = match state {
+        State::NoClusters => Some(("NoClusters", "it selects no cluster; see `spokesync clusters`")),
+        State::NoObjects => {
+            Some(("NoObjects", "it selects no object; `spokesync explain` says why one is missed"))
+        }
+        _ => None,
+    };
     errors
         .chain(failures)
+        .chain(emptiness.map(|(reason, message)| Problem::new(reason, name, Vec::new(), message)))
         .chain(health.map(|health| Problem::new("Unhealthy", name, Vec::new(), &health.message)))
         .collect()
 }

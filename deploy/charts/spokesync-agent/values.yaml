@@ -34,7 +34,7 @@ env: []
 resources:
   requests: {cpu: 10m, memory: 32Mi}
 priorityClassName: ""
-nodeSelector: {}
+nodeSelector: {kubernetes.io/os: linux}
 tolerations:
   - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
 

@@ -17,6 +17,8 @@ store:
   # The default StorageClass if empty. Neither this nor the size can be changed by an upgrade.
   storageClass: ""
   size: 8Gi
+  # etcd refuses writes beyond this. Keep it at half of `size`, which leaves room to defragment.
+  quotaGiB: 4
   service:
     type: ClusterIP
     port: 6443
@@ -60,7 +62,7 @@ env: []
 resources:
   requests: {cpu: 100m, memory: 128Mi}
 priorityClassName: ""
-nodeSelector: {}
+nodeSelector: {kubernetes.io/os: linux}
 tolerations: []
 
 monitoring:

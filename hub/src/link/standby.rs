@@ -40,8 +40,9 @@ pub async fn forward(
     loop {
         let address =
             leader.borrow_and_update().as_ref().and_then(|name| name.rsplit_once('@')?.1.parse().ok());
-        // A Lease with this very address is that of an earlier pod.
-        let address = address.filter(|address| *address != own);
+        // A Lease with this very address is that of an earlier pod. An unspecified one would lead here too.
+        let address =
+            address.filter(|address: &SocketAddr| *address != own && !address.ip().is_unspecified());
         let mut connections = JoinSet::new();
         loop {
             tokio::select! {

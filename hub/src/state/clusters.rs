@@ -11,7 +11,7 @@ use spokesync_proto::ObjectKey;
 use super::{Action, Hub, Step, Write, WriteKey};
 use crate::{
     fleet::{Link, Member, Report},
-    status::cluster::{CONNECTED, Facts},
+    status::cluster::{CONNECTED, Facts, SUSPENDED_AT_HOME},
 };
 
 impl Hub {
@@ -48,6 +48,9 @@ impl Hub {
             let link = if was_connected && !self.is_warm() { Link::Expected } else { Link::Disconnected };
             let (stored, mut member) =
                 (record.status.clone().unwrap_or_default(), Member::new(join_id, link));
+            member.suspended_at_home = link == Link::Expected
+                && Condition::find(&stored.conditions, "Ready")
+                    .is_some_and(|ready| ready.message == SUSPENDED_AT_HOME);
             member.agent.issuer = stored.issuer;
             self.brake.open_account(&name, stored.objects.map(i64::unsigned_abs), stored.held_deletions);
             // Nothing that was heard under an earlier join holds for this one.

@@ -110,7 +110,15 @@ impl Hub {
             if news.general {
                 unit.update_all_clusters();
             }
+            let shortfall = |unit: &BindingUnit| [true, false].map(|is_offered| unit.falls_short(is_offered));
+            let before = shortfall(unit);
             self.pending.pictures.extend(unit.conclude(&sources, terms));
+            if shortfall(unit) != before {
+                placement
+                    .destinations
+                    .iter()
+                    .for_each(|cluster| self.reports.mark(cluster, self.now.instant));
+            }
             if unit.on_hold {
                 let hold = self
                     .holds

@@ -43,17 +43,21 @@ impl Hub {
     }
 
     pub(super) fn fleet_report_write(&mut self) -> Option<Write> {
-        // Each of the two leads here when it comes.
-        self.overview.survey.as_ref().filter(|_| self.overview.stored.is_listed())?;
+        // The end of the list leads here again.
+        self.overview.stored.is_listed().then_some(())?;
         let record = self.overview.stored.get(FleetReport::NAME);
         let stored = record.and_then(|record| record.status.as_ref());
         if stored.is_some() && self.overview.written_at.is_some_and(|at| self.now.instant < at + INTERVAL) {
             self.mark_fleet_report();
             return None;
         }
+        let surveyed = self.overview.survey.clone().map(|Survey { server_version, platform, nodes }| {
+            ClusterInfo { server_version, platform, nodes: nodes.map(i64::from) }
+        });
         let status = FleetReportStatus {
             observed_generation: record.map_or(1, |record| record.generation),
             last_handled_reconcile_at: record.map(|record| record.reconcile_at()).unwrap_or_default(),
+            cluster: surveyed.or_else(|| stored?.cluster.clone()),
             ..self.fleet_status(stored.map_or(&[], |stored| &stored.conditions))
         };
         let write = match record {
@@ -113,9 +117,6 @@ impl Hub {
                 platform: platform(),
                 managed_by: packaging.managed_by,
             },
-            cluster: self.overview.survey.clone().map(|Survey { server_version, platform, nodes }| {
-                ClusterInfo { server_version, platform, nodes: nodes.map(i64::from) }
-            }),
             components: vec![Component {
                 name: "hub".into(),
                 image: packaging.image,

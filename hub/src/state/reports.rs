@@ -156,11 +156,12 @@ impl Hub {
         let (mut units, mut under_way) = (Vec::new(), BTreeMap::new());
         for binding in self.resolver.bindings_to(cluster) {
             let Some(unit) = self.units.get(binding) else { continue };
+            let destination = unit.destination_facts(cluster, member);
             let mut facts = UnitFacts {
                 binding,
                 objects: unit.object_count(),
-                has_errors: !unit.loading && (unit.on_hold || !unit.errors.is_empty()),
-                destination: unit.destination_facts(cluster, member),
+                has_errors: unit.falls_short(destination.offered),
+                destination,
                 is_fresh: false,
             };
             if facts.is_under_way() {

@@ -9,6 +9,7 @@ use crate::{
 };
 
 pub const CONNECTED: &str = "Connected";
+pub const SUSPENDED_AT_HOME: &str = "its agent's namespace is annotated spokesync.io/suspend";
 
 pub struct Facts<'a> {
     pub name: &'a ClusterName,
@@ -72,7 +73,7 @@ impl Facts<'_> {
         } else if connected.holds != Some(true) {
             ("Disconnected", "its agent is not connected")
         } else if self.member.suspended_at_home {
-            ("ReconcilePaused", "its agent's namespace is annotated spokesync.io/suspend")
+            ("ReconcilePaused", SUSPENDED_AT_HOME)
         } else {
             return Verdict::new("Ready", true, "Available", "");
         };

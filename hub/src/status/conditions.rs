@@ -93,8 +93,11 @@ impl Facts<'_> {
             disconnected: count(|d| !d.connected),
             progress: format!("{up_to_date}/{clusters}"),
         };
-        let problems: Vec<_> =
-            self.destinations.iter().flat_map(DestinationFacts::problems).take(MAX_PROBLEMS).collect();
+        // Clusters that are only away must not crowd out a failure.
+        let (failed, others): (Vec<_>, Vec<_>) = self.destinations.iter().partition(|d| d.has_failed());
+        let problems = Vec::from_iter(
+            failed.into_iter().chain(others).flat_map(DestinationFacts::problems).take(MAX_PROBLEMS),
+        );
         let stored_conditions = stored.map_or(&[][..], |status| &status.conditions);
         let ready = self.ready(&summary, &problems);
         let healthy = self.healthy(&ready, &summary);

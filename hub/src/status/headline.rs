@@ -36,14 +36,18 @@ impl Headline {
         }
     }
 
-    /// `None` until it has joined.
+    /// `None` until it has first connected.
     pub fn of_cluster(status: &WorkloadClusterStatus) -> Option<Self> {
         let condition = |name| Condition::find(&status.conditions, name);
         let (connected, ready, held) =
             (condition("Connected")?, condition("Ready")?, condition("DeletionsHeld")?);
         match ready.reason.as_str() {
             _ if held.status == "True" => Some(Self::new(true, "DeletionsHeld", &held.message)),
-            _ if connected.reason == "NotJoined" => None,
+            _ if connected.reason == "NotJoined"
+                || connected.status != "True" && status.issuer.is_empty() =>
+            {
+                None
+            }
             "Available" => Some(Self::new(false, "Ready", "its agent is connected")),
             "ReconcilePaused" => Some(Self::new(false, "Suspended", &ready.message)),
             reason => Some(Self::new(true, reason, &ready.message)),

@@ -65,6 +65,11 @@ impl UnitFacts<'_> {
                 "the cluster keeps what it has; see the owner's status.errors".into(),
             ),
             _ if !offered => (UnitState::Pending, "Held", "the hub is still reading what it selects".into()),
+            (_, None, _) if self.has_errors => (
+                UnitState::Failed,
+                "NotSynced",
+                "not all that is selected is sent; see the owner's status.errors".into(),
+            ),
             (_, Some(failure), _) => (UnitState::Failed, &failure.reason, about(failure)),
             (_, _, Some(suspended)) => (UnitState::Pending, SUSPENDED, about(suspended)),
             (Some(report), ..) if self.destination.is_up_to_date() => match report.unhealthy.first() {
@@ -127,14 +132,17 @@ impl Facts<'_> {
     ) -> ClusterReport {
         let stored_units =
             BTreeMap::from_iter(stored.units.iter().map(|unit| (unit.owner.name.as_str(), unit)));
+        // What was stored before it connected may be of another cluster that had its name.
+        let is_back = self.member.link == Link::Connected
+            && stored.compliance_state.is_none_or(|state| state == Compliance::Unknown);
         let status = |unit: &UnitFacts<'_>| match stored_units.get(unit.binding).copied() {
-            stored if unit.is_fresh => stored.cloned(),
+            stored if unit.is_fresh => stored.filter(|_| !is_back).cloned(),
             _ if !self.lists_ready_units && unit.verdict().0 == UnitState::Ready => None,
             stored => Some(unit.status(stored, &api_version, now)),
         };
         let mut units = Vec::from_iter(self.units.iter().filter_map(status));
         units.sort_by_key(|unit| unit.state);
-        let (reconcilers, compliance) = (self.reconcilers(&units), self.compliance(&units));
+        let (reconcilers, compliance) = (self.reconcilers(&units), self.compliance(&units, stored));
         units.truncate(MAX_UNITS);
         let mut room = MAX_PROBLEMS;
         for unit in &mut units {
@@ -148,12 +156,15 @@ impl Facts<'_> {
         self.suspended || self.member.suspended_at_home
     }
 
-    fn compliance(&self, worst_first: &[UnitStatus]) -> Compliance {
+    fn compliance(&self, worst_first: &[UnitStatus], stored: &ClusterReport) -> Compliance {
+        // Brief progress does not end compliance, but neither may it begin with some unconfirmed.
+        let is_unproven = stored.compliance_state != Some(Compliance::Compliant)
+            && self.units.iter().any(|unit| unit.is_fresh);
         match worst_first.first().map_or(UnitState::Ready, |unit| unit.state) {
             _ if self.is_suspended() => Compliance::Suspended,
             _ if self.member.link != Link::Connected => Compliance::Unknown,
             UnitState::Failed => Compliance::NonCompliant,
-            UnitState::Ready if !self.has_held_deletions => Compliance::Compliant,
+            UnitState::Ready if !self.has_held_deletions && !is_unproven => Compliance::Compliant,
             _ => Compliance::Pending,
         }
     }

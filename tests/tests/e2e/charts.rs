@@ -37,10 +37,11 @@ fn cli(hub: &Api, line: &str) -> Command {
 /// By the line that `token create` prints.
 fn add_cluster(kubelet: &mut Kubelet<'_>, hub: &Api, cluster: &Api) -> Vec<Daemon> {
     restrict(cluster);
-    let create = "token create --cluster oslo --label env=prod --hub spokesync-hub.spokesync-system.svc:7443 --image example.com/spokesync";
+    let create = "token create --cluster oslo --label env=prod --hub spokesync-hub.spokesync-system.svc:7443 --image example.com:5000/spokesync:2";
     let said = String::from_utf8(cli(hub, create).output().unwrap().stderr).unwrap();
     helm(&cluster.kubeconfig, said.lines().last().unwrap()).unwrap();
-    cluster.expect(AGENT, "spec: {template: {spec: {containers: [{image: 'example.com/spokesync:0.1.0'}]}}}");
+    cluster
+        .expect(AGENT, "spec: {template: {spec: {containers: [{image: 'example.com:5000/spokesync:2'}]}}}");
     kubelet.run(cluster, AGENT)
 }
 
@@ -126,7 +127,9 @@ fn the_charts_do_the_main_job_through_a_given_kubeconfig_and_with_narrow_rights(
         .unwrap();
     let agent = kubelet.run(oslo, AGENT);
     main_job(&lab.hub, oslo);
-    lab.hub.expect("workloadclusters/oslo-node", "{}");
+    let report =
+        "status: {cluster: {nodes: 0}, agent: {managedBy: helm}, components: [{image: '~spokesync:'}]}";
+    lab.hub.expect("workloadclusters/oslo-node", report);
     assert!(!agent[0].log().contains("forbidden"), "{}", agent[0].log());
     let account = "--as=system:serviceaccount:spokesync-system:spokesync-agent";
     assert!(
@@ -170,6 +173,22 @@ fn the_charts_do_the_main_job_on_a_store_whose_keys_and_objects_survive_an_upgra
     let mut kubelet = Kubelet::new(&lab);
     let _store = kubelet.run(host, STORE);
     connect(&kubelet).expect("bindingpolicies/shop", "{}");
+}
+
+#[test]
+fn every_argument_is_text_with_an_ipv6_address_too() {
+    let line =
+        "helm template hub deploy/charts/spokesync-hub --set mode=store --set-literal 'bindAddress=[::]'";
+    let objects: Vec<serde_json::Value> =
+        serde_saphyr::from_multiple(&helm(Path::new("/nonexistent"), line).unwrap()).unwrap();
+    let containers =
+        objects.iter().filter_map(|object| object["spec"]["template"]["spec"]["containers"].as_array());
+    let arguments =
+        Vec::from_iter(containers.flatten().flat_map(|container| container["args"].as_array().unwrap()));
+    assert!(
+        arguments.iter().all(|argument| argument.is_string())
+            && arguments.contains(&&"--bind-address=::".into())
+    );
 }
 
 #[test]

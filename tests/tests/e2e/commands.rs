@@ -83,6 +83,17 @@ fn status_puts_problems_first() {
     shows("1 of 2 connected");
     s.hub_process.stop();
     shows("NoHub");
+    let colours = |setting: &str| {
+        s.fleet
+            .cli_command("status")
+            .env("CLICOLOR_FORCE", "1")
+            .env(setting, "1")
+            .output()
+            .unwrap()
+            .stdout
+            .contains(&0x1b)
+    };
+    assert_eq!([colours("OTHER"), colours("NO_COLOR")], [true, false]);
 }
 
 #[test]
@@ -218,7 +229,7 @@ fn wait_returns_only_for_the_content_that_is_on_the_hub_now() {
     s.expect_ready("p", 1);
     transcript.run(&s, "wait bp/p --timeout 0s");
     s.hub_process = s.fleet.start_hub(&[]);
-    transcript.run(&s, "wait bp/p");
+    transcript.run(&s, "wait bp/p -n NS --for condition=Ready");
     assert!(s.both().iter().all(|site| site.get("secrets/NS/a")["data"]["key"] == "dHdv"));
 
     s.agents[1].stop();
@@ -229,6 +240,14 @@ fn wait_returns_only_for_the_content_that_is_on_the_hub_now() {
     transcript.run(&s, "wait bp/p --timeout 0s");
     transcript.run(&s, "wait bp/p --for healthy --tolerate-disconnected --timeout 0s");
     transcript.run(&s, "wait bp/pp");
+    s.agents[0].stop();
+    s.hub.expect("bindingpolicies/p", "status: {summary: {disconnected: 2}}");
+    transcript.run(&s, "wait bp/p --tolerate-disconnected --timeout 0s");
+    transcript.diff(
+        &s,
+        "port.yaml",
+        "{apiVersion: v1, kind: Secret, metadata: {name: a}, stringData: {port: 5432}}",
+    );
     transcript.check("wait");
 }
 

@@ -16,7 +16,7 @@ fn a_cluster_reports_what_it_runs_with_the_worst_first() {
     s.west.apply("{apiVersion: v1, kind: Node, metadata: {name: one}}\n---\n{apiVersion: v1, kind: Node, metadata: {name: two}}");
     s.agents[1].stop();
     s.agents[1] =
-        s.fleet.start_agent(s.west.api, &["--image", "example.com/spokesync:1", "--managed-by", "hand"]);
+        s.fleet.start_agent(s.west.api, &["--own-image", "example.com/spokesync:1", "--managed-by", "hand"]);
     s.hub.config_map("a", "one");
     s.hub.deployment("web");
     s.hub.define_widgets(false);

@@ -29,7 +29,7 @@ spec:
             - --concurrency={{ .Values.concurrency }}
             - --metrics-listen={{ .Values.bindAddress }}:9091
             - --log-format={{ .Values.logFormat }}
-            - {{ printf "--image=%s" (include "spokesync.imageName" .) | quote }}
+            - {{ printf "--own-image=%s" (include "spokesync.imageName" .) | quote }}
             - --managed-by=helm
             - --token-file=/etc/spokesync/token
           env:

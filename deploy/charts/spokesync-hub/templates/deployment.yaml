@@ -31,17 +31,22 @@ spec:
           command: [spokesync-hub]
           args:
             - --listen={{ .Values.bindAddress }}:7443
+            - --advertise=$(POD_IP)
             - --metrics-listen={{ .Values.bindAddress }}:9090
             - --namespace={{ .Release.Namespace }}
             - --deletion-brake={{ int64 .Values.deletionBrake }}
             - --cert-lifetime={{ .Values.certLifetime }}
             - --log-format={{ .Values.logFormat }}
-            - {{ printf "--image=%s" (include "spokesync.imageName" .) | quote }}
+            - {{ printf "--own-image=%s" (include "spokesync.imageName" .) | quote }}
             - --managed-by=helm
             {{- if not $isHost }}
             - --kubeconfig=/etc/spokesync/kubeconfig
             {{- end }}
-          env: {{ toJson .Values.env }}
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- range .Values.env }}
+            - {{ toJson . }}
+            {{- end }}
           ports:
             - {name: link, containerPort: 7443}
             - {name: metrics, containerPort: 9090}

@@ -55,6 +55,7 @@ spec:
           # Only this pod can reach it.
           args:
             - --data-dir=/var/lib/store/etcd
+            - --quota-backend-bytes={{ mul $store.quotaGiB 1073741824 }}
             - --listen-client-urls=http://127.0.0.1:2379
             - --advertise-client-urls=http://127.0.0.1:2379
             - --listen-peer-urls=http://127.0.0.1:2380
@@ -67,7 +68,7 @@ spec:
           command: [kube-apiserver]
           args:
             - --etcd-servers=http://127.0.0.1:2379
-            - --bind-address={{ trimAll "[]" .Values.bindAddress }}
+            - {{ printf "--bind-address=%s" (trimAll "[]" .Values.bindAddress) | quote }}
             - --advertise-address=$(POD_IP)
             - --endpoint-reconciler-type=none
             - --tls-cert-file=/etc/store/tls.crt
@@ -83,7 +84,7 @@ spec:
             - --allow-privileged
             - --disable-admission-plugins={{ join "," (list
                 "DefaultIngressClass" "DefaultStorageClass" "DefaultTolerationSeconds" "LimitRanger" "MutatingAdmissionWebhook"
-                "Priority" "ResourceQuota" "RuntimeClass" "ServiceAccount" "StorageObjectInUseProtection"
+                "PodSecurity" "Priority" "ResourceQuota" "RuntimeClass" "ServiceAccount" "StorageObjectInUseProtection"
                 "ValidatingAdmissionPolicy" "ValidatingAdmissionWebhook") }}
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}

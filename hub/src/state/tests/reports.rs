@@ -15,6 +15,10 @@ struct Reporting {
     events: Vec<String>,
 }
 
+fn connected(cluster: &str) -> Input {
+    Input::Connected(cluster.parse().unwrap(), AgentFacts { issuer: "ca".into(), ..AgentFacts::default() })
+}
+
 impl Reporting {
     fn start(clusters: usize) -> Self {
         let mut this =
@@ -23,7 +27,7 @@ impl Reporting {
         for name in (0..clusters).map(|number| number.to_string()) {
             let cluster = yaml(&CLUSTER.replace("oslo", &format!("'{name}'")));
             this.store(Control::Clusters, cluster);
-            this.hear(Input::Connected(name.parse().unwrap(), AgentFacts::default()));
+            this.hear(connected(&name));
         }
         this.pass(5000);
         this
@@ -189,7 +193,7 @@ fn a_hub_that_starts_leaves_reports_as_they_are_and_announces_nothing() {
     hub.store(Control::Clusters, hub.stored["0"].clone());
     hub.rig.list("ConfigMap", &[config_map("a")]);
     hub.pass(20_000);
-    hub.hear(Input::Connected("0".parse().unwrap(), AgentFacts::default()));
+    hub.hear(connected("0"));
     hub.pass(5000);
     hub.hear(facts());
     hub.confirm(0, Some("denied"));
@@ -200,12 +204,13 @@ fn a_hub_that_starts_leaves_reports_as_they_are_and_announces_nothing() {
 #[test]
 fn the_fleet_report_is_written_at_most_every_thirty_seconds() {
     let mut hub = Reporting::start(2);
+    hub.pass(60_000);
     hub.hear(Input::Surveyed(Survey {
         server_version: "v1.34.0".into(),
         platform: String::new(),
         nodes: None,
     }));
-    hub.pass(10);
+    hub.pass(1000);
     let connected = |hub: &Reporting| hub.stored["fleet"]["status"]["clusters"]["connected"].clone();
     hub.hear(Input::Disconnected("1".parse().unwrap()));
     hub.pass(29_990);
@@ -227,4 +232,35 @@ fn a_fleet_that_drops_out_makes_only_so_many_events() {
     hub.pass(1000);
     assert_eq!(hub.take_cluster_writes().len(), 400, "a condition never waits for the budget");
     assert!((100..=106).contains(&hub.events.len()), "{}", hub.events.len());
+}
+
+#[test]
+fn a_cluster_that_comes_back_is_not_compliant_before_it_has_confirmed() {
+    let mut hub = Reporting::with_policy(1);
+    let compliance = |hub: &Reporting| hub.stored["0"]["status"]["complianceState"].clone();
+    hub.hear(Input::Disconnected("0".parse().unwrap()));
+    hub.pass(2000);
+    hub.hear(connected("0"));
+    hub.pass(3000);
+    assert_eq!(compliance(&hub), "Pending");
+    hub.confirm(0, None);
+    hub.pass(3000);
+    assert_eq!(compliance(&hub), "Compliant");
+
+    let mut unreadable = config_map("deep");
+    (0..130).for_each(|_| unreadable["data"] = json!([unreadable["data"].take()]));
+    hub.rig.list("ConfigMap", &[config_map("a"), unreadable]);
+    hub.pass(3000);
+    assert_eq!((compliance(&hub), &hub.unit("0")["reason"]), (json!("NonCompliant"), &json!("NotSynced")));
+}
+
+#[test]
+fn a_failure_is_announced_however_many_clusters_are_away() {
+    let mut hub = Reporting::with_policy(30);
+    (0..30)
+        .filter(|number| *number != 9)
+        .for_each(|number| hub.hear(Input::Disconnected(number.to_string().parse().unwrap())));
+    hub.confirm(9, Some("denied"));
+    hub.pass(1000);
+    assert!(hub.events.contains(&"p ApplyFailed".into()));
 }
