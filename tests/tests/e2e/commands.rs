@@ -241,7 +241,9 @@ fn wait_returns_only_for_the_content_that_is_on_the_hub_now() {
     transcript.run(&s, "wait bp/p --for healthy --tolerate-disconnected --timeout 0s");
     transcript.run(&s, "wait bp/pp");
     s.agents[0].stop();
-    s.hub.expect("bindingpolicies/p", "status: {summary: {disconnected: 2}}");
+    for owner in ["bindingpolicies/p", "bindings.control.kubestellar.io/p"] {
+        s.hub.expect(owner, "status: {summary: {disconnected: 2}}");
+    }
     transcript.run(&s, "wait bp/p --tolerate-disconnected --timeout 0s");
     transcript.diff(
         &s,

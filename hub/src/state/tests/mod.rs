@@ -164,7 +164,7 @@ fn a_policy_whose_kind_is_being_listed_is_held_and_reserves_everything() {
 fn a_cluster_that_has_not_come_back_counts_as_disconnected_only_after_a_minute() {
     let mut rig = Rig::start(&[]);
     rig.wait(59_999);
-    assert!(rig.writes.is_empty());
+    assert!(rig.written("WorkloadCluster").is_empty());
     rig.wait(1);
     assert_eq!(rig.written("WorkloadCluster")[0]["conditions"][0]["reason"], "StreamClosed");
 }
