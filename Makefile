@@ -1,5 +1,5 @@
-# The folder with etcd, kube-apiserver, kube-controller-manager and kubectl. The tests also need helm,
-# prometheus, promtool and kube-apiserver-1.29 there.
+# The folder with etcd, kube-apiserver, kube-controller-manager and kubectl. The tests also need there
+# what tests/fetch-programs names.
 # Set it to use your own; otherwise they are fetched into .lab/.
 KUBERNETES_BIN ?= $(CURDIR)/.lab/kubernetes/bin
 override KUBERNETES_BIN := $(if $(filter /%,$(firstword $(KUBERNETES_BIN))),,$(CURDIR)/)$(KUBERNETES_BIN)

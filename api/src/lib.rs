@@ -7,10 +7,13 @@ mod binding;
 mod cluster;
 mod collector;
 mod combined;
+mod delivery;
 pub mod names;
+mod period;
 mod policy;
 mod report;
 mod selector;
+mod source;
 mod status;
 mod transform;
 
@@ -23,9 +26,12 @@ pub use binding::*;
 pub use cluster::*;
 pub use collector::*;
 pub use combined::*;
+pub use delivery::*;
+pub use period::*;
 pub use policy::*;
 pub use report::*;
 pub use selector::*;
+pub use source::*;
 pub use status::*;
 pub use transform::*;
 
@@ -44,6 +50,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
     for schema in crds.iter_mut().flat_map(schemas) {
         schema.required = None;
     }
+    crds.extend([Source::crd(), Delivery::crd()]);
     crds
 }
 

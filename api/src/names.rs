@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 pub const FIELD_MANAGER: &str = "spokesync";
 /// The Lease, in the hub's namespace, of the hub that leads.
 pub const HUB_LEASE: &str = "spokesync-hub";
+/// Keeps a Delivery until its clusters have removed what it sent.
+pub const DELIVERY_FINALIZER: &str = "spokesync.io/removal";
 /// The hub namespace that holds per-cluster template properties.
 pub const PROPERTIES_NAMESPACE: &str = "customization-properties";
 /// The hub namespace for the CombinedStatus of cluster-scoped objects.
@@ -58,6 +60,14 @@ pub mod annotation {
     pub const CONFIRM: &str = "spokesync.io/confirm-deletions";
     /// A new value has the object looked at now. Its status echoes the value.
     pub const RECONCILE_AT: &str = "spokesync.io/reconcile-at";
+    /// On a Delivery: `true` lets a component render to no object.
+    pub const ALLOW_EMPTY: &str = "spokesync.io/allow-empty";
+    /// On a rendered object, also as a label: `disabled` exempts it from substitution.
+    pub const SUBSTITUTE: &str = "spokesync.io/substitute";
+    /// On a pod template: stands for the ConfigMaps and Secrets that the pods use.
+    pub const CONFIG_HASH: &str = "spokesync.io/config-hash";
+    /// On a chart's object: the events at which it runs.
+    pub const HELM_HOOK: &str = "helm.sh/hook";
     /// kubectl's copy of the whole object.
     pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
     /// On a Service: `nodeport` keeps the node ports that the hub allocated.

@@ -91,6 +91,7 @@ pub struct Reconciler {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Stats {
     /// Neither failing nor suspended.
     pub running: i64,
@@ -98,6 +99,9 @@ pub struct Stats {
     pub failing: i64,
     /// Suspended.
     pub suspended: i64,
+    /// Of Sources: the size of all artifacts, such as `12Mi`.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub total_size: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -114,6 +118,24 @@ pub enum Compliance {
 pub struct UnitStatus {
     /// Whose it is.
     pub owner: Subject,
+    /// Of a Delivery.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub component: String,
+    /// The URL of the component's first Source.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub source: String,
+    /// The path or chart that it takes from there.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub path: String,
+    /// What the component is to run.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub revision: String,
+    /// What was last ready.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub ready_revision: String,
+    /// Stands for the component's rendered objects.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub digest: String,
     /// A change shows as `Pending` or `Progressing` only once it has taken ten seconds.
     pub state: UnitState,
     /// One word for why it is not ready.
@@ -135,18 +157,26 @@ pub struct UnitStatus {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub enum UnitState {
     Failed,
+    Deleting,
     Pending,
     Progressing,
     Ready,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct ObjectCounts {
     /// All that it has.
     pub total: i64,
     /// Those that are applied and current. Absent until the agent has tried them all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ready: Option<i64>,
+    /// Of a Delivery: those whose drift is only reported.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drifted: Option<i64>,
+    /// Of a Delivery: how many went with the last revision that dropped any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_pruned: Option<i64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]

@@ -7,6 +7,7 @@ use std::{
 
 use spokesync_api::names::HUB_LEASE;
 use spokesync_proto::random_hex;
+use spokesync_render::Limits;
 use spokesync_runtime::{
     Kube, KubeArgs, Name,
     daemon::{self, LogFormat, Readiness, insist},
@@ -48,6 +49,15 @@ pub struct Options {
     /// many. 0 turns it off
     #[arg(long, env = "SPOKESYNC_DELETION_BRAKE", default_value_t = 200, value_name = "OBJECTS")]
     deletion_brake: u64,
+    /// The most that one fetch of a Source may download
+    #[arg(long, env = "SPOKESYNC_MAX_DOWNLOAD", default_value_t = 100, value_name = "MiB")]
+    max_download: u32,
+    /// The most that a Source or a chart may unpack to
+    #[arg(long, env = "SPOKESYNC_MAX_UNPACKED", default_value_t = 500, value_name = "MiB")]
+    max_unpacked: u32,
+    /// The most files, folders and links that a Source or a chart may have
+    #[arg(long, env = "SPOKESYNC_MAX_ENTRIES", default_value_t = 100_000, value_name = "ENTRIES")]
+    max_entries: u32,
     /// How logs are written to stderr
     #[arg(long, env = "SPOKESYNC_LOG_FORMAT", default_value = "text")]
     pub log_format: LogFormat,
@@ -164,6 +174,11 @@ impl Process<'_> {
             installation: shell::installation(&kube).await?,
             deletion_brake: self.options.deletion_brake,
             packaging: self.options.packaging.clone(),
+            limits: Limits {
+                download_bytes: u64::from(self.options.max_download) << 20,
+                unpacked_bytes: u64::from(self.options.max_unpacked) << 20,
+                entries: self.options.max_entries as usize,
+            },
         };
         let keeper = Keeper::new(authority, self.options.cert_lifetime)?;
         let (engine, handle) = Engine::new(kube.clone(), settings);

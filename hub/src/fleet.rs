@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     mem,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
@@ -11,12 +12,14 @@ use jiff::Timestamp;
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{
     Digest, ObjectKey, UnitId,
-    wire::{ClusterReport, Facts},
+    wire::{Api, ClusterReport, Facts, Holding},
 };
 
 #[derive(Default)]
 pub struct Fleet {
     pub members: HashMap<ClusterName, Member>,
+    /// Most clusters of a fleet serve the same kinds, and share one list of them.
+    api_lists: HashMap<Digest, Weak<[Api]>>,
 }
 
 pub struct Member {
@@ -30,7 +33,12 @@ pub struct Member {
     /// Until when it counts as having two agents.
     pub duplicate_until: Option<Instant>,
     pub suspended_at_home: bool,
+    /// Without its APIs.
     pub facts: Option<Box<Facts>>,
+    /// With a digest of them.
+    pub apis: Option<(Digest, Arc<[Api]>)>,
+    /// `None` until it has connected to this process.
+    pub holdings: Option<Holdings>,
     /// When it last connected, or some Binding gained or lost it.
     pub moved_at: Option<Instant>,
     /// They outlast a stream: a cluster that is cut off still has what it confirmed.
@@ -41,6 +49,8 @@ pub struct Member {
 #[derive(Clone, Debug, Default)]
 pub struct AgentFacts {
     pub instance: String,
+    /// Of its `Hello`. They pass to its `Member`.
+    pub holdings: Holdings,
     pub version: String,
     pub protocol_version: u32,
     /// The name of its certificate's CA.
@@ -48,6 +58,8 @@ pub struct AgentFacts {
     pub clock_ahead_seconds: i64,
     pub certificate_expiry: Option<i64>,
 }
+
+pub type Holdings = BTreeMap<UnitId, Holding>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Link {
@@ -57,12 +69,15 @@ pub enum Link {
     Disconnected,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct UnitReport {
     pub digest: Digest,
     pub applying: bool,
     pub failed: u32,
     pub unready: u32,
+    pub drifted: u32,
+    pub last_pruned: u32,
+    pub timed_out: bool,
     pub problems: Vec<ObjectProblem>,
     pub unhealthy: Vec<ObjectProblem>,
 }
@@ -94,9 +109,29 @@ pub struct Report {
     pub statuses: Vec<(ObjectKey, Option<ObjectStatus>)>,
     pub cluster: Option<ClusterReport>,
     pub facts: Option<Box<Facts>>,
+    pub holdings: Option<Holdings>,
+}
+
+impl Fleet {
+    pub fn share(&mut self, apis: Vec<Api>) -> (Digest, Arc<[Api]>) {
+        let encoded = Vec::from_iter(apis.iter().map(prost::Message::encode_to_vec));
+        let digest = Digest::of_parts(encoded.iter().map(Vec::as_slice));
+        if self.api_lists.len() == self.api_lists.capacity() {
+            self.api_lists.retain(|_, list| list.strong_count() > 0);
+        }
+        let shared = self.api_lists.get(&digest).and_then(Weak::upgrade).unwrap_or_else(|| apis.into());
+        self.api_lists.insert(digest, Arc::downgrade(&shared));
+        (digest, shared)
+    }
 }
 
 impl Member {
+    pub fn holdings_of<'a>(&'a self, delivery: &'a str) -> impl Iterator<Item = (&'a UnitId, &'a Holding)> {
+        let from =
+            self.holdings.iter().flat_map(move |holdings| holdings.range(UnitId::component(delivery, "")..));
+        from.take_while(move |(id, _)| id.as_component().is_some_and(|(owner, _)| owner == delivery))
+    }
+
     pub fn new(join_id: Option<String>, link: Link) -> Self {
         let (agent, displaced, duplicate_until, moved_at, units, statuses) = Default::default();
         Self {
@@ -107,6 +142,8 @@ impl Member {
             duplicate_until,
             suspended_at_home: false,
             facts: None,
+            apis: None,
+            holdings: None,
             moved_at,
             units,
             statuses,

@@ -4,18 +4,16 @@
 use std::{
     collections::{HashSet, VecDeque},
     hash::Hash,
-    panic::{AssertUnwindSafe, catch_unwind},
     time::{Duration, Instant},
 };
+
+pub use spokesync_expression::{EVALUATION_DEADLINE, contained};
 
 use crate::{combine, customize};
 
 /// The parsers recurse, and a stack that overflows ends the process. Pages that are never touched
 /// cost nothing.
 pub const STACK_BYTES: usize = 64 * 1024 * 1024;
-/// The limits on work count steps, so that they give the same verdict on every machine. This one
-/// catches the few steps whose cost cannot be told beforehand.
-pub const EVALUATION_DEADLINE: Duration = Duration::from_secs(2);
 /// A job does no more than this many clusters, and starts on no further one after `TIME_SLICE`.
 pub const CLUSTERS_PER_JOB: usize = 256;
 const TIME_SLICE: Duration = Duration::from_millis(50);
@@ -46,11 +44,6 @@ pub fn sliced<T>(items: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> 
     let started = Instant::now();
     let in_time = move |(index, _): &(usize, T)| *index == 0 || started.elapsed() < TIME_SLICE;
     items.into_iter().enumerate().take_while(in_time).map(|(_, item)| item)
-}
-
-/// Runs a library on a user's text. If it panics, that is one more error in that text.
-pub fn contained<T>(evaluate: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
-    catch_unwind(AssertUnwindSafe(evaluate)).unwrap_or_else(|_| Err("it cannot be evaluated".into()))
 }
 
 /// A lane of jobs, which take turns. A key waits at most once, and runs at most once at a time.

@@ -9,6 +9,7 @@ mod combine;
 mod customize;
 mod daemon;
 mod debt;
+mod deliver;
 mod fleet;
 mod jobs;
 pub mod join;

@@ -40,7 +40,16 @@ pub fn register() {
 
 /// What only the leader has.
 pub fn of_the_fleet(
-    Readings { clusters, bindings, problems, waiting_writes, waiting_reports }: Readings,
+    Readings {
+        clusters,
+        bindings,
+        problems,
+        waiting_writes,
+        waiting_reports,
+        waiting_renders,
+        deliveries,
+        sources,
+    }: Readings,
 ) -> Vec<MetricFamily> {
     let per_cluster = |name: &str, help, value: fn(&ClusterReading) -> Option<i64>| {
         let values = clusters.iter().filter_map(|(name, cluster)| Some((name.as_str(), value(cluster)?)));
@@ -76,7 +85,24 @@ pub fn of_the_fleet(
             "spokesync_hub_queue_depth",
             "Work that is due or under way.",
             "queue",
-            [("writes", waiting_writes as i64), ("reports", waiting_reports as i64)].into_iter(),
+            [
+                ("writes", waiting_writes as i64),
+                ("reports", waiting_reports as i64),
+                ("renders", waiting_renders as i64),
+            ]
+            .into_iter(),
+        ),
+        reading(
+            "spokesync_hub_deliveries",
+            "Deliveries, by complianceState.",
+            "state",
+            deliveries.into_iter(),
+        ),
+        reading(
+            "spokesync_hub_sources",
+            "Sources, by whether their last fetch failed.",
+            "state",
+            sources.into_iter(),
         ),
     ];
     families.into_iter().flatten().collect()

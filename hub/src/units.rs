@@ -162,6 +162,7 @@ impl BindingUnit {
         let returns_status = modulation.returns_status() && !key.kind.is_namespace() && !key.kind.is_crd();
         self.unit.put(Clause {
             manifest: manifest.clone(),
+            handling: None,
             create_only: modulation.create_only,
             want_status: returns_status || !modulation.status_collectors.is_empty(),
         });
@@ -224,7 +225,8 @@ impl BindingUnit {
         let reserved =
             Arc::new(reserve(self.awaited.iter().chain(self.undeliverable.keys()).cloned().collect()));
         if self.templated.is_empty() {
-            return self.say_to_all(Directive { unit: Some(self.unit.clone()), reserved }, placement);
+            return self
+                .say_to_all(Directive { unit: Some(self.unit.clone()), reserved, terms: None }, placement);
         }
 
         self.common = Directive::hold(Reserved::everything());
@@ -236,9 +238,11 @@ impl BindingUnit {
         for cluster in &stale {
             self.own.remove(cluster);
             if placement.destinations.contains(cluster) {
-                let set = self
-                    .expanded(cluster, customizer)
-                    .map(|unit| Directive { unit: Some(unit), reserved: reserved.clone() });
+                let set = self.expanded(cluster, customizer).map(|unit| Directive {
+                    unit: Some(unit),
+                    reserved: reserved.clone(),
+                    terms: None,
+                });
                 self.own.insert(cluster.clone(), set.unwrap_or_else(|| hold.clone()));
             }
         }

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
+    sync::Arc,
 };
 
 use crate::{
@@ -30,6 +31,8 @@ pub struct KeptUnit {
     pub remembered: bool,
     pub held: bool,
     pub reserved: Reserved,
+    /// Of the last statement, if that had any.
+    pub terms: Option<Arc<wire::Terms>>,
 }
 
 struct Statement {
@@ -51,8 +54,7 @@ pub struct UnitChange {
 impl Receiver {
     /// Starts from units that the agent had before it restarted.
     pub fn remembering(units: impl IntoIterator<Item = (UnitId, Option<Unit>)>) -> Self {
-        let kept =
-            |content| KeptUnit { content, remembered: true, held: true, reserved: Reserved::default() };
+        let kept = |content| KeptUnit { content, remembered: true, held: true, ..KeptUnit::default() };
         Self {
             units: units.into_iter().map(|(id, content)| (id, kept(content))).collect(),
             ..Self::default()
@@ -109,7 +111,7 @@ impl Receiver {
                 // A unit that was never here is known to be empty.
                 let empty = || KeptUnit { content: Some(Unit::default()), ..KeptUnit::default() };
                 let kept = self.units.get(&id).cloned().unwrap_or_else(empty);
-                let unit = KeptUnit { held: true, reserved: Reserved::default(), ..kept };
+                let unit = KeptUnit { held: true, reserved: Reserved::default(), terms: None, ..kept };
                 self.staged.push(Statement { id, unit: Some(unit), promised: None });
             }
             Change::Withdraw(id) => {
@@ -130,6 +132,7 @@ impl Receiver {
             Change::ReserveObject(key) => {
                 self.open_unit()?.reserved.objects.insert(ObjectKey::from_wire(Some(&key))?);
             }
+            Change::Terms(terms) => self.open_unit()?.terms = Some(terms.into()),
             Change::ReserveResources(pattern) => self.open_unit()?.reserved.resources.push(pattern),
         }
         Ok(())

@@ -24,6 +24,7 @@ struct Told {
     content: Option<Unit>,
     /// The last statement on this stream: whether it was a hold, and what it reserved.
     statement: Option<(bool, Arc<Reserved>)>,
+    terms: Option<Arc<wire::Terms>>,
 }
 
 /// One batch. It has no frames if the agent is up to date.
@@ -54,7 +55,8 @@ impl Sender {
         }
         for (id, directive) in picture {
             let earlier = self.units.get(id);
-            let nothing_to_hold = directive.unit.is_none() && directive.reserved.is_empty();
+            let nothing_to_hold =
+                directive.unit.is_none() && directive.reserved.is_empty() && directive.terms.is_none();
             if earlier.map_or(!nothing_to_hold, |told| !told.covers(directive)) {
                 batch.earlier_units.push((id.clone(), earlier.cloned()));
                 self.units.entry(id.clone()).or_default().tell(id, directive, &mut batch);
@@ -96,8 +98,9 @@ impl Told {
         self.digest == Some(unit.digest())
     }
 
-    fn covers(&self, Directive { unit, reserved }: &Directive) -> bool {
+    fn covers(&self, Directive { unit, reserved, terms }: &Directive) -> bool {
         unit.as_ref().is_none_or(|unit| self.has_content(unit))
+            && self.terms == *terms
             && self.statement.as_ref().is_some_and(|told| (told.0, &told.1) == (unit.is_none(), reserved))
     }
 
@@ -120,6 +123,8 @@ impl Told {
                 self.content = Some(unit.clone());
             }
         }
+        self.terms = directive.terms.clone();
+        self.terms.iter().for_each(|terms| batch.frames.push(Change::Terms(wire::Terms::clone(terms))));
         for key in &directive.reserved.objects {
             batch.frames.push(Change::ReserveObject(key.to_wire()));
         }

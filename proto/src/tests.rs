@@ -15,7 +15,7 @@ fn key(name: impl ToString) -> ObjectKey {
 fn clause(name: impl ToString, value: impl serde::Serialize) -> Clause {
     let object = json!({"metadata": {"name": name.to_string()}, "data": value});
     let manifest = Arc::new(Manifest::new(key(name), "v1", "configmaps", object));
-    Clause { manifest, create_only: false, want_status: false }
+    Clause::new(manifest)
 }
 
 fn picture(unit: &Unit) -> Picture {

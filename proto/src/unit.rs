@@ -8,6 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use imbl::{OrdMap, ordmap::DiffItem};
+use prost::Message;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -25,6 +26,21 @@ impl UnitId {
     pub fn as_binding(&self) -> Option<&str> {
         self.0.strip_prefix("Binding/")
     }
+
+    /// `delivery` is `namespace/name`.
+    pub fn component(delivery: &str, component: &str) -> Self {
+        Self(format!("Delivery/{delivery}/{component}").into())
+    }
+
+    /// The Delivery, and the component.
+    pub fn as_component(&self) -> Option<(&str, &str)> {
+        self.0.strip_prefix("Delivery/")?.rsplit_once('/')
+    }
+
+    /// The unit in which a change to this one is tried out.
+    pub fn rehearsal(&self) -> Self {
+        Self(format!("{self}?dry-run").into())
+    }
 }
 
 impl From<&str> for UnitId {
@@ -40,7 +56,7 @@ impl fmt::Display for UnitId {
 }
 
 /// An object as it is delivered. One copy serves every unit and cluster that gets it.
-#[derive(PartialEq, Eq)]
+#[derive(Clone)]
 pub struct Manifest {
     pub key: ObjectKey,
     pub version: Box<str>,
@@ -63,6 +79,11 @@ impl Manifest {
         Self { key, version: version.into(), resource: resource.into(), json, digest }
     }
 
+    /// For content of which some part must not count as a change.
+    pub fn with_digest(self, digest: Digest) -> Self {
+        Self { digest, ..self }
+    }
+
     pub fn json(&self) -> &Bytes {
         &self.json
     }
@@ -71,6 +92,14 @@ impl Manifest {
         self.digest
     }
 }
+
+impl PartialEq for Manifest {
+    fn eq(&self, other: &Self) -> bool {
+        (self.digest, &self.key, &self.resource) == (other.digest, &other.key, &other.resource)
+    }
+}
+
+impl Eq for Manifest {}
 
 /// Leaves out the content, which may be a Secret's.
 impl fmt::Debug for Manifest {
@@ -85,16 +114,31 @@ pub struct Clause {
     pub manifest: Arc<Manifest>,
     pub create_only: bool,
     pub want_status: bool,
+    pub handling: Option<Arc<wire::Handling>>,
 }
 
 impl Clause {
+    pub fn new(manifest: impl Into<Arc<Manifest>>) -> Self {
+        Self { manifest: manifest.into(), create_only: false, want_status: false, handling: None }
+    }
+
+    pub fn wave(&self) -> u32 {
+        self.handling.as_ref().map_or(0, |handling| handling.wave)
+    }
+
+    pub fn is_hook(&self) -> bool {
+        self.handling.as_ref().is_some_and(|handling| handling.hook)
+    }
+
     pub fn key(&self) -> &ObjectKey {
         &self.manifest.key
     }
 
     pub fn digest(&self) -> Digest {
         let flags = [u8::from(self.create_only) | u8::from(self.want_status) << 1];
-        Digest::of_parts([self.manifest.digest.as_bytes(), self.manifest.resource.as_bytes(), &flags])
+        let handling = self.handling.as_ref().map(|handling| handling.encode_to_vec());
+        let parts = [self.manifest.digest.as_bytes(), self.manifest.resource.as_bytes(), &flags];
+        Digest::of_parts(parts.into_iter().chain(handling.as_deref()))
     }
 
     pub fn to_wire(&self) -> wire::Clause {
@@ -105,6 +149,7 @@ impl Clause {
             json: self.manifest.json.clone(),
             create_only: self.create_only,
             want_status: self.want_status,
+            handling: self.handling.as_deref().cloned(),
         }
     }
 
@@ -113,8 +158,20 @@ impl Clause {
         if clause.version.is_empty() || clause.resource.is_empty() {
             return Err(ProtocolError::Malformed("clause"));
         }
+        let mut manifest = Manifest::from_json(key, &clause.version, &clause.resource, &clause.json);
+        // A copy, as a slice would keep the whole frame alive.
+        let handling = clause.handling.clone().map(|handling| wire::Handling {
+            stable_digest: Bytes::copy_from_slice(&handling.stable_digest),
+            ..handling
+        });
+        if let Some(stable) =
+            handling.as_ref().and_then(|handling| Digest::from_wire(&handling.stable_digest))
+        {
+            manifest.digest = stable;
+        }
         Ok(Self {
-            manifest: Arc::new(Manifest::from_json(key, &clause.version, &clause.resource, &clause.json)),
+            manifest: Arc::new(manifest),
+            handling: handling.map(Arc::new),
             create_only: clause.create_only,
             want_status: clause.want_status,
         })
@@ -231,15 +288,20 @@ pub struct Directive {
     /// The content to run (*set*), or `None` to keep what is there (*hold*).
     pub unit: Option<Unit>,
     pub reserved: Arc<Reserved>,
+    pub terms: Option<Arc<wire::Terms>>,
 }
 
 impl Directive {
     pub fn set(unit: Unit) -> Self {
-        Self { unit: Some(unit), reserved: Arc::default() }
+        Self { unit: Some(unit), reserved: Arc::default(), terms: None }
     }
 
     pub fn hold(reserved: Reserved) -> Self {
-        Self { unit: None, reserved: Arc::new(reserved) }
+        Self { unit: None, reserved: Arc::new(reserved), terms: None }
+    }
+
+    pub fn on(self, terms: wire::Terms) -> Self {
+        Self { terms: Some(terms.into()), ..self }
     }
 }
 

@@ -29,6 +29,7 @@ const WRITE_QUERY: &str = "fieldManager=spokesync";
 /// As kubectl would ask, but nothing is stored.
 const REHEARSAL_QUERY: &str = "fieldManager=kubectl&fieldValidation=Strict&dryRun=All";
 const MERGE_PATCH: &str = "application/merge-patch+json";
+const APPLY_PATCH: &str = "application/apply-patch+yaml";
 const JSON: &str = "application/json";
 
 static REQUESTS: LazyLock<IntCounterVec> = LazyLock::new(|| {
@@ -248,6 +249,17 @@ impl Kube {
         }
     }
 
+    /// Whether the server would accept this apply. Nothing is stored.
+    pub async fn check_apply(
+        &self,
+        resource: &ResourceType,
+        name: &Name,
+        object: Vec<u8>,
+    ) -> Result<(), ApiError> {
+        let path = format!("{}?{WRITE_QUERY}&force=true&dryRun=All", object_path(resource, name));
+        self.write(Method::PATCH, &path, APPLY_PATCH, object).await.map(drop)
+    }
+
     /// The object as the server would store it, if kubectl created it.
     pub async fn rehearse_creation(
         &self,
@@ -301,7 +313,7 @@ impl Kube {
 
     async fn patch_at(&self, path: String, patch: Patch) -> Result<RawObject, ApiError> {
         let (content_type, options, body) = match patch {
-            Patch::Apply(body) => ("application/apply-patch+yaml", "&force=true", body),
+            Patch::Apply(body) => (APPLY_PATCH, "&force=true", body),
             Patch::Merge(patch) => (MERGE_PATCH, "", encode(&patch)?),
             Patch::Json(patch) => ("application/json-patch+json", "", encode(&patch)?),
         };

@@ -11,6 +11,8 @@ use crate::{ApiError, Kube, ResourceType};
 pub struct Discovery {
     /// Each resource that can be listed, once, in the most preferred version that has it.
     pub resources: Vec<Served>,
+    /// The same in all their versions.
+    pub versions: Vec<Served>,
     /// Groups that answered, or that have resources on record.
     pub groups: BTreeSet<String>,
     /// Groups that are registered, but whose resources cannot be learnt.
@@ -68,17 +70,21 @@ impl Discovery {
                     continue;
                 };
                 let allows = |verb: &str| entry.verbs.iter().any(|allowed| allowed == verb);
-                if allows("list") && seen.insert(plural.clone()) {
-                    let mut subresources = entry.subresources.iter().map(|sub| sub.subresource.as_deref());
-                    let resource = ResourceType::new(&name, version, kind, plural);
-                    self.short_names.insert(resource.clone(), entry.short_names.clone());
-                    self.resources.push(Served {
-                        resource,
-                        namespaced: entry.scope.as_deref() == Some("Namespaced"),
-                        watchable: allows("watch"),
-                        status_subresource: subresources.any(|name| name == Some("status")),
-                    });
+                if !allows("list") {
+                    continue;
                 }
+                let mut subresources = entry.subresources.iter().map(|sub| sub.subresource.as_deref());
+                let served = Served {
+                    resource: ResourceType::new(&name, version, kind, plural),
+                    namespaced: entry.scope.as_deref() == Some("Namespaced"),
+                    watchable: allows("watch"),
+                    status_subresource: subresources.any(|name| name == Some("status")),
+                };
+                if seen.insert(plural.clone()) {
+                    self.short_names.insert(served.resource.clone(), entry.short_names.clone());
+                    self.resources.push(served.clone());
+                }
+                self.versions.push(served);
             }
         }
     }

@@ -12,12 +12,14 @@ mod retry;
 pub mod stored;
 pub mod survey;
 pub mod watch;
+mod yaml;
 
 pub use client::{Kube, KubeArgs, Patch, SYSTEM_NAMESPACE, View};
 pub use error::ApiError;
 pub use event::Event;
 pub use object::{Labels, Name, RawObject, ResourceType, Revision};
 pub use retry::Backoff;
+pub use yaml::to_yaml;
 
 /// An error and its causes on one line. A cause that its parent already quotes is left out.
 pub fn error_line(error: &(dyn std::error::Error + 'static)) -> String {

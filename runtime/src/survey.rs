@@ -7,7 +7,7 @@ use tokio::{sync::mpsc, time::sleep};
 
 use crate::{ApiError, Backoff, Kube, ResourceType, View};
 
-const INTERVAL: Duration = Duration::from_secs(60);
+pub const INTERVAL: Duration = Duration::from_secs(60);
 
 /// What only the installer knows.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -65,7 +65,7 @@ pub async fn keep_surveying<T>(
     }
 }
 
-async fn survey(kube: &Kube) -> Result<Survey, ApiError> {
+pub async fn survey(kube: &Kube) -> Result<Survey, ApiError> {
     let version = kube.read("/version", "application/json").await?;
     let version: Info = serde_json::from_slice(&version).map_err(ApiError::unreadable)?;
     // The first page says how many more there are.

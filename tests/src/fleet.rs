@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, process::Command};
 
-use crate::{Api, Daemon, Lab, free_address, product, run};
+use crate::{Api, Daemon, Lab, free_address, product, run, search_path};
 
 pub struct Fleet<'a> {
     pub lab: &'a Lab,
@@ -20,7 +20,10 @@ impl<'a> Fleet<'a> {
     fn command(&self, program: &str, api: &Api) -> Command {
         let mut command = product(program);
         command.arg("--kubeconfig").arg(&api.kubeconfig).args(["--context", "spokesync"]);
-        command.env("SPOKESYNC_NAMESPACE", &self.namespace);
+        command
+            .env("SPOKESYNC_NAMESPACE", &self.namespace)
+            .env("PATH", search_path())
+            .env("TMPDIR", self.lab.folder());
         command
     }
 

@@ -7,9 +7,11 @@ pub mod bench;
 pub mod chaos;
 mod daemon;
 mod fleet;
+mod git;
 mod lab;
 mod programs;
 mod proxy;
+mod web;
 
 use std::{
     sync::LazyLock,
@@ -20,9 +22,11 @@ use std::{
 pub use api::{Api, matches};
 pub use daemon::Daemon;
 pub use fleet::Fleet;
+pub use git::Repository;
 pub use lab::{Lab, free_address};
-pub use programs::{isolated, kubernetes_path, product, repository, run};
+pub use programs::{isolated, kubernetes_path, product, repository, run, search_path};
 use tokio::runtime::Runtime;
+pub use web::{Tls, Web};
 
 /// Far above anything that a working system needs, even on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(60);

@@ -2,6 +2,7 @@
 
 use std::{
     env,
+    ffi::OsString,
     path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::LazyLock,
@@ -20,6 +21,13 @@ pub fn kubernetes_path(name: &str) -> PathBuf {
         "{path:?} is missing; run `make test-programs`, or point KUBERNETES_BIN at its folder"
     );
     path
+}
+
+/// A `PATH` with the lab's programs first, and then the machine's, for git and ssh.
+pub fn search_path() -> OsString {
+    let own = kubernetes_path("kubectl").parent().unwrap().to_owned();
+    env::join_paths([own].into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap_or_default())))
+        .unwrap()
 }
 
 /// One of spokesync's own programs. They are built first, as `cargo test` would leave them stale.

@@ -1,16 +1,13 @@
 //! What is sent to the API server for an object.
 
-use std::fmt::Write;
-
 use serde_json::{Map, Value, json};
 use spokesync_api::names::{annotation, label};
 use spokesync_proto::Manifest;
+use spokesync_runtime::to_yaml;
 
 /// No object has this resourceVersion. An apply that names it creates a missing object and
 /// conflicts with an existing one, so the agent never takes another's object for its own creation.
 const ONLY_IF_MISSING: &str = "9223372036854775807";
-/// YAML allows an implicit key 1,024 characters.
-const LONGEST_IMPLICIT_KEY: usize = 1000;
 
 /// What the agent adds to each object, so that it needs no other record of what is its own.
 pub struct Stamps<'a> {
@@ -56,9 +53,7 @@ pub fn apply_body(
         Some(uid) => object["metadata"]["uid"] = uid.into(),
         None => object["metadata"]["resourceVersion"] = ONLY_IF_MISSING.into(),
     }
-    let mut body = String::with_capacity(manifest.json().len() + 512);
-    write_yaml(&object, &mut body);
-    Some(body.into_bytes())
+    Some(to_yaml(&object).into_bytes())
 }
 
 fn copy_field(from: &Value, pointer: &str, to: &mut Value) {
@@ -78,58 +73,6 @@ fn copy_field(from: &Value, pointer: &str, to: &mut Value) {
 pub fn release_patch(resource_version: &str) -> Value {
     let stamps: Map<_, _> = annotation::STAMPS.iter().map(|stamp| (stamp.to_string(), Value::Null)).collect();
     json!({"metadata": {"resourceVersion": resource_version, "labels": {label::MANAGED: null}, "annotations": stamps}})
-}
-
-/// The server parses an apply as YAML, which is not quite a superset of JSON.
-fn write_yaml(value: &Value, out: &mut String) {
-    match value {
-        Value::String(text) => write_string(text, out),
-        Value::Array(items) => {
-            out.push('[');
-            for (index, item) in items.iter().enumerate() {
-                out.push_str(if index == 0 { "" } else { "," });
-                write_yaml(item, out);
-            }
-            out.push(']');
-        }
-        Value::Object(members) => {
-            out.push('{');
-            for (index, (key, member)) in members.iter().enumerate() {
-                out.push_str(if index == 0 { "" } else { "," });
-                let start = out.len();
-                write_string(key, out);
-                if out.len() - start > LONGEST_IMPLICIT_KEY {
-                    out.insert_str(start, "? ");
-                }
-                out.push(':');
-                write_yaml(member, out);
-            }
-            out.push('}');
-        }
-        scalar => drop(write!(out, "{scalar}")),
-    }
-}
-
-/// Escapes what JSON must, and what YAML would refuse or take for a line break.
-fn write_string(text: &str, out: &mut String) {
-    out.push('"');
-    for c in text.chars() {
-        match c {
-            '"' | '\\' => out.extend(['\\', c]),
-            '\n' => out.push_str("\\n"),
-            '\0'..='\x1f'
-            | '\x7f'..='\u{9f}'
-            | '\u{2028}'
-            | '\u{2029}'
-            | '\u{feff}'
-            | '\u{fffe}'
-            | '\u{ffff}' => {
-                let _ = write!(out, "\\u{:04x}", u32::from(c));
-            }
-            _ => out.push(c),
-        }
-    }
-    out.push('"');
 }
 
 #[cfg(test)]

@@ -50,8 +50,20 @@ pub fn judge(kind: &GroupKind, object: &Value) -> Verdict {
     }
 }
 
-pub fn has_finished(job_status: &Value) -> bool {
-    ["Complete", "Failed"].iter().any(|condition| Status(job_status).is(condition, "True"))
+/// Whether it has succeeded; `None` while it runs. Any other kind than these has nothing to run.
+pub fn outcome(kind: &GroupKind, status: impl FnOnce() -> Value) -> Option<bool> {
+    let ended = |succeeded: bool, failed: bool| (succeeded || failed).then_some(succeeded);
+    match kind.parts() {
+        ("batch", "Job") => {
+            let status = status();
+            ended(Status(&status).is("Complete", "True"), Status(&status).is("Failed", "True"))
+        }
+        ("", "Pod") => {
+            let status = status();
+            ended(status["phase"] == "Succeeded", status["phase"] == "Failed")
+        }
+        _ => Some(true),
+    }
 }
 
 const UNOBSERVED: &str = "its controller has not observed its latest generation";

@@ -7,6 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 use spokesync_api::names::{FIELD_MANAGER, annotation};
+use spokesync_expression::readiness::{Readiness, Rule};
 use spokesync_proto::{Digest, Manifest, ObjectKey};
 use spokesync_runtime::RawObject;
 
@@ -21,8 +22,8 @@ pub struct Live {
     pub finalizers: Vec<String>,
     /// Someone on the cluster has asked the agent to leave it alone.
     pub suspended: bool,
-    /// It is a Job that has run to its end.
-    pub finished: bool,
+    /// Whether it has run to a good end; `None` for a Job or Pod that has yet to end.
+    pub outcome: Option<bool>,
     pub origin: Origin,
     /// The content that was last applied for this hub.
     pub stamp: Option<Digest>,
@@ -34,6 +35,8 @@ pub struct Live {
     pub status: Bytes,
     /// Why it is not current by the kstatus rules.
     pub ailment: Option<String>,
+    /// By a Delivery's rule, which then also gives the `ailment`.
+    pub has_failed: bool,
     /// Its other owners, if OCM's work agent is one of them.
     pub owners_but_ocm: Option<Vec<OwnerReference>>,
     /// The object, until it has been checked for drift.
@@ -156,8 +159,7 @@ impl Live {
             // One that came from the hub could never be taken back from there.
             suspended: parts.annotation(annotation::SUSPEND) == Some("true")
                 && stamp(annotation::SUSPEND).is_none(),
-            finished: key.kind.parts() == ("batch", "Job")
-                && health::has_finished(&parse(parts.status).unwrap_or_default()),
+            outcome: health::outcome(&key.kind, || parse(parts.status).unwrap_or_default()),
             origin,
             stamp: digest.and_then(|digest| digest.parse().ok()),
             prune: parts.prune(),
@@ -170,9 +172,24 @@ impl Live {
                 .map(|status| Bytes::copy_from_slice(status.get().as_bytes()))
                 .unwrap_or_default(),
             ailment: parts.ailment(key, object.generation),
+            has_failed: false,
             owners_but_ocm: parts.owners_but_ocm(),
             json: digest.map(|_| Bytes::copy_from_slice(&object.json)),
         }
+    }
+
+    /// In place of the kstatus rules.
+    pub fn judged_by(self, rule: &Result<Rule, String>, key: &ObjectKey, object: &RawObject) -> Self {
+        let (ailment, has_failed) = match rule
+            .as_ref()
+            .map(|rule| rule.judge(&object.decode().unwrap_or_default(), key.kind.is_secret()))
+        {
+            Ok(Readiness::Ready) => (None, false),
+            Ok(Readiness::NotYet(cause)) => (Some(cause), false),
+            Ok(Readiness::Failed) => (Some("failedIf holds".into()), true),
+            Err(error) => (Some(error.clone()), true),
+        };
+        Self { ailment, has_failed, ..self }
     }
 
     /// What has happened to a field of `manifest`, if any is no longer ours. It answers once, and

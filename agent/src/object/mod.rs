@@ -1,8 +1,10 @@
 //! The rules for one object: what is known of it, what is sent for it, and what may be done to it.
 
 mod body;
+pub mod configs;
 mod fields;
 mod health;
+mod hook;
 mod live;
 mod options;
 mod problem;
@@ -10,6 +12,7 @@ mod removal;
 
 pub use body::{Stamps, apply_body, release_patch};
 pub use fields::{sole_ownership_patch, version_patch};
+pub use hook::Hook;
 pub use live::{Live, Origin};
 pub use options::Options;
 pub use problem::Problem;

@@ -12,24 +12,21 @@ use anyhow::Context;
 use futures::FutureExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
-use spokesync_proto::{
-    GroupKind,
-    wire::{AgentFrame, Facts},
-};
+use spokesync_proto::{GroupKind, ObjectKey, wire::AgentFrame};
 use spokesync_runtime::{
     Backoff, Kube, Name, ResourceType,
     daemon::insist,
     discovery::discover,
-    survey::{Packaging, Survey, keep_surveying, platform},
+    survey::Packaging,
     watch::{Query, follow},
 };
 use tokio::{
-    sync::{Mutex, mpsc},
+    sync::{Mutex, Notify, mpsc},
     task::{AbortHandle, JoinSet},
     time::{sleep, sleep_until},
 };
 
-use super::{store::LedgerStore, writer::Writer};
+use super::{facts::follow_facts, store::LedgerStore, writer::Writer};
 use crate::{
     link::{LinkEvent, Uplink},
     metrics::METRICS,
@@ -49,6 +46,8 @@ pub struct Engine {
     uplink: Option<Uplink>,
     tasks: JoinSet<()>,
     watches: HashMap<GroupKind, AbortHandle>,
+    config_watches: HashMap<ObjectKey, AbortHandle>,
+    nudge: Arc<Notify>,
 }
 
 impl Engine {
@@ -72,11 +71,14 @@ impl Engine {
             uplink: None,
             tasks: JoinSet::new(),
             watches: HashMap::new(),
+            config_watches: HashMap::new(),
+            nudge: Arc::default(),
         };
         let home = Query::one(ResourceType::of::<Namespace>(), &Name::global(namespace));
         engine.tasks.spawn(follow(kube.clone(), home, engine.inputs.0.clone(), Input::Home).map(drop));
-        let surveyed = move |survey| Input::Surveyed(facts(survey, packaging.clone()));
-        engine.tasks.spawn(keep_surveying(kube.clone(), engine.inputs.0.clone(), surveyed).map(drop));
+        engine.tasks.spawn(
+            follow_facts(kube.clone(), packaging, engine.nudge.clone(), engine.inputs.0.clone()).map(drop),
+        );
         (engine, events)
     }
 
@@ -93,7 +95,7 @@ impl Engine {
                         self.uplink = Some(uplink);
                     }
                     LinkEvent::Frame(frame) => {
-                        if let Some(Err(error)) = self.uplink.is_some().then(|| self.agent.receive(frame)) {
+                        if let Some(Err(error)) = self.uplink.is_some().then(|| self.agent.receive(frame, Instant::now())) {
                             tracing::warn!(%error, "giving up the stream, as the hub broke the protocol");
                             self.uplink = None;
                         }
@@ -135,6 +137,24 @@ impl Engine {
             Action::WatchAutoscalers(query) => {
                 self.tasks.spawn(follow(self.kube.clone(), query, inputs, Input::Autoscaler).map(drop));
             }
+            Action::WatchConfig(key, query) => {
+                self.config_watches.remove(&key).inspect(|task| task.abort());
+                let subject = key.clone();
+                let watch = |query| {
+                    follow(self.kube.clone(), query, inputs, move |event| {
+                        Input::Config(subject.clone(), event)
+                    })
+                };
+                self.config_watches
+                    .extend(query.map(watch).map(|watch| (key, self.tasks.spawn(watch.map(drop)))));
+            }
+            Action::Survey => self.nudge.notify_one(),
+            Action::Rehearse(id, unit) => {
+                let writer = self.writer.clone();
+                self.tasks.spawn(async move {
+                    drop(inputs.send(Input::Rehearsed(id, writer.rehearse(&unit).await)).await)
+                });
+            }
             Action::Locate(kind) => drop(self.tasks.spawn(locate(self.kube.clone(), kind, inputs))),
             Action::Store(ledger) => drop(self.tasks.spawn(store(self.store.clone(), ledger, inputs))),
             Action::Run(operation) => {
@@ -146,11 +166,6 @@ impl Engine {
             }
         }
     }
-}
-
-fn facts(survey: Survey, Packaging { image, managed_by }: Packaging) -> Facts {
-    let Survey { server_version, platform: server_platform, nodes } = survey;
-    Facts { server_version, server_platform, nodes, platform: platform(), image, managed_by }
 }
 
 /// Waits until there is a stream that can take a frame.

@@ -1,6 +1,7 @@
 //! The I/O around the core: watches and writes on the cluster's API server.
 
 mod engine;
+mod facts;
 mod occupants;
 mod store;
 mod writer;

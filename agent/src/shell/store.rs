@@ -15,12 +15,12 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 use spokesync_proto::{Clause, Digest, Unit, UnitId, wire};
 use spokesync_runtime::{
-    ApiError, Kube, ResourceType, View,
+    ApiError, Kube, Name, ResourceType, View,
     stored::{Record, Store, StoreError},
     watch::{Pages, Query},
 };
 
-use crate::state::Ledger;
+use crate::state::{Course, Departure, Ledger, RunRecord};
 
 const INDEX_SECRET: &str = "spokesync-agent-ledger";
 /// A chunk ends at a clause whose key says so, once it is this large. An edit then rewrites its own
@@ -40,6 +40,19 @@ struct Index {
     suspended: bool,
     installation: String,
     ran: Vec<String>,
+    #[serde(default)]
+    runs: BTreeMap<UnitId, StoredRun>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredRun {
+    /// A `Terms` message.
+    terms: ByteString,
+    /// The names of their chunks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    leftovers: Vec<String>,
+    #[serde(flatten)]
+    course: Course,
 }
 
 impl Record for Index {
@@ -77,17 +90,19 @@ impl LedgerStore {
         let stored = stored.filter(|stored| stored.hub_id == store.hub_id).unwrap_or_default();
         let mut units = BTreeMap::new();
         for (id, names) in stored.units {
-            let content = match store.read_unit(names).await {
-                Ok(unit) => Some(unit),
-                Err(error) => match error.downcast() {
-                    Ok(StoreError::Api(error)) => return Err(error.into()),
-                    _ => {
-                        tracing::warn!(unit = %id, "the stored copy of a unit is lost; the hub will send it again");
-                        None
-                    }
-                },
-            };
+            let content = store.read_or_lose(&id, names).await?;
             units.insert(id, content);
+        }
+        let mut runs = BTreeMap::new();
+        for (id, StoredRun { terms, leftovers, mut course }) in stored.runs {
+            let damaged = |_| StoreError::Damaged(Name::new(&store.namespace, INDEX_SECRET));
+            let (terms, leftovers) = (
+                Message::decode(&terms.0[..]).map_err(damaged)?,
+                store.read_or_lose(&id, Some(leftovers)).await?,
+            );
+            course.departure =
+                course.departure.map(|known| if leftovers.is_some() { known } else { Departure::Uncertain });
+            runs.insert(id, RunRecord { terms, leftovers: leftovers.unwrap_or_default(), course });
         }
         let ran = stored.ran.iter().filter_map(|digest| digest.parse().ok()).collect();
         Ok((
@@ -98,8 +113,24 @@ impl LedgerStore {
                 suspended: stored.suspended,
                 installation: stored.installation,
                 ran,
+                runs,
             },
         ))
+    }
+
+    async fn read_or_lose(
+        &mut self,
+        id: &UnitId,
+        names: Option<Vec<String>>,
+    ) -> Result<Option<Unit>, StoreError> {
+        match self.read_unit(names).await.map_err(anyhow::Error::downcast) {
+            Ok(unit) => Ok(Some(unit)),
+            Err(Ok(StoreError::Api(error))) => Err(error.into()),
+            Err(_) => {
+                tracing::warn!(unit = %id, "the stored copy of a unit is lost; the hub will send it again");
+                Ok(None)
+            }
+        }
     }
 
     async fn read_unit(&mut self, names: Option<Vec<String>>) -> anyhow::Result<Unit> {
@@ -132,7 +163,16 @@ impl LedgerStore {
             };
             units.insert(id.clone(), names);
         }
+        let mut runs = BTreeMap::new();
+        for (id, RunRecord { terms, leftovers, course }) in &ledger.runs {
+            let leftovers = self.write_unit(id, leftovers).await?;
+            let departure =
+                course.departure.map(|known| if leftovers.is_some() { known } else { Departure::Uncertain });
+            let (terms, course) = (ByteString(terms.encode_to_vec()), Course { departure, ..course.clone() });
+            runs.insert(id.clone(), StoredRun { terms, leftovers: leftovers.unwrap_or_default(), course });
+        }
         let index = Index {
+            runs,
             hub_id: self.hub_id.clone(),
             kinds: ledger.kinds.clone(),
             units,
@@ -142,7 +182,8 @@ impl LedgerStore {
         };
         self.index.overwrite(&index).await?;
 
-        let named: BTreeSet<_> = index.units.into_values().flatten().flatten().collect();
+        let leftovers = index.runs.into_values().flat_map(|run| run.leftovers);
+        let named: BTreeSet<_> = index.units.into_values().flatten().flatten().chain(leftovers).collect();
         if std::mem::replace(&mut self.chunks, named) != self.chunks
             && let Err(error) = self.delete_other_chunks().await
         {
@@ -245,8 +286,6 @@ fn decode(compressed: &[u8]) -> anyhow::Result<Vec<Clause>> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use spokesync_proto::{GroupKind, Manifest};
 
     use super::*;
@@ -255,7 +294,7 @@ mod tests {
         let key = GroupKind::new("", "ConfigMap").object("shop", &index.to_string());
         let manifest =
             Manifest::new(key, "v1", "configmaps", serde_json::json!([index, content.repeat(1000)]));
-        Clause { manifest: Arc::new(manifest), create_only: index == 7, want_status: false }
+        Clause { create_only: index == 7, ..Clause::new(manifest) }
     }
 
     #[test]

@@ -1,14 +1,17 @@
 //! Carries out operations on workload objects. Each write that happens is one line in the log.
 
 use serde_json::{Value, json};
-use spokesync_runtime::{ApiError, Event, Kube, Name, Patch, RawObject};
+use spokesync_proto::{ObjectKey, Unit};
+use spokesync_runtime::{ApiError, Event, Kube, Name, Patch, RawObject, to_yaml};
 use tokio::sync::Mutex;
 
 use super::occupants::first_occupant;
 use crate::{
     metrics::METRICS,
-    object::{Problem, Removal, Stamps, apply_body, release_patch, sole_ownership_patch, version_patch},
-    state::{Apply, Cause, Operation, Outcome, Remove, Task},
+    object::{
+        Options, Problem, Removal, Stamps, apply_body, release_patch, sole_ownership_patch, version_patch,
+    },
+    state::{Apply, Cause, Operation, Outcome, Remove, Task, resource_of},
 };
 
 pub struct Writer {
@@ -16,6 +19,7 @@ pub struct Writer {
     hub_id: String,
     /// So that of many applies which miss one namespace, only one creates it.
     creating_namespace: Mutex<()>,
+    rehearsing: Mutex<()>,
 }
 
 fn name_of(operation: &Operation) -> Name {
@@ -29,13 +33,13 @@ fn record(operation: &Operation, result: &'static str, reason: Option<&str>) {
 
 impl Writer {
     pub fn new(kube: Kube, hub_id: String) -> Self {
-        Self { kube, hub_id, creating_namespace: Mutex::default() }
+        Self { kube, hub_id, creating_namespace: Mutex::default(), rehearsing: Mutex::default() }
     }
 
     pub async fn run(&self, operation: &Operation) -> Outcome {
         let result = match &operation.task {
             Task::Apply(apply) => self.apply(operation, apply).await,
-            Task::Remove(remove) => self.remove(operation, remove).await.map(|()| Outcome::Removed),
+            Task::Remove(remove) => self.remove_and_look(operation, remove).await,
             Task::Disown { resource_version, owners } => {
                 let patch =
                     json!({"metadata": {"resourceVersion": resource_version, "ownerReferences": owners}});
@@ -79,16 +83,21 @@ impl Writer {
     async fn apply(&self, operation: &Operation, apply: &Apply) -> Result<Outcome, ApiError> {
         let (resource, name) = (&operation.resource, name_of(operation));
         let stamps = Stamps { hub_id: &self.hub_id, created: apply.created };
-        let must_read = apply.replaceable || !apply.kept.is_empty();
+        let keeps = !apply.kept.is_empty() || !apply.preserved.is_empty();
+        let must_read = apply.replaceable || keeps;
         let live = if must_read { self.kube.get(resource, &name).await? } else { None };
         if must_read && live.as_ref().map(|live| &live.uid) != apply.uid.as_ref() {
             return Ok(Outcome::Found(live));
         }
         let attempt = async || {
-            let json =
-                live.as_ref().filter(|_| !apply.kept.is_empty()).map(RawObject::decode::<Value>).transpose();
+            let json = live.as_ref().filter(|_| keeps).map(RawObject::decode::<Value>).transpose();
             let body = json.ok().and_then(|json| {
-                let kept = json.as_ref().map(|json| (&apply.kept[..], json));
+                let present = apply
+                    .preserved
+                    .iter()
+                    .filter(|pointer| json.as_ref().is_some_and(|json| json.pointer(pointer).is_some()));
+                let pointers = Vec::from_iter(apply.kept.iter().chain(present).cloned());
+                let kept = json.as_ref().map(|json| (&pointers[..], json));
                 apply_body(&apply.manifest, &stamps, apply.uid.as_deref(), kept)
             });
             let body = body.ok_or_else(|| ApiError::refused(400, "its metadata is malformed"))?;
@@ -152,6 +161,36 @@ impl Writer {
         }
         tracing::warn!(object = %operation.key, "cannot take its fields from their earlier managers");
         object
+    }
+
+    /// What a dry run of each object finds. One whose Namespace or CRD is yet to come cannot be checked.
+    pub async fn rehearse(&self, unit: &Unit) -> Vec<(ObjectKey, Problem)> {
+        let (_turn, mut problems) = (self.rehearsing.lock().await, Vec::new());
+        for clause in unit.clauses().filter(|clause| !clause.is_hook()) {
+            let (key, resource) = (clause.key(), resource_of(clause));
+            let body = to_yaml(&serde_json::from_slice(clause.manifest.json()).unwrap_or_default());
+            let result =
+                self.kube.check_apply(&resource, &Name::new(&key.namespace, &key.name), body.into()).await;
+            let is_excused = |error: &ApiError| {
+                let is_replaced = Options::of(&clause.manifest).allows_replacement || clause.create_only;
+                error.is_not_found() || is_replaced && error.is_about_immutability()
+            };
+            problems.extend(
+                result
+                    .err()
+                    .filter(|error| !is_excused(error))
+                    .map(|error| (key.clone(), Problem::refused(&key.kind, &error))),
+            );
+        }
+        problems
+    }
+
+    async fn remove_and_look(&self, operation: &Operation, remove: &Remove) -> Result<Outcome, ApiError> {
+        self.remove(operation, remove).await?;
+        match remove.is_awaited {
+            true => self.kube.get(&operation.resource, &name_of(operation)).await.map(Outcome::Found),
+            false => Ok(Outcome::Removed),
+        }
     }
 
     async fn remove(&self, operation: &Operation, remove: &Remove) -> Result<(), ApiError> {

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use spokesync_proto::{GroupKind, Manifest, ObjectKey, wire};
+use spokesync_proto::{GroupKind, Manifest, ObjectKey, Unit, UnitId, wire};
 use spokesync_runtime::{
     ApiError, RawObject, ResourceType,
     watch::{Query, WatchEvent},
 };
 
 use super::{Ledger, kinds::WatchId};
-use crate::object::Removal;
+use crate::object::{Problem, Removal};
 
 #[derive(Debug)]
 pub enum Input {
@@ -22,6 +22,10 @@ pub enum Input {
     /// About the agent's own Namespace.
     Home(WatchEvent),
     Surveyed(wire::Facts),
+    /// Answers `Action::WatchConfig`.
+    Config(ObjectKey, WatchEvent),
+    /// Answers `Action::Rehearse`.
+    Rehearsed(UnitId, Vec<(ObjectKey, Problem)>),
     /// Answers `Action::Run`.
     Finished(ObjectKey, Outcome),
     /// Answers `Action::Store`: any number of failures, then success.
@@ -35,6 +39,11 @@ pub enum Action {
     StopWatching(GroupKind),
     Locate(GroupKind),
     WatchAutoscalers(Query),
+    /// `None` ends the watch.
+    WatchConfig(ObjectKey, Option<Query>),
+    /// The cluster's kinds have changed.
+    Survey,
+    Rehearse(UnitId, Unit),
     Store(Ledger),
     Run(Operation),
 }
@@ -67,6 +76,8 @@ pub struct Apply {
     pub created: bool,
     /// JSON pointers to the fields that stay as they are.
     pub kept: Vec<String>,
+    /// Likewise, where the object has them.
+    pub preserved: Vec<String>,
     /// It may be deleted, if that is the only way to change it.
     pub replaceable: bool,
     /// No unit brings its Namespace, so a missing one is created bare.
@@ -88,6 +99,8 @@ pub struct Remove {
     pub uid: String,
     pub resource_version: String,
     pub how: Removal,
+    /// Something waits until it has vanished, which a finalizer can put off.
+    pub is_awaited: bool,
 }
 
 #[derive(Debug)]

@@ -9,7 +9,7 @@ use spokesync_runtime::{
     watch::{Query, WatchEvent},
 };
 
-use super::{Action, Agent};
+use super::{Action, Agent, tracked::Tracked};
 use crate::object::{Live, Options, Origin, Problem};
 
 /// A kind is followed for this long after its last object has gone, which is longer than a write
@@ -26,6 +26,8 @@ pub struct Kind {
     pub resource: ResourceType,
     /// It is watched whole, as an object that is never adopted may exist without our label.
     unfiltered: bool,
+    /// A rule for readiness reads more than the metadata.
+    needs_bodies: bool,
     watch: Option<WatchId>,
     /// A list has been read to its end, so an object that was not seen does not exist.
     pub listed: bool,
@@ -39,6 +41,7 @@ impl Kind {
         Self {
             resource,
             unfiltered: false,
+            needs_bodies: false,
             watch: None,
             listed: false,
             problem: None,
@@ -61,13 +64,20 @@ impl Kind {
     }
 
     fn restart(&mut self) {
-        *self = Self { unfiltered: self.unfiltered, ..Self::new(self.resource.clone()) };
+        *self = Self {
+            unfiltered: self.unfiltered,
+            needs_bodies: self.needs_bodies,
+            ..Self::new(self.resource.clone())
+        };
     }
 
     fn query(&self, kind: &GroupKind) -> Query {
         // These two are most of a cluster's bytes, and have no status.
-        let view =
-            if matches!(kind.parts(), ("", "ConfigMap" | "Secret")) { View::Metadata } else { View::Full };
+        let view = if matches!(kind.parts(), ("", "ConfigMap" | "Secret")) && !self.needs_bodies {
+            View::Metadata
+        } else {
+            View::Full
+        };
         let labels = if self.unfiltered { String::new() } else { format!("{}=true", label::MANAGED) };
         Query { labels, view, ..Query::all(self.resource.clone()) }
     }
@@ -82,15 +92,22 @@ impl Agent {
     pub(super) fn follow_kind_of(&mut self, clause: &Clause, options: &Options) {
         let (resource, must_see_all) = (resource_of(clause), clause.create_only || options.forbids_adoption);
         let kind = self.kinds.entry(clause.key().kind.clone()).or_insert_with(|| Kind::new(resource.clone()));
-        if kind.resource != resource || must_see_all && !kind.unfiltered {
+        let has_rule = clause.handling.as_ref().is_some_and(|handling| !handling.ready_if.is_empty());
+        if kind.resource != resource || must_see_all && !kind.unfiltered || has_rule && !kind.needs_bodies {
+            kind.needs_bodies |= has_rule;
             kind.resource = resource;
             kind.unfiltered |= must_see_all;
             kind.restart();
         }
     }
 
+    pub(super) fn list_again(&mut self, kind: &GroupKind) {
+        self.kinds.get_mut(kind).into_iter().for_each(Kind::restart);
+    }
+
     /// Its kind is about to be served, so a watch that has been failing need not wait its turn.
     pub(super) fn crd_applied(&mut self, crd: &ObjectKey) {
+        self.actions.push(Action::Survey);
         self.kinds
             .values_mut()
             .filter(|kind| kind.problem.is_some() && kind.crd() == *crd)
@@ -144,7 +161,9 @@ impl Agent {
         match event {
             WatchEvent::Present(object) => {
                 let key = name.object(&object.name.namespace, &object.name.name);
-                let live = Live::read(&key, &object, &self.hub_id);
+                let read = |tracked: &Tracked| tracked.read(&key, &object, &self.hub_id);
+                let live =
+                    self.objects.get(&key).map_or_else(|| Live::read(&key, &object, &self.hub_id), read);
                 if live.origin != Origin::Foreign || self.objects.contains_key(&key) {
                     self.objects.entry(key.clone()).or_default().watched(object.revision(), Some(live));
                     self.dirty.insert(key);

@@ -13,7 +13,7 @@ use std::{
 use spokesync_proto::{Digest, GroupKind, ObjectKey, Unit, UnitId};
 use spokesync_runtime::ResourceType;
 
-use super::{Action, Agent};
+use super::{Action, Agent, run::RunRecord};
 
 /// How long changes to content gather before they are stored.
 const LAG: Duration = Duration::from_secs(1);
@@ -31,6 +31,8 @@ pub struct Ledger {
     pub installation: String,
     /// See `Agent::ran`.
     pub ran: BTreeSet<Digest>,
+    /// Unlike content, these never lag.
+    pub runs: BTreeMap<UnitId, RunRecord>,
 }
 
 impl Ledger {
@@ -78,6 +80,14 @@ impl Bookkeeping {
         self.possible().all(|ledger| ledger.has_kind(kind) && ledger.units.contains_key(unit))
     }
 
+    pub fn surely_has_kind(&self, kind: &GroupKind) -> bool {
+        self.possible().all(|ledger| ledger.has_kind(kind))
+    }
+
+    pub fn stored_run(&self, unit: &UnitId) -> Option<&RunRecord> {
+        self.stored.runs.get(unit)
+    }
+
     /// Whether an object may be removed. If not, the write that allows it is brought forward.
     pub fn clears_removal(&mut self, key: &ObjectKey) -> bool {
         let mut units = self.possible().flat_map(|ledger| ledger.units.values().flatten());
@@ -97,9 +107,6 @@ impl Bookkeeping {
 
     /// Returns the ledger to write, if a write should start.
     fn request(&mut self, mut wanted: Ledger, now: Instant) -> Option<Ledger> {
-        if self.writing.is_some() {
-            return None;
-        }
         if self.next_timer().is_some_and(|at| at <= now) {
             (self.behind_since, self.removal_waits, self.content_written) = (None, false, Some(now));
         } else {
@@ -124,13 +131,16 @@ impl Bookkeeping {
 impl Agent {
     pub(super) fn update_ledger(&mut self, now: Instant) {
         self.ledger.gives_way = self.queue.is_busy();
-        if !mem::take(&mut self.ledger_outdated) && self.ledger.next_timer().is_none_or(|at| at > now) {
+        // The end of a write leads here again.
+        if self.ledger.writing.is_some()
+            || !mem::take(&mut self.ledger_outdated) && self.ledger.next_timer().is_none_or(|at| at > now)
+        {
             return;
         }
         // Nothing is applied before its kind is listed, so a kind that the cluster lacks stays out.
         let kinds = self.kinds.iter().filter(|(name, kind)| kind.listed || self.ledger.may_have_kind(name));
         // What is only remembered as empty may have had objects that were never stored.
-        let units = self.receiver.units().iter();
+        let units = self.receiver.units().iter().filter(|(id, _)| !self.rehearsals.contains_key(id));
         let units =
             units.filter(|(_, unit)| unit.remembered || unit.content.as_ref().is_some_and(|c| c.bytes() > 0));
         let wanted = Ledger {
@@ -139,6 +149,7 @@ impl Agent {
             suspended: self.suspension.by_hub,
             installation: self.removals.installation.clone(),
             ran: self.ran.clone(),
+            runs: self.substantial_runs().map(|(id, run)| (id.clone(), run.record())).collect(),
         };
         self.actions.extend(self.ledger.request(wanted, now).map(Action::Store));
     }

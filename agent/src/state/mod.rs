@@ -4,13 +4,19 @@
 //! of those afresh, so no result depends on the order in which things were heard.
 
 mod autoscalers;
+mod hooks;
 mod io;
 mod kinds;
 mod ledger;
+mod offers;
 mod plan;
 mod queue;
+mod rehearsals;
+mod reloads;
 mod removals;
 mod reports;
+mod run;
+mod runs;
 mod suspension;
 mod throttle;
 mod tracked;
@@ -25,23 +31,28 @@ use std::{
 };
 
 pub use io::{Action, Apply, Cause, Input, Operation, Outcome, Remove, Task};
-pub use kinds::WatchId;
+pub use kinds::{WatchId, resource_of};
 pub use ledger::Ledger;
+pub use run::{Course, Departure, RunRecord};
 use spokesync_proto::{Digest, GroupKind, ObjectKey, ProtocolError, Receiver, UnitChange, wire};
+use spokesync_runtime::watch::WatchEvent;
 
 use self::{
     autoscalers::Autoscalers,
     kinds::Kind,
     ledger::Bookkeeping,
-    plan::{Step, held_by},
+    plan::{Step, rivalry},
     queue::{Blocker, Phase, Place, Queue},
+    rehearsals::Rehearsals,
+    reloads::Reloads,
     removals::Removals,
     reports::{Reports, Standing},
+    runs::Runs,
     suspension::Suspension,
     throttle::Throttle,
-    tracked::{Failure, Fight, Offer, Tracked, Withdrawal},
+    tracked::{Failure, Fight, Tracked},
 };
-use crate::object::{Live, Options, Problem};
+use crate::object::{Live, Problem};
 
 /// An agent that starts gives the hub this long to speak before it works from its stored copy.
 const HUB_HEAD_START: Duration = Duration::from_secs(5);
@@ -71,6 +82,9 @@ pub struct Agent {
     dirty: BTreeSet<ObjectKey>,
     /// The content of each Job with a TTL that has been created, and is not to run again.
     ran: BTreeSet<Digest>,
+    runs: Runs,
+    rehearsals: Rehearsals,
+    reloads: Reloads,
     autoscalers: Autoscalers,
     suspension: Suspension,
     removals: Removals,
@@ -96,6 +110,9 @@ impl Agent {
             objects: BTreeMap::new(),
             dirty: BTreeSet::new(),
             ran: ledger.ran.clone(),
+            runs: Runs::default(),
+            rehearsals: Rehearsals::new(),
+            reloads: Reloads::default(),
             autoscalers: Autoscalers::default(),
             suspension: Suspension::new(ledger.suspended),
             removals: Removals::new(ledger.installation.clone()),
@@ -106,7 +123,8 @@ impl Agent {
             reports: Reports::default(),
             actions: Vec::new(),
         };
-        ledger.units.into_keys().for_each(|id| agent.update_offers(UnitChange { id, before: None }));
+        ledger.runs.into_iter().for_each(|(id, record)| agent.restore_run(id, record, now));
+        ledger.units.into_keys().for_each(|id| agent.update_unit(UnitChange { id, before: None }, now));
         agent
     }
 
@@ -121,15 +139,22 @@ impl Agent {
     /// Returns the first frame of a new stream.
     pub fn open_stream(&mut self, unix_seconds: i64) -> wire::AgentFrame {
         self.reports.listening = false;
-        self.reports.repeat_all();
-        let hello = wire::Hello { instance: self.instance.clone(), unix_seconds, ..self.receiver.hello() };
+        let holdings = self.holdings();
+        self.reports.repeat_all(holdings.clone());
+        let hello = wire::Hello {
+            instance: self.instance.clone(),
+            unix_seconds,
+            holdings: Some(holdings),
+            ..self.receiver.hello()
+        };
         wire::AgentFrame { hello: Some(hello), ..wire::AgentFrame::default() }
     }
 
     /// After an error the stream must be given up.
-    pub fn receive(&mut self, frame: wire::HubFrame) -> Result<(), ProtocolError> {
+    pub fn receive(&mut self, frame: wire::HubFrame, now: Instant) -> Result<(), ProtocolError> {
         if let Some(commit) = self.receiver.accept(frame)? {
-            commit.into_iter().for_each(|change| self.update_offers(change));
+            commit.into_iter().for_each(|change| self.update_unit(change, now));
+            self.wake_those_in_line();
             if !mem::replace(&mut self.has_picture, true) {
                 self.dirty.extend(self.queue.blocked_by(Blocker::Hub));
             }
@@ -144,53 +169,6 @@ impl Agent {
         Ok(())
     }
 
-    fn update_offers(&mut self, UnitChange { id, before }: UnitChange) {
-        let (before, after) = (before.unwrap_or_default(), self.receiver.units().get(&id).cloned());
-        match after {
-            Some(_) => self.reports.repeat_unit(&id),
-            None => self.reports.drop_unit(&id),
-        }
-        let after = after.unwrap_or_default();
-        let hold_changed = (before.held, before.remembered, &before.reserved)
-            != (after.held, after.remembered, &after.reserved);
-        let (old, new) = (before.content.unwrap_or_default(), after.content.unwrap_or_default());
-        if hold_changed {
-            self.dirty.extend(self.queue.blocked_by(Blocker::Hub));
-            // The hub drops statuses that it cannot place, as it may have done during the hold.
-            new.clauses().for_each(|clause| self.reports.repeat_status(clause.key()));
-        }
-        for (key, clause) in new.changes_since(&old) {
-            let tracked = self.objects.entry(key.clone()).or_default();
-            tracked.failure = None;
-            if let Some(earlier) = tracked.withdrawal.take() {
-                self.reports.set_standing(&earlier.unit, key, Standing::Applied);
-            }
-            let offer =
-                clause.map(|clause| Offer { clause: clause.clone(), options: Options::of(&clause.manifest) });
-            let last = match offer.clone() {
-                Some(offer) => tracked.offers.insert(id.clone(), offer),
-                None => tracked.offers.remove(&id),
-            };
-            if let Some(last) = last {
-                if tracked.offers.values().all(|offer| offer.digest() != last.digest()) {
-                    self.ran.remove(&last.digest());
-                }
-                let withdrawal =
-                    Withdrawal { unit: id.clone(), forbids_pruning: last.options.forbids_pruning };
-                tracked.withdrawal = (!tracked.is_wanted()).then_some(withdrawal);
-            }
-            match offer {
-                Some(Offer { clause, options }) => {
-                    self.follow_kind_of(&clause, &options);
-                    self.actions.extend(options.is_scalable.then(|| self.autoscalers.follow()).flatten());
-                }
-                None => self.reports.set_standing(&id, key, Standing::Applied),
-            }
-            self.reports.repeat_status(key);
-            self.dirty.insert(key.clone());
-        }
-    }
-
     pub fn handle(&mut self, input: Input, now: Instant) {
         match input {
             Input::Watched(kind, watch, event) => self.observe(&kind, watch, event),
@@ -198,9 +176,12 @@ impl Agent {
             Input::Autoscaler(event) => self.observe_autoscaler(event),
             Input::Home(event) => self.observe_home(event),
             Input::Surveyed(facts) => self.reports.set_facts(facts),
+            Input::Config(key, event) => self.observe_config(&key, &event),
+            Input::Rehearsed(unit, problems) => self.record_rehearsal(&unit, problems),
             Input::Finished(key, outcome) => self.finish(key, outcome, now),
             Input::Stored(result) => {
                 self.ledger.record(result);
+                self.reports.review_holdings();
                 self.ledger_outdated = true;
                 self.dirty.extend(self.queue.blocked_by(Blocker::Ledger));
             }
@@ -215,7 +196,7 @@ impl Agent {
         let Some(tracked) = self.objects.get_mut(&key) else { return };
         match outcome {
             Outcome::Applied(object) => {
-                let live = Live::read(&key, &object, &self.hub_id);
+                let live = tracked.read(&key, &object, &self.hub_id);
                 if live.stamp.is_none() {
                     // Applying it again at once would only loop.
                     let message =
@@ -225,16 +206,17 @@ impl Agent {
                 } else {
                     tracked.applied(object.revision(), live);
                     self.foundation_applied(&key, now);
+                    self.observe_config(&key, &WatchEvent::Present(object));
                 }
             }
             Outcome::Found(Some(object)) => {
-                tracked.answered(object.revision(), Live::read(&key, &object, &self.hub_id))
+                tracked.answered(object.revision(), tracked.read(&key, &object, &self.hub_id))
             }
             Outcome::Disowned(object) => {
                 let message = "OCM's work agent keeps making itself its owner; stop that agent";
                 Failure::repeat(&mut tracked.disowning, Problem::new("OwnedByOCM", message), now);
                 tracked.failure = None;
-                tracked.answered(object.revision(), Live::read(&key, &object, &self.hub_id));
+                tracked.answered(object.revision(), tracked.read(&key, &object, &self.hub_id));
             }
             Outcome::Found(None) => tracked.found_missing(),
             Outcome::Removed => tracked.removed(),
@@ -252,7 +234,8 @@ impl Agent {
 
     /// A Job that is deleted before its end has not run.
     fn job_deleted(&mut self, job: &Live) {
-        self.ledger_outdated |= !job.finished && job.stamp.is_some_and(|digest| self.ran.remove(&digest));
+        self.ledger_outdated |=
+            job.outcome.is_none() && job.stamp.is_some_and(|digest| self.ran.remove(&digest));
     }
 
     /// What failed for want of this Namespace or CRD is tried again at once.
@@ -270,7 +253,7 @@ impl Agent {
 
     pub fn poll(&mut self, now: Instant) -> Vec<Action> {
         self.dirty.extend(self.queue.retries().take_while(|(at, _)| *at <= now).map(|(_, key)| key.clone()));
-        if !self.dirty.is_empty() {
+        while !self.dirty.is_empty() || self.advance_runs(now) {
             self.plan_dirty(now);
             self.dirty.extend(self.queue.blocked_by(Blocker::Contents));
             self.plan_dirty(now);
@@ -286,13 +269,14 @@ impl Agent {
     /// When `poll` must be called again, if no input comes first.
     pub fn next_timer(&self) -> Option<Instant> {
         let retry = self.queue.retries().next().map(|(at, _)| at);
-        let others = [retry, self.ledger.next_timer()];
+        let others = [retry, self.ledger.next_timer(), self.runs.timer];
         self.kinds.values().map(Kind::expiry).chain(others).flatten().min()
     }
 
     fn plan_dirty(&mut self, now: Instant) {
         while let Some(key) = self.dirty.pop_first() {
             self.settle(&key, now);
+            self.dirty.extend(self.reloads.users(&key));
             if key.kind.is_namespace() && !self.namespace_is_coming(&key.name) {
                 self.dirty.extend(self.queue.blocked_by(Blocker::Namespace(key.name)));
             }
@@ -308,12 +292,17 @@ impl Agent {
             step = Step::Wait(Blocker::Until(end));
         }
         if let Some(tracked) = self.objects.get(key) {
-            let chosen = tracked.choice().map(Offer::digest);
             for (unit, offer) in &tracked.offers {
-                let rival = tracked.offers.iter().find(|(_, other)| other.digest() != offer.digest());
-                let rival = rival.filter(|_| chosen != Some(offer.digest()) && !tracked.is_left_alone());
-                let standing =
-                    rival.map_or_else(|| standing.clone(), |(rival, _)| Standing::Failed(held_by(rival)));
+                let run = self.runs.all.get(unit);
+                let is_awaited = run.and_then(|run| run.content_terms()).is_none_or(|content| content.waits)
+                    || key.kind.is_crd()
+                    || offer.clause.is_hook();
+                let standing = match rivalry(tracked, offer) {
+                    Some(problem) => Standing::Failed(problem),
+                    None if !is_awaited && matches!(standing, Standing::Ailing(_)) => Standing::Applied,
+                    None => standing.clone(),
+                };
+                self.runs.touched.extend(run.map(|_| unit.clone()));
                 self.reports.set_standing(unit, key, standing);
             }
             if let Some(withdrawal) = &tracked.withdrawal {

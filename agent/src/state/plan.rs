@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use spokesync_api::names::annotation;
-use spokesync_proto::{GroupKind, ObjectKey, UnitId};
+use spokesync_proto::{GroupKind, ObjectKey, UnitId, wire::terms::Drift};
 
 use super::{
     Agent, Apply, Cause, Operation, Task,
@@ -32,6 +32,12 @@ impl Agent {
         let (Some(tracked), Some(kind)) = (self.objects.get(key), self.kinds.get(&key.kind)) else {
             return (Step::Forget, Standing::Applied);
         };
+        if let Some(planned) = self.plan_hook(key, now) {
+            if tracked.is_wanted() {
+                self.removals.cancel(key);
+            }
+            return planned;
+        }
         if !tracked.is_wanted() {
             let (step, problem) = self.plan_removal(key, now);
             return (step, problem.map_or(Standing::Applied, Standing::Failed));
@@ -41,6 +47,13 @@ impl Agent {
         let is_confirmed = offer.as_ref().is_some_and(|offer| tracked.confirmed == Some(offer.digest()));
         let health = tracked.health();
         let waiting = |standing| if is_confirmed { health.clone() } else { standing };
+        if offer.as_ref().is_some_and(|offer| offer.lacks_its_stamp) {
+            return (Step::Rest, Standing::Unknown);
+        }
+        if offer.as_ref().is_some_and(|offer| !self.runs.is_due(tracked, offer) || self.awaits_configs(offer))
+        {
+            return (Step::Wait(Blocker::Turn), Standing::Pending);
+        }
         if let Some(problem) = &kind.problem {
             return (Step::Rest, Standing::Failed(problem.clone()));
         }
@@ -71,6 +84,13 @@ impl Agent {
         if is_running {
             return (Step::Rest, standing);
         }
+        match self.runs.drift_mode(tracked, &offer) {
+            Drift::Correct => {}
+            Drift::Report => {
+                return (Step::Rest, Standing::Failed(Problem::new("Drifted", tracked.describe_drift())));
+            }
+            Drift::Disabled => return (Step::Rest, Standing::Applied),
+        }
         match self.obstacle(key, tracked, &offer, now) {
             Some((blocker, problem)) => (Step::Wait(blocker), problem.map_or(standing, Standing::Failed)),
             None => (Step::Run(self.write(key, tracked, &offer)), standing),
@@ -79,7 +99,7 @@ impl Agent {
 
     /// Returns whether the object needs no write, and records it if so.
     fn confirm(&mut self, key: &ObjectKey, offer: &Offer) -> bool {
-        let kept = self.kept_fields(key, offer);
+        let kept = [self.kept_fields(key, offer), preserved(offer)].concat();
         let Some(tracked) = self.objects.get_mut(key) else { return false };
         let live = tracked.live.as_ref();
         tracked.outran_store |= live.and_then(|live| live.stamp).is_some_and(|stamp| stamp != offer.digest());
@@ -90,6 +110,7 @@ impl Agent {
             return false;
         }
         (tracked.confirmed, tracked.failure, tracked.outran_store) = (Some(offer.digest()), None, false);
+        tracked.holder = tracked.winner().map(|(id, _)| id.clone());
         tracked.live.iter_mut().for_each(Live::forget_body);
         self.ledger_outdated |= offer.options.expires && self.ran.insert(offer.digest());
         true
@@ -108,6 +129,9 @@ impl Agent {
         if let Some(problem) = self.suspension.stops(live) {
             return Some((Blocker::Resumption, problem));
         }
+        if let problem @ Some(_) = self.runs.suspension(tracked, offer) {
+            return Some((Blocker::Turn, problem));
+        }
         let is_foreign = live.is_some_and(|live| live.origin == Origin::Foreign);
         if is_foreign && offer.options.forbids_adoption {
             let message = format!("it is there already, and {} forbids adopting it", annotation::ADOPT);
@@ -124,12 +148,10 @@ impl Agent {
             tracked.disowning.as_ref().filter(|_| live.is_some_and(|live| live.owners_but_ocm.is_some()));
         let fight = tracked.fight.as_ref().filter(|_| tracked.confirmed == Some(offer.digest()));
         let contested = || {
-            let what = if live.is_none() {
-                "someone deletes it"
-            } else {
-                tracked.drift.as_deref().unwrap_or("someone changes it")
-            };
-            Problem::new("Contested", format!("{what} again and again, so it is repaired ever more slowly"))
+            Problem::new(
+                "Contested",
+                format!("{} again and again, so it is repaired ever more slowly", tracked.describe_drift()),
+            )
         };
         (tracked.failure.as_ref().and_then(|failure| until(failure.retry_at, None)))
             .or_else(|| disowning.and_then(|pause| until(pause.retry_at, Some(pause.problem.clone()))))
@@ -175,7 +197,14 @@ impl Agent {
     }
 
     fn wanted_namespace(&self, name: &str) -> Option<&Tracked> {
-        self.objects.get(&GroupKind::namespace().object("", name)).filter(|namespace| namespace.is_wanted())
+        // One that is in a later wave cannot be waited for.
+        let is_due = |namespace: &&Tracked| {
+            namespace
+                .offers
+                .values()
+                .any(|offer| !offer.clause.is_hook() && self.runs.is_due(namespace, offer))
+        };
+        self.objects.get(&GroupKind::namespace().object("", name)).filter(is_due)
     }
 
     /// It is wanted and missing, and nothing has gone wrong with it so far.
@@ -209,6 +238,7 @@ impl Agent {
             uid: live.map(|live| live.uid.clone()),
             created: live.is_none_or(|live| live.origin == Origin::Created),
             kept: if live.is_some() { self.kept_fields(key, offer) } else { Vec::new() },
+            preserved: if live.is_some() { preserved(offer) } else { Vec::new() },
             replaceable: offer.options.allows_replacement
                 && cause != Cause::Drifted
                 && live.is_some_and(|live| {
@@ -219,13 +249,41 @@ impl Agent {
     }
 }
 
+fn preserved(offer: &Offer) -> Vec<String> {
+    offer.clause.handling.iter().flat_map(|handling| handling.preserved.clone()).collect()
+}
+
+/// Why this unit's content is not what the object gets, if it is not.
+pub fn rivalry(tracked: &Tracked, offer: &Offer) -> Option<Problem> {
+    let (rival, _) = tracked
+        .offers
+        .iter()
+        .find(|(_, other)| other.digest() != offer.digest())
+        .filter(|_| !tracked.is_left_alone())?;
+    match tracked.winner() {
+        Some((_, chosen)) if chosen.digest() == offer.digest() => None,
+        Some((winner, chosen)) if !(chosen.is_of_a_binding && offer.is_of_a_binding) => {
+            let why = if chosen.priority > offer.priority {
+                "has a higher priority"
+            } else {
+                "holds it, at the same priority"
+            };
+            Some(Problem::new(
+                "Conflict",
+                format!("{winner} sends this object with other content, and {why}"),
+            ))
+        }
+        _ => Some(held_by(rival)),
+    }
+}
+
 pub fn terminating(live: &Live) -> Problem {
     let blockers =
         if live.finalizers.is_empty() { "what is in it".into() } else { live.finalizers.join(", ") };
     Problem::new("Terminating", format!("it is being deleted on the cluster, and waits for {blockers}"))
 }
 
-pub fn held_by(unit: &UnitId) -> Problem {
+fn held_by(unit: &UnitId) -> Problem {
     Problem::new(
         "HeldBy",
         format!("{unit} also sends this object, with other content; it changes when both agree"),

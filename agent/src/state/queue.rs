@@ -50,6 +50,10 @@ pub enum Blocker {
     Namespace(Arc<str>),
     /// The removal of what is inside.
     Contents,
+    /// An earlier step of its run.
+    Turn,
+    /// A new revision, which may still want it, or must first be ready.
+    Revision,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

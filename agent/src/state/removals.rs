@@ -11,7 +11,7 @@ use super::{
     plan::{Obstacle, Step, terminating},
     queue::Blocker,
 };
-use crate::object::{Problem, Removal};
+use crate::object::{Origin, Problem, Removal};
 
 pub struct Removals {
     /// Each with its UID's digest, and its serial number.
@@ -41,6 +41,10 @@ impl Removals {
             self.awaiting.insert(key.clone(), (uid, self.serial));
         }
         is_permitted
+    }
+
+    pub fn is_permitted(&self, key: &ObjectKey) -> bool {
+        self.permitted.contains_key(key)
     }
 
     pub fn cancel(&mut self, key: &ObjectKey) {
@@ -73,15 +77,32 @@ impl Agent {
         let forbidden = tracked.withdrawal.as_ref().filter(|last| last.forbids_pruning).map(|_| false);
         let live = tracked.live.as_ref();
         let how = live.and_then(|live| Removal::of(&key.kind, live.origin, forbidden.or(live.prune)));
+        let is_orphaned = self.runs.orphans(key, self.is_accounted_for(key));
+        let how = how.map(|how| {
+            if is_orphaned { Removal::Release("its Delivery has deletionPolicy Orphan") } else { how }
+        });
         let Some((live, how)) = live.zip(how).filter(|(live, _)| !live.deleting) else {
             self.removals.cancel(key);
             let stuck = live.filter(|live| live.stamp.is_some() && !live.finalizers.is_empty());
-            return stuck.map_or((Step::Forget, None), |live| (Step::Rest, Some(terminating(live))));
+            // What is to go after it must see it vanish, finalizer or not.
+            let idle = if live.is_some_and(|live| live.deleting && live.origin != Origin::Foreign)
+                && self.runs.leftover_of.contains_key(key)
+            {
+                Step::Rest
+            } else {
+                Step::Forget
+            };
+            return stuck.map_or((idle, None), |live| (Step::Rest, Some(terminating(live))));
         };
         if !kind.listed || kind.problem.is_some() {
             return (Step::Rest, refusal);
         }
-        let remove = Remove { uid: live.uid.clone(), resource_version: live.resource_version.clone(), how };
+        let remove = Remove {
+            uid: live.uid.clone(),
+            resource_version: live.resource_version.clone(),
+            how,
+            is_awaited: self.runs.leftover_of.contains_key(key),
+        };
         let resource = kind.resource.clone();
         match self.removal_obstacle(key, &remove, now) {
             Some((blocker, problem)) => (Step::Wait(blocker), problem.or(refusal)),
@@ -97,11 +118,15 @@ impl Agent {
         // from after that was last stored.
         let may_be_wanted = self.receiver.units().values().any(|unit| {
             unit.content.is_none()
-                || unit.remembered && tracked.withdrawal.is_none()
+                || unit.remembered && !self.is_accounted_for(key)
                 || unit.reserved.covers(key, resource)
         });
         if !self.has_picture || may_be_wanted {
             return Some((Blocker::Hub, None));
+        }
+        if self.runs.keeps(key) {
+            self.removals.cancel(key);
+            return Some((Blocker::Revision, None));
         }
         // Both are asked for at once, as each takes a second.
         let (is_permitted, is_stored) =
@@ -114,6 +139,9 @@ impl Agent {
         }
         if let Some(problem) = self.suspension.stops(tracked.live.as_ref()) {
             return Some((Blocker::Resumption, problem));
+        }
+        if !self.runs.is_next_to_go(key) {
+            return Some((Blocker::Turn, None));
         }
         if remove.how == Removal::DeleteIfEmpty && self.has_unwanted_contents(key) {
             return Some((Blocker::Contents, None));
@@ -129,6 +157,11 @@ impl Agent {
         kinds.any(|(name, _)| {
             let from = self.objects.range(name.object(namespace.unwrap_or_default(), "")..);
             from.take_while(|(key, _)| key.kind == *name && namespace.is_none_or(|ns| ns == &*key.namespace))
+                // One whose turn comes later would wait for its holder in return.
+                .filter(|(key, _)| {
+                    self.runs.is_next_to_go(key)
+                        || self.runs.leaving(holder).all(|(_, run)| run.leftovers.get(key).is_none())
+                })
                 .any(|(_, tracked)| {
                     !tracked.is_wanted() && tracked.live.as_ref().is_none_or(|live| !live.deleting)
                 })
@@ -139,6 +172,7 @@ impl Agent {
     fn removals_are_partial(&self) -> bool {
         self.kinds.iter().any(|(name, kind)| !kind.listed && self.ledger.may_have_kind(name))
             || self.queue.blocked_by(Blocker::Hub).any(|key| !self.is_wanted(&key))
+            || self.queue.blocked_by(Blocker::Revision).next().is_some()
     }
 
     /// A hub that was installed anew is trusted again once nothing is left that it does not know.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use spokesync_proto::{AGENT_FRAME_BYTES, Digest, MAX_STATUS_BYTES, ObjectKey, Unit, UnitId, wire};
 
-use super::Agent;
+use super::{Agent, rehearsals::Rehearsal, run::Run};
 use crate::object::Problem;
 
 const MAX_PROBLEMS: usize = 10;
@@ -39,6 +39,8 @@ pub struct Reports {
     sent_cluster: Option<wire::ClusterReport>,
     facts: Option<wire::Facts>,
     facts_due: bool,
+    holdings_due: bool,
+    sent_holdings: wire::Holdings,
     tallies: BTreeMap<UnitId, Tally>,
     due_units: BTreeSet<UnitId>,
     due_statuses: BTreeSet<ObjectKey>,
@@ -69,6 +71,41 @@ impl Reports {
         self.due_units.insert(unit.clone());
     }
 
+    pub fn review_unit(&mut self, unit: &UnitId) {
+        self.due_units.insert(unit.clone());
+        self.review_holdings();
+    }
+
+    pub fn review_holdings(&mut self) {
+        self.holdings_due = true;
+    }
+
+    /// The unit's objects that are not applied and current. One that another owner has won may not count.
+    pub fn unsettled(
+        &self,
+        unit: &UnitId,
+        with_conflicts: bool,
+    ) -> impl Iterator<Item = &ObjectKey> + use<'_> {
+        self.tallies.get(unit).into_iter().flat_map(move |tally| {
+            let failed = tally
+                .failed
+                .iter()
+                .filter(move |(_, problem)| with_conflicts || problem.reason != "Conflict");
+            tally
+                .unknown
+                .iter()
+                .chain(tally.ailing.keys())
+                .chain(failed.map(|(key, _)| key))
+                .chain(&tally.pending)
+        })
+    }
+
+    pub fn has_conflict(&self, unit: &UnitId) -> bool {
+        self.tallies
+            .get(unit)
+            .is_some_and(|tally| tally.failed.values().any(|problem| problem.reason == "Conflict"))
+    }
+
     pub fn drop_unit(&mut self, unit: &UnitId) {
         self.tallies.remove(unit);
     }
@@ -96,7 +133,9 @@ impl Reports {
         self.facts = Some(facts);
     }
 
-    pub fn repeat_all(&mut self) {
+    /// `holdings` are those in the new stream's `Hello`.
+    pub fn repeat_all(&mut self, holdings: wire::Holdings) {
+        self.sent_holdings = holdings;
         (self.cluster_due, self.sent_cluster, self.facts_due) = (true, None, true);
         self.tallies.keys().cloned().collect::<Vec<_>>().iter().for_each(|unit| self.repeat_unit(unit));
         self.sent_statuses.keys().cloned().collect::<Vec<_>>().iter().for_each(|key| self.repeat_status(key));
@@ -105,7 +144,7 @@ impl Reports {
 
 impl Tally {
     /// `None` while a restarted agent is finding out that nothing has changed.
-    fn summary(&self, unit: &UnitId, content: &Unit) -> Option<wire::UnitReport> {
+    fn summary(&self, unit: &UnitId, content: &Unit, is_complete: bool) -> Option<wire::UnitReport> {
         let first_few = |problems: &BTreeMap<ObjectKey, Problem>| {
             let to_wire = |(key, Problem { reason, message }): (&ObjectKey, &Problem)| wire::Problem {
                 object: Some(key.to_wire()),
@@ -122,11 +161,19 @@ impl Tally {
         self.unknown.is_empty().then(|| wire::UnitReport {
             unit: unit.to_string(),
             digest: content.digest().to_wire(),
-            applying: !self.pending.is_empty(),
+            applying: !self.pending.is_empty() || !is_complete,
             failed: self.failed.len().try_into().unwrap_or(u32::MAX),
             problems: first_few(&self.failed),
             unhealthy: first_few(&self.ailing),
             unready: unready.unwrap_or(0).try_into().unwrap_or(u32::MAX),
+            drifted: self
+                .failed
+                .values()
+                .filter(|problem| problem.reason == "Drifted")
+                .count()
+                .try_into()
+                .unwrap_or(u32::MAX),
+            ..wire::UnitReport::default()
         })
     }
 }
@@ -157,18 +204,37 @@ impl Agent {
         if self.reports.listening && std::mem::take(&mut self.reports.facts_due) {
             frame.facts = self.reports.facts.clone();
         }
-        (bytes > 0 || frame.cluster.is_some() || frame.facts.is_some()).then_some(frame)
+        if self.reports.listening && std::mem::take(&mut self.reports.holdings_due) {
+            frame.holdings = Some(self.holdings()).filter(|holdings| *holdings != self.reports.sent_holdings);
+            frame.holdings.iter().for_each(|holdings| self.reports.sent_holdings = holdings.clone());
+        }
+        (bytes > 0 || frame.cluster.is_some() || frame.facts.is_some() || frame.holdings.is_some())
+            .then_some(frame)
     }
 
     pub fn has_reports(&self) -> bool {
-        let Reports { listening, cluster_due, facts_due, due_units, due_statuses, .. } = &self.reports;
-        *listening && (*cluster_due || *facts_due || !due_units.is_empty() || !due_statuses.is_empty())
+        let Reports { listening, cluster_due, facts_due, holdings_due, due_units, due_statuses, .. } =
+            &self.reports;
+        *listening
+            && (*cluster_due
+                || *facts_due
+                || *holdings_due
+                || !due_units.is_empty()
+                || !due_statuses.is_empty())
     }
 
     fn unit_news(&mut self, unit: &UnitId) -> Option<wire::UnitReport> {
         let content = self.receiver.units().get(unit)?.content.as_ref()?;
         let tally = self.reports.tallies.get_mut(unit)?;
-        let summary = tally.summary(unit, content).filter(|summary| tally.sent.as_ref() != Some(summary))?;
+        let run = self.runs.all.get(unit);
+        let is_complete =
+            run.is_none_or(Run::is_complete) && self.rehearsals.get(unit).is_none_or(Rehearsal::is_complete);
+        let summary = wire::UnitReport {
+            timed_out: run.is_some_and(|run| run.has_timed_out),
+            last_pruned: run.and_then(|run| run.last_pruned).unwrap_or(0),
+            ..tally.summary(unit, content, is_complete)?
+        };
+        let summary = Some(summary).filter(|summary| tally.sent.as_ref() != Some(summary))?;
         Some(tally.sent.insert(summary).clone())
     }
 

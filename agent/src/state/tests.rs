@@ -1,6 +1,6 @@
 //! The orders of events that a real server seldom shows. The end-to-end scenarios cover the rest.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use serde_json::json;
 use spokesync_proto::{Clause, Directive, Manifest, Picture, Reserved, Sender, Unit};
@@ -19,7 +19,7 @@ fn key(text: &str) -> ObjectKey {
 fn clause(object: &str, content: u32) -> Clause {
     let plural = format!("{}s", key(object).kind.kind().to_lowercase());
     let manifest = Manifest::new(key(object), "v1", &plural, json!({"metadata": {}, "content": content}));
-    Clause { manifest: Arc::new(manifest), create_only: false, want_status: false }
+    Clause::new(manifest)
 }
 
 fn set(clauses: impl IntoIterator<Item = Clause>) -> Directive {
@@ -88,7 +88,7 @@ impl Rig {
 
     fn tell(&mut self) -> String {
         let frames = self.hub.update(&self.picture, &self.orders).frames;
-        frames.into_iter().for_each(|frame| self.agent.receive(frame).unwrap());
+        frames.into_iter().for_each(|frame| self.agent.receive(frame, self.now).unwrap());
         self.poll()
     }
 
@@ -139,7 +139,7 @@ impl Rig {
                 }
                 Action::Store(_) => self.agent.handle(Input::Stored(Err("forbidden".into())), self.now),
                 Action::Run(operation) => operations.push(operation),
-                Action::Locate(_) | Action::WatchAutoscalers(_) => {}
+                _ => {}
             }
         }
         operations

@@ -1,12 +1,14 @@
 //! All that is known of one object: who wants it, and how it is on the cluster.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use spokesync_proto::{Clause, Digest, MAX_STATUS_BYTES, Manifest, UnitId};
-use spokesync_runtime::{Backoff, Revision};
+use spokesync_expression::readiness::Rule;
+use spokesync_proto::{Clause, Digest, MAX_STATUS_BYTES, Manifest, ObjectKey, UnitId, wire::Handling};
+use spokesync_runtime::{Backoff, RawObject, Revision};
 
 use super::reports::Standing;
 use crate::object::{Live, Options, Origin, Problem, Stamps};
@@ -17,6 +19,8 @@ pub struct Tracked {
     pub live: Option<Live>,
     /// The content that it last had in full. That still counts as applied while drift is repaired.
     pub confirmed: Option<Digest>,
+    /// The unit whose content that was.
+    pub holder: Option<UnitId>,
     pub failure: Option<Box<Failure>>,
     /// The unit that let go of it last.
     pub withdrawal: Option<Withdrawal>,
@@ -42,6 +46,13 @@ pub struct Tracked {
 pub struct Offer {
     pub clause: Clause,
     pub options: Options,
+    pub priority: i32,
+    pub is_of_a_binding: bool,
+    pub rule: Option<Arc<Result<Rule, String>>>,
+    /// Those whose change restarts it.
+    pub configs: BTreeSet<ObjectKey>,
+    /// They have yet to be read.
+    pub lacks_its_stamp: bool,
 }
 
 impl Offer {
@@ -105,19 +116,56 @@ impl Tracked {
         self.offers.values().any(|offer| offer.clause.want_status)
     }
 
-    /// It is there, and some unit wants it only created.
-    pub fn is_left_alone(&self) -> bool {
-        self.live.is_some() && self.offers.values().any(|offer| offer.clause.create_only)
+    fn foremost(&self) -> impl Iterator<Item = (&UnitId, &Offer)> + Clone {
+        let highest = self.offers.values().map(|offer| offer.priority).max();
+        self.offers.iter().filter(move |(_, offer)| Some(offer.priority) == highest)
     }
 
-    /// The content to apply. While the offers differ, it is the one that is there already.
+    /// It is there, and some unit wants it only created.
+    pub fn is_left_alone(&self) -> bool {
+        self.live.is_some() && self.foremost().any(|(_, offer)| offer.clause.create_only)
+    }
+
     pub fn choice(&self) -> Option<&Offer> {
-        let first = self.offers.values().next()?;
-        if self.offers.values().all(|offer| offer.digest() == first.digest()) {
-            return Some(first);
+        self.winner().map(|(_, offer)| offer)
+    }
+
+    /// The content to apply: by priority, then that of its holder, then by name. While Bindings differ,
+    /// it is the one that is there already.
+    pub fn winner(&self) -> Option<(&UnitId, &Offer)> {
+        let best = self.foremost();
+        let first = best.clone().next()?;
+        let holder = best.clone().find(|(id, _)| Some(*id) == self.holder.as_ref());
+        if best.clone().all(|(_, offer)| offer.digest() == first.1.digest()) {
+            return holder.or(Some(first));
         }
-        let running = self.live.as_ref().and_then(|live| live.stamp).or(self.confirmed)?;
-        self.offers.values().find(|offer| offer.digest() == running)
+        let running = self.live.as_ref().and_then(|live| live.stamp).or(self.confirmed);
+        let in_place = best.clone().find(|(_, offer)| Some(offer.digest()) == running);
+        if best.clone().all(|(_, offer)| offer.is_of_a_binding) {
+            in_place
+        } else {
+            holder.or(in_place).or(Some(first))
+        }
+    }
+
+    pub fn configs(&self) -> BTreeSet<ObjectKey> {
+        self.offers.values().flat_map(|offer| offer.configs.iter().cloned()).collect()
+    }
+
+    fn judge(&self) -> Option<&Offer> {
+        self.foremost().map(|(_, offer)| offer).find(|offer| offer.rule.is_some())
+    }
+
+    pub fn rule_source(&self) -> Option<&Arc<Handling>> {
+        self.judge()?.clause.handling.as_ref()
+    }
+
+    pub fn read(&self, key: &ObjectKey, object: &RawObject, hub_id: &str) -> Live {
+        let live = Live::read(key, object, hub_id);
+        match self.judge().and_then(|offer| offer.rule.as_ref()) {
+            Some(rule) => live.judged_by(rule, key, object),
+            None => live,
+        }
     }
 
     /// Whether the object is as `manifest` wants it, but for the `ignored` fields.
@@ -132,6 +180,14 @@ impl Tracked {
             self.accepted = self.drift.is_none().then_some(live.fingerprint);
         }
         self.accepted == Some(live.fingerprint)
+    }
+
+    pub fn describe_drift(&self) -> &str {
+        if self.live.is_none() {
+            "someone deletes it"
+        } else {
+            self.drift.as_deref().unwrap_or("someone changes it")
+        }
     }
 
     /// A field that was left to the cluster is ours again, so the object is applied once more.
@@ -187,6 +243,9 @@ impl Tracked {
             let message =
                 format!("its status is not returned, as it is larger than {MAX_STATUS_BYTES} bytes");
             return Standing::Failed(Problem::new("StatusTooLarge", message));
+        }
+        if let Some(live) = self.live.as_ref().filter(|live| live.has_failed) {
+            return Standing::Failed(Problem::new("Unhealthy", live.ailment.as_deref().unwrap_or_default()));
         }
         let ailment = self.live.as_ref().map_or(Some("it is missing"), |live| live.ailment.as_deref());
         ailment.map_or(Standing::Applied, |ailment| Standing::Ailing(Problem::new("NotCurrent", ailment)))

@@ -173,7 +173,7 @@ mod tests {
                 "secrets",
                 json!({"data": {"same": "hunter1", "value": value}, "metadata": {"annotations": {"dsn": value}}}),
             ));
-            Clause { manifest, create_only: false, want_status: false }
+            Clause::new(manifest)
         };
         Directive::set(objects.iter().map(clause).collect())
     }

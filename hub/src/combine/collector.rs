@@ -6,7 +6,7 @@ use spokesync_api::{NamedAggregator, NamedExpression, StatusCollectorSpec};
 
 use super::{
     datum::Datum,
-    expression::{Expression, Scope},
+    expression::{Expression, Scope, VARIABLES},
 };
 
 const MAX_COLUMNS: usize = 64;
@@ -93,7 +93,7 @@ impl Collector {
 
     pub fn reads_object(&self) -> bool {
         let expressions = self.columns.iter().flat_map(|column| &column.expression);
-        expressions.chain(&self.filter).any(|expression| expression.reads_object)
+        expressions.chain(&self.filter).any(|expression| expression.reads("obj"))
     }
 
     pub fn row(&self, scope: &Scope) -> Row {
@@ -124,7 +124,9 @@ struct Builder {
 impl Builder {
     fn expression(&mut self, field: String, source: &str) -> Option<Expression> {
         self.reads_bookkeeping |= source.contains("resourceVersion") || source.contains("managedFields");
-        Expression::compile(source).map_err(|cause| self.errors.push(format!("{field}: {cause}"))).ok()
+        Expression::compile(source, &VARIABLES)
+            .map_err(|cause| self.errors.push(format!("{field}: {cause}")))
+            .ok()
     }
 
     fn column(&mut self, field: &str, name: &str, role: Role, expression: Option<Expression>) -> Column {

@@ -7,7 +7,6 @@ mod collector;
 mod datum;
 mod expression;
 mod job;
-mod meter;
 mod table;
 
 #[cfg(test)]

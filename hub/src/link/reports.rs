@@ -2,28 +2,44 @@
 
 use bytes::Bytes;
 use prost::Message;
+use spokesync_api::names::is_label_value;
 use spokesync_proto::{
     Digest, MAX_STATUS_BYTES, ObjectKey, ProtocolError, REMOVAL_SAMPLE, Sender, UnitId, wire,
 };
 use spokesync_runtime::abbreviate;
 
-use crate::fleet::{ObjectProblem, ObjectStatus, Report, UnitReport};
+use crate::fleet::{Holdings, ObjectProblem, ObjectStatus, Report, UnitReport};
 
 const MAX_PROBLEMS: usize = 10;
 
 pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolError> {
-    let mut report = Report { cluster: frame.cluster, facts: frame.facts.map(Box::new), ..Report::default() };
+    let mut report = Report {
+        cluster: frame.cluster,
+        facts: frame.facts.map(Box::new),
+        holdings: frame.holdings.map(holdings),
+        ..Report::default()
+    };
     if let Some(removals) = report.cluster.as_mut().and_then(|cluster| cluster.removals.as_mut()) {
         removals.id = abbreviate(&removals.id, 64);
         removals.sample =
             removals.sample.iter().take(REMOVAL_SAMPLE).map(|name| abbreviate(name, 400)).collect();
     }
     if let Some(facts) = report.facts.as_deref_mut() {
-        let wire::Facts { server_version, server_platform, nodes: _, platform, image, managed_by } = facts;
+        let wire::Facts { server_version, server_platform, nodes: _, platform, image, managed_by, apis } =
+            facts;
         for word in [server_version, server_platform, platform, managed_by] {
             *word = abbreviate(word, 64);
         }
         *image = abbreviate(image, 400);
+        // They become arguments of helm's, and fields of clauses.
+        let is_word = |word: &&String| {
+            word.len() <= 253 && word.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+        };
+        apis.retain(|api| {
+            [&api.group, &api.version, &api.kind, &api.resource].iter().all(is_word)
+                && !api.version.is_empty()
+                && !api.resource.is_empty()
+        });
     }
     for unit in frame.units {
         let id = UnitId::from(unit.unit.as_str());
@@ -51,12 +67,31 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
     Ok(report)
 }
 
+/// They tell only what the hub's own Deliveries have left on that cluster.
+pub fn holdings(holdings: wire::Holdings) -> Holdings {
+    let entry = |holding: wire::Holding| {
+        let id = UnitId::from(holding.unit.as_str());
+        let is_sound = id.as_component().is_some_and(|(delivery, component)| {
+            delivery.len() <= 400 && is_label_value(component) && !component.is_empty()
+        });
+        let (obstacle, install_inputs) = (
+            abbreviate(&holding.obstacle, 500),
+            Bytes::copy_from_slice(holding.install_inputs.get(..32).unwrap_or_default()),
+        );
+        is_sound.then_some((id, wire::Holding { unit: String::new(), obstacle, install_inputs, ..holding }))
+    };
+    holdings.units.into_iter().filter_map(entry).collect()
+}
+
 fn unit_report(unit: wire::UnitReport) -> Result<UnitReport, ProtocolError> {
     Ok(UnitReport {
         digest: Digest::from_wire(&unit.digest).ok_or(ProtocolError::Malformed("digest"))?,
         applying: unit.applying,
         failed: unit.failed,
         unready: unit.unready,
+        drifted: unit.drifted,
+        last_pruned: unit.last_pruned,
+        timed_out: unit.timed_out,
         problems: problems(&unit.problems)?,
         unhealthy: problems(&unit.unhealthy)?,
     })
@@ -83,7 +118,7 @@ mod tests {
         let key = |name: &str| GroupKind::new("", "Pod").object("shop", name);
         let clause = |name, want_status| {
             let manifest = Arc::new(Manifest::new(key(name), "v1", "pods", name.into()));
-            Clause { manifest, create_only: false, want_status }
+            Clause { want_status, ..Clause::new(manifest) }
         };
         let unit = Unit::from_iter([clause("asked", true), clause("sent", false)]);
         let mut told = Sender::new(&wire::Hello::default());

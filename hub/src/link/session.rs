@@ -92,6 +92,7 @@ impl Session {
         let clock_ahead_seconds = hello.unix_seconds.saturating_sub(Timestamp::now().as_second());
         let agent = AgentFacts {
             instance: abbreviate(&hello.instance, 64),
+            holdings: reports::holdings(hello.holdings.clone().unwrap_or_default()),
             version: abbreviate(&hello.agent_version, 40),
             protocol_version: hello.protocol_version,
             issuer: certificate.issuer.clone(),

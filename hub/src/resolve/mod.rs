@@ -21,6 +21,7 @@ pub use catalog::{Catalog, Entry, Kinds, Original, WatchId};
 pub use excluded::{is_excluded_group, is_excluded_resource, managed_clusters};
 pub use kinds::WatchChange;
 pub use rule::{Candidate, Rule};
+pub use selector::Selector;
 use spokesync_api::{Modulation, names::ClusterName};
 use spokesync_proto::{GroupKind, ObjectKey};
 use spokesync_runtime::{Labels, Name, RawObject, ResourceType};

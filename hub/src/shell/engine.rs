@@ -8,6 +8,7 @@ use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered}
 use jiff::Timestamp;
 use spokesync_api::{ClusterIdentity, names::ClusterName};
 use spokesync_proto::{GroupKind, Picture, tls::ClusterCertificate, wire::Orders};
+use spokesync_render::render::Renderer;
 use spokesync_runtime::{
     Kube,
     survey::keep_surveying,
@@ -18,7 +19,7 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
-use super::{calls, install, kinds::follow_kinds};
+use super::{calls, install, kinds::follow_kinds, workshop};
 use crate::{
     fleet::{AgentFacts, Report},
     metrics::METRICS,
@@ -121,6 +122,8 @@ pub struct Engine {
     closings: FuturesUnordered<BoxFuture<'static, (ClusterName, SessionId)>>,
     tasks: JoinSet<()>,
     installation: String,
+    namespace: String,
+    renderer: Arc<Renderer>,
     checks: JoinSet<anyhow::Result<String>>,
     watches: HashMap<GroupKind, AbortHandle>,
     managed_clusters: Option<AbortHandle>,
@@ -135,6 +138,8 @@ impl Engine {
         let (events, link_events) = mpsc::channel(QUEUE);
         let engine = Self {
             installation: settings.installation.clone(),
+            namespace: settings.namespace.clone(),
+            renderer: Renderer::new(settings.limits).into(),
             checks: JoinSet::new(),
             hub: Hub::new(settings, now()),
             kube,
@@ -192,7 +197,9 @@ impl Engine {
 
     fn follow_control(&mut self, control: Control) -> AbortHandle {
         let wrap = move |event| Input::Control(control, event);
-        self.tasks.spawn(follow(self.kube.clone(), control.query(), self.inputs.0.clone(), wrap).map(drop))
+        self.tasks.spawn(
+            follow(self.kube.clone(), control.query(&self.namespace), self.inputs.0.clone(), wrap).map(drop),
+        )
     }
 
     fn handle_link(&mut self, event: LinkEvent) {
@@ -248,6 +255,22 @@ impl Engine {
             Action::Run(job) => drop(
                 self.tasks.spawn(async move { drop(inputs.send(Input::Done(calls::run(job).await)).await) }),
             ),
+            Action::FetchSource(job) => {
+                self.tasks.spawn(async move {
+                    drop(inputs.send(Input::SourceFetched(workshop::fetch(&kube, *job).await)).await)
+                });
+            }
+            Action::Render(job) => {
+                let renderer = self.renderer.clone();
+                self.tasks.spawn(async move {
+                    drop(inputs.send(Input::Rendered(workshop::render(&renderer, *job).await)).await)
+                });
+            }
+            Action::ProbePrograms => {
+                self.tasks.spawn(async move {
+                    drop(inputs.send(Input::Programs(workshop::programs().await)).await)
+                });
+            }
             Action::Watch(WatchChange::Start { kind, id, resource }) => {
                 let subject = kind.clone();
                 let wrap = move |event| Input::Workload(subject.clone(), id, event);

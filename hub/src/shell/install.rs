@@ -3,7 +3,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use spokesync_api::{
-    Binding, BindingPolicy, WorkloadCluster,
+    Binding, BindingPolicy, Delivery, WorkloadCluster,
     names::{PROPERTIES_NAMESPACE, REPORT_NAMESPACE},
 };
 use spokesync_proto::Digest;
@@ -29,6 +29,7 @@ pub async fn installation(kube: &Kube) -> anyhow::Result<String> {
         ResourceType::of::<BindingPolicy>(),
         ResourceType::of::<Binding>(),
         ResourceType::of::<WorkloadCluster>(),
+        ResourceType::of::<Delivery>(),
     ] {
         let name = Name::global(&resource.to_string());
         let crd = insist("read the hub's CRDs", || kube.get(&crds, &name)).await.filter(|crd| !crd.deleting);

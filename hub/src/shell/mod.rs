@@ -5,6 +5,7 @@ mod engine;
 mod install;
 mod kinds;
 mod preview;
+mod workshop;
 
 pub use engine::{Engine, EngineHandle, Roster, SessionId, Word, is_enrolled};
 pub use install::{install, installation};

@@ -23,6 +23,7 @@ pub struct Preview {
     /// Why properties cannot be read. Templates that need them then fail here, though not on the hub.
     pub properties_error: Option<ApiError>,
     kube: Kube,
+    namespace: String,
     kinds: Kinds,
     watches: BTreeMap<ResourceType, (GroupKind, WatchId)>,
     /// They stand in for what the API server has.
@@ -43,6 +44,7 @@ impl Preview {
             hub: Hub::new(settings, now()),
             properties_error,
             kube: kube.clone(),
+            namespace: namespace.into(),
             kinds,
             watches,
             supposed,
@@ -69,7 +71,7 @@ impl Preview {
         for (resource, object) in &objects {
             let present = || WatchEvent::Present(object.clone());
             for control in Control::ALWAYS.into_iter().chain([Control::ManagedClusters]) {
-                let query = control.query();
+                let query = control.query(&self.namespace);
                 if query.resource == *resource && query.namespace == object.name.namespace {
                     self.hub.handle(Input::Control(control, present()), now());
                 }
@@ -83,7 +85,7 @@ impl Preview {
     }
 
     async fn read_control(&mut self, control: Control, only: Option<&str>) -> anyhow::Result<()> {
-        let mut query = control.query();
+        let mut query = control.query(&self.namespace);
         if let (Some(name), Control::Policies | Control::Bindings) = (only, control) {
             query.fields = format!("metadata.name={name}");
         }
@@ -91,6 +93,9 @@ impl Preview {
         let listed = match control {
             // They bear on no content.
             Control::Collectors | Control::Combined | Control::FleetReport => Ok(HashSet::new()),
+            Control::Sources | Control::Deliveries | Control::ConfigMaps | Control::Secrets => {
+                Ok(HashSet::new())
+            }
             _ => self.list(&query, wrap).await,
         };
         let end = match (listed, control) {

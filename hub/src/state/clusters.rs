@@ -24,6 +24,11 @@ impl Hub {
             self.customizer.set_properties(&name, None);
             self.brake.close_account(&name);
             self.reports.forget(&name);
+            self.redescribe(&name);
+            // It is no member any longer when a Delivery that has gone meanwhile is looked at.
+            self.pending
+                .sites
+                .extend(self.deliveries.sites_on(&name).map(|(key, _)| (key.clone(), name.clone())));
             let was_member = self.fleet.members.remove(&name).is_some();
             return self.actions.extend(was_member.then_some(Action::Enrol(name, None)));
         };
@@ -65,6 +70,7 @@ impl Hub {
         if is_confirmed {
             self.review_deletions();
         }
+        self.redescribe(&name);
         // For its `spec.suspend`. A picture that says nothing new is not sent.
         self.pending.pictures.insert(name.clone());
         self.pacer.mark(WriteKey::Cluster(name), self.now.instant);
@@ -102,6 +108,7 @@ impl Hub {
         }
         self.pacer.mark(WriteKey::Cluster(cluster.clone()), self.now.instant);
         self.mark_bindings_to(cluster);
+        self.mark_sites_on(cluster);
     }
 
     pub(super) fn give_up_on_expected_clusters(&mut self) {
@@ -116,7 +123,11 @@ impl Hub {
             let time = unit.as_ref().and_then(|unit| self.delivery_time(cluster, id, unit));
             self.actions.extend(time.map(Action::Delivered));
         }
+        report.holdings.take().into_iter().for_each(|holdings| self.record_holdings(cluster, holdings));
+        let apis = report.facts.as_mut().map(|facts| self.fleet.share(std::mem::take(&mut facts.apis)));
         let Some(member) = self.fleet.members.get_mut(cluster) else { return };
+        let mut bears_on_all = apis.is_some();
+        member.apis = apis.or(member.apis.take());
         if !report.units.is_empty() || report.facts.is_some() {
             self.reports.mark(cluster, self.now.instant);
         }
@@ -124,12 +135,17 @@ impl Hub {
         let (units, objects) = member.record(report, self.now.wall);
         if let Some(whole) = whole {
             if std::mem::replace(&mut member.suspended_at_home, whole.suspended) != whole.suspended {
+                bears_on_all = true;
                 self.pacer.mark(WriteKey::Cluster(cluster.clone()), self.now.instant);
             }
             if self.brake.record(cluster, whole, self.now.instant) {
                 self.review_deletions();
             }
         }
+        if bears_on_all {
+            self.mark_sites_on(cluster);
+        }
+        units.iter().for_each(|id| self.mark_site_of(id, cluster));
         units.iter().filter_map(|id| id.as_binding()).for_each(|name| self.mark_progress(&name.into()));
         objects.iter().for_each(|key| self.status_changed(key, cluster));
     }

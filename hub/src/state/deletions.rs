@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use spokesync_api::names::{ClusterName, annotation};
+use spokesync_api::{
+    UnitState,
+    names::{ClusterName, annotation},
+};
 
 use super::{Action, Hub, WriteKey};
 use crate::{
@@ -89,7 +92,11 @@ impl Circumstances for Facts<'_> {
             }
             wanted.extend(placement.objects.keys());
         }
-        Some(objects.saturating_sub(wanted.len() as u64))
+        // A component that has not been rendered for it may want any number.
+        let lines =
+            self.hub.deliveries.lines_of(cluster).filter(|line| line.outlook.state != UnitState::Deleting);
+        let rendered: Option<usize> = lines.map(|line| line.digest.map(|_| line.objects)).sum();
+        Some(objects.saturating_sub((wanted.len() + rendered?) as u64))
     }
 
     fn awaits_clusters(&self) -> bool {

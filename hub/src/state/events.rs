@@ -35,14 +35,16 @@ impl Events {
 }
 
 impl Hub {
-    /// The object's UID and its headline, if it exists. A policy speaks for its Binding.
-    pub(super) fn headline(&self, control: Control, name: &str) -> Option<(&str, Option<Headline>)> {
+    /// The object's name, UID and headline, if it exists. A policy speaks for its Binding.
+    pub(super) fn headline(&self, control: Control, name: &str) -> Option<(&Name, &str, Option<Headline>)> {
         fn of<'a, Spec, Status>(
             table: &'a Table<Spec, Status>,
             name: &str,
             headline: impl Fn(&Status) -> Option<Headline>,
-        ) -> Option<(&'a str, Option<Headline>)> {
-            table.get(name).map(|record| (&*record.uid, record.status.as_ref().and_then(headline)))
+        ) -> Option<(&'a Name, &'a str, Option<Headline>)> {
+            table
+                .get(name)
+                .map(|record| (&record.name, &*record.uid, record.status.as_ref().and_then(headline)))
         }
         match control {
             Control::Policies => of(&self.policies, name, Headline::of_binding),
@@ -54,24 +56,26 @@ impl Hub {
             Control::Collectors => {
                 of(&self.collectors, name, |status| Some(Headline::of_errors(&status.errors)))
             }
+            Control::Sources => of(&self.sources, name, |status| Headline::of_source(&status.conditions)),
+            Control::Deliveries => of(&self.delivery_records, name, Headline::of_delivery),
             _ => None,
         }
     }
 
     /// This object has changed. What a hub finds at its start is no news.
     pub(super) fn announce(&mut self, control: Control, name: &Arc<str>) {
-        let Some((uid, headline)) = self.headline(control, name) else {
+        let Some((object, uid, headline)) = self.headline(control, name) else {
             self.events.last.remove(&(control, name.clone()));
             return;
         };
         let Some(headline) = headline else { return };
-        let (uid, hash) = (uid.to_owned(), self.events.hasher.hash_one(&headline));
+        let (object, uid, hash) = (object.clone(), uid.to_owned(), self.events.hasher.hash_one(&headline));
         let Headline { is_warning, reason, message } = headline;
         if self.events.last.insert((control, name.clone()), hash) != Some(hash)
             && self.is_warm()
             && self.events.budgets[usize::from(is_warning)].affords(EVENT_COST, self.now.instant)
         {
-            let (resource, name) = (control.query().resource, Name::global(name));
+            let (resource, name) = (control.resource(), object);
             self.actions.push(Action::Announce(Event { resource, name, uid, is_warning, reason, message }));
         }
     }

@@ -28,6 +28,9 @@ const MAX_VERSIONS: usize = 50;
 pub struct Overview {
     pub stored: Table<FleetReportSpec, FleetReportStatus>,
     pub survey: Option<Survey>,
+    pub has_asked_for_programs: bool,
+    /// helm and kustomize, which are looked for once there is a Delivery.
+    pub programs: Option<Vec<Component>>,
     written_at: Option<Instant>,
 }
 
@@ -58,7 +61,7 @@ impl Hub {
             observed_generation: record.map_or(1, |record| record.generation),
             last_handled_reconcile_at: record.map(|record| record.reconcile_at()).unwrap_or_default(),
             cluster: surveyed.or_else(|| stored?.cluster.clone()),
-            ..self.fleet_status(stored.map_or(&[], |stored| &stored.conditions))
+            ..self.fleet_status(stored.unwrap_or(&FleetReportStatus::default()))
         };
         let write = match record {
             Some(record) => record.write::<FleetReport>([record.set_status(status)?]),
@@ -75,22 +78,38 @@ impl Hub {
         Some(write)
     }
 
-    fn fleet_status(&self, stored_conditions: &[Condition]) -> FleetReportStatus {
+    fn fleet_status(&self, stored: &FleetReportStatus) -> FleetReportStatus {
         let hand_made = self.bindings.keys().filter(|name| self.is_hand_made(name));
         let kinds = [
             (Control::Policies, Vec::from_iter(self.policies.keys())),
             (Control::Bindings, hand_made.collect()),
             (Control::Transforms, self.transforms.keys().collect()),
             (Control::Collectors, self.collectors.keys().collect()),
+            (Control::Sources, self.sources.keys().collect()),
+            (Control::Deliveries, self.delivery_records.keys().collect()),
         ];
         let (mut problems, mut reconcilers) = (Vec::new(), Vec::new());
         for (control, names) in kinds {
-            let (resource, findings) =
-                (control.query().resource, self.findings(control, names.iter().copied()));
+            let (suspended, names): (Vec<_>, Vec<_>) = names.into_iter().partition(|name| match control {
+                Control::Sources => self
+                    .sources
+                    .get(*name)
+                    .is_some_and(|record| record.spec.as_ref().is_ok_and(|spec| spec.suspend)),
+                Control::Deliveries => self.deliveries.plans.get(*name).is_some_and(|plan| plan.spec.suspend),
+                _ => false,
+            });
+            let (resource, findings) = (control.resource(), self.findings(control, names.iter().copied()));
+            let sizes = self
+                .sources
+                .values()
+                .filter_map(|record| Some(record.status.as_ref()?.artifact.as_ref()?.size.unsigned_abs()));
             let stats = Stats {
                 running: (names.len() - findings.len()) as i64,
                 failing: findings.len() as i64,
-                suspended: 0,
+                suspended: suspended.len() as i64,
+                total_size: (control == Control::Sources)
+                    .then(|| quantity(sizes.fold(0, u64::saturating_add)))
+                    .unwrap_or_default(),
             };
             reconcilers.push(Reconciler { api_version: resource.api_version(), kind: resource.kind, stats });
             problems.extend(findings);
@@ -110,20 +129,27 @@ impl Hub {
 
         let (version, packaging) = (env!("CARGO_PKG_VERSION"), self.settings.packaging.clone());
         FleetReportStatus {
-            conditions: vec![ready.into_condition(stored_conditions, self.now.wall)],
+            conditions: vec![ready.into_condition(&stored.conditions, self.now.wall)],
             hub: HubInfo {
                 api_version: ResourceType::of::<FleetReport>().api_version(),
                 version: version.into(),
                 platform: platform(),
                 managed_by: packaging.managed_by,
             },
-            components: vec![Component {
-                name: "hub".into(),
-                image: packaging.image,
-                version: version.into(),
-                ready: true,
-                message: String::new(),
-            }],
+            components: [
+                vec![Component {
+                    name: "hub".into(),
+                    image: packaging.image,
+                    version: version.into(),
+                    ready: true,
+                    message: String::new(),
+                }],
+                self.overview
+                    .programs
+                    .clone()
+                    .unwrap_or_else(|| stored.components.iter().skip(1).cloned().collect()),
+            ]
+            .concat(),
             clusters: count(self.clusters.values().map(|record| record.status.as_ref())),
             reconcilers,
             problems,
@@ -132,16 +158,26 @@ impl Hub {
     }
 
     fn findings<'a>(&self, control: Control, names: impl Iterator<Item = &'a Arc<str>>) -> Vec<Finding> {
-        let resource = control.query().resource;
+        let resource = control.resource();
         let finding = |name: &Arc<str>| {
-            let headline = self.headline(control, name)?.1.filter(|headline| headline.is_warning)?;
+            let (object, _, headline) = self.headline(control, name)?;
+            let headline = headline.filter(|headline| headline.is_warning)?;
             Some(Finding {
-                subject: subject(&resource, &Name::global(name)),
+                subject: subject(&resource, object),
                 reason: headline.reason,
                 message: headline.message,
             })
         };
         names.filter_map(finding).collect()
+    }
+}
+
+/// Rounded up.
+fn quantity(bytes: u64) -> String {
+    if bytes < 1 << 20 {
+        format!("{}Ki", bytes.div_ceil(1 << 10))
+    } else {
+        format!("{}Mi", bytes.div_ceil(1 << 20))
     }
 }
 

@@ -10,8 +10,8 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serde_json::Value;
 use spokesync_api::{
-    Binding, BindingPolicy, ClusterIdentity, CombinedStatus, CustomTransform, FleetReport, StatusCollector,
-    WorkloadCluster,
+    Binding, BindingPolicy, ClusterIdentity, CombinedStatus, Component, CustomTransform, Delivery,
+    FleetReport, Source, StatusCollector, WorkloadCluster,
     names::{ClusterName, PROPERTIES_NAMESPACE},
 };
 use spokesync_proto::{GroupKind, ObjectKey, Picture, wire::Orders};
@@ -23,10 +23,22 @@ use spokesync_runtime::{
 
 use crate::{
     BindingName,
+    deliver::{FetchDone, FetchJob, Key, RenderDone, RenderJob},
     fleet::{AgentFacts, Report},
     jobs::{Done, Job},
     resolve::{Kinds, WatchChange, WatchId, managed_clusters},
 };
+
+/// The types of Secret that no Delivery can read. Some of them are also large, or many.
+const PRIVATE_SECRETS: [&str; 7] = [
+    "spokesync.io/ca",
+    "spokesync.io/join-token",
+    "spokesync.io/agent-identity",
+    "spokesync.io/agent-ledger",
+    "spokesync.io/agent-chunk",
+    "helm.sh/release.v1",
+    "kubernetes.io/service-account-token",
+];
 
 /// Durations are measured on `instant`; `wall` only goes into timestamps.
 #[derive(Clone, Copy, Debug)]
@@ -45,6 +57,11 @@ pub enum Control {
     Collectors,
     Combined,
     FleetReport,
+    Sources,
+    Deliveries,
+    /// These two are those of the hub's namespace.
+    ConfigMaps,
+    Secrets,
     PropertyConfigMaps,
     PropertySecrets,
     ManagedClusters,
@@ -52,7 +69,7 @@ pub enum Control {
 
 impl Control {
     /// All but those that a hub need not have.
-    pub const ALWAYS: [Self; 9] = [
+    pub const ALWAYS: [Self; 13] = [
         Self::Policies,
         Self::Bindings,
         Self::Clusters,
@@ -60,11 +77,21 @@ impl Control {
         Self::Collectors,
         Self::Combined,
         Self::FleetReport,
+        Self::Sources,
+        Self::Deliveries,
+        Self::ConfigMaps,
+        Self::Secrets,
         Self::PropertyConfigMaps,
         Self::PropertySecrets,
     ];
 
-    pub fn query(self) -> Query {
+    pub fn resource(self) -> ResourceType {
+        self.query("").resource
+    }
+
+    /// `namespace` is the hub's own.
+    pub fn query(self, namespace: &str) -> Query {
+        let own = |resource| Query { namespace: namespace.into(), ..Query::all(resource) };
         let properties = |resource| Query { namespace: PROPERTIES_NAMESPACE.into(), ..Query::all(resource) };
         match self {
             Self::Policies => Query::all(ResourceType::of::<BindingPolicy>()),
@@ -74,6 +101,13 @@ impl Control {
             Self::Collectors => Query::all(ResourceType::of::<StatusCollector>()),
             Self::Combined => Query::all(ResourceType::of::<CombinedStatus>()),
             Self::FleetReport => Query::all(ResourceType::of::<FleetReport>()),
+            Self::Sources => Query::all(ResourceType::of::<Source>()),
+            Self::Deliveries => Query::all(ResourceType::of::<Delivery>()),
+            Self::ConfigMaps => own(ResourceType::of::<ConfigMap>()),
+            Self::Secrets => Query {
+                fields: PRIVATE_SECRETS.map(|name| format!("type!={name}")).join(","),
+                ..own(ResourceType::of::<Secret>())
+            },
             Self::PropertyConfigMaps => properties(ResourceType::of::<ConfigMap>()),
             Self::PropertySecrets => properties(ResourceType::of::<Secret>()),
             Self::ManagedClusters => Query { view: View::Metadata, ..Query::all(managed_clusters()) },
@@ -95,6 +129,12 @@ pub enum Input {
     Written(WriteKey, Result<String, ApiError>),
     /// Answers `Action::Run`.
     Done(Done),
+    /// Answers `Action::FetchSource`.
+    SourceFetched(FetchDone),
+    /// Answers `Action::Render`.
+    Rendered(RenderDone),
+    /// Answers `Action::ProbePrograms`.
+    Programs(Vec<Component>),
     /// Answers `Action::CheckInstallation`.
     StillInstalled,
     Connected(ClusterName, AgentFacts),
@@ -106,6 +146,10 @@ pub enum Action {
     /// Start or stop following `Control::ManagedClusters`.
     FollowManagedClusters(bool),
     Run(Job),
+    FetchSource(Box<FetchJob>),
+    Render(Box<RenderJob>),
+    /// Find out which helm and kustomize there are.
+    ProbePrograms,
     Watch(WatchChange),
     Fetch(Fetch),
     /// Look in these unwatched kinds for status that an earlier hub process returned.
@@ -145,6 +189,8 @@ pub enum WriteKey {
     Collector(Arc<str>),
     Combined(Name),
     FleetReport,
+    Source(Key),
+    Delivery(Key),
     Workload(ObjectKey),
 }
 

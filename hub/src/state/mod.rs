@@ -7,7 +7,7 @@ mod bindings;
 mod clusters;
 mod combined;
 mod deletions;
-mod delivery;
+mod deliveries;
 mod events;
 pub mod explain;
 mod fleet_report;
@@ -16,17 +16,19 @@ mod inventory;
 mod io;
 mod orphans;
 mod pacer;
+mod pictures;
 mod readings;
 mod records;
 mod reports;
 mod returns;
+mod sources;
 mod transforms;
 
 #[cfg(test)]
 mod tests;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     iter, mem,
     sync::Arc,
     time::{Duration, Instant},
@@ -40,11 +42,12 @@ pub use crate::{
 pub use io::{Action, Control, Fetch, Input, Now, Step, Write, WriteKey};
 pub use readings::{ClusterReading, Readings};
 use spokesync_api::{
-    BindingPolicySpec, BindingSpec, BindingStatus, CustomTransformSpec, CustomTransformStatus,
-    StatusCollectorSpec, StatusCollectorStatus, WorkloadClusterSpec, WorkloadClusterStatus,
-    names::ClusterName,
+    BindingPolicySpec, BindingSpec, BindingStatus, CustomTransformSpec, CustomTransformStatus, DeliverySpec,
+    DeliveryStatus, SourceSpec, SourceStatus, StatusCollectorSpec, StatusCollectorStatus, ValuesKind,
+    WorkloadClusterSpec, WorkloadClusterStatus, names::ClusterName,
 };
-use spokesync_proto::{GroupKind, ObjectKey};
+use spokesync_proto::{Digest, GroupKind, ObjectKey};
+use spokesync_render::Limits;
 use spokesync_runtime::{survey::Packaging, watch::WatchEvent};
 
 use self::{
@@ -56,6 +59,7 @@ use crate::{
     brake::Brake,
     combine::Combiner,
     customize::Customizer,
+    deliver::{ConfigStore, Deliveries, Key, Renders, Supplies},
     fleet::{Fleet, Link},
     jobs::{Done, Job},
     resolve::Resolver,
@@ -75,6 +79,7 @@ pub struct Settings {
     pub installation: String,
     pub deletion_brake: u64,
     pub packaging: Packaging,
+    pub limits: Limits,
 }
 
 pub struct Hub {
@@ -86,6 +91,9 @@ pub struct Hub {
     clusters: Table<WorkloadClusterSpec, WorkloadClusterStatus>,
     transforms: Table<CustomTransformSpec, CustomTransformStatus>,
     collectors: Table<StatusCollectorSpec, StatusCollectorStatus>,
+    sources: Table<SourceSpec, SourceStatus>,
+    delivery_records: Table<DeliverySpec, DeliveryStatus>,
+    configs: ConfigStore,
     inventory: Inventory,
 
     resolver: Resolver,
@@ -94,10 +102,17 @@ pub struct Hub {
     customizer: Customizer,
     terms: BTreeMap<BindingName, Terms>,
     units: BTreeMap<BindingName, BindingUnit>,
-    holds: BTreeMap<BindingName, delivery::Hold>,
+    holds: BTreeMap<BindingName, pictures::Hold>,
     bequests: BTreeMap<BindingName, orphans::Bequest>,
     /// Bindings that have changed since the hub started, so that their stored status is outdated.
     outdated: BTreeSet<BindingName>,
+    supplies: Supplies,
+    deliveries: Deliveries,
+    renders: Renders,
+    /// Of each cluster, what its Deliveries last saw of its record.
+    descriptions: HashMap<ClusterName, Digest>,
+    /// Deliveries whose stored status is from an earlier hub process, and may still be true.
+    catching_up: BTreeSet<Key>,
     fleet: Fleet,
     returns: BTreeMap<ObjectKey, Return>,
     brake: Brake,
@@ -131,6 +146,11 @@ struct Pending {
     units: BTreeSet<BindingName>,
     pictures: BTreeSet<ClusterName>,
     transforms: bool,
+    plans: BTreeSet<Key>,
+    sources: BTreeSet<Key>,
+    /// Deliveries whose Sources or values may have changed.
+    recipes: BTreeSet<Key>,
+    sites: BTreeSet<(Key, ClusterName)>,
 }
 
 impl Hub {
@@ -147,6 +167,14 @@ impl Hub {
             clusters: Table::default(),
             transforms: Table::default(),
             collectors: Table::default(),
+            sources: Table::default(),
+            delivery_records: Table::default(),
+            configs: ConfigStore::default(),
+            supplies: Supplies::default(),
+            deliveries: Deliveries::default(),
+            renders: Renders::default(),
+            descriptions: HashMap::new(),
+            catching_up: BTreeSet::new(),
             inventory: Inventory::default(),
             watched: BTreeSet::new(),
             compiled_transforms: BTreeMap::new(),
@@ -202,8 +230,15 @@ impl Hub {
                     _ => {}
                 }
             }
+            Input::SourceFetched(done) => self.record_fetch(done),
+            Input::Rendered(done) => self.record_render(done),
+            Input::Programs(programs) => {
+                self.overview.programs = Some(programs);
+                self.mark_fleet_report();
+            }
             Input::StillInstalled => self.decide_deletions(),
-            Input::Connected(cluster, agent) => {
+            Input::Connected(cluster, mut agent) => {
+                self.record_holdings(&cluster, mem::take(&mut agent.holdings));
                 self.fleet
                     .members
                     .entry(cluster.clone())
@@ -216,7 +251,10 @@ impl Hub {
     }
 
     fn observe(&mut self, control: Control, event: WatchEvent) {
-        let is_vital = matches!(control, Control::Policies | Control::Bindings | Control::Clusters);
+        let is_vital = matches!(
+            control,
+            Control::Policies | Control::Bindings | Control::Clusters | Control::Deliveries
+        );
         if is_vital && matches!(&event, WatchEvent::Failed(error) if error.is_not_found()) {
             self.check_installation();
         }
@@ -235,6 +273,18 @@ impl Hub {
                 |hub, name| hub.update_collector(name),
             ),
             Control::FleetReport => self.follow(control, |hub| hub.overview.stored.update(event), |_, _| {}),
+            Control::Sources => self.follow(
+                control,
+                |hub| hub.sources.update(event),
+                |hub, key| hub.pending.sources.extend([key.clone()]),
+            ),
+            Control::Deliveries => self.follow(
+                control,
+                |hub| hub.delivery_records.update(event),
+                |hub, key| hub.pending.plans.extend([key.clone()]),
+            ),
+            Control::ConfigMaps => self.observe_config(ValuesKind::ConfigMap, event),
+            Control::Secrets => self.observe_config(ValuesKind::Secret, event),
             Control::Combined => self.observe_combined(event),
             Control::ManagedClusters => {
                 let changed = self.inventory.managed_clusters.as_mut().map(|table| table.update(event));
@@ -267,6 +317,7 @@ impl Hub {
     fn has_controls(&self) -> bool {
         let tables = [self.policies.is_listed(), self.bindings.is_listed(), self.clusters.is_listed()];
         let more = [self.transforms.is_listed(), self.collectors.is_listed(), self.combined.is_listed()];
+        let more = more.into_iter().chain([self.sources.is_listed(), self.delivery_records.is_listed()]);
         self.is_warm() || tables.into_iter().chain(more).all(|listed| listed) && self.inventory.is_loaded()
     }
 
@@ -281,6 +332,7 @@ impl Hub {
             let rows = iter::from_fn(|| self.combiner.next_job(&self.fleet)).map(Job::Combine);
             self.actions.extend(renders.chain(rows).map(Action::Run));
             self.advance_phase();
+            self.update_deliveries();
         }
         if self.is_warm() {
             if matches!(self.review, Review::Due(at) if at <= now.instant) {
@@ -301,10 +353,17 @@ impl Hub {
             Phase::Running => None,
         };
         let review = if let Review::Due(at) = self.review { Some(at) } else { None };
-        [grace, review, self.pacer.next_timer(), self.reports.next_timer(self.now.instant)]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            grace,
+            review,
+            self.pacer.next_timer(),
+            self.supplies.next_timer(),
+            self.renders.next_timer(),
+            self.reports.next_timer(self.now.instant),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     fn in_grace(&self) -> bool {
@@ -322,6 +381,7 @@ impl Hub {
             Phase::Grace { until } if until <= self.now.instant => {
                 self.phase = Phase::Running;
                 self.outdated.clear();
+                self.pending.recipes.append(&mut self.catching_up);
                 self.give_up_on_expected_clusters();
                 self.mark_deferred();
                 self.units.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| self.mark_status(name));
@@ -344,6 +404,8 @@ impl Hub {
                 WriteKey::Transform(name) => self.transform_write(name),
                 WriteKey::Collector(name) => self.collector_write(name),
                 WriteKey::Combined(name) => self.combined_write(name),
+                WriteKey::Source(key) => self.source_write(key),
+                WriteKey::Delivery(key) => self.delivery_write(key),
                 WriteKey::FleetReport => self.fleet_report_write(),
                 WriteKey::Workload(object) => self.return_write(object),
             };

@@ -2,11 +2,15 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use spokesync_api::names::ClusterName;
+use spokesync_api::{Compliance, UnitState, names::ClusterName};
 use spokesync_proto::UnitId;
 
-use super::Hub;
-use crate::fleet::{Link, UnitReport};
+use super::{Control, Hub};
+use crate::{
+    deliver::Key,
+    fleet::{Link, UnitReport},
+    status::outlook::{Outlook, SUSPENDED},
+};
 
 /// What agents are known to report. Any other word would let one of them add series without end.
 const REASONS: [&str; 12] = [
@@ -24,6 +28,14 @@ const REASONS: [&str; 12] = [
     "StoreFailed",
 ];
 
+const COMPLIANCES: [(&str, Compliance); 5] = [
+    ("Compliant", Compliance::Compliant),
+    ("NonCompliant", Compliance::NonCompliant),
+    ("Pending", Compliance::Pending),
+    ("Suspended", Compliance::Suspended),
+    ("Unknown", Compliance::Unknown),
+];
+
 pub struct Readings {
     pub clusters: HashMap<ClusterName, ClusterReading>,
     /// Each is in one state: `unsynced`, `behind` or `ready`.
@@ -31,6 +43,11 @@ pub struct Readings {
     pub problems: HashMap<&'static str, i64>,
     pub waiting_writes: usize,
     pub waiting_reports: usize,
+    pub waiting_renders: usize,
+    /// By `complianceState`.
+    pub deliveries: HashMap<&'static str, i64>,
+    /// `ready` or `failing`.
+    pub sources: HashMap<&'static str, i64>,
 }
 
 #[derive(Default)]
@@ -56,12 +73,30 @@ impl Hub {
             };
             (name.clone(), reading)
         });
+        let deliveries = Vec::from_iter(
+            self.delivery_records.values().filter_map(|record| record.status.as_ref()?.compliance_state),
+        )
+        .into_iter();
+        let is_failing = |key: &&Key| {
+            self.headline(Control::Sources, key)
+                .is_some_and(|(.., headline)| headline.is_some_and(|headline| headline.is_warning))
+        };
+        let failing_sources = self.sources.keys().filter(is_failing).count();
         let mut readings = Readings {
             clusters: clusters.collect(),
             bindings: ["unsynced", "behind", "ready"].map(|state| (state, 0)).into(),
             problems: REASONS.into_iter().chain(["Other"]).map(|reason| (reason, 0)).collect(),
             waiting_writes: self.pacer.backlog(self.now.instant),
             waiting_reports: self.reports.backlog(),
+            waiting_renders: self.renders.backlog(),
+            deliveries: COMPLIANCES
+                .map(|(name, state)| (name, deliveries.clone().filter(|own| *own == state).count() as i64))
+                .into(),
+            sources: [
+                ("ready", (self.sources.keys().count() - failing_sources) as i64),
+                ("failing", failing_sources as i64),
+            ]
+            .into(),
         };
         for (name, unit) in &self.units {
             let Some(placement) = self.resolver.placement(name) else { continue };
@@ -80,6 +115,21 @@ impl Hub {
                 .bindings
                 .entry(if self.errors(name).is_empty() { state } else { "unsynced" })
                 .or_default() += 1;
+        }
+        for (name, cluster) in &mut readings.clusters {
+            let is_behind = |outlook: &Outlook| {
+                outlook.state != UnitState::Ready
+                    && ![SUSPENDED, "DryRunPassed"].contains(&outlook.reason.as_str())
+            };
+            for line in self.deliveries.lines_of(name).filter(|line| is_behind(&line.outlook)) {
+                cluster.units_behind += 1;
+                cluster.failed_objects += self
+                    .fleet
+                    .members
+                    .get(name)
+                    .and_then(|member| member.units.get(&line.id))
+                    .map_or(0, |report| report.failed.into());
+            }
         }
         self.is_warm().then_some(readings)
     }

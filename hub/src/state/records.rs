@@ -20,7 +20,7 @@ pub struct Mirror<K, V> {
     listed: bool,
 }
 
-/// A cluster-scoped kind, by name.
+/// By name, after the namespace and a slash if it has one.
 pub type Table<Spec, Status> = Mirror<Arc<str>, Record<Spec, Status>>;
 
 pub struct Record<Spec, Status> {
@@ -54,6 +54,10 @@ impl<K: Clone + Ord, V> Mirror<K, V> {
 
     pub fn keys(&self) -> impl Iterator<Item = &K> {
         self.entries.keys()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
+        self.entries.iter()
     }
 
     pub fn values(&self) -> impl Iterator<Item = &V> {
@@ -92,7 +96,7 @@ impl<K: Clone + Ord, V> Mirror<K, V> {
 
 impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Table<Spec, Status> {
     pub fn update(&mut self, event: WatchEvent) -> Vec<Arc<str>> {
-        self.observe(event, |name| name.name.as_str().into(), Record::new)
+        self.observe(event, |name| name.to_string().into(), Record::new)
     }
 }
 

@@ -8,11 +8,10 @@ use std::{
 };
 
 use spokesync_api::{ClusterReport, names::ClusterName};
-use spokesync_proto::GroupKind;
+use spokesync_proto::{GroupKind, UnitId};
 
 use super::{Hub, WriteKey};
 use crate::{
-    BindingName,
     debt::Debt,
     fleet::Link,
     status::report::{Facts, UnitFacts, differ_in_failures},
@@ -35,7 +34,7 @@ pub struct Reports {
     review_at: Option<Instant>,
     reviewing: Vec<ClusterName>,
     /// Since when each unit has been seen to be under way.
-    under_way: HashMap<ClusterName, BTreeMap<BindingName, Instant>>,
+    under_way: HashMap<ClusterName, BTreeMap<UnitId, Instant>>,
     /// When some of that is no longer brief.
     reminders: BTreeSet<(Instant, ClusterName)>,
     /// Reports that do differ: those with news of failures, and the others.
@@ -153,24 +152,16 @@ impl Hub {
     pub(super) fn report(&mut self, cluster: &ClusterName) -> Option<ClusterReport> {
         let member = self.fleet.members.get(cluster).filter(|member| member.link != Link::Expected)?;
         let (now, earlier) = (self.now.instant, self.reports.under_way.remove(cluster).unwrap_or_default());
-        let (mut units, mut under_way) = (Vec::new(), BTreeMap::new());
-        for binding in self.resolver.bindings_to(cluster) {
-            let Some(unit) = self.units.get(binding) else { continue };
-            let destination = unit.destination_facts(cluster, member);
-            let mut facts = UnitFacts {
-                binding,
-                objects: unit.object_count(),
-                has_errors: unit.falls_short(destination.offered),
-                destination,
-                is_fresh: false,
-            };
-            if facts.is_under_way() {
-                let since = earlier.get(binding).copied().unwrap_or(now);
-                facts.is_fresh = now < since + BRIEF;
-                self.reports.reminders.extend(facts.is_fresh.then(|| (since + BRIEF, cluster.clone())));
-                under_way.insert(binding.clone(), since);
-            }
-            units.push(facts);
+        let bindings = self.resolver.bindings_to(cluster).filter_map(|binding| self.units.get(binding));
+        let bindings =
+            bindings.map(|unit| UnitFacts::of_binding(unit, &unit.destination_facts(cluster, member)));
+        let components = self.deliveries.lines_of(cluster).map(|line| UnitFacts::of_component(line, member));
+        let (mut units, mut under_way) = (Vec::from_iter(bindings.chain(components)), BTreeMap::new());
+        for unit in units.iter_mut().filter(|unit| unit.is_under_way) {
+            let since = earlier.get(unit.id).copied().unwrap_or(now);
+            unit.is_fresh = now < since + BRIEF;
+            self.reports.reminders.extend(unit.is_fresh.then(|| (since + BRIEF, cluster.clone())));
+            under_way.insert(unit.id.clone(), since);
         }
         self.reports.under_way.extend((!under_way.is_empty()).then(|| (cluster.clone(), under_way)));
         let facts = Facts {

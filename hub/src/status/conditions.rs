@@ -203,12 +203,12 @@ mod tests {
             message: "denied".into(),
         };
         UnitReport {
-            unready: 0,
             digest: Digest::default(),
             applying,
             failed,
             problems: (0..failed).map(problem).collect(),
             unhealthy: Vec::new(),
+            ..UnitReport::default()
         }
     }
 

@@ -1,7 +1,9 @@
 //! The one thing most worth saying of an object, going by its stored status. A change of it is an
 //! Event, and a warning is a problem of the fleet.
 
-use spokesync_api::{BindingStatus, Condition, WorkloadClusterStatus};
+use std::collections::BTreeSet;
+
+use spokesync_api::{BindingStatus, Compliance, Condition, DeliveryStatus, WorkloadClusterStatus};
 use spokesync_runtime::abbreviate;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -51,6 +53,43 @@ impl Headline {
             "Available" => Some(Self::new(false, "Ready", "its agent is connected")),
             "ReconcilePaused" => Some(Self::new(false, "Suspended", &ready.message)),
             reason => Some(Self::new(true, reason, &ready.message)),
+        }
+    }
+
+    pub fn of_source(conditions: &[Condition]) -> Option<Self> {
+        let ready = Condition::find(conditions, "Ready")
+            .filter(|ready| !["Fetching", "Loading"].contains(&ready.reason.as_str()))?;
+        Some(Self::new(ready.status != "True" && ready.reason != "Suspended", &ready.reason, &ready.message))
+    }
+
+    pub fn of_delivery(status: &DeliveryStatus) -> Option<Self> {
+        let ready = Condition::find(&status.conditions, "Ready")?;
+        let failing = status
+            .clusters
+            .first()
+            .filter(|first| first.reason == ready.reason)
+            .map(|first| format!("on {}, {}", first.name, first.message));
+        match status.compliance_state? {
+            Compliance::NonCompliant => {
+                Some(Self::new(true, &ready.reason, failing.as_ref().unwrap_or(&ready.message)))
+            }
+            Compliance::Suspended => Some(Self::new(false, "Suspended", &ready.message)),
+            Compliance::Compliant => {
+                let revisions = BTreeSet::from_iter(
+                    status
+                        .components
+                        .iter()
+                        .flat_map(|component| &component.revisions)
+                        .map(|count| &*count.revision),
+                );
+                let at = String::from_iter(revisions.iter().map(|revision| format!("; {revision}")));
+                Some(Self::new(
+                    false,
+                    "Delivered",
+                    &format!("generation {} is on all its clusters{at}", status.observed_generation),
+                ))
+            }
+            Compliance::Pending | Compliance::Unknown => None,
         }
     }
 

@@ -5,7 +5,9 @@ pub mod binding_spec;
 pub mod cluster;
 pub mod combined;
 pub mod conditions;
+pub mod delivery;
 pub mod headline;
+pub mod outlook;
 pub mod report;
 pub mod returned;
 

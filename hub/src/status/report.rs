@@ -5,20 +5,26 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use spokesync_api::{
-    AgentInfo, Binding, ClusterInfo, ClusterReport, Compliance, Component, Finding, ObjectCounts, Reconciler,
-    Stats, Subject, UnitState, UnitStatus,
+    AgentInfo, Binding, ClusterInfo, ClusterReport, Compliance, Component, Delivery, Finding, ObjectCounts,
+    Reconciler, Stats, Subject, UnitState, UnitStatus,
 };
-use spokesync_proto::GroupKind;
+use spokesync_proto::{GroupKind, UnitId};
 use spokesync_runtime::{Name, ResourceType, abbreviate};
 
-use super::conditions::DestinationFacts;
-use crate::fleet::{Link, Member, ObjectProblem};
+use super::{
+    conditions::DestinationFacts,
+    outlook::{Outlook, SUSPENDED},
+};
+use crate::{
+    deliver::{Line, Origin},
+    fleet::{Link, Member, ObjectProblem, UnitReport},
+    units::BindingUnit,
+};
 
 const MAX_UNITS: usize = 200;
 const MAX_PROBLEMS_OF_A_UNIT: usize = 10;
 /// With this many in all, the report fits into the API server whatever an agent says.
 const MAX_PROBLEMS: usize = 200;
-const SUSPENDED: &str = "Suspended";
 
 pub struct Facts<'a> {
     pub member: &'a Member,
@@ -29,10 +35,15 @@ pub struct Facts<'a> {
 }
 
 pub struct UnitFacts<'a> {
-    pub binding: &'a str,
+    pub id: &'a UnitId,
+    pub outlook: Outlook,
     pub objects: usize,
-    pub has_errors: bool,
-    pub destination: DestinationFacts<'a>,
+    /// The cluster's, if that is about the content that it should have.
+    pub report: Option<&'a UnitReport>,
+    /// Of a Delivery's.
+    pub origin: Option<&'a Origin>,
+    /// It may come right at any moment.
+    pub is_under_way: bool,
     /// It has been under way for so short a time that what is stored of it stands.
     pub is_fresh: bool,
 }
@@ -42,48 +53,54 @@ pub fn subject(resource: &ResourceType, name: &Name) -> Subject {
     Subject { api_version: resource.api_version(), kind: resource.kind.clone(), namespace, name }
 }
 
-impl UnitFacts<'_> {
-    /// It has neither arrived nor failed.
-    pub fn is_under_way(&self) -> bool {
-        !self.destination.offered
-            || self
-                .destination
-                .report
-                .is_none_or(|r| r.failed == 0 && (r.applying || !r.unhealthy.is_empty()))
+fn id_of(UnitStatus { owner, component, .. }: &UnitStatus) -> UnitId {
+    match component.as_str() {
+        "" => UnitId::binding(&owner.name),
+        _ => UnitId::component(&format!("{}/{}", owner.namespace, owner.name), component),
+    }
+}
+
+fn is_under_way(outlook: &Outlook) -> bool {
+    !matches!(outlook.state, UnitState::Ready | UnitState::Failed) && outlook.reason != SUSPENDED
+}
+
+impl<'a> UnitFacts<'a> {
+    pub fn of_binding(unit: &'a BindingUnit, destination: &DestinationFacts<'a>) -> Self {
+        let (offered, report) = (destination.offered, destination.report.filter(|_| destination.offered));
+        let outlook =
+            match (offered, unit.falls_short(offered), Outlook::of_report(report, destination.connected)) {
+                (false, true, _) => Outlook::failed(
+                    "NotSynced",
+                    "the cluster keeps what it has; see the owner's status.errors",
+                ),
+                (false, false, _) => Outlook::pending("Held", "the hub is still reading what it selects"),
+                (true, true, own) if own.state != UnitState::Failed => Outlook::failed(
+                    "NotSynced",
+                    "not all that is selected is sent; see the owner's status.errors",
+                ),
+                (true, _, own) => own,
+            };
+        let is_under_way = !offered || is_under_way(&outlook);
+        Self {
+            id: &unit.id,
+            outlook,
+            objects: unit.object_count(),
+            report,
+            origin: None,
+            is_under_way,
+            is_fresh: false,
+        }
     }
 
-    fn verdict(&self) -> (UnitState, &str, String) {
-        let DestinationFacts { connected, offered, report, .. } = self.destination;
-        let about =
-            |problem: &ObjectProblem| format!("{}: {}", problem.object, abbreviate(&problem.message, 300));
-        let problems = report.map_or(&[][..], |report| &report.problems);
-        let failure = problems.iter().find(|problem| problem.reason != SUSPENDED);
-        match (report, failure, problems.first()) {
-            _ if !offered && self.has_errors => (
-                UnitState::Failed,
-                "NotSynced",
-                "the cluster keeps what it has; see the owner's status.errors".into(),
-            ),
-            _ if !offered => (UnitState::Pending, "Held", "the hub is still reading what it selects".into()),
-            (_, None, _) if self.has_errors => (
-                UnitState::Failed,
-                "NotSynced",
-                "not all that is selected is sent; see the owner's status.errors".into(),
-            ),
-            (_, Some(failure), _) => (UnitState::Failed, &failure.reason, about(failure)),
-            (_, _, Some(suspended)) => (UnitState::Pending, SUSPENDED, about(suspended)),
-            (Some(report), ..) if self.destination.is_up_to_date() => match report.unhealthy.first() {
-                Some(first) => (UnitState::Progressing, &first.reason, about(first)),
-                None => (UnitState::Ready, "", String::new()),
-            },
-            _ if connected => {
-                (UnitState::Progressing, "Applying", "the cluster has yet to confirm it".into())
-            }
-            _ => (
-                UnitState::Pending,
-                "Disconnected",
-                "the cluster has not confirmed the current content".into(),
-            ),
+    pub fn of_component(line: &'a Line, member: &'a Member) -> Self {
+        Self {
+            id: &line.id,
+            outlook: line.outlook.clone(),
+            objects: line.objects,
+            report: member.units.get(&line.id).filter(|report| Some(report.digest) == line.digest),
+            origin: Some(&line.origin),
+            is_under_way: is_under_way(&line.outlook),
+            is_fresh: false,
         }
     }
 
@@ -93,8 +110,7 @@ impl UnitFacts<'_> {
         api_version: impl Fn(&GroupKind) -> String,
         now: Timestamp,
     ) -> UnitStatus {
-        let (state, reason, message) = self.verdict();
-        let report = self.destination.report.filter(|_| self.destination.offered);
+        let (Outlook { state, reason, message }, report) = (self.outlook.clone(), self.report);
         let finding = |ObjectProblem { object, reason, message }: &ObjectProblem| Finding {
             subject: Subject {
                 api_version: api_version(&object.kind),
@@ -109,15 +125,45 @@ impl UnitFacts<'_> {
         let ready = report
             .filter(|report| !report.applying)
             .map(|report| self.objects.saturating_sub(report.unready as usize));
+        let (owner, component) =
+            match self.id.as_component().and_then(|(key, component)| Some((key.split_once('/')?, component)))
+            {
+                Some(((namespace, name), component)) => {
+                    (subject(&ResourceType::of::<Delivery>(), &Name::new(namespace, name)), component)
+                }
+                None => (
+                    subject(
+                        &ResourceType::of::<Binding>(),
+                        &Name::global(self.id.as_binding().unwrap_or_default()),
+                    ),
+                    "",
+                ),
+            };
+        let Origin { source, path, revision, digest } = self.origin.cloned().unwrap_or_default();
+        let counts = report.filter(|_| self.origin.is_some());
         UnitStatus {
-            owner: subject(&ResourceType::of::<Binding>(), &Name::global(self.binding)),
+            owner,
+            component: component.into(),
+            source,
+            path,
+            ready_revision: match state {
+                UnitState::Ready => revision.clone(),
+                _ => stored.map(|stored| stored.ready_revision.clone()).unwrap_or_default(),
+            },
+            revision,
+            digest,
             state,
-            reason: reason.into(),
+            reason,
             message,
             last_transition_time: stored
                 .filter(|stored| stored.state == state)
                 .map_or(Time(now), |stored| stored.last_transition_time.clone()),
-            objects: ObjectCounts { total: self.objects as i64, ready: ready.map(|ready| ready as i64) },
+            objects: ObjectCounts {
+                total: self.objects as i64,
+                ready: ready.map(|ready| ready as i64),
+                drifted: counts.map(|report| report.drifted.into()),
+                last_pruned: counts.map(|report| report.last_pruned.into()),
+            },
             problems: problems.take(MAX_PROBLEMS_OF_A_UNIT).map(finding).collect(),
         }
     }
@@ -130,14 +176,13 @@ impl Facts<'_> {
         api_version: impl Fn(&GroupKind) -> String,
         now: Timestamp,
     ) -> ClusterReport {
-        let stored_units =
-            BTreeMap::from_iter(stored.units.iter().map(|unit| (unit.owner.name.as_str(), unit)));
+        let stored_units = BTreeMap::from_iter(stored.units.iter().map(|unit| (id_of(unit), unit)));
         // What was stored before it connected may be of another cluster that had its name.
         let is_back = self.member.link == Link::Connected
             && stored.compliance_state.is_none_or(|state| state == Compliance::Unknown);
-        let status = |unit: &UnitFacts<'_>| match stored_units.get(unit.binding).copied() {
+        let status = |unit: &UnitFacts<'_>| match stored_units.get(unit.id).copied() {
             stored if unit.is_fresh => stored.filter(|_| !is_back).cloned(),
-            _ if !self.lists_ready_units && unit.verdict().0 == UnitState::Ready => None,
+            _ if !self.lists_ready_units && unit.outlook.state == UnitState::Ready => None,
             stored => Some(unit.status(stored, &api_version, now)),
         };
         let mut units = Vec::from_iter(self.units.iter().filter_map(status));
@@ -170,20 +215,25 @@ impl Facts<'_> {
     }
 
     fn reconcilers(&self, units: &[UnitStatus]) -> Vec<Reconciler> {
-        let (all, count) = (self.units.len() as i64, |test: fn(&&UnitStatus) -> bool| {
-            units.iter().filter(test).count() as i64
-        });
-        let (failing, suspended) = match self.is_suspended() {
-            true => (0, all),
-            false => (count(|unit| unit.state == UnitState::Failed), count(|unit| unit.reason == SUSPENDED)),
+        let of_kind = |resource: ResourceType, is_binding: bool| {
+            let all = self.units.iter().filter(|unit| unit.origin.is_none() == is_binding).count() as i64;
+            let count = |test: fn(&UnitStatus) -> bool| {
+                units.iter().filter(|unit| unit.component.is_empty() == is_binding && test(unit)).count()
+                    as i64
+            };
+            let (failing, suspended) = match self.is_suspended() {
+                true => (0, all),
+                false => {
+                    (count(|unit| unit.state == UnitState::Failed), count(|unit| unit.reason == SUSPENDED))
+                }
+            };
+            let stats = Stats { running: all - failing - suspended, failing, suspended, ..Stats::default() };
+            (all > 0).then(|| Reconciler { api_version: resource.api_version(), kind: resource.kind, stats })
         };
-        let (resource, stats) =
-            (ResourceType::of::<Binding>(), Stats { running: all - failing - suspended, failing, suspended });
-        Vec::from_iter((all > 0).then(|| Reconciler {
-            api_version: resource.api_version(),
-            kind: resource.kind,
-            stats,
-        }))
+        [of_kind(ResourceType::of::<Binding>(), true), of_kind(ResourceType::of::<Delivery>(), false)]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     /// What is stored stands until this hub process has heard otherwise.

@@ -196,6 +196,7 @@ impl Agent {
             platform: platform(),
             image: "example.com/spokesync:1".into(),
             managed_by: "helm".into(),
+            apis: Vec::new(),
         });
         self.send(AgentFrame { units: applied.collect(), facts, ..Default::default() }).await;
     }

@@ -167,7 +167,7 @@ impl Link for Broadcaster {
 fn frame_of_one_edit() -> HubFrame {
     let key = GroupKind::new("", "ConfigMap").object("everywhere", "c0");
     let manifest = Arc::new(Manifest::new(key, "v1", "configmaps", config_map("everywhere", 0, "edit 0")));
-    let unit = Unit::from_iter([Clause { manifest, create_only: false, want_status: false }]);
+    let unit = Unit::from_iter([Clause::new(manifest)]);
     let picture = Picture::from([("Binding/everywhere".into(), Directive::set(unit))]);
     Sender::new(&Default::default()).update(&picture, &Default::default()).frames.next().unwrap()
 }

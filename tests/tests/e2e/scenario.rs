@@ -140,6 +140,22 @@ impl Scenario {
 impl Drop for Scenario {
     fn drop(&mut self) {
         self.agents.iter_mut().chain([&mut self.hub_process]).for_each(Daemon::kill);
+        // No hub is left to take their finalizers off.
+        let namespace = format!("--namespace={}", self.fleet.namespace);
+        let deliveries = self
+            .hub
+            .api
+            .try_kubectl(&["get", "deliveries", &namespace, "--output=name"], "")
+            .unwrap_or_default();
+        if !deliveries.is_empty() {
+            let patch = ["patch", &namespace, "--type=merge", r#"--patch={"metadata":{"finalizers":null}}"#];
+            let _ =
+                self.hub.api.try_kubectl(&Vec::from_iter(patch.into_iter().chain(deliveries.lines())), "");
+        }
+        let _ = self
+            .hub
+            .api
+            .try_kubectl(&["delete", "--all", "--all-namespaces", "--wait=false", "deliveries,sources"], "");
         let kinds = "bp,bdg,ct,sc,wec,configmaps,secrets";
         let _ = self
             .hub

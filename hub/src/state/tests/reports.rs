@@ -95,7 +95,7 @@ impl Reporting {
             failed: failure.is_some().into(),
             unready: failure.is_some().into(),
             problems: failure.map(problem).into_iter().collect(),
-            unhealthy: Vec::new(),
+            ..UnitReport::default()
         };
         let units = vec![(UnitId::binding("p"), Some(report))];
         self.hear(Input::Reported(cluster, Report { units, ..Report::default() }));

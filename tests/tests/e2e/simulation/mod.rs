@@ -242,7 +242,7 @@ impl World {
                 .process
                 .as_mut()?
                 .core
-                .receive(self.streams[index].as_mut()?.down.pop_front()?)
+                .receive(self.streams[index].as_mut()?.down.pop_front()?, self.now.instant)
                 .unwrap(),
             4 => self.streams[index].as_mut()?.up.push_back(cluster.process.as_mut()?.core.take_report()?),
             5 => {

@@ -185,6 +185,12 @@ impl Hub {
         let bound = self.resolver.bindings_to(cluster).filter_map(|name| self.units.get(name));
         let mut picture: Picture =
             bound.map(|unit| (unit.id.clone(), unit.directive(cluster).clone())).collect();
+        picture.extend(
+            self.deliveries
+                .sites_on(cluster)
+                .flat_map(|(_, site)| &site.directives)
+                .map(|(id, directive)| (id.clone(), directive.clone())),
+        );
         for (name, hold) in &mut self.holds {
             if hold.everywhere || hold.clusters.contains(cluster) {
                 picture.entry(UnitId::binding(name)).or_insert_with(|| {

@@ -16,7 +16,7 @@ use cel::{
     },
 };
 
-use crate::jobs::EVALUATION_DEADLINE;
+use crate::EVALUATION_DEADLINE;
 
 /// One per value, and one more per 16 bytes of text.
 pub const MAX_STEPS: u64 = 250_000;

@@ -1,0 +1,125 @@
+//! What to do about a chart's hook. It is written only in its own step, and never repaired.
+
+use std::{sync::Arc, time::Instant};
+
+use spokesync_proto::{Clause, ObjectKey, UnitId};
+
+use super::{
+    Agent, Apply, Cause, Operation, Remove, Task,
+    kinds::resource_of,
+    plan::Step,
+    queue::Blocker,
+    reports::Standing,
+    run::{self, Run},
+};
+use crate::object::{Hook, Live, Options, Origin, Problem, Removal};
+
+fn deletion(key: &ObjectKey, live: &Live) -> Option<Task> {
+    let remove = Remove {
+        uid: live.uid.clone(),
+        resource_version: live.resource_version.clone(),
+        how: Removal::Delete,
+        is_awaited: true,
+    };
+    (Removal::of(&key.kind, live.origin, live.prune) == Some(Removal::Delete)).then_some(Task::Remove(remove))
+}
+
+impl Agent {
+    /// A delete hook is in no unit any longer, and so must be made known again.
+    pub(super) fn summon_hooks(&mut self, id: &UnitId) {
+        for clause in self.runs.all.get(id).map(|run| run.hooks().to_vec()).unwrap_or_default() {
+            self.follow_kind_of(&clause, &Options::default());
+            self.objects.entry(clause.key().clone()).or_default();
+            self.dirty.insert(clause.key().clone());
+        }
+    }
+
+    pub(super) fn is_swept(&self, key: &ObjectKey) -> bool {
+        self.kinds.get(&key.kind).is_none_or(|kind| kind.listed)
+            && !self.queue.is_running(key)
+            && self.live(key).is_none_or(|live| live.deleting || deletion(key, live).is_none())
+    }
+
+    /// `None` unless the object is a hook that a run has, or whose turn it is.
+    pub(super) fn plan_hook(&self, key: &ObjectKey, now: Instant) -> Option<(Step, Standing)> {
+        let tracked = self.objects.get(key)?;
+        let offering = tracked.offers.keys().filter_map(|id| self.runs.all.get_key_value(id));
+        let mut turns = offering
+            .chain(self.runs.leaving(key))
+            .filter_map(|(id, run)| Some((id, run, run.hooks().iter().find(|hook| hook.key() == key)?)));
+        let Some((id, run, clause)) = turns.next() else {
+            let is_only_a_hook =
+                tracked.is_wanted() && tracked.offers.values().all(|offer| offer.clause.is_hook());
+            return is_only_a_hook.then_some((Step::Rest, Standing::Applied));
+        };
+        let kind = self.kinds.get(&key.kind)?;
+        let failure = match run.progress.hook_failed {
+            true => Some(Problem::new(
+                "HookFailed",
+                "this hook has failed; it runs again for a change, or for `spokesync reconcile`",
+            )),
+            false => kind.problem.clone().or(tracked.failure.as_ref().map(|failure| failure.problem.clone())),
+        };
+        let standing = failure.map_or(
+            Standing::Ailing(Problem::new("HookRunning", "this hook has yet to succeed")),
+            Standing::Failed,
+        );
+        let task = self
+            .hook_task(run, clause)
+            .filter(|_| kind.listed && kind.problem.is_none() && !self.queue.is_running(key));
+        let Some(task) = task else { return Some((Step::Rest, standing)) };
+
+        // What has run must be on record before its traces go, or a restart would run it again.
+        let is_stored = self.ledger.surely_has_kind(&key.kind)
+            && self.ledger.stored_run(id).is_some_and(|stored| stored.course.progress == Some(run.progress));
+        let step = match tracked.failure.as_ref().map(|failure| failure.retry_at).filter(|at| now < *at) {
+            _ if !self.has_picture || self.receiver.units().get(id).is_some_and(|unit| unit.remembered) => {
+                Step::Wait(Blocker::Hub)
+            }
+            _ if run.terms.suspended || run.has_conflict => Step::Wait(Blocker::Turn),
+            _ if self.suspension.stops(tracked.live.as_ref()).is_some() => Step::Wait(Blocker::Resumption),
+            _ if !is_stored => Step::Wait(Blocker::Ledger),
+            Some(at) => Step::Wait(Blocker::Until(at)),
+            None => Step::Run(Operation { key: key.clone(), resource: resource_of(clause), task }),
+        };
+        Some((step, standing))
+    }
+
+    fn hook_task(&self, run: &Run, clause: &Clause) -> Option<Task> {
+        let (key, hook, digest) = (clause.key(), Hook::of(&clause.manifest), run.hook_digest(clause));
+        let live = self.live(key);
+        let is_spent = matches!(run.step(), Some(run::Step::Sweep(_)))
+            || run.progress.hook_failed && hook.is_deleted("hook-failed");
+        match live {
+            Some(live) if live.deleting => return None,
+            _ if is_spent => return deletion(key, live?),
+            _ if run.progress.hook_failed => return None,
+            Some(live) if live.stamp == Some(digest) => return None,
+            _ => {}
+        }
+        // A Job or Pod that stayed would pass for this run's.
+        let runs_once = matches!(key.kind.parts(), ("batch", "Job") | ("", "Pod"));
+        let makes_way = live
+            .filter(|_| runs_once || hook.is_deleted("before-hook-creation"))
+            .and_then(|live| deletion(key, live));
+        Some(makes_way.unwrap_or_else(|| {
+            Task::Apply(Apply {
+                manifest: Arc::new(clause.manifest.as_ref().clone().with_digest(digest)),
+                cause: live.map_or(Cause::Missing, |live| {
+                    if live.origin == Origin::Foreign { Cause::Foreign } else { Cause::Changed }
+                }),
+                uid: live.map(|live| live.uid.clone()),
+                created: live.is_none_or(|live| live.origin == Origin::Created),
+                kept: Vec::new(),
+                preserved: clause
+                    .handling
+                    .iter()
+                    .filter(|_| live.is_some())
+                    .flat_map(|handling| handling.preserved.clone())
+                    .collect(),
+                replaceable: false,
+                bare_namespace: true,
+            })
+        }))
+    }
+}

@@ -1,0 +1,51 @@
+//! Dry runs. Their units offer nothing and are not stored.
+
+use std::collections::BTreeMap;
+
+use spokesync_proto::{Digest, KeptUnit, ObjectKey, UnitId};
+
+use super::{Action, Agent, reports::Standing};
+use crate::object::Problem;
+
+pub type Rehearsals = BTreeMap<UnitId, Rehearsal>;
+
+/// Each digest stands for a content and an attempt.
+#[derive(Default)]
+pub struct Rehearsal {
+    wanted: Option<Digest>,
+    running: Option<Digest>,
+    done: Option<Digest>,
+}
+
+impl Rehearsal {
+    pub fn is_complete(&self) -> bool {
+        self.done == self.wanted
+    }
+}
+
+impl Agent {
+    pub(super) fn update_rehearsal(&mut self, id: &UnitId) {
+        let Some(KeptUnit { content: Some(content), terms, .. }) = self.receiver.units().get(id) else {
+            return self.rehearsals.retain(|other, _| other != id);
+        };
+        let rehearsal = self.rehearsals.entry(id.clone()).or_default();
+        let attempt = terms.as_ref().map_or("", |terms| &terms.attempt);
+        rehearsal.wanted = Some(Digest::of_parts([content.digest().as_bytes(), attempt.as_bytes()]));
+        if !rehearsal.is_complete() && rehearsal.running.is_none() {
+            (rehearsal.running, rehearsal.done) = (rehearsal.wanted, None);
+            self.actions.push(Action::Rehearse(id.clone(), content.clone()));
+            self.reports.drop_unit(id);
+            self.reports.repeat_unit(id);
+        }
+    }
+
+    pub(super) fn record_rehearsal(&mut self, id: &UnitId, problems: Vec<(ObjectKey, Problem)>) {
+        let Some(rehearsal) = self.rehearsals.get_mut(id) else { return };
+        rehearsal.done = rehearsal.running.take();
+        problems
+            .into_iter()
+            .for_each(|(key, problem)| self.reports.set_standing(id, &key, Standing::Failed(problem)));
+        self.reports.review_unit(id);
+        self.update_rehearsal(id);
+    }
+}

@@ -1,0 +1,96 @@
+//! `reloadOnConfigChange`: a workload's content includes a hash of the live ConfigMaps and Secrets that
+//! it uses, so a change to one of them is a change to it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use spokesync_proto::{Digest, ObjectKey};
+use spokesync_runtime::{
+    Name, ResourceType, Revision,
+    watch::{Query, WatchEvent},
+};
+
+use super::{Action, Agent, tracked::Offer};
+use crate::object::configs::content_hash;
+
+#[derive(Default)]
+pub struct Reloads(BTreeMap<ObjectKey, Config>);
+
+#[derive(Default)]
+struct Config {
+    /// `None` until it has been looked for.
+    hash: Option<Digest>,
+    revision: Revision,
+    users: BTreeSet<ObjectKey>,
+}
+
+impl Reloads {
+    pub fn users(&self, config: &ObjectKey) -> impl Iterator<Item = ObjectKey> + use<'_> {
+        self.0.get(config).into_iter().flat_map(|config| config.users.iter().cloned())
+    }
+
+    pub fn hash(&self, configs: &BTreeSet<ObjectKey>) -> Option<Digest> {
+        let hashes: Vec<_> = configs.iter().map(|key| self.0.get(key)?.hash).collect::<Option<_>>()?;
+        Some(Digest::of_parts(hashes.iter().map(Digest::as_bytes)))
+    }
+
+    pub fn update_user(
+        &mut self,
+        user: &ObjectKey,
+        before: &BTreeSet<ObjectKey>,
+        after: &BTreeSet<ObjectKey>,
+    ) -> Vec<Action> {
+        let mut actions = Vec::new();
+        for key in after.difference(before) {
+            let resource = if key.kind.is_secret() {
+                ResourceType::of::<Secret>()
+            } else {
+                ResourceType::of::<ConfigMap>()
+            };
+            let query = Query::one(resource, &Name::new(&key.namespace, &key.name));
+            actions
+                .extend((!self.0.contains_key(key)).then(|| Action::WatchConfig(key.clone(), Some(query))));
+            self.0.entry(key.clone()).or_default().users.insert(user.clone());
+        }
+        for key in before.difference(after) {
+            if self.0.get_mut(key).is_some_and(|config| config.users.remove(user) && config.users.is_empty())
+            {
+                self.0.remove(key);
+                actions.push(Action::WatchConfig(key.clone(), None));
+            }
+        }
+        actions
+    }
+}
+
+impl Agent {
+    pub(super) fn observe_config(&mut self, key: &ObjectKey, event: &WatchEvent) {
+        let Some(config) = self.reloads.0.get_mut(key) else { return };
+        let (revision, hash) = match event {
+            WatchEvent::Present(object) => (object.revision(), content_hash(object)),
+            WatchEvent::Deleted(object) => (object.revision(), Digest::default()),
+            WatchEvent::Listed { names, revision } if names.is_empty() => (*revision, Digest::default()),
+            // Without the right to look, there is no reloading.
+            WatchEvent::Failed(error) if error.code() == Some(403) && config.hash.is_none() => {
+                Default::default()
+            }
+            _ => return,
+        };
+        if revision >= config.revision {
+            config.revision = revision;
+            if config.hash.replace(hash) != Some(hash) {
+                Vec::from_iter(self.reloads.users(key)).iter().for_each(|user| self.renew_offers(user));
+            }
+        }
+    }
+
+    /// One of them is about to be written, which would restart the workload a second time.
+    pub(super) fn awaits_configs(&self, offer: &Offer) -> bool {
+        let is_coming = |key| {
+            let tracked = self.objects.get(key).filter(|tracked| tracked.failure.is_none())?;
+            let offer = tracked.choice().filter(|offer| !offer.clause.is_hook())?;
+            Some(tracked.confirmed != Some(offer.digest()) && self.runs.is_due(tracked, offer))
+        };
+        offer.configs.iter().any(|key| is_coming(key) == Some(true))
+    }
+}

@@ -1,0 +1,275 @@
+//! One unit of a Delivery on its way in or out: its steps, and how far it has come. A Binding's unit has
+//! no run, as all of it is due at once.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, Instant},
+};
+
+use serde::{Deserialize, Serialize};
+use spokesync_proto::{
+    Clause, Digest, ObjectKey, Unit,
+    wire::{ContentTerms, Terms, terms::Drift},
+};
+
+use crate::object::Hook;
+
+/// What of a run outlasts a restart.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RunRecord {
+    pub terms: Terms,
+    /// What the unit has dropped, until all of that is gone.
+    pub leftovers: Unit,
+    pub course: Course,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Course {
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_been_ready: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<Progress>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub departure: Option<Departure>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_pruned: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Progress {
+    /// Of the content that the steps are of.
+    pub digest: Digest,
+    pub is_upgrade: bool,
+    /// How many steps are done.
+    pub passed: usize,
+    /// How often a failed hook has been given another try.
+    pub retries: u32,
+    pub hook_failed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Departure {
+    /// The leftovers are all that it had.
+    Known,
+    /// They are from a stored copy, which may lack some.
+    Uncertain,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    Wave(u32),
+    Hook(Clause),
+    /// Deletes the hooks of one event that ask for it, once all have succeeded.
+    Sweep(Vec<Clause>),
+    /// No delete hook runs for a removal that the brake may yet hold.
+    Permit,
+    /// Removes all but the hooks.
+    Clear,
+}
+
+pub struct Run {
+    /// As last stated, with the content's own from the last `set`.
+    pub terms: Terms,
+    pub leftovers: Unit,
+    pub has_been_ready: bool,
+    pub progress: Progress,
+    pub departure: Option<Departure>,
+    pub last_pruned: Option<u32>,
+    /// `None` while the content is a stored copy that is behind `progress`.
+    steps: Option<Vec<Step>>,
+    /// The leftovers that may still be there, by `rank`.
+    pub remaining: BTreeSet<(u32, ObjectKey)>,
+    pub step_began: Instant,
+    pub has_timed_out: bool,
+    /// Another owner has won one of its objects.
+    pub has_conflict: bool,
+}
+
+/// Leftovers go from the highest down.
+pub fn rank(clause: &Clause) -> u32 {
+    if clause.is_hook() { 0 } else { clause.wave().saturating_add(1) }
+}
+
+fn hook_steps<'a>(clauses: impl Iterator<Item = &'a Clause>, event: &str) -> Vec<Step> {
+    let hooks = clauses.filter(|clause| clause.is_hook()).map(|clause| (Hook::of(&clause.manifest), clause));
+    let mut hooks = Vec::from_iter(hooks.filter(|(hook, _)| hook.runs_at(event)));
+    hooks.sort_by_key(|(hook, clause)| (hook.weight, &clause.key().name));
+    let spent = Vec::from_iter(
+        hooks
+            .iter()
+            .filter(|(hook, _)| hook.is_deleted("hook-succeeded"))
+            .map(|(_, clause)| (*clause).clone()),
+    );
+    hooks
+        .iter()
+        .map(|(_, clause)| Step::Hook((*clause).clone()))
+        .chain((!spent.is_empty()).then_some(Step::Sweep(spent)))
+        .collect()
+}
+
+fn steps_in(content: &Unit, is_upgrade: bool) -> Vec<Step> {
+    let mut hooks_by_wave = BTreeMap::<_, Vec<_>>::new();
+    content.clauses().for_each(|clause| {
+        hooks_by_wave.entry(clause.wave()).or_default().extend(clause.is_hook().then_some(clause))
+    });
+    let events = if is_upgrade { ["pre-upgrade", "post-upgrade"] } else { ["pre-install", "post-install"] };
+    let steps = |(wave, hooks): (u32, Vec<&Clause>)| {
+        let [before, after] = events.map(|event| hook_steps(hooks.iter().copied(), event));
+        [before, vec![Step::Wave(wave)], after].concat()
+    };
+    hooks_by_wave.into_iter().flat_map(steps).collect()
+}
+
+fn steps_out(leftovers: &Unit) -> Vec<Step> {
+    let [before, after] = ["pre-delete", "post-delete"].map(|event| hook_steps(leftovers.clauses(), event));
+    [vec![Step::Permit], before, vec![Step::Clear], after].concat()
+}
+
+impl Run {
+    pub fn new(
+        RunRecord { terms, leftovers, course }: RunRecord,
+        stored: Option<&Unit>,
+        now: Instant,
+    ) -> Self {
+        let Course { has_been_ready, progress, departure, last_pruned } = course;
+        let fresh = Progress {
+            digest: stored.map(Unit::digest).unwrap_or_default(),
+            is_upgrade: has_been_ready,
+            ..Progress::default()
+        };
+        let progress = progress.unwrap_or(fresh);
+        let steps = match departure {
+            Some(_) => Some(steps_out(&leftovers)),
+            None => stored
+                .filter(|content| content.digest() == progress.digest)
+                .map(|content| steps_in(content, progress.is_upgrade)),
+        };
+        let remaining = leftovers.clauses().map(|clause| (rank(clause), clause.key().clone())).collect();
+        let (has_timed_out, has_conflict) = (false, false);
+        Self {
+            terms,
+            leftovers,
+            has_been_ready,
+            progress,
+            departure,
+            last_pruned,
+            steps,
+            remaining,
+            step_began: now,
+            has_timed_out,
+            has_conflict,
+        }
+    }
+
+    /// Only what cannot be found out again, as each change of it is a write.
+    pub fn record(&self) -> RunRecord {
+        let has_hooks =
+            self.steps.as_ref().is_none_or(|steps| steps.iter().any(|step| matches!(step, Step::Hook(_))));
+        let course = Course {
+            has_been_ready: self.has_been_ready
+                && self.content_terms().is_some_and(|content| content.has_chart),
+            progress: (has_hooks || self.terms.drift() != Drift::Correct).then_some(self.progress),
+            departure: self.departure,
+            last_pruned: self.last_pruned,
+        };
+        let terms = Terms { awaited_sources: Vec::new(), render_failed: false, ..self.terms.clone() };
+        RunRecord { terms, leftovers: self.leftovers.clone(), course }
+    }
+
+    pub fn content_terms(&self) -> Option<&ContentTerms> {
+        self.terms.content.as_ref()
+    }
+
+    pub fn set_terms(&mut self, terms: &Terms, now: Instant) {
+        if (&terms.attempt, terms.suspended) != (&self.terms.attempt, self.terms.suspended) {
+            (self.step_began, self.has_timed_out) = (now, false);
+        }
+        if terms.attempt != self.terms.attempt && std::mem::take(&mut self.progress.hook_failed) {
+            self.progress.retries = self.progress.retries.wrapping_add(1);
+        }
+        self.terms = Terms { content: terms.content.clone().or(self.terms.content.take()), ..terms.clone() };
+    }
+
+    /// The hub has set this content.
+    pub fn aim_at(&mut self, content: &Unit, now: Instant) {
+        let has_begun_to_leave = self.departure.take().is_some();
+        if has_begun_to_leave || content.digest() != self.progress.digest {
+            self.start(content.digest(), now);
+        }
+        self.steps = Some(steps_in(content, self.progress.is_upgrade));
+    }
+
+    pub fn depart(&mut self, departure: Departure, now: Instant) {
+        self.start(self.leftovers.digest().combine(Digest::of("departure"), u128::wrapping_add), now);
+        (self.departure, self.steps) = (Some(departure), Some(steps_out(&self.leftovers)));
+        self.remaining =
+            self.leftovers.clauses().map(|clause| (rank(clause), clause.key().clone())).collect();
+        // The hub withdraws nothing that is suspended, though this agent may have missed the resumption.
+        (self.terms.suspended, self.terms.awaited_sources) = Default::default();
+    }
+
+    fn start(&mut self, digest: Digest, now: Instant) {
+        self.progress = Progress { digest, is_upgrade: self.has_been_ready, ..Progress::default() };
+        (self.step_began, self.has_timed_out) = (now, false);
+    }
+
+    pub fn drop_clause(&mut self, clause: &Clause) {
+        self.remaining.insert((rank(clause), clause.key().clone()));
+        self.leftovers.put(clause.clone());
+    }
+
+    pub fn take_back(&mut self, key: &ObjectKey) {
+        if let Some(clause) = self.leftovers.get(key) {
+            self.remaining.remove(&(rank(clause), key.clone()));
+            self.leftovers.remove(key);
+        }
+    }
+
+    pub fn step(&self) -> Option<&Step> {
+        self.steps.as_ref()?.get(self.progress.passed)
+    }
+
+    /// Those of the present step.
+    pub fn hooks(&self) -> &[Clause] {
+        match self.step().filter(|_| !self.is_orphaning()) {
+            Some(Step::Hook(clause)) => std::slice::from_ref(clause),
+            Some(Step::Sweep(clauses)) => clauses,
+            _ => &[],
+        }
+    }
+
+    pub fn pass(&mut self, now: Instant) {
+        self.progress.passed += 1;
+        (self.progress.hook_failed, self.step_began, self.has_timed_out) = (false, now, false);
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.steps.as_ref().is_some_and(|steps| self.progress.passed >= steps.len())
+    }
+
+    pub fn is_open(&self, wave: u32) -> bool {
+        let reached = self.steps.iter().flatten().take(self.progress.passed.saturating_add(1));
+        !(self.has_conflict && self.terms.stops_on_conflict)
+            && reached.into_iter().any(|step| *step == Step::Wave(wave))
+    }
+
+    pub fn is_orphaning(&self) -> bool {
+        self.departure.is_some() && self.terms.orphans
+    }
+
+    /// When the present step will have taken too long.
+    pub fn deadline(&self) -> Option<Instant> {
+        let timeout = Duration::from_secs(self.content_terms()?.timeout_seconds.into());
+        (self.step().is_some() && !self.has_timed_out && !self.terms.suspended)
+            .then(|| self.step_began + timeout)
+    }
+
+    /// Stands for this run of the hook whose turn it is, so that an object from an earlier one is not taken for it.
+    pub fn hook_digest(&self, clause: &Clause) -> Digest {
+        let Progress { digest, passed, retries, .. } = self.progress;
+        let position = [passed as u64, retries.into()].map(u64::to_be_bytes).concat();
+        Digest::of_parts([clause.manifest.digest().as_bytes(), digest.as_bytes(), &position])
+    }
+}

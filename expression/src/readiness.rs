@@ -1,0 +1,61 @@
+//! A Delivery's own rule for when an object is ready. The hub checks it, and the agent applies it.
+
+use serde_json::Value;
+
+use crate::{Expression, Variables, to_cel};
+
+const VARIABLES: [&str; 5] = ["self", "metadata", "spec", "status", "data"];
+
+pub struct Rule {
+    ready_if: Expression,
+    failed_if: Option<Expression>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Readiness {
+    Ready,
+    NotYet(String),
+    Failed,
+}
+
+impl Rule {
+    /// `failed_if` may be empty.
+    pub fn compile(ready_if: &str, failed_if: &str) -> Result<Self, String> {
+        let compile = |field, source| {
+            Expression::compile(source, &VARIABLES).map_err(|error| format!("{field}: {error}"))
+        };
+        let failed_if = (!failed_if.is_empty()).then(|| compile("failedIf", failed_if)).transpose()?;
+        Ok(Self { ready_if: compile("readyIf", ready_if)?, failed_if })
+    }
+
+    /// An error can quote the object, so that of a Secret is not named.
+    pub fn judge(&self, object: &Value, is_secret: bool) -> Readiness {
+        let generations =
+            object["status"]["observedGeneration"].as_i64().zip(object["metadata"]["generation"].as_i64());
+        if generations.is_some_and(|(observed, own)| observed != own) {
+            return Readiness::NotYet("its controller has not observed its latest generation".into());
+        }
+        let mut variables = Variables::default();
+        for name in VARIABLES
+            .into_iter()
+            .filter(|name| self.failed_if.iter().chain([&self.ready_if]).any(|e| e.reads(name)))
+        {
+            let part = if name == "self" { Some(object) } else { object.get(name) };
+            variables.set(name, to_cel(part.cloned().unwrap_or(Value::Object(Default::default()))));
+        }
+        let holds = |expression| {
+            variables.evaluate(expression, |value| match value {
+                cel::Value::Bool(truth) => Ok(*truth),
+                _ => Err("it is not true or false".into()),
+            })
+        };
+        if self.failed_if.as_ref().is_some_and(|failed_if| holds(failed_if) == Ok(true)) {
+            return Readiness::Failed;
+        }
+        match holds(&self.ready_if) {
+            Ok(true) => Readiness::Ready,
+            Err(error) if !is_secret => Readiness::NotYet(format!("readyIf does not hold: {error}")),
+            _ => Readiness::NotYet("readyIf does not hold".into()),
+        }
+    }
+}

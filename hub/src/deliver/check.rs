@@ -1,0 +1,121 @@
+//! What is wrong with a Delivery that its schema cannot tell.
+
+use std::collections::BTreeSet;
+
+use spokesync_api::{ComponentSpec, DeliverySpec, Stage, Target};
+use spokesync_expression::readiness::Rule;
+use spokesync_render::{
+    Range,
+    render::{Matcher, release_name, stage_name},
+};
+
+use crate::{resolve::Selector, status::outlook::Outlook};
+
+pub fn is_in_cycle<'a, Next: IntoIterator<Item = &'a str>>(
+    start: &'a str,
+    next: impl Fn(&'a str) -> Next,
+) -> bool {
+    let (mut open, mut seen) = (vec![start], BTreeSet::new());
+    while let Some(node) = open.pop() {
+        open.extend(next(node).into_iter().filter(|node| seen.insert(*node)));
+    }
+    seen.contains(start)
+}
+
+pub fn check(spec: &DeliverySpec, namespace: &str) -> Result<Vec<Selector>, Outlook> {
+    let mut errors = Vec::new();
+    let selectors = Selector::compile_all(&spec.cluster_selectors, "spec.clusterSelectors", &mut errors);
+    for (index, dependency) in
+        spec.depends_on.iter().enumerate().filter(|(_, other)| !["", namespace].contains(&&*other.namespace))
+    {
+        errors.push(format!("spec.dependsOn[{index}]: namespace {} is not served", dependency.namespace));
+    }
+    for (index, rule) in spec.drift.ignore.iter().enumerate() {
+        let pointers = rule.paths.iter().filter(|path| !path.starts_with('/') || path.contains(','));
+        let faults = pointers
+            .map(|path| format!("{path:?} is not a JSON pointer without a comma"))
+            .chain(target_fault(&rule.target));
+        errors.extend(faults.map(|fault| format!("spec.drift.ignore[{index}]: {fault}")));
+    }
+    for component in &spec.components {
+        errors.extend(
+            component_faults(component, spec)
+                .into_iter()
+                .map(|fault| format!("component {}: {fault}", component.name)),
+        );
+    }
+    let needs = |name| {
+        spec.components
+            .iter()
+            .filter(move |component| component.name == name)
+            .flat_map(|component| component.depends_on.iter().map(String::as_str))
+    };
+    match spec.components.iter().find(|component| is_in_cycle(&component.name, needs)) {
+        _ if !errors.is_empty() => {
+            Err(Outlook::failed("InvalidSpec", errors[..errors.len().min(5)].join("; ")))
+        }
+        Some(component) => Err(Outlook::failed(
+            "DependencyCycle",
+            format!("component {} depends on itself, through dependsOn", component.name),
+        )),
+        None => Ok(selectors),
+    }
+}
+
+fn target_fault(target: &Target) -> Option<String> {
+    Matcher::new(target).err().map(|error| error.to_string())
+}
+
+fn component_faults(component: &ComponentSpec, spec: &DeliverySpec) -> Vec<String> {
+    let unknown = component
+        .depends_on
+        .iter()
+        .filter(|name| spec.components.iter().all(|sibling| sibling.name != **name));
+    let mut faults = Vec::from_iter(
+        unknown.map(|name| format!("it depends on {name}, which is no component of this Delivery")),
+    );
+    for (index, rule) in component.readiness.iter().enumerate() {
+        let own = Rule::compile(&rule.ready_if, &rule.failed_if)
+            .err()
+            .into_iter()
+            .chain(target_fault(&rule.target));
+        faults.extend(own.map(|fault| format!("readiness[{index}]: {fault}")));
+    }
+    let (mut names, mut releases) = (BTreeSet::new(), BTreeSet::new());
+    for (index, stage) in component.stages.iter().enumerate() {
+        let (name, mut own) = (stage_name(stage, index), stage_faults(stage));
+        own.extend((!names.insert(name.clone())).then(|| "another stage has this name".into()));
+        let release = stage.helm.as_ref().map(|helm| release_name(component, helm));
+        own.extend(
+            release
+                .filter(|release| !releases.insert(*release))
+                .map(|release| format!("another stage has the releaseName {release}")),
+        );
+        faults.extend(own.into_iter().map(|fault| format!("stage {name}: {fault}")));
+    }
+    faults
+}
+
+fn stage_faults(stage: &Stage) -> Vec<String> {
+    let files = stage.manifests.as_ref().or(stage.jinja.as_ref());
+    let (has_path, is_inline) =
+        files.map_or((false, false), |files| (!files.path.is_empty(), !files.inline.is_empty()));
+    let rules = [
+        (has_path && is_inline, "give either path or inline"),
+        (stage.jinja.is_some() && !has_path && !is_inline, "give path or inline"),
+        (!is_inline && stage.source_ref.is_none(), "it needs a sourceRef"),
+    ];
+    let range = stage
+        .helm
+        .as_ref()
+        .and_then(|helm| helm.version.parse::<Range>().err())
+        .map(|error| error.to_string());
+    let targets = stage.patches.iter().filter_map(|patch| target_fault(patch.target.as_ref()?));
+    rules
+        .into_iter()
+        .filter(|(is_broken, _)| *is_broken)
+        .map(|(_, fault)| fault.into())
+        .chain(range)
+        .chain(targets)
+        .collect()
+}

@@ -1,0 +1,204 @@
+//! Which components of one Delivery may start their revision on one cluster. The gate only delays: what
+//! a cluster has already is never taken from it here.
+
+use spokesync_api::{ComponentSpec, DeliverySpec, UnitState};
+use spokesync_proto::Digest;
+
+use crate::{
+    fleet::UnitReport,
+    status::outlook::{Outlook, SUSPENDED},
+};
+
+pub struct Candidate<'a> {
+    pub spec: &'a ComponentSpec,
+    /// The digest of its render, or why there is none.
+    pub target: Result<Digest, Outlook>,
+    /// The cluster's last on its unit, whatever content that is about.
+    pub report: Option<&'a UnitReport>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Decision {
+    /// The cluster is sent the render.
+    pub is_released: bool,
+    /// What depends on it may start.
+    pub is_ready: bool,
+    pub outlook: Outlook,
+}
+
+impl Candidate<'_> {
+    fn confirmation(&self) -> Option<&UnitReport> {
+        self.report.filter(|report| self.spec.suspend || self.target.as_ref() == Ok(&report.digest))
+    }
+
+    /// Drift that is only reported, and a removal that fails, say nothing of the revision.
+    fn faults(&self) -> impl Iterator<Item = &str> {
+        let reasons = self
+            .confirmation()
+            .into_iter()
+            .flat_map(|report| &report.problems)
+            .map(|problem| problem.reason.as_str());
+        reasons.filter(|reason| !["Drifted", "RemoveFailed"].contains(reason))
+    }
+
+    fn is_ready(&self) -> bool {
+        self.faults().next().is_none()
+            && self.confirmation().is_some_and(|report| !report.applying && report.unhealthy.is_empty())
+    }
+
+    fn has_conflict(&self) -> bool {
+        self.faults().any(|reason| reason == "Conflict")
+    }
+}
+
+/// `unmet` names a Delivery that this one depends on, and that is not ready there.
+pub fn decide(
+    delivery: &DeliverySpec,
+    candidates: &[Candidate<'_>],
+    unmet: Option<&str>,
+    is_connected: bool,
+) -> Vec<Decision> {
+    let dependency = |candidate: &Candidate<'_>| {
+        let sibling = || {
+            candidates
+                .iter()
+                .find(|other| candidate.spec.depends_on.contains(&other.spec.name) && !other.is_ready())
+        };
+        let name = unmet
+            .map(|name| format!("Delivery {name}"))
+            .or_else(|| sibling().map(|other| format!("component {}", other.spec.name)));
+        name.filter(|_| !delivery.dry_run).map(|name| {
+            Outlook::pending("DependencyNotReady", format!("{name} is not ready on this cluster"))
+        })
+    };
+    // Its dependency is likely to bring the kind that it lacks.
+    let render_obstacle = |candidate: &Candidate<'_>| {
+        let obstacle = candidate.target.as_ref().err()?;
+        dependency(candidate).filter(|_| obstacle.reason == "KindNotServed").or(Some(obstacle.clone()))
+    };
+    let has_failed = |candidate: &&Candidate<'_>| {
+        render_obstacle(candidate).is_some_and(|obstacle| obstacle.state == UnitState::Failed)
+            || candidate.confirmation().is_some_and(|report| report.timed_out)
+            || candidate.faults().any(|reason| !["Conflict", SUSPENDED].contains(&reason))
+    };
+    let mut active = candidates.iter().filter(|candidate| !candidate.spec.suspend && !delivery.dry_run);
+    let sibling = |other: &Candidate<'_>, reason, how| {
+        Outlook::pending(reason, format!("component {} {how}", other.spec.name))
+    };
+    let stop = (active
+        .clone()
+        .find(|other| delivery.stop_on_conflict && other.has_conflict())
+        .map(|other| sibling(other, "StoppedByConflict", "has a conflict")))
+    .or_else(|| {
+        active
+            .clone()
+            .find(has_failed)
+            .filter(|_| !delivery.continue_on_error)
+            .map(|other| sibling(other, "SiblingFailed", "has failed"))
+    })
+    // Which of them fail must be known before any starts.
+    .or_else(|| {
+        let is_awaited = |other: &&Candidate<'_>| {
+            other.target.as_ref().is_err_and(|obstacle| obstacle.state == UnitState::Pending)
+        };
+        active
+            .find(is_awaited)
+            .filter(|_| !delivery.continue_on_error)
+            .map(|other| sibling(other, "Rendering", "has yet to be rendered"))
+    });
+
+    let decide = |candidate: &Candidate<'_>| {
+        let obstacle = match candidate.confirmation() {
+            _ if candidate.spec.suspend => Some(Outlook::pending(SUSPENDED, "the component is suspended")),
+            Some(_) => None,
+            None => render_obstacle(candidate).or_else(|| dependency(candidate)).or_else(|| stop.clone()),
+        };
+        Decision {
+            is_released: obstacle.is_none(),
+            is_ready: candidate.is_ready() && !delivery.dry_run,
+            outlook: obstacle.unwrap_or_else(|| Outlook::of_report(candidate.confirmation(), is_connected)),
+        }
+    };
+    candidates.iter().map(decide).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use spokesync_proto::GroupKind;
+
+    use super::*;
+    use crate::{fleet::ObjectProblem, resolve::tests::yaml};
+
+    /// Of the components `a`, `b` and `c`, of which `b` depends on `a`. Each state is `new`, `ready`, `applying`,
+    /// `rendering`, `unrenderable`, `unserved`, or the reason of a problem. A `+` marks those that are released.
+    fn outcome(options: &str, states: [&str; 3]) -> String {
+        let components =
+            "[{name: a, stages: []}, {name: b, stages: [], dependsOn: [a]}, {name: c, stages: []}]";
+        let spec: DeliverySpec = serde_json::from_value(yaml(&format!(
+            "{{clusterSelectors: [], components: {components}, {options}}}"
+        )))
+        .unwrap();
+        let (digest, object) = (Digest::of("target"), GroupKind::new("", "ConfigMap").object("n", "o"));
+        let reports = states.map(|state| {
+            let problem = state.starts_with(char::is_uppercase).then(|| ObjectProblem {
+                object: object.clone(),
+                reason: state.into(),
+                message: String::new(),
+            });
+            let digest = if state == "new" { Digest::of("old") } else { digest };
+            UnitReport {
+                digest,
+                applying: state == "applying",
+                failed: problem.is_some().into(),
+                problems: problem.into_iter().collect(),
+                ..UnitReport::default()
+            }
+        });
+        let target = |state| match state {
+            "rendering" => Err(Outlook::pending("Rendering", "")),
+            "unrenderable" => Err(Outlook::failed("RenderFailed", "")),
+            "unserved" => Err(Outlook::failed("KindNotServed", "")),
+            _ => Ok(digest),
+        };
+        let candidates = [0, 1, 2].map(|index| Candidate {
+            spec: &spec.components[index],
+            target: target(states[index]),
+            report: Some(&reports[index]),
+        });
+        let decisions = decide(&spec, &candidates, None, true).into_iter();
+        Vec::from_iter(decisions.map(|decision| {
+            format!("{}{}", if decision.is_released { "+" } else { "" }, decision.outlook.reason)
+        }))
+        .join(" ")
+    }
+
+    #[test]
+    fn dependencies_and_failures_gate_new_revisions_and_nothing_else() {
+        for (options, states, expected) in [
+            ("", ["new", "new", "new"], "+Applying DependencyNotReady +Applying"),
+            ("", ["ready", "new", "new"], "+ +Applying +Applying"),
+            ("", ["applying", "ready", "ready"], "+Applying + +"),
+            ("", ["ApplyFailed", "new", "new"], "+ApplyFailed DependencyNotReady SiblingFailed"),
+            ("", ["ApplyFailed", "ready", "applying"], "+ApplyFailed + +Applying"),
+            (
+                "continueOnError: true",
+                ["ApplyFailed", "new", "new"],
+                "+ApplyFailed DependencyNotReady +Applying",
+            ),
+            ("", ["new", "new", "unrenderable"], "SiblingFailed DependencyNotReady RenderFailed"),
+            ("", ["new", "new", "rendering"], "Rendering DependencyNotReady Rendering"),
+            ("", ["new", "unserved", "ready"], "+Applying DependencyNotReady +"),
+            ("", ["ready", "unserved", "ready"], "+ KindNotServed +"),
+            ("", ["Drifted", "new", "new"], "+Drifted +Applying +Applying"),
+            ("", ["Conflict", "new", "new"], "+Conflict DependencyNotReady +Applying"),
+            (
+                "stopOnConflict: true, continueOnError: true",
+                ["Conflict", "ready", "new"],
+                "+Conflict + StoppedByConflict",
+            ),
+            ("dryRun: true", ["ApplyFailed", "new", "new"], "+ApplyFailed +Applying +Applying"),
+        ] {
+            assert_eq!(outcome(options, states), expected, "{options} {states:?}");
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! From Sources and Deliveries to units. As with Bindings, whatever is not known to be wanted or unwanted is
+//! a hold: a Source that has not been fetched, a render that has failed, a dependency that is not ready.
+
+mod check;
+mod configs;
+mod gate;
+mod plan;
+mod renders;
+mod site;
+mod supply;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
+
+pub use check::is_in_cycle;
+pub use configs::ConfigStore;
+pub use plan::{Plan, Surroundings};
+pub use renders::{RenderDone, RenderJob, Renders};
+pub use site::{Line, Origin, Presence, Site, Situation};
+use spokesync_api::names::ClusterName;
+pub use supply::{FetchDone, FetchJob, Supplies, Supply, Wishes};
+
+/// Of a Source or a Delivery: `namespace/name`.
+pub type Key = Arc<str>;
+
+pub fn key(namespace: &str, name: &str) -> Key {
+    format!("{namespace}/{name}").into()
+}
+
+/// Each Delivery's plan, and its sites.
+#[derive(Default)]
+pub struct Deliveries {
+    pub plans: BTreeMap<Key, Plan>,
+    sites: HashMap<ClusterName, BTreeMap<Key, Site>>,
+    clusters: HashMap<Key, BTreeSet<ClusterName>>,
+}
+
+impl Deliveries {
+    pub fn site(&self, delivery: &str, cluster: &ClusterName) -> Option<&Site> {
+        self.sites.get(cluster)?.get(delivery)
+    }
+
+    pub fn sites_of<'a>(&'a self, delivery: &'a str) -> impl Iterator<Item = (&'a ClusterName, &'a Site)> {
+        self.clusters
+            .get(delivery)
+            .into_iter()
+            .flatten()
+            .filter_map(move |cluster| Some((cluster, self.site(delivery, cluster)?)))
+    }
+
+    pub fn sites_on(&self, cluster: &ClusterName) -> impl Iterator<Item = (&Key, &Site)> + use<'_> {
+        self.sites.get(cluster).into_iter().flatten()
+    }
+
+    pub fn lines_of(&self, cluster: &ClusterName) -> impl Iterator<Item = &Line> + use<'_> {
+        self.sites_on(cluster).flat_map(|(_, site)| &site.lines)
+    }
+
+    /// Returns the one that was there.
+    pub fn put_site(&mut self, delivery: &Key, cluster: &ClusterName, site: Option<Site>) -> Option<Site> {
+        if let Some(site) = site {
+            self.clusters.entry(delivery.clone()).or_default().insert(cluster.clone());
+            return self.sites.entry(cluster.clone()).or_default().insert(delivery.clone(), site);
+        }
+        let earlier = self.sites.get_mut(cluster)?.remove(delivery)?;
+        if self.sites.get(cluster).is_some_and(BTreeMap::is_empty) {
+            self.sites.remove(cluster);
+        }
+        if self
+            .clusters
+            .get_mut(delivery)
+            .is_some_and(|clusters| clusters.remove(cluster) && clusters.is_empty())
+        {
+            self.clusters.remove(delivery);
+        }
+        Some(earlier)
+    }
+}

@@ -1,0 +1,311 @@
+//! One Delivery, as far as it is the same for all its clusters.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use serde_json::{Value, json};
+use spokesync_api::{
+    ComponentSpec, DeletionPolicy, DeliverySpec, DriftMode, SourceSpec, Stage, ValuesKind, names::annotation,
+};
+use spokesync_proto::{
+    Digest, UnitId,
+    wire::{ContentTerms, Terms, terms::Drift},
+};
+use spokesync_render::{
+    fetch::ChartName,
+    render::{KnownRepository, Recipe},
+};
+use spokesync_runtime::{Labels, Name};
+
+use super::{ConfigStore, Key, Origin, Supply, check::check, key};
+use crate::{resolve::Selector, status::outlook::Outlook};
+
+pub struct Plan {
+    pub key: Key,
+    pub spec: DeliverySpec,
+    /// What templates see as `owner`.
+    owner: Arc<Value>,
+    pub is_deleting: bool,
+    pub attempt: String,
+    selectors: Result<Vec<Selector>, Outlook>,
+    /// Through other Deliveries.
+    pub is_in_cycle: bool,
+    /// The Deliveries that it depends on.
+    pub needs: BTreeSet<Key>,
+    pub sources: BTreeSet<Key>,
+    pub parts: Vec<Part>,
+    /// See `DeliveryStatus::inputs`.
+    pub inputs: BTreeMap<String, String>,
+    /// The digests of the recipes that have given random values.
+    pub volatile: BTreeSet<Digest>,
+}
+
+/// One component.
+pub struct Part {
+    pub id: UnitId,
+    /// With its digest.
+    pub recipe: Result<(Arc<Recipe>, Digest), Outlook>,
+    /// The recipe is from an earlier artifact, for this reason.
+    pub fetch_failure: Option<Outlook>,
+    pub origin: Origin,
+    sources: Vec<String>,
+}
+
+/// What a plan draws on.
+pub struct Surroundings<'a> {
+    pub configs: &'a ConfigStore,
+    pub repositories: Arc<[KnownRepository]>,
+    /// Each with its generation.
+    pub source: &'a dyn Fn(&str) -> Option<(&'a SourceSpec, i64, &'a Supply)>,
+}
+
+impl Plan {
+    /// `owner` is the whole object but for its status. It has no parts until `refresh`.
+    pub fn new(name: &Name, spec: Result<DeliverySpec, String>, owner: Value, is_deleting: bool) -> Self {
+        let selectors = spec
+            .as_ref()
+            .map_err(|error| Outlook::failed("InvalidSpec", error))
+            .and_then(|spec| check(spec, &name.namespace));
+        // One that cannot be read may be suspended.
+        let spec = spec.unwrap_or(DeliverySpec { suspend: true, ..DeliverySpec::default() });
+        let stages = spec.components.iter().flat_map(|component| &component.stages);
+        Self {
+            key: key(&name.namespace, &name.name),
+            attempt: owner["metadata"]["annotations"][annotation::RECONCILE_AT]
+                .as_str()
+                .map(|at| format!("{:.16}", Digest::of(at).to_string()))
+                .unwrap_or_default(),
+            needs: spec.depends_on.iter().map(|other| key(&name.namespace, &other.name)).collect(),
+            sources: stages
+                .filter_map(|stage| Some(key(&name.namespace, &stage.source_ref.as_ref()?.name)))
+                .collect(),
+            spec,
+            owner: owner.into(),
+            is_deleting,
+            selectors,
+            is_in_cycle: false,
+            parts: Vec::new(),
+            inputs: BTreeMap::new(),
+            volatile: BTreeSet::new(),
+        }
+    }
+
+    pub fn is_of(&self, owner: &Value, is_deleting: bool) -> bool {
+        *self.owner == *owner && self.is_deleting == is_deleting
+    }
+
+    fn namespace(&self) -> &str {
+        self.key.split('/').next().unwrap_or_default()
+    }
+
+    /// Why nothing of it may change.
+    pub fn fault(&self) -> Option<Outlook> {
+        let cycle = || {
+            self.is_in_cycle
+                .then(|| Outlook::failed("DependencyCycle", "it depends on itself, through other Deliveries"))
+        };
+        self.selectors.as_ref().err().cloned().or_else(cycle)
+    }
+
+    pub fn selects(&self, labels: &Labels) -> bool {
+        self.selectors.iter().flatten().any(|selector| selector.matches(labels))
+    }
+
+    pub fn orphans(&self) -> bool {
+        self.spec.deletion_policy == DeletionPolicy::Orphan
+    }
+
+    pub fn charts_of<'a>(&'a self, source: &'a str) -> impl Iterator<Item = ChartName> + use<'a> {
+        let stages = self.spec.components.iter().flat_map(|component| &component.stages);
+        stages
+            .filter(move |stage| stage.source_ref.as_ref().is_some_and(|own| own.name == source))
+            .filter_map(chart_of)
+    }
+
+    pub fn reads(&self, kind: ValuesKind, name: &str) -> bool {
+        let mut references = self.spec.components.iter().flat_map(|component| &component.values_from);
+        references.any(|from| from.kind == kind && (from.name == name || from.name.contains('{')))
+    }
+
+    pub fn refresh(&mut self, around: &Surroundings<'_>) {
+        let mut inputs = BTreeMap::new();
+        self.parts =
+            self.spec.components.iter().map(|component| self.part(component, around, &mut inputs)).collect();
+        self.inputs = inputs;
+        let recipes =
+            BTreeSet::from_iter(self.parts.iter().filter_map(|part| Some(part.recipe.as_ref().ok()?.1)));
+        self.volatile.retain(|recipe| recipes.contains(recipe));
+    }
+
+    fn part(
+        &self,
+        component: &ComponentSpec,
+        around: &Surroundings<'_>,
+        inputs: &mut BTreeMap<String, String>,
+    ) -> Part {
+        let (mut obstacles, mut fetch_failure, mut states) = (Vec::new(), None, Vec::new());
+        let (mut snapshots, mut revisions, mut origin) = (BTreeMap::new(), Vec::new(), None);
+        for (stage, name) in
+            component.stages.iter().filter_map(|stage| Some((stage, &stage.source_ref.as_ref()?.name)))
+        {
+            let Some((spec, generation, supply)) = (around.source)(&key(self.namespace(), name)) else {
+                obstacles.push(Outlook::failed("SourceNotFound", format!("there is no Source {name}")));
+                continue;
+            };
+            origin = origin.or(Some((url_of(spec), path_of(stage))));
+            let revision = supply.snapshot.as_ref().map_or("", |snapshot| &snapshot.revision);
+            inputs.insert(format!("Source/{name}"), format!("{generation} {revision}"));
+            inputs.extend(spec.config_map.iter().map(|files| {
+                (
+                    format!("ConfigMap/{}", files.name),
+                    around.configs.version(ValuesKind::ConfigMap, &files.name).into(),
+                )
+            }));
+            let trouble = supply
+                .trouble()
+                .map(|trouble| Outlook { message: format!("Source {name}: {}", trouble.message), ..trouble });
+            let chart = chart_of(stage)
+                .filter(|_| spec.helm.is_some())
+                .map(|chart| supply.snapshot.as_ref()?.charts.get(&chart));
+            match (&supply.snapshot, trouble) {
+                (Some(snapshot), trouble)
+                    if trouble
+                        .as_ref()
+                        .is_none_or(|trouble| trouble.state == spokesync_api::UnitState::Failed) =>
+                {
+                    match chart {
+                        Some(Some(Ok(chart))) => revisions.push(chart.version.clone()),
+                        Some(Some(Err(error))) => {
+                            obstacles.push(Outlook::failed("FetchFailed", format!("Source {name}: {error}")))
+                        }
+                        Some(None) => obstacles.push(trouble.clone().unwrap_or_else(|| {
+                            Outlook::pending("Fetching", format!("Source {name} lacks the chart"))
+                        })),
+                        None => revisions.push(revision.into()),
+                    }
+                    snapshots.insert(name.clone(), snapshot.clone());
+                    states.push(json!(supply.content()));
+                    fetch_failure = fetch_failure.or(trouble);
+                }
+                (_, trouble) => obstacles.extend(trouble),
+            }
+        }
+        for from in &component.values_from {
+            let version = around.configs.version(from.kind, &from.name);
+            match around.configs.changes(from.kind) {
+                Err(outlook) => obstacles.push(outlook),
+                // Which of them it names is known only to the render.
+                Ok(changes) if from.name.contains('{') => states.push(json!(changes)),
+                Ok(_) => {
+                    states.push(json!(version));
+                    inputs.insert(format!("{:?}/{}", from.kind, from.name), version.into());
+                }
+            }
+        }
+        let recipe = || Recipe {
+            component: component.clone(),
+            owner: self.owner.clone(),
+            allows_empty: self.owner["metadata"]["annotations"][annotation::ALLOW_EMPTY] == "true",
+            ignored_drift: self.spec.drift.ignore.clone(),
+            sources: snapshots,
+            configs: around.configs.all.clone(),
+            repositories: around.repositories.clone(),
+        };
+        revisions.dedup();
+        let (source, path) = origin.unwrap_or_default();
+        Part {
+            id: UnitId::component(&self.key, &component.name),
+            recipe: match obstacles.into_iter().min_by_key(|obstacle| obstacle.state) {
+                Some(obstacle) => Err(obstacle),
+                None => {
+                    Ok((recipe().into(), Digest::of(json!([component.name, self.owner, states]).to_string())))
+                }
+            },
+            fetch_failure,
+            origin: Origin { source, path, revision: revisions.join(","), digest: String::new() },
+            sources: component
+                .stages
+                .iter()
+                .filter_map(|stage| Some(stage.source_ref.as_ref()?.name.clone()))
+                .collect(),
+        }
+    }
+
+    /// Without what belongs to a content.
+    pub fn terms(&self, is_suspended: bool) -> Terms {
+        let drift = match self.spec.drift.mode {
+            DriftMode::Correct => Drift::Correct,
+            DriftMode::Report => Drift::Report,
+            DriftMode::Disabled => Drift::Disabled,
+        };
+        Terms {
+            priority: self.spec.priority,
+            drift: drift.into(),
+            suspended: self.spec.suspend || is_suspended,
+            orphans: self.orphans(),
+            stops_on_conflict: self.spec.stop_on_conflict,
+            reloads: self.spec.reload_on_config_change,
+            attempt: self.attempt.clone(),
+            ..Terms::default()
+        }
+    }
+
+    pub fn content_terms(
+        &self,
+        part: &Part,
+        component: &ComponentSpec,
+        install_inputs: Option<Digest>,
+    ) -> ContentTerms {
+        ContentTerms {
+            waits: component.wait,
+            timeout_seconds: component.timeout.0.as_secs().try_into().unwrap_or(u32::MAX),
+            needs: component
+                .depends_on
+                .iter()
+                .map(|sibling| UnitId::component(&self.key, sibling).to_string())
+                .collect(),
+            sources: self.scopes(part),
+            has_chart: component.stages.iter().any(|stage| stage.helm.is_some()),
+            install_inputs: install_inputs.map(Digest::to_wire).unwrap_or_default(),
+        }
+    }
+
+    /// Where an object can move from and to by one change: its Sources, and the Delivery itself.
+    pub fn scopes(&self, part: &Part) -> Vec<String> {
+        let sources = part.sources.iter().map(|name| format!("Source/{}/{name}", self.namespace()));
+        BTreeSet::from_iter(sources.chain([format!("Delivery/{}", self.key)])).into_iter().collect()
+    }
+}
+
+fn chart_of(stage: &Stage) -> Option<ChartName> {
+    stage.helm.as_ref().map(|helm| ChartName { name: helm.chart.clone(), range: helm.version.clone() })
+}
+
+fn path_of(stage: &Stage) -> String {
+    let files = stage.manifests.as_ref().or(stage.jinja.as_ref()).map(|files| &files.path);
+    files
+        .or(stage.kustomize.as_ref().map(|kustomize| &kustomize.path))
+        .or(stage.helm.as_ref().map(|helm| &helm.chart))
+        .cloned()
+        .unwrap_or_default()
+}
+
+/// Without a login, which a Source that is refused for it may have.
+fn url_of(spec: &SourceSpec) -> String {
+    let url = match spec {
+        SourceSpec { git: Some(git), .. } => git.url.clone(),
+        SourceSpec { oci: Some(oci), .. } => oci.url.clone(),
+        SourceSpec { helm: Some(helm), .. } => helm.url.clone(),
+        SourceSpec { s3: Some(s3), .. } => format!("{}/{}", s3.endpoint.trim_end_matches('/'), s3.bucket),
+        SourceSpec { azure_blob: Some(blob), .. } => {
+            format!("{}/{}", blob.endpoint.trim_end_matches('/'), blob.container)
+        }
+        _ => spec.config_map.iter().map(|files| format!("configmap://{}", files.name)).collect(),
+    };
+    match url.split_once("://").zip(url.rsplit_once('@')) {
+        Some(((scheme, _), (_, rest))) => format!("{scheme}://{rest}"),
+        None => url,
+    }
+}

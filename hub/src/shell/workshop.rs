@@ -1,0 +1,62 @@
+//! Fetches and renders, as tasks beside the engine.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use k8s_openapi::{ByteString, api::core::v1::Secret};
+use serde_json::json;
+use spokesync_api::{Component, Source};
+use spokesync_render::{
+    fetch::{IDENTITY, new_deploy_key},
+    program_version,
+    render::Renderer,
+};
+use spokesync_runtime::{Kube, Name, ResourceType};
+
+use crate::deliver::{FetchDone, FetchJob, RenderDone, RenderJob};
+
+pub async fn fetch(
+    kube: &Kube,
+    FetchJob { key, mut fetch, deploy_key, wants_public_key }: FetchJob,
+) -> FetchDone {
+    let mut public_key = None;
+    let run = async {
+        if let Some((secret, source, uid)) = deploy_key {
+            let identity = identity(kube, &secret, &source, &uid)
+                .await
+                .with_context(|| format!("Secret {}", secret.name))?;
+            Arc::make_mut(&mut fetch.access.secret).insert(IDENTITY.into(), identity);
+        }
+        public_key = if wants_public_key { fetch.public_key().await } else { None };
+        fetch.run().await
+    };
+    let result = run.await.map_err(|error| format!("{error:#}"));
+    FetchDone { key, result, public_key }
+}
+
+/// The key is made once, and goes with its Source.
+async fn identity(kube: &Kube, name: &Name, source: &str, uid: &str) -> anyhow::Result<Vec<u8>> {
+    let (secrets, sources) = (ResourceType::of::<Secret>(), ResourceType::of::<Source>());
+    let stored = match kube.get(&secrets, name).await? {
+        Some(stored) => stored,
+        None => {
+            let owner = json!({"apiVersion": sources.api_version(), "kind": sources.kind, "name": source, "uid": uid});
+            let secret = json!({"metadata": {"name": name.name, "ownerReferences": [owner]}, "data": {IDENTITY: ByteString(new_deploy_key().await?)}});
+            kube.create(&secrets, &name.namespace, &secret).await?
+        }
+    };
+    let identity = stored.decode().ok().and_then(|secret: Secret| secret.data?.remove(IDENTITY));
+    Ok(identity.with_context(|| format!("it has no key {IDENTITY}"))?.0)
+}
+
+pub async fn render(renderer: &Renderer, RenderJob { delivery, slot, request }: RenderJob) -> RenderDone {
+    RenderDone { delivery, slot, result: renderer.render(&request).await }
+}
+
+pub async fn programs() -> Vec<Component> {
+    let probe = async |name: &'static str| match program_version(name).await {
+        Ok(version) => Component { name: name.into(), version, ready: true, ..Component::default() },
+        Err(error) => Component { name: name.into(), message: format!("{error:#}"), ..Component::default() },
+    };
+    vec![probe("helm").await, probe("kustomize").await]
+}

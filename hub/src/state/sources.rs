@@ -1,0 +1,152 @@
+//! Sources: what is asked of each, and its status.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use spokesync_api::{ArtifactStatus, Source, SourceStatus, UnitState, ValuesKind};
+use spokesync_runtime::watch::WatchEvent;
+
+use super::{Hub, Write, WriteKey};
+use crate::{
+    deliver::{FetchDone, Key, Wishes},
+    status::{
+        delivery::conditions,
+        outlook::{Outlook, SUSPENDED},
+    },
+};
+
+impl Hub {
+    /// Why an object of this namespace is left alone.
+    pub(super) fn unserved(&self, namespace: &str) -> Option<Outlook> {
+        let message =
+            || format!("only those in the hub's namespace, {}, are served", self.settings.namespace);
+        (namespace != self.settings.namespace).then(|| Outlook::failed("NamespaceNotServed", message()))
+    }
+
+    pub(super) fn observe_config(&mut self, kind: ValuesKind, event: WatchEvent) {
+        let changed = self.configs.observe(kind, event);
+        let is_any = |reads: &dyn Fn(&str) -> bool| {
+            changed.as_ref().is_none_or(|names| names.iter().any(|name| reads(name)))
+        };
+        for (key, spec) in
+            self.sources.iter().filter_map(|(key, record)| Some((key, record.spec.as_ref().ok()?)))
+        {
+            let references = if kind == ValuesKind::Secret {
+                [&spec.secret_ref, &spec.cert_secret_ref]
+            } else {
+                [&spec.config_map, &None]
+            };
+            let reads =
+                |name: &str| references.iter().copied().flatten().any(|reference| reference.name == name);
+            self.pending.sources.extend(is_any(&reads).then(|| key.clone()));
+        }
+        let readers = self.deliveries.plans.values().filter(|plan| is_any(&|name| plan.reads(kind, name)));
+        self.pending.recipes.extend(readers.map(|plan| plan.key.clone()));
+    }
+
+    pub(super) fn update_source(&mut self, key: &Key) {
+        let record = self.sources.get(key).filter(|record| self.unserved(&record.name.namespace).is_none());
+        let has_news = match record.and_then(|record| Some((record, record.spec.as_ref().ok()?))) {
+            Some((record, spec)) => {
+                let users = || {
+                    self.deliveries
+                        .plans
+                        .values()
+                        .filter(|plan| plan.sources.contains(key) && !plan.is_deleting)
+                };
+                let wishes = Wishes {
+                    name: &record.name,
+                    uid: &record.uid,
+                    spec,
+                    stored: record.status.as_ref().and_then(|status| status.artifact.as_ref()),
+                    charts: users()
+                        .filter(|_| spec.helm.is_some())
+                        .flat_map(|plan| plan.charts_of(&record.name.name))
+                        .collect(),
+                    requests: users()
+                        .map(|plan| plan.attempt.clone())
+                        .chain([record.reconcile_at()])
+                        .filter(|at| !at.is_empty())
+                        .collect::<BTreeSet<_>>(),
+                };
+                self.supplies.update(key, &wishes, &self.configs, self.settings.limits, self.now.instant)
+            }
+            None => {
+                self.supplies.remove(key);
+                true
+            }
+        };
+        self.source_changed(key, has_news);
+    }
+
+    pub(super) fn record_fetch(&mut self, done: FetchDone) {
+        let key = done.key.clone();
+        let has_news = self.supplies.finish(done, self.now.instant);
+        self.source_changed(&key, has_news);
+    }
+
+    fn source_changed(&mut self, key: &Key, has_news: bool) {
+        // Any chart may have a dependency in a chart repository.
+        let is_a_repository = self
+            .sources
+            .get(key)
+            .is_some_and(|record| record.spec.as_ref().is_ok_and(|spec| spec.helm.is_some()));
+        let users = self
+            .deliveries
+            .plans
+            .values()
+            .filter(|plan| has_news && (is_a_repository || plan.sources.contains(key)));
+        self.pending.recipes.extend(users.map(|plan| plan.key.clone()));
+        self.pacer.mark(WriteKey::Source(key.clone()), self.now.instant);
+    }
+
+    pub(super) fn source_write(&self, key: &Key) -> Option<Write> {
+        let record = self.sources.get(key)?;
+        let (stored, supply) = (record.status.clone().unwrap_or_default(), self.supplies.get(key));
+        let fault = self
+            .unserved(&record.name.namespace)
+            .or_else(|| Some(Outlook::failed("InvalidSpec", record.spec.as_ref().err()?)));
+        let snapshot = supply.and_then(|supply| supply.snapshot.as_ref());
+        let outlook = fault.clone().or_else(|| supply?.trouble()).unwrap_or_else(|| {
+            match record.spec.as_ref().is_ok_and(|spec| spec.suspend) {
+                true => Outlook::new(UnitState::Ready, SUSPENDED, "it stays on its artifact"),
+                false => Outlook::new(
+                    UnitState::Ready,
+                    "Fetched",
+                    snapshot.map_or("", |snapshot| &snapshot.revision),
+                ),
+            }
+        });
+        // A fetch that only repeats the last, as after a restart, is no news until it has ended.
+        let is_fetching = outlook.state == UnitState::Pending && outlook.reason != SUSPENDED;
+        if is_fetching && stored.observed_generation == record.generation {
+            return None;
+        }
+        let fetched = snapshot.and_then(|snapshot| {
+            let files = snapshot.artifact.as_ref()?;
+            let (revision, digest) = (snapshot.revision.clone(), format!("sha256:{}", files.digest));
+            let unchanged = stored
+                .artifact
+                .clone()
+                .filter(|stored| (&stored.revision, &stored.digest) == (&revision, &digest));
+            Some(unchanged.unwrap_or(ArtifactStatus {
+                revision,
+                digest,
+                size: files.size as i64,
+                last_update_time: Time(self.now.wall),
+            }))
+        });
+        let status = SourceStatus {
+            observed_generation: record.generation,
+            last_handled_reconcile_at: if is_fetching {
+                stored.last_handled_reconcile_at
+            } else {
+                record.reconcile_at()
+            },
+            conditions: conditions(&outlook, fault.is_some(), &stored.conditions, self.now.wall),
+            artifact: if snapshot.is_some() { fetched } else { stored.artifact },
+            public_key: supply.and_then(|supply| supply.public_key.clone()).unwrap_or_default(),
+        };
+        Some(record.write::<Source>(record.set_status(status)))
+    }
+}

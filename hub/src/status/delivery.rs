@@ -1,0 +1,227 @@
+//! The status of a Delivery.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use spokesync_api::{
+    ClusterCompliance, Compliance, ComponentStatus, Condition, DeliveryStatus, DeliverySummary,
+    RevisionCount, UnitState, names::ClusterName,
+};
+use spokesync_proto::UnitId;
+use spokesync_runtime::abbreviate;
+
+use super::outlook::{Outlook, SUSPENDED};
+use crate::deliver::{Line, Plan, Presence, Renders, Site};
+
+const MAX_CLUSTERS: usize = 100;
+const MAX_REVISIONS: usize = 10;
+
+/// `Ready`, and `Reconciling` or `Stalled` if that holds, as kstatus reads them.
+pub fn conditions(
+    outlook: &Outlook,
+    is_stalled: bool,
+    stored: &[Condition],
+    now: Timestamp,
+) -> Vec<Condition> {
+    let is_ready = outlook.state == UnitState::Ready;
+    let condition = |name, holds| Condition {
+        reason: outlook.reason.clone(),
+        ..spokesync_api::Verdict::new(name, holds, "", abbreviate(&outlook.message, 1200))
+            .into_condition(stored, now)
+    };
+    let is_at_rest = is_ready || [SUSPENDED, "DryRunPassed"].contains(&outlook.reason.as_str());
+    let more = (!is_at_rest).then(|| condition(if is_stalled { "Stalled" } else { "Reconciling" }, true));
+    [condition("Ready", is_ready)].into_iter().chain(more).collect()
+}
+
+pub struct Facts<'a> {
+    pub plan: &'a Plan,
+    pub sites: Vec<(&'a ClusterName, &'a Site)>,
+    pub renders: &'a Renders,
+    /// A Delivery that depends on this one, while that is being deleted.
+    pub dependant: Option<&'a str>,
+}
+
+/// The worst first.
+fn rank(state: Compliance) -> u8 {
+    match state {
+        Compliance::NonCompliant => 0,
+        Compliance::Unknown => 1,
+        Compliance::Pending => 2,
+        Compliance::Suspended => 3,
+        Compliance::Compliant => 4,
+    }
+}
+
+impl Facts<'_> {
+    fn compliance(&self, site: &Site) -> (Compliance, Outlook) {
+        // What waits for another component says less than that one does.
+        let is_secondary = |line: &Line| {
+            ["DependencyNotReady", "SiblingFailed", "StoppedByConflict"]
+                .contains(&line.outlook.reason.as_str())
+        };
+        let is_suspended = |line: &Line| {
+            self.plan
+                .parts
+                .iter()
+                .zip(&self.plan.spec.components)
+                .any(|(part, spec)| part.id == line.id && spec.suspend)
+        };
+        let active = site.lines.iter().filter(|line| !is_suspended(line));
+        let worst = active
+            .min_by_key(|line| {
+                (line.outlook.state == UnitState::Ready, is_secondary(line), line.outlook.state)
+            })
+            .map(|line| {
+                let name = line.id.as_component().map_or("", |(_, name)| name);
+                Outlook { message: format!("{name}: {}", line.outlook.message), ..line.outlook.clone() }
+            });
+        match worst {
+            _ if site.is_suspended => {
+                (Compliance::Suspended, Outlook::pending(SUSPENDED, "the cluster is suspended"))
+            }
+            _ if self.plan.spec.suspend => {
+                (Compliance::Suspended, Outlook::pending(SUSPENDED, "the Delivery is suspended"))
+            }
+            None if !site.lines.is_empty() => {
+                (Compliance::Suspended, Outlook::pending(SUSPENDED, "all components are suspended"))
+            }
+            _ if !site.is_connected => {
+                (Compliance::Unknown, Outlook::pending("Disconnected", "its agent is not connected"))
+            }
+            Some(worst) if worst.state == UnitState::Ready => {
+                (Compliance::Compliant, Outlook::new(UnitState::Ready, "", ""))
+            }
+            Some(worst) if worst.state == UnitState::Failed => (Compliance::NonCompliant, worst),
+            worst => {
+                (Compliance::Pending, worst.or(self.plan.fault()).unwrap_or(Outlook::pending("Pending", "")))
+            }
+        }
+    }
+
+    /// Without its generation and `lastHandledReconcileAt`.
+    pub fn status(&self, stored: &DeliveryStatus, now: Timestamp) -> DeliveryStatus {
+        let (mut summary, mut clusters) = (DeliverySummary::default(), Vec::new());
+        for (name, site) in &self.sites {
+            let (state, outlook) = self.compliance(site);
+            let counter = match (site.presence, state) {
+                (Presence::Retained, _) => &mut summary.retained,
+                (_, Compliance::Compliant) => &mut summary.compliant,
+                (_, Compliance::NonCompliant) => &mut summary.non_compliant,
+                (_, Compliance::Pending) => &mut summary.pending,
+                (_, Compliance::Suspended) => &mut summary.suspended,
+                (_, Compliance::Unknown) => &mut summary.unknown,
+            };
+            *counter += i64::from(site.presence != Presence::Leaving);
+            summary.selected += i64::from(site.presence == Presence::Selected);
+            let counts = if self.plan.is_deleting {
+                site.holds_finalizer
+            } else {
+                site.presence == Presence::Selected
+            };
+            clusters.extend(counts.then_some((name.as_str(), state, outlook)));
+        }
+        clusters.sort_by_key(|(_, state, _)| rank(*state));
+        let (compliance, outlook) = self.total(&summary, clusters.first());
+        let earlier =
+            BTreeMap::from_iter(stored.clusters.iter().map(|cluster| (cluster.name.as_str(), cluster)));
+        let listed = |(name, state, outlook): (&str, Compliance, Outlook)| ClusterCompliance {
+            name: name.into(),
+            compliance_state: state,
+            reason: outlook.reason,
+            message: abbreviate(&outlook.message, 600),
+            last_transition_time: earlier
+                .get(name)
+                .filter(|earlier| earlier.compliance_state == state)
+                .map_or(Time(now), |earlier| earlier.last_transition_time.clone()),
+        };
+        DeliveryStatus {
+            conditions: conditions(&outlook, self.plan.fault().is_some(), &stored.conditions, now),
+            compliance_state: Some(compliance),
+            summary,
+            components: self.plan.parts.iter().map(|part| self.component(&part.id)).collect(),
+            clusters: clusters.into_iter().take(MAX_CLUSTERS).map(listed).collect(),
+            inputs: self.plan.inputs.clone(),
+            ..DeliveryStatus::default()
+        }
+    }
+
+    fn total(
+        &self,
+        summary: &DeliverySummary,
+        worst: Option<&(&str, Compliance, Outlook)>,
+    ) -> (Compliance, Outlook) {
+        let plan = self.plan;
+        let progress = format!("{} of {} clusters are compliant", summary.compliant, summary.selected);
+        let on = |(cluster, _, outlook): &(&str, Compliance, Outlook)| {
+            format!("on {cluster}, {}", outlook.message)
+        };
+        // It fails for every cluster, whether or not one is connected to show it.
+        let active = plan.parts.iter().zip(&plan.spec.components).filter(|(_, component)| !component.suspend);
+        let mut failures =
+            active.filter_map(|(part, _)| part.recipe.as_ref().err().or(part.fetch_failure.as_ref()));
+        match (
+            plan.fault().or_else(|| failures.find(|outlook| outlook.state == UnitState::Failed).cloned()),
+            worst,
+        ) {
+            _ if plan.spec.suspend && !(plan.is_deleting && plan.orphans()) => {
+                let message = if plan.is_deleting {
+                    "it is deleted once it is resumed, or has deletionPolicy Orphan"
+                } else {
+                    "it has spec.suspend"
+                };
+                (Compliance::Suspended, Outlook::pending(SUSPENDED, message))
+            }
+            _ if plan.is_deleting => {
+                let cause =
+                    self.dependant.map(|name| format!("Delivery {name} depends on it")).or(worst.map(on));
+                (
+                    Compliance::Pending,
+                    Outlook::new(UnitState::Deleting, "Deleting", cause.unwrap_or_default()),
+                )
+            }
+            (Some(failure), _) => (Compliance::NonCompliant, failure),
+            (_, None) => {
+                (Compliance::Pending, Outlook::pending("NoClustersSelected", "it selects no cluster"))
+            }
+            (_, Some((_, Compliance::Compliant | Compliance::Suspended, _))) if summary.compliant > 0 => {
+                (Compliance::Compliant, Outlook::new(UnitState::Ready, "Compliant", progress))
+            }
+            (_, Some(worst @ (_, state, outlook))) => {
+                let state = if *state == Compliance::Suspended { Compliance::Pending } else { *state };
+                (state, Outlook { message: format!("{progress}; {}", on(worst)), ..outlook.clone() })
+            }
+        }
+    }
+
+    fn component(&self, id: &UnitId) -> ComponentStatus {
+        let lines = self
+            .sites
+            .iter()
+            .filter_map(|(_, site)| Some((site, site.lines.iter().find(|line| line.id == *id)?)));
+        let (mut ready_clusters, mut revisions, mut slots) = (0, BTreeMap::<_, i64>::new(), BTreeSet::new());
+        for (site, line) in lines {
+            ready_clusters +=
+                i64::from(site.presence == Presence::Selected && line.outlook.state == UnitState::Ready);
+            line.running_revision
+                .iter()
+                .filter(|revision| !revision.is_empty())
+                .for_each(|revision| *revisions.entry(revision).or_default() += 1);
+            slots.extend(line.slot.map(|(_, slot)| slot));
+        }
+        let warnings = slots
+            .into_iter()
+            .filter_map(|slot| self.renders.result(slot)?.as_ref().ok())
+            .flat_map(|rendered| &rendered.warnings);
+        let revisions = revisions
+            .into_iter()
+            .map(|(revision, clusters)| RevisionCount { revision: revision.clone(), clusters });
+        ComponentStatus {
+            name: id.as_component().map_or("", |(_, name)| name).into(),
+            ready_clusters,
+            revisions: revisions.take(MAX_REVISIONS).collect(),
+            warnings: BTreeSet::from_iter(warnings).into_iter().take(10).cloned().collect(),
+        }
+    }
+}

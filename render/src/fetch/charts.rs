@@ -1,0 +1,175 @@
+//! Chart repositories: an index over HTTP, or a prefix in a registry.
+
+use std::{collections::BTreeMap, fs::File, sync::Arc};
+
+use anyhow::{Context, ensure};
+use reqwest::{Method, StatusCode, Url, header};
+use serde::Deserialize;
+use tokio::task::block_in_place;
+
+use super::{
+    Access, Fetch, Snapshot,
+    http::{self, Http, header_of},
+    oci,
+};
+use crate::{Artifact, Limits, Range, tree::Tree, yaml};
+
+const INDEX: &str = "index.yaml";
+const CHART_LAYER: &str = "application/vnd.cncf.helm.chart.content.v1.tar+gzip";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ChartName {
+    pub name: String,
+    pub range: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Chart {
+    pub version: String,
+    pub files: Arc<Artifact>,
+    /// What the repository knows it by.
+    id: String,
+}
+
+#[derive(Default, Deserialize)]
+struct Index {
+    entries: Option<BTreeMap<String, Vec<Entry>>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Entry {
+    version: String,
+    urls: Vec<String>,
+    digest: String,
+}
+
+pub struct Repository<'a> {
+    url: Url,
+    access: &'a Access,
+    limits: Limits,
+    /// Of one that is no registry.
+    index: Option<(Http, Snapshot)>,
+    entries: Option<BTreeMap<String, Vec<Entry>>>,
+}
+
+pub async fn fetch(fetch: &Fetch, url: &str) -> anyhow::Result<Snapshot> {
+    let previous = fetch.previous.as_ref();
+    let mut repository = Repository::open(url, &fetch.access, fetch.limits, previous).await?;
+    let mut snapshot = repository.index.as_ref().map(|(_, snapshot)| snapshot.clone()).unwrap_or_default();
+    let is_unchanged =
+        repository.index.is_some() && previous.is_some_and(|previous| previous.revision == snapshot.revision);
+    snapshot.charts.clear();
+    for name in &fetch.charts {
+        let earlier = previous.and_then(|previous| previous.charts.get(name)?.as_ref().ok());
+        let chart = match earlier {
+            Some(earlier) if is_unchanged => Ok(earlier.clone()),
+            _ => repository.chart(name, earlier).await.map_err(|error| format!("{error:#}")),
+        };
+        snapshot.charts.insert(name.clone(), chart);
+    }
+    Ok(snapshot)
+}
+
+impl<'a> Repository<'a> {
+    pub async fn open(
+        url: &str,
+        access: &'a Access,
+        limits: Limits,
+        previous: Option<&Snapshot>,
+    ) -> anyhow::Result<Self> {
+        let url = access.url(&format!("{}/", url.trim_end_matches('/')))?;
+        if url.scheme() == "oci" {
+            return Ok(Self { url, access, limits, index: None, entries: None });
+        }
+        let mut http = Http::new(&url, access)?;
+        http.authorization = access.authorization()?;
+        let condition =
+            previous.and_then(|previous| previous.etag.as_deref()).map(|etag| (header::IF_NONE_MATCH, etag));
+        let response = http.send(Method::GET, &url.join(INDEX)?, condition.as_slice()).await?;
+        let mut repository = Self { url, access, limits, index: None, entries: None };
+        if let Some(previous) = previous.filter(|_| response.status() == StatusCode::NOT_MODIFIED) {
+            return Ok(Self { index: Some((http, previous.clone())), ..repository });
+        }
+        let etag = header_of(&response, "etag").map(String::from);
+        let (file, digest) = http::download(response, &limits).await?;
+        let mut tree = Tree::new(limits)?;
+        tree.add(INDEX, file, false)?;
+        let snapshot = Snapshot { etag, ..Snapshot::new(format!("sha256:{digest}"), tree.finish(None)?) };
+        let is_new = previous.is_none_or(|previous| previous.revision != snapshot.revision);
+        repository.index = Some((http, snapshot));
+        if is_new {
+            repository.read_index()?;
+        }
+        Ok(repository)
+    }
+
+    /// A large index takes seconds, so it is read only when it is needed.
+    fn read_index(&mut self) -> anyhow::Result<()> {
+        if let Some(artifact) = self
+            .index
+            .as_ref()
+            .and_then(|(_, snapshot)| snapshot.artifact.as_ref())
+            .filter(|_| self.entries.is_none())
+        {
+            let index: Index = block_in_place(|| yaml::document(INDEX, &artifact.read(INDEX)?))?;
+            self.entries =
+                Some(index.entries.context("index.yaml has no entries, so this is no chart repository")?);
+        }
+        Ok(())
+    }
+
+    pub async fn chart(
+        &mut self,
+        ChartName { name, range }: &ChartName,
+        earlier: Option<&Chart>,
+    ) -> anyhow::Result<Chart> {
+        let known = |id: &str| earlier.filter(|earlier| earlier.id == id).cloned();
+        self.read_index()?;
+        let Some(((http, _), entries)) = self.index.as_ref().zip(self.entries.as_ref()) else {
+            ensure!(!name.split('/').any(|part| part.starts_with('.')), "{name:?} is not a chart's name");
+            let mut registry = oci::Repository::new(&format!("{}{name}", self.url), self.access)?;
+            let tag = registry.highest_tag(range, &self.limits).await?;
+            let id = registry.digest_of(&tag).await?;
+            return match known(&id) {
+                Some(chart) => Ok(chart),
+                None => self.unpack(
+                    tag.replace('_', "+"),
+                    registry.layer(&id, CHART_LAYER, &self.limits).await?,
+                    id,
+                ),
+            };
+        };
+        let versions = entries.get(name).with_context(|| format!("the repository has no chart {name}"))?;
+        let entry = range.parse::<Range>()?.highest(versions, |entry| entry.version.clone());
+        let entry = entry.with_context(|| format!("chart {name} has no version in the range {range:?}"))?;
+        let id = format!("{} {}", entry.version, entry.digest);
+        if let Some(chart) = known(&id) {
+            return Ok(chart);
+        }
+        let url = self
+            .url
+            .join(entry.urls.first().with_context(|| format!("the index has no URL for chart {name}"))?)?;
+        if url.scheme() == "oci" {
+            let (path, tag) = url.as_str().rsplit_once(':').context("the index names no tag")?;
+            let mut registry = oci::Repository::new(path, &self.access.anonymous())?;
+            let manifest = registry.digest_of(tag).await?;
+            return self.unpack(
+                entry.version.clone(),
+                registry.layer(&manifest, CHART_LAYER, &self.limits).await?,
+                id,
+            );
+        }
+        let (file, digest) = http::download(http.send(Method::GET, &url, &[]).await?, &self.limits).await?;
+        let is_genuine =
+            entry.digest.is_empty() || entry.digest.trim_start_matches("sha256:") == digest.to_string();
+        ensure!(is_genuine, "chart {name} {} does not have the digest that the index gives", entry.version);
+        self.unpack(entry.version.clone(), file, id)
+    }
+
+    fn unpack(&self, version: String, archive: File, id: String) -> anyhow::Result<Chart> {
+        let mut tree = Tree::new(self.limits)?;
+        let files = block_in_place(|| tree.unpack("", archive, true).and_then(|()| tree.finish(None)))?;
+        Ok(Chart { version, files: files.into(), id })
+    }
+}

@@ -1,0 +1,361 @@
+//! Git repositories, by the `git` program. Nothing is checked out, so no hook, filter or link of a
+//! repository's takes effect: its files come as an archive.
+
+use std::{collections::BTreeMap, env, fs, io::Seek, path::Path, time::Duration};
+
+use anyhow::{Context, ensure};
+use futures::future::BoxFuture;
+use reqwest::Url;
+use spokesync_api::{GitRef, GitSource};
+use tempfile::TempDir;
+
+use super::{Access, Fetch, Snapshot, access::is_same_origin, ssh};
+use crate::{
+    Limits, Range,
+    artifact::prefix,
+    process::Program,
+    tree::{Tree, scratch},
+};
+
+const MAX_LISTING_BYTES: u64 = 32 << 20;
+const SUBMODULE_DEPTH: usize = 5;
+const INHERITED: [&str; 8] = [
+    "PATH",
+    "HTTPS_PROXY",
+    "https_proxy",
+    "HTTP_PROXY",
+    "http_proxy",
+    "NO_PROXY",
+    "no_proxy",
+    "GIT_EXEC_PATH",
+];
+/// An archive would otherwise leave out or rewrite what a checkout has.
+const AS_COMMITTED: &str =
+    "* -export-ignore -export-subst -text -eol -ident -filter -working-tree-encoding\n";
+
+/// What a ref names at present.
+#[derive(Debug, PartialEq)]
+struct Tip {
+    /// As the revision shows it.
+    label: String,
+    /// What to ask the server for.
+    name: String,
+    commit: String,
+}
+
+pub async fn fetch(fetch: &Fetch, source: &GitSource) -> anyhow::Result<Snapshot> {
+    let (remote, wanted) =
+        (Remote::new(&source.url, &fetch.access, fetch.limits)?, source.r#ref.clone().unwrap_or_default());
+    let tip = match fetch.pin.as_deref().and_then(|pin| pin.rsplit_once("sha1:")) {
+        Some((label, commit)) => {
+            Tip { label: label.trim_end_matches('@').into(), name: commit.into(), commit: commit.into() }
+        }
+        None if wanted.commit.is_empty() => choose(&wanted, &remote.list(&wanted).await?)?,
+        None => {
+            Tip { label: wanted.branch.clone(), name: wanted.commit.clone(), commit: wanted.commit.clone() }
+        }
+    };
+    let revision =
+        |commit: &str| format!("{}{}sha1:{commit}", tip.label, if tip.label.is_empty() { "" } else { "@" });
+    if let Some(unchanged) = fetch.unchanged(&revision(&tip.commit)) {
+        return Ok(unchanged);
+    }
+    // The ref may have moved since it was listed.
+    let mut downloaded = 0;
+    let commit = if wanted.commit.is_empty() || wanted.branch.is_empty() {
+        remote.download(&tip.name, true, &mut downloaded).await?
+    } else {
+        let head = remote.download(&format!("refs/heads/{}", wanted.branch), false, &mut downloaded).await?;
+        let is_on_it = remote
+            .text(&["merge-base", "--is-ancestor", "--end-of-options", &tip.commit, &head])
+            .await
+            .is_ok();
+        ensure!(is_on_it, "commit {} is not on branch {}", tip.commit, wanted.branch);
+        tip.commit.clone()
+    };
+    let mut tree = Tree::new(fetch.limits)?;
+    let depth = source.submodules.then_some(SUBMODULE_DEPTH);
+    remote.extract(&commit, "", depth, &mut tree, &mut downloaded).await?;
+    fetch.finish(revision(&commit), tree)
+}
+
+/// The full name of the ref, and how it is shown. `None` for a range.
+fn full_name(wanted: &GitRef) -> Option<(String, &str)> {
+    Some(match wanted {
+        GitRef { name, .. } if !name.is_empty() => (name.clone(), name),
+        GitRef { semver, .. } if !semver.is_empty() => return None,
+        GitRef { tag, .. } if !tag.is_empty() => (format!("refs/tags/{tag}"), tag),
+        GitRef { branch, .. } if !branch.is_empty() => (format!("refs/heads/{branch}"), branch),
+        _ => ("HEAD".into(), "HEAD"),
+    })
+}
+
+/// `listing` is the output of `ls-remote --symref`.
+fn choose(wanted: &GitRef, listing: &str) -> anyhow::Result<Tip> {
+    let lines = || listing.lines().filter_map(|line| line.split_once('\t'));
+    // An annotated tag is followed by a line for the commit that it names.
+    let commits = lines()
+        .filter(|(commit, _)| !commit.starts_with("ref:"))
+        .map(|(commit, name)| (name.trim_end_matches("^{}"), commit));
+    let commits = BTreeMap::from_iter(commits);
+    let (name, label) = match full_name(wanted) {
+        Some(named) => named,
+        None => {
+            let tags = commits.keys().filter_map(|name| name.strip_prefix("refs/tags/"));
+            let tag = wanted.semver.parse::<Range>()?.highest(tags, |tag| tag.to_string());
+            let tag =
+                tag.with_context(|| format!("the repository has no tag in the range {:?}", wanted.semver))?;
+            (format!("refs/tags/{tag}"), tag)
+        }
+    };
+    let default = lines()
+        .find(|(_, alias)| *alias == "HEAD" && name == "HEAD")
+        .and_then(|(to, _)| to.strip_prefix("ref: refs/heads/"));
+    let commit = commits.get(name.as_str()).with_context(|| format!("the repository has no {name}"))?;
+    Ok(Tip { label: default.unwrap_or(label).into(), name, commit: commit.to_string() })
+}
+
+struct Remote {
+    url: Url,
+    access: Access,
+    limits: Limits,
+    home: TempDir,
+    environment: Vec<(String, String)>,
+}
+
+impl Remote {
+    fn new(url: &str, access: &Access, limits: Limits) -> anyhow::Result<Self> {
+        let (url, home) = (access.url(url)?, scratch()?);
+        let file = |name: &str, pem: &[u8]| {
+            ssh::write_private(&home.path().join(name), pem, 0o600)
+                .map(|()| home.path().join(name).to_string_lossy().into_owned())
+        };
+        // One pack is smaller on disk than its objects, and is what the limit is about.
+        let mut settings = vec![("fetch.unpackLimit", "1".into()), ("maintenance.auto", "false".into())];
+        let mut environment = Vec::from_iter(
+            INHERITED.iter().filter_map(|name| Some((name.to_string(), env::var(name).ok()?))),
+        );
+        if url.scheme() == "ssh" {
+            environment.extend(ssh::git_environment(access, home.path())?);
+        } else {
+            let (authorization, identity) = (access.authorization()?, access.client_identity()?);
+            // git would send either along a redirect.
+            settings.extend(
+                (authorization.is_some() || identity.is_some())
+                    .then(|| ("http.followRedirects", "false".into())),
+            );
+            settings
+                .extend(authorization.map(|value| ("http.extraHeader", format!("Authorization: {value}"))));
+            settings.extend(
+                access
+                    .authority()
+                    .map(|pem| file("ca.crt", pem))
+                    .transpose()?
+                    .map(|path| ("http.sslCAInfo", path)),
+            );
+            let identity = identity.map(|pem| file("tls.pem", &pem)).transpose()?;
+            settings.extend(
+                identity.into_iter().flat_map(|path| [("http.sslCert", path.clone()), ("http.sslKey", path)]),
+            );
+        }
+        let fixed = [
+            ("GIT_ALLOW_PROTOCOL", if url.scheme() == "http" { "http:https" } else { url.scheme() }),
+            ("GIT_CONFIG_NOSYSTEM", "1"),
+            ("GIT_TERMINAL_PROMPT", "0"),
+            ("GIT_DIR", "repository"),
+            ("GIT_CONFIG_COUNT", &settings.len().to_string()),
+        ];
+        environment.extend(fixed.map(|(name, value)| (name.into(), value.into())));
+        for (index, (key, value)) in settings.into_iter().enumerate() {
+            environment.extend([
+                (format!("GIT_CONFIG_KEY_{index}"), key.into()),
+                (format!("GIT_CONFIG_VALUE_{index}"), value),
+            ]);
+        }
+        Ok(Self { url, access: access.clone(), limits, home, environment })
+    }
+
+    fn git(&self, arguments: &[&str]) -> anyhow::Result<Program> {
+        let mut git = Program::new("git", self.home.path())?;
+        git.command.envs(self.environment.clone()).env("HOME", self.home.path()).args(arguments);
+        Ok(git)
+    }
+
+    async fn text(&self, arguments: &[&str]) -> anyhow::Result<String> {
+        let output = self.git(arguments)?.output(MAX_LISTING_BYTES).await.map_err(|error| {
+            let wants_login = error.to_string().contains("could not read Username");
+            if wants_login {
+                anyhow::anyhow!("the server wants a login, or refuses the one in secretRef")
+            } else {
+                error
+            }
+        });
+        Ok(String::from_utf8_lossy(&output?).into())
+    }
+
+    async fn list(&self, wanted: &GitRef) -> anyhow::Result<String> {
+        let name = full_name(wanted).map_or("refs/tags/*".into(), |(name, _)| name);
+        let only = [("refs/heads/", "--heads"), ("refs/tags/", "--tags")]
+            .into_iter()
+            .find(|(start, _)| name.starts_with(start));
+        let patterns = [self.url.as_str(), &name, &format!("{name}^{{}}")];
+        self.text(&[&["ls-remote", only.map_or("--symref", |(_, flag)| flag), "--"][..], &patterns].concat())
+            .await
+    }
+
+    /// Returns the commit. `downloaded` counts on from other repositories of the same Source.
+    async fn download(&self, name: &str, is_shallow: bool, downloaded: &mut u64) -> anyhow::Result<String> {
+        ensure!(
+            !name.contains([':', '*']) && !name.starts_with(['+', '^', '-']),
+            "{name:?} is not the name of a ref"
+        );
+        self.text(&["init", "--quiet", "--bare", "--template="]).await?;
+        let (packs, info) =
+            (self.home.path().join("repository/objects/pack"), self.home.path().join("repository/info"));
+        fs::create_dir_all(&info).and_then(|()| fs::write(info.join("attributes"), AS_COMMITTED))?;
+        let depth = if is_shallow { "--depth=1" } else { "--no-prune" };
+        let arguments = [
+            "fetch",
+            "--quiet",
+            "--no-tags",
+            "--no-recurse-submodules",
+            depth,
+            "--",
+            self.url.as_str(),
+            name,
+        ];
+        let mut fetching = std::pin::pin!(self.text(&arguments));
+        while tokio::time::timeout(Duration::from_millis(50), &mut fetching).await.ok().transpose()?.is_none()
+        {
+            self.limits.check_download(*downloaded + size(&packs))?;
+        }
+        *downloaded += size(&packs);
+        self.limits.check_download(*downloaded)?;
+        Ok(self.text(&["rev-parse", "--verify", "FETCH_HEAD^{commit}"]).await?.trim().into())
+    }
+
+    /// `depth` is how deep submodules may yet be nested, if they are wanted.
+    fn extract<'a>(
+        &'a self,
+        commit: &'a str,
+        folder: &'a str,
+        depth: Option<usize>,
+        tree: &'a mut Tree,
+        downloaded: &'a mut u64,
+    ) -> BoxFuture<'a, anyhow::Result<()>> {
+        Box::pin(async move {
+            let mut archive = tempfile::tempfile()?;
+            self.git(&["archive", "--format=tar", commit])?
+                .run(&mut archive, self.limits.tar_bytes())
+                .await?;
+            archive.rewind()?;
+            tokio::task::block_in_place(|| tree.unpack(folder, archive, false))?;
+            let Some(depth) = depth else { return Ok(()) };
+            for (path, url, commit) in self.submodules(commit).await? {
+                let folder = prefix(folder) + &path;
+                let add = async {
+                    let depth = depth.checked_sub(1).context("submodules are nested too deeply")?;
+                    let url = submodule_url(&self.url, &url)?;
+                    let access = if is_same_origin(&url, &self.url) {
+                        self.access.clone()
+                    } else {
+                        self.access.anonymous()
+                    };
+                    let remote = Self::new(url.as_str(), &access, self.limits)?;
+                    let commit = remote.download(&commit, true, downloaded).await?;
+                    remote.extract(&commit, &folder, Some(depth), tree, downloaded).await
+                };
+                add.await.with_context(|| format!("submodule {folder}"))?;
+            }
+            Ok(())
+        })
+    }
+
+    /// The path, URL and commit of each.
+    async fn submodules(&self, commit: &str) -> anyhow::Result<Vec<(String, String, String)>> {
+        let entries = self.text(&["ls-tree", "-r", "-z", commit]).await?;
+        let links = Vec::from_iter(
+            entries.split('\0').filter_map(|entry| entry.strip_prefix("160000 commit ")?.split_once('\t')),
+        );
+        if links.is_empty() {
+            return Ok(Vec::new());
+        }
+        let settings = self
+            .text(&[
+                "config",
+                "--no-includes",
+                "--blob",
+                &format!("{commit}:.gitmodules"),
+                "--null",
+                "--list",
+            ])
+            .await?;
+        let settings =
+            BTreeMap::from_iter(settings.split('\0').filter_map(|setting| setting.split_once('\n')));
+        let url_of = |(key, path): (&&str, &&'_ str)| {
+            Some((path.to_string(), *settings.get(format!("{}.url", key.strip_suffix(".path")?).as_str())?))
+        };
+        let urls = BTreeMap::from_iter(settings.iter().filter_map(url_of));
+        let complete = |(commit, path): (&str, &str)| {
+            Ok((
+                path.into(),
+                urls.get(path).with_context(|| format!(".gitmodules has no URL for {path}"))?.to_string(),
+                commit.into(),
+            ))
+        };
+        links.into_iter().map(complete).collect()
+    }
+}
+
+fn submodule_url(parent: &Url, text: &str) -> anyhow::Result<Url> {
+    let url = match text.split_once(':') {
+        _ if text.starts_with('.') => {
+            Url::parse(&format!("{}/", parent.as_str().trim_end_matches('/')))?.join(text)
+        }
+        // As scp has it: `git@host:path`.
+        Some((host, path)) if !path.starts_with("//") => Url::parse(&format!("ssh://{host}/{path}")),
+        _ => Url::parse(text),
+    };
+    url.context("its URL is malformed")
+}
+
+fn size(folder: &Path) -> u64 {
+    let files = fs::read_dir(folder).into_iter().flatten().flatten();
+    files.filter_map(|file| file.metadata().ok()).map(|metadata| metadata.len()).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_most_specific_form_of_ref_counts_and_a_tag_is_peeled() {
+        let listing = "ref: refs/heads/trunk\tHEAD\nh\tHEAD\nb\trefs/heads/dev\nn\trefs/pull/7/head\n\
+                       x\trefs/tags/v1.0.0\nt\trefs/tags/v1.0.0^{}\ns\trefs/tags/v1.1.0\n";
+        let mut wanted = GitRef::default();
+        let chosen =
+            |wanted: &GitRef| choose(wanted, listing).map(|tip| format!("{}@{}", tip.label, tip.commit));
+        assert_eq!(chosen(&wanted).unwrap(), "trunk@h");
+        wanted.branch = "dev".into();
+        assert_eq!(chosen(&wanted).unwrap(), "dev@b");
+        wanted.tag = "v1.0.0".into();
+        assert_eq!(chosen(&wanted).unwrap(), "v1.0.0@t");
+        wanted.semver = "1.x".into();
+        assert_eq!(chosen(&wanted).unwrap(), "v1.1.0@s");
+        wanted.name = "refs/pull/7/head".into();
+        assert_eq!(chosen(&wanted).unwrap(), "refs/pull/7/head@n");
+        wanted.name = "--upload-pack=x".into();
+        assert!(chosen(&wanted).is_err());
+    }
+
+    #[test]
+    fn a_submodules_url_is_read_as_git_reads_it() {
+        let url = |text| {
+            submodule_url(&Url::parse("https://a.test/org/app.git").unwrap(), text).unwrap().to_string()
+        };
+        assert_eq!(
+            [url("../lib.git"), url("git@b.test:org/lib")],
+            ["https://a.test/org/lib.git", "ssh://git@b.test/org/lib"]
+        );
+    }
+}

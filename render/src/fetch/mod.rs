@@ -1,0 +1,98 @@
+//! From a Source to its artifact. One that has not changed costs one request, which downloads nothing.
+
+mod access;
+mod azure;
+mod bucket;
+pub(crate) mod charts;
+mod git;
+mod http;
+mod oci;
+mod ssh;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+pub use access::Access;
+use anyhow::{Context, bail};
+pub use charts::{Chart, ChartName};
+use spokesync_api::SourceSpec;
+pub use ssh::{IDENTITY, new_deploy_key};
+
+use crate::{Artifact, Data, Limits, tree::Tree};
+
+#[derive(Clone)]
+pub struct Fetch {
+    pub spec: SourceSpec,
+    pub access: Access,
+    /// Of a ConfigMap Source.
+    pub files: Data,
+    /// What Deliveries want of a helm Source.
+    pub charts: BTreeSet<ChartName>,
+    /// Of the same spec.
+    pub previous: Option<Snapshot>,
+    /// An earlier revision to fetch again, where the server keeps those.
+    pub pin: Option<String>,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub revision: String,
+    /// A chart repository in a registry has none.
+    pub artifact: Option<Arc<Artifact>>,
+    pub charts: BTreeMap<ChartName, Result<Chart, String>>,
+    /// Of a chart repository's index.
+    etag: Option<String>,
+}
+
+impl Snapshot {
+    pub fn new(revision: String, artifact: Artifact) -> Self {
+        Self { revision, artifact: Some(artifact.into()), ..Self::default() }
+    }
+}
+
+impl Fetch {
+    /// Needs a runtime with several threads.
+    pub async fn run(&self) -> anyhow::Result<Snapshot> {
+        let timeout = self.spec.timeout.0;
+        let late = || format!("it takes longer than spec.timeout, {} s", timeout.as_secs_f64());
+        tokio::time::timeout(timeout, self.snapshot()).await.ok().with_context(late)?
+    }
+
+    /// For a git Source over SSH.
+    pub async fn public_key(&self) -> Option<String> {
+        tokio::time::timeout(self.spec.timeout.0, ssh::public_key(&self.access)).await.ok()?.ok()
+    }
+
+    async fn snapshot(&self) -> anyhow::Result<Snapshot> {
+        match &self.spec {
+            SourceSpec { git: Some(git), .. } => git::fetch(self, git).await,
+            SourceSpec { s3: Some(s3), .. } => {
+                bucket::fetch(self, bucket::s3(s3, &self.access)?, &s3.prefix).await
+            }
+            SourceSpec { azure_blob: Some(blob), .. } => {
+                let folder = crate::tree::scratch()?;
+                bucket::fetch(self, azure::store(blob, &self.access, folder.path())?, &blob.prefix).await
+            }
+            SourceSpec { oci: Some(oci), .. } => oci::fetch(self, oci).await,
+            SourceSpec { helm: Some(helm), .. } => charts::fetch(self, &helm.url).await,
+            SourceSpec { config_map: Some(_), .. } => {
+                let mut tree = Tree::new(self.limits)?;
+                self.files.iter().try_for_each(|(name, content)| tree.add(name, &content[..], false))?;
+                let artifact = tree.finish(Some(&self.spec.ignore))?;
+                Ok(Snapshot::new(format!("sha256:{}", artifact.digest), artifact))
+            }
+            _ => bail!("it names nothing to fetch"),
+        }
+    }
+
+    fn unchanged(&self, revision: &str) -> Option<Snapshot> {
+        self.previous.clone().filter(|previous| previous.revision == revision)
+    }
+
+    fn finish(&self, revision: String, tree: Tree) -> anyhow::Result<Snapshot> {
+        Ok(Snapshot::new(revision, tokio::task::block_in_place(|| tree.finish(Some(&self.spec.ignore)))?))
+    }
+}

@@ -1,0 +1,69 @@
+//! Keys for git over SSH, by OpenSSH's own programs.
+
+use std::{
+    fs::{self, OpenOptions},
+    io::Write,
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    time::Duration,
+};
+
+use anyhow::Context;
+
+use super::Access;
+use crate::{process::Program, tree::scratch};
+
+/// The key of a Secret.
+pub const IDENTITY: &str = "identity";
+/// git hands this to a shell, so it is constant. No setting or key of the machine's counts.
+const COMMAND: &str = "ssh -F /dev/null -i \"$HOME/identity\" -o IdentitiesOnly=yes -o PreferredAuthentications=publickey \
+    -o \"UserKnownHostsFile=$HOME/known_hosts\" -o GlobalKnownHostsFile=/dev/null -o StrictHostKeyChecking=yes \
+    -o UpdateHostKeys=no -o ConnectTimeout=15";
+
+pub fn write_private(path: &Path, content: &[u8], mode: u32) -> anyhow::Result<()> {
+    Ok(OpenOptions::new()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(mode)
+        .open(path)?
+        .write_all(content)?)
+}
+
+/// OpenSSH takes only Unix line breaks, and needs the last one.
+fn write_lines(access: &Access, key: &str, home: &Path) -> anyhow::Result<()> {
+    write_private(&home.join(key), (access.require(key)?.replace('\r', "") + "\n").as_bytes(), 0o600)
+}
+
+/// The environment in which OpenSSH can use the identity.
+fn unlock(access: &Access, home: &Path) -> anyhow::Result<Vec<(String, String)>> {
+    write_lines(access, IDENTITY, home)?;
+    write_private(&home.join("askpass"), b"#!/bin/sh\nprintf '%s\\n' \"$PASSPHRASE\"\n", 0o700)?;
+    Ok(vec![
+        ("SSH_ASKPASS".into(), home.join("askpass").to_string_lossy().into()),
+        ("SSH_ASKPASS_REQUIRE".into(), "force".into()),
+        ("PASSPHRASE".into(), access.text("password").unwrap_or_default()),
+    ])
+}
+
+pub fn git_environment(access: &Access, home: &Path) -> anyhow::Result<Vec<(String, String)>> {
+    write_lines(access, "known_hosts", home).context("SSH needs the server's key")?;
+    Ok([unlock(access, home)?, vec![("GIT_SSH_COMMAND".into(), COMMAND.into())]].concat())
+}
+
+pub async fn public_key(access: &Access) -> anyhow::Result<String> {
+    let home = scratch()?;
+    let mut program = Program::new("ssh-keygen", home.path())?;
+    program.command.envs(unlock(access, home.path())?).args(["-y", "-f", IDENTITY]);
+    Ok(String::from_utf8(program.output(16 * 1024).await?)?.trim().into())
+}
+
+pub async fn new_deploy_key() -> anyhow::Result<Vec<u8>> {
+    let home = scratch()?;
+    let mut program = Program::new("ssh-keygen", home.path())?;
+    program.command.args(["-q", "-t", "ed25519", "-N", "", "-C", "spokesync", "-f", IDENTITY]);
+    tokio::time::timeout(Duration::from_secs(30), program.output(1024))
+        .await
+        .context("ssh-keygen hangs")??;
+    Ok(fs::read(home.path().join(IDENTITY))?)
+}

@@ -1,0 +1,27 @@
+//! From a Source to files, and from files to the unit that one cluster gets. Internal to spokesync.
+//!
+//! All that is fetched is untrusted. It is unpacked within limits into a folder that has no links, and is
+//! checked for references to anything outside before a program sees it.
+
+mod artifact;
+pub mod fetch;
+mod process;
+pub mod render;
+mod tree;
+mod versions;
+pub mod yaml;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+pub use artifact::Artifact;
+pub use process::program_version;
+pub use tree::Limits;
+pub use versions::Range;
+
+/// The keys of a Secret or a ConfigMap.
+pub type Data = Arc<BTreeMap<String, Vec<u8>>>;
+
+#[cfg(test)]
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    tokio::runtime::Runtime::new().unwrap().block_on(future)
+}

@@ -1,0 +1,153 @@
+//! Runs git, helm and kustomize: with no environment but what is given, no shell, a limit on the output,
+//! and nothing left running when the caller stops waiting.
+
+use std::{io::Write, path::Path, process::Stdio, sync::LazyLock, time::Duration};
+
+use anyhow::{Context, bail, ensure};
+use prometheus::IntCounterVec;
+use rustix::process::{Pid, Signal, kill_process_group};
+use spokesync_runtime::metrics;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt},
+    process::Command,
+};
+
+const MAX_ERROR_BYTES: u64 = 16 * 1024;
+
+static RUNS: LazyLock<IntCounterVec> = LazyLock::new(|| {
+    metrics::counters("spokesync_hub_program_runs_total", "Runs of git, helm and kustomize.", &["program"])
+});
+
+pub struct Program {
+    name: &'static str,
+    pub command: Command,
+}
+
+/// A program's own children, such as git's ssh, end with it.
+struct Group(Option<Pid>);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        let _ = self.0.map(|group| kill_process_group(group, Signal::KILL));
+    }
+}
+
+impl Program {
+    pub fn new(name: &'static str, folder: &Path) -> anyhow::Result<Self> {
+        let mut command =
+            Command::new(which::which(name).ok().with_context(|| format!("{name} is not on PATH"))?);
+        command.env_clear().current_dir(folder).process_group(0).kill_on_drop(true);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        Ok(Self { name, command })
+    }
+
+    pub async fn output(self, max_bytes: u64) -> anyhow::Result<Vec<u8>> {
+        let mut output = Vec::new();
+        self.run(&mut output, max_bytes).await.map(|()| output)
+    }
+
+    pub async fn run(mut self, output: &mut (impl Write + Send), max_bytes: u64) -> anyhow::Result<()> {
+        let name = self.name;
+        RUNS.with_label_values(&[name]).inc();
+        let mut child = self.command.spawn().with_context(|| format!("cannot start {name}"))?;
+        let mut group = Group(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
+        let (stdout, mut stderr) = child.stdout.take().zip(child.stderr.take()).context("it has no pipes")?;
+        let complaints = async {
+            let mut text = Vec::new();
+            (&mut stderr).take(MAX_ERROR_BYTES).read_to_end(&mut text).await?;
+            tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await?;
+            anyhow::Ok(text)
+        };
+        let ((), complaints) =
+            tokio::try_join!(copy(stdout, output, max_bytes), complaints).with_context(|| name)?;
+        let status = child.wait().await?;
+        // Its number may now be another's.
+        group.0 = None;
+        if !status.success() {
+            let text = String::from_utf8_lossy(&complaints);
+            let is_cause = |line: &&str| {
+                !["Use --debug", "level=WARN", "level=INFO", "# Warning", "hint:"]
+                    .iter()
+                    .any(|noise| line.starts_with(noise))
+            };
+            let words =
+                Vec::from_iter(text.lines().filter(is_cause).flat_map(str::split_whitespace)).join(" ");
+            bail!(
+                "{name}: {}",
+                if words.is_empty() {
+                    status.to_string()
+                } else {
+                    words.trim_start_matches("Error: ").into()
+                }
+            );
+        }
+        Ok(())
+    }
+}
+
+async fn copy(mut from: impl AsyncRead + Unpin, to: &mut impl Write, max_bytes: u64) -> anyhow::Result<()> {
+    let (mut buffer, mut total) = (vec![0; 64 * 1024], 0);
+    while let count @ 1.. = from.read(&mut buffer).await? {
+        total += count as u64;
+        ensure!(total <= max_bytes, "its output is larger than {} MiB", max_bytes >> 20);
+        to.write_all(&buffer[..count])?;
+    }
+    Ok(())
+}
+
+/// Of `helm` or `kustomize`.
+pub async fn program_version(name: &'static str) -> anyhow::Result<String> {
+    let mut program = Program::new(name, Path::new("/"))?;
+    program.command.arg("version").args((name == "helm").then_some("--template={{.Version}}"));
+    let output = tokio::time::timeout(Duration::from_secs(30), program.output(1024))
+        .await
+        .context("it does not answer")??;
+    Ok(String::from_utf8_lossy(&output).trim().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::block_on;
+
+    fn shell(script: &str, folder: &Path) -> Program {
+        let mut program = Program::new("sh", folder).unwrap();
+        program.command.args(["-c", script]);
+        program
+    }
+
+    #[test]
+    fn a_program_gets_no_environment_and_only_so_much_output() {
+        let run = |script, limit| block_on(shell(script, Path::new("/")).output(limit));
+        assert_eq!(run("echo \"[$HOME$CARGO]\"", 9).unwrap(), b"[]\n");
+        assert!(
+            format!("{:#}", run("while :; do echo more; done", 1 << 20).unwrap_err())
+                .contains("larger than 1 MiB")
+        );
+        assert_eq!(run("echo 'Error: no' >&2; exit 1", 9).unwrap_err().to_string(), "sh: no");
+    }
+
+    #[test]
+    fn a_program_that_is_given_up_ends_with_its_children() {
+        let folder = tempfile::tempdir().unwrap();
+        let child =
+            || std::fs::read_to_string(folder.path().join("child")).ok().filter(|id| id.ends_with('\n'));
+        block_on(async {
+            let started = async {
+                while child().is_none() {
+                    tokio::time::sleep(Duration::from_millis(5)).await;
+                }
+            };
+            tokio::select! {
+                result = shell("/bin/sleep 600 & echo $! > child; wait", folder.path()).output(9) => panic!("{result:?}"),
+                () = started => {}
+            }
+        });
+        let has_ended = || {
+            std::thread::sleep(Duration::from_millis(5));
+            std::fs::read_to_string(format!("/proc/{}/stat", child().unwrap().trim()))
+                .map_or(true, |stat| stat.contains(") Z"))
+        };
+        assert!((0..6000).any(|_| has_ended()));
+    }
+}

@@ -1,0 +1,186 @@
+//! A chart with all its dependencies, unpacked, so that helm needs nothing else and all of it can be checked.
+
+use std::{collections::BTreeSet, fs::File};
+
+use anyhow::{Context, ensure};
+use futures::future::BoxFuture;
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::task::block_in_place;
+
+use super::{KnownRepository, transient, within_deadline};
+use crate::{
+    Artifact, Limits,
+    artifact::{parent, prefix},
+    fetch::{Access, Chart, ChartName, charts::Repository},
+    tree::Tree,
+    yaml,
+};
+
+const MAX_DEPTH: usize = 8;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Description {
+    name: String,
+    dependencies: Option<Vec<Dependency>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Dependency {
+    name: String,
+    version: String,
+    repository: String,
+}
+
+pub struct Assembly<'a> {
+    pub repositories: &'a [KnownRepository],
+    pub limits: Limits,
+}
+
+fn describe(artifact: &Artifact, folder: &str, file: &str) -> anyhow::Result<Description> {
+    let path = prefix(folder) + file;
+    if artifact.is_file(&path) {
+        yaml::document(&path, &artifact.read(&path)?)
+    } else {
+        Ok(Description::default())
+    }
+}
+
+impl Assembly<'_> {
+    pub async fn run(&self, artifact: &Artifact, folder: &str) -> anyhow::Result<Artifact> {
+        let mut tree = Tree::new(self.limits)?;
+        self.add(artifact, folder, String::new(), &mut tree, MAX_DEPTH).await?;
+        let chart = block_in_place(|| tree.finish(None))?;
+        for path in chart.files.iter().filter(|path| path.ends_with("values.schema.json")) {
+            let schema =
+                serde_json::from_str(&yaml::text(path, &chart.read(path)?)?).with_context(|| path.clone())?;
+            refuse_references(&schema).with_context(|| path.clone())?;
+        }
+        Ok(chart)
+    }
+
+    /// Returns the chart's name.
+    fn add<'a>(
+        &'a self,
+        artifact: &'a Artifact,
+        folder: &'a str,
+        to: String,
+        tree: &'a mut Tree,
+        depth: usize,
+    ) -> BoxFuture<'a, anyhow::Result<String>> {
+        Box::pin(async move {
+            let depth =
+                depth.checked_sub(1).context("charts are nested too deeply, or depend on each other")?;
+            let (from, own) = (prefix(folder), describe(artifact, folder, "Chart.yaml")?);
+            ensure!(
+                !own.name.is_empty(),
+                "there is no chart in {folder:?}: it has no Chart.yaml with a name"
+            );
+            let (mut vendored, mut slots) =
+                (BTreeSet::new(), (0..).map(|number| format!("{to}charts/{number}/")));
+            let mut slot = || slots.next().unwrap_or_default();
+            for path in artifact.files_under(folder, |_| true)? {
+                let name = &path[from.len()..];
+                match name.strip_prefix("charts/").map(|inner| inner.split_once('/').ok_or(inner)) {
+                    None => block_in_place(|| {
+                        tree.add(&format!("{to}{name}"), File::open(artifact.on_disk(path))?, false)
+                    })?,
+                    Some(Ok((subchart, "Chart.yaml"))) if !subchart.starts_with(['_', '.']) => {
+                        vendored.insert(self.add(artifact, parent(path), slot(), tree, depth).await?);
+                    }
+                    Some(Err(archive)) if archive.ends_with(".tgz") && !archive.starts_with(['_', '.']) => {
+                        let mut inner = Tree::new(self.limits)?;
+                        let inner = block_in_place(|| {
+                            inner
+                                .unpack("", File::open(artifact.on_disk(path))?, true)
+                                .and_then(|()| inner.finish(None))
+                        });
+                        vendored.insert(
+                            self.add(&inner.with_context(|| path.to_owned())?, "", slot(), tree, depth)
+                                .await?,
+                        );
+                    }
+                    Some(_) => {}
+                }
+            }
+            let list = |file| describe(artifact, folder, file).map(|description| description.dependencies);
+            let locked = list("Chart.lock")?.or(list("requirements.lock")?).unwrap_or_default();
+            let wanted = own.dependencies.or(list("requirements.yaml")?).unwrap_or_default();
+            let mut fetched = BTreeSet::new();
+            for Dependency { name, version, repository } in
+                wanted.iter().filter(|wanted| !vendored.contains(&wanted.name))
+            {
+                let is_its_lock = |lock: &&Dependency| {
+                    lock.name == *name
+                        && version.parse().is_ok_and(|range: crate::Range| range.admits(&lock.version))
+                };
+                let range = locked.iter().find(is_its_lock).map_or(version, |lock| &lock.version).clone();
+                if !fetched.insert((name, range.clone())) {
+                    continue;
+                }
+                let added = async {
+                    match repository.strip_prefix("file://") {
+                        Some(path) => {
+                            self.add(artifact, &artifact.find(folder, path)?, slot(), tree, depth).await
+                        }
+                        None => {
+                            self.add(
+                                &self.fetch(repository, ChartName { name: name.clone(), range }).await?.files,
+                                "",
+                                slot(),
+                                tree,
+                                depth,
+                            )
+                            .await
+                        }
+                    }
+                };
+                added.await.with_context(|| format!("dependency {name}"))?;
+            }
+            Ok(own.name)
+        })
+    }
+
+    async fn fetch(&self, repository: &str, chart: ChartName) -> anyhow::Result<Chart> {
+        ensure!(!repository.is_empty(), "it is not in charts/, and names no repository");
+        let alias = repository.strip_prefix('@').or(repository.strip_prefix("alias:"));
+        let is_meant = |known: &&KnownRepository| {
+            Some(&*known.name) == alias || known.url.trim_end_matches('/') == repository.trim_end_matches('/')
+        };
+        let (known, anonymous) = (self.repositories.iter().find(is_meant), Access::default());
+        let (url, access) = known.map_or((repository, &anonymous), |known| (&known.url, &known.access));
+        let fetch =
+            async { Repository::open(url, access, self.limits, None).await?.chart(&chart, None).await };
+        within_deadline("fetching it", fetch).await.map_err(|error| transient(format!("{error:#}")))
+    }
+}
+
+/// helm would load what these name, from the network or from the hub's disk.
+fn refuse_references(schema: &Value) -> anyhow::Result<()> {
+    const DRAFTS: [&str; 6] = [
+        "schema",
+        "draft-04/schema",
+        "draft-06/schema",
+        "draft-07/schema",
+        "draft/2019-09/schema",
+        "draft/2020-12/schema",
+    ];
+    schema.as_array().into_iter().flatten().try_for_each(refuse_references)?;
+    for (name, member) in schema.as_object().into_iter().flatten() {
+        let is_inside = match (name.as_str(), member.as_str()) {
+            ("$ref" | "$dynamicRef" | "$recursiveRef", Some(target)) => target.starts_with('#'),
+            ("$schema", Some(url)) => {
+                let draft = ["http://json-schema.org/", "https://json-schema.org/"]
+                    .iter()
+                    .find_map(|site| url.strip_prefix(site));
+                draft.is_some_and(|draft| DRAFTS.contains(&draft.trim_end_matches('#')))
+            }
+            _ => true,
+        };
+        ensure!(is_inside, "{name} names {member}, which is outside the file and is refused");
+        refuse_references(member)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,262 @@
+//! From the stages' objects to a unit. What a component says of pruning, replacing and drift goes onto
+//! each object as the annotation that a Binding's object would have, so that it outlasts any record.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::{Arc, Mutex, PoisonError, Weak},
+};
+
+use anyhow::{Context, bail, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::Value;
+use spokesync_api::names::{annotation, label};
+use spokesync_proto::{Clause, Digest, Manifest, ObjectKey, Unit, wire::Handling};
+
+use super::{Failure, MAX_OUTPUT_BYTES, Matcher, Recipe, Request, scope::Kinds, volatile};
+use crate::yaml::Object;
+
+/// What an API server takes in one request.
+pub const MAX_OBJECT_BYTES: usize = 3 << 20;
+const SERVER_METADATA: [&str; 6] =
+    ["creationTimestamp", "generation", "managedFields", "resourceVersion", "selfLink", "uid"];
+
+/// One stage's output.
+#[derive(Default)]
+pub struct Staged {
+    pub objects: Vec<Object>,
+    /// The same from a second render, if that differed.
+    pub again: Option<Vec<Object>>,
+    /// The `identity` of those from a chart's `crds/`, which have a wave of their own.
+    pub crds: BTreeSet<String>,
+    pub are_crds_create_only: bool,
+    pub has_hooks: bool,
+}
+
+pub fn identity(object: &Value) -> String {
+    format!("{} {}", object["kind"], object["metadata"]["name"])
+}
+
+/// One copy of each manifest, however many clusters' renders have made it.
+#[derive(Default)]
+pub struct Manifests(Mutex<HashMap<Digest, Weak<Manifest>>>);
+
+impl Manifests {
+    fn share(&self, manifest: Manifest) -> Arc<Manifest> {
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if known.len() == known.capacity() {
+            known.retain(|_, manifest| manifest.strong_count() > 0);
+        }
+        // The resource is by a cluster's own word, and so no cluster's may stand for another's.
+        known
+            .get(&manifest.digest())
+            .and_then(Weak::upgrade)
+            .filter(|shared| **shared == manifest)
+            .unwrap_or_else(|| {
+                let manifest = Arc::new(manifest);
+                known.insert(manifest.digest(), Arc::downgrade(&manifest));
+                manifest
+            })
+    }
+}
+
+struct Draft {
+    place: String,
+    manifest: Manifest,
+    create_only: bool,
+    handling: Handling,
+    /// Of all but its random parts, if it has any.
+    stable: Option<Digest>,
+}
+
+/// Also returns whether it has random values.
+pub fn unit(request: &Request, stages: Vec<Staged>, manifests: &Manifests) -> anyhow::Result<(Unit, bool)> {
+    let recipe = &request.recipe;
+    let kinds = Kinds::new(
+        &request.apis,
+        stages.iter().flat_map(|stage| &stage.objects).map(|object| &object.object),
+    );
+    let drafter = Drafter::new(recipe, kinds)?;
+    let mut drafts = BTreeMap::<ObjectKey, Draft>::new();
+    for (index, mut stage) in stages.into_iter().enumerate() {
+        let mut again = stage.again.take().unwrap_or_default().into_iter();
+        for object in std::mem::take(&mut stage.objects) {
+            let place = object.place.clone();
+            let draft =
+                drafter.draft(object, again.next(), index as u32, &stage).with_context(|| place.clone())?;
+            if let Some(first) = drafts.insert(draft.manifest.key.clone(), draft) {
+                bail!("{place}: {} is there twice; the first is at {}", first.manifest.key, first.place);
+            }
+        }
+    }
+    let advice = format!("annotate the Delivery {}: \"true\" if that is meant", annotation::ALLOW_EMPTY);
+    ensure!(!drafts.is_empty() || recipe.allows_empty, "it renders to no object; {advice}");
+
+    let digest_of = |draft: &Draft| draft.stable.unwrap_or(draft.manifest.digest());
+    let whole = drafts
+        .values()
+        .fold(Digest::default(), |sum, draft| sum.combine(digest_of(draft), u128::wrapping_add));
+    let is_volatile = drafts.values().any(|draft| draft.stable.is_some());
+    let clause = |Draft { manifest, create_only, mut handling, stable, .. }| {
+        // Such as the checksum of a Secret: it is new whenever anything is, and only then.
+        let stable = stable.map(|own| {
+            if manifest.key.kind.is_secret() {
+                own
+            } else {
+                Digest::of_parts([own.as_bytes(), whole.as_bytes()])
+            }
+        });
+        handling.stable_digest = stable.map(Digest::to_wire).unwrap_or_default();
+        let manifest = match stable {
+            Some(stable) => manifest.with_digest(stable).into(),
+            None => manifests.share(manifest),
+        };
+        Clause { manifest, create_only, want_status: false, handling: Some(handling.into()) }
+    };
+    let unit = Unit::from_iter(drafts.into_values().map(clause));
+    ensure!(unit.bytes() <= MAX_OUTPUT_BYTES, "its objects are larger than {} MiB", MAX_OUTPUT_BYTES >> 20);
+    Ok((unit, is_volatile))
+}
+
+struct Drafter<'a> {
+    recipe: &'a Recipe,
+    kinds: Kinds<'a>,
+    readiness: Vec<Matcher<'a>>,
+    ignored: Vec<Matcher<'a>>,
+}
+
+impl<'a> Drafter<'a> {
+    fn new(recipe: &'a Recipe, kinds: Kinds<'a>) -> anyhow::Result<Self> {
+        let readiness = recipe
+            .component
+            .readiness
+            .iter()
+            .map(|rule| Matcher::new(&rule.target))
+            .collect::<Result<_, _>>()?;
+        let ignored =
+            recipe.ignored_drift.iter().map(|rule| Matcher::new(&rule.target)).collect::<Result<_, _>>()?;
+        Ok(Self { recipe, kinds, readiness, ignored })
+    }
+
+    fn draft(
+        &self,
+        Object { place, mut object }: Object,
+        again: Option<Object>,
+        index: u32,
+        stage: &Staged,
+    ) -> anyhow::Result<Draft> {
+        let (component, is_crd) = (&self.recipe.component, stage.crds.contains(&identity(&object)));
+        let is_hook = stage.has_hooks
+            && !is_crd
+            && object["metadata"]["annotations"][annotation::HELM_HOOK].is_string();
+        clean(&mut object)?;
+        let mut again = again.map(|again| again.object);
+        again.iter_mut().try_for_each(clean)?;
+        let random = again.map(|again| volatile::differences(&object, &again)).unwrap_or_default();
+        let renames = |pointer: &String| {
+            ["", "/apiVersion", "/kind", "/metadata", "/metadata/name", "/metadata/namespace"]
+                .contains(&pointer.as_str())
+        };
+        if !is_hook && random.iter().any(renames) {
+            let message = "its name differs with each render, so it would be replaced each time".into();
+            bail!(Failure { reason: "UnstableRender", message, is_transient: false });
+        }
+        let (key, api) = self.kinds.place(&mut object, self.recipe)?;
+
+        let ignored = self
+            .ignored
+            .iter()
+            .zip(&self.recipe.ignored_drift)
+            .filter(|(matcher, _)| matcher.matches(&key, &object));
+        let ignored = Vec::from_iter(ignored.map(|(_, rule)| &rule.paths));
+        let rule = self
+            .readiness
+            .iter()
+            .zip(&component.readiness)
+            .find(|(matcher, _)| matcher.matches(&key, &object))
+            .map(|(_, rule)| rule);
+        let says = |map: &str, name: &str, word: &str| object["metadata"][map][name] == word;
+        let is_kept = !component.prune && !is_hook
+            || says("annotations", "helm.sh/resource-policy", "keep")
+            || ["labels", "annotations"]
+                .iter()
+                .any(|map| says(map, "kustomize.toolkit.fluxcd.io/prune", "disabled"));
+        let own_pointers = object["metadata"]["annotations"][annotation::IGNORE_DRIFT].as_str();
+        let pointers = Vec::from_iter(
+            own_pointers.into_iter().chain(ignored.iter().copied().flatten().map(String::as_str)),
+        )
+        .join(",");
+        let may_replace = component.force && object["metadata"]["annotations"][annotation::REPLACE].is_null();
+        for (name, value, is_due) in [
+            (annotation::PRUNE, "disabled", is_kept),
+            (annotation::REPLACE, "enabled", may_replace),
+            (annotation::IGNORE_DRIFT, &pointers, !pointers.is_empty()),
+        ] {
+            if is_due {
+                object["metadata"]["annotations"][name] = value.into();
+            }
+        }
+
+        let handling = Handling {
+            wave: 2 * index + u32::from(!is_crd),
+            hook: is_hook,
+            ready_if: rule.map(|rule| rule.ready_if.clone()).unwrap_or_default(),
+            failed_if: rule.map(|rule| rule.failed_if.clone()).unwrap_or_default(),
+            preserved: random
+                .iter()
+                .filter(|pointer| key.kind.is_secret() && pointer.starts_with("/data"))
+                .cloned()
+                .collect(),
+            ..Handling::default()
+        };
+        let stable =
+            (!random.is_empty()).then(|| Digest::of(volatile::blanked(&object, &random).to_string()));
+        let manifest = Manifest::new(key, &api.version, &api.resource, object);
+        ensure!(
+            manifest.json().len() <= MAX_OBJECT_BYTES,
+            "{} is larger than the 3 MiB that an API server takes",
+            manifest.key
+        );
+        let create_only = !is_hook
+            && (component.create_only
+                || is_crd && stage.are_crds_create_only
+                || ignored.iter().any(|paths| paths.is_empty()));
+        Ok(Draft { place, manifest, create_only, handling, stable })
+    }
+}
+
+/// Takes out what only a server sets, as an exported object has it, and what a template left empty.
+fn clean(object: &mut Value) -> anyhow::Result<()> {
+    let is_secret = object["kind"] == "Secret" && object["apiVersion"] == "v1";
+    let members = object.as_object_mut().context("it is not a Kubernetes object")?;
+    members.remove("status");
+    let metadata =
+        members.get_mut("metadata").and_then(Value::as_object_mut).context("metadata is not a map")?;
+    metadata.retain(|name, value| !value.is_null() && !SERVER_METADATA.contains(&name.as_str()));
+    for map in ["labels", "annotations"] {
+        let Some(entries) = metadata.get_mut(map) else { continue };
+        let entries = entries.as_object_mut().with_context(|| format!("metadata.{map} is not a map"))?;
+        entries.retain(|name, value| {
+            !value.is_null()
+                && name != label::MANAGED
+                && name != annotation::LAST_APPLIED
+                && !annotation::STAMPS.contains(&name.as_str())
+        });
+        entries.iter().try_for_each(|(name, value)| {
+            value
+                .is_string()
+                .then_some(())
+                .with_context(|| format!("metadata.{map}.{name} is not text; quote it"))
+        })?;
+    }
+    // The server stores only `data`, where a key could otherwise be neither kept nor removed.
+    if is_secret && let Some(Value::Object(texts)) = members.remove("stringData") {
+        ensure!(matches!(object["data"], Value::Null | Value::Object(_)), "data is not a map");
+        for (name, text) in texts {
+            let text = if text.is_null() { Some("") } else { text.as_str() };
+            object["data"][name] = BASE64_STANDARD
+                .encode(text.with_context(|| format!("stringData.{name} is not text; quote it"))?)
+                .into();
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,135 @@
+//! Jinja, with no clock, no randomness and no file outside the Source.
+
+use std::{io, sync::Arc};
+
+use anyhow::anyhow;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Output, State, UndefinedBehavior, value::Serde};
+use serde_json::Value;
+use spokesync_api::{Files, Stage};
+use spokesync_expression::contained;
+use spokesync_proto::Digest;
+use spokesync_runtime::to_yaml;
+
+use super::{MAX_OUTPUT_BYTES, Recipe};
+use crate::{
+    Artifact,
+    yaml::{self, Object},
+};
+
+/// About a second's work.
+const FUEL: u64 = 20_000_000;
+
+pub fn stage(
+    recipe: &Recipe,
+    stage: &Stage,
+    files: &Files,
+    mut context: Value,
+) -> anyhow::Result<Vec<Object>> {
+    context["outputs"] = Value::Object(Default::default());
+    let artifact = stage.source_ref.as_ref().map(|_| recipe.files(stage)).transpose()?;
+    let (name, template) = match files.inline.as_str() {
+        "" => (files.path.as_str(), read(recipe.files(stage)?, &files.path)?),
+        inline => ("inline", inline.into()),
+    };
+    yaml::objects(
+        &format!("the output of {name}"),
+        expand(name, &template, &context, artifact.cloned())?.as_bytes(),
+    )
+}
+
+fn read(artifact: &Artifact, path: &str) -> anyhow::Result<String> {
+    Ok(yaml::text(path, &artifact.read(path)?)?.into())
+}
+
+pub fn expand(
+    name: &str,
+    template: &str,
+    context: &Value,
+    includes: Option<Arc<Artifact>>,
+) -> anyhow::Result<String> {
+    let render = || {
+        let mut output = Bounded(Vec::new());
+        let result = environment(includes)
+            .template_from_named_str(name, template)
+            .and_then(|template| template.render_captured_to(Serde(context), &mut output).map(drop));
+        result.map(|()| String::from_utf8_lossy(&output.0).into_owned()).map_err(|error| explain(&error))
+    };
+    contained(render).map_err(|error| anyhow!(error))
+}
+
+/// The innermost error is that of the template which was included last.
+fn explain(error: &Error) -> String {
+    let inner = std::iter::successors(Some(error), |error| std::error::Error::source(*error)?.downcast_ref());
+    let error = inner.last().unwrap_or(error);
+    let cause = match error.kind() {
+        ErrorKind::OutOfFuel => "it takes too many steps".into(),
+        ErrorKind::WriteFailure => format!("its output is larger than {} MiB", MAX_OUTPUT_BYTES >> 20),
+        kind => format!("{kind}{}", error.detail().map(|detail| format!(": {detail}")).unwrap_or_default()),
+    };
+    format!("{}:{}: {cause}", error.name().unwrap_or("template"), error.line().unwrap_or(1))
+}
+
+fn invalid(error: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidOperation, format!("{error:#}"))
+}
+
+fn defined(value: minijinja::Value) -> Result<Value, Error> {
+    if value.is_undefined() {
+        Err(ErrorKind::UndefinedError.into())
+    } else {
+        serde_json::to_value(&value).map_err(invalid)
+    }
+}
+
+fn environment<'a>(includes: Option<Arc<Artifact>>) -> Environment<'a> {
+    let mut environment = Environment::new();
+    environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_fuel(Some(FUEL));
+    environment.set_formatter(as_in_yaml);
+    environment.remove_global("debug");
+    if let Some(artifact) = includes {
+        environment.set_loader(move |path| read(&artifact, path).map(Some).map_err(invalid));
+    }
+    environment.add_filter("tojson", |value| defined(value).map(|value| to_yaml(&value)));
+    environment.add_filter("toyaml", |value| {
+        serde_saphyr::to_string(&defined(value)?).map(|text| text.trim_end().to_owned()).map_err(invalid)
+    });
+    environment.add_filter("b64encode", |text: &str| BASE64_STANDARD.encode(text));
+    environment.add_filter("b64decode", |text: &str| {
+        let text = BASE64_STANDARD.decode(text).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+        text.ok_or_else(|| invalid("it is not the base64 of a text"))
+    });
+    environment.add_filter("sha256", |text: &str| Digest::of(text).to_string());
+    environment
+}
+
+/// The library prints `True` and `None`, of which YAML would take the second for a word.
+fn as_in_yaml(
+    output: &mut Output<'_>,
+    state: &mut State<'_, '_>,
+    value: &minijinja::Value,
+) -> Result<(), Error> {
+    match value.kind() {
+        minijinja::value::ValueKind::None => Ok(output.write_str("null")?),
+        minijinja::value::ValueKind::Bool => Ok(write!(output, "{}", value.is_true())?),
+        _ => minijinja::escape_formatter(output, state, value),
+    }
+}
+
+struct Bounded(Vec<u8>);
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_OUTPUT_BYTES {
+            Err(io::ErrorKind::FileTooLarge.into())
+        } else {
+            self.0.write(bytes)
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

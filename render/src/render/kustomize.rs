@@ -1,0 +1,306 @@
+//! `kustomize build`, for a folder and for patches.
+//!
+//! The program may load any file, as real repositories reach out of their folders. So all that a
+//! kustomization names is first checked to be in the artifact.
+
+use std::{collections::BTreeSet, fs};
+
+use anyhow::{Context, bail, ensure};
+use serde_json::{Value, json};
+use spokesync_api::{ObjectPatch, Target};
+use spokesync_proto::Digest;
+use spokesync_runtime::to_yaml;
+use tokio::task::block_in_place;
+
+use super::{MAX_OUTPUT_BYTES, Work, manifests, within_deadline};
+use crate::{
+    Artifact,
+    artifact::{parent, prefix},
+    process::Program,
+    tree::scratch,
+    yaml::{self, Object},
+};
+
+const FILE_NAMES: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
+const OBJECTS: &str = "objects.yaml";
+
+impl Work<'_> {
+    pub(super) async fn kustomize(&mut self, artifact: &Artifact, path: &str) -> anyhow::Result<Vec<Object>> {
+        let folder = artifact.find("", path)?;
+        ensure!(!artifact.is_file(&folder), "{folder} is a file, not a folder");
+        let (bases, objects) = block_in_place(|| contents(artifact, &folder, &mut self.warnings))?;
+        block_in_place(|| check(artifact, bases.clone()))?;
+        if bases.is_empty() && objects.is_empty() {
+            return Ok(Vec::new());
+        }
+        // Both are temporary folders, and so side by side.
+        let root = format!("../{}/", artifact.root().file_name().unwrap_or_default().display());
+        let resources = Vec::from_iter(bases.iter().map(|base| format!("{root}{base}")));
+        let kustomization =
+            json!({"resources": resources, "namespace": self.request.recipe.component.target_namespace});
+        let built = self.build(kustomization, &objects).await.map_err(|error| {
+            match error.is::<super::Failure>() {
+                true => error,
+                false => anyhow::anyhow!(
+                    format!("{error:#}")
+                        .replace(&root, "")
+                        .replace(&format!("{}/", artifact.root().display()), "")
+                ),
+            }
+        })?;
+        Ok(named(built, &format!("the build of {}", if folder.is_empty() { "." } else { &folder })))
+    }
+
+    pub(super) async fn patch(
+        &self,
+        objects: &[Object],
+        patches: &[ObjectPatch],
+    ) -> anyhow::Result<Vec<Object>> {
+        let entry = |ObjectPatch { patch, target }: &ObjectPatch| json!({"patch": patch, "target": target.as_ref().map(literal)});
+        let kustomization = json!({"resources": [], "patches": Vec::from_iter(patches.iter().map(entry)), "sortOptions": {"order": "fifo"}});
+        Ok(named(self.build(kustomization, objects).await?, "the patched objects"))
+    }
+
+    async fn build(&self, mut kustomization: Value, objects: &[Object]) -> anyhow::Result<Vec<Object>> {
+        let text =
+            String::from_iter(objects.iter().map(|object| format!("---\n{}\n", to_yaml(&object.object))));
+        if let Some(resources) = kustomization["resources"].as_array_mut().filter(|_| !objects.is_empty()) {
+            resources.push(OBJECTS.into());
+        }
+        let kustomization = to_yaml(&kustomization);
+        let run = async {
+            let folder = scratch()?;
+            fs::write(folder.path().join(FILE_NAMES[0]), &kustomization)?;
+            fs::write(folder.path().join(OBJECTS), &text)?;
+            let mut program = Program::new("kustomize", folder.path())?;
+            program.command.args(["build", "--load-restrictor=LoadRestrictionsNone", "."]);
+            let output = within_deadline("kustomize", program.output(MAX_OUTPUT_BYTES as u64)).await?;
+            let bytes = output.len();
+            Ok((output, bytes))
+        };
+        let output = self
+            .renderer
+            .builds
+            .get(Digest::of_parts([kustomization.as_bytes(), text.as_bytes()]), run)
+            .await?;
+        block_in_place(|| yaml::objects("the output of kustomize", &output))
+    }
+}
+
+/// A line of an output that nobody sees would not help.
+fn named(objects: Vec<Object>, whole: &str) -> Vec<Object> {
+    let name = |object: &Value| {
+        [&object["kind"], &object["metadata"]["name"]]
+            .map(|part| part.as_str().unwrap_or_default().to_owned())
+            .join(" ")
+    };
+    objects
+        .into_iter()
+        .map(|Object { object, .. }| Object { place: format!("{} in {whole}", name(&object)), object })
+        .collect()
+}
+
+/// kustomize takes these for regular expressions, and an empty one for any.
+fn literal(Target { group, kind, namespace, name, label_selector }: &Target) -> Value {
+    let group = group.as_ref().map(|group| format!("({})", regex::escape(group)));
+    let [kind, namespace, name] = [kind, namespace, name].map(|word| regex::escape(word));
+    json!({"group": group, "kind": kind, "namespace": namespace, "name": name, "labelSelector": label_selector})
+}
+
+fn kustomization_files<'a>(artifact: &'a Artifact, folder: &str) -> impl Iterator<Item = String> + use<'a> {
+    FILE_NAMES.map(|name| prefix(folder) + name).into_iter().filter(|path| artifact.is_file(path))
+}
+
+/// The folders that have a kustomization, and the objects that are in none of those.
+fn contents(
+    artifact: &Artifact,
+    folder: &str,
+    warnings: &mut Vec<String>,
+) -> anyhow::Result<(Vec<String>, Vec<Object>)> {
+    let has_own = |folder: &str| kustomization_files(artifact, folder).next().is_some();
+    if has_own(folder) {
+        return Ok((vec![folder.into()], Vec::new()));
+    }
+    let (mut bases, mut loose, mut objects) = (BTreeSet::new(), Vec::new(), Vec::new());
+    for path in
+        artifact.files_under(folder, |path| yaml::is_manifest(path) || path.ends_with(FILE_NAMES[2]))?
+    {
+        let above = std::iter::successors(Some(parent(path)), |path| Some(parent(path)))
+            .take_while(|above| above.len() > folder.len());
+        match above.filter(|above| has_own(above)).last() {
+            Some(base) => bases.extend([base.to_owned()]),
+            None => loose.extend(yaml::is_manifest(path).then_some(path)),
+        }
+    }
+    manifests::read_each(artifact, loose, |path, bytes| {
+        for (line, document) in
+            yaml::documents(path, bytes)?.into_iter().filter(|(_, document)| !document.is_null())
+        {
+            match document.get("apiVersion").or(document.get("kind")) {
+                Some(_) => yaml::add(&mut objects, format!("{path}:{line}"), document)?,
+                None => warnings
+                    .push(format!("NotAnObject: {path}:{line} has no apiVersion and kind, and is skipped")),
+            }
+        }
+        Ok(())
+    })?;
+    Ok((bases.into_iter().collect(), objects))
+}
+
+/// Refuses whatever would have kustomize read outside the artifact, fetch, or run something.
+fn check(artifact: &Artifact, mut folders: Vec<String>) -> anyhow::Result<()> {
+    let mut seen = BTreeSet::new();
+    while let Some(folder) = folders.pop() {
+        for file in kustomization_files(artifact, &folder).filter(|file| seen.insert(file.clone())) {
+            let mut check = Check { artifact, folder: &folder, folders: &mut folders };
+            for (line, document) in yaml::documents(&file, &artifact.read(&file)?)? {
+                check.fields(&document, false).with_context(|| format!("{file}:{line}"))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+struct Check<'a> {
+    artifact: &'a Artifact,
+    folder: &'a str,
+    folders: &'a mut Vec<String>,
+}
+
+fn texts(value: &Value) -> impl Iterator<Item = &str> {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().filter_map(Value::as_str)
+}
+
+impl Check<'_> {
+    /// Of a kustomization, of a built-in plugin's settings, or of an entry in either.
+    fn fields(&mut self, value: &Value, is_in_a_plugin: bool) -> anyhow::Result<()> {
+        if let Some(items) = value.as_array() {
+            return items.iter().try_for_each(|item| self.fields(item, is_in_a_plugin));
+        }
+        for (name, member) in value.as_object().into_iter().flatten() {
+            // Go matches names in any case, and takes some other letters for `k` and `s`.
+            ensure!(name.is_ascii(), "{name:?} is not a field of a kustomization");
+            match name.to_lowercase().as_str() {
+                "helmcharts" | "helmglobals" | "helmchartinflationgenerator" => {
+                    bail!("{name} is refused; use a helm stage")
+                }
+                "generators" | "transformers" | "validators" => {
+                    ensure!(!is_in_a_plugin, "{name} is refused here");
+                    texts(member).try_for_each(|entry| self.plugin(entry).with_context(|| name.clone()))?;
+                }
+                "resources" | "bases" | "components" | "crds" | "configurations" | "path" | "envs"
+                | "env" | "targetfilepath" => {
+                    texts(member).try_for_each(|path| self.path(path).map(drop))?;
+                }
+                "files" => texts(member)
+                    .try_for_each(|entry| self.path(entry.rsplit('=').next().unwrap_or(entry)).map(drop))?,
+                "patchesstrategicmerge" | "paths" | "patches" => {
+                    texts(member)
+                        .filter(|entry| !is_inline(entry))
+                        .try_for_each(|path| self.path(path).map(drop))?;
+                    self.fields(member, is_in_a_plugin)?;
+                }
+                "patchesjson6902" | "replacements" | "configmapgenerator" | "secretgenerator" | "openapi" => {
+                    self.fields(member, is_in_a_plugin)?
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn path(&mut self, path: &str) -> anyhow::Result<String> {
+        // It tries these as remote first, even where a local folder has the name.
+        let is_remote = path.contains([':', '@', '?']) || path.to_lowercase().starts_with("github.com");
+        ensure!(
+            !is_remote,
+            "{:.200} is remote, which is refused; put it into the Source",
+            path.rsplit('@').next().unwrap_or(path)
+        );
+        let found = self.artifact.find(self.folder, path)?;
+        self.folders.extend((!self.artifact.is_file(&found)).then(|| found.clone()));
+        Ok(found)
+    }
+
+    /// Only those that are built in, and not from a folder, whose kustomization could rewrite them.
+    fn plugin(&mut self, entry: &str) -> anyhow::Result<()> {
+        let bytes = if is_inline(entry) { entry.into() } else { self.artifact.read(&self.path(entry)?)? };
+        for Object { object, .. } in yaml::objects(if is_inline(entry) { "inline" } else { entry }, &bytes)? {
+            let kind = object["kind"].as_str().unwrap_or_default();
+            let is_function = object["metadata"]["annotations"].to_string().contains("config.k");
+            ensure!(
+                object["apiVersion"] == "builtin" && !kind.contains("Helm") && !is_function,
+                "{kind} is a plugin or a function, which is refused"
+            );
+            self.fields(&object, true)?;
+        }
+        Ok(())
+    }
+}
+
+/// What kustomize cannot read as an object it takes for a path or a URL, so this must be harmless as one.
+fn is_inline(entry: &str) -> bool {
+    let starts = ["apiVersion:", "kind:", "metadata:", "$patch:", "{", "#", "---"];
+    starts.iter().any(|start| entry.trim_start().starts_with(start))
+        && entry.contains('\n')
+        && !entry.contains("../")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tree::tests::artifact;
+
+    #[test]
+    fn nothing_outside_the_artifact_can_be_named_at_any_depth() {
+        let plugin = |rest: &str| format!("apiVersion: builtin\nmetadata: {{name: a}}\n{rest}\n");
+        let check = |kustomization: &str| {
+            let artifact = artifact(&[
+                ("top/kustomization.yaml", "resources: [../base, ../top]"),
+                ("base/Kustomization", kustomization),
+                ("base/a.yaml", ""),
+                ("base/github.com/a/b/kustomization.yaml", ""),
+                ("base/out.yaml", "-> /etc/passwd"),
+                (
+                    "base/labels.yaml",
+                    &plugin("kind: LabelTransformer\nfieldSpecs: [{path: metadata/labels}]"),
+                ),
+                ("base/reader.yaml", &plugin("kind: PatchTransformer\npath: /etc/passwd")),
+                ("base/helm.yaml", &plugin("kind: HelmChartInflationGenerator")),
+                ("base/exec.yaml", "{apiVersion: a.test/v1, kind: Exec, metadata: {name: a}}"),
+            ]);
+            check(&artifact, vec!["top".into()]).map_err(|error| format!("{error:#}"))
+        };
+        assert_eq!(
+            check(
+                "{resources: [a.yaml], transformers: [labels.yaml], configMapGenerator: [{files: [key=../base/a.yaml]}]}"
+            ),
+            Ok(())
+        );
+        for (kustomization, cause) in [
+            ("resources: ['https://a.test/x.yaml']", "is remote"),
+            ("bases: [github.com/a/b]", "is remote"),
+            ("Components: ['git@a.test:x']", "is remote"),
+            ("re\u{17f}ources: [/etc]", "not a field"),
+            ("crds: [../../x]", "outside"),
+            ("resources: [out.yaml]", "is a link"),
+            ("secretGenerator: [{files: [token=/var/run/token]}]", "outside"),
+            ("configMapGenerator: [{envs: [/proc/self/environ]}]", "outside"),
+            ("patches: [{path: /etc/passwd}]", "outside"),
+            ("patchesStrategicMerge: [/etc/passwd]", "outside"),
+            ("replacements: [{path: /etc/passwd}]", "outside"),
+            ("openapi: {path: 'http://a.test'}", "is remote"),
+            ("helmCharts: []", "use a helm stage"),
+            ("transformers: [reader.yaml]", "outside"),
+            ("generators: [helm.yaml]", "plugin"),
+            ("validators: [exec.yaml]", "plugin"),
+            ("transformers: [../top]", "is a folder"),
+        ] {
+            let error = check(kustomization).unwrap_err();
+            assert!(
+                error.starts_with("base/Kustomization:1") && error.contains(cause),
+                "{kustomization}: {error}"
+            );
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Plain files.
+
+use anyhow::ensure;
+use spokesync_api::Stage;
+
+use super::{MAX_OUTPUT_BYTES, Recipe};
+use crate::{
+    Artifact,
+    yaml::{self, Object},
+};
+
+pub fn stage(recipe: &Recipe, stage: &Stage) -> anyhow::Result<Vec<Object>> {
+    let files = stage.manifests.clone().unwrap_or_default();
+    if !files.inline.is_empty() {
+        return yaml::objects("inline", files.inline.as_bytes());
+    }
+    let (artifact, mut objects) = (recipe.files(stage)?, Vec::new());
+    let path = artifact.find("", &files.path)?;
+    let paths = if artifact.is_file(&path) {
+        vec![&*path]
+    } else {
+        artifact.files_under(&path, |path| yaml::is_manifest(path))?
+    };
+    read_each(artifact, paths, |path, bytes| yaml::objects(path, bytes).map(|more| objects.extend(more)))?;
+    Ok(objects)
+}
+
+pub fn read_each(
+    artifact: &Artifact,
+    paths: Vec<&str>,
+    mut take: impl FnMut(&str, &[u8]) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let mut total = 0;
+    paths.into_iter().try_for_each(|path| {
+        let bytes = artifact.read(path)?;
+        total += bytes.len();
+        ensure!(total <= MAX_OUTPUT_BYTES, "the files are larger than {} MiB", MAX_OUTPUT_BYTES >> 20);
+        take(path, &bytes)
+    })
+}
+
+pub fn refuse_ciphertext(objects: &[Object]) -> anyhow::Result<()> {
+    objects.iter().try_for_each(|Object { place, object }| {
+        let values = ["data", "stringData"]
+            .into_iter()
+            .filter_map(|map| object[map].as_object())
+            .flat_map(|map| map.values());
+        // The second is the first in base64, as a generator leaves it.
+        let is_ciphertext = |text: &str| {
+            ["ENC[AES256_GCM,", "RU5DW0FFUzI1Nl9HQ00s"].iter().any(|start| text.starts_with(start))
+        };
+        let is_encrypted = object["sops"].get("mac").is_some()
+            || values.filter_map(|value| value.as_str()).any(is_ciphertext);
+        ensure!(!is_encrypted, "{place}: it is encrypted with SOPS, which spokesync does not decrypt");
+        Ok(())
+    })
+}

@@ -1,0 +1,249 @@
+//! From a component's stages to the unit that one cluster gets.
+
+mod chart;
+mod clauses;
+mod helm;
+mod jinja;
+mod kustomize;
+mod manifests;
+mod memo;
+mod scope;
+mod substitute;
+mod target;
+mod values;
+mod volatile;
+
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+
+use anyhow::Context;
+pub use helm::release_name;
+use serde_json::{Value, json};
+use spokesync_api::{ComponentSpec, DriftIgnore, Stage, ValuesKind};
+use spokesync_proto::{Digest, Unit, wire};
+use spokesync_runtime::abbreviate;
+pub use target::Matcher;
+use tokio::task::block_in_place;
+
+use self::{clauses::Staged, memo::Memo, values::Values};
+use crate::{
+    Artifact, Data, Limits,
+    fetch::{Access, Snapshot},
+    yaml::Object,
+};
+
+/// For each run of a program or a template.
+const DEADLINE: Duration = Duration::from_secs(60);
+const MAX_OUTPUT_BYTES: usize = 64 << 20;
+
+/// The ConfigMaps and Secrets of one namespace. Cheap to clone.
+pub type Configs = imbl::OrdMap<(ValuesKind, String), Data>;
+
+/// All that a component's render depends on, but for the cluster.
+pub struct Recipe {
+    pub component: ComponentSpec,
+    /// The Delivery without its status.
+    pub owner: Arc<Value>,
+    pub allows_empty: bool,
+    pub ignored_drift: Vec<DriftIgnore>,
+    /// By name, those that its stages use.
+    pub sources: BTreeMap<String, Snapshot>,
+    pub configs: Configs,
+    /// The namespace's helm Sources, whose logins a chart's dependencies may need.
+    pub repositories: Arc<[KnownRepository]>,
+}
+
+pub struct KnownRepository {
+    pub name: String,
+    pub url: String,
+    pub access: Access,
+}
+
+#[derive(Clone)]
+pub struct Request {
+    pub recipe: Arc<Recipe>,
+    /// What templates see as `cluster`.
+    pub cluster: Value,
+    pub kubernetes_version: String,
+    pub apis: Arc<[wire::Api]>,
+    pub history: History,
+}
+
+/// What decides between an install and an upgrade.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum History {
+    NeverReady,
+    /// With the inputs of what it has, if that was rendered as an install.
+    Ready(Option<Digest>),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Rendered {
+    pub unit: Unit,
+    pub warnings: Vec<String>,
+    /// It has random values, which no other cluster may get.
+    pub is_volatile: bool,
+    /// If it has a chart, and was rendered as an install.
+    pub install_inputs: Option<Digest>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Failure {
+    pub reason: &'static str,
+    pub message: String,
+    /// The same inputs may succeed later.
+    pub is_transient: bool,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+fn transient(message: String) -> anyhow::Error {
+    Failure { reason: "RenderFailed", message, is_transient: true }.into()
+}
+
+async fn within_deadline<T>(what: &str, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let late = |_| transient(format!("{what} takes longer than {} s", DEADLINE.as_secs()));
+    tokio::time::timeout(DEADLINE, work).await.map_err(late)?
+}
+
+/// Keeps what renders share, so that equal inputs run no program twice.
+#[derive(Default)]
+pub struct Renderer {
+    limits: Limits,
+    charts: Memo<Artifact>,
+    outputs: Memo<helm::Output>,
+    builds: Memo<Vec<u8>>,
+    manifests: clauses::Manifests,
+}
+
+/// One render under way.
+struct Work<'a> {
+    renderer: &'a Renderer,
+    request: &'a Request,
+    values: Values,
+    is_upgrade: bool,
+    warnings: Vec<String>,
+}
+
+impl Recipe {
+    /// Whether clusters with the same version and APIs could get different results.
+    pub fn reads_the_cluster(&self) -> bool {
+        let ComponentSpec { stages, values_template, values_from, .. } = &self.component;
+        let reads = |stage: &Stage| {
+            stage.substitute
+                || stage.jinja.is_some()
+                || stage.helm.as_ref().is_some_and(|helm| !helm.values_template.is_empty())
+        };
+        !values_template.is_empty()
+            || values_from.iter().any(|from| from.name.contains('{'))
+            || stages.iter().any(reads)
+    }
+
+    fn namespace(&self) -> &str {
+        self.component.target_namespace.as_deref().unwrap_or("default")
+    }
+
+    fn source(&self, stage: &Stage) -> anyhow::Result<&Snapshot> {
+        self.sources
+            .get(&stage.source_ref.as_ref().context("it needs a sourceRef")?.name)
+            .context("its Source has not been fetched")
+    }
+
+    fn files(&self, stage: &Stage) -> anyhow::Result<&Arc<Artifact>> {
+        self.source(stage)?.artifact.as_ref().context("its Source has charts, and no files")
+    }
+}
+
+pub fn stage_name(stage: &Stage, index: usize) -> String {
+    if stage.name.is_empty() { format!("stage{index}") } else { stage.name.clone() }
+}
+
+impl Renderer {
+    pub fn new(limits: Limits) -> Self {
+        Self { limits, ..Self::default() }
+    }
+
+    /// Needs a runtime with several threads.
+    pub async fn render(&self, request: &Request) -> Result<Rendered, Failure> {
+        let mut work = Work {
+            renderer: self,
+            request,
+            values: Values::default(),
+            is_upgrade: false,
+            warnings: Vec::new(),
+        };
+        work.run().await.map_err(|error| {
+            let sort = error.downcast_ref::<Failure>();
+            Failure {
+                reason: sort.map_or("RenderFailed", |sort| sort.reason),
+                message: abbreviate(&work.values.redact(format!("{error:#}")), 1000),
+                is_transient: sort.is_some_and(|sort| sort.is_transient) || error.is::<std::io::Error>(),
+            }
+        })
+    }
+}
+
+impl Work<'_> {
+    async fn run(&mut self) -> anyhow::Result<Rendered> {
+        let Request { recipe, history, .. } = self.request;
+        let context = self.context();
+        block_in_place(|| self.values.gather(recipe, context))?;
+        let inputs = helm::inputs(recipe, &self.values.merged);
+        self.is_upgrade = matches!(history, History::Ready(installed) if *installed != inputs);
+
+        let mut stages = Vec::new();
+        for (index, stage) in recipe.component.stages.iter().enumerate() {
+            stages.push(
+                self.stage(stage).await.with_context(|| format!("stage {}", stage_name(stage, index)))?,
+            );
+        }
+        let (unit, is_volatile) =
+            block_in_place(|| clauses::unit(self.request, stages, &self.renderer.manifests))?;
+        let warnings = self.warnings.iter().take(10).map(|warning| abbreviate(warning, 300)).collect();
+        Ok(Rendered { unit, warnings, is_volatile, install_inputs: inputs.filter(|_| !self.is_upgrade) })
+    }
+
+    /// What templates see.
+    fn context(&self) -> Value {
+        let Request { recipe, cluster, .. } = self.request;
+        let component = json!({"name": recipe.component.name, "namespace": recipe.namespace()});
+        json!({"values": self.values.merged, "cluster": cluster, "component": component, "owner": recipe.owner})
+    }
+
+    async fn stage(&mut self, stage: &Stage) -> anyhow::Result<Staged> {
+        let recipe = &self.request.recipe;
+        let plain = |objects| Staged { objects, ..Staged::default() };
+        let mut staged = match stage {
+            Stage { helm: Some(helm), .. } => self.helm(stage, helm).await?,
+            Stage { kustomize: Some(kustomize), .. } => {
+                plain(self.kustomize(recipe.files(stage)?, &kustomize.path).await?)
+            }
+            Stage { jinja: Some(files), .. } => {
+                plain(block_in_place(|| jinja::stage(recipe, stage, files, self.context()))?)
+            }
+            _ => plain(block_in_place(|| manifests::stage(recipe, stage))?),
+        };
+        for objects in [&mut staged.objects].into_iter().chain(&mut staged.again) {
+            manifests::refuse_ciphertext(objects)?;
+            if !stage.patches.is_empty() && !objects.is_empty() {
+                *objects = self.patch(objects, &stage.patches).await.context("patches")?;
+            }
+            if stage.substitute {
+                let variables = substitute::variables(&self.values.merged, &self.request.cluster["name"]);
+                let expand = |Object { place, object }: &mut Object| {
+                    substitute::expand(object, &variables).with_context(|| place.clone())
+                };
+                block_in_place(|| objects.iter_mut().try_for_each(expand))?;
+            }
+        }
+        Ok(staged)
+    }
+}

@@ -1,0 +1,79 @@
+//! Which resource an object is, and which namespace it goes to.
+
+use std::collections::BTreeMap;
+
+use anyhow::{bail, ensure};
+use serde_json::Value;
+use spokesync_api::NamespaceMode;
+use spokesync_proto::{GroupKind, ObjectKey, wire::Api};
+
+use super::{Failure, Recipe};
+
+/// What the cluster serves, and will once it has the unit's own CRDs. By group, version and kind.
+pub struct Kinds<'a> {
+    served: &'a [Api],
+    own: BTreeMap<[String; 3], Api>,
+}
+
+impl<'a> Kinds<'a> {
+    pub fn new<'b>(served: &'a [Api], objects: impl Iterator<Item = &'b Value>) -> Self {
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let mut own = BTreeMap::new();
+        for spec in
+            objects.filter(|object| object["kind"] == "CustomResourceDefinition").map(|crd| &crd["spec"])
+        {
+            for version in spec["versions"].as_array().into_iter().flatten() {
+                let [group, version, kind, resource] =
+                    [&spec["group"], &version["name"], &spec["names"]["kind"], &spec["names"]["plural"]]
+                        .map(text);
+                let name = [group.clone(), version.clone(), kind.clone()];
+                own.extend((!resource.is_empty() && !version.is_empty()).then(|| {
+                    (name, Api { group, version, kind, resource, namespaced: spec["scope"] != "Cluster" })
+                }));
+            }
+        }
+        Self { served, own }
+    }
+
+    /// Gives the object its namespace, or takes that away.
+    pub fn place(&self, object: &mut Value, recipe: &Recipe) -> anyhow::Result<(ObjectKey, &Api)> {
+        let [api_version, kind, namespace, name] =
+            ["/apiVersion", "/kind", "/metadata/namespace", "/metadata/name"]
+                .map(|field| object.pointer(field).and_then(Value::as_str).unwrap_or_default().to_owned());
+        let (group, version) = api_version.rsplit_once('/').unwrap_or(("", &api_version));
+        let served = || {
+            self.served.iter().find(|api| api.kind == kind && api.group == group && api.version == version)
+        };
+        let Some(api) = self.own.get(&[group, version, &kind].map(String::from)).or_else(served) else {
+            let message = format!(
+                "the cluster does not serve {kind} in {api_version}; install its CRD, or depend on what does"
+            );
+            bail!(Failure { reason: "KindNotServed", message, is_transient: false });
+        };
+        ensure!(
+            matches!(object["metadata"]["namespace"], Value::Null | Value::String(_)),
+            "metadata.namespace is not text"
+        );
+        let namespace = match (api.namespaced, recipe.component.namespace_mode) {
+            (false, NamespaceMode::Inherit) => {
+                bail!("{kind} {name} is cluster-scoped, which namespaceMode Inherit refuses")
+            }
+            (false, _) => "",
+            (true, NamespaceMode::Explicit) if namespace.is_empty() => {
+                bail!("{kind} {name} names no namespace, which namespaceMode Explicit refuses")
+            }
+            (true, mode) if namespace.is_empty() || mode == NamespaceMode::Inherit => recipe.namespace(),
+            (true, _) => &namespace,
+        };
+        let key = GroupKind::new(group, &kind).object(namespace, &name);
+        let is_usable = ObjectKey::from_wire(Some(&key.to_wire())).is_ok()
+            && name.len() + namespace.len() <= 512
+            && !name.contains('/');
+        ensure!(is_usable, "{:.100} is not the name of an object", key.to_string());
+        if let Some(metadata) = object["metadata"].as_object_mut() {
+            metadata.remove("namespace");
+            metadata.extend((!namespace.is_empty()).then(|| ("namespace".into(), namespace.into())));
+        }
+        Ok((key, api))
+    }
+}

@@ -1,0 +1,242 @@
+//! The stages that run no program. The end-to-end scenarios have helm and kustomize.
+
+use super::*;
+use crate::{block_on, tree::tests::artifact, yaml};
+
+const MAP: &str = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a}\n";
+const SOURCE: &str = "sourceRef: {name: s}";
+
+fn parse<T: serde::de::DeserializeOwned>(text: &str) -> T {
+    serde_json::from_value(yaml::document("test", text.as_bytes()).unwrap()).unwrap()
+}
+
+fn rendered(component: &str, files: &[(&str, &str)]) -> Result<Rendered, String> {
+    let data = |keys: &[(&str, &str)]| {
+        Data::new(keys.iter().map(|(key, text)| (key.to_string(), text.as_bytes().into())).collect())
+    };
+    let configs = [
+        (
+            (ValuesKind::ConfigMap, "oslo".to_owned()),
+            data(&[("values.yaml", "{a: from, b: from, c: from, list: [1], map: {x: 1}}"), ("bad", "[")]),
+        ),
+        ((ValuesKind::Secret, "db".to_owned()), data(&[("password", "hunter2: x")])),
+    ];
+    let recipe = Recipe {
+        component: parse(&format!("{{name: c, {component}}}")),
+        owner: json!({"metadata": {"name": "d"}}).into(),
+        allows_empty: false,
+        ignored_drift: parse(
+            "[{target: {labelSelector: 'tier in (db, cache), !live'}, paths: [/data/a]}, {target: {group: '', name: whole}}]",
+        ),
+        sources: [("s".into(), Snapshot::new(String::new(), artifact(files)))].into(),
+        configs: configs.into_iter().collect(),
+        repositories: [].into(),
+    };
+    let api = |kind: &str, namespaced| wire::Api {
+        version: "v1".into(),
+        kind: kind.into(),
+        resource: format!("{kind}s"),
+        namespaced,
+        group: String::new(),
+    };
+    let request = Request {
+        recipe: recipe.into(),
+        cluster: json!({"name": "oslo"}),
+        kubernetes_version: String::new(),
+        apis: [api("ConfigMap", true), api("Secret", true), api("Namespace", false)].into(),
+        history: History::NeverReady,
+    };
+    block_on(Renderer::default().render(&request)).map_err(|failure| failure.message)
+}
+
+fn objects(component: &str, files: &[(&str, &str)]) -> Result<Vec<Value>, String> {
+    Ok(rendered(component, files)?
+        .unit
+        .clauses()
+        .map(|clause| serde_json::from_slice(clause.manifest.json()).unwrap())
+        .collect())
+}
+
+fn manifests(more: &str, files: &[(&str, &str)]) -> Result<Vec<Value>, String> {
+    objects(&format!("stages: [{{{SOURCE}, manifests: {{}}}}], {more}"), files)
+}
+
+/// The field `spec`, from this template.
+fn jinja(template: &str, more: &str) -> Result<Value, String> {
+    let files = [
+        ("t.j2", &*format!("{MAP}spec: {template}")),
+        ("parts/name.j2", "{{ component.name }}-{{ owner.metadata.name }}"),
+    ];
+    Ok(objects(&format!("stages: [{{{SOURCE}, jinja: {{path: t.j2}}}}], {more}"), &files)?[0]["spec"].take())
+}
+
+#[track_caller]
+fn assert_fails<T: std::fmt::Debug>(result: Result<T, String>, cause: &str) {
+    assert!(result.as_ref().is_err_and(|error| error.contains(cause)), "{cause:?}: {result:?}");
+}
+
+#[test]
+fn files_as_people_save_them_give_the_digest_of_clean_ones() {
+    let digest = |files: &[(&str, &str)]| {
+        rendered(&format!("stages: [{{{SOURCE}, manifests: {{}}}}]"), files).unwrap().unit.digest()
+    };
+    let exported = "kind: List\nitems:\n- apiVersion: v1\n  kind: ConfigMap\n  metadata: {name: &n a, uid: u, creationTimestamp: null, labels: null}\n  status: {}";
+    for saved in [format!("\u{feff}# note\r\n---\r\n{}---\r\n", MAP.replace('\n', "\r\n")), exported.into()] {
+        assert_eq!(
+            digest(&[
+                ("deep/er/A.YML", &saved),
+                ("empty.yaml", ""),
+                ("note.yaml", "# only"),
+                ("README.md", "{")
+            ]),
+            digest(&[("a.yaml", MAP)])
+        );
+    }
+}
+
+#[test]
+fn a_render_that_cannot_be_meant_fails_with_its_place() {
+    for (files, cause) in [
+        (
+            &[("a.yaml", MAP), ("b.yaml", &format!("\n\n{MAP}"))][..],
+            "b.yaml:3: ConfigMap/default/a is there twice; the first is at a.yaml:1",
+        ),
+        (&[("a.txt", MAP)], "it renders to no object"),
+        (&[("a.yaml", &format!("{MAP}sops: {{mac: x}}"))], "a.yaml:1: it is encrypted with SOPS"),
+        (&[("a.yaml", &MAP.replace("ConfigMap", "Widget"))], "does not serve Widget in v1"),
+        (&[("a.yaml", &MAP.replace("name: a", "name: '..'"))], "not the name of an object"),
+        (
+            &[("a.yaml", &MAP.replace("name: a", "name: a, labels: {on1: true}"))],
+            "metadata.labels.on1 is not text",
+        ),
+        (&[("a.yaml", &format!("{MAP}data: {{a: {}}}", "x".repeat(3 << 20)))], "larger than the 3 MiB"),
+    ] {
+        assert_fails(manifests("", files), cause);
+    }
+    for (path, cause) in [
+        ("gone", "stage stage0: there is no gone"),
+        ("../x", "outside the Source"),
+        ("/etc", "outside the Source"),
+    ] {
+        assert_fails(
+            objects(&format!("stages: [{{{SOURCE}, manifests: {{path: {path}}}}}]"), &[("a.yaml", MAP)]),
+            cause,
+        );
+    }
+}
+
+#[test]
+fn the_namespace_mode_says_where_objects_go() {
+    let (named, global) = (
+        MAP.replace("name: a", "name: b, namespace: own"),
+        MAP.replace("ConfigMap", "Namespace").replace("name: a", "name: n1, namespace: x"),
+    );
+    let places = |mode: &str, texts: &[&str]| {
+        let objects = manifests(mode, &[("a.yaml", &texts.join("---\n"))])?;
+        Ok(Vec::from_iter(
+            objects.iter().map(|object| object["metadata"]["namespace"].as_str().unwrap_or("-")),
+        )
+        .join(" "))
+    };
+    assert_eq!(places("", &[MAP, &named, &global]), Ok("default own -".into()));
+    assert_eq!(places("targetNamespace: web", &[MAP, &named]), Ok("own web".into()));
+    assert_eq!(places("targetNamespace: web, namespaceMode: Inherit", &[MAP, &named]), Ok("web web".into()));
+    assert_fails(places("namespaceMode: Inherit", &[&global]), "is cluster-scoped");
+    assert_fails(places("targetNamespace: web, namespaceMode: Explicit", &[MAP]), "names no namespace");
+}
+
+#[test]
+fn values_are_layered_and_those_from_a_secret_stay_out_of_errors() {
+    let layers = "valuesFrom: [{kind: ConfigMap, name: '{{ cluster.name }}'}, {kind: Secret, name: db, key: password, targetPath: 'db.a\\.b'},
+                               {kind: Secret, name: none, optional: true}, {kind: Secret, name: db, key: none, optional: true}],
+                  valuesTemplate: '{b: {{ values.a }}-template, c: template}', values: {c: values, list: [2], map: {z: 2}, gone: null}";
+    let expected = "{a: from, b: from-template, c: values, list: [2], map: {x: 1, z: 2}, gone: null, db: {a.b: 'hunter2: x'}}";
+    assert_eq!(jinja("{{ values | tojson }}", layers), Ok(parse(expected)));
+    assert_fails(
+        jinja("1", "valuesFrom: [{kind: ConfigMap, name: oslo, key: bad, optional: true}]"),
+        "ConfigMap oslo, key bad:1",
+    );
+    assert_fails(jinja("1", "valuesFrom: [{kind: Secret, name: db}]"), "Secret db has no key values.yaml");
+    assert_fails(
+        jinja("{% include values.password %}", "valuesFrom: [{kind: Secret, name: db, key: '*'}]"),
+        "there is no *** in the Source",
+    );
+}
+
+#[test]
+fn jinja_is_strict_bounded_and_stays_in_the_source() {
+    let template = "[{% include 'parts/name.j2' %}, {{ true }}, {{ none }}, {{ '<a>' | b64encode | b64decode | tojson }}, '{{ ('' | sha256)[:4] }}', {{ 'no' | toyaml }}]";
+    assert_eq!(jinja(template, ""), Ok(json!(["c-d", true, null, "<a>", "e3b0", "no"])));
+    for (template, cause) in [
+        ("\n{{ values.typo }}", "t.j2:5: undefined"),
+        ("{{ values.typo | tojson }}", "undefined"),
+        ("{% include '../../etc/passwd' %}", "outside the Source"),
+        ("{% include 't.j2' %}", "recursion"),
+        ("{% for a in range(99999) %}{{ 'x' * 999999 }}{% endfor %}", "larger than 64 MiB"),
+        (&format!("{{{{ {} }}}}", "(".repeat(9999)), "recursion"),
+    ] {
+        assert_fails(jinja(template, ""), cause);
+    }
+}
+
+#[test]
+fn substitution_has_all_its_forms_and_a_value_stays_a_value() {
+    let expand = |body: &str| {
+        let component = format!(
+            "stages: [{{{SOURCE}, manifests: {{}}, substitute: true}}], values: {{v: abcabc, count: 3, odd: \"x\\nkind: Secret\", map: {{}}}}"
+        );
+        Ok(objects(&component, &[("a.yaml", &format!("{MAP}{body}"))])?.remove(0))
+    };
+    let forms = "spec: ['${v}', '${u:=d}', '${u:-}', '${v:-d}', '${v:1:2}', '${v:4}', '${v/b/X}', '$${v}', '$v', '${CLUSTER_NAME}', '${odd}', '${count}']";
+    assert_eq!(
+        expand(forms).unwrap()["spec"],
+        json!([
+            "abcabc",
+            "d",
+            "",
+            "abcabc",
+            "bc",
+            "bc",
+            "aXcabc",
+            "${v}",
+            "$v",
+            "oslo",
+            "x\nkind: Secret",
+            3
+        ])
+    );
+    assert_eq!(expand("data: {'${v}': '${count}'}").unwrap()["data"], json!({"abcabc": "3"}));
+    assert_fails(expand("spec: ${map}"), "a.yaml:1: the variable map has no value");
+    assert_fails(expand("spec: ${v%c}"), "not a known form");
+    assert_eq!(
+        expand("metadata: {name: a, labels: {spokesync.io/substitute: disabled}}\nspec: ${u}").unwrap()["spec"],
+        "${u}"
+    );
+}
+
+#[test]
+fn options_and_the_marks_of_flux_and_helm_become_annotations() {
+    let annotations = |more: &str, metadata: &str| {
+        manifests(more, &[("a.yaml", &MAP.replace("name: a", metadata))]).unwrap()[0]["metadata"]["annotations"].take()
+    };
+    for (more, metadata, name, value) in [
+        ("prune: false", "name: a", "prune", json!("disabled")),
+        ("", "name: a, annotations: {helm.sh/resource-policy: keep}", "prune", json!("disabled")),
+        ("", "name: a, labels: {kustomize.toolkit.fluxcd.io/prune: disabled}", "prune", json!("disabled")),
+        ("force: true", "name: a", "replace", json!("enabled")),
+        (
+            "",
+            "name: a, labels: {tier: db}, annotations: {spokesync.io/ignore-drift: /b}",
+            "ignore-drift",
+            json!("/b,/data/a"),
+        ),
+        ("", "name: a, labels: {tier: db, live: x}", "ignore-drift", Value::Null),
+    ] {
+        assert_eq!(annotations(more, metadata)[format!("spokesync.io/{name}")], value, "{more} {metadata}");
+    }
+    let whole = rendered(
+        &format!("stages: [{{{SOURCE}, manifests: {{}}}}]"),
+        &[("a.yaml", &MAP.replace("name: a", "name: whole"))],
+    );
+    assert!(whole.unwrap().unit.clauses().all(|clause| clause.create_only));
+}

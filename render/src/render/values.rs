@@ -1,0 +1,121 @@
+//! A component's values, layer by layer.
+
+use anyhow::{Context, bail, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::{Map, Value, json};
+use spokesync_api::{ValuesFrom, ValuesKind};
+
+use super::{Recipe, jinja};
+use crate::yaml;
+
+/// Hiding anything shorter would garble a message, and protect little.
+const SHORTEST_SECRET: usize = 4;
+
+#[derive(Default)]
+pub struct Values {
+    pub merged: Map<String, Value>,
+    /// The texts that came from Secrets.
+    secrets: Vec<String>,
+}
+
+/// Maps merge, and all else replaces. A null stays, so that Helm drops the chart's default.
+pub fn merge(weaker: &mut Map<String, Value>, stronger: Map<String, Value>) {
+    for (name, value) in stronger {
+        match (weaker.get_mut(&name), value) {
+            (Some(Value::Object(weaker)), Value::Object(stronger)) => merge(weaker, stronger),
+            (_, value) => drop(weaker.insert(name, value)),
+        }
+    }
+}
+
+pub fn parse(name: &str, bytes: &[u8]) -> anyhow::Result<Map<String, Value>> {
+    match yaml::document(name, bytes)? {
+        Value::Null => Ok(Map::new()),
+        Value::Object(values) => Ok(values),
+        _ => bail!("{name}: values must be a map"),
+    }
+}
+
+pub fn from_template(template: &str, context: &Value) -> anyhow::Result<Map<String, Value>> {
+    parse(
+        "the output of valuesTemplate",
+        jinja::expand("valuesTemplate", template, context, None)?.as_bytes(),
+    )
+}
+
+impl Values {
+    /// `context` is what templates see.
+    pub fn gather(&mut self, recipe: &Recipe, mut context: Value) -> anyhow::Result<()> {
+        let component = &recipe.component;
+        for (index, from) in component.values_from.iter().enumerate() {
+            let layer =
+                read(recipe, from, &context["cluster"]).with_context(|| format!("valuesFrom[{index}]"))?;
+            if from.kind == ValuesKind::Secret {
+                layer.values().for_each(|value| self.remember(value));
+            }
+            merge(&mut self.merged, layer);
+        }
+        if !component.values_template.is_empty() {
+            context["values"] = self.merged.clone().into();
+            merge(&mut self.merged, from_template(&component.values_template, &context)?);
+        }
+        merge(&mut self.merged, component.values.clone());
+        Ok(())
+    }
+
+    fn remember(&mut self, value: &Value) {
+        match value {
+            Value::Object(members) => members.values().for_each(|member| self.remember(member)),
+            Value::Array(items) => items.iter().for_each(|item| self.remember(item)),
+            Value::String(text) => {
+                self.secrets.extend(
+                    text.split_whitespace()
+                        .chain([text.trim()])
+                        .map(String::from)
+                        .chain([BASE64_STANDARD.encode(text)]),
+                );
+            }
+            Value::Number(number) => self.secrets.push(number.to_string()),
+            Value::Null | Value::Bool(_) => {}
+        }
+    }
+
+    /// Programs and templates quote values in their errors.
+    pub fn redact(&mut self, message: String) -> String {
+        self.secrets.retain(|secret| secret.len() >= SHORTEST_SECRET);
+        self.secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        self.secrets.iter().fold(message, |message, secret| message.replace(secret, "***"))
+    }
+}
+
+fn read(recipe: &Recipe, from: &ValuesFrom, cluster: &Value) -> anyhow::Result<Map<String, Value>> {
+    let name = jinja::expand("name", &from.name, &json!({"cluster": cluster}), None)?;
+    let (holder, key) =
+        (format!("{:?} {name}", from.kind), if from.key.is_empty() { "values.yaml" } else { &from.key });
+    let Some(data) = recipe.configs.get(&(from.kind, name)) else {
+        ensure!(from.optional, "there is no {holder}");
+        return Ok(Map::new());
+    };
+    let text = |key: &str, bytes: &[u8]| {
+        anyhow::Ok(Value::from(yaml::text(&format!("{holder}, key {key}"), bytes)?))
+    };
+    let layer = match data.get(key) {
+        _ if key == "*" => Value::Object(
+            data.iter()
+                .map(|(key, bytes)| Ok((key.clone(), text(key, bytes)?)))
+                .collect::<anyhow::Result<_>>()?,
+        ),
+        None if from.optional => return Ok(Map::new()),
+        None => bail!("{holder} has no key {key}"),
+        Some(bytes) if from.target_path.is_empty() => parse(&format!("{holder}, key {key}"), bytes)?.into(),
+        Some(bytes) => text(key, bytes)?,
+    };
+    // `\.` is a dot within a name, as for `helm --set`.
+    let path = from.target_path.replace("\\.", "\0");
+    let names = Vec::from_iter(path.rsplit('.').filter(|name| !name.is_empty()));
+    ensure!(names.len() <= 32, "targetPath has more than 32 parts");
+    match names.into_iter().fold(layer, |inner, name| json!({name.replace('\0', "."): inner})) {
+        Value::Object(layer) => Ok(layer),
+        _ => bail!("targetPath names nothing"),
+    }
+}

@@ -1,0 +1,357 @@
+//! Builds an artifact from untrusted names and contents. No link is ever made on disk, so no path can
+//! leave the folder.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::{self, File},
+    io::{self, BufRead, BufReader, Read},
+};
+
+use anyhow::{Context, bail, ensure};
+use flate2::read::GzDecoder;
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use spokesync_proto::Digest;
+use tar::EntryType;
+use tempfile::TempDir;
+
+use crate::{
+    artifact::{Artifact, parent, prefix, resolve, under},
+    yaml,
+};
+
+pub const IGNORE_FILE: &str = ".sourceignore";
+const MAX_PATH_BYTES: usize = 1024;
+/// How many links may lead through one another.
+const LINK_DEPTH: usize = 8;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub download_bytes: u64,
+    pub unpacked_bytes: u64,
+    pub entries: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { download_bytes: 100 << 20, unpacked_bytes: 500 << 20, entries: 100_000 }
+    }
+}
+
+impl Limits {
+    pub(crate) fn check_download(&self, bytes: u64) -> anyhow::Result<()> {
+        ensure!(
+            bytes <= self.download_bytes,
+            "it is larger than the {} MiB that may be downloaded",
+            self.download_bytes >> 20
+        );
+        Ok(())
+    }
+
+    pub(crate) fn check_entries(&self, entries: usize) -> anyhow::Result<()> {
+        ensure!(entries <= self.entries, "it has more than {} entries", self.entries);
+        Ok(())
+    }
+
+    /// With room for each entry's header.
+    pub(crate) fn tar_bytes(&self) -> u64 {
+        self.unpacked_bytes + 3 * MAX_PATH_BYTES as u64 * self.entries as u64
+    }
+}
+
+pub struct Tree {
+    folder: TempDir,
+    limits: Limits,
+    files: BTreeSet<String>,
+    executables: BTreeSet<String>,
+    /// Where each leads; `None` is outside.
+    links: BTreeMap<String, Option<String>>,
+    entries: usize,
+    bytes: u64,
+}
+
+pub fn scratch() -> anyhow::Result<TempDir> {
+    tempfile::Builder::new().prefix("spokesync-").tempdir().context("cannot make a temporary folder")
+}
+
+fn checked(name: &str) -> anyhow::Result<String> {
+    ensure!(name.len() <= MAX_PATH_BYTES, "a path is longer than {MAX_PATH_BYTES} bytes");
+    let path = resolve("", name).filter(|_| !name.split('/').any(|part| part == ".."));
+    path.with_context(|| format!("the path {name:?} leaves the tree"))
+}
+
+impl Tree {
+    pub fn new(limits: Limits) -> anyhow::Result<Self> {
+        let (files, executables, links) = Default::default();
+        Ok(Self { folder: scratch()?, limits, files, executables, links, entries: 0, bytes: 0 })
+    }
+
+    fn count(&mut self) -> anyhow::Result<()> {
+        self.entries += 1;
+        self.limits.check_entries(self.entries)
+    }
+
+    pub fn add(&mut self, name: &str, content: impl Read, is_executable: bool) -> anyhow::Result<()> {
+        let path = checked(name)?;
+        self.count()?;
+        let room = self.limits.unpacked_bytes - self.bytes;
+        let write = || {
+            fs::create_dir_all(self.folder.path().join(parent(&path)))?;
+            io::copy(&mut content.take(room + 1), &mut File::create(self.folder.path().join(&path))?)
+        };
+        let written = write().with_context(|| format!("cannot unpack {path:?}"))?;
+        ensure!(written <= room, "it unpacks to more than {} MiB", self.limits.unpacked_bytes >> 20);
+        self.bytes += written;
+        self.executables.extend(is_executable.then(|| path.clone()));
+        self.files.insert(path);
+        Ok(())
+    }
+
+    /// A tar file, gzipped or not, into `folder`. A chart's has one folder at its top, which is stripped.
+    pub fn unpack(&mut self, folder: &str, archive: impl Read, strips_top: bool) -> anyhow::Result<()> {
+        let mut archive = BufReader::new(archive);
+        let is_gzipped = archive.fill_buf()?.starts_with(&[0x1f, 0x8b]);
+        let archive: Box<dyn Read> =
+            if is_gzipped { Box::new(GzDecoder::new(archive)) } else { Box::new(archive) };
+        let place = |name: &[u8]| {
+            let path = checked(str::from_utf8(name).ok().context("a path is not UTF-8")?)?;
+            let path = if strips_top { path.split_once('/').map_or("", |(_, rest)| rest) } else { &path };
+            anyhow::Ok(prefix(folder) + path)
+        };
+        let mut archive = tar::Archive::new(archive.take(self.limits.tar_bytes()));
+        // The library reads long names into memory, however long. Raw entries are read here, with a limit.
+        let mut long = LongNames::default();
+        for entry in archive.entries()?.raw(true) {
+            let mut entry = entry.context("it is not a tar archive, or is cut")?;
+            let kind = entry.header().entry_type();
+            if long.read(kind, &mut entry)? {
+                self.count()?;
+                continue;
+            }
+            let LongNames { path, link } = std::mem::take(&mut long);
+            let path = place(&path.unwrap_or_else(|| entry.header().path_bytes().into()))?;
+            let link = link.or_else(|| entry.header().link_name_bytes().map(Vec::from)).unwrap_or_default();
+            let target = match kind {
+                EntryType::Regular | EntryType::Continuous => {
+                    let is_executable = entry.header().mode()? & 0o100 != 0;
+                    self.add(&path, entry, is_executable)?;
+                    continue;
+                }
+                EntryType::Directory => None,
+                EntryType::Symlink => Some(resolve(parent(&path), &String::from_utf8_lossy(&link))),
+                EntryType::Link => Some(place(&link).ok()),
+                _ => bail!("{path:?} is a device, or another special file"),
+            };
+            self.count()?;
+            self.links.extend(target.map(|target| (path, target)));
+        }
+        Ok(())
+    }
+
+    /// A link to a folder waits for the links in that folder, so those that form a cycle are left over.
+    fn copy_links(&mut self) -> anyhow::Result<()> {
+        for _ in 0..LINK_DEPTH {
+            let open = BTreeSet::from_iter(self.links.keys().cloned());
+            for link in &open {
+                let Some(Some(target)) = self.links.get(link).cloned() else { continue };
+                let originals =
+                    under(&self.files, &target).chain(self.files.get(&target).map(String::as_str));
+                let originals = Vec::from_iter(
+                    originals.take_while(|_| under(&open, &target).next().is_none()).map(String::from),
+                );
+                for original in &originals {
+                    let (content, is_executable) =
+                        (File::open(self.folder.path().join(original))?, self.executables.contains(original));
+                    self.add(&format!("{link}/{}", &original[target.len()..]), content, is_executable)?;
+                    self.links.remove(link);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The rules of the files that it has so far, and then `more`.
+    pub fn ignore_rules(&self, more: &str) -> anyhow::Result<Rules> {
+        let mut rules = Vec::new();
+        for path in self.files.iter().filter(|path| path.rsplit('/').next() == Some(IGNORE_FILE)) {
+            let bytes = fs::read(self.folder.path().join(path))?;
+            ensure!(
+                bytes.len() <= 64 * 1024 && rules.len() < 100,
+                "{path}: there may be 100 such files, of 64 KiB each"
+            );
+            rules.push((prefix(parent(path)), Rules::compile(path, &yaml::text(path, &bytes)?)?));
+        }
+        rules.sort_by_key(|(folder, _)| folder.len());
+        rules.push((String::new(), Rules::compile("spec.ignore", &format!(".git/\n{more}"))?));
+        Ok(Rules(rules))
+    }
+
+    /// `ignore` is `None` for a chart, which has rules of its own.
+    pub fn finish(mut self, ignore: Option<&str>) -> anyhow::Result<Artifact> {
+        self.copy_links()?;
+        let rules = ignore.map(|more| self.ignore_rules(more)).transpose()?.unwrap_or(Rules(Vec::new()));
+        for ignored in self.files.extract_if(.., |path| rules.ignore(path)) {
+            fs::remove_file(self.folder.path().join(ignored))?;
+        }
+        let (mut digest, mut size) = (Digest::default(), 0);
+        for path in &self.files {
+            let mode = [u8::from(self.executables.contains(path))];
+            digest = Digest::of_parts([digest.as_bytes(), path.as_bytes(), &mode]);
+            let (mut file, mut block) = (File::open(self.folder.path().join(path))?, Vec::new());
+            while (&mut file).take(1 << 20).read_to_end(&mut block)? > 0 {
+                (digest, size) = (Digest::of_parts([digest.as_bytes(), &block]), size + block.len() as u64);
+                block.clear();
+            }
+        }
+        let dropped = self.links.into_keys().filter(|link| !rules.ignore(link)).collect();
+        Ok(Artifact { folder: self.folder, files: self.files, dropped, digest, size })
+    }
+}
+
+/// What the entries before one say of it.
+#[derive(Default)]
+struct LongNames {
+    path: Option<Vec<u8>>,
+    link: Option<Vec<u8>>,
+}
+
+impl LongNames {
+    /// Returns whether the entry is such a one.
+    fn read(&mut self, kind: EntryType, entry: &mut impl Read) -> anyhow::Result<bool> {
+        let is_about_the_next =
+            matches!(kind, EntryType::GNULongName | EntryType::GNULongLink | EntryType::XHeader);
+        let mut bytes = Vec::new();
+        entry.take(if is_about_the_next { 64 * 1024 } else { 0 }).read_to_end(&mut bytes)?;
+        let name = || bytes.split(|byte| *byte == 0).next().map(Vec::from);
+        match kind {
+            EntryType::GNULongName => self.path = name(),
+            EntryType::GNULongLink => self.link = name(),
+            _ => {
+                for extension in tar::PaxExtensions::new(&bytes) {
+                    let extension = extension.context("it has a malformed header")?;
+                    match extension.key_bytes() {
+                        b"path" => self.path = Some(extension.value_bytes().into()),
+                        b"linkpath" => self.link = Some(extension.value_bytes().into()),
+                        _ => {}
+                    }
+                }
+            }
+        }
+        Ok(is_about_the_next || kind == EntryType::XGlobalHeader)
+    }
+}
+
+/// Each with the prefix of the paths that it is about. The last that says anything of a path counts.
+pub struct Rules(Vec<(String, Gitignore)>);
+
+impl Rules {
+    fn compile(name: &str, text: &str) -> anyhow::Result<Gitignore> {
+        let mut builder = GitignoreBuilder::new(".");
+        for (index, line) in text.lines().enumerate() {
+            builder.add_line(None, line).with_context(|| format!("{name}:{}", index + 1))?;
+        }
+        builder.build().with_context(|| name.to_owned())
+    }
+
+    pub fn ignore(&self, path: &str) -> bool {
+        let verdict = |(prefix, rules): &(String, Gitignore)| {
+            let found =
+                rules.matched_path_or_any_parents(path.strip_prefix(prefix)?.trim_start_matches('/'), false);
+            (!found.is_none()).then(|| found.is_ignore())
+        };
+        self.0.iter().rev().find_map(verdict).unwrap_or(false)
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    /// Each entry is a path and its content, or `-> TARGET`, or `device`.
+    fn tar(entries: &[(&str, &str)]) -> Vec<u8> {
+        let mut builder = tar::Builder::new(Vec::new());
+        for (path, content) in entries {
+            let (mut header, link) = (tar::Header::new_gnu(), content.strip_prefix("-> "));
+            let plain = if *content == "device" { EntryType::Char } else { EntryType::Regular };
+            header.set_entry_type(link.map_or(plain, |_| EntryType::Symlink));
+            header.set_link_name_literal(link.unwrap_or_default()).unwrap();
+            header.set_mode(0o644);
+            let content = if link.is_some() { "" } else { content };
+            header.set_size(content.len() as u64);
+            if path.len() > 100 {
+                builder.append_data(&mut header, path, content.as_bytes()).unwrap();
+                continue;
+            }
+            header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
+            header.set_cksum();
+            builder.append(&header, content.as_bytes()).unwrap();
+        }
+        builder.into_inner().unwrap()
+    }
+
+    fn unpack(entries: &[(&str, &str)], limits: Limits, ignore: &str) -> anyhow::Result<Artifact> {
+        let mut tree = Tree::new(limits)?;
+        tree.unpack("", &tar(entries)[..], false)?;
+        tree.finish(Some(ignore))
+    }
+
+    pub fn artifact(entries: &[(&str, &str)]) -> Artifact {
+        unpack(entries, Limits::default(), "").unwrap()
+    }
+
+    #[test]
+    fn what_leaves_the_tree_or_passes_a_limit_fails_the_fetch() {
+        let (limits, big) =
+            (Limits { unpacked_bytes: 1 << 20, entries: 3, ..Limits::default() }, "x".repeat(600_000));
+        for (entries, cause) in [
+            (&[("/etc/passwd", "")][..], "leaves the tree"),
+            (&[("a/../../b", "")], "leaves the tree"),
+            (&[("null", "device")], "is a device"),
+            (&[("a", ""), ("b", ""), ("c", ""), ("d", "")], "more than 3 entries"),
+            (&[("a", &big), ("b", &big)], "more than 1 MiB"),
+            (&[("a", &big), ("b", "-> a")], "more than 1 MiB"),
+            (&[(&"long/".repeat(300), "")], "longer than"),
+        ] {
+            let error = unpack(entries, limits, "").unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_link_inside_becomes_a_copy_and_any_other_cannot_be_read() {
+        let long = "name".repeat(40);
+        let artifact = artifact(&[
+            ("base/a.yaml", "a"),
+            ("base/b.yaml", "-> a.yaml"),
+            ("copy", "-> base"),
+            ("odd/out.yaml", "-> ../../secret"),
+            ("odd/root", "-> /"),
+            ("odd/root/through", "lands inside"),
+            ("loop/up", "-> .."),
+            (&long, ""),
+        ]);
+        assert_eq!(artifact.read("copy/b.yaml").unwrap(), b"a");
+        assert!(artifact.is_file(&long) && artifact.on_disk("odd/root/through").is_file());
+        for path in ["odd/out.yaml", "odd/root/etc/passwd", "loop/up/base/a.yaml"] {
+            assert!(artifact.read(path).unwrap_err().to_string().contains("is a link"), "{path}");
+        }
+        assert!(artifact.files_under("odd", |path| yaml::is_manifest(path)).is_err());
+        assert!(artifact.read("../x").unwrap_err().to_string().contains("outside"));
+    }
+
+    #[test]
+    fn the_digest_is_of_what_survives_the_ignore_rules() {
+        let entries = [
+            (".sourceignore", "\u{feff}*.md\r\n.sourceignore\r\n"),
+            (".git/config", ""),
+            ("a.md", ""),
+            ("kept.md", ""),
+            ("docs/.sourceignore", "/b\n"),
+            ("docs/b", ""),
+            ("b", "1"),
+        ];
+        let filtered = unpack(&entries, Limits::default(), "!kept.md").unwrap();
+        assert_eq!(Vec::from_iter(&filtered.files), ["b", "kept.md"]);
+        assert_eq!((filtered.digest, filtered.size), (artifact(&[("kept.md", ""), ("b", "1")]).digest, 1));
+        assert_ne!(filtered.digest, artifact(&[("kept.md", "1"), ("b", "")]).digest);
+    }
+}

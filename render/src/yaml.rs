@@ -1,0 +1,184 @@
+//! Reads files as kubectl does. An error names file, line and cause, and quotes no line, which may be
+//! a Secret's.
+
+use std::{borrow::Cow, path::Path};
+
+use anyhow::{anyhow, bail, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use serde_saphyr::{DuplicateKeyPolicy, Spanned};
+
+pub const MAX_FILE_BYTES: usize = 64 * 1024 * 1024;
+/// As for an object that the hub delivers.
+const MAX_DEPTH: usize = 127;
+
+#[derive(Clone, Debug)]
+pub struct Object {
+    /// `file:line`.
+    pub place: String,
+    pub object: Value,
+}
+
+pub fn is_manifest(path: impl AsRef<Path>) -> bool {
+    path.as_ref()
+        .extension()
+        .is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end.eq_ignore_ascii_case(known)))
+}
+
+/// With Lists flattened, and without empty documents.
+pub fn objects(name: &str, bytes: &[u8]) -> anyhow::Result<Vec<Object>> {
+    let mut objects = Vec::new();
+    for (line, document) in documents(name, bytes)? {
+        add(&mut objects, format!("{name}:{line}"), document)?;
+    }
+    Ok(objects)
+}
+
+/// Each with its first line.
+pub fn documents(name: &str, bytes: &[u8]) -> anyhow::Result<Vec<(u64, Value)>> {
+    let text = text(name, bytes)?;
+    // YAML in flow style starts with a brace too.
+    json_documents(&text).map_or_else(|| yaml_documents(name, &text), Ok)
+}
+
+/// A file of one document, which may be empty.
+pub fn document<T: DeserializeOwned + Default>(name: &str, bytes: &[u8]) -> anyhow::Result<T> {
+    let mut documents = yaml_documents(name, &text(name, bytes)?)?.into_iter().map(|(_, document)| document);
+    let first = documents.next().unwrap_or_default();
+    ensure!(documents.next().is_none(), "{name}: it has more than one document");
+    Ok(first)
+}
+
+pub fn text<'a>(name: &str, bytes: &'a [u8]) -> anyhow::Result<Cow<'a, str>> {
+    ensure!(bytes.len() <= MAX_FILE_BYTES, "{name} is larger than 64 MiB; split it");
+    let (text, _, is_garbled) = encoding_rs::UTF_8.decode(bytes);
+    if is_garbled {
+        bail!(
+            "{name}:{}: it is not UTF-8",
+            line_at(&text, text.find(char::REPLACEMENT_CHARACTER).unwrap_or_default())
+        );
+    }
+    Ok(text)
+}
+
+fn line_at(text: &str, offset: usize) -> u64 {
+    text[..offset].matches('\n').count() as u64 + 1
+}
+
+/// One after another, as `jq` prints them.
+fn json_documents(text: &str) -> Option<Vec<(u64, Value)>> {
+    let (mut values, mut documents, mut line) =
+        (serde_json::Deserializer::from_str(text).into_iter::<Value>(), Vec::new(), 1);
+    loop {
+        let start = values.byte_offset();
+        let Some(value) = values.next() else { return Some(documents) };
+        let source = &text[start..values.byte_offset()];
+        documents.push((line + line_at(source, source.find('{')?) - 1, value.ok()?));
+        line += line_at(source, source.len()) - 1;
+    }
+}
+
+fn yaml_documents<T: DeserializeOwned>(name: &str, text: &str) -> anyhow::Result<Vec<(u64, T)>> {
+    let options = serde_saphyr::options! {
+        legacy_octal_numbers: true,
+        duplicate_keys: DuplicateKeyPolicy::LastWins,
+        with_snippet: false,
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 200_000 },
+        // A bundle of CRDs goes past the defaults.
+        budget: serde_saphyr::budget! {
+            max_documents: 100_000,
+            max_depth: MAX_DEPTH,
+            max_nodes: 5_000_000,
+            max_events: 10_000_000,
+            max_total_scalar_bytes: MAX_FILE_BYTES,
+            enforce_alias_anchor_ratio: false,
+        },
+    };
+    let documents: Vec<Spanned<T>> =
+        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+            let line = error.location().map(|location| format!(":{}", location.line())).unwrap_or_default();
+            anyhow!("{name}{line}: {}", error.without_snippet())
+        })?;
+    Ok(documents.into_iter().map(|document| (document.referenced.line(), document.value)).collect())
+}
+
+pub(crate) fn add(manifests: &mut Vec<Object>, place: String, mut object: Value) -> anyhow::Result<()> {
+    if object.is_null() {
+        return Ok(());
+    }
+    ensure!(object.is_object(), "{place}: it is not a Kubernetes object");
+    if object["kind"].as_str().is_some_and(|kind| kind.ends_with("List"))
+        && let Some(items) = object.get_mut("items")
+    {
+        let items = items.as_array_mut().map(std::mem::take).unwrap_or_default();
+        return items
+            .into_iter()
+            .enumerate()
+            .try_for_each(|(index, item)| add(manifests, format!("{place}, item {}", index + 1), item));
+    }
+    for (field, pointer) in
+        [("apiVersion", "/apiVersion"), ("kind", "/kind"), ("metadata.name", "/metadata/name")]
+    {
+        let is_set = object.pointer(pointer).and_then(Value::as_str).is_some_and(|text| !text.is_empty());
+        ensure!(is_set, "{place}: {field} is missing, or is not text");
+    }
+    manifests.push(Object { place, object });
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    const HEAD: &str = "apiVersion: v1\nkind: A\nmetadata: {name: a}\n";
+
+    fn objects(bytes: impl AsRef<[u8]>) -> Vec<Value> {
+        super::objects("f", bytes.as_ref()).unwrap().into_iter().map(|manifest| manifest.object).collect()
+    }
+
+    #[test]
+    fn every_way_of_saving_the_same_objects_gives_the_same() {
+        let object = json!({"apiVersion": "v1", "kind": "A", "metadata": {"name": "a"}, "spec": {"mode": 420, "on1": true, "text": "é\n"}});
+        let yaml = format!(
+            "# one\n---\n{HEAD}spec:\n  <<: &base {{mode: 0644}}\n  on1: yes # why\n  text: |\n    é\n"
+        );
+        let yaml = format!("{yaml}---\n---\n{yaml}---\n");
+        let utf16 = Vec::from_iter(format!("\u{feff}{yaml}").encode_utf16().flat_map(u16::to_le_bytes));
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": [object, object]});
+        let saved = [
+            format!("\u{feff}{}", yaml.replace('\n', "\r\n")).into_bytes(),
+            yaml.into_bytes(),
+            utf16,
+            format!("{object:#}\n{object}").replace("  ", "\t").into_bytes(),
+            format!("{object}\n---\n{object}").into_bytes(),
+            list.to_string().into_bytes(),
+        ];
+        saved.iter().for_each(|bytes| assert_eq!(objects(bytes), [object.clone(), object.clone()]));
+        assert!(objects("# nothing\n").is_empty() && objects("").is_empty());
+    }
+
+    #[test]
+    fn an_error_names_the_line_and_quotes_no_value() {
+        let error = |bytes: &[u8]| super::objects("f", bytes).err().unwrap().to_string();
+        assert_eq!(
+            error(format!("{HEAD}---\n\nkind: A\n").as_bytes()),
+            "f:6: apiVersion is missing, or is not text"
+        );
+        assert_eq!(
+            error(b"\n{\"kind\": \"List\", \"items\": [7]}"),
+            "f:2, item 1: it is not a Kubernetes object"
+        );
+        assert_eq!(error(b"a: b\nc: \xe9\n"), "f:2: it is not UTF-8");
+        let broken = error(format!("{HEAD}stringData:\n  password: hunter2: x\n").as_bytes());
+        assert!(broken.starts_with("f:5: ") && !broken.contains("hunter2"), "{broken}");
+    }
+
+    #[test]
+    fn aliases_cannot_blow_a_small_file_up() {
+        let level = |n: u32| format!("l{n}: &l{n} [{}]\n", format!("*l{},", n - 1).repeat(10));
+        let bomb = format!("{HEAD}l0: &l0 x\n{}", String::from_iter((1..12).map(level)));
+        assert!(super::objects("f", bomb.as_bytes()).is_err());
+    }
+}
