@@ -113,6 +113,19 @@ pub enum Compliance {
     Unknown,
 }
 
+impl Compliance {
+    /// The worst first.
+    pub fn rank(self) -> u8 {
+        match self {
+            Self::NonCompliant => 0,
+            Self::Unknown => 1,
+            Self::Pending => 2,
+            Self::Suspended => 3,
+            Self::Compliant => 4,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct UnitStatus {

@@ -2,7 +2,9 @@ use std::{collections::BTreeMap, fmt};
 
 use anyhow::Context;
 use serde::Serialize;
-use spokesync_api::{Binding, BindingStatus, ClusterReport, Finding, Modulation, names::ClusterName};
+use spokesync_api::{
+    Binding, BindingStatus, ClusterReport, Delivery, Finding, Modulation, names::ClusterName,
+};
 use spokesync_hub::{
     Preview,
     state::explain::{Explanation, Owner, key_of},
@@ -12,6 +14,7 @@ use spokesync_runtime::{KubeArgs, Name, ResourceType};
 
 use crate::{
     clusters::{self, Row},
+    delivery::{self, NO_POLICY},
     names::{Namespaces, Reference, check_cluster},
     output::{BAD, GOOD, HEADING, Output, count, plain, some_of},
     status::warn_without_hub,
@@ -25,7 +28,7 @@ const SHOWN_MISSES: usize = 10;
     after_help = "Here -n is the object's namespace.\n\nExample:\n  spokesync explain deployment/web -n shop --cluster oslo"
 )]
 pub struct Explain {
-    /// An object on the hub
+    /// An object on the hub, or a Delivery
     #[arg(value_name = "KIND/NAME")]
     object: Reference,
     /// Say it for this cluster alone
@@ -48,14 +51,24 @@ struct Answer {
 impl Explain {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
         let kube = args.connect().await?;
-        let (resource, object) = self.object.find(&kube, namespaces.object.as_deref()).await?;
-        let hub = Preview::load(&kube, &namespaces.hub, None).await?.hub;
+        let (resource, object) = self.object.find(&kube, namespaces).await?;
+        let is_a_delivery = resource == ResourceType::of::<Delivery>();
+        let hub = Preview::load(&kube, &namespaces.hub, is_a_delivery.then_some(NO_POLICY)).await?.hub;
         self.cluster.iter().try_for_each(|cluster| check_cluster(&hub, cluster))?;
         let key = key_of(&resource, &object);
         let explanation = hub.explain(&resource, &object, self.cluster.as_ref());
 
         let rows: BTreeMap<_, _> =
             clusters::list(&kube, "").await?.into_iter().map(|(name, c)| (name, Row::new(c))).collect();
+        warn_without_hub(&kube, &namespaces.hub).await;
+        if is_a_delivery {
+            return self.output.print(&delivery::explain::Answer::new(
+                object.decode()?,
+                &hub,
+                self.cluster,
+                &rows,
+            ));
+        }
         let mut states = BTreeMap::<_, State>::new();
         for owner in explanation.owners.iter().filter(|owner| sends(owner)) {
             let binding = kube.get(&ResourceType::of::<Binding>(), &Name::global(&owner.name)).await;
@@ -80,7 +93,6 @@ impl Explain {
             }
         }
         let states = states.into_iter().map(|(cluster, state)| (cluster, state.to_string())).collect();
-        warn_without_hub(&kube, &namespaces.hub).await;
         self.output.print(&Answer { object: key.to_string(), cluster: self.cluster, explanation, states })
     }
 }
@@ -91,7 +103,7 @@ fn sends(owner: &Owner) -> bool {
 
 /// What a cluster's own report says is wrong with the object.
 fn finding<'a>(report: &'a ClusterReport, binding: &str, key: &ObjectKey) -> Option<&'a Finding> {
-    let unit = report.units.iter().find(|unit| unit.owner.name == binding)?;
+    let unit = report.units.iter().find(|unit| unit.owner.name == binding && unit.component.is_empty())?;
     unit.problems.iter().find(|Finding { subject, .. }| {
         let group = subject.api_version.rsplit_once('/').map_or("", |(group, _)| group);
         GroupKind::new(group, &subject.kind).object(&subject.namespace, &subject.name) == *key

@@ -6,6 +6,7 @@ mod backup;
 mod ca;
 mod clusters;
 mod confirm;
+mod delivery;
 mod diff;
 mod explain;
 mod import;
@@ -48,6 +49,12 @@ enum Command {
     Diff(diff::Diff),
     /// Wait until what is on the hub now has arrived
     Wait(wait::Wait),
+    /// Fetch and render now, and try again what has failed
+    Reconcile(delivery::steer::Reconcile),
+    /// Stop a Source, a Delivery or a cluster from changing
+    Suspend(delivery::steer::Suspension),
+    /// End a suspension
+    Resume(delivery::steer::Suspension),
     /// Let deletions go ahead that the deletion brake holds
     Confirm(confirm::Confirm),
     /// Tokens with which clusters join
@@ -96,6 +103,9 @@ impl Cli {
             Command::Explain(explain) => explain.run(kube, namespaces).await,
             Command::Render(render) => render.run(kube, namespaces).await,
             Command::Wait(wait) => wait.run(kube, namespaces).await,
+            Command::Reconcile(reconcile) => reconcile.run(kube, namespaces).await,
+            Command::Suspend(suspension) => suspension.set(true, kube, namespaces).await,
+            Command::Resume(suspension) => suspension.set(false, kube, namespaces).await,
             Command::Confirm(confirm) => confirm.run(kube).await,
             Command::Token(command) => command.run(kube).await,
             Command::Ca(command) => command.run(kube).await,

@@ -1,4 +1,4 @@
-#[tokio::main(flavor = "current_thread")]
+#[tokio::main]
 async fn main() -> std::process::ExitCode {
     spokesync_cli::main().await
 }

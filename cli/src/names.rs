@@ -38,15 +38,17 @@ impl FromStr for Reference {
 }
 
 impl Reference {
-    /// `namespace` defaults to that of the kubeconfig's context.
+    /// Its namespace defaults to the hub's for spokesync's own kinds, and otherwise to that of the kubeconfig's context.
     pub async fn find(
         &self,
         kube: &Kube,
-        namespace: Option<&str>,
+        namespaces: &Namespaces,
     ) -> anyhow::Result<(ResourceType, RawObject)> {
         let discovery = discover(kube).await.context("cannot learn which kinds there are")?;
         let Served { resource, namespaced, .. } = find_kind(&discovery, &self.kind)?;
-        let namespace = if *namespaced { namespace.unwrap_or(kube.default_namespace()) } else { "" };
+        let default =
+            if resource.group == "spokesync.io" { &namespaces.hub } else { kube.default_namespace() };
+        let namespace = if *namespaced { namespaces.object.as_deref().unwrap_or(default) } else { "" };
         let found = kube.get(resource, &Name::new(namespace, &self.name)).await;
         match found.with_context(|| format!("cannot read {} {}", resource.kind, self.name))? {
             Some(object) => Ok((resource.clone(), object)),

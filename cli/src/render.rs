@@ -1,10 +1,11 @@
 use anyhow::{bail, ensure};
 use serde_json::Value;
-use spokesync_api::names::ClusterName;
+use spokesync_api::{Delivery, names::ClusterName};
 use spokesync_hub::{Preview, state::explain::key_of};
-use spokesync_runtime::KubeArgs;
+use spokesync_runtime::{KubeArgs, ResourceType};
 
 use crate::{
+    delivery::{self, NO_POLICY},
     names::{Namespaces, Reference, check_cluster},
     output::Format,
 };
@@ -14,7 +15,7 @@ use crate::{
     after_help = "Here -n is the object's namespace. A Secret is printed with its values.\n\nExample:\n  spokesync render configmap/settings -n shop --cluster oslo"
 )]
 pub struct Render {
-    /// An object on the hub
+    /// An object on the hub, or a Delivery
     #[arg(value_name = "KIND/NAME")]
     object: Reference,
     /// The cluster that gets it
@@ -28,9 +29,14 @@ pub struct Render {
 impl Render {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
         let (kube, cluster) = (args.connect().await?, &self.cluster);
-        let (resource, object) = self.object.find(&kube, namespaces.object.as_deref()).await?;
-        let mut hub = Preview::load(&kube, &namespaces.hub, None).await?.hub;
-        check_cluster(&hub, cluster)?;
+        let (resource, object) = self.object.find(&kube, namespaces).await?;
+        let is_a_delivery = resource == ResourceType::of::<Delivery>();
+        let preview = Preview::load(&kube, &namespaces.hub, is_a_delivery.then_some(NO_POLICY)).await?;
+        check_cluster(&preview.hub, cluster)?;
+        if is_a_delivery {
+            return delivery::render::run(preview, &object.name, cluster, self.format).await;
+        }
+        let mut hub = preview.hub;
         let key = key_of(&resource, &object);
         let picture = hub.picture(cluster);
         if let Some(clause) = picture.values().find_map(|directive| directive.unit.as_ref()?.get(&key)) {

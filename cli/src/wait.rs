@@ -3,7 +3,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Deserialize;
-use spokesync_api::{Binding, BindingPolicy, BindingStatus, Condition};
+use spokesync_api::{Binding, BindingPolicy, BindingStatus, Condition, Delivery};
 use spokesync_hub::Preview;
 use spokesync_runtime::{
     Backoff, Kube, KubeArgs, Name, ResourceType,
@@ -12,6 +12,7 @@ use spokesync_runtime::{
 use tokio::{sync::mpsc, time::sleep};
 
 use crate::{
+    delivery,
     names::{Namespaces, Reference},
     output::{self, count, some_of},
 };
@@ -21,10 +22,10 @@ use crate::{
     after_help = "Example:\n  kubectl apply -f shop.yaml && spokesync wait bindingpolicy/shop --for healthy"
 )]
 pub struct Wait {
-    /// A BindingPolicy, or a hand-made Binding
+    /// A BindingPolicy, a hand-made Binding or a Delivery
     #[arg(value_name = "KIND/NAME")]
     owner: Reference,
-    /// What every cluster must have reached
+    /// What every cluster must have reached. A Delivery says that itself
     #[arg(long = "for", env = "SPOKESYNC_FOR", default_value = "ready", ignore_case = true)]
     goal: Goal,
     /// When to give up. 0s looks once
@@ -58,14 +59,31 @@ struct WithStatus {
     status: BindingStatus,
 }
 
+fn progress_bar() -> anyhow::Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} clusters, {elapsed}")?;
+    let bar = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
+    bar.enable_steady_tick(Duration::from_millis(250));
+    Ok(bar)
+}
+
 impl Wait {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
         let kube = args.connect().await?;
         let (policies, bindings) = (ResourceType::of::<BindingPolicy>(), ResourceType::of::<Binding>());
-        let (resource, _) = self.owner.find(&kube, None).await?;
+        let (resource, object) = self.owner.find(&kube, namespaces).await?;
+        if resource == ResourceType::of::<Delivery>() {
+            return delivery::wait::run(
+                &kube,
+                &object.name,
+                self.timeout,
+                self.tolerate_disconnected,
+                progress_bar()?,
+            )
+            .await;
+        }
         ensure!(
             resource == policies || resource == bindings,
-            "only a BindingPolicy or a Binding can be waited for; `spokesync explain` names those of an object"
+            "only a BindingPolicy, a Binding or a Delivery can be waited for; `spokesync explain` names those of an object"
         );
         let (sender, events) = mpsc::channel(1);
         let watch = |resource, source| {
@@ -114,9 +132,7 @@ impl Wait {
         let mut content = self.current_content(kube, namespace).await?;
         let mut look_again = Box::pin(sleep(backoff.next_delay()));
         let (mut verdict, mut latest, mut lists) = (BindingStatus::default(), None, 0);
-        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} clusters, {elapsed}")?;
-        let bar = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
-        bar.enable_steady_tick(Duration::from_millis(250));
+        let bar = progress_bar()?;
         // The policy must agree: after an edit and its revert, the Binding may not have shown either.
         while lists < 2
             || verdict.content_digest != content

@@ -72,7 +72,7 @@ impl FromStr for Range {
         static HYPHEN: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r"(\S+)\s+-\s+(\S+)").expect("it is constant"));
         static BOUND: LazyLock<Regex> = LazyLock::new(|| {
-            Regex::new(r"(!=|>=|=>|<=|=<|~>|[=<>~^])?\s*([^\s,]+)").expect("it is constant")
+            Regex::new(r"(?:(!=|>=|=>|<=|=<|~>|[=<>~^])\s*)?([^\s,]+)").expect("it is constant")
         });
         let bound = |found: regex::Captures<'_>| {
             let operator = found.get(1).map_or("", |operator| operator.as_str()).into();

@@ -16,10 +16,10 @@ use serde_json::{
     value::{RawValue, to_raw_value},
 };
 use spokesync_api::{
-    Binding, BindingPolicy, CustomTransform, StatusCollector, WorkloadCluster,
+    Binding, BindingPolicy, CustomTransform, Delivery, Source, StatusCollector, ValuesKind, WorkloadCluster,
     names::{PROPERTIES_NAMESPACE, annotation},
 };
-use spokesync_hub::{Preview, managed_clusters, manifest};
+use spokesync_hub::{Preview, managed_clusters, manifest, state::Control};
 use spokesync_proto::GroupKind;
 use spokesync_runtime::{
     Kube, Name, RawObject, ResourceType,
@@ -143,6 +143,44 @@ pub async fn workload(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item>>
         if is_installed(kube, &resource).await? {
             items.extend(read(kube, Query::all(resource), |_| true).await?);
         }
+    }
+    Ok(items)
+}
+
+/// The Sources and Deliveries of the hub's namespace, and the ConfigMaps and Secrets that they can name.
+pub async fn deliveries(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item>> {
+    let own = |control: Control| Query { namespace: namespace.into(), ..control.query(namespace) };
+    let (mut items, mut names) = (read(kube, own(Control::Sources), |_| true).await?, BTreeSet::new());
+    for item in &items {
+        let Source { metadata, spec, .. } = item.head()?.decode()?;
+        let secrets = [spec.secret_ref, spec.cert_secret_ref].into_iter().flatten().map(|secret| secret.name);
+        names.extend(
+            secrets
+                .chain([format!("{}-deploy-key", metadata.name.unwrap_or_default())])
+                .map(|name| (ValuesKind::Secret, name)),
+        );
+        names.extend(spec.config_map.map(|files| (ValuesKind::ConfigMap, files.name)));
+    }
+    for item in read(kube, own(Control::Deliveries), |_| true).await? {
+        let components = item.head()?.decode::<Delivery>()?.spec.components;
+        names.extend(
+            components
+                .into_iter()
+                .flat_map(|component| component.values_from)
+                .map(|from| (from.kind, from.name)),
+        );
+        items.push(item);
+    }
+    for (kind, control) in
+        [(ValuesKind::ConfigMap, Control::ConfigMaps), (ValuesKind::Secret, Control::Secrets)]
+    {
+        // A template can name any.
+        let takes_all = names.iter().any(|(own, name)| *own == kind && name.contains('{'));
+        let is_named = |object: &RawObject| {
+            takes_all && object.name.name != "kube-root-ca.crt"
+                || names.contains(&(kind, object.name.name.clone()))
+        };
+        items.extend(read(kube, own(control), is_named).await?);
     }
     Ok(items)
 }

@@ -37,7 +37,9 @@ impl Stage {
             | ("", "LimitRange" | "ResourceQuota")
             | (_, "StorageClass" | "IngressClass") => Self::Admission,
             ("control.kubestellar.io", "CustomTransform") => Self::Prerequisites,
-            ("control.kubestellar.io", "BindingPolicy" | "Binding") => Self::Policies,
+            ("control.kubestellar.io", "BindingPolicy" | "Binding") | ("spokesync.io", "Delivery") => {
+                Self::Policies
+            }
             ("control.kubestellar.io" | "spokesync.io", _) => Self::Steering,
             _ => Self::Ordinary,
         }

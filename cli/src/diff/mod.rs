@@ -6,9 +6,9 @@ use std::{collections::BTreeMap, fmt, path::PathBuf, process::ExitCode};
 use anyhow::{bail, ensure};
 use serde::Serialize;
 use spokesync_api::names::ClusterName;
-use spokesync_hub::{Preview, state::Hub};
+use spokesync_hub::{Preview, managed_clusters, state::Hub};
 use spokesync_proto::Picture;
-use spokesync_runtime::KubeArgs;
+use spokesync_runtime::{KubeArgs, RawObject, ResourceType};
 
 use self::changes::{Change, Effect, Group};
 use crate::{
@@ -26,7 +26,7 @@ pub const FAILED: u8 = 2;
                         Here -n is the namespace of objects that name none.\n\nExample:\n  spokesync diff -f examples/shop.yaml"
 )]
 pub struct Diff {
-    /// A file or folder of policies, objects, transforms or clusters, or - for stdin. May be repeated
+    /// A file or folder of policies, objects, transforms, clusters, Sources or Deliveries, or - for stdin. May be repeated
     #[arg(long = "filename", short = 'f', env = "SPOKESYNC_FILENAME", required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]
@@ -43,12 +43,16 @@ struct Forecast {
 fn pictures(hub: &mut Hub) -> BTreeMap<ClusterName, Picture> {
     Vec::from_iter(hub.cluster_names().cloned())
         .into_iter()
-        .map(|name| (name.clone(), hub.picture(&name)))
+        .map(|name| (name.clone(), hub.outcome(&name)))
         .collect()
 }
 
 fn errors(hub: &Hub) -> BTreeMap<String, Vec<String>> {
-    hub.binding_names().map(|name| (format!("{} {name}", hub.owner_kind(name)), hub.errors(name))).collect()
+    let policies =
+        hub.binding_names().map(|name| (format!("{} {name}", hub.owner_kind(name)), hub.errors(name)));
+    policies
+        .chain(hub.delivery_errors().into_iter().map(|(name, errors)| (format!("Delivery {name}"), errors)))
+        .collect()
 }
 
 impl Diff {
@@ -60,8 +64,24 @@ impl Diff {
         ensure!(!manifests.is_empty(), "the files hold no object");
         let kube = args.connect().await?;
         let mut preview = Preview::load(&kube, &namespaces.hub, None).await?;
-        let (before, known_errors) = (pictures(&mut preview.hub), errors(&preview.hub));
         let (kinds, objects) = rehearsal::rehearse(&kube, manifests, namespaces.object.as_deref()).await?;
+        let bears_on_deliveries = |(resource, object): &(ResourceType, RawObject)| {
+            resource.group == "spokesync.io"
+                || *resource == managed_clusters()
+                || object.name.namespace == namespaces.hub
+        };
+        if objects.iter().any(bears_on_deliveries) {
+            preview.render_deliveries(None).await?;
+        }
+        for (name, error) in
+            preview.hub.delivery_errors().iter().filter_map(|(name, errors)| Some((name, errors.first()?)))
+        {
+            eprintln!(
+                "Delivery {name} does not render here as it is, so what it would lose is not shown: {}",
+                plain(error)
+            );
+        }
+        let (before, known_errors) = (pictures(&mut preview.hub), errors(&preview.hub));
         preview.suppose(kinds, objects).await?;
 
         let mut errors = errors(&preview.hub);
@@ -89,7 +109,7 @@ impl Forecast {
 impl fmt::Display for Forecast {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (owner, errors) in &self.errors {
-            writeln!(f, "{BAD}{owner} would not be Synced:{BAD:#}")?;
+            writeln!(f, "{BAD}{owner} would have errors:{BAD:#}")?;
             errors.iter().try_for_each(|error| writeln!(f, "  {}", plain(error)))?;
             writeln!(f)?;
         }

@@ -6,24 +6,28 @@ use std::{collections::BTreeMap, fmt};
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use serde::{Deserialize, Serialize};
-use spokesync_api::{BindingStatus, Condition, Summary, WorkloadCluster};
+use spokesync_api::{BindingStatus, Compliance, Condition, Delivery, Source, Summary, WorkloadCluster};
 use spokesync_runtime::{
     abbreviate,
     lease::{LEASE_DURATION, holder},
 };
 
+use super::deliveries;
 use crate::{
     clusters::Row,
     output::{BAD, GOOD, HEADING, count, plain, some_of, table},
 };
 
 const SHOWN_PROBLEMS: usize = 8;
-const SHOWN_POLICIES: usize = 12;
+const SHOWN_ROWS: usize = 12;
 
+#[derive(Default)]
 pub struct Records {
     pub clusters: Vec<WorkloadCluster>,
     pub policies: Vec<Owner>,
     pub bindings: Vec<Owner>,
+    pub sources: Vec<Source>,
+    pub deliveries: Vec<Delivery>,
     /// `None` if it cannot be read.
     pub lease: Option<Lease>,
     /// Why all this may be out of date.
@@ -44,6 +48,7 @@ pub struct Overview {
     /// Those that most need a person come first.
     problems: Vec<Problem>,
     policies: Vec<Policy>,
+    deliveries: Vec<deliveries::Row>,
 }
 
 #[derive(Serialize)]
@@ -54,7 +59,7 @@ struct Clusters {
 }
 
 #[derive(Serialize)]
-struct Problem {
+pub struct Problem {
     reason: String,
     /// Empty if it is the clusters' own.
     subject: String,
@@ -84,7 +89,7 @@ enum State {
 }
 
 impl Problem {
-    fn new(reason: &str, subject: &str, clusters: Vec<String>, message: &str) -> Self {
+    pub fn new(reason: &str, subject: &str, clusters: Vec<String>, message: &str) -> Self {
         Self { reason: reason.into(), subject: subject.into(), clusters, message: message.into() }
     }
 }
@@ -100,6 +105,7 @@ impl Overview {
             problems.push(Problem::new("NoHub", "spokesync-hub", Vec::new(), message));
         }
         problems.extend(of_clusters(&rows));
+        problems.extend(deliveries::problems(&records.sources, &records.deliveries));
 
         let name_of = |owner: &Owner| owner.metadata.name.clone().unwrap_or_default();
         let mut owners =
@@ -123,7 +129,12 @@ impl Overview {
             connected: rows.iter().filter(|row| row.connected).count(),
             ready: rows.iter().filter(|row| row.state == "Ready").count(),
         };
-        Self { clusters, problems, policies: policies.collect() }
+        Self {
+            clusters,
+            problems,
+            policies: policies.collect(),
+            deliveries: deliveries::rows(&records.deliveries),
+        }
     }
 }
 
@@ -199,7 +210,7 @@ fn of_owner(state: State, name: &str, status: &BindingStatus) -> Vec<Problem> {
         .collect()
 }
 
-fn group<'a, K: Ord>(clusters: impl Iterator<Item = (K, &'a String)>) -> BTreeMap<K, Vec<String>> {
+pub fn group<'a, K: Ord>(clusters: impl Iterator<Item = (K, &'a String)>) -> BTreeMap<K, Vec<String>> {
     let mut groups = BTreeMap::<K, Vec<String>>::new();
     clusters.for_each(|(key, name)| groups.entry(key).or_default().push(name.clone()));
     groups
@@ -207,7 +218,7 @@ fn group<'a, K: Ord>(clusters: impl Iterator<Item = (K, &'a String)>) -> BTreeMa
 
 impl fmt::Display for Overview {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { clusters: Clusters { total, connected, ready }, problems, policies } = self;
+        let Self { clusters: Clusters { total, connected, ready }, problems, policies, deliveries } = self;
         if problems.is_empty() {
             writeln!(f, "{GOOD}No problems.{GOOD:#}")?;
         }
@@ -232,6 +243,10 @@ impl fmt::Display for Overview {
             "{HEADING}Policies:{HEADING:#} {arrived} of {} up to date on all their clusters",
             policies.len()
         )?;
+        if !deliveries.is_empty() {
+            let compliant = deliveries.iter().filter(|row| row.compliance == Compliance::Compliant).count();
+            writeln!(f, "{HEADING}Deliveries:{HEADING:#} {compliant} of {} compliant", deliveries.len())?;
+        }
         let cells = |Policy { state, name, summary }: &Policy| {
             let of_all = |part: i64| format!("{part}/{}", summary.clusters);
             [
@@ -242,15 +257,28 @@ impl fmt::Display for Overview {
                 summary.objects.to_string(),
             ]
         };
-        if !policies.is_empty() {
-            let header = ["POLICY", "STATE", "UP-TO-DATE", "HEALTHY", "OBJECTS"];
-            write!(f, "\n{}", table(header, policies.iter().take(SHOWN_POLICIES).map(cells)))?;
-        }
-        match policies.len().saturating_sub(SHOWN_POLICIES) {
-            0 => Ok(()),
-            more => writeln!(f, "and {more} more, none of them worse"),
-        }
+        let room = if policies.is_empty() || deliveries.is_empty() { SHOWN_ROWS } else { SHOWN_ROWS / 2 };
+        write_table(
+            f,
+            ["POLICY", "STATE", "UP-TO-DATE", "HEALTHY", "OBJECTS"],
+            policies.iter().map(cells),
+            room,
+        )?;
+        write_table(f, deliveries::HEADER, deliveries.iter().map(deliveries::Row::cells), room)
     }
+}
+
+fn write_table<const N: usize>(
+    f: &mut fmt::Formatter<'_>,
+    header: [&str; N],
+    rows: impl ExactSizeIterator<Item = [String; N]>,
+    room: usize,
+) -> fmt::Result {
+    let all = rows.len();
+    if all > 0 {
+        write!(f, "\n{}", table(header, rows.take(room)))?;
+    }
+    if all > room { writeln!(f, "and {} more, none of them worse", all - room) } else { Ok(()) }
 }
 
 #[cfg(test)]
@@ -278,8 +306,7 @@ mod tests {
                 .unwrap()
         };
         let (clusters, policies) = ((0..3000).map(cluster).collect(), (0..200).map(policy).collect());
-        let records =
-            Records { clusters, policies, bindings: Vec::new(), lease: Some(Lease::default()), outage: None };
+        let records = Records { clusters, policies, lease: Some(Lease::default()), ..Records::default() };
         let text = Overview::new(records, Timestamp::UNIX_EPOCH).to_string();
         assert!(text.lines().count() <= 36 && !text.contains("\u{1b}[2J"), "{text}");
         assert!(text.lines().next().unwrap().contains("NoHub"), "{text}");

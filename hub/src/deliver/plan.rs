@@ -57,8 +57,8 @@ pub struct Part {
 pub struct Surroundings<'a> {
     pub configs: &'a ConfigStore,
     pub repositories: Arc<[KnownRepository]>,
-    /// Each with its generation.
-    pub source: &'a dyn Fn(&str) -> Option<(&'a SourceSpec, i64, &'a Supply)>,
+    /// Each with its generation, and its `reconcile-at`.
+    pub source: &'a dyn Fn(&str) -> Option<(&'a SourceSpec, (i64, String), &'a Supply)>,
 }
 
 impl Plan {
@@ -150,13 +150,14 @@ impl Plan {
         for (stage, name) in
             component.stages.iter().filter_map(|stage| Some((stage, &stage.source_ref.as_ref()?.name)))
         {
-            let Some((spec, generation, supply)) = (around.source)(&key(self.namespace(), name)) else {
+            let Some((spec, (generation, request), supply)) = (around.source)(&key(self.namespace(), name))
+            else {
                 obstacles.push(Outlook::failed("SourceNotFound", format!("there is no Source {name}")));
                 continue;
             };
             origin = origin.or(Some((url_of(spec), path_of(stage))));
             let revision = supply.snapshot.as_ref().map_or("", |snapshot| &snapshot.revision);
-            inputs.insert(format!("Source/{name}"), format!("{generation} {revision}"));
+            inputs.insert(format!("Source/{name}"), format!("{generation} {revision} {request}"));
             inputs.extend(spec.config_map.iter().map(|files| {
                 (
                     format!("ConfigMap/{}", files.name),

@@ -4,19 +4,24 @@
 use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, bail};
-use spokesync_proto::GroupKind;
+use spokesync_proto::{GroupKind, wire::Api};
+use spokesync_render::render::Renderer;
 use spokesync_runtime::{
     ApiError, Kube, RawObject, ResourceType, Revision,
-    discovery::Served,
+    discovery::{Served, discover},
     watch::{Query, WatchEvent, list_each},
 };
 
-use super::{calls, engine::now, kinds::read_kinds};
+use super::{calls, engine::now, kinds::read_kinds, workshop};
 use crate::{
+    deliver::FetchDone,
     jobs::Job,
     resolve::{Kinds, WatchChange, WatchId},
     state::{Action, Control, Fetch, Hub, Input, Settings},
 };
+
+const OF_DELIVERIES: [Control; 4] =
+    [Control::ConfigMaps, Control::Secrets, Control::Sources, Control::Deliveries];
 
 pub struct Preview {
     pub hub: Hub,
@@ -28,6 +33,10 @@ pub struct Preview {
     watches: BTreeMap<ResourceType, (GroupKind, WatchId)>,
     /// They stand in for what the API server has.
     supposed: Vec<(ResourceType, RawObject)>,
+    reads_deliveries: bool,
+    renderer: Renderer,
+    /// What stands in for the kinds that each cluster serves.
+    apis: Vec<Api>,
 }
 
 impl Preview {
@@ -48,6 +57,9 @@ impl Preview {
             kinds,
             watches,
             supposed,
+            reads_deliveries: false,
+            renderer: Renderer::guessing_kinds(),
+            apis: Vec::new(),
         };
         preview.hub.handle(Input::Kinds(preview.kinds.clone()), now());
         for control in Control::ALWAYS
@@ -58,6 +70,24 @@ impl Preview {
         }
         preview.settle().await?;
         Ok(preview)
+    }
+
+    /// Fetches and renders here what the hub does there, of all Deliveries or of `only` one. The hub's own
+    /// API server stands in for each cluster's, but for its version.
+    pub async fn render_deliveries(&mut self, only: Option<&str>) -> anyhow::Result<()> {
+        let served = discover(&self.kube).await.context("cannot learn which kinds there are")?.versions;
+        let api = |Served { resource: ResourceType { group, version, kind, plural }, namespaced, .. }| Api {
+            group,
+            version,
+            kind,
+            resource: plural,
+            namespaced,
+        };
+        (self.apis, self.reads_deliveries) = (served.into_iter().map(api).collect(), true);
+        for control in OF_DELIVERIES {
+            self.read_control(control, only).await?;
+        }
+        self.settle().await
     }
 
     /// Goes on as if these objects had been written, and these kinds had come with them.
@@ -72,7 +102,9 @@ impl Preview {
             let present = || WatchEvent::Present(object.clone());
             for control in Control::ALWAYS.into_iter().chain([Control::ManagedClusters]) {
                 let query = control.query(&self.namespace);
-                if query.resource == *resource && query.namespace == object.name.namespace {
+                if query.resource == *resource
+                    && ["", &object.name.namespace].contains(&query.namespace.as_str())
+                {
                     self.hub.handle(Input::Control(control, present()), now());
                 }
             }
@@ -86,16 +118,14 @@ impl Preview {
 
     async fn read_control(&mut self, control: Control, only: Option<&str>) -> anyhow::Result<()> {
         let mut query = control.query(&self.namespace);
-        if let (Some(name), Control::Policies | Control::Bindings) = (only, control) {
+        if let (Some(name), Control::Policies | Control::Bindings | Control::Deliveries) = (only, control) {
             query.fields = format!("metadata.name={name}");
         }
         let wrap = |event| Input::Control(control, event);
         let listed = match control {
             // They bear on no content.
             Control::Collectors | Control::Combined | Control::FleetReport => Ok(HashSet::new()),
-            Control::Sources | Control::Deliveries | Control::ConfigMaps | Control::Secrets => {
-                Ok(HashSet::new())
-            }
+            _ if OF_DELIVERIES.contains(&control) && !self.reads_deliveries => Ok(HashSet::new()),
             _ => self.list(&query, wrap).await,
         };
         let end = match (listed, control) {
@@ -140,9 +170,13 @@ impl Preview {
     }
 
     async fn settle(&mut self) -> anyhow::Result<()> {
-        let mut has_news = true;
+        if self.reads_deliveries {
+            self.hub.suppose_connected(&self.apis);
+        }
+        // Time stands still meanwhile, so that nothing is polled or retried.
+        let (mut has_news, start) = (true, now());
         while std::mem::take(&mut has_news) {
-            for action in self.hub.poll(now()) {
+            for action in self.hub.poll(start) {
                 match action {
                     Action::Watch(WatchChange::Start { kind, id, resource })
                     | Action::Fetch(Fetch { kind, watch: id, resource, .. }) => {
@@ -150,6 +184,20 @@ impl Preview {
                     }
                     Action::Run(job @ Job::Render(_)) => {
                         self.hub.handle(Input::Done(calls::run(job).await), now())
+                    }
+                    Action::FetchSource(job) => {
+                        let done = match self.hub.is_in_use(&job.key) {
+                            true => workshop::fetch_without_writing(&self.kube, *job).await,
+                            false => FetchDone {
+                                key: job.key,
+                                result: Err("nothing uses it".into()),
+                                public_key: None,
+                            },
+                        };
+                        self.hub.handle(Input::SourceFetched(done), start)
+                    }
+                    Action::Render(job) => {
+                        self.hub.handle(Input::Rendered(workshop::render(&self.renderer, *job).await), start)
                     }
                     _ => continue,
                 }

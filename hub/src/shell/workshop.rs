@@ -15,6 +15,16 @@ use spokesync_runtime::{Kube, Name, ResourceType};
 
 use crate::deliver::{FetchDone, FetchJob, RenderDone, RenderJob};
 
+/// For one that must write nothing: it goes by the deploy key that there is.
+pub async fn fetch_without_writing(kube: &Kube, mut job: FetchJob) -> FetchDone {
+    if let Some((secret, ..)) = &job.deploy_key
+        && matches!(kube.get(&ResourceType::of::<Secret>(), secret).await, Ok(None))
+    {
+        job.deploy_key = None;
+    }
+    fetch(kube, job).await
+}
+
 pub async fn fetch(
     kube: &Kube,
     FetchJob { key, mut fetch, deploy_key, wants_public_key }: FetchJob,

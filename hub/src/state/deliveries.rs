@@ -108,7 +108,11 @@ impl Hub {
         }
         let source = |key: &str| {
             let record = self.sources.get(key)?;
-            Some((record.spec.as_ref().ok()?, record.generation, self.supplies.get(key)?))
+            Some((
+                record.spec.as_ref().ok()?,
+                (record.generation, record.reconcile_at()),
+                self.supplies.get(key)?,
+            ))
         };
         let repository = |key: &Key| {
             let (spec, _, supply) = source(key)?;

@@ -11,6 +11,7 @@ mod deliveries;
 mod events;
 pub mod explain;
 mod fleet_report;
+mod foresight;
 mod gather;
 mod inventory;
 mod io;

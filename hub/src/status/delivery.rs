@@ -43,17 +43,6 @@ pub struct Facts<'a> {
     pub dependant: Option<&'a str>,
 }
 
-/// The worst first.
-fn rank(state: Compliance) -> u8 {
-    match state {
-        Compliance::NonCompliant => 0,
-        Compliance::Unknown => 1,
-        Compliance::Pending => 2,
-        Compliance::Suspended => 3,
-        Compliance::Compliant => 4,
-    }
-}
-
 impl Facts<'_> {
     fn compliance(&self, site: &Site) -> (Compliance, Outlook) {
         // What waits for another component says less than that one does.
@@ -122,7 +111,7 @@ impl Facts<'_> {
             };
             clusters.extend(counts.then_some((name.as_str(), state, outlook)));
         }
-        clusters.sort_by_key(|(_, state, _)| rank(*state));
+        clusters.sort_by_key(|(_, state, _)| state.rank());
         let (compliance, outlook) = self.total(&summary, clusters.first());
         let earlier =
             BTreeMap::from_iter(stored.clusters.iter().map(|cluster| (cluster.name.as_str(), cluster)));

@@ -169,7 +169,7 @@ mod tests {
             limits: Limits::default(),
         };
         let error = format!("{:#}", block_on(fetch.run()).unwrap_err());
-        assert!(error.contains("b/../../c"), "{error}");
+        assert!(error.contains("illegal character sequence \"..\""), "{error}");
         assert!(requests.join().unwrap()[1].contains("continuation-token=next"));
     }
 }

@@ -12,7 +12,7 @@ use serde_json::Value;
 use spokesync_api::names::{annotation, label};
 use spokesync_proto::{Clause, Digest, Manifest, ObjectKey, Unit, wire::Handling};
 
-use super::{Failure, MAX_OUTPUT_BYTES, Matcher, Recipe, Request, scope::Kinds, volatile};
+use super::{Failure, MAX_OUTPUT_BYTES, Matcher, Recipe, Renderer, Request, scope::Kinds, volatile};
 use crate::yaml::Object;
 
 /// What an API server takes in one request.
@@ -69,10 +69,11 @@ struct Draft {
 }
 
 /// Also returns whether it has random values.
-pub fn unit(request: &Request, stages: Vec<Staged>, manifests: &Manifests) -> anyhow::Result<(Unit, bool)> {
+pub fn unit(request: &Request, stages: Vec<Staged>, renderer: &Renderer) -> anyhow::Result<(Unit, bool)> {
     let recipe = &request.recipe;
     let kinds = Kinds::new(
         &request.apis,
+        renderer.guesses_kinds,
         stages.iter().flat_map(|stage| &stage.objects).map(|object| &object.object),
     );
     let drafter = Drafter::new(recipe, kinds)?;
@@ -108,7 +109,7 @@ pub fn unit(request: &Request, stages: Vec<Staged>, manifests: &Manifests) -> an
         handling.stable_digest = stable.map(Digest::to_wire).unwrap_or_default();
         let manifest = match stable {
             Some(stable) => manifest.with_digest(stable).into(),
-            None => manifests.share(manifest),
+            None => renderer.manifests.share(manifest),
         };
         Clause { manifest, create_only, want_status: false, handling: Some(handling.into()) }
     };

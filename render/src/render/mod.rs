@@ -118,6 +118,7 @@ async fn within_deadline<T>(what: &str, work: impl Future<Output = anyhow::Resul
 #[derive(Default)]
 pub struct Renderer {
     limits: Limits,
+    guesses_kinds: bool,
     charts: Memo<Artifact>,
     outputs: Memo<helm::Output>,
     builds: Memo<Vec<u8>>,
@@ -171,6 +172,11 @@ impl Renderer {
         Self { limits, ..Self::default() }
     }
 
+    /// For who does not know what a cluster serves: any kind that is not in the request counts as namespaced.
+    pub fn guessing_kinds() -> Self {
+        Self { guesses_kinds: true, ..Self::default() }
+    }
+
     /// Needs a runtime with several threads.
     pub async fn render(&self, request: &Request) -> Result<Rendered, Failure> {
         let mut work = Work {
@@ -205,8 +211,7 @@ impl Work<'_> {
                 self.stage(stage).await.with_context(|| format!("stage {}", stage_name(stage, index)))?,
             );
         }
-        let (unit, is_volatile) =
-            block_in_place(|| clauses::unit(self.request, stages, &self.renderer.manifests))?;
+        let (unit, is_volatile) = block_in_place(|| clauses::unit(self.request, stages, self.renderer))?;
         let warnings = self.warnings.iter().take(10).map(|warning| abbreviate(warning, 300)).collect();
         Ok(Rendered { unit, warnings, is_volatile, install_inputs: inputs.filter(|_| !self.is_upgrade) })
     }

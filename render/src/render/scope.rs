@@ -12,11 +12,12 @@ use super::{Failure, Recipe};
 /// What the cluster serves, and will once it has the unit's own CRDs. By group, version and kind.
 pub struct Kinds<'a> {
     served: &'a [Api],
+    guesses: bool,
     own: BTreeMap<[String; 3], Api>,
 }
 
 impl<'a> Kinds<'a> {
-    pub fn new<'b>(served: &'a [Api], objects: impl Iterator<Item = &'b Value>) -> Self {
+    pub fn new<'b>(served: &'a [Api], guesses: bool, objects: impl Iterator<Item = &'b Value>) -> Self {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let mut own = BTreeMap::new();
         for spec in
@@ -32,11 +33,11 @@ impl<'a> Kinds<'a> {
                 }));
             }
         }
-        Self { served, own }
+        Self { served, guesses, own }
     }
 
     /// Gives the object its namespace, or takes that away.
-    pub fn place(&self, object: &mut Value, recipe: &Recipe) -> anyhow::Result<(ObjectKey, &Api)> {
+    pub fn place(&self, object: &mut Value, recipe: &Recipe) -> anyhow::Result<(ObjectKey, Api)> {
         let [api_version, kind, namespace, name] =
             ["/apiVersion", "/kind", "/metadata/namespace", "/metadata/name"]
                 .map(|field| object.pointer(field).and_then(Value::as_str).unwrap_or_default().to_owned());
@@ -44,7 +45,15 @@ impl<'a> Kinds<'a> {
         let served = || {
             self.served.iter().find(|api| api.kind == kind && api.group == group && api.version == version)
         };
-        let Some(api) = self.own.get(&[group, version, &kind].map(String::from)).or_else(served) else {
+        let guess = || Api {
+            group: group.into(),
+            version: version.into(),
+            kind: kind.clone(),
+            resource: kind.to_lowercase(),
+            namespaced: true,
+        };
+        let known = self.own.get(&[group, version, &kind].map(String::from)).or_else(served).cloned();
+        let Some(api) = known.or_else(|| self.guesses.then(guess)) else {
             let message = format!(
                 "the cluster does not serve {kind} in {api_version}; install its CRD, or depend on what does"
             );

@@ -5,7 +5,10 @@ use std::fs;
 use serde_json::Value;
 use spokesync_tests::{eventually, repository};
 
-use crate::scenario::{CONFIG_MAPS, Scenario};
+use crate::{
+    gitops::{component, config_map},
+    scenario::{CONFIG_MAPS, Scenario},
+};
 
 const OPT_IN: &str = "annotations: {control.kubestellar.io/expand-templates: 'true'}";
 
@@ -94,6 +97,61 @@ fn status_puts_problems_first() {
             .contains(&0x1b)
     };
     assert_eq!([colours("OTHER"), colours("NO_COLOR")], [true, false]);
+}
+
+#[test]
+fn the_commands_know_deliveries() {
+    let (s, mut transcript) = (Scenario::start(), Transcript::default());
+    let (repository, _web) = s.repository(&[
+        ("app/a.yaml", &config_map("a", "${CLUSTER_NAME}")),
+        ("app/b.yaml", &config_map("b", "one")),
+    ]);
+    let stage = |path: &str| {
+        component(
+            "web",
+            &format!("{{sourceRef: {{name: git}}, manifests: {{path: {path}}}, substitute: true}}"),
+            "",
+        )
+    };
+    s.delivery("shop", &stage("app"), "");
+    transcript.run(&s, "wait delivery/shop");
+    let commit = repository.commit(&[("app/b.yaml", &config_map("b", "two"))]);
+    transcript.run(&s, "reconcile source/git");
+    transcript.run(&s, "wait delivery/shop");
+    assert_eq!(s.east.get("configmaps/NS/b")["data"]["key"], "two");
+    s.hub.expect("workloadclusters/east", &format!("status: {{units: [{{readyRevision: '~{commit}'}}]}}"));
+    for line in [
+        "status",
+        "explain delivery/shop --cluster east",
+        "explain delivery/shop --cluster west",
+        "render delivery/shop --cluster east",
+        "render delivery/shop --cluster west",
+        "suspend delivery/shop --component wbe",
+        "suspend delivery/shop --component web",
+        "reconcile delivery/shop",
+        "resume delivery/shop --component web",
+        "reconcile wec/east",
+    ] {
+        transcript.run(&s, line);
+    }
+    for (file, path) in [("narrower.yaml", "app/a.yaml"), ("typo.yaml", "ap")] {
+        let metadata = format!("{{name: shop, namespace: {}}}", s.fleet.namespace);
+        let spec = format!("{{clusterSelectors: [{{}}], components: [{}]}}", stage(path));
+        transcript.diff(
+            &s,
+            file,
+            &format!(
+                "{{apiVersion: spokesync.io/v1alpha1, kind: Delivery, metadata: {metadata}, spec: {spec}}}"
+            ),
+        );
+    }
+    s.expect_compliant("shop");
+    repository.commit(&[("app/b.yaml", "a: [")]);
+    for line in ["reconcile delivery/shop", "wait delivery/shop --timeout 0s", "status"] {
+        transcript.run(&s, line);
+    }
+    transcript.0 = transcript.0.replace(&commit, "COMMIT").replace(&commit[..7], "COMMIT7");
+    transcript.check("deliveries");
 }
 
 #[test]

@@ -1,0 +1,39 @@
+use anyhow::{Context, anyhow, ensure};
+use serde_json::{Value, json};
+use spokesync_api::names::ClusterName;
+use spokesync_hub::Preview;
+use spokesync_proto::Clause;
+use spokesync_runtime::Name;
+
+use crate::output::Format;
+
+/// Prints a List, in the order of components and waves.
+pub async fn run(
+    mut preview: Preview,
+    name: &Name,
+    cluster: &ClusterName,
+    format: Format,
+) -> anyhow::Result<()> {
+    preview.render_deliveries(Some(&name.name)).await?;
+    let components = preview.hub.rendered(&name.to_string(), cluster);
+    let (errors, mut items) =
+        (preview.hub.delivery_errors().remove(name.name.as_str()).unwrap_or_default(), Vec::new());
+    ensure!(
+        components.as_ref().is_some_and(|all| !all.is_empty()) || errors.is_empty(),
+        "{}",
+        errors.join("; ")
+    );
+    let components = components
+        .with_context(|| format!("{} does not go to {cluster}; `spokesync explain` says why", name.name))?;
+    ensure!(!components.is_empty(), "{} is suspended, so it is not rendered", name.name);
+    for (id, unit) in components {
+        let unit =
+            unit.map_err(|error| anyhow!("component {}: {error}", id.as_component().unwrap_or_default().1))?;
+        let mut clauses = Vec::from_iter(unit.clauses());
+        clauses.sort_by_key(|clause| clause.wave());
+        for Clause { manifest, .. } in clauses {
+            items.push(serde_json::from_slice::<Value>(manifest.json())?);
+        }
+    }
+    format.print(&json!({"apiVersion": "v1", "kind": "List", "items": items}))
+}

@@ -1,0 +1,119 @@
+//! `reconcile`, `suspend` and `resume`.
+
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::json;
+use spokesync_api::{Condition, Delivery, Source, WorkloadCluster, names::annotation};
+use spokesync_runtime::{KubeArgs, Patch, ResourceType};
+
+use super::{UNREPORTED, readiness, until};
+use crate::{
+    names::{Namespaces, Reference, unknown},
+    output::{self, plain},
+};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  git push && spokesync reconcile delivery/shop && spokesync wait delivery/shop"
+)]
+pub struct Reconcile {
+    /// A Source, or a Delivery with all its Sources
+    #[arg(value_name = "KIND/NAME")]
+    object: Reference,
+    /// When to give up waiting for the fetch and the render
+    #[arg(long, env = "SPOKESYNC_TIMEOUT", default_value = "5m", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+}
+
+#[derive(Deserialize)]
+struct Reconciled {
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    last_handled_reconcile_at: String,
+    conditions: Vec<Condition>,
+}
+
+impl Reconcile {
+    pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
+        let kube = args.connect().await?;
+        let (resource, object) = self.object.find(&kube, namespaces).await?;
+        ensure!(
+            [ResourceType::of::<Source>(), ResourceType::of::<Delivery>()].contains(&resource),
+            "only a Source or a Delivery can be reconciled"
+        );
+        let (name, request) = (&object.name, Timestamp::now().to_string());
+        let patch = Patch::Merge(json!({"metadata": {"annotations": {annotation::RECONCILE_AT: request}}}));
+        kube.patch(&resource, name, patch).await.with_context(|| format!("cannot annotate {}", name.name))?;
+        let check = async |Reconciled { status }| {
+            Ok(match readiness(&status.conditions) {
+                _ if status.last_handled_reconcile_at != request => Err(UNREPORTED.into()),
+                ("Loading" | "Fetching" | "Rendering", message) => Err(message.into()),
+                ("Suspended", _) => bail!("{} is suspended; see `spokesync resume`", name.name),
+                (
+                    "FetchFailed" | "RenderFailed" | "UnstableRender" | "InvalidSpec" | "NotFound"
+                    | "SourceNotFound" | "NamespaceNotServed",
+                    message,
+                ) => bail!("{message}"),
+                (_, message) => Ok(message.to_owned()),
+            })
+        };
+        let message = until(&kube, (&resource, name), self.timeout, check).await?;
+        let done = if resource.kind == "Source" { "fetched" } else { "fetched and rendered" };
+        output::print(&format!("{} is {done}: {}\n", name.name, plain(&message)))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Suspension {
+    /// A Source, a Delivery or a WorkloadCluster
+    #[arg(value_name = "KIND/NAME")]
+    object: Reference,
+    /// Only this component of the Delivery
+    #[arg(long, env = "SPOKESYNC_COMPONENT", value_name = "NAME")]
+    component: Option<String>,
+}
+
+impl Suspension {
+    pub async fn set(self, suspend: bool, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
+        let kube = args.connect().await?;
+        let (resource, object) = self.object.find(&kube, namespaces).await?;
+        let kinds = [
+            ResourceType::of::<Delivery>(),
+            ResourceType::of::<Source>(),
+            ResourceType::of::<WorkloadCluster>(),
+        ];
+        ensure!(kinds.contains(&resource), "only a Source, a Delivery or a WorkloadCluster can be suspended");
+        let (patch, what) = match &self.component {
+            None => (
+                Patch::Merge(json!({"spec": {"suspend": suspend.then_some(true)}})),
+                format!("{} {}", resource.kind, object.name.name),
+            ),
+            Some(name) => {
+                ensure!(resource == kinds[0], "only a Delivery has components");
+                let components = object.decode::<Delivery>()?.spec.components;
+                let index = components.iter().position(|component| component.name == *name);
+                let place = format!(
+                    "/spec/components/{}",
+                    index.ok_or_else(|| unknown(
+                        "component",
+                        name,
+                        components.iter().map(|component| &component.name)
+                    ))?
+                );
+                let steps = json!([{"op": "test", "path": format!("{place}/name"), "value": name}, {"op": "add", "path": format!("{place}/suspend"), "value": suspend}]);
+                (Patch::Json(steps), format!("component {name} of {}", object.name.name))
+            }
+        };
+        kube.patch(&resource, &object.name, patch).await.with_context(|| format!("cannot change {what}"))?;
+        eprintln!("{} {what}.", if suspend { "Suspended" } else { "Resumed" });
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+use std::time::Duration;
+
+use anyhow::Context;
+use indicatif::ProgressBar;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use spokesync_api::{Compliance, Delivery, DeliveryStatus, Source, names::annotation};
+use spokesync_runtime::{Kube, Name, ResourceType};
+
+use super::{UNREPORTED, readiness, until};
+use crate::output::{self, count};
+
+pub async fn run(
+    kube: &Kube,
+    name: &Name,
+    timeout: Duration,
+    tolerates_absence: bool,
+    bar: ProgressBar,
+) -> anyhow::Result<()> {
+    let check = async |Delivery { metadata, status, .. }| {
+        let status = status.unwrap_or_default();
+        let (summary, request) =
+            (&status.summary, metadata.annotations.unwrap_or_default().remove(annotation::RECONCILE_AT));
+        bar.update(|state| {
+            state.set_len(summary.selected.unsigned_abs());
+            state.set_pos(summary.compliant.unsigned_abs());
+        });
+        let is_current = metadata.generation == Some(status.observed_generation)
+            && request.unwrap_or_default() == status.last_handled_reconcile_at;
+        let lacks_only_the_absent = status.compliance_state == Some(Compliance::Unknown)
+            && summary.pending == 0
+            && summary.compliant > 0;
+        Ok(
+            match status.compliance_state == Some(Compliance::Compliant)
+                || tolerates_absence && lacks_only_the_absent
+            {
+                _ if !is_current => Err(UNREPORTED.into()),
+                false => Err(readiness(&status.conditions).1.into()),
+                true if has_current_inputs(kube, &name.namespace, &status).await? => Ok(status.summary),
+                true => Err(UNREPORTED.into()),
+            },
+        )
+    };
+    let summary = until(kube, (&ResourceType::of::<Delivery>(), name), timeout, check).await?;
+    bar.finish_and_clear();
+    let rest =
+        if summary.compliant < summary.selected { "; the rest are disconnected or suspended" } else { "" };
+    output::print(&format!(
+        "{} is ready on {} of {}{rest}.\n",
+        name.name,
+        summary.compliant,
+        count(summary.selected as usize, "cluster")
+    ))
+}
+
+async fn has_current_inputs(kube: &Kube, namespace: &str, status: &DeliveryStatus) -> anyhow::Result<bool> {
+    for (input, known) in &status.inputs {
+        let (kind, name) = input.split_once('/').unwrap_or_default();
+        let resource = match kind {
+            "Source" => ResourceType::of::<Source>(),
+            "Secret" => ResourceType::of::<Secret>(),
+            _ => ResourceType::of::<ConfigMap>(),
+        };
+        let found = kube
+            .get(&resource, &Name::new(namespace, name))
+            .await
+            .with_context(|| format!("cannot read {kind} {name}"))?;
+        let is_current = match (found, kind) {
+            (Some(found), "Source") => {
+                let Source { metadata, status, .. } = found.decode()?;
+                let status = status.unwrap_or_default();
+                let request = metadata
+                    .annotations
+                    .unwrap_or_default()
+                    .remove(annotation::RECONCILE_AT)
+                    .unwrap_or_default();
+                let revision = status.artifact.map(|artifact| artifact.revision).unwrap_or_default();
+                *known == format!("{} {revision} {request}", found.generation)
+            }
+            (found, _) => *known == found.map(|found| found.resource_version).unwrap_or_default(),
+        };
+        if !is_current {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,100 @@
+//! The part of the overview that is about Sources and Deliveries.
+
+use serde::Serialize;
+use spokesync_api::{Compliance, Condition, Delivery, DeliverySummary, Source};
+use spokesync_runtime::abbreviate;
+
+use super::overview::{Problem, group};
+
+#[derive(Serialize)]
+pub struct Row {
+    name: String,
+    pub compliance: Compliance,
+    reason: String,
+    summary: DeliverySummary,
+    revisions: Vec<String>,
+}
+
+pub const HEADER: [&str; 4] = ["DELIVERY", "STATE", "COMPLIANT", "REVISION"];
+
+impl Row {
+    pub fn cells(&self) -> [String; 4] {
+        let short = |revision: &String| {
+            abbreviate(revision, revision.find(':').map_or(40, |colon| colon + 8)).replace('…', "")
+        };
+        let revisions = Vec::from_iter(self.revisions.iter().take(2).map(short)).join(",");
+        [
+            self.name.clone(),
+            self.reason.clone(),
+            format!("{}/{}", self.summary.compliant, self.summary.selected),
+            revisions,
+        ]
+    }
+}
+
+/// The worst first.
+pub fn rows(deliveries: &[Delivery]) -> Vec<Row> {
+    let row = |Delivery { metadata, status, .. }: &Delivery| {
+        let status = status
+            .clone()
+            .filter(|status| metadata.generation == Some(status.observed_generation))
+            .unwrap_or_default();
+        let revisions = status
+            .components
+            .iter()
+            .flat_map(|component| &component.revisions)
+            .map(|count| count.revision.clone());
+        Row {
+            name: metadata.name.clone().unwrap_or_default(),
+            compliance: status.compliance_state.unwrap_or(Compliance::Pending),
+            reason: Condition::find(&status.conditions, "Ready")
+                .map_or("Behind".into(), |ready| ready.reason.clone()),
+            revisions: std::collections::BTreeSet::from_iter(revisions).into_iter().collect(),
+            summary: status.summary,
+        }
+    };
+    let mut rows = Vec::from_iter(deliveries.iter().map(row));
+    rows.sort_by_key(|row| row.compliance.rank());
+    rows
+}
+
+/// A Source that fails is named once, and not for each of its Deliveries.
+pub fn problems(sources: &[Source], deliveries: &[Delivery]) -> Vec<Problem> {
+    let (mut problems, mut failing) = (Vec::new(), Vec::new());
+    for Source { metadata, status, .. } in sources {
+        let ready = status.as_ref().and_then(|status| Condition::find(&status.conditions, "Ready"));
+        if let Some(ready) =
+            ready.filter(|ready| ready.status != "True" && !["Fetching", "Loading"].contains(&&*ready.reason))
+        {
+            let name = metadata.name.as_deref().unwrap_or_default();
+            problems.push(Problem::new(&ready.reason, &format!("source {name}"), Vec::new(), &ready.message));
+            failing.push(format!("Source {name}: "));
+        }
+    }
+    for (metadata, status) in
+        deliveries.iter().filter_map(|delivery| Some((&delivery.metadata, delivery.status.as_ref()?)))
+    {
+        let (subject, ready) = (
+            format!("delivery {}", metadata.name.as_deref().unwrap_or_default()),
+            Condition::find(&status.conditions, "Ready"),
+        );
+        let is_its_own = |message: &str| !failing.iter().any(|source| message.contains(source));
+        let failures = status.clusters.iter().filter(|cluster| {
+            cluster.compliance_state == Compliance::NonCompliant && is_its_own(&cluster.message)
+        });
+        let failures = group(failures.map(|cluster| ((&cluster.reason, &cluster.message), &cluster.name)));
+        let needs_a_person = |ready: &&Condition| {
+            status.compliance_state == Some(Compliance::NonCompliant)
+                || ["NoClustersSelected", "Deleting"].contains(&&*ready.reason)
+        };
+        let whole =
+            ready.filter(|ready| failures.is_empty() && needs_a_person(ready) && is_its_own(&ready.message));
+        problems.extend(whole.map(|ready| Problem::new(&ready.reason, &subject, Vec::new(), &ready.message)));
+        problems.extend(
+            failures
+                .into_iter()
+                .map(|((reason, message), clusters)| Problem::new(reason, &subject, clusters, message)),
+        );
+    }
+    problems
+}
