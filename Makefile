@@ -13,9 +13,9 @@ demo: programs
 test: test-programs
 	cargo test --locked --workspace
 
-# See docs/performance.md. PARTS names some of: delivery secrets scale policies. JSON and SVG name files.
+# See docs/performance.md. PARTS names some of: delivery secrets scale policies rendering. JSON and SVG name files.
 ROUNDS ?= 5
-bench: programs
+bench: test-programs
 	cargo run --locked --release --bin bench -- --rounds $(ROUNDS) $(if $(JSON),--json "$(JSON)") $(if $(SVG),--svg "$(SVG)") $(PARTS)
 
 # Real processes under random faults, judged by the API servers' audit logs.
@@ -38,7 +38,7 @@ crds:
 	WRITE_CRDS=1 cargo test --locked --workspace --test e2e generated_crds
 
 # Rewrites tests/golden/ from what the commands print.
-golden: programs
+golden: test-programs
 	WRITE_GOLDEN=1 cargo test --locked --workspace --test e2e commands
 
 programs test-programs:

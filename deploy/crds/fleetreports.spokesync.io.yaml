@@ -258,6 +258,9 @@ spec:
                           description: Suspended.
                           format: int64
                           type: integer
+                        totalSize:
+                          description: "Of Sources: the size of all artifacts, such as `12Mi`."
+                          type: string
                       required:
                       - failing
                       - running

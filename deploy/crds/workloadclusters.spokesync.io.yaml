@@ -267,6 +267,9 @@ spec:
                           description: Suspended.
                           format: int64
                           type: integer
+                        totalSize:
+                          description: "Of Sources: the size of all artifacts, such as `12Mi`."
+                          type: string
                       required:
                       - failing
                       - running
@@ -284,6 +287,12 @@ spec:
                   that are ready are only counted.
                 items:
                   properties:
+                    component:
+                      description: Of a Delivery.
+                      type: string
+                    digest:
+                      description: Stands for the component's rendered objects.
+                      type: string
                     lastTransitionTime:
                       description: When `state` last changed.
                       format: date-time
@@ -294,6 +303,16 @@ spec:
                     objects:
                       description: Counts of its objects.
                       properties:
+                        drifted:
+                          description: "Of a Delivery: those whose drift is only reported."
+                          format: int64
+                          nullable: true
+                          type: integer
+                        lastPruned:
+                          description: "Of a Delivery: how many went with the last revision that dropped any."
+                          format: int64
+                          nullable: true
+                          type: integer
                         ready:
                           description: Those that are applied and current. Absent until the agent has tried them all.
                           format: int64
@@ -326,6 +345,9 @@ spec:
                       - kind
                       - name
                       type: object
+                    path:
+                      description: The path or chart that it takes from there.
+                      type: string
                     problems:
                       description: The first ten objects that fail, or are not current.
                       items:
@@ -357,13 +379,23 @@ spec:
                         - reason
                         type: object
                       type: array
+                    readyRevision:
+                      description: What was last ready.
+                      type: string
                     reason:
                       description: One word for why it is not ready.
+                      type: string
+                    revision:
+                      description: What the component is to run.
+                      type: string
+                    source:
+                      description: The URL of the component's first Source.
                       type: string
                     state:
                       description: A change shows as `Pending` or `Progressing` only once it has taken ten seconds.
                       enum:
                       - Failed
+                      - Deleting
                       - Pending
                       - Progressing
                       - Ready

@@ -91,9 +91,20 @@ impl Artifact {
         folder: &str,
         matters: impl Fn(&str) -> bool,
     ) -> anyhow::Result<Vec<&str>> {
-        let may_matter = |link: &&str| matters(link) || Path::new(link).extension().is_none();
+        // Any of them may have been meant for a folder.
+        let may_matter = |link: &&str| matters(link) || matters(&format!("{link}/any.yaml"));
         under(&self.dropped, folder).filter(may_matter).try_for_each(|link| self.refuse_dropped(link))?;
         Ok(under(&self.files, folder).filter(|path| matters(path)).collect())
+    }
+
+    /// Changes with the files in this folder, and with no others.
+    pub(crate) fn digest_of(&self, folder: &str) -> anyhow::Result<Digest> {
+        if folder.is_empty() {
+            return Ok(self.digest);
+        }
+        under(&self.files, folder).try_fold(Digest::default(), |digest, path| {
+            Ok(Digest::of_parts([digest.as_bytes(), path.as_bytes(), &self.read(path)?]))
+        })
     }
 
     pub(crate) fn read(&self, path: &str) -> anyhow::Result<Vec<u8>> {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use flate2::read::GzDecoder;
+use flate2::read::MultiGzDecoder;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use spokesync_proto::Digest;
 use tar::EntryType;
@@ -111,7 +111,7 @@ impl Tree {
         let mut archive = BufReader::new(archive);
         let is_gzipped = archive.fill_buf()?.starts_with(&[0x1f, 0x8b]);
         let archive: Box<dyn Read> =
-            if is_gzipped { Box::new(GzDecoder::new(archive)) } else { Box::new(archive) };
+            if is_gzipped { Box::new(MultiGzDecoder::new(archive)) } else { Box::new(archive) };
         let place = |name: &[u8]| {
             let path = checked(str::from_utf8(name).ok().context("a path is not UTF-8")?)?;
             let path = if strips_top { path.split_once('/').map_or("", |(_, rest)| rest) } else { &path };
@@ -244,6 +244,14 @@ impl LongNames {
 pub struct Rules(Vec<(String, Gitignore)>);
 
 impl Rules {
+    /// Those of the file `name` in `folder`, if there is one.
+    pub fn of_file(artifact: &Artifact, folder: &str, name: &str) -> anyhow::Result<Self> {
+        let path = prefix(folder) + name;
+        let read =
+            || Ok((prefix(folder), Self::compile(&path, &yaml::text(&path, &artifact.read(&path)?)?)?));
+        artifact.is_file(&path).then(read).into_iter().collect::<anyhow::Result<_>>().map(Self)
+    }
+
     fn compile(name: &str, text: &str) -> anyhow::Result<Gitignore> {
         let mut builder = GitignoreBuilder::new(".");
         for (index, line) in text.lines().enumerate() {

@@ -111,6 +111,17 @@ impl Range {
         admitted.max_by(|(one, _), (other, _)| one.cmp(other)).map(|(_, item)| item)
     }
 
+    /// A date, a commit or a floating `1.2` is no release.
+    pub fn highest_tag<T>(
+        &self,
+        tags: impl IntoIterator<Item = T>,
+        version: impl Fn(&T) -> String,
+    ) -> Option<T> {
+        let is_release =
+            |tag: &T| Partial::parse(&version(tag)).is_some_and(|partial| partial.numbers.len() == 3);
+        self.highest(tags.into_iter().filter(is_release), &version)
+    }
+
     fn admitted(&self, text: &str) -> Option<Version> {
         let partial = Partial::parse(text)?;
         let has_wildcard = text.split(['-', '+']).next()?.contains(['x', 'X', '*']);
@@ -169,6 +180,8 @@ mod tests {
                 "{range}"
             );
         }
+        let any: Range = "*".parse().unwrap();
+        assert_eq!(any.highest_tag(["20240101", "1.2.3", "1.9"], |tag| tag.to_string()), Some("1.2.3"));
         assert!(
             ["latest", "1.2.3.4", ">", "1 ||", "--upload-pack=x"]
                 .iter()

@@ -110,6 +110,7 @@ pub(crate) fn add(manifests: &mut Vec<Object>, place: String, mut object: Value)
     if object["kind"].as_str().is_some_and(|kind| kind.ends_with("List"))
         && let Some(items) = object.get_mut("items")
     {
+        ensure!(items.is_array() || items.is_null(), "{place}: items is not a list");
         let items = items.as_array_mut().map(std::mem::take).unwrap_or_default();
         return items
             .into_iter()

@@ -65,3 +65,17 @@ tests:
           - {labels: '{alertname="SpokesyncCertificateExpiring", cluster="oslo"}', value: 1}
           - {labels: '{alertname="SpokesyncAPIErrors", job="failing"}', value: 1}
           - {labels: '{alertname="SpokesyncConstantDrift", instance="fighting"}', value: 1}
+
+  - name: only a lasting failure of a Source or a Delivery counts
+    interval: 1m
+    input_series:
+      - {series: 'spokesync_hub_leading', values: 1x20}
+      - {series: 'spokesync_hub_sources{state="failing"}', values: 1x20}
+      - {series: 'spokesync_hub_deliveries{state="NonCompliant"}', values: 1x20}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 14m}
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="SpokesyncSourceFailing"}', value: 1}
+          - {labels: '{alertname="SpokesyncDeliveryFailing"}', value: 1}

@@ -11,6 +11,7 @@ use super::{
     queue::Blocker,
     reports::Standing,
     run::{self, Run},
+    tracked::Tracked,
 };
 use crate::object::{Hook, Live, Options, Origin, Problem, Removal};
 
@@ -24,6 +25,11 @@ fn deletion(key: &ObjectKey, live: &Live) -> Option<Task> {
     (Removal::of(&key.kind, live.origin, live.prune) == Some(Removal::Delete)).then_some(Task::Remove(remove))
 }
 
+/// One of these that stayed would pass for this run's.
+fn runs_once(key: &ObjectKey) -> bool {
+    matches!(key.kind.parts(), ("batch", "Job") | ("", "Pod"))
+}
+
 impl Agent {
     /// A delete hook is in no unit any longer, and so must be made known again.
     pub(super) fn summon_hooks(&mut self, id: &UnitId) {
@@ -35,24 +41,27 @@ impl Agent {
     }
 
     pub(super) fn is_swept(&self, key: &ObjectKey) -> bool {
-        self.kinds.get(&key.kind).is_none_or(|kind| kind.listed)
-            && !self.queue.is_running(key)
-            && self.live(key).is_none_or(|live| live.deleting || deletion(key, live).is_none())
+        self.objects.get(key).is_some_and(Tracked::is_wanted_to_stay)
+            || self.kinds.get(&key.kind).is_none_or(|kind| kind.listed)
+                && !self.queue.is_running(key)
+                && self.live(key).is_none_or(|live| live.deleting || deletion(key, live).is_none())
     }
 
     /// `None` unless the object is a hook that a run has, or whose turn it is.
     pub(super) fn plan_hook(&self, key: &ObjectKey, now: Instant) -> Option<(Step, Standing)> {
-        let tracked = self.objects.get(key)?;
+        let tracked = self.objects.get(key).filter(|tracked| !tracked.is_wanted_to_stay())?;
         let offering = tracked.offers.keys().filter_map(|id| self.runs.all.get_key_value(id));
         let mut turns = offering
             .chain(self.runs.leaving(key))
             .filter_map(|(id, run)| Some((id, run, run.hooks().iter().find(|hook| hook.key() == key)?)));
         let Some((id, run, clause)) = turns.next() else {
-            let is_only_a_hook =
-                tracked.is_wanted() && tracked.offers.values().all(|offer| offer.clause.is_hook());
-            return is_only_a_hook.then_some((Step::Rest, Standing::Applied));
+            return tracked.is_wanted().then_some((Step::Rest, Standing::Applied));
         };
         let kind = self.kinds.get(&key.kind)?;
+        if self.is_blocked_by_an_earlier_one(run, clause) {
+            let message = "an earlier one of this name is there, which spokesync may not delete; delete it, and the hook runs";
+            return Some((Step::Rest, Standing::Failed(Problem::new("HookBlocked", message))));
+        }
         let failure = match run.progress.hook_failed {
             true => Some(Problem::new(
                 "HookFailed",
@@ -85,6 +94,17 @@ impl Agent {
         Some((step, standing))
     }
 
+    fn is_blocked_by_an_earlier_one(&self, run: &Run, clause: &Clause) -> bool {
+        let stays = |live: &Live| {
+            !live.deleting
+                && live.stamp != Some(run.hook_digest(clause))
+                && deletion(clause.key(), live).is_none()
+        };
+        runs_once(clause.key())
+            && matches!(run.step(), Some(run::Step::Hook(_)))
+            && self.live(clause.key()).is_some_and(stays)
+    }
+
     fn hook_task(&self, run: &Run, clause: &Clause) -> Option<Task> {
         let (key, hook, digest) = (clause.key(), Hook::of(&clause.manifest), run.hook_digest(clause));
         let live = self.live(key);
@@ -97,10 +117,8 @@ impl Agent {
             Some(live) if live.stamp == Some(digest) => return None,
             _ => {}
         }
-        // A Job or Pod that stayed would pass for this run's.
-        let runs_once = matches!(key.kind.parts(), ("batch", "Job") | ("", "Pod"));
         let makes_way = live
-            .filter(|_| runs_once || hook.is_deleted("before-hook-creation"))
+            .filter(|_| runs_once(key) || hook.is_deleted("before-hook-creation"))
             .and_then(|live| deletion(key, live));
         Some(makes_way.unwrap_or_else(|| {
             Task::Apply(Apply {

@@ -141,8 +141,13 @@ impl Agent {
         let kinds = self.kinds.iter().filter(|(name, kind)| kind.listed || self.ledger.may_have_kind(name));
         // What is only remembered as empty may have had objects that were never stored.
         let units = self.receiver.units().iter().filter(|(id, _)| !self.rehearsals.contains_key(id));
-        let units =
-            units.filter(|(_, unit)| unit.remembered || unit.content.as_ref().is_some_and(|c| c.bytes() > 0));
+        // An empty one with a run has to be withdrawn all the same.
+        let has_run = |id| {
+            self.runs.all.get(id).is_some_and(|run| run.content_terms().is_some() && run.departure.is_none())
+        };
+        let units = units.filter(|(id, unit)| {
+            unit.remembered || has_run(*id) || unit.content.as_ref().is_some_and(|c| c.bytes() > 0)
+        });
         let wanted = Ledger {
             kinds: kinds.map(|(_, kind)| kind.resource.clone()).collect(),
             units: units.map(|(id, unit)| (id.clone(), unit.content.clone())).collect(),

@@ -2,7 +2,6 @@
 
 use std::time::Instant;
 
-use spokesync_api::names::annotation;
 use spokesync_proto::{GroupKind, ObjectKey, UnitId, wire::terms::Drift};
 
 use super::{
@@ -14,6 +13,7 @@ use super::{
 };
 use crate::object::{Live, Origin, Problem, Removal};
 
+#[expect(clippy::large_enum_variant, reason = "it is returned and matched, never stored")]
 pub enum Step {
     /// Nothing, until something is heard about the object or its kind.
     Rest,
@@ -50,9 +50,12 @@ impl Agent {
         if offer.as_ref().is_some_and(|offer| offer.lacks_its_stamp) {
             return (Step::Rest, Standing::Unknown);
         }
-        if offer.as_ref().is_some_and(|offer| !self.runs.is_due(tracked, offer) || self.awaits_configs(offer))
+        if let Some(offer) =
+            offer.as_ref().filter(|offer| !self.runs.is_due(tracked, offer) || self.awaits_configs(offer))
         {
-            return (Step::Wait(Blocker::Turn), Standing::Pending);
+            // A conflict can be what holds it back, and so must not vanish by that.
+            let conflict = tracked.forbidden_adoption(offer);
+            return (Step::Wait(Blocker::Turn), conflict.map_or(Standing::Pending, Standing::Failed));
         }
         if let Some(problem) = &kind.problem {
             return (Step::Rest, Standing::Failed(problem.clone()));
@@ -89,6 +92,7 @@ impl Agent {
             Drift::Report => {
                 return (Step::Rest, Standing::Failed(Problem::new("Drifted", tracked.describe_drift())));
             }
+            Drift::Disabled if tracked.live.is_some() => return (Step::Rest, health),
             Drift::Disabled => return (Step::Rest, Standing::Applied),
         }
         match self.obstacle(key, tracked, &offer, now) {
@@ -132,10 +136,8 @@ impl Agent {
         if let problem @ Some(_) = self.runs.suspension(tracked, offer) {
             return Some((Blocker::Turn, problem));
         }
-        let is_foreign = live.is_some_and(|live| live.origin == Origin::Foreign);
-        if is_foreign && offer.options.forbids_adoption {
-            let message = format!("it is there already, and {} forbids adopting it", annotation::ADOPT);
-            return Some((Blocker::Hub, Some(Problem::new("Conflict", message))));
+        if let problem @ Some(_) = tracked.forbidden_adoption(offer) {
+            return Some((Blocker::Hub, problem));
         }
         if !tracked.offers.keys().any(|unit| self.ledger.surely_has(&key.kind, unit)) {
             return Some((Blocker::Ledger, self.store_problem()));
@@ -263,7 +265,9 @@ pub fn rivalry(tracked: &Tracked, offer: &Offer) -> Option<Problem> {
     match tracked.winner() {
         Some((_, chosen)) if chosen.digest() == offer.digest() => None,
         Some((winner, chosen)) if !(chosen.is_of_a_binding && offer.is_of_a_binding) => {
-            let why = if chosen.priority > offer.priority {
+            let why = if offer.clause.is_hook() && !chosen.clause.is_hook() {
+                "a hook gives way"
+            } else if chosen.priority > offer.priority {
                 "has a higher priority"
             } else {
                 "holds it, at the same priority"

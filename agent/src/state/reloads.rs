@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use spokesync_proto::{Digest, ObjectKey};
+use spokesync_proto::{Digest, ObjectKey, wire::terms::Drift};
 use spokesync_runtime::{
     Name, ResourceType, Revision,
     watch::{Query, WatchEvent},
@@ -89,7 +89,9 @@ impl Agent {
         let is_coming = |key| {
             let tracked = self.objects.get(key).filter(|tracked| tracked.failure.is_none())?;
             let offer = tracked.choice().filter(|offer| !offer.clause.is_hook())?;
-            Some(tracked.confirmed != Some(offer.digest()) && self.runs.is_due(tracked, offer))
+            let is_left = self.runs.drift_mode(tracked, offer) != Drift::Correct
+                || self.runs.suspension(tracked, offer).or(tracked.forbidden_adoption(offer)).is_some();
+            Some(tracked.confirmed != Some(offer.digest()) && self.runs.is_due(tracked, offer) && !is_left)
         };
         offer.configs.iter().any(|key| is_coming(key) == Some(true))
     }

@@ -172,7 +172,8 @@ impl Agent {
     fn removals_are_partial(&self) -> bool {
         self.kinds.iter().any(|(name, kind)| !kind.listed && self.ledger.may_have_kind(name))
             || self.queue.blocked_by(Blocker::Hub).any(|key| !self.is_wanted(&key))
-            || self.queue.blocked_by(Blocker::Revision).next().is_some()
+            // What a revision has dropped may wait for ever, and would keep a hold from ending.
+            || self.queue.blocked_by(Blocker::Revision).any(|key| self.runs.leaving(&key).any(|(_, run)| run.departure.is_some()))
     }
 
     /// A hub that was installed anew is trusted again once nothing is left that it does not know.
@@ -183,6 +184,7 @@ impl Agent {
             && self.removals.awaiting.is_empty()
             && self.removals.permitted.is_empty()
             && !self.removals_are_partial()
+            && self.queue.blocked_by(Blocker::Revision).next().is_none()
         {
             self.removals.installation = current.clone();
             self.ledger_outdated = true;

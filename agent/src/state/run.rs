@@ -33,6 +33,8 @@ pub struct Course {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub departure: Option<Departure>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub interrupted: Option<Progress>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_pruned: Option<u32>,
 }
 
@@ -76,6 +78,8 @@ pub struct Run {
     pub has_been_ready: bool,
     pub progress: Progress,
     pub departure: Option<Departure>,
+    /// Where it was before a departure that has done nothing yet, and so can be called off without a trace.
+    interrupted: Option<Progress>,
     pub last_pruned: Option<u32>,
     /// `None` while the content is a stored copy that is behind `progress`.
     steps: Option<Vec<Step>>,
@@ -133,7 +137,7 @@ impl Run {
         stored: Option<&Unit>,
         now: Instant,
     ) -> Self {
-        let Course { has_been_ready, progress, departure, last_pruned } = course;
+        let Course { has_been_ready, progress, departure, interrupted, last_pruned } = course;
         let fresh = Progress {
             digest: stored.map(Unit::digest).unwrap_or_default(),
             is_upgrade: has_been_ready,
@@ -154,6 +158,7 @@ impl Run {
             has_been_ready,
             progress,
             departure,
+            interrupted,
             last_pruned,
             steps,
             remaining,
@@ -170,8 +175,10 @@ impl Run {
         let course = Course {
             has_been_ready: self.has_been_ready
                 && self.content_terms().is_some_and(|content| content.has_chart),
-            progress: (has_hooks || self.terms.drift() != Drift::Correct).then_some(self.progress),
+            progress: (has_hooks || self.terms.suspended || self.terms.drift() != Drift::Correct)
+                .then_some(self.progress),
             departure: self.departure,
+            interrupted: self.interrupted,
             last_pruned: self.last_pruned,
         };
         let terms = Terms { awaited_sources: Vec::new(), render_failed: false, ..self.terms.clone() };
@@ -194,7 +201,10 @@ impl Run {
 
     /// The hub has set this content.
     pub fn aim_at(&mut self, content: &Unit, now: Instant) {
-        let has_begun_to_leave = self.departure.take().is_some();
+        let has_begun_to_leave = self.departure.take().is_some() && self.interrupted.is_none();
+        if let Some(progress) = self.interrupted.take() {
+            (self.progress, self.step_began, self.has_timed_out) = (progress, now, false);
+        }
         if has_begun_to_leave || content.digest() != self.progress.digest {
             self.start(content.digest(), now);
         }
@@ -202,6 +212,7 @@ impl Run {
     }
 
     pub fn depart(&mut self, departure: Departure, now: Instant) {
+        self.interrupted = Some(self.progress);
         self.start(self.leftovers.digest().combine(Digest::of("departure"), u128::wrapping_add), now);
         (self.departure, self.steps) = (Some(departure), Some(steps_out(&self.leftovers)));
         self.remaining =
@@ -241,6 +252,8 @@ impl Run {
     }
 
     pub fn pass(&mut self, now: Instant) {
+        self.has_been_ready &= self.is_orphaning() || self.step() != Some(&Step::Clear);
+        self.interrupted = None;
         self.progress.passed += 1;
         (self.progress.hook_failed, self.step_began, self.has_timed_out) = (false, now, false);
     }

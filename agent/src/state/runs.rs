@@ -50,10 +50,11 @@ impl Runs {
     /// What a run's removals wait for before they are even asked for.
     fn reason_to_keep(&self, run: &Run) -> Option<String> {
         let sources = run.content_terms().map_or(&[][..], |content| &content.sources);
-        // A render that keeps failing must not keep a whole Delivery from being deleted.
+        // A render that keeps failing must not keep another Delivery from being deleted.
         let may_want_them = |other: &Run| {
-            other.terms.awaited_sources.iter().any(|source| sources.contains(source))
-                && !(other.terms.render_failed && run.departure.is_some())
+            let only_its_own = other.terms.render_failed && run.departure.is_some();
+            let counts = |scope: &&String| !only_its_own || scope.starts_with("Delivery/");
+            other.terms.awaited_sources.iter().filter(counts).any(|scope| sources.contains(scope))
         };
         match self.all.iter().find(|(_, other)| may_want_them(other)) {
             _ if run.is_orphaning() => None,
@@ -72,6 +73,40 @@ impl Runs {
         self.pruning.iter().find(|other| {
             *other != id && self.all.get(other).is_some_and(|run| run.departure.is_some() && needs_it(run))
         })
+    }
+
+    /// The run that must remove this leftover instead: it waits for its dependants to go, and the object
+    /// for it.
+    fn heir(&self, key: &ObjectKey) -> Option<UnitId> {
+        let stands_in_its_way =
+            |other: &ObjectKey| other == key || key.kind.is_namespace() && other.namespace == key.name;
+        let waiting = self.pruning.iter().filter_map(|other| self.all.get_key_value(other));
+        waiting
+            .filter(|(other, run)| {
+                run.step() == Some(&Step::Permit) && self.departing_dependant(other).is_some()
+            })
+            .find(|(_, run)| run.remaining.iter().any(|(_, other)| stands_in_its_way(other)))
+            .map(|(other, _)| other.clone())
+    }
+
+    /// Returns whether any of its leftovers had an heir.
+    fn bequeath(&mut self, id: &UnitId) -> bool {
+        let Some(run) = self.all.get(id).filter(|run| run.step() == Some(&Step::Clear)) else { return false };
+        let is_contested = |clause: &&Clause| {
+            clause.key().kind.is_namespace() || self.leaving(clause.key()).nth(1).is_some()
+        };
+        let contested = run.leftovers.clauses().filter(|clause| !clause.is_hook()).filter(is_contested);
+        let bequests =
+            Vec::from_iter(contested.filter_map(|clause| Some((self.heir(clause.key())?, clause.clone()))));
+        for (heir, clause) in &bequests {
+            let key = clause.key();
+            self.all.entry(id.clone()).and_modify(|run| run.take_back(key));
+            if self.leftover_of.entry(key.clone()).or_default().insert(heir.clone()) {
+                self.all.entry(heir.clone()).and_modify(|run| run.drop_clause(clause));
+            }
+            self.forget_leftover(key, id);
+        }
+        !bequests.is_empty()
     }
 
     /// Whether the object may yet be wanted, so that its removal must not be asked for.
@@ -145,7 +180,7 @@ impl Agent {
             has_moved |= self.advance(&id, now);
         }
         for id in Vec::from_iter(self.runs.pruning.iter().cloned()) {
-            has_moved |= self.tick_off_leftovers(&id) | self.advance(&id, now);
+            has_moved |= self.runs.bequeath(&id) | self.tick_off_leftovers(&id) | self.advance(&id, now);
         }
         if has_moved {
             self.ledger_outdated = true;
@@ -307,7 +342,11 @@ impl Agent {
                 obstacle: run.departure.and_then(|_| self.departure_obstacle(id, run)).unwrap_or_default(),
             }
         };
-        wire::Holdings { units: self.substantial_runs().map(holding).collect() }
+        // Such a run stays only so that what it may have had is released, which the hub need not await.
+        let lingers = |run: &Run| run.is_orphaning() && run.is_complete() && run.remaining.is_empty();
+        wire::Holdings {
+            units: self.substantial_runs().filter(|(_, run)| !lingers(run)).map(holding).collect(),
+        }
     }
 
     /// Only once it has failed or timed out, as it would otherwise change with each object.

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use spokesync_api::names::annotation;
 use spokesync_expression::readiness::Rule;
 use spokesync_proto::{Clause, Digest, MAX_STATUS_BYTES, Manifest, ObjectKey, UnitId, wire::Handling};
 use spokesync_runtime::{Backoff, RawObject, Revision};
@@ -112,13 +113,29 @@ impl Tracked {
         !self.offers.is_empty()
     }
 
+    pub fn is_wanted_to_stay(&self) -> bool {
+        self.offers.values().any(|offer| !offer.clause.is_hook())
+    }
+
+    pub fn forbidden_adoption(&self, offer: &Offer) -> Option<Problem> {
+        let is_foreign = self.live.as_ref().is_some_and(|live| live.origin == Origin::Foreign);
+        (is_foreign && offer.options.forbids_adoption && !self.is_left_alone()).then(|| {
+            Problem::new(
+                "Conflict",
+                format!("it is there already, and {} forbids adopting it", annotation::ADOPT),
+            )
+        })
+    }
+
     pub fn wants_status(&self) -> bool {
         self.offers.values().any(|offer| offer.clause.want_status)
     }
 
     fn foremost(&self) -> impl Iterator<Item = (&UnitId, &Offer)> + Clone {
-        let highest = self.offers.values().map(|offer| offer.priority).max();
-        self.offers.iter().filter(move |(_, offer)| Some(offer.priority) == highest)
+        // A hook comes and goes, so it gives way to whatever is meant to stay.
+        let rank = |offer: &Offer| (!offer.clause.is_hook(), offer.priority);
+        let highest = self.offers.values().map(rank).max();
+        self.offers.iter().filter(move |(_, offer)| Some(rank(offer)) == highest)
     }
 
     /// It is there, and some unit wants it only created.

@@ -28,6 +28,8 @@ pub struct Plan {
     /// What templates see as `owner`.
     owner: Arc<Value>,
     pub is_deleting: bool,
+    /// Then `spec` is only a stand-in.
+    pub is_unreadable: bool,
     pub attempt: String,
     selectors: Result<Vec<Selector>, Outlook>,
     /// Through other Deliveries.
@@ -57,9 +59,11 @@ pub struct Part {
 pub struct Surroundings<'a> {
     pub configs: &'a ConfigStore,
     pub repositories: Arc<[KnownRepository]>,
-    /// Each with its generation, and its `reconcile-at`.
-    pub source: &'a dyn Fn(&str) -> Option<(&'a SourceSpec, (i64, String), &'a Supply)>,
+    pub source: &'a dyn Fn(&str) -> Option<KnownSource<'a>>,
 }
+
+/// With its generation, and its `reconcile-at`.
+type KnownSource<'a> = (&'a SourceSpec, (i64, String), &'a Supply);
 
 impl Plan {
     /// `owner` is the whole object but for its status. It has no parts until `refresh`.
@@ -68,6 +72,7 @@ impl Plan {
             .as_ref()
             .map_err(|error| Outlook::failed("InvalidSpec", error))
             .and_then(|spec| check(spec, &name.namespace));
+        let is_unreadable = spec.is_err();
         // One that cannot be read may be suspended.
         let spec = spec.unwrap_or(DeliverySpec { suspend: true, ..DeliverySpec::default() });
         let stages = spec.components.iter().flat_map(|component| &component.stages);
@@ -84,6 +89,7 @@ impl Plan {
             spec,
             owner: owner.into(),
             is_deleting,
+            is_unreadable,
             selectors,
             is_in_cycle: false,
             parts: Vec::new(),
@@ -111,6 +117,14 @@ impl Plan {
 
     pub fn selects(&self, labels: &Labels) -> bool {
         self.selectors.iter().flatten().any(|selector| selector.matches(labels))
+    }
+
+    /// By its component's own `suspend`.
+    pub fn suspends(&self, unit: &UnitId) -> bool {
+        self.parts
+            .iter()
+            .zip(&self.spec.components)
+            .any(|(part, component)| part.id == *unit && component.suspend)
     }
 
     pub fn orphans(&self) -> bool {
@@ -187,7 +201,9 @@ impl Plan {
                         None => revisions.push(revision.into()),
                     }
                     snapshots.insert(name.clone(), snapshot.clone());
-                    states.push(json!(supply.content()));
+                    // The rest of a chart's repository has no bearing on it.
+                    let own = chart.flatten().and_then(|chart| Some(chart.as_ref().ok()?.files.digest));
+                    states.push(json!(own.or_else(|| supply.content())));
                     fetch_failure = fetch_failure.or(trouble);
                 }
                 (_, trouble) => obstacles.extend(trouble),

@@ -123,7 +123,7 @@ impl Situation<'_> {
             is_ready: false,
             is_connected: member.link == Link::Connected,
             is_suspended: self.is_suspended || member.suspended_at_home,
-            holds_finalizer: self.holds_finalizer(is_selected),
+            holds_finalizer: self.holds_finalizer(),
         };
         match (presence, freeze) {
             (Presence::Leaving, _) => self.remove_the_rest(&mut site),
@@ -145,6 +145,7 @@ impl Situation<'_> {
     fn freeze(&self) -> Option<Outlook> {
         let plan = self.plan;
         match self.dependant {
+            _ if plan.is_unreadable => plan.fault(),
             _ if plan.spec.suspend && !(plan.is_deleting && plan.orphans()) => {
                 Some(Outlook::pending(SUSPENDED, "the Delivery is suspended"))
             }
@@ -158,7 +159,7 @@ impl Situation<'_> {
     }
 
     /// A cluster that is away removes its units when it returns, unless it has yet to learn not to.
-    fn holds_finalizer(&self, is_selected: bool) -> bool {
+    fn holds_finalizer(&self) -> bool {
         let (Plan { key, is_deleting, .. }, member) = (self.plan, self.member);
         *is_deleting
             && match (member.link, &member.holdings) {
@@ -167,11 +168,7 @@ impl Situation<'_> {
                 (Link::Disconnected, Some(_)) => {
                     self.plan.orphans() && member.holdings_of(key).any(|(_, holding)| !holding.orphans)
                 }
-                (Link::Disconnected, None) => {
-                    self.plan.orphans()
-                        && member.join_id.is_some()
-                        && (is_selected || self.plan.spec.keep_on_selector_mismatch)
-                }
+                (Link::Disconnected, None) => self.plan.orphans() && member.join_id.is_some(),
             }
     }
 
@@ -196,14 +193,12 @@ impl Situation<'_> {
     fn keep(&self, site: &mut Site, outlook: &Outlook) {
         let plan = self.plan;
         for id in self.present_units() {
-            let is_suspended = plan
-                .parts
-                .iter()
-                .zip(&plan.spec.components)
-                .any(|(part, component)| part.id == id && component.suspend);
-            let is_untouched = plan.fault().is_some() && !plan.spec.suspend || plan.spec.dry_run;
-            site.directives
-                .insert(id.clone(), if is_untouched { hold() } else { hold().on(plan.terms(is_suspended)) });
+            let is_untouched =
+                plan.is_unreadable || plan.fault().is_some() && !plan.spec.suspend || plan.spec.dry_run;
+            site.directives.insert(
+                id.clone(),
+                if is_untouched { hold() } else { hold().on(plan.terms(plan.suspends(&id))) },
+            );
             let earlier = self.earlier_line(&id).cloned().unwrap_or_else(|| Line::new(id, outlook.clone()));
             site.lines.push(Line { outlook: outlook.clone(), slot: None, ..earlier });
         }
@@ -223,6 +218,14 @@ impl Situation<'_> {
             .filter(|(id, _)| site.lines.iter().all(|line| line.id != **id))
             .collect::<Vec<_>>()
         {
+            if plan.suspends(id) && !holding.departing && !(plan.is_deleting && plan.orphans()) {
+                site.directives.insert(id.clone(), hold().on(plan.terms(true)));
+                site.lines.push(Line::new(
+                    id.clone(),
+                    Outlook::pending(SUSPENDED, "it is removed once its component is resumed"),
+                ));
+                continue;
+            }
             if holding.departing || holding.orphans != plan.orphans() {
                 site.directives.insert(id.clone(), hold().on(plan.terms(false)));
             }
@@ -277,7 +280,10 @@ impl Situation<'_> {
                     ..terms
                 }),
             };
-            site.directives.extend(self.speaks_of_deliveries().then(|| (ids[index].clone(), directive)));
+            // An agent that has been rolled back must keep what its successor applied.
+            let (id, directive) =
+                if self.speaks_of_deliveries() { (&ids[index], directive) } else { (&part.id, hold()) };
+            site.directives.insert(id.clone(), directive);
             let outlook = match (outlook.state, &part.fetch_failure) {
                 (UnitState::Failed, _) => outlook,
                 (_, Some(failure)) if !component.suspend => failure.clone(),
@@ -341,6 +347,10 @@ impl Situation<'_> {
     }
 
     fn claim(&self, part: &Part, renders: &mut Renders) -> Option<(Digest, Digest)> {
+        // A fetch mostly brings the same again, so the render is not given up for it.
+        if part.recipe.as_ref().is_err_and(|obstacle| obstacle.state == UnitState::Pending) {
+            return self.earlier_line(&part.id)?.slot;
+        }
         let ((recipe, recipe_digest), (apis_digest, apis), facts) =
             (part.recipe.as_ref().ok()?, self.member.apis.as_ref()?, self.member.facts.as_ref()?);
         let context = || {

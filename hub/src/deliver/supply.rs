@@ -32,6 +32,8 @@ pub struct Wishes<'a> {
 
 pub struct FetchJob {
     pub key: Key,
+    /// Stands for what is asked, as the Source may be made anew meanwhile.
+    pub order: Digest,
     pub fetch: Fetch,
     /// The Secret that has its SSH key, which may have to be made, with the Source's name and UID.
     pub deploy_key: Option<(Name, String, String)>,
@@ -40,6 +42,7 @@ pub struct FetchJob {
 
 pub struct FetchDone {
     pub key: Key,
+    pub order: Digest,
     pub result: Result<Snapshot, String>,
     pub public_key: Option<String>,
 }
@@ -212,13 +215,15 @@ impl Supplies {
         };
         (supply.running, supply.due, supply.specs[1]) = (Some(*wanted), None, supply.specs[0]);
         self.running += 1;
-        Some(FetchJob { key, fetch, deploy_key: supply.deploy_key.clone(), wants_public_key })
+        Some(FetchJob { key, order: *wanted, fetch, deploy_key: supply.deploy_key.clone(), wants_public_key })
     }
 
     /// Returns whether its Deliveries have to look again.
-    pub fn finish(&mut self, FetchDone { key, result, public_key }: FetchDone, now: Instant) -> bool {
+    pub fn finish(&mut self, FetchDone { key, order, result, public_key }: FetchDone, now: Instant) -> bool {
         self.running = self.running.saturating_sub(1);
-        let Some(supply) = self.all.get_mut(&key) else { return false };
+        let Some(supply) = self.all.get_mut(&key).filter(|supply| supply.running == Some(order)) else {
+            return false;
+        };
         let state = |supply: &Supply| {
             (
                 supply.trouble(),
@@ -238,15 +243,22 @@ impl Supplies {
             self.schedule(&key, Some(now));
             return false;
         };
-        let has_moved = |snapshot: &Snapshot| {
-            supply
+        let has_moved = |snapshot: &Snapshot| match &snapshot.artifact {
+            Some(artifact) => supply
                 .frozen_on
                 .as_ref()
-                .zip(snapshot.artifact.as_ref())
-                .is_some_and(|(frozen, artifact)| *frozen != format!("sha256:{}", artifact.digest))
+                .is_some_and(|frozen| *frozen != format!("sha256:{}", artifact.digest)),
+            // Nothing records what a range came to in a registry.
+            None => {
+                spec.suspend
+                    && snapshot
+                        .charts
+                        .iter()
+                        .any(|(name, chart)| chart.as_ref().is_ok_and(|chart| chart.version != name.range))
+            }
         };
         const MOVED: &str =
-            "it is suspended on an artifact that this hub process lacks, and that the server no longer has";
+            "it is suspended on an artifact that this hub process lacks, and cannot get again";
         match result.and_then(|snapshot| if has_moved(&snapshot) { Err(MOVED.into()) } else { Ok(snapshot) })
         {
             Ok(snapshot) => {

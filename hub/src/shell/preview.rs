@@ -189,6 +189,7 @@ impl Preview {
                         let done = match self.hub.is_in_use(&job.key) {
                             true => workshop::fetch_without_writing(&self.kube, *job).await,
                             false => FetchDone {
+                                order: job.order,
                                 key: job.key,
                                 result: Err("nothing uses it".into()),
                                 public_key: None,

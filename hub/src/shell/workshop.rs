@@ -27,7 +27,7 @@ pub async fn fetch_without_writing(kube: &Kube, mut job: FetchJob) -> FetchDone 
 
 pub async fn fetch(
     kube: &Kube,
-    FetchJob { key, mut fetch, deploy_key, wants_public_key }: FetchJob,
+    FetchJob { key, order, mut fetch, deploy_key, wants_public_key }: FetchJob,
 ) -> FetchDone {
     let mut public_key = None;
     let run = async {
@@ -41,7 +41,7 @@ pub async fn fetch(
         fetch.run().await
     };
     let result = run.await.map_err(|error| format!("{error:#}"));
-    FetchDone { key, result, public_key }
+    FetchDone { key, order, result, public_key }
 }
 
 /// The key is made once, and goes with its Source.

@@ -14,7 +14,7 @@ use spokesync_runtime::ResourceType;
 use super::{Action, Hub, Step, Write, WriteKey};
 use crate::{
     deliver::{Key, Plan, RenderDone, Site, Situation, Surroundings, is_in_cycle},
-    fleet::Holdings,
+    fleet::{Holdings, Link},
     status::delivery::{Facts, conditions},
 };
 
@@ -274,21 +274,23 @@ impl Hub {
         }
         // A hub that has just started has yet to fetch, render and hear what its stored status says.
         let is_unheard = |(cluster, site): &(&ClusterName, &Site)| {
-            self.fleet
-                .members
-                .get(*cluster)
-                .is_some_and(|member| member.link != crate::fleet::Link::Disconnected)
+            self.fleet.members.get(*cluster).is_some_and(|member| member.link != Link::Disconnected)
                 && site.lines.iter().any(|line| {
                     line.outlook.state != UnitState::Failed
                         && ["Loading", "Fetching", "Rendering", "Applying"].contains(&&*line.outlook.reason)
                 })
+        };
+        // Only a cluster itself knows what it keeps.
+        let may_have_more_sites = || {
+            (plan.spec.suspend || plan.spec.keep_on_selector_mismatch || plan.fault().is_some())
+                && self.fleet.members.values().any(|member| member.link == Link::Expected)
         };
         let is_about_this =
             stored.observed_generation == generation && stored.last_handled_reconcile_at == request;
         if self.in_grace()
             && self.catching_up.contains(key)
             && is_about_this
-            && facts.sites.iter().any(is_unheard)
+            && (facts.sites.iter().any(is_unheard) || may_have_more_sites())
         {
             return None;
         }

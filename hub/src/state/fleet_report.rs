@@ -107,9 +107,11 @@ impl Hub {
                 running: (names.len() - findings.len()) as i64,
                 failing: findings.len() as i64,
                 suspended: suspended.len() as i64,
-                total_size: (control == Control::Sources)
-                    .then(|| quantity(sizes.fold(0, u64::saturating_add)))
-                    .unwrap_or_default(),
+                total_size: if control == Control::Sources {
+                    quantity(sizes.fold(0, u64::saturating_add))
+                } else {
+                    String::new()
+                },
             };
             reconcilers.push(Reconciler { api_version: resource.api_version(), kind: resource.kind, stats });
             problems.extend(findings);

@@ -154,6 +154,7 @@ impl Facts<'_> {
             plan.fault().or_else(|| failures.find(|outlook| outlook.state == UnitState::Failed).cloned()),
             worst,
         ) {
+            (Some(failure), _) if plan.is_unreadable => (Compliance::NonCompliant, failure),
             _ if plan.spec.suspend && !(plan.is_deleting && plan.orphans()) => {
                 let message = if plan.is_deleting {
                     "it is deleted once it is resumed, or has deletionPolicy Orphan"

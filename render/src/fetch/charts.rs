@@ -64,7 +64,9 @@ pub async fn fetch(fetch: &Fetch, url: &str) -> anyhow::Result<Snapshot> {
         let earlier = previous.and_then(|previous| previous.charts.get(name)?.as_ref().ok());
         let chart = match earlier {
             Some(earlier) if is_unchanged => Ok(earlier.clone()),
-            _ => repository.chart(name, earlier).await.map_err(|error| format!("{error:#}")),
+            // As a failure of the whole fetch, which keeps the last good one in use.
+            Some(_) => Ok(repository.chart(name, earlier).await?),
+            None => repository.chart(name, earlier).await.map_err(|error| format!("{error:#}")),
         };
         snapshot.charts.insert(name.clone(), chart);
     }

@@ -102,7 +102,7 @@ fn choose(wanted: &GitRef, listing: &str) -> anyhow::Result<Tip> {
         Some(named) => named,
         None => {
             let tags = commits.keys().filter_map(|name| name.strip_prefix("refs/tags/"));
-            let tag = wanted.semver.parse::<Range>()?.highest(tags, |tag| tag.to_string());
+            let tag = wanted.semver.parse::<Range>()?.highest_tag(tags, |tag| tag.to_string());
             let tag =
                 tag.with_context(|| format!("the repository has no tag in the range {:?}", wanted.semver))?;
             (format!("refs/tags/{tag}"), tag)

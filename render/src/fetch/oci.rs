@@ -132,7 +132,7 @@ impl Repository {
             limits.check_entries(tags.len())?;
         }
         parsed
-            .highest(tags, |tag| tag.replace('_', "+"))
+            .highest_tag(tags, |tag| tag.replace('_', "+"))
             .with_context(|| format!("{} has no tag in the range {range:?}", self.name))
     }
 

@@ -13,10 +13,11 @@ use crate::{
     Artifact, Limits,
     artifact::{parent, prefix},
     fetch::{Access, Chart, ChartName, charts::Repository},
-    tree::Tree,
+    tree::{Rules, Tree},
     yaml,
 };
 
+const IGNORE_FILE: &str = ".helmignore";
 const MAX_DEPTH: usize = 8;
 
 #[derive(Default, Deserialize)]
@@ -51,7 +52,8 @@ fn describe(artifact: &Artifact, folder: &str, file: &str) -> anyhow::Result<Des
 impl Assembly<'_> {
     pub async fn run(&self, artifact: &Artifact, folder: &str) -> anyhow::Result<Artifact> {
         let mut tree = Tree::new(self.limits)?;
-        self.add(artifact, folder, String::new(), &mut tree, MAX_DEPTH).await?;
+        let rules = Rules::of_file(artifact, folder, IGNORE_FILE)?;
+        self.add(artifact, folder, Some(&rules), String::new(), &mut tree, MAX_DEPTH).await?;
         let chart = block_in_place(|| tree.finish(None))?;
         for path in chart.files.iter().filter(|path| path.ends_with("values.schema.json")) {
             let schema =
@@ -61,11 +63,12 @@ impl Assembly<'_> {
         Ok(chart)
     }
 
-    /// Returns the chart's name.
+    /// Returns the chart's name. helm itself would apply the `rules` to what came in archives too.
     fn add<'a>(
         &'a self,
         artifact: &'a Artifact,
         folder: &'a str,
+        rules: Option<&'a Rules>,
         to: String,
         tree: &'a mut Tree,
         depth: usize,
@@ -81,14 +84,15 @@ impl Assembly<'_> {
             let (mut vendored, mut slots) =
                 (BTreeSet::new(), (0..).map(|number| format!("{to}charts/{number}/")));
             let mut slot = || slots.next().unwrap_or_default();
-            for path in artifact.files_under(folder, |_| true)? {
+            for path in artifact.files_under(folder, |path| rules.is_none_or(|rules| !rules.ignore(path)))? {
                 let name = &path[from.len()..];
                 match name.strip_prefix("charts/").map(|inner| inner.split_once('/').ok_or(inner)) {
+                    None if name == IGNORE_FILE => {}
                     None => block_in_place(|| {
                         tree.add(&format!("{to}{name}"), File::open(artifact.on_disk(path))?, false)
                     })?,
                     Some(Ok((subchart, "Chart.yaml"))) if !subchart.starts_with(['_', '.']) => {
-                        vendored.insert(self.add(artifact, parent(path), slot(), tree, depth).await?);
+                        vendored.insert(self.add(artifact, parent(path), rules, slot(), tree, depth).await?);
                     }
                     Some(Err(archive)) if archive.ends_with(".tgz") && !archive.starts_with(['_', '.']) => {
                         let mut inner = Tree::new(self.limits)?;
@@ -98,7 +102,7 @@ impl Assembly<'_> {
                                 .and_then(|()| inner.finish(None))
                         });
                         vendored.insert(
-                            self.add(&inner.with_context(|| path.to_owned())?, "", slot(), tree, depth)
+                            self.add(&inner.with_context(|| path.to_owned())?, "", None, slot(), tree, depth)
                                 .await?,
                         );
                     }
@@ -123,12 +127,13 @@ impl Assembly<'_> {
                 let added = async {
                     match repository.strip_prefix("file://") {
                         Some(path) => {
-                            self.add(artifact, &artifact.find(folder, path)?, slot(), tree, depth).await
+                            self.add(artifact, &artifact.find(folder, path)?, None, slot(), tree, depth).await
                         }
                         None => {
                             self.add(
                                 &self.fetch(repository, ChartName { name: name.clone(), range }).await?.files,
                                 "",
+                                None,
                                 slot(),
                                 tree,
                                 depth,

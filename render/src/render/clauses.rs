@@ -162,6 +162,10 @@ impl<'a> Drafter<'a> {
             bail!(Failure { reason: "UnstableRender", message, is_transient: false });
         }
         let (key, api) = self.kinds.place(&mut object, self.recipe)?;
+        // One that vanished before its end was seen would be run again.
+        if let Some(spec) = object.get_mut("spec").and_then(Value::as_object_mut).filter(|_| is_hook) {
+            spec.remove("ttlSecondsAfterFinished");
+        }
 
         let ignored = self
             .ignored
@@ -204,7 +208,10 @@ impl<'a> Drafter<'a> {
             failed_if: rule.map(|rule| rule.failed_if.clone()).unwrap_or_default(),
             preserved: random
                 .iter()
-                .filter(|pointer| key.kind.is_secret() && pointer.starts_with("/data"))
+                // A generated CA must go on matching the certificate that its Secret keeps.
+                .filter(|pointer| {
+                    key.kind.is_secret() && pointer.starts_with("/data") || pointer.ends_with("/caBundle")
+                })
                 .cloned()
                 .collect(),
             ..Handling::default()

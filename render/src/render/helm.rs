@@ -59,7 +59,8 @@ fn locate<'a>(recipe: &'a Recipe, stage: &Stage, helm: &Helm) -> anyhow::Result<
 pub fn inputs(recipe: &Recipe, values: &Map<String, Value>) -> Option<Digest> {
     let charts = recipe.component.stages.iter().filter_map(|stage| {
         let helm = stage.helm.as_ref()?;
-        Some(json!([helm, locate(recipe, stage, helm).ok()?.0.digest.to_string()]))
+        let (files, folder) = locate(recipe, stage, helm).ok()?;
+        Some(json!([helm, files.digest_of(&folder).ok()?.to_string()]))
     });
     let charts = Vec::from_iter(charts);
     (!charts.is_empty()).then(|| Digest::of(json!([charts, values]).to_string()))
@@ -162,9 +163,18 @@ async fn template(chart: &Artifact, values: &str, arguments: &[String]) -> anyho
 }
 
 fn read(output: &Output, helm: &Helm) -> anyhow::Result<Staged> {
-    let (mut objects, again) = (parse(&output.with_crds, helm)?, parse(&output.without_crds, helm)?);
+    let (mut objects, mut again) = (parse(&output.with_crds, helm)?, parse(&output.without_crds, helm)?);
     // helm prints them first.
     let crds = Vec::from_iter(objects.drain(..objects.len().saturating_sub(again.len())));
+    let runs = |events: &str| {
+        !helm.skip_hooks
+            && events.split(',').any(|event| EVENTS.contains(&event.trim().to_lowercase().as_str()))
+    };
+    for objects in [&mut objects, &mut again] {
+        objects.retain(|one| {
+            one.object["metadata"]["annotations"][annotation::HELM_HOOK].as_str().is_none_or(runs)
+        });
+    }
     let is_random = !objects.iter().map(|one| &one.object).eq(again.iter().map(|other| &other.object));
     // Subcharts may bring the same one.
     let mut names = BTreeSet::new();
@@ -189,14 +199,7 @@ fn parse(output: &[u8], helm: &Helm) -> anyhow::Result<Vec<Object>> {
     let mut objects = Vec::new();
     for (line, document) in yaml::documents("the output of helm", output)? {
         let source = sources[..sources.partition_point(|(number, _)| *number <= line)].last();
-        let events = document["metadata"]["annotations"][annotation::HELM_HOOK].as_str();
-        let runs = |events: &str| {
-            !helm.skip_hooks
-                && events.split(',').any(|event| EVENTS.contains(&event.trim().to_lowercase().as_str()))
-        };
-        if events.is_none_or(runs) {
-            yaml::add(&mut objects, source.map_or(&*helm.chart, |(_, path)| path).into(), document)?;
-        }
+        yaml::add(&mut objects, source.map_or(&*helm.chart, |(_, path)| path).into(), document)?;
     }
     Ok(objects)
 }

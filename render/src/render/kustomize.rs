@@ -3,9 +3,10 @@
 //! The program may load any file, as real repositories reach out of their folders. So all that a
 //! kustomization names is first checked to be in the artifact.
 
-use std::{collections::BTreeSet, fs};
+use std::{collections::BTreeSet, fs, sync::LazyLock};
 
 use anyhow::{Context, bail, ensure};
+use regex::Regex;
 use serde_json::{Value, json};
 use spokesync_api::{ObjectPatch, Target};
 use spokesync_proto::Digest;
@@ -56,7 +57,13 @@ impl Work<'_> {
         objects: &[Object],
         patches: &[ObjectPatch],
     ) -> anyhow::Result<Vec<Object>> {
-        let entry = |ObjectPatch { patch, target }: &ObjectPatch| json!({"patch": patch, "target": target.as_ref().map(literal)});
+        let entry = |ObjectPatch { patch, target }: &ObjectPatch| {
+            // kustomize takes a list in YAML's flow style for JSON, and refuses it.
+            let operations =
+                yaml::document::<Vec<Value>>("patch", patch.as_bytes()).ok().filter(|list| !list.is_empty());
+            let patch = operations.map_or_else(|| patch.clone(), |list| Value::from(list).to_string());
+            json!({"patch": patch, "target": target.as_ref().map(literal)})
+        };
         let kustomization = json!({"resources": [], "patches": Vec::from_iter(patches.iter().map(entry)), "sortOptions": {"order": "fifo"}});
         Ok(named(self.build(kustomization, objects).await?, "the patched objects"))
     }
@@ -74,7 +81,13 @@ impl Work<'_> {
             fs::write(folder.path().join(OBJECTS), &text)?;
             let mut program = Program::new("kustomize", folder.path())?;
             program.command.args(["build", "--load-restrictor=LoadRestrictionsNone", "."]);
-            let output = within_deadline("kustomize", program.output(MAX_OUTPUT_BYTES as u64)).await?;
+            let output = within_deadline("kustomize", async {
+                program
+                    .output(MAX_OUTPUT_BYTES as u64)
+                    .await
+                    .map_err(|error| anyhow::anyhow!(without_quotations(&format!("{error:#}"))))
+            })
+            .await?;
             let bytes = output.len();
             Ok((output, bytes))
         };
@@ -85,6 +98,15 @@ impl Work<'_> {
             .await?;
         block_in_place(|| yaml::objects("the output of kustomize", &output))
     }
+}
+
+/// kustomize quotes patches and literals whole, and they may be a Secret's.
+fn without_quotations(message: &str) -> String {
+    static QUOTATION: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?s)(literal sources? |config: `|\[patch: |patch: \||JSON patch from ).*")
+            .expect("it is constant")
+    });
+    QUOTATION.replace(message, "$1…").into()
 }
 
 /// A line of an output that nobody sees would not help.

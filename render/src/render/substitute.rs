@@ -11,8 +11,22 @@ use super::clauses::MAX_OBJECT_BYTES;
 
 const FLUX_SWITCH: &str = "kustomize.toolkit.fluxcd.io/substitute";
 /// Kubernetes wants text below these, however much it looks like a number.
-const TEXT_FIELDS: [&str; 9] =
-    ["annotations", "args", "command", "data", "env", "labels", "matchLabels", "nodeSelector", "stringData"];
+const TEXT_FIELDS: [&str; 14] = [
+    "annotations",
+    "args",
+    "command",
+    "data",
+    "env",
+    "labels",
+    "matchExpressions",
+    "matchLabels",
+    "name",
+    "namespace",
+    "nodeSelector",
+    "parameters",
+    "selector",
+    "stringData",
+];
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -52,10 +66,7 @@ impl Expansion<'_> {
         match value {
             Value::Object(members) => {
                 for (name, mut member) in std::mem::take(members) {
-                    let wants_text = wants_text
-                        || TEXT_FIELDS.contains(&name.as_str())
-                        || name == "name"
-                        || name == "namespace";
+                    let wants_text = wants_text || TEXT_FIELDS.contains(&name.as_str());
                     self.value(&mut member, wants_text)?;
                     members.insert(self.text(&name)?, member);
                 }
@@ -65,7 +76,9 @@ impl Expansion<'_> {
                 let expanded = self.text(text)?;
                 let typed = serde_json::from_str(&expanded)
                     .ok()
-                    .filter(|typed: &Value| typed.is_number() || typed.is_boolean());
+                    .filter(|typed: &Value| typed.is_number() || typed.is_boolean())
+                    // Or the version 1.20 would become 1.2.
+                    .filter(|typed| serde_json::to_string(typed).is_ok_and(|text| text == expanded));
                 *value = typed.filter(|_| !wants_text).unwrap_or(expanded.into());
             }
             _ => {}

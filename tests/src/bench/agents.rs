@@ -196,7 +196,13 @@ impl Agent {
             platform: platform(),
             image: "example.com/spokesync:1".into(),
             managed_by: "helm".into(),
-            apis: Vec::new(),
+            apis: vec![wire::Api {
+                group: String::new(),
+                version: "v1".into(),
+                kind: "ConfigMap".into(),
+                resource: "configmaps".into(),
+                namespaced: true,
+            }],
         });
         self.send(AgentFrame { units: applied.collect(), facts, ..Default::default() }).await;
     }

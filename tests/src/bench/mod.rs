@@ -7,6 +7,7 @@ mod delivery;
 mod objects;
 mod observe;
 mod plot;
+mod rendering;
 mod report;
 mod scale;
 mod secrets;
@@ -22,7 +23,7 @@ use spokesync_runtime::daemon::raise_file_limit;
 #[derive(clap::Parser)]
 #[command(name = "bench", args_conflicts_with_subcommands = true)]
 pub struct Options {
-    #[arg(default_values = ["delivery", "secrets", "scale", "policies"])]
+    #[arg(default_values = ["delivery", "secrets", "scale", "policies", "rendering"])]
     parts: Vec<Part>,
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -46,6 +47,8 @@ enum Part {
     Scale,
     /// 1,000 policies on 1,000 simulated clusters
     Policies,
+    /// 1,000 Deliveries to one real cluster, and one chart to 1,000 simulated ones
+    Rendering,
 }
 
 pub fn run(options: Options) -> Result<(), String> {
@@ -74,6 +77,7 @@ pub fn run(options: Options) -> Result<(), String> {
             Part::Secrets => vec![secrets::measure(options.rounds)],
             Part::Scale => scale::measure_fleets(options.rounds),
             Part::Policies => vec![scale::measure_policies(options.rounds)],
+            Part::Rendering => vec![rendering::measure(options.rounds)],
         };
         sections.iter().for_each(|section| println!("{section}"));
         report.sections.extend(sections);

@@ -5,11 +5,32 @@ use std::{
     time::Instant,
 };
 
-use spokesync_tests::{Api, Fleet, Lab, repository};
+use spokesync_tests::{Api, Fleet, Lab, Repository, Web, repository};
 
 const CLUSTERS: [(&str, &str); 3] = [("oslo", "env=prod"), ("lima", "env=prod"), ("pune", "env=test")];
 const CONTROLLERS: &str = "deployment,replicaset,namespace,serviceaccount,garbagecollector";
 const SETTINGS: &str = "configmaps/shop/settings";
+const BANNER: &str = "apiVersion: v1
+kind: ConfigMap
+metadata: {name: banner}
+data:
+  text: Welcome to {{ cluster.name }}
+";
+const DELIVERY: &str = "
+apiVersion: spokesync.io/v1alpha1
+kind: Source
+metadata: {name: site, namespace: spokesync-system}
+spec: {git: {url: 'SERVER/site'}, insecure: true}
+---
+apiVersion: spokesync.io/v1alpha1
+kind: Delivery
+metadata: {name: site, namespace: spokesync-system}
+spec:
+  clusterSelectors: [{}]
+  components:
+    - name: banner
+      stages: [{sourceRef: {name: site}, jinja: {path: banner.j2}}]
+";
 
 fn main() -> std::io::Result<()> {
     std::env::set_current_dir(repository())?;
@@ -48,11 +69,24 @@ fn main() -> std::io::Result<()> {
     show(hub, "--namespace shop get deployment canary --label-columns kubestellar.io/executing-count");
     show(pune, "--namespace shop get pods");
 
-    heading("6. The command line explains");
+    heading("6. From git: the hub renders a template for each cluster");
+    let git = Repository::create(lab.folder().join("git/site"));
+    git.commit(&[("banner.j2", BANNER)]);
+    let web = Web::start(&lab.folder().join("git"), None, None);
+    let delivery = DELIVERY.replace("SERVER", &web.url);
+    println!("\nhub$ kubectl apply --filename - <<EOF{delivery}EOF");
+    hub.apply(&delivery);
+    ask(&fleet, "wait delivery/site");
+    println!("\n$ git commit    # Welcome becomes Hello");
+    git.commit(&[("banner.j2", &BANNER.replace("Welcome", "Hello"))]);
+    ["reconcile delivery/site", "wait delivery/site"].iter().for_each(|line| ask(&fleet, line));
+    [oslo, pune].iter().for_each(|api| show(api, "get configmap banner --output jsonpath={.data}"));
+
+    heading("7. The command line explains");
     for line in
         ["wait bindingpolicy/shop-canary", "explain deployment/canary -n shop --cluster oslo", "status"]
     {
-        println!("\n$ spokesync {line}\n{}", fleet.cli(line).unwrap_or_else(|error| error).trim_end());
+        ask(&fleet, line);
     }
 
     if stdin().is_terminal() && stdout().is_terminal() {
@@ -66,6 +100,7 @@ fn main() -> std::io::Result<()> {
         println!("oslo -n shop delete service web; oslo -n shop get services");
         println!("spokesync status --watch");
         println!("spokesync diff -f examples/templates.yaml");
+        println!("git -C {:?} log", git.folder);
         println!("\nThe logs are in {}. Press Enter to stop and remove it all.", lab.folder().display());
         stdin().read_line(&mut String::new())?;
     }
@@ -81,6 +116,10 @@ fn show(api: &Api, line: &str) {
         line.split(' ').map(|word| if word.contains('{') { format!("'{word}'") } else { word.into() });
     println!("\n{}$ kubectl {}", api.name, quoted.collect::<Vec<_>>().join(" "));
     println!("{}", api.kubectl(line).trim_end());
+}
+
+fn ask(fleet: &Fleet<'_>, line: &str) {
+    println!("\n$ spokesync {line}\n{}", fleet.cli(line).unwrap_or_else(|error| error).trim_end());
 }
 
 fn timed<T>(what: &str, wait: impl FnOnce() -> T) {

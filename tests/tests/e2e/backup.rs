@@ -21,7 +21,17 @@ const AWKWARD: &str = "
  spec: {suspend: true, template: {spec: {restartPolicy: Never, containers: [{name: c, image: i}]}}}}
 ---
 {apiVersion: control.kubestellar.io/v1alpha1, kind: BindingPolicy, metadata: {name: awkward}, spec: {
-  clusterSelectors: [{matchLabels: {region: north}}], downsync: [{objectNames: [open, once, g], namespaceSelectors: [{matchLabels: {team: a}}]}]}}";
+  clusterSelectors: [{matchLabels: {region: north}}], downsync: [{objectNames: [open, once, g], namespaceSelectors: [{matchLabels: {team: a}}]}]}}
+---
+{apiVersion: v1, kind: ConfigMap, metadata: {name: files, namespace: spokesync-system},
+ data: {a.yaml: '{apiVersion: v1, kind: ConfigMap, metadata: {name: rendered}, data: {word: \"${word}\"}}'}}
+---
+{apiVersion: v1, kind: Secret, metadata: {name: words, namespace: spokesync-system}, stringData: {word: hei}}
+---
+{apiVersion: spokesync.io/v1alpha1, kind: Source, metadata: {name: files, namespace: spokesync-system}, spec: {configMap: {name: files}}}
+---
+{apiVersion: spokesync.io/v1alpha1, kind: Delivery, metadata: {name: d, namespace: spokesync-system}, spec: {clusterSelectors: [{}], components: [
+  {name: c, valuesFrom: [{kind: Secret, name: words, key: '*'}], stages: [{sourceRef: {name: files}, manifests: {}, substitute: true}]}]}}";
 
 fn apply_examples(api: &Api, names: &[&str]) {
     for name in names {
@@ -55,13 +65,13 @@ fn a_backup_restored_into_an_empty_api_server_changes_nothing_on_clusters() {
     let gear = "---\n{apiVersion: example.com/v1, kind: Gear, metadata: {name: g, namespace: default}}";
     eventually(|| lab.hub.try_kubectl(&["create", "--filename=-"], gear));
     let wait = |fleet: &Fleet<'_>| {
-        for owner in ["bp/shop", "bp/site", "bp/lean", "bp/awkward", "bdg/notice"] {
+        for owner in ["bp/shop", "bp/site", "bp/lean", "bp/awkward", "bdg/notice", "delivery/d"] {
             fleet.cli(&format!("wait {owner} --timeout 60s")).unwrap();
         }
     };
     wait(&fleet);
     let before = delivered(oslo);
-    assert_eq!(before.lines().count(), 11, "{before}");
+    assert_eq!(before.lines().count(), 12, "{before}");
 
     let (file, cut) = (lab.folder().join("fleet.backup"), lab.folder().join("cut.backup"));
     fleet.cli(&format!("backup {}", file.display())).unwrap();

@@ -2,7 +2,9 @@
 
 use std::{fs, path::Path, process::Command};
 
-use spokesync_tests::{Api, Daemon, Lab, eventually, isolated, kubernetes_path, product, repository, run};
+use spokesync_tests::{
+    Api, Daemon, Lab, Repository, Web, eventually, isolated, kubernetes_path, product, repository, run,
+};
 
 use crate::{kubelet::Kubelet, scenario::take_turn};
 
@@ -59,6 +61,55 @@ fn main_job(hub: &Api, cluster: &Api) {
     cluster.expect_gone("services/shop/web");
 }
 
+/// By `examples/agents.yaml`, which then loses its objects in each way that it can.
+fn upgrade_the_agent(lab: &Lab) {
+    let (hub, cluster) = (&lab.hub, &lab.clusters[0]);
+    let (copy, web) = (
+        Repository::create(lab.folder().join("git/spokesync")),
+        Web::start(&lab.folder().join("git"), None, None),
+    );
+    run(Command::new("cp").arg("-RL").arg(repository().join("deploy")).arg(&copy.folder)).unwrap();
+    copy.commit(&[]);
+    copy.git("tag v0.1.0");
+    let kept = [
+        AGENT,
+        "secrets/spokesync-system/spokesync-agent-identity",
+        "secrets/spokesync-system/spokesync-agent-token",
+        "serviceaccounts/spokesync-system/spokesync-agent",
+    ];
+    let uids = || {
+        kept.map(|object| {
+            cluster.expect(object, "metadata: {deletionTimestamp: null}")["metadata"]["uid"].take()
+        })
+    };
+    let before = uids();
+
+    let example = fs::read_to_string(repository().join("examples/agents.yaml")).unwrap();
+    hub.apply(
+        &example.replace("https://git.example.com", &web.url).replace("  git:", "  insecure: true\n  git:"),
+    );
+    let image = "spec: {template: {spec: {containers: [{image: 'registry.example.com/spokesync:0.1.0'}]}}}";
+    let generation = cluster.expect(AGENT, image)["metadata"]["generation"].take();
+    let counts = [
+        "currentNumberScheduled",
+        "desiredNumberScheduled",
+        "numberAvailable",
+        "numberReady",
+        "updatedNumberScheduled",
+    ];
+    let counts = counts.map(|count| format!("{count}: 1")).join(", ");
+    cluster.patch_status(AGENT, &format!("{{observedGeneration: {generation}, {counts}}}"));
+    run(&mut cli(hub, "wait delivery/agents --timeout 60s")).unwrap();
+
+    copy.commit(&[("deploy/charts/spokesync-agent/templates/rbac.yaml", "")]);
+    copy.git("tag --force v0.1.0");
+    run(&mut cli(hub, "reconcile delivery/agents")).unwrap();
+    cluster.expect(kept[3], "metadata: {annotations: {spokesync.io/digest: null}}");
+    hub.delete("deliveries/spokesync-system/agents");
+    hub.expect_gone("deliveries/spokesync-system/agents");
+    assert_eq!(uids(), before);
+}
+
 #[test]
 fn the_charts_do_the_main_job_on_the_hosts_api_with_kubernetes_1_29_and_leave_workloads_behind() {
     let _turn = take_turn();
@@ -75,6 +126,7 @@ fn the_charts_do_the_main_job_on_the_hosts_api_with_kubernetes_1_29_and_leave_wo
     let hubs = [(); 2].map(|()| kubelet.run(host, HUB));
     let agents = [add_cluster(&mut kubelet, host, oslo), kubelet.run(oslo, AGENT)];
     main_job(host, oslo);
+    upgrade_the_agent(&lab);
     for daemon in hubs.iter().chain(&agents).flatten() {
         assert!(!daemon.log().contains("forbidden"), "{}", daemon.log());
     }

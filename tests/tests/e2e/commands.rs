@@ -137,20 +137,22 @@ fn the_commands_know_deliveries() {
     for (file, path) in [("narrower.yaml", "app/a.yaml"), ("typo.yaml", "ap")] {
         let metadata = format!("{{name: shop, namespace: {}}}", s.fleet.namespace);
         let spec = format!("{{clusterSelectors: [{{}}], components: [{}]}}", stage(path));
-        transcript.diff(
-            &s,
-            file,
-            &format!(
-                "{{apiVersion: spokesync.io/v1alpha1, kind: Delivery, metadata: {metadata}, spec: {spec}}}"
-            ),
+        let delivery = format!(
+            "{{apiVersion: spokesync.io/v1alpha1, kind: Delivery, metadata: {metadata}, spec: {spec}}}"
         );
+        fs::write(s.fleet.lab.folder().join(file), s.hub.fill(&delivery)).unwrap();
+        transcript.run(&s, &format!("diff -f {file}"));
     }
     s.expect_compliant("shop");
     repository.commit(&[("app/b.yaml", "a: [")]);
     for line in ["reconcile delivery/shop", "wait delivery/shop --timeout 0s", "status"] {
         transcript.run(&s, line);
     }
-    transcript.0 = transcript.0.replace(&commit, "COMMIT").replace(&commit[..7], "COMMIT7");
+    transcript.0 = transcript
+        .0
+        .replace(&commit, "COMMIT")
+        .replace(&commit[..7], "COMMIT7")
+        .replace(&s.fleet.namespace, "SYSTEM");
     transcript.check("deliveries");
 }
 

@@ -222,7 +222,7 @@ fn a_cluster_that_is_away_holds_the_finalizer_only_until_it_has_learnt_to_orphan
     s.hub.patch(&s.own("deliveries", "kept"), "spec: {clusterSelectors: []}");
     let status = s.expect_delivery("kept", "NoClustersSelected", "");
     assert!(matches(&status, "{complianceState: Pending, summary: {selected: 0, retained: 1}}"), "{status}");
-    s.settle();
+    s.expect_stored(4);
     s.agents[0].stop();
     s.hub.patch(&s.own("deliveries", "stays"), "spec: {deletionPolicy: Orphan}");
     assert_eq!(s.expect_delivery("stays", "Disconnected", "")["complianceState"], "Unknown");
@@ -305,8 +305,7 @@ fn a_workload_is_stamped_anew_when_a_config_map_or_secret_that_it_uses_changes()
 #[test]
 fn the_brake_holds_a_deliverys_removal_and_its_delete_hook() {
     let s = Scenario::with_flags(&["--deletion-brake=1"]);
-    let hook =
-        "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: hook, annotations: {helm.sh/hook: pre-delete}}";
+    let hook = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: hook, annotations: {helm.sh/hook: 'pre-delete,pre-upgrade'}}";
     let _git = s.repository(&[
         ("Chart.yaml", "{apiVersion: v2, name: c, version: 1.0.0}"),
         ("templates/hook.yaml", hook),
@@ -331,4 +330,40 @@ fn the_brake_holds_a_deliverys_removal_and_its_delete_hook() {
     s.expect_compliant("d");
     s.hub.expect("workloadclusters/east", "status: {heldDeletions: null}");
     assert_eq!(s.deeds().len(), 3, "{:?}", s.deeds());
+}
+
+#[test]
+fn what_a_component_loses_stays_while_a_sibling_cannot_be_rendered_or_it_is_suspended() {
+    let s = Scenario::start();
+    s.delivery("d", &component("old", &maps("a", "one"), ""), "");
+    s.expect_compliant("d");
+    s.delivery("d", &component("new", &inline(&["a: ["]), ""), "");
+    s.expect_delivery("d", "RenderFailed", "");
+    s.settle();
+    s.delivery("d", &component("new", &maps("a", "two"), ""), "");
+    s.expect_compliant("d");
+
+    s.delivery("d", &component("new", &maps("a", "two"), "suspend: true"), "");
+    s.hub.delete(&s.own("deliveries", "d"));
+    s.expect_delivery("d", "Deleting", "once its component is resumed");
+    s.settle();
+    assert!(s.deeds().iter().all(|deed| !deed.starts_with("deleted")), "{:?}", s.deeds());
+    s.delivery("d", &component("new", &maps("a", "two"), ""), "");
+    s.hub.expect_gone(&s.own("deliveries", "d"));
+    assert!(s.east.get("configmaps/NS/a").is_null());
+}
+
+#[test]
+fn an_object_that_a_dependant_shares_goes_with_its_dependency() {
+    let s = Scenario::start();
+    let components = [
+        component("db", &maps("db shared", "one"), ""),
+        component("app", &maps("app shared", "one"), "dependsOn: [db]"),
+    ];
+    s.delivery("d", &components.join(", "), "");
+    s.expect_compliant("d");
+    s.hub.delete(&s.own("deliveries", "d"));
+    s.hub.expect_gone(&s.own("deliveries", "d"));
+    let deleted = Vec::from_iter(s.deeds().into_iter().filter(|deed| deed.starts_with("deleted")));
+    assert_eq!((deleted.len(), deleted[0].as_str()), (3, "deleted app"), "{deleted:?}");
 }

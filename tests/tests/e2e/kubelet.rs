@@ -11,7 +11,9 @@ use std::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 use spokesync_runtime::KubeArgs;
-use spokesync_tests::{Api, Daemon, Lab, block_on, eventually, isolated, kubernetes_path, product};
+use spokesync_tests::{
+    Api, Daemon, Lab, block_on, eventually, isolated, kubernetes_path, product, search_path,
+};
 
 pub struct Kubelet<'a> {
     lab: &'a Lab,
@@ -100,7 +102,7 @@ impl<'a> Kubelet<'a> {
         }
         for variable in items(&container["env"]) {
             let value = match variable["valueFrom"]["fieldRef"]["fieldPath"].as_str() {
-                None => text(&variable["value"]).to_owned(),
+                None => rewrite(text(&variable["value"]), &rewrites),
                 Some("status.podIP") => pod.ip.clone(),
                 Some("spec.nodeName") => format!("{}-node", pod.api.name),
                 Some(other) => panic!("this kubelet does not know {other}"),
@@ -111,6 +113,7 @@ impl<'a> Kubelet<'a> {
         if pod.spec["automountServiceAccountToken"] != false {
             command.env("KUBECONFIG", pod.account_kubeconfig());
         }
+        command.env("PATH", search_path());
         // etcd 3.4 wants this on ARM.
         command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
         command.args(
@@ -127,6 +130,9 @@ impl<'a> Kubelet<'a> {
     }
 
     fn mount(&self, pod: &Pod<'_>, volume: &Value) -> PathBuf {
+        if volume["emptyDir"].is_object() {
+            return pod.folder.clone();
+        }
         let Some(secret) = volume["secret"]["secretName"].as_str() else {
             return self
                 .lab

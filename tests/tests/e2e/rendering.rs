@@ -77,6 +77,7 @@ fn a_kustomization_is_built_as_kustomize_builds_it_and_a_bad_one_changes_nothing
             "resources: ['https://127.0.0.1:1/x']",
             "base/kustomization.yaml:1: https://127.0.0.1:1/x is remote",
         ),
+        ("secretGenerator: [{name: s, literals: [password=hunter2, oops]}]", "literal sources …"),
         ("resources:\n  - a.yaml\n bad", "base/kustomization.yaml:3"),
         ("resources: [a.yaml, ../base/a.yaml]", "kustomize: accumulating resources"),
     ] {
@@ -154,6 +155,26 @@ fn a_chart_gets_its_values_in_order_and_its_crds_first_and_is_rendered_once_for_
 }
 
 #[test]
+fn helmignore_spares_packaged_subcharts_and_a_crd_is_no_hook() {
+    let s = Scenario::start();
+    let crd =
+        s.hub.fill(&WIDGETS.replace("NS.test},", "NS.test, annotations: {helm.sh/hook: crd-install}},"));
+    let (repository, _web) = s.repository(&[
+        ("sub/Chart.yaml", &CHART.replace("shop", "sub")),
+        ("sub/templates/rbac/a.yaml", &config_map("a", "one")),
+        ("chart/Chart.yaml", CHART),
+        ("chart/.helmignore", "rbac/\n"),
+        ("chart/crds/widgets.yaml", &crd),
+        ("chart/templates/rbac/b.yaml", &config_map("b", "one")),
+    ]);
+    s.tool("helm", "package repo/sub --destination repo/chart/charts");
+    s.push(&repository, &[]);
+    s.delivery("d", &component("c", HELM, ""), "");
+    s.expect_compliant("d");
+    assert_eq!(s.deeds(), [s.hub.fill("created widgets.NS.test"), "created a".into()]);
+}
+
+#[test]
 fn random_values_are_each_clusters_own_and_change_only_as_a_charts_author_means() {
     let mut s = Scenario::start();
     let secret = |more: &str| {
@@ -190,6 +211,9 @@ fn random_values_are_each_clusters_own_and_change_only_as_a_charts_author_means(
     s.restart_agent(0);
     assert_eq!((render_again(&mut s), &first[2]["key"]), (first.clone(), &json!("upgrade-false")));
 
+    s.push(&repository, &[("README", "it is not of the chart")]);
+    assert_eq!(render_again(&mut s), first);
+
     s.push(&repository, &[("chart/templates/s.yaml", &secret("  token: t{{ randAlpha 20 }}\n"))]);
     s.east.expect_value("mode", "upgrade-true");
     s.east.expect("secrets/NS/s", &format!("data: {{password: {}, token: '~'}}", first[0]["password"]));
@@ -204,7 +228,7 @@ fn random_values_are_each_clusters_own_and_change_only_as_a_charts_author_means(
 
 fn hook(name: &str, kind: &str, annotations: &str) -> String {
     let spec = if kind == "Job" {
-        "spec: {template: {spec: {restartPolicy: Never, containers: [{name: c, image: i}]}}}"
+        "spec: {ttlSecondsAfterFinished: 0, template: {spec: {restartPolicy: Never, containers: [{name: c, image: i}]}}}"
     } else {
         ""
     };
@@ -218,7 +242,7 @@ fn hook(name: &str, kind: &str, annotations: &str) -> String {
 #[track_caller]
 fn finish(s: &Scenario, job: &str, succeeds: bool) {
     let job = format!("jobs/NS/{job}");
-    s.east.expect(&job, "{metadata: {deletionTimestamp: null}, status: {conditions: null}}");
+    s.east.expect(&job, "{metadata: {deletionTimestamp: null}, spec: {ttlSecondsAfterFinished: null}, status: {conditions: null}}");
     let (now, types) = (
         "'2020-01-01T00:00:00Z'",
         if succeeds { ["SuccessCriteriaMet", "Complete"] } else { ["FailureTarget", "Failed"] },
@@ -250,7 +274,14 @@ fn hooks_run_in_their_phase_once_for_each_revision() {
         ("chart/templates/4.yaml", &hook("drain", "Job", "pre-delete")),
         ("chart/templates/5.yaml", &hook("farewell", "ConfigMap", "post-delete")),
     ]);
+    s.east.kubectl("create namespace NS");
+    s.east.apply(
+        &hook("setup", "Job", "pre-install")
+            .replace("metadata:\n  name", "metadata:\n  namespace: NS\n  name"),
+    );
     s.delivery("d", &component("c", HELM, ""), "");
+    s.expect_delivery("d", "HookBlocked", "Job.batch/NS/setup");
+    s.east.kubectl("--namespace NS delete job setup");
     s.expect_delivery("d", "HookRunning", "Job.batch/NS/setup");
     finish(&s, "setup", true);
     finish(&s, "migrate", true);
@@ -303,7 +334,7 @@ fn hooks_run_in_their_phase_once_for_each_revision() {
 
 #[test]
 fn equal_inputs_are_rendered_once_and_a_slow_render_delays_no_policy() {
-    let s = Scenario::start();
+    let mut s = Scenario::start();
     let (repository, _web) =
         s.repository(&[("chart/Chart.yaml", CHART), ("chart/templates/a.yaml", &config_map("a", "one"))]);
     // The lab's clusters keep the CRDs of earlier scenarios, so only one cluster's inputs are sure to be equal.
@@ -321,6 +352,46 @@ fn equal_inputs_are_rendered_once_and_a_slow_render_delays_no_policy() {
     s.settle();
     s.expect_delivery("d", "Rendering", "it is being rendered");
     s.east.expect_value("a", "one");
-    let mut s = s;
     s.hub_process.stop();
+}
+
+#[test]
+fn the_takeover_example_adopts_what_flux_and_helm_applied_and_never_deletes_it() {
+    let s = Scenario::start();
+    let secret =
+        "apiVersion: v1\nkind: Secret\nmetadata: {name: cache}\nstringData: {password: p{{ randAlpha 20 }}}";
+    let (repository, web) = s.repository(&[
+        ("apps/web/web.yaml", &config_map("web", "one")),
+        ("charts/cache/Chart.yaml", CHART),
+        ("charts/cache/templates/s.yaml", secret),
+    ]);
+    let east = format!("--kubeconfig {} --namespace NS", s.east.api.kubeconfig.display());
+    s.tool(
+        "kubectl",
+        &format!("{east} apply --server-side --field-manager kustomize-controller -f repo/apps/web"),
+    );
+    s.tool("helm", &format!("{east} install cache repo/charts/cache"));
+    s.tool("kubectl", &format!("{east} delete secret -l owner=helm,name=cache"));
+    let objects = ["configmaps/NS/web", "secrets/NS/cache"];
+    let state = || {
+        objects
+            .map(|object| s.east.get(object))
+            .map(|object| json!([object["metadata"]["uid"], object["data"]["password"]]))
+    };
+    let before = state();
+
+    s.hub.kubectl("label wec east env=prod");
+    let example =
+        std::fs::read_to_string(spokesync_tests::repository().join("examples/takeover.yaml")).unwrap();
+    let example =
+        example.replace("https://git.example.com/fleet", &format!("{}/repo\n  insecure: true", web.url));
+    s.hub.apply(&example.replace("default", "NS").replace("spokesync-system", &s.fleet.namespace));
+    s.expect_compliant("takeover");
+    repository.commit(&[("apps/web/web.yaml", &config_map("web", "two"))]);
+    s.reconcile("sources", "fleet");
+    s.east.expect_value("web", "two");
+    s.hub.delete(&s.own("deliveries", "takeover"));
+    s.hub.expect_gone(&s.own("deliveries", "takeover"));
+    assert_eq!(state(), before);
+    assert!(s.deeds().contains(&"adopted cache".into()), "{:?}", s.deeds());
 }

@@ -32,6 +32,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The hub cannot resolve some policy in full. Run spokesync status.
+      - alert: SpokesyncSourceFailing
+        expr: max(spokesync_hub_sources{state="failing"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A Source cannot be fetched, so clusters stay on an older revision. Run spokesync status.
+      - alert: SpokesyncDeliveryFailing
+        expr: max(spokesync_hub_deliveries{state="NonCompliant"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A Delivery has failed on or for some cluster. Run spokesync status.
       # A certificate is renewed with a third of its life left, which is ten days by default.
       - alert: SpokesyncCertificateExpiring
         expr: max by (cluster) (spokesync_cluster_certificate_expiry_timestamp_seconds) - time() < 5 * 86400

@@ -44,6 +44,7 @@ spec:
             {{- end }}
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: TMPDIR, value: /var/cache/spokesync}
             {{- range .Values.env }}
             - {{ toJson . }}
             {{- end }}
@@ -53,10 +54,14 @@ spec:
           {{- include "spokesync.probes" . | nindent 10 }}
           {{- include "spokesync.confined" list | nindent 10 }}
           resources: {{ toJson .Values.resources }}
-      {{- if not $isHost }}
           volumeMounts:
+            - {name: artifacts, mountPath: /var/cache/spokesync}
+            {{- if not $isHost }}
             - {name: kubeconfig, mountPath: /etc/spokesync, readOnly: true}
+            {{- end }}
       volumes:
+        - {name: artifacts, emptyDir: {}}
+      {{- if not $isHost }}
         - name: kubeconfig
           secret:
             {{- if eq .Values.mode "store" }}
