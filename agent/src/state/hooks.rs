@@ -47,21 +47,30 @@ impl Agent {
                 && self.live(key).is_none_or(|live| live.deleting || deletion(key, live).is_none())
     }
 
+    fn turn_of(&self, key: &ObjectKey) -> Option<(&UnitId, &Run, &Clause)> {
+        let offering = self.objects.get(key)?.offers.keys().filter_map(|id| self.runs.all.get_key_value(id));
+        offering
+            .chain(self.runs.leaving(key))
+            .find_map(|(id, run)| Some((id, run, run.hooks().iter().find(|hook| hook.key() == key)?)))
+    }
+
+    /// What is not ours is not watched, so only another try shows that it has gone.
+    pub(super) fn pause_blocked_hook(&mut self, key: &ObjectKey, now: Instant) {
+        let is_blocked =
+            self.turn_of(key).is_some_and(|(_, run, clause)| self.is_blocked_by_an_earlier_one(run, clause));
+        if let Some(tracked) = self.objects.get_mut(key).filter(|_| is_blocked) {
+            let message = "an earlier one of this name is there, which spokesync may not delete; delete it, and the hook runs";
+            tracked.failed(Problem::new("HookBlocked", message), now);
+        }
+    }
+
     /// `None` unless the object is a hook that a run has, or whose turn it is.
     pub(super) fn plan_hook(&self, key: &ObjectKey, now: Instant) -> Option<(Step, Standing)> {
         let tracked = self.objects.get(key).filter(|tracked| !tracked.is_wanted_to_stay())?;
-        let offering = tracked.offers.keys().filter_map(|id| self.runs.all.get_key_value(id));
-        let mut turns = offering
-            .chain(self.runs.leaving(key))
-            .filter_map(|(id, run)| Some((id, run, run.hooks().iter().find(|hook| hook.key() == key)?)));
-        let Some((id, run, clause)) = turns.next() else {
+        let Some((id, run, clause)) = self.turn_of(key) else {
             return tracked.is_wanted().then_some((Step::Rest, Standing::Applied));
         };
         let kind = self.kinds.get(&key.kind)?;
-        if self.is_blocked_by_an_earlier_one(run, clause) {
-            let message = "an earlier one of this name is there, which spokesync may not delete; delete it, and the hook runs";
-            return Some((Step::Rest, Standing::Failed(Problem::new("HookBlocked", message))));
-        }
         let failure = match run.progress.hook_failed {
             true => Some(Problem::new(
                 "HookFailed",
@@ -107,7 +116,8 @@ impl Agent {
 
     fn hook_task(&self, run: &Run, clause: &Clause) -> Option<Task> {
         let (key, hook, digest) = (clause.key(), Hook::of(&clause.manifest), run.hook_digest(clause));
-        let live = self.live(key);
+        // A create fails for as long as that one is there.
+        let live = self.live(key).filter(|_| !self.is_blocked_by_an_earlier_one(run, clause));
         let is_spent = matches!(run.step(), Some(run::Step::Sweep(_)))
             || run.progress.hook_failed && hook.is_deleted("hook-failed");
         match live {

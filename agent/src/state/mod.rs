@@ -210,7 +210,8 @@ impl Agent {
                 }
             }
             Outcome::Found(Some(object)) => {
-                tracked.answered(object.revision(), tracked.read(&key, &object, &self.hub_id))
+                tracked.answered(object.revision(), tracked.read(&key, &object, &self.hub_id));
+                self.pause_blocked_hook(&key, now);
             }
             Outcome::Disowned(object) => {
                 let message = "OCM's work agent keeps making itself its owner; stop that agent";

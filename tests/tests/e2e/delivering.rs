@@ -345,7 +345,7 @@ fn what_a_component_loses_stays_while_a_sibling_cannot_be_rendered_or_it_is_susp
 
     s.delivery("d", &component("new", &maps("a", "two"), "suspend: true"), "");
     s.hub.delete(&s.own("deliveries", "d"));
-    s.expect_delivery("d", "Deleting", "once its component is resumed");
+    s.expect_delivery("d", "Deleting", "all components are suspended");
     s.settle();
     assert!(s.deeds().iter().all(|deed| !deed.starts_with("deleted")), "{:?}", s.deeds());
     s.delivery("d", &component("new", &maps("a", "two"), ""), "");

@@ -365,6 +365,7 @@ fn the_takeover_example_adopts_what_flux_and_helm_applied_and_never_deletes_it()
         ("charts/cache/Chart.yaml", CHART),
         ("charts/cache/templates/s.yaml", secret),
     ]);
+    s.east.kubectl("create namespace NS");
     let east = format!("--kubeconfig {} --namespace NS", s.east.api.kubeconfig.display());
     s.tool(
         "kubectl",

@@ -28,7 +28,7 @@ fn a_cluster_reports_what_it_runs_with_the_worst_first() {
     let west = format!(
         "status: {{
            complianceState: Compliant, lastReportTime: '~T', cluster: {{serverVersion: '~v1.', platform: '~linux/', nodes: 2}},
-           agent: {{version: {VERSION}, platform: '~linux/a', protocolVersion: 1, managedBy: hand}},
+           agent: {{version: {VERSION}, platform: '~linux/a', protocolVersion: 2, managedBy: hand}},
            components: [{{name: agent, image: 'example.com/spokesync:1', ready: true}}],
            reconcilers: [{{kind: Binding, stats: {{running: 1, failing: 0, suspended: 0}}}}],
            units: [{{owner: {{kind: Binding, name: a-settings}}, state: Ready, objects: {{total: 1, ready: 1}}}}]}}"
@@ -72,6 +72,8 @@ fn the_fleet_report_sums_up_and_comes_back_when_deleted_and_events_tell_the_stor
     s.hub.config_map("a", "one");
     s.policy(&good, "both", CONFIG_MAPS);
     s.policy(&bad, "east", "{resources: ['*']}");
+    // Earlier scenarios leave theirs.
+    s.hub.kubectl("delete statuscollectors --all");
     s.hub.control("CustomTransform", "NS-broken", "{apiGroup: '', resource: secrets, remove: [data]}");
     s.hub.expect_event("Delivered", "objects: 1");
     s.hub.expect_event("NotSynced", "this clause would select every object");
