@@ -72,8 +72,6 @@ fn the_fleet_report_sums_up_and_comes_back_when_deleted_and_events_tell_the_stor
     s.hub.config_map("a", "one");
     s.policy(&good, "both", CONFIG_MAPS);
     s.policy(&bad, "east", "{resources: ['*']}");
-    // Earlier scenarios leave theirs.
-    s.hub.kubectl("delete statuscollectors --all");
     s.hub.control("CustomTransform", "NS-broken", "{apiGroup: '', resource: secrets, remove: [data]}");
     s.hub.expect_event("Delivered", "objects: 1");
     s.hub.expect_event("NotSynced", "this clause would select every object");

@@ -156,7 +156,7 @@ impl Drop for Scenario {
             .hub
             .api
             .try_kubectl(&["delete", "--all", "--all-namespaces", "--wait=false", "deliveries,sources"], "");
-        let kinds = "bp,bdg,ct,sc,wec,configmaps,secrets";
+        let kinds = "bp,bdg,ct,statuscollectors,wec,configmaps,secrets";
         let _ = self
             .hub
             .api
