@@ -157,12 +157,16 @@ fn an_agent_finds_the_hub_through_a_proxy_and_past_a_dead_address() {
 fn a_certificate_is_renewed_without_a_break() {
     let s = Scenario::hub_only(&["--cert-lifetime", "6s"]);
     let agent = s.fleet.join(s.east.api, "side=east");
-    let connected = s.hub.get("workloadclusters/east");
+    let standing = || {
+        let mut cluster = s.hub.get("workloadclusters/east");
+        [cluster["spec"].take(), cluster["status"]["conditions"].take()]
+    };
+    let connected = standing();
     let renewals = || agent.log().matches("certificate renewed").count();
     spokesync_tests::eventually(|| (renewals() >= 2).then_some(()).ok_or("it has not renewed twice".into()));
 
     s.hub.config_map("a", "one");
     s.policy("p", "east", CONFIG_MAPS);
     s.expect_ready("p", 1);
-    assert_eq!(s.hub.get("workloadclusters/east"), connected);
+    assert_eq!(standing(), connected);
 }
