@@ -13,7 +13,7 @@ demo: programs
 test: test-programs
 	cargo test --locked --workspace
 
-# See docs/performance.md. PARTS names some of: delivery secrets scale policies rendering. JSON and SVG name files.
+# See docs/performance.md. PARTS names some of: delivery secrets scale policies rendering rollout. JSON and SVG name files.
 ROUNDS ?= 5
 bench: test-programs
 	cargo run --locked --release --bin bench -- --rounds $(ROUNDS) $(if $(JSON),--json "$(JSON)") $(if $(SVG),--svg "$(SVG)") $(PARTS)
@@ -39,7 +39,7 @@ crds:
 
 # Rewrites tests/golden/ from what the commands print.
 golden: test-programs
-	WRITE_GOLDEN=1 cargo test --locked --workspace --test e2e commands
+	WRITE_GOLDEN=1 cargo test --locked --workspace --test e2e -- commands rollouts
 
 programs test-programs:
 ifeq ($(KUBERNETES_BIN),$(CURDIR)/.lab/kubernetes/bin)

@@ -6,9 +6,11 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{Compliance, Condition, LabelSelector, LocalReference, Period, selector::checked_selectors};
+use crate::{
+    Compliance, Condition, DNS_LABEL, LabelSelector, LocalReference, Period, RolloutSpec, RolloutStatus,
+    selector::checked_selectors,
+};
 
-const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 /// Of a Binding, and of a Delivery that names none.
 pub const DEFAULT_PRIORITY: i32 = 100;
 
@@ -27,6 +29,7 @@ pub const DEFAULT_PRIORITY: i32 = 100;
     printcolumn = r#"{"name":"Selected","type":"integer","jsonPath":".status.summary.selected"}"#,
     printcolumn = r#"{"name":"Compliant","type":"integer","jsonPath":".status.summary.compliant"}"#,
     printcolumn = r#"{"name":"Message","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#,
+    printcolumn = r#"{"name":"Rollout","type":"string","jsonPath":".status.rollout.state","priority":1}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 #[serde(rename_all = "camelCase")]
@@ -67,6 +70,9 @@ pub struct DeliverySpec {
     /// Stop rendering, applying, pruning and repairing.
     #[serde(default, skip_serializing_if = "crate::is_false")]
     pub suspend: bool,
+    /// Gives a change to a few clusters at a time, and stops if it fails there. Without it, all get it at once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<RolloutSpec>,
 }
 
 fn default_priority() -> i32 {
@@ -368,6 +374,9 @@ pub struct DeliveryStatus {
     /// compares with what is on the hub now.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub inputs: BTreeMap<String, String>,
+    /// How far `spec.rollout` has come.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<RolloutStatus>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -12,6 +12,7 @@ pub mod names;
 mod period;
 mod policy;
 mod report;
+mod rollout;
 mod selector;
 mod source;
 mod status;
@@ -30,10 +31,13 @@ pub use delivery::*;
 pub use period::*;
 pub use policy::*;
 pub use report::*;
+pub use rollout::*;
 pub use selector::*;
 pub use source::*;
 pub use status::*;
 pub use transform::*;
+
+const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 
 /// Every CRD that the hub installs.
 pub fn crds() -> Vec<CustomResourceDefinition> {

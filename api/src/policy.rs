@@ -2,7 +2,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{BindingStatus, LabelSelector, is_false, selector::checked_selectors};
+use crate::{BindingStatus, LabelSelector, RolloutSpec, is_false, selector::checked_selectors};
 
 /// Which objects go to which clusters.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -19,6 +19,7 @@ use crate::{BindingStatus, LabelSelector, is_false, selector::checked_selectors}
     printcolumn = r#"{"name":"Healthy","type":"string","jsonPath":".status.conditions[?(@.type==\"Healthy\")].status"}"#,
     printcolumn = r#"{"name":"Clusters","type":"string","jsonPath":".status.summary.progress"}"#,
     printcolumn = r#"{"name":"Objects","type":"integer","jsonPath":".status.summary.objects"}"#,
+    printcolumn = r#"{"name":"Rollout","type":"string","jsonPath":".status.rollout.state","priority":1}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 #[serde(rename_all = "camelCase")]
@@ -31,6 +32,9 @@ pub struct BindingPolicySpec {
     /// An object is selected if any of these clauses matches it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub downsync: Vec<DownsyncClause>,
+    /// Gives a change to a few clusters at a time, and stops if it fails there. Without it, all get it at once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<RolloutSpec>,
 }
 
 /// Matches an object that passes every field given. At least one field must rule something out.

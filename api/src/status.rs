@@ -2,6 +2,8 @@ use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::RolloutStatus;
+
 /// How far delivery has come, and what stands in its way.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -25,10 +27,13 @@ pub struct BindingStatus {
     /// The first 20 connected clusters that have yet to confirm the current content.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub waiting_for: Vec<String>,
-    /// Only on a Binding. It stands for the content and the clusters that this status is about, which
-    /// `spokesync wait` compares with what is on the hub now.
+    /// Only on a Binding, and on a policy with a rollout. It stands for the content and the clusters that this
+    /// status is about, which `spokesync wait` compares with what is on the hub now.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub content_digest: String,
+    /// Only on a policy: how far its `spec.rollout` has come.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<RolloutStatus>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

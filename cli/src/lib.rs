@@ -14,8 +14,10 @@ mod manifests;
 mod names;
 mod output;
 mod render;
+mod rollout;
 mod status;
 mod token;
+mod until;
 mod wait;
 
 use std::{env, io, process::ExitCode};
@@ -49,6 +51,9 @@ enum Command {
     Diff(diff::Diff),
     /// Wait until what is on the hub now has arrived
     Wait(wait::Wait),
+    /// Follow and steer a staged rollout
+    #[command(subcommand)]
+    Rollout(rollout::Command),
     /// Fetch and render now, and try again what has failed
     Reconcile(delivery::steer::Reconcile),
     /// Stop a Source, a Delivery or a cluster from changing
@@ -103,6 +108,7 @@ impl Cli {
             Command::Explain(explain) => explain.run(kube, namespaces).await,
             Command::Render(render) => render.run(kube, namespaces).await,
             Command::Wait(wait) => wait.run(kube, namespaces).await,
+            Command::Rollout(command) => command.run(kube, namespaces).await,
             Command::Reconcile(reconcile) => reconcile.run(kube, namespaces).await,
             Command::Suspend(suspension) => suspension.set(true, kube, namespaces).await,
             Command::Resume(suspension) => suspension.set(false, kube, namespaces).await,

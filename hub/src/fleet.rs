@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{
     Digest, ObjectKey, UnitId,
-    wire::{Api, ClusterReport, Facts, Holding},
+    wire::{Api, ClusterReport, Facts, Holding, unit_report::Reversion},
 };
 
 #[derive(Default)]
@@ -80,6 +80,29 @@ pub struct UnitReport {
     pub timed_out: bool,
     pub problems: Vec<ObjectProblem>,
     pub unhealthy: Vec<ObjectProblem>,
+    pub reversion: Reversion,
+    /// It has come over the present stream.
+    pub is_fresh: bool,
+    /// Since when all reports on that stream have had this digest, and have been well.
+    pub well_since: Option<Timestamp>,
+}
+
+impl UnitReport {
+    /// Drift that is only reported, and a removal that fails, say nothing of the revision.
+    pub fn faults(&self) -> impl Iterator<Item = &str> {
+        let reasons = self.problems.iter().map(|problem| problem.reason.as_str());
+        reasons.filter(|reason| !["Drifted", "RemoveFailed"].contains(reason))
+    }
+
+    /// One that is only applying, or held back by another owner, runs as well as before.
+    pub fn is_unhealthy(&self) -> bool {
+        !self.unhealthy.is_empty()
+            || self.faults().any(|reason| !["HeldBy", "Conflict", "Suspended"].contains(&reason))
+    }
+
+    pub fn is_well(&self) -> bool {
+        !self.applying && self.unhealthy.is_empty() && self.faults().next().is_none()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -161,6 +184,7 @@ impl Member {
                 self.units.clear();
             }
         }
+        self.units.values_mut().for_each(|report| (report.is_fresh, report.well_since) = (false, None));
         (self.agent, self.moved_at) = (agent, Some(now));
     }
 
@@ -171,6 +195,15 @@ impl Member {
             let (json, changed_at) =
                 self.statuses.get(key).map(|known| (&known.json[..], known.changed_at)).unwrap_or_default();
             status.changed_at = if status.json == json { changed_at } else { Some(now) };
+        }
+        for (id, unit) in &mut report.units {
+            let Some(unit) = unit else { continue };
+            let since = self
+                .units
+                .get(id)
+                .filter(|known| known.digest == unit.digest)
+                .and_then(|known| known.well_since);
+            (unit.is_fresh, unit.well_since) = (true, since.or(Some(now)).filter(|_| unit.is_well()));
         }
         self.facts = report.facts.or(self.facts.take());
         (merge(&mut self.units, report.units), merge(&mut self.statuses, report.statuses))

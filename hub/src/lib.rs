@@ -1,7 +1,7 @@
 //! The hub: resolves BindingPolicies into units, streams them to agents, and writes back status.
 //!
 //! `state` is the core, a state machine with no I/O, built from `resolve`, `customize`, `units`,
-//! `fleet`, `combine` and `status`. `shell` and `link` feed it and carry out what it decides. This crate is
+//! `deliver`, `rollout`, `fleet`, `combine` and `status`. `shell` and `link` feed it and carry out what it decides. This crate is
 //! internal to spokesync.
 
 mod brake;
@@ -16,6 +16,7 @@ pub mod join;
 mod link;
 mod metrics;
 mod resolve;
+mod rollout;
 mod shell;
 #[doc(hidden)]
 pub mod state;

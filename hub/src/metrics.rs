@@ -49,6 +49,7 @@ pub fn of_the_fleet(
         waiting_renders,
         deliveries,
         sources,
+        rollouts,
     }: Readings,
 ) -> Vec<MetricFamily> {
     let per_cluster = |name: &str, help, value: fn(&ClusterReading) -> Option<i64>| {
@@ -57,9 +58,11 @@ pub fn of_the_fleet(
     };
     let families = [
         per_cluster("connected", "1 if the cluster has a stream open.", |c| Some(c.connected.into())),
-        per_cluster("units_behind", "Bindings whose current content it has not confirmed.", |c| {
-            Some(c.units_behind)
-        }),
+        per_cluster(
+            "units_behind",
+            "Units whose current content it should have, and has not confirmed.",
+            |c| Some(c.units_behind),
+        ),
         per_cluster("failed_objects", "Objects that it cannot apply or remove.", |c| Some(c.failed_objects)),
         per_cluster("held_deletions", "Its objects that the deletion brake holds.", |c| {
             Some(c.held_deletions)
@@ -103,6 +106,12 @@ pub fn of_the_fleet(
             "Sources, by whether their last fetch failed.",
             "state",
             sources.into_iter(),
+        ),
+        reading(
+            "spokesync_hub_rollouts",
+            "Policies and Deliveries with a rollout, by its state.",
+            "state",
+            rollouts.into_iter(),
         ),
     ];
     families.into_iter().flatten().collect()

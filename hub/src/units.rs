@@ -14,6 +14,7 @@ use crate::{
     customize::{Customizer, Form},
     fleet::{Link, Member},
     resolve::{Placement, Resolver},
+    rollout::Clearance,
     status::conditions::DestinationFacts,
 };
 
@@ -120,20 +121,38 @@ impl BindingUnit {
         self.unit.object_count()
     }
 
+    /// As the link gets it, behind the gate of its policy's rollout.
+    pub fn staged_directive(
+        &self,
+        cluster: &ClusterName,
+        member: Option<&Member>,
+        clearance: Option<Clearance<'_>>,
+    ) -> Directive {
+        let directive = self.directive(cluster).clone();
+        let target = directive.unit.as_ref().map(Unit::digest);
+        let staging = clearance.map(|clearance| {
+            let report = member.and_then(|member| member.units.get(&self.id));
+            clearance.passage(cluster, target).staging(report.filter(|report| Some(report.digest) == target))
+        });
+        Directive { staging, ..directive }
+    }
+
     pub fn destination_facts<'a>(
         &self,
         cluster: &'a ClusterName,
         member: &'a Member,
+        clearance: Option<Clearance<'_>>,
     ) -> DestinationFacts<'a> {
-        let offered = self.directive(cluster).unit.as_ref().map(Unit::digest);
+        let (offered, last) =
+            (self.directive(cluster).unit.as_ref().map(Unit::digest), member.units.get(&self.id));
+        let report = last.filter(|report| offered.is_none_or(|digest| digest == report.digest));
         DestinationFacts {
             name: cluster,
             connected: member.link != Link::Disconnected,
             offered: offered.is_some(),
-            report: member
-                .units
-                .get(&self.id)
-                .filter(|report| offered.is_none_or(|digest| digest == report.digest)),
+            report,
+            in_rollout: clearance
+                .and_then(|clearance| clearance.passage(cluster, offered).outlook(last, report.is_some())),
         }
     }
 
@@ -225,8 +244,7 @@ impl BindingUnit {
         let reserved =
             Arc::new(reserve(self.awaited.iter().chain(self.undeliverable.keys()).cloned().collect()));
         if self.templated.is_empty() {
-            return self
-                .say_to_all(Directive { unit: Some(self.unit.clone()), reserved, terms: None }, placement);
+            return self.say_to_all(Directive { reserved, ..Directive::set(self.unit.clone()) }, placement);
         }
 
         self.common = Directive::hold(Reserved::everything());
@@ -238,11 +256,9 @@ impl BindingUnit {
         for cluster in &stale {
             self.own.remove(cluster);
             if placement.destinations.contains(cluster) {
-                let set = self.expanded(cluster, customizer).map(|unit| Directive {
-                    unit: Some(unit),
-                    reserved: reserved.clone(),
-                    terms: None,
-                });
+                let set = self
+                    .expanded(cluster, customizer)
+                    .map(|unit| Directive { reserved: reserved.clone(), ..Directive::set(unit) });
                 self.own.insert(cluster.clone(), set.unwrap_or_else(|| hold.clone()));
             }
         }

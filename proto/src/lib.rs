@@ -33,9 +33,11 @@ pub mod wire {
     tonic::include_proto!("spokesync.link.v1");
 }
 
-pub const PROTOCOL_VERSION: u32 = 2;
+pub const PROTOCOL_VERSION: u32 = 3;
 /// The first that has what a Delivery needs.
 pub const DELIVERY_PROTOCOL_VERSION: u32 = 2;
+/// The first that has `Staging`. An older agent can be held, but not rolled back.
+const STAGING_PROTOCOL_VERSION: u32 = 3;
 
 /// Heartbeats are messages, not HTTP/2 pings, so that they cross whatever the data must cross.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);

@@ -31,8 +31,9 @@ pub struct KeptUnit {
     pub remembered: bool,
     pub held: bool,
     pub reserved: Reserved,
-    /// Of the last statement, if that had any.
+    /// These two are of the last statement, if that had any.
     pub terms: Option<Arc<wire::Terms>>,
+    pub staging: Option<wire::Staging>,
 }
 
 struct Statement {
@@ -67,6 +68,14 @@ impl Receiver {
 
     pub fn units(&self) -> &BTreeMap<UnitId, KeptUnit> {
         &self.units
+    }
+
+    /// As if the hub had set this content, which it has asked for with `Gate::Revert`.
+    pub fn revert(&mut self, id: &UnitId, content: Unit) {
+        if let Some(unit) = self.units.get_mut(id) {
+            let (terms, staging) = (unit.terms.take(), unit.staging);
+            *unit = KeptUnit { content: Some(content), terms, staging, ..KeptUnit::default() };
+        }
     }
 
     /// Opens a new stream. A batch that the old one left unfinished is dropped.
@@ -111,7 +120,13 @@ impl Receiver {
                 // A unit that was never here is known to be empty.
                 let empty = || KeptUnit { content: Some(Unit::default()), ..KeptUnit::default() };
                 let kept = self.units.get(&id).cloned().unwrap_or_else(empty);
-                let unit = KeptUnit { held: true, reserved: Reserved::default(), terms: None, ..kept };
+                let unit = KeptUnit {
+                    held: true,
+                    reserved: Reserved::default(),
+                    terms: None,
+                    staging: None,
+                    ..kept
+                };
                 self.staged.push(Statement { id, unit: Some(unit), promised: None });
             }
             Change::Withdraw(id) => {
@@ -133,6 +148,7 @@ impl Receiver {
                 self.open_unit()?.reserved.objects.insert(ObjectKey::from_wire(Some(&key))?);
             }
             Change::Terms(terms) => self.open_unit()?.terms = Some(terms.into()),
+            Change::Staging(staging) => self.open_unit()?.staging = Some(staging),
             Change::ReserveResources(pattern) => self.open_unit()?.reserved.resources.push(pattern),
         }
         Ok(())

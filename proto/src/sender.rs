@@ -2,11 +2,11 @@
 //!
 //! There is no queue of changes. A slow agent is simply compared with a later picture.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap};
 
 use crate::{
-    Digest, Directive, Frames, ObjectKey, Picture, Reserved, Unit, UnitId,
-    wire::{self, change::Change},
+    Clause, Digest, Directive, Frames, ObjectKey, Picture, STAGING_PROTOCOL_VERSION, Unit, UnitId,
+    wire::{self, change::Change, staging::Gate},
 };
 
 /// What an agent has been told.
@@ -14,6 +14,7 @@ pub struct Sender {
     units: BTreeMap<UnitId, Told>,
     /// `None` until the first picture is complete.
     orders: Option<wire::Orders>,
+    knows_staging: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -22,9 +23,8 @@ struct Told {
     digest: Option<Digest>,
     /// That content, if this stream has seen it.
     content: Option<Unit>,
-    /// The last statement on this stream: whether it was a hold, and what it reserved.
-    statement: Option<(bool, Arc<Reserved>)>,
-    terms: Option<Arc<wire::Terms>>,
+    /// The last on this stream.
+    statement: Option<Directive>,
 }
 
 /// One batch. It has no frames if the agent is up to date.
@@ -43,7 +43,7 @@ impl Sender {
         let told =
             |known: &wire::KnownUnit| Told { digest: Digest::from_wire(&known.digest), ..Told::default() };
         let units = hello.units.iter().map(|known| (known.unit.as_str().into(), told(known))).collect();
-        Self { units, orders: None }
+        Self { units, orders: None, knows_staging: hello.protocol_version >= STAGING_PROTOCOL_VERSION }
     }
 
     pub fn update(&mut self, picture: &Picture, orders: &wire::Orders) -> Update {
@@ -55,11 +55,15 @@ impl Sender {
         }
         for (id, directive) in picture {
             let earlier = self.units.get(id);
-            let nothing_to_hold =
-                directive.unit.is_none() && directive.reserved.is_empty() && directive.terms.is_none();
-            if earlier.map_or(!nothing_to_hold, |told| !told.covers(directive)) {
+            let nothing_to_hold = directive.unit.is_none()
+                && directive.reserved.is_empty()
+                && directive.terms.is_none()
+                && directive.staging.is_none();
+            if earlier
+                .map_or(!nothing_to_hold, |told| told.statement.as_ref() != Some(&*told.narrow(directive)))
+            {
                 batch.earlier_units.push((id.clone(), earlier.cloned()));
-                self.units.entry(id.clone()).or_default().tell(id, directive, &mut batch);
+                self.units.entry(id.clone()).or_default().tell(id, directive, self.knows_staging, &mut batch);
             }
         }
         batch.earlier_orders = self.orders.replace(orders.clone());
@@ -87,10 +91,18 @@ impl Sender {
     pub fn has_object(&self, key: &ObjectKey) -> bool {
         self.units.values().any(|told| {
             let sent = told.content.as_ref().and_then(|unit| unit.get(key));
-            let held = matches!(&told.statement, Some((true, reserved)) if reserved.objects.contains(key));
+            let held =
+                told.statement.as_ref().filter(|told| content_to_set(told).is_none()).is_some_and(|told| {
+                    told.reserved.objects.contains(key)
+                        || told.unit.iter().any(|unit| unit.get(key).is_some())
+                });
             held || sent.is_some_and(|clause| clause.want_status)
         })
     }
+}
+
+fn content_to_set(directive: &Directive) -> Option<&Unit> {
+    directive.unit.as_ref().filter(|_| directive.staging.is_none_or(|staging| staging.gate() == Gate::Open))
 }
 
 impl Told {
@@ -98,38 +110,56 @@ impl Told {
         self.digest == Some(unit.digest())
     }
 
-    fn covers(&self, Directive { unit, reserved, terms }: &Directive) -> bool {
-        unit.as_ref().is_none_or(|unit| self.has_content(unit))
-            && self.terms == *terms
-            && self.statement.as_ref().is_some_and(|told| (told.0, &told.1) == (unit.is_none(), reserved))
+    /// A gate that is closed keeps nothing from an agent that has the content. Only the stream knows that
+    /// for certain, as a report may be older than what has been sent since.
+    fn narrow<'a>(&self, directive: &'a Directive) -> Cow<'a, Directive> {
+        let has_it = directive.unit.as_ref().is_some_and(|unit| self.has_content(unit));
+        match directive.staging.filter(|staging| has_it && staging.gate() == Gate::Closed) {
+            Some(closed) => {
+                let staging = Some(wire::Staging { gate: Gate::Open.into(), ..closed });
+                Cow::Owned(Directive { staging, ..directive.clone() })
+            }
+            None => Cow::Borrowed(directive),
+        }
     }
 
-    fn tell(&mut self, id: &UnitId, directive: &Directive, batch: &mut Update) {
-        self.statement = Some((directive.unit.is_none(), directive.reserved.clone()));
-        match &directive.unit {
-            None => batch.frames.push(Change::Hold(id.to_string())),
-            Some(unit) => {
-                let base = if self.has_content(unit) { Some(unit) } else { self.content.as_ref() };
-                let (digest, delta) = (unit.digest().to_wire(), base.is_some());
-                batch.frames.push(Change::Set(wire::SetUnit { unit: id.to_string(), digest, delta }));
-                for (key, clause) in unit.changes_since(base.unwrap_or(&Unit::default())) {
-                    batch.clauses += usize::from(clause.is_some());
-                    match clause {
-                        Some(clause) => batch.frames.put(clause.clone()),
-                        None => batch.frames.push(Change::Remove(key.to_wire())),
-                    }
-                }
-                self.digest = Some(unit.digest());
-                self.content = Some(unit.clone());
+    fn tell(&mut self, id: &UnitId, directive: &Directive, knows_staging: bool, batch: &mut Update) {
+        let directive = self.narrow(directive).into_owned();
+        let staging = directive.staging.filter(|_| knows_staging);
+        if staging.is_some_and(|staging| staging.gate() == Gate::Revert) {
+            (self.digest, self.content) = (None, None);
+        }
+        let mut terms = directive.terms.as_deref().cloned();
+        match content_to_set(&directive) {
+            Some(unit) => self.set(id, unit, batch),
+            None => {
+                batch.frames.push(Change::Hold(id.to_string()));
+                terms.iter_mut().for_each(|terms| terms.content = None);
+                // What waits behind the gate may be on its way here from another unit.
+                let is_new =
+                    |key: &&ObjectKey| self.content.as_ref().is_none_or(|had| had.get(key).is_none());
+                let withheld = directive.unit.iter().flat_map(Unit::clauses).map(Clause::key).filter(is_new);
+                withheld.for_each(|key| batch.frames.push(Change::ReserveObject(key.to_wire())));
             }
         }
-        self.terms = directive.terms.clone();
-        self.terms.iter().for_each(|terms| batch.frames.push(Change::Terms(wire::Terms::clone(terms))));
-        for key in &directive.reserved.objects {
-            batch.frames.push(Change::ReserveObject(key.to_wire()));
+        let details = terms.map(Change::Terms).into_iter().chain(staging.map(Change::Staging));
+        let objects = directive.reserved.objects.iter().map(|key| Change::ReserveObject(key.to_wire()));
+        let resources = directive.reserved.resources.iter().cloned().map(Change::ReserveResources);
+        details.chain(objects).chain(resources).for_each(|change| batch.frames.push(change));
+        self.statement = Some(directive);
+    }
+
+    fn set(&mut self, id: &UnitId, unit: &Unit, batch: &mut Update) {
+        let base = if self.has_content(unit) { Some(unit) } else { self.content.as_ref() };
+        let (digest, delta) = (unit.digest().to_wire(), base.is_some());
+        batch.frames.push(Change::Set(wire::SetUnit { unit: id.to_string(), digest, delta }));
+        for (key, clause) in unit.changes_since(base.unwrap_or(&Unit::default())) {
+            batch.clauses += usize::from(clause.is_some());
+            match clause {
+                Some(clause) => batch.frames.put(clause.clone()),
+                None => batch.frames.push(Change::Remove(key.to_wire())),
+            }
         }
-        for pattern in &directive.reserved.resources {
-            batch.frames.push(Change::ReserveResources(pattern.clone()));
-        }
+        (self.digest, self.content) = (Some(unit.digest()), Some(unit.clone()));
     }
 }

@@ -71,6 +71,42 @@ fn a_batch_that_is_taken_back_leaves_no_trace() {
 }
 
 #[test]
+fn a_closed_gate_holds_all_but_what_the_agent_has_and_reserves_the_rest() {
+    use wire::staging::Gate;
+    let (old, new) = (Unit::from_iter([clause("a", 1)]), Unit::from_iter([clause("a", 2), clause("b", 1)]));
+    let behind = |gate: Gate, unit: &Unit| {
+        let staging = Some(wire::Staging { gate: gate.into(), cycle: 0 });
+        Picture::from([(UnitId::binding("shop"), Directive { staging, ..Directive::set(unit.clone()) })])
+    };
+    let mut receiver = Receiver::default();
+    connect(&mut receiver, &picture(&old));
+    let mut sender = Sender::new(&receiver.hello());
+    for (gate, unit, is_held, has, reserved) in [
+        (Gate::Closed, &old, false, &old, 0),
+        (Gate::Closed, &new, true, &old, 1),
+        (Gate::Open, &new, false, &new, 0),
+        (Gate::Closed, &new, false, &new, 0),
+        (Gate::Revert, &new, true, &new, 2),
+        // The agent may have gone back meanwhile.
+        (Gate::Closed, &new, true, &new, 2),
+    ] {
+        deliver(sender.update(&behind(gate, unit), &wire::Orders::default()), &mut receiver);
+        let kept = &receiver.units()[&UnitId::binding("shop")];
+        assert_eq!(
+            (kept.held, kept.content.as_ref(), kept.reserved.objects.len()),
+            (is_held, Some(has), reserved),
+            "{gate:?}"
+        );
+        assert!(sender.update(&behind(gate, unit), &wire::Orders::default()).frames.next().is_none());
+    }
+
+    let hello = wire::Hello { protocol_version: 2, ..receiver.hello() };
+    deliver(Sender::new(&hello).update(&behind(Gate::Revert, &old), &wire::Orders::default()), &mut receiver);
+    let kept = &receiver.units()[&UnitId::binding("shop")];
+    assert_eq!((kept.held, kept.staging), (true, None), "an older agent is only held");
+}
+
+#[test]
 fn a_large_unit_is_split_and_takes_effect_whole() {
     let unit: Unit = (0..40).map(|name| clause(name, "x".repeat(100_000))).collect();
     let mut receiver = Receiver::default();

@@ -37,6 +37,12 @@ impl UnitId {
         self.0.strip_prefix("Delivery/")?.rsplit_once('/')
     }
 
+    /// Whether the two are components of one Delivery.
+    pub fn is_sibling_of(&self, other: &Self) -> bool {
+        let owners = self.as_component().zip(other.as_component());
+        self != other && owners.is_some_and(|((own, _), (other, _))| own == other)
+    }
+
     /// The unit in which a change to this one is tried out.
     pub fn rehearsal(&self) -> Self {
         Self(format!("{self}?dry-run").into())
@@ -289,15 +295,17 @@ pub struct Directive {
     pub unit: Option<Unit>,
     pub reserved: Arc<Reserved>,
     pub terms: Option<Arc<wire::Terms>>,
+    /// Behind a gate that is not open, `unit` is set only for an agent that has it already.
+    pub staging: Option<wire::Staging>,
 }
 
 impl Directive {
     pub fn set(unit: Unit) -> Self {
-        Self { unit: Some(unit), reserved: Arc::default(), terms: None }
+        Self { unit: Some(unit), reserved: Arc::default(), terms: None, staging: None }
     }
 
     pub fn hold(reserved: Reserved) -> Self {
-        Self { unit: None, reserved: Arc::new(reserved), terms: None }
+        Self { unit: None, reserved: Arc::new(reserved), terms: None, staging: None }
     }
 
     pub fn on(self, terms: wire::Terms) -> Self {

@@ -1,4 +1,4 @@
-//! Runs git, helm and kustomize: with no environment but what is given, no shell, a limit on the output,
+//! Runs git, helm and kustomize: with no environment but what is given, no shell, a limit on output and memory,
 //! and nothing left running when the caller stops waiting.
 
 use std::{io::Write, path::Path, process::Stdio, sync::LazyLock, time::Duration};
@@ -13,6 +13,8 @@ use tokio::{
 };
 
 const MAX_ERROR_BYTES: u64 = 16 * 1024;
+/// Of heap and stacks. A few lines of a template can ask for any amount.
+const MAX_MEMORY_BYTES: u64 = 1 << 30;
 
 static RUNS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     metrics::counters("spokesync_hub_program_runs_total", "Runs of git, helm and kustomize.", &["program"])
@@ -51,6 +53,13 @@ impl Program {
         RUNS.with_label_values(&[name]).inc();
         let mut child = self.command.spawn().with_context(|| format!("cannot start {name}"))?;
         let mut group = Group(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
+        #[cfg(target_os = "linux")]
+        if let Some(child) = group.0 {
+            use rustix::process::{Resource, Rlimit, prlimit};
+            let limit = Rlimit { current: Some(MAX_MEMORY_BYTES), maximum: Some(MAX_MEMORY_BYTES) };
+            // It fails only if the program has ended, or has a lower limit already.
+            let _ = prlimit(Some(child), Resource::Data, limit);
+        }
         let (stdout, mut stderr) = child.stdout.take().zip(child.stderr.take()).context("it has no pipes")?;
         let complaints = async {
             let mut text = Vec::new();
@@ -65,6 +74,10 @@ impl Program {
         group.0 = None;
         if !status.success() {
             let text = String::from_utf8_lossy(&complaints);
+            let is_exhausted =
+                ["out of memory", "cannot allocate memory"].iter().any(|words| text.contains(words))
+                    && text.contains("fatal error: ");
+            ensure!(!is_exhausted, "{name} needs more than {} MiB of memory", MAX_MEMORY_BYTES >> 20);
             let is_cause = |line: &&str| {
                 !["Use --debug", "level=WARN", "level=INFO", "# Warning", "hint:"]
                     .iter()

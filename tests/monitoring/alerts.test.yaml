@@ -79,3 +79,16 @@ tests:
         exp_samples:
           - {labels: '{alertname="SpokesyncSourceFailing"}', value: 1}
           - {labels: '{alertname="SpokesyncDeliveryFailing"}', value: 1}
+
+  - name: a rollout that has failed fires, and one that is paused does not
+    interval: 1m
+    input_series:
+      - {series: 'spokesync_hub_rollouts{state="Halted"}', values: 0 1x3}
+      - {series: 'spokesync_hub_rollouts{state="RolledBack"}', values: 0x4}
+      - {series: 'spokesync_hub_rollouts{state="Paused"}', values: 1x4}
+    alert_rule_test:
+      - alertname: SpokesyncRolloutHalted
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {state: Halted, severity: warning}
+            exp_annotations: {summary: "A rollout is Halted, as its revision has failed on some cluster. Run spokesync status."}

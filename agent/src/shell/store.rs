@@ -20,7 +20,7 @@ use spokesync_runtime::{
     watch::{Pages, Query},
 };
 
-use crate::state::{Course, Departure, Ledger, RunRecord};
+use crate::state::{Course, Departure, Fallback, Ledger, RunRecord};
 
 const INDEX_SECRET: &str = "spokesync-agent-ledger";
 /// A chunk ends at a clause whose key says so, once it is this large. An edit then rewrites its own
@@ -42,6 +42,9 @@ struct Index {
     ran: Vec<String>,
     #[serde(default)]
     runs: BTreeMap<UnitId, StoredRun>,
+    /// Each with its cycle, and the names of its chunks if it has content.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    fallbacks: BTreeMap<UnitId, (i64, Option<Vec<String>>)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -104,6 +107,11 @@ impl LedgerStore {
                 course.departure.map(|known| if leftovers.is_some() { known } else { Departure::Uncertain });
             runs.insert(id, RunRecord { terms, leftovers: leftovers.unwrap_or_default(), course });
         }
+        let mut fallbacks = BTreeMap::new();
+        for (id, (cycle, names)) in stored.fallbacks {
+            let content = if names.is_some() { store.read_or_lose(&id, names).await? } else { None };
+            fallbacks.insert(id, Fallback { cycle, content });
+        }
         let ran = stored.ran.iter().filter_map(|digest| digest.parse().ok()).collect();
         Ok((
             store,
@@ -114,6 +122,7 @@ impl LedgerStore {
                 installation: stored.installation,
                 ran,
                 runs,
+                fallbacks,
             },
         ))
     }
@@ -157,15 +166,15 @@ impl LedgerStore {
     pub async fn save(&mut self, ledger: &Ledger) -> Result<(), StoreError> {
         let mut units = BTreeMap::new();
         for (id, content) in &ledger.units {
-            let names = match content {
-                Some(unit) => self.write_unit(id, unit).await?,
-                None => None,
-            };
-            units.insert(id.clone(), names);
+            units.insert(id.clone(), self.write_unit(id, content.as_ref()).await?);
+        }
+        let mut fallbacks = BTreeMap::new();
+        for (id, Fallback { cycle, content }) in &ledger.fallbacks {
+            fallbacks.insert(id.clone(), (*cycle, self.write_unit(id, content.as_ref()).await?));
         }
         let mut runs = BTreeMap::new();
         for (id, RunRecord { terms, leftovers, course }) in &ledger.runs {
-            let leftovers = self.write_unit(id, leftovers).await?;
+            let leftovers = self.write_unit(id, Some(leftovers)).await?;
             let departure =
                 course.departure.map(|known| if leftovers.is_some() { known } else { Departure::Uncertain });
             let (terms, course) = (ByteString(terms.encode_to_vec()), Course { departure, ..course.clone() });
@@ -173,6 +182,7 @@ impl LedgerStore {
         }
         let index = Index {
             runs,
+            fallbacks,
             hub_id: self.hub_id.clone(),
             kinds: ledger.kinds.clone(),
             units,
@@ -183,7 +193,8 @@ impl LedgerStore {
         self.index.overwrite(&index).await?;
 
         let leftovers = index.runs.into_values().flat_map(|run| run.leftovers);
-        let named: BTreeSet<_> = index.units.into_values().flatten().flatten().chain(leftovers).collect();
+        let contents = index.units.into_values().chain(index.fallbacks.into_values().map(|(_, names)| names));
+        let named: BTreeSet<_> = contents.flatten().flatten().chain(leftovers).collect();
         if std::mem::replace(&mut self.chunks, named) != self.chunks
             && let Err(error) = self.delete_other_chunks().await
         {
@@ -193,7 +204,12 @@ impl LedgerStore {
     }
 
     /// `None` if the cluster has no room for it, which must not stop delivery.
-    async fn write_unit(&mut self, id: &UnitId, unit: &Unit) -> Result<Option<Vec<String>>, StoreError> {
+    async fn write_unit(
+        &mut self,
+        id: &UnitId,
+        unit: Option<&Unit>,
+    ) -> Result<Option<Vec<String>>, StoreError> {
+        let Some(unit) = unit else { return Ok(None) };
         let mut names = Vec::new();
         for clauses in chunks(unit) {
             let name = chunk_name(&clauses);

@@ -2,7 +2,7 @@
 //!
 //! A new kind or unit is stored before anything of it is applied, so that all is pruned in the end.
 //! A removal is stored before it is acted on, so that nothing is revived. Content may lag, so that
-//! no edit waits for it.
+//! no edit waits for it, except in a rollout.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,7 +13,7 @@ use std::{
 use spokesync_proto::{Digest, GroupKind, ObjectKey, Unit, UnitId};
 use spokesync_runtime::ResourceType;
 
-use super::{Action, Agent, run::RunRecord};
+use super::{Action, Agent, Fallback, run::RunRecord};
 
 /// How long changes to content gather before they are stored.
 const LAG: Duration = Duration::from_secs(1);
@@ -31,8 +31,9 @@ pub struct Ledger {
     pub installation: String,
     /// See `Agent::ran`.
     pub ran: BTreeSet<Digest>,
-    /// Unlike content, these never lag.
+    /// Unlike content, these two never lag.
     pub runs: BTreeMap<UnitId, RunRecord>,
+    pub fallbacks: BTreeMap<UnitId, Fallback>,
 }
 
 impl Ledger {
@@ -84,6 +85,16 @@ impl Bookkeeping {
         self.possible().all(|ledger| ledger.has_kind(kind))
     }
 
+    pub fn surely_has_staged(
+        &self,
+        unit: &UnitId,
+        content: Option<&Option<Unit>>,
+        fallback: &Fallback,
+    ) -> bool {
+        self.possible()
+            .all(|ledger| ledger.units.get(unit) == content && ledger.fallbacks.get(unit) == Some(fallback))
+    }
+
     pub fn stored_run(&self, unit: &UnitId) -> Option<&RunRecord> {
         self.stored.runs.get(unit)
     }
@@ -111,7 +122,8 @@ impl Bookkeeping {
             (self.behind_since, self.removal_waits, self.content_written) = (None, false, Some(now));
         } else {
             let mut is_behind = false;
-            for (id, content) in &mut wanted.units {
+            for (id, content) in wanted.units.iter_mut().filter(|(id, _)| !wanted.fallbacks.contains_key(id))
+            {
                 let stored = self.stored.units.get(id).cloned().unwrap_or(Some(Unit::default()));
                 is_behind |= mem::replace(content, stored) != *content;
             }
@@ -146,7 +158,10 @@ impl Agent {
             self.runs.all.get(id).is_some_and(|run| run.content_terms().is_some() && run.departure.is_none())
         };
         let units = units.filter(|(id, unit)| {
-            unit.remembered || has_run(*id) || unit.content.as_ref().is_some_and(|c| c.bytes() > 0)
+            unit.remembered
+                || has_run(*id)
+                || self.staging.fallbacks.contains_key(id)
+                || unit.content.as_ref().is_some_and(|c| c.bytes() > 0)
         });
         let wanted = Ledger {
             kinds: kinds.map(|(_, kind)| kind.resource.clone()).collect(),
@@ -155,6 +170,7 @@ impl Agent {
             installation: self.removals.installation.clone(),
             ran: self.ran.clone(),
             runs: self.substantial_runs().map(|(id, run)| (id.clone(), run.record())).collect(),
+            fallbacks: self.staging.fallbacks.clone(),
         };
         self.actions.extend(self.ledger.request(wanted, now).map(Action::Store));
     }

@@ -17,6 +17,7 @@ mod removals;
 mod reports;
 mod run;
 mod runs;
+mod staging;
 mod suspension;
 mod throttle;
 mod tracked;
@@ -36,6 +37,7 @@ pub use ledger::Ledger;
 pub use run::{Course, Departure, RunRecord};
 use spokesync_proto::{Digest, GroupKind, ObjectKey, ProtocolError, Receiver, UnitChange, wire};
 use spokesync_runtime::watch::WatchEvent;
+pub use staging::Fallback;
 
 use self::{
     autoscalers::Autoscalers,
@@ -48,6 +50,7 @@ use self::{
     removals::Removals,
     reports::{Reports, Standing},
     runs::Runs,
+    staging::Staging,
     suspension::Suspension,
     throttle::Throttle,
     tracked::{Failure, Fight, Tracked},
@@ -83,6 +86,7 @@ pub struct Agent {
     /// The content of each Job with a TTL that has been created, and is not to run again.
     ran: BTreeSet<Digest>,
     runs: Runs,
+    staging: Staging,
     rehearsals: Rehearsals,
     reloads: Reloads,
     autoscalers: Autoscalers,
@@ -111,6 +115,7 @@ impl Agent {
             dirty: BTreeSet::new(),
             ran: ledger.ran.clone(),
             runs: Runs::default(),
+            staging: Staging::remembering(ledger.fallbacks.clone()),
             rehearsals: Rehearsals::new(),
             reloads: Reloads::default(),
             autoscalers: Autoscalers::default(),
@@ -153,6 +158,7 @@ impl Agent {
     /// After an error the stream must be given up.
     pub fn receive(&mut self, frame: wire::HubFrame, now: Instant) -> Result<(), ProtocolError> {
         if let Some(commit) = self.receiver.accept(frame)? {
+            self.stage(&commit);
             commit.into_iter().for_each(|change| self.update_unit(change, now));
             self.wake_those_in_line();
             if !mem::replace(&mut self.has_picture, true) {

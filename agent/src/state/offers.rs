@@ -11,6 +11,7 @@ use super::{
     queue::Blocker,
     reports::Standing,
     run::{Departure, Run, RunRecord},
+    staging::Restraint,
     tracked::{Offer, Withdrawal},
 };
 use crate::object::{Options, configs};
@@ -46,8 +47,11 @@ impl Agent {
         }
         let has_other_terms = self.update_run(&id, &before, after.as_ref(), now);
         let after = after.unwrap_or_default();
-        let hold_changed = (before.held, before.remembered, &before.reserved)
-            != (after.held, after.remembered, &after.reserved);
+        let has_other_restraint = Restraint::of(&before) != Restraint::of(&after);
+        let hold_changed = has_other_restraint
+            || (before.held, before.remembered, &before.reserved)
+                != (after.held, after.remembered, &after.reserved);
+        let restraint = Restraint::of(&after);
         let (old, new) = (before.content.unwrap_or_default(), after.content.unwrap_or_default());
         if hold_changed {
             self.dirty.extend(self.queue.blocked_by(Blocker::Hub));
@@ -56,6 +60,11 @@ impl Agent {
         }
         for (key, clause) in new.changes_since(&old) {
             self.update_offer(&id, key, clause);
+        }
+        for key in new.clauses().take_while(|_| has_other_restraint).map(Clause::key) {
+            let Some(tracked) = self.objects.get_mut(key) else { continue };
+            tracked.offers.entry(id.clone()).and_modify(|offer| offer.restraint = restraint);
+            self.dirty.extend((tracked.offers.len() > 1).then(|| key.clone()));
         }
         if has_other_terms {
             new.clauses().for_each(|clause| self.update_offer(&id, clause.key(), Some(clause)));
@@ -90,7 +99,7 @@ impl Agent {
         }
         taken_back.iter().for_each(|key| run.take_back(key));
         match after {
-            Some(unit) if !unit.held => run.aim_at(new, now),
+            Some(unit) if !unit.held => run.aim_at(new, Restraint::of(unit) == Restraint::Reverted, now),
             None if run.departure.is_none() => {
                 run.depart(if before.remembered { Departure::Uncertain } else { Departure::Known }, now);
                 self.runs.pruning.insert(id.clone());
@@ -174,6 +183,7 @@ impl Agent {
             options: Options::of(&clause.manifest),
             priority: terms.map_or(DEFAULT_PRIORITY, |terms| terms.priority),
             is_of_a_binding: terms.is_none(),
+            restraint: self.receiver.units().get(id).map(Restraint::of).unwrap_or_default(),
             rule: rule.map(|rule| Arc::new(Rule::compile(&rule.ready_if, &rule.failed_if))),
             lacks_its_stamp: hash.is_none(),
             configs,

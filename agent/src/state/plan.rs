@@ -9,6 +9,7 @@ use super::{
     kinds::resource_of,
     queue::Blocker,
     reports::Standing,
+    staging::Restraint,
     tracked::{Offer, Tracked},
 };
 use crate::object::{Live, Origin, Problem, Removal};
@@ -139,7 +140,16 @@ impl Agent {
         if let problem @ Some(_) = tracked.forbidden_adoption(offer) {
             return Some((Blocker::Hub, problem));
         }
-        if !tracked.offers.keys().any(|unit| self.ledger.surely_has(&key.kind, unit)) {
+        let is_a_repair =
+            [tracked.confirmed, live.and_then(|live| live.stamp)].contains(&Some(offer.digest()));
+        if let Some(keeper) =
+            self.gatekeeper(key).filter(|_| !is_a_repair && offer.restraint == Restraint::Free)
+        {
+            return Some((Blocker::Hub, Some(held_by_rollout(keeper))));
+        }
+        if !tracked.offers.keys().any(|unit| self.ledger.surely_has(&key.kind, unit))
+            || !is_a_repair && tracked.offers.keys().any(|unit| self.awaits_its_fallback(unit))
+        {
             return Some((Blocker::Ledger, self.store_problem()));
         }
         if live.is_none() && self.namespace_is_coming(&key.namespace) {
@@ -264,6 +274,11 @@ pub fn rivalry(tracked: &Tracked, offer: &Offer) -> Option<Problem> {
         .filter(|_| !tracked.is_left_alone())?;
     match tracked.winner() {
         Some((_, chosen)) if chosen.digest() == offer.digest() => None,
+        Some((winner, chosen))
+            if chosen.restraint != Restraint::Free && chosen.priority <= offer.priority =>
+        {
+            Some(held_by_rollout(winner))
+        }
         Some((winner, chosen)) if !(chosen.is_of_a_binding && offer.is_of_a_binding) => {
             let why = if offer.clause.is_hook() && !chosen.clause.is_hook() {
                 "a hook gives way"
@@ -291,5 +306,12 @@ fn held_by(unit: &UnitId) -> Problem {
     Problem::new(
         "HeldBy",
         format!("{unit} also sends this object, with other content; it changes when both agree"),
+    )
+}
+
+fn held_by_rollout(unit: &UnitId) -> Problem {
+    Problem::new(
+        "HeldBy",
+        format!("{unit} also sends this object, and its rollout allows no change on this cluster yet"),
     )
 }

@@ -232,6 +232,7 @@ impl Agent {
         let summary = wire::UnitReport {
             timed_out: run.is_some_and(|run| run.has_timed_out),
             last_pruned: run.and_then(|run| run.last_pruned).unwrap_or(0),
+            reversion: self.staging.reversions.get(unit).copied().unwrap_or_default().into(),
             ..tally.summary(unit, content, is_complete)?
         };
         let summary = Some(summary).filter(|summary| tally.sent.as_ref() != Some(summary))?;

@@ -49,6 +49,9 @@ pub struct Progress {
     /// How often a failed hook has been given another try.
     pub retries: u32,
     pub hook_failed: bool,
+    /// A rollback has brought this content back, and so it runs no hooks.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_reverted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -113,10 +116,13 @@ fn hook_steps<'a>(clauses: impl Iterator<Item = &'a Clause>, event: &str) -> Vec
         .collect()
 }
 
-fn steps_in(content: &Unit, is_upgrade: bool) -> Vec<Step> {
+fn steps_in(content: &Unit, Progress { is_upgrade, is_reverted, .. }: Progress) -> Vec<Step> {
     let mut hooks_by_wave = BTreeMap::<_, Vec<_>>::new();
     content.clauses().for_each(|clause| {
-        hooks_by_wave.entry(clause.wave()).or_default().extend(clause.is_hook().then_some(clause))
+        hooks_by_wave
+            .entry(clause.wave())
+            .or_default()
+            .extend((clause.is_hook() && !is_reverted).then_some(clause))
     });
     let events = if is_upgrade { ["pre-upgrade", "post-upgrade"] } else { ["pre-install", "post-install"] };
     let steps = |(wave, hooks): (u32, Vec<&Clause>)| {
@@ -148,7 +154,7 @@ impl Run {
             Some(_) => Some(steps_out(&leftovers)),
             None => stored
                 .filter(|content| content.digest() == progress.digest)
-                .map(|content| steps_in(content, progress.is_upgrade)),
+                .map(|content| steps_in(content, progress)),
         };
         let remaining = leftovers.clauses().map(|clause| (rank(clause), clause.key().clone())).collect();
         let (has_timed_out, has_conflict) = (false, false);
@@ -175,7 +181,10 @@ impl Run {
         let course = Course {
             has_been_ready: self.has_been_ready
                 && self.content_terms().is_some_and(|content| content.has_chart),
-            progress: (has_hooks || self.terms.suspended || self.terms.drift() != Drift::Correct)
+            progress: (has_hooks
+                || self.progress.is_reverted
+                || self.terms.suspended
+                || self.terms.drift() != Drift::Correct)
                 .then_some(self.progress),
             departure: self.departure,
             interrupted: self.interrupted,
@@ -200,15 +209,22 @@ impl Run {
     }
 
     /// The hub has set this content.
-    pub fn aim_at(&mut self, content: &Unit, now: Instant) {
+    pub fn aim_at(&mut self, content: &Unit, is_reverted: bool, now: Instant) {
         let has_begun_to_leave = self.departure.take().is_some() && self.interrupted.is_none();
         if let Some(progress) = self.interrupted.take() {
             (self.progress, self.step_began, self.has_timed_out) = (progress, now, false);
         }
         if has_begun_to_leave || content.digest() != self.progress.digest {
+            // What was rolled back may be tried again, and its hooks of the first try may still be there.
+            let retries = if is_reverted || self.progress.is_reverted {
+                self.progress.retries.wrapping_add(1)
+            } else {
+                0
+            };
             self.start(content.digest(), now);
+            (self.progress.is_reverted, self.progress.retries) = (is_reverted, retries);
         }
-        self.steps = Some(steps_in(content, self.progress.is_upgrade));
+        self.steps = Some(steps_in(content, self.progress));
     }
 
     pub fn depart(&mut self, departure: Departure, now: Instant) {

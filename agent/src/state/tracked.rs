@@ -11,7 +11,7 @@ use spokesync_expression::readiness::Rule;
 use spokesync_proto::{Clause, Digest, MAX_STATUS_BYTES, Manifest, ObjectKey, UnitId, wire::Handling};
 use spokesync_runtime::{Backoff, RawObject, Revision};
 
-use super::reports::Standing;
+use super::{reports::Standing, staging::Restraint};
 use crate::object::{Live, Options, Origin, Problem, Stamps};
 
 #[derive(Default)]
@@ -49,6 +49,7 @@ pub struct Offer {
     pub options: Options,
     pub priority: i32,
     pub is_of_a_binding: bool,
+    pub restraint: Restraint,
     pub rule: Option<Arc<Result<Rule, String>>>,
     /// Those whose change restarts it.
     pub configs: BTreeSet<ObjectKey>,
@@ -147,17 +148,42 @@ impl Tracked {
         self.winner().map(|(_, offer)| offer)
     }
 
-    /// The content to apply: by priority, then that of its holder, then by name. While Bindings differ,
-    /// it is the one that is there already.
+    /// The content to apply.
     pub fn winner(&self) -> Option<(&UnitId, &Offer)> {
+        let by_rank = self.winner_by_rank();
+        let differs =
+            |(_, offer): &(_, &Offer)| by_rank.is_none_or(|(_, best)| best.digest() != offer.digest());
+        self.restrainer().filter(differs).or(by_rank)
+    }
+
+    fn running(&self) -> Option<Digest> {
+        self.live.as_ref().and_then(|live| live.stamp).or(self.confirmed)
+    }
+
+    /// The offer that a rollout keeps the object to.
+    fn restrainer(&self) -> Option<(&UnitId, &Offer)> {
+        let restrains =
+            |(_, offer): &(_, &Offer)| offer.restraint != Restraint::Free && !offer.clause.is_hook();
+        let mut foremost = self.foremost().filter(restrains);
+        let reverted = foremost.clone().find(|(_, offer)| offer.restraint == Restraint::Reverted);
+        reverted.or_else(|| match self.running() {
+            Some(running) => {
+                self.offers.iter().filter(restrains).find(|(_, offer)| offer.digest() == running)
+            }
+            None => foremost.next(),
+        })
+    }
+
+    /// By priority, then that of its holder, then by name. While Bindings differ, it is the one that is
+    /// there already.
+    fn winner_by_rank(&self) -> Option<(&UnitId, &Offer)> {
         let best = self.foremost();
         let first = best.clone().next()?;
         let holder = best.clone().find(|(id, _)| Some(*id) == self.holder.as_ref());
         if best.clone().all(|(_, offer)| offer.digest() == first.1.digest()) {
             return holder.or(Some(first));
         }
-        let running = self.live.as_ref().and_then(|live| live.stamp).or(self.confirmed);
-        let in_place = best.clone().find(|(_, offer)| Some(offer.digest()) == running);
+        let in_place = best.clone().find(|(_, offer)| Some(offer.digest()) == self.running());
         if best.clone().all(|(_, offer)| offer.is_of_a_binding) {
             in_place
         } else {

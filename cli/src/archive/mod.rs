@@ -16,7 +16,8 @@ use serde_json::{
     value::{RawValue, to_raw_value},
 };
 use spokesync_api::{
-    Binding, BindingPolicy, CustomTransform, Delivery, Source, StatusCollector, ValuesKind, WorkloadCluster,
+    Binding, BindingPolicy, CustomTransform, Delivery, RolloutState, Source, StatusCollector, ValuesKind,
+    WorkloadCluster,
     names::{PROPERTIES_NAMESPACE, annotation},
 };
 use spokesync_hub::{Preview, managed_clusters, manifest, state::Control};
@@ -42,7 +43,15 @@ fn content(resource: &ResourceType, object: Value) -> anyhow::Result<(Value, Str
 }
 
 impl Item {
-    fn new(resource: &ResourceType, original: Value) -> anyhow::Result<Self> {
+    fn new(resource: &ResourceType, mut original: Value) -> anyhow::Result<Self> {
+        // Status is not kept, so a hub would give a revision that has failed another try.
+        let is_an_owner =
+            [ResourceType::of::<BindingPolicy>(), ResourceType::of::<Delivery>()].contains(resource);
+        let state = RolloutState::deserialize(&original["status"]["rollout"]["state"]);
+        if is_an_owner && state.is_ok_and(RolloutState::has_failed) && original["spec"]["rollout"].is_object()
+        {
+            original["spec"]["rollout"]["paused"] = true.into();
+        }
         let (mut object, digest) = content(resource, original.clone())?;
         // These stay on the hub, and matter there.
         if let Some(last) = original["metadata"]["annotations"].get(annotation::LAST_APPLIED) {

@@ -9,10 +9,11 @@ use serde_json::json;
 use spokesync_api::{Condition, Delivery, Source, WorkloadCluster, names::annotation};
 use spokesync_runtime::{KubeArgs, Patch, ResourceType};
 
-use super::{UNREPORTED, readiness, until};
+use super::readiness;
 use crate::{
     names::{Namespaces, Reference, unknown},
     output::{self, plain},
+    until::{UNREPORTED, until},
 };
 
 #[derive(clap::Args)]

@@ -1,13 +1,16 @@
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Context;
 use indicatif::ProgressBar;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use spokesync_api::{Compliance, Delivery, DeliveryStatus, Source, names::annotation};
+use spokesync_api::{Compliance, Delivery, Source, names::annotation};
 use spokesync_runtime::{Kube, Name, ResourceType};
 
-use super::{UNREPORTED, readiness, until};
-use crate::output::{self, count};
+use super::readiness;
+use crate::{
+    output::{self, count},
+    until::{UNREPORTED, until},
+};
 
 pub async fn run(
     kube: &Kube,
@@ -35,7 +38,9 @@ pub async fn run(
             {
                 _ if !is_current => Err(UNREPORTED.into()),
                 false => Err(readiness(&status.conditions).1.into()),
-                true if has_current_inputs(kube, &name.namespace, &status).await? => Ok(status.summary),
+                true if has_current_inputs(kube, &name.namespace, &status.inputs).await? => {
+                    Ok(status.summary)
+                }
                 true => Err(UNREPORTED.into()),
             },
         )
@@ -52,8 +57,12 @@ pub async fn run(
     ))
 }
 
-async fn has_current_inputs(kube: &Kube, namespace: &str, status: &DeliveryStatus) -> anyhow::Result<bool> {
-    for (input, known) in &status.inputs {
+pub async fn has_current_inputs(
+    kube: &Kube,
+    namespace: &str,
+    inputs: &BTreeMap<String, String>,
+) -> anyhow::Result<bool> {
+    for (input, known) in inputs {
         let (kind, name) = input.split_once('/').unwrap_or_default();
         let resource = match kind {
             "Source" => ResourceType::of::<Source>(),

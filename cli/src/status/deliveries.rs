@@ -79,8 +79,12 @@ pub fn problems(sources: &[Source], deliveries: &[Delivery]) -> Vec<Problem> {
             Condition::find(&status.conditions, "Ready"),
         );
         let is_its_own = |message: &str| !failing.iter().any(|source| message.contains(source));
+        // A rollout that has stopped says more than any of its clusters.
+        let has_stopped = status.rollout.as_ref().is_some_and(|rollout| rollout.state.has_failed());
         let failures = status.clusters.iter().filter(|cluster| {
-            cluster.compliance_state == Compliance::NonCompliant && is_its_own(&cluster.message)
+            !has_stopped
+                && cluster.compliance_state == Compliance::NonCompliant
+                && is_its_own(&cluster.message)
         });
         let failures = group(failures.map(|cluster| ((&cluster.reason, &cluster.message), &cluster.name)));
         let needs_a_person = |ready: &&Condition| {

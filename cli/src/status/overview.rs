@@ -6,7 +6,9 @@ use std::{collections::BTreeMap, fmt};
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use serde::{Deserialize, Serialize};
-use spokesync_api::{BindingStatus, Compliance, Condition, Delivery, Source, Summary, WorkloadCluster};
+use spokesync_api::{
+    BindingStatus, Compliance, Condition, Delivery, RolloutState, Source, Summary, WorkloadCluster,
+};
 use spokesync_runtime::{
     abbreviate,
     lease::{LEASE_DURATION, holder},
@@ -77,8 +79,12 @@ struct Policy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 enum State {
     Error,
+    Halted,
+    RolledBack,
     Failing,
     Suspended,
+    Paused,
+    RollingOut,
     Behind,
     NoClusters,
     NoObjects,
@@ -167,9 +173,13 @@ fn of_clusters(rows: &[Row]) -> impl Iterator<Item = Problem> {
 fn state(Owner { metadata, status }: &Owner) -> State {
     let (summary, holds) =
         (status.summary.clone().unwrap_or_default(), |name| Condition::holds(&status.conditions, name));
+    let rollout = status.rollout.as_ref().map(|rollout| rollout.state);
     match () {
         () if metadata.generation != Some(status.observed_generation) => State::Behind,
         () if !holds("Synced") => State::Error,
+        () if rollout == Some(RolloutState::Halted) => State::Halted,
+        () if rollout == Some(RolloutState::RolledBack) => State::RolledBack,
+        () if rollout == Some(RolloutState::Paused) && !holds("Ready") => State::Paused,
         () if Condition::find(&status.conditions, "Ready")
             .is_some_and(|ready| ready.reason == "ReconcilePaused") =>
         {
@@ -177,6 +187,7 @@ fn state(Owner { metadata, status }: &Owner) -> State {
         }
         () if summary.failed > 0 => State::Failing,
         () if summary.clusters == 0 => State::NoClusters,
+        () if !holds("Ready") && rollout == Some(RolloutState::Progressing) => State::RollingOut,
         () if !holds("Ready") => State::Behind,
         () if summary.objects == 0 => State::NoObjects,
         () if holds("Healthy") => State::Healthy,
@@ -203,7 +214,10 @@ fn of_owner(state: State, name: &str, status: &BindingStatus) -> Vec<Problem> {
         }
         _ => None,
     };
+    let stopped = Condition::find(&status.conditions, "Ready")
+        .filter(|_| matches!(state, State::Halted | State::RolledBack));
     errors
+        .chain(stopped.map(|ready| Problem::new(&format!("{state:?}"), name, Vec::new(), &ready.message)))
         .chain(failures)
         .chain(emptiness.map(|(reason, message)| Problem::new(reason, name, Vec::new(), message)))
         .chain(health.map(|health| Problem::new("Unhealthy", name, Vec::new(), &health.message)))

@@ -9,7 +9,7 @@ use spokesync_render::{
     render::{Matcher, release_name, stage_name},
 };
 
-use crate::{resolve::Selector, status::outlook::Outlook};
+use crate::{resolve::Selector, rollout::Strategy, status::outlook::Outlook};
 
 pub fn is_in_cycle<'a, Next: IntoIterator<Item = &'a str>>(
     start: &'a str,
@@ -44,6 +44,7 @@ pub fn check(spec: &DeliverySpec, namespace: &str) -> Result<Vec<Selector>, Outl
                 .map(|fault| format!("component {}: {fault}", component.name)),
         );
     }
+    errors.extend(spec.rollout.iter().filter_map(|rollout| Strategy::compile(rollout).err()).flatten());
     let needs = |name| {
         spec.components
             .iter()

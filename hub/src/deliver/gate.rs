@@ -31,19 +31,12 @@ impl Candidate<'_> {
         self.report.filter(|report| self.spec.suspend || self.target.as_ref() == Ok(&report.digest))
     }
 
-    /// Drift that is only reported, and a removal that fails, say nothing of the revision.
     fn faults(&self) -> impl Iterator<Item = &str> {
-        let reasons = self
-            .confirmation()
-            .into_iter()
-            .flat_map(|report| &report.problems)
-            .map(|problem| problem.reason.as_str());
-        reasons.filter(|reason| !["Drifted", "RemoveFailed"].contains(reason))
+        self.confirmation().into_iter().flat_map(UnitReport::faults)
     }
 
     fn is_ready(&self) -> bool {
-        self.faults().next().is_none()
-            && self.confirmation().is_some_and(|report| !report.applying && report.unhealthy.is_empty())
+        self.confirmation().is_some_and(UnitReport::is_well)
     }
 
     fn has_conflict(&self) -> bool {

@@ -18,7 +18,7 @@ pub use check::is_in_cycle;
 pub use configs::ConfigStore;
 pub use plan::{Plan, Surroundings};
 pub use renders::{RenderDone, RenderJob, Renders};
-pub use site::{Line, Origin, Presence, Site, Situation};
+pub use site::{Line, Origin, Presence, Site, Situation, Target};
 use spokesync_api::names::ClusterName;
 pub use supply::{FetchDone, FetchJob, Supplies, Supply, Wishes};
 

@@ -20,7 +20,7 @@ use spokesync_render::{
 use spokesync_runtime::{Labels, Name};
 
 use super::{ConfigStore, Key, Origin, Supply, check::check, key};
-use crate::{resolve::Selector, status::outlook::Outlook};
+use crate::{resolve::Selector, rollout::Strategy, status::outlook::Outlook};
 
 pub struct Plan {
     pub key: Key,
@@ -32,6 +32,8 @@ pub struct Plan {
     pub is_unreadable: bool,
     pub attempt: String,
     selectors: Result<Vec<Selector>, Outlook>,
+    /// If it has a rollout, and that is valid.
+    pub strategy: Option<Strategy>,
     /// Through other Deliveries.
     pub is_in_cycle: bool,
     /// The Deliveries that it depends on.
@@ -53,6 +55,8 @@ pub struct Part {
     pub fetch_failure: Option<Outlook>,
     pub origin: Origin,
     sources: Vec<String>,
+    /// Like its recipe's digest, but the same in every hub process, and whatever else the Delivery says.
+    revision: Digest,
 }
 
 /// What a plan draws on.
@@ -86,6 +90,7 @@ impl Plan {
             sources: stages
                 .filter_map(|stage| Some(key(&name.namespace, &stage.source_ref.as_ref()?.name)))
                 .collect(),
+            strategy: spec.rollout.as_ref().and_then(|rollout| Strategy::compile(rollout).ok()),
             spec,
             owner: owner.into(),
             is_deleting,
@@ -125,6 +130,14 @@ impl Plan {
             .iter()
             .zip(&self.spec.components)
             .any(|(part, component)| part.id == *unit && component.suspend)
+    }
+
+    /// Stands for what its components are rendered from, once all of that is there.
+    pub fn revision(&self) -> Option<Digest> {
+        let active = self.parts.iter().filter(|part| !self.suspends(&part.id));
+        let revisions: Option<Vec<_>> =
+            active.map(|part| part.recipe.is_ok().then(|| part.revision.as_bytes())).collect();
+        revisions.map(Digest::of_parts)
     }
 
     pub fn orphans(&self) -> bool {
@@ -209,12 +222,13 @@ impl Plan {
                 (_, trouble) => obstacles.extend(trouble),
             }
         }
+        let mut changes = Vec::new();
         for from in &component.values_from {
             let version = around.configs.version(from.kind, &from.name);
             match around.configs.changes(from.kind) {
                 Err(outlook) => obstacles.push(outlook),
                 // Which of them it names is known only to the render.
-                Ok(changes) if from.name.contains('{') => states.push(json!(changes)),
+                Ok(count) if from.name.contains('{') => changes.push(count),
                 Ok(_) => {
                     states.push(json!(version));
                     inputs.insert(format!("{:?}/{}", from.kind, from.name), version.into());
@@ -236,10 +250,12 @@ impl Plan {
             id: UnitId::component(&self.key, &component.name),
             recipe: match obstacles.into_iter().min_by_key(|obstacle| obstacle.state) {
                 Some(obstacle) => Err(obstacle),
-                None => {
-                    Ok((recipe().into(), Digest::of(json!([component.name, self.owner, states]).to_string())))
-                }
+                None => Ok((
+                    recipe().into(),
+                    Digest::of(json!([component.name, self.owner, states, changes]).to_string()),
+                )),
             },
+            revision: Digest::of(json!([component, states]).to_string()),
             fetch_failure,
             origin: Origin { source, path, revision: revisions.join(","), digest: String::new() },
             sources: component

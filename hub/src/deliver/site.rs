@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{
     fleet::{Link, Member},
+    rollout::{Clearance, joint_digest},
     status::outlook::{Outlook, SUSPENDED},
 };
 
@@ -29,6 +30,25 @@ pub struct Site {
     pub is_suspended: bool,
     /// The Delivery's finalizer must wait for this cluster.
     pub holds_finalizer: bool,
+    pub target: Target,
+    pub lacks_a_dependency: bool,
+}
+
+/// All that an owner wants on one cluster, as a rollout sees it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Target {
+    Known(Digest),
+    /// It is being fetched or rendered.
+    Pending,
+    /// It cannot be rendered until the cluster has spoken.
+    AwaitsFacts,
+    Failed,
+}
+
+impl Target {
+    pub fn digest(self) -> Option<Digest> {
+        if let Self::Known(digest) = self { Some(digest) } else { None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -78,6 +98,8 @@ pub struct Situation<'a> {
     pub dependant: Option<&'a str>,
     /// So that a digest gives away nothing of a Secret.
     pub salt: &'a str,
+    /// If it has a rollout.
+    pub clearance: Option<Clearance<'a>>,
 }
 
 impl Site {
@@ -124,6 +146,8 @@ impl Situation<'_> {
             is_connected: member.link == Link::Connected,
             is_suspended: self.is_suspended || member.suspended_at_home,
             holds_finalizer: self.holds_finalizer(),
+            target: Target::Failed,
+            lacks_a_dependency: self.unmet.is_some(),
         };
         match (presence, freeze) {
             (Presence::Leaving, _) => self.remove_the_rest(&mut site),
@@ -259,6 +283,8 @@ impl Situation<'_> {
         }));
         let decisions = gate::decide(&plan.spec, &candidates, self.unmet, site.is_connected);
         site.is_ready = decisions.iter().all(|decision| decision.is_ready);
+        site.target = self.target(&candidates);
+        let passage = self.clearance.map(|clearance| clearance.passage(self.cluster, site.target.digest()));
 
         for (index, ((part, component), Decision { is_released, outlook, .. })) in
             components().zip(decisions).enumerate()
@@ -280,7 +306,18 @@ impl Situation<'_> {
                     ..terms
                 }),
             };
-            // An agent that has been rolled back must keep what its successor applied.
+            let (report, target) = (candidates[index].report, candidates[index].target.as_ref().ok());
+            let (passage, confirmation) = (
+                passage.filter(|_| !component.suspend),
+                report.filter(|report| Some(&report.digest) == target),
+            );
+            let directive =
+                Directive { staging: passage.map(|passage| passage.staging(confirmation)), ..directive };
+            let in_rollout = passage.filter(|_| target.is_some() && self.unmet.is_none());
+            let outlook = in_rollout
+                .and_then(|passage| passage.outlook(report, confirmation.is_some()))
+                .unwrap_or(outlook);
+            // An agent that has been downgraded must keep what its successor applied.
             let (id, directive) =
                 if self.speaks_of_deliveries() { (&ids[index], directive) } else { (&part.id, hold()) };
             site.directives.insert(id.clone(), directive);
@@ -300,6 +337,17 @@ impl Situation<'_> {
         match plan.spec.dry_run {
             true => site.directives.extend(self.present_units().into_iter().map(|id| (id, hold()))),
             false => self.remove_the_rest(site),
+        }
+    }
+
+    fn target(&self, candidates: &[Candidate<'_>]) -> Target {
+        let targets =
+            candidates.iter().filter(|candidate| !candidate.spec.suspend).map(|own| own.target.as_ref());
+        match targets.clone().filter_map(Result::err).map(|obstacle| obstacle.state).min() {
+            None => Target::Known(joint_digest(targets.flatten().copied())),
+            Some(UnitState::Failed) => Target::Failed,
+            Some(_) if self.member.facts.is_none() => Target::AwaitsFacts,
+            Some(_) => Target::Pending,
         }
     }
 

@@ -94,6 +94,8 @@ fn unit_report(unit: wire::UnitReport) -> Result<UnitReport, ProtocolError> {
         timed_out: unit.timed_out,
         problems: problems(&unit.problems)?,
         unhealthy: problems(&unit.unhealthy)?,
+        reversion: unit.reversion(),
+        ..UnitReport::default()
     })
 }
 

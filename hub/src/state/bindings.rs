@@ -13,6 +13,7 @@ use crate::{
     BindingName,
     fleet::Link,
     resolve::{Placement, Rule},
+    rollout::Strategy,
     status::{
         binding_spec::{WantedSpec, new_binding, owners_patch, spec_patch},
         conditions::{DestinationFacts, Facts},
@@ -27,8 +28,12 @@ const TRANSPORT_FINALIZER: &str = "transport.kubestellar.io/object-cleanup";
 type PolicyRecord = Record<BindingPolicySpec, BindingStatus>;
 type BindingRecord = Record<BindingSpec, BindingStatus>;
 
-fn compile(policy: &PolicyRecord) -> Result<Rule, Vec<String>> {
-    policy.spec.as_ref().map_err(|error| vec![error.clone()]).and_then(Rule::of_policy)
+fn compile(policy: &PolicyRecord) -> Result<(Rule, Option<Strategy>), Vec<String>> {
+    let spec = policy.spec.as_ref().map_err(|error| vec![error.clone()])?;
+    match (Rule::of_policy(spec), spec.rollout.as_ref().map(Strategy::compile).transpose()) {
+        (Ok(rule), Ok(strategy)) => Ok((rule, strategy)),
+        (rule, strategy) => Err(rule.err().into_iter().chain(strategy.err()).flatten().collect()),
+    }
 }
 
 fn owning_policy(binding: &BindingRecord) -> Option<&OwnerReference> {
@@ -69,8 +74,10 @@ impl Hub {
             Some(Rule::of_binding(spec.unwrap_or(&BindingSpec::default())))
         };
         let policy = self.policies.get(name);
-        let (rule, standing) = match (policy.map(compile), binding, self.bequest(name)) {
-            (Some(Ok(rule)), ..) => (Some(rule), Standing::Live),
+        let compiled = policy.map(compile);
+        let strategy = compiled.as_ref().and_then(|compiled| compiled.as_ref().ok()?.1.clone());
+        let (rule, standing) = match (compiled, binding, self.bequest(name)) {
+            (Some(Ok((rule, _))), ..) => (Some(rule), Standing::Live),
             (Some(Err(_)), ..) => (as_stored(), Standing::Unusable),
             (None, _, Some(bequest)) => (Some(Rule::of_binding(&bequest.spec)), Standing::Frozen),
             (None, Some(binding), None) if fault(binding).is_some() => (as_stored(), Standing::Unusable),
@@ -94,6 +101,9 @@ impl Hub {
         });
         let terms = terms.or((standing != Standing::Live).then(|| Terms { standing, ..Terms::default() }));
         self.resolver.set_rule(name, rule);
+        self.strategies.remove(name);
+        self.strategies.extend(strategy.map(|strategy| (name.clone(), strategy)));
+        self.follow_policy_rollout(name);
         if self.terms.get(name) != terms.as_ref() {
             self.terms.remove(name);
             self.terms.extend(terms.map(|terms| (name.clone(), terms)));
@@ -129,7 +139,14 @@ impl Hub {
             let stored = stored?;
             let step = match owning_policy(stored) {
                 Some(_) => Some(Step::Delete),
-                None => self.status_step(name, stored, stored.generation, self.binding_facts(name, false)?),
+                None => {
+                    let status = self.binding_facts(name, false)?.status(
+                        stored.generation,
+                        stored.status.as_ref(),
+                        self.now.wall,
+                    );
+                    self.status_step(name, stored, status)
+                }
             };
             return Some(stored.write::<Binding>(step));
         };
@@ -155,7 +172,9 @@ impl Hub {
         };
         let generation = stored.generation
             + i64::from(outdated.is_some_and(|wanted| stored.spec.as_ref() != Ok(&wanted.spec)));
-        let status = self.status_step(name, stored, generation, self.binding_facts(name, truncated)?);
+        let status =
+            self.binding_facts(name, truncated)?.status(generation, stored.status.as_ref(), self.now.wall);
+        let status = self.status_step(name, stored, status);
         Some(stored.write::<Binding>(edit.map(Step::Merge).into_iter().chain(status)))
     }
 
@@ -170,15 +189,28 @@ impl Hub {
         }
     }
 
-    pub(super) fn policy_write(&self, name: &BindingName) -> Option<Write> {
+    pub(super) fn policy_write(&mut self, name: &BindingName) -> Option<Write> {
         let policy = self.policies.get(name)?;
         if let Some(step) = policy.drop_finalizer(POLICY_FINALIZER) {
             return Some(policy.write::<BindingPolicy>([step]));
         }
+        self.units.get(name).filter(|unit| !unit.loading)?;
+        let (rollout, policy) = (self.review_policy_rollout(name), self.policies.get(name)?);
         let truncated =
             self.bindings.get(name).is_some_and(|b| b.annotations.contains_key(annotation::TRUNCATED));
-        let facts = self.facts(name, truncated)?;
-        Some(policy.write::<BindingPolicy>(self.status_step(name, policy, policy.generation, facts)))
+        // Without a rollout it has no digest, which would cost it a write for each edit.
+        let facts =
+            if rollout.is_some() { self.binding_facts(name, truncated) } else { self.facts(name, truncated) };
+        let status = Facts { rollout: rollout.as_ref(), ..facts? }.status(
+            policy.generation,
+            policy.status.as_ref(),
+            self.now.wall,
+        );
+        Some(policy.write::<BindingPolicy>(self.status_step(
+            name,
+            policy,
+            BindingStatus { rollout, ..status },
+        )))
     }
 
     /// `None` while the policy is invalid: its Binding then stays as it was.
@@ -195,12 +227,12 @@ impl Hub {
         &self,
         name: &BindingName,
         record: &Record<Spec, BindingStatus>,
-        generation: i64,
-        facts: Facts<'_>,
+        status: BindingStatus,
     ) -> Option<Step> {
-        let status = facts.status(generation, record.status.as_ref(), self.now.wall);
         let is_as_good = |stored: &BindingStatus| {
-            stored.observed_generation == generation
+            stored.observed_generation == status.observed_generation
+                && (stored.rollout == status.rollout
+                    || status.rollout.iter().any(|rollout| rollout.undecided))
                 && stored.errors == status.errors
                 && stored.content_digest == status.content_digest
                 && self.awaits_reports(name)
@@ -231,7 +263,9 @@ impl Hub {
         placement: &'a Placement,
         unit: &'a BindingUnit,
     ) -> impl Iterator<Item = DestinationFacts<'a>> + use<'a> {
-        let facts = |cluster| Some(unit.destination_facts(cluster, self.fleet.members.get(cluster)?));
+        let clearance = unit.id.as_binding().and_then(|name| self.policy_clearance(name));
+        let facts =
+            move |cluster| Some(unit.destination_facts(cluster, self.fleet.members.get(cluster)?, clearance));
         placement.destinations.iter().filter_map(facts)
     }
 
@@ -275,7 +309,6 @@ impl Hub {
         Some(Digest::of_parts(salt.chain(offers).chain([&count[..]])).to_string())
     }
 
-    /// A policy has no digest, which would cost it a write for each edit.
     fn binding_facts(&self, name: &BindingName, truncated: bool) -> Option<Facts<'_>> {
         Some(Facts { content_digest: self.content_digest(name)?, ..self.facts(name, truncated)? })
     }
@@ -305,6 +338,7 @@ impl Hub {
             objects: placement.objects.len(),
             content_digest: String::new(),
             destinations: self.destination_facts(placement, unit).collect(),
+            rollout: self.policy_clearance(name).and_then(|clearance| clearance.stored),
         })
     }
 }

@@ -6,11 +6,11 @@ use spokesync_api::{
     Condition, WorkloadCluster, WorkloadClusterStatus,
     names::{ClusterName, annotation, label},
 };
-use spokesync_proto::ObjectKey;
+use spokesync_proto::{ObjectKey, wire::unit_report::Reversion};
 
 use super::{Action, Hub, Step, Write, WriteKey};
 use crate::{
-    fleet::{Link, Member, Report},
+    fleet::{Link, Member, Report, UnitReport},
     status::cluster::{CONNECTED, Facts, SUSPENDED_AT_HOME},
 };
 
@@ -71,6 +71,7 @@ impl Hub {
             self.review_deletions();
         }
         self.redescribe(&name);
+        self.mark_rollouts_on(&name);
         // For its `spec.suspend`. A picture that says nothing new is not sent.
         self.pending.pictures.insert(name.clone());
         self.pacer.mark(WriteKey::Cluster(name), self.now.instant);
@@ -122,6 +123,10 @@ impl Hub {
         for (id, unit) in &report.units {
             let time = unit.as_ref().and_then(|unit| self.delivery_time(cluster, id, unit));
             self.actions.extend(time.map(Action::Delivered));
+            // See `Passage::staging`.
+            let is_reverted = |unit: &UnitReport| unit.reversion != Reversion::NotAsked;
+            let last = self.fleet.members.get(cluster).and_then(|member| member.units.get(id));
+            self.pending.pictures.extend(unit.iter().chain(last).any(is_reverted).then(|| cluster.clone()));
         }
         report.holdings.take().into_iter().for_each(|holdings| self.record_holdings(cluster, holdings));
         let apis = report.facts.as_mut().map(|facts| self.fleet.share(std::mem::take(&mut facts.apis)));
@@ -143,6 +148,7 @@ impl Hub {
             }
         }
         if bears_on_all {
+            self.mark_rollouts_on(cluster);
             self.mark_sites_on(cluster);
         }
         units.iter().for_each(|id| self.mark_site_of(id, cluster));
@@ -153,6 +159,20 @@ impl Hub {
     fn status_changed(&mut self, key: &ObjectKey, cluster: &ClusterName) {
         self.mark_return(key);
         self.combiner.update_row(key, cluster);
+    }
+
+    /// Its labels and its suspension bear on its step and its turn.
+    fn mark_rollouts_on(&mut self, cluster: &ClusterName) {
+        let is_there = |owner: &&WriteKey| match owner {
+            WriteKey::Policy(name) => {
+                self.resolver.placement(name).is_some_and(|to| to.destinations.contains(cluster))
+            }
+            WriteKey::Delivery(key) => self.deliveries.site(key, cluster).is_some(),
+            _ => false,
+        };
+        for owner in Vec::from_iter(self.clearances.keys().filter(is_there).cloned()) {
+            self.pacer.mark(owner, self.now.instant + super::ROLLOUT_GAP);
+        }
     }
 
     fn mark_bindings_to(&mut self, cluster: &ClusterName) {

@@ -28,6 +28,7 @@ impl Hub {
         let mut has_other_dependencies = false;
         for key in mem::take(&mut self.pending.plans) {
             has_other_dependencies |= self.update_plan(&key);
+            self.follow_delivery_rollout(&key);
         }
         if has_other_dependencies {
             self.find_cycles();
@@ -162,6 +163,10 @@ impl Hub {
     pub(super) fn mark_site_of(&mut self, unit: &UnitId, cluster: &ClusterName) {
         let plan = unit.as_component().and_then(|(key, _)| self.deliveries.plans.get(key));
         self.pending.sites.extend(plan.map(|plan| (plan.key.clone(), cluster.clone())));
+        // A rollout reads more of a report than a site shows.
+        if let Some(plan) = plan.filter(|plan| plan.strategy.is_some()) {
+            self.pacer.mark(WriteKey::Delivery(plan.key.clone()), self.now.instant + GATHER);
+        }
     }
 
     pub(super) fn record_holdings(&mut self, cluster: &ClusterName, holdings: Holdings) {
@@ -238,11 +243,12 @@ impl Hub {
             unmet: plan.needs.iter().find(is_unmet).and_then(|need| need.rsplit('/').next()),
             dependant: self.dependant(plan),
             salt: &self.settings.hub_id,
+            clearance: self.delivery_clearance(key),
         })
     }
 
     pub(super) fn delivery_write(&mut self, key: &Key) -> Option<Write> {
-        let record = self.delivery_records.get(key)?;
+        let (rollout, record) = (self.review_delivery_rollout(key), self.delivery_records.get(key)?);
         let stored = record.status.clone().unwrap_or_default();
         let (generation, request) = (record.generation, record.reconcile_at());
         let stamped = |status| DeliveryStatus {
@@ -265,6 +271,7 @@ impl Hub {
             sites: self.deliveries.sites_of(key).collect(),
             renders: &self.renders,
             dependant: self.dependant(plan),
+            rollout: rollout.as_ref(),
         };
         let is_held = facts.dependant.is_some()
             || plan.spec.suspend && !plan.orphans()
@@ -290,6 +297,7 @@ impl Hub {
         if self.in_grace()
             && self.catching_up.contains(key)
             && is_about_this
+            && (stored.rollout == rollout || rollout.iter().any(|rollout| rollout.undecided))
             && (facts.sites.iter().any(is_unheard) || may_have_more_sites())
         {
             return None;

@@ -22,6 +22,7 @@ mod readings;
 mod records;
 mod reports;
 mod returns;
+mod rollouts;
 mod sources;
 mod transforms;
 
@@ -44,8 +45,8 @@ pub use io::{Action, Control, Fetch, Input, Now, Step, Write, WriteKey};
 pub use readings::{ClusterReading, Readings};
 use spokesync_api::{
     BindingPolicySpec, BindingSpec, BindingStatus, CustomTransformSpec, CustomTransformStatus, DeliverySpec,
-    DeliveryStatus, SourceSpec, SourceStatus, StatusCollectorSpec, StatusCollectorStatus, ValuesKind,
-    WorkloadClusterSpec, WorkloadClusterStatus, names::ClusterName,
+    DeliveryStatus, RolloutStatus, SourceSpec, SourceStatus, StatusCollectorSpec, StatusCollectorStatus,
+    ValuesKind, WorkloadClusterSpec, WorkloadClusterStatus, names::ClusterName,
 };
 use spokesync_proto::{Digest, GroupKind, ObjectKey};
 use spokesync_render::Limits;
@@ -64,11 +65,15 @@ use crate::{
     fleet::{Fleet, Link},
     jobs::{Done, Job},
     resolve::Resolver,
+    rollout::Strategy,
     units::{BindingUnit, Terms},
 };
 
 /// How long after the hub's start a cluster that has not been heard is given to come back.
 const RECONNECT_GRACE: Duration = Duration::from_secs(60);
+
+/// The least time between two writes to an owner with a rollout, each of which is a batch of decisions.
+const ROLLOUT_GAP: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Settings {
@@ -114,6 +119,10 @@ pub struct Hub {
     descriptions: HashMap<ClusterName, Digest>,
     /// Deliveries whose stored status is from an earlier hub process, and may still be true.
     catching_up: BTreeSet<Key>,
+    /// Of the policies that are valid, and have a rollout.
+    strategies: BTreeMap<BindingName, Strategy>,
+    /// Of each owner with a rollout, the stored status that its clusters have been told by.
+    clearances: BTreeMap<WriteKey, Option<RolloutStatus>>,
     fleet: Fleet,
     returns: BTreeMap<ObjectKey, Return>,
     brake: Brake,
@@ -185,6 +194,8 @@ impl Hub {
             holds: BTreeMap::new(),
             bequests: BTreeMap::new(),
             outdated: BTreeSet::new(),
+            strategies: BTreeMap::new(),
+            clearances: BTreeMap::new(),
             fleet: Fleet::default(),
             returns: BTreeMap::new(),
             combiner: Combiner::default(),
@@ -411,7 +422,7 @@ impl Hub {
                 WriteKey::Workload(object) => self.return_write(object),
             };
             if let Some(write) = write.filter(|write| !write.steps.is_empty()) {
-                self.pacer.started(&key);
+                self.pacer.started(&key, if self.has_rollout(&key) { ROLLOUT_GAP } else { Duration::ZERO });
                 self.actions.push(Action::Write(key, write));
             }
         }

@@ -26,6 +26,7 @@ struct Slot {
     /// After this, a change no longer belongs to the burst.
     quiet_at: Instant,
     spacing: Backoff,
+    least_gap: Duration,
     retry: Backoff,
 }
 
@@ -64,6 +65,7 @@ impl<K: Clone + Ord> Pacer<K> {
             not_before: None,
             quiet_at: earliest,
             spacing: Backoff::exact((self.first_gap)(&key), Duration::from_secs(1)),
+            least_gap: Duration::ZERO,
             retry: Backoff::exact(Duration::from_millis(250), Duration::from_secs(30)),
         });
         self.update(&key, |slot| {
@@ -91,15 +93,16 @@ impl<K: Clone + Ord> Pacer<K> {
         None
     }
 
-    pub fn started(&mut self, key: &K) {
+    /// The next write of this key comes no sooner than `least_gap` after this one's end.
+    pub fn started(&mut self, key: &K, least_gap: Duration) {
         self.in_flight += 1;
-        self.update(key, |slot| slot.phase = Phase::Writing { again: None });
+        self.update(key, |slot| (slot.phase, slot.least_gap) = (Phase::Writing { again: None }, least_gap));
     }
 
     pub fn finished(&mut self, key: &K, succeeded: bool, now: Instant) {
         self.in_flight = self.in_flight.saturating_sub(1);
         self.update(key, |slot| {
-            let gap = slot.spacing.next_delay();
+            let gap = slot.spacing.next_delay().max(slot.least_gap);
             (slot.not_before, slot.quiet_at) = (Some(now + gap), now + 2 * gap);
             if succeeded {
                 slot.retry.reset();
@@ -107,7 +110,7 @@ impl<K: Clone + Ord> Pacer<K> {
             slot.phase = match slot.phase {
                 Phase::Writing { again: Some(at) } => Phase::Due(at.max(now + gap)),
                 _ if succeeded => Phase::Resting,
-                _ => Phase::Due(now + slot.retry.next_delay()),
+                _ => Phase::Due(now + slot.retry.next_delay().max(slot.least_gap)),
             };
         });
     }
@@ -147,7 +150,7 @@ mod tests {
             }
             let due = pacer.pop(now).is_some();
             if due {
-                pacer.started(&());
+                pacer.started(&(), Duration::ZERO);
                 pacer.finished(&(), succeeds, now);
             }
             due
@@ -183,7 +186,7 @@ mod tests {
         let (now, mut pacer) = (Instant::now(), Pacer::new(|_| Duration::from_millis(50)));
         (0..100).for_each(|key| pacer.mark(key, now));
         while let Some(key) = pacer.pop(now) {
-            pacer.started(&key);
+            pacer.started(&key, Duration::ZERO);
         }
         assert_eq!(pacer.in_flight, MAX_IN_FLIGHT);
 

@@ -182,9 +182,11 @@ impl Hub {
     }
 
     pub fn picture(&mut self, cluster: &ClusterName) -> Picture {
-        let bound = self.resolver.bindings_to(cluster).filter_map(|name| self.units.get(name));
-        let mut picture: Picture =
-            bound.map(|unit| (unit.id.clone(), unit.directive(cluster).clone())).collect();
+        let member = self.fleet.members.get(cluster);
+        let mut picture = Picture::from_iter(self.resolver.bindings_to(cluster).filter_map(|name| {
+            let unit = self.units.get(name)?;
+            Some((unit.id.clone(), unit.staged_directive(cluster, member, self.policy_clearance(name))))
+        }));
         picture.extend(
             self.deliveries
                 .sites_on(cluster)

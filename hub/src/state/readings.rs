@@ -2,13 +2,14 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use spokesync_api::{Compliance, UnitState, names::ClusterName};
+use spokesync_api::{Compliance, RolloutState, UnitState, names::ClusterName};
 use spokesync_proto::UnitId;
 
 use super::{Control, Hub};
 use crate::{
     deliver::Key,
     fleet::{Link, UnitReport},
+    rollout::WAITING,
     status::outlook::{Outlook, SUSPENDED},
 };
 
@@ -48,6 +49,8 @@ pub struct Readings {
     pub deliveries: HashMap<&'static str, i64>,
     /// `ready` or `failing`.
     pub sources: HashMap<&'static str, i64>,
+    /// By `status.rollout.state`.
+    pub rollouts: HashMap<&'static str, i64>,
 }
 
 #[derive(Default)]
@@ -82,7 +85,10 @@ impl Hub {
                 .is_some_and(|(.., headline)| headline.is_some_and(|headline| headline.is_warning))
         };
         let failing_sources = self.sources.keys().filter(is_failing).count();
+        let in_state =
+            |state| self.clearances.values().flatten().filter(|rollout| rollout.state == state).count();
         let mut readings = Readings {
+            rollouts: RolloutState::ALL.map(|state| (state.name(), in_state(state) as i64)).into(),
             clusters: clusters.collect(),
             bindings: ["unsynced", "behind", "ready"].map(|state| (state, 0)).into(),
             problems: REASONS.into_iter().chain(["Other"]).map(|reason| (reason, 0)).collect(),
@@ -103,6 +109,9 @@ impl Hub {
             let mut state = "ready";
             for destination in self.destination_facts(placement, unit).filter(|d| !d.is_up_to_date()) {
                 state = "behind";
+                if destination.in_rollout.iter().any(|outlook| outlook.reason == WAITING) {
+                    continue;
+                }
                 let cluster = readings.clusters.entry(destination.name.clone()).or_default();
                 cluster.units_behind += 1;
                 cluster.failed_objects += destination.report.map_or(0, |report| report.failed.into());
@@ -119,7 +128,7 @@ impl Hub {
         for (name, cluster) in &mut readings.clusters {
             let is_behind = |outlook: &Outlook| {
                 outlook.state != UnitState::Ready
-                    && ![SUSPENDED, "DryRunPassed"].contains(&outlook.reason.as_str())
+                    && ![SUSPENDED, WAITING, "DryRunPassed"].contains(&outlook.reason.as_str())
             };
             for line in self.deliveries.lines_of(name).filter(|line| is_behind(&line.outlook)) {
                 cluster.units_behind += 1;
@@ -135,14 +144,15 @@ impl Hub {
     }
 
     /// How long a change took, if this report is the first to confirm it. A cluster that came or
-    /// failed in between says nothing about the speed of delivery.
+    /// failed in between, or waited for a rollout, says nothing about the speed of delivery.
     pub(super) fn delivery_time(
         &self,
         cluster: &ClusterName,
         id: &UnitId,
         report: &UnitReport,
     ) -> Option<Duration> {
-        let (unit, member) = (self.units.get(id.as_binding()?)?, self.fleet.members.get(cluster)?);
+        let name = id.as_binding().filter(|name| !self.strategies.contains_key(*name))?;
+        let (unit, member) = (self.units.get(name)?, self.fleet.members.get(cluster)?);
         let changed =
             unit.changed_at.filter(|changed| member.moved_at.is_some_and(|moved| moved <= *changed))?;
         let confirms = !report.applying

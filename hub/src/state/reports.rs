@@ -152,9 +152,12 @@ impl Hub {
     pub(super) fn report(&mut self, cluster: &ClusterName) -> Option<ClusterReport> {
         let member = self.fleet.members.get(cluster).filter(|member| member.link != Link::Expected)?;
         let (now, earlier) = (self.now.instant, self.reports.under_way.remove(cluster).unwrap_or_default());
-        let bindings = self.resolver.bindings_to(cluster).filter_map(|binding| self.units.get(binding));
-        let bindings =
-            bindings.map(|unit| UnitFacts::of_binding(unit, &unit.destination_facts(cluster, member)));
+        let bindings = self.resolver.bindings_to(cluster).filter_map(|name| {
+            let unit = self.units.get(name)?;
+            let clearance =
+                self.policies.get(name).and_then(|policy| policy.clearance(&self.settings.hub_id));
+            Some(UnitFacts::of_binding(unit, &unit.destination_facts(cluster, member, clearance)))
+        });
         let components = self.deliveries.lines_of(cluster).map(|line| UnitFacts::of_component(line, member));
         let (mut units, mut under_way) = (Vec::from_iter(bindings.chain(components)), BTreeMap::new());
         for unit in units.iter_mut().filter(|unit| unit.is_under_way) {

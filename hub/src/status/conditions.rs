@@ -2,9 +2,12 @@
 //! cluster as having only what that cluster has confirmed.
 
 use jiff::Timestamp;
-use spokesync_api::{BindingStatus, Problem, Summary, Verdict, names::ClusterName};
+use spokesync_api::{
+    BindingStatus, Problem, RolloutState, RolloutStatus, Summary, Verdict, names::ClusterName,
+};
 use spokesync_runtime::abbreviate;
 
+use super::outlook::Outlook;
 use crate::fleet::UnitReport;
 
 const MAX_PROBLEMS: usize = 20;
@@ -23,6 +26,8 @@ pub struct Facts<'a> {
     pub objects: usize,
     pub content_digest: String,
     pub destinations: Vec<DestinationFacts<'a>>,
+    /// Of the policy. It bears on the conditions, and is for the caller to store.
+    pub rollout: Option<&'a RolloutStatus>,
 }
 
 pub struct DestinationFacts<'a> {
@@ -32,6 +37,8 @@ pub struct DestinationFacts<'a> {
     pub offered: bool,
     /// Its report, if that is about the content that it should have.
     pub report: Option<&'a UnitReport>,
+    /// How it stands, if that is a rollout's doing.
+    pub in_rollout: Option<Outlook>,
 }
 
 impl DestinationFacts<'_> {
@@ -42,6 +49,7 @@ impl DestinationFacts<'_> {
     pub fn is_applying(&self) -> bool {
         self.connected
             && self.offered
+            && self.in_rollout.is_none()
             && self.report.is_none_or(|report| report.applying && report.failed == 0)
     }
 
@@ -111,6 +119,7 @@ impl Facts<'_> {
             problems,
             waiting_for: waiting.map(|destination| destination.name.to_string()).take(MAX_PROBLEMS).collect(),
             content_digest: self.content_digest.clone(),
+            rollout: None,
         }
     }
 
@@ -170,6 +179,8 @@ impl Facts<'_> {
             not_ready("Unavailable", "it is not Synced; see status.errors")
         } else if summary.clusters == 0 {
             not_ready("Unavailable", "no cluster is selected")
+        } else if let Some(stopped) = self.rollout.and_then(Outlook::of_stopped_rollout) {
+            not_ready("Unavailable", &stopped.message)
         } else if let Some(Problem { cluster, object, message, .. }) = problems.first() {
             let place = if object.is_empty() { cluster.clone() } else { format!("{object} on {cluster}") };
             let is_paused = problems.iter().all(|problem| problem.reason == "Suspended");
@@ -178,7 +189,15 @@ impl Facts<'_> {
                 &format!("{progress}; {place}: {message}"),
             )
         } else if summary.up_to_date < summary.clusters {
-            not_ready("Creating", &progress)
+            match self.rollout.map(|rollout| (rollout.state, &rollout.step)) {
+                Some((RolloutState::Paused, _)) => {
+                    not_ready("ReconcilePaused", &format!("{progress}; the rollout is paused"))
+                }
+                Some((RolloutState::Progressing, step)) => {
+                    not_ready("Creating", &format!("{progress}; the rollout is at step {step}"))
+                }
+                _ => not_ready("Creating", &progress),
+            }
         } else {
             Verdict::new("Ready", true, "Available", progress)
         }
@@ -214,7 +233,13 @@ mod tests {
 
     fn facts(connected: bool, report: Option<&UnitReport>) -> Facts<'_> {
         Facts {
-            destinations: vec![DestinationFacts { name: &OSLO, connected, offered: true, report }],
+            destinations: vec![DestinationFacts {
+                name: &OSLO,
+                connected,
+                offered: true,
+                report,
+                in_rollout: None,
+            }],
             ..Facts::default()
         }
     }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use spokesync_api::{
     ClusterCompliance, Compliance, ComponentStatus, Condition, DeliveryStatus, DeliverySummary,
-    RevisionCount, UnitState, names::ClusterName,
+    RevisionCount, RolloutStatus, UnitState, names::ClusterName,
 };
 use spokesync_proto::UnitId;
 use spokesync_runtime::abbreviate;
@@ -41,6 +41,7 @@ pub struct Facts<'a> {
     pub renders: &'a Renders,
     /// A Delivery that depends on this one, while that is being deleted.
     pub dependant: Option<&'a str>,
+    pub rollout: Option<&'a RolloutStatus>,
 }
 
 impl Facts<'_> {
@@ -126,14 +127,25 @@ impl Facts<'_> {
                 .map_or(Time(now), |earlier| earlier.last_transition_time.clone()),
         };
         DeliveryStatus {
-            conditions: conditions(&outlook, self.plan.fault().is_some(), &stored.conditions, now),
+            conditions: conditions(
+                &outlook,
+                self.plan.fault().is_some() || self.stopped_rollout().is_some(),
+                &stored.conditions,
+                now,
+            ),
             compliance_state: Some(compliance),
             summary,
             components: self.plan.parts.iter().map(|part| self.component(&part.id)).collect(),
             clusters: clusters.into_iter().take(MAX_CLUSTERS).map(listed).collect(),
             inputs: self.plan.inputs.clone(),
+            rollout: self.rollout.cloned(),
             ..DeliveryStatus::default()
         }
+    }
+
+    /// One that is undecided may be about to start again.
+    fn stopped_rollout(&self) -> Option<Outlook> {
+        self.rollout.filter(|rollout| !rollout.undecided).and_then(Outlook::of_stopped_rollout)
     }
 
     fn total(
@@ -151,7 +163,9 @@ impl Facts<'_> {
         let mut failures =
             active.filter_map(|(part, _)| part.recipe.as_ref().err().or(part.fetch_failure.as_ref()));
         match (
-            plan.fault().or_else(|| failures.find(|outlook| outlook.state == UnitState::Failed).cloned()),
+            plan.fault()
+                .or_else(|| failures.find(|outlook| outlook.state == UnitState::Failed).cloned())
+                .or_else(|| self.stopped_rollout()),
             worst,
         ) {
             (Some(failure), _) if plan.is_unreadable => (Compliance::NonCompliant, failure),

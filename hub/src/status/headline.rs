@@ -6,6 +6,8 @@ use std::collections::BTreeSet;
 use spokesync_api::{BindingStatus, Compliance, Condition, DeliveryStatus, WorkloadClusterStatus};
 use spokesync_runtime::abbreviate;
 
+use super::outlook::Outlook;
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Headline {
     pub is_warning: bool,
@@ -25,6 +27,8 @@ impl Headline {
         let mut failures = status.problems.iter().filter(|p| !p.object.is_empty() && p.reason != "Suspended");
         if synced.status != "True" {
             Some(Self::new(true, "NotSynced", &synced.message))
+        } else if let Some(stopped) = status.rollout.as_ref().and_then(Outlook::of_stopped_rollout) {
+            Some(Self::new(true, &stopped.reason, &stopped.message))
         } else if let Some(first) = failures.next() {
             Some(Self::new(
                 true,
@@ -67,7 +71,9 @@ impl Headline {
         let failing = status
             .clusters
             .first()
-            .filter(|first| first.reason == ready.reason)
+            .filter(|first| {
+                first.reason == ready.reason && status.rollout.iter().all(|own| !own.state.has_failed())
+            })
             .map(|first| format!("on {}, {}", first.name, first.message));
         match status.compliance_state? {
             Compliance::NonCompliant => {

@@ -1,6 +1,6 @@
 //! How one unit stands on one cluster.
 
-use spokesync_api::UnitState;
+use spokesync_api::{RolloutState, RolloutStatus, UnitState};
 use spokesync_runtime::abbreviate;
 
 use crate::fleet::{ObjectProblem, UnitReport};
@@ -25,6 +25,16 @@ impl Outlook {
 
     pub fn failed(reason: &str, message: impl Into<String>) -> Self {
         Self::new(UnitState::Failed, reason, message)
+    }
+
+    /// Of an owner whose rollout has failed.
+    pub fn of_stopped_rollout(RolloutStatus { state, step, message, .. }: &RolloutStatus) -> Option<Self> {
+        let (reason, how) = match state {
+            RolloutState::Halted => ("RolloutHalted", "has halted"),
+            RolloutState::RolledBack => ("RolledBack", "was rolled back"),
+            _ => return None,
+        };
+        Some(Self::failed(reason, format!("the rollout {how} at step {step}: {message}")))
     }
 
     /// Of a unit that the cluster has been sent. `report` is its report on that very content.

@@ -67,19 +67,21 @@ fn is_under_way(outlook: &Outlook) -> bool {
 impl<'a> UnitFacts<'a> {
     pub fn of_binding(unit: &'a BindingUnit, destination: &DestinationFacts<'a>) -> Self {
         let (offered, report) = (destination.offered, destination.report.filter(|_| destination.offered));
-        let outlook =
-            match (offered, unit.falls_short(offered), Outlook::of_report(report, destination.connected)) {
-                (false, true, _) => Outlook::failed(
-                    "NotSynced",
-                    "the cluster keeps what it has; see the owner's status.errors",
-                ),
-                (false, false, _) => Outlook::pending("Held", "the hub is still reading what it selects"),
-                (true, true, own) if own.state != UnitState::Failed => Outlook::failed(
-                    "NotSynced",
-                    "not all that is selected is sent; see the owner's status.errors",
-                ),
-                (true, _, own) => own,
-            };
+        let own = destination
+            .in_rollout
+            .clone()
+            .unwrap_or_else(|| Outlook::of_report(report, destination.connected));
+        let outlook = match (offered, unit.falls_short(offered), own) {
+            (false, true, _) => {
+                Outlook::failed("NotSynced", "the cluster keeps what it has; see the owner's status.errors")
+            }
+            (false, false, _) => Outlook::pending("Held", "the hub is still reading what it selects"),
+            (true, true, own) if own.state != UnitState::Failed => Outlook::failed(
+                "NotSynced",
+                "not all that is selected is sent; see the owner's status.errors",
+            ),
+            (true, _, own) => own,
+        };
         let is_under_way = !offered || is_under_way(&outlook);
         Self {
             id: &unit.id,

@@ -8,6 +8,7 @@ use std::{
         LazyLock,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
 use anyhow::{Context, anyhow};
@@ -139,8 +140,16 @@ impl Work<'_> {
 }
 
 async fn template(chart: &Artifact, values: &str, arguments: &[String]) -> anyhow::Result<(Output, usize)> {
-    static LOOKUP: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"\{\{(?-u:[^}])*(?-u:\b)lookup\s").expect("it is constant"));
+    static CALL: LazyLock<[Regex; 2]> = LazyLock::new(|| {
+        ["lookup", "now"].map(|name| {
+            Regex::new(&format!(r"\{{\{{((?-u:[^}}])*(?-u:[\s(|]))?{name}(?-u:[\s)|}}])"))
+                .expect("it is constant")
+        })
+    });
+    let [looks_up, reads_the_clock] = CALL.each_ref().map(|call| {
+        let mut templates = chart.files.iter().filter(|path| path.contains("templates/"));
+        block_in_place(|| templates.any(|path| chart.read(path).is_ok_and(|text| call.is_match(&text))))
+    });
     let folder = scratch()?;
     fs::write(folder.path().join("values.yaml"), format!("---\n{values}"))?;
     let run = |crds: &'static str| {
@@ -154,10 +163,12 @@ async fn template(chart: &Artifact, values: &str, arguments: &[String]) -> anyho
         });
         async { within_deadline("helm", program?.output(MAX_OUTPUT_BYTES as u64)).await }
     };
-    let (with_crds, without_crds) = (run("--include-crds").await?, run("--include-crds=false").await?);
-    let mut templates = chart.files.iter().filter(|path| path.contains("templates/"));
-    let looks_up =
-        block_in_place(|| templates.any(|path| chart.read(path).is_ok_and(|text| LOOKUP.is_match(&text))));
+    let with_crds = run("--include-crds").await?;
+    if reads_the_clock {
+        // So that a time in seconds differs between the two.
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    let without_crds = run("--include-crds=false").await?;
     let bytes = with_crds.len() + without_crds.len();
     Ok((Output { with_crds, without_crds, looks_up, is_taken: AtomicBool::new(false) }, bytes))
 }

@@ -9,6 +9,7 @@ mod observe;
 mod plot;
 mod rendering;
 mod report;
+mod rollout;
 mod scale;
 mod secrets;
 
@@ -23,7 +24,7 @@ use spokesync_runtime::daemon::raise_file_limit;
 #[derive(clap::Parser)]
 #[command(name = "bench", args_conflicts_with_subcommands = true)]
 pub struct Options {
-    #[arg(default_values = ["delivery", "secrets", "scale", "policies", "rendering"])]
+    #[arg(default_values = ["delivery", "secrets", "scale", "policies", "rendering", "rollout"])]
     parts: Vec<Part>,
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -49,6 +50,8 @@ enum Part {
     Policies,
     /// 1,000 Deliveries to one real cluster, and one chart to 1,000 simulated ones
     Rendering,
+    /// A staged rollout over 5,000 simulated clusters
+    Rollout,
 }
 
 pub fn run(options: Options) -> Result<(), String> {
@@ -57,9 +60,9 @@ pub fn run(options: Options) -> Result<(), String> {
         role.play();
         return Ok(());
     }
-    if files < 11_000 && options.parts.contains(&Part::Scale) {
+    if files < 11_000 && options.parts.iter().any(|part| matches!(part, Part::Scale | Part::Rollout)) {
         return Err(format!(
-            "10,000 clusters need 11,000 open files, and {files} are allowed; raise `ulimit -Hn`"
+            "the large fleets need 11,000 open files, and {files} are allowed; raise `ulimit -Hn`"
         ));
     }
     // Before the run, so that a wrong path does not cost it.
@@ -77,6 +80,7 @@ pub fn run(options: Options) -> Result<(), String> {
             Part::Secrets => vec![secrets::measure(options.rounds)],
             Part::Scale => scale::measure_fleets(options.rounds),
             Part::Policies => vec![scale::measure_policies(options.rounds)],
+            Part::Rollout => vec![rollout::measure(options.rounds)],
             Part::Rendering => vec![rendering::measure(options.rounds)],
         };
         sections.iter().for_each(|section| println!("{section}"));

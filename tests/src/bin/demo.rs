@@ -2,6 +2,7 @@
 
 use std::{
     io::{IsTerminal, stdin, stdout},
+    process::Output,
     time::Instant,
 };
 
@@ -30,6 +31,16 @@ spec:
   components:
     - name: banner
       stages: [{sourceRef: {name: site}, jinja: {path: banner.j2}}]
+";
+const ROLLOUT: &str = "spec: {rollout: {steps: [{name: canary, clusterSelectors: [{matchLabels: {env: test}}]}], \
+                       progressDeadline: 5s, onFailure: Rollback}}";
+const BROKEN: &str = "---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: broken}
+spec:
+  selector: {matchLabels: {app: broken}}
+  template: {metadata: {labels: {app: broken}}, spec: {containers: [{name: web, image: no-such-image}]}}
 ";
 
 fn main() -> std::io::Result<()> {
@@ -82,7 +93,22 @@ fn main() -> std::io::Result<()> {
     ["reconcile delivery/site", "wait delivery/site"].iter().for_each(|line| ask(&fleet, line));
     [oslo, pune].iter().for_each(|api| show(api, "get configmap banner --output jsonpath={.data}"));
 
-    heading("7. The command line explains");
+    heading("7. A bad change is stopped at the canary, and rolled back");
+    println!(
+        "\nhub$ kubectl --namespace spokesync-system patch delivery site --type merge --patch '{ROLLOUT}'"
+    );
+    hub.patch("deliveries/spokesync-system/site", ROLLOUT);
+    ask(&fleet, "rollout status delivery/site");
+    println!("\n$ git commit    # Hello becomes Oops, and a Deployment is added that never gets ready");
+    git.commit(&[("banner.j2", &(BANNER.replace("Welcome", "Oops") + BROKEN))]);
+    ask(&fleet, "reconcile delivery/site");
+    pune.expect("configmaps/default/banner", "data: {text: Oops to pune}");
+    [pune, oslo].iter().for_each(|api| show(api, "get configmap banner --output jsonpath={.data}"));
+    ask(&fleet, "rollout status delivery/site");
+    pune.expect_gone("deployments/default/broken");
+    [pune, oslo].iter().for_each(|api| show(api, "get configmap banner --output jsonpath={.data}"));
+
+    heading("8. The command line explains");
     for line in
         ["wait bindingpolicy/shop-canary", "explain deployment/canary -n shop --cluster oslo", "status"]
     {
@@ -119,7 +145,9 @@ fn show(api: &Api, line: &str) {
 }
 
 fn ask(fleet: &Fleet<'_>, line: &str) {
-    println!("\n$ spokesync {line}\n{}", fleet.cli(line).unwrap_or_else(|error| error).trim_end());
+    let printed = |output: Output| if output.stdout.is_empty() { output.stderr } else { output.stdout };
+    let text = fleet.cli_command(line).output().map_or_else(|error| error.to_string().into(), printed);
+    println!("\n$ spokesync {line}\n{}", String::from_utf8_lossy(&text).trim_end());
 }
 
 fn timed<T>(what: &str, wait: impl FnOnce() -> T) {

@@ -13,10 +13,10 @@ use crate::{
 const OPT_IN: &str = "annotations: {control.kubestellar.io/expand-templates: 'true'}";
 
 #[derive(Default)]
-struct Transcript(String);
+pub struct Transcript(String);
 
 impl Transcript {
-    fn run(&mut self, s: &Scenario, line: &str) {
+    pub fn run(&mut self, s: &Scenario, line: &str) {
         let output =
             s.fleet.cli_command(&s.hub.fill(line)).current_dir(s.fleet.lab.folder()).output().unwrap();
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
@@ -36,7 +36,7 @@ impl Transcript {
     }
 
     #[track_caller]
-    fn check(self, name: &str) {
+    pub fn check(self, name: &str) {
         let path = repository().join(format!("tests/golden/{name}.txt"));
         if std::env::var_os("WRITE_GOLDEN").is_some() {
             fs::write(&path, &self.0).unwrap();

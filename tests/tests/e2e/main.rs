@@ -27,6 +27,7 @@ mod pruning;
 mod rendering;
 mod reports;
 mod restarts;
+mod rollouts;
 mod scale;
 mod scenario;
 mod selection;

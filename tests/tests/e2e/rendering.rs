@@ -152,6 +152,8 @@ fn a_chart_gets_its_values_in_order_and_its_crds_first_and_is_rendered_once_for_
         &[("chart/Chart.yaml", CHART), ("chart/templates/w.yaml", "\n\n{{ .Values.no.such }}")],
     );
     s.expect_delivery("d", "RenderFailed", "templates/w.yaml:3");
+    s.push(&repository, &[("chart/templates/w.yaml", r#"{{ repeat 2000000000 "x" | len }}"#)]);
+    s.expect_delivery("d", "RenderFailed", "helm needs more than 1024 MiB of memory");
 }
 
 #[test]
@@ -185,7 +187,7 @@ fn random_values_are_each_clusters_own_and_change_only_as_a_charts_author_means(
     let (repository, _web) = s.repository(&[
         ("chart/Chart.yaml", CHART),
         ("chart/templates/s.yaml", &secret("")),
-        ("chart/templates/sum.yaml", &config_map("sum", "{{ randAlpha 20 }}")),
+        ("chart/templates/sum.yaml", &config_map("sum", "{{ now | unixEpoch }}")),
         ("chart/templates/mode.yaml", &config_map("mode", "upgrade-{{ .Release.IsUpgrade }}")),
     ]);
     s.put(

@@ -44,6 +44,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A Delivery has failed on or for some cluster. Run spokesync status.
+      - alert: SpokesyncRolloutHalted
+        expr: max by (state) (spokesync_hub_rollouts{state=~"Halted|RolledBack"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A rollout is {{ $labels.state }}, as its revision has failed on some cluster. Run spokesync status."
       # A certificate is renewed with a third of its life left, which is ten days by default.
       - alert: SpokesyncCertificateExpiring
         expr: max by (cluster) (spokesync_cluster_certificate_expiry_timestamp_seconds) - time() < 5 * 86400

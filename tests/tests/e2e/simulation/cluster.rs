@@ -1,7 +1,7 @@
 //! The agent's real core, over a simulated API server that checks each write as it lands.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     time::Instant,
 };
 
@@ -42,6 +42,10 @@ pub struct Cluster {
     pub allowances: BTreeMap<String, Allowance>,
     pub process: Option<Process>,
     pub writes: u64,
+    /// The versions that have been offered to it.
+    pub tried: BTreeSet<u64>,
+    /// So `allowances` and the order of versions do not bind it.
+    pub may_roll_back: bool,
     ledger: Ledger,
     revision: u64,
 }
@@ -163,8 +167,10 @@ impl Cluster {
         self.writes += 1;
         let (found, allowance) =
             (self.objects.get(name).map(raw), self.allowances.entry(name.into()).or_default());
+        let may_roll_back = self.may_roll_back;
         let spend = |credit: &mut u32, complaint: &str| {
-            *credit = credit.checked_sub(1).unwrap_or_else(|| panic!("{name} {complaint}"))
+            assert!(*credit > 0 || may_roll_back, "{name} {complaint}");
+            *credit = credit.saturating_sub(1);
         };
         match task {
             Task::Apply(apply) if found.as_ref().map(|found| &found.uid) == apply.uid.as_ref() => {
@@ -176,7 +182,14 @@ impl Cluster {
                 );
                 let mut object: Value = serde_json::from_slice(&body.unwrap()).unwrap();
                 let version = object["data"]["version"].as_str().unwrap().parse().unwrap();
-                assert!(version >= allowance.newest_version, "{name} went back to older content");
+                self.tried.insert(version);
+                if object["data"]["bad"].is_string() {
+                    return Outcome::Failed(ApiError::refused(422, "it is bad"));
+                }
+                assert!(
+                    version >= allowance.newest_version || self.may_roll_back,
+                    "{name} went back to older content"
+                );
                 (allowance.newest_version, allowance.deleted_by_hand) = (version, false);
                 if found.is_none() {
                     spend(&mut allowance.creations, "was withdrawn, and was revived");

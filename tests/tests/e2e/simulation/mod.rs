@@ -3,6 +3,7 @@
 
 mod cluster;
 mod hub;
+mod rollout;
 mod user;
 
 use std::{
@@ -33,16 +34,28 @@ const KINDS_OF_STEP: usize = 9;
 
 #[test]
 fn simulation() {
+    simulate(false);
+}
+
+#[test]
+fn simulation_of_rollouts() {
+    simulate(true);
+}
+
+fn simulate(is_staged: bool) {
     let seeds = std::env::var("SEEDS").unwrap_or("300".into());
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
-    let mut totals = [0; 3];
+    let mut totals = [0; 4];
     for seed in first.parse().unwrap()..end.parse::<u64>().unwrap() {
-        let counts = catch_unwind(|| World::run(seed));
+        let counts = catch_unwind(|| World::run(seed, is_staged));
         let counts =
             counts.unwrap_or_else(|_| panic!("repeat it with `make simulate SEEDS={seed}..{}`", seed + 1));
         totals.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
     }
-    println!("seeds {seeds}: {} edits, {} faults, {} writes by agents", totals[0], totals[1], totals[2]);
+    let [edits, faults, writes, rollbacks] = totals;
+    println!(
+        "seeds {seeds}: {edits} edits, {faults} faults, {writes} writes by agents, {rollbacks} rollbacks checked"
+    );
 }
 
 fn raw(object: &Value) -> RawObject {
@@ -67,6 +80,8 @@ struct World {
     now: Now,
     deletion_brake: u64,
     user: User,
+    /// Takes the place of `user`.
+    staged: Option<rollout::Staged>,
     wanted: BTreeSet<Placed>,
     hub: hub::Side,
     clusters: [Cluster; 2],
@@ -74,15 +89,17 @@ struct World {
 }
 
 impl World {
-    /// Returns the numbers of edits, faults and writes.
-    fn run(seed: u64) -> [u64; 3] {
-        let mut world = Self::new(seed);
+    /// Returns the numbers of edits, faults, writes and rollbacks.
+    fn run(seed: u64, is_staged: bool) -> [u64; 4] {
+        let mut world = Self::new(seed, is_staged);
         let (mut edits, mut faults) = (0, 0);
         for _ in 0..3 {
             // Calm rounds reach states that stormy ones never get to.
             let storm = world.random.u32(1..8);
             for _ in 0..600 {
                 match world.random.u32(..200) {
+                    // A rollout needs some peace to get past its first step.
+                    0..5 if is_staged => {}
                     0..6 => {
                         edits += 1;
                         world.edit();
@@ -99,19 +116,25 @@ impl World {
                     }
                 }
             }
-            world.settle();
+            if is_staged { world.settle_rollout() } else { world.settle() }
         }
-        [edits, faults, world.clusters.iter().map(|cluster| cluster.writes).sum()]
+        [
+            edits,
+            faults,
+            world.clusters.iter().map(|cluster| cluster.writes).sum(),
+            world.staged.map_or(0, |staged| staged.rollbacks),
+        ]
     }
 
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, is_staged: bool) -> Self {
         let mut random = Rng::with_seed(seed);
         let (user, wanted, hub, clusters, streams) = Default::default();
         let (now, deletion_brake) = (
             Now { instant: Instant::now(), wall: jiff::Timestamp::UNIX_EPOCH },
             random.choice([0, 1, 200]).unwrap(),
         );
-        let mut world = Self { random, now, deletion_brake, user, wanted, hub, clusters, streams };
+        let mut world =
+            Self { random, now, deletion_brake, user, staged: None, wanted, hub, clusters, streams };
         for (name, cluster) in CLUSTERS.into_iter().zip(&mut world.clusters) {
             let spec = json!({"identity": {"clusterUID": name, "joinID": name, "publicKeySHA256": name}});
             world.hub.write(
@@ -129,12 +152,19 @@ impl World {
             );
             cluster.put(ADOPTED, Some(json!({})));
         }
+        if is_staged {
+            world.begin_rollouts();
+            return world;
+        }
         POLICIES.iter().for_each(|name| world.user.set_policy(&mut world.hub, name, &mut world.random));
         (0..10).for_each(|_| world.edit());
         world
     }
 
     fn edit(&mut self) {
+        if let Some(staged) = &mut self.staged {
+            return staged.edit(&mut self.hub, &mut self.random);
+        }
         self.user.edit(&mut self.hub, &mut self.random);
         self.account();
     }
@@ -193,7 +223,11 @@ impl World {
                 hub.pictures.remove(CLUSTERS[index]);
                 self.streams[index] =
                     Some(Stream { sender: Sender::new(&hello), down: VecDeque::new(), up: VecDeque::new() });
-                let agent = AgentFacts { instance: hello.instance, ..AgentFacts::default() };
+                let agent = AgentFacts {
+                    instance: hello.instance,
+                    protocol_version: hello.protocol_version,
+                    ..AgentFacts::default()
+                };
                 self.tell_hub(Input::Connected(CLUSTERS[index].parse().unwrap(), agent));
             }
             _ => {}
@@ -201,7 +235,13 @@ impl World {
     }
 
     fn wait(&mut self) {
-        self.now.instant += Duration::from_millis(self.random.choice([10, 100, 500, 1000, 3000]).unwrap());
+        let pause = Duration::from_millis(self.random.choice([10, 100, 500, 1000, 3000]).unwrap());
+        self.pass(pause);
+    }
+
+    fn pass(&mut self, pause: Duration) {
+        self.now.instant += pause;
+        self.now.wall += pause;
         self.hub.poll(self.now);
         self.clusters.iter_mut().for_each(|cluster| cluster.poll(self.now.instant));
     }
@@ -266,17 +306,20 @@ impl World {
             }
         }
         self.clusters[index].poll(self.now.instant);
+        self.staged.iter().for_each(|staged| staged.check(&self.clusters));
         Some(())
     }
 
-    /// Ends all faults, confirms what the brake holds, and expects each cluster to be as wanted.
-    fn settle(&mut self) {
-        while let Some(name) = User::invalid_policy(&self.hub) {
-            self.user.set_policy(&mut self.hub, name, &mut self.random);
-            self.account();
-        }
+    fn run_to_rest(&mut self) {
+        let is_quiet = (0..1000)
+            .any(|_| (0..2 * KINDS_OF_STEP).filter_map(|n| self.step(n % 2, n / 2, false)).count() == 0);
+        assert!(is_quiet, "it never comes to rest");
+    }
+
+    /// Ends all faults, and confirms what the brake holds.
+    fn calm_down(&mut self) {
         for pause in [0, 0, 1, 1, 1, 35, 1, 1, 35, 1, 1, 1, 1, 1, 11, 1] {
-            self.now.instant += Duration::from_secs(pause);
+            self.pass(Duration::from_secs(pause));
             self.wait();
             for name in CLUSTERS {
                 let cluster = self.hub.store.get("workloadclusters", name).unwrap();
@@ -292,11 +335,17 @@ impl World {
                 }
             }
             (0..6).for_each(|n| self.bring_up(n % 2, n as u32 / 2));
-            let is_quiet = (0..1000)
-                .any(|_| (0..2 * KINDS_OF_STEP).filter_map(|n| self.step(n % 2, n / 2, false)).count() == 0);
-            assert!(is_quiet, "it never comes to rest");
+            self.run_to_rest();
         }
+    }
 
+    /// Expects each cluster to come to be as wanted.
+    fn settle(&mut self) {
+        while let Some(name) = User::invalid_policy(&self.hub) {
+            self.user.set_policy(&mut self.hub, name, &mut self.random);
+            self.account();
+        }
+        self.calm_down();
         for (cluster_name, cluster) in CLUSTERS.into_iter().zip(&mut self.clusters) {
             for name in NAMES {
                 let wanted = self

@@ -1,0 +1,172 @@
+//! What a rollout asks of the agent: to keep the content from before it, to go back to that, and to let no
+//! other unit change what is held behind its gate.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use spokesync_proto::{
+    Commit, KeptUnit, ObjectKey, Unit, UnitChange, UnitId,
+    wire::{staging::Gate, unit_report::Reversion},
+};
+
+use super::Agent;
+
+/// What a unit had before it first changed in a cycle.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fallback {
+    pub cycle: i64,
+    /// `None` if there is nothing to go back to.
+    pub content: Option<Unit>,
+}
+
+#[derive(Default)]
+pub struct Staging {
+    pub fallbacks: BTreeMap<UnitId, Fallback>,
+    /// Each stands until its unit is set again.
+    pub reversions: BTreeMap<UnitId, Reversion>,
+    /// The units that are `Restraint::Held`.
+    held: BTreeSet<UnitId>,
+}
+
+/// What a rollout makes of a unit's offers.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Restraint {
+    #[default]
+    Free,
+    /// An object that has its content keeps that.
+    Held,
+    /// Its content also replaces that of its equals.
+    Reverted,
+}
+
+impl Restraint {
+    pub fn of(unit: &KeptUnit) -> Self {
+        // A render can go on failing for ever, which must stop no other owner.
+        let has_failed = unit.terms.as_ref().is_some_and(|terms| terms.render_failed);
+        match unit.staging.map(|staging| staging.gate()) {
+            Some(Gate::Revert) if !unit.held => Self::Reverted,
+            Some(Gate::Revert | Gate::Closed) if !has_failed => Self::Held,
+            _ => Self::Free,
+        }
+    }
+}
+
+impl Staging {
+    pub fn remembering(fallbacks: BTreeMap<UnitId, Fallback>) -> Self {
+        Self { fallbacks, ..Self::default() }
+    }
+}
+
+fn has_objects(content: &&Unit) -> bool {
+    content.object_count() > 0
+}
+
+impl Agent {
+    /// Comes before the changes take effect.
+    pub(super) fn stage(&mut self, commit: &Commit) {
+        commit.iter().for_each(|change| self.keep_fallback(change));
+        for UnitChange { id, before } in commit {
+            self.complete_fallback(id, before.as_ref().and_then(|before| before.content.as_ref()));
+            self.revert(id);
+            match self.receiver.units().get(id).map(Restraint::of) {
+                Some(Restraint::Held) => self.staging.held.insert(id.clone()),
+                _ => self.staging.held.remove(id),
+            };
+        }
+    }
+
+    fn keep_fallback(&mut self, UnitChange { id, before }: &UnitChange) {
+        let (after, Staging { fallbacks, reversions, .. }) =
+            (self.receiver.units().get(id), &mut self.staging);
+        let (staging, is_held) = after.map_or((None, false), |unit| (unit.staging, unit.held));
+        if !is_held {
+            reversions.remove(id);
+        }
+        // A plain hold says nothing of the rollout: its owner may be invalid for a moment.
+        let is_spent =
+            |fallback: &Fallback| staging.map_or(!is_held, |staging| staging.cycle != fallback.cycle);
+        if fallbacks.get(id).is_some_and(is_spent) {
+            fallbacks.remove(id);
+        }
+        let earlier = before.as_ref().and_then(|before| before.content.as_ref());
+        if let Some(staging) = staging
+            && !is_held
+            && after.and_then(|after| after.content.as_ref()) != earlier
+        {
+            let content = earlier.filter(has_objects).cloned();
+            fallbacks.entry(id.clone()).or_insert(Fallback { cycle: staging.cycle, content });
+        }
+    }
+
+    /// Going back removes what the rollout has added to the cluster, and nothing else.
+    fn complete_fallback(&mut self, id: &UnitId, earlier: Option<&Unit>) {
+        let (units, fallbacks) = (self.receiver.units(), &self.staging.fallbacks);
+        let (Some(fallback), Some(KeptUnit { content: Some(content), held: false, .. })) =
+            (fallbacks.get(id), units.get(id))
+        else {
+            return;
+        };
+        // A component that is added to a Delivery which was here before goes again.
+        let was_here = |(other, unit): (&UnitId, &KeptUnit)| {
+            let before = fallbacks.get(other).map_or(&unit.content, |fallback| &fallback.content);
+            id.is_sibling_of(other) && before.iter().any(|content| has_objects(&content))
+        };
+        let was_absent =
+            || earlier.is_some_and(|earlier| !has_objects(&earlier)) && units.iter().any(was_here);
+        let Some(mut kept) = fallback.content.clone().or_else(|| was_absent().then(Unit::default)) else {
+            return;
+        };
+
+        // An object that has come over from another owner stays.
+        let is_inherited = |key: &ObjectKey| {
+            let is_shared = |other: &UnitId| {
+                units.get(other).and_then(|unit| unit.content.as_ref()?.get(key)).is_some() && other != id
+            };
+            self.objects.get(key).is_some_and(|tracked| {
+                tracked.live.as_ref().is_some_and(|live| live.stamp.is_some() && !live.deleting)
+                    && tracked.withdrawal.as_ref().is_none_or(|last| last.unit != *id)
+                    && !tracked.offers.contains_key(id)
+                    && !tracked.offers.keys().any(is_shared)
+            })
+        };
+        for (key, clause) in content.changes_since(earlier.unwrap_or(&Unit::default())) {
+            if let Some(clause) = clause.filter(|_| kept.get(key).is_none() && is_inherited(key)) {
+                kept.put(clause.clone());
+            }
+        }
+        self.staging.fallbacks.entry(id.clone()).and_modify(|fallback| fallback.content = Some(kept));
+    }
+
+    fn revert(&mut self, id: &UnitId) {
+        let staging = self.receiver.units().get(id).and_then(|unit| unit.staging);
+        if staging.is_none_or(|staging| staging.gate() != Gate::Revert) {
+            return;
+        }
+        let reversion = match self.staging.fallbacks.get(id).map(|fallback| &fallback.content) {
+            None => Reversion::Needless,
+            Some(None) => Reversion::Impossible,
+            Some(Some(content)) => {
+                self.receiver.revert(id, content.clone());
+                Reversion::Done
+            }
+        };
+        self.staging.reversions.insert(id.clone(), reversion);
+    }
+
+    /// A unit that is to get this object, but not yet.
+    pub(super) fn gatekeeper(&self, key: &ObjectKey) -> Option<&UnitId> {
+        self.staging.held.iter().find(|id| {
+            self.receiver.units().get(*id).is_some_and(|unit| {
+                unit.reserved.objects.contains(key) && unit.content.iter().all(|had| had.get(key).is_none())
+            })
+        })
+    }
+
+    /// After a crash, the way back must be known, and the stored copy must not pass for what the cluster runs.
+    pub(super) fn awaits_its_fallback(&self, id: &UnitId) -> bool {
+        let content = self.receiver.units().get(id).map(|unit| &unit.content);
+        self.staging
+            .fallbacks
+            .get(id)
+            .is_some_and(|fallback| !self.ledger.surely_has_staged(id, content, fallback))
+    }
+}

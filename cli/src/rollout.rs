@@ -1,0 +1,260 @@
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use anyhow::{Context, bail, ensure};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use spokesync_api::{
+    BindingPolicy, Condition, Delivery, RolloutSpec, RolloutState, RolloutStatus, StepProgress,
+    names::annotation,
+};
+use spokesync_hub::Preview;
+use spokesync_runtime::{Kube, KubeArgs, Name, Patch, ResourceType};
+
+use crate::{
+    delivery::wait::has_current_inputs,
+    names::{Namespaces, Reference},
+    output::{self, BAD, GOOD, NOTABLE, Output, plain, table},
+    until::{UNREPORTED, until},
+};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Follow a rollout until it is complete, or has failed
+    #[command(
+        after_help = "Example:\n  kubectl apply -f shop.yaml && spokesync rollout status bindingpolicy/shop"
+    )]
+    Status(Status),
+    /// Give no further cluster its turn, so that several edits go out as one revision
+    Pause(Target),
+    /// End a pause
+    Resume(Target),
+    /// Try a revision again that has halted, or was rolled back
+    Retry(Target),
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// A BindingPolicy or a Delivery that has spec.rollout
+    #[arg(value_name = "KIND/NAME")]
+    owner: Reference,
+}
+
+#[derive(clap::Args)]
+pub struct Status {
+    #[command(flatten)]
+    target: Target,
+    /// With false, show how it stands now, and succeed whatever that is
+    #[arg(long, short, env = "SPOKESYNC_WATCH", default_value = "true", default_missing_value = "true", num_args = 0..=1, require_equals = true, action = clap::ArgAction::Set)]
+    watch: bool,
+    /// When to give up
+    #[arg(long, env = "SPOKESYNC_TIMEOUT", default_value = "24h", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// What a policy and a Delivery have in common.
+#[derive(Deserialize)]
+struct Owner {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: OwnerSpec,
+    #[serde(default)]
+    status: OwnerStatus,
+}
+
+#[derive(Default, Deserialize)]
+struct OwnerSpec {
+    rollout: Option<RolloutSpec>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct OwnerStatus {
+    observed_generation: i64,
+    conditions: Vec<Condition>,
+    rollout: Option<RolloutStatus>,
+    /// A policy has the one, and a Delivery the other.
+    content_digest: String,
+    inputs: BTreeMap<String, String>,
+}
+
+struct Found {
+    kube: Kube,
+    resource: ResourceType,
+    name: Name,
+    owner: Owner,
+}
+
+impl Command {
+    pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
+        let (Self::Status(Status { target, .. })
+        | Self::Pause(target)
+        | Self::Resume(target)
+        | Self::Retry(target)) = &self;
+        let found = target.find(args, namespaces).await?;
+        let pause = |paused: Value| json!({"spec": {"rollout": {"paused": paused}}});
+        let (patch, done) = match self {
+            Self::Status(status) => return status.run(found, &namespaces.hub).await,
+            Self::Pause(_) => (pause(true.into()), "Paused"),
+            Self::Resume(_) => (pause(Value::Null), "Resumed"),
+            Self::Retry(_) => {
+                let has_failures =
+                    found.owner.status.rollout.as_ref().is_some_and(|rollout| rollout.failed > 0);
+                ensure!(has_failures, "nothing has failed in the rollout of {}", found.name.name);
+                (
+                    json!({"metadata": {"annotations": {annotation::RECONCILE_AT: Timestamp::now()}}}),
+                    "Retrying",
+                )
+            }
+        };
+        let Found { kube, resource, name, .. } = &found;
+        kube.patch(resource, name, Patch::Merge(patch))
+            .await
+            .with_context(|| format!("cannot change {}", name.name))?;
+        eprintln!("{done} the rollout of {} {}.", resource.kind, name.name);
+        Ok(())
+    }
+}
+
+impl Target {
+    async fn find(&self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<Found> {
+        let kube = args.connect().await?;
+        let (resource, object) = self.owner.find(&kube, namespaces).await?;
+        ensure!(
+            [ResourceType::of::<BindingPolicy>(), ResourceType::of::<Delivery>()].contains(&resource),
+            "only a BindingPolicy or a Delivery has a rollout"
+        );
+        let owner: Owner = object.decode().with_context(|| format!("{} cannot be read", object.name.name))?;
+        owner.check()?;
+        Ok(Found { kube, resource, name: object.name, owner })
+    }
+}
+
+impl Owner {
+    fn check(&self) -> anyhow::Result<()> {
+        let name = self.metadata.name.as_deref().unwrap_or_default();
+        ensure!(
+            self.spec.rollout.is_some(),
+            "{name} has no spec.rollout, so its changes go to all clusters at once"
+        );
+        Ok(())
+    }
+
+    fn is_observed(&self) -> bool {
+        self.metadata.generation == Some(self.status.observed_generation)
+    }
+
+    /// What keeps the hub from making a revision of it.
+    fn error(&self) -> Option<&str> {
+        let reasons = [
+            "ReconcileError",
+            "InvalidSpec",
+            "DependencyCycle",
+            "RenderFailed",
+            "UnstableRender",
+            "SourceNotFound",
+            "FetchFailed",
+        ];
+        let mut conditions =
+            self.status.conditions.iter().filter(|own| ["Synced", "Ready"].contains(&&*own.r#type));
+        conditions.find(|own| self.is_observed() && reasons.contains(&&*own.reason)).map(|own| &*own.message)
+    }
+
+    /// If it is about the present spec and request.
+    fn rollout(&self) -> Option<&RolloutStatus> {
+        let request = self.metadata.annotations.as_ref().and_then(|all| all.get(annotation::RECONCILE_AT));
+        self.status.rollout.as_ref().filter(|rollout| {
+            self.is_observed() && request.is_none_or(|request| *request == rollout.last_handled_reconcile_at)
+        })
+    }
+}
+
+impl Status {
+    async fn run(self, Found { kube, resource, name, owner }: Found, namespace: &str) -> anyhow::Result<()> {
+        if !self.watch {
+            let missing = owner.error().unwrap_or(UNREPORTED);
+            return self.output.print(&Progress(owner.status.rollout.as_ref().context(missing.to_owned())?));
+        }
+        let is_current = async |status: &OwnerStatus| match resource == ResourceType::of::<Delivery>() {
+            true => has_current_inputs(&kube, &name.namespace, &status.inputs).await,
+            false => {
+                let preview = Preview::load(&kube, namespace, Some(&name.name)).await?;
+                Ok(preview.hub.content_digest(&name.name).as_ref() == Some(&status.content_digest))
+            }
+        };
+        let screen = ProgressBar::new_spinner().with_style(ProgressStyle::with_template("{msg}")?);
+        let (screen, mut last_line) = (screen.with_finish(ProgressFinish::AndClear), String::new());
+        let check = async |owner: Owner| {
+            owner.check()?;
+            if let Some(error) = owner.error()
+                && is_current(&owner.status).await?
+            {
+                bail!("{error}");
+            }
+            let Some(rollout) = owner.rollout() else { return Ok(Err(UNREPORTED.into())) };
+            let has_ended =
+                !rollout.undecided && (rollout.state.has_failed() || rollout.state == RolloutState::Complete);
+            if has_ended {
+                return Ok(is_current(&owner.status)
+                    .await?
+                    .then(|| rollout.clone())
+                    .ok_or(UNREPORTED.into()));
+            }
+            let line = format!("{}: {}", Progress(rollout).headline(), plain(&rollout.message));
+            screen.set_message(anstream::adapter::strip_str(&Progress(rollout).to_string()).to_string());
+            if screen.is_hidden()
+                && !rollout.undecided
+                && std::mem::replace(&mut last_line, line.clone()) != line
+            {
+                eprintln!("{line}");
+            }
+            Ok(Err(line))
+        };
+        let rollout = until(&kube, (&resource, &name), self.timeout, check).await?;
+        screen.finish_and_clear();
+        self.output.print(&Progress(&rollout))?;
+        ensure!(
+            !rollout.state.has_failed(),
+            "the rollout has failed; change {}, or run `spokesync rollout retry`",
+            name.name
+        );
+        Ok(())
+    }
+}
+
+#[derive(serde::Serialize)]
+struct Progress<'a>(&'a RolloutStatus);
+
+impl Progress<'_> {
+    fn headline(&self) -> String {
+        let RolloutStatus { state, step, updated, steps, .. } = self.0;
+        let at = if step.is_empty() { String::new() } else { format!(" at step {}", plain(step)) };
+        let all: i64 = steps.iter().map(|step| step.clusters).sum();
+        format!("{state}{at}, {updated} of {} updated", output::count(all as usize, "cluster"))
+    }
+}
+
+impl fmt::Display for Progress<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let RolloutStatus { state, message, steps, .. } = self.0;
+        let style = match state {
+            RolloutState::Complete => GOOD,
+            RolloutState::Halted | RolloutState::RolledBack => BAD,
+            _ => NOTABLE,
+        };
+        writeln!(f, "{style}{}{style:#}", self.headline())?;
+        message.split_terminator("; ").try_for_each(|part| writeln!(f, "  {}", plain(part)))?;
+        let cells =
+            |StepProgress { name, clusters, updated, updating, failed, waiting, skipped }: &StepProgress| {
+                let [updating, failed, waiting, skipped] =
+                    [updating, failed, waiting, skipped].map(i64::to_string);
+                [name.clone(), format!("{updated}/{clusters}"), updating, failed, waiting, skipped]
+            };
+        let header = ["STEP", "UPDATED", "UPDATING", "FAILED", "WAITING", "SKIPPED"];
+        write!(f, "\n{}", table(header, steps.iter().map(cells)))
+    }
+}

@@ -1,0 +1,54 @@
+//! Waiting for one object to come to some state.
+
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use serde::de::DeserializeOwned;
+use spokesync_runtime::{
+    Kube, Name, ResourceType,
+    watch::{Query, WatchEvent, follow},
+};
+use tokio::{sync::mpsc, time::sleep};
+
+pub const UNREPORTED: &str =
+    "the hub has not reported on it as it is now; see whether it runs, with `spokesync status`";
+
+/// Shows `check` each state of the object, until that gives a result or says once more, after `timeout`,
+/// what is missing.
+pub async fn until<K: DeserializeOwned, T>(
+    kube: &Kube,
+    (resource, name): (&ResourceType, &Name),
+    timeout: Duration,
+    mut check: impl AsyncFnMut(K) -> anyhow::Result<Result<T, String>>,
+) -> anyhow::Result<T> {
+    let (sender, mut events) = mpsc::channel(1);
+    let look = async {
+        let (mut deadline, mut missing, mut latest) = (std::pin::pin!(sleep(timeout)), None, None);
+        loop {
+            tokio::select! {
+                Some(event) = events.recv() => match event {
+                    WatchEvent::Present(object) => latest = Some(object),
+                    WatchEvent::Deleted(_) => bail!("{} was deleted", name.name),
+                    WatchEvent::Listed { names, .. } if names.is_empty() => bail!("{} was deleted", name.name),
+                    WatchEvent::Failed(error) if missing.is_none() => return Err(error).context("cannot read the status"),
+                    _ => {}
+                },
+                () = &mut deadline, if missing.is_some() => {
+                    bail!("gave up on {} after {}: {}", name.name, humantime::format_duration(timeout), missing.unwrap_or_default());
+                }
+                // It may depend on other objects too.
+                () = sleep(Duration::from_secs(1)) => {}
+            }
+            if let Some(object) = &latest {
+                match check(object.decode().context("it cannot be read")?).await? {
+                    Ok(result) => return Ok(result),
+                    Err(lack) => missing = Some(lack),
+                }
+            }
+        }
+    };
+    tokio::select! {
+        never = follow(kube.clone(), Query::one(resource.clone(), name), sender, |event| event) => match never {},
+        result = look => result,
+    }
+}

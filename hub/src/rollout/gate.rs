@@ -1,0 +1,393 @@
+//! From the stored status of a rollout, and how its clusters stand, to the next status.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use spokesync_api::{Admission, AdmissionPhase as Phase, RolloutState, RolloutStatus, StepProgress};
+use spokesync_proto::wire::unit_report::Reversion;
+use spokesync_runtime::abbreviate;
+
+use super::{Strategy, summary};
+
+/// The most clusters that are updating, and the most failures that are tolerated: each is stored.
+pub const MAX_LISTED: usize = 1000;
+const MAX_CAUSES: usize = 10;
+
+/// One of the owner's clusters. Contents are fingerprints.
+#[derive(Clone, Debug)]
+pub struct Candidate<'a> {
+    pub name: &'a str,
+    pub step: usize,
+    /// `None` if there is none to be had.
+    pub target: Option<String>,
+    /// What it last reported.
+    pub content: Option<String>,
+    /// Since when it has been connected, and healthy with that content.
+    pub well_since: Option<Timestamp>,
+    /// Why it is not.
+    pub ailment: String,
+    pub turn: Turn,
+    pub reversion: Reversion,
+}
+
+/// Whether a cluster can take its turn.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Turn {
+    Ready,
+    /// It is unhealthy as it is, so the revision can take nothing from it.
+    Unhealthy,
+    /// It has just come, and is about to say what it has.
+    Unheard,
+    /// It cannot, for this reason, and is passed over.
+    Away(&'static str),
+    /// Likewise, until its window opens.
+    ClosedUntil(Timestamp),
+}
+
+pub struct Occasion<'a> {
+    pub strategy: &'a Strategy,
+    /// Stands for all that the targets are made from, but for the clusters themselves.
+    pub revision: &'a str,
+    /// The owner's `reconcile-at`.
+    pub request: &'a str,
+    /// In the order of their names.
+    pub clusters: &'a [Candidate<'a>],
+    pub now: Timestamp,
+}
+
+pub struct Decision {
+    pub status: RolloutStatus,
+    /// When time alone may next change it.
+    pub review_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    Updated,
+    Updating,
+    Failed,
+    Waiting,
+    Skipped,
+}
+
+/// A decision under way.
+pub struct Gate<'a> {
+    pub occasion: &'a Occasion<'a>,
+    pub steps: Vec<Vec<&'a Candidate<'a>>>,
+    pub admissions: BTreeMap<&'a str, Admission>,
+    review_at: Option<Timestamp>,
+}
+
+pub fn decide<'a>(stored: Option<&'a RolloutStatus>, occasion: &'a Occasion<'a>) -> Decision {
+    let mut gate = Gate::new(occasion);
+    let is_rolled_back = stored.is_some_and(|stored| gate.carry_over(stored));
+    let open_step = match stored.filter(|_| is_rolled_back) {
+        Some(stored) => occasion.strategy.step_names().position(|name| name == stored.step).or(Some(0)),
+        None => {
+            gate.judge();
+            gate.open_step()
+        }
+    };
+    let state = match open_step {
+        _ if is_rolled_back => RolloutState::RolledBack,
+        Some(step) if gate.must_stop(step) && occasion.strategy.rolls_back => RolloutState::RolledBack,
+        Some(step) if gate.must_stop(step) => RolloutState::Halted,
+        _ if occasion.strategy.is_paused => RolloutState::Paused,
+        Some(step) => {
+            gate.admit(step);
+            RolloutState::Progressing
+        }
+        None => RolloutState::Complete,
+    };
+    if state == RolloutState::RolledBack {
+        gate.admissions.retain(|_, admission| admission.phase == Phase::Failed);
+    }
+    let has_just_completed = open_step.is_none() && stored.is_some_and(|stored| !stored.step.is_empty());
+    let steps = gate.progress();
+    let status = RolloutStatus {
+        revision: occasion.revision.into(),
+        step: open_step.and_then(|step| occasion.strategy.step_names().nth(step)).unwrap_or_default().into(),
+        state,
+        message: summary::message(&gate, state, open_step),
+        updated: steps.iter().map(|step| step.updated).sum(),
+        failed: gate.failures().count() as i64,
+        steps,
+        undecided: false,
+        last_handled_reconcile_at: occasion.request.into(),
+        cycle: stored.map_or(0, |stored| stored.cycle).wrapping_add(has_just_completed.into()),
+        admissions: gate.admissions.into_values().collect(),
+    };
+    Decision { status, review_at: gate.review_at }
+}
+
+/// The status while no decision can be made.
+pub fn undecided(stored: &RolloutStatus) -> RolloutStatus {
+    RolloutStatus { undecided: true, ..stored.clone() }
+}
+
+/// The status while the owner is suspended.
+pub fn suspended(stored: &RolloutStatus) -> RolloutStatus {
+    match stored.state.has_failed() {
+        true => undecided(stored),
+        false => RolloutStatus {
+            state: RolloutState::Paused,
+            message: "it has spec.suspend".into(),
+            ..undecided(stored)
+        },
+    }
+}
+
+fn after(start: Timestamp, duration: Duration) -> Timestamp {
+    start.checked_add(duration).unwrap_or(Timestamp::MAX)
+}
+
+fn is_under_way(admission: &Admission) -> bool {
+    matches!(admission.phase, Phase::Updating | Phase::Repairing)
+}
+
+impl Candidate<'_> {
+    /// Whether it was admitted to what it should have now, as far as that is known.
+    fn still_wants(&self, admission: &Admission) -> Option<bool> {
+        self.target.as_ref().map(|target| *target == admission.content)
+    }
+}
+
+impl<'a> Gate<'a> {
+    fn new(occasion: &'a Occasion<'a>) -> Self {
+        let mut steps = Vec::from_iter(occasion.strategy.step_names().map(|_| Vec::new()));
+        occasion.clusters.iter().for_each(|cluster| steps[cluster.step].push(cluster));
+        Self { occasion, steps, admissions: BTreeMap::new(), review_at: None }
+    }
+
+    pub fn cluster(&self, name: &str) -> Option<&'a Candidate<'a>> {
+        let clusters = self.occasion.clusters;
+        clusters.get(clusters.binary_search_by_key(&name, |cluster| cluster.name).ok()?)
+    }
+
+    /// Status keeps whole seconds. Rounding up shortens no deadline.
+    fn stamp(&self) -> Time {
+        let now = self.occasion.now;
+        Time(Timestamp::from_second(now.as_second() + i64::from(now.subsec_nanosecond() > 0)).unwrap_or(now))
+    }
+
+    fn has_come(&mut self, time: Timestamp) -> bool {
+        let is_ahead = self.occasion.now < time;
+        self.review_at = self.review_at.into_iter().chain(is_ahead.then_some(time)).min();
+        !is_ahead
+    }
+
+    /// Takes over the admissions that still count, and returns whether a rollback stands. Both go by each
+    /// cluster's content, so new inputs that change none of it give a bad revision no second try.
+    fn carry_over(&mut self, stored: &'a RolloutStatus) -> bool {
+        let (is_retry, has_same_inputs) = (
+            stored.last_handled_reconcile_at != self.occasion.request && !self.occasion.request.is_empty(),
+            stored.revision == self.occasion.revision,
+        );
+        let was_rolled_back = stored.state == RolloutState::RolledBack;
+        // See `suspended`. Nothing was applied meanwhile, through no fault of the revision.
+        let was_suspended = stored.undecided && stored.state == RolloutState::Paused;
+        let mut has_other_content = false;
+        for admission in &stored.admissions {
+            let cluster = self.cluster(&admission.cluster);
+            let is_wanted = cluster.and_then(|cluster| cluster.still_wants(admission));
+            let is_current = is_wanted.unwrap_or(has_same_inputs);
+            let counts = match admission.phase {
+                // Taking a cluster out of the selection does not make the revision good.
+                Phase::Failed => is_current && (cluster.is_some() || !is_retry),
+                Phase::Succeeded => is_current && cluster.is_some(),
+                // One that has been overtaken keeps its budget, or each edit could break another cluster.
+                Phase::Updating | Phase::Repairing => cluster.is_some(),
+            };
+            has_other_content |= admission.phase == Phase::Failed && is_wanted == Some(false);
+            let mut admission = (admission.cluster.as_str(), admission.clone());
+            if is_retry && admission.1.phase == Phase::Failed {
+                (admission.1.phase, admission.1.cause) = (Phase::Updating, String::new());
+                admission.1.since = self.stamp();
+            } else if was_suspended && is_under_way(&admission.1) {
+                admission.1.since = self.stamp();
+            }
+            self.admissions.extend(counts.then_some(admission));
+        }
+        let stands = was_rolled_back && !has_other_content && self.failures().next().is_some();
+        if was_rolled_back && !stands {
+            self.admissions.clear();
+        }
+        stands
+    }
+
+    fn has_proved_healthy(&mut self, cluster: &Candidate<'_>, content: &str) -> Option<bool> {
+        let since = cluster.well_since.filter(|_| cluster.content.as_deref() == Some(content))?;
+        Some(self.has_come(after(since, self.occasion.strategy.min_ready)))
+    }
+
+    fn judge(&mut self) {
+        let mut causes = self.failures().filter(|failure| !failure.cause.is_empty()).count();
+        for (name, mut admission) in std::mem::take(&mut self.admissions) {
+            if let Some(cluster) = self.cluster(name).filter(|_| admission.phase != Phase::Succeeded) {
+                let is_overtaken = cluster.still_wants(&admission) == Some(false);
+                match self.has_proved_healthy(cluster, &admission.content) {
+                    Some(true) => continue,
+                    Some(false) => {}
+                    None if !is_under_way(&admission) => {}
+                    None if !self.has_come(after(admission.since.0, self.occasion.strategy.deadline)) => {}
+                    None if is_overtaken => continue,
+                    None => {
+                        let has_it = cluster.content.as_ref() == Some(&admission.content);
+                        let cause = match cluster.turn {
+                            Turn::Away(_) => &cluster.ailment,
+                            _ if has_it => &cluster.ailment,
+                            _ => "it has not confirmed the revision",
+                        };
+                        admission.phase = Phase::Failed;
+                        admission.cause = abbreviate(if causes < MAX_CAUSES { cause } else { "" }, 400);
+                        causes += 1;
+                    }
+                }
+            }
+            self.admissions.insert(name, admission);
+        }
+        (0..self.steps.len()).for_each(|step| self.note_success(step));
+    }
+
+    /// One success of each step is stored, as that cluster may be gone when it is next asked for.
+    fn note_success(&mut self, step: usize) {
+        if self.has_success(step) {
+            return;
+        }
+        for cluster in self.steps[step].clone() {
+            if let Some(target) =
+                cluster.target.as_ref().filter(|_| !self.admissions.contains_key(cluster.name))
+                && self.has_proved_healthy(cluster, target) == Some(true)
+            {
+                return self.record(cluster, target, Phase::Succeeded);
+            }
+        }
+    }
+
+    fn record(&mut self, cluster: &'a Candidate<'a>, content: &str, phase: Phase) {
+        let (since, cause) = (self.stamp(), String::new());
+        let admission =
+            Admission { cluster: cluster.name.into(), content: content.into(), since, phase, cause };
+        self.admissions.insert(cluster.name, admission);
+    }
+
+    fn phase(&self, cluster: &Candidate<'_>) -> Option<Phase> {
+        self.admissions.get(cluster.name).map(|admission| admission.phase)
+    }
+
+    pub fn has_success(&self, step: usize) -> bool {
+        self.steps[step].iter().any(|cluster| self.phase(cluster) == Some(Phase::Succeeded))
+    }
+
+    pub fn failures(&self) -> impl Iterator<Item = &Admission> {
+        self.admissions.values().filter(|admission| admission.phase == Phase::Failed)
+    }
+
+    pub fn place(&self, cluster: &Candidate<'_>) -> Place {
+        let has_target = cluster.target.is_some() && cluster.content == cluster.target;
+        match (self.phase(cluster), cluster.turn) {
+            (Some(Phase::Failed), _) => Place::Failed,
+            (Some(Phase::Updating | Phase::Repairing), _) => Place::Updating,
+            (Some(Phase::Succeeded), _) => Place::Updated,
+            _ if has_target => Place::Updated,
+            (None, Turn::Away(_) | Turn::ClosedUntil(_)) => Place::Skipped,
+            (None, _) => Place::Waiting,
+        }
+    }
+
+    fn has_any(&self, step: usize, places: &[Place]) -> bool {
+        self.steps[step].iter().any(|cluster| places.contains(&self.place(cluster)))
+    }
+
+    fn is_busy(&self, step: usize) -> bool {
+        self.has_any(step, &[Place::Updating, Place::Waiting])
+    }
+
+    fn has_too_many_failures(&self) -> bool {
+        self.failures().count()
+            > self.occasion.strategy.max_failures.of(self.occasion.clusters.len()).min(MAX_LISTED)
+    }
+
+    /// The first that is not done.
+    fn open_step(&mut self) -> Option<usize> {
+        for cluster in self.occasion.clusters {
+            if let (Place::Skipped, Turn::ClosedUntil(opening)) = (self.place(cluster), cluster.turn) {
+                self.has_come(opening);
+            }
+        }
+        let unfinished = [Place::Updating, Place::Failed, Place::Waiting, Place::Skipped];
+        // Where all have the revision already, there is nobody left to protect.
+        let last = (0..self.steps.len()).rfind(|step| self.has_any(*step, &unfinished));
+        let is_open =
+            |step: &usize| self.is_busy(*step) || !self.steps[*step].is_empty() && !self.has_success(*step);
+        let failing =
+            || (0..self.steps.len()).find(|step| self.has_any(*step, &[Place::Failed])).unwrap_or(0);
+        last.and_then(|last| (0..=last).find(is_open)).or_else(|| self.has_too_many_failures().then(failing))
+    }
+
+    fn must_stop(&self, step: usize) -> bool {
+        let has_only_failures = self.has_any(step, &[Place::Failed])
+            && !self.is_busy(step)
+            && !self.has_any(step, &[Place::Updated]);
+        self.has_too_many_failures() || has_only_failures
+    }
+
+    fn admit(&mut self, step: usize) {
+        let clusters = self.steps[step].clone();
+        let used = clusters.iter().filter(|cluster| self.phase(cluster) == Some(Phase::Updating)).count();
+        let mut budget =
+            self.occasion.strategy.max_unavailable.of(clusters.len()).max(1).saturating_sub(used);
+        let mut room =
+            MAX_LISTED.saturating_sub(self.admissions.values().filter(|own| is_under_way(own)).count());
+        for cluster in clusters {
+            let Some(target) = &cluster.target else { continue };
+            let overtaken =
+                self.admissions.get(cluster.name).filter(|admission| admission.content != *target);
+            let phase = match (overtaken, self.place(cluster), cluster.turn) {
+                (_, _, Turn::Away(_) | Turn::ClosedUntil(_)) => continue,
+                (Some(admission), ..) => {
+                    room += 1;
+                    admission.phase
+                }
+                (None, Place::Waiting, Turn::Unhealthy) if room > 0 => Phase::Repairing,
+                (None, Place::Waiting, Turn::Ready) if room > 0 && budget > 0 => {
+                    budget -= 1;
+                    Phase::Updating
+                }
+                // Those behind it in the order wait with it.
+                (None, Place::Waiting, Turn::Unheard) => {
+                    budget = 0;
+                    continue;
+                }
+                _ => continue,
+            };
+            room -= 1;
+            self.record(cluster, target, phase);
+            self.has_come(after(self.stamp().0, self.occasion.strategy.deadline));
+        }
+    }
+
+    fn progress(&self) -> Vec<StepProgress> {
+        let progress = |(name, clusters): (&str, &Vec<&Candidate<'_>>)| {
+            let mut step = StepProgress {
+                name: name.into(),
+                clusters: clusters.len() as i64,
+                ..StepProgress::default()
+            };
+            for cluster in clusters {
+                *match self.place(cluster) {
+                    Place::Updated => &mut step.updated,
+                    Place::Updating => &mut step.updating,
+                    Place::Failed => &mut step.failed,
+                    Place::Waiting => &mut step.waiting,
+                    Place::Skipped => &mut step.skipped,
+                } += 1;
+            }
+            step
+        };
+        let mut steps = Vec::from_iter(self.occasion.strategy.step_names().zip(&self.steps).map(progress));
+        steps.pop_if(|rest| rest.clusters == 0);
+        steps
+    }
+}
