@@ -29,6 +29,10 @@ spec:
     - jsonPath: .status.summary.objects
       name: Objects
       type: integer
+    - jsonPath: .status.rollout.state
+      name: Rollout
+      priority: 1
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -222,6 +226,190 @@ spec:
                       type: boolean
                   type: object
                 type: array
+              rollout:
+                description: >-
+                  Gives a change to a few clusters at a time, and stops if it fails there.
+                  Without it, all get it at once.
+                nullable: true
+                properties:
+                  maxFailures:
+                    default: 0
+                    description: "How many clusters may fail: a count, or a share of all. One more stops the rollout."
+                    maximum: 1000000.0
+                    minimum: 0.0
+                    nullable: true
+                    pattern: ^(100|[1-9]?[0-9])%$
+                    x-kubernetes-int-or-string: true
+                  maxUnavailable:
+                    default: 25%
+                    description: "How many clusters of a step may be updating: a count, or a share that is rounded down. At least 1."
+                    maximum: 1000000.0
+                    minimum: 0.0
+                    nullable: true
+                    pattern: ^(100|[1-9]?[0-9])%$
+                    x-kubernetes-int-or-string: true
+                  minReadyDuration:
+                    default: 0s
+                    description: How long a cluster must stay connected and healthy to count as updated.
+                    maxLength: 32
+                    pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                    type: string
+                  onFailure:
+                    default: Halt
+                    description: |-
+                      `Halt` gives the revision to no further cluster. `Rollback` also returns those that have it to what
+                      they ran before.
+                    enum:
+                    - Halt
+                    - Rollback
+                    type: string
+                  paused:
+                    description: No further cluster gets its turn. Edits made meanwhile go out as one revision.
+                    type: boolean
+                  progressDeadline:
+                    default: 15m
+                    description: A cluster that is not connected and healthy this long after its turn has failed.
+                    maxLength: 32
+                    pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                    type: string
+                  steps:
+                    description: |-
+                      Each opens when those before it are done. A cluster belongs to the first that selects it, and all
+                      others form a last step.
+                    items:
+                      properties:
+                        clusterSelectors:
+                          description: It has the clusters that any of these matches.
+                          items:
+                            description: >-
+                              A label selector. All of its requirements must hold; an empty selector matches
+                              everything.
+                            properties:
+                              matchExpressions:
+                                description: Further requirements on labels.
+                                items:
+                                  description: A requirement on one label.
+                                  properties:
+                                    key:
+                                      description: The label's key.
+                                      pattern: >-
+                                        ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9]$
+                                      type: string
+                                    operator:
+                                      description: "`In`, `NotIn`, `Exists` or `DoesNotExist`. `NotIn` also holds when the label is missing."
+                                      enum:
+                                      - In
+                                      - NotIn
+                                      - Exists
+                                      - DoesNotExist
+                                      type: string
+                                    values:
+                                      description: At least one for `In` and `NotIn`; none for `Exists` and `DoesNotExist`.
+                                      items:
+                                        pattern: ^(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])?$
+                                        type: string
+                                      type: array
+                                  required:
+                                  - key
+                                  - operator
+                                  type: object
+                                type: array
+                              matchLabels:
+                                additionalProperties:
+                                  pattern: ^(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])?$
+                                  type: string
+                                description: Labels that must be present with exactly these values.
+                                type: object
+                            type: object
+                            x-kubernetes-map-type: atomic
+                          type: array
+                        name:
+                          description: A DNS label.
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                      required:
+                      - clusterSelectors
+                      - name
+                      type: object
+                    maxItems: 64
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                  windows:
+                    description: >-
+                      A cluster that some of these select takes a new revision only while one of
+                      those is open.
+                    items:
+                      properties:
+                        clusterSelectors:
+                          description: It is for the clusters that any of these matches.
+                          items:
+                            description: >-
+                              A label selector. All of its requirements must hold; an empty selector matches
+                              everything.
+                            properties:
+                              matchExpressions:
+                                description: Further requirements on labels.
+                                items:
+                                  description: A requirement on one label.
+                                  properties:
+                                    key:
+                                      description: The label's key.
+                                      pattern: >-
+                                        ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9]$
+                                      type: string
+                                    operator:
+                                      description: "`In`, `NotIn`, `Exists` or `DoesNotExist`. `NotIn` also holds when the label is missing."
+                                      enum:
+                                      - In
+                                      - NotIn
+                                      - Exists
+                                      - DoesNotExist
+                                      type: string
+                                    values:
+                                      description: At least one for `In` and `NotIn`; none for `Exists` and `DoesNotExist`.
+                                      items:
+                                        pattern: ^(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])?$
+                                        type: string
+                                      type: array
+                                  required:
+                                  - key
+                                  - operator
+                                  type: object
+                                type: array
+                              matchLabels:
+                                additionalProperties:
+                                  pattern: ^(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])?$
+                                  type: string
+                                description: Labels that must be present with exactly these values.
+                                type: object
+                            type: object
+                            x-kubernetes-map-type: atomic
+                          type: array
+                        duration:
+                          description: How long it stays open.
+                          maxLength: 32
+                          pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                          type: string
+                        schedule:
+                          description: When it opens, in the five fields of cron, such as `0 2 * * SAT`.
+                          maxLength: 256
+                          type: string
+                        timeZone:
+                          default: UTC
+                          description: An IANA name, such as `Europe/Oslo`.
+                          maxLength: 64
+                          type: string
+                      required:
+                      - clusterSelectors
+                      - duration
+                      - schedule
+                      type: object
+                    maxItems: 64
+                    type: array
+                type: object
             type: object
           status:
             description: How far delivery has come, and what stands in its way.
@@ -261,8 +449,8 @@ spec:
                 type: array
               contentDigest:
                 description: |-
-                  Only on a Binding. It stands for the content and the clusters that this status is about, which
-                  `spokesync wait` compares with what is on the hub now.
+                  Only on a Binding, and on a policy with a rollout. It stands for the content and the clusters that this
+                  status is about, which `spokesync wait` compares with what is on the hub now.
                 type: string
               errors:
                 description: What is wrong on the hub at present.
@@ -298,6 +486,130 @@ spec:
                   - reason
                   type: object
                 type: array
+              rollout:
+                description: "Only on a policy: how far its `spec.rollout` has come."
+                nullable: true
+                properties:
+                  admissions:
+                    description: |-
+                      The clusters that are updating or have failed, and one of each step that has succeeded. A cluster is
+                      sent new content only once it is listed here.
+                    items:
+                      properties:
+                        cause:
+                          description: Why it has failed. Only the first few have one.
+                          type: string
+                        cluster:
+                          description: The name of the WorkloadCluster.
+                          type: string
+                        content:
+                          description: Stands for the content that it may have.
+                          type: string
+                        phase:
+                          description: "`Updating`, `Repairing` (it was unhealthy before, and uses no budget), `Failed` or `Succeeded`."
+                          enum:
+                          - Updating
+                          - Repairing
+                          - Failed
+                          - Succeeded
+                          type: string
+                        since:
+                          description: When it got its turn.
+                          format: date-time
+                          type: string
+                      required:
+                      - cluster
+                      - content
+                      - phase
+                      - since
+                      type: object
+                    type: array
+                  cycle:
+                    description: Grows when a rollout completes. Until then, agents keep what they ran before it.
+                    format: int64
+                    type: integer
+                  failed:
+                    description: Clusters that were not healthy in time.
+                    format: int64
+                    type: integer
+                  lastHandledReconcileAt:
+                    description: The value of the annotation `spokesync.io/reconcile-at` that this is about.
+                    type: string
+                  message:
+                    description: What it waits for, or why it has stopped.
+                    type: string
+                  revision:
+                    description: Stands for what the clusters' content is made from.
+                    type: string
+                  state:
+                    description: "`Progressing`, `Paused`, `Halted`, `RolledBack` or `Complete`."
+                    enum:
+                    - Progressing
+                    - Paused
+                    - Halted
+                    - RolledBack
+                    - Complete
+                    type: string
+                  step:
+                    description: The first step that is not done. Absent if all are.
+                    type: string
+                  steps:
+                    description: In their order.
+                    items:
+                      properties:
+                        clusters:
+                          description: All that belong to it, and so the sum of the other counts.
+                          format: int64
+                          type: integer
+                        failed:
+                          description: They were not healthy in time.
+                          format: int64
+                          type: integer
+                        name:
+                          description: The step's, or `(rest)`.
+                          type: string
+                        skipped:
+                          description: They cannot take the revision at present, and catch up later.
+                          format: int64
+                          type: integer
+                        updated:
+                          description: They have the revision.
+                          format: int64
+                          type: integer
+                        updating:
+                          description: They have had their turn, and have yet to prove healthy.
+                          format: int64
+                          type: integer
+                        waiting:
+                          description: They wait for their turn.
+                          format: int64
+                          type: integer
+                      required:
+                      - clusters
+                      - failed
+                      - name
+                      - skipped
+                      - updated
+                      - updating
+                      - waiting
+                      type: object
+                    type: array
+                  undecided:
+                    description: >-
+                      The hub has yet to learn what some cluster has or should have, so all this may
+                      be outdated.
+                    type: boolean
+                  updated:
+                    description: Clusters that have the revision, and are no longer being judged.
+                    format: int64
+                    type: integer
+                required:
+                - cycle
+                - failed
+                - revision
+                - state
+                - updated
+                type: object
               summary:
                 description: Counts of objects and clusters.
                 nullable: true

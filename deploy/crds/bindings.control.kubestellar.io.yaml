@@ -192,8 +192,8 @@ spec:
                 type: array
               contentDigest:
                 description: |-
-                  Only on a Binding. It stands for the content and the clusters that this status is about, which
-                  `spokesync wait` compares with what is on the hub now.
+                  Only on a Binding, and on a policy with a rollout. It stands for the content and the clusters that this
+                  status is about, which `spokesync wait` compares with what is on the hub now.
                 type: string
               errors:
                 description: What is wrong on the hub at present.
@@ -229,6 +229,130 @@ spec:
                   - reason
                   type: object
                 type: array
+              rollout:
+                description: "Only on a policy: how far its `spec.rollout` has come."
+                nullable: true
+                properties:
+                  admissions:
+                    description: |-
+                      The clusters that are updating or have failed, and one of each step that has succeeded. A cluster is
+                      sent new content only once it is listed here.
+                    items:
+                      properties:
+                        cause:
+                          description: Why it has failed. Only the first few have one.
+                          type: string
+                        cluster:
+                          description: The name of the WorkloadCluster.
+                          type: string
+                        content:
+                          description: Stands for the content that it may have.
+                          type: string
+                        phase:
+                          description: "`Updating`, `Repairing` (it was unhealthy before, and uses no budget), `Failed` or `Succeeded`."
+                          enum:
+                          - Updating
+                          - Repairing
+                          - Failed
+                          - Succeeded
+                          type: string
+                        since:
+                          description: When it got its turn.
+                          format: date-time
+                          type: string
+                      required:
+                      - cluster
+                      - content
+                      - phase
+                      - since
+                      type: object
+                    type: array
+                  cycle:
+                    description: Grows when a rollout completes. Until then, agents keep what they ran before it.
+                    format: int64
+                    type: integer
+                  failed:
+                    description: Clusters that were not healthy in time.
+                    format: int64
+                    type: integer
+                  lastHandledReconcileAt:
+                    description: The value of the annotation `spokesync.io/reconcile-at` that this is about.
+                    type: string
+                  message:
+                    description: What it waits for, or why it has stopped.
+                    type: string
+                  revision:
+                    description: Stands for what the clusters' content is made from.
+                    type: string
+                  state:
+                    description: "`Progressing`, `Paused`, `Halted`, `RolledBack` or `Complete`."
+                    enum:
+                    - Progressing
+                    - Paused
+                    - Halted
+                    - RolledBack
+                    - Complete
+                    type: string
+                  step:
+                    description: The first step that is not done. Absent if all are.
+                    type: string
+                  steps:
+                    description: In their order.
+                    items:
+                      properties:
+                        clusters:
+                          description: All that belong to it, and so the sum of the other counts.
+                          format: int64
+                          type: integer
+                        failed:
+                          description: They were not healthy in time.
+                          format: int64
+                          type: integer
+                        name:
+                          description: The step's, or `(rest)`.
+                          type: string
+                        skipped:
+                          description: They cannot take the revision at present, and catch up later.
+                          format: int64
+                          type: integer
+                        updated:
+                          description: They have the revision.
+                          format: int64
+                          type: integer
+                        updating:
+                          description: They have had their turn, and have yet to prove healthy.
+                          format: int64
+                          type: integer
+                        waiting:
+                          description: They wait for their turn.
+                          format: int64
+                          type: integer
+                      required:
+                      - clusters
+                      - failed
+                      - name
+                      - skipped
+                      - updated
+                      - updating
+                      - waiting
+                      type: object
+                    type: array
+                  undecided:
+                    description: >-
+                      The hub has yet to learn what some cluster has or should have, so all this may
+                      be outdated.
+                    type: boolean
+                  updated:
+                    description: Clusters that have the revision, and are no longer being judged.
+                    format: int64
+                    type: integer
+                required:
+                - cycle
+                - failed
+                - revision
+                - state
+                - updated
+                type: object
               summary:
                 description: Counts of objects and clusters.
                 nullable: true

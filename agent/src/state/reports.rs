@@ -73,7 +73,6 @@ impl Reports {
 
     pub fn review_unit(&mut self, unit: &UnitId) {
         self.due_units.insert(unit.clone());
-        self.review_holdings();
     }
 
     pub fn review_holdings(&mut self) {

@@ -214,6 +214,10 @@ impl Agent {
         self.runs.timer = self.runs.timer.into_iter().chain(run.deadline()).min();
         let has_moved = before != (run.progress, has_conflict, run.has_timed_out);
         if has_moved {
+            // Looking at the holdings takes all runs, and only those of these two sorts change with progress.
+            if run.departure.is_some() || run.content_terms().is_some_and(|content| content.has_chart) {
+                self.reports.review_holdings();
+            }
             self.dirty.extend(hooks.iter().map(|clause| clause.key().clone()));
             self.reports.review_unit(id);
             self.runs.touched.insert(id.clone());
@@ -320,6 +324,7 @@ impl Agent {
         }
         leftovers.clauses().map(Clause::key).for_each(|key| self.runs.forget_leftover(key, id));
         self.reports.review_unit(id);
+        self.reports.review_holdings();
     }
 
     /// The runs that have something on the cluster, or may have.

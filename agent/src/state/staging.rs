@@ -65,7 +65,9 @@ impl Agent {
     pub(super) fn stage(&mut self, commit: &Commit) {
         commit.iter().for_each(|change| self.keep_fallback(change));
         for UnitChange { id, before } in commit {
-            self.complete_fallback(id, before.as_ref().and_then(|before| before.content.as_ref()));
+            let earlier = before.as_ref().and_then(|before| before.content.as_ref());
+            self.complete_fallback(id, earlier);
+            self.hand_over(id, earlier);
             self.revert(id);
             match self.receiver.units().get(id).map(Restraint::of) {
                 Some(Restraint::Held) => self.staging.held.insert(id.clone()),
@@ -117,13 +119,15 @@ impl Agent {
         };
 
         // An object that has come over from another owner stays.
+        let is_first_change = earlier.is_none_or(|earlier| *earlier == kept);
         let is_inherited = |key: &ObjectKey| {
             let is_shared = |other: &UnitId| {
                 units.get(other).and_then(|unit| unit.content.as_ref()?.get(key)).is_some() && other != id
             };
             self.objects.get(key).is_some_and(|tracked| {
                 tracked.live.as_ref().is_some_and(|live| live.stamp.is_some() && !live.deleting)
-                    && tracked.withdrawal.as_ref().is_none_or(|last| last.unit != *id)
+                    // After a restart, who has let go of it is not known. It may be an earlier revision of this cycle.
+                    && tracked.withdrawal.as_ref().map_or(is_first_change || tracked.is_wanted(), |last| last.unit != *id)
                     && !tracked.offers.contains_key(id)
                     && !tracked.offers.keys().any(is_shared)
             })
@@ -134,6 +138,22 @@ impl Agent {
             }
         }
         self.staging.fallbacks.entry(id.clone()).and_modify(|fallback| fallback.content = Some(kept));
+    }
+
+    /// Likewise, when the other owner lets go only after the rollout has come.
+    fn hand_over(&mut self, id: &UnitId, earlier: Option<&Unit>) {
+        let Some(earlier) = earlier.filter(|_| !self.staging.fallbacks.is_empty()) else { return };
+        let content = self.receiver.units().get(id).and_then(|unit| unit.content.clone()).unwrap_or_default();
+        for (key, _) in content.changes_since(earlier).filter(|(_, clause)| clause.is_none()) {
+            for heir in self.objects.get(key).into_iter().flat_map(|tracked| tracked.offers.keys()) {
+                let clause = self.receiver.units().get(heir).and_then(|unit| unit.content.as_ref()?.get(key));
+                let kept =
+                    self.staging.fallbacks.get_mut(heir).and_then(|fallback| fallback.content.as_mut());
+                if let Some((kept, clause)) = kept.filter(|kept| kept.get(key).is_none()).zip(clause) {
+                    kept.put(clause.clone());
+                }
+            }
+        }
     }
 
     fn revert(&mut self, id: &UnitId) {

@@ -85,6 +85,10 @@ impl Renders {
         self.slots.values().filter(|slot| slot.result.is_none()).count()
     }
 
+    pub fn waiting_deliveries(&self) -> usize {
+        self.queues.len()
+    }
+
     pub fn next_timer(&self) -> Option<Instant> {
         self.retries.first().map(|(at, ..)| *at)
     }

@@ -43,6 +43,7 @@ impl Hub {
             .extend(iter::from_fn(|| self.supplies.next_job(now)).map(|job| Action::FetchSource(job.into())));
         self.actions
             .extend(iter::from_fn(|| self.renders.next_job(now)).map(|job| Action::Render(job.into())));
+        self.release_batch();
     }
 
     /// Returns whether what depends on what may have changed.
@@ -215,7 +216,7 @@ impl Hub {
             .filter(|slot| !slots.contains(slot))
             .for_each(|slot| self.renders.release(slot, cluster));
         if earlier.map(|site| &site.directives) != site.map(|site| &site.directives) {
-            self.pending.pictures.insert(cluster.clone());
+            self.rush.tell(cluster, self.now.instant);
         }
         if earlier.is_some_and(|site| site.is_ready) != site.is_some_and(|site| site.is_ready) {
             let dependants = self.deliveries.plans.values().filter(|plan| plan.needs.contains(key));

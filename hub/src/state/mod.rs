@@ -23,6 +23,7 @@ mod records;
 mod reports;
 mod returns;
 mod rollouts;
+mod rush;
 mod sources;
 mod transforms;
 
@@ -54,7 +55,7 @@ use spokesync_runtime::{survey::Packaging, watch::WatchEvent};
 
 use self::{
     combined::Combined, deletions::Review, events::Events, fleet_report::Overview, inventory::Inventory,
-    pacer::Pacer, records::Table, reports::Reports, returns::Return,
+    pacer::Pacer, records::Table, reports::Reports, returns::Return, rush::Rush,
 };
 use crate::{
     BindingName,
@@ -115,6 +116,7 @@ pub struct Hub {
     supplies: Supplies,
     deliveries: Deliveries,
     renders: Renders,
+    rush: Rush,
     /// Of each cluster, what its Deliveries last saw of its record.
     descriptions: HashMap<ClusterName, Digest>,
     /// Deliveries whose stored status is from an earlier hub process, and may still be true.
@@ -183,6 +185,7 @@ impl Hub {
             supplies: Supplies::default(),
             deliveries: Deliveries::default(),
             renders: Renders::default(),
+            rush: Rush::default(),
             descriptions: HashMap::new(),
             catching_up: BTreeSet::new(),
             inventory: Inventory::default(),
@@ -371,6 +374,7 @@ impl Hub {
             self.pacer.next_timer(),
             self.supplies.next_timer(),
             self.renders.next_timer(),
+            self.rush.next_batch,
             self.reports.next_timer(self.now.instant),
         ]
         .into_iter()
@@ -417,6 +421,7 @@ impl Hub {
                 WriteKey::Collector(name) => self.collector_write(name),
                 WriteKey::Combined(name) => self.combined_write(name),
                 WriteKey::Source(key) => self.source_write(key),
+                WriteKey::Delivery(key) if self.postpone_delivery(key) => None,
                 WriteKey::Delivery(key) => self.delivery_write(key),
                 WriteKey::FleetReport => self.fleet_report_write(),
                 WriteKey::Workload(object) => self.return_write(object),

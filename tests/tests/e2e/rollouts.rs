@@ -176,14 +176,14 @@ fn a_revision_that_cuts_its_cluster_off_fails_and_a_first_one_has_nothing_to_go_
     s.hub.config_map("a", "one");
     staged_policy(&s, "p", CONFIG_MAPS, "onFailure: Rollback, minReadyDuration: 1h");
     s.east.expect_value("a", "one");
-    s.agents[0].kill();
+    s.agents[0].stop();
     set_deadline(&s, POLICY, "1s");
     expect_rollout(
         &s,
         POLICY,
         "state: RolledBack, message: 'east has failed: it is not connected; yet to confirm the rollback: east'",
     );
-    s.restart_agent(0);
+    s.agents[0] = s.fleet.start_agent(s.east.api, &[]);
     expect_rollout(&s, POLICY, "message: '~keeping the revision, for want of an earlier one: east'");
     s.settle();
     s.east.expect_value("a", "one");
@@ -191,6 +191,31 @@ fn a_revision_that_cuts_its_cluster_off_fails_and_a_first_one_has_nothing_to_go_
 
     s.hub.delete(POLICY);
     s.east.expect_gone("configmaps/NS/a");
+}
+
+#[test]
+fn a_rollback_leaves_an_object_that_the_revision_took_over_from_another_owner() {
+    let s = Scenario::start();
+    let (d, moved) = (&s.own("deliveries", "d"), "configmaps/NS/moved");
+    let revision = |objects: &[&str]| {
+        staged_delivery(&s, "d", &component("c", &inline(objects), READINESS), "onFailure: Rollback")
+    };
+    s.hub.config_map("moved", "one");
+    s.policy("q", "both", CONFIG_MAPS);
+    revision(&[&config_map("a", "one")]);
+    expect_rollout(&s, d, "state: Complete");
+    let uids = || s.both().map(|site| site.expect(moved, "{}")["metadata"]["uid"].take());
+    let before = uids();
+
+    revision(&[&config_map("a", "bad"), &config_map("moved", "one")]);
+    s.east.expect_value("a", "bad");
+    s.hub.delete("bindingpolicies/q");
+    s.hub.expect_gone("bindings/q");
+    s.settle();
+    set_deadline(&s, d, "1s");
+    s.east.expect_value("a", "one");
+    s.settle();
+    assert_eq!(uids(), before);
 }
 
 #[test]

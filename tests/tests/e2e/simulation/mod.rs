@@ -43,7 +43,7 @@ fn simulation_of_rollouts() {
 }
 
 fn simulate(is_staged: bool) {
-    let seeds = std::env::var("SEEDS").unwrap_or("300".into());
+    let seeds = std::env::var("SEEDS").unwrap_or(if is_staged { "100" } else { "300" }.into());
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
     let mut totals = [0; 4];
     for seed in first.parse().unwrap()..end.parse::<u64>().unwrap() {

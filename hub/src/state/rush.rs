@@ -1,0 +1,71 @@
+//! Many Deliveries that change at once, as after a commit to a large repository. Telling a cluster, and its
+//! storing what it was told, cost in proportion to all its units, so renders then go out in batches. And
+//! writes that would only say that a Delivery is under way give way to delivering it.
+
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
+
+use spokesync_api::{UnitState, names::ClusterName};
+
+use super::{Hub, WriteKey};
+use crate::deliver::Key;
+
+/// It is a rush while more Deliveries than this wait for a render.
+const CROWD: usize = 32;
+const BATCH: Duration = Duration::from_millis(500);
+/// How long into a rush status is put off.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct Rush {
+    began: Option<Instant>,
+    /// When these clusters are to be told.
+    pub next_batch: Option<Instant>,
+    untold: BTreeSet<ClusterName>,
+}
+
+impl Rush {
+    /// Some Delivery has news for it.
+    pub fn tell(&mut self, cluster: &ClusterName, now: Instant) {
+        self.untold.insert(cluster.clone());
+        self.next_batch.get_or_insert(now + BATCH);
+    }
+}
+
+impl Hub {
+    pub(super) fn release_batch(&mut self) {
+        let (rush, now) = (&mut self.rush, self.now.instant);
+        rush.began = (self.renders.waiting_deliveries() > CROWD).then(|| rush.began.unwrap_or(now));
+        if rush.next_batch.take_if(|at| *at <= now || rush.began.is_none()).is_some() {
+            self.pending.pictures.append(&mut rush.untold);
+        }
+    }
+
+    /// Returns whether the Delivery's write, which is due, has been put off. One that reports a failure is not, nor
+    /// one that decides something: a rollout's, or that of a finalizer on which the order or the manner of a
+    /// removal depends.
+    pub(super) fn postpone_delivery(&mut self, key: &Key) -> bool {
+        let (plans, now) = (&self.deliveries.plans, self.now.instant);
+        let is_plain = || {
+            let mut lines = self.deliveries.sites_of(key).flat_map(|(_, site)| &site.lines);
+            let is_needed = || plans.values().any(|other| other.needs.contains(key));
+            plans.get(key).is_some_and(|plan| {
+                let spec = &plan.spec;
+                plan.fault().is_none()
+                    && spec.rollout.is_none()
+                    && !spec.suspend
+                    && !plan.is_deleting
+                    && !plan.orphans()
+            }) && lines.all(|line| line.outlook.state != UnitState::Failed)
+                && (self.delivery_records.get(key).is_some_and(|record| !record.finalizers.is_empty())
+                    || !is_needed())
+        };
+        let is_put_off = self.rush.began.is_some_and(|began| now < began + PATIENCE) && is_plain();
+        if is_put_off {
+            self.pacer.mark(WriteKey::Delivery(key.clone()), now + 4 * BATCH);
+        }
+        is_put_off
+    }
+}
