@@ -63,10 +63,10 @@ fn has_objects(content: &&Unit) -> bool {
 impl Agent {
     /// Comes before the changes take effect.
     pub(super) fn stage(&mut self, commit: &Commit) {
-        commit.iter().for_each(|change| self.keep_fallback(change));
-        for UnitChange { id, before } in commit {
+        let are_first = Vec::from_iter(commit.iter().map(|change| self.keep_fallback(change)));
+        for (UnitChange { id, before }, is_first_change) in commit.iter().zip(are_first) {
             let earlier = before.as_ref().and_then(|before| before.content.as_ref());
-            self.complete_fallback(id, earlier);
+            self.complete_fallback(id, earlier, is_first_change);
             self.hand_over(id, earlier);
             self.revert(id);
             match self.receiver.units().get(id).map(Restraint::of) {
@@ -76,7 +76,8 @@ impl Agent {
         }
     }
 
-    fn keep_fallback(&mut self, UnitChange { id, before }: &UnitChange) {
+    /// Returns whether this is the unit's first change in its cycle.
+    fn keep_fallback(&mut self, UnitChange { id, before }: &UnitChange) -> bool {
         let (after, Staging { fallbacks, reversions, .. }) =
             (self.receiver.units().get(id), &mut self.staging);
         let (staging, is_held) = after.map_or((None, false), |unit| (unit.staging, unit.held));
@@ -90,17 +91,18 @@ impl Agent {
             fallbacks.remove(id);
         }
         let earlier = before.as_ref().and_then(|before| before.content.as_ref());
-        if let Some(staging) = staging
-            && !is_held
-            && after.and_then(|after| after.content.as_ref()) != earlier
-        {
+        let is_first_change = !is_held
+            && !fallbacks.contains_key(id)
+            && after.and_then(|after| after.content.as_ref()) != earlier;
+        if let Some(staging) = staging.filter(|_| is_first_change) {
             let content = earlier.filter(has_objects).cloned();
-            fallbacks.entry(id.clone()).or_insert(Fallback { cycle: staging.cycle, content });
+            fallbacks.insert(id.clone(), Fallback { cycle: staging.cycle, content });
         }
+        is_first_change
     }
 
     /// Going back removes what the rollout has added to the cluster, and nothing else.
-    fn complete_fallback(&mut self, id: &UnitId, earlier: Option<&Unit>) {
+    fn complete_fallback(&mut self, id: &UnitId, earlier: Option<&Unit>, is_first_change: bool) {
         let (units, fallbacks) = (self.receiver.units(), &self.staging.fallbacks);
         let (Some(fallback), Some(KeptUnit { content: Some(content), held: false, .. })) =
             (fallbacks.get(id), units.get(id))
@@ -119,7 +121,6 @@ impl Agent {
         };
 
         // An object that has come over from another owner stays.
-        let is_first_change = earlier.is_none_or(|earlier| *earlier == kept);
         let is_inherited = |key: &ObjectKey| {
             let is_shared = |other: &UnitId| {
                 units.get(other).and_then(|unit| unit.content.as_ref()?.get(key)).is_some() && other != id
