@@ -59,3 +59,28 @@ impl Rule {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn failure_goes_first_and_what_is_missing_stale_or_too_costly_is_not_ready_yet() {
+        let rule = Rule::compile("status.phase != 'New'", "self.status.phase == 'Lost'").unwrap();
+        let judge = |status| rule.judge(&json!({"metadata": {"generation": 2}, "status": status}), false);
+        assert_eq!(judge(json!({"phase": "Up", "observedGeneration": 2})), Readiness::Ready);
+        assert_eq!(judge(json!({"phase": "Lost"})), Readiness::Failed);
+        for status in [json!({}), json!({"phase": "New"}), json!({"phase": "Lost", "observedGeneration": 1})]
+        {
+            assert!(matches!(judge(status), Readiness::NotYet(_)));
+        }
+        let costly = Rule::compile("data.all(a, data.all(b, data.all(c, true)))", "").unwrap();
+        let judge = |length| costly.judge(&json!({"data": vec![0; length]}), true);
+        assert_eq!(
+            [judge(2), judge(500)],
+            [Readiness::Ready, Readiness::NotYet("readyIf does not hold".into())]
+        );
+    }
+}

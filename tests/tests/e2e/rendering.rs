@@ -398,3 +398,43 @@ fn the_takeover_example_adopts_what_flux_and_helm_applied_and_never_deletes_it()
     assert_eq!(state(), before);
     assert!(s.deeds().contains(&"adopted cache".into()), "{:?}", s.deeds());
 }
+
+#[test]
+fn a_charts_crds_and_hooks_can_be_left_out_and_a_failed_hook_goes_if_it_asks_to() {
+    let s = Scenario::start();
+    let crd = |category: &str| {
+        s.hub.fill(&WIDGETS.replace("plural: widgets", &format!("plural: widgets, categories: [{category}]")))
+    };
+    let (repository, _web) = s.repository(&[
+        ("chart/Chart.yaml", CHART),
+        ("chart/crds/widgets.yaml", &crd("one")),
+        ("chart/templates/a.yaml", &config_map("a", "one")),
+        (
+            "chart/templates/h.yaml",
+            &hook("check", "Job", "pre-upgrade, helm.sh/hook-delete-policy: hook-failed"),
+        ),
+    ]);
+    let deliver = |more: &str| {
+        s.delivery(
+            "d",
+            &component("c", &HELM.replace("chart: chart", &format!("chart: chart, {more}")), ""),
+            "",
+        )
+    };
+    for more in ["crds: Skip, skipHooks: true", "crds: CreateOnly, skipHooks: true"] {
+        deliver(more);
+        s.expect_compliant("d");
+    }
+    s.push(
+        &repository,
+        &[("chart/crds/widgets.yaml", &crd("two")), ("chart/templates/a.yaml", &config_map("a", "two"))],
+    );
+    s.east.expect_value("a", "two");
+    assert_eq!(s.deeds(), ["created a", &s.hub.fill("created widgets.NS.test"), "updated a"]);
+
+    deliver("crds: Apply");
+    s.east.expect("customresourcedefinitions/widgets.NS.test", "spec: {names: {categories: [two]}}");
+    finish(&s, "check", false);
+    s.expect_delivery("d", "HookFailed", "Job.batch/NS/check");
+    s.east.expect_gone("jobs/NS/check");
+}

@@ -486,3 +486,13 @@ fn a_config_map_is_watched_and_other_namespaces_and_malformed_specs_are_refused(
         assert!(error.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn a_server_that_never_answers_fails_the_fetch_at_its_timeout() {
+    let (s, mute) = (Scenario::hub_only(&[]), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let url = format!("http://{}/repo", mute.local_addr().unwrap());
+    for kind in ["git", "helm"] {
+        s.source(kind, &format!("{kind}: {{url: '{url}'}}, insecure: true, timeout: 1s"));
+        s.expect_reason("sources", kind, "FetchFailed", "longer than spec.timeout, 1 s");
+    }
+}

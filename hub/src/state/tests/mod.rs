@@ -1,5 +1,6 @@
 //! What depends on time, or on an order of events that a real server seldom shows.
 
+mod deliveries;
 mod reports;
 
 use jiff::Timestamp;
@@ -22,6 +23,7 @@ struct Rig {
     watches: BTreeMap<String, (GroupKind, WatchId)>,
     picture: Option<Picture>,
     jobs: Vec<Job>,
+    renders: Vec<crate::deliver::RenderJob>,
     writes: Vec<(ResourceType, Step)>,
 }
 
@@ -53,6 +55,7 @@ impl Rig {
             watches: BTreeMap::new(),
             picture: None,
             jobs: Vec::new(),
+            renders: Vec::new(),
             writes: Vec::new(),
         };
         let served = vec![served("", "Namespace", false), served("", "ConfigMap", true)];
@@ -97,6 +100,7 @@ impl Rig {
                     self.hub.handle(Input::Written(key, Ok("1".into())), self.now);
                 }
                 Action::Run(job) => self.jobs.push(job),
+                Action::Render(job) => self.renders.push(*job),
                 _ => {}
             }
         }

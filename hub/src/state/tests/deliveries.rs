@@ -1,0 +1,102 @@
+use spokesync_proto::{PROTOCOL_VERSION, wire};
+use spokesync_render::render::{Failure, Rendered};
+
+use super::*;
+use crate::{deliver::RenderDone, fleet::Report};
+
+const SPEC: &str = "clusterSelectors: [{}], components: [{name: c, stages: [{manifests: {inline: x}}]}]";
+
+impl Rig {
+    fn with_agent(protocol_version: u32) -> Self {
+        let mut rig = Self::start(&[]);
+        rig.feed(Input::Connected(
+            "oslo".parse().unwrap(),
+            AgentFacts { protocol_version, ..AgentFacts::default() },
+        ));
+        rig.serve("v1.33.0", "ConfigMap");
+        rig
+    }
+
+    fn serve(&mut self, version: &str, kind: &str) {
+        let apis = vec![wire::Api { kind: kind.into(), ..wire::Api::default() }];
+        let facts = wire::Facts { server_version: version.into(), apis, ..wire::Facts::default() };
+        self.feed(Input::Reported(
+            "oslo".parse().unwrap(),
+            Report { facts: Some(facts.into()), ..Report::default() },
+        ));
+    }
+
+    fn deliver(&mut self, name: &str, spec: &str) {
+        self.put(
+            Control::Deliveries,
+            &format!("{{metadata: {{namespace: system, name: {name}, generation: 1}}, spec: {{{spec}}}}}"),
+        );
+    }
+
+    /// Returns whether there was one to finish.
+    fn finish_render(&mut self, result: Result<Rendered, Failure>) -> bool {
+        let Some(job) = self.renders.pop() else { return false };
+        self.feed(Input::Rendered(RenderDone { delivery: job.delivery, slot: job.slot, result }));
+        true
+    }
+
+    fn units_set(&self) -> usize {
+        self.picture.iter().flat_map(Picture::values).filter(|directive| directive.unit.is_some()).count()
+    }
+
+    fn reasons(&self) -> Vec<&str> {
+        self.written("Delivery")
+            .into_iter()
+            .filter_map(|status| status["conditions"][0]["reason"].as_str())
+            .collect()
+    }
+}
+
+#[test]
+fn another_version_or_other_kinds_on_a_cluster_render_again_and_the_same_do_not() {
+    let mut rig = Rig::with_agent(PROTOCOL_VERSION);
+    rig.deliver("d", SPEC);
+    assert!(rig.finish_render(Ok(Rendered::default())));
+    for (version, kind, renders) in
+        [("v1.33.0", "ConfigMap", false), ("v1.34.0", "ConfigMap", true), ("v1.34.0", "Job", true)]
+    {
+        rig.serve(version, kind);
+        assert_eq!(rig.finish_render(Ok(Rendered::default())), renders, "{version} {kind}");
+    }
+}
+
+#[test]
+fn an_agent_that_is_too_old_and_a_spec_that_cannot_be_read_keep_what_runs() {
+    for (version, spec, reason) in
+        [(1, SPEC, "Incompatible"), (PROTOCOL_VERSION, "components: 7", "InvalidSpec")]
+    {
+        let mut rig = Rig::with_agent(version);
+        rig.deliver("d", SPEC);
+        rig.finish_render(Ok(Rendered::default()));
+        rig.deliver("d", spec);
+        rig.wait(1000);
+        assert_eq!(
+            Vec::from_iter(rig.picture.iter().flat_map(Picture::values)),
+            [&Directive::hold(Reserved::default())]
+        );
+        assert_eq!(rig.reasons(), [reason]);
+    }
+}
+
+#[test]
+fn in_a_rush_renders_go_out_in_batches_and_only_failures_are_written() {
+    let mut rig = Rig::with_agent(PROTOCOL_VERSION);
+    (0..40).for_each(|index| rig.deliver(&format!("d{index}"), SPEC));
+    rig.finish_render(Ok(Rendered::default()));
+    rig.finish_render(Err(Failure { reason: "RenderFailed", message: String::new(), is_transient: false }));
+    assert_eq!(rig.units_set(), 0);
+    rig.wait(500);
+    assert_eq!(rig.units_set(), 1);
+    rig.wait(10_000);
+    assert_eq!(rig.reasons(), ["RenderFailed"]);
+
+    while rig.finish_render(Ok(Rendered::default())) {}
+    assert_eq!(rig.units_set(), 39);
+    [2000, 0, 0].into_iter().for_each(|milliseconds| rig.wait(milliseconds));
+    assert_eq!(rig.reasons().len(), 40);
+}
