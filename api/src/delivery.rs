@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::{
-    Compliance, Condition, DNS_LABEL, LabelSelector, LocalReference, Period, RolloutSpec, RolloutStatus,
-    selector::checked_selectors,
+    Compliance, Condition, DNS_LABEL, LabelSelector, LocalReference, PackageReference, Period, RolloutSpec,
+    RolloutStatus, UpgradePolicy, selector::checked_selectors,
 };
 
 /// Of a Binding, and of a Delivery that names none.
@@ -83,7 +83,7 @@ fn yes() -> bool {
     true
 }
 
-fn free_form(_: &mut SchemaGenerator) -> Schema {
+pub(crate) fn free_form(_: &mut SchemaGenerator) -> Schema {
     schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }
 
@@ -155,11 +155,22 @@ pub struct Target {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "has(self.packageRef) != has(self.stages)",
+    "message": "give exactly one of packageRef and stages",
+}]))]
 pub struct ComponentSpec {
     /// A DNS label.
     #[schemars(length(max = 63), pattern(DNS_LABEL))]
     pub name: String,
-    /// Each starts on a cluster when the one before it is ready there.
+    /// The Package whose stages it has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub package_ref: Option<PackageReference>,
+    /// `Stepwise` takes each cluster through the versions that `upgradesFrom` demands. `Direct` disregards that.
+    #[serde(default)]
+    pub upgrade_policy: UpgradePolicy,
+    /// Its own instead, which follow their Sources. Each starts on a cluster when the one before it is ready there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(min = 1, max = 32))]
     pub stages: Vec<Stage>,
     /// The first rule that matches an object says when it is ready. Others go by the kstatus rules.
@@ -408,6 +419,9 @@ pub struct ComponentStatus {
     /// The revisions that clusters have confirmed to this hub process.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub revisions: Vec<RevisionCount>,
+    /// Those of its Package.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub available_upgrades: Vec<String>,
     /// What renders, but may not be meant.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
@@ -416,7 +430,7 @@ pub struct ComponentStatus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RevisionCount {
-    /// Of its Sources and charts, with commas between.
+    /// The version of its Package, or those of its Sources and charts, with commas between.
     pub revision: String,
     /// How many have it.
     pub clusters: i64,

@@ -9,6 +9,7 @@ mod collector;
 mod combined;
 mod delivery;
 pub mod names;
+mod package;
 mod period;
 mod policy;
 mod report;
@@ -28,6 +29,7 @@ pub use cluster::*;
 pub use collector::*;
 pub use combined::*;
 pub use delivery::*;
+pub use package::*;
 pub use period::*;
 pub use policy::*;
 pub use report::*;
@@ -54,7 +56,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
     for schema in crds.iter_mut().flat_map(schemas) {
         schema.required = None;
     }
-    crds.extend([Source::crd(), Delivery::crd()]);
+    crds.extend([Source::crd(), Package::crd(), Delivery::crd()]);
     crds
 }
 

@@ -10,6 +10,8 @@ pub const FIELD_MANAGER: &str = "spokesync";
 pub const HUB_LEASE: &str = "spokesync-hub";
 /// Keeps a Delivery until its clusters have removed what it sent.
 pub const DELIVERY_FINALIZER: &str = "spokesync.io/removal";
+/// Keeps a Package while a Delivery names it, or a cluster has it.
+pub const PACKAGE_FINALIZER: &str = "spokesync.io/in-use";
 /// The hub namespace that holds per-cluster template properties.
 pub const PROPERTIES_NAMESPACE: &str = "customization-properties";
 /// The hub namespace for the CombinedStatus of cluster-scoped objects.
@@ -62,6 +64,8 @@ pub mod annotation {
     pub const RECONCILE_AT: &str = "spokesync.io/reconcile-at";
     /// On a Delivery: `true` lets a component render to no object.
     pub const ALLOW_EMPTY: &str = "spokesync.io/allow-empty";
+    /// On a Package from a backup: the `status.stages` that it had, as JSON.
+    pub const PINS: &str = "spokesync.io/pins";
     /// On a rendered object, also as a label: `disabled` exempts it from substitution.
     pub const SUBSTITUTE: &str = "spokesync.io/substitute";
     /// On a pod template: stands for the ConfigMaps and Secrets that the pods use.

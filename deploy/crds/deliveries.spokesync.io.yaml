@@ -125,6 +125,19 @@ spec:
                       - Inherit
                       - Explicit
                       type: string
+                    packageRef:
+                      description: The Package whose stages it has.
+                      nullable: true
+                      properties:
+                        name:
+                          description: Of the Package.
+                          type: string
+                        namespace:
+                          description: The Delivery's, if it is not given.
+                          type: string
+                      required:
+                      - name
+                      type: object
                     prune:
                       default: true
                       description: With `false`, none of its objects is ever deleted.
@@ -169,7 +182,9 @@ spec:
                         type: object
                       type: array
                     stages:
-                      description: Each starts on a cluster when the one before it is ready there.
+                      description: >-
+                        Its own instead, which follow their Sources. Each starts on a cluster when the
+                        one before it is ready there.
                       items:
                         properties:
                           helm:
@@ -314,6 +329,13 @@ spec:
                       maxLength: 32
                       pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                       type: string
+                    upgradePolicy:
+                      default: Stepwise
+                      description: "`Stepwise` takes each cluster through the versions that `upgradesFrom` demands. `Direct` disregards that."
+                      enum:
+                      - Stepwise
+                      - Direct
+                      type: string
                     values:
                       description: They win over all others.
                       type: object
@@ -354,8 +376,10 @@ spec:
                       type: boolean
                   required:
                   - name
-                  - stages
                   type: object
+                  x-kubernetes-validations:
+                  - message: give exactly one of packageRef and stages
+                    rule: has(self.packageRef) != has(self.stages)
                 maxItems: 64
                 minItems: 1
                 type: array
@@ -696,6 +720,11 @@ spec:
                 description: One for each component.
                 items:
                   properties:
+                    availableUpgrades:
+                      description: Those of its Package.
+                      items:
+                        type: string
+                      type: array
                     name:
                       description: The component's.
                       type: string
@@ -712,7 +741,9 @@ spec:
                             format: int64
                             type: integer
                           revision:
-                            description: Of its Sources and charts, with commas between.
+                            description: >-
+                              The version of its Package, or those of its Sources and charts, with commas
+                              between.
                             type: string
                         required:
                         - clusters

@@ -179,6 +179,7 @@ impl Process<'_> {
                 unpacked_bytes: u64::from(self.options.max_unpacked) << 20,
                 entries: self.options.max_entries as usize,
             },
+            is_preview: false,
         };
         let keeper = Keeper::new(authority, self.options.cert_lifetime)?;
         let (engine, handle) = Engine::new(kube.clone(), settings);

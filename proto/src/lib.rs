@@ -36,6 +36,8 @@ pub mod wire {
 pub const PROTOCOL_VERSION: u32 = 3;
 /// The first that has what a Delivery needs.
 pub const DELIVERY_PROTOCOL_VERSION: u32 = 2;
+/// The first that remembers which Package was ready.
+pub const PACKAGE_PROTOCOL_VERSION: u32 = 3;
 /// The first that has `Staging`. An older agent can be held, but not rolled back.
 const STAGING_PROTOCOL_VERSION: u32 = 3;
 

@@ -42,9 +42,16 @@ struct Index {
     ran: Vec<String>,
     #[serde(default)]
     runs: BTreeMap<UnitId, StoredRun>,
-    /// Each with its cycle, and the names of its chunks if it has content.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    fallbacks: BTreeMap<UnitId, (i64, Option<Vec<String>>)>,
+    fallbacks: BTreeMap<UnitId, StoredFallback>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredFallback {
+    cycle: i64,
+    /// Null if there is nothing to go back to.
+    chunks: Option<Vec<String>>,
+    package: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -108,9 +115,9 @@ impl LedgerStore {
             runs.insert(id, RunRecord { terms, leftovers: leftovers.unwrap_or_default(), course });
         }
         let mut fallbacks = BTreeMap::new();
-        for (id, (cycle, names)) in stored.fallbacks {
-            let content = if names.is_some() { store.read_or_lose(&id, names).await? } else { None };
-            fallbacks.insert(id, Fallback { cycle, content });
+        for (id, StoredFallback { cycle, chunks, package }) in stored.fallbacks {
+            let content = if chunks.is_some() { store.read_or_lose(&id, chunks).await? } else { None };
+            fallbacks.insert(id, Fallback { cycle, content, package });
         }
         let ran = stored.ran.iter().filter_map(|digest| digest.parse().ok()).collect();
         Ok((
@@ -169,8 +176,9 @@ impl LedgerStore {
             units.insert(id.clone(), self.write_unit(id, content.as_ref()).await?);
         }
         let mut fallbacks = BTreeMap::new();
-        for (id, Fallback { cycle, content }) in &ledger.fallbacks {
-            fallbacks.insert(id.clone(), (*cycle, self.write_unit(id, content.as_ref()).await?));
+        for (id, Fallback { cycle, content, package }) in &ledger.fallbacks {
+            let chunks = self.write_unit(id, content.as_ref()).await?;
+            fallbacks.insert(id.clone(), StoredFallback { cycle: *cycle, chunks, package: package.clone() });
         }
         let mut runs = BTreeMap::new();
         for (id, RunRecord { terms, leftovers, course }) in &ledger.runs {
@@ -193,7 +201,8 @@ impl LedgerStore {
         self.index.overwrite(&index).await?;
 
         let leftovers = index.runs.into_values().flat_map(|run| run.leftovers);
-        let contents = index.units.into_values().chain(index.fallbacks.into_values().map(|(_, names)| names));
+        let contents =
+            index.units.into_values().chain(index.fallbacks.into_values().map(|fallback| fallback.chunks));
         let named: BTreeSet<_> = contents.flatten().flatten().chain(leftovers).collect();
         if std::mem::replace(&mut self.chunks, named) != self.chunks
             && let Err(error) = self.delete_other_chunks().await

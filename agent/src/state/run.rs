@@ -36,6 +36,8 @@ pub struct Course {
     pub interrupted: Option<Progress>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_pruned: Option<u32>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub ready_package: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -79,6 +81,8 @@ pub struct Run {
     pub terms: Terms,
     pub leftovers: Unit,
     pub has_been_ready: bool,
+    /// Of the last content that was ready. Upgrades are planned from it.
+    pub ready_package: String,
     pub progress: Progress,
     pub departure: Option<Departure>,
     /// Where it was before a departure that has done nothing yet, and so can be called off without a trace.
@@ -143,7 +147,7 @@ impl Run {
         stored: Option<&Unit>,
         now: Instant,
     ) -> Self {
-        let Course { has_been_ready, progress, departure, interrupted, last_pruned } = course;
+        let Course { has_been_ready, progress, departure, interrupted, last_pruned, ready_package } = course;
         let fresh = Progress {
             digest: stored.map(Unit::digest).unwrap_or_default(),
             is_upgrade: has_been_ready,
@@ -162,6 +166,7 @@ impl Run {
             terms,
             leftovers,
             has_been_ready,
+            ready_package,
             progress,
             departure,
             interrupted,
@@ -189,6 +194,7 @@ impl Run {
             departure: self.departure,
             interrupted: self.interrupted,
             last_pruned: self.last_pruned,
+            ready_package: self.ready_package.clone(),
         };
         let terms = Terms { awaited_sources: Vec::new(), render_failed: false, ..self.terms.clone() };
         RunRecord { terms, leftovers: self.leftovers.clone(), course }
@@ -240,6 +246,22 @@ impl Run {
     fn start(&mut self, digest: Digest, now: Instant) {
         self.progress = Progress { digest, is_upgrade: self.has_been_ready, ..Progress::default() };
         (self.step_began, self.has_timed_out) = (now, false);
+    }
+
+    /// A rollback has brought back the content of this one.
+    pub fn return_to(&mut self, package: &str) {
+        self.ready_package = package.into();
+        self.terms.content.iter_mut().for_each(|content| content.package = package.into());
+    }
+
+    /// Returns whether its Package is newly known to be ready.
+    pub fn note_ready_package(&mut self) -> bool {
+        let package = self
+            .content_terms()
+            .filter(|_| self.is_complete() && self.departure.is_none())
+            .map(|content| &content.package);
+        let news = package.filter(|package| **package != self.ready_package).cloned();
+        news.map(|package| self.ready_package = package).is_some()
     }
 
     pub fn drop_clause(&mut self, clause: &Clause) {

@@ -212,10 +212,16 @@ impl Agent {
         run.has_been_ready |= run.is_complete() && run.content_terms().is_some() && run.departure.is_none();
         run.has_timed_out |= run.deadline().is_some_and(|deadline| deadline <= now);
         self.runs.timer = self.runs.timer.into_iter().chain(run.deadline()).min();
-        let has_moved = before != (run.progress, has_conflict, run.has_timed_out);
+        // A stored copy may be older than the terms that were stored with it.
+        let is_confirmed = self.receiver.units().get(id).is_some_and(|unit| !unit.remembered);
+        let has_new_package = is_confirmed && run.note_ready_package();
+        let has_moved = has_new_package || before != (run.progress, has_conflict, run.has_timed_out);
         if has_moved {
-            // Looking at the holdings takes all runs, and only those of these two sorts change with progress.
-            if run.departure.is_some() || run.content_terms().is_some_and(|content| content.has_chart) {
+            // Looking at the holdings takes all runs, and few of them change with progress.
+            if has_new_package
+                || run.departure.is_some()
+                || run.content_terms().is_some_and(|content| content.has_chart)
+            {
                 self.reports.review_holdings();
             }
             self.dirty.extend(hooks.iter().map(|clause| clause.key().clone()));
@@ -344,6 +350,8 @@ impl Agent {
                 install_inputs: chart.map(|content| content.install_inputs.clone()).unwrap_or_default(),
                 orphans: self.ledger.stored_run(id).is_some_and(|stored| stored.terms.orphans),
                 departing: run.departure.is_some(),
+                package: run.content_terms().map(|content| content.package.clone()).unwrap_or_default(),
+                ready_package: run.ready_package.clone(),
                 obstacle: run.departure.and_then(|_| self.departure_obstacle(id, run)).unwrap_or_default(),
             }
         };

@@ -16,6 +16,8 @@ pub struct Fallback {
     pub cycle: i64,
     /// `None` if there is nothing to go back to.
     pub content: Option<Unit>,
+    /// See `Run::ready_package`.
+    pub package: String,
 }
 
 #[derive(Default)]
@@ -96,7 +98,8 @@ impl Agent {
             && after.and_then(|after| after.content.as_ref()) != earlier;
         if let Some(staging) = staging.filter(|_| is_first_change) {
             let content = earlier.filter(has_objects).cloned();
-            fallbacks.insert(id.clone(), Fallback { cycle: staging.cycle, content });
+            let package = self.runs.all.get(id).map(|run| run.ready_package.clone()).unwrap_or_default();
+            fallbacks.insert(id.clone(), Fallback { cycle: staging.cycle, content, package });
         }
         is_first_change
     }
@@ -162,11 +165,12 @@ impl Agent {
         if staging.is_none_or(|staging| staging.gate() != Gate::Revert) {
             return;
         }
-        let reversion = match self.staging.fallbacks.get(id).map(|fallback| &fallback.content) {
+        let reversion = match self.staging.fallbacks.get(id) {
             None => Reversion::Needless,
-            Some(None) => Reversion::Impossible,
-            Some(Some(content)) => {
+            Some(Fallback { content: None, .. }) => Reversion::Impossible,
+            Some(Fallback { content: Some(content), package, .. }) => {
                 self.receiver.revert(id, content.clone());
+                self.runs.all.entry(id.clone()).and_modify(|run| run.return_to(package));
                 Reversion::Done
             }
         };

@@ -16,8 +16,8 @@ use serde_json::{
     value::{RawValue, to_raw_value},
 };
 use spokesync_api::{
-    Binding, BindingPolicy, CustomTransform, Delivery, RolloutState, Source, StatusCollector, ValuesKind,
-    WorkloadCluster,
+    Binding, BindingPolicy, CustomTransform, Delivery, Package, RolloutState, Source, StatusCollector,
+    ValuesKind, WorkloadCluster,
     names::{PROPERTIES_NAMESPACE, annotation},
 };
 use spokesync_hub::{Preview, managed_clusters, manifest, state::Control};
@@ -51,6 +51,11 @@ impl Item {
         if is_an_owner && state.is_ok_and(RolloutState::has_failed) && original["spec"]["rollout"].is_object()
         {
             original["spec"]["rollout"]["paused"] = true.into();
+        }
+        if let Some(pins) =
+            original["status"].get("stages").filter(|_| *resource == ResourceType::of::<Package>())
+        {
+            original["metadata"]["annotations"][annotation::PINS] = pins.to_string().into();
         }
         let (mut object, digest) = content(resource, original.clone())?;
         // These stay on the hub, and matter there.
@@ -156,7 +161,7 @@ pub async fn workload(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item>>
     Ok(items)
 }
 
-/// The Sources and Deliveries of the hub's namespace, and the ConfigMaps and Secrets that they can name.
+/// The Sources, Packages and Deliveries of the hub's namespace, and the ConfigMaps and Secrets that they can name.
 pub async fn deliveries(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item>> {
     let own = |control: Control| Query { namespace: namespace.into(), ..control.query(namespace) };
     let (mut items, mut names) = (read(kube, own(Control::Sources), |_| true).await?, BTreeSet::new());
@@ -170,6 +175,7 @@ pub async fn deliveries(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item
         );
         names.extend(spec.config_map.map(|files| (ValuesKind::ConfigMap, files.name)));
     }
+    items.extend(read(kube, own(Control::Packages), |_| true).await?);
     for item in read(kube, own(Control::Deliveries), |_| true).await? {
         let components = item.head()?.decode::<Delivery>()?.spec.components;
         names.extend(

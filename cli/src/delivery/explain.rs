@@ -87,7 +87,11 @@ impl Answer {
             components: spec
                 .components
                 .iter()
-                .map(|component| (component.name.clone(), component.stages.iter().map(describe).collect()))
+                .map(|component| {
+                    let package =
+                        component.package_ref.iter().map(|package| format!("Package {}", package.name));
+                    (component.name.clone(), package.chain(component.stages.iter().map(describe)).collect())
+                })
                 .collect(),
             units: units
                 .filter(|unit| unit.owner.kind == "Delivery" && unit.owner.name == name)

@@ -26,7 +26,7 @@ pub const FAILED: u8 = 2;
                         Here -n is the namespace of objects that name none.\n\nExample:\n  spokesync diff -f examples/shop.yaml"
 )]
 pub struct Diff {
-    /// A file or folder of policies, objects, transforms, clusters, Sources or Deliveries, or - for stdin. May be repeated
+    /// A file or folder of policies, objects, transforms, clusters, Sources, Packages or Deliveries, or - for stdin. May be repeated
     #[arg(long = "filename", short = 'f', env = "SPOKESYNC_FILENAME", required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]

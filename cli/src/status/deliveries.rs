@@ -1,7 +1,7 @@
-//! The part of the overview that is about Sources and Deliveries.
+//! The part of the overview that is about Sources, Packages and Deliveries.
 
 use serde::Serialize;
-use spokesync_api::{Compliance, Condition, Delivery, DeliverySummary, Source};
+use spokesync_api::{Compliance, Condition, Delivery, DeliverySummary, Package, Source};
 use spokesync_runtime::abbreviate;
 
 use super::overview::{Problem, group};
@@ -58,17 +58,25 @@ pub fn rows(deliveries: &[Delivery]) -> Vec<Row> {
     rows
 }
 
-/// A Source that fails is named once, and not for each of its Deliveries.
-pub fn problems(sources: &[Source], deliveries: &[Delivery]) -> Vec<Problem> {
+/// A Source or a Package that fails is named once, and not for each of its Deliveries.
+pub fn problems(sources: &[Source], packages: &[Package], deliveries: &[Delivery]) -> Vec<Problem> {
     let (mut problems, mut failing) = (Vec::new(), Vec::new());
-    for Source { metadata, status, .. } in sources {
-        let ready = status.as_ref().and_then(|status| Condition::find(&status.conditions, "Ready"));
-        if let Some(ready) =
-            ready.filter(|ready| ready.status != "True" && !["Fetching", "Loading"].contains(&&*ready.reason))
-        {
+    let sources =
+        sources.iter().filter_map(|own| Some(("Source", &own.metadata, &own.status.as_ref()?.conditions)));
+    let packages =
+        packages.iter().filter_map(|own| Some(("Package", &own.metadata, &own.status.as_ref()?.conditions)));
+    for (kind, metadata, conditions) in sources.chain(packages) {
+        let has_failed =
+            |ready: &&Condition| ready.status != "True" && !["Fetching", "Loading"].contains(&&*ready.reason);
+        if let Some(ready) = Condition::find(conditions, "Ready").filter(has_failed) {
             let name = metadata.name.as_deref().unwrap_or_default();
-            problems.push(Problem::new(&ready.reason, &format!("source {name}"), Vec::new(), &ready.message));
-            failing.push(format!("Source {name}: "));
+            problems.push(Problem::new(
+                &ready.reason,
+                &format!("{} {name}", kind.to_lowercase()),
+                Vec::new(),
+                &ready.message,
+            ));
+            failing.push(format!("{kind} {name}: "));
         }
     }
     for (metadata, status) in

@@ -12,7 +12,7 @@ use futures::FutureExt;
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use serde::de::DeserializeOwned;
-use spokesync_api::{Binding, BindingPolicy, Delivery, Source, WorkloadCluster, names::HUB_LEASE};
+use spokesync_api::{Binding, BindingPolicy, Delivery, Package, Source, WorkloadCluster, names::HUB_LEASE};
 use spokesync_runtime::{
     Kube, KubeArgs, Name, RawObject, ResourceType,
     watch::{Query, WatchEvent, follow},
@@ -78,6 +78,7 @@ impl Status {
             Query::all(ResourceType::of::<BindingPolicy>()),
             Query::all(ResourceType::of::<Binding>()),
             Query::all(ResourceType::of::<Source>()),
+            Query::all(ResourceType::of::<Package>()),
             Query::all(ResourceType::of::<Delivery>()),
             Query::one(ResourceType::of::<Lease>(), &Name::new(&args.namespace, HUB_LEASE)),
         ];
@@ -85,25 +86,26 @@ impl Status {
         for (index, query) in queries.into_iter().enumerate() {
             watches.spawn(follow(kube.clone(), query, sender.clone(), move |event| (index, event)).map(drop));
         }
-        let mut mirrors: [Mirror; 6] = Default::default();
+        let mut mirrors: [Mirror; 7] = Default::default();
         while mirrors.iter().any(|mirror| !mirror.is_listed && mirror.error.is_none())
             && let Some((index, event)) = events.recv().await
         {
             mirrors[index].observe(event);
         }
         // Not all who may see the fleet may see the hub's Lease.
-        if let Some(error) = mirrors[..5].iter().find_map(|mirror| mirror.error.as_ref()) {
+        if let Some(error) = mirrors[..6].iter().find_map(|mirror| mirror.error.as_ref()) {
             bail!("cannot read the fleet: {error}; check --kubeconfig, and that a hub has run there");
         }
 
         let mut shown = None;
         loop {
-            let [clusters, policies, bindings, sources, deliveries, lease] = &mirrors;
+            let [clusters, policies, bindings, sources, packages, deliveries, lease] = &mirrors;
             let records = Records {
                 clusters: clusters.decode(),
                 policies: policies.decode(),
                 bindings: bindings.decode(),
                 sources: sources.decode(),
+                packages: packages.decode(),
                 deliveries: deliveries.decode(),
                 lease: lease.is_listed.then(|| lease.decode().pop().unwrap_or_default()),
                 outage: clusters.error.clone(),

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use serde::{Deserialize, Serialize};
 use spokesync_api::{
-    BindingStatus, Compliance, Condition, Delivery, RolloutState, Source, Summary, WorkloadCluster,
+    BindingStatus, Compliance, Condition, Delivery, Package, RolloutState, Source, Summary, WorkloadCluster,
 };
 use spokesync_runtime::{
     abbreviate,
@@ -29,6 +29,7 @@ pub struct Records {
     pub policies: Vec<Owner>,
     pub bindings: Vec<Owner>,
     pub sources: Vec<Source>,
+    pub packages: Vec<Package>,
     pub deliveries: Vec<Delivery>,
     /// `None` if it cannot be read.
     pub lease: Option<Lease>,
@@ -111,7 +112,7 @@ impl Overview {
             problems.push(Problem::new("NoHub", "spokesync-hub", Vec::new(), message));
         }
         problems.extend(of_clusters(&rows));
-        problems.extend(deliveries::problems(&records.sources, &records.deliveries));
+        problems.extend(deliveries::problems(&records.sources, &records.packages, &records.deliveries));
 
         let name_of = |owner: &Owner| owner.metadata.name.clone().unwrap_or_default();
         let mut owners =

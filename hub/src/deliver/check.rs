@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use spokesync_api::{ComponentSpec, DeliverySpec, Stage, Target};
+use spokesync_api::{ComponentSpec, DeliverySpec, ReadinessRule, Stage, Target};
 use spokesync_expression::readiness::Rule;
 use spokesync_render::{
     Range,
@@ -39,7 +39,7 @@ pub fn check(spec: &DeliverySpec, namespace: &str) -> Result<Vec<Selector>, Outl
     }
     for component in &spec.components {
         errors.extend(
-            component_faults(component, spec)
+            component_faults(component, spec, namespace)
                 .into_iter()
                 .map(|fault| format!("component {}: {fault}", component.name)),
         );
@@ -67,7 +67,7 @@ fn target_fault(target: &Target) -> Option<String> {
     Matcher::new(target).err().map(|error| error.to_string())
 }
 
-fn component_faults(component: &ComponentSpec, spec: &DeliverySpec) -> Vec<String> {
+fn component_faults(component: &ComponentSpec, spec: &DeliverySpec, namespace: &str) -> Vec<String> {
     let unknown = component
         .depends_on
         .iter()
@@ -75,15 +75,31 @@ fn component_faults(component: &ComponentSpec, spec: &DeliverySpec) -> Vec<Strin
     let mut faults = Vec::from_iter(
         unknown.map(|name| format!("it depends on {name}, which is no component of this Delivery")),
     );
-    for (index, rule) in component.readiness.iter().enumerate() {
+    faults.extend(
+        [readiness_faults(&component.readiness), stages_faults(&component.stages, &component.name)].concat(),
+    );
+    let foreign =
+        component.package_ref.iter().filter(|package| !["", namespace].contains(&&*package.namespace));
+    faults
+        .extend(foreign.map(|package| format!("packageRef: namespace {} is not served", package.namespace)));
+    faults
+}
+
+pub fn readiness_faults(rules: &[ReadinessRule]) -> Vec<String> {
+    let faults = |(index, rule): (usize, &ReadinessRule)| {
         let own = Rule::compile(&rule.ready_if, &rule.failed_if)
             .err()
             .into_iter()
             .chain(target_fault(&rule.target));
-        faults.extend(own.map(|fault| format!("readiness[{index}]: {fault}")));
-    }
-    let (mut names, mut releases) = (BTreeSet::new(), BTreeSet::new());
-    for (index, stage) in component.stages.iter().enumerate() {
+        own.map(move |fault| format!("readiness[{index}]: {fault}"))
+    };
+    rules.iter().enumerate().flat_map(faults).collect()
+}
+
+/// `component` is the release name of a chart that has none.
+pub fn stages_faults(stages: &[Stage], component: &str) -> Vec<String> {
+    let (mut faults, mut names, mut releases) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+    for (index, stage) in stages.iter().enumerate() {
         let (name, mut own) = (stage_name(stage, index), stage_faults(stage));
         own.extend((!names.insert(name.clone())).then(|| "another stage has this name".into()));
         let release = stage.helm.as_ref().map(|helm| release_name(component, helm));

@@ -15,6 +15,8 @@ pub struct Candidate<'a> {
     pub target: Result<Digest, Outlook>,
     /// The cluster's last on its unit, whatever content that is about.
     pub report: Option<&'a UnitReport>,
+    /// Its target is a Package on the way to the one that it names.
+    pub is_en_route: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -36,7 +38,7 @@ impl Candidate<'_> {
     }
 
     fn is_ready(&self) -> bool {
-        self.confirmation().is_some_and(UnitReport::is_well)
+        !self.is_en_route && self.confirmation().is_some_and(UnitReport::is_well)
     }
 
     fn has_conflict(&self) -> bool {
@@ -67,7 +69,9 @@ pub fn decide(
     // Its dependency is likely to bring the kind that it lacks.
     let render_obstacle = |candidate: &Candidate<'_>| {
         let obstacle = candidate.target.as_ref().err()?;
-        dependency(candidate).filter(|_| obstacle.reason == "KindNotServed").or(Some(obstacle.clone()))
+        dependency(candidate)
+            .filter(|_| ["KindNotServed", "Incompatible"].contains(&&*obstacle.reason))
+            .or(Some(obstacle.clone()))
     };
     let has_failed = |candidate: &&Candidate<'_>| {
         render_obstacle(candidate).is_some_and(|obstacle| obstacle.state == UnitState::Failed)
@@ -154,6 +158,7 @@ mod tests {
             _ => Ok(digest),
         };
         let candidates = [0, 1, 2].map(|index| Candidate {
+            is_en_route: false,
             spec: &spec.components[index],
             target: target(states[index]),
             report: Some(&reports[index]),

@@ -4,8 +4,10 @@
 mod check;
 mod configs;
 mod gate;
+mod package;
 mod plan;
 mod renders;
+mod route;
 mod site;
 mod supply;
 
@@ -16,13 +18,15 @@ use std::{
 
 pub use check::is_in_cycle;
 pub use configs::ConfigStore;
-pub use plan::{Plan, Surroundings};
+pub use package::{Offer, Package};
+pub use plan::{Part, Plan, Surroundings, url_of};
 pub use renders::{RenderDone, RenderJob, Renders};
+pub use route::{Release, label};
 pub use site::{Line, Origin, Presence, Site, Situation, Target};
 use spokesync_api::names::ClusterName;
 pub use supply::{FetchDone, FetchJob, Supplies, Supply, Wishes};
 
-/// Of a Source or a Delivery: `namespace/name`.
+/// Of a Source, a Package or a Delivery: `namespace/name`.
 pub type Key = Arc<str>;
 
 pub fn key(namespace: &str, name: &str) -> Key {

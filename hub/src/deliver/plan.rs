@@ -7,7 +7,8 @@ use std::{
 
 use serde_json::{Value, json};
 use spokesync_api::{
-    ComponentSpec, DeletionPolicy, DeliverySpec, DriftMode, SourceSpec, Stage, ValuesKind, names::annotation,
+    ComponentSpec, DeletionPolicy, DeliverySpec, DriftMode, SourceSpec, Stage, UpgradePolicy, ValuesKind,
+    names::annotation,
 };
 use spokesync_proto::{
     Digest, UnitId,
@@ -19,7 +20,12 @@ use spokesync_render::{
 };
 use spokesync_runtime::{Labels, Name};
 
-use super::{ConfigStore, Key, Origin, Supply, check::check, key};
+use super::{
+    ConfigStore, Key, Origin, Supply,
+    check::check,
+    key,
+    route::{Platform, Release, Route, label},
+};
 use crate::{resolve::Selector, rollout::Strategy, status::outlook::Outlook};
 
 pub struct Plan {
@@ -39,6 +45,7 @@ pub struct Plan {
     /// The Deliveries that it depends on.
     pub needs: BTreeSet<Key>,
     pub sources: BTreeSet<Key>,
+    pub packages: BTreeSet<Key>,
     pub parts: Vec<Part>,
     /// See `DeliveryStatus::inputs`.
     pub inputs: BTreeMap<String, String>,
@@ -51,6 +58,8 @@ pub struct Part {
     pub id: UnitId,
     /// With its digest.
     pub recipe: Result<(Arc<Recipe>, Digest), Outlook>,
+    /// If it names a Package. The stages are then not in `recipe`, but in each hop.
+    pub route: Option<Route>,
     /// The recipe is from an earlier artifact, for this reason.
     pub fetch_failure: Option<Outlook>,
     pub origin: Origin,
@@ -59,12 +68,52 @@ pub struct Part {
     revision: Digest,
 }
 
+/// What one component is rendered from, for one cluster.
+#[derive(Clone, Copy)]
+pub struct Choice<'a> {
+    pub recipe: &'a Arc<Recipe>,
+    pub digest: Digest,
+    pub release: Option<&'a Release>,
+    /// It is a Package on the way to the one that the component names.
+    pub is_en_route: bool,
+}
+
+impl Part {
+    /// `last_ready` is the Package that was last ready on the cluster.
+    pub fn choose(&self, last_ready: &str, platform: Platform<'_>) -> Result<Choice<'_>, Outlook> {
+        let (recipe, digest) = self.recipe.as_ref().map_err(Outlook::clone)?;
+        let Some(route) = &self.route else {
+            return Ok(Choice { recipe, digest: *digest, release: None, is_en_route: false });
+        };
+        let hop = route.next(last_ready, platform)?;
+        let is_en_route = hop.release.digest != route.target.release.digest;
+        Ok(Choice {
+            recipe: hop.recipe(recipe),
+            digest: hop.digest(*digest),
+            release: Some(&hop.release),
+            is_en_route,
+        })
+    }
+
+    /// Of all recipes that it may come to.
+    fn digests(&self) -> impl Iterator<Item = Digest> {
+        let hops = |base: Digest| {
+            self.route.iter().flat_map(Route::hops).map(move |hop| hop.digest(base)).chain([base])
+        };
+        self.recipe.iter().flat_map(move |(_, base)| hops(*base))
+    }
+}
+
 /// What a plan draws on.
 pub struct Surroundings<'a> {
     pub configs: &'a ConfigStore,
     pub repositories: Arc<[KnownRepository]>,
     pub source: &'a dyn Fn(&str) -> Option<KnownSource<'a>>,
+    pub package: &'a dyn Fn(&str) -> Result<KnownPackage<'a>, Outlook>,
 }
+
+/// With its family.
+type KnownPackage<'a> = (&'a Arc<Release>, &'a [Arc<Release>]);
 
 /// With its generation, and its `reconcile-at`.
 type KnownSource<'a> = (&'a SourceSpec, (i64, String), &'a Supply);
@@ -89,6 +138,9 @@ impl Plan {
             needs: spec.depends_on.iter().map(|other| key(&name.namespace, &other.name)).collect(),
             sources: stages
                 .filter_map(|stage| Some(key(&name.namespace, &stage.source_ref.as_ref()?.name)))
+                .collect(),
+            packages: (spec.components.iter())
+                .filter_map(|component| Some(key(&name.namespace, &component.package_ref.as_ref()?.name)))
                 .collect(),
             strategy: spec.rollout.as_ref().and_then(|rollout| Strategy::compile(rollout).ok()),
             spec,
@@ -161,8 +213,7 @@ impl Plan {
         self.parts =
             self.spec.components.iter().map(|component| self.part(component, around, &mut inputs)).collect();
         self.inputs = inputs;
-        let recipes =
-            BTreeSet::from_iter(self.parts.iter().filter_map(|part| Some(part.recipe.as_ref().ok()?.1)));
+        let recipes = BTreeSet::from_iter(self.parts.iter().flat_map(Part::digests));
         self.volatile.retain(|recipe| recipes.contains(recipe));
     }
 
@@ -222,6 +273,12 @@ impl Plan {
                 (_, trouble) => obstacles.extend(trouble),
             }
         }
+        let route = component.package_ref.as_ref().and_then(|package| {
+            let known = (around.package)(&key(self.namespace(), &package.name));
+            let (target, family) = known.map_err(|obstacle| obstacles.push(obstacle)).ok()?;
+            Some(Route::new(target, family, component.upgrade_policy == UpgradePolicy::Direct))
+        });
+        let release = route.as_ref().map(|route| route.target.release.clone());
         let mut changes = Vec::new();
         for from in &component.values_from {
             let version = around.configs.version(from.kind, &from.name);
@@ -237,6 +294,7 @@ impl Plan {
         }
         let recipe = || Recipe {
             component: component.clone(),
+            defaults: Default::default(),
             owner: self.owner.clone(),
             allows_empty: self.owner["metadata"]["annotations"][annotation::ALLOW_EMPTY] == "true",
             ignored_drift: self.spec.drift.ignore.clone(),
@@ -255,9 +313,15 @@ impl Plan {
                     Digest::of(json!([component.name, self.owner, states, changes]).to_string()),
                 )),
             },
-            revision: Digest::of(json!([component, states]).to_string()),
+            revision: Digest::of(
+                json!([component, states, release.as_ref().map(|release| release.digest)]).to_string(),
+            ),
             fetch_failure,
-            origin: Origin { source, path, revision: revisions.join(","), digest: String::new() },
+            route,
+            origin: release.map_or(
+                Origin { source, path, revision: revisions.join(","), digest: String::new() },
+                |release| release.origin.clone(),
+            ),
             sources: component
                 .stages
                 .iter()
@@ -288,10 +352,12 @@ impl Plan {
     pub fn content_terms(
         &self,
         part: &Part,
-        component: &ComponentSpec,
+        choice: Choice<'_>,
         install_inputs: Option<Digest>,
     ) -> ContentTerms {
+        let component = &choice.recipe.component;
         ContentTerms {
+            package: choice.release.map(|release| label(&release.spec)).unwrap_or_default(),
             waits: component.wait,
             timeout_seconds: component.timeout.0.as_secs().try_into().unwrap_or(u32::MAX),
             needs: component
@@ -312,11 +378,11 @@ impl Plan {
     }
 }
 
-fn chart_of(stage: &Stage) -> Option<ChartName> {
+pub fn chart_of(stage: &Stage) -> Option<ChartName> {
     stage.helm.as_ref().map(|helm| ChartName { name: helm.chart.clone(), range: helm.version.clone() })
 }
 
-fn path_of(stage: &Stage) -> String {
+pub fn path_of(stage: &Stage) -> String {
     let files = stage.manifests.as_ref().or(stage.jinja.as_ref()).map(|files| &files.path);
     files
         .or(stage.kustomize.as_ref().map(|kustomize| &kustomize.path))
@@ -326,7 +392,7 @@ fn path_of(stage: &Stage) -> String {
 }
 
 /// Without a login, which a Source that is refused for it may have.
-fn url_of(spec: &SourceSpec) -> String {
+pub fn url_of(spec: &SourceSpec) -> String {
     let url = match spec {
         SourceSpec { git: Some(git), .. } => git.url.clone(),
         SourceSpec { oci: Some(oci), .. } => oci.url.clone(),

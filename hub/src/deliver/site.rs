@@ -4,14 +4,18 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use serde_json::{Value, json};
 use spokesync_api::{UnitState, names::ClusterName};
-use spokesync_proto::{DELIVERY_PROTOCOL_VERSION, Digest, Directive, Picture, Reserved, UnitId, wire::Terms};
+use spokesync_proto::{
+    DELIVERY_PROTOCOL_VERSION, Digest, Directive, PACKAGE_PROTOCOL_VERSION, Picture, Reserved, UnitId,
+    wire::{Holding, Terms},
+};
 use spokesync_render::render::{History, Rendered, Request};
 use spokesync_runtime::Labels;
 
 use super::{
     Plan, Renders,
     gate::{self, Candidate, Decision},
-    plan::Part,
+    plan::{Choice, Part},
+    route::Platform,
 };
 use crate::{
     fleet::{Link, Member},
@@ -32,6 +36,8 @@ pub struct Site {
     pub holds_finalizer: bool,
     pub target: Target,
     pub lacks_a_dependency: bool,
+    /// Some component is at a Package on the way to the one that it names.
+    pub is_en_route: bool,
 }
 
 /// All that an owner wants on one cluster, as a rollout sees it.
@@ -112,6 +118,17 @@ fn hold() -> Directive {
     Directive::hold(Reserved::default())
 }
 
+fn result<'a>(
+    choice: &Result<Choice<'_>, Outlook>,
+    slot: Option<(Digest, Digest)>,
+    renders: &'a Renders,
+) -> Result<&'a Rendered, Outlook> {
+    choice.as_ref().map_err(Outlook::clone)?;
+    let result = slot.and_then(|(_, slot)| renders.result(slot));
+    let result = result.ok_or_else(|| Outlook::pending("Rendering", "it is being rendered"))?;
+    result.as_ref().map_err(|failure| Outlook::failed(failure.reason, &failure.message))
+}
+
 impl Line {
     fn new(id: UnitId, outlook: Outlook) -> Self {
         Self {
@@ -147,6 +164,7 @@ impl Situation<'_> {
             is_suspended: self.is_suspended || member.suspended_at_home,
             holds_finalizer: self.holds_finalizer(),
             target: Target::Failed,
+            is_en_route: false,
             lacks_a_dependency: self.unmet.is_some(),
         };
         match (presence, freeze) {
@@ -264,13 +282,12 @@ impl Situation<'_> {
     fn deliver(&self, site: &mut Site, renders: &mut Renders) {
         let (plan, member) = (self.plan, self.member);
         let components = || plan.parts.iter().zip(&plan.spec.components);
-        let slots = Vec::from_iter(
-            components()
-                .map(|(part, component)| (!component.suspend).then(|| self.claim(part, renders)).flatten()),
-        );
-        let results = Vec::from_iter(
-            plan.parts.iter().zip(&slots).map(|(part, slot)| self.result(part, *slot, renders)),
-        );
+        let choices = Vec::from_iter(plan.parts.iter().map(|part| self.choose(part)));
+        let slots = Vec::from_iter(components().zip(&choices).map(|((part, component), choice)| {
+            (!component.suspend).then(|| self.claim(part, choice, renders)).flatten()
+        }));
+        let results =
+            Vec::from_iter(choices.iter().zip(&slots).map(|(choice, slot)| result(choice, *slot, renders)));
         let ids = Vec::from_iter(
             plan.parts
                 .iter()
@@ -280,9 +297,11 @@ impl Situation<'_> {
             spec,
             target: results[index].clone().map(|rendered| rendered.unit.digest()),
             report: member.units.get(&ids[index]),
+            is_en_route: choices[index].as_ref().is_ok_and(|choice| choice.is_en_route),
         }));
         let decisions = gate::decide(&plan.spec, &candidates, self.unmet, site.is_connected);
         site.is_ready = decisions.iter().all(|decision| decision.is_ready);
+        site.is_en_route = candidates.iter().any(|candidate| candidate.is_en_route);
         site.target = self.target(&candidates);
         let passage = self.clearance.map(|clearance| clearance.passage(self.cluster, site.target.digest()));
 
@@ -292,7 +311,10 @@ impl Situation<'_> {
             let terms = Terms { rehearsal: plan.spec.dry_run, ..plan.terms(component.suspend) };
             let directive = match &results[index] {
                 Ok(rendered) if is_released => {
-                    let content = Some(plan.content_terms(part, component, rendered.install_inputs));
+                    let content = choices[index]
+                        .iter()
+                        .next()
+                        .map(|choice| plan.content_terms(part, *choice, rendered.install_inputs));
                     Directive::set(rendered.unit.clone()).on(Terms { content, ..terms })
                 }
                 Ok(rendered) => {
@@ -318,12 +340,20 @@ impl Situation<'_> {
                 .and_then(|passage| passage.outlook(report, confirmation.is_some()))
                 .unwrap_or(outlook);
             // An agent that has been downgraded must keep what its successor applied.
-            let (id, directive) =
-                if self.speaks_of_deliveries() { (&ids[index], directive) } else { (&part.id, hold()) };
+            let (id, directive) = if self.speaks(DELIVERY_PROTOCOL_VERSION) {
+                (&ids[index], directive)
+            } else {
+                (&part.id, hold())
+            };
             site.directives.insert(id.clone(), directive);
             let outlook = match (outlook.state, &part.fetch_failure) {
                 (UnitState::Failed, _) => outlook,
                 (_, Some(failure)) if !component.suspend => failure.clone(),
+                (UnitState::Ready, _) if candidates[index].is_en_route && !plan.spec.dry_run => Outlook::new(
+                    UnitState::Progressing,
+                    "Applying",
+                    "it is ready for the next version on its way",
+                ),
                 (UnitState::Ready, _) if plan.spec.dry_run => {
                     Outlook::pending("DryRunPassed", "the cluster would accept it")
                 }
@@ -331,7 +361,7 @@ impl Situation<'_> {
             };
             site.lines.push(Line {
                 slot: slots[index],
-                ..self.line(part, results[index].as_deref().ok(), outlook)
+                ..self.line(part, choices[index].as_ref().ok(), results[index].as_deref().ok(), outlook)
             });
         }
         match plan.spec.dry_run {
@@ -351,56 +381,70 @@ impl Situation<'_> {
         }
     }
 
-    fn line(&self, part: &Part, rendered: Option<&Rendered>, outlook: Outlook) -> Line {
+    fn line(
+        &self,
+        part: &Part,
+        choice: Option<&Choice<'_>>,
+        rendered: Option<&Rendered>,
+        outlook: Outlook,
+    ) -> Line {
+        let origin = choice.and_then(|choice| choice.release).map_or(&part.origin, |release| &release.origin);
         let digest = rendered.map(|rendered| rendered.unit.digest());
         let is_confirmed =
             self.member.units.get(&part.id).is_some_and(|report| Some(report.digest) == digest);
         let salted =
             digest.map(|digest| Digest::of_parts([digest.as_bytes(), self.salt.as_bytes()]).to_string());
         Line {
-            origin: Origin { digest: salted.unwrap_or_default(), ..part.origin.clone() },
+            origin: Origin { digest: salted.unwrap_or_default(), ..origin.clone() },
             digest,
             objects: rendered.map_or(0, |rendered| rendered.unit.object_count()),
             running_revision: is_confirmed
-                .then(|| part.origin.revision.clone())
+                .then(|| origin.revision.clone())
+                .or_else(|| Some(self.holding(part)?.package.split_once(' ')?.1.into()))
                 .or_else(|| self.earlier_line(&part.id)?.running_revision.clone()),
             ..Line::new(part.id.clone(), outlook)
         }
     }
 
-    fn speaks_of_deliveries(&self) -> bool {
-        self.member.holdings.is_none() || self.member.agent.protocol_version >= DELIVERY_PROTOCOL_VERSION
+    fn speaks(&self, protocol_version: u32) -> bool {
+        self.member.holdings.is_none() || self.member.agent.protocol_version >= protocol_version
     }
 
-    fn result<'a>(
-        &self,
-        part: &Part,
-        slot: Option<(Digest, Digest)>,
-        renders: &'a Renders,
-    ) -> Result<&'a Rendered, Outlook> {
-        if !self.speaks_of_deliveries() {
+    fn holding(&self, part: &Part) -> Option<&Holding> {
+        self.member.holdings.as_ref()?.get(&part.id)
+    }
+
+    fn choose<'p>(&self, part: &'p Part) -> Result<Choice<'p>, Outlook> {
+        if !self.speaks(if part.route.is_some() {
+            PACKAGE_PROTOCOL_VERSION
+        } else {
+            DELIVERY_PROTOCOL_VERSION
+        }) {
             return Err(Outlook::failed(
                 "Incompatible",
-                "the cluster's agent is too old for Deliveries; upgrade it",
+                "the cluster's agent is too old for it; upgrade that",
             ));
         }
         part.recipe.as_ref().map_err(Outlook::clone)?;
-        match slot.map(|(_, slot)| renders.result(slot)) {
-            None => Err(Outlook::pending("Rendering", "the cluster has yet to say which kinds it serves")),
-            Some(None) => Err(Outlook::pending("Rendering", "it is being rendered")),
-            Some(Some(result)) => {
-                result.as_ref().map_err(|failure| Outlook::failed(failure.reason, &failure.message))
-            }
-        }
+        let unheard = || Outlook::pending("Rendering", "the cluster has yet to say which kinds it serves");
+        let ((_, apis), facts) =
+            self.member.apis.as_ref().zip(self.member.facts.as_ref()).ok_or_else(unheard)?;
+        let last_ready = self.holding(part).map_or("", |holding| &holding.ready_package);
+        part.choose(last_ready, Platform { kubernetes_version: &facts.server_version, apis })
     }
 
-    fn claim(&self, part: &Part, renders: &mut Renders) -> Option<(Digest, Digest)> {
+    fn claim(
+        &self,
+        part: &Part,
+        choice: &Result<Choice<'_>, Outlook>,
+        renders: &mut Renders,
+    ) -> Option<(Digest, Digest)> {
         // A fetch mostly brings the same again, so the render is not given up for it.
         if part.recipe.as_ref().is_err_and(|obstacle| obstacle.state == UnitState::Pending) {
             return self.earlier_line(&part.id)?.slot;
         }
-        let ((recipe, recipe_digest), (apis_digest, apis), facts) =
-            (part.recipe.as_ref().ok()?, self.member.apis.as_ref()?, self.member.facts.as_ref()?);
+        let (Choice { recipe, digest: recipe_digest, .. }, (apis_digest, apis), facts) =
+            (choice.as_ref().ok()?, self.member.apis.as_ref()?, self.member.facts.as_ref()?);
         let context = || {
             json!({
                 "name": self.cluster, "labels": self.labels, "annotations": self.annotations,

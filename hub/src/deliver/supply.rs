@@ -258,7 +258,7 @@ impl Supplies {
             }
         };
         const MOVED: &str =
-            "it is suspended on an artifact that this hub process lacks, and cannot get again";
+            "this hub process lacks the artifact that it is fixed on, and cannot get that again";
         match result.and_then(|snapshot| if has_moved(&snapshot) { Err(MOVED.into()) } else { Ok(snapshot) })
         {
             Ok(snapshot) => {

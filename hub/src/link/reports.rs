@@ -78,7 +78,19 @@ pub fn holdings(holdings: wire::Holdings) -> Holdings {
             abbreviate(&holding.obstacle, 500),
             Bytes::copy_from_slice(holding.install_inputs.get(..32).unwrap_or_default()),
         );
-        is_sound.then_some((id, wire::Holding { unit: String::new(), obstacle, install_inputs, ..holding }))
+        let [package, ready_package] =
+            [&holding.package, &holding.ready_package].map(|name| abbreviate(name, 200));
+        is_sound.then_some((
+            id,
+            wire::Holding {
+                unit: String::new(),
+                obstacle,
+                install_inputs,
+                package,
+                ready_package,
+                ..holding
+            },
+        ))
     };
     holdings.units.into_iter().filter_map(entry).collect()
 }

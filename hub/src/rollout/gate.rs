@@ -21,6 +21,8 @@ pub struct Candidate<'a> {
     pub step: usize,
     /// `None` if there is none to be had.
     pub target: Option<String>,
+    /// The target is only a hop of an upgrade, and so changes by itself.
+    pub is_en_route: bool,
     /// What it last reported.
     pub content: Option<String>,
     /// Since when it has been connected, and healthy with that content.
@@ -149,7 +151,12 @@ fn is_under_way(admission: &Admission) -> bool {
 impl Candidate<'_> {
     /// Whether it was admitted to what it should have now, as far as that is known.
     fn still_wants(&self, admission: &Admission) -> Option<bool> {
-        self.target.as_ref().map(|target| *target == admission.content)
+        // A rollback takes it back to the first hop, which must not pass for new content.
+        let is_comparable = !(self.is_en_route && admission.phase == Phase::Failed);
+        self.target
+            .as_ref()
+            .map(|target| *target == admission.content)
+            .filter(|is_same| *is_same || is_comparable)
     }
 }
 

@@ -81,6 +81,7 @@ impl World {
             target: Some(fingerprint(digest(cluster.target), "")),
             content: cluster.content.map(|content| fingerprint(digest(content), "")),
             well_since: cluster.well_since,
+            is_en_route: false,
             ailment: "it is ill".into(),
             turn: match cluster.well_since {
                 _ if !cluster.is_connected => Turn::Away("is not connected"),

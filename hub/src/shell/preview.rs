@@ -20,8 +20,8 @@ use crate::{
     state::{Action, Control, Fetch, Hub, Input, Settings},
 };
 
-const OF_DELIVERIES: [Control; 4] =
-    [Control::ConfigMaps, Control::Secrets, Control::Sources, Control::Deliveries];
+const OF_DELIVERIES: [Control; 5] =
+    [Control::ConfigMaps, Control::Secrets, Control::Sources, Control::Packages, Control::Deliveries];
 
 pub struct Preview {
     pub hub: Hub,
@@ -45,6 +45,7 @@ impl Preview {
         let settings = Settings {
             namespace: namespace.into(),
             cluster_uid: kube.cluster_uid().await.context("cannot read the Namespace kube-system")?,
+            is_preview: true,
             ..Settings::default()
         };
         let kinds = read_kinds(kube).await.context("cannot learn which kinds there are")?;

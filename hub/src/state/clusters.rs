@@ -24,6 +24,7 @@ impl Hub {
             self.customizer.set_properties(&name, None);
             self.brake.close_account(&name);
             self.reports.forget(&name);
+            self.mark_departing_packages();
             self.redescribe(&name);
             // It is no member any longer when a Delivery that has gone meanwhile is looked at.
             self.pending
@@ -110,6 +111,7 @@ impl Hub {
         self.pacer.mark(WriteKey::Cluster(cluster.clone()), self.now.instant);
         self.mark_bindings_to(cluster);
         self.mark_sites_on(cluster);
+        self.mark_departing_packages();
     }
 
     pub(super) fn give_up_on_expected_clusters(&mut self) {

@@ -11,7 +11,7 @@ use spokesync_proto::{Digest, UnitId};
 use spokesync_render::render::KnownRepository;
 use spokesync_runtime::ResourceType;
 
-use super::{Action, Hub, Step, Write, WriteKey};
+use super::{Action, Hub, Write, WriteKey};
 use crate::{
     deliver::{Key, Plan, RenderDone, Site, Situation, Surroundings, is_in_cycle},
     fleet::{Holdings, Link},
@@ -34,6 +34,7 @@ impl Hub {
             self.find_cycles();
         }
         mem::take(&mut self.pending.sources).iter().for_each(|key| self.update_source(key));
+        self.update_packages();
         self.refresh_recipes();
         while let Some((key, cluster)) = self.pending.sites.pop_first() {
             self.update_site(&key, &cluster);
@@ -81,6 +82,7 @@ impl Hub {
         if plan.is_some() && !mem::replace(&mut self.overview.has_asked_for_programs, true) {
             self.actions.push(Action::ProbePrograms);
         }
+        self.mark_departing_packages();
         self.catching_up.remove(key);
         self.catching_up.extend((earlier.is_none() && self.in_grace()).then(|| key.clone()));
         self.deliveries.plans.extend(plan.map(|plan| (key.clone(), plan)));
@@ -128,6 +130,7 @@ impl Hub {
             configs: &self.configs,
             repositories: self.sources.keys().filter_map(repository).collect(),
             source: &source,
+            package: &|key| self.packages.release(key),
         };
         for key in mem::take(&mut self.pending.recipes) {
             self.deliveries.plans.entry(key.clone()).and_modify(|plan| plan.refresh(&around));
@@ -178,6 +181,7 @@ impl Hub {
             BTreeSet::from_iter(earlier.iter().chain(&holdings).filter(differs).map(|(id, _)| id.clone()));
         member.holdings = Some(holdings);
         changed.iter().for_each(|id| self.mark_site_of(id, cluster));
+        self.mark_departing_packages();
     }
 
     pub(super) fn record_render(&mut self, done: RenderDone) {
@@ -303,10 +307,7 @@ impl Hub {
         {
             return None;
         }
-        let finalizers = [record.finalizers.clone(), vec![DELIVERY_FINALIZER.into()]].concat();
-        let lacks_finalizer =
-            !record.deleting && !record.finalizers.iter().any(|finalizer| finalizer == DELIVERY_FINALIZER);
-        let finalizer = lacks_finalizer.then(|| Step::Merge(json!({"metadata": {"finalizers": finalizers}})));
+        let finalizer = record.add_finalizer(DELIVERY_FINALIZER);
         let write = record.write::<Delivery>(
             finalizer.into_iter().chain(record.set_status(stamped(facts.status(&stored, self.now.wall)))),
         );

@@ -57,6 +57,9 @@ impl Hub {
                 of(&self.collectors, name, |status| Some(Headline::of_errors(&status.errors)))
             }
             Control::Sources => of(&self.sources, name, |status| Headline::of_source(&status.conditions)),
+            Control::Packages => {
+                of(&self.package_records, name, |status| Headline::of_source(&status.conditions))
+            }
             Control::Deliveries => of(&self.delivery_records, name, Headline::of_delivery),
             _ => None,
         }

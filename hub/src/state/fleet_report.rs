@@ -87,6 +87,7 @@ impl Hub {
             (Control::Collectors, self.collectors.keys().collect()),
             (Control::Sources, self.sources.keys().collect()),
             (Control::Deliveries, self.delivery_records.keys().collect()),
+            (Control::Packages, self.package_records.keys().collect()),
         ];
         let (mut problems, mut reconcilers) = (Vec::new(), Vec::new());
         for (control, names) in kinds {

@@ -45,7 +45,13 @@ impl Hub {
     }
 
     pub fn is_in_use(&self, source: &str) -> bool {
-        self.deliveries.plans.values().any(|plan| plan.sources.contains(source))
+        let name = source.rsplit('/').next().and_then(|name| name.split('@').next());
+        let is_of_a_package =
+            self.packages.all.values().any(|package| package.sources().any(|own| Some(own) == name));
+        self.deliveries
+            .plans
+            .values()
+            .any(|plan| plan.sources.contains(source) || is_of_a_package && !plan.packages.is_empty())
     }
 
     fn unit_of(&self, line: &Line) -> Option<&Unit> {

@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serde_json::Value;
 use spokesync_api::{
     Binding, BindingPolicy, ClusterIdentity, CombinedStatus, Component, CustomTransform, Delivery,
-    FleetReport, Source, StatusCollector, WorkloadCluster,
+    FleetReport, Package, Source, StatusCollector, WorkloadCluster,
     names::{ClusterName, PROPERTIES_NAMESPACE},
 };
 use spokesync_proto::{GroupKind, ObjectKey, Picture, wire::Orders};
@@ -58,6 +58,7 @@ pub enum Control {
     Combined,
     FleetReport,
     Sources,
+    Packages,
     Deliveries,
     /// These two are those of the hub's namespace.
     ConfigMaps,
@@ -69,7 +70,7 @@ pub enum Control {
 
 impl Control {
     /// All but those that a hub need not have.
-    pub const ALWAYS: [Self; 13] = [
+    pub const ALWAYS: [Self; 14] = [
         Self::Policies,
         Self::Bindings,
         Self::Clusters,
@@ -78,6 +79,7 @@ impl Control {
         Self::Combined,
         Self::FleetReport,
         Self::Sources,
+        Self::Packages,
         Self::Deliveries,
         Self::ConfigMaps,
         Self::Secrets,
@@ -102,6 +104,7 @@ impl Control {
             Self::Combined => Query::all(ResourceType::of::<CombinedStatus>()),
             Self::FleetReport => Query::all(ResourceType::of::<FleetReport>()),
             Self::Sources => Query::all(ResourceType::of::<Source>()),
+            Self::Packages => Query::all(ResourceType::of::<Package>()),
             Self::Deliveries => Query::all(ResourceType::of::<Delivery>()),
             Self::ConfigMaps => own(ResourceType::of::<ConfigMap>()),
             Self::Secrets => Query {
@@ -190,6 +193,7 @@ pub enum WriteKey {
     Combined(Name),
     FleetReport,
     Source(Key),
+    Package(Key),
     Delivery(Key),
     Workload(ObjectKey),
 }

@@ -17,6 +17,7 @@ mod inventory;
 mod io;
 mod orphans;
 mod pacer;
+mod packages;
 mod pictures;
 mod readings;
 mod records;
@@ -46,8 +47,8 @@ pub use io::{Action, Control, Fetch, Input, Now, Step, Write, WriteKey};
 pub use readings::{ClusterReading, Readings};
 use spokesync_api::{
     BindingPolicySpec, BindingSpec, BindingStatus, CustomTransformSpec, CustomTransformStatus, DeliverySpec,
-    DeliveryStatus, RolloutStatus, SourceSpec, SourceStatus, StatusCollectorSpec, StatusCollectorStatus,
-    ValuesKind, WorkloadClusterSpec, WorkloadClusterStatus, names::ClusterName,
+    DeliveryStatus, PackageSpec, PackageStatus, RolloutStatus, SourceSpec, SourceStatus, StatusCollectorSpec,
+    StatusCollectorStatus, ValuesKind, WorkloadClusterSpec, WorkloadClusterStatus, names::ClusterName,
 };
 use spokesync_proto::{Digest, GroupKind, ObjectKey};
 use spokesync_render::Limits;
@@ -55,7 +56,7 @@ use spokesync_runtime::{survey::Packaging, watch::WatchEvent};
 
 use self::{
     combined::Combined, deletions::Review, events::Events, fleet_report::Overview, inventory::Inventory,
-    pacer::Pacer, records::Table, reports::Reports, returns::Return, rush::Rush,
+    pacer::Pacer, packages::Packages, records::Table, reports::Reports, returns::Return, rush::Rush,
 };
 use crate::{
     BindingName,
@@ -87,6 +88,8 @@ pub struct Settings {
     pub deletion_brake: u64,
     pub packaging: Packaging,
     pub limits: Limits,
+    /// Its writes are dropped, so it must wait for none.
+    pub is_preview: bool,
 }
 
 pub struct Hub {
@@ -100,6 +103,7 @@ pub struct Hub {
     collectors: Table<StatusCollectorSpec, StatusCollectorStatus>,
     sources: Table<SourceSpec, SourceStatus>,
     delivery_records: Table<DeliverySpec, DeliveryStatus>,
+    package_records: Table<PackageSpec, PackageStatus>,
     configs: ConfigStore,
     inventory: Inventory,
 
@@ -114,6 +118,7 @@ pub struct Hub {
     /// Bindings that have changed since the hub started, so that their stored status is outdated.
     outdated: BTreeSet<BindingName>,
     supplies: Supplies,
+    packages: Packages,
     deliveries: Deliveries,
     renders: Renders,
     rush: Rush,
@@ -181,6 +186,8 @@ impl Hub {
             collectors: Table::default(),
             sources: Table::default(),
             delivery_records: Table::default(),
+            package_records: Table::default(),
+            packages: Packages::default(),
             configs: ConfigStore::default(),
             supplies: Supplies::default(),
             deliveries: Deliveries::default(),
@@ -298,6 +305,9 @@ impl Hub {
                 |hub| hub.delivery_records.update(event),
                 |hub, key| hub.pending.plans.extend([key.clone()]),
             ),
+            Control::Packages => {
+                self.follow(control, |hub| hub.package_records.update(event), Self::observe_package)
+            }
             Control::ConfigMaps => self.observe_config(ValuesKind::ConfigMap, event),
             Control::Secrets => self.observe_config(ValuesKind::Secret, event),
             Control::Combined => self.observe_combined(event),
@@ -332,7 +342,11 @@ impl Hub {
     fn has_controls(&self) -> bool {
         let tables = [self.policies.is_listed(), self.bindings.is_listed(), self.clusters.is_listed()];
         let more = [self.transforms.is_listed(), self.collectors.is_listed(), self.combined.is_listed()];
-        let more = more.into_iter().chain([self.sources.is_listed(), self.delivery_records.is_listed()]);
+        let more = more.into_iter().chain([
+            self.sources.is_listed(),
+            self.package_records.is_listed(),
+            self.delivery_records.is_listed(),
+        ]);
         self.is_warm() || tables.into_iter().chain(more).all(|listed| listed) && self.inventory.is_loaded()
     }
 
@@ -421,6 +435,7 @@ impl Hub {
                 WriteKey::Collector(name) => self.collector_write(name),
                 WriteKey::Combined(name) => self.combined_write(name),
                 WriteKey::Source(key) => self.source_write(key),
+                WriteKey::Package(key) => self.package_write(key),
                 WriteKey::Delivery(key) if self.postpone_delivery(key) => None,
                 WriteKey::Delivery(key) => self.delivery_write(key),
                 WriteKey::FleetReport => self.fleet_report_write(),

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 use spokesync_api::names::annotation;
@@ -28,6 +28,7 @@ pub struct Record<Spec, Status> {
     pub uid: String,
     pub resource_version: String,
     pub generation: i64,
+    pub created: Option<Time>,
     pub deleting: bool,
     pub labels: Labels,
     pub annotations: BTreeMap<String, String>,
@@ -112,6 +113,7 @@ impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Record<Spec, St
         #[serde(default, rename_all = "camelCase")]
         struct Metadata {
             annotations: BTreeMap<String, String>,
+            creation_timestamp: Option<Time>,
             finalizers: Vec<String>,
             owner_references: Vec<OwnerReference>,
         }
@@ -129,6 +131,7 @@ impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Record<Spec, St
             uid: object.uid,
             resource_version: object.resource_version,
             generation: object.generation,
+            created: metadata.creation_timestamp,
             deleting: object.deleting,
             labels: object.labels,
             annotations: metadata.annotations,
@@ -152,6 +155,12 @@ impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Record<Spec, St
     /// What `status.lastHandledReconcileAt` is to say.
     pub fn reconcile_at(&self) -> String {
         self.annotations.get(annotation::RECONCILE_AT).map(|at| abbreviate(at, 256)).unwrap_or_default()
+    }
+
+    pub fn add_finalizer(&self, finalizer: &str) -> Option<Step> {
+        let all = || [self.finalizers.clone(), vec![finalizer.into()]].concat();
+        (!self.deleting && !self.finalizers.iter().any(|own| own == finalizer))
+            .then(|| Step::Merge(serde_json::json!({"metadata": {"finalizers": all()}})))
     }
 
     /// The step that lets an object which is being deleted go, as far as this finalizer is concerned.

@@ -38,6 +38,7 @@ struct Destination<'a> {
     name: &'a ClusterName,
     units: Vec<&'a UnitId>,
     target: Target,
+    is_en_route: bool,
     /// What else keeps the owner from changing there.
     obstacle: Option<&'static str>,
 }
@@ -126,6 +127,7 @@ impl Hub {
                 units: vec![&unit.id],
                 target: (unit.directive(cluster).unit.as_ref().map(Unit::digest))
                     .map_or(Target::Failed, Target::Known),
+                is_en_route: false,
                 obstacle: None,
             };
             Some(Subject {
@@ -160,6 +162,7 @@ impl Hub {
             name,
             units: active.clone(),
             target: site.target,
+            is_en_route: site.is_en_route,
             obstacle: site.lacks_a_dependency.then_some("waits for a Delivery that this one depends on"),
         });
         let review = self.review(Subject {
@@ -209,7 +212,7 @@ impl Hub {
 
     fn candidate<'a>(
         &self,
-        Destination { name, units, target, obstacle }: &Destination<'a>,
+        Destination { name, units, target, is_en_route, obstacle }: &Destination<'a>,
         member: &Member,
         step: usize,
         closed_until: Option<jiff::Timestamp>,
@@ -243,6 +246,7 @@ impl Hub {
         Candidate {
             name: name.as_str(),
             step,
+            is_en_route: *is_en_route,
             target: target.digest().map(|target| fingerprint(target, salt)),
             content: content.map(|content| fingerprint(content, salt)),
             well_since: times.map(|times| times.into_iter().max().unwrap_or_default()),

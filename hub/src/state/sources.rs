@@ -62,6 +62,13 @@ impl Hub {
                     charts: users()
                         .filter(|_| spec.helm.is_some())
                         .flat_map(|plan| plan.charts_of(&record.name.name))
+                        .chain(
+                            self.packages
+                                .all
+                                .values()
+                                .filter(|_| spec.helm.is_some())
+                                .flat_map(|package| package.charts_of(&record.name.name)),
+                        )
                         .collect(),
                     requests: users()
                         .map(|plan| plan.attempt.clone())
@@ -86,6 +93,7 @@ impl Hub {
     }
 
     fn source_changed(&mut self, key: &Key, has_news: bool) {
+        self.packages.is_outdated |= has_news;
         // Any chart may have a dependency in a chart repository.
         let is_a_repository = self
             .sources

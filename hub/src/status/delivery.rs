@@ -8,11 +8,10 @@ use spokesync_api::{
     ClusterCompliance, Compliance, ComponentStatus, Condition, DeliveryStatus, DeliverySummary,
     RevisionCount, RolloutStatus, UnitState, names::ClusterName,
 };
-use spokesync_proto::UnitId;
 use spokesync_runtime::abbreviate;
 
 use super::outlook::{Outlook, SUSPENDED};
-use crate::deliver::{Line, Plan, Presence, Renders, Site};
+use crate::deliver::{Line, Part, Plan, Presence, Renders, Site};
 
 const MAX_CLUSTERS: usize = 100;
 const MAX_REVISIONS: usize = 10;
@@ -135,7 +134,7 @@ impl Facts<'_> {
             ),
             compliance_state: Some(compliance),
             summary,
-            components: self.plan.parts.iter().map(|part| self.component(&part.id)).collect(),
+            components: self.plan.parts.iter().map(|part| self.component(part)).collect(),
             clusters: clusters.into_iter().take(MAX_CLUSTERS).map(listed).collect(),
             inputs: self.plan.inputs.clone(),
             rollout: self.rollout.cloned(),
@@ -199,7 +198,7 @@ impl Facts<'_> {
         }
     }
 
-    fn component(&self, id: &UnitId) -> ComponentStatus {
+    fn component(&self, Part { id, route, .. }: &Part) -> ComponentStatus {
         let lines = self
             .sites
             .iter()
@@ -224,6 +223,7 @@ impl Facts<'_> {
         ComponentStatus {
             name: id.as_component().map_or("", |(_, name)| name).into(),
             ready_clusters,
+            available_upgrades: route.iter().flat_map(|route| route.available_upgrades.clone()).collect(),
             revisions: revisions.take(MAX_REVISIONS).collect(),
             warnings: BTreeSet::from_iter(warnings).into_iter().take(10).cloned().collect(),
         }

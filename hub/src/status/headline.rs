@@ -60,6 +60,7 @@ impl Headline {
         }
     }
 
+    /// Also of a Package.
     pub fn of_source(conditions: &[Condition]) -> Option<Self> {
         let ready = Condition::find(conditions, "Ready")
             .filter(|ready| !["Fetching", "Loading"].contains(&ready.reason.as_str()))?;

@@ -14,7 +14,7 @@ use std::{
 use anyhow::{Context, anyhow};
 use regex::bytes::Regex;
 use serde_json::{Map, Value, json};
-use spokesync_api::{ComponentSpec, CrdPolicy, Helm, Stage, names::annotation};
+use spokesync_api::{CrdPolicy, Helm, Stage, names::annotation};
 use spokesync_proto::Digest;
 use spokesync_runtime::to_yaml;
 use tokio::task::block_in_place;
@@ -22,7 +22,7 @@ use tokio::task::block_in_place;
 use super::{MAX_OUTPUT_BYTES, Recipe, Work, chart::Assembly, clauses::Staged, values, within_deadline};
 use crate::{
     Artifact,
-    fetch::ChartName,
+    fetch::{ChartName, Snapshot},
     process::Program,
     tree::scratch,
     yaml::{self, Object},
@@ -40,19 +40,18 @@ pub struct Output {
     is_taken: AtomicBool,
 }
 
-pub fn release_name<'a>(component: &'a ComponentSpec, helm: &'a Helm) -> &'a str {
-    if helm.release_name.is_empty() { &component.name } else { &helm.release_name }
+pub fn release_name<'a>(component: &'a str, helm: &'a Helm) -> &'a str {
+    if helm.release_name.is_empty() { component } else { &helm.release_name }
 }
 
 /// The chart's files, and its folder in them.
-fn locate<'a>(recipe: &'a Recipe, stage: &Stage, helm: &Helm) -> anyhow::Result<(&'a Artifact, String)> {
-    match recipe
-        .source(stage)?
-        .charts
-        .get(&ChartName { name: helm.chart.clone(), range: helm.version.clone() })
-    {
+pub fn locate<'a>(source: &'a Snapshot, helm: &Helm) -> anyhow::Result<(&'a Artifact, String)> {
+    match source.charts.get(&ChartName { name: helm.chart.clone(), range: helm.version.clone() }) {
         Some(chart) => Ok((&chart.as_ref().map_err(|error| anyhow!("{error}"))?.files, String::new())),
-        None => recipe.files(stage).and_then(|files| Ok((&**files, files.find("", &helm.chart)?))),
+        None => {
+            let files = source.artifact.as_ref().context("its Source has charts, and no files")?;
+            Ok((files, files.find("", &helm.chart)?))
+        }
     }
 }
 
@@ -60,7 +59,7 @@ fn locate<'a>(recipe: &'a Recipe, stage: &Stage, helm: &Helm) -> anyhow::Result<
 pub fn inputs(recipe: &Recipe, values: &Map<String, Value>) -> Option<Digest> {
     let charts = recipe.component.stages.iter().filter_map(|stage| {
         let helm = stage.helm.as_ref()?;
-        let (files, folder) = locate(recipe, stage, helm).ok()?;
+        let (files, folder) = locate(recipe.source(stage).ok()?, helm).ok()?;
         Some(json!([helm, files.digest_of(&folder).ok()?.to_string()]))
     });
     let charts = Vec::from_iter(charts);
@@ -70,7 +69,7 @@ pub fn inputs(recipe: &Recipe, values: &Map<String, Value>) -> Option<Digest> {
 impl Work<'_> {
     pub(super) async fn helm(&mut self, stage: &Stage, helm: &Helm) -> anyhow::Result<Staged> {
         let (renderer, recipe) = (self.renderer, &self.request.recipe);
-        let (files, folder) = locate(recipe, stage, helm)?;
+        let (files, folder) = locate(recipe.source(stage)?, helm)?;
         let assemble = async {
             // It is on disk, where there is more room.
             let chart = Assembly { repositories: &recipe.repositories, limits: renderer.limits }
@@ -134,7 +133,7 @@ impl Work<'_> {
         ];
         arguments.extend(apis.chunks(100).map(|apis| format!("--api-versions={}", apis.join(","))));
         arguments.extend(self.is_upgrade.then(|| "--is-upgrade".into()));
-        arguments.extend(["--".into(), release_name(&request.recipe.component, helm).into()]);
+        arguments.extend(["--".into(), release_name(&request.recipe.component.name, helm).into()]);
         arguments
     }
 }

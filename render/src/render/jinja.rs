@@ -58,6 +58,13 @@ pub fn expand(
     contained(render).map_err(|error| anyhow!(error))
 }
 
+pub fn check(name: &str, template: &str) -> anyhow::Result<()> {
+    let parse = || {
+        environment(None).template_from_named_str(name, template).map(drop).map_err(|error| explain(&error))
+    };
+    contained(parse).map_err(|error| anyhow!(error))
+}
+
 /// The innermost error is that of the template which was included last.
 fn explain(error: &Error) -> String {
     let inner = std::iter::successors(Some(error), |error| std::error::Error::source(*error)?.downcast_ref());

@@ -42,8 +42,12 @@ const MAX_OUTPUT_BYTES: usize = 64 << 20;
 pub type Configs = imbl::OrdMap<(ValuesKind, String), Data>;
 
 /// All that a component's render depends on, but for the cluster.
+#[derive(Clone)]
 pub struct Recipe {
+    /// With the stages and rules of its Package, if it names one.
     pub component: ComponentSpec,
+    /// That Package's values.
+    pub defaults: serde_json::Map<String, Value>,
     /// The Delivery without its status.
     pub owner: Arc<Value>,
     pub allows_empty: bool,
@@ -165,6 +169,30 @@ impl Recipe {
 
 pub fn stage_name(stage: &Stage, index: usize) -> String {
     if stage.name.is_empty() { format!("stage{index}") } else { stage.name.clone() }
+}
+
+/// What can be found wrong with a stage without values or a cluster, and without reading a file.
+pub fn inspect(stage: &Stage, source: Option<&Snapshot>) -> anyhow::Result<()> {
+    let files =
+        || source.and_then(|source| source.artifact.as_ref()).context("its Source has charts, and no files");
+    match stage {
+        Stage { helm: Some(helm), .. } => {
+            let (files, folder) = helm::locate(source.context("it needs a sourceRef")?, helm)?;
+            let mut paths = helm.values_files.iter().map(String::as_str).chain(["Chart.yaml"]);
+            paths.try_for_each(|path| files.find(&folder, path).map(drop))?;
+            jinja::check("valuesTemplate", &helm.values_template)
+        }
+        Stage { kustomize: Some(kustomize), .. } => files()?.find("", &kustomize.path).map(drop),
+        Stage { jinja: Some(template), .. } if !template.inline.is_empty() => {
+            jinja::check("inline", &template.inline)
+        }
+        Stage { manifests: Some(own), .. } if !own.inline.is_empty() => {
+            crate::yaml::objects("inline", own.inline.as_bytes()).map(drop)
+        }
+        Stage { jinja, manifests, .. } => {
+            files()?.find("", jinja.iter().chain(manifests).next().map_or("", |own| &own.path)).map(drop)
+        }
+    }
 }
 
 impl Renderer {

@@ -23,6 +23,7 @@ fn rendered(component: &str, files: &[(&str, &str)]) -> Result<Rendered, String>
     ];
     let recipe = Recipe {
         component: parse(&format!("{{name: c, {component}}}")),
+        defaults: Default::default(),
         owner: json!({"metadata": {"name": "d"}}).into(),
         allows_empty: false,
         ignored_drift: parse(

@@ -47,6 +47,7 @@ impl Values {
     /// `context` is what templates see.
     pub fn gather(&mut self, recipe: &Recipe, mut context: Value) -> anyhow::Result<()> {
         let component = &recipe.component;
+        self.merged = recipe.defaults.clone();
         for (index, from) in component.values_from.iter().enumerate() {
             let layer =
                 read(recipe, from, &context["cluster"]).with_context(|| format!("valuesFrom[{index}]"))?;

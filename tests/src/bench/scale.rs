@@ -188,7 +188,7 @@ impl<'a> Rig<'a> {
         let Shape { clusters, policies, .. } = self.shape;
         let policies = format!("{{stats: {{running: {}}}}}", policies + 1);
         let report = format!(
-            "status: {{clusters: {{compliant: {clusters}}}, reconcilers: [{policies}, {{}}, {{}}, {{}}, {{}}, {{}}]}}"
+            "status: {{clusters: {{compliant: {clusters}}}, reconcilers: [{policies}, {{}}, {{}}, {{}}, {{}}, {{}}, {{}}]}}"
         );
         self.fleet.lab.hub.expect("fleetreports/fleet", &report);
     }

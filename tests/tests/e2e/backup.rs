@@ -30,8 +30,11 @@ const AWKWARD: &str = "
 ---
 {apiVersion: spokesync.io/v1alpha1, kind: Source, metadata: {name: files, namespace: spokesync-system}, spec: {configMap: {name: files}}}
 ---
+{apiVersion: spokesync.io/v1alpha1, kind: Package, metadata: {name: words, namespace: spokesync-system},
+ spec: {family: words, version: 1.0.0, stages: [{sourceRef: {name: files}, manifests: {}, substitute: true}]}}
+---
 {apiVersion: spokesync.io/v1alpha1, kind: Delivery, metadata: {name: d, namespace: spokesync-system}, spec: {clusterSelectors: [{}], components: [
-  {name: c, valuesFrom: [{kind: Secret, name: words, key: '*'}], stages: [{sourceRef: {name: files}, manifests: {}, substitute: true}]}]}}";
+  {name: c, valuesFrom: [{kind: Secret, name: words, key: '*'}], packageRef: {name: words}}]}}";
 
 fn apply_examples(api: &Api, names: &[&str]) {
     for name in names {

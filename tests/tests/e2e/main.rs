@@ -22,6 +22,7 @@ mod kubestellar;
 mod limits;
 mod link;
 mod monitoring;
+mod packages;
 mod peer;
 mod pruning;
 mod rendering;

@@ -145,17 +145,17 @@ impl Drop for Scenario {
         let deliveries = self
             .hub
             .api
-            .try_kubectl(&["get", "deliveries", &namespace, "--output=name"], "")
+            .try_kubectl(&["get", "deliveries,packages", &namespace, "--output=name"], "")
             .unwrap_or_default();
         if !deliveries.is_empty() {
             let patch = ["patch", &namespace, "--type=merge", r#"--patch={"metadata":{"finalizers":null}}"#];
             let _ =
                 self.hub.api.try_kubectl(&Vec::from_iter(patch.into_iter().chain(deliveries.lines())), "");
         }
-        let _ = self
-            .hub
-            .api
-            .try_kubectl(&["delete", "--all", "--all-namespaces", "--wait=false", "deliveries,sources"], "");
+        let _ = self.hub.api.try_kubectl(
+            &["delete", "--all", "--all-namespaces", "--wait=false", "deliveries,packages,sources"],
+            "",
+        );
         let kinds = "bp,bdg,ct,statuscollectors,wec,configmaps,secrets";
         let _ = self
             .hub

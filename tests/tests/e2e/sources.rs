@@ -368,7 +368,7 @@ fn an_oci_artifact_is_followed_by_tag_range_or_digest_within_the_limits() {
     s.expect_reason("sources", "files", "FetchFailed", "unpacks to more than 1 MiB");
 }
 
-fn package(s: &Scenario, name: &str, version: &str) {
+pub fn package(s: &Scenario, name: &str, version: &str) {
     let templates = s.folder().join(name).join("templates");
     fs::create_dir_all(&templates).unwrap();
     fs::write(

@@ -1,0 +1,251 @@
+//! A Package: whether it makes sense, and getting hold of the content that it is pinned to.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use semver::Version;
+use serde_json::json;
+use spokesync_api::{PackageSpec, Stage, StageStatus, UnitState};
+use spokesync_proto::Digest;
+use spokesync_render::{
+    Range,
+    fetch::{ChartName, Snapshot},
+    render::{inspect, stage_name},
+};
+use spokesync_runtime::abbreviate;
+
+use super::{
+    Origin,
+    check::{readiness_faults, stages_faults},
+    plan::{chart_of, path_of},
+    route::Release,
+};
+use crate::status::outlook::Outlook;
+
+pub struct Package {
+    pub uid: String,
+    pub spec: PackageSpec,
+    /// What is wrong with the spec itself.
+    fault: Option<Outlook>,
+    /// Once the hub has its content, which it then keeps whatever becomes of the Sources.
+    pub release: Option<Arc<Release>>,
+    pub stages: Vec<StageStatus>,
+    /// Why it cannot be used.
+    pub obstacle: Option<Outlook>,
+}
+
+/// What one of its Sources has to offer.
+pub struct Offer<'a> {
+    pub url: String,
+    pub is_a_repository: bool,
+    /// The Source's own, and that of a fetch of the pinned revision. Each may be yet to come, or have failed.
+    pub snapshots: Vec<Result<&'a Snapshot, Outlook>>,
+}
+
+fn faults(spec: &PackageSpec) -> Vec<String> {
+    let version = Version::parse(&spec.version)
+        .err()
+        .map(|error| format!("version: {:?} is not such as 1.2.3: {error}", spec.version));
+    let ranges = [("upgradesFrom", &spec.upgrades_from), ("kubernetesVersion", &spec.kubernetes_version)];
+    let ranges = ranges
+        .into_iter()
+        .filter_map(|(field, range)| Some(format!("{field}: {}", range.parse::<Range>().err()?)));
+    let is_malformed = |api: &&String| api.split('/').count() > 3 || api.split('/').any(str::is_empty);
+    let apis = spec
+        .required_apis
+        .iter()
+        .filter(is_malformed)
+        .map(|api| format!("requiredAPIs: {api:?} is not group/version or group/version/Kind"));
+    let own = [readiness_faults(&spec.readiness), stages_faults(&spec.stages, "of the component")].concat();
+    version.into_iter().chain(ranges).chain(apis).chain(own).collect()
+}
+
+fn source_of(stage: &Stage) -> Option<&str> {
+    stage.source_ref.as_ref().map(|source| source.name.as_str())
+}
+
+/// The revision and the digest of what a stage takes from a snapshot.
+fn content(stage: &Stage, snapshot: &Snapshot, is_a_repository: bool) -> Result<(String, String), Outlook> {
+    let (revision, files) = match chart_of(stage).filter(|_| is_a_repository) {
+        Some(name) if Version::parse(name.range.trim_start_matches('v')).is_err() => {
+            return Err(Outlook::failed(
+                "InvalidSpec",
+                format!("chart {} needs an exact version", name.name),
+            ));
+        }
+        Some(name) => {
+            let chart = snapshot
+                .charts
+                .get(&name)
+                .ok_or_else(|| Outlook::pending("Fetching", "its chart is being fetched"))?;
+            let chart = chart.as_ref().map_err(|error| Outlook::failed("FetchFailed", error))?;
+            (&chart.version, &chart.files)
+        }
+        None => {
+            let no_files = || Outlook::failed("InvalidSpec", "its Source has charts, and no files");
+            (&snapshot.revision, snapshot.artifact.as_ref().ok_or_else(no_files)?)
+        }
+    };
+    Ok((revision.clone(), format!("sha256:{}", files.digest)))
+}
+
+impl Package {
+    pub fn new(uid: &str, spec: Result<PackageSpec, String>) -> Self {
+        let faults = spec.as_ref().map_or_else(|error| vec![error.clone()], faults);
+        let fault = (!faults.is_empty())
+            .then(|| Outlook::failed("InvalidSpec", faults[..faults.len().min(5)].join("; ")));
+        Self {
+            uid: uid.into(),
+            spec: spec.unwrap_or_default(),
+            obstacle: fault.clone(),
+            fault,
+            release: None,
+            stages: Vec::new(),
+        }
+    }
+
+    /// The Sources that it still needs something of.
+    pub fn sources(&self) -> impl Iterator<Item = &str> {
+        self.spec
+            .stages
+            .iter()
+            .filter(|_| self.release.is_none() && self.fault.is_none())
+            .filter_map(source_of)
+    }
+
+    pub fn charts_of<'a>(&'a self, source: &'a str) -> impl Iterator<Item = ChartName> + use<'a> {
+        let is_needed = self.sources().any(|own| own == source);
+        self.spec
+            .stages
+            .iter()
+            .filter(move |stage| is_needed && source_of(stage) == Some(source))
+            .filter_map(chart_of)
+    }
+
+    /// `pins` are the stages as they were stored.
+    pub fn pin_of<'a>(&self, source: &str, pins: &'a [StageStatus]) -> Option<&'a StageStatus> {
+        let (_, pin) =
+            self.spec.stages.iter().zip(pins).find(|(stage, _)| source_of(stage) == Some(source))?;
+        (!pin.digest.is_empty()).then_some(pin)
+    }
+
+    /// Whether what it would deliver is on record, so that no later hub process could pin something else.
+    pub fn is_pinned(&self, pins: &[StageStatus]) -> bool {
+        self.spec.stages.iter().filter_map(source_of).all(|source| self.pin_of(source, pins).is_some())
+    }
+
+    /// `rival` is an older Package of the same family and version.
+    pub fn examine<'a>(
+        &mut self,
+        name: &str,
+        pins: &[StageStatus],
+        rival: Option<&str>,
+        offer: impl Fn(&str) -> Option<Offer<'a>>,
+    ) {
+        let duplicate = rival.map(|rival| {
+            Outlook::failed(
+                "DuplicateVersion",
+                format!("Package {rival} is older, and has the same family and version"),
+            )
+        });
+        self.obstacle = self.fault.clone().or(duplicate);
+        if self.obstacle.is_some() || self.release.is_some() {
+            return;
+        }
+        let offers = BTreeMap::from_iter(self.sources().map(|source| (source, offer(source))));
+        let chosen = BTreeMap::from_iter(
+            offers.iter().map(|(source, offer)| (*source, self.choose(source, offer.as_ref(), pins))),
+        );
+        let results = Vec::from_iter(self.spec.stages.iter().map(|stage| {
+            let chosen = source_of(stage).and_then(|source| chosen.get(source)).cloned().transpose()?;
+            let found = chosen
+                .map(|(snapshot, is_a_repository)| content(stage, snapshot, is_a_repository))
+                .transpose()?;
+            inspect(stage, chosen.map(|(snapshot, _)| snapshot))
+                .map_err(|error| Outlook::failed("InvalidContent", format!("{error:#}")))?;
+            Ok::<_, Outlook>(found.unwrap_or_default())
+        }));
+
+        let is_valid = results.iter().all(Result::is_ok);
+        let status = |(index, (stage, result)): (usize, (&Stage, &Result<_, Outlook>))| {
+            // A pin is made only of a Package that is valid as a whole, and then never changes.
+            let pin = pins
+                .get(index)
+                .filter(|pin| !pin.digest.is_empty())
+                .map(|pin| (pin.revision.clone(), pin.digest.clone()));
+            let (revision, digest) = pin.or(result.clone().ok().filter(|_| is_valid)).unwrap_or_default();
+            let message =
+                result.as_ref().err().map(|obstacle| abbreviate(&obstacle.message, 600)).unwrap_or_default();
+            StageStatus { name: stage_name(stage, index), revision, digest, valid: result.is_ok(), message }
+        };
+        let stages = Vec::from_iter(self.spec.stages.iter().zip(&results).enumerate().map(status));
+        let obstacles = stages.iter().zip(results).filter_map(|(stage, result)| {
+            result.err().map(|obstacle| Outlook {
+                message: format!("stage {}: {}", stage.name, stage.message),
+                ..obstacle
+            })
+        });
+        let obstacle = obstacles.min_by_key(|obstacle| obstacle.state);
+        let release = is_valid.then(|| {
+            let sources = chosen
+                .iter()
+                .filter_map(|(source, chosen)| Some((source.to_string(), chosen.as_ref().ok()?.0.clone())));
+            let first = self.spec.stages.iter().find_map(|stage| {
+                Some((offers.get(source_of(stage)?)?.as_ref()?.url.clone(), path_of(stage)))
+            });
+            let (source, path) = first.unwrap_or_default();
+            let origin = Origin { source, path, revision: self.spec.version.clone(), digest: String::new() };
+            Release::new(
+                name,
+                self.spec.clone(),
+                sources.collect(),
+                origin,
+                Digest::of(json!([self.spec, stages]).to_string()),
+            )
+        });
+        (self.release, self.stages, self.obstacle) = (release.flatten().map(Arc::new), stages, obstacle);
+    }
+
+    /// The first snapshot that has what is pinned of this Source, and whether that is a chart repository.
+    fn choose<'a>(
+        &self,
+        source: &str,
+        offer: Option<&Offer<'a>>,
+        pins: &[StageStatus],
+    ) -> Result<(&'a Snapshot, bool), Outlook> {
+        let is_pinned = self.pin_of(source, pins).is_some();
+        let about = |obstacle: Outlook| match obstacle.state {
+            UnitState::Failed if is_pinned => {
+                Outlook::failed("ArtifactUnavailable", format!("Source {source}: {}", obstacle.message))
+            }
+            _ => Outlook { message: format!("Source {source}: {}", obstacle.message), ..obstacle },
+        };
+        let mut obstacle = Outlook::failed("SourceNotFound", "there is no such Source");
+        for (offer, snapshot) in
+            offer.into_iter().flat_map(|offer| offer.snapshots.iter().map(move |snapshot| (offer, snapshot)))
+        {
+            let check = |snapshot: &'a Snapshot| {
+                let mut own = self
+                    .spec
+                    .stages
+                    .iter()
+                    .zip(pins)
+                    .filter(|(stage, _)| is_pinned && source_of(stage) == Some(source));
+                own.try_for_each(|(stage, pin)| {
+                    match content(stage, snapshot, offer.is_a_repository)?.1 == pin.digest {
+                        true => Ok(()),
+                        false => Err(Outlook::failed(
+                            "",
+                            format!("it no longer has the content that {} had", pin.revision),
+                        )),
+                    }
+                })
+                .map(|()| snapshot)
+            };
+            match snapshot.clone().and_then(check) {
+                Ok(snapshot) => return Ok((snapshot, offer.is_a_repository)),
+                Err(last) => obstacle = last,
+            }
+        }
+        Err(about(obstacle))
+    }
+}

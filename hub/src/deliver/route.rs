@@ -1,0 +1,264 @@
+//! The way from the version that was last ready on a cluster to the one that a component names.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
+
+use semver::Version;
+use spokesync_api::{ComponentSpec, PackageSpec};
+use spokesync_proto::{Digest, wire::Api};
+use spokesync_render::{Range, fetch::Snapshot, render::Recipe};
+
+use super::Origin;
+use crate::status::outlook::Outlook;
+
+/// A Package with its content.
+pub struct Release {
+    pub name: String,
+    pub spec: PackageSpec,
+    pub origin: Origin,
+    pub digest: Digest,
+    version: Version,
+    upgrades_from: Option<Range>,
+    kubernetes: Option<Range>,
+    sources: BTreeMap<String, Snapshot>,
+}
+
+/// What a cluster is, as far as a Package cares.
+#[derive(Clone, Copy)]
+pub struct Platform<'a> {
+    pub kubernetes_version: &'a str,
+    pub apis: &'a [Api],
+}
+
+/// As agents remember a Package.
+pub fn label(spec: &PackageSpec) -> String {
+    format!("{} {}", spec.family, spec.version)
+}
+
+impl Release {
+    /// `None` if the spec is not valid.
+    pub fn new(
+        name: &str,
+        spec: PackageSpec,
+        sources: BTreeMap<String, Snapshot>,
+        origin: Origin,
+        digest: Digest,
+    ) -> Option<Self> {
+        // `*` would leave out pre-releases.
+        let range = |text: &str| (!text.is_empty()).then(|| text.parse()).transpose().ok();
+        let (upgrades_from, kubernetes) = (range(&spec.upgrades_from)?, range(&spec.kubernetes_version)?);
+        Some(Self {
+            name: name.into(),
+            version: spec.version.parse().ok()?,
+            upgrades_from,
+            kubernetes,
+            spec,
+            origin,
+            digest,
+            sources,
+        })
+    }
+
+    fn follows(&self, version: &Version) -> bool {
+        self.upgrades_from.as_ref().is_none_or(|range| range.admits(&version.to_string()))
+    }
+
+    /// The names of those that it may move straight up to.
+    pub fn upgrades(&self, family: &[Arc<Self>]) -> Vec<String> {
+        let mut higher = Vec::from_iter(
+            family.iter().filter(|other| other.version > self.version && other.follows(&self.version)),
+        );
+        higher.sort_by_key(|other| &other.version);
+        higher.into_iter().map(|other| other.name.clone()).collect()
+    }
+
+    /// Why it cannot run there.
+    fn misfit(&self, Platform { kubernetes_version, apis }: Platform<'_>) -> Option<String> {
+        // A vendor's suffix would make a pre-release of it.
+        let plain = kubernetes_version.split(['-', '+']).next().unwrap_or_default();
+        if self.kubernetes.as_ref().is_some_and(|range| !range.admits(plain)) {
+            let wanted = &self.spec.kubernetes_version;
+            return Some(format!(
+                "Package {} needs Kubernetes {wanted}, and the cluster has {kubernetes_version}",
+                self.name
+            ));
+        }
+        let is_served = |required: &&String| {
+            apis.iter().any(|api| {
+                let rest = if api.group.is_empty() {
+                    Some(required.as_str())
+                } else {
+                    required.strip_prefix(&api.group).and_then(|rest| rest.strip_prefix('/'))
+                };
+                rest.is_some_and(|rest| {
+                    rest == api.version || rest.split_once('/') == Some((&api.version, &api.kind))
+                })
+            })
+        };
+        let missing = self.spec.required_apis.iter().find(|required| !is_served(required))?;
+        Some(format!("Package {} needs {missing}, which the cluster does not serve", self.name))
+    }
+}
+
+/// The ready Packages of one family, for one component.
+pub struct Route {
+    pub target: Hop,
+    others: Vec<Hop>,
+    is_direct: bool,
+    pub available_upgrades: Vec<String>,
+}
+
+pub struct Hop {
+    pub release: Arc<Release>,
+    /// Most are never on any cluster's way.
+    recipe: OnceLock<Arc<Recipe>>,
+}
+
+impl Hop {
+    /// `base` is the component's, which has no stages.
+    pub fn recipe(&self, base: &Recipe) -> &Arc<Recipe> {
+        self.recipe.get_or_init(|| {
+            let Release { spec, sources, .. } = &*self.release;
+            let readiness = [base.component.readiness.clone(), spec.readiness.clone()].concat();
+            let component =
+                ComponentSpec { stages: spec.stages.clone(), readiness, ..base.component.clone() };
+            Recipe { component, defaults: spec.values.clone(), sources: sources.clone(), ..base.clone() }
+                .into()
+        })
+    }
+
+    pub fn digest(&self, base: Digest) -> Digest {
+        Digest::of_parts([base.as_bytes(), self.release.digest.as_bytes()])
+    }
+}
+
+impl Route {
+    pub fn new(target: &Arc<Release>, family: &[Arc<Release>], is_direct: bool) -> Self {
+        let hop = |release: &Arc<Release>| Hop { release: release.clone(), recipe: OnceLock::new() };
+        let others = family.iter().filter(|other| other.version < target.version).map(hop).collect();
+        Self { target: hop(target), others, is_direct, available_upgrades: target.upgrades(family) }
+    }
+
+    pub fn hops(&self) -> impl Iterator<Item = &Hop> {
+        self.others.iter().chain([&self.target])
+    }
+
+    /// `last_ready` is a `label`, or empty. Of the shortest ways, it takes that with the highest first hop.
+    pub fn next(&self, last_ready: &str, platform: Platform<'_>) -> Result<&Hop, Outlook> {
+        let target = &self.target.release;
+        if let Some(misfit) = target.misfit(platform) {
+            return Err(Outlook::failed("Incompatible", misfit));
+        }
+        if self.is_direct || last_ready.is_empty() || last_ready == label(&target.spec) {
+            return Ok(&self.target);
+        }
+        let no_way = |why: &str| {
+            let message =
+                format!("it has {last_ready}, and {why}; upgradePolicy Direct goes there all the same");
+            Outlook::failed("NoUpgradePath", message)
+        };
+        let own = last_ready.split_once(' ').filter(|(family, _)| *family == target.spec.family);
+        let from: Version = own
+            .and_then(|(_, version)| version.parse().ok())
+            .ok_or_else(|| no_way(&format!("Package {} is of another family", target.name)))?;
+
+        let mut open = Vec::from_iter(
+            self.others
+                .iter()
+                .filter(|hop| hop.release.version > from && hop.release.misfit(platform).is_none()),
+        );
+        // Each round has those that are one hop further from the target.
+        let mut round = vec![&self.target];
+        while !round.is_empty() {
+            if let Some(first) =
+                round.iter().filter(|hop| hop.release.follows(&from)).max_by_key(|hop| &hop.release.version)
+            {
+                return Ok(first);
+            }
+            let leads_on = |hop: &mut &Hop| {
+                round.iter().any(|next| {
+                    next.release.version > hop.release.version && next.release.follows(&hop.release.version)
+                })
+            };
+            round = open.extract_if(.., leads_on).collect();
+        }
+        Err(no_way(&format!("no ready Packages that fit the cluster lead from there to {}", target.version)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::resolve::tests::yaml;
+
+    fn release(version: &str, more: &str) -> Arc<Release> {
+        let spec = serde_json::from_value(yaml(&format!(
+            "{{family: db, version: '{version}', stages: [], {more}}}"
+        )))
+        .unwrap();
+        Release::new(version, spec, BTreeMap::new(), Origin::default(), Digest::default()).unwrap().into()
+    }
+
+    fn next(route: &Route, last_ready: &str, kubernetes_version: &str) -> String {
+        let api = |group: &str, kind: &str| Api {
+            group: group.into(),
+            version: "v1".into(),
+            kind: kind.into(),
+            ..Api::default()
+        };
+        let platform = Platform { kubernetes_version, apis: &[api("", "Pod"), api("batch", "Job")] };
+        route
+            .next(last_ready, platform)
+            .map_or_else(|obstacle| obstacle.reason, |hop| hop.release.name.clone())
+    }
+
+    #[test]
+    fn a_cluster_takes_the_fewest_hops_that_fit_it_and_of_those_the_highest() {
+        let family = [
+            release("1.5.0", "upgradesFrom: 1.x"),
+            release("2.0.0", "upgradesFrom: 1.x"),
+            release("2.1.0", "upgradesFrom: 1.x, kubernetesVersion: '>=1.33'"),
+            release("2.9.0", "upgradesFrom: '2.x || 1.0.0', kubernetesVersion: '>=1.40'"),
+            release("3.0.0", "upgradesFrom: 2.x"),
+            release("4.0.0", "upgradesFrom: 3.x"),
+            release("5.0.0", ""),
+        ];
+        let route = Route::new(&family[5], &family, false);
+        for (last_ready, kubernetes, expected) in [
+            ("", "v1.33.0", "4.0.0"),
+            ("db 4.0.0", "v1.33.0", "4.0.0"),
+            ("db 1.0.0", "v1.33.1-eks-abc", "2.1.0"),
+            ("db 1.0.0", "v1.32.9+k0s", "2.0.0"),
+            ("db 2.0.0", "v1.40.0", "3.0.0"),
+            ("db 3.0.0", "v1.33.0", "4.0.0"),
+            ("db 0.9.0", "v1.33.0", "NoUpgradePath"),
+            ("db 5.0.0", "v1.33.0", "NoUpgradePath"),
+            ("cache 3.0.0", "v1.33.0", "NoUpgradePath"),
+            ("nonsense", "", "NoUpgradePath"),
+        ] {
+            assert_eq!(next(&route, last_ready, kubernetes), expected, "from {last_ready}");
+        }
+        assert_eq!(next(&Route::new(&family[5], &family, true), "cache 1.0.0", ""), "4.0.0");
+        assert_eq!(next(&Route::new(&family[6], &family, false), "db 6.0.0-rc.1", ""), "5.0.0");
+        assert_eq!(family[0].upgrades(&family), ["2.0.0", "2.1.0", "5.0.0"]);
+    }
+
+    #[test]
+    fn a_cluster_that_lacks_the_version_or_an_api_is_incompatible_even_for_a_direct_upgrade() {
+        for (needs, expected) in [
+            ("requiredAPIs: [v1, v1/Pod, batch/v1, batch/v1/Job], kubernetesVersion: ^1.30", "1.0.0"),
+            ("requiredAPIs: [batch/v1/CronJob]", "Incompatible"),
+            ("requiredAPIs: [batch/v2]", "Incompatible"),
+            ("requiredAPIs: [v1/Job]", "Incompatible"),
+            ("kubernetesVersion: '<1.33'", "Incompatible"),
+        ] {
+            assert_eq!(
+                next(&Route::new(&release("1.0.0", needs), &[], true), "", "v1.33.0"),
+                expected,
+                "{needs}"
+            );
+        }
+    }
+}
