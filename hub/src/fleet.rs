@@ -41,6 +41,8 @@ pub struct Member {
     pub holdings: Option<Holdings>,
     /// When it last connected, or some Binding gained or lost it.
     pub moved_at: Option<Instant>,
+    /// When its last stream ended, or was replaced.
+    pub lost_at: Option<Timestamp>,
     /// They outlast a stream: a cluster that is cut off still has what it confirmed.
     pub units: BTreeMap<UnitId, UnitReport>,
     pub statuses: BTreeMap<ObjectKey, ObjectStatus>,
@@ -168,6 +170,7 @@ impl Member {
             apis: None,
             holdings: None,
             moved_at,
+            lost_at: None,
             units,
             statuses,
         }

@@ -39,7 +39,7 @@ pub const DELIVERY_PROTOCOL_VERSION: u32 = 2;
 /// The first that remembers which Package was ready.
 pub const PACKAGE_PROTOCOL_VERSION: u32 = 3;
 /// The first that has `Staging`. An older agent can be held, but not rolled back.
-const STAGING_PROTOCOL_VERSION: u32 = 3;
+pub const STAGING_PROTOCOL_VERSION: u32 = 3;
 
 /// Heartbeats are messages, not HTTP/2 pings, so that they cross whatever the data must cross.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);

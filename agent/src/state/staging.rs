@@ -56,6 +56,12 @@ impl Staging {
     pub fn remembering(fallbacks: BTreeMap<UnitId, Fallback>) -> Self {
         Self { fallbacks, ..Self::default() }
     }
+
+    /// Components are rolled back together, so the object then returns to that one, as it was.
+    fn sibling_goes_back_to(&self, id: &UnitId, key: &ObjectKey) -> bool {
+        let mut siblings = self.fallbacks.iter().filter(|(other, _)| id.is_sibling_of(other));
+        siblings.any(|(_, fallback)| fallback.content.iter().any(|content| content.get(key).is_some()))
+    }
 }
 
 fn has_objects(content: &&Unit) -> bool {
@@ -137,7 +143,9 @@ impl Agent {
             })
         };
         for (key, clause) in content.changes_since(earlier.unwrap_or(&Unit::default())) {
-            if let Some(clause) = clause.filter(|_| kept.get(key).is_none() && is_inherited(key)) {
+            if let Some(clause) = clause.filter(|_| {
+                kept.get(key).is_none() && is_inherited(key) && !self.staging.sibling_goes_back_to(id, key)
+            }) {
                 kept.put(clause.clone());
             }
         }
@@ -150,6 +158,9 @@ impl Agent {
         let content = self.receiver.units().get(id).and_then(|unit| unit.content.clone()).unwrap_or_default();
         for (key, _) in content.changes_since(earlier).filter(|(_, clause)| clause.is_none()) {
             for heir in self.objects.get(key).into_iter().flat_map(|tracked| tracked.offers.keys()) {
+                if self.staging.sibling_goes_back_to(heir, key) {
+                    continue;
+                }
                 let clause = self.receiver.units().get(heir).and_then(|unit| unit.content.as_ref()?.get(key));
                 let kept =
                     self.staging.fallbacks.get_mut(heir).and_then(|fallback| fallback.content.as_mut());

@@ -46,6 +46,10 @@ impl Candidate<'_> {
     }
 }
 
+pub fn lacks_a_kind(obstacle: &Outlook) -> bool {
+    ["KindNotServed", "Incompatible"].contains(&&*obstacle.reason)
+}
+
 /// `unmet` names a Delivery that this one depends on, and that is not ready there.
 pub fn decide(
     delivery: &DeliverySpec,
@@ -69,9 +73,7 @@ pub fn decide(
     // Its dependency is likely to bring the kind that it lacks.
     let render_obstacle = |candidate: &Candidate<'_>| {
         let obstacle = candidate.target.as_ref().err()?;
-        dependency(candidate)
-            .filter(|_| ["KindNotServed", "Incompatible"].contains(&&*obstacle.reason))
-            .or(Some(obstacle.clone()))
+        dependency(candidate).filter(|_| lacks_a_kind(obstacle)).or(Some(obstacle.clone()))
     };
     let has_failed = |candidate: &&Candidate<'_>| {
         render_obstacle(candidate).is_some_and(|obstacle| obstacle.state == UnitState::Failed)

@@ -234,13 +234,16 @@ impl Situation<'_> {
 
     fn keep(&self, site: &mut Site, outlook: &Outlook) {
         let plan = self.plan;
+        // A rollout that is frozen half-way goes on keeping other owners from its objects.
+        let is_half_way =
+            |clearance: &Clearance<'_>| clearance.stored.is_some_and(|stored| !stored.step.is_empty());
+        let clearance = self.clearance.filter(is_half_way).filter(|_| site.presence == Presence::Selected);
+        let staging = clearance.map(|clearance| clearance.passage(self.cluster, None).staging(None));
         for id in self.present_units() {
             let is_untouched =
                 plan.is_unreadable || plan.fault().is_some() && !plan.spec.suspend || plan.spec.dry_run;
-            site.directives.insert(
-                id.clone(),
-                if is_untouched { hold() } else { hold().on(plan.terms(plan.suspends(&id))) },
-            );
+            let directive = if is_untouched { hold() } else { hold().on(plan.terms(plan.suspends(&id))) };
+            site.directives.insert(id.clone(), Directive { staging, ..directive });
             let earlier = self.earlier_line(&id).cloned().unwrap_or_else(|| Line::new(id, outlook.clone()));
             site.lines.push(Line { outlook: outlook.clone(), slot: None, ..earlier });
         }
@@ -371,10 +374,16 @@ impl Situation<'_> {
     }
 
     fn target(&self, candidates: &[Candidate<'_>]) -> Target {
+        // What awaits a kind from its dependency can be rendered only once that has had the cluster's turn.
         let targets =
-            candidates.iter().filter(|candidate| !candidate.spec.suspend).map(|own| own.target.as_ref());
+            candidates.iter().filter(|candidate| !candidate.spec.suspend).map(|own| match &own.target {
+                Err(obstacle) if gate::lacks_a_kind(obstacle) && !own.spec.depends_on.is_empty() => {
+                    Ok(Digest::of("awaited"))
+                }
+                target => target.as_ref().copied(),
+            });
         match targets.clone().filter_map(Result::err).map(|obstacle| obstacle.state).min() {
-            None => Target::Known(joint_digest(targets.flatten().copied())),
+            None => Target::Known(joint_digest(targets.flatten())),
             Some(UnitState::Failed) => Target::Failed,
             Some(_) if self.member.facts.is_none() => Target::AwaitsFacts,
             Some(_) => Target::Pending,

@@ -13,6 +13,8 @@ use super::{Strategy, summary};
 /// The most clusters that are updating, and the most failures that are tolerated: each is stored.
 pub const MAX_LISTED: usize = 1000;
 const MAX_CAUSES: usize = 10;
+/// For a link that breaks after the deadline, while its cluster is healthy and only has to stay so.
+const TIME_TO_RETURN: Duration = Duration::from_secs(30);
 
 /// One of the owner's clusters. Contents are fingerprints.
 #[derive(Clone, Debug)]
@@ -27,7 +29,9 @@ pub struct Candidate<'a> {
     pub content: Option<String>,
     /// Since when it has been connected, and healthy with that content.
     pub well_since: Option<Timestamp>,
-    /// Why it is not.
+    /// When its link last broke, if it has reported nothing ill since.
+    pub lost_at: Option<Timestamp>,
+    /// Why it is not healthy.
     pub ailment: String,
     pub turn: Turn,
     pub reversion: Reversion,
@@ -49,8 +53,9 @@ pub enum Turn {
 
 pub struct Occasion<'a> {
     pub strategy: &'a Strategy,
-    /// Stands for all that the targets are made from, but for the clusters themselves.
-    pub revision: &'a str,
+    /// Stands for all that the targets are made from, but for the clusters themselves. `None` while an error
+    /// on the hub keeps that from being known.
+    pub revision: Option<&'a str>,
     /// The owner's `reconcile-at`.
     pub request: &'a str,
     /// In the order of their names.
@@ -84,12 +89,15 @@ pub struct Gate<'a> {
 pub fn decide<'a>(stored: Option<&'a RolloutStatus>, occasion: &'a Occasion<'a>) -> Decision {
     let mut gate = Gate::new(occasion);
     let is_rolled_back = stored.is_some_and(|stored| gate.carry_over(stored));
-    let open_step = match stored.filter(|_| is_rolled_back) {
-        Some(stored) => occasion.strategy.step_names().position(|name| name == stored.step).or(Some(0)),
-        None => {
-            gate.judge();
-            gate.open_step()
-        }
+    let stored_step = stored
+        .filter(|stored| !stored.step.is_empty())
+        .map(|stored| occasion.strategy.step_names().position(|name| name == stored.step).unwrap_or(0));
+    let open_step = if is_rolled_back {
+        stored_step.or(Some(0))
+    } else {
+        gate.judge();
+        // To pass over all clusters for an error on the hub would have agents drop their way back.
+        gate.open_step().or(stored_step.filter(|_| occasion.revision.is_none()))
     };
     let state = match open_step {
         _ if is_rolled_back => RolloutState::RolledBack,
@@ -105,10 +113,10 @@ pub fn decide<'a>(stored: Option<&'a RolloutStatus>, occasion: &'a Occasion<'a>)
     if state == RolloutState::RolledBack {
         gate.admissions.retain(|_, admission| admission.phase == Phase::Failed);
     }
-    let has_just_completed = open_step.is_none() && stored.is_some_and(|stored| !stored.step.is_empty());
+    let has_just_completed = open_step.is_none() && stored_step.is_some();
     let steps = gate.progress();
     let status = RolloutStatus {
-        revision: occasion.revision.into(),
+        revision: occasion.revision.or(stored.map(|stored| &*stored.revision)).unwrap_or_default().into(),
         step: open_step.and_then(|step| occasion.strategy.step_names().nth(step)).unwrap_or_default().into(),
         state,
         message: summary::message(&gate, state, open_step),
@@ -189,7 +197,7 @@ impl<'a> Gate<'a> {
     fn carry_over(&mut self, stored: &'a RolloutStatus) -> bool {
         let (is_retry, has_same_inputs) = (
             stored.last_handled_reconcile_at != self.occasion.request && !self.occasion.request.is_empty(),
-            stored.revision == self.occasion.revision,
+            self.occasion.revision.is_none_or(|revision| revision == stored.revision),
         );
         let was_rolled_back = stored.state == RolloutState::RolledBack;
         // See `suspended`. Nothing was applied meanwhile, through no fault of the revision.
@@ -200,6 +208,8 @@ impl<'a> Gate<'a> {
             let is_wanted = cluster.and_then(|cluster| cluster.still_wants(admission));
             let is_current = is_wanted.unwrap_or(has_same_inputs);
             let counts = match admission.phase {
+                // Nothing shows that its content has changed. Only a retry gives up on a cluster that stays away.
+                Phase::Failed if cluster.is_some_and(|cluster| cluster.target.is_none()) => !is_retry,
                 // Taking a cluster out of the selection does not make the revision good.
                 Phase::Failed => is_current && (cluster.is_some() || !is_retry),
                 Phase::Succeeded => is_current && cluster.is_some(),
@@ -218,9 +228,29 @@ impl<'a> Gate<'a> {
         }
         let stands = was_rolled_back && !has_other_content && self.failures().next().is_some();
         if was_rolled_back && !stands {
-            self.admissions.clear();
+            self.start_again();
         }
         stands
+    }
+
+    /// After a rollback. A cluster that could not go back, and is still to have the same, is judged anew.
+    fn start_again(&mut self) {
+        let failed = std::mem::take(&mut self.admissions);
+        for cluster in self.occasion.clusters {
+            let is_suspect = failed.contains_key(cluster.name) || cluster.reversion == Reversion::Impossible;
+            if let Some(target) =
+                cluster.target.as_ref().filter(|_| is_suspect && cluster.content == cluster.target)
+            {
+                self.record(cluster, target, Phase::Updating);
+            }
+        }
+    }
+
+    fn deadline(&self, cluster: &Candidate<'_>, admission: &Admission) -> Timestamp {
+        let Strategy { deadline, min_ready, .. } = *self.occasion.strategy;
+        let deadline = after(admission.since.0, deadline);
+        let is_excused = |lost: &Timestamp| (deadline..after(deadline, min_ready)).contains(lost);
+        cluster.lost_at.filter(is_excused).map_or(deadline, |lost| after(lost, TIME_TO_RETURN))
     }
 
     fn has_proved_healthy(&mut self, cluster: &Candidate<'_>, content: &str) -> Option<bool> {
@@ -237,7 +267,7 @@ impl<'a> Gate<'a> {
                     Some(true) => continue,
                     Some(false) => {}
                     None if !is_under_way(&admission) => {}
-                    None if !self.has_come(after(admission.since.0, self.occasion.strategy.deadline)) => {}
+                    None if !self.has_come(self.deadline(cluster, &admission)) => {}
                     None if is_overtaken => continue,
                     None => {
                         let has_it = cluster.content.as_ref() == Some(&admission.content);

@@ -28,6 +28,9 @@ struct Cluster {
     content: Option<u32>,
     well_since: Option<Timestamp>,
     is_connected: bool,
+    lost_at: Option<Timestamp>,
+    /// The hub knows its target.
+    is_rendered: bool,
     /// When the gate let a revision through that it has not yet been healthy with, if it was healthy before.
     at_risk_since: Option<Timestamp>,
     /// The contents with which it has stayed healthy for long enough.
@@ -58,6 +61,8 @@ impl World {
             content: Some(0),
             well_since: Some(Timestamp::UNIX_EPOCH),
             is_connected: true,
+            lost_at: None,
+            is_rendered: true,
             at_risk_since: None,
             proved: Vec::new(),
         };
@@ -69,7 +74,7 @@ impl World {
 
     fn gate(&self, cluster: &Cluster) -> Gate {
         Clearance { stored: self.stored.as_ref(), salt: "" }
-            .passage(&cluster.name, Some(digest(cluster.target)))
+            .passage(&cluster.name, cluster.is_rendered.then(|| digest(cluster.target)))
             .gate
     }
 
@@ -78,13 +83,14 @@ impl World {
         let candidate = |cluster: &'_ Cluster| Candidate {
             name: "",
             step: cluster.step,
-            target: Some(fingerprint(digest(cluster.target), "")),
+            target: cluster.is_rendered.then(|| fingerprint(digest(cluster.target), "")),
+            lost_at: cluster.lost_at.filter(|_| !cluster.is_connected),
             content: cluster.content.map(|content| fingerprint(digest(content), "")),
             well_since: cluster.well_since,
             is_en_route: false,
             ailment: "it is ill".into(),
             turn: match cluster.well_since {
-                _ if !cluster.is_connected => Turn::Away("is not connected"),
+                _ if !cluster.is_connected || !cluster.is_rendered => Turn::Away("is not connected"),
                 None => Turn::Unhealthy,
                 Some(_) => Turn::Ready,
             },
@@ -93,7 +99,8 @@ impl World {
         let clusters = &Vec::from_iter(
             self.clusters.iter().map(|own| Candidate { name: own.name.as_str(), ..candidate(own) }),
         );
-        let (strategy, revision) = (&self.strategy, &self.revision.to_string());
+        let (strategy, revision) = (&self.strategy, self.revision.to_string());
+        let revision = self.clusters.iter().any(|cluster| cluster.is_rendered).then_some(&*revision);
         let occasion = Occasion { strategy, revision, request: &self.request, clusters, now: self.now };
         let status = decide(self.stored.as_ref(), &occasion).status;
         self.stored = serde_json::from_value(serde_json::json!(status)).unwrap();
@@ -208,6 +215,45 @@ fn a_rollback_stands_through_recovery_and_through_inputs_that_change_no_content(
     assert!(world.clusters.iter().all(|cluster| world.gate(cluster) == Gate::Revert));
     assert_eq!(world.report("a", 0, true).edit(2).decide(), "a");
     assert_eq!(world.status().cycle, 0, "agents must go on keeping what they had before both");
+}
+
+#[test]
+fn a_target_that_is_not_known_neither_completes_a_rollout_nor_ends_a_failure() {
+    let mut world = World::new("abc", "maxUnavailable: 1, onFailure: Rollback");
+    world.decide();
+    world.report("a", 1, true).each("abc", |cluster| cluster.is_rendered = false).decide();
+    assert_eq!(world.each("abc", |cluster| cluster.is_rendered = true).decide(), "b");
+    world.report("b", 1, true).each("abc", |cluster| cluster.is_rendered = false).decide();
+    assert_eq!((world.status().state, world.status().cycle), (RolloutState::Progressing, 0));
+
+    assert_eq!(world.each("abc", |cluster| cluster.is_rendered = true).decide(), "c");
+    world.cut("c").wait(60).decide();
+    world.report("ab", 0, true).each("c", |cluster| cluster.is_rendered = false).edit(1).decide();
+    assert_eq!(world.status().state, RolloutState::RolledBack);
+    world.request = "now".into();
+    assert_eq!(world.decide(), "a");
+}
+
+#[test]
+fn a_retry_judges_a_cluster_anew_that_could_not_go_back() {
+    let mut world = World::new("ab", "maxUnavailable: 1, onFailure: Rollback");
+    world.decide();
+    world.report("a", 1, false).wait(60).decide();
+    world.request = "now".into();
+    assert_eq!((world.decide().as_str(), world.status().updated), ("a", 0));
+    world.wait(60).decide();
+    assert_eq!(world.status().state, RolloutState::RolledBack);
+}
+
+#[test]
+fn a_link_that_breaks_late_in_a_long_soak_has_half_a_minute_to_return() {
+    let mut world = World::new("a b", "minReadyDuration: 1h");
+    world.decide();
+    let lost_at = Some(world.report("a", 1, true).wait(2400).now);
+    world.cut("a").each("a", |cluster| cluster.lost_at = lost_at).wait(29).decide();
+    assert_eq!(world.status().failed, 0);
+    world.wait(1).decide();
+    assert_eq!(world.status().failed, 1);
 }
 
 #[test]
@@ -347,7 +393,8 @@ impl World {
         let is_admitted =
             |own: &Cluster| given(&after, own).is_some() && given(&after, own) != given(&before, own);
 
-        for cluster in self.clusters.iter().filter(|cluster| is_admitted(cluster)) {
+        for cluster in self.clusters.iter().filter(|own| is_admitted(own) && own.content != Some(own.target))
+        {
             assert!(!self.strategy.is_paused && !after.state.has_failed());
             for step in 0..cluster.step {
                 let mut earlier = self.clusters.iter().filter(|other| other.step == step);
@@ -382,7 +429,9 @@ impl World {
             cluster.at_risk_since.take_if(is_over);
             if is_admitted(cluster)
                 && (cluster.at_risk_since.is_some()
-                    || cluster.well_since.is_some() && given(&before, cluster).is_none())
+                    || cluster.well_since.is_some()
+                        && cluster.content != Some(cluster.target)
+                        && given(&before, cluster).is_none())
             {
                 cluster.at_risk_since = Some(now);
             }

@@ -98,7 +98,9 @@ impl Hub {
 
     pub(super) fn set_link(&mut self, cluster: &ClusterName, link: Link) {
         let Some(member) = self.fleet.members.get_mut(cluster) else { return };
-        member.link = link;
+        if std::mem::replace(&mut member.link, link) == Link::Connected {
+            member.lost_at = Some(self.now.wall);
+        }
         self.brake.forget_stream(cluster);
         if link == Link::Connected {
             // What the agent took back as its last stream broke would otherwise stay for ever.

@@ -4,7 +4,8 @@
 use std::time::Duration;
 
 use spokesync_api::{BindingPolicySpec, BindingStatus, RolloutStatus, names::ClusterName};
-use spokesync_proto::{Digest, Unit, UnitId, wire::unit_report::Reversion};
+use spokesync_proto::{Digest, STAGING_PROTOCOL_VERSION, Unit, UnitId, wire::unit_report::Reversion};
+use spokesync_runtime::Labels;
 
 use super::{Hub, WriteKey, records::Record};
 use crate::{
@@ -64,7 +65,7 @@ impl Hub {
     }
 
     pub(super) fn delivery_clearance(&self, key: &str) -> Option<Clearance<'_>> {
-        self.deliveries.plans.get(key).filter(|plan| !plan.spec.dry_run)?.strategy.as_ref()?;
+        self.deliveries.plans.get(key).filter(|plan| !plan.spec.dry_run)?.spec.rollout.as_ref()?;
         Some(Clearance { stored: self.stored_delivery_rollout(key), salt: &self.settings.hub_id })
     }
 
@@ -192,17 +193,15 @@ impl Hub {
             else {
                 continue;
             };
-            let candidate =
-                self.candidate(destination, member, strategy.step_of(labels), closed_until(labels));
+            let candidate = self.candidate(destination, member, strategy, labels, closed_until(labels));
             // After a restart, a cluster that is about to come back must be neither skipped nor failed.
             if destination.target == Target::Pending || self.in_grace() && candidate.turn == Turn::Unheard {
                 return (stored.map(undecided), Some(Duration::from_secs(1)));
             }
             candidates.push(candidate);
         }
-        let revision =
-            inputs.map(|inputs| fingerprint(inputs, salt)).or(stored.map(|stored| stored.revision.clone()));
-        let (revision, clusters) = (&revision.unwrap_or_default(), &candidates);
+        let revision = inputs.map(|inputs| fingerprint(inputs, salt));
+        let (revision, clusters) = (revision.as_deref(), &candidates);
         let decision = decide(stored, &Occasion { strategy, revision, request: &request, clusters, now });
         let pause = decision.review_at.map(|at| at.duration_since(now).unsigned_abs());
         let unheard =
@@ -214,7 +213,8 @@ impl Hub {
         &self,
         Destination { name, units, target, is_en_route, obstacle }: &Destination<'a>,
         member: &Member,
-        step: usize,
+        strategy: &Strategy,
+        labels: &Labels,
         closed_until: Option<jiff::Timestamp>,
     ) -> Candidate<'a> {
         let salt = &self.settings.hub_id;
@@ -229,6 +229,9 @@ impl Hub {
         let away = match target {
             _ if !is_connected => Some("is not connected"),
             _ if self.is_suspended(name) || member.suspended_at_home => Some("is suspended"),
+            _ if strategy.rolls_back && member.agent.protocol_version < STAGING_PROTOCOL_VERSION => {
+                Some("has an agent that is too old to roll back")
+            }
             Target::Known(_) => *obstacle,
             _ => Some("has no content, for an error on the hub"),
         };
@@ -245,7 +248,10 @@ impl Hub {
             .and_then(|reports| reports.iter().map(|report| report.well_since).collect::<Option<Vec<_>>>());
         Candidate {
             name: name.as_str(),
-            step,
+            step: strategy.step_of(labels),
+            lost_at: member
+                .lost_at
+                .filter(|_| fresh.is_none() && reports.iter().flatten().all(|report| report.is_well())),
             is_en_route: *is_en_route,
             target: target.digest().map(|target| fingerprint(target, salt)),
             content: content.map(|content| fingerprint(content, salt)),

@@ -10,7 +10,7 @@ use crate::{
 
 const CHART: &str = "{apiVersion: v2, name: shop, version: 1.0.0}";
 const HELM: &str = "{sourceRef: {name: git}, helm: {chart: chart}}";
-const WIDGETS: &str = "{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {name: widgets.NS.test},
+pub const WIDGETS: &str = "{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {name: widgets.NS.test},
   spec: {group: NS.test, scope: Namespaced, names: {kind: Widget, plural: widgets}, versions: [{name: v1, served: true,
     storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}]}}";
 

@@ -6,6 +6,7 @@ use spokesync_tests::eventually;
 use crate::{
     commands::Transcript,
     gitops::{component, config_map, inline},
+    rendering::WIDGETS,
     scenario::{CONFIG_MAPS, Scenario, Site},
 };
 
@@ -219,6 +220,29 @@ fn a_rollback_leaves_an_object_that_the_revision_took_over_from_another_owner() 
 }
 
 #[test]
+fn a_component_can_await_its_siblings_kind_and_an_object_that_moved_between_them_goes_back() {
+    let s = Scenario::start();
+    let d = &s.own("deliveries", "d");
+    let crd = s.hub.fill(&format!("{WIDGETS}\n"));
+    let widget = s.hub.fill("apiVersion: NS.test/v1\nkind: Widget\nmetadata: {name: w}\n");
+    let revision = |base: &[&str], app: &[&str]| {
+        let app = component("app", &inline(app), &format!("dependsOn: [base], {READINESS}"));
+        staged_delivery(
+            &s,
+            "d",
+            &format!("{}, {app}", component("base", &inline(base), "")),
+            "onFailure: Rollback",
+        );
+    };
+    revision(&[&crd, &config_map("moved", "one")], &[&widget]);
+    expect_rollout(&s, d, "state: Complete, updated: 2");
+    revision(&[&crd], &[&widget, &config_map("moved", "bad")]);
+    s.east.expect_value("moved", "bad");
+    set_deadline(&s, d, "1s");
+    s.east.expect_value("moved", "one");
+}
+
+#[test]
 fn a_cluster_waits_for_its_window_and_a_bad_one_holds_everything() {
     let s = Scenario::start();
     // Open for a minute in every four years.
@@ -293,6 +317,11 @@ fn an_object_that_another_owner_sends_too_does_not_slip_past_the_gate() {
         s.both().iter().for_each(|site| drop(site.expect_value(name, "one")));
     }
     s.east.expect_gone("configmaps/NS/b");
+    s.fleet.cli("suspend delivery/d").unwrap();
+    s.expect_delivery("d", "Suspended", "");
+    s.settle();
+    s.east.expect_value("shared", "one");
+    s.fleet.cli("resume delivery/d").unwrap();
 
     ["bp/p", "delivery/d"]
         .iter()
