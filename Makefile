@@ -13,7 +13,7 @@ demo: programs
 test: test-programs
 	cargo test --locked --workspace
 
-# See docs/performance.md. PARTS names some of: delivery secrets scale policies rendering rollout. JSON and SVG name files.
+# See docs/performance.md. PARTS names some of: delivery secrets scale policies rendering rollout facades. JSON and SVG name files.
 ROUNDS ?= 5
 bench: test-programs
 	cargo run --locked --release --bin bench -- --rounds $(ROUNDS) $(if $(JSON),--json "$(JSON)") $(if $(SVG),--svg "$(SVG)") $(PARTS)

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::{
-    Compliance, Condition, DNS_LABEL, LabelSelector, LocalReference, PackageReference, Period, RolloutSpec,
-    RolloutStatus, UpgradePolicy, selector::checked_selectors,
+    Compliance, Condition, DNS_LABEL, LabelSelector, PackageReference, Period, RolloutSpec, RolloutStatus,
+    Stage, UpgradePolicy, selector::checked_selectors,
 };
 
 /// Of a Binding, and of a Delivery that names none.
@@ -75,7 +75,7 @@ pub struct DeliverySpec {
     pub rollout: Option<RolloutSpec>,
 }
 
-fn default_priority() -> i32 {
+pub(crate) fn default_priority() -> i32 {
     DEFAULT_PRIORITY
 }
 
@@ -260,102 +260,6 @@ pub enum ValuesKind {
     #[default]
     ConfigMap,
     Secret,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-#[schemars(extend("x-kubernetes-validations" = [{
-    "rule": "[has(self.manifests), has(self.kustomize), has(self.helm), has(self.jinja)].exists_one(x, x)",
-    "message": "give exactly one of manifests, kustomize, helm and jinja",
-}]))]
-pub struct Stage {
-    /// For messages. `stage0`, `stage1` and so on if it is not given.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub name: String,
-    /// The Source of its files. Not needed for `inline`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub source_ref: Option<LocalReference>,
-    /// YAML and JSON files.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub manifests: Option<Files>,
-    /// What `kustomize build` makes of a folder.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub kustomize: Option<Kustomize>,
-    /// What `helm template` makes of a chart.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub helm: Option<Helm>,
-    /// A Jinja template that gives YAML.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub jinja: Option<Files>,
-    /// Expand `${name}` in its objects, from the component's values.
-    #[serde(default, skip_serializing_if = "crate::is_false")]
-    pub substitute: bool,
-    /// Applied to its objects, in order, by kustomize.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub patches: Vec<ObjectPatch>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Files {
-    /// In the Source. For `manifests` it may be a folder, and is `.` if neither field is given.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub path: String,
-    /// The text itself, instead.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub inline: String,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Kustomize {
-    /// A folder in the Source; `.` if it is not given.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub path: String,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Helm {
-    /// A chart's name, with a helm Source. Otherwise its folder in the Source.
-    pub chart: String,
-    /// With a helm Source: a range, of which the highest is taken. `*` if it is not given.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub version: String,
-    /// The component's name if it is not given.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    #[schemars(length(max = 53))]
-    pub release_name: String,
-    /// Files in the chart, which are layered over its `values.yaml`.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub values_files: Vec<String>,
-    /// Jinja that gives YAML. The chart gets this instead of the component's values.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub values_template: String,
-    /// What to do with the chart's folder `crds/`.
-    #[serde(default)]
-    pub crds: CrdPolicy,
-    /// Leave out all hooks.
-    #[serde(default, skip_serializing_if = "crate::is_false")]
-    pub skip_hooks: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum CrdPolicy {
-    #[default]
-    Apply,
-    CreateOnly,
-    Skip,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct ObjectPatch {
-    /// A strategic merge patch, or a JSON 6902 patch, in YAML or JSON.
-    pub patch: String,
-    /// Which objects. A strategic merge patch can name its own instead.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub target: Option<Target>,
 }
 
 /// How far it has come on its clusters.

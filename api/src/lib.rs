@@ -8,6 +8,7 @@ mod cluster;
 mod collector;
 mod combined;
 mod delivery;
+mod facade;
 pub mod names;
 mod package;
 mod period;
@@ -16,7 +17,9 @@ mod report;
 mod rollout;
 mod selector;
 mod source;
+mod stage;
 mod status;
+mod tenant;
 mod transform;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
@@ -29,6 +32,7 @@ pub use cluster::*;
 pub use collector::*;
 pub use combined::*;
 pub use delivery::*;
+pub use facade::*;
 pub use package::*;
 pub use period::*;
 pub use policy::*;
@@ -36,7 +40,9 @@ pub use report::*;
 pub use rollout::*;
 pub use selector::*;
 pub use source::*;
+pub use stage::*;
 pub use status::*;
+pub use tenant::*;
 pub use transform::*;
 
 const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
@@ -56,7 +62,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
     for schema in crds.iter_mut().flat_map(schemas) {
         schema.required = None;
     }
-    crds.extend([Source::crd(), Package::crd(), Delivery::crd()]);
+    crds.extend([Source::crd(), Package::crd(), Delivery::crd(), Facade::crd(), TenantGrant::crd()]);
     crds
 }
 

@@ -12,6 +12,15 @@ pub const HUB_LEASE: &str = "spokesync-hub";
 pub const DELIVERY_FINALIZER: &str = "spokesync.io/removal";
 /// Keeps a Package while a Delivery names it, or a cluster has it.
 pub const PACKAGE_FINALIZER: &str = "spokesync.io/in-use";
+/// Keeps a Facade while its kind has objects.
+pub const FACADE_FINALIZER: &str = "spokesync.io/instances";
+
+/// What stands before an expander's name in that of its Secret.
+pub const EXPANDER_PREFIX: &str = "spokesync-expander-";
+
+/// The ConfigMap, in the hub's namespace, with the values of the agents that the hub installs.
+pub const ENROLMENT_VALUES: &str = "spokesync-enrolment";
+
 /// The hub namespace that holds per-cluster template properties.
 pub const PROPERTIES_NAMESPACE: &str = "customization-properties";
 /// The hub namespace for the CombinedStatus of cluster-scoped objects.
@@ -22,6 +31,10 @@ pub mod label {
     pub const CLUSTER_NAME: &str = "spokesync.io/name";
     /// On a WorkloadCluster: its API server is the hub's own.
     pub const HUB_CLUSTER: &str = "spokesync.io/hub";
+    /// On a WorkloadCluster that the hub has enrolled: the namespace of its Cluster.
+    pub const OWNER_NAMESPACE: &str = "spokesync.io/owner-namespace";
+    /// The only labels that a tenant's Cluster passes on start with this.
+    pub const TENANT_PREFIX: &str = "tenant.spokesync.io/";
     /// On every object that an agent applies.
     pub const MANAGED: &str = "spokesync.io/managed";
     /// On a hub object: how many clusters its singleton status could come from.
@@ -42,8 +55,10 @@ pub mod annotation {
     /// On a delivered object that the agent created: the object's own key, so that a copy under
     /// another name proves nothing.
     pub const CREATED_AS: &str = "spokesync.io/created-as";
+    /// On a tenant's delivered object: the user that the agent acted as.
+    pub const APPLIED_AS: &str = "spokesync.io/applied-as";
     /// The annotations that an agent adds to what it applies.
-    pub const STAMPS: [&str; 3] = [DIGEST, HUB_ID, CREATED_AS];
+    pub const STAMPS: [&str; 4] = [DIGEST, HUB_ID, CREATED_AS, APPLIED_AS];
     /// On a workload object: `disabled` or `enabled`.
     pub const PRUNE: &str = "spokesync.io/prune";
     /// On a workload object: `true` makes its strings Go templates.
@@ -64,7 +79,13 @@ pub mod annotation {
     pub const RECONCILE_AT: &str = "spokesync.io/reconcile-at";
     /// On a Delivery: `true` lets a component render to no object.
     pub const ALLOW_EMPTY: &str = "spokesync.io/allow-empty";
-    /// On a Package from a backup: the `status.stages` that it had, as JSON.
+    /// On a CRD that a Facade has made: stands for the spec that the hub last wrote.
+    pub const FACADE_DIGEST: &str = "spokesync.io/facade-digest";
+    /// On a Cluster API Cluster: `true` has the hub install an agent there.
+    pub const ENROLL: &str = "spokesync.io/enroll";
+    /// On a WorkloadCluster that the hub has enrolled: the keys of the labels that it has copied, with commas between.
+    pub const COPIED_LABELS: &str = "spokesync.io/copied-labels";
+    /// On a Package from a backup: the `status.stages` that it had, as JSON, under its family and version.
     pub const PINS: &str = "spokesync.io/pins";
     /// On a rendered object, also as a label: `disabled` exempts it from substitution.
     pub const SUBSTITUTE: &str = "spokesync.io/substitute";

@@ -65,7 +65,8 @@ impl Backup {
         for resource in [ResourceType::of::<ConfigMap>(), ResourceType::of::<Secret>()] {
             items.extend(archive::properties(&kube, resource).await?);
         }
-        let contents = Contents { created: Timestamp::now(), authority, items };
+        let contents =
+            Contents { created: Timestamp::now(), authority, items: archive::without_repeats(items)? };
         let written = if is_piped {
             archive::file::write(&contents, io::stdout())
         } else {

@@ -2,9 +2,7 @@ use std::{collections::BTreeMap, fmt};
 
 use anyhow::Context;
 use serde::Serialize;
-use spokesync_api::{
-    Binding, BindingStatus, ClusterReport, Delivery, Finding, Modulation, names::ClusterName,
-};
+use spokesync_api::{Binding, BindingStatus, ClusterReport, Finding, Modulation, names::ClusterName};
 use spokesync_hub::{
     Preview,
     state::explain::{Explanation, Owner, key_of},
@@ -28,7 +26,7 @@ const SHOWN_MISSES: usize = 10;
     after_help = "Here -n is the object's namespace.\n\nExample:\n  spokesync explain deployment/web -n shop --cluster oslo"
 )]
 pub struct Explain {
-    /// An object on the hub, or a Delivery
+    /// An object on the hub, a Delivery, or an instance of a Facade
     #[arg(value_name = "KIND/NAME")]
     object: Reference,
     /// Say it for this cluster alone
@@ -52,8 +50,12 @@ impl Explain {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
         let kube = args.connect().await?;
         let (resource, object) = self.object.find(&kube, namespaces).await?;
-        let is_a_delivery = resource == ResourceType::of::<Delivery>();
-        let hub = Preview::load(&kube, &namespaces.hub, is_a_delivery.then_some(NO_POLICY)).await?.hub;
+        let owner = delivery::key_of(&kube, &resource, &object.name).await?;
+        let mut preview = Preview::load(&kube, &namespaces.hub, owner.as_ref().map(|_| NO_POLICY)).await?;
+        if owner.is_some() {
+            preview.read_deliveries(Some(&object.name)).await?;
+        }
+        let hub = preview.hub;
         self.cluster.iter().try_for_each(|cluster| check_cluster(&hub, cluster))?;
         let key = key_of(&resource, &object);
         let explanation = hub.explain(&resource, &object, self.cluster.as_ref());
@@ -61,9 +63,9 @@ impl Explain {
         let rows: BTreeMap<_, _> =
             clusters::list(&kube, "").await?.into_iter().map(|(name, c)| (name, Row::new(c))).collect();
         warn_without_hub(&kube, &namespaces.hub).await;
-        if is_a_delivery {
+        if let Some(key) = owner {
             return self.output.print(&delivery::explain::Answer::new(
-                object.decode()?,
+                (&key, &resource.kind, object.decode()?),
                 &hub,
                 self.cluster,
                 &rows,

@@ -1,8 +1,8 @@
 use anyhow::{bail, ensure};
 use serde_json::Value;
-use spokesync_api::{Delivery, names::ClusterName};
+use spokesync_api::names::ClusterName;
 use spokesync_hub::{Preview, state::explain::key_of};
-use spokesync_runtime::{KubeArgs, ResourceType};
+use spokesync_runtime::KubeArgs;
 
 use crate::{
     delivery::{self, NO_POLICY},
@@ -15,7 +15,7 @@ use crate::{
     after_help = "Here -n is the object's namespace. A Secret is printed with its values.\n\nExample:\n  spokesync render configmap/settings -n shop --cluster oslo"
 )]
 pub struct Render {
-    /// An object on the hub, or a Delivery
+    /// An object on the hub, a Delivery, or an instance of a Facade
     #[arg(value_name = "KIND/NAME")]
     object: Reference,
     /// The cluster that gets it
@@ -30,11 +30,11 @@ impl Render {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
         let (kube, cluster) = (args.connect().await?, &self.cluster);
         let (resource, object) = self.object.find(&kube, namespaces).await?;
-        let is_a_delivery = resource == ResourceType::of::<Delivery>();
-        let preview = Preview::load(&kube, &namespaces.hub, is_a_delivery.then_some(NO_POLICY)).await?;
+        let owner = delivery::key_of(&kube, &resource, &object.name).await?;
+        let preview = Preview::load(&kube, &namespaces.hub, owner.as_ref().map(|_| NO_POLICY)).await?;
         check_cluster(&preview.hub, cluster)?;
-        if is_a_delivery {
-            return delivery::render::run(preview, &object.name, cluster, self.format).await;
+        if let Some(key) = owner {
+            return delivery::render::run(preview, (&key, &object.name), cluster, self.format).await;
         }
         let mut hub = preview.hub;
         let key = key_of(&resource, &object);

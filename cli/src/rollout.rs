@@ -6,15 +6,12 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use spokesync_api::{
-    BindingPolicy, Condition, Delivery, RolloutSpec, RolloutState, RolloutStatus, StepProgress,
-    names::annotation,
-};
+use spokesync_api::{BindingPolicy, Condition, RolloutState, RolloutStatus, StepProgress, names::annotation};
 use spokesync_hub::Preview;
 use spokesync_runtime::{Kube, KubeArgs, Name, Patch, ResourceType};
 
 use crate::{
-    delivery::wait::has_current_inputs,
+    delivery::{key_of, wait::has_current_inputs},
     names::{Namespaces, Reference},
     output::{self, BAD, GOOD, NOTABLE, Output, plain, table},
     until::{UNREPORTED, until},
@@ -37,7 +34,7 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Target {
-    /// A BindingPolicy or a Delivery that has spec.rollout
+    /// A BindingPolicy or a Delivery that has spec.rollout, or an instance whose Facade has one
     #[arg(value_name = "KIND/NAME")]
     owner: Reference,
 }
@@ -56,9 +53,10 @@ pub struct Status {
     output: Output,
 }
 
-/// What a policy and a Delivery have in common.
+/// What a policy, a Delivery and an instance have in common.
 #[derive(Deserialize)]
 struct Owner {
+    kind: String,
     metadata: ObjectMeta,
     #[serde(default)]
     spec: OwnerSpec,
@@ -68,7 +66,7 @@ struct Owner {
 
 #[derive(Default, Deserialize)]
 struct OwnerSpec {
-    rollout: Option<RolloutSpec>,
+    rollout: Option<serde::de::IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -96,6 +94,10 @@ impl Command {
         | Self::Resume(target)
         | Self::Retry(target)) = &self;
         let found = target.find(args, namespaces).await?;
+        ensure!(
+            matches!(self, Self::Status(_) | Self::Retry(_)) || !found.owner.is_an_instance(),
+            "an instance's rollout is paused in its Facade, by spec.delivery.rollout.paused"
+        );
         let pause = |paused: Value| json!({"spec": {"rollout": {"paused": paused}}});
         let (patch, done) = match self {
             Self::Status(status) => return status.run(found, &namespaces.hub).await,
@@ -125,8 +127,9 @@ impl Target {
         let kube = args.connect().await?;
         let (resource, object) = self.owner.find(&kube, namespaces).await?;
         ensure!(
-            [ResourceType::of::<BindingPolicy>(), ResourceType::of::<Delivery>()].contains(&resource),
-            "only a BindingPolicy or a Delivery has a rollout"
+            resource == ResourceType::of::<BindingPolicy>()
+                || key_of(&kube, &resource, &object.name).await?.is_some(),
+            "only a BindingPolicy, a Delivery or a Facade's instance has a rollout"
         );
         let owner: Owner = object.decode().with_context(|| format!("{} cannot be read", object.name.name))?;
         owner.check()?;
@@ -135,12 +138,17 @@ impl Target {
 }
 
 impl Owner {
+    fn is_an_instance(&self) -> bool {
+        !["BindingPolicy", "Delivery"].contains(&&*self.kind)
+    }
+
     fn check(&self) -> anyhow::Result<()> {
         let name = self.metadata.name.as_deref().unwrap_or_default();
-        ensure!(
-            self.spec.rollout.is_some(),
-            "{name} has no spec.rollout, so its changes go to all clusters at once"
-        );
+        let (has_one, field) = match self.is_an_instance() {
+            true => (self.status.rollout.is_some() || !self.is_observed(), "rollout from its Facade"),
+            false => (self.spec.rollout.is_some(), "spec.rollout"),
+        };
+        ensure!(has_one, "{name} has no {field}, so its changes go to all clusters at once");
         Ok(())
     }
 
@@ -179,7 +187,7 @@ impl Status {
             let missing = owner.error().unwrap_or(UNREPORTED);
             return self.output.print(&Progress(owner.status.rollout.as_ref().context(missing.to_owned())?));
         }
-        let is_current = async |status: &OwnerStatus| match resource == ResourceType::of::<Delivery>() {
+        let is_current = async |status: &OwnerStatus| match resource != ResourceType::of::<BindingPolicy>() {
             true => has_current_inputs(&kube, &name.namespace, &status.inputs).await,
             false => {
                 let preview = Preview::load(&kube, namespace, Some(&name.name)).await?;

@@ -3,7 +3,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Deserialize;
-use spokesync_api::{Binding, BindingPolicy, BindingStatus, Condition, Delivery};
+use spokesync_api::{Binding, BindingPolicy, BindingStatus, Condition};
 use spokesync_hub::Preview;
 use spokesync_runtime::{
     Backoff, Kube, KubeArgs, Name, ResourceType,
@@ -22,7 +22,7 @@ use crate::{
     after_help = "Example:\n  kubectl apply -f shop.yaml && spokesync wait bindingpolicy/shop --for healthy"
 )]
 pub struct Wait {
-    /// A BindingPolicy, a hand-made Binding or a Delivery
+    /// A BindingPolicy, a hand-made Binding, a Delivery or an instance of a Facade
     #[arg(value_name = "KIND/NAME")]
     owner: Reference,
     /// What every cluster must have reached. A Delivery says that itself
@@ -71,10 +71,10 @@ impl Wait {
         let kube = args.connect().await?;
         let (policies, bindings) = (ResourceType::of::<BindingPolicy>(), ResourceType::of::<Binding>());
         let (resource, object) = self.owner.find(&kube, namespaces).await?;
-        if resource == ResourceType::of::<Delivery>() {
+        if delivery::key_of(&kube, &resource, &object.name).await?.is_some() {
             return delivery::wait::run(
                 &kube,
-                &object.name,
+                (&resource, &object.name),
                 self.timeout,
                 self.tolerate_disconnected,
                 progress_bar()?,
@@ -83,7 +83,7 @@ impl Wait {
         }
         ensure!(
             resource == policies || resource == bindings,
-            "only a BindingPolicy, a Binding or a Delivery can be waited for; `spokesync explain` names those of an object"
+            "only a BindingPolicy, a Binding, a Delivery or a Facade's instance can be waited for; `spokesync explain` names those of an object"
         );
         let (sender, events) = mpsc::channel(1);
         let watch = |resource, source| {

@@ -1,10 +1,12 @@
 //! CEL over JSON, such that no expression can hang, abort or panic its caller. Internal to spokesync.
 
+mod json;
+pub mod lookup;
 mod meter;
 pub mod readiness;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::BTreeSet,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, LazyLock},
     time::Duration,
@@ -17,12 +19,16 @@ use cel::{
 use serde_json::Value;
 use spokesync_runtime::abbreviate;
 
+pub use self::json::{format_double, to_cel, to_json};
 use self::meter::{MAX_STEPS, Meter};
 
 /// The limits on work count steps, so that they give the same verdict on every machine. This one
 /// catches the few steps whose cost cannot be told beforehand.
 pub const EVALUATION_DEADLINE: Duration = Duration::from_secs(2);
 const MAX_SOURCE_BYTES: usize = 4096;
+const OBJECT_VARIABLES: [&str; 5] = ["self", "metadata", "spec", "status", "data"];
+const NO_SUCH_KEY: &str = "no such key";
+const OUT_OF_RANGE: &str = "index out of range";
 const TYPES: [&str; 11] =
     ["bool", "bytes", "double", "google", "int", "list", "map", "null_type", "string", "type", "uint"];
 
@@ -108,6 +114,26 @@ impl Default for Variables {
 }
 
 impl Variables {
+    /// Those of `OBJECT_VARIABLES` that any of the expressions reads.
+    fn of_object<'a>(object: &Value, readers: impl Iterator<Item = &'a Expression> + Clone) -> Self {
+        let mut variables = Self::default();
+        for name in
+            OBJECT_VARIABLES.into_iter().filter(|name| readers.clone().any(|reader| reader.reads(name)))
+        {
+            let part = if name == "self" { Some(object) } else { object.get(name) };
+            variables.set(name, to_cel(part.cloned().unwrap_or(Value::Object(Default::default()))));
+        }
+        variables
+    }
+
+    /// `None` if it is null, or reads what is not there.
+    pub fn field(&self, expression: &Expression) -> Result<Option<Value>, String> {
+        match self.evaluate(expression, to_json) {
+            Err(error) if error.starts_with(NO_SUCH_KEY) || error == OUT_OF_RANGE => Ok(None),
+            result => result.map(|value| Some(value).filter(|value| !value.is_null())),
+        }
+    }
+
     pub fn set(&mut self, name: &str, value: impl Into<cel::Value>) {
         self.context.add_variable_from_value(name, value.into());
     }
@@ -132,30 +158,14 @@ impl Variables {
     }
 }
 
-/// The library's own conversion makes `uint` of a count, to which no literal can then be added.
-pub fn to_cel(value: Value) -> cel::Value {
-    match value {
-        Value::Null => cel::Value::Null,
-        Value::Bool(truth) => cel::Value::Bool(truth),
-        Value::Number(n) => {
-            n.as_i64().map_or_else(|| cel::Value::Float(n.as_f64().unwrap_or(f64::NAN)), cel::Value::Int)
-        }
-        Value::String(text) => text.into(),
-        Value::Array(items) => Vec::from_iter(items.into_iter().map(to_cel)).into(),
-        Value::Object(members) => {
-            members.into_iter().map(|(key, member)| (key, to_cel(member))).collect::<HashMap<_, _>>().into()
-        }
-    }
-}
-
 /// The library's other errors print whole values, and maps in no fixed order.
 fn explain(error: ExecutionError) -> String {
     let text = match &error {
-        ExecutionError::NoSuchKey(key) => format!("no such key: {key}"),
+        ExecutionError::NoSuchKey(key) => format!("{NO_SUCH_KEY}: {key}"),
         ExecutionError::UndeclaredReference(name) => format!("no such function: {name}"),
         ExecutionError::DivisionByZero(_) | ExecutionError::RemainderByZero(_) => "division by zero".into(),
         ExecutionError::Overflow(..) => "integer overflow".into(),
-        ExecutionError::IndexOutOfBounds(_) => "index out of range".into(),
+        ExecutionError::IndexOutOfBounds(_) => OUT_OF_RANGE.into(),
         ExecutionError::UnsupportedBinaryOperator(operator, left, right) => {
             format!("no such overload: {operator} of {} and {}", left.type_of(), right.type_of())
         }

@@ -2,9 +2,7 @@
 
 use serde_json::Value;
 
-use crate::{Expression, Variables, to_cel};
-
-const VARIABLES: [&str; 5] = ["self", "metadata", "spec", "status", "data"];
+use crate::{Expression, OBJECT_VARIABLES, Variables};
 
 pub struct Rule {
     ready_if: Expression,
@@ -22,7 +20,7 @@ impl Rule {
     /// `failed_if` may be empty.
     pub fn compile(ready_if: &str, failed_if: &str) -> Result<Self, String> {
         let compile = |field, source| {
-            Expression::compile(source, &VARIABLES).map_err(|error| format!("{field}: {error}"))
+            Expression::compile(source, &OBJECT_VARIABLES).map_err(|error| format!("{field}: {error}"))
         };
         let failed_if = (!failed_if.is_empty()).then(|| compile("failedIf", failed_if)).transpose()?;
         Ok(Self { ready_if: compile("readyIf", ready_if)?, failed_if })
@@ -35,14 +33,7 @@ impl Rule {
         if generations.is_some_and(|(observed, own)| observed != own) {
             return Readiness::NotYet("its controller has not observed its latest generation".into());
         }
-        let mut variables = Variables::default();
-        for name in VARIABLES
-            .into_iter()
-            .filter(|name| self.failed_if.iter().chain([&self.ready_if]).any(|e| e.reads(name)))
-        {
-            let part = if name == "self" { Some(object) } else { object.get(name) };
-            variables.set(name, to_cel(part.cloned().unwrap_or(Value::Object(Default::default()))));
-        }
+        let variables = Variables::of_object(object, self.failed_if.iter().chain([&self.ready_if]));
         let holds = |expression| {
             variables.evaluate(expression, |value| match value {
                 cel::Value::Bool(truth) => Ok(*truth),

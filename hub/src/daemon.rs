@@ -5,6 +5,8 @@ use std::{
     time::Duration,
 };
 
+use anyhow::Context;
+use ipnet::IpNet;
 use spokesync_api::names::HUB_LEASE;
 use spokesync_proto::random_hex;
 use spokesync_render::Limits;
@@ -58,6 +60,9 @@ pub struct Options {
     /// The most files, folders and links that a Source or a chart may have
     #[arg(long, env = "SPOKESYNC_MAX_ENTRIES", default_value_t = 100_000, value_name = "ENTRIES")]
     max_entries: u32,
+    /// Loopback or link-local addresses that tenants' Sources and Clusters may name all the same. May be repeated
+    #[arg(long, env = "SPOKESYNC_TENANT_SOURCE_ALLOW", value_name = "CIDR", value_delimiter = ',')]
+    tenant_source_allow: Vec<IpNet>,
     /// How logs are written to stderr
     #[arg(long, env = "SPOKESYNC_LOG_FORMAT", default_value = "text")]
     pub log_format: LogFormat,
@@ -179,6 +184,8 @@ impl Process<'_> {
                 unpacked_bytes: u64::from(self.options.max_unpacked) << 20,
                 entries: self.options.max_entries as usize,
             },
+            tenant_networks: self.options.tenant_source_allow.clone().into(),
+            own_program: Some(std::env::current_exe().context("cannot find its own program")?.into()),
             is_preview: false,
         };
         let keeper = Keeper::new(authority, self.options.cert_lifetime)?;

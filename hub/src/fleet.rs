@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{
     Digest, ObjectKey, UnitId,
-    wire::{Api, ClusterReport, Facts, Holding, unit_report::Reversion},
+    wire::{Api, ClusterReport, Facts, Holding, answer::Finding, unit_report::Reversion},
 };
 
 #[derive(Default)]
@@ -135,6 +135,8 @@ pub struct Report {
     pub cluster: Option<ClusterReport>,
     pub facts: Option<Box<Facts>>,
     pub holdings: Option<Holdings>,
+    /// Each with the ID of its lookup, which is yet to be checked.
+    pub answers: Vec<(Bytes, Finding)>,
 }
 
 impl Fleet {

@@ -51,11 +51,23 @@ pub struct Turns<K> {
     line: VecDeque<K>,
     waiting: HashSet<K>,
     running: HashSet<K>,
+    width: usize,
 }
 
 impl<K> Default for Turns<K> {
     fn default() -> Self {
-        Self { line: VecDeque::new(), waiting: HashSet::new(), running: HashSet::new() }
+        Self::new(JOBS_PER_LANE)
+    }
+}
+
+impl<K> Turns<K> {
+    /// `width` is how many run at a time.
+    pub fn new(width: usize) -> Self {
+        Self { line: VecDeque::new(), waiting: HashSet::new(), running: HashSet::new(), width }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.line.is_empty() && self.running.is_empty()
     }
 }
 
@@ -68,7 +80,7 @@ impl<K: Clone + Eq + Hash> Turns<K> {
 
     /// Starts the next job. `make` gives none for a key that has nothing left to do.
     pub fn start<J>(&mut self, mut make: impl FnMut(&K) -> Option<J>) -> Option<J> {
-        while self.running.len() < JOBS_PER_LANE {
+        while self.running.len() < self.width {
             let key = self.line.pop_front()?;
             self.waiting.remove(&key);
             if let Some(job) = make(&key) {

@@ -1,7 +1,7 @@
 //! The hub: resolves BindingPolicies into units, streams them to agents, and writes back status.
 //!
 //! `state` is the core, a state machine with no I/O, built from `resolve`, `customize`, `units`,
-//! `deliver`, `rollout`, `fleet`, `combine` and `status`. `shell` and `link` feed it and carry out what it decides. This crate is
+//! `deliver`, `tenancy`, `facade`, `enrolment`, `rollout`, `fleet`, `combine` and `status`. `shell` and `link` feed it and carry out what it decides. This crate is
 //! internal to spokesync.
 
 mod brake;
@@ -10,6 +10,8 @@ mod customize;
 mod daemon;
 mod debt;
 mod deliver;
+mod enrolment;
+mod facade;
 mod fleet;
 mod jobs;
 pub mod join;
@@ -21,14 +23,18 @@ mod shell;
 #[doc(hidden)]
 pub mod state;
 mod status;
+mod tenancy;
 mod units;
 
 pub use daemon::{Options, run};
 #[doc(hidden)]
 pub use {
     customize::manifest,
+    deliver::instance_key,
+    facade::read_status,
     resolve::{is_excluded_resource, managed_clusters},
     shell::{Preview, install},
+    spokesync_render::render::{EXPAND_TEMPLATE, expand_template},
 };
 
 /// The name of a Binding, and of the BindingPolicy that owns it.

@@ -1,11 +1,19 @@
-use std::process::ExitCode;
+use std::{env, process::ExitCode};
 
 use clap::Parser;
-use spokesync_hub::Options;
+use spokesync_hub::{EXPAND_TEMPLATE, Options, expand_template};
 use spokesync_runtime::daemon;
 
+fn main() -> ExitCode {
+    if env::args_os().nth(1).is_some_and(|first| first == EXPAND_TEMPLATE) {
+        expand_template()
+    } else {
+        serve()
+    }
+}
+
 #[tokio::main]
-async fn main() -> ExitCode {
+async fn serve() -> ExitCode {
     let options = Options::parse();
     // As a task, it hands work to the others without waking another thread.
     let format = options.log_format;

@@ -33,11 +33,17 @@ pub mod wire {
     tonic::include_proto!("spokesync.link.v1");
 }
 
+/// Likewise, of the services that `grpc` stages call.
+pub mod expander {
+    #![allow(clippy::all)]
+    tonic::include_proto!("spokesync.expander.v1");
+}
+
 pub const PROTOCOL_VERSION: u32 = 3;
 /// The first that has what a Delivery needs.
 pub const DELIVERY_PROTOCOL_VERSION: u32 = 2;
-/// The first that remembers which Package was ready.
-pub const PACKAGE_PROTOCOL_VERSION: u32 = 3;
+/// The first that remembers which Package was ready, answers lookups, and can act as a tenant.
+pub const PLATFORM_PROTOCOL_VERSION: u32 = 3;
 /// The first that has `Staging`. An older agent can be held, but not rolled back.
 pub const STAGING_PROTOCOL_VERSION: u32 = 3;
 

@@ -17,7 +17,11 @@ const MAX_ERROR_BYTES: u64 = 16 * 1024;
 const MAX_MEMORY_BYTES: u64 = 1 << 30;
 
 static RUNS: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    metrics::counters("spokesync_hub_program_runs_total", "Runs of git, helm and kustomize.", &["program"])
+    metrics::counters(
+        "spokesync_hub_program_runs_total",
+        "Runs of git, helm, kustomize and tenants' templates.",
+        &["program"],
+    )
 });
 
 pub struct Program {
@@ -36,11 +40,15 @@ impl Drop for Group {
 
 impl Program {
     pub fn new(name: &'static str, folder: &Path) -> anyhow::Result<Self> {
-        let mut command =
-            Command::new(which::which(name).ok().with_context(|| format!("{name} is not on PATH"))?);
+        let path = which::which(name).ok().with_context(|| format!("{name} is not on PATH"))?;
+        Ok(Self::at(&path, name, folder))
+    }
+
+    pub fn at(path: &Path, name: &'static str, folder: &Path) -> Self {
+        let mut command = Command::new(path);
         command.env_clear().current_dir(folder).process_group(0).kill_on_drop(true);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        Ok(Self { name, command })
+        Self { name, command }
     }
 
     pub async fn output(self, max_bytes: u64) -> anyhow::Result<Vec<u8>> {
@@ -76,7 +84,8 @@ impl Program {
             let text = String::from_utf8_lossy(&complaints);
             let is_exhausted =
                 ["out of memory", "cannot allocate memory"].iter().any(|words| text.contains(words))
-                    && text.contains("fatal error: ");
+                    && text.contains("fatal error: ")
+                    || text.starts_with("memory allocation of ");
             ensure!(!is_exhausted, "{name} needs more than {} MiB of memory", MAX_MEMORY_BYTES >> 20);
             let is_cause = |line: &&str| {
                 !["Use --debug", "level=WARN", "level=INFO", "# Warning", "hint:"]

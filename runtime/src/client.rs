@@ -3,7 +3,13 @@
 //! `kube` provides the connection and its authentication. Its typed API is not used, because it
 //! does not escape names in paths, and logs the whole body of an answer that it cannot decode.
 
-use std::{env, io, net::IpAddr, path::PathBuf, sync::LazyLock, time::Duration};
+use std::{
+    env, io,
+    net::IpAddr,
+    path::PathBuf,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use anyhow::{Context, anyhow};
 use bytes::Bytes;
@@ -25,6 +31,8 @@ use crate::{ApiError, Name, RawObject, ResourceType, lease::Tenure, metrics};
 pub const SYSTEM_NAMESPACE: &str = "spokesync-system";
 /// Longer than an admission webhook may take, so that its own error is the one reported.
 const CALL_DEADLINE: Duration = Duration::from_secs(35);
+/// Of anything but a list. A server that is being enrolled may be a tenant's.
+const MAX_ANSWER_BYTES: usize = 64 << 20;
 const WRITE_QUERY: &str = "fieldManager=spokesync";
 /// As kubectl would ask, but nothing is stored.
 const REHEARSAL_QUERY: &str = "fieldManager=kubectl&fieldValidation=Strict&dryRun=All";
@@ -56,19 +64,11 @@ impl KubeArgs {
     }
 
     pub async fn connect_advising(&self, next_step: &str) -> anyhow::Result<Kube> {
-        let mut config = self
+        let config = self
             .config()
             .await
             .map_err(|error| anyhow!("cannot load the kubeconfig: {}; {next_step}", first_line(&error)))?;
-        // The callers' queues retry, with their own backoff and the newest content.
-        config.default_retry = false;
-        config.connect_timeout = Some(Duration::from_secs(10));
-        config.headers.push((header::USER_AGENT, http::HeaderValue::from_static("spokesync")));
-        let url = config.cluster_url.clone();
-        let client = kube::Client::try_from(config).map_err(|error| {
-            anyhow!("cannot use the kubeconfig: {}; {next_step}", first_line(&error.into()))
-        })?;
-        Ok(Kube { client, url, tenure: None })
+        Kube::new(config).map_err(|error| anyhow!("cannot use the kubeconfig: {error}; {next_step}"))
     }
 
     /// A kubeconfig that exists but is broken is an error. Falling back to the pod's service
@@ -95,7 +95,7 @@ impl KubeArgs {
 }
 
 /// A YAML error goes on to quote the file, credentials included.
-fn first_line(error: &anyhow::Error) -> String {
+pub(crate) fn first_line(error: &anyhow::Error) -> String {
     error.to_string().lines().next().unwrap_or_default().into()
 }
 
@@ -155,9 +155,32 @@ pub struct Kube {
     client: kube::Client,
     url: http::Uri,
     tenure: Option<Tenure>,
+    identity: Identity,
+}
+
+/// A user whom a client acts as. `None` is the client's own.
+pub type Identity = Option<Arc<str>>;
+
+/// From how the link and annotations spell it.
+pub fn identity(user: &str) -> Identity {
+    (!user.is_empty()).then(|| user.into())
 }
 
 impl Kube {
+    pub(crate) fn new(mut config: Config) -> anyhow::Result<Self> {
+        // The callers' queues retry, with their own backoff and the newest content.
+        config.default_retry = false;
+        config.connect_timeout = Some(Duration::from_secs(10));
+        config.headers.push((header::USER_AGENT, http::HeaderValue::from_static("spokesync")));
+        let url = config.cluster_url.clone();
+        let client = kube::Client::try_from(config).map_err(|error| anyhow!(first_line(&error.into())))?;
+        Ok(Self { client, url, tenure: None, identity: None })
+    }
+
+    pub fn acting_as(&self, identity: &Identity) -> Self {
+        Self { identity: identity.clone(), ..self.clone() }
+    }
+
     /// A client that starts no write after `tenure` has ended. A process that was frozen wakes with
     /// writes still queued, before it can notice that another leads.
     pub fn during(&self, tenure: Tenure) -> Self {
@@ -393,6 +416,8 @@ impl Kube {
             return Err(ApiError::Unanswered("this process no longer leads".into()));
         }
         let request = Request::builder().method(&method).uri(path).header(header.0, header.1);
+        let request =
+            self.identity.iter().fold(request, |request, user| request.header("Impersonate-User", &**user));
         let response = self.client.send(request.body(body.into()).map_err(ApiError::unanswered)?).await;
         let code = response.as_ref().map(http::Response::status).ok();
         REQUESTS
@@ -415,7 +440,8 @@ async fn within_deadline<T>(call: impl Future<Output = Result<T, ApiError>>) -> 
 }
 
 async fn collect(body: Body) -> Result<Bytes, ApiError> {
-    Ok(body.collect().await.map_err(ApiError::unanswered)?.to_bytes())
+    let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await;
+    Ok(body.map_err(|error| ApiError::unanswered(io::Error::other(error)))?.to_bytes())
 }
 
 fn encode(object: &impl Serialize) -> Result<Vec<u8>, ApiError> {
@@ -428,11 +454,15 @@ fn escape(text: &str) -> impl std::fmt::Display {
     utf8_percent_encode(text, RESERVED)
 }
 
+pub(crate) fn version_path(group: &str, version: &str) -> String {
+    match group {
+        "" => format!("/api/{}", escape(version)),
+        group => format!("/apis/{}/{}", escape(group), escape(version)),
+    }
+}
+
 fn collection_path(resource: &ResourceType, namespace: &str, query: &[(&str, &str)]) -> String {
-    let mut path = match resource.group.as_str() {
-        "" => format!("/api/{}", escape(&resource.version)),
-        group => format!("/apis/{}/{}", escape(group), escape(&resource.version)),
-    };
+    let mut path = version_path(&resource.group, &resource.version);
     if !namespace.is_empty() {
         path += &format!("/namespaces/{}", escape(namespace));
     }

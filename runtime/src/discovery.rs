@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use kube::core::discovery::v2::{ACCEPT_AGGREGATED_DISCOVERY_V2, APIGroupDiscovery, APIGroupDiscoveryList};
 use serde::Deserialize;
 
-use crate::{ApiError, Kube, ResourceType};
+use crate::{ApiError, Kube, ResourceType, client::version_path};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Discovery {
@@ -50,6 +51,22 @@ pub async fn discover(kube: &Kube) -> Result<Discovery, ApiError> {
         document.list.items.into_iter().for_each(|group| discovery.add(group));
     }
     Ok(discovery)
+}
+
+/// One kind, with whether it is namespaced, for the price of one small answer. `None` if it is not served.
+pub async fn locate(
+    kube: &Kube,
+    api_version: &str,
+    kind: &str,
+) -> Result<Option<(ResourceType, bool)>, ApiError> {
+    let (group, version) = api_version.rsplit_once('/').unwrap_or(("", api_version));
+    let body = match kube.read(&version_path(group, version), "application/json").await {
+        Err(error) if error.is_not_found() => return Ok(None),
+        result => result?,
+    };
+    let list: APIResourceList = serde_json::from_slice(&body).map_err(ApiError::unreadable)?;
+    let found = list.resources.into_iter().find(|entry| entry.kind == kind && !entry.name.contains('/'));
+    Ok(found.map(|entry| (ResourceType::new(group, version, kind, &entry.name), entry.namespaced)))
 }
 
 impl Discovery {

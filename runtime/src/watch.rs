@@ -51,7 +51,10 @@ impl Query {
     pub fn one(resource: ResourceType, name: &Name) -> Self {
         Self {
             namespace: name.namespace.clone(),
-            fields: format!("metadata.name={}", name.name),
+            fields: format!(
+                "metadata.name={}",
+                name.name.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=")
+            ),
             ..Self::all(resource)
         }
     }

@@ -13,6 +13,7 @@ const ONLY_IF_MISSING: &str = "9223372036854775807";
 pub struct Stamps<'a> {
     pub hub_id: &'a str,
     pub created: bool,
+    pub identity: Option<&'a str>,
 }
 
 impl Stamps<'_> {
@@ -29,6 +30,9 @@ impl Stamps<'_> {
         add("annotations", annotation::HUB_ID, self.hub_id.into())?;
         if self.created {
             add("annotations", annotation::CREATED_AS, manifest.key.to_string())?;
+        }
+        if let Some(user) = self.identity {
+            add("annotations", annotation::APPLIED_AS, user.into())?;
         }
         Some(object)
     }
@@ -84,7 +88,7 @@ mod tests {
     fn body(object: Value, created: bool, uid: Option<&str>) -> Option<String> {
         let manifest =
             Manifest::new(GroupKind::new("", "ConfigMap").object("shop", "a"), "v1", "configmaps", object);
-        apply_body(&manifest, &Stamps { hub_id: "hub", created }, uid, None)
+        apply_body(&manifest, &Stamps { hub_id: "hub", created, identity: None }, uid, None)
             .map(|body| String::from_utf8(body).unwrap())
     }
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json, value::RawValue};
 use spokesync_api::names::{FIELD_MANAGER, annotation};
 use spokesync_expression::readiness::{Readiness, Rule};
 use spokesync_proto::{Digest, Manifest, ObjectKey};
-use spokesync_runtime::RawObject;
+use spokesync_runtime::{Identity, RawObject, identity};
 
 use super::{Stamps, fields, health};
 
@@ -27,6 +27,8 @@ pub struct Live {
     pub origin: Origin,
     /// The content that was last applied for this hub.
     pub stamp: Option<Digest>,
+    /// The tenant that it was last applied as.
+    pub applied_as: Identity,
     /// What its annotation says about pruning.
     pub prune: Option<bool>,
     /// Stays the same for as long as nobody touches a field of ours.
@@ -162,6 +164,7 @@ impl Live {
             outcome: health::outcome(&key.kind, || parse(parts.status).unwrap_or_default()),
             origin,
             stamp: digest.and_then(|digest| digest.parse().ok()),
+            applied_as: digest.and(stamp(annotation::APPLIED_AS)).and_then(identity),
             prune: parts.prune(),
             fingerprint: Digest::of_parts(
                 [&*object.uid, digest.unwrap_or_default(), fields].map(str::as_bytes),

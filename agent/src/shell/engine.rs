@@ -9,10 +9,12 @@ use std::{
 };
 
 use anyhow::Context;
+use bytes::Bytes;
 use futures::FutureExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
-use spokesync_proto::{GroupKind, ObjectKey, wire::AgentFrame};
+use spokesync_expression::lookup::follow_lookup;
+use spokesync_proto::{GroupKind, wire::AgentFrame};
 use spokesync_runtime::{
     Backoff, Kube, Name, ResourceType,
     daemon::insist,
@@ -30,7 +32,7 @@ use super::{facts::follow_facts, store::LedgerStore, writer::Writer};
 use crate::{
     link::{LinkEvent, Uplink},
     metrics::METRICS,
-    state::{Action, Agent, Input, Ledger, Settings},
+    state::{Action, Agent, ConfigId, Input, Ledger, Settings},
 };
 
 /// Small, because each event can hold an object of a megabyte. A full queue slows its senders.
@@ -39,14 +41,15 @@ const QUEUE: usize = 32;
 pub struct Engine {
     agent: Agent,
     kube: Kube,
-    writer: Arc<Writer>,
+    writer: Writer,
     store: Arc<Mutex<LedgerStore>>,
     inputs: (mpsc::Sender<Input>, mpsc::Receiver<Input>),
     link_events: mpsc::Receiver<LinkEvent>,
     uplink: Option<Uplink>,
     tasks: JoinSet<()>,
     watches: HashMap<GroupKind, AbortHandle>,
-    config_watches: HashMap<ObjectKey, AbortHandle>,
+    config_watches: HashMap<ConfigId, AbortHandle>,
+    lookups: HashMap<Bytes, AbortHandle>,
     nudge: Arc<Notify>,
 }
 
@@ -64,7 +67,7 @@ impl Engine {
         let mut engine = Self {
             agent: Agent::new(settings, ledger, Instant::now()),
             kube: kube.clone(),
-            writer: Arc::new(Writer::new(kube.clone(), hub_id)),
+            writer: Writer::new(kube.clone(), &hub_id),
             store: Arc::new(Mutex::new(store)),
             inputs: mpsc::channel(QUEUE),
             link_events,
@@ -72,6 +75,7 @@ impl Engine {
             tasks: JoinSet::new(),
             watches: HashMap::new(),
             config_watches: HashMap::new(),
+            lookups: HashMap::new(),
             nudge: Arc::default(),
         };
         let home = Query::one(ResourceType::of::<Namespace>(), &Name::global(namespace));
@@ -141,16 +145,31 @@ impl Engine {
                 self.config_watches.remove(&key).inspect(|task| task.abort());
                 let subject = key.clone();
                 let watch = |query| {
-                    follow(self.kube.clone(), query, inputs, move |event| {
+                    follow(self.kube.acting_as(&subject.1), query, inputs, move |event| {
                         Input::Config(subject.clone(), event)
                     })
                 };
                 self.config_watches
                     .extend(query.map(watch).map(|watch| (key, self.tasks.spawn(watch.map(drop)))));
             }
+            Action::LookUp(id, None) => drop(self.lookups.remove(&id).inspect(|task| task.abort())),
+            Action::LookUp(id, Some(lookup)) => {
+                let subject = id.clone();
+                let wrap = move |finding| Input::LookedUp(subject.clone(), finding);
+                let task =
+                    self.tasks.spawn(follow_lookup(self.kube.clone(), lookup, Ok, inputs, wrap).map(drop));
+                self.lookups.insert(id, task);
+            }
+            Action::Check(id, clause, identity) => {
+                let writer = self.writer.acting_as(&identity);
+                self.tasks.spawn(async move {
+                    let result = writer.check(&clause).await;
+                    let _ = inputs.send(Input::Checked((id, clause, identity), result)).await;
+                });
+            }
             Action::Survey => self.nudge.notify_one(),
-            Action::Rehearse(id, unit) => {
-                let writer = self.writer.clone();
+            Action::Rehearse(id, unit, identity) => {
+                let writer = self.writer.acting_as(&identity);
                 self.tasks.spawn(async move {
                     drop(inputs.send(Input::Rehearsed(id, writer.rehearse(&unit).await)).await)
                 });
@@ -158,7 +177,7 @@ impl Engine {
             Action::Locate(kind) => drop(self.tasks.spawn(locate(self.kube.clone(), kind, inputs))),
             Action::Store(ledger) => drop(self.tasks.spawn(store(self.store.clone(), ledger, inputs))),
             Action::Run(operation) => {
-                let writer = self.writer.clone();
+                let writer = self.writer.acting_as(&operation.identity);
                 self.tasks.spawn(async move {
                     let outcome = writer.run(&operation).await;
                     let _ = inputs.send(Input::Finished(operation.key, outcome)).await;

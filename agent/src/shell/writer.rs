@@ -1,8 +1,10 @@
 //! Carries out operations on workload objects. Each write that happens is one line in the log.
 
+use std::sync::Arc;
+
 use serde_json::{Value, json};
-use spokesync_proto::{ObjectKey, Unit};
-use spokesync_runtime::{ApiError, Event, Kube, Name, Patch, RawObject, to_yaml};
+use spokesync_proto::{Clause, ObjectKey, Unit};
+use spokesync_runtime::{ApiError, Event, Identity, Kube, Name, Patch, RawObject, to_yaml};
 use tokio::sync::Mutex;
 
 use super::occupants::first_occupant;
@@ -14,12 +16,15 @@ use crate::{
     state::{Apply, Cause, Operation, Outcome, Remove, Task, resource_of},
 };
 
+#[derive(Clone)]
 pub struct Writer {
     kube: Kube,
-    hub_id: String,
+    /// With the agent's own rights, whoever `kube` acts as: for Events, and for seeing that a Namespace is empty.
+    own: Kube,
+    hub_id: Arc<str>,
     /// So that of many applies which miss one namespace, only one creates it.
-    creating_namespace: Mutex<()>,
-    rehearsing: Mutex<()>,
+    creating_namespace: Arc<Mutex<()>>,
+    rehearsing: Arc<Mutex<()>>,
 }
 
 fn name_of(operation: &Operation) -> Name {
@@ -32,8 +37,13 @@ fn record(operation: &Operation, result: &'static str, reason: Option<&str>) {
 }
 
 impl Writer {
-    pub fn new(kube: Kube, hub_id: String) -> Self {
-        Self { kube, hub_id, creating_namespace: Mutex::default(), rehearsing: Mutex::default() }
+    pub fn new(kube: Kube, hub_id: &str) -> Self {
+        let (creating_namespace, rehearsing) = Default::default();
+        Self { own: kube.clone(), kube, hub_id: hub_id.into(), creating_namespace, rehearsing }
+    }
+
+    pub fn acting_as(&self, identity: &Identity) -> Self {
+        Self { kube: self.own.acting_as(identity), ..self.clone() }
     }
 
     pub async fn run(&self, operation: &Operation) -> Outcome {
@@ -82,7 +92,8 @@ impl Writer {
 
     async fn apply(&self, operation: &Operation, apply: &Apply) -> Result<Outcome, ApiError> {
         let (resource, name) = (&operation.resource, name_of(operation));
-        let stamps = Stamps { hub_id: &self.hub_id, created: apply.created };
+        let stamps =
+            Stamps { hub_id: &self.hub_id, created: apply.created, identity: operation.identity.as_deref() };
         let keeps = !apply.kept.is_empty() || !apply.preserved.is_empty();
         let must_read = apply.replaceable || keeps;
         let live = if must_read { self.kube.get(resource, &name).await? } else { None };
@@ -163,23 +174,25 @@ impl Writer {
         object
     }
 
+    /// A dry run.
+    pub async fn check(&self, clause: &Clause) -> Result<(), ApiError> {
+        let name = Name::new(&clause.key().namespace, &clause.key().name);
+        let body = to_yaml(&serde_json::from_slice(clause.manifest.json()).unwrap_or_default());
+        let is_replaced =
+            Options::of(&clause.manifest).allows_replacement || clause.create_only || clause.is_hook();
+        match self.kube.check_apply(&resource_of(clause), &name, body.into()).await {
+            Err(error) if is_replaced && error.is_about_immutability() => Ok(()),
+            result => result,
+        }
+    }
+
     /// What a dry run of each object finds. One whose Namespace or CRD is yet to come cannot be checked.
     pub async fn rehearse(&self, unit: &Unit) -> Vec<(ObjectKey, Problem)> {
         let (_turn, mut problems) = (self.rehearsing.lock().await, Vec::new());
         for clause in unit.clauses().filter(|clause| !clause.is_hook()) {
-            let (key, resource) = (clause.key(), resource_of(clause));
-            let body = to_yaml(&serde_json::from_slice(clause.manifest.json()).unwrap_or_default());
-            let result =
-                self.kube.check_apply(&resource, &Name::new(&key.namespace, &key.name), body.into()).await;
-            let is_excused = |error: &ApiError| {
-                let is_replaced = Options::of(&clause.manifest).allows_replacement || clause.create_only;
-                error.is_not_found() || is_replaced && error.is_about_immutability()
-            };
+            let error = self.check(clause).await.err().filter(|error| !error.is_not_found());
             problems.extend(
-                result
-                    .err()
-                    .filter(|error| !is_excused(error))
-                    .map(|error| (key.clone(), Problem::refused(&key.kind, &error))),
+                error.map(|error| (clause.key().clone(), Problem::refused(&clause.key().kind, &error))),
             );
         }
         problems
@@ -198,7 +211,7 @@ impl Writer {
         let kept_because = match remove.how {
             Removal::Delete => None,
             Removal::Release(reason) => Some(reason.to_owned()),
-            Removal::DeleteIfEmpty => first_occupant(&self.kube, &operation.key)
+            Removal::DeleteIfEmpty => first_occupant(&self.own, &operation.key)
                 .await?
                 .map(|occupant| format!("it still holds {occupant}")),
         };
@@ -225,6 +238,6 @@ impl Writer {
             reason: reason.into(),
             message: message.into(),
         };
-        event.record(&self.kube).await;
+        event.record(&self.own).await;
     }
 }

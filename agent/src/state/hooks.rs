@@ -98,7 +98,12 @@ impl Agent {
             _ if self.suspension.stops(tracked.live.as_ref()).is_some() => Step::Wait(Blocker::Resumption),
             _ if !is_stored => Step::Wait(Blocker::Ledger),
             Some(at) => Step::Wait(Blocker::Until(at)),
-            None => Step::Run(Operation { key: key.clone(), resource: resource_of(clause), task }),
+            None => Step::Run(Operation {
+                key: key.clone(),
+                resource: resource_of(clause),
+                identity: self.runs.identity(id),
+                task,
+            }),
         };
         Some((step, standing))
     }

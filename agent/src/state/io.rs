@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use spokesync_proto::{GroupKind, Manifest, ObjectKey, Unit, UnitId, wire};
+use spokesync_proto::{Clause, GroupKind, Manifest, ObjectKey, Unit, UnitId, wire};
 use spokesync_runtime::{
-    ApiError, RawObject, ResourceType,
+    ApiError, Identity, RawObject, ResourceType,
     watch::{Query, WatchEvent},
 };
 
-use super::{Ledger, kinds::WatchId};
+use super::{Ledger, kinds::WatchId, reloads::ConfigId};
 use crate::object::{Problem, Removal};
 
 #[derive(Debug)]
@@ -23,7 +24,11 @@ pub enum Input {
     Home(WatchEvent),
     Surveyed(wire::Facts),
     /// Answers `Action::WatchConfig`.
-    Config(ObjectKey, WatchEvent),
+    Config(ConfigId, WatchEvent),
+    /// Answers `Action::LookUp`, any number of times.
+    LookedUp(Bytes, wire::answer::Finding),
+    /// Answers `Action::Check`.
+    Checked((UnitId, Clause, Identity), Result<(), ApiError>),
     /// Answers `Action::Rehearse`.
     Rehearsed(UnitId, Vec<(ObjectKey, Problem)>),
     /// Answers `Action::Run`.
@@ -40,10 +45,14 @@ pub enum Action {
     Locate(GroupKind),
     WatchAutoscalers(Query),
     /// `None` ends the watch.
-    WatchConfig(ObjectKey, Option<Query>),
+    WatchConfig(ConfigId, Option<Query>),
+    /// Likewise.
+    LookUp(Bytes, Option<wire::Lookup>),
+    /// A dry run, to learn whether a tenant may write the object.
+    Check(UnitId, Clause, Identity),
     /// The cluster's kinds have changed.
     Survey,
-    Rehearse(UnitId, Unit),
+    Rehearse(UnitId, Unit, Identity),
     Store(Ledger),
     Run(Operation),
 }
@@ -52,6 +61,7 @@ pub enum Action {
 pub struct Operation {
     pub key: ObjectKey,
     pub resource: ResourceType,
+    pub identity: Identity,
     pub task: Task,
 }
 

@@ -4,10 +4,12 @@
 //! of those afresh, so no result depends on the order in which things were heard.
 
 mod autoscalers;
+mod claims;
 mod hooks;
 mod io;
 mod kinds;
 mod ledger;
+mod lookups;
 mod offers;
 mod plan;
 mod queue;
@@ -34,6 +36,7 @@ use std::{
 pub use io::{Action, Apply, Cause, Input, Operation, Outcome, Remove, Task};
 pub use kinds::{WatchId, resource_of};
 pub use ledger::Ledger;
+pub use reloads::ConfigId;
 pub use run::{Course, Departure, RunRecord};
 use spokesync_proto::{Digest, GroupKind, ObjectKey, ProtocolError, Receiver, UnitChange, wire};
 use spokesync_runtime::watch::WatchEvent;
@@ -41,8 +44,10 @@ pub use staging::Fallback;
 
 use self::{
     autoscalers::Autoscalers,
+    claims::Claims,
     kinds::Kind,
     ledger::Bookkeeping,
+    lookups::Lookups,
     plan::{Step, rivalry},
     queue::{Blocker, Phase, Place, Queue},
     rehearsals::Rehearsals,
@@ -86,6 +91,8 @@ pub struct Agent {
     /// The content of each Job with a TTL that has been created, and is not to run again.
     ran: BTreeSet<Digest>,
     runs: Runs,
+    claims: Claims,
+    lookups: Lookups,
     staging: Staging,
     rehearsals: Rehearsals,
     reloads: Reloads,
@@ -115,6 +122,8 @@ impl Agent {
             dirty: BTreeSet::new(),
             ran: ledger.ran.clone(),
             runs: Runs::default(),
+            claims: Claims::default(),
+            lookups: Lookups::default(),
             staging: Staging::remembering(ledger.fallbacks.clone()),
             rehearsals: Rehearsals::new(),
             reloads: Reloads::default(),
@@ -146,6 +155,7 @@ impl Agent {
         self.reports.listening = false;
         let holdings = self.holdings();
         self.reports.repeat_all(holdings.clone());
+        self.lookups.repeat_all();
         let hello = wire::Hello {
             instance: self.instance.clone(),
             unix_seconds,
@@ -182,7 +192,9 @@ impl Agent {
             Input::Autoscaler(event) => self.observe_autoscaler(event),
             Input::Home(event) => self.observe_home(event),
             Input::Surveyed(facts) => self.reports.set_facts(facts),
-            Input::Config(key, event) => self.observe_config(&key, &event),
+            Input::Config(config, event) => self.observe_config(&config, &event),
+            Input::LookedUp(id, finding) => self.lookups.record(id, finding),
+            Input::Checked(check, result) => self.record_check(check, result, now),
             Input::Rehearsed(unit, problems) => self.record_rehearsal(&unit, problems),
             Input::Finished(key, outcome) => self.finish(key, outcome, now),
             Input::Stored(result) => {
@@ -210,9 +222,10 @@ impl Agent {
                     tracked.failed(Problem::new("ApplyFailed", message), now);
                     tracked.answered(object.revision(), live);
                 } else {
+                    let config = (key.clone(), live.applied_as.clone());
                     tracked.applied(object.revision(), live);
                     self.foundation_applied(&key, now);
-                    self.observe_config(&key, &WatchEvent::Present(object));
+                    self.observe_config(&config, &WatchEvent::Present(object));
                 }
             }
             Outcome::Found(Some(object)) => {
@@ -269,6 +282,7 @@ impl Agent {
         self.tend_kinds(now);
         self.update_installation();
         self.update_ledger(now);
+        self.start_checks(now);
         self.start_operations(now);
         mem::take(&mut self.actions)
     }
@@ -276,15 +290,16 @@ impl Agent {
     /// When `poll` must be called again, if no input comes first.
     pub fn next_timer(&self) -> Option<Instant> {
         let retry = self.queue.retries().next().map(|(at, _)| at);
-        let others = [retry, self.ledger.next_timer(), self.runs.timer];
+        let others = [retry, self.ledger.next_timer(), self.runs.timer, self.claims.next_timer()];
         self.kinds.values().map(Kind::expiry).chain(others).flatten().min()
     }
 
     fn plan_dirty(&mut self, now: Instant) {
         while let Some(key) = self.dirty.pop_first() {
+            self.weigh_claims(&key, now);
             self.settle(&key, now);
             self.dirty.extend(self.reloads.users(&key));
-            if key.kind.is_namespace() && !self.namespace_is_coming(&key.name) {
+            if key.kind.is_namespace() && !self.namespace_is_coming(&key.name, &None) {
                 self.dirty.extend(self.queue.blocked_by(Blocker::Namespace(key.name)));
             }
         }
@@ -321,6 +336,7 @@ impl Agent {
             Step::Rest => (None, None),
             Step::Wait(blocker) => (Some(Place::Blocked(blocker)), None),
             Step::Run(operation) => (Some(Place::Ready(Phase::of(&operation))), Some(operation)),
+            Step::Forget if self.claims.is_claimed(key) => (None, None),
             Step::Forget => {
                 self.objects.remove(key);
                 (None, None)

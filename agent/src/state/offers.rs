@@ -17,8 +17,8 @@ use super::{
 use crate::object::{Options, configs};
 
 /// What of the terms bears on each object.
-fn essence(terms: &Terms) -> Terms {
-    Terms { awaited_sources: Vec::new(), render_failed: false, ..terms.clone() }
+pub fn essence(terms: &Terms) -> Terms {
+    Terms { awaited_sources: Vec::new(), render_failed: false, lookups: Vec::new(), ..terms.clone() }
 }
 
 impl Agent {
@@ -36,6 +36,7 @@ impl Agent {
 
     pub(super) fn update_unit(&mut self, UnitChange { id, before }: UnitChange, now: Instant) {
         let (before, after) = (before.unwrap_or_default(), self.receiver.units().get(&id).cloned());
+        self.actions.extend(self.lookups.update_unit(&id, &before, after.as_ref()));
         match after {
             Some(_) => self.reports.repeat_unit(&id),
             None => self.reports.drop_unit(&id),
@@ -59,7 +60,7 @@ impl Agent {
             new.clauses().for_each(|clause| self.reports.repeat_status(clause.key()));
         }
         for (key, clause) in new.changes_since(&old) {
-            self.update_offer(&id, key, clause);
+            self.update_claim(&id, key, clause);
         }
         for key in new.clauses().take_while(|_| has_other_restraint).map(Clause::key) {
             let Some(tracked) = self.objects.get_mut(key) else { continue };
@@ -67,7 +68,7 @@ impl Agent {
             self.dirty.extend((tracked.offers.len() > 1).then(|| key.clone()));
         }
         if has_other_terms {
-            new.clauses().for_each(|clause| self.update_offer(&id, clause.key(), Some(clause)));
+            new.clauses().for_each(|clause| self.update_claim(&id, clause.key(), Some(clause)));
         }
     }
 
@@ -89,6 +90,8 @@ impl Agent {
         let mut taken_back = Vec::new();
         for (key, clause) in new.changes_since(old) {
             match (clause, old.get(key)) {
+                // It has no say in what becomes of another's object.
+                (None, Some(_)) if self.claims.is_void(key, id) => {}
                 (None, Some(dropped)) => {
                     run.drop_clause(dropped);
                     self.runs.leftover_of.entry(key.clone()).or_default().insert(id.clone());
@@ -127,7 +130,21 @@ impl Agent {
         }
     }
 
-    fn update_offer(&mut self, id: &UnitId, key: &ObjectKey, clause: Option<&Clause>) {
+    /// As if the unit had never offered it.
+    pub(super) fn retract_offer(&mut self, id: &UnitId, key: &ObjectKey) {
+        let tracked = self.objects.entry(key.clone()).or_default();
+        let (configs, had_the_rule) = (tracked.configs(), tracked.rule_source().cloned());
+        if tracked.offers.remove(id).is_some() {
+            tracked.failure = None;
+            self.actions.extend(self.reloads.update_user(key, &configs, &tracked.configs()));
+            if tracked.is_wanted() && tracked.live.is_some() && had_the_rule.as_ref() != tracked.rule_source()
+            {
+                self.list_again(&key.kind);
+            }
+        }
+    }
+
+    pub(super) fn update_offer(&mut self, id: &UnitId, key: &ObjectKey, clause: Option<&Clause>) {
         let offer = clause.map(|clause| self.offer(id, clause));
         let tracked = self.objects.entry(key.clone()).or_default();
         tracked.failure = None;
@@ -170,7 +187,9 @@ impl Agent {
     fn offer(&self, id: &UnitId, clause: &Clause) -> Offer {
         let terms = self.runs.all.get(id).map(|run| &run.terms);
         let reloads = terms.is_some_and(|terms| terms.reloads) && !clause.is_hook();
+        let identity = self.runs.identity(id);
         let configs = if reloads { configs::configs_of(&clause.manifest) } else { BTreeSet::new() };
+        let configs = BTreeSet::from_iter(configs.into_iter().map(|key| (key, identity.clone())));
         let hash = self.reloads.hash(&configs);
         let stamped =
             hash.filter(|_| !configs.is_empty()).and_then(|hash| configs::stamped(&clause.manifest, hash));
@@ -182,6 +201,7 @@ impl Agent {
             },
             options: Options::of(&clause.manifest),
             priority: terms.map_or(DEFAULT_PRIORITY, |terms| terms.priority),
+            identity,
             is_of_a_binding: terms.is_none(),
             restraint: self.receiver.units().get(id).map(Restraint::of).unwrap_or_default(),
             rule: rule.map(|rule| Arc::new(Rule::compile(&rule.ready_if, &rule.failed_if))),

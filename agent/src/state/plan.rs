@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use spokesync_proto::{GroupKind, ObjectKey, UnitId, wire::terms::Drift};
+use spokesync_runtime::Identity;
 
 use super::{
     Agent, Apply, Cause, Operation, Task,
@@ -152,7 +153,7 @@ impl Agent {
         {
             return Some((Blocker::Ledger, self.store_problem()));
         }
-        if live.is_none() && self.namespace_is_coming(&key.namespace) {
+        if live.is_none() && self.namespace_is_coming(&key.namespace, &offer.identity) {
             return Some((Blocker::Namespace(key.namespace.clone()), None));
         }
         let until = |at: Instant, problem| (at > now).then_some((Blocker::Until(at), problem));
@@ -208,28 +209,34 @@ impl Agent {
         Some(Problem::new("StoreFailed", format!("the agent cannot write its own records: {error}")))
     }
 
-    fn wanted_namespace(&self, name: &str) -> Option<&Tracked> {
-        // One that is in a later wave cannot be waited for.
+    fn wanted_namespace(&self, name: &str, user: &Identity) -> Option<&Tracked> {
+        // One that is in a later wave cannot be waited for, nor one of another tenant's.
         let is_due = |namespace: &&Tracked| {
             namespace
                 .offers
                 .values()
+                .filter(|offer| offer.identity.is_none() || offer.identity == *user)
                 .any(|offer| !offer.clause.is_hook() && self.runs.is_due(namespace, offer))
         };
         self.objects.get(&GroupKind::namespace().object("", name)).filter(is_due)
     }
 
     /// It is wanted and missing, and nothing has gone wrong with it so far.
-    pub(super) fn namespace_is_coming(&self, name: &str) -> bool {
+    pub(super) fn namespace_is_coming(&self, name: &str, user: &Identity) -> bool {
         let is_coming = |namespace: &Tracked| {
             namespace.live.is_none() && namespace.failure.is_none() && namespace.choice().is_some()
         };
-        self.wanted_namespace(name).is_some_and(is_coming)
+        self.wanted_namespace(name, user).is_some_and(is_coming)
             && self.kinds.get(&GroupKind::namespace()).is_some_and(|kind| kind.problem.is_none())
     }
 
     fn write(&self, key: &ObjectKey, tracked: &Tracked, offer: &Offer) -> Operation {
-        let operation = |task| Operation { key: key.clone(), resource: resource_of(&offer.clause), task };
+        let operation = |task| Operation {
+            key: key.clone(),
+            resource: resource_of(&offer.clause),
+            identity: offer.identity.clone(),
+            task,
+        };
         let live = tracked.live.as_ref();
         // Removing OCM would otherwise have the object collected as garbage.
         if let Some(Live { owners_but_ocm: Some(owners), resource_version, .. }) = live {
@@ -256,7 +263,7 @@ impl Agent {
                 && live.is_some_and(|live| {
                     Removal::of(&key.kind, live.origin, live.prune) == Some(Removal::Delete)
                 }),
-            bare_namespace: self.wanted_namespace(&key.namespace).is_none(),
+            bare_namespace: self.wanted_namespace(&key.namespace, &offer.identity).is_none(),
         }))
     }
 }
@@ -282,6 +289,8 @@ pub fn rivalry(tracked: &Tracked, offer: &Offer) -> Option<Problem> {
         Some((winner, chosen)) if !(chosen.is_of_a_binding && offer.is_of_a_binding) => {
             let why = if offer.clause.is_hook() && !chosen.clause.is_hook() {
                 "a hook gives way"
+            } else if chosen.identity.is_none() && offer.identity.is_some() {
+                "a tenant gives way"
             } else if chosen.priority > offer.priority {
                 "has a higher priority"
             } else {

@@ -50,6 +50,8 @@ pub enum Blocker {
     Namespace(Arc<str>),
     /// The removal of what is inside.
     Contents,
+    /// Whether a tenant that wants it may have it.
+    Claim,
     /// An earlier step of its run.
     Turn,
     /// A new revision, which may still want it, or must first be ready.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use spokesync_proto::{Digest, KeptUnit, ObjectKey, UnitId};
+use spokesync_runtime::identity;
 
 use super::{Action, Agent, reports::Standing};
 use crate::object::Problem;
@@ -29,11 +30,12 @@ impl Agent {
             return self.rehearsals.retain(|other, _| other != id);
         };
         let rehearsal = self.rehearsals.entry(id.clone()).or_default();
-        let attempt = terms.as_ref().map_or("", |terms| &terms.attempt);
-        rehearsal.wanted = Some(Digest::of_parts([content.digest().as_bytes(), attempt.as_bytes()]));
+        let (attempt, user) = terms.as_ref().map_or(("", ""), |terms| (&terms.attempt, &terms.identity));
+        rehearsal.wanted =
+            Some(Digest::of_parts([content.digest().as_bytes(), attempt.as_bytes(), user.as_bytes()]));
         if !rehearsal.is_complete() && rehearsal.running.is_none() {
             (rehearsal.running, rehearsal.done) = (rehearsal.wanted, None);
-            self.actions.push(Action::Rehearse(id.clone(), content.clone()));
+            self.actions.push(Action::Rehearse(id.clone(), content.clone(), identity(user)));
             self.reports.drop_unit(id);
             self.reports.repeat_unit(id);
         }

@@ -6,15 +6,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use spokesync_proto::{Digest, ObjectKey, wire::terms::Drift};
 use spokesync_runtime::{
-    Name, ResourceType, Revision,
+    Identity, Name, ResourceType, Revision,
     watch::{Query, WatchEvent},
 };
 
 use super::{Action, Agent, tracked::Offer};
 use crate::object::configs::content_hash;
 
+/// A ConfigMap or a Secret, and who reads it.
+pub type ConfigId = (ObjectKey, Identity);
+
 #[derive(Default)]
-pub struct Reloads(BTreeMap<ObjectKey, Config>);
+pub struct Reloads(BTreeMap<ConfigId, Config>);
 
 #[derive(Default)]
 struct Config {
@@ -25,11 +28,12 @@ struct Config {
 }
 
 impl Reloads {
-    pub fn users(&self, config: &ObjectKey) -> impl Iterator<Item = ObjectKey> + use<'_> {
-        self.0.get(config).into_iter().flat_map(|config| config.users.iter().cloned())
+    pub fn users<'a>(&'a self, config: &'a ObjectKey) -> impl Iterator<Item = ObjectKey> {
+        let readings = self.0.range((config.clone(), None)..).take_while(move |((key, _), _)| key == config);
+        readings.flat_map(|(_, config)| config.users.iter().cloned())
     }
 
-    pub fn hash(&self, configs: &BTreeSet<ObjectKey>) -> Option<Digest> {
+    pub fn hash(&self, configs: &BTreeSet<ConfigId>) -> Option<Digest> {
         let hashes: Vec<_> = configs.iter().map(|key| self.0.get(key)?.hash).collect::<Option<_>>()?;
         Some(Digest::of_parts(hashes.iter().map(Digest::as_bytes)))
     }
@@ -37,17 +41,17 @@ impl Reloads {
     pub fn update_user(
         &mut self,
         user: &ObjectKey,
-        before: &BTreeSet<ObjectKey>,
-        after: &BTreeSet<ObjectKey>,
+        before: &BTreeSet<ConfigId>,
+        after: &BTreeSet<ConfigId>,
     ) -> Vec<Action> {
         let mut actions = Vec::new();
         for key in after.difference(before) {
-            let resource = if key.kind.is_secret() {
+            let resource = if key.0.kind.is_secret() {
                 ResourceType::of::<Secret>()
             } else {
                 ResourceType::of::<ConfigMap>()
             };
-            let query = Query::one(resource, &Name::new(&key.namespace, &key.name));
+            let query = Query::one(resource, &Name::new(&key.0.namespace, &key.0.name));
             actions
                 .extend((!self.0.contains_key(key)).then(|| Action::WatchConfig(key.clone(), Some(query))));
             self.0.entry(key.clone()).or_default().users.insert(user.clone());
@@ -64,7 +68,7 @@ impl Reloads {
 }
 
 impl Agent {
-    pub(super) fn observe_config(&mut self, key: &ObjectKey, event: &WatchEvent) {
+    pub(super) fn observe_config(&mut self, key: &ConfigId, event: &WatchEvent) {
         let Some(config) = self.reloads.0.get_mut(key) else { return };
         let (revision, hash) = match event {
             WatchEvent::Present(object) => (object.revision(), content_hash(object)),
@@ -79,7 +83,7 @@ impl Agent {
         if revision >= config.revision {
             config.revision = revision;
             if config.hash.replace(hash) != Some(hash) {
-                Vec::from_iter(self.reloads.users(key)).iter().for_each(|user| self.renew_offers(user));
+                Vec::from_iter(self.reloads.users(&key.0)).iter().for_each(|user| self.renew_offers(user));
             }
         }
     }
@@ -93,6 +97,6 @@ impl Agent {
                 || self.runs.suspension(tracked, offer).or(tracked.forbidden_adoption(offer)).is_some();
             Some(tracked.confirmed != Some(offer.digest()) && self.runs.is_due(tracked, offer) && !is_left)
         };
-        offer.configs.iter().any(|key| is_coming(key) == Some(true))
+        offer.configs.iter().any(|(key, _)| is_coming(key) == Some(true))
     }
 }

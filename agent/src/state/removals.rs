@@ -103,12 +103,17 @@ impl Agent {
             how,
             is_awaited: self.runs.leftover_of.contains_key(key),
         };
+        // Whoever let go of it last removes it. If that is not known, it is whoever wrote it last.
+        let last = self.runs.leaving(key).map(|(id, _)| self.runs.identity(id)).min();
+        let binding = tracked.withdrawal.as_ref().and_then(|last| last.unit.as_binding());
+        let identity = last.or(binding.map(|_| None)).unwrap_or(live.applied_as.clone());
         let resource = kind.resource.clone();
         match self.removal_obstacle(key, &remove, now) {
             Some((blocker, problem)) => (Step::Wait(blocker), problem.or(refusal)),
-            None => {
-                (Step::Run(Operation { key: key.clone(), resource, task: Task::Remove(remove) }), refusal)
-            }
+            None => (
+                Step::Run(Operation { key: key.clone(), resource, identity, task: Task::Remove(remove) }),
+                refusal,
+            ),
         }
     }
 
@@ -123,6 +128,13 @@ impl Agent {
         });
         if !self.has_picture || may_be_wanted {
             return Some((Blocker::Hub, None));
+        }
+        // A tenant whose identity has changed may have lost the right to its own object, which then stays.
+        let is_claimed =
+            self.claims.is_undecided(key) || self.claims.is_claimed(key) && !self.is_accounted_for(key);
+        if is_claimed {
+            self.removals.cancel(key);
+            return Some((Blocker::Claim, None));
         }
         if self.runs.keeps(key) {
             self.removals.cancel(key);

@@ -187,6 +187,9 @@ impl Agent {
                 let status = self.status_news(&key);
                 bytes += status.as_ref().map_or(0, prost::Message::encoded_len);
                 frame.statuses.extend(status);
+            } else if let Some(answer) = self.lookups.next_answer() {
+                bytes += prost::Message::encoded_len(&answer);
+                frame.answers.push(answer);
             } else if let Some(unit) = self.reports.due_units.pop_first() {
                 let summary = self.unit_news(&unit);
                 bytes += summary.as_ref().map_or(0, prost::Message::encoded_len);
@@ -218,6 +221,7 @@ impl Agent {
             && (*cluster_due
                 || *facts_due
                 || *holdings_due
+                || self.lookups.has_news()
                 || !due_units.is_empty()
                 || !due_statuses.is_empty())
     }

@@ -12,6 +12,7 @@ use spokesync_proto::{
     wire::{ContentTerms, Terms, terms::Drift},
 };
 
+use super::offers::essence;
 use crate::object::Hook;
 
 /// What of a run outlasts a restart.
@@ -196,8 +197,7 @@ impl Run {
             last_pruned: self.last_pruned,
             ready_package: self.ready_package.clone(),
         };
-        let terms = Terms { awaited_sources: Vec::new(), render_failed: false, ..self.terms.clone() };
-        RunRecord { terms, leftovers: self.leftovers.clone(), course }
+        RunRecord { terms: essence(&self.terms), leftovers: self.leftovers.clone(), course }
     }
 
     pub fn content_terms(&self) -> Option<&ContentTerms> {
@@ -298,6 +298,7 @@ impl Run {
 
     pub fn is_complete(&self) -> bool {
         self.steps.as_ref().is_some_and(|steps| self.progress.passed >= steps.len())
+            && (self.departure.is_some() || self.content_terms().is_none_or(|content| !content.partial))
     }
 
     pub fn is_open(&self, wave: u32) -> bool {

@@ -11,6 +11,7 @@ use spokesync_proto::{
     Clause, ObjectKey, UnitId,
     wire::{self, terms::Drift},
 };
+use spokesync_runtime::{Identity, identity};
 
 use super::{
     Agent,
@@ -34,6 +35,10 @@ pub struct Runs {
 }
 
 impl Runs {
+    pub fn identity(&self, id: &UnitId) -> Identity {
+        identity(&self.all.get(id)?.terms.identity)
+    }
+
     pub fn leaving<'a>(
         &'a self,
         key: &ObjectKey,
@@ -77,11 +82,12 @@ impl Runs {
 
     /// The run that must remove this leftover instead: it waits for its dependants to go, and the object
     /// for it.
-    fn heir(&self, key: &ObjectKey) -> Option<UnitId> {
+    fn heir(&self, from: &UnitId, key: &ObjectKey) -> Option<UnitId> {
         let stands_in_its_way =
             |other: &ObjectKey| other == key || key.kind.is_namespace() && other.namespace == key.name;
         let waiting = self.pruning.iter().filter_map(|other| self.all.get_key_value(other));
         waiting
+            .filter(|(other, _)| self.identity(other) == self.identity(from))
             .filter(|(other, run)| {
                 run.step() == Some(&Step::Permit) && self.departing_dependant(other).is_some()
             })
@@ -96,8 +102,9 @@ impl Runs {
             clause.key().kind.is_namespace() || self.leaving(clause.key()).nth(1).is_some()
         };
         let contested = run.leftovers.clauses().filter(|clause| !clause.is_hook()).filter(is_contested);
-        let bequests =
-            Vec::from_iter(contested.filter_map(|clause| Some((self.heir(clause.key())?, clause.clone()))));
+        let bequests = Vec::from_iter(
+            contested.filter_map(|clause| Some((self.heir(id, clause.key())?, clause.clone()))),
+        );
         for (heir, clause) in &bequests {
             let key = clause.key();
             self.all.entry(id.clone()).and_modify(|run| run.take_back(key));
@@ -351,7 +358,12 @@ impl Agent {
                 orphans: self.ledger.stored_run(id).is_some_and(|stored| stored.terms.orphans),
                 departing: run.departure.is_some(),
                 package: run.content_terms().map(|content| content.package.clone()).unwrap_or_default(),
-                ready_package: run.ready_package.clone(),
+                // An upgrade that went on from what is not stored could be taken back by a crash.
+                ready_package: self
+                    .ledger
+                    .stored_run(id)
+                    .map(|stored| stored.course.ready_package.clone())
+                    .unwrap_or_default(),
                 obstacle: run.departure.and_then(|_| self.departure_obstacle(id, run)).unwrap_or_default(),
             }
         };

@@ -9,9 +9,9 @@ use std::{
 use spokesync_api::names::annotation;
 use spokesync_expression::readiness::Rule;
 use spokesync_proto::{Clause, Digest, MAX_STATUS_BYTES, Manifest, ObjectKey, UnitId, wire::Handling};
-use spokesync_runtime::{Backoff, RawObject, Revision};
+use spokesync_runtime::{Backoff, Identity, RawObject, Revision};
 
-use super::{reports::Standing, staging::Restraint};
+use super::{ConfigId, reports::Standing, staging::Restraint};
 use crate::object::{Live, Options, Origin, Problem, Stamps};
 
 #[derive(Default)]
@@ -48,11 +48,13 @@ pub struct Offer {
     pub clause: Clause,
     pub options: Options,
     pub priority: i32,
+    /// Of a tenant.
+    pub identity: Identity,
     pub is_of_a_binding: bool,
     pub restraint: Restraint,
     pub rule: Option<Arc<Result<Rule, String>>>,
     /// Those whose change restarts it.
-    pub configs: BTreeSet<ObjectKey>,
+    pub configs: BTreeSet<ConfigId>,
     /// They have yet to be read.
     pub lacks_its_stamp: bool,
 }
@@ -134,7 +136,7 @@ impl Tracked {
 
     fn foremost(&self) -> impl Iterator<Item = (&UnitId, &Offer)> + Clone {
         // A hook comes and goes, so it gives way to whatever is meant to stay.
-        let rank = |offer: &Offer| (!offer.clause.is_hook(), offer.priority);
+        let rank = |offer: &Offer| (!offer.clause.is_hook(), offer.identity.is_none(), offer.priority);
         let highest = self.offers.values().map(rank).max();
         self.offers.iter().filter(move |(_, offer)| Some(rank(offer)) == highest)
     }
@@ -168,7 +170,10 @@ impl Tracked {
         let reverted = foremost.clone().find(|(_, offer)| offer.restraint == Restraint::Reverted);
         reverted.or_else(|| match self.running() {
             Some(running) => {
-                self.offers.iter().filter(restrains).find(|(_, offer)| offer.digest() == running)
+                let is_of_tenants = self.foremost().all(|(_, offer)| offer.identity.is_some());
+                let entitled =
+                    self.offers.iter().filter(|(_, offer)| is_of_tenants || offer.identity.is_none());
+                entitled.filter(restrains).find(|(_, offer)| offer.digest() == running)
             }
             None => foremost.next(),
         })
@@ -191,7 +196,7 @@ impl Tracked {
         }
     }
 
-    pub fn configs(&self) -> BTreeSet<ObjectKey> {
+    pub fn configs(&self) -> BTreeSet<ConfigId> {
         self.offers.values().flat_map(|offer| offer.configs.iter().cloned()).collect()
     }
 
@@ -218,7 +223,9 @@ impl Tracked {
         };
         // The server's own answer to an apply is the better yardstick, but is lost with a restart.
         if self.accepted != Some(live.fingerprint) && live.has_body() {
-            let stamps = Stamps { hub_id, created: live.origin == Origin::Created };
+            let identity = live.applied_as.clone();
+            let stamps =
+                Stamps { hub_id, created: live.origin == Origin::Created, identity: identity.as_deref() };
             self.drift = live.take_drift(manifest, &stamps, ignored);
             self.accepted = self.drift.is_none().then_some(live.fingerprint);
         }

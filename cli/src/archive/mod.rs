@@ -1,5 +1,6 @@
 //! A fleet's objects, in a form in which they can be created on another API server.
 
+mod deliveries;
 pub mod file;
 mod plant;
 
@@ -9,23 +10,24 @@ use anyhow::{Context, ensure};
 use k8s_openapi::{
     api::core::v1::Namespace, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
-pub use plant::plant;
 use serde::{Deserialize, Serialize};
 use serde_json::{
     Value, json,
     value::{RawValue, to_raw_value},
 };
 use spokesync_api::{
-    Binding, BindingPolicy, CustomTransform, Delivery, Package, RolloutState, Source, StatusCollector,
-    ValuesKind, WorkloadCluster,
+    Binding, BindingPolicy, CustomTransform, Delivery, Facade, Package, RolloutState, StatusCollector,
+    WorkloadCluster,
     names::{PROPERTIES_NAMESPACE, annotation},
 };
-use spokesync_hub::{Preview, managed_clusters, manifest, state::Control};
+use spokesync_hub::{Preview, managed_clusters, manifest};
 use spokesync_proto::GroupKind;
 use spokesync_runtime::{
     Kube, Name, RawObject, ResourceType,
     watch::{Query, list_each},
 };
+
+pub use self::{deliveries::deliveries, plant::plant};
 
 #[derive(Serialize, Deserialize)]
 pub struct Item {
@@ -55,6 +57,9 @@ impl Item {
         if let Some(pins) =
             original["status"].get("stages").filter(|_| *resource == ResourceType::of::<Package>())
         {
+            let [family, version] =
+                ["family", "version"].map(|field| original["spec"][field].as_str().unwrap_or_default());
+            let pins = json!({format!("{family} {version}"): pins});
             original["metadata"]["annotations"][annotation::PINS] = pins.to_string().into();
         }
         let (mut object, digest) = content(resource, original.clone())?;
@@ -85,9 +90,11 @@ async fn for_each(
     query: &Query,
     mut take: impl FnMut(RawObject) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
+    // These go on working for as long as something uses them.
+    let lingers = [ResourceType::of::<Facade>(), ResourceType::of::<Package>()].contains(&query.resource);
     let mut taken = Ok(());
     let take = |object: RawObject| {
-        if taken.is_ok() && !object.deleting {
+        if taken.is_ok() && (lingers || !object.deleting) {
             taken = take(object);
         }
     };
@@ -161,43 +168,15 @@ pub async fn workload(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item>>
     Ok(items)
 }
 
-/// The Sources, Packages and Deliveries of the hub's namespace, and the ConfigMaps and Secrets that they can name.
-pub async fn deliveries(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item>> {
-    let own = |control: Control| Query { namespace: namespace.into(), ..control.query(namespace) };
-    let (mut items, mut names) = (read(kube, own(Control::Sources), |_| true).await?, BTreeSet::new());
-    for item in &items {
-        let Source { metadata, spec, .. } = item.head()?.decode()?;
-        let secrets = [spec.secret_ref, spec.cert_secret_ref].into_iter().flatten().map(|secret| secret.name);
-        names.extend(
-            secrets
-                .chain([format!("{}-deploy-key", metadata.name.unwrap_or_default())])
-                .map(|name| (ValuesKind::Secret, name)),
-        );
-        names.extend(spec.config_map.map(|files| (ValuesKind::ConfigMap, files.name)));
+/// An object can be wanted for several reasons.
+pub fn without_repeats(items: Vec<Item>) -> anyhow::Result<Vec<Item>> {
+    let (mut seen, mut distinct) = (BTreeSet::new(), Vec::new());
+    for item in items {
+        if seen.insert((item.resource.to_string(), item.head()?.name)) {
+            distinct.push(item);
+        }
     }
-    items.extend(read(kube, own(Control::Packages), |_| true).await?);
-    for item in read(kube, own(Control::Deliveries), |_| true).await? {
-        let components = item.head()?.decode::<Delivery>()?.spec.components;
-        names.extend(
-            components
-                .into_iter()
-                .flat_map(|component| component.values_from)
-                .map(|from| (from.kind, from.name)),
-        );
-        items.push(item);
-    }
-    for (kind, control) in
-        [(ValuesKind::ConfigMap, Control::ConfigMaps), (ValuesKind::Secret, Control::Secrets)]
-    {
-        // A template can name any.
-        let takes_all = names.iter().any(|(own, name)| *own == kind && name.contains('{'));
-        let is_named = |object: &RawObject| {
-            takes_all && object.name.name != "kube-root-ca.crt"
-                || names.contains(&(kind, object.name.name.clone()))
-        };
-        items.extend(read(kube, own(control), is_named).await?);
-    }
-    Ok(items)
+    Ok(distinct)
 }
 
 /// `resource` is ConfigMaps or Secrets.

@@ -1,10 +1,10 @@
 use std::{collections::BTreeMap, fmt};
 
 use serde::Serialize;
-use spokesync_api::{Delivery, DeliveryStatus, UnitStatus, names::ClusterName};
+use spokesync_api::{DeliveryStatus, UnitStatus, names::ClusterName};
 use spokesync_hub::state::Hub;
 
-use super::{UNREPORTED, readiness};
+use super::{Owner, UNREPORTED, readiness};
 use crate::{
     clusters::Row,
     output::{HEADING, count, plain, some_of},
@@ -13,6 +13,8 @@ use crate::{
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Answer {
+    /// `Delivery`, or that of a Facade.
+    kind: String,
     delivery: String,
     cluster: Option<ClusterName>,
     /// Why it does not select that one.
@@ -42,18 +44,27 @@ fn state(status: &DeliveryStatus, cluster: &ClusterName) -> String {
 
 impl Answer {
     pub fn new(
-        Delivery { metadata, spec, status }: Delivery,
+        (key, kind, owner): (&str, &str, Owner),
         hub: &Hub,
         only: Option<ClusterName>,
         rows: &BTreeMap<String, Row>,
     ) -> Self {
-        let (name, status) = (
-            metadata.name.unwrap_or_default(),
-            status.filter(|status| metadata.generation == Some(status.observed_generation)),
-        );
+        let (status, spec) = (owner.status(), hub.delivery_spec(key).cloned().unwrap_or_default());
+        let [namespace, name] =
+            [owner.metadata.namespace, owner.metadata.name].map(Option::unwrap_or_default);
         let asked = hub.cluster_names().filter(|cluster| only.as_ref().is_none_or(|only| only == *cluster));
-        let selected = asked.filter(|cluster| hub.cluster_miss(&spec.cluster_selectors, cluster).is_none());
+        let selected = asked.filter(|cluster| hub.cluster_miss(key, cluster).is_none());
         let describe = |stage: &spokesync_api::Stage| {
+            if let Some(get) = &stage.get {
+                return format!(
+                    "fields of {} {} on the {}",
+                    get.kind,
+                    get.name,
+                    format!("{:?}", get.from).to_lowercase()
+                );
+            } else if let Some(grpc) = &stage.grpc {
+                return format!("expander {}", grpc.expander);
+            }
             let (files, other) = (
                 stage.manifests.as_ref().or(stage.jinja.as_ref()),
                 if stage.jinja.is_some() { "template" } else { "manifests" },
@@ -73,9 +84,7 @@ impl Answer {
         let units =
             only.iter().filter_map(|cluster| rows.get(cluster.as_str())).flat_map(|row| &row.report.units);
         Self {
-            cluster_miss: only
-                .as_ref()
-                .and_then(|cluster| hub.cluster_miss(&spec.cluster_selectors, cluster)),
+            cluster_miss: only.as_ref().and_then(|cluster| hub.cluster_miss(key, cluster)),
             states: selected
                 .map(|cluster| {
                     (
@@ -94,9 +103,12 @@ impl Answer {
                 })
                 .collect(),
             units: units
-                .filter(|unit| unit.owner.kind == "Delivery" && unit.owner.name == name)
+                .filter(|unit| {
+                    (&*unit.owner.kind, &unit.owner.namespace, &unit.owner.name) == (kind, &namespace, &name)
+                })
                 .cloned()
                 .collect(),
+            kind: kind.into(),
             delivery: name,
             cluster: only,
         }
@@ -110,7 +122,7 @@ impl fmt::Display for Answer {
             (Some(cluster), None) => format!("goes to {cluster}"),
             (None, _) => format!("goes to {}", count(self.states.len(), "cluster")),
         };
-        writeln!(f, "{HEADING}Delivery {} {verdict}.{HEADING:#}", self.delivery)?;
+        writeln!(f, "{HEADING}{} {} {verdict}.{HEADING:#}", self.kind, self.delivery)?;
         self.cluster_miss.iter().try_for_each(|miss| writeln!(f, "  {}", plain(miss)))?;
         let mut by_state = BTreeMap::<_, Vec<_>>::new();
         self.states.iter().for_each(|(cluster, state)| by_state.entry(state).or_default().push(cluster));

@@ -1,11 +1,17 @@
-//! The commands on Sources and Deliveries.
+//! The commands on Sources, Deliveries and the instances of Facades.
 
 pub mod explain;
 pub mod render;
 pub mod steer;
 pub mod wait;
 
-use spokesync_api::Condition;
+use anyhow::Context;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::Deserialize;
+use spokesync_api::{Condition, Delivery, DeliveryStatus, Facade, names::DELIVERY_FINALIZER};
+use spokesync_hub::{instance_key, read_status};
+use spokesync_proto::GroupKind;
+use spokesync_runtime::{Kube, Name, ResourceType};
 
 use crate::until::UNREPORTED;
 
@@ -15,4 +21,49 @@ pub const NO_POLICY: &str = "-";
 /// The reason and the message of `Ready`.
 fn readiness(conditions: &[Condition]) -> (&str, &str) {
     Condition::find(conditions, "Ready").map_or(("", UNREPORTED), |ready| (&ready.reason, &ready.message))
+}
+
+/// How the hub knows the object, if it is a Delivery or an instance of a Facade.
+pub async fn key_of(kube: &Kube, resource: &ResourceType, name: &Name) -> anyhow::Result<Option<String>> {
+    if *resource == ResourceType::of::<Delivery>() {
+        return Ok(Some(name.to_string()));
+    } else if !resource.group.contains('.')
+        || ["spokesync.io", "control.kubestellar.io"].contains(&&*resource.group)
+    {
+        return Ok(None);
+    }
+    let is_an_instance =
+        match kube.get(&ResourceType::of::<Facade>(), &Name::global(&resource.to_string())).await {
+            // A tenant may see its instances, and no Facade. The hub's finalizer then tells.
+            Err(error) if error.code() == Some(403) => {
+                let object = kube.get(resource, name).await?.and_then(|object| object.decode::<Owner>().ok());
+                object.is_some_and(|owner| {
+                    owner.metadata.finalizers.iter().flatten().any(|own| own == DELIVERY_FINALIZER)
+                })
+            }
+            facade => facade.context("cannot read the Facades")?.is_some(),
+        };
+    Ok(is_an_instance
+        .then(|| instance_key(&GroupKind::new(&resource.group, &resource.kind), name).to_string()))
+}
+
+/// A Delivery or an instance, as far as they are alike. Of spokesync's other kinds, it has the conditions.
+#[derive(Deserialize)]
+pub struct Owner {
+    pub kind: String,
+    pub metadata: ObjectMeta,
+    #[serde(default)]
+    status: serde_json::Map<String, serde_json::Value>,
+}
+
+impl Owner {
+    pub fn last_status(&self) -> DeliveryStatus {
+        // An instance's own fields may have the names of a Delivery's.
+        DeliveryStatus::deserialize(&self.status).unwrap_or_else(|_| read_status(&self.status))
+    }
+
+    /// `None` unless it is about the present generation.
+    pub fn status(&self) -> Option<DeliveryStatus> {
+        Some(self.last_status()).filter(|status| self.metadata.generation == Some(status.observed_generation))
+    }
 }

@@ -10,14 +10,13 @@ use crate::output::Format;
 /// Prints a List, in the order of components and waves.
 pub async fn run(
     mut preview: Preview,
-    name: &Name,
+    (key, name): (&str, &Name),
     cluster: &ClusterName,
     format: Format,
 ) -> anyhow::Result<()> {
-    preview.render_deliveries(Some(&name.name)).await?;
-    let components = preview.hub.rendered(&name.to_string(), cluster);
-    let (errors, mut items) =
-        (preview.hub.delivery_errors().remove(name.name.as_str()).unwrap_or_default(), Vec::new());
+    preview.render_deliveries(Some(name)).await?;
+    let components = preview.hub.rendered(key, cluster);
+    let (errors, mut items) = (preview.hub.delivery_errors().remove(key).unwrap_or_default(), Vec::new());
     ensure!(
         components.as_ref().is_some_and(|all| !all.is_empty()) || errors.is_empty(),
         "{}",

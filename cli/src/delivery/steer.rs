@@ -9,7 +9,7 @@ use serde_json::json;
 use spokesync_api::{Condition, Delivery, Source, WorkloadCluster, names::annotation};
 use spokesync_runtime::{KubeArgs, Patch, ResourceType};
 
-use super::readiness;
+use super::{key_of, readiness};
 use crate::{
     names::{Namespaces, Reference, unknown},
     output::{self, plain},
@@ -21,7 +21,7 @@ use crate::{
     after_help = "Example:\n  git push && spokesync reconcile delivery/shop && spokesync wait delivery/shop"
 )]
 pub struct Reconcile {
-    /// A Source, or a Delivery with all its Sources
+    /// A Source, a Delivery with all its Sources, or an instance of a Facade
     #[arg(value_name = "KIND/NAME")]
     object: Reference,
     /// When to give up waiting for the fetch and the render
@@ -47,8 +47,9 @@ impl Reconcile {
         let kube = args.connect().await?;
         let (resource, object) = self.object.find(&kube, namespaces).await?;
         ensure!(
-            [ResourceType::of::<Source>(), ResourceType::of::<Delivery>()].contains(&resource),
-            "only a Source or a Delivery can be reconciled"
+            resource == ResourceType::of::<Source>()
+                || key_of(&kube, &resource, &object.name).await?.is_some(),
+            "only a Source, a Delivery or a Facade's instance can be reconciled"
         );
         let (name, request) = (&object.name, Timestamp::now().to_string());
         let patch = Patch::Merge(json!({"metadata": {"annotations": {annotation::RECONCILE_AT: request}}}));
@@ -56,11 +57,19 @@ impl Reconcile {
         let check = async |Reconciled { status }| {
             Ok(match readiness(&status.conditions) {
                 _ if status.last_handled_reconcile_at != request => Err(UNREPORTED.into()),
-                ("Loading" | "Fetching" | "Rendering", message) => Err(message.into()),
+                ("Loading" | "Fetching" | "Rendering" | "Reading", message) => Err(message.into()),
                 ("Suspended", _) => bail!("{} is suspended; see `spokesync resume`", name.name),
                 (
-                    "FetchFailed" | "RenderFailed" | "UnstableRender" | "InvalidSpec" | "NotFound"
-                    | "SourceNotFound" | "NamespaceNotServed",
+                    "FetchFailed"
+                    | "RenderFailed"
+                    | "UnstableRender"
+                    | "InvalidSpec"
+                    | "NotFound"
+                    | "SourceNotFound"
+                    | "NamespaceNotServed"
+                    | "ExpanderUnavailable"
+                    | "PackageNotFound"
+                    | "PackageNotGranted",
                     message,
                 ) => bail!("{message}"),
                 (_, message) => Ok(message.to_owned()),

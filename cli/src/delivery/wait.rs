@@ -3,10 +3,10 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::Context;
 use indicatif::ProgressBar;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use spokesync_api::{Compliance, Delivery, Source, names::annotation};
+use spokesync_api::{Compliance, Source, names::annotation};
 use spokesync_runtime::{Kube, Name, ResourceType};
 
-use super::readiness;
+use super::{Owner, readiness};
 use crate::{
     output::{self, count},
     until::{UNREPORTED, until},
@@ -14,13 +14,13 @@ use crate::{
 
 pub async fn run(
     kube: &Kube,
-    name: &Name,
+    (resource, name): (&ResourceType, &Name),
     timeout: Duration,
     tolerates_absence: bool,
     bar: ProgressBar,
 ) -> anyhow::Result<()> {
-    let check = async |Delivery { metadata, status, .. }| {
-        let status = status.unwrap_or_default();
+    let check = async |owner: Owner| {
+        let (status, metadata) = (owner.status().unwrap_or_default(), owner.metadata);
         let (summary, request) =
             (&status.summary, metadata.annotations.unwrap_or_default().remove(annotation::RECONCILE_AT));
         bar.update(|state| {
@@ -45,7 +45,7 @@ pub async fn run(
             },
         )
     };
-    let summary = until(kube, (&ResourceType::of::<Delivery>(), name), timeout, check).await?;
+    let summary = until(kube, (resource, name), timeout, check).await?;
     bar.finish_and_clear();
     let rest =
         if summary.compliant < summary.selected { "; the rest are disconnected or suspended" } else { "" };

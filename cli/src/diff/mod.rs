@@ -50,9 +50,7 @@ fn pictures(hub: &mut Hub) -> BTreeMap<ClusterName, Picture> {
 fn errors(hub: &Hub) -> BTreeMap<String, Vec<String>> {
     let policies =
         hub.binding_names().map(|name| (format!("{} {name}", hub.owner_kind(name)), hub.errors(name)));
-    policies
-        .chain(hub.delivery_errors().into_iter().map(|(name, errors)| (format!("Delivery {name}"), errors)))
-        .collect()
+    policies.chain(hub.delivery_errors().into_iter().map(|(key, errors)| (hub.title(key), errors))).collect()
 }
 
 impl Diff {
@@ -65,19 +63,23 @@ impl Diff {
         let kube = args.connect().await?;
         let mut preview = Preview::load(&kube, &namespaces.hub, None).await?;
         let (kinds, objects) = rehearsal::rehearse(&kube, manifests, namespaces.object.as_deref()).await?;
-        let bears_on_deliveries = |(resource, object): &(ResourceType, RawObject)| {
+        let bears_on_deliveries = |(resource, RawObject { name, .. }): &(ResourceType, RawObject)| {
+            let namespace = if resource.kind == "Namespace" { &name.name } else { &name.namespace };
             resource.group == "spokesync.io"
                 || *resource == managed_clusters()
-                || object.name.namespace == namespaces.hub
+                || preview.hub.serves(namespace)
         };
         if objects.iter().any(bears_on_deliveries) {
             preview.render_deliveries(None).await?;
         }
-        for (name, error) in
-            preview.hub.delivery_errors().iter().filter_map(|(name, errors)| Some((name, errors.first()?)))
+        for (name, error) in preview
+            .hub
+            .delivery_errors()
+            .iter()
+            .filter_map(|(key, errors)| Some((preview.hub.title(key), errors.first()?)))
         {
             eprintln!(
-                "Delivery {name} does not render here as it is, so what it would lose is not shown: {}",
+                "{name} does not render here as it is, so what it would lose is not shown: {}",
                 plain(error)
             );
         }

@@ -1,13 +1,16 @@
-//! The part of the overview that is about Sources, Packages and Deliveries.
+//! The part of the overview that is about Deliveries and Facades' instances, and what they draw on.
 
 use serde::Serialize;
-use spokesync_api::{Compliance, Condition, Delivery, DeliverySummary, Package, Source};
+use spokesync_api::{Compliance, Condition, DeliverySummary};
 use spokesync_runtime::abbreviate;
 
 use super::overview::{Problem, group};
+use crate::delivery::Owner;
 
 #[derive(Serialize)]
 pub struct Row {
+    kind: String,
+    /// With its namespace, unless that is the hub's.
     name: String,
     pub compliance: Compliance,
     reason: String,
@@ -24,7 +27,11 @@ impl Row {
         };
         let revisions = Vec::from_iter(self.revisions.iter().take(2).map(short)).join(",");
         [
-            self.name.clone(),
+            if self.kind == "Delivery" {
+                self.name.clone()
+            } else {
+                format!("{} {}", self.kind.to_lowercase(), self.name)
+            },
             self.reason.clone(),
             format!("{}/{}", self.summary.compliant, self.summary.selected),
             revisions,
@@ -32,20 +39,28 @@ impl Row {
     }
 }
 
+/// `system` is the hub's namespace.
+fn name(Owner { metadata, .. }: &Owner, system: &str) -> String {
+    let namespace = metadata.namespace.iter().filter(|namespace| *namespace != system);
+    Vec::from_iter(namespace.chain(&metadata.name).map(String::as_str)).join("/")
+}
+
+fn subject(owner: &Owner, system: &str) -> String {
+    format!("{} {}", owner.kind.to_lowercase(), name(owner, system))
+}
+
 /// The worst first.
-pub fn rows(deliveries: &[Delivery]) -> Vec<Row> {
-    let row = |Delivery { metadata, status, .. }: &Delivery| {
-        let status = status
-            .clone()
-            .filter(|status| metadata.generation == Some(status.observed_generation))
-            .unwrap_or_default();
+pub fn rows(deliveries: &[Owner], system: &str) -> Vec<Row> {
+    let row = |owner: &Owner| {
+        let status = owner.status().unwrap_or_default();
         let revisions = status
             .components
             .iter()
             .flat_map(|component| &component.revisions)
             .map(|count| count.revision.clone());
         Row {
-            name: metadata.name.clone().unwrap_or_default(),
+            kind: owner.kind.clone(),
+            name: name(owner, system),
             compliance: status.compliance_state.unwrap_or(Compliance::Pending),
             reason: Condition::find(&status.conditions, "Ready")
                 .map_or("Behind".into(), |ready| ready.reason.clone()),
@@ -59,34 +74,31 @@ pub fn rows(deliveries: &[Delivery]) -> Vec<Row> {
 }
 
 /// A Source or a Package that fails is named once, and not for each of its Deliveries.
-pub fn problems(sources: &[Source], packages: &[Package], deliveries: &[Delivery]) -> Vec<Problem> {
+pub fn problems(suppliers: &[Owner], deliveries: &[Owner], system: &str) -> Vec<Problem> {
     let (mut problems, mut failing) = (Vec::new(), Vec::new());
-    let sources =
-        sources.iter().filter_map(|own| Some(("Source", &own.metadata, &own.status.as_ref()?.conditions)));
-    let packages =
-        packages.iter().filter_map(|own| Some(("Package", &own.metadata, &own.status.as_ref()?.conditions)));
-    for (kind, metadata, conditions) in sources.chain(packages) {
+    for supplier in suppliers {
         let has_failed =
             |ready: &&Condition| ready.status != "True" && !["Fetching", "Loading"].contains(&&*ready.reason);
-        if let Some(ready) = Condition::find(conditions, "Ready").filter(has_failed) {
-            let name = metadata.name.as_deref().unwrap_or_default();
+        if let Some(ready) = Condition::find(&supplier.last_status().conditions, "Ready").filter(has_failed) {
             problems.push(Problem::new(
                 &ready.reason,
-                &format!("{} {name}", kind.to_lowercase()),
+                &subject(supplier, system),
                 Vec::new(),
                 &ready.message,
             ));
-            failing.push(format!("{kind} {name}: "));
+            let name = supplier.metadata.name.as_deref().unwrap_or_default();
+            failing.push((&supplier.metadata.namespace, format!("{} {name}: ", supplier.kind)));
         }
     }
-    for (metadata, status) in
-        deliveries.iter().filter_map(|delivery| Some((&delivery.metadata, delivery.status.as_ref()?)))
-    {
-        let (subject, ready) = (
-            format!("delivery {}", metadata.name.as_deref().unwrap_or_default()),
-            Condition::find(&status.conditions, "Ready"),
-        );
-        let is_its_own = |message: &str| !failing.iter().any(|source| message.contains(source));
+    for delivery in deliveries {
+        let (subject, status) = (subject(delivery, system), delivery.last_status());
+        let ready = Condition::find(&status.conditions, "Ready");
+        let is_its_own = |message: &str| {
+            let is_in_reach = |namespace: &Option<String>| {
+                [delivery.metadata.namespace.as_deref(), Some(system)].contains(&namespace.as_deref())
+            };
+            !failing.iter().any(|(namespace, mention)| is_in_reach(namespace) && message.contains(mention))
+        };
         // A rollout that has stopped says more than any of its clusters.
         let has_stopped = status.rollout.as_ref().is_some_and(|rollout| rollout.state.has_failed());
         let failures = status.clusters.iter().filter(|cluster| {

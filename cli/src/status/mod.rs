@@ -1,4 +1,5 @@
 mod deliveries;
+mod feeds;
 mod overview;
 
 use std::{
@@ -8,18 +9,17 @@ use std::{
 };
 
 use anyhow::bail;
-use futures::FutureExt;
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
-use serde::de::DeserializeOwned;
-use spokesync_api::{Binding, BindingPolicy, Delivery, Package, Source, WorkloadCluster, names::HUB_LEASE};
-use spokesync_runtime::{
-    Kube, KubeArgs, Name, RawObject, ResourceType,
-    watch::{Query, WatchEvent, follow},
+use spokesync_api::{
+    Binding, BindingPolicy, Delivery, Facade, Package, Source, TenantGrant, WorkloadCluster, names::HUB_LEASE,
 };
-use tokio::{sync::mpsc, task::JoinSet, time::sleep};
+use spokesync_runtime::{Kube, KubeArgs, Name, ResourceType, watch::Query};
 
-use self::overview::{Overview, Records, is_held};
+use self::{
+    feeds::Feeds,
+    overview::{Overview, Records, is_held},
+};
 use crate::output::Output;
 
 const REDRAW: Duration = Duration::from_millis(500);
@@ -32,32 +32,6 @@ pub struct Status {
     watch: bool,
     #[command(flatten)]
     output: Output,
-}
-
-#[derive(Default)]
-struct Mirror {
-    objects: BTreeMap<Name, RawObject>,
-    is_listed: bool,
-    error: Option<String>,
-}
-
-impl Mirror {
-    fn observe(&mut self, event: WatchEvent) {
-        match event {
-            WatchEvent::Present(object) => drop(self.objects.insert(object.name.clone(), object)),
-            WatchEvent::Deleted(object) => drop(self.objects.remove(&object.name)),
-            WatchEvent::Listed { names, .. } => {
-                self.objects.retain(|name, _| names.contains(name));
-                (self.is_listed, self.error) = (true, None);
-            }
-            WatchEvent::Resumed => self.error = None,
-            WatchEvent::Failed(error) => self.error = Some(error.to_string()),
-        }
-    }
-
-    fn decode<T: DeserializeOwned>(&self) -> Vec<T> {
-        self.objects.values().filter_map(|object| object.decode().ok()).collect()
-    }
 }
 
 /// For commands that show stored status. Not all who may see that may see the hub's Lease.
@@ -73,42 +47,54 @@ pub async fn warn_without_hub(kube: &Kube, namespace: &str) {
 impl Status {
     pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
         let kube = args.connect().await?;
-        let queries = [
-            Query::all(ResourceType::of::<WorkloadCluster>()),
-            Query::all(ResourceType::of::<BindingPolicy>()),
-            Query::all(ResourceType::of::<Binding>()),
-            Query::all(ResourceType::of::<Source>()),
-            Query::all(ResourceType::of::<Package>()),
-            Query::all(ResourceType::of::<Delivery>()),
-            Query::one(ResourceType::of::<Lease>(), &Name::new(&args.namespace, HUB_LEASE)),
-        ];
-        let ((sender, mut events), mut watches) = (mpsc::channel(32), JoinSet::new());
-        for (index, query) in queries.into_iter().enumerate() {
-            watches.spawn(follow(kube.clone(), query, sender.clone(), move |event| (index, event)).map(drop));
-        }
-        let mut mirrors: [Mirror; 7] = Default::default();
-        while mirrors.iter().any(|mirror| !mirror.is_listed && mirror.error.is_none())
-            && let Some((index, event)) = events.recv().await
-        {
-            mirrors[index].observe(event);
-        }
-        // Not all who may see the fleet may see the hub's Lease.
-        if let Some(error) = mirrors[..6].iter().find_map(|mirror| mirror.error.as_ref()) {
+        let mut feeds = Feeds::new(kube);
+        let [clusters, policies, bindings, sources, packages, deliveries, facades, grants] = [
+            ResourceType::of::<WorkloadCluster>(),
+            ResourceType::of::<BindingPolicy>(),
+            ResourceType::of::<Binding>(),
+            ResourceType::of::<Source>(),
+            ResourceType::of::<Package>(),
+            ResourceType::of::<Delivery>(),
+            ResourceType::of::<Facade>(),
+            ResourceType::of::<TenantGrant>(),
+        ]
+        .map(|resource| feeds.follow(Query::all(resource)));
+        feeds.load().await;
+        if let Some(error) = feeds.mirrors.iter().find_map(|mirror| mirror.error.as_ref()) {
             bail!("cannot read the fleet: {error}; check --kubeconfig, and that a hub has run there");
         }
+        // Not all who may see the fleet may see the hub's Lease.
+        let lease =
+            feeds.follow(Query::one(ResourceType::of::<Lease>(), &Name::new(&args.namespace, HUB_LEASE)));
 
-        let mut shown = None;
+        let (mut shown, mut instances) = (None, BTreeMap::new());
         loop {
-            let [clusters, policies, bindings, sources, packages, deliveries, lease] = &mirrors;
+            let all: Vec<Facade> = feeds.mirrors[facades].decode();
+            for Facade { spec, .. } in
+                all.iter().filter(|own| own.status.as_ref().is_some_and(|own| own.instances > 0))
+            {
+                let kind =
+                    ResourceType::new(&spec.group, &spec.version, &spec.names.kind, &spec.names.plural);
+                instances.entry(kind.clone()).or_insert_with(|| feeds.follow(Query::all(kind)));
+            }
+            feeds.load().await;
+            let mirrors = &feeds.mirrors;
             let records = Records {
-                clusters: clusters.decode(),
-                policies: policies.decode(),
-                bindings: bindings.decode(),
-                sources: sources.decode(),
-                packages: packages.decode(),
-                deliveries: deliveries.decode(),
-                lease: lease.is_listed.then(|| lease.decode().pop().unwrap_or_default()),
-                outage: clusters.error.clone(),
+                namespace: args.namespace.clone(),
+                clusters: mirrors[clusters].decode(),
+                policies: mirrors[policies].decode(),
+                bindings: mirrors[bindings].decode(),
+                suppliers: [sources, packages, facades, grants]
+                    .iter()
+                    .flat_map(|feed| mirrors[*feed].decode())
+                    .collect(),
+                deliveries: [&deliveries]
+                    .into_iter()
+                    .chain(instances.values())
+                    .flat_map(|feed| mirrors[*feed].decode())
+                    .collect(),
+                lease: mirrors[lease].is_listed.then(|| mirrors[lease].decode().pop().unwrap_or_default()),
+                outage: mirrors[clusters].error.clone(),
             };
             let overview = Overview::new(records, Timestamp::now());
             let state = Some(serde_json::to_string(&overview)?);
@@ -119,12 +105,7 @@ impl Status {
             if !self.watch {
                 return Ok(());
             }
-            let mut pause = std::pin::pin!(sleep(REDRAW));
-            while let Some((index, event)) =
-                tokio::select! { event = events.recv() => event, () = &mut pause => None }
-            {
-                mirrors[index].observe(event);
-            }
+            feeds.run_for(REDRAW).await;
         }
     }
 

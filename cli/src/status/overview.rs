@@ -6,9 +6,7 @@ use std::{collections::BTreeMap, fmt};
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use serde::{Deserialize, Serialize};
-use spokesync_api::{
-    BindingStatus, Compliance, Condition, Delivery, Package, RolloutState, Source, Summary, WorkloadCluster,
-};
+use spokesync_api::{BindingStatus, Compliance, Condition, RolloutState, Summary, WorkloadCluster};
 use spokesync_runtime::{
     abbreviate,
     lease::{LEASE_DURATION, holder},
@@ -17,6 +15,7 @@ use spokesync_runtime::{
 use super::deliveries;
 use crate::{
     clusters::Row,
+    delivery,
     output::{BAD, GOOD, HEADING, count, plain, some_of, table},
 };
 
@@ -28,9 +27,12 @@ pub struct Records {
     pub clusters: Vec<WorkloadCluster>,
     pub policies: Vec<Owner>,
     pub bindings: Vec<Owner>,
-    pub sources: Vec<Source>,
-    pub packages: Vec<Package>,
-    pub deliveries: Vec<Delivery>,
+    /// The hub's own.
+    pub namespace: String,
+    /// Sources, Packages, Facades and TenantGrants.
+    pub suppliers: Vec<delivery::Owner>,
+    /// And Facades' instances.
+    pub deliveries: Vec<delivery::Owner>,
     /// `None` if it cannot be read.
     pub lease: Option<Lease>,
     /// Why all this may be out of date.
@@ -112,7 +114,7 @@ impl Overview {
             problems.push(Problem::new("NoHub", "spokesync-hub", Vec::new(), message));
         }
         problems.extend(of_clusters(&rows));
-        problems.extend(deliveries::problems(&records.sources, &records.packages, &records.deliveries));
+        problems.extend(deliveries::problems(&records.suppliers, &records.deliveries, &records.namespace));
 
         let name_of = |owner: &Owner| owner.metadata.name.clone().unwrap_or_default();
         let mut owners =
@@ -140,7 +142,7 @@ impl Overview {
             clusters,
             problems,
             policies: policies.collect(),
-            deliveries: deliveries::rows(&records.deliveries),
+            deliveries: deliveries::rows(&records.deliveries, &records.namespace),
         }
     }
 }

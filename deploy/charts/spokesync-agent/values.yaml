@@ -18,6 +18,7 @@ imagePullSecrets: []
 
 rbac:
   # What the agent may deliver. For each kind it needs get, list, watch, create, patch and delete.
+  # For tenants it needs impersonate on serviceaccounts.
   rules:
     - {apiGroups: ["*"], resources: ["*"], verbs: ["*"]}
 

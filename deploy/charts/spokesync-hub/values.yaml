@@ -47,12 +47,15 @@ service:
   annotations: {}
 
 rbac:
-  # In mode host: what the hub may deliver. It needs patch only where status comes back.
+  # In mode host: what the hub may deliver. It needs patch only where status comes back, and on Facades' kinds
+  # and their /status.
   rules:
     - {apiGroups: ["*"], resources: ["*"], verbs: [get, list, watch, patch]}
 
 deletionBrake: 200
 certLifetime: 720h
+# Loopback and link-local networks that tenants may reach all the same, as CIDRs.
+tenantSourceAllow: []
 logFormat: json
 # "[::]" on a cluster without IPv4.
 bindAddress: 0.0.0.0

@@ -2,13 +2,9 @@
 
 use std::cmp::Ordering;
 
-use base64::{Engine, prelude::BASE64_STANDARD};
-use cel::objects::Key;
-use serde_json::{Value, json};
+use serde_json::Value;
 use spokesync_api::Cell;
-
-/// So that a CombinedStatus can be read back.
-const MAX_DEPTH: usize = 100;
+use spokesync_expression::{format_double, to_json};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Datum {
@@ -27,7 +23,7 @@ impl Datum {
             cel::Value::Int(number) => Self::Integer((*number).into()),
             cel::Value::UInt(number) => Self::Integer((*number).into()),
             cel::Value::Float(number) => Self::Double(*number),
-            other => match to_json(other, 0)? {
+            other => match to_json(other)? {
                 Value::Null => Self::Null,
                 Value::Bool(truth) => Self::Bool(truth),
                 Value::String(text) => Self::String(text),
@@ -86,51 +82,5 @@ impl Datum {
             (Self::String(a), Self::String(b)) => a.cmp(b),
             _ => number(self).partial_cmp(&number(other)).unwrap_or(Ordering::Equal),
         })
-    }
-}
-
-fn to_json(value: &cel::Value, depth: usize) -> Result<Value, String> {
-    Ok(match value {
-        _ if depth > MAX_DEPTH => {
-            return Err(format!("the value is nested more than {MAX_DEPTH} levels deep"));
-        }
-        cel::Value::Null => Value::Null,
-        cel::Value::Bool(truth) => json!(truth),
-        cel::Value::Int(number) => json!(number),
-        cel::Value::UInt(number) => json!(number),
-        // As the API server stores it.
-        cel::Value::Float(number) if number.fract() == 0.0 && number.abs() < 9e18 => json!(*number as i64),
-        cel::Value::Float(number) if number.is_finite() => json!(number),
-        cel::Value::Float(number) => json!(format_double(*number)),
-        cel::Value::String(text) => json!(text),
-        cel::Value::Bytes(bytes) => json!(BASE64_STANDARD.encode(&**bytes)),
-        cel::Value::Timestamp(time) => {
-            json!(time.to_utc().to_rfc3339_opts(chrono::SecondsFormat::AutoSi, true))
-        }
-        cel::Value::Duration(duration) => json!(format!("{}s", duration.as_seconds_f64())),
-        cel::Value::List(items) => {
-            items.iter().map(|item| to_json(item, depth + 1)).collect::<Result<_, _>>()?
-        }
-        cel::Value::Map(map) => {
-            let mut members = Vec::from_iter(map.map.iter());
-            members.sort_by_key(|(key, _)| *key);
-            let member = |(key, value): (&Key, _)| Ok((key.to_string(), to_json(value, depth + 1)?));
-            Value::Object(members.into_iter().map(member).collect::<Result<_, String>>()?)
-        }
-        _ => return Err("a value of this type cannot be shown".into()),
-    })
-}
-
-/// The shortest digits that read back the same, in exponent form from a million up and below 0.0001.
-fn format_double(number: f64) -> String {
-    let scientific = format!("{number:e}");
-    match scientific
-        .split_once('e')
-        .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)))
-    {
-        Some((_, -4..6)) => number.to_string(),
-        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
-        None if number.is_nan() => "NaN".into(),
-        None => if number > 0.0 { "+Inf" } else { "-Inf" }.into(),
     }
 }

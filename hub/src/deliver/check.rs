@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use spokesync_api::{ComponentSpec, DeliverySpec, ReadinessRule, Stage, Target};
-use spokesync_expression::readiness::Rule;
+use spokesync_expression::{lookup::compile_field, readiness::Rule};
 use spokesync_render::{
     Range,
     render::{Matcher, release_name, stage_name},
@@ -22,13 +22,17 @@ pub fn is_in_cycle<'a, Next: IntoIterator<Item = &'a str>>(
     seen.contains(start)
 }
 
-pub fn check(spec: &DeliverySpec, namespace: &str) -> Result<Vec<Selector>, Outlook> {
-    let mut errors = Vec::new();
+/// `system` is the hub's namespace.
+pub fn check(spec: &DeliverySpec, namespace: &str, system: &str) -> Result<Vec<Selector>, Outlook> {
+    let (mut errors, within_reach) = (Vec::new(), ["", namespace, system]);
     let selectors = Selector::compile_all(&spec.cluster_selectors, "spec.clusterSelectors", &mut errors);
     for (index, dependency) in
-        spec.depends_on.iter().enumerate().filter(|(_, other)| !["", namespace].contains(&&*other.namespace))
+        spec.depends_on.iter().enumerate().filter(|(_, other)| !within_reach.contains(&&*other.namespace))
     {
-        errors.push(format!("spec.dependsOn[{index}]: namespace {} is not served", dependency.namespace));
+        errors.push(format!(
+            "spec.dependsOn[{index}]: namespace {} is neither its own nor the hub's",
+            dependency.namespace
+        ));
     }
     for (index, rule) in spec.drift.ignore.iter().enumerate() {
         let pointers = rule.paths.iter().filter(|path| !path.starts_with('/') || path.contains(','));
@@ -39,7 +43,7 @@ pub fn check(spec: &DeliverySpec, namespace: &str) -> Result<Vec<Selector>, Outl
     }
     for component in &spec.components {
         errors.extend(
-            component_faults(component, spec, namespace)
+            component_faults(component, spec, &within_reach)
                 .into_iter()
                 .map(|fault| format!("component {}: {fault}", component.name)),
         );
@@ -67,7 +71,7 @@ fn target_fault(target: &Target) -> Option<String> {
     Matcher::new(target).err().map(|error| error.to_string())
 }
 
-fn component_faults(component: &ComponentSpec, spec: &DeliverySpec, namespace: &str) -> Vec<String> {
+fn component_faults(component: &ComponentSpec, spec: &DeliverySpec, within_reach: &[&str]) -> Vec<String> {
     let unknown = component
         .depends_on
         .iter()
@@ -78,10 +82,10 @@ fn component_faults(component: &ComponentSpec, spec: &DeliverySpec, namespace: &
     faults.extend(
         [readiness_faults(&component.readiness), stages_faults(&component.stages, &component.name)].concat(),
     );
-    let foreign =
-        component.package_ref.iter().filter(|package| !["", namespace].contains(&&*package.namespace));
-    faults
-        .extend(foreign.map(|package| format!("packageRef: namespace {} is not served", package.namespace)));
+    let foreign = component.package_ref.iter().filter(|package| !within_reach.contains(&&*package.namespace));
+    faults.extend(foreign.map(|package| {
+        format!("packageRef: namespace {} is neither its own nor the hub's", package.namespace)
+    }));
     faults
 }
 
@@ -117,11 +121,21 @@ fn stage_faults(stage: &Stage) -> Vec<String> {
     let files = stage.manifests.as_ref().or(stage.jinja.as_ref());
     let (has_path, is_inline) =
         files.map_or((false, false), |files| (!files.path.is_empty(), !files.inline.is_empty()));
+    let is_fed = stage.get.is_some() || stage.grpc.is_some();
     let rules = [
         (has_path && is_inline, "give either path or inline"),
         (stage.jinja.is_some() && !has_path && !is_inline, "give path or inline"),
-        (!is_inline && stage.source_ref.is_none(), "it needs a sourceRef"),
+        (!is_inline && !is_fed && stage.source_ref.is_none(), "it needs a sourceRef"),
+        (is_fed && stage.source_ref.is_some(), "it reads no Source"),
+        (is_fed && stage.name.is_empty(), "it needs a name"),
+        (
+            stage.get.is_some() && (stage.substitute || !stage.patches.is_empty()),
+            "it has no objects to patch or substitute in",
+        ),
     ];
+    let fields = stage.get.iter().flat_map(|get| &get.fields);
+    let fields =
+        fields.filter_map(|(name, source)| Some(format!("fields.{name}: {}", compile_field(source).err()?)));
     let range = stage
         .helm
         .as_ref()
@@ -132,6 +146,7 @@ fn stage_faults(stage: &Stage) -> Vec<String> {
         .into_iter()
         .filter(|(is_broken, _)| *is_broken)
         .map(|(_, fault)| fault.into())
+        .chain(fields)
         .chain(range)
         .chain(targets)
         .collect()

@@ -1,14 +1,27 @@
-//! The ConfigMaps and Secrets of the hub's namespace, for credentials, values and files.
+//! The ConfigMaps and Secrets of each namespace that needs them, for credentials, values and files.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::ByteString;
 use serde::Deserialize;
-use spokesync_api::ValuesKind;
+use spokesync_api::{ValuesKind, names::EXPANDER_PREFIX};
 use spokesync_render::{Data, render::Configs};
 use spokesync_runtime::{RawObject, watch::WatchEvent};
 
 use crate::status::outlook::Outlook;
+
+#[derive(Default)]
+pub struct ConfigStores {
+    pub followed: BTreeMap<String, ConfigStore>,
+    /// What stands for any other namespace: one that is yet to be listed.
+    unknown: ConfigStore,
+}
+
+impl ConfigStores {
+    pub fn of(&self, namespace: &str) -> &ConfigStore {
+        self.followed.get(namespace).unwrap_or(&self.unknown)
+    }
+}
 
 #[derive(Default)]
 pub struct ConfigStore {
@@ -43,7 +56,7 @@ impl ConfigStore {
             WatchEvent::Failed(error) if !is_listed => {
                 self.lists.insert(
                     kind,
-                    Err(format!("the hub cannot list the {kind:?}s of its namespace: {error}")),
+                    Err(format!("the hub cannot list the {kind:?}s of this namespace: {error}")),
                 );
                 return None;
             }
@@ -74,6 +87,15 @@ impl ConfigStore {
     /// Empty if it is missing.
     pub fn version(&self, kind: ValuesKind, name: &str) -> &str {
         self.versions.get(&(kind, name.into())).map_or("", String::as_str)
+    }
+
+    /// The name, the Secret's version and its keys.
+    pub fn expanders(&self) -> impl Iterator<Item = (&str, &str, &Data)> {
+        self.all.range((ValuesKind::Secret, EXPANDER_PREFIX.to_owned())..).map_while(
+            |((kind, secret), data)| {
+                Some((secret.strip_prefix(EXPANDER_PREFIX)?, self.version(*kind, secret), data))
+            },
+        )
     }
 
     pub fn require(&self, kind: ValuesKind, name: &str) -> Result<Data, Outlook> {

@@ -4,6 +4,7 @@
 use spokesync_api::{ComponentSpec, DeliverySpec, UnitState};
 use spokesync_proto::Digest;
 
+use super::{offering::WAITING_FOR_VALUES, route::NOT_SERVED};
 use crate::{
     fleet::UnitReport,
     status::outlook::{Outlook, SUSPENDED},
@@ -15,7 +16,7 @@ pub struct Candidate<'a> {
     pub target: Result<Digest, Outlook>,
     /// The cluster's last on its unit, whatever content that is about.
     pub report: Option<&'a UnitReport>,
-    /// Its target is a Package on the way to the one that it names.
+    /// Its target is a Package on the way to the one that it names, or lacks the stages that wait for values.
     pub is_en_route: bool,
 }
 
@@ -47,7 +48,8 @@ impl Candidate<'_> {
 }
 
 pub fn lacks_a_kind(obstacle: &Outlook) -> bool {
-    ["KindNotServed", "Incompatible"].contains(&&*obstacle.reason)
+    obstacle.reason == "KindNotServed"
+        || obstacle.reason == "Incompatible" && obstacle.message.ends_with(NOT_SERVED)
 }
 
 /// `unmet` names a Delivery that this one depends on, and that is not ready there.
@@ -98,7 +100,9 @@ pub fn decide(
     // Which of them fail must be known before any starts.
     .or_else(|| {
         let is_awaited = |other: &&Candidate<'_>| {
-            other.target.as_ref().is_err_and(|obstacle| obstacle.state == UnitState::Pending)
+            other.target.as_ref().is_err_and(|obstacle| {
+                obstacle.state == UnitState::Pending && obstacle.reason != WAITING_FOR_VALUES
+            })
         };
         active
             .find(is_awaited)

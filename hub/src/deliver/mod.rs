@@ -4,34 +4,34 @@
 mod check;
 mod configs;
 mod gate;
+mod key;
+mod lookups;
+mod offering;
 mod package;
+mod part;
 mod plan;
 mod renders;
 mod route;
 mod site;
+mod situation;
 mod supply;
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-pub use check::is_in_cycle;
-pub use configs::ConfigStore;
+pub use check::{check, is_in_cycle};
+pub use configs::{ConfigStore, ConfigStores};
+pub use key::{Key, instance_key, key, kind_of, name_of, namespace_of, title};
+pub use lookups::Lookups;
+pub use offering::{READING, Workbench};
 pub use package::{Offer, Package};
-pub use plan::{Part, Plan, Surroundings, url_of};
+pub use part::{Part, Surroundings, url_of};
+pub use plan::{Brief, InstanceTerms, Plan};
 pub use renders::{RenderDone, RenderJob, Renders};
-pub use route::{Release, label};
-pub use site::{Line, Origin, Presence, Site, Situation, Target};
+pub use route::{Release, label, not_granted};
+pub use site::{Line, Origin, Presence, Site, Target};
+pub use situation::Situation;
 use spokesync_api::names::ClusterName;
 pub use supply::{FetchDone, FetchJob, Supplies, Supply, Wishes};
-
-/// Of a Source, a Package or a Delivery: `namespace/name`.
-pub type Key = Arc<str>;
-
-pub fn key(namespace: &str, name: &str) -> Key {
-    format!("{namespace}/{name}").into()
-}
 
 /// Each Delivery's plan, and its sites.
 #[derive(Default)]

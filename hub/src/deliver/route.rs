@@ -13,6 +13,8 @@ use spokesync_render::{Range, fetch::Snapshot, render::Recipe};
 use super::Origin;
 use crate::status::outlook::Outlook;
 
+pub const NOT_SERVED: &str = "which the cluster does not serve";
+
 /// A Package with its content.
 pub struct Release {
     pub name: String,
@@ -30,11 +32,21 @@ pub struct Release {
 pub struct Platform<'a> {
     pub kubernetes_version: &'a str,
     pub apis: &'a [Api],
+    /// Whether the owner may use the Package of this name there.
+    pub permits: &'a dyn Fn(&str) -> bool,
 }
 
 /// As agents remember a Package.
 pub fn label(spec: &PackageSpec) -> String {
     format!("{} {}", spec.family, spec.version)
+}
+
+/// It says the same of one that does not exist.
+pub fn not_granted(name: &str) -> Outlook {
+    Outlook::failed(
+        "PackageNotGranted",
+        format!("no TenantGrant lets this namespace use a Package {name} here"),
+    )
 }
 
 impl Release {
@@ -75,7 +87,7 @@ impl Release {
     }
 
     /// Why it cannot run there.
-    fn misfit(&self, Platform { kubernetes_version, apis }: Platform<'_>) -> Option<String> {
+    fn misfit(&self, Platform { kubernetes_version, apis, .. }: Platform<'_>) -> Option<String> {
         // A vendor's suffix would make a pre-release of it.
         let plain = kubernetes_version.split(['-', '+']).next().unwrap_or_default();
         if self.kubernetes.as_ref().is_some_and(|range| !range.admits(plain)) {
@@ -98,7 +110,7 @@ impl Release {
             })
         };
         let missing = self.spec.required_apis.iter().find(|required| !is_served(required))?;
-        Some(format!("Package {} needs {missing}, which the cluster does not serve", self.name))
+        Some(format!("Package {} needs {missing}, {NOT_SERVED}", self.name))
     }
 }
 
@@ -145,9 +157,23 @@ impl Route {
         self.others.iter().chain([&self.target])
     }
 
+    /// Whether going by `hop` would take the cluster back from a later one that it has, and that is out of use for now.
+    pub fn retreats(&self, hop: &Hop, running: &str) -> bool {
+        let version = running
+            .strip_prefix(&format!("{} ", hop.release.spec.family))
+            .and_then(|rest| Version::parse(rest).ok());
+        version.is_some_and(|version| {
+            (&hop.release.version..&self.target.release.version).contains(&&version)
+                && self.hops().all(|other| other.release.version != version)
+        })
+    }
+
     /// `last_ready` is a `label`, or empty. Of the shortest ways, it takes that with the highest first hop.
     pub fn next(&self, last_ready: &str, platform: Platform<'_>) -> Result<&Hop, Outlook> {
         let target = &self.target.release;
+        if !(platform.permits)(&target.name) {
+            return Err(not_granted(&target.name));
+        }
         if let Some(misfit) = target.misfit(platform) {
             return Err(Outlook::failed("Incompatible", misfit));
         }
@@ -164,11 +190,11 @@ impl Route {
             .and_then(|(_, version)| version.parse().ok())
             .ok_or_else(|| no_way(&format!("Package {} is of another family", target.name)))?;
 
-        let mut open = Vec::from_iter(
-            self.others
-                .iter()
-                .filter(|hop| hop.release.version > from && hop.release.misfit(platform).is_none()),
-        );
+        let mut open = Vec::from_iter(self.others.iter().filter(|hop| {
+            hop.release.version > from
+                && (platform.permits)(&hop.release.name)
+                && hop.release.misfit(platform).is_none()
+        }));
         // Each round has those that are one hop further from the target.
         let mut round = vec![&self.target];
         while !round.is_empty() {
@@ -208,7 +234,8 @@ mod tests {
             kind: kind.into(),
             ..Api::default()
         };
-        let platform = Platform { kubernetes_version, apis: &[api("", "Pod"), api("batch", "Job")] };
+        let platform =
+            Platform { kubernetes_version, apis: &[api("", "Pod"), api("batch", "Job")], permits: &|_| true };
         route
             .next(last_ready, platform)
             .map_or_else(|obstacle| obstacle.reason, |hop| hop.release.name.clone())

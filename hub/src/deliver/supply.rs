@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Bound,
     time::{Duration, Instant},
 };
 
@@ -10,14 +11,16 @@ use spokesync_api::{ArtifactStatus, SourceSpec, ValuesKind};
 use spokesync_proto::Digest;
 use spokesync_render::{
     Limits,
-    fetch::{Access, ChartName, Fetch, IDENTITY, Snapshot},
+    fetch::{Access, ChartName, Fetch, IDENTITY, Reach, Snapshot},
 };
 use spokesync_runtime::{Backoff, Name, abbreviate};
 
-use super::{ConfigStore, Key};
+use super::{ConfigStore, Key, namespace_of};
 use crate::status::outlook::{Outlook, SUSPENDED};
 
 const FETCHES_AT_A_TIME: usize = 8;
+/// Of each.
+const FETCHES_OF_A_TENANT: usize = 2;
 
 /// All that is asked of a Source.
 pub struct Wishes<'a> {
@@ -28,6 +31,7 @@ pub struct Wishes<'a> {
     pub charts: BTreeSet<ChartName>,
     /// The values of `reconcile-at` on it and on its Deliveries.
     pub requests: BTreeSet<String>,
+    pub reach: Reach,
 }
 
 pub struct FetchJob {
@@ -68,8 +72,21 @@ pub struct Supply {
 #[derive(Default)]
 pub struct Supplies {
     all: BTreeMap<Key, Supply>,
+    /// By namespace, so that no tenant's slow servers hold up another's.
+    lanes: BTreeMap<String, Lane>,
+}
+
+#[derive(Default)]
+struct Lane {
     timers: BTreeSet<(Instant, Key)>,
     running: usize,
+    width: usize,
+}
+
+impl Lane {
+    fn next_timer(&self) -> Option<Instant> {
+        self.timers.first().map(|(at, _)| *at).filter(|_| self.running < self.width)
+    }
 }
 
 impl Supply {
@@ -125,7 +142,12 @@ fn order(wishes: &Wishes<'_>, configs: &ConfigStore, limits: Limits) -> Result<(
     let digest = Digest::of(json!([spec, versions, charts, wishes.requests]).to_string());
     let fetch = Fetch {
         spec: spec.clone(),
-        access: Access { secret: secret?, certificates: certificates?, insecure: spec.insecure },
+        access: Access {
+            secret: secret?,
+            certificates: certificates?,
+            insecure: spec.insecure,
+            reach: wishes.reach.clone(),
+        },
         files: files?,
         charts: wishes.charts.clone(),
         previous: None,
@@ -143,6 +165,11 @@ impl Supplies {
     pub fn remove(&mut self, key: &Key) {
         self.schedule(key, None);
         self.all.remove(key);
+        let prefix = format!("{}/", namespace_of(key));
+        let next = self.all.range::<str, _>((Bound::Included(prefix.as_str()), Bound::Unbounded)).next();
+        if next.is_none_or(|(other, _)| !other.starts_with(&prefix)) {
+            self.lanes.retain(|namespace, lane| namespace != namespace_of(key) || lane.running > 0);
+        }
     }
 
     /// Returns whether its Deliveries have to look again.
@@ -183,26 +210,30 @@ impl Supplies {
         supply.specs[0] = Digest::of(json!(SourceSpec { suspend: false, ..wishes.spec.clone() }).to_string());
         (supply.order, supply.public_key) = (order, supply.public_key.take().filter(|_| is_ssh));
         supply.backoff.reset();
+        self.lanes.entry(namespace_of(key).into()).or_default().width =
+            if wishes.reach == Reach::Anywhere { FETCHES_AT_A_TIME } else { FETCHES_OF_A_TENANT };
         self.schedule(key, Some(now));
         true
     }
 
     fn schedule(&mut self, key: &Key, at: Option<Instant>) {
-        let Some(supply) = self.all.get_mut(key) else { return };
+        let Some((supply, lane)) = self.all.get_mut(key).zip(self.lanes.get_mut(namespace_of(key))) else {
+            return;
+        };
         let at = at.filter(|_| supply.running.is_none() && supply.order.is_ok() && !supply.is_frozen());
         if let Some(earlier) = std::mem::replace(&mut supply.due, at) {
-            self.timers.remove(&(earlier, key.clone()));
+            lane.timers.remove(&(earlier, key.clone()));
         }
-        self.timers.extend(at.map(|at| (at, key.clone())));
+        lane.timers.extend(at.map(|at| (at, key.clone())));
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
-        self.timers.first().map(|(at, _)| *at).filter(|_| self.running < FETCHES_AT_A_TIME)
+        self.lanes.values().filter_map(Lane::next_timer).min()
     }
 
     pub fn next_job(&mut self, now: Instant) -> Option<FetchJob> {
-        self.next_timer().filter(|at| *at <= now)?;
-        let (_, key) = self.timers.pop_first()?;
+        let lane = self.lanes.values_mut().find(|lane| lane.next_timer().is_some_and(|at| at <= now))?;
+        let (_, key) = lane.timers.pop_first()?;
         let supply = self.all.get_mut(&key)?;
         let (fetch, wanted) = supply.order.as_ref().ok()?;
         let is_new = supply.answered != Some(*wanted) || supply.public_key.is_none();
@@ -214,13 +245,15 @@ impl Supplies {
             ..fetch.clone()
         };
         (supply.running, supply.due, supply.specs[1]) = (Some(*wanted), None, supply.specs[0]);
-        self.running += 1;
+        lane.running += 1;
         Some(FetchJob { key, order: *wanted, fetch, deploy_key: supply.deploy_key.clone(), wants_public_key })
     }
 
     /// Returns whether its Deliveries have to look again.
     pub fn finish(&mut self, FetchDone { key, order, result, public_key }: FetchDone, now: Instant) -> bool {
-        self.running = self.running.saturating_sub(1);
+        self.lanes
+            .entry(namespace_of(&key).into())
+            .and_modify(|lane| lane.running = lane.running.saturating_sub(1));
         let Some(supply) = self.all.get_mut(&key).filter(|supply| supply.running == Some(order)) else {
             return false;
         };

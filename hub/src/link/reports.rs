@@ -4,7 +4,8 @@ use bytes::Bytes;
 use prost::Message;
 use spokesync_api::names::is_label_value;
 use spokesync_proto::{
-    Digest, MAX_STATUS_BYTES, ObjectKey, ProtocolError, REMOVAL_SAMPLE, Sender, UnitId, wire,
+    Digest, MAX_STATUS_BYTES, ObjectKey, ProtocolError, REMOVAL_SAMPLE, Sender, UnitId,
+    wire::{self, answer::Finding},
 };
 use spokesync_runtime::abbreviate;
 
@@ -40,6 +41,17 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
                 && !api.version.is_empty()
                 && !api.resource.is_empty()
         });
+    }
+    for wire::Answer { id, finding } in frame.answers {
+        let finding = match finding.ok_or(ProtocolError::Malformed("answer"))? {
+            Finding::Fields(json) if json.len() > MAX_STATUS_BYTES => {
+                return Err(ProtocolError::Malformed("answer"));
+            }
+            Finding::Absent(what) => Finding::Absent(abbreviate(&what, 600)),
+            Finding::Error(error) => Finding::Error(abbreviate(&error, 600)),
+            fields => fields,
+        };
+        report.answers.push((id, finding));
     }
     for unit in frame.units {
         let id = UnitId::from(unit.unit.as_str());

@@ -31,6 +31,7 @@ use crate::BindingName;
 
 pub struct Resolver {
     hub_namespace: String,
+    tenants: BTreeSet<String>,
     catalog: Catalog,
     clusters: BTreeMap<ClusterName, Cluster>,
     placements: BTreeMap<BindingName, Placement>,
@@ -89,6 +90,7 @@ impl Resolver {
     pub fn new(hub_namespace: &str) -> Self {
         Self {
             hub_namespace: hub_namespace.into(),
+            tenants: BTreeSet::new(),
             catalog: Catalog::default(),
             clusters: BTreeMap::new(),
             placements: BTreeMap::new(),
@@ -294,16 +296,31 @@ impl Resolver {
         for binding in self.bindings_where(|placement| placement.kinds.contains(&key.kind)) {
             self.match_object(&binding, key);
         }
-        if !key.kind.is_namespace() {
-            return;
+        if key.kind.is_namespace() {
+            self.rematch_inside(&key.name, |placement| placement.rule.reads_namespace_labels());
         }
-        for binding in self.bindings_where(|placement| placement.rule.reads_namespace_labels()) {
+    }
+
+    pub fn is_tenant(&self, namespace: &str) -> bool {
+        self.tenants.contains(namespace)
+    }
+
+    pub fn set_tenant(&mut self, namespace: &str, is_tenant: bool) {
+        let is_news =
+            if is_tenant { self.tenants.insert(namespace.into()) } else { self.tenants.remove(namespace) };
+        if is_news {
+            self.rematch_inside(namespace, |_| true);
+        }
+    }
+
+    fn rematch_inside(&mut self, namespace: &str, is_concerned: impl Fn(&Placement) -> bool) {
+        for binding in self.bindings_where(is_concerned) {
             let kinds = self.placements[&binding]
                 .kinds
                 .iter()
                 .filter_map(|kind| self.catalog.kinds.get_key_value(kind));
             let inside: Vec<_> =
-                kinds.flat_map(|(kind, view)| view.keys_in(kind, &key.name)).cloned().collect();
+                kinds.flat_map(|(kind, view)| view.keys_in(kind, namespace)).cloned().collect();
             inside.iter().for_each(|key| self.match_object(&binding, key));
         }
     }
@@ -317,6 +334,7 @@ impl Resolver {
                 key,
                 labels: &kind.objects.get(key)?.labels,
                 namespace_labels: catalog.namespace_labels(&key.namespace),
+                is_a_tenants: self.tenants.contains(&*key.namespace),
             })
         });
         if placement.objects.get(key) == modulation.as_ref() {

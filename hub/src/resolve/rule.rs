@@ -24,6 +24,8 @@ pub struct Candidate<'a> {
     pub labels: &'a Labels,
     /// `None` for a cluster-scoped object, and while its Namespace has not been seen.
     pub namespace_labels: Option<&'a Labels>,
+    /// Its namespace is a tenant's.
+    pub is_a_tenants: bool,
 }
 
 /// A list that passes everything, whether it was empty or held a wildcard, is `None` here.
@@ -32,6 +34,8 @@ pub struct Clause {
     group: Option<String>,
     resources: Option<BTreeSet<String>>,
     namespaces: Option<BTreeSet<String>>,
+    /// Those that it names, whatever else it says.
+    named_namespaces: BTreeSet<String>,
     names: Option<BTreeSet<String>>,
     namespace_selectors: Option<Vec<Selector>>,
     object_selectors: Option<Vec<Selector>>,
@@ -48,6 +52,7 @@ enum Test {
     Names,
     ObjectSelectors,
     NamespaceSelectors,
+    Tenant,
 }
 
 impl Rule {
@@ -178,6 +183,7 @@ impl Clause {
             group: spec.api_group.clone(),
             resources: names(&spec.resources),
             namespaces: names(&spec.namespaces),
+            named_namespaces: spec.namespaces.iter().cloned().collect(),
             names: names(&spec.object_names),
             namespace_selectors: selectors(&spec.namespace_selectors, "namespaceSelectors"),
             object_selectors: selectors(&spec.object_selectors, "objectSelectors"),
@@ -206,7 +212,7 @@ impl Clause {
 
     fn first_miss(
         &self,
-        Candidate { resource, key, labels, namespace_labels }: &Candidate<'_>,
+        Candidate { resource, key, labels, namespace_labels, is_a_tenants }: &Candidate<'_>,
     ) -> Option<Test> {
         Some(if self.group.as_ref().is_some_and(|own| *own != resource.group) {
             Test::Group
@@ -222,6 +228,9 @@ impl Clause {
             Test::ObjectSelectors
         } else if !any_matches(&self.namespace_selectors, *namespace_labels) {
             Test::NamespaceSelectors
+        } else if *is_a_tenants && !self.named_namespaces.contains(&*key.namespace) {
+            // A tenant's objects would otherwise ride along, with the agent's rights.
+            Test::Tenant
         } else {
             return None;
         })
@@ -230,7 +239,7 @@ impl Clause {
     fn explain(
         &self,
         test: Test,
-        Candidate { resource, key, labels, namespace_labels }: &Candidate<'_>,
+        Candidate { resource, key, labels, namespace_labels, .. }: &Candidate<'_>,
     ) -> String {
         let lacks = |field, list: &Option<BTreeSet<String>>, name: &str| {
             let list = Vec::from_iter(list.iter().flatten().map(String::as_str)).join(", ");
@@ -251,6 +260,9 @@ impl Clause {
                 resource.group
             ),
             Test::Resources => lacks("resources", &self.resources, &resource.plural),
+            Test::Tenant => {
+                format!("{} is a tenant's namespace, which namespaces must list by name", key.namespace)
+            }
             Test::Scope => "it asks for a namespace, and the object is cluster-scoped".into(),
             Test::Namespaces => lacks("namespaces", &self.namespaces, &key.namespace),
             Test::Names => lacks("objectNames", &self.names, &key.name),

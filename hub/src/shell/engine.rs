@@ -1,12 +1,18 @@
 //! The one task that owns the core. It feeds it, carries out its actions, and owns every task that
 //! those start.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Instant,
+};
 
 use anyhow::{Context, ensure};
+use bytes::Bytes;
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use jiff::Timestamp;
 use spokesync_api::{ClusterIdentity, names::ClusterName};
+use spokesync_expression::lookup::follow_lookup;
 use spokesync_proto::{GroupKind, Picture, tls::ClusterCertificate, wire::Orders};
 use spokesync_render::render::Renderer;
 use spokesync_runtime::{
@@ -19,12 +25,12 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
-use super::{calls, install, kinds::follow_kinds, workshop};
+use super::{calls, install, installer::install_agent, kinds::follow_kinds, workshop};
 use crate::{
     fleet::{AgentFacts, Report},
     metrics::METRICS,
     resolve::WatchChange,
-    state::{Action, Control, Hub, Input, Now, Readings, Settings},
+    state::{Action, Control, Feed, Hub, Input, Now, Readings, Settings},
 };
 
 /// Small, because each event can hold an object of a megabyte. A full queue slows its senders.
@@ -126,7 +132,8 @@ pub struct Engine {
     renderer: Arc<Renderer>,
     checks: JoinSet<anyhow::Result<String>>,
     watches: HashMap<GroupKind, AbortHandle>,
-    managed_clusters: Option<AbortHandle>,
+    feeds: BTreeMap<Feed, AbortHandle>,
+    lookups: HashMap<Bytes, AbortHandle>,
 }
 
 pub fn now() -> Now {
@@ -152,7 +159,8 @@ impl Engine {
             closings: FuturesUnordered::new(),
             tasks: JoinSet::new(),
             watches: HashMap::new(),
-            managed_clusters: None,
+            feeds: BTreeMap::new(),
+            lookups: HashMap::new(),
         };
         let handle =
             EngineHandle { events, roster: engine.roster.subscribe(), warm: engine.warm.subscribe() };
@@ -162,7 +170,9 @@ impl Engine {
     /// Returns only if the hub is being uninstalled, or one of its tasks has panicked.
     pub async fn run(mut self) -> anyhow::Result<()> {
         for control in Control::ALWAYS {
-            self.follow_control(control);
+            let wrap = move |event| Input::Control(control, event);
+            self.tasks
+                .spawn(follow(self.kube.clone(), control.query(), self.inputs.0.clone(), wrap).map(drop));
         }
         self.tasks.spawn(follow_kinds(self.kube.clone(), self.inputs.0.clone()).map(drop));
         self.tasks.spawn(keep_surveying(self.kube.clone(), self.inputs.0.clone(), Input::Surveyed).map(drop));
@@ -193,13 +203,6 @@ impl Engine {
             METRICS.connected_clusters.set(self.sessions.len() as i64);
             METRICS.watched_kinds.set(self.watches.len() as i64);
         }
-    }
-
-    fn follow_control(&mut self, control: Control) -> AbortHandle {
-        let wrap = move |event| Input::Control(control, event);
-        self.tasks.spawn(
-            follow(self.kube.clone(), control.query(&self.namespace), self.inputs.0.clone(), wrap).map(drop),
-        )
     }
 
     fn handle_link(&mut self, event: LinkEvent) {
@@ -241,9 +244,36 @@ impl Engine {
     fn perform(&mut self, action: Action, audience: usize) {
         let (kube, inputs) = (self.kube.clone(), self.inputs.0.clone());
         match action {
-            Action::FollowManagedClusters(follow) => {
-                self.managed_clusters.take().inspect(|task| task.abort());
-                self.managed_clusters = follow.then(|| self.follow_control(Control::ManagedClusters));
+            Action::Follow(feed, query) => {
+                self.feeds.remove(&feed).inspect(|task| task.abort());
+                let subject = feed.clone();
+                let wrap = move |event| Input::Followed(subject.clone(), event);
+                self.feeds.extend(
+                    query.map(|query| (feed, self.tasks.spawn(follow(kube, query, inputs, wrap).map(drop)))),
+                );
+            }
+            Action::LookUp(id, lookup) => {
+                self.lookups.remove(&id).inspect(|task| task.abort());
+                let subject = id.clone();
+                let wrap = move |finding| Input::LookedUp(subject.clone(), finding);
+                let follow = |lookup| follow_lookup(kube, lookup, workshop::confine, inputs, wrap).map(drop);
+                self.lookups.extend(lookup.map(|lookup| (id, self.tasks.spawn(follow(lookup)))));
+            }
+            Action::InstallAgent(job) => {
+                let (renderer, namespace) = (self.renderer.clone(), self.namespace.clone());
+                self.tasks.spawn(async move {
+                    let result = install_agent(&kube, &renderer, &namespace, &job).await;
+                    drop(
+                        inputs
+                            .send(Input::Installed(job.key, result.map_err(|error| format!("{error:#}"))))
+                            .await,
+                    )
+                });
+            }
+            Action::ProbeExpanders(expanders) => {
+                self.tasks.spawn(async move {
+                    drop(inputs.send(Input::Expanders(workshop::expanders(expanders).await)).await)
+                });
             }
             Action::CheckInstallation => {
                 drop(self.checks.spawn(async move { install::installation(&kube).await }))

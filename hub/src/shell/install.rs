@@ -3,7 +3,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use spokesync_api::{
-    Binding, BindingPolicy, Delivery, WorkloadCluster,
+    Binding, BindingPolicy, Delivery, Facade, TenantGrant, WorkloadCluster,
     names::{PROPERTIES_NAMESPACE, REPORT_NAMESPACE},
 };
 use spokesync_proto::Digest;
@@ -30,6 +30,8 @@ pub async fn installation(kube: &Kube) -> anyhow::Result<String> {
         ResourceType::of::<Binding>(),
         ResourceType::of::<WorkloadCluster>(),
         ResourceType::of::<Delivery>(),
+        ResourceType::of::<Facade>(),
+        ResourceType::of::<TenantGrant>(),
     ] {
         let name = Name::global(&resource.to_string());
         let crd = insist("read the hub's CRDs", || kube.get(&crds, &name)).await.filter(|crd| !crd.deleting);

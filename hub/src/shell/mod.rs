@@ -3,6 +3,7 @@
 mod calls;
 mod engine;
 mod install;
+mod installer;
 mod kinds;
 mod preview;
 mod workshop;

@@ -4,11 +4,12 @@
 use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, bail};
+use spokesync_expression::lookup::read_once;
 use spokesync_proto::{GroupKind, wire::Api};
 use spokesync_render::render::Renderer;
 use spokesync_runtime::{
-    ApiError, Kube, RawObject, ResourceType, Revision,
-    discovery::{Served, discover},
+    ApiError, Kube, Name, RawObject, ResourceType, Revision,
+    discovery::Served,
     watch::{Query, WatchEvent, list_each},
 };
 
@@ -17,26 +18,28 @@ use crate::{
     deliver::FetchDone,
     jobs::Job,
     resolve::{Kinds, WatchChange, WatchId},
-    state::{Action, Control, Fetch, Hub, Input, Settings},
+    state::{Action, Control, Feed, Fetch, Hub, Input, Settings},
 };
 
-const OF_DELIVERIES: [Control; 5] =
-    [Control::ConfigMaps, Control::Secrets, Control::Sources, Control::Packages, Control::Deliveries];
+const OF_DELIVERIES: [Control; 4] =
+    [Control::Sources, Control::Packages, Control::Deliveries, Control::Facades];
 
 pub struct Preview {
     pub hub: Hub,
     /// Why properties cannot be read. Templates that need them then fail here, though not on the hub.
     pub properties_error: Option<ApiError>,
     kube: Kube,
-    namespace: String,
     kinds: Kinds,
     watches: BTreeMap<ResourceType, (GroupKind, WatchId)>,
+    feeds: BTreeMap<Feed, Query>,
+    /// The one Delivery or instance that is read.
+    only: Option<Name>,
     /// They stand in for what the API server has.
     supposed: Vec<(ResourceType, RawObject)>,
     reads_deliveries: bool,
     renderer: Renderer,
-    /// What stands in for the kinds that each cluster serves.
-    apis: Vec<Api>,
+    /// What stands in for the kinds that each cluster serves, if anything is to be rendered.
+    apis: Option<Vec<Api>>,
 }
 
 impl Preview {
@@ -54,41 +57,41 @@ impl Preview {
             hub: Hub::new(settings, now()),
             properties_error,
             kube: kube.clone(),
-            namespace: namespace.into(),
             kinds,
+            feeds: BTreeMap::new(),
+            only: None,
             watches,
             supposed,
             reads_deliveries: false,
             renderer: Renderer::guessing_kinds(),
-            apis: Vec::new(),
+            apis: None,
         };
         preview.hub.handle(Input::Kinds(preview.kinds.clone()), now());
-        for control in Control::ALWAYS
-            .into_iter()
-            .chain(preview.kinds.has_managed_clusters.then_some(Control::ManagedClusters))
-        {
+        for control in Control::ALWAYS {
             preview.read_control(control, only).await?;
         }
         preview.settle().await?;
         Ok(preview)
     }
 
-    /// Fetches and renders here what the hub does there, of all Deliveries or of `only` one. The hub's own
+    /// Fetches and renders here what the hub does there, of all Deliveries and instances or of `only` one. The hub's own
     /// API server stands in for each cluster's, but for its version.
-    pub async fn render_deliveries(&mut self, only: Option<&str>) -> anyhow::Result<()> {
-        let served = discover(&self.kube).await.context("cannot learn which kinds there are")?.versions;
-        let api = |Served { resource: ResourceType { group, version, kind, plural }, namespaced, .. }| Api {
-            group,
-            version,
-            kind,
-            resource: plural,
-            namespaced,
-        };
-        (self.apis, self.reads_deliveries) = (served.into_iter().map(api).collect(), true);
+    pub async fn render_deliveries(&mut self, only: Option<&Name>) -> anyhow::Result<()> {
+        self.apis = Some(workshop::served_apis(&self.kube).await?);
+        self.read_deliveries(only).await
+    }
+
+    /// Likewise, but it fetches and renders nothing.
+    pub async fn read_deliveries(&mut self, only: Option<&Name>) -> anyhow::Result<()> {
+        (self.only, self.reads_deliveries) = (only.cloned(), true);
         for control in OF_DELIVERIES {
-            self.read_control(control, only).await?;
+            self.read_control(control, None).await?;
         }
         self.settle().await
+    }
+
+    fn narrowed(&self, query: Query) -> Query {
+        self.only.as_ref().map_or(query.clone(), |name| Query::one(query.resource, name))
     }
 
     /// Goes on as if these objects had been written, and these kinds had come with them.
@@ -101,13 +104,13 @@ impl Preview {
         self.hub.handle(Input::Kinds(self.kinds.clone()), now());
         for (resource, object) in &objects {
             let present = || WatchEvent::Present(object.clone());
-            for control in Control::ALWAYS.into_iter().chain([Control::ManagedClusters]) {
-                let query = control.query(&self.namespace);
-                if query.resource == *resource
-                    && ["", &object.name.namespace].contains(&query.namespace.as_str())
-                {
-                    self.hub.handle(Input::Control(control, present()), now());
-                }
+            for control in
+                Control::ALWAYS.into_iter().filter(|control| covers(&control.query(), resource, object))
+            {
+                self.hub.handle(Input::Control(control, present()), now());
+            }
+            for (feed, _) in self.feeds.iter().filter(|(_, query)| covers(query, resource, object)) {
+                self.hub.handle(Input::Followed(feed.clone(), present()), now());
             }
             if let Some((kind, id)) = self.watches.get(resource) {
                 self.hub.handle(Input::Workload(kind.clone(), *id, present()), now());
@@ -118,10 +121,13 @@ impl Preview {
     }
 
     async fn read_control(&mut self, control: Control, only: Option<&str>) -> anyhow::Result<()> {
-        let mut query = control.query(&self.namespace);
-        if let (Some(name), Control::Policies | Control::Bindings | Control::Deliveries) = (only, control) {
-            query.fields = format!("metadata.name={name}");
-        }
+        let query = match (only, control) {
+            (Some(name), Control::Policies | Control::Bindings) => {
+                Query::one(control.resource(), &Name::global(name))
+            }
+            (_, Control::Deliveries) => self.narrowed(control.query()),
+            _ => control.query(),
+        };
         let wrap = |event| Input::Control(control, event);
         let listed = match control {
             // They bear on no content.
@@ -142,22 +148,16 @@ impl Preview {
         Ok(())
     }
 
-    async fn read_workload(
-        &mut self,
-        kind: GroupKind,
-        id: WatchId,
-        resource: ResourceType,
-    ) -> anyhow::Result<()> {
-        let (query, wrap) = (Query::all(resource.clone()), |event| Input::Workload(kind.clone(), id, event));
-        let mut end = end_of_list(self.list(&query, wrap).await, &query)?;
-        for (_, object) in self.supposed.iter().filter(|(other, _)| *other == resource) {
+    /// With what is supposed.
+    async fn read(&mut self, query: &Query, wrap: impl Fn(WatchEvent) -> Input) -> anyhow::Result<()> {
+        let mut end = end_of_list(self.list(query, &wrap).await, query)?;
+        for (_, object) in self.supposed.iter().filter(|(resource, object)| covers(query, resource, object)) {
             if let WatchEvent::Listed { names, .. } = &mut end {
                 names.insert(object.name.clone());
             }
             self.hub.handle(wrap(WatchEvent::Present(object.clone())), now());
         }
         self.hub.handle(wrap(end), now());
-        self.watches.insert(resource, (kind, id));
         Ok(())
     }
 
@@ -171,9 +171,7 @@ impl Preview {
     }
 
     async fn settle(&mut self) -> anyhow::Result<()> {
-        if self.reads_deliveries {
-            self.hub.suppose_connected(&self.apis);
-        }
+        self.apis.iter().for_each(|apis| self.hub.suppose_connected(apis));
         // Time stands still meanwhile, so that nothing is polled or retried.
         let (mut has_news, start) = (true, now());
         while std::mem::take(&mut has_news) {
@@ -181,7 +179,26 @@ impl Preview {
                 match action {
                     Action::Watch(WatchChange::Start { kind, id, resource })
                     | Action::Fetch(Fetch { kind, watch: id, resource, .. }) => {
-                        self.read_workload(kind, id, resource).await?
+                        self.read(&Query::all(resource.clone()), |event| {
+                            Input::Workload(kind.clone(), id, event)
+                        })
+                        .await?;
+                        self.watches.insert(resource, (kind, id));
+                    }
+                    // These bear on no content.
+                    Action::Follow(Feed::ClusterApi, _) => continue,
+                    Action::Follow(Feed::Configs(..), _) | Action::FetchSource(_) if self.apis.is_none() => {
+                        continue;
+                    }
+                    Action::Follow(feed, Some(query)) => {
+                        let query =
+                            if matches!(feed, Feed::Instances(_)) { self.narrowed(query) } else { query };
+                        self.read(&query, |event| Input::Followed(feed.clone(), event)).await?;
+                        self.feeds.insert(feed, query);
+                    }
+                    Action::LookUp(id, Some(lookup)) => {
+                        let finding = read_once(&self.kube, &lookup, workshop::confine).await;
+                        self.hub.handle(Input::LookedUp(id, finding), start)
                     }
                     Action::Run(job @ Job::Render(_)) => {
                         self.hub.handle(Input::Done(calls::run(job).await), now())
@@ -210,7 +227,13 @@ impl Preview {
     }
 }
 
-type Names = HashSet<spokesync_runtime::Name>;
+type Names = HashSet<Name>;
+
+fn covers(query: &Query, resource: &ResourceType, object: &RawObject) -> bool {
+    query.resource == *resource
+        && ["", &object.name.namespace].contains(&query.namespace.as_str())
+        && query.fields.strip_prefix("metadata.name=").is_none_or(|name| name == object.name.name)
+}
 
 /// A kind that is not installed has no objects. Any other failure would make the answer a guess.
 fn end_of_list(listed: Result<Names, ApiError>, query: &Query) -> anyhow::Result<WatchEvent> {

@@ -6,14 +6,23 @@ use anyhow::Context;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use serde_json::json;
 use spokesync_api::{Component, Source};
+use spokesync_proto::wire::Api;
 use spokesync_render::{
+    Data,
     fetch::{IDENTITY, new_deploy_key},
     program_version,
-    render::Renderer,
+    render::{Renderer, probe_expander},
 };
-use spokesync_runtime::{Kube, Name, ResourceType};
+use spokesync_runtime::{
+    Kube, Name, ResourceType, abbreviate,
+    discovery::{Served, discover},
+    watch::Query,
+};
 
-use crate::deliver::{FetchDone, FetchJob, RenderDone, RenderJob};
+use crate::{
+    deliver::{FetchDone, FetchJob, RenderDone, RenderJob},
+    state::without_private_secrets,
+};
 
 /// For one that must write nothing: it goes by the deploy key that there is.
 pub async fn fetch_without_writing(kube: &Kube, mut job: FetchJob) -> FetchDone {
@@ -69,4 +78,35 @@ pub async fn programs() -> Vec<Component> {
         Err(error) => Component { name: name.into(), message: format!("{error:#}"), ..Component::default() },
     };
     vec![probe("helm").await, probe("kustomize").await]
+}
+
+pub async fn expanders(expanders: Vec<(String, Data)>) -> Vec<Component> {
+    let probe = async |(name, settings): (String, Data)| {
+        let error = probe_expander(&settings).await.err().map(|error| abbreviate(&format!("{error:#}"), 300));
+        Component { name, ready: error.is_none(), message: error.unwrap_or_default(), ..Component::default() }
+    };
+    futures::future::join_all(expanders.into_iter().map(probe)).await
+}
+
+pub async fn served_apis(kube: &Kube) -> anyhow::Result<Vec<Api>> {
+    let served = discover(kube).await.context("cannot learn which kinds there are")?.versions;
+    let api = |Served { resource: ResourceType { group, version, kind, plural }, namespaced, .. }| Api {
+        group,
+        version,
+        kind,
+        resource: plural,
+        namespaced,
+    };
+    Ok(served.into_iter().map(api).collect())
+}
+
+/// What a `get` stage may read on the hub. Its namespace is its owner's already.
+pub fn confine(query: Query) -> Result<Query, String> {
+    match query.namespace.is_empty() {
+        true => Err(format!(
+            "{} is cluster-scoped, and on the hub only the owner's namespace can be read",
+            query.resource.kind
+        )),
+        false => Ok(without_private_secrets(query)),
+    }
 }

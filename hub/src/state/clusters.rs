@@ -1,5 +1,7 @@
 //! WorkloadClusters, and the state of each one's link.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::json;
 use spokesync_api::{
@@ -7,9 +9,11 @@ use spokesync_api::{
     names::{ClusterName, annotation, label},
 };
 use spokesync_proto::{ObjectKey, wire::unit_report::Reversion};
+use spokesync_runtime::Labels;
 
-use super::{Action, Hub, Step, Write, WriteKey};
+use super::{Action, Control, Feed, Hub, Step, Write, WriteKey};
 use crate::{
+    enrolment::origin,
     fleet::{Link, Member, Report, UnitReport},
     status::cluster::{CONNECTED, Facts, SUSPENDED_AT_HOME},
 };
@@ -19,6 +23,9 @@ impl Hub {
     pub(super) fn update_cluster(&mut self, name: &str) {
         // The schema refuses any other name.
         let Ok(name) = name.parse::<ClusterName>() else { return };
+        self.hub_clusters.remove(&name);
+        self.mark_enrolment_of(name.as_str());
+        self.mark_grants();
         let Some(record) = self.clusters.get(name.as_str()).filter(|record| !record.deleting) else {
             self.resolver.set_cluster(&name, None);
             self.customizer.set_properties(&name, None);
@@ -37,11 +44,15 @@ impl Hub {
 
         let (labels, properties) = self.inventory.describe(&name, record);
         self.customizer.set_properties(&name, Some(properties));
-        // Delivering to the hub's own API server would overwrite the originals.
+        // A Binding to the hub's own API server would overwrite its originals.
         let is_hub = labels.get(label::HUB_CLUSTER).is_some_and(|value| value == "true")
             || identity
                 .as_ref()
                 .is_some_and(|id| Some(&id.cluster_uid) == self.settings.cluster_uid.as_ref());
+        if is_hub {
+            let marked = labels.clone().into_iter().chain([(label::HUB_CLUSTER.into(), "true".into())]);
+            self.hub_clusters.insert(name.clone(), marked.collect());
+        }
         self.resolver.set_cluster(&name, (!is_hub).then_some(labels));
 
         let held = self.brake.account(&name).and_then(|account| account.held.as_ref());
@@ -61,6 +72,10 @@ impl Hub {
             self.brake.open_account(&name, stored.objects.map(i64::unsigned_abs), stored.held_deletions);
             // Nothing that was heard under an earlier join holds for this one.
             let earlier = self.fleet.members.insert(name.clone(), member);
+            if earlier.is_some() {
+                self.bench.lookups.forget_answers(&name);
+                self.mark_sites_on(&name);
+            }
             earlier
                 .iter()
                 .flat_map(|member| member.statuses.keys())
@@ -78,6 +93,11 @@ impl Hub {
         self.pacer.mark(WriteKey::Cluster(name), self.now.instant);
     }
 
+    /// As Deliveries see them, for which the hub's own cluster is one like any other.
+    pub(super) fn labels_of(&self, cluster: &ClusterName) -> Option<&Labels> {
+        self.resolver.cluster_labels(cluster).or_else(|| self.hub_clusters.get(cluster))
+    }
+
     pub(super) fn is_suspended(&self, cluster: &ClusterName) -> bool {
         self.clusters
             .get(cluster.as_str())
@@ -91,7 +111,10 @@ impl Hub {
     pub(super) fn follow_managed_clusters(&mut self, follow: bool) {
         if follow != self.inventory.managed_clusters.is_some() {
             self.inventory.managed_clusters = follow.then(Default::default);
-            self.actions.push(Action::FollowManagedClusters(follow));
+            self.actions.push(Action::Follow(
+                Feed::ManagedClusters,
+                follow.then(|| Control::ManagedClusters.query()),
+            ));
             self.update_all_clusters();
         }
     }
@@ -131,6 +154,9 @@ impl Hub {
             let is_reverted = |unit: &UnitReport| unit.reversion != Reversion::NotAsked;
             let last = self.fleet.members.get(cluster).and_then(|member| member.units.get(id));
             self.pending.pictures.extend(unit.iter().chain(last).any(is_reverted).then(|| cluster.clone()));
+        }
+        for (id, finding) in std::mem::take(&mut report.answers) {
+            self.record_answer(Some(cluster), &id, finding);
         }
         report.holdings.take().into_iter().for_each(|holdings| self.record_holdings(cluster, holdings));
         let apis = report.facts.as_mut().map(|facts| self.fleet.share(std::mem::take(&mut facts.apis)));
@@ -191,7 +217,9 @@ impl Hub {
         let member = self.fleet.members.get(name).filter(|member| member.link != Link::Expected)?;
         let is_duplicate = member.duplicate_until.is_some_and(|until| until > self.now.instant);
         let (account, suspended) = (self.brake.account(name)?, self.is_suspended(name));
-        let facts = Facts { name, member, account, suspended, is_duplicate };
+        let enrolment =
+            origin(name.as_str()).and_then(|origin| self.enrolments.news.get(&*origin.to_string()));
+        let facts = Facts { name, member, account, suspended, is_duplicate, enrolment };
         let mut status = WorkloadClusterStatus {
             observed_generation: record.generation,
             last_handled_reconcile_at: record.reconcile_at(),
@@ -210,10 +238,12 @@ impl Hub {
     pub(super) fn cluster_write(&mut self, name: &ClusterName) -> Option<Write> {
         let status = self.cluster_status(name);
         let (record, member) = (self.clusters.get(name.as_str())?, self.fleet.members.get(name)?);
-        let is_labelled = record.labels.get(label::CLUSTER_NAME).is_some_and(|value| value == name.as_str());
-        let label =
-            (!is_labelled).then(|| Step::Merge(json!({"metadata": {"labels": {label::CLUSTER_NAME: name}}})));
-
+        let hub = self.hub_clusters.contains_key(name).then_some((label::HUB_CLUSTER, "true"));
+        let labels = hub.into_iter().chain([(label::CLUSTER_NAME, name.as_str())]);
+        let missing = BTreeMap::from_iter(
+            labels.filter(|(key, value)| record.labels.get(*key).is_none_or(|own| own != value)),
+        );
+        let label = (!missing.is_empty()).then(|| Step::Merge(json!({"metadata": {"labels": missing}})));
         let duplicate_until = member.duplicate_until.filter(|until| *until > self.now.instant);
         let account = self.brake.account(name)?;
         let is_spent = account.held.is_none() && record.annotations.contains_key(annotation::CONFIRM);

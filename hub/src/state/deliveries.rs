@@ -1,21 +1,25 @@
-//! From what has changed to the Deliveries' plans and sites that it bears on, and back to their objects.
+//! From what has changed to the Deliveries' plans and sites that it bears on.
 
-use std::{collections::BTreeSet, iter, mem, time::Duration};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    iter, mem,
+    sync::Arc,
+    time::Duration,
+};
 
 use serde_json::json;
-use spokesync_api::{
-    Compliance, Delivery, DeliveryStatus, UnitState,
-    names::{ClusterName, DELIVERY_FINALIZER, annotation},
-};
-use spokesync_proto::{Digest, UnitId};
-use spokesync_render::render::KnownRepository;
-use spokesync_runtime::ResourceType;
+use spokesync_api::names::ClusterName;
+use spokesync_proto::{Digest, UnitId, wire::answer::Finding};
+use spokesync_render::render::{KnownRepository, Question, Repositories};
 
-use super::{Action, Hub, Write, WriteKey};
+use super::{Action, Hub, WriteKey};
 use crate::{
-    deliver::{Key, Plan, RenderDone, Site, Situation, Surroundings, is_in_cycle},
-    fleet::{Holdings, Link},
-    status::delivery::{Facts, conditions},
+    deliver::{
+        Key, Plan, RenderDone, Site, Situation, Surroundings, Workbench, is_in_cycle, name_of, namespace_of,
+    },
+    fleet::Holdings,
+    tenancy::Refusal,
 };
 
 /// Progress that lasts less than this is not written. Arrival is, at once.
@@ -43,32 +47,21 @@ impl Hub {
         self.actions
             .extend(iter::from_fn(|| self.supplies.next_job(now)).map(|job| Action::FetchSource(job.into())));
         self.actions
-            .extend(iter::from_fn(|| self.renders.next_job(now)).map(|job| Action::Render(job.into())));
+            .extend(iter::from_fn(|| self.bench.renders.next_job(now)).map(|job| Action::Render(job.into())));
+        self.actions
+            .extend(self.bench.lookups.changes.drain(..).map(|(id, lookup)| Action::LookUp(id, lookup)));
         self.release_batch();
     }
 
     /// Returns whether what depends on what may have changed.
     fn update_plan(&mut self, key: &Key) -> bool {
         self.pacer.mark(WriteKey::Delivery(key.clone()), self.now.instant + GATHER);
-        let record =
-            self.delivery_records.get(key).filter(|record| self.unserved(&record.name.namespace).is_none());
-        let owner = record.map(|record| {
-            let resource = ResourceType::of::<Delivery>();
-            let mut annotations = record.annotations.clone();
-            annotations.remove(annotation::LAST_APPLIED);
-            let metadata = json!({"namespace": record.name.namespace, "name": record.name.name, "labels": record.labels, "annotations": annotations});
-            (record, json!({"apiVersion": resource.api_version(), "kind": resource.kind, "metadata": metadata, "spec": record.spec.as_ref().ok()}))
-        });
+        let brief = self.brief(key);
         // Mostly this is the echo of a write.
-        if owner
-            .as_ref()
-            .zip(self.deliveries.plans.get(key))
-            .is_some_and(|((record, owner), plan)| plan.is_of(owner, record.deleting))
-        {
+        if brief.as_ref().zip(self.deliveries.plans.get(key)).is_some_and(|(brief, plan)| plan.is_of(brief)) {
             return false;
         }
-        let plan =
-            owner.map(|(record, owner)| Plan::new(&record.name, record.spec.clone(), owner, record.deleting));
+        let plan = brief.map(|brief| Plan::new(key, brief, &self.settings.namespace));
         let earlier = self.deliveries.plans.remove(key);
         let mut has_dependencies = false;
         for plan in plan.iter().chain(&earlier) {
@@ -110,6 +103,25 @@ impl Hub {
         if self.pending.recipes.is_empty() {
             return;
         }
+        let repositories = RefCell::default();
+        self.follow_configs(&self.settings.namespace.clone());
+        for key in mem::take(&mut self.pending.recipes) {
+            if let Some(mut plan) = self.deliveries.plans.remove(&key) {
+                if plan.spec.components.iter().any(|component| !component.values_from.is_empty()) {
+                    self.follow_configs(plan.namespace());
+                }
+                self.refresh(&mut plan, &repositories);
+                self.deliveries.plans.insert(key.clone(), plan);
+            }
+            self.pending
+                .sites
+                .extend(self.fleet.members.keys().map(|cluster| (key.clone(), cluster.clone())));
+            self.pacer.mark(WriteKey::Delivery(key), self.now.instant + GATHER);
+        }
+    }
+
+    /// `repositories` are those of the namespaces that earlier plans have needed.
+    fn refresh(&self, plan: &mut Plan, repositories: &RefCell<BTreeMap<String, Arc<Repositories>>>) {
         let source = |key: &str| {
             let record = self.sources.get(key)?;
             Some((
@@ -121,24 +133,34 @@ impl Hub {
         let repository = |key: &Key| {
             let (spec, _, supply) = source(key)?;
             Some(KnownRepository {
-                name: key.rsplit('/').next()?.into(),
+                name: name_of(key).into(),
                 url: spec.helm.as_ref()?.url.clone(),
                 access: supply.access()?.clone(),
             })
         };
-        let around = Surroundings {
-            configs: &self.configs,
-            repositories: self.sources.keys().filter_map(repository).collect(),
-            source: &source,
-            package: &|key| self.packages.release(key),
+        let gather = |namespace: &str| {
+            let known = self
+                .sources
+                .keys()
+                .filter(|key| namespace_of(key) == namespace)
+                .filter_map(repository)
+                .collect();
+            Arc::new(Repositories { namespace: namespace.into(), known, reach: self.reach(namespace) })
         };
-        for key in mem::take(&mut self.pending.recipes) {
-            self.deliveries.plans.entry(key.clone()).and_modify(|plan| plan.refresh(&around));
-            self.pending
-                .sites
-                .extend(self.fleet.members.keys().map(|cluster| (key.clone(), cluster.clone())));
-            self.pacer.mark(WriteKey::Delivery(key), self.now.instant + GATHER);
-        }
+        // An instance brings values, and no templates.
+        let is_a_tenants = !self.is_system(plan.namespace()) && plan.instance.is_none();
+        let packages =
+            BTreeMap::from_iter(plan.packages.iter().map(|key| (key.clone(), self.package_for(plan, key))));
+        plan.refresh(&Surroundings {
+            configs: self.configs.of(plan.namespace()),
+            system_configs: self.configs.of(&self.settings.namespace),
+            repositories: &|namespace| {
+                repositories.borrow_mut().entry(namespace.into()).or_insert_with(|| gather(namespace)).clone()
+            },
+            source: &source,
+            packages,
+            sandbox: self.settings.own_program.as_ref().filter(|_| is_a_tenants),
+        });
     }
 
     /// Its record has changed, or has come back from a write.
@@ -147,8 +169,7 @@ impl Hub {
         let description = record.map(|record| {
             let spec = record.spec.as_ref().ok();
             Digest::of(
-                json!([self.resolver.cluster_labels(cluster), record.annotations, spec, record.deleting])
-                    .to_string(),
+                json!([self.labels_of(cluster), record.annotations, spec, record.deleting]).to_string(),
             )
         });
         let earlier = match description {
@@ -186,28 +207,28 @@ impl Hub {
 
     pub(super) fn record_render(&mut self, done: RenderDone) {
         let key = done.delivery.clone();
-        let (clusters, volatile) = self.renders.finish(done, self.now.instant);
+        let (clusters, volatile) = self.bench.renders.finish(done, self.now.instant);
         self.deliveries.plans.entry(key.clone()).and_modify(|plan| plan.volatile.extend(volatile));
         self.pending.sites.extend(clusters.into_iter().map(|cluster| (key.clone(), cluster)));
     }
 
-    /// Those in a cycle would wait for each other.
-    fn dependant(&self, plan: &Plan) -> Option<&str> {
+    pub(super) fn record_answer(&mut self, from: Option<&ClusterName>, id: &[u8], finding: Finding) {
+        self.pending.sites.append(&mut self.bench.lookups.record(from, id, finding));
+    }
+
+    /// Those in a cycle would wait for each other, and no tenant may keep the hub's own from going.
+    pub(super) fn dependant(&self, plan: &Plan) -> Option<&str> {
         let waits = plan.is_deleting && !plan.is_in_cycle;
-        self.deliveries
-            .plans
-            .values()
-            .take_while(|_| waits)
-            .find(|other| other.needs.contains(&plan.key))?
-            .key
-            .rsplit('/')
-            .next()
+        let mut others = self.deliveries.plans.values().take_while(|_| waits);
+        others
+            .find(|other| other.needs.contains(&plan.key) && other.namespace() == plan.namespace())
+            .map(|other| &*other.key)
     }
 
     fn update_site(&mut self, key: &Key, cluster: &ClusterName) {
-        let mut renders = mem::take(&mut self.renders);
-        let site = self.situation(key, cluster).and_then(|situation| situation.site(&mut renders));
-        self.renders = renders;
+        let mut bench = mem::take(&mut self.bench);
+        let site = self.site(key, cluster, &mut bench);
+        self.bench = bench;
         if site.as_ref() == self.deliveries.site(key, cluster) {
             return;
         }
@@ -218,7 +239,18 @@ impl Hub {
             .into_iter()
             .flat_map(Site::slots)
             .filter(|slot| !slots.contains(slot))
-            .for_each(|slot| self.renders.release(slot, cluster));
+            .for_each(|slot| self.bench.renders.release(slot, cluster));
+        let [before, after] = [earlier, site]
+            .map(|site| Vec::<&Arc<Question>>::from_iter(site.into_iter().flat_map(Site::questions)));
+        if before != after {
+            let asker = (key.clone(), cluster.clone());
+            before
+                .iter()
+                .filter(|question| !after.contains(question))
+                .for_each(|question| self.bench.lookups.release(&asker, question));
+            // Another may have asked the same, and have the answer.
+            self.pending.sites.insert(asker);
+        }
         if earlier.map(|site| &site.directives) != site.map(|site| &site.directives) {
             self.rush.tell(cluster, self.now.instant);
         }
@@ -234,84 +266,30 @@ impl Hub {
         self.reports.mark(cluster, self.now.instant);
     }
 
-    fn situation<'a>(&'a self, key: &Key, cluster: &'a ClusterName) -> Option<Situation<'a>> {
-        let plan = self.deliveries.plans.get(key)?;
+    /// A cluster that is not granted has no site: its units are withdrawn, and no status names it.
+    fn site(&self, key: &Key, cluster: &ClusterName, bench: &mut Workbench) -> Option<Site> {
+        let (plan, member, labels) =
+            (self.deliveries.plans.get(key)?, self.fleet.members.get(cluster)?, self.labels_of(cluster)?);
+        let pass = match self.pass(plan.namespace(), labels) {
+            Err(Refusal::InDoubt) if !plan.is_deleting => return Site::unspoken(key, member),
+            pass => pass.ok()?,
+        };
         let is_unmet = |need: &&Key| self.deliveries.site(need, cluster).is_none_or(|site| !site.is_ready);
-        Some(Situation {
+        let situation = Situation {
             plan,
             cluster,
-            member: self.fleet.members.get(cluster)?,
-            labels: self.resolver.cluster_labels(cluster),
+            member,
+            pass,
+            packages: &self.packages.all,
+            labels,
             annotations: &self.clusters.get(cluster.as_str())?.annotations,
             is_suspended: self.is_suspended(cluster),
             earlier: self.deliveries.site(key, cluster),
-            unmet: plan.needs.iter().find(is_unmet).and_then(|need| need.rsplit('/').next()),
+            unmet: plan.needs.iter().find(is_unmet).map(|need| name_of(need)),
             dependant: self.dependant(plan),
             salt: &self.settings.hub_id,
             clearance: self.delivery_clearance(key),
-        })
-    }
-
-    pub(super) fn delivery_write(&mut self, key: &Key) -> Option<Write> {
-        let (rollout, record) = (self.review_delivery_rollout(key), self.delivery_records.get(key)?);
-        let stored = record.status.clone().unwrap_or_default();
-        let (generation, request) = (record.generation, record.reconcile_at());
-        let stamped = |status| DeliveryStatus {
-            observed_generation: generation,
-            last_handled_reconcile_at: request.clone(),
-            ..status
         };
-        let Some(plan) = self.deliveries.plans.get(key) else {
-            let conditions =
-                conditions(&self.unserved(&record.name.namespace)?, true, &stored.conditions, self.now.wall);
-            let status = DeliveryStatus {
-                conditions,
-                compliance_state: Some(Compliance::NonCompliant),
-                ..DeliveryStatus::default()
-            };
-            return Some(record.write::<Delivery>(record.set_status(stamped(status))));
-        };
-        let facts = Facts {
-            plan,
-            sites: self.deliveries.sites_of(key).collect(),
-            renders: &self.renders,
-            dependant: self.dependant(plan),
-            rollout: rollout.as_ref(),
-        };
-        let is_held = facts.dependant.is_some()
-            || plan.spec.suspend && !plan.orphans()
-            || facts.sites.iter().any(|(_, site)| site.holds_finalizer);
-        if plan.is_deleting && !is_held {
-            return Some(record.write::<Delivery>(record.drop_finalizer(DELIVERY_FINALIZER)));
-        }
-        // A hub that has just started has yet to fetch, render and hear what its stored status says.
-        let is_unheard = |(cluster, site): &(&ClusterName, &Site)| {
-            self.fleet.members.get(*cluster).is_some_and(|member| member.link != Link::Disconnected)
-                && site.lines.iter().any(|line| {
-                    line.outlook.state != UnitState::Failed
-                        && ["Loading", "Fetching", "Rendering", "Applying"].contains(&&*line.outlook.reason)
-                })
-        };
-        // Only a cluster itself knows what it keeps.
-        let may_have_more_sites = || {
-            (plan.spec.suspend || plan.spec.keep_on_selector_mismatch || plan.fault().is_some())
-                && self.fleet.members.values().any(|member| member.link == Link::Expected)
-        };
-        let is_about_this =
-            stored.observed_generation == generation && stored.last_handled_reconcile_at == request;
-        if self.in_grace()
-            && self.catching_up.contains(key)
-            && is_about_this
-            && (stored.rollout == rollout || rollout.iter().any(|rollout| rollout.undecided))
-            && (facts.sites.iter().any(is_unheard) || may_have_more_sites())
-        {
-            return None;
-        }
-        let finalizer = record.add_finalizer(DELIVERY_FINALIZER);
-        let write = record.write::<Delivery>(
-            finalizer.into_iter().chain(record.set_status(stamped(facts.status(&stored, self.now.wall)))),
-        );
-        self.catching_up.remove(key);
-        Some(write)
+        situation.site(bench)
     }
 }

@@ -7,9 +7,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use spokesync_runtime::{Event, Name};
+use spokesync_runtime::{Event, Name, ResourceType};
 
-use super::{Action, Control, Hub, records::Table};
+use super::{Action, Control, Hub, instances::Instance, records::Table};
 use crate::{debt::Debt, status::headline::Headline};
 
 /// Five a second, after a first hundred. The rest are dropped: status says the same.
@@ -60,9 +60,25 @@ impl Hub {
             Control::Packages => {
                 of(&self.package_records, name, |status| Headline::of_source(&status.conditions))
             }
-            Control::Deliveries => of(&self.delivery_records, name, Headline::of_delivery),
+            Control::Deliveries => of(&self.delivery_records, name, Headline::of_delivery).or_else(|| {
+                let (_, Instance { record, status, .. }) = self.instance(name)?;
+                Some((&record.name, &*record.uid, Headline::of_delivery(status)))
+            }),
+            Control::Facades => {
+                of(&self.facades.records, name, |status| Headline::of_source(&status.conditions))
+            }
+            Control::Grants => {
+                of(&self.tenants.records, name, |status| Headline::of_source(&status.conditions))
+            }
             _ => None,
         }
+    }
+
+    /// Instances go by `Control::Deliveries`.
+    pub(super) fn resource_of(&self, control: Control, name: &str) -> ResourceType {
+        self.instance(name)
+            .and_then(|(facade, _)| facade.blueprint.resource.clone())
+            .unwrap_or_else(|| control.resource())
     }
 
     /// This object has changed. What a hub finds at its start is no news.
@@ -78,7 +94,7 @@ impl Hub {
             && self.is_warm()
             && self.events.budgets[usize::from(is_warning)].affords(EVENT_COST, self.now.instant)
         {
-            let (resource, name) = (control.resource(), object);
+            let (resource, name) = (self.resource_of(control, name), object);
             self.actions.push(Action::Announce(Event { resource, name, uid, is_warning, reason, message }));
         }
     }

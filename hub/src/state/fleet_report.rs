@@ -16,10 +16,13 @@ use spokesync_runtime::{
     survey::{Survey, platform},
 };
 
-use super::{Control, Hub, Step, Write, WriteKey, records::Table};
+use super::{Action, Control, Hub, Step, Write, WriteKey, records::Table};
 use crate::status::{cluster::CONNECTED, report::subject};
 
 const INTERVAL: Duration = Duration::from_secs(30);
+const PROBE_INTERVAL: Duration = Duration::from_secs(60);
+/// What stands before its name among the components.
+const EXPANDER: &str = "expander/";
 const MAX_PROBLEMS: usize = 50;
 /// Agents choose these texts, so there could be as many as there are clusters.
 const MAX_VERSIONS: usize = 50;
@@ -31,6 +34,8 @@ pub struct Overview {
     pub has_asked_for_programs: bool,
     /// helm and kustomize, which are looked for once there is a Delivery.
     pub programs: Option<Vec<Component>>,
+    expanders: Option<Vec<Component>>,
+    pub next_probe: Option<Instant>,
     written_at: Option<Instant>,
 }
 
@@ -43,6 +48,24 @@ impl Hub {
         // Summing up a large fleet takes milliseconds, so it is not done for each change.
         let soon = self.now.instant + Duration::from_secs(exists.into());
         self.pacer.mark(WriteKey::FleetReport, next.map_or(soon, |next| next.max(soon)));
+    }
+
+    pub(super) fn probe_expanders(&mut self) {
+        if self.overview.next_probe.take_if(|at| *at <= self.now.instant).is_some() {
+            let expanders = self.configs.of(&self.settings.namespace).expanders();
+            self.actions.push(Action::ProbeExpanders(
+                expanders
+                    .map(|(name, _, settings)| (format!("{EXPANDER}{name}"), settings.clone()))
+                    .collect(),
+            ));
+        }
+    }
+
+    pub(super) fn record_expanders(&mut self, expanders: Vec<Component>) {
+        let again = (!expanders.is_empty()).then(|| self.now.instant + PROBE_INTERVAL);
+        (self.overview.next_probe, self.overview.expanders) =
+            (self.overview.next_probe.or(again), Some(expanders));
+        self.mark_fleet_report();
     }
 
     pub(super) fn fleet_report_write(&mut self) -> Option<Write> {
@@ -88,9 +111,17 @@ impl Hub {
             (Control::Sources, self.sources.keys().collect()),
             (Control::Deliveries, self.delivery_records.keys().collect()),
             (Control::Packages, self.package_records.keys().collect()),
+            (Control::Facades, self.facades.records.keys().collect()),
+            (Control::Grants, self.tenants.records.keys().collect()),
         ];
+        let instances = self.facades.all.values().filter_map(|facade| {
+            let keys = facade.served_instances().map(|(key, _)| key).collect();
+            Some((Control::Deliveries, facade.blueprint.resource.clone()?, keys))
+        });
+        let kinds =
+            kinds.into_iter().map(|(control, names)| (control, control.resource(), names)).chain(instances);
         let (mut problems, mut reconcilers) = (Vec::new(), Vec::new());
-        for (control, names) in kinds {
+        for (control, resource, names) in kinds {
             let (suspended, names): (Vec<_>, Vec<_>) = names.into_iter().partition(|name| match control {
                 Control::Sources => self
                     .sources
@@ -99,7 +130,7 @@ impl Hub {
                 Control::Deliveries => self.deliveries.plans.get(*name).is_some_and(|plan| plan.spec.suspend),
                 _ => false,
             });
-            let (resource, findings) = (control.resource(), self.findings(control, names.iter().copied()));
+            let findings = self.findings(control, names.iter().copied());
             let sizes = self
                 .sources
                 .values()
@@ -130,6 +161,12 @@ impl Hub {
         };
         problems.truncate(MAX_PROBLEMS);
 
+        let stored_components = |are_expanders| {
+            let all = stored.components.iter().skip(1);
+            Vec::from_iter(
+                all.filter(|component| component.name.starts_with(EXPANDER) == are_expanders).cloned(),
+            )
+        };
         let (version, packaging) = (env!("CARGO_PKG_VERSION"), self.settings.packaging.clone());
         FleetReportStatus {
             conditions: vec![ready.into_condition(&stored.conditions, self.now.wall)],
@@ -147,10 +184,8 @@ impl Hub {
                     ready: true,
                     message: String::new(),
                 }],
-                self.overview
-                    .programs
-                    .clone()
-                    .unwrap_or_else(|| stored.components.iter().skip(1).cloned().collect()),
+                self.overview.programs.clone().unwrap_or_else(|| stored_components(false)),
+                self.overview.expanders.clone().unwrap_or_else(|| stored_components(true)),
             ]
             .concat(),
             clusters: count(self.clusters.values().map(|record| record.status.as_ref())),
@@ -161,12 +196,11 @@ impl Hub {
     }
 
     fn findings<'a>(&self, control: Control, names: impl Iterator<Item = &'a Arc<str>>) -> Vec<Finding> {
-        let resource = control.resource();
         let finding = |name: &Arc<str>| {
             let (object, _, headline) = self.headline(control, name)?;
             let headline = headline.filter(|headline| headline.is_warning)?;
             Some(Finding {
-                subject: subject(&resource, object),
+                subject: subject(&self.resource_of(control, name), object),
                 reason: headline.reason,
                 message: headline.message,
             })

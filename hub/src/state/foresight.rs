@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use spokesync_api::{UnitState, names::ClusterName};
+use spokesync_api::{DeliverySpec, UnitState, names::ClusterName};
 use spokesync_proto::{
     Directive, PROTOCOL_VERSION, Picture, Reserved, Unit, UnitId,
     wire::{Api, Facts},
@@ -11,7 +11,7 @@ use spokesync_proto::{
 
 use super::{Hub, Input};
 use crate::{
-    deliver::{Line, Presence},
+    deliver::{Line, Presence, name_of, namespace_of, title},
     fleet::{AgentFacts, Report},
     resolve::Selector,
 };
@@ -45,17 +45,35 @@ impl Hub {
     }
 
     pub fn is_in_use(&self, source: &str) -> bool {
-        let name = source.rsplit('/').next().and_then(|name| name.split('@').next());
-        let is_of_a_package =
-            self.packages.all.values().any(|package| package.sources().any(|own| Some(own) == name));
+        let name = name_of(source).split('@').next();
+        let mut packages =
+            self.packages.all.iter().filter(|(key, _)| namespace_of(key) == namespace_of(source));
+        let is_of_a_package = packages.any(|(_, package)| package.sources().any(|own| Some(own) == name));
         self.deliveries
             .plans
             .values()
             .any(|plan| plan.sources.contains(source) || is_of_a_package && !plan.packages.is_empty())
     }
 
+    /// Such as `Delivery shop`, with its namespace unless that is the hub's.
+    pub fn title(&self, key: &str) -> String {
+        let namespace = namespace_of(key);
+        if self.is_system(namespace) { title(key) } else { format!("{} in {namespace}", title(key)) }
+    }
+
+    /// Whether it is the hub's namespace, or a tenant's.
+    pub fn serves(&self, namespace: &str) -> bool {
+        self.unserved(namespace).is_none()
+    }
+
+    /// What a Delivery or an instance asks for.
+    pub fn delivery_spec(&self, key: &str) -> Option<&DeliverySpec> {
+        self.deliveries.plans.get(key).map(|plan| &plan.spec)
+    }
+
     fn unit_of(&self, line: &Line) -> Option<&Unit> {
-        Some(&self.renders.result(line.slot?.1)?.as_ref().ok()?.unit)
+        let rendered = self.bench.renders.result(line.slot?.1)?.as_ref().ok()?;
+        rendered.wait.is_none().then_some(&rendered.unit)
     }
 
     /// Of each component, or why there is none. `None` if the Delivery does not select the cluster.
@@ -94,14 +112,12 @@ impl Hub {
         picture
     }
 
-    /// By name, the first for each of its components.
+    /// By key, the first for each of its components.
     pub fn delivery_errors(&self) -> BTreeMap<&str, Vec<String>> {
         let errors = |key| {
-            let lines = self
-                .deliveries
-                .sites_of(key)
-                .flat_map(|(_, site)| &site.lines)
-                .filter(|line| line.outlook.state == UnitState::Failed);
+            let lines = self.deliveries.sites_of(key).flat_map(|(_, site)| &site.lines).filter(|line| {
+                line.outlook.state == UnitState::Failed || line.slot.is_some() && self.unit_of(line).is_none()
+            });
             BTreeMap::from_iter(lines.map(|line| (&line.id, line.outlook.message.clone())))
                 .into_values()
                 .collect()
@@ -109,28 +125,34 @@ impl Hub {
         let plans = self.deliveries.plans.iter();
         plans
             .map(|(key, plan)| {
-                (
-                    key.rsplit('/').next().unwrap_or_default(),
-                    plan.fault().map_or_else(|| errors(key), |fault| vec![fault.message]),
-                )
+                (&**key, plan.fault().map_or_else(|| errors(key), |fault| vec![fault.message]))
             })
             .collect()
     }
 
-    /// Why these selectors do not select the cluster, if they do not.
-    pub fn cluster_miss(
-        &self,
-        selectors: &[spokesync_api::LabelSelector],
-        cluster: &ClusterName,
-    ) -> Option<String> {
-        let Some(labels) = self.resolver.cluster_labels(cluster) else {
-            return Some("it is the hub's own cluster, which is never a destination".into());
+    /// Why the Delivery or instance does not go to the cluster, if it does not.
+    pub fn cluster_miss(&self, key: &str, cluster: &ClusterName) -> Option<String> {
+        let (Some(plan), Some(labels)) = (self.deliveries.plans.get(key), self.labels_of(cluster)) else {
+            return Some("it is not served".into());
         };
-        let selectors = Selector::compile_all(selectors, "", &mut Vec::new());
-        match selectors.iter().any(|selector| selector.matches(labels)) {
-            true => None,
-            false if selectors.is_empty() => Some("spec.clusterSelectors is empty".into()),
-            false => Some(Selector::explain_all("spec.clusterSelectors", &selectors, "the cluster", labels)),
-        }
+        let narrowing = plan.instance.as_ref().and_then(|terms| terms.narrowing.as_ref());
+        let field = if plan.instance.is_some() {
+            "the Facade's delivery.clusterSelectors"
+        } else {
+            "spec.clusterSelectors"
+        };
+        let lists = [(field, &plan.spec.cluster_selectors)]
+            .into_iter()
+            .chain(narrowing.map(|list| ("spec.clusterSelectors", list)));
+        let miss = |(field, list): (&str, &Vec<_>)| match Selector::compile_all(list, "", &mut Vec::new()) {
+            selectors if selectors.iter().any(|selector| selector.matches(labels)) => None,
+            selectors if selectors.is_empty() => Some(format!("{field} is empty")),
+            selectors => Some(Selector::explain_all(field, &selectors, "the cluster", labels)),
+        };
+        let refusal = self
+            .pass(plan.namespace(), labels)
+            .err()
+            .map(|_| format!("no TenantGrant lets namespace {} reach it", plan.namespace()));
+        lists.filter_map(miss).chain(refusal).next()
     }
 }

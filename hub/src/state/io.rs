@@ -6,21 +6,27 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
 use serde_json::Value;
 use spokesync_api::{
-    Binding, BindingPolicy, ClusterIdentity, CombinedStatus, Component, CustomTransform, Delivery,
-    FleetReport, Package, Source, StatusCollector, WorkloadCluster,
+    Binding, BindingPolicy, ClusterIdentity, CombinedStatus, Component, CustomTransform, Delivery, Facade,
+    FleetReport, Package, Source, StatusCollector, TenantGrant, ValuesKind, WorkloadCluster,
     names::{ClusterName, PROPERTIES_NAMESPACE},
 };
-use spokesync_proto::{GroupKind, ObjectKey, Picture, wire::Orders};
+use spokesync_proto::{
+    GroupKind, ObjectKey, Picture,
+    wire::{Lookup, Orders, answer::Finding},
+};
+use spokesync_render::Data;
 use spokesync_runtime::{
     ApiError, Event, Name, RawObject, ResourceType, View,
     survey::Survey,
     watch::{Query, WatchEvent},
 };
 
+use super::InstallJob;
 use crate::{
     BindingName,
     deliver::{FetchDone, FetchJob, Key, RenderDone, RenderJob},
@@ -60,9 +66,8 @@ pub enum Control {
     Sources,
     Packages,
     Deliveries,
-    /// These two are those of the hub's namespace.
-    ConfigMaps,
-    Secrets,
+    Facades,
+    Grants,
     PropertyConfigMaps,
     PropertySecrets,
     ManagedClusters,
@@ -81,19 +86,17 @@ impl Control {
         Self::Sources,
         Self::Packages,
         Self::Deliveries,
-        Self::ConfigMaps,
-        Self::Secrets,
+        Self::Facades,
+        Self::Grants,
         Self::PropertyConfigMaps,
         Self::PropertySecrets,
     ];
 
     pub fn resource(self) -> ResourceType {
-        self.query("").resource
+        self.query().resource
     }
 
-    /// `namespace` is the hub's own.
-    pub fn query(self, namespace: &str) -> Query {
-        let own = |resource| Query { namespace: namespace.into(), ..Query::all(resource) };
+    pub fn query(self) -> Query {
         let properties = |resource| Query { namespace: PROPERTIES_NAMESPACE.into(), ..Query::all(resource) };
         match self {
             Self::Policies => Query::all(ResourceType::of::<BindingPolicy>()),
@@ -106,11 +109,8 @@ impl Control {
             Self::Sources => Query::all(ResourceType::of::<Source>()),
             Self::Packages => Query::all(ResourceType::of::<Package>()),
             Self::Deliveries => Query::all(ResourceType::of::<Delivery>()),
-            Self::ConfigMaps => own(ResourceType::of::<ConfigMap>()),
-            Self::Secrets => Query {
-                fields: PRIVATE_SECRETS.map(|name| format!("type!={name}")).join(","),
-                ..own(ResourceType::of::<Secret>())
-            },
+            Self::Facades => Query::all(ResourceType::of::<Facade>()),
+            Self::Grants => Query::all(ResourceType::of::<TenantGrant>()),
             Self::PropertyConfigMaps => properties(ResourceType::of::<ConfigMap>()),
             Self::PropertySecrets => properties(ResourceType::of::<Secret>()),
             Self::ManagedClusters => Query { view: View::Metadata, ..Query::all(managed_clusters()) },
@@ -118,8 +118,51 @@ impl Control {
     }
 }
 
+/// What is followed only while something needs it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Feed {
+    ManagedClusters,
+    Namespaces,
+    /// Of this namespace.
+    Configs(ValuesKind, String),
+    /// These two are of the Facade of this name.
+    Definition(Arc<str>),
+    Instances(Arc<str>),
+    ClusterApi,
+}
+
+impl Feed {
+    pub fn namespaces() -> Query {
+        Query { view: View::Metadata, ..Query::all(ResourceType::of::<Namespace>()) }
+    }
+
+    pub fn configs(kind: ValuesKind, namespace: &str) -> Query {
+        let resource = if kind == ValuesKind::Secret {
+            ResourceType::of::<Secret>()
+        } else {
+            ResourceType::of::<ConfigMap>()
+        };
+        without_private_secrets(Query { namespace: namespace.into(), ..Query::all(resource) })
+    }
+}
+
+pub fn without_private_secrets(query: Query) -> Query {
+    let private =
+        PRIVATE_SECRETS.iter().filter(|_| query.resource.is_secret()).map(|name| format!("type!={name}"));
+    let fields = Vec::from_iter(private.chain([query.fields.clone()]).filter(|field| !field.is_empty()));
+    Query { fields: fields.join(","), ..query }
+}
+
 pub enum Input {
     Control(Control, WatchEvent),
+    /// Answers `Action::Follow`.
+    Followed(Feed, WatchEvent),
+    /// Answers `Action::LookUp`, any number of times.
+    LookedUp(Bytes, Finding),
+    /// Answers `Action::InstallAgent`.
+    Installed(Key, Result<(), String>),
+    /// Answers `Action::ProbeExpanders`.
+    Expanders(Vec<Component>),
     Kinds(Kinds),
     /// Of the hub's own API server.
     Surveyed(Survey),
@@ -146,8 +189,13 @@ pub enum Input {
 }
 
 pub enum Action {
-    /// Start or stop following `Control::ManagedClusters`.
-    FollowManagedClusters(bool),
+    /// `None` stops it.
+    Follow(Feed, Option<Query>),
+    /// Likewise.
+    LookUp(Bytes, Option<Lookup>),
+    InstallAgent(Box<InstallJob>),
+    /// Each with its name in the report.
+    ProbeExpanders(Vec<(String, Data)>),
     Run(Job),
     FetchSource(Box<FetchJob>),
     Render(Box<RenderJob>),
@@ -194,7 +242,14 @@ pub enum WriteKey {
     FleetReport,
     Source(Key),
     Package(Key),
+    /// Or an instance.
     Delivery(Key),
+    Grant(Arc<str>),
+    Facade(Arc<str>),
+    /// The CRD of that Facade.
+    Definition(Arc<str>),
+    /// The WorkloadCluster of that Cluster.
+    Enrolment(Key),
     Workload(ObjectKey),
 }
 

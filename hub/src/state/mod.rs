@@ -6,16 +6,21 @@
 mod bindings;
 mod clusters;
 mod combined;
+mod configs;
 mod deletions;
 mod deliveries;
+mod enrolments;
 mod events;
 pub mod explain;
+mod facades;
 mod fleet_report;
 mod foresight;
 mod gather;
+mod instances;
 mod inventory;
 mod io;
 mod orphans;
+mod owners;
 mod pacer;
 mod packages;
 mod pictures;
@@ -26,6 +31,7 @@ mod returns;
 mod rollouts;
 mod rush;
 mod sources;
+mod tenants;
 mod transforms;
 
 #[cfg(test)]
@@ -34,6 +40,7 @@ mod tests;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     iter, mem,
+    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -43,27 +50,30 @@ pub use crate::{
     link::reports::admit,
     resolve::{Kinds, WatchChange, WatchId},
 };
-pub use io::{Action, Control, Fetch, Input, Now, Step, Write, WriteKey};
+pub use enrolments::InstallJob;
+pub use io::{Action, Control, Feed, Fetch, Input, Now, Step, Write, WriteKey, without_private_secrets};
+use ipnet::IpNet;
 pub use readings::{ClusterReading, Readings};
 use spokesync_api::{
     BindingPolicySpec, BindingSpec, BindingStatus, CustomTransformSpec, CustomTransformStatus, DeliverySpec,
     DeliveryStatus, PackageSpec, PackageStatus, RolloutStatus, SourceSpec, SourceStatus, StatusCollectorSpec,
-    StatusCollectorStatus, ValuesKind, WorkloadClusterSpec, WorkloadClusterStatus, names::ClusterName,
+    StatusCollectorStatus, WorkloadClusterSpec, WorkloadClusterStatus, names::ClusterName,
 };
 use spokesync_proto::{Digest, GroupKind, ObjectKey};
 use spokesync_render::Limits;
-use spokesync_runtime::{survey::Packaging, watch::WatchEvent};
+use spokesync_runtime::{Labels, survey::Packaging, watch::WatchEvent};
 
 use self::{
-    combined::Combined, deletions::Review, events::Events, fleet_report::Overview, inventory::Inventory,
-    pacer::Pacer, packages::Packages, records::Table, reports::Reports, returns::Return, rush::Rush,
+    combined::Combined, deletions::Review, enrolments::Enrolments, events::Events, facades::Facades,
+    fleet_report::Overview, inventory::Inventory, pacer::Pacer, packages::Packages, records::Table,
+    reports::Reports, returns::Return, rush::Rush, tenants::Tenants,
 };
 use crate::{
     BindingName,
     brake::Brake,
     combine::Combiner,
     customize::Customizer,
-    deliver::{ConfigStore, Deliveries, Key, Renders, Supplies},
+    deliver::{ConfigStores, Deliveries, Key, Renders, Supplies, Workbench},
     fleet::{Fleet, Link},
     jobs::{Done, Job},
     resolve::Resolver,
@@ -88,6 +98,10 @@ pub struct Settings {
     pub deletion_brake: u64,
     pub packaging: Packaging,
     pub limits: Limits,
+    /// The loopback and link-local addresses that tenants may reach all the same.
+    pub tenant_networks: Arc<[IpNet]>,
+    /// It runs tenants' templates. Without it they run in this process.
+    pub own_program: Option<Arc<Path>>,
     /// Its writes are dropped, so it must wait for none.
     pub is_preview: bool,
 }
@@ -104,7 +118,12 @@ pub struct Hub {
     sources: Table<SourceSpec, SourceStatus>,
     delivery_records: Table<DeliverySpec, DeliveryStatus>,
     package_records: Table<PackageSpec, PackageStatus>,
-    configs: ConfigStore,
+    configs: ConfigStores,
+    tenants: Tenants,
+    facades: Facades,
+    enrolments: Enrolments,
+    /// The labels of the clusters whose API server is the hub's own, which the resolver must not know.
+    hub_clusters: BTreeMap<ClusterName, Labels>,
     inventory: Inventory,
 
     resolver: Resolver,
@@ -120,7 +139,7 @@ pub struct Hub {
     supplies: Supplies,
     packages: Packages,
     deliveries: Deliveries,
-    renders: Renders,
+    bench: Workbench,
     rush: Rush,
     /// Of each cluster, what its Deliveries last saw of its record.
     descriptions: HashMap<ClusterName, Digest>,
@@ -175,6 +194,7 @@ impl Hub {
         Self {
             resolver: Resolver::new(&settings.namespace),
             brake: Brake::new(settings.deletion_brake),
+            bench: Workbench { renders: Renders::new(&settings.namespace), ..Workbench::default() },
             review: Review::Idle,
             settings,
             now,
@@ -188,10 +208,13 @@ impl Hub {
             delivery_records: Table::default(),
             package_records: Table::default(),
             packages: Packages::default(),
-            configs: ConfigStore::default(),
+            configs: ConfigStores::default(),
+            tenants: Tenants::default(),
+            facades: Facades::default(),
+            enrolments: Enrolments::default(),
+            hub_clusters: BTreeMap::new(),
             supplies: Supplies::default(),
             deliveries: Deliveries::default(),
-            renders: Renders::default(),
             rush: Rush::default(),
             descriptions: HashMap::new(),
             catching_up: BTreeSet::new(),
@@ -229,9 +252,21 @@ impl Hub {
         self.now = now;
         match input {
             Input::Control(control, event) => self.observe(control, event),
+            Input::Followed(feed, event) => match feed {
+                Feed::ManagedClusters => self.observe(Control::ManagedClusters, event),
+                Feed::Namespaces => self.observe_namespaces(event),
+                Feed::Configs(kind, namespace) => self.observe_config(kind, &namespace, event),
+                Feed::Definition(name) => self.observe_definition(&name, event),
+                Feed::Instances(name) => self.observe_instances(&name, event),
+                Feed::ClusterApi => self.observe_cluster_api(event),
+            },
+            Input::LookedUp(id, finding) => self.record_answer(None, &id, finding),
+            Input::Installed(key, result) => self.record_install(&key, result),
+            Input::Expanders(expanders) => self.record_expanders(expanders),
             Input::Kinds(kinds) => {
                 self.follow_managed_clusters(kinds.has_managed_clusters);
                 self.resolver.set_kinds(kinds);
+                self.follow_cluster_api();
             }
             Input::Surveyed(survey) => {
                 self.overview.survey = Some(survey);
@@ -247,6 +282,10 @@ impl Hub {
                 match &key {
                     WriteKey::Workload(object) => self.record_return(object, result),
                     WriteKey::Combined(name) => self.record_combined(name, result),
+                    WriteKey::Definition(name) => self.record_definition(name, result),
+                    WriteKey::Delivery(key) => {
+                        result.err().iter().for_each(|error| self.record_refused_status(key, error))
+                    }
                     // Its report needs another turn.
                     WriteKey::Cluster(name) if result.is_err() => self.reports.mark(name, now.instant),
                     _ => {}
@@ -275,7 +314,12 @@ impl Hub {
     fn observe(&mut self, control: Control, event: WatchEvent) {
         let is_vital = matches!(
             control,
-            Control::Policies | Control::Bindings | Control::Clusters | Control::Deliveries
+            Control::Policies
+                | Control::Bindings
+                | Control::Clusters
+                | Control::Deliveries
+                | Control::Facades
+                | Control::Grants
         );
         if is_vital && matches!(&event, WatchEvent::Failed(error) if error.is_not_found()) {
             self.check_installation();
@@ -308,8 +352,12 @@ impl Hub {
             Control::Packages => {
                 self.follow(control, |hub| hub.package_records.update(event), Self::observe_package)
             }
-            Control::ConfigMaps => self.observe_config(ValuesKind::ConfigMap, event),
-            Control::Secrets => self.observe_config(ValuesKind::Secret, event),
+            Control::Facades => {
+                self.follow(control, |hub| hub.facades.records.update(event), Self::observe_facade)
+            }
+            Control::Grants => {
+                self.follow(control, |hub| hub.tenants.records.update(event), Self::observe_grant)
+            }
             Control::Combined => self.observe_combined(event),
             Control::ManagedClusters => {
                 let changed = self.inventory.managed_clusters.as_mut().map(|table| table.update(event));
@@ -346,6 +394,8 @@ impl Hub {
             self.sources.is_listed(),
             self.package_records.is_listed(),
             self.delivery_records.is_listed(),
+            self.facades.records.is_listed(),
+            self.tenants.is_loaded(),
         ]);
         self.is_warm() || tables.into_iter().chain(more).all(|listed| listed) && self.inventory.is_loaded()
     }
@@ -369,6 +419,7 @@ impl Hub {
             }
             self.publish();
             self.tend_reports();
+            self.probe_expanders();
             self.start_writes();
         }
         mem::take(&mut self.actions)
@@ -387,7 +438,8 @@ impl Hub {
             review,
             self.pacer.next_timer(),
             self.supplies.next_timer(),
-            self.renders.next_timer(),
+            self.bench.renders.next_timer(),
+            self.overview.next_probe,
             self.rush.next_batch,
             self.reports.next_timer(self.now.instant),
         ]
@@ -438,6 +490,10 @@ impl Hub {
                 WriteKey::Package(key) => self.package_write(key),
                 WriteKey::Delivery(key) if self.postpone_delivery(key) => None,
                 WriteKey::Delivery(key) => self.delivery_write(key),
+                WriteKey::Grant(name) => self.grant_write(name),
+                WriteKey::Facade(name) => self.facade_write(name),
+                WriteKey::Definition(name) => self.definition_write(name),
+                WriteKey::Enrolment(key) => self.enrolment_write(key),
                 WriteKey::FleetReport => self.fleet_report_write(),
                 WriteKey::Workload(object) => self.return_write(object),
             };

@@ -11,12 +11,19 @@ use spokesync_api::{
     ArtifactStatus, Condition, PackageSpec, PackageStatus, SourceSpec, StageStatus, UnitState,
     names::{PACKAGE_FINALIZER, annotation},
 };
+use spokesync_proto::UnitId;
 
 use super::{Hub, Write, WriteKey, records::Record};
 use crate::{
-    deliver::{Key, Offer, Package, Release, Supply, Wishes, key, label, url_of},
+    deliver::{
+        Key, Offer, Package, Plan, Release, Supply, Wishes, key, label, name_of, namespace_of, not_granted,
+        title, url_of,
+    },
     fleet::Link,
-    status::{delivery::conditions, outlook::Outlook},
+    status::{
+        delivery::conditions,
+        outlook::{Outlook, SUSPENDED},
+    },
 };
 
 #[derive(Default)]
@@ -29,10 +36,6 @@ pub struct Packages {
     pub is_outdated: bool,
 }
 
-fn namespace_of(key: &str) -> &str {
-    key.split('/').next().unwrap_or_default()
-}
-
 impl Packages {
     fn family_of(&self, own: &str, package: &Package) -> &[Arc<Release>] {
         self.families.get(&key(namespace_of(own), &package.spec.family)).map_or(&[], Vec::as_slice)
@@ -40,7 +43,7 @@ impl Packages {
 
     /// With its family.
     pub fn release(&self, key: &str) -> Result<(&Arc<Release>, &[Arc<Release>]), Outlook> {
-        let name = key.rsplit('/').next().unwrap_or_default();
+        let name = name_of(key);
         let package = self
             .all
             .get(key)
@@ -53,37 +56,46 @@ impl Packages {
                 }
                 None => Outlook::pending("Loading", format!("Package {name} is being pinned")),
             })?;
-        // After a restart, one that has yet to be fetched again may lie on the way.
+        match self.coming_sibling(key, package) {
+            Some(other) => {
+                Err(Outlook::pending("Fetching", format!("Package {} is being fetched", name_of(other))))
+            }
+            None => Ok((release, family)),
+        }
+    }
+
+    /// After a restart, one that has yet to be fetched again may lie on the way.
+    fn coming_sibling(&self, key: &str, package: &Package) -> Option<&Key> {
         let is_coming = |(other, sibling): &(&Key, &Package)| {
             (namespace_of(other), &sibling.spec.family) == (namespace_of(key), &package.spec.family)
                 && sibling.obstacle.as_ref().is_some_and(|obstacle| obstacle.state == UnitState::Pending)
                 && sibling.stages.iter().any(|stage| !stage.digest.is_empty())
         };
-        match self.all.iter().find(is_coming) {
-            Some((other, _)) => {
-                Err(Outlook::pending("Fetching", format!("Package {other} is being fetched")))
-            }
-            None => Ok((release, family)),
-        }
+        self.all.iter().find(is_coming).map(|(other, _)| other)
     }
 }
 
 impl Record<PackageSpec, PackageStatus> {
-    fn pins(&self) -> Vec<StageStatus> {
+    pub(super) fn pins(&self) -> Vec<StageStatus> {
         let stored = self
             .status
             .as_ref()
             .map(|status| &status.stages)
             .filter(|stages| stages.iter().any(|stage| !stage.digest.is_empty()));
-        let restored = || serde_json::from_str(self.annotations.get(annotation::PINS)?).ok();
+        // The annotation may have been copied to another version.
+        let restored = || {
+            let mut pins: BTreeMap<String, _> =
+                serde_json::from_str(self.annotations.get(annotation::PINS)?).ok()?;
+            pins.remove(&label(self.spec.as_ref().ok()?))
+        };
         stored.cloned().or_else(restored).unwrap_or_default()
     }
 
-    /// The lowest counts. Times are in whole seconds, so the one that is in use wins a tie.
-    fn seniority(&self) -> (&Option<Time>, bool, &str) {
+    /// The lowest counts. A restore makes all times new, and they are in whole seconds, so the one that is in use wins a tie.
+    fn seniority(&self) -> (bool, &Option<Time>, bool, &str) {
         let is_ready =
             self.status.as_ref().is_some_and(|status| Condition::holds(&status.conditions, "Ready"));
-        (&self.created, !is_ready, &self.name.name)
+        (self.pins().is_empty(), &self.created, !is_ready, &self.name.name)
     }
 }
 
@@ -96,13 +108,21 @@ impl Hub {
     pub(super) fn observe_package(&mut self, own: &Key) {
         let record =
             self.package_records.get(own).filter(|record| self.unserved(&record.name.namespace).is_none());
+        let (labels, is_a_tenants) =
+            (record.map(|record| record.labels.clone()), !self.is_system(namespace_of(own)));
+        let mut has_news =
+            record.map(|record| &record.uid) != self.packages.all.get(own).map(|package| &package.uid);
         // Its spec cannot change.
-        if record.map(|record| &record.uid) != self.packages.all.get(own).map(|package| &package.uid) {
-            let package = record.map(|record| Package::new(&record.uid, record.spec.clone()));
-            let sources = package.iter().flat_map(Package::sources);
-            self.pending.sources.extend(sources.map(|source| key(namespace_of(own), source)));
+        if has_news {
+            let package = record.map(|record| Package::new(&record.uid, record.spec.clone(), is_a_tenants));
             self.packages.all.remove(own);
             self.packages.all.extend(package.map(|package| (own.clone(), package)));
+        }
+        if let Some((package, labels)) = self.packages.all.get_mut(own).zip(labels) {
+            has_news |= mem::replace(&mut package.labels, labels) != package.labels;
+            self.pending.sources.extend(package.sources().map(|source| key(namespace_of(own), source)));
+        }
+        if has_news {
             self.mark_users_of_packages();
         }
         self.packages.is_outdated = true;
@@ -112,6 +132,34 @@ impl Hub {
     fn mark_users_of_packages(&mut self) {
         let users = self.deliveries.plans.values().filter(|plan| !plan.packages.is_empty());
         self.pending.recipes.extend(users.map(|plan| plan.key.clone()));
+        self.facades
+            .all
+            .keys()
+            .for_each(|name| self.pacer.mark(WriteKey::Facade(name.clone()), self.now.instant));
+    }
+
+    /// With those of its family that the plan's owner may use.
+    pub(super) fn package_for(
+        &self,
+        plan: &Plan,
+        package: &Key,
+    ) -> Result<(Arc<Release>, Vec<Arc<Release>>), Outlook> {
+        let is_permitted = |name: &str| self.may_use(plan, &key(namespace_of(package), name));
+        is_permitted(name_of(package)).then_some(()).ok_or_else(|| not_granted(name_of(package)))?;
+        let (target, family) = self.packages.release(package)?;
+        Ok((target.clone(), family.iter().filter(|release| is_permitted(&release.name)).cloned().collect()))
+    }
+
+    /// On some cluster.
+    fn may_use(&self, plan: &Plan, package: &str) -> bool {
+        let labels = self
+            .packages
+            .all
+            .get(package)
+            .filter(|_| self.is_system(namespace_of(package)))
+            .map(|package| &package.labels);
+        !plan.borrows(package)
+            || labels.is_some_and(|labels| self.tenants.tenancy.may_use_package(plan.namespace(), labels))
     }
 
     /// One that is being deleted may have lost its last user.
@@ -202,7 +250,9 @@ impl Hub {
                 .as_ref()
                 .is_none_or(|files| format!("sha256:{}", files.digest) != pin.digest),
             Err(obstacle) => {
-                obstacle.state == UnitState::Failed || self.packages.pinned_fetches.contains(&fetch_key)
+                obstacle.state == UnitState::Failed
+                    || obstacle.reason == SUSPENDED
+                    || self.packages.pinned_fetches.contains(&fetch_key)
             }
         };
         is_needed.then_some(())?;
@@ -219,26 +269,46 @@ impl Hub {
             stored: Some(&stored),
             charts: BTreeSet::new(),
             requests: self.package_records.get(package).map(Record::reconcile_at).into_iter().collect(),
+            reach: self.reach(namespace_of(package)),
         };
-        self.supplies.update(&fetch_key, &wishes, &self.configs, self.settings.limits, self.now.instant);
+        self.supplies.update(
+            &fetch_key,
+            &wishes,
+            self.configs.of(namespace_of(package)),
+            self.settings.limits,
+            self.now.instant,
+        );
         Some(fetch_key)
     }
 
     /// Who keeps it from being deleted.
-    fn user_of(&self, key: &Key, package: &Package) -> Option<String> {
-        let label = label(&package.spec);
+    fn user_of(&self, own: &Key, package: &Package) -> Option<String> {
+        // One that has never been usable must be able to make way for a corrected one.
+        (package.release.is_some() || !self.package_records.get(own)?.pins().is_empty()).then_some(())?;
+        let (label, is_system) = (label(&package.spec), self.is_system(namespace_of(own)));
+        let mut plans =
+            self.deliveries.plans.values().filter(|plan| self.unserved(plan.namespace()).is_none());
+        let delivery = plans.find(|plan| plan.packages.contains(own) && self.may_use(plan, own));
+        let mut facades = self.facades.all.iter().filter(|_| is_system);
+        let facade = facades.find(|(_, facade)| facade.blueprint.spec.package_ref.name == name_of(own));
         let is_duplicate =
             package.obstacle.as_ref().is_some_and(|obstacle| obstacle.reason == "DuplicateVersion");
-        let delivery = self.deliveries.plans.values().find(|plan| plan.packages.contains(key));
         let clusters = self.fleet.members.iter().filter(|(_, member)| {
-            let mut holdings = member.holdings.iter().flat_map(|holdings| holdings.values());
+            let may_be_it = |id: &UnitId| {
+                is_system || id.as_component().is_some_and(|(key, _)| namespace_of(key) == namespace_of(own))
+            };
+            let mut holdings = member.holdings.iter().flatten().filter(|(id, _)| may_be_it(id));
             member.link == Link::Expected
-                || holdings.any(|holding| [&holding.package, &holding.ready_package].contains(&&label))
+                || holdings.any(|(_, holding)| [&holding.package, &holding.ready_package].contains(&&label))
         });
         let cluster = || clusters.map(|(name, _)| name).min().filter(|_| !is_duplicate);
-        (delivery
-            .map(|plan| format!("Delivery {} names it", plan.key.rsplit('/').next().unwrap_or_default())))
-        .or_else(|| cluster().map(|cluster| format!("cluster {cluster} may have it")))
+        // A tenant learns of no cluster this way.
+        let on = |cluster| {
+            if is_system { format!("cluster {cluster} may have it") } else { "a cluster may have it".into() }
+        };
+        (facade.map(|(name, _)| format!("Facade {name} names it")))
+            .or_else(|| delivery.map(|plan| format!("{} names it", title(&plan.key))))
+            .or_else(|| cluster().map(on))
     }
 
     pub(super) fn package_write(&self, key: &Key) -> Option<Write> {
@@ -264,8 +334,9 @@ impl Hub {
             }
             None => Outlook::new(UnitState::Ready, "Pinned", "its content is fixed"),
         });
-        let upgrades = package.and_then(|package| {
-            Some(package.release.as_ref()?.upgrades(self.packages.family_of(key, package)))
+        let upgrades = package.and_then(|package| match self.packages.coming_sibling(key, package) {
+            Some(_) => Some(stored.available_upgrades.clone()),
+            None => Some(package.release.as_ref()?.upgrades(self.packages.family_of(key, package))),
         });
         let status = PackageStatus {
             observed_generation: record.generation,

@@ -12,6 +12,7 @@ use spokesync_runtime::Name;
 use super::{Action, Fetch, Hub, deletions::Review};
 use crate::{
     BindingName,
+    deliver::kind_of,
     fleet::Link,
     units::{BindingUnit, Sources, Standing},
 };
@@ -193,6 +194,17 @@ impl Hub {
                 .flat_map(|(_, site)| &site.directives)
                 .map(|(id, directive)| (id.clone(), directive.clone())),
         );
+        for (id, _) in member.into_iter().flat_map(|member| member.holdings.iter().flatten()) {
+            let is_unseen = |(key, _): (&str, &str)| {
+                !self.deliveries.plans.contains_key(key)
+                    && kind_of(key).is_some_and(|kind| self.may_have_unseen(&kind))
+            };
+            picture.extend(
+                id.as_component()
+                    .is_some_and(is_unseen)
+                    .then(|| (id.clone(), Directive::hold(Reserved::default()))),
+            );
+        }
         for (name, hold) in &mut self.holds {
             if hold.everywhere || hold.clusters.contains(cluster) {
                 picture.entry(UnitId::binding(name)).or_insert_with(|| {

@@ -77,7 +77,7 @@ impl Hub {
             (name.clone(), reading)
         });
         let deliveries = Vec::from_iter(
-            self.delivery_records.values().filter_map(|record| record.status.as_ref()?.compliance_state),
+            self.deliveries.plans.keys().filter_map(|key| self.stored(key)?.status?.compliance_state),
         )
         .into_iter();
         let is_failing = |key: &&Key| {
@@ -94,7 +94,7 @@ impl Hub {
             problems: REASONS.into_iter().chain(["Other"]).map(|reason| (reason, 0)).collect(),
             waiting_writes: self.pacer.backlog(self.now.instant),
             waiting_reports: self.reports.backlog(),
-            waiting_renders: self.renders.backlog(),
+            waiting_renders: self.bench.renders.backlog(),
             deliveries: COMPLIANCES
                 .map(|(name, state)| (name, deliveries.clone().filter(|own| *own == state).count() as i64))
                 .into(),

@@ -8,7 +8,7 @@ use std::{
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::value::RawValue;
+use serde_json::{Value, json, value::RawValue};
 use spokesync_api::names::annotation;
 use spokesync_runtime::{Labels, Name, RawObject, ResourceType, abbreviate, watch::WatchEvent};
 
@@ -51,6 +51,13 @@ impl<K: Clone + Ord, V> Mirror<K, V> {
         K: Borrow<Q>,
     {
         self.entries.get(key)
+    }
+
+    pub fn get_mut<Q: Ord + ?Sized>(&mut self, key: &Q) -> Option<&mut V>
+    where
+        K: Borrow<Q>,
+    {
+        self.entries.get_mut(key)
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &K> {
@@ -102,7 +109,7 @@ impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Table<Spec, Sta
 }
 
 impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Record<Spec, Status> {
-    fn new(object: RawObject) -> Self {
+    pub fn new(object: RawObject) -> Self {
         #[derive(Deserialize)]
         struct Parts {
             metadata: Metadata,
@@ -143,8 +150,12 @@ impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Record<Spec, St
     }
 
     pub fn write<K: kube::Resource<DynamicType = ()>>(&self, steps: impl IntoIterator<Item = Step>) -> Write {
+        self.write_as(ResourceType::of::<K>(), steps)
+    }
+
+    pub fn write_as(&self, resource: ResourceType, steps: impl IntoIterator<Item = Step>) -> Write {
         Write {
-            resource: ResourceType::of::<K>(),
+            resource,
             name: self.name.clone(),
             uid: self.uid.clone(),
             resource_version: self.resource_version.clone(),
@@ -157,17 +168,39 @@ impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Record<Spec, St
         self.annotations.get(annotation::RECONCILE_AT).map(|at| abbreviate(at, 256)).unwrap_or_default()
     }
 
+    /// What templates see of it.
+    pub fn as_owner(&self, resource: &ResourceType, spec: Value) -> Value {
+        let mut annotations = self.annotations.clone();
+        annotations.remove(annotation::LAST_APPLIED);
+        let Name { namespace, name } = &self.name;
+        let metadata =
+            json!({"namespace": namespace, "name": name, "labels": self.labels, "annotations": annotations});
+        json!({"apiVersion": resource.api_version(), "kind": resource.kind, "metadata": metadata, "spec": spec})
+    }
+
+    pub fn has_finalizer(&self, finalizer: &str) -> bool {
+        self.finalizers.iter().any(|own| own == finalizer)
+    }
+
+    pub fn finalizer_step(&self, finalizer: &str, is_released: bool, is_needed: bool) -> Option<Step> {
+        if is_released {
+            self.drop_finalizer(finalizer)
+        } else {
+            self.add_finalizer(finalizer).filter(|_| is_needed)
+        }
+    }
+
     pub fn add_finalizer(&self, finalizer: &str) -> Option<Step> {
         let all = || [self.finalizers.clone(), vec![finalizer.into()]].concat();
-        (!self.deleting && !self.finalizers.iter().any(|own| own == finalizer))
-            .then(|| Step::Merge(serde_json::json!({"metadata": {"finalizers": all()}})))
+        (!self.deleting && !self.has_finalizer(finalizer))
+            .then(|| Step::Merge(json!({"metadata": {"finalizers": all()}})))
     }
 
     /// The step that lets an object which is being deleted go, as far as this finalizer is concerned.
     pub fn drop_finalizer(&self, finalizer: &str) -> Option<Step> {
         let rest: Vec<_> = self.finalizers.iter().filter(|other| *other != finalizer).collect();
         (self.deleting && rest.len() < self.finalizers.len())
-            .then(|| Step::Merge(serde_json::json!({"metadata": {"finalizers": rest}})))
+            .then(|| Step::Merge(json!({"metadata": {"finalizers": rest}})))
     }
 
     /// The step that stores `status`, unless it is stored already.
@@ -176,6 +209,6 @@ impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Record<Spec, St
         Status: PartialEq + serde::Serialize,
     {
         (self.status.as_ref() != Some(&status))
-            .then(|| Step::Status { status: serde_json::json!(status), subresource: true })
+            .then(|| Step::Status { status: json!(status), subresource: true })
     }
 }

@@ -70,7 +70,7 @@ impl Hub {
     }
 
     fn stored_delivery_rollout(&self, key: &str) -> Option<&RolloutStatus> {
-        self.delivery_records.get(key)?.status.as_ref()?.rollout.as_ref()
+        self.stored(key)?.status?.rollout.as_ref()
     }
 
     pub(super) fn has_rollout(&self, key: &WriteKey) -> bool {
@@ -145,7 +145,7 @@ impl Hub {
 
     /// What the Delivery's `status.rollout` is to be.
     pub(super) fn review_delivery_rollout(&mut self, key: &Key) -> Option<RolloutStatus> {
-        let (plan, record) = (self.deliveries.plans.get(key)?, self.delivery_records.get(key)?);
+        let (plan, request) = (self.deliveries.plans.get(key)?, self.stored(key)?.request);
         let stored = self.stored_delivery_rollout(key);
         if plan.spec.rollout.is_none() && !plan.is_unreadable {
             return None;
@@ -169,7 +169,7 @@ impl Hub {
         let review = self.review(Subject {
             strategy,
             stored,
-            request: record.reconcile_at(),
+            request,
             inputs: plan.revision(),
             clusters: clusters.collect(),
         });
@@ -189,7 +189,7 @@ impl Hub {
         let mut candidates = Vec::with_capacity(clusters.len());
         for destination in &clusters {
             let Some((member, labels)) =
-                self.fleet.members.get(destination.name).zip(self.resolver.cluster_labels(destination.name))
+                self.fleet.members.get(destination.name).zip(self.labels_of(destination.name))
             else {
                 continue;
             };

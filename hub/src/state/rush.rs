@@ -37,7 +37,7 @@ impl Rush {
 impl Hub {
     pub(super) fn release_batch(&mut self) {
         let (rush, now) = (&mut self.rush, self.now.instant);
-        rush.began = (self.renders.waiting_deliveries() > CROWD).then(|| rush.began.unwrap_or(now));
+        rush.began = (self.bench.renders.waiting_deliveries() > CROWD).then(|| rush.began.unwrap_or(now));
         if rush.next_batch.take_if(|at| *at <= now || rush.began.is_none()).is_some() {
             self.pending.pictures.append(&mut rush.untold);
         }
@@ -59,8 +59,7 @@ impl Hub {
                     && !plan.is_deleting
                     && !plan.orphans()
             }) && lines.all(|line| line.outlook.state != UnitState::Failed)
-                && (self.delivery_records.get(key).is_some_and(|record| !record.finalizers.is_empty())
-                    || !is_needed())
+                && (self.stored(key).is_some_and(|stored| stored.has_finalizer) || !is_needed())
         };
         let is_put_off = self.rush.began.is_some_and(|began| now < began + PATIENCE) && is_plain();
         if is_put_off {

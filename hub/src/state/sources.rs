@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use spokesync_api::{ArtifactStatus, Source, SourceStatus, UnitState, ValuesKind};
-use spokesync_runtime::watch::WatchEvent;
+use spokesync_api::{ArtifactStatus, Source, SourceStatus, UnitState};
 
 use super::{Hub, Write, WriteKey};
 use crate::{
-    deliver::{FetchDone, Key, Wishes},
+    deliver::{FetchDone, Key, Plan, Wishes, namespace_of},
     status::{
         delivery::conditions,
         outlook::{Outlook, SUSPENDED},
@@ -16,35 +15,9 @@ use crate::{
 };
 
 impl Hub {
-    /// Why an object of this namespace is left alone.
-    pub(super) fn unserved(&self, namespace: &str) -> Option<Outlook> {
-        let message =
-            || format!("only those in the hub's namespace, {}, are served", self.settings.namespace);
-        (namespace != self.settings.namespace).then(|| Outlook::failed("NamespaceNotServed", message()))
-    }
-
-    pub(super) fn observe_config(&mut self, kind: ValuesKind, event: WatchEvent) {
-        let changed = self.configs.observe(kind, event);
-        let is_any = |reads: &dyn Fn(&str) -> bool| {
-            changed.as_ref().is_none_or(|names| names.iter().any(|name| reads(name)))
-        };
-        for (key, spec) in
-            self.sources.iter().filter_map(|(key, record)| Some((key, record.spec.as_ref().ok()?)))
-        {
-            let references = if kind == ValuesKind::Secret {
-                [&spec.secret_ref, &spec.cert_secret_ref]
-            } else {
-                [&spec.config_map, &None]
-            };
-            let reads =
-                |name: &str| references.iter().copied().flatten().any(|reference| reference.name == name);
-            self.pending.sources.extend(is_any(&reads).then(|| key.clone()));
-        }
-        let readers = self.deliveries.plans.values().filter(|plan| is_any(&|name| plan.reads(kind, name)));
-        self.pending.recipes.extend(readers.map(|plan| plan.key.clone()));
-    }
-
     pub(super) fn update_source(&mut self, key: &Key) {
+        let namespace = namespace_of(key);
+        self.follow_configs(namespace);
         let record = self.sources.get(key).filter(|record| self.unserved(&record.name.namespace).is_none());
         let has_news = match record.and_then(|record| Some((record, record.spec.as_ref().ok()?))) {
             Some((record, spec)) => {
@@ -54,29 +27,36 @@ impl Hub {
                         .values()
                         .filter(|plan| plan.sources.contains(key) && !plan.is_deleting)
                 };
+                let packages = || self.packages.all.iter().filter(|(own, _)| namespace_of(own) == namespace);
+                // What was fetched before a Package was made may be an earlier version's.
+                let unpinned = packages()
+                    .filter(|(_, package)| package.sources().any(|source| source == record.name.name));
+                let unpinned = unpinned
+                    .filter_map(|(own, _)| self.package_records.get(own))
+                    .filter(|own| own.pins().is_empty());
+                let charts = (users().flat_map(|plan| plan.charts_of(&record.name.name)))
+                    .chain(packages().flat_map(|(_, package)| package.charts_of(&record.name.name)));
                 let wishes = Wishes {
                     name: &record.name,
                     uid: &record.uid,
                     spec,
                     stored: record.status.as_ref().and_then(|status| status.artifact.as_ref()),
-                    charts: users()
-                        .filter(|_| spec.helm.is_some())
-                        .flat_map(|plan| plan.charts_of(&record.name.name))
-                        .chain(
-                            self.packages
-                                .all
-                                .values()
-                                .filter(|_| spec.helm.is_some())
-                                .flat_map(|package| package.charts_of(&record.name.name)),
-                        )
-                        .collect(),
+                    charts: charts.filter(|_| spec.helm.is_some()).collect(),
                     requests: users()
                         .map(|plan| plan.attempt.clone())
+                        .chain(unpinned.map(|own| own.uid.clone() + &own.reconcile_at()))
                         .chain([record.reconcile_at()])
                         .filter(|at| !at.is_empty())
                         .collect::<BTreeSet<_>>(),
+                    reach: self.reach(namespace),
                 };
-                self.supplies.update(key, &wishes, &self.configs, self.settings.limits, self.now.instant)
+                self.supplies.update(
+                    key,
+                    &wishes,
+                    self.configs.of(namespace),
+                    self.settings.limits,
+                    self.now.instant,
+                )
             }
             None => {
                 self.supplies.remove(key);
@@ -99,11 +79,14 @@ impl Hub {
             .sources
             .get(key)
             .is_some_and(|record| record.spec.as_ref().is_ok_and(|spec| spec.helm.is_some()));
+        let is_near = |plan: &Plan| {
+            plan.packages.iter().chain([&plan.key]).any(|own| namespace_of(own) == namespace_of(key))
+        };
         let users = self
             .deliveries
             .plans
             .values()
-            .filter(|plan| has_news && (is_a_repository || plan.sources.contains(key)));
+            .filter(|plan| has_news && (is_a_repository && is_near(plan) || plan.sources.contains(key)));
         self.pending.recipes.extend(users.map(|plan| plan.key.clone()));
         self.pacer.mark(WriteKey::Source(key.clone()), self.now.instant);
     }

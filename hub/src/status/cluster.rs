@@ -17,6 +17,8 @@ pub struct Facts<'a> {
     pub account: &'a Account,
     pub suspended: bool,
     pub is_duplicate: bool,
+    /// How its enrolment stands, if the hub is to install its agent.
+    pub enrolment: Option<&'a String>,
 }
 
 impl Facts<'_> {
@@ -57,7 +59,7 @@ impl Facts<'_> {
                 let message = format!(
                     "no agent has joined; make its token with `spokesync token create --cluster {name}`"
                 );
-                Verdict::new(CONNECTED, false, "NotJoined", message)
+                Verdict::new(CONNECTED, false, "NotJoined", self.enrolment.cloned().unwrap_or(message))
             }
         }
     }

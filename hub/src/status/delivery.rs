@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::{Map, Value};
 use spokesync_api::{
     ClusterCompliance, Compliance, ComponentStatus, Condition, DeliveryStatus, DeliverySummary,
     RevisionCount, RolloutStatus, UnitState, names::ClusterName,
 };
+use spokesync_render::render::Wait;
 use spokesync_runtime::abbreviate;
 
 use super::outlook::{Outlook, SUSPENDED};
-use crate::deliver::{Line, Part, Plan, Presence, Renders, Site};
+use crate::deliver::{Line, Part, Plan, Presence, Renders, Site, title};
 
 const MAX_CLUSTERS: usize = 100;
 const MAX_REVISIONS: usize = 10;
@@ -38,7 +40,7 @@ pub struct Facts<'a> {
     pub plan: &'a Plan,
     pub sites: Vec<(&'a ClusterName, &'a Site)>,
     pub renders: &'a Renders,
-    /// A Delivery that depends on this one, while that is being deleted.
+    /// The key of what depends on this one, while that is being deleted.
     pub dependant: Option<&'a str>,
     pub rollout: Option<&'a RolloutStatus>,
 }
@@ -142,6 +144,14 @@ impl Facts<'_> {
         }
     }
 
+    /// What an instance's `statusFrom` comes to. `None` while that is not known.
+    pub fn status_fields(&self) -> Option<Map<String, Value>> {
+        let mut selected = self.sites.iter().filter(|(_, site)| site.presence == Presence::Selected);
+        let (Some((_, site)), None) = (selected.next(), selected.next()) else { return Some(Map::new()) };
+        let rendered = self.renders.result(site.lines.first()?.slot?.1)?.as_ref().ok()?;
+        (!matches!(rendered.wait, Some((_, Wait::Unread)))).then(|| rendered.status.clone())
+    }
+
     /// One that is undecided may be about to start again.
     fn stopped_rollout(&self) -> Option<Outlook> {
         self.rollout.filter(|rollout| !rollout.undecided).and_then(Outlook::of_stopped_rollout)
@@ -178,7 +188,7 @@ impl Facts<'_> {
             }
             _ if plan.is_deleting => {
                 let cause =
-                    self.dependant.map(|name| format!("Delivery {name} depends on it")).or(worst.map(on));
+                    self.dependant.map(|key| format!("{} depends on it", title(key))).or(worst.map(on));
                 (
                     Compliance::Pending,
                     Outlook::new(UnitState::Deleting, "Deleting", cause.unwrap_or_default()),

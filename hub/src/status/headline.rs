@@ -60,7 +60,7 @@ impl Headline {
         }
     }
 
-    /// Also of a Package.
+    /// Also of a Package, a Facade and a TenantGrant.
     pub fn of_source(conditions: &[Condition]) -> Option<Self> {
         let ready = Condition::find(conditions, "Ready")
             .filter(|ready| !["Fetching", "Loading"].contains(&ready.reason.as_str()))?;

@@ -16,7 +16,7 @@ use super::{
     outlook::{Outlook, SUSPENDED},
 };
 use crate::{
-    deliver::{Line, Origin},
+    deliver::{Line, Origin, instance_key, kind_of, name_of, namespace_of},
     fleet::{Link, Member, ObjectProblem, UnitReport},
     units::BindingUnit,
 };
@@ -54,9 +54,22 @@ pub fn subject(resource: &ResourceType, name: &Name) -> Subject {
 }
 
 fn id_of(UnitStatus { owner, component, .. }: &UnitStatus) -> UnitId {
-    match component.as_str() {
-        "" => UnitId::binding(&owner.name),
-        _ => UnitId::component(&format!("{}/{}", owner.namespace, owner.name), component),
+    let (group, name) =
+        (owner.api_version.split('/').next().unwrap_or_default(), Name::new(&owner.namespace, &owner.name));
+    match (component.as_str(), group) {
+        ("", _) => UnitId::binding(&owner.name),
+        (_, "spokesync.io") => UnitId::component(&name.to_string(), component),
+        _ => UnitId::component(&instance_key(&GroupKind::new(group, &owner.kind), &name), component),
+    }
+}
+
+/// The group, or with its version where that is known, and the kind.
+fn owner_kind(id: &UnitId, api_version: impl Fn(&GroupKind) -> String) -> (String, String) {
+    let of = |resource: ResourceType| (resource.api_version(), resource.kind);
+    match id.as_component().map(|(key, _)| kind_of(key)) {
+        None => of(ResourceType::of::<Binding>()),
+        Some(None) => of(ResourceType::of::<Delivery>()),
+        Some(Some(kind)) => (api_version(&kind), kind.kind().into()),
     }
 }
 
@@ -127,20 +140,10 @@ impl<'a> UnitFacts<'a> {
         let ready = report
             .filter(|report| !report.applying)
             .map(|report| self.objects.saturating_sub(report.unready as usize));
-        let (owner, component) =
-            match self.id.as_component().and_then(|(key, component)| Some((key.split_once('/')?, component)))
-            {
-                Some(((namespace, name), component)) => {
-                    (subject(&ResourceType::of::<Delivery>(), &Name::new(namespace, name)), component)
-                }
-                None => (
-                    subject(
-                        &ResourceType::of::<Binding>(),
-                        &Name::global(self.id.as_binding().unwrap_or_default()),
-                    ),
-                    "",
-                ),
-            };
+        let (key, component) = self.id.as_component().unwrap_or_default();
+        let (name, (api_version, kind)) =
+            (self.id.as_binding().unwrap_or(name_of(key)), owner_kind(self.id, &api_version));
+        let owner = Subject { api_version, kind, namespace: namespace_of(key).into(), name: name.into() };
         let Origin { source, path, revision, digest } = self.origin.cloned().unwrap_or_default();
         let counts = report.filter(|_| self.origin.is_some());
         UnitStatus {
@@ -189,7 +192,8 @@ impl Facts<'_> {
         };
         let mut units = Vec::from_iter(self.units.iter().filter_map(status));
         units.sort_by_key(|unit| unit.state);
-        let (reconcilers, compliance) = (self.reconcilers(&units), self.compliance(&units, stored));
+        let (reconcilers, compliance) =
+            (self.reconcilers(&units, &api_version), self.compliance(&units, stored));
         units.truncate(MAX_UNITS);
         let mut room = MAX_PROBLEMS;
         for unit in &mut units {
@@ -216,13 +220,20 @@ impl Facts<'_> {
         }
     }
 
-    fn reconcilers(&self, units: &[UnitStatus]) -> Vec<Reconciler> {
-        let of_kind = |resource: ResourceType, is_binding: bool| {
-            let all = self.units.iter().filter(|unit| unit.origin.is_none() == is_binding).count() as i64;
-            let count = |test: fn(&UnitStatus) -> bool| {
-                units.iter().filter(|unit| unit.component.is_empty() == is_binding && test(unit)).count()
-                    as i64
+    fn reconcilers(
+        &self,
+        units: &[UnitStatus],
+        api_version: impl Fn(&GroupKind) -> String,
+    ) -> Vec<Reconciler> {
+        let mut totals = BTreeMap::<_, i64>::new();
+        self.units.iter().for_each(|unit| *totals.entry(owner_kind(unit.id, &api_version)).or_default() += 1);
+        let of_kind = |((api_version, kind), all): ((String, String), i64)| {
+            let own = || {
+                units
+                    .iter()
+                    .filter(|unit| (&unit.owner.api_version, &unit.owner.kind) == (&api_version, &kind))
             };
+            let count = |test: fn(&&UnitStatus) -> bool| own().filter(test).count() as i64;
             let (failing, suspended) = match self.is_suspended() {
                 true => (0, all),
                 false => {
@@ -230,12 +241,9 @@ impl Facts<'_> {
                 }
             };
             let stats = Stats { running: all - failing - suspended, failing, suspended, ..Stats::default() };
-            (all > 0).then(|| Reconciler { api_version: resource.api_version(), kind: resource.kind, stats })
+            Reconciler { api_version, kind, stats }
         };
-        [of_kind(ResourceType::of::<Binding>(), true), of_kind(ResourceType::of::<Delivery>(), false)]
-            .into_iter()
-            .flatten()
-            .collect()
+        totals.into_iter().map(of_kind).collect()
     }
 
     /// What is stored stands until this hub process has heard otherwise.

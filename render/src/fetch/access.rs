@@ -7,6 +7,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use reqwest::Url;
 use serde::Deserialize;
 
+use super::Reach;
 use crate::Data;
 
 #[derive(Clone, Default)]
@@ -14,6 +15,7 @@ pub struct Access {
     pub secret: Data,
     pub certificates: Data,
     pub insecure: bool,
+    pub reach: Reach,
 }
 
 pub fn is_same_origin(one: &Url, other: &Url) -> bool {
@@ -95,6 +97,9 @@ impl Access {
         let has_login = url.password().is_some() || url.scheme() != "ssh" && !url.username().is_empty();
         ensure!(!has_login, "the URL has credentials in it; put them into the Secret of secretRef");
         ensure!(url.host_str().is_some_and(|host| !host.starts_with('-')), "the URL names no host");
+        // A name is checked when it is resolved.
+        let address = url.host_str().and_then(|host| host.trim_matches(['[', ']']).parse().ok());
+        address.into_iter().try_for_each(|address| self.reach.check(address))?;
         match url.scheme() {
             "http" => ensure!(self.insecure, "{url} is plain HTTP, which needs insecure: true"),
             "https" | "ssh" | "oci" => {}
@@ -110,6 +115,7 @@ impl Access {
             secret: Data::default(),
             certificates: Data::new(authority.into_iter().collect()),
             insecure: self.insecure,
+            reach: self.reach.clone(),
         }
     }
 }

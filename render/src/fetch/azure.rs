@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use aws_lc_rs::{digest, rand::SystemRandom, signature};
 use base64::{
     Engine,
@@ -14,7 +14,7 @@ use serde_json::json;
 use spokesync_api::AzureBlobSource;
 
 use super::{
-    Access,
+    Access, Reach,
     bucket::{Connector, few_retries},
     http,
 };
@@ -48,6 +48,10 @@ fn sign_in(access: &Access, folder: &Path) -> anyhow::Result<MicrosoftAzureBuild
     }
     let client = access.require("clientId").context("without accountKey or sasKey")?;
     if access.text("clientSecret").or(access.text("clientCertificate")).is_none() {
+        ensure!(
+            access.reach == Reach::Anywhere,
+            "a tenant cannot use the hub's managed identity; give clientSecret or clientCertificate"
+        );
         return Ok(MicrosoftAzureBuilder::from_env().with_client_id(client));
     }
     let (tenant, authority) =

@@ -13,7 +13,7 @@ use object_store::{
 use spokesync_api::S3Source;
 use spokesync_proto::Digest;
 
-use super::{Access, Fetch, Snapshot, http};
+use super::{Access, Fetch, Reach, Snapshot, http};
 use crate::{
     artifact::parent,
     tree::{IGNORE_FILE, Tree},
@@ -45,7 +45,8 @@ pub fn s3(source: &S3Source, access: &Access) -> anyhow::Result<impl ObjectStore
         AmazonS3Builder::new()
             .with_access_key_id(access.require("accesskey")?)
             .with_secret_access_key(access.require("secretkey")?)
-    } else if AWS_IDENTITIES.iter().any(|name| env::var_os(name).is_some()) {
+    } else if access.reach == Reach::Anywhere && AWS_IDENTITIES.iter().any(|name| env::var_os(name).is_some())
+    {
         AmazonS3Builder::from_env()
     } else {
         // The library would otherwise ask the node's metadata service.

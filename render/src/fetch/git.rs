@@ -1,7 +1,7 @@
 //! Git repositories, by the `git` program. Nothing is checked out, so no hook, filter or link of a
 //! repository's takes effect: its files come as an archive.
 
-use std::{collections::BTreeMap, env, fs, io::Seek, path::Path, time::Duration};
+use std::{collections::BTreeMap, env, fs, io::Seek, net::SocketAddr, path::Path, time::Duration};
 
 use anyhow::{Context, ensure};
 use futures::future::BoxFuture;
@@ -44,8 +44,10 @@ struct Tip {
 }
 
 pub async fn fetch(fetch: &Fetch, source: &GitSource) -> anyhow::Result<Snapshot> {
-    let (remote, wanted) =
-        (Remote::new(&source.url, &fetch.access, fetch.limits)?, source.r#ref.clone().unwrap_or_default());
+    let (remote, wanted) = (
+        Remote::new(&source.url, &fetch.access, fetch.limits).await?,
+        source.r#ref.clone().unwrap_or_default(),
+    );
     let tip = match fetch.pin.as_deref().and_then(|pin| pin.rsplit_once("sha1:")) {
         Some((label, commit)) => {
             Tip { label: label.trim_end_matches('@').into(), name: commit.into(), commit: commit.into() }
@@ -124,8 +126,10 @@ struct Remote {
 }
 
 impl Remote {
-    fn new(url: &str, access: &Access, limits: Limits) -> anyhow::Result<Self> {
+    async fn new(url: &str, access: &Access, limits: Limits) -> anyhow::Result<Self> {
         let (url, home) = (access.url(url)?, scratch()?);
+        let (host, port) = (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(22));
+        let pinned = access.reach.pin(host, port).await?;
         let file = |name: &str, pem: &[u8]| {
             ssh::write_private(&home.path().join(name), pem, 0o600)
                 .map(|()| home.path().join(name).to_string_lossy().into_owned())
@@ -136,12 +140,19 @@ impl Remote {
             INHERITED.iter().filter_map(|name| Some((name.to_string(), env::var(name).ok()?))),
         );
         if url.scheme() == "ssh" {
-            environment.extend(ssh::git_environment(access, home.path())?);
+            environment.extend(ssh::git_environment(access, home.path(), host, pinned)?);
         } else {
             let (authorization, identity) = (access.authorization()?, access.client_identity()?);
-            // git would send either along a redirect.
+            let bracketed = |address: SocketAddr| {
+                if address.is_ipv6() { format!("[{}]", address.ip()) } else { address.ip().to_string() }
+            };
+            let pin = pinned.filter(|_| url.domain().is_some());
             settings.extend(
-                (authorization.is_some() || identity.is_some())
+                pin.map(|address| ("http.curloptResolve", format!("{host}:{port}:{}", bracketed(address)))),
+            );
+            // git would send either along a redirect, and check no address.
+            settings.extend(
+                (authorization.is_some() || identity.is_some() || pinned.is_some())
                     .then(|| ("http.followRedirects", "false".into())),
             );
             settings
@@ -261,7 +272,7 @@ impl Remote {
                     } else {
                         self.access.anonymous()
                     };
-                    let remote = Self::new(url.as_str(), &access, self.limits)?;
+                    let remote = Self::new(url.as_str(), &access, self.limits).await?;
                     let commit = remote.download(&commit, true, downloaded).await?;
                     remote.extract(&commit, &folder, Some(depth), tree, downloaded).await
                 };

@@ -11,7 +11,10 @@ use aws_lc_rs::digest::{Context as Hasher, SHA256};
 use reqwest::{Certificate, Client, Identity, Method, Response, Url, header, redirect::Policy};
 use spokesync_proto::Digest;
 
-use super::access::{Access, is_same_origin};
+use super::{
+    Reach,
+    access::{Access, is_same_origin},
+};
 use crate::Limits;
 
 const MAX_REDIRECTS: usize = 8;
@@ -29,6 +32,9 @@ pub fn client(access: &Access) -> anyhow::Result<Client> {
         .redirect(Policy::none())
         .user_agent("spokesync")
         .connect_timeout(Duration::from_secs(15));
+    if access.reach != Reach::Anywhere {
+        builder = builder.dns_resolver(access.reach.clone());
+    }
     if let Some(pem) = access.authority() {
         let roots = Certificate::from_pem_bundle(pem).ok().filter(|roots| !roots.is_empty());
         builder = builder.tls_certs_merge(roots.context("ca.crt has no certificate in PEM")?);

@@ -7,6 +7,7 @@ pub(crate) mod charts;
 mod git;
 mod http;
 mod oci;
+mod reach;
 mod ssh;
 
 use std::{
@@ -17,6 +18,7 @@ use std::{
 pub use access::Access;
 use anyhow::{Context, bail};
 pub use charts::{Chart, ChartName};
+pub use reach::Reach;
 use spokesync_api::SourceSpec;
 pub use ssh::{IDENTITY, new_deploy_key};
 
@@ -51,6 +53,14 @@ impl Snapshot {
     pub fn new(revision: String, artifact: Artifact) -> Self {
         Self { revision, artifact: Some(artifact.into()), ..Self::default() }
     }
+
+    /// Each key is a path.
+    pub fn of_files(files: &Data, ignore: &str, limits: Limits) -> anyhow::Result<Self> {
+        let mut tree = Tree::new(limits)?;
+        files.iter().try_for_each(|(name, content)| tree.add(name, &content[..], false))?;
+        let artifact = tree.finish(Some(ignore))?;
+        Ok(Self::new(format!("sha256:{}", artifact.digest), artifact))
+    }
 }
 
 impl Fetch {
@@ -79,10 +89,7 @@ impl Fetch {
             SourceSpec { oci: Some(oci), .. } => oci::fetch(self, oci).await,
             SourceSpec { helm: Some(helm), .. } => charts::fetch(self, &helm.url).await,
             SourceSpec { config_map: Some(_), .. } => {
-                let mut tree = Tree::new(self.limits)?;
-                self.files.iter().try_for_each(|(name, content)| tree.add(name, &content[..], false))?;
-                let artifact = tree.finish(Some(&self.spec.ignore))?;
-                Ok(Snapshot::new(format!("sha256:{}", artifact.digest), artifact))
+                Snapshot::of_files(&self.files, &self.spec.ignore, self.limits)
             }
             _ => bail!("it names nothing to fetch"),
         }

@@ -3,6 +3,7 @@
 use std::{
     fs::{self, OpenOptions},
     io::Write,
+    net::SocketAddr,
     os::unix::fs::OpenOptionsExt,
     path::Path,
     time::Duration,
@@ -19,6 +20,7 @@ pub const IDENTITY: &str = "identity";
 const COMMAND: &str = "ssh -F /dev/null -i \"$HOME/identity\" -o IdentitiesOnly=yes -o PreferredAuthentications=publickey \
     -o \"UserKnownHostsFile=$HOME/known_hosts\" -o GlobalKnownHostsFile=/dev/null -o StrictHostKeyChecking=yes \
     -o UpdateHostKeys=no -o ConnectTimeout=15";
+const PINNED: &str = " -o \"HostName=$ADDRESS\" -o \"HostKeyAlias=$KNOWN_AS\"";
 
 pub fn write_private(path: &Path, content: &[u8], mode: u32) -> anyhow::Result<()> {
     Ok(OpenOptions::new()
@@ -46,9 +48,25 @@ fn unlock(access: &Access, home: &Path) -> anyhow::Result<Vec<(String, String)>>
     ])
 }
 
-pub fn git_environment(access: &Access, home: &Path) -> anyhow::Result<Vec<(String, String)>> {
+/// With `pinned`, it connects there, and looks for the key of `host` all the same.
+pub fn git_environment(
+    access: &Access,
+    home: &Path,
+    host: &str,
+    pinned: Option<SocketAddr>,
+) -> anyhow::Result<Vec<(String, String)>> {
     write_lines(access, "known_hosts", home).context("SSH needs the server's key")?;
-    Ok([unlock(access, home)?, vec![("GIT_SSH_COMMAND".into(), COMMAND.into())]].concat())
+    let mut environment = unlock(access, home)?;
+    let mut command = String::from(COMMAND);
+    if let Some(address) = pinned {
+        let host = host.trim_matches(['[', ']']);
+        let known_as =
+            if address.port() == 22 { host.into() } else { format!("[{host}]:{}", address.port()) };
+        command += PINNED;
+        environment.extend([("ADDRESS".into(), address.ip().to_string()), ("KNOWN_AS".into(), known_as)]);
+    }
+    environment.push(("GIT_SSH_COMMAND".into(), command));
+    Ok(environment)
 }
 
 pub async fn public_key(access: &Access) -> anyhow::Result<String> {

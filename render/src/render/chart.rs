@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::task::block_in_place;
 
-use super::{KnownRepository, transient, within_deadline};
+use super::{KnownRepository, Repositories, transient, within_deadline};
 use crate::{
     Artifact, Limits,
     artifact::{parent, prefix},
@@ -36,7 +36,7 @@ struct Dependency {
 }
 
 pub struct Assembly<'a> {
-    pub repositories: &'a [KnownRepository],
+    pub repositories: &'a Repositories,
     pub limits: Limits,
 }
 
@@ -154,7 +154,10 @@ impl Assembly<'_> {
         let is_meant = |known: &&KnownRepository| {
             Some(&*known.name) == alias || known.url.trim_end_matches('/') == repository.trim_end_matches('/')
         };
-        let (known, anonymous) = (self.repositories.iter().find(is_meant), Access::default());
+        let (known, anonymous) = (
+            self.repositories.known.iter().find(is_meant),
+            Access { reach: self.repositories.reach.clone(), ..Access::default() },
+        );
         let (url, access) = known.map_or((repository, &anonymous), |known| (&known.url, &known.access));
         let fetch =
             async { Repository::open(url, access, self.limits, None).await?.chart(&chart, None).await };

@@ -68,8 +68,13 @@ struct Draft {
     stable: Option<Digest>,
 }
 
-/// Also returns whether it has random values.
-pub fn unit(request: &Request, stages: Vec<Staged>, renderer: &Renderer) -> anyhow::Result<(Unit, bool)> {
+/// Also returns whether it has random values. `is_whole` is whether no stage is missing.
+pub fn unit(
+    request: &Request,
+    stages: Vec<Staged>,
+    is_whole: bool,
+    renderer: &Renderer,
+) -> anyhow::Result<(Unit, bool)> {
     let recipe = &request.recipe;
     let kinds = Kinds::new(
         &request.apis,
@@ -90,7 +95,7 @@ pub fn unit(request: &Request, stages: Vec<Staged>, renderer: &Renderer) -> anyh
         }
     }
     let advice = format!("annotate the Delivery {}: \"true\" if that is meant", annotation::ALLOW_EMPTY);
-    ensure!(!drafts.is_empty() || recipe.allows_empty, "it renders to no object; {advice}");
+    ensure!(!drafts.is_empty() || recipe.allows_empty || !is_whole, "it renders to no object; {advice}");
 
     let digest_of = |draft: &Draft| draft.stable.unwrap_or(draft.manifest.digest());
     let whole = drafts

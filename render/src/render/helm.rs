@@ -78,9 +78,17 @@ impl Work<'_> {
             let weight = chart.size as usize / 16;
             Ok((chart, weight))
         };
+        // What one namespace's login has fetched is not another's to have.
         let chart = renderer
             .charts
-            .get(Digest::of_parts([files.digest.as_bytes(), folder.as_bytes()]), assemble)
+            .get(
+                Digest::of_parts([
+                    files.digest.as_bytes(),
+                    folder.as_bytes(),
+                    recipe.repositories.namespace.as_bytes(),
+                ]),
+                assemble,
+            )
             .await?;
 
         let mut values = Map::new();
@@ -91,7 +99,7 @@ impl Work<'_> {
         }
         let own = match helm.values_template.as_str() {
             "" => self.values.merged.clone(),
-            template => block_in_place(|| values::from_template(template, &self.context()))?,
+            template => block_in_place(|| values::from_template(recipe, template, &self.context()))?,
         };
         values::merge(&mut values, own);
         let (values, arguments) = (to_yaml(&values.into()), self.arguments(helm));

@@ -11,7 +11,7 @@ use spokesync_expression::contained;
 use spokesync_proto::Digest;
 use spokesync_runtime::to_yaml;
 
-use super::{MAX_OUTPUT_BYTES, Recipe};
+use super::{MAX_OUTPUT_BYTES, Recipe, sandbox};
 use crate::{
     Artifact,
     yaml::{self, Object},
@@ -20,13 +20,10 @@ use crate::{
 /// About a second's work.
 const FUEL: u64 = 20_000_000;
 
-pub fn stage(
-    recipe: &Recipe,
-    stage: &Stage,
-    files: &Files,
-    mut context: Value,
-) -> anyhow::Result<Vec<Object>> {
-    context["outputs"] = Value::Object(Default::default());
+/// Reads a template that another includes.
+pub type Loader = Box<dyn Fn(&str) -> anyhow::Result<String> + Send + Sync>;
+
+pub fn stage(recipe: &Recipe, stage: &Stage, files: &Files, context: &Value) -> anyhow::Result<Vec<Object>> {
     let artifact = stage.source_ref.as_ref().map(|_| recipe.files(stage)).transpose()?;
     let (name, template) = match files.inline.as_str() {
         "" => (files.path.as_str(), read(recipe.files(stage)?, &files.path)?),
@@ -34,7 +31,7 @@ pub fn stage(
     };
     yaml::objects(
         &format!("the output of {name}"),
-        expand(name, &template, &context, artifact.cloned())?.as_bytes(),
+        expand(recipe, name, &template, context, artifact)?.as_bytes(),
     )
 }
 
@@ -42,11 +39,30 @@ fn read(artifact: &Artifact, path: &str) -> anyhow::Result<String> {
     Ok(yaml::text(path, &artifact.read(path)?)?.into())
 }
 
+/// It blocks.
 pub fn expand(
+    recipe: &Recipe,
     name: &str,
     template: &str,
     context: &Value,
-    includes: Option<Arc<Artifact>>,
+    includes: Option<&Arc<Artifact>>,
+) -> anyhow::Result<String> {
+    match recipe.sandbox.as_deref().filter(|_| ["{{", "{%"].iter().any(|start| template.contains(start))) {
+        Some(program) => {
+            sandbox::expand(program, name, template, context, includes.map(|files| files.root()))
+        }
+        None => {
+            let loader = |files: Arc<Artifact>| Box::new(move |path: &str| read(&files, path)) as Loader;
+            expand_here(name, template, context, includes.cloned().map(loader))
+        }
+    }
+}
+
+pub fn expand_here(
+    name: &str,
+    template: &str,
+    context: &Value,
+    includes: Option<Loader>,
 ) -> anyhow::Result<String> {
     let render = || {
         let mut output = Bounded(Vec::new());
@@ -89,15 +105,15 @@ fn defined(value: minijinja::Value) -> Result<Value, Error> {
     }
 }
 
-fn environment<'a>(includes: Option<Arc<Artifact>>) -> Environment<'a> {
+fn environment<'a>(includes: Option<Loader>) -> Environment<'a> {
     let mut environment = Environment::new();
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_fuel(Some(FUEL));
     environment.set_formatter(as_in_yaml);
     environment.remove_global("debug");
-    if let Some(artifact) = includes {
-        environment.set_loader(move |path| read(&artifact, path).map(Some).map_err(invalid));
+    if let Some(load) = includes {
+        environment.set_loader(move |path| load(path).map(Some).map_err(invalid));
     }
     environment.add_filter("tojson", |value| defined(value).map(|value| to_yaml(&value)));
     environment.add_filter("toyaml", |value| {

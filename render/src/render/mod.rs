@@ -2,12 +2,16 @@
 
 mod chart;
 mod clauses;
+mod expander;
+mod get;
 mod helm;
 mod jinja;
 mod kustomize;
 mod manifests;
 mod memo;
+mod sandbox;
 mod scope;
+mod status;
 mod substitute;
 mod target;
 mod values;
@@ -16,21 +20,29 @@ mod volatile;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, path::Path, sync::Arc, time::Duration};
 
 use anyhow::Context;
+pub use expander::probe_expander;
+pub use get::Question;
 pub use helm::release_name;
-use serde_json::{Value, json};
+pub use sandbox::{EXPAND_TEMPLATE, expand_template};
+use serde_json::{Map, Value, json};
 use spokesync_api::{ComponentSpec, DriftIgnore, Stage, ValuesKind};
-use spokesync_proto::{Digest, Unit, wire};
+use spokesync_proto::{
+    Digest, Unit,
+    wire::{self, answer::Finding},
+};
 use spokesync_runtime::abbreviate;
+pub use status::compile_status_field;
 pub use target::Matcher;
 use tokio::task::block_in_place;
+pub use values::merge;
 
 use self::{clauses::Staged, memo::Memo, values::Values};
 use crate::{
     Artifact, Data, Limits,
-    fetch::{Access, Snapshot},
+    fetch::{Access, Reach, Snapshot},
     yaml::Object,
 };
 
@@ -42,21 +54,36 @@ const MAX_OUTPUT_BYTES: usize = 64 << 20;
 pub type Configs = imbl::OrdMap<(ValuesKind, String), Data>;
 
 /// All that a component's render depends on, but for the cluster.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Recipe {
     /// With the stages and rules of its Package, if it names one.
     pub component: ComponentSpec,
     /// That Package's values.
-    pub defaults: serde_json::Map<String, Value>,
-    /// The Delivery without its status.
+    pub defaults: Map<String, Value>,
+    /// The Delivery or instance without its status.
     pub owner: Arc<Value>,
+    /// These two are of an instance's Facade.
+    pub plural: String,
+    pub status_from: BTreeMap<String, String>,
     pub allows_empty: bool,
     pub ignored_drift: Vec<DriftIgnore>,
     /// By name, those that its stages use.
     pub sources: BTreeMap<String, Snapshot>,
     pub configs: Configs,
-    /// The namespace's helm Sources, whose logins a chart's dependencies may need.
-    pub repositories: Arc<[KnownRepository]>,
+    /// Those of the hub's namespace, which has the expanders' Secrets.
+    pub expanders: Configs,
+    pub repositories: Arc<Repositories>,
+    /// The program that runs its templates, if they are a tenant's. See `EXPAND_TEMPLATE`.
+    pub sandbox: Option<Arc<Path>>,
+}
+
+/// What the dependencies of one namespace's charts are fetched with.
+#[derive(Default)]
+pub struct Repositories {
+    pub namespace: String,
+    /// Its helm Sources, whose logins they may need.
+    pub known: Vec<KnownRepository>,
+    pub reach: Reach,
 }
 
 pub struct KnownRepository {
@@ -65,7 +92,7 @@ pub struct KnownRepository {
     pub access: Access,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Request {
     pub recipe: Arc<Recipe>,
     /// What templates see as `cluster`.
@@ -73,11 +100,16 @@ pub struct Request {
     pub kubernetes_version: String,
     pub apis: Arc<[wire::Api]>,
     pub history: History,
+    /// Whom the cluster is read as. Empty for its agent.
+    pub identity: String,
+    /// By the digests of their questions.
+    pub answers: BTreeMap<Digest, Finding>,
 }
 
 /// What decides between an install and an upgrade.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum History {
+    #[default]
     NeverReady,
     /// With the inputs of what it has, if that was rendered as an install.
     Ready(Option<Digest>),
@@ -91,6 +123,39 @@ pub struct Rendered {
     pub is_volatile: bool,
     /// If it has a chart, and was rendered as an install.
     pub install_inputs: Option<Digest>,
+    /// All that it has asked, answered or not.
+    pub questions: Vec<Arc<Question>>,
+    /// The stage that waits, and for what. The unit then has only the stages before that.
+    pub wait: Option<(String, Wait)>,
+    /// What `Recipe::status_from` comes to.
+    pub status: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Wait {
+    /// Its question has no answer yet.
+    Unread,
+    /// This object or field is missing.
+    Absent(String),
+    /// An expander wants to be asked again, for this reason.
+    Later(String),
+}
+
+impl Wait {
+    fn redacted(self, values: &mut Values) -> Self {
+        match self {
+            Self::Unread => Self::Unread,
+            Self::Absent(what) => Self::Absent(values.redact(what)),
+            Self::Later(reason) => Self::Later(values.redact(reason)),
+        }
+    }
+}
+
+/// Of one stage.
+enum Outcome {
+    Objects(Staged),
+    Outputs(Value),
+    Wait(Wait),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -136,6 +201,8 @@ struct Work<'a> {
     values: Values,
     is_upgrade: bool,
     warnings: Vec<String>,
+    outputs: Map<String, Value>,
+    questions: Vec<Arc<Question>>,
 }
 
 impl Recipe {
@@ -145,9 +212,12 @@ impl Recipe {
         let reads = |stage: &Stage| {
             stage.substitute
                 || stage.jinja.is_some()
+                || stage.get.is_some()
+                || stage.grpc.is_some()
                 || stage.helm.as_ref().is_some_and(|helm| !helm.values_template.is_empty())
         };
         !values_template.is_empty()
+            || !self.status_from.is_empty()
             || values_from.iter().any(|from| from.name.contains('{'))
             || stages.iter().any(reads)
     }
@@ -171,8 +241,10 @@ pub fn stage_name(stage: &Stage, index: usize) -> String {
     if stage.name.is_empty() { format!("stage{index}") } else { stage.name.clone() }
 }
 
-/// What can be found wrong with a stage without values or a cluster, and without reading a file.
-pub fn inspect(stage: &Stage, source: Option<&Snapshot>) -> anyhow::Result<()> {
+/// What can be found wrong with a stage without values or a cluster, and without reading a file. A tenant's
+/// templates are not looked at, as parsing one computes its constants.
+pub fn inspect(stage: &Stage, source: Option<&Snapshot>, is_a_tenants: bool) -> anyhow::Result<()> {
+    let check = |name, template| if is_a_tenants { Ok(()) } else { jinja::check(name, template) };
     let files =
         || source.and_then(|source| source.artifact.as_ref()).context("its Source has charts, and no files");
     match stage {
@@ -180,11 +252,13 @@ pub fn inspect(stage: &Stage, source: Option<&Snapshot>) -> anyhow::Result<()> {
             let (files, folder) = helm::locate(source.context("it needs a sourceRef")?, helm)?;
             let mut paths = helm.values_files.iter().map(String::as_str).chain(["Chart.yaml"]);
             paths.try_for_each(|path| files.find(&folder, path).map(drop))?;
-            jinja::check("valuesTemplate", &helm.values_template)
+            check("valuesTemplate", &helm.values_template)
         }
+        Stage { get: Some(get), .. } => check("name", &get.name).and(check("namespace", &get.namespace)),
+        Stage { grpc: Some(_), .. } => Ok(()),
         Stage { kustomize: Some(kustomize), .. } => files()?.find("", &kustomize.path).map(drop),
         Stage { jinja: Some(template), .. } if !template.inline.is_empty() => {
-            jinja::check("inline", &template.inline)
+            check("inline", &template.inline)
         }
         Stage { manifests: Some(own), .. } if !own.inline.is_empty() => {
             crate::yaml::objects("inline", own.inline.as_bytes()).map(drop)
@@ -213,6 +287,8 @@ impl Renderer {
             values: Values::default(),
             is_upgrade: false,
             warnings: Vec::new(),
+            outputs: Map::new(),
+            questions: Vec::new(),
         };
         work.run().await.map_err(|error| {
             let sort = error.downcast_ref::<Failure>();
@@ -228,42 +304,75 @@ impl Renderer {
 impl Work<'_> {
     async fn run(&mut self) -> anyhow::Result<Rendered> {
         let Request { recipe, history, .. } = self.request;
-        let context = self.context();
+        let mut context = self.context();
+        context.as_object_mut().map(|names| names.remove("outputs"));
         block_in_place(|| self.values.gather(recipe, context))?;
         let inputs = helm::inputs(recipe, &self.values.merged);
         self.is_upgrade = matches!(history, History::Ready(installed) if *installed != inputs);
-
-        let mut stages = Vec::new();
+        let (mut stages, mut wait) = (Vec::new(), None);
         for (index, stage) in recipe.component.stages.iter().enumerate() {
-            stages.push(
-                self.stage(stage).await.with_context(|| format!("stage {}", stage_name(stage, index)))?,
-            );
+            let name = stage_name(stage, index);
+            match self.stage(stage).await.with_context(|| format!("stage {name}"))? {
+                Outcome::Objects(staged) => {
+                    stages.push(self.finish(stage, staged).await.with_context(|| format!("stage {name}"))?)
+                }
+                Outcome::Outputs(outputs) => {
+                    self.outputs.insert(name, outputs);
+                    stages.push(Staged::default());
+                }
+                Outcome::Wait(cause) => {
+                    wait = Some((name, cause.redacted(&mut self.values)));
+                    break;
+                }
+            }
         }
-        let (unit, is_volatile) = block_in_place(|| clauses::unit(self.request, stages, self.renderer))?;
-        let warnings = self.warnings.iter().take(10).map(|warning| abbreviate(warning, 300)).collect();
-        Ok(Rendered { unit, warnings, is_volatile, install_inputs: inputs.filter(|_| !self.is_upgrade) })
+        let (unit, is_volatile) =
+            block_in_place(|| clauses::unit(self.request, stages, wait.is_none(), self.renderer))?;
+        Ok(Rendered {
+            unit,
+            status: block_in_place(|| self.status()),
+            warnings: self.warnings.iter().take(10).map(|warning| abbreviate(warning, 300)).collect(),
+            is_volatile,
+            install_inputs: inputs.filter(|_| !self.is_upgrade),
+            questions: std::mem::take(&mut self.questions),
+            wait,
+        })
     }
 
     /// What templates see.
     fn context(&self) -> Value {
         let Request { recipe, cluster, .. } = self.request;
         let component = json!({"name": recipe.component.name, "namespace": recipe.namespace()});
-        json!({"values": self.values.merged, "cluster": cluster, "component": component, "owner": recipe.owner})
+        let mut context = json!({
+            "values": self.values.merged, "cluster": cluster, "component": component, "owner": recipe.owner, "outputs": self.outputs,
+        });
+        if !recipe.plural.is_empty() && context.get(&recipe.plural).is_none() {
+            context[&recipe.plural] = json!(recipe.owner);
+        }
+        context
     }
 
-    async fn stage(&mut self, stage: &Stage) -> anyhow::Result<Staged> {
+    async fn stage(&mut self, stage: &Stage) -> anyhow::Result<Outcome> {
         let recipe = &self.request.recipe;
         let plain = |objects| Staged { objects, ..Staged::default() };
-        let mut staged = match stage {
+        Ok(Outcome::Objects(match stage {
+            Stage { get: Some(get), .. } => return block_in_place(|| self.get(get)),
+            Stage { grpc: Some(grpc), .. } => {
+                return self.expand(grpc).await.with_context(|| format!("expander {}", grpc.expander));
+            }
             Stage { helm: Some(helm), .. } => self.helm(stage, helm).await?,
             Stage { kustomize: Some(kustomize), .. } => {
                 plain(self.kustomize(recipe.files(stage)?, &kustomize.path).await?)
             }
             Stage { jinja: Some(files), .. } => {
-                plain(block_in_place(|| jinja::stage(recipe, stage, files, self.context()))?)
+                plain(block_in_place(|| jinja::stage(recipe, stage, files, &self.context()))?)
             }
             _ => plain(block_in_place(|| manifests::stage(recipe, stage))?),
-        };
+        }))
+    }
+
+    /// Patches and substitutes.
+    async fn finish(&mut self, stage: &Stage, mut staged: Staged) -> anyhow::Result<Staged> {
         for objects in [&mut staged.objects].into_iter().chain(&mut staged.again) {
             manifests::refuse_ciphertext(objects)?;
             if !stage.patches.is_empty() && !objects.is_empty() {

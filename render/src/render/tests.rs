@@ -23,15 +23,13 @@ fn rendered(component: &str, files: &[(&str, &str)]) -> Result<Rendered, String>
     ];
     let recipe = Recipe {
         component: parse(&format!("{{name: c, {component}}}")),
-        defaults: Default::default(),
         owner: json!({"metadata": {"name": "d"}}).into(),
-        allows_empty: false,
         ignored_drift: parse(
             "[{target: {labelSelector: 'tier in (db, cache), !live'}, paths: [/data/a]}, {target: {group: '', name: whole}}]",
         ),
         sources: [("s".into(), Snapshot::new(String::new(), artifact(files)))].into(),
         configs: configs.into_iter().collect(),
-        repositories: [].into(),
+        ..Recipe::default()
     };
     let api = |kind: &str, namespaced| wire::Api {
         version: "v1".into(),
@@ -43,9 +41,8 @@ fn rendered(component: &str, files: &[(&str, &str)]) -> Result<Rendered, String>
     let request = Request {
         recipe: recipe.into(),
         cluster: json!({"name": "oslo"}),
-        kubernetes_version: String::new(),
         apis: [api("ConfigMap", true), api("Secret", true), api("Namespace", false)].into(),
-        history: History::NeverReady,
+        ..Request::default()
     };
     block_on(Renderer::default().render(&request)).map_err(|failure| failure.message)
 }

@@ -36,10 +36,10 @@ pub fn parse(name: &str, bytes: &[u8]) -> anyhow::Result<Map<String, Value>> {
     }
 }
 
-pub fn from_template(template: &str, context: &Value) -> anyhow::Result<Map<String, Value>> {
+pub fn from_template(recipe: &Recipe, template: &str, context: &Value) -> anyhow::Result<Map<String, Value>> {
     parse(
         "the output of valuesTemplate",
-        jinja::expand("valuesTemplate", template, context, None)?.as_bytes(),
+        jinja::expand(recipe, "valuesTemplate", template, context, None)?.as_bytes(),
     )
 }
 
@@ -58,13 +58,13 @@ impl Values {
         }
         if !component.values_template.is_empty() {
             context["values"] = self.merged.clone().into();
-            merge(&mut self.merged, from_template(&component.values_template, &context)?);
+            merge(&mut self.merged, from_template(recipe, &component.values_template, &context)?);
         }
         merge(&mut self.merged, component.values.clone());
         Ok(())
     }
 
-    fn remember(&mut self, value: &Value) {
+    pub fn remember(&mut self, value: &Value) {
         match value {
             Value::Object(members) => members.values().for_each(|member| self.remember(member)),
             Value::Array(items) => items.iter().for_each(|item| self.remember(item)),
@@ -90,7 +90,7 @@ impl Values {
 }
 
 fn read(recipe: &Recipe, from: &ValuesFrom, cluster: &Value) -> anyhow::Result<Map<String, Value>> {
-    let name = jinja::expand("name", &from.name, &json!({"cluster": cluster}), None)?;
+    let name = jinja::expand(recipe, "name", &from.name, &json!({"cluster": cluster}), None)?;
     let (holder, key) =
         (format!("{:?} {name}", from.kind), if from.key.is_empty() { "values.yaml" } else { &from.key });
     let Some(data) = recipe.configs.get(&(from.kind, name)) else {

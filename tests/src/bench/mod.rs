@@ -4,6 +4,7 @@
 mod agents;
 mod broadcast;
 mod delivery;
+mod facades;
 mod objects;
 mod observe;
 mod plot;
@@ -24,7 +25,7 @@ use spokesync_runtime::daemon::raise_file_limit;
 #[derive(clap::Parser)]
 #[command(name = "bench", args_conflicts_with_subcommands = true)]
 pub struct Options {
-    #[arg(default_values = ["delivery", "secrets", "scale", "policies", "rendering", "rollout"])]
+    #[arg(default_values = ["delivery", "secrets", "scale", "policies", "rendering", "rollout", "facades"])]
     parts: Vec<Part>,
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -52,6 +53,8 @@ enum Part {
     Rendering,
     /// A staged rollout over 5,000 simulated clusters
     Rollout,
+    /// 1,000 instances of a Facade to one real cluster
+    Facades,
 }
 
 pub fn run(options: Options) -> Result<(), String> {
@@ -81,6 +84,7 @@ pub fn run(options: Options) -> Result<(), String> {
             Part::Scale => scale::measure_fleets(options.rounds),
             Part::Policies => vec![scale::measure_policies(options.rounds)],
             Part::Rollout => vec![rollout::measure(options.rounds)],
+            Part::Facades => vec![facades::measure(options.rounds)],
             Part::Rendering => vec![rendering::measure(options.rounds)],
         };
         sections.iter().for_each(|section| println!("{section}"));

@@ -8,7 +8,7 @@ use spokesync_runtime::{Name, Patch, ResourceType};
 use crate::{Api, block_on};
 
 /// As many as an agent runs by default.
-const CONCURRENCY: usize = 16;
+pub const CONCURRENCY: usize = 16;
 
 pub fn resource(api_version: &str, kind: &str) -> ResourceType {
     let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));

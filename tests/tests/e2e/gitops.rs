@@ -8,7 +8,7 @@ use std::{
 use serde_json::{Value, json};
 use spokesync_tests::{Repository, Web, eventually, isolated, kubernetes_path, run};
 
-use crate::scenario::Scenario;
+use crate::scenario::{Scenario, Site};
 
 /// A ConfigMap that names no namespace.
 pub fn config_map(name: &str, value: &str) -> String {
@@ -109,24 +109,9 @@ impl Scenario {
         commit
     }
 
-    /// Waits until `Ready`, of the current generation, has this reason, and has `words` in its message.
     #[track_caller]
     pub fn expect_reason(&self, resource: &str, name: &str, reason: &str, words: &str) -> Value {
-        eventually(|| {
-            let mut object = self.hub.get(&self.own(resource, name));
-            let (ready, is_current) = (
-                &object["status"]["conditions"][0],
-                object["status"]["observedGeneration"] == object["metadata"]["generation"],
-            );
-            let holds = is_current
-                && ready["reason"] == reason
-                && ready["message"].as_str().is_some_and(|text| text.contains(&self.hub.fill(words)));
-            if holds {
-                Ok(object["status"].take())
-            } else {
-                Err(format!("{name} should be {reason}, {words:?}: {}", object["status"]))
-            }
-        })
+        self.hub.expect_reason(&self.own(resource, name), reason, words)
     }
 
     #[track_caller]
@@ -155,4 +140,32 @@ impl Scenario {
     pub fn runs(&self, program: &str) -> f64 {
         self.hub_process.metric(&format!("spokesync_hub_program_runs_total{{program=\"{program}\"}}"))
     }
+}
+
+impl Site<'_> {
+    /// Waits until `Ready`, of the current generation, has this reason, and has `words` in its message. Returns the status.
+    #[track_caller]
+    pub fn expect_reason(&self, name: &str, reason: &str, words: &str) -> Value {
+        eventually(|| {
+            let mut object = self.get(name);
+            let (ready, is_current) = (
+                &object["status"]["conditions"][0],
+                object["status"]["observedGeneration"] == object["metadata"]["generation"],
+            );
+            let holds = is_current
+                && ready["reason"] == reason
+                && ready["message"].as_str().is_some_and(|text| text.contains(&self.fill(words)));
+            if holds {
+                Ok(object["status"].take())
+            } else {
+                Err(format!("{name} should be {reason}, {words:?}: {}", object["status"]))
+            }
+        })
+    }
+}
+
+/// A stage that gives a ConfigMap, whose `key` is what this Jinja expression comes to.
+pub fn showing(name: &str, expression: &str) -> String {
+    let head = format!("apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: {name}");
+    json!({"jinja": {"inline": format!("{head}\ndata:\n  key: {{{{ ({expression}) | string | tojson }}}}\n")}}).to_string()
 }

@@ -1,6 +1,6 @@
 //! Packages, and upgrades through them.
 
-use spokesync_tests::{Web, matches, repository};
+use spokesync_tests::{Web, matches};
 
 use crate::{
     gitops::{config_map, inline},
@@ -198,8 +198,6 @@ fn an_upgrade_that_is_rolled_back_at_its_second_hop_stays_back_and_starts_again_
 #[test]
 fn the_example_of_packages_layers_its_values_over_theirs() {
     let s = Scenario::start();
-    s.hub.kubectl("label wec east env=prod");
-    let text = std::fs::read_to_string(repository().join("examples/packages.yaml")).unwrap();
-    s.hub.apply(&text.replace("spokesync-system", &s.fleet.namespace).replace("default", "NS"));
+    s.example("packages");
     s.east.expect("configmaps/NS/greeter", "data: {text: 'hei, world'}");
 }

@@ -16,10 +16,14 @@ pub fn take_turn() -> MutexGuard<'static, u32> {
     TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+pub fn example(name: &str) -> String {
+    std::fs::read_to_string(spokesync_tests::repository().join(format!("examples/{name}.yaml"))).unwrap()
+}
+
 pub struct Scenario {
-    pub hub: Site,
-    pub east: Site,
-    pub west: Site,
+    pub hub: Site<'static>,
+    pub east: Site<'static>,
+    pub west: Site<'static>,
     pub fleet: Fleet<'static>,
     pub hub_process: Daemon,
     /// Of east and west.
@@ -50,7 +54,7 @@ impl Scenario {
         Self { hub, east, west, hub_process: fleet.start_hub(flags), fleet, agents: Vec::new(), _turn: turn }
     }
 
-    pub fn both(&self) -> [&Site; 2] {
+    pub fn both(&self) -> [&Site<'static>; 2] {
         [&self.east, &self.west]
     }
 
@@ -103,9 +107,7 @@ impl Scenario {
     /// Applies a file of `examples/` on the hub, in the scenario's namespace, with `east` as its `oslo`.
     pub fn example(&self, name: &str) {
         self.hub.kubectl("label wec east west env=prod");
-        let text =
-            std::fs::read_to_string(spokesync_tests::repository().join(format!("examples/{name}.yaml")))
-                .unwrap();
+        let text = example(name).replace("spokesync-system", &self.fleet.namespace);
         self.hub.apply(&text.replace("default", "NS").replace("oslo", "east"));
     }
 
@@ -141,36 +143,28 @@ impl Drop for Scenario {
     fn drop(&mut self) {
         self.agents.iter_mut().chain([&mut self.hub_process]).for_each(Daemon::kill);
         // No hub is left to take their finalizers off.
-        let namespace = format!("--namespace={}", self.fleet.namespace);
-        let deliveries = self
-            .hub
-            .api
-            .try_kubectl(&["get", "deliveries,packages", &namespace, "--output=name"], "")
-            .unwrap_or_default();
-        if !deliveries.is_empty() {
-            let patch = ["patch", &namespace, "--type=merge", r#"--patch={"metadata":{"finalizers":null}}"#];
-            let _ =
-                self.hub.api.try_kubectl(&Vec::from_iter(patch.into_iter().chain(deliveries.lines())), "");
+        let kubectl = |line: &str| self.hub.api.try_kubectl(&Vec::from_iter(line.split_whitespace()), "");
+        let listed = kubectl("get deliveries,packages,facades --all-namespaces --output=json");
+        let unfinalize = r#"patch --filename=- --type=merge --patch={"metadata":{"finalizers":null}}"#;
+        if let Some(listed) = listed.ok().filter(|listed| listed.contains("finalizers")) {
+            let _ = self.hub.api.try_kubectl(&Vec::from_iter(unfinalize.split(' ')), &listed);
         }
-        let _ = self.hub.api.try_kubectl(
-            &["delete", "--all", "--all-namespaces", "--wait=false", "deliveries,packages,sources"],
-            "",
+        let _ = kubectl(
+            "delete --all --all-namespaces --wait=false deliveries,packages,sources,facades,tenantgrants",
         );
-        let kinds = "bp,bdg,ct,statuscollectors,wec,configmaps,secrets";
-        let _ = self
-            .hub
-            .api
-            .try_kubectl(&["delete", "--all", "--wait=false", kinds, "-ncustomization-properties"], "");
+        let _ = kubectl(
+            "delete --all --wait=false bp,bdg,ct,statuscollectors,wec,configmaps,secrets -ncustomization-properties",
+        );
     }
 }
 
 /// An API server, with `NS` filled in.
-pub struct Site {
-    pub api: &'static Api,
+pub struct Site<'a> {
+    pub api: &'a Api,
     pub namespace: String,
 }
 
-impl Site {
+impl Site<'_> {
     pub fn fill(&self, text: &str) -> String {
         text.replace("NS", &self.namespace)
     }

@@ -39,6 +39,9 @@ spec:
             - --log-format={{ .Values.logFormat }}
             - {{ printf "--own-image=%s" (include "spokesync.imageName" .) | quote }}
             - --managed-by=helm
+            {{- range .Values.tenantSourceAllow }}
+            - --tenant-source-allow={{ . }}
+            {{- end }}
             {{- if not $isHost }}
             - --kubeconfig=/etc/spokesync/kubeconfig
             {{- end }}

@@ -11,13 +11,14 @@ metadata:
   name: {{ include "spokesync.globalName" . }}
 rules:
   - {apiGroups: [control.kubestellar.io, spokesync.io], resources: ["*"], verbs: ["*"]}
-  - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get, list, watch, create, patch]}
+  - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [list, watch]}
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list, watch]}
   - {apiGroups: [cluster.open-cluster-management.io], resources: [managedclusters], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch, create]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
-  # For properties. A Role cannot be made before its namespace, which must outlive this chart.
+  # For properties and tenants. A Role cannot be made before its namespace, which must outlive this chart.
   - {apiGroups: [""], resources: [configmaps, secrets], verbs: [get, list, watch]}
   {{- range .Values.rbac.rules }}
   - {{ toJson . }}
@@ -37,7 +38,7 @@ metadata:
   name: {{ include "spokesync.name" . }}
   namespace: {{ .Release.Namespace | quote }}
 rules:
-  - {apiGroups: [""], resources: [secrets], verbs: [create, update]}
+  - {apiGroups: [""], resources: [secrets], verbs: [create, update, delete]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -176,7 +176,7 @@ impl Cluster {
             Task::Apply(apply) if found.as_ref().map(|found| &found.uid) == apply.uid.as_ref() => {
                 let body = apply_body(
                     &apply.manifest,
-                    &Stamps { hub_id: "hub", created: apply.created },
+                    &Stamps { hub_id: "hub", created: apply.created, identity: None },
                     None,
                     None,
                 );

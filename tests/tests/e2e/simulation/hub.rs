@@ -78,7 +78,7 @@ impl Side {
         );
         let mut inbox = VecDeque::from([Input::Kinds(Kinds { served: served.into(), ..Kinds::default() })]);
         for control in Control::ALWAYS {
-            let query = control.query("system");
+            let query = control.query();
             let events =
                 self.store.list(if query.namespace.is_empty() { &query.resource.plural } else { "nothing" });
             inbox.extend(events.into_iter().map(|event| Input::Control(control, event)));

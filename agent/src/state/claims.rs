@@ -1,0 +1,197 @@
+//! A tenant's offer counts only for an object that the tenant can write. Until that is known it is a mere
+//! claim: it displaces nobody, and none of its rules is shown the object.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Instant,
+};
+
+use spokesync_proto::{Clause, ObjectKey, UnitId};
+use spokesync_runtime::{ApiError, Identity};
+
+use super::{Action, Agent, reports::Standing, tracked::Failure};
+use crate::object::Problem;
+
+/// Each has as many dry runs under way as this, at most.
+const CHECKS_PER_TENANT: usize = 4;
+
+#[derive(Default)]
+pub struct Claims {
+    all: BTreeMap<ObjectKey, BTreeMap<UnitId, Claim>>,
+    /// The dry runs that are to be made, each with its earliest time.
+    due: BTreeMap<Identity, BTreeSet<(Instant, ObjectKey, UnitId)>>,
+    running: BTreeMap<Identity, usize>,
+}
+
+struct Claim {
+    clause: Clause,
+    identity: Identity,
+    /// A dry run has succeeded.
+    is_proven: bool,
+    check: Check,
+    failure: Option<Box<Failure>>,
+    /// The cluster has said no, and not merely failed to answer.
+    is_refused: bool,
+    counts: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Check {
+    None,
+    Due(Instant),
+    Running,
+}
+
+impl Claims {
+    fn of(&self, key: &ObjectKey) -> impl Iterator<Item = (&UnitId, &Claim)> + use<'_> {
+        self.all.get(key).into_iter().flatten()
+    }
+
+    pub fn is_claimed(&self, key: &ObjectKey) -> bool {
+        self.all.contains_key(key)
+    }
+
+    /// Some tenant may turn out to want it.
+    pub fn is_undecided(&self, key: &ObjectKey) -> bool {
+        self.of(key).any(|(_, claim)| !claim.counts && !claim.is_refused)
+    }
+
+    pub fn is_void(&self, key: &ObjectKey, unit: &UnitId) -> bool {
+        self.of(key).any(|(id, claim)| id == unit && !claim.counts)
+    }
+
+    fn has_room(&self, identity: &Identity) -> bool {
+        self.running.get(identity).is_none_or(|running| *running < CHECKS_PER_TENANT)
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        let open = self.due.iter().filter(|(identity, _)| self.has_room(identity));
+        open.filter_map(|(_, due)| Some(due.first()?.0)).min()
+    }
+}
+
+impl Agent {
+    /// The unit has this clause now, or none for this key.
+    pub(super) fn update_claim(&mut self, id: &UnitId, key: &ObjectKey, clause: Option<&Clause>) {
+        let identity = self.runs.identity(id);
+        let claims = self.claims.all.entry(key.clone()).or_default();
+        let earlier = claims.remove(id);
+        let counted = earlier.as_ref().is_none_or(|earlier| earlier.counts);
+        let earlier = earlier.filter(|earlier| earlier.identity == identity);
+        let claim = clause.filter(|_| identity.is_some()).map(|clause| Claim {
+            clause: clause.clone(),
+            identity,
+            is_proven: earlier.as_ref().is_some_and(|earlier| earlier.is_proven),
+            check: Check::None,
+            failure: None,
+            is_refused: false,
+            counts: earlier.is_some_and(|earlier| earlier.counts),
+        });
+        let is_void = claim.as_ref().is_some_and(|claim| !claim.counts);
+        claims.extend(claim.map(|claim| (id.clone(), claim)));
+        if claims.is_empty() {
+            self.claims.all.remove(key);
+        }
+        match clause {
+            Some(clause) if is_void => {
+                self.retract_offer(id, key);
+                self.follow_kind_of(clause, &Default::default());
+            }
+            None if !counted => self.reports.set_standing(id, key, Standing::Applied),
+            clause => self.update_offer(id, key, clause),
+        }
+        self.dirty.insert(key.clone());
+    }
+
+    /// Comes before the object is planned. Where nothing is there and nobody else wants anything, the
+    /// tenant's own write is proof enough, as that can only create.
+    pub(super) fn weigh_claims(&mut self, key: &ObjectKey, now: Instant) {
+        let Some(tracked) = self.objects.get(key) else { return };
+        let identities = tracked.offers.values().map(|offer| &offer.identity);
+        let identities =
+            BTreeSet::from_iter(identities.chain(self.claims.of(key).map(|(_, claim)| &claim.identity)));
+        let is_uncontested = tracked.live.is_none() && identities.len() == 1;
+        let writer = tracked.live.as_ref().map(|live| &live.applied_as);
+        let is_known = self.kinds.get(&key.kind).is_some_and(|kind| kind.listed || kind.problem.is_some());
+        let mut changes = Vec::new();
+        for (id, claim) in self.claims.all.get_mut(key).into_iter().flatten() {
+            claim.is_proven |= writer == Some(&claim.identity);
+            let counts = claim.is_proven || is_uncontested;
+            if std::mem::replace(&mut claim.counts, counts) != counts {
+                changes.push((id.clone(), counts.then(|| claim.clause.clone())));
+            }
+            if counts {
+                continue;
+            }
+            let failure = claim.failure.as_deref();
+            let standing =
+                failure.map_or(Standing::Pending, |failure| Standing::Failed(failure.problem.clone()));
+            self.reports.set_standing(id, key, standing);
+            self.runs.touched.insert(id.clone());
+            if is_known && claim.check == Check::None {
+                let at = failure.map_or(now, |failure| failure.retry_at);
+                claim.check = Check::Due(at);
+                self.claims.due.entry(claim.identity.clone()).or_default().insert((
+                    at,
+                    key.clone(),
+                    id.clone(),
+                ));
+            }
+        }
+        for (id, clause) in changes {
+            match clause {
+                Some(clause) => self.update_offer(&id, key, Some(&clause)),
+                None => self.retract_offer(&id, key),
+            }
+        }
+    }
+
+    pub(super) fn start_checks(&mut self, now: Instant) {
+        let Claims { all, due, running } = &mut self.claims;
+        due.retain(|identity, due| {
+            let running = running.entry(identity.clone()).or_default();
+            while *running < CHECKS_PER_TENANT && due.first().is_some_and(|(at, ..)| *at <= now) {
+                let Some((at, key, id)) = due.pop_first() else { break };
+                let claim = all.get_mut(&key).and_then(|claims| claims.get_mut(&id));
+                if let Some(claim) =
+                    claim.filter(|claim| claim.identity == *identity && claim.check == Check::Due(at))
+                {
+                    claim.check = Check::Running;
+                    *running += 1;
+                    self.actions.push(Action::Check(id, claim.clause.clone(), identity.clone()));
+                }
+            }
+            !due.is_empty()
+        });
+    }
+
+    pub(super) fn record_check(
+        &mut self,
+        (id, clause, identity): (UnitId, Clause, Identity),
+        result: Result<(), ApiError>,
+        now: Instant,
+    ) {
+        self.claims
+            .running
+            .entry(identity.clone())
+            .and_modify(|running| *running = running.saturating_sub(1));
+        self.claims.running.retain(|_, running| *running > 0);
+        let key = clause.key();
+        let claim = self.claims.all.get_mut(key).and_then(|claims| claims.get_mut(&id));
+        let is_awaited = |claim: &&mut Claim| {
+            claim.check == Check::Running && claim.identity == identity && claim.clause == clause
+        };
+        let Some(claim) = claim.filter(is_awaited) else { return };
+        claim.check = Check::None;
+        match result {
+            Ok(()) => claim.is_proven = true,
+            // Rights are checked first, so only its Namespace or its CRD is missing.
+            Err(error) if error.is_not_found() => claim.is_proven = true,
+            Err(error) => {
+                claim.is_refused |= error.code().is_some_and(|code| (400..429).contains(&code));
+                Failure::repeat(&mut claim.failure, Problem::refused(&key.kind, &error), now);
+            }
+        }
+        self.dirty.insert(key.clone());
+    }
+}

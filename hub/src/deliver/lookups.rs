@@ -1,0 +1,110 @@
+//! The questions of `get` stages, each followed for as long as some site's render asks it.
+
+use std::collections::{BTreeSet, HashMap};
+
+use bytes::Bytes;
+use spokesync_api::{GetFrom, names::ClusterName};
+use spokesync_proto::{
+    Digest,
+    wire::{Lookup, answer::Finding},
+};
+use spokesync_render::render::Question;
+
+use super::Key;
+
+/// A Delivery on a cluster.
+pub type Asker = (Key, ClusterName);
+/// Who is asked, with `None` for the hub, and what.
+type Topic = (Option<ClusterName>, Digest);
+
+#[derive(Default)]
+pub struct Lookups {
+    all: HashMap<Topic, Entry>,
+    topics: HashMap<Bytes, Topic>,
+    /// It goes into each ID, so that a question which is dropped and asked again is new to the agent too.
+    serial: u64,
+    /// The hub's own that are to start, or with `None` to end.
+    pub changes: Vec<(Bytes, Option<Lookup>)>,
+}
+
+struct Entry {
+    lookup: Lookup,
+    finding: Option<Finding>,
+    askers: BTreeSet<Asker>,
+}
+
+fn topic(cluster: &ClusterName, question: &Question) -> Topic {
+    ((question.from == GetFrom::Cluster).then(|| cluster.clone()), question.digest)
+}
+
+impl Lookups {
+    pub fn finding(&self, cluster: &ClusterName, question: &Question) -> Option<&Finding> {
+        self.all.get(&topic(cluster, question))?.finding.as_ref()
+    }
+
+    /// Returns what the cluster is to be asked, if it is that which knows.
+    pub fn ask(&mut self, asker: Asker, question: &Question) -> Option<Lookup> {
+        let topic = topic(&asker.1, question);
+        let entry = self.all.entry(topic.clone()).or_insert_with(|| {
+            self.serial += 1;
+            let id = Digest::of_parts([question.digest.as_bytes(), &self.serial.to_be_bytes()]).to_wire();
+            let lookup = Lookup { id: id.clone(), ..question.lookup.clone() };
+            self.changes.extend(topic.0.is_none().then(|| (id.clone(), Some(lookup.clone()))));
+            self.topics.insert(id, topic.clone());
+            Entry { lookup, finding: None, askers: BTreeSet::new() }
+        });
+        entry.askers.insert(asker);
+        topic.0.map(|_| entry.lookup.clone())
+    }
+
+    pub fn release(&mut self, asker: &Asker, question: &Question) {
+        let topic = topic(&asker.1, question);
+        if self.all.get_mut(&topic).is_some_and(|entry| entry.askers.remove(asker) && entry.askers.is_empty())
+            && let Some(Entry { lookup, .. }) = self.all.remove(&topic)
+        {
+            self.topics.remove(&lookup.id);
+            self.changes.extend(topic.0.is_none().then_some((lookup.id, None)));
+        }
+    }
+
+    /// Returns those to whom it is news. An answer counts only from the one that was asked.
+    pub fn record(&mut self, from: Option<&ClusterName>, id: &[u8], finding: Finding) -> BTreeSet<Asker> {
+        let topic = self.topics.get(id).filter(|(asked, _)| asked.as_ref() == from);
+        let entry = topic
+            .and_then(|topic| self.all.get_mut(topic))
+            .filter(|entry| entry.finding.as_ref() != Some(&finding));
+        entry.map_or_else(BTreeSet::new, |entry| {
+            entry.finding = Some(finding);
+            entry.askers.clone()
+        })
+    }
+
+    /// The name has passed to another cluster.
+    pub fn forget_answers(&mut self, cluster: &ClusterName) {
+        let own = self.all.iter_mut().filter(|((asked, _), _)| asked.as_ref() == Some(cluster));
+        own.for_each(|(_, entry)| entry.finding = None);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_who_was_asked_can_answer_and_a_question_that_comes_back_is_a_new_one() {
+        let [oslo, lima]: [ClusterName; 2] = ["oslo", "lima"].map(|name| name.parse().unwrap());
+        let question =
+            |from| Question { digest: Digest::of(format!("{from:?}")), from, lookup: Lookup::default() };
+        let (mut lookups, asker, answer) =
+            (Lookups::default(), ("a/b".into(), oslo.clone()), Finding::Fields("{}".into()));
+        let id = lookups.ask(asker.clone(), &question(GetFrom::Cluster)).unwrap().id;
+        assert_eq!(lookups.ask(asker.clone(), &question(GetFrom::Hub)), None);
+        let hubs = lookups.changes[0].0.clone();
+        for (from, id, askers) in [(&lima, &id, 0), (&oslo, &hubs, 0), (&oslo, &id, 1), (&oslo, &id, 0)] {
+            assert_eq!(lookups.record(Some(from), id, answer.clone()).len(), askers);
+        }
+        lookups.release(&asker, &question(GetFrom::Cluster));
+        assert_ne!(lookups.ask(asker, &question(GetFrom::Cluster)).unwrap().id, id);
+        assert_eq!(lookups.finding(&oslo, &question(GetFrom::Cluster)), None);
+    }
+}

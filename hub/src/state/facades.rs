@@ -1,0 +1,316 @@
+//! Facades: their CRDs, their status, and their end.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use serde_json::json;
+use spokesync_api::{Compliance, FacadeSpec, FacadeStatus, UnitState, names::FACADE_FINALIZER};
+use spokesync_proto::GroupKind;
+use spokesync_runtime::{
+    ApiError, Name, ResourceType,
+    watch::{Query, WatchEvent},
+};
+
+use super::{
+    Action, Feed, Hub, Step, Write, WriteKey,
+    instances::Instance,
+    records::{Mirror, Table},
+};
+use crate::{
+    deliver::{Key, key, title},
+    facade::{Blueprint, Definition},
+    status::{delivery::conditions, outlook::Outlook},
+};
+
+/// Its counts can change with each instance.
+const GATHER: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Facades {
+    pub records: Table<FacadeSpec, FacadeStatus>,
+    pub all: BTreeMap<Arc<str>, Facade>,
+}
+
+pub struct Facade {
+    uid: String,
+    pub blueprint: Blueprint,
+    /// Why the stored spec cannot be read. The blueprint is then an earlier one, or a stand-in.
+    pub is_unreadable: bool,
+    pub is_deleting: bool,
+    /// It has at most the one CRD.
+    definitions: Mirror<(), Definition>,
+    /// The API server's, of the CRD.
+    refusal: Option<String>,
+    /// `None` while its kind is not followed.
+    pub instances: Option<Mirror<Key, Instance>>,
+    pub watch_error: Option<String>,
+}
+
+fn crds() -> ResourceType {
+    ResourceType::of::<CustomResourceDefinition>()
+}
+
+impl Facade {
+    pub fn definition(&self) -> Option<&Definition> {
+        self.definitions.get(&())
+    }
+
+    pub fn kind(&self) -> GroupKind {
+        GroupKind::new(&self.blueprint.spec.group, &self.blueprint.spec.names.kind)
+    }
+
+    /// It has a schema, and the CRD is another's.
+    pub fn is_usurping(&self) -> bool {
+        self.blueprint.has_schema() && self.definition().is_some_and(|definition| !definition.is_generated())
+    }
+
+    /// An instance that is not among those known does not exist.
+    pub fn knows_all_instances(&self) -> bool {
+        self.instances.as_ref().is_some_and(Mirror::is_listed)
+            || self.definitions.is_listed() && self.definition().is_none()
+    }
+
+    pub fn served_instances(&self) -> impl Iterator<Item = (&Key, &Instance)> {
+        self.instances
+            .iter()
+            .flat_map(Mirror::iter)
+            .filter(|(_, instance)| instance.is_taken_on() || !self.is_usurping())
+    }
+
+    fn has_no_instances(&self) -> bool {
+        let never_had_any =
+            self.blueprint.resource.is_none() || self.definition().is_some_and(|own| !own.is_established);
+        never_had_any
+            || self.knows_all_instances()
+                && self.watch_error.is_none()
+                && self.served_instances().next().is_none()
+    }
+
+    /// Why the CRD must stay as it is, although the Facade asks for another.
+    fn breakage(&self) -> Option<String> {
+        let (definition, crd) = self.definition().zip(self.blueprint.crd.as_ref())?;
+        (!definition.is(crd) && !self.has_no_instances()).then(|| definition.breakage(crd))?
+    }
+
+    /// `Ok` if there is nothing to say but that it is served; `Err(None)` while that is not known.
+    fn obstacle(&self, name: &str) -> Result<(), Option<Outlook>> {
+        let failed = |reason, message: String| Err(Some(Outlook::failed(reason, message)));
+        self.blueprint.fault.clone().map_or(Ok(()), |fault| Err(Some(fault)))?;
+        self.refusal.clone().map_or(Ok(()), |refusal| {
+            failed("InvalidSchema", format!("the API server refuses its CRD: {refusal}"))
+        })?;
+        self.watch_error.clone().map_or(Ok(()), |error| failed("ReadFailed", error))?;
+        let is_awaited = !self.definitions.is_listed() || self.blueprint.has_schema();
+        let definition = match self.definition() {
+            None if is_awaited => return Err(None),
+            None => return failed("CRDNotFound", format!("it has no schema, and there is no CRD {name}")),
+            Some(definition) => definition,
+        };
+        if self.is_usurping() {
+            return failed(
+                "CRDExists",
+                format!("the CRD {name} is not from a Facade; to serve it as it is, give no schema"),
+            );
+        }
+        definition
+            .misfit
+            .iter()
+            .try_for_each(|misfit| failed("CRDMismatch", format!("the CRD {name} {misfit}")))?;
+        definition.obstacle.iter().try_for_each(|obstacle| failed("CRDMismatch", obstacle.clone()))?;
+        self.knows_all_instances().then_some(()).ok_or(None)?;
+        self.breakage().map_or(Ok(()), |breakage| {
+            failed(
+                "IncompatibleSchema",
+                format!("{breakage}, so the CRD stays as it was while it has objects"),
+            )
+        })?;
+        self.blueprint.crd.iter().all(|crd| definition.is(crd)).then_some(()).ok_or(None)?;
+        if self.blueprint.spec.delivery.contains_key("rollout") && !definition.keeps_status_field("rollout") {
+            return failed("CRDMismatch", "a rollout is kept in status.rollout, which the CRD lacks".into());
+        }
+        let refused = self
+            .served_instances()
+            .find_map(|(key, instance)| Some((key, instance.refused_status.as_ref()?)));
+        refused.map_or(Ok(()), |(key, (_, error))| {
+            failed("InvalidStatus", format!("statusFrom does not fit {}: {error}", title(key)))
+        })
+    }
+}
+
+impl Hub {
+    pub(super) fn observe_facade(&mut self, name: &Arc<str>) {
+        self.pacer.mark(WriteKey::Facade(name.clone()), self.now.instant);
+        let (record, earlier) = (self.facades.records.get(name), self.facades.all.get(name));
+        if earlier.is_some_and(|earlier| record.is_none_or(|record| record.uid != earlier.uid)) {
+            self.stop_following_instances(name);
+            self.facades.all.remove(name);
+            self.actions.push(Action::Follow(Feed::Definition(name.clone()), None));
+        }
+        self.mark_departing_packages();
+        let Some(record) = self.facades.records.get(name) else { return };
+        let blueprint = || {
+            let mut blueprint =
+                Blueprint::new(name, record.spec.clone().unwrap_or_default(), &self.settings.namespace);
+            blueprint.fault = record
+                .spec
+                .as_ref()
+                .err()
+                .map(|error| Outlook::failed("InvalidSpec", error))
+                .or(blueprint.fault);
+            blueprint
+        };
+        let (is_unreadable, is_deleting) = (record.spec.is_err(), record.deleting);
+        match self.facades.all.get_mut(name) {
+            // Mostly this is the echo of a write.
+            Some(own)
+                if record.spec.as_ref() == Ok(&own.blueprint.spec) && own.is_deleting == is_deleting =>
+            {
+                return;
+            }
+            Some(own) => {
+                (own.blueprint, own.is_unreadable, own.is_deleting, own.refusal) =
+                    (blueprint(), is_unreadable, is_deleting, None)
+            }
+            None => {
+                let (definitions, refusal, instances, watch_error) = Default::default();
+                let (uid, blueprint) = (record.uid.clone(), blueprint());
+                self.facades.all.insert(
+                    name.clone(),
+                    Facade {
+                        uid,
+                        blueprint,
+                        is_unreadable,
+                        is_deleting,
+                        definitions,
+                        refusal,
+                        instances,
+                        watch_error,
+                    },
+                );
+                self.actions.push(Action::Follow(
+                    Feed::Definition(name.clone()),
+                    Some(Query::one(crds(), &Name::global(name))),
+                ));
+            }
+        }
+        self.reconsider_facade(name);
+    }
+
+    pub(super) fn observe_definition(&mut self, name: &Arc<str>, event: WatchEvent) {
+        let Some(facade) = self.facades.all.get_mut(name) else { return };
+        facade.definitions.observe(event, |_| (), |object| Definition::read(&object, &facade.blueprint.spec));
+        self.reconsider_facade(name);
+    }
+
+    fn reconsider_facade(&mut self, name: &Arc<str>) {
+        let Some(facade) = self.facades.all.get_mut(name) else { return };
+        let is_usable = facade
+            .definition()
+            .is_some_and(|definition| definition.is_established && definition.misfit.is_none());
+        match facade.blueprint.resource.clone().filter(|_| is_usable) {
+            Some(resource) if facade.instances.is_none() => {
+                facade.instances = Some(Mirror::default());
+                self.actions.push(Action::Follow(Feed::Instances(name.clone()), Some(Query::all(resource))));
+            }
+            Some(_) => self.pending.plans.extend(facade.instances.iter().flat_map(Mirror::keys).cloned()),
+            None => self.stop_following_instances(name),
+        }
+        self.pacer.mark(WriteKey::Facade(name.clone()), self.now.instant);
+        self.pacer.mark(WriteKey::Definition(name.clone()), self.now.instant);
+    }
+
+    fn stop_following_instances(&mut self, name: &Arc<str>) {
+        let Some(facade) = self.facades.all.get_mut(name) else { return };
+        facade.watch_error = None;
+        if let Some(instances) = facade.instances.take() {
+            self.pending.plans.extend(instances.keys().cloned());
+            self.actions.push(Action::Follow(Feed::Instances(name.clone()), None));
+        }
+        self.mark_clusters_with_instances();
+    }
+
+    /// One of its instances has changed.
+    pub(super) fn mark_facade(&mut self, name: &Arc<str>) {
+        self.pacer.mark(WriteKey::Facade(name.clone()), self.now.instant + GATHER);
+        self.pacer.mark(WriteKey::Definition(name.clone()), self.now.instant + GATHER);
+    }
+
+    pub(super) fn definition_write(&self, name: &str) -> Option<Write> {
+        let facade = self
+            .facades
+            .all
+            .get(name)
+            .filter(|facade| facade.definitions.is_listed() && facade.blueprint.resource.is_some())?;
+        // A CRD must not outlive its Facade unnoticed.
+        self.facades.records.get(name)?.has_finalizer(FACADE_FINALIZER).then_some(())?;
+        let wanted =
+            facade.blueprint.crd.as_ref().filter(|_| facade.blueprint.fault.is_none() && !facade.is_deleting);
+        let Some(definition) = facade.definition() else {
+            return Some(Write::create(crds(), Name::global(name), vec![Step::Create(wanted?.clone())]));
+        };
+        let step = match wanted {
+            _ if !definition.is_generated() || definition.is_deleting => return None,
+            _ if facade.is_deleting && facade.has_no_instances() => Step::Delete,
+            Some(crd) if !definition.is(crd) && facade.breakage().is_none() => Step::Merge(
+                json!({"metadata": {"annotations": crd["metadata"]["annotations"]}, "spec": crd["spec"]}),
+            ),
+            _ => return None,
+        };
+        let (uid, resource_version) = (definition.uid.clone(), definition.resource_version.clone());
+        Some(Write { resource: crds(), name: Name::global(name), uid, resource_version, steps: vec![step] })
+    }
+
+    pub(super) fn record_definition(&mut self, name: &Arc<str>, result: Result<String, ApiError>) {
+        let refusal = result.err().filter(|error| matches!(error.code(), Some(400 | 403 | 413 | 422)));
+        self.facades
+            .all
+            .entry(name.clone())
+            .and_modify(|facade| facade.refusal = refusal.map(|error| error.to_string()));
+        self.pacer.mark(WriteKey::Facade(name.clone()), self.now.instant);
+    }
+
+    pub(super) fn facade_write(&mut self, name: &Arc<str>) -> Option<Write> {
+        self.pacer.mark(WriteKey::Definition(name.clone()), self.now.instant);
+        let (record, facade) = (self.facades.records.get(name)?, self.facades.all.get(name)?);
+        let write = |steps: Vec<Step>| Some(record.write::<spokesync_api::Facade>(steps));
+        let is_tidy = || facade.definition().is_none_or(|definition| !definition.is_generated());
+        if facade.is_deleting && facade.has_no_instances() && facade.definitions.is_listed() && is_tidy() {
+            return write(Vec::from_iter(record.drop_finalizer(FACADE_FINALIZER)));
+        }
+        let will_generate = facade.blueprint.crd.is_some()
+            && facade.blueprint.fault.is_none()
+            && facade.definitions.is_listed()
+            && facade.definition().is_none();
+        let is_serving = will_generate || facade.instances.is_some() && !facade.is_usurping();
+        let mut steps = Vec::from_iter(record.add_finalizer(FACADE_FINALIZER).filter(|_| is_serving));
+
+        let (instances, stored) =
+            (facade.served_instances().count(), record.status.clone().unwrap_or_default());
+        let package =
+            self.packages.release(&key(&self.settings.namespace, &facade.blueprint.spec.package_ref.name));
+        let (outlook, is_stalled) = match (facade.obstacle(name), package) {
+            _ if facade.is_deleting && instances > 0 => {
+                let message = format!("it is deleted once its kind has no objects; there are {instances}");
+                (Outlook::new(UnitState::Deleting, "InstancesExist", message), false)
+            }
+            (Err(Some(obstacle)), _) => (obstacle, true),
+            (Ok(()), Err(obstacle)) if obstacle.state == UnitState::Failed => (obstacle, false),
+            (Ok(()), Ok(_)) => (Outlook::new(UnitState::Ready, "Served", format!("{name} is served")), false),
+            // What only repeats an earlier hub's findings is no news until it has ended.
+            _ if stored.observed_generation == record.generation => return write(steps),
+            _ => (Outlook::pending("Loading", "its CRD or its Package is on its way"), false),
+        };
+        let ready = facade.served_instances().filter(|(_, instance)| {
+            instance.status.compliance_state == Some(Compliance::Compliant)
+                && instance.status.observed_generation == instance.record.generation
+        });
+        steps.extend(record.set_status(FacadeStatus {
+            observed_generation: record.generation,
+            last_handled_reconcile_at: record.reconcile_at(),
+            conditions: conditions(&outlook, is_stalled, &stored.conditions, self.now.wall),
+            instances: instances as i64,
+            ready_instances: ready.count() as i64,
+        }));
+        write(steps)
+    }
+}

@@ -1,0 +1,178 @@
+//! The objects of Facades' kinds, and what is stored of each.
+
+use std::sync::Arc;
+
+use serde_json::{Map, Value, json};
+use spokesync_api::{DeliveryStatus, names::DELIVERY_FINALIZER};
+use spokesync_proto::{Digest, GroupKind};
+use spokesync_runtime::{ApiError, RawObject, abbreviate, watch::WatchEvent};
+
+use super::{Control, Hub, Step, facades::Facade, records::Record};
+use crate::{
+    deliver::{Brief, Key, instance_key, kind_of},
+    facade::{OWN_STATUS, read_status, write_status},
+    status::outlook::Outlook,
+};
+
+pub struct Instance {
+    pub record: Record<Value, Map<String, Value>>,
+    pub status: DeliveryStatus,
+    /// Stands for the fields from `statusFrom` in its last write.
+    written_fields: Option<Digest>,
+    /// Those that the API server has refused, and why. They are left out, so that the rest is stored.
+    pub refused_status: Option<(Digest, String)>,
+}
+
+impl Instance {
+    pub fn is_taken_on(&self) -> bool {
+        self.record.has_finalizer(DELIVERY_FINALIZER)
+    }
+}
+
+impl Facade {
+    /// It would keep the Facade from ever going.
+    pub fn turns_away(&self, instance: &Instance) -> bool {
+        self.is_deleting && !instance.is_taken_on()
+    }
+}
+
+impl Hub {
+    pub(super) fn instance(&self, key: &str) -> Option<(&Facade, &Instance)> {
+        self.facades.all.values().find_map(|facade| {
+            let instance = facade.instances.as_ref()?.get(key)?;
+            (instance.is_taken_on() || !facade.is_usurping()).then_some((facade, instance))
+        })
+    }
+
+    fn instance_mut(&mut self, key: &str) -> Option<(&Arc<str>, &mut Instance)> {
+        self.facades
+            .all
+            .iter_mut()
+            .find_map(|(name, facade)| Some((name, facade.instances.as_mut()?.get_mut(key)?)))
+    }
+
+    pub(super) fn observe_instances(&mut self, name: &Arc<str>, event: WatchEvent) {
+        let Some(facade) = self.facades.all.get_mut(name) else { return };
+        let kind = facade.kind();
+        let Some(instances) = &mut facade.instances else { return };
+        let (is_a_list, mut earlier) = (matches!(event, WatchEvent::Listed { .. }), (None, None));
+        match &event {
+            WatchEvent::Failed(error) if error.code() == Some(403) => {
+                facade.watch_error = Some(error.to_string())
+            }
+            WatchEvent::Failed(_) | WatchEvent::Deleted(_) => {}
+            WatchEvent::Listed { .. } | WatchEvent::Resumed => facade.watch_error = None,
+            WatchEvent::Present(object) => {
+                let known = instances.get(&instance_key(&kind, &object.name));
+                earlier = known.map_or(earlier, |known| (known.written_fields, known.refused_status.clone()));
+            }
+        }
+        let read = |object: RawObject| {
+            let record = Record::<Value, Map<String, Value>>::new(object);
+            let status = record.status.as_ref().map(read_status).unwrap_or_default();
+            Instance { record, status, written_fields: earlier.0, refused_status: earlier.1 }
+        };
+        for key in instances.observe(event, |name| instance_key(&kind, name), read) {
+            self.announce(Control::Deliveries, &key);
+            self.pending.plans.insert(key);
+        }
+        if is_a_list {
+            self.mark_clusters_with_instances();
+        }
+        self.mark_facade(name);
+        self.mark_fleet_report();
+    }
+
+    /// Whether an instance of this kind may exist although the hub has not seen it.
+    pub(super) fn may_have_unseen(&self, kind: &GroupKind) -> bool {
+        let mut facades = self
+            .facades
+            .all
+            .values()
+            .filter(|facade| facade.is_unreadable || facade.kind() == *kind)
+            .peekable();
+        facades.peek().is_some()
+            && !facades.any(|facade| facade.kind() == *kind && facade.knows_all_instances())
+    }
+
+    pub(super) fn mark_clusters_with_instances(&mut self) {
+        let is_an_instances =
+            |id: &spokesync_proto::UnitId| id.as_component().is_some_and(|(key, _)| kind_of(key).is_some());
+        let members = self
+            .fleet
+            .members
+            .iter()
+            .filter(|(_, member)| member.holdings.iter().flatten().any(|(id, _)| is_an_instances(id)));
+        self.pending.pictures.extend(members.map(|(name, _)| name.clone()));
+    }
+
+    pub(super) fn instance_brief(&self, key: &str) -> Option<Brief> {
+        let (facade, instance @ Instance { record, .. }) = self.instance(key)?;
+        let (blueprint, spec) = (&facade.blueprint, record.spec.clone());
+        let mut terms = blueprint.terms(spec.as_ref().unwrap_or(&Value::Null));
+        if facade.turns_away(instance) {
+            terms.refusal = Some(Outlook::failed(
+                "FacadeTerminating",
+                "its Facade is being deleted, and takes no new instance",
+            ));
+        }
+        Some(Brief {
+            owner: record.as_owner(blueprint.resource.as_ref()?, json!(spec.as_ref().ok())),
+            spec: spec.and_then(|spec| blueprint.delivery(&record.name, &spec, &self.settings.namespace)),
+            is_deleting: record.deleting,
+            instance: Some(terms),
+        })
+    }
+
+    /// `fields` are what `statusFrom` comes to; `None` while that is not known, and so what is stored stands.
+    pub(super) fn instance_status_step(
+        &mut self,
+        key: &Key,
+        status: &DeliveryStatus,
+        fields: Option<Map<String, Value>>,
+    ) -> Option<Step> {
+        let (facade, instance) = self.instance(key)?;
+        let definition = facade.definition().filter(|definition| definition.has_status)?;
+        let (stored, status_from) =
+            (instance.record.status.clone().unwrap_or_default(), &facade.blueprint.spec.status_from);
+        let digest = fields
+            .as_ref()
+            .filter(|fields| !fields.is_empty())
+            .map(|fields| Digest::of(json!(fields).to_string()));
+        let is_refused = instance
+            .refused_status
+            .as_ref()
+            .is_some_and(|(refused, _)| fields.is_none() || Some(*refused) == digest);
+        let mut wanted = stored.clone();
+        wanted.retain(|name, _| match status_from.contains_key(name) {
+            _ if OWN_STATUS.contains(&name.as_str()) => false,
+            true => fields.is_none(),
+            // A CRD that was there before may have other writers.
+            false => !definition.is_generated(),
+        });
+        let fields = fields.into_iter().flatten().filter(|_| !is_refused);
+        wanted.extend(
+            fields.chain(write_status(status)).filter(|(name, _)| definition.keeps_status_field(name)),
+        );
+
+        let (name, instance) = self.instance_mut(key)?;
+        instance.written_fields = digest.filter(|_| !is_refused);
+        if instance.refused_status.take_if(|_| !is_refused).is_some() {
+            let name = name.clone();
+            self.mark_facade(&name);
+        }
+        (wanted != stored).then(|| Step::Status { status: wanted.into(), subresource: true })
+    }
+
+    pub(super) fn record_refused_status(&mut self, key: &Key, error: &ApiError) {
+        let Some((name, instance)) = self.instance_mut(key).filter(|_| error.code() == Some(422)) else {
+            return;
+        };
+        // Its own message would quote the value, which may be from a Secret.
+        let place = abbreviate(&Vec::from_iter(error.fields()).join(", "), 300);
+        instance.refused_status =
+            instance.written_fields.map(|fields| (fields, format!("the API server refuses {place}")));
+        let name = name.clone();
+        self.mark_facade(&name);
+    }
+}

@@ -1,0 +1,76 @@
+//! The `grpc` stage: a call to a service that the hub's operator has named.
+
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use serde_json::Value;
+use spokesync_api::{Grpc, ValuesKind, names::EXPANDER_PREFIX};
+use spokesync_proto::expander::{
+    EvaluateRequest, ValidateRequest, evaluate_response::Result as Evaluation,
+    expander_client::ExpanderClient,
+};
+use spokesync_runtime::{abbreviate, error_line};
+use tokio::time::timeout;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity};
+
+use super::{Failure, Outcome, Staged, Wait, Work};
+use crate::{Data, yaml};
+
+const DEADLINE: Duration = Duration::from_secs(30);
+const MAX_ANSWER_BYTES: usize = 16 << 20;
+
+/// `settings` are the keys of its Secret. It dials with its first call.
+fn client(settings: &Data) -> anyhow::Result<ExpanderClient<Channel>> {
+    let key = |name: &str| settings.get(name).with_context(|| format!("its Secret has no key {name}"));
+    let mut tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(key("ca.crt")?));
+    if settings.contains_key("tls.crt") || settings.contains_key("tls.key") {
+        tls = tls.identity(Identity::from_pem(key("tls.crt")?, key("tls.key")?));
+    }
+    let address = yaml::text("address", key("address")?)?;
+    let endpoint = Channel::from_shared(format!("https://{}", address.trim())).ok();
+    let endpoint = endpoint.filter(|_| !address.contains('/')).context("address is not HOST:PORT")?;
+    let channel = endpoint.tls_config(tls).context("its certificates cannot be used")?.connect_lazy();
+    // Room for the field's own tag and length.
+    Ok(ExpanderClient::new(channel).max_decoding_message_size(MAX_ANSWER_BYTES + 16))
+}
+
+async fn call<T>(call: impl Future<Output = tonic::Result<tonic::Response<T>>>) -> anyhow::Result<T> {
+    let message = match timeout(DEADLINE, call).await {
+        Ok(Ok(response)) => return Ok(response.into_inner()),
+        Ok(Err(status)) if status.code() == tonic::Code::OutOfRange => {
+            bail!("its answer is larger than {} MiB", MAX_ANSWER_BYTES >> 20)
+        }
+        Ok(Err(status)) => std::error::Error::source(&status)
+            .map_or_else(|| format!("{:?}: {}", status.code(), status.message()), error_line),
+        Err(_) => format!("it does not answer within {} s", DEADLINE.as_secs()),
+    };
+    bail!(Failure { reason: "ExpanderUnavailable", message, is_transient: true })
+}
+
+/// Whether it answers at all.
+pub async fn probe_expander(settings: &Data) -> anyhow::Result<()> {
+    call(client(settings)?.validate(ValidateRequest { config: "{}".into() })).await.map(drop)
+}
+
+impl Work<'_> {
+    pub(super) async fn expand(&self, Grpc { expander, config }: &Grpc) -> anyhow::Result<Outcome> {
+        let secret = format!("{EXPANDER_PREFIX}{expander}");
+        let settings = self.request.recipe.expanders.get(&(ValuesKind::Secret, secret.clone()));
+        let mut client = client(settings.with_context(|| format!("the hub has no Secret {secret}"))?)?;
+        let config = bytes::Bytes::from(serde_json::to_vec(config)?);
+        let errors = call(client.validate(ValidateRequest { config: config.clone() })).await?.errors;
+        ensure!(errors.is_empty(), "config: {}", errors[..errors.len().min(5)].join("; "));
+        let request = EvaluateRequest { config, context: self.context().to_string().into() };
+        Ok(match call(client.evaluate(request)).await?.result.context("its answer is empty")? {
+            Evaluation::Manifests(text) => {
+                let objects = tokio::task::block_in_place(|| yaml::objects("its output", &text))?;
+                Outcome::Objects(Staged { objects, ..Staged::default() })
+            }
+            Evaluation::Outputs(json) => {
+                Outcome::Outputs(serde_json::from_slice::<Value>(&json).context("its outputs are not JSON")?)
+            }
+            Evaluation::Wait(reason) => Outcome::Wait(Wait::Later(abbreviate(&reason, 500))),
+            Evaluation::Error(error) => bail!("{error}"),
+        })
+    }
+}

@@ -1,0 +1,99 @@
+//! The `get` stage. A render reads nothing itself: it says what it needs, and is made again with the answer.
+
+use anyhow::{bail, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use prost::Message;
+use serde_json::{Map, Value};
+use spokesync_api::{Get, GetFrom};
+use spokesync_proto::{
+    Digest,
+    wire::{Lookup, LookupField, answer::Finding},
+};
+
+use super::{Outcome, Wait, Work, jinja};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Question {
+    /// Of the rest.
+    pub digest: Digest,
+    pub from: GetFrom,
+    /// Without its `id`.
+    pub lookup: Lookup,
+}
+
+impl Work<'_> {
+    /// It blocks.
+    pub(super) fn get(&mut self, get: &Get) -> anyhow::Result<Outcome> {
+        let question = self.question(get)?;
+        let answer = self.request.answers.get(&question.digest);
+        self.questions.push(question.into());
+        let fields: Map<String, Value> = match answer {
+            None => return Ok(Outcome::Wait(Wait::Unread)),
+            Some(Finding::Absent(what)) => return Ok(Outcome::Wait(Wait::Absent(what.clone()))),
+            Some(Finding::Error(error)) => bail!("{error}"),
+            Some(Finding::Fields(json)) => serde_json::from_str(json)?,
+        };
+        let fields = Value::from(fields);
+        if get.kind == "Secret" {
+            self.values.remember(&fields);
+            self.values.remember(&decoded(&fields));
+        }
+        Ok(Outcome::Outputs(fields))
+    }
+
+    fn question(&self, get: &Get) -> anyhow::Result<Question> {
+        let (recipe, context) = (&self.request.recipe, self.context());
+        let expand = |field, template| {
+            anyhow::Ok(jinja::expand(recipe, field, template, &context, None)?.trim().to_owned())
+        };
+        let owners = recipe.owner["metadata"]["namespace"].as_str().unwrap_or_default();
+        let (name, namespace) =
+            match (expand("name", &get.name)?, expand("namespace", &get.namespace)?, get.from) {
+                (name, given, GetFrom::Hub) => {
+                    ensure!(
+                        given.is_empty() || given == owners,
+                        "on the hub, only namespace {owners} can be read"
+                    );
+                    (name, owners.into())
+                }
+                (name, given, GetFrom::Cluster) if given.is_empty() => (name, recipe.namespace().into()),
+                (name, given, GetFrom::Cluster) => (name, given),
+            };
+        for word in [&name, &namespace] {
+            let is_a_name =
+                (1..=253).contains(&word.len()) && !word.contains(['/', '%']) && !word.starts_with('.');
+            ensure!(is_a_name, "{word:.100?} is not the name of an object");
+        }
+        let field = |(name, expression): (&String, &String)| LookupField {
+            name: name.clone(),
+            expression: expression.clone(),
+        };
+        let lookup = Lookup {
+            api_version: get.api_version.clone(),
+            kind: get.kind.clone(),
+            namespace,
+            name,
+            fields: get.fields.iter().map(field).collect(),
+            identity: if get.from == GetFrom::Cluster {
+                self.request.identity.clone()
+            } else {
+                String::new()
+            },
+            ..Lookup::default()
+        };
+        let digest = Digest::of_parts([&[get.from as u8], &lookup.encode_to_vec()[..]]);
+        Ok(Question { digest, from: get.from, lookup })
+    }
+}
+
+/// What a template's `b64decode` would make of the texts in it.
+fn decoded(value: &Value) -> Value {
+    match value {
+        Value::Object(members) => members.values().map(decoded).collect(),
+        Value::Array(items) => items.iter().map(decoded).collect(),
+        Value::String(text) => {
+            BASE64_STANDARD.decode(text).ok().and_then(|bytes| String::from_utf8(bytes).ok()).into()
+        }
+        _ => Value::Null,
+    }
+}

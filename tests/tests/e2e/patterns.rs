@@ -1,0 +1,75 @@
+//! The examples of what a platform team does with the kinds.
+
+use spokesync_tests::{Fleet, Lab, eventually};
+
+use crate::{
+    kubelet::Kubelet,
+    scenario::{Scenario, example, take_turn},
+};
+
+#[test]
+fn roles_credentials_and_regional_settings_reach_the_fleet() {
+    let s = Scenario::start();
+    for name in ["rbac", "credentials", "regions"] {
+        s.hub.apply(
+            &example(name).replace("spokesync-system", &s.fleet.namespace).replace("kube-system", "NS"),
+        );
+    }
+    s.hub.kubectl("label wec east env=prod region=eu");
+    s.hub.kubectl("label wec west env=prod region=us");
+    s.east.expect("configmaps/NS/mirror", "data: {host: mirror.eu.example.com}");
+    s.west.expect("configmaps/NS/mirror", "data: {host: mirror.us.example.com}");
+    s.east.expect("secrets/NS/cloud", "data: {token: Y2hhbmdlLW1l}");
+    s.hub.patch(&s.own("secrets", "cloud"), "data: {token: bmV3}");
+    for site in s.both() {
+        site.expect("secrets/NS/cloud", "data: {token: bmV3}");
+        site.expect("clusterrolebindings/fleet-view", "subjects: [{name: developers}, {name: auditors}]");
+        eventually(|| {
+            site.api.try_kubectl(&["auth", "can-i", "delete", "secrets", "--as=a", "--as-group=on-call"], "")
+        });
+    }
+    s.hub.delete(&s.own("deliveries", "access"));
+    s.both().iter().for_each(|site| site.expect_gone("clusterrolebindings/fleet-cluster-admin"));
+}
+
+#[test]
+fn a_tenants_instance_runs_and_the_scheduled_backup_brings_it_back_untouched() {
+    let _turn = take_turn();
+    let (lab, empty) = (Lab::start(&["oslo"]), Lab::start(&[]));
+    let (fleet, oslo) = (Fleet::new(&lab, "spokesync-system"), &lab.clusters[0]);
+    let (mut hub, _agent) = (fleet.start_hub(&[]), fleet.join(oslo, "env=prod"));
+    lab.hub.apply(&["platform", "credentials", "backup"].map(example).join("---\n"));
+    lab.hub.kubectl("wait --for=condition=Ready facade/websites.platform.example.com");
+    lab.hub.apply(&example("tenant"));
+    let wait = |fleet: &Fleet<'_>| {
+        for owner in ["website/blog --namespace team-a", "delivery/credentials", "delivery/team-a"] {
+            fleet.cli(&format!("wait {owner} --timeout 60s")).unwrap();
+        }
+    };
+    wait(&fleet);
+    let ip = oslo.get("services/team-a/blog")["spec"]["clusterIP"].as_str().unwrap().to_owned();
+    oslo.expect("configmaps/team-a/blog", &format!("data: {{title: Our blog, address: '{ip}:80'}}"));
+    let status = format!("status: {{ip: {ip}, complianceState: Compliant}}");
+    lab.hub.expect("websites/team-a/blog", &status);
+    let delivered = || {
+        oslo.kubectl("get svc,cm,secret,role --all-namespaces --selector spokesync.io/managed --output yaml")
+    };
+    let before = delivered();
+
+    // They go on serving, and so belong in a backup.
+    lab.hub.delete("facades/websites.platform.example.com");
+    lab.hub.delete("packages/spokesync-system/website-1.0.0");
+    let volume = lab.folder().join("claim-spokesync-backup");
+    std::fs::create_dir(&volume).unwrap();
+    lab.hub.kubectl("--namespace spokesync-system create job nightly --from cronjob/spokesync-backup");
+    let mut job = Kubelet::new(&lab).run(&lab.hub, "jobs/spokesync-system/nightly").remove(0);
+    assert!(job.wait_for_exit().success(), "{}", job.log());
+    hub.stop();
+
+    let restored = Fleet { address: fleet.address, ..Fleet::new(&empty, "spokesync-system") };
+    restored.cli(&format!("restore {}", volume.join("fleet.backup").display())).unwrap();
+    let _hub = restored.start_hub(&[]);
+    wait(&restored);
+    empty.hub.expect("websites/team-a/blog", &status);
+    assert_eq!(delivered(), before);
+}
