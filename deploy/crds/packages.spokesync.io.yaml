@@ -100,6 +100,64 @@ spec:
                   must be exact.
                 items:
                   properties:
+                    get:
+                      description: Fields of one object, for the templates of later stages.
+                      nullable: true
+                      properties:
+                        apiVersion:
+                          description: Such as `apps/v1`.
+                          maxLength: 317
+                          pattern: ^([-.a-z0-9]+/)?[a-z0-9]+$
+                          type: string
+                        fields:
+                          additionalProperties:
+                            type: string
+                          description: >-
+                            Each is CEL over `self`, `metadata`, `spec`, `status` and `data`, and becomes
+                            `outputs.<stage>.<field>`.
+                          maxProperties: 32
+                          minProperties: 1
+                          type: object
+                        from:
+                          default: Cluster
+                          description: "`Cluster` is the one that is delivered to. On the `Hub`, only the owner's namespace can be read."
+                          enum:
+                          - Cluster
+                          - Hub
+                          type: string
+                        kind:
+                          description: Such as `Deployment`.
+                          maxLength: 63
+                          minLength: 1
+                          type: string
+                        name:
+                          description: Jinja.
+                          type: string
+                        namespace:
+                          description: "Jinja. If it is not given: the component's on a cluster, and the owner's on the hub."
+                          type: string
+                      required:
+                      - apiVersion
+                      - fields
+                      - kind
+                      - name
+                      type: object
+                    grpc:
+                      description: Objects or outputs from a service of your own.
+                      nullable: true
+                      properties:
+                        config:
+                          description: It is passed on as it is.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        expander:
+                          description: The Secret `spokesync-expander-<this>`, in the hub's namespace, has its address.
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                      required:
+                      - expander
+                      type: object
                     helm:
                       description: What `helm template` makes of a chart.
                       nullable: true
@@ -171,7 +229,9 @@ spec:
                           type: string
                       type: object
                     name:
-                      description: For messages. `stage0`, `stage1` and so on if it is not given.
+                      description: >-
+                        Later stages find its outputs by this, so `get` and `grpc` need one. `stage0`,
+                        `stage1` and so on if it is not given.
                       type: string
                     patches:
                       description: Applied to its objects, in order, by kustomize.
@@ -222,8 +282,8 @@ spec:
                       type: boolean
                   type: object
                   x-kubernetes-validations:
-                  - message: give exactly one of manifests, kustomize, helm and jinja
-                    rule: "[has(self.manifests), has(self.kustomize), has(self.helm), has(self.jinja)].exists_one(x, x)"
+                  - message: give exactly one of manifests, kustomize, helm, jinja, get and grpc
+                    rule: "[has(self.manifests), has(self.kustomize), has(self.helm), has(self.jinja), has(self.get), has(self.grpc)].exists_one(x, x)"
                 maxItems: 32
                 minItems: 1
                 type: array

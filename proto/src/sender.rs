@@ -138,7 +138,15 @@ impl Told {
                 // What waits behind the gate may be on its way here from another unit.
                 let is_new =
                     |key: &&ObjectKey| self.content.as_ref().is_none_or(|had| had.get(key).is_none());
-                let withheld = directive.unit.iter().flat_map(Unit::clauses).map(Clause::key).filter(is_new);
+                // A reservation binds all owners, which a tenant's word must not.
+                let is_a_tenants = terms.as_ref().is_some_and(|terms| !terms.identity.is_empty());
+                let withheld = directive
+                    .unit
+                    .iter()
+                    .filter(|_| !is_a_tenants)
+                    .flat_map(Unit::clauses)
+                    .map(Clause::key)
+                    .filter(is_new);
                 withheld.for_each(|key| batch.frames.push(Change::ReserveObject(key.to_wire())));
             }
         }

@@ -19,6 +19,7 @@ use spokesync_runtime::{
     Backoff, Kube, Name, ResourceType,
     daemon::insist,
     discovery::discover,
+    stored::StoreError,
     survey::Packaging,
     watch::{Query, follow},
 };
@@ -213,6 +214,10 @@ async fn store(store: Arc<Mutex<LedgerStore>>, ledger: Ledger, inputs: mpsc::Sen
         tracing::warn!(%error, "cannot write the agent's ledger; retrying");
         let _ = inputs.send(Input::Stored(Err(error.to_string()))).await;
         sleep(backoff.next_delay()).await;
+        if matches!(error, StoreError::Api(error) if matches!(error.code(), Some(413 | 422))) {
+            sleep(Duration::from_secs(5)).await;
+            return drop(inputs.send(Input::StoreGivenUp).await);
+        }
     }
     let _ = inputs.send(Input::Stored(Ok(()))).await;
 }

@@ -52,6 +52,7 @@ struct StoredFallback {
     /// Null if there is nothing to go back to.
     chunks: Option<Vec<String>>,
     package: String,
+    partial: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -115,9 +116,9 @@ impl LedgerStore {
             runs.insert(id, RunRecord { terms, leftovers: leftovers.unwrap_or_default(), course });
         }
         let mut fallbacks = BTreeMap::new();
-        for (id, StoredFallback { cycle, chunks, package }) in stored.fallbacks {
+        for (id, StoredFallback { cycle, chunks, package, partial }) in stored.fallbacks {
             let content = if chunks.is_some() { store.read_or_lose(&id, chunks).await? } else { None };
-            fallbacks.insert(id, Fallback { cycle, content, package });
+            fallbacks.insert(id, Fallback { cycle, content, package, is_partial: partial });
         }
         let ran = stored.ran.iter().filter_map(|digest| digest.parse().ok()).collect();
         Ok((
@@ -176,9 +177,12 @@ impl LedgerStore {
             units.insert(id.clone(), self.write_unit(id, content.as_ref()).await?);
         }
         let mut fallbacks = BTreeMap::new();
-        for (id, Fallback { cycle, content, package }) in &ledger.fallbacks {
+        for (id, Fallback { cycle, content, package, is_partial }) in &ledger.fallbacks {
             let chunks = self.write_unit(id, content.as_ref()).await?;
-            fallbacks.insert(id.clone(), StoredFallback { cycle: *cycle, chunks, package: package.clone() });
+            fallbacks.insert(
+                id.clone(),
+                StoredFallback { cycle: *cycle, chunks, package: package.clone(), partial: *is_partial },
+            );
         }
         let mut runs = BTreeMap::new();
         for (id, RunRecord { terms, leftovers, course }) in &ledger.runs {

@@ -60,6 +60,10 @@ impl Claims {
         self.of(key).any(|(id, claim)| id == unit && !claim.counts)
     }
 
+    pub fn is_unproven(&self, key: &ObjectKey, unit: &UnitId) -> bool {
+        self.of(key).any(|(id, claim)| id == unit && !claim.is_proven)
+    }
+
     fn has_room(&self, identity: &Identity) -> bool {
         self.running.get(identity).is_none_or(|running| *running < CHECKS_PER_TENANT)
     }
@@ -95,7 +99,7 @@ impl Agent {
         match clause {
             Some(clause) if is_void => {
                 self.retract_offer(id, key);
-                self.follow_kind_of(clause, &Default::default());
+                self.follow_kind_of(id, clause, &Default::default());
             }
             None if !counted => self.reports.set_standing(id, key, Standing::Applied),
             clause => self.update_offer(id, key, clause),

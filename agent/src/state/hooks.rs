@@ -34,7 +34,7 @@ impl Agent {
     /// A delete hook is in no unit any longer, and so must be made known again.
     pub(super) fn summon_hooks(&mut self, id: &UnitId) {
         for clause in self.runs.all.get(id).map(|run| run.hooks().to_vec()).unwrap_or_default() {
-            self.follow_kind_of(&clause, &Options::default());
+            self.follow_kind_of(id, &clause, &Options::default());
             self.objects.entry(clause.key().clone()).or_default();
             self.dirty.insert(clause.key().clone());
         }

@@ -33,8 +33,9 @@ pub enum Input {
     Rehearsed(UnitId, Vec<(ObjectKey, Problem)>),
     /// Answers `Action::Run`.
     Finished(ObjectKey, Outcome),
-    /// Answers `Action::Store`: any number of failures, then success.
+    /// Answers `Action::Store`: any number of failures, then success or `StoreGivenUp`.
     Stored(Result<(), String>),
+    StoreGivenUp,
 }
 
 #[derive(Debug)]

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use spokesync_api::names::label;
-use spokesync_proto::{Clause, GroupKind, ObjectKey};
+use spokesync_proto::{Clause, GroupKind, ObjectKey, UnitId};
 use spokesync_runtime::{
     ApiError, Name, ResourceType, Revision, View,
     watch::{Query, WatchEvent},
@@ -89,9 +89,11 @@ pub fn resource_of(clause: &Clause) -> ResourceType {
 }
 
 impl Agent {
-    pub(super) fn follow_kind_of(&mut self, clause: &Clause, options: &Options) {
+    pub(super) fn follow_kind_of(&mut self, id: &UnitId, clause: &Clause, options: &Options) {
         let (resource, must_see_all) = (resource_of(clause), clause.create_only || options.forbids_adoption);
         let kind = self.kinds.entry(clause.key().kind.clone()).or_insert_with(|| Kind::new(resource.clone()));
+        // All owners share the watch, which a tenant could point at a version that is not there.
+        let resource = if self.runs.identity(id).is_some() { kind.resource.clone() } else { resource };
         let has_rule = clause.handling.as_ref().is_some_and(|handling| !handling.ready_if.is_empty());
         if kind.resource != resource || must_see_all && !kind.unfiltered || has_rule && !kind.needs_bodies {
             kind.needs_bodies |= has_rule;
@@ -114,11 +116,14 @@ impl Agent {
             .for_each(Kind::restart);
     }
 
-    /// What is left to prune of a kind is found in whichever version the cluster serves now.
+    /// What tenants want of a kind, or is left to prune, is found in whichever version the cluster serves now.
     pub(super) fn located(&mut self, name: &GroupKind, served: Option<ResourceType>) {
-        let mut of_kind = self.objects.range(name.object("", "")..).take_while(|(key, _)| key.kind == *name);
-        let is_wanted = of_kind.any(|(_, tracked)| tracked.is_wanted());
-        let Some(kind) = self.kinds.get_mut(name).filter(|kind| !is_wanted && kind.problem.is_some()) else {
+        let of_kind = self.objects.range(name.object("", "")..).take_while(|(key, _)| key.kind == *name);
+        let mut offers = of_kind.flat_map(|(_, tracked)| tracked.offers.values()).peekable();
+        let (is_wanted, has_its_version) =
+            (offers.peek().is_some(), offers.any(|offer| offer.identity.is_none()));
+        let Some(kind) = self.kinds.get_mut(name).filter(|kind| !has_its_version && kind.problem.is_some())
+        else {
             return;
         };
         match (served, kind.watch) {
@@ -126,7 +131,7 @@ impl Agent {
                 kind.resource = resource;
                 kind.restart();
             }
-            (None, Some(id)) => self.observe(
+            (None, Some(id)) if !is_wanted => self.observe(
                 name,
                 id,
                 WatchEvent::Listed { names: Default::default(), revision: Revision::LATEST },

@@ -100,9 +100,10 @@ impl Bookkeeping {
     }
 
     /// Whether an object may be removed. If not, the write that allows it is brought forward.
-    pub fn clears_removal(&mut self, key: &ObjectKey) -> bool {
-        let mut units = self.possible().flat_map(|ledger| ledger.units.values().flatten());
-        let is_stored = units.any(|unit| unit.get(key).is_some());
+    pub fn clears_removal(&mut self, key: &ObjectKey, could_revive_it: impl Fn(&UnitId) -> bool) -> bool {
+        let mut units = self.possible().flat_map(|ledger| &ledger.units);
+        let is_stored =
+            units.any(|(id, unit)| unit.iter().any(|unit| unit.get(key).is_some()) && could_revive_it(id));
         drop(units);
         self.removal_waits |= is_stored;
         !is_stored
@@ -130,6 +131,11 @@ impl Bookkeeping {
             self.behind_since = is_behind.then(|| self.behind_since.unwrap_or(now));
         }
         (wanted != self.stored).then(|| self.writing.insert(wanted).clone())
+    }
+
+    /// The write will never succeed, but that of a smaller ledger may.
+    pub fn give_up(&mut self) {
+        self.writing = None;
     }
 
     pub fn record(&mut self, result: Result<(), String>) {

@@ -197,6 +197,10 @@ impl Agent {
             Input::Checked(check, result) => self.record_check(check, result, now),
             Input::Rehearsed(unit, problems) => self.record_rehearsal(&unit, problems),
             Input::Finished(key, outcome) => self.finish(key, outcome, now),
+            Input::StoreGivenUp => {
+                self.ledger.give_up();
+                self.ledger_outdated = true;
+            }
             Input::Stored(result) => {
                 self.ledger.record(result);
                 self.reports.review_holdings();

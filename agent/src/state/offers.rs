@@ -79,6 +79,7 @@ impl Agent {
         self.runs.all.extend(is_new.then(|| (id.clone(), Run::new(RunRecord::default(), None, now))));
         let Some(run) = self.runs.all.get_mut(id) else { return false };
         let (earlier, hooks) = (essence(&run.terms), run.hooks().to_vec());
+        let was_partial = run.is_partial();
         terms.into_iter().for_each(|terms| run.set_terms(terms, now));
         let has_other_terms = !is_new && essence(&run.terms) != earlier;
 
@@ -87,11 +88,18 @@ impl Agent {
             before.content.as_ref().unwrap_or(&empty),
             after.and_then(|unit| unit.content.as_ref()).unwrap_or(&empty),
         );
+        let is_absent = |key: &ObjectKey| {
+            self.kinds.get(&key.kind).is_some_and(|kind| kind.listed)
+                && !self.queue.is_running(key)
+                && self.objects.get(key).is_none_or(|tracked| tracked.live.is_none())
+        };
         let mut taken_back = Vec::new();
         for (key, clause) in new.changes_since(old) {
             match (clause, old.get(key)) {
                 // It has no say in what becomes of another's object.
                 (None, Some(_)) if self.claims.is_void(key, id) => {}
+                (None, Some(dropped))
+                    if !dropped.is_hook() && self.claims.is_unproven(key, id) && is_absent(key) => {}
                 (None, Some(dropped)) => {
                     run.drop_clause(dropped);
                     self.runs.leftover_of.entry(key.clone()).or_default().insert(id.clone());
@@ -102,7 +110,13 @@ impl Agent {
         }
         taken_back.iter().for_each(|key| run.take_back(key));
         match after {
-            Some(unit) if !unit.held => run.aim_at(new, Restraint::of(unit) == Restraint::Reverted, now),
+            Some(unit) if !unit.held => {
+                let is_reverted = Restraint::of(unit) == Restraint::Reverted;
+                if !is_reverted && (was_partial || run.is_partial()) {
+                    run.carry_on(old, new, now);
+                }
+                run.aim_at(new, is_reverted, now)
+            }
             None if run.departure.is_none() => {
                 run.depart(if before.remembered { Departure::Uncertain } else { Departure::Known }, now);
                 self.runs.pruning.insert(id.clone());
@@ -172,7 +186,7 @@ impl Agent {
             && sources(rule.as_ref()) != sources(tracked.rule_source());
         match offer {
             Some(Offer { clause, options, .. }) => {
-                self.follow_kind_of(&clause, &options);
+                self.follow_kind_of(id, &clause, &options);
                 self.actions.extend(options.is_scalable.then(|| self.autoscalers.follow()).flatten());
             }
             None => self.reports.set_standing(id, key, Standing::Applied),

@@ -141,8 +141,10 @@ impl Agent {
             return Some((Blocker::Revision, None));
         }
         // Both are asked for at once, as each takes a second.
-        let (is_permitted, is_stored) =
-            (self.removals.ask(key, &remove.uid), self.ledger.clears_removal(key));
+        let (is_permitted, is_stored) = (
+            self.removals.ask(key, &remove.uid),
+            self.ledger.clears_removal(key, |id| !self.claims.is_void(key, id)),
+        );
         if !is_permitted {
             return Some((Blocker::Permit, None));
         }

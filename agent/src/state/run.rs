@@ -55,6 +55,9 @@ pub struct Progress {
     /// A rollback has brought this content back, and so it runs no hooks.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_reverted: bool,
+    /// The content that the present step began with, if that is another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub began_with: Option<Digest>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -214,6 +217,25 @@ impl Run {
         self.terms = Terms { content: terms.content.clone().or(self.terms.content.take()), ..terms.clone() };
     }
 
+    /// Later stages have come or gone with a value that they need. The waves before them do not start again.
+    pub fn carry_on(&mut self, earlier: &Unit, content: &Unit, now: Instant) {
+        let changes = content
+            .changes_since(earlier)
+            .flat_map(|(key, clause)| clause.into_iter().chain(earlier.get(key)));
+        let is_under_way = self.departure.is_none()
+            && !self.progress.is_reverted
+            && self.progress.digest == earlier.digest();
+        let Some(first_change) = changes.map(Clause::wave).min().filter(|_| is_under_way) else { return };
+        let kept = Unit::from_iter(content.clauses().filter(|clause| clause.wave() < first_change).cloned());
+        let (before, digest) = (self.progress, content.digest());
+        self.progress = if before.passed < steps_in(&kept, before).len() {
+            Progress { digest, began_with: before.began_with.or(Some(before.digest)), ..before }
+        } else {
+            self.start(digest, now);
+            Progress { passed: steps_in(&kept, self.progress).len(), ..self.progress }
+        };
+    }
+
     /// The hub has set this content.
     pub fn aim_at(&mut self, content: &Unit, is_reverted: bool, now: Instant) {
         let has_begun_to_leave = self.departure.take().is_some() && self.interrupted.is_none();
@@ -249,9 +271,12 @@ impl Run {
     }
 
     /// A rollback has brought back the content of this one.
-    pub fn return_to(&mut self, package: &str) {
+    pub fn return_to(&mut self, package: &str, is_partial: bool) {
         self.ready_package = package.into();
-        self.terms.content.iter_mut().for_each(|content| content.package = package.into());
+        self.terms
+            .content
+            .iter_mut()
+            .for_each(|content| (content.package, content.partial) = (package.into(), is_partial));
     }
 
     /// Returns whether its Package is newly known to be ready.
@@ -292,13 +317,18 @@ impl Run {
     pub fn pass(&mut self, now: Instant) {
         self.has_been_ready &= self.is_orphaning() || self.step() != Some(&Step::Clear);
         self.interrupted = None;
-        self.progress.passed += 1;
+        (self.progress.passed, self.progress.began_with) = (self.progress.passed + 1, None);
         (self.progress.hook_failed, self.step_began, self.has_timed_out) = (false, now, false);
     }
 
     pub fn is_complete(&self) -> bool {
         self.steps.as_ref().is_some_and(|steps| self.progress.passed >= steps.len())
-            && (self.departure.is_some() || self.content_terms().is_none_or(|content| !content.partial))
+            && (self.departure.is_some() || !self.is_partial())
+    }
+
+    /// Some stage waits for values.
+    pub fn is_partial(&self) -> bool {
+        self.content_terms().is_some_and(|content| content.partial)
     }
 
     pub fn is_open(&self, wave: u32) -> bool {
@@ -320,7 +350,8 @@ impl Run {
 
     /// Stands for this run of the hook whose turn it is, so that an object from an earlier one is not taken for it.
     pub fn hook_digest(&self, clause: &Clause) -> Digest {
-        let Progress { digest, passed, retries, .. } = self.progress;
+        let Progress { digest, passed, retries, began_with, .. } = self.progress;
+        let digest = began_with.unwrap_or(digest);
         let position = [passed as u64, retries.into()].map(u64::to_be_bytes).concat();
         Digest::of_parts([clause.manifest.digest().as_bytes(), digest.as_bytes(), &position])
     }

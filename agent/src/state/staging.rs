@@ -18,6 +18,7 @@ pub struct Fallback {
     pub content: Option<Unit>,
     /// See `Run::ready_package`.
     pub package: String,
+    pub is_partial: bool,
 }
 
 #[derive(Default)]
@@ -104,8 +105,13 @@ impl Agent {
             && after.and_then(|after| after.content.as_ref()) != earlier;
         if let Some(staging) = staging.filter(|_| is_first_change) {
             let content = earlier.filter(has_objects).cloned();
-            let package = self.runs.all.get(id).map(|run| run.ready_package.clone()).unwrap_or_default();
-            fallbacks.insert(id.clone(), Fallback { cycle: staging.cycle, content, package });
+            let (package, is_partial) = self
+                .runs
+                .all
+                .get(id)
+                .map(|run| (run.ready_package.clone(), run.is_partial()))
+                .unwrap_or_default();
+            fallbacks.insert(id.clone(), Fallback { cycle: staging.cycle, content, package, is_partial });
         }
         is_first_change
     }
@@ -179,9 +185,9 @@ impl Agent {
         let reversion = match self.staging.fallbacks.get(id) {
             None => Reversion::Needless,
             Some(Fallback { content: None, .. }) => Reversion::Impossible,
-            Some(Fallback { content: Some(content), package, .. }) => {
+            Some(Fallback { content: Some(content), package, is_partial, .. }) => {
                 self.receiver.revert(id, content.clone());
-                self.runs.all.entry(id.clone()).and_modify(|run| run.return_to(package));
+                self.runs.all.entry(id.clone()).and_modify(|run| run.return_to(package, *is_partial));
                 Reversion::Done
             }
         };

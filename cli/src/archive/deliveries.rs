@@ -14,7 +14,7 @@ use spokesync_api::{
 use spokesync_hub::state::Feed;
 use spokesync_runtime::{Kube, Name, RawObject, ResourceType, watch::Query};
 
-use super::{Item, is_installed, read};
+use super::{Item, read};
 
 /// By namespace and kind. A name may be a template.
 type Configs = BTreeMap<(String, ValuesKind), BTreeSet<String>>;
@@ -43,12 +43,19 @@ pub async fn deliveries(kube: &Kube, system: &str) -> anyhow::Result<Vec<Item>> 
     }
     for (name, Facade { mut spec, .. }) in take(kube, ResourceType::of::<Facade>(), &mut items).await? {
         let kind = ResourceType::new(&spec.group, &spec.version, &spec.names.kind, &spec.names.plural);
-        if kind.to_string() != name.name || !is_installed(kube, &kind).await? {
+        let crds =
+            read(kube, Query::one(ResourceType::of::<CustomResourceDefinition>(), &name), |_| true).await?;
+        let serves_it = |crd: &Item| {
+            let crd = crd.head().ok().and_then(|head| head.decode::<CustomResourceDefinition>().ok());
+            crd.is_some_and(|crd| {
+                crd.spec.versions.iter().any(|version| version.served && version.name == kind.version)
+            })
+        };
+        // The hub serves no instance of it either.
+        if kind.to_string() != name.name || !crds.iter().any(serves_it) {
             continue;
         }
-        items.extend(
-            read(kube, Query::one(ResourceType::of::<CustomResourceDefinition>(), &name), |_| true).await?,
-        );
+        items.extend(crds);
         let instances = take::<serde::de::IgnoredAny>(kube, kind, &mut items).await?;
         spec.component.insert("name".into(), "any".into());
         spec.component

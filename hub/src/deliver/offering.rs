@@ -104,7 +104,8 @@ impl Situation<'_> {
             }));
         let decisions = gate::decide(&plan.spec, &candidates, self.unmet, site.is_connected);
         site.is_ready = decisions.iter().all(|decision| decision.is_ready);
-        site.is_en_route = candidates.iter().any(|candidate| candidate.is_en_route);
+        site.is_en_route = candidates.iter().any(|candidate| candidate.is_en_route)
+            || drafts.iter().any(|draft| !draft.questions.is_empty());
         site.target = self.target(&candidates, &decisions);
         let passage = self.clearance.map(|clearance| clearance.passage(self.cluster, site.target.digest()));
 

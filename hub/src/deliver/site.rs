@@ -23,7 +23,7 @@ pub struct Site {
     pub holds_finalizer: bool,
     pub target: Target,
     pub lacks_a_dependency: bool,
-    /// Some component is at a Package on the way to the one that it names.
+    /// Its target can change by what the cluster does: some component is at a Package on the way to the one that it names, or has a `get`.
     pub is_en_route: bool,
 }
 

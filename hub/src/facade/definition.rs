@@ -131,9 +131,39 @@ impl Definition {
         self.has_status && keeps_status_field(&self.schema, name)
     }
 
+    /// As the API server does whenever it reads an object.
+    pub fn add_defaults(&self, spec: &mut Value) {
+        let schema = &self.schema["properties"]["spec"];
+        if spec.is_null() {
+            *spec = schema["default"].clone();
+        }
+        add_defaults(schema, spec);
+    }
+
     /// The first change by which an object that is stored would lose a field, or stop being valid.
     pub fn breakage(&self, crd: &Value) -> Option<String> {
         breakage(&self.schema, crd.pointer(SCHEMA)?, "")
+    }
+}
+
+fn add_defaults(schema: &Value, value: &mut Value) {
+    match value {
+        Value::Array(items) if schema.is_object() => {
+            items.iter_mut().for_each(|item| add_defaults(&schema["items"], item))
+        }
+        Value::Object(members) if schema.is_object() => {
+            let fields = schema["properties"].as_object().into_iter().flatten();
+            for (name, default) in fields.filter_map(|(name, field)| Some((name, field.get("default")?))) {
+                members.entry(name).or_insert_with(|| default.clone());
+            }
+            for (name, member) in members {
+                add_defaults(
+                    schema["properties"].get(name).unwrap_or(&schema["additionalProperties"]),
+                    member,
+                );
+            }
+        }
+        _ => {}
     }
 }
 

@@ -80,6 +80,8 @@ pub enum Refusal {
          with `--label spokesync.io/hub=true`"
     )]
     HubCluster,
+    #[error("the token was made for a Cluster that is no longer enrolled")]
+    NotEnrolled,
 }
 
 /// The checks that need nothing but the token, so that a spent one learns nothing about names.
@@ -111,6 +113,12 @@ pub fn admit(token: &StoredToken, applicant: &Applicant, standing: Standing) -> 
     }
     if standing.is_hub_cluster && grant.labels.get(label::HUB_CLUSTER).is_none_or(|value| value != "true") {
         return Err(Refusal::HubCluster);
+    }
+    if grant.cluster.is_some()
+        && grant.labels.contains_key(label::OWNER_NAMESPACE)
+        && !standing.name_has_meaning
+    {
+        return Err(Refusal::NotEnrolled);
     }
     if let Some(name) = standing.other_name {
         return Err(Refusal::JoinedUnderAnotherName(name));
@@ -209,6 +217,17 @@ mod tests {
         assert_eq!(
             check_token(&token, &oslo(), token.grant.expires),
             Err(Refusal::Expired(token.grant.expires))
+        );
+    }
+
+    #[test]
+    fn an_enrolments_token_ends_with_its_record() {
+        let mut token = token(Some("oslo"), false);
+        token.grant.labels.insert(label::OWNER_NAMESPACE.into(), "team".into());
+        assert_eq!(decide(&token, Standing::default()), Err(Refusal::NotEnrolled));
+        assert_eq!(
+            decide(&token, Standing { name_has_meaning: true, ..Standing::default() }),
+            Ok(Admission::New)
         );
     }
 

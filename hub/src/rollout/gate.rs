@@ -23,7 +23,7 @@ pub struct Candidate<'a> {
     pub step: usize,
     /// `None` if there is none to be had.
     pub target: Option<String>,
-    /// The target is only a hop of an upgrade, and so changes by itself.
+    /// The target is only a hop of an upgrade, or rests on what the cluster has, and so changes by itself.
     pub is_en_route: bool,
     /// What it last reported.
     pub content: Option<String>,

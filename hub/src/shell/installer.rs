@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
@@ -49,6 +49,8 @@ pub async fn install_agent(
 ) -> anyhow::Result<()> {
     let cluster = connect(kube, job).await?;
     let version = survey(&cluster).await.context("its API server")?.server_version;
+    let uid = cluster.cluster_uid().await.context("its Namespace kube-system")?;
+    ensure!(uid.is_none_or(|uid| !job.joined.contains(&uid)), "it has joined already, under another name");
     let apis = served_apis(&cluster).await?;
     let token = new_token(kube, namespace, job).await?;
     let request = Request {

@@ -1,7 +1,7 @@
 //! Cluster API's Clusters that ask to be enrolled: each gets a WorkloadCluster, and then an agent.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     time::{Duration, Instant},
 };
 
@@ -35,6 +35,8 @@ pub struct InstallJob {
     pub origin: Name,
     pub cluster: ClusterName,
     pub reach: Reach,
+    /// The UIDs of the clusters that have joined.
+    pub joined: HashSet<String>,
     /// Of the hub's namespace.
     pub configs: Configs,
     pub image: String,
@@ -177,6 +179,11 @@ impl Hub {
             origin,
             cluster,
             reach,
+            joined: self
+                .clusters
+                .iter()
+                .filter_map(|(_, own)| Some(own.spec.as_ref().ok()?.identity.as_ref()?.cluster_uid.clone()))
+                .collect(),
             configs: configs.all.clone(),
             image,
             token_lifetime: 2 * REINSTALL,

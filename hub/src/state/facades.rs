@@ -92,6 +92,27 @@ impl Facade {
         (!definition.is(crd) && !self.has_no_instances()).then(|| definition.breakage(crd))?
     }
 
+    /// One edit can change the schema and the Package, and the new Package must not get values of the old schema.
+    pub fn reason_to_hold(&self) -> Option<Outlook> {
+        let is_behind = self
+            .definition()
+            .zip(self.blueprint.crd.as_ref())
+            .is_some_and(|(definition, crd)| !definition.is(crd));
+        if self.blueprint.fault.is_some()
+            || is_behind
+                && (self.refusal.is_some()
+                    || self.is_deleting
+                    || self.is_usurping()
+                    || self.breakage().is_some())
+        {
+            return Some(Outlook::failed(
+                "FacadeInvalid",
+                "a change to its Facade is refused, and it keeps what it has until that is corrected",
+            ));
+        }
+        is_behind.then(|| Outlook::pending("Loading", "its CRD is being changed"))
+    }
+
     /// `Ok` if there is nothing to say but that it is served; `Err(None)` while that is not known.
     fn obstacle(&self, name: &str) -> Result<(), Option<Outlook>> {
         let failed = |reason, message: String| Err(Some(Outlook::failed(reason, message)));
@@ -128,12 +149,11 @@ impl Facade {
         if self.blueprint.spec.delivery.contains_key("rollout") && !definition.keeps_status_field("rollout") {
             return failed("CRDMismatch", "a rollout is kept in status.rollout, which the CRD lacks".into());
         }
-        let refused = self
-            .served_instances()
-            .find_map(|(key, instance)| Some((key, instance.refused_status.as_ref()?)));
-        refused.map_or(Ok(()), |(key, (_, error))| {
-            failed("InvalidStatus", format!("statusFrom does not fit {}: {error}", title(key)))
-        })
+        let mut faults =
+            self.served_instances().filter_map(|(key, instance)| Some((key, instance.fields.fault()?)));
+        faults
+            .next()
+            .map_or(Ok(()), |(key, error)| failed("InvalidStatus", format!("{}: {error}", title(key))))
     }
 }
 
@@ -262,10 +282,14 @@ impl Hub {
 
     pub(super) fn record_definition(&mut self, name: &Arc<str>, result: Result<String, ApiError>) {
         let refusal = result.err().filter(|error| matches!(error.code(), Some(400 | 403 | 413 | 422)));
-        self.facades
-            .all
-            .entry(name.clone())
-            .and_modify(|facade| facade.refusal = refusal.map(|error| error.to_string()));
+        let (Some(facade), refusal) =
+            (self.facades.all.get_mut(name), refusal.map(|error| error.to_string()))
+        else {
+            return;
+        };
+        if std::mem::replace(&mut facade.refusal, refusal) != facade.refusal {
+            self.pending.plans.extend(facade.instances.iter().flat_map(Mirror::keys).cloned());
+        }
         self.pacer.mark(WriteKey::Facade(name.clone()), self.now.instant);
     }
 

@@ -17,10 +17,24 @@ use crate::{
 pub struct Instance {
     pub record: Record<Value, Map<String, Value>>,
     pub status: DeliveryStatus,
-    /// Stands for the fields from `statusFrom` in its last write.
-    written_fields: Option<Digest>,
+    pub fields: Fields,
+}
+
+/// What has become of its `statusFrom`.
+#[derive(Clone, Default)]
+pub struct Fields {
+    /// Stands for those in its last write.
+    written: Option<Digest>,
     /// Those that the API server has refused, and why. They are left out, so that the rest is stored.
-    pub refused_status: Option<(Digest, String)>,
+    refused: Option<(Digest, String)>,
+    /// Of an expression.
+    error: Option<String>,
+}
+
+impl Fields {
+    pub fn fault(&self) -> Option<&String> {
+        self.error.as_ref().or(self.refused.as_ref().map(|(_, error)| error))
+    }
 }
 
 impl Instance {
@@ -55,7 +69,7 @@ impl Hub {
         let Some(facade) = self.facades.all.get_mut(name) else { return };
         let kind = facade.kind();
         let Some(instances) = &mut facade.instances else { return };
-        let (is_a_list, mut earlier) = (matches!(event, WatchEvent::Listed { .. }), (None, None));
+        let (is_a_list, mut earlier) = (matches!(event, WatchEvent::Listed { .. }), Fields::default());
         match &event {
             WatchEvent::Failed(error) if error.code() == Some(403) => {
                 facade.watch_error = Some(error.to_string())
@@ -64,13 +78,13 @@ impl Hub {
             WatchEvent::Listed { .. } | WatchEvent::Resumed => facade.watch_error = None,
             WatchEvent::Present(object) => {
                 let known = instances.get(&instance_key(&kind, &object.name));
-                earlier = known.map_or(earlier, |known| (known.written_fields, known.refused_status.clone()));
+                earlier = known.map_or(earlier, |known| known.fields.clone());
             }
         }
         let read = |object: RawObject| {
             let record = Record::<Value, Map<String, Value>>::new(object);
             let status = record.status.as_ref().map(read_status).unwrap_or_default();
-            Instance { record, status, written_fields: earlier.0, refused_status: earlier.1 }
+            Instance { record, status, fields: earlier }
         };
         for key in instances.observe(event, |name| instance_key(&kind, name), read) {
             self.announce(Control::Deliveries, &key);
@@ -85,14 +99,10 @@ impl Hub {
 
     /// Whether an instance of this kind may exist although the hub has not seen it.
     pub(super) fn may_have_unseen(&self, kind: &GroupKind) -> bool {
-        let mut facades = self
-            .facades
-            .all
-            .values()
-            .filter(|facade| facade.is_unreadable || facade.kind() == *kind)
-            .peekable();
-        facades.peek().is_some()
-            && !facades.any(|facade| facade.kind() == *kind && facade.knows_all_instances())
+        let facades = || self.facades.all.values();
+        let mut own = facades().filter(|facade| facade.kind() == *kind).peekable();
+        own.peek().is_none() && facades().any(|facade| facade.is_unreadable)
+            || own.any(|facade| !facade.knows_all_instances())
     }
 
     pub(super) fn mark_clusters_with_instances(&mut self) {
@@ -108,8 +118,11 @@ impl Hub {
 
     pub(super) fn instance_brief(&self, key: &str) -> Option<Brief> {
         let (facade, instance @ Instance { record, .. }) = self.instance(key)?;
-        let (blueprint, spec) = (&facade.blueprint, record.spec.clone());
+        let (blueprint, mut spec) = (&facade.blueprint, record.spec.clone());
+        // A default that is new brings no event for the objects that get it.
+        spec.iter_mut().zip(facade.definition()).for_each(|(spec, definition)| definition.add_defaults(spec));
         let mut terms = blueprint.terms(spec.as_ref().unwrap_or(&Value::Null));
+        terms.refusal = facade.reason_to_hold().or(terms.refusal);
         if facade.turns_away(instance) {
             terms.refusal = Some(Outlook::failed(
                 "FacadeTerminating",
@@ -140,7 +153,8 @@ impl Hub {
             .filter(|fields| !fields.is_empty())
             .map(|fields| Digest::of(json!(fields).to_string()));
         let is_refused = instance
-            .refused_status
+            .fields
+            .refused
             .as_ref()
             .is_some_and(|(refused, _)| fields.is_none() || Some(*refused) == digest);
         let mut wanted = stored.clone();
@@ -155,9 +169,21 @@ impl Hub {
             fields.chain(write_status(status)).filter(|(name, _)| definition.keeps_status_field(name)),
         );
 
+        let theirs =
+            stored.get("conditions").and_then(Value::as_array).into_iter().flatten().filter(|condition| {
+                !definition.is_generated()
+                    && ["Ready", "Reconciling", "Stalled"].iter().all(|own| condition["type"] != *own)
+            });
+        if let Some(Value::Array(conditions)) = wanted.get_mut("conditions") {
+            conditions.extend(theirs.cloned());
+        }
+
         let (name, instance) = self.instance_mut(key)?;
-        instance.written_fields = digest.filter(|_| !is_refused);
-        if instance.refused_status.take_if(|_| !is_refused).is_some() {
+        instance.fields.written = digest.filter(|_| !is_refused);
+        let mut warnings = status.components.iter().flat_map(|component| &component.warnings);
+        let error = warnings.find(|warning| warning.starts_with("statusFrom.")).cloned();
+        let has_other_error = std::mem::replace(&mut instance.fields.error, error) != instance.fields.error;
+        if instance.fields.refused.take_if(|_| !is_refused).is_some() || has_other_error {
             let name = name.clone();
             self.mark_facade(&name);
         }
@@ -170,8 +196,8 @@ impl Hub {
         };
         // Its own message would quote the value, which may be from a Secret.
         let place = abbreviate(&Vec::from_iter(error.fields()).join(", "), 300);
-        instance.refused_status =
-            instance.written_fields.map(|fields| (fields, format!("the API server refuses {place}")));
+        instance.fields.refused =
+            instance.fields.written.map(|fields| (fields, format!("the API server refuses {place}")));
         let name = name.clone();
         self.mark_facade(&name);
     }

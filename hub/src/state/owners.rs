@@ -118,6 +118,8 @@ impl Hub {
                 DeliveryStatus {
                     conditions,
                     compliance_state: Some(Compliance::NonCompliant),
+                    // Or a revision that has failed would get another try when the grant returns.
+                    rollout: stored.rollout,
                     ..Default::default()
                 },
                 false,

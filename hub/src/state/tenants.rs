@@ -106,11 +106,14 @@ impl Hub {
         let is_system = self.is_system(namespace);
         let Tenants { namespaces, tenancy, .. } = &mut self.tenants;
         let labels = namespaces.as_ref().and_then(|all| all.get(namespace)).filter(|_| !is_system);
-        if !tenancy.update(namespace, labels) {
+        let (has_changed, is_tenant) = (tenancy.update(namespace, labels), tenancy.is_tenant(namespace));
+        // A typo in its grant must not let its objects ride on policies.
+        if is_tenant || !tenancy.has_doubts() {
+            self.resolver.set_tenant(namespace, is_tenant);
+        }
+        if !has_changed {
             return;
         }
-        let is_tenant = tenancy.is_tenant(namespace);
-        self.resolver.set_tenant(namespace, is_tenant);
         if !is_tenant {
             self.drop_configs(namespace);
         }

@@ -130,7 +130,8 @@ impl Facts<'_> {
         DeliveryStatus {
             conditions: conditions(
                 &outlook,
-                self.plan.fault().is_some() || self.stopped_rollout().is_some(),
+                self.plan.fault().is_some_and(|fault| fault.state == UnitState::Failed)
+                    || self.stopped_rollout().is_some(),
                 &stored.conditions,
                 now,
             ),

@@ -1,6 +1,10 @@
 //! The `grpc` stage: a call to a service that the hub's operator has named.
 
-use std::time::Duration;
+use std::{
+    collections::HashMap,
+    sync::{Mutex, PoisonError},
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, bail, ensure};
 use serde_json::Value;
@@ -19,6 +23,33 @@ use crate::{Data, yaml};
 const DEADLINE: Duration = Duration::from_secs(30);
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
+const SHORT_DEADLINE: Duration = Duration::from_secs(3);
+const REST: Duration = Duration::from_secs(5);
+
+/// When each expander last let a call time out, by its name and the caller's namespace. Each such call holds up other
+/// renders. So it then gets none for a while, and after that must answer `Validate` quickly.
+#[derive(Default)]
+pub struct Silences(Mutex<HashMap<(String, String), Instant>>);
+
+impl Silences {
+    async fn watch<T>(
+        &self,
+        key: &(String, String),
+        patience: Duration,
+        answer: impl Future<Output = tonic::Result<tonic::Response<T>>>,
+    ) -> anyhow::Result<T> {
+        let all = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let since = all().get(key).map(Instant::elapsed);
+        ensure!(since.is_none_or(|since| since > REST), unavailable(SILENT.into()));
+        let answer = timeout(since.map_or(DEADLINE, |_| patience), answer).await;
+        match answer {
+            Ok(_) => all().remove(key),
+            Err(_) => all().insert(key.clone(), Instant::now()),
+        };
+        read(answer.ok())
+    }
+}
+
 /// `settings` are the keys of its Secret. It dials with its first call.
 fn client(settings: &Data) -> anyhow::Result<ExpanderClient<Channel>> {
     let key = |name: &str| settings.get(name).with_context(|| format!("its Secret has no key {name}"));
@@ -34,22 +65,30 @@ fn client(settings: &Data) -> anyhow::Result<ExpanderClient<Channel>> {
     Ok(ExpanderClient::new(channel).max_decoding_message_size(MAX_ANSWER_BYTES + 16))
 }
 
-async fn call<T>(call: impl Future<Output = tonic::Result<tonic::Response<T>>>) -> anyhow::Result<T> {
-    let message = match timeout(DEADLINE, call).await {
-        Ok(Ok(response)) => return Ok(response.into_inner()),
-        Ok(Err(status)) if status.code() == tonic::Code::OutOfRange => {
+const SILENT: &str = "it does not answer in time";
+
+fn unavailable(message: String) -> Failure {
+    Failure { reason: "ExpanderUnavailable", message, is_transient: true }
+}
+
+fn read<T>(answer: Option<tonic::Result<tonic::Response<T>>>) -> anyhow::Result<T> {
+    match answer {
+        Some(Ok(response)) => Ok(response.into_inner()),
+        Some(Err(status)) if status.code() == tonic::Code::OutOfRange => {
             bail!("its answer is larger than {} MiB", MAX_ANSWER_BYTES >> 20)
         }
-        Ok(Err(status)) => std::error::Error::source(&status)
-            .map_or_else(|| format!("{:?}: {}", status.code(), status.message()), error_line),
-        Err(_) => format!("it does not answer within {} s", DEADLINE.as_secs()),
-    };
-    bail!(Failure { reason: "ExpanderUnavailable", message, is_transient: true })
+        Some(Err(status)) => bail!(unavailable(
+            std::error::Error::source(&status)
+                .map_or_else(|| format!("{:?}: {}", status.code(), status.message()), error_line)
+        )),
+        None => bail!(unavailable(SILENT.into())),
+    }
 }
 
 /// Whether it answers at all.
 pub async fn probe_expander(settings: &Data) -> anyhow::Result<()> {
-    call(client(settings)?.validate(ValidateRequest { config: "{}".into() })).await.map(drop)
+    read(timeout(DEADLINE, client(settings)?.validate(ValidateRequest { config: "{}".into() })).await.ok())
+        .map(drop)
 }
 
 impl Work<'_> {
@@ -58,19 +97,33 @@ impl Work<'_> {
         let settings = self.request.recipe.expanders.get(&(ValuesKind::Secret, secret.clone()));
         let mut client = client(settings.with_context(|| format!("the hub has no Secret {secret}"))?)?;
         let config = bytes::Bytes::from(serde_json::to_vec(config)?);
-        let errors = call(client.validate(ValidateRequest { config: config.clone() })).await?.errors;
+        let (silences, key) = (
+            &self.renderer.silences,
+            (secret, self.request.recipe.owner["metadata"]["namespace"].to_string()),
+        );
+        let errors = silences
+            .watch(&key, SHORT_DEADLINE, client.validate(ValidateRequest { config: config.clone() }))
+            .await?
+            .errors;
         ensure!(errors.is_empty(), "config: {}", errors[..errors.len().min(5)].join("; "));
         let request = EvaluateRequest { config, context: self.context().to_string().into() };
-        Ok(match call(client.evaluate(request)).await?.result.context("its answer is empty")? {
-            Evaluation::Manifests(text) => {
-                let objects = tokio::task::block_in_place(|| yaml::objects("its output", &text))?;
-                Outcome::Objects(Staged { objects, ..Staged::default() })
-            }
-            Evaluation::Outputs(json) => {
-                Outcome::Outputs(serde_json::from_slice::<Value>(&json).context("its outputs are not JSON")?)
-            }
-            Evaluation::Wait(reason) => Outcome::Wait(Wait::Later(abbreviate(&reason, 500))),
-            Evaluation::Error(error) => bail!("{error}"),
-        })
+        Ok(
+            match silences
+                .watch(&key, DEADLINE, client.evaluate(request))
+                .await?
+                .result
+                .context("its answer is empty")?
+            {
+                Evaluation::Manifests(text) => {
+                    let objects = tokio::task::block_in_place(|| yaml::objects("its output", &text))?;
+                    Outcome::Objects(Staged { objects, ..Staged::default() })
+                }
+                Evaluation::Outputs(json) => Outcome::Outputs(
+                    serde_json::from_slice::<Value>(&json).context("its outputs are not JSON")?,
+                ),
+                Evaluation::Wait(reason) => Outcome::Wait(Wait::Later(abbreviate(&reason, 500))),
+                Evaluation::Error(error) => bail!("{error}"),
+            },
+        )
     }
 }

@@ -192,6 +192,7 @@ pub struct Renderer {
     outputs: Memo<helm::Output>,
     builds: Memo<Vec<u8>>,
     manifests: clauses::Manifests,
+    silences: expander::Silences,
 }
 
 /// One render under way.

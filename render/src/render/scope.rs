@@ -52,7 +52,7 @@ impl<'a> Kinds<'a> {
             resource: kind.to_lowercase(),
             namespaced: true,
         };
-        let known = self.own.get(&[group, version, &kind].map(String::from)).or_else(served).cloned();
+        let known = served().or_else(|| self.own.get(&[group, version, &kind].map(String::from))).cloned();
         let Some(api) = known.or_else(|| self.guesses.then(guess)) else {
             let message = format!(
                 "the cluster does not serve {kind} in {api_version}; install its CRD, or depend on what does"

@@ -46,8 +46,8 @@ fn publish_kubeconfig(hub: &Api, namespace: &str, cluster: &Api, user: Value) {
 fn set_up_enrolment(fleet: &Fleet<'_>) {
     let metadata = format!("{{name: spokesync-enrolment, namespace: {SYSTEM}}}");
     fleet.lab.hub.apply(&format!(
-        "{{apiVersion: v1, kind: ConfigMap, metadata: {metadata}, data: {{values.yaml: 'hub: {}'}}}}",
-        fleet.address
+        "{{apiVersion: v1, kind: ConfigMap, metadata: {metadata}, data: {{values.yaml: 'hub: localhost:{}'}}}}",
+        fleet.address.port()
     ));
 }
 
@@ -86,6 +86,7 @@ fn the_cluster_template_claims_an_address_and_its_cluster_is_enrolled_and_gets_w
     hub.expect(record, "metadata: {labels: {env: prod, spokesync.io/owner-namespace: NS}}");
     hub.patch("clusters/NS/lima", "metadata: {labels: {tier: gold}}");
     hub.expect(record, "metadata: {labels: {tier: gold}}");
+    hub.expect("secrets/team-a/cloud", "data: {token: Y2hhbmdlLW1l}");
 
     hub.delete("deliveries/NS/lima");
     ["clusters/NS/lima", "ipaddressclaims/NS/lima", record].iter().for_each(|object| hub.expect_gone(object));
@@ -124,4 +125,16 @@ fn a_tenant_enrols_only_by_grant_and_within_reach_and_cannot_attract_others_deli
     let labels = json!({"spokesync.io/name": "team.lima", "spokesync.io/owner-namespace": "team", "tenant.spokesync.io/use": "ci"});
     assert_eq!(hub.get("workloadclusters/team.lima")["metadata"]["labels"], labels);
     hub.expect_reason("deliveries/spokesync-system/credentials", "NoClustersSelected", "");
+
+    publish_kubeconfig(hub.api, SYSTEM, lima, json!({}));
+    let system = Site { api: hub.api, namespace: SYSTEM.into() };
+    system.object(
+        "cluster.x-k8s.io/v1beta1",
+        "Cluster",
+        "lima",
+        "annotations: {spokesync.io/enroll: 'true'}",
+        "",
+    );
+    system.expect_event("EnrolmentFailed", "it has joined already");
+    lima.expect(AGENT, "metadata: {generation: 1}");
 }

@@ -73,6 +73,9 @@ fn a_facade_serves_its_kind_upgrades_it_and_lets_no_schema_change_harm_an_instan
     s.hub.expect_reason(FACADE, "InvalidSpec", "simpleSchema.spec.size");
     with(&s, &format!("{size}, more: 'string | pattern=('"));
     s.hub.expect_reason(FACADE, "InvalidSchema", "the API server refuses its CRD");
+    package(&s, 3, "'harm'");
+    s.hub.patch(FACADE, "spec: {packageRef: {name: v3}}");
+    s.hub.expect_reason(a, "FacadeInvalid", "");
     s.hub.expect(CRD, "metadata: {generation: 1}");
     s.restart_hub();
     s.settle();
@@ -90,6 +93,17 @@ fn a_facade_serves_its_kind_upgrades_it_and_lets_no_schema_change_harm_an_instan
     assert!(cli("render widget.NS.test/a --cluster east").contains("key: red"));
     assert!(cli("explain widget.NS.test/a").contains("Package v2"));
     assert!(cli("reconcile widget.NS.test/a").contains("rendered"));
+    let edit = s.folder().join("edit.yaml");
+    let edited = format!(
+        "apiVersion: NS.test/v1\nkind: Widget\nmetadata: {{name: a, namespace: {}}}\nspec: {{colour: blue}}",
+        s.fleet.namespace
+    );
+    std::fs::write(&edit, s.hub.fill(&edited)).unwrap();
+    let diff = s.fleet.cli_command(&format!("diff -f {}", edit.display())).output().unwrap();
+    assert!(
+        diff.status.code() == Some(1) && String::from_utf8_lossy(&diff.stdout).contains("key: blue"),
+        "{diff:?}"
+    );
     assert!(cli("status").contains("widget a"));
     s.hub.expect(
         "workloadclusters/east",
@@ -131,12 +145,15 @@ fn a_crd_that_was_there_before_is_served_as_it_is_and_outlives_its_facade() {
     s.hub.delete(FACADE);
     s.hub.define_widgets(true);
     let a = &widget(&s, "a", "{word: one}");
-    s.hub.patch_status(a, "{theirs: kept}");
+    s.hub.patch_status(a, "{theirs: kept, conditions: [{type: Theirs}]}");
     facade(&s, &format!("simpleSchema: {{spec: {{word: string}}}}, {TO_EAST}"));
     s.hub.expect_reason(FACADE, "CRDExists", "");
     facade(&s, TO_EAST);
     s.east.expect_value("a", "one");
-    s.hub.expect(a, "status: {theirs: kept, complianceState: Compliant}");
+    s.hub.expect(
+        a,
+        "status: {theirs: kept, complianceState: Compliant, conditions: [{type: Ready}, {type: Theirs}]}",
+    );
     s.hub.delete(FACADE);
     s.hub.delete(a);
     s.hub.expect_gone(FACADE);
@@ -158,6 +175,8 @@ fn instances_go_to_the_hub_by_default_and_a_status_that_does_not_fit_hides_nothi
     s.hub.expect(&s.own("configmaps", "a"), "data: {key: hub}");
     assert!(matches(&s.hub.expect_reason(a, "Compliant", ""), "{count: null, summary: {selected: 1}}"));
     s.hub.expect_reason(FACADE, "InvalidStatus", "status.count");
+    s.hub.patch(FACADE, "spec: {statusFrom: {count: int(cluster.name)}}");
+    s.hub.expect_reason(FACADE, "InvalidStatus", "statusFrom.count");
     s.hub.patch(FACADE, "spec: {statusFrom: {count: 'size('}}");
     s.hub.expect_reason(FACADE, "InvalidSpec", "statusFrom.count");
     s.hub.patch(FACADE, "spec: {statusFrom: {count: size(cluster.name)}, delivery: {rollout: {}}}");

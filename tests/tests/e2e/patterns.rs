@@ -1,6 +1,8 @@
 //! The examples of what a platform team does with the kinds.
 
-use spokesync_tests::{Fleet, Lab, eventually};
+use std::process::Command;
+
+use spokesync_tests::{Fleet, Lab, Repository, Web, eventually, repository, run};
 
 use crate::{
     kubelet::Kubelet,
@@ -72,4 +74,32 @@ fn a_tenants_instance_runs_and_the_scheduled_backup_brings_it_back_untouched() {
     wait(&restored);
     empty.hub.expect("websites/team-a/blog", &status);
     assert_eq!(delivered(), before);
+}
+
+#[test]
+fn the_hub_takes_over_its_own_chart_and_reports_the_size_of_its_sources() {
+    let mut s = Scenario::hub_only(&[]);
+    s.agents.push(s.fleet.join(s.hub.api, "spokesync.io/hub=true"));
+    let install =
+        format!("helm install spokesync-hub deploy/charts/spokesync-hub --namespace {}", s.fleet.namespace);
+    crate::charts::helm(&s.hub.api.kubeconfig, &install).unwrap();
+    let deployment = &s.own("deployments", "spokesync-hub");
+    let uid = s.hub.get(deployment)["metadata"]["uid"].take();
+    let (copy, web) = (Repository::create(s.folder().join("repo")), Web::start(&s.folder(), None, None));
+    run(Command::new("cp").arg("-RL").arg(repository().join("deploy")).arg(&copy.folder)).unwrap();
+    copy.commit(&[]);
+    s.source("spokesync", &format!("git: {{url: '{}/repo'}}, insecure: true", web.url));
+    s.hub.apply(&example("hub").replace("spokesync-system", &s.fleet.namespace));
+    let upgraded = s.hub.expect(
+        deployment,
+        "spec: {template: {spec: {containers: [{image: 'registry.example.com/spokesync:0.1.0'}]}}}",
+    );
+    assert_eq!(upgraded["metadata"]["uid"], uid);
+
+    s.hub.delete("fleetreports/fleet");
+    let sources = "{kind: Source, stats: {running: 1, totalSize: '~Ki'}}";
+    s.hub.expect(
+        "fleetreports/fleet",
+        &format!("status: {{reconcilers: [{{}}, {{}}, {{}}, {{}}, {sources}, {{}}, {{}}, {{}}, {{}}]}}"),
+    );
 }

@@ -92,6 +92,63 @@ fn a_get_that_makes_no_sense_is_named_and_leaves_what_runs_alone() {
     assert_eq!(s.deeds(), ["created a"]);
 }
 
+#[test]
+fn a_value_that_comes_and_goes_runs_no_hook_of_an_earlier_stage_again() {
+    let s = Scenario::start();
+    let hook = "{apiVersion: v1, kind: ConfigMap, metadata: {name: hook, annotations: {helm.sh/hook: 'pre-install,pre-upgrade'}}}";
+    let _git = s.repository(&[
+        ("Chart.yaml", "{apiVersion: v2, name: c, version: 1.0.0}"),
+        ("templates/hook.yaml", hook),
+        ("templates/a.yaml", &config_map("a", "one")),
+    ]);
+    let stages =
+        ["{sourceRef: {name: git}, helm: {chart: .}}", &read("peer"), &showing("late", "outputs.it.word")];
+    s.delivery("d", &component("c", &stages.join(","), ""), "");
+    s.east.expect_value("a", "one");
+    for word in ["hei", "hola"] {
+        s.east.config_map("peer", word);
+        s.east.expect_value("late", word);
+        s.expect_compliant("d");
+        s.east.delete("configmaps/NS/peer");
+        s.expect_delivery("d", "WaitingForValues", "");
+    }
+    s.settle();
+    assert_eq!(s.deeds(), ["created hook", "created a", "created late", "updated late"]);
+}
+
+/// Its output is `it.word`.
+fn read(name: &str) -> String {
+    format!(
+        "{{name: it, get: {{apiVersion: v1, kind: ConfigMap, name: {name}, fields: {{word: data.key}}}}}}"
+    )
+}
+
+#[test]
+fn a_rollback_stands_although_it_changes_what_a_get_reads_and_ends_a_wait() {
+    let s = Scenario::start();
+    let d = &s.own("deliveries", "d");
+    let deliver = |word: &str, wanted: &str| {
+        let first = inline(&[&config_map("first", word), &config_map(word, "")]);
+        let stages = [first, read(wanted), showing("late", "outputs.it.word")].join(",");
+        let readiness = "readiness: [{target: {name: late}, readyIf: \"data.key == 'good'\"}]";
+        s.delivery("d", &component("c", &stages, readiness), "rollout: {onFailure: Rollback}");
+    };
+    deliver("good", "first");
+    s.expect_compliant("d");
+    s.hub.expect(d, "status: {rollout: {state: Complete}}");
+    for (word, wanted, last) in [("bad", "first", "late"), ("stuck", "none", "first")] {
+        deliver(word, wanted);
+        s.east.expect_value(last, word);
+        s.hub.patch(d, "spec: {rollout: {progressDeadline: 1s}}");
+        s.expect_delivery("d", "RolledBack", "rolled back: east");
+        s.hub.patch(d, "spec: {rollout: {progressDeadline: 1h}}");
+        s.east.expect_gone(&format!("configmaps/NS/{word}"));
+        s.settle();
+        ["first", "late"].iter().for_each(|name| drop(s.east.expect_value(name, "good")));
+        s.hub.expect(d, "status: {rollout: {state: RolledBack}}");
+    }
+}
+
 fn start_expander(s: &Scenario, tls: &Tls, address: SocketAddr) -> Daemon {
     for (name, text) in [("ca.crt", &tls.authority), ("tls.crt", &tls.certificate), ("tls.key", &tls.key)] {
         fs::write(s.folder().join(name), text).unwrap();
@@ -107,11 +164,11 @@ fn an_expander_gives_outputs_or_objects_or_waits_or_fails_and_may_die() {
     let deliver = |pool: &str| {
         let call = |name: &str, more: &str| {
             format!(
-                "{{name: {name}, grpc: {{expander: subnets, config: {{pool: {pool}, prefix: 16, {more}}}}}}}"
+                "{{name: {name}, grpc: {{expander: {name}, config: {{pool: {pool}, prefix: 16, {more}}}}}}}"
             )
         };
         let stages =
-            [call("subnet", ""), showing("a", "outputs.subnet.cidr"), call("object", "configMap: b")];
+            [call("subnets", ""), showing("a", "outputs.subnets.cidr"), call("subnets-v2", "configMap: b")];
         s.delivery("d", &component("c", &stages.join(","), ""), "");
     };
     deliver("10.0.0.0/8");
@@ -120,6 +177,7 @@ fn an_expander_gives_outputs_or_objects_or_waits_or_fails_and_may_die() {
     let configure = |authority: &str| {
         let keys =
             json!({"address": address, "ca.crt": authority, "tls.crt": tls.certificate, "tls.key": tls.key});
+        s.secret("spokesync-expander-subnets-v2", keys.clone());
         s.secret("spokesync-expander-subnets", keys);
     };
     configure(&Tls::new(false).authority);
@@ -141,5 +199,8 @@ fn an_expander_gives_outputs_or_objects_or_waits_or_fails_and_may_die() {
     assert_eq!(s.deeds(), ["created a", "created b"]);
     let _expander = start_expander(&s, &tls, address);
     s.east.expect_value("a", "11.3.0.0/16");
-    s.hub.expect("fleetreports/fleet", "status: {components: [{}, {}, {}, {name: expander/subnets}]}");
+    s.hub.expect(
+        "fleetreports/fleet",
+        "status: {components: [{}, {}, {}, {name: expander/subnets}, {name: expander/subnets-v2}]}",
+    );
 }

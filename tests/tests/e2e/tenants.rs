@@ -277,5 +277,31 @@ fn a_tenants_endless_or_huge_renders_hold_up_nobody_else() {
     let _call = silent.accept().unwrap();
     s.delivery("ours", &component("c", &showing("a", "'one'"), ""), "");
     s.expect_compliant("ours");
+    s.hub.kubectl("create namespace NS-other");
+    s.hub.patch("tenantgrants/g", "spec: {namespaceSelectors: [{matchExpressions: [{key: kubernetes.io/metadata.name, operator: In, values: [NS, NS-other]}]}], serviceAccount: {namespace: NS}}");
+    let spec =
+        format!("{{clusterSelectors: [{{}}], components: [{}]}}", component("c", &showing("b", "'one'"), ""));
+    s.hub.apply(&format!("{{apiVersion: spokesync.io/v1alpha1, kind: Delivery, metadata: {{name: d, namespace: NS-other}}, spec: {spec}}}"));
+    s.east.expect_value("b", "one");
     s.hub.expect_reason(D, "Rendering", "");
+}
+
+#[test]
+fn a_tenant_can_neither_reserve_anothers_object_nor_break_the_watch_of_its_kind() {
+    let s = start(&[]);
+    s.delivery("ours", &with(&[&config_map("a", "one")]), "");
+    s.expect_compliant("ours");
+    let crd = "{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {name: x}, spec: {group: '', names: {kind: ConfigMap, plural: nope}, versions: [{name: v1}, {name: v9}]}}\n";
+    deliver(&s, "d", &with(&[crd, &config_map("x", ""), &config_map("y", "").replace("v1", "v9")]), "");
+    s.hub.expect(D, "status: {complianceState: NonCompliant}");
+    deliver(
+        &s,
+        "paused",
+        &with(&[&config_map("a", "theirs"), &config_map("b", "theirs")]),
+        "rollout: {paused: true}",
+    );
+    s.hub.expect("deliveries/NS/paused", "status: {rollout: {state: Paused}}");
+    s.delivery("ours", &with(&[&config_map("b", "one")]), "");
+    s.east.expect_value("b", "one");
+    s.east.expect_gone("configmaps/NS/a");
 }
