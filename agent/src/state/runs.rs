@@ -59,7 +59,11 @@ impl Runs {
         let may_want_them = |other: &Run| {
             let only_its_own = other.terms.render_failed && run.departure.is_some();
             let counts = |scope: &&String| !only_its_own || scope.starts_with("Delivery/");
-            other.terms.awaited_sources.iter().filter(counts).any(|scope| sources.contains(scope))
+            // What both have gone back from may never be rendered in full.
+            let is_given_up =
+                other.terms.render_failed && other.progress.is_reverted && run.progress.is_reverted;
+            !is_given_up
+                && other.terms.awaited_sources.iter().filter(counts).any(|scope| sources.contains(scope))
         };
         match self.all.iter().find(|(_, other)| may_want_them(other)) {
             _ if run.is_orphaning() => None,

@@ -224,6 +224,18 @@ fn nothing_is_applied_before_the_ledger_has_its_kind_and_unit() {
 }
 
 #[test]
+fn a_ledger_that_is_too_large_stops_nothing_once_the_hub_asks_for_less() {
+    let mut rig = Rig { store_works: false, ..Rig::new(Ledger::default(), Vec::new()) };
+    let unit = |name| (name, set([clause(&format!("ConfigMap/x/{name}"), 1)]));
+    assert_eq!(rig.say([unit("a"), unit("b")]), "");
+    rig.store_works = true;
+    assert_eq!(rig.say([unit("a")]), "");
+    rig.agent.handle(Input::StoreGivenUp, rig.now);
+    assert_eq!(rig.poll(), "Missing a");
+    assert_eq!(Vec::from_iter(rig.ledger.units.into_keys()), ["a".into()]);
+}
+
+#[test]
 fn nothing_is_pruned_without_the_hubs_word_or_while_anything_may_want_it() {
     let mut rig = Rig::restarted(vec![clause("ConfigMap/x/one", 1)]);
     // It was applied after the unit was last stored.

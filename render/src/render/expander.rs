@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     sync::{Mutex, PoisonError},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context, bail, ensure};
@@ -14,7 +14,7 @@ use spokesync_proto::expander::{
     expander_client::ExpanderClient,
 };
 use spokesync_runtime::{abbreviate, error_line};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity};
 
 use super::{Failure, Outcome, Staged, Wait, Work};
@@ -125,5 +125,30 @@ impl Work<'_> {
                 Evaluation::Error(error) => bail!("{error}"),
             },
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::sleep;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_silent_expander_is_waited_for_in_full_only_once_until_it_answers_again() {
+        let silences = Silences::default();
+        // Whether it was answered, and after how many seconds.
+        let call = async |namespace: &str, seconds| {
+            let (key, began) = (("cue".into(), namespace.into()), Instant::now());
+            let answer = async {
+                sleep(Duration::from_secs(seconds)).await;
+                Ok(tonic::Response::new(()))
+            };
+            (silences.watch(&key, SHORT_DEADLINE, answer).await.is_ok(), began.elapsed().as_secs())
+        };
+        assert_eq!([call("a", 99).await, call("a", 0).await], [(false, 30), (false, 0)]);
+        assert_eq!([call("b", 6).await, call("a", 6).await], [(true, 6), (false, 3)]);
+        sleep(2 * REST).await;
+        assert_eq!([call("a", 1).await, call("a", 20).await], [(true, 1), (true, 20)]);
     }
 }

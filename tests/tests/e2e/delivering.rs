@@ -97,6 +97,25 @@ fn dependants_start_after_their_dependencies_and_go_before_them() {
 }
 
 #[test]
+fn a_failed_component_stops_its_siblings_or_with_continue_on_error_only_its_dependants() {
+    let s = Scenario::start();
+    let components = [
+        component("broken", "{jinja: {inline: '{{ nothing }}'}}", ""),
+        component("sibling", &maps("sibling", "one"), ""),
+        component("dependant", &maps("dependant", "one"), "dependsOn: [broken]"),
+    ]
+    .join(", ");
+    s.delivery("d", &components, "");
+    s.expect_delivery("d", "RenderFailed", "inline:1");
+    s.settle();
+    assert!(s.east.get("configmaps/NS/sibling").is_null());
+    s.delivery("d", &components, "continueOnError: true");
+    s.east.expect_value("sibling", "one");
+    s.settle();
+    assert_eq!(s.deeds(), ["created sibling"]);
+}
+
+#[test]
 fn a_conflict_goes_by_priority_and_then_to_the_holder_and_the_next_takes_over_in_place() {
     let s = Scenario::start();
     s.delivery("z", &component("c", &maps("a", "z"), ""), "");

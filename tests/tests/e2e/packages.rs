@@ -164,6 +164,9 @@ fn each_cluster_is_upgraded_from_what_was_last_ready_there_one_ready_hop_at_a_ti
     version(&s, 4, "requiredAPIs: [example.com/v1/Gear]");
     deliver(&s, "v4", "");
     s.expect_delivery("d", "Incompatible", "Package v4 needs example.com/v1/Gear");
+    version(&s, 5, "kubernetesVersion: '<1.20'");
+    deliver(&s, "v5", "");
+    s.expect_delivery("d", "Incompatible", "Package v5 needs Kubernetes <1.20");
     deliver(&s, "v2", "");
     s.expect_delivery("d", "NoUpgradePath", "it has db 3.0.0");
     s.east.expect_value("db", "v3");
