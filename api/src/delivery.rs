@@ -285,7 +285,7 @@ pub struct DeliveryStatus {
     /// Its clusters, worst first, at most 100.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub clusters: Vec<ClusterCompliance>,
-    /// The state of each Source, ConfigMap and Secret that the status is about, which `spokesync wait`
+    /// The state of each Source, ConfigMap, Secret and Facade that the status is about, which `spokesync wait`
     /// compares with what is on the hub now.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub inputs: BTreeMap<String, String>,

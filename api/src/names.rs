@@ -15,6 +15,15 @@ pub const PACKAGE_FINALIZER: &str = "spokesync.io/in-use";
 /// Keeps a Facade while its kind has objects.
 pub const FACADE_FINALIZER: &str = "spokesync.io/instances";
 
+/// The step of a rollout that has all clusters which no other has.
+pub const LAST_STEP: &str = "(rest)";
+
+/// Reasons that the command line acts on.
+pub const SERVED_WITHOUT_STATUS: &str = "ServedWithoutStatus";
+pub const LEFT_BEHIND: &str = "LeftBehind";
+/// In the message of a Delivery that is ready, it comes before what a person should know all the same.
+pub const CAVEAT: &str = ", but ";
+
 /// What stands before an expander's name in that of its Secret.
 pub const EXPANDER_PREFIX: &str = "spokesync-expander-";
 
@@ -86,6 +95,7 @@ pub mod annotation {
     /// On a WorkloadCluster that the hub has enrolled: the keys of the labels that it has copied, with commas between.
     pub const COPIED_LABELS: &str = "spokesync.io/copied-labels";
     /// On a Package from a backup: the `status.stages` that it had, as JSON, under its family and version.
+    /// On a suspended Source from one: its `status.artifact`.
     pub const PINS: &str = "spokesync.io/pins";
     /// On a rendered object, also as a label: `disabled` exempts it from substitution.
     pub const SUBSTITUTE: &str = "spokesync.io/substitute";

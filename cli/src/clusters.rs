@@ -44,8 +44,13 @@ impl Row {
     pub fn new(cluster: WorkloadCluster) -> Self {
         let status = cluster.status.unwrap_or_default();
         let [link, ready] = ["Connected", "Ready"].map(|name| Condition::find(&status.conditions, name));
+        let is_enrolled =
+            cluster.metadata.labels.iter().any(|labels| labels.contains_key(label::OWNER_NAMESPACE));
         let (state, message) = match (link, ready) {
             (_, Some(ready)) if ready.status == "True" => ("Ready", ""),
+            (Some(link), _) if link.reason == "NotJoined" && is_enrolled => {
+                ("NotJoined", "no agent has joined; see the Events of its Cluster")
+            }
             (Some(link), _) if link.reason == "NotJoined" => {
                 ("NotJoined", "no agent has joined; see `spokesync token create --cluster`")
             }

@@ -38,8 +38,8 @@ impl Confirm {
         {
             if held.id.is_empty() {
                 eprintln!(
-                    "{name} would lose about {} objects, which it can name only once it connects.",
-                    held.count
+                    "{name} would lose about {}, which it can name only once it connects.",
+                    objects(held.count)
                 );
             } else {
                 describe(&name, &held)?;
@@ -52,7 +52,7 @@ impl Confirm {
         }
         let total = sets.iter().fold(0, |sum: i64, (_, held)| sum.saturating_add(held.count));
         if !self.yes {
-            eprint!("Remove these {total} objects? [y/N] ");
+            eprint!("Remove {}? [y/N] ", objects(total));
             let mut answer = String::new();
             stdin().read_line(&mut answer)?;
             ensure!(
@@ -70,9 +70,13 @@ impl Confirm {
     }
 }
 
+fn objects(number: i64) -> String {
+    crate::output::count(number as usize, "object")
+}
+
 fn describe(cluster: &str, HeldDeletions { count, sample, .. }: &HeldDeletions) -> std::io::Result<()> {
     let mut out = stdout().lock();
-    writeln!(out, "{cluster} would lose {count} objects:")?;
+    writeln!(out, "{cluster} would lose {}:", objects(*count))?;
     sample.iter().try_for_each(|object| writeln!(out, "  {}", plain(object)))?;
     match count - sample.len() as i64 {
         ..=0 => Ok(()),

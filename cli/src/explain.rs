@@ -12,7 +12,7 @@ use spokesync_runtime::{KubeArgs, Name, ResourceType};
 
 use crate::{
     clusters::{self, Row},
-    delivery::{self, NO_POLICY},
+    delivery::{self, NO_POLICY, supplier},
     names::{Namespaces, Reference, check_cluster},
     output::{BAD, GOOD, HEADING, Output, count, plain, some_of},
     status::warn_without_hub,
@@ -26,7 +26,7 @@ const SHOWN_MISSES: usize = 10;
     after_help = "Here -n is the object's namespace.\n\nExample:\n  spokesync explain deployment/web -n shop --cluster oslo"
 )]
 pub struct Explain {
-    /// An object on the hub, a Delivery, or an instance of a Facade
+    /// An object on the hub, a Delivery or an instance of a Facade, or something that those draw on
     #[arg(value_name = "KIND/NAME")]
     object: Reference,
     /// Say it for this cluster alone
@@ -50,6 +50,11 @@ impl Explain {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
         let kube = args.connect().await?;
         let (resource, object) = self.object.find(&kube, namespaces).await?;
+        if supplier::is_one(&resource) {
+            let mut preview = Preview::load(&kube, &namespaces.hub, Some(NO_POLICY)).await?;
+            preview.read_deliveries(None).await?;
+            return self.output.print(&supplier::Answer::new(&resource, &object, &preview.hub)?);
+        }
         let owner = delivery::key_of(&kube, &resource, &object.name).await?;
         let mut preview = Preview::load(&kube, &namespaces.hub, owner.as_ref().map(|_| NO_POLICY)).await?;
         if owner.is_some() {

@@ -185,7 +185,11 @@ impl Status {
     async fn run(self, Found { kube, resource, name, owner }: Found, namespace: &str) -> anyhow::Result<()> {
         if !self.watch {
             let missing = owner.error().unwrap_or(UNREPORTED);
-            return self.output.print(&Progress(owner.status.rollout.as_ref().context(missing.to_owned())?));
+            let rollout = owner.status.rollout.as_ref().context(missing.to_owned())?;
+            owner.error().into_iter().for_each(|error| {
+                eprintln!("This is of an earlier revision, as the present one fails: {}", plain(error))
+            });
+            return self.output.print(&Progress(rollout));
         }
         let is_current = async |status: &OwnerStatus| match resource != ResourceType::of::<BindingPolicy>() {
             true => has_current_inputs(&kube, &name.namespace, &status.inputs).await,

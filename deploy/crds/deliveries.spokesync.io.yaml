@@ -853,7 +853,7 @@ spec:
                 additionalProperties:
                   type: string
                 description: |-
-                  The state of each Source, ConfigMap and Secret that the status is about, which `spokesync wait`
+                  The state of each Source, ConfigMap, Secret and Facade that the status is about, which `spokesync wait`
                   compares with what is on the hub now.
                 type: object
               lastHandledReconcileAt:

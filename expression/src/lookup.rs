@@ -73,9 +73,16 @@ async fn query(kube: &Kube, lookup: &Lookup, confine: Confinement) -> Result<Que
     confine(Query::one(resource, &name)).map_err(Finding::Error)
 }
 
-pub async fn read_once(kube: &Kube, lookup: &Lookup, confine: Confinement) -> Finding {
-    let found = match query(kube, lookup, confine).await {
-        Ok(query) => list_all(kube, &query).await,
+/// What `stand_in` has for the query counts instead of what the API server has.
+pub async fn read_once(
+    kube: &Kube,
+    lookup: &Lookup,
+    confine: Confinement,
+    stand_in: impl Fn(&Query) -> Option<RawObject>,
+) -> Finding {
+    let found = match query(kube, lookup, confine).await.map(|query| (stand_in(&query), query)) {
+        Ok((Some(object), _)) => Ok(vec![object]),
+        Ok((None, query)) => list_all(kube, &query).await,
         Err(finding) => return finding,
     };
     match found {

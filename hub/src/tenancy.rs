@@ -96,6 +96,11 @@ impl Tenancy {
         self.tenants.contains_key(namespace)
     }
 
+    pub fn has_grant(&self, namespace: &str, grant: &str) -> bool {
+        let named = self.grants.get(grant).and_then(|grant| grant.as_deref().ok());
+        named.is_some_and(|named| self.grants_of(namespace).any(|own| std::ptr::eq(own, named)))
+    }
+
     pub fn has_doubts(&self) -> bool {
         self.grants.values().any(Result::is_err)
     }

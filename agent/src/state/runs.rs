@@ -52,8 +52,8 @@ impl Runs {
         }
     }
 
-    /// What a run's removals wait for before they are even asked for.
-    fn reason_to_keep(&self, run: &Run) -> Option<String> {
+    /// A run whose next render may want what this one has dropped.
+    fn possible_taker(&self, run: &Run) -> Option<(&UnitId, &Run)> {
         let sources = run.content_terms().map_or(&[][..], |content| &content.sources);
         // A render that keeps failing must not keep another Delivery from being deleted.
         let may_want_them = |other: &Run| {
@@ -65,13 +65,28 @@ impl Runs {
             !is_given_up
                 && other.terms.awaited_sources.iter().filter(counts).any(|scope| sources.contains(scope))
         };
-        match self.all.iter().find(|(_, other)| may_want_them(other)) {
+        self.all.iter().find(|(_, other)| may_want_them(other))
+    }
+
+    /// What a run's removals wait for before they are even asked for.
+    fn reason_to_keep(&self, run: &Run) -> Option<String> {
+        match self.possible_taker(run) {
             _ if run.is_orphaning() => None,
             _ if run.terms.suspended => Some("it is suspended".into()),
-            Some((other, _)) => Some(format!("{other} has yet to be rendered, and may want its objects")),
+            Some((id, other)) => {
+                let state = if other.terms.suspended { "is suspended" } else { "has yet to be rendered" };
+                Some(format!("{id} {state}, and may want its objects"))
+            }
             None => (run.departure.is_none() && !run.is_complete())
                 .then(|| "its new revision is not ready".into()),
         }
+    }
+
+    /// Why a run that is complete keeps what it has dropped, if that may go on for long.
+    fn pruning_obstacle(&self, run: &Run) -> Option<String> {
+        let (_, key) = run.remaining.last().filter(|_| run.is_complete())?;
+        self.possible_taker(run).filter(|(_, taker)| taker.terms.render_failed)?;
+        Some(format!("{key} is not removed yet: {}", self.reason_to_keep(run)?))
     }
 
     fn departing_dependant(&self, id: &UnitId) -> Option<&UnitId> {
@@ -231,6 +246,7 @@ impl Agent {
             // Looking at the holdings takes all runs, and few of them change with progress.
             if has_new_package
                 || run.departure.is_some()
+                || !run.remaining.is_empty()
                 || run.content_terms().is_some_and(|content| content.has_chart)
             {
                 self.reports.review_holdings();
@@ -368,7 +384,10 @@ impl Agent {
                     .stored_run(id)
                     .map(|stored| stored.course.ready_package.clone())
                     .unwrap_or_default(),
-                obstacle: run.departure.and_then(|_| self.departure_obstacle(id, run)).unwrap_or_default(),
+                obstacle: run
+                    .departure
+                    .map_or_else(|| self.runs.pruning_obstacle(run), |_| self.departure_obstacle(id, run))
+                    .unwrap_or_default(),
             }
         };
         // Such a run stays only so that what it may have had is released, which the hub need not await.

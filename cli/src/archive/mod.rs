@@ -16,8 +16,8 @@ use serde_json::{
     value::{RawValue, to_raw_value},
 };
 use spokesync_api::{
-    Binding, BindingPolicy, CustomTransform, Delivery, Facade, Package, RolloutState, StatusCollector,
-    WorkloadCluster,
+    Binding, BindingPolicy, CustomTransform, Delivery, Facade, Package, RolloutState, Source,
+    StatusCollector, WorkloadCluster,
     names::{PROPERTIES_NAMESPACE, annotation},
 };
 use spokesync_hub::{Preview, managed_clusters, manifest};
@@ -61,6 +61,10 @@ impl Item {
                 ["family", "version"].map(|field| original["spec"][field].as_str().unwrap_or_default());
             let pins = json!({format!("{family} {version}"): pins});
             original["metadata"]["annotations"][annotation::PINS] = pins.to_string().into();
+        }
+        let is_frozen = *resource == ResourceType::of::<Source>() && original["spec"]["suspend"] == true;
+        if let Some(artifact) = original["status"].get("artifact").filter(|_| is_frozen) {
+            original["metadata"]["annotations"][annotation::PINS] = artifact.to_string().into();
         }
         let (mut object, digest) = content(resource, original.clone())?;
         // These stay on the hub, and matter there.

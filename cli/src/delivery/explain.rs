@@ -137,7 +137,12 @@ impl fmt::Display for Answer {
                 } else {
                     format!(" at {}", plain(&unit.revision))
                 };
-                writeln!(f, "  {:?}{at}, with {}", unit.state, count(unit.objects.total as usize, "object"))?;
+                let (total, earlier) = (unit.objects.total as usize, &unit.ready_revision);
+                // What has not been rendered has no count, whatever the cluster keeps.
+                let with = (total > 0).then(|| format!(", with {}", count(total, "object")));
+                let before = (!["", &unit.revision].contains(&earlier.as_str()))
+                    .then(|| format!("; last ready at {}", plain(earlier)));
+                writeln!(f, "  {:?}{at}{}", unit.state, String::from_iter(with.into_iter().chain(before)))?;
                 for problem in &unit.problems {
                     writeln!(
                         f,

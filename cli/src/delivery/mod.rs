@@ -3,12 +3,16 @@
 pub mod explain;
 pub mod render;
 pub mod steer;
+pub mod supplier;
 pub mod wait;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
-use spokesync_api::{Condition, Delivery, DeliveryStatus, Facade, names::DELIVERY_FINALIZER};
+use spokesync_api::{
+    Condition, Delivery, DeliveryStatus, Facade,
+    names::{CAVEAT, DELIVERY_FINALIZER, SERVED_WITHOUT_STATUS},
+};
 use spokesync_hub::{instance_key, read_status};
 use spokesync_proto::GroupKind;
 use spokesync_runtime::{Kube, Name, ResourceType};
@@ -21,6 +25,12 @@ pub const NO_POLICY: &str = "-";
 /// The reason and the message of `Ready`.
 fn readiness(conditions: &[Condition]) -> (&str, &str) {
     Condition::find(conditions, "Ready").map_or(("", UNREPORTED), |ready| (&ready.reason, &ready.message))
+}
+
+/// What `Ready`, although it holds, adds for a person.
+pub fn caveat(conditions: &[Condition]) -> Option<&str> {
+    let (_, caveat) = readiness(conditions).1.split_once(CAVEAT)?;
+    Condition::holds(conditions, "Ready").then_some(caveat)
 }
 
 /// How the hub knows the object, if it is a Delivery or an instance of a Facade.
@@ -45,6 +55,16 @@ pub async fn key_of(kube: &Kube, resource: &ResourceType, name: &Name) -> anyhow
         };
     Ok(is_an_instance
         .then(|| instance_key(&GroupKind::new(&resource.group, &resource.kind), name).to_string()))
+}
+
+/// Fails for the kind of a Facade whose instances have no status to wait for.
+async fn ensure_status(kube: &Kube, resource: &ResourceType) -> anyhow::Result<()> {
+    let facade = kube.get(&ResourceType::of::<Facade>(), &Name::global(&resource.to_string())).await;
+    let status = facade.ok().flatten().and_then(|facade| facade.decode::<Owner>().ok()?.status());
+    let conditions = status.map(|status| status.conditions).unwrap_or_default();
+    let (reason, message) = readiness(&conditions);
+    ensure!(reason != SERVED_WITHOUT_STATUS, "{message}");
+    Ok(())
 }
 
 /// A Delivery or an instance, as far as they are alike. Of spokesync's other kinds, it has the conditions.

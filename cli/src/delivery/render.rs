@@ -25,10 +25,15 @@ pub async fn run(
     let components = components
         .with_context(|| format!("{} does not go to {cluster}; `spokesync explain` says why", name.name))?;
     ensure!(!components.is_empty(), "{} is suspended, so it is not rendered", name.name);
-    for (id, unit) in components {
-        let unit =
-            unit.map_err(|error| anyhow!("component {}: {error}", id.as_component().unwrap_or_default().1))?;
-        let mut clauses = Vec::from_iter(unit.clauses());
+    for (id, glimpse) in components {
+        let (_, component) = id.as_component().unwrap_or_default();
+        let glimpse = glimpse.map_err(|error| anyhow!("component {component}: {error}"))?;
+        if let Some(stage) = glimpse.unread {
+            eprintln!(
+                "Component {component} is shown only up to its stage {stage}, which reads from the cluster."
+            );
+        }
+        let mut clauses = Vec::from_iter(glimpse.unit.clauses());
         clauses.sort_by_key(|clause| clause.wave());
         for Clause { manifest, .. } in clauses {
             items.push(serde_json::from_slice::<Value>(manifest.json())?);

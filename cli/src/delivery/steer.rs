@@ -9,7 +9,7 @@ use serde_json::json;
 use spokesync_api::{Condition, Delivery, Source, WorkloadCluster, names::annotation};
 use spokesync_runtime::{KubeArgs, Patch, ResourceType};
 
-use super::{key_of, readiness};
+use super::{ensure_status, key_of, readiness};
 use crate::{
     names::{Namespaces, Reference, unknown},
     output::{self, plain},
@@ -54,6 +54,9 @@ impl Reconcile {
         let (name, request) = (&object.name, Timestamp::now().to_string());
         let patch = Patch::Merge(json!({"metadata": {"annotations": {annotation::RECONCILE_AT: request}}}));
         kube.patch(&resource, name, patch).await.with_context(|| format!("cannot annotate {}", name.name))?;
+        ensure_status(&kube, &resource)
+            .await
+            .context("the hub has been asked, but its answer will not show")?;
         let check = async |Reconciled { status }| {
             Ok(match readiness(&status.conditions) {
                 _ if status.last_handled_reconcile_at != request => Err(UNREPORTED.into()),

@@ -3,12 +3,12 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::Context;
 use indicatif::ProgressBar;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use spokesync_api::{Compliance, Source, names::annotation};
+use spokesync_api::{Compliance, DeliveryStatus, Facade, Source, names::annotation};
 use spokesync_runtime::{Kube, Name, ResourceType};
 
-use super::{Owner, readiness};
+use super::{Owner, caveat, ensure_status, readiness};
 use crate::{
-    output::{self, count},
+    output::{self, count, plain},
     until::{UNREPORTED, until},
 };
 
@@ -19,6 +19,7 @@ pub async fn run(
     tolerates_absence: bool,
     bar: ProgressBar,
 ) -> anyhow::Result<()> {
+    ensure_status(kube, resource).await?;
     let check = async |owner: Owner| {
         let (status, metadata) = (owner.status().unwrap_or_default(), owner.metadata);
         let (summary, request) =
@@ -38,19 +39,18 @@ pub async fn run(
             {
                 _ if !is_current => Err(UNREPORTED.into()),
                 false => Err(readiness(&status.conditions).1.into()),
-                true if has_current_inputs(kube, &name.namespace, &status.inputs).await? => {
-                    Ok(status.summary)
-                }
+                true if has_current_inputs(kube, &name.namespace, &status.inputs).await? => Ok(status),
                 true => Err(UNREPORTED.into()),
             },
         )
     };
-    let summary = until(kube, (resource, name), timeout, check).await?;
+    let DeliveryStatus { summary, conditions, .. } = until(kube, (resource, name), timeout, check).await?;
     bar.finish_and_clear();
     let rest =
         if summary.compliant < summary.selected { "; the rest are disconnected or suspended" } else { "" };
+    let caveat = caveat(&conditions).map(|caveat| format!(", but {}", plain(caveat))).unwrap_or_default();
     output::print(&format!(
-        "{} is ready on {} of {}{rest}.\n",
+        "{} is ready on {} of {}{caveat}{rest}.\n",
         name.name,
         summary.compliant,
         count(summary.selected as usize, "cluster")
@@ -62,17 +62,21 @@ pub async fn has_current_inputs(
     namespace: &str,
     inputs: &BTreeMap<String, String>,
 ) -> anyhow::Result<bool> {
+    // A tenant may see nothing but its instances. It then cannot have changed the rest either.
+    let is_of_an_instance = inputs.keys().any(|input| input.starts_with("Facade/"));
     for (input, known) in inputs {
         let (kind, name) = input.split_once('/').unwrap_or_default();
         let resource = match kind {
             "Source" => ResourceType::of::<Source>(),
             "Secret" => ResourceType::of::<Secret>(),
+            "Facade" => ResourceType::of::<Facade>(),
             _ => ResourceType::of::<ConfigMap>(),
         };
-        let found = kube
-            .get(&resource, &Name::new(namespace, name))
-            .await
-            .with_context(|| format!("cannot read {kind} {name}"))?;
+        let place = Name::new(if kind == "Facade" { "" } else { namespace }, name);
+        let found = match kube.get(&resource, &place).await {
+            Err(error) if error.code() == Some(403) && is_of_an_instance => continue,
+            found => found.with_context(|| format!("cannot read {kind} {name}"))?,
+        };
         let is_current = match (found, kind) {
             (Some(found), "Source") => {
                 let Source { metadata, status, .. } = found.decode()?;
@@ -85,6 +89,7 @@ pub async fn has_current_inputs(
                 let revision = status.artifact.map(|artifact| artifact.revision).unwrap_or_default();
                 *known == format!("{} {revision} {request}", found.generation)
             }
+            (Some(found), "Facade") => *known == found.generation.to_string(),
             (found, _) => *known == found.map(|found| found.resource_version).unwrap_or_default(),
         };
         if !is_current {

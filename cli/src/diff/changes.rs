@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 use similar::TextDiff;
 use spokesync_api::names::ClusterName;
-use spokesync_proto::{Clause, ObjectKey, Picture, Unit};
+use spokesync_proto::{Clause, Directive, ObjectKey, Picture, Unit};
 
 /// Clusters to which the same happens.
 #[derive(Serialize)]
@@ -60,6 +60,10 @@ pub fn group(before: &BTreeMap<ClusterName, Picture>, after: &BTreeMap<ClusterNa
 /// `None` for an object that a frozen policy keeps, in whatever state it was.
 type Holdings<'a> = BTreeMap<&'a ObjectKey, Option<&'a Clause>>;
 
+fn is_partial(directive: &Directive) -> bool {
+    directive.terms.iter().flat_map(|terms| &terms.content).any(|content| content.partial)
+}
+
 fn compare(old: &Picture, new: &Picture) -> Vec<Change> {
     let mut before = Holdings::new();
     for directive in old.values() {
@@ -73,6 +77,9 @@ fn compare(old: &Picture, new: &Picture) -> Vec<Change> {
     let mut kept = BTreeSet::new();
     for (id, directive) in new {
         kept.extend(before.keys().copied().filter(|key| directive.reserved.objects.contains(key)));
+        // What is no longer seen may still come from a stage after a new `get`.
+        let unseen = old.get(id).filter(|old| is_partial(directive) && !is_partial(old));
+        kept.extend(unseen.into_iter().flat_map(|old| &old.unit).flat_map(Unit::clauses).map(Clause::key));
         match (&directive.unit, old.get(id)) {
             (Some(unit), _) => {
                 for clause in unit.clauses() {

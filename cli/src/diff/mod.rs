@@ -7,7 +7,7 @@ use anyhow::{bail, ensure};
 use serde::Serialize;
 use spokesync_api::names::ClusterName;
 use spokesync_hub::{Preview, managed_clusters, state::Hub};
-use spokesync_proto::Picture;
+use spokesync_proto::{Directive, Picture, Reserved, UnitId};
 use spokesync_runtime::{KubeArgs, RawObject, ResourceType};
 
 use self::changes::{Change, Effect, Group};
@@ -38,6 +38,9 @@ struct Forecast {
     /// Those that policies would gain, by policy.
     errors: BTreeMap<String, Vec<String>>,
     groups: Vec<Group>,
+    /// By owner, the stage after which it may change too, as that reads from a cluster.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    unforeseen: BTreeMap<String, String>,
 }
 
 fn pictures(hub: &mut Hub) -> BTreeMap<ClusterName, Picture> {
@@ -47,10 +50,25 @@ fn pictures(hub: &mut Hub) -> BTreeMap<ClusterName, Picture> {
         .collect()
 }
 
+/// A dry run withdraws nothing, which a hub that hears from no cluster cannot tell by itself.
+fn pictures_after(hub: &mut Hub, before: &BTreeMap<ClusterName, Picture>) -> BTreeMap<ClusterName, Picture> {
+    let mut after = pictures(hub);
+    let is_a_dry_run = |id: &&UnitId| {
+        id.as_component().and_then(|(key, _)| hub.delivery_spec(key)).is_some_and(|spec| spec.dry_run)
+    };
+    for (cluster, picture) in &mut after {
+        let kept = before.get(cluster).into_iter().flat_map(Picture::keys).filter(is_a_dry_run);
+        picture.extend(kept.map(|id| (id.clone(), Directive::hold(Reserved::default()))));
+    }
+    after
+}
+
 fn errors(hub: &Hub) -> BTreeMap<String, Vec<String>> {
     let policies =
         hub.binding_names().map(|name| (format!("{} {name}", hub.owner_kind(name)), hub.errors(name)));
-    policies.chain(hub.delivery_errors().into_iter().map(|(key, errors)| (hub.title(key), errors))).collect()
+    let deliveries = hub.delivery_errors().into_iter().map(|(key, errors)| (hub.title(key), errors));
+    let facades = hub.facade_faults().map(|(name, fault)| (format!("Facade {name}"), vec![fault]));
+    policies.chain(deliveries).chain(facades).collect()
 }
 
 impl Diff {
@@ -83,8 +101,12 @@ impl Diff {
                 plain(error)
             );
         }
-        let (before, known_errors) = (pictures(&mut preview.hub), errors(&preview.hub));
+        let (before, mut known_errors) = (pictures(&mut preview.hub), errors(&preview.hub));
+        let (known_blind_spots, versions) = (preview.hub.blind_spots(), preview.hub.delivery_versions());
         preview.suppose(kinds, objects).await?;
+        // An error that hides what a change would do is news again.
+        let new_versions = preview.hub.delivery_versions();
+        known_errors.retain(|owner, _| versions.get(owner) == new_versions.get(owner));
 
         let mut errors = errors(&preview.hub);
         if let Some(error) =
@@ -96,7 +118,11 @@ impl Diff {
             errors.retain(|error| known_errors.get(owner).is_none_or(|known| !known.contains(error)));
             !errors.is_empty()
         });
-        let forecast = Forecast { errors, groups: changes::group(&before, &pictures(&mut preview.hub)) };
+        let blind_spots =
+            preview.hub.blind_spots().into_iter().filter(|spot| !known_blind_spots.contains(spot));
+        let unforeseen = blind_spots.map(|(owner, stage, _)| (owner, stage)).collect();
+        let groups = changes::group(&before, &pictures_after(&mut preview.hub, &before));
+        let forecast = Forecast { errors, groups, unforeseen };
         self.output.print(&forecast)?;
         Ok(if forecast.is_empty() { ExitCode::SUCCESS } else { CHANGED.into() })
     }
@@ -104,7 +130,7 @@ impl Diff {
 
 impl Forecast {
     fn is_empty(&self) -> bool {
-        self.errors.is_empty() && self.groups.is_empty()
+        self.errors.is_empty() && self.groups.is_empty() && self.unforeseen.is_empty()
     }
 }
 
@@ -119,6 +145,16 @@ impl fmt::Display for Forecast {
             writeln!(f, "{HEADING}{} would:{HEADING:#}", some_of(clusters))?;
             changes.iter().try_for_each(|change| write!(f, "{change}"))?;
             writeln!(f)?;
+        }
+        for (owner, stage) in &self.unforeseen {
+            let owner = plain(owner);
+            writeln!(
+                f,
+                "{NOTABLE}{owner} may change or lose objects after its stage {stage}{NOTABLE:#}, which reads from a cluster.\n"
+            )?;
+        }
+        if !self.unforeseen.is_empty() {
+            writeln!(f, "As far as can be seen from here:")?;
         }
         let clusters = |test: fn(&Change) -> bool| {
             self.groups

@@ -1,11 +1,18 @@
 //! The part of the overview that is about Deliveries and Facades' instances, and what they draw on.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
-use spokesync_api::{Compliance, Condition, DeliverySummary};
+use spokesync_api::{
+    Compliance, Condition, DeliverySummary, Subject, UnitState, UnitStatus, names::LEFT_BEHIND,
+};
 use spokesync_runtime::abbreviate;
 
-use super::overview::{Problem, group};
-use crate::delivery::Owner;
+use super::overview::{Problem, empty_steps, group};
+use crate::{
+    clusters,
+    delivery::{Owner, caveat},
+};
 
 #[derive(Serialize)]
 pub struct Row {
@@ -64,7 +71,7 @@ pub fn rows(deliveries: &[Owner], system: &str) -> Vec<Row> {
             compliance: status.compliance_state.unwrap_or(Compliance::Pending),
             reason: Condition::find(&status.conditions, "Ready")
                 .map_or("Behind".into(), |ready| ready.reason.clone()),
-            revisions: std::collections::BTreeSet::from_iter(revisions).into_iter().collect(),
+            revisions: BTreeSet::from_iter(revisions).into_iter().collect(),
             summary: status.summary,
         }
     };
@@ -114,6 +121,9 @@ pub fn problems(suppliers: &[Owner], deliveries: &[Owner], system: &str) -> Vec<
         let whole =
             ready.filter(|ready| failures.is_empty() && needs_a_person(ready) && is_its_own(&ready.message));
         problems.extend(whole.map(|ready| Problem::new(&ready.reason, &subject, Vec::new(), &ready.message)));
+        let warnings =
+            caveat(&status.conditions).map(String::from).into_iter().chain(empty_steps(&status.rollout));
+        problems.extend(warnings.map(|warning| Problem::new("Warning", &subject, Vec::new(), &warning)));
         problems.extend(
             failures
                 .into_iter()
@@ -121,4 +131,26 @@ pub fn problems(suppliers: &[Owner], deliveries: &[Owner], system: &str) -> Vec<
         );
     }
     problems
+}
+
+/// The failures that only clusters' reports can show, as their owner has gone, or has no status.
+pub fn unowned_problems(clusters: &[clusters::Row], deliveries: &[Owner]) -> Vec<Problem> {
+    let mute = BTreeSet::from_iter(
+        deliveries
+            .iter()
+            .filter(|owner| owner.last_status().conditions.is_empty())
+            .map(|Owner { kind, metadata, .. }| (kind, metadata.namespace.as_ref(), metadata.name.as_ref())),
+    );
+    let units = clusters.iter().flat_map(|row| row.report.units.iter().map(|unit| (unit, &row.name)));
+    let failures = units.filter(|(UnitStatus { state, reason, owner, .. }, _)| {
+        *state == UnitState::Failed
+            && (reason == LEFT_BEHIND
+                || mute.contains(&(&owner.kind, Some(&owner.namespace), Some(&owner.name))))
+    });
+    let problem = |((reason, owner, message), clusters): ((&String, &Subject, &String), _)| {
+        let subject = format!("{} {}/{}", owner.kind.to_lowercase(), owner.namespace, owner.name);
+        Problem::new(reason, &subject, clusters, message)
+    };
+    let groups = group(failures.map(|(unit, cluster)| ((&unit.reason, &unit.owner, &unit.message), cluster)));
+    groups.into_iter().map(problem).collect()
 }

@@ -6,7 +6,10 @@ use std::{collections::BTreeMap, fmt};
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use serde::{Deserialize, Serialize};
-use spokesync_api::{BindingStatus, Compliance, Condition, RolloutState, Summary, WorkloadCluster};
+use spokesync_api::{
+    BindingStatus, Compliance, Condition, RolloutState, RolloutStatus, Summary, WorkloadCluster,
+    names::LAST_STEP,
+};
 use spokesync_runtime::{
     abbreviate,
     lease::{LEASE_DURATION, holder},
@@ -115,6 +118,7 @@ impl Overview {
         }
         problems.extend(of_clusters(&rows));
         problems.extend(deliveries::problems(&records.suppliers, &records.deliveries, &records.namespace));
+        problems.extend(deliveries::unowned_problems(&rows, &records.deliveries));
 
         let name_of = |owner: &Owner| owner.metadata.name.clone().unwrap_or_default();
         let mut owners =
@@ -222,9 +226,20 @@ fn of_owner(state: State, name: &str, status: &BindingStatus) -> Vec<Problem> {
     errors
         .chain(stopped.map(|ready| Problem::new(&format!("{state:?}"), name, Vec::new(), &ready.message)))
         .chain(failures)
+        .chain(
+            empty_steps(&status.rollout).map(|warning| Problem::new("Warning", name, Vec::new(), &warning)),
+        )
         .chain(emptiness.map(|(reason, message)| Problem::new(reason, name, Vec::new(), message)))
         .chain(health.map(|health| Problem::new("Unhealthy", name, Vec::new(), &health.message)))
         .collect()
+}
+
+/// A mistyped selector would otherwise skip the canary unnoticed.
+pub fn empty_steps(rollout: &Option<RolloutStatus>) -> impl Iterator<Item = String> {
+    let steps = rollout.iter().filter(|rollout| !rollout.undecided).flat_map(|rollout| &rollout.steps);
+    let has_others = steps.clone().any(|step| step.clusters > 0);
+    let empty = steps.filter(move |step| has_others && step.clusters == 0 && step.name != LAST_STEP);
+    empty.map(|step| format!("the step {} of its rollout has no cluster, and so tests nothing", step.name))
 }
 
 pub fn group<'a, K: Ord>(clusters: impl Iterator<Item = (K, &'a String)>) -> BTreeMap<K, Vec<String>> {

@@ -38,11 +38,13 @@ impl ConfigStore {
         let changed = match event {
             WatchEvent::Present(object) => {
                 let key = (kind, object.name.name.clone());
-                let is_news = self
-                    .versions
-                    .insert(key.clone(), object.resource_version.clone())
-                    .is_none_or(|known| known != object.resource_version);
-                self.all.insert(key.clone(), data(kind, &object));
+                let (mut version, data) = (object.resource_version.clone(), data(kind, &object));
+                // The dry run that a preview is shown has the resourceVersion from before it.
+                if self.versions.get(&key) == Some(&version) && self.all.get(&key) != Some(&data) {
+                    version.push('+');
+                }
+                let is_news = self.versions.insert(key.clone(), version.clone()) != Some(version);
+                self.all.insert(key.clone(), data);
                 Vec::from_iter(is_news.then_some(key.1))
             }
             WatchEvent::Deleted(object) => self.remove(kind, |name| *name == object.name.name),

@@ -30,8 +30,11 @@ pub use renders::{RenderDone, RenderJob, Renders};
 pub use route::{Release, label, not_granted};
 pub use site::{Line, Origin, Presence, Site, Target};
 pub use situation::Situation;
-use spokesync_api::names::ClusterName;
+use spokesync_api::names::{ClusterName, LEFT_BEHIND};
+use spokesync_proto::{UnitId, wire::Holding};
 pub use supply::{FetchDone, FetchJob, Supplies, Supply, Wishes};
+
+use crate::{fleet::Member, status::outlook::Outlook};
 
 /// Each Delivery's plan, and its sites.
 #[derive(Default)]
@@ -60,6 +63,22 @@ impl Deliveries {
 
     pub fn lines_of(&self, cluster: &ClusterName) -> impl Iterator<Item = &Line> + use<'_> {
         self.sites_on(cluster).flat_map(|(_, site)| &site.lines)
+    }
+
+    /// The units that the cluster cannot remove, and whose owner has gone or has lost its grant.
+    pub fn left_behind(&self, cluster: &ClusterName, member: &Member) -> Vec<Line> {
+        let is_unowned =
+            |id: &UnitId| id.as_component().is_some_and(|(key, _)| self.site(key, cluster).is_none());
+        let blocked = member
+            .holdings
+            .iter()
+            .flatten()
+            .filter(|(id, holding)| !holding.obstacle.is_empty() && is_unowned(id));
+        let line = |(id, holding): (&UnitId, &Holding)| {
+            let message = format!("it is withdrawn, but cannot be removed: {}", holding.obstacle);
+            Line::new(id.clone(), Outlook::failed(LEFT_BEHIND, message))
+        };
+        blocked.map(line).collect()
     }
 
     /// Returns the one that was there.

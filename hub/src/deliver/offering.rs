@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use prost::Message;
 use serde_json::{Value, json};
-use spokesync_api::UnitState;
+use spokesync_api::{UnitState, names::annotation};
 use spokesync_proto::{
     DELIVERY_PROTOCOL_VERSION, Digest, Directive, PLATFORM_PROTOCOL_VERSION, Reserved,
-    wire::{Answer, Holding, Terms},
+    wire::{Answer, Holding, Terms, unit_report::Reversion},
 };
 use spokesync_render::render::{History, Question, Rendered, Request, Wait};
 
@@ -19,7 +19,11 @@ use super::{
     route::Platform,
     site::hold,
 };
-use crate::{fleet::Link, rollout::joint_digest, status::outlook::Outlook};
+use crate::{
+    fleet::Link,
+    rollout::joint_digest,
+    status::outlook::{Outlook, REMOVAL_WAITS},
+};
 
 /// A `get` stage has yet to hear whether its object is there.
 pub const READING: &str = "Reading";
@@ -120,7 +124,7 @@ impl Situation<'_> {
             let terms =
                 Terms { rehearsal: plan.spec.dry_run, lookups, ..plan.terms(&self.pass, component.suspend) };
             let directive = if component.suspend {
-                hold().on(terms)
+                hold().on(plan.awaiting(part, true, terms))
             } else {
                 self.directive(part, draft, is_released, terms)
             };
@@ -155,6 +159,12 @@ impl Situation<'_> {
                     "Applying",
                     "it is ready for the next version on its way",
                 ),
+                (UnitState::Ready, ..) => match self.holding(part).map(|holding| &holding.obstacle) {
+                    Some(obstacle) if !obstacle.is_empty() => {
+                        Outlook::new(UnitState::Ready, REMOVAL_WAITS, obstacle)
+                    }
+                    _ => outlook,
+                },
                 _ => outlook,
             };
             site.lines.push(self.line(part, draft, outlook));
@@ -166,11 +176,7 @@ impl Situation<'_> {
     }
 
     fn directive(&self, part: &Part, draft: &Draft<'_>, is_released: bool, terms: Terms) -> Directive {
-        let awaiting = |terms, may_last| Terms {
-            awaited_sources: self.plan.scopes(part),
-            render_failed: may_last,
-            ..terms
-        };
+        let awaiting = |terms, may_last| self.plan.awaiting(part, may_last, terms);
         match (&draft.result, &draft.choice) {
             (Ok(rendered), Ok(choice)) if is_released => {
                 let terms =
@@ -225,14 +231,19 @@ impl Situation<'_> {
         }
     }
 
-    fn line(&self, part: &Part, draft: &Draft<'_>, outlook: Outlook) -> Line {
+    fn line(&self, part: &Part, draft: &Draft<'_>, mut outlook: Outlook) -> Line {
         let (choice, rendered) = (draft.choice.as_ref().ok(), draft.result.as_deref().ok());
         let origin = choice.and_then(|choice| choice.release).map_or(&part.origin, |release| &release.origin);
         let digest = rendered.map(|rendered| rendered.unit.digest());
-        let is_confirmed =
-            self.member.units.get(&part.id).is_some_and(|report| Some(report.digest) == digest);
+        let report = self.member.units.get(&part.id);
+        let is_confirmed = report.is_some_and(|report| Some(report.digest) == digest);
+        let is_reverted = report.is_some_and(|report| report.reversion == Reversion::Done);
         let salted =
             digest.map(|digest| Digest::of_parts([digest.as_bytes(), self.salt.as_bytes()]).to_string());
+        if choice.is_some_and(|choice| choice.is_en_route) {
+            outlook.message +=
+                &format!(" (at version {}, on its way to {})", origin.revision, part.origin.revision);
+        }
         Line {
             origin: Origin { digest: salted.unwrap_or_default(), ..origin.clone() },
             digest,
@@ -240,7 +251,7 @@ impl Situation<'_> {
             running_revision: is_confirmed
                 .then(|| origin.revision.clone())
                 .or_else(|| Some(self.holding(part)?.package.split_once(' ')?.1.into()))
-                .or_else(|| self.earlier_line(&part.id)?.running_revision.clone()),
+                .or_else(|| self.earlier_line(&part.id).filter(|_| !is_reverted)?.running_revision.clone()),
             slot: draft.slot,
             questions: draft.questions.clone(),
             ..Line::new(part.id.clone(), outlook)
@@ -310,8 +321,11 @@ impl Situation<'_> {
         let (Choice { recipe, digest: recipe_digest, .. }, (apis_digest, apis), facts) =
             (choice.as_ref().ok()?, self.member.apis.as_ref()?, self.member.facts.as_ref()?);
         let context = || {
+            // Removals wait for renders, so one that a confirmation started would undo that.
+            let annotations =
+                BTreeMap::from_iter(self.annotations.iter().filter(|(key, _)| *key != annotation::CONFIRM));
             json!({
-                "name": self.cluster, "labels": self.labels, "annotations": self.annotations,
+                "name": self.cluster, "labels": self.labels, "annotations": annotations,
                 "kubernetesVersion": facts.server_version, "platform": facts.server_platform,
             })
         };

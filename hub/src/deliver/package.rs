@@ -51,7 +51,14 @@ fn faults(spec: &PackageSpec) -> Vec<String> {
     let ranges = ranges
         .into_iter()
         .filter_map(|(field, range)| Some(format!("{field}: {}", range.parse::<Range>().err()?)));
-    let is_malformed = |api: &&String| api.split('/').count() > 3 || api.split('/').any(str::is_empty);
+    let is_lower = |word: &str| !word.is_empty() && !word.contains(char::is_uppercase);
+    let is_malformed = |api: &&String| match Vec::from_iter(api.split('/'))[..] {
+        ["v1"] => false,
+        ["v1", kind] => kind.is_empty(),
+        [group, version] => !is_lower(group) || !is_lower(version),
+        [group, version, kind] => !is_lower(group) || !is_lower(version) || kind.is_empty(),
+        _ => true,
+    };
     let apis = spec
         .required_apis
         .iter()

@@ -29,6 +29,7 @@ pub struct Part {
     pub fetch_failure: Option<Outlook>,
     pub origin: Origin,
     pub sources: Vec<String>,
+    pub suspended_source: Option<String>,
     /// Like its recipe's digest, but the same in every hub process, and whatever else the Delivery says.
     pub revision: Digest,
 }
@@ -104,7 +105,8 @@ impl Plan {
         inputs: &mut BTreeMap<String, String>,
     ) -> Part {
         let (mut obstacles, mut fetch_failure, mut states) = (Vec::new(), None, Vec::new());
-        let (mut snapshots, mut revisions, mut origin) = (BTreeMap::new(), Vec::new(), None);
+        let (mut snapshots, mut revisions) = (BTreeMap::new(), Vec::new());
+        let (mut origin, mut suspended_source) = (None, None);
         for (stage, name) in
             component.stages.iter().filter_map(|stage| Some((stage, &stage.source_ref.as_ref()?.name)))
         {
@@ -113,6 +115,7 @@ impl Plan {
                 obstacles.push(Outlook::failed("SourceNotFound", format!("there is no Source {name}")));
                 continue;
             };
+            suspended_source = suspended_source.or(spec.suspend.then(|| name.clone()));
             origin = origin.or(Some((url_of(spec), path_of(stage))));
             let revision = supply.snapshot.as_ref().map_or("", |snapshot| &snapshot.revision);
             inputs.insert(format!("Source/{name}"), format!("{generation} {revision} {request}"));
@@ -217,6 +220,7 @@ impl Plan {
                 json!([component, states, release.as_ref().map(|release| release.digest)]).to_string(),
             ),
             fetch_failure,
+            suspended_source,
             route,
             lender: package
                 .filter(|package| self.borrows(package))

@@ -38,6 +38,8 @@ pub struct Brief {
 /// How an instance of a Facade differs from a Delivery.
 #[derive(PartialEq)]
 pub struct InstanceTerms {
+    /// Its name and generation.
+    pub facade: (Arc<str>, i64),
     /// A cluster must match one of these too.
     pub narrowing: Option<Vec<LabelSelector>>,
     pub service_account: Option<ServiceAccountReference>,
@@ -192,7 +194,10 @@ impl Plan {
     }
 
     pub fn refresh(&mut self, around: &Surroundings<'_>) {
-        let mut inputs = BTreeMap::new();
+        let facade = self.instance.iter().map(|terms| &terms.facade);
+        let mut inputs = BTreeMap::from_iter(
+            facade.map(|(name, generation)| (format!("Facade/{name}"), generation.to_string())),
+        );
         self.parts =
             self.spec.components.iter().map(|component| self.part(component, around, &mut inputs)).collect();
         self.inputs = inputs;
@@ -224,6 +229,11 @@ impl Plan {
             attempt: self.attempt.clone(),
             ..Terms::default()
         }
+    }
+
+    /// The part may want what others drop. `may_last` is whether its render can stay away for ever.
+    pub fn awaiting(&self, part: &Part, may_last: bool, terms: Terms) -> Terms {
+        Terms { awaited_sources: self.scopes(part), render_failed: may_last, ..terms }
     }
 
     pub fn content_terms(&self, part: &Part, choice: Choice<'_>, rendered: &Rendered) -> ContentTerms {

@@ -127,8 +127,14 @@ impl Situation<'_> {
         for id in self.present_units() {
             let is_untouched =
                 plan.is_unreadable || plan.fault().is_some() && !plan.spec.suspend || plan.spec.dry_run;
-            let directive =
-                if is_untouched { hold() } else { hold().on(plan.terms(&self.pass, plan.suspends(&id))) };
+            let terms = plan.terms(&self.pass, plan.suspends(&id));
+            let directive = match plan.parts.iter().find(|part| part.id == id) {
+                _ if is_untouched => hold(),
+                Some(part) if terms.suspended && site.presence == Presence::Selected => {
+                    hold().on(plan.awaiting(part, true, terms))
+                }
+                _ => hold().on(terms),
+            };
             site.directives.insert(id.clone(), Directive { staging, ..directive });
             let earlier = self.earlier_line(&id).cloned().unwrap_or_else(|| Line::new(id, outlook.clone()));
             site.lines.push(Line { outlook: outlook.clone(), slot: None, questions: Vec::new(), ..earlier });

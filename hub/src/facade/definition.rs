@@ -131,9 +131,10 @@ impl Definition {
         self.has_status && keeps_status_field(&self.schema, name)
     }
 
-    /// As the API server does whenever it reads an object.
-    pub fn add_defaults(&self, spec: &mut Value) {
-        let schema = &self.schema["properties"]["spec"];
+    /// As the API server does whenever it reads an object, or will once it has the `coming` CRD.
+    pub fn add_defaults(&self, spec: &mut Value, coming: Option<&Value>) {
+        let schema = coming.and_then(|crd| crd.pointer(SCHEMA)).unwrap_or(&self.schema);
+        let schema = &schema["properties"]["spec"];
         if spec.is_null() {
             *spec = schema["default"].clone();
         }

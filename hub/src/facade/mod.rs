@@ -4,6 +4,8 @@
 mod definition;
 mod simple;
 
+use std::sync::Arc;
+
 pub use definition::Definition;
 use serde_json::{Map, Value, json};
 use spokesync_api::{
@@ -21,13 +23,14 @@ use crate::{
 /// The one field of an instance's spec that is no value.
 const NARROWING: &str = "clusterSelectors";
 /// What of a Delivery's status an instance has.
-pub const OWN_STATUS: [&str; 7] = [
+pub const OWN_STATUS: [&str; 8] = [
     "observedGeneration",
     "lastHandledReconcileAt",
     "conditions",
     "complianceState",
     "summary",
     "clusters",
+    "inputs",
     "rollout",
 ];
 const RESERVED_GROUPS: [&str; 4] = ["k8s.io", "kubernetes.io", "kubestellar.io", "spokesync.io"];
@@ -86,9 +89,6 @@ impl Blueprint {
 
     /// What the instance of this name and spec stands for.
     pub fn delivery(&self, name: &Name, instance: &Value, system: &str) -> Result<DeliverySpec, String> {
-        if !is_label_value(&name.name) {
-            return Err("its name must have at most 63 characters".into());
-        }
         let with_defaults = |defaults: Value, own: &Map<String, Value>| {
             let mut fields = defaults.as_object().cloned().unwrap_or_default();
             fields.extend(own.clone());
@@ -111,13 +111,17 @@ impl Blueprint {
             .map_err(|error| format!("the Facade's component or delivery cannot be read: {error}"))
     }
 
-    pub fn terms(&self, instance: &Value) -> InstanceTerms {
+    /// `facade` is its name and generation.
+    pub fn terms(&self, facade: (Arc<str>, i64), name: &str, instance: &Value) -> InstanceTerms {
         let narrowing = serde_json::from_value::<Option<Vec<LabelSelector>>>(instance[NARROWING].clone());
+        let fault = match &narrowing {
+            _ if !is_label_value(name) => Some("its name must have at most 63 characters"),
+            Err(_) => Some("spec.clusterSelectors is no list of selectors"),
+            Ok(_) => None,
+        };
         InstanceTerms {
-            refusal: narrowing
-                .as_ref()
-                .err()
-                .map(|_| Outlook::failed("InvalidSpec", "spec.clusterSelectors is no list of selectors")),
+            facade,
+            refusal: fault.map(|fault| Outlook::failed("InvalidSpec", fault)),
             narrowing: narrowing.ok().flatten(),
             service_account: self.spec.service_account.clone(),
             plural: self.spec.names.plural.clone(),

@@ -109,6 +109,7 @@ impl Passage<'_> {
             (Gate::Open, _) => None,
             _ if has_target => None,
             _ if state.has_failed() => waiting("the rollout has stopped, and it keeps what it has"),
+            _ if state == RolloutState::Paused => waiting("the rollout is paused, and it keeps what it has"),
             _ => waiting("it keeps what it has until its turn in the rollout"),
         }
     }

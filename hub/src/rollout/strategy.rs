@@ -4,14 +4,11 @@ use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use spokesync_api::{FailurePolicy, RolloutSpec};
+use spokesync_api::{FailurePolicy, RolloutSpec, names::LAST_STEP};
 use spokesync_runtime::Labels;
 
 use super::window::Window;
 use crate::resolve::Selector;
-
-/// No step of a user's can have this name.
-const LAST_STEP: &str = "(rest)";
 
 #[derive(Clone, Debug)]
 pub struct Strategy {

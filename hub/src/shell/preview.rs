@@ -4,8 +4,12 @@
 use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, bail};
+use bytes::Bytes;
 use spokesync_expression::lookup::read_once;
-use spokesync_proto::{GroupKind, wire::Api};
+use spokesync_proto::{
+    GroupKind,
+    wire::{Api, Lookup},
+};
 use spokesync_render::render::Renderer;
 use spokesync_runtime::{
     ApiError, Kube, Name, RawObject, ResourceType, Revision,
@@ -18,7 +22,7 @@ use crate::{
     deliver::FetchDone,
     jobs::Job,
     resolve::{Kinds, WatchChange, WatchId},
-    state::{Action, Control, Feed, Fetch, Hub, Input, Settings},
+    state::{Action, Control, Feed, Fetch, Hub, Input, Now, Settings},
 };
 
 const OF_DELIVERIES: [Control; 4] =
@@ -36,6 +40,7 @@ pub struct Preview {
     only: Option<Name>,
     /// They stand in for what the API server has.
     supposed: Vec<(ResourceType, RawObject)>,
+    lookups: Vec<(Bytes, Lookup)>,
     reads_deliveries: bool,
     renderer: Renderer,
     /// What stands in for the kinds that each cluster serves, if anything is to be rendered.
@@ -62,6 +67,7 @@ impl Preview {
             only: None,
             watches,
             supposed,
+            lookups: Vec::new(),
             reads_deliveries: false,
             renderer: Renderer::guessing_kinds(),
             apis: None,
@@ -117,6 +123,9 @@ impl Preview {
             }
         }
         self.supposed.extend(objects);
+        for (id, lookup) in std::mem::take(&mut self.lookups) {
+            self.look_up(id, lookup, now()).await;
+        }
         self.settle().await
     }
 
@@ -170,6 +179,18 @@ impl Preview {
         list_each(&self.kube, query, take).await.map(|()| names)
     }
 
+    async fn look_up(&mut self, id: Bytes, lookup: Lookup, now: Now) {
+        let stand_in = |query: &Query| {
+            let mut supposed = self.supposed.iter().filter(|(_, object)| object.name.name == lookup.name);
+            supposed
+                .find(|(resource, object)| covers(query, resource, object))
+                .map(|(_, object)| object.clone())
+        };
+        let finding = read_once(&self.kube, &lookup, workshop::confine, stand_in).await;
+        self.hub.handle(Input::LookedUp(id.clone(), finding), now);
+        self.lookups.push((id, lookup));
+    }
+
     async fn settle(&mut self) -> anyhow::Result<()> {
         self.apis.iter().for_each(|apis| self.hub.suppose_connected(apis));
         // Time stands still meanwhile, so that nothing is polled or retried.
@@ -196,10 +217,7 @@ impl Preview {
                         self.read(&query, |event| Input::Followed(feed.clone(), event)).await?;
                         self.feeds.insert(feed, query);
                     }
-                    Action::LookUp(id, Some(lookup)) => {
-                        let finding = read_once(&self.kube, &lookup, workshop::confine).await;
-                        self.hub.handle(Input::LookedUp(id, finding), start)
-                    }
+                    Action::LookUp(id, Some(lookup)) => self.look_up(id, lookup, start).await,
                     Action::Run(job @ Job::Render(_)) => {
                         self.hub.handle(Input::Done(calls::run(job).await), now())
                     }
@@ -232,7 +250,11 @@ type Names = HashSet<Name>;
 fn covers(query: &Query, resource: &ResourceType, object: &RawObject) -> bool {
     query.resource == *resource
         && ["", &object.name.namespace].contains(&query.namespace.as_str())
-        && query.fields.strip_prefix("metadata.name=").is_none_or(|name| name == object.name.name)
+        && query
+            .fields
+            .split(',')
+            .filter_map(|field| field.strip_prefix("metadata.name="))
+            .all(|name| name == object.name.name)
 }
 
 /// A kind that is not installed has no objects. Any other failure would make the answer a guess.

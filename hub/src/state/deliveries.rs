@@ -202,6 +202,7 @@ impl Hub {
             BTreeSet::from_iter(earlier.iter().chain(&holdings).filter(differs).map(|(id, _)| id.clone()));
         member.holdings = Some(holdings);
         changed.iter().for_each(|id| self.mark_site_of(id, cluster));
+        self.reports.mark(cluster, self.now.instant);
         self.mark_departing_packages();
     }
 
@@ -275,6 +276,10 @@ impl Hub {
             pass => pass.ok()?,
         };
         let is_unmet = |need: &&Key| self.deliveries.site(need, cluster).is_none_or(|site| !site.is_ready);
+        let unmet = plan.needs.iter().find(is_unmet).map(|need| match self.deliveries.plans.get(need) {
+            Some(_) => name_of(need).to_owned(),
+            None => format!("{}, which does not exist,", name_of(need)),
+        });
         let situation = Situation {
             plan,
             cluster,
@@ -285,7 +290,7 @@ impl Hub {
             annotations: &self.clusters.get(cluster.as_str())?.annotations,
             is_suspended: self.is_suspended(cluster),
             earlier: self.deliveries.site(key, cluster),
-            unmet: plan.needs.iter().find(is_unmet).map(|need| name_of(need)),
+            unmet: unmet.as_deref(),
             dependant: self.dependant(plan),
             salt: &self.settings.hub_id,
             clearance: self.delivery_clearance(key),

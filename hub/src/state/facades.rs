@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use serde_json::json;
-use spokesync_api::{Compliance, FacadeSpec, FacadeStatus, UnitState, names::FACADE_FINALIZER};
+use spokesync_api::{
+    Compliance, FacadeSpec, FacadeStatus, UnitState,
+    names::{FACADE_FINALIZER, SERVED_WITHOUT_STATUS},
+};
 use spokesync_proto::GroupKind;
 use spokesync_runtime::{
     ApiError, Name, ResourceType,
@@ -32,7 +35,9 @@ pub struct Facades {
 }
 
 pub struct Facade {
+    pub name: Arc<str>,
     uid: String,
+    pub generation: i64,
     pub blueprint: Blueprint,
     /// Why the stored spec cannot be read. The blueprint is then an earlier one, or a stand-in.
     pub is_unreadable: bool,
@@ -90,6 +95,11 @@ impl Facade {
     fn breakage(&self) -> Option<String> {
         let (definition, crd) = self.definition().zip(self.blueprint.crd.as_ref())?;
         (!definition.is(crd) && !self.has_no_instances()).then(|| definition.breakage(crd))?
+    }
+
+    /// What is wrong with it, as far as that shows before the API server has seen its CRD.
+    pub fn fault(&self) -> Option<String> {
+        self.blueprint.fault.as_ref().map(|fault| fault.message.clone()).or_else(|| self.breakage())
     }
 
     /// One edit can change the schema and the Package, and the new Package must not get values of the old schema.
@@ -183,11 +193,13 @@ impl Hub {
         match self.facades.all.get_mut(name) {
             // Mostly this is the echo of a write.
             Some(own)
-                if record.spec.as_ref() == Ok(&own.blueprint.spec) && own.is_deleting == is_deleting =>
+                if record.spec.as_ref() == Ok(&own.blueprint.spec)
+                    && (own.generation, own.is_deleting) == (record.generation, is_deleting) =>
             {
                 return;
             }
             Some(own) => {
+                own.generation = record.generation;
                 (own.blueprint, own.is_unreadable, own.is_deleting, own.refusal) =
                     (blueprint(), is_unreadable, is_deleting, None)
             }
@@ -197,7 +209,9 @@ impl Hub {
                 self.facades.all.insert(
                     name.clone(),
                     Facade {
+                        name: name.clone(),
                         uid,
+                        generation: record.generation,
                         blueprint,
                         is_unreadable,
                         is_deleting,
@@ -319,6 +333,12 @@ impl Hub {
             }
             (Err(Some(obstacle)), _) => (obstacle, true),
             (Ok(()), Err(obstacle)) if obstacle.state == UnitState::Failed => (obstacle, false),
+            (Ok(()), Ok(_))
+                if facade.definition().is_some_and(|own| !own.keeps_status_field("conditions")) =>
+            {
+                let message = "its CRD has no status subresource with conditions, so only the clusters' reports show how an instance stands";
+                (Outlook::new(UnitState::Ready, SERVED_WITHOUT_STATUS, message), false)
+            }
             (Ok(()), Ok(_)) => (Outlook::new(UnitState::Ready, "Served", format!("{name} is served")), false),
             // What only repeats an earlier hub's findings is no news until it has ended.
             _ if stored.observed_generation == record.generation => return write(steps),

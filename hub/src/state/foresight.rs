@@ -1,23 +1,40 @@
 //! What Deliveries render to, whether or not a cluster may start on that yet. The command line asks this
 //! of a core of its own, to which no agent is connected.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use serde_json::json;
 use spokesync_api::{DeliverySpec, UnitState, names::ClusterName};
 use spokesync_proto::{
-    Directive, PROTOCOL_VERSION, Picture, Reserved, Unit, UnitId,
-    wire::{Api, Facts},
+    Digest, Directive, PROTOCOL_VERSION, Picture, Reserved, Unit, UnitId,
+    wire::{Api, ContentTerms, Facts, Terms},
 };
+use spokesync_render::render::{Rendered, Wait};
+use spokesync_runtime::Name;
 
 use super::{Hub, Input};
 use crate::{
-    deliver::{Line, Presence, name_of, namespace_of, title},
+    deliver::{Key, Line, Plan, Presence, name_of, namespace_of, title},
     fleet::{AgentFacts, Report},
     resolve::Selector,
 };
 
 /// What a cluster counts as that has never said its version.
 const ASSUMED_VERSION: &str = "v1.34.0";
+
+pub struct Glimpse<'a> {
+    pub unit: &'a Unit,
+    /// The stage at which it ends, as that reads from the cluster.
+    pub unread: Option<&'a str>,
+    inputs: Digest,
+}
+
+impl Glimpse<'_> {
+    fn directive(&self) -> Directive {
+        let content = ContentTerms { partial: self.unread.is_some(), ..ContentTerms::default() };
+        Directive::set(self.unit.clone()).on(Terms { content: Some(content), ..Terms::default() })
+    }
+}
 
 impl Hub {
     pub fn suppose_connected(&mut self, apis: &[Api]) {
@@ -71,9 +88,16 @@ impl Hub {
         self.deliveries.plans.get(key).map(|plan| &plan.spec)
     }
 
-    fn unit_of(&self, line: &Line) -> Option<&Unit> {
-        let rendered = self.bench.renders.result(line.slot?.1)?.as_ref().ok()?;
-        rendered.wait.is_none().then_some(&rendered.unit)
+    /// Its render, as far as that gets without asking a cluster.
+    fn glimpse(&self, line: &Line) -> Option<Glimpse<'_>> {
+        let (_, inputs) = line.slot?;
+        let Rendered { unit, wait, .. } = self.bench.renders.result(inputs)?.as_ref().ok()?;
+        let unread = match wait {
+            None => None,
+            Some((stage, Wait::Unread)) => Some(stage.as_str()),
+            Some(_) => return None,
+        };
+        Some(Glimpse { unit, unread, inputs })
     }
 
     /// Of each component, or why there is none. `None` if the Delivery does not select the cluster.
@@ -81,15 +105,48 @@ impl Hub {
         &self,
         delivery: &str,
         cluster: &ClusterName,
-    ) -> Option<Vec<(&UnitId, Result<&Unit, &str>)>> {
+    ) -> Option<Vec<(&UnitId, Result<Glimpse<'_>, &str>)>> {
         let site =
             self.deliveries.site(delivery, cluster).filter(|site| site.presence == Presence::Selected)?;
         Some(
             site.lines
                 .iter()
-                .map(|line| (&line.id, self.unit_of(line).ok_or(line.outlook.message.as_str())))
+                .map(|line| (&line.id, self.glimpse(line).ok_or(line.outlook.message.as_str())))
                 .collect(),
         )
+    }
+
+    /// Each render that ends at a `get` from a cluster: its owner's title, that stage, and what stands for its inputs.
+    pub fn blind_spots(&self) -> BTreeSet<(String, String, Digest)> {
+        let of_owner = |key: &Key| {
+            let lines = self.deliveries.sites_of(key).flat_map(|(_, site)| &site.lines);
+            let glimpses = lines.filter_map(|line| self.glimpse(line));
+            Vec::from_iter(glimpses.filter_map(|own| Some((self.title(key), own.unread?.into(), own.inputs))))
+        };
+        self.deliveries.plans.keys().flat_map(of_owner).collect()
+    }
+
+    /// The titles of the Deliveries and instances that draw on a Source, a Package, a Facade or a TenantGrant.
+    pub fn users(&self, kind: &str, name: &Name) -> Vec<String> {
+        let key = name.to_string();
+        let uses = |plan: &&Plan| match kind {
+            "Source" => plan.sources.contains(key.as_str()),
+            "Package" => plan.packages.contains(key.as_str()),
+            "Facade" => plan.instance.as_ref().is_some_and(|terms| *terms.facade.0 == key),
+            _ => self.tenants.tenancy.has_grant(plan.namespace(), &key),
+        };
+        self.deliveries.plans.values().filter(uses).map(|plan| self.title(&plan.key)).collect()
+    }
+
+    /// By title, what stands for each Delivery's or instance's spec, and for the state of what it reads.
+    pub fn delivery_versions(&self) -> BTreeMap<String, Digest> {
+        let version = |plan: &Plan| Digest::of(json!([plan.spec, plan.inputs]).to_string());
+        self.deliveries.plans.values().map(|plan| (self.title(&plan.key), version(plan))).collect()
+    }
+
+    /// By name.
+    pub fn facade_faults(&self) -> impl Iterator<Item = (&str, String)> {
+        self.facades.all.values().filter_map(|facade| Some((&*facade.name, facade.fault()?)))
     }
 
     /// What the cluster has in the end.
@@ -106,7 +163,7 @@ impl Hub {
                 site.lines
                     .iter()
                     .filter(|_| !is_dry_run)
-                    .filter_map(|line| Some((line.id.clone(), Directive::set(self.unit_of(line)?.clone())))),
+                    .filter_map(|line| Some((line.id.clone(), self.glimpse(line)?.directive()))),
             );
         }
         picture
@@ -116,16 +173,20 @@ impl Hub {
     pub fn delivery_errors(&self) -> BTreeMap<&str, Vec<String>> {
         let errors = |key| {
             let lines = self.deliveries.sites_of(key).flat_map(|(_, site)| &site.lines).filter(|line| {
-                line.outlook.state == UnitState::Failed || line.slot.is_some() && self.unit_of(line).is_none()
+                line.outlook.state == UnitState::Failed || line.slot.is_some() && self.glimpse(line).is_none()
             });
-            BTreeMap::from_iter(lines.map(|line| (&line.id, line.outlook.message.clone())))
-                .into_values()
-                .collect()
+            let errors = BTreeMap::from_iter(lines.map(|line| (&line.id, line.outlook.message.clone())));
+            BTreeSet::from_iter(errors.into_values()).into_iter().collect()
         };
         let plans = self.deliveries.plans.iter();
         plans
             .map(|(key, plan)| {
-                (&**key, plan.fault().map_or_else(|| errors(key), |fault| vec![fault.message]))
+                (
+                    &**key,
+                    self.unserved(plan.namespace())
+                        .or_else(|| plan.fault())
+                        .map_or_else(|| errors(key), |fault| vec![fault.message]),
+                )
             })
             .collect()
     }

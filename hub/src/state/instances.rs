@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
-use spokesync_api::{DeliveryStatus, names::DELIVERY_FINALIZER};
+use spokesync_api::{DeliveryStatus, UnitState, names::DELIVERY_FINALIZER};
 use spokesync_proto::{Digest, GroupKind};
 use spokesync_runtime::{ApiError, RawObject, abbreviate, watch::WatchEvent};
 
@@ -120,9 +120,14 @@ impl Hub {
         let (facade, instance @ Instance { record, .. }) = self.instance(key)?;
         let (blueprint, mut spec) = (&facade.blueprint, record.spec.clone());
         // A default that is new brings no event for the objects that get it.
-        spec.iter_mut().zip(facade.definition()).for_each(|(spec, definition)| definition.add_defaults(spec));
-        let mut terms = blueprint.terms(spec.as_ref().unwrap_or(&Value::Null));
-        terms.refusal = facade.reason_to_hold().or(terms.refusal);
+        if let Some((spec, definition)) = spec.as_mut().ok().zip(facade.definition()) {
+            definition.add_defaults(spec, blueprint.crd.as_ref());
+        }
+        let version = (facade.name.clone(), facade.generation);
+        let mut terms = blueprint.terms(version, &record.name.name, spec.as_ref().unwrap_or(&Value::Null));
+        // A preview changes no CRD, and so cannot wait for that.
+        let counts = |hold: &Outlook| hold.state == UnitState::Failed || !self.settings.is_preview;
+        terms.refusal = facade.reason_to_hold().filter(counts).or(terms.refusal);
         if facade.turns_away(instance) {
             terms.refusal = Some(Outlook::failed(
                 "FacadeTerminating",

@@ -44,10 +44,12 @@ impl Packages {
     /// With its family.
     pub fn release(&self, key: &str) -> Result<(&Arc<Release>, &[Arc<Release>]), Outlook> {
         let name = name_of(key);
-        let package = self
-            .all
-            .get(key)
-            .ok_or_else(|| Outlook::failed("PackageNotFound", format!("there is no Package {name}")))?;
+        let package = self.all.get(key).ok_or_else(|| {
+            Outlook::failed(
+                "PackageNotFound",
+                format!("there is no Package {name} in namespace {}", namespace_of(key)),
+            )
+        })?;
         let family = self.family_of(key, package);
         let release =
             family.iter().find(|release| release.name == name).ok_or_else(|| match &package.obstacle {

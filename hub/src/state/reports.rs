@@ -158,7 +158,9 @@ impl Hub {
                 self.policies.get(name).and_then(|policy| policy.clearance(&self.settings.hub_id));
             Some(UnitFacts::of_binding(unit, &unit.destination_facts(cluster, member, clearance)))
         });
-        let components = self.deliveries.lines_of(cluster).map(|line| UnitFacts::of_component(line, member));
+        let left_behind = self.deliveries.left_behind(cluster, member);
+        let lines = self.deliveries.lines_of(cluster).chain(&left_behind);
+        let components = lines.map(|line| UnitFacts::of_component(line, member));
         let (mut units, mut under_way) = (Vec::from_iter(bindings.chain(components)), BTreeMap::new());
         for unit in units.iter_mut().filter(|unit| unit.is_under_way) {
             let since = earlier.get(unit.id).copied().unwrap_or(now);

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use spokesync_api::{ArtifactStatus, Source, SourceStatus, UnitState};
+use spokesync_api::{ArtifactStatus, Source, SourceStatus, UnitState, names::annotation};
 
 use super::{Hub, Write, WriteKey};
 use crate::{
@@ -36,11 +36,17 @@ impl Hub {
                     .filter(|own| own.pins().is_empty());
                 let charts = (users().flat_map(|plan| plan.charts_of(&record.name.name)))
                     .chain(packages().flat_map(|(_, package)| package.charts_of(&record.name.name)));
+                let restored =
+                    record.annotations.get(annotation::PINS).and_then(|pin| serde_json::from_str(pin).ok());
                 let wishes = Wishes {
                     name: &record.name,
                     uid: &record.uid,
                     spec,
-                    stored: record.status.as_ref().and_then(|status| status.artifact.as_ref()),
+                    stored: record
+                        .status
+                        .as_ref()
+                        .and_then(|status| status.artifact.as_ref())
+                        .or(restored.as_ref()),
                     charts: charts.filter(|_| spec.helm.is_some()).collect(),
                     requests: users()
                         .map(|plan| plan.attempt.clone())

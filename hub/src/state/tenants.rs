@@ -43,8 +43,10 @@ impl Hub {
     /// Why an object of this namespace is left alone.
     pub(super) fn unserved(&self, namespace: &str) -> Option<Outlook> {
         let message = || {
+            let doubt =
+                if self.tenants.tenancy.has_doubts() { ", but for perhaps one that is invalid" } else { "" };
             format!(
-                "its namespace is not the hub's, {}, and no TenantGrant selects it",
+                "its namespace is not the hub's, {}, and no TenantGrant selects it{doubt}",
                 self.settings.namespace
             )
         };

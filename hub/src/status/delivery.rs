@@ -7,12 +7,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Map, Value};
 use spokesync_api::{
     ClusterCompliance, Compliance, ComponentStatus, Condition, DeliveryStatus, DeliverySummary,
-    RevisionCount, RolloutStatus, UnitState, names::ClusterName,
+    RevisionCount, RolloutStatus, UnitState,
+    names::{CAVEAT, ClusterName},
 };
 use spokesync_render::render::Wait;
 use spokesync_runtime::abbreviate;
 
-use super::outlook::{Outlook, SUSPENDED};
+use super::outlook::{Outlook, REMOVAL_WAITS, SUSPENDED};
 use crate::deliver::{Line, Part, Plan, Presence, Renders, Site, title};
 
 const MAX_CLUSTERS: usize = 100;
@@ -82,7 +83,9 @@ impl Facts<'_> {
                 (Compliance::Unknown, Outlook::pending("Disconnected", "its agent is not connected"))
             }
             Some(worst) if worst.state == UnitState::Ready => {
-                (Compliance::Compliant, Outlook::new(UnitState::Ready, "", ""))
+                let remark =
+                    site.lines.iter().map(|line| &line.outlook).find(|own| own.reason == REMOVAL_WAITS);
+                (Compliance::Compliant, remark.cloned().unwrap_or(Outlook::new(UnitState::Ready, "", "")))
             }
             Some(worst) if worst.state == UnitState::Failed => (Compliance::NonCompliant, worst),
             worst => {
@@ -113,7 +116,7 @@ impl Facts<'_> {
             };
             clusters.extend(counts.then_some((name.as_str(), state, outlook)));
         }
-        clusters.sort_by_key(|(_, state, _)| state.rank());
+        clusters.sort_by_key(|(_, state, outlook)| (state.rank(), outlook.reason.is_empty()));
         let (compliance, outlook) = self.total(&summary, clusters.first());
         let earlier =
             BTreeMap::from_iter(stored.clusters.iter().map(|cluster| (cluster.name.as_str(), cluster)));
@@ -158,6 +161,22 @@ impl Facts<'_> {
         self.rollout.filter(|rollout| !rollout.undecided).and_then(Outlook::of_stopped_rollout)
     }
 
+    /// Why clusters that are compliant may yet differ from what is in the repository.
+    fn caveat(&self) -> Option<String> {
+        let components = self.plan.spec.components.iter().filter(|component| component.suspend);
+        let sources = self.plan.parts.iter().flat_map(|part| &part.suspended_source);
+        let lines = self
+            .sites
+            .iter()
+            .filter(|(_, site)| site.presence == Presence::Selected)
+            .flat_map(|(name, site)| site.lines.iter().map(move |line| (name, &line.outlook)));
+        let remarks = lines.filter(|(_, outlook)| outlook.reason == REMOVAL_WAITS);
+        (components.map(|component| format!("component {} is suspended", component.name)))
+            .chain(sources.map(|name| format!("Source {name} is suspended")))
+            .chain(remarks.map(|(cluster, outlook)| format!("on {cluster}, {}", outlook.message)))
+            .next()
+    }
+
     fn total(
         &self,
         summary: &DeliverySummary,
@@ -200,7 +219,8 @@ impl Facts<'_> {
                 (Compliance::Pending, Outlook::pending("NoClustersSelected", "it selects no cluster"))
             }
             (_, Some((_, Compliance::Compliant | Compliance::Suspended, _))) if summary.compliant > 0 => {
-                (Compliance::Compliant, Outlook::new(UnitState::Ready, "Compliant", progress))
+                let caveat = self.caveat().map(|caveat| format!("{CAVEAT}{caveat}")).unwrap_or_default();
+                (Compliance::Compliant, Outlook::new(UnitState::Ready, "Compliant", progress + &caveat))
             }
             (_, Some(worst @ (_, state, outlook))) => {
                 let state = if *state == Compliance::Suspended { Compliance::Pending } else { *state };

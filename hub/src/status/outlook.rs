@@ -6,6 +6,8 @@ use spokesync_runtime::abbreviate;
 use crate::fleet::{ObjectProblem, UnitReport};
 
 pub const SUSPENDED: &str = "Suspended";
+/// Of a unit that is ready.
+pub const REMOVAL_WAITS: &str = "RemovalWaits";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Outlook {

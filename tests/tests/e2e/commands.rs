@@ -6,7 +6,7 @@ use serde_json::Value;
 use spokesync_tests::{eventually, repository};
 
 use crate::{
-    gitops::{component, config_map},
+    gitops::{component, config_map, showing},
     scenario::{CONFIG_MAPS, Scenario},
 };
 
@@ -154,6 +154,57 @@ fn the_commands_know_deliveries() {
         .replace(&commit[..7], "COMMIT7")
         .replace(&s.fleet.namespace, "SYSTEM");
     transcript.check("deliveries");
+}
+
+#[test]
+fn diff_sees_an_edit_of_what_a_delivery_reads_and_does_not_take_a_failure_for_no_change() {
+    let s = Scenario::start();
+    let files = |names: &[&str], word: &str| {
+        let files = names.iter().map(|name| (format!("{name}.yaml"), config_map(name, "one").into()));
+        let data = serde_json::Map::from_iter(files.chain([("word".into(), word.into())]));
+        format!("data: {}", Value::from(data))
+    };
+    let diff = |api_version: &str, kind: &str, name: &str, rest: &str| {
+        let head = format!(
+            "apiVersion: {api_version}, kind: {kind}, metadata: {{name: {name}, namespace: {}}}",
+            s.fleet.namespace
+        );
+        fs::write(s.folder().join("edit.yaml"), s.hub.fill(&format!("---\n{{{head}, {rest}}}"))).unwrap();
+        let output =
+            s.fleet.cli_command(&format!("diff -f {}/edit.yaml", s.folder().display())).output().unwrap();
+        (output.status.code(), String::from_utf8(output.stdout).unwrap())
+    };
+    s.put("v1", "ConfigMap", "files", &files(&["a", "b"], "old"));
+    s.source("files", "configMap: {name: files}");
+    let get = "{name: it, get: {from: Hub, apiVersion: v1, kind: ConfigMap, name: files, fields: {word: data.word}}}";
+    let components = [
+        component("source", "{sourceRef: {name: files}, manifests: {}}", ""),
+        component(
+            "values",
+            &showing("v", "values.word"),
+            "valuesFrom: [{kind: ConfigMap, name: files, key: word, targetPath: word}]",
+        ),
+        component("get", &format!("{get}, {}", showing("g", "outputs.it.word")), ""),
+    ];
+    s.delivery("d", &components.join(", "), "");
+    s.expect_compliant("d");
+    assert_eq!(diff("v1", "ConfigMap", "files", &files(&["a", "b"], "old")).0, Some(0));
+    let (_, text) = diff("v1", "ConfigMap", "files", &files(&["a"], "new"));
+    for line in ["LOSE   ConfigMap/NS/b", "change ConfigMap/NS/v", "change ConfigMap/NS/g"] {
+        assert!(text.contains(&s.hub.fill(line)), "{text}");
+    }
+
+    let edit = |component: &str, more: &str| {
+        let spec = format!(
+            "spec: {{clusterSelectors: [{{matchLabels: {{side: east}}}}], components: [{component}], {more}}}"
+        );
+        diff("spokesync.io/v1alpha1", "Delivery", "d", &spec)
+    };
+    assert_eq!(edit(&components[0].replace("name: source", "name: renamed"), "dryRun: true").0, Some(0));
+    s.delivery("d", &components[0], "");
+    s.hub.delete(&s.own("configmaps", "files"));
+    let (code, text) = edit(&components[0], "priority: 1");
+    assert!(code == Some(1) && text.contains("there is no ConfigMap files"), "{text}");
 }
 
 #[test]

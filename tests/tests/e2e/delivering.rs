@@ -69,7 +69,7 @@ fn stages_go_in_order_pruning_waits_for_readiness_and_removal_goes_in_reverse() 
 fn dependants_start_after_their_dependencies_and_go_before_them() {
     let s = Scenario::start();
     s.delivery("app", &component("c", &maps("app", "one"), ""), "dependsOn: [{name: base}]");
-    s.expect_delivery("app", "DependencyNotReady", "Delivery base is not ready");
+    s.expect_delivery("app", "DependencyNotReady", "Delivery base, which does not exist, is not ready");
     let base = [
         component("first", &maps("gate", "one"), GATE),
         component("second", &maps("second", "one"), "dependsOn: [first]"),
@@ -171,10 +171,21 @@ fn an_object_that_one_commit_moves_between_deliveries_is_never_deleted() {
     );
     s.expect_delivery("dy", "RenderFailed", "y/bad.yaml:1");
     s.east.expect_value("x", "two");
+    s.expect_delivery("dx", "Compliant", "/a is not removed yet: Delivery/");
     s.settle();
     s.push(&repository, &[("y/bad.yaml", "")]);
     s.east.expect_value("a", "two");
-    s.push(&repository, &[("x/x.yaml", "# nothing")]);
+
+    s.fleet.cli("suspend delivery/dx").unwrap();
+    s.expect_delivery("dx", "Suspended", "");
+    s.push(&repository, &[("x/a.yaml", &config_map("a", "three")), ("y/a.yaml", "")]);
+    s.expect_delivery("dy", "Compliant", "/dx/c is suspended, and may want its objects");
+    assert!(s.fleet.cli("status").unwrap().starts_with("Warning: delivery dy"));
+    s.settle();
+    s.fleet.cli("resume delivery/dx").unwrap();
+    s.east.expect_value("a", "three");
+    s.hub.expect(&s.own("deliveries", "dy"), "status: {clusters: [{name: east, reason: null}]}");
+    s.push(&repository, &[("x/x.yaml", "# nothing"), ("x/a.yaml", "")]);
     s.expect_delivery("dx", "RenderFailed", "it renders to no object");
     assert!(s.deeds().iter().all(|deed| !deed.starts_with("deleted")), "{:?}", s.deeds());
     s.hub.patch(&s.own("deliveries", "dx"), "metadata: {annotations: {spokesync.io/allow-empty: 'true'}}");
@@ -360,6 +371,17 @@ fn what_a_component_loses_stays_while_a_sibling_cannot_be_rendered_or_it_is_susp
     s.expect_delivery("d", "RenderFailed", "");
     s.settle();
     s.delivery("d", &component("new", &maps("a", "two"), ""), "");
+    s.expect_compliant("d");
+
+    let other = component("other", &maps("b", "one"), "");
+    s.delivery("d", &format!("{}, {other}", component("new", &maps("a", "two"), "")), "");
+    s.expect_compliant("d");
+    let moved =
+        [component("new", &maps("a b", "two"), "suspend: true"), component("other", &maps("c", "one"), "")];
+    s.delivery("d", &moved.join(", "), "");
+    assert!(s.fleet.cli("wait delivery/d").unwrap().contains("but component new is suspended"));
+    s.settle();
+    s.delivery("d", &component("new", &maps("a b c", "two"), ""), "");
     s.expect_compliant("d");
 
     s.delivery("d", &component("new", &maps("a", "two"), "suspend: true"), "");

@@ -104,11 +104,25 @@ fn a_facade_serves_its_kind_upgrades_it_and_lets_no_schema_change_harm_an_instan
         diff.status.code() == Some(1) && String::from_utf8_lossy(&diff.stdout).contains("key: blue"),
         "{diff:?}"
     );
+    assert!(cli("explain package/v2").starts_with("Package v2 is used by Widget a.\n  Pinned"));
+    assert!(cli("explain package/v1").contains("used by no Delivery"));
+    assert!(cli("explain facade/widgets.NS.test").contains("used by Widget a"));
     assert!(cli("status").contains("widget a"));
     s.hub.expect(
         "workloadclusters/east",
         "status: {units: [{owner: {kind: Widget, name: a}, revision: 2.0.0}]}",
     );
+
+    let long = &widget(&s, &"x".repeat(64), "{}");
+    s.hub.expect_reason(long, "InvalidSpec", "at most 63 characters");
+    s.hub.delete(long);
+    s.hub.expect_gone(long);
+
+    // Its own generation stays, and so does its status.
+    s.hub_process.stop();
+    s.hub.patch(FACADE, "spec: {packageRef: {name: v1}}");
+    let line = format!("wait widget.NS.test/a --timeout 0s --namespace {}", s.fleet.namespace);
+    assert!(s.fleet.cli(&s.hub.fill(&line)).unwrap_err().contains("has not reported on it as it is now"));
 }
 
 #[test]
@@ -163,6 +177,20 @@ fn a_crd_that_was_there_before_is_served_as_it_is_and_outlives_its_facade() {
     s.hub.object("spokesync.io/v1alpha1", "Facade", "roles.rbac.authorization.k8s.io", "", reserved);
     s.hub.expect_reason("facades/roles.rbac.authorization.k8s.io", "InvalidSpec", "belongs to Kubernetes");
     assert!(s.fleet.cli("status").unwrap().starts_with("InvalidSpec: facade roles"));
+}
+
+#[test]
+fn the_failure_of_an_instance_that_can_have_no_status_shows_all_the_same() {
+    let s = Scenario::start();
+    package(&s, 1, "values.word");
+    s.hub.define_widgets(false);
+    facade(&s, TO_EAST);
+    s.hub.expect_reason(FACADE, "ServedWithoutStatus", "");
+    widget(&s, "a", "{}");
+    s.hub.expect("workloadclusters/east", "status: {units: [{reason: RenderFailed}]}");
+    assert!(s.fleet.cli("status").unwrap().contains("RenderFailed: widget "));
+    let line = format!("wait widget.NS.test/a --namespace {}", s.fleet.namespace);
+    assert!(s.fleet.cli(&s.hub.fill(&line)).unwrap_err().contains("no status subresource"));
 }
 
 #[test]

@@ -105,6 +105,13 @@ fn a_chart_is_pinned_by_its_digest_and_a_package_that_makes_no_sense_says_why() 
         ("5.0.0", &chart("9.0.0"), "", "FetchFailed", "has no version"),
         ("6.0.0", "{jinja: {inline: '{% if'}}", "", "InvalidContent", "inline:1: syntax error"),
         ("7.0.0", "{sourceRef: {name: none}, kustomize: {}}", "", "SourceNotFound", "Source none"),
+        (
+            "8.0.0",
+            &plain,
+            "requiredAPIs: [v1/Pod, apps/v1, Certificate]",
+            "InvalidSpec",
+            "\"Certificate\" is not",
+        ),
     ]
     .into_iter()
     .enumerate()
@@ -156,6 +163,7 @@ fn each_cluster_is_upgraded_from_what_was_last_ready_there_one_ready_hop_at_a_ti
         &s.own("deliveries", "d"),
         &format!("status: {{complianceState: Pending, components: {skew}}}"),
     );
+    s.expect_delivery("d", "NotCurrent", "at version 2.0.0, on its way to 3.0.0");
     s.east.expect_value("app", "v1");
     s.east.patch("configmaps/NS/db", "data: {open: x}");
     s.expect_compliant("d");

@@ -53,10 +53,46 @@ fn a_tenants_instance_runs_and_the_scheduled_backup_brings_it_back_untouched() {
     oslo.expect("configmaps/team-a/blog", &format!("data: {{title: Our blog, address: '{ip}:80'}}"));
     let status = format!("status: {{ip: {ip}, complianceState: Compliant}}");
     lab.hub.expect("websites/team-a/blog", &status);
+    let shown = fleet.cli("render website/blog --namespace team-a --cluster oslo").unwrap();
+    assert!(shown.contains("kind: Service") && !shown.contains("kind: ConfigMap"), "{shown}");
+    let diff = |text: String| {
+        std::fs::write(lab.folder().join("edit.yaml"), text).unwrap();
+        let output =
+            fleet.cli_command(&format!("diff -f {}/edit.yaml", lab.folder().display())).output().unwrap();
+        (output.status.code(), String::from_utf8(output.stdout).unwrap())
+    };
+    assert_eq!(diff(example("tenant")), (Some(0), "No cluster would change.\n".into()));
+    for (edit, words) in [
+        (example("tenant").replace("Our blog", "News"), "may change or lose objects after its stage service"),
+        (example("platform").replace("default=80", "default=80 colour=red"), "simpleSchema.spec.port"),
+        (
+            example("platform")
+                .replace("{{ values.port }}", "{{ values.other }}")
+                .replace("website-1.0.0", "website-2.0.0")
+                .replace("version: 1.0.0", "version: 2.0.0")
+                .replace("      port: integer", "      other: integer | default=81\n      port: integer"),
+            "port: 81",
+        ),
+    ] {
+        let (code, text) = diff(edit);
+        assert!(code == Some(1) && text.contains(words), "{text}");
+    }
     let delivered = || {
         oslo.kubectl("get svc,cm,secret,role --all-namespaces --selector spokesync.io/managed --output yaml")
     };
     let before = delivered();
+
+    let git = Repository::create(lab.folder().join("git/repo"));
+    let (frozen, web) = (git.commit(&[("a", "one")]), Web::start(&lab.folder().join("git"), None, None));
+    let (source, at) =
+        ("sources/spokesync-system/git", format!("status: {{artifact: {{revision: '~{frozen}'}}}}"));
+    let head =
+        "apiVersion: spokesync.io/v1alpha1\nkind: Source\nmetadata: {name: git, namespace: spokesync-system}";
+    lab.hub.apply(&format!("{head}\nspec: {{git: {{url: '{}/repo'}}, insecure: true}}", web.url));
+    lab.hub.expect(source, &at);
+    fleet.cli("suspend source/git").unwrap();
+    lab.hub.expect(source, "status: {conditions: [{reason: Suspended}]}");
+    git.commit(&[("a", "two")]);
 
     // They go on serving, and so belong in a backup.
     lab.hub.delete("facades/websites.platform.example.com");
@@ -73,6 +109,7 @@ fn a_tenants_instance_runs_and_the_scheduled_backup_brings_it_back_untouched() {
     let _hub = restored.start_hub(&[]);
     wait(&restored);
     empty.hub.expect("websites/team-a/blog", &status);
+    empty.hub.expect(source, &at);
     assert_eq!(delivered(), before);
 }
 

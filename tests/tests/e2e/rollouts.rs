@@ -122,6 +122,13 @@ fn a_policy_goes_step_by_step_halts_at_its_canary_and_keeps_its_place_through_a_
     {
         transcript.run(&s, &format!("rollout {line}"));
     }
+    s.hub.kubectl("label wec east side=typo --overwrite");
+    expect_rollout(&s, POLICY, "steps: [{name: canary, clusters: 0}, {}]");
+    eventually(|| {
+        s.fleet.cli("status").and_then(|text| {
+            text.contains("step canary of its rollout has no cluster").then_some(()).ok_or(text)
+        })
+    });
     transcript.check("rollout");
 }
 

@@ -83,9 +83,17 @@ fn a_tenant_reaches_and_hears_of_only_its_clusters_and_loses_all_with_its_grant(
     assert_eq!(s.deeds(), ["created a"]);
     s.hub.patch(D, "spec: {suspend: true}");
     s.hub.expect_reason(D, "Suspended", "");
+    assert!(s.fleet.cli("explain tenantgrant/g").unwrap().contains(&s.hub.fill("Delivery d in NS")));
+    allow(&s, "get, patch");
     s.hub.delete("tenantgrants/g");
-    s.east.expect_gone("configmaps/NS/a");
     s.hub.expect_reason(D, "NamespaceNotServed", "no TenantGrant selects it");
+    let left =
+        "status: {complianceState: NonCompliant, units: [{reason: LeftBehind, message: '~forbidden'}]}";
+    s.hub.expect("workloadclusters/east", left);
+    assert!(s.fleet.cli("status").unwrap().contains(&s.hub.fill("LeftBehind: delivery NS/d on east")));
+    allow(&s, "'*'");
+    s.east.expect_gone("configmaps/NS/a");
+    s.hub.expect("workloadclusters/east", "status: {complianceState: Compliant}");
     s.hub.delete(D);
     s.hub.expect_gone(D);
 }

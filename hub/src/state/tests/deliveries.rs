@@ -100,3 +100,16 @@ fn in_a_rush_renders_go_out_in_batches_and_only_failures_are_written() {
     [2000, 0, 0].into_iter().for_each(|milliseconds| rig.wait(milliseconds));
     assert_eq!(rig.reasons().len(), 40);
 }
+
+#[test]
+fn a_confirmation_starts_no_render_for_which_the_removals_would_have_to_wait() {
+    let mut rig = Rig::with_agent(PROTOCOL_VERSION);
+    rig.deliver("d", &SPEC.replace("manifests", "jinja"));
+    assert!(rig.finish_render(Ok(Rendered::default())));
+    for (key, renders) in [(spokesync_api::names::annotation::CONFIRM, false), ("region", true)] {
+        let mut cluster: Value = yaml(CLUSTER);
+        cluster["metadata"]["annotations"][key] = "a".into();
+        rig.put(Control::Clusters, &cluster.to_string());
+        assert_eq!(rig.finish_render(Ok(Rendered::default())), renders, "{key}");
+    }
+}
