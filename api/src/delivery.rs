@@ -271,7 +271,7 @@ pub struct DeliveryStatus {
     /// The value of the annotation `spokesync.io/reconcile-at` that the status is about.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub last_handled_reconcile_at: String,
-    /// `Ready`: it is Compliant. `Reconciling` and `Stalled` are there while they are true.
+    /// `Ready`: it is Compliant. `Reconciling`, `Stalled` and `Caveat` are there while they are true.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// `Suspended` if it is. Otherwise the worst of its clusters: `NonCompliant`, `Unknown`, `Pending`, `Compliant`.
@@ -288,7 +288,7 @@ pub struct DeliveryStatus {
     /// The state of each Source, ConfigMap, Secret and Facade that the status is about, which `spokesync wait`
     /// compares with what is on the hub now.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub inputs: BTreeMap<String, String>,
+    pub observed_inputs: BTreeMap<String, String>,
     /// How far `spec.rollout` has come.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rollout: Option<RolloutStatus>,

@@ -21,8 +21,8 @@ pub const LAST_STEP: &str = "(rest)";
 /// Reasons that the command line acts on.
 pub const SERVED_WITHOUT_STATUS: &str = "ServedWithoutStatus";
 pub const LEFT_BEHIND: &str = "LeftBehind";
-/// In the message of a Delivery that is ready, it comes before what a person should know all the same.
-pub const CAVEAT: &str = ", but ";
+/// The condition of a Delivery that is ready, and of which a person should know more.
+pub const CAVEAT: &str = "Caveat";
 
 /// What stands before an expander's name in that of its Secret.
 pub const EXPANDER_PREFIX: &str = "spokesync-expander-";

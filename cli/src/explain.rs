@@ -53,6 +53,7 @@ impl Explain {
         if supplier::is_one(&resource) {
             let mut preview = Preview::load(&kube, &namespaces.hub, Some(NO_POLICY)).await?;
             preview.read_deliveries(None).await?;
+            warn_without_hub(&kube, &namespaces.hub).await;
             return self.output.print(&supplier::Answer::new(&resource, &object, &preview.hub)?);
         }
         let owner = delivery::key_of(&kube, &resource, &object.name).await?;

@@ -77,7 +77,7 @@ struct OwnerStatus {
     rollout: Option<RolloutStatus>,
     /// A policy has the one, and a Delivery the other.
     content_digest: String,
-    inputs: BTreeMap<String, String>,
+    observed_inputs: BTreeMap<String, String>,
 }
 
 struct Found {
@@ -187,12 +187,12 @@ impl Status {
             let missing = owner.error().unwrap_or(UNREPORTED);
             let rollout = owner.status.rollout.as_ref().context(missing.to_owned())?;
             owner.error().into_iter().for_each(|error| {
-                eprintln!("This is of an earlier revision, as the present one fails: {}", plain(error))
+                eprintln!("This may be of an earlier revision, as there is an error: {}", plain(error))
             });
             return self.output.print(&Progress(rollout));
         }
         let is_current = async |status: &OwnerStatus| match resource != ResourceType::of::<BindingPolicy>() {
-            true => has_current_inputs(&kube, &name.namespace, &status.inputs).await,
+            true => has_current_inputs(&kube, &name.namespace, &status.observed_inputs).await,
             false => {
                 let preview = Preview::load(&kube, namespace, Some(&name.name)).await?;
                 Ok(preview.hub.content_digest(&name.name).as_ref() == Some(&status.content_digest))

@@ -821,7 +821,7 @@ spec:
                   type: object
                 type: array
               conditions:
-                description: "`Ready`: it is Compliant. `Reconciling` and `Stalled` are there while they are true."
+                description: "`Ready`: it is Compliant. `Reconciling`, `Stalled` and `Caveat` are there while they are true."
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -849,13 +849,6 @@ spec:
                   - type
                   type: object
                 type: array
-              inputs:
-                additionalProperties:
-                  type: string
-                description: |-
-                  The state of each Source, ConfigMap, Secret and Facade that the status is about, which `spokesync wait`
-                  compares with what is on the hub now.
-                type: object
               lastHandledReconcileAt:
                 description: >-
                   The value of the annotation `spokesync.io/reconcile-at` that the status is
@@ -865,6 +858,13 @@ spec:
                 description: The generation that the status describes.
                 format: int64
                 type: integer
+              observedInputs:
+                additionalProperties:
+                  type: string
+                description: |-
+                  The state of each Source, ConfigMap, Secret and Facade that the status is about, which `spokesync wait`
+                  compares with what is on the hub now.
+                type: object
               rollout:
                 description: How far `spec.rollout` has come.
                 nullable: true

@@ -5,6 +5,7 @@
 
 mod autoscalers;
 mod claims;
+mod holdings;
 mod hooks;
 mod io;
 mod kinds;
@@ -12,6 +13,7 @@ mod ledger;
 mod lookups;
 mod offers;
 mod plan;
+mod pruning;
 mod queue;
 mod rehearsals;
 mod reloads;

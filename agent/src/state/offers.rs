@@ -18,7 +18,7 @@ use crate::object::{Options, configs};
 
 /// What of the terms bears on each object.
 pub fn essence(terms: &Terms) -> Terms {
-    Terms { awaited_sources: Vec::new(), render_failed: false, lookups: Vec::new(), ..terms.clone() }
+    Terms { awaited_sources: Vec::new(), may_last: false, lookups: Vec::new(), ..terms.clone() }
 }
 
 impl Agent {

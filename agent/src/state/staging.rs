@@ -43,8 +43,8 @@ pub enum Restraint {
 
 impl Restraint {
     pub fn of(unit: &KeptUnit) -> Self {
-        // A render can go on failing for ever, which must stop no other owner.
-        let has_failed = unit.terms.as_ref().is_some_and(|terms| terms.render_failed && !terms.suspended);
+        // A render can go on failing for ever, which must stop no other owner. A suspension is meant to.
+        let has_failed = unit.terms.as_ref().is_some_and(|terms| terms.may_last && !terms.suspended);
         match unit.staging.map(|staging| staging.gate()) {
             Some(Gate::Revert) if !unit.held => Self::Reverted,
             Some(Gate::Revert | Gate::Closed) if !has_failed => Self::Held,

@@ -29,8 +29,7 @@ fn readiness(conditions: &[Condition]) -> (&str, &str) {
 
 /// What `Ready`, although it holds, adds for a person.
 pub fn caveat(conditions: &[Condition]) -> Option<&str> {
-    let (_, caveat) = readiness(conditions).1.split_once(CAVEAT)?;
-    Condition::holds(conditions, "Ready").then_some(caveat)
+    Condition::find(conditions, CAVEAT).map(|caveat| &*caveat.message)
 }
 
 /// How the hub knows the object, if it is a Delivery or an instance of a Facade.

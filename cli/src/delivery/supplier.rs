@@ -27,7 +27,7 @@ pub struct Answer {
     /// Of `Ready`.
     reason: String,
     message: String,
-    /// The Deliveries and instances that draw on it.
+    /// What draws on it.
     users: Vec<String>,
 }
 
@@ -48,8 +48,9 @@ impl Answer {
 impl fmt::Display for Answer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { kind, name, reason, message, users } = self;
-        let users = if users.is_empty() { "no Delivery or instance".into() } else { some_of(users) };
-        writeln!(f, "{HEADING}{kind} {name} is used by {}.{HEADING:#}", plain(&users))?;
+        let users =
+            if users.is_empty() { "named by nothing".into() } else { format!("used by {}", some_of(users)) };
+        writeln!(f, "{HEADING}{kind} {name} is {}.{HEADING:#}", plain(&users))?;
         writeln!(f, "  {}", plain(&format!("{reason}: {message}")))
     }
 }

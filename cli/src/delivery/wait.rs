@@ -39,7 +39,9 @@ pub async fn run(
             {
                 _ if !is_current => Err(UNREPORTED.into()),
                 false => Err(readiness(&status.conditions).1.into()),
-                true if has_current_inputs(kube, &name.namespace, &status.inputs).await? => Ok(status),
+                true if has_current_inputs(kube, &name.namespace, &status.observed_inputs).await? => {
+                    Ok(status)
+                }
                 true => Err(UNREPORTED.into()),
             },
         )

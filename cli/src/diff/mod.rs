@@ -118,9 +118,11 @@ impl Diff {
             errors.retain(|error| known_errors.get(owner).is_none_or(|known| !known.contains(error)));
             !errors.is_empty()
         });
-        let blind_spots =
-            preview.hub.blind_spots().into_iter().filter(|spot| !known_blind_spots.contains(spot));
-        let unforeseen = blind_spots.map(|(owner, stage, _)| (owner, stage)).collect();
+        let blind_spots = preview.hub.blind_spots();
+        let unforeseen = blind_spots
+            .symmetric_difference(&known_blind_spots)
+            .map(|(owner, stage, ..)| (owner.clone(), stage.clone()))
+            .collect();
         let groups = changes::group(&before, &pictures_after(&mut preview.hub, &before));
         let forecast = Forecast { errors, groups, unforeseen };
         self.output.print(&forecast)?;

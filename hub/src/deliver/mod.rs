@@ -3,10 +3,11 @@
 
 mod check;
 mod configs;
-mod gate;
+mod drafting;
 mod key;
 mod lookups;
 mod offering;
+mod order;
 mod package;
 mod part;
 mod plan;
@@ -20,9 +21,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 pub use check::{check, is_in_cycle};
 pub use configs::{ConfigStore, ConfigStores};
+pub use drafting::{READING, Workbench};
 pub use key::{Key, instance_key, key, kind_of, name_of, namespace_of, title};
 pub use lookups::Lookups;
-pub use offering::{READING, Workbench};
 pub use package::{Offer, Package};
 pub use part::{Part, Surroundings, url_of};
 pub use plan::{Brief, InstanceTerms, Plan};
@@ -73,7 +74,7 @@ impl Deliveries {
             .holdings
             .iter()
             .flatten()
-            .filter(|(id, holding)| !holding.obstacle.is_empty() && is_unowned(id));
+            .filter(|(id, holding)| holding.departing && !holding.obstacle.is_empty() && is_unowned(id));
         let line = |(id, holding): (&UnitId, &Holding)| {
             let message = format!("it is withdrawn, but cannot be removed: {}", holding.obstacle);
             Line::new(id.clone(), Outlook::failed(LEFT_BEHIND, message))

@@ -69,7 +69,7 @@ pub struct Plan {
     pub sources: BTreeSet<Key>,
     pub packages: BTreeSet<Key>,
     pub parts: Vec<Part>,
-    /// See `DeliveryStatus::inputs`.
+    /// See `DeliveryStatus::observed_inputs`.
     pub inputs: BTreeMap<String, String>,
     /// The digests of the recipes that have given random values.
     pub volatile: BTreeSet<Digest>,
@@ -233,7 +233,7 @@ impl Plan {
 
     /// The part may want what others drop. `may_last` is whether its render can stay away for ever.
     pub fn awaiting(&self, part: &Part, may_last: bool, terms: Terms) -> Terms {
-        Terms { awaited_sources: self.scopes(part), render_failed: may_last, ..terms }
+        Terms { awaited_sources: self.scopes(part), may_last, ..terms }
     }
 
     pub fn content_terms(&self, part: &Part, choice: Choice<'_>, rendered: &Rendered) -> ContentTerms {

@@ -124,20 +124,21 @@ impl Situation<'_> {
             |clearance: &Clearance<'_>| clearance.stored.is_some_and(|stored| !stored.step.is_empty());
         let clearance = self.clearance.filter(is_half_way).filter(|_| site.presence == Presence::Selected);
         let staging = clearance.map(|clearance| clearance.passage(self.cluster, None).staging(None));
+        let is_untouched =
+            plan.is_unreadable || plan.fault().is_some() && !plan.spec.suspend || plan.spec.dry_run;
         for id in self.present_units() {
-            let is_untouched =
-                plan.is_unreadable || plan.fault().is_some() && !plan.spec.suspend || plan.spec.dry_run;
-            let terms = plan.terms(&self.pass, plan.suspends(&id));
-            let directive = match plan.parts.iter().find(|part| part.id == id) {
-                _ if is_untouched => hold(),
-                Some(part) if terms.suspended && site.presence == Presence::Selected => {
-                    hold().on(plan.awaiting(part, true, terms))
-                }
-                _ => hold().on(terms),
-            };
+            let directive =
+                if is_untouched { hold() } else { hold().on(plan.terms(&self.pass, plan.suspends(&id))) };
             site.directives.insert(id.clone(), Directive { staging, ..directive });
             let earlier = self.earlier_line(&id).cloned().unwrap_or_else(|| Line::new(id, outlook.clone()));
             site.lines.push(Line { outlook: outlook.clone(), slot: None, questions: Vec::new(), ..earlier });
+        }
+        // Any of its components may want what others drop meanwhile, also one that the cluster has yet to get.
+        let is_asleep =
+            plan.spec.suspend && !is_untouched && !plan.is_deleting && site.presence == Presence::Selected;
+        for part in plan.parts.iter().filter(|_| is_asleep) {
+            let terms = plan.awaiting(part, true, plan.terms(&self.pass, true));
+            site.directives.insert(part.id.clone(), Directive { staging, ..hold().on(terms) });
         }
         // A suspended dependency that runs well blocks nothing.
         let is_ready =
@@ -167,8 +168,10 @@ impl Situation<'_> {
                 site.directives.insert(id.clone(), hold().on(plan.terms(&self.pass, false)));
             }
             let outlook = match holding.obstacle.as_str() {
-                "" => Outlook::new(UnitState::Deleting, "Removing", "its objects are being removed"),
-                obstacle => Outlook::new(UnitState::Deleting, "RemovalBlocked", obstacle),
+                obstacle if holding.departing && !obstacle.is_empty() => {
+                    Outlook::new(UnitState::Deleting, "RemovalBlocked", obstacle)
+                }
+                _ => Outlook::new(UnitState::Deleting, "Removing", "its objects are being removed"),
             };
             site.lines.push(Line::new(id.clone(), outlook));
         }

@@ -131,6 +131,10 @@ impl Definition {
         self.has_status && keeps_status_field(&self.schema, name)
     }
 
+    pub fn can_be_waited_for(&self) -> bool {
+        OWN_STATUS.iter().all(|name| ["clusters", "rollout"].contains(name) || self.keeps_status_field(name))
+    }
+
     /// As the API server does whenever it reads an object, or will once it has the `coming` CRD.
     pub fn add_defaults(&self, spec: &mut Value, coming: Option<&Value>) {
         let schema = coming.and_then(|crd| crd.pointer(SCHEMA)).unwrap_or(&self.schema);

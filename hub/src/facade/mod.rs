@@ -30,7 +30,7 @@ pub const OWN_STATUS: [&str; 8] = [
     "complianceState",
     "summary",
     "clusters",
-    "inputs",
+    "observedInputs",
     "rollout",
 ];
 const RESERVED_GROUPS: [&str; 4] = ["k8s.io", "kubernetes.io", "kubestellar.io", "spokesync.io"];

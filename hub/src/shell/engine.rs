@@ -25,7 +25,7 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
-use super::{calls, install, installer::install_agent, kinds::follow_kinds, workshop};
+use super::{calls, crds, enrol::install_agent, kinds::follow_kinds, workshop};
 use crate::{
     fleet::{AgentFacts, Report},
     metrics::METRICS,
@@ -183,7 +183,7 @@ impl Engine {
                 Some(event) = self.link_events.recv() => self.handle_link(event),
                 Some((cluster, id)) = self.closings.next() => self.close(cluster, id),
                 Some(found) = self.checks.join_next() => {
-                    ensure!(found?? == self.installation, install::uninstalled("its CRDs were created anew"));
+                    ensure!(found?? == self.installation, crds::uninstalled("its CRDs were created anew"));
                     self.hub.handle(Input::StillInstalled, now());
                 }
                 Some(ended) = self.tasks.join_next() => {
@@ -276,7 +276,7 @@ impl Engine {
                 });
             }
             Action::CheckInstallation => {
-                drop(self.checks.spawn(async move { install::installation(&kube).await }))
+                drop(self.checks.spawn(async move { crds::installation(&kube).await }))
             }
             Action::Audit(cluster, message) => tracing::warn!(%cluster, "{message}"),
             Action::Announce(event) => drop(self.tasks.spawn(async move { event.record(&kube).await })),

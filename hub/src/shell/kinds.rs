@@ -23,7 +23,7 @@ use spokesync_runtime::{
 };
 use tokio::{sync::mpsc, time::timeout};
 
-use super::install::is_established;
+use super::crds::is_established;
 use crate::{
     resolve::{Kinds, is_excluded_group, is_excluded_resource, managed_clusters},
     state::Input,

@@ -253,7 +253,7 @@ impl Hub {
             self.pending.sites.insert(asker);
         }
         if earlier.map(|site| &site.directives) != site.map(|site| &site.directives) {
-            self.rush.tell(cluster, self.now.instant);
+            self.rush.tell(key, cluster, self.now.instant);
         }
         if earlier.is_some_and(|site| site.is_ready) != site.is_some_and(|site| site.is_ready) {
             let dependants = self.deliveries.plans.values().filter(|plan| plan.needs.contains(key));
@@ -276,9 +276,11 @@ impl Hub {
             pass => pass.ok()?,
         };
         let is_unmet = |need: &&Key| self.deliveries.site(need, cluster).is_none_or(|site| !site.is_ready);
-        let unmet = plan.needs.iter().find(is_unmet).map(|need| match self.deliveries.plans.get(need) {
-            Some(_) => name_of(need).to_owned(),
-            None => format!("{}, which does not exist,", name_of(need)),
+        // A tenant must not learn what the hub's namespace has.
+        let is_missing =
+            |need: &Key| namespace_of(need) == plan.namespace() && !self.deliveries.plans.contains_key(need);
+        let unmet = plan.needs.iter().find(is_unmet).map(|need| {
+            format!("{}{}", name_of(need), if is_missing(need) { ", which does not exist," } else { "" })
         });
         let situation = Situation {
             plan,

@@ -333,10 +333,8 @@ impl Hub {
             }
             (Err(Some(obstacle)), _) => (obstacle, true),
             (Ok(()), Err(obstacle)) if obstacle.state == UnitState::Failed => (obstacle, false),
-            (Ok(()), Ok(_))
-                if facade.definition().is_some_and(|own| !own.keeps_status_field("conditions")) =>
-            {
-                let message = "its CRD has no status subresource with conditions, so only the clusters' reports show how an instance stands";
+            (Ok(()), Ok(_)) if facade.definition().is_some_and(|own| !own.can_be_waited_for()) => {
+                let message = "its CRD has no status subresource with the hub's fields, so only the clusters' reports show how an instance stands";
                 (Outlook::new(UnitState::Ready, SERVED_WITHOUT_STATUS, message), false)
             }
             (Ok(()), Ok(_)) => (Outlook::new(UnitState::Ready, "Served", format!("{name} is served")), false),

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
-use spokesync_api::{DeliveryStatus, UnitState, names::DELIVERY_FINALIZER};
+use spokesync_api::{
+    DeliveryStatus, UnitState,
+    names::{CAVEAT, DELIVERY_FINALIZER},
+};
 use spokesync_proto::{Digest, GroupKind};
 use spokesync_runtime::{ApiError, RawObject, abbreviate, watch::WatchEvent};
 
@@ -177,7 +180,7 @@ impl Hub {
         let theirs =
             stored.get("conditions").and_then(Value::as_array).into_iter().flatten().filter(|condition| {
                 !definition.is_generated()
-                    && ["Ready", "Reconciling", "Stalled"].iter().all(|own| condition["type"] != *own)
+                    && ["Ready", "Reconciling", "Stalled", CAVEAT].iter().all(|own| condition["type"] != *own)
             });
         if let Some(Value::Array(conditions)) = wanted.get_mut("conditions") {
             conditions.extend(theirs.cloned());

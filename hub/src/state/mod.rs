@@ -16,6 +16,7 @@ mod facades;
 mod fleet_report;
 mod foresight;
 mod gather;
+mod inquiries;
 mod instances;
 mod inventory;
 mod io;

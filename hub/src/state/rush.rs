@@ -3,7 +3,7 @@
 //! writes that would only say that a Delivery is under way give way to delivering it.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
@@ -12,8 +12,9 @@ use spokesync_api::{UnitState, names::ClusterName};
 use super::{Hub, WriteKey};
 use crate::deliver::Key;
 
-/// It is a rush while more Deliveries than this wait for a render.
+/// It is a rush while more Deliveries than this wait for a render, or have had news `LATELY`.
 const CROWD: usize = 32;
+const LATELY: Duration = Duration::from_secs(1);
 const BATCH: Duration = Duration::from_millis(500);
 /// How long into a rush status is put off.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -24,11 +25,14 @@ pub struct Rush {
     /// When these clusters are to be told.
     pub next_batch: Option<Instant>,
     untold: BTreeSet<ClusterName>,
+    /// When each last had news.
+    recent: BTreeMap<Key, Instant>,
 }
 
 impl Rush {
-    /// Some Delivery has news for it.
-    pub fn tell(&mut self, cluster: &ClusterName, now: Instant) {
+    /// The Delivery has news for the cluster.
+    pub fn tell(&mut self, delivery: &Key, cluster: &ClusterName, now: Instant) {
+        self.recent.insert(delivery.clone(), now);
         self.untold.insert(cluster.clone());
         self.next_batch.get_or_insert(now + BATCH);
     }
@@ -37,7 +41,9 @@ impl Rush {
 impl Hub {
     pub(super) fn release_batch(&mut self) {
         let (rush, now) = (&mut self.rush, self.now.instant);
-        rush.began = (self.bench.renders.waiting_deliveries() > CROWD).then(|| rush.began.unwrap_or(now));
+        rush.recent.retain(|_, at| now < *at + LATELY);
+        let crowd = self.bench.renders.waiting_deliveries().max(rush.recent.len());
+        rush.began = (crowd > CROWD).then(|| rush.began.unwrap_or(now));
         if rush.next_batch.take_if(|at| *at <= now || rush.began.is_none()).is_some() {
             self.pending.pictures.append(&mut rush.untold);
         }
@@ -63,7 +69,7 @@ impl Hub {
         };
         let is_put_off = self.rush.began.is_some_and(|began| now < began + PATIENCE) && is_plain();
         if is_put_off {
-            self.pacer.mark(WriteKey::Delivery(key.clone()), now + 4 * BATCH);
+            self.pacer.mark(WriteKey::Delivery(key.clone()), now + LATELY);
         }
         is_put_off
     }

@@ -117,7 +117,12 @@ impl Facts<'_> {
             clusters.extend(counts.then_some((name.as_str(), state, outlook)));
         }
         clusters.sort_by_key(|(_, state, outlook)| (state.rank(), outlook.reason.is_empty()));
-        let (compliance, outlook) = self.total(&summary, clusters.first());
+        let (compliance, mut outlook) = self.total(&summary, clusters.first());
+        let caveat = self.caveats().filter(|_| compliance == Compliance::Compliant).map(|caveats| {
+            outlook.message += &format!(", but {caveats}");
+            let verdict = spokesync_api::Verdict::new(CAVEAT, true, "", caveats);
+            Condition { reason: "MayDiffer".into(), ..verdict.into_condition(&stored.conditions, now) }
+        });
         let earlier =
             BTreeMap::from_iter(stored.clusters.iter().map(|cluster| (cluster.name.as_str(), cluster)));
         let listed = |(name, state, outlook): (&str, Compliance, Outlook)| ClusterCompliance {
@@ -137,12 +142,15 @@ impl Facts<'_> {
                     || self.stopped_rollout().is_some(),
                 &stored.conditions,
                 now,
-            ),
+            )
+            .into_iter()
+            .chain(caveat)
+            .collect(),
             compliance_state: Some(compliance),
             summary,
             components: self.plan.parts.iter().map(|part| self.component(part)).collect(),
             clusters: clusters.into_iter().take(MAX_CLUSTERS).map(listed).collect(),
-            inputs: self.plan.inputs.clone(),
+            observed_inputs: self.plan.inputs.clone(),
             rollout: self.rollout.cloned(),
             ..DeliveryStatus::default()
         }
@@ -162,7 +170,7 @@ impl Facts<'_> {
     }
 
     /// Why clusters that are compliant may yet differ from what is in the repository.
-    fn caveat(&self) -> Option<String> {
+    fn caveats(&self) -> Option<String> {
         let components = self.plan.spec.components.iter().filter(|component| component.suspend);
         let sources = self.plan.parts.iter().flat_map(|part| &part.suspended_source);
         let lines = self
@@ -171,10 +179,14 @@ impl Facts<'_> {
             .filter(|(_, site)| site.presence == Presence::Selected)
             .flat_map(|(name, site)| site.lines.iter().map(move |line| (name, &line.outlook)));
         let remarks = lines.filter(|(_, outlook)| outlook.reason == REMOVAL_WAITS);
-        (components.map(|component| format!("component {} is suspended", component.name)))
-            .chain(sources.map(|name| format!("Source {name} is suspended")))
-            .chain(remarks.map(|(cluster, outlook)| format!("on {cluster}, {}", outlook.message)))
-            .next()
+        let caveats = [
+            components.map(|component| format!("component {} is suspended", component.name)).next(),
+            sources.map(|name| format!("Source {name} is suspended")).next(),
+            remarks
+                .map(|(cluster, outlook)| format!("on {cluster}, {}", abbreviate(&outlook.message, 600)))
+                .next(),
+        ];
+        caveats.into_iter().flatten().reduce(|all, next| format!("{all}; {next}"))
     }
 
     fn total(
@@ -219,8 +231,7 @@ impl Facts<'_> {
                 (Compliance::Pending, Outlook::pending("NoClustersSelected", "it selects no cluster"))
             }
             (_, Some((_, Compliance::Compliant | Compliance::Suspended, _))) if summary.compliant > 0 => {
-                let caveat = self.caveat().map(|caveat| format!("{CAVEAT}{caveat}")).unwrap_or_default();
-                (Compliance::Compliant, Outlook::new(UnitState::Ready, "Compliant", progress + &caveat))
+                (Compliance::Compliant, Outlook::new(UnitState::Ready, "Compliant", progress))
             }
             (_, Some(worst @ (_, state, outlook))) => {
                 let state = if *state == Compliance::Suspended { Compliance::Pending } else { *state };

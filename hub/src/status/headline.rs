@@ -3,7 +3,9 @@
 
 use std::collections::BTreeSet;
 
-use spokesync_api::{BindingStatus, Compliance, Condition, DeliveryStatus, WorkloadClusterStatus};
+use spokesync_api::{
+    BindingStatus, Compliance, Condition, DeliveryStatus, WorkloadClusterStatus, names::CAVEAT,
+};
 use spokesync_runtime::abbreviate;
 
 use super::outlook::Outlook;
@@ -90,10 +92,12 @@ impl Headline {
                         .map(|count| &*count.revision),
                 );
                 let at = String::from_iter(revisions.iter().map(|revision| format!("; {revision}")));
+                let but = Condition::find(&status.conditions, CAVEAT)
+                    .map_or(String::new(), |caveat| format!(", but {}", caveat.message));
                 Some(Self::new(
                     false,
                     "Delivered",
-                    &format!("generation {} is on all its clusters{at}", status.observed_generation),
+                    &format!("generation {} is on all its clusters{but}{at}", status.observed_generation),
                 ))
             }
             Compliance::Pending | Compliance::Unknown => None,

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use spokesync_api::{
     AgentInfo, Binding, ClusterInfo, ClusterReport, Compliance, Component, Delivery, Finding, ObjectCounts,
-    Reconciler, Stats, Subject, UnitState, UnitStatus,
+    Reconciler, Stats, Subject, UnitState, UnitStatus, names::LEFT_BEHIND,
 };
 use spokesync_proto::{GroupKind, UnitId};
 use spokesync_runtime::{Name, ResourceType, abbreviate};
@@ -188,7 +188,9 @@ impl Facts<'_> {
         let status = |unit: &UnitFacts<'_>| match stored_units.get(unit.id).copied() {
             stored if unit.is_fresh => stored.filter(|_| !is_back).cloned(),
             _ if !self.lists_ready_units && unit.outlook.state == UnitState::Ready => None,
-            stored => Some(unit.status(stored, &api_version, now)),
+            // The name of what is left behind is the agent's word. One that is not found again would be written for ever.
+            stored => Some(unit.status(stored, &api_version, now))
+                .filter(|own| unit.outlook.reason != LEFT_BEHIND || id_of(own) == *unit.id),
         };
         let mut units = Vec::from_iter(self.units.iter().filter_map(status));
         units.sort_by_key(|unit| unit.state);

@@ -92,7 +92,7 @@ fn time_until_compliant(hub: &Api, kind: &str, namespace: &str, start: impl FnOn
 async fn write_plainly(hub: &Api, cluster: &Api) {
     let ready = json!({"type": "Ready", "status": "True", "reason": "Compliant", "message": "it is ready on 1 of 1 clusters", "lastTransitionTime": "2026-01-01T00:00:00Z"});
     let summary = json!({"selected": 1, "compliant": 1, "nonCompliant": 0, "pending": 0, "suspended": 0, "unknown": 0, "retained": 0});
-    let status = json!({"status": {"observedGeneration": 1, "complianceState": "Compliant", "conditions": [ready], "summary": summary, "inputs": {"Facade/plains": "1"}}});
+    let status = json!({"status": {"observedGeneration": 1, "complianceState": "Compliant", "conditions": [ready], "summary": summary, "observedInputs": {"Facade/plains": "1"}}});
     let one = async |index: usize| {
         apply(hub, &instance("Plain", "floor", index)).await;
         for part in 0..OBJECTS_EACH {

@@ -185,7 +185,15 @@ fn an_object_that_one_commit_moves_between_deliveries_is_never_deleted() {
     s.fleet.cli("resume delivery/dx").unwrap();
     s.east.expect_value("a", "three");
     s.hub.expect(&s.own("deliveries", "dy"), "status: {clusters: [{name: east, reason: null}]}");
-    s.push(&repository, &[("x/x.yaml", "# nothing"), ("x/a.yaml", "")]);
+
+    let newcomer = component("c", "{sourceRef: {name: git}, manifests: {path: z}}", "");
+    s.delivery("dz", &newcomer, "suspend: true");
+    s.expect_delivery("dz", "Suspended", "");
+    s.push(&repository, &[("x/a.yaml", ""), ("z/a.yaml", &config_map("a", "four"))]);
+    s.expect_delivery("dx", "Compliant", "/dz/c is suspended");
+    s.delivery("dz", &newcomer, "");
+    s.east.expect_value("a", "four");
+    s.push(&repository, &[("x/x.yaml", "# nothing")]);
     s.expect_delivery("dx", "RenderFailed", "it renders to no object");
     assert!(s.deeds().iter().all(|deed| !deed.starts_with("deleted")), "{:?}", s.deeds());
     s.hub.patch(&s.own("deliveries", "dx"), "metadata: {annotations: {spokesync.io/allow-empty: 'true'}}");
@@ -381,6 +389,8 @@ fn what_a_component_loses_stays_while_a_sibling_cannot_be_rendered_or_it_is_susp
     s.delivery("d", &moved.join(", "), "");
     assert!(s.fleet.cli("wait delivery/d").unwrap().contains("but component new is suspended"));
     s.settle();
+    s.delivery("d", &moved[0], "");
+    s.expect_delivery("d", "RemovalBlocked", "/d/new is suspended, and may want its objects");
     s.delivery("d", &component("new", &maps("a b c", "two"), ""), "");
     s.expect_compliant("d");
 

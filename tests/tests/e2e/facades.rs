@@ -104,8 +104,8 @@ fn a_facade_serves_its_kind_upgrades_it_and_lets_no_schema_change_harm_an_instan
         diff.status.code() == Some(1) && String::from_utf8_lossy(&diff.stdout).contains("key: blue"),
         "{diff:?}"
     );
-    assert!(cli("explain package/v2").starts_with("Package v2 is used by Widget a.\n  Pinned"));
-    assert!(cli("explain package/v1").contains("used by no Delivery"));
+    assert!(cli("explain package/v2").contains("Package v2 is used by Widget a, Facade widgets."));
+    assert!(cli("explain package/v1").contains("named by nothing.\n  Pinned"));
     assert!(cli("explain facade/widgets.NS.test").contains("used by Widget a"));
     assert!(cli("status").contains("widget a"));
     s.hub.expect(

@@ -57,6 +57,7 @@ fn a_package_keeps_the_content_that_it_was_pinned_to_through_commits_restarts_an
     s.east.expect_value("a", "one");
     assert!(s.fleet.cli("render delivery/d --cluster east").unwrap().contains("key: one"));
     assert!(s.fleet.cli("explain delivery/d").unwrap().contains("Component c: Package v1"));
+    assert!(s.fleet.cli("explain source/git").unwrap().contains("used by Package v1, Package v2"));
 
     drop(web);
     s.restart_hub();

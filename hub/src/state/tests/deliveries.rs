@@ -96,9 +96,23 @@ fn in_a_rush_renders_go_out_in_batches_and_only_failures_are_written() {
     assert_eq!(rig.reasons(), ["RenderFailed"]);
 
     while rig.finish_render(Ok(Rendered::default())) {}
+    rig.wait(500);
     assert_eq!(rig.units_set(), 39);
     [2000, 0, 0].into_iter().for_each(|milliseconds| rig.wait(milliseconds));
     assert_eq!(rig.reasons().len(), 40);
+}
+
+#[test]
+fn quick_renders_make_a_rush_too_for_as_long_as_they_keep_coming() {
+    let mut rig = Rig::with_agent(PROTOCOL_VERSION);
+    let deliver = |rig: &mut Rig, index| {
+        rig.deliver(&format!("d{index}"), SPEC);
+        assert!(rig.finish_render(Ok(Rendered::default())));
+        rig.units_set()
+    };
+    assert_eq!((0..40).fold(0, |_, index| deliver(&mut rig, index)), 32);
+    rig.wait(1000);
+    assert_eq!(deliver(&mut rig, 40), 41);
 }
 
 #[test]

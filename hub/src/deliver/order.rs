@@ -1,10 +1,10 @@
-//! Which components of one Delivery may start their revision on one cluster. The gate only delays: what
+//! Which components of one Delivery may start their revision on one cluster. This only delays: what
 //! a cluster has already is never taken from it here.
 
 use spokesync_api::{ComponentSpec, DeliverySpec, UnitState};
 use spokesync_proto::Digest;
 
-use super::{offering::WAITING_FOR_VALUES, route::NOT_SERVED};
+use super::{drafting::WAITING_FOR_VALUES, route::NOT_SERVED};
 use crate::{
     fleet::UnitReport,
     status::outlook::{Outlook, SUSPENDED},

@@ -1,0 +1,190 @@
+//! Which render a component needs for one cluster, and what has come of it.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use prost::Message;
+use serde_json::{Value, json};
+use spokesync_api::{UnitState, names::annotation};
+use spokesync_proto::{
+    DELIVERY_PROTOCOL_VERSION, Digest, PLATFORM_PROTOCOL_VERSION,
+    wire::{Answer, Holding},
+};
+use spokesync_render::render::{History, Question, Rendered, Request, Wait};
+
+use super::{Lookups, Part, Renders, Situation, key, part::Choice, route::Platform};
+use crate::status::outlook::Outlook;
+
+/// A `get` stage has yet to hear whether its object is there.
+pub const READING: &str = "Reading";
+pub const WAITING_FOR_VALUES: &str = "WaitingForValues";
+
+/// The work that sites ask for, and share.
+#[derive(Default)]
+pub struct Workbench {
+    pub renders: Renders,
+    pub lookups: Lookups,
+}
+
+/// Stands for the inputs of a render, and for that render.
+pub type Slot = (Digest, Digest);
+
+/// One component on the cluster.
+pub struct Draft<'a> {
+    pub choice: Result<Choice<'a>, Outlook>,
+    pub slot: Option<Slot>,
+    pub result: Result<&'a Rendered, Outlook>,
+    pub questions: Vec<Arc<Question>>,
+}
+
+pub fn waiting(rendered: &Rendered) -> Option<Outlook> {
+    rendered.wait.as_ref().map(|(stage, wait)| match wait {
+        Wait::Unread => Outlook::pending(READING, format!("stage {stage}: its object has yet to be read")),
+        Wait::Absent(cause) | Wait::Later(cause) => {
+            Outlook::pending(WAITING_FOR_VALUES, format!("stage {stage}: {cause}"))
+        }
+    })
+}
+
+impl Situation<'_> {
+    pub(super) fn draft<'a>(
+        &self,
+        part: &Part,
+        choice: Result<Choice<'a>, Outlook>,
+        slot: Option<Slot>,
+        renders: &'a Renders,
+    ) -> Draft<'a> {
+        let rendered = choice.as_ref().map_err(Outlook::clone).and_then(|_| {
+            let result = slot.and_then(|(_, slot)| renders.result(slot));
+            let result = result.ok_or_else(|| Outlook::pending("Rendering", "it is being rendered"))?;
+            result.as_ref().map_err(|failure| Outlook::failed(failure.reason, &failure.message))
+        });
+        // A failure can come from an answer, and end with the next.
+        let earlier =
+            || self.earlier_line(&part.id).filter(|_| slot.is_some()).map(|line| line.questions.clone());
+        let questions = rendered.as_ref().ok().map(|rendered| rendered.questions.clone()).or_else(earlier);
+        // With nothing to add, a hold is better than a part: the agent goes on repairing all that it has.
+        let result = rendered.and_then(|rendered| {
+            let obstacle =
+                waiting(rendered).filter(|wait| wait.reason == READING || rendered.unit.object_count() == 0);
+            obstacle.map_or(Ok(rendered), Err)
+        });
+        Draft { choice, slot, result, questions: questions.unwrap_or_default() }
+    }
+
+    pub(super) fn speaks(&self, protocol_version: u32) -> bool {
+        self.member.holdings.is_none() || self.member.agent.protocol_version >= protocol_version
+    }
+
+    pub(super) fn holding(&self, part: &Part) -> Option<&Holding> {
+        self.member.holdings.as_ref()?.get(&part.id)
+    }
+
+    /// An older agent would write a tenant's objects with its own rights.
+    pub(super) fn least_protocol(&self) -> u32 {
+        if self.plan.identity(&self.pass).is_empty() {
+            DELIVERY_PROTOCOL_VERSION
+        } else {
+            PLATFORM_PROTOCOL_VERSION
+        }
+    }
+
+    pub(super) fn choose<'p>(&self, part: &'p Part) -> Result<Choice<'p>, Outlook> {
+        let is_fed = part
+            .recipe
+            .iter()
+            .flat_map(|(recipe, _)| &recipe.component.stages)
+            .any(|stage| stage.get.is_some() || stage.grpc.is_some());
+        if !self.speaks(if part.route.is_some() || is_fed {
+            PLATFORM_PROTOCOL_VERSION
+        } else {
+            self.least_protocol()
+        }) {
+            return Err(Outlook::failed(
+                "Incompatible",
+                "the cluster's agent is too old for it; upgrade that",
+            ));
+        }
+        part.recipe.as_ref().map_err(Outlook::clone)?;
+        let unheard = || Outlook::pending("Rendering", "the cluster has yet to say which kinds it serves");
+        let ((_, apis), facts) =
+            self.member.apis.as_ref().zip(self.member.facts.as_ref()).ok_or_else(unheard)?;
+        let permits = |name: &str| {
+            part.lender.as_ref().is_none_or(|lender| {
+                self.packages
+                    .get(&key(lender, name))
+                    .is_some_and(|package| self.pass.covers_package(&package.labels))
+            })
+        };
+        part.choose(
+            self.holding(part),
+            Platform { kubernetes_version: &facts.server_version, apis, permits: &permits },
+        )
+    }
+
+    pub(super) fn claim(
+        &self,
+        part: &Part,
+        choice: &Result<Choice<'_>, Outlook>,
+        Workbench { renders, lookups }: &mut Workbench,
+    ) -> Option<Slot> {
+        // A fetch mostly brings the same again, so the render is not given up for it.
+        if part.recipe.as_ref().is_err_and(|obstacle| obstacle.state == UnitState::Pending) {
+            return self.earlier_line(&part.id)?.slot;
+        }
+        let (Choice { recipe, digest: recipe_digest, .. }, (apis_digest, apis), facts) =
+            (choice.as_ref().ok()?, self.member.apis.as_ref()?, self.member.facts.as_ref()?);
+        let context = || {
+            // Removals wait for renders, so one that a confirmation started would undo that.
+            let annotations =
+                BTreeMap::from_iter(self.annotations.iter().filter(|(key, _)| *key != annotation::CONFIRM));
+            json!({
+                "name": self.cluster, "labels": self.labels, "annotations": annotations,
+                "kubernetesVersion": facts.server_version, "platform": facts.server_platform,
+            })
+        };
+        let is_shared = !recipe.reads_the_cluster() && !self.plan.volatile.contains(recipe_digest);
+        let context = if is_shared { Value::Null } else { context() };
+        let questions = self.earlier_line(&part.id).into_iter().flat_map(|line| &line.questions);
+        let answers = BTreeMap::from_iter(questions.filter_map(|question| {
+            Some((question.digest, lookups.finding(self.cluster, question)?.clone()))
+        }));
+        let encoded = answers
+            .iter()
+            .map(|(question, finding)| Answer { id: question.to_wire(), finding: Some(finding.clone()) });
+        let identity = if is_shared { String::new() } else { self.plan.identity(&self.pass) };
+        let inputs = Digest::of_parts([
+            &Vec::from_iter(encoded.flat_map(|answer| answer.encode_length_delimited_to_vec())),
+            identity.as_bytes(),
+            recipe_digest.as_bytes(),
+            apis_digest.as_bytes(),
+            facts.server_version.as_bytes(),
+            context.to_string().as_bytes(),
+        ]);
+        // Its history counts only when its inputs change, so that becoming ready renders nothing.
+        if let Some(kept) =
+            self.earlier_line(&part.id).and_then(|line| line.slot).filter(|(earlier, _)| *earlier == inputs)
+        {
+            return Some(kept);
+        }
+        let holding = self.member.holdings.as_ref()?.get(&part.id).filter(|holding| holding.has_been_ready);
+        let history = holding.map_or(History::NeverReady, |holding| {
+            History::Ready(Digest::from_wire(&holding.install_inputs))
+        });
+        let slot = Digest::of_parts([
+            inputs.as_bytes(),
+            &[holding.is_some().into()],
+            holding.map_or(&[], |holding| &holding.install_inputs),
+        ]);
+        let request = || Request {
+            recipe: Arc::clone(recipe),
+            cluster: context,
+            kubernetes_version: facts.server_version.clone(),
+            apis: apis.clone(),
+            history,
+            identity,
+            answers,
+        };
+        renders.claim(&self.plan.key, self.cluster, slot, is_shared.then_some(*recipe_digest), request);
+        Some((inputs, slot))
+    }
+}

@@ -1,0 +1,95 @@
+//! What the command line asks about Deliveries and instances that takes no render.
+
+use spokesync_api::{DeliverySpec, names::ClusterName};
+use spokesync_runtime::Name;
+
+use super::Hub;
+use crate::{
+    deliver::{Plan, name_of, namespace_of, title},
+    resolve::Selector,
+};
+
+impl Hub {
+    pub fn is_in_use(&self, source: &str) -> bool {
+        let name = name_of(source).split('@').next();
+        let mut packages =
+            self.packages.all.iter().filter(|(key, _)| namespace_of(key) == namespace_of(source));
+        let is_of_a_package = packages.any(|(_, package)| package.sources().any(|own| Some(own) == name));
+        self.deliveries
+            .plans
+            .values()
+            .any(|plan| plan.sources.contains(source) || is_of_a_package && !plan.packages.is_empty())
+    }
+
+    /// Such as `Delivery shop`, with its namespace unless that is the hub's.
+    pub fn title(&self, key: &str) -> String {
+        let namespace = namespace_of(key);
+        if self.is_system(namespace) { title(key) } else { format!("{} in {namespace}", title(key)) }
+    }
+
+    /// Whether it is the hub's namespace, or a tenant's.
+    pub fn serves(&self, namespace: &str) -> bool {
+        self.unserved(namespace).is_none()
+    }
+
+    /// What a Delivery or an instance asks for.
+    pub fn delivery_spec(&self, key: &str) -> Option<&DeliverySpec> {
+        self.deliveries.plans.get(key).map(|plan| &plan.spec)
+    }
+
+    /// By name.
+    pub fn facade_faults(&self) -> impl Iterator<Item = (&str, String)> {
+        self.facades.all.values().filter_map(|facade| Some((&*facade.name, facade.fault()?)))
+    }
+
+    /// The titles of all that names a Source, a Package or a Facade, or comes under a TenantGrant.
+    pub fn users(&self, kind: &str, name: &Name) -> Vec<String> {
+        let key = name.to_string();
+        let uses = |plan: &&Plan| match kind {
+            "Source" => plan.sources.contains(key.as_str()),
+            "Package" => plan.packages.contains(key.as_str()),
+            "Facade" => plan.instance.as_ref().is_some_and(|terms| *terms.facade.0 == key),
+            _ => self.tenants.tenancy.has_grant(plan.namespace(), &key),
+        };
+        let packages = self.packages.all.iter().filter(|(own, package)| {
+            kind == "Source"
+                && namespace_of(own) == name.namespace
+                && package.sources().any(|source| source == name.name)
+        });
+        let facades = self.facades.all.values().filter(|facade| {
+            kind == "Package"
+                && self.is_system(&name.namespace)
+                && facade.blueprint.spec.package_ref.name == name.name
+        });
+        (self.deliveries.plans.values().filter(uses).map(|plan| self.title(&plan.key)))
+            .chain(packages.map(|(own, _)| format!("Package {}", name_of(own))))
+            .chain(facades.map(|facade| format!("Facade {}", facade.name)))
+            .collect()
+    }
+
+    /// Why the Delivery or instance does not go to the cluster, if it does not.
+    pub fn cluster_miss(&self, key: &str, cluster: &ClusterName) -> Option<String> {
+        let (Some(plan), Some(labels)) = (self.deliveries.plans.get(key), self.labels_of(cluster)) else {
+            return Some("it is not served".into());
+        };
+        let narrowing = plan.instance.as_ref().and_then(|terms| terms.narrowing.as_ref());
+        let field = if plan.instance.is_some() {
+            "the Facade's delivery.clusterSelectors"
+        } else {
+            "spec.clusterSelectors"
+        };
+        let lists = [(field, &plan.spec.cluster_selectors)]
+            .into_iter()
+            .chain(narrowing.map(|list| ("spec.clusterSelectors", list)));
+        let miss = |(field, list): (&str, &Vec<_>)| match Selector::compile_all(list, "", &mut Vec::new()) {
+            selectors if selectors.iter().any(|selector| selector.matches(labels)) => None,
+            selectors if selectors.is_empty() => Some(format!("{field} is empty")),
+            selectors => Some(Selector::explain_all(field, &selectors, "the cluster", labels)),
+        };
+        let refusal = self
+            .pass(plan.namespace(), labels)
+            .err()
+            .map(|_| format!("no TenantGrant lets namespace {} reach it", plan.namespace()));
+        lists.filter_map(miss).chain(refusal).next()
+    }
+}
