@@ -18,7 +18,7 @@ use super::{
 use crate::{
     fleet::Link,
     rollout::joint_digest,
-    status::outlook::{Outlook, REMOVAL_WAITS},
+    status::outlook::{APPLYING, Outlook, REMOVAL_WAITS},
 };
 
 impl Situation<'_> {
@@ -90,13 +90,13 @@ impl Situation<'_> {
             let outlook = match (outlook.state, &part.fetch_failure, wait) {
                 (UnitState::Failed, ..) => outlook,
                 (_, Some(failure), _) if !component.suspend => failure.clone(),
-                (state, _, Some(wait)) if state == UnitState::Ready || outlook.reason == "Applying" => wait,
+                (state, _, Some(wait)) if state == UnitState::Ready || outlook.reason == APPLYING => wait,
                 (UnitState::Ready, ..) if plan.spec.dry_run => {
                     Outlook::pending("DryRunPassed", "the cluster would accept it")
                 }
                 (UnitState::Ready, ..) if candidate.is_en_route => Outlook::new(
                     UnitState::Progressing,
-                    "Applying",
+                    APPLYING,
                     "it is ready for the next version on its way",
                 ),
                 (UnitState::Ready, ..) => match self.holding(part).map(|holding| &holding.obstacle) {

@@ -11,7 +11,10 @@ use super::{Hub, Step, Write};
 use crate::{
     deliver::{Brief, Key, READING, Site, namespace_of},
     fleet::Link,
-    status::delivery::{Facts, conditions},
+    status::{
+        delivery::{Facts, conditions},
+        outlook::APPLYING,
+    },
 };
 
 /// An owner's object.
@@ -130,7 +133,7 @@ impl Hub {
             self.fleet.members.get(*cluster).is_some_and(|member| member.link != Link::Disconnected)
                 && site.lines.iter().any(|line| {
                     line.outlook.state != UnitState::Failed
-                        && ["Loading", "Fetching", "Rendering", READING, "Applying"]
+                        && ["Loading", "Fetching", "Rendering", READING, APPLYING]
                             .contains(&&*line.outlook.reason)
                 })
         };

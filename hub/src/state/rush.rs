@@ -10,7 +10,7 @@ use std::{
 use spokesync_api::{UnitState, names::ClusterName};
 
 use super::{Hub, WriteKey};
-use crate::deliver::Key;
+use crate::{deliver::Key, status::outlook::APPLYING};
 
 /// It is a rush while more Deliveries than this wait for a render, or have had news `LATELY`.
 const CROWD: usize = 32;
@@ -27,6 +27,8 @@ pub struct Rush {
     untold: BTreeSet<ClusterName>,
     /// When each last had news.
     recent: BTreeMap<Key, Instant>,
+    /// Until when each write that has been put off may wait.
+    put_off: BTreeMap<Key, Instant>,
 }
 
 impl Rush {
@@ -53,9 +55,11 @@ impl Hub {
     /// one that decides something: a rollout's, or that of a finalizer on which the order or the manner of a
     /// removal depends.
     pub(super) fn postpone_delivery(&mut self, key: &Key) -> bool {
+        let earlier = self.rush.put_off.remove(key);
         let (plans, now) = (&self.deliveries.plans, self.now.instant);
+        let outlooks =
+            || self.deliveries.sites_of(key).flat_map(|(_, site)| &site.lines).map(|line| &line.outlook);
         let is_plain = || {
-            let mut lines = self.deliveries.sites_of(key).flat_map(|(_, site)| &site.lines);
             let is_needed = || plans.values().any(|other| other.needs.contains(key));
             plans.get(key).is_some_and(|plan| {
                 let spec = &plan.spec;
@@ -64,13 +68,17 @@ impl Hub {
                     && !spec.suspend
                     && !plan.is_deleting
                     && !plan.orphans()
-            }) && lines.all(|line| line.outlook.state != UnitState::Failed)
+            }) && outlooks().all(|outlook| outlook.state != UnitState::Failed)
                 && (self.stored(key).is_some_and(|stored| stored.has_finalizer) || !is_needed())
         };
-        let is_put_off = self.rush.began.is_some_and(|began| now < began + PATIENCE) && is_plain();
-        if is_put_off {
-            self.pacer.mark(WriteKey::Delivery(key.clone()), now + LATELY);
-        }
-        is_put_off
+        // Clusters are still applying a rush when the hub has finished with it.
+        let limit = match self.rush.began {
+            Some(began) => earlier.or(Some(began + PATIENCE)),
+            None => earlier.filter(|_| outlooks().any(|outlook| outlook.reason == APPLYING)),
+        };
+        let Some(limit) = limit.filter(|limit| now < *limit && is_plain()) else { return false };
+        self.rush.put_off.insert(key.clone(), limit);
+        self.pacer.mark(WriteKey::Delivery(key.clone()), now + LATELY);
+        true
     }
 }

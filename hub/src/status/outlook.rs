@@ -6,6 +6,8 @@ use spokesync_runtime::abbreviate;
 use crate::fleet::{ObjectProblem, UnitReport};
 
 pub const SUSPENDED: &str = "Suspended";
+/// Of a unit that a connected cluster has yet to confirm.
+pub const APPLYING: &str = "Applying";
 /// Of a unit that is ready.
 pub const REMOVAL_WAITS: &str = "RemovalWaits";
 
@@ -44,7 +46,7 @@ impl Outlook {
         let about =
             |problem: &ObjectProblem| format!("{}: {}", problem.object, abbreviate(&problem.message, 300));
         let unconfirmed = || match is_connected {
-            true => Self::new(UnitState::Progressing, "Applying", "the cluster has yet to confirm it"),
+            true => Self::new(UnitState::Progressing, APPLYING, "the cluster has yet to confirm it"),
             false => Self::pending("Disconnected", "the cluster has not confirmed the current content"),
         };
         let Some(report) = report else { return unconfirmed() };

@@ -2,7 +2,10 @@ use spokesync_proto::{PROTOCOL_VERSION, wire};
 use spokesync_render::render::{Failure, Rendered};
 
 use super::*;
-use crate::{deliver::RenderDone, fleet::Report};
+use crate::{
+    deliver::RenderDone,
+    fleet::{Report, UnitReport},
+};
 
 const SPEC: &str = "clusterSelectors: [{}], components: [{name: c, stages: [{manifests: {inline: x}}]}]";
 
@@ -98,7 +101,18 @@ fn in_a_rush_renders_go_out_in_batches_and_only_failures_are_written() {
     while rig.finish_render(Ok(Rendered::default())) {}
     rig.wait(500);
     assert_eq!(rig.units_set(), 39);
-    [2000, 0, 0].into_iter().for_each(|milliseconds| rig.wait(milliseconds));
+    rig.wait(2000);
+    assert_eq!(rig.reasons(), ["RenderFailed"]);
+
+    // The rush is over. What the cluster confirms is written at once, and the rest when patience ends.
+    let mut units = rig.picture.iter().flatten();
+    let (id, unit) = units.find_map(|(id, directive)| Some((id, directive.unit.as_ref()?))).unwrap();
+    let report = UnitReport { digest: unit.digest(), applying: false, ..UnitReport::default() };
+    let units = vec![(id.clone(), Some(report))];
+    rig.feed(Input::Reported("oslo".parse().unwrap(), Report { units, ..Report::default() }));
+    rig.wait(100);
+    assert_eq!(rig.reasons(), ["RenderFailed", "Compliant"]);
+    [20_000, 0, 0].into_iter().for_each(|milliseconds| rig.wait(milliseconds));
     assert_eq!(rig.reasons().len(), 40);
 }
 
