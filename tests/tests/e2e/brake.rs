@@ -37,7 +37,7 @@ fn a_large_deletion_waits_over_restarts_until_it_is_confirmed_or_undone() {
     s.hub.kubectl("--namespace NS create serviceaccount other");
     s.policy("q", "both", "{resources: [serviceaccounts], namespaces: [NS]}");
     s.expect_ready("q", 1);
-    assert!(s.fleet.cli("confirm east").unwrap_err().contains("Remove these 4 objects?"));
+    assert!(s.fleet.cli("confirm east").unwrap_err().contains("Remove 4 objects?"));
     assert!(s.fleet.cli("confirm north --yes").unwrap_err().contains("there is no cluster north"));
     assert!(s.east.get("configmaps/NS/a").is_object());
 
