@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::PermissionsExt};
 use serde_json::Value;
 use spokesync_tests::{Api, Fleet, Lab, bench::writes, eventually, repository};
 
-use crate::{kubestellar::define_managed_clusters, scenario::take_turn};
+use crate::kubestellar::define_managed_clusters;
 
 /// What the hub's API server adds to, in ways that must not become content.
 const AWKWARD: &str = "
@@ -56,7 +56,6 @@ fn delivered(api: &Api) -> String {
 
 #[test]
 fn a_backup_restored_into_an_empty_api_server_changes_nothing_on_clusters() {
-    let _turn = take_turn();
     let (lab, empty) = (Lab::start(&["oslo"]), Lab::start(&[]));
     let (fleet, oslo) = (Fleet::new(&lab, "spokesync-system"), &lab.clusters[0]);
     let mut hub = fleet.start_hub(&[]);
@@ -122,7 +121,6 @@ fn a_backup_does_not_replace_the_ca_of_another_fleet() {
 
 #[test]
 fn a_kubestellar_fleet_is_copied_and_its_clusters_can_then_join() {
-    let _turn = take_turn();
     let lab = Lab::start(&["wds", "its", "oslo"]);
     let [wds, its, oslo] = &lab.clusters[..] else { unreachable!() };
     for kind in ["bindingpolicies", "bindings", "customtransforms"] {

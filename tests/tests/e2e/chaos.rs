@@ -7,7 +7,6 @@ use spokesync_tests::chaos::{Verdict, run, withdrawals};
 
 #[test]
 fn a_short_chaos_run_loses_nothing() {
-    let _turn = crate::scenario::take_turn();
     let verdict = run(Duration::from_secs(30), 1);
     assert!(verdict.violations.is_empty() && verdict.applies > 50, "{verdict}");
 }

@@ -6,7 +6,7 @@ use spokesync_tests::{
     Api, Daemon, Lab, Repository, Web, eventually, isolated, kubernetes_path, product, repository, run,
 };
 
-use crate::{kubelet::Kubelet, scenario::take_turn};
+use crate::kubelet::Kubelet;
 
 const HUB: &str = "deployments/spokesync-system/spokesync-hub";
 const STORE: &str = "statefulsets/spokesync-system/spokesync-hub-store";
@@ -112,7 +112,6 @@ fn upgrade_the_agent(lab: &Lab) {
 
 #[test]
 fn the_charts_do_the_main_job_on_the_hosts_api_with_kubernetes_1_29_and_leave_workloads_behind() {
-    let _turn = take_turn();
     let lab = Lab::start_with("kube-apiserver-1.29", &["oslo"]);
     let (host, oslo, mut kubelet) = (&lab.hub, &lab.clusters[0], Kubelet::new(&lab));
     restrict(host);
@@ -153,7 +152,6 @@ fn the_charts_do_the_main_job_on_the_hosts_api_with_kubernetes_1_29_and_leave_wo
 
 #[test]
 fn the_charts_do_the_main_job_through_a_given_kubeconfig_and_with_narrow_rights() {
-    let _turn = take_turn();
     let lab = Lab::start(&["oslo"]);
     let (oslo, mut kubelet) = (&lab.clusters[0], Kubelet::new(&lab));
     // The cluster that hosts the hub is then a cluster like any other.
@@ -193,7 +191,6 @@ fn the_charts_do_the_main_job_through_a_given_kubeconfig_and_with_narrow_rights(
 
 #[test]
 fn the_charts_do_the_main_job_on_a_store_whose_keys_and_objects_survive_an_upgrade() {
-    let _turn = take_turn();
     let lab = Lab::start(&["oslo"]);
     let (host, oslo, mut kubelet) = (&lab.hub, &lab.clusters[0], Kubelet::new(&lab));
     restrict(host);

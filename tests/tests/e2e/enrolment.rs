@@ -8,7 +8,7 @@ use spokesync_tests::{Api, Fleet, Lab};
 
 use crate::{
     kubelet::Kubelet,
-    scenario::{Site, example, take_turn},
+    scenario::{Site, example},
 };
 
 const SYSTEM: &str = "spokesync-system";
@@ -61,7 +61,6 @@ fn run_agent(lab: &Lab) -> Vec<spokesync_tests::Daemon> {
 
 #[test]
 fn the_cluster_template_claims_an_address_and_its_cluster_is_enrolled_and_gets_what_its_labels_select() {
-    let _turn = take_turn();
     let lab = Lab::start(&["lima"]);
     let (fleet, lima, hub) =
         (Fleet::new(&lab, SYSTEM), &lab.clusters[0], &Site { api: &lab.hub, namespace: SYSTEM.into() });
@@ -94,7 +93,6 @@ fn the_cluster_template_claims_an_address_and_its_cluster_is_enrolled_and_gets_w
 
 #[test]
 fn a_tenant_enrols_only_by_grant_and_within_reach_and_cannot_attract_others_deliveries() {
-    let _turn = take_turn();
     let lab = Lab::start(&["lima"]);
     let (fleet, lima, hub) =
         (Fleet::new(&lab, SYSTEM), &lab.clusters[0], &Site { api: &lab.hub, namespace: "team".into() });

@@ -6,7 +6,7 @@ use spokesync_tests::{Fleet, Lab, Repository, Web, eventually, repository, run};
 
 use crate::{
     kubelet::Kubelet,
-    scenario::{Scenario, example, take_turn},
+    scenario::{Scenario, example},
 };
 
 #[test]
@@ -36,7 +36,6 @@ fn roles_credentials_and_regional_settings_reach_the_fleet() {
 
 #[test]
 fn a_tenants_instance_runs_and_the_scheduled_backup_brings_it_back_untouched() {
-    let _turn = take_turn();
     let (lab, empty) = (Lab::start(&["oslo"]), Lab::start(&[]));
     let (fleet, oslo) = (Fleet::new(&lab, "spokesync-system"), &lab.clusters[0]);
     let (mut hub, _agent) = (fleet.start_hub(&[]), fleet.join(oslo, "env=prod"));

@@ -1,20 +1,20 @@
-//! The scenarios share one lab and take turns on it, each with a hub, agents and namespaces of
-//! its own. In the texts that they pass, `NS` stands for the scenario's workload namespace.
+//! Each scenario borrows a lab, and has a hub, agents and namespaces of its own there. In the texts that
+//! it passes, `NS` stands for its workload namespace.
 
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{
+    Mutex,
+    atomic::{AtomicU32, Ordering},
+};
 
 use serde_json::Value;
 use spokesync_tests::{Api, Daemon, Fleet, Lab, eventually};
 
-static LAB: LazyLock<Lab> = LazyLock::new(|| Lab::start(&["east", "west"]));
-static TURN: Mutex<u32> = Mutex::new(0);
+/// Starting a lab takes seconds, so one is started only when all others are in use.
+static IDLE_LABS: Mutex<Vec<&'static Lab>> = Mutex::new(Vec::new());
+static SCENARIOS: AtomicU32 = AtomicU32::new(0);
 
 /// Selects every ConfigMap in the workload namespace.
 pub const CONFIG_MAPS: &str = "{resources: [configmaps], namespaces: [NS]}";
-
-pub fn take_turn() -> MutexGuard<'static, u32> {
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub fn example(name: &str) -> String {
     std::fs::read_to_string(spokesync_tests::repository().join(format!("examples/{name}.yaml"))).unwrap()
@@ -28,7 +28,6 @@ pub struct Scenario {
     pub hub_process: Daemon,
     /// Of east and west.
     pub agents: Vec<Daemon>,
-    _turn: MutexGuard<'static, u32>,
 }
 
 impl Scenario {
@@ -40,18 +39,19 @@ impl Scenario {
     pub fn with_flags(flags: &[&str]) -> Self {
         let mut scenario = Self::hub_only(flags);
         let join = |api| scenario.fleet.join(api, &format!("side={}", api.name));
-        scenario.agents = LAB.clusters.iter().map(join).collect();
+        scenario.agents = scenario.fleet.lab.clusters.iter().map(join).collect();
         scenario
     }
 
     pub fn hub_only(flags: &[&str]) -> Self {
-        let mut turn = take_turn();
-        *turn += 1;
-        let site = |api| Site { api, namespace: format!("work-{turn}") };
-        let fleet = Fleet::new(&LAB, &format!("system-{turn}"));
-        let (hub, east, west) = (site(&LAB.hub), site(&LAB.clusters[0]), site(&LAB.clusters[1]));
+        let idle = IDLE_LABS.lock().unwrap().pop();
+        let lab = idle.unwrap_or_else(|| Box::leak(Box::new(Lab::start(&["east", "west"]))));
+        let number = SCENARIOS.fetch_add(1, Ordering::Relaxed);
+        let site = |api| Site { api, namespace: format!("work-{number}") };
+        let fleet = Fleet::new(lab, &format!("system-{number}"));
+        let (hub, east, west) = (site(&lab.hub), site(&lab.clusters[0]), site(&lab.clusters[1]));
         hub.kubectl("create namespace NS");
-        Self { hub, east, west, hub_process: fleet.start_hub(flags), fleet, agents: Vec::new(), _turn: turn }
+        Self { hub, east, west, hub_process: fleet.start_hub(flags), fleet, agents: Vec::new() }
     }
 
     pub fn both(&self) -> [&Site<'static>; 2] {
@@ -155,6 +155,10 @@ impl Drop for Scenario {
         let _ = kubectl(
             "delete --all --wait=false bp,bdg,ct,statuscollectors,wec,configmaps,secrets -ncustomization-properties",
         );
+        // What a failed scenario has left behind must not fail the next.
+        if !std::thread::panicking() {
+            IDLE_LABS.lock().unwrap().push(self.fleet.lab);
+        }
     }
 }
 
