@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::{
-    Compliance, Condition, DNS_LABEL, LabelSelector, PackageReference, Period, RolloutSpec, RolloutStatus,
-    Stage, UpgradePolicy, selector::checked_selectors,
+    Adoption, Compliance, Condition, DNS_LABEL, LabelSelector, PackageReference, Period, RolloutSpec,
+    RolloutStatus, Stage, UpgradePolicy, selector::checked_selectors,
 };
 
 /// Of a Binding, and of a Delivery that names none.
@@ -206,6 +206,9 @@ pub struct ComponentSpec {
     /// With `false`, none of its objects is ever deleted.
     #[serde(default = "yes")]
     pub prune: bool,
+    /// What becomes of an object that was on a cluster before.
+    #[serde(default, skip_serializing_if = "Adoption::is_default")]
+    pub adoption: Adoption,
     /// Delete and create an object when an immutable field changes.
     #[serde(default, skip_serializing_if = "crate::is_false")]
     pub force: bool,
@@ -255,7 +258,9 @@ pub struct ValuesFrom {
     pub optional: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 pub enum ValuesKind {
     #[default]
     ConfigMap,
@@ -285,8 +290,8 @@ pub struct DeliveryStatus {
     /// Its clusters, worst first, at most 100.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub clusters: Vec<ClusterCompliance>,
-    /// The state of each Source, ConfigMap, Secret and Facade that the status is about, which `spokesync wait`
-    /// compares with what is on the hub now.
+    /// The state of each input that the status is about, and of the selected clusters. `spokesync wait` compares
+    /// them with what is on the hub now.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub observed_inputs: BTreeMap<String, String>,
     /// How far `spec.rollout` has come.
@@ -311,6 +316,9 @@ pub struct DeliverySummary {
     pub unknown: i64,
     /// That no longer match, and keep what they have.
     pub retained: i64,
+    /// That are connected, and still have some object which is no longer wanted there.
+    #[serde(default, skip_serializing_if = "crate::is_zero")]
+    pub removing: i64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -9,6 +9,7 @@ mod collector;
 mod combined;
 mod delivery;
 mod facade;
+pub mod marks;
 pub mod names;
 mod package;
 mod period;
@@ -68,6 +69,10 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
 
 fn schemas(crd: &mut CustomResourceDefinition) -> impl Iterator<Item = &mut JSONSchemaProps> {
     crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
+}
+
+fn is_zero(count: &i64) -> bool {
+    *count == 0
 }
 
 fn is_false(value: &bool) -> bool {

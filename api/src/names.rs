@@ -44,7 +44,10 @@ pub mod label {
     pub const OWNER_NAMESPACE: &str = "spokesync.io/owner-namespace";
     /// The only labels that a tenant's Cluster passes on start with this.
     pub const TENANT_PREFIX: &str = "tenant.spokesync.io/";
-    /// On every object that an agent applies.
+    /// On a hub Namespace that is or was a tenant's: since when, in Unix seconds. Policies do not select what
+    /// is in it unless they name it.
+    pub const TENANT_SINCE: &str = "spokesync.io/tenant-since";
+    /// `true` on every object that an agent applies. On one that it has left in place, a word for why.
     pub const MANAGED: &str = "spokesync.io/managed";
     /// On a hub object: how many clusters its singleton status could come from.
     pub const EXECUTING_COUNT: &str = "kubestellar.io/executing-count";
@@ -66,8 +69,14 @@ pub mod annotation {
     pub const CREATED_AS: &str = "spokesync.io/created-as";
     /// On a tenant's delivered object: the user that the agent acted as.
     pub const APPLIED_AS: &str = "spokesync.io/applied-as";
+    /// On a delivered object: the unit whose content was last written to it.
+    pub const UNIT: &str = "spokesync.io/unit";
+    /// On a delivered object: the tool that had made it, and that spokesync has replaced.
+    pub const INHERITED_FROM: &str = "spokesync.io/inherited-from";
     /// The annotations that an agent adds to what it applies.
-    pub const STAMPS: [&str; 4] = [DIGEST, HUB_ID, CREATED_AS, APPLIED_AS];
+    pub const STAMPS: [&str; 6] = [DIGEST, HUB_ID, CREATED_AS, APPLIED_AS, UNIT, INHERITED_FROM];
+    /// On a rendered object: `true` has it neither written nor deleted.
+    pub const SKIP: &str = "spokesync.io/skip";
     /// On a workload object: `disabled` or `enabled`.
     pub const PRUNE: &str = "spokesync.io/prune";
     /// On a workload object: `true` makes its strings Go templates.
@@ -94,6 +103,12 @@ pub mod annotation {
     pub const ENROLL: &str = "spokesync.io/enroll";
     /// On a WorkloadCluster that the hub has enrolled: the keys of the labels that it has copied, with commas between.
     pub const COPIED_LABELS: &str = "spokesync.io/copied-labels";
+    /// On a WorkloadCluster: the labels that it has from its OCM ManagedCluster, as JSON.
+    pub const LENT_LABELS: &str = "spokesync.io/lent-labels";
+    /// On a WorkloadCluster that a join has created: the ID of that join.
+    pub const FIRST_JOIN: &str = "spokesync.io/first-join";
+    /// On a Facade: when its CRD was deleted. Clusters keep what the lost instances sent until this is removed.
+    pub const CRD_DELETED: &str = "spokesync.io/crd-deleted";
     /// On a Package from a backup: the `status.stages` that it had, as JSON, under its family and version.
     /// On a suspended Source from one: its `status.artifact`.
     pub const PINS: &str = "spokesync.io/pins";
@@ -103,6 +118,8 @@ pub mod annotation {
     pub const CONFIG_HASH: &str = "spokesync.io/config-hash";
     /// On a chart's object: the events at which it runs.
     pub const HELM_HOOK: &str = "helm.sh/hook";
+    pub const HELM_HOOK_WEIGHT: &str = "helm.sh/hook-weight";
+    pub const HELM_HOOK_DELETE_POLICY: &str = "helm.sh/hook-delete-policy";
     /// kubectl's copy of the whole object.
     pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
     /// On a Service: `nodeport` keeps the node ports that the hub allocated.

@@ -35,6 +35,24 @@ pub struct BindingPolicySpec {
     /// Gives a change to a few clusters at a time, and stops if it fails there. Without it, all get it at once.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rollout: Option<RolloutSpec>,
+    /// What becomes of an object that was on a cluster before.
+    #[serde(default, skip_serializing_if = "Adoption::is_default")]
+    pub adoption: Adoption,
+}
+
+/// With `Keep` it is managed, and left in place when it is no longer wanted. With `Own` it is then deleted, like
+/// one that spokesync has created.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Adoption {
+    #[default]
+    Keep,
+    Own,
+}
+
+impl Adoption {
+    pub(crate) fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// Matches an object that passes every field given. At least one field must rule something out.

@@ -34,6 +34,21 @@ pub struct ClusterReport {
     /// that are ready are only counted.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub units: Vec<UnitStatus>,
+    /// Objects that are no longer wanted, and whose removal has failed or is held for some other owner.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blocked_removals: Option<ObjectListing>,
+    /// Objects that are no longer wanted, and that spokesync will not delete. One is listed until it is deleted, or
+    /// loses the label `spokesync.io/managed`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub left_in_place: Option<ObjectListing>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ObjectListing {
+    /// How many there are.
+    pub count: i64,
+    /// The first 50, each with why.
+    pub objects: Vec<Finding>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

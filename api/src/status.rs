@@ -51,6 +51,9 @@ pub struct Summary {
     pub failed: i64,
     /// Clusters whose agent is not connected.
     pub disconnected: i64,
+    /// Connected clusters, selected or not, that still have some object which is no longer wanted there.
+    #[serde(default, skip_serializing_if = "crate::is_zero")]
+    pub removing: i64,
     /// `upToDate` and `clusters` as one text, such as `2/3`, for `kubectl get`.
     pub progress: String,
 }

@@ -38,6 +38,9 @@ pub struct Row {
     labels: Labels,
     #[serde(skip)]
     pub report: ClusterReport,
+    /// Why its removals wait, if that is for the hub to catch up.
+    #[serde(skip)]
+    pub lag: Option<String>,
 }
 
 impl Row {
@@ -68,6 +71,9 @@ impl Row {
             kubernetes: status.report.cluster.as_ref().map(|cluster| cluster.server_version.clone()),
             agent: status.report.agent.as_ref().map(|agent| agent.version.clone()),
             labels: cluster.metadata.labels.unwrap_or_default(),
+            lag: Condition::find(&status.conditions, "DeletionsHeld")
+                .filter(|held| held.reason == "CatchingUp")
+                .map(|held| held.message.clone()),
             report: status.report,
         }
     }

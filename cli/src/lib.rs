@@ -6,6 +6,7 @@ mod backup;
 mod ca;
 mod clusters;
 mod confirm;
+mod currency;
 mod delivery;
 mod diff;
 mod explain;

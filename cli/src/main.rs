@@ -1,4 +1,16 @@
+use std::{env, process::ExitCode};
+
+use spokesync_hub::{EXPAND_TEMPLATES, expand_templates};
+
+fn main() -> ExitCode {
+    if env::args_os().nth(1).is_some_and(|first| first == EXPAND_TEMPLATES) {
+        expand_templates()
+    } else {
+        run()
+    }
+}
+
 #[tokio::main]
-async fn main() -> std::process::ExitCode {
+async fn run() -> ExitCode {
     spokesync_cli::main().await
 }

@@ -7,11 +7,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use spokesync_api::{BindingPolicy, Condition, RolloutState, RolloutStatus, StepProgress, names::annotation};
-use spokesync_hub::Preview;
+
 use spokesync_runtime::{Kube, KubeArgs, Name, Patch, ResourceType};
 
 use crate::{
-    delivery::{key_of, wait::has_current_inputs},
+    currency::{Basis, Currency},
+    delivery::key_of,
     names::{Namespaces, Reference},
     output::{self, BAD, GOOD, NOTABLE, Output, plain, table},
     until::{UNREPORTED, until},
@@ -191,12 +192,14 @@ impl Status {
             });
             return self.output.print(&Progress(rollout));
         }
-        let is_current = async |status: &OwnerStatus| match resource != ResourceType::of::<BindingPolicy>() {
-            true => has_current_inputs(&kube, &name.namespace, &status.observed_inputs).await,
-            false => {
-                let preview = Preview::load(&kube, namespace, Some(&name.name)).await?;
-                Ok(preview.hub.content_digest(&name.name).as_ref() == Some(&status.content_digest))
-            }
+        let (key, mut currency) =
+            (key_of(&kube, &resource, &name).await?, Currency::new(&kube, namespace, &name));
+        let mut is_current = async |status: &OwnerStatus| {
+            let basis = match &key {
+                Some(key) => Basis::Inputs(key.clone(), status.observed_inputs.clone()),
+                None => Basis::Content(status.content_digest.clone()),
+            };
+            currency.is_current(basis).await
         };
         let screen = ProgressBar::new_spinner().with_style(ProgressStyle::with_template("{msg}")?);
         let (screen, mut last_line) = (screen.with_finish(ProgressFinish::AndClear), String::new());
@@ -226,7 +229,7 @@ impl Status {
             }
             Ok(Err(line))
         };
-        let rollout = until(&kube, (&resource, &name), self.timeout, check).await?;
+        let rollout = until(&kube, (&resource, &name), None, self.timeout, check).await?;
         screen.finish_and_clear();
         self.output.print(&Progress(&rollout))?;
         ensure!(

@@ -14,14 +14,22 @@ pub const UNREPORTED: &str =
     "the hub has not reported on it as it is now; see whether it runs, with `spokesync status`";
 
 /// Shows `check` each state of the object, until that gives a result or says once more, after `timeout`,
-/// what is missing.
+/// what is missing. A change to the object of the same name in `also` has it look again too.
 pub async fn until<K: DeserializeOwned, T>(
     kube: &Kube,
     (resource, name): (&ResourceType, &Name),
+    also: Option<ResourceType>,
     timeout: Duration,
     mut check: impl AsyncFnMut(K) -> anyhow::Result<Result<T, String>>,
 ) -> anyhow::Result<T> {
     let (sender, mut events) = mpsc::channel(1);
+    let (other_sender, mut other_events) = mpsc::channel(1);
+    let follow_other = async {
+        match also {
+            Some(other) => follow(kube.clone(), Query::one(other, name), other_sender, drop).await,
+            None => std::future::pending().await,
+        }
+    };
     let look = async {
         let (mut deadline, mut missing, mut latest) = (std::pin::pin!(sleep(timeout)), None, None);
         loop {
@@ -36,6 +44,7 @@ pub async fn until<K: DeserializeOwned, T>(
                 () = &mut deadline, if missing.is_some() => {
                     bail!("gave up on {} after {}: {}", name.name, humantime::format_duration(timeout), missing.unwrap_or_default());
                 }
+                Some(()) = other_events.recv() => {}
                 // It may depend on other objects too.
                 () = sleep(Duration::from_secs(1)) => {}
             }
@@ -49,6 +58,7 @@ pub async fn until<K: DeserializeOwned, T>(
     };
     tokio::select! {
         never = follow(kube.clone(), Query::one(resource.clone(), name), sender, |event| event) => match never {},
+        never = follow_other => match never {},
         result = look => result,
     }
 }

@@ -1,20 +1,17 @@
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Deserialize;
-use spokesync_api::{Binding, BindingPolicy, BindingStatus, Condition};
-use spokesync_hub::Preview;
-use spokesync_runtime::{
-    Backoff, Kube, KubeArgs, Name, ResourceType,
-    watch::{Query, WatchEvent, follow},
-};
-use tokio::{sync::mpsc, time::sleep};
+use spokesync_api::{Binding, BindingPolicy, BindingStatus, Compliance, Condition, names::annotation};
+use spokesync_runtime::{Kube, KubeArgs, Name, ResourceType};
 
 use crate::{
-    delivery,
+    currency::{Basis, Currency},
+    delivery::{self, Owner},
     names::{Namespaces, Reference},
-    output::{self, count, some_of},
+    output::{self, count, plain, some_of},
+    until::{UNREPORTED, until},
 };
 
 #[derive(clap::Args)]
@@ -46,16 +43,41 @@ enum Goal {
     Healthy,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Source {
-    /// Its status is written sooner, and so shows the progress.
-    Policy,
-    /// Its status says which content it is about, and so decides.
-    Binding,
+/// What the status of any owner says, in the same terms.
+struct Standing {
+    reached: i64,
+    all: i64,
+    /// On how many clusters something that was dropped is still there.
+    removing: i64,
+    /// Why the goal is not reached.
+    lack: Option<String>,
+    basis: Basis,
+    /// What the line that reports success ends with.
+    remark: String,
+    is_empty: bool,
+}
+
+impl Standing {
+    /// The error says what is missing.
+    async fn decide(self, currency: &mut Currency<'_>) -> anyhow::Result<Result<Self, String>> {
+        Ok(if let Some(lack) = self.lack {
+            Err(lack)
+        } else if self.removing > 0 {
+            Err(format!(
+                "what is no longer wanted has yet to go from {}; `spokesync status` says what holds it",
+                count(self.removing as usize, "cluster")
+            ))
+        } else if currency.is_current(self.basis.clone()).await? {
+            Ok(self)
+        } else {
+            Err(UNREPORTED.into())
+        })
+    }
 }
 
 #[derive(Deserialize)]
 struct WithStatus {
+    #[serde(default)]
     status: BindingStatus,
 }
 
@@ -71,107 +93,98 @@ impl Wait {
         let kube = args.connect().await?;
         let (policies, bindings) = (ResourceType::of::<BindingPolicy>(), ResourceType::of::<Binding>());
         let (resource, object) = self.owner.find(&kube, namespaces).await?;
-        if delivery::key_of(&kube, &resource, &object.name).await?.is_some() {
-            return delivery::wait::run(
-                &kube,
-                (&resource, &object.name),
-                self.timeout,
-                self.tolerate_disconnected,
-                progress_bar()?,
-            )
-            .await;
-        }
+        let (name, key) = (&object.name, delivery::key_of(&kube, &resource, &object.name).await?);
         ensure!(
-            resource == policies || resource == bindings,
+            key.is_some() || resource == policies || resource == bindings,
             "only a BindingPolicy, a Binding, a Delivery or a Facade's instance can be waited for; `spokesync explain` names those of an object"
         );
-        let (sender, events) = mpsc::channel(1);
-        let watch = |resource, source| {
-            follow(
-                kube.clone(),
-                Query::one(resource, &Name::global(&self.owner.name)),
-                sender.clone(),
-                move |event| (source, event),
-            )
-        };
-        let status = tokio::select! {
-            never = watch(policies, Source::Policy) => match never {},
-            never = watch(bindings, Source::Binding) => match never {},
-            status = self.await_goal(&kube, &namespaces.hub, events) => status?,
-        };
-        if status.summary.as_ref().is_some_and(|summary| summary.objects == 0) {
-            eprintln!("{} selects no object.", self.owner.name);
+        if key.is_some() {
+            delivery::ensure_status(&kube, &resource).await?;
         }
-        let (reached, all) = self.progress(&status);
-        let goal = if self.goal == Goal::Ready { "ready" } else { "healthy" };
-        let rest = if reached < all { "; the rest are disconnected" } else { "" };
+        let (bar, mut currency) = (progress_bar()?, Currency::new(&kube, &namespaces.hub, name));
+        let check = async |owner: Owner| {
+            let standing = match &key {
+                Some(key) => self.of_delivery(key, owner),
+                None => self.of_policy(&kube, name).await?,
+            };
+            bar.update(|state| {
+                state.set_len(standing.all.unsigned_abs());
+                state.set_pos(standing.reached.unsigned_abs());
+            });
+            standing.decide(&mut currency).await
+        };
+        let also = (resource == policies).then_some(bindings);
+        let Standing { reached, all, remark, is_empty, .. } =
+            until(&kube, (&resource, name), also, self.timeout, check).await?;
+        bar.finish_and_clear();
+        if is_empty {
+            eprintln!("{} selects no object.", name.name);
+        }
+        let goal = if self.goal == Goal::Healthy && key.is_none() { "healthy" } else { "ready" };
         output::print(&format!(
-            "{} is {goal} on {reached} of {}{rest}.\n",
-            self.owner.name,
+            "{} is {goal} on {reached} of {}{remark}.\n",
+            name.name,
             count(all as usize, "cluster")
         ))
     }
 
-    async fn current_content(&self, kube: &Kube, namespace: &str) -> anyhow::Result<String> {
-        let name = &self.owner.name;
-        Preview::load(kube, namespace, Some(name))
-            .await?
-            .hub
-            .content_digest(name)
-            .with_context(|| format!("{name} was deleted"))
-    }
-
-    async fn await_goal(
-        &self,
-        kube: &Kube,
-        namespace: &str,
-        mut events: mpsc::Receiver<(Source, WatchEvent)>,
-    ) -> anyhow::Result<BindingStatus> {
-        let mut backoff = Backoff::jittered(Duration::from_secs(1), Duration::from_secs(10));
-        let mut deadline = std::pin::pin!(sleep(self.timeout));
-        let mut content = self.current_content(kube, namespace).await?;
-        let mut look_again = Box::pin(sleep(backoff.next_delay()));
-        let (mut verdict, mut latest, mut lists) = (BindingStatus::default(), None, 0);
-        let bar = progress_bar()?;
-        // The policy must agree: after an edit and its revert, the Binding may not have shown either.
-        while lists < 2
-            || verdict.content_digest != content
-            || !latest.iter().chain([&verdict]).all(|status| self.is_reached(status))
-        {
-            tokio::select! {
-                Some((source, event)) = events.recv() => match event {
-                    WatchEvent::Present(object) => {
-                        let status = object.decode().map(|object: WithStatus| object.status).unwrap_or_default();
-                        let (reached, all) = self.progress(&status);
-                        bar.update(|state| {
-                            state.set_len(all);
-                            state.set_pos(reached);
-                        });
-                        if source == Source::Binding { verdict = status } else { latest = Some(status) }
-                    }
-                    WatchEvent::Deleted(_) if source == Source::Binding => verdict = BindingStatus::default(),
-                    WatchEvent::Listed { .. } => lists += 1,
-                    WatchEvent::Failed(error) if lists < 2 => return Err(error).context("cannot read the status"),
-                    _ => {}
-                },
-                // The content may have changed again, and the hub then never reports on this one.
-                () = &mut look_again, if verdict.content_digest != content => {
-                    content = self.current_content(kube, namespace).await?;
-                    look_again = Box::pin(sleep(backoff.next_delay()));
-                }
-                () = &mut deadline, if lists >= 2 => {
-                    let missing = self.missing(latest.as_ref().unwrap_or(&verdict));
-                    bail!("gave up on {} after {}: {missing}", self.owner.name, humantime::format_duration(self.timeout));
-                }
-            }
+    fn of_delivery(&self, key: &str, owner: Owner) -> Standing {
+        let request = owner.metadata.annotations.as_ref().and_then(|all| all.get(annotation::RECONCILE_AT));
+        let status = owner
+            .status()
+            .filter(|status| request.map_or("", String::as_str) == status.last_handled_reconcile_at);
+        let status = status.unwrap_or_default();
+        let summary = &status.summary;
+        let lacks_only_the_absent = status.compliance_state == Some(Compliance::Unknown)
+            && summary.pending == 0
+            && summary.compliant > 0;
+        let is_reached = status.compliance_state == Some(Compliance::Compliant)
+            || self.tolerate_disconnected && lacks_only_the_absent;
+        let caveat = delivery::caveat(&status.conditions).map(|caveat| format!(", but {}", plain(caveat)));
+        let rest = if summary.compliant < summary.selected {
+            "; the rest are disconnected or suspended"
+        } else {
+            ""
+        };
+        Standing {
+            reached: summary.compliant,
+            all: summary.selected,
+            removing: summary.removing,
+            lack: (!is_reached).then(|| delivery::readiness(&status.conditions).1.into()),
+            remark: caveat.unwrap_or_default() + rest,
+            is_empty: false,
+            basis: Basis::Inputs(key.into(), status.observed_inputs),
         }
-        Ok(verdict)
     }
 
-    fn progress(&self, status: &BindingStatus) -> (u64, u64) {
+    /// A policy's status is written sooner, and that of its Binding says which content it is about. Both must agree:
+    /// after an edit and its revert, the Binding may not have shown either.
+    async fn of_policy(&self, kube: &Kube, name: &Name) -> anyhow::Result<Standing> {
+        let read = async |resource: ResourceType| {
+            let found = kube.get(&resource, name).await.context("cannot read the status")?;
+            anyhow::Ok(
+                found.map(|found| found.decode().map(|found: WithStatus| found.status).unwrap_or_default()),
+            )
+        };
+        let binding = read(ResourceType::of::<Binding>()).await?.unwrap_or_default();
+        let policy = read(ResourceType::of::<BindingPolicy>()).await?.unwrap_or_else(|| binding.clone());
+        let ((reached, all), summary) = (self.progress(&policy), policy.summary.clone().unwrap_or_default());
+        let is_reached = self.is_reached(&policy) && self.is_reached(&binding);
+        Ok(Standing {
+            reached,
+            all,
+            removing: summary.removing.max(binding.summary.map_or(0, |summary| summary.removing)),
+            lack: (!is_reached).then(|| self.missing(&policy)),
+            remark: if reached < all { "; the rest are disconnected" } else { "" }.into(),
+            is_empty: summary.objects == 0,
+            basis: Basis::Content(binding.content_digest),
+        })
+    }
+
+    fn progress(&self, status: &BindingStatus) -> (i64, i64) {
         let summary = status.summary.clone().unwrap_or_default();
         let reached = if self.goal == Goal::Ready { summary.up_to_date } else { summary.healthy };
-        (reached.unsigned_abs(), summary.clusters.unsigned_abs())
+        (reached, summary.clusters)
     }
 
     fn is_reached(&self, status: &BindingStatus) -> bool {

@@ -46,6 +46,12 @@ spec:
           spec:
             description: Which objects go to which clusters.
             properties:
+              adoption:
+                description: What becomes of an object that was on a cluster before.
+                enum:
+                - Keep
+                - Own
+                type: string
               clusterSelectors:
                 description: |-
                   A WorkloadCluster is selected if any of these matches its labels. No selector selects no
@@ -637,6 +643,12 @@ spec:
                   progress:
                     description: "`upToDate` and `clusters` as one text, such as `2/3`, for `kubectl get`."
                     type: string
+                  removing:
+                    description: >-
+                      Connected clusters, selected or not, that still have some object which is no
+                      longer wanted there.
+                    format: int64
+                    type: integer
                   upToDate:
                     description: Clusters that have confirmed the current content of every object.
                     format: int64

@@ -380,6 +380,12 @@ spec:
                   progress:
                     description: "`upToDate` and `clusters` as one text, such as `2/3`, for `kubectl get`."
                     type: string
+                  removing:
+                    description: >-
+                      Connected clusters, selected or not, that still have some object which is no
+                      longer wanted there.
+                    format: int64
+                    type: integer
                   upToDate:
                     description: Clusters that have confirmed the current content of every object.
                     format: int64

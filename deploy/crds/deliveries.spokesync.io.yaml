@@ -97,6 +97,12 @@ spec:
                   another.
                 items:
                   properties:
+                    adoption:
+                      description: What becomes of an object that was on a cluster before.
+                      enum:
+                      - Keep
+                      - Own
+                      type: string
                     createOnly:
                       description: Never change an object that exists.
                       type: boolean
@@ -862,8 +868,8 @@ spec:
                 additionalProperties:
                   type: string
                 description: |-
-                  The state of each Source, ConfigMap, Secret and Facade that the status is about, which `spokesync wait`
-                  compares with what is on the hub now.
+                  The state of each input that the status is about, and of the selected clusters. `spokesync wait` compares
+                  them with what is on the hub now.
                 type: object
               rollout:
                 description: How far `spec.rollout` has come.
@@ -1002,6 +1008,10 @@ spec:
                     type: integer
                   pending:
                     description: That wait, or are applying.
+                    format: int64
+                    type: integer
+                  removing:
+                    description: That are connected, and still have some object which is no longer wanted there.
                     format: int64
                     type: integer
                   retained:

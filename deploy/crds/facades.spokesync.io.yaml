@@ -45,6 +45,12 @@ spec:
                   As in a Delivery. By default, all objects go into the namespace that has the
                   name of the instance's.
                 properties:
+                  adoption:
+                    description: What becomes of an object that was on a cluster before.
+                    enum:
+                    - Keep
+                    - Own
+                    type: string
                   createOnly:
                     description: Never change an object that exists.
                     type: boolean

@@ -113,6 +113,51 @@ spec:
                 - protocolVersion
                 - version
                 type: object
+              blockedRemovals:
+                description: >-
+                  Objects that are no longer wanted, and whose removal has failed or is held for
+                  some other owner.
+                nullable: true
+                properties:
+                  count:
+                    description: How many there are.
+                    format: int64
+                    type: integer
+                  objects:
+                    description: The first 50, each with why.
+                    items:
+                      description: What is wrong with one object.
+                      properties:
+                        apiVersion:
+                          description: Of the object.
+                          type: string
+                        kind:
+                          description: Of the object.
+                          type: string
+                        message:
+                          description: The cause, for people.
+                          type: string
+                        name:
+                          description: Of the object.
+                          type: string
+                        namespace:
+                          description: Absent if it is cluster-scoped.
+                          type: string
+                        reason:
+                          description: One word for the sort of problem.
+                          type: string
+                      required:
+                      - apiVersion
+                      - kind
+                      - message
+                      - name
+                      - reason
+                      type: object
+                    type: array
+                required:
+                - count
+                - objects
+                type: object
               cluster:
                 description: The cluster, as its agent last saw it.
                 nullable: true
@@ -232,6 +277,51 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              leftInPlace:
+                description: |-
+                  Objects that are no longer wanted, and that spokesync will not delete. One is listed until it is deleted, or
+                  loses the label `spokesync.io/managed`.
+                nullable: true
+                properties:
+                  count:
+                    description: How many there are.
+                    format: int64
+                    type: integer
+                  objects:
+                    description: The first 50, each with why.
+                    items:
+                      description: What is wrong with one object.
+                      properties:
+                        apiVersion:
+                          description: Of the object.
+                          type: string
+                        kind:
+                          description: Of the object.
+                          type: string
+                        message:
+                          description: The cause, for people.
+                          type: string
+                        name:
+                          description: Of the object.
+                          type: string
+                        namespace:
+                          description: Absent if it is cluster-scoped.
+                          type: string
+                        reason:
+                          description: One word for the sort of problem.
+                          type: string
+                      required:
+                      - apiVersion
+                      - kind
+                      - message
+                      - name
+                      - reason
+                      type: object
+                    type: array
+                required:
+                - count
+                - objects
+                type: object
               objects:
                 description: "While it is disconnected: how many objects its agent last managed."
                 format: int64

@@ -91,20 +91,22 @@ pub async fn read_once(
     }
 }
 
-/// Sends each new finding, until it is dropped. What has been found outlasts an outage of the API server.
+/// Sends each new finding with the resourceVersion of its object, if there is one, until it is dropped. What has
+/// been found outlasts an outage of the API server.
 pub async fn follow_lookup<T>(
     kube: Kube,
     lookup: Lookup,
     confine: Confinement,
     findings: mpsc::Sender<T>,
-    wrap: impl Fn(Finding) -> T,
+    wrap: impl Fn(Finding, String) -> T,
 ) -> Infallible {
     let (kube, mut last) = (kube.acting_as(&identity(&lookup.identity)), None);
-    let mut news =
-        |finding: Finding| (last.replace(finding.clone()).as_ref() != Some(&finding)).then(|| wrap(finding));
+    let mut news = |found: (Finding, String)| {
+        (last.replace(found.clone()).as_ref() != Some(&found)).then(|| wrap(found.0, found.1))
+    };
     let mut backoff = Backoff::jittered(Duration::from_millis(250), Duration::from_secs(10));
     let query = loop {
-        match query(&kube, &lookup, confine).await.map_err(&mut news) {
+        match query(&kube, &lookup, confine).await.map_err(|finding| news((finding, String::new()))) {
             Ok(query) => break query,
             Err(Some(news)) => drop(findings.send(news).await),
             Err(None) => {}
@@ -116,13 +118,15 @@ pub async fn follow_lookup<T>(
         let mut known = None;
         while let Some(event) = events.recv().await {
             let finding = match event {
-                WatchEvent::Present(object) => Some(known.insert(extract(&lookup, &object)).clone()),
-                WatchEvent::Deleted(_) => Some(known.insert(missing(&lookup)).clone()),
+                WatchEvent::Present(object) => {
+                    Some(known.insert((extract(&lookup, &object), object.resource_version)).clone())
+                }
+                WatchEvent::Deleted(_) => Some(known.insert((missing(&lookup), String::new())).clone()),
                 WatchEvent::Listed { names, .. } if names.is_empty() => {
-                    Some(known.insert(missing(&lookup)).clone())
+                    Some(known.insert((missing(&lookup), String::new())).clone())
                 }
                 WatchEvent::Failed(error) if known.is_none() || matches!(error.code(), Some(403 | 404)) => {
-                    Some(refused(&lookup, &error))
+                    Some((refused(&lookup, &error), String::new()))
                 }
                 _ => known.clone(),
             };

@@ -25,6 +25,8 @@ pub struct Account {
     asked: Option<Removals>,
     /// Its numbers mean nothing on another stream.
     pub permit: u64,
+    /// Up to this serial, the hub has made sure that no other owner is about to want the objects.
+    cleared: u64,
     /// The serial that is gathering, and when it may be permitted.
     ripening: Option<(u64, Instant)>,
     /// How many objects its agent last managed.
@@ -68,6 +70,15 @@ impl Account {
         self.asked.is_some()
     }
 
+    /// What it asks to remove was sent before it joined again, or by an earlier installation of the hub.
+    pub fn is_suspect(&self) -> bool {
+        self.asked.as_ref().is_some_and(|asked| asked.from_other_installation)
+    }
+
+    pub fn is_uncleared(&self) -> bool {
+        self.asked.as_ref().is_some_and(|asked| asked.count > 0 && asked.serial > self.cleared)
+    }
+
     fn case(&mut self, loss_in_absence: Option<u64>, now: Instant) -> Case {
         self.recent.retain(|(at, _)| now < *at + MEMORY);
         let recent: u64 = self.recent.iter().map(|(_, count)| count).fold(0, |sum, n| sum.saturating_add(*n));
@@ -109,7 +120,22 @@ impl Brake {
     /// A stream began or ended.
     pub fn forget_stream(&mut self, cluster: &ClusterName) {
         if let Some(account) = self.accounts.get_mut(cluster) {
-            (account.asked, account.permit, account.ripening) = (None, 0, None);
+            account.asked = None;
+            account.permit = 0;
+            account.cleared = 0;
+            account.ripening = None;
+        }
+    }
+
+    /// The removals that are asked for, and that the hub has yet to catch up for.
+    pub fn uncleared(&self) -> impl Iterator<Item = (&ClusterName, &Removals)> {
+        let accounts = self.accounts.iter().filter(|(_, account)| account.is_uncleared());
+        accounts.filter_map(|(cluster, account)| Some((cluster, account.asked.as_ref()?)))
+    }
+
+    pub fn clear(&mut self, cluster: &ClusterName, serial: u64) {
+        if let Some(account) = self.accounts.get_mut(cluster) {
+            account.cleared = serial;
         }
     }
 
@@ -165,12 +191,23 @@ impl Brake {
                 let must_wait = is_on && case.is_emptying && awaits_clusters;
                 let ripe =
                     account.ripening.filter(|(_, at)| *at <= now && !must_wait).map(|(serial, _)| serial);
-                let permit = if confirmed { Some(asked.serial) } else { ripe };
-                is_undecided |= permit != Some(asked.serial);
-                let Some(permit) = permit else { continue };
+                // A confirmation is for one set of objects, and so waits until all of that is cleared.
+                let permit = if confirmed {
+                    Some(asked.serial)
+                } else {
+                    ripe.map(|serial| serial.min(account.cleared))
+                };
+                is_undecided |= !confirmed && ripe != Some(asked.serial) && !account.is_uncleared();
+                let Some(permit) = permit
+                    .filter(|permit| *permit <= account.cleared && (*permit > account.permit || confirmed))
+                else {
+                    continue;
+                };
                 let count = case.pending.min(permit.saturating_sub(account.permit));
                 account.recent.extend((!confirmed).then_some((now, count)));
-                account.ripening = (permit < asked.serial).then_some((asked.serial, now + GATHER));
+                if confirmed || ripe == Some(permit) {
+                    account.ripening = (permit < asked.serial).then_some((asked.serial, now + GATHER));
+                }
                 (account.permit, account.held) = (permit, None);
                 rulings.push((name.clone(), Ruling::Permitted { confirmed }));
             } else if account.held.take().is_some() {
@@ -231,10 +268,11 @@ mod tests {
                 ClusterReport {
                     objects,
                     removals: Some(Removals { serial, id, ..removals }),
-                    suspended: false,
+                    ..ClusterReport::default()
                 },
                 self.now,
             );
+            self.brake.clear(&cluster, serial);
         }
 
         fn ask(&mut self, clusters: &str, count: u64, objects: u64) -> String {

@@ -5,11 +5,10 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context;
 use ipnet::IpNet;
 use spokesync_api::names::HUB_LEASE;
 use spokesync_proto::random_hex;
-use spokesync_render::Limits;
+use spokesync_render::{Limits, render::Sandbox};
 use spokesync_runtime::{
     Kube, KubeArgs, Name,
     daemon::{self, LogFormat, Readiness, insist},
@@ -185,7 +184,7 @@ impl Process<'_> {
                 entries: self.options.max_entries as usize,
             },
             tenant_networks: self.options.tenant_source_allow.clone().into(),
-            own_program: Some(std::env::current_exe().context("cannot find its own program")?.into()),
+            sandbox: Some(Sandbox::of_this_program()?.into()),
             is_preview: false,
         };
         let keeper = Keeper::new(authority, self.options.cert_lifetime)?;

@@ -25,6 +25,9 @@ pub struct Fleet {
 pub struct Member {
     /// The join that all this was heard under.
     pub join_id: Option<String>,
+    /// These two are from its record, for when that is deleted.
+    pub cluster_uid: Option<String>,
+    pub lent_labels: Option<String>,
     pub link: Link,
     /// Of its last stream.
     pub agent: AgentFacts,
@@ -39,6 +42,8 @@ pub struct Member {
     pub apis: Option<(Digest, Arc<[Api]>)>,
     /// `None` until it has connected to this process.
     pub holdings: Option<Holdings>,
+    /// `None` until it has reported to this process.
+    pub remains: Option<Box<Remains>>,
     /// When it last connected, or some Binding gained or lost it.
     pub moved_at: Option<Instant>,
     /// When its last stream ended, or was replaced.
@@ -59,6 +64,19 @@ pub struct AgentFacts {
     pub issuer: String,
     pub clock_ahead_seconds: i64,
     pub certificate_expiry: Option<i64>,
+}
+
+/// What no unit wants, and is still on the cluster.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Remains {
+    pub blocked: Listing,
+    pub left_in_place: Listing,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Listing {
+    pub count: u64,
+    pub sample: Vec<ObjectProblem>,
 }
 
 pub type Holdings = BTreeMap<UnitId, Holding>;
@@ -83,6 +101,8 @@ pub struct UnitReport {
     pub problems: Vec<ObjectProblem>,
     pub unhealthy: Vec<ObjectProblem>,
     pub reversion: Reversion,
+    pub reverted_to: String,
+    pub removing: bool,
     /// It has come over the present stream.
     pub is_fresh: bool,
     /// Since when all reports on that stream have had this digest, and have been well.
@@ -100,6 +120,10 @@ impl UnitReport {
     pub fn is_unhealthy(&self) -> bool {
         !self.unhealthy.is_empty()
             || self.faults().any(|reason| !["HeldBy", "Conflict", "Suspended"].contains(&reason))
+    }
+
+    pub fn reverted_to(&self) -> Option<&str> {
+        (self.reversion == Reversion::Done).then_some(&self.reverted_to)
     }
 
     pub fn is_well(&self) -> bool {
@@ -133,8 +157,11 @@ pub struct Report {
     pub units: Vec<(UnitId, Option<UnitReport>)>,
     pub statuses: Vec<(ObjectKey, Option<ObjectStatus>)>,
     pub cluster: Option<ClusterReport>,
+    pub remains: Option<Box<Remains>>,
     pub facts: Option<Box<Facts>>,
+    /// All of them, from an agent of protocol version 3 or less.
     pub holdings: Option<Holdings>,
+    pub changed_holdings: Vec<(UnitId, Option<Holding>)>,
     /// Each with the ID of its lookup, which is yet to be checked.
     pub answers: Vec<(Bytes, Finding)>,
 }
@@ -163,6 +190,8 @@ impl Member {
         let (agent, displaced, duplicate_until, moved_at, units, statuses) = Default::default();
         Self {
             join_id,
+            cluster_uid: None,
+            lent_labels: None,
             link,
             agent,
             displaced,
@@ -171,6 +200,7 @@ impl Member {
             facts: None,
             apis: None,
             holdings: None,
+            remains: None,
             moved_at,
             lost_at: None,
             units,

@@ -30,11 +30,12 @@ pub use daemon::{Options, run};
 #[doc(hidden)]
 pub use {
     customize::manifest,
-    deliver::instance_key,
+    deliver::{instance_key, joint_version},
     facade::read_status,
     resolve::{is_excluded_resource, managed_clusters},
     shell::{Preview, install},
-    spokesync_render::render::{EXPAND_TEMPLATE, expand_template},
+    spokesync_render::render::{EXPAND_TEMPLATES, expand_templates},
+    state::without_private_secrets,
 };
 
 /// The name of a Binding, and of the BindingPolicy that owns it.

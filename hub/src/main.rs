@@ -1,12 +1,12 @@
 use std::{env, process::ExitCode};
 
 use clap::Parser;
-use spokesync_hub::{EXPAND_TEMPLATE, Options, expand_template};
+use spokesync_hub::{EXPAND_TEMPLATES, Options, expand_templates};
 use spokesync_runtime::daemon;
 
 fn main() -> ExitCode {
-    if env::args_os().nth(1).is_some_and(|first| first == EXPAND_TEMPLATE) {
-        expand_template()
+    if env::args_os().nth(1).is_some_and(|first| first == EXPAND_TEMPLATES) {
+        expand_templates()
     } else {
         serve()
     }

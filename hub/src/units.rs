@@ -27,6 +27,8 @@ pub struct Terms {
     pub standing: Standing,
     /// A template error holds only the clusters that it occurs for.
     pub isolates_errors: bool,
+    /// Its policy has `adoption: Own`.
+    pub owns: bool,
     /// Of its policy, or of the Binding if it is hand-made.
     pub owner_uid: String,
 }
@@ -236,7 +238,10 @@ impl BindingUnit {
                 .push(format!("its objects are more than {MAX_UNIT_BYTES} bytes, so it is frozen; split it"));
         }
 
-        let reserve = |objects| Reserved { objects, resources: gaps.unknown.clone() };
+        let reserve = |mut objects: BTreeSet<_>| {
+            objects.extend(placement.guarded.iter().cloned());
+            Reserved { objects, resources: gaps.unknown.clone() }
+        };
         let hold = || Directive::hold(reserve(placement.objects.keys().cloned().collect()));
         if self.on_hold {
             return self.say_to_all(hold(), placement);
@@ -244,7 +249,10 @@ impl BindingUnit {
         let reserved =
             Arc::new(reserve(self.awaited.iter().chain(self.undeliverable.keys()).cloned().collect()));
         if self.templated.is_empty() {
-            return self.say_to_all(Directive { reserved, ..Directive::set(self.unit.clone()) }, placement);
+            return self.say_to_all(
+                Directive { reserved, owns: terms.owns, ..Directive::set(self.unit.clone()) },
+                placement,
+            );
         }
 
         self.common = Directive::hold(Reserved::everything());
@@ -256,9 +264,11 @@ impl BindingUnit {
         for cluster in &stale {
             self.own.remove(cluster);
             if placement.destinations.contains(cluster) {
-                let set = self
-                    .expanded(cluster, customizer)
-                    .map(|unit| Directive { reserved: reserved.clone(), ..Directive::set(unit) });
+                let set = self.expanded(cluster, customizer).map(|unit| Directive {
+                    reserved: reserved.clone(),
+                    owns: terms.owns,
+                    ..Directive::set(unit)
+                });
                 self.own.insert(cluster.clone(), set.unwrap_or_else(|| hold.clone()));
             }
         }

@@ -39,13 +39,15 @@ pub mod expander {
     tonic::include_proto!("spokesync.expander.v1");
 }
 
-pub const PROTOCOL_VERSION: u32 = 3;
+pub const PROTOCOL_VERSION: u32 = 4;
 /// The first that has what a Delivery needs.
 pub const DELIVERY_PROTOCOL_VERSION: u32 = 2;
 /// The first that remembers which Package was ready, answers lookups, and can act as a tenant.
 pub const PLATFORM_PROTOCOL_VERSION: u32 = 3;
 /// The first that has `Staging`. An older agent can be held, but not rolled back.
 pub const STAGING_PROTOCOL_VERSION: u32 = 3;
+/// The first that has `Terms::departs`, and that lets a tenant's reservation bind no other owner.
+pub const DEPARTURE_PROTOCOL_VERSION: u32 = 4;
 
 /// Heartbeats are messages, not HTTP/2 pings, so that they cross whatever the data must cross.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
@@ -61,8 +63,8 @@ pub const MAX_OBJECT_BYTES: usize = 16 * 1024 * 1024;
 
 /// An agent's frame is closed once it holds this much.
 pub const AGENT_FRAME_BYTES: usize = 256 * 1024;
-/// Room for a nearly full frame and its largest item, which is a status.
-pub const MAX_AGENT_FRAME_BYTES: usize = 2 * 1024 * 1024;
+/// Room for the `Hello` of an agent with 10,000 units of the longest names.
+pub const MAX_AGENT_FRAME_BYTES: usize = 8 * 1024 * 1024;
 pub const MAX_STATUS_BYTES: usize = 256 * 1024;
 /// How many of the objects that await a permit are named.
 pub const REMOVAL_SAMPLE: usize = 50;

@@ -31,6 +31,8 @@ pub struct KeptUnit {
     pub remembered: bool,
     pub held: bool,
     pub reserved: Reserved,
+    /// Of the last `set`.
+    pub owns: bool,
     /// These two are of the last statement, if that had any.
     pub terms: Option<Arc<wire::Terms>>,
     pub staging: Option<wire::Staging>,
@@ -112,7 +114,7 @@ impl Receiver {
                 let id = set.unit.as_str().into();
                 let base = self.content(&id).filter(|_| set.delta).unwrap_or_default();
                 let promised = Digest::from_wire(&set.digest).ok_or(ProtocolError::Malformed("digest"))?;
-                let unit = KeptUnit { content: Some(base), ..KeptUnit::default() };
+                let unit = KeptUnit { content: Some(base), owns: set.owns, ..KeptUnit::default() };
                 self.staged.push(Statement { id, unit: Some(unit), promised: Some(promised) });
             }
             Change::Hold(id) => {

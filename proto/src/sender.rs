@@ -131,10 +131,13 @@ impl Told {
         }
         let mut terms = directive.terms.as_deref().cloned();
         match content_to_set(&directive) {
-            Some(unit) => self.set(id, unit, batch),
+            Some(unit) => self.set(id, unit, directive.owns, batch),
             None => {
                 batch.frames.push(Change::Hold(id.to_string()));
-                terms.iter_mut().for_each(|terms| terms.content = None);
+                if let Some(terms) = &mut terms {
+                    terms.content = None;
+                    terms.departs = false;
+                }
                 // What waits behind the gate may be on its way here from another unit.
                 let is_new =
                     |key: &&ObjectKey| self.content.as_ref().is_none_or(|had| had.get(key).is_none());
@@ -157,10 +160,10 @@ impl Told {
         self.statement = Some(directive);
     }
 
-    fn set(&mut self, id: &UnitId, unit: &Unit, batch: &mut Update) {
+    fn set(&mut self, id: &UnitId, unit: &Unit, owns: bool, batch: &mut Update) {
         let base = if self.has_content(unit) { Some(unit) } else { self.content.as_ref() };
         let (digest, delta) = (unit.digest().to_wire(), base.is_some());
-        batch.frames.push(Change::Set(wire::SetUnit { unit: id.to_string(), digest, delta }));
+        batch.frames.push(Change::Set(wire::SetUnit { unit: id.to_string(), digest, delta, owns }));
         for (key, clause) in unit.changes_since(base.unwrap_or(&Unit::default())) {
             batch.clauses += usize::from(clause.is_some());
             match clause {

@@ -37,10 +37,26 @@ impl UnitId {
         self.0.strip_prefix("Delivery/")?.rsplit_once('/')
     }
 
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
     /// Whether the two are components of one Delivery.
     pub fn is_sibling_of(&self, other: &Self) -> bool {
         let owners = self.as_component().zip(other.as_component());
         self != other && owners.is_some_and(|((own, _), (other, _))| own == other)
+    }
+
+    /// Those of `all` that are other components of its Delivery.
+    pub fn siblings_in<'a, T>(
+        &'a self,
+        all: &'a BTreeMap<Self, T>,
+    ) -> impl Iterator<Item = (&'a Self, &'a T)> {
+        let delivery = self.as_component().map(|(delivery, _)| delivery);
+        let from_first = delivery.into_iter().flat_map(|delivery| all.range(Self::component(delivery, "")..));
+        from_first
+            .take_while(move |(other, _)| other.as_component().map(|(own, _)| own) == delivery)
+            .filter(move |(other, _)| *other != self)
     }
 
     /// The unit in which a change to this one is tried out.
@@ -297,15 +313,17 @@ pub struct Directive {
     pub terms: Option<Arc<wire::Terms>>,
     /// Behind a gate that is not open, `unit` is set only for an agent that has it already.
     pub staging: Option<wire::Staging>,
+    /// See `SetUnit::owns`.
+    pub owns: bool,
 }
 
 impl Directive {
     pub fn set(unit: Unit) -> Self {
-        Self { unit: Some(unit), reserved: Arc::default(), terms: None, staging: None }
+        Self { unit: Some(unit), reserved: Arc::default(), terms: None, staging: None, owns: false }
     }
 
     pub fn hold(reserved: Reserved) -> Self {
-        Self { unit: None, reserved: Arc::new(reserved), terms: None, staging: None }
+        Self { unit: None, reserved: Arc::new(reserved), terms: None, staging: None, owns: false }
     }
 
     pub fn on(self, terms: wire::Terms) -> Self {

@@ -1,5 +1,5 @@
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs,
     ops::Bound,
     path::{Path, PathBuf},
@@ -16,11 +16,35 @@ use crate::yaml::MAX_FILE_BYTES;
 #[derive(Debug)]
 pub struct Artifact {
     pub(crate) folder: TempDir,
-    pub(crate) files: BTreeSet<String>,
-    /// Links that lead to nothing inside.
-    pub(crate) dropped: BTreeSet<String>,
+    /// Each with the digest of its path and its content.
+    pub(crate) files: BTreeMap<String, Digest>,
+    pub(crate) gaps: BTreeMap<String, Gap>,
+    /// What each kustomization and chart names outside its own folder.
+    pub(crate) references: BTreeMap<String, Vec<String>>,
     pub digest: Digest,
     pub size: u64,
+}
+
+/// A path that the source has, and whose content is not here. To render without it would delete its objects.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Gap {
+    Link,
+    Submodule,
+    LfsPointer,
+}
+
+impl Gap {
+    pub(crate) fn explain(self, path: &str) -> String {
+        match self {
+            Self::Link => format!("{path} is a link that leads outside the Source, or nowhere"),
+            Self::Submodule => format!(
+                "{path} is a git submodule, which is not fetched; set spec.git.submodules on the Source, or list it in spec.ignore"
+            ),
+            Self::LfsPointer => {
+                format!("{path} is stored in Git LFS, which is not fetched; commit the file itself")
+            }
+        }
+    }
 }
 
 /// Where `path` leads from the folder `base`. `None` if that is outside.
@@ -45,13 +69,13 @@ pub fn prefix(folder: &str) -> String {
     if folder.is_empty() { String::new() } else { format!("{folder}/") }
 }
 
-pub(crate) fn under<'a>(
-    paths: &'a BTreeSet<String>,
+pub(crate) fn under<'a, T>(
+    paths: &'a BTreeMap<String, T>,
     folder: &str,
-) -> impl Iterator<Item = &'a str> + use<'a> {
+) -> impl Iterator<Item = &'a str> + use<'a, T> {
     let prefix = prefix(folder);
     let from = paths.range::<str, _>((Bound::Included(prefix.as_str()), Bound::Unbounded));
-    from.map(String::as_str).take_while(move |path| path.starts_with(&prefix))
+    from.map(|(path, _)| path.as_str()).take_while(move |path| path.starts_with(&prefix))
 }
 
 impl Artifact {
@@ -64,7 +88,7 @@ impl Artifact {
     }
 
     pub(crate) fn is_file(&self, path: &str) -> bool {
-        self.files.contains(path)
+        self.files.contains_key(path)
     }
 
     /// The file or folder that `path` names from `base`.
@@ -72,29 +96,50 @@ impl Artifact {
         let found = resolve(base, path).with_context(|| format!("{path} is outside the Source"))?;
         let mut way =
             std::iter::successors(Some(found.as_str()), |path| (!path.is_empty()).then(|| parent(path)));
-        way.try_for_each(|path| self.refuse_dropped(path))?;
-        let exists = found.is_empty() || self.is_file(&found) || under(&self.files, &found).next().is_some();
+        way.try_for_each(|path| self.refuse_gap(path))?;
+        let has_content = under(&self.files, &found).chain(under(&self.gaps, &found)).next().is_some();
+        let exists = found.is_empty() || self.is_file(&found) || has_content;
         ensure!(exists, "there is no {found} in the Source, or it is ignored");
         Ok(found)
     }
 
-    fn refuse_dropped(&self, path: &str) -> anyhow::Result<()> {
-        if self.dropped.contains(path) {
-            bail!("{path} is a link that leads outside the Source, or nowhere");
+    fn refuse_gap(&self, path: &str) -> anyhow::Result<()> {
+        match self.gaps.get(path) {
+            Some(gap) => bail!(gap.explain(path)),
+            None => Ok(()),
         }
-        Ok(())
     }
 
-    /// Leaving out what a dropped link might have led to would have it deleted from clusters.
+    /// Fails if there is a gap where such a file may be.
     pub(crate) fn files_under(
         &self,
         folder: &str,
         matters: impl Fn(&str) -> bool,
     ) -> anyhow::Result<Vec<&str>> {
-        // Any of them may have been meant for a folder.
-        let may_matter = |link: &&str| matters(link) || matters(&format!("{link}/any.yaml"));
-        under(&self.dropped, folder).filter(may_matter).try_for_each(|link| self.refuse_dropped(link))?;
+        let may_be_a_folder = |path: &str| !self.is_file(path);
+        let may_matter =
+            |gap: &&str| matters(gap) || may_be_a_folder(gap) && matters(&format!("{gap}/any.yaml"));
+        under(&self.gaps, folder).filter(may_matter).try_for_each(|gap| self.refuse_gap(gap))?;
         Ok(under(&self.files, folder).filter(|path| matters(path)).collect())
+    }
+
+    /// Changes with this file or folder, and with what the kustomizations and charts in it refer to.
+    pub(crate) fn footprint(&self, path: &str) -> Digest {
+        let (mut seen, mut open, mut sum) =
+            (BTreeSet::new(), Vec::from_iter(resolve("", path)), Digest::default());
+        while let Some(path) = open.pop() {
+            if path.is_empty() {
+                return self.digest;
+            }
+            if !seen.insert(path.clone()) {
+                continue;
+            }
+            for file in under(&self.files, &path).chain([path.as_str()]) {
+                sum = sum.combine(self.files.get(file).copied().unwrap_or_default(), u128::wrapping_add);
+                open.extend(self.references.get(file).into_iter().flatten().cloned());
+            }
+        }
+        sum
     }
 
     /// Changes with the files in this folder, and with no others.

@@ -4,6 +4,7 @@
 //! checked for references to anything outside before a program sees it.
 
 mod artifact;
+mod budget;
 pub mod fetch;
 mod process;
 pub mod render;

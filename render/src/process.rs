@@ -1,15 +1,21 @@
 //! Runs git, helm and kustomize: with no environment but what is given, no shell, a limit on output and memory,
 //! and nothing left running when the caller stops waiting.
 
-use std::{io::Write, path::Path, process::Stdio, sync::LazyLock, time::Duration};
+use std::{
+    io::Write,
+    path::Path,
+    process::{ExitStatus, Stdio},
+    sync::LazyLock,
+    time::Duration,
+};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use prometheus::IntCounterVec;
 use rustix::process::{Pid, Signal, kill_process_group};
 use spokesync_runtime::metrics;
 use tokio::{
     io::{AsyncRead, AsyncReadExt},
-    process::Command,
+    process::{Child, Command},
 };
 
 const MAX_ERROR_BYTES: u64 = 16 * 1024;
@@ -19,7 +25,7 @@ const MAX_MEMORY_BYTES: u64 = 1 << 30;
 static RUNS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     metrics::counters(
         "spokesync_hub_program_runs_total",
-        "Runs of git, helm, kustomize and tenants' templates.",
+        "Starts of git, helm, kustomize and the workers that run templates.",
         &["program"],
     )
 });
@@ -56,18 +62,23 @@ impl Program {
         self.run(&mut output, max_bytes).await.map(|()| output)
     }
 
-    pub async fn run(mut self, output: &mut (impl Write + Send), max_bytes: u64) -> anyhow::Result<()> {
-        let name = self.name;
-        RUNS.with_label_values(&[name]).inc();
-        let mut child = self.command.spawn().with_context(|| format!("cannot start {name}"))?;
-        let mut group = Group(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
+    pub fn spawn(mut self) -> anyhow::Result<Child> {
+        RUNS.with_label_values(&[self.name]).inc();
+        let child = self.command.spawn().with_context(|| format!("cannot start {}", self.name))?;
         #[cfg(target_os = "linux")]
-        if let Some(child) = group.0 {
+        if let Some(child) = pid(&child) {
             use rustix::process::{Resource, Rlimit, prlimit};
             let limit = Rlimit { current: Some(MAX_MEMORY_BYTES), maximum: Some(MAX_MEMORY_BYTES) };
             // It fails only if the program has ended, or has a lower limit already.
             let _ = prlimit(Some(child), Resource::Data, limit);
         }
+        Ok(child)
+    }
+
+    pub async fn run(self, output: &mut (impl Write + Send), max_bytes: u64) -> anyhow::Result<()> {
+        let name = self.name;
+        let mut child = self.spawn()?;
+        let mut group = Group(pid(&child));
         let (stdout, mut stderr) = child.stdout.take().zip(child.stderr.take()).context("it has no pipes")?;
         let complaints = async {
             let mut text = Vec::new();
@@ -80,30 +91,33 @@ impl Program {
         let status = child.wait().await?;
         // Its number may now be another's.
         group.0 = None;
-        if !status.success() {
-            let text = String::from_utf8_lossy(&complaints);
-            let is_exhausted =
-                ["out of memory", "cannot allocate memory"].iter().any(|words| text.contains(words))
-                    && text.contains("fatal error: ")
-                    || text.starts_with("memory allocation of ");
-            ensure!(!is_exhausted, "{name} needs more than {} MiB of memory", MAX_MEMORY_BYTES >> 20);
-            let is_cause = |line: &&str| {
-                !["Use --debug", "level=WARN", "level=INFO", "# Warning", "hint:"]
-                    .iter()
-                    .any(|noise| line.starts_with(noise))
-            };
-            let words =
-                Vec::from_iter(text.lines().filter(is_cause).flat_map(str::split_whitespace)).join(" ");
-            bail!(
-                "{name}: {}",
-                if words.is_empty() {
-                    status.to_string()
-                } else {
-                    words.trim_start_matches("Error: ").into()
-                }
-            );
-        }
+        ensure!(status.success(), failure(name, status, &complaints));
         Ok(())
+    }
+}
+
+fn pid(child: &Child) -> Option<Pid> {
+    Pid::from_raw(child.id()?.try_into().ok()?)
+}
+
+/// Why a program has failed, from what it wrote to stderr.
+pub fn failure(name: &str, status: ExitStatus, complaints: &[u8]) -> String {
+    let text = String::from_utf8_lossy(complaints);
+    let is_exhausted_go = text.contains("fatal error: ")
+        && ["out of memory", "cannot allocate memory"].iter().any(|words| text.contains(words));
+    if is_exhausted_go || text.starts_with("memory allocation of ") {
+        return format!("{name} needs more than {} MiB of memory", MAX_MEMORY_BYTES >> 20);
+    }
+    let is_cause = |line: &&str| {
+        !["Use --debug", "level=WARN", "level=INFO", "# Warning", "hint:"]
+            .iter()
+            .any(|noise| line.starts_with(noise))
+    };
+    let words = Vec::from_iter(text.lines().filter(is_cause).flat_map(str::split_whitespace)).join(" ");
+    if words.is_empty() {
+        format!("{name}: {status}")
+    } else {
+        format!("{name}: {}", words.trim_start_matches("Error: "))
     }
 }
 

@@ -15,7 +15,7 @@ use tar::EntryType;
 use tempfile::TempDir;
 
 use crate::{
-    artifact::{Artifact, parent, prefix, resolve, under},
+    artifact::{Artifact, Gap, parent, prefix, resolve, under},
     yaml,
 };
 
@@ -23,6 +23,8 @@ pub const IGNORE_FILE: &str = ".sourceignore";
 const MAX_PATH_BYTES: usize = 1024;
 /// How many links may lead through one another.
 const LINK_DEPTH: usize = 8;
+const LFS_POINTER: &[u8] = b"version https://git-lfs.github.com/spec/v1";
+const MAX_LFS_POINTER_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -61,8 +63,10 @@ impl Limits {
 pub struct Tree {
     folder: TempDir,
     limits: Limits,
-    files: BTreeSet<String>,
-    executables: BTreeSet<String>,
+    /// Each with whether it is executable.
+    files: BTreeMap<String, bool>,
+    /// Those that are not fetched.
+    submodules: BTreeSet<String>,
     /// Where each leads; `None` is outside.
     links: BTreeMap<String, Option<String>>,
     entries: usize,
@@ -81,8 +85,8 @@ fn checked(name: &str) -> anyhow::Result<String> {
 
 impl Tree {
     pub fn new(limits: Limits) -> anyhow::Result<Self> {
-        let (files, executables, links) = Default::default();
-        Ok(Self { folder: scratch()?, limits, files, executables, links, entries: 0, bytes: 0 })
+        let (files, submodules, links) = Default::default();
+        Ok(Self { folder: scratch()?, limits, files, submodules, links, entries: 0, bytes: 0 })
     }
 
     fn count(&mut self) -> anyhow::Result<()> {
@@ -101,9 +105,13 @@ impl Tree {
         let written = write().with_context(|| format!("cannot unpack {path:?}"))?;
         ensure!(written <= room, "it unpacks to more than {} MiB", self.limits.unpacked_bytes >> 20);
         self.bytes += written;
-        self.executables.extend(is_executable.then(|| path.clone()));
-        self.files.insert(path);
+        self.files.insert(path, is_executable);
         Ok(())
+    }
+
+    pub fn add_unfetched_submodule(&mut self, name: &str) -> anyhow::Result<()> {
+        self.submodules.insert(checked(name)?);
+        self.count()
     }
 
     /// A tar file, gzipped or not, into `folder`. A chart's has one folder at its top, which is stripped.
@@ -150,17 +158,21 @@ impl Tree {
     /// A link to a folder waits for the links in that folder, so those that form a cycle are left over.
     fn copy_links(&mut self) -> anyhow::Result<()> {
         for _ in 0..LINK_DEPTH {
-            let open = BTreeSet::from_iter(self.links.keys().cloned());
-            for link in &open {
+            let open = self.links.clone();
+            for link in open.keys() {
                 let Some(Some(target)) = self.links.get(link).cloned() else { continue };
                 let originals =
-                    under(&self.files, &target).chain(self.files.get(&target).map(String::as_str));
+                    under(&self.files, &target).chain(self.files.contains_key(&target).then_some(&*target));
+                // A copy would lack what the submodule has, so the link stays a gap.
+                if self.submodules.iter().any(|submodule| submodule.starts_with(&prefix(&target))) {
+                    continue;
+                }
                 let originals = Vec::from_iter(
                     originals.take_while(|_| under(&open, &target).next().is_none()).map(String::from),
                 );
                 for original in &originals {
                     let (content, is_executable) =
-                        (File::open(self.folder.path().join(original))?, self.executables.contains(original));
+                        (File::open(self.folder.path().join(original))?, self.files[original]);
                     self.add(&format!("{link}/{}", &original[target.len()..]), content, is_executable)?;
                     self.links.remove(link);
                 }
@@ -172,7 +184,7 @@ impl Tree {
     /// The rules of the files that it has so far, and then `more`.
     pub fn ignore_rules(&self, more: &str) -> anyhow::Result<Rules> {
         let mut rules = Vec::new();
-        for path in self.files.iter().filter(|path| path.rsplit('/').next() == Some(IGNORE_FILE)) {
+        for path in self.files.keys().filter(|path| path.rsplit('/').next() == Some(IGNORE_FILE)) {
             let bytes = fs::read(self.folder.path().join(path))?;
             ensure!(
                 bytes.len() <= 64 * 1024 && rules.len() < 100,
@@ -189,22 +201,61 @@ impl Tree {
     pub fn finish(mut self, ignore: Option<&str>) -> anyhow::Result<Artifact> {
         self.copy_links()?;
         let rules = ignore.map(|more| self.ignore_rules(more)).transpose()?.unwrap_or(Rules(Vec::new()));
-        for ignored in self.files.extract_if(.., |path| rules.ignore(path)) {
+        for (ignored, _) in self.files.extract_if(.., |path, _| rules.ignore(path)) {
             fs::remove_file(self.folder.path().join(ignored))?;
         }
-        let (mut digest, mut size) = (Digest::default(), 0);
-        for path in &self.files {
-            let mode = [u8::from(self.executables.contains(path))];
-            digest = Digest::of_parts([digest.as_bytes(), path.as_bytes(), &mode]);
-            let (mut file, mut block) = (File::open(self.folder.path().join(path))?, Vec::new());
-            while (&mut file).take(1 << 20).read_to_end(&mut block)? > 0 {
-                (digest, size) = (Digest::of_parts([digest.as_bytes(), &block]), size + block.len() as u64);
-                block.clear();
-            }
+        let links = self.links.into_keys().map(|link| (link, Gap::Link));
+        let submodules = self.submodules.into_iter().map(|submodule| (submodule, Gap::Submodule));
+        // A rule that ends with a slash is only about what is inside.
+        let gaps = links
+            .chain(submodules)
+            .filter(|(path, _)| !rules.ignore(path) && !rules.ignore(&format!("{path}/any")));
+        let mut artifact = Artifact {
+            gaps: gaps.collect(),
+            folder: self.folder,
+            files: BTreeMap::new(),
+            references: BTreeMap::new(),
+            digest: Digest::default(),
+            size: 0,
+        };
+        for (path, is_executable) in self.files {
+            index(&mut artifact, path, is_executable)?;
         }
-        let dropped = self.links.into_keys().filter(|link| !rules.ignore(link)).collect();
-        Ok(Artifact { folder: self.folder, files: self.files, dropped, digest, size })
+        Ok(artifact)
     }
+}
+
+/// Reads a file once, for all that is later asked about it without a read.
+fn index(artifact: &mut Artifact, path: String, is_executable: bool) -> anyhow::Result<()> {
+    artifact.digest =
+        Digest::of_parts([artifact.digest.as_bytes(), path.as_bytes(), &[is_executable.into()]]);
+    let (mut file, mut block, mut own) =
+        (File::open(artifact.on_disk(&path))?, Vec::new(), Digest::of(&path));
+    while (&mut file).take(1 << 20).read_to_end(&mut block)? > 0 {
+        artifact.digest = Digest::of_parts([artifact.digest.as_bytes(), &block]);
+        artifact.size += block.len() as u64;
+        own = Digest::of_parts([own.as_bytes(), &block]);
+        if block.len() < MAX_LFS_POINTER_BYTES && block.starts_with(LFS_POINTER) {
+            artifact.gaps.insert(path.clone(), Gap::LfsPointer);
+        }
+        if ["kustomization.yaml", "kustomization.yml", "Kustomization", "Chart.yaml"]
+            .iter()
+            .any(|name| path.ends_with(name))
+        {
+            artifact.references.entry(path.clone()).or_default().extend(references(&path, &block));
+        }
+        block.clear();
+    }
+    artifact.files.insert(path, own);
+    Ok(())
+}
+
+/// It looks for words and does not parse, as it matters most for a file that is broken.
+fn references(path: &str, content: &[u8]) -> Vec<String> {
+    let text = String::from_utf8_lossy(content);
+    let words = text.split(|c: char| c.is_whitespace() || "\"',=[]{}".contains(c));
+    let outward = words.map(|word| word.trim_start_matches("file://")).filter(|word| word.contains(".."));
+    outward.filter_map(|word| resolve(parent(path), word)).take(1000).collect()
 }
 
 /// What the entries before one say of it.
@@ -347,6 +398,49 @@ pub mod tests {
     }
 
     #[test]
+    fn what_is_not_fetched_fails_whatever_would_read_it_and_nothing_else() {
+        let build = |ignore| {
+            let mut tree = Tree::new(Limits::default()).unwrap();
+            let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 5\n";
+            let entries = [
+                ("app/a.yaml", "a"),
+                ("app/logo.png", pointer),
+                ("big/b.yaml", pointer),
+                ("all/a.yaml", "a"),
+                ("alias", "-> all"),
+            ];
+            tree.unpack("", &tar(&entries)[..], false).unwrap();
+            tree.add_unfetched_submodule("all/team").unwrap();
+            tree.finish(Some(ignore)).unwrap()
+        };
+        let manifests = |files: &Artifact, folder| {
+            let found = files
+                .find("", folder)
+                .and_then(|folder| files.files_under(&folder, |path| yaml::is_manifest(path)));
+            found.map_or_else(|error| error.to_string(), |paths| paths.join(" "))
+        };
+        let files = build("");
+        assert_eq!(manifests(&files, "app"), "app/a.yaml");
+        assert!(files.read("app/logo.png").unwrap_err().to_string().contains("Git LFS"));
+        for (folder, cause) in
+            [("big", "Git LFS"), ("all", "submodule"), ("all/team/x", "submodule"), ("alias", "is a link")]
+        {
+            assert!(manifests(&files, folder).contains(cause), "{folder}");
+        }
+        assert_eq!(manifests(&build("team/"), "all"), "all/a.yaml");
+    }
+
+    #[test]
+    fn a_footprint_follows_a_kustomization_out_of_its_folder_even_when_that_is_broken() {
+        let footprint = |base, other| {
+            let overlay = ("apps/shop/kustomization.yaml", "resources: [\"../../base\", {");
+            artifact(&[overlay, ("base/a.yaml", base), ("apps/other/a.yaml", other)]).footprint("./apps/shop")
+        };
+        assert_eq!(footprint("1", "1"), footprint("1", "2"));
+        assert_ne!(footprint("1", "1"), footprint("2", "1"));
+    }
+
+    #[test]
     fn the_digest_is_of_what_survives_the_ignore_rules() {
         let entries = [
             (".sourceignore", "\u{feff}*.md\r\n.sourceignore\r\n"),
@@ -358,7 +452,7 @@ pub mod tests {
             ("b", "1"),
         ];
         let filtered = unpack(&entries, Limits::default(), "!kept.md").unwrap();
-        assert_eq!(Vec::from_iter(&filtered.files), ["b", "kept.md"]);
+        assert_eq!(Vec::from_iter(filtered.files.keys()), ["b", "kept.md"]);
         assert_eq!((filtered.digest, filtered.size), (artifact(&[("kept.md", ""), ("b", "1")]).digest, 1));
         assert_ne!(filtered.digest, artifact(&[("kept.md", "1"), ("b", "")]).digest);
     }

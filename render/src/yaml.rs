@@ -3,10 +3,14 @@
 
 use std::{borrow::Cow, path::Path};
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, Spanned};
+use spokesync_api::{marks::ARGO_HOOK, names::annotation};
+use spokesync_proto::Digest;
+
+use crate::budget::Metered;
 
 pub const MAX_FILE_BYTES: usize = 64 * 1024 * 1024;
 /// As for an object that the hub delivers.
@@ -38,7 +42,8 @@ pub fn objects(name: &str, bytes: &[u8]) -> anyhow::Result<Vec<Object>> {
 pub fn documents(name: &str, bytes: &[u8]) -> anyhow::Result<Vec<(u64, Value)>> {
     let text = text(name, bytes)?;
     // YAML in flow style starts with a brace too.
-    json_documents(&text).map_or_else(|| yaml_documents(name, &text), Ok)
+    let documents = json_documents(&text).map_or_else(|| yaml_documents(name, &text), Ok)?;
+    Ok(documents.into_iter().map(|(line, Metered(document))| (line, document)).collect())
 }
 
 /// A file of one document, which may be empty.
@@ -66,9 +71,9 @@ fn line_at(text: &str, offset: usize) -> u64 {
 }
 
 /// One after another, as `jq` prints them.
-fn json_documents(text: &str) -> Option<Vec<(u64, Value)>> {
+fn json_documents(text: &str) -> Option<Vec<(u64, Metered)>> {
     let (mut values, mut documents, mut line) =
-        (serde_json::Deserializer::from_str(text).into_iter::<Value>(), Vec::new(), 1);
+        (serde_json::Deserializer::from_str(text).into_iter::<Metered>(), Vec::new(), 1);
     loop {
         let start = values.byte_offset();
         let Some(value) = values.next() else { return Some(documents) };
@@ -117,6 +122,7 @@ pub(crate) fn add(manifests: &mut Vec<Object>, place: String, mut object: Value)
             .enumerate()
             .try_for_each(|(index, item)| add(manifests, format!("{place}, item {}", index + 1), item));
     }
+    name_generated(&mut object).with_context(|| place.clone())?;
     for (field, pointer) in
         [("apiVersion", "/apiVersion"), ("kind", "/kind"), ("metadata.name", "/metadata/name")]
     {
@@ -124,6 +130,21 @@ pub(crate) fn add(manifests: &mut Vec<Object>, place: String, mut object: Value)
         ensure!(is_set, "{place}: {field} is missing, or is not text");
     }
     manifests.push(Object { place, object });
+    Ok(())
+}
+
+/// A hook may have only a `generateName`. It gets a name that lasts as long as its content does, so that an
+/// agent which restarts finds it again and does not run it twice.
+fn name_generated(object: &mut Value) -> anyhow::Result<()> {
+    let metadata = &object["metadata"];
+    let Some(prefix) = metadata["generateName"].as_str().filter(|_| metadata["name"].is_null()) else {
+        return Ok(());
+    };
+    let is_hook =
+        [ARGO_HOOK, annotation::HELM_HOOK].iter().any(|key| metadata["annotations"][key].is_string());
+    ensure!(is_hook, "it has metadata.generateName and no name, which only a hook may have");
+    let name = format!("{prefix:.55}{:.8}", Digest::of(object.to_string()).to_string());
+    object["metadata"]["name"] = name.into();
     Ok(())
 }
 

@@ -18,6 +18,8 @@ pub struct Discovery {
     pub groups: BTreeSet<String>,
     /// Groups that are registered, but whose resources cannot be learnt.
     pub silent_groups: BTreeSet<String>,
+    /// The same, as `group/version`.
+    pub silent_versions: BTreeSet<String>,
     /// Such as `deploy`.
     pub short_names: BTreeMap<ResourceType, Vec<String>>,
 }
@@ -77,6 +79,7 @@ impl Discovery {
         for version in group.versions {
             if version.freshness.as_deref() == Some("Stale") && version.resources.is_empty() {
                 self.silent_groups.insert(name.clone());
+                self.silent_versions.extend(version.version.map(|version| format!("{name}/{version}")));
                 continue;
             }
             self.groups.insert(name.clone());

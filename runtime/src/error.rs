@@ -38,7 +38,7 @@ impl ApiError {
         Self::Refused(Box::new(status))
     }
 
-    pub(crate) fn unanswered(error: impl std::error::Error + 'static) -> Self {
+    pub fn unanswered(error: impl std::error::Error + 'static) -> Self {
         Self::Unanswered(format!("no answer from the API server: {}", error_line(&error)))
     }
 
@@ -60,6 +60,11 @@ impl ApiError {
 
     pub fn is_not_found(&self) -> bool {
         self.code() == Some(404)
+    }
+
+    /// The server has answered, and not merely that it is busy or behind.
+    pub fn is_lasting(&self) -> bool {
+        self.code().is_some_and(|code| ![408, 410, 429, 504].contains(&code))
     }
 
     pub fn is_missing_namespace(&self) -> bool {

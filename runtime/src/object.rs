@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, fmt};
 
 use bytes::Bytes;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::{
     Deserialize, Serialize,
     de::{DeserializeOwned, IgnoredAny},
@@ -95,6 +96,7 @@ pub struct RawObject {
     pub resource_version: String,
     pub generation: i64,
     pub labels: Labels,
+    pub created: Option<Time>,
     pub deleting: bool,
     /// One of its owners is its controller.
     pub controlled: bool,
@@ -116,6 +118,7 @@ struct Metadata {
     resource_version: String,
     generation: i64,
     labels: Option<Labels>,
+    creation_timestamp: Option<Time>,
     deletion_timestamp: Option<IgnoredAny>,
     owner_references: Option<Vec<Owner>>,
 }
@@ -135,6 +138,7 @@ impl RawObject {
             resource_version: metadata.resource_version,
             generation: metadata.generation,
             labels: metadata.labels.unwrap_or_default(),
+            created: metadata.creation_timestamp,
             deleting: metadata.deletion_timestamp.is_some(),
             controlled: metadata
                 .owner_references

@@ -15,6 +15,11 @@ pub trait Record: Serialize + DeserializeOwned {
     const TYPE: &'static str;
     /// Raised whenever an older program would misread the record.
     const VERSION: u32;
+
+    /// A record that uses nothing new can go on being written in an earlier version, which older programs read.
+    fn version(&self) -> u32 {
+        Self::VERSION
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -81,8 +86,8 @@ impl Store {
     }
 
     pub async fn save<T: Record>(&mut self, record: &T) -> Result<(), StoreError> {
-        let json =
-            serde_json::to_vec(&Versioned { version: T::VERSION, record }).map_err(ApiError::unanswered)?;
+        let json = serde_json::to_vec(&Versioned { version: record.version(), record })
+            .map_err(ApiError::unanswered)?;
         let fresh = || ObjectMeta { name: Some(self.name.name.clone()), ..ObjectMeta::default() };
         let secret = Secret {
             metadata: self.metadata.clone().unwrap_or_else(fresh),
@@ -96,6 +101,13 @@ impl Store {
             None => self.kube.create(&secrets, &self.name.namespace, &secret).await?,
         };
         self.remember(&written)
+    }
+
+    /// One that is not there counts as deleted.
+    pub async fn delete(&self) -> Result<(), ApiError> {
+        let secrets = ResourceType::of::<Secret>();
+        let Some(secret) = self.kube.get(&secrets, &self.name).await? else { return Ok(()) };
+        self.kube.delete(&secrets, &self.name, &secret.uid, &secret.resource_version).await
     }
 
     fn remember(&mut self, object: &RawObject) -> Result<(), StoreError> {
@@ -121,7 +133,7 @@ fn decode<T: Record>(name: &Name, json: &[u8]) -> Result<T, StoreError> {
 
     let damaged = |_| StoreError::Damaged(name.clone());
     let Versioned { version, record: Anything {} } = serde_json::from_slice(json).map_err(damaged)?;
-    if version != T::VERSION {
+    if !(1..=T::VERSION).contains(&version) {
         return Err(StoreError::UnknownVersion { name: name.clone(), version });
     }
     serde_json::from_slice::<Versioned<T>>(json).map(|versioned| versioned.record).map_err(damaged)

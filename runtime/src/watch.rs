@@ -11,7 +11,7 @@ use http_body_util::BodyExt;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::{
-    sync::mpsc,
+    sync::{mpsc, watch},
     time::{Instant, sleep, timeout},
 };
 
@@ -133,6 +133,25 @@ fn next_limit(limit: usize, objects: usize, bytes: usize) -> usize {
     fitting.clamp(1, MAX_PAGE_OBJECTS.min(limit * 2))
 }
 
+/// The revision of the newest object. A follower that has come as far has sent all that exists now.
+pub async fn newest_revision(kube: &Kube, query: Query) -> Result<Revision, ApiError> {
+    let mut newest = Revision::default();
+    list_each(kube, &Query { view: View::Metadata, ..query }, |object| {
+        newest = newest.max(object.revision())
+    })
+    .await?;
+    Ok(newest)
+}
+
+/// How far a follower has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Progress {
+    /// All up to here has been sent.
+    pub revision: Revision,
+    /// The server has refused its last attempt to go on.
+    pub is_refused: bool,
+}
+
 /// Sends what happens to the objects of `query`, each event wrapped by `wrap`, until it is dropped.
 pub async fn follow<T>(
     kube: Kube,
@@ -140,7 +159,17 @@ pub async fn follow<T>(
     events: mpsc::Sender<T>,
     wrap: impl Fn(WatchEvent) -> T,
 ) -> Infallible {
-    let mut follower = Follower { kube, query, events, wrap, position: None, failing: false };
+    follow_with_progress(kube, query, events, wrap, watch::Sender::default()).await
+}
+
+pub async fn follow_with_progress<T>(
+    kube: Kube,
+    query: Query,
+    events: mpsc::Sender<T>,
+    wrap: impl Fn(WatchEvent) -> T,
+    progress: watch::Sender<Progress>,
+) -> Infallible {
+    let mut follower = Follower { kube, query, events, wrap, position: None, progress, failing: false };
     let mut backoff = Backoff::jittered(Duration::from_millis(100), Duration::from_secs(10));
     loop {
         let started = Instant::now();
@@ -171,6 +200,7 @@ struct Follower<T, F> {
     wrap: F,
     /// The resourceVersion up to which everything has been sent. `None` calls for a list.
     position: Option<String>,
+    progress: watch::Sender<Progress>,
     failing: bool,
 }
 
@@ -178,6 +208,11 @@ impl<T, F: Fn(WatchEvent) -> T> Follower<T, F> {
     async fn send(&self, event: WatchEvent) {
         // A receiver that is gone belongs to an owner that is about to drop this task too.
         let _ = self.events.send((self.wrap)(event)).await;
+    }
+
+    fn advance(&mut self, position: String) {
+        self.progress.send_replace(Progress { revision: Revision::of(&position), is_refused: false });
+        self.position = Some(position);
     }
 
     async fn list(&mut self) -> Result<(), ApiError> {
@@ -191,7 +226,7 @@ impl<T, F: Fn(WatchEvent) -> T> Follower<T, F> {
             }
         }
         self.send(WatchEvent::Listed { names, revision: Revision::of(&position) }).await;
-        self.position = Some(position);
+        self.advance(position);
         Ok(())
     }
 
@@ -206,6 +241,7 @@ impl<T, F: Fn(WatchEvent) -> T> Follower<T, F> {
         if std::mem::take(&mut self.failing) {
             tracing::info!(resource = %self.query.resource, "watch is working again");
             self.send(WatchEvent::Resumed).await;
+            self.progress.send_modify(|progress| progress.is_refused = false);
         }
         let mut lines = body.into_data_stream().map_err(io::Error::other).into_async_read();
         loop {
@@ -231,12 +267,13 @@ impl<T, F: Fn(WatchEvent) -> T> Follower<T, F> {
         }
         let object =
             RawObject::parse(line.slice_ref(object.get().as_bytes())).map_err(ApiError::unreadable)?;
-        self.position = Some(object.resource_version.clone());
+        let position = object.resource_version.clone();
         match r#type {
             "ADDED" | "MODIFIED" => self.send(WatchEvent::Present(object)).await,
             "DELETED" => self.send(WatchEvent::Deleted(object)).await,
             _ => {}
         }
+        self.advance(position);
         Ok(())
     }
 
@@ -252,7 +289,9 @@ impl<T, F: Fn(WatchEvent) -> T> Follower<T, F> {
         if !std::mem::replace(&mut self.failing, true) {
             tracing::warn!(resource = %self.query.resource, %error, "cannot watch; retrying");
         }
+        let is_refused = error.is_lasting();
         self.send(WatchEvent::Failed(error)).await;
+        self.progress.send_modify(|progress| progress.is_refused = is_refused);
     }
 }
 

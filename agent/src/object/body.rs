@@ -2,8 +2,10 @@
 
 use serde_json::{Map, Value, json};
 use spokesync_api::names::{annotation, label};
-use spokesync_proto::Manifest;
+use spokesync_proto::{Manifest, UnitId};
 use spokesync_runtime::to_yaml;
+
+use super::Retention;
 
 /// No object has this resourceVersion. An apply that names it creates a missing object and
 /// conflicts with an existing one, so the agent never takes another's object for its own creation.
@@ -14,6 +16,7 @@ pub struct Stamps<'a> {
     pub hub_id: &'a str,
     pub created: bool,
     pub identity: Option<&'a str>,
+    pub unit: Option<&'a UnitId>,
 }
 
 impl Stamps<'_> {
@@ -33,6 +36,9 @@ impl Stamps<'_> {
         }
         if let Some(user) = self.identity {
             add("annotations", annotation::APPLIED_AS, user.into())?;
+        }
+        if let Some(unit) = self.unit {
+            add("annotations", annotation::UNIT, unit.to_string())?;
         }
         Some(object)
     }
@@ -73,10 +79,10 @@ fn copy_field(from: &Value, pointer: &str, to: &mut Value) {
     }
 }
 
-/// A merge patch that takes the label and the stamps off the object in this very state.
-pub fn release_patch(resource_version: &str) -> Value {
+/// A merge patch that takes the stamps off the object in this very state, and labels it with why it stays.
+pub fn release_patch(resource_version: &str, why: Retention) -> Value {
     let stamps: Map<_, _> = annotation::STAMPS.iter().map(|stamp| (stamp.to_string(), Value::Null)).collect();
-    json!({"metadata": {"resourceVersion": resource_version, "labels": {label::MANAGED: null}, "annotations": stamps}})
+    json!({"metadata": {"resourceVersion": resource_version, "labels": {label::MANAGED: why.label()}, "annotations": stamps}})
 }
 
 #[cfg(test)]
@@ -88,7 +94,7 @@ mod tests {
     fn body(object: Value, created: bool, uid: Option<&str>) -> Option<String> {
         let manifest =
             Manifest::new(GroupKind::new("", "ConfigMap").object("shop", "a"), "v1", "configmaps", object);
-        apply_body(&manifest, &Stamps { hub_id: "hub", created, identity: None }, uid, None)
+        apply_body(&manifest, &Stamps { hub_id: "hub", created, identity: None, unit: None }, uid, None)
             .map(|body| String::from_utf8(body).unwrap())
     }
 

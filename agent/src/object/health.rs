@@ -62,6 +62,10 @@ pub fn outcome(kind: &GroupKind, status: impl FnOnce() -> Value) -> Option<bool>
             let status = status();
             ended(status["phase"] == "Succeeded", status["phase"] == "Failed")
         }
+        ("argoproj.io", "Workflow") => {
+            let status = status();
+            ended(status["phase"] == "Succeeded", status["phase"] == "Failed" || status["phase"] == "Error")
+        }
         _ => Some(true),
     }
 }

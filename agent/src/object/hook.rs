@@ -11,20 +11,25 @@ pub struct Hook {
 }
 
 impl Hook {
+    /// The event of Argo CD's `Sync` hooks.
+    pub const WITH_ITS_WAVE: &str = "sync";
     pub fn of(manifest: &Manifest) -> Self {
         let object: Value = serde_json::from_slice(manifest.json()).unwrap_or_default();
         let text = |key: &str| object["metadata"]["annotations"][key].as_str();
         let words = |text: &str| text.split(',').map(|word| word.trim().to_lowercase()).collect();
         Self {
             events: words(text(annotation::HELM_HOOK).unwrap_or_default()),
-            policies: words(text("helm.sh/hook-delete-policy").unwrap_or("before-hook-creation")),
-            weight: text("helm.sh/hook-weight").and_then(|weight| weight.trim().parse().ok()).unwrap_or(0),
+            policies: words(text(annotation::HELM_HOOK_DELETE_POLICY).unwrap_or("before-hook-creation")),
+            weight: text(annotation::HELM_HOOK_WEIGHT)
+                .and_then(|weight| weight.trim().parse().ok())
+                .unwrap_or(0),
         }
     }
 
-    /// Such as `pre-install`.
+    /// Such as `pre-install`. A hook that runs with its wave names later events only for agents that cannot do that.
     pub fn runs_at(&self, event: &str) -> bool {
-        self.events.iter().any(|own| own == event)
+        let names = |event| self.events.iter().any(|own| own == event);
+        names(event) && !(names(Self::WITH_ITS_WAVE) && ["post-install", "post-upgrade"].contains(&event))
     }
 
     /// Such as `hook-succeeded`.

@@ -6,9 +6,12 @@ use bytes::Bytes;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
-use spokesync_api::names::{FIELD_MANAGER, annotation};
+use spokesync_api::{
+    marks::Marks,
+    names::{FIELD_MANAGER, annotation},
+};
 use spokesync_expression::readiness::{Readiness, Rule};
-use spokesync_proto::{Digest, Manifest, ObjectKey};
+use spokesync_proto::{Digest, Manifest, ObjectKey, UnitId};
 use spokesync_runtime::{Identity, RawObject, identity};
 
 use super::{Stamps, fields, health};
@@ -22,6 +25,10 @@ pub struct Live {
     pub finalizers: Vec<String>,
     /// Someone on the cluster has asked the agent to leave it alone.
     pub suspended: bool,
+    /// Likewise, with this mark of Flux's.
+    pub excluded_by: Option<&'static str>,
+    /// Another tool's mark on it allows that it is replaced.
+    pub allows_replacement: bool,
     /// Whether it has run to a good end; `None` for a Job or Pod that has yet to end.
     pub outcome: Option<bool>,
     pub origin: Origin,
@@ -29,7 +36,11 @@ pub struct Live {
     pub stamp: Option<Digest>,
     /// The tenant that it was last applied as.
     pub applied_as: Identity,
-    /// What its annotation says about pruning.
+    /// The unit whose content was last written to it.
+    pub unit: Option<UnitId>,
+    /// It was made by a tool that spokesync has replaced.
+    pub is_inherited: bool,
+    /// What its labels and annotations say about pruning.
     pub prune: Option<bool>,
     /// Stays the same for as long as nobody touches a field of ours.
     pub fingerprint: Digest,
@@ -114,7 +125,10 @@ impl<'a> Parts<'a> {
     }
 
     /// Any word but `enabled`, even a misspelt one, was not written to allow a deletion.
-    fn prune(&self) -> Option<bool> {
+    fn prune(&self, marks: &Marks) -> Option<bool> {
+        if marks.forbid_deletion() {
+            return Some(false);
+        }
         self.annotation(annotation::PRUNE).map(|word| word == "enabled")
     }
 
@@ -127,23 +141,28 @@ fn parse(part: Option<&RawValue>) -> Option<Value> {
     serde_json::from_str(part?.get()).ok()
 }
 
-/// The annotations in a `fieldsV1`, each as `f:<key>`.
-fn owned_annotations(fields: &str) -> Value {
+/// The metadata in a `fieldsV1`, each member as `f:<key>`.
+fn owned_metadata(fields: &str) -> Value {
     #[derive(Deserialize)]
     struct Fields {
         #[serde(rename = "f:metadata")]
         metadata: Value,
     }
-    let fields = serde_json::from_str::<Fields>(fields).ok();
-    fields.and_then(|mut fields| Some(fields.metadata.get_mut("f:annotations")?.take())).unwrap_or_default()
+    serde_json::from_str::<Fields>(fields).map(|fields| fields.metadata).unwrap_or_default()
 }
 
 impl Live {
     pub fn read(key: &ObjectKey, object: &RawObject, hub_id: &str) -> Self {
         let parts = Parts::read(&object.json);
         let fields = parts.our_fields();
-        let owned = owned_annotations(fields);
-        let stamp = |key: &str| parts.annotation(key).filter(|_| owned.get(format!("f:{key}")).is_some());
+        let owned = owned_metadata(fields);
+        let is_ours = |map: &str, key: &str| owned[map].get(format!("f:{key}")).is_some();
+        let stamp = |key: &str| parts.annotation(key).filter(|_| is_ours("f:annotations", key));
+        // kubectl's copy of the whole object can be large, and is no mark.
+        let annotations =
+            parts.metadata.annotations.iter().flatten().filter(|(key, _)| *key != annotation::LAST_APPLIED);
+        let annotations = annotations.map(|(key, value)| (key.clone(), value.clone())).collect();
+        let marks = Marks { labels: object.labels.clone(), annotations };
         let origin = match stamp(annotation::CREATED_AS) {
             _ if stamp(annotation::HUB_ID) != Some(hub_id) => Origin::Foreign,
             None => Origin::Adopted,
@@ -161,11 +180,17 @@ impl Live {
             // One that came from the hub could never be taken back from there.
             suspended: parts.annotation(annotation::SUSPEND) == Some("true")
                 && stamp(annotation::SUSPEND).is_none(),
+            excluded_by: marks
+                .exclusion()
+                .filter(|key| !is_ours("f:annotations", key) && !is_ours("f:labels", key)),
+            allows_replacement: marks.allow_replacement() && stamp(annotation::REPLACE).is_none(),
             outcome: health::outcome(&key.kind, || parse(parts.status).unwrap_or_default()),
             origin,
             stamp: digest.and_then(|digest| digest.parse().ok()),
             applied_as: digest.and(stamp(annotation::APPLIED_AS)).and_then(identity),
-            prune: parts.prune(),
+            unit: digest.and(stamp(annotation::UNIT)).map(UnitId::from),
+            is_inherited: parts.annotation(annotation::INHERITED_FROM).is_some(),
+            prune: parts.prune(&marks),
             fingerprint: Digest::of_parts(
                 [&*object.uid, digest.unwrap_or_default(), fields].map(str::as_bytes),
             ),

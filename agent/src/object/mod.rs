@@ -16,4 +16,4 @@ pub use hook::Hook;
 pub use live::{Live, Origin};
 pub use options::Options;
 pub use problem::Problem;
-pub use removal::{Removal, is_incidental};
+pub use removal::{Removal, Retention, holds_data, is_incidental};

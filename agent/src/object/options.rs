@@ -1,9 +1,7 @@
 //! What a manifest says about how it is to be treated.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, de::IgnoredAny};
-use spokesync_api::names::annotation;
+use spokesync_api::{marks::Marks, names::annotation};
 use spokesync_proto::Manifest;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -11,6 +9,9 @@ pub struct Options {
     pub forbids_pruning: bool,
     pub forbids_adoption: bool,
     pub allows_replacement: bool,
+    pub tolerates_drift: bool,
+    /// It is neither written nor deleted.
+    pub is_skipped: bool,
     /// JSON pointers to what is left to the cluster once the object is created.
     pub ignored: Vec<String>,
     /// An autoscaler may take over its `spec.replicas`.
@@ -22,13 +23,7 @@ pub struct Options {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Head {
-    metadata: Metadata,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Metadata {
-    annotations: BTreeMap<String, String>,
+    metadata: Marks,
 }
 
 #[derive(Default, Deserialize)]
@@ -47,16 +42,19 @@ impl Options {
         }
         let Head { metadata } = serde_json::from_slice(manifest.json()).unwrap_or_default();
         let Body { spec } = serde_json::from_slice(manifest.json()).unwrap_or_default();
-        let word = |key| metadata.annotations.get(key).map(String::as_str);
+        let word = |key| metadata.annotation(key);
         // A word that is misspelt was not written to allow anything.
         let forbids = |key| word(key).is_some_and(|word| word != "enabled");
         let kind = &manifest.key.kind;
         let pointers = word(annotation::IGNORE_DRIFT).unwrap_or_default().split(',').map(str::trim);
+        let forbids_pruning = forbids(annotation::PRUNE) || metadata.forbid_deletion();
         Self {
-            forbids_pruning: forbids(annotation::PRUNE),
+            forbids_pruning,
+            tolerates_drift: metadata.tolerate_drift(),
+            is_skipped: word(annotation::SKIP) == Some("true"),
             forbids_adoption: forbids(annotation::ADOPT),
             allows_replacement: word(annotation::REPLACE) == Some("enabled")
-                && !forbids(annotation::PRUNE)
+                && !forbids_pruning
                 && !(kind.is_namespace() || super::removal::holds_data(kind)),
             ignored: pointers.filter(|pointer| is_ignorable(pointer)).map(String::from).collect(),
             is_scalable: spec.replicas.is_some()

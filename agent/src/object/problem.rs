@@ -1,4 +1,4 @@
-use spokesync_proto::GroupKind;
+use spokesync_proto::{GroupKind, ObjectKey, wire};
 use spokesync_runtime::{ApiError, abbreviate};
 
 /// Why an object is not as its clause wants it.
@@ -11,6 +11,14 @@ pub struct Problem {
 impl Problem {
     pub fn new(reason: &'static str, message: impl AsRef<str>) -> Self {
         Self { reason, message: abbreviate(message.as_ref(), 1000) }
+    }
+
+    pub fn to_wire(&self, key: &ObjectKey) -> wire::Problem {
+        wire::Problem {
+            object: Some(key.to_wire()),
+            reason: self.reason.into(),
+            message: self.message.clone(),
+        }
     }
 
     pub fn refused(kind: &GroupKind, error: &ApiError) -> Self {

@@ -1,7 +1,7 @@
 //! What becomes of an object that no unit wants any longer.
 
 use serde::Deserialize;
-use spokesync_proto::GroupKind;
+use spokesync_proto::{GroupKind, ObjectKey};
 use spokesync_runtime::{RawObject, discovery::Discovery};
 
 use super::Origin;
@@ -11,25 +11,74 @@ pub enum Removal {
     Delete,
     /// For a Namespace or a CRD, whose deletion takes other objects along. Otherwise it is released.
     DeleteIfEmpty,
-    /// It stays, without our label and stamps, for this reason.
-    Release(&'static str),
+    /// It stays, without our stamps.
+    Release(Retention),
+}
+
+/// Why an object is left in place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Retention {
+    Marked,
+    Adopted,
+    HoldsData,
+    Orphaned,
+    Occupied,
+}
+
+impl Retention {
+    const ALL: [Self; 5] = [Self::Marked, Self::Adopted, Self::HoldsData, Self::Orphaned, Self::Occupied];
+
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Marked => "Marked",
+            Self::Adopted => "Adopted",
+            Self::HoldsData => "HoldsData",
+            Self::Orphaned => "Orphaned",
+            Self::Occupied => "Occupied",
+        }
+    }
+
+    pub fn explanation(self) -> &'static str {
+        match self {
+            Self::Marked => "a label or an annotation forbids deleting it",
+            Self::Adopted => "spokesync did not create it",
+            Self::HoldsData => "deleting an object of its kind can lose data",
+            Self::Orphaned => "its Delivery has deletionPolicy Orphan",
+            Self::Occupied => "it still holds objects of others",
+        }
+    }
+
+    /// The value of `spokesync.io/managed` on the object.
+    pub fn label(self) -> String {
+        format!("left-{}", self.reason().to_lowercase())
+    }
+
+    pub fn of_label(value: &str) -> Option<Self> {
+        let word = value.strip_prefix("left-")?;
+        Self::ALL.into_iter().find(|own| own.reason().eq_ignore_ascii_case(word))
+    }
 }
 
 impl Removal {
     /// `None` for an object that is not ours to touch.
-    pub fn of(kind: &GroupKind, origin: Origin, prune: Option<bool>) -> Option<Self> {
+    pub fn of(key: &ObjectKey, origin: Origin, prune: Option<bool>) -> Option<Self> {
+        let kind = &key.kind;
+        // An API server refuses to delete these, however they came to count as ours.
+        let is_built_in =
+            kind.is_namespace() && ["default", "kube-system", "kube-public"].contains(&&*key.name);
         Some(match (origin, prune) {
             (Origin::Foreign, _) => return None,
-            (_, Some(false)) => Self::Release("its annotation spokesync.io/prune forbids deleting it"),
-            (Origin::Adopted, None) => Self::Release("spokesync did not create it"),
-            (_, None) if holds_data(kind) => Self::Release("deleting an object of its kind can lose data"),
+            (_, Some(false)) => Self::Release(Retention::Marked),
+            (Origin::Adopted, None) => Self::Release(Retention::Adopted),
+            _ if is_built_in => Self::Release(Retention::Adopted),
+            (_, None) if holds_data(kind) => Self::Release(Retention::HoldsData),
             _ if kind.is_namespace() || kind.is_crd() => Self::DeleteIfEmpty,
             _ => Self::Delete,
         })
     }
 }
 
-pub(super) fn holds_data(kind: &GroupKind) -> bool {
+pub fn holds_data(kind: &GroupKind) -> bool {
     kind.is_crd() || matches!(kind.parts(), ("", "PersistentVolumeClaim" | "PersistentVolume"))
 }
 
@@ -68,8 +117,11 @@ mod tests {
 
     #[test]
     fn only_what_we_created_is_deleted_unasked_and_never_data() {
-        let fate = |group, kind, origin, prune| match Removal::of(&GroupKind::new(group, kind), origin, prune)
-        {
+        let fate = |group, kind, origin, prune| match Removal::of(
+            &GroupKind::new(group, kind).object("", "a"),
+            origin,
+            prune,
+        ) {
             None => "untouched",
             Some(Removal::Release(_)) => "released",
             Some(Removal::DeleteIfEmpty) => "deleted if empty",

@@ -19,7 +19,6 @@ use spokesync_runtime::{
     Backoff, Kube, Name, ResourceType,
     daemon::insist,
     discovery::discover,
-    stored::StoreError,
     survey::Packaging,
     watch::{Query, follow},
 };
@@ -29,7 +28,11 @@ use tokio::{
     time::{sleep, sleep_until},
 };
 
-use super::{facts::follow_facts, store::LedgerStore, writer::Writer};
+use super::{
+    facts::follow_facts,
+    store::{LedgerStore, is_full},
+    writer::Writer,
+};
 use crate::{
     link::{LinkEvent, Uplink},
     metrics::METRICS,
@@ -82,7 +85,14 @@ impl Engine {
         let home = Query::one(ResourceType::of::<Namespace>(), &Name::global(namespace));
         engine.tasks.spawn(follow(kube.clone(), home, engine.inputs.0.clone(), Input::Home).map(drop));
         engine.tasks.spawn(
-            follow_facts(kube.clone(), packaging, engine.nudge.clone(), engine.inputs.0.clone()).map(drop),
+            follow_facts(
+                kube.clone(),
+                namespace.into(),
+                packaging,
+                engine.nudge.clone(),
+                engine.inputs.0.clone(),
+            )
+            .map(drop),
         );
         (engine, events)
     }
@@ -156,7 +166,7 @@ impl Engine {
             Action::LookUp(id, None) => drop(self.lookups.remove(&id).inspect(|task| task.abort())),
             Action::LookUp(id, Some(lookup)) => {
                 let subject = id.clone();
-                let wrap = move |finding| Input::LookedUp(subject.clone(), finding);
+                let wrap = move |finding, _| Input::LookedUp(subject.clone(), finding);
                 let task =
                     self.tasks.spawn(follow_lookup(self.kube.clone(), lookup, Ok, inputs, wrap).map(drop));
                 self.lookups.insert(id, task);
@@ -209,15 +219,18 @@ async fn locate(kube: Kube, kind: GroupKind, inputs: mpsc::Sender<Input>) {
 
 async fn store(store: Arc<Mutex<LedgerStore>>, ledger: Ledger, inputs: mpsc::Sender<Input>) {
     let mut backoff = Backoff::jittered(Duration::from_millis(250), Duration::from_secs(10));
-    let mut store = store.lock().await;
-    while let Err(error) = store.save(&ledger).await {
+    let mut locked = store.lock().await;
+    while let Err(error) = locked.save(&ledger).await {
         tracing::warn!(%error, "cannot write the agent's ledger; retrying");
         let _ = inputs.send(Input::Stored(Err(error.to_string()))).await;
         sleep(backoff.next_delay()).await;
-        if matches!(error, StoreError::Api(error) if matches!(error.code(), Some(413 | 422))) {
+        if is_full(&error) && locked.discard_outdated(&ledger).await.is_ok() {
             sleep(Duration::from_secs(5)).await;
             return drop(inputs.send(Input::StoreGivenUp).await);
         }
     }
+    drop(locked);
     let _ = inputs.send(Input::Stored(Ok(()))).await;
+    // A few at a time, so that the next write need not wait for all.
+    while store.lock().await.tidy().await {}
 }

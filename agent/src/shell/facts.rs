@@ -1,11 +1,18 @@
 //! Keeps the core told what the cluster is, and which kinds it serves.
+//!
+//! A chart leaves out what the cluster seems not to serve, and that is then deleted. So a kind is gone only
+//! when it has been missing twice, and never while its group does not answer. The kinds are stored, as an
+//! aggregated API is most likely to be down just when the agent starts.
 
 use std::{collections::BTreeSet, convert::Infallible, sync::Arc, time::Duration};
 
+use serde::{Deserialize, Serialize};
 use spokesync_proto::wire::{Api, Facts};
 use spokesync_runtime::{
     ApiError, Backoff, Kube, ResourceType,
+    daemon::insist,
     discovery::discover,
+    stored::{Record, Store, StoreError},
     survey::{INTERVAL, Packaging, Survey, platform, survey},
 };
 use tokio::{
@@ -15,21 +22,49 @@ use tokio::{
 
 use crate::state::Input;
 
-/// Each with whether it is namespaced.
-type Served = BTreeSet<(ResourceType, bool)>;
+const SECRET: &str = "spokesync-agent-kinds";
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Served {
+    /// Each with whether it is namespaced.
+    kinds: BTreeSet<(ResourceType, bool)>,
+}
+
+impl Record for Served {
+    const TYPE: &'static str = "spokesync.io/agent-kinds";
+    const VERSION: u32 = 1;
+}
 
 /// It looks every minute. Discovery follows a new CRD by a moment, so after `nudge` it looks sooner.
 pub async fn follow_facts(
     kube: Kube,
+    namespace: String,
     packaging: Packaging,
     nudge: Arc<Notify>,
     inputs: mpsc::Sender<Input>,
 ) -> Infallible {
-    let (mut earlier, mut sooner) = (Served::new(), None::<Backoff>);
+    let load = || async {
+        match Store::new(&kube, &namespace, SECRET).load::<Served>().await {
+            Err(StoreError::Api(error)) => Err(error),
+            loaded => Ok(loaded.ok().flatten().unwrap_or_default()),
+        }
+    };
+    let mut stored = insist("read the kinds that the cluster last served", load).await;
+    let mut store = Store::new(&kube, &namespace, SECRET);
+    let (mut earlier, mut sooner) = (None, None::<Backoff>);
     let hurry = || Backoff::jittered(Duration::from_millis(100), INTERVAL);
     loop {
-        match look(&kube, &mut earlier, &packaging).await {
-            Ok(facts) => drop(inputs.send(Input::Surveyed(facts)).await),
+        match look(&kube, earlier.as_ref(), &stored, &packaging).await {
+            Ok((facts, served)) => {
+                let _ = inputs.send(Input::Surveyed(facts)).await;
+                if served != stored {
+                    match store.overwrite(&served).await {
+                        Ok(()) => stored = served.clone(),
+                        Err(error) => tracing::warn!(%error, "cannot store the cluster's kinds; retrying"),
+                    }
+                }
+                earlier = Some(served);
+            }
             Err(error) => {
                 tracing::warn!(%error, "cannot read the cluster's version and kinds; retrying");
                 sooner = sooner.or_else(|| Some(hurry()));
@@ -41,16 +76,19 @@ pub async fn follow_facts(
     }
 }
 
-/// A chart leaves out what the cluster seems not to serve, and that is then deleted. So a kind is gone
-/// only when it has been missing twice, and never while its group does not answer.
-async fn look(kube: &Kube, earlier: &mut Served, packaging: &Packaging) -> Result<Facts, ApiError> {
-    let (Survey { server_version, platform: server_platform, nodes }, discovery) =
-        (survey(kube).await?, discover(kube).await?);
-    let mut served =
-        Served::from_iter(discovery.versions.into_iter().map(|served| (served.resource, served.namespaced)));
-    served.extend(
-        earlier.iter().filter(|(resource, _)| discovery.silent_groups.contains(&resource.group)).cloned(),
-    );
+/// `earlier` is what this process saw last.
+async fn look(
+    kube: &Kube,
+    earlier: Option<&Served>,
+    stored: &Served,
+    packaging: &Packaging,
+) -> Result<(Facts, Served), ApiError> {
+    let Survey { server_version, platform: server_platform, nodes } = survey(kube).await?;
+    let discovery = discover(kube).await?;
+    let known = earlier.unwrap_or(stored).kinds.iter();
+    let silent = known.filter(|(resource, _)| discovery.silent_groups.contains(&resource.group)).cloned();
+    let answering = discovery.versions.into_iter().map(|served| (served.resource, served.namespaced));
+    let served = Served { kinds: answering.chain(silent).collect() };
     let api = |(ResourceType { group, version, kind, plural }, namespaced)| Api {
         group,
         version,
@@ -58,8 +96,18 @@ async fn look(kube: &Kube, earlier: &mut Served, packaging: &Packaging) -> Resul
         resource: plural,
         namespaced,
     };
-    let apis = served.union(earlier).cloned().map(api).collect();
-    *earlier = served;
+    let apis = served.kinds.union(&earlier.unwrap_or(&served).kinds).cloned().map(api).collect();
+    let silent_apis = discovery.silent_versions.into_iter().collect();
     let Packaging { image, managed_by } = packaging.clone();
-    Ok(Facts { server_version, server_platform, nodes, platform: platform(), image, managed_by, apis })
+    let facts = Facts {
+        server_version,
+        server_platform,
+        nodes,
+        platform: platform(),
+        image,
+        managed_by,
+        apis,
+        silent_apis,
+    };
+    Ok((facts, served))
 }

@@ -1,61 +1,85 @@
-//! The ledger in Secrets: one index, and the units' content in compressed chunks.
+//! The ledger in Secrets: one index, and the units' content in chunks. An index that would outgrow its Secret
+//! has its entries in pages, which are chunks too.
 //!
-//! A chunk is named by its content and never changed. Chunks are written before the index that
-//! names them and deleted after the last that does, so a crash at any point leaves a whole ledger.
+//! Chunks are written before the index that names them and deleted after the last that does, so a crash at
+//! any point leaves a whole ledger. A write costs only the chunks and pages that have changed.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    io::{Read, Write},
+    mem,
 };
 
-use anyhow::{Context, ensure};
-use flate2::{Compression, read::GzDecoder, write::GzEncoder};
-use k8s_openapi::{ByteString, api::core::v1::Secret};
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::ByteString;
 use prost::Message;
 use serde::{Deserialize, Serialize};
-use spokesync_proto::{Clause, Digest, Unit, UnitId, wire};
+use spokesync_proto::{Clause, Digest, Unit, UnitId};
 use spokesync_runtime::{
-    ApiError, Kube, Name, ResourceType, View,
+    ApiError, Kube, Name, ResourceType,
     stored::{Record, Store, StoreError},
-    watch::{Pages, Query},
 };
 
-use crate::state::{Course, Departure, Fallback, Ledger, RunRecord};
+use super::chunks::{self, Chunks, Parts};
+use crate::state::{Course, Departure, Fallback, Ledger, RunRecord, Setback};
 
 const INDEX_SECRET: &str = "spokesync-agent-ledger";
-/// A chunk ends at a clause whose key says so, once it is this large. An edit then rewrites its own
-/// chunk, and seldom moves the ends of others.
-const MIN_CHUNK_BYTES: usize = 256 * 1024;
-const MAX_CHUNK_BYTES: usize = 1024 * 1024;
-/// Leaves room for base64 in the megabyte that a Secret holds.
-const PART_BYTES: usize = 700 * 1024;
+const PAGES: usize = 64;
+/// Up to this size the entries are in the index itself, so that a change costs one write.
+const MAX_INLINE_BYTES: usize = 128 * 1024;
+const CALLS_AT_A_TIME: usize = 8;
+const DELETIONS_AT_A_TIME: usize = 64;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Index {
     hub_id: String,
     kinds: BTreeSet<ResourceType>,
-    /// The names of each unit's chunks; null if its content could not be stored.
-    units: BTreeMap<UnitId, Option<Vec<String>>>,
     suspended: bool,
     installation: String,
-    ran: Vec<String>,
+    #[serde(default)]
+    setback_count: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    bindings_left_at: Option<u64>,
+    #[serde(flatten)]
+    inline: Page,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pages: Vec<String>,
+}
+
+impl Record for Index {
+    const TYPE: &'static str = "spokesync.io/agent-ledger";
+    const VERSION: u32 = 2;
+
+    fn version(&self) -> u32 {
+        if self.pages.is_empty() { 1 } else { 2 }
+    }
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Page {
+    /// The names of each unit's chunks; null if its content could not be stored.
+    units: BTreeMap<UnitId, Option<Vec<String>>>,
+    ran: BTreeSet<String>,
     #[serde(default)]
     runs: BTreeMap<UnitId, StoredRun>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     fallbacks: BTreeMap<UnitId, StoredFallback>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    setbacks: BTreeMap<UnitId, Setback>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct StoredFallback {
     cycle: i64,
     /// Null if there is nothing to go back to.
     chunks: Option<Vec<String>>,
     package: String,
     partial: bool,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    revision: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct StoredRun {
     /// A `Terms` message.
     terms: ByteString,
@@ -66,275 +90,312 @@ struct StoredRun {
     course: Course,
 }
 
-impl Record for Index {
-    const TYPE: &'static str = "spokesync.io/agent-ledger";
-    const VERSION: u32 = 1;
+impl Page {
+    fn absorb(&mut self, Self { units, ran, runs, fallbacks, setbacks }: Self) {
+        self.units.extend(units);
+        self.ran.extend(ran);
+        self.runs.extend(runs);
+        self.fallbacks.extend(fallbacks);
+        self.setbacks.extend(setbacks);
+    }
+
+    fn chunks(&self) -> impl Iterator<Item = &String> {
+        let contents = self.units.values().chain(self.fallbacks.values().map(|fallback| &fallback.chunks));
+        contents.flatten().flatten().chain(self.runs.values().flat_map(|run| &run.leftovers))
+    }
 }
 
-/// One Secret's share of a chunk, which is the gzip of length-delimited `Clause` messages.
-#[derive(Serialize, Deserialize)]
-struct Part {
-    parts: usize,
-    bytes: ByteString,
+/// A page, and what was worked out when it last changed.
+#[derive(Clone, Default)]
+struct Shelf {
+    page: Page,
+    json: Vec<u8>,
+    name: String,
+    chunks: BTreeSet<String>,
 }
 
-impl Record for Part {
-    const TYPE: &'static str = "spokesync.io/agent-chunk";
-    const VERSION: u32 = 1;
+fn page_of(name: &str) -> usize {
+    usize::from(Digest::of(name).as_bytes()[0]) % PAGES
+}
+
+/// The cluster has no room for what was to be written, and has written none of it.
+pub fn is_full(error: &StoreError) -> bool {
+    let StoreError::Api(error) = error else { return false };
+    matches!(error.code(), Some(403 | 413 | 422)) || error.to_string().contains("database space exceeded")
 }
 
 pub struct LedgerStore {
-    kube: Kube,
-    namespace: String,
+    secrets: Chunks,
     hub_id: String,
     index: Store,
+    /// What a restart would find.
+    saved: Ledger,
+    /// What `shelves` hold, which differs from that after a write has failed. `None` before the first.
+    shelved: Option<Ledger>,
+    shelves: Vec<Shelf>,
     /// The chunks that are known to be stored whole.
-    chunks: BTreeSet<String>,
+    whole: BTreeMap<String, Parts>,
+    /// The units of which some chunk has found no room. Each write tries them again.
+    unstored: BTreeSet<UnitId>,
+    /// The chunks that the stored index does not name.
+    garbage: BTreeMap<String, Parts>,
+    /// Some chunk may be there that is in neither `whole` nor `garbage`.
+    may_have_strays: bool,
 }
 
 impl LedgerStore {
     pub async fn open(kube: &Kube, namespace: &str, hub_id: &str) -> Result<(Self, Ledger), StoreError> {
         let (index, stored) = Store::open::<Index>(kube, namespace, INDEX_SECRET).await?;
-        let (namespace, hub_id) = (namespace.into(), hub_id.into());
-        let mut store = Self { kube: kube.clone(), namespace, hub_id, index, chunks: BTreeSet::new() };
+        let mut store = Self {
+            secrets: Chunks { kube: kube.clone(), namespace: namespace.into() },
+            hub_id: hub_id.into(),
+            index,
+            saved: Ledger::default(),
+            shelved: None,
+            shelves: vec![Shelf::default(); PAGES],
+            whole: BTreeMap::new(),
+            unstored: BTreeSet::new(),
+            garbage: BTreeMap::new(),
+            may_have_strays: true,
+        };
         // What another hub sent is not this one's to repair or to prune.
-        let stored = stored.filter(|stored| stored.hub_id == store.hub_id).unwrap_or_default();
-        let mut units = BTreeMap::new();
-        for (id, names) in stored.units {
-            let content = store.read_or_lose(&id, names).await?;
-            units.insert(id, content);
+        let stored = stored.filter(|stored| stored.hub_id == hub_id).unwrap_or_default();
+        store.saved = store.read(stored).await?;
+        let ledger = store.saved.clone();
+        Ok((store, ledger))
+    }
+
+    async fn read(&mut self, index: Index) -> Result<Ledger, StoreError> {
+        let damaged = || StoreError::Damaged(Name::new(&self.secrets.namespace, INDEX_SECRET));
+        let mut all = index.inline;
+        for name in index.pages {
+            let (json, parts) = self
+                .secrets
+                .read(&name)
+                .await
+                .map_err(|error| error.downcast().unwrap_or_else(|_| damaged()))?;
+            all.absorb(serde_json::from_slice(&json).map_err(|_| damaged())?);
+            self.whole.insert(name, parts);
         }
-        let mut runs = BTreeMap::new();
-        for (id, StoredRun { terms, leftovers, mut course }) in stored.runs {
-            let damaged = |_| StoreError::Damaged(Name::new(&store.namespace, INDEX_SECRET));
-            let (terms, leftovers) = (
-                Message::decode(&terms.0[..]).map_err(damaged)?,
-                store.read_or_lose(&id, Some(leftovers)).await?,
-            );
+        let mut chunks = BTreeMap::new();
+        let (names, secrets) = (BTreeSet::from_iter(all.chunks().cloned()), &self.secrets);
+        let read = |name: String| async move { (secrets.read_clauses(&name).await, name) };
+        let mut reads = stream::iter(names).map(read).buffer_unordered(CALLS_AT_A_TIME);
+        while let Some((result, name)) = reads.next().await {
+            match result.map_err(anyhow::Error::downcast::<StoreError>) {
+                Ok((clauses, parts)) => {
+                    self.whole.insert(name.clone(), parts);
+                    chunks.insert(name, clauses);
+                }
+                Err(Ok(error)) => return Err(error),
+                Err(Err(_)) => tracing::warn!(
+                    chunk = name,
+                    "the stored copy of a unit is lost; the hub will send it again"
+                ),
+            }
+        }
+        let unit = |names: &[String]| {
+            let own: Option<Vec<&Vec<Clause>>> = names.iter().map(|name| chunks.get(name)).collect();
+            own.map(|own| Unit::from_iter(own.into_iter().flatten().cloned()))
+        };
+        let mut ledger = Ledger {
+            kinds: index.kinds,
+            suspended: index.suspended,
+            installation: index.installation,
+            setback_count: index.setback_count,
+            bindings_left_at: index.bindings_left_at,
+            setbacks: all.setbacks.into_iter().collect(),
+            ran: all.ran.iter().filter_map(|digest| digest.parse::<Digest>().ok()).collect(),
+            ..Ledger::default()
+        };
+        for (id, names) in all.units {
+            ledger.units.insert(id, names.as_deref().and_then(unit));
+        }
+        for (id, StoredRun { terms, leftovers, mut course }) in all.runs {
+            let (terms, leftovers) =
+                (Message::decode(&terms.0[..]).map_err(|_| damaged())?, unit(&leftovers));
             course.departure =
                 course.departure.map(|known| if leftovers.is_some() { known } else { Departure::Uncertain });
-            runs.insert(id, RunRecord { terms, leftovers: leftovers.unwrap_or_default(), course });
+            ledger.runs.insert(id, RunRecord { terms, leftovers: leftovers.unwrap_or_default(), course });
         }
-        let mut fallbacks = BTreeMap::new();
-        for (id, StoredFallback { cycle, chunks, package, partial }) in stored.fallbacks {
-            let content = if chunks.is_some() { store.read_or_lose(&id, chunks).await? } else { None };
-            fallbacks.insert(id, Fallback { cycle, content, package, is_partial: partial });
+        for (id, StoredFallback { cycle, chunks, package, partial, revision }) in all.fallbacks {
+            let content = chunks.as_deref().and_then(unit);
+            ledger.fallbacks.insert(id, Fallback { cycle, content, package, revision, is_partial: partial });
         }
-        let ran = stored.ran.iter().filter_map(|digest| digest.parse().ok()).collect();
-        Ok((
-            store,
-            Ledger {
-                kinds: stored.kinds,
-                units,
-                suspended: stored.suspended,
-                installation: stored.installation,
-                ran,
-                runs,
-                fallbacks,
-            },
-        ))
-    }
-
-    async fn read_or_lose(
-        &mut self,
-        id: &UnitId,
-        names: Option<Vec<String>>,
-    ) -> Result<Option<Unit>, StoreError> {
-        match self.read_unit(names).await.map_err(anyhow::Error::downcast) {
-            Ok(unit) => Ok(Some(unit)),
-            Err(Ok(StoreError::Api(error))) => Err(error.into()),
-            Err(_) => {
-                tracing::warn!(unit = %id, "the stored copy of a unit is lost; the hub will send it again");
-                Ok(None)
-            }
-        }
-    }
-
-    async fn read_unit(&mut self, names: Option<Vec<String>>) -> anyhow::Result<Unit> {
-        let mut unit = Unit::default();
-        for name in names.context("it was not stored")? {
-            let (mut compressed, mut parts, mut number) = (Vec::new(), 1, 0);
-            while number < parts {
-                let part: Part = self.part(&name, number).load().await?.context("a part is missing")?;
-                compressed.extend(part.bytes.0);
-                (parts, number) = (part.parts, number + 1);
-            }
-            let clauses = decode(&compressed)?;
-            ensure!(chunk_name(&clauses) == name, "it has been changed");
-            clauses.into_iter().for_each(|clause| unit.put(clause));
-            self.chunks.insert(name);
-        }
-        Ok(unit)
-    }
-
-    fn part(&self, chunk: &str, number: usize) -> Store {
-        Store::new(&self.kube, &self.namespace, &format!("{chunk}-{number}"))
+        Ok(ledger)
     }
 
     pub async fn save(&mut self, ledger: &Ledger) -> Result<(), StoreError> {
-        let mut units = BTreeMap::new();
-        for (id, content) in &ledger.units {
-            units.insert(id.clone(), self.write_unit(id, content.as_ref()).await?);
+        let shelved = self.shelved.clone().unwrap_or_default();
+        let changed = BTreeSet::from_iter(ledger.differences(&shelved).chain(&self.unstored).cloned());
+        let contents = changed.iter().flat_map(|id| ledger.contents_of(id));
+        let missing = contents.flat_map(chunks::split).filter(|(name, _)| !self.whole.contains_key(name));
+        let missing = BTreeMap::from_iter(missing);
+        match self.write_chunks(missing, |clauses| chunks::encode(&clauses)).await {
+            // That must not stop delivery.
+            Err(error) if is_full(&error) => {
+                tracing::warn!(%error, "cannot store some units, so they are not repaired without the hub");
+            }
+            result => result?,
         }
-        let mut fallbacks = BTreeMap::new();
-        for (id, Fallback { cycle, content, package, is_partial }) in &ledger.fallbacks {
-            let chunks = self.write_unit(id, content.as_ref()).await?;
-            fallbacks.insert(
-                id.clone(),
-                StoredFallback { cycle: *cycle, chunks, package: package.clone(), partial: *is_partial },
-            );
-        }
-        let mut runs = BTreeMap::new();
-        for (id, RunRecord { terms, leftovers, course }) in &ledger.runs {
-            let leftovers = self.write_unit(id, Some(leftovers)).await?;
-            let departure =
-                course.departure.map(|known| if leftovers.is_some() { known } else { Departure::Uncertain });
-            let (terms, course) = (ByteString(terms.encode_to_vec()), Course { departure, ..course.clone() });
-            runs.insert(id.clone(), StoredRun { terms, leftovers: leftovers.unwrap_or_default(), course });
-        }
-        let index = Index {
-            runs,
-            fallbacks,
+        self.shelve(ledger, &shelved, changed)?;
+
+        let mut index = Index {
             hub_id: self.hub_id.clone(),
             kinds: ledger.kinds.clone(),
-            units,
             suspended: ledger.suspended,
             installation: ledger.installation.clone(),
-            ran: ledger.ran.iter().map(Digest::to_string).collect(),
+            setback_count: ledger.setback_count,
+            bindings_left_at: ledger.bindings_left_at,
+            ..Index::default()
         };
+        if self.shelves.iter().map(|shelf| shelf.json.len()).sum::<usize>() <= MAX_INLINE_BYTES {
+            self.shelves.iter().for_each(|shelf| index.inline.absorb(shelf.page.clone()));
+        } else {
+            let used = || self.shelves.iter().filter(|shelf| !shelf.json.is_empty());
+            index.pages = used().map(|shelf| shelf.name.clone()).collect();
+            let missing = used().filter(|shelf| !self.whole.contains_key(&shelf.name));
+            let missing = missing.map(|shelf| (shelf.name.clone(), shelf.json.clone())).collect();
+            self.write_chunks(missing, |json| json).await?;
+        }
         self.index.overwrite(&index).await?;
+        self.saved = ledger.clone();
 
-        let leftovers = index.runs.into_values().flat_map(|run| run.leftovers);
-        let contents =
-            index.units.into_values().chain(index.fallbacks.into_values().map(|fallback| fallback.chunks));
-        let named: BTreeSet<_> = contents.flatten().flatten().chain(leftovers).collect();
-        if std::mem::replace(&mut self.chunks, named) != self.chunks
-            && let Err(error) = self.delete_other_chunks().await
-        {
-            tracing::warn!(%error, "cannot delete outdated chunks of the ledger; they go with the next");
-        }
+        let named = std::collections::HashSet::<_>::from_iter(
+            self.shelves.iter().flat_map(|shelf| &shelf.chunks).chain(&index.pages),
+        );
+        self.garbage.extend(self.whole.extract_if(.., |name, _| !named.contains(name)));
         Ok(())
     }
 
-    /// `None` if the cluster has no room for it, which must not stop delivery.
-    async fn write_unit(
+    async fn write_chunks<T>(
         &mut self,
-        id: &UnitId,
-        unit: Option<&Unit>,
-    ) -> Result<Option<Vec<String>>, StoreError> {
-        let Some(unit) = unit else { return Ok(None) };
-        let mut names = Vec::new();
-        for clauses in chunks(unit) {
-            let name = chunk_name(&clauses);
-            if !self.chunks.contains(&name) {
-                let encoding = tokio::task::spawn_blocking(move || encode(&clauses)).await;
-                let compressed = encoding.ok().and_then(Result::ok).unwrap_or_default();
-                let parts = compressed.chunks(PART_BYTES);
-                for (number, bytes) in parts.clone().enumerate() {
-                    match self
-                        .part(&name, number)
-                        .overwrite(&Part { parts: parts.len(), bytes: ByteString(bytes.into()) })
-                        .await
-                    {
-                        Err(StoreError::Api(error)) if !matches!(error.code(), Some(400..429)) => {
-                            return Err(error.into());
-                        }
-                        Err(error) => {
-                            tracing::warn!(unit = %id, %error, "cannot store a unit, so it is not repaired without the hub");
-                            return Ok(None);
-                        }
-                        Ok(()) => {}
-                    }
-                }
-                self.chunks.insert(name.clone());
-            }
-            names.push(name);
-        }
-        Ok(Some(names))
-    }
-
-    async fn delete_other_chunks(&self) -> Result<(), ApiError> {
-        let query = Query {
-            namespace: self.namespace.clone(),
-            fields: format!("type={}", Part::TYPE),
-            view: View::Metadata,
-            ..Query::all(ResourceType::of::<Secret>())
+        missing: BTreeMap<String, T>,
+        encode: fn(T) -> Vec<u8>,
+    ) -> Result<(), StoreError> {
+        self.garbage.retain(|name, _| !missing.contains_key(name));
+        let secrets = &self.secrets;
+        let write = |(name, content): (String, T)| async move {
+            secrets.write(&name, encode(content)).await.map(|parts| (name, parts))
         };
-        let mut pages = Pages::new(&self.kube, &query);
-        while let Some(page) = pages.next().await? {
-            for part in page.objects {
-                if part.name.name.rsplit_once('-').is_none_or(|(chunk, _)| !self.chunks.contains(chunk)) {
-                    self.kube.delete(&query.resource, &part.name, &part.uid, &part.resource_version).await?;
-                }
-            }
+        let mut writes = stream::iter(missing).map(write).buffer_unordered(CALLS_AT_A_TIME);
+        while let Some((name, parts)) =
+            writes.try_next().await.inspect_err(|_| self.may_have_strays = true)?
+        {
+            self.whole.insert(name, parts);
         }
         Ok(())
     }
-}
 
-fn chunks(unit: &Unit) -> Vec<Vec<Clause>> {
-    let (mut chunks, mut open, mut bytes) = (Vec::new(), Vec::new(), 0);
-    for clause in unit.clauses() {
-        bytes += clause.manifest.json().len();
-        open.push(clause.clone());
-        let is_an_end = || Digest::of(clause.key().to_string()).as_bytes()[0] < 4;
-        if bytes >= MAX_CHUNK_BYTES || bytes >= MIN_CHUNK_BYTES && is_an_end() {
-            chunks.push(std::mem::take(&mut open));
-            bytes = 0;
+    /// Brings the pages up to date with `ledger`, which differs from `shelved` in the `changed` units.
+    fn shelve(
+        &mut self,
+        ledger: &Ledger,
+        shelved: &Ledger,
+        changed: BTreeSet<UnitId>,
+    ) -> Result<(), StoreError> {
+        let mut touched = BTreeSet::new();
+        for digest in ledger.ran.symmetric_difference(&shelved.ran) {
+            let name = digest.to_string();
+            touched.insert(page_of(&name));
+            let ran = &mut self.shelves[page_of(&name)].page.ran;
+            if ledger.ran.contains(digest) {
+                ran.insert(name)
+            } else {
+                ran.remove(&name)
+            };
         }
+        for id in changed {
+            let mut is_stored = true;
+            let mut names = |unit: &Unit| {
+                let names = Vec::from_iter(chunks::split(unit).into_iter().map(|(name, _)| name));
+                let is_whole = names.iter().all(|name| self.whole.contains_key(name));
+                is_stored &= is_whole;
+                is_whole.then_some(names)
+            };
+            let unit = ledger.units.get(&id).map(|content| content.as_ref().and_then(&mut names));
+            let fallback = ledger.fallbacks.get(&id).map(|fallback| StoredFallback {
+                cycle: fallback.cycle,
+                chunks: fallback.content.as_ref().and_then(&mut names),
+                package: fallback.package.clone(),
+                partial: fallback.is_partial,
+                revision: fallback.revision.clone(),
+            });
+            let run = ledger.runs.get(&id).map(|RunRecord { terms, leftovers, course }| {
+                let leftovers = names(leftovers);
+                let departure = course
+                    .departure
+                    .map(|known| if leftovers.is_some() { known } else { Departure::Uncertain });
+                StoredRun {
+                    terms: ByteString(terms.encode_to_vec()),
+                    leftovers: leftovers.unwrap_or_default(),
+                    course: Course { departure, ..course.clone() },
+                }
+            });
+            touched.insert(page_of(id.as_str()));
+            let page = &mut self.shelves[page_of(id.as_str())].page;
+            put(&mut page.units, &id, unit);
+            put(&mut page.fallbacks, &id, fallback);
+            put(&mut page.runs, &id, run);
+            put(&mut page.setbacks, &id, ledger.setbacks.get(&id).copied());
+            if is_stored {
+                self.unstored.remove(&id)
+            } else {
+                self.unstored.insert(id)
+            };
+        }
+        for number in touched {
+            let shelf = &mut self.shelves[number];
+            shelf.json = serde_json::to_vec(&shelf.page).map_err(ApiError::unanswered)?;
+            shelf.name = chunks::name(Digest::of(&shelf.json));
+            shelf.chunks = shelf.page.chunks().cloned().collect();
+        }
+        self.shelved = Some(ledger.clone());
+        Ok(())
     }
-    chunks.extend((!open.is_empty()).then_some(open));
-    chunks
+
+    /// For when `wanted` cannot be written. It deletes the stored copies that could bring back what `wanted`
+    /// has dropped, which takes no room. A restart then finds them lost.
+    pub async fn discard_outdated(&mut self, wanted: &Ledger) -> Result<(), ApiError> {
+        for id in self.saved.units_that_lose_objects(wanted) {
+            let content = self.saved.units.get(&id).cloned().flatten().unwrap_or_default();
+            for (name, _) in chunks::split(&content) {
+                self.secrets.delete(&name, self.whole.get(&name).copied().unwrap_or(1)).await?;
+                self.whole.remove(&name);
+            }
+            self.saved.units.insert(id, None);
+            // Another unit may have had the same chunk, so the next write looks at all.
+            self.shelved = None;
+            self.shelves.fill(Shelf::default());
+        }
+        Ok(())
+    }
+
+    /// Deletes a few outdated chunks. Returns whether it should be called again.
+    pub async fn tidy(&mut self) -> bool {
+        let result = self.delete_garbage().await;
+        if let Err(error) = &result {
+            self.may_have_strays = true;
+            tracing::warn!(%error, "cannot delete outdated chunks of the ledger; they go after the next write");
+        }
+        result.is_ok() && !self.garbage.is_empty()
+    }
+
+    async fn delete_garbage(&mut self) -> Result<(), ApiError> {
+        if mem::take(&mut self.may_have_strays) {
+            let found = self.secrets.list().await?;
+            self.garbage.extend(found.into_iter().filter(|(name, _)| !self.whole.contains_key(name)));
+        }
+        let batch = Vec::from_iter(std::iter::from_fn(|| self.garbage.pop_first()).take(DELETIONS_AT_A_TIME));
+        let secrets = &self.secrets;
+        let delete = |(name, parts): (String, Parts)| async move { secrets.delete(&name, parts).await };
+        stream::iter(batch).map(delete).buffer_unordered(CALLS_AT_A_TIME).try_collect().await
+    }
 }
 
-fn chunk_name(clauses: &[Clause]) -> String {
-    let digests: Vec<_> = clauses.iter().map(Clause::digest).collect();
-    format!(
-        "spokesync-agent-chunk-{:.32}",
-        Digest::of_parts(digests.iter().map(Digest::as_bytes)).to_string()
-    )
-}
-
-fn encode(clauses: &[Clause]) -> std::io::Result<Vec<u8>> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-    for clause in clauses {
-        encoder.write_all(&clause.to_wire().encode_length_delimited_to_vec())?;
-    }
-    encoder.finish()
-}
-
-fn decode(compressed: &[u8]) -> anyhow::Result<Vec<Clause>> {
-    let mut bytes = Vec::new();
-    GzDecoder::new(compressed).read_to_end(&mut bytes)?;
-    let (mut rest, mut clauses) = (&bytes[..], Vec::new());
-    while !rest.is_empty() {
-        clauses.push(Clause::from_wire(&wire::Clause::decode_length_delimited(&mut rest)?)?);
-    }
-    Ok(clauses)
-}
-
-#[cfg(test)]
-mod tests {
-    use spokesync_proto::{GroupKind, Manifest};
-
-    use super::*;
-
-    fn clause(index: usize, content: &str) -> Clause {
-        let key = GroupKind::new("", "ConfigMap").object("shop", &index.to_string());
-        let manifest =
-            Manifest::new(key, "v1", "configmaps", serde_json::json!([index, content.repeat(1000)]));
-        Clause { create_only: index == 7, ..Clause::new(manifest) }
-    }
-
-    #[test]
-    fn a_unit_is_read_back_as_it_was_and_an_edit_rewrites_one_chunk() {
-        let mut unit: Unit = (0..3000).map(|index| clause(index, "a")).collect();
-        let read = chunks(&unit).into_iter().flat_map(|chunk| decode(&encode(&chunk).unwrap()).unwrap());
-        assert_eq!(Unit::from_iter(read), unit);
-
-        let names = |unit: &Unit| BTreeSet::from_iter(chunks(unit).iter().map(|chunk| chunk_name(chunk)));
-        let before = names(&unit);
-        unit.put(clause(1500, "bb"));
-        assert_eq!((before.len() > 5, names(&unit).difference(&before).count()), (true, 1));
-    }
+fn put<T>(entries: &mut BTreeMap<UnitId, T>, id: &UnitId, entry: Option<T>) {
+    match entry {
+        Some(entry) => entries.insert(id.clone(), entry),
+        None => entries.remove(id),
+    };
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
+use spokesync_api::names::annotation;
 use spokesync_proto::{Clause, ObjectKey, Unit};
 use spokesync_runtime::{ApiError, Event, Identity, Kube, Name, Patch, RawObject, to_yaml};
 use tokio::sync::Mutex;
@@ -11,7 +12,8 @@ use super::occupants::first_occupant;
 use crate::{
     metrics::METRICS,
     object::{
-        Options, Problem, Removal, Stamps, apply_body, release_patch, sole_ownership_patch, version_patch,
+        Options, Problem, Removal, Retention, Stamps, apply_body, release_patch, sole_ownership_patch,
+        version_patch,
     },
     state::{Apply, Cause, Operation, Outcome, Remove, Task, resource_of},
 };
@@ -51,8 +53,11 @@ impl Writer {
             Task::Apply(apply) => self.apply(operation, apply).await,
             Task::Remove(remove) => self.remove_and_look(operation, remove).await,
             Task::Disown { resource_version, owners } => {
-                let patch =
-                    json!({"metadata": {"resourceVersion": resource_version, "ownerReferences": owners}});
+                // In the same write, so that no crash can lose what the object was.
+                let annotations = json!({annotation::INHERITED_FROM: "open-cluster-management"});
+                let patch = json!({"metadata": {
+                    "resourceVersion": resource_version, "ownerReferences": owners, "annotations": annotations,
+                }});
                 let result =
                     self.kube.patch(&operation.resource, &name_of(operation), Patch::Merge(patch)).await;
                 result.inspect(|_| record(operation, "disowned", Some("it was OCM's"))).map(Outcome::Disowned)
@@ -92,8 +97,12 @@ impl Writer {
 
     async fn apply(&self, operation: &Operation, apply: &Apply) -> Result<Outcome, ApiError> {
         let (resource, name) = (&operation.resource, name_of(operation));
-        let stamps =
-            Stamps { hub_id: &self.hub_id, created: apply.created, identity: operation.identity.as_deref() };
+        let stamps = Stamps {
+            hub_id: &self.hub_id,
+            created: apply.created,
+            identity: operation.identity.as_deref(),
+            unit: Some(&apply.unit),
+        };
         let keeps = !apply.kept.is_empty() || !apply.preserved.is_empty();
         let must_read = apply.replaceable || keeps;
         let live = if must_read { self.kube.get(resource, &name).await? } else { None };
@@ -147,9 +156,10 @@ impl Writer {
         };
         record(operation, result, None);
         if apply.cause == Cause::Foreign {
+            let fate = if apply.created { "delete it" } else { "leave it in place" };
             let message =
-                "spokesync manages this object from now on, and will leave it in place when it is withdrawn";
-            self.announce(operation, &object.uid, "Adopted", message).await;
+                format!("spokesync manages this object from now on, and will {fate} when it is withdrawn");
+            self.announce(operation, &object.uid, "Adopted", &message).await;
             object = self.take_over_fields(operation, object).await;
         }
         Ok(Outcome::Applied(object))
@@ -210,17 +220,19 @@ impl Writer {
         let (resource, name) = (&operation.resource, name_of(operation));
         let kept_because = match remove.how {
             Removal::Delete => None,
-            Removal::Release(reason) => Some(reason.to_owned()),
+            Removal::Release(reason) => Some((reason, reason.explanation().to_owned())),
             Removal::DeleteIfEmpty => first_occupant(&self.own, &operation.key)
                 .await?
-                .map(|occupant| format!("it still holds {occupant}")),
+                .map(|occupant| (Retention::Occupied, format!("it still holds {occupant}"))),
         };
-        let Some(reason) = kept_because else {
+        let Some((retention, reason)) = kept_because else {
             self.kube.delete(resource, &name, &remove.uid, &remove.resource_version).await?;
             record(operation, "deleted", None);
             return Ok(());
         };
-        self.kube.patch(resource, &name, Patch::Merge(release_patch(&remove.resource_version))).await?;
+        self.kube
+            .patch(resource, &name, Patch::Merge(release_patch(&remove.resource_version, retention)))
+            .await?;
         record(operation, "released", Some(&reason));
         let message =
             format!("spokesync no longer manages this object, and leaves it in place because {reason}");

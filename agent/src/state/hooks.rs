@@ -22,12 +22,12 @@ fn deletion(key: &ObjectKey, live: &Live) -> Option<Task> {
         how: Removal::Delete,
         is_awaited: true,
     };
-    (Removal::of(&key.kind, live.origin, live.prune) == Some(Removal::Delete)).then_some(Task::Remove(remove))
+    (Removal::of(key, live.origin, live.prune) == Some(Removal::Delete)).then_some(Task::Remove(remove))
 }
 
 /// One of these that stayed would pass for this run's.
 fn runs_once(key: &ObjectKey) -> bool {
-    matches!(key.kind.parts(), ("batch", "Job") | ("", "Pod"))
+    matches!(key.kind.parts(), ("batch", "Job") | ("", "Pod") | ("argoproj.io", "Workflow"))
 }
 
 impl Agent {
@@ -83,7 +83,7 @@ impl Agent {
             Standing::Failed,
         );
         let task = self
-            .hook_task(run, clause)
+            .hook_task(id, run, clause)
             .filter(|_| kind.listed && kind.problem.is_none() && !self.queue.is_running(key));
         let Some(task) = task else { return Some((Step::Rest, standing)) };
 
@@ -119,7 +119,7 @@ impl Agent {
             && self.live(clause.key()).is_some_and(stays)
     }
 
-    fn hook_task(&self, run: &Run, clause: &Clause) -> Option<Task> {
+    fn hook_task(&self, id: &UnitId, run: &Run, clause: &Clause) -> Option<Task> {
         let (key, hook, digest) = (clause.key(), Hook::of(&clause.manifest), run.hook_digest(clause));
         // A create fails for as long as that one is there.
         let live = self.live(key).filter(|_| !self.is_blocked_by_an_earlier_one(run, clause));
@@ -138,6 +138,7 @@ impl Agent {
         Some(makes_way.unwrap_or_else(|| {
             Task::Apply(Apply {
                 manifest: Arc::new(clause.manifest.as_ref().clone().with_digest(digest)),
+                unit: id.clone(),
                 cause: live.map_or(Cause::Missing, |live| {
                     if live.origin == Origin::Foreign { Cause::Foreign } else { Cause::Changed }
                 }),

@@ -80,10 +80,12 @@ pub enum Task {
 #[derive(Debug)]
 pub struct Apply {
     pub manifest: Arc<Manifest>,
+    /// Whose content it is.
+    pub unit: UnitId,
     pub cause: Cause,
     /// Of the object that is meant. Without it, the object is only created.
     pub uid: Option<String>,
-    /// This agent created it, or is about to.
+    /// This agent created it or is about to, or it is to count as if it had.
     pub created: bool,
     /// JSON pointers to the fields that stay as they are.
     pub kept: Vec<String>,

@@ -10,7 +10,7 @@ use spokesync_runtime::{
 };
 
 use super::{Action, Agent, tracked::Tracked};
-use crate::object::{Live, Options, Origin, Problem};
+use crate::object::{Live, Options, Origin, Problem, Retention};
 
 /// A kind is followed for this long after its last object has gone, which is longer than a write
 /// that got no answer can take to land.
@@ -78,7 +78,7 @@ impl Kind {
         } else {
             View::Full
         };
-        let labels = if self.unfiltered { String::new() } else { format!("{}=true", label::MANAGED) };
+        let labels = if self.unfiltered { String::new() } else { label::MANAGED.into() };
         Query { labels, view, ..Query::all(self.resource.clone()) }
     }
 }
@@ -100,6 +100,20 @@ impl Agent {
             kind.resource = resource;
             kind.unfiltered |= must_see_all;
             kind.restart();
+        }
+    }
+
+    /// An object of others has a mark that stops a write, and only a watch can show when that goes.
+    pub(super) fn watch_whole(&mut self, kind: &GroupKind) {
+        if let Some(kind) = self.kinds.get_mut(kind).filter(|kind| !kind.unfiltered) {
+            kind.unfiltered = true;
+            kind.restart();
+        }
+    }
+
+    fn note_left_in_place(&mut self, key: &ObjectKey, reason: Option<Retention>) {
+        if self.remains.set_left_in_place(key, reason) {
+            self.reports.review_cluster();
         }
     }
 
@@ -145,11 +159,12 @@ impl Agent {
         self.kinds.retain(|name, kind| {
             let first = self.objects.range(name.object("", "")..).next();
             let is_idle = first.is_none_or(|(key, _)| key.kind != *name)
+                && self.remains.left_of_kind(name).next().is_none()
                 && (kind.listed || !self.ledger.may_have_kind(name));
             kind.idle_since = is_idle.then(|| kind.idle_since.unwrap_or(now));
             if kind.expiry().is_some_and(|expiry| expiry <= now) {
                 self.actions.push(Action::StopWatching(name.clone()));
-                self.ledger_outdated = true;
+                self.ledger.review();
                 return false;
             }
             if kind.watch.is_none() {
@@ -166,6 +181,10 @@ impl Agent {
         match event {
             WatchEvent::Present(object) => {
                 let key = name.object(&object.name.namespace, &object.name.name);
+                self.note_left_in_place(
+                    &key,
+                    object.labels.get(label::MANAGED).and_then(|value| Retention::of_label(value)),
+                );
                 let read = |tracked: &Tracked| tracked.read(&key, &object, &self.hub_id);
                 let live =
                     self.objects.get(&key).map_or_else(|| Live::read(&key, &object, &self.hub_id), read);
@@ -177,6 +196,7 @@ impl Agent {
             }
             WatchEvent::Deleted(object) => {
                 let key = name.object(&object.name.namespace, &object.name.name);
+                self.note_left_in_place(&key, None);
                 if let Some(tracked) = self.objects.get_mut(&key) {
                     tracked.watched(object.revision(), None);
                     if name.parts() == ("batch", "Job") {
@@ -188,7 +208,12 @@ impl Agent {
             }
             WatchEvent::Listed { names, revision } => {
                 (kind.listed, kind.problem) = (true, None);
-                self.ledger_outdated = true;
+                self.ledger.review();
+                self.runs.touch_pruning();
+                let is_unlisted = |key: &&ObjectKey| !names.contains(&Name::new(&key.namespace, &key.name));
+                for key in Vec::from_iter(self.remains.left_of_kind(name).filter(is_unlisted).cloned()) {
+                    self.note_left_in_place(&key, None);
+                }
                 let of_kind =
                     self.objects.range_mut(name.object("", "")..).take_while(|(key, _)| key.kind == *name);
                 let unlisted =
@@ -216,6 +241,8 @@ impl Agent {
         }
         let of_kind = self.objects.range(name.object("", "")..).take_while(|(key, _)| key.kind == *name);
         self.dirty.extend(of_kind.map(|(key, _)| key.clone()));
+        // No report on the cluster goes out while a kind is loading, even one without objects.
+        self.reports.review_cluster();
     }
 }
 

@@ -10,42 +10,104 @@ use std::{
     time::{Duration, Instant},
 };
 
+use imbl::{OrdMap, ordmap::DiffItem};
 use spokesync_proto::{Digest, GroupKind, ObjectKey, Unit, UnitId};
 use spokesync_runtime::ResourceType;
 
-use super::{Action, Agent, Fallback, run::RunRecord};
+use super::{Action, Agent, Fallback, Setback, queue::Blocker, run::RunRecord};
 
 /// How long changes to content gather before they are stored.
 const LAG: Duration = Duration::from_secs(1);
 /// The least time between two writes of content, unless a removal waits.
 const SPACING: Duration = Duration::from_secs(10);
 
+/// Clones share their structure, so a copy and a comparison cost only what has changed.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledger {
     pub kinds: BTreeSet<ResourceType>,
     /// `None` for content that has been lost.
-    pub units: BTreeMap<UnitId, Option<Unit>>,
+    pub units: OrdMap<UnitId, Option<Unit>>,
     /// By the hub.
     pub suspended: bool,
     /// Of the hub, when it last wanted all that is here.
     pub installation: String,
     /// See `Agent::ran`.
     pub ran: BTreeSet<Digest>,
-    /// Unlike content, these two never lag.
-    pub runs: BTreeMap<UnitId, RunRecord>,
-    pub fallbacks: BTreeMap<UnitId, Fallback>,
+    /// Unlike content, these never lag.
+    pub runs: OrdMap<UnitId, RunRecord>,
+    pub fallbacks: OrdMap<UnitId, Fallback>,
+    pub setbacks: OrdMap<UnitId, Setback>,
+    pub setback_count: u64,
+    /// The earliest `Withdrawal::since` of the removals that some setback holds.
+    pub bindings_left_at: Option<u64>,
+}
+
+fn differing<'a, T: PartialEq>(
+    one: &'a OrdMap<UnitId, T>,
+    other: &'a OrdMap<UnitId, T>,
+) -> impl Iterator<Item = &'a UnitId> {
+    one.diff(other).map(|item| match item {
+        DiffItem::Add(id, _) | DiffItem::Remove(id, _) | DiffItem::Update { new: (id, _), .. } => id,
+    })
+}
+
+/// It leaves an equal entry alone, so that the map goes on sharing it.
+fn put<T: Clone + PartialEq>(entries: &mut OrdMap<UnitId, T>, id: &UnitId, entry: Option<T>) {
+    if entries.get(id) != entry.as_ref() {
+        match entry {
+            Some(entry) => entries.insert(id.clone(), entry),
+            None => entries.remove(id),
+        };
+    }
 }
 
 impl Ledger {
     pub fn has_kind(&self, kind: &GroupKind) -> bool {
         self.kinds.iter().any(|known| (known.group.as_str(), known.kind.as_str()) == kind.parts())
     }
+
+    fn content(&self, id: &UnitId) -> Unit {
+        self.units.get(id).cloned().flatten().unwrap_or_default()
+    }
+
+    /// The units of which the two know something else. One may come more than once.
+    pub fn differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a UnitId> {
+        differing(&self.units, &other.units)
+            .chain(differing(&self.runs, &other.runs))
+            .chain(differing(&self.fallbacks, &other.fallbacks))
+            .chain(differing(&self.setbacks, &other.setbacks))
+    }
+
+    /// What it has of this unit: its content, its fallback and its leftovers.
+    pub fn contents_of(&self, id: &UnitId) -> impl Iterator<Item = &Unit> + use<'_> {
+        let fallback = self.fallbacks.get(id).and_then(|fallback| fallback.content.as_ref());
+        let leftovers = self.runs.get(id).map(|run| &run.leftovers);
+        self.units.get(id).and_then(Option::as_ref).into_iter().chain(fallback).chain(leftovers)
+    }
+
+    /// Those that have some object here which they lack in `next`.
+    pub fn units_that_lose_objects(&self, next: &Self) -> Vec<UnitId> {
+        let loses = |id: &&UnitId| {
+            next.content(id).changes_since(&self.content(id)).any(|(_, clause)| clause.is_none())
+        };
+        differing(&self.units, &next.units).filter(loses).cloned().collect()
+    }
 }
 
-/// The stored ledger, and the one write of it that may be under way.
+/// The stored ledger, the one write of it that may be under way, and what is to be written next.
+#[derive(Default)]
 pub struct Bookkeeping {
     stored: Ledger,
     writing: Option<Ledger>,
+    next: Ledger,
+    /// Content that `next` does not have yet.
+    lagging: BTreeMap<UnitId, Option<Unit>>,
+    /// The units whose entries in `next` may be out of date.
+    outdated: BTreeSet<UnitId>,
+    /// Likewise, of what belongs to no unit.
+    is_outdated: bool,
+    /// Each object that a restart may find in some unit's content.
+    holders: BTreeSet<(ObjectKey, UnitId)>,
     pub error: Option<String>,
     /// Since when content has been waiting to be stored.
     behind_since: Option<Instant>,
@@ -57,20 +119,38 @@ pub struct Bookkeeping {
 
 impl Bookkeeping {
     pub fn new(stored: Ledger) -> Self {
-        Self {
-            stored,
-            writing: None,
-            error: None,
-            behind_since: None,
-            removal_waits: false,
-            gives_way: false,
-            content_written: None,
-        }
+        let mut own = Self { next: stored.clone(), stored, ..Self::default() };
+        own.index_holders(&Ledger::default(), &own.stored.clone());
+        own
+    }
+
+    pub fn review(&mut self) {
+        self.is_outdated = true;
+    }
+
+    pub fn review_unit(&mut self, id: &UnitId) {
+        self.outdated.insert(id.clone());
+        self.is_outdated = true;
     }
 
     /// A restart would find one of these.
     fn possible(&self) -> impl Iterator<Item = &Ledger> {
         iter::once(&self.stored).chain(&self.writing)
+    }
+
+    /// One of the two has just become possible, or has ceased to be.
+    fn index_holders(&mut self, one: &Ledger, other: &Ledger) {
+        for id in differing(&one.units, &other.units) {
+            let possible = Vec::from_iter(self.possible().map(|ledger| ledger.content(id)));
+            for (key, _) in one.content(id).changes_since(&other.content(id)) {
+                let entry = (key.clone(), id.clone());
+                if possible.iter().any(|content| content.get(key).is_some()) {
+                    self.holders.insert(entry);
+                } else {
+                    self.holders.remove(&entry);
+                }
+            }
+        }
     }
 
     pub fn may_have_kind(&self, kind: &GroupKind) -> bool {
@@ -101,10 +181,8 @@ impl Bookkeeping {
 
     /// Whether an object may be removed. If not, the write that allows it is brought forward.
     pub fn clears_removal(&mut self, key: &ObjectKey, could_revive_it: impl Fn(&UnitId) -> bool) -> bool {
-        let mut units = self.possible().flat_map(|ledger| &ledger.units);
-        let is_stored =
-            units.any(|(id, unit)| unit.iter().any(|unit| unit.get(key).is_some()) && could_revive_it(id));
-        drop(units);
+        let from_first = self.holders.range((key.clone(), UnitId::from(""))..);
+        let is_stored = from_first.take_while(|(other, _)| other == key).any(|(_, id)| could_revive_it(id));
         self.removal_waits |= is_stored;
         !is_stored
     }
@@ -117,67 +195,112 @@ impl Bookkeeping {
             .map(|since| spaced.unwrap_or(since).max(since + lag))
     }
 
+    /// `content` is `None` for a unit that is not to be stored at all.
+    fn put_content(&mut self, id: &UnitId, content: Option<Option<Unit>>, may_lag: bool) {
+        self.lagging.remove(id);
+        let Some(content) = content.clone().filter(|_| may_lag) else {
+            return put(&mut self.next.units, id, content);
+        };
+        let written = self.next.units.get(id).cloned().unwrap_or(Some(Unit::default()));
+        if written != content {
+            self.lagging.insert(id.clone(), content);
+        }
+        put(&mut self.next.units, id, Some(written));
+    }
+
     /// Returns the ledger to write, if a write should start.
-    fn request(&mut self, mut wanted: Ledger, now: Instant) -> Option<Ledger> {
+    fn request(&mut self, now: Instant) -> Option<Ledger> {
         if self.next_timer().is_some_and(|at| at <= now) {
-            (self.behind_since, self.removal_waits, self.content_written) = (None, false, Some(now));
-        } else {
-            let mut is_behind = false;
-            for (id, content) in wanted.units.iter_mut().filter(|(id, _)| !wanted.fallbacks.contains_key(id))
-            {
-                let stored = self.stored.units.get(id).cloned().unwrap_or(Some(Unit::default()));
-                is_behind |= mem::replace(content, stored) != *content;
-            }
-            self.behind_since = is_behind.then(|| self.behind_since.unwrap_or(now));
+            self.next.units.extend(mem::take(&mut self.lagging));
+            self.removal_waits = false;
+            self.content_written = Some(now);
         }
-        (wanted != self.stored).then(|| self.writing.insert(wanted).clone())
-    }
-
-    /// The write will never succeed, but that of a smaller ledger may.
-    pub fn give_up(&mut self) {
-        self.writing = None;
-    }
-
-    pub fn record(&mut self, result: Result<(), String>) {
-        self.error = result.err();
-        if let Some(written) = self.writing.take_if(|_| self.error.is_none()) {
-            self.stored = written;
+        self.behind_since = if self.lagging.is_empty() { None } else { self.behind_since.or(Some(now)) };
+        if self.next == self.stored {
+            return None;
         }
+        let next = self.next.clone();
+        self.writing = Some(next.clone());
+        self.index_holders(&self.stored.clone(), &next);
+        Some(next)
     }
 }
 
 impl Agent {
+    pub(super) fn record_store(&mut self, result: Result<(), String>) {
+        self.ledger.error = result.err();
+        if self.ledger.error.is_none()
+            && let Some(written) = self.ledger.writing.take()
+        {
+            self.replace_stored(written);
+        }
+        self.dirty.extend(self.queue.blocked_by(Blocker::Ledger));
+    }
+
+    /// The write has found no room. The store has discarded what stood in the way of a removal, and a smaller
+    /// ledger may fit.
+    pub(super) fn give_up_store(&mut self) {
+        let Some(refused) = self.ledger.writing.take() else { return };
+        let mut left = self.ledger.stored.clone();
+        for id in left.units_that_lose_objects(&refused) {
+            left.units.insert(id, None);
+        }
+        self.replace_stored(left.clone());
+        self.ledger.index_holders(&left, &refused);
+        self.dirty.extend(self.queue.blocked_by(Blocker::Ledger));
+    }
+
+    fn replace_stored(&mut self, stored: Ledger) {
+        let earlier = mem::replace(&mut self.ledger.stored, stored.clone());
+        self.ledger.index_holders(&earlier, &stored);
+        self.ledger.review();
+        differing(&earlier.runs, &stored.runs).for_each(|id| self.reports.review_holding(id));
+        if earlier.kinds != stored.kinds {
+            self.runs.touch_pruning();
+        }
+    }
+
     pub(super) fn update_ledger(&mut self, now: Instant) {
         self.ledger.gives_way = self.queue.is_busy();
         // The end of a write leads here again.
         if self.ledger.writing.is_some()
-            || !mem::take(&mut self.ledger_outdated) && self.ledger.next_timer().is_none_or(|at| at > now)
+            || !mem::take(&mut self.ledger.is_outdated) && self.ledger.next_timer().is_none_or(|at| at > now)
         {
             return;
         }
+        for id in mem::take(&mut self.ledger.outdated) {
+            self.update_entries(&id);
+        }
         // Nothing is applied before its kind is listed, so a kind that the cluster lacks stays out.
         let kinds = self.kinds.iter().filter(|(name, kind)| kind.listed || self.ledger.may_have_kind(name));
+        let kinds = kinds.map(|(_, kind)| kind.resource.clone()).collect();
+        if self.has_picture && self.kinds.values().all(|kind| kind.listed) {
+            let held = self.queue.blocked_by(Blocker::Revision);
+            self.ledger.next.bindings_left_at = held.filter_map(|key| self.binding_left_at(&key)).min();
+        }
+        let next = &mut self.ledger.next;
+        next.kinds = kinds;
+        next.suspended = self.suspension.by_hub;
+        next.installation.clone_from(&self.removals.installation);
+        next.ran.clone_from(&self.ran);
+        next.setback_count = self.takers.setback_count();
+        self.actions.extend(self.ledger.request(now).map(Action::Store));
+    }
+
+    fn update_entries(&mut self, id: &UnitId) {
+        let (run, fallback) = (self.substantial_run(id), self.staging.fallbacks.get(id).cloned());
+        // An empty unit with a run has to be withdrawn all the same.
+        let has_run = run.is_some_and(|run| run.content_terms().is_some() && run.departure.is_none());
         // What is only remembered as empty may have had objects that were never stored.
-        let units = self.receiver.units().iter().filter(|(id, _)| !self.rehearsals.contains_key(id));
-        // An empty one with a run has to be withdrawn all the same.
-        let has_run = |id| {
-            self.runs.all.get(id).is_some_and(|run| run.content_terms().is_some() && run.departure.is_none())
-        };
-        let units = units.filter(|(id, unit)| {
-            unit.remembered
-                || has_run(*id)
-                || self.staging.fallbacks.contains_key(id)
-                || unit.content.as_ref().is_some_and(|c| c.bytes() > 0)
+        let unit = self.receiver.units().get(id).filter(|unit| {
+            let has_objects = unit.content.as_ref().is_some_and(|content| content.bytes() > 0);
+            !self.rehearsals.contains_key(id)
+                && (unit.remembered || has_run || fallback.is_some() || has_objects)
         });
-        let wanted = Ledger {
-            kinds: kinds.map(|(_, kind)| kind.resource.clone()).collect(),
-            units: units.map(|(id, unit)| (id.clone(), unit.content.clone())).collect(),
-            suspended: self.suspension.by_hub,
-            installation: self.removals.installation.clone(),
-            ran: self.ran.clone(),
-            runs: self.substantial_runs().map(|(id, run)| (id.clone(), run.record())).collect(),
-            fallbacks: self.staging.fallbacks.clone(),
-        };
-        self.actions.extend(self.ledger.request(wanted, now).map(Action::Store));
+        let record = run.map(|run| run.record(self.takers.setback_count()));
+        self.ledger.put_content(id, unit.map(|unit| unit.content.clone()), fallback.is_none());
+        put(&mut self.ledger.next.runs, id, record);
+        put(&mut self.ledger.next.fallbacks, id, fallback);
+        put(&mut self.ledger.next.setbacks, id, self.takers.setback(id));
     }
 }

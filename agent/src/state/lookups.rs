@@ -51,7 +51,9 @@ impl Lookups {
     }
 
     pub fn record(&mut self, id: Bytes, finding: Finding) {
-        if let Some(followed) = self.all.get_mut(&id) {
+        if let Some(followed) =
+            self.all.get_mut(&id).filter(|followed| followed.finding.as_ref() != Some(&finding))
+        {
             followed.finding = Some(finding);
             self.due.insert(id);
         }

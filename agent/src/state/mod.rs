@@ -17,12 +17,15 @@ mod pruning;
 mod queue;
 mod rehearsals;
 mod reloads;
+mod remains;
 mod removals;
 mod reports;
+mod reservations;
 mod run;
 mod runs;
 mod staging;
 mod suspension;
+mod takers;
 mod throttle;
 mod tracked;
 
@@ -40,9 +43,10 @@ pub use kinds::{WatchId, resource_of};
 pub use ledger::Ledger;
 pub use reloads::ConfigId;
 pub use run::{Course, Departure, RunRecord};
-use spokesync_proto::{Digest, GroupKind, ObjectKey, ProtocolError, Receiver, UnitChange, wire};
+use spokesync_proto::{Commit, Digest, GroupKind, ObjectKey, ProtocolError, Receiver, UnitChange, wire};
 use spokesync_runtime::watch::WatchEvent;
 pub use staging::Fallback;
+pub use takers::Setback;
 
 use self::{
     autoscalers::Autoscalers,
@@ -54,15 +58,18 @@ use self::{
     queue::{Blocker, Phase, Place, Queue},
     rehearsals::Rehearsals,
     reloads::Reloads,
+    remains::Remains,
     removals::Removals,
     reports::{Reports, Standing},
+    reservations::Reservations,
     runs::Runs,
     staging::Staging,
     suspension::Suspension,
+    takers::Takers,
     throttle::Throttle,
     tracked::{Failure, Fight, Tracked},
 };
-use crate::object::{Live, Problem};
+use crate::object::{Live, Origin, Problem};
 
 /// An agent that starts gives the hub this long to speak before it works from its stored copy.
 const HUB_HEAD_START: Duration = Duration::from_secs(5);
@@ -101,8 +108,12 @@ pub struct Agent {
     autoscalers: Autoscalers,
     suspension: Suspension,
     removals: Removals,
+    reservations: Reservations,
+    takers: Takers,
+    /// See `Ledger::bindings_left_at`. It is as it was stored when this process started.
+    bindings_left_at: Option<u64>,
+    remains: Remains,
     ledger: Bookkeeping,
-    ledger_outdated: bool,
     queue: Queue,
     throttle: Throttle,
     reports: Reports,
@@ -126,21 +137,26 @@ impl Agent {
             runs: Runs::default(),
             claims: Claims::default(),
             lookups: Lookups::default(),
-            staging: Staging::remembering(ledger.fallbacks.clone()),
+            staging: Staging::remembering(ledger.fallbacks.clone().into_iter().collect()),
             rehearsals: Rehearsals::new(),
             reloads: Reloads::default(),
             autoscalers: Autoscalers::default(),
             suspension: Suspension::new(ledger.suspended),
             removals: Removals::new(ledger.installation.clone()),
+            reservations: Reservations::default(),
+            takers: Takers::remembering(ledger.setbacks.clone(), ledger.setback_count),
+            bindings_left_at: ledger.bindings_left_at,
+            remains: Remains::default(),
             ledger: Bookkeeping::new(ledger.clone()),
-            ledger_outdated: false,
             queue: Queue::default(),
             throttle: Throttle::new(settings.concurrency),
             reports: Reports::default(),
             actions: Vec::new(),
         };
         ledger.runs.into_iter().for_each(|(id, record)| agent.restore_run(id, record, now));
-        ledger.units.into_keys().for_each(|id| agent.update_unit(UnitChange { id, before: None }, now));
+        for (id, _) in ledger.units {
+            agent.update_unit(UnitChange { id, before: None }, now);
+        }
         agent
     }
 
@@ -155,13 +171,14 @@ impl Agent {
     /// Returns the first frame of a new stream.
     pub fn open_stream(&mut self, unix_seconds: i64) -> wire::AgentFrame {
         self.reports.listening = false;
-        let holdings = self.holdings();
+        let holdings =
+            BTreeMap::from_iter(self.runs.all.keys().filter_map(|id| Some((id.clone(), self.holding(id)?))));
         self.reports.repeat_all(holdings.clone());
         self.lookups.repeat_all();
         let hello = wire::Hello {
             instance: self.instance.clone(),
             unix_seconds,
-            holdings: Some(holdings),
+            holdings: Some(wire::Holdings { units: holdings.into_values().collect() }),
             ..self.receiver.hello()
         };
         wire::AgentFrame { hello: Some(hello), ..wire::AgentFrame::default() }
@@ -170,21 +187,40 @@ impl Agent {
     /// After an error the stream must be given up.
     pub fn receive(&mut self, frame: wire::HubFrame, now: Instant) -> Result<(), ProtocolError> {
         if let Some(commit) = self.receiver.accept(frame)? {
-            self.stage(&commit);
-            commit.into_iter().for_each(|change| self.update_unit(change, now));
-            self.wake_those_in_line();
-            if !mem::replace(&mut self.has_picture, true) {
-                self.dirty.extend(self.queue.blocked_by(Blocker::Hub));
-            }
-            (self.reports.listening, self.ledger_outdated) = (true, true);
+            self.take_batch(commit, now);
+            self.reports.listening = true;
+            self.ledger.review();
             let wire::Orders { suspended, permit, .. } = *self.receiver.orders();
             self.suspend_for_hub(suspended);
-            if self.removals.permit(permit) {
+            if self.removals.permit(permit, now) {
                 self.dirty.extend(self.queue.blocked_by(Blocker::Permit));
             }
             self.reports.review_cluster();
         }
         Ok(())
+    }
+
+    fn take_batch(&mut self, commit: Commit, now: Instant) {
+        let is_first = !mem::replace(&mut self.has_picture, true);
+        let (mut hold_changed, setbacks) = (is_first, self.takers.setback_count());
+        self.stage(&commit);
+        for change in commit {
+            hold_changed |= self.update_unit(change, now);
+        }
+        if hold_changed {
+            self.dirty.extend(self.queue.blocked_by(Blocker::Hub));
+        }
+        if is_first {
+            self.takers.forget_unmentioned().iter().for_each(|id| self.ledger.review_unit(id));
+        }
+        if self.takers.end_batch() || is_first {
+            self.dirty.extend(self.queue.blocked_by(Blocker::Revision));
+            self.runs.touch_pruning();
+        }
+        if self.takers.setback_count() > setbacks {
+            let between_contents = self.runs.all.iter().filter(|(_, run)| run.since.is_some());
+            between_contents.for_each(|(id, _)| self.ledger.review_unit(id));
+        }
     }
 
     pub fn handle(&mut self, input: Input, now: Instant) {
@@ -199,16 +235,8 @@ impl Agent {
             Input::Checked(check, result) => self.record_check(check, result, now),
             Input::Rehearsed(unit, problems) => self.record_rehearsal(&unit, problems),
             Input::Finished(key, outcome) => self.finish(key, outcome, now),
-            Input::StoreGivenUp => {
-                self.ledger.give_up();
-                self.ledger_outdated = true;
-            }
-            Input::Stored(result) => {
-                self.ledger.record(result);
-                self.reports.review_holdings();
-                self.ledger_outdated = true;
-                self.dirty.extend(self.queue.blocked_by(Blocker::Ledger));
-            }
+            Input::StoreGivenUp => self.give_up_store(),
+            Input::Stored(result) => self.record_store(result),
         }
     }
 
@@ -235,7 +263,13 @@ impl Agent {
                 }
             }
             Outcome::Found(Some(object)) => {
-                tracked.answered(object.revision(), tracked.read(&key, &object, &self.hub_id));
+                let live = tracked.read(&key, &object, &self.hub_id);
+                let is_marked =
+                    live.origin == Origin::Foreign && (live.suspended || live.excluded_by.is_some());
+                tracked.answered(object.revision(), live);
+                if is_marked {
+                    self.watch_whole(&key.kind);
+                }
                 self.pause_blocked_hook(&key, now);
             }
             Outcome::Disowned(object) => {
@@ -260,8 +294,9 @@ impl Agent {
 
     /// A Job that is deleted before its end has not run.
     fn job_deleted(&mut self, job: &Live) {
-        self.ledger_outdated |=
-            job.outcome.is_none() && job.stamp.is_some_and(|digest| self.ran.remove(&digest));
+        if job.outcome.is_none() && job.stamp.is_some_and(|digest| self.ran.remove(&digest)) {
+            self.ledger.review();
+        }
     }
 
     /// What failed for want of this Namespace or CRD is tried again at once.
@@ -319,6 +354,8 @@ impl Agent {
         {
             step = Step::Wait(Blocker::Until(end));
         }
+        self.note_remains(key, &step, &standing);
+        self.runs.touched.extend(self.runs.leftover_of.get(key).into_iter().flatten().cloned());
         if let Some(tracked) = self.objects.get(key) {
             for (unit, offer) in &tracked.offers {
                 let run = self.runs.all.get(unit);
@@ -350,6 +387,35 @@ impl Agent {
         };
         self.queue.place(key, place);
         operation
+    }
+
+    /// Records whether the object is still to go, and what stands in the way.
+    fn note_remains(&mut self, key: &ObjectKey, step: &Step, standing: &Standing) {
+        let is_ours =
+            |tracked: &&Tracked| tracked.live.as_ref().is_some_and(|live| live.origin != Origin::Foreign);
+        let leaving = self
+            .objects
+            .get(key)
+            .filter(|tracked| !tracked.is_wanted() && !matches!(step, Step::Forget))
+            .filter(is_ours);
+        let unit = leaving.and_then(|tracked| {
+            tracked
+                .withdrawal
+                .as_ref()
+                .map(|last| last.unit.clone())
+                .or_else(|| tracked.live.as_ref()?.unit.clone())
+        });
+        let cause = leaving.and_then(|_| match (standing, step) {
+            (Standing::Failed(problem), _) => Some(problem.clone()),
+            (_, Step::Wait(blocker)) => self.lasting_wait(key, blocker),
+            _ => None,
+        });
+        for id in self.remains.set_leaving(key, unit.clone()).iter().chain(&unit) {
+            self.reports.review_unit(id);
+        }
+        if self.remains.set_blocked(key, cause) {
+            self.runs.leaving(key).for_each(|(id, _)| self.reports.review_holding(id));
+        }
     }
 
     fn is_wanted(&self, key: &ObjectKey) -> bool {

@@ -8,7 +8,6 @@ use spokesync_proto::{Clause, KeptUnit, ObjectKey, Unit, UnitChange, UnitId, wir
 
 use super::{
     Agent,
-    queue::Blocker,
     reports::Standing,
     run::{Departure, Run, RunRecord},
     staging::Restraint,
@@ -18,7 +17,35 @@ use crate::object::{Options, configs};
 
 /// What of the terms bears on each object.
 pub fn essence(terms: &Terms) -> Terms {
-    Terms { awaited_sources: Vec::new(), may_last: false, lookups: Vec::new(), ..terms.clone() }
+    Terms {
+        awaited_sources: Vec::new(),
+        may_last: false,
+        lookups: Vec::new(),
+        footprint: Default::default(),
+        reserves_next: false,
+        departs: false,
+        ..terms.clone()
+    }
+}
+
+/// The hub has no other content on its way for the unit.
+pub fn is_at_rest(unit: &KeptUnit) -> bool {
+    !unit.held && unit.terms.as_ref().is_none_or(|terms| terms.awaited_sources.is_empty())
+}
+
+fn reserves_next(unit: &KeptUnit) -> bool {
+    unit.held && unit.terms.as_ref().is_some_and(|terms| terms.reserves_next)
+}
+
+/// See `Offer::is_outgoing`.
+fn is_outgoing(unit: &KeptUnit, key: &ObjectKey) -> bool {
+    reserves_next(unit) && !unit.reserved.objects.contains(key)
+}
+
+fn with(content: Option<&Unit>, carried: &Unit) -> Unit {
+    let mut all = content.cloned().unwrap_or_default();
+    carried.clauses().for_each(|clause| all.put(clause.clone()));
+    all
 }
 
 impl Agent {
@@ -30,11 +57,16 @@ impl Agent {
             (record.leftovers.object_count() > 0 || record.course.departure.is_some()).then(|| id.clone()),
         );
         let stored = self.receiver.units().get(&id).and_then(|unit| unit.content.as_ref());
-        self.runs.all.insert(id.clone(), Run::new(record, stored, now));
+        let mut run = Run::new(record, stored, now);
+        run.since = run.since.or(Some(self.takers.beginning()));
+        self.runs.all.insert(id.clone(), run);
+        self.runs.touched.insert(id.clone());
+        self.classify(&id);
         self.summon_hooks(&id);
     }
 
-    pub(super) fn update_unit(&mut self, UnitChange { id, before }: UnitChange, now: Instant) {
+    /// Returns whether what the hub holds or reserves has changed.
+    pub(super) fn update_unit(&mut self, UnitChange { id, before }: UnitChange, now: Instant) -> bool {
         let (before, after) = (before.unwrap_or_default(), self.receiver.units().get(&id).cloned());
         self.actions.extend(self.lookups.update_unit(&id, &before, after.as_ref()));
         match after {
@@ -44,32 +76,46 @@ impl Agent {
         if self.rehearsals.contains_key(&id)
             || after.iter().flat_map(|unit| &unit.terms).any(|terms| terms.rehearsal)
         {
-            return self.update_rehearsal(&id);
+            self.update_rehearsal(&id);
+            return false;
         }
+        self.ledger.review_unit(&id);
+        self.reservations.update(&id, &before, after.as_ref());
         let has_other_terms = self.update_run(&id, &before, after.as_ref(), now);
         let after = after.unwrap_or_default();
-        let has_other_restraint = Restraint::of(&before) != Restraint::of(&after);
+        let restraint = Restraint::of(&after);
+        let has_other_restraint = Restraint::of(&before) != restraint;
         let hold_changed = has_other_restraint
             || (before.held, before.remembered, &before.reserved)
                 != (after.held, after.remembered, &after.reserved);
-        let restraint = Restraint::of(&after);
-        let (old, new) = (before.content.unwrap_or_default(), after.content.unwrap_or_default());
+        let content = after.content.clone().unwrap_or_default();
+        let carried = self.runs.all.get_mut(&id).map(|run| (run.carry(&content), run.carried.clone()));
+        let (was_carried, carried) = carried.unwrap_or_default();
+        let (old, new) = (with(before.content.as_ref(), &was_carried), with(Some(&content), &carried));
         if hold_changed {
-            self.dirty.extend(self.queue.blocked_by(Blocker::Hub));
             // The hub drops statuses that it cannot place, as it may have done during the hold.
             new.clauses().for_each(|clause| self.reports.repeat_status(clause.key()));
         }
         for (key, clause) in new.changes_since(&old) {
             self.update_claim(&id, key, clause);
         }
-        for key in new.clauses().take_while(|_| has_other_restraint).map(Clause::key) {
-            let Some(tracked) = self.objects.get_mut(key) else { continue };
-            tracked.offers.entry(id.clone()).and_modify(|offer| offer.restraint = restraint);
-            self.dirty.extend((tracked.offers.len() > 1).then(|| key.clone()));
+        if has_other_restraint || reserves_next(&before) || reserves_next(&after) {
+            for key in new.clauses().map(Clause::key) {
+                let Some(tracked) = self.objects.get_mut(key) else { continue };
+                if let Some(offer) = tracked.offers.get_mut(&id) {
+                    offer.restraint = restraint;
+                    offer.is_outgoing = is_outgoing(&after, key);
+                }
+                if tracked.offers.len() > 1 {
+                    self.dirty.insert(key.clone());
+                }
+            }
         }
-        if has_other_terms {
+        if has_other_terms || before.owns != after.owns {
             new.clauses().for_each(|clause| self.update_claim(&id, clause.key(), Some(clause)));
         }
+        self.wake_objects_of(&id);
+        hold_changed
     }
 
     /// Returns whether its terms have changed.
@@ -77,12 +123,19 @@ impl Agent {
         let terms = after.and_then(|unit| unit.terms.as_deref());
         let is_new = terms.is_some() && !self.runs.all.contains_key(id);
         self.runs.all.extend(is_new.then(|| (id.clone(), Run::new(RunRecord::default(), None, now))));
-        let Some(run) = self.runs.all.get_mut(id) else { return false };
+        let Some(run) = self.runs.all.get_mut(id) else {
+            self.takers.update(id, None, false);
+            return false;
+        };
         let (earlier, hooks) = (essence(&run.terms), run.hooks().to_vec());
         let was_partial = run.is_partial();
         terms.into_iter().for_each(|terms| run.set_terms(terms, now));
         let has_other_terms = !is_new && essence(&run.terms) != earlier;
 
+        // A stored copy has no terms, and its setback stands until the hub has spoken.
+        if self.has_picture {
+            self.takers.update(id, terms, run.content_terms().is_none());
+        }
         let empty = Unit::default();
         let (old, new) = (
             before.content.as_ref().unwrap_or(&empty),
@@ -100,6 +153,13 @@ impl Agent {
                 (None, Some(_)) if self.claims.is_void(key, id) => {}
                 (None, Some(dropped))
                     if !dropped.is_hook() && self.claims.is_unproven(key, id) && is_absent(key) => {}
+                // It was never applied, and to carry it would apply it out of turn.
+                (None, Some(dropped))
+                    if run.is_partial()
+                        && !dropped.is_hook()
+                        && is_absent(key)
+                        && self.objects.get(key).is_none_or(|tracked| tracked.confirmed.is_none())
+                        && !before.remembered => {}
                 (None, Some(dropped)) => {
                     run.drop_clause(dropped);
                     self.runs.leftover_of.entry(key.clone()).or_default().insert(id.clone());
@@ -109,25 +169,35 @@ impl Agent {
             }
         }
         taken_back.iter().for_each(|key| run.take_back(key));
-        match after {
-            Some(unit) if !unit.held => {
+        match after.filter(|_| !terms.is_some_and(|terms| terms.departs)) {
+            Some(unit) if unit.held => {}
+            Some(unit) => {
                 let is_reverted = Restraint::of(unit) == Restraint::Reverted;
                 if !is_reverted && (was_partial || run.is_partial()) {
                     run.carry_on(old, new, now);
                 }
                 run.aim_at(new, is_reverted, now)
             }
-            None if run.departure.is_none() => {
-                run.depart(if before.remembered { Departure::Uncertain } else { Departure::Known }, now);
-                self.runs.pruning.insert(id.clone());
+            None => {
+                if run.departure.is_none() {
+                    run.depart(if before.remembered { Departure::Uncertain } else { Departure::Known }, now);
+                }
             }
-            _ => {}
         }
+        // One that has departed stays only for as long as its fallback does.
+        if run.departure.is_some() {
+            self.runs.pruning.insert(id.clone());
+        }
+        let is_between_contents = self.runs.pruning.contains(id) || !after.is_some_and(is_at_rest);
+        run.since = run.since.or(Some(self.takers.beginning())).filter(|_| is_between_contents);
         let leftovers = run.leftovers.clauses().filter(|_| has_other_terms);
         self.dirty.extend(hooks.iter().chain(leftovers).map(|clause| clause.key().clone()));
         taken_back.into_iter().for_each(|key| self.runs.forget_leftover(key, id));
         self.runs.touched.insert(id.clone());
-        self.reports.review_holdings();
+        let siblings = Vec::from_iter(id.siblings_in(&self.runs.all).map(|(other, _)| other.clone()));
+        self.runs.touched.extend(siblings.into_iter().filter(|other| self.runs.pruning.contains(other)));
+        self.classify(id);
+        self.reports.review_holding(id);
         self.summon_hooks(id);
         has_other_terms
     }
@@ -138,8 +208,8 @@ impl Agent {
             self.objects.get(key).into_iter().flat_map(|tracked| tracked.offers.keys().cloned()),
         );
         for id in units {
-            let clause =
-                self.receiver.units().get(&id).and_then(|unit| unit.content.as_ref()?.get(key)).cloned();
+            let own = self.receiver.units().get(&id).and_then(|unit| unit.content.as_ref()?.get(key));
+            let clause = own.or_else(|| self.runs.all.get(&id)?.carried.get(key)).cloned();
             clause.iter().for_each(|clause| self.update_offer(&id, key, Some(clause)));
         }
     }
@@ -174,7 +244,11 @@ impl Agent {
             if tracked.offers.values().all(|offer| offer.digest() != last.digest()) {
                 self.ran.remove(&last.digest());
             }
-            let withdrawal = Withdrawal { unit: id.clone(), forbids_pruning: last.options.forbids_pruning };
+            let content = self.receiver.units().get(id).and_then(|unit| unit.content.as_ref());
+            let has_left = last.is_of_a_binding && content.is_none_or(|content| content.object_count() == 0);
+            let since = has_left.then(|| self.takers.beginning());
+            let withdrawal =
+                Withdrawal { unit: id.clone(), forbids_pruning: last.options.forbids_pruning, since };
             tracked.withdrawal = (!tracked.is_wanted()).then_some(withdrawal);
         }
         self.actions.extend(self.reloads.update_user(key, &configs, &tracked.configs()));
@@ -207,6 +281,7 @@ impl Agent {
         let hash = self.reloads.hash(&configs);
         let stamped =
             hash.filter(|_| !configs.is_empty()).and_then(|hash| configs::stamped(&clause.manifest, hash));
+        let unit = self.receiver.units().get(id);
         let rule = clause.handling.as_ref().filter(|handling| !handling.ready_if.is_empty());
         Offer {
             clause: Clause {
@@ -217,7 +292,9 @@ impl Agent {
             priority: terms.map_or(DEFAULT_PRIORITY, |terms| terms.priority),
             identity,
             is_of_a_binding: terms.is_none(),
-            restraint: self.receiver.units().get(id).map(Restraint::of).unwrap_or_default(),
+            restraint: unit.map(Restraint::of).unwrap_or_default(),
+            owns: unit.is_some_and(|unit| unit.owns),
+            is_outgoing: unit.is_some_and(|unit| is_outgoing(unit, clause.key())),
             rule: rule.map(|rule| Arc::new(Rule::compile(&rule.ready_if, &rule.failed_if))),
             lacks_its_stamp: hash.is_none(),
             configs,

@@ -1,9 +1,10 @@
 //! What to do about one wanted object, decided from the current state alone.
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
-use spokesync_proto::{GroupKind, ObjectKey, UnitId, wire::terms::Drift};
-use spokesync_runtime::Identity;
+use serde_json::json;
+use spokesync_proto::{GroupKind, Manifest, ObjectKey, UnitId, wire::terms::Drift};
+use spokesync_runtime::{Identity, ResourceType};
 
 use super::{
     Agent, Apply, Cause, Operation, Task,
@@ -13,7 +14,7 @@ use super::{
     staging::Restraint,
     tracked::{Offer, Tracked},
 };
-use crate::object::{Live, Origin, Problem, Removal};
+use crate::object::{Live, Origin, Problem, Removal, holds_data};
 
 #[expect(clippy::large_enum_variant, reason = "it is returned and matched, never stored")]
 pub enum Step {
@@ -49,6 +50,9 @@ impl Agent {
         let is_confirmed = offer.as_ref().is_some_and(|offer| tracked.confirmed == Some(offer.digest()));
         let health = tracked.health();
         let waiting = |standing| if is_confirmed { health.clone() } else { standing };
+        if offer.as_ref().is_some_and(|offer| offer.options.is_skipped) {
+            return (Step::Rest, Standing::Applied);
+        }
         if offer.as_ref().is_some_and(|offer| offer.lacks_its_stamp) {
             return (Step::Rest, Standing::Unknown);
         }
@@ -65,7 +69,9 @@ impl Agent {
         if !kind.listed {
             return (Step::Rest, waiting(Standing::Unknown));
         }
-        let Some(offer) = offer else { return (Step::Rest, Standing::Applied) };
+        let Some((offer, unit)) = offer.zip(tracked.winner().map(|(id, _)| id.clone())) else {
+            return (Step::Rest, Standing::Applied);
+        };
         let live = tracked.live.as_ref();
         if self.ran.contains(&offer.digest()) && live.is_none_or(|live| live.deleting) {
             return (Step::Rest, Standing::Applied);
@@ -99,7 +105,7 @@ impl Agent {
         }
         match self.obstacle(key, tracked, &offer, now) {
             Some((blocker, problem)) => (Step::Wait(blocker), problem.map_or(standing, Standing::Failed)),
-            None => (Step::Run(self.write(key, tracked, &offer)), standing),
+            None => (Step::Run(self.write(key, tracked, unit, &offer)), standing),
         }
     }
 
@@ -111,6 +117,7 @@ impl Agent {
         tracked.outran_store |= live.and_then(|live| live.stamp).is_some_and(|stamp| stamp != offer.digest());
         let is_ocms = live.is_some_and(|live| live.owners_but_ocm.is_some());
         if is_ocms
+            || tracked.must_be_claimed(offer)
             || !(tracked.is_left_alone() || tracked.is_in_step(&offer.clause.manifest, &self.hub_id, &kept))
         {
             return false;
@@ -118,7 +125,9 @@ impl Agent {
         (tracked.confirmed, tracked.failure, tracked.outran_store) = (Some(offer.digest()), None, false);
         tracked.holder = tracked.winner().map(|(id, _)| id.clone());
         tracked.live.iter_mut().for_each(Live::forget_body);
-        self.ledger_outdated |= offer.options.expires && self.ran.insert(offer.digest());
+        if offer.options.expires && self.ran.insert(offer.digest()) {
+            self.ledger.review();
+        }
         true
     }
 
@@ -134,6 +143,10 @@ impl Agent {
         }
         if let Some(problem) = self.suspension.stops(live) {
             return Some((Blocker::Resumption, problem));
+        }
+        if let Some(mark) = live.and_then(|live| live.excluded_by) {
+            let message = format!("a change to it waits because of {mark} on the cluster's object");
+            return Some((Blocker::Resumption, Some(Problem::new("Suspended", message))));
         }
         if let problem @ Some(_) = self.runs.suspension(tracked, offer) {
             return Some((Blocker::Turn, problem));
@@ -183,11 +196,11 @@ impl Agent {
         let units = self.receiver.units();
         let stamp = tracked.live.as_ref().and_then(|live| live.stamp);
         // A held unit may have delivered this object after its content was last stored.
-        let may_hold = |(id, unit): &(&UnitId, &spokesync_proto::KeptUnit)| {
-            unit.remembered && unit.reserved.objects.contains(key) && !tracked.offers.contains_key(id)
+        let may_hold = |id: &&UnitId| {
+            units.get(*id).is_some_and(|unit| unit.remembered) && !tracked.offers.contains_key(id)
         };
-        if let Some((holder, _)) =
-            units.iter().find(may_hold).filter(|_| stamp.is_some_and(|s| s != offer.digest()))
+        if let Some(holder) =
+            self.reservations.of(key).find(may_hold).filter(|_| stamp.is_some_and(|s| s != offer.digest()))
         {
             return Some((Blocker::Hub, Some(held_by(holder))));
         }
@@ -230,7 +243,7 @@ impl Agent {
             && self.kinds.get(&GroupKind::namespace()).is_some_and(|kind| kind.problem.is_none())
     }
 
-    fn write(&self, key: &ObjectKey, tracked: &Tracked, offer: &Offer) -> Operation {
+    fn write(&self, key: &ObjectKey, tracked: &Tracked, unit: UnitId, offer: &Offer) -> Operation {
         let operation = |task| Operation {
             key: key.clone(),
             resource: resource_of(&offer.clause),
@@ -245,27 +258,44 @@ impl Agent {
                 owners: owners.clone(),
             });
         }
+        let (must_be_claimed, is_left_alone) = (tracked.must_be_claimed(offer), tracked.is_left_alone());
         let cause = match live {
             None => Cause::Missing,
+            Some(_) if is_left_alone => Cause::Changed,
             Some(live) if live.origin == Origin::Foreign && tracked.confirmed.is_none() => Cause::Foreign,
+            Some(_) if must_be_claimed => Cause::Changed,
             Some(live) if live.stamp.or(tracked.confirmed) == Some(offer.digest()) => Cause::Drifted,
             Some(_) => Cause::Changed,
         };
         operation(Task::Apply(Apply {
-            manifest: offer.clause.manifest.clone(),
+            manifest: if is_left_alone {
+                bare(&offer.clause.manifest)
+            } else {
+                offer.clause.manifest.clone()
+            },
+            unit,
             cause,
             uid: live.map(|live| live.uid.clone()),
-            created: live.is_none_or(|live| live.origin == Origin::Created),
+            created: must_be_claimed || live.is_none_or(|live| live.origin == Origin::Created),
             kept: if live.is_some() { self.kept_fields(key, offer) } else { Vec::new() },
             preserved: if live.is_some() { preserved(offer) } else { Vec::new() },
-            replaceable: offer.options.allows_replacement
-                && cause != Cause::Drifted
+            replaceable: cause != Cause::Drifted
                 && live.is_some_and(|live| {
-                    Removal::of(&key.kind, live.origin, live.prune) == Some(Removal::Delete)
+                    (offer.options.allows_replacement || live.allows_replacement && !holds_data(&key.kind))
+                        && Removal::of(key, live.origin, live.prune) == Some(Removal::Delete)
                 }),
             bare_namespace: self.wanted_namespace(&key.namespace, &offer.identity).is_none(),
         }))
     }
+}
+
+/// With nothing of its content, for an object that is to get the stamps and no other change.
+fn bare(manifest: &Manifest) -> Arc<Manifest> {
+    let Manifest { key, version, resource, .. } = manifest;
+    let api_version = ResourceType::new(key.kind.group(), version, "", "").api_version();
+    let object =
+        json!({"apiVersion": api_version, "kind": key.kind.kind(), "metadata": {"name": &*key.name}});
+    Manifest::new(key.clone(), version, resource, object).with_digest(manifest.digest()).into()
 }
 
 fn preserved(offer: &Offer) -> Vec<String> {
@@ -277,8 +307,8 @@ pub fn rivalry(tracked: &Tracked, offer: &Offer) -> Option<Problem> {
     let (rival, _) = tracked
         .offers
         .iter()
-        .find(|(_, other)| other.digest() != offer.digest())
-        .filter(|_| !tracked.is_left_alone())?;
+        .find(|(_, other)| other.digest() != offer.digest() && !other.options.is_skipped)
+        .filter(|_| !tracked.is_left_alone() && !offer.options.is_skipped && !offer.is_outgoing)?;
     match tracked.winner() {
         Some((_, chosen)) if chosen.digest() == offer.digest() => None,
         Some((winner, chosen))

@@ -2,57 +2,37 @@
 
 use std::mem;
 
-use spokesync_proto::{Clause, ObjectKey, UnitId, wire::Terms};
+use spokesync_proto::{Clause, ObjectKey, UnitId};
 
 use super::{
     Agent,
     kinds::Kind,
+    offers::is_at_rest,
     run::{Departure, Run, Step, rank},
     runs::Runs,
+    takers::arrivals,
     tracked::Tracked,
 };
 use crate::object::Origin;
 
+/// Why a removal is not even asked for yet.
+pub struct Reprieve {
+    pub reason: String,
+    /// It will not end by itself.
+    pub may_last: bool,
+}
+
 impl Runs {
-    /// A run whose next render may want what this one has dropped.
-    pub fn possible_taker(&self, run: &Run) -> Option<(&UnitId, &Run)> {
-        let sources = run.content_terms().map_or(&[][..], |content| &content.sources);
-        let may_want_them = |Terms { awaited_sources, may_last, suspended, .. }: &Terms| {
-            let shared = || awaited_sources.iter().filter(|scope| sources.contains(scope));
-            let is_a_sibling = shared().any(|scope| scope.starts_with("Delivery/"));
-            match may_last {
-                // A wait without end must not keep another Delivery from being deleted.
-                true if run.departure.is_some() => is_a_sibling,
-                // What its Delivery has gone back from may never be rendered in full.
-                true if run.progress.is_reverted && is_a_sibling && !suspended => false,
-                _ => shared().next().is_some(),
-            }
-        };
-        self.all.iter().find(|(_, other)| may_want_them(&other.terms))
-    }
-
-    /// What a run's removals wait for before they are even asked for.
-    pub fn reason_to_keep(&self, run: &Run) -> Option<String> {
-        match self.possible_taker(run) {
-            _ if run.is_orphaning() => None,
-            _ if run.terms.suspended => Some("it is suspended".into()),
-            Some((id, other)) => {
-                let state = if other.terms.suspended { "is suspended" } else { "has yet to arrive" };
-                Some(format!("{id} {state}, and may want its objects"))
-            }
-            None => (run.departure.is_none() && !run.is_complete())
-                .then(|| "its new revision is not ready".into()),
-        }
-    }
-
-    pub fn departing_dependant(&self, id: &UnitId) -> Option<&UnitId> {
+    pub fn departing_dependant<'a>(&'a self, id: &'a UnitId) -> Option<&'a UnitId> {
         let needs_it = |run: &Run| {
             run.content_terms()
                 .is_some_and(|content| content.needs.iter().any(|need| UnitId::from(&**need) == *id))
         };
-        self.pruning.iter().find(|other| {
-            *other != id && self.all.get(other).is_some_and(|run| run.departure.is_some() && needs_it(run))
-        })
+        let is_departing =
+            |other: &UnitId, run: &Run| run.departure.is_some() && self.pruning.contains(other);
+        id.siblings_in(&self.all)
+            .find(|(other, run)| is_departing(other, run) && needs_it(run))
+            .map(|(other, _)| other)
     }
 
     /// The run that must remove this leftover instead: it waits for its dependants to go, and the object
@@ -60,19 +40,23 @@ impl Runs {
     fn heir(&self, from: &UnitId, key: &ObjectKey) -> Option<UnitId> {
         let stands_in_its_way =
             |other: &ObjectKey| other == key || key.kind.is_namespace() && other.namespace == key.name;
-        let waiting = self.pruning.iter().filter_map(|other| self.all.get_key_value(other));
+        let waiting = self.awaiting_dependants.iter().filter_map(|other| self.all.get_key_value(other));
         waiting
             .filter(|(other, _)| self.identity(other) == self.identity(from))
-            .filter(|(other, run)| {
-                run.step() == Some(&Step::Permit) && self.departing_dependant(other).is_some()
-            })
+            .filter(|(other, run)| self.awaits_dependants(other, run))
             .find(|(_, run)| run.remaining.iter().any(|(_, other)| stands_in_its_way(other)))
             .map(|(other, _)| other.clone())
     }
 
-    /// Returns whether any of its leftovers had an heir.
-    pub fn bequeath(&mut self, id: &UnitId) -> bool {
-        let Some(run) = self.all.get(id).filter(|run| run.step() == Some(&Step::Clear)) else { return false };
+    fn awaits_dependants(&self, id: &UnitId, run: &Run) -> bool {
+        run.step() == Some(&Step::Permit) && self.departing_dependant(id).is_some()
+    }
+
+    /// Returns the heirs of its leftovers, each with what it has got.
+    fn bequeath(&mut self, id: &UnitId) -> Vec<(UnitId, Clause)> {
+        let may_have_heirs =
+            |run: &&Run| run.step() == Some(&Step::Clear) && !self.awaiting_dependants.is_empty();
+        let Some(run) = self.all.get(id).filter(may_have_heirs) else { return Vec::new() };
         let is_contested = |clause: &&Clause| {
             clause.key().kind.is_namespace() || self.leaving(clause.key()).nth(1).is_some()
         };
@@ -88,12 +72,7 @@ impl Runs {
             }
             self.forget_leftover(key, id);
         }
-        !bequests.is_empty()
-    }
-
-    /// Whether the object may yet be wanted, so that its removal must not be asked for.
-    pub fn keeps(&self, key: &ObjectKey) -> bool {
-        self.leaving(key).any(|(_, run)| self.reason_to_keep(run).is_some())
+        bequests
     }
 
     /// Whether all that is to go before the object has gone.
@@ -107,13 +86,108 @@ impl Runs {
 
     /// `is_accounted_for` is whether some unit is known to have let go of it.
     pub fn orphans(&self, key: &ObjectKey, is_accounted_for: bool) -> bool {
-        let may_have_had_it = |run: &Run| run.is_orphaning() && run.departure == Some(Departure::Uncertain);
         self.leaving(key).any(|(_, run)| run.is_orphaning())
-            || !is_accounted_for && self.pruning.iter().filter_map(|id| self.all.get(id)).any(may_have_had_it)
+            || !is_accounted_for && !self.searching.is_empty()
     }
 }
 
 impl Agent {
+    /// A unit in one of these scopes that may want what a change, which began at this count, has dropped.
+    fn taker(
+        &self,
+        scopes: &[String],
+        since: u64,
+        counts: impl Fn(&UnitId, &Run) -> bool,
+    ) -> Option<Reprieve> {
+        let takers = scopes.iter().flat_map(|scope| self.takers.holding(scope, since));
+        let (id, taker) =
+            takers.filter_map(|id| self.runs.all.get_key_value(id)).find(|(id, taker)| counts(id, taker))?;
+        let state = if taker.terms.suspended { "is suspended" } else { "has yet to arrive" };
+        Some(Reprieve {
+            reason: format!("{id} {state}, and may want its objects"),
+            may_last: taker.terms.may_last,
+        })
+    }
+
+    /// What a run's removals wait for before they are even asked for.
+    pub(super) fn reason_to_keep(&self, id: &UnitId, run: &Run) -> Option<Reprieve> {
+        if run.is_orphaning() {
+            return None;
+        }
+        if run.terms.suspended {
+            return Some(Reprieve { reason: "it is suspended".into(), may_last: true });
+        }
+        let mut scopes = run.content_terms().map(|content| content.sources.clone()).unwrap_or_default();
+        if run.step() == Some(&Step::Permit) {
+            scopes.extend([arrivals(""), arrivals(&run.terms.identity)]);
+        }
+        // What its Delivery has gone back from may never be rendered in full.
+        let is_given_up = |other: &UnitId, taker: &Run| {
+            let is_of_its_delivery = other == id || id.is_sibling_of(other);
+            run.progress.is_reverted && is_of_its_delivery && taker.terms.may_last && !taker.terms.suspended
+        };
+        let since = run.since.unwrap_or(self.takers.setback_count());
+        self.taker(&scopes, since, |other, taker| !is_given_up(other, taker)).or_else(|| {
+            let is_unready = run.departure.is_none() && !run.is_complete();
+            is_unready.then(|| Reprieve {
+                reason: "its new revision is not ready".into(),
+                may_last: run.is_partial(),
+            })
+        })
+    }
+
+    /// Why the object may yet be wanted, so that its removal must not be asked for.
+    pub(super) fn reprieve(&self, key: &ObjectKey) -> Option<Reprieve> {
+        self.runs
+            .leaving(key)
+            .find_map(|(id, run)| self.reason_to_keep(id, run))
+            .or_else(|| self.taker(&[arrivals("")], self.binding_left_at(key)?, |_, _| true))
+    }
+
+    /// See `Withdrawal::since`. After a restart, all that is known is the earliest of them.
+    pub(super) fn binding_left_at(&self, key: &ObjectKey) -> Option<u64> {
+        match &self.objects.get(key)?.withdrawal {
+            Some(withdrawal) => withdrawal.since,
+            None if self.is_accounted_for(key) => None,
+            None => self.bindings_left_at,
+        }
+    }
+
+    /// Returns whether the run has moved.
+    pub(super) fn advance_pruning(&mut self, id: &UnitId) -> bool {
+        let bequests = self.runs.bequeath(id);
+        for (heir, clause) in &bequests {
+            self.ledger.review_unit(heir);
+            self.runs.touched.insert(heir.clone());
+            self.dirty.insert(clause.key().clone());
+        }
+        let has_moved = self.tick_off_leftovers(id);
+        self.classify(id);
+        has_moved || !bequests.is_empty()
+    }
+
+    /// Keeps the subsets of the pruning runs up to date.
+    pub(super) fn classify(&mut self, id: &UnitId) {
+        let runs = &mut self.runs;
+        let run = runs.all.get(id).filter(|_| runs.pruning.contains(id));
+        let awaits_dependants = run.is_some_and(|run| runs.awaits_dependants(id, run));
+        let is_searching =
+            run.is_some_and(|run| run.is_orphaning() && run.departure == Some(Departure::Uncertain));
+        let is_a_tenants = run.is_some_and(|run| run.departure.is_some() && !run.terms.identity.is_empty());
+        // Another run may be waiting for an object that this one will now keep.
+        runs.has_new_heirs |= awaits_dependants && !runs.awaiting_dependants.contains(id);
+        for (set, is_in) in [
+            (&mut runs.awaiting_dependants, awaits_dependants),
+            (&mut runs.searching, is_searching),
+            (&mut runs.of_tenants, is_a_tenants),
+        ] {
+            if is_in {
+                set.insert(id.clone())
+            } else {
+                set.remove(id)
+            };
+        }
+    }
     /// Nothing of the leftover is ours to remove any longer.
     pub(super) fn is_gone(&self, key: &ObjectKey) -> bool {
         let is_known =
@@ -124,7 +198,11 @@ impl Agent {
                 && self.live(key).is_none_or(|live| live.origin == Origin::Foreign)
     }
 
-    pub(super) fn tick_off_leftovers(&mut self, id: &UnitId) -> bool {
+    fn tick_off_leftovers(&mut self, id: &UnitId) -> bool {
+        // What it carries is on offer, and would pass for taken over.
+        if self.runs.all.get(id).is_some_and(|run| run.carried.object_count() > 0) {
+            return false;
+        }
         let highest = |agent: &Self| agent.runs.all.get(id)?.remaining.last().cloned();
         let before = highest(self).map(|(rank, _)| rank);
         // A delete hook has yet to create its object.
@@ -137,9 +215,7 @@ impl Agent {
         let Some(run) = self.runs.all.get(id) else { return false };
         let is_over = run.remaining.is_empty()
             && run.departure.is_none_or(|departure| run.is_complete() && self.has_found_all(run, departure));
-        if run.departure.is_some() {
-            self.reports.review_holdings();
-        }
+        self.reports.review_holding(id);
         if is_over {
             self.finish_pruning(id);
         }
@@ -170,11 +246,21 @@ impl Agent {
         let leftovers = mem::take(&mut run.leftovers);
         run.last_pruned =
             u32::try_from(leftovers.object_count()).ok().filter(|count| *count > 0).or(run.last_pruned);
-        if run.departure.is_some() {
+        if self.receiver.units().get(id).is_some_and(is_at_rest) {
+            run.since = None;
+        }
+        // A rollback would need the run's terms.
+        if run.departure.is_some() && !self.staging.fallbacks.contains_key(id) {
             self.runs.all.remove(id);
         }
-        leftovers.clauses().map(Clause::key).for_each(|key| self.runs.forget_leftover(key, id));
+        for key in leftovers.clauses().map(Clause::key) {
+            self.runs.forget_leftover(key, id);
+            self.dirty.insert(key.clone());
+        }
+        let siblings = Vec::from_iter(id.siblings_in(&self.runs.all).map(|(other, _)| other.clone()));
+        self.runs
+            .touched
+            .extend(siblings.into_iter().filter(|other| self.runs.awaiting_dependants.contains(other)));
         self.reports.review_unit(id);
-        self.reports.review_holdings();
     }
 }

@@ -89,6 +89,13 @@ impl Queue {
         self.lines.get(&Place::Blocked(blocker)).into_iter().flatten().cloned()
     }
 
+    pub fn blocker(&self, key: &ObjectKey) -> Option<&Blocker> {
+        match self.places.get(key)? {
+            Place::Blocked(blocker) => Some(blocker),
+            Place::Ready(_) => None,
+        }
+    }
+
     /// The objects that wait for their next attempt, the earliest first.
     pub fn retries(&self) -> impl Iterator<Item = (Instant, &ObjectKey)> {
         let timed = self.lines.iter().filter_map(|(place, keys)| match place {

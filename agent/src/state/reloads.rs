@@ -92,7 +92,8 @@ impl Agent {
     pub(super) fn awaits_configs(&self, offer: &Offer) -> bool {
         let is_coming = |key| {
             let tracked = self.objects.get(key).filter(|tracked| tracked.failure.is_none())?;
-            let offer = tracked.choice().filter(|offer| !offer.clause.is_hook())?;
+            let offer =
+                tracked.choice().filter(|offer| !offer.clause.is_hook() && !offer.options.is_skipped)?;
             let is_left = self.runs.drift_mode(tracked, offer) != Drift::Correct
                 || self.runs.suspension(tracked, offer).or(tracked.forbidden_adoption(offer)).is_some();
             Some(tracked.confirmed != Some(offer.digest()) && self.runs.is_due(tracked, offer) && !is_left)

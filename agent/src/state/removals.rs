@@ -1,9 +1,13 @@
 //! What to do about an object that no unit wants. The agent knows what would go, and the hub knows
 //! how much of the fleet that is: so the agent asks, and removes nothing without a permit.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
-use spokesync_proto::{Digest, ObjectKey, REMOVAL_SAMPLE, wire};
+use spokesync_proto::{Digest, ObjectKey, REMOVAL_SAMPLE, UnitId, wire};
+use spokesync_runtime::Identity;
 
 use super::{
     Agent, Operation, Remove, Task,
@@ -11,7 +15,12 @@ use super::{
     plan::{Obstacle, Step, terminating},
     queue::Blocker,
 };
-use crate::object::{Origin, Problem, Removal};
+use crate::object::{Origin, Problem, Removal, Retention};
+
+/// How long the rights that tenants need to remove their objects are kept for that. A tenant must not be able to
+/// keep them by never finishing.
+const TIME_FOR_TENANTS: Duration = Duration::from_secs(120);
+const LOOK_AGAIN: Duration = Duration::from_millis(500);
 
 pub struct Removals {
     /// Each with its UID's digest, and its serial number.
@@ -19,7 +28,8 @@ pub struct Removals {
     /// The sum of those digests.
     id: Digest,
     serial: u64,
-    permitted: BTreeMap<ObjectKey, Digest>,
+    /// Each with its UID's digest, and since when.
+    permitted: BTreeMap<ObjectKey, (Digest, Instant)>,
     /// Of the hub, when it last wanted all that is here.
     pub installation: String,
 }
@@ -33,7 +43,7 @@ impl Removals {
     /// Returns whether the object with this UID has its permit.
     fn ask(&mut self, key: &ObjectKey, uid: &str) -> bool {
         let uid = Digest::of(uid);
-        let is_permitted = self.permitted.get(key) == Some(&uid);
+        let is_permitted = self.permitted.get(key).is_some_and(|(known, _)| *known == uid);
         if !is_permitted && self.awaiting.get(key).is_none_or(|(known, _)| *known != uid) {
             self.cancel(key);
             self.serial += 1;
@@ -55,11 +65,11 @@ impl Removals {
     }
 
     /// Returns whether any object has got its permit.
-    pub fn permit(&mut self, up_to: u64) -> bool {
+    pub fn permit(&mut self, up_to: u64, now: Instant) -> bool {
         let before = self.awaiting.len();
         for (key, (uid, _)) in self.awaiting.extract_if(.., |_, (_, serial)| *serial <= up_to) {
             self.id = self.id.combine(uid, u128::wrapping_sub);
-            self.permitted.insert(key, uid);
+            self.permitted.insert(key, (uid, now));
         }
         self.awaiting.len() < before
     }
@@ -76,11 +86,9 @@ impl Agent {
         }
         let forbidden = tracked.withdrawal.as_ref().filter(|last| last.forbids_pruning).map(|_| false);
         let live = tracked.live.as_ref();
-        let how = live.and_then(|live| Removal::of(&key.kind, live.origin, forbidden.or(live.prune)));
+        let how = live.and_then(|live| Removal::of(key, live.origin, forbidden.or(live.prune)));
         let is_orphaned = self.runs.orphans(key, self.is_accounted_for(key));
-        let how = how.map(|how| {
-            if is_orphaned { Removal::Release("its Delivery has deletionPolicy Orphan") } else { how }
-        });
+        let how = how.map(|how| if is_orphaned { Removal::Release(Retention::Orphaned) } else { how });
         let Some((live, how)) = live.zip(how).filter(|(live, _)| !live.deleting) else {
             self.removals.cancel(key);
             let stuck = live.filter(|live| live.stamp.is_some() && !live.finalizers.is_empty());
@@ -95,7 +103,7 @@ impl Agent {
             return stuck.map_or((idle, None), |live| (Step::Rest, Some(terminating(live))));
         };
         if !kind.listed || kind.problem.is_some() {
-            return (Step::Rest, refusal);
+            return (Step::Rest, refusal.or(kind.problem.clone()));
         }
         let remove = Remove {
             uid: live.uid.clone(),
@@ -108,7 +116,7 @@ impl Agent {
         let binding = tracked.withdrawal.as_ref().and_then(|last| last.unit.as_binding());
         let identity = last.or(binding.map(|_| None)).unwrap_or(live.applied_as.clone());
         let resource = kind.resource.clone();
-        match self.removal_obstacle(key, &remove, now) {
+        match self.removal_obstacle(key, &remove, &identity, now) {
             Some((blocker, problem)) => (Step::Wait(blocker), problem.or(refusal)),
             None => (
                 Step::Run(Operation { key: key.clone(), resource, identity, task: Task::Remove(remove) }),
@@ -117,16 +125,39 @@ impl Agent {
         }
     }
 
-    fn removal_obstacle(&mut self, key: &ObjectKey, remove: &Remove, now: Instant) -> Option<Obstacle> {
-        let (tracked, resource) = (&self.objects[key], &self.kinds[&key.kind].resource.plural);
-        // Unknown is not absent. What no known unit has let go of may be a remembered one's,
-        // from after that was last stored.
-        let may_be_wanted = self.receiver.units().values().any(|unit| {
-            unit.content.is_none()
-                || unit.remembered && !self.is_accounted_for(key)
-                || unit.reserved.covers(key, resource)
-        });
-        if !self.has_picture || may_be_wanted {
+    /// Why a removal waits, if that is no failure and yet may not end by itself.
+    pub(super) fn lasting_wait(&self, key: &ObjectKey, blocker: &Blocker) -> Option<Problem> {
+        match blocker {
+            Blocker::Hub if self.has_picture => self.reservation(key),
+            Blocker::Revision => {
+                let reprieve = self.reprieve(key).filter(|reprieve| reprieve.may_last)?;
+                Some(Problem::new("RemovalWaits", reprieve.reason))
+            }
+            _ => None,
+        }
+    }
+
+    /// One relabelling can end both a tenant's grant and the Delivery of its roles. The tenant's objects are removed
+    /// with those roles, and so go first.
+    fn awaits_tenants(&self, key: &ObjectKey, now: Instant) -> bool {
+        let bears_on_rights = key.kind.is_namespace()
+            || matches!(key.kind.parts(), ("rbac.authorization.k8s.io", _) | ("", "ServiceAccount"));
+        let is_under_way =
+            |id: &UnitId| self.runs.all.get(id).is_some_and(|run| self.departure_obstacle(id, run).is_none());
+        bears_on_rights
+            && self.removals.permitted.get(key).is_some_and(|(_, since)| now < *since + TIME_FOR_TENANTS)
+            && self.runs.of_tenants.iter().any(is_under_way)
+    }
+
+    fn removal_obstacle(
+        &mut self,
+        key: &ObjectKey,
+        remove: &Remove,
+        identity: &Identity,
+        now: Instant,
+    ) -> Option<Obstacle> {
+        let tracked = &self.objects[key];
+        if !self.has_picture || self.reservation(key).is_some() {
             return Some((Blocker::Hub, None));
         }
         // A tenant whose identity has changed may have lost the right to its own object, which then stays.
@@ -136,7 +167,7 @@ impl Agent {
             self.removals.cancel(key);
             return Some((Blocker::Claim, None));
         }
-        if self.runs.keeps(key) {
+        if self.reprieve(key).is_some() {
             self.removals.cancel(key);
             return Some((Blocker::Revision, None));
         }
@@ -159,6 +190,9 @@ impl Agent {
         }
         if remove.how == Removal::DeleteIfEmpty && self.has_unwanted_contents(key) {
             return Some((Blocker::Contents, None));
+        }
+        if identity.is_none() && self.awaits_tenants(key, now) {
+            return Some((Blocker::Until(now + LOOK_AGAIN), None));
         }
         let retry_at = tracked.failure.as_ref()?.retry_at;
         (retry_at > now).then_some((Blocker::Until(retry_at), None))
@@ -201,7 +235,7 @@ impl Agent {
             && self.queue.blocked_by(Blocker::Revision).next().is_none()
         {
             self.removals.installation = current.clone();
-            self.ledger_outdated = true;
+            self.ledger.review();
         }
     }
 
@@ -220,6 +254,8 @@ impl Agent {
             objects: self.objects.len().saturating_sub(permitted.len()) as u64,
             removals: Some(removals),
             suspended: self.suspension.at_home == Some(true),
+            blocked: Some(self.remains.blocked()),
+            left_in_place: Some(self.remains.left_in_place(|key| self.is_wanted(key))),
         })
     }
 }

@@ -39,8 +39,8 @@ pub struct Reports {
     sent_cluster: Option<wire::ClusterReport>,
     facts: Option<wire::Facts>,
     facts_due: bool,
-    holdings_due: bool,
-    sent_holdings: wire::Holdings,
+    due_holdings: BTreeSet<UnitId>,
+    sent_holdings: BTreeMap<UnitId, wire::Holding>,
     tallies: BTreeMap<UnitId, Tally>,
     due_units: BTreeSet<UnitId>,
     due_statuses: BTreeSet<ObjectKey>,
@@ -75,8 +75,8 @@ impl Reports {
         self.due_units.insert(unit.clone());
     }
 
-    pub fn review_holdings(&mut self) {
-        self.holdings_due = true;
+    pub fn review_holding(&mut self, unit: &UnitId) {
+        self.due_holdings.insert(unit.clone());
     }
 
     /// The unit's objects that are not applied and current. One that another owner has won may not count.
@@ -133,7 +133,7 @@ impl Reports {
     }
 
     /// `holdings` are those in the new stream's `Hello`.
-    pub fn repeat_all(&mut self, holdings: wire::Holdings) {
+    pub fn repeat_all(&mut self, holdings: BTreeMap<UnitId, wire::Holding>) {
         self.sent_holdings = holdings;
         (self.cluster_due, self.sent_cluster, self.facts_due) = (true, None, true);
         self.tallies.keys().cloned().collect::<Vec<_>>().iter().for_each(|unit| self.repeat_unit(unit));
@@ -145,12 +145,7 @@ impl Tally {
     /// `None` while a restarted agent is finding out that nothing has changed.
     fn summary(&self, unit: &UnitId, content: &Unit, is_complete: bool) -> Option<wire::UnitReport> {
         let first_few = |problems: &BTreeMap<ObjectKey, Problem>| {
-            let to_wire = |(key, Problem { reason, message }): (&ObjectKey, &Problem)| wire::Problem {
-                object: Some(key.to_wire()),
-                reason: reason.to_string(),
-                message: message.clone(),
-            };
-            problems.iter().take(MAX_PROBLEMS).map(to_wire).collect()
+            problems.iter().take(MAX_PROBLEMS).map(|(key, problem)| problem.to_wire(key)).collect()
         };
         // Counting while it is applying would make a report of each object.
         let unready = self
@@ -187,6 +182,8 @@ impl Agent {
                 let status = self.status_news(&key);
                 bytes += status.as_ref().map_or(0, prost::Message::encoded_len);
                 frame.statuses.extend(status);
+            } else if let Some(unit) = self.reports.due_holdings.pop_first() {
+                bytes += self.add_holding_news(unit, &mut frame);
             } else if let Some(answer) = self.lookups.next_answer() {
                 bytes += prost::Message::encoded_len(&answer);
                 frame.answers.push(answer);
@@ -206,21 +203,33 @@ impl Agent {
         if self.reports.listening && std::mem::take(&mut self.reports.facts_due) {
             frame.facts = self.reports.facts.clone();
         }
-        if self.reports.listening && std::mem::take(&mut self.reports.holdings_due) {
-            frame.holdings = Some(self.holdings()).filter(|holdings| *holdings != self.reports.sent_holdings);
-            frame.holdings.iter().for_each(|holdings| self.reports.sent_holdings = holdings.clone());
+        (bytes > 0 || frame.cluster.is_some() || frame.facts.is_some()).then_some(frame)
+    }
+
+    /// Returns about how many bytes it has added.
+    fn add_holding_news(&mut self, unit: UnitId, frame: &mut wire::AgentFrame) -> usize {
+        let holding = self.holding(&unit);
+        if self.reports.sent_holdings.get(&unit) == holding.as_ref() {
+            return 0;
         }
-        (bytes > 0 || frame.cluster.is_some() || frame.facts.is_some() || frame.holdings.is_some())
-            .then_some(frame)
+        let Some(holding) = holding else {
+            self.reports.sent_holdings.remove(&unit);
+            frame.ended_holdings.push(unit.to_string());
+            return unit.as_str().len();
+        };
+        let bytes = prost::Message::encoded_len(&holding);
+        self.reports.sent_holdings.insert(unit, holding.clone());
+        frame.changed_holdings.push(holding);
+        bytes
     }
 
     pub fn has_reports(&self) -> bool {
-        let Reports { listening, cluster_due, facts_due, holdings_due, due_units, due_statuses, .. } =
+        let Reports { listening, cluster_due, facts_due, due_holdings, due_units, due_statuses, .. } =
             &self.reports;
         *listening
             && (*cluster_due
                 || *facts_due
-                || *holdings_due
+                || !due_holdings.is_empty()
                 || self.lookups.has_news()
                 || !due_units.is_empty()
                 || !due_statuses.is_empty())
@@ -232,10 +241,15 @@ impl Agent {
         let run = self.runs.all.get(unit);
         let is_complete =
             run.is_none_or(Run::is_complete) && self.rehearsals.get(unit).is_none_or(Rehearsal::is_complete);
+        let reversion = self.staging.reversions.get(unit).copied().unwrap_or_default();
+        let fallback =
+            self.staging.fallbacks.get(unit).filter(|_| reversion == wire::unit_report::Reversion::Done);
         let summary = wire::UnitReport {
             timed_out: run.is_some_and(|run| run.has_timed_out),
             last_pruned: run.and_then(|run| run.last_pruned).unwrap_or(0),
-            reversion: self.staging.reversions.get(unit).copied().unwrap_or_default().into(),
+            reversion: reversion.into(),
+            reverted_to: fallback.map(|fallback| fallback.revision.clone()).unwrap_or_default(),
+            removing: self.runs.pruning.contains(unit) || self.remains.has_leaving(unit),
             ..tally.summary(unit, content, is_complete)?
         };
         let summary = Some(summary).filter(|summary| tally.sent.as_ref() != Some(summary))?;

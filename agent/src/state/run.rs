@@ -12,7 +12,7 @@ use spokesync_proto::{
     wire::{ContentTerms, Terms, terms::Drift},
 };
 
-use super::offers::essence;
+use super::{Fallback, offers::essence};
 use crate::object::Hook;
 
 /// What of a run outlasts a restart.
@@ -39,6 +39,9 @@ pub struct Course {
     pub last_pruned: Option<u32>,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub ready_package: String,
+    /// See `Run::since`. It is stored only once there has been a later setback.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub since: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -71,6 +74,8 @@ pub enum Departure {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
     Wave(u32),
+    /// Starts a wave without waiting for it, as some hook runs at the same time.
+    Open(u32),
     Hook(Clause),
     /// Deletes the hooks of one event that ask for it, once all have succeeded.
     Sweep(Vec<Clause>),
@@ -96,6 +101,10 @@ pub struct Run {
     steps: Option<Vec<Step>>,
     /// The leftovers that may still be there, by `rank`.
     pub remaining: BTreeSet<(u32, ObjectKey)>,
+    /// The leftovers of later stages that wait for values. They stay on offer, so that they are repaired.
+    pub carried: Unit,
+    /// While it is between two contents: how many setbacks there had been when that began. See `Takers`.
+    pub since: Option<u64>,
     pub step_began: Instant,
     pub has_timed_out: bool,
     /// Another owner has won one of its objects.
@@ -135,7 +144,11 @@ fn steps_in(content: &Unit, Progress { is_upgrade, is_reverted, .. }: Progress) 
     let events = if is_upgrade { ["pre-upgrade", "post-upgrade"] } else { ["pre-install", "post-install"] };
     let steps = |(wave, hooks): (u32, Vec<&Clause>)| {
         let [before, after] = events.map(|event| hook_steps(hooks.iter().copied(), event));
-        [before, vec![Step::Wave(wave)], after].concat()
+        let mut during = hook_steps(hooks.iter().copied(), Hook::WITH_ITS_WAVE);
+        if !during.is_empty() {
+            during.insert(0, Step::Open(wave));
+        }
+        [before, during, vec![Step::Wave(wave)], after].concat()
     };
     hooks_by_wave.into_iter().flat_map(steps).collect()
 }
@@ -151,7 +164,8 @@ impl Run {
         stored: Option<&Unit>,
         now: Instant,
     ) -> Self {
-        let Course { has_been_ready, progress, departure, interrupted, last_pruned, ready_package } = course;
+        let Course { has_been_ready, progress, departure, interrupted, last_pruned, ready_package, since } =
+            course;
         let fresh = Progress {
             digest: stored.map(Unit::digest).unwrap_or_default(),
             is_upgrade: has_been_ready,
@@ -177,6 +191,8 @@ impl Run {
             last_pruned,
             steps,
             remaining,
+            carried: Unit::default(),
+            since,
             step_began: now,
             has_timed_out,
             has_conflict,
@@ -184,7 +200,7 @@ impl Run {
     }
 
     /// Only what cannot be found out again, as each change of it is a write.
-    pub fn record(&self) -> RunRecord {
+    pub fn record(&self, setback_count: u64) -> RunRecord {
         let has_hooks =
             self.steps.as_ref().is_none_or(|steps| steps.iter().any(|step| matches!(step, Step::Hook(_))));
         let course = Course {
@@ -199,6 +215,7 @@ impl Run {
             interrupted: self.interrupted,
             last_pruned: self.last_pruned,
             ready_package: self.ready_package.clone(),
+            since: self.since.filter(|since| *since < setback_count),
         };
         RunRecord { terms: essence(&self.terms), leftovers: self.leftovers.clone(), course }
     }
@@ -271,12 +288,27 @@ impl Run {
     }
 
     /// A rollback has brought back the content of this one.
-    pub fn return_to(&mut self, package: &str, is_partial: bool) {
-        self.ready_package = package.into();
-        self.terms
-            .content
-            .iter_mut()
-            .for_each(|content| (content.package, content.partial) = (package.into(), is_partial));
+    pub fn return_to(&mut self, Fallback { package, revision, is_partial, .. }: &Fallback) {
+        self.ready_package.clone_from(package);
+        if let Some(content) = &mut self.terms.content {
+            content.package.clone_from(package);
+            content.revision.clone_from(revision);
+            content.partial = *is_partial;
+        }
+    }
+
+    /// Works out `carried` for this content, and returns what it was before.
+    pub fn carry(&mut self, content: &Unit) -> Unit {
+        let mut carried = Unit::default();
+        if self.is_partial() && self.departure.is_none() {
+            let last_wave = content.clauses().map(Clause::wave).max();
+            let later = self
+                .leftovers
+                .clauses()
+                .filter(|clause| !clause.is_hook() && Some(clause.wave()) > last_wave);
+            carried = later.cloned().collect();
+        }
+        std::mem::replace(&mut self.carried, carried)
     }
 
     /// Returns whether its Package is newly known to be ready.
@@ -321,9 +353,13 @@ impl Run {
         (self.progress.hook_failed, self.step_began, self.has_timed_out) = (false, now, false);
     }
 
-    pub fn is_complete(&self) -> bool {
+    /// It has done all that its content asks, even if that lacks some stages.
+    pub fn has_no_steps_left(&self) -> bool {
         self.steps.as_ref().is_some_and(|steps| self.progress.passed >= steps.len())
-            && (self.departure.is_some() || !self.is_partial())
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.has_no_steps_left() && (self.departure.is_some() || !self.is_partial())
     }
 
     /// Some stage waits for values.
@@ -334,7 +370,9 @@ impl Run {
     pub fn is_open(&self, wave: u32) -> bool {
         let reached = self.steps.iter().flatten().take(self.progress.passed.saturating_add(1));
         !(self.has_conflict && self.terms.stops_on_conflict)
-            && reached.into_iter().any(|step| *step == Step::Wave(wave))
+            && reached
+                .into_iter()
+                .any(|step| matches!(step, Step::Wave(own) | Step::Open(own) if *own == wave))
     }
 
     pub fn is_orphaning(&self) -> bool {

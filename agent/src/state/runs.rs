@@ -7,7 +7,7 @@ use std::{
     time::Instant,
 };
 
-use spokesync_proto::{ObjectKey, UnitId, wire::terms::Drift};
+use spokesync_proto::{Clause, ObjectKey, UnitId, wire::terms::Drift};
 use spokesync_runtime::{Identity, identity};
 
 use super::{
@@ -26,6 +26,14 @@ pub struct Runs {
     /// Those that have leftovers, or are departing.
     pub pruning: BTreeSet<UnitId>,
     pub leftover_of: BTreeMap<ObjectKey, BTreeSet<UnitId>>,
+    /// Of those that are pruning: the departing ones that wait for their dependants to go.
+    pub awaiting_dependants: BTreeSet<UnitId>,
+    /// That set has gained one, which may be in the way of any other run.
+    pub has_new_heirs: bool,
+    /// Those that must see every object accounted for before they end. See `has_found_all`.
+    pub searching: BTreeSet<UnitId>,
+    /// Those of tenants.
+    pub of_tenants: BTreeSet<UnitId>,
     /// No run's deadline is earlier.
     pub timer: Option<Instant>,
 }
@@ -33,6 +41,11 @@ pub struct Runs {
 impl Runs {
     pub fn identity(&self, id: &UnitId) -> Identity {
         identity(&self.all.get(id)?.terms.identity)
+    }
+
+    /// Something has happened on which any removal may depend.
+    pub fn touch_pruning(&mut self) {
+        self.touched.extend(self.pruning.iter().cloned());
     }
 
     pub fn leaving<'a>(
@@ -63,7 +76,10 @@ impl Runs {
 
     /// Content that an object has had may be restored at any time.
     pub fn is_due(&self, tracked: &Tracked, offer: &Offer) -> bool {
-        self.offering(tracked, offer).any(|(run, own)| run.is_none_or(|run| run.is_open(own.clause.wave())))
+        let is_its_turn = |run: &Run, clause: &Clause| {
+            run.is_open(clause.wave()) || run.has_no_steps_left() && run.carried.get(clause.key()).is_some()
+        };
+        self.offering(tracked, offer).any(|(run, own)| run.is_none_or(|run| is_its_turn(run, &own.clause)))
             || [tracked.confirmed, tracked.live.as_ref().and_then(|live| live.stamp)]
                 .contains(&Some(offer.digest()))
     }
@@ -74,14 +90,17 @@ impl Runs {
         is_suspended.then(|| Problem::new("Suspended", "a change to it waits, as its Delivery is suspended"))
     }
 
-    /// The strictest mode of those that offer it. Until a run is complete, a difference is no drift.
+    /// The strictest mode of those that offer it. While a run is applying, a difference is no drift.
     pub fn drift_mode(&self, tracked: &Tracked, offer: &Offer) -> Drift {
         let is_changed =
             tracked.live.as_ref().and_then(|live| live.stamp).is_some_and(|stamp| stamp != offer.digest());
-        let modes = self.offering(tracked, offer).map(|(run, _)| {
-            run.filter(|run| run.is_complete()).map_or(Drift::Correct, |run| run.terms.drift())
-        });
-        modes.min().filter(|_| !is_changed).unwrap_or(Drift::Correct)
+        let modes =
+            self.offering(tracked, offer).map(|(run, own)| match run.filter(|run| run.has_no_steps_left()) {
+                Some(_) if own.options.tolerates_drift && tracked.live.is_some() => Drift::Disabled,
+                Some(run) => run.terms.drift(),
+                None => Drift::Correct,
+            });
+        modes.min().filter(|_| !is_changed && !tracked.must_be_claimed(offer)).unwrap_or(Drift::Correct)
     }
 }
 
@@ -89,27 +108,39 @@ impl Agent {
     /// Returns whether objects have to be planned again.
     pub(super) fn advance_runs(&mut self, now: Instant) -> bool {
         if self.runs.timer.take_if(|at| *at <= now).is_some() {
-            self.runs.touched.extend(
-                self.runs.all.iter().filter(|(_, run)| run.deadline().is_some()).map(|(id, _)| id.clone()),
-            );
+            for (id, run) in &self.runs.all {
+                match run.deadline() {
+                    Some(deadline) if deadline <= now => drop(self.runs.touched.insert(id.clone())),
+                    deadline => self.runs.timer = self.runs.timer.into_iter().chain(deadline).min(),
+                }
+            }
         }
-        let mut has_moved = false;
+        self.runs.touched.extend(self.runs.searching.iter().cloned());
+        if mem::take(&mut self.runs.has_new_heirs) {
+            self.runs.touch_pruning();
+        }
+        let mut any_has_moved = false;
         for id in mem::take(&mut self.runs.touched) {
+            let mut has_moved = self.runs.pruning.contains(&id) && self.advance_pruning(&id);
             has_moved |= self.advance(&id, now);
+            if has_moved {
+                self.ledger.review_unit(&id);
+                self.wake_objects_of(&id);
+                self.runs.touched.insert(id);
+                any_has_moved = true;
+            }
         }
-        for id in Vec::from_iter(self.runs.pruning.iter().cloned()) {
-            has_moved |= self.runs.bequeath(&id) | self.tick_off_leftovers(&id) | self.advance(&id, now);
-        }
-        if has_moved {
-            self.ledger_outdated = true;
-            self.wake_those_in_line();
-        }
-        has_moved
+        any_has_moved || self.runs.has_new_heirs || !self.runs.touched.is_empty()
     }
 
-    pub(super) fn wake_those_in_line(&mut self) {
-        self.dirty
-            .extend(self.queue.blocked_by(Blocker::Turn).chain(self.queue.blocked_by(Blocker::Revision)));
+    /// Those that wait for this unit's run.
+    pub(super) fn wake_objects_of(&mut self, id: &UnitId) {
+        let content = self.receiver.units().get(id).and_then(|unit| unit.content.as_ref());
+        let leftovers = self.runs.all.get(id).map(|run| &run.leftovers);
+        let keys = content.into_iter().chain(leftovers).flat_map(|unit| unit.clauses()).map(Clause::key);
+        let waits =
+            |key: &&ObjectKey| matches!(self.queue.blocker(key), Some(Blocker::Turn | Blocker::Revision));
+        self.dirty.extend(keys.filter(waits).cloned());
     }
 
     fn advance(&mut self, id: &UnitId, now: Instant) -> bool {
@@ -135,17 +166,9 @@ impl Agent {
         let has_new_package = is_confirmed && run.note_ready_package();
         let has_moved = has_new_package || before != (run.progress, has_conflict, run.has_timed_out);
         if has_moved {
-            // Looking at the holdings takes all runs, and few of them change with progress.
-            if has_new_package
-                || run.departure.is_some()
-                || !run.remaining.is_empty()
-                || run.content_terms().is_some_and(|content| content.has_chart)
-            {
-                self.reports.review_holdings();
-            }
+            self.reports.review_holding(id);
             self.dirty.extend(hooks.iter().map(|clause| clause.key().clone()));
             self.reports.review_unit(id);
-            self.runs.touched.insert(id.clone());
             self.summon_hooks(id);
         }
         has_moved
@@ -162,6 +185,7 @@ impl Agent {
                     .filter(|live| live.stamp == Some(run.hook_digest(clause)))?
                     .outcome;
             }
+            Step::Open(_) => true,
             Step::Sweep(clauses) => clauses.iter().all(|clause| self.is_swept(clause.key())),
             Step::Wave(wave) => {
                 let content = self.receiver.units().get(id)?.content.as_ref()?;
@@ -176,7 +200,7 @@ impl Agent {
                             || self.removals.is_permitted(key)
                             || self.live(key).is_some_and(|live| live.deleting)
                     })
-                    && self.runs.reason_to_keep(run).is_none()
+                    && self.reason_to_keep(id, run).is_none()
                     && self.runs.departing_dependant(id).is_none()
             }
             Step::Clear => run.remaining.last().is_none_or(|(rank, _)| *rank == 0),

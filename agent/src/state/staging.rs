@@ -1,14 +1,14 @@
 //! What a rollout asks of the agent: to keep the content from before it, to go back to that, and to let no
 //! other unit change what is held behind its gate.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use spokesync_proto::{
     Commit, KeptUnit, ObjectKey, Unit, UnitChange, UnitId,
     wire::{staging::Gate, unit_report::Reversion},
 };
 
-use super::Agent;
+use super::{Agent, run::Run};
 
 /// What a unit had before it first changed in a cycle.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,6 +18,8 @@ pub struct Fallback {
     pub content: Option<Unit>,
     /// See `Run::ready_package`.
     pub package: String,
+    /// See `ContentTerms::revision`.
+    pub revision: String,
     pub is_partial: bool,
 }
 
@@ -26,8 +28,6 @@ pub struct Staging {
     pub fallbacks: BTreeMap<UnitId, Fallback>,
     /// Each stands until its unit is set again.
     pub reversions: BTreeMap<UnitId, Reversion>,
-    /// The units that are `Restraint::Held`.
-    held: BTreeSet<UnitId>,
 }
 
 /// What a rollout makes of a unit's offers.
@@ -60,7 +60,7 @@ impl Staging {
 
     /// Components are rolled back together, so the object then returns to that one, as it was.
     fn sibling_goes_back_to(&self, id: &UnitId, key: &ObjectKey) -> bool {
-        let mut siblings = self.fallbacks.iter().filter(|(other, _)| id.is_sibling_of(other));
+        let mut siblings = id.siblings_in(&self.fallbacks);
         siblings.any(|(_, fallback)| fallback.content.iter().any(|content| content.get(key).is_some()))
     }
 }
@@ -78,10 +78,6 @@ impl Agent {
             self.complete_fallback(id, earlier, is_first_change);
             self.hand_over(id, earlier);
             self.revert(id);
-            match self.receiver.units().get(id).map(Restraint::of) {
-                Some(Restraint::Held) => self.staging.held.insert(id.clone()),
-                _ => self.staging.held.remove(id),
-            };
         }
     }
 
@@ -105,13 +101,18 @@ impl Agent {
             && after.and_then(|after| after.content.as_ref()) != earlier;
         if let Some(staging) = staging.filter(|_| is_first_change) {
             let content = earlier.filter(has_objects).cloned();
-            let (package, is_partial) = self
-                .runs
-                .all
-                .get(id)
-                .map(|run| (run.ready_package.clone(), run.is_partial()))
-                .unwrap_or_default();
-            fallbacks.insert(id.clone(), Fallback { cycle: staging.cycle, content, package, is_partial });
+            let run = self.runs.all.get(id);
+            let fallback = Fallback {
+                cycle: staging.cycle,
+                content,
+                package: run.map(|run| run.ready_package.clone()).unwrap_or_default(),
+                revision: run
+                    .and_then(Run::content_terms)
+                    .map(|terms| terms.revision.clone())
+                    .unwrap_or_default(),
+                is_partial: run.is_some_and(Run::is_partial),
+            };
+            fallbacks.insert(id.clone(), fallback);
         }
         is_first_change
     }
@@ -127,10 +128,10 @@ impl Agent {
         // A component that is added to a Delivery which was here before goes again.
         let was_here = |(other, unit): (&UnitId, &KeptUnit)| {
             let before = fallbacks.get(other).map_or(&unit.content, |fallback| &fallback.content);
-            id.is_sibling_of(other) && before.iter().any(|content| has_objects(&content))
+            before.iter().any(|content| has_objects(&content))
         };
         let was_absent =
-            || earlier.is_some_and(|earlier| !has_objects(&earlier)) && units.iter().any(was_here);
+            || earlier.is_some_and(|earlier| !has_objects(&earlier)) && id.siblings_in(units).any(was_here);
         let Some(mut kept) = fallback.content.clone().or_else(|| was_absent().then(Unit::default)) else {
             return;
         };
@@ -172,6 +173,7 @@ impl Agent {
                     self.staging.fallbacks.get_mut(heir).and_then(|fallback| fallback.content.as_mut());
                 if let Some((kept, clause)) = kept.filter(|kept| kept.get(key).is_none()).zip(clause) {
                     kept.put(clause.clone());
+                    self.ledger.review_unit(heir);
                 }
             }
         }
@@ -185,9 +187,9 @@ impl Agent {
         let reversion = match self.staging.fallbacks.get(id) {
             None => Reversion::Needless,
             Some(Fallback { content: None, .. }) => Reversion::Impossible,
-            Some(Fallback { content: Some(content), package, is_partial, .. }) => {
+            Some(fallback @ Fallback { content: Some(content), .. }) => {
                 self.receiver.revert(id, content.clone());
-                self.runs.all.entry(id.clone()).and_modify(|run| run.return_to(package, *is_partial));
+                self.runs.all.entry(id.clone()).and_modify(|run| run.return_to(fallback));
                 Reversion::Done
             }
         };
@@ -195,10 +197,11 @@ impl Agent {
     }
 
     /// A unit that is to get this object, but not yet.
-    pub(super) fn gatekeeper(&self, key: &ObjectKey) -> Option<&UnitId> {
-        self.staging.held.iter().find(|id| {
+    pub(super) fn gatekeeper<'a>(&'a self, key: &'a ObjectKey) -> Option<&'a UnitId> {
+        self.reservations.of(key).find(|id| {
             self.receiver.units().get(*id).is_some_and(|unit| {
-                unit.reserved.objects.contains(key) && unit.content.iter().all(|had| had.get(key).is_none())
+                Restraint::of(unit) == Restraint::Held
+                    && unit.content.iter().all(|had| had.get(key).is_none())
             })
         })
     }

@@ -28,9 +28,13 @@ fn set(clauses: impl IntoIterator<Item = Clause>) -> Directive {
 
 /// As the API server returns what was created from `manifest`.
 fn stored(manifest: &Manifest, revision: u32) -> RawObject {
-    let body =
-        apply_body(manifest, &Stamps { hub_id: "hub", created: true, identity: None }, Some("uid"), None)
-            .unwrap();
+    let body = apply_body(
+        manifest,
+        &Stamps { hub_id: "hub", created: true, identity: None, unit: None },
+        Some("uid"),
+        None,
+    )
+    .unwrap();
     let mut object: serde_json::Value = serde_json::from_slice(&body).unwrap();
     let owned = |map: &str| {
         let keys = object["metadata"][map].as_object().unwrap().keys();
@@ -46,7 +50,11 @@ fn stored(manifest: &Manifest, revision: u32) -> RawObject {
 
 fn ledger_of(stored: Vec<Clause>) -> Ledger {
     let kinds = stored.iter().map(kinds::resource_of).collect();
-    Ledger { kinds, units: [("a".into(), Some(Unit::from_iter(stored)))].into(), ..Ledger::default() }
+    Ledger {
+        kinds,
+        units: imbl::OrdMap::unit("a".into(), Some(Unit::from_iter(stored))),
+        ..Ledger::default()
+    }
 }
 
 struct Rig {
@@ -220,7 +228,10 @@ fn nothing_is_applied_before_the_ledger_has_its_kind_and_unit() {
     rig.store_works = true;
     rig.agent.handle(Input::Stored(Ok(())), rig.now);
     assert_eq!(rig.poll(), "Missing one");
-    assert!(rig.ledger.has_kind(&key("ConfigMap/x/one").kind) && rig.ledger.units.contains_key(&"a".into()));
+    assert!(
+        rig.ledger.has_kind(&key("ConfigMap/x/one").kind)
+            && rig.ledger.units.contains_key(&spokesync_proto::UnitId::from("a"))
+    );
 }
 
 #[test]
@@ -232,7 +243,7 @@ fn a_ledger_that_is_too_large_stops_nothing_once_the_hub_asks_for_less() {
     assert_eq!(rig.say([unit("a")]), "");
     rig.agent.handle(Input::StoreGivenUp, rig.now);
     assert_eq!(rig.poll(), "Missing a");
-    assert_eq!(Vec::from_iter(rig.ledger.units.into_keys()), ["a".into()]);
+    assert_eq!(Vec::from_iter(rig.ledger.units.keys().cloned()), ["a".into()]);
 }
 
 #[test]
@@ -430,7 +441,7 @@ fn a_later_phase_does_not_overtake_applies_that_a_429_has_paused() {
 #[test]
 fn no_removal_is_even_asked_for_before_the_hub_has_spoken() {
     let left_over = vec![clause("ConfigMap/shop/a", 1)];
-    let mut rig = Rig::new(Ledger { units: BTreeMap::new(), ..ledger_of(left_over.clone()) }, left_over);
+    let mut rig = Rig::new(Ledger { units: imbl::OrdMap::new(), ..ledger_of(left_over.clone()) }, left_over);
     let asked_for = |rig: &Rig| rig.agent.cluster_report().unwrap().removals.unwrap().count;
     assert_eq!((rig.wait(60_000).as_str(), asked_for(&rig)), ("", 0));
     assert_eq!((rig.say([]).as_str(), asked_for(&rig)), ("", 1));

@@ -52,6 +52,10 @@ pub struct Offer {
     pub identity: Identity,
     pub is_of_a_binding: bool,
     pub restraint: Restraint,
+    /// What it adopts counts as created.
+    pub owns: bool,
+    /// Its unit waits for its turn, and will drop the object then.
+    pub is_outgoing: bool,
     pub rule: Option<Arc<Result<Rule, String>>>,
     /// Those whose change restarts it.
     pub configs: BTreeSet<ConfigId>,
@@ -95,6 +99,8 @@ pub struct Withdrawal {
     pub unit: UnitId,
     /// Its last content said so, which a `createOnly` object on the cluster does not show.
     pub forbids_pruning: bool,
+    /// If its Binding has left the cluster by this: how many setbacks there had been. See `Takers`.
+    pub since: Option<u64>,
 }
 
 pub struct Failure {
@@ -130,13 +136,31 @@ impl Tracked {
         })
     }
 
+    /// Whether an object that was there before is to count as created, and does not yet. What was adopted under
+    /// other terms is written to only if the owner asks for that.
+    pub fn must_be_claimed(&self, offer: &Offer) -> bool {
+        let Some(live) = self.live.as_ref().filter(|live| live.origin != Origin::Created) else {
+            return false;
+        };
+        live.is_inherited || offer.owns && !self.is_left_alone()
+    }
+
     pub fn wants_status(&self) -> bool {
         self.offers.values().any(|offer| offer.clause.want_status)
     }
 
     fn foremost(&self) -> impl Iterator<Item = (&UnitId, &Offer)> + Clone {
         // A hook comes and goes, so it gives way to whatever is meant to stay.
-        let rank = |offer: &Offer| (!offer.clause.is_hook(), offer.identity.is_none(), offer.priority);
+        // An outgoing offer must give way, as its unit's turn may depend on the one that takes over.
+        let rank = |offer: &Offer| {
+            (
+                !offer.options.is_skipped,
+                !offer.clause.is_hook(),
+                offer.identity.is_none(),
+                !offer.is_outgoing,
+                offer.priority,
+            )
+        };
         let highest = self.offers.values().map(rank).max();
         self.offers.iter().filter(move |(_, offer)| Some(rank(offer)) == highest)
     }
@@ -164,8 +188,9 @@ impl Tracked {
 
     /// The offer that a rollout keeps the object to.
     fn restrainer(&self) -> Option<(&UnitId, &Offer)> {
-        let restrains =
-            |(_, offer): &(_, &Offer)| offer.restraint != Restraint::Free && !offer.clause.is_hook();
+        let restrains = |(_, offer): &(_, &Offer)| {
+            offer.restraint != Restraint::Free && !offer.clause.is_hook() && !offer.is_outgoing
+        };
         let mut foremost = self.foremost().filter(restrains);
         let reverted = foremost.clone().find(|(_, offer)| offer.restraint == Restraint::Reverted);
         reverted.or_else(|| match self.running() {
@@ -223,9 +248,13 @@ impl Tracked {
         };
         // The server's own answer to an apply is the better yardstick, but is lost with a restart.
         if self.accepted != Some(live.fingerprint) && live.has_body() {
-            let identity = live.applied_as.clone();
-            let stamps =
-                Stamps { hub_id, created: live.origin == Origin::Created, identity: identity.as_deref() };
+            let (identity, unit) = (live.applied_as.clone(), live.unit.clone());
+            let stamps = Stamps {
+                hub_id,
+                created: live.origin == Origin::Created,
+                identity: identity.as_deref(),
+                unit: unit.as_ref(),
+            };
             self.drift = live.take_drift(manifest, &stamps, ignored);
             self.accepted = self.drift.is_none().then_some(live.fingerprint);
         }

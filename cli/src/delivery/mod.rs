@@ -4,7 +4,6 @@ pub mod explain;
 pub mod render;
 pub mod steer;
 pub mod supplier;
-pub mod wait;
 
 use anyhow::{Context, ensure};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -23,7 +22,7 @@ use crate::until::UNREPORTED;
 pub const NO_POLICY: &str = "-";
 
 /// The reason and the message of `Ready`.
-fn readiness(conditions: &[Condition]) -> (&str, &str) {
+pub fn readiness(conditions: &[Condition]) -> (&str, &str) {
     Condition::find(conditions, "Ready").map_or(("", UNREPORTED), |ready| (&ready.reason, &ready.message))
 }
 
@@ -57,7 +56,7 @@ pub async fn key_of(kube: &Kube, resource: &ResourceType, name: &Name) -> anyhow
 }
 
 /// Fails for the kind of a Facade whose instances have no status to wait for.
-async fn ensure_status(kube: &Kube, resource: &ResourceType) -> anyhow::Result<()> {
+pub async fn ensure_status(kube: &Kube, resource: &ResourceType) -> anyhow::Result<()> {
     let facade = kube.get(&ResourceType::of::<Facade>(), &Name::global(&resource.to_string())).await;
     let status = facade.ok().flatten().and_then(|facade| facade.decode::<Owner>().ok()?.status());
     let conditions = status.map(|status| status.conditions).unwrap_or_default();

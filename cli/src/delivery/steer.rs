@@ -78,7 +78,7 @@ impl Reconcile {
                 (_, message) => Ok(message.to_owned()),
             })
         };
-        let message = until(&kube, (&resource, name), self.timeout, check).await?;
+        let message = until(&kube, (&resource, name), None, self.timeout, check).await?;
         let done = if resource.kind == "Source" { "fetched" } else { "fetched and rendered" };
         output::print(&format!("{} is {done}: {}\n", name.name, plain(&message)))
     }

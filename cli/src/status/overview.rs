@@ -7,11 +7,11 @@ use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use serde::{Deserialize, Serialize};
 use spokesync_api::{
-    BindingStatus, Compliance, Condition, RolloutState, RolloutStatus, Summary, WorkloadCluster,
-    names::LAST_STEP,
+    BindingStatus, Compliance, Condition, ObjectListing, RolloutState, RolloutStatus, Subject, Summary,
+    WorkloadCluster, names::LAST_STEP,
 };
 use spokesync_runtime::{
-    abbreviate,
+    Name, abbreviate,
     lease::{LEASE_DURATION, holder},
 };
 
@@ -57,6 +57,41 @@ pub struct Overview {
     problems: Vec<Problem>,
     policies: Vec<Policy>,
     deliveries: Vec<deliveries::Row>,
+    /// What spokesync no longer manages, and has not deleted.
+    #[serde(rename = "leftInPlace", skip_serializing_if = "Remains::is_empty")]
+    left_in_place: Remains,
+}
+
+#[derive(Serialize)]
+struct Remains {
+    count: i64,
+    /// The first of each cluster.
+    objects: Vec<Problem>,
+}
+
+impl Remains {
+    fn of<'a>(rows: &'a [Row], listing: impl Fn(&'a Row) -> &'a Option<ObjectListing>) -> Self {
+        let listings = || rows.iter().filter_map(|row| Some((&row.name, listing(row).as_ref()?)));
+        let findings = listings().flat_map(|(cluster, listing)| {
+            listing
+                .objects
+                .iter()
+                .map(move |found| ((&found.subject, &found.reason, &found.message), cluster))
+        });
+        let objects = group(findings).into_iter().map(
+            |((Subject { kind, namespace, name, .. }, reason, message), clusters)| {
+                Problem::new(reason, &format!("{kind}/{}", Name::new(namespace, name)), clusters, message)
+            },
+        );
+        Self {
+            count: listings().fold(0, |sum, (_, listing)| listing.count.saturating_add(sum)),
+            objects: objects.collect(),
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.count == 0
+    }
 }
 
 #[derive(Serialize)]
@@ -131,6 +166,11 @@ impl Overview {
         );
         owners.sort_by_key(|(state, ..)| *state);
         problems.extend(owners.iter().flat_map(|(state, name, status)| of_owner(*state, name, status)));
+        let blocked = Remains::of(&rows, |row| &row.report.blocked_removals).objects.into_iter();
+        let blocked = Vec::from_iter(
+            blocked.filter(|own| !problems.iter().any(|other| other.message.contains(&own.message))),
+        );
+        problems.extend(blocked.into_iter().map(|own| Problem { reason: "RemovalBlocked".into(), ..own }));
         let policies = owners.into_iter().map(|(state, name, status)| Policy {
             state,
             name,
@@ -147,6 +187,7 @@ impl Overview {
             problems,
             policies: policies.collect(),
             deliveries: deliveries::rows(&records.deliveries, &records.namespace),
+            left_in_place: Remains::of(&rows, |row| &row.report.left_in_place),
         }
     }
 }
@@ -170,9 +211,12 @@ fn of_clusters(rows: &[Row]) -> impl Iterator<Item = Problem> {
     let held = (!held.is_empty()).then(|| {
         Problem::new("DeletionsHeld", "", held.iter().map(|row| row.name.clone()).collect(), &message)
     });
+    let lagging = rows.iter().filter_map(|row| Some((row.lag.as_ref()?, &row.name)));
+    let lagging =
+        group(lagging).into_iter().map(|(message, names)| Problem::new("CatchingUp", "", names, message));
     let unready =
         rows.iter().filter(|row| row.state != "Ready").map(|row| ((&row.state, &row.message), &row.name));
-    held.into_iter().chain(
+    held.into_iter().chain(lagging).chain(
         group(unready).into_iter().map(|((state, message), names)| Problem::new(state, "", names, message)),
     )
 }
@@ -250,7 +294,13 @@ pub fn group<'a, K: Ord>(clusters: impl Iterator<Item = (K, &'a String)>) -> BTr
 
 impl fmt::Display for Overview {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { clusters: Clusters { total, connected, ready }, problems, policies, deliveries } = self;
+        let Self {
+            clusters: Clusters { total, connected, ready },
+            problems,
+            policies,
+            deliveries,
+            left_in_place,
+        } = self;
         if problems.is_empty() {
             writeln!(f, "{GOOD}No problems.{GOOD:#}")?;
         }
@@ -278,6 +328,11 @@ impl fmt::Display for Overview {
         if !deliveries.is_empty() {
             let compliant = deliveries.iter().filter(|row| row.compliance == Compliance::Compliant).count();
             writeln!(f, "{HEADING}Deliveries:{HEADING:#} {compliant} of {} compliant", deliveries.len())?;
+        }
+        if let Some(Problem { subject, clusters, message, .. }) = left_in_place.objects.first() {
+            let first = plain(&format!("{subject} on {} ({message})", some_of(clusters)));
+            let objects = count(left_in_place.count as usize, "object");
+            writeln!(f, "{HEADING}Left in place:{HEADING:#} {objects}, first {first}; -o yaml lists them")?;
         }
         let cells = |Policy { state, name, summary }: &Policy| {
             let of_all = |part: i64| format!("{part}/{}", summary.clusters);

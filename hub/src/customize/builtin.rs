@@ -39,7 +39,7 @@ pub fn strip(kind: &GroupKind, object: &mut Value) {
     remove(object, ANNOTATIONS, &[annotation::LAST_APPLIED]);
     remove(object, ANNOTATIONS, &annotation::STAMPS);
     remove(object, LABELS, &label::STATUS_MARKS);
-    remove(object, LABELS, &[label::MANAGED]);
+    remove(object, LABELS, &[label::MANAGED, label::TENANT_SINCE]);
     // Otherwise the first status mark, by bringing `labels` into being, would change the digest.
     for map in ["labels", "annotations"] {
         if object["metadata"][map].as_object().is_some_and(serde_json::Map::is_empty) {

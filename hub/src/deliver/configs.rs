@@ -5,10 +5,32 @@ use std::collections::BTreeMap;
 use k8s_openapi::ByteString;
 use serde::Deserialize;
 use spokesync_api::{ValuesKind, names::EXPANDER_PREFIX};
+use spokesync_proto::Digest;
 use spokesync_render::{Data, render::Configs};
 use spokesync_runtime::{RawObject, watch::WatchEvent};
 
 use crate::status::outlook::Outlook;
+
+/// The names that a template may come to, as `start*end`. Which one it does is known only to the render.
+pub fn name_pattern(template: &str) -> Option<String> {
+    let (start, _) = template.split_once('{')?;
+    let end = template.rsplit_once('}').map_or("", |(_, end)| end);
+    Some(format!("{}*{}", start.trim(), end.trim()))
+}
+
+pub fn fits(pattern: &str, name: &str) -> bool {
+    pattern.split_once('*').is_some_and(|(start, end)| name.starts_with(start) && name.ends_with(end))
+}
+
+/// Stands for those of these objects, given by name and resourceVersion, that fit the pattern.
+pub fn joint_version<'a>(pattern: &str, objects: impl Iterator<Item = (&'a str, &'a str)>) -> String {
+    let fitting = objects.filter(|(name, _)| fits(pattern, name));
+    let digests = fitting.map(|(name, version)| Digest::of_parts([name.as_bytes(), version.as_bytes()]));
+    format!(
+        "{:.16}",
+        digests.fold(Digest::default(), |sum, own| sum.combine(own, u128::wrapping_add)).to_string()
+    )
+}
 
 #[derive(Default)]
 pub struct ConfigStores {
@@ -27,8 +49,8 @@ impl ConfigStores {
 pub struct ConfigStore {
     pub all: Configs,
     versions: BTreeMap<(ValuesKind, String), String>,
-    /// Of the kinds that have been listed or have failed to be: how often one has changed, or why.
-    lists: BTreeMap<ValuesKind, Result<u64, String>>,
+    /// Of the kinds that have been listed or have failed to be, and then why.
+    lists: BTreeMap<ValuesKind, Result<(), String>>,
 }
 
 impl ConfigStore {
@@ -51,7 +73,7 @@ impl ConfigStore {
             WatchEvent::Listed { names, .. } => {
                 let names =
                     std::collections::HashSet::<_>::from_iter(names.into_iter().map(|name| name.name));
-                self.lists.extend((!is_listed).then_some((kind, Ok(0))));
+                self.lists.insert(kind, Ok(()));
                 let gone = self.remove(kind, |name| !names.contains(name));
                 is_listed.then_some(gone)?
             }
@@ -64,9 +86,7 @@ impl ConfigStore {
             }
             WatchEvent::Failed(_) | WatchEvent::Resumed => Vec::new(),
         };
-        self.lists
-            .entry(kind)
-            .and_modify(|list| list.iter_mut().for_each(|changes| *changes += changed.len() as u64));
+
         Some(changed)
     }
 
@@ -77,8 +97,8 @@ impl ConfigStore {
         gone.into_iter().inspect(|key| drop(self.all.remove(key))).map(|(_, name)| name).collect()
     }
 
-    /// How often one of this kind has changed. Until they are listed, one that is missing may yet be there.
-    pub fn changes(&self, kind: ValuesKind) -> Result<u64, Outlook> {
+    /// Until they are listed, one that is missing may yet be there.
+    pub fn check_listed(&self, kind: ValuesKind) -> Result<(), Outlook> {
         let list = self
             .lists
             .get(&kind)
@@ -91,6 +111,11 @@ impl ConfigStore {
         self.versions.get(&(kind, name.into())).map_or("", String::as_str)
     }
 
+    pub fn joint_version(&self, kind: ValuesKind, pattern: &str) -> String {
+        let of_kind = self.versions.iter().filter(|((own, _), _)| *own == kind);
+        joint_version(pattern, of_kind.map(|((_, name), version)| (name.as_str(), version.as_str())))
+    }
+
     /// The name, the Secret's version and its keys.
     pub fn expanders(&self) -> impl Iterator<Item = (&str, &str, &Data)> {
         self.all.range((ValuesKind::Secret, EXPANDER_PREFIX.to_owned())..).map_while(
@@ -101,7 +126,7 @@ impl ConfigStore {
     }
 
     pub fn require(&self, kind: ValuesKind, name: &str) -> Result<Data, Outlook> {
-        self.changes(kind)?;
+        self.check_listed(kind)?;
         self.all
             .get(&(kind, name.to_owned()))
             .cloned()

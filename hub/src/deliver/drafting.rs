@@ -135,8 +135,11 @@ impl Situation<'_> {
             (choice.as_ref().ok()?, self.member.apis.as_ref()?, self.member.facts.as_ref()?);
         let context = || {
             // Removals wait for renders, so one that a confirmation started would undo that.
+            let is_the_hubs = |key: &str| {
+                [annotation::CONFIRM, annotation::LENT_LABELS, annotation::FIRST_JOIN].contains(&key)
+            };
             let annotations =
-                BTreeMap::from_iter(self.annotations.iter().filter(|(key, _)| *key != annotation::CONFIRM));
+                BTreeMap::from_iter(self.annotations.iter().filter(|(key, _)| !is_the_hubs(key)));
             json!({
                 "name": self.cluster, "labels": self.labels, "annotations": annotations,
                 "kubernetesVersion": facts.server_version, "platform": facts.server_platform,

@@ -30,6 +30,8 @@ pub struct Lookups {
 struct Entry {
     lookup: Lookup,
     finding: Option<Finding>,
+    /// Of the hub's own object that the finding is from.
+    version: String,
     askers: BTreeSet<Asker>,
 }
 
@@ -42,6 +44,19 @@ impl Lookups {
         self.all.get(&topic(cluster, question))?.finding.as_ref()
     }
 
+    pub fn version(&self, cluster: &ClusterName, question: &Question) -> &str {
+        self.all.get(&topic(cluster, question)).map_or("", |entry| &entry.version)
+    }
+
+    /// Returns those who have asked.
+    pub fn note_version(&mut self, id: &[u8], version: String) -> BTreeSet<Asker> {
+        let Some(entry) = self.topics.get(id).and_then(|topic| self.all.get_mut(topic)) else {
+            return BTreeSet::new();
+        };
+        entry.version = version;
+        entry.askers.clone()
+    }
+
     /// Returns what the cluster is to be asked, if it is that which knows.
     pub fn ask(&mut self, asker: Asker, question: &Question) -> Option<Lookup> {
         let topic = topic(&asker.1, question);
@@ -51,7 +66,7 @@ impl Lookups {
             let lookup = Lookup { id: id.clone(), ..question.lookup.clone() };
             self.changes.extend(topic.0.is_none().then(|| (id.clone(), Some(lookup.clone()))));
             self.topics.insert(id, topic.clone());
-            Entry { lookup, finding: None, askers: BTreeSet::new() }
+            Entry { lookup, finding: None, version: String::new(), askers: BTreeSet::new() }
         });
         entry.askers.insert(asker);
         topic.0.map(|_| entry.lookup.clone())

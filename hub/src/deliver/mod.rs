@@ -11,6 +11,7 @@ mod order;
 mod package;
 mod part;
 mod plan;
+mod removal;
 mod renders;
 mod route;
 mod site;
@@ -20,7 +21,7 @@ mod supply;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 pub use check::{check, is_in_cycle};
-pub use configs::{ConfigStore, ConfigStores};
+pub use configs::{ConfigStore, ConfigStores, joint_version};
 pub use drafting::{READING, Workbench};
 pub use key::{Key, instance_key, key, kind_of, name_of, namespace_of, title};
 pub use lookups::Lookups;
@@ -30,7 +31,7 @@ pub use plan::{Brief, InstanceTerms, Plan};
 pub use renders::{RenderDone, RenderJob, Renders};
 pub use route::{Release, label, not_granted};
 pub use site::{Line, Origin, Presence, Site, Target};
-pub use situation::Situation;
+pub use situation::{Situation, WITHHELD};
 use spokesync_api::names::{ClusterName, LEFT_BEHIND};
 use spokesync_proto::{UnitId, wire::Holding};
 pub use supply::{FetchDone, FetchJob, Supplies, Supply, Wishes};
@@ -66,20 +67,26 @@ impl Deliveries {
         self.sites_on(cluster).flat_map(|(_, site)| &site.lines)
     }
 
-    /// The units that the cluster cannot remove, and whose owner has gone or has lost its grant.
-    pub fn left_behind(&self, cluster: &ClusterName, member: &Member) -> Vec<Line> {
-        let is_unowned =
-            |id: &UnitId| id.as_component().is_some_and(|(key, _)| self.site(key, cluster).is_none());
-        let blocked = member
-            .holdings
-            .iter()
-            .flatten()
-            .filter(|(id, holding)| holding.departing && !holding.obstacle.is_empty() && is_unowned(id));
+    /// The units that stay on the cluster although their owner has gone or has lost its grant. `is_lost` tells
+    /// the instances that went with their CRD.
+    pub fn left_behind(
+        &self,
+        cluster: &ClusterName,
+        member: &Member,
+        is_lost: impl Fn(&str) -> bool,
+    ) -> Vec<Line> {
         let line = |(id, holding): (&UnitId, &Holding)| {
-            let message = format!("it is withdrawn, but cannot be removed: {}", holding.obstacle);
-            Line::new(id.clone(), Outlook::failed(LEFT_BEHIND, message))
+            let (key, _) = id.as_component().filter(|(key, _)| self.site(key, cluster).is_none())?;
+            let message = if holding.departing && !holding.obstacle.is_empty() {
+                format!("it is withdrawn, but cannot be removed: {}", holding.obstacle)
+            } else if !holding.departing && is_lost(key) {
+                "it was lost with its CRD, and its objects keep running; see its Facade".into()
+            } else {
+                return None;
+            };
+            Some(Line::new(id.clone(), Outlook::failed(LEFT_BEHIND, message)))
         };
-        blocked.map(line).collect()
+        member.holdings.iter().flatten().filter_map(line).collect()
     }
 
     /// Returns the one that was there.

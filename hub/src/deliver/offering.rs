@@ -2,11 +2,8 @@
 
 use std::sync::Arc;
 
-use spokesync_api::UnitState;
-use spokesync_proto::{
-    Digest, Directive, Reserved,
-    wire::{Terms, unit_report::Reversion},
-};
+use spokesync_api::{Adoption, UnitState};
+use spokesync_proto::{DEPARTURE_PROTOCOL_VERSION, Digest, Directive, Reserved, wire::Terms};
 use spokesync_render::render::Question;
 
 use super::{
@@ -16,7 +13,7 @@ use super::{
     site::hold,
 };
 use crate::{
-    fleet::Link,
+    fleet::{Link, UnitReport},
     rollout::joint_digest,
     status::outlook::{APPLYING, Outlook, REMOVAL_WAITS},
 };
@@ -46,7 +43,18 @@ impl Situation<'_> {
                 is_en_route: draft.choice.as_ref().is_ok_and(|choice| choice.is_en_route)
                     || draft.result.as_ref().is_ok_and(|rendered| rendered.wait.is_some()),
             }));
-        let decisions = order::decide(&plan.spec, &candidates, self.unmet, site.is_connected);
+        let mut decisions = order::decide(&plan.spec, &candidates, self.unmet, site.is_connected);
+        for (decision, candidate) in decisions.iter_mut().zip(&candidates).filter(|_| !plan.has_finalizer) {
+            if decision.is_released && candidate.confirmation().is_none() {
+                decision.is_released = false;
+                decision.outlook = Outlook::pending("Loading", "the hub has yet to store its finalizer");
+            }
+        }
+        let mut active = candidates.iter().filter(|candidate| !candidate.spec.suspend && !plan.spec.dry_run);
+        site.is_being_rendered =
+            active.any(|candidate| candidate.target.as_ref().is_err_and(Outlook::is_brief));
+        site.is_removing =
+            candidates.iter().filter_map(Candidate::confirmation).any(|report| report.removing);
         site.is_ready = decisions.iter().all(|decision| decision.is_ready);
         site.is_en_route = candidates.iter().any(|candidate| candidate.is_en_route)
             || drafts.iter().any(|draft| !draft.questions.is_empty());
@@ -87,9 +95,9 @@ impl Situation<'_> {
             };
             site.directives.insert(id.clone(), directive);
             let wait = draft.result.as_ref().ok().and_then(|rendered| waiting(rendered));
-            let outlook = match (outlook.state, &part.fetch_failure, wait) {
+            let outlook = match (outlook.state, &part.fetch_trouble, wait) {
                 (UnitState::Failed, ..) => outlook,
-                (_, Some(failure), _) if !component.suspend => failure.clone(),
+                (_, Some(trouble), _) if !component.suspend => trouble.clone(),
                 (state, _, Some(wait)) if state == UnitState::Ready || outlook.reason == APPLYING => wait,
                 (UnitState::Ready, ..) if plan.spec.dry_run => {
                     Outlook::pending("DryRunPassed", "the cluster would accept it")
@@ -111,35 +119,39 @@ impl Situation<'_> {
         }
         match plan.spec.dry_run {
             true => site.directives.extend(self.present_units().into_iter().map(|id| (id, hold()))),
-            false => self.remove_the_rest(site),
+            false => self.remove_the_rest(site, passage),
         }
     }
 
     fn directive(&self, part: &Part, draft: &Draft<'_>, is_released: bool, terms: Terms) -> Directive {
         let awaiting = |terms, may_last| self.plan.awaiting(part, may_last, terms);
-        match (&draft.result, &draft.choice) {
-            (Ok(rendered), Ok(choice)) if is_released => {
-                let terms =
-                    Terms { content: Some(self.plan.content_terms(part, *choice, rendered)), ..terms };
-                Directive::set(rendered.unit.clone()).on(if rendered.wait.is_some() {
-                    awaiting(terms, true)
-                } else {
-                    terms
-                })
-            }
-            // A reservation binds all owners, which a tenant's word must not.
-            (Ok(rendered), _) if rendered.wait.is_some() || !terms.identity.is_empty() => {
-                hold().on(awaiting(terms, true))
-            }
-            (Ok(rendered), _) => {
-                let objects = rendered.unit.clauses().map(|clause| clause.key().clone()).collect();
-                Directive::hold(Reserved { objects, resources: Vec::new() }).on(terms)
-            }
-            (Err(obstacle), _) => hold().on(awaiting(
-                terms,
-                obstacle.state == UnitState::Failed || obstacle.reason == WAITING_FOR_VALUES,
-            )),
+        let rendered = match &draft.result {
+            Ok(rendered) => rendered,
+            Err(obstacle) => return hold().on(awaiting(terms, !obstacle.is_brief())),
+        };
+        let has_failed =
+            part.fetch_trouble.as_ref().is_some_and(|trouble| trouble.state == UnitState::Failed);
+        let terms = if rendered.wait.is_some() {
+            awaiting(terms, true)
+        } else if part.is_behind {
+            awaiting(terms, has_failed)
+        } else {
+            terms
+        };
+        if let Some(choice) = draft.choice.as_ref().ok().filter(|_| is_released) {
+            let terms = Terms { content: Some(self.plan.content_terms(part, *choice, rendered)), ..terms };
+            let owns = choice.recipe.component.adoption == Adoption::Own;
+            return Directive { owns, ..Directive::set(rendered.unit.clone()).on(terms) };
         }
+        // A reservation binds all owners, which a tenant's word must not. An older agent would let it.
+        let is_a_tenants = !terms.identity.is_empty();
+        let terms = if is_a_tenants { awaiting(terms, true) } else { terms };
+        if rendered.wait.is_some() || is_a_tenants && !self.speaks(DEPARTURE_PROTOCOL_VERSION) {
+            return hold().on(terms);
+        }
+        let objects = rendered.unit.clauses().map(|clause| clause.key().clone()).collect();
+        Directive::hold(Reserved { objects, resources: Vec::new() })
+            .on(Terms { reserves_next: true, ..terms })
     }
 
     fn target(&self, candidates: &[Candidate<'_>], decisions: &[Decision]) -> Target {
@@ -177,7 +189,7 @@ impl Situation<'_> {
         let digest = rendered.map(|rendered| rendered.unit.digest());
         let report = self.member.units.get(&part.id);
         let is_confirmed = report.is_some_and(|report| Some(report.digest) == digest);
-        let is_reverted = report.is_some_and(|report| report.reversion == Reversion::Done);
+        let reverted_to = report.and_then(UnitReport::reverted_to);
         let salted =
             digest.map(|digest| Digest::of_parts([digest.as_bytes(), self.salt.as_bytes()]).to_string());
         if choice.is_some_and(|choice| choice.is_en_route) {
@@ -191,7 +203,8 @@ impl Situation<'_> {
             running_revision: is_confirmed
                 .then(|| origin.revision.clone())
                 .or_else(|| Some(self.holding(part)?.package.split_once(' ')?.1.into()))
-                .or_else(|| self.earlier_line(&part.id).filter(|_| !is_reverted)?.running_revision.clone()),
+                .or_else(|| reverted_to.map(String::from))
+                .or_else(|| self.earlier_line(&part.id)?.running_revision.clone()),
             slot: draft.slot,
             questions: draft.questions.clone(),
             ..Line::new(part.id.clone(), outlook)

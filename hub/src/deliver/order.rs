@@ -30,7 +30,7 @@ pub struct Decision {
 }
 
 impl Candidate<'_> {
-    fn confirmation(&self) -> Option<&UnitReport> {
+    pub fn confirmation(&self) -> Option<&UnitReport> {
         self.report.filter(|report| self.spec.suspend || self.target.as_ref() == Ok(&report.digest))
     }
 

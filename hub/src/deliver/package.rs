@@ -25,7 +25,7 @@ pub struct Package {
     pub uid: String,
     pub labels: Labels,
     pub spec: PackageSpec,
-    is_a_tenants: bool,
+
     /// What is wrong with the spec itself.
     fault: Option<Outlook>,
     /// Once the hub has its content, which it then keeps whatever becomes of the Sources.
@@ -98,14 +98,14 @@ fn content(stage: &Stage, snapshot: &Snapshot, is_a_repository: bool) -> Result<
 }
 
 impl Package {
-    pub fn new(uid: &str, spec: Result<PackageSpec, String>, is_a_tenants: bool) -> Self {
+    pub fn new(uid: &str, spec: Result<PackageSpec, String>) -> Self {
         let faults = spec.as_ref().map_or_else(|error| vec![error.clone()], faults);
         let fault = (!faults.is_empty())
             .then(|| Outlook::failed("InvalidSpec", faults[..faults.len().min(5)].join("; ")));
         Self {
             uid: uid.into(),
             labels: Labels::new(),
-            is_a_tenants,
+
             spec: spec.unwrap_or_default(),
             obstacle: fault.clone(),
             fault,
@@ -171,7 +171,7 @@ impl Package {
             let found = chosen
                 .map(|(snapshot, is_a_repository)| content(stage, snapshot, is_a_repository))
                 .transpose()?;
-            inspect(stage, chosen.map(|(snapshot, _)| snapshot), self.is_a_tenants)
+            inspect(stage, chosen.map(|(snapshot, _)| snapshot))
                 .map_err(|error| Outlook::failed("InvalidContent", format!("{error:#}")))?;
             Ok::<_, Outlook>(found.unwrap_or_default())
         }));

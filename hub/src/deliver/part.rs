@@ -1,17 +1,19 @@
 //! One component of a Delivery: all that it is rendered from, or what is missing.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde_json::json;
 use spokesync_api::{ComponentSpec, SourceSpec, Stage, UpgradePolicy, ValuesKind, names::annotation};
 use spokesync_proto::{Digest, UnitId, wire::Holding};
 use spokesync_render::{
     fetch::ChartName,
-    render::{Recipe, Repositories},
+    render::{Recipe, Repositories, Sandbox, footprint},
 };
 
 use super::{
-    ConfigStore, Key, Origin, Plan, Supply, key, namespace_of,
+    ConfigStore, Key, Origin, Plan, Supply,
+    configs::name_pattern,
+    key, namespace_of,
     route::{Platform, Release, Route},
 };
 use crate::status::outlook::Outlook;
@@ -26,9 +28,14 @@ pub struct Part {
     /// The namespace of that Package, if it may be used only where a TenantGrant says so.
     pub lender: Option<String>,
     /// The recipe is from an earlier artifact, for this reason.
-    pub fetch_failure: Option<Outlook>,
+    pub fetch_trouble: Option<Outlook>,
     pub origin: Origin,
-    pub sources: Vec<String>,
+    /// The repositories from which one commit can move an object to it.
+    pub repositories: Vec<String>,
+    /// See `Terms::footprint`.
+    pub footprint: Digest,
+    /// Another Source of one of those repositories has seen a commit that its own has yet to.
+    pub is_behind: bool,
     pub suspended_source: Option<String>,
     /// Like its recipe's digest, but the same in every hub process, and whatever else the Delivery says.
     pub revision: Digest,
@@ -87,8 +94,10 @@ pub struct Surroundings<'a> {
     pub source: &'a dyn Fn(&str) -> Option<KnownSource<'a>>,
     /// Those that the plan names.
     pub packages: BTreeMap<Key, Result<KnownPackage, Outlook>>,
-    /// For a tenant's own templates.
-    pub sandbox: Option<&'a Arc<Path>>,
+    /// Empty for one that is missing.
+    pub package_uid: &'a dyn Fn(&str) -> String,
+    pub sandbox: Option<&'a Arc<Sandbox>>,
+    pub is_a_tenants: bool,
 }
 
 /// With those of its family that the owner may use.
@@ -104,7 +113,8 @@ impl Plan {
         around: &Surroundings<'_>,
         inputs: &mut BTreeMap<String, String>,
     ) -> Part {
-        let (mut obstacles, mut fetch_failure, mut states) = (Vec::new(), None, Vec::new());
+        let (mut obstacles, mut fetch_trouble, mut states) = (Vec::new(), None, Vec::new());
+        let (mut repositories, mut footprints, mut is_behind) = (Vec::new(), Vec::new(), false);
         let (mut snapshots, mut revisions) = (BTreeMap::new(), Vec::new());
         let (mut origin, mut suspended_source) = (None, None);
         for (stage, name) in
@@ -117,6 +127,12 @@ impl Plan {
             };
             suspended_source = suspended_source.or(spec.suspend.then(|| name.clone()));
             origin = origin.or(Some((url_of(spec), path_of(stage))));
+            repositories.extend(supply.repository().map(String::from));
+            footprints.push(json!([
+                supply.snapshot.as_ref().map(|snapshot| footprint(stage, snapshot)),
+                supply.behind()
+            ]));
+            is_behind |= supply.behind().is_some();
             let revision = supply.snapshot.as_ref().map_or("", |snapshot| &snapshot.revision);
             inputs.insert(format!("Source/{name}"), format!("{generation} {revision} {request}"));
             inputs.extend(spec.config_map.iter().map(|files| {
@@ -132,11 +148,7 @@ impl Plan {
                 .filter(|_| spec.helm.is_some())
                 .map(|chart| supply.snapshot.as_ref()?.charts.get(&chart));
             match (&supply.snapshot, trouble) {
-                (Some(snapshot), trouble)
-                    if trouble
-                        .as_ref()
-                        .is_none_or(|trouble| trouble.state == spokesync_api::UnitState::Failed) =>
-                {
+                (Some(snapshot), trouble) if !supply.is_awaited() => {
                     match chart {
                         Some(Some(Ok(chart))) => revisions.push(chart.version.clone()),
                         Some(Some(Err(error))) => {
@@ -151,7 +163,7 @@ impl Plan {
                     // The rest of a chart's repository has no bearing on it.
                     let own = chart.flatten().and_then(|chart| Some(chart.as_ref().ok()?.files.digest));
                     states.push(json!(own.or_else(|| supply.content())));
-                    fetch_failure = fetch_failure.or(trouble);
+                    fetch_trouble = fetch_trouble.or(trouble);
                 }
                 (_, trouble) => obstacles.extend(trouble),
             }
@@ -168,23 +180,28 @@ impl Plan {
             Some(Route::new(target, family, component.upgrade_policy == UpgradePolicy::Direct))
         });
         let release = route.as_ref().map(|route| route.target.release.clone());
+        if let Some(key) = &package {
+            inputs.insert(format!("Package/{key}"), (around.package_uid)(key));
+        }
         let mut changes = Vec::new();
         for from in &component.values_from {
-            let version = around.configs.version(from.kind, &from.name);
-            match around.configs.changes(from.kind) {
-                Err(outlook) => obstacles.push(outlook),
-                // Which of them it names is known only to the render.
-                Ok(count) if from.name.contains('{') => changes.push(count),
-                Ok(_) => {
-                    states.push(json!(version));
-                    inputs.insert(format!("{:?}/{}", from.kind, from.name), version.into());
-                }
+            if let Err(outlook) = around.configs.check_listed(from.kind) {
+                obstacles.push(outlook);
+            } else if let Some(pattern) = name_pattern(&from.name) {
+                let version = around.configs.joint_version(from.kind, &pattern);
+                inputs.insert(format!("{:?}/{pattern}", from.kind), version.clone());
+                changes.push(version);
+            } else {
+                let version = around.configs.version(from.kind, &from.name);
+                states.push(json!(version));
+                footprints.push(json!(version));
+                inputs.insert(format!("{:?}/{}", from.kind, from.name), version.into());
             }
         }
         let stages = route.iter().flat_map(Route::hops).flat_map(|hop| &hop.release.spec.stages);
         let mut expanders = Vec::new();
         if stages.chain(&component.stages).any(|stage| stage.grpc.is_some()) {
-            obstacles.extend(around.system_configs.changes(ValuesKind::Secret).err());
+            obstacles.extend(around.system_configs.check_listed(ValuesKind::Secret).err());
             expanders.extend(around.system_configs.expanders().map(|(name, version, _)| [name, version]));
         }
         let (plural, status_from) = self
@@ -205,6 +222,7 @@ impl Plan {
             expanders: around.system_configs.all.clone(),
             repositories: (around.repositories)(namespace_of(package.as_ref().unwrap_or(&self.key))),
             sandbox: around.sandbox.cloned(),
+            is_a_tenants: around.is_a_tenants,
             plural,
             status_from,
         };
@@ -219,7 +237,9 @@ impl Plan {
             revision: Digest::of(
                 json!([component, states, release.as_ref().map(|release| release.digest)]).to_string(),
             ),
-            fetch_failure,
+            footprint: Digest::of(json!([component, footprints]).to_string()),
+            fetch_trouble,
+            is_behind,
             suspended_source,
             route,
             lender: package
@@ -229,11 +249,7 @@ impl Plan {
                 Origin { source, path, revision: revisions.join(","), digest: String::new() },
                 |release| release.origin.clone(),
             ),
-            sources: component
-                .stages
-                .iter()
-                .filter_map(|stage| Some(stage.source_ref.as_ref()?.name.clone()))
-                .collect(),
+            repositories,
         }
     }
 }

@@ -20,11 +20,17 @@ use spokesync_runtime::Labels;
 use super::{
     Key, Part, Surroundings,
     check::check,
+    configs::{fits, name_pattern},
     key, namespace_of,
     part::{Choice, chart_of},
     route::label,
 };
-use crate::{resolve::Selector, rollout::Strategy, status::outlook::Outlook, tenancy::Pass};
+use crate::{
+    resolve::{Selection, Selector},
+    rollout::Strategy,
+    status::outlook::Outlook,
+    tenancy::Pass,
+};
 
 /// All that a plan is made from.
 pub struct Brief {
@@ -55,6 +61,8 @@ pub struct Plan {
     pub owner: Arc<Value>,
     pub instance: Option<InstanceTerms>,
     pub is_deleting: bool,
+    /// Nothing is sent without it, as a deletion could then skip the order and the manner of a removal.
+    pub has_finalizer: bool,
     /// Then `spec` is only a stand-in.
     pub is_unreadable: bool,
     pub attempt: String,
@@ -119,6 +127,7 @@ impl Plan {
             owner: owner.into(),
             instance,
             is_deleting,
+            has_finalizer: false,
             is_unreadable,
             selectors,
             is_in_cycle: false,
@@ -155,10 +164,21 @@ impl Plan {
         self.selectors.as_ref().err().cloned().or_else(cycle)
     }
 
-    pub fn selects(&self, labels: &Labels) -> bool {
-        self.selectors
-            .as_ref()
-            .is_ok_and(|lists| lists.iter().all(|list| list.iter().any(|selector| selector.matches(labels))))
+    /// `system` is the hub's namespace.
+    pub fn selects(&self, labels: &Labels, system: &str) -> Selection {
+        let Ok(lists) = &self.selectors else { return Selection::No };
+        let owners = [system, self.namespace()];
+        let mut verdicts = lists.iter().map(|list| Selection::of(list, labels, &owners));
+        // An instance's own list only narrows that of its Facade.
+        let first = verdicts.next().unwrap_or(Selection::No);
+        if verdicts.any(|verdict| verdict == Selection::No) { Selection::No } else { first }
+    }
+
+    /// Whether a cluster's labels or annotations can bear on what it gets.
+    pub fn may_read_clusters(&self) -> bool {
+        self.parts.iter().any(|part| {
+            part.route.is_some() || part.recipe.as_ref().is_ok_and(|(recipe, _)| recipe.reads_the_cluster())
+        })
     }
 
     /// By its component's own `suspend`.
@@ -190,7 +210,10 @@ impl Plan {
 
     pub fn reads(&self, kind: ValuesKind, name: &str) -> bool {
         let mut references = self.spec.components.iter().flat_map(|component| &component.values_from);
-        references.any(|from| from.kind == kind && (from.name == name || from.name.contains('{')))
+        references.any(|from| {
+            from.kind == kind
+                && (from.name == name || name_pattern(&from.name).is_some_and(|pattern| fits(&pattern, name)))
+        })
     }
 
     pub fn refresh(&mut self, around: &Surroundings<'_>) {
@@ -233,12 +256,16 @@ impl Plan {
 
     /// The part may want what others drop. `may_last` is whether its render can stay away for ever.
     pub fn awaiting(&self, part: &Part, may_last: bool, terms: Terms) -> Terms {
-        Terms { awaited_sources: self.scopes(part), may_last, ..terms }
+        let footprint = if may_last { part.footprint.to_wire() } else { Default::default() };
+        Terms { awaited_sources: self.scopes(part), may_last, footprint, ..terms }
     }
 
     pub fn content_terms(&self, part: &Part, choice: Choice<'_>, rendered: &Rendered) -> ContentTerms {
-        let component = &choice.recipe.component;
+        let (component, origin) =
+            (&choice.recipe.component, choice.release.map_or(&part.origin, |release| &release.origin));
         ContentTerms {
+            // It changes with each commit, which would otherwise have each cluster store all its units again.
+            revision: if self.spec.rollout.is_some() { origin.revision.clone() } else { String::new() },
             package: choice.release.map(|release| label(&release.spec)).unwrap_or_default(),
             waits: component.wait,
             timeout_seconds: component.timeout.0.as_secs().try_into().unwrap_or(u32::MAX),
@@ -254,9 +281,9 @@ impl Plan {
         }
     }
 
-    /// Where an object can move from and to by one change: its Sources, and the Delivery itself.
+    /// Where an object can move from and to by one change: its repositories, and the Delivery itself.
     pub fn scopes(&self, part: &Part) -> Vec<String> {
-        let sources = part.sources.iter().map(|name| format!("Source/{}/{name}", self.namespace()));
-        BTreeSet::from_iter(sources.chain([format!("Delivery/{}", self.key)])).into_iter().collect()
+        let repositories = part.repositories.iter().cloned();
+        BTreeSet::from_iter(repositories.chain([format!("Delivery/{}", self.key)])).into_iter().collect()
     }
 }

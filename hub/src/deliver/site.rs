@@ -21,6 +21,14 @@ pub struct Site {
     pub is_suspended: bool,
     /// The Delivery's finalizer must wait for this cluster.
     pub holds_finalizer: bool,
+    /// Some component is being fetched or rendered, and may then want what another owner has dropped.
+    pub is_being_rendered: bool,
+    /// The cluster still has some object that the Delivery no longer wants there.
+    pub is_removing: bool,
+    /// The units of removed components, which go when the rollout comes to the cluster.
+    pub retiring: Vec<UnitId>,
+    /// Some unit is withdrawn when the rollout is complete.
+    pub awaits_completion: bool,
     pub target: Target,
     pub lacks_a_dependency: bool,
     /// Its target can change by what the cluster does: some component is at a Package on the way to the one that it names, or has a `get`.
@@ -89,6 +97,10 @@ impl Site {
             is_connected: member.link == Link::Connected,
             is_suspended: false,
             holds_finalizer: false,
+            is_being_rendered: false,
+            is_removing: false,
+            retiring: Vec::new(),
+            awaits_completion: false,
             target: Target::Failed,
             is_en_route: false,
             lacks_a_dependency: false,

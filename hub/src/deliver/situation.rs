@@ -9,10 +9,14 @@ use spokesync_runtime::Labels;
 use super::{Key, Line, Package, Plan, Presence, Site, Workbench, site::hold, title};
 use crate::{
     fleet::{Link, Member},
+    resolve::Selection,
     rollout::Clearance,
     status::outlook::{Outlook, SUSPENDED},
     tenancy::Pass,
 };
+
+/// The reason of a unit on a cluster that is `Selection::Withheld`.
+pub const WITHHELD: &str = "TenantsCluster";
 
 pub struct Situation<'a> {
     pub plan: &'a Plan,
@@ -28,6 +32,8 @@ pub struct Situation<'a> {
     pub unmet: Option<&'a str>,
     /// The key of what depends on this one, while that is being deleted.
     pub dependant: Option<&'a str>,
+    /// The hub's namespace.
+    pub system: &'a str,
     /// So that a digest gives away nothing of a Secret.
     pub salt: &'a str,
     /// If it has a rollout.
@@ -38,8 +44,10 @@ impl Situation<'_> {
     /// `None` if the Delivery has nothing to do with the cluster.
     pub fn site(&self, bench: &mut Workbench) -> Option<Site> {
         let (plan, member) = (self.plan, self.member);
-        let (is_selected, freeze) = (plan.selects(self.labels), self.freeze());
-        let is_kept = !plan.is_deleting && (plan.spec.keep_on_selector_mismatch || plan.spec.dry_run);
+        let (selection, freeze) = (plan.selects(self.labels, self.system), self.freeze());
+        let (is_selected, is_withheld) = (selection == Selection::Yes, selection == Selection::Withheld);
+        let is_kept =
+            !plan.is_deleting && (plan.spec.keep_on_selector_mismatch || plan.spec.dry_run || is_withheld);
         let presence = match () {
             () if plan.is_deleting && freeze.is_none() => Presence::Leaving,
             () if is_selected => Presence::Selected,
@@ -53,8 +61,12 @@ impl Situation<'_> {
             ..Site::new(presence, member)
         };
         match (presence, freeze) {
-            (Presence::Leaving, _) => self.remove_the_rest(&mut site),
+            (Presence::Leaving, _) => self.remove_the_rest(&mut site, None),
             (_, Some(outlook)) => self.keep(&mut site, &outlook),
+            (Presence::Retained, _) if is_withheld => {
+                let message = "a tenant has enrolled the cluster, and clusterSelectors does not ask for such; it keeps what it has";
+                self.keep(&mut site, &Outlook::new(UnitState::Ready, WITHHELD, message))
+            }
             (Presence::Retained, _) => self.keep(
                 &mut site,
                 &Outlook::new(
@@ -65,6 +77,7 @@ impl Situation<'_> {
             ),
             (Presence::Selected, None) => self.deliver(&mut site, bench),
         }
+        site.holds_finalizer |= plan.is_deleting && self.in_flight().next().is_some();
         (presence == Presence::Selected || !site.lines.is_empty() || site.holds_finalizer).then_some(site)
     }
 
@@ -145,35 +158,5 @@ impl Situation<'_> {
             |line: &Line| Outlook::of_report(self.member.units.get(&line.id), true).state == UnitState::Ready;
         site.is_ready =
             outlook.reason == SUSPENDED && !site.lines.is_empty() && site.lines.iter().all(is_ready);
-    }
-
-    /// A unit is withdrawn by saying nothing of it, but only once the cluster has stored what that is to mean.
-    pub(super) fn remove_the_rest(&self, site: &mut Site) {
-        let plan = self.plan;
-        for (id, holding) in self
-            .member
-            .holdings_of(&plan.key)
-            .filter(|(id, _)| site.lines.iter().all(|line| line.id != **id))
-            .collect::<Vec<_>>()
-        {
-            if plan.suspends(id) && !holding.departing && !(plan.is_deleting && plan.orphans()) {
-                site.directives.insert(id.clone(), hold().on(plan.terms(&self.pass, true)));
-                site.lines.push(Line::new(
-                    id.clone(),
-                    Outlook::pending(SUSPENDED, "it is removed once its component is resumed"),
-                ));
-                continue;
-            }
-            if holding.departing || holding.orphans != plan.orphans() {
-                site.directives.insert(id.clone(), hold().on(plan.terms(&self.pass, false)));
-            }
-            let outlook = match holding.obstacle.as_str() {
-                obstacle if holding.departing && !obstacle.is_empty() => {
-                    Outlook::new(UnitState::Deleting, "RemovalBlocked", obstacle)
-                }
-                _ => Outlook::new(UnitState::Deleting, "Removing", "its objects are being removed"),
-            };
-            site.lines.push(Line::new(id.clone(), outlook));
-        }
     }
 }

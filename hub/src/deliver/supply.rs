@@ -7,7 +7,7 @@ use std::{
 };
 
 use serde_json::json;
-use spokesync_api::{ArtifactStatus, SourceSpec, ValuesKind};
+use spokesync_api::{ArtifactStatus, SourceSpec, UnitState, ValuesKind};
 use spokesync_proto::Digest;
 use spokesync_render::{
     Limits,
@@ -15,7 +15,7 @@ use spokesync_render::{
 };
 use spokesync_runtime::{Backoff, Name, abbreviate};
 
-use super::{ConfigStore, Key, namespace_of};
+use super::{ConfigStore, Key, namespace_of, url_of};
 use crate::status::outlook::{Outlook, SUSPENDED};
 
 const FETCHES_AT_A_TIME: usize = 8;
@@ -51,15 +51,42 @@ pub struct FetchDone {
     pub public_key: Option<String>,
 }
 
+struct Order {
+    fetch: Fetch,
+    id: OrderId,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct OrderId {
+    /// Stands for the spec, and for the objects that it names. A result for any other is of no use.
+    substance: Digest,
+    /// Also for the charts and the requests.
+    whole: Digest,
+}
+
+/// Another Source of the same repository has seen a commit that this one may lack.
+struct Lag {
+    commit: String,
+    /// A fetch has begun since.
+    is_catching_up: bool,
+}
+
 pub struct Supply {
-    /// What to fetch and a digest of it, or why that is not known.
-    order: Result<(Fetch, Digest), Outlook>,
+    /// What to fetch, or why that is not known.
+    order: Result<Order, Outlook>,
+    /// Stands for the place that it fetches from, within its namespace. `None` for a chart repository.
+    repository: Option<String>,
+    lag: Option<Lag>,
+    /// Some hub process has fetched it.
+    has_worked: bool,
+    /// Requests come faster than fetches end, so its Deliveries take each result although a newer one is due.
+    is_outpaced: bool,
     deploy_key: Option<(Name, String, String)>,
     /// Of a suspended Source: the digest that it is frozen on.
     frozen_on: Option<String>,
     /// The order that is being fetched, and the last that has been.
-    running: Option<Digest>,
-    answered: Option<Digest>,
+    running: Option<OrderId>,
+    answered: Option<OrderId>,
     due: Option<Instant>,
     backoff: Backoff,
     pub snapshot: Option<Snapshot>,
@@ -91,11 +118,44 @@ impl Lane {
 
 impl Supply {
     pub fn access(&self) -> Option<&Access> {
-        self.order.as_ref().ok().map(|(fetch, _)| &fetch.access)
+        self.order.as_ref().ok().map(|order| &order.fetch.access)
+    }
+
+    pub fn repository(&self) -> Option<&str> {
+        self.repository.as_deref()
+    }
+
+    /// The commit that it may lack.
+    pub fn behind(&self) -> Option<&str> {
+        self.lag.as_ref().filter(|_| !self.is_frozen()).map(|lag| lag.commit.as_str())
+    }
+
+    /// Whether one commit can change both.
+    fn moves_with(&self, other: &Self) -> bool {
+        let (Ok(own), Ok(theirs)) = (&self.order, &other.order) else { return false };
+        let [own_ref, their_ref] =
+            [own, theirs].map(|order| order.fetch.spec.git.as_ref().map(|git| &git.r#ref));
+        // One may name the branch that the other gets by default.
+        let [own_branch, their_branch] =
+            [self, other].map(|supply| Some(supply.snapshot.as_ref()?.revision.split_once('@')?.0));
+        self.repository.is_some()
+            && self.repository == other.repository
+            && own.fetch.spec.config_map.is_none()
+            && (own_ref == their_ref || own_branch.is_some() && own_branch == their_branch)
+    }
+
+    /// Its Deliveries must not use its snapshot until some fetch has ended.
+    pub fn is_awaited(&self) -> bool {
+        !self.is_outpaced && self.trouble().is_some_and(|trouble| trouble.state != UnitState::Failed)
+    }
+
+    /// The commit or digest, whichever ref has led to it.
+    fn commit(&self) -> Option<&str> {
+        self.snapshot.as_ref()?.revision.rsplit(':').next()
     }
 
     fn is_frozen(&self) -> bool {
-        self.order.as_ref().is_ok_and(|(fetch, _)| fetch.spec.suspend) && self.snapshot.is_some()
+        self.order.as_ref().is_ok_and(|order| order.fetch.spec.suspend) && self.snapshot.is_some()
     }
 
     /// `None` if its snapshot is all that is asked for. While it is pending, that may be of another spec.
@@ -103,7 +163,7 @@ impl Supply {
         match (&self.order, &self.error) {
             _ if self.is_frozen() => None,
             (Err(outlook), _) => Some(outlook.clone()),
-            (Ok((_, wanted)), _) if self.answered != Some(*wanted) => {
+            (Ok(order), _) if self.answered != Some(order.id) => {
                 Some(Outlook::pending("Fetching", "it is being fetched"))
             }
             (_, error) => error.as_ref().map(|error| Outlook::failed("FetchFailed", error)),
@@ -123,7 +183,17 @@ impl Supply {
     }
 }
 
-fn order(wishes: &Wishes<'_>, configs: &ConfigStore, limits: Limits) -> Result<(Fetch, Digest), Outlook> {
+/// The same for the usual spellings of one git repository: over SSH or HTTPS, with or without `.git`.
+fn repository(namespace: &str, spec: &SourceSpec) -> Option<String> {
+    let url = url_of(spec).to_lowercase();
+    let (_, place) = url.split_once("://").unwrap_or(("", &url));
+    let (host, path) = place.split_once('/').unwrap_or((place, ""));
+    let host = host.split(':').next().unwrap_or(host);
+    let place = format!("{host}/{}", path.trim_end_matches('/').trim_end_matches(".git"));
+    spec.helm.is_none().then(|| format!("Repository/{namespace}/{:.16}", Digest::of(place).to_string()))
+}
+
+fn order(wishes: &Wishes<'_>, configs: &ConfigStore, limits: Limits) -> Result<Order, Outlook> {
     let spec = wishes.spec;
     let references = [
         (ValuesKind::Secret, &spec.secret_ref),
@@ -139,7 +209,9 @@ fn order(wishes: &Wishes<'_>, configs: &ConfigStore, limits: Limits) -> Result<(
         return Err(Outlook::pending(SUSPENDED, "it was suspended before its first fetch"));
     }
     let charts = Vec::from_iter(wishes.charts.iter().map(|chart| [&chart.name, &chart.range]));
-    let digest = Digest::of(json!([spec, versions, charts, wishes.requests]).to_string());
+    let substance = Digest::of(json!([spec, versions]).to_string());
+    let id =
+        OrderId { substance, whole: Digest::of(json!([substance, charts, wishes.requests]).to_string()) };
     let fetch = Fetch {
         spec: spec.clone(),
         access: Access {
@@ -154,7 +226,7 @@ fn order(wishes: &Wishes<'_>, configs: &ConfigStore, limits: Limits) -> Result<(
         pin: wishes.stored.filter(|_| spec.suspend).map(|stored| stored.revision.clone()),
         limits,
     };
-    Ok((fetch, digest))
+    Ok(Order { fetch, id })
 }
 
 impl Supplies {
@@ -184,6 +256,10 @@ impl Supplies {
         let order = order(wishes, configs, limits);
         let supply = self.all.entry(key.clone()).or_insert_with(|| Supply {
             order: Err(Outlook::pending("Loading", "")),
+            repository: None,
+            lag: None,
+            has_worked: false,
+            is_outpaced: false,
             deploy_key: None,
             frozen_on: None,
             running: None,
@@ -195,15 +271,18 @@ impl Supplies {
             error: None,
             public_key: None,
         });
-        let essence = |order: &Result<(Fetch, Digest), Outlook>| {
-            order.as_ref().map(|(_, digest)| *digest).map_err(Outlook::clone)
-        };
+        let essence =
+            |order: &Result<Order, Outlook>| order.as_ref().map(|order| order.id).map_err(Outlook::clone);
         if essence(&order) == essence(&supply.order) {
             return false;
         }
+        let substance = |order: &Result<Order, Outlook>| order.as_ref().ok().map(|order| order.id.substance);
+        supply.is_outpaced &= substance(&order) == substance(&supply.order);
+        supply.has_worked |= wishes.stored.is_some();
+        supply.repository = repository(namespace_of(key), wishes.spec);
         let is_ssh = wishes.spec.git.as_ref().is_some_and(|git| git.url.starts_with("ssh:"));
         let needs_key =
-            is_ssh && order.as_ref().is_ok_and(|(fetch, _)| !fetch.access.secret.contains_key(IDENTITY));
+            is_ssh && order.as_ref().is_ok_and(|order| !order.fetch.access.secret.contains_key(IDENTITY));
         let secret = Name::new(&wishes.name.namespace, &format!("{}-deploy-key", wishes.name.name));
         supply.deploy_key = needs_key.then(|| (secret, wishes.name.name.clone(), wishes.uid.into()));
         supply.frozen_on = wishes.stored.filter(|_| wishes.spec.suspend).map(|stored| stored.digest.clone());
@@ -235,7 +314,10 @@ impl Supplies {
         let lane = self.lanes.values_mut().find(|lane| lane.next_timer().is_some_and(|at| at <= now))?;
         let (_, key) = lane.timers.pop_first()?;
         let supply = self.all.get_mut(&key)?;
-        let (fetch, wanted) = supply.order.as_ref().ok()?;
+        let Order { fetch, id: wanted } = supply.order.as_ref().ok()?;
+        if let Some(lag) = &mut supply.lag {
+            lag.is_catching_up = true;
+        }
         let is_new = supply.answered != Some(*wanted) || supply.public_key.is_none();
         let wants_public_key = is_new
             && fetch.spec.git.as_ref().is_some_and(|git| git.url.starts_with("ssh:"))
@@ -246,36 +328,66 @@ impl Supplies {
         };
         (supply.running, supply.due, supply.specs[1]) = (Some(*wanted), None, supply.specs[0]);
         lane.running += 1;
-        Some(FetchJob { key, order: *wanted, fetch, deploy_key: supply.deploy_key.clone(), wants_public_key })
+        Some(FetchJob {
+            key,
+            order: wanted.whole,
+            fetch,
+            deploy_key: supply.deploy_key.clone(),
+            wants_public_key,
+        })
+    }
+
+    /// Returns the Sources whose Deliveries have to look again.
+    pub fn finish(&mut self, done: FetchDone, now: Instant) -> Vec<Key> {
+        let key = done.key.clone();
+        let commit = |all: &Self| all.get(&key)?.commit().map(String::from);
+        let before = commit(self);
+        let mut changed = Vec::from_iter(self.record(done, now).then(|| key.clone()));
+        if let Some(commit) = commit(self).filter(|commit| before.as_ref() != Some(commit)) {
+            changed.extend(self.fetch_siblings(&key, &commit, now));
+        }
+        changed
+    }
+
+    /// One commit can move an object from this Source's Deliveries to those of another in the same repository. One
+    /// that has never worked is left out, as it would hold every removal there.
+    fn fetch_siblings(&mut self, key: &Key, commit: &str, now: Instant) -> Vec<Key> {
+        let Some(own) = self.all.get(key) else { return Vec::new() };
+        let may_lack_it =
+            |other: &Supply| other.has_worked && other.commit() != Some(commit) && !other.is_frozen();
+        let siblings = self.all.iter().filter(|(_, other)| may_lack_it(other) && other.moves_with(own));
+        let siblings = Vec::from_iter(siblings.map(|(other, _)| other.clone()));
+        for sibling in &siblings {
+            let lag = Lag { commit: commit.into(), is_catching_up: false };
+            self.all.entry(sibling.clone()).and_modify(|other| other.lag = Some(lag));
+            self.schedule(sibling, Some(now));
+        }
+        siblings
     }
 
     /// Returns whether its Deliveries have to look again.
-    pub fn finish(&mut self, FetchDone { key, order, result, public_key }: FetchDone, now: Instant) -> bool {
+    fn record(&mut self, FetchDone { key, order, result, public_key }: FetchDone, now: Instant) -> bool {
         self.lanes
             .entry(namespace_of(&key).into())
             .and_modify(|lane| lane.running = lane.running.saturating_sub(1));
-        let Some(supply) = self.all.get_mut(&key).filter(|supply| supply.running == Some(order)) else {
-            return false;
-        };
+        let is_its = |supply: &&mut Supply| supply.running.is_some_and(|running| running.whole == order);
+        let Some(supply) = self.all.get_mut(&key).filter(is_its) else { return false };
         let state = |supply: &Supply| {
-            (
-                supply.trouble(),
-                supply.content(),
-                supply.snapshot.as_ref().map(|snapshot| snapshot.revision.clone()),
-            )
+            let revision = supply.snapshot.as_ref().map(|snapshot| snapshot.revision.clone());
+            (supply.trouble(), supply.content(), revision, supply.is_awaited(), supply.behind().is_some())
         };
         let (before, fetched) = (state(supply), supply.running.take());
-        // One that an edit has overtaken is dropped.
-        let Some(spec) = supply
-            .order
-            .as_ref()
-            .ok()
-            .filter(|(_, wanted)| Some(*wanted) == fetched)
-            .map(|(fetch, _)| fetch.spec.clone())
+        // One that an edit has overtaken is dropped. One that only a request has is still the newest there is.
+        let is_of_use =
+            |order: &&Order| fetched.is_some_and(|fetched| fetched.substance == order.id.substance);
+        let Some((spec, wanted)) =
+            supply.order.as_ref().ok().filter(is_of_use).map(|order| (order.fetch.spec.clone(), order.id))
         else {
             self.schedule(&key, Some(now));
             return false;
         };
+        let is_overtaken = fetched != Some(wanted);
+        supply.is_outpaced = is_overtaken && fetched != supply.answered;
         let has_moved = |snapshot: &Snapshot| match &snapshot.artifact {
             Some(artifact) => supply
                 .frozen_on
@@ -299,6 +411,11 @@ impl Supplies {
             }
             Err(error) => supply.error = Some(abbreviate(&error, 1000)),
         }
+        if supply.error.is_none() {
+            supply.has_worked = true;
+            supply.lag =
+                supply.lag.take().filter(|lag| !lag.is_catching_up && supply.commit() != Some(&lag.commit));
+        }
         (supply.answered, supply.public_key) = (fetched, public_key.or(supply.public_key.take()));
         // By up to a tenth either way, so that Sources which were made together drift apart.
         let jitter = 0.9 + f64::from(Digest::of(&*key).as_bytes()[0]) / 1275.0;
@@ -310,7 +427,11 @@ impl Supplies {
             supply.backoff.reset();
         }
         let has_news = before != state(supply);
-        self.schedule(&key, spec.config_map.is_none().then_some(now + pause));
+        let is_due = is_overtaken || supply.lag.as_ref().is_some_and(|lag| !lag.is_catching_up);
+        self.schedule(
+            &key,
+            if is_due { Some(now) } else { spec.config_map.is_none().then_some(now + pause) },
+        );
         has_news
     }
 }

@@ -2,6 +2,7 @@
 
 mod admission;
 mod authority;
+pub(crate) mod former;
 mod keeper;
 mod registrar;
 mod tokens;

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serde_json::{Value, json};
 use spokesync_api::{
     ClusterIdentity, WorkloadCluster, WorkloadClusterSpec,
-    names::{ClusterName, PROPERTIES_NAMESPACE, label},
+    names::{ClusterName, PROPERTIES_NAMESPACE, annotation, label},
 };
 use spokesync_proto::{Token, random_hex, wire::JoinRequest};
 use spokesync_runtime::{
@@ -19,7 +19,8 @@ use tokio::sync::{Mutex, watch};
 use super::{
     Authority, PublicKey,
     admission::{self, Admission, Applicant, Refusal, Standing},
-    tokens::{self, StoredToken},
+    former,
+    tokens::{self, Grant, StoredToken},
 };
 use crate::{resolve::managed_clusters, shell::Roster};
 
@@ -83,7 +84,7 @@ impl Registrar {
                 stored.claims.insert(applicant.claim());
                 stored.unfinished.insert(applicant.claim());
                 store.save(&stored).await?;
-                self.record(&applicant, record.as_ref(), stored.grant.labels.clone()).await?
+                self.record(&applicant, record.as_ref(), &stored.grant).await?
             }
         };
         if stored.unfinished.remove(&applicant.claim()) {
@@ -127,8 +128,8 @@ impl Registrar {
         &self,
         applicant: &Applicant,
         existing: Option<&RawObject>,
-        mut labels: Labels,
-    ) -> Result<String, ApiError> {
+        grant: &Grant,
+    ) -> Result<String, JoinError> {
         let (clusters, name) = (ResourceType::of::<WorkloadCluster>(), applicant.name.as_str());
         let join_id = random_hex();
         let identity = ClusterIdentity {
@@ -143,6 +144,18 @@ impl Registrar {
                 json!({"metadata": {"resourceVersion": existing.resource_version}, "spec": cluster.spec});
             self.kube.patch(&clusters, &existing.name, Patch::Merge(patch)).await?;
         } else {
+            let (mut labels, mut annotations) = (grant.labels.clone(), Labels::new());
+            // A cluster's UID is its own word, so only a token that was made for this name brings the labels back.
+            if labels.is_empty()
+                && grant.cluster.is_some()
+                && let Some(former) =
+                    former::find(&self.kube, &self.namespace, &applicant.name, &applicant.cluster_uid).await?
+            {
+                labels = former.labels;
+                annotations.extend(former.lent.map(|lent| (annotation::LENT_LABELS.into(), lent)));
+            }
+            annotations.insert(annotation::FIRST_JOIN.into(), format!("{join_id:.16}"));
+            cluster.metadata.annotations = Some(annotations);
             labels.insert(label::CLUSTER_NAME.into(), name.into());
             cluster.metadata.labels = Some(labels);
             self.kube.create(&clusters, "", &cluster).await?;

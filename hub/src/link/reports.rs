@@ -9,9 +9,10 @@ use spokesync_proto::{
 };
 use spokesync_runtime::abbreviate;
 
-use crate::fleet::{Holdings, ObjectProblem, ObjectStatus, Report, UnitReport};
+use crate::fleet::{Holdings, Listing, ObjectProblem, ObjectStatus, Remains, Report, UnitReport};
 
 const MAX_PROBLEMS: usize = 10;
+const MAX_SILENT_APIS: usize = 50;
 
 pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolError> {
     let mut report = Report {
@@ -20,14 +21,38 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
         holdings: frame.holdings.map(holdings),
         ..Report::default()
     };
+    let changed = holdings(wire::Holdings { units: frame.changed_holdings })
+        .into_iter()
+        .map(|(id, own)| (id, Some(own)));
+    let ended = frame.ended_holdings.iter().map(|id| (UnitId::from(id.as_str()), None));
+    report.changed_holdings = changed.chain(ended).collect();
+    if let Some(cluster) = &mut report.cluster {
+        let listing = |listing: Option<wire::Listing>| {
+            let wire::Listing { count, sample } = listing.unwrap_or_default();
+            Ok::<_, ProtocolError>(Listing { count, sample: problems(&sample, REMOVAL_SAMPLE)? })
+        };
+        let remains = Remains {
+            blocked: listing(cluster.blocked.take())?,
+            left_in_place: listing(cluster.left_in_place.take())?,
+        };
+        report.remains = Some(remains.into());
+    }
     if let Some(removals) = report.cluster.as_mut().and_then(|cluster| cluster.removals.as_mut()) {
         removals.id = abbreviate(&removals.id, 64);
         removals.sample =
             removals.sample.iter().take(REMOVAL_SAMPLE).map(|name| abbreviate(name, 400)).collect();
     }
     if let Some(facts) = report.facts.as_deref_mut() {
-        let wire::Facts { server_version, server_platform, nodes: _, platform, image, managed_by, apis } =
-            facts;
+        let wire::Facts {
+            server_version,
+            server_platform,
+            nodes: _,
+            platform,
+            image,
+            managed_by,
+            apis,
+            silent_apis,
+        } = facts;
         for word in [server_version, server_platform, platform, managed_by] {
             *word = abbreviate(word, 64);
         }
@@ -40,6 +65,17 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
             [&api.group, &api.version, &api.kind, &api.resource].iter().all(is_word)
                 && !api.version.is_empty()
                 && !api.resource.is_empty()
+        });
+        silent_apis.truncate(MAX_SILENT_APIS);
+        silent_apis.retain(|name| {
+            let (group, version) = name.split_once('/').unwrap_or_default();
+            let api = wire::Api { group: group.into(), version: version.into(), ..wire::Api::default() };
+            let is_sound = [&api.group, &api.version].iter().all(|word| is_word(word) && !word.is_empty());
+            // As for Helm, a version that is registered is there, even if nobody has ever seen its kinds.
+            if is_sound && !apis.iter().any(|known| known.group == group && known.version == version) {
+                apis.push(api);
+            }
+            is_sound
         });
     }
     for wire::Answer { id, finding } in frame.answers {
@@ -116,19 +152,21 @@ fn unit_report(unit: wire::UnitReport) -> Result<UnitReport, ProtocolError> {
         drifted: unit.drifted,
         last_pruned: unit.last_pruned,
         timed_out: unit.timed_out,
-        problems: problems(&unit.problems)?,
-        unhealthy: problems(&unit.unhealthy)?,
+        problems: problems(&unit.problems, MAX_PROBLEMS)?,
+        unhealthy: problems(&unit.unhealthy, MAX_PROBLEMS)?,
+        removing: unit.removing,
+        reverted_to: abbreviate(&unit.reverted_to, 1000),
         reversion: unit.reversion(),
         ..UnitReport::default()
     })
 }
 
-fn problems(reported: &[wire::Problem]) -> Result<Vec<ObjectProblem>, ProtocolError> {
+fn problems(reported: &[wire::Problem], most: usize) -> Result<Vec<ObjectProblem>, ProtocolError> {
     let problem = |wire::Problem { object, reason, message }: &wire::Problem| {
         let object = ObjectKey::from_wire(object.as_ref().filter(|key| key.encoded_len() <= 2048))?;
         Ok(ObjectProblem { object, reason: abbreviate(reason, 64), message: abbreviate(message, 1024) })
     };
-    reported.iter().take(MAX_PROBLEMS).map(problem).collect()
+    reported.iter().take(most).map(problem).collect()
 }
 
 #[cfg(test)]

@@ -53,6 +53,8 @@ pub struct Entry {
     pub uid: String,
     pub resource_version: String,
     pub generation: i64,
+    /// In Unix seconds.
+    pub created: i64,
     /// Without `marks`, so that returning status never changes what is selected.
     pub labels: Labels,
     /// The labels that status return has put on it.
@@ -161,6 +163,7 @@ impl Entry {
             uid: object.uid.clone(),
             resource_version: object.resource_version.clone(),
             generation: object.generation,
+            created: object.created.as_ref().map_or(0, |time| time.0.as_second()),
             labels,
             marks,
             selected_by: BTreeSet::new(),

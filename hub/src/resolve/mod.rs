@@ -5,6 +5,7 @@
 
 mod catalog;
 mod excluded;
+mod guards;
 mod kinds;
 mod rule;
 mod selector;
@@ -21,7 +22,7 @@ pub use catalog::{Catalog, Entry, Kinds, Original, WatchId};
 pub use excluded::{is_excluded_group, is_excluded_resource, managed_clusters};
 pub use kinds::WatchChange;
 pub use rule::{Candidate, Rule};
-pub use selector::Selector;
+pub use selector::{Selection, Selector};
 use spokesync_api::{Modulation, names::ClusterName};
 use spokesync_proto::{GroupKind, ObjectKey};
 use spokesync_runtime::{Labels, Name, RawObject, ResourceType};
@@ -31,7 +32,7 @@ use crate::BindingName;
 
 pub struct Resolver {
     hub_namespace: String,
-    tenants: BTreeSet<String>,
+    guards: BTreeMap<String, guards::Guard>,
     catalog: Catalog,
     clusters: BTreeMap<ClusterName, Cluster>,
     placements: BTreeMap<BindingName, Placement>,
@@ -42,7 +43,14 @@ pub struct Resolver {
 
 struct Cluster {
     labels: Labels,
-    bindings: BTreeSet<BindingName>,
+    bindings: Bindings,
+}
+
+/// Those that match one cluster.
+#[derive(Default)]
+struct Bindings {
+    bound: BTreeSet<BindingName>,
+    withheld: BTreeSet<BindingName>,
 }
 
 /// What one rule selects at present.
@@ -52,6 +60,10 @@ pub struct Placement {
     kinds: BTreeSet<GroupKind>,
     pub objects: BTreeMap<ObjectKey, Modulation>,
     pub destinations: BTreeSet<ClusterName>,
+    /// The objects that only the guard of their namespace keeps it from selecting. Clusters that have them keep them.
+    pub guarded: BTreeSet<ObjectKey>,
+    /// See `Selection::Withheld`.
+    pub withheld: BTreeSet<ClusterName>,
 }
 
 /// What has happened since they were last taken.
@@ -67,22 +79,29 @@ pub struct Changes {
     pub observed: BTreeSet<ObjectKey>,
     /// Objects that became selected while their body was not kept.
     pub bodies_needed: BTreeSet<ObjectKey>,
+    /// Namespaces that need the label of a guard.
+    pub unstored_guards: BTreeSet<String>,
+}
+
+/// Returns whether that is a change.
+fn set_membership<T: Clone + Ord>(set: &mut BTreeSet<T>, member: &T, is_in: bool) -> bool {
+    if is_in { set.insert(member.clone()) } else { set.remove(member) }
 }
 
 impl Placement {
-    /// Returns whether the cluster came or went. `bindings` are those that go to it.
-    fn match_cluster(
+    /// Returns whether the cluster stands otherwise than before.
+    fn record(
         &mut self,
         own_name: &BindingName,
         cluster: &ClusterName,
-        labels: Option<&Labels>,
-        bindings: &mut BTreeSet<BindingName>,
+        selection: Selection,
+        bindings: &mut Bindings,
     ) -> bool {
-        if labels.is_some_and(|labels| self.rule.selects_cluster(cluster, labels)) {
-            bindings.insert(own_name.clone()) && self.destinations.insert(cluster.clone())
-        } else {
-            bindings.remove(own_name) && self.destinations.remove(cluster)
-        }
+        let (is_bound, is_withheld) = (selection == Selection::Yes, selection == Selection::Withheld);
+        set_membership(&mut bindings.bound, own_name, is_bound);
+        set_membership(&mut bindings.withheld, own_name, is_withheld);
+        set_membership(&mut self.destinations, cluster, is_bound)
+            | set_membership(&mut self.withheld, cluster, is_withheld)
     }
 }
 
@@ -90,7 +109,7 @@ impl Resolver {
     pub fn new(hub_namespace: &str) -> Self {
         Self {
             hub_namespace: hub_namespace.into(),
-            tenants: BTreeSet::new(),
+            guards: BTreeMap::new(),
             catalog: Catalog::default(),
             clusters: BTreeMap::new(),
             placements: BTreeMap::new(),
@@ -109,7 +128,14 @@ impl Resolver {
     }
 
     pub fn bindings_to(&self, cluster: &ClusterName) -> impl Iterator<Item = &BindingName> + use<'_> {
-        self.clusters.get(cluster).into_iter().flat_map(|cluster| &cluster.bindings)
+        self.clusters.get(cluster).into_iter().flat_map(|cluster| &cluster.bindings.bound)
+    }
+
+    pub fn bindings_withheld_from(
+        &self,
+        cluster: &ClusterName,
+    ) -> impl Iterator<Item = &BindingName> + use<'_> {
+        self.clusters.get(cluster).into_iter().flat_map(|cluster| &cluster.bindings.withheld)
     }
 
     /// `None` for a cluster that may not be a destination.
@@ -170,13 +196,17 @@ impl Resolver {
         let removed = rule.is_none();
         let rule = rule.unwrap_or(Rule::Policy { clusters: Vec::new(), clauses: Vec::new() });
         let kinds = self.kinds_reached_by(&rule);
-        let (objects, destinations) =
-            self.placements.remove(binding).map(|old| (old.objects, old.destinations)).unwrap_or_default();
+        let old = self
+            .placements
+            .remove(binding)
+            .map(|old| (old.objects, old.destinations, old.guarded, old.withheld));
+        let (objects, destinations, guarded, withheld) = old.unwrap_or_default();
 
         let reached = kinds.iter().filter_map(|kind| self.catalog.kinds.get(kind));
-        let left_behind = objects.keys().filter(|key| !kinds.contains(&key.kind));
+        let left_behind = objects.keys().chain(&guarded).filter(|key| !kinds.contains(&key.kind));
         let keys: Vec<_> = reached.flat_map(|kind| kind.objects.keys()).chain(left_behind).cloned().collect();
-        self.placements.insert(binding.clone(), Placement { rule, kinds, objects, destinations });
+        self.placements
+            .insert(binding.clone(), Placement { rule, kinds, objects, destinations, guarded, withheld });
         keys.iter().for_each(|key| self.match_object(binding, key));
         self.match_clusters(binding);
         if removed {
@@ -193,7 +223,8 @@ impl Resolver {
         }
         let mut bindings = self.clusters.remove(name).map(|cluster| cluster.bindings).unwrap_or_default();
         for (binding, placement) in &mut self.placements {
-            if placement.match_cluster(binding, name, labels.as_ref(), &mut bindings) {
+            let select = |labels| placement.rule.selects_cluster(name, labels, &self.hub_namespace);
+            if placement.record(binding, name, labels.as_ref().map_or(Selection::No, select), &mut bindings) {
                 self.changes.destinations.entry(binding.clone()).or_default().insert(name.clone());
             }
             // A listing names clusters that may not exist, and its status says which.
@@ -251,6 +282,7 @@ impl Resolver {
         if exclusion(kind, object, &self.hub_namespace).is_some() {
             return self.remove_object(&key);
         }
+        let was_guarded = kind.is_namespace() && self.is_guarded(&key.name);
         let Some(view) = self.catalog.kinds.get_mut(kind) else { return };
         let mut entry = Entry::new(object);
         let old = view.objects.remove(&key);
@@ -265,6 +297,9 @@ impl Resolver {
         view.objects.insert(key.clone(), entry);
         if relabelled {
             self.rematch(&key);
+        }
+        if kind.is_namespace() {
+            self.review_guard(&key.name, was_guarded);
         }
         self.load_body(&key, object);
     }
@@ -301,18 +336,6 @@ impl Resolver {
         }
     }
 
-    pub fn is_tenant(&self, namespace: &str) -> bool {
-        self.tenants.contains(namespace)
-    }
-
-    pub fn set_tenant(&mut self, namespace: &str, is_tenant: bool) {
-        let is_news =
-            if is_tenant { self.tenants.insert(namespace.into()) } else { self.tenants.remove(namespace) };
-        if is_news {
-            self.rematch_inside(namespace, |_| true);
-        }
-    }
-
     fn rematch_inside(&mut self, namespace: &str, is_concerned: impl Fn(&Placement) -> bool) {
         for binding in self.bindings_where(is_concerned) {
             let kinds = self.placements[&binding]
@@ -326,17 +349,24 @@ impl Resolver {
     }
 
     fn match_object(&mut self, binding: &BindingName, key: &ObjectKey) {
+        let (is_guarded, predates_guard) = (self.is_guarded(&key.namespace), self.predates_guard(key));
         let Some(placement) = self.placements.get_mut(binding) else { return };
         let catalog = &self.catalog;
-        let modulation = catalog.kinds.get(&key.kind).and_then(|kind| {
+        let select = |is_a_tenants| {
+            let kind = catalog.kinds.get(&key.kind)?;
             placement.rule.selects(&Candidate {
                 resource: &kind.served.resource,
                 key,
                 labels: &kind.objects.get(key)?.labels,
                 namespace_labels: catalog.namespace_labels(&key.namespace),
-                is_a_tenants: self.tenants.contains(&*key.namespace),
+                is_a_tenants,
             })
-        });
+        };
+        let modulation = select(is_guarded);
+        let is_kept = modulation.is_none() && predates_guard && select(false).is_some();
+        if set_membership(&mut placement.guarded, key, is_kept) {
+            self.changes.bindings.insert(binding.clone());
+        }
         if placement.objects.get(key) == modulation.as_ref() {
             return;
         }
@@ -360,7 +390,8 @@ impl Resolver {
     fn match_clusters(&mut self, binding: &BindingName) {
         let Some(placement) = self.placements.get_mut(binding) else { return };
         for (name, Cluster { labels, bindings }) in &mut self.clusters {
-            if placement.match_cluster(binding, name, Some(labels), bindings) {
+            let selection = placement.rule.selects_cluster(name, labels, &self.hub_namespace);
+            if placement.record(binding, name, selection, bindings) {
                 self.changes.destinations.entry(binding.clone()).or_default().insert(name.clone());
             }
         }

@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use spokesync_api::{BindingPolicySpec, BindingSpec, DownsyncClause, Modulation, names::ClusterName};
+use spokesync_api::{
+    BindingPolicySpec, BindingSpec, DownsyncClause, Modulation,
+    names::{ClusterName, label},
+};
 use spokesync_proto::{ObjectKey, wire::ResourcePattern};
 use spokesync_runtime::{Labels, Name, ResourceType, abbreviate};
 
-use super::selector::Selector;
+use super::selector::{Selection, Selector};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Rule {
@@ -24,7 +27,7 @@ pub struct Candidate<'a> {
     pub labels: &'a Labels,
     /// `None` for a cluster-scoped object, and while its Namespace has not been seen.
     pub namespace_labels: Option<&'a Labels>,
-    /// Its namespace is a tenant's.
+    /// Its namespace is or was a tenant's.
     pub is_a_tenants: bool,
 }
 
@@ -80,10 +83,12 @@ impl Rule {
         Self::Listing { clusters, objects }
     }
 
-    pub fn selects_cluster(&self, name: &ClusterName, labels: &Labels) -> bool {
+    /// `system` is the hub's namespace.
+    pub fn selects_cluster(&self, name: &ClusterName, labels: &Labels, system: &str) -> Selection {
         match self {
-            Self::Policy { clusters, .. } => clusters.iter().any(|selector| selector.matches(labels)),
-            Self::Listing { clusters, .. } => clusters.contains(name.as_str()),
+            Self::Policy { clusters, .. } => Selection::of(clusters, labels, &[system]),
+            Self::Listing { clusters, .. } if clusters.contains(name.as_str()) => Selection::Yes,
+            Self::Listing { .. } => Selection::No,
         }
     }
 
@@ -126,6 +131,12 @@ impl Rule {
     pub fn explain_cluster(&self, labels: &Labels) -> String {
         match self {
             Self::Policy { clusters, .. } if clusters.is_empty() => "it has no clusterSelectors".into(),
+            Self::Policy { clusters, .. } if clusters.iter().any(|selector| selector.matches(labels)) => {
+                format!(
+                    "a tenant has enrolled it, and clusterSelectors does not ask for {}",
+                    label::OWNER_NAMESPACE
+                )
+            }
             Self::Policy { clusters, .. } => {
                 Selector::explain_all("clusterSelectors", clusters, "the cluster", labels)
             }
@@ -261,7 +272,10 @@ impl Clause {
             ),
             Test::Resources => lacks("resources", &self.resources, &resource.plural),
             Test::Tenant => {
-                format!("{} is a tenant's namespace, which namespaces must list by name", key.namespace)
+                format!(
+                    "{} is or was a tenant's namespace, which namespaces must list by name",
+                    key.namespace
+                )
             }
             Test::Scope => "it asks for a namespace, and the object is cluster-scoped".into(),
             Test::Namespaces => lacks("namespaces", &self.namespaces, &key.namespace),

@@ -2,7 +2,7 @@ use std::fmt;
 
 use spokesync_api::{
     LabelRequirement, LabelSelector,
-    names::{is_label_key, is_label_value},
+    names::{is_label_key, is_label_value, label},
 };
 use spokesync_runtime::{Labels, abbreviate};
 
@@ -16,6 +16,31 @@ struct Requirement {
     /// Empty for any value.
     values: Vec<String>,
     negated: bool,
+}
+
+/// What an owner's selectors make of a cluster.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Selection {
+    Yes,
+    /// It matches, but a tenant has enrolled it and so can read all that it is sent. It keeps what it has.
+    Withheld,
+    No,
+}
+
+impl Selection {
+    /// `trusted` are the namespaces whose clusters need not be asked for.
+    pub fn of(selectors: &[Selector], cluster: &Labels, trusted: &[&str]) -> Self {
+        let is_a_tenants =
+            cluster.get(label::OWNER_NAMESPACE).is_some_and(|owner| !trusted.contains(&owner.as_str()));
+        let mut matching = selectors.iter().filter(|selector| selector.matches(cluster)).peekable();
+        if matching.peek().is_none() {
+            Self::No
+        } else if is_a_tenants && !matching.any(Selector::asks_for_tenants_clusters) {
+            Self::Withheld
+        } else {
+            Self::Yes
+        }
+    }
 }
 
 impl Selector {
@@ -35,6 +60,15 @@ impl Selector {
                 .map_err(|fault| format!("{field}.matchExpressions[{index}]: {fault}"))
         });
         Self(labels.chain(expressions).filter_map(|result| result.map_err(|e| errors.push(e)).ok()).collect())
+    }
+
+    /// It demands an owner's namespace, a label that only tenants' clusters pass on, or a cluster by name.
+    fn asks_for_tenants_clusters(&self) -> bool {
+        self.0.iter().filter(|requirement| !requirement.negated).any(|Requirement { key, values, .. }| {
+            key == label::OWNER_NAMESPACE
+                || key.starts_with(label::TENANT_PREFIX)
+                || key == label::CLUSTER_NAME && !values.is_empty()
+        })
     }
 
     pub fn matches_everything(&self) -> bool {

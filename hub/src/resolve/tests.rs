@@ -308,7 +308,7 @@ fn change() -> impl Strategy<Value = Change> {
             },
         );
     let policy = (selectors(2), vec(clause, 0..4)).prop_map(|(cluster_selectors, downsync)| {
-        BindingPolicySpec { cluster_selectors, downsync, rollout: None }
+        BindingPolicySpec { adoption: Default::default(), cluster_selectors, downsync, rollout: None }
     });
     let key = (select(&KINDS[..]), word(&["a", "b"]), word(&["a", "b"])).prop_map(
         |((group, kind), namespace, name)| {

@@ -1,11 +1,7 @@
 //! The one task that owns the core. It feeds it, carries out its actions, and owns every task that
 //! those start.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Instant,
-};
+use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
@@ -13,24 +9,21 @@ use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered}
 use jiff::Timestamp;
 use spokesync_api::{ClusterIdentity, names::ClusterName};
 use spokesync_expression::lookup::follow_lookup;
-use spokesync_proto::{GroupKind, Picture, tls::ClusterCertificate, wire::Orders};
+use spokesync_proto::{Picture, tls::ClusterCertificate, wire::Orders};
 use spokesync_render::render::Renderer;
-use spokesync_runtime::{
-    Kube,
-    survey::keep_surveying,
-    watch::{Query, follow},
-};
+use spokesync_runtime::{Kube, survey::keep_surveying, watch::Query};
 use tokio::{
     sync::{mpsc, oneshot, watch},
     task::{AbortHandle, JoinSet},
 };
 
-use super::{calls, crds, enrol::install_agent, kinds::follow_kinds, workshop};
+use super::{calls, crds, enrol::install_agent, kinds::follow_kinds, watches::Watches, workshop};
 use crate::{
     fleet::{AgentFacts, Report},
+    join::former::{self, FormerCluster},
     metrics::METRICS,
     resolve::WatchChange,
-    state::{Action, Control, Feed, Hub, Input, Now, Readings, Settings},
+    state::{Action, Control, Hub, Input, Now, Readings, Settings, Watched},
 };
 
 /// Small, because each event can hold an object of a megabyte. A full queue slows its senders.
@@ -131,8 +124,8 @@ pub struct Engine {
     namespace: String,
     renderer: Arc<Renderer>,
     checks: JoinSet<anyhow::Result<String>>,
-    watches: HashMap<GroupKind, AbortHandle>,
-    feeds: BTreeMap<Feed, AbortHandle>,
+    watches: Watches,
+    former_clusters: mpsc::Sender<FormerCluster>,
     lookups: HashMap<Bytes, AbortHandle>,
 }
 
@@ -143,23 +136,26 @@ pub fn now() -> Now {
 impl Engine {
     pub fn new(kube: Kube, settings: Settings) -> (Self, EngineHandle) {
         let (events, link_events) = mpsc::channel(QUEUE);
+        let (inputs, mut tasks) = (mpsc::channel(QUEUE), JoinSet::new());
+        let (former_clusters, deleted) = mpsc::channel(former::MAX_CLUSTERS);
+        tasks.spawn(former::keep(kube.clone(), settings.namespace.clone(), deleted));
         let engine = Self {
             installation: settings.installation.clone(),
             namespace: settings.namespace.clone(),
             renderer: Renderer::new(settings.limits).into(),
             checks: JoinSet::new(),
             hub: Hub::new(settings, now()),
+            watches: Watches::new(kube.clone(), inputs.0.clone()),
             kube,
-            inputs: mpsc::channel(QUEUE),
+            inputs,
             link_events,
             roster: watch::Sender::default(),
             warm: watch::Sender::default(),
             sessions: HashMap::new(),
             last_session: SessionId(0),
             closings: FuturesUnordered::new(),
-            tasks: JoinSet::new(),
-            watches: HashMap::new(),
-            feeds: BTreeMap::new(),
+            tasks,
+            former_clusters,
             lookups: HashMap::new(),
         };
         let handle =
@@ -171,8 +167,7 @@ impl Engine {
     pub async fn run(mut self) -> anyhow::Result<()> {
         for control in Control::ALWAYS {
             let wrap = move |event| Input::Control(control, event);
-            self.tasks
-                .spawn(follow(self.kube.clone(), control.query(), self.inputs.0.clone(), wrap).map(drop));
+            self.watches.start(&mut self.tasks, Watched::Control(control), control.query(), wrap);
         }
         self.tasks.spawn(follow_kinds(self.kube.clone(), self.inputs.0.clone()).map(drop));
         self.tasks.spawn(keep_surveying(self.kube.clone(), self.inputs.0.clone(), Input::Surveyed).map(drop));
@@ -201,7 +196,7 @@ impl Engine {
             actions.into_iter().for_each(|action| self.perform(action, audience));
             self.warm.send_if_modified(|warm| std::mem::replace(warm, self.hub.is_warm()) != *warm);
             METRICS.connected_clusters.set(self.sessions.len() as i64);
-            METRICS.watched_kinds.set(self.watches.len() as i64);
+            METRICS.watched_kinds.set(self.watches.workload_count() as i64);
         }
     }
 
@@ -244,18 +239,20 @@ impl Engine {
     fn perform(&mut self, action: Action, audience: usize) {
         let (kube, inputs) = (self.kube.clone(), self.inputs.0.clone());
         match action {
-            Action::Follow(feed, query) => {
-                self.feeds.remove(&feed).inspect(|task| task.abort());
-                let subject = feed.clone();
-                let wrap = move |event| Input::Followed(subject.clone(), event);
-                self.feeds.extend(
-                    query.map(|query| (feed, self.tasks.spawn(follow(kube, query, inputs, wrap).map(drop)))),
-                );
+            Action::Follow(feed, None) => self.watches.stop(&Watched::Feed(feed)),
+            Action::Follow(feed, Some(query)) => {
+                let watched = Watched::Feed(feed.clone());
+                self.watches.start(&mut self.tasks, watched, query, move |event| {
+                    Input::Followed(feed.clone(), event)
+                });
             }
+            Action::CatchUp(probes) => drop(self.tasks.spawn(self.watches.catch_up(probes))),
+            // With a full queue, this one would soon be crowded out of the record anyway.
+            Action::Remember(cluster) => drop(self.former_clusters.try_send(cluster)),
             Action::LookUp(id, lookup) => {
                 self.lookups.remove(&id).inspect(|task| task.abort());
                 let subject = id.clone();
-                let wrap = move |finding| Input::LookedUp(subject.clone(), finding);
+                let wrap = move |finding, version| Input::LookedUp(subject.clone(), finding, version);
                 let follow = |lookup| follow_lookup(kube, lookup, workshop::confine, inputs, wrap).map(drop);
                 self.lookups.extend(lookup.map(|lookup| (id, self.tasks.spawn(follow(lookup)))));
             }
@@ -304,12 +301,9 @@ impl Engine {
             Action::Watch(WatchChange::Start { kind, id, resource }) => {
                 let subject = kind.clone();
                 let wrap = move |event| Input::Workload(subject.clone(), id, event);
-                let task = self.tasks.spawn(follow(kube, Query::all(resource), inputs, wrap).map(drop));
-                self.watches.insert(kind, task).inspect(|older| older.abort());
+                self.watches.start(&mut self.tasks, Watched::Workload(kind), Query::all(resource), wrap);
             }
-            Action::Watch(WatchChange::Stop(kind)) => {
-                drop(self.watches.remove(&kind).inspect(|task| task.abort()))
-            }
+            Action::Watch(WatchChange::Stop(kind)) => self.watches.stop(&Watched::Workload(kind)),
             Action::Fetch(fetch) => {
                 drop(self.tasks.spawn(async move { calls::fetch(&kube, fetch, &inputs).await }))
             }

@@ -6,6 +6,7 @@ mod engine;
 mod enrol;
 mod kinds;
 mod preview;
+mod watches;
 mod workshop;
 
 pub use crds::{install, installation};

@@ -10,10 +10,10 @@ use spokesync_proto::{
     GroupKind,
     wire::{Api, Lookup},
 };
-use spokesync_render::render::Renderer;
+use spokesync_render::render::{Renderer, Sandbox};
 use spokesync_runtime::{
     ApiError, Kube, Name, RawObject, ResourceType, Revision,
-    discovery::Served,
+    discovery::{Served, discover},
     watch::{Query, WatchEvent, list_each},
 };
 
@@ -54,6 +54,7 @@ impl Preview {
             namespace: namespace.into(),
             cluster_uid: kube.cluster_uid().await.context("cannot read the Namespace kube-system")?,
             is_preview: true,
+            sandbox: Some(Sandbox::of_this_program()?.into()),
             ..Settings::default()
         };
         let kinds = read_kinds(kube).await.context("cannot learn which kinds there are")?;
@@ -151,7 +152,7 @@ impl Preview {
             (Err(error), Control::PropertyConfigMaps | Control::PropertySecrets) => {
                 WatchEvent::Failed(self.properties_error.insert(error).clone())
             }
-            (listed, _) => end_of_list(listed, &query)?,
+            (listed, _) => self.end_of_list(listed, &query).await?,
         };
         self.hub.handle(wrap(end), now());
         Ok(())
@@ -159,7 +160,8 @@ impl Preview {
 
     /// With what is supposed.
     async fn read(&mut self, query: &Query, wrap: impl Fn(WatchEvent) -> Input) -> anyhow::Result<()> {
-        let mut end = end_of_list(self.list(query, &wrap).await, query)?;
+        let listed = self.list(query, &wrap).await;
+        let mut end = self.end_of_list(listed, query).await?;
         for (_, object) in self.supposed.iter().filter(|(resource, object)| covers(query, resource, object)) {
             if let WatchEvent::Listed { names, .. } = &mut end {
                 names.insert(object.name.clone());
@@ -179,6 +181,26 @@ impl Preview {
         list_each(&self.kube, query, take).await.map(|()| names)
     }
 
+    /// A kind that is not installed has no objects. Only discovery can say so, as a proxy answers 404 too. Any other
+    /// failure would make the answer a guess.
+    async fn end_of_list(
+        &self,
+        listed: Result<Names, ApiError>,
+        query: &Query,
+    ) -> anyhow::Result<WatchEvent> {
+        let names = match listed {
+            Err(error) if error.is_not_found() && !self.is_registered(&query.resource).await? => Names::new(),
+            listed => listed.with_context(|| format!("cannot list {}", query.resource))?,
+        };
+        Ok(WatchEvent::Listed { names, revision: Revision::default() })
+    }
+
+    async fn is_registered(&self, resource: &ResourceType) -> anyhow::Result<bool> {
+        let discovery = discover(&self.kube).await.context("cannot learn which kinds there are")?;
+        Ok(discovery.silent_groups.contains(&resource.group)
+            || discovery.versions.iter().any(|served| served.resource == *resource))
+    }
+
     async fn look_up(&mut self, id: Bytes, lookup: Lookup, now: Now) {
         let stand_in = |query: &Query| {
             let mut supposed = self.supposed.iter().filter(|(_, object)| object.name.name == lookup.name);
@@ -187,7 +209,7 @@ impl Preview {
                 .map(|(_, object)| object.clone())
         };
         let finding = read_once(&self.kube, &lookup, workshop::confine, stand_in).await;
-        self.hub.handle(Input::LookedUp(id.clone(), finding), now);
+        self.hub.handle(Input::LookedUp(id.clone(), finding, String::new()), now);
         self.lookups.push((id, lookup));
     }
 
@@ -255,11 +277,4 @@ fn covers(query: &Query, resource: &ResourceType, object: &RawObject) -> bool {
             .split(',')
             .filter_map(|field| field.strip_prefix("metadata.name="))
             .all(|name| name == object.name.name)
-}
-
-/// A kind that is not installed has no objects. Any other failure would make the answer a guess.
-fn end_of_list(listed: Result<Names, ApiError>, query: &Query) -> anyhow::Result<WatchEvent> {
-    let names = listed.or_else(|error| if error.is_not_found() { Ok(Names::new()) } else { Err(error) });
-    let names = names.with_context(|| format!("cannot list {}", query.resource))?;
-    Ok(WatchEvent::Listed { names, revision: Revision::default() })
 }

@@ -97,6 +97,9 @@ impl Hub {
             isolates_errors: annotations
                 .get(annotation::TEMPLATE_ERRORS)
                 .is_some_and(|value| value == "cluster"),
+            owns: policy.is_some_and(|policy| {
+                policy.spec.as_ref().is_ok_and(|spec| spec.adoption == spokesync_api::Adoption::Own)
+            }),
             owner_uid: uid.clone(),
         });
         let terms = terms.or((standing != Standing::Live).then(|| Terms { standing, ..Terms::default() }));
@@ -309,6 +312,26 @@ impl Hub {
         Some(Digest::of_parts(salt.chain(offers).chain([&count[..]])).to_string())
     }
 
+    /// What stays on clusters although, for a tenant's sake, it is no longer sent.
+    fn tenancy_remarks(&self, placement: &Placement, id: &UnitId) -> impl Iterator<Item = String> {
+        let report = |cluster| self.fleet.members.get(cluster)?.units.get(id);
+        let is_kept = |_: &_| placement.destinations.iter().filter_map(report).any(|report| report.removing);
+        let object = placement.guarded.first().filter(is_kept).map(|key| {
+        format!(
+            "{key} is in a namespace that is or was a tenant's, so it is no longer delivered, and clusters keep \
+             it; list {} under namespaces, or stop selecting it",
+            key.namespace
+        )
+    });
+        let cluster = placement.withheld.iter().find(|cluster| report(cluster).is_some()).map(|cluster| {
+        format!(
+            "a tenant has enrolled {cluster}, so it gets no change and keeps what it has; select it by {}, or exclude it",
+            spokesync_api::names::label::OWNER_NAMESPACE
+        )
+    });
+        object.into_iter().chain(cluster)
+    }
+
     fn binding_facts(&self, name: &BindingName, truncated: bool) -> Option<Facts<'_>> {
         Some(Facts { content_digest: self.content_digest(name)?, ..self.facts(name, truncated)? })
     }
@@ -325,6 +348,7 @@ impl Hub {
                  finalizer {TRANSPORT_FINALIZER}"
             ));
         }
+        remarks.extend(self.tenancy_remarks(placement, &unit.id));
         if truncated {
             remarks.push(
                 "the Binding is too large to store, so its lists are cut; all of it is delivered".into(),
@@ -338,6 +362,13 @@ impl Hub {
             objects: placement.objects.len(),
             content_digest: String::new(),
             destinations: self.destination_facts(placement, unit).collect(),
+            leaving: self
+                .leaving
+                .get(name)
+                .into_iter()
+                .flatten()
+                .filter(|cluster| self.is_connected(cluster))
+                .count(),
             rollout: self.policy_clearance(name).and_then(|clearance| clearance.stored),
         })
     }

@@ -15,6 +15,7 @@ use super::{Action, Control, Feed, Hub, Step, Write, WriteKey};
 use crate::{
     enrolment::origin,
     fleet::{Link, Member, Report, UnitReport},
+    join::former::FormerCluster,
     status::cluster::{CONNECTED, Facts, SUSPENDED_AT_HOME},
 };
 
@@ -23,6 +24,7 @@ impl Hub {
     pub(super) fn update_cluster(&mut self, name: &str) {
         // The schema refuses any other name.
         let Ok(name) = name.parse::<ClusterName>() else { return };
+        let earlier_labels = self.labels_of(&name).cloned();
         self.hub_clusters.remove(&name);
         self.mark_enrolment_of(name.as_str());
         self.mark_grants();
@@ -31,14 +33,24 @@ impl Hub {
             self.customizer.set_properties(&name, None);
             self.brake.close_account(&name);
             self.reports.forget(&name);
+            self.catch_up.forget_stream(&name);
+            self.inventory.forget(&name);
             self.mark_departing_packages();
             self.redescribe(&name);
             // It is no member any longer when a Delivery that has gone meanwhile is looked at.
             self.pending
                 .sites
                 .extend(self.deliveries.sites_on(&name).map(|(key, _)| (key.clone(), name.clone())));
-            let was_member = self.fleet.members.remove(&name).is_some();
-            return self.actions.extend(was_member.then_some(Action::Enrol(name, None)));
+            let Some(member) = self.fleet.members.remove(&name) else { return };
+            for clusters in self.leaving.values_mut() {
+                clusters.remove(&name);
+            }
+            if let Some((cluster_uid, labels)) = member.cluster_uid.zip(earlier_labels) {
+                let former =
+                    FormerCluster { name: name.clone(), cluster_uid, labels, lent: member.lent_labels };
+                self.actions.push(Action::Remember(former));
+            }
+            return self.actions.push(Action::Enrol(name, None));
         };
         let identity = record.spec.as_ref().ok().and_then(|spec| spec.identity.clone());
 
@@ -59,6 +71,8 @@ impl Hub {
         let is_confirmed =
             held.is_some_and(|held| record.annotations.get(annotation::CONFIRM) == Some(&held.id));
         let join_id = identity.as_ref().map(|identity| identity.join_id.clone());
+        let cluster_uid = identity.as_ref().map(|identity| identity.cluster_uid.clone());
+        let lent_labels = record.annotations.get(annotation::LENT_LABELS).cloned();
         if self.fleet.members.get(&name).is_none_or(|member| member.join_id != join_id) {
             let was_connected =
                 record.status.as_ref().is_some_and(|status| Condition::holds(&status.conditions, CONNECTED));
@@ -70,6 +84,7 @@ impl Hub {
                     .is_some_and(|ready| ready.message == SUSPENDED_AT_HOME);
             member.agent.issuer = stored.issuer;
             self.brake.open_account(&name, stored.objects.map(i64::unsigned_abs), stored.held_deletions);
+            self.catch_up.forget_stream(&name);
             // Nothing that was heard under an earlier join holds for this one.
             let earlier = self.fleet.members.insert(name.clone(), member);
             if earlier.is_some() {
@@ -82,6 +97,10 @@ impl Hub {
                 .for_each(|key| self.status_changed(key, &name));
             self.actions.push(Action::Enrol(name.clone(), identity));
             self.mark_bindings_to(&name);
+        }
+        if let Some(member) = self.fleet.members.get_mut(&name) {
+            member.cluster_uid = cluster_uid;
+            member.lent_labels = lent_labels;
         }
         if is_confirmed {
             self.review_deletions();
@@ -96,6 +115,10 @@ impl Hub {
     /// As Deliveries see them, for which the hub's own cluster is one like any other.
     pub(super) fn labels_of(&self, cluster: &ClusterName) -> Option<&Labels> {
         self.resolver.cluster_labels(cluster).or_else(|| self.hub_clusters.get(cluster))
+    }
+
+    pub(super) fn is_connected(&self, cluster: &ClusterName) -> bool {
+        self.fleet.members.get(cluster).is_some_and(|member| member.link == Link::Connected)
     }
 
     pub(super) fn is_suspended(&self, cluster: &ClusterName) -> bool {
@@ -125,6 +148,7 @@ impl Hub {
             member.lost_at = Some(self.now.wall);
         }
         self.brake.forget_stream(cluster);
+        self.catch_up.forget_stream(cluster);
         if link == Link::Connected {
             // What the agent took back as its last stream broke would otherwise stay for ever.
             let resolver = &self.resolver;
@@ -158,12 +182,17 @@ impl Hub {
         for (id, finding) in std::mem::take(&mut report.answers) {
             self.record_answer(Some(cluster), &id, finding);
         }
-        report.holdings.take().into_iter().for_each(|holdings| self.record_holdings(cluster, holdings));
+        if let Some(holdings) = report.holdings.take() {
+            self.replace_holdings(cluster, holdings);
+        }
+        self.change_holdings(cluster, std::mem::take(&mut report.changed_holdings));
         let apis = report.facts.as_mut().map(|facts| self.fleet.share(std::mem::take(&mut facts.apis)));
         let Some(member) = self.fleet.members.get_mut(cluster) else { return };
         let mut bears_on_all = apis.is_some();
         member.apis = apis.or(member.apis.take());
-        if !report.units.is_empty() || report.facts.is_some() {
+        let has_other_remains = report.remains.is_some() && report.remains != member.remains;
+        member.remains = report.remains.take().or(member.remains.take());
+        if !report.units.is_empty() || report.facts.is_some() || has_other_remains {
             self.reports.mark(cluster, self.now.instant);
         }
         let whole = report.cluster.take();
@@ -182,7 +211,10 @@ impl Hub {
             self.mark_sites_on(cluster);
         }
         units.iter().for_each(|id| self.mark_site_of(id, cluster));
-        units.iter().filter_map(|id| id.as_binding()).for_each(|name| self.mark_progress(&name.into()));
+        for name in units.iter().filter_map(|id| id.as_binding()) {
+            self.review_leaving(name, cluster);
+            self.mark_progress(&name.into());
+        }
         objects.iter().for_each(|key| self.status_changed(key, cluster));
     }
 
@@ -206,7 +238,9 @@ impl Hub {
     }
 
     fn mark_bindings_to(&mut self, cluster: &ClusterName) {
-        let bindings: Vec<_> = self.resolver.bindings_to(cluster).cloned().collect();
+        let left =
+            self.leaving.iter().filter(|(_, clusters)| clusters.contains(cluster)).map(|(name, _)| name);
+        let bindings: Vec<_> = self.resolver.bindings_to(cluster).chain(left).cloned().collect();
         bindings.iter().for_each(|name| self.mark_progress(name));
     }
 
@@ -219,7 +253,15 @@ impl Hub {
         let (account, suspended) = (self.brake.account(name)?, self.is_suspended(name));
         let enrolment =
             origin(name.as_str()).and_then(|origin| self.enrolments.news.get(&*origin.to_string()));
-        let facts = Facts { name, member, account, suspended, is_duplicate, enrolment };
+        let facts = Facts {
+            name,
+            member,
+            account,
+            suspended,
+            is_duplicate,
+            enrolment,
+            lag: self.catch_up.trouble.as_ref(),
+        };
         let mut status = WorkloadClusterStatus {
             observed_generation: record.generation,
             last_handled_reconcile_at: record.reconcile_at(),
@@ -251,6 +293,7 @@ impl Hub {
             is_spent.then(|| Step::Merge(json!({"metadata": {"annotations": {annotation::CONFIRM: null}}})));
         let steps: Vec<_> = label
             .into_iter()
+            .chain(self.inventory.lent_labels_patch(name, record).map(Step::Merge))
             .chain(spent)
             .chain(status.and_then(|status| record.set_status(status)))
             .collect();

@@ -32,6 +32,15 @@ impl Hub {
         }
     }
 
+    /// The end of a round of catching up leads to the check too.
+    pub(super) fn start_review(&mut self) {
+        if self.catch_up_for_removals() {
+            self.review = Review::Idle;
+        } else {
+            self.check_installation();
+        }
+    }
+
     /// Deleting the CRD of policies deletes every policy. That is an uninstall, not a withdrawal,
     /// and a watch could tell the two apart too late.
     pub(super) fn check_installation(&mut self) {
@@ -53,7 +62,7 @@ impl Hub {
             self.in_grace() && members.any(|(name, m)| m.link != Link::Disconnected && is_unheard(name));
         let (rulings, is_undecided) = brake.decide(&Facts { hub: self, awaits_clusters }, self.now.instant);
         self.brake = brake;
-        if is_undecided {
+        if is_undecided || self.needs_catch_up() {
             self.review = Review::Due(self.now.instant + RETRY);
         }
         for (cluster, ruling) in rulings {

@@ -8,9 +8,11 @@ use std::{
     time::Duration,
 };
 
-use serde_json::json;
 use spokesync_api::names::ClusterName;
-use spokesync_proto::{Digest, UnitId, wire::answer::Finding};
+use spokesync_proto::{
+    UnitId,
+    wire::{Holding, answer::Finding},
+};
 use spokesync_render::render::{KnownRepository, Question, Repositories};
 
 use super::{Action, Hub, WriteKey};
@@ -23,8 +25,10 @@ use crate::{
 };
 
 /// Progress that lasts less than this is not written. Arrival is, at once.
-const GATHER: Duration = Duration::from_secs(1);
+pub(super) const GATHER: Duration = Duration::from_secs(1);
 const PROMPT: Duration = Duration::from_millis(25);
+/// Of one cluster. They are its agent's word, and must not fill the hub's memory.
+const MAX_HOLDINGS: usize = 50_000;
 
 impl Hub {
     /// Each step marks work only for a later one.
@@ -32,6 +36,7 @@ impl Hub {
         let mut has_other_dependencies = false;
         for key in mem::take(&mut self.pending.plans) {
             has_other_dependencies |= self.update_plan(&key);
+            self.follow_finalizer(&key);
             self.follow_delivery_rollout(&key);
         }
         if has_other_dependencies {
@@ -81,6 +86,20 @@ impl Hub {
         self.deliveries.plans.extend(plan.map(|plan| (key.clone(), plan)));
         self.pending.recipes.insert(key.clone());
         has_dependencies
+    }
+
+    fn follow_finalizer(&mut self, key: &Key) {
+        let is_stored =
+            self.settings.is_preview || self.stored(key).is_some_and(|stored| stored.has_finalizer);
+        if self.lacks_finalizer(key) {
+            self.pacer.mark(WriteKey::Delivery(key.clone()), self.now.instant);
+        }
+        let Some(plan) = self.deliveries.plans.get_mut(key) else { return };
+        if mem::replace(&mut plan.has_finalizer, is_stored) != is_stored {
+            self.pending
+                .sites
+                .extend(self.deliveries.sites_of(key).map(|(cluster, _)| (key.clone(), cluster.clone())));
+        }
     }
 
     fn find_cycles(&mut self) {
@@ -147,8 +166,7 @@ impl Hub {
                 .collect();
             Arc::new(Repositories { namespace: namespace.into(), known, reach: self.reach(namespace) })
         };
-        // An instance brings values, and no templates.
-        let is_a_tenants = !self.is_system(plan.namespace()) && plan.instance.is_none();
+
         let packages =
             BTreeMap::from_iter(plan.packages.iter().map(|key| (key.clone(), self.package_for(plan, key))));
         plan.refresh(&Surroundings {
@@ -159,25 +177,27 @@ impl Hub {
             },
             source: &source,
             packages,
-            sandbox: self.settings.own_program.as_ref().filter(|_| is_a_tenants),
+            package_uid: &|key| {
+                self.packages.all.get(key).map(|package| package.uid.clone()).unwrap_or_default()
+            },
+            sandbox: self.settings.sandbox.as_ref(),
+            is_a_tenants: !self.is_system(plan.namespace()),
         });
     }
 
     /// Its record has changed, or has come back from a write.
     pub(super) fn redescribe(&mut self, cluster: &ClusterName) {
-        let record = self.clusters.get(cluster.as_str()).filter(|_| !self.deliveries.plans.is_empty());
-        let description = record.map(|record| {
-            let spec = record.spec.as_ref().ok();
-            Digest::of(
-                json!([self.labels_of(cluster), record.annotations, spec, record.deleting]).to_string(),
-            )
-        });
+        let description = if self.deliveries.plans.is_empty() { None } else { self.description(cluster) };
         let earlier = match description {
             Some(description) => self.descriptions.insert(cluster.clone(), description),
             None => self.descriptions.remove(cluster),
         };
         if description.is_none() || earlier != description {
             self.mark_sites_on(cluster);
+            // Their status says which state of the cluster it is about.
+            for (key, _) in self.deliveries.sites_on(cluster) {
+                self.pacer.mark(WriteKey::Delivery(key.clone()), self.now.instant + GATHER);
+            }
         }
     }
 
@@ -194,14 +214,30 @@ impl Hub {
         }
     }
 
-    pub(super) fn record_holdings(&mut self, cluster: &ClusterName, holdings: Holdings) {
+    pub(super) fn replace_holdings(&mut self, cluster: &ClusterName, holdings: Holdings) {
         let Some(member) = self.fleet.members.get_mut(cluster) else { return };
-        let earlier = member.holdings.take().unwrap_or_default();
-        let differs = |(id, _): &(&UnitId, _)| earlier.get(*id) != holdings.get(*id);
-        let changed =
-            BTreeSet::from_iter(earlier.iter().chain(&holdings).filter(differs).map(|(id, _)| id.clone()));
-        member.holdings = Some(holdings);
-        changed.iter().for_each(|id| self.mark_site_of(id, cluster));
+        let earlier = member.holdings.get_or_insert_default();
+        let ended = earlier.keys().filter(|id| !holdings.contains_key(*id)).map(|id| (id.clone(), None));
+        let changed = holdings.iter().filter(|(id, holding)| earlier.get(*id) != Some(holding));
+        let changes = ended.chain(changed.map(|(id, holding)| (id.clone(), Some(holding.clone())))).collect();
+        self.change_holdings(cluster, changes);
+    }
+
+    pub(super) fn change_holdings(&mut self, cluster: &ClusterName, changes: Vec<(UnitId, Option<Holding>)>) {
+        if changes.is_empty() {
+            return;
+        }
+        for (id, holding) in changes {
+            self.mark_site_of(&id, cluster);
+            let Some(member) = self.fleet.members.get_mut(cluster) else { return };
+            let holdings = member.holdings.get_or_insert_default();
+            match holding {
+                Some(holding) if holdings.len() < MAX_HOLDINGS || holdings.contains_key(&id) => {
+                    holdings.insert(id, holding)
+                }
+                _ => holdings.remove(&id),
+            };
+        }
         self.reports.mark(cluster, self.now.instant);
         self.mark_departing_packages();
     }
@@ -230,6 +266,9 @@ impl Hub {
         let mut bench = mem::take(&mut self.bench);
         let site = self.site(key, cluster, &mut bench);
         self.bench = bench;
+        if site.as_ref().is_none_or(|site| !site.is_being_rendered) {
+            self.taker_has_arrived(key, cluster);
+        }
         if site.as_ref() == self.deliveries.site(key, cluster) {
             return;
         }
@@ -294,6 +333,7 @@ impl Hub {
             earlier: self.deliveries.site(key, cluster),
             unmet: unmet.as_deref(),
             dependant: self.dependant(plan),
+            system: &self.settings.namespace,
             salt: &self.settings.hub_id,
             clearance: self.delivery_clearance(key),
         };

@@ -93,7 +93,7 @@ impl Hub {
         }
         let labels = crate::resolve::Entry::new(object).labels;
         let namespace_labels = self.resolver.catalog().namespace_labels(&key.namespace);
-        let is_a_tenants = self.resolver.is_tenant(&key.namespace);
+        let is_a_tenants = self.resolver.is_guarded(&key.namespace);
         let candidate = Candidate { resource, key: &key, labels: &labels, namespace_labels, is_a_tenants };
         let transforms = self.transforms.keys().filter_map(|name| {
             let spec = self.transforms.get(name)?.spec.as_ref().ok()?;

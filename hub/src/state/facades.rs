@@ -6,7 +6,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use serde_json::json;
 use spokesync_api::{
     Compliance, FacadeSpec, FacadeStatus, UnitState,
-    names::{FACADE_FINALIZER, SERVED_WITHOUT_STATUS},
+    names::{FACADE_FINALIZER, SERVED_WITHOUT_STATUS, annotation},
 };
 use spokesync_proto::GroupKind;
 use spokesync_runtime::{
@@ -49,6 +49,18 @@ pub struct Facade {
     /// `None` while its kind is not followed.
     pub instances: Option<Mirror<Key, Instance>>,
     pub watch_error: Option<String>,
+    pub loss: Loss,
+}
+
+/// Deleting a CRD deletes all its objects. That is an uninstall and no withdrawal, so clusters keep what those
+/// instances sent.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Loss {
+    None,
+    /// The hub has seen it, and has yet to annotate the Facade.
+    Seen,
+    /// The Facade has the annotation, so the instances can go.
+    Stored,
 }
 
 fn crds() -> ResourceType {
@@ -58,6 +70,10 @@ fn crds() -> ResourceType {
 impl Facade {
     pub fn definition(&self) -> Option<&Definition> {
         self.definitions.get(&())
+    }
+
+    pub fn is_losing_its_crd(&self) -> bool {
+        self.definition().is_some_and(|definition| definition.is_deleting)
     }
 
     pub fn kind(&self) -> GroupKind {
@@ -131,6 +147,14 @@ impl Facade {
             failed("InvalidSchema", format!("the API server refuses its CRD: {refusal}"))
         })?;
         self.watch_error.clone().map_or(Ok(()), |error| failed("ReadFailed", error))?;
+        if self.loss != Loss::None {
+            let message = format!(
+                "its CRD was deleted, and clusters keep what the lost instances sent; create them again, or remove the \
+         annotation {} to have that deleted",
+                annotation::CRD_DELETED
+            );
+            return failed("CRDDeleted", message);
+        }
         let is_awaited = !self.definitions.is_listed() || self.blueprint.has_schema();
         let definition = match self.definition() {
             None if is_awaited => return Err(None),
@@ -190,16 +214,23 @@ impl Hub {
             blueprint
         };
         let (is_unreadable, is_deleting) = (record.spec.is_err(), record.deleting);
+        let is_annotated = record.annotations.contains_key(annotation::CRD_DELETED);
         match self.facades.all.get_mut(name) {
             // Mostly this is the echo of a write.
             Some(own)
                 if record.spec.as_ref() == Ok(&own.blueprint.spec)
-                    && (own.generation, own.is_deleting) == (record.generation, is_deleting) =>
+                    && (own.generation, own.is_deleting) == (record.generation, is_deleting)
+                    && (own.loss == Loss::Stored) == is_annotated =>
             {
                 return;
             }
             Some(own) => {
                 own.generation = record.generation;
+                if is_annotated {
+                    own.loss = Loss::Stored;
+                } else if own.loss == Loss::Stored {
+                    own.loss = Loss::None;
+                }
                 (own.blueprint, own.is_unreadable, own.is_deleting, own.refusal) =
                     (blueprint(), is_unreadable, is_deleting, None)
             }
@@ -219,6 +250,7 @@ impl Hub {
                         refusal,
                         instances,
                         watch_error,
+                        loss: if is_annotated { Loss::Stored } else { Loss::None },
                     },
                 );
                 self.actions.push(Action::Follow(
@@ -236,7 +268,29 @@ impl Hub {
         self.reconsider_facade(name);
     }
 
+    /// A CRD that went while no hub ran shows only by the count in the Facade's status.
+    pub(super) fn notice_loss(&mut self, name: &Arc<str>) {
+        let Some(facade) = self.facades.all.get_mut(name).filter(|facade| facade.loss == Loss::None) else {
+            return;
+        };
+        let counted = self
+            .facades
+            .records
+            .get(name)
+            .and_then(|record| record.status.as_ref())
+            .is_some_and(|status| status.instances > 0);
+        let has_vanished =
+            facade.definitions.is_listed() && facade.definition().is_none() && !facade.is_deleting;
+        let has_instances = facade.served_instances().any(|(_, instance)| instance.is_taken_on());
+        if facade.is_losing_its_crd() && has_instances || has_vanished && (counted || has_instances) {
+            facade.loss = Loss::Seen;
+            self.pacer.mark(WriteKey::Facade(name.clone()), self.now.instant);
+        }
+    }
+
     fn reconsider_facade(&mut self, name: &Arc<str>) {
+        self.notice_loss(name);
+        self.mark_clusters_with_instances();
         let Some(facade) = self.facades.all.get_mut(name) else { return };
         let is_usable = facade
             .definition()
@@ -280,6 +334,10 @@ impl Hub {
         let wanted =
             facade.blueprint.crd.as_ref().filter(|_| facade.blueprint.fault.is_none() && !facade.is_deleting);
         let Some(definition) = facade.definition() else {
+            // With a new CRD, a restart could no longer tell that the earlier one was lost.
+            if facade.loss == Loss::Seen {
+                return None;
+            }
             return Some(Write::create(crds(), Name::global(name), vec![Step::Create(wanted?.clone())]));
         };
         let step = match wanted {
@@ -312,7 +370,12 @@ impl Hub {
         let (record, facade) = (self.facades.records.get(name)?, self.facades.all.get(name)?);
         let write = |steps: Vec<Step>| Some(record.write::<spokesync_api::Facade>(steps));
         let is_tidy = || facade.definition().is_none_or(|definition| !definition.is_generated());
-        if facade.is_deleting && facade.has_no_instances() && facade.definitions.is_listed() && is_tidy() {
+        if facade.loss == Loss::Seen {
+            let note = json!({annotation::CRD_DELETED: format!("{:.0}", self.now.wall)});
+            return write(vec![Step::Merge(json!({"metadata": {"annotations": note}}))]);
+        }
+        let is_finished = facade.has_no_instances() && facade.loss == Loss::None;
+        if facade.is_deleting && is_finished && facade.definitions.is_listed() && is_tidy() {
             return write(Vec::from_iter(record.drop_finalizer(FACADE_FINALIZER)));
         }
         let will_generate = facade.blueprint.crd.is_some()

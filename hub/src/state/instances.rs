@@ -10,7 +10,11 @@ use spokesync_api::{
 use spokesync_proto::{Digest, GroupKind};
 use spokesync_runtime::{ApiError, RawObject, abbreviate, watch::WatchEvent};
 
-use super::{Control, Hub, Step, facades::Facade, records::Record};
+use super::{
+    Control, Hub, Step,
+    facades::{Facade, Loss},
+    records::Record,
+};
 use crate::{
     deliver::{Brief, Key, instance_key, kind_of},
     facade::{OWN_STATUS, read_status, write_status},
@@ -21,6 +25,8 @@ pub struct Instance {
     pub record: Record<Value, Map<String, Value>>,
     pub status: DeliveryStatus,
     pub fields: Fields,
+    /// Once it is being deleted: the round of catching up that shows whether its CRD is too.
+    deletion_round: Option<u64>,
 }
 
 /// What has become of its `statusFrom`.
@@ -47,6 +53,10 @@ impl Instance {
 }
 
 impl Facade {
+    /// Its finalizer goes, and what it has sent stays.
+    pub fn lets_go_of(&self, instance: &Instance) -> bool {
+        self.is_losing_its_crd() && self.loss == Loss::Stored && instance.record.deleting
+    }
     /// It would keep the Facade from ever going.
     pub fn turns_away(&self, instance: &Instance) -> bool {
         self.is_deleting && !instance.is_taken_on()
@@ -73,6 +83,7 @@ impl Hub {
         let kind = facade.kind();
         let Some(instances) = &mut facade.instances else { return };
         let (is_a_list, mut earlier) = (matches!(event, WatchEvent::Listed { .. }), Fields::default());
+        let mut deletion_round = None;
         match &event {
             WatchEvent::Failed(error) if error.code() == Some(403) => {
                 facade.watch_error = Some(error.to_string())
@@ -82,12 +93,18 @@ impl Hub {
             WatchEvent::Present(object) => {
                 let known = instances.get(&instance_key(&kind, &object.name));
                 earlier = known.map_or(earlier, |known| known.fields.clone());
+                if object.deleting {
+                    let known = known
+                        .filter(|known| known.record.uid == object.uid)
+                        .and_then(|known| known.deletion_round);
+                    deletion_round = Some(known.unwrap_or_else(|| self.catch_up.request()));
+                }
             }
         }
         let read = |object: RawObject| {
             let record = Record::<Value, Map<String, Value>>::new(object);
             let status = record.status.as_ref().map(read_status).unwrap_or_default();
-            Instance { record, status, fields: earlier }
+            Instance { record, status, fields: earlier, deletion_round }
         };
         for key in instances.observe(event, |name| instance_key(&kind, name), read) {
             self.announce(Control::Deliveries, &key);
@@ -96,8 +113,24 @@ impl Hub {
         if is_a_list {
             self.mark_clusters_with_instances();
         }
+        self.notice_loss(name);
         self.mark_facade(name);
         self.mark_fleet_report();
+    }
+
+    /// A round of catching up has ended.
+    pub(super) fn mark_deleted_instances(&mut self) {
+        let instances = self.facades.all.values().flat_map(Facade::served_instances);
+        self.pending
+            .plans
+            .extend(instances.filter(|(_, instance)| instance.record.deleting).map(|(key, _)| key.clone()));
+    }
+
+    pub(super) fn is_lost_with_its_crd(&self, key: &str) -> bool {
+        let kind = kind_of(key).filter(|_| !self.deliveries.plans.contains_key(key));
+        kind.is_some_and(|kind| {
+            self.facades.all.values().any(|facade| facade.loss != Loss::None && facade.kind() == kind)
+        })
     }
 
     /// Whether an instance of this kind may exist although the hub has not seen it.
@@ -105,7 +138,7 @@ impl Hub {
         let facades = || self.facades.all.values();
         let mut own = facades().filter(|facade| facade.kind() == *kind).peekable();
         own.peek().is_none() && facades().any(|facade| facade.is_unreadable)
-            || own.any(|facade| !facade.knows_all_instances())
+            || own.any(|facade| !facade.knows_all_instances() || facade.loss != Loss::None)
     }
 
     pub(super) fn mark_clusters_with_instances(&mut self) {
@@ -137,10 +170,19 @@ impl Hub {
                 "its Facade is being deleted, and takes no new instance",
             ));
         }
+        if facade.is_losing_its_crd() {
+            terms.refusal = Some(Outlook::failed(
+                "CRDDeleted",
+                "its CRD is being deleted, and its clusters keep what they have",
+            ));
+        }
+        let is_meant = |round| {
+            self.settings.is_preview || self.catch_up.has_passed(round) && !facade.is_losing_its_crd()
+        };
         Some(Brief {
             owner: record.as_owner(blueprint.resource.as_ref()?, json!(spec.as_ref().ok())),
             spec: spec.and_then(|spec| blueprint.delivery(&record.name, &spec, &self.settings.namespace)),
-            is_deleting: record.deleting,
+            is_deleting: instance.deletion_round.is_some_and(is_meant),
             instance: Some(terms),
         })
     }

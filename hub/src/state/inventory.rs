@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::ByteString;
 use serde::{Deserialize, de::IgnoredAny};
-use spokesync_api::names::{ClusterName, PROPERTIES_NAMESPACE, label};
+use serde_json::{Map, Value, json};
+use spokesync_api::names::{ClusterName, PROPERTIES_NAMESPACE, annotation, label};
 use spokesync_runtime::{Labels, RawObject, watch::WatchEvent};
 
 use super::records::{Mirror, Record, Table};
@@ -15,6 +16,8 @@ use crate::customize::{Properties, Sources, Values};
 pub struct Inventory {
     /// `None` while the hub has no such kind.
     pub managed_clusters: Option<Table<IgnoredAny, IgnoredAny>>,
+    /// The labels that each cluster's ManagedCluster last had, until its WorkloadCluster has them too.
+    lent: BTreeMap<ClusterName, Labels>,
     config_maps: PropertySource,
     secrets: PropertySource,
 }
@@ -24,6 +27,15 @@ struct PropertySource {
     values: Mirror<Arc<str>, Values>,
     /// Why it has never been listed.
     error: Option<String>,
+}
+
+/// The labels of a WorkloadCluster, apart from those that the hub has copied from a ManagedCluster, and those.
+/// One that someone has given another value is the cluster's own from then on.
+fn own_and_lent<A, B>(record: &Record<A, B>) -> (Labels, Labels) {
+    let lent =
+        record.annotations.get(annotation::LENT_LABELS).and_then(|json| serde_json::from_str(json).ok());
+    let lent: Labels = lent.unwrap_or_default();
+    record.labels.clone().into_iter().partition(|(key, value)| lent.get(key) != Some(value))
 }
 
 impl Inventory {
@@ -50,12 +62,37 @@ impl Inventory {
         (before == (source.values.is_listed(), source.error.clone())).then_some(changed)
     }
 
+    pub fn forget(&mut self, name: &ClusterName) {
+        self.lent.remove(name);
+    }
+
+    /// A merge patch for a WorkloadCluster that lacks the labels of its ManagedCluster. With them it keeps its
+    /// workloads when OCM is uninstalled.
+    pub fn lent_labels_patch<A, B>(&self, name: &ClusterName, record: &Record<A, B>) -> Option<Value> {
+        let (own, stored) = own_and_lent(record);
+        let mut wanted = self.lent.get(name)?.clone();
+        wanted.retain(|key, _| !own.contains_key(key) && key != label::CLUSTER_NAME);
+        if wanted == stored {
+            return None;
+        }
+        let mut labels = Map::from_iter(stored.into_keys().map(|key| (key, Value::Null)));
+        labels.extend(wanted.clone().into_iter().map(|(key, value)| (key, value.into())));
+        let note = (!wanted.is_empty()).then(|| json!(wanted).to_string());
+        Some(json!({"metadata": {"labels": labels, "annotations": {annotation::LENT_LABELS: note}}}))
+    }
+
     /// The cluster's labels, and its properties.
-    pub fn describe<A, B>(&self, name: &ClusterName, own: &Record<A, B>) -> (Labels, Properties) {
+    pub fn describe<A, B>(&mut self, name: &ClusterName, own: &Record<A, B>) -> (Labels, Properties) {
         let managed = self.managed_clusters.as_ref().and_then(|table| table.get(name.as_str()));
-        let (mut labels, mut annotations) =
-            managed.map(|m| (m.labels.clone(), m.annotations.clone())).unwrap_or_default();
-        labels.extend(own.labels.clone());
+        let mut annotations = managed.map(|managed| managed.annotations.clone()).unwrap_or_default();
+        if let Some(managed) = managed.filter(|managed| !managed.deleting) {
+            self.lent.insert(name.clone(), managed.labels.clone());
+        } else if self.lent_labels_patch(name, own).is_none() {
+            self.lent.remove(name);
+        }
+        let (own_labels, stored) = own_and_lent(own);
+        let mut labels = self.lent.get(name).cloned().unwrap_or(stored);
+        labels.extend(own_labels);
         labels.insert(label::CLUSTER_NAME.into(), name.to_string());
         annotations.extend(own.annotations.clone());
         let (secret, config_map) = (self.secrets.get(name), self.config_maps.get(name));

@@ -32,11 +32,14 @@ use crate::{
     deliver::{FetchDone, FetchJob, Key, RenderDone, RenderJob},
     fleet::{AgentFacts, Report},
     jobs::{Done, Job},
+    join::former::FormerCluster,
     resolve::{Kinds, WatchChange, WatchId, managed_clusters},
 };
 
 /// The types of Secret that no Delivery can read. Some of them are also large, or many.
-const PRIVATE_SECRETS: [&str; 7] = [
+const PRIVATE_SECRETS: [&str; 9] = [
+    "spokesync.io/agent-kinds",
+    "spokesync.io/former-clusters",
     "spokesync.io/ca",
     "spokesync.io/join-token",
     "spokesync.io/agent-identity",
@@ -119,7 +122,7 @@ impl Control {
 }
 
 /// What is followed only while something needs it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Feed {
     ManagedClusters,
     Namespaces,
@@ -146,6 +149,21 @@ impl Feed {
     }
 }
 
+/// Names one of the hub's watches.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Watched {
+    Control(Control),
+    Feed(Feed),
+    Workload(GroupKind),
+}
+
+/// A watch that must have shown all that exists now, or `only` this object.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Probe {
+    pub watched: Watched,
+    pub only: Option<Name>,
+}
+
 pub fn without_private_secrets(query: Query) -> Query {
     let private =
         PRIVATE_SECRETS.iter().filter(|_| query.resource.is_secret()).map(|name| format!("type!={name}"));
@@ -157,8 +175,10 @@ pub enum Input {
     Control(Control, WatchEvent),
     /// Answers `Action::Follow`.
     Followed(Feed, WatchEvent),
-    /// Answers `Action::LookUp`, any number of times.
-    LookedUp(Bytes, Finding),
+    /// Answers `Action::LookUp`, any number of times. With the resourceVersion of the object.
+    LookedUp(Bytes, Finding, String),
+    /// Answers `Action::CatchUp`.
+    CaughtUp(Result<(), String>),
     /// Answers `Action::InstallAgent`.
     Installed(Key, Result<(), String>),
     /// Answers `Action::ProbeExpanders`.
@@ -211,6 +231,9 @@ pub enum Action {
     Publish(ClusterName, Picture, Orders),
     /// See that `Settings::installation` still holds, and stop the hub if not.
     CheckInstallation,
+    /// Answer once these watches have delivered all that has happened until now.
+    CatchUp(Vec<Probe>),
+    Remember(FormerCluster),
     Audit(ClusterName, &'static str),
     Announce(Event),
     Warn(ObjectKey, &'static str),
@@ -250,6 +273,8 @@ pub enum WriteKey {
     Definition(Arc<str>),
     /// The WorkloadCluster of that Cluster.
     Enrolment(Key),
+    /// The hub's Namespace of a tenant.
+    Guard(String),
     Workload(ObjectKey),
 }
 

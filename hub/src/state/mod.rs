@@ -4,6 +4,7 @@
 //! with one cause reach a cluster in one picture.
 
 mod bindings;
+mod catch_up;
 mod clusters;
 mod combined;
 mod configs;
@@ -16,6 +17,7 @@ mod facades;
 mod fleet_report;
 mod foresight;
 mod gather;
+mod inputs;
 mod inquiries;
 mod instances;
 mod inventory;
@@ -41,18 +43,20 @@ mod tests;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     iter, mem,
-    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 pub use crate::{
-    fleet::AgentFacts,
-    link::reports::admit,
+    deliver::{FetchDone, RenderDone},
+    fleet::{AgentFacts, Report},
+    link::reports::{admit, holdings},
     resolve::{Kinds, WatchChange, WatchId},
 };
 pub use enrolments::InstallJob;
-pub use io::{Action, Control, Feed, Fetch, Input, Now, Step, Write, WriteKey, without_private_secrets};
+pub use io::{
+    Action, Control, Feed, Fetch, Input, Now, Probe, Step, Watched, Write, WriteKey, without_private_secrets,
+};
 use ipnet::IpNet;
 pub use readings::{ClusterReading, Readings};
 use spokesync_api::{
@@ -61,13 +65,13 @@ use spokesync_api::{
     StatusCollectorStatus, WorkloadClusterSpec, WorkloadClusterStatus, names::ClusterName,
 };
 use spokesync_proto::{Digest, GroupKind, ObjectKey};
-use spokesync_render::Limits;
+use spokesync_render::{Limits, render::Sandbox};
 use spokesync_runtime::{Labels, survey::Packaging, watch::WatchEvent};
 
 use self::{
-    combined::Combined, deletions::Review, enrolments::Enrolments, events::Events, facades::Facades,
-    fleet_report::Overview, inventory::Inventory, pacer::Pacer, packages::Packages, records::Table,
-    reports::Reports, returns::Return, rush::Rush, tenants::Tenants,
+    catch_up::CatchUp, combined::Combined, deletions::Review, enrolments::Enrolments, events::Events,
+    facades::Facades, fleet_report::Overview, inventory::Inventory, pacer::Pacer, packages::Packages,
+    records::Table, reports::Reports, returns::Return, rush::Rush, tenants::Tenants,
 };
 use crate::{
     BindingName,
@@ -101,8 +105,8 @@ pub struct Settings {
     pub limits: Limits,
     /// The loopback and link-local addresses that tenants may reach all the same.
     pub tenant_networks: Arc<[IpNet]>,
-    /// It runs tenants' templates. Without it they run in this process.
-    pub own_program: Option<Arc<Path>>,
+    /// See `Recipe::sandbox`.
+    pub sandbox: Option<Arc<Sandbox>>,
     /// Its writes are dropped, so it must wait for none.
     pub is_preview: bool,
 }
@@ -134,6 +138,8 @@ pub struct Hub {
     terms: BTreeMap<BindingName, Terms>,
     units: BTreeMap<BindingName, BindingUnit>,
     holds: BTreeMap<BindingName, pictures::Hold>,
+    /// The clusters that each Binding has lost, until they have removed what it had sent.
+    leaving: BTreeMap<BindingName, BTreeSet<ClusterName>>,
     bequests: BTreeMap<BindingName, orphans::Bequest>,
     /// Bindings that have changed since the hub started, so that their stored status is outdated.
     outdated: BTreeSet<BindingName>,
@@ -154,6 +160,7 @@ pub struct Hub {
     returns: BTreeMap<ObjectKey, Return>,
     brake: Brake,
     review: Review,
+    catch_up: CatchUp,
     combiner: Combiner,
     combined: Combined,
     reports: Reports,
@@ -197,6 +204,7 @@ impl Hub {
             brake: Brake::new(settings.deletion_brake),
             bench: Workbench { renders: Renders::new(&settings.namespace), ..Workbench::default() },
             review: Review::Idle,
+            catch_up: CatchUp::default(),
             settings,
             now,
             phase: Phase::Loading,
@@ -226,6 +234,7 @@ impl Hub {
             terms: BTreeMap::new(),
             units: BTreeMap::new(),
             holds: BTreeMap::new(),
+            leaving: BTreeMap::new(),
             bequests: BTreeMap::new(),
             outdated: BTreeSet::new(),
             strategies: BTreeMap::new(),
@@ -261,7 +270,8 @@ impl Hub {
                 Feed::Instances(name) => self.observe_instances(&name, event),
                 Feed::ClusterApi => self.observe_cluster_api(event),
             },
-            Input::LookedUp(id, finding) => self.record_answer(None, &id, finding),
+            Input::LookedUp(id, finding, version) => self.record_own_answer(&id, finding, version),
+            Input::CaughtUp(result) => self.record_catch_up(result),
             Input::Installed(key, result) => self.record_install(&key, result),
             Input::Expanders(expanders) => self.record_expanders(expanders),
             Input::Kinds(kinds) => {
@@ -300,7 +310,7 @@ impl Hub {
             }
             Input::StillInstalled => self.decide_deletions(),
             Input::Connected(cluster, mut agent) => {
-                self.record_holdings(&cluster, mem::take(&mut agent.holdings));
+                self.replace_holdings(&cluster, mem::take(&mut agent.holdings));
                 self.fleet
                     .members
                     .entry(cluster.clone())
@@ -415,8 +425,9 @@ impl Hub {
             self.update_deliveries();
         }
         if self.is_warm() {
+            self.tend_catch_up();
             if matches!(self.review, Review::Due(at) if at <= now.instant) {
-                self.check_installation();
+                self.start_review();
             }
             self.publish();
             self.tend_reports();
@@ -437,6 +448,7 @@ impl Hub {
         [
             grace,
             review,
+            self.catch_up.next_timer(),
             self.pacer.next_timer(),
             self.supplies.next_timer(),
             self.bench.renders.next_timer(),
@@ -489,17 +501,23 @@ impl Hub {
                 WriteKey::Combined(name) => self.combined_write(name),
                 WriteKey::Source(key) => self.source_write(key),
                 WriteKey::Package(key) => self.package_write(key),
+                WriteKey::Delivery(key) if self.lacks_finalizer(key) => self.finalizer_write(key),
                 WriteKey::Delivery(key) if self.postpone_delivery(key) => None,
                 WriteKey::Delivery(key) => self.delivery_write(key),
                 WriteKey::Grant(name) => self.grant_write(name),
                 WriteKey::Facade(name) => self.facade_write(name),
                 WriteKey::Definition(name) => self.definition_write(name),
                 WriteKey::Enrolment(key) => self.enrolment_write(key),
+                WriteKey::Guard(namespace) => self.guard_write(namespace),
                 WriteKey::FleetReport => self.fleet_report_write(),
                 WriteKey::Workload(object) => self.return_write(object),
             };
             if let Some(write) = write.filter(|write| !write.steps.is_empty()) {
-                self.pacer.started(&key, if self.has_rollout(&key) { ROLLOUT_GAP } else { Duration::ZERO });
+                let is_a_finalizer = matches!(&key, WriteKey::Delivery(key) if self.lacks_finalizer(key));
+                self.pacer.started(
+                    &key,
+                    if self.has_rollout(&key) && !is_a_finalizer { ROLLOUT_GAP } else { Duration::ZERO },
+                );
                 self.actions.push(Action::Write(key, write));
             }
         }

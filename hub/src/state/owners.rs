@@ -2,14 +2,14 @@
 
 use serde_json::json;
 use spokesync_api::{
-    Compliance, Delivery, DeliveryStatus, UnitState,
+    Compliance, Delivery, DeliveryStatus,
     names::{ClusterName, DELIVERY_FINALIZER},
 };
 use spokesync_runtime::ResourceType;
 
 use super::{Hub, Step, Write};
 use crate::{
-    deliver::{Brief, Key, READING, Site, namespace_of},
+    deliver::{Brief, Key, Site, namespace_of},
     fleet::Link,
     status::{
         delivery::{Facts, conditions},
@@ -29,10 +29,7 @@ pub struct Stored<'a> {
 enum Verdict {
     /// Its finalizer goes.
     Release,
-    Report {
-        status: Box<DeliveryStatus>,
-        needs_finalizer: bool,
-    },
+    Report(Box<DeliveryStatus>),
 }
 
 impl Hub {
@@ -63,25 +60,40 @@ impl Hub {
         delivery.or_else(|| self.instance_brief(key))
     }
 
+    /// It is to be delivered, and so needs one.
+    pub(super) fn lacks_finalizer(&self, key: &Key) -> bool {
+        self.unserved(namespace_of(key)).is_none() && self.finalizer_write(key).is_some()
+    }
+
+    /// It goes out by itself and at once, as nothing is sent before it is stored.
+    pub(super) fn finalizer_write(&self, key: &Key) -> Option<Write> {
+        if let Some(record) = self.delivery_records.get(key) {
+            return Some(record.write::<Delivery>([record.add_finalizer(DELIVERY_FINALIZER)?]));
+        }
+        let (facade, instance) =
+            self.instance(key).filter(|(facade, instance)| !facade.turns_away(instance))?;
+        let step = instance.record.add_finalizer(DELIVERY_FINALIZER)?;
+        Some(instance.record.write_as(facade.blueprint.resource.clone()?, [step]))
+    }
+
     pub(super) fn delivery_write(&mut self, key: &Key) -> Option<Write> {
-        let (status, needs_finalizer) = match self.verdict(key)? {
-            Verdict::Release => (None, false),
-            Verdict::Report { status, needs_finalizer } => (Some(*status), needs_finalizer),
-        };
+        let verdict = self.verdict(key)?;
         self.catching_up.remove(key);
         if let Some(record) = self.delivery_records.get(key) {
-            let finalizer = record.finalizer_step(DELIVERY_FINALIZER, status.is_none(), needs_finalizer);
-            return Some(record.write::<Delivery>(
-                finalizer.into_iter().chain(status.and_then(|status| record.set_status(status))),
-            ));
+            return Some(record.write::<Delivery>(match verdict {
+                Verdict::Release => record.drop_finalizer(DELIVERY_FINALIZER),
+                Verdict::Report(status) => record.set_status(*status),
+            }));
         }
-        let fields = self.delivery_facts(key, None)?.status_fields();
-        let step: Option<Step> =
-            status.as_ref().and_then(|status| self.instance_status_step(key, status, fields));
+        let step: Option<Step> = match verdict {
+            Verdict::Release => self.instance(key)?.1.record.drop_finalizer(DELIVERY_FINALIZER),
+            Verdict::Report(status) => {
+                let fields = self.delivery_facts(key, None)?.status_fields();
+                self.instance_status_step(key, &status, fields)
+            }
+        };
         let (facade, instance) = self.instance(key)?;
-        let needs_finalizer = needs_finalizer && !facade.turns_away(instance);
-        let finalizer = instance.record.finalizer_step(DELIVERY_FINALIZER, status.is_none(), needs_finalizer);
-        Some(instance.record.write_as(facade.blueprint.resource.clone()?, finalizer.into_iter().chain(step)))
+        Some(instance.record.write_as(facade.blueprint.resource.clone()?, step))
     }
 
     fn delivery_facts<'a>(
@@ -101,41 +113,36 @@ impl Hub {
         let (plan, stored) = (facts.plan, status.cloned().unwrap_or_default());
         let is_about_this =
             stored.observed_generation == generation && stored.last_handled_reconcile_at == request;
-        let report = |status, needs_finalizer| {
+        let report = |status| {
             let status = DeliveryStatus {
                 observed_generation: generation,
                 last_handled_reconcile_at: request,
                 ..status
             };
-            Some(Verdict::Report { status: status.into(), needs_finalizer })
+            Some(Verdict::Report(status.into()))
         };
         let unserved = self.unserved(namespace_of(key));
         let is_held = facts.dependant.is_some()
             || plan.spec.suspend && !plan.orphans()
             || facts.sites.iter().any(|(_, site)| site.holds_finalizer);
-        if plan.is_deleting && (!is_held || unserved.is_some()) {
+        let goes_with_its_crd =
+            self.instance(key).is_some_and(|(facade, instance)| facade.lets_go_of(instance));
+        if goes_with_its_crd || plan.is_deleting && (!is_held || unserved.is_some()) {
             return Some(Verdict::Release);
         } else if let Some(outlook) = unserved {
             let conditions = conditions(&outlook, true, &stored.conditions, self.now.wall);
-            return report(
-                DeliveryStatus {
-                    conditions,
-                    compliance_state: Some(Compliance::NonCompliant),
-                    // Or a revision that has failed would get another try when the grant returns.
-                    rollout: stored.rollout,
-                    ..Default::default()
-                },
-                false,
-            );
+            return report(DeliveryStatus {
+                conditions,
+                compliance_state: Some(Compliance::NonCompliant),
+                // Or a revision that has failed would get another try when the grant returns.
+                rollout: stored.rollout,
+                ..Default::default()
+            });
         }
         // A hub that has just started has yet to fetch, render and hear what its stored status says.
         let is_unheard = |(cluster, site): &(&ClusterName, &Site)| {
             self.fleet.members.get(*cluster).is_some_and(|member| member.link != Link::Disconnected)
-                && site.lines.iter().any(|line| {
-                    line.outlook.state != UnitState::Failed
-                        && ["Loading", "Fetching", "Rendering", READING, APPLYING]
-                            .contains(&&*line.outlook.reason)
-                })
+                && site.lines.iter().any(|line| line.outlook.is_brief() || line.outlook.reason == APPLYING)
         };
         // Only a cluster itself knows what it keeps.
         let may_have_more_sites = || {
@@ -147,6 +154,12 @@ impl Hub {
             && is_about_this
             && (stored.rollout == rollout || rollout.iter().any(|rollout| rollout.undecided))
             && (facts.sites.iter().any(is_unheard) || may_have_more_sites());
-        if is_catching_up { None } else { report(facts.status(&stored, self.now.wall), true) }
+        if is_catching_up {
+            return None;
+        }
+        report(DeliveryStatus {
+            observed_inputs: self.observed_inputs(key),
+            ..facts.status(&stored, self.now.wall)
+        })
     }
 }

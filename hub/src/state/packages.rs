@@ -110,13 +110,12 @@ impl Hub {
     pub(super) fn observe_package(&mut self, own: &Key) {
         let record =
             self.package_records.get(own).filter(|record| self.unserved(&record.name.namespace).is_none());
-        let (labels, is_a_tenants) =
-            (record.map(|record| record.labels.clone()), !self.is_system(namespace_of(own)));
+        let labels = record.map(|record| record.labels.clone());
         let mut has_news =
             record.map(|record| &record.uid) != self.packages.all.get(own).map(|package| &package.uid);
         // Its spec cannot change.
         if has_news {
-            let package = record.map(|record| Package::new(&record.uid, record.spec.clone(), is_a_tenants));
+            let package = record.map(|record| Package::new(&record.uid, record.spec.clone()));
             self.packages.all.remove(own);
             self.packages.all.extend(package.map(|package| (own.clone(), package)));
         }

@@ -5,15 +5,14 @@ use std::{
     mem,
 };
 
-use spokesync_api::names::ClusterName;
-use spokesync_proto::{Directive, ObjectKey, Picture, Reserved, UnitId, wire::Orders};
+use spokesync_api::names::{ClusterName, annotation};
+use spokesync_proto::{Directive, ObjectKey, Picture, Reserved, Unit, UnitId, wire::Orders};
 use spokesync_runtime::Name;
 
-use super::{Action, Fetch, Hub, deletions::Review};
+use super::{Action, Fetch, Hub, WriteKey, deletions::Review};
 use crate::{
     BindingName,
     deliver::kind_of,
-    fleet::Link,
     units::{BindingUnit, Sources, Standing},
 };
 
@@ -47,6 +46,7 @@ impl Hub {
         }
         for (name, news) in news {
             self.update_unit(&name, &news);
+            self.update_leaving(&name, &news.moved);
             self.update_status_requests(&name, news);
             self.mark_status(&name);
         }
@@ -55,6 +55,9 @@ impl Hub {
     fn gather_news(&mut self) -> BTreeMap<BindingName, News> {
         let changes = self.resolver.take_changes();
         self.fetch_bodies(changes.bodies_needed);
+        for namespace in changes.unstored_guards {
+            self.pacer.mark(WriteKey::Guard(namespace), self.now.instant);
+        }
         if mem::take(&mut self.pending.transforms) {
             self.apply_transforms();
         }
@@ -134,6 +137,39 @@ impl Hub {
         self.pending.pictures.extend(self.holds.remove(name).into_iter().flat_map(|hold| hold.clusters));
     }
 
+    /// A cluster that a Binding has lost is sent an empty unit first, so that it can report when all has gone.
+    fn update_leaving(&mut self, name: &BindingName, moved: &BTreeSet<ClusterName>) {
+        let mut leaving = self.leaving.remove(name).unwrap_or_default();
+        let Some(placement) = self.resolver.placement(name) else {
+            return self.pending.pictures.extend(leaving);
+        };
+        let id = UnitId::binding(name);
+        for cluster in moved {
+            let stays = placement.destinations.contains(cluster) || placement.withheld.contains(cluster);
+            if !stays && self.fleet.members.get(cluster).is_some_and(|member| member.units.contains_key(&id))
+            {
+                leaving.insert(cluster.clone());
+            } else {
+                leaving.remove(cluster);
+            }
+        }
+        if !leaving.is_empty() {
+            self.leaving.insert(name.clone(), leaving);
+        }
+    }
+
+    /// The cluster has reported on this Binding's unit.
+    pub(super) fn review_leaving(&mut self, name: &str, cluster: &ClusterName) {
+        let Some(leaving) = self.leaving.get_mut(name) else { return };
+        let report =
+            self.fleet.members.get(cluster).and_then(|member| member.units.get(&UnitId::binding(name)));
+        if report.is_none_or(|report| report.digest == Unit::default().digest() && !report.removing)
+            && leaving.remove(cluster)
+        {
+            self.pending.pictures.insert(cluster.clone());
+        }
+    }
+
     fn update_status_requests(&mut self, name: &BindingName, News { mut objects, moved, general, .. }: News) {
         if let Some(placement) = self.resolver.placement(name).filter(|_| general || !moved.is_empty()) {
             let asking = placement
@@ -170,12 +206,17 @@ impl Hub {
     pub(super) fn publish(&mut self) {
         for cluster in mem::take(&mut self.pending.pictures) {
             self.reports.mark(&cluster, self.now.instant);
-            if self.fleet.members.get(&cluster).is_some_and(|member| member.link == Link::Connected) {
+            if self.is_connected(&cluster) {
+                // A cluster that has joined again may lack some labels, so the brake doubts its removals as it would a new hub's.
+                let record = self.clusters.get(cluster.as_str());
+                let first_join = record.and_then(|record| record.annotations.get(annotation::FIRST_JOIN));
+                let installation =
+                    format!("{}{}", self.settings.installation, first_join.map_or("", String::as_str));
                 let picture = self.picture(&cluster);
                 let orders = Orders {
                     suspended: self.is_suspended(&cluster),
                     permit: self.brake.account(&cluster).map_or(0, |account| account.permit),
-                    installation: self.settings.installation.clone(),
+                    installation,
                 };
                 self.actions.push(Action::Publish(cluster, picture, orders));
             }
@@ -212,6 +253,12 @@ impl Hub {
                     Directive::hold(Reserved::default())
                 });
             }
+        }
+        for name in self.resolver.bindings_withheld_from(cluster) {
+            picture.insert(UnitId::binding(name), Directive::hold(Reserved::default()));
+        }
+        for (name, _) in self.leaving.iter().filter(|(_, clusters)| clusters.contains(cluster)) {
+            picture.entry(UnitId::binding(name)).or_insert_with(|| Directive::set(Unit::default()));
         }
         picture
     }

@@ -182,14 +182,6 @@ impl<Spec: DeserializeOwned + Default, Status: DeserializeOwned> Record<Spec, St
         self.finalizers.iter().any(|own| own == finalizer)
     }
 
-    pub fn finalizer_step(&self, finalizer: &str, is_released: bool, is_needed: bool) -> Option<Step> {
-        if is_released {
-            self.drop_finalizer(finalizer)
-        } else {
-            self.add_finalizer(finalizer).filter(|_| is_needed)
-        }
-    }
-
     pub fn add_finalizer(&self, finalizer: &str) -> Option<Step> {
         let all = || [self.finalizers.clone(), vec![finalizer.into()]].concat();
         (!self.deleting && !self.has_finalizer(finalizer))

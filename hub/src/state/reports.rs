@@ -158,7 +158,7 @@ impl Hub {
                 self.policies.get(name).and_then(|policy| policy.clearance(&self.settings.hub_id));
             Some(UnitFacts::of_binding(unit, &unit.destination_facts(cluster, member, clearance)))
         });
-        let left_behind = self.deliveries.left_behind(cluster, member);
+        let left_behind = self.deliveries.left_behind(cluster, member, |key| self.is_lost_with_its_crd(key));
         let lines = self.deliveries.lines_of(cluster).chain(&left_behind);
         let components = lines.map(|line| UnitFacts::of_component(line, member));
         let (mut units, mut under_way) = (Vec::from_iter(bindings.chain(components)), BTreeMap::new());

@@ -108,6 +108,8 @@ impl Hub {
     pub(super) fn follow_delivery_rollout(&mut self, key: &Key) {
         let clearance = self.delivery_clearance(key).map(|clearance| clearance.stored.cloned());
         let changed = self.follow_clearance(WriteKey::Delivery(key.clone()), clearance);
+        let awaiting = self.deliveries.sites_of(key).filter(|(_, site)| site.awaits_completion);
+        self.pending.sites.extend(awaiting.map(|(cluster, _)| (key.clone(), cluster.clone())));
         let all = || self.deliveries.sites_of(key).map(|(cluster, _)| cluster.clone()).collect();
         self.pending
             .sites
@@ -161,7 +163,7 @@ impl Hub {
         let active = Vec::from_iter(plan.parts.iter().map(|part| &part.id).filter(|id| !plan.suspends(id)));
         let clusters = sites.map(|(name, site)| Destination {
             name,
-            units: active.clone(),
+            units: active.iter().copied().chain(&site.retiring).collect(),
             target: site.target,
             is_en_route: site.is_en_route,
             obstacle: site.lacks_a_dependency.then_some("waits for a Delivery that this one depends on"),

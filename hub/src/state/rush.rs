@@ -52,24 +52,17 @@ impl Hub {
     }
 
     /// Returns whether the Delivery's write, which is due, has been put off. One that reports a failure is not, nor
-    /// one that decides something: a rollout's, or that of a finalizer on which the order or the manner of a
-    /// removal depends.
+    /// one that decides something: a rollout's, or the end of a deletion.
     pub(super) fn postpone_delivery(&mut self, key: &Key) -> bool {
         let earlier = self.rush.put_off.remove(key);
         let (plans, now) = (&self.deliveries.plans, self.now.instant);
         let outlooks =
             || self.deliveries.sites_of(key).flat_map(|(_, site)| &site.lines).map(|line| &line.outlook);
         let is_plain = || {
-            let is_needed = || plans.values().any(|other| other.needs.contains(key));
             plans.get(key).is_some_and(|plan| {
                 let spec = &plan.spec;
-                plan.fault().is_none()
-                    && spec.rollout.is_none()
-                    && !spec.suspend
-                    && !plan.is_deleting
-                    && !plan.orphans()
+                plan.fault().is_none() && spec.rollout.is_none() && !spec.suspend && !plan.is_deleting
             }) && outlooks().all(|outlook| outlook.state != UnitState::Failed)
-                && (self.stored(key).is_some_and(|stored| stored.has_finalizer) || !is_needed())
         };
         // Clusters are still applying a rush when the hub has finished with it.
         let limit = match self.rush.began {

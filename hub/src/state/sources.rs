@@ -74,8 +74,10 @@ impl Hub {
 
     pub(super) fn record_fetch(&mut self, done: FetchDone) {
         let key = done.key.clone();
-        let has_news = self.supplies.finish(done, self.now.instant);
-        self.source_changed(&key, has_news);
+        for changed in self.supplies.finish(done, self.now.instant) {
+            self.source_changed(&changed, true);
+        }
+        self.source_changed(&key, false);
     }
 
     fn source_changed(&mut self, key: &Key, has_news: bool) {
@@ -116,7 +118,8 @@ impl Hub {
         });
         // A fetch that only repeats the last, as after a restart, is no news until it has ended.
         let is_fetching = outlook.state == UnitState::Pending && outlook.reason != SUSPENDED;
-        if is_fetching && stored.observed_generation == record.generation {
+        let is_awaited = supply.is_none_or(|supply| supply.is_awaited());
+        if is_fetching && is_awaited && stored.observed_generation == record.generation {
             return None;
         }
         let fetched = snapshot.and_then(|snapshot| {

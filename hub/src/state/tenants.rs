@@ -2,12 +2,14 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use spokesync_api::{TenantGrant, TenantGrantSpec, TenantGrantStatus, UnitState};
+use k8s_openapi::api::core::v1::Namespace;
+use serde_json::json;
+use spokesync_api::{TenantGrant, TenantGrantSpec, TenantGrantStatus, UnitState, names::label};
 use spokesync_render::fetch::Reach;
-use spokesync_runtime::{Labels, watch::WatchEvent};
+use spokesync_runtime::{Labels, Name, ResourceType, watch::WatchEvent};
 
 use super::{
-    Action, Feed, Hub, Write, WriteKey,
+    Action, Feed, Hub, Step, Write, WriteKey,
     records::{Mirror, Table},
 };
 use crate::{
@@ -109,10 +111,7 @@ impl Hub {
         let Tenants { namespaces, tenancy, .. } = &mut self.tenants;
         let labels = namespaces.as_ref().and_then(|all| all.get(namespace)).filter(|_| !is_system);
         let (has_changed, is_tenant) = (tenancy.update(namespace, labels), tenancy.is_tenant(namespace));
-        // A typo in its grant must not let its objects ride on policies.
-        if is_tenant || !tenancy.has_doubts() {
-            self.resolver.set_tenant(namespace, is_tenant);
-        }
+        self.resolver.set_tenant(namespace, is_tenant, self.now.wall.as_second());
         if !has_changed {
             return;
         }
@@ -126,6 +125,19 @@ impl Hub {
             .iter()
             .for_each(|key| self.observe_package(key));
         self.mark_enrolments();
+    }
+
+    pub(super) fn guard_write(&self, namespace: &str) -> Option<Write> {
+        let (entry, since) = self.resolver.unstored_guard(namespace)?;
+        Some(Write {
+            resource: ResourceType::of::<Namespace>(),
+            name: Name::global(namespace),
+            uid: entry.uid.clone(),
+            resource_version: entry.resource_version.clone(),
+            steps: vec![Step::Merge(
+                json!({"metadata": {"labels": {label::TENANT_SINCE: since.to_string()}}}),
+            )],
+        })
     }
 
     pub(super) fn mark_grants(&mut self) {

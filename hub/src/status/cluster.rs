@@ -17,6 +17,8 @@ pub struct Facts<'a> {
     pub account: &'a Account,
     pub suspended: bool,
     pub is_duplicate: bool,
+    /// Why the hub cannot be sure that it has seen all changes.
+    pub lag: Option<&'a String>,
     /// How its enrolment stands, if the hub is to install its agent.
     pub enrolment: Option<&'a String>,
 }
@@ -84,15 +86,25 @@ impl Facts<'_> {
 
     fn deletions_held(&self) -> Verdict {
         let Some(held) = &self.account.held else {
-            return Verdict::new("DeletionsHeld", false, "NoneHeld", "");
+            return match self.lag.filter(|_| self.account.is_uncleared()) {
+                Some(lag) => {
+                    Verdict::new("DeletionsHeld", true, "CatchingUp", format!("removals wait, as {lag}"))
+                }
+                None => Verdict::new("DeletionsHeld", false, "NoneHeld", ""),
+            };
         };
         let sample = if held.sample.is_empty() {
             String::new()
         } else {
             format!(", such as {}", held.sample[..held.sample.len().min(3)].join(", "))
         };
+        let origin = if self.account.is_suspect() {
+            ", from before it joined again or the hub was installed anew"
+        } else {
+            ""
+        };
         let message = format!(
-            "{} objects would be removed{sample}; restore what selected them, or run `spokesync confirm {}`",
+            "{} objects would be removed{sample}{origin}; restore what selected them, or run `spokesync confirm {}`",
             held.count, self.name
         );
         Verdict::new("DeletionsHeld", true, "AwaitingConfirmation", message)

@@ -26,6 +26,8 @@ pub struct Facts<'a> {
     pub objects: usize,
     pub content_digest: String,
     pub destinations: Vec<DestinationFacts<'a>>,
+    /// How many connected clusters that it has lost have yet to remove what it had sent.
+    pub leaving: usize,
     /// Of the policy. It bears on the conditions, and is for the caller to store.
     pub rollout: Option<&'a RolloutStatus>,
 }
@@ -99,6 +101,8 @@ impl Facts<'_> {
             healthy: count(|d| d.is_healthy()),
             failed: count(|d| d.has_failed()),
             disconnected: count(|d| !d.connected),
+            removing: self.leaving as i64
+                + count(|d| d.connected && d.report.is_some_and(|report| report.removing)),
             progress: format!("{up_to_date}/{clusters}"),
         };
         // Clusters that are only away must not crowd out a failure.

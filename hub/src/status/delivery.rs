@@ -14,7 +14,7 @@ use spokesync_render::render::Wait;
 use spokesync_runtime::abbreviate;
 
 use super::outlook::{Outlook, REMOVAL_WAITS, SUSPENDED};
-use crate::deliver::{Line, Part, Plan, Presence, Renders, Site, title};
+use crate::deliver::{Line, Part, Plan, Presence, Renders, Site, WITHHELD, title};
 
 const MAX_CLUSTERS: usize = 100;
 const MAX_REVISIONS: usize = 10;
@@ -94,7 +94,7 @@ impl Facts<'_> {
         }
     }
 
-    /// Without its generation and `lastHandledReconcileAt`.
+    /// Without its generation, its inputs and `lastHandledReconcileAt`.
     pub fn status(&self, stored: &DeliveryStatus, now: Timestamp) -> DeliveryStatus {
         let (mut summary, mut clusters) = (DeliverySummary::default(), Vec::new());
         for (name, site) in &self.sites {
@@ -109,6 +109,7 @@ impl Facts<'_> {
             };
             *counter += i64::from(site.presence != Presence::Leaving);
             summary.selected += i64::from(site.presence == Presence::Selected);
+            summary.removing += i64::from(site.is_connected && site.is_removing);
             let counts = if self.plan.is_deleting {
                 site.holds_finalizer
             } else {
@@ -150,7 +151,7 @@ impl Facts<'_> {
             summary,
             components: self.plan.parts.iter().map(|part| self.component(part)).collect(),
             clusters: clusters.into_iter().take(MAX_CLUSTERS).map(listed).collect(),
-            observed_inputs: self.plan.inputs.clone(),
+
             rollout: self.rollout.cloned(),
             ..DeliveryStatus::default()
         }
@@ -179,7 +180,12 @@ impl Facts<'_> {
             .filter(|(_, site)| site.presence == Presence::Selected)
             .flat_map(|(name, site)| site.lines.iter().map(move |line| (name, &line.outlook)));
         let remarks = lines.filter(|(_, outlook)| outlook.reason == REMOVAL_WAITS);
+        let withheld =
+            self.sites.iter().find(|(_, site)| site.lines.iter().any(|line| line.outlook.reason == WITHHELD));
         let caveats = [
+            withheld.map(|(cluster, _)| {
+                format!("a tenant has enrolled {cluster}, which gets no change and keeps what it has")
+            }),
             components.map(|component| format!("component {} is suspended", component.name)).next(),
             sources.map(|name| format!("Source {name} is suspended")).next(),
             remarks
@@ -202,7 +208,7 @@ impl Facts<'_> {
         // It fails for every cluster, whether or not one is connected to show it.
         let active = plan.parts.iter().zip(&plan.spec.components).filter(|(_, component)| !component.suspend);
         let mut failures =
-            active.filter_map(|(part, _)| part.recipe.as_ref().err().or(part.fetch_failure.as_ref()));
+            active.filter_map(|(part, _)| part.recipe.as_ref().err().or(part.fetch_trouble.as_ref()));
         match (
             plan.fault()
                 .or_else(|| failures.find(|outlook| outlook.state == UnitState::Failed).cloned())

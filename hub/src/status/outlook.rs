@@ -31,6 +31,12 @@ impl Outlook {
         Self::new(UnitState::Failed, reason, message)
     }
 
+    /// It waits only for the hub's own work, which ends by itself.
+    pub fn is_brief(&self) -> bool {
+        self.state == UnitState::Pending
+            && ["Loading", "Fetching", "Rendering", crate::deliver::READING].contains(&&*self.reason)
+    }
+
     /// Of an owner whose rollout has failed.
     pub fn of_stopped_rollout(RolloutStatus { state, step, message, .. }: &RolloutStatus) -> Option<Self> {
         let (reason, how) = match state {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use spokesync_api::{
     AgentInfo, Binding, ClusterInfo, ClusterReport, Compliance, Component, Delivery, Finding, ObjectCounts,
-    Reconciler, Stats, Subject, UnitState, UnitStatus, names::LEFT_BEHIND,
+    ObjectListing, Reconciler, Stats, Subject, UnitState, UnitStatus, names::LEFT_BEHIND,
 };
 use spokesync_proto::{GroupKind, UnitId};
 use spokesync_runtime::{Name, ResourceType, abbreviate};
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     deliver::{Line, Origin, instance_key, kind_of, name_of, namespace_of},
-    fleet::{Link, Member, ObjectProblem, UnitReport},
+    fleet::{Link, Listing, Member, ObjectProblem, UnitReport},
     units::BindingUnit,
 };
 
@@ -42,6 +42,8 @@ pub struct UnitFacts<'a> {
     pub report: Option<&'a UnitReport>,
     /// Of a Delivery's.
     pub origin: Option<&'a Origin>,
+    /// The revision that a rollback has taken it back to. It is empty if the cluster cannot say.
+    pub reverted_to: Option<&'a str>,
     /// It may come right at any moment.
     pub is_under_way: bool,
     /// It has been under way for so short a time that what is stored of it stands.
@@ -73,6 +75,19 @@ fn owner_kind(id: &UnitId, api_version: impl Fn(&GroupKind) -> String) -> (Strin
     }
 }
 
+fn finding(
+    ObjectProblem { object, reason, message }: &ObjectProblem,
+    api_version: impl Fn(&GroupKind) -> String,
+) -> Finding {
+    let subject = Subject {
+        api_version: api_version(&object.kind),
+        kind: object.kind.kind().into(),
+        namespace: object.namespace.to_string(),
+        name: object.name.to_string(),
+    };
+    Finding { subject, reason: reason.clone(), message: abbreviate(message, 300) }
+}
+
 fn is_under_way(outlook: &Outlook) -> bool {
     !matches!(outlook.state, UnitState::Ready | UnitState::Failed) && outlook.reason != SUSPENDED
 }
@@ -102,6 +117,7 @@ impl<'a> UnitFacts<'a> {
             objects: unit.object_count(),
             report,
             origin: None,
+            reverted_to: None,
             is_under_way,
             is_fresh: false,
         }
@@ -114,6 +130,7 @@ impl<'a> UnitFacts<'a> {
             objects: line.objects,
             report: member.units.get(&line.id).filter(|report| Some(report.digest) == line.digest),
             origin: Some(&line.origin),
+            reverted_to: member.units.get(&line.id).and_then(UnitReport::reverted_to),
             is_under_way: is_under_way(&line.outlook),
             is_fresh: false,
         }
@@ -126,21 +143,14 @@ impl<'a> UnitFacts<'a> {
         now: Timestamp,
     ) -> UnitStatus {
         let (Outlook { state, reason, message }, report) = (self.outlook.clone(), self.report);
-        let finding = |ObjectProblem { object, reason, message }: &ObjectProblem| Finding {
-            subject: Subject {
-                api_version: api_version(&object.kind),
-                kind: object.kind.kind().into(),
-                namespace: object.namespace.to_string(),
-                name: object.name.to_string(),
-            },
-            reason: reason.clone(),
-            message: abbreviate(message, 300),
-        };
+
         let problems = report.into_iter().flat_map(|report| report.problems.iter().chain(&report.unhealthy));
         let ready = report
             .filter(|report| !report.applying)
             .map(|report| self.objects.saturating_sub(report.unready as usize));
         let (key, component) = self.id.as_component().unwrap_or_default();
+        let problems =
+            problems.take(MAX_PROBLEMS_OF_A_UNIT).map(|problem| finding(problem, &api_version)).collect();
         let (name, (api_version, kind)) =
             (self.id.as_binding().unwrap_or(name_of(key)), owner_kind(self.id, &api_version));
         let owner = Subject { api_version, kind, namespace: namespace_of(key).into(), name: name.into() };
@@ -151,8 +161,9 @@ impl<'a> UnitFacts<'a> {
             component: component.into(),
             source,
             path,
-            ready_revision: match state {
-                UnitState::Ready => revision.clone(),
+            ready_revision: match (state, self.reverted_to) {
+                (_, Some(earlier)) => earlier.into(),
+                (UnitState::Ready, _) => revision.clone(),
                 _ => stored.map(|stored| stored.ready_revision.clone()).unwrap_or_default(),
             },
             revision,
@@ -169,7 +180,7 @@ impl<'a> UnitFacts<'a> {
                 drifted: counts.map(|report| report.drifted.into()),
                 last_pruned: counts.map(|report| report.last_pruned.into()),
             },
-            problems: problems.take(MAX_PROBLEMS_OF_A_UNIT).map(finding).collect(),
+            problems,
         }
     }
 }
@@ -202,7 +213,23 @@ impl Facts<'_> {
             unit.problems.truncate(room);
             room -= unit.problems.len();
         }
-        ClusterReport { reconcilers, compliance_state: Some(compliance), units, ..self.software(stored) }
+        let listed = |Listing { count, sample }: &Listing| {
+            let objects = sample.iter().map(|problem| finding(problem, &api_version)).collect();
+            (*count > 0).then(|| ObjectListing { count: (*count).try_into().unwrap_or(i64::MAX), objects })
+        };
+        let (blocked_removals, left_in_place) = match self.member.remains.as_deref() {
+            Some(remains) => (listed(&remains.blocked), listed(&remains.left_in_place)),
+            None => (stored.blocked_removals.clone(), stored.left_in_place.clone()),
+        };
+        let compliance_state = Some(compliance);
+        ClusterReport {
+            reconcilers,
+            compliance_state,
+            units,
+            blocked_removals,
+            left_in_place,
+            ..self.software(stored)
+        }
     }
 
     fn is_suspended(&self) -> bool {
@@ -259,10 +286,17 @@ impl Facts<'_> {
             ..Component::default()
         };
         let Some(facts) = facts else {
-            let components = stored.components.iter().map(|stored| component(&stored.image)).collect();
+            let components =
+                stored.components.iter().take(1).map(|stored| component(&stored.image)).collect();
             let (cluster, agent) = (stored.cluster.clone(), stored.agent.clone());
             return ClusterReport { cluster, agent, components, ..ClusterReport::default() };
         };
+        let silent = facts.silent_apis.iter().map(|name| Component {
+            name: name.clone(),
+            message: "this API does not answer, so charts are rendered with the kinds that it last served"
+                .into(),
+            ..Component::default()
+        });
         ClusterReport {
             cluster: Some(ClusterInfo {
                 server_version: facts.server_version.clone(),
@@ -275,7 +309,7 @@ impl Facts<'_> {
                 protocol_version: agent.protocol_version.into(),
                 managed_by: facts.managed_by.clone(),
             }),
-            components: vec![component(&facts.image)],
+            components: [component(&facts.image)].into_iter().chain(silent).collect(),
             ..ClusterReport::default()
         }
     }

@@ -86,7 +86,7 @@ pub async fn fetch(fetch: &Fetch, store: impl ObjectStore, prefix: &str) -> anyh
         return Ok(unchanged);
     }
     // Consoles make an empty object for each folder, whose slash the library drops.
-    let keys = objects.iter().map(|object| object.location.to_string()).collect();
+    let keys = objects.iter().map(|object| (object.location.to_string(), ())).collect();
     objects.retain(|object| {
         object.size > 0 || crate::artifact::under(&keys, object.location.as_ref()).next().is_none()
     });

@@ -261,8 +261,16 @@ impl Remote {
                 .await?;
             archive.rewind()?;
             tokio::task::block_in_place(|| tree.unpack(folder, archive, false))?;
-            let Some(depth) = depth else { return Ok(()) };
-            for (path, url, commit) in self.submodules(commit).await? {
+            let entries = self.text(&["ls-tree", "-r", "-d", "-z", commit]).await?;
+            let links = Vec::from_iter(
+                entries
+                    .split('\0')
+                    .filter_map(|entry| entry.strip_prefix("160000 commit ")?.split_once('\t')),
+            );
+            let Some(depth) = depth else {
+                return links.iter().try_for_each(|(_, path)| tree.add_unfetched_submodule(path));
+            };
+            for (path, url, commit) in self.submodules(commit, links).await? {
                 let folder = prefix(folder) + &path;
                 let add = async {
                     let depth = depth.checked_sub(1).context("submodules are nested too deeply")?;
@@ -282,12 +290,12 @@ impl Remote {
         })
     }
 
-    /// The path, URL and commit of each.
-    async fn submodules(&self, commit: &str) -> anyhow::Result<Vec<(String, String, String)>> {
-        let entries = self.text(&["ls-tree", "-r", "-z", commit]).await?;
-        let links = Vec::from_iter(
-            entries.split('\0').filter_map(|entry| entry.strip_prefix("160000 commit ")?.split_once('\t')),
-        );
+    /// The path, URL and commit of each of these `links`, which are commits and paths.
+    async fn submodules(
+        &self,
+        commit: &str,
+        links: Vec<(&str, &str)>,
+    ) -> anyhow::Result<Vec<(String, String, String)>> {
         if links.is_empty() {
             return Ok(Vec::new());
         }

@@ -55,7 +55,7 @@ impl Assembly<'_> {
         let rules = Rules::of_file(artifact, folder, IGNORE_FILE)?;
         self.add(artifact, folder, Some(&rules), String::new(), &mut tree, MAX_DEPTH).await?;
         let chart = block_in_place(|| tree.finish(None))?;
-        for path in chart.files.iter().filter(|path| path.ends_with("values.schema.json")) {
+        for path in chart.files.keys().filter(|path| path.ends_with("values.schema.json")) {
             let schema =
                 serde_json::from_str(&yaml::text(path, &chart.read(path)?)?).with_context(|| path.clone())?;
             refuse_references(&schema).with_context(|| path.clone())?;

@@ -8,11 +8,17 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
+use serde::Deserialize;
 use serde_json::Value;
-use spokesync_api::names::{annotation, label};
+use spokesync_api::{
+    marks::Marks,
+    names::{annotation, label},
+};
 use spokesync_proto::{Clause, Digest, Manifest, ObjectKey, Unit, wire::Handling};
 
-use super::{Failure, MAX_OUTPUT_BYTES, Matcher, Recipe, Renderer, Request, scope::Kinds, volatile};
+use super::{
+    Failure, MAX_OUTPUT_BYTES, Matcher, Recipe, Renderer, Request, phases::Timing, scope::Kinds, volatile,
+};
 use crate::yaml::Object;
 
 /// What an API server takes in one request.
@@ -29,7 +35,8 @@ pub struct Staged {
     /// The `identity` of those from a chart's `crds/`, which have a wave of their own.
     pub crds: BTreeSet<String>,
     pub are_crds_create_only: bool,
-    pub has_hooks: bool,
+    /// Helm says what is a hook in it. In any other stage, Argo CD's rules do.
+    pub is_chart: bool,
 }
 
 pub fn identity(object: &Value) -> String {
@@ -83,12 +90,25 @@ pub fn unit(
     );
     let drafter = Drafter::new(recipe, kinds)?;
     let mut drafts = BTreeMap::<ObjectKey, Draft>::new();
-    for (index, mut stage) in stages.into_iter().enumerate() {
+    let mut first_wave = 0;
+    for mut stage in stages {
         let mut again = stage.again.take().unwrap_or_default().into_iter();
-        for object in std::mem::take(&mut stage.objects) {
+        let read = |object: Object| {
             let place = object.place.clone();
-            let draft =
-                drafter.draft(object, again.next(), index as u32, &stage).with_context(|| place.clone())?;
+            Marked::read(object, stage.is_chart).with_context(|| place)
+        };
+        let objects =
+            std::mem::take(&mut stage.objects).into_iter().map(read).collect::<anyhow::Result<Vec<_>>>()?;
+        let sync_waves = BTreeSet::from_iter(objects.iter().filter_map(|object| object.timing.sync_wave()));
+        let waves = Waves { first: first_wave, sync_waves };
+        first_wave += 1 + waves.sync_waves.len().max(1);
+        for object in objects {
+            let (place, is_skipped) = (object.place.clone(), object.is_skipped());
+            let draft = match drafter.draft(object, again.next(), &waves, &stage) {
+                // Nothing of a kind that the cluster lacks can be there to be spared.
+                Err(error) if is_skipped && error.is::<Failure>() => continue,
+                draft => draft.with_context(|| place.clone())?,
+            };
             if let Some(first) = drafts.insert(draft.manifest.key.clone(), draft) {
                 bail!("{place}: {} is there twice; the first is at {}", first.manifest.key, first.place);
             }
@@ -123,6 +143,36 @@ pub fn unit(
     Ok((unit, is_volatile))
 }
 
+/// The waves of one stage: the first for a chart's CRDs, and then one for each sync wave.
+struct Waves {
+    first: usize,
+    sync_waves: BTreeSet<i32>,
+}
+
+/// A clean object, and what other tools' marks say of it.
+struct Marked {
+    place: String,
+    object: Value,
+    marks: Marks,
+    timing: Timing,
+}
+
+impl Marked {
+    fn read(Object { place, mut object }: Object, is_of_a_chart: bool) -> anyhow::Result<Self> {
+        clean(&mut object)?;
+        let marks = Marks::deserialize(&object["metadata"])?;
+        marks.check().map_err(anyhow::Error::msg)?;
+        let timing = if is_of_a_chart { Timing::default() } else { Timing::of(&marks)? };
+        Ok(Self { place, object, marks, timing })
+    }
+
+    fn is_skipped(&self) -> bool {
+        self.timing.is_skipped
+            || self.marks.exclusion().is_some()
+            || self.marks.annotation(annotation::SKIP) == Some("true")
+    }
+}
+
 struct Drafter<'a> {
     recipe: &'a Recipe,
     kinds: Kinds<'a>,
@@ -145,16 +195,19 @@ impl<'a> Drafter<'a> {
 
     fn draft(
         &self,
-        Object { place, mut object }: Object,
+        marked: Marked,
         again: Option<Object>,
-        index: u32,
+        waves: &Waves,
         stage: &Staged,
     ) -> anyhow::Result<Draft> {
+        let is_skipped = marked.is_skipped();
+        let Marked { place, mut object, marks, timing } = marked;
         let (component, is_crd) = (&self.recipe.component, stage.crds.contains(&identity(&object)));
-        let is_hook = stage.has_hooks
-            && !is_crd
-            && object["metadata"]["annotations"][annotation::HELM_HOOK].is_string();
-        clean(&mut object)?;
+        let is_charts_hook = stage.is_chart && !is_crd && marks.annotation(annotation::HELM_HOOK).is_some();
+        let is_hook = (is_charts_hook || timing.is_hook()) && !is_skipped;
+        if timing.is_hook() {
+            timing.annotate(&marks, &mut object)?;
+        }
         let mut again = again.map(|again| again.object);
         again.iter_mut().try_for_each(clean)?;
         let random = again.map(|again| volatile::differences(&object, &again)).unwrap_or_default();
@@ -184,21 +237,18 @@ impl<'a> Drafter<'a> {
             .zip(&component.readiness)
             .find(|(matcher, _)| matcher.matches(&key, &object))
             .map(|(_, rule)| rule);
-        let says = |map: &str, name: &str, word: &str| object["metadata"][map][name] == word;
-        let is_kept = !component.prune && !is_hook
-            || says("annotations", "helm.sh/resource-policy", "keep")
-            || ["labels", "annotations"]
-                .iter()
-                .any(|map| says(map, "kustomize.toolkit.fluxcd.io/prune", "disabled"));
+        let is_kept = !component.prune && !is_hook || marks.forbid_deletion() || is_skipped;
         let own_pointers = object["metadata"]["annotations"][annotation::IGNORE_DRIFT].as_str();
         let pointers = Vec::from_iter(
             own_pointers.into_iter().chain(ignored.iter().copied().flatten().map(String::as_str)),
         )
         .join(",");
-        let may_replace = component.force && object["metadata"]["annotations"][annotation::REPLACE].is_null();
+        let may_replace =
+            (component.force || marks.allow_replacement()) && marks.annotation(annotation::REPLACE).is_none();
         for (name, value, is_due) in [
             (annotation::PRUNE, "disabled", is_kept),
             (annotation::REPLACE, "enabled", may_replace),
+            (annotation::SKIP, "true", is_skipped),
             (annotation::IGNORE_DRIFT, &pointers, !pointers.is_empty()),
         ] {
             if is_due {
@@ -206,8 +256,9 @@ impl<'a> Drafter<'a> {
             }
         }
 
+        let wave = waves.first + if is_crd { 0 } else { 1 + timing.position(&waves.sync_waves)? };
         let handling = Handling {
-            wave: 2 * index + u32::from(!is_crd),
+            wave: wave.try_into()?,
             hook: is_hook,
             ready_if: rule.map(|rule| rule.ready_if.clone()).unwrap_or_default(),
             failed_if: rule.map(|rule| rule.failed_if.clone()).unwrap_or_default(),
@@ -231,6 +282,8 @@ impl<'a> Drafter<'a> {
         );
         let create_only = !is_hook
             && (component.create_only
+                || marks.create_only()
+                || is_skipped
                 || is_crd && stage.are_crds_create_only
                 || ignored.iter().any(|paths| paths.is_empty()));
         Ok(Draft { place, manifest, create_only, handling, stable })

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use serde_json::Value;
+
 use spokesync_api::{Grpc, ValuesKind, names::EXPANDER_PREFIX};
 use spokesync_proto::expander::{
     EvaluateRequest, ValidateRequest, evaluate_response::Result as Evaluation,
@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity};
 
 use super::{Failure, Outcome, Staged, Wait, Work};
-use crate::{Data, yaml};
+use crate::{Data, budget::Metered, yaml};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 const MAX_ANSWER_BYTES: usize = 16 << 20;
@@ -119,7 +119,7 @@ impl Work<'_> {
                     Outcome::Objects(Staged { objects, ..Staged::default() })
                 }
                 Evaluation::Outputs(json) => Outcome::Outputs(
-                    serde_json::from_slice::<Value>(&json).context("its outputs are not JSON")?,
+                    serde_json::from_slice::<Metered>(&json).context("its outputs cannot be read as JSON")?.0,
                 ),
                 Evaluation::Wait(reason) => Outcome::Wait(Wait::Later(abbreviate(&reason, 500))),
                 Evaluation::Error(error) => bail!("{error}"),

@@ -132,7 +132,9 @@ impl Work<'_> {
             } else {
                 format!("{}/{}", api.group, api.version)
             };
-            [format!("{version}/{}", api.kind), version]
+            // An API that is down has no kinds, and Helm lists its version all the same.
+            let kind = (!api.kind.is_empty()).then(|| format!("{version}/{}", api.kind));
+            kind.into_iter().chain([version])
         });
         let apis = Vec::from_iter(BTreeSet::from_iter(apis));
         let mut arguments = vec![
@@ -154,7 +156,7 @@ async fn template(chart: &Artifact, values: &str, arguments: &[String]) -> anyho
         })
     });
     let [looks_up, reads_the_clock] = CALL.each_ref().map(|call| {
-        let mut templates = chart.files.iter().filter(|path| path.contains("templates/"));
+        let mut templates = chart.files.keys().filter(|path| path.contains("templates/"));
         block_in_place(|| templates.any(|path| chart.read(path).is_ok_and(|text| call.is_match(&text))))
     });
     let folder = scratch()?;
@@ -205,7 +207,7 @@ fn read(output: &Output, helm: &Helm) -> anyhow::Result<Staged> {
         objects: [crds, objects].concat(),
         crds: names,
         are_crds_create_only: helm.crds == CrdPolicy::CreateOnly,
-        has_hooks: true,
+        is_chart: true,
     })
 }
 

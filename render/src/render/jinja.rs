@@ -11,7 +11,7 @@ use spokesync_expression::contained;
 use spokesync_proto::Digest;
 use spokesync_runtime::to_yaml;
 
-use super::{MAX_OUTPUT_BYTES, Recipe, sandbox};
+use super::{MAX_OUTPUT_BYTES, Recipe};
 use crate::{
     Artifact,
     yaml::{self, Object},
@@ -48,9 +48,7 @@ pub fn expand(
     includes: Option<&Arc<Artifact>>,
 ) -> anyhow::Result<String> {
     match recipe.sandbox.as_deref().filter(|_| ["{{", "{%"].iter().any(|start| template.contains(start))) {
-        Some(program) => {
-            sandbox::expand(program, name, template, context, includes.map(|files| files.root()))
-        }
+        Some(sandbox) => sandbox.expand(name, template, context, includes.map(Arc::as_ref)),
         None => {
             let loader = |files: Arc<Artifact>| Box::new(move |path: &str| read(&files, path)) as Loader;
             expand_here(name, template, context, includes.cloned().map(loader))
@@ -74,9 +72,12 @@ pub fn expand_here(
     contained(render).map_err(|error| anyhow!(error))
 }
 
+/// It only parses. Compiling would compute the template's constants, which can be of any size.
 pub fn check(name: &str, template: &str) -> anyhow::Result<()> {
     let parse = || {
-        environment(None).template_from_named_str(name, template).map(drop).map_err(|error| explain(&error))
+        minijinja::machinery::parse(template, name, Default::default())
+            .map(drop)
+            .map_err(|error| explain(&error))
     };
     contained(parse).map_err(|error| anyhow!(error))
 }

@@ -17,6 +17,7 @@ use super::{MAX_OUTPUT_BYTES, Work, manifests, within_deadline};
 use crate::{
     Artifact,
     artifact::{parent, prefix},
+    budget::Metered,
     process::Program,
     tree::scratch,
     yaml::{self, Object},
@@ -60,8 +61,9 @@ impl Work<'_> {
         let entry = |ObjectPatch { patch, target }: &ObjectPatch| {
             // kustomize takes a list in YAML's flow style for JSON, and refuses it.
             let operations =
-                yaml::document::<Vec<Value>>("patch", patch.as_bytes()).ok().filter(|list| !list.is_empty());
-            let patch = operations.map_or_else(|| patch.clone(), |list| Value::from(list).to_string());
+                yaml::document::<Metered>("patch", patch.as_bytes()).ok().map(|Metered(list)| list);
+            let operations = operations.filter(|list| list.as_array().is_some_and(|list| !list.is_empty()));
+            let patch = operations.map_or_else(|| patch.clone(), |list| list.to_string());
             json!({"patch": patch, "target": target.as_ref().map(literal)})
         };
         let kustomization = json!({"resources": [], "patches": Vec::from_iter(patches.iter().map(entry)), "sortOptions": {"order": "fifo"}});

@@ -38,20 +38,3 @@ pub fn read_each(
         take(path, &bytes)
     })
 }
-
-pub fn refuse_ciphertext(objects: &[Object]) -> anyhow::Result<()> {
-    objects.iter().try_for_each(|Object { place, object }| {
-        let values = ["data", "stringData"]
-            .into_iter()
-            .filter_map(|map| object[map].as_object())
-            .flat_map(|map| map.values());
-        // The second is the first in base64, as a generator leaves it.
-        let is_ciphertext = |text: &str| {
-            ["ENC[AES256_GCM,", "RU5DW0FFUzI1Nl9HQ00s"].iter().any(|start| text.starts_with(start))
-        };
-        let is_encrypted = object["sops"].get("mac").is_some()
-            || values.filter_map(|value| value.as_str()).any(is_ciphertext);
-        ensure!(!is_encrypted, "{place}: it is encrypted with SOPS, which spokesync does not decrypt");
-        Ok(())
-    })
-}

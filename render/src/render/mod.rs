@@ -1,6 +1,7 @@
 //! From a component's stages to the unit that one cluster gets.
 
 mod chart;
+mod ciphertext;
 mod clauses;
 mod expander;
 mod get;
@@ -9,6 +10,7 @@ mod jinja;
 mod kustomize;
 mod manifests;
 mod memo;
+mod phases;
 mod sandbox;
 mod scope;
 mod status;
@@ -20,13 +22,13 @@ mod volatile;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, fmt, path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use anyhow::Context;
 pub use expander::probe_expander;
 pub use get::Question;
 pub use helm::release_name;
-pub use sandbox::{EXPAND_TEMPLATE, expand_template};
+pub use sandbox::{EXPAND_TEMPLATES, Sandbox, expand_templates};
 use serde_json::{Map, Value, json};
 use spokesync_api::{ComponentSpec, DriftIgnore, Stage, ValuesKind};
 use spokesync_proto::{
@@ -41,7 +43,7 @@ pub use values::merge;
 
 use self::{clauses::Staged, memo::Memo, values::Values};
 use crate::{
-    Artifact, Data, Limits,
+    Artifact, Data, Limits, budget,
     fetch::{Access, Reach, Snapshot},
     yaml::Object,
 };
@@ -73,8 +75,10 @@ pub struct Recipe {
     /// Those of the hub's namespace, which has the expanders' Secrets.
     pub expanders: Configs,
     pub repositories: Arc<Repositories>,
-    /// The program that runs its templates, if they are a tenant's. See `EXPAND_TEMPLATE`.
-    pub sandbox: Option<Arc<Path>>,
+    /// Where its templates run. Only tests go without, and run them in their own process.
+    pub sandbox: Option<Arc<Sandbox>>,
+    /// Its owner is in a tenant's namespace.
+    pub is_a_tenants: bool,
 }
 
 /// What the dependencies of one namespace's charts are fetched with.
@@ -242,10 +246,27 @@ pub fn stage_name(stage: &Stage, index: usize) -> String {
     if stage.name.is_empty() { format!("stage{index}") } else { stage.name.clone() }
 }
 
-/// What can be found wrong with a stage without values or a cluster, and without reading a file. A tenant's
-/// templates are not looked at, as parsing one computes its constants.
-pub fn inspect(stage: &Stage, source: Option<&Snapshot>, is_a_tenants: bool) -> anyhow::Result<()> {
-    let check = |name, template| if is_a_tenants { Ok(()) } else { jinja::check(name, template) };
+/// Changes with the files that a stage may read, and as seldom as possible with others. It reads nothing.
+pub fn footprint(stage: &Stage, source: &Snapshot) -> Digest {
+    let own = |path: &str| source.artifact.as_ref().map(|files| files.footprint(path)).unwrap_or_default();
+    match stage {
+        Stage { helm: Some(helm), .. } => {
+            let Ok((files, folder)) = helm::locate(source, helm) else { return Digest::default() };
+            let values =
+                helm.values_files.iter().map(|path| format!("{}{path}", crate::artifact::prefix(&folder)));
+            let digests = Vec::from_iter(values.chain([folder.clone()]).map(|path| files.footprint(&path)));
+            Digest::of_parts(digests.iter().map(Digest::as_bytes))
+        }
+        Stage { kustomize: Some(kustomize), .. } => own(&kustomize.path),
+        Stage { manifests: Some(files), .. } => own(&files.path),
+        // A template can include any file.
+        _ => own(""),
+    }
+}
+
+/// What can be found wrong with a stage without values or a cluster, and without reading a file.
+pub fn inspect(stage: &Stage, source: Option<&Snapshot>) -> anyhow::Result<()> {
+    let check = jinja::check;
     let files =
         || source.and_then(|source| source.artifact.as_ref()).context("its Source has charts, and no files");
     match stage {
@@ -291,7 +312,8 @@ impl Renderer {
             outputs: Map::new(),
             questions: Vec::new(),
         };
-        work.run().await.map_err(|error| {
+        let bytes = if request.recipe.is_a_tenants { budget::TENANT_BYTES } else { budget::SYSTEM_BYTES };
+        budget::within(bytes, work.run()).await.map_err(|error| {
             let sort = error.downcast_ref::<Failure>();
             Failure {
                 reason: sort.map_or("RenderFailed", |sort| sort.reason),
@@ -375,7 +397,6 @@ impl Work<'_> {
     /// Patches and substitutes.
     async fn finish(&mut self, stage: &Stage, mut staged: Staged) -> anyhow::Result<Staged> {
         for objects in [&mut staged.objects].into_iter().chain(&mut staged.again) {
-            manifests::refuse_ciphertext(objects)?;
             if !stage.patches.is_empty() && !objects.is_empty() {
                 *objects = self.patch(objects, &stage.patches).await.context("patches")?;
             }
@@ -386,6 +407,7 @@ impl Work<'_> {
                 };
                 block_in_place(|| objects.iter_mut().try_for_each(expand))?;
             }
+            block_in_place(|| ciphertext::refuse(objects))?;
         }
         Ok(staged)
     }

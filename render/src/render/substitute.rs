@@ -46,7 +46,10 @@ pub fn variables(values: &Map<String, Value>, cluster: &Value) -> Variables {
 
 pub fn expand(object: &mut Value, variables: &Variables) -> anyhow::Result<()> {
     let is_off = |map: &str| {
-        [annotation::SUBSTITUTE, FLUX_SWITCH].iter().any(|key| object["metadata"][map][key] == "disabled")
+        [annotation::SUBSTITUTE, FLUX_SWITCH]
+            .iter()
+            .filter_map(|key| object["metadata"][map][key].as_str())
+            .any(|word| word.eq_ignore_ascii_case("disabled"))
     };
     if is_off("labels") || is_off("annotations") {
         Ok(())
@@ -99,6 +102,7 @@ impl Expansion<'_> {
                 after.split_once('}').context("a ${ is not closed; write $${ to leave it alone")?;
             let value = self.form(form)?;
             self.room = self.room.checked_sub(value.len()).context("it expands to too large an object")?;
+            crate::budget::spend(value.len())?;
             (expanded, rest) = (expanded + &value, after);
         }
         Ok(expanded + rest)

@@ -73,6 +73,80 @@ fn assert_fails<T: std::fmt::Debug>(result: Result<T, String>, cause: &str) {
     assert!(result.as_ref().is_err_and(|error| error.contains(cause)), "{cause:?}: {result:?}");
 }
 
+/// Each object as `name wave`, with what sets it apart.
+fn treatment(annotations: &[(&str, &str)]) -> Result<Vec<String>, String> {
+    let object =
+        |(name, own): &(&str, &str)| MAP.replace("name: a", &format!("{name}, annotations: {{{own}}}"));
+    let text = Vec::from_iter(annotations.iter().map(object)).join("---\n");
+    let unit = rendered(&format!("stages: [{{{SOURCE}, manifests: {{}}}}]"), &[("a.yaml", &text)])?.unit;
+    let describe = |clause: &spokesync_proto::Clause| {
+        let object: Value = serde_json::from_slice(clause.manifest.json()).unwrap();
+        let keys =
+            ["helm.sh/hook", "helm.sh/hook-delete-policy", "spokesync.io/prune", "spokesync.io/replace"];
+        let words = keys.iter().filter_map(|key| object["metadata"]["annotations"][key].as_str());
+        let skipped = object["metadata"]["annotations"]["spokesync.io/skip"].as_str().map(|_| "skipped");
+        let words = words.chain(skipped).chain(clause.create_only.then_some("once"));
+        let role = if clause.is_hook() { "hook" } else { "object" };
+        format!("{:.2} {role} {} {}", clause.key().name, clause.wave(), Vec::from_iter(words).join(" "))
+            .trim()
+            .to_owned()
+    };
+    Ok(unit.clauses().map(describe).collect())
+}
+
+#[test]
+fn argo_cds_hooks_and_sync_waves_become_hooks_and_waves() {
+    let found = treatment(&[
+        ("name: a", "argocd.argoproj.io/sync-wave: '-5'"),
+        ("name: b", ""),
+        ("name: c", "argocd.argoproj.io/sync-wave: '10', argocd.argoproj.io/hook: PreSync"),
+        (
+            "name: d",
+            "argocd.argoproj.io/hook: PostSync, argocd.argoproj.io/hook-delete-policy: HookSucceeded",
+        ),
+        ("generateName: e-", "argocd.argoproj.io/hook: Sync, argocd.argoproj.io/sync-wave: '-1'"),
+        ("name: f", "argocd.argoproj.io/hook: PostDelete"),
+        ("name: g", "helm.sh/hook: pre-delete"),
+    ]);
+    let expected = [
+        "a object 1",
+        "b object 3",
+        "c hook 1 pre-install,pre-upgrade",
+        "d hook 3 post-install,post-upgrade hook-succeeded",
+        "e- hook 2 sync,post-install,post-upgrade",
+        "f hook 1 post-delete",
+        "g hook 1 pre-delete",
+    ];
+    assert_eq!(found.unwrap(), expected);
+}
+
+#[test]
+fn other_tools_marks_protect_an_object_and_one_that_cannot_be_honoured_fails_by_name() {
+    for (mark, expected) in [
+        ("kustomize.toolkit.fluxcd.io/ssa: IfNotPresent", "a object 1 once"),
+        ("kustomize.toolkit.fluxcd.io/prune: Disabled", "a object 1 disabled"),
+        ("kustomize.toolkit.fluxcd.io/force: Enabled", "a object 1 enabled"),
+        ("kustomize.toolkit.fluxcd.io/reconcile: disabled", "a object 1 disabled skipped once"),
+        ("argocd.argoproj.io/sync-options: Prune=false", "a object 1 disabled"),
+        ("argocd.argoproj.io/hook: Skip", "a object 1 disabled skipped once"),
+        ("helm.sh/hook: test", "a object 1 test disabled skipped once"),
+    ] {
+        assert_eq!(treatment(&[("name: a", mark)]).unwrap(), [expected], "{mark}");
+    }
+    for (name, mark, cause) in [
+        (
+            "name: a",
+            "argocd.argoproj.io/hook: SyncFail",
+            "argocd.argoproj.io/hook: SyncFail cannot be honoured",
+        ),
+        ("name: a", "argocd.argoproj.io/sync-wave: first", "argocd.argoproj.io/sync-wave is \"first\""),
+        ("name: a", "kustomize.toolkit.fluxcd.io/ssa: Never", "kustomize.toolkit.fluxcd.io/ssa is \"Never\""),
+        ("generateName: a", "", "which only a hook may have"),
+    ] {
+        assert_fails(treatment(&[(name, mark)]), cause);
+    }
+}
+
 #[test]
 fn files_as_people_save_them_give_the_digest_of_clean_ones() {
     let digest = |files: &[(&str, &str)]| {

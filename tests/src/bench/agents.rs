@@ -190,6 +190,7 @@ impl Agent {
             Some(wire::UnitReport { unit: change.id.to_string(), digest, ..Default::default() })
         });
         let facts = is_first.then(|| wire::Facts {
+            silent_apis: Vec::new(),
             server_version: "v1.34.0".into(),
             server_platform: platform(),
             nodes: Some(3),

@@ -15,7 +15,7 @@ rules:
   - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [list, watch]}
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list, watch]}
   - {apiGroups: [cluster.open-cluster-management.io], resources: [managedclusters], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch, create]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch, create, patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
   # For properties and tenants. A Role cannot be made before its namespace, which must outlive this chart.

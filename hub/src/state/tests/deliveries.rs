@@ -32,7 +32,7 @@ impl Rig {
     fn deliver(&mut self, name: &str, spec: &str) {
         self.put(
             Control::Deliveries,
-            &format!("{{metadata: {{namespace: system, name: {name}, generation: 1}}, spec: {{{spec}}}}}"),
+            &format!("{{metadata: {{namespace: system, name: {name}, generation: 1, finalizers: [spokesync.io/removal]}}, spec: {{{spec}}}}}"),
         );
     }
 

@@ -10,7 +10,10 @@ use spokesync_agent::{
     object::{Removal, Stamps, apply_body},
     state::{Action, Agent, Input, Ledger, Operation, Outcome, Settings, Task, WatchId},
 };
-use spokesync_proto::GroupKind;
+use spokesync_proto::{
+    GroupKind,
+    wire::{Api, Facts},
+};
 use spokesync_runtime::{ApiError, watch::WatchEvent};
 
 use super::{ADOPTED, listing, raw};
@@ -22,6 +25,9 @@ pub struct Allowance {
     pub removals: u32,
     /// One for each time that it became wanted, or was deleted by hand.
     pub creations: u32,
+    pub is_wanted: bool,
+    /// It has become wanted since the fleet last settled.
+    pub is_new: bool,
     newest_version: u64,
     deleted_by_hand: bool,
 }
@@ -46,12 +52,17 @@ pub struct Cluster {
     pub tried: BTreeSet<u64>,
     /// So `allowances` and the order of versions do not bind it.
     pub may_roll_back: bool,
+    /// With watches that overtake each other, the hub can want something for a moment that nobody ever did. So only
+    /// removals are counted.
+    pub has_deliveries: bool,
+    /// Each hook that has run, with its version and the life of its Delivery.
+    pub hooks: BTreeSet<(String, u64, String)>,
     ledger: Ledger,
     revision: u64,
 }
 
 fn is_labelled(object: &Value) -> bool {
-    object["metadata"]["labels"]["spokesync.io/managed"] == "true"
+    object["metadata"]["labels"]["spokesync.io/managed"].is_string()
 }
 
 /// The `fieldsV1` of an apply.
@@ -72,8 +83,16 @@ impl Cluster {
             revoked: false,
             concurrency: 16,
         };
-        let (core, events) =
-            (Agent::new(settings, self.ledger.clone(), now), [Input::Home(WatchEvent::Resumed)].into());
+        let api = Api {
+            version: "v1".into(),
+            kind: "ConfigMap".into(),
+            resource: "configmaps".into(),
+            namespaced: true,
+            ..Api::default()
+        };
+        let facts = Facts { server_version: "v1.34.0".into(), apis: vec![api], ..Facts::default() };
+        let core = Agent::new(settings, self.ledger.clone(), now);
+        let events = [Input::Home(WatchEvent::Resumed), Input::Surveyed(facts)].into();
         self.process = Some(Process { core, events, calls: Vec::new(), answers: Vec::new(), watch: None });
     }
 
@@ -150,6 +169,7 @@ impl Cluster {
                 self.ledger = ledger;
                 Some(Input::Stored(Ok(())))
             }
+            Action::Check(unit, clause, identity) => Some(Input::Checked((unit, clause, identity), Ok(()))),
             Action::Run(operation) => {
                 let outcome = self.run(&operation);
                 Some(Input::Finished(
@@ -161,10 +181,11 @@ impl Cluster {
         }
     }
 
-    fn run(&mut self, Operation { key, task, .. }: &Operation) -> Outcome {
+    fn run(&mut self, Operation { key, task, identity, .. }: &Operation) -> Outcome {
         let name = &*key.name;
         assert!(!name.starts_with("foreign"), "{name} is foreign, and was written to");
         self.writes += 1;
+        assert_eq!(identity.is_some(), name == "tenants", "{name} was written with the wrong rights");
         let (found, allowance) =
             (self.objects.get(name).map(raw), self.allowances.entry(name.into()).or_default());
         let may_roll_back = self.may_roll_back;
@@ -176,7 +197,12 @@ impl Cluster {
             Task::Apply(apply) if found.as_ref().map(|found| &found.uid) == apply.uid.as_ref() => {
                 let body = apply_body(
                     &apply.manifest,
-                    &Stamps { hub_id: "hub", created: apply.created, identity: None },
+                    &Stamps {
+                        hub_id: "hub",
+                        created: apply.created,
+                        identity: identity.as_deref(),
+                        unit: Some(&apply.unit),
+                    },
                     None,
                     None,
                 );
@@ -187,11 +213,13 @@ impl Cluster {
                     return Outcome::Failed(ApiError::refused(422, "it is bad"));
                 }
                 assert!(
-                    version >= allowance.newest_version || self.may_roll_back,
+                    version >= allowance.newest_version || self.may_roll_back || self.has_deliveries,
                     "{name} went back to older content"
                 );
                 (allowance.newest_version, allowance.deleted_by_hand) = (version, false);
-                if found.is_none() {
+                if self.has_deliveries {
+                    self.check_order(name, &object);
+                } else if found.is_none() {
                     spend(&mut allowance.creations, "was withdrawn, and was revived");
                 }
                 object["metadata"]["managedFields"] =
@@ -202,15 +230,26 @@ impl Cluster {
             Task::Remove(remove)
                 if found.as_ref().is_some_and(|found| found.resource_version == remove.resource_version) =>
             {
-                spend(&mut allowance.removals, "was still wanted, and was removed");
-                let is_released = matches!(remove.how, Removal::Release(_));
+                if !name.starts_with("hook") && (!self.has_deliveries || allowance.is_wanted) {
+                    spend(&mut allowance.removals, "was still wanted, and was removed");
+                }
+                let left = match remove.how {
+                    Removal::Release(why) => Some(json!({
+                        "metadata": {"labels": {"spokesync.io/managed": why.label()}}, "data": self.objects[name]["data"],
+                    })),
+                    _ => None,
+                };
                 assert_eq!(
-                    is_released,
-                    name == ADOPTED,
-                    "{name} was deleted although adopted, or left although ours"
+                    left.is_some(),
+                    [ADOPTED, "orphan"].contains(&name),
+                    "{name} was deleted although it is to stay, or left although ours"
                 );
-                self.put(name, is_released.then(|| json!({"data": self.objects[name]["data"]})));
-                Outcome::Removed
+                self.put(name, left);
+                if remove.is_awaited {
+                    Outcome::Found(self.objects.get(name).map(raw))
+                } else {
+                    Outcome::Removed
+                }
             }
             _ => Outcome::Found(found),
         }

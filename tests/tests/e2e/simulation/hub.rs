@@ -1,15 +1,28 @@
-//! The hub's real core, over a simulated API server.
+//! The hub's real core, over a simulated API server and git server.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::LazyLock,
+};
 
+use fastrand::Rng;
 use serde_json::{Value, json};
 use spokesync_hub::state::{
-    Action, Control, Hub, Input, Kinds, Now, Settings, Step, WatchChange, WatchId, Write,
+    Action, Control, FetchDone, Hub, Input, Kinds, Now, RenderDone, Settings, Step, WatchChange, WatchId,
+    Watched, Write,
 };
-use spokesync_proto::{GroupKind, Picture, wire::Orders};
-use spokesync_runtime::{ApiError, RawObject, ResourceType, discovery::Served, watch::WatchEvent};
+use spokesync_proto::{Picture, wire::Orders};
+use spokesync_render::{fetch::Snapshot, render::Renderer};
+use spokesync_runtime::{
+    ApiError, RawObject, ResourceType,
+    discovery::Served,
+    watch::{Query, WatchEvent},
+};
+use spokesync_tests::block_on;
 
 use super::{listing, raw};
+
+pub const CRDS: &str = "customresourcedefinitions";
 
 /// The objects, by resource and name. It outlives the hub's processes.
 #[derive(Default)]
@@ -18,20 +31,37 @@ pub struct Store {
     revision: u64,
 }
 
+struct Watch {
+    watched: Watched,
+    id: WatchId,
+    query: Query,
+    /// Each with the revision of the store that it is from.
+    events: VecDeque<(u64, WatchEvent)>,
+}
+
 pub struct Process {
     pub core: Hub,
-    /// One queue for all watches: the simulation has them lag, but not overtake each other.
-    pub inbox: VecDeque<Input>,
+    watches: Vec<Watch>,
+    /// This one delivers nothing at present.
+    pub stalled: Option<String>,
+    /// The watches that must reach this revision before the hub has caught up.
+    catching_up: Option<(Vec<Watched>, u64)>,
     /// They are answered in any order.
     pub calls: Vec<Action>,
+    /// Fetches that have read the repository, and have yet to end.
+    pub fetches: Vec<Input>,
     pub pictures: BTreeMap<String, (Picture, Orders)>,
-    watches: BTreeMap<String, (GroupKind, WatchId)>,
 }
 
 #[derive(Default)]
 pub struct Side {
     pub store: Store,
     pub process: Option<Process>,
+    /// Otherwise watches lag, but show all changes in the order in which they were made.
+    pub watches_overtake: bool,
+    /// The head of the one repository.
+    pub head: Snapshot,
+    pub git_is_down: bool,
 }
 
 fn merge(target: &mut Value, patch: Value) {
@@ -47,14 +77,55 @@ fn merge(target: &mut Value, patch: Value) {
     }
 }
 
+fn covers(query: &Query, resource: &str, object: &Value) -> bool {
+    let name = query.fields.strip_prefix("metadata.name=");
+    query.resource.plural == resource
+        && (query.namespace.is_empty() || object["metadata"]["namespace"] == *query.namespace)
+        && name.is_none_or(|name| object["metadata"]["name"] == name)
+}
+
+pub fn is_deleting(object: &Value) -> bool {
+    object["metadata"]["deletionTimestamp"].is_string()
+}
+
+fn has_finalizers(object: &Value) -> bool {
+    object["metadata"]["finalizers"].as_array().is_some_and(|all| !all.is_empty())
+}
+
 impl Store {
     pub fn get(&self, resource: &str, name: &str) -> Option<&Value> {
         self.objects.get(&(resource.into(), name.into()))
     }
+}
 
-    fn list(&self, resource: &str) -> Vec<WatchEvent> {
-        let objects = self.objects.iter().filter(|((of, _), _)| of == resource);
-        listing(objects.map(|(_, object)| object), self.revision)
+impl Process {
+    fn follow(&mut self, store: &Store, watched: Watched, id: WatchId, query: Option<Query>) {
+        self.watches.retain(|watch| watch.watched != watched);
+        let Some(query) = query else { return };
+        let objects = store.objects.iter().filter(|((resource, _), object)| covers(&query, resource, object));
+        let events = listing(objects.map(|(_, object)| object), store.revision);
+        let events = events.into_iter().map(|event| (store.revision, event)).collect();
+        self.watches.push(Watch { watched, id, query, events });
+    }
+
+    fn next_input(&mut self, may_overtake: bool, random: &mut Rng) -> Option<Input> {
+        let has_reached = |(probed, revision): &mut (Vec<Watched>, u64)| {
+            let mut watches = self.watches.iter().filter(|watch| probed.contains(&watch.watched));
+            watches.all(|watch| watch.events.front().is_none_or(|(own, _)| own > revision))
+        };
+        if self.catching_up.take_if(has_reached).is_some() {
+            return Some(Input::CaughtUp(Ok(())));
+        }
+        let is_stalled = |watch: &Watch| self.stalled.as_ref() == Some(&watch.query.resource.plural);
+        let ready = self.watches.iter_mut().filter(|watch| !watch.events.is_empty() && !is_stalled(watch));
+        let watch =
+            ready.min_by_key(|watch| if may_overtake { random.u64(..) } else { watch.events[0].0 })?;
+        let (_, event) = watch.events.pop_front()?;
+        Some(match &watch.watched {
+            Watched::Control(control) => Input::Control(*control, event),
+            Watched::Feed(feed) => Input::Followed(feed.clone(), event),
+            Watched::Workload(kind) => Input::Workload(kind.clone(), watch.id, event),
+        })
     }
 }
 
@@ -63,7 +134,6 @@ impl Side {
         let settings = Settings {
             namespace: "system".into(),
             hub_id: "hub".into(),
-            cluster_uid: None,
             installation: "1".into(),
             deletion_brake,
             ..Settings::default()
@@ -76,48 +146,91 @@ impl Side {
                 status_subresource: false,
             },
         );
-        let mut inbox = VecDeque::from([Input::Kinds(Kinds { served: served.into(), ..Kinds::default() })]);
+        let (watches, stalled, catching_up, calls, fetches, pictures) = Default::default();
+        let mut process = Process {
+            core: Hub::new(settings, now),
+            watches,
+            stalled,
+            catching_up,
+            calls,
+            fetches,
+            pictures,
+        };
+        process.core.handle(Input::Kinds(Kinds { served: served.into(), ..Kinds::default() }), now);
         for control in Control::ALWAYS {
-            let query = control.query();
-            let events =
-                self.store.list(if query.namespace.is_empty() { &query.resource.plural } else { "nothing" });
-            inbox.extend(events.into_iter().map(|event| Input::Control(control, event)));
+            process.follow(&self.store, Watched::Control(control), WatchId::default(), Some(control.query()));
         }
-        let (calls, pictures, watches) = Default::default();
-        self.process = Some(Process { core: Hub::new(settings, now), inbox, calls, pictures, watches });
+        self.process = Some(process);
     }
 
-    /// A merge patch, which also creates; `None` deletes.
+    /// A merge patch, which also creates; `None` deletes. `name` may have a namespace and a slash before it.
     pub fn write(&mut self, resource: &str, name: &str, patch: Option<Value>) {
         let (key, store) = ((resource.to_owned(), name.to_owned()), &mut self.store);
-        store.revision += 1;
-        let event = match (store.objects.remove(&key), patch) {
-            (None, None) => return,
-            (Some(old), None) => WatchEvent::Deleted(raw(&old)),
-            (old, Some(patch)) => {
-                let mut object = old
-                    .clone()
-                    .unwrap_or(json!({"metadata": {"name": name, "uid": store.revision.to_string()}}));
-                merge(&mut object, patch);
-                let generation = object["metadata"]["generation"].as_u64().unwrap_or(0);
-                object["metadata"]["generation"] =
-                    json!(generation + u64::from(old.is_none_or(|old| old["spec"] != object["spec"])));
-                object["metadata"]["resourceVersion"] = json!(store.revision.to_string());
-                WatchEvent::Present(raw(store.objects.entry(key).or_insert(object)))
-            }
-        };
-        let Some(process) = &mut self.process else { return };
-        let control = match resource {
-            "bindingpolicies" => Some(Control::Policies),
-            "bindings" => Some(Control::Bindings),
-            "workloadclusters" => Some(Control::Clusters),
-            _ => None,
-        };
-        match (control, process.watches.get(resource)) {
-            (Some(control), _) => process.inbox.push_back(Input::Control(control, event)),
-            (None, Some((kind, id))) => process.inbox.push_back(Input::Workload(kind.clone(), *id, event)),
-            (None, None) => {}
+        let old = store.objects.remove(&key);
+        if old.is_none() && patch.is_none() {
+            return;
         }
+        store.revision += 1;
+        let (namespace, name) =
+            name.split_once('/').map_or((None, name), |(namespace, name)| (Some(namespace), name));
+        let mut object = old.clone().unwrap_or(json!({}));
+        if old.is_none() {
+            merge(
+                &mut object,
+                json!({"metadata": {"namespace": namespace, "name": name, "uid": store.revision.to_string()}}),
+            );
+        }
+        merge(
+            &mut object,
+            patch.unwrap_or(json!({"metadata": {"deletionTimestamp": "2020-01-01T00:00:00Z"}})),
+        );
+        let generation = object["metadata"]["generation"].as_u64().unwrap_or(0);
+        object["metadata"]["generation"] =
+            json!(generation + u64::from(old.is_none_or(|old| old["spec"] != object["spec"])));
+        object["metadata"]["resourceVersion"] = json!(store.revision.to_string());
+        let is_gone = is_deleting(&object) && !has_finalizers(&object);
+        let watches = self.process.iter_mut().flat_map(|process| &mut process.watches);
+        for watch in watches.filter(|watch| covers(&watch.query, resource, &object)) {
+            let event =
+                if is_gone { WatchEvent::Deleted(raw(&object)) } else { WatchEvent::Present(raw(&object)) };
+            watch.events.push_back((store.revision, event));
+        }
+        if !is_gone {
+            store.objects.insert(key, object);
+        }
+        self.finish_deleting_crds();
+    }
+
+    /// As the API server does: it deletes all objects of the kind, and the CRD goes when they have.
+    pub fn delete_crd(&mut self, name: &str) {
+        self.write(CRDS, name, Some(json!({"metadata": {"finalizers": ["cleanup"]}})));
+        self.write(CRDS, name, None);
+        let plural = name.split('.').next().unwrap();
+        for (resource, name) in
+            Vec::from_iter(self.store.objects.keys().filter(|(of, _)| of == plural).cloned())
+        {
+            self.write(&resource, &name, None);
+        }
+    }
+
+    fn finish_deleting_crds(&mut self) {
+        let is_empty =
+            |name: &str| self.store.objects.keys().all(|(of, _)| Some(of.as_str()) != name.split('.').next());
+        let mut crds = self.store.objects.iter().filter(|((of, _), _)| of == CRDS);
+        if let Some(((_, name), _)) = crds.find(|((_, name), crd)| is_deleting(crd) && is_empty(name)) {
+            self.write(CRDS, &name.clone(), Some(json!({"metadata": {"finalizers": null}})));
+        }
+    }
+
+    /// Hands over a few events. Returns `None` if there are none.
+    pub fn deliver_events(&mut self, random: &mut Rng, now: Now) -> Option<()> {
+        let (process, mut delivered) = (self.process.as_mut()?, None);
+        for _ in 0..random.usize(1..8) {
+            let Some(input) = process.next_input(self.watches_overtake, random) else { break };
+            process.core.handle(input, now);
+            delivered = Some(());
+        }
+        delivered.inspect(|()| self.poll(now))
     }
 
     pub fn poll(&mut self, now: Now) {
@@ -125,12 +238,27 @@ impl Side {
         for action in process.core.poll(now) {
             match action {
                 Action::Watch(WatchChange::Start { kind, id, resource }) => {
-                    let events = self.store.list(&resource.plural).into_iter();
-                    process.inbox.extend(events.map(|event| Input::Workload(kind.clone(), id, event)));
-                    process.watches.insert(resource.plural, (kind, id));
+                    process.follow(&self.store, Watched::Workload(kind), id, Some(Query::all(resource)))
                 }
-                Action::Watch(WatchChange::Stop(stopped)) => {
-                    process.watches.retain(|_, (kind, _)| *kind != stopped)
+                Action::Watch(WatchChange::Stop(kind)) => {
+                    process.follow(&self.store, Watched::Workload(kind), WatchId::default(), None)
+                }
+                Action::Follow(feed, query) => {
+                    process.follow(&self.store, Watched::Feed(feed), WatchId::default(), query)
+                }
+                Action::CatchUp(probes) => {
+                    process.catching_up =
+                        Some((probes.into_iter().map(|probe| probe.watched).collect(), self.store.revision))
+                }
+                Action::FetchSource(job) => {
+                    let result =
+                        if self.git_is_down { Err("git is down".into()) } else { Ok(self.head.clone()) };
+                    process.fetches.push(Input::SourceFetched(FetchDone {
+                        key: job.key,
+                        order: job.order,
+                        result,
+                        public_key: None,
+                    }));
                 }
                 Action::Publish(cluster, picture, orders) => {
                     drop(process.pictures.insert(cluster.to_string(), (picture, orders)))
@@ -141,6 +269,7 @@ impl Side {
     }
 
     pub fn answer(&mut self, call: Action) -> Vec<Input> {
+        static RENDERER: LazyLock<Renderer> = LazyLock::new(Renderer::default);
         match call {
             Action::Write(key, write) => vec![Input::Written(key, self.carry_out(write))],
             Action::CheckInstallation => vec![Input::StillInstalled],
@@ -153,6 +282,10 @@ impl Side {
                 asked.map(|object| Input::Fetched(fetch.kind.clone(), fetch.watch, object)).collect()
             }
             Action::Run(job) => vec![Input::Done(job.run())],
+            Action::Render(job) => {
+                let result = block_on(RENDERER.render(&job.request));
+                vec![Input::Rendered(RenderDone { delivery: job.delivery, slot: job.slot, result })]
+            }
             _ => Vec::new(),
         }
     }
@@ -161,7 +294,7 @@ impl Side {
         &mut self,
         Write { resource, name, resource_version, steps, .. }: Write,
     ) -> Result<String, ApiError> {
-        let (resource, name) = (&resource.plural, &name.name);
+        let (resource, name) = (&resource.plural, &name.to_string());
         let version = |store: &Store| {
             store.get(resource, name).map(|object| raw(object).resource_version).unwrap_or_default()
         };
@@ -170,12 +303,14 @@ impl Side {
         }
         for step in steps {
             let patch = match step {
+                Step::Create(mut crd) if resource == CRDS => {
+                    crd["status"] = json!({"conditions": [{"type": "Established", "status": "True"}]});
+                    Some(crd)
+                }
                 Step::Create(patch) | Step::Merge(patch) => Some(patch),
                 Step::Status { status, .. } => {
-                    self.store
-                        .objects
-                        .get_mut(&(resource.clone(), name.clone()))
-                        .map(|object| object["status"].take());
+                    let object = self.store.objects.get_mut(&(resource.clone(), name.clone()));
+                    object.ok_or_else(|| ApiError::refused(404, "gone"))?["status"].take();
                     Some(json!({"status": status}))
                 }
                 Step::Delete => None,

@@ -2,6 +2,7 @@
 //! step. `cluster` checks each write as it lands, and `settle` checks the end.
 
 mod cluster;
+mod deliveries;
 mod hub;
 mod rollout;
 mod user;
@@ -14,7 +15,7 @@ use std::{
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use spokesync_hub::state::{AgentFacts, Input, Now, admit};
+use spokesync_hub::state::{AgentFacts, Input, Now, Report, admit, holdings};
 use spokesync_proto::{
     Sender,
     wire::{AgentFrame, HubFrame},
@@ -30,24 +31,37 @@ const CLUSTERS: [&str; 2] = ["east", "west"];
 /// It is on each cluster before spokesync comes.
 const ADOPTED: &str = "adopted";
 const NAMES: [&str; 5] = ["a", "b", "c", "d", ADOPTED];
-const KINDS_OF_STEP: usize = 9;
+const KINDS_OF_STEP: usize = 10;
+
+/// Whose edits are simulated.
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Policies,
+    Rollouts,
+    Deliveries,
+}
 
 #[test]
-fn simulation() {
-    simulate(false);
+fn simulation_of_policies() {
+    simulate(Mode::Policies, 200);
 }
 
 #[test]
 fn simulation_of_rollouts() {
-    simulate(true);
+    simulate(Mode::Rollouts, 100);
 }
 
-fn simulate(is_staged: bool) {
-    let seeds = std::env::var("SEEDS").unwrap_or(if is_staged { "100" } else { "300" }.into());
+#[test]
+fn simulation_of_deliveries() {
+    simulate(Mode::Deliveries, 50);
+}
+
+fn simulate(mode: Mode, usual_seeds: u32) {
+    let seeds = std::env::var("SEEDS").unwrap_or(usual_seeds.to_string());
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
     let mut totals = [0; 4];
     for seed in first.parse().unwrap()..end.parse::<u64>().unwrap() {
-        let counts = catch_unwind(|| World::run(seed, is_staged));
+        let counts = catch_unwind(|| World::run(seed, mode));
         let counts =
             counts.unwrap_or_else(|_| panic!("repeat it with `make simulate SEEDS={seed}..{}`", seed + 1));
         totals.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
@@ -82,6 +96,8 @@ struct World {
     user: User,
     /// Takes the place of `user`.
     staged: Option<rollout::Staged>,
+    /// Likewise.
+    author: Option<deliveries::Author>,
     wanted: BTreeSet<Placed>,
     hub: hub::Side,
     clusters: [Cluster; 2],
@@ -90,16 +106,18 @@ struct World {
 
 impl World {
     /// Returns the numbers of edits, faults, writes and rollbacks.
-    fn run(seed: u64, is_staged: bool) -> [u64; 4] {
-        let mut world = Self::new(seed, is_staged);
+    fn run(seed: u64, mode: Mode) -> [u64; 4] {
+        let mut world = Self::new(seed, mode);
         let (mut edits, mut faults) = (0, 0);
         for _ in 0..3 {
             // Calm rounds reach states that stormy ones never get to.
             let storm = world.random.u32(1..8);
-            for _ in 0..600 {
-                match world.random.u32(..200) {
+            // A change to a Delivery takes many more steps to arrive.
+            let (steps, odds) = if mode == Mode::Deliveries { (3000, 800) } else { (600, 200) };
+            for _ in 0..steps {
+                match world.random.u32(..odds) {
                     // A rollout needs some peace to get past its first step.
-                    0..5 if is_staged => {}
+                    0..5 if mode == Mode::Rollouts => {}
                     0..6 => {
                         edits += 1;
                         world.edit();
@@ -108,15 +126,19 @@ impl World {
                         faults += 1;
                         world.fault();
                     }
-                    20..26 => world.recover(),
-                    26..46 => world.wait(),
+                    choice if (20..20 + odds * 3 / 100).contains(&choice) => world.recover(),
+                    100..120 => world.wait(),
                     _ => {
                         let (index, kind) = (world.random.usize(..2), world.random.usize(..KINDS_OF_STEP));
                         world.step(index, kind, true);
                     }
                 }
             }
-            if is_staged { world.settle_rollout() } else { world.settle() }
+            match mode {
+                Mode::Policies => world.settle(),
+                Mode::Rollouts => world.settle_rollout(),
+                Mode::Deliveries => world.settle_deliveries(),
+            }
         }
         [
             edits,
@@ -126,15 +148,25 @@ impl World {
         ]
     }
 
-    fn new(seed: u64, is_staged: bool) -> Self {
+    fn new(seed: u64, mode: Mode) -> Self {
         let mut random = Rng::with_seed(seed);
         let (user, wanted, hub, clusters, streams) = Default::default();
         let (now, deletion_brake) = (
             Now { instant: Instant::now(), wall: jiff::Timestamp::UNIX_EPOCH },
             random.choice([0, 1, 200]).unwrap(),
         );
-        let mut world =
-            Self { random, now, deletion_brake, user, staged: None, wanted, hub, clusters, streams };
+        let mut world = Self {
+            random,
+            now,
+            deletion_brake,
+            user,
+            staged: None,
+            author: None,
+            wanted,
+            hub,
+            clusters,
+            streams,
+        };
         for (name, cluster) in CLUSTERS.into_iter().zip(&mut world.clusters) {
             let spec = json!({"identity": {"clusterUID": name, "joinID": name, "publicKeySHA256": name}});
             world.hub.write(
@@ -152,12 +184,16 @@ impl World {
             );
             cluster.put(ADOPTED, Some(json!({})));
         }
-        if is_staged {
-            world.begin_rollouts();
-            return world;
+        match mode {
+            Mode::Policies => {
+                POLICIES
+                    .iter()
+                    .for_each(|name| world.user.set_policy(&mut world.hub, name, &mut world.random));
+                (0..10).for_each(|_| world.edit());
+            }
+            Mode::Rollouts => world.begin_rollouts(),
+            Mode::Deliveries => world.begin_deliveries(),
         }
-        POLICIES.iter().for_each(|name| world.user.set_policy(&mut world.hub, name, &mut world.random));
-        (0..10).for_each(|_| world.edit());
         world
     }
 
@@ -165,25 +201,53 @@ impl World {
         if let Some(staged) = &mut self.staged {
             return staged.edit(&mut self.hub, &mut self.random);
         }
-        self.user.edit(&mut self.hub, &mut self.random);
+        match &mut self.author {
+            Some(author) => author.edit(&mut self.hub, &mut self.random),
+            None => self.user.edit(&mut self.hub, &mut self.random),
+        }
         self.account();
     }
 
     fn account(&mut self) {
-        let wanted = self.user.wanted(&self.hub);
+        let wanted = match &self.author {
+            Some(author) => author.wanted(&self.hub).into_keys().collect(),
+            None => self.user.wanted(&self.hub),
+        };
         for placed @ (cluster, name) in wanted.symmetric_difference(&self.wanted) {
             let allowance = self.clusters[usize::from(*cluster == CLUSTERS[1])]
                 .allowances
                 .entry(name.to_string())
                 .or_default();
-            *if wanted.contains(placed) { &mut allowance.creations } else { &mut allowance.removals } += 1;
+            allowance.is_wanted = wanted.contains(placed);
+            if allowance.is_wanted {
+                allowance.creations += 1;
+                allowance.is_new = true;
+            } else {
+                allowance.removals += 1;
+            }
         }
         self.wanted = wanted;
     }
 
     fn fault(&mut self) {
         let (index, name) = (self.random.usize(..2), self.random.choice(NAMES).unwrap());
-        match self.random.u32(..8) {
+        match self.random.u32(..if self.author.is_some() { 12 } else { 8 }) {
+            8 => self.hub.git_is_down ^= true,
+            9..12 => {
+                let kinds = [
+                    "deliveries",
+                    "configmaps",
+                    "workloadclusters",
+                    "sources",
+                    hub::CRDS,
+                    "boxes",
+                    "tenantgrants",
+                ];
+                let stalled = self.random.choice(kinds).map(String::from);
+                if let Some(process) = &mut self.hub.process {
+                    process.stalled = stalled.filter(|_| process.stalled.is_none());
+                }
+            }
             0 => {
                 // A write that is under way lands or not.
                 let calls = self.hub.process.take().into_iter().flat_map(|process| process.calls);
@@ -226,6 +290,7 @@ impl World {
                 let agent = AgentFacts {
                     instance: hello.instance,
                     protocol_version: hello.protocol_version,
+                    holdings: holdings(hello.holdings.unwrap()),
                     ..AgentFacts::default()
                 };
                 self.tell_hub(Input::Connected(CLUSTERS[index].parse().unwrap(), agent));
@@ -259,15 +324,10 @@ impl World {
     fn step(&mut self, index: usize, kind: usize, may_lose: bool) -> Option<()> {
         let (cluster, name) = (&mut self.clusters[index], CLUSTERS[index]);
         match kind {
-            0 => {
-                // Several may be handled before the next poll.
-                let (process, batch) = (self.hub.process.as_mut()?, self.random.usize(1..8));
-                process.inbox.front()?;
-                process
-                    .inbox
-                    .drain(..batch.min(process.inbox.len()))
-                    .for_each(|input| process.core.handle(input, self.now));
-                self.hub.poll(self.now);
+            0 => self.hub.deliver_events(&mut self.random, self.now)?,
+            9 => {
+                let fetched = take_any(&mut self.hub.process.as_mut()?.fetches, &mut self.random)?;
+                self.tell_hub(fetched);
             }
             1 => {
                 let call = take_any(&mut self.hub.process.as_mut()?.calls, &mut self.random)?;
@@ -276,7 +336,10 @@ impl World {
             2 => {
                 let stream = self.streams[index].as_mut().filter(|stream| stream.down.is_empty())?;
                 let (picture, orders) = self.hub.process.as_mut()?.pictures.remove(name)?;
-                stream.down.extend(stream.sender.update(&picture, &orders).frames);
+                let update = stream.sender.update(&picture, &orders);
+                stream.down.extend(update.frames);
+                let units = update.withdrawn.into_iter().map(|id| (id, None)).collect();
+                self.tell_hub(Input::Reported(name.parse().unwrap(), Report { units, ..Report::default() }));
             }
             3 => cluster
                 .process
@@ -305,6 +368,7 @@ impl World {
                 process.core.handle(input?, self.now.instant);
             }
         }
+        self.allow_for_a_rollback();
         self.clusters[index].poll(self.now.instant);
         self.staged.iter().for_each(|staged| staged.check(&self.clusters));
         Some(())
@@ -318,6 +382,7 @@ impl World {
 
     /// Ends all faults, and confirms what the brake holds.
     fn calm_down(&mut self) {
+        self.hub.process.iter_mut().for_each(|process| process.stalled = None);
         for pause in [0, 0, 1, 1, 1, 35, 1, 1, 35, 1, 1, 1, 1, 1, 11, 1] {
             self.pass(Duration::from_secs(pause));
             self.wait();
@@ -353,10 +418,9 @@ impl World {
                     .store
                     .get("configmaps", name)
                     .filter(|_| self.wanted.contains(&(cluster_name, name)));
-                let managed = cluster
-                    .objects
-                    .get(name)
-                    .filter(|object| name != ADOPTED || object["metadata"]["labels"].is_object());
+                let managed = cluster.objects.get(name).filter(|object| {
+                    name != ADOPTED || object["metadata"]["labels"]["spokesync.io/managed"] == "true"
+                });
                 assert_eq!(
                     managed.map(|object| &object["data"]),
                     wanted.map(|object| &object["data"]),

@@ -123,7 +123,7 @@ impl World {
         }
     }
 
-    fn run_briskly(&mut self) {
+    pub(super) fn run_briskly(&mut self) {
         for _ in 0..40 {
             self.pass(std::time::Duration::from_millis(500));
             self.run_to_rest();

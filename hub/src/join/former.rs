@@ -1,0 +1,74 @@
+//! The labels of the clusters whose WorkloadCluster was deleted last. One that joins again gets them back, as it
+//! would otherwise lose all that they selected.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+use spokesync_api::names::ClusterName;
+use spokesync_runtime::{
+    Kube, Labels,
+    stored::{Record, Store, StoreError},
+};
+use tokio::sync::mpsc;
+
+const SECRET: &str = "spokesync-former-clusters";
+pub const MAX_CLUSTERS: usize = 1000;
+const MAX_BYTES: usize = 512 * 1024;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FormerCluster {
+    pub name: ClusterName,
+    pub cluster_uid: String,
+    pub labels: Labels,
+    /// Its annotation `spokesync.io/lent-labels`.
+    pub lent: Option<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct FormerClusters {
+    /// The newest first.
+    clusters: VecDeque<FormerCluster>,
+}
+
+impl Record for FormerClusters {
+    const TYPE: &'static str = "spokesync.io/former-clusters";
+    const VERSION: u32 = 1;
+}
+
+pub async fn find(
+    kube: &Kube,
+    namespace: &str,
+    name: &ClusterName,
+    cluster_uid: &str,
+) -> Result<Option<FormerCluster>, StoreError> {
+    let (_, record) = Store::open::<FormerClusters>(kube, namespace, SECRET).await?;
+    let mut clusters = record.unwrap_or_default().clusters.into_iter();
+    Ok(clusters.find(|cluster| cluster.name == *name).filter(|cluster| cluster.cluster_uid == cluster_uid))
+}
+
+/// Stores what it is sent. A failure loses only labels: the brake holds the removals of a cluster that joins again.
+pub async fn keep(kube: Kube, namespace: String, mut deleted: mpsc::Receiver<FormerCluster>) {
+    let mut batch = Vec::new();
+    while deleted.recv_many(&mut batch, MAX_CLUSTERS).await > 0 {
+        if let Err(error) = add(&kube, &namespace, std::mem::take(&mut batch)).await {
+            tracing::warn!(%error, "cannot store the labels of deleted clusters");
+        }
+    }
+}
+
+async fn add(kube: &Kube, namespace: &str, batch: Vec<FormerCluster>) -> Result<(), StoreError> {
+    let (mut store, record) = Store::open::<FormerClusters>(kube, namespace, SECRET).await?;
+    let mut record = record.unwrap_or_default();
+    for cluster in batch {
+        record.clusters.retain(|other| other.name != cluster.name);
+        record.clusters.push_front(cluster);
+    }
+    record.clusters.truncate(MAX_CLUSTERS);
+    let mut bytes = 0;
+    record.clusters.retain(|cluster| {
+        bytes += serde_json::json!(cluster).to_string().len();
+        bytes <= MAX_BYTES
+    });
+    store.save(&record).await
+}

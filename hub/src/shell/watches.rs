@@ -1,0 +1,106 @@
+//! The watches that feed the core, and the proof that they have caught up with the API server.
+
+use std::{collections::HashMap, time::Duration};
+
+use futures::{FutureExt, StreamExt, stream};
+use spokesync_runtime::{
+    Kube,
+    watch::{Progress, Query, WatchEvent, follow_with_progress, newest_revision},
+};
+use tokio::{
+    sync::{mpsc, watch},
+    task::{AbortHandle, JoinSet},
+    time::timeout,
+};
+
+use crate::state::{Input, Probe, Watched};
+
+const PROBES_AT_A_TIME: usize = 8;
+/// A watch that is further behind is named in status, and waited for again.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+struct Watch {
+    task: AbortHandle,
+    query: Query,
+    progress: watch::Receiver<Progress>,
+}
+
+pub struct Watches {
+    kube: Kube,
+    inputs: mpsc::Sender<Input>,
+    all: HashMap<Watched, Watch>,
+}
+
+impl Watches {
+    pub fn new(kube: Kube, inputs: mpsc::Sender<Input>) -> Self {
+        Self { kube, inputs, all: HashMap::new() }
+    }
+
+    /// Replaces any watch that there is of this.
+    pub fn start(
+        &mut self,
+        tasks: &mut JoinSet<()>,
+        watched: Watched,
+        query: Query,
+        wrap: impl Fn(WatchEvent) -> Input + Send + Sync + 'static,
+    ) {
+        self.stop(&watched);
+        let (sender, progress) = watch::channel(Progress::default());
+        let follow =
+            follow_with_progress(self.kube.clone(), query.clone(), self.inputs.clone(), wrap, sender);
+        self.all.insert(watched, Watch { task: tasks.spawn(follow.map(drop)), query, progress });
+    }
+
+    pub fn stop(&mut self, watched: &Watched) {
+        if let Some(watch) = self.all.remove(watched) {
+            watch.task.abort();
+        }
+    }
+
+    pub fn workload_count(&self) -> usize {
+        self.all.keys().filter(|watched| matches!(watched, Watched::Workload(_))).count()
+    }
+
+    /// The answer joins the queue that the watches' events are in, and so comes after them.
+    pub fn catch_up(&self, probes: Vec<Probe>) -> impl Future<Output = ()> + use<> {
+        let checks = Vec::from_iter(probes.into_iter().filter_map(|Probe { watched, only }| {
+            let Watch { query, progress, .. } = self.all.get(&watched)?;
+            let query = only.map_or_else(|| query.clone(), |name| Query::one(query.resource.clone(), &name));
+            let is_vital = matches!(watched, Watched::Control(_));
+            Some(check(self.kube.clone(), query, progress.clone(), is_vital).boxed())
+        }));
+        let inputs = self.inputs.clone();
+        async move {
+            let mut results = stream::iter(checks).buffer_unordered(PROBES_AT_A_TIME);
+            let mut verdict = Ok(());
+            while let Some(result) = results.next().await {
+                if result.is_err() {
+                    verdict = result;
+                    break;
+                }
+            }
+            let _ = inputs.send(Input::CaughtUp(verdict)).await;
+        }
+    }
+}
+
+/// A watch that is refused holds only its own owners, which say so, unless the whole hub depends on it.
+async fn check(
+    kube: Kube,
+    query: Query,
+    mut progress: watch::Receiver<Progress>,
+    is_vital: bool,
+) -> Result<(), String> {
+    let resource = query.resource.clone();
+    let newest = match newest_revision(&kube, query).await {
+        Ok(newest) => newest,
+        Err(error) if error.is_lasting() && !is_vital => return Ok(()),
+        Err(error) => return Err(format!("the hub cannot list {resource}: {error}")),
+    };
+    // A watch that is stopped meanwhile has nothing more to say.
+    let caught_up =
+        progress.wait_for(|progress| progress.revision >= newest || progress.is_refused && !is_vital);
+    timeout(PATIENCE, caught_up.map(drop))
+        .await
+        .map_err(|_| format!("the hub's watch of {resource} is behind"))
+}

@@ -1,0 +1,150 @@
+//! A limit on the memory that one render takes for what it parses. The size of the text is no such limit:
+//! the eight bytes `{"a":1},` become a map of several hundred.
+
+use std::{cell::Cell, fmt};
+
+use anyhow::anyhow;
+use serde::{
+    Deserialize, Deserializer,
+    de::{Error, MapAccess, SeqAccess, Visitor},
+};
+use serde_json::{Map, Value};
+
+/// For an owner in the hub's namespace.
+pub const SYSTEM_BYTES: usize = 768 << 20;
+/// For a tenant, of which several render at a time.
+pub const TENANT_BYTES: usize = 128 << 20;
+
+/// About what the allocator gives out for each.
+const MAP_BYTES: usize = 640;
+const MEMBER_BYTES: usize = 96;
+const VALUE_BYTES: usize = 48;
+
+struct Budget {
+    whole: usize,
+    left: Cell<usize>,
+}
+
+tokio::task_local! {
+    /// It belongs to the task, as `Deserialize` takes no argument.
+    static BUDGET: Budget;
+}
+
+/// All that `render` spends counts against these bytes. Outside such a call there is no limit.
+pub async fn within<T>(bytes: usize, render: impl Future<Output = T>) -> T {
+    BUDGET.scope(Budget { whole: bytes, left: Cell::new(bytes) }, render).await
+}
+
+pub fn spend(bytes: usize) -> anyhow::Result<()> {
+    let take = |Budget { whole, left }: &Budget| {
+        let before = left.replace(left.get().saturating_sub(bytes));
+        if bytes <= before {
+            return Ok(());
+        }
+        Err(anyhow!("the component's objects and values need more than {} MiB of memory", whole >> 20))
+    };
+    BUDGET.try_with(take).unwrap_or(Ok(()))
+}
+
+/// A value that is paid for while it is parsed, so that the parser stops at the limit.
+#[derive(Default)]
+pub struct Metered(pub Value);
+
+impl<'de> Deserialize<'de> for Metered {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        spend(VALUE_BYTES).map_err(D::Error::custom)?;
+        deserializer.deserialize_any(Builder).map(Self)
+    }
+}
+
+struct Builder;
+
+impl<'de> Visitor<'de> for Builder {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("any valid JSON value")
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_none<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<Value, E> {
+        spend(text.len()).map_err(E::custom)?;
+        Ok(text.into())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut source: A) -> Result<Value, A::Error> {
+        let mut items = Vec::new();
+        while let Some(Metered(item)) = source.next_element()? {
+            items.push(item);
+        }
+        items.shrink_to_fit();
+        Ok(items.into())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut source: A) -> Result<Value, A::Error> {
+        spend(MAP_BYTES).map_err(A::Error::custom)?;
+        let mut members = Map::new();
+        while let Some((name, Metered(member))) = source.next_entry::<String, _>()? {
+            spend(MEMBER_BYTES + name.len()).map_err(A::Error::custom)?;
+            members.insert(name, member);
+        }
+        Ok(members.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{block_on, yaml};
+
+    #[test]
+    fn json_yaml_and_aliases_all_stop_at_the_limit_which_is_one_for_the_whole_render() {
+        let rows = |count| vec![r#"{"a":1}"#; count].join(",");
+        let aliases = format!("a: &a [{}]\nb: [{}]", rows(100), vec!["*a"; 100].join(","));
+        for text in [format!(r#"{{"b":[{}]}}"#, rows(2000)), format!("b: [{}]", rows(2000)), aliases] {
+            let error =
+                block_on(within(1 << 20, async { yaml::documents("f", text.as_bytes()) })).unwrap_err();
+            assert!(error.to_string().contains("more than 1 MiB of memory"), "{error}");
+        }
+        let half = format!("b: [{}]", rows(800));
+        let twice = async { [(); 2].map(|()| yaml::documents("f", half.as_bytes()).is_ok()) };
+        assert_eq!(block_on(within(1 << 20, twice)), [true, false]);
+    }
+
+    #[test]
+    fn a_metered_value_is_the_same_as_a_plain_one() {
+        let text = "1: a\non: off\n1.50: [0644, 1e3, -7, 18446744073709551615, ~, '', 2001-01-01]\n\
+                    base: &b {x: 1}\nmerged: {<<: *b, y: !!str 5}\nbinary: !!binary YQ==\nnull: 1\n";
+        for line in text.lines().filter(|line| !line.starts_with("merged")).chain([text]) {
+            let plain = yaml::document::<Value>("f", line.as_bytes()).ok();
+            assert_eq!(
+                yaml::document::<Metered>("f", line.as_bytes()).ok().map(|own| own.0),
+                plain,
+                "{line}"
+            );
+        }
+    }
+}
