@@ -9,6 +9,8 @@ use crate::{isolated, run, search_path};
 pub(crate) fn git(folder: &Path) -> Command {
     let mut git = isolated(Path::new("git"));
     git.current_dir(folder).env("PATH", search_path()).env("GIT_CONFIG_NOSYSTEM", "1");
+    // So that the same files give the same commit.
+    git.envs(["GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"].map(|name| (name, "2026-01-01T00:00:00Z")));
     git.args(["-c", "user.name=lab", "-c", "user.email=lab@example.com"]);
     git
 }

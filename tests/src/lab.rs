@@ -16,7 +16,9 @@ use std::{
 use serde_json::json;
 
 use crate::{
-    Api, Daemon, eventually,
+    Api, Daemon,
+    etcd::Contents,
+    eventually,
     programs::{isolated, kubernetes_path},
 };
 
@@ -68,6 +70,11 @@ impl Lab {
 
     /// `server` is the name of the API servers' program.
     pub fn start_with(server: &'static str, clusters: &[&str]) -> Self {
+        Self::start_on(server, clusters, &Contents::default())
+    }
+
+    /// As after a restore of etcd: objects keep their UIDs and their `managedFields`.
+    pub(crate) fn start_on(server: &'static str, clusters: &[&str], contents: &Contents) -> Self {
         let mut etcd = isolated(&kubernetes_path("etcd"));
         let folder = tempfile::Builder::new().prefix("spokesync-lab-").tempdir().unwrap().keep();
         let mut reaper = Command::new("sh");
@@ -85,6 +92,8 @@ impl Lab {
         let etcd = Daemon::start(etcd, &folder, "etcd", 0);
         let group = etcd.id() as i32;
         writeln!(reaper.stdin.as_mut().unwrap(), "{group}").unwrap();
+
+        contents.write_to(&etcd_url);
 
         let token = spokesync_proto::random_hex();
         let users = USERS.map(|user| format!("{user}-{token},{user},{user},system:masters\n"));
@@ -144,6 +153,10 @@ impl Lab {
     pub fn audit_log(&self, api: &Api) -> impl Iterator<Item = String> {
         let file = fs::File::open(self.folder.join(format!("{}.audit", api.name))).unwrap();
         BufReader::new(file).lines().map(Result::unwrap)
+    }
+
+    pub(crate) fn contents(&self) -> Contents {
+        Contents::read_from(&self.etcd_url)
     }
 
     pub fn folder(&self) -> &Path {

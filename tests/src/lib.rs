@@ -6,11 +6,13 @@ mod api;
 pub mod bench;
 pub mod chaos;
 mod daemon;
+mod etcd;
 mod fleet;
 mod git;
 mod lab;
 mod programs;
 mod proxy;
+pub mod release;
 mod web;
 
 use std::{

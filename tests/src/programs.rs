@@ -31,7 +31,12 @@ pub fn search_path() -> OsString {
 }
 
 /// One of spokesync's own programs. They are built first, as `cargo test` would leave them stale.
+/// One that is in the folder `OTHER_PROGRAMS` is taken from there, to try programs of different releases together.
 pub fn product(name: &str) -> Command {
+    let other = env::var_os("OTHER_PROGRAMS").map(|folder| Path::new(&folder).join(name));
+    if let Some(other) = other.filter(|other| other.exists()) {
+        return isolated(&other);
+    }
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
         let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
         let mut build = Command::new(env!("CARGO"));

@@ -142,6 +142,14 @@ impl Agent {
             .leaving(key)
             .find_map(|(id, run)| self.reason_to_keep(id, run))
             .or_else(|| self.taker(&[arrivals("")], self.binding_left_at(key)?, |_, _| true))
+            .or_else(|| self.taker_of_a_stray(key))
+    }
+
+    /// After a crash, the stored copy of a unit can lack an object that the unit had just gained. Nothing then says
+    /// which change has dropped it, so every taker in the scopes of its writer counts.
+    fn taker_of_a_stray(&self, key: &ObjectKey) -> Option<Reprieve> {
+        let writer = self.live(key)?.unit.as_ref().filter(|_| !self.is_accounted_for(key))?;
+        self.taker(&self.runs.all.get(writer)?.content_terms()?.sources, 0, |_, _| true)
     }
 
     /// See `Withdrawal::since`. After a restart, all that is known is the earliest of them.

@@ -1,5 +1,6 @@
 //! Real processes under random faults and steady edits: two hubs, and two clusters with two agents each.
 
+mod author;
 mod judge;
 mod workload;
 
@@ -11,7 +12,10 @@ use std::{
 use fastrand::Rng;
 pub use judge::{Verdict, withdrawals};
 
-use self::workload::{Workload, contents};
+use self::{
+    author::Author,
+    workload::{Workload, contents},
+};
 use crate::{
     Daemon, Fleet, Lab, free_address,
     proxy::{Break, Proxy},
@@ -63,6 +67,7 @@ pub fn run(duration: Duration, seed: u64) -> Verdict {
         })
     });
     let mut workload = Workload::start(lab, random.fork());
+    let mut author = Author::start(lab, random.fork());
 
     let (mut verdict, end) = (Verdict::default(), Instant::now() + duration);
     thread::scope(|scope| {
@@ -72,6 +77,14 @@ pub fn run(duration: Duration, seed: u64) -> Verdict {
                 sleep(Duration::from_millis(50));
             }
         });
+        let authoring = scope.spawn(|| {
+            let mut outages = 0;
+            while Instant::now() < end {
+                outages += u32::from(author.step());
+                sleep(Duration::from_secs(1));
+            }
+            outages
+        });
         while Instant::now() < end {
             let fault = inject(&mut random, lab, [&mut hubs[..], &mut agents[..]], &proxies);
             *verdict.faults.entry(fault).or_default() += 1;
@@ -80,13 +93,15 @@ pub fn run(duration: Duration, seed: u64) -> Verdict {
                 sleep(Duration::from_millis(100));
             }
         }
+        verdict.faults.insert("git down", authoring.join().unwrap());
     });
     hubs.iter_mut()
         .chain(&mut agents)
         .for_each(|process| process.recover(Instant::now() + CONVERGENCE_LIMIT));
     proxies.iter().flatten().for_each(|proxy| proxy.delay.send_modify(|delay| *delay = Duration::ZERO));
 
-    let (wanted, deadline) = (contents(&lab.hub), Instant::now() + CONVERGENCE_LIMIT);
+    let (mut wanted, deadline) = (contents(&lab.hub), Instant::now() + CONVERGENCE_LIMIT);
+    wanted.extend(author.finish());
     for api in &lab.clusters {
         while contents(api) != wanted && Instant::now() < deadline {
             sleep(Duration::from_millis(250));
@@ -96,9 +111,11 @@ pub fn run(duration: Duration, seed: u64) -> Verdict {
             wanted.keys().chain(found.keys()).filter(|name| wanted.get(*name) != found.get(*name));
         verdict.violations.extend(differing.map(|name| format!("{}: {name} did not converge", api.name)));
     }
-    let withdrawn = withdrawals(lab.audit_log(&lab.hub));
+    let mut withdrawn = withdrawals(lab.audit_log(&lab.hub));
+    withdrawn.append(&mut author.withdrawn);
     lab.clusters.iter().for_each(|api| verdict.judge(&api.name, lab.audit_log(api), &withdrawn));
     if !verdict.violations.is_empty() {
+        eprintln!("{}", fleet.cli("status").unwrap_or_else(|error| error));
         hubs.iter().chain(&agents).for_each(|process| process.daemon.print_end_of_log());
     }
     verdict

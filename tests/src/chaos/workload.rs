@@ -18,7 +18,7 @@ use spokesync_runtime::{
 
 use crate::{Api, Lab, block_on};
 
-const NAMESPACE: &str = "audited";
+pub const NAMESPACE: &str = "audited";
 const EDITED: u32 = 20;
 const CONSTANT: u32 = 5;
 
@@ -104,11 +104,13 @@ fn delete(api: &Api, name: &str) -> Result<(), ApiError> {
     block_on(api.kube.delete(&resource, &name, &object.uid, &object.resource_version))
 }
 
-/// The data and the owner of each object but the foreign ones.
+/// The data and the owner of each object but the foreign and the orphaned ones.
 pub fn contents(api: &Api) -> BTreeMap<String, Value> {
     let query = Query { namespace: NAMESPACE.into(), ..Query::all(config_maps()) };
     let objects = block_on(list_all(&api.kube, &query)).unwrap();
-    let ours = objects.into_iter().filter(|object| !object.name.name.starts_with("foreign"));
+    let ours = objects
+        .into_iter()
+        .filter(|object| !["foreign", "orphan"].iter().any(|sort| object.name.name.starts_with(sort)));
     ours.map(|object| {
         (
             object.name.name.clone(),

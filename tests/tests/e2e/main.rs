@@ -41,3 +41,4 @@ mod sources;
 mod stages;
 mod status;
 mod tenants;
+mod upgrades;

@@ -63,9 +63,18 @@ impl Peer {
 
 impl Stream {
     /// Opens a stream, and reads the first picture.
-    pub fn open(mut hub: LinkClient<Channel>, mut receiver: Receiver) -> Result<Self, Status> {
+    pub fn open(hub: LinkClient<Channel>, mut receiver: Receiver) -> Result<Self, Status> {
+        let hello = AgentFrame { hello: Some(receiver.hello()), ..AgentFrame::default() };
+        Self::open_with(hub, receiver, hello)
+    }
+
+    pub fn open_with(
+        mut hub: LinkClient<Channel>,
+        receiver: Receiver,
+        hello: AgentFrame,
+    ) -> Result<Self, Status> {
         let (up, frames) = mpsc::channel(4);
-        up.try_send(AgentFrame { hello: Some(receiver.hello()), ..AgentFrame::default() }).unwrap();
+        up.try_send(hello).unwrap();
         let down = block_on(hub.sync(ReceiverStream::new(frames)))?.into_inner();
         let mut stream = Self { up, down, receiver };
         loop {

@@ -89,9 +89,18 @@ impl Scenario {
         self.expect_condition(policy, "Ready", "status: 'True'");
     }
 
-    /// Returns once both agents have dealt with all that happened before. To show that something
-    /// does not happen, look after this. It sends an object and takes it back, as removals come last.
+    /// Returns once both agents have dealt with all that happened before, fetches and renders included. To show that
+    /// something does not happen, look after this.
     pub fn settle(&self) {
+        // The hub permits a removal only when the fetches and renders that are under way have ended.
+        self.send_and_remove_a_marker();
+        if !self.hub.kubectl("get deliveries,facades --all-namespaces --output=name").is_empty() {
+            self.send_and_remove_a_marker();
+        }
+    }
+
+    /// Returns when the agents have dealt with all that the hub had sent, as removals come last.
+    fn send_and_remove_a_marker(&self) {
         let marker = "serviceaccounts/NS/marker";
         self.hub.kubectl("--namespace NS create serviceaccount marker");
         self.policy(

@@ -116,6 +116,7 @@ impl Author {
             files.into_iter().map(|(path, text)| (path, text.into_bytes())).collect::<BTreeMap<_, _>>();
         hub.head = Snapshot::of_files(&files.into(), "", Limits::default()).unwrap();
         hub.head.revision = format!("main@sha1:{version}");
+        trace!("commit {version}: {:?}, broken: {:?}", self.rovers, self.broken);
     }
 
     fn create_base_and_app(&mut self, hub: &mut Side) {

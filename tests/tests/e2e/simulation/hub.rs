@@ -114,13 +114,15 @@ impl Process {
             watches.all(|watch| watch.events.front().is_none_or(|(own, _)| own > revision))
         };
         if self.catching_up.take_if(has_reached).is_some() {
+            trace!("the hub has caught up");
             return Some(Input::CaughtUp(Ok(())));
         }
         let is_stalled = |watch: &Watch| self.stalled.as_ref() == Some(&watch.query.resource.plural);
         let ready = self.watches.iter_mut().filter(|watch| !watch.events.is_empty() && !is_stalled(watch));
         let watch =
             ready.min_by_key(|watch| if may_overtake { random.u64(..) } else { watch.events[0].0 })?;
-        let (_, event) = watch.events.pop_front()?;
+        let (revision, event) = watch.events.pop_front()?;
+        trace!("the hub sees {} at {revision}", watch.query.resource.plural);
         Some(match &watch.watched {
             Watched::Control(control) => Input::Control(*control, event),
             Watched::Feed(feed) => Input::Followed(feed.clone(), event),
@@ -171,6 +173,7 @@ impl Side {
             return;
         }
         store.revision += 1;
+        trace!("write {}: {resource} {name} {}", store.revision, json!(patch));
         let (namespace, name) =
             name.split_once('/').map_or((None, name), |(namespace, name)| (Some(namespace), name));
         let mut object = old.clone().unwrap_or(json!({}));
@@ -251,6 +254,10 @@ impl Side {
                         Some((probes.into_iter().map(|probe| probe.watched).collect(), self.store.revision))
                 }
                 Action::FetchSource(job) => {
+                    trace!(
+                        "fetch {} reads {}, git is down: {}",
+                        job.key, self.head.revision, self.git_is_down
+                    );
                     let result =
                         if self.git_is_down { Err("git is down".into()) } else { Ok(self.head.clone()) };
                     process.fetches.push(Input::SourceFetched(FetchDone {

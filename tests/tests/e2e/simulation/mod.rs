@@ -1,6 +1,15 @@
 //! The real cores of hub and agent over a simulated link, clock and API servers, with crashes at any
 //! step. `cluster` checks each write as it lands, and `settle` checks the end.
 
+/// A run of one seed prints what happens.
+macro_rules! trace {
+    ($($line:tt)*) => {
+        if crate::simulation::IS_TRACED.get() {
+            println!($($line)*);
+        }
+    };
+}
+
 mod cluster;
 mod deliveries;
 mod hub;
@@ -8,6 +17,7 @@ mod rollout;
 mod user;
 
 use std::{
+    cell::Cell,
     collections::{BTreeSet, VecDeque},
     panic::catch_unwind,
     time::{Duration, Instant},
@@ -15,6 +25,7 @@ use std::{
 
 use fastrand::Rng;
 use serde_json::{Value, json};
+use spokesync_agent::state::Operation;
 use spokesync_hub::state::{AgentFacts, Input, Now, Report, admit, holdings};
 use spokesync_proto::{
     Sender,
@@ -32,6 +43,8 @@ const CLUSTERS: [&str; 2] = ["east", "west"];
 const ADOPTED: &str = "adopted";
 const NAMES: [&str; 5] = ["a", "b", "c", "d", ADOPTED];
 const KINDS_OF_STEP: usize = 10;
+
+thread_local!(static IS_TRACED: Cell<bool> = const { Cell::new(false) });
 
 /// Whose edits are simulated.
 #[derive(Clone, Copy, PartialEq)]
@@ -60,12 +73,19 @@ fn simulate(mode: Mode, usual_seeds: u32) {
     let seeds = std::env::var("SEEDS").unwrap_or(usual_seeds.to_string());
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
     let mut totals = [0; 4];
-    for seed in first.parse().unwrap()..end.parse::<u64>().unwrap() {
-        let counts = catch_unwind(|| World::run(seed, mode));
-        let counts =
-            counts.unwrap_or_else(|_| panic!("repeat it with `make simulate SEEDS={seed}..{}`", seed + 1));
-        totals.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
+    let range = first.parse().unwrap()..end.parse::<u64>().unwrap();
+    IS_TRACED.set(range.end == range.start + 1);
+    let mut failed = Vec::new();
+    for seed in range {
+        match catch_unwind(|| World::run(seed, mode)) {
+            Ok(counts) => totals.iter_mut().zip(counts).for_each(|(total, count)| *total += count),
+            Err(_) => {
+                println!("repeat it with `make simulate SEEDS={seed}..{}`", seed + 1);
+                failed.push(seed);
+            }
+        }
     }
+    assert_eq!(failed, [0; 0], "these seeds have failed");
     let [edits, faults, writes, rollbacks] = totals;
     println!(
         "seeds {seeds}: {edits} edits, {faults} faults, {writes} writes by agents, {rollbacks} rollbacks checked"
@@ -249,12 +269,14 @@ impl World {
                 }
             }
             0 => {
+                trace!("the hub crashes");
                 // A write that is under way lands or not.
                 let calls = self.hub.process.take().into_iter().flat_map(|process| process.calls);
                 calls.filter(|_| self.random.bool()).for_each(|call| drop(self.hub.answer(call)));
                 self.streams = Default::default();
             }
             1..4 => {
+                trace!("the agent of {} crashes", CLUSTERS[index]);
                 let cluster = &mut self.clusters[index];
                 let calls = cluster.process.take().into_iter().flat_map(|process| process.calls);
                 calls.filter(|_| self.random.bool()).for_each(|call| drop(cluster.land(call, true)));
@@ -268,6 +290,7 @@ impl World {
 
     fn cut(&mut self, index: usize) {
         if self.streams[index].take().is_some() {
+            trace!("{} is cut off", CLUSTERS[index]);
             self.tell_hub(Input::Disconnected(CLUSTERS[index].parse().unwrap()));
         }
     }
@@ -283,6 +306,7 @@ impl World {
             (0, None, _) => self.hub.start(self.deletion_brake, self.now),
             (1, _, None) => self.clusters[index].start(self.random.u64(..), self.now.instant),
             (2, Some(hub), Some(agent)) if hub.core.is_warm() && self.streams[index].is_none() => {
+                trace!("{} connects", CLUSTERS[index]);
                 let hello = agent.core.open_stream(0).hello.unwrap();
                 hub.pictures.remove(CLUSTERS[index]);
                 self.streams[index] =
@@ -341,20 +365,25 @@ impl World {
                 let units = update.withdrawn.into_iter().map(|id| (id, None)).collect();
                 self.tell_hub(Input::Reported(name.parse().unwrap(), Report { units, ..Report::default() }));
             }
-            3 => cluster
-                .process
-                .as_mut()?
-                .core
-                .receive(self.streams[index].as_mut()?.down.pop_front()?, self.now.instant)
-                .unwrap(),
+            3 => {
+                let (process, frame) =
+                    (cluster.process.as_mut()?, self.streams[index].as_mut()?.down.pop_front()?);
+                trace!("{name} receives {frame:?}");
+                process.core.receive(frame, self.now.instant).unwrap();
+            }
             4 => self.streams[index].as_mut()?.up.push_back(cluster.process.as_mut()?.core.take_report()?),
             5 => {
                 let stream = self.streams[index].as_mut()?;
-                let report = admit(stream.up.pop_front()?, &stream.sender).unwrap();
+                let frame = stream.up.pop_front()?;
+                trace!("{name} reports {frame:?}");
+                let report = admit(frame, &stream.sender).unwrap();
                 self.tell_hub(Input::Reported(name.parse().unwrap(), report));
             }
             6 => {
                 let call = take_any(&mut cluster.process.as_mut()?.calls, &mut self.random)?;
+                if let spokesync_agent::state::Action::Run(Operation { key, task, .. }) = &call {
+                    trace!("{name} writes {key}: {:.150}", format!("{task:?}"));
+                }
                 let answer = cluster.land(call, may_lose && self.random.u32(..20) == 0);
                 cluster.process.as_mut()?.answers.extend(answer);
             }
@@ -382,6 +411,7 @@ impl World {
 
     /// Ends all faults, and confirms what the brake holds.
     fn calm_down(&mut self) {
+        trace!("all faults end");
         self.hub.process.iter_mut().for_each(|process| process.stalled = None);
         for pause in [0, 0, 1, 1, 1, 35, 1, 1, 35, 1, 1, 1, 1, 1, 11, 1] {
             self.pass(Duration::from_secs(pause));
