@@ -58,6 +58,8 @@ pub struct AgentFacts {
     pub instance: String,
     /// Of its `Hello`. They pass to its `Member`.
     pub holdings: Holdings,
+    /// The units of Bindings that it had then.
+    pub bindings: BTreeSet<UnitId>,
     pub version: String,
     pub protocol_version: u32,
     /// The name of its certificate's CA.

@@ -142,6 +142,13 @@ impl Artifact {
         sum
     }
 
+    /// Unlike `digest`, it also changes with what has not been fetched.
+    pub fn digest_with_gaps(&self) -> Digest {
+        self.gaps
+            .keys()
+            .fold(self.digest, |digest, gap| Digest::of_parts([digest.as_bytes(), gap.as_bytes()]))
+    }
+
     /// Changes with the files in this folder, and with no others.
     pub(crate) fn digest_of(&self, folder: &str) -> anyhow::Result<Digest> {
         if folder.is_empty() {

@@ -35,6 +35,10 @@ pub async fn within<T>(bytes: usize, render: impl Future<Output = T>) -> T {
     BUDGET.scope(Budget { whole: bytes, left: Cell::new(bytes) }, render).await
 }
 
+pub fn within_now<T>(bytes: usize, parse: impl FnOnce() -> T) -> T {
+    BUDGET.sync_scope(Budget { whole: bytes, left: Cell::new(bytes) }, parse)
+}
+
 pub fn spend(bytes: usize) -> anyhow::Result<()> {
     let take = |Budget { whole, left }: &Budget| {
         let before = left.replace(left.get().saturating_sub(bytes));

@@ -23,6 +23,7 @@ pub const IGNORE_FILE: &str = ".sourceignore";
 const MAX_PATH_BYTES: usize = 1024;
 /// How many links may lead through one another.
 const LINK_DEPTH: usize = 8;
+const USUAL_FILES: [&str; 5] = ["any.yaml", "any.yml", "any.json", "kustomization.yaml", "Chart.yaml"];
 const LFS_POINTER: &[u8] = b"version https://git-lfs.github.com/spec/v1";
 const MAX_LFS_POINTER_BYTES: usize = 1024;
 
@@ -206,10 +207,9 @@ impl Tree {
         }
         let links = self.links.into_keys().map(|link| (link, Gap::Link));
         let submodules = self.submodules.into_iter().map(|submodule| (submodule, Gap::Submodule));
-        // A rule that ends with a slash is only about what is inside.
-        let gaps = links
-            .chain(submodules)
-            .filter(|(path, _)| !rules.ignore(path) && !rules.ignore(&format!("{path}/any")));
+        // Either can stand for a folder, and rules can let some of its files through.
+        let is_ignored = |path: &str| USUAL_FILES.iter().all(|file| rules.ignore(&format!("{path}/{file}")));
+        let gaps = links.chain(submodules).filter(|(path, _)| !is_ignored(path));
         let mut artifact = Artifact {
             gaps: gaps.collect(),
             folder: self.folder,
@@ -243,6 +243,10 @@ fn index(artifact: &mut Artifact, path: String, is_executable: bool) -> anyhow::
             .any(|name| path.ends_with(name))
         {
             artifact.references.entry(path.clone()).or_default().extend(references(&path, &block));
+        }
+        if block.contains(&b'%') && str::from_utf8(&block).is_ok_and(crate::render::jinja::may_include) {
+            // The root, as a template can name any file.
+            artifact.references.entry(path.clone()).or_default().push(String::new());
         }
         block.clear();
     }
@@ -427,7 +431,12 @@ pub mod tests {
         {
             assert!(manifests(&files, folder).contains(cause), "{folder}");
         }
-        assert_eq!(manifests(&build("team/"), "all"), "all/a.yaml");
+        let ignoring = build("team/");
+        assert_eq!(manifests(&ignoring, "all"), "all/a.yaml");
+        assert_ne!(ignoring.digest_with_gaps(), files.digest_with_gaps());
+        for allow_list in ["/all/*\n!/all/team/\n!a.yaml", "*\n!*/\n!*.yaml"] {
+            assert!(manifests(&build(allow_list), "all").contains("submodule"), "{allow_list}");
+        }
     }
 
     #[test]
@@ -438,6 +447,15 @@ pub mod tests {
         };
         assert_eq!(footprint("1", "1"), footprint("1", "2"));
         assert_ne!(footprint("1", "1"), footprint("2", "1"));
+    }
+
+    #[test]
+    fn a_template_has_the_footprint_of_all_files_only_if_it_may_read_others() {
+        let moves_with_others = |template| {
+            let footprint = |other| artifact(&[("t.j2", template), ("other", other)]).footprint("t.j2");
+            footprint("1") != footprint("2")
+        };
+        assert_eq!(["{% if included %}", "{%- include name %}"].map(moves_with_others), [false, true]);
     }
 
     #[test]

@@ -12,6 +12,7 @@ use std::{
         atomic::{AtomicBool, Ordering},
     },
     thread,
+    time::Duration,
 };
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
@@ -81,6 +82,7 @@ struct Site {
     folder: PathBuf,
     authorization: Option<String>,
     log: Mutex<Vec<String>>,
+    delay: Mutex<Duration>,
     has_ended: AtomicBool,
 }
 
@@ -93,6 +95,7 @@ impl Web {
             folder: folder.into(),
             authorization: authorization.map(String::from),
             log: Mutex::default(),
+            delay: Mutex::default(),
             has_ended: false.into(),
         });
         let own = site.clone();
@@ -109,6 +112,11 @@ impl Web {
             }
         });
         Self { url: format!("{}://{address}", if tls.is_some() { "https" } else { "http" }), address, site }
+    }
+
+    /// Each answer from now on takes this long.
+    pub fn slow_down(&self, delay: Duration) {
+        *self.site.delay.lock().unwrap() = delay;
     }
 
     /// Each request so far, as its path and the status of its answer.
@@ -145,6 +153,8 @@ impl Site {
         let header = |name: &str| headers.get(name).copied().unwrap_or_default();
         let mut body = vec![0; header("content-length").parse().unwrap_or(0)];
         stream.read_exact(&mut body)?;
+        let delay = *self.delay.lock().unwrap();
+        thread::sleep(delay);
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
 
         let (status, more, content) = if self

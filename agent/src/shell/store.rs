@@ -118,10 +118,11 @@ fn page_of(name: &str) -> usize {
     usize::from(Digest::of(name).as_bytes()[0]) % PAGES
 }
 
-/// The cluster has no room for what was to be written, and has written none of it.
+/// The cluster has no room for what was to be written, or will not take it, and has written none of it.
 pub fn is_full(error: &StoreError) -> bool {
     let StoreError::Api(error) = error else { return false };
-    matches!(error.code(), Some(403 | 413 | 422)) || error.to_string().contains("database space exceeded")
+    matches!(error.code(), Some(400 | 403 | 413 | 422))
+        || error.to_string().contains("database space exceeded")
 }
 
 pub struct LedgerStore {
@@ -231,6 +232,7 @@ impl LedgerStore {
         let contents = changed.iter().flat_map(|id| ledger.contents_of(id));
         let missing = contents.flat_map(chunks::split).filter(|(name, _)| !self.whole.contains_key(name));
         let missing = BTreeMap::from_iter(missing);
+        let fresh = Vec::from_iter(missing.keys().cloned());
         match self.write_chunks(missing, |clauses| chunks::encode(&clauses)).await {
             // That must not stop delivery.
             Err(error) if is_full(&error) => {
@@ -238,8 +240,23 @@ impl LedgerStore {
             }
             result => result?,
         }
-        self.shelve(ledger, &shelved, changed)?;
+        self.shelve(ledger, &shelved, changed.clone())?;
+        match self.write_index(ledger).await {
+            // The index matters more than the copies that have just taken its room.
+            Err(error) if is_full(&error) && fresh.iter().any(|name| self.whole.contains_key(name)) => {
+                let unwanted = Vec::from_iter(fresh.iter().filter_map(|name| self.whole.remove_entry(name)));
+                self.shelve(ledger, ledger, changed)?;
+                self.may_have_strays = true;
+                for (name, parts) in unwanted {
+                    self.secrets.delete(&name, parts).await?;
+                }
+                self.write_index(ledger).await
+            }
+            result => result,
+        }
+    }
 
+    async fn write_index(&mut self, ledger: &Ledger) -> Result<(), StoreError> {
         let mut index = Index {
             hub_id: self.hub_id.clone(),
             kinds: ledger.kinds.clone(),

@@ -142,7 +142,8 @@ impl Tracked {
         let Some(live) = self.live.as_ref().filter(|live| live.origin != Origin::Created) else {
             return false;
         };
-        live.is_inherited || offer.owns && !self.is_left_alone()
+        // A create-only object is claimed by an apply without content, which would take away what we had applied.
+        live.is_inherited || offer.owns && (live.origin == Origin::Foreign || !self.is_left_alone())
     }
 
     pub fn wants_status(&self) -> bool {

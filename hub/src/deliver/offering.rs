@@ -50,9 +50,13 @@ impl Situation<'_> {
                 decision.outlook = Outlook::pending("Loading", "the hub has yet to store its finalizer");
             }
         }
-        let mut active = candidates.iter().filter(|candidate| !candidate.spec.suspend && !plan.spec.dry_run);
-        site.is_being_rendered =
-            active.any(|candidate| candidate.target.as_ref().is_err_and(Outlook::is_brief));
+        let mut active = candidates
+            .iter()
+            .zip(&plan.parts)
+            .filter(|(candidate, _)| !candidate.spec.suspend && !plan.spec.dry_run);
+        site.is_being_rendered = active.any(|(candidate, part)| {
+            part.is_loading || candidate.target.as_ref().is_err_and(Outlook::is_brief)
+        });
         site.is_removing =
             candidates.iter().filter_map(Candidate::confirmation).any(|report| report.removing);
         site.is_ready = decisions.iter().all(|decision| decision.is_ready);
@@ -129,15 +133,7 @@ impl Situation<'_> {
             Ok(rendered) => rendered,
             Err(obstacle) => return hold().on(awaiting(terms, !obstacle.is_brief())),
         };
-        let has_failed =
-            part.fetch_trouble.as_ref().is_some_and(|trouble| trouble.state == UnitState::Failed);
-        let terms = if rendered.wait.is_some() {
-            awaiting(terms, true)
-        } else if part.is_behind {
-            awaiting(terms, has_failed)
-        } else {
-            terms
-        };
+        let terms = if rendered.wait.is_some() || part.is_behind { awaiting(terms, true) } else { terms };
         if let Some(choice) = draft.choice.as_ref().ok().filter(|_| is_released) {
             let terms = Terms { content: Some(self.plan.content_terms(part, *choice, rendered)), ..terms };
             let owns = choice.recipe.component.adoption == Adoption::Own;

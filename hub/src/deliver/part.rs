@@ -3,7 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use serde_json::json;
-use spokesync_api::{ComponentSpec, SourceSpec, Stage, UpgradePolicy, ValuesKind, names::annotation};
+use spokesync_api::{
+    ComponentSpec, SourceSpec, Stage, UnitState, UpgradePolicy, ValuesKind, names::annotation,
+};
 use spokesync_proto::{Digest, UnitId, wire::Holding};
 use spokesync_render::{
     fetch::ChartName,
@@ -36,6 +38,8 @@ pub struct Part {
     pub footprint: Digest,
     /// Another Source of one of those repositories has seen a commit that its own has yet to.
     pub is_behind: bool,
+    /// Some input is on its way, so `footprint` is about to change.
+    pub is_loading: bool,
     pub suspended_source: Option<String>,
     /// Like its recipe's digest, but the same in every hub process, and whatever else the Delivery says.
     pub revision: Digest,
@@ -116,6 +120,7 @@ impl Plan {
         let (mut obstacles, mut fetch_trouble, mut states) = (Vec::new(), None, Vec::new());
         let (mut repositories, mut footprints, mut is_behind) = (Vec::new(), Vec::new(), false);
         let (mut snapshots, mut revisions) = (BTreeMap::new(), Vec::new());
+        let mut is_loading = false;
         let (mut origin, mut suspended_source) = (None, None);
         for (stage, name) in
             component.stages.iter().filter_map(|stage| Some((stage, &stage.source_ref.as_ref()?.name)))
@@ -127,12 +132,16 @@ impl Plan {
             };
             suspended_source = suspended_source.or(spec.suspend.then(|| name.clone()));
             origin = origin.or(Some((url_of(spec), path_of(stage))));
-            repositories.extend(supply.repository().map(String::from));
-            footprints.push(json!([
-                supply.snapshot.as_ref().map(|snapshot| footprint(stage, snapshot)),
-                supply.behind()
-            ]));
+            // With the namespace, so that a tenant's broken Delivery holds no removal of others.
+            repositories
+                .extend(supply.repository().map(|id| format!("Repository/{}/{id}", self.namespace())));
+            let has_failed = supply.trouble().is_some_and(|trouble| trouble.state == UnitState::Failed);
+            // A commit that it cannot get may have touched it.
+            let unseen = supply.behind().filter(|_| has_failed);
+            footprints
+                .push(json!([supply.snapshot.as_ref().map(|snapshot| footprint(stage, snapshot)), unseen]));
             is_behind |= supply.behind().is_some();
+            is_loading |= supply.behind().is_some() && !has_failed;
             let revision = supply.snapshot.as_ref().map_or("", |snapshot| &snapshot.revision);
             inputs.insert(format!("Source/{name}"), format!("{generation} {revision} {request}"));
             inputs.extend(spec.config_map.iter().map(|files| {
@@ -230,6 +239,7 @@ impl Plan {
         let (source, path) = origin.unwrap_or_default();
         Part {
             id: UnitId::component(&self.key, &component.name),
+            is_loading: is_loading || obstacles.iter().any(Outlook::is_brief),
             recipe: match obstacles.into_iter().min_by_key(|obstacle| obstacle.state) {
                 Some(obstacle) => Err(obstacle),
                 None => Ok((recipe().into(), Digest::of(inputs.to_string()))),

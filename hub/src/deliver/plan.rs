@@ -256,6 +256,7 @@ impl Plan {
 
     /// The part may want what others drop. `may_last` is whether its render can stay away for ever.
     pub fn awaiting(&self, part: &Part, may_last: bool, terms: Terms) -> Terms {
+        let may_last = may_last && !part.is_loading;
         let footprint = if may_last { part.footprint.to_wire() } else { Default::default() };
         Terms { awaited_sources: self.scopes(part), may_last, footprint, ..terms }
     }

@@ -177,20 +177,23 @@ impl Supply {
             json!([name.name, name.range, chart.as_ref().map(|chart| chart.files.digest)])
         });
         Some(Digest::of(
-            json!([snapshot.artifact.as_ref().map(|artifact| artifact.digest), Vec::from_iter(charts)])
-                .to_string(),
+            json!([
+                snapshot.artifact.as_ref().map(|artifact| artifact.digest_with_gaps()),
+                Vec::from_iter(charts)
+            ])
+            .to_string(),
         ))
     }
 }
 
 /// The same for the usual spellings of one git repository: over SSH or HTTPS, with or without `.git`.
-fn repository(namespace: &str, spec: &SourceSpec) -> Option<String> {
+fn repository(spec: &SourceSpec) -> Option<String> {
     let url = url_of(spec).to_lowercase();
     let (_, place) = url.split_once("://").unwrap_or(("", &url));
     let (host, path) = place.split_once('/').unwrap_or((place, ""));
     let host = host.split(':').next().unwrap_or(host);
     let place = format!("{host}/{}", path.trim_end_matches('/').trim_end_matches(".git"));
-    spec.helm.is_none().then(|| format!("Repository/{namespace}/{:.16}", Digest::of(place).to_string()))
+    spec.helm.is_none().then(|| format!("{:.16}", Digest::of(place).to_string()))
 }
 
 fn order(wishes: &Wishes<'_>, configs: &ConfigStore, limits: Limits) -> Result<Order, Outlook> {
@@ -279,7 +282,7 @@ impl Supplies {
         let substance = |order: &Result<Order, Outlook>| order.as_ref().ok().map(|order| order.id.substance);
         supply.is_outpaced &= substance(&order) == substance(&supply.order);
         supply.has_worked |= wishes.stored.is_some();
-        supply.repository = repository(namespace_of(key), wishes.spec);
+        supply.repository = repository(wishes.spec);
         let is_ssh = wishes.spec.git.as_ref().is_some_and(|git| git.url.starts_with("ssh:"));
         let needs_key =
             is_ssh && order.as_ref().is_ok_and(|order| !order.fetch.access.secret.contains_key(IDENTITY));

@@ -9,7 +9,7 @@ use spokesync_proto::{
 };
 use spokesync_runtime::abbreviate;
 
-use crate::fleet::{Holdings, Listing, ObjectProblem, ObjectStatus, Remains, Report, UnitReport};
+use crate::fleet::{AgentFacts, Holdings, Listing, ObjectProblem, ObjectStatus, Remains, Report, UnitReport};
 
 const MAX_PROBLEMS: usize = 10;
 const MAX_SILENT_APIS: usize = 50;
@@ -115,8 +115,21 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
     Ok(report)
 }
 
+/// Without what comes from its certificate and its clock.
+pub fn agent_facts(hello: &wire::Hello) -> AgentFacts {
+    let units = hello.units.iter().map(|known| UnitId::from(known.unit.as_str()));
+    AgentFacts {
+        instance: abbreviate(&hello.instance, 64),
+        holdings: holdings(hello.holdings.clone().unwrap_or_default()),
+        bindings: units.filter(|id| id.as_binding().is_some_and(|name| name.len() <= 253)).collect(),
+        version: abbreviate(&hello.agent_version, 40),
+        protocol_version: hello.protocol_version,
+        ..AgentFacts::default()
+    }
+}
+
 /// They tell only what the hub's own Deliveries have left on that cluster.
-pub fn holdings(holdings: wire::Holdings) -> Holdings {
+fn holdings(holdings: wire::Holdings) -> Holdings {
     let entry = |holding: wire::Holding| {
         let id = UnitId::from(holding.unit.as_str());
         let is_sound = id.as_component().is_some_and(|(delivery, component)| {

@@ -91,13 +91,10 @@ impl Session {
         }
         let clock_ahead_seconds = hello.unix_seconds.saturating_sub(Timestamp::now().as_second());
         let agent = AgentFacts {
-            instance: abbreviate(&hello.instance, 64),
-            holdings: reports::holdings(hello.holdings.clone().unwrap_or_default()),
-            version: abbreviate(&hello.agent_version, 40),
-            protocol_version: hello.protocol_version,
             issuer: certificate.issuer.clone(),
             clock_ahead_seconds,
             certificate_expiry: Some(certificate.expiry_seconds()),
+            ..reports::agent_facts(&hello)
         };
         let opened = service.engine.open(cluster.clone(), certificate.clone(), agent).await;
         let (id, words) = opened.ok_or_else(shutting_down)?;

@@ -81,7 +81,7 @@ pub async fn programs() -> Vec<Component> {
 }
 
 pub async fn expanders(expanders: Vec<(String, Data)>) -> Vec<Component> {
-    let probe = async |(name, settings): (String, Data)| {
+    let probe = |(name, settings): (String, Data)| async move {
         let error = probe_expander(&settings).await.err().map(|error| abbreviate(&format!("{error:#}"), 300));
         Component { name, ready: error.is_none(), message: error.unwrap_or_default(), ..Component::default() }
     };

@@ -18,6 +18,9 @@ use crate::deliver::{Key, namespace_of};
 
 /// A tenant can make its own fetches and renders slow, which must not stop a cluster's removals.
 const TIME_FOR_TENANTS: Duration = Duration::from_secs(60);
+/// A wait for takers that is longer than this shows in the cluster's status.
+const USUAL_WAIT: Duration = Duration::from_secs(10);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// Up to this many objects of one kind are looked at one by one. For more, the kind is listed.
 const FEW: usize = 8;
 
@@ -36,28 +39,42 @@ const OWNERS: [Control; 7] = [
 pub struct CatchUp {
     /// The number of the last round that has ended well.
     passed: u64,
-    /// A round is wanted, if only for the CRDs of Facades.
-    is_wanted: bool,
+    /// Rounds are made until this one has passed, also without any removal: for the CRDs of Facades.
+    wanted: u64,
+    /// Until when none is made for that alone.
+    pause: Option<Instant>,
     /// The serial that each cluster had asked for when the running round began.
     running: Option<BTreeMap<ClusterName, u64>>,
     /// The same of a round that has just ended. Its events have yet to reach the sites.
     ended: Option<BTreeMap<ClusterName, u64>>,
     awaiting_takers: BTreeMap<ClusterName, Takers>,
     /// Why the last round has failed.
-    pub trouble: Option<String>,
+    trouble: Option<String>,
 }
 
 struct Takers {
     serial: u64,
     deliveries: BTreeSet<Key>,
     tenants_until: Option<Instant>,
+    unremarkable_until: Option<Instant>,
 }
 
 impl CatchUp {
     /// Returns the number of the first round that begins after now.
     pub fn request(&mut self) -> u64 {
-        self.is_wanted = true;
-        self.passed + 1 + u64::from(self.running.is_some())
+        self.wanted = self.passed + 1 + u64::from(self.running.is_some());
+        self.wanted
+    }
+
+    /// Why the cluster's removals wait for longer than is usual.
+    pub fn delay(&self, cluster: &ClusterName) -> Option<String> {
+        let overdue = self.awaiting_takers.get(cluster).filter(|takers| takers.unremarkable_until.is_none());
+        let taker = overdue.and_then(|takers| takers.deliveries.first());
+        taker
+            .map(|key| {
+                format!("the Delivery {key} is still being fetched or rendered, and may want the objects")
+            })
+            .or_else(|| self.trouble.clone())
     }
 
     pub fn has_passed(&self, round: u64) -> bool {
@@ -73,7 +90,11 @@ impl CatchUp {
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
-        self.awaiting_takers.values().filter_map(|takers| takers.tenants_until).min()
+        let of_takers = self
+            .awaiting_takers
+            .values()
+            .flat_map(|takers| [takers.tenants_until, takers.unremarkable_until]);
+        of_takers.chain([self.pause]).flatten().min()
     }
 }
 
@@ -126,7 +147,7 @@ impl Hub {
     fn start_round(&mut self, serials: BTreeMap<ClusterName, u64>, mut probes: Vec<Probe>) {
         let definitions = self.facades.all.keys().map(|name| Watched::Feed(Feed::Definition(name.clone())));
         probes.extend(definitions.map(|watched| Probe { watched, only: None }));
-        self.catch_up.is_wanted = false;
+
         self.catch_up.running = Some(serials);
         self.actions.push(Action::CatchUp(probes));
     }
@@ -164,6 +185,7 @@ impl Hub {
         }
         self.catch_up.trouble = trouble;
         if self.catch_up.trouble.is_some() {
+            self.catch_up.pause = Some(self.now.instant + PAUSE_AFTER_FAILURE);
             return self.review_deletions();
         }
         self.catch_up.passed += 1;
@@ -185,12 +207,21 @@ impl Hub {
         for (cluster, serial) in ended.unwrap_or_default() {
             let under_way = self.deliveries.sites_on(&cluster).filter(|(_, site)| site.is_being_rendered);
             let deliveries = under_way.map(|(key, _)| key.clone()).collect();
-            let takers = Takers { serial, deliveries, tenants_until: Some(now + TIME_FOR_TENANTS) };
+            let takers = Takers {
+                serial,
+                deliveries,
+                tenants_until: Some(now + TIME_FOR_TENANTS),
+                unremarkable_until: Some(now + USUAL_WAIT),
+            };
             self.catch_up.awaiting_takers.insert(cluster, takers);
         }
         for (cluster, mut takers) in mem::take(&mut self.catch_up.awaiting_takers) {
             if takers.tenants_until.take_if(|until| *until <= now).is_some() {
                 takers.deliveries.retain(|key| self.is_system(namespace_of(key)));
+            }
+            let is_overdue_now = takers.unremarkable_until.take_if(|until| *until <= now).is_some();
+            if is_overdue_now || takers.unremarkable_until.is_none() && takers.deliveries.is_empty() {
+                self.pacer.mark(WriteKey::Cluster(cluster.clone()), now);
             }
             if takers.deliveries.is_empty() {
                 self.brake.clear(&cluster, takers.serial);
@@ -202,7 +233,9 @@ impl Hub {
         if has_news {
             self.check_installation();
         }
-        if self.catch_up.is_wanted && self.catch_up.running.is_none() {
+        self.catch_up.pause.take_if(|until| *until <= now);
+        let CatchUp { passed, wanted, pause, running, .. } = &self.catch_up;
+        if passed < wanted && pause.is_none() && running.is_none() {
             self.start_round(BTreeMap::new(), Vec::new());
         }
     }

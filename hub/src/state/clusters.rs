@@ -156,6 +156,7 @@ impl Hub {
                 .statuses
                 .retain(|key, _| resolver.uses_of(key).any(|(_, to, _)| to.destinations.contains(cluster)));
             self.pending.pictures.insert(cluster.clone());
+            self.resume_leaving(cluster);
         }
         self.pacer.mark(WriteKey::Cluster(cluster.clone()), self.now.instant);
         self.mark_bindings_to(cluster);
@@ -260,7 +261,7 @@ impl Hub {
             suspended,
             is_duplicate,
             enrolment,
-            lag: self.catch_up.trouble.as_ref(),
+            lag: self.catch_up.delay(name),
         };
         let mut status = WorkloadClusterStatus {
             observed_generation: record.generation,

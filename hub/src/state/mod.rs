@@ -50,7 +50,7 @@ use std::{
 pub use crate::{
     deliver::{FetchDone, RenderDone},
     fleet::{AgentFacts, Report},
-    link::reports::{admit, holdings},
+    link::reports::{admit, agent_facts},
     resolve::{Kinds, WatchChange, WatchId},
 };
 pub use enrolments::InstallJob;

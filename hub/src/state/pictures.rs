@@ -158,6 +158,17 @@ impl Hub {
         }
     }
 
+    /// The agent that has just connected may have units of Bindings that lost the cluster under another hub process.
+    pub(super) fn resume_leaving(&mut self, cluster: &ClusterName) {
+        let Some(member) = self.fleet.members.get(cluster) else { return };
+        for name in member.agent.bindings.iter().filter_map(UnitId::as_binding) {
+            let Some(to) = self.resolver.placement(name) else { continue };
+            if !to.destinations.contains(cluster) && !to.withheld.contains(cluster) {
+                self.leaving.entry(name.into()).or_default().insert(cluster.clone());
+            }
+        }
+    }
+
     /// The cluster has reported on this Binding's unit.
     pub(super) fn review_leaving(&mut self, name: &str, cluster: &ClusterName) {
         let Some(leaving) = self.leaving.get_mut(name) else { return };
@@ -254,8 +265,13 @@ impl Hub {
                 });
             }
         }
-        for name in self.resolver.bindings_withheld_from(cluster) {
-            picture.insert(UnitId::binding(name), Directive::hold(Reserved::default()));
+        // A tenant's cluster is not even told the name of what it has never had.
+        let has = |id: &UnitId| {
+            member.is_some_and(|member| member.agent.bindings.contains(id) || member.units.contains_key(id))
+        };
+        for id in self.resolver.bindings_withheld_from(cluster).map(|name| UnitId::binding(name)).filter(has)
+        {
+            picture.insert(id, Directive::hold(Reserved::default()));
         }
         for (name, _) in self.leaving.iter().filter(|(_, clusters)| clusters.contains(cluster)) {
             picture.entry(UnitId::binding(name)).or_insert_with(|| Directive::set(Unit::default()));

@@ -17,8 +17,8 @@ pub struct Facts<'a> {
     pub account: &'a Account,
     pub suspended: bool,
     pub is_duplicate: bool,
-    /// Why the hub cannot be sure that it has seen all changes.
-    pub lag: Option<&'a String>,
+    /// Why the hub cannot yet be sure that nobody wants what is to be removed.
+    pub lag: Option<String>,
     /// How its enrolment stands, if the hub is to install its agent.
     pub enrolment: Option<&'a String>,
 }
@@ -86,7 +86,7 @@ impl Facts<'_> {
 
     fn deletions_held(&self) -> Verdict {
         let Some(held) = &self.account.held else {
-            return match self.lag.filter(|_| self.account.is_uncleared()) {
+            return match self.lag.as_ref().filter(|_| self.account.is_uncleared()) {
                 Some(lag) => {
                     Verdict::new("DeletionsHeld", true, "CatchingUp", format!("removals wait, as {lag}"))
                 }

@@ -162,7 +162,7 @@ impl Marked {
         clean(&mut object)?;
         let marks = Marks::deserialize(&object["metadata"])?;
         marks.check().map_err(anyhow::Error::msg)?;
-        let timing = if is_of_a_chart { Timing::default() } else { Timing::of(&marks)? };
+        let timing = if is_of_a_chart { Timing::in_a_chart(&marks)? } else { Timing::of(&marks)? };
         Ok(Self { place, object, marks, timing })
     }
 

@@ -20,6 +20,9 @@ use crate::{
 /// About a second's work.
 const FUEL: u64 = 20_000_000;
 
+/// The parser can recurse once for each token, and `check` runs in no process of its own.
+const MAX_CHECKED_TOKENS: usize = 2000;
+
 /// Reads a template that another includes.
 pub type Loader = Box<dyn Fn(&str) -> anyhow::Result<String> + Send + Sync>;
 
@@ -72,8 +75,13 @@ pub fn expand_here(
     contained(render).map_err(|error| anyhow!(error))
 }
 
-/// It only parses. Compiling would compute the template's constants, which can be of any size.
+/// It only parses. Compiling would compute the template's constants, which can be of any size. What is wrong with a long
+/// template shows when it is rendered.
 pub fn check(name: &str, template: &str) -> anyhow::Result<()> {
+    let tokens = minijinja::machinery::tokenize(template, false, Default::default());
+    if tokens.map_while(Result::ok).nth(MAX_CHECKED_TOKENS).is_some() {
+        return Ok(());
+    }
     let parse = || {
         minijinja::machinery::parse(template, name, Default::default())
             .map(drop)
@@ -91,7 +99,17 @@ fn explain(error: &Error) -> String {
         ErrorKind::WriteFailure => format!("its output is larger than {} MiB", MAX_OUTPUT_BYTES >> 20),
         kind => format!("{kind}{}", error.detail().map(|detail| format!(": {detail}")).unwrap_or_default()),
     };
-    format!("{}:{}: {cause}", error.name().unwrap_or("template"), error.line().unwrap_or(1))
+    // It can quote a value of any size.
+    format!("{:.1024}:{}: {cause:.16384}", error.name().unwrap_or("template"), error.line().unwrap_or(1))
+}
+
+/// Whether it may read other files. It looks for words, as this matters most for a template that is broken.
+pub fn may_include(template: &str) -> bool {
+    let is_such_a_tag = |tag: &str| {
+        let tag = tag.trim_start_matches(['-', '+']).trim_start();
+        ["include", "import", "from", "extends"].iter().any(|word| tag.starts_with(word))
+    };
+    template.split("{%").skip(1).any(is_such_a_tag)
 }
 
 fn invalid(error: impl std::fmt::Display) -> Error {

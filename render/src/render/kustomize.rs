@@ -13,7 +13,7 @@ use spokesync_proto::Digest;
 use spokesync_runtime::to_yaml;
 use tokio::task::block_in_place;
 
-use super::{MAX_OUTPUT_BYTES, Work, manifests, within_deadline};
+use super::{MAX_OUTPUT_BYTES, Work, manifests, retarget::Retargeted, within_deadline};
 use crate::{
     Artifact,
     artifact::{parent, prefix},
@@ -35,18 +35,21 @@ impl Work<'_> {
         if bases.is_empty() && objects.is_empty() {
             return Ok(Vec::new());
         }
+        let namespace = &self.request.recipe.component.target_namespace;
+        let retargeted = match (kustomization_files(artifact, &folder).next(), namespace) {
+            (Some(file), Some(namespace)) => block_in_place(|| Retargeted::of(artifact, file, namespace))?,
+            _ => None,
+        };
         // Both are temporary folders, and so side by side.
-        let root = format!("../{}/", artifact.root().file_name().unwrap_or_default().display());
+        let root = format!("{}{}/", if retargeted.is_some() { "" } else { "../" }, folder_name(artifact).display());
         let resources = Vec::from_iter(bases.iter().map(|base| format!("{root}{base}")));
-        let kustomization =
-            json!({"resources": resources, "namespace": self.request.recipe.component.target_namespace});
-        let built = self.build(kustomization, &objects).await.map_err(|error| {
+        let kustomization = json!({"resources": resources, "namespace": namespace});
+        let built = self.build(kustomization, &objects, retargeted).await.map_err(|error| {
             match error.is::<super::Failure>() {
                 true => error,
                 false => anyhow::anyhow!(
                     format!("{error:#}")
-                        .replace(&root, "")
-                        .replace(&format!("{}/", artifact.root().display()), "")
+                        .replace(&format!("{}/", artifact.root().display()), "").replace(&root, "")
                 ),
             }
         })?;
@@ -67,10 +70,10 @@ impl Work<'_> {
             json!({"patch": patch, "target": target.as_ref().map(literal)})
         };
         let kustomization = json!({"resources": [], "patches": Vec::from_iter(patches.iter().map(entry)), "sortOptions": {"order": "fifo"}});
-        Ok(named(self.build(kustomization, objects).await?, "the patched objects"))
+        Ok(named(self.build(kustomization, objects, None).await?, "the patched objects"))
     }
 
-    async fn build(&self, mut kustomization: Value, objects: &[Object]) -> anyhow::Result<Vec<Object>> {
+    async fn build(&self, mut kustomization: Value, objects: &[Object], retargeted: Option<Retargeted<'_>>) -> anyhow::Result<Vec<Object>> {
         let text =
             String::from_iter(objects.iter().map(|object| format!("---\n{}\n", to_yaml(&object.object))));
         if let Some(resources) = kustomization["resources"].as_array_mut().filter(|_| !objects.is_empty()) {
@@ -81,6 +84,9 @@ impl Work<'_> {
             let folder = scratch()?;
             fs::write(folder.path().join(FILE_NAMES[0]), &kustomization)?;
             fs::write(folder.path().join(OBJECTS), &text)?;
+if let Some(retargeted) = &retargeted {
+    block_in_place(|| retargeted.lay_out(&folder.path().join(folder_name(retargeted.artifact))))?;
+}
             let mut program = Program::new("kustomize", folder.path())?;
             program.command.args(["build", "--load-restrictor=LoadRestrictionsNone", "."]);
             let output = within_deadline("kustomize", async {
@@ -100,6 +106,10 @@ impl Work<'_> {
             .await?;
         block_in_place(|| yaml::objects("the output of kustomize", &output))
     }
+}
+
+fn folder_name(artifact: &Artifact) -> &std::ffi::OsStr {
+    artifact.root().file_name().unwrap_or_default()
 }
 
 /// kustomize quotes patches and literals whole, and they may be a Secret's.

@@ -6,11 +6,12 @@ mod clauses;
 mod expander;
 mod get;
 mod helm;
-mod jinja;
+pub(crate) mod jinja;
 mod kustomize;
 mod manifests;
 mod memo;
 mod phases;
+mod retarget;
 mod sandbox;
 mod scope;
 mod status;
@@ -259,7 +260,8 @@ pub fn footprint(stage: &Stage, source: &Snapshot) -> Digest {
         }
         Stage { kustomize: Some(kustomize), .. } => own(&kustomize.path),
         Stage { manifests: Some(files), .. } => own(&files.path),
-        // A template can include any file.
+        Stage { jinja: Some(files), .. } if files.inline.is_empty() => own(&files.path),
+        Stage { jinja: Some(files), .. } if !jinja::may_include(&files.inline) => Digest::default(),
         _ => own(""),
     }
 }
@@ -283,7 +285,9 @@ pub fn inspect(stage: &Stage, source: Option<&Snapshot>) -> anyhow::Result<()> {
             check("inline", &template.inline)
         }
         Stage { manifests: Some(own), .. } if !own.inline.is_empty() => {
-            crate::yaml::objects("inline", own.inline.as_bytes()).map(drop)
+            budget::within_now(budget::TENANT_BYTES, || {
+                crate::yaml::objects("inline", own.inline.as_bytes()).map(drop)
+            })
         }
         Stage { jinja, manifests, .. } => {
             files()?.find("", jinja.iter().chain(manifests).next().map_or("", |own| &own.path)).map(drop)

@@ -77,6 +77,16 @@ impl Timing {
         Ok(timing)
     }
 
+    /// A chart is installed as Helm would, which takes no notice of Argo CD. But what is meant for a deletion must
+    /// not run at an install.
+    pub fn in_a_chart(marks: &Marks) -> anyhow::Result<Self> {
+        let deletion = marks.items(ARGO_HOOK).find(|word| ["PreDelete", "PostDelete"].contains(word));
+        if let (Some(word), None) = (deletion, marks.annotation(annotation::HELM_HOOK)) {
+            bail!("{ARGO_HOOK}: {word} cannot be honoured in a chart; add {}", annotation::HELM_HOOK);
+        }
+        Ok(Self::default())
+    }
+
     pub fn is_hook(&self) -> bool {
         !self.phases.is_empty()
     }

@@ -312,3 +312,21 @@ fn options_and_the_marks_of_flux_and_helm_become_annotations() {
     );
     assert!(whole.unwrap().unit.clauses().all(|clause| clause.create_only));
 }
+
+#[test]
+fn no_template_overflows_the_stack_of_its_check_or_swells_its_error() {
+    for depth in [1990, 1_000_000] {
+        assert!(jinja::check("t", &format!("{{{{ {}1 }}}}", "-".repeat(depth))).is_ok());
+    }
+    assert!(jinja::check("t", "{{ 1 + }}").is_err());
+    let error = jinja::expand_here("t", "{% include 'x' * 1000000 %}", &json!({}), None).unwrap_err();
+    assert!(error.to_string().len() < 20_000);
+}
+
+#[test]
+fn what_argo_cd_would_run_at_a_deletion_is_refused_in_a_chart() {
+    let timing = |annotations| phases::Timing::in_a_chart(&parse(&format!("annotations: {{{annotations}}}")));
+    assert!(timing("argocd.argoproj.io/hook: PostDelete").unwrap_err().to_string().contains("PostDelete"));
+    assert!(timing("argocd.argoproj.io/hook: PostDelete, helm.sh/hook: post-delete").is_ok());
+    assert!(!timing("argocd.argoproj.io/hook: Sync").unwrap().is_hook());
+}

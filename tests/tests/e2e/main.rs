@@ -23,6 +23,7 @@ mod kubelet;
 mod kubestellar;
 mod limits;
 mod link;
+mod losses;
 mod monitoring;
 mod packages;
 mod patterns;

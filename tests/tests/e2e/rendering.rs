@@ -438,3 +438,17 @@ fn a_charts_crds_and_hooks_can_be_left_out_and_a_failed_hook_goes_if_it_asks_to(
     s.expect_delivery("d", "HookFailed", "Job.batch/NS/check");
     s.east.expect_gone("jobs/NS/check");
 }
+
+#[test]
+fn a_kustomizations_replacements_see_the_target_namespace_as_under_flux() {
+    let s = Scenario::start();
+    let copy = "{source: {kind: ConfigMap, fieldPath: metadata.namespace}, targets: [{select: {kind: ConfigMap}, fieldPaths: [data.key]}]}";
+    let _git = s.repository(&[
+        ("base/a.yaml", &config_map("a", "unset")),
+        ("base/kustomization.yaml", "resources: [a.yaml]"),
+        ("apps/shop/copy.yaml", copy),
+        ("apps/shop/kustomization.yaml", "{namespace: other, resources: [../../base], replacements: [{path: copy.yaml}]}"),
+    ]);
+    s.delivery("d", &component("c", "{sourceRef: {name: git}, kustomize: {path: apps/shop}}", ""), "");
+    s.east.expect_value("a", "NS");
+}

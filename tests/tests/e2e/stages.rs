@@ -42,6 +42,8 @@ fn a_get_is_followed_on_its_cluster_and_what_waits_for_it_keeps_its_objects() {
     s.restart_hub();
     s.settle();
     assert_eq!(s.deeds(), ["created renamed"]);
+s.east.delete("configmaps/NS/late");
+s.east.expect_value("late", "hola");
     s.east.config_map("of-east", "again");
     s.east.expect_value("late", "again");
     s.east.expect_gone("configmaps/NS/early");

@@ -313,3 +313,29 @@ fn a_tenant_can_neither_reserve_anothers_object_nor_break_the_watch_of_its_kind(
     s.east.expect_value("b", "one");
     s.east.expect_gone("configmaps/NS/a");
 }
+
+#[test]
+fn a_tenants_objects_go_before_the_roles_that_the_same_label_selects() {
+    let s = Scenario::start();
+    s.east.kubectl("create namespace NS");
+    grant(&s, "");
+    let rbac = |kind: &str, rest: &str| format!("{{apiVersion: rbac.authorization.k8s.io/v1, kind: {kind}, metadata: {{name: t}}, {rest}}}\n");
+    let role = rbac("Role", "rules: [{apiGroups: [''], resources: [configmaps], verbs: ['*']}]");
+    let binding = rbac("RoleBinding", "roleRef: {kind: Role, name: t}, subjects: [{kind: ServiceAccount, name: spokesync-tenant, namespace: NS}]");
+    s.delivery("roles", &with(&[&role, &binding]), "");
+    s.expect_compliant("roles");
+    let stages = ["a", "b", "c"].map(|name| inline(&[&config_map(name, "one")])).join(", ");
+    deliver(&s, "d", &component("c", &stages, ""), "");
+    s.hub.expect_reason(D, "Compliant", "");
+    s.hub.kubectl("label wec east side-");
+    s.east.expect_gone("roles/NS/t");
+    assert_eq!(s.east.kubectl("--namespace NS get configmaps --output=name"), "");
+}
+
+#[test]
+fn a_tenants_small_template_with_a_vast_result_is_refused_while_it_is_parsed() {
+    let s = start(&[]);
+    let rows = r#"{"apiVersion":"v1","kind":"ConfigMap","metadata":{"name":"a"},"rows":[{{ '{"a":1},' * 400000 }}1]}"#;
+    deliver(&s, "d", &component("c", &json!({"jinja": {"inline": rows}}).to_string(), ""), "");
+    s.hub.expect_reason(D, "RenderFailed", "more than 128 MiB of memory");
+}

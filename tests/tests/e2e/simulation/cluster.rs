@@ -55,6 +55,8 @@ pub struct Cluster {
     /// With watches that overtake each other, the hub can want something for a moment that nobody ever did. So only
     /// removals are counted.
     pub has_deliveries: bool,
+    /// A tenant may write this object, and must write `tenants`.
+    pub shared_with_tenants: Option<&'static str>,
     /// Each hook that has run, with its version and the life of its Delivery.
     pub hooks: BTreeSet<(String, u64, String)>,
     ledger: Ledger,
@@ -185,7 +187,9 @@ impl Cluster {
         let name = &*key.name;
         assert!(!name.starts_with("foreign"), "{name} is foreign, and was written to");
         self.writes += 1;
-        assert_eq!(identity.is_some(), name == "tenants", "{name} was written with the wrong rights");
+        let has_its_rights =
+            identity.is_some() == (name == "tenants") || self.shared_with_tenants == Some(name);
+        assert!(has_its_rights, "{name} was written with the wrong rights");
         let (found, allowance) =
             (self.objects.get(name).map(raw), self.allowances.entry(name.into()).or_default());
         let may_roll_back = self.may_roll_back;

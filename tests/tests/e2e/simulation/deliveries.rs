@@ -15,7 +15,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use spokesync_render::{Limits, fetch::Snapshot};
 
 use super::{
     CLUSTERS, Placed, World,
@@ -25,7 +24,7 @@ use super::{
 
 /// They are in the folder of `base` or of `app`, or in neither.
 const ROVERS: [&str; 3] = ["a", "b", "c"];
-const FACADE: &str = "boxes.example.org";
+pub const FACADE: &str = "boxes.example.org";
 const LAST_PACKAGE: u64 = 4;
 
 #[derive(Default)]
@@ -42,24 +41,24 @@ pub struct Author {
     rollout: Value,
 }
 
-fn object(name: &str, version: impl ToString, annotations: Value) -> String {
+pub fn object(name: &str, version: impl ToString, annotations: Value) -> String {
     let data = json!({"version": version.to_string(), "fixed": "yes"});
     json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "annotations": annotations}, "data": data}).to_string()
 }
 
-fn inline(objects: &[&str]) -> Value {
+pub fn inline(objects: &[&str]) -> Value {
     json!([{"manifests": {"inline": Vec::from_iter(objects.iter().map(|name| object(name, 1, json!({})))).join("\n")}}])
 }
 
-fn folder(source: &str, path: &str) -> Value {
+pub fn folder(source: &str, path: &str) -> Value {
     json!({"sourceRef": {"name": source}, "manifests": {"path": path}, "substitute": true})
 }
 
-fn component(name: &str, stages: Value) -> Value {
+pub fn component(name: &str, stages: Value) -> Value {
     json!({"name": name, "targetNamespace": "shop", "stages": stages})
 }
 
-fn deliver(hub: &mut Side, name: &str, mut spec: Value) {
+pub fn deliver(hub: &mut Side, name: &str, mut spec: Value) {
     if hub.store.get("deliveries", name).is_some_and(is_deleting) {
         return;
     }
@@ -73,7 +72,7 @@ fn living<'a>(hub: &'a Side, resource: &str, name: &str) -> Option<&'a Value> {
     hub.store.get(resource, name).filter(|object| !is_deleting(object))
 }
 
-fn reconcile(hub: &mut Side, resource: &str, name: &str, random: &mut Rng) {
+pub fn reconcile(hub: &mut Side, resource: &str, name: &str, random: &mut Rng) {
     if living(hub, resource, name).is_some() {
         let annotations = json!({"spokesync.io/reconcile-at": random.u64(..).to_string()});
         hub.write(resource, name, Some(json!({"metadata": {"annotations": annotations}})));
@@ -112,10 +111,7 @@ impl Author {
                 .map(|(name, folder)| (format!("{}/{name}.yaml", place(folder)), own(folder, name))),
         );
         files.extend(self.broken.iter().map(|folder| (format!("{folder}/broken.yaml"), "kind: [".into())));
-        let files =
-            files.into_iter().map(|(path, text)| (path, text.into_bytes())).collect::<BTreeMap<_, _>>();
-        hub.head = Snapshot::of_files(&files.into(), "", Limits::default()).unwrap();
-        hub.head.revision = format!("main@sha1:{version}");
+        hub.commit(version, files);
         trace!("commit {version}: {:?}, broken: {:?}", self.rovers, self.broken);
     }
 
@@ -165,7 +161,7 @@ impl Author {
         }
     }
 
-    fn toggle_grant(hub: &mut Side) {
+    pub fn toggle_grant(hub: &mut Side) {
         let spec =
             json!({"namespaceSelectors": [{"matchLabels": {"tenant": "yes"}}], "clusterSelectors": [{}]});
         hub.write(
@@ -267,6 +263,20 @@ impl Author {
     }
 }
 
+/// Each instance delivers the object `boxed`.
+pub fn offer_boxes(hub: &mut Side) {
+    hub.write(
+        "packages",
+        "system/box",
+        Some(json!({"spec": {"family": "box", "version": "1.0.0", "stages": inline(&["boxed"])}})),
+    );
+    let facade = json!({
+        "group": "example.org", "names": {"kind": "Box", "plural": "boxes"}, "simpleSchema": {"spec": {"size": "integer"}},
+        "delivery": {"clusterSelectors": [{}]}, "component": {"targetNamespace": "shop"}, "packageRef": {"name": "box"},
+    });
+    hub.write("facades", FACADE, Some(json!({"spec": facade})));
+}
+
 fn package_version(hub: &Side) -> u64 {
     let name = &hub.store.get("deliveries", "system/stepwise").unwrap()["spec"]["components"][0]["packageRef"]
         ["name"];
@@ -346,16 +356,7 @@ impl World {
             hub.write("packages", &format!("system/v{version}"), Some(json!({"spec": spec})));
         }
         Author::set_package(hub, 1);
-        hub.write(
-            "packages",
-            "system/box",
-            Some(json!({"spec": {"family": "box", "version": "1.0.0", "stages": inline(&["boxed"])}})),
-        );
-        let facade = json!({
-            "group": "example.org", "names": {"kind": "Box", "plural": "boxes"}, "simpleSchema": {"spec": {"size": "integer"}},
-            "delivery": {"clusterSelectors": [{}]}, "component": {"targetNamespace": "shop"}, "packageRef": {"name": "box"},
-        });
-        hub.write("facades", FACADE, Some(json!({"spec": facade})));
+        offer_boxes(hub);
         hub.write("namespaces", "team", Some(json!({"metadata": {"labels": {"tenant": "yes"}}})));
         Author::toggle_grant(hub);
         deliver(hub, "team/own", json!({"components": [component("c", inline(&["tenants"]))]}));

@@ -12,7 +12,7 @@ use spokesync_hub::state::{
     Watched, Write,
 };
 use spokesync_proto::{Picture, wire::Orders};
-use spokesync_render::{fetch::Snapshot, render::Renderer};
+use spokesync_render::{Limits, fetch::Snapshot, render::Renderer};
 use spokesync_runtime::{
     ApiError, RawObject, ResourceType,
     discovery::Served,
@@ -48,7 +48,7 @@ pub struct Process {
     catching_up: Option<(Vec<Watched>, u64)>,
     /// They are answered in any order.
     pub calls: Vec<Action>,
-    /// Fetches that have read the repository, and have yet to end.
+    /// Fetches that have read the repository, and have yet to end; and failures to catch up.
     pub fetches: Vec<Input>,
     pub pictures: BTreeMap<String, (Picture, Orders)>,
 }
@@ -62,6 +62,8 @@ pub struct Side {
     /// The head of the one repository.
     pub head: Snapshot,
     pub git_is_down: bool,
+    /// So many of the next attempts to catch up fail.
+    pub failing_rounds: u32,
 }
 
 fn merge(target: &mut Value, patch: Value) {
@@ -132,6 +134,12 @@ impl Process {
 }
 
 impl Side {
+    /// Makes these files, each a path and its text, the head of the repository.
+    pub fn commit(&mut self, number: u64, files: impl IntoIterator<Item = (String, String)>) {
+        let files = BTreeMap::from_iter(files.into_iter().map(|(path, text)| (path, text.into_bytes())));
+        self.head = Snapshot::of_files(&files.into(), "", Limits::default()).unwrap();
+        self.head.revision = format!("main@sha1:{number}");
+    }
     pub fn start(&mut self, deletion_brake: u64, now: Now) {
         let settings = Settings {
             namespace: "system".into(),
@@ -248,6 +256,10 @@ impl Side {
                 }
                 Action::Follow(feed, query) => {
                     process.follow(&self.store, Watched::Feed(feed), WatchId::default(), query)
+                }
+                Action::CatchUp(_) if self.failing_rounds > 0 => {
+                    self.failing_rounds -= 1;
+                    process.fetches.push(Input::CaughtUp(Err("the API server is busy".into())));
                 }
                 Action::CatchUp(probes) => {
                     process.catching_up =

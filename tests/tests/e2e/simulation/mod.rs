@@ -14,6 +14,7 @@ mod cluster;
 mod deliveries;
 mod hub;
 mod rollout;
+mod stories;
 mod user;
 
 use std::{
@@ -26,7 +27,7 @@ use std::{
 use fastrand::Rng;
 use serde_json::{Value, json};
 use spokesync_agent::state::Operation;
-use spokesync_hub::state::{AgentFacts, Input, Now, Report, admit, holdings};
+use spokesync_hub::state::{Input, Now, Report, admit, agent_facts};
 use spokesync_proto::{
     Sender,
     wire::{AgentFrame, HubFrame},
@@ -127,7 +128,8 @@ struct World {
 impl World {
     /// Returns the numbers of edits, faults, writes and rollbacks.
     fn run(seed: u64, mode: Mode) -> [u64; 4] {
-        let mut world = Self::new(seed, mode);
+        let mut world = Self::new(seed);
+        world.begin(mode);
         let (mut edits, mut faults) = (0, 0);
         for _ in 0..3 {
             // Calm rounds reach states that stormy ones never get to.
@@ -168,7 +170,7 @@ impl World {
         ]
     }
 
-    fn new(seed: u64, mode: Mode) -> Self {
+    fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         let (user, wanted, hub, clusters, streams) = Default::default();
         let (now, deletion_brake) = (
@@ -204,17 +206,18 @@ impl World {
             );
             cluster.put(ADOPTED, Some(json!({})));
         }
+        world
+    }
+
+    fn begin(&mut self, mode: Mode) {
         match mode {
             Mode::Policies => {
-                POLICIES
-                    .iter()
-                    .for_each(|name| world.user.set_policy(&mut world.hub, name, &mut world.random));
-                (0..10).for_each(|_| world.edit());
+                POLICIES.iter().for_each(|name| self.user.set_policy(&mut self.hub, name, &mut self.random));
+                (0..10).for_each(|_| self.edit());
             }
-            Mode::Rollouts => world.begin_rollouts(),
-            Mode::Deliveries => world.begin_deliveries(),
+            Mode::Rollouts => self.begin_rollouts(),
+            Mode::Deliveries => self.begin_deliveries(),
         }
-        world
     }
 
     fn edit(&mut self) {
@@ -251,8 +254,9 @@ impl World {
 
     fn fault(&mut self) {
         let (index, name) = (self.random.usize(..2), self.random.choice(NAMES).unwrap());
-        match self.random.u32(..if self.author.is_some() { 12 } else { 8 }) {
+        match self.random.u32(..if self.author.is_some() { 13 } else { 8 }) {
             8 => self.hub.git_is_down ^= true,
+            12 => self.hub.failing_rounds = 1,
             9..12 => {
                 let kinds = [
                     "deliveries",
@@ -311,12 +315,7 @@ impl World {
                 hub.pictures.remove(CLUSTERS[index]);
                 self.streams[index] =
                     Some(Stream { sender: Sender::new(&hello), down: VecDeque::new(), up: VecDeque::new() });
-                let agent = AgentFacts {
-                    instance: hello.instance,
-                    protocol_version: hello.protocol_version,
-                    holdings: holdings(hello.holdings.unwrap()),
-                    ..AgentFacts::default()
-                };
+                let agent = agent_facts(&hello);
                 self.tell_hub(Input::Connected(CLUSTERS[index].parse().unwrap(), agent));
             }
             _ => {}

@@ -1,0 +1,46 @@
+//! Flux sets `targetNamespace` in the kustomization itself. An overlay gives the same result, unless the
+//! kustomization's own `replacements` copy a namespace. For such a one, an edited copy stands in a tree of links
+//! to the artifact, which other renders share.
+
+use std::{fs, io, os::unix::fs::symlink, path::Path};
+
+use serde_json::Value;
+use spokesync_runtime::to_yaml;
+
+use crate::{Artifact, yaml};
+
+pub struct Retargeted<'a> {
+    pub artifact: &'a Artifact,
+    /// Of the kustomization, in the artifact.
+    path: String,
+    text: String,
+}
+
+impl<'a> Retargeted<'a> {
+    /// `None` where an overlay will do.
+    pub fn of(artifact: &'a Artifact, path: String, namespace: &str) -> anyhow::Result<Option<Self>> {
+        let documents = yaml::documents(&path, &artifact.read(&path)?)?;
+        let may_copy_it = |own: &Value| ["replacements", "transformers", "vars"].iter().any(|field| own.get(field).is_some());
+        Ok(documents.into_iter().map(|(_, own)| own).find(may_copy_it).map(|mut kustomization| {
+            kustomization["namespace"] = namespace.into();
+            Self { artifact, path, text: to_yaml(&kustomization) }
+        }))
+    }
+
+    /// Makes `root` look like the artifact, but for the kustomization.
+    pub fn lay_out(&self, root: &Path) -> io::Result<()> {
+        let (mut original, mut copy) = (self.artifact.root().to_owned(), root.to_owned());
+        for part in self.path.split('/') {
+            fs::create_dir(&copy)?;
+            for entry in fs::read_dir(&original)? {
+                let name = entry?.file_name();
+                if name != part {
+                    symlink(original.join(&name), copy.join(&name))?;
+                }
+            }
+            original.push(part);
+            copy.push(part);
+        }
+        fs::write(copy, &self.text)
+    }
+}
