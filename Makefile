@@ -27,7 +27,7 @@ chaos: programs
 # The real cores in a simulated world. SEEDS is a count, or a range such as 41..42.
 SEEDS ?= 10000
 simulate:
-	SEEDS=$(SEEDS) cargo test --locked --workspace --test e2e simulation -- --nocapture
+	SEEDS=$(SEEDS) cargo test --locked --profile simulation --workspace --test e2e simulation_of -- --nocapture
 
 lint:
 	cargo fmt --all --check

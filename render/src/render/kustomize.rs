@@ -41,7 +41,8 @@ impl Work<'_> {
             _ => None,
         };
         // Both are temporary folders, and so side by side.
-        let root = format!("{}{}/", if retargeted.is_some() { "" } else { "../" }, folder_name(artifact).display());
+        let root =
+            format!("{}{}/", if retargeted.is_some() { "" } else { "../" }, folder_name(artifact).display());
         let resources = Vec::from_iter(bases.iter().map(|base| format!("{root}{base}")));
         let kustomization = json!({"resources": resources, "namespace": namespace});
         let built = self.build(kustomization, &objects, retargeted).await.map_err(|error| {
@@ -49,7 +50,8 @@ impl Work<'_> {
                 true => error,
                 false => anyhow::anyhow!(
                     format!("{error:#}")
-                        .replace(&format!("{}/", artifact.root().display()), "").replace(&root, "")
+                        .replace(&format!("{}/", artifact.root().display()), "")
+                        .replace(&root, "")
                 ),
             }
         })?;
@@ -73,7 +75,12 @@ impl Work<'_> {
         Ok(named(self.build(kustomization, objects, None).await?, "the patched objects"))
     }
 
-    async fn build(&self, mut kustomization: Value, objects: &[Object], retargeted: Option<Retargeted<'_>>) -> anyhow::Result<Vec<Object>> {
+    async fn build(
+        &self,
+        mut kustomization: Value,
+        objects: &[Object],
+        retargeted: Option<Retargeted<'_>>,
+    ) -> anyhow::Result<Vec<Object>> {
         let text =
             String::from_iter(objects.iter().map(|object| format!("---\n{}\n", to_yaml(&object.object))));
         if let Some(resources) = kustomization["resources"].as_array_mut().filter(|_| !objects.is_empty()) {
@@ -84,9 +91,9 @@ impl Work<'_> {
             let folder = scratch()?;
             fs::write(folder.path().join(FILE_NAMES[0]), &kustomization)?;
             fs::write(folder.path().join(OBJECTS), &text)?;
-if let Some(retargeted) = &retargeted {
-    block_in_place(|| retargeted.lay_out(&folder.path().join(folder_name(retargeted.artifact))))?;
-}
+            if let Some(retargeted) = &retargeted {
+                block_in_place(|| retargeted.lay_out(&folder.path().join(folder_name(retargeted.artifact))))?;
+            }
             let mut program = Program::new("kustomize", folder.path())?;
             program.command.args(["build", "--load-restrictor=LoadRestrictionsNone", "."]);
             let output = within_deadline("kustomize", async {

@@ -20,7 +20,9 @@ impl<'a> Retargeted<'a> {
     /// `None` where an overlay will do.
     pub fn of(artifact: &'a Artifact, path: String, namespace: &str) -> anyhow::Result<Option<Self>> {
         let documents = yaml::documents(&path, &artifact.read(&path)?)?;
-        let may_copy_it = |own: &Value| ["replacements", "transformers", "vars"].iter().any(|field| own.get(field).is_some());
+        let may_copy_it = |own: &Value| {
+            ["replacements", "transformers", "vars"].iter().any(|field| own.get(field).is_some())
+        };
         Ok(documents.into_iter().map(|(_, own)| own).find(may_copy_it).map(|mut kustomization| {
             kustomization["namespace"] = namespace.into();
             Self { artifact, path, text: to_yaml(&kustomization) }

@@ -37,7 +37,7 @@ fn stages_go_in_order_pruning_waits_for_readiness_and_removal_goes_in_reverse() 
     s.expect_delivery("d", "Timeout", "ConfigMap/NS/gate: readyIf does not hold: no such key: open");
     open(&s, "never");
     s.expect_delivery("d", "Unhealthy", "failedIf holds");
-    assert_eq!(s.deeds(), ["created gate"]);
+    s.expect_deeds(&["created gate"]);
     open(&s, "yes");
     s.expect_compliant("d");
     s.east.expect_value("old", "one");
@@ -48,7 +48,7 @@ fn stages_go_in_order_pruning_waits_for_readiness_and_removal_goes_in_reverse() 
     s.hub.expect("workloadclusters/east", "status: {units: [{reason: Timeout}]}");
     s.restart_agent(0);
     s.settle();
-    assert_eq!(s.deeds(), [""; 0]);
+    s.expect_deeds(&[]);
     open(&s, "yes");
     s.east.expect_gone("configmaps/NS/old");
     s.hub.expect(
@@ -62,7 +62,7 @@ fn stages_go_in_order_pruning_waits_for_readiness_and_removal_goes_in_reverse() 
     s.east.expect_value("gate", "new");
     s.east.patch("configmaps/NS/new", "metadata: {finalizers: null}");
     s.hub.expect_gone(&s.own("deliveries", "d"));
-    assert_eq!(s.deeds(), ["created new", "deleted old", "deleted new", "deleted gate"]);
+    s.expect_deeds(&["created new", "deleted old", "deleted new", "deleted gate"]);
 }
 
 #[test]
@@ -90,10 +90,14 @@ fn dependants_start_after_their_dependencies_and_go_before_them() {
     s.expect_delivery("base", "Deleting", "Delivery app depends on it");
     s.hub.delete(&s.own("deliveries", "app"));
     s.hub.expect_gone(&s.own("deliveries", "base"));
-    assert_eq!(
-        s.deeds(),
-        ["created gate", "created second", "created app", "deleted app", "deleted second", "deleted gate"]
-    );
+    s.expect_deeds(&[
+        "created gate",
+        "created second",
+        "created app",
+        "deleted app",
+        "deleted second",
+        "deleted gate",
+    ]);
 }
 
 #[test]
@@ -112,7 +116,7 @@ fn a_failed_component_stops_its_siblings_or_with_continue_on_error_only_its_depe
     s.delivery("d", &components, "continueOnError: true");
     s.east.expect_value("sibling", "one");
     s.settle();
-    assert_eq!(s.deeds(), ["created sibling"]);
+    s.expect_deeds(&["created sibling"]);
 }
 
 #[test]
@@ -226,7 +230,7 @@ fn drift_is_corrected_reported_or_left_and_a_suspension_stops_everything() {
     s.hub.patch(&s.own("deliveries", "d"), "spec: {drift: {mode: Disabled}}");
     s.expect_compliant("d");
     s.settle();
-    assert_eq!(s.deeds(), [""; 0]);
+    s.expect_deeds(&[]);
     s.east.expect_value("b", "mine");
     s.hub.patch(&s.own("deliveries", "d"), "spec: {drift: {mode: Correct}}");
     s.east.expect_value("a", "one");
@@ -310,7 +314,8 @@ fn a_dry_run_changes_nothing_and_options_decide_what_is_replaced_kept_or_left() 
     }
     s.hub.delete(&s.own("deliveries", "d"));
     s.hub.expect_gone(&s.own("deliveries", "d"));
-    assert!(s.east.get("configmaps/NS/sealed").is_null() && s.deeds().contains(&"released kept".into()));
+    s.settle();
+assert!(s.east.get("configmaps/NS/sealed").is_null() && s.deeds().contains(&"released kept".into()));
 }
 
 #[test]
@@ -336,7 +341,7 @@ fn a_workload_is_stamped_anew_when_a_config_map_or_secret_that_it_uses_changes()
     s.east.patch("secrets/NS/local", "metadata: {labels: {no: change}}");
     s.restart_agent(0);
     s.settle();
-    assert_eq!(s.deeds(), [""; 0]);
+    s.expect_deeds(&[]);
     generation(&s, 3);
 }
 
@@ -387,7 +392,8 @@ fn what_a_component_loses_stays_while_a_sibling_cannot_be_rendered_or_it_is_susp
     let moved =
         [component("new", &maps("a b", "two"), "suspend: true"), component("other", &maps("c", "one"), "")];
     s.delivery("d", &moved.join(", "), "");
-    assert!(s.fleet.cli("wait delivery/d").unwrap().contains("but component new is suspended"));
+    s.hub.expect("workloadclusters/east", "status: {blockedRemovals: {objects: [{name: b}]}}");
+    assert!(s.fleet.cli("wait delivery/d --timeout 1s").is_err());
     s.settle();
     s.delivery("d", &moved[0], "");
     s.expect_delivery("d", "RemovalBlocked", "/d/new is suspended, and may want its objects");

@@ -79,7 +79,7 @@ fn a_facade_serves_its_kind_upgrades_it_and_lets_no_schema_change_harm_an_instan
     s.hub.expect(CRD, "metadata: {generation: 1}");
     s.restart_hub();
     s.settle();
-    assert_eq!(s.deeds(), ["created a", "updated a"]);
+    s.expect_deeds(&["created a", "updated a"]);
 
     with(&s, &format!("{size}, colour: 'string | default=\"red\"'"));
     s.hub.expect(a, "spec: {colour: red}");
@@ -147,7 +147,7 @@ fn a_deleted_facade_serves_its_instances_to_their_end_and_takes_no_new_one() {
     s.hub.delete(a);
     s.hub.delete(late);
     [FACADE, CRD].iter().for_each(|object| s.hub.expect_gone(object));
-    assert_eq!(s.deeds(), ["created a", "updated a", "deleted a"]);
+    s.expect_deeds(&["created a", "updated a", "deleted a"]);
 }
 
 #[test]

@@ -137,6 +137,15 @@ impl Scenario {
         lines.filter_map(deed).filter(|deed| !deed.ends_with(" marker")).collect()
     }
 
+    /// An agent logs a deed only after the cluster shows it.
+    #[track_caller]
+    pub fn expect_deeds(&self, wanted: &[&str]) {
+        eventually(|| {
+            let deeds = self.deeds();
+            (deeds == wanted).then_some(()).ok_or_else(|| format!("{deeds:?} should be {wanted:?}"))
+        });
+    }
+
     pub fn runs(&self, program: &str) -> f64 {
         self.hub_process.metric(&format!("spokesync_hub_program_runs_total{{program=\"{program}\"}}"))
     }

@@ -101,6 +101,8 @@ fn a_revoked_cluster_keeps_its_workloads_stops_writing_and_can_join_anew() {
 
     fs::write(&file, s.fleet.token("")).unwrap();
     s.east.expect_value("a", "one");
+    s.hub.expect("workloadclusters/east", "status: {heldDeletions: {count: 1}}");
+    s.fleet.cli("confirm east --yes").unwrap();
     s.east.expect_gone("configmaps/NS/b");
 }
 

@@ -305,5 +305,5 @@ fn a_ledger_in_pages_survives_a_restart_and_a_full_store_blocks_no_removal() {
     s.restart_agent(0);
     s.settle();
     count(&s, 150);
-    assert_eq!(s.deeds(), [""; 0]);
+    s.expect_deeds(&[]);
 }

@@ -132,7 +132,7 @@ fn a_chart_is_pinned_by_its_digest_and_a_package_that_makes_no_sense_says_why() 
     s.restart_hub();
     s.expect_reason("packages", "web", "ArtifactUnavailable", "it no longer has the content that 1.0.0 had");
     s.settle();
-    assert_eq!(s.deeds(), ["created web"]);
+    s.expect_deeds(&["created web"]);
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn each_cluster_is_upgraded_from_what_was_last_ready_there_one_ready_hop_at_a_ti
     s.east.expect_value("app", "v1");
     s.east.patch("configmaps/NS/db", "data: {open: x}");
     s.expect_compliant("d");
-    assert_eq!(s.deeds(), ["updated db", "updated app"]);
+    s.expect_deeds(&["updated db", "updated app"]);
 
     version(&s, 4, "requiredAPIs: [example.com/v1/Gear]");
     deliver(&s, "v4", "");

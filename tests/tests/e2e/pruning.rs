@@ -2,7 +2,7 @@
 
 use crate::scenario::{CONFIG_MAPS, Scenario};
 
-const RELEASED: &str = "metadata: {labels: null, deletionTimestamp: null}";
+const RELEASED: &str = "metadata: {labels: {spokesync.io/managed: '~left-'}, deletionTimestamp: null}";
 
 #[test]
 fn an_object_that_was_there_is_adopted_and_later_left_in_place() {
@@ -82,7 +82,7 @@ fn a_namespace_is_deleted_only_if_nothing_of_others_is_in_it() {
     s.east.expect("namespaces/NS", "status: {phase: Terminating}");
     s.west.expect(
         "namespaces/NS",
-        "{metadata: {labels: {spokesync.io/managed: null}}, status: {phase: Active}}",
+        "{metadata: {labels: {spokesync.io/managed: left-occupied}}, status: {phase: Active}}",
     );
     s.west.expect_gone("configmaps/NS/a");
     s.west.expect_event("Released", "it still holds Secret/NS/theirs");

@@ -173,7 +173,7 @@ fn helmignore_spares_packaged_subcharts_and_a_crd_is_no_hook() {
     s.push(&repository, &[]);
     s.delivery("d", &component("c", HELM, ""), "");
     s.expect_compliant("d");
-    assert_eq!(s.deeds(), [s.hub.fill("created widgets.NS.test"), "created a".into()]);
+    s.expect_deeds(&[&s.hub.fill("created widgets.NS.test"), "created a"]);
 }
 
 #[test]
@@ -299,13 +299,13 @@ fn hooks_run_in_their_phase_once_for_each_revision() {
     s.restart_agent(0);
     s.push(&repository, &[("README", "no object changes")]);
     s.settle();
-    assert_eq!(s.deeds(), [""; 0]);
+    s.expect_deeds(&[]);
 
     s.push(&repository, &[("chart/templates/a.yaml", &config_map("a", "two"))]);
     finish(&s, "migrate", false);
     s.expect_delivery("d", "HookFailed", "Job.batch/NS/migrate");
     s.settle();
-    assert_eq!(s.deeds(), ["created migrate"]);
+    s.expect_deeds(&["created migrate"]);
     s.reconcile("deliveries", "d");
     finish(&s, "migrate", true);
     s.east.expect_value("a", "two");
@@ -351,7 +351,9 @@ fn equal_inputs_are_rendered_once_and_a_slow_render_delays_no_policy() {
         &[("chart/templates/a.yaml", "{{ range until 99999 }}{{ range until 9999 }}{{ end }}{{ end }}")],
     );
     s.expect_delivery("d", "Rendering", "it is being rendered");
-    s.settle();
+    s.hub.config_map("of-a-policy", "one");
+    s.policy("p", "both", crate::scenario::CONFIG_MAPS);
+    s.expect_ready("p", 1);
     s.expect_delivery("d", "Rendering", "it is being rendered");
     s.east.expect_value("a", "one");
     s.hub_process.stop();
@@ -430,7 +432,7 @@ fn a_charts_crds_and_hooks_can_be_left_out_and_a_failed_hook_goes_if_it_asks_to(
         &[("chart/crds/widgets.yaml", &crd("two")), ("chart/templates/a.yaml", &config_map("a", "two"))],
     );
     s.east.expect_value("a", "two");
-    assert_eq!(s.deeds(), ["created a", &s.hub.fill("created widgets.NS.test"), "updated a"]);
+    s.expect_deeds(&["created a", &s.hub.fill("created widgets.NS.test"), "updated a"]);
 
     deliver("crds: Apply");
     s.east.expect("customresourcedefinitions/widgets.NS.test", "spec: {names: {categories: [two]}}");
@@ -447,7 +449,10 @@ fn a_kustomizations_replacements_see_the_target_namespace_as_under_flux() {
         ("base/a.yaml", &config_map("a", "unset")),
         ("base/kustomization.yaml", "resources: [a.yaml]"),
         ("apps/shop/copy.yaml", copy),
-        ("apps/shop/kustomization.yaml", "{namespace: other, resources: [../../base], replacements: [{path: copy.yaml}]}"),
+        (
+            "apps/shop/kustomization.yaml",
+            "{namespace: other, resources: [../../base], replacements: [{path: copy.yaml}]}",
+        ),
     ]);
     s.delivery("d", &component("c", "{sourceRef: {name: git}, kustomize: {path: apps/shop}}", ""), "");
     s.east.expect_value("a", "NS");

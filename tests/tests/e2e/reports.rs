@@ -28,7 +28,7 @@ fn a_cluster_reports_what_it_runs_with_the_worst_first() {
     let west = format!(
         "status: {{
            complianceState: Compliant, lastReportTime: '~T', cluster: {{serverVersion: '~v1.', platform: '~linux/', nodes: 2}},
-           agent: {{version: {VERSION}, platform: '~linux/a', protocolVersion: 3, managedBy: hand}},
+           agent: {{version: {VERSION}, platform: '~linux/a', protocolVersion: 4, managedBy: hand}},
            components: [{{name: agent, image: 'example.com/spokesync:1', ready: true}}],
            reconcilers: [{{kind: Binding, stats: {{running: 1, failing: 0, suspended: 0}}}}],
            units: [{{owner: {{kind: Binding, name: a-settings}}, state: Ready, objects: {{total: 1, ready: 1}}}}]}}"

@@ -388,7 +388,7 @@ fn a_delivery_is_rolled_back_without_hooks_and_a_commit_that_changes_nothing_doe
     expect_rollout(&s, d, "state: Complete");
 
     let good = format!("trunk@sha1:{}", repository.git("rev-parse HEAD"));
-s.fleet.cli("rollout pause delivery/d").unwrap();
+    s.fleet.cli("rollout pause delivery/d").unwrap();
     s.push(
         &repository,
         &[("templates/a.yaml", &config_map("a", "bad")), ("templates/b.yaml", &config_map("b", "one"))],
@@ -411,12 +411,12 @@ s.fleet.cli("rollout pause delivery/d").unwrap();
     );
 
     eventually(|| {
-    let units = s.hub.get("workloadclusters/east")["status"]["units"].take();
-    let runs_it = |unit: &Value| unit["reason"] == "RolledBack" && unit["readyRevision"] == *good;
-    units.as_array().is_some_and(|units| units.iter().any(runs_it)).then_some(()).ok_or(units.to_string())
-});
+        let units = s.hub.get("workloadclusters/east")["status"]["units"].take();
+        let runs_it = |unit: &Value| unit["reason"] == "RolledBack" && unit["readyRevision"] == *good;
+        units.as_array().is_some_and(|units| units.iter().any(runs_it)).then_some(()).ok_or(units.to_string())
+    });
 
-let revision = expect_rollout(&s, d, "")["revision"].clone();
+    let revision = expect_rollout(&s, d, "")["revision"].clone();
     s.push(&repository, &[("README.md", "news")]);
     s.restart_hub();
     eventually(|| {

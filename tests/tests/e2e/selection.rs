@@ -119,7 +119,7 @@ fn a_kind_that_arrives_later_is_delivered_with_its_crd() {
     s.east.expect_gone("widgets.NS.test/NS/w");
     s.east.expect(
         "customresourcedefinitions/widgets.NS.test",
-        "metadata: {labels: null, deletionTimestamp: null}",
+        "metadata: {labels: {spokesync.io/managed: left-holdsdata}, deletionTimestamp: null}",
     );
 }
 

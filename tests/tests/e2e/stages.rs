@@ -33,7 +33,7 @@ fn a_get_is_followed_on_its_cluster_and_what_waits_for_it_keeps_its_objects() {
     s.restart_hub();
     s.restart_agent(0);
     s.settle();
-    assert_eq!(s.deeds(), [""; 0]);
+    s.expect_deeds(&[]);
 
     s.east.delete("configmaps/NS/of-east");
     s.expect_delivery("d", "WaitingForValues", "");
@@ -41,9 +41,9 @@ fn a_get_is_followed_on_its_cluster_and_what_waits_for_it_keeps_its_objects() {
     s.east.expect_value("renamed", "one");
     s.restart_hub();
     s.settle();
-    assert_eq!(s.deeds(), ["created renamed"]);
-s.east.delete("configmaps/NS/late");
-s.east.expect_value("late", "hola");
+    s.expect_deeds(&["created renamed"]);
+    s.east.delete("configmaps/NS/late");
+    s.east.expect_value("late", "hola");
     s.east.config_map("of-east", "again");
     s.east.expect_value("late", "again");
     s.east.expect_gone("configmaps/NS/early");
@@ -91,7 +91,7 @@ fn a_get_that_makes_no_sense_is_named_and_leaves_what_runs_alone() {
         assert!(!status.contains("hunter2"), "{status}");
     }
     s.settle();
-    assert_eq!(s.deeds(), ["created a"]);
+    s.expect_deeds(&["created a"]);
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn a_value_that_comes_and_goes_runs_no_hook_of_an_earlier_stage_again() {
         s.expect_delivery("d", "WaitingForValues", "");
     }
     s.settle();
-    assert_eq!(s.deeds(), ["created hook", "created a", "created late", "updated late"]);
+    s.expect_deeds(&["created hook", "created a", "created late", "updated late"]);
 }
 
 /// Its output is `it.word`.
@@ -198,7 +198,7 @@ fn an_expander_gives_outputs_or_objects_or_waits_or_fails_and_may_die() {
     deliver("11.0.0.0/8");
     s.expect_delivery("d", "ExpanderUnavailable", "stage subnet");
     s.settle();
-    assert_eq!(s.deeds(), ["created a", "created b"]);
+    s.expect_deeds(&["created a", "created b"]);
     let _expander = start_expander(&s, &tls, address);
     s.east.expect_value("a", "11.3.0.0/16");
     s.hub.expect(

@@ -80,7 +80,7 @@ fn a_tenant_reaches_and_hears_of_only_its_clusters_and_loses_all_with_its_grant(
 
     s.restart_hub();
     s.settle();
-    assert_eq!(s.deeds(), ["created a"]);
+    s.expect_deeds(&["created a"]);
     s.hub.patch(D, "spec: {suspend: true}");
     s.hub.expect_reason(D, "Suspended", "");
     assert!(s.fleet.cli("explain tenantgrant/g").unwrap().contains(&s.hub.fill("Delivery d in NS")));
@@ -150,7 +150,7 @@ fn a_tenant_reads_no_secret_of_another_namespace() {
     s.hub.object("v1", "Secret", "login", "", "stringData: {values.yaml: 'word: ours'}");
     deliver(&s, "d", &component("c", &showing("a", "values.word"), &from("login")), "");
     s.east.expect_value("a", "ours");
-    assert_eq!(s.deeds(), ["created a"]);
+    s.expect_deeds(&["created a"]);
 }
 
 #[test]
@@ -319,9 +319,14 @@ fn a_tenants_objects_go_before_the_roles_that_the_same_label_selects() {
     let s = Scenario::start();
     s.east.kubectl("create namespace NS");
     grant(&s, "");
-    let rbac = |kind: &str, rest: &str| format!("{{apiVersion: rbac.authorization.k8s.io/v1, kind: {kind}, metadata: {{name: t}}, {rest}}}\n");
+    let rbac = |kind: &str, rest: &str| {
+        format!("{{apiVersion: rbac.authorization.k8s.io/v1, kind: {kind}, metadata: {{name: t}}, {rest}}}\n")
+    };
     let role = rbac("Role", "rules: [{apiGroups: [''], resources: [configmaps], verbs: ['*']}]");
-    let binding = rbac("RoleBinding", "roleRef: {kind: Role, name: t}, subjects: [{kind: ServiceAccount, name: spokesync-tenant, namespace: NS}]");
+    let binding = rbac(
+        "RoleBinding",
+        "roleRef: {kind: Role, name: t}, subjects: [{kind: ServiceAccount, name: spokesync-tenant, namespace: NS}]",
+    );
     s.delivery("roles", &with(&[&role, &binding]), "");
     s.expect_compliant("roles");
     let stages = ["a", "b", "c"].map(|name| inline(&[&config_map(name, "one")])).join(", ");

@@ -20,8 +20,8 @@ const SETTLED: [&str; 6] = [
     "bdg/notice",
     "delivery/chart",
     "delivery/packaged",
-    "box/box",
-    "delivery/own --owner-namespace team",
+    "box/box -n spokesync-system",
+    "delivery/own -n team",
 ];
 
 fn workloads(cluster: &Api) -> String {

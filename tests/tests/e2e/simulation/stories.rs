@@ -345,7 +345,7 @@ fn a_grant_takes_nothing_from_a_policy_and_its_end_gives_it_nothing() {
     world.protect("earlier");
     world.admit_tenant("shop");
     world.rest();
-    world.expect_said("bindingpolicies", "p", "spokesync.io/tenant-since");
+    world.expect_said("bindingpolicies", "p", "clusters keep it");
 
     world.pass(Duration::from_secs(3600));
     world.put_object("private", "p");
