@@ -76,7 +76,9 @@ impl Receiver {
     pub fn revert(&mut self, id: &UnitId, content: Unit) {
         if let Some(unit) = self.units.get_mut(id) {
             let (terms, staging) = (unit.terms.take(), unit.staging);
-            *unit = KeptUnit { content: Some(content), terms, staging, ..KeptUnit::default() };
+            let reserved =
+                Reserved { objects: std::mem::take(&mut unit.reserved.objects), resources: Vec::new() };
+            *unit = KeptUnit { content: Some(content), terms, staging, reserved, ..KeptUnit::default() };
         }
     }
 

@@ -51,10 +51,10 @@ pub async fn follow_facts(
     };
     let mut stored = insist("read the kinds that the cluster last served", load).await;
     let mut store = Store::new(&kube, &namespace, SECRET);
-    let (mut earlier, mut sooner) = (None, None::<Backoff>);
+    let (mut earlier, mut sooner) = (stored.clone(), None::<Backoff>);
     let hurry = || Backoff::jittered(Duration::from_millis(100), INTERVAL);
     loop {
-        match look(&kube, earlier.as_ref(), &stored, &packaging).await {
+        match look(&kube, &earlier, &packaging).await {
             Ok((facts, served)) => {
                 let _ = inputs.send(Input::Surveyed(facts)).await;
                 if served != stored {
@@ -63,7 +63,7 @@ pub async fn follow_facts(
                         Err(error) => tracing::warn!(%error, "cannot store the cluster's kinds; retrying"),
                     }
                 }
-                earlier = Some(served);
+                earlier = served;
             }
             Err(error) => {
                 tracing::warn!(%error, "cannot read the cluster's version and kinds; retrying");
@@ -76,16 +76,10 @@ pub async fn follow_facts(
     }
 }
 
-/// `earlier` is what this process saw last.
-async fn look(
-    kube: &Kube,
-    earlier: Option<&Served>,
-    stored: &Served,
-    packaging: &Packaging,
-) -> Result<(Facts, Served), ApiError> {
+async fn look(kube: &Kube, earlier: &Served, packaging: &Packaging) -> Result<(Facts, Served), ApiError> {
     let Survey { server_version, platform: server_platform, nodes } = survey(kube).await?;
     let discovery = discover(kube).await?;
-    let known = earlier.unwrap_or(stored).kinds.iter();
+    let known = earlier.kinds.iter();
     let silent = known.filter(|(resource, _)| discovery.silent_groups.contains(&resource.group)).cloned();
     let answering = discovery.versions.into_iter().map(|served| (served.resource, served.namespaced));
     let served = Served { kinds: answering.chain(silent).collect() };
@@ -96,7 +90,7 @@ async fn look(
         resource: plural,
         namespaced,
     };
-    let apis = served.kinds.union(&earlier.unwrap_or(&served).kinds).cloned().map(api).collect();
+    let apis = served.kinds.union(&earlier.kinds).cloned().map(api).collect();
     let silent_apis = discovery.silent_versions.into_iter().collect();
     let Packaging { image, managed_by } = packaging.clone();
     let facts = Facts {

@@ -84,10 +84,10 @@ impl Runs {
         })
     }
 
-    /// `is_accounted_for` is whether some unit is known to have let go of it.
-    pub fn orphans(&self, key: &ObjectKey, is_accounted_for: bool) -> bool {
-        self.leaving(key).any(|(_, run)| run.is_orphaning())
-            || !is_accounted_for && !self.searching.is_empty()
+    /// `is_accounted_for` is whether some unit is known to have let go of it. `writer` is what its stamp says.
+    pub fn orphans(&self, key: &ObjectKey, is_accounted_for: bool, writer: Option<&UnitId>) -> bool {
+        let is_sought = writer.map_or(!self.searching.is_empty(), |writer| self.searching.contains(writer));
+        self.leaving(key).any(|(_, run)| run.is_orphaning()) || !is_accounted_for && is_sought
     }
 }
 

@@ -87,7 +87,8 @@ impl Agent {
         let forbidden = tracked.withdrawal.as_ref().filter(|last| last.forbids_pruning).map(|_| false);
         let live = tracked.live.as_ref();
         let how = live.and_then(|live| Removal::of(key, live.origin, forbidden.or(live.prune)));
-        let is_orphaned = self.runs.orphans(key, self.is_accounted_for(key));
+        let is_orphaned =
+            self.runs.orphans(key, self.is_accounted_for(key), live.and_then(|live| live.unit.as_ref()));
         let how = how.map(|how| if is_orphaned { Removal::Release(Retention::Orphaned) } else { how });
         let Some((live, how)) = live.zip(how).filter(|(live, _)| !live.deleting) else {
             self.removals.cancel(key);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use spokesync_proto::{KeptUnit, ObjectKey, UnitId};
 
-use super::Agent;
+use super::{Agent, staging::Restraint};
 use crate::object::Problem;
 
 /// An index of the units, so that no question about one object has to look at them all.
@@ -53,12 +53,24 @@ impl Reservations {
 }
 
 impl Agent {
+    /// A rollback removes what its own revision has added. What another owner has dropped for that revision stays.
+    fn is_undone_by(&self, id: &UnitId, key: &ObjectKey) -> bool {
+        let is_reverted =
+            self.receiver.units().get(id).is_some_and(|unit| Restraint::of(unit) == Restraint::Reverted);
+        let withdrawal = self.objects.get(key).and_then(|tracked| tracked.withdrawal.as_ref());
+        let last = (self.runs.leaving(key).map(|(other, _)| other))
+            .chain(withdrawal.map(|last| &last.unit))
+            .chain(self.live(key).and_then(|live| live.unit.as_ref()));
+        let mut last = last.peekable();
+        is_reverted && (last.peek().is_none() || last.any(|other| other == id || other.is_sibling_of(id)))
+    }
     /// Why an object that nothing offers may be wanted all the same.
     pub(super) fn reservation(&self, key: &ObjectKey) -> Option<Problem> {
         let (index, units) = (&self.reservations, self.receiver.units());
         let resource = &self.kinds.get(&key.kind)?.resource.plural;
         let covers = |id: &&UnitId| units.get(*id).is_some_and(|unit| unit.reserved.covers(key, resource));
-        if let Some(id) = index.of(key).chain(index.by_pattern.iter().filter(covers)).next() {
+        let binds = |id: &&UnitId| !self.is_undone_by(id, key);
+        if let Some(id) = index.of(key).filter(binds).chain(index.by_pattern.iter().filter(covers)).next() {
             return Some(Problem::new(
                 "Reserved",
                 format!("{id} may want it, and cannot send it at present"),

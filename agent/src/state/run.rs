@@ -231,7 +231,10 @@ impl Run {
         if terms.attempt != self.terms.attempt && std::mem::take(&mut self.progress.hook_failed) {
             self.progress.retries = self.progress.retries.wrapping_add(1);
         }
-        self.terms = Terms { content: terms.content.clone().or(self.terms.content.take()), ..terms.clone() };
+        // A Delivery that is made anew under the same name must not turn the earlier one's `Orphan` into a deletion.
+        let orphans = terms.orphans || self.is_orphaning() && terms.content.is_none();
+        self.terms =
+            Terms { content: terms.content.clone().or(self.terms.content.take()), orphans, ..terms.clone() };
     }
 
     /// Later stages have come or gone with a value that they need. The waves before them do not start again.

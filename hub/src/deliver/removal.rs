@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 
 use spokesync_api::{RolloutState, UnitState};
 use spokesync_proto::{
-    DEPARTURE_PROTOCOL_VERSION, Directive, Unit, UnitId,
+    DEPARTURE_PROTOCOL_VERSION, Directive, Picture, Unit, UnitId,
     wire::{Holding, Terms, staging::Gate},
 };
 
-use super::{Line, Presence, Site, Situation, site::hold};
+use super::{Line, Site, Situation, site::hold};
 use crate::{
+    fleet::Link,
     rollout::{Passage, WAITING, fingerprint},
     status::outlook::{Outlook, SUSPENDED},
 };
@@ -25,16 +26,31 @@ impl Situation<'_> {
     /// What was on its way to the cluster, which has yet to say that it has it. To withdraw that at once would
     /// lose `Orphan`, or let a dependency go first.
     pub(super) fn in_flight(&self) -> impl Iterator<Item = (&UnitId, &Directive)> {
-        let matters = self.plan.orphans() || !self.plan.needs.is_empty();
-        let earlier =
-            self.earlier.filter(|site| matters && (site.is_connected || site.presence == Presence::Leaving));
-        earlier.into_iter().flat_map(|site| &site.directives).filter(|(id, directive)| {
-            let is_installed =
-                directive.terms.as_ref().is_some_and(|terms| terms.content.is_some() && !terms.rehearsal);
-            is_installed
+        let matters =
+            self.plan.orphans() || !self.plan.needs.is_empty() && self.member.link == Link::Connected;
+        self.earlier
+            .filter(|_| matters)
+            .into_iter()
+            .flat_map(|site| &site.unconfirmed)
+            .filter(|(id, _)| self.lacks(id))
+    }
+
+    fn lacks(&self, id: &UnitId) -> bool {
+        self.member.holdings.as_ref().is_some_and(|holdings| !holdings.contains_key(id))
+    }
+
+    /// See `Site::unconfirmed`.
+    pub(super) fn unconfirmed(&self, site: &Site) -> Picture {
+        let installs = |directive: &&Directive| {
+            site.is_connected
+                && directive.terms.as_ref().is_some_and(|terms| terms.content.is_some() && !terms.rehearsal)
                 && directive.staging.is_none_or(|staging| staging.gate() == Gate::Open)
-                && self.member.holdings.as_ref().is_some_and(|holdings| !holdings.contains_key(*id))
-        })
+        };
+        let sent = site.directives.iter().filter(|(id, _)| self.lacks(id)).filter_map(|(id, directive)| {
+            let sent = Some(directive).filter(installs).or_else(|| self.earlier?.unconfirmed.get(id))?;
+            Some((id.clone(), sent.clone()))
+        });
+        sent.collect()
     }
 
     /// A unit is withdrawn by saying nothing of it, but only once the cluster has stored what that is to mean.

@@ -15,6 +15,8 @@ pub struct Site {
     pub presence: Presence,
     pub lines: Vec<Line>,
     pub directives: Picture,
+    /// The content that may have been sent for each unit which the cluster has yet to say that it has.
+    pub unconfirmed: Picture,
     /// What depends on the Delivery may start there.
     pub is_ready: bool,
     pub is_connected: bool,
@@ -93,6 +95,7 @@ impl Site {
             presence,
             lines: Vec::new(),
             directives: Picture::new(),
+            unconfirmed: Picture::new(),
             is_ready: false,
             is_connected: member.link == Link::Connected,
             is_suspended: false,

@@ -77,6 +77,7 @@ impl Situation<'_> {
             ),
             (Presence::Selected, None) => self.deliver(&mut site, bench),
         }
+        site.unconfirmed = self.unconfirmed(&site);
         site.holds_finalizer |= plan.is_deleting && self.in_flight().next().is_some();
         (presence == Presence::Selected || !site.lines.is_empty() || site.holds_finalizer).then_some(site)
     }

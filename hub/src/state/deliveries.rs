@@ -273,6 +273,9 @@ impl Hub {
             return;
         }
         let earlier = self.deliveries.put_site(key, cluster, site);
+        if let Some(earlier) = earlier.as_ref().filter(|_| self.is_lost_with_its_crd(key)) {
+            self.keep_unconfirmed(key, cluster, earlier);
+        }
         let (earlier, site) = (earlier.as_ref(), self.deliveries.site(key, cluster));
         let slots = BTreeSet::from_iter(site.into_iter().flat_map(Site::slots));
         earlier

@@ -6,9 +6,9 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use serde_json::json;
 use spokesync_api::{
     Compliance, FacadeSpec, FacadeStatus, UnitState,
-    names::{FACADE_FINALIZER, SERVED_WITHOUT_STATUS, annotation},
+    names::{ClusterName, FACADE_FINALIZER, SERVED_WITHOUT_STATUS, annotation},
 };
-use spokesync_proto::GroupKind;
+use spokesync_proto::{GroupKind, UnitId};
 use spokesync_runtime::{
     ApiError, Name, ResourceType,
     watch::{Query, WatchEvent},
@@ -50,6 +50,8 @@ pub struct Facade {
     pub instances: Option<Mirror<Key, Instance>>,
     pub watch_error: Option<String>,
     pub loss: Loss,
+    /// The units that lost instances had on their way to each cluster.
+    pub unconfirmed: BTreeMap<ClusterName, Vec<UnitId>>,
 }
 
 /// Deleting a CRD deletes all its objects. That is an uninstall and no withdrawal, so clusters keep what those
@@ -250,6 +252,7 @@ impl Hub {
                         refusal,
                         instances,
                         watch_error,
+                        unconfirmed: BTreeMap::new(),
                         loss: if is_annotated { Loss::Stored } else { Loss::None },
                     },
                 );

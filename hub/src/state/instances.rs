@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 use spokesync_api::{
     DeliveryStatus, UnitState,
-    names::{CAVEAT, DELIVERY_FINALIZER},
+    names::{CAVEAT, ClusterName, DELIVERY_FINALIZER},
 };
 use spokesync_proto::{Digest, GroupKind};
 use spokesync_runtime::{ApiError, RawObject, abbreviate, watch::WatchEvent};
@@ -16,7 +16,7 @@ use super::{
     records::Record,
 };
 use crate::{
-    deliver::{Brief, Key, instance_key, kind_of},
+    deliver::{Brief, Key, Site, instance_key, kind_of},
     facade::{OWN_STATUS, read_status, write_status},
     status::outlook::Outlook,
 };
@@ -133,6 +133,13 @@ impl Hub {
         })
     }
 
+    /// The cluster's word does not yet show these units of a lost instance, which would therefore be withdrawn.
+    pub(super) fn keep_unconfirmed(&mut self, key: &str, cluster: &ClusterName, site: &Site) {
+        for facade in self.facades.all.values_mut().filter(|facade| Some(facade.kind()) == kind_of(key)) {
+            facade.unconfirmed.entry(cluster.clone()).or_default().extend(site.unconfirmed.keys().cloned());
+        }
+    }
+
     /// Whether an instance of this kind may exist although the hub has not seen it.
     pub(super) fn may_have_unseen(&self, kind: &GroupKind) -> bool {
         let facades = || self.facades.all.values();
@@ -150,6 +157,9 @@ impl Hub {
             .iter()
             .filter(|(_, member)| member.holdings.iter().flatten().any(|(id, _)| is_an_instances(id)));
         self.pending.pictures.extend(members.map(|(name, _)| name.clone()));
+        for facade in self.facades.all.values_mut().filter(|facade| facade.loss == Loss::None) {
+            self.pending.pictures.extend(std::mem::take(&mut facade.unconfirmed).into_keys());
+        }
     }
 
     pub(super) fn instance_brief(&self, key: &str) -> Option<Brief> {

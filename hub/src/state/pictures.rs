@@ -257,6 +257,9 @@ impl Hub {
                     .then(|| (id.clone(), Directive::hold(Reserved::default()))),
             );
         }
+        for id in self.facades.all.values().filter_map(|facade| facade.unconfirmed.get(cluster)).flatten() {
+            picture.entry(id.clone()).or_insert_with(|| Directive::hold(Reserved::default()));
+        }
         for (name, hold) in &mut self.holds {
             if hold.everywhere || hold.clusters.contains(cluster) {
                 picture.entry(UnitId::binding(name)).or_insert_with(|| {

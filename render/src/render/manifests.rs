@@ -21,8 +21,19 @@ pub fn stage(recipe: &Recipe, stage: &Stage) -> anyhow::Result<Vec<Object>> {
     } else {
         artifact.files_under(&path, |path| yaml::is_manifest(path))?
     };
-    read_each(artifact, paths, |path, bytes| yaml::objects(path, bytes).map(|more| objects.extend(more)))?;
+    read_each(artifact, paths, |path, bytes| {
+        if !is_skipped(&yaml::text(path, bytes)?) {
+            objects.extend(yaml::objects(path, bytes)?);
+        }
+        Ok(())
+    })?;
     Ok(objects)
+}
+
+/// Argo CD's comment for a file that only looks like a manifest.
+fn is_skipped(file: &str) -> bool {
+    let mut comments = file.lines().filter_map(|line| line.trim_start().strip_prefix('#'));
+    comments.any(|comment| comment.trim_start().starts_with("+argocd:skip-file-rendering"))
 }
 
 pub fn read_each(

@@ -330,3 +330,10 @@ fn what_argo_cd_would_run_at_a_deletion_is_refused_in_a_chart() {
     assert!(timing("argocd.argoproj.io/hook: PostDelete, helm.sh/hook: post-delete").is_ok());
     assert!(!timing("argocd.argoproj.io/hook: Sync").unwrap().is_hook());
 }
+
+#[test]
+fn a_file_that_argo_cd_is_told_to_skip_is_not_read() {
+    let found =
+        manifests("", &[("a.yaml", MAP), ("values.yaml", "# +argocd:skip-file-rendering\r\nkind: [")]);
+    assert_eq!(found.unwrap().len(), 1);
+}

@@ -245,7 +245,10 @@ fn drift_is_corrected_reported_or_left_and_a_suspension_stops_everything() {
     s.hub.patch(&s.own("deliveries", "d"), "spec: {deletionPolicy: Orphan}");
     s.hub.expect_gone(&s.own("deliveries", "d"));
     for name in ["a", "b"] {
-        s.east.expect(&format!("configmaps/NS/{name}"), "{data: {key: mine}, metadata: {labels: null}}");
+        s.east.expect(
+            &format!("configmaps/NS/{name}"),
+            "{data: {key: mine}, metadata: {labels: {spokesync.io/managed: left-orphaned}}}",
+        );
     }
 }
 
@@ -280,7 +283,10 @@ fn a_cluster_that_is_away_holds_the_finalizer_only_until_it_has_learnt_to_orphan
     s.hub.expect_gone(&s.own("deliveries", "stays"));
     s.east.expect_gone("configmaps/NS/goes");
     for name in ["stays", "told"] {
-        s.east.expect(&format!("configmaps/NS/{name}"), "metadata: {labels: null}");
+        s.east.expect(
+            &format!("configmaps/NS/{name}"),
+            "metadata: {labels: {spokesync.io/managed: left-orphaned}}",
+        );
     }
     s.east.expect("configmaps/NS/kept", "metadata: {labels: {spokesync.io/managed: 'true'}}");
     s.hub.delete(&s.own("deliveries", "kept"));
@@ -315,7 +321,7 @@ fn a_dry_run_changes_nothing_and_options_decide_what_is_replaced_kept_or_left() 
     s.hub.delete(&s.own("deliveries", "d"));
     s.hub.expect_gone(&s.own("deliveries", "d"));
     s.settle();
-assert!(s.east.get("configmaps/NS/sealed").is_null() && s.deeds().contains(&"released kept".into()));
+    assert!(s.east.get("configmaps/NS/sealed").is_null() && s.deeds().contains(&"released kept".into()));
 }
 
 #[test]

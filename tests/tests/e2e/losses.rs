@@ -92,10 +92,18 @@ fn a_chart_keeps_what_it_renders_for_an_api_that_is_silent_when_the_agent_starts
             .ok_or(String::new())
     });
     s.agents[0] = s.fleet.start_agent(s.east.api, &[]);
+    // An agent looks when it starts, and a kind is gone when it has been missing twice.
+    let look_again = |s: &mut Scenario| {
+        s.settle();
+        s.restart_agent(0);
+    };
+    look_again(&mut s);
     s.restart_hub();
     s.settle();
     s.east.expect_value("optional", "one");
     s.east.delete("apiservices/v1.NS.test");
+    look_again(&mut s);
+    look_again(&mut s);
     s.east.expect_gone("configmaps/NS/optional");
 }
 

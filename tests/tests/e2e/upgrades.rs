@@ -82,9 +82,9 @@ fn what_a_release_has_stored_is_taken_over_with_no_write_to_a_workload() {
         &format!("status: {{leftInPlace: {{objects: {left}}}}}"),
     );
 
-    // The hub's own API server serves as one more cluster.
+    let other = Lab::start(&[]);
     let token = fs::read_to_string(recording.folder.join("token")).unwrap();
-    let _newcomer = fleet.start_agent(&lab.hub, &["--token", &token]);
+    let _newcomer = fleet.start_agent(&other.hub, &["--token", &token]);
     lab.hub.expect("workloadclusters/hub", "metadata: {labels: {env: test}}");
 }
 

@@ -26,7 +26,7 @@ pub struct Allowance {
     /// One for each time that it became wanted, or was deleted by hand.
     pub creations: u32,
     pub is_wanted: bool,
-    /// It has become wanted since the fleet last settled.
+    /// It has become wanted, or was deleted by hand, since the fleet last settled.
     pub is_new: bool,
     newest_version: u64,
     deleted_by_hand: bool,
@@ -133,6 +133,7 @@ impl Cluster {
         if self.objects.contains_key(name) && name != ADOPTED {
             let allowance = self.allowances.entry(name.into()).or_default();
             (allowance.creations, allowance.deleted_by_hand) = (allowance.creations + 1, true);
+            allowance.is_new = true;
             self.put(name, None);
         }
     }
