@@ -13,6 +13,8 @@ pub struct Hook {
 impl Hook {
     /// The event of Argo CD's `Sync` hooks.
     pub const WITH_ITS_WAVE: &str = "sync";
+    /// Beside `hook-succeeded`, for Argo CD's hooks: it is deleted only when all waves are done.
+    pub const AT_THE_END: &str = "at-the-end";
     pub fn of(manifest: &Manifest) -> Self {
         let object: Value = serde_json::from_slice(manifest.json()).unwrap_or_default();
         let text = |key: &str| object["metadata"]["annotations"][key].as_str();
@@ -26,10 +28,9 @@ impl Hook {
         }
     }
 
-    /// Such as `pre-install`. A hook that runs with its wave names later events only for agents that cannot do that.
+    /// Such as `pre-install`.
     pub fn runs_at(&self, event: &str) -> bool {
-        let names = |event| self.events.iter().any(|own| own == event);
-        names(event) && !(names(Self::WITH_ITS_WAVE) && ["post-install", "post-upgrade"].contains(&event))
+        self.events.iter().any(|own| own == event)
     }
 
     /// Such as `hook-succeeded`.

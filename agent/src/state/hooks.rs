@@ -7,7 +7,7 @@ use spokesync_proto::{Clause, ObjectKey, UnitId};
 use super::{
     Agent, Apply, Cause, Operation, Remove, Task,
     kinds::resource_of,
-    plan::Step,
+    plan::{Step, exclusion},
     queue::Blocker,
     reports::Standing,
     run::{self, Run},
@@ -40,8 +40,42 @@ impl Agent {
         }
     }
 
-    pub(super) fn is_swept(&self, key: &ObjectKey) -> bool {
-        self.objects.get(key).is_some_and(Tracked::is_wanted_to_stay)
+    /// What a departing run has had goes on running, under another owner or under none. A delete hook would tear it down.
+    pub(super) fn lives_on(&self, run: &Run) -> bool {
+        let stays = |clause: &Clause| {
+            let fate = self.live(clause.key()).map(|live| Removal::of(clause.key(), live.origin, live.prune));
+            self.is_wanted(clause.key()) || matches!(fate, Some(None | Some(Removal::Release(_))))
+        };
+        let mut objects = run.leftovers.clauses().filter(|clause| !clause.is_hook()).peekable();
+        run.delete_hooks().any(|hook| self.is_wanted(hook.key()))
+            || objects.peek().is_some() && objects.all(stays)
+    }
+
+    fn is_left_as_it_is(&self, clause: &Clause) -> bool {
+        clause.create_only && self.live(clause.key()).is_some_and(|live| !live.deleting)
+    }
+
+    /// Whether it has succeeded. `None` until it has ended.
+    pub(super) fn hook_outcome(&self, run: &Run, clause: &Clause) -> Option<bool> {
+        if self.is_left_as_it_is(clause) {
+            return Some(true);
+        }
+        self.live(clause.key()).filter(|live| live.stamp == Some(run.hook_digest(clause)))?.outcome
+    }
+
+    /// A hook's object is the only trace of its run until the run's progress is stored.
+    pub(super) fn is_an_unstored_trace(&self, key: &ObjectKey) -> bool {
+        self.runs.leaving(key).any(|(id, run)| {
+            let stored = self.ledger.stored_run(id).and_then(|stored| stored.course.progress);
+            run.leftovers.get(key).is_some_and(Clause::is_hook)
+                && stored.is_some_and(|stored| stored != run.progress)
+        })
+    }
+
+    pub(super) fn is_swept(&self, clause: &Clause) -> bool {
+        let key = clause.key();
+        clause.create_only
+            || self.objects.get(key).is_some_and(Tracked::is_wanted_to_stay)
             || self.kinds.get(&key.kind).is_none_or(|kind| kind.listed)
                 && !self.queue.is_running(key)
                 && self.live(key).is_none_or(|live| live.deleting || deletion(key, live).is_none())
@@ -86,6 +120,9 @@ impl Agent {
             .hook_task(id, run, clause)
             .filter(|_| kind.listed && kind.problem.is_none() && !self.queue.is_running(key));
         let Some(task) = task else { return Some((Step::Rest, standing)) };
+        if let Some(problem) = tracked.live.as_ref().and_then(exclusion).filter(|_| !runs_once(key)) {
+            return Some((Step::Wait(Blocker::Resumption), Standing::Failed(problem)));
+        }
 
         // What has run must be on record before its traces go, or a restart would run it again.
         let is_stored = self.ledger.surely_has_kind(&key.kind)
@@ -127,6 +164,7 @@ impl Agent {
             || run.progress.hook_failed && hook.is_deleted("hook-failed");
         match live {
             Some(live) if live.deleting => return None,
+            _ if self.is_left_as_it_is(clause) => return None,
             _ if is_spent => return deletion(key, live?),
             _ if run.progress.hook_failed => return None,
             Some(live) if live.stamp == Some(digest) => return None,

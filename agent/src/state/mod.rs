@@ -246,6 +246,8 @@ impl Agent {
             self.throttle.succeeded();
         }
         let Some(tracked) = self.objects.get_mut(&key) else { return };
+        tracked.may_have_been_created =
+            tracked.live.is_none() && matches!(&outcome, Outcome::Failed(error) if error.code().is_none());
         match outcome {
             Outcome::Applied(object) => {
                 let live = tracked.read(&key, &object, &self.hub_id);

@@ -144,9 +144,8 @@ impl Agent {
         if let Some(problem) = self.suspension.stops(live) {
             return Some((Blocker::Resumption, problem));
         }
-        if let Some(mark) = live.and_then(|live| live.excluded_by) {
-            let message = format!("a change to it waits because of {mark} on the cluster's object");
-            return Some((Blocker::Resumption, Some(Problem::new("Suspended", message))));
+        if let problem @ Some(_) = live.and_then(exclusion) {
+            return Some((Blocker::Resumption, problem));
         }
         if let problem @ Some(_) = self.runs.suspension(tracked, offer) {
             return Some((Blocker::Turn, problem));
@@ -333,6 +332,11 @@ pub fn rivalry(tracked: &Tracked, offer: &Offer) -> Option<Problem> {
         }
         _ => Some(held_by(rival)),
     }
+}
+
+pub fn exclusion(live: &Live) -> Option<Problem> {
+    let message = format!("a change to it waits because of {} on the cluster's object", live.excluded_by?);
+    Some(Problem::new("Suspended", message))
 }
 
 pub fn terminating(live: &Live) -> Problem {

@@ -203,6 +203,7 @@ impl Agent {
         self.is_wanted(key)
             || is_known
                 && !self.queue.is_running(key)
+                && self.objects.get(key).is_none_or(|tracked| !tracked.may_have_been_created)
                 && self.live(key).is_none_or(|live| live.origin == Origin::Foreign)
     }
 

@@ -78,6 +78,10 @@ impl Removals {
 impl Agent {
     /// The step, and the problem for the unit that let go of it.
     pub(super) fn plan_removal(&mut self, key: &ObjectKey, now: Instant) -> (Step, Option<Problem>) {
+        if self.objects.get_mut(key).is_some_and(|tracked| std::mem::take(&mut tracked.may_have_been_created))
+        {
+            self.list_again(&key.kind);
+        }
         let (tracked, kind) = (&self.objects[key], &self.kinds[&key.kind]);
         let refusal =
             tracked.failure.as_ref().map(|f| Problem { reason: "RemoveFailed", ..f.problem.clone() });
@@ -180,7 +184,7 @@ impl Agent {
         if !is_permitted {
             return Some((Blocker::Permit, None));
         }
-        if !is_stored {
+        if !is_stored || self.is_an_unstored_trace(key) && self.ledger.error.is_none() {
             return Some((Blocker::Ledger, self.store_problem()));
         }
         if let Some(problem) = self.suspension.stops(tracked.live.as_ref()) {

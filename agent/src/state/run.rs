@@ -58,6 +58,9 @@ pub struct Progress {
     /// A rollback has brought this content back, and so it runs no hooks.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_reverted: bool,
+    /// It departs, but its objects stay, and so its delete hooks do not run.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub skips_hooks: bool,
     /// The content that the present step began with, if that is another.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub began_with: Option<Digest>,
@@ -74,7 +77,7 @@ pub enum Departure {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
     Wave(u32),
-    /// Starts a wave without waiting for it, as some hook runs at the same time.
+    /// Starts a wave without waiting for it, as some hooks run at the same time. The last of those waits for it.
     Open(u32),
     Hook(Clause),
     /// Deletes the hooks of one event that ask for it, once all have succeeded.
@@ -116,24 +119,30 @@ pub fn rank(clause: &Clause) -> u32 {
     if clause.is_hook() { 0 } else { clause.wave().saturating_add(1) }
 }
 
-fn hook_steps<'a>(clauses: impl Iterator<Item = &'a Clause>, event: &str) -> Vec<Step> {
+fn hooks_at<'a>(clauses: impl Iterator<Item = &'a Clause>, event: &str) -> Vec<(Hook, &'a Clause)> {
     let hooks = clauses.filter(|clause| clause.is_hook()).map(|clause| (Hook::of(&clause.manifest), clause));
     let mut hooks = Vec::from_iter(hooks.filter(|(hook, _)| hook.runs_at(event)));
-    hooks.sort_by_key(|(hook, clause)| (hook.weight, &clause.key().name));
-    let spent = Vec::from_iter(
-        hooks
-            .iter()
-            .filter(|(hook, _)| hook.is_deleted("hook-succeeded"))
-            .map(|(_, clause)| (*clause).clone()),
-    );
+    hooks.sort_by_key(|(hook, clause)| (!hook.runs_at(Hook::WITH_ITS_WAVE), hook.weight, &clause.key().name));
     hooks
-        .iter()
-        .map(|(_, clause)| Step::Hook((*clause).clone()))
-        .chain((!spent.is_empty()).then_some(Step::Sweep(spent)))
-        .collect()
 }
 
-fn steps_in(content: &Unit, Progress { is_upgrade, is_reverted, .. }: Progress) -> Vec<Step> {
+fn hook_steps<'a>(clauses: impl Iterator<Item = &'a Clause>, event: &str) -> Vec<Step> {
+    let hooks = hooks_at(clauses, event);
+    let mut steps = Vec::from_iter(hooks.iter().map(|(_, clause)| Step::Hook((*clause).clone())));
+    let mut spent = hooks.iter().filter(|(hook, _)| hook.is_deleted("hook-succeeded")).peekable();
+    if spent.peek().is_some() {
+        let due = spent.filter(|(hook, _)| !hook.is_deleted(Hook::AT_THE_END));
+        steps.push(Step::Sweep(due.map(|(_, clause)| (*clause).clone()).collect()));
+    }
+    steps
+}
+
+fn runs_with_its_wave(step: &Step) -> bool {
+    matches!(step, Step::Hook(clause) if Hook::of(&clause.manifest).runs_at(Hook::WITH_ITS_WAVE))
+}
+
+/// `Progress::passed` is stored, so each release must come to the same number of these.
+fn steps_of_waves(content: &Unit, Progress { is_upgrade, is_reverted, .. }: Progress) -> Vec<Step> {
     let mut hooks_by_wave = BTreeMap::<_, Vec<_>>::new();
     content.clauses().for_each(|clause| {
         hooks_by_wave
@@ -144,13 +153,22 @@ fn steps_in(content: &Unit, Progress { is_upgrade, is_reverted, .. }: Progress) 
     let events = if is_upgrade { ["pre-upgrade", "post-upgrade"] } else { ["pre-install", "post-install"] };
     let steps = |(wave, hooks): (u32, Vec<&Clause>)| {
         let [before, after] = events.map(|event| hook_steps(hooks.iter().copied(), event));
-        let mut during = hook_steps(hooks.iter().copied(), Hook::WITH_ITS_WAVE);
-        if !during.is_empty() {
-            during.insert(0, Step::Open(wave));
-        }
-        [before, during, vec![Step::Wave(wave)], after].concat()
+        let own =
+            if after.first().is_some_and(runs_with_its_wave) { Step::Open(wave) } else { Step::Wave(wave) };
+        [before, vec![own], after].concat()
     };
     hooks_by_wave.into_iter().flat_map(steps).collect()
+}
+
+fn steps_in(content: &Unit, progress: Progress) -> Vec<Step> {
+    let mut steps = steps_of_waves(content, progress);
+    let is_spent =
+        |clause: &&Clause| clause.is_hook() && Hook::of(&clause.manifest).is_deleted(Hook::AT_THE_END);
+    let spent = Vec::from_iter(content.clauses().filter(is_spent).cloned());
+    if !spent.is_empty() && !progress.is_reverted {
+        steps.push(Step::Sweep(spent));
+    }
+    steps
 }
 
 fn steps_out(leftovers: &Unit) -> Vec<Step> {
@@ -248,11 +266,11 @@ impl Run {
         let Some(first_change) = changes.map(Clause::wave).min().filter(|_| is_under_way) else { return };
         let kept = Unit::from_iter(content.clauses().filter(|clause| clause.wave() < first_change).cloned());
         let (before, digest) = (self.progress, content.digest());
-        self.progress = if before.passed < steps_in(&kept, before).len() {
+        self.progress = if before.passed < steps_of_waves(&kept, before).len() {
             Progress { digest, began_with: before.began_with.or(Some(before.digest)), ..before }
         } else {
             self.start(digest, now);
-            Progress { passed: steps_in(&kept, self.progress).len(), ..self.progress }
+            Progress { passed: steps_of_waves(&kept, self.progress).len(), ..self.progress }
         };
     }
 
@@ -342,11 +360,22 @@ impl Run {
 
     /// Those of the present step.
     pub fn hooks(&self) -> &[Clause] {
-        match self.step().filter(|_| !self.is_orphaning()) {
+        match self.step().filter(|_| !self.is_orphaning() && !self.progress.skips_hooks) {
             Some(Step::Hook(clause)) => std::slice::from_ref(clause),
             Some(Step::Sweep(clauses)) => clauses,
             _ => &[],
         }
+    }
+
+    /// Whether the present step is the last hook that runs with its wave.
+    pub fn ends_a_wave(&self) -> bool {
+        let next = self.steps.as_ref().and_then(|steps| steps.get(self.progress.passed.saturating_add(1)));
+        self.step().is_some_and(runs_with_its_wave) && !next.is_some_and(runs_with_its_wave)
+    }
+
+    pub fn delete_hooks(&self) -> impl Iterator<Item = &Clause> {
+        let steps = self.steps.iter().flatten().filter(|_| self.departure.is_some());
+        steps.filter_map(|step| if let Step::Hook(clause) = step { Some(clause) } else { None })
     }
 
     pub fn pass(&mut self, now: Instant) {

@@ -151,8 +151,10 @@ impl Agent {
             .step()
             .filter(|_| !run.terms.suspended || run.is_orphaning())
             .and_then(|step| self.outcome(id, run, step));
+        let skips_hooks = outcome.is_some() && run.step() == Some(&Step::Permit) && self.lives_on(run);
         let Some(run) = self.runs.all.get_mut(id) else { return false };
         let before = (run.progress, mem::replace(&mut run.has_conflict, has_conflict), run.has_timed_out);
+        run.progress.skips_hooks |= skips_hooks;
         match outcome {
             Some(true) => run.pass(now),
             Some(false) => run.progress.hook_failed = true,
@@ -178,21 +180,17 @@ impl Agent {
     fn outcome(&self, id: &UnitId, run: &Run, step: &Step) -> Option<bool> {
         let is_done = match step {
             _ if run.is_orphaning() => true,
+            Step::Hook(_) | Step::Sweep(_) if run.progress.skips_hooks => true,
             Step::Hook(_) if run.progress.hook_failed => false,
             Step::Hook(clause) => {
-                return self
-                    .live(clause.key())
-                    .filter(|live| live.stamp == Some(run.hook_digest(clause)))?
-                    .outcome;
+                if !self.hook_outcome(run, clause)? {
+                    return Some(false);
+                }
+                !run.ends_a_wave() || self.is_wave_done(id, run, clause.wave())
             }
             Step::Open(_) => true,
-            Step::Sweep(clauses) => clauses.iter().all(|clause| self.is_swept(clause.key())),
-            Step::Wave(wave) => {
-                let content = self.receiver.units().get(id)?.content.as_ref()?;
-                let is_in_it =
-                    |key| content.get(key).is_some_and(|clause| clause.wave() == *wave && !clause.is_hook());
-                !self.reports.unsettled(id, run.terms.stops_on_conflict).any(is_in_it)
-            }
+            Step::Sweep(clauses) => clauses.iter().all(|clause| self.is_swept(clause)),
+            Step::Wave(wave) => self.is_wave_done(id, run, *wave),
             Step::Permit => {
                 self.has_picture
                     && run.remaining.iter().all(|(_, key)| {
@@ -206,6 +204,15 @@ impl Agent {
             Step::Clear => run.remaining.last().is_none_or(|(rank, _)| *rank == 0),
         };
         is_done.then_some(true)
+    }
+
+    fn is_wave_done(&self, id: &UnitId, run: &Run, wave: u32) -> bool {
+        let Some(content) = self.receiver.units().get(id).and_then(|unit| unit.content.as_ref()) else {
+            return false;
+        };
+        let is_in_it =
+            |key| content.get(key).is_some_and(|clause| clause.wave() == wave && !clause.is_hook());
+        !self.reports.unsettled(id, run.terms.stops_on_conflict).any(is_in_it)
     }
 
     pub(super) fn live(&self, key: &ObjectKey) -> Option<&Live> {

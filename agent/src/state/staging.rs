@@ -141,7 +141,9 @@ impl Agent {
             let is_shared = |other: &UnitId| {
                 units.get(other).and_then(|unit| unit.content.as_ref()?.get(key)).is_some() && other != id
             };
-            self.objects.get(key).is_some_and(|tracked| {
+            let is_anothers_leftover =
+                self.runs.leftover_of.get(key).is_some_and(|units| !units.contains(id));
+            is_anothers_leftover && !self.is_wanted(key) || self.objects.get(key).is_some_and(|tracked| {
                 tracked.live.as_ref().is_some_and(|live| live.stamp.is_some() && !live.deleting)
                     // After a restart, who has let go of it is not known. It may be an earlier revision of this cycle.
                     && tracked.withdrawal.as_ref().map_or(is_first_change || tracked.is_wanted(), |last| last.unit != *id)

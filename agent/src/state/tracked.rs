@@ -31,6 +31,8 @@ pub struct Tracked {
     pub fight: Option<Box<Fight>>,
     /// It has been seen with other content than the store's, which is therefore not to be restored.
     pub outran_store: bool,
+    /// Its last write got no answer, and the watch may have yet to show it.
+    pub may_have_been_created: bool,
     /// What was found to have happened to it, if it has drifted.
     pub drift: Option<String>,
     /// The fingerprint of a state that is known to be as applied.

@@ -146,6 +146,12 @@ impl Hub {
         let Some(member) = self.fleet.members.get_mut(cluster) else { return };
         if std::mem::replace(&mut member.link, link) == Link::Connected {
             member.lost_at = Some(self.now.wall);
+            // The agent may have stored that a unit is no longer to be orphaned, and not have said so.
+            for (id, directive) in self.deliveries.sites_on(cluster).flat_map(|(_, site)| &site.directives) {
+                if let Some(holding) = member.holdings.as_mut().and_then(|holdings| holdings.get_mut(id)) {
+                    holding.orphans &= directive.terms.as_ref().is_none_or(|terms| terms.orphans);
+                }
+            }
         }
         self.brake.forget_stream(cluster);
         self.catch_up.forget_stream(cluster);

@@ -17,7 +17,10 @@ use spokesync_api::{
 use spokesync_proto::{Clause, Digest, Manifest, ObjectKey, Unit, wire::Handling};
 
 use super::{
-    Failure, MAX_OUTPUT_BYTES, Matcher, Recipe, Renderer, Request, phases::Timing, scope::Kinds, volatile,
+    Failure, MAX_OUTPUT_BYTES, Matcher, Recipe, Renderer, Request,
+    phases::{self, Timing},
+    scope::Kinds,
+    volatile,
 };
 use crate::yaml::Object;
 
@@ -100,7 +103,8 @@ pub fn unit(
         let objects =
             std::mem::take(&mut stage.objects).into_iter().map(read).collect::<anyhow::Result<Vec<_>>>()?;
         let sync_waves = BTreeSet::from_iter(objects.iter().filter_map(|object| object.timing.sync_wave()));
-        let waves = Waves { first: first_wave, sync_waves };
+        let is_ordered = sync_waves.len() > 1 || objects.iter().any(|object| object.timing.is_hook());
+        let waves = Waves { first: first_wave, sync_waves, is_ordered };
         first_wave += 1 + waves.sync_waves.len().max(1);
         for object in objects {
             let (place, is_skipped) = (object.place.clone(), object.is_skipped());
@@ -147,6 +151,8 @@ pub fn unit(
 struct Waves {
     first: usize,
     sync_waves: BTreeSet<i32>,
+    /// Some object may come before its Namespace, which therefore goes in the first wave too.
+    is_ordered: bool,
 }
 
 /// A clean object, and what other tools' marks say of it.
@@ -256,7 +262,9 @@ impl<'a> Drafter<'a> {
             }
         }
 
-        let wave = waves.first + if is_crd { 0 } else { 1 + timing.position(&waves.sync_waves)? };
+        let goes_first = is_crd || waves.is_ordered && key.kind.is_namespace() && !is_hook;
+        let may_be_create_only = !is_hook || !phases::runs(&object);
+        let wave = waves.first + if goes_first { 0 } else { 1 + timing.position(&waves.sync_waves)? };
         let handling = Handling {
             wave: wave.try_into()?,
             hook: is_hook,
@@ -280,7 +288,7 @@ impl<'a> Drafter<'a> {
             "{} is larger than the 3 MiB that an API server takes",
             manifest.key
         );
-        let create_only = !is_hook
+        let create_only = may_be_create_only
             && (component.create_only
                 || marks.create_only()
                 || is_skipped

@@ -28,6 +28,11 @@ pub struct Timing {
     pub is_skipped: bool,
 }
 
+/// Whether it is a piece of work, and not something that others use.
+pub fn runs(object: &Value) -> bool {
+    ["Job", "Pod", "Workflow"].iter().any(|kind| object["kind"] == *kind)
+}
+
 impl Timing {
     pub fn of(marks: &Marks) -> anyhow::Result<Self> {
         let mut timing = Self::default();
@@ -130,8 +135,12 @@ impl Timing {
                 _ => bail!("{ARGO_HOOK_DELETE_POLICY}: {word:.40} is not HookSucceeded, HookFailed or BeforeHookCreation"),
             });
         }
+        // Argo CD deletes a hook when the whole sync has succeeded, as later waves may use it.
+        if policies.contains("hook-succeeded") && self.phases.iter().any(|phase| *phase <= Phase::PostSync) {
+            policies.insert("at-the-end");
+        }
         // Hooks of one wave run in turn here, so a Job must come after its ServiceAccount and its ConfigMap.
-        let runs = ["Job", "Pod", "Workflow"].iter().any(|kind| object["kind"] == *kind);
+        let runs = runs(object);
         let annotations = &mut object["metadata"]["annotations"];
         annotations[annotation::HELM_HOOK] = Vec::from_iter(events).join(",").into();
         annotations[annotation::HELM_HOOK_WEIGHT] =

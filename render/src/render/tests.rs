@@ -112,7 +112,7 @@ fn argo_cds_hooks_and_sync_waves_become_hooks_and_waves() {
         "a object 1",
         "b object 3",
         "c hook 1 pre-install,pre-upgrade",
-        "d hook 3 post-install,post-upgrade hook-succeeded",
+        "d hook 3 post-install,post-upgrade at-the-end,hook-succeeded",
         "e- hook 2 sync,post-install,post-upgrade",
         "f hook 1 post-delete",
         "g hook 1 pre-delete",

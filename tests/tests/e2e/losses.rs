@@ -315,3 +315,50 @@ fn a_ledger_in_pages_survives_a_restart_and_a_full_store_blocks_no_removal() {
     count(&s, 150);
     s.expect_deeds(&[]);
 }
+
+#[test]
+fn argo_cds_hooks_last_through_the_sync_spare_what_is_protected_and_leave_no_namespace_behind() {
+    let s = Scenario::start();
+    let revise = |value: &str| {
+        let objects = [
+            "{apiVersion: v1, kind: Namespace, metadata: {name: NS}}\n".to_owned(),
+            annotated(
+                "once",
+                "argocd.argoproj.io/hook: PreSync, kustomize.toolkit.fluxcd.io/ssa: IfNotPresent",
+            ),
+            annotated(
+                "conf",
+                "argocd.argoproj.io/hook: Sync, argocd.argoproj.io/hook-delete-policy: HookSucceeded, argocd.argoproj.io/sync-wave: '-1'",
+            ),
+            config_map("main", value),
+            annotated("post", "argocd.argoproj.io/hook: PostSync"),
+        ];
+        s.delivery("d", &component("c", &inline(&objects.each_ref().map(String::as_str)), ""), "");
+    };
+    revise("one");
+    s.expect_deeds(&[
+        &s.hub.fill("created NS"),
+        "created once",
+        "created conf",
+        "created main",
+        "created post",
+        "deleted conf",
+    ]);
+    s.east.patch("configmaps/NS/once", "data: {key: rotated}");
+    s.east.patch(
+        "configmaps/NS/post",
+        "{metadata: {annotations: {kustomize.toolkit.fluxcd.io/reconcile: disabled}}, data: {key: rotated}}",
+    );
+    s.settle();
+    revise("two");
+    s.hub.expect(&s.own("deliveries", "d"), "status: {clusters: [{message: '~fluxcd.io/reconcile'}]}");
+    assert_eq!(
+        ["once", "post"].map(|name| s.east.get(&format!("configmaps/NS/{name}"))["data"]["key"].take()),
+        ["rotated"; 2]
+    );
+
+    s.east.delete("configmaps/NS/post");
+    s.expect_compliant("d");
+    s.hub.delete(&s.own("deliveries", "d"));
+    s.east.expect("namespaces/NS", "status: {phase: Terminating}");
+}

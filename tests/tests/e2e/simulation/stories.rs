@@ -276,6 +276,28 @@ fn an_object_can_move_into_a_dependency_with_other_content() {
 }
 
 #[test]
+fn a_delete_hook_runs_only_when_the_objects_go() {
+    let mut world = World::story();
+
+    let hook = object("hook-wipe", 1, json!({"argocd.argoproj.io/hook": "PostDelete", "life": "1"}));
+    let revise = |world: &mut World, name: &str, more: &str| {
+        let text = [hook.clone(), object("a", 1, json!({})), object(more, 1, json!({}))].join("\n");
+        deliver(
+            &mut world.hub,
+            "system/d",
+            json!({"components": [component(name, json!([{"manifests": {"inline": text}}]))]}),
+        );
+        world.rest();
+    };
+    revise(&mut world, "old", "b");
+    revise(&mut world, "new", "c");
+    assert!(world.clusters[0].hooks.is_empty() && world.has("a") && !world.has("b"));
+    world.hub.write("deliveries", "system/d", None);
+    world.rest();
+    assert!(world.clusters[0].hooks.len() == 1 && !world.has("a"));
+}
+
+#[test]
 fn nothing_is_sent_before_its_finalizer_is_stored() {
     let mut world = World::story();
     world.deliver_inline("system/d", &["a"]);
