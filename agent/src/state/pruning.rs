@@ -8,7 +8,7 @@ use super::{
     Agent,
     kinds::Kind,
     offers::is_at_rest,
-    run::{Departure, Run, Step, rank},
+    run::{Departure, Rank, Run, Step},
     runs::Runs,
     takers::arrivals,
     tracked::Tracked,
@@ -54,8 +54,7 @@ impl Runs {
 
     /// Returns the heirs of its leftovers, each with what it has got.
     fn bequeath(&mut self, id: &UnitId) -> Vec<(UnitId, Clause)> {
-        let may_have_heirs =
-            |run: &&Run| run.step() == Some(&Step::Clear) && !self.awaiting_dependants.is_empty();
+        let may_have_heirs = |run: &&Run| run.has_reached_clearing() && !self.awaiting_dependants.is_empty();
         let Some(run) = self.all.get(id).filter(may_have_heirs) else { return Vec::new() };
         let is_contested = |clause: &&Clause| {
             clause.key().kind.is_namespace() || self.leaving(clause.key()).nth(1).is_some()
@@ -78,8 +77,8 @@ impl Runs {
     /// Whether all that is to go before the object has gone.
     pub fn is_next_to_go(&self, key: &ObjectKey) -> bool {
         self.leaving(key).all(|(_, run)| {
-            let own = run.leftovers.get(key).map_or(0, rank);
-            let is_due = run.is_complete() || run.step() == Some(&Step::Clear) && own > 0;
+            let own = run.leftovers.get(key).map_or(Rank::Hook, |clause| run.rank(clause));
+            let is_due = run.is_complete() || run.step() == Some(&Step::Clear) && own > Rank::Hook;
             run.is_orphaning() || is_due && run.remaining.last().is_none_or(|(highest, _)| *highest <= own)
         })
     }
@@ -217,7 +216,8 @@ impl Agent {
         // A delete hook has yet to create its object.
         let has_hooks_to_run =
             self.runs.all.get(id).is_some_and(|run| run.departure.is_some() && !run.is_complete());
-        while highest(self).is_some_and(|(rank, key)| self.is_gone(&key) && !(rank == 0 && has_hooks_to_run))
+        while highest(self)
+            .is_some_and(|(rank, key)| self.is_gone(&key) && !(rank <= Rank::Hook && has_hooks_to_run))
         {
             self.runs.all.get_mut(id).map(|run| run.remaining.pop_last());
         }

@@ -102,8 +102,9 @@ pub struct Run {
     pub last_pruned: Option<u32>,
     /// `None` while the content is a stored copy that is behind `progress`.
     steps: Option<Vec<Step>>,
-    /// The leftovers that may still be there, by `rank`.
-    pub remaining: BTreeSet<(u32, ObjectKey)>,
+    /// The leftovers that may still be there.
+    pub remaining: BTreeSet<(Rank, ObjectKey)>,
+    namespaces_of_hooks: BTreeSet<String>,
     /// The leftovers of later stages that wait for values. They stay on offer, so that they are repaired.
     pub carried: Unit,
     /// While it is between two contents: how many setbacks there had been when that began. See `Takers`.
@@ -114,9 +115,12 @@ pub struct Run {
     pub has_conflict: bool,
 }
 
-/// Leftovers go from the highest down.
-pub fn rank(clause: &Clause) -> u32 {
-    if clause.is_hook() { 0 } else { clause.wave().saturating_add(1) }
+/// Leftovers go from the highest rank down: the waves in reverse, the hooks, and the Namespaces that held those.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    NamespaceOfHooks,
+    Hook,
+    Wave(u32),
 }
 
 fn hooks_at<'a>(clauses: impl Iterator<Item = &'a Clause>, event: &str) -> Vec<(Hook, &'a Clause)> {
@@ -196,9 +200,7 @@ impl Run {
                 .filter(|content| content.digest() == progress.digest)
                 .map(|content| steps_in(content, progress)),
         };
-        let remaining = leftovers.clauses().map(|clause| (rank(clause), clause.key().clone())).collect();
-        let (has_timed_out, has_conflict) = (false, false);
-        Self {
+        let mut run = Self {
             terms,
             leftovers,
             has_been_ready,
@@ -208,13 +210,43 @@ impl Run {
             interrupted,
             last_pruned,
             steps,
-            remaining,
+            remaining: BTreeSet::new(),
+            namespaces_of_hooks: BTreeSet::new(),
             carried: Unit::default(),
             since,
             step_began: now,
-            has_timed_out,
-            has_conflict,
+            has_timed_out: false,
+            has_conflict: false,
+        };
+        run.rank_leftovers();
+        run
+    }
+
+    fn rank_leftovers(&mut self) {
+        let hooks = self.leftovers.clauses().filter(|clause| clause.is_hook());
+        self.namespaces_of_hooks = hooks.map(|hook| hook.key().namespace.to_string()).collect();
+        self.remaining =
+            self.leftovers.clauses().map(|clause| (self.rank(clause), clause.key().clone())).collect();
+    }
+
+    pub fn rank(&self, clause: &Clause) -> Rank {
+        let key = clause.key();
+        if key.kind.is_namespace() && self.namespaces_of_hooks.contains(&*key.name) {
+            Rank::NamespaceOfHooks
+        } else if clause.is_hook() {
+            Rank::Hook
+        } else {
+            Rank::Wave(clause.wave())
         }
+    }
+
+    /// The step that removes the objects has begun.
+    pub fn has_reached_clearing(&self) -> bool {
+        self.steps
+            .iter()
+            .flatten()
+            .take(self.progress.passed.saturating_add(1))
+            .any(|step| *step == Step::Clear)
     }
 
     /// Only what cannot be found out again, as each change of it is a write.
@@ -297,8 +329,7 @@ impl Run {
         self.interrupted = Some(self.progress);
         self.start(self.leftovers.digest().combine(Digest::of("departure"), u128::wrapping_add), now);
         (self.departure, self.steps) = (Some(departure), Some(steps_out(&self.leftovers)));
-        self.remaining =
-            self.leftovers.clauses().map(|clause| (rank(clause), clause.key().clone())).collect();
+        self.rank_leftovers();
         // The hub withdraws nothing that is suspended, though this agent may have missed the resumption.
         (self.terms.suspended, self.terms.awaited_sources) = Default::default();
     }
@@ -343,13 +374,13 @@ impl Run {
     }
 
     pub fn drop_clause(&mut self, clause: &Clause) {
-        self.remaining.insert((rank(clause), clause.key().clone()));
+        self.remaining.insert((self.rank(clause), clause.key().clone()));
         self.leftovers.put(clause.clone());
     }
 
     pub fn take_back(&mut self, key: &ObjectKey) {
         if let Some(clause) = self.leftovers.get(key) {
-            self.remaining.remove(&(rank(clause), key.clone()));
+            self.remaining.remove(&(self.rank(clause), key.clone()));
             self.leftovers.remove(key);
         }
     }

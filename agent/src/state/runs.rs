@@ -13,7 +13,7 @@ use spokesync_runtime::{Identity, identity};
 use super::{
     Agent,
     queue::Blocker,
-    run::{Run, Step},
+    run::{Rank, Run, Step},
     tracked::{Offer, Tracked},
 };
 use crate::object::{Live, Problem};
@@ -201,7 +201,7 @@ impl Agent {
                     && self.reason_to_keep(id, run).is_none()
                     && self.runs.departing_dependant(id).is_none()
             }
-            Step::Clear => run.remaining.last().is_none_or(|(rank, _)| *rank == 0),
+            Step::Clear => run.remaining.last().is_none_or(|(rank, _)| *rank <= Rank::Hook),
         };
         is_done.then_some(true)
     }

@@ -4,7 +4,7 @@ use rcgen::{BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use spokesync_agent::link::dial::{dial, tls_config};
 use spokesync_proto::{
-    GroupKind, Receiver, Token,
+    GroupKind, Receiver, Token, UnitId,
     tls::{ClusterCertificate, HUB_NAME},
     wire::{AgentFrame, HubFrame, RenewRequest, StatusReport, UnitReport, link_client::LinkClient},
 };
@@ -92,14 +92,18 @@ fn a_cluster_neither_receives_nor_reports_for_another() {
     let south = Stream::open(south.connect(&s), Receiver::default()).unwrap();
     let north =
         Stream::open(north.connect(&s), Receiver::remembering([("Binding/south".into(), None)])).unwrap();
-    assert_eq!(north.receiver.units().keys().map(|id| id.to_string()).collect::<Vec<_>>(), ["Binding/north"]);
+    let objects =
+        north.receiver.units().values().flat_map(|unit| &unit.content).flat_map(|unit| unit.clauses());
+    assert_eq!(Vec::from_iter(objects.map(|clause| &*clause.key().name)), ["north"]);
 
     // North knows all that south could say, and says it.
     let mut frame = AgentFrame::default();
-    for (id, unit) in [&south, &north].iter().flat_map(|stream| stream.receiver.units()) {
+    for (stream, name) in [(&south, "south"), (&north, "north")] {
+        let id = UnitId::binding(name);
+        let unit = &stream.receiver.units()[&id];
         let digest = unit.content.as_ref().unwrap().digest().to_wire();
         frame.units.push(UnitReport { unit: id.to_string(), digest, ..UnitReport::default() });
-        let object = GroupKind::new("apps", "Deployment").object(&s.hub.namespace, id.as_binding().unwrap());
+        let object = GroupKind::new("apps", "Deployment").object(&s.hub.namespace, name);
         let json = r#"{"replicas":7}"#.into();
         frame.statuses.push(StatusReport { object: Some(object.to_wire()), json, ..StatusReport::default() });
     }
