@@ -23,4 +23,4 @@ spec:
       targetNamespace: default
       stages:
         - sourceRef: {name: fleet}
-          helm: {chart: charts/cache, releaseName: cache, skipHooks: true}
+          helm: {chart: charts/cache, releaseName: cache}

@@ -95,6 +95,11 @@ pub mod annotation {
     pub const CONFIRM: &str = "spokesync.io/confirm-deletions";
     /// A new value has the object looked at now. Its status echoes the value.
     pub const RECONCILE_AT: &str = "spokesync.io/reconcile-at";
+    /// A later time than before has the owner's charts make all their generated values anew.
+    pub const REGENERATE_AT: &str = "spokesync.io/regenerate-at";
+    /// Helm puts these two on each object of a release that is no hook.
+    pub const HELM_RELEASE_NAME: &str = "meta.helm.sh/release-name";
+    pub const HELM_RELEASE_NAMESPACE: &str = "meta.helm.sh/release-namespace";
     /// On a Delivery: `true` lets a component render to no object.
     pub const ALLOW_EMPTY: &str = "spokesync.io/allow-empty";
     /// On a CRD that a Facade has made: stands for the spec that the hub last wrote.

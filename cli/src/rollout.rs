@@ -164,7 +164,7 @@ impl Owner {
             "InvalidSpec",
             "DependencyCycle",
             "RenderFailed",
-            "UnstableRender",
+            "LookupFailed",
             "SourceNotFound",
             "FetchFailed",
         ];

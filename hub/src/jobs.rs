@@ -66,6 +66,14 @@ impl<K> Turns<K> {
         Self { line: VecDeque::new(), waiting: HashSet::new(), running: HashSet::new(), width }
     }
 
+    pub fn set_width(&mut self, width: usize) {
+        self.width = width;
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        !self.line.is_empty()
+    }
+
     pub fn is_idle(&self) -> bool {
         self.line.is_empty() && self.running.is_empty()
     }

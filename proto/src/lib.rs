@@ -48,6 +48,8 @@ pub const PLATFORM_PROTOCOL_VERSION: u32 = 3;
 pub const STAGING_PROTOCOL_VERSION: u32 = 3;
 /// The first that has `Terms::departs`, and that lets a tenant's reservation bind no other owner.
 pub const DEPARTURE_PROTOCOL_VERSION: u32 = 4;
+/// The first that answers a `Read`, and keeps releases.
+pub const RELEASE_PROTOCOL_VERSION: u32 = 4;
 
 /// Heartbeats are messages, not HTTP/2 pings, so that they cross whatever the data must cross.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
@@ -66,6 +68,10 @@ pub const AGENT_FRAME_BYTES: usize = 256 * 1024;
 /// Room for the `Hello` of an agent with 10,000 units of the longest names.
 pub const MAX_AGENT_FRAME_BYTES: usize = 8 * 1024 * 1024;
 pub const MAX_STATUS_BYTES: usize = 256 * 1024;
+/// Of the objects in one `Reading`.
+pub const MAX_READING_BYTES: usize = 6 * 1024 * 1024;
+/// How many `Read`s of one stream may await their answer.
+pub const MAX_OPEN_READS: usize = 16;
 /// How many of the objects that await a permit are named.
 pub const REMOVAL_SAMPLE: usize = 50;
 

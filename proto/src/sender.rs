@@ -55,7 +55,7 @@ impl Sender {
         }
         for (id, directive) in picture {
             let earlier = self.units.get(id);
-            let nothing_to_hold = directive.unit.is_none()
+            let nothing_to_hold = directive.digest().is_none()
                 && directive.reserved.is_empty()
                 && directive.terms.is_none()
                 && directive.staging.is_none();
@@ -101,8 +101,12 @@ impl Sender {
     }
 }
 
+fn is_open(directive: &Directive) -> bool {
+    directive.staging.is_none_or(|staging| staging.gate() == Gate::Open)
+}
+
 fn content_to_set(directive: &Directive) -> Option<&Unit> {
-    directive.unit.as_ref().filter(|_| directive.staging.is_none_or(|staging| staging.gate() == Gate::Open))
+    directive.unit.as_ref().filter(|_| is_open(directive))
 }
 
 impl Told {
@@ -113,7 +117,7 @@ impl Told {
     /// A gate that is closed keeps nothing from an agent that has the content. Only the stream knows that
     /// for certain, as a report may be older than what has been sent since.
     fn narrow<'a>(&self, directive: &'a Directive) -> Cow<'a, Directive> {
-        let has_it = directive.unit.as_ref().is_some_and(|unit| self.has_content(unit));
+        let has_it = self.digest.is_some() && self.digest == directive.digest();
         match directive.staging.filter(|staging| has_it && staging.gate() == Gate::Closed) {
             Some(closed) => {
                 let staging = Some(wire::Staging { gate: Gate::Open.into(), ..closed });
@@ -130,9 +134,22 @@ impl Told {
             (self.digest, self.content) = (None, None);
         }
         let mut terms = directive.terms.as_deref().cloned();
-        match content_to_set(&directive) {
-            Some(unit) => self.set(id, unit, directive.owns, batch),
-            None => {
+        // After an order to go back, only the agent's own word says what it has.
+        let may_have = |digest: &Digest| self.digest.map_or(self.statement.is_some(), |told| told == *digest);
+        let confirmed = directive.confirmed.filter(|digest| is_open(&directive) && may_have(digest));
+        match (content_to_set(&directive), confirmed) {
+            (Some(unit), _) => self.set(id, unit, directive.owns, batch),
+            (None, Some(digest)) => {
+                let (unit, owns) = (id.to_string(), directive.owns);
+                batch.frames.push(Change::Set(wire::SetUnit {
+                    unit,
+                    digest: digest.to_wire(),
+                    delta: true,
+                    owns,
+                }));
+                self.digest = Some(digest);
+            }
+            (None, None) => {
                 batch.frames.push(Change::Hold(id.to_string()));
                 if let Some(terms) = &mut terms {
                     terms.content = None;

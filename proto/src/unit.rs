@@ -156,6 +156,21 @@ impl Clause {
         &self.manifest.key
     }
 
+    /// Itself, if it is a hook, and the other hooks that have its key.
+    pub fn hooks(&self) -> impl Iterator<Item = Self> {
+        let namesake = |json: &Bytes| {
+            let Manifest { key, version, resource, .. } = &*self.manifest;
+            let handling = wire::Handling { wave: self.wave(), hook: true, ..wire::Handling::default() };
+            Self {
+                manifest: Manifest::from_json(key.clone(), version, resource, json).into(),
+                handling: Some(handling.into()),
+                ..self.clone()
+            }
+        };
+        let namesakes = self.handling.iter().flat_map(|handling| &handling.namesakes);
+        self.is_hook().then(|| self.clone()).into_iter().chain(namesakes.map(namesake))
+    }
+
     pub fn digest(&self) -> Digest {
         let flags = [u8::from(self.create_only) | u8::from(self.want_status) << 1];
         let handling = self.handling.as_ref().map(|handling| handling.encode_to_vec());
@@ -184,6 +199,7 @@ impl Clause {
         // A copy, as a slice would keep the whole frame alive.
         let handling = clause.handling.clone().map(|handling| wire::Handling {
             stable_digest: Bytes::copy_from_slice(&handling.stable_digest),
+            namesakes: handling.namesakes.iter().map(|json| Bytes::copy_from_slice(json)).collect(),
             ..handling
         });
         if let Some(stable) =
@@ -309,6 +325,8 @@ impl wire::ResourcePattern {
 pub struct Directive {
     /// The content to run (*set*), or `None` to keep what is there (*hold*).
     pub unit: Option<Unit>,
+    /// In place of `unit`: the content that the agent has said it has, and that the hub knows only by this digest.
+    pub confirmed: Option<Digest>,
     pub reserved: Arc<Reserved>,
     pub terms: Option<Arc<wire::Terms>>,
     /// Behind a gate that is not open, `unit` is set only for an agent that has it already.
@@ -319,11 +337,27 @@ pub struct Directive {
 
 impl Directive {
     pub fn set(unit: Unit) -> Self {
-        Self { unit: Some(unit), reserved: Arc::default(), terms: None, staging: None, owns: false }
+        Self { unit: Some(unit), ..Self::hold(Reserved::default()) }
+    }
+
+    pub fn confirm(digest: Digest) -> Self {
+        Self { confirmed: Some(digest), ..Self::hold(Reserved::default()) }
     }
 
     pub fn hold(reserved: Reserved) -> Self {
-        Self { unit: None, reserved: Arc::new(reserved), terms: None, staging: None, owns: false }
+        Self {
+            unit: None,
+            confirmed: None,
+            reserved: Arc::new(reserved),
+            terms: None,
+            staging: None,
+            owns: false,
+        }
+    }
+
+    /// Of the content to run.
+    pub fn digest(&self) -> Option<Digest> {
+        self.unit.as_ref().map(Unit::digest).or(self.confirmed)
     }
 
     pub fn on(self, terms: wire::Terms) -> Self {

@@ -39,6 +39,19 @@ pub fn within_now<T>(bytes: usize, parse: impl FnOnce() -> T) -> T {
     BUDGET.sync_scope(Budget { whole: bytes, left: Cell::new(bytes) }, parse)
 }
 
+/// What is left at one moment.
+#[derive(Clone, Copy)]
+pub struct Mark(usize);
+
+pub fn mark() -> Mark {
+    Mark(BUDGET.try_with(|budget| budget.left.get()).unwrap_or(0))
+}
+
+/// For what is parsed again, in place of all that was parsed since the mark.
+pub fn rewind(Mark(left): Mark) {
+    let _ = BUDGET.try_with(|budget| budget.left.set(left));
+}
+
 pub fn spend(bytes: usize) -> anyhow::Result<()> {
     let take = |Budget { whole, left }: &Budget| {
         let before = left.replace(left.get().saturating_sub(bytes));

@@ -14,7 +14,7 @@ use prometheus::IntCounterVec;
 use rustix::process::{Pid, Signal, kill_process_group};
 use spokesync_runtime::metrics;
 use tokio::{
-    io::{AsyncRead, AsyncReadExt},
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
     process::{Child, Command},
 };
 
@@ -33,6 +33,7 @@ static RUNS: LazyLock<IntCounterVec> = LazyLock::new(|| {
 pub struct Program {
     name: &'static str,
     pub command: Command,
+    input: Vec<u8>,
 }
 
 /// A program's own children, such as git's ssh, end with it.
@@ -54,7 +55,13 @@ impl Program {
         let mut command = Command::new(path);
         command.env_clear().current_dir(folder).process_group(0).kill_on_drop(true);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        Self { name, command }
+        Self { name, command, input: Vec::new() }
+    }
+
+    /// For what must not be written to disk.
+    pub fn reading(mut self, input: impl Into<Vec<u8>>) -> Self {
+        self.command.stdin(Stdio::piped());
+        Self { input: input.into(), ..self }
     }
 
     pub async fn output(self, max_bytes: u64) -> anyhow::Result<Vec<u8>> {
@@ -75,9 +82,17 @@ impl Program {
         Ok(child)
     }
 
-    pub async fn run(self, output: &mut (impl Write + Send), max_bytes: u64) -> anyhow::Result<()> {
-        let name = self.name;
+    pub async fn run(mut self, output: &mut (impl Write + Send), max_bytes: u64) -> anyhow::Result<()> {
+        let (name, input) = (self.name, std::mem::take(&mut self.input));
         let mut child = self.spawn()?;
+        let stdin = child.stdin.take();
+        let feed = async move {
+            if let Some(mut stdin) = stdin {
+                // A program that stops reading says why by itself.
+                let _ = stdin.write_all(&input).await;
+            }
+            anyhow::Ok(())
+        };
         let mut group = Group(pid(&child));
         let (stdout, mut stderr) = child.stdout.take().zip(child.stderr.take()).context("it has no pipes")?;
         let complaints = async {
@@ -86,8 +101,8 @@ impl Program {
             tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await?;
             anyhow::Ok(text)
         };
-        let ((), complaints) =
-            tokio::try_join!(copy(stdout, output, max_bytes), complaints).with_context(|| name)?;
+        let ((), (), complaints) =
+            tokio::try_join!(feed, copy(stdout, output, max_bytes), complaints).with_context(|| name)?;
         let status = child.wait().await?;
         // Its number may now be another's.
         group.0 = None;

@@ -2,7 +2,7 @@
 //! of our entry there, while defaulting, admission and status writes leave that entry alone.
 
 use serde_json::{Map, Value, json};
-use spokesync_api::names::FIELD_MANAGER;
+use spokesync_api::names::{FIELD_MANAGER, annotation};
 
 /// The path of a field of `applied` that is missing from `owned`, the `fieldsV1` of our entry on `live`.
 pub fn first_lost(mut applied: Value, ignored: &[String], owned: &Value, live: &Value) -> Option<String> {
@@ -51,7 +51,6 @@ fn lost_item(items: &[Value], owned: &Map<String, Value>, live: &Value) -> Optio
 /// another manager still owned would stay when the hub stops sending it.
 pub fn sole_ownership_patch(object: &Value) -> Option<Value> {
     let managers = object["metadata"]["managedFields"].as_array()?;
-    let is_ours = |entry: &Value| entry["manager"] == FIELD_MANAGER && entry["operation"] == "Apply";
     let ours = &managers.iter().find(|entry| is_ours(entry))?["fieldsV1"];
     let mut rest = managers.clone();
     rest.retain_mut(|entry| {
@@ -59,6 +58,38 @@ pub fn sole_ownership_patch(object: &Value) -> Option<Value> {
     });
     let version = &object["metadata"]["resourceVersion"];
     (rest != *managers).then(|| json!({"metadata": {"resourceVersion": version, "managedFields": rest}}))
+}
+
+/// A merge patch that makes Helm's fields ours, so that our next apply removes those that it lacks, as Helm's would.
+pub fn helm_succession_patch(object: &Value) -> Option<Value> {
+    let release_name = format!("f:{}", annotation::HELM_RELEASE_NAME);
+    // A program that embeds Helm writes under its own name.
+    let is_helms = |entry: &Value| {
+        let has_marked = entry["fieldsV1"]["f:metadata"]["f:annotations"].get(&release_name).is_some();
+        entry["subresource"].is_null()
+            && (entry["manager"] == "helm" || entry["manager"] == "helm-controller" || has_marked)
+    };
+    let managers = object["metadata"]["managedFields"].as_array().filter(|all| all.iter().any(is_helms))?;
+    let (taken, mut rest): (Vec<Value>, _) =
+        managers.iter().cloned().partition(|entry| is_helms(entry) || is_ours(entry));
+    let mut ours = taken.first()?.clone();
+    ours["manager"] = FIELD_MANAGER.into();
+    ours["operation"] = "Apply".into();
+    taken.iter().for_each(|entry| add(&mut ours["fieldsV1"], &entry["fieldsV1"]));
+    rest.push(ours);
+    let version = &object["metadata"]["resourceVersion"];
+    Some(json!({"metadata": {"resourceVersion": version, "managedFields": rest}}))
+}
+
+fn is_ours(entry: &Value) -> bool {
+    entry["manager"] == FIELD_MANAGER && entry["operation"] == "Apply"
+}
+
+fn add(ours: &mut Value, theirs: &Value) {
+    let (Some(ours), Some(theirs)) = (ours.as_object_mut(), theirs.as_object()) else { return };
+    for (name, member) in theirs {
+        add(ours.entry(name).or_insert(json!({})), member);
+    }
 }
 
 /// A merge patch that restates `managedFields` in the object's own version. While an entry names a

@@ -4,6 +4,18 @@ use serde_json::Value;
 use spokesync_api::names::annotation;
 use spokesync_proto::Manifest;
 
+/// The order in which Helm installs kinds. Any other comes after these.
+const INSTALL_ORDER: &str = "PriorityClass Namespace NetworkPolicy ResourceQuota LimitRange PodSecurityPolicy \
+    PodDisruptionBudget ServiceAccount Secret ConfigMap StorageClass PersistentVolume PersistentVolumeClaim \
+    CustomResourceDefinition ClusterRole ClusterRoleBinding Role RoleBinding Service DaemonSet Pod \
+    ReplicationController ReplicaSet Deployment HorizontalPodAutoscaler StatefulSet Job CronJob IngressClass \
+    Ingress APIService MutatingWebhookConfiguration ValidatingWebhookConfiguration";
+
+/// It decides between hooks of one weight and name.
+pub fn install_order(kind: &str) -> (usize, &str) {
+    (INSTALL_ORDER.split(' ').position(|known| known == kind).unwrap_or(usize::MAX), kind)
+}
+
 pub struct Hook {
     events: Vec<String>,
     policies: Vec<String>,

@@ -40,6 +40,8 @@ pub struct Live {
     pub unit: Option<UnitId>,
     /// It was made by a tool that spokesync has replaced.
     pub is_inherited: bool,
+    /// The Helm release that it belongs to, as `namespace/name`.
+    pub helm_release: Option<String>,
     /// What its labels and annotations say about pruning.
     pub prune: Option<bool>,
     /// Stays the same for as long as nobody touches a field of ours.
@@ -190,6 +192,9 @@ impl Live {
             applied_as: digest.and(stamp(annotation::APPLIED_AS)).and_then(identity),
             unit: digest.and(stamp(annotation::UNIT)).map(UnitId::from),
             is_inherited: parts.annotation(annotation::INHERITED_FROM).is_some(),
+            helm_release: (parts.annotation(annotation::HELM_RELEASE_NAMESPACE))
+                .zip(parts.annotation(annotation::HELM_RELEASE_NAME))
+                .map(|(namespace, name)| format!("{namespace}/{name}")),
             prune: parts.prune(&marks),
             fingerprint: Digest::of_parts(
                 [&*object.uid, digest.unwrap_or_default(), fields].map(str::as_bytes),

@@ -11,8 +11,8 @@ mod problem;
 mod removal;
 
 pub use body::{Stamps, apply_body, release_patch};
-pub use fields::{sole_ownership_patch, version_patch};
-pub use hook::Hook;
+pub use fields::{helm_succession_patch, sole_ownership_patch, version_patch};
+pub use hook::{Hook, install_order};
 pub use live::{Live, Origin};
 pub use options::Options;
 pub use problem::Problem;

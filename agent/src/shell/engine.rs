@@ -14,7 +14,10 @@ use futures::FutureExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use spokesync_expression::lookup::follow_lookup;
-use spokesync_proto::{GroupKind, wire::AgentFrame};
+use spokesync_proto::{
+    GroupKind,
+    wire::{AgentFrame, Reading},
+};
 use spokesync_runtime::{
     Backoff, Kube, Name, ResourceType,
     daemon::insist,
@@ -30,6 +33,7 @@ use tokio::{
 
 use super::{
     facts::follow_facts,
+    reader,
     store::{LedgerStore, is_full},
     writer::Writer,
 };
@@ -170,6 +174,13 @@ impl Engine {
                 let task =
                     self.tasks.spawn(follow_lookup(self.kube.clone(), lookup, Ok, inputs, wrap).map(drop));
                 self.lookups.insert(id, task);
+            }
+            Action::Read(id, query, identity) => {
+                let kube = self.kube.acting_as(&identity);
+                self.tasks.spawn(async move {
+                    let reading = Reading { id, result: Some(reader::read(&kube, query).await) };
+                    let _ = inputs.send(Input::Read(reading)).await;
+                });
             }
             Action::Check(id, clause, identity) => {
                 let writer = self.writer.acting_as(&identity);

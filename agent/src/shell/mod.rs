@@ -4,6 +4,7 @@ mod chunks;
 mod engine;
 mod facts;
 mod occupants;
+mod reader;
 mod store;
 mod writer;
 

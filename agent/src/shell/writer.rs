@@ -12,8 +12,8 @@ use super::occupants::first_occupant;
 use crate::{
     metrics::METRICS,
     object::{
-        Options, Problem, Removal, Retention, Stamps, apply_body, release_patch, sole_ownership_patch,
-        version_patch,
+        Options, Problem, Removal, Retention, Stamps, apply_body, helm_succession_patch, release_patch,
+        sole_ownership_patch, version_patch,
     },
     state::{Apply, Cause, Operation, Outcome, Remove, Task, resource_of},
 };
@@ -103,6 +103,9 @@ impl Writer {
             identity: operation.identity.as_deref(),
             unit: Some(&apply.unit),
         };
+        if apply.succeeds_helm && !self.succeed_helm(operation, apply).await? {
+            return Ok(Outcome::Found(self.kube.get(resource, &name).await?));
+        }
         let keeps = !apply.kept.is_empty() || !apply.preserved.is_empty();
         let must_read = apply.replaceable || keeps;
         let live = if must_read { self.kube.get(resource, &name).await? } else { None };
@@ -163,6 +166,17 @@ impl Writer {
             object = self.take_over_fields(operation, object).await;
         }
         Ok(Outcome::Applied(object))
+    }
+
+    /// Returns whether the object is still the one that is meant.
+    async fn succeed_helm(&self, operation: &Operation, apply: &Apply) -> Result<bool, ApiError> {
+        let (resource, name) = (&operation.resource, name_of(operation));
+        let live = self.kube.get(resource, &name).await?;
+        let Some(live) = live.filter(|live| Some(&live.uid) == apply.uid.as_ref()) else { return Ok(false) };
+        if let Some(patch) = live.decode().ok().as_ref().and_then(helm_succession_patch) {
+            self.kube.patch(resource, &name, Patch::Merge(patch)).await?;
+        }
+        Ok(true)
     }
 
     async fn take_over_fields(&self, operation: &Operation, mut object: RawObject) -> RawObject {

@@ -19,7 +19,13 @@ impl Agent {
         let chart = run.content_terms().filter(|content| content.has_chart);
         let departing = run.departure.is_some() && self.runs.pruning.contains(id);
         let obstacle = if departing { self.departure_obstacle(id, run) } else { self.pruning_obstacle(run) };
+        let content = self.receiver.units().get(id).and_then(|unit| unit.content.as_ref());
+        let rendition = chart.and_then(|chart| chart.rendition.clone()).filter(|rendition| {
+            run.departure.is_none()
+                && content.is_some_and(|content| rendition.digest == content.digest().as_bytes())
+        });
         Some(wire::Holding {
+            rendition,
             unit: id.to_string(),
             has_been_ready: run.has_been_ready && chart.is_some(),
             install_inputs: chart.map(|content| content.install_inputs.clone()).unwrap_or_default(),

@@ -41,13 +41,13 @@ impl Agent {
     }
 
     /// What a departing run has had goes on running, under another owner or under none. A delete hook would tear it down.
-    pub(super) fn lives_on(&self, run: &Run) -> bool {
+    pub(super) fn lives_on(&self, id: &UnitId, run: &Run) -> bool {
         let stays = |clause: &Clause| {
             let fate = self.live(clause.key()).map(|live| Removal::of(clause.key(), live.origin, live.prune));
             self.is_wanted(clause.key()) || matches!(fate, Some(None | Some(Removal::Release(_))))
         };
         let mut objects = run.leftovers.clauses().filter(|clause| !clause.is_hook()).peekable();
-        run.delete_hooks().any(|hook| self.is_wanted(hook.key()))
+        run.delete_hooks().any(|hook| self.is_wanted(hook.key()) || self.has_passed_on(id, run, hook))
             || objects.peek().is_some() && objects.all(stays)
     }
 
@@ -100,8 +100,16 @@ impl Agent {
 
     /// `None` unless the object is a hook that a run has, or whose turn it is.
     pub(super) fn plan_hook(&self, key: &ObjectKey, now: Instant) -> Option<(Step, Standing)> {
-        let tracked = self.objects.get(key).filter(|tracked| !tracked.is_wanted_to_stay())?;
-        let Some((id, run, clause)) = self.turn_of(key) else {
+        let (tracked, turn) = (self.objects.get(key)?, self.turn_of(key));
+        // An object that is to stay is written as a hook only for a namesake in its own unit.
+        let is_of_a_namesake = turn.is_some_and(|(id, run, _)| {
+            matches!(run.step(), Some(run::Step::Hook(_)))
+                && tracked.winner().is_some_and(|(winner, _)| winner == id)
+        });
+        if tracked.is_wanted_to_stay() && !is_of_a_namesake {
+            return None;
+        }
+        let Some((id, run, clause)) = turn else {
             return tracked.is_wanted().then_some((Step::Rest, Standing::Applied));
         };
         let kind = self.kinds.get(&key.kind)?;
@@ -116,9 +124,12 @@ impl Agent {
             Standing::Ailing(Problem::new("HookRunning", "this hook has yet to succeed")),
             Standing::Failed,
         );
-        let task = self
-            .hook_task(id, run, clause)
-            .filter(|_| kind.listed && kind.problem.is_none() && !self.queue.is_running(key));
+        let task = if run.is_inheriting() {
+            self.inheritance_task(id, clause)
+        } else {
+            self.hook_task(id, run, clause)
+        };
+        let task = task.filter(|_| kind.listed && kind.problem.is_none() && !self.queue.is_running(key));
         let Some(task) = task else { return Some((Step::Rest, standing)) };
         if let Some(problem) = tracked.live.as_ref().and_then(exclusion).filter(|_| !runs_once(key)) {
             return Some((Step::Wait(Blocker::Resumption), Standing::Failed(problem)));
@@ -127,6 +138,10 @@ impl Agent {
         // What has run must be on record before its traces go, or a restart would run it again.
         let is_stored = self.ledger.surely_has_kind(&key.kind)
             && self.ledger.stored_run(id).is_some_and(|stored| stored.course.progress == Some(run.progress));
+        // An object that is to be pruned must be on record as a leftover before it is ours.
+        let is_stored = is_stored
+            && (!run.is_inheriting()
+                || self.ledger.stored_run(id).is_some_and(|stored| stored.leftovers == run.leftovers));
         let step = match tracked.failure.as_ref().map(|failure| failure.retry_at).filter(|at| now < *at) {
             _ if !self.has_picture || self.receiver.units().get(id).is_some_and(|unit| unit.remembered) => {
                 Step::Wait(Blocker::Hub)
@@ -162,16 +177,17 @@ impl Agent {
         let live = self.live(key).filter(|_| !self.is_blocked_by_an_earlier_one(run, clause));
         let is_spent = matches!(run.step(), Some(run::Step::Sweep(_)))
             || run.progress.hook_failed && hook.is_deleted("hook-failed");
+        let is_to_stay = self.objects.get(key).is_some_and(Tracked::is_wanted_to_stay);
         match live {
             Some(live) if live.deleting => return None,
             _ if self.is_left_as_it_is(clause) => return None,
-            _ if is_spent => return deletion(key, live?),
+            _ if is_spent => return deletion(key, live.filter(|_| !is_to_stay)?),
             _ if run.progress.hook_failed => return None,
             Some(live) if live.stamp == Some(digest) => return None,
             _ => {}
         }
         let makes_way = live
-            .filter(|_| runs_once(key) || hook.is_deleted("before-hook-creation"))
+            .filter(|_| !is_to_stay && (runs_once(key) || hook.is_deleted("before-hook-creation")))
             .and_then(|live| deletion(key, live));
         Some(makes_way.unwrap_or_else(|| {
             Task::Apply(Apply {
@@ -189,6 +205,7 @@ impl Agent {
                     .filter(|_| live.is_some())
                     .flat_map(|handling| handling.preserved.clone())
                     .collect(),
+                succeeds_helm: false,
                 replaceable: false,
                 bare_namespace: true,
             })

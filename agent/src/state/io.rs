@@ -27,6 +27,8 @@ pub enum Input {
     Config(ConfigId, WatchEvent),
     /// Answers `Action::LookUp`, any number of times.
     LookedUp(Bytes, wire::answer::Finding),
+    /// Answers `Action::Read`.
+    Read(wire::Reading),
     /// Answers `Action::Check`.
     Checked((UnitId, Clause, Identity), Result<(), ApiError>),
     /// Answers `Action::Rehearse`.
@@ -49,6 +51,7 @@ pub enum Action {
     WatchConfig(ConfigId, Option<Query>),
     /// Likewise.
     LookUp(Bytes, Option<wire::Lookup>),
+    Read(u64, wire::ObjectQuery, Identity),
     /// A dry run, to learn whether a tenant may write the object.
     Check(UnitId, Clause, Identity),
     /// The cluster's kinds have changed.
@@ -91,6 +94,8 @@ pub struct Apply {
     pub kept: Vec<String>,
     /// Likewise, where the object has them.
     pub preserved: Vec<String>,
+    /// The fields that Helm has written become ours first.
+    pub succeeds_helm: bool,
     /// It may be deleted, if that is the only way to change it.
     pub replaceable: bool,
     /// No unit brings its Namespace, so a missing one is created bare.

@@ -15,7 +15,9 @@ mod offers;
 mod plan;
 mod pruning;
 mod queue;
+mod reads;
 mod rehearsals;
+mod releases;
 mod reloads;
 mod remains;
 mod removals;
@@ -56,6 +58,7 @@ use self::{
     lookups::Lookups,
     plan::{Step, rivalry},
     queue::{Blocker, Phase, Place, Queue},
+    reads::Reads,
     rehearsals::Rehearsals,
     reloads::Reloads,
     remains::Remains,
@@ -102,6 +105,7 @@ pub struct Agent {
     runs: Runs,
     claims: Claims,
     lookups: Lookups,
+    reads: Reads,
     staging: Staging,
     rehearsals: Rehearsals,
     reloads: Reloads,
@@ -137,6 +141,7 @@ impl Agent {
             runs: Runs::default(),
             claims: Claims::default(),
             lookups: Lookups::default(),
+            reads: Reads::default(),
             staging: Staging::remembering(ledger.fallbacks.clone().into_iter().collect()),
             rehearsals: Rehearsals::new(),
             reloads: Reloads::default(),
@@ -175,6 +180,7 @@ impl Agent {
             BTreeMap::from_iter(self.runs.all.keys().filter_map(|id| Some((id.clone(), self.holding(id)?))));
         self.reports.repeat_all(holdings.clone());
         self.lookups.repeat_all();
+        self.reads = Reads::default();
         let hello = wire::Hello {
             instance: self.instance.clone(),
             unix_seconds,
@@ -185,7 +191,8 @@ impl Agent {
     }
 
     /// After an error the stream must be given up.
-    pub fn receive(&mut self, frame: wire::HubFrame, now: Instant) -> Result<(), ProtocolError> {
+    pub fn receive(&mut self, mut frame: wire::HubFrame, now: Instant) -> Result<(), ProtocolError> {
+        mem::take(&mut frame.reads).into_iter().for_each(|read| self.start_read(read));
         if let Some(commit) = self.receiver.accept(frame)? {
             self.take_batch(commit, now);
             self.reports.listening = true;
@@ -232,6 +239,7 @@ impl Agent {
             Input::Surveyed(facts) => self.reports.set_facts(facts),
             Input::Config(config, event) => self.observe_config(&config, &event),
             Input::LookedUp(id, finding) => self.lookups.record(id, finding),
+            Input::Read(reading) => self.reads.record(reading),
             Input::Checked(check, result) => self.record_check(check, result, now),
             Input::Rehearsed(unit, problems) => self.record_rehearsal(&unit, problems),
             Input::Finished(key, outcome) => self.finish(key, outcome, now),

@@ -184,6 +184,15 @@ impl Agent {
                 }
             }
         }
+        if after.is_some_and(|unit| !unit.held) {
+            for clause in run.start_inheriting() {
+                if new.get(clause.key()).is_none() {
+                    run.drop_clause(&clause);
+                    self.runs.leftover_of.entry(clause.key().clone()).or_default().insert(id.clone());
+                    self.runs.pruning.insert(id.clone());
+                }
+            }
+        }
         // One that has departed stays only for as long as its fallback does.
         if run.departure.is_some() {
             self.runs.pruning.insert(id.clone());
@@ -294,6 +303,8 @@ impl Agent {
             is_of_a_binding: terms.is_none(),
             restraint: unit.map(Restraint::of).unwrap_or_default(),
             owns: unit.is_some_and(|unit| unit.owns),
+            release: (self.runs.all.get(id).and_then(|run| run.release_of(clause)))
+                .map(|release| format!("{}/{}", release.namespace, release.name)),
             is_outgoing: unit.is_some_and(|unit| is_outgoing(unit, clause.key())),
             rule: rule.map(|rule| Arc::new(Rule::compile(&rule.ready_if, &rule.failed_if))),
             lacks_its_stamp: hash.is_none(),

@@ -278,6 +278,9 @@ impl Agent {
             created: must_be_claimed || live.is_none_or(|live| live.origin == Origin::Created),
             kept: if live.is_some() { self.kept_fields(key, offer) } else { Vec::new() },
             preserved: if live.is_some() { preserved(offer) } else { Vec::new() },
+            succeeds_helm: cause == Cause::Foreign
+                && offer.release.is_some()
+                && live.is_some_and(|live| live.helm_release.is_none() || live.helm_release == offer.release),
             replaceable: cause != Cause::Drifted
                 && live.is_some_and(|live| {
                     (offer.options.allows_replacement || live.allows_replacement && !holds_data(&key.kind))

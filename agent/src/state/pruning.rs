@@ -211,6 +211,10 @@ impl Agent {
         if self.runs.all.get(id).is_some_and(|run| run.carried.object_count() > 0) {
             return false;
         }
+        // What it has yet to inherit would pass for gone.
+        if self.runs.all.get(id).is_some_and(Run::is_inheriting) {
+            return false;
+        }
         let highest = |agent: &Self| agent.runs.all.get(id)?.remaining.last().cloned();
         let before = highest(self).map(|(rank, _)| rank);
         // A delete hook has yet to create its object.
@@ -253,6 +257,7 @@ impl Agent {
         self.runs.pruning.remove(id);
         let Some(run) = self.runs.all.get_mut(id) else { return };
         let leftovers = mem::take(&mut run.leftovers);
+        run.forget_dropped_releases();
         run.last_pruned =
             u32::try_from(leftovers.object_count()).ok().filter(|count| *count > 0).or(run.last_pruned);
         if self.receiver.units().get(id).is_some_and(is_at_rest) {

@@ -187,6 +187,9 @@ impl Agent {
             } else if let Some(answer) = self.lookups.next_answer() {
                 bytes += prost::Message::encoded_len(&answer);
                 frame.answers.push(answer);
+            } else if let Some(reading) = self.reads.next_answer() {
+                bytes += prost::Message::encoded_len(&reading);
+                frame.readings.push(reading);
             } else if let Some(unit) = self.reports.due_units.pop_first() {
                 let summary = self.unit_news(&unit);
                 bytes += summary.as_ref().map_or(0, prost::Message::encoded_len);
@@ -231,6 +234,7 @@ impl Agent {
                 || *facts_due
                 || !due_holdings.is_empty()
                 || self.lookups.has_news()
+                || self.reads.has_news()
                 || !due_units.is_empty()
                 || !due_statuses.is_empty())
     }

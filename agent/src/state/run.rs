@@ -12,8 +12,8 @@ use spokesync_proto::{
     wire::{ContentTerms, Terms, terms::Drift},
 };
 
-use super::{Fallback, offers::essence};
-use crate::object::Hook;
+use super::{Fallback, offers::essence, releases};
+use crate::object::{Hook, install_order};
 
 /// What of a run outlasts a restart.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -42,6 +42,8 @@ pub struct Course {
     /// See `Run::since`. It is stored only once there has been a later setback.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub since: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inherited: Option<Digest>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -50,9 +52,12 @@ pub struct Progress {
     /// Of the content that the steps are of.
     pub digest: Digest,
     pub is_upgrade: bool,
+    /// One bit for each wave that has a release which is being installed, whatever `is_upgrade` says of the rest.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub installs: u64,
     /// How many steps are done.
     pub passed: usize,
-    /// How often a failed hook has been given another try.
+    /// Changes with each content, and with each further try of a failed hook. So no two runs of a hook look alike.
     pub retries: u32,
     pub hook_failed: bool,
     /// A rollback has brought this content back, and so it runs no hooks.
@@ -66,6 +71,23 @@ pub struct Progress {
     pub began_with: Option<Digest>,
 }
 
+fn is_zero(bits: &u64) -> bool {
+    *bits == 0
+}
+
+fn bit_of(wave: u32) -> u64 {
+    1u64.checked_shl(wave).unwrap_or(0)
+}
+
+impl Progress {
+    /// A rollback brings back a content without its terms.
+    pub fn digest_is_of(&self, terms: Option<&ContentTerms>) -> bool {
+        terms
+            .and_then(|terms| terms.rendition.as_ref())
+            .is_some_and(|own| own.digest == self.digest.as_bytes())
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Departure {
     /// The leftovers are all that it had.
@@ -76,6 +98,8 @@ pub enum Departure {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
+    /// Stamps what Helm has left. It comes before all others, and is not counted among them.
+    Inherit(Vec<Clause>),
     Wave(u32),
     /// Starts a wave without waiting for it, as some hooks run at the same time. The last of those waits for it.
     Open(u32),
@@ -102,6 +126,12 @@ pub struct Run {
     pub last_pruned: Option<u32>,
     /// `None` while the content is a stored copy that is behind `progress`.
     steps: Option<Vec<Step>>,
+    /// `Step::Inherit`, until that is done.
+    inheriting: Option<Step>,
+    /// Its content has hooks, if only of earlier revisions, so `Progress::retries` must outlast a restart.
+    keeps_hook_objects: bool,
+    /// Stands for the last inheritance that is done.
+    inherited: Option<Digest>,
     /// The leftovers that may still be there.
     pub remaining: BTreeSet<(Rank, ObjectKey)>,
     namespaces_of_hooks: BTreeSet<String>,
@@ -123,20 +153,24 @@ pub enum Rank {
     Wave(u32),
 }
 
-fn hooks_at<'a>(clauses: impl Iterator<Item = &'a Clause>, event: &str) -> Vec<(Hook, &'a Clause)> {
-    let hooks = clauses.filter(|clause| clause.is_hook()).map(|clause| (Hook::of(&clause.manifest), clause));
+fn hooks_at<'a>(clauses: impl Iterator<Item = &'a Clause>, event: &str) -> Vec<(Hook, Clause)> {
+    let hooks = clauses.flat_map(Clause::hooks).map(|clause| (Hook::of(&clause.manifest), clause));
     let mut hooks = Vec::from_iter(hooks.filter(|(hook, _)| hook.runs_at(event)));
-    hooks.sort_by_key(|(hook, clause)| (!hook.runs_at(Hook::WITH_ITS_WAVE), hook.weight, &clause.key().name));
+    fn order((hook, clause): &(Hook, Clause)) -> impl Ord {
+        let ObjectKey { name, kind, .. } = clause.key();
+        (!hook.runs_at(Hook::WITH_ITS_WAVE), hook.weight, name, install_order(kind.kind()))
+    }
+    hooks.sort_by(|one, other| order(one).cmp(&order(other)));
     hooks
 }
 
 fn hook_steps<'a>(clauses: impl Iterator<Item = &'a Clause>, event: &str) -> Vec<Step> {
     let hooks = hooks_at(clauses, event);
-    let mut steps = Vec::from_iter(hooks.iter().map(|(_, clause)| Step::Hook((*clause).clone())));
+    let mut steps = Vec::from_iter(hooks.iter().map(|(_, clause)| Step::Hook(clause.clone())));
     let mut spent = hooks.iter().filter(|(hook, _)| hook.is_deleted("hook-succeeded")).peekable();
     if spent.peek().is_some() {
         let due = spent.filter(|(hook, _)| !hook.is_deleted(Hook::AT_THE_END));
-        steps.push(Step::Sweep(due.map(|(_, clause)| (*clause).clone()).collect()));
+        steps.push(Step::Sweep(due.map(|(_, clause)| clause.clone()).collect()));
     }
     steps
 }
@@ -146,16 +180,18 @@ fn runs_with_its_wave(step: &Step) -> bool {
 }
 
 /// `Progress::passed` is stored, so each release must come to the same number of these.
-fn steps_of_waves(content: &Unit, Progress { is_upgrade, is_reverted, .. }: Progress) -> Vec<Step> {
+fn steps_of_waves(content: &Unit, Progress { is_upgrade, installs, is_reverted, .. }: Progress) -> Vec<Step> {
     let mut hooks_by_wave = BTreeMap::<_, Vec<_>>::new();
     content.clauses().for_each(|clause| {
         hooks_by_wave
             .entry(clause.wave())
             .or_default()
-            .extend((clause.is_hook() && !is_reverted).then_some(clause))
+            .extend((!is_reverted && clause.hooks().next().is_some()).then_some(clause))
     });
-    let events = if is_upgrade { ["pre-upgrade", "post-upgrade"] } else { ["pre-install", "post-install"] };
     let steps = |(wave, hooks): (u32, Vec<&Clause>)| {
+        let is_upgrade = is_upgrade && installs & bit_of(wave) == 0;
+        let events =
+            if is_upgrade { ["pre-upgrade", "post-upgrade"] } else { ["pre-install", "post-install"] };
         let [before, after] = events.map(|event| hook_steps(hooks.iter().copied(), event));
         let own =
             if after.first().is_some_and(runs_with_its_wave) { Step::Open(wave) } else { Step::Wave(wave) };
@@ -186,8 +222,16 @@ impl Run {
         stored: Option<&Unit>,
         now: Instant,
     ) -> Self {
-        let Course { has_been_ready, progress, departure, interrupted, last_pruned, ready_package, since } =
-            course;
+        let Course {
+            has_been_ready,
+            progress,
+            departure,
+            interrupted,
+            last_pruned,
+            ready_package,
+            since,
+            inherited,
+        } = course;
         let fresh = Progress {
             digest: stored.map(Unit::digest).unwrap_or_default(),
             is_upgrade: has_been_ready,
@@ -211,6 +255,9 @@ impl Run {
             last_pruned,
             steps,
             remaining: BTreeSet::new(),
+            inheriting: None,
+            keeps_hook_objects: stored.is_some_and(|content| content.clauses().any(Clause::is_hook)),
+            inherited,
             namespaces_of_hooks: BTreeSet::new(),
             carried: Unit::default(),
             since,
@@ -219,7 +266,22 @@ impl Run {
             has_conflict: false,
         };
         run.rank_leftovers();
+        run.start_inheriting();
         run
+    }
+
+    /// Returns the objects that it has yet to inherit.
+    pub fn start_inheriting(&mut self) -> Vec<Clause> {
+        let clauses = self.content_terms().into_iter().flat_map(|content| &content.inheritance);
+        let all = Unit::from_iter(clauses.filter_map(|clause| Clause::from_wire(clause).ok()));
+        let is_due = self.departure.is_none() && self.inherited != Some(all.digest());
+        let due = Vec::from_iter(all.clauses().filter(|_| is_due).cloned());
+        self.inheriting = (!due.is_empty()).then(|| Step::Inherit(due.clone()));
+        due
+    }
+
+    pub fn is_inheriting(&self) -> bool {
+        self.inheriting.is_some()
     }
 
     fn rank_leftovers(&mut self) {
@@ -256,7 +318,10 @@ impl Run {
         let course = Course {
             has_been_ready: self.has_been_ready
                 && self.content_terms().is_some_and(|content| content.has_chart),
+            inherited: self.inherited,
             progress: (has_hooks
+                || self.is_inheriting()
+                || self.keeps_hook_objects
                 || self.progress.is_reverted
                 || self.terms.suspended
                 || self.terms.drift() != Drift::Correct)
@@ -283,8 +348,18 @@ impl Run {
         }
         // A Delivery that is made anew under the same name must not turn the earlier one's `Orphan` into a deletion.
         let orphans = terms.orphans || self.is_orphaning() && terms.content.is_none();
-        self.terms =
-            Terms { content: terms.content.clone().or(self.terms.content.take()), orphans, ..terms.clone() };
+        let content = match (self.terms.content.take(), terms.content.clone()) {
+            (earlier, None) => earlier,
+            (earlier, Some(mut content)) => {
+                // The hub knows nothing of an inheritance once it has sent it.
+                if self.is_inheriting() && content.inheritance.is_empty() {
+                    content.inheritance =
+                        earlier.iter().flat_map(|earlier| earlier.inheritance.clone()).collect();
+                }
+                Some(releases::succeed(earlier, content))
+            }
+        };
+        self.terms = Terms { content, orphans, ..terms.clone() };
     }
 
     /// Later stages have come or gone with a value that they need. The waves before them do not start again.
@@ -313,20 +388,16 @@ impl Run {
             (self.progress, self.step_began, self.has_timed_out) = (progress, now, false);
         }
         if has_begun_to_leave || content.digest() != self.progress.digest {
-            // What was rolled back may be tried again, and its hooks of the first try may still be there.
-            let retries = if is_reverted || self.progress.is_reverted {
-                self.progress.retries.wrapping_add(1)
-            } else {
-                0
-            };
             self.start(content.digest(), now);
-            (self.progress.is_reverted, self.progress.retries) = (is_reverted, retries);
+            self.progress.is_reverted = is_reverted;
         }
         self.steps = Some(steps_in(content, self.progress));
+        self.keeps_hook_objects = content.clauses().any(Clause::is_hook);
     }
 
     pub fn depart(&mut self, departure: Departure, now: Instant) {
         self.interrupted = Some(self.progress);
+        self.inheriting = None;
         self.start(self.leftovers.digest().combine(Digest::of("departure"), u128::wrapping_add), now);
         (self.departure, self.steps) = (Some(departure), Some(steps_out(&self.leftovers)));
         self.rank_leftovers();
@@ -335,7 +406,19 @@ impl Run {
     }
 
     fn start(&mut self, digest: Digest, now: Instant) {
-        self.progress = Progress { digest, is_upgrade: self.has_been_ready, ..Progress::default() };
+        let (upgrades, installs): (Vec<_>, Vec<_>) = (self.releases().filter(|release| !release.is_dropped))
+            .partition(|release| release.is_upgrade || release.is_installed);
+        // The hooks of a release's former unit may still be there, and that has counted from zero too.
+        let record = Digest::of_parts(upgrades.iter().map(|release| &release.record[..]));
+        let offset = record.as_bytes().first_chunk().map_or(0, |bytes| u32::from_be_bytes(*bytes));
+        self.progress = Progress {
+            digest,
+            is_upgrade: self.has_been_ready || !upgrades.is_empty(),
+            installs: installs.iter().fold(0, |bits, release| bits | bit_of(release.wave)),
+            // A content can come back while the hooks of its earlier run are still there.
+            retries: self.progress.retries.wrapping_add(offset | 1),
+            ..Progress::default()
+        };
         (self.step_began, self.has_timed_out) = (now, false);
     }
 
@@ -386,14 +469,14 @@ impl Run {
     }
 
     pub fn step(&self) -> Option<&Step> {
-        self.steps.as_ref()?.get(self.progress.passed)
+        self.inheriting.as_ref().or_else(|| self.steps.as_ref()?.get(self.progress.passed))
     }
 
     /// Those of the present step.
     pub fn hooks(&self) -> &[Clause] {
         match self.step().filter(|_| !self.is_orphaning() && !self.progress.skips_hooks) {
             Some(Step::Hook(clause)) => std::slice::from_ref(clause),
-            Some(Step::Sweep(clauses)) => clauses,
+            Some(Step::Sweep(clauses) | Step::Inherit(clauses)) => clauses,
             _ => &[],
         }
     }
@@ -410,7 +493,14 @@ impl Run {
     }
 
     pub fn pass(&mut self, now: Instant) {
-        self.has_been_ready &= self.is_orphaning() || self.step() != Some(&Step::Clear);
+        if let Some(Step::Inherit(clauses)) = self.inheriting.take() {
+            self.inherited = Some(Unit::from_iter(clauses).digest());
+            return;
+        }
+        if self.step() == Some(&Step::Clear) && !self.is_orphaning() {
+            self.has_been_ready = false;
+            self.set_installed(false);
+        }
         self.interrupted = None;
         (self.progress.passed, self.progress.began_with) = (self.progress.passed + 1, None);
         (self.progress.hook_failed, self.step_began, self.has_timed_out) = (false, now, false);
@@ -418,7 +508,7 @@ impl Run {
 
     /// It has done all that its content asks, even if that lacks some stages.
     pub fn has_no_steps_left(&self) -> bool {
-        self.steps.as_ref().is_some_and(|steps| self.progress.passed >= steps.len())
+        !self.is_inheriting() && self.steps.as_ref().is_some_and(|steps| self.progress.passed >= steps.len())
     }
 
     pub fn is_complete(&self) -> bool {
@@ -432,7 +522,7 @@ impl Run {
 
     pub fn is_open(&self, wave: u32) -> bool {
         let reached = self.steps.iter().flatten().take(self.progress.passed.saturating_add(1));
-        !(self.has_conflict && self.terms.stops_on_conflict)
+        !(self.is_inheriting() || self.has_conflict && self.terms.stops_on_conflict)
             && reached
                 .into_iter()
                 .any(|step| matches!(step, Step::Wave(own) | Step::Open(own) if *own == wave))

@@ -151,8 +151,9 @@ impl Agent {
             .step()
             .filter(|_| !run.terms.suspended || run.is_orphaning())
             .and_then(|step| self.outcome(id, run, step));
-        let skips_hooks = outcome.is_some() && run.step() == Some(&Step::Permit) && self.lives_on(run);
+        let skips_hooks = outcome.is_some() && run.step() == Some(&Step::Permit) && self.lives_on(id, run);
         let Some(run) = self.runs.all.get_mut(id) else { return false };
+        let was_inheriting = run.is_inheriting();
         let before = (run.progress, mem::replace(&mut run.has_conflict, has_conflict), run.has_timed_out);
         run.progress.skips_hooks |= skips_hooks;
         match outcome {
@@ -161,12 +162,20 @@ impl Agent {
             None => {}
         }
         run.has_been_ready |= run.is_complete() && run.content_terms().is_some() && run.departure.is_none();
+        if run.departure.is_none()
+            && run.has_no_steps_left()
+            && run.progress.digest_is_of(run.content_terms())
+        {
+            run.set_installed(true);
+        }
         run.has_timed_out |= run.deadline().is_some_and(|deadline| deadline <= now);
         self.runs.timer = self.runs.timer.into_iter().chain(run.deadline()).min();
         // A stored copy may be older than the terms that were stored with it.
         let is_confirmed = self.receiver.units().get(id).is_some_and(|unit| !unit.remembered);
         let has_new_package = is_confirmed && run.note_ready_package();
-        let has_moved = has_new_package || before != (run.progress, has_conflict, run.has_timed_out);
+        let has_moved = has_new_package
+            || was_inheriting != run.is_inheriting()
+            || before != (run.progress, has_conflict, run.has_timed_out);
         if has_moved {
             self.reports.review_holding(id);
             self.dirty.extend(hooks.iter().map(|clause| clause.key().clone()));
@@ -189,6 +198,7 @@ impl Agent {
                 !run.ends_a_wave() || self.is_wave_done(id, run, clause.wave())
             }
             Step::Open(_) => true,
+            Step::Inherit(clauses) => clauses.iter().all(|clause| self.is_inherited(clause)),
             Step::Sweep(clauses) => clauses.iter().all(|clause| self.is_swept(clause)),
             Step::Wave(wave) => self.is_wave_done(id, run, *wave),
             Step::Permit => {

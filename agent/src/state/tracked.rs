@@ -33,6 +33,8 @@ pub struct Tracked {
     pub outran_store: bool,
     /// Its last write got no answer, and the watch may have yet to show it.
     pub may_have_been_created: bool,
+    /// An operation has found it missing. No watch can show that of an object without our label.
+    pub was_found_missing: bool,
     /// What was found to have happened to it, if it has drifted.
     pub drift: Option<String>,
     /// The fingerprint of a state that is known to be as applied.
@@ -56,6 +58,8 @@ pub struct Offer {
     pub restraint: Restraint,
     /// What it adopts counts as created.
     pub owns: bool,
+    /// The release that it is part of, as `namespace/name`.
+    pub release: Option<String>,
     /// Its unit waits for its turn, and will drop the object then.
     pub is_outgoing: bool,
     pub rule: Option<Arc<Result<Rule, String>>>,
@@ -144,8 +148,12 @@ impl Tracked {
         let Some(live) = self.live.as_ref().filter(|live| live.origin != Origin::Created) else {
             return false;
         };
+        let is_helms =
+            live.origin == Origin::Foreign && offer.release.is_some() && offer.release == live.helm_release;
         // A create-only object is claimed by an apply without content, which would take away what we had applied.
-        live.is_inherited || offer.owns && (live.origin == Origin::Foreign || !self.is_left_alone())
+        live.is_inherited
+            || is_helms
+            || offer.owns && (live.origin == Origin::Foreign || !self.is_left_alone())
     }
 
     pub fn wants_status(&self) -> bool {
@@ -304,6 +312,7 @@ impl Tracked {
     }
 
     pub fn found_missing(&mut self) {
+        self.was_found_missing = true;
         if self.watched.is_none() {
             self.live = None;
         }

@@ -33,9 +33,17 @@ pub async fn run(
                 "Component {component} is shown only up to its stage {stage}, which reads from the cluster."
             );
         }
+        if glimpse.is_supposed {
+            eprintln!(
+                "Component {component} is shown as an install on an empty cluster. The cluster has its own generated values, and its lookups may find more."
+            );
+        }
         let mut clauses = Vec::from_iter(glimpse.unit.clauses());
         clauses.sort_by_key(|clause| clause.wave());
-        for Clause { manifest, .. } in clauses {
+        let with_namesakes = |clause: &Clause| {
+            Vec::from_iter(clause.hooks().chain((!clause.is_hook()).then(|| clause.clone())))
+        };
+        for Clause { manifest, .. } in clauses.into_iter().flat_map(with_namesakes) {
             items.push(serde_json::from_slice::<Value>(manifest.json())?);
         }
     }

@@ -24,6 +24,9 @@ pub struct Reconcile {
     /// A Source, a Delivery with all its Sources, or an instance of a Facade
     #[arg(value_name = "KIND/NAME")]
     object: Reference,
+    /// Have its charts make new passwords, keys and certificates, on all its clusters. The old ones are lost
+    #[arg(long)]
+    regenerate: bool,
     /// When to give up waiting for the fetch and the render
     #[arg(long, env = "SPOKESYNC_TIMEOUT", default_value = "5m", value_name = "DURATION", value_parser = humantime::parse_duration)]
     timeout: Duration,
@@ -52,7 +55,12 @@ impl Reconcile {
             "only a Source, a Delivery or a Facade's instance can be reconciled"
         );
         let (name, request) = (&object.name, Timestamp::now().to_string());
-        let patch = Patch::Merge(json!({"metadata": {"annotations": {annotation::RECONCILE_AT: request}}}));
+        let mut annotations = json!({annotation::RECONCILE_AT: request});
+        if self.regenerate {
+            ensure!(resource.kind != "Source", "a Source generates nothing; name a Delivery or an instance");
+            annotations[annotation::REGENERATE_AT] = json!(request);
+        }
+        let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}}));
         kube.patch(&resource, name, patch).await.with_context(|| format!("cannot annotate {}", name.name))?;
         ensure_status(&kube, &resource)
             .await
@@ -65,7 +73,7 @@ impl Reconcile {
                 (
                     "FetchFailed"
                     | "RenderFailed"
-                    | "UnstableRender"
+                    | "LookupFailed"
                     | "InvalidSpec"
                     | "NotFound"
                     | "SourceNotFound"

@@ -6,15 +6,15 @@ use prost::Message;
 use serde_json::{Value, json};
 use spokesync_api::{UnitState, names::annotation};
 use spokesync_proto::{
-    DELIVERY_PROTOCOL_VERSION, Digest, PLATFORM_PROTOCOL_VERSION,
+    DELIVERY_PROTOCOL_VERSION, Digest, PLATFORM_PROTOCOL_VERSION, RELEASE_PROTOCOL_VERSION,
     wire::{Answer, Holding},
 };
-use spokesync_render::render::{History, Question, Rendered, Request, Wait};
+use spokesync_render::render::{Access, Content, Question, Reader, Rendered, Request, UNREACHABLE, Wait};
 
 use super::{Lookups, Part, Renders, Situation, key, part::Choice, route::Platform};
 use crate::status::outlook::Outlook;
 
-/// A `get` stage has yet to hear whether its object is there.
+/// A `get` stage has yet to hear whether its object is there, or a chart's render cannot reach its cluster.
 pub const READING: &str = "Reading";
 pub const WAITING_FOR_VALUES: &str = "WaitingForValues";
 
@@ -34,6 +34,8 @@ pub struct Draft<'a> {
     pub slot: Option<Slot>,
     pub result: Result<&'a Rendered, Outlook>,
     pub questions: Vec<Arc<Question>>,
+    /// See `Candidate::may_lack_an_object`.
+    pub may_lack_an_object: bool,
 }
 
 pub fn waiting(rendered: &Rendered) -> Option<Outlook> {
@@ -56,7 +58,10 @@ impl Situation<'_> {
         let rendered = choice.as_ref().map_err(Outlook::clone).and_then(|_| {
             let result = slot.and_then(|(_, slot)| renders.result(slot));
             let result = result.ok_or_else(|| Outlook::pending("Rendering", "it is being rendered"))?;
-            result.as_ref().map_err(|failure| Outlook::failed(failure.reason, &failure.message))
+            result.as_ref().map_err(|failure| match failure.reason {
+                UNREACHABLE => Outlook::pending(READING, &failure.message),
+                reason => Outlook::failed(reason, &failure.message),
+            })
         });
         // A failure can come from an answer, and end with the next.
         let earlier =
@@ -65,10 +70,13 @@ impl Situation<'_> {
         // With nothing to add, a hold is better than a part: the agent goes on repairing all that it has.
         let result = rendered.and_then(|rendered| {
             let obstacle =
-                waiting(rendered).filter(|wait| wait.reason == READING || rendered.unit.object_count() == 0);
+                waiting(rendered).filter(|wait| wait.reason == READING || rendered.object_count() == 0);
             obstacle.map_or(Ok(rendered), Err)
         });
-        Draft { choice, slot, result, questions: questions.unwrap_or_default() }
+        let failure = slot.and_then(|(_, slot)| renders.result(slot)?.as_ref().err());
+        let may_lack_an_object = choice.as_ref().is_ok_and(|choice| choice.recipe.has_chart())
+            && failure.is_some_and(|failure| failure.is_transient && failure.reason != UNREACHABLE);
+        Draft { choice, slot, result, may_lack_an_object, questions: questions.unwrap_or_default() }
     }
 
     pub(super) fn speaks(&self, protocol_version: u32) -> bool {
@@ -121,10 +129,12 @@ impl Situation<'_> {
         )
     }
 
+    /// With `looks_again`, a chart that has read from the cluster is rendered anew.
     pub(super) fn claim(
         &self,
         part: &Part,
         choice: &Result<Choice<'_>, Outlook>,
+        looks_again: bool,
         Workbench { renders, lookups }: &mut Workbench,
     ) -> Option<Slot> {
         // A fetch mostly brings the same again, so the render is not given up for it.
@@ -145,8 +155,9 @@ impl Situation<'_> {
                 "kubernetesVersion": facts.server_version, "platform": facts.server_platform,
             })
         };
-        let is_shared = !recipe.reads_the_cluster() && !self.plan.volatile.contains(recipe_digest);
-        let context = if is_shared { Value::Null } else { context() };
+        let context = if recipe.reads_the_cluster() { context() } else { Value::Null };
+        let asks = recipe.has_chart() && self.speaks(RELEASE_PROTOCOL_VERSION);
+        let addressee = if asks { json!([self.cluster, self.member.join_id]) } else { Value::Null };
         let questions = self.earlier_line(&part.id).into_iter().flat_map(|line| &line.questions);
         let answers = BTreeMap::from_iter(questions.filter_map(|question| {
             Some((question.digest, lookups.finding(self.cluster, question)?.clone()))
@@ -154,7 +165,8 @@ impl Situation<'_> {
         let encoded = answers
             .iter()
             .map(|(question, finding)| Answer { id: question.to_wire(), finding: Some(finding.clone()) });
-        let identity = if is_shared { String::new() } else { self.plan.identity(&self.pass) };
+        let identity =
+            if context.is_null() && !asks { String::new() } else { self.plan.identity(&self.pass) };
         let inputs = Digest::of_parts([
             &Vec::from_iter(encoded.flat_map(|answer| answer.encode_length_delimited_to_vec())),
             identity.as_bytes(),
@@ -162,32 +174,48 @@ impl Situation<'_> {
             apis_digest.as_bytes(),
             facts.server_version.as_bytes(),
             context.to_string().as_bytes(),
+            addressee.to_string().as_bytes(),
         ]);
-        // Its history counts only when its inputs change, so that becoming ready renders nothing.
-        if let Some(kept) =
-            self.earlier_line(&part.id).and_then(|line| line.slot).filter(|(earlier, _)| *earlier == inputs)
-        {
+        let holding = self
+            .member
+            .holdings
+            .as_ref()
+            .map(|holdings| holdings.get(&part.id).filter(|_| recipe.has_chart()));
+        let mut holding = holding.map(|holding| holding.cloned().unwrap_or_default());
+        // A dry run needs the objects themselves.
+        holding.iter_mut().filter(|_| self.plan.spec.dry_run).for_each(|holding| holding.rendition = None);
+        // What the cluster has counts only when the inputs change, so that becoming ready renders nothing.
+        let earlier =
+            self.earlier_line(&part.id).and_then(|line| line.slot).filter(|(earlier, _)| *earlier == inputs);
+        let still_holds = |(_, slot): &Slot| match renders.result(*slot) {
+            Some(Ok(Rendered { content: Content::OnTheCluster, rendition, .. })) => {
+                holding.as_ref().is_none_or(|holding| holding.rendition == *rendition)
+            }
+            Some(Ok(rendered)) => !(looks_again && rendered.is_of_its_cluster),
+            _ => !(looks_again && asks),
+        };
+        if let Some(kept) = earlier.filter(still_holds) {
             return Some(kept);
         }
-        let holding = self.member.holdings.as_ref()?.get(&part.id).filter(|holding| holding.has_been_ready);
-        let history = holding.map_or(History::NeverReady, |holding| {
-            History::Ready(Digest::from_wire(&holding.install_inputs))
-        });
-        let slot = Digest::of_parts([
-            inputs.as_bytes(),
-            &[holding.is_some().into()],
-            holding.map_or(&[], |holding| &holding.install_inputs),
-        ]);
+        let Holding { has_been_ready, install_inputs, rendition, .. } = holding?;
+        let install_inputs = if has_been_ready { install_inputs } else { Default::default() };
+        let holding = Holding { has_been_ready, install_inputs, rendition, ..Holding::default() };
+        let replaced = earlier.map(|(_, slot)| slot).unwrap_or_default();
+        let slot = Digest::of_parts([inputs.as_bytes(), &holding.encode_to_vec(), replaced.as_bytes()]);
         let request = || Request {
             recipe: Arc::clone(recipe),
             cluster: context,
             kubernetes_version: facts.server_version.clone(),
             apis: apis.clone(),
-            history,
             identity,
             answers,
+            access: if asks { Access::Through(Reader::default()) } else { Access::TooOld },
+            unit: part.id.to_string(),
+            holding,
+            attempt: self.plan.attempt.clone(),
+            regenerate_at: self.plan.regenerate_at(),
         };
-        renders.claim(&self.plan.key, self.cluster, slot, is_shared.then_some(*recipe_digest), request);
+        renders.claim(&self.plan.key, self.cluster, slot, request);
         Some((inputs, slot))
     }
 }

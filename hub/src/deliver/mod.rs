@@ -44,6 +44,8 @@ pub struct Deliveries {
     pub plans: BTreeMap<Key, Plan>,
     sites: HashMap<ClusterName, BTreeMap<Key, Site>>,
     clusters: HashMap<Key, BTreeSet<ClusterName>>,
+    /// By `Site::next_expiry`.
+    expiries: BTreeSet<(i64, Key, ClusterName)>,
 }
 
 impl Deliveries {
@@ -89,8 +91,25 @@ impl Deliveries {
         member.holdings.iter().flatten().filter_map(line).collect()
     }
 
+    pub fn next_expiry(&self) -> Option<i64> {
+        self.expiries.first().map(|(time, ..)| *time)
+    }
+
+    /// The sites whose `next_expiry` has come.
+    pub fn take_expired(&mut self, now: i64) -> impl Iterator<Item = (Key, ClusterName)> {
+        std::iter::from_fn(move || {
+            self.next_expiry().filter(|time| *time <= now)?;
+            self.expiries.pop_first().map(|(_, delivery, cluster)| (delivery, cluster))
+        })
+    }
+
     /// Returns the one that was there.
     pub fn put_site(&mut self, delivery: &Key, cluster: &ClusterName, site: Option<Site>) -> Option<Site> {
+        let entry = |site: Option<&Site>| Some((site?.next_expiry?, delivery.clone(), cluster.clone()));
+        if let Some(earlier) = entry(self.site(delivery, cluster)) {
+            self.expiries.remove(&earlier);
+        }
+        self.expiries.extend(entry(site.as_ref()));
         if let Some(site) = site {
             self.clusters.entry(delivery.clone()).or_default().insert(cluster.clone());
             return self.sites.entry(cluster.clone()).or_default().insert(delivery.clone(), site);

@@ -2,9 +2,13 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use spokesync_api::{Adoption, UnitState};
-use spokesync_proto::{DEPARTURE_PROTOCOL_VERSION, Digest, Directive, Reserved, wire::Terms};
-use spokesync_render::render::Question;
+use spokesync_proto::{
+    DEPARTURE_PROTOCOL_VERSION, Digest, Directive, Reserved, UnitId,
+    wire::{Expiry, Terms},
+};
+use spokesync_render::render::{Question, Rendered};
 
 use super::{
     Line, Origin, Part, Site, Situation, Target,
@@ -15,16 +19,39 @@ use super::{
 use crate::{
     fleet::{Link, UnitReport},
     rollout::joint_digest,
-    status::outlook::{APPLYING, Outlook, REMOVAL_WAITS},
+    status::outlook::{APPLYING, CERTIFICATE_EXPIRES, Outlook, REMOVAL_WAITS},
 };
 
 impl Situation<'_> {
     pub(super) fn deliver(&self, site: &mut Site, bench: &mut Workbench) {
+        let mut again = site.clone();
+        self.offer(site, bench, &[]);
+        // A chart may look up what its dependency has brought.
+        let was_early = |line: &&Line| {
+            !line.is_early && self.earlier_line(&line.id).is_some_and(|earlier| earlier.is_early)
+        };
+        let due = Vec::from_iter(site.lines.iter().filter(was_early).map(|line| line.id.clone()));
+        if !due.is_empty() {
+            self.offer(&mut again, bench, &due);
+            let known = |slot: &Digest| {
+                again.slots().chain(self.earlier.into_iter().flat_map(Site::slots)).any(|own| own == *slot)
+            };
+            site.slots()
+                .filter(|slot| !known(slot))
+                .for_each(|slot| bench.renders.release(slot, self.cluster));
+            *site = again;
+        }
+    }
+
+    /// `due` are the units whose charts must read from the cluster again.
+    fn offer(&self, site: &mut Site, bench: &mut Workbench, due: &[UnitId]) {
         let (plan, member) = (self.plan, self.member);
         let components = || plan.parts.iter().zip(&plan.spec.components);
         let claims = Vec::from_iter(components().map(|(part, component)| {
             let choice = self.choose(part);
-            let slot = (!component.suspend).then(|| self.claim(part, &choice, bench)).flatten();
+            let slot = (!component.suspend)
+                .then(|| self.claim(part, &choice, due.contains(&part.id), bench))
+                .flatten();
             (part, choice, slot)
         }));
         let drafts = Vec::from_iter(
@@ -38,8 +65,9 @@ impl Situation<'_> {
         let candidates =
             Vec::from_iter(components().zip(&drafts).zip(&ids).map(|(((_, spec), draft), id)| Candidate {
                 spec,
-                target: draft.result.clone().map(|rendered| rendered.unit.digest()),
+                target: draft.result.clone().map(Rendered::digest),
                 report: member.units.get(id),
+                may_lack_an_object: draft.may_lack_an_object,
                 is_en_route: draft.choice.as_ref().is_ok_and(|choice| choice.is_en_route)
                     || draft.result.as_ref().is_ok_and(|rendered| rendered.wait.is_some()),
             }));
@@ -61,11 +89,15 @@ impl Situation<'_> {
             candidates.iter().filter_map(Candidate::confirmation).any(|report| report.removing);
         site.is_ready = decisions.iter().all(|decision| decision.is_ready);
         site.is_en_route = candidates.iter().any(|candidate| candidate.is_en_route)
-            || drafts.iter().any(|draft| !draft.questions.is_empty());
+            || drafts.iter().any(|draft| !draft.questions.is_empty())
+            || drafts.iter().zip(&decisions).any(|(draft, decision)| {
+                decision.awaits_a_dependency
+                    && draft.result.as_ref().is_ok_and(|rendered| rendered.is_of_its_cluster)
+            });
         site.target = self.target(&candidates, &decisions);
         let passage = self.clearance.map(|clearance| clearance.passage(self.cluster, site.target.digest()));
 
-        for (index, ((part, component), Decision { is_released, outlook, .. })) in
+        for (index, ((part, component), Decision { is_released, outlook, awaits_a_dependency, .. })) in
             components().zip(decisions).enumerate()
         {
             let (draft, candidate) = (&drafts[index], &candidates[index]);
@@ -119,11 +151,35 @@ impl Situation<'_> {
                 },
                 _ => outlook,
             };
-            site.lines.push(self.line(part, draft, outlook));
+            let expiry = self.holding(part).and_then(|holding| holding.rendition.as_ref()?.expiry.as_ref());
+            let outlook = expiry
+                .filter(|_| outlook.state == UnitState::Ready)
+                .and_then(|expiry| self.warn_of(expiry))
+                .unwrap_or(outlook);
+            let times = expiry.into_iter().flat_map(|expiry| [expiry.due, expiry.end]);
+            site.next_expiry =
+                times.filter(|time| *time > self.now.as_second()).chain(site.next_expiry).min();
+            let is_early =
+                awaits_a_dependency && draft.choice.as_ref().is_ok_and(|choice| choice.recipe.has_chart());
+            site.lines.push(Line { is_early, ..self.line(part, draft, outlook) });
         }
         match plan.spec.dry_run {
             true => site.directives.extend(self.present_units().into_iter().map(|id| (id, hold()))),
             false => self.remove_the_rest(site, passage),
+        }
+    }
+
+    fn warn_of(&self, Expiry { place, due, end }: &Expiry) -> Option<Outlook> {
+        let (now, time) = (self.now.as_second(), Timestamp::from_second(*end).ok()?);
+        let message = |verb| {
+            format!(
+                "the certificate in {place} {verb} at {time}; `spokesync reconcile` has the chart make a new one"
+            )
+        };
+        if *end <= now {
+            Some(Outlook::failed("CertificateExpired", message("has expired")))
+        } else {
+            (*due <= now).then(|| Outlook::new(UnitState::Ready, CERTIFICATE_EXPIRES, message("expires")))
         }
     }
 
@@ -137,15 +193,19 @@ impl Situation<'_> {
         if let Some(choice) = draft.choice.as_ref().ok().filter(|_| is_released) {
             let terms = Terms { content: Some(self.plan.content_terms(part, *choice, rendered)), ..terms };
             let owns = choice.recipe.component.adoption == Adoption::Own;
-            return Directive { owns, ..Directive::set(rendered.unit.clone()).on(terms) };
+            let directive = rendered
+                .unit()
+                .cloned()
+                .map_or_else(|| Directive::confirm(rendered.digest()), Directive::set);
+            return Directive { owns, ..directive.on(terms) };
         }
         // A reservation binds all owners, which a tenant's word must not. An older agent would let it.
         let is_a_tenants = !terms.identity.is_empty();
         let terms = if is_a_tenants { awaiting(terms, true) } else { terms };
-        if rendered.wait.is_some() || is_a_tenants && !self.speaks(DEPARTURE_PROTOCOL_VERSION) {
-            return hold().on(terms);
-        }
-        let objects = rendered.unit.clauses().map(|clause| clause.key().clone()).collect();
+        let may_reserve =
+            rendered.wait.is_none() && (!is_a_tenants || self.speaks(DEPARTURE_PROTOCOL_VERSION));
+        let Some(unit) = rendered.unit().filter(|_| may_reserve) else { return hold().on(terms) };
+        let objects = unit.clauses().map(|clause| clause.key().clone()).collect();
         Directive::hold(Reserved { objects, resources: Vec::new() })
             .on(Terms { reserves_next: true, ..terms })
     }
@@ -155,7 +215,7 @@ impl Situation<'_> {
         // What awaits a kind or a value from a sibling can be rendered only once that has had the cluster's turn.
         let targets = active.map(|(own, decision)| match &own.target {
             Err(obstacle)
-                if order::lacks_a_kind(obstacle)
+                if own.may_need_its_dependency()
                     && decision.outlook.state != UnitState::Failed
                     && !own.spec.depends_on.is_empty()
                     || obstacle.reason == WAITING_FOR_VALUES && candidates.len() > 1 =>
@@ -182,7 +242,7 @@ impl Situation<'_> {
     fn line(&self, part: &Part, draft: &Draft<'_>, mut outlook: Outlook) -> Line {
         let (choice, rendered) = (draft.choice.as_ref().ok(), draft.result.as_deref().ok());
         let origin = choice.and_then(|choice| choice.release).map_or(&part.origin, |release| &release.origin);
-        let digest = rendered.map(|rendered| rendered.unit.digest());
+        let digest = rendered.map(Rendered::digest);
         let report = self.member.units.get(&part.id);
         let is_confirmed = report.is_some_and(|report| Some(report.digest) == digest);
         let reverted_to = report.and_then(UnitReport::reverted_to);
@@ -195,7 +255,7 @@ impl Situation<'_> {
         Line {
             origin: Origin { digest: salted.unwrap_or_default(), ..origin.clone() },
             digest,
-            objects: rendered.map_or(0, |rendered| rendered.unit.object_count()),
+            objects: rendered.map_or(0, Rendered::object_count),
             running_revision: is_confirmed
                 .then(|| origin.revision.clone())
                 .or_else(|| Some(self.holding(part)?.package.split_once(' ')?.1.into()))

@@ -18,6 +18,8 @@ pub struct Candidate<'a> {
     pub report: Option<&'a UnitReport>,
     /// Its target is a Package on the way to the one that it names, or lacks the stages that wait for values.
     pub is_en_route: bool,
+    /// Its chart has failed, perhaps for what a lookup did not find or was not allowed to read.
+    pub may_lack_an_object: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -26,12 +28,18 @@ pub struct Decision {
     pub is_released: bool,
     /// What depends on it may start.
     pub is_ready: bool,
+    pub awaits_a_dependency: bool,
     pub outlook: Outlook,
 }
 
 impl Candidate<'_> {
     pub fn confirmation(&self) -> Option<&UnitReport> {
         self.report.filter(|report| self.spec.suspend || self.target.as_ref() == Ok(&report.digest))
+    }
+
+    /// It cannot be rendered, for want of something that a dependency is likely to bring.
+    pub fn may_need_its_dependency(&self) -> bool {
+        self.may_lack_an_object || self.target.as_ref().is_err_and(lacks_a_kind)
     }
 
     fn faults(&self) -> impl Iterator<Item = &str> {
@@ -47,7 +55,7 @@ impl Candidate<'_> {
     }
 }
 
-pub fn lacks_a_kind(obstacle: &Outlook) -> bool {
+fn lacks_a_kind(obstacle: &Outlook) -> bool {
     obstacle.reason == "KindNotServed"
         || obstacle.reason == "Incompatible" && obstacle.message.ends_with(NOT_SERVED)
 }
@@ -72,10 +80,9 @@ pub fn decide(
             Outlook::pending("DependencyNotReady", format!("{name} is not ready on this cluster"))
         })
     };
-    // Its dependency is likely to bring the kind that it lacks.
     let render_obstacle = |candidate: &Candidate<'_>| {
         let obstacle = candidate.target.as_ref().err()?;
-        dependency(candidate).filter(|_| lacks_a_kind(obstacle)).or(Some(obstacle.clone()))
+        dependency(candidate).filter(|_| candidate.may_need_its_dependency()).or(Some(obstacle.clone()))
     };
     let has_failed = |candidate: &&Candidate<'_>| {
         render_obstacle(candidate).is_some_and(|obstacle| obstacle.state == UnitState::Failed)
@@ -118,6 +125,7 @@ pub fn decide(
         };
         Decision {
             is_released: obstacle.is_none(),
+            awaits_a_dependency: candidate.confirmation().is_none() && dependency(candidate).is_some(),
             is_ready: candidate.is_ready() && !delivery.dry_run,
             outlook: obstacle.unwrap_or_else(|| Outlook::of_report(candidate.confirmation(), is_connected)),
         }
@@ -165,6 +173,7 @@ mod tests {
         };
         let candidates = [0, 1, 2].map(|index| Candidate {
             is_en_route: false,
+            may_lack_an_object: false,
             spec: &spec.components[index],
             target: target(states[index]),
             report: Some(&reports[index]),

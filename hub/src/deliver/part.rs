@@ -78,14 +78,6 @@ impl Part {
             is_en_route,
         })
     }
-
-    /// Of all recipes that it may come to.
-    pub fn digests(&self) -> impl Iterator<Item = Digest> {
-        let hops = |base: Digest| {
-            self.route.iter().flat_map(Route::hops).map(move |hop| hop.digest(base)).chain([base])
-        };
-        self.recipe.iter().flat_map(move |(_, base)| hops(*base))
-    }
 }
 
 /// What a plan draws on.

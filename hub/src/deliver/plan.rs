@@ -79,8 +79,6 @@ pub struct Plan {
     pub parts: Vec<Part>,
     /// See `DeliveryStatus::observed_inputs`.
     pub inputs: BTreeMap<String, String>,
-    /// The digests of the recipes that have given random values.
-    pub volatile: BTreeSet<Digest>,
 }
 
 /// `namespace` is empty for that of `own`.
@@ -133,7 +131,6 @@ impl Plan {
             is_in_cycle: false,
             parts: Vec::new(),
             inputs: BTreeMap::new(),
-            volatile: BTreeSet::new(),
         }
     }
 
@@ -197,6 +194,10 @@ impl Plan {
         revisions.map(Digest::of_parts)
     }
 
+    pub fn regenerate_at(&self) -> Option<jiff::Timestamp> {
+        self.owner["metadata"]["annotations"][annotation::REGENERATE_AT].as_str()?.parse().ok()
+    }
+
     pub fn orphans(&self) -> bool {
         self.spec.deletion_policy == DeletionPolicy::Orphan
     }
@@ -224,8 +225,6 @@ impl Plan {
         self.parts =
             self.spec.components.iter().map(|component| self.part(component, around, &mut inputs)).collect();
         self.inputs = inputs;
-        let recipes = BTreeSet::from_iter(self.parts.iter().flat_map(Part::digests));
-        self.volatile.retain(|recipe| recipes.contains(recipe));
     }
 
     /// Empty for the agent itself.
@@ -276,7 +275,10 @@ impl Plan {
                 .map(|sibling| UnitId::component(&self.key, sibling).to_string())
                 .collect(),
             sources: self.scopes(part),
-            has_chart: component.stages.iter().any(|stage| stage.helm.is_some()),
+            has_chart: choice.recipe.has_chart(),
+            rendition: rendered.rendition.clone(),
+            releases: rendered.releases.clone(),
+            inheritance: rendered.inheritance.clone(),
             install_inputs: rendered.install_inputs.map(Digest::to_wire).unwrap_or_default(),
             partial: rendered.wait.is_some(),
         }

@@ -31,6 +31,8 @@ pub struct Site {
     pub retiring: Vec<UnitId>,
     /// Some unit is withdrawn when the rollout is complete.
     pub awaits_completion: bool,
+    /// In Unix seconds: when a generated certificate next falls due or expires.
+    pub next_expiry: Option<i64>,
     pub target: Target,
     pub lacks_a_dependency: bool,
     /// Its target can change by what the cluster does: some component is at a Package on the way to the one that it names, or has a `get`.
@@ -75,6 +77,8 @@ pub struct Line {
     pub running_revision: Option<String>,
     /// Stands for the inputs of its render, and for that render.
     pub slot: Option<(Digest, Digest)>,
+    /// It waits for a dependency, and so has been rendered before what that brings was there to be looked up.
+    pub is_early: bool,
     /// Of its last render that ended well.
     pub questions: Vec<Arc<Question>>,
 }
@@ -104,6 +108,7 @@ impl Site {
             is_removing: false,
             retiring: Vec::new(),
             awaits_completion: false,
+            next_expiry: None,
             target: Target::Failed,
             is_en_route: false,
             lacks_a_dependency: false,
@@ -139,6 +144,7 @@ impl Line {
             objects: 0,
             running_revision: None,
             slot: None,
+            is_early: false,
             questions: Vec::new(),
         }
     }

@@ -36,6 +36,7 @@ pub struct Situation<'a> {
     pub system: &'a str,
     /// So that a digest gives away nothing of a Secret.
     pub salt: &'a str,
+    pub now: jiff::Timestamp,
     /// If it has a rollout.
     pub clearance: Option<Clearance<'a>>,
 }

@@ -3,6 +3,7 @@
 mod bulk;
 mod gate;
 mod listener;
+mod reads;
 pub mod reports;
 mod session;
 pub mod standby;

@@ -141,6 +141,7 @@ fn holdings(holdings: wire::Holdings) -> Holdings {
         );
         let [package, ready_package] =
             [&holding.package, &holding.ready_package].map(|name| abbreviate(name, 200));
+        let rendition = holding.rendition.as_ref().and_then(rendition);
         is_sound.then_some((
             id,
             wire::Holding {
@@ -149,11 +150,28 @@ fn holdings(holdings: wire::Holdings) -> Holdings {
                 install_inputs,
                 package,
                 ready_package,
+                rendition,
                 ..holding
             },
         ))
     };
     holdings.units.into_iter().filter_map(entry).collect()
+}
+
+fn rendition(reported: &wire::Rendition) -> Option<wire::Rendition> {
+    let expiry = |expiry: &wire::Expiry| wire::Expiry { place: abbreviate(&expiry.place, 1000), ..*expiry };
+    Some(wire::Rendition {
+        inputs: Digest::from_wire(&reported.inputs)?.to_wire(),
+        digest: Digest::from_wire(&reported.digest)?.to_wire(),
+        objects: reported.objects,
+        warnings: reported
+            .warnings
+            .iter()
+            .take(MAX_PROBLEMS)
+            .map(|warning| abbreviate(warning, 400))
+            .collect(),
+        expiry: reported.expiry.as_ref().map(expiry),
+    })
 }
 
 fn unit_report(unit: wire::UnitReport) -> Result<UnitReport, ProtocolError> {

@@ -13,8 +13,9 @@ use spokesync_api::names::ClusterName;
 use spokesync_proto::{
     Frames, HEARTBEAT_INTERVAL, LONGEST_LULL, PROTOCOL_VERSION, SILENCE_LIMIT, Sender,
     tls::ClusterCertificate,
-    wire::{AgentFrame, HubFrame},
+    wire::{AgentFrame, HubFrame, Read},
 };
+use spokesync_render::render::Reader;
 use spokesync_runtime::{abbreviate, lease::Tenure};
 use tokio::{
     sync::watch,
@@ -25,6 +26,7 @@ use tonic::{Status, Streaming};
 use super::{
     REVOKED, Service,
     bulk::{Bulk, Turn},
+    reads::Reads,
     reports,
 };
 use crate::{
@@ -49,6 +51,9 @@ pub struct Session {
     words: watch::Receiver<Word>,
     inbound: Streaming<AgentFrame>,
     sender: Sender,
+    reads: Reads,
+    /// It goes out once the newest picture has, so that its answer takes account of all that was sent before it.
+    next_read: Option<Read>,
     /// The rest of one batch. The next is made only when this is out, from the newest picture.
     outbound: Frames,
     /// How long the agent is to wait before it answers that batch.
@@ -96,7 +101,8 @@ impl Session {
             certificate_expiry: Some(certificate.expiry_seconds()),
             ..reports::agent_facts(&hello)
         };
-        let opened = service.engine.open(cluster.clone(), certificate.clone(), agent).await;
+        let (reader, inquiries) = Reader::new();
+        let opened = service.engine.open(cluster.clone(), certificate.clone(), agent, reader).await;
         let (id, words) = opened.ok_or_else(shutting_down)?;
         if matches!(*words.borrow(), Word::Revoked) {
             return Err(Status::permission_denied(REVOKED));
@@ -111,6 +117,8 @@ impl Session {
             words,
             inbound,
             sender: Sender::new(&hello),
+            reads: Reads::new(inquiries),
+            next_read: None,
             outbound: Frames::default(),
             lull: Duration::ZERO,
             bulk: service.bulk.clone(),
@@ -158,6 +166,13 @@ impl Session {
                 let lull_millis = if frame.commit { self.lull.as_millis() as u32 } else { 0 };
                 return Ok(HubFrame { lull_millis, ..frame });
             }
+            if !self.turn.is_awaited()
+                && self.words.has_changed().is_ok_and(|has_changed| !has_changed)
+                && let Some(read) = self.next_read.take()
+            {
+                self.check_word()?;
+                return Ok(HubFrame { reads: vec![read], ..HubFrame::default() });
+            }
             let pause = self.reading.delay(Instant::now().into_std());
             tokio::select! {
                 changed = self.words.changed() => {
@@ -165,6 +180,7 @@ impl Session {
                     self.obey(false).await?;
                 }
                 () = self.turn.begin(), if self.turn.is_awaited() => self.obey(true).await?,
+                Some(read) = self.reads.next(), if self.next_read.is_none() => self.next_read = Some(read),
                 Ok(()) = self.authority.changed() => self.check_certificate(),
                 frame = self.inbound.message(), if pause.is_zero() => self.hear(frame?).await?,
                 () = async { sleep(pause).await }, if !pause.is_zero() => {}
@@ -239,7 +255,7 @@ impl Session {
     }
 
     async fn hear(&mut self, frame: Option<AgentFrame>) -> Result<(), Status> {
-        let frame = frame.ok_or_else(|| Status::cancelled("the agent closed the stream"))?;
+        let mut frame = frame.ok_or_else(|| Status::cancelled("the agent closed the stream"))?;
         // The agent answers each batch with reports on its units.
         if !frame.units.is_empty() && !self.turn.is_awaited() {
             self.turn = Turn::default();
@@ -249,6 +265,7 @@ impl Session {
         if !self.reading.delay(now).is_zero() {
             METRICS.limited.with_label_values(&["reports"]).inc();
         }
+        mem::take(&mut frame.readings).into_iter().for_each(|reading| self.reads.answer(reading));
         let report = reports::admit(frame, &self.sender)
             .map_err(|error| Status::invalid_argument(error.to_string()))?;
         self.report(report).await;

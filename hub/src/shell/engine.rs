@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use spokesync_api::{ClusterIdentity, names::ClusterName};
 use spokesync_expression::lookup::follow_lookup;
 use spokesync_proto::{Picture, tls::ClusterCertificate, wire::Orders};
-use spokesync_render::render::Renderer;
+use spokesync_render::render::{Access, Reader, Renderer};
 use spokesync_runtime::{Kube, survey::keep_surveying, watch::Query};
 use tokio::{
     sync::{mpsc, oneshot, watch},
@@ -58,6 +58,7 @@ enum LinkEvent {
         cluster: ClusterName,
         certificate: ClusterCertificate,
         agent: AgentFacts,
+        reader: Reader,
         reply: oneshot::Sender<(SessionId, watch::Receiver<Word>)>,
     },
     Report(ClusterName, SessionId, Report),
@@ -87,9 +88,10 @@ impl EngineHandle {
         cluster: ClusterName,
         certificate: ClusterCertificate,
         agent: AgentFacts,
+        reader: Reader,
     ) -> Option<(SessionId, watch::Receiver<Word>)> {
         let (reply, answer) = oneshot::channel();
-        self.events.send(LinkEvent::Open { cluster, certificate, agent, reply }).await.ok()?;
+        self.events.send(LinkEvent::Open { cluster, certificate, agent, reader, reply }).await.ok()?;
         answer.await.ok()
     }
 
@@ -107,6 +109,7 @@ impl EngineHandle {
 struct Session {
     id: SessionId,
     words: watch::Sender<Word>,
+    reader: Reader,
 }
 
 pub struct Engine {
@@ -202,7 +205,7 @@ impl Engine {
 
     fn handle_link(&mut self, event: LinkEvent) {
         match event {
-            LinkEvent::Open { cluster, certificate, agent, reply } => {
+            LinkEvent::Open { cluster, certificate, agent, reader, reply } => {
                 self.last_session.0 += 1;
                 let id = self.last_session;
                 let enrolled = is_enrolled(&self.roster.borrow(), &certificate);
@@ -212,7 +215,7 @@ impl Engine {
                 }
                 let (closing, name) = (words.clone(), cluster.clone());
                 self.closings.push(async move { closing.closed().map(|()| (name, id)).await }.boxed());
-                if let Some(older) = self.sessions.insert(cluster.clone(), Session { id, words }) {
+                if let Some(older) = self.sessions.insert(cluster.clone(), Session { id, words, reader }) {
                     older.words.send_replace(Word::Replaced);
                 }
                 self.hub.handle(Input::Connected(cluster, agent), now());
@@ -287,7 +290,11 @@ impl Engine {
                     drop(inputs.send(Input::SourceFetched(workshop::fetch(&kube, *job).await)).await)
                 });
             }
-            Action::Render(job) => {
+            Action::Render(mut job) => {
+                let session = job.cluster.as_ref().and_then(|cluster| self.sessions.get(cluster));
+                if let (Access::Through(reader), Some(session)) = (&mut job.request.access, session) {
+                    *reader = session.reader.clone();
+                }
                 let renderer = self.renderer.clone();
                 self.tasks.spawn(async move {
                     drop(inputs.send(Input::Rendered(workshop::render(&renderer, *job).await)).await)

@@ -63,7 +63,7 @@ pub async fn install_agent(
         .render(&request)
         .await
         .with_context(|| format!("the agent's chart, with ConfigMap {ENROLMENT_VALUES}"))?;
-    apply(&cluster, namespace, &rendered.unit).await?;
+    apply(&cluster, namespace, rendered.unit().context("the agent's chart has given no objects")?).await?;
     tracing::info!(cluster = %job.cluster, "installed its agent");
     Ok(())
 }

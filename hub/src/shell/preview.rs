@@ -10,7 +10,7 @@ use spokesync_proto::{
     GroupKind,
     wire::{Api, Lookup},
 };
-use spokesync_render::render::{Renderer, Sandbox};
+use spokesync_render::render::{Access, Renderer, Sandbox};
 use spokesync_runtime::{
     ApiError, Kube, Name, RawObject, ResourceType, Revision,
     discovery::{Served, discover},
@@ -255,7 +255,8 @@ impl Preview {
                         };
                         self.hub.handle(Input::SourceFetched(done), start)
                     }
-                    Action::Render(job) => {
+                    Action::Render(mut job) => {
+                        job.request.access = Access::None;
                         self.hub.handle(Input::Rendered(workshop::render(&self.renderer, *job).await), start)
                     }
                     _ => continue,

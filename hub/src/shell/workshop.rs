@@ -68,7 +68,7 @@ async fn identity(kube: &Kube, name: &Name, source: &str, uid: &str) -> anyhow::
     Ok(identity.with_context(|| format!("it has no key {IDENTITY}"))?.0)
 }
 
-pub async fn render(renderer: &Renderer, RenderJob { delivery, slot, request }: RenderJob) -> RenderDone {
+pub async fn render(renderer: &Renderer, RenderJob { delivery, slot, request, .. }: RenderJob) -> RenderDone {
     RenderDone { delivery, slot, result: renderer.render(&request).await }
 }
 

@@ -5,7 +5,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     iter, mem,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use spokesync_api::names::ClusterName;
@@ -45,6 +45,7 @@ impl Hub {
         mem::take(&mut self.pending.sources).iter().for_each(|key| self.update_source(key));
         self.update_packages();
         self.refresh_recipes();
+        self.pending.sites.extend(self.deliveries.take_expired(self.now.wall.as_second()));
         while let Some((key, cluster)) = self.pending.sites.pop_first() {
             self.update_site(&key, &cluster);
         }
@@ -244,9 +245,22 @@ impl Hub {
 
     pub(super) fn record_render(&mut self, done: RenderDone) {
         let key = done.delivery.clone();
-        let (clusters, volatile) = self.bench.renders.finish(done, self.now.instant);
-        self.deliveries.plans.entry(key.clone()).and_modify(|plan| plan.volatile.extend(volatile));
+        let clusters = self.bench.renders.finish(done, self.now.instant);
         self.pending.sites.extend(clusters.into_iter().map(|cluster| (key.clone(), cluster)));
+    }
+
+    /// The cluster has connected.
+    pub(super) fn resume_renders(&mut self, cluster: &ClusterName) {
+        for (key, site) in self.deliveries.sites_on(cluster) {
+            site.slots().for_each(|slot| self.bench.renders.resume(key, slot));
+            self.pending.sites.insert((key.clone(), cluster.clone()));
+        }
+    }
+
+    /// The two clocks can drift apart, so it is never far ahead.
+    pub(super) fn next_expiry(&self) -> Option<Instant> {
+        let seconds = self.deliveries.next_expiry()?.saturating_sub(self.now.wall.as_second());
+        Some(self.now.instant + Duration::from_secs(seconds.clamp(0, 3600).unsigned_abs()))
     }
 
     pub(super) fn record_answer(&mut self, from: Option<&ClusterName>, id: &[u8], finding: Finding) {
@@ -338,6 +352,7 @@ impl Hub {
             dependant: self.dependant(plan),
             system: &self.settings.namespace,
             salt: &self.settings.hub_id,
+            now: self.now.wall,
             clearance: self.delivery_clearance(key),
         };
         situation.site(bench)

@@ -9,7 +9,7 @@ use spokesync_proto::{
     Digest, Directive, PROTOCOL_VERSION, Picture, Reserved, Unit, UnitId,
     wire::{Api, ContentTerms, Facts, Terms},
 };
-use spokesync_render::render::{Rendered, Wait};
+use spokesync_render::render::Wait;
 
 use super::{Hub, Input};
 use crate::{
@@ -24,6 +24,8 @@ pub struct Glimpse<'a> {
     pub unit: &'a Unit,
     /// The stage at which it ends, as that reads from the cluster.
     pub unread: Option<&'a str>,
+    /// A chart's lookups have found nothing, or its generated values are not the cluster's.
+    pub is_supposed: bool,
     inputs: Digest,
 }
 
@@ -62,13 +64,13 @@ impl Hub {
     /// Its render, as far as that gets without asking a cluster.
     fn glimpse(&self, line: &Line) -> Option<Glimpse<'_>> {
         let (_, inputs) = line.slot?;
-        let Rendered { unit, wait, .. } = self.bench.renders.result(inputs)?.as_ref().ok()?;
-        let unread = match wait {
+        let rendered = self.bench.renders.result(inputs)?.as_ref().ok()?;
+        let unread = match &rendered.wait {
             None => None,
             Some((stage, Wait::Unread)) => Some(stage.as_str()),
             Some(_) => return None,
         };
-        Some(Glimpse { unit, unread, inputs })
+        Some(Glimpse { unit: rendered.unit()?, unread, is_supposed: rendered.is_of_its_cluster, inputs })
     }
 
     /// Of each component, or why there is none. `None` if the Delivery does not select the cluster.

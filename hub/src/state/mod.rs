@@ -316,6 +316,7 @@ impl Hub {
                     .entry(cluster.clone())
                     .and_modify(|member| member.greet(agent, now.instant));
                 self.set_link(&cluster, Link::Connected);
+                self.resume_renders(&cluster);
             }
             Input::Disconnected(cluster) => self.set_link(&cluster, Link::Disconnected),
             Input::Reported(cluster, report) => self.record_report(&cluster, report),
@@ -452,6 +453,7 @@ impl Hub {
             self.pacer.next_timer(),
             self.supplies.next_timer(),
             self.bench.renders.next_timer(),
+            self.next_expiry(),
             self.overview.next_probe,
             self.rush.next_batch,
             self.reports.next_timer(self.now.instant),

@@ -13,7 +13,7 @@ use spokesync_api::{
 use spokesync_render::render::Wait;
 use spokesync_runtime::abbreviate;
 
-use super::outlook::{Outlook, REMOVAL_WAITS, SUSPENDED};
+use super::outlook::{CERTIFICATE_EXPIRES, Outlook, REMOVAL_WAITS, SUSPENDED};
 use crate::deliver::{Line, Part, Plan, Presence, Renders, Site, WITHHELD, title};
 
 const MAX_CLUSTERS: usize = 100;
@@ -179,7 +179,8 @@ impl Facts<'_> {
             .iter()
             .filter(|(_, site)| site.presence == Presence::Selected)
             .flat_map(|(name, site)| site.lines.iter().map(move |line| (name, &line.outlook)));
-        let remarks = lines.filter(|(_, outlook)| outlook.reason == REMOVAL_WAITS);
+        let remarks = lines
+            .filter(|(_, outlook)| [REMOVAL_WAITS, CERTIFICATE_EXPIRES].contains(&outlook.reason.as_str()));
         let withheld =
             self.sites.iter().find(|(_, site)| site.lines.iter().any(|line| line.outlook.reason == WITHHELD));
         let caveats = [

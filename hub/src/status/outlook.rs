@@ -8,7 +8,8 @@ use crate::fleet::{ObjectProblem, UnitReport};
 pub const SUSPENDED: &str = "Suspended";
 /// Of a unit that a connected cluster has yet to confirm.
 pub const APPLYING: &str = "Applying";
-/// Of a unit that is ready.
+/// These two are of a unit that is ready.
+pub const CERTIFICATE_EXPIRES: &str = "CertificateExpires";
 pub const REMOVAL_WAITS: &str = "RemovalWaits";
 
 #[derive(Clone, Debug, PartialEq)]

@@ -15,7 +15,7 @@ use super::{
 use crate::{Artifact, Limits, Range, tree::Tree, yaml};
 
 const INDEX: &str = "index.yaml";
-const CHART_LAYER: &str = "application/vnd.cncf.helm.chart.content.v1.tar+gzip";
+pub const CHART_LAYER: &str = "application/vnd.cncf.helm.chart.content.v1.tar+gzip";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ChartName {
@@ -137,7 +137,7 @@ impl<'a> Repository<'a> {
                 Some(chart) => Ok(chart),
                 None => self.unpack(
                     tag.replace('_', "+"),
-                    registry.layer(&id, CHART_LAYER, &self.limits).await?,
+                    registry.layer(&id, CHART_LAYER, &self.limits).await?.0,
                     id,
                 ),
             };
@@ -158,7 +158,7 @@ impl<'a> Repository<'a> {
             let manifest = registry.digest_of(tag).await?;
             return self.unpack(
                 entry.version.clone(),
-                registry.layer(&manifest, CHART_LAYER, &self.limits).await?,
+                registry.layer(&manifest, CHART_LAYER, &self.limits).await?.0,
                 id,
             );
         }

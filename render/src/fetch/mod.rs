@@ -47,9 +47,15 @@ pub struct Snapshot {
     pub charts: BTreeMap<ChartName, Result<Chart, String>>,
     /// Of a chart repository's index.
     etag: Option<String>,
+    /// The artifact is what `helm package` has made.
+    is_a_chart: bool,
 }
 
 impl Snapshot {
+    pub fn has_packaged_charts(&self) -> bool {
+        self.is_a_chart || !self.charts.is_empty()
+    }
+
     pub fn new(revision: String, artifact: Artifact) -> Self {
         Self { revision, artifact: Some(artifact.into()), ..Self::default() }
     }

@@ -45,12 +45,12 @@ pub async fn fetch(fetch: &Fetch, source: &OciSource) -> anyhow::Result<Snapshot
     if let Some(unchanged) = fetch.unchanged(&revision) {
         return Ok(unchanged);
     }
-    let layer = repository
+    let (layer, media_type) = repository
         .layer(revision.rsplit('@').next().unwrap_or_default(), &source.media_type, &fetch.limits)
         .await?;
     let mut tree = Tree::new(fetch.limits)?;
     tokio::task::block_in_place(|| tree.unpack("", layer, false))?;
-    fetch.finish(revision, tree)
+    Ok(Snapshot { is_a_chart: media_type == super::charts::CHART_LAYER, ..fetch.finish(revision, tree)? })
 }
 
 fn is_plain(word: &str, more: &str) -> bool {
@@ -148,8 +148,13 @@ impl Repository {
         }
     }
 
-    /// The first of this media type, or of any if that is empty.
-    pub async fn layer(&mut self, manifest: &str, media_type: &str, limits: &Limits) -> anyhow::Result<File> {
+    /// The first of this media type, or of any if that is empty; and its media type.
+    pub async fn layer(
+        &mut self,
+        manifest: &str,
+        media_type: &str,
+        limits: &Limits,
+    ) -> anyhow::Result<(File, String)> {
         #[derive(Deserialize)]
         struct Manifest {
             layers: Vec<Layer>,
@@ -175,7 +180,7 @@ impl Repository {
             "the layer does not have the digest {}",
             layer.digest
         );
-        Ok(file)
+        Ok((file, layer.media_type.clone()))
     }
 }
 

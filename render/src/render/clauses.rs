@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex, PoisonError, Weak},
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::Deserialize;
 use serde_json::Value;
@@ -20,26 +20,31 @@ use super::{
     Failure, MAX_OUTPUT_BYTES, Matcher, Recipe, Renderer, Request,
     phases::{self, Timing},
     scope::Kinds,
-    volatile,
 };
 use crate::yaml::Object;
 
 /// What an API server takes in one request.
 pub const MAX_OBJECT_BYTES: usize = 3 << 20;
+/// They travel in one frame.
+const MAX_NAMESAKE_BYTES: usize = spokesync_proto::MAX_FRAME_BYTES / 2;
 const SERVER_METADATA: [&str; 6] =
     ["creationTimestamp", "generation", "managedFields", "resourceVersion", "selfLink", "uid"];
 
 /// One stage's output.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Staged {
     pub objects: Vec<Object>,
-    /// The same from a second render, if that differed.
-    pub again: Option<Vec<Object>>,
     /// The `identity` of those from a chart's `crds/`, which have a wave of their own.
     pub crds: BTreeSet<String>,
     pub are_crds_create_only: bool,
     /// Helm says what is a hook in it. In any other stage, Argo CD's rules do.
     pub is_chart: bool,
+}
+
+impl Staged {
+    pub fn has_in_crds(&self, object: &Value) -> bool {
+        !self.crds.is_empty() && self.crds.contains(&identity(object))
+    }
 }
 
 pub fn identity(object: &Value) -> String {
@@ -74,17 +79,51 @@ struct Draft {
     manifest: Manifest,
     create_only: bool,
     handling: Handling,
-    /// Of all but its random parts, if it has any.
-    stable: Option<Digest>,
+    is_a_job: bool,
 }
 
-/// Also returns whether it has random values. `is_whole` is whether no stage is missing.
+impl Draft {
+    /// Helm lets a hook have the name of another hook, or of an object that stays.
+    fn with_namesake(self, other: Self, is_of_a_chart: bool) -> anyhow::Result<Self> {
+        let is_allowed = is_of_a_chart
+            && (self.handling.wave, &self.manifest.version) == (other.handling.wave, &other.manifest.version)
+            && (self.handling.hook && other.handling.hook
+                || self.handling.hook != other.handling.hook && !self.is_a_job);
+        ensure!(
+            is_allowed,
+            "{}: {} is there twice; the first is at {}",
+            other.place,
+            self.manifest.key,
+            self.place
+        );
+        let (mut main, mut hook) = if other.handling.hook { (self, other) } else { (other, self) };
+        main.handling.namesakes.push(hook.manifest.json().clone());
+        main.handling.namesakes.append(&mut hook.handling.namesakes);
+        let bytes: usize = main.handling.namesakes.iter().map(|json| json.len()).sum();
+        ensure!(
+            bytes <= MAX_NAMESAKE_BYTES,
+            "{}: the hooks of this name are larger than {} KiB",
+            hook.place,
+            MAX_NAMESAKE_BYTES >> 10
+        );
+        Ok(main)
+    }
+}
+
+#[derive(Clone)]
+pub struct Built {
+    pub unit: Unit,
+    /// For each stage, the first wave after that of its CRDs.
+    pub waves: Vec<u32>,
+}
+
+/// `is_whole` is whether no stage is missing.
 pub fn unit(
     request: &Request,
     stages: Vec<Staged>,
     is_whole: bool,
     renderer: &Renderer,
-) -> anyhow::Result<(Unit, bool)> {
+) -> anyhow::Result<Built> {
     let recipe = &request.recipe;
     let kinds = Kinds::new(
         &request.apis,
@@ -94,8 +133,9 @@ pub fn unit(
     let drafter = Drafter::new(recipe, kinds)?;
     let mut drafts = BTreeMap::<ObjectKey, Draft>::new();
     let mut first_wave = 0;
+    let mut waves_of_stages = Vec::new();
     for mut stage in stages {
-        let mut again = stage.again.take().unwrap_or_default().into_iter();
+        waves_of_stages.push(u32::try_from(first_wave + 1)?);
         let read = |object: Object| {
             let place = object.place.clone();
             Marked::read(object, stage.is_chart).with_context(|| place)
@@ -108,43 +148,30 @@ pub fn unit(
         first_wave += 1 + waves.sync_waves.len().max(1);
         for object in objects {
             let (place, is_skipped) = (object.place.clone(), object.is_skipped());
-            let draft = match drafter.draft(object, again.next(), &waves, &stage) {
+            let draft = match drafter.draft(object, &waves, &stage) {
                 // Nothing of a kind that the cluster lacks can be there to be spared.
                 Err(error) if is_skipped && error.is::<Failure>() => continue,
                 draft => draft.with_context(|| place.clone())?,
             };
-            if let Some(first) = drafts.insert(draft.manifest.key.clone(), draft) {
-                bail!("{place}: {} is there twice; the first is at {}", first.manifest.key, first.place);
-            }
+            let draft = match drafts.remove(&draft.manifest.key) {
+                Some(first) => first.with_namesake(draft, stage.is_chart)?,
+                None => draft,
+            };
+            drafts.insert(draft.manifest.key.clone(), draft);
         }
     }
     let advice = format!("annotate the Delivery {}: \"true\" if that is meant", annotation::ALLOW_EMPTY);
     ensure!(!drafts.is_empty() || recipe.allows_empty || !is_whole, "it renders to no object; {advice}");
 
-    let digest_of = |draft: &Draft| draft.stable.unwrap_or(draft.manifest.digest());
-    let whole = drafts
-        .values()
-        .fold(Digest::default(), |sum, draft| sum.combine(digest_of(draft), u128::wrapping_add));
-    let is_volatile = drafts.values().any(|draft| draft.stable.is_some());
-    let clause = |Draft { manifest, create_only, mut handling, stable, .. }| {
-        // Such as the checksum of a Secret: it is new whenever anything is, and only then.
-        let stable = stable.map(|own| {
-            if manifest.key.kind.is_secret() {
-                own
-            } else {
-                Digest::of_parts([own.as_bytes(), whole.as_bytes()])
-            }
-        });
-        handling.stable_digest = stable.map(Digest::to_wire).unwrap_or_default();
-        let manifest = match stable {
-            Some(stable) => manifest.with_digest(stable).into(),
-            None => renderer.manifests.share(manifest),
-        };
-        Clause { manifest, create_only, want_status: false, handling: Some(handling.into()) }
+    let clause = |Draft { manifest, create_only, handling, .. }| Clause {
+        manifest: renderer.manifests.share(manifest),
+        create_only,
+        want_status: false,
+        handling: Some(handling.into()),
     };
     let unit = Unit::from_iter(drafts.into_values().map(clause));
     ensure!(unit.bytes() <= MAX_OUTPUT_BYTES, "its objects are larger than {} MiB", MAX_OUTPUT_BYTES >> 20);
-    Ok((unit, is_volatile))
+    Ok(Built { unit, waves: waves_of_stages })
 }
 
 /// The waves of one stage: the first for a chart's CRDs, and then one for each sync wave.
@@ -199,31 +226,14 @@ impl<'a> Drafter<'a> {
         Ok(Self { recipe, kinds, readiness, ignored })
     }
 
-    fn draft(
-        &self,
-        marked: Marked,
-        again: Option<Object>,
-        waves: &Waves,
-        stage: &Staged,
-    ) -> anyhow::Result<Draft> {
+    fn draft(&self, marked: Marked, waves: &Waves, stage: &Staged) -> anyhow::Result<Draft> {
         let is_skipped = marked.is_skipped();
         let Marked { place, mut object, marks, timing } = marked;
-        let (component, is_crd) = (&self.recipe.component, stage.crds.contains(&identity(&object)));
+        let (component, is_crd) = (&self.recipe.component, stage.has_in_crds(&object));
         let is_charts_hook = stage.is_chart && !is_crd && marks.annotation(annotation::HELM_HOOK).is_some();
         let is_hook = (is_charts_hook || timing.is_hook()) && !is_skipped;
         if timing.is_hook() {
             timing.annotate(&marks, &mut object)?;
-        }
-        let mut again = again.map(|again| again.object);
-        again.iter_mut().try_for_each(clean)?;
-        let random = again.map(|again| volatile::differences(&object, &again)).unwrap_or_default();
-        let renames = |pointer: &String| {
-            ["", "/apiVersion", "/kind", "/metadata", "/metadata/name", "/metadata/namespace"]
-                .contains(&pointer.as_str())
-        };
-        if !is_hook && random.iter().any(renames) {
-            let message = "its name differs with each render, so it would be replaced each time".into();
-            bail!(Failure { reason: "UnstableRender", message, is_transient: false });
         }
         let (key, api) = self.kinds.place(&mut object, self.recipe)?;
         // One that vanished before its end was seen would be run again.
@@ -263,25 +273,17 @@ impl<'a> Drafter<'a> {
         }
 
         let goes_first = is_crd || waves.is_ordered && key.kind.is_namespace() && !is_hook;
-        let may_be_create_only = !is_hook || !phases::runs(&object);
+        let is_a_job = phases::runs(&object);
+        let may_be_create_only = !is_hook || !is_a_job;
         let wave = waves.first + if goes_first { 0 } else { 1 + timing.position(&waves.sync_waves)? };
         let handling = Handling {
             wave: wave.try_into()?,
             hook: is_hook,
             ready_if: rule.map(|rule| rule.ready_if.clone()).unwrap_or_default(),
             failed_if: rule.map(|rule| rule.failed_if.clone()).unwrap_or_default(),
-            preserved: random
-                .iter()
-                // A generated CA must go on matching the certificate that its Secret keeps.
-                .filter(|pointer| {
-                    key.kind.is_secret() && pointer.starts_with("/data") || pointer.ends_with("/caBundle")
-                })
-                .cloned()
-                .collect(),
+
             ..Handling::default()
         };
-        let stable =
-            (!random.is_empty()).then(|| Digest::of(volatile::blanked(&object, &random).to_string()));
         let manifest = Manifest::new(key, &api.version, &api.resource, object);
         ensure!(
             manifest.json().len() <= MAX_OBJECT_BYTES,
@@ -294,12 +296,12 @@ impl<'a> Drafter<'a> {
                 || is_skipped
                 || is_crd && stage.are_crds_create_only
                 || ignored.iter().any(|paths| paths.is_empty()));
-        Ok(Draft { place, manifest, create_only, handling, stable })
+        Ok(Draft { place, manifest, create_only, handling, is_a_job })
     }
 }
 
 /// Takes out what only a server sets, as an exported object has it, and what a template left empty.
-fn clean(object: &mut Value) -> anyhow::Result<()> {
+pub fn clean(object: &mut Value) -> anyhow::Result<()> {
     let is_secret = object["kind"] == "Secret" && object["apiVersion"] == "v1";
     let members = object.as_object_mut().context("it is not a Kubernetes object")?;
     members.remove("status");

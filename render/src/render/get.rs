@@ -1,7 +1,6 @@
 //! The `get` stage. A render reads nothing itself: it says what it needs, and is made again with the answer.
 
 use anyhow::{bail, ensure};
-use base64::{Engine, prelude::BASE64_STANDARD};
 use prost::Message;
 use serde_json::{Map, Value};
 use spokesync_api::{Get, GetFrom};
@@ -10,7 +9,7 @@ use spokesync_proto::{
     wire::{Lookup, LookupField, answer::Finding},
 };
 
-use super::{Outcome, Wait, Work, jinja};
+use super::{Outcome, Wait, Work, jinja, values::decoded};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Question {
@@ -83,17 +82,5 @@ impl Work<'_> {
         };
         let digest = Digest::of_parts([&[get.from as u8], &lookup.encode_to_vec()[..]]);
         Ok(Question { digest, from: get.from, lookup })
-    }
-}
-
-/// What a template's `b64decode` would make of the texts in it.
-fn decoded(value: &Value) -> Value {
-    match value {
-        Value::Object(members) => members.values().map(decoded).collect(),
-        Value::Array(items) => items.iter().map(decoded).collect(),
-        Value::String(text) => {
-            BASE64_STANDARD.decode(text).ok().and_then(|bytes| String::from_utf8(bytes).ok()).into()
-        }
-        _ => Value::Null,
     }
 }

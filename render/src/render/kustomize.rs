@@ -24,7 +24,8 @@ use crate::{
 };
 
 const FILE_NAMES: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
-const OBJECTS: &str = "objects.yaml";
+/// They may hold what a chart has looked up, which must not reach the disk.
+const OBJECTS: &str = "/dev/stdin";
 
 impl Work<'_> {
     pub(super) async fn kustomize(&mut self, artifact: &Artifact, path: &str) -> anyhow::Result<Vec<Object>> {
@@ -90,11 +91,10 @@ impl Work<'_> {
         let run = async {
             let folder = scratch()?;
             fs::write(folder.path().join(FILE_NAMES[0]), &kustomization)?;
-            fs::write(folder.path().join(OBJECTS), &text)?;
             if let Some(retargeted) = &retargeted {
                 block_in_place(|| retargeted.lay_out(&folder.path().join(folder_name(retargeted.artifact))))?;
             }
-            let mut program = Program::new("kustomize", folder.path())?;
+            let mut program = Program::new("kustomize", folder.path())?.reading(text.as_str());
             program.command.args(["build", "--load-restrictor=LoadRestrictionsNone", "."]);
             let output = within_deadline("kustomize", async {
                 program

@@ -1,6 +1,5 @@
 //! From a component's stages to the unit that one cluster gets.
 
-mod chart;
 mod ciphertext;
 mod clauses;
 mod expander;
@@ -11,6 +10,7 @@ mod kustomize;
 mod manifests;
 mod memo;
 mod phases;
+mod reader;
 mod retarget;
 mod sandbox;
 mod scope;
@@ -18,17 +18,22 @@ mod status;
 mod substitute;
 mod target;
 mod values;
-mod volatile;
 
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Context;
 pub use expander::probe_expander;
 pub use get::Question;
 pub use helm::release_name;
+pub use reader::{Inquiry, Reader, UNREACHABLE};
 pub use sandbox::{EXPAND_TEMPLATES, Sandbox, expand_templates};
 use serde_json::{Map, Value, json};
 use spokesync_api::{ComponentSpec, DriftIgnore, Stage, ValuesKind};
@@ -45,7 +50,7 @@ pub use values::merge;
 use self::{clauses::Staged, memo::Memo, values::Values};
 use crate::{
     Artifact, Data, Limits, budget,
-    fetch::{Access, Reach, Snapshot},
+    fetch::{self, Reach, Snapshot},
     yaml::Object,
 };
 
@@ -94,7 +99,7 @@ pub struct Repositories {
 pub struct KnownRepository {
     pub name: String,
     pub url: String,
-    pub access: Access,
+    pub access: fetch::Access,
 }
 
 #[derive(Clone, Default)]
@@ -104,36 +109,91 @@ pub struct Request {
     pub cluster: Value,
     pub kubernetes_version: String,
     pub apis: Arc<[wire::Api]>,
-    pub history: History,
     /// Whom the cluster is read as. Empty for its agent.
     pub identity: String,
     /// By the digests of their questions.
     pub answers: BTreeMap<Digest, Finding>,
+    /// Only charts need the rest.
+    pub access: Access,
+    pub unit: String,
+    /// What the cluster has said of that unit.
+    pub holding: wire::Holding,
+    /// See `Terms::attempt`.
+    pub attempt: String,
+    pub regenerate_at: Option<jiff::Timestamp>,
 }
 
-/// What decides between an install and an upgrade.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum History {
+impl Request {
+    /// Stands for the cluster's version and kinds.
+    fn platform(&self) -> Digest {
+        let apis = BTreeSet::from_iter(self.apis.iter().map(prost::Message::encode_to_vec));
+        Digest::of_parts(apis.iter().map(Vec::as_slice).chain([self.kubernetes_version.as_bytes()]))
+    }
+}
+
+/// How a chart's render can learn of its cluster.
+#[derive(Clone, Default)]
+pub enum Access {
+    /// It is rendered as an install on an empty cluster.
     #[default]
-    NeverReady,
-    /// With the inputs of what it has, if that was rendered as an install.
-    Ready(Option<Digest>),
+    None,
+    /// The agent keeps no releases, and answers no lookup.
+    TooOld,
+    Through(Reader),
+}
+
+#[derive(Clone, Debug)]
+pub enum Content {
+    Unit(Unit),
+    /// The cluster has it already, and its `Rendered::rendition` is all that is known of it.
+    OnTheCluster,
+}
+
+impl Default for Content {
+    fn default() -> Self {
+        Self::Unit(Unit::default())
+    }
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Rendered {
-    pub unit: Unit,
+    pub content: Content,
     pub warnings: Vec<String>,
-    /// It has random values, which no other cluster may get.
-    pub is_volatile: bool,
-    /// If it has a chart, and was rendered as an install.
+    /// Some chart has looked something up, or has generated a value.
+    pub is_of_its_cluster: bool,
+    /// These four are as in `ContentTerms`.
     pub install_inputs: Option<Digest>,
+    pub rendition: Option<wire::Rendition>,
+    pub releases: Vec<wire::Release>,
+    pub inheritance: Vec<wire::Clause>,
     /// All that it has asked, answered or not.
     pub questions: Vec<Arc<Question>>,
     /// The stage that waits, and for what. The unit then has only the stages before that.
     pub wait: Option<(String, Wait)>,
     /// What `Recipe::status_from` comes to.
     pub status: Map<String, Value>,
+}
+
+impl Rendered {
+    pub fn digest(&self) -> Digest {
+        match &self.content {
+            Content::Unit(unit) => unit.digest(),
+            Content::OnTheCluster => {
+                self.rendition.as_ref().and_then(|own| Digest::from_wire(&own.digest)).unwrap_or_default()
+            }
+        }
+    }
+
+    pub fn object_count(&self) -> usize {
+        match &self.content {
+            Content::Unit(unit) => unit.object_count(),
+            Content::OnTheCluster => self.rendition.as_ref().map_or(0, |own| own.objects as usize),
+        }
+    }
+
+    pub fn unit(&self) -> Option<&Unit> {
+        if let Content::Unit(unit) = &self.content { Some(unit) } else { None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -157,8 +217,15 @@ impl Wait {
 }
 
 /// Of one stage.
+enum StageOutput {
+    Objects(Staged),
+    /// It is run only once all stages are known, as the cluster may have their result already.
+    Chart(Box<helm::Prepared>),
+}
+
 enum Outcome {
     Objects(Staged),
+    Chart(Box<helm::Prepared>),
     Outputs(Value),
     Wait(Wait),
 }
@@ -193,8 +260,12 @@ async fn within_deadline<T>(what: &str, work: impl Future<Output = anyhow::Resul
 pub struct Renderer {
     limits: Limits,
     guesses_kinds: bool,
-    charts: Memo<Artifact>,
-    outputs: Memo<helm::Output>,
+    charts: Memo<helm::Chart>,
+    /// `None` for one that depends on its cluster.
+    outputs: Memo<Option<Arc<helm::Pure>>>,
+    units: Memo<clauses::Built>,
+    /// For `Access::None`.
+    supposed_releases: tokio::sync::Mutex<BTreeMap<Digest, helm::Record>>,
     builds: Memo<Vec<u8>>,
     manifests: clauses::Manifests,
     silences: expander::Silences,
@@ -205,7 +276,8 @@ struct Work<'a> {
     renderer: &'a Renderer,
     request: &'a Request,
     values: Values,
-    is_upgrade: bool,
+    /// The name and the chart of each helm stage so far.
+    releases: Vec<(String, String)>,
     warnings: Vec<String>,
     outputs: Map<String, Value>,
     questions: Vec<Arc<Question>>,
@@ -226,6 +298,10 @@ impl Recipe {
             || !self.status_from.is_empty()
             || values_from.iter().any(|from| from.name.contains('{'))
             || stages.iter().any(reads)
+    }
+
+    pub fn has_chart(&self) -> bool {
+        self.component.stages.iter().any(|stage| stage.helm.is_some())
     }
 
     fn namespace(&self) -> &str {
@@ -311,7 +387,7 @@ impl Renderer {
             renderer: self,
             request,
             values: Values::default(),
-            is_upgrade: false,
+            releases: Vec::new(),
             warnings: Vec::new(),
             outputs: Map::new(),
             questions: Vec::new(),
@@ -330,22 +406,22 @@ impl Renderer {
 
 impl Work<'_> {
     async fn run(&mut self) -> anyhow::Result<Rendered> {
-        let Request { recipe, history, .. } = self.request;
+        let Request { recipe, access, .. } = self.request;
         let mut context = self.context();
         context.as_object_mut().map(|names| names.remove("outputs"));
         block_in_place(|| self.values.gather(recipe, context))?;
-        let inputs = helm::inputs(recipe, &self.values.merged);
-        self.is_upgrade = matches!(history, History::Ready(installed) if *installed != inputs);
         let (mut stages, mut wait) = (Vec::new(), None);
         for (index, stage) in recipe.component.stages.iter().enumerate() {
             let name = stage_name(stage, index);
             match self.stage(stage).await.with_context(|| format!("stage {name}"))? {
                 Outcome::Objects(staged) => {
-                    stages.push(self.finish(stage, staged).await.with_context(|| format!("stage {name}"))?)
+                    let staged = self.finish(stage, staged).await.with_context(|| format!("stage {name}"))?;
+                    stages.push(StageOutput::Objects(staged))
                 }
+                Outcome::Chart(chart) => stages.push(StageOutput::Chart(chart)),
                 Outcome::Outputs(outputs) => {
                     self.outputs.insert(name, outputs);
-                    stages.push(Staged::default());
+                    stages.push(StageOutput::Objects(Staged::default()));
                 }
                 Outcome::Wait(cause) => {
                     wait = Some((name, cause.redacted(&mut self.values)));
@@ -353,16 +429,26 @@ impl Work<'_> {
                 }
             }
         }
-        let (unit, is_volatile) =
-            block_in_place(|| clauses::unit(self.request, stages, wait.is_none(), self.renderer))?;
+        let mut rendered = match access {
+            // Nothing is sent until it has been made again with the answer.
+            Access::Through(_) if matches!(wait, Some((_, Wait::Unread))) => Rendered::default(),
+            _ if recipe.has_chart() => self.release_charts(&stages, wait.is_none()).await?,
+            _ => {
+                let plain =
+                    |stage| if let StageOutput::Objects(staged) = stage { Some(staged) } else { None };
+                let stages = stages.into_iter().filter_map(plain).collect();
+                let built =
+                    block_in_place(|| clauses::unit(self.request, stages, wait.is_none(), self.renderer))?;
+                Rendered { content: Content::Unit(built.unit), ..Rendered::default() }
+            }
+        };
+        rendered.status = block_in_place(|| self.status());
+        let warnings = self.warnings.iter().chain(rendered.rendition.iter().flat_map(|own| &own.warnings));
         Ok(Rendered {
-            unit,
-            status: block_in_place(|| self.status()),
-            warnings: self.warnings.iter().take(10).map(|warning| abbreviate(warning, 300)).collect(),
-            is_volatile,
-            install_inputs: inputs.filter(|_| !self.is_upgrade),
+            warnings: warnings.take(10).map(|warning| abbreviate(warning, 300)).collect(),
             questions: std::mem::take(&mut self.questions),
             wait,
+            ..rendered
         })
     }
 
@@ -387,7 +473,9 @@ impl Work<'_> {
             Stage { grpc: Some(grpc), .. } => {
                 return self.expand(grpc).await.with_context(|| format!("expander {}", grpc.expander));
             }
-            Stage { helm: Some(helm), .. } => self.helm(stage, helm).await?,
+            Stage { helm: Some(helm), .. } => {
+                return Ok(Outcome::Chart(self.prepare_chart(stage, helm).await?.into()));
+            }
             Stage { kustomize: Some(kustomize), .. } => {
                 plain(self.kustomize(recipe.files(stage)?, &kustomize.path).await?)
             }
@@ -399,20 +487,19 @@ impl Work<'_> {
     }
 
     /// Patches and substitutes.
-    async fn finish(&mut self, stage: &Stage, mut staged: Staged) -> anyhow::Result<Staged> {
-        for objects in [&mut staged.objects].into_iter().chain(&mut staged.again) {
-            if !stage.patches.is_empty() && !objects.is_empty() {
-                *objects = self.patch(objects, &stage.patches).await.context("patches")?;
-            }
-            if stage.substitute {
-                let variables = substitute::variables(&self.values.merged, &self.request.cluster["name"]);
-                let expand = |Object { place, object }: &mut Object| {
-                    substitute::expand(object, &variables).with_context(|| place.clone())
-                };
-                block_in_place(|| objects.iter_mut().try_for_each(expand))?;
-            }
-            block_in_place(|| ciphertext::refuse(objects))?;
+    async fn finish(&self, stage: &Stage, mut staged: Staged) -> anyhow::Result<Staged> {
+        let objects = &mut staged.objects;
+        if !stage.patches.is_empty() && !objects.is_empty() {
+            *objects = self.patch(objects, &stage.patches).await.context("patches")?;
         }
+        if stage.substitute {
+            let variables = substitute::variables(&self.values.merged, &self.request.cluster["name"]);
+            let expand = |Object { place, object }: &mut Object| {
+                substitute::expand(object, &variables).with_context(|| place.clone())
+            };
+            block_in_place(|| objects.iter_mut().try_for_each(expand))?;
+        }
+        block_in_place(|| ciphertext::refuse(objects))?;
         Ok(staged)
     }
 }

@@ -16,24 +16,23 @@ pub struct Kinds<'a> {
     own: BTreeMap<[String; 3], Api>,
 }
 
+/// Those that the object defines, if it is a CRD.
+pub fn kinds_of(object: &Value) -> Vec<Api> {
+    let (spec, is_a_crd) = (&object["spec"], object["kind"] == "CustomResourceDefinition");
+    let api = |version: &Value| {
+        let [group, version, kind, resource] =
+            [&spec["group"], &version["name"], &spec["names"]["kind"], &spec["names"]["plural"]]
+                .map(|value| value.as_str().unwrap_or_default().to_owned());
+        Api { group, version, kind, resource, namespaced: spec["scope"] != "Cluster" }
+    };
+    let versions = spec["versions"].as_array().filter(|_| is_a_crd).into_iter().flatten();
+    versions.map(api).filter(|api| !api.resource.is_empty() && !api.version.is_empty()).collect()
+}
+
 impl<'a> Kinds<'a> {
     pub fn new<'b>(served: &'a [Api], guesses: bool, objects: impl Iterator<Item = &'b Value>) -> Self {
-        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let mut own = BTreeMap::new();
-        for spec in
-            objects.filter(|object| object["kind"] == "CustomResourceDefinition").map(|crd| &crd["spec"])
-        {
-            for version in spec["versions"].as_array().into_iter().flatten() {
-                let [group, version, kind, resource] =
-                    [&spec["group"], &version["name"], &spec["names"]["kind"], &spec["names"]["plural"]]
-                        .map(text);
-                let name = [group.clone(), version.clone(), kind.clone()];
-                own.extend((!resource.is_empty() && !version.is_empty()).then(|| {
-                    (name, Api { group, version, kind, resource, namespaced: spec["scope"] != "Cluster" })
-                }));
-            }
-        }
-        Self { served, guesses, own }
+        let entry = |api: Api| ([api.group.clone(), api.version.clone(), api.kind.clone()], api);
+        Self { served, guesses, own: objects.flat_map(kinds_of).map(entry).collect() }
     }
 
     /// Gives the object its namespace, or takes that away.

@@ -49,7 +49,9 @@ fn rendered(component: &str, files: &[(&str, &str)]) -> Result<Rendered, String>
 
 fn objects(component: &str, files: &[(&str, &str)]) -> Result<Vec<Value>, String> {
     Ok(rendered(component, files)?
-        .unit
+        .unit()
+        .unwrap()
+        .clone()
         .clauses()
         .map(|clause| serde_json::from_slice(clause.manifest.json()).unwrap())
         .collect())
@@ -78,7 +80,10 @@ fn treatment(annotations: &[(&str, &str)]) -> Result<Vec<String>, String> {
     let object =
         |(name, own): &(&str, &str)| MAP.replace("name: a", &format!("{name}, annotations: {{{own}}}"));
     let text = Vec::from_iter(annotations.iter().map(object)).join("---\n");
-    let unit = rendered(&format!("stages: [{{{SOURCE}, manifests: {{}}}}]"), &[("a.yaml", &text)])?.unit;
+    let unit = rendered(&format!("stages: [{{{SOURCE}, manifests: {{}}}}]"), &[("a.yaml", &text)])?
+        .unit()
+        .unwrap()
+        .clone();
     let describe = |clause: &spokesync_proto::Clause| {
         let object: Value = serde_json::from_slice(clause.manifest.json()).unwrap();
         let keys =
@@ -150,7 +155,12 @@ fn other_tools_marks_protect_an_object_and_one_that_cannot_be_honoured_fails_by_
 #[test]
 fn files_as_people_save_them_give_the_digest_of_clean_ones() {
     let digest = |files: &[(&str, &str)]| {
-        rendered(&format!("stages: [{{{SOURCE}, manifests: {{}}}}]"), files).unwrap().unit.digest()
+        rendered(&format!("stages: [{{{SOURCE}, manifests: {{}}}}]"), files)
+            .unwrap()
+            .unit()
+            .unwrap()
+            .clone()
+            .digest()
     };
     let exported = "kind: List\nitems:\n- apiVersion: v1\n  kind: ConfigMap\n  metadata: {name: &n a, uid: u, creationTimestamp: null, labels: null}\n  status: {}";
     for saved in [format!("\u{feff}# note\r\n---\r\n{}---\r\n", MAP.replace('\n', "\r\n")), exported.into()] {
@@ -310,7 +320,7 @@ fn options_and_the_marks_of_flux_and_helm_become_annotations() {
         &format!("stages: [{{{SOURCE}, manifests: {{}}}}]"),
         &[("a.yaml", &MAP.replace("name: a", "name: whole"))],
     );
-    assert!(whole.unwrap().unit.clauses().all(|clause| clause.create_only));
+    assert!(whole.unwrap().unit().unwrap().clone().clauses().all(|clause| clause.create_only));
 }
 
 #[test]

@@ -81,11 +81,36 @@ impl Values {
         }
     }
 
+    /// All of an object but what names it, also as `b64dec` gives it.
+    pub fn remember_content(&mut self, object: &Value) {
+        let content = object
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(name, _)| !["apiVersion", "kind", "metadata"].contains(&name.as_str()));
+        for member in content.map(|(_, member)| member).chain([&object["metadata"]["annotations"]]) {
+            self.remember(member);
+            self.remember(&decoded(member));
+        }
+    }
+
     /// Programs and templates quote values in their errors.
     pub fn redact(&mut self, message: String) -> String {
         self.secrets.retain(|secret| secret.len() >= SHORTEST_SECRET);
         self.secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         self.secrets.iter().fold(message, |message, secret| message.replace(secret, "***"))
+    }
+}
+
+/// What a template's `b64decode` would make of the texts in it.
+pub fn decoded(value: &Value) -> Value {
+    match value {
+        Value::Object(members) => members.values().map(decoded).collect(),
+        Value::Array(items) => items.iter().map(decoded).collect(),
+        Value::String(text) => {
+            BASE64_STANDARD.decode(text).ok().and_then(|bytes| String::from_utf8(bytes).ok()).into()
+        }
+        _ => Value::Null,
     }
 }
 

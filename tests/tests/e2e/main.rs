@@ -18,6 +18,7 @@ mod facades;
 mod failover;
 mod gitops;
 mod health;
+mod helm;
 mod joining;
 mod kubelet;
 mod kubestellar;

@@ -93,8 +93,7 @@ fn a_kustomization_is_built_as_kustomize_builds_it_and_a_bad_one_changes_nothing
 fn a_chart_gets_its_values_in_order_and_its_crds_first_and_is_rendered_once_for_equal_clusters() {
     let s = Scenario::start();
     let template = "apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: {{ .Release.Name }}\n  labels:\ndata:\n  values: {{ toJson .Values | quote }}\n  \
-                    namespace: {{ .Release.Namespace }}\n  hasJobs: '{{ .Capabilities.APIVersions.Has \"batch/v1/Job\" }}'\n  version: {{ .Capabilities.KubeVersion }}\n  \
-                    found: '{{ len (lookup \"v1\" \"Secret\" \"\" \"\") }}'\n";
+                    namespace: {{ .Release.Namespace }}\n  hasJobs: '{{ .Capabilities.APIVersions.Has \"batch/v1/Job\" }}'\n  version: {{ .Capabilities.KubeVersion }}\n";
     let (repository, _web) = s.repository(&[
         ("chart/Chart.yaml", CHART),
         ("chart/values.yaml", "{a: chart, b: chart, c: chart, d: chart, e: chart, dropped: chart, map: {kept: 1}}"),
@@ -117,10 +116,7 @@ fn a_chart_gets_its_values_in_order_and_its_crds_first_and_is_rendered_once_for_
         &format!("spec: {{clusterSelectors: [{{}}], components: [{}]}}", component("c", stage, values)),
     );
     let status = s.expect_compliant("d");
-    assert!(
-        matches(&status, "{summary: {compliant: 2}, components: [{warnings: ['~HelmLookup']}]}"),
-        "{status}"
-    );
+    assert!(matches(&status, "summary: {compliant: 2}"), "{status}");
     assert_eq!(s.deeds()[0], s.hub.fill("created widgets.NS.test"));
     let version =
         s.hub.expect("workloadclusters/east", "status: {cluster: {}}")["status"]["cluster"]["serverVersion"]
@@ -176,58 +172,6 @@ fn helmignore_spares_packaged_subcharts_and_a_crd_is_no_hook() {
     s.expect_deeds(&[&s.hub.fill("created widgets.NS.test"), "created a"]);
 }
 
-#[test]
-fn random_values_are_each_clusters_own_and_change_only_as_a_charts_author_means() {
-    let mut s = Scenario::start();
-    let secret = |more: &str| {
-        format!(
-            "apiVersion: v1\nkind: Secret\nmetadata: {{name: s}}\nstringData:\n  password: p{{{{ randAlpha 20 }}}}\n{more}"
-        )
-    };
-    let (repository, _web) = s.repository(&[
-        ("chart/Chart.yaml", CHART),
-        ("chart/templates/s.yaml", &secret("")),
-        ("chart/templates/sum.yaml", &config_map("sum", "{{ now | unixEpoch }}")),
-        ("chart/templates/mode.yaml", &config_map("mode", "upgrade-{{ .Release.IsUpgrade }}")),
-    ]);
-    s.put(
-        "spokesync.io/v1alpha1",
-        "Delivery",
-        "d",
-        &format!("spec: {{clusterSelectors: [{{}}], components: [{}]}}", component("c", HELM, "")),
-    );
-    s.expect_compliant("d");
-    let data = |s: &Scenario| {
-        ["secrets/NS/s", "configmaps/NS/sum", "configmaps/NS/mode"]
-            .map(|object| s.east.get(object)["data"].take())
-    };
-    let first = data(&s);
-    assert_ne!(first[0], s.west.get("secrets/NS/s")["data"]);
-    let render_again = |s: &mut Scenario| {
-        s.restart_hub();
-        s.reconcile("deliveries", "d");
-        s.expect_compliant("d");
-        data(s)
-    };
-    s.expect_stored(1);
-    s.restart_agent(0);
-    assert_eq!((render_again(&mut s), &first[2]["key"]), (first.clone(), &json!("upgrade-false")));
-
-    s.push(&repository, &[("README", "it is not of the chart")]);
-    assert_eq!(render_again(&mut s), first);
-
-    s.push(&repository, &[("chart/templates/s.yaml", &secret("  token: t{{ randAlpha 20 }}\n"))]);
-    s.east.expect_value("mode", "upgrade-true");
-    s.east.expect("secrets/NS/s", &format!("data: {{password: {}, token: '~'}}", first[0]["password"]));
-    s.expect_compliant("d");
-    let second = data(&s);
-    assert_ne!(second[1], first[1]);
-    assert_eq!(render_again(&mut s), second);
-
-    s.push(&repository, &[("chart/templates/sum.yaml", &config_map("'r{{ randNumeric 9 }}'", "x"))]);
-    s.expect_delivery("d", "UnstableRender", "templates/sum.yaml");
-}
-
 fn hook(name: &str, kind: &str, annotations: &str) -> String {
     let spec = if kind == "Job" {
         "spec: {ttlSecondsAfterFinished: 0, template: {spec: {restartPolicy: Never, containers: [{name: c, image: i}]}}}"
@@ -242,7 +186,7 @@ fn hook(name: &str, kind: &str, annotations: &str) -> String {
 
 /// As the Job controller would.
 #[track_caller]
-fn finish(s: &Scenario, job: &str, succeeds: bool) {
+pub fn finish(s: &Scenario, job: &str, succeeds: bool) {
     let job = format!("jobs/NS/{job}");
     s.east.expect(&job, "{metadata: {deletionTimestamp: null}, spec: {ttlSecondsAfterFinished: null}, status: {conditions: null}}");
     let (now, types) = (
@@ -344,7 +288,7 @@ fn equal_inputs_are_rendered_once_and_a_slow_render_delays_no_policy() {
         s.delivery(name, &component("c", HELM, ""), "");
         s.expect_compliant(name);
     }
-    assert_eq!(s.runs("helm"), 3.0, "for its version, and twice for one render");
+    assert_eq!(s.runs("helm"), 2.0, "for its version, and for one render");
 
     s.push(
         &repository,
@@ -360,7 +304,7 @@ fn equal_inputs_are_rendered_once_and_a_slow_render_delays_no_policy() {
 }
 
 #[test]
-fn the_takeover_example_adopts_what_flux_and_helm_applied_and_never_deletes_it() {
+fn the_takeover_example_adopts_what_flux_and_helm_applied_and_deletes_only_the_release() {
     let s = Scenario::start();
     let secret =
         "apiVersion: v1\nkind: Secret\nmetadata: {name: cache}\nstringData: {password: p{{ randAlpha 20 }}}";
@@ -376,7 +320,6 @@ fn the_takeover_example_adopts_what_flux_and_helm_applied_and_never_deletes_it()
         &format!("{east} apply --server-side --field-manager kustomize-controller -f repo/apps/web"),
     );
     s.tool("helm", &format!("{east} install cache repo/charts/cache"));
-    s.tool("kubectl", &format!("{east} delete secret -l owner=helm,name=cache"));
     let objects = ["configmaps/NS/web", "secrets/NS/cache"];
     let state = || {
         objects
@@ -395,9 +338,11 @@ fn the_takeover_example_adopts_what_flux_and_helm_applied_and_never_deletes_it()
     repository.commit(&[("apps/web/web.yaml", &config_map("web", "two"))]);
     s.reconcile("sources", "fleet");
     s.east.expect_value("web", "two");
+    assert_eq!(state(), before);
     s.hub.delete(&s.own("deliveries", "takeover"));
     s.hub.expect_gone(&s.own("deliveries", "takeover"));
-    assert_eq!(state(), before);
+    s.east.expect_gone("secrets/NS/cache");
+    s.east.expect_value("web", "two");
     assert!(s.deeds().contains(&"adopted cache".into()), "{:?}", s.deeds());
 }
 

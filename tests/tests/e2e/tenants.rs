@@ -42,7 +42,7 @@ fn allow(s: &Scenario, verbs: &str) {
     }
 }
 
-fn start(flags: &[&str]) -> Scenario {
+pub fn start(flags: &[&str]) -> Scenario {
     let s = Scenario::with_flags(flags);
     s.east.kubectl("create namespace NS");
     grant(&s, "");
@@ -51,7 +51,7 @@ fn start(flags: &[&str]) -> Scenario {
 }
 
 /// It asks for every cluster.
-fn deliver(s: &Scenario, name: &str, components: &str, more: &str) {
+pub fn deliver(s: &Scenario, name: &str, components: &str, more: &str) {
     let spec = format!("spec: {{clusterSelectors: [{{}}], components: [{components}], {more}}}");
     s.hub.object("spokesync.io/v1alpha1", "Delivery", name, "", &spec);
 }

@@ -8,11 +8,11 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::task::block_in_place;
 
-use super::{KnownRepository, Repositories, transient, within_deadline};
 use crate::{
     Artifact, Limits,
     artifact::{parent, prefix},
     fetch::{Access, Chart, ChartName, charts::Repository},
+    render::{KnownRepository, Repositories, transient, within_deadline},
     tree::{Rules, Tree},
     yaml,
 };
@@ -22,15 +22,16 @@ const MAX_DEPTH: usize = 8;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Description {
-    name: String,
-    dependencies: Option<Vec<Dependency>>,
+pub struct Description {
+    pub name: String,
+    pub dependencies: Option<Vec<Dependency>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Dependency {
-    name: String,
+pub struct Dependency {
+    pub name: String,
+    pub alias: String,
     version: String,
     repository: String,
 }
@@ -40,7 +41,7 @@ pub struct Assembly<'a> {
     pub limits: Limits,
 }
 
-fn describe(artifact: &Artifact, folder: &str, file: &str) -> anyhow::Result<Description> {
+pub fn describe(artifact: &Artifact, folder: &str, file: &str) -> anyhow::Result<Description> {
     let path = prefix(folder) + file;
     if artifact.is_file(&path) {
         yaml::document(&path, &artifact.read(&path)?)
@@ -50,10 +51,17 @@ fn describe(artifact: &Artifact, folder: &str, file: &str) -> anyhow::Result<Des
 }
 
 impl Assembly<'_> {
-    pub async fn run(&self, artifact: &Artifact, folder: &str) -> anyhow::Result<Artifact> {
+    /// `helm package` has applied a packaged chart's `.helmignore` already, to the files that were meant.
+    pub async fn run(
+        &self,
+        artifact: &Artifact,
+        folder: &str,
+        is_packaged: bool,
+    ) -> anyhow::Result<Artifact> {
         let mut tree = Tree::new(self.limits)?;
         let rules = Rules::of_file(artifact, folder, IGNORE_FILE)?;
-        self.add(artifact, folder, Some(&rules), String::new(), &mut tree, MAX_DEPTH).await?;
+        self.add(artifact, folder, (!is_packaged).then_some(&rules), String::new(), &mut tree, MAX_DEPTH)
+            .await?;
         let chart = block_in_place(|| tree.finish(None))?;
         for path in chart.files.keys().filter(|path| path.ends_with("values.schema.json")) {
             let schema =
@@ -63,7 +71,7 @@ impl Assembly<'_> {
         Ok(chart)
     }
 
-    /// Returns the chart's name. helm itself would apply the `rules` to what came in archives too.
+    /// Returns the chart's name. No `.helmignore` is copied, as helm would apply it to what came in archives too.
     fn add<'a>(
         &'a self,
         artifact: &'a Artifact,
@@ -113,7 +121,7 @@ impl Assembly<'_> {
             let locked = list("Chart.lock")?.or(list("requirements.lock")?).unwrap_or_default();
             let wanted = own.dependencies.or(list("requirements.yaml")?).unwrap_or_default();
             let mut fetched = BTreeSet::new();
-            for Dependency { name, version, repository } in
+            for Dependency { name, version, repository, .. } in
                 wanted.iter().filter(|wanted| !vendored.contains(&wanted.name))
             {
                 let is_its_lock = |lock: &&Dependency| {
@@ -127,7 +135,9 @@ impl Assembly<'_> {
                 let added = async {
                     match repository.strip_prefix("file://") {
                         Some(path) => {
-                            self.add(artifact, &artifact.find(folder, path)?, None, slot(), tree, depth).await
+                            let folder = artifact.find(folder, path)?;
+                            let rules = Rules::of_file(artifact, &folder, IGNORE_FILE)?;
+                            self.add(artifact, &folder, Some(&rules), slot(), tree, depth).await
                         }
                         None => {
                             self.add(

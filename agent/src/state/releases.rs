@@ -1,0 +1,174 @@
+//! A release is a chart under a name and a namespace. The unit that has it keeps its record for the hub, and
+//! another unit can take it over.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use bytes::Bytes;
+use serde_json::Value;
+use spokesync_proto::{
+    Clause, UnitId,
+    wire::{self, ContentTerms, Release, ReleaseQuery, ReleaseState},
+};
+
+use super::{Agent, Apply, Cause, Task, run::Run};
+use crate::object::Origin;
+
+fn is_named(release: &Release, namespace: &str, name: &str) -> bool {
+    release.namespace == namespace && release.name == name
+}
+
+/// The new terms, with what must outlast the earlier ones.
+pub fn succeed(earlier: Option<ContentTerms>, mut terms: ContentTerms) -> ContentTerms {
+    let earlier = earlier.unwrap_or_default();
+    let inputs = |terms: &ContentTerms| terms.rendition.as_ref().map(|rendition| rendition.inputs.clone());
+    if terms.rendition.is_some() && inputs(&terms) == inputs(&earlier) && terms.releases.is_empty() {
+        return ContentTerms { releases: earlier.releases, inheritance: earlier.inheritance, ..terms };
+    }
+    // A slice would keep the whole frame alive.
+    terms.releases.iter_mut().for_each(|release| release.record = Bytes::copy_from_slice(&release.record));
+    let names = BTreeSet::from_iter(earlier.releases.iter().map(|old| (old.name.clone(), old.chart.clone())));
+    for old in earlier.releases {
+        // The same release, perhaps with another chart.
+        let is_its_successor = |new: &&mut Release| {
+            is_named(new, &old.namespace, &old.name)
+                && (new.chart == old.chart || !names.contains(&(new.name.clone(), new.chart.clone())))
+        };
+        match terms.releases.iter_mut().find(is_its_successor) {
+            Some(new) => new.is_installed |= old.is_installed,
+            None => terms.releases.push(Release { is_dropped: true, ..old }),
+        }
+    }
+    terms
+}
+
+fn has_random_parts(clause: &Clause) -> bool {
+    clause.handling.as_ref().is_some_and(|handling| !handling.stable_digest.is_empty())
+}
+
+/// Of the object that the hub has seen.
+fn uid_of(clause: &Clause) -> String {
+    let object: Value = serde_json::from_slice(clause.manifest.json()).unwrap_or_default();
+    object["metadata"]["uid"].as_str().unwrap_or_default().into()
+}
+
+impl Run {
+    pub fn releases(&self) -> impl Iterator<Item = &Release> {
+        self.content_terms().into_iter().flat_map(|content| &content.releases)
+    }
+
+    pub fn release_of(&self, clause: &Clause) -> Option<&Release> {
+        self.releases().find(|release| !release.is_dropped && release.wave == clause.wave())
+    }
+
+    pub fn set_installed(&mut self, is_installed: bool) {
+        let releases = self.terms.content.iter_mut().flat_map(|content| &mut content.releases);
+        releases
+            .filter(|release| !release.is_dropped)
+            .for_each(|release| release.is_installed = is_installed);
+    }
+
+    pub fn forget_dropped_releases(&mut self) {
+        if let Some(content) = self.terms.content.as_mut().filter(|content| !content.partial) {
+            content.releases.retain(|release| !release.is_dropped);
+        }
+    }
+}
+
+impl Agent {
+    /// `user` is whom the asking unit acts as. A record holds passwords, so a tenant sees only its own.
+    pub(super) fn release_state(&self, query: &ReleaseQuery, user: &str) -> ReleaseState {
+        let asker = UnitId::from(query.unit.as_str());
+        let visible = self
+            .runs
+            .all
+            .iter()
+            .filter(|(id, run)| **id == asker || user.is_empty() || run.terms.identity == user);
+        let named = visible.flat_map(|(id, run)| {
+            let releases = run.releases().filter(|release| is_named(release, &query.namespace, &query.name));
+            releases.map(move |release| (id, run, release))
+        });
+        let candidates = named.filter(|(id, run, release)| {
+            let is_its_only = **id == asker && run.releases().count() == 1;
+            release.chart == query.chart || run.departure.is_some() || release.is_dropped || is_its_only
+        });
+        let found = candidates.max_by_key(|(id, run, release)| {
+            let is_running = run.departure.is_none() && !release.is_dropped;
+            (release.chart == query.chart, is_running, **id == asker)
+        });
+        let lacks_its_release = |run: &&Run| {
+            run.content_terms().is_some_and(|content| {
+                content.has_chart && content.rendition.is_none() && content.releases.is_empty()
+            })
+        };
+        match (self.runs.all.get(&asker).filter(lacks_its_release), found) {
+            (Some(run), _) => self.describe(&asker, run, None),
+            (None, Some((id, run, release))) => self.describe(id, run, Some(release)),
+            (None, None) => ReleaseState::default(),
+        }
+    }
+
+    fn describe(&self, id: &UnitId, run: &Run, release: Option<&Release>) -> ReleaseState {
+        let content = self.receiver.units().get(id).and_then(|unit| unit.content.as_ref());
+        let has_left = run.departure.is_some() || release.is_some_and(|release| release.is_dropped);
+        let clauses =
+            if has_left { Some(&run.leftovers) } else { content }.into_iter().flat_map(|unit| unit.clauses());
+        let may_exist = |clause: &Clause| {
+            self.live(clause.key()).is_some()
+                || self.queue.is_running(clause.key())
+                || self.kinds.get(&clause.key().kind).is_none_or(|kind| !kind.listed)
+                || run.is_inheriting()
+        };
+        let objects = clauses
+            .filter(|clause| release.is_none_or(|release| release.wave == clause.wave()))
+            .filter(|clause| !clause.is_hook() || may_exist(clause) || has_random_parts(clause))
+            .map(|clause| match has_random_parts(clause) {
+                true => clause.to_wire(),
+                false => wire::Clause {
+                    json: Bytes::new(),
+                    handling: Some(wire::Handling { hook: clause.is_hook(), ..wire::Handling::default() }),
+                    ..clause.to_wire()
+                },
+            });
+        ReleaseState { unit: id.to_string(), release: release.cloned(), objects: objects.collect() }
+    }
+
+    /// Whether another unit has taken over the release that this hook is of.
+    pub(super) fn has_passed_on(&self, id: &UnitId, run: &Run, hook: &Clause) -> bool {
+        let Some(own) = run.release_of(hook) else { return false };
+        let is_entitled = |other: &&Run| {
+            other.departure.is_none()
+                && (other.terms.identity.is_empty() || other.terms.identity == run.terms.identity)
+        };
+        self.runs.all.values().filter(is_entitled).flat_map(Run::releases).any(|other| {
+            is_named(other, &own.namespace, &own.name)
+                && !other.is_dropped
+                && (other.chart == own.chart || other.predecessor == id.as_str())
+        })
+    }
+
+    /// Nothing is left to do for this object of `ContentTerms::inheritance`.
+    pub(super) fn is_inherited(&self, clause: &Clause) -> bool {
+        self.objects.get(clause.key()).is_some_and(|tracked| match &tracked.live {
+            _ if tracked.is_wanted_to_stay() => true,
+            Some(live) => live.origin != Origin::Foreign || live.uid != uid_of(clause),
+            None => tracked.was_found_missing,
+        })
+    }
+
+    pub(super) fn inheritance_task(&self, id: &UnitId, clause: &Clause) -> Option<Task> {
+        (!self.is_inherited(clause)).then(|| {
+            Task::Apply(Apply {
+                manifest: Arc::clone(&clause.manifest),
+                unit: id.clone(),
+                cause: Cause::Changed,
+                uid: Some(uid_of(clause)),
+                created: true,
+                kept: Vec::new(),
+                preserved: Vec::new(),
+                succeeds_helm: false,
+                replaceable: false,
+                bare_namespace: false,
+            })
+        })
+    }
+}

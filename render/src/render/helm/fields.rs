@@ -1,0 +1,128 @@
+//! The texts in objects, and where in them a generated value has landed.
+
+use std::collections::BTreeMap;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// How much of the text before a value tells it from others in the same field.
+const CONTEXT_CHARS: usize = 32;
+const MAX_BASE64_LAYERS: usize = 3;
+
+pub struct Field {
+    pub pointer: String,
+    /// Its text, and then what that comes to each time that it is taken for base64.
+    pub layers: Vec<String>,
+}
+
+/// By a path in which the items of a list go by their names, as those outlast an insertion.
+pub type Fields = BTreeMap<String, Field>;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Place {
+    pub object: String,
+    pub path: String,
+    /// The text before the value, as far as that is not itself generated.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub before: String,
+}
+
+/// A place in the present output.
+#[derive(Clone, Debug)]
+pub struct Landing {
+    pub place: Place,
+    /// Which of the value's texts it is.
+    pub part: usize,
+    pub layer: usize,
+    pub range: std::ops::Range<usize>,
+}
+
+pub fn decoded(text: &str) -> Option<String> {
+    String::from_utf8(BASE64_STANDARD.decode(text).ok()?).ok().filter(|text| !text.is_empty())
+}
+
+pub fn fields(object: &Value) -> Fields {
+    let mut fields = Fields::new();
+    collect(object, String::new(), String::new(), &mut fields);
+    fields
+}
+
+fn collect(value: &Value, path: String, pointer: String, fields: &mut Fields) {
+    match value {
+        Value::Object(members) => {
+            for (name, member) in members {
+                let step = name.replace('~', "~0").replace('/', "~1");
+                collect(member, format!("{path}/{step}"), format!("{pointer}/{step}"), fields);
+            }
+        }
+        Value::Array(items) => {
+            for (index, item) in items.iter().enumerate() {
+                let step = item["name"].as_str().map_or(index.to_string(), String::from);
+                collect(item, format!("{path}/{step}"), format!("{pointer}/{index}"), fields);
+            }
+        }
+        Value::String(text) => {
+            let layers = std::iter::successors(Some(text.clone()), |text| decoded(text));
+            fields.insert(path, Field { pointer, layers: layers.take(MAX_BASE64_LAYERS + 1).collect() });
+        }
+        Value::Number(number) => {
+            drop(fields.insert(path, Field { pointer, layers: vec![number.to_string()] }))
+        }
+        Value::Null | Value::Bool(_) => {}
+    }
+}
+
+/// For each value, given as its texts, where those are in the objects. Charts often change their case.
+pub fn landings(values: &[Vec<String>], objects: &BTreeMap<String, Fields>) -> Vec<Vec<Landing>> {
+    let mut needles = Vec::new();
+    for (value, texts) in values.iter().enumerate() {
+        needles.extend(
+            texts.iter().enumerate().map(|(part, text)| (value, part, text.trim().to_ascii_lowercase())),
+        );
+    }
+    let mut all = vec![Vec::new(); values.len()];
+    let Ok(searcher) = aho_corasick::AhoCorasick::builder()
+        .ascii_case_insensitive(true)
+        .build(needles.iter().map(|(.., text)| text))
+    else {
+        return all;
+    };
+    for (object, path, field) in
+        objects.iter().flat_map(|(object, all)| all.iter().map(move |(path, field)| (object, path, field)))
+    {
+        for (layer, text) in field.layers.iter().enumerate() {
+            let found = Vec::from_iter(
+                searcher.find_overlapping_iter(text).filter(|found| stands_out(text, found.range())),
+            );
+            for (index, one) in found.iter().enumerate() {
+                let earlier =
+                    found[..index].iter().rev().map(|other| other.end()).find(|end| *end <= one.start());
+                let before = &text[earlier.unwrap_or(0)..one.start()];
+                let start = before.char_indices().rev().nth(CONTEXT_CHARS - 1).map_or(0, |(at, _)| at);
+                let place =
+                    Place { object: object.clone(), path: path.clone(), before: before[start..].into() };
+                let (value, part, _) = needles[one.pattern()];
+                all[value].push(Landing { place, part, layer, range: one.range() });
+            }
+        }
+    }
+    all
+}
+
+/// A short value turns up by chance, in a longer word or as a port.
+fn stands_out(text: &str, range: std::ops::Range<usize>) -> bool {
+    let is_of_a_word = |c: Option<char>| c.is_some_and(char::is_alphanumeric);
+    range.len() >= 8
+        || range.len() >= 4
+            && !is_of_a_word(text[..range.start].chars().next_back())
+            && !is_of_a_word(text[range.end..].chars().next())
+}
+
+/// For messages, such as `Secret/shop/db data.password`.
+pub fn title(object: &str, path: &str) -> String {
+    format!(
+        "{object} {}",
+        path.trim_start_matches('/').replace('/', ".").replace("~1", "/").replace("~0", "~")
+    )
+}

@@ -1,0 +1,411 @@
+//! The values that a release has generated, and which call gets which.
+//!
+//! A call first gets the value that the call at the same site got last time. That goes wrong when calls come and
+//! go, so the result is checked against where each value has landed, and the render is repeated until both agree.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use spokesync_proto::Digest;
+
+use super::{
+    fields::{Fields, Landing, Place, title},
+    rewrite::{Product, signature},
+};
+
+const MAX_PLACES: usize = 8;
+/// Of the values that no call gets at present. One comes back with the feature that had it.
+const MAX_DORMANT: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct CallId {
+    /// The template that was being rendered.
+    pub file: String,
+    pub site: String,
+    /// Among the calls from that site for that template.
+    pub nth: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Generated {
+    pub function: String,
+    pub arguments: Digest,
+    /// A certificate with its key is JSON.
+    pub value: String,
+    /// `None` once another value has taken its call.
+    pub call: Option<CallId>,
+    /// Where it last landed. It has none if the chart only uses something computed from it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub places: Vec<Place>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_dormant: bool,
+    /// It is a CA that was found on the cluster without its key, and so can sign nothing more.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_its_key: bool,
+    /// It names a Job, which is meant to run with each revision.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_of_one_revision: bool,
+    #[serde(skip)]
+    pub state: State,
+}
+
+/// Within one render.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum State {
+    #[default]
+    Kept,
+    Fresh,
+    /// Taken from the cluster's objects.
+    Recovered,
+    /// It must not be used again.
+    Retired,
+}
+
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub id: CallId,
+    pub function: String,
+    pub arguments: Vec<Value>,
+    /// Its index in the pool.
+    pub value: usize,
+}
+
+#[derive(Clone, Default)]
+pub struct Pool {
+    pub values: Vec<Generated>,
+    by_call: HashMap<CallId, usize>,
+}
+
+pub fn digest_of(arguments: &[Value]) -> Digest {
+    let mut arguments = Value::from(arguments);
+    arguments.sort_all_objects();
+    Digest::of(arguments.to_string())
+}
+
+impl Generated {
+    pub fn product(&self) -> Option<Product> {
+        signature(&self.function).map(|(_, product)| product)
+    }
+
+    /// What can land in an object: a certificate and its key, or else the value.
+    pub fn texts(&self) -> Vec<String> {
+        if self.product() != Some(Product::Certificate) {
+            return vec![self.value.clone()];
+        }
+        let pair: Value = serde_json::from_str(&self.value).unwrap_or_default();
+        ["Cert", "Key"].map(|part| pair[part].as_str().unwrap_or_default().to_owned()).into()
+    }
+
+    fn fits(&self, call: &Call) -> bool {
+        self.function == call.function && self.arguments == digest_of(&call.arguments)
+    }
+}
+
+/// What one run of helm has shown.
+pub struct Evidence<'a> {
+    pub calls: &'a [Call],
+    /// For each call.
+    pub landings: &'a [Vec<Landing>],
+    pub objects: &'a BTreeMap<String, Fields>,
+    /// The templates that have given a Secret or a ConfigMap. What others compute from a value is a checksum.
+    pub files_of_configs: &'a BTreeSet<String>,
+    /// The kept values are from another version of the chart.
+    pub is_another_chart: bool,
+}
+
+#[derive(Default)]
+pub struct Verdict {
+    /// Some call has had the wrong value.
+    pub must_run_again: bool,
+    /// Values that land nowhere could not be told apart, and have been given up.
+    pub has_given_up: bool,
+    pub guesses: Vec<String>,
+}
+
+impl Pool {
+    pub fn new(values: Vec<Generated>) -> Self {
+        let by_call = values
+            .iter()
+            .enumerate()
+            .filter_map(|(index, value)| Some((value.call.clone()?, index)))
+            .collect();
+        Self { values, by_call }
+    }
+
+    pub fn find(&self, id: &CallId, function: &str, arguments: &[Value]) -> Option<usize> {
+        let index = *self.by_call.get(id)?;
+        let value = &self.values[index];
+        (value.state != State::Retired
+            && value.function == function
+            && value.arguments == digest_of(arguments))
+        .then_some(index)
+    }
+
+    pub fn add(&mut self, id: &CallId, function: &str, arguments: &[Value], value: String) -> usize {
+        self.values.push(Generated {
+            function: function.into(),
+            arguments: digest_of(arguments),
+            value,
+            call: None,
+            places: Vec::new(),
+            is_dormant: false,
+            lacks_its_key: false,
+            is_of_one_revision: false,
+            state: State::Fresh,
+        });
+        self.assign(id, Some(self.values.len() - 1));
+        self.values.len() - 1
+    }
+
+    fn assign(&mut self, id: &CallId, index: Option<usize>) {
+        self.by_call.remove(id);
+        self.by_call.extend(index.map(|index| (id.clone(), index)));
+    }
+
+    pub fn retire(&mut self, is_due: impl Fn(&Generated) -> bool) {
+        self.values.iter_mut().filter(|value| is_due(value)).for_each(|value| value.state = State::Retired);
+    }
+
+    /// Gives each call the kept value that belongs where it lands, and none that belongs elsewhere.
+    pub fn check(&mut self, evidence: &Evidence<'_>) -> Verdict {
+        let mut matching = Matching {
+            pool: self,
+            evidence,
+            chosen: vec![None; evidence.calls.len()],
+            taken: BTreeSet::new(),
+        };
+        let mut verdict = Verdict::default();
+        matching.by_place();
+        let doubtful = matching.by_site();
+        verdict.guesses = matching.by_elimination();
+        let chosen = matching.chosen;
+        for index in doubtful {
+            self.values[index].state = State::Retired;
+            verdict.has_given_up = true;
+        }
+        for (call, chosen) in evidence.calls.iter().zip(chosen) {
+            let is_new = matches!(self.values[call.value].state, State::Fresh | State::Recovered);
+            if chosen.map_or(is_new, |chosen| chosen == call.value) {
+                continue;
+            }
+            if let Some(value) = chosen.map(|chosen| &mut self.values[chosen]) {
+                value.function.clone_from(&call.function);
+                value.arguments = digest_of(&call.arguments);
+            }
+            self.assign(&call.id, chosen);
+            verdict.must_run_again = true;
+        }
+        verdict
+    }
+
+    /// Takes the last run as final. What it has used counts as kept from now on.
+    pub fn commit(&mut self, calls: &[Call], landings: &[Vec<Landing>]) {
+        for value in &mut self.values {
+            value.is_dormant = true;
+        }
+        let now_taken = BTreeSet::from_iter(landings.iter().flatten().map(|landing| &landing.place));
+        for (call, landings) in calls.iter().zip(landings) {
+            let value = &mut self.values[call.value];
+            (value.state, value.is_dormant) = (State::Kept, false);
+            if !landings.is_empty() {
+                // A Secret's key is the surest sign.
+                let mut places = Vec::from_iter(landings.iter().map(|landing| landing.place.clone()));
+                places.sort_by_key(|place| (!place.object.starts_with("Secret/"), place.clone()));
+                places.dedup();
+                places.truncate(MAX_PLACES);
+                value.places = places;
+            }
+        }
+        for value in self.values.iter_mut().filter(|value| value.is_dormant) {
+            if value.state != State::Kept || value.places.iter().any(|place| now_taken.contains(place)) {
+                value.state = State::Retired;
+            }
+        }
+        self.values.iter_mut().for_each(|value| value.call = None);
+        for (id, index) in &self.by_call {
+            // A value can have been meant for several calls in turn.
+            let is_its_user = || calls.iter().any(|call| call.value == *index && call.id == *id);
+            if self.values[*index].is_dormant || is_its_user() {
+                self.values[*index].call = Some(id.clone());
+            }
+        }
+        *self = Self::new(std::mem::take(&mut self.values));
+    }
+
+    /// What is stored.
+    pub fn into_kept(self) -> Vec<Generated> {
+        let mut kept = Vec::from_iter(self.values.into_iter().filter(|value| value.state == State::Kept));
+        kept.retain(|value| value.call.is_some() || !value.places.is_empty());
+        let mut excess = kept.iter().filter(|value| value.is_dormant).count().saturating_sub(MAX_DORMANT);
+        kept.retain(|value| {
+            let goes = value.is_dormant && excess > 0;
+            excess -= usize::from(goes);
+            !goes
+        });
+        kept
+    }
+}
+
+struct Matching<'a> {
+    pool: &'a Pool,
+    evidence: &'a Evidence<'a>,
+    /// For each call.
+    chosen: Vec<Option<usize>>,
+    taken: BTreeSet<usize>,
+}
+
+impl Matching<'_> {
+    fn choose(&mut self, call: usize, value: usize) {
+        if self.chosen[call].is_none() && self.taken.insert(value) {
+            self.chosen[call] = Some(value);
+        }
+    }
+
+    fn free_values(&self) -> impl Iterator<Item = (usize, &Generated)> {
+        let values = self.pool.values.iter().enumerate();
+        values.filter(|(index, value)| value.state == State::Kept && !self.taken.contains(index))
+    }
+
+    fn open_calls(&self) -> impl Iterator<Item = (usize, &Call)> {
+        self.evidence.calls.iter().enumerate().filter(|(index, _)| self.chosen[*index].is_none())
+    }
+
+    /// A chart's author who asks for longer passwords does not mean to change those that are in use.
+    fn suits(&self, value: &Generated, call: &Call) -> bool {
+        let are_texts = value.product() == Some(Product::Text)
+            && self.pool.values[call.value].product() == Some(Product::Text);
+        value.fits(call) || are_texts && self.evidence.is_another_chart
+    }
+
+    fn by_place(&mut self) {
+        let mut by_field = HashMap::<_, Vec<_>>::new();
+        for (index, value) in self.free_values() {
+            for place in &value.places {
+                by_field.entry((&place.object, &place.path)).or_default().push((index, value, place));
+            }
+        }
+        let mut pairs = Vec::new();
+        for (index, call) in self.open_calls() {
+            for Landing { place: new, .. } in &self.evidence.landings[index] {
+                for (candidate, value, old) in by_field.get(&(&new.object, &new.path)).into_iter().flatten() {
+                    let has_its_site = value.call.as_ref().is_some_and(|id| id.site == call.id.site);
+                    let is_the_same = old.before == new.before;
+                    let likeness =
+                        old.before.chars().rev().zip(new.before.chars().rev()).take_while(|(a, b)| a == b);
+                    let likeness = likeness.filter(|(c, _)| c.is_alphanumeric()).count();
+                    let is_alone = by_field[&(&new.object, &new.path)].len() == 1;
+                    if self.suits(value, call) && (is_the_same || has_its_site || is_alone || likeness >= 3) {
+                        let rank = (
+                            is_the_same,
+                            likeness,
+                            !value.is_dormant,
+                            *candidate == call.value,
+                            has_its_site,
+                        );
+                        pairs.push((std::cmp::Reverse(rank), index, *candidate));
+                    }
+                }
+            }
+        }
+        pairs.sort();
+        pairs.into_iter().for_each(|(_, call, value)| self.choose(call, value));
+    }
+
+    /// Where nothing has landed, the site is all that there is to go by. Returns the values for which it is not enough.
+    fn by_site(&mut self) -> Vec<usize> {
+        let mut counts = HashMap::<_, (usize, usize)>::new();
+        for (_, value) in self
+            .pool
+            .values
+            .iter()
+            .enumerate()
+            .filter(|(_, value)| value.state == State::Kept && !value.is_dormant)
+        {
+            value.call.iter().for_each(|id| counts.entry((&id.file, &id.site)).or_default().0 += 1);
+        }
+        self.evidence
+            .calls
+            .iter()
+            .for_each(|call| counts.entry((&call.id.file, &call.id.site)).or_default().1 += 1);
+        let (mut pairs, mut doubtful) = (Vec::new(), Vec::new());
+        for (index, call) in self.open_calls() {
+            let value = &self.pool.values[call.value];
+            let (before, after) = counts[&(&call.id.file, &call.id.site)];
+            match (value.state, value.places.is_empty()) {
+                (State::Kept, true)
+                    if before > 0
+                        && before != after
+                        && self.evidence.files_of_configs.contains(&call.id.file) =>
+                {
+                    doubtful.push(call.value)
+                }
+                (State::Kept, true) => pairs.push((index, call.value)),
+                (State::Kept, false) if self.evidence.landings[index].is_empty() => {
+                    pairs.push((index, call.value))
+                }
+                _ => {}
+            }
+        }
+        pairs.into_iter().for_each(|(call, value)| self.choose(call, value));
+        self.taken.extend(&doubtful);
+        doubtful
+    }
+
+    /// A value whose field has gone goes to the one call that can be its successor. Returns those fields.
+    fn by_elimination(&mut self) -> Vec<String> {
+        let Evidence { calls, landings, objects, is_another_chart, .. } = self.evidence;
+        let has_gone =
+            |place: &Place| objects.get(&place.object).is_none_or(|fields| !fields.contains_key(&place.path));
+        let may_succeed = |value: &Generated, index: usize, call: &Call| {
+            let Some(id) = value.call.as_ref().filter(|_| !value.is_dormant && value.fits(call)) else {
+                return false;
+            };
+            let has_its_key = |new: &Landing| value.places.iter().any(|old| old.path == new.place.path);
+            let is_the_only_one = || {
+                calls.iter().filter(|other| other.id.file == id.file && other.id.site == id.site).count() == 1
+            };
+            value.places.is_empty() == landings[index].is_empty()
+                && value.places.iter().all(has_gone)
+                && (*id == call.id && is_the_only_one()
+                    || *is_another_chart
+                        && (id.file == call.id.file
+                            || id.site == call.id.site
+                            || landings[index].iter().any(has_its_key)))
+        };
+        let mut pairs = Vec::new();
+        for (index, call) in self.open_calls() {
+            pairs.extend(
+                self.free_values()
+                    .filter(|(_, value)| may_succeed(value, index, call))
+                    .map(|(value, _)| (index, value)),
+            );
+        }
+        // Where several could, the name of the key decides.
+        let has_its_key = |(call, value): &(usize, usize)| {
+            landings[*call]
+                .iter()
+                .any(|new| self.pool.values[*value].places.iter().any(|old| old.path == new.place.path))
+        };
+        let of_one_key = Vec::from_iter(pairs.iter().copied().filter(has_its_key));
+        let mut guesses = Vec::new();
+        for mut pairs in [of_one_key, pairs] {
+            pairs.retain(|(call, value)| self.chosen[*call].is_none() && !self.taken.contains(value));
+            let is_unique = |pair: &&(usize, usize)| {
+                pairs.iter().filter(|other| other.0 == pair.0 || other.1 == pair.1).count() == 1
+            };
+            for &(call, value) in pairs.iter().filter(is_unique) {
+                self.choose(call, value);
+                if let (Some(new), Some(old)) =
+                    (landings[call].first(), self.pool.values[value].places.first())
+                {
+                    let (new, old) =
+                        (title(&new.place.object, &new.place.path), title(&old.object, &old.path));
+                    guesses.push(format!("GeneratedValue: {new} has got the value that {old} had"));
+                }
+            }
+        }
+        guesses
+    }
+}

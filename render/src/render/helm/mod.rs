@@ -1,0 +1,149 @@
+//! Charts, as `helm install` and `helm upgrade` would render them for one cluster.
+//!
+//! The cluster holds each release's record (`record.rs`), so the hub renders only when an input has changed. helm is
+//! shown the cluster through a server on loopback (`server.rs`), which also gives a rewritten copy of the chart
+//! (`rewrite.rs`) the values that it has generated before (`generated.rs`).
+
+mod assembly;
+mod certificate;
+mod chart;
+mod fields;
+mod generated;
+mod output;
+mod pins;
+mod program;
+mod record;
+mod recovery;
+mod release;
+mod rewrite;
+mod server;
+mod session;
+mod settle;
+mod takeover;
+mod unit;
+mod view;
+
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow};
+pub use chart::Chart;
+pub use record::Record;
+pub use release::Pure;
+use serde_json::{Map, Value, json};
+use spokesync_api::{Helm, Stage};
+use spokesync_proto::Digest;
+use spokesync_runtime::to_yaml;
+use tokio::task::block_in_place;
+
+use self::{assembly::Assembly, chart::Habits};
+use super::{Failure, Recipe, Work, values};
+use crate::{
+    Artifact,
+    fetch::{ChartName, Snapshot},
+};
+
+/// A chart with its values. All that is left to know is the cluster's.
+pub struct Prepared {
+    chart: Arc<Chart>,
+    helm: Helm,
+    values: String,
+    namespace: String,
+    name: String,
+    /// See `Release::chart`.
+    chart_id: String,
+    /// Of the chart and its values together.
+    habits: Habits,
+    /// Stands for all of that. A change of it is an upgrade.
+    pub inputs: Digest,
+}
+
+pub fn release_name<'a>(component: &'a str, helm: &'a Helm) -> &'a str {
+    if helm.release_name.is_empty() { component } else { &helm.release_name }
+}
+
+/// The chart's files, and its folder in them.
+pub fn locate<'a>(source: &'a Snapshot, helm: &Helm) -> anyhow::Result<(&'a Artifact, String)> {
+    match source.charts.get(&ChartName { name: helm.chart.clone(), range: helm.version.clone() }) {
+        Some(chart) => Ok((&chart.as_ref().map_err(|error| anyhow!("{error}"))?.files, String::new())),
+        None => {
+            let files = source.artifact.as_ref().context("its Source has charts, and no files")?;
+            Ok((files, files.find("", &helm.chart)?))
+        }
+    }
+}
+
+/// See `ContentTerms::install_inputs`. Agents have stored these, so the formula is fixed. `None` without a chart.
+fn install_inputs(recipe: &Recipe, values: &Map<String, Value>) -> Option<Digest> {
+    let charts = recipe.component.stages.iter().filter_map(|stage| {
+        let helm = stage.helm.as_ref()?;
+        let (files, folder) = locate(recipe.source(stage).ok()?, helm).ok()?;
+        Some(json!([helm, files.digest_of(&folder).ok()?.to_string()]))
+    });
+    let charts = Vec::from_iter(charts);
+    (!charts.is_empty()).then(|| Digest::of(json!([charts, values]).to_string()))
+}
+
+fn too_old(what: &str) -> Failure {
+    let message = format!(
+        "{what}, for which the cluster's agent is too old; it keeps what it has until you upgrade that"
+    );
+    Failure { reason: "Incompatible", message, is_transient: false }
+}
+
+fn note_texts(value: &Value, habits: &mut Habits) {
+    match value {
+        Value::String(text) => habits.note(text),
+        Value::Array(items) => items.iter().for_each(|item| note_texts(item, habits)),
+        Value::Object(members) => members.iter().for_each(|(name, member)| {
+            habits.note(name);
+            note_texts(member, habits)
+        }),
+        _ => {}
+    }
+}
+
+impl Work<'_> {
+    pub(super) async fn prepare_chart(&mut self, stage: &Stage, helm: &Helm) -> anyhow::Result<Prepared> {
+        let (renderer, recipe) = (self.renderer, &self.request.recipe);
+        let source = recipe.source(stage)?;
+        let (files, folder) = locate(source, helm)?;
+        let assemble = async {
+            let assembly = Assembly { repositories: &recipe.repositories, limits: renderer.limits };
+            let files = assembly.run(files, &folder, source.has_packaged_charts()).await?;
+            // It is on disk, where there is more room.
+            let weight = files.size as usize / 16;
+            Ok((block_in_place(|| Chart::new(files, renderer.limits))?, weight))
+        };
+        // What one namespace's login has fetched is not another's to have.
+        let key = [files.digest.as_bytes(), folder.as_bytes(), recipe.repositories.namespace.as_bytes()];
+        let chart = renderer.charts.get(Digest::of_parts(key), assemble).await?;
+
+        let mut values = Map::new();
+        for path in &helm.values_files {
+            let bytes =
+                files.find(&folder, path).and_then(|path| files.read(&path)).context("valuesFiles")?;
+            values::merge(&mut values, values::parse(path, &bytes)?);
+        }
+        let own = match helm.values_template.as_str() {
+            "" => self.values.merged.clone(),
+            template => block_in_place(|| values::from_template(recipe, template, &self.context()))?,
+        };
+        values::merge(&mut values, own);
+        let (mut values, mut habits) = (Value::from(values), chart.habits);
+        values.sort_all_objects();
+        note_texts(&values, &mut habits);
+        let (values, namespace) = (to_yaml(&values), recipe.namespace().to_owned());
+        let name = release_name(&recipe.component.name, helm).to_owned();
+        let options =
+            json!([namespace, name, helm.crds, helm.skip_hooks, recipe.component.namespace_mode]).to_string();
+        let inputs = Digest::of_parts([chart.files.digest.as_bytes(), values.as_bytes(), options.as_bytes()]);
+
+        // One component may have the same chart twice under one name.
+        let namesakes =
+            self.releases.iter().filter(|other| **other == (name.clone(), chart.name.clone())).count();
+        let chart_id =
+            if namesakes == 0 { chart.name.clone() } else { format!("{}/{namesakes}", chart.name) };
+        self.releases.push((name.clone(), chart.name.clone()));
+        Ok(Prepared { chart, helm: helm.clone(), values, namespace, name, chart_id, habits, inputs })
+    }
+}

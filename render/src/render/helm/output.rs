@@ -1,0 +1,186 @@
+//! A chart's objects, by where they will be on the cluster.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use serde_json::Value;
+use spokesync_api::{marks::Marks, names::annotation};
+use spokesync_proto::{
+    Digest, ObjectKey,
+    wire::{Api, Expiry},
+};
+
+use super::{
+    certificate::{Certificate, pem_blocks},
+    fields::{Fields, fields, title},
+    pins::Pin,
+    session::file_name,
+    view::{Address, View},
+};
+use crate::{
+    render::{clauses::Staged, scope::kinds_of},
+    yaml::Object,
+};
+
+const WITNESSES: usize = 3;
+
+/// Where objects go.
+#[derive(Clone, Copy)]
+pub struct Placement<'a> {
+    pub apis: &'a [Api],
+    pub namespace: &'a str,
+    /// Also an object that names another namespace goes there.
+    pub is_forced: bool,
+}
+
+impl Placement<'_> {
+    /// In another version, if the cluster no longer serves the object's own.
+    pub fn address(&self, object: &Value) -> Option<Address> {
+        let api_version = object["apiVersion"].as_str()?;
+        let (group, version) = api_version.rsplit_once('/').unwrap_or(("", api_version));
+        let apis = self.apis.iter().filter(|api| api.group == group && object["kind"] == *api.kind);
+        let api = apis.max_by_key(|api| api.version == version)?.clone();
+        let own = object["metadata"]["namespace"].as_str().filter(|own| !own.is_empty() && !self.is_forced);
+        let namespace = if api.namespaced { own.unwrap_or(self.namespace) } else { "" };
+        let name = object["metadata"]["name"].as_str().filter(|name| !name.is_empty())?;
+        Some(Address { api, namespace: namespace.into(), name: name.into() })
+    }
+}
+
+pub fn is_hook(object: &Value) -> bool {
+    object["metadata"]["annotations"][annotation::HELM_HOOK].is_string()
+}
+
+pub fn is_config(key: &ObjectKey) -> bool {
+    matches!(key.kind.parts(), ("", "Secret" | "ConfigMap"))
+}
+
+pub struct Output {
+    pub staged: Staged,
+    /// By their keys as text: each object's address, and its index. CRDs are left out.
+    pub addresses: BTreeMap<String, (Address, usize)>,
+}
+
+impl Output {
+    pub fn new(staged: Staged, placement: Placement<'_>) -> Self {
+        let mut addresses = BTreeMap::new();
+        for (index, Object { object, .. }) in staged.objects.iter().enumerate() {
+            let Some(address) = placement.address(object).filter(|address| !address.key().kind.is_crd())
+            else {
+                continue;
+            };
+            // Of namesakes, the one that stays counts.
+            let key = address.key().to_string();
+            if !is_hook(object) || !addresses.contains_key(&key) {
+                addresses.insert(key, (address, index));
+            }
+        }
+        Self { staged, addresses }
+    }
+
+    pub fn objects(&self) -> impl Iterator<Item = (&String, &Address, &Value)> {
+        self.addresses
+            .iter()
+            .map(|(key, (address, index))| (key, address, &self.staged.objects[*index].object))
+    }
+
+    pub fn secrets(&self) -> impl Iterator<Item = (&String, &Address, &Value)> {
+        self.objects().filter(|(_, address, _)| address.key().kind.is_secret())
+    }
+
+    /// What those in `crds/` define.
+    pub fn kinds_of_its_crds(&self) -> Vec<Api> {
+        let crds = self.staged.objects.iter().filter(|crd| self.staged.has_in_crds(&crd.object));
+        crds.flat_map(|crd| kinds_of(&crd.object)).collect()
+    }
+
+    pub fn fields(&self) -> BTreeMap<String, Fields> {
+        self.objects().map(|(key, _, object)| (key.clone(), fields(object))).collect()
+    }
+
+    /// Of those of these objects that the cluster has.
+    pub async fn live(
+        &self,
+        view: &mut View<'_>,
+        keys: BTreeSet<&String>,
+    ) -> anyhow::Result<BTreeMap<String, Fields>> {
+        let addresses = Vec::from_iter(
+            keys.into_iter().filter_map(|key| Some((key.clone(), self.addresses.get(key)?.0.clone()))),
+        );
+        view.load(addresses.iter().map(|(_, address)| address.clone()).collect()).await?;
+        Ok(addresses
+            .into_iter()
+            .filter_map(|(key, address)| Some((key, fields(view.one(&address)?))))
+            .collect())
+    }
+
+    /// The templates that have given an object of which this is true.
+    pub fn files(&self, has: impl Fn(&ObjectKey) -> bool) -> BTreeSet<String> {
+        let indexes =
+            self.addresses.values().filter(|(address, _)| has(&address.key())).map(|(_, index)| *index);
+        indexes.map(|index| file_name(&self.staged.objects[index].place).into()).collect()
+    }
+
+    /// Returns those that still hold.
+    pub fn pin(&mut self, mut pins: Vec<Pin>) -> Vec<Pin> {
+        pins.retain(|pin| {
+            let object =
+                self.addresses.get(&pin.object).map(|(_, index)| &mut self.staged.objects[*index].object);
+            let field = object.and_then(|object| {
+                let pointer = fields(object).remove(&pin.path)?.pointer;
+                object.pointer_mut(&pointer)
+            });
+            field.is_some_and(|field| pin.apply(field))
+        });
+        pins
+    }
+
+    pub fn digest(&self) -> Digest {
+        let own = |Object { object, .. }: &Object| {
+            let mut object = object.clone();
+            object.sort_all_objects();
+            Digest::of(object.to_string())
+        };
+        self.staged
+            .objects
+            .iter()
+            .map(own)
+            .fold(Digest::default(), |sum, own| sum.combine(own, u128::wrapping_add))
+    }
+
+    /// A few objects that an uninstall would have deleted. If they are there, so is the release.
+    pub fn witnesses(&self) -> Vec<Address> {
+        let goes = |(_, address, object): &(_, &Address, &Value)| {
+            address.api.namespaced
+                && address.api.kind != "PersistentVolumeClaim"
+                && !is_hook(object)
+                && Marks::deserialize(&object["metadata"]).is_ok_and(|marks| !marks.forbid_deletion())
+        };
+        // A workload says the most.
+        let mut all = Vec::from_iter(self.objects().filter(goes).map(|(_, address, _)| address.clone()));
+        all.sort_by_key(|address| address.api.group != "apps");
+        all.truncate(WITNESSES);
+        all
+    }
+
+    /// Of the certificates in its Secrets that are not from `values`.
+    pub fn expiry(&self, values: &str) -> Option<Expiry> {
+        let mut all = Vec::new();
+        for (key, _, secret) in self.secrets() {
+            for (path, field) in fields(secret) {
+                let Some(text) = field.layers.get(1).filter(|text| pem_blocks(text).len() == 1) else {
+                    continue;
+                };
+                let is_given = values.contains(&field.layers[0])
+                    || text.lines().nth(1).is_some_and(|line| values.contains(line));
+                let certificate = Certificate::parse(text).filter(|_| !is_given);
+                all.extend(certificate.map(|own| Expiry {
+                    place: title(key, &path),
+                    due: own.due(),
+                    end: own.end,
+                }));
+            }
+        }
+        all.into_iter().min_by_key(|expiry| expiry.due)
+    }
+}

@@ -1,0 +1,126 @@
+//! One run of `helm template`, and what it has printed.
+
+use std::collections::BTreeSet;
+
+use anyhow::ensure;
+use spokesync_api::{CrdPolicy, Helm, names::annotation};
+use spokesync_proto::wire::Api;
+use tokio::task::block_in_place;
+
+use super::{Prepared, server::Server, session::Session};
+use crate::{
+    process::Program,
+    render::{
+        MAX_OUTPUT_BYTES,
+        clauses::{Staged, clean, identity},
+        within_deadline,
+    },
+    tree::scratch,
+    yaml::{self, Object},
+};
+
+const EVENTS: [&str; 6] =
+    ["pre-install", "post-install", "pre-upgrade", "post-upgrade", "pre-delete", "post-delete"];
+
+pub struct Invocation<'a> {
+    pub stage: &'a Prepared,
+    pub kubernetes_version: &'a str,
+    pub apis: &'a [Api],
+    pub is_upgrade: bool,
+    pub is_traced: bool,
+}
+
+impl Invocation<'_> {
+    /// The outer error is the session's, and the inner one is helm's own.
+    pub async fn run(&self, session: &mut Session<'_, '_>) -> anyhow::Result<anyhow::Result<String>> {
+        let Prepared { chart, values, namespace, name, .. } = self.stage;
+        let files = if self.is_traced { block_in_place(|| chart.traced())? } else { &chart.files };
+        let (mut server, folder) =
+            (Server::bind(self.kubernetes_version, self.apis.to_vec()).await?, scratch()?);
+        let outlets = chart.outlets.path().to_string_lossy();
+        let mut program = Program::new("helm", folder.path())?.reading(format!("---\n{values}"));
+        // Each value is joined to its flag, so none can be taken for an option.
+        program
+            .command
+            .envs([
+                ("HELM_KUBEAPISERVER", &*server.url),
+                ("KUBECONFIG", "/dev/null"),
+                ("KUBECACHEDIR", "/dev/null"),
+            ])
+            .args([
+                "template",
+                "--dry-run=server",
+                "--include-crds",
+                "--values=-",
+                "--qps=100000",
+                "--burst-limit=100000",
+            ])
+            .args([format!("--output-dir={outlets}"), format!("--namespace={namespace}")])
+            .args(self.is_upgrade.then_some("--is-upgrade"))
+            .args(["--", name])
+            .arg(files.root());
+        let output = tokio::select! {
+            Err(error) = server.serve(session) => return Err(error),
+            output = within_deadline("helm", program.output(MAX_OUTPUT_BYTES as u64)) => output,
+        };
+        Ok(output.and_then(|output| without_receipts(&yaml::text("the output of helm", &output)?, &outlets)))
+    }
+}
+
+/// helm says `wrote FILE` after each document. One without its document has gone to a real file.
+fn without_receipts(output: &str, outlets: &str) -> anyhow::Result<String> {
+    let (receipt, mut text, mut document_start) = (format!("wrote {outlets}/"), String::new(), 0);
+    for line in output.split_inclusive('\n') {
+        match line.strip_prefix(&receipt) {
+            Some(file) => {
+                ensure!(
+                    text.len() > document_start,
+                    "helm has written {}, which is none of the chart's files",
+                    file.trim()
+                );
+                document_start = text.len();
+            }
+            None => text += line,
+        }
+    }
+    Ok(text)
+}
+
+/// Whether helm's name for a file is that of one in `crds/`.
+fn is_in_crds(source: &str) -> bool {
+    let mut parts = source.split('/').skip(1);
+    loop {
+        match parts.next() {
+            Some("charts") => drop(parts.next()),
+            folder => return folder == Some("crds"),
+        }
+    }
+}
+
+/// It blocks.
+pub fn parse(output: &str, helm: &Helm) -> anyhow::Result<Staged> {
+    let sources = Vec::from_iter(
+        output.lines().zip(1..).filter_map(|(line, number)| Some((number, line.strip_prefix("# Source: ")?))),
+    );
+    let mut objects = Vec::new();
+    for (line, document) in yaml::documents("the output of helm", output.as_bytes())? {
+        let source = sources[..sources.partition_point(|(number, _)| *number <= line)].last();
+        yaml::add(&mut objects, source.map_or(&*helm.chart, |(_, path)| path).into(), document)?;
+    }
+    let runs = |events: &str| {
+        !helm.skip_hooks
+            && events.split(',').any(|event| EVENTS.contains(&event.trim().to_lowercase().as_str()))
+    };
+    let mut crds = BTreeSet::new();
+    objects.retain(|Object { place, object }| {
+        if is_in_crds(place) {
+            // Subcharts may bring the same one.
+            return helm.crds != CrdPolicy::Skip && crds.insert(identity(object));
+        }
+        object["metadata"]["annotations"][annotation::HELM_HOOK].as_str().is_none_or(runs)
+    });
+    for Object { place, object } in &mut objects {
+        anyhow::Context::with_context(clean(object), || place.clone())?;
+    }
+    Ok(Staged { objects, crds, are_crds_create_only: helm.crds == CrdPolicy::CreateOnly, is_chart: true })
+}

@@ -1,0 +1,200 @@
+//! Takes a value that has just been made from the cluster's objects instead, if they have one in its place.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Value, json};
+
+use super::{
+    certificate::{Certificate, pem_blocks},
+    fields::{Fields, Landing},
+    generated::{Call, Evidence, Generated, Pool, State, digest_of},
+    rewrite::Product,
+};
+
+/// A hash names its own cost, and one of 31 takes days to check.
+const MAX_BCRYPT_COST: u32 = 12;
+
+pub struct Recovery<'a> {
+    pub evidence: &'a Evidence<'a>,
+    pub live: &'a BTreeMap<String, Fields>,
+    /// In Unix seconds: a certificate that is due by then is not taken.
+    pub renews_until: Option<i64>,
+}
+
+impl Recovery<'_> {
+    /// Returns whether any value has changed. It blocks.
+    pub fn run(&self, pool: &mut Pool) -> bool {
+        // If one of these is in a new value's place, it has been turned down for a reason.
+        let known = pool.values.iter().filter(|value| matches!(value.state, State::Kept | State::Retired));
+        let known =
+            BTreeSet::from_iter(known.filter_map(|value| Some(value.texts().first()?.trim().to_lowercase())));
+        let (mut replaced, mut placed) = (Vec::new(), BTreeSet::new());
+        for (call, landings) in self.evidence.calls.iter().zip(self.evidence.landings) {
+            let value = &mut pool.values[call.value];
+            let mut arguments = Value::from(call.arguments.clone());
+            replace(&mut arguments, &replaced);
+            let arguments = arguments.as_array().map_or(&[][..], Vec::as_slice);
+            let made = value.texts();
+            placed.extend(made.first().cloned().filter(|_| !landings.is_empty()));
+            if value.state != State::Fresh {
+                continue;
+            }
+            let found = Vec::from_iter((0..made.len()).map(|part| self.find(landings, part)));
+            let Some(first) = found[0].as_ref().filter(|text| !known.contains(&text.trim().to_lowercase()))
+            else {
+                continue;
+            };
+            // A CA that lands nowhere has left no trace of which one it was.
+            let ca = call.arguments.get(4).and_then(|ca| ca["Cert"].as_str());
+            let has_unknown_ca = ca.is_some_and(|ca| !placed.contains(ca) && !self.lands(ca));
+            if !self.is_valid(value, call, arguments, first, has_unknown_ca) {
+                continue;
+            }
+            let texts = Vec::from_iter(
+                found.iter().zip(&made).map(|(found, made)| found.as_ref().unwrap_or(made).clone()),
+            );
+            value.value = match &texts[..] {
+                [certificate, key] => json!({"Cert": certificate, "Key": key}).to_string(),
+                _ => first.clone(),
+            };
+            value.lacks_its_key = found.contains(&None);
+            if value.lacks_its_key && landings.iter().any(|landing| landing.part == 1) {
+                // Its key is needed, and is not there.
+                value.value = json!({"Cert": made[0], "Key": made[1]}).to_string();
+                value.lacks_its_key = false;
+                continue;
+            }
+            (value.state, value.arguments) = (State::Recovered, digest_of(arguments));
+            placed.insert(first.clone());
+            replaced.extend(made.into_iter().zip(texts));
+        }
+        !replaced.is_empty()
+    }
+
+    /// A CA of the user's own is in the output, or else was not generated at all.
+    fn lands(&self, certificate: &str) -> bool {
+        let mut fields = self.evidence.objects.values().flat_map(Fields::values);
+        fields.any(|field| field.layers.iter().any(|text| text.contains(certificate.trim())))
+    }
+
+    fn find(&self, landings: &[Landing], part: usize) -> Option<String> {
+        let mut own = Vec::from_iter(landings.iter().filter(|landing| landing.part == part));
+        // An earlier spokesync kept only a Secret's values, and let copies elsewhere differ.
+        own.sort_by_key(|landing| {
+            (!landing.place.object.starts_with("Secret/"), !landing.place.before.is_empty())
+        });
+        own.into_iter().find_map(|Landing { place, layer, range, .. }| {
+            let text = |objects: &'_ BTreeMap<String, Fields>| {
+                objects.get(&place.object)?.get(&place.path)?.layers.get(*layer).cloned()
+            };
+            counterpart(&text(self.evidence.objects)?, range.clone(), &place.before, &text(self.live)?)
+        })
+    }
+
+    fn is_valid(
+        &self,
+        value: &Generated,
+        call: &Call,
+        arguments: &[Value],
+        found: &str,
+        has_unknown_ca: bool,
+    ) -> bool {
+        let text = |index: usize| arguments.get(index).and_then(Value::as_str).unwrap_or_default();
+        let sorted = |text: &str| {
+            text.chars().fold(BTreeMap::<_, usize>::new(), |mut counts, c| {
+                *counts.entry(c).or_default() += 1;
+                counts
+            })
+        };
+        match (value.product(), call.function.as_str()) {
+            (Some(Product::Text | Product::Key), _) => true,
+            (Some(Product::Number), _) => found.parse::<i64>().is_ok(),
+            (_, "shuffle") => sorted(found) == sorted(text(0)),
+            (_, "bcrypt") => is_hash_of(found, text(0)),
+            (_, "htpasswd") => {
+                found.split_once(':').is_some_and(|(user, hash)| user == text(0) && is_hash_of(hash, text(1)))
+            }
+            (Some(Product::Certificate), function) => Certificate::parse(found).is_some_and(|certificate| {
+                let ca = arguments.get(4).and_then(|ca| Certificate::parse(ca["Cert"].as_str()?));
+                certificate.is_for(function, arguments)
+                    && self.renews_until.is_none_or(|until| until < certificate.due())
+                    && (has_unknown_ca || ca.is_none_or(|ca| certificate.is_issued_by(&ca)))
+            }),
+            _ => false,
+        }
+    }
+}
+
+fn is_hash_of(hash: &str, password: &str) -> bool {
+    hash.parse::<bcrypt::HashParts>().is_ok_and(|parts| parts.get_cost() <= MAX_BCRYPT_COST)
+        && bcrypt::verify(password, hash).unwrap_or(false)
+}
+
+fn replace(value: &mut Value, pairs: &[(String, String)]) {
+    match value {
+        Value::String(text) => {
+            for (made, found) in pairs.iter().filter(|(made, _)| made.len() >= 4) {
+                *text = text.replace(made, found);
+            }
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| replace(item, pairs)),
+        Value::Object(members) => members.values_mut().for_each(|member| replace(member, pairs)),
+        _ => {}
+    }
+}
+
+/// What `live` has where `rendered` has this range, after the text `before`. The rest of the two may differ.
+fn counterpart(rendered: &str, range: std::ops::Range<usize>, before: &str, live: &str) -> Option<String> {
+    if let Some(index) = pem_blocks(rendered).iter().position(|block| *block == range) {
+        return Some(format!("{}\n", &live[pem_blocks(live).get(index)?.clone()]));
+    }
+    let start = if range.start == before.len() && live.starts_with(before) {
+        range.start
+    } else {
+        // The longest end of `before` that both have equally often.
+        let mut anchors = before.char_indices().map(|(at, _)| &before[at..]);
+        anchors.find_map(|anchor| {
+            let ends =
+                |text: &str| Vec::from_iter(text.match_indices(anchor).map(|(at, _)| at + anchor.len()));
+            let (ours, theirs) = (ends(rendered), ends(live));
+            let index =
+                ours.iter().position(|end| *end == range.start).filter(|_| ours.len() == theirs.len())?;
+            Some(theirs[index])
+        })?
+    };
+    let (rest, after) = (&live[start..], &rendered[range.end..]);
+    let end = match after.chars().next() {
+        None => rest.len(),
+        Some(_) if rest.len() > after.len() && rest.ends_with(after) => rest.len() - after.len(),
+        Some(next) if rest.get(range.len()..).is_some_and(|tail| tail.starts_with(next)) => range.len(),
+        Some(next) if !next.is_alphanumeric() => rest.find(next)?,
+        Some(_) => return None,
+    };
+    Some(rest[..end].to_owned())
+        .filter(|found| !found.is_empty() && (after.is_empty() || !found.contains('\n')))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_is_found_although_the_text_around_it_has_changed() {
+        for (rendered, live, expected) in [
+            ("NEW", "old one", Some("old one")),
+            ("db://app:NEW@new-host/db", "db://app:older@host/db", Some("older")),
+            ("db://other:NEW@host", "db://app:old@host", Some("old")),
+            ("a:\n  key: x\nb:\n  key: NEW\nc: 1", "z: 0\na:\n  key: x\nb:\n  key: old\n", Some("old")),
+            ("xNEWy", "xoldery", Some("older")),
+            ("first = 1\nsecret = NEW\n", "first = 1\nother = 2\nthird = 3\n", None),
+            ("NEW", "", None),
+        ] {
+            let start = rendered.find("NEW").unwrap();
+            assert_eq!(
+                counterpart(rendered, start..start + 3, &rendered[..start], live).as_deref(),
+                expected,
+                "{rendered}"
+            );
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! The API server that one run of helm is shown, on loopback: a version, discovery, and the objects that it looks up.
+
+use std::{
+    collections::BTreeSet,
+    convert::Infallible,
+    future::{IntoFuture, pending},
+    net::Ipv4Addr,
+};
+
+use anyhow::Context;
+use axum::{
+    Router,
+    http::{StatusCode, Uri, header},
+};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use spokesync_proto::{random_hex, wire::Api};
+use tokio::{
+    net::TcpListener,
+    sync::{mpsc, oneshot},
+};
+
+use super::{session::Session, view::Address};
+use crate::render::reader::lookup_failure;
+
+/// It is in no list of groups, so that `.Capabilities` does not show it.
+const OWN_GROUP: &str = "render.spokesync.io";
+const MAX_QUESTION_BYTES: usize = 8 << 20;
+
+/// Every cluster serves these. An agent does not report them, as they cannot be listed.
+const UNLISTED: [(&str, &str); 7] = [
+    ("", "Binding"),
+    ("authentication.k8s.io", "SelfSubjectReview"),
+    ("authentication.k8s.io", "TokenReview"),
+    ("authorization.k8s.io", "LocalSubjectAccessReview"),
+    ("authorization.k8s.io", "SelfSubjectAccessReview"),
+    ("authorization.k8s.io", "SelfSubjectRulesReview"),
+    ("authorization.k8s.io", "SubjectAccessReview"),
+];
+
+/// What `kept.tpl` asks.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Question {
+    Enter(String),
+    Call { function: String, site: String, arguments: Vec<Value> },
+    Made(String),
+    Rewrite(String),
+}
+
+pub struct Server<'a> {
+    listener: Option<TcpListener>,
+    /// Other processes share loopback, so all paths start with this.
+    secret: String,
+    pub url: String,
+    version: &'a str,
+    apis: Vec<Api>,
+    /// The first parts of a question.
+    question: String,
+}
+
+impl<'a> Server<'a> {
+    pub async fn bind(version: &'a str, mut apis: Vec<Api>) -> anyhow::Result<Self> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let secret = format!("/{}/", random_hex());
+        let url = format!("http://{}{secret}", listener.local_addr()?);
+        let unlisted = UNLISTED.into_iter().chain([(OWN_GROUP, "Question")]);
+        apis.extend(unlisted.map(|(group, kind)| Api {
+            group: group.into(),
+            version: "v1".into(),
+            kind: kind.into(),
+            resource: kind.to_lowercase() + "s",
+            namespaced: false,
+        }));
+        Ok(Self { listener: Some(listener), secret, url, version, apis, question: String::new() })
+    }
+
+    /// Returns only what must end the run.
+    pub async fn serve(&mut self, session: &mut Session<'_, '_>) -> anyhow::Result<Infallible> {
+        let (sender, mut requests) = mpsc::channel::<(String, oneshot::Sender<Option<Value>>)>(1);
+        let secret = self.secret.clone();
+        let forward = move |uri: Uri| async move {
+            let exchange = async {
+                let (reply, answer) = oneshot::channel();
+                sender.send((uri.path().strip_prefix(&secret)?.to_owned(), reply)).await.ok()?;
+                answer.await.ok()
+            };
+            let (code, body) = match exchange.await {
+                Some(Some(body)) => (StatusCode::OK, body),
+                Some(None) => (
+                    StatusCode::NOT_FOUND,
+                    json!({"apiVersion": "v1", "kind": "Status", "status": "Failure",
+                    "reason": "NotFound", "code": 404, "message": "the server could not find the requested resource"}),
+                ),
+                None => (StatusCode::FORBIDDEN, json!({})),
+            };
+            (code, [(header::CONTENT_TYPE, "application/json")], body.to_string())
+        };
+        let http = axum::serve(
+            self.listener.take().context("it has served already")?,
+            Router::new().fallback(forward),
+        );
+        let respond = async {
+            while let Some((path, reply)) = requests.recv().await {
+                let _ = reply.send(self.respond(&path, session).await?);
+            }
+            pending().await
+        };
+        tokio::select! {
+            Err(error) = http.into_future() => Err(error.into()),
+            result = respond => result,
+        }
+    }
+
+    async fn respond(&mut self, path: &str, session: &mut Session<'_, '_>) -> anyhow::Result<Option<Value>> {
+        let segments =
+            Vec::from_iter(path.split('/').map(|segment| percent_decode_str(segment).decode_utf8_lossy()));
+        let (group, version, rest) = match Vec::from_iter(segments.iter().map(AsRef::as_ref))[..] {
+            ["version"] => return Ok(Some(self.version())),
+            ["api"] => return Ok(Some(json!({"kind": "APIVersions", "versions": ["v1"]}))),
+            ["apis"] => return Ok(Some(self.groups())),
+            ["api", version, ref rest @ ..] => ("", version, rest.to_vec()),
+            ["apis", group, version, ref rest @ ..] => (group, version, rest.to_vec()),
+            _ => return Ok(None),
+        };
+        let apis =
+            Vec::from_iter(self.apis.iter().filter(|api| api.group == group && api.version == version));
+        if apis.is_empty() {
+            return Ok(None);
+        }
+        let is_silent = apis.iter().all(|api| api.kind.is_empty());
+        let (namespace, resource, name) = match rest[..] {
+            [] => return Ok(Some(resources(group, version, &apis))),
+            _ if is_silent => anyhow::bail!(lookup_failure(format!("{group}/{version} does not answer"))),
+            ["questions", part] if group == OWN_GROUP => return self.take_part(part, session).map(Some),
+            ["namespaces", namespace, resource] => (namespace, resource, ""),
+            ["namespaces", namespace, resource, name] => (namespace, resource, name),
+            [resource] => ("", resource, ""),
+            [resource, name] => ("", resource, name),
+            _ => return Ok(None),
+        };
+        let is_meant = |api: &&Api| {
+            api.resource == resource && (name.is_empty() || api.namespaced != namespace.is_empty())
+        };
+        let Some(api) = apis.into_iter().find(is_meant).cloned() else { return Ok(None) };
+        let kind = format!("{}List", api.kind);
+        let mut found =
+            session.look_up(Address { api, namespace: namespace.into(), name: name.into() }).await?;
+        if !name.is_empty() {
+            return Ok(found.pop());
+        }
+        Ok(Some(
+            json!({"apiVersion": api_version(group, version), "kind": kind, "metadata": {}, "items": found}),
+        ))
+    }
+
+    fn take_part(&mut self, part: &str, session: &mut Session<'_, '_>) -> anyhow::Result<Value> {
+        self.question += part;
+        anyhow::ensure!(
+            self.question.len() <= MAX_QUESTION_BYTES,
+            "a text for tpl or a generating function is too long"
+        );
+        let mut answer = json!({"apiVersion": api_version(OWN_GROUP, "v1"), "kind": "Question"});
+        if self.question.ends_with('!') {
+            let text = std::mem::take(&mut self.question).replace('_', "/");
+            let question = serde_json::from_slice(&BASE64_STANDARD.decode(text.trim_end_matches('!'))?);
+            // What cannot be read may be quoted in the error.
+            if let Some(value) = session
+                .answer(question.ok().context("a generating function got arguments that it cannot take")?)?
+            {
+                answer["value"] = value.into();
+            }
+        }
+        Ok(answer)
+    }
+
+    fn version(&self) -> Value {
+        let mut numbers = self.version.trim_start_matches('v').split('.');
+        json!({"major": numbers.next(), "minor": numbers.next(), "gitVersion": self.version})
+    }
+
+    fn groups(&self) -> Value {
+        let names = BTreeSet::from_iter(self.apis.iter().map(|api| api.group.as_str()));
+        let group = |name: &str| {
+            let versions =
+                BTreeSet::from_iter(self.apis.iter().filter(|api| api.group == name).map(|api| &api.version));
+            let version =
+                |version: &String| json!({"groupVersion": api_version(name, version), "version": version});
+            let versions = Vec::from_iter(versions.into_iter().map(version));
+            json!({"name": name, "preferredVersion": versions.first(), "versions": versions})
+        };
+        let groups =
+            Vec::from_iter(names.into_iter().filter(|name| !["", OWN_GROUP].contains(name)).map(group));
+        json!({"kind": "APIGroupList", "apiVersion": "v1", "groups": groups})
+    }
+}
+
+pub fn api_version(group: &str, version: &str) -> String {
+    if group.is_empty() { version.into() } else { format!("{group}/{version}") }
+}
+
+/// An API that is down has no kinds, and Helm lists its version all the same.
+fn resources(group: &str, version: &str, apis: &[&Api]) -> Value {
+    let resource = |api: &&Api| json!({"name": api.resource, "singularName": "", "kind": api.kind, "namespaced": api.namespaced, "verbs": ["get", "list"]});
+    let resources = Vec::from_iter(apis.iter().filter(|api| !api.kind.is_empty()).map(resource));
+    json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": api_version(group, version), "resources": resources})
+}

@@ -1,0 +1,378 @@
+//! Runs helm until each generated value is the right one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, bail};
+use spokesync_api::{CrdPolicy, NamespaceMode};
+use spokesync_proto::wire::Api;
+use tokio::task::block_in_place;
+
+use super::{
+    Prepared,
+    fields::{Fields, Landing, landings, title},
+    generated::{Evidence, Pool, State},
+    output::{Output, Placement, is_config, is_hook},
+    pins::{Pin, is_checksum},
+    program::{Invocation, parse},
+    recovery::Recovery,
+    rewrite::Product,
+    session::{Lens, NeedsNewCa, Session, Trace},
+    view::View,
+};
+use crate::{
+    budget,
+    render::{Access, Failure, Request, transient},
+};
+
+/// Each link of a chain, such as a password and its hash, can take one.
+const MAX_RUNS: usize = 8;
+/// Shorter texts are equal by chance.
+const SHORTEST_DIGEST: usize = 8;
+
+/// What `.Release` says.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Turn {
+    pub revision: u32,
+    pub is_upgrade: bool,
+}
+
+pub struct Runner<'a> {
+    pub stage: &'a Prepared,
+    pub request: &'a Request,
+    pub view: View<'a>,
+    /// What the cluster serves once it has the chart's CRDs.
+    pub apis: Vec<Api>,
+    pub pool: Pool,
+    /// The pool is from another version of the chart.
+    pub is_another_chart: bool,
+    /// A value that is made is taken from the cluster instead, if that has one in its place.
+    pub recovers: bool,
+    /// See `Recovery::renews_until`.
+    pub renews_until: Option<i64>,
+    pub budget: budget::Mark,
+}
+
+pub struct Settled {
+    pub text: String,
+    pub output: Output,
+    pub trace: Trace,
+    /// For each call.
+    pub landings: Vec<Vec<Landing>>,
+    /// The calls whose values have just been made.
+    pub fresh: Vec<usize>,
+    /// See `Verdict`.
+    pub has_given_up: bool,
+    pub guesses: Vec<String>,
+}
+
+impl Settled {
+    /// It is the same for every cluster that is alike.
+    pub fn is_pure(&self) -> bool {
+        self.trace.calls.is_empty() && self.trace.lookups.is_empty()
+    }
+}
+
+impl Runner<'_> {
+    pub fn placement(&self) -> Placement<'_> {
+        let is_forced = self.request.recipe.component.namespace_mode == NamespaceMode::Inherit;
+        Placement { apis: &self.apis, namespace: &self.stage.namespace, is_forced }
+    }
+
+    /// Returns whether any is new.
+    pub fn add_kinds(&mut self, kinds: impl IntoIterator<Item = Api>) -> bool {
+        let before = self.apis.len();
+        for api in kinds.into_iter().filter(|_| self.stage.helm.crds != CrdPolicy::Skip) {
+            if !self.apis.contains(&api) {
+                self.apis.push(api);
+            }
+        }
+        self.apis.len() > before
+    }
+
+    async fn run(&mut self, turn: Turn, lens: &Lens) -> anyhow::Result<(String, Output, Trace)> {
+        let Self { stage, request, view, apis, pool, .. } = self;
+        let mut invocation = Invocation {
+            stage,
+            kubernetes_version: &request.kubernetes_version,
+            apis,
+            is_upgrade: turn.is_upgrade,
+            is_traced: stage.habits.generates || stage.habits.reads_the_revision,
+        };
+        let (trace, position) = Default::default();
+        let mut session = Session {
+            stage,
+            view,
+            lens,
+            pool,
+            revision: turn.revision,
+            is_for_an_old_agent: matches!(request.access, Access::TooOld),
+            trace,
+            position,
+        };
+        let text = match invocation.run(&mut session).await? {
+            Ok(text) => text,
+            Err(error) if error.is::<Failure>() => return Err(error),
+            Err(mut error) => {
+                // The author's own text gives the message that Helm would.
+                if std::mem::take(&mut invocation.is_traced) {
+                    error = invocation.run(&mut session).await?.err().unwrap_or(error);
+                }
+                // It may be waiting for what another owner is yet to bring.
+                let has_missed = session.trace.lookups.values().any(|(_, has_found)| !has_found)
+                    || error.to_string().contains("unable to get apiresource");
+                return Err(if has_missed { transient(format!("{error:#}")) } else { error });
+            }
+        };
+        let trace = session.trace;
+        budget::rewind(self.budget);
+        let staged = block_in_place(|| parse(&text, &self.stage.helm))?;
+        Ok((text, Output::new(staged, self.placement()), trace))
+    }
+
+    pub async fn settle(&mut self, turn: Turn, lens: &Lens) -> anyhow::Result<Settled> {
+        let mut has_given_up = false;
+        for _ in 0..MAX_RUNS {
+            let (text, output, trace) = match self.run(turn, lens).await {
+                Err(error) if error.is::<NeedsNewCa>() => continue,
+                result => result?,
+            };
+            // Which subcharts count, and so which of their CRDs, shows only now.
+            if self.add_kinds(output.kinds_of_its_crds()) {
+                continue;
+            }
+            let objects =
+                if trace.calls.is_empty() { BTreeMap::new() } else { block_in_place(|| output.fields()) };
+            let texts = Vec::from_iter(trace.calls.iter().map(|call| self.pool.values[call.value].texts()));
+            let landings = block_in_place(|| landings(&texts, &objects));
+            let evidence = Evidence {
+                calls: &trace.calls,
+                landings: &landings,
+                objects: &objects,
+                files_of_configs: &output.files(is_config),
+                is_another_chart: self.is_another_chart,
+            };
+            let verdict = block_in_place(|| self.pool.check(&evidence));
+            has_given_up |= verdict.has_given_up;
+            if verdict.must_run_again {
+                continue;
+            }
+            if self.recovers && self.give_up_swapped(&output, &evidence).await? {
+                has_given_up = true;
+                continue;
+            }
+            let is_fresh = |index: &usize| self.pool.values[trace.calls[*index].value].state == State::Fresh;
+            let fresh = Vec::from_iter((0..trace.calls.len()).filter(is_fresh));
+            if self.recovers && !fresh.is_empty() {
+                let holders = BTreeSet::from_iter(
+                    fresh.iter().flat_map(|index| &landings[*index]).map(|landing| &landing.place.object),
+                );
+                let live = output.live(&mut self.view, holders).await?;
+                let recovery = Recovery { evidence: &evidence, live: &live, renews_until: self.renews_until };
+                if block_in_place(|| recovery.run(&mut self.pool)) {
+                    continue;
+                }
+            }
+            self.pool.commit(&trace.calls, &landings);
+            let jobs = output.files(|key| key.kind.parts() == ("batch", "Job"));
+            for (call, landings) in trace.calls.iter().zip(&landings) {
+                let names_a_job = |Landing { place, .. }: &Landing| {
+                    place.object.starts_with("Job.batch/") && place.path == "/metadata/name"
+                };
+                let is_in_a_config = |landing: &Landing| {
+                    output
+                        .addresses
+                        .get(&landing.place.object)
+                        .is_some_and(|(address, _)| address.api.kind == "Secret")
+                };
+                self.pool.values[call.value].is_of_one_revision = landings.iter().any(names_a_job)
+                    && !landings.iter().any(is_in_a_config)
+                    || call.function == "now" && jobs.contains(&call.id.file);
+            }
+            return Ok(Settled {
+                text,
+                output,
+                trace,
+                landings,
+                fresh,
+                has_given_up,
+                guesses: verdict.guesses,
+            });
+        }
+        bail!("what it generates is still changing after {MAX_RUNS} runs of helm")
+    }
+
+    /// Values that land nowhere go by their order alone. If a Secret's key now has what another has on the cluster,
+    /// that order has changed. Returns whether they were given up.
+    async fn give_up_swapped(&mut self, output: &Output, evidence: &Evidence<'_>) -> anyhow::Result<bool> {
+        let is_in_a_loop = |index: &usize| {
+            let call = &evidence.calls[*index];
+            evidence.landings[*index].is_empty()
+                && evidence.files_of_configs.contains(&call.id.file)
+                && self.pool.values[call.value].state == State::Kept
+                && evidence.calls.iter().any(|other| {
+                    other.id.nth > 0 && (&other.id.file, &other.id.site) == (&call.id.file, &call.id.site)
+                })
+        };
+        let suspects = Vec::from_iter((0..evidence.calls.len()).filter(is_in_a_loop));
+        if suspects.is_empty() {
+            return Ok(false);
+        }
+        let live = output.live(&mut self.view, output.secrets().map(|(key, ..)| key).collect()).await?;
+        let texts = BTreeSet::from_iter(data_of(&live).map(|(.., text)| text));
+        let has_swapped = data_of(evidence.objects).any(|(object, path, text)| {
+            let own = live.get(object).and_then(|fields| fields.get(path));
+            own.is_some_and(|own| own.layers[0] != *text)
+                && text.len() >= SHORTEST_DIGEST
+                && texts.contains(text)
+        });
+        for index in suspects.into_iter().filter(|_| has_swapped) {
+            self.pool.values[evidence.calls[index].value].state = State::Retired;
+        }
+        Ok(has_swapped)
+    }
+
+    /// A chart that looks up its own Secret computes another checksum once that is there, which would restart its
+    /// pods at the first upgrade. So they get that checksum from the start.
+    pub async fn pin_later_checksums(&mut self, settled: &Settled, turn: Turn, lens: &Lens) -> Vec<Pin> {
+        let Settled { output, trace, .. } = settled;
+        let is_missed = |(_, address, _): &(_, &super::view::Address, _)| {
+            trace.lookups.get(&address.key()).is_some_and(|(_, has_found)| !has_found)
+        };
+        let coming = BTreeMap::from_iter(
+            output.objects().filter(is_missed).map(|(_, address, object)| (address.key(), object.clone())),
+        );
+        let now = if coming.is_empty() { BTreeMap::new() } else { block_in_place(|| output.fields()) };
+        if !each_field(&now).any(|(_, path, field)| is_checksum(path, field)) {
+            return Vec::new();
+        }
+        let mut lens = lens.clone();
+        lens.own.extend(coming.keys().cloned());
+        lens.coming.extend(coming);
+        let pool = self.pool.clone();
+        let later = self.run(turn, &lens).await.map(|(_, output, _)| output.fields()).unwrap_or_default();
+        self.pool = pool;
+        let pin = |(object, path, field): (&String, &String, _)| {
+            let later = later.get(object)?.get(path).filter(|later| is_checksum(path, later))?;
+            Some(Pin::whole(object, path, field, later))
+                .filter(|_| is_checksum(path, field) && later.layers != field.layers)
+        };
+        each_field(&now).filter_map(pin).collect()
+    }
+
+    /// Keeps what the cluster has in each field that is computed from a value which has only just been made, and so
+    /// cannot be the one that the cluster's was computed from. `is_adopted` is whether none of its values are on record.
+    pub async fn pin_what_runs(
+        &mut self,
+        settled: &mut Settled,
+        turn: Turn,
+        lens: &Lens,
+        is_adopted: bool,
+    ) -> anyhow::Result<Vec<Pin>> {
+        let Settled { output, trace, landings, fresh, has_given_up, .. } = settled;
+        let is_unknown = |index: &&usize| {
+            let value = &self.pool.values[trace.calls[**index].value];
+            // One that is made from an input is new because that input is.
+            let follows_an_input = matches!(value.product(), Some(Product::Derived | Product::Certificate));
+            (landings[**index].is_empty() || value.function == "encryptAES")
+                && !value.is_of_one_revision
+                && (is_adopted || !follows_an_input)
+        };
+        let unknown = Vec::from_iter(fresh.iter().filter(is_unknown).copied());
+        let (now, mut pins) = (block_in_place(|| output.fields()), Vec::new());
+        let mut is_doubtful = is_adopted || *has_given_up;
+        if !unknown.is_empty() && !is_doubtful {
+            let live = output.live(&mut self.view, output.secrets().map(|(key, ..)| key).collect()).await?;
+            is_doubtful = data_of(&live)
+                .any(|(object, path, text)| now[object].get(path).is_some_and(|own| own.layers[0] != *text));
+        }
+        if !is_doubtful {
+            return Ok(pins);
+        }
+        let mut computed = BTreeSet::new();
+        if !unknown.is_empty() {
+            let pool = self.pool.clone();
+            unknown
+                .iter()
+                .for_each(|index| self.pool.values[trace.calls[*index].value].state = State::Retired);
+            let other = self.run(turn, lens).await;
+            self.pool = pool;
+            let other = other?.1.fields();
+            let follows = |index: &usize| {
+                !unknown.contains(index)
+                    && matches!(
+                        self.pool.values[trace.calls[*index].value].product(),
+                        Some(Product::Derived | Product::Certificate)
+                    )
+            };
+            let followers = BTreeSet::from_iter(
+                (0..landings.len())
+                    .filter(follows)
+                    .flat_map(|index| &landings[index])
+                    .map(|Landing { place, .. }| (&place.object, &place.path)),
+            );
+            let differing = Vec::from_iter(each_field(&now).filter_map(|(object, path, field)| {
+                let other =
+                    other.get(object)?.get(path).filter(|other| other.layers[0] != field.layers[0])?;
+                (!followers.contains(&(object, path))).then_some((object, path, field, other))
+            }));
+            let live =
+                output.live(&mut self.view, differing.iter().map(|(object, ..)| *object).collect()).await?;
+            for (object, path, field, other) in differing {
+                let Some(live) = live.get(object).and_then(|fields| fields.get(path)) else { continue };
+                if is_checksum(path, field) {
+                    computed.insert((object, path));
+                    continue;
+                }
+                let own = Pin::of_words(object, path, [field, other, live]).with_context(|| {
+                    format!("{} has a generated part that cannot be told from an edit; deliver it unchanged first, or use `spokesync reconcile --regenerate`", title(object, path))
+                });
+                pins.extend(if object.starts_with("Secret/") { own? } else { own.unwrap_or_default() });
+            }
+        }
+        let mut pins = output.pin(pins);
+        let checksums = Vec::from_iter(each_field(&now).filter(|(object, path, field)| {
+            is_checksum(path, field) && (is_adopted || computed.contains(&(object, path)))
+        }));
+        if !checksums.is_empty() && self.has_its_configs(output).await? {
+            let live =
+                output.live(&mut self.view, checksums.iter().map(|(object, ..)| *object).collect()).await?;
+            let pin = |(object, path, field): (&String, &String, &super::fields::Field)| {
+                let live = live.get(object)?.get(path).filter(|live| live.layers[0] != field.layers[0])?;
+                Some(Pin::whole(object, path, field, live))
+            };
+            pins.extend(output.pin(checksums.into_iter().filter_map(pin).collect()));
+        }
+        Ok(pins)
+    }
+
+    /// Whether the cluster has the data of all its Secrets and ConfigMaps, so that no pod needs a restart for them.
+    async fn has_its_configs(&mut self, output: &Output) -> anyhow::Result<bool> {
+        let configs = Vec::from_iter(
+            output.objects().filter(|(_, address, object)| is_config(&address.key()) && !is_hook(object)),
+        );
+        self.view.load(configs.iter().map(|(_, address, _)| (*address).clone()).collect()).await?;
+        Ok(configs.iter().all(|(_, address, object)| {
+            let data = ["data", "binaryData"]
+                .into_iter()
+                .flat_map(|map| object[map].as_object().into_iter().flatten().map(move |entry| (map, entry)));
+            self.view.one(address).is_some_and(|live| {
+                data.into_iter().all(|(map, (key, value))| {
+                    live[map][key].as_str().unwrap_or_default() == value.as_str().unwrap_or_default()
+                })
+            })
+        }))
+    }
+}
+
+fn each_field(
+    objects: &BTreeMap<String, Fields>,
+) -> impl Iterator<Item = (&String, &String, &super::fields::Field)> {
+    objects.iter().flat_map(|(object, fields)| fields.iter().map(move |(path, field)| (object, path, field)))
+}
+
+/// Of the Secrets among these.
+fn data_of(objects: &BTreeMap<String, Fields>) -> impl Iterator<Item = (&String, &String, &String)> {
+    let data = each_field(objects)
+        .filter(|(object, path, _)| object.starts_with("Secret/") && path.starts_with("/data/"));
+    data.map(|(object, path, field)| (object, path, &field.layers[0]))
+}

@@ -1,0 +1,81 @@
+//! How a chart's render asks its cluster. The answers live no longer than the render.
+
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use serde_json::Value;
+use spokesync_proto::{
+    MAX_OPEN_READS,
+    wire::{self, ObjectQuery, ReleaseQuery, ReleaseState, read::Subject, reading},
+};
+use tokio::sync::{mpsc, oneshot};
+
+use super::Failure;
+use crate::budget::Metered;
+
+/// The reason of a render that needs a cluster which is not there to ask.
+pub const UNREACHABLE: &str = "Unreachable";
+const DEADLINE: Duration = Duration::from_secs(30);
+
+/// A read without its `id`, and where its answer goes.
+pub type Inquiry = (wire::Read, oneshot::Sender<reading::Result>);
+
+/// The way to one stream of one cluster. The default is that of a cluster which is away.
+#[derive(Clone, Default)]
+pub struct Reader(Option<mpsc::Sender<Inquiry>>);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Forbidden(String);
+
+pub fn lookup_failure(message: String) -> Failure {
+    Failure { reason: "LookupFailed", message, is_transient: true }
+}
+
+impl Reader {
+    pub fn new() -> (Self, mpsc::Receiver<Inquiry>) {
+        let (sender, receiver) = mpsc::channel(MAX_OPEN_READS);
+        (Self(Some(sender)), receiver)
+    }
+
+    async fn ask(&self, identity: &str, subject: Subject) -> anyhow::Result<reading::Result> {
+        let (reply, answer) = oneshot::channel();
+        let read = wire::Read { id: 0, identity: identity.into(), subject: Some(subject) };
+        let exchange = async {
+            self.0.as_ref()?.send((read, reply)).await.ok()?;
+            answer.await.ok()
+        };
+        let message = match tokio::time::timeout(DEADLINE, exchange).await {
+            Ok(Some(result)) => return Ok(result),
+            Ok(None) => "the chart is rendered once the cluster is connected",
+            Err(_) => "the cluster does not answer what the chart needs to know",
+        };
+        bail!(Failure { reason: UNREACHABLE, message: message.into(), is_transient: true })
+    }
+
+    pub(super) async fn objects(&self, identity: &str, query: ObjectQuery) -> anyhow::Result<Vec<Value>> {
+        let kind = query.api.as_ref().map_or("", |api| &api.kind);
+        let subject = format!("{kind} {}/{}", query.namespace, query.name);
+        let refusal = |cause: &str| {
+            lookup_failure(format!("cannot read {}: {cause:.600}", subject.trim_end_matches([' ', '/'])))
+        };
+        match self.ask(identity, Subject::Objects(query)).await? {
+            reading::Result::Objects(json) => {
+                let objects: Vec<Metered> = serde_json::from_slice(&json)?;
+                Ok(objects.into_iter().map(|Metered(object)| object).filter(Value::is_object).collect())
+            }
+            reading::Result::Forbidden(cause) => {
+                Err(anyhow!(Forbidden("it is forbidden".into())).context(refusal(&cause)))
+            }
+            reading::Result::Failure(cause) => bail!(refusal(&cause)),
+            reading::Result::Release(_) => bail!(refusal("the answer is to another question")),
+        }
+    }
+
+    pub(super) async fn release(&self, identity: &str, query: ReleaseQuery) -> anyhow::Result<ReleaseState> {
+        match self.ask(identity, Subject::Release(query)).await? {
+            reading::Result::Release(state) => Ok(state),
+            _ => bail!(lookup_failure("the agent does not say which releases it has".into())),
+        }
+    }
+}
