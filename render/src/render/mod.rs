@@ -432,7 +432,7 @@ impl Work<'_> {
         let mut rendered = match access {
             // Nothing is sent until it has been made again with the answer.
             Access::Through(_) if matches!(wait, Some((_, Wait::Unread))) => Rendered::default(),
-            _ if recipe.has_chart() => self.release_charts(&stages, wait.is_none()).await?,
+            _ if recipe.has_chart() => Box::pin(self.release_charts(&stages, wait.is_none())).await?,
             _ => {
                 let plain =
                     |stage| if let StageOutput::Objects(staged) = stage { Some(staged) } else { None };

@@ -251,7 +251,7 @@ impl Releaser<'_> {
         ]);
         let mut own = None;
         let make = async {
-            let settled = self.runner.settle(turn, &self.lens).await?;
+            let settled = Box::pin(self.runner.settle(turn, &self.lens)).await?;
             if !settled.is_pure() {
                 own = Some(settled);
                 return Ok((None, 0));
@@ -309,7 +309,7 @@ impl Releaser<'_> {
             migrated: if turn.revision == 1 { past.record.migrated.clone() } else { Default::default() },
             ..Record::default()
         };
-        let revision = self.render_with(past, turn, renewal, record).await;
+        let revision = Box::pin(self.render_with(past, turn, renewal, record)).await;
         self.lens = earlier_stages;
         revision
     }

@@ -109,13 +109,13 @@ impl Runner<'_> {
             trace,
             position,
         };
-        let text = match invocation.run(&mut session).await? {
+        let text = match Box::pin(invocation.run(&mut session)).await? {
             Ok(text) => text,
             Err(error) if error.is::<Failure>() => return Err(error),
             Err(mut error) => {
                 // The author's own text gives the message that Helm would.
                 if std::mem::take(&mut invocation.is_traced) {
-                    error = invocation.run(&mut session).await?.err().unwrap_or(error);
+                    error = Box::pin(invocation.run(&mut session)).await?.err().unwrap_or(error);
                 }
                 // It may be waiting for what another owner is yet to bring.
                 let has_missed = session.trace.lookups.values().any(|(_, has_found)| !has_found)

@@ -187,7 +187,7 @@ impl<'w> Work<'w> {
         let install_inputs = || install_inputs(&request.recipe, &merged);
         let mut releaser =
             Releaser { runner, renderer: self.renderer, lens, install_inputs: &install_inputs };
-        let result = releaser.run().await;
+        let result = Box::pin(releaser.run()).await;
         // Messages quote what they are about.
         for object in
             releaser.runner.view.everything().filter(|object| result.is_err() || object["kind"] == "Secret")
