@@ -13,7 +13,7 @@ demo: programs
 test: test-programs
 	cargo test --locked --workspace
 
-# See docs/performance.md. PARTS names some of: delivery secrets scale policies rendering rollout facades. JSON and SVG name files.
+# See docs/performance.md. PARTS names some of: delivery secrets scale policies rendering charts rollout facades. JSON and SVG name files.
 ROUNDS ?= 5
 bench: test-programs
 	cargo run --locked --release --bin bench -- --rounds $(ROUNDS) $(if $(JSON),--json "$(JSON)") $(if $(SVG),--svg "$(SVG)") $(PARTS)
@@ -26,7 +26,7 @@ chaos: programs
 
 # The real cores in a simulated world. SEEDS is a count, or a range such as 41..42.
 SEEDS ?= 10000
-simulate:
+simulate: test-programs
 	SEEDS=$(SEEDS) cargo test --locked --profile simulation --workspace --test e2e simulation_of -- --nocapture
 
 lint:

@@ -6,11 +6,6 @@ fn main() -> ExitCode {
     if env::args_os().nth(1).is_some_and(|first| first == EXPAND_TEMPLATES) {
         expand_templates()
     } else {
-        run()
+        spokesync_hub::block_on(spokesync_cli::main())
     }
-}
-
-#[tokio::main]
-async fn run() -> ExitCode {
-    spokesync_cli::main().await
 }

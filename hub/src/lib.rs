@@ -40,3 +40,15 @@ pub use {
 
 /// The name of a Binding, and of the BindingPolicy that owns it.
 type BindingName = std::sync::Arc<str>;
+
+/// Runs a program that may render. A render is deep in its own calls when it parses a deeply nested file, so the
+/// threads get more stack than is usual. Pages that are never touched cost nothing.
+pub fn block_on(main: impl Future<Output = std::process::ExitCode>) -> std::process::ExitCode {
+    match tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(16 << 20).build() {
+        Ok(runtime) => runtime.block_on(main),
+        Err(error) => {
+            eprintln!("error: cannot start threads: {error}");
+            std::process::ExitCode::FAILURE
+        }
+    }
+}

@@ -12,10 +12,9 @@ fn main() -> ExitCode {
     }
 }
 
-#[tokio::main]
-async fn serve() -> ExitCode {
+fn serve() -> ExitCode {
     let options = Options::parse();
     // As a task, it hands work to the others without waking another thread.
     let format = options.log_format;
-    daemon::main(format, async { tokio::spawn(spokesync_hub::run(options)).await? }).await
+    spokesync_hub::block_on(daemon::main(format, async { tokio::spawn(spokesync_hub::run(options)).await? }))
 }

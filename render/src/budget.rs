@@ -43,6 +43,13 @@ pub fn within_now<T>(bytes: usize, parse: impl FnOnce() -> T) -> T {
 #[derive(Clone, Copy)]
 pub struct Mark(usize);
 
+impl Mark {
+    /// As if what was spent between these two had been spent before it.
+    pub fn without(self, (before, after): (Self, Self)) -> Self {
+        Self(self.0.saturating_sub(before.0.saturating_sub(after.0)))
+    }
+}
+
 pub fn mark() -> Mark {
     Mark(BUDGET.try_with(|budget| budget.left.get()).unwrap_or(0))
 }

@@ -114,7 +114,7 @@ impl ApiError {
         };
         let fields: Vec<_> = self.fields().collect();
         let place = if fields.is_empty() { String::new() } else { format!(" at {}", fields.join(", ")) };
-        format!("refused with {code} {reason}{place}; the message is withheld, as it may quote the Secret")
+        format!("refused with {code} {reason}{place}; the message is withheld, as it may quote a Secret")
     }
 
     /// The paths of the fields that the server objects to.

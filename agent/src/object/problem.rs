@@ -1,4 +1,4 @@
-use spokesync_proto::{GroupKind, ObjectKey, wire};
+use spokesync_proto::{ObjectKey, wire};
 use spokesync_runtime::{ApiError, abbreviate};
 
 /// Why an object is not as its clause wants it.
@@ -21,8 +21,8 @@ impl Problem {
         }
     }
 
-    pub fn refused(kind: &GroupKind, error: &ApiError) -> Self {
-        Self::new("ApplyFailed", error.describe(kind.is_secret()))
+    pub fn refused(error: &ApiError, is_confidential: bool) -> Self {
+        Self::new("ApplyFailed", error.describe(is_confidential))
     }
 }
 
@@ -33,7 +33,7 @@ mod tests {
     #[test]
     fn a_refusal_of_a_secret_is_not_quoted() {
         let error = ApiError::refused(400, "webhook denied: hunter2 is too short");
-        assert!(Problem::refused(&GroupKind::new("", "ConfigMap"), &error).message.contains("hunter2"));
-        assert!(!Problem::refused(&GroupKind::new("", "Secret"), &error).message.contains("hunter2"));
+        assert!(Problem::refused(&error, false).message.contains("hunter2"));
+        assert!(!Problem::refused(&error, true).message.contains("hunter2"));
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use spokesync_api::names::annotation;
-use spokesync_proto::{Clause, ObjectKey, Unit};
+use spokesync_proto::{Clause, ObjectKey, Unit, wire::Release};
 use spokesync_runtime::{ApiError, Event, Identity, Kube, Name, Patch, RawObject, to_yaml};
 use tokio::sync::Mutex;
 
@@ -15,7 +15,7 @@ use crate::{
         Options, Problem, Removal, Retention, Stamps, apply_body, helm_succession_patch, release_patch,
         sole_ownership_patch, version_patch,
     },
-    state::{Apply, Cause, Operation, Outcome, Remove, Task, resource_of},
+    state::{Apply, Cause, Operation, Outcome, Remove, Task, is_confidential, resource_of},
 };
 
 #[derive(Clone)]
@@ -71,7 +71,7 @@ impl Writer {
             return Outcome::Found(found);
         }
         METRICS.operations.with_label_values(&["failed"]).inc();
-        let Problem { message, .. } = Problem::refused(&operation.key.kind, &error);
+        let Problem { message, .. } = Problem::refused(&error, operation.is_confidential);
         let verb = if matches!(operation.task, Task::Remove(_)) { "remove" } else { "apply" };
         tracing::warn!(object = %operation.key, error = message, "cannot {verb}; retrying");
         Outcome::Failed(error)
@@ -211,13 +211,13 @@ impl Writer {
     }
 
     /// What a dry run of each object finds. One whose Namespace or CRD is yet to come cannot be checked.
-    pub async fn rehearse(&self, unit: &Unit) -> Vec<(ObjectKey, Problem)> {
+    pub async fn rehearse(&self, unit: &Unit, releases: &[Release]) -> Vec<(ObjectKey, Problem)> {
         let (_turn, mut problems) = (self.rehearsing.lock().await, Vec::new());
         for clause in unit.clauses().filter(|clause| !clause.is_hook()) {
             let error = self.check(clause).await.err().filter(|error| !error.is_not_found());
-            problems.extend(
-                error.map(|error| (clause.key().clone(), Problem::refused(&clause.key().kind, &error))),
-            );
+            problems.extend(error.map(|error| {
+                (clause.key().clone(), Problem::refused(&error, is_confidential(clause.key(), releases)))
+            }));
         }
         problems
     }

@@ -181,6 +181,8 @@ impl Agent {
             .and_modify(|running| *running = running.saturating_sub(1));
         self.claims.running.retain(|_, running| *running > 0);
         let key = clause.key();
+        let is_confidential =
+            super::is_confidential(key, self.runs.all.get(&id).into_iter().flat_map(|run| run.releases()));
         let claim = self.claims.all.get_mut(key).and_then(|claims| claims.get_mut(&id));
         let is_awaited = |claim: &&mut Claim| {
             claim.check == Check::Running && claim.identity == identity && claim.clause == clause
@@ -193,7 +195,7 @@ impl Agent {
             Err(error) if error.is_not_found() => claim.is_proven = true,
             Err(error) => {
                 claim.is_refused |= error.code().is_some_and(|code| (400..429).contains(&code));
-                Failure::repeat(&mut claim.failure, Problem::refused(&key.kind, &error), now);
+                Failure::repeat(&mut claim.failure, Problem::refused(&error, is_confidential), now);
             }
         }
         self.dirty.insert(key.clone());

@@ -154,6 +154,7 @@ impl Agent {
                 key: key.clone(),
                 resource: resource_of(clause),
                 identity: self.runs.identity(id),
+                is_confidential: self.is_confidential(key),
                 task,
             }),
         };

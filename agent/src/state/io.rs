@@ -56,7 +56,7 @@ pub enum Action {
     Check(UnitId, Clause, Identity),
     /// The cluster's kinds have changed.
     Survey,
-    Rehearse(UnitId, Unit, Identity),
+    Rehearse(UnitId, Unit, Identity, Vec<wire::Release>),
     Store(Ledger),
     Run(Operation),
 }
@@ -67,6 +67,8 @@ pub struct Operation {
     pub resource: ResourceType,
     pub identity: Identity,
     pub task: Task,
+    /// A refusal must not be quoted.
+    pub is_confidential: bool,
 }
 
 #[derive(Debug)]

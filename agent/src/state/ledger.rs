@@ -2,7 +2,7 @@
 //!
 //! A new kind or unit is stored before anything of it is applied, so that all is pruned in the end.
 //! A removal is stored before it is acted on, so that nothing is revived. Content may lag, so that
-//! no edit waits for it, except in a rollout.
+//! no edit waits for it, except in a rollout and of a chart.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -298,7 +298,9 @@ impl Agent {
                 && (unit.remembered || has_run || fallback.is_some() || has_objects)
         });
         let record = run.map(|run| run.record(self.takers.setback_count()));
-        self.ledger.put_content(id, unit.map(|unit| unit.content.clone()), fallback.is_none());
+        // A release's next revision is made from its record together with its content.
+        let may_lag = fallback.is_none() && run.is_none_or(|run| run.releases().next().is_none());
+        self.ledger.put_content(id, unit.map(|unit| unit.content.clone()), may_lag);
         put(&mut self.ledger.next.runs, id, record);
         put(&mut self.ledger.next.fallbacks, id, fallback);
         put(&mut self.ledger.next.setbacks, id, self.takers.setback(id));

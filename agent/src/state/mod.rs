@@ -43,6 +43,7 @@ use std::{
 pub use io::{Action, Apply, Cause, Input, Operation, Outcome, Remove, Task};
 pub use kinds::{WatchId, resource_of};
 pub use ledger::Ledger;
+pub use releases::is_confidential;
 pub use reloads::ConfigId;
 pub use run::{Course, Departure, RunRecord};
 use spokesync_proto::{Commit, Digest, GroupKind, ObjectKey, ProtocolError, Receiver, UnitChange, wire};
@@ -253,6 +254,7 @@ impl Agent {
         if !matches!(outcome, Outcome::Failed(_)) {
             self.throttle.succeeded();
         }
+        let is_confidential = self.is_confidential(&key);
         let Some(tracked) = self.objects.get_mut(&key) else { return };
         tracked.may_have_been_created =
             tracked.live.is_none() && matches!(&outcome, Outcome::Failed(error) if error.code().is_none());
@@ -292,7 +294,7 @@ impl Agent {
             Outcome::Removed => tracked.removed(),
             Outcome::Failed(error) => {
                 let is_retry = tracked.failure.is_some();
-                tracked.failed(Problem::refused(&key.kind, &error), now);
+                tracked.failed(Problem::refused(&error, is_confidential), now);
                 if let (Some(pause), Some(failure)) = (error.retry_after(), &mut tracked.failure) {
                     failure.retry_at =
                         failure.retry_at.max(self.throttle.overloaded(&key.kind, is_retry, pause, now));

@@ -247,6 +247,7 @@ impl Agent {
             key: key.clone(),
             resource: resource_of(&offer.clause),
             identity: offer.identity.clone(),
+            is_confidential: self.is_confidential(key),
             task,
         };
         let live = tracked.live.as_ref();

@@ -35,7 +35,14 @@ impl Agent {
             Some(Digest::of_parts([content.digest().as_bytes(), attempt.as_bytes(), user.as_bytes()]));
         if !rehearsal.is_complete() && rehearsal.running.is_none() {
             (rehearsal.running, rehearsal.done) = (rehearsal.wanted, None);
-            self.actions.push(Action::Rehearse(id.clone(), content.clone(), identity(user)));
+            let releases =
+                terms.iter().flat_map(|terms| &terms.content).flat_map(|content| content.releases.clone());
+            self.actions.push(Action::Rehearse(
+                id.clone(),
+                content.clone(),
+                identity(user),
+                releases.collect(),
+            ));
             self.reports.drop_unit(id);
             self.reports.repeat_unit(id);
         }

@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use bytes::Bytes;
 use serde_json::Value;
 use spokesync_proto::{
-    Clause, UnitId,
+    Clause, ObjectKey, UnitId,
     wire::{self, ContentTerms, Release, ReleaseQuery, ReleaseState},
 };
 
@@ -41,6 +41,12 @@ pub fn succeed(earlier: Option<ContentTerms>, mut terms: ContentTerms) -> Conten
     terms
 }
 
+/// Whether it is a Secret, or holds what one of these has looked up or generated.
+pub fn is_confidential<'a>(key: &ObjectKey, releases: impl IntoIterator<Item = &'a Release>) -> bool {
+    key.kind.is_secret()
+        || releases.into_iter().flat_map(|release| &release.confidential).any(|own| *own == key.to_string())
+}
+
 fn has_random_parts(clause: &Clause) -> bool {
     clause.handling.as_ref().is_some_and(|handling| !handling.stable_digest.is_empty())
 }
@@ -60,11 +66,19 @@ impl Run {
         self.releases().find(|release| !release.is_dropped && release.wave == clause.wave())
     }
 
-    pub fn set_installed(&mut self, is_installed: bool) {
+    pub fn note_installed(&mut self) {
+        if self.departure.is_some() || !self.progress.digest_is_of(self.content_terms()) {
+            return;
+        }
+        let is_done =
+            Vec::from_iter(self.releases().map(|release| !release.is_dropped && self.is_past(release.wave)));
         let releases = self.terms.content.iter_mut().flat_map(|content| &mut content.releases);
-        releases
-            .filter(|release| !release.is_dropped)
-            .for_each(|release| release.is_installed = is_installed);
+        releases.zip(is_done).for_each(|(release, is_done)| release.is_installed |= is_done);
+    }
+
+    pub fn note_uninstalled(&mut self) {
+        let releases = self.terms.content.iter_mut().flat_map(|content| &mut content.releases);
+        releases.for_each(|release| release.is_installed = false);
     }
 
     pub fn forget_dropped_releases(&mut self) {
@@ -75,14 +89,34 @@ impl Run {
 }
 
 impl Agent {
-    /// `user` is whom the asking unit acts as. A record holds passwords, so a tenant sees only its own.
+    pub(super) fn is_confidential(&self, key: &ObjectKey) -> bool {
+        let offering = self.objects.get(key).into_iter().flat_map(|tracked| tracked.offers.keys());
+        let runs =
+            offering.filter_map(|id| self.runs.all.get(id)).chain(self.runs.leaving(key).map(|(_, run)| run));
+        is_confidential(key, runs.flat_map(Run::releases))
+    }
+
+    /// A tenant can name any namespace for its release. Only an object that it has written there shows that it is its to name.
+    fn has_written_to(&self, id: &UnitId, run: &Run, namespace: &str) -> bool {
+        let content = self.receiver.units().get(id).and_then(|unit| unit.content.as_ref());
+        content.into_iter().chain([&run.leftovers]).flat_map(|unit| unit.clauses()).any(|clause| {
+            *clause.key().namespace == *namespace
+                && self
+                    .live(clause.key())
+                    .is_some_and(|live| live.applied_as.as_deref() == Some(&run.terms.identity))
+        })
+    }
+
+    /// `user` is whom the asking unit acts as. A record holds passwords, so it is shown only to the one that has made it.
     pub(super) fn release_state(&self, query: &ReleaseQuery, user: &str) -> ReleaseState {
         let asker = UnitId::from(query.unit.as_str());
-        let visible = self
-            .runs
-            .all
-            .iter()
-            .filter(|(id, run)| **id == asker || user.is_empty() || run.terms.identity == user);
+        let is_its_own = |id: &UnitId, run: &Run| *id == asker || run.terms.identity == user;
+        let visible = self.runs.all.iter().filter(|(id, run)| {
+            is_its_own(id, run)
+                || user.is_empty()
+                    && run.releases().next().is_some()
+                    && self.has_written_to(id, run, &query.namespace)
+        });
         let named = visible.flat_map(|(id, run)| {
             let releases = run.releases().filter(|release| is_named(release, &query.namespace, &query.name));
             releases.map(move |release| (id, run, release))
@@ -93,7 +127,7 @@ impl Agent {
         });
         let found = candidates.max_by_key(|(id, run, release)| {
             let is_running = run.departure.is_none() && !release.is_dropped;
-            (release.chart == query.chart, is_running, **id == asker)
+            (is_its_own(id, run), release.chart == query.chart, is_running, **id == asker)
         });
         let lacks_its_release = |run: &&Run| {
             run.content_terms().is_some_and(|content| {
@@ -102,7 +136,11 @@ impl Agent {
         };
         match (self.runs.all.get(&asker).filter(lacks_its_release), found) {
             (Some(run), _) => self.describe(&asker, run, None),
-            (None, Some((id, run, release))) => self.describe(id, run, Some(release)),
+            (None, Some((id, run, release))) if is_its_own(id, run) => self.describe(id, run, Some(release)),
+            (None, Some((id, _, release))) => {
+                let release = Release { is_installed: release.is_installed, ..Release::default() };
+                ReleaseState { unit: id.to_string(), release: Some(release), objects: Vec::new() }
+            }
             (None, None) => ReleaseState::default(),
         }
     }

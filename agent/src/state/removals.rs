@@ -124,7 +124,13 @@ impl Agent {
         match self.removal_obstacle(key, &remove, &identity, now) {
             Some((blocker, problem)) => (Step::Wait(blocker), problem.or(refusal)),
             None => (
-                Step::Run(Operation { key: key.clone(), resource, identity, task: Task::Remove(remove) }),
+                Step::Run(Operation {
+                    key: key.clone(),
+                    resource,
+                    identity,
+                    task: Task::Remove(remove),
+                    is_confidential: key.kind.is_secret(),
+                }),
                 refusal,
             ),
         }
@@ -163,6 +169,10 @@ impl Agent {
     ) -> Option<Obstacle> {
         let tracked = &self.objects[key];
         if !self.has_picture || self.reservation(key).is_some() {
+            // A reservation lapses whenever its unit is rendered again, and a permit must not be there to use that.
+            if self.is_reserved_by_name(key) {
+                self.removals.cancel(key);
+            }
             return Some((Blocker::Hub, None));
         }
         // A tenant whose identity has changed may have lost the right to its own object, which then stays.

@@ -64,6 +64,11 @@ impl Agent {
         let mut last = last.peekable();
         is_reverted && (last.peek().is_none() || last.any(|other| other == id || other.is_sibling_of(id)))
     }
+
+    pub(super) fn is_reserved_by_name(&self, key: &ObjectKey) -> bool {
+        self.reservations.of(key).any(|id| !self.is_undone_by(id, key))
+    }
+
     /// Why an object that nothing offers may be wanted all the same.
     pub(super) fn reservation(&self, key: &ObjectKey) -> Option<Problem> {
         let (index, units) = (&self.reservations, self.receiver.units());

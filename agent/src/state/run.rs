@@ -302,6 +302,15 @@ impl Run {
         }
     }
 
+    /// Whether it has passed all steps of this wave, its hooks too.
+    pub fn is_past(&self, wave: u32) -> bool {
+        match self.step() {
+            Some(Step::Wave(own) | Step::Open(own)) => *own > wave,
+            Some(Step::Hook(clause)) => clause.wave() > wave,
+            _ => self.has_no_steps_left(),
+        }
+    }
+
     /// The step that removes the objects has begun.
     pub fn has_reached_clearing(&self) -> bool {
         self.steps
@@ -499,7 +508,7 @@ impl Run {
         }
         if self.step() == Some(&Step::Clear) && !self.is_orphaning() {
             self.has_been_ready = false;
-            self.set_installed(false);
+            self.note_uninstalled();
         }
         self.interrupted = None;
         (self.progress.passed, self.progress.began_with) = (self.progress.passed + 1, None);

@@ -162,12 +162,7 @@ impl Agent {
             None => {}
         }
         run.has_been_ready |= run.is_complete() && run.content_terms().is_some() && run.departure.is_none();
-        if run.departure.is_none()
-            && run.has_no_steps_left()
-            && run.progress.digest_is_of(run.content_terms())
-        {
-            run.set_installed(true);
-        }
+        run.note_installed();
         run.has_timed_out |= run.deadline().is_some_and(|deadline| deadline <= now);
         self.runs.timer = self.runs.timer.into_iter().chain(run.deadline()).min();
         // A stored copy may be older than the terms that were stored with it.
@@ -205,7 +200,7 @@ impl Agent {
                 self.has_picture
                     && run.remaining.iter().all(|(_, key)| {
                         self.is_gone(key)
-                            || self.removals.is_permitted(key)
+                            || self.removals.is_permitted(key) && !self.is_reserved_by_name(key)
                             || self.live(key).is_some_and(|live| live.deleting)
                     })
                     && self.reason_to_keep(id, run).is_none()

@@ -129,7 +129,7 @@ impl Situation<'_> {
         )
     }
 
-    /// With `looks_again`, a chart that has read from the cluster is rendered anew.
+    /// With `looks_again`, a chart is rendered anew.
     pub(super) fn claim(
         &self,
         part: &Part,
@@ -191,7 +191,6 @@ impl Situation<'_> {
             Some(Ok(Rendered { content: Content::OnTheCluster, rendition, .. })) => {
                 holding.as_ref().is_none_or(|holding| holding.rendition == *rendition)
             }
-            Some(Ok(rendered)) => !(looks_again && rendered.is_of_its_cluster),
             _ => !(looks_again && asks),
         };
         if let Some(kept) = earlier.filter(still_holds) {
@@ -202,7 +201,10 @@ impl Situation<'_> {
         let holding = Holding { has_been_ready, install_inputs, rendition, ..Holding::default() };
         let replaced = earlier.map(|(_, slot)| slot).unwrap_or_default();
         let slot = Digest::of_parts([inputs.as_bytes(), &holding.encode_to_vec(), replaced.as_bytes()]);
+        let unsent = renders.result(replaced).and_then(|result| result.as_ref().ok());
+        let unsent = unsent.map(|rendered| rendered.releases.clone()).unwrap_or_default();
         let request = || Request {
+            unsent,
             recipe: Arc::clone(recipe),
             cluster: context,
             kubernetes_version: facts.server_version.clone(),

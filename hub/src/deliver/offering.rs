@@ -12,9 +12,9 @@ use spokesync_render::render::{Question, Rendered};
 
 use super::{
     Line, Origin, Part, Site, Situation, Target,
-    drafting::{Draft, READING, WAITING_FOR_VALUES, Workbench, waiting},
+    drafting::{Draft, READING, Slot, WAITING_FOR_VALUES, Workbench, waiting},
     order::{self, Candidate, Decision},
-    site::hold,
+    site::{Timing, hold},
 };
 use crate::{
     fleet::{Link, UnitReport},
@@ -22,13 +22,17 @@ use crate::{
     status::outlook::{APPLYING, CERTIFICATE_EXPIRES, Outlook, REMOVAL_WAITS},
 };
 
+fn inputs_of(slot: Option<Slot>) -> Option<Digest> {
+    slot.map(|(inputs, _)| inputs)
+}
+
 impl Situation<'_> {
     pub(super) fn deliver(&self, site: &mut Site, bench: &mut Workbench) {
         let mut again = site.clone();
         self.offer(site, bench, &[]);
-        // A chart may look up what its dependency has brought.
         let was_early = |line: &&Line| {
-            !line.is_early && self.earlier_line(&line.id).is_some_and(|earlier| earlier.is_early)
+            line.timing == Timing::Repeated
+                && self.earlier_line(&line.id).is_some_and(|earlier| earlier.timing == Timing::Early)
         };
         let due = Vec::from_iter(site.lines.iter().filter(was_early).map(|line| line.id.clone()));
         if !due.is_empty() {
@@ -159,9 +163,23 @@ impl Situation<'_> {
             let times = expiry.into_iter().flat_map(|expiry| [expiry.due, expiry.end]);
             site.next_expiry =
                 times.filter(|time| *time > self.now.as_second()).chain(site.next_expiry).min();
-            let is_early =
-                awaits_a_dependency && draft.choice.as_ref().is_ok_and(|choice| choice.recipe.has_chart());
-            site.lines.push(Line { is_early, ..self.line(part, draft, outlook) });
+            // A gate is closed too while some render is under way, which says nothing of the cluster's turn.
+            let is_gated = passage.is_some_and(|passage| !passage.is_open()) && confirmation.is_none();
+            let is_undecided = passage.is_some() && site.target.digest().is_none();
+            let timing = match self
+                .earlier_line(&part.id)
+                .filter(|earlier| inputs_of(earlier.slot) == inputs_of(draft.slot))
+            {
+                _ if !draft.choice.as_ref().is_ok_and(|choice| choice.recipe.has_chart()) => Timing::Timely,
+                Some(Line { timing: Timing::Repeated, .. }) => Timing::Repeated,
+                _ if awaits_a_dependency || is_gated && !is_undecided => Timing::Early,
+                Some(Line { timing: Timing::Early, .. }) if is_undecided && draft.result.is_ok() => {
+                    Timing::Early
+                }
+                Some(Line { timing: Timing::Early, .. }) => Timing::Repeated,
+                _ => Timing::Timely,
+            };
+            site.lines.push(Line { timing, ..self.line(part, draft, outlook) });
         }
         match plan.spec.dry_run {
             true => site.directives.extend(self.present_units().into_iter().map(|id| (id, hold()))),

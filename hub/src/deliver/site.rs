@@ -77,10 +77,19 @@ pub struct Line {
     pub running_revision: Option<String>,
     /// Stands for the inputs of its render, and for that render.
     pub slot: Option<(Digest, Digest)>,
-    /// It waits for a dependency, and so has been rendered before what that brings was there to be looked up.
-    pub is_early: bool,
+    pub timing: Timing,
     /// Of its last render that ended well.
     pub questions: Vec<Arc<Question>>,
+}
+
+/// Whether what a chart's render has read from its cluster can still be relied on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Timing {
+    Timely,
+    /// It waits for a dependency or for its turn in a rollout, and is made again after that.
+    Early,
+    /// That is done only once for the same inputs, as a chart that came out differently each time would never arrive.
+    Repeated,
 }
 
 /// What a cluster's report says of where a unit comes from.
@@ -144,7 +153,7 @@ impl Line {
             objects: 0,
             running_revision: None,
             slot: None,
-            is_early: false,
+            timing: Timing::Timely,
             questions: Vec::new(),
         }
     }

@@ -73,6 +73,10 @@ fn admission_of<'a>(status: &'a RolloutStatus, cluster: &str) -> Option<&'a Admi
 }
 
 impl Passage<'_> {
+    pub fn is_open(self) -> bool {
+        self.gate == Gate::Open
+    }
+
     /// `confirmation` is the cluster's report on the unit, if that is about the content that it should have.
     pub fn staging(self, confirmation: Option<&UnitReport>) -> Staging {
         // After a rollback the stream no longer knows what the agent has, but such a report does.

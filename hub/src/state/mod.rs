@@ -48,7 +48,7 @@ use std::{
 };
 
 pub use crate::{
-    deliver::{FetchDone, RenderDone},
+    deliver::{FetchDone, RenderDone, RenderJob},
     fleet::{AgentFacts, Report},
     link::reports::{admit, agent_facts},
     resolve::{Kinds, WatchChange, WatchId},

@@ -121,6 +121,8 @@ pub struct Request {
     /// See `Terms::attempt`.
     pub attempt: String,
     pub regenerate_at: Option<jiff::Timestamp>,
+    /// Of an earlier render of these inputs, which had to wait for its turn.
+    pub unsent: Vec<wire::Release>,
 }
 
 impl Request {
@@ -260,6 +262,8 @@ async fn within_deadline<T>(what: &str, work: impl Future<Output = anyhow::Resul
 pub struct Renderer {
     limits: Limits,
     guesses_kinds: bool,
+    /// Otherwise it is looked for on `PATH`.
+    helm: Option<std::path::PathBuf>,
     charts: Memo<helm::Chart>,
     /// `None` for one that depends on its cluster.
     outputs: Memo<Option<Arc<helm::Pure>>>,
@@ -374,6 +378,10 @@ pub fn inspect(stage: &Stage, source: Option<&Snapshot>) -> anyhow::Result<()> {
 impl Renderer {
     pub fn new(limits: Limits) -> Self {
         Self { limits, ..Self::default() }
+    }
+
+    pub fn with_helm(path: std::path::PathBuf) -> Self {
+        Self { helm: Some(path), ..Self::default() }
     }
 
     /// For who does not know what a cluster serves: any kind that is not in the request counts as namespaced.

@@ -1,7 +1,10 @@
 //! Simulated agents: the agent's own link and receiver, each on an mTLS connection of its own. They
 //! keep their units in memory, and report them applied at once.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 use rcgen::CertificateParams;
@@ -9,8 +12,8 @@ use serde_json::json;
 use spokesync_agent::link::{Identity, Link, LinkEvent, StoredIdentity, TokenSource, Uplink};
 use spokesync_hub::join::{Authority, PublicKey};
 use spokesync_proto::{
-    Commit, Receiver,
-    wire::{self, AgentFrame, HubFrame, change::Change},
+    Commit, Receiver, UnitId,
+    wire::{self, AgentFrame, HubFrame, change::Change, read::Subject, reading},
 };
 use spokesync_runtime::{stored::Store, survey::platform};
 use tokio::{
@@ -33,6 +36,8 @@ pub struct Tally {
     /// Objects that have come over the link, in batches that are complete.
     pub objects: usize,
     pub statuses_sent: usize,
+    /// Statements that a unit is to run.
+    pub confirmations: usize,
 }
 
 /// Each agent gives `value` as its status, the first at `start` and the last after `period`.
@@ -96,6 +101,7 @@ impl Agents {
                 place: index as f64 / count as f64,
                 receiver: Receiver::default(),
                 uplink: None,
+                charts: BTreeMap::new(),
                 has_picture: false,
                 staged_objects: 0,
                 tally: tally.clone(),
@@ -131,6 +137,8 @@ struct Agent {
     place: f64,
     receiver: Receiver,
     uplink: Option<Uplink>,
+    /// The last terms of each unit that has a release.
+    charts: BTreeMap<UnitId, wire::ContentTerms>,
     has_picture: bool,
     staged_objects: usize,
     tally: watch::Sender<Tally>,
@@ -165,11 +173,20 @@ impl Agent {
             LinkEvent::Opened(uplink) => {
                 (self.uplink, self.has_picture) = (Some(uplink), false);
                 let (instance, unix_seconds) = (self.name.clone(), Timestamp::now().as_second());
-                let hello = Some(wire::Hello { instance, unix_seconds, ..self.receiver.hello() });
+                let hello = Some(wire::Hello {
+                    instance,
+                    unix_seconds,
+                    holdings: Some(wire::Holdings { units: self.holdings() }),
+                    ..self.receiver.hello()
+                });
                 self.send(AgentFrame { hello, ..Default::default() }).await;
             }
             LinkEvent::Frame(frame) => {
                 self.staged_objects += objects_in(&frame);
+                if !frame.reads.is_empty() {
+                    let readings = frame.reads.iter().map(|read| self.answer(read)).collect();
+                    self.send(AgentFrame { readings, ..Default::default() }).await;
+                }
                 if let Some(commit) = self.receiver.accept(frame).unwrap() {
                     self.report(commit).await;
                 }
@@ -180,11 +197,18 @@ impl Agent {
 
     async fn report(&mut self, commit: Commit) {
         let is_first = !std::mem::replace(&mut self.has_picture, true);
+        let units = self.receiver.units();
+        let set = Vec::from_iter(
+            commit.iter().filter_map(|change| units.get_key_value(&change.id)).filter(|(_, unit)| !unit.held),
+        );
+        let contents =
+            set.iter().filter_map(|(id, unit)| Some(((*id).clone(), unit.terms.as_ref()?.content.clone()?)));
+        self.charts.extend(contents.filter(|(_, content)| !content.releases.is_empty()));
         self.tally.send_modify(|tally| {
+            tally.confirmations += set.len();
             tally.pictures += usize::from(is_first);
             tally.objects += std::mem::take(&mut self.staged_objects);
         });
-        let units = self.receiver.units();
         let applied = commit.iter().filter_map(|change| {
             let digest = units.get(&change.id)?.content.as_ref()?.digest().to_wire();
             Some(wire::UnitReport { unit: change.id.to_string(), digest, ..Default::default() })
@@ -197,15 +221,56 @@ impl Agent {
             platform: platform(),
             image: "example.com/spokesync:1".into(),
             managed_by: "helm".into(),
-            apis: vec![wire::Api {
+            apis: Vec::from(["ConfigMap", "Secret"].map(|kind| wire::Api {
                 group: String::new(),
                 version: "v1".into(),
-                kind: "ConfigMap".into(),
-                resource: "configmaps".into(),
+                kind: kind.into(),
+                resource: kind.to_lowercase() + "s",
                 namespaced: true,
-            }],
+            })),
         });
-        self.send(AgentFrame { units: applied.collect(), facts, ..Default::default() }).await;
+        let changed_holdings = self.holdings();
+        self.send(AgentFrame { units: applied.collect(), facts, changed_holdings, ..Default::default() })
+            .await;
+    }
+
+    fn holdings(&self) -> Vec<wire::Holding> {
+        let holding = |(id, content): (&UnitId, &wire::ContentTerms)| wire::Holding {
+            unit: id.to_string(),
+            has_been_ready: true,
+            rendition: content.rendition.clone(),
+            ..Default::default()
+        };
+        self.charts.iter().map(holding).collect()
+    }
+
+    /// Its cluster has what it was sent, and nothing else.
+    fn answer(&self, read: &wire::Read) -> wire::Reading {
+        let result = match read.subject.as_ref().unwrap() {
+            Subject::Release(query) => {
+                let own = self.charts.get(&query.unit.as_str().into()).map(|content| wire::ReleaseState {
+                    unit: query.unit.clone(),
+                    release: Some(wire::Release { is_installed: true, ..content.releases[0].clone() }),
+                    objects: Vec::new(),
+                });
+                reading::Result::Release(own.unwrap_or_default())
+            }
+            Subject::Objects(query) => {
+                let mut clauses = self
+                    .receiver
+                    .units()
+                    .values()
+                    .flat_map(|unit| &unit.content)
+                    .flat_map(|unit| unit.clauses());
+                let kind = &query.api.as_ref().unwrap().kind;
+                let found = clauses
+                    .find(|clause| *clause.key().name == query.name && clause.key().kind.kind() == kind);
+                reading::Result::Objects(
+                    [&b"["[..], found.map_or(&[][..], |clause| clause.manifest.json()), b"]"].concat().into(),
+                )
+            }
+        };
+        wire::Reading { id: read.id, result: Some(result) }
     }
 
     async fn report_status(&self, pulse: u32) {

@@ -3,6 +3,7 @@
 
 mod agents;
 mod broadcast;
+mod charts;
 mod delivery;
 mod facades;
 mod objects;
@@ -25,7 +26,7 @@ use spokesync_runtime::daemon::raise_file_limit;
 #[derive(clap::Parser)]
 #[command(name = "bench", args_conflicts_with_subcommands = true)]
 pub struct Options {
-    #[arg(default_values = ["delivery", "secrets", "scale", "policies", "rendering", "rollout", "facades"])]
+    #[arg(default_values = ["delivery", "secrets", "scale", "policies", "rendering", "charts", "rollout", "facades"])]
     parts: Vec<Part>,
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -49,8 +50,10 @@ enum Part {
     Scale,
     /// 1,000 policies on 1,000 simulated clusters
     Policies,
-    /// 1,000 Deliveries to one real cluster, and one chart to 1,000 simulated ones
+    /// 1,000 Deliveries to one real cluster
     Rendering,
+    /// A plain chart to 1,000 simulated clusters, and one with secrets to 200
+    Charts,
     /// A staged rollout over 5,000 simulated clusters
     Rollout,
     /// 1,000 instances of a Facade to one real cluster
@@ -85,6 +88,7 @@ pub fn run(options: Options) -> Result<(), String> {
             Part::Policies => vec![scale::measure_policies(options.rounds)],
             Part::Rollout => vec![rollout::measure(options.rounds)],
             Part::Facades => vec![facades::measure(options.rounds)],
+            Part::Charts => vec![charts::measure(options.rounds)],
             Part::Rendering => vec![rendering::measure(options.rounds)],
         };
         sections.iter().for_each(|section| println!("{section}"));

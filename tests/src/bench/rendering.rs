@@ -1,28 +1,26 @@
-//! Deliveries from one git repository: many to one real cluster, and one to many simulated ones.
+//! Deliveries from one git repository, to one real cluster.
 
-use std::{thread, time::Instant};
+use std::{process::Command, thread, time::Instant};
 
 use serde_json::{Value, json};
 
 use super::{
-    Agents, in_turns,
+    in_turns,
     objects::{config_map, create, namespace, resource, stamped},
     observe::{Watcher, milliseconds, peak_mebibytes, wait_for_quiet},
     report::{Section, Target},
 };
-use crate::{Api, Daemon, Fleet, Lab, Repository, Web, isolated, kubernetes_path, run};
+use crate::{Api, Fleet, Lab, Repository, Web, isolated, kubernetes_path, run};
 
 const DELIVERIES: usize = 1000;
 const OBJECTS_EACH: usize = 4;
-const CLUSTERS: usize = 1000;
-const NAMESPACE: &str = "spokesync-system";
+pub const NAMESPACE: &str = "spokesync-system";
 
 pub fn measure(rounds: u32) -> Section {
     let mut section = Section::new("Deliveries from one git repository");
     for round in 0..rounds {
         eprintln!("rendering: round {} of {rounds}", round + 1);
         measure_many_deliveries(round, &mut section);
-        measure_many_clusters(&mut section);
     }
     section
 }
@@ -31,13 +29,13 @@ fn own(kind: &str, name: &str, spec: Value) -> Value {
     json!({"apiVersion": "spokesync.io/v1alpha1", "kind": kind, "metadata": {"namespace": NAMESPACE, "name": name}, "spec": spec})
 }
 
-fn delivery(name: &str, mut stage: Value) -> Value {
+pub fn delivery(name: &str, mut stage: Value) -> Value {
     stage["sourceRef"] = json!({"name": "git"});
     own("Delivery", name, json!({"clusterSelectors": [{}], "components": [{"name": "c", "stages": [stage]}]}))
 }
 
 /// Returns when the hub has fetched them.
-fn publish(lab: &Lab, files: &[(String, String)]) -> (Repository, Web) {
+pub fn publish(lab: &Lab, files: &[(String, String)]) -> (Repository, Web) {
     let folder = lab.folder().join("git");
     let (repository, web) = (Repository::create(folder.join("repo")), Web::start(&folder, None, None));
     repository.commit(&Vec::from_iter(files.iter().map(|(path, text)| (path.as_str(), text.as_str()))));
@@ -45,10 +43,6 @@ fn publish(lab: &Lab, files: &[(String, String)]) -> (Repository, Web) {
     create(&lab.hub, [own("Source", "git", spec)]);
     lab.hub.expect(&format!("sources/{NAMESPACE}/git"), "status: {artifact: {}}");
     (repository, web)
-}
-
-fn runs(hub: &Daemon, program: &str) -> f64 {
-    hub.metric(&format!("spokesync_hub_program_runs_total{{program=\"{program}\"}}"))
 }
 
 fn time_until_all_are_on(cluster: &Api, name: &str, start: impl FnOnce()) -> f64 {
@@ -59,21 +53,25 @@ fn time_until_all_are_on(cluster: &Api, name: &str, start: impl FnOnce()) -> f64
 }
 
 /// As many at a time as there are cores.
-fn time_builds(repository: &Repository) -> f64 {
+pub fn time_runs(count: usize, command: impl Fn(usize) -> Command + Sync) -> f64 {
     let (lanes, started) = (thread::available_parallelism().unwrap().get(), Instant::now());
-    let build = |index| {
-        run(isolated(&kubernetes_path("kustomize"))
-            .arg("build")
-            .arg(repository.folder.join(format!("d{index}"))))
-    };
     thread::scope(|scope| {
         for lane in 0..lanes {
+            let command = &command;
             scope.spawn(move || {
-                (lane..DELIVERIES).step_by(lanes).for_each(|index| drop(build(index).unwrap()))
+                (lane..count).step_by(lanes).for_each(|index| drop(run(&mut command(index)).unwrap()))
             });
         }
     });
     milliseconds(started, Instant::now())
+}
+
+fn time_builds(repository: &Repository) -> f64 {
+    time_runs(DELIVERIES, |index| {
+        let mut command = isolated(&kubernetes_path("kustomize"));
+        command.arg("build").arg(repository.folder.join(format!("d{index}")));
+        command
+    })
 }
 
 fn measure_many_deliveries(round: u32, section: &mut Section) {
@@ -113,24 +111,4 @@ fn measure_many_deliveries(round: u32, section: &mut Section) {
     section.add("The floor for their 4,000 objects", "ms", Target::None, floor);
     section.add("Their 1,000 builds, by kustomize alone", "ms", Target::None, builds);
     section.add("Hub's peak memory", "MiB", Target::AtMost(150.0), peak_mebibytes(&hub));
-}
-
-fn measure_many_clusters(section: &mut Section) {
-    let lab = Lab::start(&[]);
-    let fleet = Fleet::new(&lab, NAMESPACE);
-    let hub = fleet.start_hub(&[]);
-    let agents = Agents::start(&fleet, CLUSTERS);
-    let _git = publish(
-        &lab,
-        &[
-            ("Chart.yaml".into(), "{apiVersion: v2, name: c, version: 1.0.0}".into()),
-            ("templates/a.yaml".into(), config_map("ours", 0, "").to_string()),
-        ],
-    );
-    let started = Instant::now();
-    create(&lab.hub, [delivery("chart", json!({"helm": {"chart": "."}}))]);
-    let arrived = agents.until(|tally| tally.objects >= CLUSTERS);
-    section.add("One chart, to 1,000 simulated clusters", "ms", Target::None, milliseconds(started, arrived));
-    // One asks for its version, and a render takes two.
-    section.add("Runs of helm for that", "", Target::AtMost(3.0), runs(&hub, "helm"));
 }

@@ -110,7 +110,9 @@ fn an_agent_of_a_release_is_told_what_its_own_hub_told_it_and_is_understood() {
         frames[1..].iter().for_each(|frame| block_on(stream.up.send(frame.clone())).unwrap())
     };
     say_all(&stream);
-    while stream.receiver.units().values().any(|unit| unit.held) {
+    // That agent cannot keep the password that the chart generates.
+    let chart = UnitId::component(&format!("{NAMESPACE}/chart"), "db");
+    while stream.receiver.units().iter().any(|(id, unit)| unit.held && *id != chart) {
         let frame = stream.next_frame().unwrap();
         stream.receiver.accept(frame).unwrap();
     }
@@ -118,7 +120,13 @@ fn an_agent_of_a_release_is_told_what_its_own_hub_told_it_and_is_understood() {
     assert_eq!(hub.metric("spokesync_hub_objects_sent_total"), 0.0);
     // An agent repeats its report of each unit that the hub has spoken of.
     say_all(&stream);
-    wait_for_all(&fleet);
+    lab.hub.expect(
+        &format!("deliveries/{NAMESPACE}/chart"),
+        "status: {clusters: [{message: '~agent is too old'}]}",
+    );
+    for owner in SETTLED.into_iter().filter(|owner| *owner != "delivery/chart") {
+        fleet.cli(&format!("wait {owner} --timeout 60s")).unwrap();
+    }
 }
 
 #[test]

@@ -43,7 +43,7 @@ pub struct Chart {
 /// What some text may do as a template.
 #[derive(Clone, Copy, Default)]
 pub struct Habits {
-    pub generates: bool,
+    pub needs_rewriting: bool,
     pub reads_the_revision: bool,
 }
 
@@ -54,7 +54,7 @@ impl Habits {
                 .expect("it is constant")
         });
         if text.contains("{{") {
-            self.generates = self.generates || rewrite::generates(text);
+            self.needs_rewriting = self.needs_rewriting || rewrite::may_need_rewriting(text);
             self.reads_the_revision = self.reads_the_revision || REVISION.is_match(text);
         }
     }
@@ -108,7 +108,7 @@ impl Chart {
                 tree.add(path, File::open(self.files.on_disk(path))?, false)?;
                 continue;
             }
-            let text = rewrite::rewrite(&yaml::text(path, &self.files.read(path)?)?);
+            let text = rewrite::rewrite(&String::from_utf8_lossy(&self.files.read(path)?));
             tree.add(path, text.as_bytes(), false)?;
             if !is_partial(path) {
                 tree.add(

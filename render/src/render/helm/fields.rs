@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 /// How much of the text before a value tells it from others in the same field.
-const CONTEXT_CHARS: usize = 32;
+const CONTEXT_CHARS: usize = 128;
+const SHORTEST_VALUE: usize = 4;
 const MAX_BASE64_LAYERS: usize = 3;
 
 pub struct Field {
@@ -81,6 +82,7 @@ pub fn landings(values: &[Vec<String>], objects: &BTreeMap<String, Fields>) -> V
             texts.iter().enumerate().map(|(part, text)| (value, part, text.trim().to_ascii_lowercase())),
         );
     }
+    needles.retain(|(.., text)| text.len() >= SHORTEST_VALUE);
     let mut all = vec![Vec::new(); values.len()];
     let Ok(searcher) = aho_corasick::AhoCorasick::builder()
         .ascii_case_insensitive(true)
@@ -114,7 +116,7 @@ pub fn landings(values: &[Vec<String>], objects: &BTreeMap<String, Fields>) -> V
 fn stands_out(text: &str, range: std::ops::Range<usize>) -> bool {
     let is_of_a_word = |c: Option<char>| c.is_some_and(char::is_alphanumeric);
     range.len() >= 8
-        || range.len() >= 4
+        || range.len() >= SHORTEST_VALUE
             && !is_of_a_word(text[..range.start].chars().next_back())
             && !is_of_a_word(text[range.end..].chars().next())
 }

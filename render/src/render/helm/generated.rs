@@ -134,6 +134,18 @@ impl Pool {
         Self { values, by_call }
     }
 
+    /// Those that an earlier render has made for this revision are used in place of new ones.
+    pub fn offer(&mut self, values: Vec<Generated>) {
+        for value in values.into_iter().filter(|value| !value.is_dormant) {
+            if let Some(id) =
+                value.call.clone().filter(|_| self.values.iter().all(|own| own.value != value.value))
+            {
+                self.values.push(Generated { state: State::Fresh, ..value });
+                self.assign(&id, Some(self.values.len() - 1));
+            }
+        }
+    }
+
     pub fn find(&self, id: &CallId, function: &str, arguments: &[Value]) -> Option<usize> {
         let index = *self.by_call.get(id)?;
         let value = &self.values[index];
@@ -176,10 +188,9 @@ impl Pool {
             chosen: vec![None; evidence.calls.len()],
             taken: BTreeSet::new(),
         };
-        let mut verdict = Verdict::default();
-        matching.by_place();
+        let mut verdict = Verdict { guesses: matching.by_place(), ..Verdict::default() };
         let doubtful = matching.by_site();
-        verdict.guesses = matching.by_elimination();
+        verdict.guesses.extend(matching.by_elimination());
         let chosen = matching.chosen;
         for index in doubtful {
             self.values[index].state = State::Retired;
@@ -248,6 +259,12 @@ impl Pool {
     }
 }
 
+/// How many letters and digits at the end of the texts before the two are equal.
+fn likeness(one: &Place, other: &Place) -> usize {
+    let equal = one.before.chars().rev().zip(other.before.chars().rev()).take_while(|(a, b)| a == b);
+    equal.filter(|(c, _)| c.is_alphanumeric()).count()
+}
+
 struct Matching<'a> {
     pool: &'a Pool,
     evidence: &'a Evidence<'a>,
@@ -257,10 +274,13 @@ struct Matching<'a> {
 }
 
 impl Matching<'_> {
-    fn choose(&mut self, call: usize, value: usize) {
-        if self.chosen[call].is_none() && self.taken.insert(value) {
+    /// Returns whether both were still free.
+    fn choose(&mut self, call: usize, value: usize) -> bool {
+        let is_free = self.chosen[call].is_none() && self.taken.insert(value);
+        if is_free {
             self.chosen[call] = Some(value);
         }
+        is_free
     }
 
     fn free_values(&self) -> impl Iterator<Item = (usize, &Generated)> {
@@ -279,7 +299,15 @@ impl Matching<'_> {
         value.fits(call) || are_texts && self.evidence.is_another_chart
     }
 
-    fn by_place(&mut self) {
+    /// Returns the fields in which that was a guess.
+    fn by_place(&mut self) -> Vec<String> {
+        let ids = self
+            .evidence
+            .calls
+            .iter()
+            .map(|call| &call.id)
+            .chain(self.pool.values.iter().flat_map(|value| &value.call));
+        let looped = BTreeSet::from_iter(ids.filter(|id| id.nth > 0).map(|id| &id.site));
         let mut by_field = HashMap::<_, Vec<_>>::new();
         for (index, value) in self.free_values() {
             for place in &value.places {
@@ -292,11 +320,19 @@ impl Matching<'_> {
                 for (candidate, value, old) in by_field.get(&(&new.object, &new.path)).into_iter().flatten() {
                     let has_its_site = value.call.as_ref().is_some_and(|id| id.site == call.id.site);
                     let is_the_same = old.before == new.before;
-                    let likeness =
-                        old.before.chars().rev().zip(new.before.chars().rev()).take_while(|(a, b)| a == b);
-                    let likeness = likeness.filter(|(c, _)| c.is_alphanumeric()).count();
+                    let likeness = likeness(old, new);
                     let is_alone = by_field[&(&new.object, &new.path)].len() == 1;
-                    if self.suits(value, call) && (is_the_same || has_its_site || is_alone || likeness >= 3) {
+                    // In a loop, all have one site, and the start of the line is what names each.
+                    let has_its_line = old.before.rsplit('\n').next() == new.before.rsplit('\n').next();
+                    let is_one_of_many = looped.contains(&call.id.site);
+                    let letters =
+                        |place: &Place| place.before.chars().filter(|c| c.is_alphanumeric()).count();
+                    let is_sure =
+                        has_its_line && (!is_one_of_many || likeness == letters(old).min(letters(new)));
+                    let may_be_it = is_sure
+                        || !value.is_dormant
+                            && (has_its_line || !is_one_of_many && (is_alone || has_its_site));
+                    if self.suits(value, call) && may_be_it {
                         let rank = (
                             is_the_same,
                             likeness,
@@ -304,13 +340,27 @@ impl Matching<'_> {
                             *candidate == call.value,
                             has_its_site,
                         );
-                        pairs.push((std::cmp::Reverse(rank), index, *candidate));
+                        pairs.push((
+                            std::cmp::Reverse(rank),
+                            index,
+                            *candidate,
+                            (!is_sure && has_its_site).then_some(new),
+                        ));
                     }
                 }
             }
         }
         pairs.sort();
-        pairs.into_iter().for_each(|(_, call, value)| self.choose(call, value));
+        let mut guesses = BTreeSet::new();
+        for (_, call, value, guess) in pairs {
+            if self.choose(call, value) {
+                guesses.extend(guess.map(|place| title(&place.object, &place.path)));
+            }
+        }
+        let warn = |field| {
+            format!("GeneratedValue: {field} has kept its value, although the text before that has changed")
+        };
+        guesses.into_iter().map(warn).collect()
     }
 
     /// Where nothing has landed, the site is all that there is to go by. Returns the values for which it is not enough.
@@ -348,7 +398,9 @@ impl Matching<'_> {
                 _ => {}
             }
         }
-        pairs.into_iter().for_each(|(call, value)| self.choose(call, value));
+        for (call, value) in pairs {
+            self.choose(call, value);
+        }
         self.taken.extend(&doubtful);
         doubtful
     }

@@ -52,7 +52,7 @@
 {{- /* A text from values or files is rewritten only here, where it is known to be a template. */ -}}
 {{- define "spokesync.tpl" -}}
   {{- $text := first . -}}
-  {{- if and (kindIs "string" $text) (contains "{{" $text) (regexMatch `\b(tpl|FUNCTIONS)\b` $text) -}}
+  {{- if and (kindIs "string" $text) (contains "{{" $text) (regexMatch `\b(tpl|keys|FUNCTIONS)\b` $text) -}}
     {{- $text = (include "spokesync.ask" (dict "rewrite" $text) | fromJson).value -}}
   {{- end -}}
   {{- tpl $text (last .) -}}

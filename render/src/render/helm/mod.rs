@@ -23,7 +23,7 @@ mod takeover;
 mod unit;
 mod view;
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Context, anyhow};
 pub use chart::Chart;
@@ -46,6 +46,7 @@ use crate::{
 pub struct Prepared {
     chart: Arc<Chart>,
     helm: Helm,
+    program: Option<PathBuf>,
     values: String,
     namespace: String,
     name: String,
@@ -144,6 +145,16 @@ impl Work<'_> {
         let chart_id =
             if namesakes == 0 { chart.name.clone() } else { format!("{}/{namesakes}", chart.name) };
         self.releases.push((name.clone(), chart.name.clone()));
-        Ok(Prepared { chart, helm: helm.clone(), values, namespace, name, chart_id, habits, inputs })
+        Ok(Prepared {
+            chart,
+            helm: helm.clone(),
+            program: renderer.helm.clone(),
+            values,
+            namespace,
+            name,
+            chart_id,
+            habits,
+            inputs,
+        })
     }
 }

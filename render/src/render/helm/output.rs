@@ -12,7 +12,7 @@ use spokesync_proto::{
 
 use super::{
     certificate::{Certificate, pem_blocks},
-    fields::{Fields, fields, title},
+    fields::{Fields, fields, landings, title},
     pins::Pin,
     session::file_name,
     view::{Address, View},
@@ -146,6 +146,22 @@ impl Output {
             .iter()
             .map(own)
             .fold(Digest::default(), |sum, own| sum.combine(own, u128::wrapping_add))
+    }
+
+    /// See `Record::fleeting`.
+    pub fn fleeting(&self) -> BTreeSet<String> {
+        let expires = |(.., object): &(_, _, &Value)| {
+            is_hook(object) && object["spec"]["ttlSecondsAfterFinished"].is_number()
+        };
+        self.objects().filter(expires).map(|(key, ..)| key.clone()).collect()
+    }
+
+    /// See `Release::confidential`.
+    pub fn holders(&self, texts: &[Vec<String>]) -> Vec<String> {
+        let others = self.objects().filter(|(_, address, _)| !address.key().kind.is_secret());
+        let others = others.map(|(key, _, object)| (key.clone(), fields(object))).collect();
+        let holders = landings(texts, &others).into_iter().flatten().map(|landing| landing.place.object);
+        BTreeSet::from_iter(holders).into_iter().collect()
     }
 
     /// A few objects that an uninstall would have deleted. If they are there, so is the release.

@@ -38,7 +38,11 @@ impl Invocation<'_> {
         let (mut server, folder) =
             (Server::bind(self.kubernetes_version, self.apis.to_vec()).await?, scratch()?);
         let outlets = chart.outlets.path().to_string_lossy();
-        let mut program = Program::new("helm", folder.path())?.reading(format!("---\n{values}"));
+        let mut program = match &self.stage.program {
+            Some(path) => Program::at(path, "helm", folder.path()),
+            None => Program::new("helm", folder.path())?,
+        }
+        .reading(format!("---\n{values}"));
         // Each value is joined to its flag, so none can be taken for an option.
         program
             .command

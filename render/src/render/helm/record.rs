@@ -40,6 +40,9 @@ pub struct Record {
     /// The objects of earlier revisions that stay until it is uninstalled.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub retained: Vec<Address>,
+    /// Its hooks that under Helm would go by their time to live, and so are not retained.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub fleeting: BTreeSet<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub guesses: Vec<String>,
     /// By the digest of their JSON. They last until the next revision.
@@ -98,7 +101,7 @@ pub enum Origin {
     Unrecorded {
         is_upgrade: bool,
     },
-    /// Its objects are there, with no record.
+    /// Its objects are there, with no record that can be used.
     Abandoned,
     Helm(Estate),
 }
@@ -116,6 +119,13 @@ impl Past {
                 let (origin, is_installed) = unrecorded();
                 Self { origin, is_installed, ..Self::default() }
             }
+            Some(release) if release.record.is_empty() => Self {
+                record: Record { revision: 1, ..Record::default() },
+                origin: Origin::Abandoned,
+                is_installed: release.is_installed,
+                predecessor: state.unit,
+                ..Self::default()
+            },
             Some(release) => {
                 let is_own = state.unit == unit && !release.is_dropped;
                 Self {

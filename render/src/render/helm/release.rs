@@ -15,8 +15,8 @@ use tokio::task::block_in_place;
 use super::{
     certificate::{Certificate, pem_blocks},
     fields::{decoded, title},
-    generated::Pool,
-    output::is_hook,
+    generated::{Generated, Pool, State},
+    output::{is_config, is_hook},
     pins::is_pod_annotation,
     program::parse,
     record::{Origin, Past, Record},
@@ -31,12 +31,15 @@ use crate::{
     yaml::Object,
 };
 
+const MAX_RETAINED: usize = 1000;
+
 /// The output of a chart that has looked nothing up and generated nothing. All clusters that are alike share it.
 pub struct Pure {
     text: String,
     digest: Digest,
     witnesses: Vec<Address>,
     hooks: BTreeSet<String>,
+    fleeting: BTreeSet<String>,
 }
 
 pub enum Objects {
@@ -60,6 +63,7 @@ pub struct Revision {
     pub is_upgrade: bool,
     pub record: Record,
     pub expiry: Option<Expiry>,
+    pub confidential: Vec<String>,
     witnesses: Vec<Address>,
 }
 
@@ -212,7 +216,9 @@ impl Releaser<'_> {
             {
                 (turn, Renewal::DueCertificates)
             }
-            Origin::Own { was_upgrade } if record.inputs == stage.inputs => {
+            Origin::Own { was_upgrade }
+                if record.inputs == stage.inputs && (past.is_installed || !was_upgrade) =>
+            {
                 // Something else has changed, such as another stage or the cluster's kinds. That is no upgrade, unless
                 // the chart comes out differently for it.
                 let absent = if is_reconciled { BTreeSet::new() } else { record.absent.clone() };
@@ -263,20 +269,30 @@ impl Releaser<'_> {
                 .map(|(key, ..)| key.clone())
                 .collect();
             let (bytes, digest) = (text.len(), block_in_place(|| output.digest()));
-            Ok((Some(Arc::new(Pure { text, digest, witnesses: output.witnesses(), hooks })), bytes))
+            Ok((
+                Some(Arc::new(Pure {
+                    text,
+                    digest,
+                    witnesses: output.witnesses(),
+                    hooks,
+                    fleeting: output.fleeting(),
+                })),
+                bytes,
+            ))
         };
         let pure = Option::clone(&*self.renderer.outputs.get(key, make).await?);
         Ok((pure, own))
     }
 
     fn of_pure(&self, pure: Arc<Pure>, turn: Turn, record: Record) -> Revision {
-        let record = Record { output: pure.digest, ..record };
+        let record = Record { output: pure.digest, fleeting: pure.fleeting.clone(), ..record };
         Revision {
             witnesses: pure.witnesses.clone(),
             objects: Objects::Shared(pure),
             is_upgrade: turn.is_upgrade,
             record,
             expiry: None,
+            confidential: Vec::new(),
         }
     }
 
@@ -298,6 +314,11 @@ impl Releaser<'_> {
         if absent.is_none() {
             self.runner.pool.retire(|value| value.is_of_one_revision);
         }
+        let unsent =
+            request.unsent.iter().filter(|own| own.name == stage.name && own.chart == stage.chart_id);
+        let mut unsent = unsent.filter_map(|own| serde_json::from_slice::<Record>(&own.record).ok());
+        self.runner.pool.offer(unsent.next().map(|record| record.values).unwrap_or_default());
+        let stays = |hook: &&Address| !past.record.fleeting.contains(&hook.key().to_string());
         let record = Record {
             revision: turn.revision,
             chart: stage.chart.files.digest,
@@ -305,7 +326,7 @@ impl Releaser<'_> {
             attempt: request.attempt.clone(),
             regenerated_at: request.regenerate_at.max(past.record.regenerated_at),
             pins: if renewal == Renewal::Everything { Vec::new() } else { past.record.pins.clone() },
-            retained: past.hooks.clone(),
+            retained: past.hooks.iter().filter(stays).take(MAX_RETAINED).cloned().collect(),
             migrated: if turn.revision == 1 { past.record.migrated.clone() } else { Default::default() },
             ..Record::default()
         };
@@ -345,18 +366,29 @@ impl Releaser<'_> {
                 .extend(self.runner.pin_what_runs(&mut settled, turn, &self.lens, past.is_adopted()).await?);
         }
         let Settled { mut output, trace, guesses, .. } = settled;
+        let (mut dropped, mut secrets) = (Vec::new(), Vec::new());
         for (key, (address, has_found)) in trace.lookups {
+            for object in self.runner.view.all(&address).iter().filter(|_| is_config(&key)) {
+                let data =
+                    object["data"].as_object().into_iter().flatten().filter_map(|(_, text)| text.as_str());
+                secrets
+                    .extend(data.map(|text| Vec::from_iter(decoded(text).into_iter().chain([text.into()]))));
+            }
             if !has_found {
                 record.absent.insert(key.to_string());
             } else if past.objects.contains(&key) && !output.addresses.contains_key(&key.to_string()) {
-                // The chart makes it only if it is missing, and does not mean that it should go once it is there.
-                record.retained.push(address);
                 output
                     .staged
                     .objects
                     .extend(renewed.iter().find(|(own, _)| *own == key).map(|(_, object)| object.clone()));
+                dropped.extend(Some(address).filter(|address| !record.retained.contains(address)));
             }
         }
+        record.retained.extend(self.runner.made_only_if_missing(dropped, turn, &self.lens).await);
+        let generated = trace.calls.iter().map(|call| &self.runner.pool.values[call.value]);
+        secrets.extend(generated.filter(|value| !value.is_of_one_revision).map(Generated::texts));
+        let confidential = block_in_place(|| output.holders(&secrets));
+        record.fleeting = output.fleeting();
         let expiry = output.expiry(&self.runner.stage.values);
         record.certificate_due = expiry.as_ref().map(|expiry| expiry.due);
         record.output = block_in_place(|| output.digest());
@@ -369,6 +401,7 @@ impl Releaser<'_> {
             record,
             expiry,
             witnesses,
+            confidential,
         })
     }
 
@@ -382,9 +415,10 @@ impl Releaser<'_> {
         let now = Timestamp::now().as_second();
         let is_due =
             |text: &str| Certificate::parse(text).is_some_and(|certificate| certificate.due() <= now);
-        self.runner
-            .pool
-            .retire(|value| renewal == Renewal::Everything || value.texts().iter().any(|text| is_due(text)));
+        self.runner.pool.retire(|value| {
+            value.state == State::Kept
+                && (renewal == Renewal::Everything || value.texts().iter().any(|text| is_due(text)))
+        });
         self.runner.renews_until = Some(now);
         let own_secrets = self.lens.own.iter().filter(|key| key.kind.is_secret());
         let lens = Lens { hidden: own_secrets.map(ToString::to_string).collect(), ..self.lens.clone() };

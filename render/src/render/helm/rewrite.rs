@@ -1,6 +1,9 @@
 //! Rewrites each call of a function that generates something, so that it goes through `kept.tpl`. Lines keep
 //! their numbers.
 
+use std::sync::LazyLock;
+
+use regex::Regex;
 use spokesync_proto::Digest;
 
 /// What a function makes.
@@ -48,8 +51,14 @@ pub fn library() -> String {
     include_str!("kept.tpl").replace("FUNCTIONS", &FUNCTIONS.map(|(name, ..)| name).join("|"))
 }
 
-pub fn generates(text: &str) -> bool {
-    FUNCTIONS.iter().any(|(name, ..)| text.contains(name)) && Rewriter::run(text).calls > 0
+/// It may be wrong about a text that calls nothing, which costs only time. A call can hide in a quoted text for `tpl`,
+/// or come with what is looked up.
+pub fn may_need_rewriting(text: &str) -> bool {
+    static NAME: LazyLock<Regex> = LazyLock::new(|| {
+        let names = FUNCTIONS.map(|(name, ..)| name).join("|");
+        Regex::new(&format!(r"(?-u)\b({names}|lookup|keys)\b")).expect("it is constant")
+    });
+    text.contains("{{") && NAME.is_match(text)
 }
 
 pub fn rewrite(text: &str) -> String {
@@ -60,14 +69,13 @@ struct Rewriter<'a> {
     text: &'a str,
     at: usize,
     output: String,
-    calls: usize,
     /// Where the line of the last call ends, what stands for that line, and how many calls it has had.
     line: (usize, Digest, usize),
 }
 
 impl<'a> Rewriter<'a> {
     fn run(text: &'a str) -> Self {
-        let mut own = Self { text, at: 0, output: String::new(), calls: 0, line: Default::default() };
+        let mut own = Self { text, at: 0, output: String::new(), line: Default::default() };
         while let Some(start) = own.rest().find("{{") {
             own.copy(start + 2);
             own.action();
@@ -131,10 +139,14 @@ impl<'a> Rewriter<'a> {
             self.at += word.len();
             return Some(r#" | include "spokesync.tpl" "#);
         }
+        // Their order is by chance, and would pass for a change.
+        if word == "keys" {
+            self.copy(word.len());
+            return Some(" | sortAlpha ");
+        }
         let (arity, product) = signature(word)?;
         let start = format!(r#"list "{word}" "{}""#, self.site());
         self.at += word.len();
-        self.calls += 1;
         let ending = match product {
             Product::Number => r#" | include "spokesync.call" | int "#,
             Product::Time => r#" | include "spokesync.call" | toDate "2006-01-02T15:04:05.999999999Z07:00" "#,
@@ -181,8 +193,6 @@ fn quoted_len(text: &str, quote: char) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use regex::Regex;
-
     use super::*;
 
     fn shape(text: &str) -> String {
@@ -199,6 +209,7 @@ mod tests {
                 r#"{{ $h := htpasswd (printf "a|)" | lower) (randAlpha 3)}}"#,
                 r#"{{ $h := list "htpasswd" (printf "a|)" | lower) (list "randAlpha" 3!)!}}"#,
             ),
+            ("{{ keys .a | first }}", "{{ keys .a  | sortAlpha | first }}"),
             ("{{ default uuidv4 .x }}", r#"{{ default (list "uuidv4"!) .x }}"#),
             ("{{ tpl .a\n $ }}", "{{ list .a\n $  | include \"spokesync.tpl\" }}"),
         ] {
@@ -215,7 +226,7 @@ mod tests {
             "{{/* now }} {{ now */}} {{- /* it's now */ -}} now",
             "{{ ( \"never closed",
         ] {
-            assert_eq!((rewrite(text), generates(text)), (text.to_owned(), false));
+            assert_eq!(rewrite(text), text);
         }
     }
 }

@@ -9,7 +9,7 @@ use tokio::task::block_in_place;
 
 use super::{
     Prepared,
-    fields::{Fields, Landing, landings, title},
+    fields::{Field, Fields, Landing, landings, title},
     generated::{Evidence, Pool, State},
     output::{Output, Placement, is_config, is_hook},
     pins::{Pin, is_checksum},
@@ -17,7 +17,7 @@ use super::{
     recovery::Recovery,
     rewrite::Product,
     session::{Lens, NeedsNewCa, Session, Trace},
-    view::View,
+    view::{Address, View},
 };
 use crate::{
     budget,
@@ -49,7 +49,6 @@ pub struct Runner<'a> {
     pub recovers: bool,
     /// See `Recovery::renews_until`.
     pub renews_until: Option<i64>,
-    pub budget: budget::Mark,
 }
 
 pub struct Settled {
@@ -96,7 +95,7 @@ impl Runner<'_> {
             kubernetes_version: &request.kubernetes_version,
             apis,
             is_upgrade: turn.is_upgrade,
-            is_traced: stage.habits.generates || stage.habits.reads_the_revision,
+            is_traced: stage.habits.needs_rewriting || stage.habits.reads_the_revision,
         };
         let (trace, position) = Default::default();
         let mut session = Session {
@@ -124,9 +123,44 @@ impl Runner<'_> {
             }
         };
         let trace = session.trace;
-        budget::rewind(self.budget);
+        budget::rewind(self.view.budget);
         let staged = block_in_place(|| parse(&text, &self.stage.helm))?;
         Ok((text, Output::new(staged, self.placement()), trace))
+    }
+
+    /// A run to compare with. It leaves no trace in the pool.
+    async fn try_run(
+        &mut self,
+        turn: Turn,
+        lens: &Lens,
+        retires: impl Fn(usize) -> bool,
+    ) -> anyhow::Result<Output> {
+        let pool = self.pool.clone();
+        for (_, value) in self.pool.values.iter_mut().enumerate().filter(|(index, _)| retires(*index)) {
+            value.state = State::Retired;
+        }
+        let result = self.run(turn, lens).await;
+        self.pool = pool;
+        result.map(|(_, output, _)| output)
+    }
+
+    /// Of these objects, which the chart has found and no longer renders: those that it would render if they were not
+    /// there. It does not mean that those should go.
+    pub async fn made_only_if_missing(
+        &mut self,
+        mut dropped: Vec<Address>,
+        turn: Turn,
+        lens: &Lens,
+    ) -> Vec<Address> {
+        if !dropped.is_empty() {
+            let mut lens = lens.clone();
+            lens.hidden.extend(dropped.iter().map(|address| address.key().to_string()));
+            // If it fails without them, it needs them.
+            if let Ok(output) = self.try_run(turn, &lens, |_| false).await {
+                dropped.retain(|address| output.addresses.contains_key(&address.key().to_string()));
+            }
+        }
+        dropped
     }
 
     pub async fn settle(&mut self, turn: Turn, lens: &Lens) -> anyhow::Result<Settled> {
@@ -235,7 +269,7 @@ impl Runner<'_> {
     /// pods at the first upgrade. So they get that checksum from the start.
     pub async fn pin_later_checksums(&mut self, settled: &Settled, turn: Turn, lens: &Lens) -> Vec<Pin> {
         let Settled { output, trace, .. } = settled;
-        let is_missed = |(_, address, _): &(_, &super::view::Address, _)| {
+        let is_missed = |(_, address, _): &(_, &Address, _)| {
             trace.lookups.get(&address.key()).is_some_and(|(_, has_found)| !has_found)
         };
         let coming = BTreeMap::from_iter(
@@ -248,9 +282,8 @@ impl Runner<'_> {
         let mut lens = lens.clone();
         lens.own.extend(coming.keys().cloned());
         lens.coming.extend(coming);
-        let pool = self.pool.clone();
-        let later = self.run(turn, &lens).await.map(|(_, output, _)| output.fields()).unwrap_or_default();
-        self.pool = pool;
+        let later =
+            self.try_run(turn, &lens, |_| false).await.map(|output| output.fields()).unwrap_or_default();
         let pin = |(object, path, field): (&String, &String, _)| {
             let later = later.get(object)?.get(path).filter(|later| is_checksum(path, later))?;
             Some(Pin::whole(object, path, field, later))
@@ -290,13 +323,8 @@ impl Runner<'_> {
         }
         let mut computed = BTreeSet::new();
         if !unknown.is_empty() {
-            let pool = self.pool.clone();
-            unknown
-                .iter()
-                .for_each(|index| self.pool.values[trace.calls[*index].value].state = State::Retired);
-            let other = self.run(turn, lens).await;
-            self.pool = pool;
-            let other = other?.1.fields();
+            let is_unknown = |value| unknown.iter().any(|index| trace.calls[*index].value == value);
+            let other = self.try_run(turn, lens, is_unknown).await?.fields();
             let follows = |index: &usize| {
                 !unknown.contains(index)
                     && matches!(
@@ -330,13 +358,29 @@ impl Runner<'_> {
             }
         }
         let mut pins = output.pin(pins);
-        let checksums = Vec::from_iter(each_field(&now).filter(|(object, path, field)| {
-            is_checksum(path, field) && (is_adopted || computed.contains(&(object, path)))
-        }));
+        if is_adopted && each_field(&now).any(|(_, path, field)| is_checksum(path, field)) {
+            // The cluster's may be from a render in which lookups found nothing. One that is the same there is an input.
+            let blind =
+                Lens { hidden: trace.lookups.keys().map(ToString::to_string).collect(), ..lens.clone() };
+            let blind = self.try_run(Turn { is_upgrade: false, ..turn }, &blind, |_| true).await;
+            let blind = blind.map(|output| output.fields()).unwrap_or_default();
+            for (object, path, field) in each_field(&now).filter(|(_, path, field)| is_checksum(path, field))
+            {
+                if blind
+                    .get(object)
+                    .and_then(|fields| fields.get(path))
+                    .is_some_and(|other| other.layers[0] != field.layers[0])
+                {
+                    computed.insert((object, path));
+                }
+            }
+        }
+        let checksums =
+            Vec::from_iter(each_field(&now).filter(|(object, path, _)| computed.contains(&(object, path))));
         if !checksums.is_empty() && self.has_its_configs(output).await? {
             let live =
                 output.live(&mut self.view, checksums.iter().map(|(object, ..)| *object).collect()).await?;
-            let pin = |(object, path, field): (&String, &String, &super::fields::Field)| {
+            let pin = |(object, path, field): (&String, &String, &Field)| {
                 let live = live.get(object)?.get(path).filter(|live| live.layers[0] != field.layers[0])?;
                 Some(Pin::whole(object, path, field, live))
             };
@@ -364,9 +408,7 @@ impl Runner<'_> {
     }
 }
 
-fn each_field(
-    objects: &BTreeMap<String, Fields>,
-) -> impl Iterator<Item = (&String, &String, &super::fields::Field)> {
+fn each_field(objects: &BTreeMap<String, Fields>) -> impl Iterator<Item = (&String, &String, &Field)> {
     objects.iter().flat_map(|(object, fields)| fields.iter().map(move |(path, field)| (object, path, field)))
 }
 

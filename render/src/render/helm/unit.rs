@@ -21,13 +21,10 @@ use super::{
     too_old,
     view::View,
 };
-use crate::{
-    budget,
-    render::{
-        Access, Content, Rendered, StageOutput, Work,
-        clauses::{self, Built, Staged},
-        stage_name, substitute,
-    },
+use crate::render::{
+    Access, Content, Rendered, StageOutput, Work,
+    clauses::{self, Built, Staged},
+    stage_name, substitute,
 };
 
 /// They travel in one frame, with the rest of the terms.
@@ -103,6 +100,7 @@ impl<'w> Work<'w> {
                 predecessor: past.predecessor,
                 record: serde_json::to_vec(&revision.record)?.into(),
                 is_dropped: false,
+                confidential: revision.confidential,
             });
             if let Origin::Helm(estate) = past.origin {
                 estates.push((stage, estate));
@@ -180,7 +178,6 @@ impl<'w> Work<'w> {
             is_another_chart: false,
             recovers: false,
             renews_until: None,
-            budget: budget::mark(),
         };
         runner.add_kinds(stage.chart.kinds.iter().cloned());
         let lens = block_in_place(|| lens_of(earlier, runner.placement()))?;

@@ -11,7 +11,7 @@ use spokesync_proto::{
 };
 
 use super::server::api_version;
-use crate::render::Reader;
+use crate::{budget, render::Reader};
 
 const READS_AT_A_TIME: usize = 8;
 
@@ -67,11 +67,13 @@ pub struct View<'a> {
     reader: Option<&'a Reader>,
     identity: &'a str,
     known: HashMap<(ObjectKey, String), Vec<Value>>,
+    /// What is left of the budget beside the objects that it keeps.
+    pub budget: budget::Mark,
 }
 
 impl<'a> View<'a> {
     pub fn new(reader: Option<&'a Reader>, identity: &'a str) -> Self {
-        Self { reader, identity, known: HashMap::new() }
+        Self { reader, identity, known: HashMap::new(), budget: budget::mark() }
     }
 
     pub async fn load(&mut self, addresses: Vec<Address>) -> anyhow::Result<()> {
@@ -81,9 +83,11 @@ impl<'a> View<'a> {
         let read = |address: Address| async move {
             anyhow::Ok((address.id(), reader.objects(identity, address.query()).await?))
         };
+        let before = budget::mark();
         let found: Vec<_> =
             stream::iter(unread).map(read).buffer_unordered(READS_AT_A_TIME).try_collect().await?;
         self.known.extend(found);
+        self.budget = self.budget.without((before, budget::mark()));
         Ok(())
     }
 

@@ -189,6 +189,8 @@ fn a_chart_has_the_objects_and_runs_the_hooks_that_it_has_under_helm() {
         site.config_map("theirs", "real");
         site.object("v1", "LimitRange", "limits", "", "");
     }
+    // Helm goes on before a CRD that it has created is served.
+    s.west.define_widgets(false);
     let mut witnesses = s.both().map(Witness::start);
     let mut expect_the_same_hooks = |step: &str, count: usize| {
         eventually(|| {
@@ -222,7 +224,10 @@ fn a_chart_has_the_objects_and_runs_the_hooks_that_it_has_under_helm() {
         wait(&s, owner);
         s.settle();
         expect_the_same_hooks(step, hooks);
-        assert_eq!(objects(&s.east), objects(&s.west), "{step}");
+        let [ours, helms] = s.both().map(objects);
+        for name in ours.keys().chain(helms.keys()) {
+            assert_eq!(ours.get(name), helms.get(name), "{step}: {name}");
+        }
         let kept = (secret(&s, "db"), pods(&s)["metadata"].take());
         assert_eq!(*first.get_or_insert(kept.clone()), kept, "{step}");
     }

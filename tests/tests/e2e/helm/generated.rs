@@ -124,6 +124,22 @@ fn an_edit_that_comes_with_a_takeover_is_not_dropped() {
 }
 
 #[test]
+fn a_call_in_the_default_values_is_kept_and_a_takeover_drops_no_edit_that_looks_like_a_checksum() {
+    let s = Scenario::start();
+    let template = "{apiVersion: v1, kind: Secret, metadata: {name: db}, stringData: {key: {{ tpl .Values.password . }} }}";
+    let web = deployment("db.yaml")
+        .replace("        sum:", "        commit: {{ sha1sum .Values.commit | quote }}\n        sum:");
+    let values = r#"password: "{{ printf \"pw-%s\" (randAlphaNum 16) }}""#;
+    let _git =
+        chart(&s, &[("values.yaml", values), ("templates/db.yaml", template), ("templates/web.yaml", &web)]);
+    helm_upgrade(&s, &s.east, "commit: old");
+    let (data, mut annotations) = (secret(&s, "db"), pods(&s)["metadata"]["annotations"].take());
+    deliver(&s, "commit: new");
+    assert_eq!(secret(&s, "db"), data);
+    assert_eq!(changed_keys(&mut annotations, pods(&s)["metadata"]["annotations"].take()), "commit");
+}
+
+#[test]
 fn values_neither_swap_nor_become_equal_when_calls_come_and_go() {
     let s = Scenario::start();
     let template = |before: &str, length: u32| {
@@ -155,7 +171,7 @@ stringData:
         }
         assert_eq!(BTreeSet::from_iter(known.values()).len(), known.len(), "{known:?}");
     };
-    for users in ["b, c", "a, b, c", "c, b, a", "c, d, a"] {
+    for users in ["b, c", "a, b, c", "c, b, a", "c, d, a", "c", "c, e", "b, c"] {
         deliver(&s, &format!("users: [{users}]"));
         check();
     }

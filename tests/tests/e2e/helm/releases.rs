@@ -181,7 +181,7 @@ fn a_lookup_sees_what_came_before_it_is_read_again_only_when_asked_and_is_never_
     revise(&s, "fail: true");
     s.hub.expect(
         "workloadclusters/east",
-        "status: {units: [{}, {message: '~once the cluster is connected'}]}",
+        "status: {units: [{message: '~once the cluster is connected'}, {}]}",
     );
     s.restart_agent(0);
     let status = s.expect_delivery("d", "RenderFailed", "templates/copy.yaml:2");
@@ -221,7 +221,114 @@ fn a_tenants_chart_looks_up_only_what_the_tenant_may_read_and_gets_no_record_of_
     let [systems, tenants] =
         ["systems", "tenants"].map(|name| s.east.get(&format!("configmaps/NS/{name}"))["data"].take());
     assert_ne!(systems, tenants);
+    // Nor does another owner get the tenant's.
+    s.hub.delete(&s.own("deliveries", "d"));
+    s.hub.expect_gone(&s.own("deliveries", "d"));
+    offer(&s, "e", "name: successor");
+    assert_ne!(s.east.expect("configmaps/NS/successor", "{}")["data"], tenants);
     revise("name: tenants, copy: true");
     s.hub.expect_reason("deliveries/NS/t", "LookupFailed", "cannot read Secret NS/source");
     assert_eq!(s.east.get("configmaps/NS/tenants")["data"], tenants);
+}
+
+#[test]
+fn a_release_that_waits_for_a_rollout_is_not_uninstalled_meanwhile_and_reads_the_cluster_at_its_turn() {
+    let s = Scenario::start();
+    let _git = chart(
+        &s,
+        &[
+            ("templates/db.yaml", DEMANDED_PASSWORD),
+            ("templates/a.yaml", UNRELATED),
+            ("templates/hooks.yaml", &hooks()),
+        ],
+    );
+    deliver(&s, "v: 1");
+    s.west.kubectl("create namespace NS");
+    let revise = |values: &str| {
+        // West comes first, and is never ready.
+        let never = "readiness: [{target: {name: unrelated}, readyIf: \"!('stall' in metadata.labels)\"}]";
+        let component = component("c", STAGE, &format!("{never}, values: {{{values}}}"));
+        let rollout = "rollout: {steps: [{name: canary, clusterSelectors: [{matchLabels: {side: west}}]}], minReadyDuration: 0s}";
+        s.put(
+            "spokesync.io/v1alpha1",
+            "Delivery",
+            "e",
+            &format!("spec: {{clusterSelectors: [{{}}], {rollout}, components: [{component}]}}"),
+        );
+    };
+    s.west.object("v1", "ConfigMap", "unrelated", "labels: {stall: 'true'}", "");
+    revise("v: 2");
+    s.west.expect_value("unrelated", "'2'");
+    s.hub.delete(&s.own("deliveries", "d"));
+    s.settle();
+    revise("v: 3");
+    s.west.expect_value("unrelated", "'3'");
+    s.settle();
+    s.east.patch("secrets/NS/db", "metadata: {annotations: {spokesync.io/suspend: 'true'}}");
+    s.east.patch("secrets/NS/db", "stringData: {password: rotated}");
+
+    s.west.patch("configmaps/NS/unrelated", "metadata: {labels: {stall: null}}");
+    s.east.expect_value("unrelated", "'3'");
+    s.east.patch("secrets/NS/db", "metadata: {annotations: {spokesync.io/suspend: null}}");
+    wait(&s, "e");
+    assert_eq!(secret(&s, "db")["password"], "rotated");
+    assert_eq!(hooks_that_ran(&s), ["install", "upgrade"]);
+    assert!(!s.deeds().contains(&"deleted db".into()), "{:?}", s.deeds());
+}
+
+#[test]
+fn an_upgrade_removes_what_is_turned_off_and_what_would_have_expired_and_no_refusal_quotes_a_secret() {
+    let s = Scenario::start();
+    let optional = r#"{{- $found := lookup "v1" "Secret" .Release.Namespace "optional" }}
+{{- if .Values.auth }}{apiVersion: v1, kind: Secret, metadata: {name: optional}}{{ end }}"#;
+    let job = "{apiVersion: batch/v1, kind: Job, metadata: {name: 'migrate-{{ .Release.Revision }}', annotations: {helm.sh/hook: 'post-install,post-upgrade'}},
+                spec: {ttlSecondsAfterFinished: 1, template: {spec: {restartPolicy: Never, containers: [{name: c, image: i}]}}}}";
+    let label = r#"{{- $found := lookup "v1" "Secret" .Release.Namespace "source" | dig "data" "key" "" | b64dec }}
+{apiVersion: v1, kind: ConfigMap, metadata: {name: labelled, labels: {key: {{ quote $found }} }}}"#;
+    let _git = chart(
+        &s,
+        &[
+            ("templates/optional.yaml", optional),
+            ("templates/job.yaml", job),
+            ("templates/label.yaml", label),
+        ],
+    );
+    for (values, job) in [("auth: true", "migrate-1"), ("auth: false", "migrate-2")] {
+        offer(&s, "d", values);
+        finish(&s, job, true);
+        wait(&s, "d");
+    }
+    assert_eq!(s.east.kubectl("--namespace NS get secrets,jobs --output=name"), "job.batch/migrate-2\n");
+
+    s.east.object("v1", "Secret", "source", "", "stringData: {key: 'Hunter2!'}");
+    s.reconcile("deliveries", "d");
+    let status = s.expect_delivery("d", "ApplyFailed", "metadata.labels");
+    assert!(!format!("{status}{}", s.agents[0].log()).contains("Hunter2"), "{status}");
+}
+
+#[test]
+fn a_chart_is_installed_once_its_own_stage_is_done_and_again_only_after_an_uninstall() {
+    let s = Scenario::start();
+    let job = "{apiVersion: batch/v1, kind: Job, metadata: {name: farewell, annotations: {helm.sh/hook: post-delete}},
+                spec: {template: {spec: {restartPolicy: Never, containers: [{name: c, image: i}]}}}}";
+    let _git = chart(
+        &s,
+        &[("templates/a.yaml", UNRELATED), ("templates/hooks.yaml", &hooks()), ("templates/job.yaml", job)],
+    );
+    let revise = |name: &str, values: &str| {
+        s.delivery(
+            "d",
+            &component("c", &format!("{STAGE}, {}", inline(&[&config_map(name, "x")])), values),
+            "",
+        )
+    };
+    revise("Invalid", "");
+    s.expect_delivery("d", "ApplyFailed", "Invalid");
+    revise("valid", "values: {v: 2}");
+    wait(&s, "d");
+    s.hub.kubectl("label wec east side=away --overwrite");
+    s.east.expect("jobs/NS/farewell", "{}");
+    s.hub.kubectl("label wec east side=east --overwrite");
+    s.east.expect("configmaps/NS/valid", "{}");
+    assert_eq!(hooks_that_ran(&s), ["install", "upgrade", "delete", "install"]);
 }

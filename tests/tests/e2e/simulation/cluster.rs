@@ -59,6 +59,8 @@ pub struct Cluster {
     pub shared_with_tenants: Option<&'static str>,
     /// Each hook that has run, with its version and the life of its Delivery.
     pub hooks: BTreeSet<(String, u64, String)>,
+    /// The names of the objects that have been applied, in order.
+    pub applied: Vec<String>,
     ledger: Ledger,
     revision: u64,
 }
@@ -214,6 +216,7 @@ impl Cluster {
                 let mut object: Value = serde_json::from_slice(&body.unwrap()).unwrap();
                 let version = object["data"]["version"].as_str().unwrap().parse().unwrap();
                 self.tried.insert(version);
+                self.applied.push(name.into());
                 if object["data"]["bad"].is_string() {
                     return Outcome::Failed(ApiError::refused(422, "it is bad"));
                 }

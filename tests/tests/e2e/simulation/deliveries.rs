@@ -477,7 +477,7 @@ impl World {
     }
 
     /// One that selects some cluster, and does not say that all is done.
-    fn unsettled_delivery(&self) -> Option<String> {
+    pub(super) fn unsettled_delivery(&self) -> Option<String> {
         let deliveries = self.hub.store.objects.iter().filter(|((of, _), _)| of == "deliveries");
         let mut unsettled = deliveries.filter(|(_, delivery)| {
             let status = &delivery["status"];

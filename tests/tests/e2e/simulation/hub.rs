@@ -18,9 +18,11 @@ use spokesync_runtime::{
     discovery::Served,
     watch::{Query, WatchEvent},
 };
-use spokesync_tests::block_on;
+use spokesync_tests::{block_on, kubernetes_path};
 
 use super::{listing, raw};
+
+pub static RENDERER: LazyLock<Renderer> = LazyLock::new(|| Renderer::with_helm(kubernetes_path("helm")));
 
 pub const CRDS: &str = "customresourcedefinitions";
 
@@ -288,7 +290,6 @@ impl Side {
     }
 
     pub fn answer(&mut self, call: Action) -> Vec<Input> {
-        static RENDERER: LazyLock<Renderer> = LazyLock::new(Renderer::default);
         match call {
             Action::Write(key, write) => vec![Input::Written(key, self.carry_out(write))],
             Action::CheckInstallation => vec![Input::StillInstalled],

@@ -13,6 +13,7 @@ macro_rules! trace {
 mod cluster;
 mod deliveries;
 mod hub;
+mod releases;
 mod rollout;
 mod stories;
 mod user;
@@ -27,7 +28,7 @@ use std::{
 use fastrand::Rng;
 use serde_json::{Value, json};
 use spokesync_agent::state::Operation;
-use spokesync_hub::state::{Input, Now, Report, admit, agent_facts};
+use spokesync_hub::state::{Action, Input, Now, Report, admit, agent_facts};
 use spokesync_proto::{
     Sender,
     wire::{AgentFrame, HubFrame},
@@ -53,6 +54,7 @@ enum Mode {
     Policies,
     Rollouts,
     Deliveries,
+    Releases,
 }
 
 #[test]
@@ -68,6 +70,11 @@ fn simulation_of_rollouts() {
 #[test]
 fn simulation_of_deliveries() {
     simulate(Mode::Deliveries, 50);
+}
+
+#[test]
+fn simulation_of_releases() {
+    simulate(Mode::Releases, 20);
 }
 
 fn simulate(mode: Mode, usual_seeds: u32) {
@@ -119,6 +126,8 @@ struct World {
     staged: Option<rollout::Staged>,
     /// Likewise.
     author: Option<deliveries::Author>,
+    /// Likewise.
+    operator: Option<releases::Operator>,
     wanted: BTreeSet<Placed>,
     hub: hub::Side,
     clusters: [Cluster; 2],
@@ -135,7 +144,11 @@ impl World {
             // Calm rounds reach states that stormy ones never get to.
             let storm = world.random.u32(1..8);
             // A change to a Delivery takes many more steps to arrive.
-            let (steps, odds) = if mode == Mode::Deliveries { (3000, 800) } else { (600, 200) };
+            let (steps, odds) = match mode {
+                Mode::Policies | Mode::Rollouts => (600, 200),
+                Mode::Deliveries => (3000, 800),
+                Mode::Releases => (1500, 600),
+            };
             for _ in 0..steps {
                 match world.random.u32(..odds) {
                     // A rollout needs some peace to get past its first step.
@@ -160,7 +173,11 @@ impl World {
                 Mode::Policies => world.settle(),
                 Mode::Rollouts => world.settle_rollout(),
                 Mode::Deliveries => world.settle_deliveries(),
+                Mode::Releases => world.settle_releases(),
             }
+        }
+        if mode == Mode::Releases {
+            world.uninstall();
         }
         [
             edits,
@@ -184,6 +201,7 @@ impl World {
             user,
             staged: None,
             author: None,
+            operator: None,
             wanted,
             hub,
             clusters,
@@ -217,12 +235,16 @@ impl World {
             }
             Mode::Rollouts => self.begin_rollouts(),
             Mode::Deliveries => self.begin_deliveries(),
+            Mode::Releases => self.begin_releases(),
         }
     }
 
     fn edit(&mut self) {
         if let Some(staged) = &mut self.staged {
             return staged.edit(&mut self.hub, &mut self.random);
+        }
+        if self.operator.is_some() {
+            return self.edit_release();
         }
         match &mut self.author {
             Some(author) => author.edit(&mut self.hub, &mut self.random),
@@ -354,7 +376,11 @@ impl World {
             }
             1 => {
                 let call = take_any(&mut self.hub.process.as_mut()?.calls, &mut self.random)?;
-                self.hub.answer(call).into_iter().for_each(|input| self.tell_hub(input));
+                let inputs = match call {
+                    Action::Render(job) if job.cluster.is_some() => vec![self.render_for_a_cluster(*job)],
+                    call => self.hub.answer(call),
+                };
+                inputs.into_iter().for_each(|input| self.tell_hub(input));
             }
             2 => {
                 let stream = self.streams[index].as_mut().filter(|stream| stream.down.is_empty())?;
