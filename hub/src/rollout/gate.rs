@@ -212,7 +212,13 @@ impl<'a> Gate<'a> {
                 Phase::Failed if cluster.is_some_and(|cluster| cluster.target.is_none()) => !is_retry,
                 // Taking a cluster out of the selection does not make the revision good.
                 Phase::Failed => is_current && (cluster.is_some() || !is_retry),
-                Phase::Succeeded => is_current && cluster.is_some(),
+                // Other content can have been on its way there as it succeeded.
+                Phase::Succeeded => {
+                    let has_moved_on = |cluster: &Candidate<'_>| {
+                        cluster.content.as_ref().is_some_and(|own| *own != admission.content)
+                    };
+                    is_current && cluster.is_some_and(|cluster| was_rolled_back || !has_moved_on(cluster))
+                }
                 // One that has been overtaken keeps its budget, or each edit could break another cluster.
                 Phase::Updating | Phase::Repairing => cluster.is_some(),
             };
@@ -388,6 +394,10 @@ impl<'a> Gate<'a> {
                     admission.phase
                 }
                 (None, Place::Waiting, Turn::Unhealthy) if room > 0 => Phase::Repairing,
+                // It has the revision with no admission, as after a retry that it missed. Unjudged, the step would wait for ever.
+                (None, Place::Updated, Turn::Unhealthy) if room > 0 && !self.has_success(step) => {
+                    Phase::Repairing
+                }
                 (None, Place::Waiting, Turn::Ready) if room > 0 && budget > 0 => {
                     budget -= 1;
                     Phase::Updating

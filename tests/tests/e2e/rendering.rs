@@ -284,11 +284,11 @@ fn equal_inputs_are_rendered_once_and_a_slow_render_delays_no_policy() {
     let (repository, _web) =
         s.repository(&[("chart/Chart.yaml", CHART), ("chart/templates/a.yaml", &config_map("a", "one"))]);
     // The lab's clusters keep the CRDs of earlier scenarios, so only one cluster's inputs are sure to be equal.
-    for name in ["d", "e"] {
+    for name in ["d", "e", "f"] {
         s.delivery(name, &component("c", HELM, ""), "");
         s.expect_compliant(name);
     }
-    assert_eq!(s.runs("helm"), 2.0, "for its version, and for one render");
+    assert_eq!(s.runs("helm"), 3.0, "for its version, one install, and one upgrade");
 
     s.push(
         &repository,

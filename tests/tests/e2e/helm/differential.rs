@@ -190,7 +190,8 @@ fn a_chart_has_the_objects_and_runs_the_hooks_that_it_has_under_helm() {
         site.object("v1", "LimitRange", "limits", "", "");
     }
     // Helm goes on before a CRD that it has created is served.
-    s.west.define_widgets(false);
+    s.west.apply(WIDGETS);
+    eventually(|| s.west.api.try_kubectl(&["get", &s.west.fill("widgets.NS.test")], ""));
     let mut witnesses = s.both().map(Witness::start);
     let mut expect_the_same_hooks = |step: &str, count: usize| {
         eventually(|| {

@@ -164,6 +164,8 @@ stringData:
     let mut known = std::collections::BTreeMap::new();
     let mut check = || {
         let data = secret(&s, "users");
+        // Nothing is left of a digest once its key has gone.
+        known.retain(|name: &String, _| !name.ends_with(".digest") || data[name].is_string());
         let lines = data["file"].as_str().unwrap().lines().filter_map(|line| line.split_once('='));
         let keys = data.as_object().unwrap().iter().filter(|(key, _)| *key != "file");
         for (name, value) in keys.map(|(key, value)| (key.as_str(), value.as_str().unwrap())).chain(lines) {

@@ -183,7 +183,7 @@ fn a_lookup_sees_what_came_before_it_is_read_again_only_when_asked_and_is_never_
         "workloadclusters/east",
         "status: {units: [{message: '~once the cluster is connected'}, {}]}",
     );
-    s.restart_agent(0);
+    s.agents[0] = s.fleet.start_agent(s.east.api, &[]);
     let status = s.expect_delivery("d", "RenderFailed", "templates/copy.yaml:2");
     assert!(!format!("{status}{}{}", s.hub_process.log(), s.agents[0].log()).contains("hunter2"), "{status}");
 

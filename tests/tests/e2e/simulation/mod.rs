@@ -67,6 +67,14 @@ fn simulation_of_rollouts() {
     simulate(Mode::Rollouts, 100);
 }
 
+/// A success that other content overtakes, and a canary that is away at a retry.
+#[test]
+fn rare_seeds_of_rollouts() {
+    for seed in [2890, 4444, 5872] {
+        World::run(seed, Mode::Rollouts);
+    }
+}
+
 #[test]
 fn simulation_of_deliveries() {
     simulate(Mode::Deliveries, 50);
