@@ -108,6 +108,7 @@ fn upgrade_the_agent(lab: &Lab) {
     hub.delete("deliveries/spokesync-system/agents");
     hub.expect_gone("deliveries/spokesync-system/agents");
     assert_eq!(uids(), before);
+    cluster.kubectl("--namespace spokesync-system label secret --selector owner=spokesync,name=spokesync-agent --overwrite owner=helm");
 }
 
 #[test]

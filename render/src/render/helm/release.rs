@@ -119,16 +119,20 @@ impl Releaser<'_> {
             )
         };
         let takeover = Takeover { stage, reader, identity: &request.identity, apis: &request.apis };
-        let past = match Past::of(state, &request.unit, unrecorded)? {
-            None => takeover.find(&stage.namespace, &mut self.runner.view).await?,
-            past => past,
+        let (past, refusal) = match Past::of(state, &request.unit, unrecorded)? {
+            None => match takeover.find(&stage.namespace, &mut self.runner.view).await {
+                // No right to Secrets is needed for as long as no object shows that there is something to take over.
+                Err(error) if error.is::<Forbidden>() => (None, Some(error)),
+                found => (found?, None),
+            },
+            past => (past, None),
         };
         if let Some(past) = past {
             let revision = self.next(&past).await?;
             return Ok((past, revision));
         }
         let install = self.next(&Past::default()).await?;
-        match self.trace_back(&install.witnesses, &takeover).await? {
+        match self.trace_back(&install.witnesses, &takeover, refusal).await? {
             Some(past) => self.next(&past).await.map(|revision| (past, revision)),
             None => Ok((Past::default(), install)),
         }
@@ -139,6 +143,7 @@ impl Releaser<'_> {
         &mut self,
         witnesses: &[Address],
         takeover: &Takeover<'_>,
+        refusal: Option<anyhow::Error>,
     ) -> anyhow::Result<Option<Past>> {
         let Runner { view, stage, .. } = &mut self.runner;
         match view.load(witnesses.to_vec()).await {
@@ -157,8 +162,16 @@ impl Releaser<'_> {
             is_installed: true,
             ..Past::default()
         });
-        let elsewhere = if witnesses.iter().any(is_helms) { takeover.find("", view).await? } else { None };
-        Ok(elsewhere.or(abandoned))
+        if !witnesses.iter().any(is_helms) {
+            return Ok(abandoned);
+        }
+        if let Some(refusal) = refusal {
+            return Err(refusal);
+        }
+        match takeover.find("", view).await {
+            Err(error) if error.is::<Forbidden>() => Ok(abandoned),
+            elsewhere => Ok(elsewhere?.or(abandoned)),
+        }
     }
 
     fn is_an_unrecorded_upgrade(&self) -> bool {

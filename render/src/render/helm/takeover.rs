@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use flate2::read::GzDecoder;
 use serde::Deserialize;
@@ -21,7 +21,7 @@ use super::{
     view::{Address, View},
 };
 use crate::{
-    render::{MAX_OUTPUT_BYTES, Reader, reader::Forbidden},
+    render::{MAX_OUTPUT_BYTES, Reader},
     yaml,
 };
 
@@ -145,16 +145,7 @@ impl Takeover<'_> {
             metadata_only: true,
             ..ObjectQuery::default()
         };
-        match self.reader.objects(self.identity, query.clone()).await {
-            // A tenant needs no right to Secrets for as long as there is nothing to take over.
-            Err(error) if error.is::<Forbidden>() && !self.identity.is_empty() => {
-                if namespace.is_empty() || self.reader.objects("", query).await?.is_empty() {
-                    return Ok(Vec::new());
-                }
-                bail!(error)
-            }
-            result => result,
-        }
+        self.reader.objects(self.identity, query).await
     }
 
     async fn past(
