@@ -40,7 +40,11 @@ fn a_package_keeps_the_content_that_it_was_pinned_to_through_commits_restarts_an
     let invalid =
         s.expect_reason("packages", "v2", "InvalidContent", "stage files: there is no later in the Source");
     assert!(matches(&invalid, "stages: [{valid: false, digest: null}]"), "{invalid}");
-    assert!(s.fleet.cli("status").unwrap().starts_with("InvalidContent: package v2"));
+    // Other objects' status is written at its own pace, and may come first until then.
+    spokesync_tests::eventually(|| {
+        let status = s.fleet.cli("status")?;
+        if status.starts_with("InvalidContent: package v2") { Ok(()) } else { Err(status) }
+    });
 
     s.push(
         &repository,
