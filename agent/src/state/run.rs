@@ -313,11 +313,12 @@ impl Run {
 
     /// The step that removes the objects has begun.
     pub fn has_reached_clearing(&self) -> bool {
-        self.steps
-            .iter()
-            .flatten()
-            .take(self.progress.passed.saturating_add(1))
-            .any(|step| *step == Step::Clear)
+        self.reached().any(|step| *step == Step::Clear)
+    }
+
+    /// The steps that it has passed, and the present one.
+    fn reached(&self) -> impl Iterator<Item = &Step> {
+        self.steps.iter().flatten().take(self.progress.passed.saturating_add(1))
     }
 
     /// Only what cannot be found out again, as each change of it is a write.
@@ -530,11 +531,8 @@ impl Run {
     }
 
     pub fn is_open(&self, wave: u32) -> bool {
-        let reached = self.steps.iter().flatten().take(self.progress.passed.saturating_add(1));
         !(self.is_inheriting() || self.has_conflict && self.terms.stops_on_conflict)
-            && reached
-                .into_iter()
-                .any(|step| matches!(step, Step::Wave(own) | Step::Open(own) if *own == wave))
+            && self.reached().any(|step| matches!(step, Step::Wave(own) | Step::Open(own) if *own == wave))
     }
 
     pub fn is_orphaning(&self) -> bool {

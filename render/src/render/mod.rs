@@ -218,13 +218,13 @@ impl Wait {
     }
 }
 
-/// Of one stage.
 enum StageOutput {
     Objects(Staged),
     /// It is run only once all stages are known, as the cluster may have their result already.
     Chart(Box<helm::Prepared>),
 }
 
+/// Of one stage.
 enum Outcome {
     Objects(Staged),
     Chart(Box<helm::Prepared>),

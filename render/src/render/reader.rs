@@ -25,8 +25,8 @@ pub type Inquiry = (wire::Read, oneshot::Sender<reading::Result>);
 pub struct Reader(Option<mpsc::Sender<Inquiry>>);
 
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Forbidden(String);
+#[error("it is forbidden")]
+pub struct Forbidden;
 
 pub fn lookup_failure(message: String) -> Failure {
     Failure { reason: "LookupFailed", message, is_transient: true }
@@ -64,9 +64,7 @@ impl Reader {
                 let objects: Vec<Metered> = serde_json::from_slice(&json)?;
                 Ok(objects.into_iter().map(|Metered(object)| object).filter(Value::is_object).collect())
             }
-            reading::Result::Forbidden(cause) => {
-                Err(anyhow!(Forbidden("it is forbidden".into())).context(refusal(&cause)))
-            }
+            reading::Result::Forbidden(cause) => Err(anyhow!(Forbidden).context(refusal(&cause))),
             reading::Result::Failure(cause) => bail!(refusal(&cause)),
             reading::Result::Release(_) => bail!(refusal("the answer is to another question")),
         }

@@ -320,7 +320,7 @@ fn options_and_the_marks_of_flux_and_helm_become_annotations() {
         &format!("stages: [{{{SOURCE}, manifests: {{}}}}]"),
         &[("a.yaml", &MAP.replace("name: a", "name: whole"))],
     );
-    assert!(whole.unwrap().unit().unwrap().clone().clauses().all(|clause| clause.create_only));
+    assert!(whole.unwrap().unit().unwrap().clauses().all(|clause| clause.create_only));
 }
 
 #[test]

@@ -50,6 +50,17 @@ pub fn start(flags: &[&str]) -> Scenario {
     s
 }
 
+/// The tenant's own Source `git`.
+pub fn git_source(s: &Scenario, web: &Web) {
+    s.hub.object(
+        "spokesync.io/v1alpha1",
+        "Source",
+        "git",
+        "",
+        &format!("spec: {{git: {{url: '{}/repo'}}, insecure: true}}", web.url),
+    );
+}
+
 /// It asks for every cluster.
 pub fn deliver(s: &Scenario, name: &str, components: &str, more: &str) {
     let spec = format!("spec: {{clusterSelectors: [{{}}], components: [{components}], {more}}}");
@@ -169,13 +180,7 @@ fn a_tenant_creates_repairs_prunes_and_runs_hooks_with_its_own_rights_only() {
         ("templates/hook.yaml", hook),
         ("templates/a.yaml", &config_map("a", "one")),
     ]);
-    s.hub.object(
-        "spokesync.io/v1alpha1",
-        "Source",
-        "git",
-        "",
-        &format!("spec: {{git: {{url: '{}/repo'}}, insecure: true}}", web.url),
-    );
+    git_source(&s, &web);
     deliver(&s, "d", &component("c", "{sourceRef: {name: git}, helm: {chart: .}}", ""), "");
     s.hub.expect(D, "status: {clusters: [{message: '~secrets \"hook\" is forbidden'}]}");
 

@@ -74,6 +74,11 @@ fn collect(value: &Value, path: String, pointer: String, fields: &mut Fields) {
     }
 }
 
+/// With the object and the path of each.
+pub fn each_field(objects: &BTreeMap<String, Fields>) -> impl Iterator<Item = (&String, &String, &Field)> {
+    objects.iter().flat_map(|(object, fields)| fields.iter().map(move |(path, field)| (object, path, field)))
+}
+
 /// For each value, given as its texts, where those are in the objects. Charts often change their case.
 pub fn landings(values: &[Vec<String>], objects: &BTreeMap<String, Fields>) -> Vec<Vec<Landing>> {
     let mut needles = Vec::new();
@@ -90,9 +95,7 @@ pub fn landings(values: &[Vec<String>], objects: &BTreeMap<String, Fields>) -> V
     else {
         return all;
     };
-    for (object, path, field) in
-        objects.iter().flat_map(|(object, all)| all.iter().map(move |(path, field)| (object, path, field)))
-    {
+    for (object, path, field) in each_field(objects) {
         for (layer, text) in field.layers.iter().enumerate() {
             let found = Vec::from_iter(
                 searcher.find_overlapping_iter(text).filter(|found| stands_out(text, found.range())),

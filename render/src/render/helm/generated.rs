@@ -89,6 +89,10 @@ impl Generated {
         signature(&self.function).map(|(_, product)| product)
     }
 
+    pub fn follows_an_input(&self) -> bool {
+        matches!(self.product(), Some(Product::Derived | Product::Certificate))
+    }
+
     /// What can land in an object: a certificate and its key, or else the value.
     pub fn texts(&self) -> Vec<String> {
         if self.product() != Some(Product::Certificate) {
@@ -98,8 +102,13 @@ impl Generated {
         ["Cert", "Key"].map(|part| pair[part].as_str().unwrap_or_default().to_owned()).into()
     }
 
-    fn fits(&self, call: &Call) -> bool {
-        self.function == call.function && self.arguments == digest_of(&call.arguments)
+    fn fits(&self, function: &str, arguments: &[Value]) -> bool {
+        self.function == function && self.arguments == digest_of(arguments)
+    }
+
+    /// Whether one of these is at a path that it has had, in whichever object.
+    fn shares_a_key_with(&self, landings: &[Landing]) -> bool {
+        landings.iter().any(|new| self.places.iter().any(|old| old.path == new.place.path))
     }
 }
 
@@ -149,10 +158,7 @@ impl Pool {
     pub fn find(&self, id: &CallId, function: &str, arguments: &[Value]) -> Option<usize> {
         let index = *self.by_call.get(id)?;
         let value = &self.values[index];
-        (value.state != State::Retired
-            && value.function == function
-            && value.arguments == digest_of(arguments))
-        .then_some(index)
+        (value.state != State::Retired && value.fits(function, arguments)).then_some(index)
     }
 
     pub fn add(&mut self, id: &CallId, function: &str, arguments: &[Value], value: String) -> usize {
@@ -296,7 +302,7 @@ impl Matching<'_> {
     fn suits(&self, value: &Generated, call: &Call) -> bool {
         let are_texts = value.product() == Some(Product::Text)
             && self.pool.values[call.value].product() == Some(Product::Text);
-        value.fits(call) || are_texts && self.evidence.is_another_chart
+        value.fits(&call.function, &call.arguments) || are_texts && self.evidence.is_another_chart
     }
 
     /// Returns the fields in which that was a guess.
@@ -366,13 +372,7 @@ impl Matching<'_> {
     /// Where nothing has landed, the site is all that there is to go by. Returns the values for which it is not enough.
     fn by_site(&mut self) -> Vec<usize> {
         let mut counts = HashMap::<_, (usize, usize)>::new();
-        for (_, value) in self
-            .pool
-            .values
-            .iter()
-            .enumerate()
-            .filter(|(_, value)| value.state == State::Kept && !value.is_dormant)
-        {
+        for value in self.pool.values.iter().filter(|value| value.state == State::Kept && !value.is_dormant) {
             value.call.iter().for_each(|id| counts.entry((&id.file, &id.site)).or_default().0 += 1);
         }
         self.evidence
@@ -411,10 +411,13 @@ impl Matching<'_> {
         let has_gone =
             |place: &Place| objects.get(&place.object).is_none_or(|fields| !fields.contains_key(&place.path));
         let may_succeed = |value: &Generated, index: usize, call: &Call| {
-            let Some(id) = value.call.as_ref().filter(|_| !value.is_dormant && value.fits(call)) else {
+            let Some(id) = value
+                .call
+                .as_ref()
+                .filter(|_| !value.is_dormant && value.fits(&call.function, &call.arguments))
+            else {
                 return false;
             };
-            let has_its_key = |new: &Landing| value.places.iter().any(|old| old.path == new.place.path);
             let is_the_only_one = || {
                 calls.iter().filter(|other| other.id.file == id.file && other.id.site == id.site).count() == 1
             };
@@ -424,7 +427,7 @@ impl Matching<'_> {
                     || *is_another_chart
                         && (id.file == call.id.file
                             || id.site == call.id.site
-                            || landings[index].iter().any(has_its_key)))
+                            || value.shares_a_key_with(&landings[index])))
         };
         let mut pairs = Vec::new();
         for (index, call) in self.open_calls() {
@@ -435,11 +438,8 @@ impl Matching<'_> {
             );
         }
         // Where several could, the name of the key decides.
-        let has_its_key = |(call, value): &(usize, usize)| {
-            landings[*call]
-                .iter()
-                .any(|new| self.pool.values[*value].places.iter().any(|old| old.path == new.place.path))
-        };
+        let has_its_key =
+            |(call, value): &(usize, usize)| self.pool.values[*value].shares_a_key_with(&landings[*call]);
         let of_one_key = Vec::from_iter(pairs.iter().copied().filter(has_its_key));
         let mut guesses = Vec::new();
         for mut pairs in [of_one_key, pairs] {

@@ -50,6 +50,11 @@ impl Recovery<'_> {
             if !self.is_valid(value, call, arguments, first, has_unknown_ca) {
                 continue;
             }
+            let lacks_its_key = found.contains(&None);
+            if lacks_its_key && landings.iter().any(|landing| landing.part == 1) {
+                // Its key is needed, and is not there.
+                continue;
+            }
             let texts = Vec::from_iter(
                 found.iter().zip(&made).map(|(found, made)| found.as_ref().unwrap_or(made).clone()),
             );
@@ -57,13 +62,7 @@ impl Recovery<'_> {
                 [certificate, key] => json!({"Cert": certificate, "Key": key}).to_string(),
                 _ => first.clone(),
             };
-            value.lacks_its_key = found.contains(&None);
-            if value.lacks_its_key && landings.iter().any(|landing| landing.part == 1) {
-                // Its key is needed, and is not there.
-                value.value = json!({"Cert": made[0], "Key": made[1]}).to_string();
-                value.lacks_its_key = false;
-                continue;
-            }
+            value.lacks_its_key = lacks_its_key;
             (value.state, value.arguments) = (State::Recovered, digest_of(arguments));
             placed.insert(first.clone());
             replaced.extend(made.into_iter().zip(texts));

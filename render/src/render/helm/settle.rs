@@ -9,13 +9,12 @@ use tokio::task::block_in_place;
 
 use super::{
     Prepared,
-    fields::{Field, Fields, Landing, landings, title},
+    fields::{Field, Fields, Landing, each_field, landings, title},
     generated::{Evidence, Pool, State},
     output::{Output, Placement, is_config, is_hook},
     pins::{Pin, is_checksum},
     program::{Invocation, parse},
     recovery::Recovery,
-    rewrite::Product,
     session::{Lens, NeedsNewCa, Session, Trace},
     view::{Address, View},
 };
@@ -212,14 +211,14 @@ impl Runner<'_> {
                 let names_a_job = |Landing { place, .. }: &Landing| {
                     place.object.starts_with("Job.batch/") && place.path == "/metadata/name"
                 };
-                let is_in_a_config = |landing: &Landing| {
+                let is_in_a_secret = |landing: &Landing| {
                     output
                         .addresses
                         .get(&landing.place.object)
                         .is_some_and(|(address, _)| address.api.kind == "Secret")
                 };
                 self.pool.values[call.value].is_of_one_revision = landings.iter().any(names_a_job)
-                    && !landings.iter().any(is_in_a_config)
+                    && !landings.iter().any(is_in_a_secret)
                     || call.function == "now" && jobs.contains(&call.id.file);
             }
             return Ok(Settled {
@@ -305,32 +304,30 @@ impl Runner<'_> {
         let is_unknown = |index: &&usize| {
             let value = &self.pool.values[trace.calls[**index].value];
             // One that is made from an input is new because that input is.
-            let follows_an_input = matches!(value.product(), Some(Product::Derived | Product::Certificate));
             (landings[**index].is_empty() || value.function == "encryptAES")
                 && !value.is_of_one_revision
-                && (is_adopted || !follows_an_input)
+                && (is_adopted || !value.follows_an_input())
         };
         let unknown = Vec::from_iter(fresh.iter().filter(is_unknown).copied());
-        let (now, mut pins) = (block_in_place(|| output.fields()), Vec::new());
-        let mut is_doubtful = is_adopted || *has_given_up;
-        if !unknown.is_empty() && !is_doubtful {
-            let live = output.live(&mut self.view, output.secrets().map(|(key, ..)| key).collect()).await?;
-            is_doubtful = data_of(&live)
-                .any(|(object, path, text)| now[object].get(path).is_some_and(|own| own.layers[0] != *text));
+        let is_doubtful = is_adopted || *has_given_up;
+        if unknown.is_empty() && !is_doubtful {
+            return Ok(Vec::new());
         }
+        let now = block_in_place(|| output.fields());
         if !is_doubtful {
-            return Ok(pins);
+            let live = output.live(&mut self.view, output.secrets().map(|(key, ..)| key).collect()).await?;
+            let would_change_a_secret = data_of(&live)
+                .any(|(object, path, text)| now[object].get(path).is_some_and(|own| own.layers[0] != *text));
+            if !would_change_a_secret {
+                return Ok(Vec::new());
+            }
         }
-        let mut computed = BTreeSet::new();
+        let (mut pins, mut computed) = (Vec::new(), BTreeSet::new());
         if !unknown.is_empty() {
             let is_unknown = |value| unknown.iter().any(|index| trace.calls[*index].value == value);
             let other = self.try_run(turn, lens, is_unknown).await?.fields();
             let follows = |index: &usize| {
-                !unknown.contains(index)
-                    && matches!(
-                        self.pool.values[trace.calls[*index].value].product(),
-                        Some(Product::Derived | Product::Certificate)
-                    )
+                !unknown.contains(index) && self.pool.values[trace.calls[*index].value].follows_an_input()
             };
             let followers = BTreeSet::from_iter(
                 (0..landings.len())
@@ -406,10 +403,6 @@ impl Runner<'_> {
             })
         }))
     }
-}
-
-fn each_field(objects: &BTreeMap<String, Fields>) -> impl Iterator<Item = (&String, &String, &Field)> {
-    objects.iter().flat_map(|(object, fields)| fields.iter().map(move |(path, field)| (object, path, field)))
 }
 
 /// Of the Secrets among these.

@@ -206,13 +206,7 @@ fn a_tenants_chart_looks_up_only_what_the_tenant_may_read_and_gets_no_record_of_
     );
     deliver(&s, "name: systems");
     s.east.object("v1", "Secret", "source", "", "stringData: {key: hidden}");
-    s.hub.object(
-        "spokesync.io/v1alpha1",
-        "Source",
-        "git",
-        "",
-        &format!("spec: {{git: {{url: '{}/repo'}}, insecure: true}}", web.url),
-    );
+    tenants::git_source(&s, &web);
     let revise = |values: &str| {
         tenants::deliver(&s, "t", &component("c", STAGE, &format!("values: {{{values}}}")), "")
     };
