@@ -91,6 +91,9 @@ pub struct HeldDeletions {
     /// The first 50 of them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sample: Vec<String>,
+    /// How many of them each Binding or component has let go of, for the first 10 of those.
+    #[serde(default, skip_serializing_if = "std::collections::BTreeMap::is_empty")]
+    pub units: std::collections::BTreeMap<String, i64>,
 }
 
 /// The generated CRD, with the limit on names that the derive cannot state.

@@ -133,12 +133,16 @@ pub enum DeletionPolicy {
     Orphan,
 }
 
+/// As in kustomize, each field but the selectors is a regular expression for the whole word.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Target {
     /// `""` is the core group. Any if it is not given, as for the other fields.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
+    /// Such as `v1`.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub version: String,
     /// Such as `Deployment`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub kind: String,
@@ -151,6 +155,9 @@ pub struct Target {
     /// As for kubectl, such as `app=shop,tier!=db`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub label_selector: String,
+    /// Likewise, over annotations.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub annotation_selector: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

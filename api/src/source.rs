@@ -80,8 +80,8 @@ pub struct LocalReference {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct GitSource {
-    /// `https://`, `http://` or `ssh://`, without a password.
-    #[schemars(pattern(r"^(https?|ssh)://\S+$"))]
+    /// `https://`, `http://`, `ssh://` or `git@host:path`, without a password.
+    #[schemars(pattern(r"^((https?|ssh)://|\w[\w.-]*@[\w.-]+:)\S+$"))]
     pub url: String,
     /// The first that is set counts: `commit`, `name`, `semver`, `tag`, `branch`. Without any, the
     /// repository's default branch.
@@ -90,6 +90,12 @@ pub struct GitSource {
     /// Fetch its submodules too.
     #[serde(default, skip_serializing_if = "crate::is_false")]
     pub submodules: bool,
+}
+
+impl GitSource {
+    pub fn is_ssh(&self) -> bool {
+        !["https://", "http://"].iter().any(|scheme| self.url.starts_with(scheme))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -111,7 +111,7 @@ impl Restore {
         }
 
         install(&kube, namespace).await.context("cannot install the CRDs and namespaces")?;
-        archive::plant(&kube, &contents.items).await?;
+        archive::plant(&kube, &contents.items, archive::OnFailure::Stop).await?;
         // Last, so that agents refuse a hub that starts on half a restore. One that is there may have been rotated since.
         if has_authority != Some(true) {
             authority.store(&kube, namespace).await.context("cannot write the CA")?;

@@ -1,6 +1,6 @@
 use std::{collections::BTreeMap, fmt};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use serde::Serialize;
 use spokesync_api::{ClusterReport, Compliance, Condition, WorkloadCluster, names::label};
 use spokesync_runtime::{
@@ -9,6 +9,7 @@ use spokesync_runtime::{
 };
 
 use crate::{
+    names::{NO_HUB, Namespaces},
     output::{self, Output},
     status::warn_without_hub,
 };
@@ -35,7 +36,7 @@ pub struct Row {
     compliance: Compliance,
     kubernetes: Option<String>,
     agent: Option<String>,
-    labels: Labels,
+    pub labels: Labels,
     #[serde(skip)]
     pub report: ClusterReport,
     /// Why its removals wait, if that is for the hub to catch up.
@@ -97,10 +98,10 @@ impl fmt::Display for Listing {
 }
 
 impl Clusters {
-    pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
+    pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
         let kube = args.connect().await?;
         let clusters = list(&kube, &self.selector).await?;
-        warn_without_hub(&kube, &args.namespace).await;
+        warn_without_hub(&kube, &namespaces.hub).await;
         self.output.print(&Listing(clusters.into_values().map(Row::new).collect()))
     }
 }
@@ -108,7 +109,10 @@ impl Clusters {
 /// By name. An empty selector takes all.
 pub async fn list(kube: &Kube, selector: &str) -> anyhow::Result<BTreeMap<String, WorkloadCluster>> {
     let query = Query { labels: selector.into(), ..Query::all(ResourceType::of::<WorkloadCluster>()) };
-    let objects = list_all(kube, &query).await.context("cannot list the WorkloadClusters")?;
+    let objects = match list_all(kube, &query).await {
+        Err(error) if error.is_not_found() => bail!(NO_HUB),
+        listed => listed.context("cannot list the WorkloadClusters")?,
+    };
     let decode = |object: spokesync_runtime::RawObject| {
         let cluster =
             object.decode().with_context(|| format!("cannot read WorkloadCluster {}", object.name))?;

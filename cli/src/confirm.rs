@@ -6,9 +6,15 @@ use spokesync_api::{
     HeldDeletions, WorkloadCluster,
     names::{ClusterName, annotation},
 };
+use spokesync_hub::{Preview, state::Hub};
+use spokesync_proto::UnitId;
 use spokesync_runtime::{KubeArgs, Name, Patch, ResourceType};
 
-use crate::{clusters, names::unknown, output::plain};
+use crate::{
+    clusters,
+    names::{Namespaces, unknown},
+    output::plain,
+};
 
 #[derive(Debug, clap::Args)]
 pub struct Confirm {
@@ -24,7 +30,7 @@ pub struct Confirm {
 }
 
 impl Confirm {
-    pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
+    pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
         let kube = args.connect().await?;
         let mut clusters = clusters::list(&kube, "").await?;
         if let Some(name) = self.clusters.iter().find(|name| !clusters.contains_key(name.as_str())) {
@@ -33,6 +39,14 @@ impl Confirm {
         clusters.retain(|name, _| self.all || self.clusters.iter().any(|named| named.as_str() == name));
 
         let mut sets = Vec::new();
+        let read = async {
+            let mut preview = Preview::load(&kube, &namespaces.hub, None).await?;
+            preview.read_deliveries(None).await.map(|()| preview.hub)
+        };
+        let has_any =
+            clusters.values().any(|cluster| cluster.status.iter().any(|own| own.held_deletions.is_some()));
+        // Who may confirm need not be allowed to read all that the causes lie in.
+        let hub = if has_any { read.await.ok() } else { None };
         for (name, held) in
             clusters.into_iter().filter_map(|(name, c)| Some((name, c.status?.held_deletions?)))
         {
@@ -42,7 +56,7 @@ impl Confirm {
                     objects(held.count)
                 );
             } else {
-                describe(&name, &held)?;
+                describe(&name, &held, hub.as_ref())?;
                 sets.push((name, held));
             }
         }
@@ -74,12 +88,18 @@ fn objects(number: i64) -> String {
     crate::output::count(number as usize, "object")
 }
 
-fn describe(cluster: &str, HeldDeletions { count, sample, .. }: &HeldDeletions) -> std::io::Result<()> {
+fn describe(cluster: &str, held: &HeldDeletions, hub: Option<&Hub>) -> std::io::Result<()> {
+    let HeldDeletions { count, sample, units, .. } = held;
     let mut out = stdout().lock();
     writeln!(out, "{cluster} would lose {}:", objects(*count))?;
     sample.iter().try_for_each(|object| writeln!(out, "  {}", plain(object)))?;
-    match count - sample.len() as i64 {
-        ..=0 => Ok(()),
-        more => writeln!(out, "  and {more} more"),
+    if let more @ 1.. = count - sample.len() as i64 {
+        writeln!(out, "  and {more} more")?;
     }
+    units.iter().try_for_each(|(unit, count)| {
+        let cause =
+            hub.zip(cluster.parse().ok()).map(|(hub, name)| hub.why_dropped(&UnitId::from(&**unit), &name));
+        let cause = cause.unwrap_or_else(|| format!("{unit} no longer sends them"));
+        writeln!(out, "{} would go because {}.", objects(*count), plain(&cause))
+    })
 }

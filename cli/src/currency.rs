@@ -34,7 +34,7 @@ pub struct Currency<'a> {
     backoff: Backoff,
 }
 
-fn is_forbidden(error: &anyhow::Error) -> bool {
+pub fn is_forbidden(error: &anyhow::Error) -> bool {
     error.chain().filter_map(|cause| cause.downcast_ref::<ApiError>()).any(|cause| cause.code() == Some(403))
 }
 

@@ -82,7 +82,9 @@ enum Command {
 }
 
 pub async fn main() -> ExitCode {
-    let matches = Cli::command().get_matches();
+    let help = "The namespace of what the command works on: the object that it names, or the hub's tokens, CA and records";
+    let command = Cli::command().mut_arg("namespace", |flag| flag.help(help).hide_default_value(true));
+    let matches = command.get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let namespaces = Namespaces {
         object: (matches.value_source("namespace") == Some(ValueSource::CommandLine))
@@ -102,10 +104,15 @@ pub async fn main() -> ExitCode {
 impl Cli {
     async fn run(self, namespaces: &Namespaces) -> anyhow::Result<ExitCode> {
         let kube = &self.kube;
+        let is_about_the_fleet =
+            matches!(self.command, Command::Status(_) | Command::Clusters(_) | Command::Confirm(_));
+        if is_about_the_fleet && namespaces.object.is_some() {
+            output::no_effect("-n", "this command is about the whole fleet");
+        }
         match self.command {
             Command::Diff(diff) => return diff.run(kube, namespaces).await,
-            Command::Status(status) => status.run(kube).await,
-            Command::Clusters(clusters) => clusters.run(kube).await,
+            Command::Status(status) => status.run(kube, namespaces).await,
+            Command::Clusters(clusters) => clusters.run(kube, namespaces).await,
             Command::Explain(explain) => explain.run(kube, namespaces).await,
             Command::Render(render) => render.run(kube, namespaces).await,
             Command::Wait(wait) => wait.run(kube, namespaces).await,
@@ -113,7 +120,7 @@ impl Cli {
             Command::Reconcile(reconcile) => reconcile.run(kube, namespaces).await,
             Command::Suspend(suspension) => suspension.set(true, kube, namespaces).await,
             Command::Resume(suspension) => suspension.set(false, kube, namespaces).await,
-            Command::Confirm(confirm) => confirm.run(kube).await,
+            Command::Confirm(confirm) => confirm.run(kube, namespaces).await,
             Command::Token(command) => command.run(kube).await,
             Command::Ca(command) => command.run(kube).await,
             Command::Backup(backup) => backup.run(kube).await,

@@ -4,14 +4,30 @@ use std::{
     fs::{self, File},
     io::{self, Read},
     path::Path,
+    process::Stdio,
+    time::Duration,
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 pub use spokesync_render::yaml::Object as Manifest;
 use spokesync_render::yaml::{MAX_FILE_BYTES, is_manifest, objects};
+use tokio::{process::Command, time::timeout};
 
-/// A file, the manifests directly in a folder, or `-` for stdin.
-pub fn read(path: &Path) -> anyhow::Result<Vec<Manifest>> {
+const BUILD_DEADLINE: Duration = Duration::from_secs(120);
+
+/// As `kubectl apply -k` has it.
+pub async fn build(folder: &Path) -> anyhow::Result<Vec<Manifest>> {
+    let name = format!("the build of {}", folder.display());
+    let mut command = Command::new("kustomize");
+    let run = command.args(["build", "--"]).arg(folder).stdin(Stdio::null()).kill_on_drop(true).output();
+    let output = timeout(BUILD_DEADLINE, run).await.with_context(|| format!("{name} takes too long"))?;
+    let output = output.context("cannot run kustomize, which -k needs on PATH")?;
+    ensure!(output.status.success(), "{name} fails: {}", String::from_utf8_lossy(&output.stderr).trim());
+    objects(&name, &output.stdout)
+}
+
+/// A file, the manifests in a folder, or `-` for stdin.
+pub fn read(path: &Path, is_recursive: bool) -> anyhow::Result<Vec<Manifest>> {
     let cannot_read = || format!("cannot read {}", path.display());
     if path == "-" {
         return read_from("stdin", io::stdin());
@@ -20,10 +36,11 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<Manifest>> {
     }
     let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut files: Vec<std::path::PathBuf> = entries.with_context(cannot_read)?;
-    files.retain(|file| !file.is_dir() && is_manifest(file));
+    // As for kubectl, a link to a folder is not followed.
+    files.retain(|file| if file.is_dir() { is_recursive && !file.is_symlink() } else { is_manifest(file) });
     files.sort();
     files.iter().try_fold(Vec::new(), |mut all, file| {
-        all.extend(read(file)?);
+        all.extend(read(file, is_recursive)?);
         Ok(all)
     })
 }

@@ -1,6 +1,6 @@
 //! From what a user types to what it names, with a suggestion where it names nothing.
 
-use std::str::FromStr;
+use std::{fmt, str::FromStr};
 
 use anyhow::{Context, anyhow};
 use spokesync_api::names::ClusterName;
@@ -11,7 +11,36 @@ use spokesync_runtime::{
     watch::{Query, list_all},
 };
 
-/// For a command that names workload objects, where `--namespace` is theirs.
+use crate::output::no_effect;
+
+pub const NO_HUB: &str = "this API server has none of spokesync's kinds, so no hub has run on it; name the hub's with --kubeconfig or --context";
+
+/// What the manual calls these kinds. A kind that really has such a name comes first, but for an object that it lacks.
+const EVERYDAY_NAMES: [(&str, &str); 6] = [
+    ("cluster", "workloadcluster"),
+    ("clusters", "workloadcluster"),
+    ("policy", "bindingpolicy"),
+    ("grant", "tenantgrant"),
+    ("transform", "customtransform"),
+    ("collector", "statuscollector"),
+];
+
+/// The hub has no such kind, or no such object.
+#[derive(Debug)]
+pub struct Missing {
+    pub resource: Option<ResourceType>,
+    message: String,
+}
+
+impl fmt::Display for Missing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Missing {}
+
+/// `object` is from `--namespace`.
 pub struct Namespaces {
     pub object: Option<String>,
     pub hub: String,
@@ -45,7 +74,29 @@ impl Reference {
         namespaces: &Namespaces,
     ) -> anyhow::Result<(ResourceType, RawObject)> {
         let discovery = discover(kube).await.context("cannot learn which kinds there are")?;
-        let Served { resource, namespaced, .. } = find_kind(&discovery, &self.kind)?;
+        let found = self.find_as(&self.kind, &discovery, kube, namespaces).await;
+        let meant = EVERYDAY_NAMES.iter().find(|(word, _)| *word == self.kind);
+        let found = match (found, meant) {
+            (Err(error), Some((_, kind))) if error.is::<Missing>() => {
+                self.find_as(kind, &discovery, kube, namespaces).await
+            }
+            (found, _) => found,
+        };
+        let (resource, object) = found?;
+        if namespaces.object.is_some() && object.name.namespace.is_empty() {
+            no_effect("-n", &format!("a {} has no namespace", resource.kind));
+        }
+        Ok((resource, object))
+    }
+
+    async fn find_as(
+        &self,
+        kind: &str,
+        discovery: &Discovery,
+        kube: &Kube,
+        namespaces: &Namespaces,
+    ) -> anyhow::Result<(ResourceType, RawObject)> {
+        let Served { resource, namespaced, .. } = find_kind(discovery, kind)?;
         let default =
             if resource.group == "spokesync.io" { &namespaces.hub } else { kube.default_namespace() };
         let namespace = if *namespaced { namespaces.object.as_deref().unwrap_or(default) } else { "" };
@@ -69,7 +120,13 @@ fn find_kind<'a>(discovery: &'a Discovery, typed: &str) -> anyhow::Result<&'a Se
         [full.collect(), bare].concat()
     };
     let found = discovery.resources.iter().find(|served| spellings(served).iter().any(|word| word == typed));
-    found.ok_or_else(|| unknown("kind", typed, discovery.resources.iter().flat_map(spellings)))
+    found.ok_or_else(|| {
+        if discovery.resources.iter().all(|served| served.resource.group != "spokesync.io") {
+            return anyhow!(NO_HUB);
+        }
+        let message = unknown("kind", typed, discovery.resources.iter().flat_map(spellings)).to_string();
+        Missing { resource: None, message }.into()
+    })
 }
 
 async fn missing_object(kube: &Kube, resource: &ResourceType, name: &Name) -> anyhow::Error {
@@ -84,7 +141,8 @@ async fn missing_object(kube: &Kube, resource: &ResourceType, name: &Name) -> an
     };
     let place =
         if name.namespace.is_empty() { String::new() } else { format!(" in namespace {}", name.namespace) };
-    anyhow!("there is no {} {}{place}{hint}", resource.kind, name.name)
+    let message = format!("there is no {} {}{place}{hint}", resource.kind, name.name);
+    Missing { resource: Some(resource.clone()), message }.into()
 }
 
 pub fn check_cluster(hub: &Hub, cluster: &ClusterName) -> anyhow::Result<()> {

@@ -44,6 +44,10 @@ pub fn print(text: &impl Display) -> anyhow::Result<()> {
     Ok(anstream::stdout().write_all(text.to_string().as_bytes())?)
 }
 
+pub fn no_effect(flag: &str, reason: &str) {
+    eprintln!("{flag} has no effect here, as {}.", plain(reason));
+}
+
 /// Text from a cluster or a file, which must not steer the terminal.
 pub fn plain(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() }).collect()

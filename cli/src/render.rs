@@ -12,7 +12,7 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Here -n is the object's namespace. A Secret is printed with its values.\n\nExample:\n  spokesync render configmap/settings -n shop --cluster oslo"
+    after_help = "A Secret is printed with its values.\n\nExample:\n  spokesync render configmap/settings -n shop --cluster oslo"
 )]
 pub struct Render {
     /// An object on the hub, a Delivery, or an instance of a Facade

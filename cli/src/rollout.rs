@@ -18,6 +18,14 @@ use crate::{
     until::{UNREPORTED, until},
 };
 
+/// What a rollout that has failed has done, and what to do about it.
+pub fn setback(rollout: &Option<RolloutStatus>) -> Option<String> {
+    let RolloutStatus { state, message, .. } =
+        rollout.as_ref().filter(|rollout| rollout.state.has_failed())?;
+    let fate = if *state == RolloutState::RolledBack { "was rolled back" } else { "has halted" };
+    Some(format!("the rollout {fate} ({message}); mend it, or run `spokesync rollout retry`"))
+}
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Follow a rollout until it is complete, or has failed

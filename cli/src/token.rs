@@ -3,15 +3,20 @@ use std::{fmt, time::Duration};
 use anyhow::{Context, ensure};
 use jiff::Timestamp;
 use serde::Serialize;
-use spokesync_api::names::{ClusterName, is_label_key, is_label_value, label};
+use spokesync_api::{
+    WorkloadCluster,
+    names::{ClusterName, is_label_key, is_label_value, label},
+};
 use spokesync_hub::join::{Grant, MAX_USES, TokenRecord, create_token, list_tokens, token_id};
 use spokesync_proto::{HubAddress, Token};
-use spokesync_runtime::{Kube, KubeArgs, SYSTEM_NAMESPACE};
+use spokesync_runtime::{Kube, KubeArgs, Name, ResourceType, SYSTEM_NAMESPACE};
 
 use crate::{
     names::unknown,
     output::{self, Output},
 };
+
+const USUAL_CHART: &str = "deploy/charts/spokesync-agent";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -104,7 +109,7 @@ pub struct Create {
     #[arg(long, env = "SPOKESYNC_HUB", value_name = "HOST:PORT", value_delimiter = ',')]
     hub: Vec<HubAddress>,
     /// The agent's chart, for that command
-    #[arg(long, env = "SPOKESYNC_CHART", default_value = "deploy/charts/spokesync-agent")]
+    #[arg(long, env = "SPOKESYNC_CHART", default_value = USUAL_CHART)]
     chart: String,
     /// The image that you pushed, for that command
     #[arg(long, env = "SPOKESYNC_IMAGE", value_name = "REPOSITORY[:TAG]")]
@@ -123,6 +128,7 @@ impl Create {
     async fn run(self, kube: &Kube, namespace: &str) -> anyhow::Result<()> {
         ensure!(!self.ttl.is_zero(), "--ttl must be more than zero");
         let expires = Timestamp::now().checked_add(self.ttl).ok().context("--ttl is too long")?;
+        self.name_idle_flags(kube).await;
         let (cluster, labels) = (self.cluster.clone(), self.labels.iter().cloned().collect());
         let grant = Grant { cluster, replace: self.replace, labels, expires, uses: self.uses };
         let token = create_token(kube, namespace, grant).await?.reveal();
@@ -132,6 +138,23 @@ impl Create {
             eprintln!("\nRun this against the cluster{naming}:\n\n{}", self.install_line(&token)?);
         }
         Ok(())
+    }
+
+    async fn name_idle_flags(&self, kube: &Kube) {
+        for (flag, is_given) in [("--chart", self.chart != USUAL_CHART), ("--image", self.image.is_some())] {
+            if is_given && self.hub.is_empty() {
+                output::no_effect(flag, "only --hub has the command printed that installs an agent");
+            }
+        }
+        let Some(name) = self.cluster.as_ref().filter(|_| !self.labels.is_empty()) else { return };
+        if let Ok(Some(_)) =
+            kube.get(&ResourceType::of::<WorkloadCluster>(), &Name::global(name.as_str())).await
+        {
+            let reason = format!(
+                "WorkloadCluster {name} exists; change its labels with `kubectl label workloadcluster {name}`"
+            );
+            output::no_effect("--label", &reason);
+        }
     }
 
     fn install_line(&self, token: &str) -> anyhow::Result<String> {

@@ -11,6 +11,7 @@ use crate::{
     delivery::{self, Owner},
     names::{Namespaces, Reference},
     output::{self, count, plain, some_of},
+    rollout::setback,
     until::{UNREPORTED, until},
 };
 
@@ -22,7 +23,7 @@ pub struct Wait {
     /// A BindingPolicy, a hand-made Binding, a Delivery or an instance of a Facade
     #[arg(value_name = "KIND/NAME")]
     owner: Reference,
-    /// What every cluster must have reached. A Delivery says that itself
+    /// What every cluster of a policy must have reached
     #[arg(long = "for", env = "SPOKESYNC_FOR", default_value = "ready", ignore_case = true)]
     goal: Goal,
     /// When to give up. 0s looks once
@@ -100,6 +101,9 @@ impl Wait {
         );
         if key.is_some() {
             delivery::ensure_status(&kube, &resource).await?;
+            if self.goal == Goal::Healthy {
+                output::no_effect("--for", "a Delivery's own `wait` and `readiness` say when it is ready");
+            }
         }
         let (bar, mut currency) = (progress_bar()?, Currency::new(&kube, &namespaces.hub, name));
         let check = async |owner: Owner| {
@@ -150,7 +154,9 @@ impl Wait {
             reached: summary.compliant,
             all: summary.selected,
             removing: summary.removing,
-            lack: (!is_reached).then(|| delivery::readiness(&status.conditions).1.into()),
+            lack: (!is_reached).then(|| {
+                setback(&status.rollout).unwrap_or_else(|| delivery::readiness(&status.conditions).1.into())
+            }),
             remark: caveat.unwrap_or_default() + rest,
             is_empty: false,
             basis: Basis::Inputs(key.into(), status.observed_inputs),
@@ -213,7 +219,7 @@ impl Wait {
                 .filter(|c| c.status != "True")
                 .map(|c| c.message.clone())
         };
-        if let Some(error) = message("Synced") {
+        if let Some(error) = message("Synced").or_else(|| setback(&status.rollout)) {
             return error;
         }
         let minds_absence = !self.tolerate_disconnected

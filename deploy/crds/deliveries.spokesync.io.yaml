@@ -165,6 +165,9 @@ spec:
                           target:
                             description: Which objects.
                             properties:
+                              annotationSelector:
+                                description: Likewise, over annotations.
+                                type: string
                               group:
                                 description: "`\"\"` is the core group. Any if it is not given, as for the other fields."
                                 nullable: true
@@ -180,6 +183,9 @@ spec:
                                 type: string
                               namespace:
                                 description: The object's.
+                                type: string
+                              version:
+                                description: Such as `v1`.
                                 type: string
                             type: object
                         required:
@@ -337,6 +343,9 @@ spec:
                                   description: Which objects. A strategic merge patch can name its own instead.
                                   nullable: true
                                   properties:
+                                    annotationSelector:
+                                      description: Likewise, over annotations.
+                                      type: string
                                     group:
                                       description: "`\"\"` is the core group. Any if it is not given, as for the other fields."
                                       nullable: true
@@ -352,6 +361,9 @@ spec:
                                       type: string
                                     namespace:
                                       description: The object's.
+                                      type: string
+                                    version:
+                                      description: Such as `v1`.
                                       type: string
                                   type: object
                               required:
@@ -493,6 +505,9 @@ spec:
                         target:
                           description: Which objects.
                           properties:
+                            annotationSelector:
+                              description: Likewise, over annotations.
+                              type: string
                             group:
                               description: "`\"\"` is the core group. Any if it is not given, as for the other fields."
                               nullable: true
@@ -508,6 +523,9 @@ spec:
                               type: string
                             namespace:
                               description: The object's.
+                              type: string
+                            version:
+                              description: Such as `v1`.
                               type: string
                           type: object
                       required:

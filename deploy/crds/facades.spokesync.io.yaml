@@ -93,6 +93,9 @@ spec:
                         target:
                           description: Which objects.
                           properties:
+                            annotationSelector:
+                              description: Likewise, over annotations.
+                              type: string
                             group:
                               description: "`\"\"` is the core group. Any if it is not given, as for the other fields."
                               nullable: true
@@ -108,6 +111,9 @@ spec:
                               type: string
                             namespace:
                               description: The object's.
+                              type: string
+                            version:
+                              description: Such as `v1`.
                               type: string
                           type: object
                       required:
@@ -263,6 +269,9 @@ spec:
                             target:
                               description: Which objects.
                               properties:
+                                annotationSelector:
+                                  description: Likewise, over annotations.
+                                  type: string
                                 group:
                                   description: "`\"\"` is the core group. Any if it is not given, as for the other fields."
                                   nullable: true
@@ -278,6 +287,9 @@ spec:
                                   type: string
                                 namespace:
                                   description: The object's.
+                                  type: string
+                                version:
+                                  description: Such as `v1`.
                                   type: string
                               type: object
                           required:

@@ -66,6 +66,9 @@ spec:
                     target:
                       description: Which objects.
                       properties:
+                        annotationSelector:
+                          description: Likewise, over annotations.
+                          type: string
                         group:
                           description: "`\"\"` is the core group. Any if it is not given, as for the other fields."
                           nullable: true
@@ -81,6 +84,9 @@ spec:
                           type: string
                         namespace:
                           description: The object's.
+                          type: string
+                        version:
+                          description: Such as `v1`.
                           type: string
                       type: object
                   required:
@@ -244,6 +250,9 @@ spec:
                             description: Which objects. A strategic merge patch can name its own instead.
                             nullable: true
                             properties:
+                              annotationSelector:
+                                description: Likewise, over annotations.
+                                type: string
                               group:
                                 description: "`\"\"` is the core group. Any if it is not given, as for the other fields."
                                 nullable: true
@@ -259,6 +268,9 @@ spec:
                                 type: string
                               namespace:
                                 description: The object's.
+                                type: string
+                              version:
+                                description: Such as `v1`.
                                 type: string
                             type: object
                         required:

@@ -107,8 +107,8 @@ spec:
                     description: Fetch its submodules too.
                     type: boolean
                   url:
-                    description: "`https://`, `http://` or `ssh://`, without a password."
-                    pattern: ^(https?|ssh)://\S+$
+                    description: "`https://`, `http://`, `ssh://` or `git@host:path`, without a password."
+                    pattern: ^((https?|ssh)://|\w[\w.-]*@[\w.-]+:)\S+$
                     type: string
                 required:
                 - url

@@ -263,6 +263,14 @@ spec:
                     items:
                       type: string
                     type: array
+                  units:
+                    additionalProperties:
+                      format: int64
+                      type: integer
+                    description: >-
+                      How many of them each Binding or component has let go of, for the first 10 of
+                      those.
+                    type: object
                 required:
                 - count
                 type: object

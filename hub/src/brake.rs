@@ -180,6 +180,11 @@ impl Brake {
                     count,
                     id: asked.id.clone(),
                     sample: asked.sample.clone(),
+                    units: asked
+                        .shares
+                        .iter()
+                        .map(|share| (share.unit.clone(), share.count.into()))
+                        .collect(),
                 });
                 let held = named
                     .or(account.held.clone())

@@ -74,6 +74,8 @@ pub const MAX_READING_BYTES: usize = 6 * 1024 * 1024;
 pub const MAX_OPEN_READS: usize = 16;
 /// How many of the objects that await a permit are named.
 pub const REMOVAL_SAMPLE: usize = 50;
+/// How many of the units that have let go of them are named.
+pub const REMOVAL_SHARES: usize = 10;
 
 /// A peer sent something that the protocol does not allow. The stream ends, and nothing of the
 /// batch under way takes effect.

@@ -16,9 +16,9 @@ pub const SYSTEM_BYTES: usize = 768 << 20;
 pub const TENANT_BYTES: usize = 128 << 20;
 
 /// About what the allocator gives out for each.
-const MAP_BYTES: usize = 640;
-const MEMBER_BYTES: usize = 96;
-const VALUE_BYTES: usize = 48;
+pub(crate) const MAP_BYTES: usize = 640;
+pub(crate) const MEMBER_BYTES: usize = 96;
+pub(crate) const VALUE_BYTES: usize = 48;
 
 struct Budget {
     whole: usize,
@@ -160,15 +160,10 @@ mod tests {
 
     #[test]
     fn a_metered_value_is_the_same_as_a_plain_one() {
-        let text = "1: a\non: off\n1.50: [0644, 1e3, -7, 18446744073709551615, ~, '', 2001-01-01]\n\
-                    base: &b {x: 1}\nmerged: {<<: *b, y: !!str 5}\nbinary: !!binary YQ==\nnull: 1\n";
-        for line in text.lines().filter(|line| !line.starts_with("merged")).chain([text]) {
-            let plain = yaml::document::<Value>("f", line.as_bytes()).ok();
-            assert_eq!(
-                yaml::document::<Metered>("f", line.as_bytes()).ok().map(|own| own.0),
-                plain,
-                "{line}"
-            );
-        }
+        let text = r#"{"a": [1.5, -7, 18446744073709551615, null, "", true, {}]}"#;
+        assert_eq!(
+            serde_json::from_str::<Metered>(text).unwrap().0,
+            serde_json::from_str::<Value>(text).unwrap()
+        );
     }
 }

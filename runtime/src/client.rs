@@ -25,7 +25,7 @@ use prometheus::IntCounterVec;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
 
-use crate::{ApiError, Name, RawObject, ResourceType, lease::Tenure, metrics};
+use crate::{ApiError, Name, RawObject, ResourceType, connections::Connections, lease::Tenure, metrics};
 
 /// Where a program keeps its own records, unless it is told otherwise.
 pub const SYSTEM_NAMESPACE: &str = "spokesync-system";
@@ -152,8 +152,7 @@ impl Page {
 
 #[derive(Clone)]
 pub struct Kube {
-    client: kube::Client,
-    url: http::Uri,
+    connections: Arc<Connections>,
     tenure: Option<Tenure>,
     identity: Identity,
 }
@@ -172,9 +171,32 @@ impl Kube {
         config.default_retry = false;
         config.connect_timeout = Some(Duration::from_secs(10));
         config.headers.push((header::USER_AGENT, http::HeaderValue::from_static("spokesync")));
-        let url = config.cluster_url.clone();
-        let client = kube::Client::try_from(config).map_err(|error| anyhow!(first_line(&error.into())))?;
-        Ok(Self { client, url, tenure: None, identity: None })
+        Ok(Self { connections: Connections::new(config)?.into(), tenure: None, identity: None })
+    }
+
+    pub(crate) fn connections(&self) -> &Connections {
+        &self.connections
+    }
+
+    /// Makes a call that is safe to repeat. If `patience` passes without an answer, it is also made on a new connection,
+    /// and the first answer counts. So neither a dead connection nor a slow server makes it fail.
+    pub(crate) async fn hedged<T, F: Future<Output = T>>(
+        &self,
+        patience: Duration,
+        call: impl Fn(Self) -> F,
+    ) -> T {
+        let pool = self.connections.current();
+        let second = async {
+            tokio::time::sleep(patience).await;
+            let Ok(connections) = self.connections.another() else { return std::future::pending().await };
+            let answer = call(Self { connections: connections.into(), ..self.clone() }).await;
+            self.connections.give_up(&pool);
+            answer
+        };
+        tokio::select! {
+            answer = call(self.clone()) => answer,
+            answer = second => answer,
+        }
     }
 
     pub fn acting_as(&self, identity: &Identity) -> Self {
@@ -189,12 +211,13 @@ impl Kube {
 
     /// The API server's host and port.
     pub fn server(&self) -> (&str, u16) {
-        (self.url.host().unwrap_or_default().trim_matches(['[', ']']), self.url.port_u16().unwrap_or(443))
+        let url = &self.connections.config.cluster_url;
+        (url.host().unwrap_or_default().trim_matches(['[', ']']), url.port_u16().unwrap_or(443))
     }
 
     /// Of the kubeconfig's context.
     pub fn default_namespace(&self) -> &str {
-        self.client.default_namespace()
+        &self.connections.config.default_namespace
     }
 
     pub async fn get(&self, resource: &ResourceType, name: &Name) -> Result<Option<RawObject>, ApiError> {
@@ -222,7 +245,7 @@ impl Kube {
             }
         };
         let path = collection_path(resource, namespace, query);
-        within_deadline(async {
+        self.within_deadline(async {
             let body = self.send(Method::GET, &path, (header::ACCEPT, accept), Vec::new()).await?;
             match Limited::new(body, max_bytes).collect().await {
                 Ok(body) => Page::parse(&body.to_bytes()).map(Some).map_err(ApiError::unreadable),
@@ -245,7 +268,7 @@ impl Kube {
             View::Metadata => "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json",
         };
         let path = collection_path(resource, namespace, query);
-        within_deadline(self.send(Method::GET, &path, (header::ACCEPT, accept), Vec::new())).await
+        self.within_deadline(self.send(Method::GET, &path, (header::ACCEPT, accept), Vec::new())).await
     }
 
     pub async fn create(
@@ -272,15 +295,14 @@ impl Kube {
         }
     }
 
-    /// Whether the server would accept this apply. Nothing is stored.
-    pub async fn check_apply(
+    /// Whether the server would accept this patch. Nothing is stored.
+    pub async fn check_patch(
         &self,
         resource: &ResourceType,
         name: &Name,
-        object: Vec<u8>,
-    ) -> Result<(), ApiError> {
-        let path = format!("{}?{WRITE_QUERY}&force=true&dryRun=All", object_path(resource, name));
-        self.write(Method::PATCH, &path, APPLY_PATCH, object).await.map(drop)
+        patch: Patch,
+    ) -> Result<RawObject, ApiError> {
+        self.patch_at(object_path(resource, name), "&dryRun=All", patch).await
     }
 
     /// The object as the server would store it, if kubectl created it.
@@ -322,7 +344,7 @@ impl Kube {
         name: &Name,
         patch: Patch,
     ) -> Result<RawObject, ApiError> {
-        self.patch_at(object_path(resource, name), patch).await
+        self.patch_at(object_path(resource, name), "", patch).await
     }
 
     pub async fn patch_status(
@@ -331,16 +353,16 @@ impl Kube {
         name: &Name,
         patch: Patch,
     ) -> Result<RawObject, ApiError> {
-        self.patch_at(object_path(resource, name) + "/status", patch).await
+        self.patch_at(object_path(resource, name) + "/status", "", patch).await
     }
 
-    async fn patch_at(&self, path: String, patch: Patch) -> Result<RawObject, ApiError> {
+    async fn patch_at(&self, path: String, mode: &str, patch: Patch) -> Result<RawObject, ApiError> {
         let (content_type, options, body) = match patch {
             Patch::Apply(body) => (APPLY_PATCH, "&force=true", body),
             Patch::Merge(patch) => (MERGE_PATCH, "", encode(&patch)?),
             Patch::Json(patch) => ("application/json-patch+json", "", encode(&patch)?),
         };
-        self.write(Method::PATCH, &format!("{path}?{WRITE_QUERY}{options}"), content_type, body).await
+        self.write(Method::PATCH, &format!("{path}?{WRITE_QUERY}{options}{mode}"), content_type, body).await
     }
 
     /// There is no deleting by name alone: the object must be the very one, in the very state,
@@ -402,7 +424,16 @@ impl Kube {
         header: Header<'_>,
         body: Vec<u8>,
     ) -> Result<Bytes, ApiError> {
-        within_deadline(async { collect(self.send(method, path, header, body).await?).await }).await
+        self.within_deadline(async { collect(self.send(method, path, header, body).await?).await }).await
+    }
+
+    async fn within_deadline<T>(
+        &self,
+        call: impl Future<Output = Result<T, ApiError>>,
+    ) -> Result<T, ApiError> {
+        let pool = self.connections.current();
+        let answer = tokio::time::timeout(CALL_DEADLINE, call).await;
+        answer.inspect_err(|_| self.connections.give_up(&pool)).map_err(ApiError::unanswered)?
     }
 
     async fn send(
@@ -418,7 +449,8 @@ impl Kube {
         let request = Request::builder().method(&method).uri(path).header(header.0, header.1);
         let request =
             self.identity.iter().fold(request, |request, user| request.header("Impersonate-User", &**user));
-        let response = self.client.send(request.body(body.into()).map_err(ApiError::unanswered)?).await;
+        let request = request.body(body.into()).map_err(ApiError::unanswered)?;
+        let response = self.connections.current().send(request).await;
         let code = response.as_ref().map(http::Response::status).ok();
         REQUESTS
             .with_label_values(&[method.as_str(), code.as_ref().map_or("none", |code| code.as_str())])
@@ -434,10 +466,6 @@ impl Kube {
 }
 
 type Header<'a> = (header::HeaderName, &'a str);
-
-async fn within_deadline<T>(call: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
-    tokio::time::timeout(CALL_DEADLINE, call).await.map_err(ApiError::unanswered)?
-}
 
 async fn collect(body: Body) -> Result<Bytes, ApiError> {
     let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await;

@@ -2,7 +2,10 @@ use std::time::Duration;
 
 use kube::core::Status;
 
-use crate::{abbreviate, error_line};
+use crate::{abbreviate, error_line, special::says_immutable};
+
+/// A server that asks for more is tried again after this all the same.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// A call to an API server that did not succeed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -23,7 +26,11 @@ impl ApiError {
     pub fn from_answer(code: u16, retry_after: Option<&str>, body: &[u8]) -> Self {
         let in_words = || Status {
             code,
-            message: abbreviate(String::from_utf8_lossy(body).trim(), 200),
+            message: match String::from_utf8_lossy(body).trim() {
+                "404 page not found" => "the API server does not serve this kind".into(),
+                "" => format!("the API server answers with the code {code}"),
+                words => abbreviate(words, 200),
+            },
             ..Status::default()
         };
         let mut status = serde_json::from_slice::<Status>(body)
@@ -79,26 +86,17 @@ impl ApiError {
 
     /// How long the server wants to be left alone, if it is overloaded.
     pub fn retry_after(&self) -> Option<Duration> {
-        let status = self.status().filter(|status| status.code == 429)?;
+        let status = self.status()?;
         let seconds = status.details.as_ref().map_or(0, |details| details.retry_after_seconds);
-        Some(Duration::from_secs(seconds.max(1).into()))
+        let is_overloaded = status.code == 429 || status.code == 503 && seconds > 0;
+        is_overloaded.then(|| Duration::from_secs(seconds.max(1).into()).min(LONGEST_PAUSE))
     }
 
     /// The server objects to nothing but changes to fields that cannot be changed.
     pub fn is_about_immutability(&self) -> bool {
-        const PHRASES: [&str; 5] = [
-            "immutable",
-            "may not change",
-            "cannot change",
-            "updates to statefulset spec",
-            "may not be changed",
-        ];
-        let invalid =
-            self.status().filter(|status| status.code == 422).and_then(|status| status.details.as_ref());
-        let is_one = |message: &str| PHRASES.iter().any(|phrase| message.contains(phrase));
-        invalid.is_some_and(|details| {
-            !details.causes.is_empty() && details.causes.iter().all(|c| is_one(&c.message))
-        })
+        self.code() == Some(422)
+            && self.causes().next().is_some()
+            && self.causes().all(|(_, message)| says_immutable(message))
     }
 
     /// A refusal quotes values, so that of a Secret is cut down to field paths.
@@ -119,7 +117,12 @@ impl ApiError {
 
     /// The paths of the fields that the server objects to.
     pub fn fields(&self) -> impl Iterator<Item = &str> {
+        self.causes().map(|(field, _)| field).filter(|field| !field.is_empty())
+    }
+
+    /// Each objection's field and message.
+    pub fn causes(&self) -> impl Iterator<Item = (&str, &str)> {
         let causes = self.status().and_then(|status| status.details.as_ref()).map(|details| &details.causes);
-        causes.into_iter().flatten().map(|cause| cause.field.as_str()).filter(|field| !field.is_empty())
+        causes.into_iter().flatten().map(|cause| (cause.field.as_str(), cause.message.as_str()))
     }
 }

@@ -26,6 +26,8 @@ pub const LEASE_DURATION: Duration = Duration::from_secs(15);
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 const RENEW_INTERVAL: Duration = Duration::from_secs(3);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// A call that has had no answer by then is repeated on a new connection.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Election {
     kube: Kube,
@@ -82,12 +84,17 @@ impl Election {
             tokio::select! {
                 Some(event) = events.recv() => free_at = self.observe(event).or(free_at),
                 () = sleep_until(free_at.unwrap_or_else(Instant::now)), if free_at.is_some() => {
-                    match timeout(RENEW_INTERVAL, self.claim()).await.map_err(ApiError::unanswered).flatten() {
+                    // A later answer would leave too little of the tenure.
+                    let deadline = RENEW_DEADLINE - RENEW_INTERVAL;
+                    match timeout(deadline, self.claim()).await.map_err(ApiError::unanswered).flatten() {
                         Ok(()) => return,
                         Err(error) if error.is_conflict() => {}
                         Err(error) => tracing::warn!(%error, "cannot take the lease; retrying"),
                     }
-                    free_at = Some(Instant::now() + RETRY_INTERVAL);
+                    // The watch may have been silent about a change.
+                    let found = self.read().await.ok().and_then(|lease| self.consider(lease));
+                    let retry_at = Instant::now() + RETRY_INTERVAL;
+                    free_at = found.max(Some(retry_at));
                 }
             }
         }
@@ -101,6 +108,10 @@ impl Election {
             WatchEvent::Listed { names, .. } if names.is_empty() => None,
             _ => return None,
         };
+        self.consider(seen)
+    }
+
+    fn consider(&mut self, seen: Option<Lease>) -> Option<Instant> {
         if seen.is_some() && seen == self.lease {
             return None;
         }
@@ -180,18 +191,29 @@ impl Election {
         let leases = ResourceType::of::<Lease>();
         let mut lease = Lease { spec: Some(spec), ..self.lease.clone().unwrap_or_default() };
         lease.metadata.name = Some(self.name.name.clone());
-        let written = match self.lease {
-            Some(_) => self.kube.replace(&leases, &self.name, &lease).await?,
-            None => self.kube.create(&leases, &self.name.namespace, &lease).await?,
+        let (leases, name, lease, exists) = (&leases, &self.name, &lease, self.lease.is_some());
+        let write = |kube: Kube| async move {
+            if exists {
+                kube.replace(leases, name, lease).await
+            } else {
+                kube.create(leases, &name.namespace, lease).await
+            }
         };
+        let written = self.kube.hedged(PATIENCE, write).await?;
         self.lease = Some(written.decode().map_err(ApiError::unreadable)?);
         Ok(())
     }
 
     async fn reload(&mut self) -> Result<(), ApiError> {
-        let found = self.kube.get(&ResourceType::of::<Lease>(), &self.name).await?;
-        self.lease = found.as_ref().map(RawObject::decode).transpose().map_err(ApiError::unreadable)?;
+        self.lease = self.read().await?;
         Ok(())
+    }
+
+    async fn read(&self) -> Result<Option<Lease>, ApiError> {
+        let name = &self.name;
+        let get = |kube: Kube| async move { kube.get(&ResourceType::of::<Lease>(), name).await };
+        let found = self.kube.hedged(PATIENCE, get).await?;
+        found.as_ref().map(RawObject::decode).transpose().map_err(ApiError::unreadable)
     }
 }
 

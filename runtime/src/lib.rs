@@ -1,6 +1,7 @@
 //! What every spokesync program needs from Kubernetes and from its process. Internal to spokesync.
 
 mod client;
+mod connections;
 pub mod daemon;
 pub mod discovery;
 mod error;
@@ -10,10 +11,14 @@ pub mod lease;
 pub mod metrics;
 mod object;
 mod retry;
+pub mod special;
 pub mod stored;
 pub mod survey;
 pub mod watch;
 mod yaml;
+
+#[cfg(test)]
+mod tests;
 
 pub use client::{Identity, Kube, KubeArgs, Patch, SYSTEM_NAMESPACE, View, identity};
 pub use error::ApiError;

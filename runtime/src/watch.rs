@@ -4,7 +4,7 @@
 //! depend on how large the objects are, and because a list ends by naming all that it found, which
 //! is the only ground for concluding that something else is gone.
 
-use std::{collections::HashSet, convert::Infallible, io, time::Duration};
+use std::{collections::HashSet, convert::Infallible, io, pin::pin, time::Duration};
 
 use futures::{AsyncBufReadExt, TryStreamExt};
 use http_body_util::BodyExt;
@@ -22,6 +22,8 @@ const PAGE_TARGET_BYTES: usize = 1024 * 1024;
 const MAX_PAGE_BYTES: usize = 3 * PAGE_TARGET_BYTES;
 const FIRST_PAGE_OBJECTS: usize = 16;
 const MAX_PAGE_OBJECTS: usize = 500;
+/// How often a page is asked for again, while the server says that it is busy.
+const PAGE_RETRIES: usize = 3;
 /// Bookmarks come about once a minute. A watch that is silent for longer may be half open, and
 /// opening it again costs little.
 const SILENCE_LIMIT: Duration = Duration::from_secs(90);
@@ -94,15 +96,16 @@ impl<'a> Pages<'a> {
 
     pub async fn next(&mut self) -> Result<Option<Page>, ApiError> {
         let Some(token) = &self.token else { return Ok(None) };
-        let query = self.query;
+        let (query, mut retries) = (self.query, 0..PAGE_RETRIES);
         loop {
             // A server that ignores `limit` is read whole in the end.
             let max_bytes = if self.limit > 1 { MAX_PAGE_BYTES } else { usize::MAX };
             let limit = self.limit.to_string();
             let options = query.options(&[("limit", &limit), ("continue", token)]);
-            match self.kube.list(&query.resource, &query.namespace, query.view, &options, max_bytes).await? {
-                None => self.limit = self.limit.div_ceil(16),
-                Some(page) => {
+            match self.kube.list(&query.resource, &query.namespace, query.view, &options, max_bytes).await {
+                Err(error) => sleep(retries.next().and(error.retry_after()).ok_or(error)?).await,
+                Ok(None) => self.limit = self.limit.div_ceil(16),
+                Ok(Some(page)) => {
                     self.limit = next_limit(self.limit, page.objects.len(), page.bytes);
                     self.token = page.next.clone();
                     return Ok(Some(page));
@@ -173,23 +176,16 @@ pub async fn follow_with_progress<T>(
     let mut backoff = Backoff::jittered(Duration::from_millis(100), Duration::from_secs(10));
     loop {
         let started = Instant::now();
-        let result = match follower.position.clone() {
-            None => {
-                let listed = follower.list().await;
-                if listed.is_ok() {
-                    continue;
-                }
-                listed
-            }
-            Some(position) => follower.watch(&position).await,
-        };
+        let result = follower.catch_up_and_watch().await;
         if started.elapsed() > Duration::from_secs(10) {
             backoff.reset();
         }
+        let mut pause = backoff.next_delay();
         if let Err(error) = result {
+            pause += error.retry_after().unwrap_or_default();
             follower.fail(error).await;
         }
-        sleep(backoff.next_delay()).await;
+        sleep(pause).await;
     }
 }
 
@@ -215,6 +211,26 @@ impl<T, F: Fn(WatchEvent) -> T> Follower<T, F> {
         self.position = Some(position);
     }
 
+    async fn catch_up_and_watch(&mut self) -> Result<(), ApiError> {
+        if self.position.is_some() && self.is_ahead_of_the_server().await? {
+            tracing::warn!(resource = %self.query.resource, "the API server has gone back in time; listing again");
+            self.position = None;
+        }
+        if self.position.is_none() {
+            self.list().await?;
+        }
+        self.watch(&self.position.clone().unwrap_or_default()).await
+    }
+
+    /// As after a restore of etcd. The server would accept a watch from there, and say nothing on it.
+    async fn is_ahead_of_the_server(&self) -> Result<bool, ApiError> {
+        // Without the labels, the server need not search for a match. The fields may be all that this user may list.
+        let Query { resource, namespace, fields, .. } = &self.query;
+        let options = [("fieldSelector", &**fields), ("limit", "1")];
+        let page = self.kube.list(resource, namespace, View::Metadata, &options, MAX_PAGE_BYTES).await?;
+        Ok(page.is_none_or(|page| Revision::of(&page.resource_version) < self.progress.borrow().revision))
+    }
+
     async fn list(&mut self) -> Result<(), ApiError> {
         let mut pages = Pages::new(&self.kube, &self.query);
         let (mut names, mut position) = (HashSet::new(), String::new());
@@ -237,6 +253,7 @@ impl<T, F: Fn(WatchEvent) -> T> Follower<T, F> {
             ("allowWatchBookmarks", "true"),
             ("resourceVersion", position),
         ]);
+        let mut given_up = pin!(self.kube.connections().given_up());
         let body = self.kube.open_watch(&query.resource, &query.namespace, query.view, &options).await?;
         if std::mem::take(&mut self.failing) {
             tracing::info!(resource = %self.query.resource, "watch is working again");
@@ -246,7 +263,11 @@ impl<T, F: Fn(WatchEvent) -> T> Follower<T, F> {
         let mut lines = body.into_data_stream().map_err(io::Error::other).into_async_read();
         loop {
             let mut line = Vec::new();
-            match timeout(SILENCE_LIMIT, lines.read_until(b'\n', &mut line)).await {
+            let read = tokio::select! {
+                read = timeout(SILENCE_LIMIT, lines.read_until(b'\n', &mut line)) => read,
+                () = &mut given_up => return Ok(()),
+            };
+            match read {
                 Ok(Ok(_)) if line.ends_with(b"\n") => self.handle_line(line.into()).await?,
                 // However the stream ended, it can go on from `position`.
                 _ => return Ok(()),
@@ -278,7 +299,7 @@ impl<T, F: Fn(WatchEvent) -> T> Follower<T, F> {
     }
 
     async fn fail(&mut self, error: ApiError) {
-        // 410: the position is too old. 504: too new, as after a restore of etcd. 404: the
+        // 410: the position is too old. 504: too new. 404: the
         // resource is gone, and would come back as another one.
         if matches!(error.code(), Some(404 | 410 | 504)) {
             self.position = None;

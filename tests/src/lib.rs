@@ -27,6 +27,7 @@ pub use fleet::Fleet;
 pub use git::Repository;
 pub use lab::{Lab, free_address};
 pub use programs::{isolated, kubernetes_path, product, repository, run, search_path};
+pub use proxy::{Break, Proxy};
 use tokio::runtime::Runtime;
 pub use web::{Tls, Web};
 

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 use spokesync_api::names::{annotation, label};
 use spokesync_proto::{Manifest, UnitId};
-use spokesync_runtime::to_yaml;
+use spokesync_runtime::special::leave_to_controllers;
 
 use super::Retention;
 
@@ -19,10 +19,17 @@ pub struct Stamps<'a> {
     pub unit: Option<&'a UnitId>,
 }
 
+/// What of the manifest is ours to write.
+pub fn content(manifest: &Manifest) -> Option<Value> {
+    let mut object = serde_json::from_slice(manifest.json()).ok()?;
+    leave_to_controllers(manifest.key.kind.parts(), &mut object);
+    Some(object)
+}
+
 impl Stamps<'_> {
     /// `None` if the manifest is no object with metadata.
     pub(super) fn put_on(&self, manifest: &Manifest) -> Option<Value> {
-        let mut object: Value = serde_json::from_slice(manifest.json()).ok()?;
+        let mut object = content(manifest)?;
         let metadata = object.get_mut("metadata")?.as_object_mut()?;
         let mut add = |map: &str, key: &str, value: String| {
             metadata.entry(map).or_insert(json!({})).as_object_mut()?.insert(key.into(), value.into());
@@ -53,7 +60,7 @@ pub fn apply_body(
     stamps: &Stamps<'_>,
     uid: Option<&str>,
     kept: Option<(&[String], &Value)>,
-) -> Option<Vec<u8>> {
+) -> Option<Value> {
     let mut object = stamps.put_on(manifest)?;
     if let Some((pointers, live)) = kept {
         pointers.iter().for_each(|pointer| copy_field(live, pointer, &mut object));
@@ -63,7 +70,7 @@ pub fn apply_body(
         Some(uid) => object["metadata"]["uid"] = uid.into(),
         None => object["metadata"]["resourceVersion"] = ONLY_IF_MISSING.into(),
     }
-    Some(to_yaml(&object).into_bytes())
+    Some(object)
 }
 
 fn copy_field(from: &Value, pointer: &str, to: &mut Value) {
@@ -95,7 +102,7 @@ mod tests {
         let manifest =
             Manifest::new(GroupKind::new("", "ConfigMap").object("shop", "a"), "v1", "configmaps", object);
         apply_body(&manifest, &Stamps { hub_id: "hub", created, identity: None, unit: None }, uid, None)
-            .map(|body| String::from_utf8(body).unwrap())
+            .map(|body| spokesync_runtime::to_yaml(&body))
     }
 
     #[test]

@@ -34,10 +34,6 @@ fn lost_item(items: &[Value], owned: &Map<String, Value>, live: &Value) -> Optio
     let names =
         owned.iter().filter_map(|(name, owned)| Some((serde_json::from_str(name.get(2..)?).ok()?, owned)));
     let names: Vec<(Value, &Value)> = names.collect();
-    let is_named = |name: &Value, item: &Value| match name.as_object() {
-        Some(key) => key.iter().all(|(field, value)| item.get(field).is_none_or(|own| own == value)),
-        None => name == item,
-    };
     items.iter().enumerate().filter(|(_, item)| !item.is_null()).find_map(|(index, item)| {
         let verdicts = names.iter().filter(|(name, _)| is_named(name, item)).map(|(name, owned)| {
             let live = live.as_array().into_iter().flatten().find(|item| is_named(name, item));
@@ -47,17 +43,71 @@ fn lost_item(items: &[Value], owned: &Map<String, Value>, live: &Value) -> Optio
     })
 }
 
+/// A key field that an item leaves out may be defaulted to anything.
+pub(super) fn is_named(name: &Value, item: &Value) -> bool {
+    match name.as_object() {
+        Some(key) => key.iter().all(|(field, value)| item.get(field).is_none_or(|own| own == value)),
+        None => name == item,
+    }
+}
+
+fn managers(object: &Value) -> &[Value] {
+    object["metadata"]["managedFields"].as_array().map_or(&[], Vec::as_slice)
+}
+
+/// A merge patch that gives the object, in this very state, these `managedFields`. `None` if it has them.
+fn managers_patch(object: &Value, new: Vec<Value>) -> Option<Value> {
+    let version = &object["metadata"]["resourceVersion"];
+    (new != managers(object)).then(|| json!({"metadata": {"resourceVersion": version, "managedFields": new}}))
+}
+
+pub(super) fn owned_by_anyone(object: &Value) -> Value {
+    let mut owned = json!({});
+    managers(object).iter().for_each(|entry| add(&mut owned, &entry["fieldsV1"]));
+    owned
+}
+
+/// A merge patch that makes each of these paths ours alone, with all that is below it.
+pub(super) fn seizure_patch<'a>(object: &Value, paths: impl Iterator<Item = &'a [String]>) -> Option<Value> {
+    /// Returns whether the set is left empty.
+    fn take(set: &mut Value, path: &[String]) -> bool {
+        let (Some((name, below)), Some(members)) = (path.split_first(), set.as_object_mut()) else {
+            return path.is_empty();
+        };
+        members.get_mut(name).is_some_and(|member| take(member, below))
+            && members.remove(name).is_some()
+            && members.is_empty()
+    }
+    let mut entries = managers(object).to_vec();
+    let mut paths = paths.peekable();
+    if paths.peek().is_some() && !entries.iter().any(is_ours) {
+        entries.push(json!({
+            "manager": FIELD_MANAGER, "operation": "Apply", "apiVersion": object["apiVersion"],
+            "fieldsType": "FieldsV1", "fieldsV1": {},
+        }));
+    }
+    for path in paths {
+        for entry in &mut entries {
+            let is_ours = is_ours(entry);
+            let Some(set) = entry.get_mut("fieldsV1") else { continue };
+            take(set, path);
+            if is_ours {
+                add(set, &path.iter().rfold(json!({}), |below, name| json!({name: below})));
+            }
+        }
+    }
+    managers_patch(object, entries)
+}
+
 /// A merge patch that takes the fields which we have applied from all who share them. A field that
 /// another manager still owned would stay when the hub stops sending it.
 pub fn sole_ownership_patch(object: &Value) -> Option<Value> {
-    let managers = object["metadata"]["managedFields"].as_array()?;
-    let ours = &managers.iter().find(|entry| is_ours(entry))?["fieldsV1"];
-    let mut rest = managers.clone();
+    let ours = &managers(object).iter().find(|entry| is_ours(entry))?["fieldsV1"];
+    let mut rest = managers(object).to_vec();
     rest.retain_mut(|entry| {
         is_ours(entry) || entry.get_mut("fieldsV1").is_none_or(|theirs| subtract(theirs, ours))
     });
-    let version = &object["metadata"]["resourceVersion"];
-    (rest != *managers).then(|| json!({"metadata": {"resourceVersion": version, "managedFields": rest}}))
+    managers_patch(object, rest)
 }
 
 /// A merge patch that makes Helm's fields ours, so that our next apply removes those that it lacks, as Helm's would.
@@ -69,7 +119,7 @@ pub fn helm_succession_patch(object: &Value) -> Option<Value> {
         entry["subresource"].is_null()
             && (entry["manager"] == "helm" || entry["manager"] == "helm-controller" || has_marked)
     };
-    let managers = object["metadata"]["managedFields"].as_array().filter(|all| all.iter().any(is_helms))?;
+    let managers = Some(managers(object)).filter(|all| all.iter().any(is_helms))?;
     let (taken, mut rest): (Vec<Value>, _) =
         managers.iter().cloned().partition(|entry| is_helms(entry) || is_ours(entry));
     let mut ours = taken.first()?.clone();
@@ -77,8 +127,7 @@ pub fn helm_succession_patch(object: &Value) -> Option<Value> {
     ours["operation"] = "Apply".into();
     taken.iter().for_each(|entry| add(&mut ours["fieldsV1"], &entry["fieldsV1"]));
     rest.push(ours);
-    let version = &object["metadata"]["resourceVersion"];
-    Some(json!({"metadata": {"resourceVersion": version, "managedFields": rest}}))
+    managers_patch(object, rest)
 }
 
 fn is_ours(entry: &Value) -> bool {
@@ -95,14 +144,11 @@ fn add(ours: &mut Value, theirs: &Value) {
 /// A merge patch that restates `managedFields` in the object's own version. While an entry names a
 /// version that its CRD has dropped, the server refuses every apply.
 pub fn version_patch(object: &Value) -> Option<Value> {
-    let (managers, version) =
-        (object["metadata"]["managedFields"].as_array()?, &object["metadata"]["resourceVersion"]);
-    let mut restated = managers.clone();
+    let mut restated = managers(object).to_vec();
     for entry in restated.iter_mut().filter_map(Value::as_object_mut) {
         entry.insert("apiVersion".into(), object["apiVersion"].clone());
     }
-    (restated != *managers)
-        .then(|| json!({"metadata": {"resourceVersion": version, "managedFields": restated}}))
+    managers_patch(object, restated)
 }
 
 /// Returns whether anything is left of `theirs`.

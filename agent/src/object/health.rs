@@ -1,12 +1,15 @@
-//! Whether an object is *current* by the rules of kstatus, which Flux and kpt also go by.
+//! Whether an object is ready. The rules are those of kstatus, which Flux and kpt go by, except where that would let
+//! the next step start too early, or wait for what is not meant to happen.
 
 use serde_json::Value;
 use spokesync_proto::GroupKind;
 
+use super::clue::pod_trouble;
+
 type Verdict = Result<(), String>;
 
-/// The error says why the object is not current.
-pub fn judge(kind: &GroupKind, object: &Value) -> Verdict {
+/// The error says why the object is not ready. `is_authored` is whether we have written a field of its spec.
+pub fn judge(kind: &GroupKind, object: &Value, is_authored: impl Fn(&str) -> bool) -> Verdict {
     let (spec, status) = (&object["spec"], Status(&object["status"]));
     let observed = status.0["observedGeneration"].as_i64();
     if observed.zip(object["metadata"]["generation"].as_i64()).is_some_and(|(observed, own)| observed != own)
@@ -18,14 +21,25 @@ pub fn judge(kind: &GroupKind, object: &Value) -> Verdict {
 
     let replicas = spec["replicas"].as_i64().unwrap_or(1);
     match kind.parts() {
-        ("apps", "Deployment") => deployment(spec, status, replicas),
+        // Where someone on the cluster has stopped it, such as a job queue, its author still expects it to go on.
+        ("apps", "Deployment") if spec["paused"] == true && is_authored("paused") => Ok(()),
+        ("batch", "Job") if spec["suspend"] == true && is_authored("suspend") => {
+            status.refuse("Failed", "True")
+        }
+        ("apps", "Deployment") => deployment(spec, status, replicas).map_err(|ailment| {
+            if spec["paused"] == true {
+                return format!("it is paused on the cluster, and {ailment}");
+            }
+            status.refuse("ReplicaFailure", "True").err().unwrap_or(ailment)
+        }),
         ("apps", "StatefulSet") => stateful_set(spec, status, replicas),
         ("apps", "DaemonSet") => {
             let desired = observed.and(status.0["desiredNumberScheduled"].as_i64()).ok_or(UNOBSERVED)?;
-            status.reach(
-                desired,
-                &["currentNumberScheduled", "updatedNumberScheduled", "numberAvailable", "numberReady"],
-            )
+            status.reach(desired, &["currentNumberScheduled"])?;
+            if spec["updateStrategy"]["type"] != "OnDelete" {
+                status.reach(desired, &["updatedNumberScheduled"])?;
+            }
+            status.reach(desired, &["numberAvailable", "numberReady"])
         }
         ("apps", "ReplicaSet") => {
             status.refuse("ReplicaFailure", "True")?;
@@ -33,9 +47,12 @@ pub fn judge(kind: &GroupKind, object: &Value) -> Verdict {
             status.has_no_more_than(replicas)
         }
         ("batch", "Job") if status.is("Complete", "True") => Ok(()),
-        ("batch", "Job") => status
-            .refuse("Failed", "True")
-            .and(require(status.0["startTime"].is_string(), "it has not started")),
+        ("batch", "Job") => {
+            status.refuse("Failed", "True")?;
+            require(spec["suspend"] != true, "it is suspended on the cluster")?;
+            require(status.0["startTime"].is_string(), "it has not started")?;
+            Err("it has not completed".into())
+        }
         ("", "Pod") => pod(status),
         ("", "PersistentVolumeClaim") => require(status.0["phase"] == "Bound", "it is not bound"),
         ("", "Service") => {
@@ -89,11 +106,11 @@ fn deployment(spec: &Value, status: Status<'_>, replicas: i64) -> Verdict {
 
 fn stateful_set(spec: &Value, status: Status<'_>, replicas: i64) -> Verdict {
     let strategy = &spec["updateStrategy"];
+    status.reach(replicas, &["replicas", "readyReplicas"])?;
+    status.has_no_more_than(replicas)?;
     if strategy["type"] == "OnDelete" {
         return Ok(());
     }
-    status.reach(replicas, &["replicas", "readyReplicas"])?;
-    status.has_no_more_than(replicas)?;
     if let Some(partition) = strategy["rollingUpdate"]["partition"].as_i64() {
         return status.reach(replicas.saturating_sub(partition), &["updatedReplicas"]);
     }
@@ -102,16 +119,16 @@ fn stateful_set(spec: &Value, status: Status<'_>, replicas: i64) -> Verdict {
 }
 
 fn pod(status: Status<'_>) -> Verdict {
-    let mut containers = status.0["containerStatuses"].as_array().into_iter().flatten();
+    let trouble = |otherwise: &str| Err(pod_trouble(status.0).unwrap_or(otherwise.into()));
     match status.0["phase"].as_str() {
-        // It has run its course, and will not become anything else.
-        Some("Succeeded" | "Failed") => Ok(()),
-        Some("Running") if status.is("Ready", "True") => Ok(()),
-        Some("Running") if containers.any(|c| c["state"]["waiting"]["reason"] == "CrashLoopBackOff") => {
-            Err("a container keeps crashing".into())
+        Some("Succeeded") => Ok(()),
+        Some("Failed") => {
+            let details = ["reason", "message"].into_iter().filter_map(|field| status.0[field].as_str());
+            Err(Vec::from_iter(["it has failed"].into_iter().chain(details)).join(": "))
         }
-        Some("Running") => Err("it is running, but not ready".into()),
-        _ => status.refuse("PodScheduled", "False").and(Err("it is not running".into())),
+        Some("Running") if status.is("Ready", "True") => Ok(()),
+        Some("Running") => trouble("it is running, but not ready"),
+        _ => trouble("it is not running"),
     }
 }
 
@@ -170,7 +187,9 @@ mod tests {
                     object[part][name] = value;
                 }
             }
-            let found = judge(&GroupKind::new(group, kind), &object).err().unwrap_or("current".into());
+            let found = judge(&GroupKind::new(group, kind), &object, |_| object["spec"]["byUs"] == true)
+                .err()
+                .unwrap_or("current".into());
             assert!(found.contains(verdict), "{kind} with {change}: {found}");
         }
     }
@@ -190,6 +209,12 @@ mod tests {
                 ("observedGeneration: 1", "not observed"),
                 ("updatedReplicas: 1", "updatedReplicas is 1 of 2"),
                 ("replicas: 3", "old replicas"),
+                ("updatedReplicas: 0, spec.paused: true, spec.byUs: true", "current"),
+                ("updatedReplicas: 0, spec.paused: true", "paused on the cluster"),
+                (
+                    "replicas: 0, conditions: [{type: ReplicaFailure, status: 'True', message: quota}]",
+                    "quota",
+                ),
                 ("availableReplicas: null", "availableReplicas is 0 of 2"),
                 ("readyReplicas: 1", "readyReplicas"),
                 (&progress("ReplicaSetUpdated"), "new ReplicaSet"),
@@ -209,7 +234,8 @@ mod tests {
                 ("readyReplicas: 1", "readyReplicas"),
                 ("currentReplicas: 1", "currentReplicas"),
                 ("updateRevision: b", "under way"),
-                ("readyReplicas: 0, spec.updateStrategy: {type: OnDelete}", "current"),
+                ("updateRevision: b, spec.updateStrategy: {type: OnDelete}", "current"),
+                ("readyReplicas: 0, spec.updateStrategy: {type: OnDelete}", "readyReplicas"),
                 ("spec.updateStrategy: {rollingUpdate: {partition: 1}}", "updatedReplicas is 0 of 1"),
                 (
                     "updateRevision: b, updatedReplicas: 1, spec.updateStrategy: {rollingUpdate: {partition: 1}}",
@@ -221,7 +247,12 @@ mod tests {
         check(
             "DaemonSet.apps",
             current,
-            &[("observedGeneration: null", "not observed"), ("numberReady: 0", "numberReady")],
+            &[
+                ("observedGeneration: null", "not observed"),
+                ("numberReady: 0", "numberReady"),
+                ("updatedNumberScheduled: 0", "updatedNumberScheduled"),
+                ("updatedNumberScheduled: 0, spec.updateStrategy: {type: OnDelete}", "current"),
+            ],
         );
         check(
             "ReplicaSet.apps",
@@ -245,8 +276,8 @@ mod tests {
             &[
                 ("conditions: []", "not ready"),
                 (
-                    "conditions: [], containerStatuses: [{state: {waiting: {reason: CrashLoopBackOff}}}]",
-                    "crashing",
+                    "conditions: [], containerStatuses: [{name: c, state: {waiting: {reason: CrashLoopBackOff}}}]",
+                    "container c is in CrashLoopBackOff",
                 ),
                 (
                     "phase: Pending, conditions: [{type: PodScheduled, status: 'False', reason: Unschedulable}]",
@@ -254,14 +285,17 @@ mod tests {
                 ),
                 ("phase: Pending", "not running"),
                 ("phase: Succeeded, conditions: []", "current"),
+                ("phase: Failed, reason: Evicted", "it has failed: Evicted"),
             ],
         );
         check(
             "Job.batch",
-            "startTime: t",
+            "startTime: t, conditions: [{type: Complete, status: 'True'}]",
             &[
-                ("startTime: null", "not started"),
-                ("startTime: null, conditions: [{type: Complete, status: 'True'}]", "current"),
+                ("startTime: null, conditions: []", "not started"),
+                ("conditions: []", "not completed"),
+                ("conditions: [], spec.suspend: true", "suspended on the cluster"),
+                ("conditions: [], spec.suspend: true, spec.byUs: true", "current"),
                 (
                     "conditions: [{type: Failed, status: 'True', reason: BackoffLimitExceeded}]",
                     "BackoffLimitExceeded",

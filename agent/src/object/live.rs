@@ -12,9 +12,9 @@ use spokesync_api::{
 };
 use spokesync_expression::readiness::{Readiness, Rule};
 use spokesync_proto::{Digest, Manifest, ObjectKey, UnitId};
-use spokesync_runtime::{Identity, RawObject, identity};
+use spokesync_runtime::{Identity, RawObject, identity, special::is_finalized_by_operators};
 
-use super::{Stamps, fields, health};
+use super::{Clue, Stamps, fields, health};
 
 #[derive(Debug)]
 pub struct Live {
@@ -48,10 +48,12 @@ pub struct Live {
     pub fingerprint: Digest,
     /// Empty if it has none.
     pub status: Bytes,
-    /// Why it is not current by the kstatus rules.
+    /// Why it is not ready.
     pub ailment: Option<String>,
-    /// By a Delivery's rule, which then also gives the `ailment`.
+    /// It will not become ready.
     pub has_failed: bool,
+    /// Where more may be learned about the `ailment`.
+    pub clue: Option<Box<Clue>>,
     /// Its other owners, if OCM's work agent is one of them.
     pub owners_but_ocm: Option<Vec<OwnerReference>>,
     /// The object, until it has been checked for drift.
@@ -109,12 +111,18 @@ impl<'a> Parts<'a> {
         ours.and_then(|ours| ours.fields_v1).map_or("{}", RawValue::get)
     }
 
-    fn ailment(&self, key: &ObjectKey, generation: i64) -> Option<String> {
+    fn ailment(&self, key: &ObjectKey, generation: i64) -> Option<(String, Option<Clue>)> {
         // A CRD's spec is large, and says nothing of its health.
         let spec = parse(self.spec.filter(|_| !key.kind.is_crd()));
         let metadata = json!({"generation": (generation > 0).then_some(generation)});
-        health::judge(&key.kind, &json!({"metadata": metadata, "spec": spec, "status": parse(self.status)}))
-            .err()
+        let mut object = json!({"metadata": metadata, "spec": spec, "status": parse(self.status)});
+        let is_authored = |field: &str| {
+            let fields: Value = serde_json::from_str(self.our_fields()).unwrap_or_default();
+            fields["f:spec"].get(format!("f:{field}")).is_some()
+        };
+        let ailment = health::judge(&key.kind, &object, is_authored).err()?;
+        object["metadata"]["annotations"] = json!(self.metadata.annotations);
+        Some((ailment, Clue::of(&key.kind, &object)))
     }
 
     fn owners_but_ocm(&self) -> Option<Vec<OwnerReference>> {
@@ -173,12 +181,14 @@ impl Live {
             Some(_) => Origin::Foreign,
         };
         let digest = stamp(annotation::DIGEST).filter(|_| origin != Origin::Foreign);
+        let (ailment, clue) = parts.ailment(key, object.generation).unzip();
+        let outcome = health::outcome(&key.kind, || parse(parts.status).unwrap_or_default());
         Self {
             uid: object.uid.clone(),
             resource_version: object.resource_version.clone(),
             generation: object.generation,
             deleting: object.deleting,
-            finalizers: parts.metadata.finalizers.clone().filter(|_| object.deleting).unwrap_or_default(),
+            finalizers: parts.metadata.finalizers.clone().unwrap_or_default(),
             // One that came from the hub could never be taken back from there.
             suspended: parts.annotation(annotation::SUSPEND) == Some("true")
                 && stamp(annotation::SUSPEND).is_none(),
@@ -186,7 +196,7 @@ impl Live {
                 .exclusion()
                 .filter(|key| !is_ours("f:annotations", key) && !is_ours("f:labels", key)),
             allows_replacement: marks.allow_replacement() && stamp(annotation::REPLACE).is_none(),
-            outcome: health::outcome(&key.kind, || parse(parts.status).unwrap_or_default()),
+            outcome,
             origin,
             stamp: digest.and_then(|digest| digest.parse().ok()),
             applied_as: digest.and(stamp(annotation::APPLIED_AS)).and_then(identity),
@@ -204,14 +214,19 @@ impl Live {
                 .status
                 .map(|status| Bytes::copy_from_slice(status.get().as_bytes()))
                 .unwrap_or_default(),
-            ailment: parts.ailment(key, object.generation),
-            has_failed: false,
+            has_failed: ailment.is_some() && outcome == Some(false),
+            ailment,
+            clue: clue.flatten().map(Box::new),
             owners_but_ocm: parts.owners_but_ocm(),
             json: digest.map(|_| Bytes::copy_from_slice(&object.json)),
         }
     }
 
-    /// In place of the kstatus rules.
+    pub fn needs_an_operator(&self, key: &ObjectKey) -> bool {
+        !self.finalizers.is_empty() && is_finalized_by_operators(key.kind.parts())
+    }
+
+    /// In place of the built-in rules.
     pub fn judged_by(self, rule: &Result<Rule, String>, key: &ObjectKey, object: &RawObject) -> Self {
         let (ailment, has_failed) = match rule
             .as_ref()
@@ -222,7 +237,8 @@ impl Live {
             Ok(Readiness::Failed) => (Some("failedIf holds".into()), true),
             Err(error) => (Some(error.clone()), true),
         };
-        Self { ailment, has_failed, ..self }
+        let clue = self.clue.filter(|clue| matches!(**clue, Clue::Pods(_)));
+        Self { ailment, has_failed, clue, ..self }
     }
 
     /// What has happened to a field of `manifest`, if any is no longer ours. It answers once, and

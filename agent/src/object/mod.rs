@@ -1,6 +1,7 @@
 //! The rules for one object: what is known of it, what is sent for it, and what may be done to it.
 
 mod body;
+mod clue;
 pub mod configs;
 mod fields;
 mod health;
@@ -8,12 +9,14 @@ mod hook;
 mod live;
 mod options;
 mod problem;
+pub mod refusal;
 mod removal;
 
-pub use body::{Stamps, apply_body, release_patch};
+pub use body::{Stamps, apply_body, content, release_patch};
+pub use clue::{Clue, Finding};
 pub use fields::{helm_succession_patch, sole_ownership_patch, version_patch};
 pub use hook::{Hook, install_order};
 pub use live::{Live, Origin};
-pub use options::Options;
+pub use options::{Options, scale_target};
 pub use problem::Problem;
 pub use removal::{Removal, Retention, holds_data, is_incidental};

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, de::IgnoredAny};
 use spokesync_api::{marks::Marks, names::annotation};
-use spokesync_proto::Manifest;
+use spokesync_proto::{GroupKind, Manifest, ObjectKey};
+use spokesync_runtime::special;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Options {
@@ -12,10 +13,13 @@ pub struct Options {
     pub tolerates_drift: bool,
     /// It is neither written nor deleted.
     pub is_skipped: bool,
-    /// JSON pointers to what is left to the cluster once the object is created.
+    /// JSON pointers to what is left to the cluster once the object is there.
     pub ignored: Vec<String>,
     /// An autoscaler may take over its `spec.replicas`.
     pub is_scalable: bool,
+    pub has_replicas: bool,
+    /// What it scales, if it is an autoscaler.
+    pub scales: Option<Box<ObjectKey>>,
     /// It is a Job that Kubernetes removes some time after it has finished.
     pub expires: bool,
 }
@@ -24,6 +28,8 @@ pub struct Options {
 #[serde(default)]
 struct Head {
     metadata: Marks,
+    #[serde(rename = "aggregationRule")]
+    aggregation_rule: Option<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -40,13 +46,15 @@ impl Options {
         struct Body {
             spec: Spec,
         }
-        let Head { metadata } = serde_json::from_slice(manifest.json()).unwrap_or_default();
+        let Head { metadata, aggregation_rule } = serde_json::from_slice(manifest.json()).unwrap_or_default();
         let Body { spec } = serde_json::from_slice(manifest.json()).unwrap_or_default();
         let word = |key| metadata.annotation(key);
         // A word that is misspelt was not written to allow anything.
         let forbids = |key| word(key).is_some_and(|word| word != "enabled");
         let kind = &manifest.key.kind;
         let pointers = word(annotation::IGNORE_DRIFT).unwrap_or_default().split(',').map(str::trim);
+        // An apply that only left them out would wipe them, if we have ever written them.
+        let pointers = pointers.chain(aggregation_rule.map(|_| "/rules"));
         let forbids_pruning = forbids(annotation::PRUNE) || metadata.forbid_deletion();
         Self {
             forbids_pruning,
@@ -59,9 +67,18 @@ impl Options {
             ignored: pointers.filter(|pointer| is_ignorable(pointer)).map(String::from).collect(),
             is_scalable: spec.replicas.is_some()
                 || matches!(kind.parts(), ("apps", "Deployment" | "StatefulSet" | "ReplicaSet")),
+            has_replicas: spec.replicas.is_some(),
+            scales: scale_target(&manifest.key, manifest.json()).map(Box::new),
             expires: kind.parts() == ("batch", "Job") && spec.ttl_seconds_after_finished.is_some(),
         }
     }
+}
+
+pub fn scale_target(autoscaler: &ObjectKey, json: &[u8]) -> Option<ObjectKey> {
+    let kind = special::autoscaler_kinds().find(|kind| *kind == autoscaler.kind.parts())?;
+    let object = serde_json::from_slice(json).ok()?;
+    let ((group, kind), name) = special::scale_target(kind, &object)?;
+    Some(GroupKind::new(group, kind).object(&autoscaler.namespace, name))
 }
 
 /// Not what identifies the object, nor the maps that hold the stamps.
@@ -75,10 +92,8 @@ fn is_ignorable(pointer: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
-    use spokesync_proto::GroupKind;
-
     use super::*;
+    use serde_json::{Value, json};
 
     fn options(kind: &str, annotations: Value) -> Options {
         let object = json!({"metadata": {"annotations": annotations}, "spec": "no map"});

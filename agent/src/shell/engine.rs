@@ -175,6 +175,13 @@ impl Engine {
                     self.tasks.spawn(follow_lookup(self.kube.clone(), lookup, Ok, inputs, wrap).map(drop));
                 self.lookups.insert(id, task);
             }
+            Action::Diagnose(key, clue, identity) => {
+                let kube = self.kube.acting_as(&identity);
+                self.tasks.spawn(async move {
+                    let finding = reader::follow_clue(&kube, &key.namespace, &clue).await;
+                    let _ = inputs.send(Input::Diagnosed(key, finding)).await;
+                });
+            }
             Action::Read(id, query, identity) => {
                 let kube = self.kube.acting_as(&identity);
                 self.tasks.spawn(async move {

@@ -1,5 +1,6 @@
 //! The I/O around the core: watches and writes on the cluster's API server.
 
+mod applier;
 mod chunks;
 mod engine;
 mod facts;

@@ -1,5 +1,6 @@
-//! Reads objects for the hub, once.
+//! Reads objects once, for the hub or for a diagnosis.
 
+use k8s_openapi::api::{core::v1::Pod, storage::v1::StorageClass};
 use serde_json::Value;
 use spokesync_proto::{
     MAX_READING_BYTES,
@@ -9,6 +10,32 @@ use spokesync_runtime::{
     ApiError, Kube, Name, RawObject, ResourceType, View,
     watch::{Pages, Query},
 };
+
+use crate::object::{Clue, Finding};
+
+/// They hold about a hundred pods.
+const PAGES_OF_A_CLUE: usize = 3;
+
+/// What cannot be read tells nothing.
+pub async fn follow_clue(kube: &Kube, namespace: &str, clue: &Clue) -> Option<Finding> {
+    let query = match clue {
+        Clue::Pods(labels) => Query {
+            namespace: namespace.into(),
+            labels: labels.clone(),
+            fields: "status.phase!=Succeeded,status.phase!=Failed".into(),
+            ..Query::all(ResourceType::of::<Pod>())
+        },
+        Clue::StorageClass(name) => Query::one(ResourceType::of::<StorageClass>(), &Name::global(name)),
+    };
+    let mut pages = Pages::new(kube, &query);
+    for _ in 0..PAGES_OF_A_CLUE {
+        let objects = pages.next().await.ok()??.objects;
+        if let Some(finding) = objects.iter().find_map(|object| clue.read(&object.decode().ok()?)) {
+            return Some(finding);
+        }
+    }
+    None
+}
 
 pub async fn read(kube: &Kube, query: ObjectQuery) -> reading::Result {
     match objects(kube, query).await {

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use spokesync_api::names::annotation;
 use spokesync_proto::{Clause, ObjectKey, Unit, wire::Release};
-use spokesync_runtime::{ApiError, Event, Identity, Kube, Name, Patch, RawObject, to_yaml};
+use spokesync_runtime::{ApiError, Event, Identity, Kube, Name, Patch, RawObject};
 use tokio::sync::Mutex;
 
-use super::occupants::first_occupant;
+use super::{applier::Applier, occupants::first_occupant};
 use crate::{
     metrics::METRICS,
     object::{
-        Options, Problem, Removal, Retention, Stamps, apply_body, helm_succession_patch, release_patch,
-        sole_ownership_patch, version_patch,
+        Options, Problem, Removal, Retention, Stamps, apply_body, content, helm_succession_patch,
+        release_patch, sole_ownership_patch, version_patch,
     },
     state::{Apply, Cause, Operation, Outcome, Remove, Task, is_confidential, resource_of},
 };
@@ -112,26 +112,24 @@ impl Writer {
         if must_read && live.as_ref().map(|live| &live.uid) != apply.uid.as_ref() {
             return Ok(Outcome::Found(live));
         }
-        let attempt = async || {
-            let json = live.as_ref().filter(|_| keeps).map(RawObject::decode::<Value>).transpose();
-            let body = json.ok().and_then(|json| {
-                let present = apply
-                    .preserved
-                    .iter()
-                    .filter(|pointer| json.as_ref().is_some_and(|json| json.pointer(pointer).is_some()));
-                let pointers = Vec::from_iter(apply.kept.iter().chain(present).cloned());
-                let kept = json.as_ref().map(|json| (&pointers[..], json));
-                apply_body(&apply.manifest, &stamps, apply.uid.as_deref(), kept)
-            });
-            let body = body.ok_or_else(|| ApiError::refused(400, "its metadata is malformed"))?;
-            self.kube.patch(resource, &name, Patch::Apply(body)).await
-        };
-        let mut object = match (attempt().await, &live) {
+        let json = live.as_ref().filter(|_| keeps).map(RawObject::decode::<Value>).transpose();
+        let body = json.ok().and_then(|json| {
+            let present = apply
+                .preserved
+                .iter()
+                .filter(|pointer| json.as_ref().is_some_and(|json| json.pointer(pointer).is_some()));
+            let pointers = Vec::from_iter(apply.kept.iter().chain(present).cloned());
+            let kept = json.as_ref().map(|json| (&pointers[..], json));
+            apply_body(&apply.manifest, &stamps, apply.uid.as_deref(), kept)
+        });
+        let mut body = body.ok_or_else(|| ApiError::refused(400, "its metadata is malformed"))?;
+        let applier = Applier { kube: &self.kube, resource, name: &name };
+        let mut object = match (applier.apply(&mut body, false).await, &live) {
             (Err(error), _) if apply.bare_namespace && error.is_missing_namespace() => {
                 let turn = self.creating_namespace.lock().await;
                 self.kube.ensure_namespace(&name.namespace).await?;
                 drop(turn);
-                attempt().await?
+                applier.apply(&mut body, false).await?
             }
             (Err(error), _) if error.to_string().contains("convert CR to an invalid group/version") => {
                 let Some(found) = self.kube.get(resource, &name).await? else {
@@ -148,6 +146,13 @@ impl Writer {
                 self.kube.delete(resource, &name, &live.uid, &live.resource_version).await?;
                 record(operation, "deleted", Some("an immutable field has changed, so it is replaced"));
                 return Ok(Outcome::Removed);
+            }
+            (Err(error), _) if apply.uid.is_some() => {
+                let collision = applier.collision(&body, apply.uid.as_deref(), &error).await.ok_or(error)?;
+                let object = self.kube.patch(resource, &name, collision.patch).await?;
+                let fields = collision.fields.join(", ");
+                tracing::info!(object = %operation.key, fields, "removing fields that block its content");
+                return Ok(Outcome::Found(Some(object)));
             }
             (result, _) => result?,
         };
@@ -201,12 +206,14 @@ impl Writer {
     /// A dry run.
     pub async fn check(&self, clause: &Clause) -> Result<(), ApiError> {
         let name = Name::new(&clause.key().namespace, &clause.key().name);
-        let body = to_yaml(&serde_json::from_slice(clause.manifest.json()).unwrap_or_default());
+        let mut body = content(&clause.manifest).unwrap_or_default();
+        let applier = Applier { kube: &self.kube, resource: &resource_of(clause), name: &name };
         let is_replaced =
             Options::of(&clause.manifest).allows_replacement || clause.create_only || clause.is_hook();
-        match self.kube.check_apply(&resource_of(clause), &name, body.into()).await {
+        match applier.apply(&mut body, true).await {
             Err(error) if is_replaced && error.is_about_immutability() => Ok(()),
-            result => result,
+            Err(error) => applier.collision(&body, None, &error).await.map(drop).ok_or(error),
+            Ok(_) => Ok(()),
         }
     }
 

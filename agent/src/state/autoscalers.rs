@@ -2,14 +2,15 @@
 
 use std::collections::{HashMap, HashSet};
 
-use serde_json::Value;
 use spokesync_proto::{GroupKind, ObjectKey};
 use spokesync_runtime::{
     Name, RawObject, ResourceType,
+    special::autoscaler_kinds,
     watch::{Query, WatchEvent},
 };
 
 use super::{Action, Agent, queue::Blocker};
+use crate::object::scale_target;
 
 #[derive(Default)]
 pub struct Autoscalers {
@@ -34,14 +35,23 @@ impl Autoscalers {
 }
 
 fn target(autoscaler: &RawObject) -> Option<ObjectKey> {
-    let json: Value = autoscaler.decode().ok()?;
-    let field = |name: &str| json["spec"]["scaleTargetRef"][name].as_str();
-    let group =
-        field("apiVersion").and_then(|version| version.rsplit_once('/')).map_or("", |(group, _)| group);
-    Some(GroupKind::new(group, field("kind")?).object(&autoscaler.name.namespace, field("name")?))
+    let Name { namespace, name } = &autoscaler.name;
+    let key = GroupKind::new("autoscaling", "HorizontalPodAutoscaler").object(namespace, name);
+    scale_target(&key, &autoscaler.json)
 }
 
 impl Agent {
+    /// Some unit brings an autoscaler for it, which may come after it.
+    pub(super) fn is_to_be_scaled(&self, key: &ObjectKey) -> bool {
+        autoscaler_kinds().any(|(group, kind)| {
+            let first = GroupKind::new(group, kind).object(&key.namespace, "");
+            let from = self.objects.range(&first..);
+            from.take_while(|(other, _)| other.kind == first.kind && other.namespace == key.namespace)
+                .flat_map(|(_, tracked)| tracked.offers.values())
+                .any(|offer| offer.options.scales.as_deref() == Some(key))
+        })
+    }
+
     pub(super) fn observe_autoscaler(&mut self, event: WatchEvent) {
         match event {
             WatchEvent::Present(autoscaler) => return self.set_target(&autoscaler.name, target(&autoscaler)),

@@ -21,6 +21,7 @@ fn deletion(key: &ObjectKey, live: &Live) -> Option<Task> {
         resource_version: live.resource_version.clone(),
         how: Removal::Delete,
         is_awaited: true,
+        needs_an_operator: false,
     };
     (Removal::of(key, live.origin, live.prune) == Some(Removal::Delete)).then_some(Task::Remove(remove))
 }

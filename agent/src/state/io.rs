@@ -11,7 +11,7 @@ use spokesync_runtime::{
 };
 
 use super::{Ledger, kinds::WatchId, reloads::ConfigId};
-use crate::object::{Problem, Removal};
+use crate::object::{Clue, Finding, Problem, Removal};
 
 #[derive(Debug)]
 pub enum Input {
@@ -27,6 +27,8 @@ pub enum Input {
     Config(ConfigId, WatchEvent),
     /// Answers `Action::LookUp`, any number of times.
     LookedUp(Bytes, wire::answer::Finding),
+    /// Answers `Action::Diagnose`.
+    Diagnosed(ObjectKey, Option<Finding>),
     /// Answers `Action::Read`.
     Read(wire::Reading),
     /// Answers `Action::Check`.
@@ -51,6 +53,7 @@ pub enum Action {
     WatchConfig(ConfigId, Option<Query>),
     /// Likewise.
     LookUp(Bytes, Option<wire::Lookup>),
+    Diagnose(ObjectKey, Clue, Identity),
     Read(u64, wire::ObjectQuery, Identity),
     /// A dry run, to learn whether a tenant may write the object.
     Check(UnitId, Clause, Identity),
@@ -121,6 +124,8 @@ pub struct Remove {
     pub how: Removal,
     /// Something waits until it has vanished, which a finalizer can put off.
     pub is_awaited: bool,
+    /// It has an operator's finalizer.
+    pub needs_an_operator: bool,
 }
 
 #[derive(Debug)]

@@ -5,6 +5,8 @@
 
 mod autoscalers;
 mod claims;
+mod diagnoses;
+mod expiring;
 mod holdings;
 mod hooks;
 mod io;
@@ -54,6 +56,7 @@ pub use takers::Setback;
 use self::{
     autoscalers::Autoscalers,
     claims::Claims,
+    diagnoses::Diagnoses,
     kinds::Kind,
     ledger::Bookkeeping,
     lookups::Lookups,
@@ -71,9 +74,9 @@ use self::{
     suspension::Suspension,
     takers::Takers,
     throttle::Throttle,
-    tracked::{Failure, Fight, Tracked},
+    tracked::{Failure, Fight, Tracked, UNHEALTHY},
 };
-use crate::object::{Live, Origin, Problem};
+use crate::object::{Origin, Problem};
 
 /// An agent that starts gives the hub this long to speak before it works from its stored copy.
 const HUB_HEAD_START: Duration = Duration::from_secs(5);
@@ -101,10 +104,11 @@ pub struct Agent {
     objects: BTreeMap<ObjectKey, Tracked>,
     /// The objects to plan afresh.
     dirty: BTreeSet<ObjectKey>,
-    /// The content of each Job with a TTL that has been created, and is not to run again.
+    /// The content of each Job with a TTL that has been created, and is not to run again. See also `failure_of`.
     ran: BTreeSet<Digest>,
     runs: Runs,
     claims: Claims,
+    diagnoses: Diagnoses,
     lookups: Lookups,
     reads: Reads,
     staging: Staging,
@@ -141,6 +145,7 @@ impl Agent {
             ran: ledger.ran.clone(),
             runs: Runs::default(),
             claims: Claims::default(),
+            diagnoses: Diagnoses::default(),
             lookups: Lookups::default(),
             reads: Reads::default(),
             staging: Staging::remembering(ledger.fallbacks.clone().into_iter().collect()),
@@ -240,6 +245,7 @@ impl Agent {
             Input::Surveyed(facts) => self.reports.set_facts(facts),
             Input::Config(config, event) => self.observe_config(&config, &event),
             Input::LookedUp(id, finding) => self.lookups.record(id, finding),
+            Input::Diagnosed(key, finding) => self.record_diagnosis(key, finding, now),
             Input::Read(reading) => self.reads.record(reading),
             Input::Checked(check, result) => self.record_check(check, result, now),
             Input::Rehearsed(unit, problems) => self.record_rehearsal(&unit, problems),
@@ -304,13 +310,6 @@ impl Agent {
         self.dirty.insert(key);
     }
 
-    /// A Job that is deleted before its end has not run.
-    fn job_deleted(&mut self, job: &Live) {
-        if job.outcome.is_none() && job.stamp.is_some_and(|digest| self.ran.remove(&digest)) {
-            self.ledger.review();
-        }
-    }
-
     /// What failed for want of this Namespace or CRD is tried again at once.
     fn foundation_applied(&mut self, key: &ObjectKey, now: Instant) {
         if key.kind.is_crd() {
@@ -337,13 +336,20 @@ impl Agent {
         self.update_ledger(now);
         self.start_checks(now);
         self.start_operations(now);
+        self.start_diagnoses(now);
         mem::take(&mut self.actions)
     }
 
     /// When `poll` must be called again, if no input comes first.
     pub fn next_timer(&self) -> Option<Instant> {
         let retry = self.queue.retries().next().map(|(at, _)| at);
-        let others = [retry, self.ledger.next_timer(), self.runs.timer, self.claims.next_timer()];
+        let others = [
+            retry,
+            self.ledger.next_timer(),
+            self.runs.timer,
+            self.claims.next_timer(),
+            self.diagnoses.next_timer(),
+        ];
         self.kinds.values().map(Kind::expiry).chain(others).flatten().min()
     }
 
@@ -361,6 +367,7 @@ impl Agent {
     /// Plans an object, and files it with the queue and the reports. Returns what it would run.
     fn settle(&mut self, key: &ObjectKey, now: Instant) -> Option<Operation> {
         let (mut step, standing) = self.plan(key, now);
+        let standing = self.diagnosed(key, standing, now);
         if let (Step::Run(_), Some(end)) =
             (&step, self.throttle.paused_until(&key.kind).filter(|end| now < *end))
         {
@@ -374,10 +381,19 @@ impl Agent {
                 let is_awaited = run.and_then(|run| run.content_terms()).is_none_or(|content| content.waits)
                     || key.kind.is_crd()
                     || offer.clause.is_hook();
-                let standing = match rivalry(tracked, offer) {
-                    Some(problem) => Standing::Failed(problem),
-                    None if !is_awaited && matches!(standing, Standing::Ailing(_)) => Standing::Applied,
-                    None => standing.clone(),
+                let standing = match (rivalry(tracked, offer), standing.clone()) {
+                    (Some(problem), _) => Standing::Failed(problem),
+                    // A policy's Ready is about applying, and its Healthy about the rest.
+                    (None, Standing::Failed(problem)) if problem.reason == UNHEALTHY && run.is_none() => {
+                        Standing::Ailing(problem)
+                    }
+                    (None, Standing::Failed(problem))
+                        if problem.reason == UNHEALTHY && !is_awaited && offer.rule.is_none() =>
+                    {
+                        Standing::Applied
+                    }
+                    (None, Standing::Ailing(_)) if !is_awaited => Standing::Applied,
+                    (None, standing) => standing,
                 };
                 self.runs.touched.extend(run.map(|_| unit.clone()));
                 self.reports.set_standing(unit, key, standing);
@@ -410,20 +426,20 @@ impl Agent {
             .get(key)
             .filter(|tracked| !tracked.is_wanted() && !matches!(step, Step::Forget))
             .filter(is_ours);
-        let unit = leaving.and_then(|tracked| {
-            tracked
-                .withdrawal
-                .as_ref()
-                .map(|last| last.unit.clone())
-                .or_else(|| tracked.live.as_ref()?.unit.clone())
-        });
+        let unit = leaving.and_then(Tracked::last_unit).cloned();
         let cause = leaving.and_then(|_| match (standing, step) {
             (Standing::Failed(problem), _) => Some(problem.clone()),
             (_, Step::Wait(blocker)) => self.lasting_wait(key, blocker),
             _ => None,
         });
+        let is_finalizing = leaving
+            .and_then(|tracked| tracked.live.as_ref())
+            .is_some_and(|live| live.deleting && live.needs_an_operator(key));
         for id in self.remains.set_leaving(key, unit.clone()).iter().chain(&unit) {
             self.reports.review_unit(id);
+        }
+        if self.remains.set_finalizing(key, unit.filter(|_| is_finalizing)) {
+            self.dirty.extend(self.queue.blocked_by(Blocker::Finalizers));
         }
         if self.remains.set_blocked(key, cause) {
             self.runs.leaving(key).for_each(|(id, _)| self.reports.review_holding(id));

@@ -8,6 +8,7 @@ use spokesync_proto::{Clause, KeptUnit, ObjectKey, Unit, UnitChange, UnitId, wir
 
 use super::{
     Agent,
+    expiring::failure_of,
     reports::Standing,
     run::{Departure, Run, RunRecord},
     staging::Restraint,
@@ -252,6 +253,7 @@ impl Agent {
         if let Some(last) = last {
             if tracked.offers.values().all(|offer| offer.digest() != last.digest()) {
                 self.ran.remove(&last.digest());
+                self.ran.remove(&failure_of(last.digest()));
             }
             let content = self.receiver.units().get(id).and_then(|unit| unit.content.as_ref());
             let has_left = last.is_of_a_binding && content.is_none_or(|content| content.object_count() == 0);

@@ -8,13 +8,14 @@ use spokesync_runtime::{Identity, ResourceType};
 
 use super::{
     Agent, Apply, Cause, Operation, Task,
+    expiring::failure_of,
     kinds::resource_of,
     queue::Blocker,
     reports::Standing,
     staging::Restraint,
-    tracked::{Offer, Tracked},
+    tracked::{Offer, Tracked, UNHEALTHY},
 };
-use crate::object::{Live, Origin, Problem, Removal, holds_data};
+use crate::object::{Live, Options, Origin, Problem, Removal, holds_data};
 
 #[expect(clippy::large_enum_variant, reason = "it is returned and matched, never stored")]
 pub enum Step {
@@ -74,6 +75,10 @@ impl Agent {
         };
         let live = tracked.live.as_ref();
         if self.ran.contains(&offer.digest()) && live.is_none_or(|live| live.deleting) {
+            if self.ran.contains(&failure_of(offer.digest())) {
+                let message = "it has failed, and its ttlSecondsAfterFinished has removed it";
+                return (Step::Rest, Standing::Failed(Problem::new(UNHEALTHY, message)));
+            }
             return (Step::Rest, Standing::Applied);
         }
         if let Some(live) = live.filter(|live| live.deleting) {
@@ -125,14 +130,18 @@ impl Agent {
         (tracked.confirmed, tracked.failure, tracked.outran_store) = (Some(offer.digest()), None, false);
         tracked.holder = tracked.winner().map(|(id, _)| id.clone());
         tracked.live.iter_mut().for_each(Live::forget_body);
-        if offer.options.expires && self.ran.insert(offer.digest()) {
-            self.ledger.review();
+        if offer.options.expires {
+            let has_failed = tracked.live.as_ref().is_some_and(|live| live.outcome == Some(false));
+            self.note_run(offer.digest(), has_failed);
         }
         true
     }
 
     fn kept_fields(&self, key: &ObjectKey, offer: &Offer) -> Vec<String> {
-        let replicas = self.autoscalers.scale(key).then(|| "/spec/replicas".to_owned());
+        let Options { is_scalable, has_replicas, .. } = offer.options;
+        let is_scaled =
+            self.autoscalers.scale(key) || is_scalable && !has_replicas && self.is_to_be_scaled(key);
+        let replicas = is_scaled.then(|| "/spec/replicas".to_owned());
         offer.options.ignored.iter().cloned().chain(replicas).collect()
     }
 

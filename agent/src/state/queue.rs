@@ -7,6 +7,7 @@ use std::{
 };
 
 use spokesync_proto::ObjectKey;
+use spokesync_runtime::special::calls_a_server;
 
 use super::{Operation, Task};
 
@@ -17,6 +18,10 @@ pub enum Phase {
     Ordinary,
     /// A webhook that came before its server would refuse that server.
     Webhooks,
+    /// Of what an operator finalizes. That operator may be among the later removals.
+    FinalizedRemovals,
+    /// A webhook that outlasted its server would refuse the later removals.
+    WebhookRemovals,
     Removals,
     FoundationRemovals,
 }
@@ -24,11 +29,14 @@ pub enum Phase {
 impl Phase {
     pub fn of(Operation { key, task, .. }: &Operation) -> Self {
         let is_foundation = key.kind.is_namespace() || key.kind.is_crd();
-        match (task, key.kind.parts()) {
-            (Task::Remove(_), _) if is_foundation => Self::FoundationRemovals,
-            (Task::Remove(_), _) => Self::Removals,
+        let is_webhook = calls_a_server(key.kind.parts());
+        match task {
+            Task::Remove(_) if is_foundation => Self::FoundationRemovals,
+            Task::Remove(remove) if remove.needs_an_operator => Self::FinalizedRemovals,
+            Task::Remove(_) if is_webhook => Self::WebhookRemovals,
+            Task::Remove(_) => Self::Removals,
             _ if is_foundation => Self::Foundations,
-            (_, ("admissionregistration.k8s.io", _)) => Self::Webhooks,
+            _ if is_webhook => Self::Webhooks,
             _ => Self::Ordinary,
         }
     }
@@ -50,6 +58,8 @@ pub enum Blocker {
     Namespace(Arc<str>),
     /// The removal of what is inside.
     Contents,
+    /// An operator's work on what the same unit has let go of.
+    Finalizers,
     /// Whether a tenant that wants it may have it.
     Claim,
     /// An earlier step of its run.

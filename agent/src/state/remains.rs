@@ -1,6 +1,6 @@
 //! What no unit wants and is still on the cluster: what has yet to go, and what was left in place.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use spokesync_proto::{ObjectKey, REMOVAL_SAMPLE, UnitId, wire};
 
@@ -12,6 +12,8 @@ pub struct Remains {
     leaving: BTreeMap<ObjectKey, UnitId>,
     /// How many of those each unit has.
     counts: BTreeMap<UnitId, usize>,
+    /// Those of them that are deleted, and that an operator has yet to finalize.
+    finalizing: BTreeMap<UnitId, BTreeSet<ObjectKey>>,
     /// Why a removal has failed, or may not come for long.
     blocked: BTreeMap<ObjectKey, Problem>,
     /// By their label, which is their only record. Whoever deletes the object or the label ends the entry.
@@ -33,6 +35,19 @@ impl Remains {
             self.leaving.insert(key.clone(), unit);
         }
         earlier
+    }
+
+    /// Returns whether some unit has thereby lost the last of such objects.
+    pub fn set_finalizing(&mut self, key: &ObjectKey, unit: Option<UnitId>) -> bool {
+        if let Some(unit) = unit {
+            self.finalizing.entry(unit).or_default().insert(key.clone());
+            return false;
+        }
+        self.finalizing.extract_if(.., |_, keys| keys.remove(key) && keys.is_empty()).count() > 0
+    }
+
+    pub fn is_finalizing(&self, unit: &UnitId) -> bool {
+        self.finalizing.contains_key(unit)
     }
 
     pub fn has_leaving(&self, unit: &UnitId) -> bool {

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use spokesync_proto::{Digest, ObjectKey, REMOVAL_SAMPLE, UnitId, wire};
+use spokesync_proto::{Digest, ObjectKey, REMOVAL_SAMPLE, REMOVAL_SHARES, UnitId, wire};
 use spokesync_runtime::Identity;
 
 use super::{
@@ -23,9 +23,10 @@ const TIME_FOR_TENANTS: Duration = Duration::from_secs(120);
 const LOOK_AGAIN: Duration = Duration::from_millis(500);
 
 pub struct Removals {
-    /// Each with its UID's digest, and its serial number.
-    awaiting: BTreeMap<ObjectKey, (Digest, u64)>,
-    /// The sum of those digests.
+    awaiting: BTreeMap<ObjectKey, Request>,
+    /// How many of those each unit has let go of.
+    shares: BTreeMap<UnitId, u32>,
+    /// The sum of their UIDs' digests.
     id: Digest,
     serial: u64,
     /// Each with its UID's digest, and since when.
@@ -34,21 +35,28 @@ pub struct Removals {
     pub installation: String,
 }
 
+struct Request {
+    uid: Digest,
+    serial: u64,
+    unit: Option<UnitId>,
+}
+
 impl Removals {
     pub fn new(installation: String) -> Self {
-        let (awaiting, id, serial, permitted) = Default::default();
-        Self { awaiting, id, serial, permitted, installation }
+        let (awaiting, shares, id, serial, permitted) = Default::default();
+        Self { awaiting, shares, id, serial, permitted, installation }
     }
 
     /// Returns whether the object with this UID has its permit.
-    fn ask(&mut self, key: &ObjectKey, uid: &str) -> bool {
+    fn ask(&mut self, key: &ObjectKey, uid: &str, unit: Option<&UnitId>) -> bool {
         let uid = Digest::of(uid);
         let is_permitted = self.permitted.get(key).is_some_and(|(known, _)| *known == uid);
-        if !is_permitted && self.awaiting.get(key).is_none_or(|(known, _)| *known != uid) {
+        if !is_permitted && self.awaiting.get(key).is_none_or(|known| known.uid != uid) {
             self.cancel(key);
             self.serial += 1;
             self.id = self.id.combine(uid, u128::wrapping_add);
-            self.awaiting.insert(key.clone(), (uid, self.serial));
+            unit.into_iter().for_each(|unit| *self.shares.entry(unit.clone()).or_default() += 1);
+            self.awaiting.insert(key.clone(), Request { uid, serial: self.serial, unit: unit.cloned() });
         }
         is_permitted
     }
@@ -59,19 +67,22 @@ impl Removals {
 
     pub fn cancel(&mut self, key: &ObjectKey) {
         self.permitted.remove(key);
-        if let Some((uid, _)) = self.awaiting.remove(key) {
-            self.id = self.id.combine(uid, u128::wrapping_sub);
+        let Some(Request { uid, unit, .. }) = self.awaiting.remove(key) else { return };
+        self.id = self.id.combine(uid, u128::wrapping_sub);
+        if let Some((unit, count @ 2..)) = unit.and_then(|unit| self.shares.remove_entry(&unit)) {
+            self.shares.insert(unit, count - 1);
         }
     }
 
     /// Returns whether any object has got its permit.
     pub fn permit(&mut self, up_to: u64, now: Instant) -> bool {
-        let before = self.awaiting.len();
-        for (key, (uid, _)) in self.awaiting.extract_if(.., |_, (_, serial)| *serial <= up_to) {
-            self.id = self.id.combine(uid, u128::wrapping_sub);
-            self.permitted.insert(key, (uid, now));
+        let covered = self.awaiting.iter().filter(|(_, request)| request.serial <= up_to);
+        let covered = Vec::from_iter(covered.map(|(key, request)| (key.clone(), request.uid)));
+        for (key, uid) in &covered {
+            self.cancel(key);
+            self.permitted.insert(key.clone(), (*uid, now));
         }
-        self.awaiting.len() < before
+        !covered.is_empty()
     }
 }
 
@@ -96,7 +107,8 @@ impl Agent {
         let how = how.map(|how| if is_orphaned { Removal::Release(Retention::Orphaned) } else { how });
         let Some((live, how)) = live.zip(how).filter(|(live, _)| !live.deleting) else {
             self.removals.cancel(key);
-            let stuck = live.filter(|live| live.stamp.is_some() && !live.finalizers.is_empty());
+            let stuck =
+                live.filter(|live| live.deleting && live.stamp.is_some() && !live.finalizers.is_empty());
             // What is to go after it must see it vanish, finalizer or not.
             let idle = if live.is_some_and(|live| live.deleting && live.origin != Origin::Foreign)
                 && self.runs.leftover_of.contains_key(key)
@@ -114,7 +126,8 @@ impl Agent {
             uid: live.uid.clone(),
             resource_version: live.resource_version.clone(),
             how,
-            is_awaited: self.runs.leftover_of.contains_key(key),
+            is_awaited: self.runs.leftover_of.contains_key(key) || live.needs_an_operator(key),
+            needs_an_operator: live.needs_an_operator(key),
         };
         // Whoever let go of it last removes it. If that is not known, it is whoever wrote it last.
         let last = self.runs.leaving(key).map(|(id, _)| self.runs.identity(id)).min();
@@ -186,9 +199,10 @@ impl Agent {
             self.removals.cancel(key);
             return Some((Blocker::Revision, None));
         }
+        let unit = tracked.last_unit();
         // Both are asked for at once, as each takes a second.
         let (is_permitted, is_stored) = (
-            self.removals.ask(key, &remove.uid),
+            self.removals.ask(key, &remove.uid, unit),
             self.ledger.clears_removal(key, |id| !self.claims.is_void(key, id)),
         );
         if !is_permitted {
@@ -202,6 +216,13 @@ impl Agent {
         }
         if !self.runs.is_next_to_go(key) {
             return Some((Blocker::Turn, None));
+        }
+        // Any other object of the unit may be a part of that operator.
+        if !remove.needs_an_operator
+            && !matches!(remove.how, Removal::Release(_))
+            && unit.is_some_and(|unit| self.remains.is_finalizing(unit))
+        {
+            return Some((Blocker::Finalizers, None));
         }
         if remove.how == Removal::DeleteIfEmpty && self.has_unwanted_contents(key) {
             return Some((Blocker::Contents, None));
@@ -256,12 +277,15 @@ impl Agent {
 
     /// `None` while a kind is being listed, as the count would be too low.
     pub(super) fn cluster_report(&self) -> Option<wire::ClusterReport> {
-        let Removals { awaiting, id, serial, permitted, installation } = &self.removals;
+        let Removals { awaiting, shares, id, serial, permitted, installation } = &self.removals;
         let removals = wire::Removals {
             count: awaiting.len() as u64,
             serial: *serial,
             id: id.to_string(),
             sample: awaiting.keys().take(REMOVAL_SAMPLE).map(ObjectKey::to_string).collect(),
+            shares: (shares.iter().take(REMOVAL_SHARES))
+                .map(|(unit, count)| wire::removals::Share { unit: unit.to_string(), count: *count })
+                .collect(),
             partial: self.removals_are_partial(),
             from_other_installation: *installation != self.receiver.orders().installation,
         };

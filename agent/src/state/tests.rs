@@ -28,14 +28,13 @@ fn set(clauses: impl IntoIterator<Item = Clause>) -> Directive {
 
 /// As the API server returns what was created from `manifest`.
 fn stored(manifest: &Manifest, revision: u32) -> RawObject {
-    let body = apply_body(
+    let mut object = apply_body(
         manifest,
         &Stamps { hub_id: "hub", created: true, identity: None, unit: None },
         Some("uid"),
         None,
     )
     .unwrap();
-    let mut object: serde_json::Value = serde_json::from_slice(&body).unwrap();
     let owned = |map: &str| {
         let keys = object["metadata"][map].as_object().unwrap().keys();
         BTreeMap::from_iter(keys.map(|key| (format!("f:{key}"), json!({}))))

@@ -14,6 +14,9 @@ use spokesync_runtime::{Backoff, Identity, RawObject, Revision};
 use super::{ConfigId, reports::Standing, staging::Restraint};
 use crate::object::{Live, Options, Origin, Problem, Stamps};
 
+/// The reason for an object that is applied, and has failed in its work.
+pub const UNHEALTHY: &str = "Unhealthy";
+
 #[derive(Default)]
 pub struct Tracked {
     pub offers: BTreeMap<UnitId, Offer>,
@@ -126,6 +129,11 @@ impl Failure {
 impl Tracked {
     pub fn is_wanted(&self) -> bool {
         !self.offers.is_empty()
+    }
+
+    /// The unit that let go of it, or else the one that wrote it.
+    pub fn last_unit(&self) -> Option<&UnitId> {
+        self.withdrawal.as_ref().map(|last| &last.unit).or_else(|| self.live.as_ref()?.unit.as_ref())
     }
 
     pub fn is_wanted_to_stay(&self) -> bool {
@@ -336,7 +344,7 @@ impl Tracked {
             return Standing::Failed(Problem::new("StatusTooLarge", message));
         }
         if let Some(live) = self.live.as_ref().filter(|live| live.has_failed) {
-            return Standing::Failed(Problem::new("Unhealthy", live.ailment.as_deref().unwrap_or_default()));
+            return Standing::Failed(Problem::new(UNHEALTHY, live.ailment.as_deref().unwrap_or_default()));
         }
         let ailment = self.live.as_ref().map_or(Some("it is missing"), |live| live.ailment.as_deref());
         ailment.map_or(Standing::Applied, |ailment| Standing::Ailing(Problem::new("NotCurrent", ailment)))

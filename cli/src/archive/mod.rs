@@ -8,7 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, ensure};
 use k8s_openapi::{
-    api::core::v1::Namespace, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+    api::core::v1::{Namespace, Secret, Service},
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{
@@ -18,6 +19,7 @@ use serde_json::{
 use spokesync_api::{
     Binding, BindingPolicy, CustomTransform, Delivery, Facade, Package, RolloutState, Source,
     StatusCollector, WorkloadCluster,
+    marks::Marks,
     names::{PROPERTIES_NAMESPACE, annotation},
 };
 use spokesync_hub::{Preview, managed_clusters, manifest};
@@ -27,7 +29,10 @@ use spokesync_runtime::{
     watch::{Query, list_each},
 };
 
-pub use self::{deliveries::deliveries, plant::plant};
+pub use self::{
+    deliveries::deliveries,
+    plant::{OnFailure, plant},
+};
 
 #[derive(Serialize, Deserialize)]
 pub struct Item {
@@ -80,6 +85,29 @@ impl Item {
             object["metadata"]["managedFields"] = json!(managers);
         }
         Ok(Self { resource: resource.clone(), digest, object: to_raw_value(&object)? })
+    }
+
+    /// Returns the name of a Service that had one from its author. Each cluster has given its copy another.
+    pub fn drop_cluster_ip(&mut self) -> anyhow::Result<Option<Name>> {
+        if self.resource != ResourceType::of::<Service>() {
+            return Ok(None);
+        }
+        let mut service: Value = serde_json::from_str(self.object.get())?;
+        if service["spec"]["clusterIP"].as_str().is_none_or(|address| address == "None") {
+            return Ok(None);
+        }
+        let remove = |map: Option<&mut Value>, prefix: &str| {
+            let members = map.and_then(Value::as_object_mut).into_iter();
+            members.for_each(|members| members.retain(|name, _| !name.starts_with(prefix)));
+        };
+        remove(service.get_mut("spec"), "clusterIP");
+        let managers = service.pointer_mut("/metadata/managedFields").and_then(Value::as_array_mut);
+        managers
+            .into_iter()
+            .flatten()
+            .for_each(|entry| remove(entry.pointer_mut("/fieldsV1/f:spec"), "f:clusterIP"));
+        (self.digest, self.object) = (content(&self.resource, service.clone())?.1, to_raw_value(&service)?);
+        Ok(Some(self.head()?.name))
     }
 
     pub fn head(&self) -> anyhow::Result<RawObject> {
@@ -164,12 +192,46 @@ pub async fn workload(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item>>
     for (resource, names) in wanted {
         items.extend(read(kube, Query::all(resource), |object| names.contains(&object.name)).await?);
     }
+    items.extend(helm_records(kube, &items).await?);
     for resource in [ResourceType::of::<CustomTransform>(), ResourceType::of::<StatusCollector>()] {
         if is_installed(kube, &resource).await? {
             items.extend(read(kube, Query::all(resource), |_| true).await?);
         }
     }
     Ok(items)
+}
+
+/// Of the releases that these objects belong to, with their Namespaces. `helm upgrade` needs them.
+async fn helm_records(kube: &Kube, items: &[Item]) -> anyhow::Result<Vec<Item>> {
+    #[derive(Deserialize)]
+    struct Head {
+        metadata: Marks,
+    }
+    let (mut releases, mut known, mut records) =
+        (BTreeMap::<_, BTreeSet<_>>::new(), BTreeSet::new(), Vec::new());
+    for item in items {
+        let Head { metadata } = serde_json::from_str(item.object.get())?;
+        let [namespace, name] = [annotation::HELM_RELEASE_NAMESPACE, annotation::HELM_RELEASE_NAME]
+            .map(|key| metadata.annotation(key));
+        if let Some((namespace, name)) = namespace.zip(name) {
+            releases.entry(namespace.to_owned()).or_default().insert(name.to_owned());
+        }
+        known.insert((&*item.resource.kind, item.head()?.name));
+    }
+    for (namespace, names) in releases {
+        let is_wanted = |secret: &RawObject| {
+            secret.labels.get("name").is_some_and(|name| names.contains(name))
+                && !known.contains(&("Secret", secret.name.clone()))
+        };
+        let (home, secrets) = (Name::global(&namespace), Query::all(ResourceType::of::<Secret>()));
+        let found =
+            read(kube, Query { namespace, labels: "owner=helm".into(), ..secrets }, is_wanted).await?;
+        if !found.is_empty() && !known.contains(&("Namespace", home.clone())) {
+            records.extend(read(kube, Query::one(ResourceType::of::<Namespace>(), &home), |_| true).await?);
+        }
+        records.extend(found);
+    }
+    Ok(records)
 }
 
 /// An object can be wanted for several reasons.

@@ -52,14 +52,20 @@ struct Planted {
     is_as_archived: bool,
 }
 
+#[derive(PartialEq)]
+pub enum OnFailure {
+    /// Before the policies, which would have clusters remove what is missing.
+    Stop,
+    GoOn,
+}
+
 /// Says on stderr what came of it.
-pub async fn plant(kube: &Kube, items: &[Item]) -> anyhow::Result<()> {
-    let (mut stages, mut planted) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+pub async fn plant(kube: &Kube, items: &[Item], on_failure: OnFailure) -> anyhow::Result<()> {
+    let (mut stages, mut planted, mut failures) = (BTreeMap::<_, Vec<_>>::new(), Vec::new(), 0);
     items.iter().for_each(|item| stages.entry(Stage::of(&item.resource)).or_default().push(item));
     for stage in stages.into_values() {
         let results: Vec<_> =
             stream::iter(stage).map(|item| plant_one(kube, item)).buffered(CONCURRENCY).collect().await;
-        let mut failures = 0;
         for result in results {
             match result {
                 Ok(outcome) => planted.push(outcome),
@@ -69,11 +75,9 @@ pub async fn plant(kube: &Kube, items: &[Item]) -> anyhow::Result<()> {
                 }
             }
         }
-        ensure!(
-            failures == 0,
-            "{} cannot be created; remove the cause, and run this again",
-            count(failures, "object")
-        );
+        if failures > 0 && on_failure == OnFailure::Stop {
+            break;
+        }
     }
     let created = planted.iter().filter(|outcome| outcome.is_new).count();
     eprintln!("Created {}; {} existed.", count(created, "object"), planted.len() - created);
@@ -87,6 +91,11 @@ pub async fn plant(kube: &Kube, items: &[Item]) -> anyhow::Result<()> {
             eprintln!("{warning}: {}.", some_of(&names));
         }
     }
+    ensure!(
+        failures == 0,
+        "{} cannot be created; remove the cause, and run this again",
+        count(failures, "object")
+    );
     Ok(())
 }
 

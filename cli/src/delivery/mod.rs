@@ -1,9 +1,7 @@
 //! The commands on Sources, Deliveries and the instances of Facades.
 
-pub mod explain;
 pub mod render;
 pub mod steer;
-pub mod supplier;
 
 use anyhow::{Context, ensure};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -45,9 +43,7 @@ pub async fn key_of(kube: &Kube, resource: &ResourceType, name: &Name) -> anyhow
             // A tenant may see its instances, and no Facade. The hub's finalizer then tells.
             Err(error) if error.code() == Some(403) => {
                 let object = kube.get(resource, name).await?.and_then(|object| object.decode::<Owner>().ok());
-                object.is_some_and(|owner| {
-                    owner.metadata.finalizers.iter().flatten().any(|own| own == DELIVERY_FINALIZER)
-                })
+                object.is_some_and(|owner| owner.is_taken_up())
             }
             facade => facade.context("cannot read the Facades")?.is_some(),
         };
@@ -75,6 +71,10 @@ pub struct Owner {
 }
 
 impl Owner {
+    pub fn is_taken_up(&self) -> bool {
+        self.metadata.finalizers.iter().flatten().any(|own| own == DELIVERY_FINALIZER)
+    }
+
     pub fn last_status(&self) -> DeliveryStatus {
         // An instance's own fields may have the names of a Delivery's.
         DeliveryStatus::deserialize(&self.status).unwrap_or_else(|_| read_status(&self.status))

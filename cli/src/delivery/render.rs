@@ -29,9 +29,7 @@ pub async fn run(
         let (_, component) = id.as_component().unwrap_or_default();
         let glimpse = glimpse.map_err(|error| anyhow!("component {component}: {error}"))?;
         if let Some(stage) = glimpse.unread {
-            eprintln!(
-                "Component {component} is shown only up to its stage {stage}, which reads from the cluster."
-            );
+            eprintln!("Component {component} is shown only up to {stage}, which reads from the cluster.");
         }
         if glimpse.is_supposed {
             eprintln!(

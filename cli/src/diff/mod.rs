@@ -14,7 +14,7 @@ use self::changes::{Change, Effect, Group};
 use crate::{
     manifests,
     names::Namespaces,
-    output::{BAD, GOOD, HEADING, NOTABLE, Output, count, plain, some_of},
+    output::{BAD, GOOD, HEADING, NOTABLE, Output, count, no_effect, plain, some_of},
 };
 
 const CHANGED: u8 = 1;
@@ -22,20 +22,35 @@ pub const FAILED: u8 = 2;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Nothing is written. It exits with 0 for no change, 1 for a change, and 2 for a failure.\n\
-                        Here -n is the namespace of objects that name none.\n\nExample:\n  spokesync diff -f examples/shop.yaml"
+    after_help = "Nothing is written. It exits with 0 for no change, 1 for a change, and 2 for a failure.\n\n\
+                  Examples:\n  spokesync diff -f examples/shop.yaml\n  spokesync diff --delete -k overlays/old"
 )]
 pub struct Diff {
     /// A file or folder of policies, objects, transforms, clusters, Sources, Packages or Deliveries, or - for stdin. May be repeated
-    #[arg(long = "filename", short = 'f', env = "SPOKESYNC_FILENAME", required = true, value_name = "FILE")]
+    #[arg(
+        long = "filename",
+        short = 'f',
+        env = "SPOKESYNC_FILENAME",
+        required_unless_present = "kustomize",
+        value_name = "FILE"
+    )]
     files: Vec<PathBuf>,
+    /// Read the folders of -f with their subfolders
+    #[arg(long, short = 'R')]
+    recursive: bool,
+    /// A folder to build with kustomize
+    #[arg(long, short, value_name = "FOLDER")]
+    kustomize: Option<PathBuf>,
+    /// Show what `kubectl delete` of these objects would do
+    #[arg(long)]
+    delete: bool,
     #[command(flatten)]
     output: Output,
 }
 
 #[derive(Serialize)]
 struct Forecast {
-    /// Those that policies would gain, by policy.
+    /// Those that would be new, by what has them.
     errors: BTreeMap<String, Vec<String>>,
     groups: Vec<Group>,
     /// By owner, the stage after which it may change too, as that reads from a cluster.
@@ -64,23 +79,30 @@ fn pictures_after(hub: &mut Hub, before: &BTreeMap<ClusterName, Picture>) -> BTr
 }
 
 fn errors(hub: &Hub) -> BTreeMap<String, Vec<String>> {
-    let policies =
-        hub.binding_names().map(|name| (format!("{} {name}", hub.owner_kind(name)), hub.errors(name)));
+    let policies = hub.binding_names().map(|name| {
+        (format!("{} {name}", hub.owner_kind(name)), [hub.errors(name), hub.unknown_resources(name)].concat())
+    });
     let deliveries = hub.delivery_errors().into_iter().map(|(key, errors)| (hub.title(key), errors));
-    let facades = hub.facade_faults().map(|(name, fault)| (format!("Facade {name}"), vec![fault]));
-    policies.chain(deliveries).chain(facades).collect()
+    policies.chain(deliveries).chain(hub.supplier_errors()).collect()
 }
 
 impl Diff {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<ExitCode> {
         let mut manifests = Vec::new();
         for path in &self.files {
-            manifests.extend(manifests::read(path)?);
+            manifests.extend(manifests::read(path, self.recursive)?);
+        }
+        if let Some(folder) = &self.kustomize {
+            manifests.extend(manifests::build(folder).await?);
+        }
+        if self.recursive && !self.files.iter().any(|path| path.is_dir()) {
+            no_effect("-R", "no -f names a folder");
         }
         ensure!(!manifests.is_empty(), "the files hold no object");
         let kube = args.connect().await?;
         let mut preview = Preview::load(&kube, &namespaces.hub, None).await?;
-        let (kinds, objects) = rehearsal::rehearse(&kube, manifests, namespaces.object.as_deref()).await?;
+        let (kinds, objects) =
+            rehearsal::rehearse(&kube, manifests, namespaces.object.as_deref(), self.delete).await?;
         let bears_on_deliveries = |(resource, RawObject { name, .. }): &(ResourceType, RawObject)| {
             let namespace = if resource.kind == "Namespace" { &name.name } else { &name.namespace };
             resource.group == "spokesync.io"
@@ -103,7 +125,11 @@ impl Diff {
         }
         let (before, mut known_errors) = (pictures(&mut preview.hub), errors(&preview.hub));
         let (known_blind_spots, versions) = (preview.hub.blind_spots(), preview.hub.delivery_versions());
-        preview.suppose(kinds, objects).await?;
+        if self.delete {
+            preview.suppose_deleted(objects).await?;
+        } else {
+            preview.suppose(kinds, objects).await?;
+        }
         // An error that hides what a change would do is news again.
         let new_versions = preview.hub.delivery_versions();
         known_errors.retain(|owner, _| versions.get(owner) == new_versions.get(owner));
@@ -152,7 +178,7 @@ impl fmt::Display for Forecast {
             let owner = plain(owner);
             writeln!(
                 f,
-                "{NOTABLE}{owner} may change or lose objects after its stage {stage}{NOTABLE:#}, which reads from a cluster.\n"
+                "{NOTABLE}{owner} may change or lose objects after {stage}{NOTABLE:#}, which reads from a cluster.\n"
             )?;
         }
         if !self.unforeseen.is_empty() {

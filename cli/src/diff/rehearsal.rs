@@ -13,15 +13,16 @@ use spokesync_runtime::{
     discovery::{Served, discover},
 };
 
-use crate::{manifests::Manifest, names::unknown};
+use crate::{manifests::Manifest, names::unknown, output::plain};
 
 type Objects = Vec<(ResourceType, RawObject)>;
 
-/// The kinds that the manifests' own CRDs add, and the objects.
+/// The kinds that the manifests' own CRDs add, and the objects. For a deletion, those are the ones that the hub has now.
 pub async fn rehearse(
     kube: &Kube,
     manifests: Vec<Manifest>,
     namespace: Option<&str>,
+    is_a_deletion: bool,
 ) -> anyhow::Result<(Vec<Served>, Objects)> {
     let served = discover(kube).await.context("cannot learn which kinds there are")?.resources;
     let of_kind = |kind: &'static str| {
@@ -30,14 +31,14 @@ pub async fn rehearse(
     let mut new_kinds = Vec::from_iter(of_kind("CustomResourceDefinition").filter_map(defined_kind));
     new_kinds.retain(|new| served.iter().all(|known| known.resource.to_string() != new.resource.to_string()));
     let namespaces = of_kind("Namespace").map(|object| text(object, "/metadata/name").to_owned()).collect();
-    let stage = Stage { kube, served, new_kinds, namespaces, namespace };
+    let stage = Stage { kube, served, new_kinds, namespaces, namespace, is_a_deletion };
 
     let rehearsals = stream::iter(manifests)
         .map(async |Manifest { place, object }| stage.rehearse(object).await.context(place));
-    let objects: Objects = rehearsals.buffered(8).try_collect().await?;
+    let objects: Vec<_> = rehearsals.buffered(8).try_collect().await?;
     // Of two for one object, the later counts.
     let objects = BTreeMap::from_iter(
-        objects.into_iter().map(|(resource, object)| ((resource, object.name.clone()), object)),
+        objects.into_iter().flatten().map(|(resource, object)| ((resource, object.name.clone()), object)),
     );
     let mut kinds = stage.new_kinds;
     kinds.retain(|new| !is_excluded_resource(&new.resource.group, &new.resource.plural));
@@ -52,6 +53,7 @@ struct Stage<'a> {
     namespaces: Vec<String>,
     /// From `-n`.
     namespace: Option<&'a str>,
+    is_a_deletion: bool,
 }
 
 fn text<'a>(object: &'a Value, pointer: &str) -> &'a str {
@@ -71,7 +73,7 @@ fn defined_kind(crd: &Value) -> Option<Served> {
 }
 
 impl Stage<'_> {
-    async fn rehearse(&self, mut object: Value) -> anyhow::Result<(ResourceType, RawObject)> {
+    async fn rehearse(&self, mut object: Value) -> anyhow::Result<Option<(ResourceType, RawObject)>> {
         let (api_version, kind) = (text(&object, "/apiVersion"), text(&object, "/kind"));
         let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
         let known = || self.served.iter().chain(&self.new_kinds);
@@ -92,6 +94,17 @@ impl Stage<'_> {
             "its namespace is {namespace}, which is not that of -n"
         );
         let name = Name::new(namespace, text(&object, "/metadata/name"));
+        if self.is_a_deletion {
+            let found = self.kube.get(&served.resource, &name).await?;
+            if found.is_none() {
+                eprintln!(
+                    "The hub has no {} {}, so deleting it changes nothing.",
+                    written.kind,
+                    plain(&name.to_string())
+                );
+            }
+            return Ok(found.map(|found| (served.resource.clone(), found)));
+        }
         object["metadata"]["namespace"] = json!(namespace);
         let stored = if self.new_kinds.contains(served) {
             None
@@ -100,10 +113,8 @@ impl Stage<'_> {
         };
         // Without its CRD or its Namespace the server has nothing to say, so it counts as it is written.
         let stored = stored.map_or_else(|| RawObject::parse(object.to_string()), Ok);
-        Ok((
-            served.resource.clone(),
-            stored.map_err(|_| anyhow!("its metadata is malformed; labels must be text"))?,
-        ))
+        let stored = stored.map_err(|_| anyhow!("its metadata is malformed; labels must be text"))?;
+        Ok(Some((served.resource.clone(), stored)))
     }
 
     async fn dry_run(

@@ -100,6 +100,13 @@ pub fn problems(suppliers: &[Owner], deliveries: &[Owner], system: &str) -> Vec<
     for delivery in deliveries {
         let (subject, status) = (subject(delivery, system), delivery.last_status());
         let ready = Condition::find(&status.conditions, "Ready");
+        // The hub's finalizer is the only sign of life on an instance whose kind has no status.
+        if ready.is_none() && !delivery.is_taken_up() {
+            let message = format!(
+                "the hub has not taken it up; outside {system}, a TenantGrant must select its namespace"
+            );
+            problems.push(Problem::new("NotServed", &subject, Vec::new(), &message));
+        }
         let is_its_own = |message: &str| {
             let is_in_reach = |namespace: &Option<String>| {
                 [delivery.metadata.namespace.as_deref(), Some(system)].contains(&namespace.as_deref())

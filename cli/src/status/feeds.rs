@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use futures::FutureExt;
 use serde::de::DeserializeOwned;
 use spokesync_runtime::{
-    Kube, Name, RawObject,
+    ApiError, Kube, Name, RawObject,
     watch::{Query, WatchEvent, follow},
 };
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
@@ -57,7 +57,7 @@ impl Feeds {
 pub struct Mirror {
     objects: BTreeMap<Name, RawObject>,
     pub is_listed: bool,
-    pub error: Option<String>,
+    pub error: Option<ApiError>,
 }
 
 impl Mirror {
@@ -70,7 +70,7 @@ impl Mirror {
                 (self.is_listed, self.error) = (true, None);
             }
             WatchEvent::Resumed => self.error = None,
-            WatchEvent::Failed(error) => self.error = Some(error.to_string()),
+            WatchEvent::Failed(error) => self.error = Some(error),
         }
     }
 

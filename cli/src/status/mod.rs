@@ -8,19 +8,27 @@ use std::{
     time::Duration,
 };
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use spokesync_api::{
-    Binding, BindingPolicy, Delivery, Facade, Package, Source, TenantGrant, WorkloadCluster, names::HUB_LEASE,
+    Binding, BindingPolicy, CustomTransform, Delivery, Facade, Package, Source, StatusCollector, TenantGrant,
+    WorkloadCluster, names::HUB_LEASE,
 };
-use spokesync_runtime::{Kube, KubeArgs, Name, ResourceType, watch::Query};
+use spokesync_runtime::{
+    Kube, KubeArgs, Name, ResourceType,
+    watch::{Query, list_all},
+};
 
+pub use self::overview::Checked;
 use self::{
     feeds::Feeds,
     overview::{Overview, Records, is_held},
 };
-use crate::output::Output;
+use crate::{
+    names::{NO_HUB, Namespaces},
+    output::Output,
+};
 
 const REDRAW: Duration = Duration::from_millis(500);
 const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
@@ -34,19 +42,30 @@ pub struct Status {
     output: Output,
 }
 
-/// For commands that show stored status. Not all who may see that may see the hub's Lease.
-pub async fn warn_without_hub(kube: &Kube, namespace: &str) {
-    let Ok(lease) = kube.get(&ResourceType::of::<Lease>(), &Name::new(namespace, HUB_LEASE)).await else {
-        return;
+/// The hub's Lease: in `usual`, or else in any namespace. `None` for who may not see it.
+async fn find_lease(kube: &Kube, usual: &str) -> Option<(Name, Option<Lease>)> {
+    let (leases, name) = (ResourceType::of::<Lease>(), Name::new(usual, HUB_LEASE));
+    let found = match kube.get(&leases, &name).await.ok()? {
+        Some(lease) => vec![lease],
+        None => list_all(kube, &Query::one(leases, &Name::global(HUB_LEASE))).await.ok()?,
     };
-    if !lease.and_then(|lease| lease.decode().ok()).is_some_and(|lease| is_held(&lease, Timestamp::now())) {
-        eprintln!("No hub is running in namespace {namespace}, so states are as they were last written.");
+    let newest = found.into_iter().max_by_key(|lease| lease.revision());
+    Some(newest.map_or((name, None), |lease| (lease.name.clone(), lease.decode().ok())))
+}
+
+/// For commands that show stored status.
+pub async fn warn_without_hub(kube: &Kube, namespace: &str) {
+    let Some((_, lease)) = find_lease(kube, namespace).await else { return };
+    if !lease.is_some_and(|lease| is_held(&lease, Timestamp::now())) {
+        eprintln!("No hub is running, so states are as they were last written.");
     }
 }
 
 impl Status {
-    pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
+    pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
         let kube = args.connect().await?;
+        let lease = find_lease(&kube, &namespaces.hub).await.map(|(name, _)| name);
+        let namespace = lease.as_ref().map_or(&namespaces.hub, |lease| &lease.namespace).clone();
         let mut feeds = Feeds::new(kube);
         let [clusters, policies, bindings, sources, packages, deliveries, facades, grants] = [
             ResourceType::of::<WorkloadCluster>(),
@@ -61,11 +80,12 @@ impl Status {
         .map(|resource| feeds.follow(Query::all(resource)));
         feeds.load().await;
         if let Some(error) = feeds.mirrors.iter().find_map(|mirror| mirror.error.as_ref()) {
-            bail!("cannot read the fleet: {error}; check --kubeconfig, and that a hub has run there");
+            ensure!(!error.is_not_found(), NO_HUB);
+            bail!("cannot read the fleet: {error}; check --kubeconfig and --context");
         }
-        // Not all who may see the fleet may see the hub's Lease.
-        let lease =
-            feeds.follow(Query::one(ResourceType::of::<Lease>(), &Name::new(&args.namespace, HUB_LEASE)));
+        let lease = lease.map(|name| feeds.follow(Query::one(ResourceType::of::<Lease>(), &name)));
+        let checked = [ResourceType::of::<CustomTransform>(), ResourceType::of::<StatusCollector>()]
+            .map(|resource| feeds.follow(Query::all(resource)));
 
         let (mut shown, mut instances) = (None, BTreeMap::new());
         loop {
@@ -80,7 +100,11 @@ impl Status {
             feeds.load().await;
             let mirrors = &feeds.mirrors;
             let records = Records {
-                namespace: args.namespace.clone(),
+                namespace: namespace.clone(),
+                checked: checked.iter().flat_map(|feed| mirrors[*feed].decode()).collect(),
+                unreadable: (checked.iter().chain(instances.values()))
+                    .filter_map(|feed| Some(mirrors[*feed].error.as_ref()?.to_string()))
+                    .collect(),
                 clusters: mirrors[clusters].decode(),
                 policies: mirrors[policies].decode(),
                 bindings: mirrors[bindings].decode(),
@@ -93,8 +117,9 @@ impl Status {
                     .chain(instances.values())
                     .flat_map(|feed| mirrors[*feed].decode())
                     .collect(),
-                lease: mirrors[lease].is_listed.then(|| mirrors[lease].decode().pop().unwrap_or_default()),
-                outage: mirrors[clusters].error.clone(),
+                lease: (lease.map(|feed| &mirrors[feed]).filter(|mirror| mirror.is_listed))
+                    .map(|mirror| mirror.decode().pop().unwrap_or_default()),
+                outage: mirrors[clusters].error.as_ref().map(ToString::to_string),
             };
             let overview = Overview::new(records, Timestamp::now());
             let state = Some(serde_json::to_string(&overview)?);

@@ -36,6 +36,9 @@ pub struct Records {
     pub suppliers: Vec<delivery::Owner>,
     /// And Facades' instances.
     pub deliveries: Vec<delivery::Owner>,
+    pub checked: Vec<Checked>,
+    /// Why some kind is missing from these.
+    pub unreadable: Vec<String>,
     /// `None` if it cannot be read.
     pub lease: Option<Lease>,
     /// Why all this may be out of date.
@@ -48,6 +51,37 @@ pub struct Owner {
     metadata: ObjectMeta,
     #[serde(default)]
     status: BindingStatus,
+}
+
+/// A CustomTransform or a StatusCollector.
+#[derive(Deserialize)]
+pub struct Checked {
+    kind: String,
+    metadata: ObjectMeta,
+    #[serde(default)]
+    status: Verdict,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Verdict {
+    errors: Vec<String>,
+    warnings: Vec<String>,
+}
+
+impl Checked {
+    /// Each with its reason.
+    pub fn findings(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let Verdict { errors, warnings } = &self.status;
+        let errors = errors.iter().map(|error| ("Invalid", error.clone()));
+        errors.chain(warnings.iter().map(|warning| ("Warning", warning.clone())))
+    }
+
+    fn problems(&self) -> impl Iterator<Item = Problem> {
+        let subject =
+            format!("{} {}", self.kind.to_lowercase(), self.metadata.name.as_deref().unwrap_or_default());
+        self.findings().map(move |(reason, message)| Problem::new(reason, &subject, Vec::new(), &message))
+    }
 }
 
 #[derive(Serialize)]
@@ -148,10 +182,15 @@ impl Overview {
             records.outage.map(|error| Problem::new("OutOfDate", "the hub's API server", Vec::new(), &error)),
         );
         if records.lease.is_some_and(|lease| !is_held(&lease, now)) {
-            let message = "none is running in the hub's --namespace, so all below is as it was last written";
+            let message = "no hub is running, so all below is as it was last written; look at the hub's pods and their logs";
             problems.push(Problem::new("NoHub", "spokesync-hub", Vec::new(), message));
         }
         problems.extend(of_clusters(&rows));
+        problems.extend(records.checked.iter().flat_map(Checked::problems));
+        let unreadable = |error: &String| {
+            Problem::new("Unreadable", "a kind whose problems would be here", Vec::new(), error)
+        };
+        problems.extend(records.unreadable.iter().map(unreadable));
         problems.extend(deliveries::problems(&records.suppliers, &records.deliveries, &records.namespace));
         problems.extend(deliveries::unowned_problems(&rows, &records.deliveries));
 
@@ -250,7 +289,10 @@ fn state(Owner { metadata, status }: &Owner) -> State {
 fn of_owner(state: State, name: &str, status: &BindingStatus) -> Vec<Problem> {
     let (reason, name) =
         (if state == State::Error { "NotSynced" } else { "Warning" }, &format!("policy {name}"));
-    let errors = status.errors.iter().map(|error| Problem::new(reason, name, Vec::new(), error));
+    let collectors =
+        Condition::find(&status.conditions, "StatusCollectorsAvailable").filter(|own| own.status == "False");
+    let errors = status.errors.iter().chain(collectors.map(|own| &own.message));
+    let errors = errors.map(|error| Problem::new(reason, name, Vec::new(), error));
     // A cluster that is disconnected has its own line.
     let failures = status.problems.iter().filter(|problem| !problem.object.is_empty());
     let failures = group(failures.map(|p| ((&p.reason, &p.object, &p.message), &p.cluster)));

@@ -4,6 +4,7 @@
 use serde_json::Value;
 use spokesync_api::names::{annotation, label};
 use spokesync_proto::GroupKind;
+use spokesync_runtime::special::leave_to_controllers;
 
 const SERVER_METADATA: [&str; 11] = [
     "creationTimestamp",
@@ -34,6 +35,7 @@ pub fn strip(kind: &GroupKind, object: &mut Value) {
         ("apps", "DaemonSet") => remove(object, ANNOTATIONS, &["deprecated.daemonset.template.generation"]),
         _ => {}
     }
+    leave_to_controllers(kind.parts(), object);
     remove(object, "", &["status"]);
     remove(object, "/metadata", &SERVER_METADATA);
     remove(object, ANNOTATIONS, &[annotation::LAST_APPLIED]);

@@ -6,7 +6,7 @@ use spokesync_api::{ComponentSpec, DeliverySpec, ReadinessRule, Stage, Target};
 use spokesync_expression::{lookup::compile_field, readiness::Rule};
 use spokesync_render::{
     Range,
-    render::{Matcher, release_name, stage_name},
+    render::{Matcher, release_name, stage_name, stage_title},
 };
 
 use crate::{resolve::Selector, rollout::Strategy, status::outlook::Outlook};
@@ -105,14 +105,14 @@ pub fn stages_faults(stages: &[Stage], component: &str) -> Vec<String> {
     let (mut faults, mut names, mut releases) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
     for (index, stage) in stages.iter().enumerate() {
         let (name, mut own) = (stage_name(stage, index), stage_faults(stage));
-        own.extend((!names.insert(name.clone())).then(|| "another stage has this name".into()));
+        own.extend((!names.insert(name)).then(|| "another stage has this name".into()));
         let release = stage.helm.as_ref().map(|helm| release_name(component, helm));
         own.extend(
             release
                 .filter(|release| !releases.insert(*release))
                 .map(|release| format!("another stage has the releaseName {release}")),
         );
-        faults.extend(own.into_iter().map(|fault| format!("stage {name}: {fault}")));
+        faults.extend(own.into_iter().map(|fault| format!("{}: {fault}", stage_title(stage, index))));
     }
     faults
 }

@@ -40,9 +40,9 @@ pub struct Draft<'a> {
 
 pub fn waiting(rendered: &Rendered) -> Option<Outlook> {
     rendered.wait.as_ref().map(|(stage, wait)| match wait {
-        Wait::Unread => Outlook::pending(READING, format!("stage {stage}: its object has yet to be read")),
+        Wait::Unread => Outlook::pending(READING, format!("{stage}: its object has yet to be read")),
         Wait::Absent(cause) | Wait::Later(cause) => {
-            Outlook::pending(WAITING_FOR_VALUES, format!("stage {stage}: {cause}"))
+            Outlook::pending(WAITING_FOR_VALUES, format!("{stage}: {cause}"))
         }
     })
 }

@@ -9,7 +9,7 @@ use spokesync_proto::Digest;
 use spokesync_render::{
     Range,
     fetch::{ChartName, Snapshot},
-    render::{inspect, stage_name},
+    render::{inspect, stage_name, stage_title},
 };
 use spokesync_runtime::{Labels, abbreviate};
 
@@ -189,12 +189,13 @@ impl Package {
             StageStatus { name: stage_name(stage, index), revision, digest, valid: result.is_ok(), message }
         };
         let stages = Vec::from_iter(self.spec.stages.iter().zip(&results).enumerate().map(status));
-        let obstacles = stages.iter().zip(results).filter_map(|(stage, result)| {
-            result.err().map(|obstacle| Outlook {
-                message: format!("stage {}: {}", stage.name, stage.message),
-                ..obstacle
-            })
-        });
+        let obstacles =
+            self.spec.stages.iter().zip(results).enumerate().filter_map(|(index, (stage, result))| {
+                result.err().map(|obstacle| Outlook {
+                    message: format!("{}: {}", stage_title(stage, index), abbreviate(&obstacle.message, 600)),
+                    ..obstacle
+                })
+            });
         let obstacle = obstacles.min_by_key(|obstacle| obstacle.state);
         let release = is_valid.then(|| {
             let sources = chosen

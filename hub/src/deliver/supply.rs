@@ -283,7 +283,7 @@ impl Supplies {
         supply.is_outpaced &= substance(&order) == substance(&supply.order);
         supply.has_worked |= wishes.stored.is_some();
         supply.repository = repository(wishes.spec);
-        let is_ssh = wishes.spec.git.as_ref().is_some_and(|git| git.url.starts_with("ssh:"));
+        let is_ssh = wishes.spec.git.as_ref().is_some_and(|git| git.is_ssh());
         let needs_key =
             is_ssh && order.as_ref().is_ok_and(|order| !order.fetch.access.secret.contains_key(IDENTITY));
         let secret = Name::new(&wishes.name.namespace, &format!("{}-deploy-key", wishes.name.name));
@@ -322,9 +322,8 @@ impl Supplies {
             lag.is_catching_up = true;
         }
         let is_new = supply.answered != Some(*wanted) || supply.public_key.is_none();
-        let wants_public_key = is_new
-            && fetch.spec.git.as_ref().is_some_and(|git| git.url.starts_with("ssh:"))
-            || supply.deploy_key.is_some();
+        let wants_public_key =
+            is_new && fetch.spec.git.as_ref().is_some_and(|git| git.is_ssh()) || supply.deploy_key.is_some();
         let fetch = Fetch {
             previous: supply.snapshot.clone().filter(|_| supply.specs[2] == supply.specs[0]),
             ..fetch.clone()

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use prost::Message;
 use spokesync_api::names::is_label_value;
 use spokesync_proto::{
-    Digest, MAX_STATUS_BYTES, ObjectKey, ProtocolError, REMOVAL_SAMPLE, Sender, UnitId,
+    Digest, MAX_STATUS_BYTES, ObjectKey, ProtocolError, REMOVAL_SAMPLE, REMOVAL_SHARES, Sender, UnitId,
     wire::{self, answer::Finding},
 };
 use spokesync_runtime::abbreviate;
@@ -39,6 +39,8 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
     }
     if let Some(removals) = report.cluster.as_mut().and_then(|cluster| cluster.removals.as_mut()) {
         removals.id = abbreviate(&removals.id, 64);
+        removals.shares.truncate(REMOVAL_SHARES);
+        removals.shares.iter_mut().for_each(|share| share.unit = abbreviate(&share.unit, 1000));
         removals.sample =
             removals.sample.iter().take(REMOVAL_SAMPLE).map(|name| abbreviate(name, 400)).collect();
     }

@@ -165,6 +165,26 @@ impl Rule {
         }
     }
 
+    /// `is_known` is asked about a group and a resource, either of which may be any.
+    pub fn unknown_resources(&self, is_known: impl Fn(Option<&str>, Option<&str>) -> bool) -> Vec<String> {
+        let Self::Policy { clauses, .. } = self else { return Vec::new() };
+        let mut lines = Vec::new();
+        for (index, Clause { group, resources, .. }) in clauses.iter().enumerate() {
+            let group = group.as_deref();
+            let within = group.map(|group| format!(" in the API group {group:?}")).unwrap_or_default();
+            let unknown = resources.iter().flatten().filter(|resource| !is_known(group, Some(resource)));
+            let mut unknown = Vec::from_iter(unknown.map(|resource| format!("resource {resource:.64}")));
+            unknown.extend((resources.is_none() && !is_known(group, None)).then(|| "resource".into()));
+            lines.extend(unknown.iter().map(|what| {
+                format!(
+                    "spec.downsync[{index}]: the hub has no {what}{within} that it can deliver; use a name from \
+                     `kubectl api-resources`, or install its CRD"
+                )
+            }));
+        }
+        lines
+    }
+
     pub fn names_group(&self, group: &str) -> bool {
         match self {
             Self::Policy { clauses, .. } => {
@@ -253,8 +273,8 @@ impl Clause {
         Candidate { resource, key, labels, namespace_labels, .. }: &Candidate<'_>,
     ) -> String {
         let lacks = |field, list: &Option<BTreeSet<String>>, name: &str| {
-            let list = Vec::from_iter(list.iter().flatten().map(String::as_str)).join(", ");
-            format!("{field} has {}, not {name}", abbreviate(&list, 200))
+            let list = Vec::from_iter(list.iter().flatten().map(|entry| format!("{entry:?}"))).join(", ");
+            format!("{name} is not among its {field}, which are [{}]", abbreviate(&list, 200))
         };
         let fails = |field, selectors: &Option<Vec<Selector>>, whose, labels: Option<&Labels>| {
             Selector::explain_all(

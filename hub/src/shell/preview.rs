@@ -40,6 +40,8 @@ pub struct Preview {
     only: Option<Name>,
     /// They stand in for what the API server has.
     supposed: Vec<(ResourceType, RawObject)>,
+    /// They count as gone, with what Kubernetes would delete along with them.
+    deleted: HashSet<(String, Name)>,
     lookups: Vec<(Bytes, Lookup)>,
     reads_deliveries: bool,
     renderer: Renderer,
@@ -50,9 +52,18 @@ pub struct Preview {
 impl Preview {
     /// `namespace` is the hub's own. With `only`, no other policy or Binding is looked at.
     pub async fn load(kube: &Kube, namespace: &str, only: Option<&str>) -> anyhow::Result<Self> {
+        let cluster_uid = kube.cluster_uid().await.map_err(|error| {
+            let step = if error.code() == Some(403) {
+                "this needs the right to read the whole hub, so ask its operator; a tenant can use explain, wait, \
+                 reconcile and rollout on its own Deliveries and instances"
+            } else {
+                "cannot reach the hub's API server"
+            };
+            anyhow::Error::new(error).context(step)
+        })?;
         let settings = Settings {
             namespace: namespace.into(),
-            cluster_uid: kube.cluster_uid().await.context("cannot read the Namespace kube-system")?,
+            cluster_uid,
             is_preview: true,
             sandbox: Some(Sandbox::of_this_program()?.into()),
             ..Settings::default()
@@ -68,6 +79,7 @@ impl Preview {
             only: None,
             watches,
             supposed,
+            deleted: HashSet::new(),
             lookups: Vec::new(),
             reads_deliveries: false,
             renderer: Renderer::guessing_kinds(),
@@ -124,6 +136,26 @@ impl Preview {
             }
         }
         self.supposed.extend(objects);
+        self.look_up_again().await
+    }
+
+    /// Goes on as if these objects had been deleted.
+    pub async fn suppose_deleted(&mut self, objects: Vec<(ResourceType, RawObject)>) -> anyhow::Result<()> {
+        self.deleted
+            .extend(objects.into_iter().map(|(resource, object)| (resource.to_string(), object.name)));
+        for control in Control::ALWAYS {
+            self.read_control(control, None).await?;
+        }
+        for (feed, query) in self.feeds.clone() {
+            self.read(&query, |event| Input::Followed(feed.clone(), event)).await?;
+        }
+        for (resource, (kind, id)) in self.watches.clone() {
+            self.read(&Query::all(resource), |event| Input::Workload(kind.clone(), id, event)).await?;
+        }
+        self.look_up_again().await
+    }
+
+    async fn look_up_again(&mut self) -> anyhow::Result<()> {
         for (id, lookup) in std::mem::take(&mut self.lookups) {
             self.look_up(id, lookup, now()).await;
         }
@@ -175,6 +207,9 @@ impl Preview {
     async fn list(&mut self, query: &Query, wrap: impl Fn(WatchEvent) -> Input) -> Result<Names, ApiError> {
         let mut names = Names::new();
         let take = |object: RawObject| {
+            if is_deleted(&self.deleted, &query.resource, &object) {
+                return;
+            }
             names.insert(object.name.clone());
             self.hub.handle(wrap(WatchEvent::Present(object)), now());
         };
@@ -269,6 +304,17 @@ impl Preview {
 }
 
 type Names = HashSet<Name>;
+
+fn is_deleted(deleted: &HashSet<(String, Name)>, resource: &ResourceType, object: &RawObject) -> bool {
+    let has = |resource: &str, name: Name| deleted.contains(&(resource.into(), name));
+    let own = resource.to_string();
+    let is_a_policys = own == "bindings.control.kubestellar.io" && object.controlled;
+    !deleted.is_empty()
+        && (has(&own, object.name.clone())
+            || has("namespaces", Name::global(&object.name.namespace))
+            || has("customresourcedefinitions.apiextensions.k8s.io", Name::global(&own))
+            || is_a_policys && has("bindingpolicies.control.kubestellar.io", object.name.clone()))
+}
 
 fn covers(query: &Query, resource: &ResourceType, object: &RawObject) -> bool {
     query.resource == *resource

@@ -341,7 +341,13 @@ impl Hub {
         let (placement, unit) =
             (self.resolver.placement(name)?, self.units.get(name).filter(|unit| !unit.loading)?);
         let (missing_collectors, collector_errors) = self.collector_facts(name, placement)?;
-        let mut remarks = [unit.remarks.clone(), self.return_errors(placement), collector_errors].concat();
+        let mut remarks = [
+            unit.remarks.clone(),
+            self.unknown_resources(name),
+            self.return_errors(placement),
+            collector_errors,
+        ]
+        .concat();
         if self.is_kubestellars(name) {
             remarks.push(format!(
                 "the Binding is still KubeStellar's, so it is not kept up to date; stop KubeStellar, then remove its \

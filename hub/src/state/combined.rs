@@ -47,10 +47,13 @@ impl Hub {
         self.pacer.mark(WriteKey::Collector(name.into()), self.now.instant);
     }
 
+    pub(super) fn collector_errors(&self, name: &str) -> Option<Vec<String>> {
+        let malformed = self.collectors.get(name)?.spec.as_ref().err();
+        Some(self.combiner.errors_of(name)?.iter().chain(malformed).cloned().collect())
+    }
+
     pub(super) fn collector_write(&self, name: &str) -> Option<Write> {
-        let record = self.collectors.get(name)?;
-        let errors =
-            self.combiner.errors_of(name)?.iter().chain(record.spec.as_ref().err()).cloned().collect();
+        let (record, errors) = (self.collectors.get(name)?, self.collector_errors(name)?);
         let status = StatusCollectorStatus { observed_generation: record.generation, errors };
         Some(record.write::<StatusCollector>(record.set_status(status)))
     }

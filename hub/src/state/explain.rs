@@ -47,6 +47,12 @@ pub struct Transform {
     pub remove: Vec<String>,
 }
 
+#[derive(Default)]
+pub struct Selected<'a> {
+    pub clusters: Vec<ClusterName>,
+    pub objects: Vec<(&'a ResourceType, &'a ObjectKey)>,
+}
+
 pub fn key_of(resource: &ResourceType, object: &RawObject) -> ObjectKey {
     GroupKind::new(&resource.group, &resource.kind).object(&object.name.namespace, &object.name.name)
 }
@@ -71,6 +77,63 @@ impl Hub {
             let selected = kind.objects.iter().filter(|(_, entry)| !entry.selected_by.is_empty());
             selected.map(|(key, _)| (&kind.served.resource, key))
         })
+    }
+
+    /// By one Binding.
+    pub fn selected_by(&self, name: &str) -> Selected<'_> {
+        let (Some(placement), kinds) = (self.resolver.placement(name), &self.resolver.catalog().kinds) else {
+            return Selected::default();
+        };
+        let objects =
+            placement.objects.keys().filter_map(|key| Some((&kinds.get(&key.kind)?.served.resource, key)));
+        Selected { clusters: placement.destinations.iter().cloned().collect(), objects: objects.collect() }
+    }
+
+    /// Why the Binding does not select the cluster, if it does not.
+    pub fn policy_miss(&self, name: &str, cluster: &ClusterName) -> Option<String> {
+        let Some(placement) = self.resolver.placement(name) else { return Some("it is invalid".into()) };
+        (!placement.destinations.contains(cluster)).then(|| match self.resolver.cluster_labels(cluster) {
+            Some(labels) => placement.rule.explain_cluster(labels),
+            None => "it is the hub's own cluster, which is never a destination".into(),
+        })
+    }
+
+    /// A line for each resource that a policy names, and that the hub has none of to deliver.
+    pub fn unknown_resources(&self, name: &str) -> Vec<String> {
+        let catalog = self.resolver.catalog();
+        let is_known = |group: Option<&str>, resource: Option<&str>| {
+            let fits = |own_group: &str, own: Option<&str>| {
+                group.is_none_or(|group| group == own_group)
+                    && resource.zip(own).is_none_or(|(one, other)| one == other)
+            };
+            catalog
+                .kinds
+                .values()
+                .any(|kind| fits(&kind.served.resource.group, Some(&kind.served.resource.plural)))
+                || catalog.unknown.iter().any(|pattern| fits(pattern.group(), pattern.resource.as_deref()))
+        };
+        self.resolver
+            .placement(name)
+            .map(|placement| placement.rule.unknown_resources(is_known))
+            .unwrap_or_default()
+    }
+
+    /// The titles of the policies and Bindings that a CustomTransform or a StatusCollector bears on.
+    pub fn policies_using(&self, kind: &str, name: &str) -> Vec<String> {
+        let transform = self.transforms.get(name).and_then(|own| own.spec.as_ref().ok());
+        let uses = |binding: &&str| {
+            if kind == "CustomTransform" {
+                let is_its = |own: &ResourceType| {
+                    transform
+                        .is_some_and(|spec| (&spec.api_group, &spec.resource) == (&own.group, &own.plural))
+                };
+                return self.selected_by(binding).objects.iter().any(|(resource, _)| is_its(resource));
+            }
+            let mut treatments =
+                self.resolver.placement(binding).into_iter().flat_map(|own| own.objects.values());
+            treatments.any(|treatment| treatment.status_collectors.iter().any(|own| own == name))
+        };
+        self.binding_names().filter(uses).map(|own| format!("{} {own}", self.owner_kind(own))).collect()
     }
 
     /// What keeps `selection` from being whole, and what might.
@@ -118,11 +181,7 @@ impl Hub {
         only: Option<&ClusterName>,
     ) -> Option<Owner> {
         let placement = self.resolver.placement(name)?;
-        let missed = only.filter(|cluster| !placement.destinations.contains(*cluster));
-        let cluster_miss = missed.map(|cluster| match self.resolver.cluster_labels(cluster) {
-            Some(labels) => placement.rule.explain_cluster(labels),
-            None => "it is the hub's own cluster, which is never a destination".into(),
-        });
+        let cluster_miss = only.and_then(|cluster| self.policy_miss(name, cluster));
         let clusters =
             placement.destinations.iter().filter(|cluster| only.is_none_or(|only| only == *cluster));
         Some(Owner {

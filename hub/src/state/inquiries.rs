@@ -1,6 +1,7 @@
 //! What the command line asks about Deliveries and instances that takes no render.
 
-use spokesync_api::{DeliverySpec, names::ClusterName};
+use spokesync_api::{DeliverySpec, Subject, names::ClusterName};
+use spokesync_proto::UnitId;
 use spokesync_runtime::Name;
 
 use super::Hub;
@@ -37,9 +38,66 @@ impl Hub {
         self.deliveries.plans.get(key).map(|plan| &plan.spec)
     }
 
-    /// By name.
-    pub fn facade_faults(&self) -> impl Iterator<Item = (&str, String)> {
-        self.facades.all.values().filter_map(|facade| Some((&*facade.name, facade.fault()?)))
+    pub fn why_unserved(&self, namespace: &str) -> Option<String> {
+        self.unserved(namespace).map(|outlook| outlook.message)
+    }
+
+    pub fn delivery_keys(&self) -> impl Iterator<Item = &str> {
+        self.deliveries.plans.keys().map(|key| &**key)
+    }
+
+    /// Whether a cluster's report means the Delivery or instance with this key.
+    pub fn is_owner(&self, key: &str, owner: &Subject) -> bool {
+        owner.namespace == namespace_of(key) && title(key) == format!("{} {}", owner.kind, owner.name)
+    }
+
+    /// By title, of all that policies and Deliveries draw on.
+    pub fn supplier_errors(&self) -> Vec<(String, Vec<String>)> {
+        let facades = self.facades.all.values();
+        let facades =
+            facades.filter_map(|facade| Some((format!("Facade {}", facade.name), vec![facade.fault()?])));
+        let transforms = self
+            .transforms
+            .keys()
+            .map(|name| (format!("CustomTransform {name}"), self.transform_errors(name)));
+        let collectors = self.collectors.keys();
+        let collectors = collectors
+            .filter_map(|name| Some((format!("StatusCollector {name}"), self.collector_errors(name)?)));
+        let packages = self.packages.all.iter().filter_map(|(key, package)| {
+            let invalid = package
+                .obstacle
+                .as_ref()
+                .filter(|own| ["InvalidSpec", "DuplicateVersion"].contains(&&*own.reason))?;
+            Some((format!("Package {key}"), vec![invalid.message.clone()]))
+        });
+        facades.chain(transforms).chain(collectors).chain(packages).collect()
+    }
+
+    /// The change by which a unit no longer sends objects that the cluster has from it.
+    pub fn why_dropped(&self, unit: &UnitId, cluster: &ClusterName) -> String {
+        let unselected = |owner: &str, miss| format!("{owner} no longer selects this cluster: {miss}");
+        if let Some(name) = unit.as_binding() {
+            let owner = format!("{} {name}", self.owner_kind(name));
+            return match self.resolver.placement(name).map(|_| self.policy_miss(name, cluster)) {
+                None => format!("the policy or Binding {name} is no longer on the hub"),
+                Some(Some(miss)) => unselected(&owner, miss),
+                Some(None) => format!("{owner} no longer selects them, or they are no longer on the hub"),
+            };
+        }
+        let (key, component) = unit.as_component().unwrap_or_default();
+        let owner = self.title(key);
+        let Some(plan) = self.deliveries.plans.get(key).filter(|plan| !plan.is_deleting) else {
+            return format!("{owner} was deleted");
+        };
+        if let Some(miss) = self.cluster_miss(key, cluster) {
+            unselected(&owner, miss)
+        } else if plan.spec.components.iter().all(|own| own.name != component) {
+            format!("{owner} no longer has the component {component}")
+        } else {
+            format!(
+                "the component {component} of {owner} no longer renders them, after a change to it, its Source or its values"
+            )
+        }
     }
 
     /// The titles of all that names a Source, a Package or a Facade, or comes under a TenantGrant.
@@ -70,7 +128,10 @@ impl Hub {
     /// Why the Delivery or instance does not go to the cluster, if it does not.
     pub fn cluster_miss(&self, key: &str, cluster: &ClusterName) -> Option<String> {
         let (Some(plan), Some(labels)) = (self.deliveries.plans.get(key), self.labels_of(cluster)) else {
-            return Some("it is not served".into());
+            let unserved = self.why_unserved(namespace_of(key));
+            return Some(
+                unserved.unwrap_or("it or the cluster is not valid for delivery; see its status".into()),
+            );
         };
         let narrowing = plan.instance.as_ref().and_then(|terms| terms.narrowing.as_ref());
         let field = if plan.instance.is_some() {

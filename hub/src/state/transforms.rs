@@ -44,10 +44,14 @@ impl Hub {
         self.customizer.set_removals(removals, &self.resolver);
     }
 
+    pub(super) fn transform_errors(&self, name: &str) -> Vec<String> {
+        let malformed = self.transforms.get(name).and_then(|record| record.spec.as_ref().err());
+        let compiled = self.compiled_transforms.get(name).into_iter();
+        compiled.flat_map(|compiled| &compiled.errors).chain(malformed).cloned().collect()
+    }
+
     pub(super) fn transform_write(&self, name: &str) -> Option<Write> {
         let (record, compiled) = (self.transforms.get(name)?, self.compiled_transforms.get(name));
-        let errors =
-            compiled.into_iter().flat_map(|compiled| &compiled.errors).chain(record.spec.as_ref().err());
         let rivals = self
             .compiled_transforms
             .iter()
@@ -58,7 +62,7 @@ impl Hub {
         });
         let status = CustomTransformStatus {
             observed_generation: record.generation,
-            errors: errors.cloned().collect(),
+            errors: self.transform_errors(name),
             warnings: warning.into_iter().collect(),
         };
         Some(record.write::<CustomTransform>(record.set_status(status)))

@@ -64,7 +64,12 @@ impl Access {
         Ok(Some(header))
     }
 
-    pub(super) fn registry_authorization(&self, host: &str) -> anyhow::Result<Option<String>> {
+    /// Of several logins for the host, the one with the longest path above the repository counts, as for the kubelet.
+    pub(super) fn registry_authorization(
+        &self,
+        host: &str,
+        repository: &str,
+    ) -> anyhow::Result<Option<String>> {
         #[derive(Deserialize)]
         struct Config {
             auths: BTreeMap<String, Login>,
@@ -79,11 +84,21 @@ impl Access {
         let Some(json) = self.text(".dockerconfigjson") else { return self.authorization() };
         let config: Config =
             serde_json::from_str(&json).ok().context(".dockerconfigjson is not Docker's JSON")?;
-        let names_it = |name: &str| {
-            name.rsplit("://").next().and_then(|rest| rest.split('/').next()).map(registry_host) == Some(host)
-        };
-        let login = config.auths.iter().find(|(name, _)| names_it(name)).map(|(_, login)| login);
-        let login = login.with_context(|| format!(".dockerconfigjson has no login for {host}"))?;
+        let fitting = config.auths.iter().filter_map(|(name, login)| {
+            let mut parts = name.rsplit("://").next()?.split('/').filter(|part| !part.is_empty()).peekable();
+            parts.next().filter(|name| registry_host(name) == host)?;
+            // The version of the registry's API is no part of a repository's name.
+            parts.next_if(|part| ["v1", "v2"].contains(part));
+            let path = Vec::from_iter(parts);
+            let is_above = repository.split('/').take(path.len()).eq(path.iter().copied());
+            Some(((is_above, path.len()), login))
+        });
+        let fitting = Vec::from_iter(fitting);
+        // Docker itself ignores the path, which is safe where there is no choice.
+        let best = fitting.iter().filter(|((is_above, _), _)| *is_above || fitting.len() == 1);
+        let (_, login) = best
+            .max_by_key(|(rank, _)| rank)
+            .with_context(|| format!(".dockerconfigjson has no login for {host}/{repository}"))?;
         Ok(Some(if login.auth.is_empty() {
             basic(&login.username, &login.password)
         } else {
@@ -171,7 +186,19 @@ pub mod tests {
         );
         let docker =
             with(&[(".dockerconfigjson", r#"{"auths": {"https://index.docker.io/v1/": {"auth": "YTpi"}}}"#)]);
-        assert_eq!(docker.registry_authorization(registry_host("docker.io")).unwrap().unwrap(), "Basic YTpi");
-        assert!(docker.registry_authorization("ghcr.io").is_err());
+        assert_eq!(
+            docker.registry_authorization(registry_host("docker.io"), "a").unwrap().unwrap(),
+            "Basic YTpi"
+        );
+        assert!(docker.registry_authorization("ghcr.io", "a").is_err());
+    }
+
+    #[test]
+    fn the_login_with_the_longest_fitting_path_counts() {
+        let auths = r#"{"auths": {"r.test": {"auth": "all"}, "r.test/te": {"auth": "te"}, "r.test/team/": {"auth": "team"}}}"#;
+        let login = |name| {
+            with(&[(".dockerconfigjson", auths)]).registry_authorization("r.test", name).unwrap().unwrap()
+        };
+        assert_eq!([login("team/c"), login("teams/c")], ["Basic team", "Basic all"]);
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fs::File, sync::Arc};
 
 use anyhow::{Context, ensure};
 use reqwest::{Method, StatusCode, Url, header};
-use serde::Deserialize;
+use serde_json::Value;
 use tokio::task::block_in_place;
 
 use super::{
@@ -31,17 +31,29 @@ pub struct Chart {
     id: String,
 }
 
-#[derive(Default, Deserialize)]
-struct Index {
-    entries: Option<BTreeMap<String, Vec<Entry>>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
 struct Entry {
     version: String,
-    urls: Vec<String>,
+    url: Option<String>,
     digest: String,
+}
+
+/// By chart. An entry that makes no sense is left out, as Helm does.
+fn entries(index: &[u8]) -> anyhow::Result<BTreeMap<String, Vec<Entry>>> {
+    const DEPTH_OF_AN_ENTRY: usize = 4;
+    let is_wanted =
+        |depth, key: &str| depth != DEPTH_OF_AN_ENTRY || ["version", "urls", "digest"].contains(&key);
+    let index = yaml::texts(INDEX, index, is_wanted)?;
+    let charts =
+        index["entries"].as_object().context("index.yaml has no entries, so this is no chart repository")?;
+    let entry = |entry: &Value| {
+        Some(Entry {
+            version: entry["version"].as_str()?.into(),
+            url: entry["urls"][0].as_str().map(Into::into),
+            digest: entry["digest"].as_str().unwrap_or_default().into(),
+        })
+    };
+    let versions = |list: &Value| list.as_array().into_iter().flatten().filter_map(entry).collect();
+    Ok(charts.iter().map(|(name, list)| (name.clone(), versions(list))).collect())
 }
 
 pub struct Repository<'a> {
@@ -114,9 +126,7 @@ impl<'a> Repository<'a> {
             .and_then(|(_, snapshot)| snapshot.artifact.as_ref())
             .filter(|_| self.entries.is_none())
         {
-            let index: Index = block_in_place(|| yaml::document(INDEX, &artifact.read(INDEX)?))?;
-            self.entries =
-                Some(index.entries.context("index.yaml has no entries, so this is no chart repository")?);
+            self.entries = Some(block_in_place(|| entries(&artifact.read(INDEX)?))?);
         }
         Ok(())
     }
@@ -131,8 +141,7 @@ impl<'a> Repository<'a> {
         let Some(((http, _), entries)) = self.index.as_ref().zip(self.entries.as_ref()) else {
             ensure!(!name.split('/').any(|part| part.starts_with('.')), "{name:?} is not a chart's name");
             let mut registry = oci::Repository::new(&format!("{}{name}", self.url), self.access)?;
-            let tag = registry.highest_tag(range, &self.limits).await?;
-            let id = registry.digest_of(&tag).await?;
+            let (tag, id) = registry.find(range, &self.limits).await?;
             return match known(&id) {
                 Some(chart) => Ok(chart),
                 None => self.unpack(
@@ -151,7 +160,7 @@ impl<'a> Repository<'a> {
         }
         let url = self
             .url
-            .join(entry.urls.first().with_context(|| format!("the index has no URL for chart {name}"))?)?;
+            .join(entry.url.as_ref().with_context(|| format!("the index has no URL for chart {name}"))?)?;
         if url.scheme() == "oci" {
             let (path, tag) = url.as_str().rsplit_once(':').context("the index names no tag")?;
             let mut registry = oci::Repository::new(path, &self.access.anonymous())?;
@@ -173,5 +182,19 @@ impl<'a> Repository<'a> {
         let mut tree = Tree::new(self.limits)?;
         let files = block_in_place(|| tree.unpack("", archive, true).and_then(|()| tree.finish(None)))?;
         Ok(Chart { version, files: files.into(), id })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_entry_costs_only_itself() {
+        let index = "entries:\n  gone:\n  odd: 7\n  bad: [null, 7, {version: {}}, {version: 1.0.0, urls: x}]\n  \
+                     good: [null, {version: 1.10, urls: [a.tgz], digest: 12e34, keywords: [.inf]}]";
+        let entries = entries(index.as_bytes()).unwrap();
+        let [Entry { version, url, digest }] = &entries["good"][..] else { panic!("not one entry") };
+        assert_eq!((&**version, url.as_deref(), &**digest), ("1.10", Some("a.tgz"), "12e34"));
     }
 }

@@ -119,6 +119,8 @@ fn choose(wanted: &GitRef, listing: &str) -> anyhow::Result<Tip> {
 
 struct Remote {
     url: Url,
+    /// What git is given. As scp has it, a path may be relative to the user's home, which no URL says for every server.
+    address: String,
     access: Access,
     limits: Limits,
     home: TempDir,
@@ -126,8 +128,9 @@ struct Remote {
 }
 
 impl Remote {
-    async fn new(url: &str, access: &Access, limits: Limits) -> anyhow::Result<Self> {
-        let (url, home) = (access.url(url)?, scratch()?);
+    async fn new(given: &str, access: &Access, limits: Limits) -> anyhow::Result<Self> {
+        let (url, home) = (access.url(&as_url(given))?, scratch()?);
+        let address = if scp_parts(given).is_some() { given } else { url.as_str() }.to_owned();
         let (host, port) = (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(22));
         let pinned = access.reach.pin(host, port).await?;
         let file = |name: &str, pem: &[u8]| {
@@ -183,7 +186,7 @@ impl Remote {
                 (format!("GIT_CONFIG_VALUE_{index}"), value),
             ]);
         }
-        Ok(Self { url, access: access.clone(), limits, home, environment })
+        Ok(Self { url, address, access: access.clone(), limits, home, environment })
     }
 
     fn git(&self, arguments: &[&str]) -> anyhow::Result<Program> {
@@ -209,7 +212,7 @@ impl Remote {
         let only = [("refs/heads/", "--heads"), ("refs/tags/", "--tags")]
             .into_iter()
             .find(|(start, _)| name.starts_with(start));
-        let patterns = [self.url.as_str(), &name, &format!("{name}^{{}}")];
+        let patterns = [self.address.as_str(), &name, &format!("{name}^{{}}")];
         self.text(&[&["ls-remote", only.map_or("--symref", |(_, flag)| flag), "--"][..], &patterns].concat())
             .await
     }
@@ -232,7 +235,7 @@ impl Remote {
             "--no-recurse-submodules",
             depth,
             "--",
-            self.url.as_str(),
+            self.address.as_str(),
             name,
         ];
         let mut fetching = std::pin::pin!(self.text(&arguments));
@@ -274,13 +277,14 @@ impl Remote {
                 let folder = prefix(folder) + &path;
                 let add = async {
                     let depth = depth.checked_sub(1).context("submodules are nested too deeply")?;
-                    let url = submodule_url(&self.url, &url)?;
+                    let address = submodule_address(&self.address, &url)?;
+                    let url = Url::parse(&as_url(&address)).context("its URL is malformed")?;
                     let access = if is_same_origin(&url, &self.url) {
                         self.access.clone()
                     } else {
                         self.access.anonymous()
                     };
-                    let remote = Self::new(url.as_str(), &access, self.limits).await?;
+                    let remote = Self::new(&address, &access, self.limits).await?;
                     let commit = remote.download(&commit, true, downloaded).await?;
                     remote.extract(&commit, &folder, Some(depth), tree, downloaded).await
                 };
@@ -326,16 +330,31 @@ impl Remote {
     }
 }
 
-fn submodule_url(parent: &Url, text: &str) -> anyhow::Result<Url> {
-    let url = match text.split_once(':') {
-        _ if text.starts_with('.') => {
-            Url::parse(&format!("{}/", parent.as_str().trim_end_matches('/')))?.join(text)
-        }
-        // As scp has it: `git@host:path`.
-        Some((host, path)) if !path.starts_with("//") => Url::parse(&format!("ssh://{host}/{path}")),
-        _ => Url::parse(text),
-    };
-    url.context("its URL is malformed")
+/// The user and host, and the path, of `git@host:path`.
+fn scp_parts(address: &str) -> Option<(&str, &str)> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "@._-".contains(c);
+    address.split_once(':').filter(|(login, path)| {
+        !login.starts_with('-')
+            && login.chars().all(is_plain)
+            && !path.starts_with("//")
+            && !path.starts_with(':')
+    })
+}
+
+fn as_url(address: &str) -> String {
+    scp_parts(address).map_or(address.into(), |(login, path)| format!("ssh://{login}/{path}"))
+}
+
+fn submodule_address(parent: &str, text: &str) -> anyhow::Result<String> {
+    if !text.starts_with('.') {
+        return Ok(text.into());
+    }
+    let folder = Url::parse(&format!("{}/", as_url(parent).trim_end_matches('/')))?;
+    let url = folder.join(text).context("its URL is malformed")?;
+    Ok(match scp_parts(parent) {
+        Some((login, _)) => format!("{login}:{}", url.path().strip_prefix('/').unwrap_or_default()),
+        None => url.into(),
+    })
 }
 
 fn size(folder: &Path) -> u64 {
@@ -369,12 +388,11 @@ mod tests {
 
     #[test]
     fn a_submodules_url_is_read_as_git_reads_it() {
-        let url = |text| {
-            submodule_url(&Url::parse("https://a.test/org/app.git").unwrap(), text).unwrap().to_string()
-        };
-        assert_eq!(
-            [url("../lib.git"), url("git@b.test:org/lib")],
-            ["https://a.test/org/lib.git", "ssh://git@b.test/org/lib"]
-        );
+        let of = |parent, text| submodule_address(parent, text).unwrap();
+        assert_eq!(of("https://a.test/org/app.git", "../lib.git"), "https://a.test/org/lib.git");
+        assert_eq!(of("git@a.test:org/app.git", "../lib.git"), "git@a.test:org/lib.git");
+        assert_eq!(of("git@a.test:/srv/app.git", "../lib.git"), "git@a.test:/srv/lib.git");
+        assert_eq!(as_url(&of("https://a.test/app", "git@b.test:org/lib")), "ssh://git@b.test/org/lib");
+        assert!(["-oX@a.test:b", "ext::sh", "https://a.test"].iter().all(|text| scp_parts(text).is_none()));
     }
 }

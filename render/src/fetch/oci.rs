@@ -68,7 +68,7 @@ impl Repository {
         );
         let url =
             Url::parse(&format!("{}://{host}/v2/{name}/", if access.insecure { "http" } else { "https" }))?;
-        let (http, login) = (Http::new(&url, access)?, access.registry_authorization(host)?);
+        let (http, login) = (Http::new(&url, access)?, access.registry_authorization(host, name)?);
         Ok(Self { url, name: name.into(), access: access.clone(), http, login })
     }
 
@@ -115,6 +115,24 @@ impl Repository {
             "Bearer {}",
             grant.token.or(grant.access_token).context("the token service gives no token")?
         )))
+    }
+
+    /// The tag and its digest. A registry need not list its tags for one who knows which to take.
+    pub async fn find(&mut self, range: &str, limits: &Limits) -> anyhow::Result<(String, String)> {
+        let version = range.trim().trim_start_matches('=').trim();
+        let mut refusal = None;
+        if semver::Version::parse(version.trim_start_matches('v')).is_ok() {
+            match self.digest_of(version).await {
+                Ok(digest) => return Ok((version.into(), digest)),
+                // The tag may be spelt otherwise, as with a `v`.
+                Err(error) => refusal = Some(error),
+            }
+        }
+        let tag = self.highest_tag(range, limits).await.map_err(|error| match refusal {
+            Some(refusal) => anyhow::anyhow!("{refusal:#}; and {error:#}"),
+            None => error,
+        })?;
+        self.digest_of(&tag).await.map(|digest| (tag, digest))
     }
 
     pub async fn highest_tag(&mut self, range: &str, limits: &Limits) -> anyhow::Result<String> {

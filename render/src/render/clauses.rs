@@ -39,6 +39,7 @@ pub struct Staged {
     pub are_crds_create_only: bool,
     /// Helm says what is a hook in it. In any other stage, Argo CD's rules do.
     pub is_chart: bool,
+    pub warnings: Vec<String>,
 }
 
 impl Staged {
@@ -115,6 +116,7 @@ pub struct Built {
     pub unit: Unit,
     /// For each stage, the first wave after that of its CRDs.
     pub waves: Vec<u32>,
+    pub warnings: Vec<String>,
 }
 
 /// `is_whole` is whether no stage is missing.
@@ -133,8 +135,9 @@ pub fn unit(
     let drafter = Drafter::new(recipe, kinds)?;
     let mut drafts = BTreeMap::<ObjectKey, Draft>::new();
     let mut first_wave = 0;
-    let mut waves_of_stages = Vec::new();
+    let (mut waves_of_stages, mut warnings) = (Vec::new(), Vec::new());
     for mut stage in stages {
+        warnings.append(&mut stage.warnings);
         waves_of_stages.push(u32::try_from(first_wave + 1)?);
         let read = |object: Object| {
             let place = object.place.clone();
@@ -171,7 +174,7 @@ pub fn unit(
     };
     let unit = Unit::from_iter(drafts.into_values().map(clause));
     ensure!(unit.bytes() <= MAX_OUTPUT_BYTES, "its objects are larger than {} MiB", MAX_OUTPUT_BYTES >> 20);
-    Ok(Built { unit, waves: waves_of_stages })
+    Ok(Built { unit, waves: waves_of_stages, warnings })
 }
 
 /// The waves of one stage: the first for a chart's CRDs, and then one for each sync wave.

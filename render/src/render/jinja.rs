@@ -4,7 +4,10 @@ use std::{io, sync::Arc};
 
 use anyhow::anyhow;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Output, State, UndefinedBehavior, value::Serde};
+use minijinja::{
+    AutoEscape, Environment, Error, ErrorKind, HtmlEscape, Output, State, UndefinedBehavior,
+    value::{Kwargs, Serde},
+};
 use serde_json::Value;
 use spokesync_api::{Files, Stage};
 use spokesync_expression::contained;
@@ -117,11 +120,9 @@ fn invalid(error: impl std::fmt::Display) -> Error {
 }
 
 fn defined(value: minijinja::Value) -> Result<Value, Error> {
-    if value.is_undefined() {
-        Err(ErrorKind::UndefinedError.into())
-    } else {
-        serde_json::to_value(&value).map_err(invalid)
-    }
+    // Only an undefined value has no attributes to ask for, and the library's own error names it.
+    value.get_attr("")?;
+    serde_json::to_value(&value).map_err(invalid)
 }
 
 fn environment<'a>(includes: Option<Loader>) -> Environment<'a> {
@@ -130,11 +131,20 @@ fn environment<'a>(includes: Option<Loader>) -> Environment<'a> {
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_fuel(Some(FUEL));
     environment.set_formatter(as_in_yaml);
+    // For the name of what is undefined.
+    environment.set_debug(true);
     environment.remove_global("debug");
+    minijinja_contrib::add_to_environment(&mut environment);
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     if let Some(load) = includes {
         environment.set_loader(move |path| load(path).map(Some).map_err(invalid));
     }
-    environment.add_filter("tojson", |value| defined(value).map(|value| to_yaml(&value)));
+    environment.add_filter("tojson", to_json);
+    environment.add_filter("center", |text: &str, width: Option<u16>| {
+        format!("{text:^0$}", width.unwrap_or(80).into())
+    });
+    environment.add_filter("forceescape", |text: &str| HtmlEscape(text).to_string());
+    environment.add_filter("xmlattr", xml_attributes);
     environment.add_filter("toyaml", |value| {
         serde_saphyr::to_string(&defined(value)?).map(|text| text.trim_end().to_owned()).map_err(invalid)
     });
@@ -145,6 +155,27 @@ fn environment<'a>(includes: Option<Loader>) -> Environment<'a> {
     });
     environment.add_filter("sha256", |text: &str| Digest::of(text).to_string());
     environment
+}
+
+fn to_json(
+    value: minijinja::Value,
+    indent: Option<minijinja::Value>,
+    options: Kwargs,
+) -> Result<String, Error> {
+    let line = to_yaml(&defined(value.clone())?);
+    if indent.is_none() && options.args().next().is_none() {
+        return Ok(line);
+    }
+    minijinja::filters::tojson(&value, indent, options).map(|text| text.to_string())
+}
+
+fn xml_attributes(map: minijinja::Value) -> Result<String, Error> {
+    let Value::Object(members) = defined(map)? else { return Err(invalid("xmlattr takes a map")) };
+    let attribute = |(name, value): (&String, &Value)| {
+        let text = value.as_str().map_or_else(|| value.to_string(), Into::into);
+        format!(" {}=\"{}\"", HtmlEscape(name), HtmlEscape(&text))
+    };
+    Ok(members.iter().filter(|(_, value)| !value.is_null()).map(attribute).collect())
 }
 
 /// The library prints `True` and `None`, of which YAML would take the second for a word.

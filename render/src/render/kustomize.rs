@@ -13,14 +13,13 @@ use spokesync_proto::Digest;
 use spokesync_runtime::to_yaml;
 use tokio::task::block_in_place;
 
-use super::{MAX_OUTPUT_BYTES, Work, manifests, retarget::Retargeted, within_deadline};
+use super::{MAX_OUTPUT_BYTES, Matcher, Work, manifests, retarget::Retargeted, within_deadline};
 use crate::{
     Artifact,
     artifact::{parent, prefix},
-    budget::Metered,
     process::Program,
     tree::scratch,
-    yaml::{self, Object},
+    yaml::{self, Dialect, Object},
 };
 
 const FILE_NAMES: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
@@ -66,11 +65,10 @@ impl Work<'_> {
     ) -> anyhow::Result<Vec<Object>> {
         let entry = |ObjectPatch { patch, target }: &ObjectPatch| {
             // kustomize takes a list in YAML's flow style for JSON, and refuses it.
-            let operations =
-                yaml::document::<Metered>("patch", patch.as_bytes()).ok().map(|Metered(list)| list);
+            let operations = yaml::document("patch", patch.as_bytes()).ok();
             let operations = operations.filter(|list| list.as_array().is_some_and(|list| !list.is_empty()));
             let patch = operations.map_or_else(|| patch.clone(), |list| list.to_string());
-            json!({"patch": patch, "target": target.as_ref().map(literal)})
+            json!({"patch": patch, "target": target.as_ref().map(as_written_for_it)})
         };
         let kustomization = json!({"resources": [], "patches": Vec::from_iter(patches.iter().map(entry)), "sortOptions": {"order": "fifo"}});
         Ok(named(self.build(kustomization, objects, None).await?, "the patched objects"))
@@ -141,11 +139,26 @@ fn named(objects: Vec<Object>, whole: &str) -> Vec<Object> {
         .collect()
 }
 
-/// kustomize takes these for regular expressions, and an empty one for any.
-fn literal(Target { group, kind, namespace, name, label_selector }: &Target) -> Value {
-    let group = group.as_ref().map(|group| format!("({})", regex::escape(group)));
-    let [kind, namespace, name] = [kind, namespace, name].map(|word| regex::escape(word));
-    json!({"group": group, "kind": kind, "namespace": namespace, "name": name, "labelSelector": label_selector})
+/// kustomize takes an empty group for any.
+fn as_written_for_it(target: &Target) -> Target {
+    Target { group: target.group.as_ref().map(|group| format!("({group})")), ..target.clone() }
+}
+
+/// A warning for each patch whose target is in neither of these.
+pub(super) fn idle_patches(patches: &[ObjectPatch], before: &[Object], after: &[Object]) -> Vec<String> {
+    let is_idle = |target: &Target| {
+        Matcher::new(target).is_ok_and(|matcher| {
+            !before.iter().chain(after).any(|one| matcher.matches_as_written(&one.object))
+        })
+    };
+    let targets =
+        patches.iter().enumerate().filter_map(|(index, patch)| Some((index, patch.target.as_ref()?)));
+    targets
+        .filter(|(_, target)| is_idle(target))
+        .map(|(index, target)| {
+            format!("PatchUnused: the target {} of patches[{index}] matches no object", json!(target))
+        })
+        .collect()
 }
 
 fn kustomization_files<'a>(artifact: &'a Artifact, folder: &str) -> impl Iterator<Item = String> + use<'a> {
@@ -163,9 +176,8 @@ fn contents(
         return Ok((vec![folder.into()], Vec::new()));
     }
     let (mut bases, mut loose, mut objects) = (BTreeSet::new(), Vec::new(), Vec::new());
-    for path in
-        artifact.files_under(folder, |path| yaml::is_manifest(path) || path.ends_with(FILE_NAMES[2]))?
-    {
+    let matters = |path: &str| yaml::is_manifest(path) || path.ends_with(FILE_NAMES[2]);
+    for path in artifact.files_under(folder, |path| matters(path) && !manifests::is_hidden(folder, path))? {
         let above = std::iter::successors(Some(parent(path)), |path| Some(parent(path)))
             .take_while(|above| above.len() > folder.len());
         match above.filter(|above| has_own(above)).last() {
@@ -174,9 +186,7 @@ fn contents(
         }
     }
     manifests::read_each(artifact, loose, |path, bytes| {
-        for (line, document) in
-            yaml::documents(path, bytes)?.into_iter().filter(|(_, document)| !document.is_null())
-        {
+        for (line, document) in yaml::documents_in(Dialect::Kustomize, path, bytes)? {
             match document.get("apiVersion").or(document.get("kind")) {
                 Some(_) => yaml::add(&mut objects, format!("{path}:{line}"), document)?,
                 None => warnings
@@ -252,7 +262,10 @@ impl Check<'_> {
 
     fn path(&mut self, path: &str) -> anyhow::Result<String> {
         // It tries these as remote first, even where a local folder has the name.
-        let is_remote = path.contains([':', '@', '?']) || path.to_lowercase().starts_with("github.com");
+        let starts = ["github.com", "git::", "gh:", "http:", "https:", "ssh:", "file:"];
+        let is_remote = path.contains("://")
+            || path.split('/').next().is_some_and(|first| first.contains('@'))
+            || starts.iter().any(|start| path.to_lowercase().starts_with(start));
         ensure!(
             !is_remote,
             "{:.200} is remote, which is refused; put it into the Source",
@@ -300,6 +313,7 @@ mod tests {
                 ("top/kustomization.yaml", "resources: [../base, ../top]"),
                 ("base/Kustomization", kustomization),
                 ("base/a.yaml", ""),
+                ("base/system:reader.yaml", ""),
                 ("base/github.com/a/b/kustomization.yaml", ""),
                 ("base/out.yaml", "-> /etc/passwd"),
                 (
@@ -314,13 +328,14 @@ mod tests {
         };
         assert_eq!(
             check(
-                "{resources: [a.yaml], transformers: [labels.yaml], configMapGenerator: [{files: [key=../base/a.yaml]}]}"
+                "{resources: [a.yaml, 'system:reader.yaml'], transformers: [labels.yaml], configMapGenerator: [{files: [key=../base/a.yaml]}]}"
             ),
             Ok(())
         );
         for (kustomization, cause) in [
             ("resources: ['https://a.test/x.yaml']", "is remote"),
             ("bases: [github.com/a/b]", "is remote"),
+            ("bases: ['GIT::a.test/b']", "is remote"),
             ("Components: ['git@a.test:x']", "is remote"),
             ("re\u{17f}ources: [/etc]", "not a field"),
             ("crds: [../../x]", "outside"),

@@ -6,6 +6,7 @@ use spokesync_api::Stage;
 use super::{MAX_OUTPUT_BYTES, Recipe};
 use crate::{
     Artifact,
+    artifact::parent,
     yaml::{self, Object},
 };
 
@@ -19,7 +20,7 @@ pub fn stage(recipe: &Recipe, stage: &Stage) -> anyhow::Result<Vec<Object>> {
     let paths = if artifact.is_file(&path) {
         vec![&*path]
     } else {
-        artifact.files_under(&path, |path| yaml::is_manifest(path))?
+        artifact.files_under(&path, |file| yaml::is_manifest(file) && !is_hidden(&path, file))?
     };
     read_each(artifact, paths, |path, bytes| {
         if !is_skipped(&yaml::text(path, bytes)?) {
@@ -28,6 +29,11 @@ pub fn stage(recipe: &Recipe, stage: &Stage) -> anyhow::Result<Vec<Object>> {
         Ok(())
     })?;
     Ok(objects)
+}
+
+/// Whether the file is in a folder such as `.github`, below the one that is listed.
+pub fn is_hidden(listed: &str, file: &str) -> bool {
+    parent(file).get(listed.len()..).is_some_and(|below| below.split('/').any(|name| name.starts_with('.')))
 }
 
 /// Argo CD's comment for a file that only looks like a manifest.

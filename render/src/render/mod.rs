@@ -170,7 +170,7 @@ pub struct Rendered {
     pub inheritance: Vec<wire::Clause>,
     /// All that it has asked, answered or not.
     pub questions: Vec<Arc<Question>>,
-    /// The stage that waits, and for what. The unit then has only the stages before that.
+    /// The title of the stage that waits, and for what. The unit then has only the stages before that.
     pub wait: Option<(String, Wait)>,
     /// What `Recipe::status_from` comes to.
     pub status: Map<String, Value>,
@@ -327,6 +327,11 @@ pub fn stage_name(stage: &Stage, index: usize) -> String {
     if stage.name.is_empty() { format!("stage{index}") } else { stage.name.clone() }
 }
 
+/// What a message calls it.
+pub fn stage_title(stage: &Stage, index: usize) -> String {
+    if stage.name.is_empty() { format!("stages[{index}]") } else { format!("stage {}", stage.name) }
+}
+
 /// Changes with the files that a stage may read, and as seldom as possible with others. It reads nothing.
 pub fn footprint(stage: &Stage, source: &Snapshot) -> Digest {
     let own = |path: &str| source.artifact.as_ref().map(|files| files.footprint(path)).unwrap_or_default();
@@ -420,19 +425,19 @@ impl Work<'_> {
         block_in_place(|| self.values.gather(recipe, context))?;
         let (mut stages, mut wait) = (Vec::new(), None);
         for (index, stage) in recipe.component.stages.iter().enumerate() {
-            let name = stage_name(stage, index);
-            match self.stage(stage).await.with_context(|| format!("stage {name}"))? {
+            let title = stage_title(stage, index);
+            match self.stage(stage).await.with_context(|| title.clone())? {
                 Outcome::Objects(staged) => {
-                    let staged = self.finish(stage, staged).await.with_context(|| format!("stage {name}"))?;
+                    let staged = self.finish(stage, staged).await.context(title)?;
                     stages.push(StageOutput::Objects(staged))
                 }
                 Outcome::Chart(chart) => stages.push(StageOutput::Chart(chart)),
                 Outcome::Outputs(outputs) => {
-                    self.outputs.insert(name, outputs);
+                    self.outputs.insert(stage_name(stage, index), outputs);
                     stages.push(StageOutput::Objects(Staged::default()));
                 }
                 Outcome::Wait(cause) => {
-                    wait = Some((name, cause.redacted(&mut self.values)));
+                    wait = Some((title, cause.redacted(&mut self.values)));
                     break;
                 }
             }
@@ -447,6 +452,7 @@ impl Work<'_> {
                 let stages = stages.into_iter().filter_map(plain).collect();
                 let built =
                     block_in_place(|| clauses::unit(self.request, stages, wait.is_none(), self.renderer))?;
+                self.warnings.extend(built.warnings);
                 Rendered { content: Content::Unit(built.unit), ..Rendered::default() }
             }
         };
@@ -498,7 +504,11 @@ impl Work<'_> {
     async fn finish(&self, stage: &Stage, mut staged: Staged) -> anyhow::Result<Staged> {
         let objects = &mut staged.objects;
         if !stage.patches.is_empty() && !objects.is_empty() {
-            *objects = self.patch(objects, &stage.patches).await.context("patches")?;
+            let patched = self.patch(objects, &stage.patches).await.context("patches")?;
+            staged
+                .warnings
+                .extend(block_in_place(|| kustomize::idle_patches(&stage.patches, objects, &patched)));
+            *objects = patched;
         }
         if stage.substitute {
             let variables = substitute::variables(&self.values.merged, &self.request.cluster["name"]);

@@ -4,11 +4,19 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, bail, ensure};
+use regex::RegexBuilder;
 use serde_json::{Map, Value};
 use spokesync_api::names::annotation;
 
 use super::clauses::MAX_OBJECT_BYTES;
+use crate::budget;
 
+/// Flux's, each before those that it starts with.
+const OPERATORS: [&str; 16] =
+    [":=", ":-", "=", ":", "^^", "^", ",,", ",", "##", "#", "%%", "%", "//", "/#", "/%", "/"];
+const QUOTES: [&str; 2] = ["\"", "'"];
+const MAX_DEPTH: usize = 10;
+const PATTERN_BYTES: usize = 32 << 10;
 const FLUX_SWITCH: &str = "kustomize.toolkit.fluxcd.io/substitute";
 /// Kubernetes wants text below these, however much it looks like a number.
 const TEXT_FIELDS: [&str; 14] = [
@@ -71,71 +79,159 @@ impl Expansion<'_> {
                 for (name, mut member) in std::mem::take(members) {
                     let wants_text = wants_text || TEXT_FIELDS.contains(&name.as_str());
                     self.value(&mut member, wants_text)?;
-                    members.insert(self.text(&name)?, member);
+                    members.insert(self.scalar(&name)?.0, member);
                 }
             }
             Value::Array(items) => items.iter_mut().try_for_each(|item| self.value(item, wants_text))?,
             Value::String(text) if text.contains("${") => {
-                let expanded = self.text(text)?;
+                let (expanded, was_quoted) = self.scalar(text)?;
                 let typed = serde_json::from_str(&expanded)
                     .ok()
                     .filter(|typed: &Value| typed.is_number() || typed.is_boolean())
                     // Or the version 1.20 would become 1.2.
                     .filter(|typed| serde_json::to_string(typed).is_ok_and(|text| text == expanded));
-                *value = typed.filter(|_| !wants_text).unwrap_or(expanded.into());
+                *value = typed.filter(|_| !wants_text && !was_quoted).unwrap_or(expanded.into());
             }
             _ => {}
         }
         Ok(())
     }
 
-    fn text(&mut self, mut rest: &str) -> anyhow::Result<String> {
-        let mut expanded = String::new();
-        while let Some((before, after)) = rest.split_once("${") {
-            expanded += before;
-            rest = after;
-            if before.ends_with('$') {
-                expanded.push('{');
-                continue;
-            }
-            let (form, after) =
-                after.split_once('}').context("a ${ is not closed; write $${ to leave it alone")?;
-            let value = self.form(form)?;
-            self.room = self.room.checked_sub(value.len()).context("it expands to too large an object")?;
-            crate::budget::spend(value.len())?;
-            (expanded, rest) = (expanded + &value, after);
-        }
-        Ok(expanded + rest)
+    /// Flux reads the result as YAML, and so its users write `${quote}${v}${quote}` or `${v:="1"}` to keep a number text.
+    /// Such quotes go. Returns whether there were any.
+    fn scalar(&mut self, text: &str) -> anyhow::Result<(String, bool)> {
+        let pieces = self.pieces(text, 0)?;
+        let whole = joined(&pieces);
+        let has_marks =
+            [pieces.first(), pieces.last()].iter().all(|end| end.is_some_and(|end| end.may_quote));
+        let inside = QUOTES.iter().find_map(|quote| whole.strip_prefix(quote)?.strip_suffix(quote));
+        Ok(match inside.filter(|_| has_marks) {
+            Some(inside) => (inside.into(), true),
+            None => (whole, false),
+        })
     }
 
-    fn form(&self, form: &str) -> anyhow::Result<String> {
-        let (name, operation) =
-            form.split_at(form.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(form.len()));
+    fn pieces(&mut self, mut rest: &str, depth: usize) -> anyhow::Result<Vec<Piece>> {
+        ensure!(depth <= MAX_DEPTH, "variables are nested more than {MAX_DEPTH} deep");
+        let plain = |text: &str| (!text.is_empty()).then(|| Piece { text: text.into(), may_quote: false });
+        let mut pieces = Vec::new();
+        while let Some((before, after)) = rest.split_once("${") {
+            pieces.extend(plain(before));
+            if before.ends_with('$') {
+                pieces.extend(plain("{"));
+                rest = after;
+                continue;
+            }
+            let end = end_of_form(after).context("a ${ is not closed; write $${ to leave it alone")?;
+            let piece = self.form(&after[..end], depth + 1)?;
+            self.room =
+                self.room.checked_sub(piece.text.len()).context("it expands to too large an object")?;
+            budget::spend(piece.text.len())?;
+            pieces.push(piece);
+            rest = &after[end + 1..];
+        }
+        pieces.extend(plain(rest));
+        Ok(pieces)
+    }
+
+    fn form(&mut self, form: &str, depth: usize) -> anyhow::Result<Piece> {
         let unknown = || format!("${{{form:.60}}} is not a known form; write $${{ to leave it alone");
-        ensure!(!name.is_empty() && !form.contains("${"), unknown());
-        let value = self.variables.get(name);
-        if let Some(default) = operation.strip_prefix(":=").or(operation.strip_prefix(":-")) {
-            return Ok(value.filter(|value| !value.is_empty()).map_or(default, String::as_str).into());
+        let counted = form.strip_prefix('#');
+        let body = counted.unwrap_or(form);
+        let (name, operation) =
+            body.split_at(body.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(body.len()));
+        ensure!(!name.is_empty() && (counted.is_none() || operation.is_empty()), unknown());
+        let operator =
+            OPERATORS.into_iter().find(|operator| operation.starts_with(operator)).unwrap_or_default();
+        let (value, argument) = (self.variables.get(name), &operation[operator.len()..]);
+        let is_a_default = matches!(operator, ":=" | ":-" | "=");
+        let mut expand = |text| self.pieces(text, depth).map(|pieces| joined(&pieces));
+        if is_a_default && value.is_none_or(String::is_empty) {
+            return Ok(Piece { text: expand(argument)?, may_quote: !argument.starts_with("${") });
         }
         let value = value.with_context(|| format!("the variable {name} has no value and no default"))?;
-        if let Some(slice) = operation.strip_prefix(':') {
-            let (start, length) =
-                slice.split_once(':').map_or((slice, None), |(start, length)| (start, Some(length)));
-            let (start, length) = (
-                start.parse().ok().with_context(unknown)?,
-                length.map(str::parse).transpose().ok().with_context(unknown)?,
-            );
-            Ok(value.chars().skip(start).take(length.unwrap_or(usize::MAX)).collect())
-        } else if let Some((old, new)) = operation
-            .strip_prefix('/')
-            .and_then(|pair| pair.split_once('/'))
-            .filter(|(old, _)| !old.is_empty())
-        {
-            Ok(value.replacen(old, new, 1))
-        } else if operation.is_empty() {
-            Ok(value.clone())
-        } else {
-            bail!(unknown())
-        }
+        let (first, others) = value.split_at(value.ceil_char_boundary(1.min(value.len())));
+        let text = match (operator, argument) {
+            _ if counted.is_some() => value.len().to_string(),
+            _ if is_a_default => value.clone(),
+            ("", "") => value.clone(),
+            ("^^", "") => value.to_uppercase(),
+            (",,", "") => value.to_lowercase(),
+            ("^", "") => first.to_uppercase() + others,
+            (",", "") => first.to_lowercase() + others,
+            (":", _) => slice(value, &expand(argument)?).with_context(unknown)?,
+            ("#" | "##" | "%" | "%%", _) => trim(value, operator, &expand(argument)?)?,
+            ("/" | "//" | "/#" | "/%", _) => {
+                let (old, new) = split_at_slash(argument).with_context(unknown)?;
+                let (old, new) = (expand(&old)?, expand(&new)?);
+                let growth = value.matches(&old).count().saturating_mul(new.len());
+                ensure!(operator != "//" || growth <= MAX_OBJECT_BYTES, "it expands to too large an object");
+                match operator {
+                    "/#" => value.strip_prefix(&old).map_or(value.clone(), |rest| new + rest),
+                    "/%" => value.strip_suffix(&old).map_or(value.clone(), |rest| format!("{rest}{new}")),
+                    "//" => value.replace(&old, &new),
+                    _ => value.replacen(&old, &new, 1),
+                }
+            }
+            _ => bail!(unknown()),
+        };
+        // Any of these has read the whole value.
+        budget::spend(if operator.is_empty() { 0 } else { value.len() })?;
+        Ok(Piece { may_quote: QUOTES.contains(&&*text), text })
     }
+}
+
+struct Piece {
+    text: String,
+    /// It is a default or a lone quotation mark, and so no part of a value.
+    may_quote: bool,
+}
+
+fn joined(pieces: &[Piece]) -> String {
+    pieces.iter().map(|piece| &*piece.text).collect()
+}
+
+/// Of the brace that closes a form which has begun before `text`.
+fn end_of_form(text: &str) -> Option<usize> {
+    let mut open = 1;
+    text.match_indices(['{', '}']).find_map(|(at, brace)| {
+        open += if brace == "}" { -1 } else { i32::from(text[..at].ends_with('$')) };
+        (open == 0).then_some(at)
+    })
+}
+
+fn slice(value: &str, range: &str) -> Option<String> {
+    let (start, length) = match range.split_once(':') {
+        Some((start, length)) => (start, length.parse().ok()?),
+        None => (range, usize::MAX),
+    };
+    Some(value.chars().skip(start.parse().ok()?).take(length).collect())
+}
+
+/// `\/` is a slash within either part.
+fn split_at_slash(text: &str) -> Option<(String, String)> {
+    let at = text.match_indices('/').map(|(at, _)| at).find(|at| !text[..*at].ends_with('\\'))?;
+    Some((text[..at].replace(r"\/", "/"), text[at + 1..].replace(r"\/", "/")))
+}
+
+/// Takes a shell pattern off the start (`#`) or the end (`%`). Doubled, each takes as much as it can.
+fn trim(value: &str, operator: &str, pattern: &str) -> anyhow::Result<String> {
+    budget::spend(PATTERN_BYTES)?;
+    let piece = |c| match c {
+        '*' if operator == "#" => ".*?".into(),
+        '*' => ".*".into(),
+        '?' => ".".into(),
+        '[' | ']' | '-' => c.to_string(),
+        _ => regex::escape(&c.to_string()),
+    };
+    let pattern = String::from_iter(pattern.chars().map(piece));
+    let whole = match operator {
+        "%" => format!("(?s)^(.*){pattern}$"),
+        "%%" => format!("(?s)^(.*?){pattern}$"),
+        _ => format!("(?s)^{pattern}(.*)$"),
+    };
+    let regex = RegexBuilder::new(&whole).size_limit(PATTERN_BYTES).build().ok();
+    let rest =
+        regex.context("a pattern is malformed, or too long")?.captures(value).and_then(|found| found.get(1));
+    Ok(rest.map_or(value, |rest| rest.as_str()).into())
 }

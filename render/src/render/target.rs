@@ -1,7 +1,7 @@
 use std::sync::LazyLock;
 
 use anyhow::{Context, ensure};
-use regex::Regex;
+use regex::{Regex, RegexBuilder};
 use serde_json::Value;
 use spokesync_api::{
     Target,
@@ -9,10 +9,14 @@ use spokesync_api::{
 };
 use spokesync_proto::ObjectKey;
 
-/// A target whose label selector is known to be well formed.
+const MAX_PATTERN_BYTES: usize = 256 << 10;
+
+/// A target that is known to be well formed.
 pub struct Matcher<'a> {
-    target: &'a Target,
-    requirements: Vec<Requirement<'a>>,
+    /// For group, version, kind, namespace and name. `None` for any.
+    patterns: Vec<Option<Regex>>,
+    labels: Vec<Requirement<'a>>,
+    annotations: Vec<Requirement<'a>>,
 }
 
 struct Requirement<'a> {
@@ -22,16 +26,16 @@ struct Requirement<'a> {
     is_negated: bool,
 }
 
-impl<'a> Matcher<'a> {
-    pub fn new(target: &'a Target) -> anyhow::Result<Self> {
+impl<'a> Requirement<'a> {
+    fn all_of(selector: &'a str) -> anyhow::Result<Vec<Self>> {
         static REQUIREMENT: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(
                 r"^\s*(!)?\s*([^\s,=!()]+)\s*(?:(==?|!=)\s*([^\s,]*)|\s(in|notin)\s*\(([^)]*)\))?\s*(?:,|$)",
             )
             .expect("it is constant")
         });
-        let (mut rest, mut requirements) = (target.label_selector.trim(), Vec::new());
-        let malformed = || format!("{:?} is not a label selector", target.label_selector);
+        let (mut rest, mut requirements) = (selector.trim(), Vec::new());
+        let malformed = || format!("{selector:?} is not a label selector");
         while !rest.is_empty() {
             let found = REQUIREMENT.captures(rest).with_context(malformed)?;
             let part = |index| found.get(index).map(|part| part.as_str());
@@ -50,21 +54,50 @@ impl<'a> Matcher<'a> {
             });
             rest = &rest[found[0].len()..];
         }
-        Ok(Self { target, requirements })
+        Ok(requirements)
+    }
+
+    fn holds(&self, map: &Value) -> bool {
+        let Self { key, values, is_negated } = self;
+        map[key].as_str().is_some_and(|value| values.is_empty() || values.contains(&value)) != *is_negated
+    }
+}
+
+fn compile(pattern: &str) -> anyhow::Result<Regex> {
+    let regex = RegexBuilder::new(&format!("^(?:{pattern})$")).size_limit(MAX_PATTERN_BYTES).build().ok();
+    regex.with_context(|| format!("{pattern:?} is not a regular expression; write .* for any text"))
+}
+
+impl<'a> Matcher<'a> {
+    pub fn new(target: &'a Target) -> anyhow::Result<Self> {
+        let Target { group, version, kind, namespace, name, label_selector, annotation_selector } = target;
+        let others = [version, kind, namespace, name].map(|word| Some(word).filter(|word| !word.is_empty()));
+        let patterns =
+            [group.as_ref()].into_iter().chain(others).map(|word| word.map(|word| compile(word)).transpose());
+        Ok(Self {
+            patterns: patterns.collect::<Result<_, _>>()?,
+            labels: Requirement::all_of(label_selector)?,
+            annotations: Requirement::all_of(annotation_selector)?,
+        })
     }
 
     pub(super) fn matches(&self, key: &ObjectKey, object: &Value) -> bool {
-        let Target { group, kind, namespace, name, .. } = self.target;
-        let holds = |Requirement { key, values, is_negated }: &Requirement<'_>| {
-            object["metadata"]["labels"][key]
-                .as_str()
-                .is_some_and(|value| values.is_empty() || values.contains(&value))
-                != *is_negated
-        };
-        group.as_ref().is_none_or(|group| group == key.kind.group())
-            && [(kind, key.kind.kind()), (namespace, &key.namespace), (name, &key.name)]
-                .iter()
-                .all(|(wanted, own)| wanted.is_empty() || wanted == own)
-            && self.requirements.iter().all(holds)
+        self.matches_in(&key.namespace, object)
+    }
+
+    /// As kustomize sees an object that has yet to be given its namespace.
+    pub(super) fn matches_as_written(&self, object: &Value) -> bool {
+        self.matches_in(object["metadata"]["namespace"].as_str().unwrap_or("default"), object)
+    }
+
+    fn matches_in(&self, namespace: &str, object: &Value) -> bool {
+        let metadata = &object["metadata"];
+        let [api_version, kind, name] = [&object["apiVersion"], &object["kind"], &metadata["name"]]
+            .map(|word| word.as_str().unwrap_or_default());
+        let (group, version) = api_version.rsplit_once('/').unwrap_or(("", api_version));
+        let mut pairs = self.patterns.iter().zip([group, version, kind, namespace, name]);
+        pairs.all(|(pattern, word)| pattern.as_ref().is_none_or(|pattern| pattern.is_match(word)))
+            && self.labels.iter().all(|requirement| requirement.holds(&metadata["labels"]))
+            && self.annotations.iter().all(|requirement| requirement.holds(&metadata["annotations"]))
     }
 }

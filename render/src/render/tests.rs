@@ -196,7 +196,7 @@ fn a_render_that_cannot_be_meant_fails_with_its_place() {
         assert_fails(manifests("", files), cause);
     }
     for (path, cause) in [
-        ("gone", "stage stage0: there is no gone"),
+        ("gone", "stages[0]: there is no gone"),
         ("../x", "outside the Source"),
         ("/etc", "outside the Source"),
     ] {
@@ -265,7 +265,7 @@ fn jinja_is_strict_bounded_and_stays_in_the_source() {
 fn substitution_has_all_its_forms_and_a_value_stays_a_value() {
     let expand = |body: &str| {
         let component = format!(
-            "stages: [{{{SOURCE}, manifests: {{}}, substitute: true}}], values: {{v: abcabc, count: 3, odd: \"x\\nkind: Secret\", map: {{}}}}"
+            "stages: [{{{SOURCE}, manifests: {{}}, substitute: true}}], values: {{v: abcabc, count: 3, quote: '\"', quoted: '\"1\"', odd: \"x\\nkind: Secret\", map: {{}}}}"
         );
         Ok(objects(&component, &[("a.yaml", &format!("{MAP}{body}"))])?.remove(0))
     };
@@ -289,7 +289,21 @@ fn substitution_has_all_its_forms_and_a_value_stays_a_value() {
     );
     assert_eq!(expand("data: {'${v}': '${count}'}").unwrap()["data"], json!({"abcabc": "3"}));
     assert_fails(expand("spec: ${map}"), "a.yaml:1: the variable map has no value");
-    assert_fails(expand("spec: ${v%c}"), "not a known form");
+    assert_fails(expand("spec: ${v!c}"), "not a known form");
+    assert_fails(expand(&format!("spec: {}{}", "${u:=".repeat(20), "}".repeat(20))), "nested");
+    for (form, result) in [
+        ("${#v}", json!(6)),
+        ("${v^} ${v^^} ${CLUSTER_NAME,,}", json!("Abcabc ABCABC oslo")),
+        ("${v#*b} ${v##*b} ${v%b*} ${v%%b*} ${v#[a-c]?} ${v%x}", json!("cabc c abca a cabc abcabc")),
+        (r"${v//b/\/} ${v/#a/X} ${v/%c/${count}} ${v/b/}", json!("a/ca/c Xbcabc abcab3 acabc")),
+        ("${u:=${w:-${count}}} ${u=d} ${v:=${missing}}", json!("3 d abcabc")),
+        ("${quote}${count}${quote}", json!("3")),
+        (r#"${u:="1"}"#, json!("1")),
+        ("${quoted}", json!("\"1\"")),
+        ("a: ${quote}${count}${quote}", json!("a: \"3\"")),
+    ] {
+        assert_eq!(expand(&format!("spec: '{form}'")).unwrap()["spec"], result, "{form}");
+    }
     assert_eq!(
         expand("metadata: {name: a, labels: {spokesync.io/substitute: disabled}}\nspec: ${u}").unwrap()["spec"],
         "${u}"
@@ -321,6 +335,41 @@ fn options_and_the_marks_of_flux_and_helm_become_annotations() {
         &[("a.yaml", &MAP.replace("name: a", "name: whole"))],
     );
     assert!(whole.unwrap().unit().unwrap().clauses().all(|clause| clause.create_only));
+}
+
+#[test]
+fn a_template_has_pythons_methods_and_jinjas_filters_and_names_what_is_undefined() {
+    let expand =
+        |template: &str| jinja::expand_here("t", template, &json!({"values": {"m": {"K": "a b"}}}), None);
+    for (template, result) in [
+        (
+            "{% for k, v in values.m.items() %}{{ k.lower() }}{{ v.split(' ')[1] }}{% break %}{% endfor %}",
+            "kb",
+        ),
+        ("{{ values.m.get('x', 1) }} {{ 'ab'.startswith('a') }}", "1 true"),
+        ("{{ values.m.K | urlencode }}|{{ 'a' | center(3) }}|{{ values.m.K | wordcount }}", "a%20b| a |2"),
+        ("{{ '<' | forceescape }}{{ values.m | xmlattr }}", "&lt; K=\"a b\""),
+        ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
+    ] {
+        assert_eq!(expand(template).unwrap(), result);
+    }
+    for template in
+        ["{{ values.titel }}", "{{ values.titel.x }}", "{{ values.titel | tojson }}", "{{ titel | upper }}"]
+    {
+        let error = expand(template).unwrap_err().to_string();
+        assert!(error.contains("titel"), "{template}: {error}");
+    }
+}
+
+#[test]
+fn a_listed_folder_leaves_out_its_dot_folders_but_may_be_one() {
+    let files = [(".k8s/a.yaml", MAP), (".k8s/.github/ci.yaml", "on: push"), ("b.yaml", MAP)];
+    for path in [".k8s", "."] {
+        assert_eq!(
+            objects(&format!("stages: [{{{SOURCE}, manifests: {{path: {path}}}}}]"), &files).unwrap().len(),
+            1
+        );
+    }
 }
 
 #[test]

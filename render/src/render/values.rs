@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use spokesync_api::{ValuesFrom, ValuesKind};
 
 use super::{Recipe, jinja};
-use crate::{budget::Metered, yaml};
+use crate::yaml;
 
 /// Hiding anything shorter would garble a message, and protect little.
 const SHORTEST_SECRET: usize = 4;
@@ -29,7 +29,7 @@ pub fn merge(weaker: &mut Map<String, Value>, stronger: Map<String, Value>) {
 }
 
 pub fn parse(name: &str, bytes: &[u8]) -> anyhow::Result<Map<String, Value>> {
-    match yaml::document::<Metered>(name, bytes)?.0 {
+    match yaml::document(name, bytes)? {
         Value::Null => Ok(Map::new()),
         Value::Object(values) => Ok(values),
         _ => bail!("{name}: values must be a map"),

@@ -119,6 +119,20 @@ fn a_backup_does_not_replace_the_ca_of_another_fleet() {
     assert!(s.fleet.cli(&format!("restore {}", file.display())).unwrap_err().contains("another fleet"));
 }
 
+const OF_KUBESTELLAR: &str = "
+{apiVersion: v1, kind: Service, spec: {clusterIP: ADDRESS, ports: [{port: 80}]}, metadata: {name: fixed, namespace: shop, labels: {app: shop},
+ annotations: {meta.helm.sh/release-name: r, meta.helm.sh/release-namespace: shop}}}
+---
+{apiVersion: v1, kind: Service, metadata: {name: clashing, namespace: shop, labels: {app: shop}}, spec: {type: NodePort, ports: [{port: 80, nodePort: 30007}]}}
+---
+{apiVersion: v1, kind: Secret, type: helm.sh/release.v1, metadata: {name: sh.helm.release.v1.r.v1, namespace: shop, labels: {owner: helm, name: r}}}
+---
+{apiVersion: v1, kind: Secret, type: helm.sh/release.v1, metadata: {name: sh.helm.release.v1.other.v1, namespace: shop, labels: {owner: helm, name: other}}}
+---
+{apiVersion: control.kubestellar.io/v1alpha1, kind: Binding, metadata: {name: shop}, spec: {destinations: [{clusterId: oslo}], workload: {namespaceScope: [
+  {group: '', version: v1, resource: services, namespace: shop, name: fixed, resourceVersion: '1'},
+  {group: '', version: v1, resource: secrets, namespace: shop, name: token, resourceVersion: '1'}]}}}";
+
 #[test]
 fn a_kubestellar_fleet_is_copied_and_its_clusters_can_then_join() {
     let lab = Lab::start(&["wds", "its", "oslo"]);
@@ -134,6 +148,8 @@ fn a_kubestellar_fleet_is_copied_and_its_clusters_can_then_join() {
     wds.patch("bindingpolicies/shop", "metadata: {finalizers: [bindingpolicy.kubestellar.io/kscontroller]}");
     its.kubectl("--namespace customization-properties create configmap oslo --from-literal tier=platinum");
     manage(its, "{env: prod}");
+    let first = wds.get("services/default/kubernetes")["spec"]["clusterIP"].take();
+    wds.apply(&OF_KUBESTELLAR.replace("ADDRESS", &format!("{}0", first.as_str().unwrap())));
 
     let fleet = Fleet::new(&lab, "spokesync-system");
     let _hub = fleet.start_hub(&[]);
@@ -146,7 +162,22 @@ fn a_kubestellar_fleet_is_copied_and_its_clusters_can_then_join() {
     };
     assert!(import(&lab.hub).unwrap_err().contains("it is the new hub itself"));
     let before = [wds, its].map(writes);
-    import(wds).unwrap();
+    lab.hub.apply("{apiVersion: v1, kind: Service, metadata: {name: taken, namespace: default}, spec: {type: NodePort, ports: [{port: 80, nodePort: 30007}]}}");
+    let said = import(wds).unwrap_err();
+    assert!(said.contains("Service shop/clashing") && said.contains("1 object cannot be created"), "{said}");
+    lab.hub.expect("bindingpolicies/shop", "{}");
+    lab.hub.expect("secrets/shop/sh.helm.release.v1.r.v1", "type: helm.sh/release.v1");
+    assert!(lab.hub.get("secrets/shop/sh.helm.release.v1.other.v1").is_null());
+    assert_ne!(
+        lab.hub.get("services/shop/fixed")["spec"]["clusterIP"],
+        wds.get("services/shop/fixed")["spec"]["clusterIP"]
+    );
+    lab.hub.delete("services/default/taken");
+    let differences = eventually(|| import(wds));
+    let wanted =
+        ["shop: only the source selects secrets shop/token", "shop: only this hub selects services shop/web"];
+    assert!(wanted.iter().all(|line| differences.contains(line)), "{differences}");
+    assert!(!differences.contains("shop/fixed") && !differences.contains("cluster oslo"), "{differences}");
     assert_eq!([wds, its].map(writes), before);
     lab.hub.expect("bindingpolicies/shop", "metadata: {finalizers: null}");
     assert!(lab.hub.get("configmaps/shop/unselected").is_null());

@@ -41,7 +41,9 @@ fn a_large_deletion_waits_over_restarts_until_it_is_confirmed_or_undone() {
     assert!(s.fleet.cli("confirm north --yes").unwrap_err().contains("there is no cluster north"));
     assert!(s.east.get("configmaps/NS/a").is_object());
 
-    assert!(s.fleet.cli("confirm east --yes").unwrap().contains(&s.hub.fill("ConfigMap/NS/d")));
+    let said = s.fleet.cli("confirm east --yes").unwrap();
+    let cause = "4 objects would go because the policy or Binding p is no longer on the hub";
+    assert!(said.contains(&s.hub.fill("ConfigMap/NS/d")) && said.contains(cause), "{said}");
     s.east.expect_gone("configmaps/NS/d");
     s.hub_process.wait_for_log("deletions confirmed");
     expect_held(&s, "east", "null");

@@ -208,6 +208,57 @@ fn diff_sees_an_edit_of_what_a_delivery_reads_and_does_not_take_a_failure_for_no
 }
 
 #[test]
+fn no_command_hides_a_problem_or_an_idle_flag() {
+    let (s, mut transcript) = (Scenario::start(), Transcript::default());
+    s.hub.control("CustomTransform", "t", "{apiGroup: '', resource: configmaps, remove: [.data.a]}");
+    s.hub.control("StatusCollector", "c", "{limit: 1}");
+    s.hub.config_map("a", "one");
+    s.policy("typo", "west", "{resources: [configmaps, deployment], namespaces: [NS]}");
+    s.delivery("d", &component("c", &crate::gitops::inline(&[&config_map("sent", "one")]), ""), "");
+    s.hub.object(
+        "spokesync.io/v1alpha1",
+        "Delivery",
+        "stray",
+        "",
+        &format!(
+            "spec: {{clusterSelectors: [{{}}], components: [{}]}}",
+            component("c", &showing("x", "1"), "")
+        ),
+    );
+    for line in ["wait delivery/d --for healthy", "wait policy/typo"] {
+        transcript.run(&s, line);
+    }
+    s.hub.expect_reason("deliveries/NS/stray", "NamespaceNotServed", "");
+    for object in ["customtransforms/t", "statuscollectors/c"] {
+        s.hub.expect(object, "status: {errors: ['~']}");
+    }
+    s.both().iter().for_each(|site| {
+        drop(
+            s.hub.expect(&format!("workloadclusters/{}", site.api.name), "status: {units: [{state: Ready}]}"),
+        )
+    });
+    for line in [
+        "status -n NS",
+        "explain policy/typo",
+        "explain policy/typo --cluster east",
+        "explain transform/t",
+        "explain cluster/east",
+        "explain cm/sent -n NS",
+        "explain delivery/stray -n NS",
+        "suspend cluster/west",
+    ] {
+        transcript.run(&s, line);
+    }
+    let token = s.fleet.cli_command("token create --cluster east --label a=b --image i").output().unwrap();
+    transcript.0 += &String::from_utf8(token.stderr).unwrap();
+    let mut elsewhere = spokesync_tests::product("spokesync");
+    elsewhere.arg("clusters").arg("--kubeconfig").arg(&s.east.api.kubeconfig);
+    transcript.0 += &spokesync_tests::run(&mut elsewhere).unwrap_err();
+    transcript.0 = transcript.0.replace(&s.fleet.namespace, "SYSTEM");
+    transcript.check("problems");
+}
+
+#[test]
 fn tokens_are_listed_and_revoked_by_their_id() {
     let (s, mut transcript) = (Scenario::hub_only(&[]), Transcript::default());
     transcript.run(&s, "token list");
@@ -323,6 +374,24 @@ fn diff_foretells_gains_changes_and_losses_and_writes_nothing() {
 {{apiVersion: example.com/v1, kind: Gear, metadata: {{name: g, {SHOP}}}}}"
     );
     transcript.diff(&s, "new-kind.yaml", &new_kind);
+    transcript.diff(&s, "bad-transform.yaml", &transform.replace("$.spec.type", ".spec.type"));
+    let collector = "{apiVersion: control.kubestellar.io/v1alpha1, kind: StatusCollector, metadata: {name: c}, spec: {limit: 1}}";
+    transcript.diff(&s, "bad-collector.yaml", collector);
+    transcript.diff(&s, "bad-resource.yaml", &policy("new", "{downsync: [{resources: [deployment]}]}"));
+    let nested = s.fleet.lab.folder().join("tree/base");
+    fs::create_dir_all(&nested).unwrap();
+    fs::write(nested.join("a.yaml"), config_map("a", SHOP.into(), "one")).unwrap();
+    fs::write(nested.join("Kustomization"), "{resources: [a.yaml], nameSuffix: -copy}").unwrap();
+    fs::write(nested.with_file_name("policy.yaml"), s.hub.fill(&shop("{}"))).unwrap();
+    for line in [
+        "-k tree/base",
+        "--delete -k tree/base",
+        "--delete -f tree",
+        "--delete -R -f tree/base",
+        "-R -f tree",
+    ] {
+        transcript.run(&s, &format!("diff -n NS {line}"));
+    }
     transcript.check("diff");
     s.hub.expect_value("a", "one");
     assert!(s.hub.get("configmaps/NS/b").is_null());

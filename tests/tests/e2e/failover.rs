@@ -1,9 +1,30 @@
 //! Several hubs, of which one leads.
 
 use spokesync_runtime::{Kube, Name, lease::Election};
-use spokesync_tests::{Daemon, block_on, free_address};
+use spokesync_tests::{Api, Break, Daemon, Proxy, block_on, free_address};
 
 use crate::scenario::{CONFIG_MAPS, Scenario};
+
+#[test]
+fn a_leader_outlasts_a_balancer_that_forgets_its_connections() {
+    let mut s = Scenario::hub_only(&[]);
+    let (api, file) = (s.east.api, s.folder().join("balanced.kubeconfig"));
+    let server = format!("127.0.0.1:{}", api.kube.server().1);
+    let balancer = Proxy::start(server.parse().unwrap());
+    let text =
+        std::fs::read_to_string(&api.kubeconfig).unwrap().replace(&server, &balancer.address.to_string());
+    std::fs::write(&file, text).unwrap();
+    s.agents.push(s.fleet.join(&Api::connect("east", &file).unwrap(), "side=east"));
+    s.hub.config_map("a", "one");
+    s.policy("p", "east", CONFIG_MAPS);
+    s.expect_ready("p", 1);
+
+    balancer.break_connections(Break::HalfOpen);
+    s.east.patch("configmaps/NS/a", "data: {key: drifted}");
+    s.east.expect_value("a", "one");
+    let log = s.agents[0].log();
+    assert!(log.contains("opening new ones") && !log.contains("lost the lease"), "{log}");
+}
 
 #[test]
 fn agents_reach_the_leader_through_any_replica_and_a_takeover_repeats_nothing() {

@@ -157,6 +157,12 @@ fn a_policy_is_rolled_back_whole_and_stays_so_until_it_is_retried_or_changed() {
     expect_image(&s.east, "i");
     ["a", "old"].iter().for_each(|name| drop(s.east.expect_value(name, "one")));
     s.east.expect_gone("configmaps/NS/new");
+    for line in ["explain cm/new -n NS", "explain bp/p", "wait bp/p --timeout 0s"] {
+        spokesync_tests::eventually(|| {
+            let said = s.fleet.cli(&s.hub.fill(line)).unwrap_or_else(|error| error);
+            said.contains("the rollout was rolled back").then_some(()).ok_or(said)
+        });
+    }
 
     s.restart_hub();
     s.restart_agent(0);

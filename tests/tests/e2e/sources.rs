@@ -384,7 +384,7 @@ pub fn package(s: &Scenario, name: &str, version: &str) {
 #[test]
 fn charts_come_from_an_index_or_a_registry_and_dependencies_by_their_lock() {
     let (s, tls) = (Scenario::start(), Tls::new(false));
-    let ((_registry, address), web) = (registry(&s, &tls), Web::start(&s.folder(), Some(&tls), Some(BASIC)));
+    let ((registry, address), web) = (registry(&s, &tls), Web::start(&s.folder(), Some(&tls), Some(BASIC)));
     for (name, version) in
         [("web", "1.0.0"), ("web", "2.0.0"), ("db", "1.0.0"), ("db", "1.1.0"), ("cache", "1.0.0")]
     {
@@ -394,6 +394,7 @@ fn charts_come_from_an_index_or_a_registry_and_dependencies_by_their_lock() {
         s.tool("helm", &format!("push charts/{file}.tgz oci://{address}/charts --ca-file ca.crt --username user --password secret"))
     };
     push("cache-1.0.0");
+    push("db-1.1.0");
     s.secret("login", json!({"username": "user", "password": "secret"}));
     let access = "secretRef: {name: login}, certSecretRef: {name: tls}, interval: 1h";
     s.source("index", &format!("helm: {{url: '{}/charts'}}, {access}", web.url));
@@ -409,6 +410,8 @@ fn charts_come_from_an_index_or_a_registry_and_dependencies_by_their_lock() {
         component("web", "{sourceRef: {name: index}, helm: {chart: web, version: 1.x}}", ""),
         component("cache", "{sourceRef: {name: registry}, helm: {chart: cache}}", ""),
         component("app", "{sourceRef: {name: git}, helm: {chart: app}}", ""),
+        component("exact", "{sourceRef: {name: registry}, helm: {chart: db, version: 1.1.0}}", "")
+            .replace("NS", "NS-2"),
     ];
     s.delivery("d", &components.join(", "), "");
     for name in ["web", "cache", "db"] {
@@ -418,6 +421,9 @@ fn charts_come_from_an_index_or_a_registry_and_dependencies_by_their_lock() {
         s.expect_compliant("d")["components"][0]["revisions"],
         json!([{"revision": "1.0.0", "clusters": 1}])
     );
+
+    let asked = registry.log();
+    assert!(asked.contains("charts/cache/tags/list") && !asked.contains("charts/db/tags/list"), "{asked}");
 
     let (requests, runs) = (web.log().len(), s.runs("helm"));
     s.reconcile("sources", "index");

@@ -72,6 +72,29 @@ fn with(objects: &[&str]) -> String {
 }
 
 #[test]
+fn a_tenant_can_have_its_own_delivery_explained_and_is_told_why_not_more() {
+    let s = start(&[]);
+    deliver(&s, "d", &with(&[&config_map("a", "one")]), "");
+    s.hub.expect_reason(D, "Compliant", "");
+    s.hub.config_map("plain", "one");
+    s.hub.kubectl("--namespace NS create role own --verb=get,list --resource=deliveries,configmaps");
+    s.hub.kubectl("--namespace NS create rolebinding own --role=own --user=NS");
+    let mut config: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(&s.hub.api.kubeconfig).unwrap()).unwrap();
+    config["users"][0]["user"]["as"] = json!(s.hub.namespace);
+    let file = s.folder().join("tenant.kubeconfig");
+    std::fs::write(&file, config.to_string()).unwrap();
+    let explain = |object| {
+        let mut command = spokesync_tests::product("spokesync");
+        spokesync_tests::run(
+            command.args(["explain", object, "-n", &s.hub.namespace, "--kubeconfig"]).arg(&file),
+        )
+    };
+    assert!(eventually(|| explain("delivery/d")).contains("on east: ready"));
+    assert!(explain("cm/plain").unwrap_err().contains("needs the right to read the whole hub"));
+}
+
+#[test]
 fn a_tenant_reaches_and_hears_of_only_its_clusters_and_loses_all_with_its_grant() {
     let mut s = start(&[]);
     deliver(&s, "d", &with(&[&config_map("a", "one")]), "keepOnSelectorMismatch: true");

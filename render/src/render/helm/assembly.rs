@@ -43,11 +43,15 @@ pub struct Assembly<'a> {
 
 pub fn describe(artifact: &Artifact, folder: &str, file: &str) -> anyhow::Result<Description> {
     let path = prefix(folder) + file;
-    if artifact.is_file(&path) {
-        yaml::document(&path, &artifact.read(&path)?)
-    } else {
-        Ok(Description::default())
+    if !artifact.is_file(&path) {
+        return Ok(Description::default());
     }
+    let mut file = yaml::texts(&path, &artifact.read(&path)?, |_, _| true)?;
+    let dependencies = file.get_mut("dependencies").and_then(Value::as_array_mut).into_iter().flatten();
+    dependencies
+        .filter_map(Value::as_object_mut)
+        .for_each(|fields| fields.retain(|_, field| !field.is_null()));
+    Ok(Option::deserialize(file).with_context(|| path)?.unwrap_or_default())
 }
 
 impl Assembly<'_> {

@@ -126,5 +126,11 @@ pub fn parse(output: &str, helm: &Helm) -> anyhow::Result<Staged> {
     for Object { place, object } in &mut objects {
         anyhow::Context::with_context(clean(object), || place.clone())?;
     }
-    Ok(Staged { objects, crds, are_crds_create_only: helm.crds == CrdPolicy::CreateOnly, is_chart: true })
+    Ok(Staged {
+        objects,
+        crds,
+        are_crds_create_only: helm.crds == CrdPolicy::CreateOnly,
+        is_chart: true,
+        warnings: Vec::new(),
+    })
 }

@@ -24,7 +24,7 @@ use super::{
 use crate::render::{
     Access, Content, Rendered, StageOutput, Work,
     clauses::{self, Built, Staged},
-    stage_name, substitute,
+    stage_title, substitute,
 };
 
 /// They travel in one frame, with the rest of the terms.
@@ -62,15 +62,16 @@ impl<'w> Work<'w> {
             let next = match stage {
                 StageOutput::Objects(staged) => Released::Plain(staged),
                 StageOutput::Chart(stage) => {
-                    let name = stage_name(&request.recipe.component.stages[index], index);
-                    self.release(stage, &released).await.with_context(|| format!("stage {name}"))?
+                    let title = stage_title(&request.recipe.component.stages[index], index);
+                    self.release(stage, &released).await.context(title)?
                 }
             };
             released.push(next);
         }
-        let Built { mut unit, waves } = self.build_unit(content, &released, is_whole).await?;
+        let Built { mut unit, waves, warnings } = self.build_unit(content, &released, is_whole).await?;
         let mut rendered = Rendered::default();
-        let mut rendition = Rendition { inputs: inputs.to_wire(), ..Rendition::default() };
+        let warnings = warnings.iter().take(MAX_WARNINGS).map(|warning| abbreviate(warning, 300)).collect();
+        let mut rendition = Rendition { inputs: inputs.to_wire(), warnings, ..Rendition::default() };
         let mut estates = Vec::new();
         for (released, wave) in released.into_iter().zip(waves) {
             let Released::Chart { stage, past, mut revision } = released else { continue };
@@ -211,10 +212,7 @@ impl<'w> Work<'w> {
             {
                 let mut staged = block_in_place(|| released.staged())?;
                 if let Released::Chart { .. } = released {
-                    staged = self
-                        .finish(stage, staged)
-                        .await
-                        .with_context(|| format!("stage {}", stage_name(stage, index)))?;
+                    staged = self.finish(stage, staged).await.with_context(|| stage_title(stage, index))?;
                 }
                 stages.push(staged);
             }

@@ -213,7 +213,7 @@ impl Cluster {
                     None,
                     None,
                 );
-                let mut object: Value = serde_json::from_slice(&body.unwrap()).unwrap();
+                let mut object = body.unwrap();
                 let version = object["data"]["version"].as_str().unwrap().parse().unwrap();
                 self.tried.insert(version);
                 self.applied.push(name.into());

@@ -1,20 +1,21 @@
 //! Reads files as kubectl does. An error names file, line and cause, and quotes no line, which may be
 //! a Secret's.
 
+mod builder;
+mod scalar;
+
 use std::{borrow::Cow, path::Path};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use serde::de::DeserializeOwned;
 use serde_json::Value;
-use serde_saphyr::{DuplicateKeyPolicy, Spanned};
 use spokesync_api::{marks::ARGO_HOOK, names::annotation};
 use spokesync_proto::Digest;
 
-use crate::budget::Metered;
+use self::builder::{Builder, Filter};
+pub use self::scalar::Dialect;
+use crate::budget::{self, Metered};
 
 pub const MAX_FILE_BYTES: usize = 64 * 1024 * 1024;
-/// As for an object that the hub delivers.
-const MAX_DEPTH: usize = 127;
 
 #[derive(Clone, Debug)]
 pub struct Object {
@@ -40,15 +41,31 @@ pub fn objects(name: &str, bytes: &[u8]) -> anyhow::Result<Vec<Object>> {
 
 /// Each with its first line.
 pub fn documents(name: &str, bytes: &[u8]) -> anyhow::Result<Vec<(u64, Value)>> {
-    let text = text(name, bytes)?;
-    // YAML in flow style starts with a brace too.
-    let documents = json_documents(&text).map_or_else(|| yaml_documents(name, &text), Ok)?;
-    Ok(documents.into_iter().map(|(line, Metered(document))| (line, document)).collect())
+    documents_in(Dialect::Kubectl, name, bytes)
 }
 
-/// A file of one document, which may be empty.
-pub fn document<T: DeserializeOwned + Default>(name: &str, bytes: &[u8]) -> anyhow::Result<T> {
-    let mut documents = yaml_documents(name, &text(name, bytes)?)?.into_iter().map(|(_, document)| document);
+pub fn documents_in(dialect: Dialect, name: &str, bytes: &[u8]) -> anyhow::Result<Vec<(u64, Value)>> {
+    let (text, before) = (text(name, bytes)?, budget::mark());
+    if let Some(documents) = json_documents(&text) {
+        return Ok(documents.into_iter().map(|(line, Metered(document))| (line, document)).collect());
+    }
+    // YAML in flow style starts with a brace too.
+    budget::rewind(before);
+    yaml_documents(name, &text, dialect, |_, _| true)
+}
+
+/// A file of one document. It is null if there is none.
+pub fn document(name: &str, bytes: &[u8]) -> anyhow::Result<Value> {
+    only(name, yaml_documents(name, &text(name, bytes)?, Dialect::Kubectl, |_, _| true)?)
+}
+
+/// Likewise, for a file in which the version `1.10` is text. It has only the members that are wanted.
+pub fn texts(name: &str, bytes: &[u8], is_wanted: Filter) -> anyhow::Result<Value> {
+    only(name, yaml_documents(name, &text(name, bytes)?, Dialect::Text, is_wanted)?)
+}
+
+fn only(name: &str, documents: Vec<(u64, Value)>) -> anyhow::Result<Value> {
+    let mut documents = documents.into_iter().map(|(_, document)| document);
     let first = documents.next().unwrap_or_default();
     ensure!(documents.next().is_none(), "{name}: it has more than one document");
     Ok(first)
@@ -83,28 +100,14 @@ fn json_documents(text: &str) -> Option<Vec<(u64, Metered)>> {
     }
 }
 
-fn yaml_documents<T: DeserializeOwned>(name: &str, text: &str) -> anyhow::Result<Vec<(u64, T)>> {
-    let options = serde_saphyr::options! {
-        legacy_octal_numbers: true,
-        duplicate_keys: DuplicateKeyPolicy::LastWins,
-        with_snippet: false,
-        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 200_000 },
-        // A bundle of CRDs goes past the defaults.
-        budget: serde_saphyr::budget! {
-            max_documents: 100_000,
-            max_depth: MAX_DEPTH,
-            max_nodes: 5_000_000,
-            max_events: 10_000_000,
-            max_total_scalar_bytes: MAX_FILE_BYTES,
-            enforce_alias_anchor_ratio: false,
-        },
-    };
-    let documents: Vec<Spanned<T>> =
-        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
-            let line = error.location().map(|location| format!(":{}", location.line())).unwrap_or_default();
-            anyhow!("{name}{line}: {}", error.without_snippet())
-        })?;
-    Ok(documents.into_iter().map(|document| (document.referenced.line(), document.value)).collect())
+fn yaml_documents(
+    name: &str,
+    text: &str,
+    dialect: Dialect,
+    is_wanted: Filter,
+) -> anyhow::Result<Vec<(u64, Value)>> {
+    let mut builder = Builder::new(text, dialect, is_wanted);
+    builder.documents().map_err(|error| anyhow!("{name}:{}: {error}", builder.line))
 }
 
 pub(crate) fn add(manifests: &mut Vec<Object>, place: String, mut object: Value) -> anyhow::Result<()> {
@@ -195,6 +198,24 @@ mod tests {
         assert_eq!(error(b"a: b\nc: \xe9\n"), "f:2: it is not UTF-8");
         let broken = error(format!("{HEAD}stringData:\n  password: hunter2: x\n").as_bytes());
         assert!(broken.starts_with("f:5: ") && !broken.contains("hunter2"), "{broken}");
+    }
+
+    #[test]
+    fn kustomize_and_charts_have_their_own_rules_for_words() {
+        let file = b"on: yes\nversion: 1.10\na: 1\n<<: {a: 2}\nnone:\n";
+        let read = |dialect| documents_in(dialect, "f", file).unwrap().remove(0).1;
+        assert_eq!(read(Dialect::Kubectl), json!({"true": true, "version": 1.1, "a": 2, "none": null}));
+        assert_eq!(read(Dialect::Kustomize), json!({"on": "yes", "version": 1.1, "a": 1, "none": null}));
+        assert_eq!(texts("f", file, |_, key| key == "version").unwrap(), json!({"version": "1.10"}));
+    }
+
+    #[test]
+    fn nesting_has_a_limit_that_aliases_cannot_get_around() {
+        let nested = |inner: &str| format!("{}{inner}{}", "[".repeat(100), "]".repeat(100));
+        assert!(document("f", nested("1").as_bytes()).is_ok());
+        for text in [nested(&nested("1")), format!("a: &a {}\nb: {}", nested("1"), nested("*a"))] {
+            assert!(document("f", text.as_bytes()).unwrap_err().to_string().contains("nested"));
+        }
     }
 
     #[test]

@@ -1,107 +1,71 @@
+//! For an object on the hub.
+
 use std::{collections::BTreeMap, fmt};
 
-use anyhow::Context;
 use serde::Serialize;
-use spokesync_api::{Binding, BindingStatus, ClusterReport, Finding, Modulation, names::ClusterName};
-use spokesync_hub::{
-    Preview,
-    state::explain::{Explanation, Owner, key_of},
-};
+use spokesync_api::{BindingStatus, ClusterReport, Finding, Modulation, UnitStatus, names::ClusterName};
+use spokesync_hub::state::explain::{Explanation, Owner, key_of};
 use spokesync_proto::{GroupKind, ObjectKey};
-use spokesync_runtime::{KubeArgs, Name, ResourceType};
+use spokesync_runtime::{RawObject, ResourceType};
 
-use crate::{
-    clusters::{self, Row},
-    delivery::{self, NO_POLICY, supplier},
-    names::{Namespaces, Reference, check_cluster},
-    output::{BAD, GOOD, HEADING, Output, count, plain, some_of},
-    status::warn_without_hub,
+use super::{
+    Inquiry, destination,
+    policy::Record,
+    sent::{self, Sending},
+    write_states,
 };
+use crate::output::{BAD, GOOD, HEADING, plain, some_of};
 
 /// Without `-o`. A hub may have a thousand policies that have nothing to do with the object.
 const SHOWN_MISSES: usize = 10;
 
-#[derive(clap::Args)]
-#[command(
-    after_help = "Here -n is the object's namespace.\n\nExample:\n  spokesync explain deployment/web -n shop --cluster oslo"
-)]
-pub struct Explain {
-    /// An object on the hub, a Delivery or an instance of a Facade, or something that those draw on
-    #[arg(value_name = "KIND/NAME")]
-    object: Reference,
-    /// Say it for this cluster alone
-    #[arg(long, env = "SPOKESYNC_CLUSTER", value_name = "NAME")]
-    cluster: Option<ClusterName>,
-    #[command(flatten)]
-    output: Output,
-}
-
 #[derive(Serialize)]
-struct Answer {
+pub struct Answer {
     object: String,
     cluster: Option<ClusterName>,
     #[serde(flatten)]
     explanation: Explanation,
     /// On each cluster that it goes to.
     states: BTreeMap<ClusterName, String>,
+    /// Deliveries send an object of this name.
+    #[serde(flatten)]
+    sending: Sending,
 }
 
-impl Explain {
-    pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
-        let kube = args.connect().await?;
-        let (resource, object) = self.object.find(&kube, namespaces).await?;
-        if supplier::is_one(&resource) {
-            let mut preview = Preview::load(&kube, &namespaces.hub, Some(NO_POLICY)).await?;
-            preview.read_deliveries(None).await?;
-            warn_without_hub(&kube, &namespaces.hub).await;
-            return self.output.print(&supplier::Answer::new(&resource, &object, &preview.hub)?);
-        }
-        let owner = delivery::key_of(&kube, &resource, &object.name).await?;
-        let mut preview = Preview::load(&kube, &namespaces.hub, owner.as_ref().map(|_| NO_POLICY)).await?;
-        if owner.is_some() {
-            preview.read_deliveries(Some(&object.name)).await?;
-        }
-        let hub = preview.hub;
-        self.cluster.iter().try_for_each(|cluster| check_cluster(&hub, cluster))?;
-        let key = key_of(&resource, &object);
-        let explanation = hub.explain(&resource, &object, self.cluster.as_ref());
-
-        let rows: BTreeMap<_, _> =
-            clusters::list(&kube, "").await?.into_iter().map(|(name, c)| (name, Row::new(c))).collect();
-        warn_without_hub(&kube, &namespaces.hub).await;
-        if let Some(key) = owner {
-            return self.output.print(&delivery::explain::Answer::new(
-                (&key, &resource.kind, object.decode()?),
-                &hub,
-                self.cluster,
-                &rows,
-            ));
-        }
+impl Answer {
+    pub(super) async fn new(
+        inquiry: &Inquiry<'_>,
+        resource: &ResourceType,
+        object: &RawObject,
+    ) -> anyhow::Result<Self> {
+        let (preview, rows) = (inquiry.preview(None).await?, inquiry.rows().await?);
+        let (hub, key) = (&preview.hub, key_of(resource, object));
+        let explanation = hub.explain(resource, object, inquiry.cluster.as_ref());
         let mut states = BTreeMap::<_, State>::new();
         for owner in explanation.owners.iter().filter(|owner| sends(owner)) {
-            let binding = kube.get(&ResourceType::of::<Binding>(), &Name::global(&owner.name)).await;
-            let binding = binding.with_context(|| format!("cannot read Binding {}", owner.name))?;
-            let status = binding.and_then(|binding| binding.decode::<Binding>().ok()?.status);
-            let status = status
-                .filter(|status| Some(&status.content_digest) == hub.content_digest(&owner.name).as_ref());
+            let record = Record::read(inquiry.kube, hub, &owner.name).await?;
             for cluster in &owner.clusters {
-                let row = rows.get(cluster.as_str());
-                let state = match owner.frozen {
-                    true => State::Frozen,
-                    false => State::of(
-                        &key.to_string(),
-                        cluster,
-                        row.is_some_and(|row| row.connected),
-                        status.as_ref(),
-                    )
-                    .refined_by(row.and_then(|row| finding(&row.report, &owner.name, &key))),
+                let found =
+                    rows.get(cluster.as_str()).and_then(|row| finding(&row.report, &owner.name, &key));
+                let state = if owner.frozen {
+                    State::Frozen
+                } else {
+                    record.state(Some(&key.to_string()), cluster, &rows).refined_by(found)
                 };
                 let worst = states.remove(cluster).into_iter().fold(state, Ord::min);
                 states.insert(cluster.clone(), worst);
             }
         }
-        let states = states.into_iter().map(|(cluster, state)| (cluster, state.to_string())).collect();
-        self.output.print(&Answer { object: key.to_string(), cluster: self.cluster, explanation, states })
+        let mut states =
+            BTreeMap::from_iter(states.into_iter().map(|(cluster, state)| (cluster, state.to_string())));
+        let mut sending = Sending::default();
+        // Renders take time, and are made only where the answer might otherwise be a false "nowhere".
+        if states.is_empty() && explanation.never_delivered.is_none() {
+            let mut found = sent::search(inquiry, preview, &rows, |clause| *clause.key() == key).await?;
+            sending = found.remove(&key).unwrap_or_default();
+            states.clone_from(&sending.states);
+        }
+        Ok(Self { object: key.to_string(), cluster: inquiry.cluster.clone(), explanation, states, sending })
     }
 }
 
@@ -112,6 +76,10 @@ fn sends(owner: &Owner) -> bool {
 /// What a cluster's own report says is wrong with the object.
 fn finding<'a>(report: &'a ClusterReport, binding: &str, key: &ObjectKey) -> Option<&'a Finding> {
     let unit = report.units.iter().find(|unit| unit.owner.name == binding && unit.component.is_empty())?;
+    problem_of(unit, key)
+}
+
+pub fn problem_of<'a>(unit: &'a UnitStatus, key: &ObjectKey) -> Option<&'a Finding> {
     unit.problems.iter().find(|Finding { subject, .. }| {
         let group = subject.api_version.rsplit_once('/').map_or("", |(group, _)| group);
         GroupKind::new(group, &subject.kind).object(&subject.namespace, &subject.name) == *key
@@ -120,7 +88,7 @@ fn finding<'a>(report: &'a ClusterReport, binding: &str, key: &ObjectKey) -> Opt
 
 /// The worst first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum State {
+pub enum State {
     Failed(String),
     Frozen,
     Unreported,
@@ -133,15 +101,20 @@ enum State {
 
 impl State {
     /// A Binding's status counts all its clusters, and names only the first few that are behind.
-    fn of(object: &str, cluster: &ClusterName, is_connected: bool, status: Option<&BindingStatus>) -> Self {
+    pub fn of(
+        object: Option<&str>,
+        cluster: &ClusterName,
+        is_connected: bool,
+        status: Option<&BindingStatus>,
+    ) -> Self {
         let Some((status, summary)) = status.and_then(|status| Some((status, status.summary.as_ref()?)))
         else {
             return Self::Unreported;
         };
-        let own = status
-            .problems
-            .iter()
-            .find(|problem| problem.cluster == cluster.as_str() && problem.object == object);
+        let mut failures = status.problems.iter().filter(|problem| !problem.object.is_empty());
+        let own = failures.find(|problem| {
+            problem.cluster == cluster.as_str() && object.is_none_or(|key| problem.object == key)
+        });
         let cut_off = status
             .problems
             .iter()
@@ -150,7 +123,12 @@ impl State {
         let behind = Vec::from_iter(status.waiting_for.iter().chain(cut_off));
         let is_behind = behind.iter().any(|name| *name == cluster.as_str());
         match own {
-            Some(problem) => Self::Failed(format!("{}: {}", problem.reason, problem.message)),
+            Some(problem) if object.is_some() => {
+                Self::Failed(format!("{}: {}", problem.reason, problem.message))
+            }
+            Some(problem) => {
+                Self::Failed(format!("{} of {}: {}", problem.reason, problem.object, problem.message))
+            }
             None if !is_behind && summary.up_to_date + behind.len() as i64 >= summary.clusters => {
                 Self::Applied
             }
@@ -192,22 +170,13 @@ impl fmt::Display for State {
 
 impl fmt::Display for Answer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { object, cluster, explanation, states } = self;
-        let verdict = match (explanation.never_delivered, cluster, states.len()) {
-            (Some(reason), ..) => {
-                return writeln!(f, "{HEADING}{object} is never delivered:{HEADING:#} {reason}.");
-            }
-            (_, Some(cluster), 0) => format!("does not go to {cluster}"),
-            (_, Some(cluster), _) => format!("goes to {cluster}"),
-            (_, None, 0) => "goes to no cluster".into(),
-            (_, None, clusters) => format!("goes to {}", count(clusters, "cluster")),
-        };
-        writeln!(f, "{HEADING}{object} {verdict}.{HEADING:#}")?;
-        let mut by_state = BTreeMap::<_, Vec<_>>::new();
-        states.iter().for_each(|(cluster, state)| by_state.entry(state).or_default().push(cluster));
-        by_state
-            .iter()
-            .try_for_each(|(state, clusters)| writeln!(f, "  on {}: {}", some_of(clusters), plain(state)))?;
+        let Self { object, cluster, explanation, states, sending } = self;
+        if let Some(reason) = explanation.never_delivered {
+            return writeln!(f, "{HEADING}{object} is never delivered:{HEADING:#} {reason}.");
+        }
+        writeln!(f, "{HEADING}{object} {}.{HEADING:#}", destination(cluster.as_ref(), states.len()))?;
+        write_states(f, states)?;
+        sending.fmt(f)?;
 
         let (selecting, others): (Vec<_>, Vec<_>) =
             explanation.owners.iter().partition(|owner| owner.treatment.is_some());

@@ -1,16 +1,20 @@
+//! For a Delivery, or an instance of a Facade.
+
 use std::{collections::BTreeMap, fmt};
 
 use serde::Serialize;
 use spokesync_api::{DeliveryStatus, UnitStatus, names::ClusterName};
 use spokesync_hub::state::Hub;
 
-use super::{Owner, UNREPORTED, readiness};
+use super::{Rows, destination, write_states};
 use crate::{
-    clusters::Row,
-    output::{HEADING, count, plain, some_of},
+    delivery::{Owner, caveat, readiness},
+    output::{HEADING, count, plain},
+    rollout::setback,
+    until::UNREPORTED,
 };
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Answer {
     /// `Delivery`, or that of a Facade.
@@ -19,6 +23,8 @@ pub struct Answer {
     cluster: Option<ClusterName>,
     /// Why it does not select that one.
     cluster_miss: Option<String>,
+    /// What bears on all of them.
+    problems: Vec<String>,
     /// On each cluster that it selects.
     states: BTreeMap<ClusterName, String>,
     /// What each component is made of.
@@ -42,16 +48,41 @@ fn state(status: &DeliveryStatus, cluster: &ClusterName) -> String {
     }
 }
 
+fn problems(status: &DeliveryStatus) -> Vec<String> {
+    let whole = (status.clusters.is_empty() && !status.conditions.is_empty())
+        .then(|| readiness(&status.conditions).1);
+    setback(&status.rollout)
+        .into_iter()
+        .chain(whole.into_iter().chain(caveat(&status.conditions)).map(Into::into))
+        .collect()
+}
+
 impl Answer {
-    pub fn new(
-        (key, kind, owner): (&str, &str, Owner),
-        hub: &Hub,
-        only: Option<ClusterName>,
-        rows: &BTreeMap<String, Row>,
-    ) -> Self {
+    pub fn by_status(owner: Owner, only: Option<ClusterName>) -> Self {
+        let status = owner.status();
+        let listed =
+            status.iter().flat_map(|status| status.clusters.iter().map(move |cluster| (status, cluster)));
+        let states = listed.filter_map(|(status, cluster)| {
+            let name =
+                cluster.name.parse().ok().filter(|name| only.as_ref().is_none_or(|only| only == name))?;
+            let state = state(status, &name);
+            Some((name, state))
+        });
+        Self {
+            states: states.collect(),
+            problems: status.as_ref().map_or(vec![UNREPORTED.into()], problems),
+            kind: owner.kind,
+            delivery: owner.metadata.name.unwrap_or_default(),
+            cluster: only,
+            ..Self::default()
+        }
+    }
+
+    pub fn new(key: &str, owner: Owner, hub: &Hub, only: Option<ClusterName>, rows: &Rows) -> Self {
         let (status, spec) = (owner.status(), hub.delivery_spec(key).cloned().unwrap_or_default());
         let [namespace, name] =
             [owner.metadata.namespace, owner.metadata.name].map(Option::unwrap_or_default);
+        let unserved = hub.why_unserved(&namespace);
         let asked = hub.cluster_names().filter(|cluster| only.as_ref().is_none_or(|only| only == *cluster));
         let selected = asked.filter(|cluster| hub.cluster_miss(key, cluster).is_none());
         let describe = |stage: &spokesync_api::Stage| {
@@ -84,7 +115,12 @@ impl Answer {
         let units =
             only.iter().filter_map(|cluster| rows.get(cluster.as_str())).flat_map(|row| &row.report.units);
         Self {
-            cluster_miss: only.as_ref().and_then(|cluster| hub.cluster_miss(key, cluster)),
+            cluster_miss: only
+                .as_ref()
+                .and_then(|cluster| hub.cluster_miss(key, cluster))
+                .filter(|_| unserved.is_none()),
+            problems: unserved
+                .map_or_else(|| status.iter().flat_map(problems).collect(), |cause| vec![cause]),
             states: selected
                 .map(|cluster| {
                     (
@@ -102,13 +138,8 @@ impl Answer {
                     (component.name.clone(), package.chain(component.stages.iter().map(describe)).collect())
                 })
                 .collect(),
-            units: units
-                .filter(|unit| {
-                    (&*unit.owner.kind, &unit.owner.namespace, &unit.owner.name) == (kind, &namespace, &name)
-                })
-                .cloned()
-                .collect(),
-            kind: kind.into(),
+            units: units.filter(|unit| hub.is_owner(key, &unit.owner)).cloned().collect(),
+            kind: owner.kind,
             delivery: name,
             cluster: only,
         }
@@ -117,18 +148,13 @@ impl Answer {
 
 impl fmt::Display for Answer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let verdict = match (&self.cluster, &self.cluster_miss) {
-            (Some(cluster), Some(_)) => format!("does not go to {cluster}"),
-            (Some(cluster), None) => format!("goes to {cluster}"),
-            (None, _) => format!("goes to {}", count(self.states.len(), "cluster")),
-        };
+        let verdict = destination(self.cluster.as_ref(), self.states.len());
         writeln!(f, "{HEADING}{} {} {verdict}.{HEADING:#}", self.kind, self.delivery)?;
-        self.cluster_miss.iter().try_for_each(|miss| writeln!(f, "  {}", plain(miss)))?;
-        let mut by_state = BTreeMap::<_, Vec<_>>::new();
-        self.states.iter().for_each(|(cluster, state)| by_state.entry(state).or_default().push(cluster));
-        by_state
+        self.cluster_miss
             .iter()
-            .try_for_each(|(state, clusters)| writeln!(f, "  on {}: {}", some_of(clusters), plain(state)))?;
+            .chain(&self.problems)
+            .try_for_each(|line| writeln!(f, "  {}", plain(line)))?;
+        write_states(f, &self.states)?;
         for (name, stages) in &self.components {
             writeln!(f, "\nComponent {name}: {}", plain(&stages.join(", then ")))?;
             for unit in self.units.iter().filter(|unit| unit.component == *name) {

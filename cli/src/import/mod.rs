@@ -1,4 +1,6 @@
-use std::path::{Path, PathBuf};
+mod comparison;
+
+use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -6,36 +8,40 @@ use spokesync_api::BindingPolicy;
 use spokesync_hub::{Preview, join::Authority};
 use spokesync_runtime::{Kube, KubeArgs, ResourceType};
 
-use crate::{archive, output::plain};
+use crate::{
+    archive::{self, OnFailure},
+    output::plain,
+};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Copy policies, workload, clusters and properties. Nothing is changed at the source
     #[command(
-        after_help = "Example:\n  spokesync import kubestellar --wds wds1.kubeconfig --its its1.kubeconfig"
+        after_help = "Examples:\n  spokesync import kubestellar --wds wds1.kubeconfig --its its1.kubeconfig\n  \
+                      spokesync import kubestellar --wds-context wds1 --its-context its1 --context hub"
     )]
     Kubestellar(KubeStellar),
 }
 
 #[derive(clap::Args)]
 pub struct KubeStellar {
-    /// The kubeconfig of the Workload Description Space, which has the policies and the workload
-    #[arg(long, env = "SPOKESYNC_WDS", value_name = "KUBECONFIG")]
-    wds: PathBuf,
+    /// The kubeconfig of the Workload Description Space, which has the policies and the workload [default: the hub's]
+    #[arg(long, env = "SPOKESYNC_WDS", value_name = "KUBECONFIG", required_unless_present = "wds_context")]
+    wds: Option<PathBuf>,
     /// Its context [default: the current one]
     #[arg(long, env = "SPOKESYNC_WDS_CONTEXT", value_name = "CONTEXT")]
     wds_context: Option<String>,
-    /// The kubeconfig of the Inventory and Transport Space, which has the clusters and their properties
-    #[arg(long, env = "SPOKESYNC_ITS", value_name = "KUBECONFIG")]
-    its: PathBuf,
+    /// The kubeconfig of the Inventory and Transport Space, which has the clusters and their properties [default: the hub's]
+    #[arg(long, env = "SPOKESYNC_ITS", value_name = "KUBECONFIG", required_unless_present = "its_context")]
+    its: Option<PathBuf>,
     /// Its context [default: the current one]
     #[arg(long, env = "SPOKESYNC_ITS_CONTEXT", value_name = "CONTEXT")]
     its_context: Option<String>,
 }
 
-async fn source(kubeconfig: &Path, context: Option<String>, hub: &Kube) -> anyhow::Result<Kube> {
-    let kube = KubeArgs { kubeconfig: Some(kubeconfig.into()), context, namespace: String::new() }
-        .connect_advising("check its path and context")
+async fn source(kubeconfig: Option<PathBuf>, context: Option<String>, hub: &Kube) -> anyhow::Result<Kube> {
+    let kube = KubeArgs { kubeconfig, context, namespace: String::new() }
+        .connect_advising("check its path, or name a context with --wds-context or --its-context")
         .await?;
     let uid = kube.cluster_uid().await?;
     ensure!(
@@ -49,8 +55,9 @@ impl KubeStellar {
     pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
         let hub = args.connect().await?;
         Authority::load(&hub, &args.namespace).await?;
-        let wds = source(&self.wds, self.wds_context, &hub).await.context("cannot use --wds")?;
-        let its = source(&self.its, self.its_context, &hub).await.context("cannot use --its")?;
+        let [wds, its] = [self.wds, self.its].map(|own| own.or(args.kubeconfig.clone()));
+        let wds = source(wds, self.wds_context, &hub).await.context("cannot use --wds")?;
+        let its = source(its, self.its_context, &hub).await.context("cannot use --its")?;
 
         let has_policies = archive::is_installed(&wds, &ResourceType::of::<BindingPolicy>()).await;
         ensure!(has_policies.context("cannot use --wds")?, "--wds has no BindingPolicies, so it is no WDS");
@@ -60,17 +67,25 @@ impl KubeStellar {
             archive::properties(&its, ResourceType::of::<ConfigMap>()).await.context("cannot use --its")?,
         );
         items.extend(archive::workload(&wds, &args.namespace).await.context("cannot use --wds")?);
-        archive::plant(&hub, &items).await?;
+        for item in &mut items {
+            if let Some(name) = item.drop_cluster_ip()? {
+                eprintln!(
+                    "Service {name} comes without its clusterIP, which KubeStellar did not deliver either."
+                );
+            }
+        }
+        // No cluster has joined, so none can lose an object that is missing here.
+        let planted = archive::plant(&hub, &items, OnFailure::GoOn).await;
 
         let copy = Preview::load(&hub, &args.namespace, None).await?.hub;
         for name in copy.binding_names() {
-            copy.errors(name).iter().for_each(|error| {
+            copy.errors(name).iter().chain(&copy.unknown_resources(name)).for_each(|error| {
                 eprintln!("{} {name} needs attention: {}", copy.owner_kind(name), plain(error))
             });
         }
         eprintln!(
             "Nothing is delivered to a cluster until it joins, with `spokesync token create --cluster NAME`."
         );
-        Ok(())
+        comparison::print(&wds, &copy).await.and(planted)
     }
 }

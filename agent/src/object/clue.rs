@@ -1,0 +1,141 @@
+//! Why an object is not ready, where only other objects can tell.
+
+use serde_json::Value;
+use spokesync_proto::GroupKind;
+
+/// Where to look.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Clue {
+    /// With this label selector, in its namespace.
+    Pods(String),
+    /// Of a claim that no pod has asked for.
+    StorageClass(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Finding {
+    Cause(String),
+    /// It is as ready as it can be.
+    AwaitsConsumer,
+}
+
+impl Clue {
+    /// For an object that is not ready.
+    pub fn of(kind: &GroupKind, object: &Value) -> Option<Self> {
+        let (spec, status) = (&object["spec"], &object["status"]);
+        let pods = |counter: &str| {
+            let has_some = status[counter].as_i64().is_some_and(|count| count > 0);
+            Some(selector(&spec["selector"])).filter(|text| has_some && !text.is_empty()).map(Self::Pods)
+        };
+        match kind.parts() {
+            ("apps", "Deployment" | "StatefulSet" | "ReplicaSet") => pods("replicas"),
+            ("apps", "DaemonSet") => pods("desiredNumberScheduled"),
+            ("batch", "Job") => pods("active"),
+            ("", "PersistentVolumeClaim") => {
+                let is_asked_for =
+                    object["metadata"]["annotations"]["volume.kubernetes.io/selected-node"].is_string();
+                let is_idle = status["phase"] == "Pending" && spec["volumeName"].is_null() && !is_asked_for;
+                let class = spec["storageClassName"].as_str().filter(|name| is_idle && !name.is_empty());
+                class.map(|name| Self::StorageClass(name.into()))
+            }
+            _ => None,
+        }
+    }
+
+    /// What one of the objects that it leads to tells.
+    pub fn read(&self, object: &Value) -> Option<Finding> {
+        match self {
+            Self::Pods(_) => {
+                let name = object["metadata"]["name"].as_str()?;
+                let trouble = pod_trouble(&object["status"])
+                    .filter(|_| object["metadata"]["deletionTimestamp"].is_null());
+                Some(Finding::Cause(format!("pod {name}: {}", trouble?)))
+            }
+            Self::StorageClass(_) => {
+                (object["volumeBindingMode"] == "WaitForFirstConsumer").then_some(Finding::AwaitsConsumer)
+            }
+        }
+    }
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn selector(selector: &Value) -> String {
+    let labels = selector["matchLabels"].as_object().into_iter().flatten();
+    let equalities = labels.filter_map(|(key, value)| Some(format!("{key}={}", value.as_str()?)));
+    let expressions = items(&selector["matchExpressions"]).filter_map(|expression| {
+        let key = expression["key"].as_str()?;
+        let values = Vec::from_iter(items(&expression["values"]).filter_map(Value::as_str)).join(",");
+        Some(match expression["operator"].as_str()? {
+            "Exists" => key.into(),
+            "DoesNotExist" => format!("!{key}"),
+            operator => format!("{key} {} ({values})", operator.to_lowercase()),
+        })
+    });
+    Vec::from_iter(equalities.chain(expressions)).join(",")
+}
+
+/// What keeps a pod from running, in the words of the scheduler or the kubelet.
+pub fn pod_trouble(status: &Value) -> Option<String> {
+    let told = |state: &Value| {
+        let words = [&state["reason"], &state["message"]].into_iter().filter_map(Value::as_str);
+        Vec::from_iter(words).join(": ")
+    };
+    let is_unscheduled =
+        |condition: &&Value| condition["type"] == "PodScheduled" && condition["status"] == "False";
+    if let Some(condition) = items(&status["conditions"]).find(is_unscheduled) {
+        return Some(told(condition));
+    }
+    items(&status["initContainerStatuses"]).chain(items(&status["containerStatuses"])).find_map(|container| {
+        let (name, waiting) = (container["name"].as_str()?, &container["state"]["waiting"]);
+        let trouble = match waiting["reason"].as_str()? {
+            "ContainerCreating" | "PodInitializing" => return None,
+            // Its message changes with each pause, and says nothing of the crash.
+            "CrashLoopBackOff" => match container["lastState"]["terminated"]["exitCode"].as_i64() {
+                Some(code) => {
+                    let reason = container["lastState"]["terminated"]["reason"].as_str().unwrap_or("Error");
+                    format!("CrashLoopBackOff, after {reason} with exit code {code}")
+                }
+                None => "CrashLoopBackOff".into(),
+            },
+            _ => told(waiting),
+        };
+        Some(format!("container {name} is in {trouble}"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn pods_are_looked_for_by_the_whole_selector_and_only_if_there_are_some() {
+        let selector = json!({"matchLabels": {"app": "a"}, "matchExpressions": [
+            {"key": "b", "operator": "NotIn", "values": ["x", "y"]}, {"key": "c", "operator": "DoesNotExist"},
+        ]});
+        let clue = |replicas| {
+            let object = json!({"spec": {"selector": selector}, "status": {"replicas": replicas}});
+            Clue::of(&GroupKind::new("apps", "Deployment"), &object)
+        };
+        assert_eq!(clue(1), Some(Clue::Pods("app=a,b notin (x,y),!c".into())));
+        assert_eq!(clue(0), None);
+    }
+
+    #[test]
+    fn a_pod_that_is_only_starting_has_no_trouble() {
+        let trouble = |reason| {
+            let last = json!({"terminated": {"reason": "OOMKilled", "exitCode": 137}});
+            let container = json!({"name": "c", "state": {"waiting": {"reason": reason}}, "lastState": last});
+            pod_trouble(&json!({"initContainerStatuses": [container]}))
+        };
+        assert_eq!(trouble("PodInitializing"), None);
+        assert_eq!(
+            trouble("CrashLoopBackOff").unwrap(),
+            "container c is in CrashLoopBackOff, after OOMKilled with exit code 137"
+        );
+    }
+}

@@ -1,0 +1,142 @@
+//! `explain`, with a part for each sort of thing that it takes.
+
+mod cluster;
+mod delivery;
+mod object;
+mod policy;
+mod sent;
+mod supplier;
+
+use std::{collections::BTreeMap, fmt};
+
+use spokesync_api::{Binding, BindingPolicy, WorkloadCluster, names::ClusterName};
+use spokesync_hub::Preview;
+use spokesync_runtime::{Kube, KubeArgs, RawObject, ResourceType};
+
+use crate::{
+    clusters::{self, Row},
+    currency::is_forbidden,
+    delivery::{NO_POLICY, key_of},
+    names::{Missing, Namespaces, Reference, check_cluster},
+    output::{Output, no_effect, plain, some_of},
+    status::warn_without_hub,
+};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  spokesync explain deployment/web -n shop --cluster oslo\n  spokesync explain cluster/oslo"
+)]
+pub struct Explain {
+    /// An object on the hub or in a Delivery, a policy, a cluster, a Delivery or an instance, or what those draw on
+    #[arg(value_name = "KIND/NAME")]
+    object: Reference,
+    /// Say it for this cluster alone
+    #[arg(long, env = "SPOKESYNC_CLUSTER", value_name = "NAME")]
+    cluster: Option<ClusterName>,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// What every answer is made from.
+struct Inquiry<'a> {
+    kube: &'a Kube,
+    namespaces: &'a Namespaces,
+    cluster: Option<ClusterName>,
+}
+
+type Rows = BTreeMap<String, Row>;
+
+impl Inquiry<'_> {
+    /// With `only`, no other policy is looked at.
+    async fn preview(&self, only: Option<&str>) -> anyhow::Result<Preview> {
+        let preview = Preview::load(self.kube, &self.namespaces.hub, only).await?;
+        self.cluster.iter().try_for_each(|cluster| check_cluster(&preview.hub, cluster))?;
+        Ok(preview)
+    }
+
+    async fn rows(&self) -> anyhow::Result<Rows> {
+        Ok(clusters::list(self.kube, "")
+            .await?
+            .into_iter()
+            .map(|(name, own)| (name, Row::new(own)))
+            .collect())
+    }
+
+    fn is_about(&self, cluster: &ClusterName) -> bool {
+        self.cluster.as_ref().is_none_or(|only| only == cluster)
+    }
+}
+
+impl Explain {
+    pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
+        let kube = args.connect().await?;
+        let inquiry = Inquiry { kube: &kube, namespaces, cluster: self.cluster.clone() };
+        match self.object.find(&kube, namespaces).await {
+            Ok((resource, object)) => self.of_stored(&inquiry, &resource, &object).await?,
+            Err(error) => {
+                let Some(missing) = error.downcast_ref::<Missing>() else { return Err(error) };
+                let answer = sent::Answer::of_missing(&inquiry, &self.object, missing).await?;
+                self.output.print(&answer.ok_or(error)?)?;
+            }
+        }
+        warn_without_hub(&kube, &namespaces.hub).await;
+        Ok(())
+    }
+
+    async fn of_stored(
+        &self,
+        inquiry: &Inquiry<'_>,
+        resource: &ResourceType,
+        object: &RawObject,
+    ) -> anyhow::Result<()> {
+        let (output, is_a_cluster) = (&self.output, *resource == ResourceType::of::<WorkloadCluster>());
+        if self.cluster.is_some() && (is_a_cluster || supplier::is_one(resource)) {
+            no_effect("--cluster", &format!("a {} goes to no cluster", resource.kind));
+        }
+        if is_a_cluster {
+            output.print(&cluster::Answer::new(inquiry, object).await?)
+        } else if supplier::is_one(resource) {
+            output.print(&supplier::Answer::new(inquiry, resource, object).await?)
+        } else if [ResourceType::of::<BindingPolicy>(), ResourceType::of::<Binding>()].contains(resource) {
+            output.print(&policy::Answer::new(inquiry, &object.name.name).await?)
+        } else if let Some(key) = key_of(inquiry.kube, resource, &object.name).await? {
+            let read = async {
+                let mut preview = inquiry.preview(Some(NO_POLICY)).await?;
+                preview.read_deliveries(Some(&object.name)).await?;
+                anyhow::Ok((preview.hub, inquiry.rows().await?))
+            };
+            output.print(&match read.await {
+                Ok((hub, rows)) => {
+                    delivery::Answer::new(&key, object.decode()?, &hub, self.cluster.clone(), &rows)
+                }
+                // A tenant.
+                Err(error) if is_forbidden(&error) => {
+                    eprintln!("You may not read the whole hub, so this is only what its own status says.");
+                    delivery::Answer::by_status(object.decode()?, self.cluster.clone())
+                }
+                Err(error) => return Err(error),
+            })
+        } else {
+            output.print(&object::Answer::new(inquiry, resource, object).await?)
+        }
+    }
+}
+
+/// What many clusters have in common is said once.
+fn write_states(f: &mut fmt::Formatter<'_>, states: &BTreeMap<ClusterName, String>) -> fmt::Result {
+    let mut by_state = BTreeMap::<_, Vec<_>>::new();
+    states.iter().for_each(|(cluster, state)| by_state.entry(state).or_default().push(cluster));
+    by_state
+        .iter()
+        .try_for_each(|(state, clusters)| writeln!(f, "  on {}: {}", some_of(clusters), plain(state)))
+}
+
+/// Such as `goes to 3 clusters`. `reached` counts only `asked`, if that is given.
+fn destination(asked: Option<&ClusterName>, reached: usize) -> String {
+    match (asked, reached) {
+        (Some(cluster), 0) => format!("does not go to {cluster}"),
+        (Some(cluster), _) => format!("goes to {cluster}"),
+        (None, 0) => "goes to no cluster".into(),
+        (None, clusters) => format!("goes to {}", crate::output::count(clusters, "cluster")),
+    }
+}

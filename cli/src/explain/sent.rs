@@ -1,0 +1,143 @@
+//! For an object that Deliveries send. Only their renders know of it, so these are made here.
+
+use std::{collections::BTreeMap, fmt};
+
+use anyhow::bail;
+use serde::Serialize;
+use spokesync_api::{UnitState, UnitStatus, names::ClusterName};
+use spokesync_hub::Preview;
+use spokesync_proto::{Clause, ObjectKey};
+
+use super::{Inquiry, Rows, destination, object::problem_of, write_states};
+use crate::{
+    delivery::NO_POLICY,
+    names::{Missing, Reference},
+    output::{GOOD, HEADING, plain, some_of},
+};
+
+#[derive(Default, Serialize)]
+pub struct Sending {
+    /// On each cluster that it goes to.
+    #[serde(skip)]
+    pub states: BTreeMap<ClusterName, String>,
+    /// By component, the clusters that it sends the object to.
+    components: BTreeMap<String, Vec<ClusterName>>,
+}
+
+#[derive(Serialize)]
+pub struct Answer {
+    object: String,
+    cluster: Option<ClusterName>,
+    states: BTreeMap<ClusterName, String>,
+    #[serde(flatten)]
+    sending: Sending,
+}
+
+fn state(unit: Option<&UnitStatus>, key: &ObjectKey) -> String {
+    let Some(unit) = unit else {
+        return "not known, as the cluster's report does not list its component".into();
+    };
+    match problem_of(unit, key).filter(|_| unit.reason != "RolledBack") {
+        Some(problem) => format!("{}: {}", problem.reason, problem.message),
+        None if unit.state == UnitState::Ready => "applied".into(),
+        None => {
+            format!("not confirmed, as its component is {:?} ({}): {}", unit.state, unit.reason, unit.message)
+        }
+    }
+}
+
+/// Each object that is meant, with who sends it where.
+pub(super) async fn search(
+    inquiry: &Inquiry<'_>,
+    mut preview: Preview,
+    rows: &Rows,
+    is_meant: impl Fn(&Clause) -> bool,
+) -> anyhow::Result<BTreeMap<ObjectKey, Sending>> {
+    preview.render_deliveries(None).await?;
+    let (hub, mut found) = (&preview.hub, BTreeMap::<_, Sending>::new());
+    for (key, errors) in hub.delivery_errors() {
+        let said = |error| eprintln!("{} may send it too, but does not render here: {error}", hub.title(key));
+        errors.first().map(|error| plain(error)).into_iter().for_each(said);
+    }
+    // Most clusters share their renders.
+    let mut hits = BTreeMap::new();
+    for (key, cluster) in hub.delivery_keys().flat_map(|key| hub.cluster_names().map(move |name| (key, name)))
+    {
+        for (id, glimpse) in
+            hub.rendered(key, cluster).filter(|_| inquiry.is_about(cluster)).unwrap_or_default()
+        {
+            let (Ok(glimpse), Some((_, component))) = (glimpse, id.as_component()) else { continue };
+            let meant = || {
+                Vec::from_iter(
+                    glimpse.unit.clauses().filter(|own| is_meant(own)).map(|own| own.key().clone()),
+                )
+            };
+            for object in hits.entry(glimpse.unit.digest()).or_insert_with(meant).iter() {
+                let mut units = rows.get(cluster.as_str()).into_iter().flat_map(|row| &row.report.units);
+                let unit = units.find(|unit| unit.component == component && hub.is_owner(key, &unit.owner));
+                let sending = found.entry(object.clone()).or_default();
+                sending.states.insert(cluster.clone(), state(unit, object));
+                let title = format!("Component {component} of {}", hub.title(key));
+                sending.components.entry(title).or_default().push(cluster.clone());
+            }
+        }
+    }
+    Ok(found)
+}
+
+impl Answer {
+    /// `None` if no Delivery sends it either.
+    pub(super) async fn of_missing(
+        inquiry: &Inquiry<'_>,
+        typed: &Reference,
+        missing: &Missing,
+    ) -> anyhow::Result<Option<Self>> {
+        // The hub need not have a kind that a Delivery sends.
+        let is_of_its_kind = |clause: &Clause| {
+            let (kind, (word, group)) =
+                (&clause.key().kind, typed.kind.split_once('.').unwrap_or((&typed.kind, "")));
+            match &missing.resource {
+                Some(resource) => kind.parts() == (&resource.group, &resource.kind),
+                None => {
+                    [&*kind.kind().to_lowercase(), &clause.manifest.resource].contains(&word)
+                        && ["", kind.group()].contains(&group)
+                }
+            }
+        };
+        let is_meant = |clause: &Clause| {
+            let ObjectKey { namespace, name, .. } = clause.key();
+            let is_in_it = inquiry.namespaces.object.iter().all(|asked| ["", asked].contains(&&**namespace));
+            **name == typed.name && is_in_it && is_of_its_kind(clause)
+        };
+        let Ok(preview) = Preview::load(inquiry.kube, &inquiry.namespaces.hub, Some(NO_POLICY)).await else {
+            return Ok(None);
+        };
+        let mut found = search(inquiry, preview, &inquiry.rows().await?, is_meant).await?;
+        if found.len() > 1 {
+            bail!("Deliveries send {}; choose one with -n", some_of(&Vec::from_iter(found.keys())));
+        }
+        Ok(found.pop_first().map(|(key, sending)| Self {
+            object: key.to_string(),
+            cluster: inquiry.cluster.clone(),
+            states: sending.states.clone(),
+            sending,
+        }))
+    }
+}
+
+impl fmt::Display for Sending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.components.iter().try_for_each(|(component, clusters)| {
+            writeln!(f, "\n{} {GOOD}sends it{GOOD:#} to {}", plain(component), some_of(clusters))
+        })
+    }
+}
+
+impl fmt::Display for Answer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verdict = destination(self.cluster.as_ref(), self.states.len());
+        writeln!(f, "{HEADING}{} {verdict}.{HEADING:#}", plain(&self.object))?;
+        write_states(f, &self.states)?;
+        self.sending.fmt(f)
+    }
+}

@@ -1,0 +1,76 @@
+//! For what policies, Deliveries and instances draw on.
+
+use std::fmt;
+
+use serde::Serialize;
+use spokesync_api::{CustomTransform, Facade, Package, Source, StatusCollector, TenantGrant};
+use spokesync_runtime::{RawObject, ResourceType};
+
+use super::Inquiry;
+use crate::{
+    delivery::{NO_POLICY, Owner, readiness},
+    output::{HEADING, plain, some_of},
+    status::Checked,
+};
+
+fn serves_policies(resource: &ResourceType) -> bool {
+    [ResourceType::of::<CustomTransform>(), ResourceType::of::<StatusCollector>()].contains(resource)
+}
+
+pub fn is_one(resource: &ResourceType) -> bool {
+    let kinds = [
+        ResourceType::of::<Source>,
+        ResourceType::of::<Package>,
+        ResourceType::of::<Facade>,
+        ResourceType::of::<TenantGrant>,
+    ];
+    kinds.iter().any(|kind| kind() == *resource) || serves_policies(resource)
+}
+
+#[derive(Serialize)]
+pub struct Answer {
+    kind: String,
+    name: String,
+    /// Of `Ready`.
+    reason: String,
+    message: String,
+    /// What draws on it.
+    users: Vec<String>,
+}
+
+impl Answer {
+    pub(super) async fn new(
+        inquiry: &Inquiry<'_>,
+        resource: &ResourceType,
+        object: &RawObject,
+    ) -> anyhow::Result<Self> {
+        let (kind, name) = (resource.kind.clone(), object.name.name.clone());
+        if serves_policies(resource) {
+            let users = inquiry.preview(None).await?.hub.policies_using(&kind, &name);
+            let first = object.decode::<Checked>()?.findings().next();
+            let (reason, message) = first.unwrap_or(("Valid", "the hub finds no fault in it".into()));
+            return Ok(Self { kind, name, reason: reason.into(), message, users });
+        }
+        let mut preview = inquiry.preview(Some(NO_POLICY)).await?;
+        preview.read_deliveries(None).await?;
+        let conditions = object.decode::<Owner>()?.status().unwrap_or_default().conditions;
+        let (reason, message) = readiness(&conditions);
+        Ok(Self {
+            reason: if reason.is_empty() { "Behind" } else { reason }.into(),
+            message: message.into(),
+            users: preview.hub.users(&kind, &object.name),
+            kind,
+            name,
+        })
+    }
+}
+
+impl fmt::Display for Answer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { kind, name, reason, message, users } = self;
+        let users =
+            if users.is_empty() { "not in use".into() } else { format!("used by {}", some_of(users)) };
+        writeln!(f, "{HEADING}{kind} {name} is {}.{HEADING:#}", plain(&users))?;
+        writeln!(f, "  {}", plain(&format!("{reason}: {message}")))
+    }
+}

@@ -1,0 +1,333 @@
+//! Manifests that server-side apply alone cannot deliver, and what it takes for an object to be ready.
+
+use serde_json::{Value, json};
+
+use crate::{
+    gitops::{component, config_map, inline},
+    scenario::Scenario,
+};
+
+const RBAC: &str = "rbac.authorization.k8s.io/v1";
+const WEB: &str = "deployments/NS/web";
+
+fn object(api_version: &str, kind: &str, name: &str, rest: &str) -> String {
+    format!("{{apiVersion: {api_version}, kind: {kind}, metadata: {{name: {name}}}, {rest}}}\n")
+}
+
+/// Further members of its spec, and of its container.
+fn web(spec: &str, container: &str) -> String {
+    let pod = format!(
+        "{{metadata: {{labels: {{app: a}}}}, spec: {{containers: [{{name: c, image: i, {container}}}]}}}}"
+    );
+    object(
+        "apps/v1",
+        "Deployment",
+        "web",
+        &format!("spec: {{selector: {{matchLabels: {{app: a}}}}, template: {pod}, {spec}}}"),
+    )
+}
+
+fn job(name: &str, spec: &str) -> String {
+    let pod = "{spec: {restartPolicy: Never, containers: [{name: c, image: i}]}}";
+    object("batch/v1", "Job", name, &format!("spec: {{template: {pod}, {spec}}}"))
+}
+
+fn things(spec_schema: &str) -> String {
+    let schema = format!("{{openAPIV3Schema: {{type: object, properties: {{spec: {spec_schema}}}}}}}");
+    let spec = format!(
+        "spec: {{group: NS.test, scope: Namespaced, names: {{kind: Thing, plural: things}},
+           versions: [{{name: v1, served: true, storage: true, schema: {schema}}}]}}"
+    );
+    object("apiextensions.k8s.io/v1", "CustomResourceDefinition", "things.NS.test", &spec)
+}
+
+fn thing(spec: &str) -> String {
+    object("NS.test/v1", "Thing", "t", &format!("spec: {spec}"))
+}
+
+/// It selects nothing, so the API server never calls it.
+fn webhook(seconds: u32) -> String {
+    let hook = format!(
+        "webhooks: [{{name: a.example.test, admissionReviewVersions: [v1], sideEffects: None, timeoutSeconds: {seconds},
+           clientConfig: {{service: {{namespace: NS, name: web}}, caBundle: ''}}, rules: []}}]"
+    );
+    object("admissionregistration.k8s.io/v1", "ValidatingWebhookConfiguration", "NS", &hook)
+}
+
+/// In one stage, and returns when they are applied.
+#[track_caller]
+fn send(s: &Scenario, objects: &[&str]) {
+    s.delivery("d", &component("c", &inline(objects), "wait: false, force: true"), "");
+    s.expect_compliant("d");
+}
+
+fn edit(s: &Scenario, object: &str, steps: Value) {
+    s.east.api.on(&s.east.fill(object), "patch", &["--type=json", "--patch", &steps.to_string()]);
+}
+
+#[test]
+fn fields_that_block_a_change_go_and_those_beside_them_stay() {
+    let s = Scenario::start();
+    let http = "livenessProbe: {httpGet: {port: 80}}";
+    s.east.kubectl("create namespace NS");
+    s.east.apply(&web("", http).replace("{name: web}", "{name: web, namespace: NS}"));
+    let container = "/spec/template/spec/containers/0";
+    edit(
+        &s,
+        WEB,
+        json!([{"op": "add", "path": format!("{container}/livenessProbe/timeoutSeconds"), "value": 7}]),
+    );
+    let uid = s.east.get(WEB)["metadata"]["uid"].take();
+
+    // Both collide with what is there, already at the adoption.
+    let variable = "livenessProbe: {tcpSocket: {port: 80}}, env: [{name: A, value: a}]";
+    send(&s, &[&web("strategy: {type: Recreate}", variable)]);
+    let probe = "livenessProbe: {tcpSocket: {port: 80}, httpGet: null, timeoutSeconds: 7}";
+    let wanted = format!(
+        "metadata: {{uid: {uid}}}\nspec: {{strategy: {{type: Recreate, rollingUpdate: null}},
+           template: {{spec: {{containers: [{{{probe}, env: [{{value: a, valueFrom: null}}, {{name: B}}]}}]}}}}}}"
+    );
+    let from = json!({"name": "A", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}});
+    edit(
+        &s,
+        WEB,
+        json!([{"op": "replace", "path": format!("{container}/env"), "value": [from, {"name": "B"}]}]),
+    );
+    s.east.expect(WEB, &wanted);
+
+    // Content that is invalid by itself takes nothing.
+    let both = "livenessProbe: {tcpSocket: {port: 80}, exec: {command: [x]}}";
+    s.delivery("d", &component("c", &inline(&[&web("strategy: {type: Recreate}", both)]), "wait: false"), "");
+    s.expect_delivery("d", "ApplyFailed", "more than 1 handler");
+    s.east.expect(WEB, &wanted);
+}
+
+#[test]
+fn a_port_that_was_edited_by_hand_is_repaired_and_one_that_was_added_stays() {
+    let s = Scenario::start();
+    s.hub.object(
+        "v1",
+        "Service",
+        "web",
+        "",
+        "spec: {ports: [{name: http, port: 80, nodePort: null}], type: NodePort}",
+    );
+    s.policy("p", "east", "{resources: [services], namespaces: [NS]}");
+    s.expect_ready("p", 1);
+    let ports = json!([{"name": "http", "port": 81}, {"name": "metrics", "port": 90}]);
+    edit(&s, "services/NS/web", json!([{"op": "replace", "path": "/spec/ports", "value": ports}]));
+    spokesync_tests::eventually(|| {
+        let mut ports = Vec::from_iter(
+            s.east.get("services/NS/web")["spec"]["ports"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|port| port["port"].as_u64()),
+        );
+        ports.sort();
+        (ports == [Some(80), Some(90)]).then_some(()).ok_or(format!("{ports:?}"))
+    });
+}
+
+#[test]
+fn a_custom_resource_loses_only_the_nulls_that_its_schema_refuses_and_a_member_of_a_union() {
+    let s = Scenario::start();
+    let schema =
+        "{type: object, x-kubernetes-validations: [{rule: 'has(self.a) != has(self.b)'}], properties: {
+        a: {type: integer}, b: {type: integer}, list: {type: array, items: {type: string}},
+        values: {type: object, x-kubernetes-preserve-unknown-fields: true}}}";
+    send(&s, &[&things(schema), &thing("{a: 1, list: null, values: {gone: null}}")]);
+    let (name, wanted) = ("things.NS.test/NS/t", json!({"a": 1, "values": {"gone": null}}));
+    assert_eq!(s.east.get(name)["spec"], wanted);
+    s.east.patch(name, "spec: {a: null, b: 2}");
+    assert_eq!(s.east.expect(name, "spec: {a: 1}")["spec"], wanted);
+}
+
+#[test]
+fn what_a_controller_fills_is_neither_written_nor_wiped() {
+    let s = Scenario::start();
+    let (role, hooks) = ("clusterroles/NS", "validatingwebhookconfigurations/NS");
+    let rules =
+        |resource: &str| format!("rules: [{{apiGroups: [''], resources: [{resource}], verbs: [get]}}]");
+    let aggregated = format!(
+        "aggregationRule: {{clusterRoleSelectors: [{{matchLabels: {{of: NS}}}}]}}, {}",
+        rules("secrets")
+    );
+    s.hub.apply(&object(RBAC, "ClusterRole", "NS", &aggregated));
+    s.policy("p", "east", "{resources: [clusterroles], objectNames: [NS]}");
+    send(&s, &[&webhook(5)]);
+    s.expect_ready("p", 1);
+    assert_eq!(s.east.get(role)["rules"], Value::Null);
+
+    s.east.patch(role, &rules("configmaps"));
+    edit(&s, hooks, json!([{"op": "add", "path": "/webhooks/0/clientConfig/caBundle", "value": "Y2E="}]));
+    s.hub.patch(role, "metadata: {labels: {edited: 'yes'}}");
+    send(&s, &[&webhook(6)]);
+    s.east.expect(role, "metadata: {labels: {edited: 'yes'}}\nrules: [{resources: [configmaps]}]");
+    s.east.expect(hooks, "webhooks: [{timeoutSeconds: 6, clientConfig: {caBundle: Y2E=}}]");
+    assert!(!s.deeds().iter().any(|deed| deed.starts_with("repaired")), "{:?}", s.deeds());
+}
+
+#[test]
+fn an_autoscaler_that_comes_later_in_the_same_change_finds_the_replicas_as_they_were() {
+    let s = Scenario::start();
+    send(&s, &[&web("replicas: 5", "")]);
+    let target = "spec: {maxReplicas: 9, scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: web}}";
+    let stages =
+        [web("minReadySeconds: 1", ""), object("autoscaling/v2", "HorizontalPodAutoscaler", "web", target)];
+    s.delivery("d", &component("c", &stages.map(|one| inline(&[&one])).join(","), "wait: false"), "");
+    s.expect_compliant("d");
+    assert_eq!(s.east.expect(WEB, "spec: {minReadySeconds: 1}")["spec"]["replicas"], 5);
+}
+
+#[test]
+fn force_knows_the_servers_ways_to_say_immutable() {
+    let s = Scenario::start();
+    for (word, number) in [("a", 1), ("b", 2)] {
+        let role_ref = format!("roleRef: {{apiGroup: rbac.authorization.k8s.io, kind: Role, name: {word}}}");
+        send(
+            &s,
+            &[
+                &object(
+                    "storage.k8s.io/v1",
+                    "StorageClass",
+                    "NS",
+                    &format!("provisioner: {word}.test, parameters: {{a: {word}}}"),
+                ),
+                &object("scheduling.k8s.io/v1", "PriorityClass", "NS", &format!("value: {number}")),
+                &object("node.k8s.io/v1", "RuntimeClass", "NS", &format!("handler: {word}")),
+                &object(
+                    "networking.k8s.io/v1",
+                    "IngressClass",
+                    "NS",
+                    &format!("spec: {{controller: a.test/{word}}}"),
+                ),
+                &object(RBAC, "RoleBinding", "r", &role_ref),
+                &object("v1", "Secret", "s", &format!("type: a.test/{word}")),
+                &object("v1", "ConfigMap", "m", &format!("immutable: true, data: {{a: {word}}}")),
+                &job("j", "").replace("image: i", &format!("image: {word}")),
+                &web("", "").replace("app: a", &format!("app: {word}")),
+                &web(&format!("serviceName: {word}"), "").replace("Deployment", "StatefulSet"),
+            ],
+        );
+    }
+    assert_eq!(s.deeds().iter().filter(|deed| deed.starts_with("deleted")).count(), 10);
+}
+
+#[test]
+fn an_operator_and_its_webhook_outlast_what_it_finalizes() {
+    let s = Scenario::start();
+    let (definition, name) = (things("{type: object}"), "things.NS.test/NS/t");
+    let expect_order = |remove: &dyn Fn()| {
+        s.east.patch(name, "metadata: {finalizers: [NS.test/clean-up]}");
+        let before = s.deeds().len();
+        remove();
+        s.east.expect(name, "metadata: {deletionTimestamp: '~'}");
+        s.settle();
+        assert!(s.east.get(WEB).is_object());
+        s.east.patch(name, "metadata: {finalizers: null}");
+        s.east.expect_gone(WEB);
+        spokesync_tests::eventually(|| {
+            let deleted = Vec::from_iter(
+                s.deeds().split_off(before).into_iter().filter(|deed| deed.starts_with("deleted")),
+            );
+            (deleted == ["deleted t", &s.east.fill("deleted NS"), "deleted web"])
+                .then_some(())
+                .ok_or(format!("{deleted:?}"))
+        });
+    };
+    s.east.kubectl("create namespace NS");
+    let objects = [definition.as_str(), &web("", ""), &webhook(5), &thing("{}")];
+    send(&s, &objects);
+    expect_order(&|| s.hub.delete(&s.own("deliveries", "d")));
+
+    for object in objects {
+        let yaml = s.hub.fill(object);
+        spokesync_tests::eventually(|| {
+            s.hub.api.try_kubectl(&["apply", "-n", &s.hub.namespace, "-f-"], &yaml)
+        });
+    }
+    s.policy("p", "east", "{resources: [deployments, things], namespaces: [NS]}, {resources: [validatingwebhookconfigurations], objectNames: [NS]}");
+    s.expect_ready("p", 3);
+    expect_order(&|| s.hub.delete("bindingpolicies/p"));
+}
+
+#[test]
+fn the_next_stage_waits_for_a_job_and_not_for_what_is_meant_to_wait() {
+    let s = Scenario::start();
+    let first = [
+        object(
+            "storage.k8s.io/v1",
+            "StorageClass",
+            "NS",
+            "provisioner: a.test, volumeBindingMode: WaitForFirstConsumer",
+        ),
+        object(
+            "v1",
+            "PersistentVolumeClaim",
+            "v",
+            "spec: {storageClassName: NS, accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}",
+        ),
+        web("paused: true", ""),
+        job("later", "suspend: true"),
+        job("migrate", ""),
+    ];
+    let stages =
+        format!("{}, {}", inline(&first.each_ref().map(String::as_str)), inline(&[&config_map("a", "one")]));
+    s.delivery("d", &component("c", &stages, ""), "");
+    let (name, started) = ("jobs/NS/migrate", "startTime: '2026-01-01T00:00:00Z'");
+    s.east.expect(name, "{}");
+    s.east.patch_status(name, &format!("{{{started}, active: 1}}"));
+    s.expect_delivery("d", "NotCurrent", "it has not completed");
+    s.settle();
+    assert!(s.east.get("configmaps/NS/a").is_null());
+    let conditions = "[{type: SuccessCriteriaMet, status: 'True'}, {type: Complete, status: 'True'}]";
+    s.east.patch_status(
+        name,
+        &format!("{{completionTime: '2026-01-01T00:00:01Z', active: 0, conditions: {conditions}}}"),
+    );
+    s.expect_compliant("d");
+}
+
+#[test]
+fn a_job_that_has_failed_stays_failed_when_its_ttl_has_removed_it() {
+    let mut s = Scenario::start();
+    let stages =
+        [job("migrate", "ttlSecondsAfterFinished: 0"), config_map("a", "one")].map(|one| inline(&[&one]));
+    s.delivery("d", &component("c", &stages.join(","), ""), "");
+    s.expect_delivery("d", "NotCurrent", "it has not started");
+    let conditions = "[{type: FailureTarget, status: 'True'}, {type: Failed, status: 'True', reason: BackoffLimitExceeded}]";
+    s.east.patch_status(
+        "jobs/NS/migrate",
+        &format!("{{startTime: '2026-01-01T00:00:00Z', conditions: {conditions}}}"),
+    );
+    s.expect_delivery("d", "Unhealthy", "BackoffLimitExceeded");
+    s.east.delete("jobs/NS/migrate");
+    s.expect_delivery("d", "Unhealthy", "has removed it");
+    s.settle();
+    s.restart_agent(0);
+    s.settle();
+    assert!(s.east.get("configmaps/NS/a").is_null() && s.east.get("jobs/NS/migrate").is_null());
+}
+
+#[test]
+fn a_workload_that_is_not_ready_gives_the_clusters_own_reason() {
+    let s = Scenario::start();
+    s.hub.deployment("web");
+    s.policy("p", "east", "{resources: [deployments], namespaces: [NS]}");
+    s.expect_ready("p", 1);
+    let failure = "[{type: ReplicaFailure, status: 'True', reason: FailedCreate, message: exceeded quota}]";
+    s.east.patch_status(WEB, &format!("{{observedGeneration: 1, conditions: {failure}}}"));
+    s.expect_condition("p", "Healthy", "message: '~exceeded quota'");
+
+    s.east.object("v1", "ServiceAccount", "default", "", "");
+    s.east.object("v1", "Pod", "web-1", "labels: {app: a}", "spec: {containers: [{name: c, image: i}]}");
+    let unschedulable =
+        "[{type: PodScheduled, status: 'False', reason: Unschedulable, message: no node fits}]";
+    s.east.patch_status("pods/NS/web-1", &format!("{{conditions: {unschedulable}}}"));
+    s.east.patch_status(WEB, "{replicas: 2, updatedReplicas: 2, conditions: null}");
+    s.expect_condition("p", "Healthy", "message: '~pod web-1: Unschedulable: no node fits'");
+    let waiting = "{name: c, image: i, imageID: '', ready: false, restartCount: 0, state: {waiting: {reason: ImagePullBackOff}}}";
+    s.east.patch_status("pods/NS/web-1", &format!("{{conditions: null, containerStatuses: [{waiting}]}}"));
+    s.expect_condition("p", "Healthy", "message: '~container c is in ImagePullBackOff'");
+}
