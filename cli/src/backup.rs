@@ -126,7 +126,9 @@ impl Restore {
             false => archive::file::read(File::open(&self.file)?)?,
         };
         contents.items.iter().try_for_each(|item| item.head().map(drop))?;
-        let secret = RawObject::parse(contents.authority.get().to_owned()).ok().context("it has no CA")?;
+        let secret = RawObject::parse(contents.authority.get().to_owned())
+            .ok()
+            .context("it has no CA, so it is damaged; use another copy of it")?;
         Ok((contents, Authority::from_secret(&secret)?))
     }
 }

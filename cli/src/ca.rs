@@ -28,7 +28,10 @@ impl Command {
         let authority = match self {
             Self::Status => Authority::load(&kube, &args.namespace).await?,
             Self::Rotate { overlap } => {
-                let until = Timestamp::now().checked_add(overlap).ok().context("--overlap is too long")?;
+                let until = Timestamp::now()
+                    .checked_add(overlap)
+                    .ok()
+                    .context("--overlap would end after the year 9999; give a shorter one")?;
                 Authority::rotate(&kube, &args.namespace, until).await?
             }
         };

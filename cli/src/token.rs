@@ -127,7 +127,10 @@ fn parse_label(text: &str) -> anyhow::Result<(String, String)> {
 impl Create {
     async fn run(self, kube: &Kube, namespace: &str) -> anyhow::Result<()> {
         ensure!(!self.ttl.is_zero(), "--ttl must be more than zero");
-        let expires = Timestamp::now().checked_add(self.ttl).ok().context("--ttl is too long")?;
+        let expires = Timestamp::now()
+            .checked_add(self.ttl)
+            .ok()
+            .context("--ttl would end after the year 9999; give a shorter one")?;
         self.name_idle_flags(kube).await;
         let (cluster, labels) = (self.cluster.clone(), self.labels.iter().cloned().collect());
         let grant = Grant { cluster, replace: self.replace, labels, expires, uses: self.uses };

@@ -47,7 +47,7 @@ impl Drop for Group {
 
 impl Program {
     pub fn new(name: &'static str, folder: &Path) -> anyhow::Result<Self> {
-        let path = which::which(name).ok().with_context(|| format!("{name} is not on PATH"))?;
+        let path = which::which(name).ok().with_context(|| format!("{name} is not on PATH; install it"))?;
         Ok(Self::at(&path, name, folder))
     }
 

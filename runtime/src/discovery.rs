@@ -47,7 +47,7 @@ pub async fn discover(kube: &Kube) -> Result<Discovery, ApiError> {
         if document.kind != "APIGroupDiscoveryList" {
             return Err(ApiError::refused(
                 406,
-                "the API server lacks aggregated discovery (Kubernetes 1.29 has it)",
+                "the API server lacks aggregated discovery (Kubernetes 1.29 has it); upgrade it",
             ));
         }
         document.list.items.into_iter().for_each(|group| discovery.add(group));

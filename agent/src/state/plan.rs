@@ -330,9 +330,9 @@ pub fn rivalry(tracked: &Tracked, offer: &Offer) -> Option<Problem> {
         }
         Some((winner, chosen)) if !(chosen.is_of_a_binding && offer.is_of_a_binding) => {
             let why = if offer.clause.is_hook() && !chosen.clause.is_hook() {
-                "a hook gives way"
+                "goes before a hook"
             } else if chosen.identity.is_none() && offer.identity.is_some() {
-                "a tenant gives way"
+                "goes before a tenant"
             } else if chosen.priority > offer.priority {
                 "has a higher priority"
             } else {

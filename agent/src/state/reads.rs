@@ -44,7 +44,7 @@ impl Agent {
                 return self.actions.push(Action::Read(id, query, identity(&user)));
             }
             Some(Subject::Release(query)) => reading::Result::Release(self.release_state(&query, &user)),
-            None => reading::Result::Failure("this agent is too old to answer that".into()),
+            None => reading::Result::Failure("this agent is too old to answer that; upgrade it".into()),
         };
         self.reads.record(Reading { id, result: Some(result) });
     }

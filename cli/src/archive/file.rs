@@ -52,7 +52,7 @@ pub fn read(file: impl Read) -> anyhow::Result<Contents> {
         version == VERSION,
         "it has format version {version}, which this program does not know; upgrade it"
     );
-    serde_json::from_reader(unpacked).ok().context("it is cut short or damaged")
+    serde_json::from_reader(unpacked).ok().context("it is cut short or damaged; use another copy of it")
 }
 
 #[cfg(test)]

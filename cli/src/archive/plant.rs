@@ -157,6 +157,6 @@ async fn create(
     }
     Err(ApiError::refused(
         404,
-        format!("the API server does not serve {resource} in version {}", resource.version),
+        format!("the API server does not serve {resource} in version {}; install its CRD", resource.version),
     ))
 }

@@ -96,7 +96,7 @@ impl Diff {
             manifests.extend(manifests::build(folder).await?);
         }
         if self.recursive && !self.files.iter().any(|path| path.is_dir()) {
-            no_effect("-R", "no -f names a folder");
+            no_effect("-R", "none of the paths after -f is a folder");
         }
         ensure!(!manifests.is_empty(), "the files hold no object");
         let kube = args.connect().await?;

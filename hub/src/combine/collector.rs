@@ -59,7 +59,7 @@ impl Collector {
             ),
             (!group_by.is_empty() && combined_fields.is_empty(), "spec.groupBy needs combinedFields"),
             (select.is_empty() && combined_fields.is_empty(), "spec needs select or combinedFields"),
-            (*limit < 0, "spec.limit is negative"),
+            (*limit < 0, "spec.limit must not be negative"),
         ];
         let mut errors: Vec<String> =
             faults.into_iter().filter(|(found, _)| *found).map(|(_, fault)| fault.into()).collect();

@@ -126,8 +126,8 @@ fn stage_faults(stage: &Stage) -> Vec<String> {
         (has_path && is_inline, "give either path or inline"),
         (stage.jinja.is_some() && !has_path && !is_inline, "give path or inline"),
         (!is_inline && !is_fed && stage.source_ref.is_none(), "it needs a sourceRef"),
-        (is_fed && stage.source_ref.is_some(), "it reads no Source"),
-        (is_fed && stage.name.is_empty(), "it needs a name"),
+        (is_fed && stage.source_ref.is_some(), "a stage of this type reads no Source; remove its sourceRef"),
+        (is_fed && stage.name.is_empty(), "it needs a name, by which later stages read its result"),
         (
             stage.get.is_some() && (stage.substitute || !stage.patches.is_empty()),
             "it has no objects to patch or substitute in",

@@ -127,10 +127,12 @@ impl ConfigStore {
 
     pub fn require(&self, kind: ValuesKind, name: &str) -> Result<Data, Outlook> {
         self.check_listed(kind)?;
-        self.all
-            .get(&(kind, name.to_owned()))
-            .cloned()
-            .ok_or_else(|| Outlook::failed("NotFound", format!("there is no {kind:?} {name}")))
+        self.all.get(&(kind, name.to_owned())).cloned().ok_or_else(|| {
+            Outlook::failed(
+                "NotFound",
+                format!("there is no {kind:?} {name}; create it in the same namespace"),
+            )
+        })
     }
 }
 

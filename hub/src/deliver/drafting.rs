@@ -109,7 +109,7 @@ impl Situation<'_> {
         }) {
             return Err(Outlook::failed(
                 "Incompatible",
-                "the cluster's agent is too old for it; upgrade that",
+                "the cluster's agent is too old for it; upgrade the agent",
             ));
         }
         part.recipe.as_ref().map_err(Outlook::clone)?;

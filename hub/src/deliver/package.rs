@@ -90,7 +90,12 @@ fn content(stage: &Stage, snapshot: &Snapshot, is_a_repository: bool) -> Result<
             (&chart.version, &chart.files)
         }
         None => {
-            let no_files = || Outlook::failed("InvalidSpec", "its Source has charts, and no files");
+            let no_files = || {
+                Outlook::failed(
+                    "InvalidSpec",
+                    "its Source is a chart repository, which has no files; use a helm stage with a chart",
+                )
+            };
             (&snapshot.revision, snapshot.artifact.as_ref().ok_or_else(no_files)?)
         }
     };
@@ -155,7 +160,7 @@ impl Package {
         let duplicate = rival.map(|rival| {
             Outlook::failed(
                 "DuplicateVersion",
-                format!("Package {rival} is older, and has the same family and version"),
+                format!("Package {rival} is older, and has the same family and version; delete one of them"),
             )
         });
         self.obstacle = self.fault.clone().or(duplicate);
@@ -231,7 +236,7 @@ impl Package {
             }
             _ => Outlook { message: format!("Source {source}: {}", obstacle.message), ..obstacle },
         };
-        let mut obstacle = Outlook::failed("SourceNotFound", "there is no such Source");
+        let mut obstacle = Outlook::failed("SourceNotFound", "there is no such Source; create it");
         for (offer, snapshot) in
             offer.into_iter().flat_map(|offer| offer.snapshots.iter().map(move |snapshot| (offer, snapshot)))
         {
@@ -247,7 +252,7 @@ impl Package {
                         true => Ok(()),
                         false => Err(Outlook::failed(
                             "",
-                            format!("it no longer has the content that {} had", pin.revision),
+                            format!("it no longer has the content that {} had; restore that, or make a new Package", pin.revision),
                         )),
                     }
                 })

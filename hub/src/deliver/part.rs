@@ -119,7 +119,10 @@ impl Plan {
         {
             let Some((spec, (generation, request), supply)) = (around.source)(&key(self.namespace(), name))
             else {
-                obstacles.push(Outlook::failed("SourceNotFound", format!("there is no Source {name}")));
+                obstacles.push(Outlook::failed(
+                    "SourceNotFound",
+                    format!("there is no Source {name}; create it, or correct sourceRef"),
+                ));
                 continue;
             };
             suspended_source = suspended_source.or(spec.suspend.then(|| name.clone()));
@@ -156,7 +159,7 @@ impl Plan {
                             obstacles.push(Outlook::failed("FetchFailed", format!("Source {name}: {error}")))
                         }
                         Some(None) => obstacles.push(trouble.clone().unwrap_or_else(|| {
-                            Outlook::pending("Fetching", format!("Source {name} lacks the chart"))
+                            Outlook::pending("Fetching", format!("Source {name} has yet to fetch the chart"))
                         })),
                         None => revisions.push(revision.into()),
                     }

@@ -155,8 +155,12 @@ impl Plan {
     /// Why nothing of it may change.
     pub fn fault(&self) -> Option<Outlook> {
         let cycle = || {
-            self.is_in_cycle
-                .then(|| Outlook::failed("DependencyCycle", "it depends on itself, through other Deliveries"))
+            self.is_in_cycle.then(|| {
+                Outlook::failed(
+                    "DependencyCycle",
+                    "it depends on itself, through other Deliveries; remove one dependsOn",
+                )
+            })
         };
         self.selectors.as_ref().err().cloned().or_else(cycle)
     }

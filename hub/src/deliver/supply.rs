@@ -405,7 +405,7 @@ impl Supplies {
             }
         };
         const MOVED: &str =
-            "this hub process lacks the artifact that it is fixed on, and cannot get that again";
+            "it is suspended on an artifact that the hub no longer has and cannot fetch again; resume it";
         match result.and_then(|snapshot| if has_moved(&snapshot) { Err(MOVED.into()) } else { Ok(snapshot) })
         {
             Ok(snapshot) => {

@@ -83,12 +83,9 @@ impl Strategy {
             rolls_back: spec.on_failure == FailurePolicy::Rollback,
             is_paused: spec.paused,
         };
-        errors.extend(
-            strategy
-                .deadline
-                .is_zero()
-                .then(|| "spec.rollout.progressDeadline: every cluster would fail".into()),
-        );
+        errors.extend(strategy.deadline.is_zero().then(|| {
+            "spec.rollout.progressDeadline: it must be more than zero, or every cluster would fail".into()
+        }));
         if errors.is_empty() { Ok(strategy) } else { Err(errors) }
     }
 

@@ -131,7 +131,7 @@ impl Hub {
         };
         let Some(own) = own else {
             record.map_or(Ok(()), |_| {
-                Err(format!("a WorkloadCluster {name} is there already, and is not from this Cluster"))
+                Err(format!("a WorkloadCluster {name} is there already, and is not from this Cluster; delete it if it is left over"))
             })?;
             let (resource, mut metadata) =
                 (ResourceType::of::<WorkloadCluster>(), patch(&none, &none).unwrap_or_default());

@@ -63,7 +63,7 @@ impl Outlook {
             (_, Some(suspended), _) => Self::pending(SUSPENDED, about(suspended)),
             (.., ailing) if report.timed_out => Self::failed(
                 "Timeout",
-                ailing.map_or("it is not applied in time".into(), |ailing| {
+                ailing.map_or("it was not applied in time".into(), |ailing| {
                     format!("not ready in time: {}", about(ailing))
                 }),
             ),

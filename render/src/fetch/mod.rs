@@ -97,7 +97,7 @@ impl Fetch {
             SourceSpec { config_map: Some(_), .. } => {
                 Snapshot::of_files(&self.files, &self.spec.ignore, self.limits)
             }
-            _ => bail!("it names nothing to fetch"),
+            _ => bail!("its spec names nothing to fetch"),
         }
     }
 

@@ -15,7 +15,10 @@ const BASE64_DEPTH: usize = 3;
 pub fn refuse(objects: &[Object]) -> anyhow::Result<()> {
     for Object { place, object } in objects {
         let is_encrypted = object["sops"].get("mac").is_some() || is_in_value(object);
-        ensure!(!is_encrypted, "{place}: it is encrypted with SOPS, which spokesync does not decrypt");
+        ensure!(
+            !is_encrypted,
+            "{place}: it is encrypted with SOPS, which spokesync does not decrypt; leave it out, or use the Source's spec.ignore"
+        );
     }
     Ok(())
 }

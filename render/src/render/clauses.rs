@@ -173,7 +173,11 @@ pub fn unit(
         handling: Some(handling.into()),
     };
     let unit = Unit::from_iter(drafts.into_values().map(clause));
-    ensure!(unit.bytes() <= MAX_OUTPUT_BYTES, "its objects are larger than {} MiB", MAX_OUTPUT_BYTES >> 20);
+    ensure!(
+        unit.bytes() <= MAX_OUTPUT_BYTES,
+        "its objects are larger than {} MiB; split the component",
+        MAX_OUTPUT_BYTES >> 20
+    );
     Ok(Built { unit, waves: waves_of_stages, warnings })
 }
 

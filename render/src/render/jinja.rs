@@ -98,7 +98,7 @@ fn explain(error: &Error) -> String {
     let inner = std::iter::successors(Some(error), |error| std::error::Error::source(*error)?.downcast_ref());
     let error = inner.last().unwrap_or(error);
     let cause = match error.kind() {
-        ErrorKind::OutOfFuel => "it takes too many steps".into(),
+        ErrorKind::OutOfFuel => "it takes too many steps; look for a long loop".into(),
         ErrorKind::WriteFailure => format!("its output is larger than {} MiB", MAX_OUTPUT_BYTES >> 20),
         kind => format!("{kind}{}", error.detail().map(|detail| format!(": {detail}")).unwrap_or_default()),
     };

@@ -319,7 +319,10 @@ impl Recipe {
     }
 
     fn files(&self, stage: &Stage) -> anyhow::Result<&Arc<Artifact>> {
-        self.source(stage)?.artifact.as_ref().context("its Source has charts, and no files")
+        self.source(stage)?
+            .artifact
+            .as_ref()
+            .context("its Source is a chart repository, which has no files; use a helm stage with a chart")
     }
 }
 
@@ -354,8 +357,11 @@ pub fn footprint(stage: &Stage, source: &Snapshot) -> Digest {
 /// What can be found wrong with a stage without values or a cluster, and without reading a file.
 pub fn inspect(stage: &Stage, source: Option<&Snapshot>) -> anyhow::Result<()> {
     let check = jinja::check;
-    let files =
-        || source.and_then(|source| source.artifact.as_ref()).context("its Source has charts, and no files");
+    let files = || {
+        source
+            .and_then(|source| source.artifact.as_ref())
+            .context("its Source is a chart repository, which has no files; use a helm stage with a chart")
+    };
     match stage {
         Stage { helm: Some(helm), .. } => {
             let (files, folder) = helm::locate(source.context("it needs a sourceRef")?, helm)?;

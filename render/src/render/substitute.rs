@@ -149,7 +149,7 @@ impl Expansion<'_> {
         if is_a_default && value.is_none_or(String::is_empty) {
             return Ok(Piece { text: expand(argument)?, may_quote: !argument.starts_with("${") });
         }
-        let value = value.with_context(|| format!("the variable {name} has no value and no default"))?;
+        let value = value.with_context(|| format!("the variable {name} has no value and no default; give it one, or write $${{ to leave it alone"))?;
         let (first, others) = value.split_at(value.ceil_char_boundary(1.min(value.len())));
         let text = match (operator, argument) {
             _ if counted.is_some() => value.len().to_string(),

@@ -67,7 +67,9 @@ pub fn locate<'a>(source: &'a Snapshot, helm: &Helm) -> anyhow::Result<(&'a Arti
     match source.charts.get(&ChartName { name: helm.chart.clone(), range: helm.version.clone() }) {
         Some(chart) => Ok((&chart.as_ref().map_err(|error| anyhow!("{error}"))?.files, String::new())),
         None => {
-            let files = source.artifact.as_ref().context("its Source has charts, and no files")?;
+            let files = source.artifact.as_ref().context(
+                "its Source is a chart repository, which has no files; use a helm stage with a chart",
+            )?;
             Ok((files, files.find("", &helm.chart)?))
         }
     }
@@ -86,7 +88,7 @@ fn install_inputs(recipe: &Recipe, values: &Map<String, Value>) -> Option<Digest
 
 fn too_old(what: &str) -> Failure {
     let message = format!(
-        "{what}, for which the cluster's agent is too old; it keeps what it has until you upgrade that"
+        "{what}, for which the cluster's agent is too old; it keeps what it has until you upgrade the agent"
     );
     Failure { reason: "Incompatible", message, is_transient: false }
 }

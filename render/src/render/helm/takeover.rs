@@ -117,7 +117,8 @@ impl Takeover<'_> {
             let mut contents = Vec::new();
             for address in Vec::from_iter([last].into_iter().chain(deployed).map(address_of)) {
                 view.load(vec![address.clone()]).await?;
-                let secret = view.one(&address).context("Helm has just changed the release")?;
+                let secret =
+                    view.one(&address).context("Helm has just changed the release; it is read again")?;
                 contents.push(
                     block_in_place(|| decode(secret))
                         .with_context(|| format!("Helm's record {}", address.key()))?,
