@@ -233,7 +233,7 @@ fn an_invalid_collector_says_why_and_counts_as_missing() {
         (format!("{select}, {count}"), "spec.select cannot be used with"),
         ("groupBy: [{name: a, def: '1'}]".into(), "spec.groupBy needs combinedFields"),
         ("filter: 'true'".into(), "needs select or combinedFields"),
-        (format!("{select}, limit: -1"), "spec.limit is negative"),
+        (format!("{select}, limit: -1"), "spec.limit must not be negative"),
         (
             "combinedFields: [{name: c, type: COUNT, subject: '1'}]".into(),
             "spec.combinedFields[0]: COUNT takes no",
