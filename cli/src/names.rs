@@ -16,10 +16,11 @@ use crate::output::no_effect;
 pub const NO_HUB: &str = "this API server has none of spokesync's kinds, so no hub has run on it; name the hub's with --kubeconfig or --context";
 
 /// What the manual calls these kinds. A kind that really has such a name comes first, but for an object that it lacks.
-const EVERYDAY_NAMES: [(&str, &str); 6] = [
+const EVERYDAY_NAMES: [(&str, &str); 7] = [
     ("cluster", "workloadcluster"),
     ("clusters", "workloadcluster"),
     ("policy", "bindingpolicy"),
+    ("policies", "bindingpolicy"),
     ("grant", "tenantgrant"),
     ("transform", "customtransform"),
     ("collector", "statuscollector"),

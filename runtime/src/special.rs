@@ -60,6 +60,10 @@ const IMMUTABLE: [&str; 14] = [
     "may not be removed",
 ];
 
+/// How the finalizers start that Kubernetes' own controllers take off.
+const BUILT_IN_FINALIZERS: [&str; 5] =
+    ["kubernetes.io/", "networking.k8s.io/", "resource.kubernetes.io/", "foregroundDeletion", "orphan"];
+
 /// Each with the kind of its `spec.scaleTargetRef`, where that may be left out.
 const AUTOSCALERS: [(Kind<'static>, Kind<'static>); 2] = [
     (("autoscaling", "HorizontalPodAutoscaler"), ("", "")),
@@ -133,10 +137,23 @@ pub fn calls_a_server((group, _): Kind<'_>) -> bool {
     group == ADMISSION
 }
 
-/// A finalizer on an object of this kind is an operator's. The groups without a dot, and these, are what operators are
-/// made of, and their finalizers may wait for pods to end.
-pub fn is_finalized_by_operators((group, _): Kind<'_>) -> bool {
-    group.contains('.') && ![ADMISSION, RBAC, "apiextensions.k8s.io"].contains(&group)
+/// It keeps the number of pods that its `spec.replicas` says.
+pub fn has_replicas(kind: Kind<'_>) -> bool {
+    matches!(kind, ("apps", "Deployment" | "StatefulSet" | "ReplicaSet"))
+}
+
+pub fn may_run_an_operator(kind: Kind<'_>) -> bool {
+    has_replicas(kind) || matches!(kind, ("apps", "DaemonSet") | ("", "Pod"))
+}
+
+pub fn may_be_part_of_an_operator((group, _): Kind<'_>) -> bool {
+    !group.contains('.')
+        || [ADMISSION, RBAC, "apiextensions.k8s.io", "apiregistration.k8s.io"].contains(&group)
+}
+
+/// A finalizer on a part of an operator does not count, as it may wait for that operator's pods to end.
+pub fn is_an_operators_finalizer(kind: Kind<'_>, finalizer: &str) -> bool {
+    !may_be_part_of_an_operator(kind) && !BUILT_IN_FINALIZERS.iter().any(|start| finalizer.starts_with(start))
 }
 
 #[cfg(test)]

@@ -1,13 +1,13 @@
 //! Why an object is not ready, where only other objects can tell.
 
 use serde_json::Value;
-use spokesync_proto::GroupKind;
+use spokesync_proto::ObjectKey;
 
 /// Where to look.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Clue {
     /// With this label selector, in its namespace.
-    Pods(String),
+    Pods { selector: String, workload: ObjectKey },
     /// Of a claim that no pod has asked for.
     StorageClass(String),
 }
@@ -21,13 +21,14 @@ pub enum Finding {
 
 impl Clue {
     /// For an object that is not ready.
-    pub fn of(kind: &GroupKind, object: &Value) -> Option<Self> {
+    pub fn of(key: &ObjectKey, object: &Value) -> Option<Self> {
         let (spec, status) = (&object["spec"], &object["status"]);
         let pods = |counter: &str| {
             let has_some = status[counter].as_i64().is_some_and(|count| count > 0);
-            Some(selector(&spec["selector"])).filter(|text| has_some && !text.is_empty()).map(Self::Pods)
+            let selector = Some(selector(&spec["selector"])).filter(|text| has_some && !text.is_empty())?;
+            Some(Self::Pods { selector, workload: key.clone() })
         };
-        match kind.parts() {
+        match key.kind.parts() {
             ("apps", "Deployment" | "StatefulSet" | "ReplicaSet") => pods("replicas"),
             ("apps", "DaemonSet") => pods("desiredNumberScheduled"),
             ("batch", "Job") => pods("active"),
@@ -45,7 +46,8 @@ impl Clue {
     /// What one of the objects that it leads to tells.
     pub fn read(&self, object: &Value) -> Option<Finding> {
         match self {
-            Self::Pods(_) => {
+            Self::Pods { workload, .. } if is_anothers(object, workload) => None,
+            Self::Pods { .. } => {
                 let name = object["metadata"]["name"].as_str()?;
                 let trouble = pod_trouble(&object["status"])
                     .filter(|_| object["metadata"]["deletionTimestamp"].is_null());
@@ -60,6 +62,23 @@ impl Clue {
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
+}
+
+/// Selectors of different workloads may overlap.
+fn is_anothers(pod: &Value, workload: &ObjectKey) -> bool {
+    let mut controllers =
+        items(&pod["metadata"]["ownerReferences"]).filter(|owner| owner["controller"] == true);
+    controllers.any(|owner| {
+        let name = owner["name"].as_str().unwrap_or_default();
+        match workload.kind.kind() {
+            // Its ReplicaSets have its name and a hash.
+            "Deployment" => {
+                owner["kind"] != "ReplicaSet"
+                    || name.rsplit_once('-').is_none_or(|(own, _)| own != &*workload.name)
+            }
+            kind => owner["kind"] != kind || name != &*workload.name,
+        }
+    })
 }
 
 fn selector(selector: &Value) -> String {
@@ -110,7 +129,25 @@ pub fn pod_trouble(status: &Value) -> Option<String> {
 mod tests {
     use serde_json::json;
 
+    use spokesync_proto::GroupKind;
+
     use super::*;
+
+    fn web() -> ObjectKey {
+        GroupKind::new("apps", "Deployment").object("shop", "web")
+    }
+
+    #[test]
+    fn a_pod_of_another_workload_is_not_blamed() {
+        let is_blamed = |kind: &str, name: &str| {
+            let owners = json!([{"controller": true, "kind": kind, "name": name}]);
+            let status = json!({"conditions": [{"type": "PodScheduled", "status": "False"}]});
+            let pod = json!({"metadata": {"name": "p", "ownerReferences": owners}, "status": status});
+            Clue::Pods { selector: "app=a".into(), workload: web() }.read(&pod).is_some()
+        };
+        assert!(is_blamed("ReplicaSet", "web-5d9c"));
+        assert!(!is_blamed("ReplicaSet", "web-canary-5d9c") && !is_blamed("Job", "web-1"));
+    }
 
     #[test]
     fn pods_are_looked_for_by_the_whole_selector_and_only_if_there_are_some() {
@@ -119,9 +156,9 @@ mod tests {
         ]});
         let clue = |replicas| {
             let object = json!({"spec": {"selector": selector}, "status": {"replicas": replicas}});
-            Clue::of(&GroupKind::new("apps", "Deployment"), &object)
+            Clue::of(&web(), &object)
         };
-        assert_eq!(clue(1), Some(Clue::Pods("app=a,b notin (x,y),!c".into())));
+        assert_eq!(clue(1), Some(Clue::Pods { selector: "app=a,b notin (x,y),!c".into(), workload: web() }));
         assert_eq!(clue(0), None);
     }
 

@@ -67,6 +67,12 @@ pub(super) fn owned_by_anyone(object: &Value) -> Value {
     owned
 }
 
+pub(super) fn is_only_ours(object: &Value, path: &[String]) -> bool {
+    let owns = |entry: &&Value| path.iter().try_fold(&entry["fieldsV1"], |set, name| set.get(name)).is_some();
+    let mut owners = managers(object).iter().filter(owns).peekable();
+    owners.peek().is_some() && owners.all(is_ours)
+}
+
 /// A merge patch that makes each of these paths ours alone, with all that is below it.
 pub(super) fn seizure_patch<'a>(object: &Value, paths: impl Iterator<Item = &'a [String]>) -> Option<Value> {
     /// Returns whether the set is left empty.

@@ -12,7 +12,7 @@ use spokesync_api::{
 };
 use spokesync_expression::readiness::{Readiness, Rule};
 use spokesync_proto::{Digest, Manifest, ObjectKey, UnitId};
-use spokesync_runtime::{Identity, RawObject, identity, special::is_finalized_by_operators};
+use spokesync_runtime::{Identity, RawObject, identity, special::is_an_operators_finalizer};
 
 use super::{Clue, Stamps, fields, health};
 
@@ -29,6 +29,8 @@ pub struct Live {
     pub excluded_by: Option<&'static str>,
     /// Another tool's mark on it allows that it is replaced.
     pub allows_replacement: bool,
+    /// Its `spec.replicas` is not the usual default of one.
+    pub is_scaled: bool,
     /// Whether it has run to a good end; `None` for a Job or Pod that has yet to end.
     pub outcome: Option<bool>,
     pub origin: Origin,
@@ -122,7 +124,15 @@ impl<'a> Parts<'a> {
         };
         let ailment = health::judge(&key.kind, &object, is_authored).err()?;
         object["metadata"]["annotations"] = json!(self.metadata.annotations);
-        Some((ailment, Clue::of(&key.kind, &object)))
+        Some((ailment, Clue::of(key, &object)))
+    }
+
+    fn replicas(&self) -> Option<i64> {
+        #[derive(Deserialize)]
+        struct Spec {
+            replicas: i64,
+        }
+        serde_json::from_str::<Spec>(self.spec?.get()).ok().map(|spec| spec.replicas)
     }
 
     fn owners_but_ocm(&self) -> Option<Vec<OwnerReference>> {
@@ -196,6 +206,7 @@ impl Live {
                 .exclusion()
                 .filter(|key| !is_ours("f:annotations", key) && !is_ours("f:labels", key)),
             allows_replacement: marks.allow_replacement() && stamp(annotation::REPLACE).is_none(),
+            is_scaled: parts.replicas().is_some_and(|count| count != 1),
             outcome,
             origin,
             stamp: digest.and_then(|digest| digest.parse().ok()),
@@ -223,7 +234,7 @@ impl Live {
     }
 
     pub fn needs_an_operator(&self, key: &ObjectKey) -> bool {
-        !self.finalizers.is_empty() && is_finalized_by_operators(key.kind.parts())
+        self.finalizers.iter().any(|finalizer| is_an_operators_finalizer(key.kind.parts(), finalizer))
     }
 
     /// In place of the built-in rules.

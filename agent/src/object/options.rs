@@ -17,7 +17,7 @@ pub struct Options {
     pub ignored: Vec<String>,
     /// An autoscaler may take over its `spec.replicas`.
     pub is_scalable: bool,
-    pub has_replicas: bool,
+    pub replicas: Option<i64>,
     /// What it scales, if it is an autoscaler.
     pub scales: Option<Box<ObjectKey>>,
     /// It is a Job that Kubernetes removes some time after it has finished.
@@ -35,7 +35,7 @@ struct Head {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
-    replicas: Option<IgnoredAny>,
+    replicas: Option<i64>,
     ttl_seconds_after_finished: Option<IgnoredAny>,
 }
 
@@ -65,9 +65,8 @@ impl Options {
                 && !forbids_pruning
                 && !(kind.is_namespace() || super::removal::holds_data(kind)),
             ignored: pointers.filter(|pointer| is_ignorable(pointer)).map(String::from).collect(),
-            is_scalable: spec.replicas.is_some()
-                || matches!(kind.parts(), ("apps", "Deployment" | "StatefulSet" | "ReplicaSet")),
-            has_replicas: spec.replicas.is_some(),
+            is_scalable: spec.replicas.is_some() || special::has_replicas(kind.parts()),
+            replicas: spec.replicas,
             scales: scale_target(&manifest.key, manifest.json()).map(Box::new),
             expires: kind.parts() == ("batch", "Job") && spec.ttl_seconds_after_finished.is_some(),
         }

@@ -4,18 +4,20 @@
 //! No list of such pairs could cover custom resources, so the server is asked. A part of the live object is in the way
 //! if our content draws one of the same objections with that part, and not without it.
 
-use std::{cmp::Reverse, collections::BTreeSet};
+use std::{cmp::Reverse, collections::BTreeSet, fmt};
 
 use serde_json::{Map, Value, json};
 use spokesync_runtime::ApiError;
 
 use super::fields::{self, is_named};
 
-/// Each costs a dry run.
-const MAX_SUSPECTS: usize = 24;
+/// Each with its field, without the indexes that depend on how lists are merged, and its message.
+pub type Objections = BTreeSet<(String, String)>;
 
-/// An objection's field, without the indexes that depend on how lists are merged, and its message.
-pub fn objections(error: &ApiError) -> BTreeSet<(String, String)> {
+/// These say that our content leaves no room for something, or drops what that refers to. Only a person can choose then.
+const NO_COLLISIONS: [&str; 3] = ["Too long", "Too many", "Not found"];
+
+pub fn objections(error: &ApiError) -> Objections {
     error.causes().map(|(field, message)| (outline(field), message.into())).collect()
 }
 
@@ -49,22 +51,68 @@ pub fn drop_refused_nulls(object: &mut Value, error: &ApiError) -> bool {
 #[derive(Clone, Debug, Default)]
 pub struct Suspect<'a> {
     /// In the form of an objection's field.
-    pub field: String,
+    field: String,
     /// Its path in a `fieldsV1`.
     names: Vec<String>,
     /// Where it would be in our content.
     pointer: String,
+    live_pointer: String,
     value: Option<&'a Value>,
 }
 
 impl<'a> Suspect<'a> {
-    fn child(&self, field: &str, name: String, step: &str, value: &'a Value) -> Self {
+    fn member(&self, name: &str, value: &'a Value) -> Self {
+        let step = name.replace('~', "~0").replace('/', "~1");
         Self {
-            field: format!("{}{}", self.field, outline(field)),
-            names: [&self.names[..], &[name]].concat(),
-            pointer: format!("{}/{}", self.pointer, step.replace('~', "~0").replace('/', "~1")),
+            field: format!("{}{}", self.field, outline(name)),
+            names: [&self.names[..], &[format!("f:{name}")]].concat(),
+            pointer: format!("{}/{step}", self.pointer),
+            live_pointer: format!("{}/{step}", self.live_pointer),
             value: Some(value),
         }
+    }
+
+    /// `own_index` is that of its twin in our list.
+    fn item(&self, key: &str, own_index: Option<usize>, live_index: usize, value: &'a Value) -> Self {
+        Self {
+            field: self.field.clone(),
+            names: [&self.names[..], &[key.into()]].concat(),
+            pointer: format!("{}/{}", self.pointer, own_index.map_or("-".into(), |index| index.to_string())),
+            live_pointer: format!("{}/{live_index}", self.live_pointer),
+            value: Some(value),
+        }
+    }
+
+    fn is_an_item(&self) -> bool {
+        self.names.last().is_some_and(|name| name.starts_with("k:"))
+    }
+
+    /// None for an item, which goes whole or not at all.
+    pub fn members(&self) -> impl Iterator<Item = Self> {
+        let members = self.value.and_then(Value::as_object).filter(|_| !self.is_an_item());
+        members.into_iter().flatten().map(|(name, value)| self.member(name, value))
+    }
+
+    /// A fault deep inside it, as in someone's container, is no reason to remove all of it.
+    pub fn must_yield_to(&self, (field, message): &(String, String)) -> bool {
+        let below = field.strip_prefix(&self.field).filter(|below| below.starts_with('.'));
+        let depth = below.map_or(0, |below| below.matches('.').count());
+        let deepest = usize::from(self.value.is_some_and(Value::is_object));
+        depth <= deepest && !NO_COLLISIONS.iter().any(|start| message.starts_with(start))
+    }
+
+    /// Our next apply removes it anyway.
+    pub fn is_only_ours(&self, live: &Value) -> bool {
+        fields::is_only_ours(live, &self.names)
+    }
+}
+
+impl fmt::Display for Suspect<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.names.iter().try_for_each(|name| match name.split_once(':') {
+            Some(("k", key)) => write!(f, "[{key}]"),
+            other => write!(f, ".{}", other.unwrap_or_default().1),
+        })
     }
 }
 
@@ -77,9 +125,8 @@ fn content(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
 pub fn suspects<'a>(ours: &Value, live: &'a Value, error: &ApiError) -> Vec<Suspect<'a>> {
     let (owned, mut found) = (fields::owned_by_anyone(live), Vec::new());
     for (name, live) in content(live) {
-        let (Some(ours), owned_as) = (ours.get(name), format!("f:{name}")) else { continue };
-        let owned = &owned[&owned_as];
-        search(ours, owned, Suspect::default().child(name, owned_as.clone(), name, live), &mut found);
+        let Some(ours) = ours.get(name) else { continue };
+        search(ours, &owned[format!("f:{name}")], Suspect::default().member(name, live), &mut found);
     }
     let fields = Vec::from_iter(error.fields().map(outline));
     let nearness = |suspect: &Suspect<'_>| {
@@ -89,7 +136,6 @@ pub fn suspects<'a>(ours: &Value, live: &'a Value, error: &ApiError) -> Vec<Susp
         fields.iter().map(shared).max()
     };
     found.sort_by_cached_key(|suspect| Reverse(nearness(suspect)));
-    found.truncate(MAX_SUSPECTS);
     found
 }
 
@@ -97,11 +143,10 @@ fn search<'a>(ours: &Value, owned: &Value, at: Suspect<'a>, found: &mut Vec<Susp
     match (ours, at.value) {
         (Value::Object(ours), Some(Value::Object(live))) => {
             for (name, value) in live {
-                let owned_as = format!("f:{name}");
-                let child = at.child(name, owned_as.clone(), name, value);
+                let member = at.member(name, value);
                 match ours.get(name).filter(|ours| !ours.is_null()) {
-                    Some(ours) => search(ours, &owned[&owned_as], child, found),
-                    None => found.push(child),
+                    Some(ours) => search(ours, &owned[format!("f:{name}")], member, found),
+                    None => found.push(member),
                 }
             }
         }
@@ -109,15 +154,12 @@ fn search<'a>(ours: &Value, owned: &Value, at: Suspect<'a>, found: &mut Vec<Susp
         (Value::Array(ours), Some(Value::Array(live))) => {
             for (name, owned) in owned.as_object().into_iter().flat_map(Map::iter) {
                 let Some(Ok(key)) = name.strip_prefix("k:").map(serde_json::from_str) else { continue };
-                let Some(value) = live.iter().find(|item| is_named(&key, item)) else { continue };
-                match ours.iter().position(|item| is_named(&key, item)) {
-                    Some(index) => search(
-                        &ours[index],
-                        owned,
-                        at.child("", name.clone(), &index.to_string(), value),
-                        found,
-                    ),
-                    None => found.push(at.child("", name.clone(), "-", value)),
+                let Some(live_index) = live.iter().position(|item| is_named(&key, item)) else { continue };
+                let own_index = ours.iter().position(|item| is_named(&key, item));
+                let item = at.item(name, own_index, live_index, &live[live_index]);
+                match own_index {
+                    Some(index) => search(&ours[index], owned, item, found),
+                    None => found.push(item),
                 }
             }
         }
@@ -125,11 +167,49 @@ fn search<'a>(ours: &Value, owned: &Value, at: Suspect<'a>, found: &mut Vec<Susp
     }
 }
 
-/// A JSON patch that puts our content in the place of the live object's, with the suspect if there is one.
-pub fn trial(ours: &Value, suspect: Option<&Suspect<'_>>) -> Value {
+/// A JSON patch that puts our content in the place of the live object's, with these suspects, and without these of them or
+/// of their members.
+pub fn trial<'a>(
+    ours: &Value,
+    with: impl IntoIterator<Item = &'a Suspect<'a>>,
+    without: &[Suspect<'_>],
+) -> Value {
     let add = |path: &str, value: &Value| json!({"op": "add", "path": path, "value": value});
-    let own = content(ours).map(|(name, value)| add(&format!("/{name}"), value));
-    own.chain(suspect.and_then(|suspect| Some(add(&suspect.pointer, suspect.value?)))).collect()
+    let mut steps = Vec::from_iter(content(ours).map(|(name, value)| add(&format!("/{name}"), value)));
+    // Admission may go by these.
+    for map in ["labels", "annotations"] {
+        steps.extend(ours["metadata"].get(map).map(|value| add(&format!("/metadata/{map}"), value)));
+    }
+    for suspect in with.into_iter().filter(|suspect| without.iter().all(|gone| gone.names != suspect.names)) {
+        steps.extend(suspect.value.map(|value| add(&suspect.pointer, value)));
+        let members = without.iter().filter(|gone| gone.names.starts_with(&suspect.names));
+        steps.extend(members.map(|member| json!({"op": "remove", "path": member.pointer})));
+    }
+    steps.into()
+}
+
+/// An apply that takes the last member out of a custom resource's map or list leaves a `null` there, which the server then
+/// refuses. This JSON patch empties such places, if there are any.
+pub fn emptying_patch(
+    ours: &Value,
+    live: &Value,
+    suspects: &[Suspect<'_>],
+    raised: &Objections,
+) -> Option<Value> {
+    let parent = |pointer: &str| pointer.rsplit_once('/').unwrap_or_default().0.to_owned();
+    let is_a_null = |(_, message): &(String, String)| message.starts_with(r#"Invalid value: "null""#);
+    let emptied = suspects.iter().filter_map(|suspect| {
+        let empty =
+            ours.pointer(&parent(&suspect.pointer)).filter(|own| [json!({}), json!([])].contains(own))?;
+        let place = parent(&suspect.live_pointer);
+        let is_refused =
+            raised.iter().any(|one| is_a_null(one) && one.0 == outline(&place.replace('/', ".")));
+        is_refused.then(|| json!({"op": "replace", "path": place, "value": empty}))
+    });
+    let mut steps = Some(Vec::from_iter(emptied)).filter(|steps| !steps.is_empty())?;
+    let version = &live["metadata"]["resourceVersion"];
+    steps.push(json!({"op": "replace", "path": "/metadata/resourceVersion", "value": version}));
+    Some(steps.into())
 }
 
 /// A merge patch that makes these ours alone, so that our next apply removes them in the write that brings their successors.

@@ -1,11 +1,12 @@
 //! Gets an apply past the server's validation, where our content is not what is wrong.
 
-use std::collections::BTreeSet;
-
 use serde_json::Value;
 use spokesync_runtime::{ApiError, Kube, Name, Patch, RawObject, ResourceType, to_yaml};
 
-use crate::object::refusal::{self, Suspect, objections};
+use crate::object::refusal::{self, Objections, Suspect, objections};
+
+/// Of the suspects, and of the members of one, as each costs a dry run.
+const MAX_TRIED: usize = 24;
 
 pub struct Applier<'a> {
     pub kube: &'a Kube,
@@ -16,7 +17,7 @@ pub struct Applier<'a> {
 /// What others have put into an object, and the server does not allow beside our content.
 pub struct Collision {
     pub fields: Vec<String>,
-    /// After this, an apply removes them.
+    /// After this, an apply gets through.
     pub patch: Patch,
 }
 
@@ -43,29 +44,53 @@ impl Applier<'_> {
         }
         let live = self.kube.get(self.resource, self.name).await.ok()??;
         let live: Value = Some(&live).filter(|live| uid.is_none_or(|uid| live.uid == uid))?.decode().ok()?;
-        let (raised, mut culprits) = (objections(error), Vec::new());
-        // What is taken goes with the next apply that succeeds, so nothing is taken for content that is itself refused.
-        if !self.try_out(ours, None).await?.is_disjoint(&raised) {
+        let (raised, suspects) = (objections(error), refusal::suspects(ours, &live, error));
+        if !self.try_out(refusal::trial(ours, [], &[])).await?.is_disjoint(&raised) {
             return None;
         }
-        for suspect in refusal::suspects(ours, &live, error) {
-            if !self.try_out(ours, Some(&suspect)).await?.is_disjoint(&raised) {
-                culprits.push(suspect);
-            }
+        let mut culprits = Vec::new();
+        for suspect in suspects.iter().take(MAX_TRIED) {
+            culprits.extend(self.culprits_in(ours, suspect, &raised).await?);
+        }
+        // What is taken goes with the next apply that succeeds, so nothing is taken unless this one would.
+        let staying = suspects.iter().filter(|suspect| !suspect.is_only_ours(&live));
+        let outcome = Patch::Json(refusal::trial(ours, staying, &culprits));
+        self.kube.check_patch(self.resource, self.name, outcome).await.ok()?;
+        if let Some(patch) = refusal::emptying_patch(ours, &live, &suspects, &raised) {
+            return Some(Collision { fields: Vec::new(), patch: Patch::Json(patch) });
         }
         let patch = Patch::Merge(refusal::seizure_patch(&live, &culprits)?);
-        Some(Collision { fields: culprits.into_iter().map(|culprit| culprit.field).collect(), patch })
+        Some(Collision { fields: culprits.iter().map(Suspect::to_string).collect(), patch })
+    }
+
+    /// The members of the suspect that are in the way, or else all of it, or nothing.
+    async fn culprits_in<'a>(
+        &self,
+        ours: &Value,
+        suspect: &Suspect<'a>,
+        raised: &Objections,
+    ) -> Option<Vec<Suspect<'a>>> {
+        let drawn = self.try_out(refusal::trial(ours, [suspect], &[])).await?;
+        if !drawn.intersection(raised).any(|objection| suspect.must_yield_to(objection)) {
+            return Some(Vec::new());
+        }
+        let mut culprits = Vec::new();
+        for member in suspect.members().take(MAX_TRIED) {
+            let left = self.try_out(refusal::trial(ours, [suspect], std::slice::from_ref(&member))).await?;
+            if left.is_subset(&drawn) && left != drawn {
+                culprits.push(member);
+            }
+        }
+        if culprits.is_empty() {
+            culprits.push(suspect.clone());
+        }
+        Some(culprits)
     }
 
     /// `None` if the server gives no verdict.
-    async fn try_out(
-        &self,
-        ours: &Value,
-        suspect: Option<&Suspect<'_>>,
-    ) -> Option<BTreeSet<(String, String)>> {
-        let patch = Patch::Json(refusal::trial(ours, suspect));
-        match self.kube.check_patch(self.resource, self.name, patch).await {
-            Ok(_) => Some(BTreeSet::new()),
+    async fn try_out(&self, trial: Value) -> Option<Objections> {
+        match self.kube.check_patch(self.resource, self.name, Patch::Json(trial)).await {
+            Ok(_) => Some(Objections::new()),
             Err(error) => error.is_lasting().then(|| objections(&error)),
         }
     }

@@ -19,9 +19,9 @@ const PAGES_OF_A_CLUE: usize = 3;
 /// What cannot be read tells nothing.
 pub async fn follow_clue(kube: &Kube, namespace: &str, clue: &Clue) -> Option<Finding> {
     let query = match clue {
-        Clue::Pods(labels) => Query {
+        Clue::Pods { selector, .. } => Query {
             namespace: namespace.into(),
-            labels: labels.clone(),
+            labels: selector.clone(),
             fields: "status.phase!=Succeeded,status.phase!=Failed".into(),
             ..Query::all(ResourceType::of::<Pod>())
         },

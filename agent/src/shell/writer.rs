@@ -150,8 +150,14 @@ impl Writer {
             (Err(error), _) if apply.uid.is_some() => {
                 let collision = applier.collision(&body, apply.uid.as_deref(), &error).await.ok_or(error)?;
                 let object = self.kube.patch(resource, &name, collision.patch).await?;
-                let fields = collision.fields.join(", ");
-                tracing::info!(object = %operation.key, fields, "removing fields that block its content");
+                if !collision.fields.is_empty() {
+                    let fields = collision.fields.join(", ");
+                    tracing::info!(object = %operation.key, fields, "removing fields that block its content");
+                    let message = format!(
+                        "spokesync removes {fields}, which the server does not allow beside what it delivers"
+                    );
+                    self.announce(operation, &object.uid, "FieldsRemoved", &message).await;
+                }
                 return Ok(Outcome::Found(Some(object)));
             }
             (result, _) => result?,

@@ -1,16 +1,23 @@
 //! Which objects a HorizontalPodAutoscaler targets. Their `spec.replicas` is left to it.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    time::{Duration, Instant},
+};
 
 use spokesync_proto::{GroupKind, ObjectKey};
 use spokesync_runtime::{
     Name, RawObject, ResourceType,
-    special::autoscaler_kinds,
+    special::{autoscaler_kinds, has_replicas},
     watch::{Query, WatchEvent},
 };
 
-use super::{Action, Agent, queue::Blocker};
+use super::{Action, Agent, queue::Blocker, tracked::Offer};
 use crate::object::scale_target;
+
+/// `kubectl apply` writes one object after another, and the hub's API server fills in one replica where they are dropped. So
+/// a policy can send that before the autoscaler of the same file is on the hub.
+const TIME_FOR_AN_AUTOSCALER: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Autoscalers {
@@ -28,10 +35,6 @@ impl Autoscalers {
             ResourceType::new("autoscaling", "v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers");
         (!std::mem::replace(&mut self.followed, true)).then(|| Action::WatchAutoscalers(Query::all(resource)))
     }
-
-    pub fn scale(&self, key: &ObjectKey) -> bool {
-        self.scaled.contains_key(key)
-    }
 }
 
 fn target(autoscaler: &RawObject) -> Option<ObjectKey> {
@@ -41,8 +44,34 @@ fn target(autoscaler: &RawObject) -> Option<ObjectKey> {
 }
 
 impl Agent {
+    /// Without `replicas`, the count would fall to its default. For a workload that is never what is meant, as its autoscaler
+    /// may come later or from elsewhere. A custom resource may give the field's absence a meaning of its own.
+    pub(super) fn keeps_replicas(&self, key: &ObjectKey, offer: &Offer) -> bool {
+        let would_fall =
+            offer.options.replicas.is_none() && self.live(key).is_some_and(|live| live.is_scaled);
+        self.autoscalers.scaled.contains_key(key)
+            || would_fall && (has_replicas(key.kind.parts()) || self.is_to_be_scaled(key))
+    }
+
+    /// `None` unless a policy's new content takes the object to one replica.
+    pub(super) fn time_to_scale_down(
+        &mut self,
+        key: &ObjectKey,
+        offer: &Offer,
+        now: Instant,
+    ) -> Option<Instant> {
+        let is_an_edit = |stamp| stamp != offer.digest();
+        let would_fall = offer.is_of_a_binding
+            && offer.options.replicas == Some(1)
+            && self.live(key).is_some_and(|live| live.is_scaled && live.stamp.is_some_and(is_an_edit))
+            && !self.autoscalers.scaled.contains_key(key);
+        let at = &mut self.objects.get_mut(key)?.scales_down_at;
+        *at = would_fall.then(|| at.unwrap_or(now + TIME_FOR_AN_AUTOSCALER));
+        *at
+    }
+
     /// Some unit brings an autoscaler for it, which may come after it.
-    pub(super) fn is_to_be_scaled(&self, key: &ObjectKey) -> bool {
+    fn is_to_be_scaled(&self, key: &ObjectKey) -> bool {
         autoscaler_kinds().any(|(group, kind)| {
             let first = GroupKind::new(group, kind).object(&key.namespace, "");
             let from = self.objects.range(&first..);

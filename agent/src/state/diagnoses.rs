@@ -67,7 +67,7 @@ impl Agent {
         let subject = self.live(key).and_then(|live| {
             let clue = *live.clue.clone()?;
             // A tenant must not learn of pods that it may not read. A StorageClass is no secret.
-            let identity = live.applied_as.clone().filter(|_| matches!(clue, Clue::Pods(_)));
+            let identity = live.applied_as.clone().filter(|_| matches!(clue, Clue::Pods { .. }));
             Some(Subject { clue, generation: live.generation, identity })
         });
         let (Standing::Ailing(problem), Some(subject)) = (&standing, subject) else {

@@ -49,7 +49,7 @@ pub use releases::is_confidential;
 pub use reloads::ConfigId;
 pub use run::{Course, Departure, RunRecord};
 use spokesync_proto::{Commit, Digest, GroupKind, ObjectKey, ProtocolError, Receiver, UnitChange, wire};
-use spokesync_runtime::watch::WatchEvent;
+use spokesync_runtime::{special::may_run_an_operator, watch::WatchEvent};
 pub use staging::Fallback;
 pub use takers::Setback;
 
@@ -432,13 +432,14 @@ impl Agent {
             (_, Step::Wait(blocker)) => self.lasting_wait(key, blocker),
             _ => None,
         });
-        let is_finalizing = leaving
-            .and_then(|tracked| tracked.live.as_ref())
-            .is_some_and(|live| live.deleting && live.needs_an_operator(key));
+        let live = leaving.and_then(|tracked| tracked.live.as_ref());
+        let is_finalizing = live.is_some_and(|live| live.deleting && live.needs_an_operator(key));
+        let is_a_workload = live.is_some_and(|live| !live.deleting) && may_run_an_operator(key.kind.parts());
         for id in self.remains.set_leaving(key, unit.clone()).iter().chain(&unit) {
             self.reports.review_unit(id);
         }
-        if self.remains.set_finalizing(key, unit.filter(|_| is_finalizing)) {
+        let is_finalized = self.remains.finalizing.set(key, unit.as_ref().filter(|_| is_finalizing));
+        if self.remains.workloads.set(key, unit.as_ref().filter(|_| is_a_workload)) || is_finalized {
             self.dirty.extend(self.queue.blocked_by(Blocker::Finalizers));
         }
         if self.remains.set_blocked(key, cause) {

@@ -15,7 +15,7 @@ use super::{
     staging::Restraint,
     tracked::{Offer, Tracked, UNHEALTHY},
 };
-use crate::object::{Live, Options, Origin, Problem, Removal, holds_data};
+use crate::object::{Live, Origin, Problem, Removal, holds_data};
 
 #[expect(clippy::large_enum_variant, reason = "it is returned and matched, never stored")]
 pub enum Step {
@@ -92,6 +92,7 @@ impl Agent {
         if !is_running && self.confirm(key, &offer) {
             return (Step::Rest, health);
         }
+        let scales_down_at = self.time_to_scale_down(key, &offer, now);
         let tracked = &self.objects[key];
         let standing = tracked
             .failure
@@ -108,7 +109,8 @@ impl Agent {
             Drift::Disabled if tracked.live.is_some() => return (Step::Rest, health),
             Drift::Disabled => return (Step::Rest, Standing::Applied),
         }
-        match self.obstacle(key, tracked, &offer, now) {
+        let pause = scales_down_at.filter(|at| *at > now).map(|at| (Blocker::Until(at), None));
+        match self.obstacle(key, tracked, &offer, now).or(pause) {
             Some((blocker, problem)) => (Step::Wait(blocker), problem.map_or(standing, Standing::Failed)),
             None => (Step::Run(self.write(key, tracked, unit, &offer)), standing),
         }
@@ -128,6 +130,7 @@ impl Agent {
             return false;
         }
         (tracked.confirmed, tracked.failure, tracked.outran_store) = (Some(offer.digest()), None, false);
+        tracked.scales_down_at = None;
         tracked.holder = tracked.winner().map(|(id, _)| id.clone());
         tracked.live.iter_mut().for_each(Live::forget_body);
         if offer.options.expires {
@@ -138,10 +141,7 @@ impl Agent {
     }
 
     fn kept_fields(&self, key: &ObjectKey, offer: &Offer) -> Vec<String> {
-        let Options { is_scalable, has_replicas, .. } = offer.options;
-        let is_scaled =
-            self.autoscalers.scale(key) || is_scalable && !has_replicas && self.is_to_be_scaled(key);
-        let replicas = is_scaled.then(|| "/spec/replicas".to_owned());
+        let replicas = self.keeps_replicas(key, offer).then(|| "/spec/replicas".to_owned());
         offer.options.ignored.iter().cloned().chain(replicas).collect()
     }
 

@@ -13,11 +13,47 @@ pub struct Remains {
     /// How many of those each unit has.
     counts: BTreeMap<UnitId, usize>,
     /// Those of them that are deleted, and that an operator has yet to finalize.
-    finalizing: BTreeMap<UnitId, BTreeSet<ObjectKey>>,
+    pub finalizing: ByUnit,
+    /// Those of them that are not yet deleted, and may run an operator.
+    pub workloads: ByUnit,
     /// Why a removal has failed, or may not come for long.
     blocked: BTreeMap<ObjectKey, Problem>,
     /// By their label, which is their only record. Whoever deletes the object or the label ends the entry.
     left_in_place: BTreeMap<ObjectKey, Retention>,
+}
+
+#[derive(Default)]
+pub struct ByUnit {
+    keys: BTreeMap<UnitId, BTreeSet<ObjectKey>>,
+    units: BTreeMap<ObjectKey, UnitId>,
+}
+
+impl ByUnit {
+    /// Returns whether a unit has thereby lost its last one.
+    pub fn set(&mut self, key: &ObjectKey, unit: Option<&UnitId>) -> bool {
+        let Self { keys, units } = self;
+        if units.get(key) == unit {
+            return false;
+        }
+        let mut was_last = false;
+        if let Some(earlier) = units.remove(key)
+            && let Some(own) = keys.get_mut(&earlier)
+        {
+            was_last = own.remove(key) && own.is_empty();
+            if was_last {
+                keys.remove(&earlier);
+            }
+        }
+        if let Some(unit) = unit {
+            keys.entry(unit.clone()).or_default().insert(key.clone());
+            units.insert(key.clone(), unit.clone());
+        }
+        was_last
+    }
+
+    fn has(&self, unit: &UnitId) -> bool {
+        self.keys.contains_key(unit)
+    }
 }
 
 impl Remains {
@@ -37,17 +73,9 @@ impl Remains {
         earlier
     }
 
-    /// Returns whether some unit has thereby lost the last of such objects.
-    pub fn set_finalizing(&mut self, key: &ObjectKey, unit: Option<UnitId>) -> bool {
-        if let Some(unit) = unit {
-            self.finalizing.entry(unit).or_default().insert(key.clone());
-            return false;
-        }
-        self.finalizing.extract_if(.., |_, keys| keys.remove(key) && keys.is_empty()).count() > 0
-    }
-
-    pub fn is_finalizing(&self, unit: &UnitId) -> bool {
-        self.finalizing.contains_key(unit)
+    /// Something that the unit has let go of waits for an operator, which may be among the rest.
+    pub fn needs_its_operator(&self, unit: &UnitId) -> bool {
+        self.finalizing.has(unit) && self.workloads.has(unit)
     }
 
     pub fn has_leaving(&self, unit: &UnitId) -> bool {

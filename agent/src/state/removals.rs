@@ -7,7 +7,7 @@ use std::{
 };
 
 use spokesync_proto::{Digest, ObjectKey, REMOVAL_SAMPLE, REMOVAL_SHARES, UnitId, wire};
-use spokesync_runtime::Identity;
+use spokesync_runtime::{Identity, special::may_be_part_of_an_operator};
 
 use super::{
     Agent, Operation, Remove, Task,
@@ -153,6 +153,10 @@ impl Agent {
     pub(super) fn lasting_wait(&self, key: &ObjectKey, blocker: &Blocker) -> Option<Problem> {
         match blocker {
             Blocker::Hub if self.has_picture => self.reservation(key),
+            Blocker::Finalizers => Some(Problem::new(
+                "RemovalWaits",
+                "it may be part of an operator, and goes once the custom resources that were removed with it are finalized",
+            )),
             Blocker::Revision => {
                 let reprieve = self.reprieve(key).filter(|reprieve| reprieve.may_last)?;
                 Some(Problem::new("RemovalWaits", reprieve.reason))
@@ -217,10 +221,9 @@ impl Agent {
         if !self.runs.is_next_to_go(key) {
             return Some((Blocker::Turn, None));
         }
-        // Any other object of the unit may be a part of that operator.
-        if !remove.needs_an_operator
+        if may_be_part_of_an_operator(key.kind.parts())
             && !matches!(remove.how, Removal::Release(_))
-            && unit.is_some_and(|unit| self.remains.is_finalizing(unit))
+            && unit.is_some_and(|unit| self.remains.needs_its_operator(unit))
         {
             return Some((Blocker::Finalizers, None));
         }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use spokesync_api::names::annotation;
+use spokesync_api::names::{NOT_CURRENT, annotation};
 use spokesync_expression::readiness::Rule;
 use spokesync_proto::{Clause, Digest, MAX_STATUS_BYTES, Manifest, ObjectKey, UnitId, wire::Handling};
 use spokesync_runtime::{Backoff, Identity, RawObject, Revision};
@@ -32,6 +32,8 @@ pub struct Tracked {
     pub disowning: Option<Box<Failure>>,
     /// The repairs that followed each other closely.
     pub fight: Option<Box<Fight>>,
+    /// When the content that takes it to one replica may be written.
+    pub scales_down_at: Option<Instant>,
     /// It has been seen with other content than the store's, which is therefore not to be restored.
     pub outran_store: bool,
     /// Its last write got no answer, and the watch may have yet to show it.
@@ -347,7 +349,7 @@ impl Tracked {
             return Standing::Failed(Problem::new(UNHEALTHY, live.ailment.as_deref().unwrap_or_default()));
         }
         let ailment = self.live.as_ref().map_or(Some("it is missing"), |live| live.ailment.as_deref());
-        ailment.map_or(Standing::Applied, |ailment| Standing::Ailing(Problem::new("NotCurrent", ailment)))
+        ailment.map_or(Standing::Applied, |ailment| Standing::Ailing(Problem::new(NOT_CURRENT, ailment)))
     }
 
     fn set_live(&mut self, mut live: Option<Live>) {

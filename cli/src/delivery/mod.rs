@@ -29,6 +29,14 @@ pub fn caveat(conditions: &[Condition]) -> Option<&str> {
     Condition::find(conditions, CAVEAT).map(|caveat| &*caveat.message)
 }
 
+/// Its caveat, and what its renders warn of.
+pub fn warnings(status: &DeliveryStatus) -> impl Iterator<Item = String> {
+    let of_renders = status.components.iter().flat_map(|component| {
+        component.warnings.iter().map(|warning| format!("{}: {warning}", component.name))
+    });
+    caveat(&status.conditions).map(String::from).into_iter().chain(of_renders)
+}
+
 /// How the hub knows the object, if it is a Delivery or an instance of a Facade.
 pub async fn key_of(kube: &Kube, resource: &ResourceType, name: &Name) -> anyhow::Result<Option<String>> {
     if *resource == ResourceType::of::<Delivery>() {

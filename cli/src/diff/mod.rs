@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, path::PathBuf, process::ExitCode};
 
 use anyhow::{bail, ensure};
 use serde::Serialize;
-use spokesync_api::names::ClusterName;
+use spokesync_api::{WorkloadCluster, names::ClusterName};
 use spokesync_hub::{Preview, managed_clusters, state::Hub};
 use spokesync_proto::{Directive, Picture, Reserved, UnitId};
 use spokesync_runtime::{KubeArgs, RawObject, ResourceType};
@@ -86,6 +86,19 @@ fn errors(hub: &Hub) -> BTreeMap<String, Vec<String>> {
     policies.chain(deliveries).chain(hub.supplier_errors()).collect()
 }
 
+/// For what a deletion does beyond the objects that clusters are sent.
+fn vet_deletion(resource: &ResourceType, name: &str) -> anyhow::Result<()> {
+    let is_the_hubs = matches!(name.split_once('.'), Some((_, "spokesync.io" | "control.kubestellar.io")));
+    ensure!(
+        !(resource.kind == "CustomResourceDefinition" && is_the_hubs),
+        "deleting the CRD {name} deletes all of that kind and stops the hub, which this cannot preview; name its objects instead"
+    );
+    if *resource == ResourceType::of::<WorkloadCluster>() {
+        eprintln!("Cluster {name} would be cut off from the hub, and keep what it runs.");
+    }
+    Ok(())
+}
+
 impl Diff {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<ExitCode> {
         let mut manifests = Vec::new();
@@ -103,6 +116,9 @@ impl Diff {
         let mut preview = Preview::load(&kube, &namespaces.hub, None).await?;
         let (kinds, objects) =
             rehearsal::rehearse(&kube, manifests, namespaces.object.as_deref(), self.delete).await?;
+        if self.delete {
+            objects.iter().try_for_each(|(resource, object)| vet_deletion(resource, &object.name.name))?;
+        }
         let bears_on_deliveries = |(resource, RawObject { name, .. }): &(ResourceType, RawObject)| {
             let namespace = if resource.kind == "Namespace" { &name.name } else { &name.namespace };
             resource.group == "spokesync.io"

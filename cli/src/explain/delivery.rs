@@ -8,7 +8,7 @@ use spokesync_hub::state::Hub;
 
 use super::{Rows, destination, write_states};
 use crate::{
-    delivery::{Owner, caveat, readiness},
+    delivery::{Owner, readiness, warnings},
     output::{HEADING, count, plain},
     rollout::setback,
     until::UNREPORTED,
@@ -51,10 +51,7 @@ fn state(status: &DeliveryStatus, cluster: &ClusterName) -> String {
 fn problems(status: &DeliveryStatus) -> Vec<String> {
     let whole = (status.clusters.is_empty() && !status.conditions.is_empty())
         .then(|| readiness(&status.conditions).1);
-    setback(&status.rollout)
-        .into_iter()
-        .chain(whole.into_iter().chain(caveat(&status.conditions)).map(Into::into))
-        .collect()
+    setback(&status.rollout).into_iter().chain(whole.map(Into::into)).chain(warnings(status)).collect()
 }
 
 impl Answer {

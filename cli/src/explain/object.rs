@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, fmt};
 
 use serde::Serialize;
-use spokesync_api::{BindingStatus, ClusterReport, Finding, Modulation, UnitStatus, names::ClusterName};
+use spokesync_api::{
+    BindingStatus, ClusterReport, Finding, Modulation, UnitStatus,
+    names::{ClusterName, NOT_CURRENT},
+};
 use spokesync_hub::state::explain::{Explanation, Owner, key_of};
 use spokesync_proto::{GroupKind, ObjectKey};
 use spokesync_runtime::{RawObject, ResourceType};
@@ -141,10 +144,10 @@ impl State {
     /// A report can lag, so it only adds detail to what the Binding says.
     fn refined_by(self, finding: Option<&Finding>) -> Self {
         match (self, finding.map(|finding| (finding.reason.as_str(), &finding.message))) {
-            (Self::Applied, Some(("NotCurrent", message))) => {
+            (Self::Applied, Some((NOT_CURRENT, message))) => {
                 Self::Ailing(format!("applied, but not current: {message}"))
             }
-            (Self::Unconfirmed | Self::Unnamed, Some((reason, message))) if reason != "NotCurrent" => {
+            (Self::Unconfirmed | Self::Unnamed, Some((reason, message))) if reason != NOT_CURRENT => {
                 Self::Failed(format!("{reason}: {message}"))
             }
             (state, _) => state,

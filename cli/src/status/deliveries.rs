@@ -4,14 +4,15 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 use spokesync_api::{
-    Compliance, Condition, DeliverySummary, Subject, UnitState, UnitStatus, names::LEFT_BEHIND,
+    Compliance, Condition, DeliverySummary, Subject, UnitState, UnitStatus,
+    names::{LEFT_BEHIND, NOT_CURRENT},
 };
 use spokesync_runtime::abbreviate;
 
 use super::overview::{Problem, empty_steps, group};
 use crate::{
     clusters,
-    delivery::{Owner, caveat},
+    delivery::{Owner, warnings},
 };
 
 #[derive(Serialize)]
@@ -116,9 +117,9 @@ pub fn problems(suppliers: &[Owner], deliveries: &[Owner], system: &str) -> Vec<
         // A rollout that has stopped says more than any of its clusters.
         let has_stopped = status.rollout.as_ref().is_some_and(|rollout| rollout.state.has_failed());
         let failures = status.clusters.iter().filter(|cluster| {
-            !has_stopped
-                && cluster.compliance_state == Compliance::NonCompliant
-                && is_its_own(&cluster.message)
+            let is_amiss =
+                cluster.compliance_state == Compliance::NonCompliant || cluster.reason == NOT_CURRENT;
+            !has_stopped && is_amiss && is_its_own(&cluster.message)
         });
         let failures = group(failures.map(|cluster| ((&cluster.reason, &cluster.message), &cluster.name)));
         let needs_a_person = |ready: &&Condition| {
@@ -128,8 +129,7 @@ pub fn problems(suppliers: &[Owner], deliveries: &[Owner], system: &str) -> Vec<
         let whole =
             ready.filter(|ready| failures.is_empty() && needs_a_person(ready) && is_its_own(&ready.message));
         problems.extend(whole.map(|ready| Problem::new(&ready.reason, &subject, Vec::new(), &ready.message)));
-        let warnings =
-            caveat(&status.conditions).map(String::from).into_iter().chain(empty_steps(&status.rollout));
+        let warnings = warnings(status).chain(empty_steps(&status.rollout));
         problems.extend(warnings.map(|warning| Problem::new("Warning", &subject, Vec::new(), &warning)));
         problems.extend(
             failures

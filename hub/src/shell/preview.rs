@@ -19,6 +19,7 @@ use spokesync_runtime::{
 
 use super::{calls, engine::now, kinds::read_kinds, workshop};
 use crate::{
+    combine,
     deliver::FetchDone,
     jobs::Job,
     resolve::{Kinds, WatchChange, WatchId},
@@ -275,7 +276,7 @@ impl Preview {
                         self.feeds.insert(feed, query);
                     }
                     Action::LookUp(id, Some(lookup)) => self.look_up(id, lookup, start).await,
-                    Action::Run(job @ Job::Render(_)) => {
+                    Action::Run(job @ (Job::Render(_) | Job::Combine(combine::Job::Compile(..)))) => {
                         self.hub.handle(Input::Done(calls::run(job).await), now())
                     }
                     Action::FetchSource(job) => {

@@ -3,18 +3,12 @@
 use std::{io, sync::Arc};
 
 use anyhow::anyhow;
-use base64::{Engine, prelude::BASE64_STANDARD};
-use minijinja::{
-    AutoEscape, Environment, Error, ErrorKind, HtmlEscape, Output, State, UndefinedBehavior,
-    value::{Kwargs, Serde},
-};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Output, State, UndefinedBehavior, value::Serde};
 use serde_json::Value;
 use spokesync_api::{Files, Stage};
 use spokesync_expression::contained;
-use spokesync_proto::Digest;
-use spokesync_runtime::to_yaml;
 
-use super::{MAX_OUTPUT_BYTES, Recipe};
+use super::{MAX_OUTPUT_BYTES, Recipe, filters};
 use crate::{
     Artifact,
     yaml::{self, Object},
@@ -115,16 +109,6 @@ pub fn may_include(template: &str) -> bool {
     template.split("{%").skip(1).any(is_such_a_tag)
 }
 
-fn invalid(error: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::InvalidOperation, format!("{error:#}"))
-}
-
-fn defined(value: minijinja::Value) -> Result<Value, Error> {
-    // Only an undefined value has no attributes to ask for, and the library's own error names it.
-    value.get_attr("")?;
-    serde_json::to_value(&value).map_err(invalid)
-}
-
 fn environment<'a>(includes: Option<Loader>) -> Environment<'a> {
     let mut environment = Environment::new();
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
@@ -134,48 +118,12 @@ fn environment<'a>(includes: Option<Loader>) -> Environment<'a> {
     // For the name of what is undefined.
     environment.set_debug(true);
     environment.remove_global("debug");
-    minijinja_contrib::add_to_environment(&mut environment);
+    filters::add_to(&mut environment);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     if let Some(load) = includes {
-        environment.set_loader(move |path| load(path).map(Some).map_err(invalid));
+        environment.set_loader(move |path| load(path).map(Some).map_err(filters::invalid));
     }
-    environment.add_filter("tojson", to_json);
-    environment.add_filter("center", |text: &str, width: Option<u16>| {
-        format!("{text:^0$}", width.unwrap_or(80).into())
-    });
-    environment.add_filter("forceescape", |text: &str| HtmlEscape(text).to_string());
-    environment.add_filter("xmlattr", xml_attributes);
-    environment.add_filter("toyaml", |value| {
-        serde_saphyr::to_string(&defined(value)?).map(|text| text.trim_end().to_owned()).map_err(invalid)
-    });
-    environment.add_filter("b64encode", |text: &str| BASE64_STANDARD.encode(text));
-    environment.add_filter("b64decode", |text: &str| {
-        let text = BASE64_STANDARD.decode(text).ok().and_then(|bytes| String::from_utf8(bytes).ok());
-        text.ok_or_else(|| invalid("it is not the base64 of a text"))
-    });
-    environment.add_filter("sha256", |text: &str| Digest::of(text).to_string());
     environment
-}
-
-fn to_json(
-    value: minijinja::Value,
-    indent: Option<minijinja::Value>,
-    options: Kwargs,
-) -> Result<String, Error> {
-    let line = to_yaml(&defined(value.clone())?);
-    if indent.is_none() && options.args().next().is_none() {
-        return Ok(line);
-    }
-    minijinja::filters::tojson(&value, indent, options).map(|text| text.to_string())
-}
-
-fn xml_attributes(map: minijinja::Value) -> Result<String, Error> {
-    let Value::Object(members) = defined(map)? else { return Err(invalid("xmlattr takes a map")) };
-    let attribute = |(name, value): (&String, &Value)| {
-        let text = value.as_str().map_or_else(|| value.to_string(), Into::into);
-        format!(" {}=\"{}\"", HtmlEscape(name), HtmlEscape(&text))
-    };
-    Ok(members.iter().filter(|(_, value)| !value.is_null()).map(attribute).collect())
 }
 
 /// The library prints `True` and `None`, of which YAML would take the second for a word.
@@ -184,6 +132,7 @@ fn as_in_yaml(
     state: &mut State<'_, '_>,
     value: &minijinja::Value,
 ) -> Result<(), Error> {
+    filters::ensure_defined(state, value)?;
     match value.kind() {
         minijinja::value::ValueKind::None => Ok(output.write_str("null")?),
         minijinja::value::ValueKind::Bool => Ok(write!(output, "{}", value.is_true())?),

@@ -10,6 +10,10 @@ use crate::{
     yaml::{self, Object},
 };
 
+/// Of the files that Flux ignores, those whose names no manifest would have.
+const OTHER_TOOLS_FILES: [&str; 6] =
+    [".drone.yml", ".flux.yaml", ".gitlab-ci.yml", ".goreleaser.yml", ".sops.yaml", ".travis.yml"];
+
 pub fn stage(recipe: &Recipe, stage: &Stage) -> anyhow::Result<Vec<Object>> {
     let files = stage.manifests.clone().unwrap_or_default();
     if !files.inline.is_empty() {
@@ -31,9 +35,11 @@ pub fn stage(recipe: &Recipe, stage: &Stage) -> anyhow::Result<Vec<Object>> {
     Ok(objects)
 }
 
-/// Whether the file is in a folder such as `.github`, below the one that is listed.
+/// Whether the file is another tool's, or is in a folder such as `.github` below the one that is listed.
 pub fn is_hidden(listed: &str, file: &str) -> bool {
-    parent(file).get(listed.len()..).is_some_and(|below| below.split('/').any(|name| name.starts_with('.')))
+    let below = parent(file).get(listed.len()..).unwrap_or_default();
+    below.split('/').any(|name| name.starts_with('.'))
+        || file.rsplit('/').next().is_some_and(|name| OTHER_TOOLS_FILES.contains(&name))
 }
 
 /// Argo CD's comment for a file that only looks like a manifest.

@@ -3,6 +3,7 @@
 mod ciphertext;
 mod clauses;
 mod expander;
+mod filters;
 mod get;
 mod helm;
 pub(crate) mod jinja;

@@ -83,7 +83,7 @@ impl Expansion<'_> {
                 }
             }
             Value::Array(items) => items.iter_mut().try_for_each(|item| self.value(item, wants_text))?,
-            Value::String(text) if text.contains("${") => {
+            Value::String(text) if text.contains('$') => {
                 let (expanded, was_quoted) = self.scalar(text)?;
                 let typed = serde_json::from_str(&expanded)
                     .ok()
@@ -115,13 +115,13 @@ impl Expansion<'_> {
         ensure!(depth <= MAX_DEPTH, "variables are nested more than {MAX_DEPTH} deep");
         let plain = |text: &str| (!text.is_empty()).then(|| Piece { text: text.into(), may_quote: false });
         let mut pieces = Vec::new();
-        while let Some((before, after)) = rest.split_once("${") {
+        while let Some((before, after)) = rest.split_once('$') {
             pieces.extend(plain(before));
-            if before.ends_with('$') {
-                pieces.extend(plain("{"));
-                rest = after;
+            let Some(after) = after.strip_prefix('{') else {
+                pieces.extend(plain("$"));
+                rest = after.strip_prefix('$').unwrap_or(after);
                 continue;
-            }
+            };
             let end = end_of_form(after).context("a ${ is not closed; write $${ to leave it alone")?;
             let piece = self.form(&after[..end], depth + 1)?;
             self.room =

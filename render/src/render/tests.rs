@@ -300,6 +300,8 @@ fn substitution_has_all_its_forms_and_a_value_stays_a_value() {
         ("${quote}${count}${quote}", json!("3")),
         (r#"${u:="1"}"#, json!("1")),
         ("${quoted}", json!("\"1\"")),
+        ("$$HOME $$$$ $$${count} $", json!("$HOME $$ $3 $")),
+        ("$$2y$$10", json!("$2y$10")),
         ("a: ${quote}${count}${quote}", json!("a: \"3\"")),
     ] {
         assert_eq!(expand(&format!("spec: '{form}'")).unwrap()["spec"], result, "{form}");
@@ -350,12 +352,30 @@ fn a_template_has_pythons_methods_and_jinjas_filters_and_names_what_is_undefined
         ("{{ values.m.K | urlencode }}|{{ 'a' | center(3) }}|{{ values.m.K | wordcount }}", "a%20b| a |2"),
         ("{{ '<' | forceescape }}{{ values.m | xmlattr }}", "&lt; K=\"a b\""),
         ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
+        (
+            "{{ 'one two three' | truncate(7, true, '', leeway=0) }}|{{ 'ab cd' | wordwrap(2) }}",
+            "one two|ab\ncd",
+        ),
+        ("{{ [1, 2] | sort(true) | join('-') }} {{ [2, 1] | sort | first }} {{ x | default(1) }}", "2-1 1 1"),
     ] {
         assert_eq!(expand(template).unwrap(), result);
     }
-    for template in
-        ["{{ values.titel }}", "{{ values.titel.x }}", "{{ values.titel | tojson }}", "{{ titel | upper }}"]
-    {
+    let filters = "abs attr('a') b64decode b64encode batch(2) capitalize center dictsort e escape filesizeformat first float \
+        forceescape format groupby('a') indent int items join last length list lower map('upper') max min pprint reject \
+        replace('a','b') reverse round safe select sha256 slice(2) sort string striptags sum title tojson toyaml trim truncate \
+        unique upper urlencode wordcount wordwrap xmlattr";
+    let passes = |filter: &&str| expand(&format!("{{{{ values.titel | {filter} }}}}")).is_ok();
+    assert_eq!(Vec::from_iter(filters.split(' ').filter(passes)), [""; 0]);
+    assert!(expand("{{ [values.m] | map(attribute='typo') | join }}").is_err());
+    for template in [
+        "{{ values.titel }}",
+        "{{ values.titel.x }}",
+        "{{ [values.titel] }}",
+        "{{ {'a': [values.titel]} | tojson }}",
+        "{{ '%s' | format(titel) }}",
+        "{{ titel | b64encode }}",
+        "{{ titel | upper }}",
+    ] {
         let error = expand(template).unwrap_err().to_string();
         assert!(error.contains("titel"), "{template}: {error}");
     }
@@ -363,7 +383,8 @@ fn a_template_has_pythons_methods_and_jinjas_filters_and_names_what_is_undefined
 
 #[test]
 fn a_listed_folder_leaves_out_its_dot_folders_but_may_be_one() {
-    let files = [(".k8s/a.yaml", MAP), (".k8s/.github/ci.yaml", "on: push"), ("b.yaml", MAP)];
+    let files =
+        [(".k8s/a.yaml", MAP), (".k8s/.github/ci.yaml", "on: push"), (".sops.yaml", "a: b"), ("b.yaml", MAP)];
     for path in [".k8s", "."] {
         assert_eq!(
             objects(&format!("stages: [{{{SOURCE}, manifests: {{path: {path}}}}}]"), &files).unwrap().len(),

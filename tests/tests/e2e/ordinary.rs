@@ -103,6 +103,42 @@ fn fields_that_block_a_change_go_and_those_beside_them_stay() {
 }
 
 #[test]
+fn what_others_wrote_is_not_removed_for_a_refused_edit_for_room_or_for_a_reference() {
+    let s = Scenario::start();
+    let secret = |size| object("v1", "Secret", "s", &format!("stringData: {{ours: {}}}", "a".repeat(size)));
+    let with_volume = |name: &str, container: &str| {
+        web("", container)
+            .replace("containers:", &format!("volumes: [{{name: {name}, emptyDir: {{}}}}], containers:"))
+    };
+    let good = with_volume("logs", "resources: {requests: {memory: 1Mi}}");
+    send(&s, &[&good, &secret(1)]);
+    let theirs = "{metadata: {labels: {theirs: a}}, spec: {containers: [
+        {name: c, resources: {limits: {cpu: '1', memory: 2Mi}}}, {name: side, image: i, volumeMounts: [{name: logs, mountPath: /l}]}]}}";
+    let write = |object: String| {
+        let flags = ["apply", "--server-side", "--field-manager=other", "-n", &s.east.namespace, "-f-"];
+        s.east.api.try_kubectl(&flags, &object).unwrap();
+    };
+    write(object("apps/v1", "Deployment", "web", &format!("spec: {{template: {theirs}}}")));
+    write(object("v1", "Secret", "s", &format!("data: {{theirs: {}}}", "YWFh".repeat(200_000))));
+
+    for (objects, cause) in [
+        ([with_volume("log", ""), secret(1)], "Not found"),
+        ([good.replace("{labels: {app: a}}", "{labels: {app: typo}}"), secret(1)], "does not match"),
+        ([good.clone(), secret(500_000)], "Secret"),
+    ] {
+        s.delivery("d", &component("c", &inline(&[&objects[0], &objects[1]]), "wait: false"), "");
+        s.expect_delivery("d", "ApplyFailed", cause);
+    }
+
+    // Only the limit that is below the request collides.
+    send(&s, &[&good.replace("1Mi", "3Mi"), &secret(2)]);
+    s.east.expect(WEB, &format!("spec: {{template: {}}}", theirs.replace("2Mi", "null")));
+    assert!(s.east.get("secrets/NS/s")["data"]["theirs"].is_string());
+    let events = s.east.kubectl("--namespace NS get events --field-selector reason=FieldsRemoved");
+    assert!(events.contains(r#"containers[{"name":"c"}].resources.limits.memory"#), "{events}");
+}
+
+#[test]
 fn a_port_that_was_edited_by_hand_is_repaired_and_one_that_was_added_stays() {
     let s = Scenario::start();
     s.hub.object(
@@ -135,12 +171,18 @@ fn a_custom_resource_loses_only_the_nulls_that_its_schema_refuses_and_a_member_o
     let schema =
         "{type: object, x-kubernetes-validations: [{rule: 'has(self.a) != has(self.b)'}], properties: {
         a: {type: integer}, b: {type: integer}, list: {type: array, items: {type: string}},
+        map: {type: object, properties: {c: {type: integer}}},
         values: {type: object, x-kubernetes-preserve-unknown-fields: true}}}";
     send(&s, &[&things(schema), &thing("{a: 1, list: null, values: {gone: null}}")]);
     let (name, wanted) = ("things.NS.test/NS/t", json!({"a": 1, "values": {"gone": null}}));
     assert_eq!(s.east.get(name)["spec"], wanted);
     s.east.patch(name, "spec: {a: null, b: 2}");
     assert_eq!(s.east.expect(name, "spec: {a: 1}")["spec"], wanted);
+
+    for (written, stored) in [("{c: 1}", json!({"c": 1})), ("{c: null}", json!({}))] {
+        send(&s, &[&things(schema), &thing(&format!("{{a: 1, map: {written}}}"))]);
+        assert_eq!(s.east.get(name)["spec"], json!({"a": 1, "map": stored}));
+    }
 }
 
 #[test]
@@ -169,15 +211,52 @@ fn what_a_controller_fills_is_neither_written_nor_wiped() {
 }
 
 #[test]
-fn an_autoscaler_that_comes_later_in_the_same_change_finds_the_replicas_as_they_were() {
+fn an_autoscaler_that_comes_later_finds_the_replicas_as_they_were() {
     let s = Scenario::start();
-    send(&s, &[&web("replicas: 5", "")]);
-    let target = "spec: {maxReplicas: 9, scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: web}}";
-    let stages =
-        [web("minReadySeconds: 1", ""), object("autoscaling/v2", "HorizontalPodAutoscaler", "web", target)];
-    s.delivery("d", &component("c", &stages.map(|one| inline(&[&one])).join(","), "wait: false"), "");
+    let autoscaler = |name: &str, target: &str| {
+        let spec = format!("spec: {{maxReplicas: 9, scaleTargetRef: {{{target}}}}}");
+        object("autoscaling/v2", "HorizontalPodAutoscaler", name, &spec)
+    };
+    let definition = things("{type: object, x-kubernetes-preserve-unknown-fields: true}");
+    send(&s, &[&web("replicas: 5", ""), &definition, &thing("{replicas: 5}")]);
+    let stages = [
+        inline(&[&web("minReadySeconds: 1", ""), &definition, &thing("{a: 1}")]),
+        inline(&[&autoscaler("t", "apiVersion: NS.test/v1, kind: Thing, name: t")]),
+    ];
+    s.delivery("d", &component("c", &stages.join(","), "wait: false"), "");
     s.expect_compliant("d");
     assert_eq!(s.east.expect(WEB, "spec: {minReadySeconds: 1}")["spec"]["replicas"], 5);
+    assert_eq!(s.east.get("things.NS.test/NS/t")["spec"], json!({"a": 1, "replicas": 5}));
+
+    let on_the_hub =
+        |yaml: &str| s.hub.api.try_kubectl(&["apply", "-n", &s.hub.namespace, "-f-"], yaml).unwrap();
+    on_the_hub(&web("replicas: 5", ""));
+    s.policy("p", "west", "{resources: [deployments, horizontalpodautoscalers], namespaces: [NS]}");
+    s.expect_ready("p", 1);
+    let target = "apiVersion: apps/v1, kind: Deployment, name: web";
+    on_the_hub(&format!("{}---\n{}", web("minReadySeconds: 1", ""), autoscaler("web", target)));
+    assert_eq!(s.west.expect(WEB, "spec: {minReadySeconds: 1}")["spec"]["replicas"], 5);
+}
+
+#[test]
+fn a_finalizer_holds_up_only_what_may_be_its_operator() {
+    let s = Scenario::start();
+    let (definition, other) = (things("{type: object}"), thing("{}").replace("name: t}", "name: other}"));
+    let (operator, map) = (web("", ""), config_map("m", "one"));
+    send(&s, &[&definition, &operator, &map, &thing("{}"), &other]);
+    s.east.patch("things.NS.test/NS/t", "metadata: {finalizers: [NS.test/stuck]}");
+    let keep = |objects: &[&str]| s.delivery("d", &component("c", &inline(objects), "wait: false"), "");
+    keep(&[&definition, &operator, &other]);
+    s.east.expect_gone("configmaps/NS/m");
+
+    keep(&[&definition]);
+    s.east.expect_gone("things.NS.test/NS/other");
+    spokesync_tests::eventually(|| {
+        let status = s.fleet.cli("status")?;
+        status.contains("may be part of an operator").then_some(()).ok_or(status)
+    });
+    s.east.patch("things.NS.test/NS/t", "metadata: {finalizers: null}");
+    s.east.expect_gone(WEB);
 }
 
 #[test]
@@ -279,6 +358,8 @@ fn the_next_stage_waits_for_a_job_and_not_for_what_is_meant_to_wait() {
     s.east.expect(name, "{}");
     s.east.patch_status(name, &format!("{{{started}, active: 1}}"));
     s.expect_delivery("d", "NotCurrent", "it has not completed");
+    let status = s.fleet.cli("status").unwrap();
+    assert!(status.starts_with("NotCurrent: delivery d on east"), "{status}");
     s.settle();
     assert!(s.east.get("configmaps/NS/a").is_null());
     let conditions = "[{type: SuccessCriteriaMet, status: 'True'}, {type: Complete, status: 'True'}]";
