@@ -248,7 +248,7 @@ impl Live {
             Ok(Readiness::Failed) => (Some("failedIf holds".into()), true),
             Err(error) => (Some(error.clone()), true),
         };
-        let clue = self.clue.filter(|clue| matches!(**clue, Clue::Pods(_)));
+        let clue = self.clue.filter(|clue| matches!(**clue, Clue::Pods { .. }));
         Self { ailment, has_failed, clue, ..self }
     }
 

@@ -129,7 +129,7 @@ pub fn problems(suppliers: &[Owner], deliveries: &[Owner], system: &str) -> Vec<
         let whole =
             ready.filter(|ready| failures.is_empty() && needs_a_person(ready) && is_its_own(&ready.message));
         problems.extend(whole.map(|ready| Problem::new(&ready.reason, &subject, Vec::new(), &ready.message)));
-        let warnings = warnings(status).chain(empty_steps(&status.rollout));
+        let warnings = warnings(&status).chain(empty_steps(&status.rollout));
         problems.extend(warnings.map(|warning| Problem::new("Warning", &subject, Vec::new(), &warning)));
         problems.extend(
             failures

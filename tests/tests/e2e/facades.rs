@@ -105,7 +105,7 @@ fn a_facade_serves_its_kind_upgrades_it_and_lets_no_schema_change_harm_an_instan
         "{diff:?}"
     );
     assert!(cli("explain package/v2").contains("Package v2 is used by Widget a, Facade widgets."));
-    assert!(cli("explain package/v1").contains("named by nothing.\n  Pinned"));
+    assert!(cli("explain package/v1").contains("not in use.\n  Pinned"));
     assert!(cli("explain facade/widgets.NS.test").contains("used by Widget a"));
     assert!(cli("status").contains("widget a"));
     s.hub.expect(

@@ -119,12 +119,12 @@ fn what_others_wrote_is_not_removed_for_a_refused_edit_for_room_or_for_a_referen
         s.east.api.try_kubectl(&flags, &object).unwrap();
     };
     write(object("apps/v1", "Deployment", "web", &format!("spec: {{template: {theirs}}}")));
-    write(object("v1", "Secret", "s", &format!("data: {{theirs: {}}}", "YWFh".repeat(200_000))));
+    write(object("v1", "Secret", "s", &format!("data: {{theirs: {}}}", "YWFh".repeat(300_000))));
 
     for (objects, cause) in [
         ([with_volume("log", ""), secret(1)], "Not found"),
         ([good.replace("{labels: {app: a}}", "{labels: {app: typo}}"), secret(1)], "does not match"),
-        ([good.clone(), secret(500_000)], "Secret"),
+        ([good.clone(), secret(200_000)], "Secret"),
     ] {
         s.delivery("d", &component("c", &inline(&[&objects[0], &objects[1]]), "wait: false"), "");
         s.expect_delivery("d", "ApplyFailed", cause);

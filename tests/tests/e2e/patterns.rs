@@ -62,7 +62,7 @@ fn a_tenants_instance_runs_and_the_scheduled_backup_brings_it_back_untouched() {
     };
     assert_eq!(diff(example("tenant")), (Some(0), "No cluster would change.\n".into()));
     for (edit, words) in [
-        (example("tenant").replace("Our blog", "News"), "may change or lose objects after its stage service"),
+        (example("tenant").replace("Our blog", "News"), "may change or lose objects after stage service"),
         (example("tenant").replace("title:", "clusterSelectors: []\n  title:"), "may change or lose objects"),
         (example("platform").replace("default=80", "default=80 colour=red"), "simpleSchema.spec.port"),
         (
