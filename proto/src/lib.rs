@@ -40,12 +40,8 @@ pub mod expander {
 }
 
 pub const PROTOCOL_VERSION: u32 = 4;
-/// The first that has what a Delivery needs.
-pub const DELIVERY_PROTOCOL_VERSION: u32 = 2;
-/// The first that remembers which Package was ready, answers lookups, and can act as a tenant.
-pub const PLATFORM_PROTOCOL_VERSION: u32 = 3;
-/// The first that has `Staging`. An older agent can be held, but not rolled back.
-pub const STAGING_PROTOCOL_VERSION: u32 = 3;
+/// The version of the first release. The hub refuses an agent that speaks an older one.
+pub const OLDEST_PROTOCOL_VERSION: u32 = 3;
 /// The first that has `Terms::departs`, and that lets a tenant's reservation bind no other owner.
 pub const DEPARTURE_PROTOCOL_VERSION: u32 = 4;
 /// The first that answers a `Read`, and keeps releases.

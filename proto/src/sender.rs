@@ -5,7 +5,7 @@
 use std::{borrow::Cow, collections::BTreeMap};
 
 use crate::{
-    Clause, Digest, Directive, Frames, ObjectKey, Picture, STAGING_PROTOCOL_VERSION, Unit, UnitId,
+    Clause, Digest, Directive, Frames, ObjectKey, Picture, Unit, UnitId,
     wire::{self, change::Change, staging::Gate},
 };
 
@@ -14,7 +14,6 @@ pub struct Sender {
     units: BTreeMap<UnitId, Told>,
     /// `None` until the first picture is complete.
     orders: Option<wire::Orders>,
-    knows_staging: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -43,7 +42,7 @@ impl Sender {
         let told =
             |known: &wire::KnownUnit| Told { digest: Digest::from_wire(&known.digest), ..Told::default() };
         let units = hello.units.iter().map(|known| (known.unit.as_str().into(), told(known))).collect();
-        Self { units, orders: None, knows_staging: hello.protocol_version >= STAGING_PROTOCOL_VERSION }
+        Self { units, orders: None }
     }
 
     pub fn update(&mut self, picture: &Picture, orders: &wire::Orders) -> Update {
@@ -63,7 +62,7 @@ impl Sender {
                 .map_or(!nothing_to_hold, |told| told.statement.as_ref() != Some(&*told.narrow(directive)))
             {
                 batch.earlier_units.push((id.clone(), earlier.cloned()));
-                self.units.entry(id.clone()).or_default().tell(id, directive, self.knows_staging, &mut batch);
+                self.units.entry(id.clone()).or_default().tell(id, directive, &mut batch);
             }
         }
         batch.earlier_orders = self.orders.replace(orders.clone());
@@ -127,9 +126,9 @@ impl Told {
         }
     }
 
-    fn tell(&mut self, id: &UnitId, directive: &Directive, knows_staging: bool, batch: &mut Update) {
+    fn tell(&mut self, id: &UnitId, directive: &Directive, batch: &mut Update) {
         let directive = self.narrow(directive).into_owned();
-        let staging = directive.staging.filter(|_| knows_staging);
+        let staging = directive.staging;
         if staging.is_some_and(|staging| staging.gate() == Gate::Revert) {
             (self.digest, self.content) = (None, None);
         }

@@ -99,11 +99,6 @@ fn a_closed_gate_holds_all_but_what_the_agent_has_and_reserves_the_rest() {
         );
         assert!(sender.update(&behind(gate, unit), &wire::Orders::default()).frames.next().is_none());
     }
-
-    let hello = wire::Hello { protocol_version: 2, ..receiver.hello() };
-    deliver(Sender::new(&hello).update(&behind(Gate::Revert, &old), &wire::Orders::default()), &mut receiver);
-    let kept = &receiver.units()[&UnitId::binding("shop")];
-    assert_eq!((kept.held, kept.staging), (true, None), "an older agent is only held");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use prost::Message;
 use serde_json::{Value, json};
 use spokesync_api::{UnitState, names::annotation};
 use spokesync_proto::{
-    DELIVERY_PROTOCOL_VERSION, Digest, PLATFORM_PROTOCOL_VERSION, RELEASE_PROTOCOL_VERSION,
+    Digest, RELEASE_PROTOCOL_VERSION,
     wire::{Answer, Holding},
 };
 use spokesync_render::render::{Access, Content, Question, Reader, Rendered, Request, UNREACHABLE, Wait};
@@ -87,31 +87,7 @@ impl Situation<'_> {
         self.member.holdings.as_ref()?.get(&part.id)
     }
 
-    /// An older agent would write a tenant's objects with its own rights.
-    pub(super) fn least_protocol(&self) -> u32 {
-        if self.plan.identity(&self.pass).is_empty() {
-            DELIVERY_PROTOCOL_VERSION
-        } else {
-            PLATFORM_PROTOCOL_VERSION
-        }
-    }
-
     pub(super) fn choose<'p>(&self, part: &'p Part) -> Result<Choice<'p>, Outlook> {
-        let is_fed = part
-            .recipe
-            .iter()
-            .flat_map(|(recipe, _)| &recipe.component.stages)
-            .any(|stage| stage.get.is_some() || stage.grpc.is_some());
-        if !self.speaks(if part.route.is_some() || is_fed {
-            PLATFORM_PROTOCOL_VERSION
-        } else {
-            self.least_protocol()
-        }) {
-            return Err(Outlook::failed(
-                "Incompatible",
-                "the cluster's agent is too old for it; upgrade the agent",
-            ));
-        }
         part.recipe.as_ref().map_err(Outlook::clone)?;
         let unheard = || Outlook::pending("Rendering", "the cluster has yet to say which kinds it serves");
         let ((_, apis), facts) =

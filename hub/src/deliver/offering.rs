@@ -127,13 +127,7 @@ impl Situation<'_> {
             let outlook = in_rollout
                 .and_then(|passage| passage.outlook(report, confirmation.is_some()))
                 .unwrap_or(outlook);
-            // An agent that has been downgraded must keep what its successor applied.
-            let (id, directive) = if self.speaks(self.least_protocol()) {
-                (&ids[index], directive)
-            } else {
-                (&part.id, hold())
-            };
-            site.directives.insert(id.clone(), directive);
+            site.directives.insert(ids[index].clone(), directive);
             let wait = draft.result.as_ref().ok().and_then(|rendered| waiting(rendered));
             let outlook = match (outlook.state, &part.fetch_trouble, wait) {
                 (UnitState::Failed, ..) => outlook,

@@ -11,7 +11,8 @@ use jiff::Timestamp;
 use prost::Message;
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{
-    Frames, HEARTBEAT_INTERVAL, LONGEST_LULL, PROTOCOL_VERSION, SILENCE_LIMIT, Sender,
+    Frames, HEARTBEAT_INTERVAL, LONGEST_LULL, OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION, SILENCE_LIMIT,
+    Sender,
     tls::ClusterCertificate,
     wire::{AgentFrame, HubFrame, Read},
 };
@@ -87,7 +88,7 @@ impl Session {
         let hello = first
             .and_then(|frame| frame.hello)
             .ok_or_else(|| Status::invalid_argument("a stream opens with Hello"))?;
-        if !(1..=PROTOCOL_VERSION).contains(&hello.protocol_version) {
+        if !(OLDEST_PROTOCOL_VERSION..=PROTOCOL_VERSION).contains(&hello.protocol_version) {
             let message = format!(
                 "the hub does not speak protocol version {}; upgrade the hub first",
                 hello.protocol_version

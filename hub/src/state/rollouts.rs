@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use spokesync_api::{BindingPolicySpec, BindingStatus, RolloutStatus, names::ClusterName};
-use spokesync_proto::{Digest, STAGING_PROTOCOL_VERSION, Unit, UnitId, wire::unit_report::Reversion};
+use spokesync_proto::{Digest, Unit, UnitId, wire::unit_report::Reversion};
 use spokesync_runtime::Labels;
 
 use super::{Hub, WriteKey, records::Record};
@@ -231,9 +231,6 @@ impl Hub {
         let away = match target {
             _ if !is_connected => Some("is not connected"),
             _ if self.is_suspended(name) || member.suspended_at_home => Some("is suspended"),
-            _ if strategy.rolls_back && member.agent.protocol_version < STAGING_PROTOCOL_VERSION => {
-                Some("has an agent that is too old to roll back")
-            }
             Target::Known(_) => *obstacle,
             _ => Some("has no content, for an error on the hub"),
         };

@@ -10,11 +10,11 @@ use crate::{
 const SPEC: &str = "clusterSelectors: [{}], components: [{name: c, stages: [{manifests: {inline: x}}]}]";
 
 impl Rig {
-    fn with_agent(protocol_version: u32) -> Self {
+    fn with_agent() -> Self {
         let mut rig = Self::start(&[]);
         rig.feed(Input::Connected(
             "oslo".parse().unwrap(),
-            AgentFacts { protocol_version, ..AgentFacts::default() },
+            AgentFacts { protocol_version: PROTOCOL_VERSION, ..AgentFacts::default() },
         ));
         rig.serve("v1.33.0", "ConfigMap");
         rig
@@ -57,7 +57,7 @@ impl Rig {
 
 #[test]
 fn another_version_or_other_kinds_on_a_cluster_render_again_and_the_same_do_not() {
-    let mut rig = Rig::with_agent(PROTOCOL_VERSION);
+    let mut rig = Rig::with_agent();
     rig.deliver("d", SPEC);
     assert!(rig.finish_render(Ok(Rendered::default())));
     for (version, kind, renders) in
@@ -69,26 +69,22 @@ fn another_version_or_other_kinds_on_a_cluster_render_again_and_the_same_do_not(
 }
 
 #[test]
-fn an_agent_that_is_too_old_and_a_spec_that_cannot_be_read_keep_what_runs() {
-    for (version, spec, reason) in
-        [(1, SPEC, "Incompatible"), (PROTOCOL_VERSION, "components: 7", "InvalidSpec")]
-    {
-        let mut rig = Rig::with_agent(version);
-        rig.deliver("d", SPEC);
-        rig.finish_render(Ok(Rendered::default()));
-        rig.deliver("d", spec);
-        rig.wait(1000);
-        assert_eq!(
-            Vec::from_iter(rig.picture.iter().flat_map(Picture::values)),
-            [&Directive::hold(Reserved::default())]
-        );
-        assert_eq!(rig.reasons(), [reason]);
-    }
+fn a_spec_that_cannot_be_read_keeps_what_runs() {
+    let mut rig = Rig::with_agent();
+    rig.deliver("d", SPEC);
+    rig.finish_render(Ok(Rendered::default()));
+    rig.deliver("d", "components: 7");
+    rig.wait(1000);
+    assert_eq!(
+        Vec::from_iter(rig.picture.iter().flat_map(Picture::values)),
+        [&Directive::hold(Reserved::default())]
+    );
+    assert_eq!(rig.reasons(), ["InvalidSpec"]);
 }
 
 #[test]
 fn in_a_rush_renders_go_out_in_batches_and_only_failures_are_written() {
-    let mut rig = Rig::with_agent(PROTOCOL_VERSION);
+    let mut rig = Rig::with_agent();
     (0..40).for_each(|index| rig.deliver(&format!("d{index}"), SPEC));
     rig.finish_render(Ok(Rendered::default()));
     rig.finish_render(Err(Failure { reason: "RenderFailed", message: String::new(), is_transient: false }));
@@ -118,7 +114,7 @@ fn in_a_rush_renders_go_out_in_batches_and_only_failures_are_written() {
 
 #[test]
 fn quick_renders_make_a_rush_too_for_as_long_as_they_keep_coming() {
-    let mut rig = Rig::with_agent(PROTOCOL_VERSION);
+    let mut rig = Rig::with_agent();
     let deliver = |rig: &mut Rig, index| {
         rig.deliver(&format!("d{index}"), SPEC);
         assert!(rig.finish_render(Ok(Rendered::default())));
@@ -131,7 +127,7 @@ fn quick_renders_make_a_rush_too_for_as_long_as_they_keep_coming() {
 
 #[test]
 fn a_confirmation_starts_no_render_for_which_the_removals_would_have_to_wait() {
-    let mut rig = Rig::with_agent(PROTOCOL_VERSION);
+    let mut rig = Rig::with_agent();
     rig.deliver("d", &SPEC.replace("manifests", "jinja"));
     assert!(rig.finish_render(Ok(Rendered::default())));
     for (key, renders) in [(spokesync_api::names::annotation::CONFIRM, false), ("region", true)] {
