@@ -47,7 +47,8 @@ impl Scenario {
         let idle = IDLE_LABS.lock().unwrap().pop();
         let lab = idle.unwrap_or_else(|| Box::leak(Box::new(Lab::start(&["east", "west"]))));
         let number = SCENARIOS.fetch_add(1, Ordering::Relaxed);
-        let site = |api| Site { api, namespace: format!("work-{number}") };
+        // All have one length, as the columns of a golden table depend on it.
+        let site = |api| Site { api, namespace: format!("work-{number:03}") };
         let fleet = Fleet::new(lab, &format!("system-{number}"));
         let (hub, east, west) = (site(&lab.hub), site(&lab.clusters[0]), site(&lab.clusters[1]));
         hub.kubectl("create namespace NS");
