@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::{
-    Adoption, Compliance, Condition, DNS_LABEL, LabelSelector, PackageReference, Period, RolloutSpec,
+    Adoption, Compliance, Condition, DNS_LABEL, LabelSelector, PackageReference, Period, Reason, RolloutSpec,
     RolloutStatus, Stage, UpgradePolicy, selector::checked_selectors,
 };
 
@@ -363,8 +363,8 @@ pub struct ClusterCompliance {
     /// The first that holds: `Suspended`, `Unknown`, `NonCompliant`, `Pending`, `Compliant`.
     pub compliance_state: Compliance,
     /// One word for why it is not Compliant.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub reason: String,
+    #[serde(default, skip_serializing_if = "Reason::is_none")]
+    pub reason: Reason,
     /// The details, for people.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub message: String,

@@ -18,10 +18,6 @@ pub const FACADE_FINALIZER: &str = "spokesync.io/instances";
 /// The step of a rollout that has all clusters which no other has.
 pub const LAST_STEP: &str = "(rest)";
 
-/// Reasons that the command line acts on.
-pub const SERVED_WITHOUT_STATUS: &str = "ServedWithoutStatus";
-pub const LEFT_BEHIND: &str = "LeftBehind";
-pub const NOT_CURRENT: &str = "NotCurrent";
 /// The condition of a Delivery that is ready, and of which a person should know more.
 pub const CAVEAT: &str = "Caveat";
 

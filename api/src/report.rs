@@ -7,7 +7,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Condition;
+use crate::{Condition, Reason};
 
 // The part of a WorkloadCluster's status that says what runs there. Not a doc comment: flattening
 // would make it the description of that status.
@@ -167,8 +167,8 @@ pub struct UnitStatus {
     /// A change shows as `Pending` or `Progressing` only once it has taken ten seconds.
     pub state: UnitState,
     /// One word for why it is not ready.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub reason: String,
+    #[serde(default, skip_serializing_if = "Reason::is_none")]
+    pub reason: Reason,
     /// The details, for people.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub message: String,
@@ -227,7 +227,7 @@ pub struct Finding {
     #[serde(flatten)]
     pub subject: Subject,
     /// One word for the sort of problem.
-    pub reason: String,
+    pub reason: Reason,
     /// The cause, for people.
     pub message: String,
 }

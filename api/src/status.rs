@@ -2,7 +2,7 @@ use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::RolloutStatus;
+use crate::{Reason, RolloutStatus};
 
 /// How far delivery has come, and what stands in its way.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -67,7 +67,7 @@ pub struct Problem {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub object: String,
     /// One word for the sort of problem.
-    pub reason: String,
+    pub reason: Reason,
     /// The cause, for people.
     pub message: String,
 }
@@ -83,7 +83,7 @@ pub struct Condition {
     /// When `status` last changed.
     pub last_transition_time: Time,
     /// One word for why it has this status.
-    pub reason: String,
+    pub reason: Reason,
     /// The details, for people.
     pub message: String,
 }
@@ -105,12 +105,12 @@ pub struct Verdict {
     pub r#type: &'static str,
     /// `None` is `Unknown`.
     pub holds: Option<bool>,
-    pub reason: &'static str,
+    pub reason: Reason,
     pub message: String,
 }
 
 impl Verdict {
-    pub fn new(r#type: &'static str, holds: bool, reason: &'static str, message: impl Into<String>) -> Self {
+    pub fn new(r#type: &'static str, holds: bool, reason: Reason, message: impl Into<String>) -> Self {
         Self { r#type, holds: Some(holds), reason, message: message.into() }
     }
 
@@ -126,7 +126,7 @@ impl Verdict {
             r#type: self.r#type.into(),
             status: status.into(),
             last_transition_time: unchanged.map_or(Time(now), |stored| stored.last_transition_time.clone()),
-            reason: self.reason.into(),
+            reason: self.reason,
             message: self.message,
         }
     }
@@ -139,11 +139,11 @@ mod tests {
     #[test]
     fn the_transition_time_moves_only_with_the_status() {
         let at = |second| Timestamp::from_second(second).unwrap();
-        let stored = [Verdict::new("Ready", false, "Creating", "").into_condition(&[], at(1))];
+        let stored = [Verdict::new("Ready", false, Reason::Creating, "").into_condition(&[], at(1))];
 
-        let new_reason = Verdict::new("Ready", false, "Unavailable", "").into_condition(&stored, at(2));
+        let new_reason = Verdict::new("Ready", false, Reason::Unavailable, "").into_condition(&stored, at(2));
         assert_eq!(new_reason.last_transition_time.0, at(1));
-        let new_status = Verdict::new("Ready", true, "Available", "").into_condition(&stored, at(3));
+        let new_status = Verdict::new("Ready", true, Reason::Available, "").into_condition(&stored, at(3));
         assert_eq!(new_status.last_transition_time.0, at(3));
     }
 }

@@ -2,7 +2,7 @@ use std::{collections::BTreeMap, fmt};
 
 use anyhow::{Context, bail};
 use serde::Serialize;
-use spokesync_api::{ClusterReport, Compliance, Condition, WorkloadCluster, names::label};
+use spokesync_api::{ClusterReport, Compliance, Condition, Reason, WorkloadCluster, names::label};
 use spokesync_runtime::{
     Kube, KubeArgs, Labels, ResourceType,
     watch::{Query, list_all},
@@ -52,14 +52,14 @@ impl Row {
             cluster.metadata.labels.iter().any(|labels| labels.contains_key(label::OWNER_NAMESPACE));
         let (state, message) = match (link, ready) {
             (_, Some(ready)) if ready.status == "True" => ("Ready", ""),
-            (Some(link), _) if link.reason == "NotJoined" && is_enrolled => {
+            (Some(link), _) if link.reason == Reason::NotJoined && is_enrolled => {
                 ("NotJoined", "no agent has joined; see the Events of its Cluster")
             }
-            (Some(link), _) if link.reason == "NotJoined" => {
+            (Some(link), _) if link.reason == Reason::NotJoined => {
                 ("NotJoined", "no agent has joined; see `spokesync token create --cluster`")
             }
-            (_, Some(ready)) if ready.reason == "ReconcilePaused" => ("Suspended", &*ready.message),
-            (_, Some(ready)) => (&*ready.reason, &*ready.message),
+            (_, Some(ready)) if ready.reason == Reason::ReconcilePaused => ("Suspended", &*ready.message),
+            (_, Some(ready)) => (ready.reason.as_str(), &*ready.message),
             (_, None) => ("Unknown", "no hub has looked at it yet"),
         };
         Self {
@@ -73,7 +73,7 @@ impl Row {
             agent: status.report.agent.as_ref().map(|agent| agent.version.clone()),
             labels: cluster.metadata.labels.unwrap_or_default(),
             lag: Condition::find(&status.conditions, "DeletionsHeld")
-                .filter(|held| held.reason == "CatchingUp")
+                .filter(|held| held.reason == Reason::CatchingUp)
                 .map(|held| held.message.clone()),
             report: status.report,
         }

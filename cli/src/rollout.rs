@@ -6,7 +6,9 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use spokesync_api::{BindingPolicy, Condition, RolloutState, RolloutStatus, StepProgress, names::annotation};
+use spokesync_api::{
+    BindingPolicy, Condition, Reason, RolloutState, RolloutStatus, StepProgress, names::annotation,
+};
 
 use spokesync_runtime::{Kube, KubeArgs, Name, Patch, ResourceType};
 
@@ -168,17 +170,17 @@ impl Owner {
     /// What keeps the hub from making a revision of it.
     fn error(&self) -> Option<&str> {
         let reasons = [
-            "ReconcileError",
-            "InvalidSpec",
-            "DependencyCycle",
-            "RenderFailed",
-            "LookupFailed",
-            "SourceNotFound",
-            "FetchFailed",
+            Reason::ReconcileError,
+            Reason::InvalidSpec,
+            Reason::DependencyCycle,
+            Reason::RenderFailed,
+            Reason::LookupFailed,
+            Reason::SourceNotFound,
+            Reason::FetchFailed,
         ];
         let mut conditions =
             self.status.conditions.iter().filter(|own| ["Synced", "Ready"].contains(&&*own.r#type));
-        conditions.find(|own| self.is_observed() && reasons.contains(&&*own.reason)).map(|own| &*own.message)
+        conditions.find(|own| self.is_observed() && reasons.contains(&own.reason)).map(|own| &*own.message)
     }
 
     /// If it is about the present spec and request.
@@ -277,7 +279,7 @@ impl fmt::Display for Progress<'_> {
                     [updating, failed, waiting, skipped].map(i64::to_string);
                 [name.clone(), format!("{updated}/{clusters}"), updating, failed, waiting, skipped]
             };
-        let header = ["STEP", "UPDATED", "UPDATING", "FAILED", "WAITING", "SKIPPED"];
+        let header = ["STEP", "UPDATED", "UPDATING", "FAILED", "Reason::RolloutWaiting", "SKIPPED"];
         write!(f, "\n{}", table(header, steps.iter().map(cells)))
     }
 }

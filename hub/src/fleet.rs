@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 use jiff::Timestamp;
-use spokesync_api::names::ClusterName;
+use spokesync_api::{Reason, names::ClusterName};
 use spokesync_proto::{
     Digest, ObjectKey, UnitId,
     wire::{Api, ClusterReport, Facts, Holding, answer::Finding, unit_report::Reversion},
@@ -113,15 +113,17 @@ pub struct UnitReport {
 
 impl UnitReport {
     /// Drift that is only reported, and a removal that fails, say nothing of the revision.
-    pub fn faults(&self) -> impl Iterator<Item = &str> {
-        let reasons = self.problems.iter().map(|problem| problem.reason.as_str());
-        reasons.filter(|reason| !["Drifted", "RemoveFailed"].contains(reason))
+    pub fn faults(&self) -> impl Iterator<Item = &Reason> {
+        let reasons = self.problems.iter().map(|problem| &problem.reason);
+        reasons.filter(|reason| !matches!(reason, Reason::Drifted | Reason::RemoveFailed))
     }
 
     /// One that is only applying, or held back by another owner, runs as well as before.
     pub fn is_unhealthy(&self) -> bool {
         !self.unhealthy.is_empty()
-            || self.faults().any(|reason| !["HeldBy", "Conflict", "Suspended"].contains(&reason))
+            || self
+                .faults()
+                .any(|reason| !matches!(reason, Reason::HeldBy | Reason::Conflict | Reason::Suspended))
     }
 
     pub fn reverted_to(&self) -> Option<&str> {
@@ -136,7 +138,7 @@ impl UnitReport {
 #[derive(Clone, Debug, PartialEq)]
 pub struct ObjectProblem {
     pub object: ObjectKey,
-    pub reason: String,
+    pub reason: Reason,
     pub message: String,
 }
 

@@ -1,6 +1,7 @@
 //! What becomes of an object that no unit wants any longer.
 
 use serde::Deserialize;
+use spokesync_api::Reason;
 use spokesync_proto::{GroupKind, ObjectKey};
 use spokesync_runtime::{RawObject, discovery::Discovery};
 
@@ -28,13 +29,13 @@ pub enum Retention {
 impl Retention {
     const ALL: [Self; 5] = [Self::Marked, Self::Adopted, Self::HoldsData, Self::Orphaned, Self::Occupied];
 
-    pub fn reason(self) -> &'static str {
+    pub fn reason(self) -> Reason {
         match self {
-            Self::Marked => "Marked",
-            Self::Adopted => "Adopted",
-            Self::HoldsData => "HoldsData",
-            Self::Orphaned => "Orphaned",
-            Self::Occupied => "Occupied",
+            Self::Marked => Reason::Marked,
+            Self::Adopted => Reason::Adopted,
+            Self::HoldsData => Reason::HoldsData,
+            Self::Orphaned => Reason::Orphaned,
+            Self::Occupied => Reason::Occupied,
         }
     }
 
@@ -50,12 +51,12 @@ impl Retention {
 
     /// The value of `spokesync.io/managed` on the object.
     pub fn label(self) -> String {
-        format!("left-{}", self.reason().to_lowercase())
+        format!("left-{}", self.reason().as_str().to_lowercase())
     }
 
     pub fn of_label(value: &str) -> Option<Self> {
         let word = value.strip_prefix("left-")?;
-        Self::ALL.into_iter().find(|own| own.reason().eq_ignore_ascii_case(word))
+        Self::ALL.into_iter().find(|own| own.reason().as_str().eq_ignore_ascii_case(word))
     }
 }
 

@@ -79,9 +79,10 @@ impl Agent {
         }
         match self.diagnoses.cases.get(key).and_then(|case| case.finding.as_ref()) {
             Some(Some(Finding::AwaitsConsumer)) => Standing::Applied,
-            Some(Some(Finding::Cause(cause))) => {
-                Standing::Ailing(Problem::new(problem.reason, format!("{}; {cause}", problem.message)))
-            }
+            Some(Some(Finding::Cause(cause))) => Standing::Ailing(Problem::new(
+                problem.reason.clone(),
+                format!("{}; {cause}", problem.message),
+            )),
             None if matches!(subject.clue, Clue::StorageClass(_)) => Standing::Unknown,
             _ => standing,
         }

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
+use spokesync_api::Reason;
 use spokesync_proto::{Clause, ObjectKey, UnitId};
 
 use super::{
@@ -95,7 +96,7 @@ impl Agent {
             self.turn_of(key).is_some_and(|(_, run, clause)| self.is_blocked_by_an_earlier_one(run, clause));
         if let Some(tracked) = self.objects.get_mut(key).filter(|_| is_blocked) {
             let message = "an earlier one of this name is there, which spokesync may not delete; delete it, and the hook runs";
-            tracked.failed(Problem::new("HookBlocked", message), now);
+            tracked.failed(Problem::new(Reason::HookBlocked, message), now);
         }
     }
 
@@ -116,13 +117,13 @@ impl Agent {
         let kind = self.kinds.get(&key.kind)?;
         let failure = match run.progress.hook_failed {
             true => Some(Problem::new(
-                "HookFailed",
+                Reason::HookFailed,
                 "this hook has failed; it runs again for a change, or for `spokesync reconcile`",
             )),
             false => kind.problem.clone().or(tracked.failure.as_ref().map(|failure| failure.problem.clone())),
         };
         let standing = failure.map_or(
-            Standing::Ailing(Problem::new("HookRunning", "this hook has yet to succeed")),
+            Standing::Ailing(Problem::new(Reason::HookRunning, "this hook has yet to succeed")),
             Standing::Failed,
         );
         let task = if run.is_inheriting() {

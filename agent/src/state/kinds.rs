@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use spokesync_api::names::label;
+use spokesync_api::{Reason, names::label};
 use spokesync_proto::{Clause, GroupKind, ObjectKey, UnitId};
 use spokesync_runtime::{
     ApiError, Name, ResourceType, Revision, View,
@@ -253,8 +253,8 @@ fn watch_problem(resource: &ResourceType, error: &ApiError) -> Problem {
                 "the cluster does not serve {resource} in version {}; install or deliver its CRD",
                 resource.version
             );
-            Problem::new("KindNotServed", message)
+            Problem::new(Reason::KindNotServed, message)
         }
-        false => Problem::new("WatchFailed", format!("cannot watch {resource}: {error}")),
+        false => Problem::new(Reason::WatchFailed, format!("cannot watch {resource}: {error}")),
     }
 }

@@ -48,6 +48,7 @@ pub use ledger::Ledger;
 pub use releases::is_confidential;
 pub use reloads::ConfigId;
 pub use run::{Course, Departure, RunRecord};
+use spokesync_api::Reason;
 use spokesync_proto::{Commit, Digest, GroupKind, ObjectKey, ProtocolError, Receiver, UnitChange, wire};
 use spokesync_runtime::{special::may_run_an_operator, watch::WatchEvent};
 pub use staging::Fallback;
@@ -74,7 +75,7 @@ use self::{
     suspension::Suspension,
     takers::Takers,
     throttle::Throttle,
-    tracked::{Failure, Fight, Tracked, UNHEALTHY},
+    tracked::{Failure, Fight, Tracked},
 };
 use crate::object::{Origin, Problem};
 
@@ -271,7 +272,7 @@ impl Agent {
                     // Applying it again at once would only loop.
                     let message =
                         "the cluster dropped spokesync's annotations from it; check its admission webhooks";
-                    tracked.failed(Problem::new("ApplyFailed", message), now);
+                    tracked.failed(Problem::new(Reason::ApplyFailed, message), now);
                     tracked.answered(object.revision(), live);
                 } else {
                     let config = (key.clone(), live.applied_as.clone());
@@ -292,7 +293,7 @@ impl Agent {
             }
             Outcome::Disowned(object) => {
                 let message = "OCM's work agent keeps making itself its owner; stop that agent";
-                Failure::repeat(&mut tracked.disowning, Problem::new("OwnedByOCM", message), now);
+                Failure::repeat(&mut tracked.disowning, Problem::new(Reason::OwnedByOCM, message), now);
                 tracked.failure = None;
                 tracked.answered(object.revision(), tracked.read(&key, &object, &self.hub_id));
             }
@@ -384,11 +385,13 @@ impl Agent {
                 let standing = match (rivalry(tracked, offer), standing.clone()) {
                     (Some(problem), _) => Standing::Failed(problem),
                     // A policy's Ready is about applying, and its Healthy about the rest.
-                    (None, Standing::Failed(problem)) if problem.reason == UNHEALTHY && run.is_none() => {
+                    (None, Standing::Failed(problem))
+                        if problem.reason == Reason::Unhealthy && run.is_none() =>
+                    {
                         Standing::Ailing(problem)
                     }
                     (None, Standing::Failed(problem))
-                        if problem.reason == UNHEALTHY && !is_awaited && offer.rule.is_none() =>
+                        if problem.reason == Reason::Unhealthy && !is_awaited && offer.rule.is_none() =>
                     {
                         Standing::Applied
                     }

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use serde_json::json;
+use spokesync_api::Reason;
 use spokesync_proto::{GroupKind, Manifest, ObjectKey, UnitId, wire::terms::Drift};
 use spokesync_runtime::{Identity, ResourceType};
 
@@ -13,7 +14,7 @@ use super::{
     queue::Blocker,
     reports::Standing,
     staging::Restraint,
-    tracked::{Offer, Tracked, UNHEALTHY},
+    tracked::{Offer, Tracked},
 };
 use crate::object::{Live, Origin, Problem, Removal, holds_data};
 
@@ -77,7 +78,7 @@ impl Agent {
         if self.ran.contains(&offer.digest()) && live.is_none_or(|live| live.deleting) {
             if self.ran.contains(&failure_of(offer.digest())) {
                 let message = "it has failed, and its ttlSecondsAfterFinished has removed it";
-                return (Step::Rest, Standing::Failed(Problem::new(UNHEALTHY, message)));
+                return (Step::Rest, Standing::Failed(Problem::new(Reason::Unhealthy, message)));
             }
             return (Step::Rest, Standing::Applied);
         }
@@ -104,7 +105,10 @@ impl Agent {
         match self.runs.drift_mode(tracked, &offer) {
             Drift::Correct => {}
             Drift::Report => {
-                return (Step::Rest, Standing::Failed(Problem::new("Drifted", tracked.describe_drift())));
+                return (
+                    Step::Rest,
+                    Standing::Failed(Problem::new(Reason::Drifted, tracked.describe_drift())),
+                );
             }
             Drift::Disabled if tracked.live.is_some() => return (Step::Rest, health),
             Drift::Disabled => return (Step::Rest, Standing::Applied),
@@ -183,7 +187,7 @@ impl Agent {
         let fight = tracked.fight.as_ref().filter(|_| tracked.confirmed == Some(offer.digest()));
         let contested = || {
             Problem::new(
-                "Contested",
+                Reason::Contested,
                 format!("{} again and again, so it is repaired ever more slowly", tracked.describe_drift()),
             )
         };
@@ -227,7 +231,7 @@ impl Agent {
 
     pub(super) fn store_problem(&self) -> Option<Problem> {
         let error = self.ledger.error.as_ref()?;
-        Some(Problem::new("StoreFailed", format!("the agent cannot write its own records: {error}")))
+        Some(Problem::new(Reason::StoreFailed, format!("the agent cannot write its own records: {error}")))
     }
 
     fn wanted_namespace(&self, name: &str, user: &Identity) -> Option<&Tracked> {
@@ -339,7 +343,7 @@ pub fn rivalry(tracked: &Tracked, offer: &Offer) -> Option<Problem> {
                 "holds it, at the same priority"
             };
             Some(Problem::new(
-                "Conflict",
+                Reason::Conflict,
                 format!("{winner} sends this object with other content, and {why}"),
             ))
         }
@@ -349,25 +353,25 @@ pub fn rivalry(tracked: &Tracked, offer: &Offer) -> Option<Problem> {
 
 pub fn exclusion(live: &Live) -> Option<Problem> {
     let message = format!("a change to it waits because of {} on the cluster's object", live.excluded_by?);
-    Some(Problem::new("Suspended", message))
+    Some(Problem::new(Reason::Suspended, message))
 }
 
 pub fn terminating(live: &Live) -> Problem {
     let blockers =
         if live.finalizers.is_empty() { "what is in it".into() } else { live.finalizers.join(", ") };
-    Problem::new("Terminating", format!("it is being deleted on the cluster, and waits for {blockers}"))
+    Problem::new(Reason::Terminating, format!("it is being deleted on the cluster, and waits for {blockers}"))
 }
 
 fn held_by(unit: &UnitId) -> Problem {
     Problem::new(
-        "HeldBy",
+        Reason::HeldBy,
         format!("{unit} also sends this object, with other content; it changes when both agree"),
     )
 }
 
 fn held_by_rollout(unit: &UnitId) -> Problem {
     Problem::new(
-        "HeldBy",
+        Reason::HeldBy,
         format!("{unit} also sends this object, and its rollout allows no change on this cluster yet"),
     )
 }

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use spokesync_api::Reason;
 use spokesync_proto::{Digest, ObjectKey, REMOVAL_SAMPLE, REMOVAL_SHARES, UnitId, wire};
 use spokesync_runtime::{Identity, special::may_be_part_of_an_operator};
 
@@ -95,7 +96,7 @@ impl Agent {
         }
         let (tracked, kind) = (&self.objects[key], &self.kinds[&key.kind]);
         let refusal =
-            tracked.failure.as_ref().map(|f| Problem { reason: "RemoveFailed", ..f.problem.clone() });
+            tracked.failure.as_ref().map(|f| Problem { reason: Reason::RemoveFailed, ..f.problem.clone() });
         if self.queue.is_running(key) {
             return (Step::Rest, refusal);
         }
@@ -154,12 +155,12 @@ impl Agent {
         match blocker {
             Blocker::Hub if self.has_picture => self.reservation(key),
             Blocker::Finalizers => Some(Problem::new(
-                "RemovalWaits",
+                Reason::RemovalWaits,
                 "it may be part of an operator, and goes once the custom resources that were removed with it are finalized",
             )),
             Blocker::Revision => {
                 let reprieve = self.reprieve(key).filter(|reprieve| reprieve.may_last)?;
-                Some(Problem::new("RemovalWaits", reprieve.reason))
+                Some(Problem::new(Reason::RemovalWaits, reprieve.reason))
             }
             _ => None,
         }

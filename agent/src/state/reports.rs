@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use spokesync_api::Reason;
 use spokesync_proto::{AGENT_FRAME_BYTES, Digest, MAX_STATUS_BYTES, ObjectKey, Unit, UnitId, wire};
 
 use super::{Agent, rehearsals::Rehearsal, run::Run};
@@ -89,7 +90,7 @@ impl Reports {
             let failed = tally
                 .failed
                 .iter()
-                .filter(move |(_, problem)| with_conflicts || problem.reason != "Conflict");
+                .filter(move |(_, problem)| with_conflicts || problem.reason != Reason::Conflict);
             tally
                 .unknown
                 .iter()
@@ -102,7 +103,7 @@ impl Reports {
     pub fn has_conflict(&self, unit: &UnitId) -> bool {
         self.tallies
             .get(unit)
-            .is_some_and(|tally| tally.failed.values().any(|problem| problem.reason == "Conflict"))
+            .is_some_and(|tally| tally.failed.values().any(|problem| problem.reason == Reason::Conflict))
     }
 
     pub fn drop_unit(&mut self, unit: &UnitId) {
@@ -163,7 +164,7 @@ impl Tally {
             drifted: self
                 .failed
                 .values()
-                .filter(|problem| problem.reason == "Drifted")
+                .filter(|problem| problem.reason == Reason::Drifted)
                 .count()
                 .try_into()
                 .unwrap_or(u32::MAX),

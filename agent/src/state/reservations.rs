@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use spokesync_api::Reason;
 use spokesync_proto::{KeptUnit, ObjectKey, UnitId};
 
 use super::{Agent, staging::Restraint};
@@ -77,7 +78,7 @@ impl Agent {
         let binds = |id: &&UnitId| !self.is_undone_by(id, key);
         if let Some(id) = index.of(key).filter(binds).chain(index.by_pattern.iter().filter(covers)).next() {
             return Some(Problem::new(
-                "Reserved",
+                Reason::Reserved,
                 format!("{id} may want it, and cannot send it at present"),
             ));
         }
@@ -91,7 +92,8 @@ impl Agent {
             }
             (None, false) => index.remembered.first(),
         };
-        may_have_had_it
-            .map(|id| Problem::new("Reserved", format!("it may belong to {id}, which the hub is holding")))
+        may_have_had_it.map(|id| {
+            Problem::new(Reason::Reserved, format!("it may belong to {id}, which the hub is holding"))
+        })
     }
 }

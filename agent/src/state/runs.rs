@@ -7,6 +7,7 @@ use std::{
     time::Instant,
 };
 
+use spokesync_api::Reason;
 use spokesync_proto::{Clause, ObjectKey, UnitId, wire::terms::Drift};
 use spokesync_runtime::{Identity, identity};
 
@@ -87,7 +88,8 @@ impl Runs {
     pub fn suspension(&self, tracked: &Tracked, offer: &Offer) -> Option<Problem> {
         let is_suspended =
             self.offering(tracked, offer).all(|(run, _)| run.is_some_and(|run| run.terms.suspended));
-        is_suspended.then(|| Problem::new("Suspended", "a change to it waits, as its Delivery is suspended"))
+        is_suspended
+            .then(|| Problem::new(Reason::Suspended, "a change to it waits, as its Delivery is suspended"))
     }
 
     /// The strictest mode of those that offer it. While a run is applying, a difference is no drift.

@@ -3,7 +3,7 @@
 use std::mem;
 
 use serde_json::Value;
-use spokesync_api::names::annotation;
+use spokesync_api::{Reason, names::annotation};
 use spokesync_runtime::watch::WatchEvent;
 
 use super::{Agent, queue::Blocker};
@@ -30,7 +30,7 @@ impl Suspension {
             Some(false) if live?.suspended => format!("{} on the cluster's object", annotation::SUSPEND),
             Some(false) => return None,
         };
-        Some(Some(Problem::new("Suspended", format!("a change to it waits because of {place}"))))
+        Some(Some(Problem::new(Reason::Suspended, format!("a change to it waits because of {place}"))))
     }
 }
 

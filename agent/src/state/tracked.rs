@@ -6,16 +6,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use spokesync_api::names::{NOT_CURRENT, annotation};
+use spokesync_api::{Reason, names::annotation};
 use spokesync_expression::readiness::Rule;
 use spokesync_proto::{Clause, Digest, MAX_STATUS_BYTES, Manifest, ObjectKey, UnitId, wire::Handling};
 use spokesync_runtime::{Backoff, Identity, RawObject, Revision};
 
 use super::{ConfigId, reports::Standing, staging::Restraint};
 use crate::object::{Live, Options, Origin, Problem, Stamps};
-
-/// The reason for an object that is applied, and has failed in its work.
-pub const UNHEALTHY: &str = "Unhealthy";
 
 #[derive(Default)]
 pub struct Tracked {
@@ -146,7 +143,7 @@ impl Tracked {
         let is_foreign = self.live.as_ref().is_some_and(|live| live.origin == Origin::Foreign);
         (is_foreign && offer.options.forbids_adoption && !self.is_left_alone()).then(|| {
             Problem::new(
-                "Conflict",
+                Reason::Conflict,
                 format!("it is there already, and {} forbids adopting it", annotation::ADOPT),
             )
         })
@@ -343,13 +340,17 @@ impl Tracked {
         {
             let message =
                 format!("its status is not returned, as it is larger than {MAX_STATUS_BYTES} bytes");
-            return Standing::Failed(Problem::new("StatusTooLarge", message));
+            return Standing::Failed(Problem::new(Reason::StatusTooLarge, message));
         }
         if let Some(live) = self.live.as_ref().filter(|live| live.has_failed) {
-            return Standing::Failed(Problem::new(UNHEALTHY, live.ailment.as_deref().unwrap_or_default()));
+            return Standing::Failed(Problem::new(
+                Reason::Unhealthy,
+                live.ailment.as_deref().unwrap_or_default(),
+            ));
         }
         let ailment = self.live.as_ref().map_or(Some("it is missing"), |live| live.ailment.as_deref());
-        ailment.map_or(Standing::Applied, |ailment| Standing::Ailing(Problem::new(NOT_CURRENT, ailment)))
+        ailment
+            .map_or(Standing::Applied, |ailment| Standing::Ailing(Problem::new(Reason::NotCurrent, ailment)))
     }
 
     fn set_live(&mut self, mut live: Option<Live>) {

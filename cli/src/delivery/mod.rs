@@ -7,8 +7,8 @@ use anyhow::{Context, ensure};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use spokesync_api::{
-    Condition, Delivery, DeliveryStatus, Facade,
-    names::{CAVEAT, DELIVERY_FINALIZER, SERVED_WITHOUT_STATUS},
+    Condition, Delivery, DeliveryStatus, Facade, Reason,
+    names::{CAVEAT, DELIVERY_FINALIZER},
 };
 use spokesync_hub::{instance_key, read_status};
 use spokesync_proto::GroupKind;
@@ -20,8 +20,11 @@ use crate::until::UNREPORTED;
 pub const NO_POLICY: &str = "-";
 
 /// The reason and the message of `Ready`.
-pub fn readiness(conditions: &[Condition]) -> (&str, &str) {
-    Condition::find(conditions, "Ready").map_or(("", UNREPORTED), |ready| (&ready.reason, &ready.message))
+pub fn readiness(conditions: &[Condition]) -> (Reason, &str) {
+    match Condition::find(conditions, "Ready") {
+        Some(ready) => (ready.reason.clone(), &ready.message),
+        None => (Reason::None, UNREPORTED),
+    }
 }
 
 /// What `Ready`, although it holds, adds for a person.
@@ -65,7 +68,7 @@ pub async fn ensure_status(kube: &Kube, resource: &ResourceType) -> anyhow::Resu
     let status = facade.ok().flatten().and_then(|facade| facade.decode::<Owner>().ok()?.status());
     let conditions = status.map(|status| status.conditions).unwrap_or_default();
     let (reason, message) = readiness(&conditions);
-    ensure!(reason != SERVED_WITHOUT_STATUS, "{message}");
+    ensure!(reason != Reason::ServedWithoutStatus, "{message}");
     Ok(())
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, bail, ensure};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::json;
-use spokesync_api::{Condition, Delivery, Source, WorkloadCluster, names::annotation};
+use spokesync_api::{Condition, Delivery, Reason, Source, WorkloadCluster, names::annotation};
 use spokesync_runtime::{KubeArgs, Patch, ResourceType};
 
 use super::{ensure_status, key_of, readiness};
@@ -68,19 +68,21 @@ impl Reconcile {
         let check = async |Reconciled { status }| {
             Ok(match readiness(&status.conditions) {
                 _ if status.last_handled_reconcile_at != request => Err(UNREPORTED.into()),
-                ("Loading" | "Fetching" | "Rendering" | "Reading", message) => Err(message.into()),
-                ("Suspended", _) => bail!("{} is suspended; see `spokesync resume`", name.name),
+                (Reason::Loading | Reason::Fetching | Reason::Rendering | Reason::Reading, message) => {
+                    Err(message.into())
+                }
+                (Reason::Suspended, _) => bail!("{} is suspended; see `spokesync resume`", name.name),
                 (
-                    "FetchFailed"
-                    | "RenderFailed"
-                    | "LookupFailed"
-                    | "InvalidSpec"
-                    | "NotFound"
-                    | "SourceNotFound"
-                    | "NamespaceNotServed"
-                    | "ExpanderUnavailable"
-                    | "PackageNotFound"
-                    | "PackageNotGranted",
+                    Reason::FetchFailed
+                    | Reason::RenderFailed
+                    | Reason::LookupFailed
+                    | Reason::InvalidSpec
+                    | Reason::NotFound
+                    | Reason::SourceNotFound
+                    | Reason::NamespaceNotServed
+                    | Reason::ExpanderUnavailable
+                    | Reason::PackageNotFound
+                    | Reason::PackageNotGranted,
                     message,
                 ) => bail!("{message}"),
                 (_, message) => Ok(message.to_owned()),

@@ -35,12 +35,11 @@ pub struct Answer {
 
 /// The status names the worst hundred clusters, so any other is no worse than the last of those.
 fn state(status: &DeliveryStatus, cluster: &ClusterName) -> String {
-    let is_fine = |reason: &str| reason.is_empty();
     match (status.clusters.iter().find(|listed| listed.name == cluster.as_str()), status.clusters.last()) {
-        (Some(own), _) if !is_fine(&own.reason) => format!("{}: {}", own.reason, own.message),
+        (Some(own), _) if !own.reason.is_none() => format!("{}: {}", own.reason, own.message),
         (Some(_), _) => "ready".into(),
         (None, Some(last))
-            if is_fine(&last.reason) && status.summary.selected > status.clusters.len() as i64 =>
+            if last.reason.is_none() && status.summary.selected > status.clusters.len() as i64 =>
         {
             "ready".into()
         }

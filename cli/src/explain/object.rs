@@ -4,8 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::Serialize;
 use spokesync_api::{
-    BindingStatus, ClusterReport, Finding, Modulation, UnitStatus,
-    names::{ClusterName, NOT_CURRENT},
+    BindingStatus, ClusterReport, Finding, Modulation, Reason, UnitStatus, names::ClusterName,
 };
 use spokesync_hub::state::explain::{Explanation, Owner, key_of};
 use spokesync_proto::{GroupKind, ObjectKey};
@@ -143,11 +142,11 @@ impl State {
 
     /// A report can lag, so it only adds detail to what the Binding says.
     fn refined_by(self, finding: Option<&Finding>) -> Self {
-        match (self, finding.map(|finding| (finding.reason.as_str(), &finding.message))) {
-            (Self::Applied, Some((NOT_CURRENT, message))) => {
+        match (self, finding.map(|finding| (&finding.reason, &finding.message))) {
+            (Self::Applied, Some((Reason::NotCurrent, message))) => {
                 Self::Ailing(format!("applied, but not current: {message}"))
             }
-            (Self::Unconfirmed | Self::Unnamed, Some((reason, message))) if reason != NOT_CURRENT => {
+            (Self::Unconfirmed | Self::Unnamed, Some((reason, message))) if *reason != Reason::NotCurrent => {
                 Self::Failed(format!("{reason}: {message}"))
             }
             (state, _) => state,

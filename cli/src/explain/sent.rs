@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use anyhow::bail;
 use serde::Serialize;
-use spokesync_api::{UnitState, UnitStatus, names::ClusterName};
+use spokesync_api::{Reason, UnitState, UnitStatus, names::ClusterName};
 use spokesync_hub::Preview;
 use spokesync_proto::{Clause, ObjectKey};
 
@@ -37,7 +37,7 @@ fn state(unit: Option<&UnitStatus>, key: &ObjectKey) -> String {
     let Some(unit) = unit else {
         return "not known, as the cluster's report does not list its component".into();
     };
-    match problem_of(unit, key).filter(|_| unit.reason != "RolledBack") {
+    match problem_of(unit, key).filter(|_| unit.reason != Reason::RolledBack) {
         Some(problem) => format!("{}: {}", problem.reason, problem.message),
         None if unit.state == UnitState::Ready => "applied".into(),
         None => {

@@ -56,7 +56,7 @@ impl Answer {
         let conditions = object.decode::<Owner>()?.status().unwrap_or_default().conditions;
         let (reason, message) = readiness(&conditions);
         Ok(Self {
-            reason: if reason.is_empty() { "Behind" } else { reason }.into(),
+            reason: if reason.is_none() { "Behind".into() } else { reason.to_string() },
             message: message.into(),
             users: preview.hub.users(&kind, &object.name),
             kind,

@@ -3,10 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::Serialize;
-use spokesync_api::{
-    Compliance, Condition, DeliverySummary, Subject, UnitState, UnitStatus,
-    names::{LEFT_BEHIND, NOT_CURRENT},
-};
+use spokesync_api::{Compliance, Condition, DeliverySummary, Reason, Subject, UnitState, UnitStatus};
 use spokesync_runtime::abbreviate;
 
 use super::overview::{Problem, empty_steps, group};
@@ -71,7 +68,7 @@ pub fn rows(deliveries: &[Owner], system: &str) -> Vec<Row> {
             name: name(owner, system),
             compliance: status.compliance_state.unwrap_or(Compliance::Pending),
             reason: Condition::find(&status.conditions, "Ready")
-                .map_or("Behind".into(), |ready| ready.reason.clone()),
+                .map_or("Behind".into(), |ready| ready.reason.to_string()),
             revisions: BTreeSet::from_iter(revisions).into_iter().collect(),
             summary: status.summary,
         }
@@ -85,8 +82,9 @@ pub fn rows(deliveries: &[Owner], system: &str) -> Vec<Row> {
 pub fn problems(suppliers: &[Owner], deliveries: &[Owner], system: &str) -> Vec<Problem> {
     let (mut problems, mut failing) = (Vec::new(), Vec::new());
     for supplier in suppliers {
-        let has_failed =
-            |ready: &&Condition| ready.status != "True" && !["Fetching", "Loading"].contains(&&*ready.reason);
+        let has_failed = |ready: &&Condition| {
+            ready.status != "True" && !matches!(ready.reason, Reason::Fetching | Reason::Loading)
+        };
         if let Some(ready) = Condition::find(&supplier.last_status().conditions, "Ready").filter(has_failed) {
             problems.push(Problem::new(
                 &ready.reason,
@@ -118,13 +116,13 @@ pub fn problems(suppliers: &[Owner], deliveries: &[Owner], system: &str) -> Vec<
         let has_stopped = status.rollout.as_ref().is_some_and(|rollout| rollout.state.has_failed());
         let failures = status.clusters.iter().filter(|cluster| {
             let is_amiss =
-                cluster.compliance_state == Compliance::NonCompliant || cluster.reason == NOT_CURRENT;
+                cluster.compliance_state == Compliance::NonCompliant || cluster.reason == Reason::NotCurrent;
             !has_stopped && is_amiss && is_its_own(&cluster.message)
         });
         let failures = group(failures.map(|cluster| ((&cluster.reason, &cluster.message), &cluster.name)));
         let needs_a_person = |ready: &&Condition| {
             status.compliance_state == Some(Compliance::NonCompliant)
-                || ["NoClustersSelected", "Deleting"].contains(&&*ready.reason)
+                || matches!(ready.reason, Reason::NoClustersSelected | Reason::Deleting)
         };
         let whole =
             ready.filter(|ready| failures.is_empty() && needs_a_person(ready) && is_its_own(&ready.message));
@@ -151,10 +149,10 @@ pub fn unowned_problems(clusters: &[clusters::Row], deliveries: &[Owner]) -> Vec
     let units = clusters.iter().flat_map(|row| row.report.units.iter().map(|unit| (unit, &row.name)));
     let failures = units.filter(|(UnitStatus { state, reason, owner, .. }, _)| {
         *state == UnitState::Failed
-            && (reason == LEFT_BEHIND
+            && (*reason == Reason::LeftBehind
                 || mute.contains(&(&owner.kind, Some(&owner.namespace), Some(&owner.name))))
     });
-    let problem = |((reason, owner, message), clusters): ((&String, &Subject, &String), _)| {
+    let problem = |((reason, owner, message), clusters): ((&Reason, &Subject, &String), _)| {
         let subject = format!("{} {}/{}", owner.kind.to_lowercase(), owner.namespace, owner.name);
         Problem::new(reason, &subject, clusters, message)
     };

@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use serde::{Deserialize, Serialize};
 use spokesync_api::{
-    BindingStatus, Compliance, Condition, ObjectListing, RolloutState, RolloutStatus, Subject, Summary,
-    WorkloadCluster, names::LAST_STEP,
+    BindingStatus, Compliance, Condition, ObjectListing, Reason, RolloutState, RolloutStatus, Subject,
+    Summary, WorkloadCluster, names::LAST_STEP,
 };
 use spokesync_runtime::{
     Name, abbreviate,
@@ -170,8 +170,8 @@ enum State {
 }
 
 impl Problem {
-    pub fn new(reason: &str, subject: &str, clusters: Vec<String>, message: &str) -> Self {
-        Self { reason: reason.into(), subject: subject.into(), clusters, message: message.into() }
+    pub fn new(reason: impl fmt::Display, subject: &str, clusters: Vec<String>, message: &str) -> Self {
+        Self { reason: reason.to_string(), subject: subject.into(), clusters, message: message.into() }
     }
 }
 
@@ -209,7 +209,9 @@ impl Overview {
         let blocked = Vec::from_iter(
             blocked.filter(|own| !problems.iter().any(|other| other.message.contains(&own.message))),
         );
-        problems.extend(blocked.into_iter().map(|own| Problem { reason: "RemovalBlocked".into(), ..own }));
+        problems.extend(
+            blocked.into_iter().map(|own| Problem { reason: Reason::RemovalBlocked.to_string(), ..own }),
+        );
         let policies = owners.into_iter().map(|(state, name, status)| Policy {
             state,
             name,
@@ -271,7 +273,7 @@ fn state(Owner { metadata, status }: &Owner) -> State {
         () if rollout == Some(RolloutState::RolledBack) => State::RolledBack,
         () if rollout == Some(RolloutState::Paused) && !holds("Ready") => State::Paused,
         () if Condition::find(&status.conditions, "Ready")
-            .is_some_and(|ready| ready.reason == "ReconcilePaused") =>
+            .is_some_and(|ready| ready.reason == Reason::ReconcilePaused) =>
         {
             State::Suspended
         }
@@ -310,7 +312,7 @@ fn of_owner(state: State, name: &str, status: &BindingStatus) -> Vec<Problem> {
     let stopped = Condition::find(&status.conditions, "Ready")
         .filter(|_| matches!(state, State::Halted | State::RolledBack));
     errors
-        .chain(stopped.map(|ready| Problem::new(&format!("{state:?}"), name, Vec::new(), &ready.message)))
+        .chain(stopped.map(|ready| Problem::new(format!("{state:?}"), name, Vec::new(), &ready.message)))
         .chain(failures)
         .chain(
             empty_steps(&status.rollout).map(|warning| Problem::new("Warning", name, Vec::new(), &warning)),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use spokesync_api::{ComponentSpec, DeliverySpec, ReadinessRule, Stage, Target};
+use spokesync_api::{ComponentSpec, DeliverySpec, ReadinessRule, Reason, Stage, Target};
 use spokesync_expression::{lookup::compile_field, readiness::Rule};
 use spokesync_render::{
     Range,
@@ -57,10 +57,10 @@ pub fn check(spec: &DeliverySpec, namespace: &str, system: &str) -> Result<Vec<S
     };
     match spec.components.iter().find(|component| is_in_cycle(&component.name, needs)) {
         _ if !errors.is_empty() => {
-            Err(Outlook::failed("InvalidSpec", errors[..errors.len().min(5)].join("; ")))
+            Err(Outlook::failed(Reason::InvalidSpec, errors[..errors.len().min(5)].join("; ")))
         }
         Some(component) => Err(Outlook::failed(
-            "DependencyCycle",
+            Reason::DependencyCycle,
             format!("component {} depends on itself, through dependsOn", component.name),
         )),
         None => Ok(selectors),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::ByteString;
 use serde::Deserialize;
-use spokesync_api::{ValuesKind, names::EXPANDER_PREFIX};
+use spokesync_api::{Reason, ValuesKind, names::EXPANDER_PREFIX};
 use spokesync_proto::Digest;
 use spokesync_render::{Data, render::Configs};
 use spokesync_runtime::{RawObject, watch::WatchEvent};
@@ -102,8 +102,8 @@ impl ConfigStore {
         let list = self
             .lists
             .get(&kind)
-            .ok_or_else(|| Outlook::pending("Loading", format!("the hub is listing its {kind:?}s")))?;
-        list.clone().map_err(|error| Outlook::failed("ReadFailed", error))
+            .ok_or_else(|| Outlook::pending(Reason::Loading, format!("the hub is listing its {kind:?}s")))?;
+        list.clone().map_err(|error| Outlook::failed(Reason::ReadFailed, error))
     }
 
     /// Empty if it is missing.
@@ -129,7 +129,7 @@ impl ConfigStore {
         self.check_listed(kind)?;
         self.all.get(&(kind, name.to_owned())).cloned().ok_or_else(|| {
             Outlook::failed(
-                "NotFound",
+                Reason::NotFound,
                 format!("there is no {kind:?} {name}; create it in the same namespace"),
             )
         })

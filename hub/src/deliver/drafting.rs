@@ -4,19 +4,15 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use prost::Message;
 use serde_json::{Value, json};
-use spokesync_api::{UnitState, names::annotation};
+use spokesync_api::{Reason, UnitState, names::annotation};
 use spokesync_proto::{
     Digest, RELEASE_PROTOCOL_VERSION,
     wire::{Answer, Holding},
 };
-use spokesync_render::render::{Access, Content, Question, Reader, Rendered, Request, UNREACHABLE, Wait};
+use spokesync_render::render::{Access, Content, Question, Reader, Rendered, Request, Wait};
 
 use super::{Lookups, Part, Renders, Situation, key, part::Choice, route::Platform};
 use crate::status::outlook::Outlook;
-
-/// A `get` stage has yet to hear whether its object is there, or a chart's render cannot reach its cluster.
-pub const READING: &str = "Reading";
-pub const WAITING_FOR_VALUES: &str = "WaitingForValues";
 
 /// The work that sites ask for, and share.
 #[derive(Default)]
@@ -40,9 +36,9 @@ pub struct Draft<'a> {
 
 pub fn waiting(rendered: &Rendered) -> Option<Outlook> {
     rendered.wait.as_ref().map(|(stage, wait)| match wait {
-        Wait::Unread => Outlook::pending(READING, format!("{stage}: its object has yet to be read")),
+        Wait::Unread => Outlook::pending(Reason::Reading, format!("{stage}: its object has yet to be read")),
         Wait::Absent(cause) | Wait::Later(cause) => {
-            Outlook::pending(WAITING_FOR_VALUES, format!("{stage}: {cause}"))
+            Outlook::pending(Reason::WaitingForValues, format!("{stage}: {cause}"))
         }
     })
 }
@@ -57,9 +53,9 @@ impl Situation<'_> {
     ) -> Draft<'a> {
         let rendered = choice.as_ref().map_err(Outlook::clone).and_then(|_| {
             let result = slot.and_then(|(_, slot)| renders.result(slot));
-            let result = result.ok_or_else(|| Outlook::pending("Rendering", "it is being rendered"))?;
-            result.as_ref().map_err(|failure| match failure.reason {
-                UNREACHABLE => Outlook::pending(READING, &failure.message),
+            let result = result.ok_or_else(|| Outlook::pending(Reason::Rendering, "it is being rendered"))?;
+            result.as_ref().map_err(|failure| match failure.reason.clone() {
+                Reason::Unreachable => Outlook::pending(Reason::Reading, &failure.message),
                 reason => Outlook::failed(reason, &failure.message),
             })
         });
@@ -69,13 +65,13 @@ impl Situation<'_> {
         let questions = rendered.as_ref().ok().map(|rendered| rendered.questions.clone()).or_else(earlier);
         // With nothing to add, a hold is better than a part: the agent goes on repairing all that it has.
         let result = rendered.and_then(|rendered| {
-            let obstacle =
-                waiting(rendered).filter(|wait| wait.reason == READING || rendered.object_count() == 0);
+            let obstacle = waiting(rendered)
+                .filter(|wait| wait.reason == Reason::Reading || rendered.object_count() == 0);
             obstacle.map_or(Ok(rendered), Err)
         });
         let failure = slot.and_then(|(_, slot)| renders.result(slot)?.as_ref().err());
         let may_lack_an_object = choice.as_ref().is_ok_and(|choice| choice.recipe.has_chart())
-            && failure.is_some_and(|failure| failure.is_transient && failure.reason != UNREACHABLE);
+            && failure.is_some_and(|failure| failure.is_transient && failure.reason != Reason::Unreachable);
         Draft { choice, slot, result, may_lack_an_object, questions: questions.unwrap_or_default() }
     }
 
@@ -89,7 +85,8 @@ impl Situation<'_> {
 
     pub(super) fn choose<'p>(&self, part: &'p Part) -> Result<Choice<'p>, Outlook> {
         part.recipe.as_ref().map_err(Outlook::clone)?;
-        let unheard = || Outlook::pending("Rendering", "the cluster has yet to say which kinds it serves");
+        let unheard =
+            || Outlook::pending(Reason::Rendering, "the cluster has yet to say which kinds it serves");
         let ((_, apis), facts) =
             self.member.apis.as_ref().zip(self.member.facts.as_ref()).ok_or_else(unheard)?;
         let permits = |name: &str| {

@@ -22,7 +22,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 pub use check::{check, is_in_cycle};
 pub use configs::{ConfigStore, ConfigStores, joint_version};
-pub use drafting::{READING, Workbench};
+pub use drafting::Workbench;
 pub use key::{Key, instance_key, key, kind_of, name_of, namespace_of, title};
 pub use lookups::Lookups;
 pub use package::{Offer, Package};
@@ -31,8 +31,8 @@ pub use plan::{Brief, InstanceTerms, Plan};
 pub use renders::{RenderDone, RenderJob, Renders};
 pub use route::{Release, label, not_granted};
 pub use site::{Line, Origin, Presence, Site, Target};
-pub use situation::{Situation, WITHHELD};
-use spokesync_api::names::{ClusterName, LEFT_BEHIND};
+pub use situation::Situation;
+use spokesync_api::{Reason, names::ClusterName};
 use spokesync_proto::{UnitId, wire::Holding};
 pub use supply::{FetchDone, FetchJob, Supplies, Supply, Wishes};
 
@@ -86,7 +86,7 @@ impl Deliveries {
             } else {
                 return None;
             };
-            Some(Line::new(id.clone(), Outlook::failed(LEFT_BEHIND, message)))
+            Some(Line::new(id.clone(), Outlook::failed(Reason::LeftBehind, message)))
         };
         member.holdings.iter().flatten().filter_map(line).collect()
     }

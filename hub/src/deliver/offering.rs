@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use spokesync_api::{Adoption, UnitState};
+use spokesync_api::{Adoption, Reason, UnitState};
 use spokesync_proto::{
     DEPARTURE_PROTOCOL_VERSION, Digest, Directive, Reserved, UnitId,
     wire::{Expiry, Terms},
@@ -12,14 +12,14 @@ use spokesync_render::render::{Question, Rendered};
 
 use super::{
     Line, Origin, Part, Site, Situation, Target,
-    drafting::{Draft, READING, Slot, WAITING_FOR_VALUES, Workbench, waiting},
+    drafting::{Draft, Slot, Workbench, waiting},
     order::{self, Candidate, Decision},
     site::{Timing, hold},
 };
 use crate::{
     fleet::{Link, UnitReport},
     rollout::joint_digest,
-    status::outlook::{APPLYING, CERTIFICATE_EXPIRES, Outlook, REMOVAL_WAITS},
+    status::outlook::Outlook,
 };
 
 fn inputs_of(slot: Option<Slot>) -> Option<Digest> {
@@ -79,7 +79,8 @@ impl Situation<'_> {
         for (decision, candidate) in decisions.iter_mut().zip(&candidates).filter(|_| !plan.has_finalizer) {
             if decision.is_released && candidate.confirmation().is_none() {
                 decision.is_released = false;
-                decision.outlook = Outlook::pending("Loading", "the hub has yet to store its finalizer");
+                decision.outlook =
+                    Outlook::pending(Reason::Loading, "the hub has yet to store its finalizer");
             }
         }
         let mut active = candidates
@@ -132,18 +133,20 @@ impl Situation<'_> {
             let outlook = match (outlook.state, &part.fetch_trouble, wait) {
                 (UnitState::Failed, ..) => outlook,
                 (_, Some(trouble), _) if !component.suspend => trouble.clone(),
-                (state, _, Some(wait)) if state == UnitState::Ready || outlook.reason == APPLYING => wait,
+                (state, _, Some(wait)) if state == UnitState::Ready || outlook.reason == Reason::Applying => {
+                    wait
+                }
                 (UnitState::Ready, ..) if plan.spec.dry_run => {
-                    Outlook::pending("DryRunPassed", "the cluster would accept it")
+                    Outlook::pending(Reason::DryRunPassed, "the cluster would accept it")
                 }
                 (UnitState::Ready, ..) if candidate.is_en_route => Outlook::new(
                     UnitState::Progressing,
-                    APPLYING,
+                    Reason::Applying,
                     "it is ready for the next version on its way",
                 ),
                 (UnitState::Ready, ..) => match self.holding(part).map(|holding| &holding.obstacle) {
                     Some(obstacle) if !obstacle.is_empty() => {
-                        Outlook::new(UnitState::Ready, REMOVAL_WAITS, obstacle)
+                        Outlook::new(UnitState::Ready, Reason::RemovalWaits, obstacle)
                     }
                     _ => outlook,
                 },
@@ -189,9 +192,10 @@ impl Situation<'_> {
             )
         };
         if *end <= now {
-            Some(Outlook::failed("CertificateExpired", message("has expired")))
+            Some(Outlook::failed(Reason::CertificateExpired, message("has expired")))
         } else {
-            (*due <= now).then(|| Outlook::new(UnitState::Ready, CERTIFICATE_EXPIRES, message("expires")))
+            (*due <= now)
+                .then(|| Outlook::new(UnitState::Ready, Reason::CertificateExpires, message("expires")))
         }
     }
 
@@ -230,7 +234,7 @@ impl Situation<'_> {
                 if own.may_need_its_dependency()
                     && decision.outlook.state != UnitState::Failed
                     && !own.spec.depends_on.is_empty()
-                    || obstacle.reason == WAITING_FOR_VALUES && candidates.len() > 1 =>
+                    || obstacle.reason == Reason::WaitingForValues && candidates.len() > 1 =>
             {
                 Ok(Digest::of("awaited"))
             }
@@ -240,11 +244,13 @@ impl Situation<'_> {
         match targets.clone().filter_map(Result::err).min_by_key(|obstacle| obstacle.state) {
             None => Target::Known(joint_digest(targets.flatten())),
             Some(obstacle)
-                if obstacle.state == UnitState::Failed || obstacle.reason == WAITING_FOR_VALUES =>
+                if obstacle.state == UnitState::Failed || obstacle.reason == Reason::WaitingForValues =>
             {
                 Target::Failed
             }
-            Some(obstacle) if self.member.facts.is_none() || is_away && obstacle.reason == READING => {
+            Some(obstacle)
+                if self.member.facts.is_none() || is_away && obstacle.reason == Reason::Reading =>
+            {
                 Target::AwaitsFacts
             }
             Some(_) => Target::Pending,

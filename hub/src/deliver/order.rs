@@ -1,14 +1,10 @@
 //! Which components of one Delivery may start their revision on one cluster. This only delays: what
 //! a cluster has already is never taken from it here.
 
-use spokesync_api::{ComponentSpec, DeliverySpec, UnitState};
+use spokesync_api::{ComponentSpec, DeliverySpec, Reason, UnitState};
 use spokesync_proto::Digest;
 
-use super::{drafting::WAITING_FOR_VALUES, route::NOT_SERVED};
-use crate::{
-    fleet::UnitReport,
-    status::outlook::{Outlook, SUSPENDED},
-};
+use crate::{fleet::UnitReport, status::outlook::Outlook};
 
 pub struct Candidate<'a> {
     pub spec: &'a ComponentSpec,
@@ -39,10 +35,10 @@ impl Candidate<'_> {
 
     /// It cannot be rendered, for want of something that a dependency is likely to bring.
     pub fn may_need_its_dependency(&self) -> bool {
-        self.may_lack_an_object || self.target.as_ref().is_err_and(lacks_a_kind)
+        self.may_lack_an_object || self.target.as_ref().is_err_and(|obstacle| obstacle.lacks_an_api)
     }
 
-    fn faults(&self) -> impl Iterator<Item = &str> {
+    fn faults(&self) -> impl Iterator<Item = &Reason> {
         self.confirmation().into_iter().flat_map(UnitReport::faults)
     }
 
@@ -51,13 +47,8 @@ impl Candidate<'_> {
     }
 
     fn has_conflict(&self) -> bool {
-        self.faults().any(|reason| reason == "Conflict")
+        self.faults().any(|reason| *reason == Reason::Conflict)
     }
-}
-
-fn lacks_a_kind(obstacle: &Outlook) -> bool {
-    obstacle.reason == "KindNotServed"
-        || obstacle.reason == "Incompatible" && obstacle.message.ends_with(NOT_SERVED)
 }
 
 /// `unmet` names a Delivery that this one depends on, and that is not ready there.
@@ -77,7 +68,7 @@ pub fn decide(
             .map(|name| format!("Delivery {name}"))
             .or_else(|| sibling().map(|other| format!("component {}", other.spec.name)));
         name.filter(|_| !delivery.dry_run).map(|name| {
-            Outlook::pending("DependencyNotReady", format!("{name} is not ready on this cluster"))
+            Outlook::pending(Reason::DependencyNotReady, format!("{name} is not ready on this cluster"))
         })
     };
     let render_obstacle = |candidate: &Candidate<'_>| {
@@ -87,7 +78,7 @@ pub fn decide(
     let has_failed = |candidate: &&Candidate<'_>| {
         render_obstacle(candidate).is_some_and(|obstacle| obstacle.state == UnitState::Failed)
             || candidate.confirmation().is_some_and(|report| report.timed_out)
-            || candidate.faults().any(|reason| !["Conflict", SUSPENDED].contains(&reason))
+            || candidate.faults().any(|reason| !matches!(reason, Reason::Conflict | Reason::Suspended))
     };
     let mut active = candidates.iter().filter(|candidate| !candidate.spec.suspend && !delivery.dry_run);
     let sibling = |other: &Candidate<'_>, reason, how| {
@@ -96,30 +87,32 @@ pub fn decide(
     let stop = (active
         .clone()
         .find(|other| delivery.stop_on_conflict && other.has_conflict())
-        .map(|other| sibling(other, "StoppedByConflict", "has a conflict")))
+        .map(|other| sibling(other, Reason::StoppedByConflict, "has a conflict")))
     .or_else(|| {
         active
             .clone()
             .find(has_failed)
             .filter(|_| !delivery.continue_on_error)
-            .map(|other| sibling(other, "SiblingFailed", "has failed"))
+            .map(|other| sibling(other, Reason::SiblingFailed, "has failed"))
     })
     // Which of them fail must be known before any starts.
     .or_else(|| {
         let is_awaited = |other: &&Candidate<'_>| {
             other.target.as_ref().is_err_and(|obstacle| {
-                obstacle.state == UnitState::Pending && obstacle.reason != WAITING_FOR_VALUES
+                obstacle.state == UnitState::Pending && obstacle.reason != Reason::WaitingForValues
             })
         };
         active
             .find(is_awaited)
             .filter(|_| !delivery.continue_on_error)
-            .map(|other| sibling(other, "Rendering", "has yet to be rendered"))
+            .map(|other| sibling(other, Reason::Rendering, "has yet to be rendered"))
     });
 
     let decide = |candidate: &Candidate<'_>| {
         let obstacle = match candidate.confirmation() {
-            _ if candidate.spec.suspend => Some(Outlook::pending(SUSPENDED, "the component is suspended")),
+            _ if candidate.spec.suspend => {
+                Some(Outlook::pending(Reason::Suspended, "the component is suspended"))
+            }
             Some(_) => None,
             None => render_obstacle(candidate).or_else(|| dependency(candidate)).or_else(|| stop.clone()),
         };
@@ -166,9 +159,9 @@ mod tests {
             }
         });
         let target = |state| match state {
-            "rendering" => Err(Outlook::pending("Rendering", "")),
-            "unrenderable" => Err(Outlook::failed("RenderFailed", "")),
-            "unserved" => Err(Outlook::failed("KindNotServed", "")),
+            "rendering" => Err(Outlook::pending(Reason::Rendering, "")),
+            "unrenderable" => Err(Outlook::failed(Reason::RenderFailed, "")),
+            "unserved" => Err(Outlook::failed(Reason::KindNotServed, "")),
             _ => Ok(digest),
         };
         let candidates = [0, 1, 2].map(|index| Candidate {

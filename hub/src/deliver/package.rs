@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use semver::Version;
 use serde_json::json;
-use spokesync_api::{PackageSpec, Stage, StageStatus, UnitState};
+use spokesync_api::{PackageSpec, Reason, Stage, StageStatus, UnitState};
 use spokesync_proto::Digest;
 use spokesync_render::{
     Range,
@@ -77,7 +77,7 @@ fn content(stage: &Stage, snapshot: &Snapshot, is_a_repository: bool) -> Result<
     let (revision, files) = match chart_of(stage).filter(|_| is_a_repository) {
         Some(name) if Version::parse(name.range.trim_start_matches('v')).is_err() => {
             return Err(Outlook::failed(
-                "InvalidSpec",
+                Reason::InvalidSpec,
                 format!("chart {} needs an exact version", name.name),
             ));
         }
@@ -85,14 +85,14 @@ fn content(stage: &Stage, snapshot: &Snapshot, is_a_repository: bool) -> Result<
             let chart = snapshot
                 .charts
                 .get(&name)
-                .ok_or_else(|| Outlook::pending("Fetching", "its chart is being fetched"))?;
-            let chart = chart.as_ref().map_err(|error| Outlook::failed("FetchFailed", error))?;
+                .ok_or_else(|| Outlook::pending(Reason::Fetching, "its chart is being fetched"))?;
+            let chart = chart.as_ref().map_err(|error| Outlook::failed(Reason::FetchFailed, error))?;
             (&chart.version, &chart.files)
         }
         None => {
             let no_files = || {
                 Outlook::failed(
-                    "InvalidSpec",
+                    Reason::InvalidSpec,
                     "its Source is a chart repository, which has no files; use a helm stage with a chart",
                 )
             };
@@ -106,7 +106,7 @@ impl Package {
     pub fn new(uid: &str, spec: Result<PackageSpec, String>) -> Self {
         let faults = spec.as_ref().map_or_else(|error| vec![error.clone()], faults);
         let fault = (!faults.is_empty())
-            .then(|| Outlook::failed("InvalidSpec", faults[..faults.len().min(5)].join("; ")));
+            .then(|| Outlook::failed(Reason::InvalidSpec, faults[..faults.len().min(5)].join("; ")));
         Self {
             uid: uid.into(),
             labels: Labels::new(),
@@ -159,7 +159,7 @@ impl Package {
     ) {
         let duplicate = rival.map(|rival| {
             Outlook::failed(
-                "DuplicateVersion",
+                Reason::DuplicateVersion,
                 format!("Package {rival} is older, and has the same family and version; delete one of them"),
             )
         });
@@ -177,7 +177,7 @@ impl Package {
                 .map(|(snapshot, is_a_repository)| content(stage, snapshot, is_a_repository))
                 .transpose()?;
             inspect(stage, chosen.map(|(snapshot, _)| snapshot))
-                .map_err(|error| Outlook::failed("InvalidContent", format!("{error:#}")))?;
+                .map_err(|error| Outlook::failed(Reason::InvalidContent, format!("{error:#}")))?;
             Ok::<_, Outlook>(found.unwrap_or_default())
         }));
 
@@ -232,11 +232,11 @@ impl Package {
         let is_pinned = self.pin_of(source, pins).is_some();
         let about = |obstacle: Outlook| match obstacle.state {
             UnitState::Failed if is_pinned => {
-                Outlook::failed("ArtifactUnavailable", format!("Source {source}: {}", obstacle.message))
+                Outlook::failed(Reason::ArtifactUnavailable, format!("Source {source}: {}", obstacle.message))
             }
             _ => Outlook { message: format!("Source {source}: {}", obstacle.message), ..obstacle },
         };
-        let mut obstacle = Outlook::failed("SourceNotFound", "there is no such Source; create it");
+        let mut obstacle = Outlook::failed(Reason::SourceNotFound, "there is no such Source; create it");
         for (offer, snapshot) in
             offer.into_iter().flat_map(|offer| offer.snapshots.iter().map(move |snapshot| (offer, snapshot)))
         {
@@ -251,7 +251,7 @@ impl Package {
                     match content(stage, snapshot, offer.is_a_repository)?.1 == pin.digest {
                         true => Ok(()),
                         false => Err(Outlook::failed(
-                            "",
+                            Reason::None,
                             format!("it no longer has the content that {} had; restore that, or make a new Package", pin.revision),
                         )),
                     }

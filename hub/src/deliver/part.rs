@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde_json::json;
 use spokesync_api::{
-    ComponentSpec, SourceSpec, Stage, UnitState, UpgradePolicy, ValuesKind, names::annotation,
+    ComponentSpec, Reason, SourceSpec, Stage, UnitState, UpgradePolicy, ValuesKind, names::annotation,
 };
 use spokesync_proto::{Digest, UnitId, wire::Holding};
 use spokesync_render::{
@@ -66,7 +66,7 @@ impl Part {
         let hop = route.next(last_ready, platform)?;
         if route.retreats(hop, running) {
             return Err(Outlook::failed(
-                "ArtifactUnavailable",
+                Reason::ArtifactUnavailable,
                 format!("it has {running}, whose Package cannot be used at present"),
             ));
         }
@@ -120,7 +120,7 @@ impl Plan {
             let Some((spec, (generation, request), supply)) = (around.source)(&key(self.namespace(), name))
             else {
                 obstacles.push(Outlook::failed(
-                    "SourceNotFound",
+                    Reason::SourceNotFound,
                     format!("there is no Source {name}; create it, or correct sourceRef"),
                 ));
                 continue;
@@ -155,11 +155,13 @@ impl Plan {
                 (Some(snapshot), trouble) if !supply.is_awaited() => {
                     match chart {
                         Some(Some(Ok(chart))) => revisions.push(chart.version.clone()),
-                        Some(Some(Err(error))) => {
-                            obstacles.push(Outlook::failed("FetchFailed", format!("Source {name}: {error}")))
-                        }
+                        Some(Some(Err(error))) => obstacles
+                            .push(Outlook::failed(Reason::FetchFailed, format!("Source {name}: {error}"))),
                         Some(None) => obstacles.push(trouble.clone().unwrap_or_else(|| {
-                            Outlook::pending("Fetching", format!("Source {name} has yet to fetch the chart"))
+                            Outlook::pending(
+                                Reason::Fetching,
+                                format!("Source {name} has yet to fetch the chart"),
+                            )
                         })),
                         None => revisions.push(revision.into()),
                     }

@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::Value;
 use spokesync_api::{
-    DeletionPolicy, DeliverySpec, DriftMode, LabelSelector, ServiceAccountReference, ValuesKind,
+    DeletionPolicy, DeliverySpec, DriftMode, LabelSelector, Reason, ServiceAccountReference, ValuesKind,
     names::annotation,
 };
 use spokesync_proto::{
@@ -91,14 +91,14 @@ impl Plan {
     pub fn new(own: &Key, Brief { spec, owner, is_deleting, instance }: Brief, system: &str) -> Self {
         let namespace = namespace_of(own);
         let selectors = || {
-            let spec = spec.as_ref().map_err(|error| Outlook::failed("InvalidSpec", error))?;
+            let spec = spec.as_ref().map_err(|error| Outlook::failed(Reason::InvalidSpec, error))?;
             let (mut lists, mut errors) = (vec![check(spec, namespace, system)?], Vec::new());
             instance.iter().flat_map(|terms| terms.refusal.clone()).try_for_each(Err)?;
             let narrowing = instance.iter().flat_map(|terms| &terms.narrowing);
             lists.extend(
                 narrowing.map(|list| Selector::compile_all(list, "spec.clusterSelectors", &mut errors)),
             );
-            errors.first().map_or(Ok(lists), |error| Err(Outlook::failed("InvalidSpec", error)))
+            errors.first().map_or(Ok(lists), |error| Err(Outlook::failed(Reason::InvalidSpec, error)))
         };
         let (selectors, is_unreadable) = (selectors(), spec.is_err());
         // One that cannot be read may be suspended.
@@ -157,7 +157,7 @@ impl Plan {
         let cycle = || {
             self.is_in_cycle.then(|| {
                 Outlook::failed(
-                    "DependencyCycle",
+                    Reason::DependencyCycle,
                     "it depends on itself, through other Deliveries; remove one dependsOn",
                 )
             })

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use spokesync_api::{RolloutState, UnitState};
+use spokesync_api::{Reason, RolloutState, UnitState};
 use spokesync_proto::{
     DEPARTURE_PROTOCOL_VERSION, Directive, Picture, Unit, UnitId,
     wire::{Holding, Terms, staging::Gate},
@@ -11,14 +11,14 @@ use spokesync_proto::{
 use super::{Line, Site, Situation, site::hold};
 use crate::{
     fleet::Link,
-    rollout::{Passage, WAITING, fingerprint},
-    status::outlook::{Outlook, SUSPENDED},
+    rollout::{Passage, fingerprint},
+    status::outlook::Outlook,
 };
 
 fn removing(holding: Option<&Holding>) -> Outlook {
     match holding.filter(|holding| holding.departing && !holding.obstacle.is_empty()) {
-        Some(holding) => Outlook::new(UnitState::Deleting, "RemovalBlocked", &holding.obstacle),
-        None => Outlook::new(UnitState::Deleting, "Removing", "its objects are being removed"),
+        Some(holding) => Outlook::new(UnitState::Deleting, Reason::RemovalBlocked, &holding.obstacle),
+        None => Outlook::new(UnitState::Deleting, Reason::Removing, "its objects are being removed"),
     }
 }
 
@@ -69,7 +69,7 @@ impl Situation<'_> {
             let outlook = if plan.suspends(id) && !holding.departing && !(plan.is_deleting && plan.orphans())
             {
                 site.directives.insert(id.clone(), hold().on(plan.terms(&self.pass, true)));
-                Some(Outlook::pending(SUSPENDED, "it is removed once its component is resumed"))
+                Some(Outlook::pending(Reason::Suspended, "it is removed once its component is resumed"))
             } else if let Some(passage) = passage.filter(|_| !plan.orphans()) {
                 self.retire(site, id, holding, passage)
             } else {
@@ -108,7 +108,7 @@ impl Situation<'_> {
             site.directives.insert(id.clone(), hold().on(terms));
             site.awaits_completion = true;
             return Some(Outlook::pending(
-                WAITING,
+                Reason::RolloutWaiting,
                 "this agent cannot roll a removal back, so it waits for the rollout's end",
             ));
         }

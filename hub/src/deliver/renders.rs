@@ -7,9 +7,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use spokesync_api::names::ClusterName;
+use spokesync_api::{Reason, names::ClusterName};
 use spokesync_proto::Digest;
-use spokesync_render::render::{Access, Failure, Rendered, Request, UNREACHABLE, Wait};
+use spokesync_render::render::{Access, Failure, Rendered, Request, Wait};
 use spokesync_runtime::Backoff;
 
 use super::{Key, namespace_of};
@@ -116,8 +116,7 @@ impl Renders {
 
     /// If the render has found its cluster away, it is made again now.
     pub fn resume(&mut self, delivery: &Key, digest: Digest) {
-        let is_unreachable =
-            |slot: &&mut Slot| matches!(&slot.result, Some(Err(failure)) if failure.reason == UNREACHABLE);
+        let is_unreachable = |slot: &&mut Slot| matches!(&slot.result, Some(Err(failure)) if failure.reason == Reason::Unreachable);
         if let Some(slot) = self.slots.get_mut(&digest).filter(is_unreachable) {
             slot.result = None;
             self.retries.retain(|(.., other)| *other != digest);

@@ -6,14 +6,12 @@ use std::{
 };
 
 use semver::Version;
-use spokesync_api::{ComponentSpec, PackageSpec};
+use spokesync_api::{ComponentSpec, PackageSpec, Reason};
 use spokesync_proto::{Digest, wire::Api};
 use spokesync_render::{Range, fetch::Snapshot, render::Recipe};
 
 use super::Origin;
 use crate::status::outlook::Outlook;
-
-pub const NOT_SERVED: &str = "which the cluster does not serve";
 
 /// A Package with its content.
 pub struct Release {
@@ -44,7 +42,7 @@ pub fn label(spec: &PackageSpec) -> String {
 /// It says the same of one that does not exist.
 pub fn not_granted(name: &str) -> Outlook {
     Outlook::failed(
-        "PackageNotGranted",
+        Reason::PackageNotGranted,
         format!("no TenantGrant lets this namespace use a Package {name} here"),
     )
 }
@@ -87,15 +85,16 @@ impl Release {
     }
 
     /// Why it cannot run there.
-    fn misfit(&self, Platform { kubernetes_version, apis, .. }: Platform<'_>) -> Option<String> {
+    fn misfit(&self, Platform { kubernetes_version, apis, .. }: Platform<'_>) -> Option<Outlook> {
         // A vendor's suffix would make a pre-release of it.
         let plain = kubernetes_version.split(['-', '+']).next().unwrap_or_default();
         if self.kubernetes.as_ref().is_some_and(|range| !range.admits(plain)) {
             let wanted = &self.spec.kubernetes_version;
-            return Some(format!(
+            let message = format!(
                 "Package {} needs Kubernetes {wanted}, and the cluster has {kubernetes_version}",
                 self.name
-            ));
+            );
+            return Some(Outlook::failed(Reason::Incompatible, message));
         }
         let is_served = |required: &&String| {
             apis.iter().any(|api| {
@@ -110,7 +109,8 @@ impl Release {
             })
         };
         let missing = self.spec.required_apis.iter().find(|required| !is_served(required))?;
-        Some(format!("Package {} needs {missing}, {NOT_SERVED}", self.name))
+        let message = format!("Package {} needs {missing}, which the cluster does not serve", self.name);
+        Some(Outlook { lacks_an_api: true, ..Outlook::failed(Reason::Incompatible, message) })
     }
 }
 
@@ -175,7 +175,7 @@ impl Route {
             return Err(not_granted(&target.name));
         }
         if let Some(misfit) = target.misfit(platform) {
-            return Err(Outlook::failed("Incompatible", misfit));
+            return Err(misfit);
         }
         if self.is_direct || last_ready.is_empty() || last_ready == label(&target.spec) {
             return Ok(&self.target);
@@ -183,7 +183,7 @@ impl Route {
         let no_way = |why: &str| {
             let message =
                 format!("it has {last_ready}, and {why}; upgradePolicy Direct goes there all the same");
-            Outlook::failed("NoUpgradePath", message)
+            Outlook::failed(Reason::NoUpgradePath, message)
         };
         let own = last_ready.split_once(' ').filter(|(family, _)| *family == target.spec.family);
         let from: Version = own
@@ -238,7 +238,7 @@ mod tests {
             Platform { kubernetes_version, apis: &[api("", "Pod"), api("batch", "Job")], permits: &|_| true };
         route
             .next(last_ready, platform)
-            .map_or_else(|obstacle| obstacle.reason, |hop| hop.release.name.clone())
+            .map_or_else(|obstacle| obstacle.reason.to_string(), |hop| hop.release.name.clone())
     }
 
     #[test]

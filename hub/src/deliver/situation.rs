@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use spokesync_api::{UnitState, names::ClusterName};
+use spokesync_api::{Reason, UnitState, names::ClusterName};
 use spokesync_proto::{Directive, UnitId};
 use spokesync_runtime::Labels;
 
@@ -11,12 +11,9 @@ use crate::{
     fleet::{Link, Member},
     resolve::Selection,
     rollout::Clearance,
-    status::outlook::{Outlook, SUSPENDED},
+    status::outlook::Outlook,
     tenancy::Pass,
 };
-
-/// The reason of a unit on a cluster that is `Selection::Withheld`.
-pub const WITHHELD: &str = "TenantsCluster";
 
 pub struct Situation<'a> {
     pub plan: &'a Plan,
@@ -66,13 +63,13 @@ impl Situation<'_> {
             (_, Some(outlook)) => self.keep(&mut site, &outlook),
             (Presence::Retained, _) if is_withheld => {
                 let message = "a tenant has enrolled the cluster, and clusterSelectors does not ask for such; it keeps what it has";
-                self.keep(&mut site, &Outlook::new(UnitState::Ready, WITHHELD, message))
+                self.keep(&mut site, &Outlook::new(UnitState::Ready, Reason::TenantsCluster, message))
             }
             (Presence::Retained, _) => self.keep(
                 &mut site,
                 &Outlook::new(
                     UnitState::Ready,
-                    "Retained",
+                    Reason::Retained,
                     "it is no longer selected, and keeps what it has",
                 ),
             ),
@@ -89,11 +86,11 @@ impl Situation<'_> {
         match self.dependant {
             _ if plan.is_unreadable => plan.fault(),
             _ if plan.spec.suspend && !(plan.is_deleting && plan.orphans()) => {
-                Some(Outlook::pending(SUSPENDED, "the Delivery is suspended"))
+                Some(Outlook::pending(Reason::Suspended, "the Delivery is suspended"))
             }
             Some(key) => Some(Outlook::new(
                 UnitState::Deleting,
-                "DependantsExist",
+                Reason::DependantsExist,
                 format!("{} depends on it", title(key)),
             )),
             None => plan.fault().filter(|_| !plan.is_deleting),
@@ -159,6 +156,6 @@ impl Situation<'_> {
         let is_ready =
             |line: &Line| Outlook::of_report(self.member.units.get(&line.id), true).state == UnitState::Ready;
         site.is_ready =
-            outlook.reason == SUSPENDED && !site.lines.is_empty() && site.lines.iter().all(is_ready);
+            outlook.reason == Reason::Suspended && !site.lines.is_empty() && site.lines.iter().all(is_ready);
     }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use serde_json::json;
-use spokesync_api::{ArtifactStatus, SourceSpec, UnitState, ValuesKind};
+use spokesync_api::{ArtifactStatus, Reason, SourceSpec, UnitState, ValuesKind};
 use spokesync_proto::Digest;
 use spokesync_render::{
     Limits,
@@ -16,7 +16,7 @@ use spokesync_render::{
 use spokesync_runtime::{Backoff, Name, abbreviate};
 
 use super::{ConfigStore, Key, namespace_of, url_of};
-use crate::status::outlook::{Outlook, SUSPENDED};
+use crate::status::outlook::Outlook;
 
 const FETCHES_AT_A_TIME: usize = 8;
 /// Of each.
@@ -164,9 +164,9 @@ impl Supply {
             _ if self.is_frozen() => None,
             (Err(outlook), _) => Some(outlook.clone()),
             (Ok(order), _) if self.answered != Some(order.id) => {
-                Some(Outlook::pending("Fetching", "it is being fetched"))
+                Some(Outlook::pending(Reason::Fetching, "it is being fetched"))
             }
-            (_, error) => error.as_ref().map(|error| Outlook::failed("FetchFailed", error)),
+            (_, error) => error.as_ref().map(|error| Outlook::failed(Reason::FetchFailed, error)),
         }
     }
 
@@ -209,7 +209,7 @@ fn order(wishes: &Wishes<'_>, configs: &ConfigStore, limits: Limits) -> Result<O
     let versions = references
         .map(|(kind, reference)| reference.as_ref().map(|reference| configs.version(kind, &reference.name)));
     if spec.suspend && wishes.stored.is_none() && spec.helm.is_none() {
-        return Err(Outlook::pending(SUSPENDED, "it was suspended before its first fetch"));
+        return Err(Outlook::pending(Reason::Suspended, "it was suspended before its first fetch"));
     }
     let charts = Vec::from_iter(wishes.charts.iter().map(|chart| [&chart.name, &chart.range]));
     let substance = Digest::of(json!([spec, versions]).to_string());
@@ -258,7 +258,7 @@ impl Supplies {
     ) -> bool {
         let order = order(wishes, configs, limits);
         let supply = self.all.entry(key.clone()).or_insert_with(|| Supply {
-            order: Err(Outlook::pending("Loading", "")),
+            order: Err(Outlook::pending(Reason::Loading, "")),
             repository: None,
             lag: None,
             has_worked: false,

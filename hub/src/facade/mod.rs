@@ -9,7 +9,7 @@ use std::sync::Arc;
 pub use definition::Definition;
 use serde_json::{Map, Value, json};
 use spokesync_api::{
-    DeliverySpec, DeliveryStatus, FacadeSpec, LabelSelector,
+    DeliverySpec, DeliveryStatus, FacadeSpec, LabelSelector, Reason,
     names::{is_label_value, label},
 };
 use spokesync_render::render::{compile_status_field, merge};
@@ -60,11 +60,11 @@ impl Blueprint {
         own.fault = refusal
             .or(error)
             .or_else(|| own.status_fault())
-            .map(|fault| Outlook::failed("InvalidSpec", fault));
+            .map(|fault| Outlook::failed(Reason::InvalidSpec, fault));
         own.fault = own.fault.take().or_else(|| {
             match own.delivery(&Name::new(system, "instance"), &Value::Null, system) {
                 Ok(sample) => check(&sample, system, system).err(),
-                Err(error) => Some(Outlook::failed("InvalidSpec", error)),
+                Err(error) => Some(Outlook::failed(Reason::InvalidSpec, error)),
             }
         });
         own
@@ -121,7 +121,7 @@ impl Blueprint {
         };
         InstanceTerms {
             facade,
-            refusal: fault.map(|fault| Outlook::failed("InvalidSpec", fault)),
+            refusal: fault.map(|fault| Outlook::failed(Reason::InvalidSpec, fault)),
             narrowing: narrowing.ok().flatten(),
             service_account: self.spec.service_account.clone(),
             plural: self.spec.names.plural.clone(),

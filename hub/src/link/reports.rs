@@ -197,7 +197,11 @@ fn unit_report(unit: wire::UnitReport) -> Result<UnitReport, ProtocolError> {
 fn problems(reported: &[wire::Problem], most: usize) -> Result<Vec<ObjectProblem>, ProtocolError> {
     let problem = |wire::Problem { object, reason, message }: &wire::Problem| {
         let object = ObjectKey::from_wire(object.as_ref().filter(|key| key.encoded_len() <= 2048))?;
-        Ok(ObjectProblem { object, reason: abbreviate(reason, 64), message: abbreviate(message, 1024) })
+        Ok(ObjectProblem {
+            object,
+            reason: abbreviate(reason, 64).as_str().into(),
+            message: abbreviate(message, 1024),
+        })
     };
     reported.iter().take(most).map(problem).collect()
 }

@@ -11,7 +11,7 @@ mod window;
 mod tests;
 
 pub use gate::{Candidate, Occasion, Turn, decide, suspended, undecided};
-use spokesync_api::{Admission, AdmissionPhase, RolloutState, RolloutStatus, names::ClusterName};
+use spokesync_api::{Admission, AdmissionPhase, Reason, RolloutState, RolloutStatus, names::ClusterName};
 use spokesync_proto::{
     Digest,
     wire::{Staging, staging::Gate, unit_report::Reversion},
@@ -19,9 +19,6 @@ use spokesync_proto::{
 pub use strategy::Strategy;
 
 use crate::{fleet::UnitReport, status::outlook::Outlook};
-
-/// The reason of a cluster that waits for its turn.
-pub const WAITING: &str = "RolloutWaiting";
 
 /// Stands for a content in status. The salt keeps it from confirming a guess at a Secret.
 pub fn fingerprint(digest: Digest, salt: &str) -> String {
@@ -90,15 +87,15 @@ impl Passage<'_> {
     /// that the cluster should have.
     pub fn outlook(self, report: Option<&UnitReport>, has_target: bool) -> Option<Outlook> {
         let failure = self.admission.filter(|admission| admission.phase == AdmissionPhase::Failed);
-        let waiting = |why: &str| Some(Outlook::pending(WAITING, why));
+        let waiting = |why: &str| Some(Outlook::pending(Reason::RolloutWaiting, why));
         let state = self.stored.map(|stored| stored.state).unwrap_or_default();
         match (self.gate, report.map(|report| report.reversion).unwrap_or_default()) {
             (Gate::Revert, Reversion::Done) => Some(Outlook::failed(
-                "RolledBack",
+                Reason::RolledBack,
                 "the rollout has failed, and it is back on what it ran before",
             )),
             (Gate::Revert, Reversion::Impossible) => Some(Outlook::failed(
-                "NoEarlierUnit",
+                Reason::NoEarlierUnit,
                 "the rollout has failed, but it has nothing to go back to, and keeps what it has",
             )),
             (Gate::Open, _)
@@ -106,7 +103,7 @@ impl Passage<'_> {
             {
                 let cause = Outlook::of_report(report.filter(|_| has_target), true).message;
                 Some(Outlook::failed(
-                    "ProgressDeadlineExceeded",
+                    Reason::ProgressDeadlineExceeded,
                     format!("it was not healthy in time: {cause}"),
                 ))
             }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::json;
 use spokesync_api::{
-    Condition, WorkloadCluster, WorkloadClusterStatus,
+    Condition, Reason, WorkloadCluster, WorkloadClusterStatus,
     names::{ClusterName, annotation, label},
 };
 use spokesync_proto::{ObjectKey, wire::unit_report::Reversion};
@@ -16,7 +16,7 @@ use crate::{
     enrolment::origin,
     fleet::{Link, Member, Report, UnitReport},
     join::former::FormerCluster,
-    status::cluster::{CONNECTED, Facts, SUSPENDED_AT_HOME},
+    status::cluster::{CONNECTED, Facts},
 };
 
 impl Hub {
@@ -80,8 +80,10 @@ impl Hub {
             let (stored, mut member) =
                 (record.status.clone().unwrap_or_default(), Member::new(join_id, link));
             member.suspended_at_home = link == Link::Expected
+                && stored.observed_generation == record.generation
+                && !self.is_suspended(&name)
                 && Condition::find(&stored.conditions, "Ready")
-                    .is_some_and(|ready| ready.message == SUSPENDED_AT_HOME);
+                    .is_some_and(|ready| ready.reason == Reason::ReconcilePaused);
             member.agent.issuer = stored.issuer;
             self.brake.open_account(&name, stored.objects.map(i64::unsigned_abs), stored.held_deletions);
             self.catch_up.forget_stream(&name);

@@ -8,7 +8,7 @@ use std::{
 use serde::de::IgnoredAny;
 use serde_json::json;
 use spokesync_api::{
-    ValuesKind, WorkloadCluster,
+    Reason, ValuesKind, WorkloadCluster,
     names::{ClusterName, ENROLMENT_VALUES, annotation, label},
 };
 use spokesync_proto::GroupKind;
@@ -168,7 +168,7 @@ impl Hub {
         }
         let configs = self.configs.of(&system);
         match configs.require(ValuesKind::ConfigMap, ENROLMENT_VALUES) {
-            Err(obstacle) if obstacle.reason == "Loading" => return Ok(()),
+            Err(obstacle) if obstacle.reason == Reason::Loading => return Ok(()),
             values => {
                 values.map_err(|obstacle| format!("the hub is not set up to enrol: {}", obstacle.message))?
             }

@@ -95,7 +95,14 @@ impl Hub {
             && self.events.budgets[usize::from(is_warning)].affords(EVENT_COST, self.now.instant)
         {
             let (resource, name) = (self.resource_of(control, name), object);
-            self.actions.push(Action::Announce(Event { resource, name, uid, is_warning, reason, message }));
+            self.actions.push(Action::Announce(Event {
+                resource,
+                name,
+                uid,
+                is_warning,
+                reason: reason.to_string(),
+                message,
+            }));
         }
     }
 }

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use serde_json::json;
 use spokesync_api::{
-    Compliance, FacadeSpec, FacadeStatus, UnitState,
-    names::{ClusterName, FACADE_FINALIZER, SERVED_WITHOUT_STATUS, annotation},
+    Compliance, FacadeSpec, FacadeStatus, Reason, UnitState,
+    names::{ClusterName, FACADE_FINALIZER, annotation},
 };
 use spokesync_proto::{GroupKind, UnitId};
 use spokesync_runtime::{
@@ -134,11 +134,11 @@ impl Facade {
                     || self.breakage().is_some())
         {
             return Some(Outlook::failed(
-                "FacadeInvalid",
+                Reason::FacadeInvalid,
                 "a change to its Facade is refused, and it keeps what it has until that is corrected",
             ));
         }
-        is_behind.then(|| Outlook::pending("Loading", "its CRD is being changed"))
+        is_behind.then(|| Outlook::pending(Reason::Loading, "its CRD is being changed"))
     }
 
     /// `Ok` if there is nothing to say but that it is served; `Err(None)` while that is not known.
@@ -146,50 +146,55 @@ impl Facade {
         let failed = |reason, message: String| Err(Some(Outlook::failed(reason, message)));
         self.blueprint.fault.clone().map_or(Ok(()), |fault| Err(Some(fault)))?;
         self.refusal.clone().map_or(Ok(()), |refusal| {
-            failed("InvalidSchema", format!("the API server refuses its CRD: {refusal}"))
+            failed(Reason::InvalidSchema, format!("the API server refuses its CRD: {refusal}"))
         })?;
-        self.watch_error.clone().map_or(Ok(()), |error| failed("ReadFailed", error))?;
+        self.watch_error.clone().map_or(Ok(()), |error| failed(Reason::ReadFailed, error))?;
         if self.loss != Loss::None {
             let message = format!(
                 "its CRD was deleted, and clusters keep what the lost instances sent; create them again, or remove the \
          annotation {} to have that deleted",
                 annotation::CRD_DELETED
             );
-            return failed("CRDDeleted", message);
+            return failed(Reason::CRDDeleted, message);
         }
         let is_awaited = !self.definitions.is_listed() || self.blueprint.has_schema();
         let definition = match self.definition() {
             None if is_awaited => return Err(None),
-            None => return failed("CRDNotFound", format!("it has no schema, and there is no CRD {name}")),
+            None => {
+                return failed(Reason::CRDNotFound, format!("it has no schema, and there is no CRD {name}"));
+            }
             Some(definition) => definition,
         };
         if self.is_usurping() {
             return failed(
-                "CRDExists",
+                Reason::CRDExists,
                 format!("the CRD {name} is not from a Facade; to serve it as it is, give no schema"),
             );
         }
         definition
             .misfit
             .iter()
-            .try_for_each(|misfit| failed("CRDMismatch", format!("the CRD {name} {misfit}")))?;
-        definition.obstacle.iter().try_for_each(|obstacle| failed("CRDMismatch", obstacle.clone()))?;
+            .try_for_each(|misfit| failed(Reason::CRDMismatch, format!("the CRD {name} {misfit}")))?;
+        definition.obstacle.iter().try_for_each(|obstacle| failed(Reason::CRDMismatch, obstacle.clone()))?;
         self.knows_all_instances().then_some(()).ok_or(None)?;
         self.breakage().map_or(Ok(()), |breakage| {
             failed(
-                "IncompatibleSchema",
+                Reason::IncompatibleSchema,
                 format!("{breakage}, so the CRD stays as it was while it has objects"),
             )
         })?;
         self.blueprint.crd.iter().all(|crd| definition.is(crd)).then_some(()).ok_or(None)?;
         if self.blueprint.spec.delivery.contains_key("rollout") && !definition.keeps_status_field("rollout") {
-            return failed("CRDMismatch", "a rollout is kept in status.rollout, which the CRD lacks".into());
+            return failed(
+                Reason::CRDMismatch,
+                "a rollout is kept in status.rollout, which the CRD lacks".into(),
+            );
         }
         let mut faults =
             self.served_instances().filter_map(|(key, instance)| Some((key, instance.fields.fault()?)));
         faults
             .next()
-            .map_or(Ok(()), |(key, error)| failed("InvalidStatus", format!("{}: {error}", title(key))))
+            .map_or(Ok(()), |(key, error)| failed(Reason::InvalidStatus, format!("{}: {error}", title(key))))
     }
 }
 
@@ -211,7 +216,7 @@ impl Hub {
                 .spec
                 .as_ref()
                 .err()
-                .map(|error| Outlook::failed("InvalidSpec", error))
+                .map(|error| Outlook::failed(Reason::InvalidSpec, error))
                 .or(blueprint.fault);
             blueprint
         };
@@ -395,18 +400,20 @@ impl Hub {
         let (outlook, is_stalled) = match (facade.obstacle(name), package) {
             _ if facade.is_deleting && instances > 0 => {
                 let message = format!("it is deleted once its kind has no objects; there are {instances}");
-                (Outlook::new(UnitState::Deleting, "InstancesExist", message), false)
+                (Outlook::new(UnitState::Deleting, Reason::InstancesExist, message), false)
             }
             (Err(Some(obstacle)), _) => (obstacle, true),
             (Ok(()), Err(obstacle)) if obstacle.state == UnitState::Failed => (obstacle, false),
             (Ok(()), Ok(_)) if facade.definition().is_some_and(|own| !own.can_be_waited_for()) => {
                 let message = "its CRD has no status subresource with the hub's fields, so only the clusters' reports show how an instance stands";
-                (Outlook::new(UnitState::Ready, SERVED_WITHOUT_STATUS, message), false)
+                (Outlook::new(UnitState::Ready, Reason::ServedWithoutStatus, message), false)
             }
-            (Ok(()), Ok(_)) => (Outlook::new(UnitState::Ready, "Served", format!("{name} is served")), false),
+            (Ok(()), Ok(_)) => {
+                (Outlook::new(UnitState::Ready, Reason::Served, format!("{name} is served")), false)
+            }
             // What only repeats an earlier hub's findings is no news until it has ended.
             _ if stored.observed_generation == record.generation => return write(steps),
-            _ => (Outlook::pending("Loading", "its CRD or its Package is on its way"), false),
+            _ => (Outlook::pending(Reason::Loading, "its CRD or its Package is on its way"), false),
         };
         let ready = facade.served_instances().filter(|(_, instance)| {
             instance.status.compliance_state == Some(Compliance::Compliant)

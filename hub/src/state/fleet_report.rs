@@ -9,7 +9,7 @@ use std::{
 use serde_json::json;
 use spokesync_api::{
     ClusterCounts, ClusterInfo, Compliance, Component, Condition, Finding, FleetReport, FleetReportSpec,
-    FleetReportStatus, HubInfo, Reconciler, Stats, Verdict, WorkloadClusterStatus,
+    FleetReportStatus, HubInfo, Reason, Reconciler, Stats, Verdict, WorkloadClusterStatus,
 };
 use spokesync_runtime::{
     Name, ResourceType,
@@ -149,14 +149,14 @@ impl Hub {
             problems.extend(findings);
         }
         problems.extend(self.findings(Control::Clusters, self.clusters.keys()));
-        problems.sort_by_key(|problem| problem.reason != "DeletionsHeld");
+        problems.sort_by_key(|problem| problem.reason != Reason::DeletionsHeld);
         let ready = match problems.first() {
-            None => Verdict::new("Ready", true, "NoProblems", ""),
+            None => Verdict::new("Ready", true, Reason::NoProblems, ""),
             Some(Finding { subject, reason, .. }) => {
                 let more = (problems.len() > 1).then(|| format!(", and {} more", problems.len() - 1));
                 let message =
                     format!("{} {}: {reason}{}", subject.kind, subject.name, more.unwrap_or_default());
-                Verdict::new("Ready", false, "Problems", message)
+                Verdict::new("Ready", false, Reason::Problems, message)
             }
         };
         problems.truncate(MAX_PROBLEMS);

@@ -1,6 +1,6 @@
 //! What the command line asks about Deliveries and instances that takes no render.
 
-use spokesync_api::{DeliverySpec, Subject, names::ClusterName};
+use spokesync_api::{DeliverySpec, Reason, Subject, names::ClusterName};
 use spokesync_proto::UnitId;
 use spokesync_runtime::Name;
 
@@ -67,7 +67,7 @@ impl Hub {
             let invalid = package
                 .obstacle
                 .as_ref()
-                .filter(|own| ["InvalidSpec", "DuplicateVersion"].contains(&&*own.reason))?;
+                .filter(|own| matches!(own.reason, Reason::InvalidSpec | Reason::DuplicateVersion))?;
             Some((format!("Package {key}"), vec![invalid.message.clone()]))
         });
         facades.chain(transforms).chain(collectors).chain(packages).collect()

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 use spokesync_api::{
-    DeliveryStatus, UnitState,
+    DeliveryStatus, Reason, UnitState,
     names::{CAVEAT, ClusterName, DELIVERY_FINALIZER},
 };
 use spokesync_proto::{Digest, GroupKind};
@@ -176,13 +176,13 @@ impl Hub {
         terms.refusal = facade.reason_to_hold().filter(counts).or(terms.refusal);
         if facade.turns_away(instance) {
             terms.refusal = Some(Outlook::failed(
-                "FacadeTerminating",
+                Reason::FacadeTerminating,
                 "its Facade is being deleted, and takes no new instance",
             ));
         }
         if facade.is_losing_its_crd() {
             terms.refusal = Some(Outlook::failed(
-                "CRDDeleted",
+                Reason::CRDDeleted,
                 "its CRD is being deleted, and its clusters keep what they have",
             ));
         }
@@ -203,6 +203,7 @@ impl Hub {
         key: &Key,
         status: &DeliveryStatus,
         fields: Option<Map<String, Value>>,
+        error: Option<String>,
     ) -> Option<Step> {
         let (facade, instance) = self.instance(key)?;
         let definition = facade.definition().filter(|definition| definition.has_status)?;
@@ -240,8 +241,6 @@ impl Hub {
 
         let (name, instance) = self.instance_mut(key)?;
         instance.fields.written = digest.filter(|_| !is_refused);
-        let mut warnings = status.components.iter().flat_map(|component| &component.warnings);
-        let error = warnings.find(|warning| warning.starts_with("statusFrom.")).cloned();
         let has_other_error = std::mem::replace(&mut instance.fields.error, error) != instance.fields.error;
         if instance.fields.refused.take_if(|_| !is_refused).is_some() || has_other_error {
             let name = name.clone();

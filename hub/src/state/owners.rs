@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use spokesync_api::{
-    Compliance, Delivery, DeliveryStatus,
+    Compliance, Delivery, DeliveryStatus, Reason,
     names::{ClusterName, DELIVERY_FINALIZER},
 };
 use spokesync_runtime::ResourceType;
@@ -11,10 +11,7 @@ use super::{Hub, Step, Write};
 use crate::{
     deliver::{Brief, Key, Site, namespace_of},
     fleet::Link,
-    status::{
-        delivery::{Facts, conditions},
-        outlook::APPLYING,
-    },
+    status::delivery::{Facts, conditions},
 };
 
 /// An owner's object.
@@ -88,8 +85,8 @@ impl Hub {
         let step: Option<Step> = match verdict {
             Verdict::Release => self.instance(key)?.1.record.drop_finalizer(DELIVERY_FINALIZER),
             Verdict::Report(status) => {
-                let fields = self.delivery_facts(key, None)?.status_fields();
-                self.instance_status_step(key, &status, fields)
+                let facts = self.delivery_facts(key, None)?;
+                self.instance_status_step(key, &status, facts.status_fields(), facts.status_error())
             }
         };
         let (facade, instance) = self.instance(key)?;
@@ -142,7 +139,10 @@ impl Hub {
         // A hub that has just started has yet to fetch, render and hear what its stored status says.
         let is_unheard = |(cluster, site): &(&ClusterName, &Site)| {
             self.fleet.members.get(*cluster).is_some_and(|member| member.link != Link::Disconnected)
-                && site.lines.iter().any(|line| line.outlook.is_brief() || line.outlook.reason == APPLYING)
+                && site
+                    .lines
+                    .iter()
+                    .any(|line| line.outlook.is_brief() || line.outlook.reason == Reason::Applying)
         };
         // Only a cluster itself knows what it keeps.
         let may_have_more_sites = || {

@@ -8,7 +8,7 @@ use std::{
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use spokesync_api::{
-    ArtifactStatus, Condition, PackageSpec, PackageStatus, SourceSpec, StageStatus, UnitState,
+    ArtifactStatus, Condition, PackageSpec, PackageStatus, Reason, SourceSpec, StageStatus, UnitState,
     names::{PACKAGE_FINALIZER, annotation},
 };
 use spokesync_proto::UnitId;
@@ -20,10 +20,7 @@ use crate::{
         title, url_of,
     },
     fleet::Link,
-    status::{
-        delivery::conditions,
-        outlook::{Outlook, SUSPENDED},
-    },
+    status::{delivery::conditions, outlook::Outlook},
 };
 
 #[derive(Default)]
@@ -46,7 +43,7 @@ impl Packages {
         let name = name_of(key);
         let package = self.all.get(key).ok_or_else(|| {
             Outlook::failed(
-                "PackageNotFound",
+                Reason::PackageNotFound,
                 format!("there is no Package {name} in namespace {}", namespace_of(key)),
             )
         })?;
@@ -56,12 +53,13 @@ impl Packages {
                 Some(obstacle) => {
                     Outlook { message: format!("Package {name}: {}", obstacle.message), ..obstacle.clone() }
                 }
-                None => Outlook::pending("Loading", format!("Package {name} is being pinned")),
+                None => Outlook::pending(Reason::Loading, format!("Package {name} is being pinned")),
             })?;
         match self.coming_sibling(key, package) {
-            Some(other) => {
-                Err(Outlook::pending("Fetching", format!("Package {} is being fetched", name_of(other))))
-            }
+            Some(other) => Err(Outlook::pending(
+                Reason::Fetching,
+                format!("Package {} is being fetched", name_of(other)),
+            )),
             None => Ok((release, family)),
         }
     }
@@ -103,7 +101,7 @@ impl Record<PackageSpec, PackageStatus> {
 
 fn snapshot_of(supply: &Supply) -> Result<&spokesync_render::fetch::Snapshot, Outlook> {
     supply.trouble().map_or(Ok(()), Err)?;
-    supply.snapshot.as_ref().ok_or_else(|| Outlook::pending("Fetching", "it is being fetched"))
+    supply.snapshot.as_ref().ok_or_else(|| Outlook::pending(Reason::Fetching, "it is being fetched"))
 }
 
 impl Hub {
@@ -252,7 +250,7 @@ impl Hub {
                 .is_none_or(|files| format!("sha256:{}", files.digest) != pin.digest),
             Err(obstacle) => {
                 obstacle.state == UnitState::Failed
-                    || obstacle.reason == SUSPENDED
+                    || obstacle.reason == Reason::Suspended
                     || self.packages.pinned_fetches.contains(&fetch_key)
             }
         };
@@ -293,7 +291,7 @@ impl Hub {
         let mut facades = self.facades.all.iter().filter(|_| is_system);
         let facade = facades.find(|(_, facade)| facade.blueprint.spec.package_ref.name == name_of(own));
         let is_duplicate =
-            package.obstacle.as_ref().is_some_and(|obstacle| obstacle.reason == "DuplicateVersion");
+            package.obstacle.as_ref().is_some_and(|obstacle| obstacle.reason == Reason::DuplicateVersion);
         let clusters = self.fleet.members.iter().filter(|(_, member)| {
             let may_be_it = |id: &UnitId| {
                 is_system || id.as_component().is_some_and(|(key, _)| namespace_of(key) == namespace_of(own))
@@ -327,13 +325,18 @@ impl Hub {
             return None;
         }
         let is_stalled = obstacle.as_ref().is_some_and(|obstacle| {
-            ["InvalidSpec", "DuplicateVersion", "NamespaceNotServed"].contains(&&*obstacle.reason)
+            matches!(
+                obstacle.reason,
+                Reason::InvalidSpec | Reason::DuplicateVersion | Reason::NamespaceNotServed
+            )
         });
         let outlook = obstacle.unwrap_or_else(|| match user {
-            Some(user) => {
-                Outlook::new(UnitState::Ready, "InUse", format!("it is deleted once it is unused; {user}"))
-            }
-            None => Outlook::new(UnitState::Ready, "Pinned", "its content is fixed"),
+            Some(user) => Outlook::new(
+                UnitState::Ready,
+                Reason::InUse,
+                format!("it is deleted once it is unused; {user}"),
+            ),
+            None => Outlook::new(UnitState::Ready, Reason::Pinned, "its content is fixed"),
         });
         let upgrades = package.and_then(|package| match self.packages.coming_sibling(key, package) {
             Some(_) => Some(stored.available_upgrades.clone()),

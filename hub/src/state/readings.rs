@@ -2,15 +2,14 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use spokesync_api::{Compliance, RolloutState, UnitState, names::ClusterName};
+use spokesync_api::{Compliance, Reason, RolloutState, UnitState, names::ClusterName};
 use spokesync_proto::UnitId;
 
 use super::{Control, Hub};
 use crate::{
     deliver::Key,
     fleet::{Link, UnitReport},
-    rollout::WAITING,
-    status::outlook::{Outlook, SUSPENDED},
+    status::outlook::Outlook,
 };
 
 /// What agents are known to report. Any other word would let one of them add series without end.
@@ -109,14 +108,14 @@ impl Hub {
             let mut state = "ready";
             for destination in self.destination_facts(placement, unit).filter(|d| !d.is_up_to_date()) {
                 state = "behind";
-                if destination.in_rollout.iter().any(|outlook| outlook.reason == WAITING) {
+                if destination.in_rollout.iter().any(|outlook| outlook.reason == Reason::RolloutWaiting) {
                     continue;
                 }
                 let cluster = readings.clusters.entry(destination.name.clone()).or_default();
                 cluster.units_behind += 1;
                 cluster.failed_objects += destination.report.map_or(0, |report| report.failed.into());
                 for problem in destination.report.into_iter().flat_map(|report| &report.problems) {
-                    let reason = REASONS.into_iter().find(|known| *known == problem.reason);
+                    let reason = REASONS.into_iter().find(|known| *known == problem.reason.as_str());
                     *readings.problems.entry(reason.unwrap_or("Other")).or_default() += 1;
                 }
             }
@@ -128,7 +127,10 @@ impl Hub {
         for (name, cluster) in &mut readings.clusters {
             let is_behind = |outlook: &Outlook| {
                 outlook.state != UnitState::Ready
-                    && ![SUSPENDED, WAITING, "DryRunPassed"].contains(&outlook.reason.as_str())
+                    && !matches!(
+                        outlook.reason,
+                        Reason::Suspended | Reason::RolloutWaiting | Reason::DryRunPassed
+                    )
             };
             for line in self.deliveries.lines_of(name).filter(|line| is_behind(&line.outlook)) {
                 cluster.units_behind += 1;

@@ -7,10 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use spokesync_api::{UnitState, names::ClusterName};
+use spokesync_api::{Reason, UnitState, names::ClusterName};
 
 use super::{Hub, WriteKey};
-use crate::{deliver::Key, status::outlook::APPLYING};
+use crate::deliver::Key;
 
 /// It is a rush while more Deliveries than this wait for a render, or have had news `LATELY`.
 const CROWD: usize = 32;
@@ -67,7 +67,7 @@ impl Hub {
         // Clusters are still applying a rush when the hub has finished with it.
         let limit = match self.rush.began {
             Some(began) => earlier.or(Some(began + PATIENCE)),
-            None => earlier.filter(|_| outlooks().any(|outlook| outlook.reason == APPLYING)),
+            None => earlier.filter(|_| outlooks().any(|outlook| outlook.reason == Reason::Applying)),
         };
         let Some(limit) = limit.filter(|limit| now < *limit && is_plain()) else { return false };
         self.rush.put_off.insert(key.clone(), limit);

@@ -3,15 +3,12 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use spokesync_api::{ArtifactStatus, Source, SourceStatus, UnitState, names::annotation};
+use spokesync_api::{ArtifactStatus, Reason, Source, SourceStatus, UnitState, names::annotation};
 
 use super::{Hub, Write, WriteKey};
 use crate::{
     deliver::{FetchDone, Key, Plan, Wishes, namespace_of},
-    status::{
-        delivery::conditions,
-        outlook::{Outlook, SUSPENDED},
-    },
+    status::{delivery::conditions, outlook::Outlook},
 };
 
 impl Hub {
@@ -104,20 +101,20 @@ impl Hub {
         let (stored, supply) = (record.status.clone().unwrap_or_default(), self.supplies.get(key));
         let fault = self
             .unserved(&record.name.namespace)
-            .or_else(|| Some(Outlook::failed("InvalidSpec", record.spec.as_ref().err()?)));
+            .or_else(|| Some(Outlook::failed(Reason::InvalidSpec, record.spec.as_ref().err()?)));
         let snapshot = supply.and_then(|supply| supply.snapshot.as_ref());
         let outlook = fault.clone().or_else(|| supply?.trouble()).unwrap_or_else(|| {
             match record.spec.as_ref().is_ok_and(|spec| spec.suspend) {
-                true => Outlook::new(UnitState::Ready, SUSPENDED, "it stays on its artifact"),
+                true => Outlook::new(UnitState::Ready, Reason::Suspended, "it stays on its artifact"),
                 false => Outlook::new(
                     UnitState::Ready,
-                    "Fetched",
+                    Reason::Fetched,
                     snapshot.map_or("", |snapshot| &snapshot.revision),
                 ),
             }
         });
         // A fetch that only repeats the last, as after a restart, is no news until it has ended.
-        let is_fetching = outlook.state == UnitState::Pending && outlook.reason != SUSPENDED;
+        let is_fetching = outlook.state == UnitState::Pending && outlook.reason != Reason::Suspended;
         let is_awaited = supply.is_none_or(|supply| supply.is_awaited());
         if is_fetching && is_awaited && stored.observed_generation == record.generation {
             return None;

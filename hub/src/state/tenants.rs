@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::Namespace;
 use serde_json::json;
-use spokesync_api::{TenantGrant, TenantGrantSpec, TenantGrantStatus, UnitState, names::label};
+use spokesync_api::{Reason, TenantGrant, TenantGrantSpec, TenantGrantStatus, UnitState, names::label};
 use spokesync_render::fetch::Reach;
 use spokesync_runtime::{Labels, Name, ResourceType, watch::WatchEvent};
 
@@ -53,7 +53,7 @@ impl Hub {
             )
         };
         (!self.is_system(namespace) && !self.tenants.tenancy.is_tenant(namespace))
-            .then(|| Outlook::failed("NamespaceNotServed", message()))
+            .then(|| Outlook::failed(Reason::NamespaceNotServed, message()))
     }
 
     pub(super) fn pass(&self, namespace: &str, cluster: &Labels) -> Result<Pass<'_>, Refusal> {
@@ -158,8 +158,8 @@ impl Hub {
             (covered.count(), clusters.filter(|labels| grant.covers_cluster(labels)).count())
         });
         let outlook = match grant {
-            Ok(_) => Outlook::new(UnitState::Ready, "Accepted", "it is valid"),
-            Err(error) => Outlook::failed("InvalidSpec", error),
+            Ok(_) => Outlook::new(UnitState::Ready, Reason::Accepted, "it is valid"),
+            Err(error) => Outlook::failed(Reason::InvalidSpec, error),
         };
         let stored = record.status.as_ref().map_or(&[][..], |status| &status.conditions);
         let status = TenantGrantStatus {

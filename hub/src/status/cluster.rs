@@ -1,7 +1,7 @@
 //! The status of a WorkloadCluster.
 
 use jiff::Timestamp;
-use spokesync_api::{Verdict, WorkloadClusterStatus, names::ClusterName};
+use spokesync_api::{Reason, Verdict, WorkloadClusterStatus, names::ClusterName};
 
 use crate::{
     brake::Account,
@@ -9,7 +9,6 @@ use crate::{
 };
 
 pub const CONNECTED: &str = "Connected";
-pub const SUSPENDED_AT_HOME: &str = "its agent's namespace is annotated spokesync.io/suspend";
 
 pub struct Facts<'a> {
     pub name: &'a ClusterName,
@@ -51,17 +50,20 @@ impl Facts<'_> {
             (Link::Connected, _) if minutes != 0 => {
                 let side = if minutes > 0 { "ahead of" } else { "behind" };
                 let message = format!("its clock is about {} min {side} the hub's", minutes.unsigned_abs());
-                Verdict::new(CONNECTED, true, "ClockSkew", message)
+                Verdict::new(CONNECTED, true, Reason::ClockSkew, message)
             }
-            (Link::Connected, _) => Verdict::new(CONNECTED, true, "StreamOpen", ""),
-            (_, Some(_)) => {
-                Verdict::new(CONNECTED, false, "StreamClosed", "its agent has no stream open to the hub")
-            }
+            (Link::Connected, _) => Verdict::new(CONNECTED, true, Reason::StreamOpen, ""),
+            (_, Some(_)) => Verdict::new(
+                CONNECTED,
+                false,
+                Reason::StreamClosed,
+                "its agent has no stream open to the hub",
+            ),
             (_, None) => {
                 let message = format!(
                     "no agent has joined; make its token with `spokesync token create --cluster {name}`"
                 );
-                Verdict::new(CONNECTED, false, "NotJoined", self.enrolment.cloned().unwrap_or(message))
+                Verdict::new(CONNECTED, false, Reason::NotJoined, self.enrolment.cloned().unwrap_or(message))
             }
         }
     }
@@ -69,17 +71,17 @@ impl Facts<'_> {
     fn ready(&self, connected: &Verdict) -> Verdict {
         let (reason, message) = if self.is_duplicate {
             (
-                "DuplicateIdentity",
+                Reason::DuplicateIdentity,
                 "two agents keep displacing each other; one may run on a copy of this cluster's disk",
             )
         } else if self.suspended {
-            ("ReconcilePaused", "it has spec.suspend")
+            (Reason::ReconcilePaused, "it has spec.suspend")
         } else if connected.holds != Some(true) {
-            ("Disconnected", "its agent is not connected")
+            (Reason::Disconnected, "its agent is not connected")
         } else if self.member.suspended_at_home {
-            ("ReconcilePaused", SUSPENDED_AT_HOME)
+            (Reason::ReconcilePaused, "its agent's namespace is annotated spokesync.io/suspend")
         } else {
-            return Verdict::new("Ready", true, "Available", "");
+            return Verdict::new("Ready", true, Reason::Available, "");
         };
         Verdict::new("Ready", false, reason, message)
     }
@@ -87,10 +89,13 @@ impl Facts<'_> {
     fn deletions_held(&self) -> Verdict {
         let Some(held) = &self.account.held else {
             return match self.lag.as_ref().filter(|_| self.account.is_uncleared()) {
-                Some(lag) => {
-                    Verdict::new("DeletionsHeld", true, "CatchingUp", format!("removals wait, as {lag}"))
-                }
-                None => Verdict::new("DeletionsHeld", false, "NoneHeld", ""),
+                Some(lag) => Verdict::new(
+                    "DeletionsHeld",
+                    true,
+                    Reason::CatchingUp,
+                    format!("removals wait, as {lag}"),
+                ),
+                None => Verdict::new("DeletionsHeld", false, Reason::NoneHeld, ""),
             };
         };
         let sample = if held.sample.is_empty() {
@@ -107,6 +112,6 @@ impl Facts<'_> {
             "{} objects would be removed{sample}{origin}; restore what selected them, or run `spokesync confirm {}`",
             held.count, self.name
         );
-        Verdict::new("DeletionsHeld", true, "AwaitingConfirmation", message)
+        Verdict::new("DeletionsHeld", true, Reason::AwaitingConfirmation, message)
     }
 }

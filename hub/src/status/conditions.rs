@@ -3,7 +3,7 @@
 
 use jiff::Timestamp;
 use spokesync_api::{
-    BindingStatus, Problem, RolloutState, RolloutStatus, Summary, Verdict, names::ClusterName,
+    BindingStatus, Problem, Reason, RolloutState, RolloutStatus, Summary, Verdict, names::ClusterName,
 };
 use spokesync_runtime::abbreviate;
 
@@ -70,21 +70,23 @@ impl DestinationFacts<'_> {
     }
 
     fn problems(&self) -> impl Iterator<Item = Problem> {
-        let problem = |object: String, reason: &str, message: &str| Problem {
+        let problem = |object: String, reason: Reason, message: &str| Problem {
             cluster: self.name.to_string(),
             object,
-            reason: reason.into(),
+            reason,
             message: message.into(),
         };
         let cut_off = self.is_cut_off_and_behind().then(|| {
             problem(
                 String::new(),
-                "Disconnected",
+                Reason::Disconnected,
                 "its agent is not connected, and has not confirmed the current content",
             )
         });
         let reported = self.report.into_iter().flat_map(|report| &report.problems);
-        cut_off.into_iter().chain(reported.map(move |p| problem(p.object.to_string(), &p.reason, &p.message)))
+        cut_off
+            .into_iter()
+            .chain(reported.map(move |p| problem(p.object.to_string(), p.reason.clone(), &p.message)))
     }
 }
 
@@ -137,9 +139,9 @@ impl Facts<'_> {
 
     fn synced(&self) -> Verdict {
         match self.errors.first() {
-            None => Verdict::new("Synced", true, "ReconcileSuccess", ""),
+            None => Verdict::new("Synced", true, Reason::ReconcileSuccess, ""),
             Some(first) => {
-                Verdict::new("Synced", false, "ReconcileError", abbreviate(first, MAX_ERROR_BYTES))
+                Verdict::new("Synced", false, Reason::ReconcileError, abbreviate(first, MAX_ERROR_BYTES))
             }
         }
     }
@@ -147,10 +149,15 @@ impl Facts<'_> {
     fn collectors_available(&self) -> Verdict {
         const TYPE: &str = "StatusCollectorsAvailable";
         if self.missing_collectors.is_empty() {
-            return Verdict::new(TYPE, true, "ReconcileSuccess", "All StatusCollector(s) are available");
+            return Verdict::new(
+                TYPE,
+                true,
+                Reason::ReconcileSuccess,
+                "All StatusCollector(s) are available",
+            );
         }
         let names = abbreviate(&self.missing_collectors.join(" "), MAX_ERROR_BYTES);
-        Verdict::new(TYPE, false, "ReconcileError", format!("Missing StatusCollector(s) [{names}]"))
+        Verdict::new(TYPE, false, Reason::ReconcileError, format!("Missing StatusCollector(s) [{names}]"))
     }
 
     fn healthy(&self, ready: &Verdict, summary: &Summary) -> Verdict {
@@ -164,46 +171,46 @@ impl Facts<'_> {
                 summary.disconnected, summary.clusters, first.name
             );
             let message = Vec::from_iter([cut_off].into_iter().chain(ailments.take(3))).join("; ");
-            return Verdict { holds: None, ..Verdict::new("Healthy", false, "Disconnected", message) };
+            return Verdict { holds: None, ..Verdict::new("Healthy", false, Reason::Disconnected, message) };
         }
         let is_ready = ready.holds == Some(true);
         let progress = format!("{} of {} clusters are healthy", summary.healthy, summary.clusters);
         let parts = [progress].into_iter().chain((!is_ready).then(|| "it is not Ready".into()));
         let holds = is_ready && summary.healthy == summary.clusters;
         let message = Vec::from_iter(parts.chain(ailments.take(3))).join("; ");
-        Verdict::new("Healthy", holds, if holds { "Available" } else { "Unavailable" }, message)
+        Verdict::new("Healthy", holds, if holds { Reason::Available } else { Reason::Unavailable }, message)
     }
 
     fn ready(&self, summary: &Summary, problems: &[Problem]) -> Verdict {
         let not_ready = |reason, message: &str| Verdict::new("Ready", false, reason, message);
         let progress = format!("{} of {} clusters are up to date", summary.up_to_date, summary.clusters);
         if self.deleting {
-            not_ready("Deleting", "it is being deleted")
+            not_ready(Reason::Deleting, "it is being deleted")
         } else if !self.errors.is_empty() {
-            not_ready("Unavailable", "it is not Synced; see status.errors")
+            not_ready(Reason::Unavailable, "it is not Synced; see status.errors")
         } else if summary.clusters == 0 {
-            not_ready("Unavailable", "no cluster is selected")
+            not_ready(Reason::Unavailable, "no cluster is selected")
         } else if let Some(stopped) = self.rollout.and_then(Outlook::of_stopped_rollout) {
-            not_ready("Unavailable", &stopped.message)
+            not_ready(Reason::Unavailable, &stopped.message)
         } else if let Some(Problem { cluster, object, message, .. }) = problems.first() {
             let place = if object.is_empty() { cluster.clone() } else { format!("{object} on {cluster}") };
-            let is_paused = problems.iter().all(|problem| problem.reason == "Suspended");
+            let is_paused = problems.iter().all(|problem| problem.reason == Reason::Suspended);
             not_ready(
-                if is_paused { "ReconcilePaused" } else { "Unavailable" },
+                if is_paused { Reason::ReconcilePaused } else { Reason::Unavailable },
                 &format!("{progress}; {place}: {message}"),
             )
         } else if summary.up_to_date < summary.clusters {
             match self.rollout.map(|rollout| (rollout.state, &rollout.step)) {
                 Some((RolloutState::Paused, _)) => {
-                    not_ready("ReconcilePaused", &format!("{progress}; the rollout is paused"))
+                    not_ready(Reason::ReconcilePaused, &format!("{progress}; the rollout is paused"))
                 }
                 Some((RolloutState::Progressing, step)) => {
-                    not_ready("Creating", &format!("{progress}; the rollout is at step {step}"))
+                    not_ready(Reason::Creating, &format!("{progress}; the rollout is at step {step}"))
                 }
-                _ => not_ready("Creating", &progress),
+                _ => not_ready(Reason::Creating, &progress),
             }
         } else {
-            Verdict::new("Ready", true, "Available", progress)
+            Verdict::new("Ready", true, Reason::Available, progress)
         }
     }
 }
@@ -222,7 +229,7 @@ mod tests {
     fn report(applying: bool, failed: u32) -> UnitReport {
         let problem = |index: u32| ObjectProblem {
             object: GroupKind::new("", "ConfigMap").object("shop", &index.to_string()),
-            reason: "ApplyFailed".into(),
+            reason: Reason::ApplyFailed,
             message: "denied".into(),
         };
         UnitReport {

@@ -6,15 +6,15 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Map, Value};
 use spokesync_api::{
-    ClusterCompliance, Compliance, ComponentStatus, Condition, DeliveryStatus, DeliverySummary,
+    ClusterCompliance, Compliance, ComponentStatus, Condition, DeliveryStatus, DeliverySummary, Reason,
     RevisionCount, RolloutStatus, UnitState,
     names::{CAVEAT, ClusterName},
 };
 use spokesync_render::render::Wait;
 use spokesync_runtime::abbreviate;
 
-use super::outlook::{CERTIFICATE_EXPIRES, Outlook, REMOVAL_WAITS, SUSPENDED};
-use crate::deliver::{Line, Part, Plan, Presence, Renders, Site, WITHHELD, title};
+use super::outlook::Outlook;
+use crate::deliver::{Line, Part, Plan, Presence, Renders, Site, title};
 
 const MAX_CLUSTERS: usize = 100;
 const MAX_REVISIONS: usize = 10;
@@ -29,10 +29,10 @@ pub fn conditions(
     let is_ready = outlook.state == UnitState::Ready;
     let condition = |name, holds| Condition {
         reason: outlook.reason.clone(),
-        ..spokesync_api::Verdict::new(name, holds, "", abbreviate(&outlook.message, 1200))
+        ..spokesync_api::Verdict::new(name, holds, Reason::None, abbreviate(&outlook.message, 1200))
             .into_condition(stored, now)
     };
-    let is_at_rest = is_ready || [SUSPENDED, "DryRunPassed"].contains(&outlook.reason.as_str());
+    let is_at_rest = is_ready || matches!(outlook.reason, Reason::Suspended | Reason::DryRunPassed);
     let more = (!is_at_rest).then(|| condition(if is_stalled { "Stalled" } else { "Reconciling" }, true));
     [condition("Ready", is_ready)].into_iter().chain(more).collect()
 }
@@ -50,8 +50,10 @@ impl Facts<'_> {
     fn compliance(&self, site: &Site) -> (Compliance, Outlook) {
         // What waits for another component says less than that one does.
         let is_secondary = |line: &Line| {
-            ["DependencyNotReady", "SiblingFailed", "StoppedByConflict"]
-                .contains(&line.outlook.reason.as_str())
+            matches!(
+                line.outlook.reason,
+                Reason::DependencyNotReady | Reason::SiblingFailed | Reason::StoppedByConflict
+            )
         };
         let is_suspended = |line: &Line| {
             self.plan
@@ -71,26 +73,33 @@ impl Facts<'_> {
             });
         match worst {
             _ if site.is_suspended => {
-                (Compliance::Suspended, Outlook::pending(SUSPENDED, "the cluster is suspended"))
+                (Compliance::Suspended, Outlook::pending(Reason::Suspended, "the cluster is suspended"))
             }
             _ if self.plan.spec.suspend => {
-                (Compliance::Suspended, Outlook::pending(SUSPENDED, "the Delivery is suspended"))
+                (Compliance::Suspended, Outlook::pending(Reason::Suspended, "the Delivery is suspended"))
             }
             None if !site.lines.is_empty() => {
-                (Compliance::Suspended, Outlook::pending(SUSPENDED, "all components are suspended"))
+                (Compliance::Suspended, Outlook::pending(Reason::Suspended, "all components are suspended"))
             }
             _ if !site.is_connected => {
-                (Compliance::Unknown, Outlook::pending("Disconnected", "its agent is not connected"))
+                (Compliance::Unknown, Outlook::pending(Reason::Disconnected, "its agent is not connected"))
             }
             Some(worst) if worst.state == UnitState::Ready => {
-                let remark =
-                    site.lines.iter().map(|line| &line.outlook).find(|own| own.reason == REMOVAL_WAITS);
-                (Compliance::Compliant, remark.cloned().unwrap_or(Outlook::new(UnitState::Ready, "", "")))
+                let remark = site
+                    .lines
+                    .iter()
+                    .map(|line| &line.outlook)
+                    .find(|own| own.reason == Reason::RemovalWaits);
+                (
+                    Compliance::Compliant,
+                    remark.cloned().unwrap_or(Outlook::new(UnitState::Ready, Reason::None, "")),
+                )
             }
             Some(worst) if worst.state == UnitState::Failed => (Compliance::NonCompliant, worst),
-            worst => {
-                (Compliance::Pending, worst.or(self.plan.fault()).unwrap_or(Outlook::pending("Pending", "")))
-            }
+            worst => (
+                Compliance::Pending,
+                worst.or(self.plan.fault()).unwrap_or(Outlook::pending(Reason::Pending, "")),
+            ),
         }
     }
 
@@ -117,12 +126,12 @@ impl Facts<'_> {
             };
             clusters.extend(counts.then_some((name.as_str(), state, outlook)));
         }
-        clusters.sort_by_key(|(_, state, outlook)| (state.rank(), outlook.reason.is_empty()));
+        clusters.sort_by_key(|(_, state, outlook)| (state.rank(), outlook.reason.is_none()));
         let (compliance, mut outlook) = self.total(&summary, clusters.first());
         let caveat = self.caveats().filter(|_| compliance == Compliance::Compliant).map(|caveats| {
             outlook.message += &format!(", but {caveats}");
-            let verdict = spokesync_api::Verdict::new(CAVEAT, true, "", caveats);
-            Condition { reason: "MayDiffer".into(), ..verdict.into_condition(&stored.conditions, now) }
+            let verdict = spokesync_api::Verdict::new(CAVEAT, true, Reason::MayDiffer, caveats);
+            verdict.into_condition(&stored.conditions, now)
         });
         let earlier =
             BTreeMap::from_iter(stored.clusters.iter().map(|cluster| (cluster.name.as_str(), cluster)));
@@ -162,7 +171,16 @@ impl Facts<'_> {
         let mut selected = self.sites.iter().filter(|(_, site)| site.presence == Presence::Selected);
         let (Some((_, site)), None) = (selected.next(), selected.next()) else { return Some(Map::new()) };
         let rendered = self.renders.result(site.lines.first()?.slot?.1)?.as_ref().ok()?;
-        (!matches!(rendered.wait, Some((_, Wait::Unread)))).then(|| rendered.status.clone())
+        (!matches!(rendered.wait, Some((_, Wait::Unread)))).then(|| rendered.status.values.clone())
+    }
+
+    /// Why some field of `statusFrom` cannot be evaluated, on any cluster.
+    pub fn status_error(&self) -> Option<String> {
+        let slots = self.sites.iter().flat_map(|(_, site)| site.slots());
+        slots
+            .filter_map(|slot| self.renders.result(slot)?.as_ref().ok()?.status.error.as_ref())
+            .min()
+            .cloned()
     }
 
     /// One that is undecided may be about to start again.
@@ -179,10 +197,13 @@ impl Facts<'_> {
             .iter()
             .filter(|(_, site)| site.presence == Presence::Selected)
             .flat_map(|(name, site)| site.lines.iter().map(move |line| (name, &line.outlook)));
-        let remarks = lines
-            .filter(|(_, outlook)| [REMOVAL_WAITS, CERTIFICATE_EXPIRES].contains(&outlook.reason.as_str()));
-        let withheld =
-            self.sites.iter().find(|(_, site)| site.lines.iter().any(|line| line.outlook.reason == WITHHELD));
+        let remarks = lines.filter(|(_, outlook)| {
+            matches!(outlook.reason, Reason::RemovalWaits | Reason::CertificateExpires)
+        });
+        let withheld = self
+            .sites
+            .iter()
+            .find(|(_, site)| site.lines.iter().any(|line| line.outlook.reason == Reason::TenantsCluster));
         let caveats = [
             withheld.map(|(cluster, _)| {
                 format!("a tenant has enrolled {cluster}, which gets no change and keeps what it has")
@@ -223,22 +244,22 @@ impl Facts<'_> {
                 } else {
                     "it has spec.suspend"
                 };
-                (Compliance::Suspended, Outlook::pending(SUSPENDED, message))
+                (Compliance::Suspended, Outlook::pending(Reason::Suspended, message))
             }
             _ if plan.is_deleting => {
                 let cause =
                     self.dependant.map(|key| format!("{} depends on it", title(key))).or(worst.map(on));
                 (
                     Compliance::Pending,
-                    Outlook::new(UnitState::Deleting, "Deleting", cause.unwrap_or_default()),
+                    Outlook::new(UnitState::Deleting, Reason::Deleting, cause.unwrap_or_default()),
                 )
             }
             (Some(failure), _) => (Compliance::NonCompliant, failure),
             (_, None) => {
-                (Compliance::Pending, Outlook::pending("NoClustersSelected", "it selects no cluster"))
+                (Compliance::Pending, Outlook::pending(Reason::NoClustersSelected, "it selects no cluster"))
             }
             (_, Some((_, Compliance::Compliant | Compliance::Suspended, _))) if summary.compliant > 0 => {
-                (Compliance::Compliant, Outlook::new(UnitState::Ready, "Compliant", progress))
+                (Compliance::Compliant, Outlook::new(UnitState::Ready, Reason::Compliant, progress))
             }
             (_, Some(worst @ (_, state, outlook))) => {
                 let state = if *state == Compliance::Suspended { Compliance::Pending } else { *state };

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use spokesync_api::{
-    BindingStatus, Compliance, Condition, DeliveryStatus, WorkloadClusterStatus, names::CAVEAT,
+    BindingStatus, Compliance, Condition, DeliveryStatus, Reason, WorkloadClusterStatus, names::CAVEAT,
 };
 use spokesync_runtime::abbreviate;
 
@@ -13,34 +13,36 @@ use super::outlook::Outlook;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Headline {
     pub is_warning: bool,
-    pub reason: String,
+    pub reason: Reason,
     pub message: String,
 }
 
 impl Headline {
-    fn new(is_warning: bool, reason: &str, message: &str) -> Self {
-        Self { is_warning, reason: reason.into(), message: abbreviate(message, 1000) }
+    fn new(is_warning: bool, reason: Reason, message: &str) -> Self {
+        Self { is_warning, reason, message: abbreviate(message, 1000) }
     }
 
     /// `None` while a change is on its way. It has no count of clusters, which would make news of each step.
     pub fn of_binding(status: &BindingStatus) -> Option<Self> {
         let (synced, summary) = (Condition::find(&status.conditions, "Synced")?, status.summary.as_ref()?);
         // A cluster that is cut off has a headline of its own.
-        let mut failures = status.problems.iter().filter(|p| !p.object.is_empty() && p.reason != "Suspended");
+        let mut failures =
+            status.problems.iter().filter(|p| !p.object.is_empty() && p.reason != Reason::Suspended);
         if synced.status != "True" {
-            Some(Self::new(true, "NotSynced", &synced.message))
+            Some(Self::new(true, Reason::NotSynced, &synced.message))
         } else if let Some(stopped) = status.rollout.as_ref().and_then(Outlook::of_stopped_rollout) {
-            Some(Self::new(true, &stopped.reason, &stopped.message))
+            Some(Self::new(true, stopped.reason.clone(), &stopped.message))
         } else if let Some(first) = failures.next() {
             Some(Self::new(
                 true,
-                &first.reason,
+                first.reason.clone(),
                 &format!("{} on {}: {}", first.object, first.cluster, first.message),
             ))
         } else {
             let (generation, objects) = (status.observed_generation, summary.objects);
             let message = format!("generation {generation} is on all its clusters; objects: {objects}");
-            Condition::holds(&status.conditions, "Ready").then(|| Self::new(false, "Delivered", &message))
+            Condition::holds(&status.conditions, "Ready")
+                .then(|| Self::new(false, Reason::Delivered, &message))
         }
     }
 
@@ -49,24 +51,28 @@ impl Headline {
         let condition = |name| Condition::find(&status.conditions, name);
         let (connected, ready, held) =
             (condition("Connected")?, condition("Ready")?, condition("DeletionsHeld")?);
-        match ready.reason.as_str() {
-            _ if held.status == "True" => Some(Self::new(true, "DeletionsHeld", &held.message)),
-            _ if connected.reason == "NotJoined"
+        match &ready.reason {
+            _ if held.status == "True" => Some(Self::new(true, Reason::DeletionsHeld, &held.message)),
+            _ if connected.reason == Reason::NotJoined
                 || connected.status != "True" && status.issuer.is_empty() =>
             {
                 None
             }
-            "Available" => Some(Self::new(false, "Ready", "its agent is connected")),
-            "ReconcilePaused" => Some(Self::new(false, "Suspended", &ready.message)),
-            reason => Some(Self::new(true, reason, &ready.message)),
+            Reason::Available => Some(Self::new(false, Reason::Ready, "its agent is connected")),
+            Reason::ReconcilePaused => Some(Self::new(false, Reason::Suspended, &ready.message)),
+            reason => Some(Self::new(true, reason.clone(), &ready.message)),
         }
     }
 
     /// Also of a Package, a Facade and a TenantGrant.
     pub fn of_source(conditions: &[Condition]) -> Option<Self> {
         let ready = Condition::find(conditions, "Ready")
-            .filter(|ready| !["Fetching", "Loading"].contains(&ready.reason.as_str()))?;
-        Some(Self::new(ready.status != "True" && ready.reason != "Suspended", &ready.reason, &ready.message))
+            .filter(|ready| !matches!(ready.reason, Reason::Fetching | Reason::Loading))?;
+        Some(Self::new(
+            ready.status != "True" && ready.reason != Reason::Suspended,
+            ready.reason.clone(),
+            &ready.message,
+        ))
     }
 
     pub fn of_delivery(status: &DeliveryStatus) -> Option<Self> {
@@ -80,9 +86,9 @@ impl Headline {
             .map(|first| format!("on {}, {}", first.name, first.message));
         match status.compliance_state? {
             Compliance::NonCompliant => {
-                Some(Self::new(true, &ready.reason, failing.as_ref().unwrap_or(&ready.message)))
+                Some(Self::new(true, ready.reason.clone(), failing.as_ref().unwrap_or(&ready.message)))
             }
-            Compliance::Suspended => Some(Self::new(false, "Suspended", &ready.message)),
+            Compliance::Suspended => Some(Self::new(false, Reason::Suspended, &ready.message)),
             Compliance::Compliant => {
                 let revisions = BTreeSet::from_iter(
                     status
@@ -96,7 +102,7 @@ impl Headline {
                     .map_or(String::new(), |caveat| format!(", but {}", caveat.message));
                 Some(Self::new(
                     false,
-                    "Delivered",
+                    Reason::Delivered,
                     &format!("generation {} is on all its clusters{but}{at}", status.observed_generation),
                 ))
             }
@@ -107,8 +113,8 @@ impl Headline {
     /// For a CustomTransform or a StatusCollector.
     pub fn of_errors(errors: &[String]) -> Self {
         errors.first().map_or_else(
-            || Self::new(false, "Accepted", "it is valid"),
-            |first| Self::new(true, "Invalid", first),
+            || Self::new(false, Reason::Accepted, "it is valid"),
+            |first| Self::new(true, Reason::Invalid, first),
         )
     }
 }

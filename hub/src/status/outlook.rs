@@ -1,48 +1,43 @@
 //! How one unit stands on one cluster.
 
-use spokesync_api::{RolloutState, RolloutStatus, UnitState};
+use spokesync_api::{Reason, RolloutState, RolloutStatus, UnitState};
 use spokesync_runtime::abbreviate;
 
 use crate::fleet::{ObjectProblem, UnitReport};
 
-pub const SUSPENDED: &str = "Suspended";
-/// Of a unit that a connected cluster has yet to confirm.
-pub const APPLYING: &str = "Applying";
-/// These two are of a unit that is ready.
-pub const CERTIFICATE_EXPIRES: &str = "CertificateExpires";
-pub const REMOVAL_WAITS: &str = "RemovalWaits";
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct Outlook {
     pub state: UnitState,
-    pub reason: String,
+    pub reason: Reason,
     pub message: String,
+    /// The cluster does not serve an API that is needed, which a dependency may be about to install.
+    pub lacks_an_api: bool,
 }
 
 impl Outlook {
-    pub fn new(state: UnitState, reason: &str, message: impl Into<String>) -> Self {
-        Self { state, reason: reason.into(), message: message.into() }
+    pub fn new(state: UnitState, reason: Reason, message: impl Into<String>) -> Self {
+        Self { state, lacks_an_api: reason == Reason::KindNotServed, reason, message: message.into() }
     }
 
-    pub fn pending(reason: &str, message: impl Into<String>) -> Self {
+    pub fn pending(reason: Reason, message: impl Into<String>) -> Self {
         Self::new(UnitState::Pending, reason, message)
     }
 
-    pub fn failed(reason: &str, message: impl Into<String>) -> Self {
+    pub fn failed(reason: Reason, message: impl Into<String>) -> Self {
         Self::new(UnitState::Failed, reason, message)
     }
 
     /// It waits only for the hub's own work, which ends by itself.
     pub fn is_brief(&self) -> bool {
         self.state == UnitState::Pending
-            && ["Loading", "Fetching", "Rendering", crate::deliver::READING].contains(&&*self.reason)
+            && matches!(self.reason, Reason::Loading | Reason::Fetching | Reason::Rendering | Reason::Reading)
     }
 
     /// Of an owner whose rollout has failed.
     pub fn of_stopped_rollout(RolloutStatus { state, step, message, .. }: &RolloutStatus) -> Option<Self> {
         let (reason, how) = match state {
-            RolloutState::Halted => ("RolloutHalted", "has halted"),
-            RolloutState::RolledBack => ("RolledBack", "was rolled back"),
+            RolloutState::Halted => (Reason::RolloutHalted, "has halted"),
+            RolloutState::RolledBack => (Reason::RolledBack, "was rolled back"),
             _ => return None,
         };
         Some(Self::failed(reason, format!("the rollout {how} at step {step}: {message}")))
@@ -53,23 +48,23 @@ impl Outlook {
         let about =
             |problem: &ObjectProblem| format!("{}: {}", problem.object, abbreviate(&problem.message, 300));
         let unconfirmed = || match is_connected {
-            true => Self::new(UnitState::Progressing, APPLYING, "the cluster has yet to confirm it"),
-            false => Self::pending("Disconnected", "the cluster has not confirmed the current content"),
+            true => Self::new(UnitState::Progressing, Reason::Applying, "the cluster has yet to confirm it"),
+            false => Self::pending(Reason::Disconnected, "the cluster has not confirmed the current content"),
         };
         let Some(report) = report else { return unconfirmed() };
-        let failure = report.problems.iter().find(|problem| problem.reason != SUSPENDED);
+        let failure = report.problems.iter().find(|problem| problem.reason != Reason::Suspended);
         match (failure, report.problems.first(), report.unhealthy.first()) {
-            (Some(failure), ..) => Self::failed(&failure.reason, about(failure)),
-            (_, Some(suspended), _) => Self::pending(SUSPENDED, about(suspended)),
+            (Some(failure), ..) => Self::failed(failure.reason.clone(), about(failure)),
+            (_, Some(suspended), _) => Self::pending(Reason::Suspended, about(suspended)),
             (.., ailing) if report.timed_out => Self::failed(
-                "Timeout",
+                Reason::Timeout,
                 ailing.map_or("it was not applied in time".into(), |ailing| {
                     format!("not ready in time: {}", about(ailing))
                 }),
             ),
-            (.., Some(ailing)) => Self::new(UnitState::Progressing, &ailing.reason, about(ailing)),
+            (.., Some(ailing)) => Self::new(UnitState::Progressing, ailing.reason.clone(), about(ailing)),
             _ if report.applying || report.failed > 0 => unconfirmed(),
-            _ => Self::new(UnitState::Ready, "", ""),
+            _ => Self::new(UnitState::Ready, Reason::None, ""),
         }
     }
 }

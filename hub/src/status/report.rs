@@ -6,15 +6,12 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use spokesync_api::{
     AgentInfo, Binding, ClusterInfo, ClusterReport, Compliance, Component, Delivery, Finding, ObjectCounts,
-    ObjectListing, Reconciler, Stats, Subject, UnitState, UnitStatus, names::LEFT_BEHIND,
+    ObjectListing, Reason, Reconciler, Stats, Subject, UnitState, UnitStatus,
 };
 use spokesync_proto::{GroupKind, UnitId};
 use spokesync_runtime::{Name, ResourceType, abbreviate};
 
-use super::{
-    conditions::DestinationFacts,
-    outlook::{Outlook, SUSPENDED},
-};
+use super::{conditions::DestinationFacts, outlook::Outlook};
 use crate::{
     deliver::{Line, Origin, instance_key, kind_of, name_of, namespace_of},
     fleet::{Link, Listing, Member, ObjectProblem, UnitReport},
@@ -89,7 +86,7 @@ fn finding(
 }
 
 fn is_under_way(outlook: &Outlook) -> bool {
-    !matches!(outlook.state, UnitState::Ready | UnitState::Failed) && outlook.reason != SUSPENDED
+    !matches!(outlook.state, UnitState::Ready | UnitState::Failed) && outlook.reason != Reason::Suspended
 }
 
 impl<'a> UnitFacts<'a> {
@@ -100,12 +97,13 @@ impl<'a> UnitFacts<'a> {
             .clone()
             .unwrap_or_else(|| Outlook::of_report(report, destination.connected));
         let outlook = match (offered, unit.falls_short(offered), own) {
-            (false, true, _) => {
-                Outlook::failed("NotSynced", "the cluster keeps what it has; see the owner's status.errors")
-            }
-            (false, false, _) => Outlook::pending("Held", "the hub is still reading what it selects"),
+            (false, true, _) => Outlook::failed(
+                Reason::NotSynced,
+                "the cluster keeps what it has; see the owner's status.errors",
+            ),
+            (false, false, _) => Outlook::pending(Reason::Held, "the hub is still reading what it selects"),
             (true, true, own) if own.state != UnitState::Failed => Outlook::failed(
-                "NotSynced",
+                Reason::NotSynced,
                 "not all that is selected is sent; see the owner's status.errors",
             ),
             (true, _, own) => own,
@@ -142,7 +140,7 @@ impl<'a> UnitFacts<'a> {
         api_version: impl Fn(&GroupKind) -> String,
         now: Timestamp,
     ) -> UnitStatus {
-        let (Outlook { state, reason, message }, report) = (self.outlook.clone(), self.report);
+        let (Outlook { state, reason, message, .. }, report) = (self.outlook.clone(), self.report);
 
         let problems = report.into_iter().flat_map(|report| report.problems.iter().chain(&report.unhealthy));
         let ready = report
@@ -201,7 +199,7 @@ impl Facts<'_> {
             _ if !self.lists_ready_units && unit.outlook.state == UnitState::Ready => None,
             // The name of what is left behind is the agent's word. One that is not found again would be written for ever.
             stored => Some(unit.status(stored, &api_version, now))
-                .filter(|own| unit.outlook.reason != LEFT_BEHIND || id_of(own) == *unit.id),
+                .filter(|own| unit.outlook.reason != Reason::LeftBehind || id_of(own) == *unit.id),
         };
         let mut units = Vec::from_iter(self.units.iter().filter_map(status));
         units.sort_by_key(|unit| unit.state);
@@ -265,9 +263,10 @@ impl Facts<'_> {
             let count = |test: fn(&&UnitStatus) -> bool| own().filter(test).count() as i64;
             let (failing, suspended) = match self.is_suspended() {
                 true => (0, all),
-                false => {
-                    (count(|unit| unit.state == UnitState::Failed), count(|unit| unit.reason == SUSPENDED))
-                }
+                false => (
+                    count(|unit| unit.state == UnitState::Failed),
+                    count(|unit| unit.reason == Reason::Suspended),
+                ),
             };
             let stats = Stats { running: all - failing - suspended, failing, suspended, ..Stats::default() };
             Reconciler { api_version, kind, stats }

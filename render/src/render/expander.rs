@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 
-use spokesync_api::{Grpc, ValuesKind, names::EXPANDER_PREFIX};
+use spokesync_api::{Grpc, Reason, ValuesKind, names::EXPANDER_PREFIX};
 use spokesync_proto::expander::{
     EvaluateRequest, ValidateRequest, evaluate_response::Result as Evaluation,
     expander_client::ExpanderClient,
@@ -68,7 +68,7 @@ fn client(settings: &Data) -> anyhow::Result<ExpanderClient<Channel>> {
 const SILENT: &str = "it does not answer in time";
 
 fn unavailable(message: String) -> Failure {
-    Failure { reason: "ExpanderUnavailable", message, is_transient: true }
+    Failure { reason: Reason::ExpanderUnavailable, message, is_transient: true }
 }
 
 fn read<T>(answer: Option<tonic::Result<tonic::Response<T>>>) -> anyhow::Result<T> {

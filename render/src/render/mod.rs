@@ -34,16 +34,16 @@ use anyhow::Context;
 pub use expander::probe_expander;
 pub use get::Question;
 pub use helm::release_name;
-pub use reader::{Inquiry, Reader, UNREACHABLE};
+pub use reader::{Inquiry, Reader};
 pub use sandbox::{EXPAND_TEMPLATES, Sandbox, expand_templates};
 use serde_json::{Map, Value, json};
-use spokesync_api::{ComponentSpec, DriftIgnore, Stage, ValuesKind};
+use spokesync_api::{ComponentSpec, DriftIgnore, Reason, Stage, ValuesKind};
 use spokesync_proto::{
     Digest, Unit,
     wire::{self, answer::Finding},
 };
 use spokesync_runtime::abbreviate;
-pub use status::compile_status_field;
+pub use status::{StatusFields, compile_status_field};
 pub use target::Matcher;
 use tokio::task::block_in_place;
 pub use values::merge;
@@ -174,7 +174,7 @@ pub struct Rendered {
     /// The title of the stage that waits, and for what. The unit then has only the stages before that.
     pub wait: Option<(String, Wait)>,
     /// What `Recipe::status_from` comes to.
-    pub status: Map<String, Value>,
+    pub status: StatusFields,
 }
 
 impl Rendered {
@@ -235,7 +235,7 @@ enum Outcome {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Failure {
-    pub reason: &'static str,
+    pub reason: Reason,
     pub message: String,
     /// The same inputs may succeed later.
     pub is_transient: bool,
@@ -250,7 +250,7 @@ impl fmt::Display for Failure {
 impl std::error::Error for Failure {}
 
 fn transient(message: String) -> anyhow::Error {
-    Failure { reason: "RenderFailed", message, is_transient: true }.into()
+    Failure { reason: Reason::RenderFailed, message, is_transient: true }.into()
 }
 
 async fn within_deadline<T>(what: &str, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
@@ -416,7 +416,7 @@ impl Renderer {
         budget::within(bytes, work.run()).await.map_err(|error| {
             let sort = error.downcast_ref::<Failure>();
             Failure {
-                reason: sort.map_or("RenderFailed", |sort| sort.reason),
+                reason: sort.map_or(Reason::RenderFailed, |sort| sort.reason.clone()),
                 message: abbreviate(&work.values.redact(format!("{error:#}")), 1000),
                 is_transient: sort.is_some_and(|sort| sort.is_transient) || error.is::<std::io::Error>(),
             }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use serde_json::Value;
+use spokesync_api::Reason;
 use spokesync_proto::{
     MAX_OPEN_READS,
     wire::{self, ObjectQuery, ReleaseQuery, ReleaseState, read::Subject, reading},
@@ -13,8 +14,6 @@ use tokio::sync::{mpsc, oneshot};
 use super::Failure;
 use crate::budget::Metered;
 
-/// The reason of a render that needs a cluster which is not there to ask.
-pub const UNREACHABLE: &str = "Unreachable";
 const DEADLINE: Duration = Duration::from_secs(30);
 
 /// A read without its `id`, and where its answer goes.
@@ -29,7 +28,7 @@ pub struct Reader(Option<mpsc::Sender<Inquiry>>);
 pub struct Forbidden;
 
 pub fn lookup_failure(message: String) -> Failure {
-    Failure { reason: "LookupFailed", message, is_transient: true }
+    Failure { reason: Reason::LookupFailed, message, is_transient: true }
 }
 
 impl Reader {
@@ -50,7 +49,7 @@ impl Reader {
             Ok(None) => "the chart is rendered once the cluster is connected",
             Err(_) => "the cluster does not answer what the chart needs to know",
         };
-        bail!(Failure { reason: UNREACHABLE, message: message.into(), is_transient: true })
+        bail!(Failure { reason: Reason::Unreachable, message: message.into(), is_transient: true })
     }
 
     pub(super) async fn objects(&self, identity: &str, query: ObjectQuery) -> anyhow::Result<Vec<Value>> {

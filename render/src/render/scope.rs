@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{bail, ensure};
 use serde_json::Value;
-use spokesync_api::NamespaceMode;
+use spokesync_api::{NamespaceMode, Reason};
 use spokesync_proto::{GroupKind, ObjectKey, wire::Api};
 
 use super::{Failure, Recipe};
@@ -56,7 +56,7 @@ impl<'a> Kinds<'a> {
             let message = format!(
                 "the cluster does not serve {kind} in {api_version}; install its CRD, or depend on what does"
             );
-            bail!(Failure { reason: "KindNotServed", message, is_transient: false });
+            bail!(Failure { reason: Reason::KindNotServed, message, is_transient: false });
         };
         ensure!(
             matches!(object["metadata"]["namespace"], Value::Null | Value::String(_)),

@@ -13,14 +13,23 @@ pub fn compile_status_field(source: &str, plural: &str) -> Result<Expression, St
     Expression::compile(source, &[&VARIABLES[..], &[plural]].concat())
 }
 
+/// What an instance's `statusFrom` comes to.
+#[derive(Clone, Debug, Default)]
+pub struct StatusFields {
+    pub values: Map<String, Value>,
+    /// Why the first field that fails is left out.
+    pub error: Option<String>,
+}
+
 impl Work<'_> {
-    /// One that fails is left out, with a warning. It blocks.
-    pub(super) fn status(&mut self) -> Map<String, Value> {
+    /// Evaluates `statusFrom`. A field that fails is left out, with a warning. This blocks the thread.
+    pub(super) fn status(&mut self) -> StatusFields {
         let Recipe { status_from, plural, .. } = &*self.request.recipe;
         if status_from.is_empty() {
-            return Map::new();
+            return StatusFields::default();
         }
-        let (mut variables, mut status) = (Variables::default(), Map::new());
+        let mut variables = Variables::default();
+        let mut status = StatusFields::default();
         for (name, value) in self.context().as_object().into_iter().flatten() {
             variables.set(name, to_cel(value.clone()));
         }
@@ -32,12 +41,14 @@ impl Work<'_> {
                     format!("it is larger than {} KiB", MAX_FIELD_BYTES >> 10)
                 }
                 Ok(value) => {
-                    status.extend(value.map(|value| (name.clone(), value)));
+                    status.values.extend(value.map(|value| (name.clone(), value)));
                     continue;
                 }
                 Err(error) => error,
             };
-            self.warnings.push(self.values.redact(format!("statusFrom.{name}: {error}")));
+            let warning = self.values.redact(format!("statusFrom.{name}: {error}"));
+            status.error.get_or_insert_with(|| warning.clone());
+            self.warnings.push(warning);
         }
         status
     }

@@ -1,3 +1,4 @@
+use spokesync_api::Reason;
 use spokesync_proto::{PROTOCOL_VERSION, wire};
 use spokesync_render::render::{Failure, Rendered};
 
@@ -87,7 +88,11 @@ fn in_a_rush_renders_go_out_in_batches_and_only_failures_are_written() {
     let mut rig = Rig::with_agent();
     (0..40).for_each(|index| rig.deliver(&format!("d{index}"), SPEC));
     rig.finish_render(Ok(Rendered::default()));
-    rig.finish_render(Err(Failure { reason: "RenderFailed", message: String::new(), is_transient: false }));
+    rig.finish_render(Err(Failure {
+        reason: Reason::RenderFailed,
+        message: String::new(),
+        is_transient: false,
+    }));
     assert_eq!(rig.units_set(), 0);
     rig.wait(500);
     assert_eq!(rig.units_set(), 1);

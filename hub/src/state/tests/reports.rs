@@ -1,5 +1,6 @@
 //! When reports and Events are written.
 
+use spokesync_api::Reason;
 use spokesync_proto::wire;
 use spokesync_runtime::survey::Survey;
 
@@ -86,7 +87,7 @@ impl Reporting {
         let cluster: ClusterName = cluster.to_string().parse().unwrap();
         let problem = |message: &str| ObjectProblem {
             object: GroupKind::new("", "ConfigMap").object("shop", "a"),
-            reason: "ApplyFailed".into(),
+            reason: Reason::ApplyFailed,
             message: message.into(),
         };
         let report = UnitReport {

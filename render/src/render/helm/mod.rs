@@ -30,7 +30,7 @@ pub use chart::Chart;
 pub use record::Record;
 pub use release::Pure;
 use serde_json::{Map, Value, json};
-use spokesync_api::{Helm, Stage};
+use spokesync_api::{Helm, Reason, Stage};
 use spokesync_proto::Digest;
 use spokesync_runtime::to_yaml;
 use tokio::task::block_in_place;
@@ -90,7 +90,7 @@ fn too_old(what: &str) -> Failure {
     let message = format!(
         "{what}, for which the cluster's agent is too old; it keeps what it has until you upgrade the agent"
     );
-    Failure { reason: "Incompatible", message, is_transient: false }
+    Failure { reason: Reason::Incompatible, message, is_transient: false }
 }
 
 fn note_texts(value: &Value, habits: &mut Habits) {

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use anyhow::bail;
 use jiff::Timestamp;
 use serde_json::Value;
-use spokesync_api::names::label;
+use spokesync_api::{Reason, names::label};
 use spokesync_proto::{
     Digest,
     wire::{Expiry, ReleaseQuery},
@@ -246,7 +246,7 @@ impl Releaser<'_> {
                     Err(error)
                         if error
                             .downcast_ref::<Failure>()
-                            .is_some_and(|failure| failure.reason != "RenderFailed") =>
+                            .is_some_and(|failure| failure.reason != Reason::RenderFailed) =>
                     {
                         return Err(error);
                     }
