@@ -6,7 +6,8 @@ use spokesync_api::{
     HeldDeletions, WorkloadCluster,
     names::{ClusterName, annotation},
 };
-use spokesync_hub::{Preview, state::Hub};
+use spokesync_hub::Preview;
+use spokesync_hub_core::view::View;
 use spokesync_proto::UnitId;
 use spokesync_runtime::{KubeArgs, Name, Patch, ResourceType};
 
@@ -41,12 +42,12 @@ impl Confirm {
         let mut sets = Vec::new();
         let read = async {
             let mut preview = Preview::load(&kube, &namespaces.hub, None).await?;
-            preview.read_deliveries(None).await.map(|()| preview.hub)
+            preview.read_deliveries(None).await.map(|()| preview)
         };
         let has_any =
             clusters.values().any(|cluster| cluster.status.iter().any(|own| own.held_deletions.is_some()));
         // Who may confirm need not be allowed to read all that the causes lie in.
-        let hub = if has_any { read.await.ok() } else { None };
+        let preview = if has_any { read.await.ok() } else { None };
         for (name, held) in
             clusters.into_iter().filter_map(|(name, c)| Some((name, c.status?.held_deletions?)))
         {
@@ -56,7 +57,7 @@ impl Confirm {
                     objects(held.count)
                 );
             } else {
-                describe(&name, &held, hub.as_ref())?;
+                describe(&name, &held, preview.as_ref().map(Preview::view))?;
                 sets.push((name, held));
             }
         }
@@ -88,7 +89,7 @@ fn objects(number: i64) -> String {
     crate::output::count(number as usize, "object")
 }
 
-fn describe(cluster: &str, held: &HeldDeletions, hub: Option<&Hub>) -> std::io::Result<()> {
+fn describe(cluster: &str, held: &HeldDeletions, view: Option<View<'_>>) -> std::io::Result<()> {
     let HeldDeletions { count, sample, units, .. } = held;
     let mut out = stdout().lock();
     writeln!(out, "{cluster} would lose {}:", objects(*count))?;
@@ -97,8 +98,9 @@ fn describe(cluster: &str, held: &HeldDeletions, hub: Option<&Hub>) -> std::io::
         writeln!(out, "  and {more} more")?;
     }
     units.iter().try_for_each(|(unit, count)| {
-        let cause =
-            hub.zip(cluster.parse().ok()).map(|(hub, name)| hub.why_dropped(&UnitId::from(&**unit), &name));
+        let cause = view
+            .zip(cluster.parse().ok())
+            .map(|(view, name)| view.why_dropped(&UnitId::from(&**unit), &name));
         let cause = cause.unwrap_or_else(|| format!("{unit} no longer sends them"));
         writeln!(out, "{} would go because {}.", objects(*count), plain(&cause))
     })

@@ -6,7 +6,8 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::Context;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use spokesync_api::{Facade, Package, Source, names::annotation};
-use spokesync_hub::{Preview, joint_version, without_private_secrets};
+use spokesync_hub::Preview;
+use spokesync_hub_core::model::{DeliveryId, joint_version, without_private_secrets};
 use spokesync_runtime::{
     ApiError, Backoff, Kube, Name, ResourceType, View,
     discovery::locate,
@@ -19,10 +20,10 @@ use crate::delivery::NO_POLICY;
 /// What a status says that it is about.
 #[derive(Clone, PartialEq)]
 pub enum Basis {
-    /// Of a policy or a Binding.
+    /// The digest of what a policy or a Binding offers.
     Content(String),
-    /// Of the Delivery or the instance with this key.
-    Inputs(String, BTreeMap<String, String>),
+    /// The `observedInputs` of this Delivery or instance.
+    Inputs(DeliveryId, BTreeMap<String, String>),
 }
 
 pub struct Currency<'a> {
@@ -59,10 +60,10 @@ impl<'a> Currency<'a> {
     async fn content(&self) -> anyhow::Result<String> {
         let name = &self.owner.name;
         let preview = Preview::load(self.kube, self.hub_namespace, Some(name)).await?;
-        preview.hub.content_digest(name).with_context(|| format!("{name} was deleted"))
+        preview.view().content_digest(name).with_context(|| format!("{name} was deleted"))
     }
 
-    async fn has_inputs(&self, key: &str, inputs: &BTreeMap<String, String>) -> anyhow::Result<bool> {
+    async fn has_inputs(&self, key: &DeliveryId, inputs: &BTreeMap<String, String>) -> anyhow::Result<bool> {
         let is_of_an_instance = inputs.keys().any(|input| input.starts_with("Facade/"));
         for (input, known) in inputs {
             let (kind, name) = input.split_once('/').unwrap_or_default();
@@ -80,13 +81,13 @@ impl<'a> Currency<'a> {
     }
 
     /// As the hub would put it into `status.observedInputs`. It is empty for an object that is missing.
-    async fn state_of(&self, key: &str, kind: &str, name: &str) -> anyhow::Result<String> {
+    async fn state_of(&self, key: &DeliveryId, kind: &str, name: &str) -> anyhow::Result<String> {
         let (kube, own) = (self.kube, Name::new(&self.owner.namespace, name));
         let state = match kind {
             "Clusters" => {
                 let mut preview = Preview::load(kube, self.hub_namespace, Some(NO_POLICY)).await?;
                 preview.read_deliveries(Some(self.owner)).await?;
-                Some(preview.hub.selection_digest(key, name == "labels"))
+                Some(preview.view().selection_digest(key, name == "labels"))
             }
             "Source" => kube
                 .get(&ResourceType::of::<Source>(), &own)

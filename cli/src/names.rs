@@ -4,11 +4,11 @@ use std::{fmt, str::FromStr};
 
 use anyhow::{Context, anyhow};
 use spokesync_api::names::ClusterName;
-use spokesync_hub::state::Hub;
+use spokesync_hub_core::{model::metadata_of, view::View};
 use spokesync_runtime::{
-    Kube, Name, RawObject, ResourceType, View,
+    Kube, Name, RawObject, ResourceType,
     discovery::{Discovery, Served, discover},
-    watch::{Query, list_all},
+    watch::list_all,
 };
 
 use crate::output::no_effect;
@@ -131,9 +131,7 @@ fn find_kind<'a>(discovery: &'a Discovery, typed: &str) -> anyhow::Result<&'a Se
 }
 
 async fn missing_object(kube: &Kube, resource: &ResourceType, name: &Name) -> anyhow::Error {
-    let all = list_all(kube, &Query { view: View::Metadata, ..Query::all(resource.clone()) })
-        .await
-        .unwrap_or_default();
+    let all = list_all(kube, &metadata_of(resource.clone())).await.unwrap_or_default();
     let (beside, elsewhere): (Vec<_>, Vec<_>) =
         all.into_iter().map(|object| object.name).partition(|other| other.namespace == name.namespace);
     let hint = match elsewhere.iter().find(|other| other.name == name.name) {
@@ -146,11 +144,11 @@ async fn missing_object(kube: &Kube, resource: &ResourceType, name: &Name) -> an
     Missing { resource: Some(resource.clone()), message }.into()
 }
 
-pub fn check_cluster(hub: &Hub, cluster: &ClusterName) -> anyhow::Result<()> {
-    let is_known = hub.cluster_names().any(|known| known == cluster);
+pub fn check_cluster(view: View<'_>, cluster: &ClusterName) -> anyhow::Result<()> {
+    let is_known = view.cluster_names().any(|known| known == cluster);
     is_known
         .then_some(())
-        .ok_or_else(|| unknown("cluster", cluster.as_str(), hub.cluster_names().map(ClusterName::as_str)))
+        .ok_or_else(|| unknown("cluster", cluster.as_str(), view.cluster_names().map(ClusterName::as_str)))
 }
 
 pub fn unknown(what: &str, typed: &str, known: impl IntoIterator<Item: AsRef<str>>) -> anyhow::Error {

@@ -1,7 +1,8 @@
 use anyhow::{bail, ensure};
 use serde_json::Value;
 use spokesync_api::names::ClusterName;
-use spokesync_hub::{Preview, state::explain::key_of};
+use spokesync_hub::Preview;
+use spokesync_hub_core::{model::OwnerId, view::key_of};
 use spokesync_runtime::KubeArgs;
 
 use crate::{
@@ -30,21 +31,22 @@ impl Render {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
         let (kube, cluster) = (args.connect().await?, &self.cluster);
         let (resource, object) = self.object.find(&kube, namespaces).await?;
-        let owner = delivery::key_of(&kube, &resource, &object.name).await?;
+        let owner = delivery::delivery_id(&kube, &resource, &object.name).await?;
         let preview = Preview::load(&kube, &namespaces.hub, owner.as_ref().map(|_| NO_POLICY)).await?;
-        check_cluster(&preview.hub, cluster)?;
+        check_cluster(preview.view(), cluster)?;
         if let Some(key) = owner {
             return delivery::render::run(preview, (&key, &object.name), cluster, self.format).await;
         }
-        let mut hub = preview.hub;
+        let view = preview.view();
         let key = key_of(&resource, &object);
-        let picture = hub.picture(cluster);
-        if let Some(clause) = picture.values().find_map(|directive| directive.unit.as_ref()?.get(&key)) {
+        let desired = view.desired_state(cluster);
+        if let Some(clause) = desired.values().find_map(|directive| directive.unit.as_ref()?.get(&key)) {
             return self.format.print(&serde_json::from_slice::<Value>(clause.manifest.json())?);
         }
-        let holders = picture.iter().filter(|(_, directive)| directive.reserved.objects.contains(&key));
-        let errors =
-            Vec::from_iter(holders.filter_map(|(id, _)| id.as_binding()).flat_map(|name| hub.errors(name)));
+        let holders = desired.iter().filter(|(_, directive)| directive.reserved.objects.contains(&key));
+        let errors = Vec::from_iter(
+            holders.filter_map(|(id, _)| OwnerId::of_unit(id)).flat_map(|owner| view.errors(&owner)),
+        );
         ensure!(errors.is_empty(), "{key} cannot be sent to {cluster} at present: {}", errors.join("; "));
         bail!("{key} does not go to {cluster}; `spokesync explain` says why")
     }

@@ -14,7 +14,7 @@ use spokesync_runtime::{Kube, KubeArgs, Name, Patch, ResourceType};
 
 use crate::{
     currency::{Basis, Currency},
-    delivery::key_of,
+    delivery::delivery_id,
     names::{Namespaces, Reference},
     output::{self, BAD, GOOD, NOTABLE, Output, plain, table},
     until::{UNREPORTED, until},
@@ -139,7 +139,7 @@ impl Target {
         let (resource, object) = self.owner.find(&kube, namespaces).await?;
         ensure!(
             resource == ResourceType::of::<BindingPolicy>()
-                || key_of(&kube, &resource, &object.name).await?.is_some(),
+                || delivery_id(&kube, &resource, &object.name).await?.is_some(),
             "only a BindingPolicy, a Delivery or a Facade's instance has a rollout"
         );
         let owner: Owner = object.decode().with_context(|| format!("{} cannot be read", object.name.name))?;
@@ -203,7 +203,7 @@ impl Status {
             return self.output.print(&Progress(rollout));
         }
         let (key, mut currency) =
-            (key_of(&kube, &resource, &name).await?, Currency::new(&kube, namespace, &name));
+            (delivery_id(&kube, &resource, &name).await?, Currency::new(&kube, namespace, &name));
         let mut is_current = async |status: &OwnerStatus| {
             let basis = match &key {
                 Some(key) => Basis::Inputs(key.clone(), status.observed_inputs.clone()),

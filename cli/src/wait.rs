@@ -4,6 +4,7 @@ use anyhow::{Context, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Deserialize;
 use spokesync_api::{Binding, BindingPolicy, BindingStatus, Compliance, Condition, names::annotation};
+use spokesync_hub_core::model::DeliveryId;
 use spokesync_runtime::{Kube, KubeArgs, Name, ResourceType};
 
 use crate::{
@@ -45,7 +46,7 @@ enum Goal {
 }
 
 /// What the status of any owner says, in the same terms.
-struct Standing {
+struct Progress {
     reached: i64,
     all: i64,
     /// On how many clusters something that was dropped is still there.
@@ -58,7 +59,7 @@ struct Standing {
     is_empty: bool,
 }
 
-impl Standing {
+impl Progress {
     /// The error says what is missing.
     async fn decide(self, currency: &mut Currency<'_>) -> anyhow::Result<Result<Self, String>> {
         Ok(if let Some(lack) = self.lack {
@@ -94,7 +95,7 @@ impl Wait {
         let kube = args.connect().await?;
         let (policies, bindings) = (ResourceType::of::<BindingPolicy>(), ResourceType::of::<Binding>());
         let (resource, object) = self.owner.find(&kube, namespaces).await?;
-        let (name, key) = (&object.name, delivery::key_of(&kube, &resource, &object.name).await?);
+        let (name, key) = (&object.name, delivery::delivery_id(&kube, &resource, &object.name).await?);
         ensure!(
             key.is_some() || resource == policies || resource == bindings,
             "only a BindingPolicy, a Binding, a Delivery or a Facade's instance can be waited for; `spokesync explain` names those of an object"
@@ -107,18 +108,18 @@ impl Wait {
         }
         let (bar, mut currency) = (progress_bar()?, Currency::new(&kube, &namespaces.hub, name));
         let check = async |owner: Owner| {
-            let standing = match &key {
+            let progress = match &key {
                 Some(key) => self.of_delivery(key, owner),
                 None => self.of_policy(&kube, name).await?,
             };
             bar.update(|state| {
-                state.set_len(standing.all.unsigned_abs());
-                state.set_pos(standing.reached.unsigned_abs());
+                state.set_len(progress.all.unsigned_abs());
+                state.set_pos(progress.reached.unsigned_abs());
             });
-            standing.decide(&mut currency).await
+            progress.decide(&mut currency).await
         };
         let also = (resource == policies).then_some(bindings);
-        let Standing { reached, all, remark, is_empty, .. } =
+        let Progress { reached, all, remark, is_empty, .. } =
             until(&kube, (&resource, name), also, self.timeout, check).await?;
         bar.finish_and_clear();
         if is_empty {
@@ -132,7 +133,7 @@ impl Wait {
         ))
     }
 
-    fn of_delivery(&self, key: &str, owner: Owner) -> Standing {
+    fn of_delivery(&self, key: &DeliveryId, owner: Owner) -> Progress {
         let request = owner.metadata.annotations.as_ref().and_then(|all| all.get(annotation::RECONCILE_AT));
         let status = owner
             .status()
@@ -150,7 +151,7 @@ impl Wait {
         } else {
             ""
         };
-        Standing {
+        Progress {
             reached: summary.compliant,
             all: summary.selected,
             removing: summary.removing,
@@ -159,13 +160,13 @@ impl Wait {
             }),
             remark: caveat.unwrap_or_default() + rest,
             is_empty: false,
-            basis: Basis::Inputs(key.into(), status.observed_inputs),
+            basis: Basis::Inputs(key.clone(), status.observed_inputs),
         }
     }
 
     /// A policy's status is written sooner, and that of its Binding says which content it is about. Both must agree:
     /// after an edit and its revert, the Binding may not have shown either.
-    async fn of_policy(&self, kube: &Kube, name: &Name) -> anyhow::Result<Standing> {
+    async fn of_policy(&self, kube: &Kube, name: &Name) -> anyhow::Result<Progress> {
         let read = async |resource: ResourceType| {
             let found = kube.get(&resource, name).await.context("cannot read the status")?;
             anyhow::Ok(
@@ -176,7 +177,7 @@ impl Wait {
         let policy = read(ResourceType::of::<BindingPolicy>()).await?.unwrap_or_else(|| binding.clone());
         let ((reached, all), summary) = (self.progress(&policy), policy.summary.clone().unwrap_or_default());
         let is_reached = self.is_reached(&policy) && self.is_reached(&binding);
-        Ok(Standing {
+        Ok(Progress {
             reached,
             all,
             removing: summary.removing.max(binding.summary.map_or(0, |summary| summary.removing)),

@@ -7,6 +7,7 @@ use std::{
 
 use ipnet::IpNet;
 use spokesync_api::names::HUB_LEASE;
+use spokesync_hub_core::model::Settings;
 use spokesync_proto::random_hex;
 use spokesync_render::{Limits, render::Sandbox};
 use spokesync_runtime::{
@@ -26,7 +27,6 @@ use crate::{
     link,
     metrics::{self, METRICS},
     shell::{self, Engine, EngineHandle},
-    state::Settings,
 };
 
 /// Keeps a fleet of Kubernetes clusters in step with the BindingPolicies of one API server.
@@ -99,7 +99,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         let engine = current.borrow().clone();
         async {
             let Some(engine) = engine else { return Vec::new() };
-            engine.readings().await.map(metrics::of_the_fleet).unwrap_or_default()
+            engine.metrics().await.map(metrics::of_the_fleet).unwrap_or_default()
         }
     };
     let process = Process { options: &options, kube, listener, address, engine };
@@ -185,7 +185,7 @@ impl Process<'_> {
             },
             tenant_networks: self.options.tenant_source_allow.clone().into(),
             sandbox: Some(Sandbox::of_this_program()?.into()),
-            is_preview: false,
+            assumes_writes: false,
         };
         let keeper = Keeper::new(authority, self.options.cert_lifetime)?;
         let (engine, handle) = Engine::new(kube.clone(), settings);
@@ -194,7 +194,7 @@ impl Process<'_> {
             kube: kube.clone(),
             namespace: namespace.clone(),
             hub_cluster_uid: cluster_uid,
-            roster: handle.roster(),
+            identities: handle.identities(),
             turn: Default::default(),
         };
         let link = async {

@@ -1,9 +1,8 @@
 use std::sync::LazyLock;
 
 use prometheus::{Histogram, IntCounter, IntCounterVec, IntGauge, proto::MetricFamily};
+use spokesync_hub_core::reports::{ClusterMetrics, FleetMetrics};
 use spokesync_runtime::metrics::{counter, counters, durations, gauge, reading};
-
-use crate::state::{ClusterReading, Readings};
 
 pub struct Metrics {
     pub leading: IntGauge,
@@ -40,7 +39,7 @@ pub fn register() {
 
 /// What only the leader has.
 pub fn of_the_fleet(
-    Readings {
+    FleetMetrics {
         clusters,
         bindings,
         problems,
@@ -50,9 +49,9 @@ pub fn of_the_fleet(
         deliveries,
         sources,
         rollouts,
-    }: Readings,
+    }: FleetMetrics,
 ) -> Vec<MetricFamily> {
-    let per_cluster = |name: &str, help, value: fn(&ClusterReading) -> Option<i64>| {
+    let per_cluster = |name: &str, help, value: fn(&ClusterMetrics) -> Option<i64>| {
         let values = clusters.iter().filter_map(|(name, cluster)| Some((name.as_str(), value(cluster)?)));
         reading(&format!("spokesync_cluster_{name}"), help, "cluster", values)
     };

@@ -25,7 +25,8 @@ pub use key::{GroupKind, ObjectKey};
 pub use receiver::{Commit, KeptUnit, Receiver, UnitChange};
 pub use sender::{Sender, Update};
 pub use token::{InvalidToken, Token};
-pub use unit::{Clause, Directive, Manifest, Picture, Reserved, Unit, UnitId};
+pub use unit::{Clause, DesiredState, Directive, Manifest, Reserved, Unit, UnitId};
+pub use wire::answer::Finding as LookupResult;
 
 /// The generated messages, client and server.
 pub mod wire {

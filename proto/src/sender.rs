@@ -5,7 +5,7 @@
 use std::{borrow::Cow, collections::BTreeMap};
 
 use crate::{
-    Clause, Digest, Directive, Frames, ObjectKey, Picture, Unit, UnitId,
+    Clause, DesiredState, Digest, Directive, Frames, ObjectKey, Unit, UnitId,
     wire::{self, change::Change, staging::Gate},
 };
 
@@ -45,7 +45,7 @@ impl Sender {
         Self { units, orders: None }
     }
 
-    pub fn update(&mut self, picture: &Picture, orders: &wire::Orders) -> Update {
+    pub fn update(&mut self, picture: &DesiredState, orders: &wire::Orders) -> Update {
         let mut batch = Update::default();
         for (id, told) in self.units.extract_if(.., |id, _| !picture.contains_key(id)) {
             batch.frames.push(Change::Withdraw(id.to_string()));

@@ -18,7 +18,7 @@ fn clause(name: impl ToString, value: impl serde::Serialize) -> Clause {
     Clause::new(manifest)
 }
 
-fn picture(unit: &Unit) -> Picture {
+fn picture(unit: &Unit) -> DesiredState {
     [(UnitId::binding("shop"), Directive::set(unit.clone()))].into()
 }
 
@@ -28,7 +28,7 @@ fn deliver(update: Update, receiver: &mut Receiver) {
     }
 }
 
-fn connect(receiver: &mut Receiver, picture: &Picture) -> Sender {
+fn connect(receiver: &mut Receiver, picture: &DesiredState) -> Sender {
     let mut sender = Sender::new(&receiver.hello());
     deliver(sender.update(picture, &wire::Orders::default()), receiver);
     sender
@@ -76,7 +76,7 @@ fn a_closed_gate_holds_all_but_what_the_agent_has_and_reserves_the_rest() {
     let (old, new) = (Unit::from_iter([clause("a", 1)]), Unit::from_iter([clause("a", 2), clause("b", 1)]));
     let behind = |gate: Gate, unit: &Unit| {
         let staging = Some(wire::Staging { gate: gate.into(), cycle: 0 });
-        Picture::from([(UnitId::binding("shop"), Directive { staging, ..Directive::set(unit.clone()) })])
+        DesiredState::from([(UnitId::binding("shop"), Directive { staging, ..Directive::set(unit.clone()) })])
     };
     let mut receiver = Receiver::default();
     connect(&mut receiver, &picture(&old));
@@ -167,7 +167,7 @@ fn a_key_must_name_one_object() {
 
 #[test]
 fn a_hold_with_nothing_to_reserve_goes_only_to_agents_that_have_the_unit() {
-    let hold: Picture = [(UnitId::binding("shop"), Directive::hold(Reserved::default()))].into();
+    let hold: DesiredState = [(UnitId::binding("shop"), Directive::hold(Reserved::default()))].into();
 
     let mut stranger = Receiver::default();
     connect(&mut stranger, &hold);
@@ -232,7 +232,7 @@ proptest! {
     #[test]
     fn the_receiver_ends_up_with_the_senders_picture(steps in prop::collection::vec(step(), 1..30)) {
         let id = |unit: usize| UnitId::binding(&unit.to_string());
-        let (mut units, mut picture) = (<[Unit; 2]>::default(), Picture::new());
+        let (mut units, mut picture) = (<[Unit; 2]>::default(), DesiredState::new());
         let mut receiver = Receiver::default();
         let mut sender = Sender::new(&receiver.hello());
         for step in steps.into_iter().chain([Step::Send]) {

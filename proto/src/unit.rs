@@ -366,4 +366,4 @@ impl Directive {
 }
 
 /// All that the hub wants of one cluster. A unit that is not in it is withdrawn.
-pub type Picture = BTreeMap<UnitId, Directive>;
+pub type DesiredState = BTreeMap<UnitId, Directive>;

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use serde_json::json;
-use spokesync_proto::{Clause, Directive, Manifest, Picture, Reserved, Sender, Unit};
+use spokesync_proto::{Clause, DesiredState, Directive, Manifest, Reserved, Sender, Unit};
 use spokesync_runtime::{ApiError, Name, RawObject, Revision, watch::WatchEvent};
 
 use super::*;
@@ -60,7 +60,7 @@ struct Rig {
     agent: Agent,
     hub: Sender,
     orders: wire::Orders,
-    picture: Picture,
+    picture: DesiredState,
     now: Instant,
     /// What each list finds.
     existing: Vec<Clause>,

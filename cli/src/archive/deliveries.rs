@@ -11,7 +11,7 @@ use spokesync_api::{
     ComponentSpec, Delivery, Facade, GetFrom, Package, Source, TenantGrant, ValuesKind,
     names::{ENROLMENT_VALUES, EXPANDER_PREFIX},
 };
-use spokesync_hub::state::Feed;
+use spokesync_hub_core::model::OptionalWatch;
 use spokesync_runtime::{Kube, Name, RawObject, ResourceType, watch::Query};
 
 use super::{Item, read};
@@ -75,7 +75,7 @@ pub async fn deliveries(kube: &Kube, system: &str) -> anyhow::Result<Vec<Item>> 
     items.extend(read(kube, Query::all(ResourceType::of::<Namespace>()), is_in_use).await?);
     for ((namespace, kind), names) in configs {
         let is_named = |object: &RawObject| names.iter().any(|name| can_name(name, &object.name.name));
-        items.extend(read(kube, Feed::configs(kind, &namespace), is_named).await?);
+        items.extend(read(kube, OptionalWatch::configs(kind, &namespace), is_named).await?);
     }
     Ok(items)
 }

@@ -22,7 +22,8 @@ use spokesync_api::{
     marks::Marks,
     names::{PROPERTIES_NAMESPACE, annotation},
 };
-use spokesync_hub::{Preview, managed_clusters, manifest};
+use spokesync_hub::Preview;
+use spokesync_hub_core::{model::managed_clusters, policies::resolve::manifest};
 use spokesync_proto::GroupKind;
 use spokesync_runtime::{
     Kube, Name, RawObject, ResourceType,
@@ -173,17 +174,17 @@ async fn owners(kube: &Kube) -> anyhow::Result<Vec<Item>> {
 /// `namespace` is the hub's own.
 pub async fn workload(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item>> {
     let mut items = owners(kube).await?;
-    let hub = Preview::load(kube, namespace, None).await?.hub;
+    let preview = Preview::load(kube, namespace, None).await?;
     let digests = |items: &[Item]| Vec::from_iter(items.iter().map(|item| item.digest.clone()));
     ensure!(
         digests(&items) == digests(&owners(kube).await?),
         "a policy has changed meanwhile; run this again"
     );
-    let (errors, remarks) = hub.selection_gaps();
+    let (errors, remarks) = preview.view().selection_gaps();
     ensure!(errors.is_empty(), "not all that is selected can be read: {}", errors.join("; "));
     BTreeSet::from_iter(remarks).iter().for_each(|remark| eprintln!("This may lack objects: {remark}."));
     let mut wanted = BTreeMap::<_, BTreeSet<_>>::new();
-    for (resource, key) in hub.selection() {
+    for (resource, key) in preview.view().selection() {
         let mut want = |resource, name| wanted.entry(resource).or_default().insert(name);
         want(resource.clone(), Name::new(&key.namespace, &key.name));
         want(ResourceType::of::<Namespace>(), Name::global(&key.namespace));

@@ -10,7 +10,7 @@ use spokesync_api::{
     Condition, Delivery, DeliveryStatus, Facade, Reason,
     names::{CAVEAT, DELIVERY_FINALIZER},
 };
-use spokesync_hub::{instance_key, read_status};
+use spokesync_hub_core::{facades::read_status, model::DeliveryId};
 use spokesync_proto::GroupKind;
 use spokesync_runtime::{Kube, Name, ResourceType};
 
@@ -41,9 +41,13 @@ pub fn warnings(status: &DeliveryStatus) -> impl Iterator<Item = String> {
 }
 
 /// How the hub knows the object, if it is a Delivery or an instance of a Facade.
-pub async fn key_of(kube: &Kube, resource: &ResourceType, name: &Name) -> anyhow::Result<Option<String>> {
+pub async fn delivery_id(
+    kube: &Kube,
+    resource: &ResourceType,
+    name: &Name,
+) -> anyhow::Result<Option<DeliveryId>> {
     if *resource == ResourceType::of::<Delivery>() {
-        return Ok(Some(name.to_string()));
+        return Ok(Some(DeliveryId::new(name)));
     } else if !resource.group.contains('.')
         || ["spokesync.io", "control.kubestellar.io"].contains(&&*resource.group)
     {
@@ -59,7 +63,7 @@ pub async fn key_of(kube: &Kube, resource: &ResourceType, name: &Name) -> anyhow
             facade => facade.context("cannot read the Facades")?.is_some(),
         };
     Ok(is_an_instance
-        .then(|| instance_key(&GroupKind::new(&resource.group, &resource.kind), name).to_string()))
+        .then(|| DeliveryId::of_instance(&GroupKind::new(&resource.group, &resource.kind), name)))
 }
 
 /// Fails for the kind of a Facade whose instances have no status to wait for.

@@ -2,6 +2,7 @@ use anyhow::{Context, anyhow, ensure};
 use serde_json::{Value, json};
 use spokesync_api::names::ClusterName;
 use spokesync_hub::Preview;
+use spokesync_hub_core::model::{DeliveryId, OwnerId};
 use spokesync_proto::Clause;
 use spokesync_runtime::Name;
 
@@ -10,13 +11,13 @@ use crate::output::Format;
 /// Prints a List, in the order of components and waves.
 pub async fn run(
     mut preview: Preview,
-    (key, name): (&str, &Name),
+    (key, name): (&DeliveryId, &Name),
     cluster: &ClusterName,
     format: Format,
 ) -> anyhow::Result<()> {
     preview.render_deliveries(Some(name)).await?;
-    let components = preview.hub.rendered(key, cluster);
-    let (errors, mut items) = (preview.hub.delivery_errors().remove(key).unwrap_or_default(), Vec::new());
+    let components = preview.view().rendered(key, cluster);
+    let errors = preview.view().errors(&OwnerId::Delivery(key.clone()));
     ensure!(
         components.as_ref().is_some_and(|all| !all.is_empty()) || errors.is_empty(),
         "{}",
@@ -25,18 +26,19 @@ pub async fn run(
     let components = components
         .with_context(|| format!("{} does not go to {cluster}; `spokesync explain` says why", name.name))?;
     ensure!(!components.is_empty(), "{} is suspended, so it is not rendered", name.name);
-    for (id, glimpse) in components {
+    let mut items = Vec::new();
+    for (id, render) in components {
         let (_, component) = id.as_component().unwrap_or_default();
-        let glimpse = glimpse.map_err(|error| anyhow!("component {component}: {error}"))?;
-        if let Some(stage) = glimpse.unread {
+        let render = render.map_err(|error| anyhow!("component {component}: {error}"))?;
+        if let Some(stage) = render.unread {
             eprintln!("Component {component} is shown only up to {stage}, which reads from the cluster.");
         }
-        if glimpse.is_supposed {
+        if render.is_supposed {
             eprintln!(
                 "Component {component} is shown as an install on an empty cluster. The cluster has its own generated values, and its lookups may find more."
             );
         }
-        let mut clauses = Vec::from_iter(glimpse.unit.clauses());
+        let mut clauses = Vec::from_iter(render.unit.clauses());
         clauses.sort_by_key(|clause| clause.wave());
         let with_namesakes = |clause: &Clause| {
             Vec::from_iter(clause.hooks().chain((!clause.is_hook()).then(|| clause.clone())))

@@ -9,7 +9,7 @@ use serde_json::json;
 use spokesync_api::{Condition, Delivery, Reason, Source, WorkloadCluster, names::annotation};
 use spokesync_runtime::{KubeArgs, Patch, ResourceType};
 
-use super::{ensure_status, key_of, readiness};
+use super::{delivery_id, ensure_status, readiness};
 use crate::{
     names::{Namespaces, Reference, unknown},
     output::{self, plain},
@@ -51,7 +51,7 @@ impl Reconcile {
         let (resource, object) = self.object.find(&kube, namespaces).await?;
         ensure!(
             resource == ResourceType::of::<Source>()
-                || key_of(&kube, &resource, &object.name).await?.is_some(),
+                || delivery_id(&kube, &resource, &object.name).await?.is_some(),
             "only a Source, a Delivery or a Facade's instance can be reconciled"
         );
         let (name, request) = (&object.name, Timestamp::now().to_string());

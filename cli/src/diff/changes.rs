@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 use similar::TextDiff;
 use spokesync_api::names::ClusterName;
-use spokesync_proto::{Clause, Directive, ObjectKey, Picture, Unit};
+use spokesync_proto::{Clause, DesiredState, Directive, ObjectKey, Unit};
 
 /// Clusters to which the same happens.
 #[derive(Serialize)]
@@ -37,8 +37,11 @@ pub enum Effect {
 }
 
 /// Those that lose something come first.
-pub fn group(before: &BTreeMap<ClusterName, Picture>, after: &BTreeMap<ClusterName, Picture>) -> Vec<Group> {
-    let (nothing, mut alike) = (Picture::new(), HashMap::<_, (_, Vec<_>)>::new());
+pub fn group(
+    before: &BTreeMap<ClusterName, DesiredState>,
+    after: &BTreeMap<ClusterName, DesiredState>,
+) -> Vec<Group> {
+    let (nothing, mut alike) = (DesiredState::new(), HashMap::<_, (_, Vec<_>)>::new());
     // Most clusters of a fleet have the same two pictures, which are then compared once.
     for (cluster, new) in after {
         let pictures = [before.get(cluster).unwrap_or(&nothing), new];
@@ -64,7 +67,7 @@ fn is_partial(directive: &Directive) -> bool {
     directive.terms.iter().flat_map(|terms| &terms.content).any(|content| content.partial)
 }
 
-fn compare(old: &Picture, new: &Picture) -> Vec<Change> {
+fn compare(old: &DesiredState, new: &DesiredState) -> Vec<Change> {
     let mut before = Holdings::new();
     for directive in old.values() {
         directive.reserved.objects.iter().for_each(|key| _ = before.entry(key).or_default());
@@ -225,7 +228,7 @@ mod tests {
     #[test]
     fn a_secrets_diff_shows_which_values_change_and_none_of_them() {
         let [old, new] =
-            ["hunter2", "hunter3"].map(|value| Picture::from([("p".into(), set(&[("a", value)]))]));
+            ["hunter2", "hunter3"].map(|value| DesiredState::from([("p".into(), set(&[("a", value)]))]));
         let diff = &compare(&old, &new)[0].diff;
         assert!(
             !diff.contains("hunter") && diff.contains("\n+  value:") && diff.contains("\n   same:"),

@@ -6,8 +6,12 @@ use std::{collections::BTreeMap, fmt, path::PathBuf, process::ExitCode};
 use anyhow::{bail, ensure};
 use serde::Serialize;
 use spokesync_api::{WorkloadCluster, names::ClusterName};
-use spokesync_hub::{Preview, managed_clusters, state::Hub};
-use spokesync_proto::{Directive, Picture, Reserved, UnitId};
+use spokesync_hub::Preview;
+use spokesync_hub_core::{
+    model::{DeliveryId, managed_clusters},
+    view::View,
+};
+use spokesync_proto::{DesiredState, Directive, Reserved, UnitId};
 use spokesync_runtime::{KubeArgs, RawObject, ResourceType};
 
 use self::changes::{Change, Effect, Group};
@@ -58,32 +62,29 @@ struct Forecast {
     unforeseen: BTreeMap<String, String>,
 }
 
-fn pictures(hub: &mut Hub) -> BTreeMap<ClusterName, Picture> {
-    Vec::from_iter(hub.cluster_names().cloned())
-        .into_iter()
-        .map(|name| (name.clone(), hub.outcome(&name)))
-        .collect()
+fn outcomes(view: View<'_>) -> BTreeMap<ClusterName, DesiredState> {
+    view.cluster_names().map(|name| (name.clone(), view.outcome(name))).collect()
 }
 
 /// A dry run withdraws nothing, which a hub that hears from no cluster cannot tell by itself.
-fn pictures_after(hub: &mut Hub, before: &BTreeMap<ClusterName, Picture>) -> BTreeMap<ClusterName, Picture> {
-    let mut after = pictures(hub);
+fn outcomes_after(
+    view: View<'_>,
+    before: &BTreeMap<ClusterName, DesiredState>,
+) -> BTreeMap<ClusterName, DesiredState> {
+    let mut after = outcomes(view);
     let is_a_dry_run = |id: &&UnitId| {
-        id.as_component().and_then(|(key, _)| hub.delivery_spec(key)).is_some_and(|spec| spec.dry_run)
+        DeliveryId::of_unit(id).and_then(|owner| view.delivery_spec(&owner)).is_some_and(|spec| spec.dry_run)
     };
-    for (cluster, picture) in &mut after {
-        let kept = before.get(cluster).into_iter().flat_map(Picture::keys).filter(is_a_dry_run);
-        picture.extend(kept.map(|id| (id.clone(), Directive::hold(Reserved::default()))));
+    for (cluster, desired) in &mut after {
+        let kept = before.get(cluster).into_iter().flat_map(DesiredState::keys).filter(is_a_dry_run);
+        desired.extend(kept.map(|id| (id.clone(), Directive::hold(Reserved::default()))));
     }
     after
 }
 
-fn errors(hub: &Hub) -> BTreeMap<String, Vec<String>> {
-    let policies = hub.binding_names().map(|name| {
-        (format!("{} {name}", hub.owner_kind(name)), [hub.errors(name), hub.unknown_resources(name)].concat())
-    });
-    let deliveries = hub.delivery_errors().into_iter().map(|(key, errors)| (hub.title(key), errors));
-    policies.chain(deliveries).chain(hub.supplier_errors()).collect()
+fn errors(view: View<'_>) -> BTreeMap<String, Vec<String>> {
+    let of_owners = view.owners().map(|owner| (view.title(&owner), view.errors(&owner)));
+    of_owners.chain(view.supplier_errors()).collect()
 }
 
 /// For what a deletion does beyond the objects that clusters are sent.
@@ -123,34 +124,32 @@ impl Diff {
             let namespace = if resource.kind == "Namespace" { &name.name } else { &name.namespace };
             resource.group == "spokesync.io"
                 || *resource == managed_clusters()
-                || preview.hub.serves(namespace)
+                || preview.view().why_unserved(namespace).is_none()
         };
         if objects.iter().any(bears_on_deliveries) {
             preview.render_deliveries(None).await?;
         }
-        for (name, error) in preview
-            .hub
-            .delivery_errors()
-            .iter()
-            .filter_map(|(key, errors)| Some((preview.hub.title(key), errors.first()?)))
-        {
+        for (name, error) in preview.view().first_errors() {
             eprintln!(
                 "{name} does not render here as it is, so what it would lose is not shown: {}",
-                plain(error)
+                plain(&error)
             );
         }
-        let (before, mut known_errors) = (pictures(&mut preview.hub), errors(&preview.hub));
-        let (known_blind_spots, versions) = (preview.hub.blind_spots(), preview.hub.delivery_versions());
+        let view = preview.view();
+        let before = outcomes(view);
+        let mut known_errors = errors(view);
+        let known_blind_spots = view.blind_spots();
+        let versions = view.delivery_versions();
         if self.delete {
             preview.suppose_deleted(objects).await?;
         } else {
             preview.suppose(kinds, objects).await?;
         }
         // An error that hides what a change would do is news again.
-        let new_versions = preview.hub.delivery_versions();
+        let new_versions = preview.view().delivery_versions();
         known_errors.retain(|owner, _| versions.get(owner) == new_versions.get(owner));
 
-        let mut errors = errors(&preview.hub);
+        let mut errors = errors(preview.view());
         if let Some(error) =
             preview.properties_error.as_ref().filter(|_| errors.values().any(|errors| !errors.is_empty()))
         {
@@ -160,12 +159,12 @@ impl Diff {
             errors.retain(|error| known_errors.get(owner).is_none_or(|known| !known.contains(error)));
             !errors.is_empty()
         });
-        let blind_spots = preview.hub.blind_spots();
+        let blind_spots = preview.view().blind_spots();
         let unforeseen = blind_spots
             .symmetric_difference(&known_blind_spots)
-            .map(|(owner, stage, ..)| (owner.clone(), stage.clone()))
+            .map(|spot| (spot.owner.clone(), spot.stage.clone()))
             .collect();
-        let groups = changes::group(&before, &pictures_after(&mut preview.hub, &before));
+        let groups = changes::group(&before, &outcomes_after(preview.view(), &before));
         let forecast = Forecast { errors, groups, unforeseen };
         self.output.print(&forecast)?;
         Ok(if forecast.is_empty() { ExitCode::SUCCESS } else { CHANGED.into() })

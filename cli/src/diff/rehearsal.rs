@@ -7,7 +7,7 @@ use anyhow::{Context, anyhow, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Map, Value, json};
 use spokesync_api::names::annotation::LAST_APPLIED;
-use spokesync_hub::is_excluded_resource;
+use spokesync_hub_core::policies::resolve::is_excluded_resource;
 use spokesync_runtime::{
     Kube, Name, RawObject, ResourceType,
     discovery::{Served, discover},

@@ -12,7 +12,7 @@ use crate::{
     output::{HEADING, count, labels, plain},
 };
 
-/// Of each list, without `-o`.
+/// How many lines of each list are shown without `-o`.
 const SHOWN: usize = 10;
 
 #[derive(Serialize)]
@@ -23,7 +23,7 @@ pub struct Answer {
     selected_by: Vec<String>,
     /// By owner, why it does not select the cluster.
     misses: BTreeMap<String, String>,
-    /// Of what is not ready there.
+    /// A line for each unit that is not ready there.
     problems: Vec<String>,
 }
 
@@ -31,14 +31,11 @@ impl Answer {
     pub(super) async fn new(inquiry: &Inquiry<'_>, object: &RawObject) -> anyhow::Result<Self> {
         let mut preview = inquiry.preview(None).await?;
         preview.read_deliveries(None).await?;
-        let (hub, row) = (preview.hub, Row::new(object.decode()?));
+        let view = preview.view();
+        let row = Row::new(object.decode()?);
         let name: ClusterName = row.name.parse()?;
-        let policies = hub
-            .binding_names()
-            .map(|own| (format!("{} {own}", hub.owner_kind(own)), hub.policy_miss(own, &name)));
-        let deliveries = hub.delivery_keys().map(|key| (hub.title(key), hub.cluster_miss(key, &name)));
-        let (selecting, others): (Vec<_>, Vec<_>) =
-            policies.chain(deliveries).partition(|(_, miss)| miss.is_none());
+        let owners = view.owners().map(|owner| (view.title(&owner), view.cluster_miss(&owner, &name)));
+        let (selecting, others): (Vec<_>, Vec<_>) = owners.partition(|(_, miss)| miss.is_none());
         let unready = row.report.units.iter().filter(|unit| unit.state != UnitState::Ready);
         let problems = unready.map(|unit| {
             let part = if unit.component.is_empty() {

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::Serialize;
 use spokesync_api::{DeliveryStatus, UnitStatus, names::ClusterName};
-use spokesync_hub::state::Hub;
+use spokesync_hub_core::{
+    model::{DeliveryId, OwnerId},
+    view::View,
+};
 
 use super::{Rows, destination, write_states};
 use crate::{
@@ -74,13 +77,21 @@ impl Answer {
         }
     }
 
-    pub fn new(key: &str, owner: Owner, hub: &Hub, only: Option<ClusterName>, rows: &Rows) -> Self {
-        let (status, spec) = (owner.status(), hub.delivery_spec(key).cloned().unwrap_or_default());
+    pub fn new(
+        id: &DeliveryId,
+        owner: Owner,
+        view: View<'_>,
+        only: Option<ClusterName>,
+        rows: &Rows,
+    ) -> Self {
+        let status = owner.status();
+        let spec = view.delivery_spec(id).cloned().unwrap_or_default();
+        let miss = |cluster| view.cluster_miss(&OwnerId::Delivery(id.clone()), cluster);
         let [namespace, name] =
             [owner.metadata.namespace, owner.metadata.name].map(Option::unwrap_or_default);
-        let unserved = hub.why_unserved(&namespace);
-        let asked = hub.cluster_names().filter(|cluster| only.as_ref().is_none_or(|only| only == *cluster));
-        let selected = asked.filter(|cluster| hub.cluster_miss(key, cluster).is_none());
+        let unserved = view.why_unserved(&namespace);
+        let asked = view.cluster_names().filter(|cluster| only.as_ref().is_none_or(|only| only == *cluster));
+        let selected = asked.filter(|cluster| miss(cluster).is_none());
         let describe = |stage: &spokesync_api::Stage| {
             if let Some(get) = &stage.get {
                 return format!(
@@ -111,10 +122,7 @@ impl Answer {
         let units =
             only.iter().filter_map(|cluster| rows.get(cluster.as_str())).flat_map(|row| &row.report.units);
         Self {
-            cluster_miss: only
-                .as_ref()
-                .and_then(|cluster| hub.cluster_miss(key, cluster))
-                .filter(|_| unserved.is_none()),
+            cluster_miss: only.as_ref().and_then(miss).filter(|_| unserved.is_none()),
             problems: unserved
                 .map_or_else(|| status.iter().flat_map(problems).collect(), |cause| vec![cause]),
             states: selected
@@ -134,7 +142,7 @@ impl Answer {
                     (component.name.clone(), package.chain(component.stages.iter().map(describe)).collect())
                 })
                 .collect(),
-            units: units.filter(|unit| hub.is_owner(key, &unit.owner)).cloned().collect(),
+            units: units.filter(|unit| DeliveryId::of_subject(&unit.owner) == *id).cloned().collect(),
             kind: owner.kind,
             delivery: name,
             cluster: only,

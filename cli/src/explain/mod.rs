@@ -16,7 +16,7 @@ use spokesync_runtime::{Kube, KubeArgs, RawObject, ResourceType};
 use crate::{
     clusters::{self, Row},
     currency::is_forbidden,
-    delivery::{NO_POLICY, key_of},
+    delivery::{NO_POLICY, delivery_id},
     names::{Missing, Namespaces, Reference, check_cluster},
     output::{Output, no_effect, plain, some_of},
     status::warn_without_hub,
@@ -50,7 +50,7 @@ impl Inquiry<'_> {
     /// With `only`, no other policy is looked at.
     async fn preview(&self, only: Option<&str>) -> anyhow::Result<Preview> {
         let preview = Preview::load(self.kube, &self.namespaces.hub, only).await?;
-        self.cluster.iter().try_for_each(|cluster| check_cluster(&preview.hub, cluster))?;
+        self.cluster.iter().try_for_each(|cluster| check_cluster(preview.view(), cluster))?;
         Ok(preview)
     }
 
@@ -99,15 +99,15 @@ impl Explain {
             output.print(&supplier::Answer::new(inquiry, resource, object).await?)
         } else if [ResourceType::of::<BindingPolicy>(), ResourceType::of::<Binding>()].contains(resource) {
             output.print(&policy::Answer::new(inquiry, &object.name.name).await?)
-        } else if let Some(key) = key_of(inquiry.kube, resource, &object.name).await? {
+        } else if let Some(key) = delivery_id(inquiry.kube, resource, &object.name).await? {
             let read = async {
                 let mut preview = inquiry.preview(Some(NO_POLICY)).await?;
                 preview.read_deliveries(Some(&object.name)).await?;
-                anyhow::Ok((preview.hub, inquiry.rows().await?))
+                anyhow::Ok((preview, inquiry.rows().await?))
             };
             output.print(&match read.await {
-                Ok((hub, rows)) => {
-                    delivery::Answer::new(&key, object.decode()?, &hub, self.cluster.clone(), &rows)
+                Ok((preview, rows)) => {
+                    delivery::Answer::new(&key, object.decode()?, preview.view(), self.cluster.clone(), &rows)
                 }
                 // A tenant.
                 Err(error) if is_forbidden(&error) => {

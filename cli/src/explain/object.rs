@@ -6,7 +6,7 @@ use serde::Serialize;
 use spokesync_api::{
     BindingStatus, ClusterReport, Finding, Modulation, Reason, UnitStatus, names::ClusterName,
 };
-use spokesync_hub::state::explain::{Explanation, Owner, key_of};
+use spokesync_hub_core::view::{Explanation, Owner, key_of};
 use spokesync_proto::{GroupKind, ObjectKey};
 use spokesync_runtime::{RawObject, ResourceType};
 
@@ -41,11 +41,12 @@ impl Answer {
         object: &RawObject,
     ) -> anyhow::Result<Self> {
         let (preview, rows) = (inquiry.preview(None).await?, inquiry.rows().await?);
-        let (hub, key) = (&preview.hub, key_of(resource, object));
-        let explanation = hub.explain(resource, object, inquiry.cluster.as_ref());
+        let view = preview.view();
+        let key = key_of(resource, object);
+        let explanation = view.explain(resource, object, inquiry.cluster.as_ref());
         let mut states = BTreeMap::<_, State>::new();
         for owner in explanation.owners.iter().filter(|owner| sends(owner)) {
-            let record = Record::read(inquiry.kube, hub, &owner.name).await?;
+            let record = Record::read(inquiry.kube, view, &owner.name).await?;
             for cluster in &owner.clusters {
                 let found =
                     rows.get(cluster.as_str()).and_then(|row| finding(&row.report, &owner.name, &key));

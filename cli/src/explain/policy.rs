@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use anyhow::Context;
 use serde::Serialize;
 use spokesync_api::{Binding, BindingPolicy, BindingStatus, Condition, names::ClusterName};
-use spokesync_hub::state::Hub;
+use spokesync_hub_core::{model::OwnerId, view::View};
 use spokesync_runtime::{Kube, Name, ResourceType};
 
 use super::{Inquiry, Rows, destination, object::State, write_states};
@@ -35,7 +35,7 @@ pub struct Record {
 }
 
 impl Record {
-    pub async fn read(kube: &Kube, hub: &Hub, name: &str) -> anyhow::Result<Self> {
+    pub async fn read(kube: &Kube, view: View<'_>, name: &str) -> anyhow::Result<Self> {
         let status_of = async |resource: ResourceType| {
             let found = kube.get(&resource, &Name::global(name)).await;
             let found = found.with_context(|| format!("cannot read {} {name}", resource.kind))?;
@@ -45,7 +45,7 @@ impl Record {
             anyhow::Ok(status.and_then(|status| serde_json::from_value::<BindingStatus>(status).ok()))
         };
         let is_current =
-            |status: &BindingStatus| Some(&status.content_digest) == hub.content_digest(name).as_ref();
+            |status: &BindingStatus| Some(&status.content_digest) == view.content_digest(name).as_ref();
         Ok(Self {
             status: status_of(ResourceType::of::<Binding>()).await?.filter(is_current),
             setback: status_of(ResourceType::of::<BindingPolicy>())
@@ -67,10 +67,13 @@ impl Record {
 
 impl Answer {
     pub(super) async fn new(inquiry: &Inquiry<'_>, name: &str) -> anyhow::Result<Self> {
-        let (hub, rows) = (inquiry.preview(Some(name)).await?.hub, inquiry.rows().await?);
-        let (record, selected) = (Record::read(inquiry.kube, &hub, name).await?, hub.selected_by(name));
-        let clusters = selected.clusters.into_iter().filter(|cluster| inquiry.is_about(cluster));
-        let mut problems = [hub.errors(name), hub.unknown_resources(name)].concat();
+        let preview = inquiry.preview(Some(name)).await?;
+        let rows = inquiry.rows().await?;
+        let view = preview.view();
+        let owner = OwnerId::Binding(name.into());
+        let record = Record::read(inquiry.kube, view, name).await?;
+        let clusters = view.destinations(&owner).filter(|cluster| inquiry.is_about(cluster)).cloned();
+        let mut problems = view.errors(&owner);
         for status in record.status.iter() {
             problems
                 .extend(Vec::from_iter(status.errors.iter().filter(|own| !problems.contains(own)).cloned()));
@@ -84,12 +87,12 @@ impl Answer {
         }
         let state = |cluster: ClusterName| (cluster.clone(), record.state(None, &cluster, &rows).to_string());
         Ok(Self {
-            kind: hub.owner_kind(name),
+            kind: view.owner_kind(name),
             name: name.into(),
-            cluster_miss: inquiry.cluster.as_ref().and_then(|cluster| hub.policy_miss(name, cluster)),
+            cluster_miss: inquiry.cluster.as_ref().and_then(|cluster| view.cluster_miss(&owner, cluster)),
             cluster: inquiry.cluster.clone(),
             states: clusters.map(state).collect(),
-            objects: selected.objects.iter().map(|(_, key)| key.to_string()).collect(),
+            objects: view.selected_by(name).map(|(_, key)| key.to_string()).collect(),
             problems,
         })
     }

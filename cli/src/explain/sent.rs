@@ -6,6 +6,7 @@ use anyhow::bail;
 use serde::Serialize;
 use spokesync_api::{Reason, UnitState, UnitStatus, names::ClusterName};
 use spokesync_hub::Preview;
+use spokesync_hub_core::model::{DeliveryId, OwnerId};
 use spokesync_proto::{Clause, ObjectKey};
 
 use super::{Inquiry, Rows, destination, object::problem_of, write_states};
@@ -54,30 +55,31 @@ pub(super) async fn search(
     is_meant: impl Fn(&Clause) -> bool,
 ) -> anyhow::Result<BTreeMap<ObjectKey, Sending>> {
     preview.render_deliveries(None).await?;
-    let (hub, mut found) = (&preview.hub, BTreeMap::<_, Sending>::new());
-    for (key, errors) in hub.delivery_errors() {
-        let said = |error| eprintln!("{} may send it too, but does not render here: {error}", hub.title(key));
-        errors.first().map(|error| plain(error)).into_iter().for_each(said);
+    let view = preview.view();
+    for (title, error) in view.first_errors() {
+        eprintln!("{title} may send it too, but does not render here: {}", plain(&error));
     }
+    let mut found = BTreeMap::<_, Sending>::new();
     // Most clusters share their renders.
     let mut hits = BTreeMap::new();
-    for (key, cluster) in hub.delivery_keys().flat_map(|key| hub.cluster_names().map(move |name| (key, name)))
+    for (key, cluster) in
+        view.delivery_ids().flat_map(|key| view.cluster_names().map(move |name| (key, name)))
     {
-        for (id, glimpse) in
-            hub.rendered(key, cluster).filter(|_| inquiry.is_about(cluster)).unwrap_or_default()
+        for (id, render) in
+            view.rendered(key, cluster).filter(|_| inquiry.is_about(cluster)).unwrap_or_default()
         {
-            let (Ok(glimpse), Some((_, component))) = (glimpse, id.as_component()) else { continue };
+            let (Ok(render), Some((_, component))) = (render, id.as_component()) else { continue };
             let meant = || {
-                Vec::from_iter(
-                    glimpse.unit.clauses().filter(|own| is_meant(own)).map(|own| own.key().clone()),
-                )
+                Vec::from_iter(render.unit.clauses().filter(|own| is_meant(own)).map(|own| own.key().clone()))
             };
-            for object in hits.entry(glimpse.unit.digest()).or_insert_with(meant).iter() {
+            for object in hits.entry(render.unit.digest()).or_insert_with(meant).iter() {
                 let mut units = rows.get(cluster.as_str()).into_iter().flat_map(|row| &row.report.units);
-                let unit = units.find(|unit| unit.component == component && hub.is_owner(key, &unit.owner));
+                let unit = units
+                    .find(|unit| unit.component == component && DeliveryId::of_subject(&unit.owner) == *key);
                 let sending = found.entry(object.clone()).or_default();
                 sending.states.insert(cluster.clone(), state(unit, object));
-                let title = format!("Component {component} of {}", hub.title(key));
+                let title =
+                    format!("Component {component} of {}", view.title(&OwnerId::Delivery(key.clone())));
                 sending.components.entry(title).or_default().push(cluster.clone());
             }
         }

@@ -2,8 +2,10 @@
 
 use std::fmt;
 
+use anyhow::Context;
 use serde::Serialize;
 use spokesync_api::{CustomTransform, Facade, Package, Source, StatusCollector, TenantGrant};
+use spokesync_hub_core::model::ControlKind;
 use spokesync_runtime::{RawObject, ResourceType};
 
 use super::Inquiry;
@@ -31,7 +33,7 @@ pub fn is_one(resource: &ResourceType) -> bool {
 pub struct Answer {
     kind: String,
     name: String,
-    /// Of `Ready`.
+    /// The reason of its `Ready` condition.
     reason: String,
     message: String,
     /// What draws on it.
@@ -45,8 +47,9 @@ impl Answer {
         object: &RawObject,
     ) -> anyhow::Result<Self> {
         let (kind, name) = (resource.kind.clone(), object.name.name.clone());
+        let control = ControlKind::of(resource).context("it is none of the hub's kinds")?;
         if serves_policies(resource) {
-            let users = inquiry.preview(None).await?.hub.policies_using(&kind, &name);
+            let users = inquiry.preview(None).await?.view().users(control, &object.name);
             let first = object.decode::<Checked>()?.findings().next();
             let (reason, message) = first.unwrap_or(("Valid", "the hub finds no fault in it".into()));
             return Ok(Self { kind, name, reason: reason.into(), message, users });
@@ -58,7 +61,7 @@ impl Answer {
         Ok(Self {
             reason: if reason.is_none() { "Behind".into() } else { reason.to_string() },
             message: message.into(),
-            users: preview.hub.users(&kind, &object.name),
+            users: preview.view().users(control, &object.name),
             kind,
             name,
         })

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Context;
 use spokesync_api::{Binding, BindingSpec};
-use spokesync_hub::state::{Hub, explain::Selected};
+use spokesync_hub_core::{model::OwnerId, view::View};
 use spokesync_runtime::{
     Kube, Name, ResourceType,
     watch::{Query, list_all},
@@ -12,18 +12,19 @@ use spokesync_runtime::{
 
 use crate::output::{self, count, plain};
 
-pub async fn print(wds: &Kube, hub: &Hub) -> anyhow::Result<()> {
+pub async fn print(wds: &Kube, view: View<'_>) -> anyhow::Result<()> {
     let bindings = list_all(wds, &Query::all(ResourceType::of::<Binding>())).await;
     let (mut lines, mut compared) = (Vec::new(), BTreeSet::new());
     for object in bindings.context("cannot read the source's Bindings, to compare them")? {
         let name = object.name.name.clone();
         let binding: Binding =
             object.decode().with_context(|| format!("cannot read the source's Binding {name}"))?;
-        let own = differences(&binding.spec, &hub.selected_by(&name));
+        let own = differences(&binding.spec, &name, view);
         lines.extend(own.into_iter().map(|line| format!("{name}: {line}")));
         compared.insert(name);
     }
-    let unbound = hub.binding_names().filter(|name| !compared.contains(*name));
+    let owners = Vec::from_iter(view.owners());
+    let unbound = owners.iter().filter_map(OwnerId::as_binding).filter(|name| !compared.contains(&***name));
     lines.extend(unbound.map(|name| format!("{name}: the source has no Binding to compare it with")));
     lines.iter().try_for_each(|line| output::print(&format!("{}\n", plain(line))))?;
     if lines.is_empty() {
@@ -44,18 +45,18 @@ fn object(group: &str, resource: &str, name: &Name) -> String {
     format!("{resource}{}{group} {name}", if group.is_empty() { "" } else { "." })
 }
 
-fn differences(theirs: &BindingSpec, ours: &Selected<'_>) -> Vec<String> {
+fn differences(theirs: &BindingSpec, name: &str, view: View<'_>) -> Vec<String> {
     let references = theirs.workload.references();
     let listed = references
         .map(|(namespace, own)| object(&own.group, &own.resource, &Name::new(namespace, &own.name)));
     let theirs = BTreeSet::from_iter(
         listed.chain(theirs.destinations.iter().map(|own| format!("cluster {}", own.cluster_id))),
     );
-    let selected = (ours.objects.iter()).map(|(resource, key)| {
+    let selected = view.selected_by(name).map(|(resource, key)| {
         object(&resource.group, &resource.plural, &Name::new(&key.namespace, &key.name))
     });
-    let ours =
-        BTreeSet::from_iter(selected.chain(ours.clusters.iter().map(|name| format!("cluster {name}"))));
+    let clusters = view.destinations(&OwnerId::Binding(name.into()));
+    let ours = BTreeSet::from_iter(selected.chain(clusters.map(|name| format!("cluster {name}"))));
     let lacking = theirs.difference(&ours).map(|what| format!("only the source selects {what}"));
     lacking.chain(ours.difference(&theirs).map(|what| format!("only this hub selects {what}"))).collect()
 }

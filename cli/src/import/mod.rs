@@ -77,15 +77,16 @@ impl KubeStellar {
         // No cluster has joined, so none can lose an object that is missing here.
         let planted = archive::plant(&hub, &items, OnFailure::GoOn).await;
 
-        let copy = Preview::load(&hub, &args.namespace, None).await?.hub;
-        for name in copy.binding_names() {
-            copy.errors(name).iter().chain(&copy.unknown_resources(name)).for_each(|error| {
-                eprintln!("{} {name} needs attention: {}", copy.owner_kind(name), plain(error))
-            });
+        let copy = Preview::load(&hub, &args.namespace, None).await?;
+        let view = copy.view();
+        for owner in view.owners() {
+            for error in view.errors(&owner) {
+                eprintln!("{} needs attention: {}", view.title(&owner), plain(&error));
+            }
         }
         eprintln!(
             "Nothing is delivered to a cluster until it joins, with `spokesync token create --cluster NAME`."
         );
-        comparison::print(&wds, &copy).await.and(planted)
+        comparison::print(&wds, view).await.and(planted)
     }
 }

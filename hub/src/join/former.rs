@@ -5,8 +5,9 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 use spokesync_api::names::ClusterName;
+use spokesync_hub_core::effects::FormerCluster;
 use spokesync_runtime::{
-    Kube, Labels,
+    Kube,
     stored::{Record, Store, StoreError},
 };
 use tokio::sync::mpsc;
@@ -14,16 +15,6 @@ use tokio::sync::mpsc;
 const SECRET: &str = "spokesync-former-clusters";
 pub const MAX_CLUSTERS: usize = 1000;
 const MAX_BYTES: usize = 512 * 1024;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct FormerCluster {
-    pub name: ClusterName,
-    pub cluster_uid: String,
-    pub labels: Labels,
-    /// Its annotation `spokesync.io/lent-labels`.
-    pub lent: Option<String>,
-}
 
 #[derive(Default, Serialize, Deserialize)]
 struct FormerClusters {

@@ -3,11 +3,13 @@
 mod admission;
 mod authority;
 pub(crate) mod former;
+mod identities;
 mod keeper;
 mod registrar;
 mod tokens;
 
 pub use authority::{Authority, PublicKey, SECRET as CA_SECRET};
+pub(crate) use identities::{Identities, is_enrolled};
 pub(crate) use keeper::Keeper;
 pub(crate) use registrar::{JoinError, Registrar};
 pub use tokens::{Grant, MAX_USES, TokenRecord, create_token, list_tokens, token_id};

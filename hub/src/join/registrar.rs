@@ -9,6 +9,7 @@ use spokesync_api::{
     ClusterIdentity, WorkloadCluster, WorkloadClusterSpec,
     names::{ClusterName, PROPERTIES_NAMESPACE, annotation, label},
 };
+use spokesync_hub_core::model::managed_clusters;
 use spokesync_proto::{Token, random_hex, wire::JoinRequest};
 use spokesync_runtime::{
     ApiError, Kube, Labels, Name, Patch, RawObject, ResourceType,
@@ -17,18 +18,17 @@ use spokesync_runtime::{
 use tokio::sync::{Mutex, watch};
 
 use super::{
-    Authority, PublicKey,
+    Authority, Identities, PublicKey,
     admission::{self, Admission, Applicant, Refusal, Standing},
     former,
     tokens::{self, Grant, StoredToken},
 };
-use crate::{resolve::managed_clusters, shell::Roster};
 
 pub struct Registrar {
     pub kube: Kube,
     pub namespace: String,
     pub hub_cluster_uid: Option<String>,
-    pub roster: watch::Receiver<Roster>,
+    pub identities: watch::Receiver<Identities>,
     /// Joins go one at a time, or one cluster could get two names.
     pub turn: Mutex<()>,
 }
@@ -111,8 +111,8 @@ impl Registrar {
         }
         let identity =
             record.and_then(|record| record.decode::<Value>().ok()).map(|mut r| r["spec"]["identity"].take());
-        let roster = self.roster.borrow();
-        let mut others = roster.iter().filter(|(other, _)| **other != applicant.name);
+        let identities = self.identities.borrow();
+        let mut others = identities.iter().filter(|(other, _)| **other != applicant.name);
         Ok(Standing {
             name_has_meaning,
             holder: identity.and_then(|identity| serde_json::from_value(identity).ok()),
@@ -165,9 +165,9 @@ impl Registrar {
 
     /// So that the stream which follows is not taken for a revoked one.
     async fn wait_until_seen(&self, cluster: &ClusterName, join_id: &str) -> Result<(), JoinError> {
-        let mut roster = self.roster.clone();
-        let seen =
-            roster.wait_for(|roster| roster.get(cluster).is_some_and(|known| known.join_id == join_id));
+        let mut identities = self.identities.clone();
+        let seen = identities
+            .wait_for(|identities| identities.get(cluster).is_some_and(|known| known.join_id == join_id));
         let in_time =
             tokio::time::timeout(Duration::from_secs(10), seen).await.is_ok_and(|seen| seen.is_ok());
         if in_time { Ok(()) } else { Err(JoinError::Unsettled) }

@@ -14,14 +14,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use spokesync_hub_core::queue::RateLimit;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
     sync::{OwnedSemaphorePermit, Semaphore},
     time::{Sleep, sleep, timeout},
 };
-
-use crate::debt::Debt;
 
 const STRANGERS_PER_ADDRESS: usize = 128;
 const STRANGERS: usize = 4096;
@@ -172,7 +171,7 @@ impl AsyncWrite for Guest {
 
 /// The calls of each peer that cost the hub a write or a signature, or guess at a token: 100 at
 /// once, and then 10 a second.
-pub struct Attempts<K>(Mutex<HashMap<K, Debt>>);
+pub struct Attempts<K>(Mutex<HashMap<K, RateLimit>>);
 
 impl<K> Default for Attempts<K> {
     fn default() -> Self {
@@ -197,7 +196,7 @@ impl<K: Eq + std::hash::Hash> Attempts<K> {
         }
         debts
             .entry(peer)
-            .or_insert_with(|| Debt::new(Duration::from_secs(10), now))
+            .or_insert_with(|| RateLimit::new(Duration::from_secs(10), now))
             .incur(Duration::from_millis(100), now);
     }
 }

@@ -4,7 +4,6 @@ mod bulk;
 mod gate;
 mod listener;
 mod reads;
-pub mod reports;
 mod session;
 pub mod standby;
 
@@ -27,9 +26,9 @@ use tonic::{Request, Response, Status, Streaming};
 
 use self::{gate::Attempts, listener::Origin, session::Session};
 use crate::{
-    join::{Authority, JoinError, PublicKey, Registrar},
+    join::{Authority, JoinError, PublicKey, Registrar, is_enrolled},
     metrics::METRICS,
-    shell::{EngineHandle, is_enrolled},
+    shell::EngineHandle,
 };
 
 const REVOKED: &str = "this cluster's certificate is revoked: its WorkloadCluster was deleted or has joined anew; \
@@ -73,7 +72,7 @@ impl Service {
     }
 
     fn is_current(&self, certificate: &ClusterCertificate) -> bool {
-        is_enrolled(&self.engine.roster().borrow(), certificate) && !self.has_lapsed(certificate)
+        is_enrolled(&self.engine.identities().borrow(), certificate) && !self.has_lapsed(certificate)
     }
 
     /// The cluster that is calling, by its certificate and nothing else.
@@ -88,7 +87,7 @@ impl Service {
         };
         let certificate = certificate.ok_or_else(unknown)?;
         let cluster: ClusterName = certificate.cluster.parse().map_err(|_| unknown())?;
-        if !is_enrolled(&self.engine.roster().borrow(), &certificate) {
+        if !is_enrolled(&self.engine.identities().borrow(), &certificate) {
             tracing::warn!(%cluster, "call refused: the certificate is revoked");
             return Err(Status::permission_denied(REVOKED));
         }

@@ -10,6 +10,11 @@ use std::{
 use jiff::Timestamp;
 use prost::Message;
 use spokesync_api::names::ClusterName;
+use spokesync_hub_core::{
+    clusters::{admit, agent_info},
+    model::{AgentInfo, Report},
+    queue::RateLimit,
+};
 use spokesync_proto::{
     Frames, HEARTBEAT_INTERVAL, LONGEST_LULL, OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION, SILENCE_LIMIT,
     Sender,
@@ -28,14 +33,11 @@ use super::{
     REVOKED, Service,
     bulk::{Bulk, Turn},
     reads::Reads,
-    reports,
 };
 use crate::{
-    debt::Debt,
-    fleet::{AgentFacts, Report},
     join::Authority,
     metrics::METRICS,
-    shell::{EngineHandle, SessionId, Word},
+    shell::{EngineHandle, SessionId, StreamCommand},
 };
 
 /// 200 frames and 4 MB a second.
@@ -49,13 +51,13 @@ pub struct Session {
     engine: EngineHandle,
     cluster: ClusterName,
     id: SessionId,
-    words: watch::Receiver<Word>,
+    commands: watch::Receiver<StreamCommand>,
     inbound: Streaming<AgentFrame>,
     sender: Sender,
     reads: Reads,
-    /// It goes out once the newest picture has, so that its answer takes account of all that was sent before it.
+    /// It goes out once the newest desired state has, so that its answer takes account of all that was sent before it.
     next_read: Option<Read>,
-    /// The rest of one batch. The next is made only when this is out, from the newest picture.
+    /// The rest of one batch. The next is made only when this is out, from the newest desired state.
     outbound: Frames,
     /// How long the agent is to wait before it answers that batch.
     lull: Duration,
@@ -72,7 +74,7 @@ pub struct Session {
     alarm: Pin<Box<Sleep>>,
     tenure: Tenure,
     /// An agent that reports faster than this allows is read more slowly. It then skips to its newest state.
-    reading: Debt,
+    reading: RateLimit,
     /// Why the hub ended the stream, if it did.
     ending: Option<String>,
 }
@@ -96,16 +98,16 @@ impl Session {
             return Err(Status::failed_precondition(message));
         }
         let clock_ahead_seconds = hello.unix_seconds.saturating_sub(Timestamp::now().as_second());
-        let agent = AgentFacts {
+        let agent = AgentInfo {
             issuer: certificate.issuer.clone(),
             clock_ahead_seconds,
             certificate_expiry: Some(certificate.expiry_seconds()),
-            ..reports::agent_facts(&hello)
+            ..agent_info(&hello)
         };
         let (reader, inquiries) = Reader::new();
         let opened = service.engine.open(cluster.clone(), certificate.clone(), agent, reader).await;
-        let (id, words) = opened.ok_or_else(shutting_down)?;
-        if matches!(*words.borrow(), Word::Revoked) {
+        let (id, commands) = opened.ok_or_else(shutting_down)?;
+        if matches!(*commands.borrow(), StreamCommand::Revoked) {
             return Err(Status::permission_denied(REVOKED));
         }
         tracing::info!(%cluster, agent = abbreviate(&hello.agent_version, 40), "cluster connected");
@@ -115,7 +117,7 @@ impl Session {
             engine: service.engine.clone(),
             cluster,
             id,
-            words,
+            commands,
             inbound,
             sender: Sender::new(&hello),
             reads: Reads::new(inquiries),
@@ -132,12 +134,12 @@ impl Session {
             lapses: now,
             alarm: Box::pin(sleep_until(now)),
             tenure: service.tenure.clone(),
-            reading: Debt::new(Duration::from_secs(2), now.into_std()),
+            reading: RateLimit::new(Duration::from_secs(2), now.into_std()),
             ending: None,
         };
         session.check_certificate();
         // Reports are judged by what the agent has been told, so none is read before that.
-        session.words.changed().await.map_err(|_| shutting_down())?;
+        session.commands.changed().await.map_err(|_| shutting_down())?;
         session.obey(false).await?;
         Ok(session)
     }
@@ -146,7 +148,7 @@ impl Session {
     pub async fn next_frame(&mut self) -> Result<HubFrame, Status> {
         let frame =
             self.wait_for_frame().await.inspect_err(|status| self.ending = Some(status.message().into()))?;
-        // A hub that was frozen wakes with a picture that another leader may have overtaken.
+        // A hub that was frozen wakes with a desired state that another leader may have overtaken.
         if self.tenure.has_ended() {
             return Err(shutting_down());
         }
@@ -161,22 +163,22 @@ impl Session {
             }
             if let Some(frame) = self.outbound.next() {
                 // Not even the rest of a batch goes to a revoked cluster.
-                self.check_word()?;
+                self.check_command()?;
                 // Nothing is read while a batch goes out, so that time is not the agent's silence.
                 self.heard = self.heard.max(self.spoke);
                 let lull_millis = if frame.commit { self.lull.as_millis() as u32 } else { 0 };
                 return Ok(HubFrame { lull_millis, ..frame });
             }
             if !self.turn.is_awaited()
-                && self.words.has_changed().is_ok_and(|has_changed| !has_changed)
+                && self.commands.has_changed().is_ok_and(|has_changed| !has_changed)
                 && let Some(read) = self.next_read.take()
             {
-                self.check_word()?;
+                self.check_command()?;
                 return Ok(HubFrame { reads: vec![read], ..HubFrame::default() });
             }
             let pause = self.reading.delay(Instant::now().into_std());
             tokio::select! {
-                changed = self.words.changed() => {
+                changed = self.commands.changed() => {
                     changed.map_err(|_| shutting_down())?;
                     self.obey(false).await?;
                 }
@@ -217,18 +219,18 @@ impl Session {
         self.must_renew = authority.name() != self.certificate.issuer;
     }
 
-    fn check_word(&self) -> Result<(), Status> {
-        match *self.words.borrow() {
-            Word::Revoked => Err(Status::permission_denied(REVOKED)),
-            Word::Replaced => Err(Status::aborted("a newer stream of this cluster has taken over")),
-            Word::Wait | Word::Picture(..) => Ok(()),
+    fn check_command(&self) -> Result<(), Status> {
+        match *self.commands.borrow() {
+            StreamCommand::Revoked => Err(Status::permission_denied(REVOKED)),
+            StreamCommand::Replaced => Err(Status::aborted("a newer stream of this cluster has taken over")),
+            StreamCommand::Wait | StreamCommand::Publish(..) => Ok(()),
         }
     }
 
     async fn obey(&mut self, has_turn: bool) -> Result<(), Status> {
-        let word = self.words.borrow_and_update().clone();
-        let Word::Picture(picture, orders, audience) = word else { return self.check_word() };
-        let update = self.sender.update(&picture, &orders);
+        let command = self.commands.borrow_and_update().clone();
+        let StreamCommand::Publish(desired, orders, audience) = command else { return self.check_command() };
+        let update = self.sender.update(&desired, &orders);
         let bytes = update.frames.json_bytes();
         if !has_turn && Bulk::needs_turn(bytes) {
             // It is made anew when its turn comes, so that what has been reverted meanwhile is never sent.
@@ -267,8 +269,8 @@ impl Session {
             METRICS.limited.with_label_values(&["reports"]).inc();
         }
         mem::take(&mut frame.readings).into_iter().for_each(|reading| self.reads.answer(reading));
-        let report = reports::admit(frame, &self.sender)
-            .map_err(|error| Status::invalid_argument(error.to_string()))?;
+        let report =
+            admit(frame, &self.sender).map_err(|error| Status::invalid_argument(error.to_string()))?;
         self.report(report).await;
         self.heard = Instant::now();
         Ok(())

@@ -5,6 +5,12 @@ use std::time::Duration;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use spokesync_api::names::label::STATUS_MARKS;
+use spokesync_hub_core::{
+    Input,
+    effects::BodyRequest,
+    job::{Done, Job},
+    model::{STACK_BYTES, Step, Write},
+};
 use spokesync_proto::GroupKind;
 use spokesync_runtime::{
     ApiError, Backoff, Kube, Name, Patch, RawObject, ResourceType, View,
@@ -12,15 +18,10 @@ use spokesync_runtime::{
 };
 use tokio::sync::{mpsc, oneshot};
 
-use crate::{
-    jobs::{self, Done, Job},
-    state::{Fetch, Input, Step, Write},
-};
-
 /// A job cannot be stopped, but its limits end it.
 pub async fn run(job: Job) -> Done {
     let (done, result) = oneshot::channel();
-    let thread = std::thread::Builder::new().name("job".into()).stack_size(jobs::STACK_BYTES);
+    let thread = std::thread::Builder::new().name("job".into()).stack_size(STACK_BYTES);
     thread.spawn(move || drop(done.send(job.run()))).expect("the system has a thread to spare");
     result.await.expect("a job contains the panics of what it evaluates")
 }
@@ -86,12 +87,12 @@ async fn write_status(
     }
 }
 
-/// Tries until it succeeds. Meanwhile the kind counts as failing, so that Bindings say so.
-pub async fn fetch(kube: &Kube, fetch: Fetch, inputs: &mpsc::Sender<Input>) {
-    let tell = async |event| drop(inputs.send(Input::Workload(fetch.kind.clone(), fetch.watch, event)).await);
+/// Tries until it succeeds. Meanwhile the kind counts as failing, so that its readers say so.
+pub async fn read_bodies(kube: &Kube, request: BodyRequest, inputs: &mpsc::Sender<Input>) {
+    let tell = async |event| drop(inputs.send(Input::of_watch(request.cache.clone(), event)).await);
     let mut backoff = Backoff::jittered(Duration::from_millis(250), Duration::from_secs(10));
     let mut failed = false;
-    while let Err(error) = try_fetch(kube, &fetch, inputs).await {
+    while let Err(error) = try_reading(kube, &request, inputs).await {
         // A resource that is gone has nothing to fetch, and its watch will say so.
         if error.is_not_found() {
             return;
@@ -105,12 +106,15 @@ pub async fn fetch(kube: &Kube, fetch: Fetch, inputs: &mpsc::Sender<Input>) {
     }
 }
 
-async fn try_fetch(kube: &Kube, fetch: &Fetch, inputs: &mpsc::Sender<Input>) -> Result<(), ApiError> {
-    let offer =
-        async |object| drop(inputs.send(Input::Fetched(fetch.kind.clone(), fetch.watch, object)).await);
-    if !fetch.by_list {
-        let get = |name: Name| async move { kube.get(&fetch.resource, &name).await };
-        let mut objects = stream::iter(fetch.names.clone()).map(get).buffer_unordered(8);
+async fn try_reading(
+    kube: &Kube,
+    request: &BodyRequest,
+    inputs: &mpsc::Sender<Input>,
+) -> Result<(), ApiError> {
+    let offer = async |object| drop(inputs.send(Input::Body(request.cache.clone(), object)).await);
+    if !request.by_list {
+        let get = |name: Name| async move { kube.get(&request.resource, &name).await };
+        let mut objects = stream::iter(request.names.clone()).map(get).buffer_unordered(8);
         while let Some(found) = objects.try_next().await? {
             if let Some(object) = found {
                 offer(object).await;
@@ -118,11 +122,11 @@ async fn try_fetch(kube: &Kube, fetch: &Fetch, inputs: &mpsc::Sender<Input>) -> 
         }
         return Ok(());
     }
-    let query = Query::all(fetch.resource.clone());
+    let query = Query::all(request.resource.clone());
     let mut pages = Pages::new(kube, &query);
     while let Some(page) = pages.next().await? {
         for object in page.objects {
-            if fetch.names.contains(&object.name) {
+            if request.names.contains(&object.name) {
                 offer(object).await;
             }
         }

@@ -7,9 +7,15 @@ use anyhow::{Context, ensure};
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use jiff::Timestamp;
-use spokesync_api::{ClusterIdentity, names::ClusterName};
+use spokesync_api::names::ClusterName;
 use spokesync_expression::lookup::follow_lookup;
-use spokesync_proto::{Picture, tls::ClusterCertificate, wire::Orders};
+use spokesync_hub_core::{
+    Hub, Input,
+    effects::{Action, FormerCluster, WatchChange},
+    model::{AgentInfo, ControlKind, Now, Report, Settings, Watched},
+    reports::{FleetMetrics, Probed},
+};
+use spokesync_proto::{DesiredState, tls::ClusterCertificate, wire::Orders};
 use spokesync_render::render::{Access, Reader, Renderer};
 use spokesync_runtime::{Kube, survey::keep_surveying, watch::Query};
 use tokio::{
@@ -17,37 +23,24 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
-use super::{calls, crds, enrol::install_agent, kinds::follow_kinds, watches::Watches, workshop};
+use super::{calls, crds, enrol::install_agent, fetch_render, kinds::follow_kinds, watches::Watches};
 use crate::{
-    fleet::{AgentFacts, Report},
-    join::former::{self, FormerCluster},
+    join::{Identities, former, is_enrolled},
     metrics::METRICS,
-    resolve::WatchChange,
-    state::{Action, Control, Hub, Input, Now, Readings, Settings, Watched},
 };
 
 /// Small, because each event can hold an object of a megabyte. A full queue slows its senders.
 const QUEUE: usize = 32;
 
-/// Who holds each cluster name.
-pub type Roster = HashMap<ClusterName, ClusterIdentity>;
-
-/// The key is compared too, so that a stolen CA key alone does not make anyone a cluster.
-pub fn is_enrolled(roster: &Roster, certificate: &ClusterCertificate) -> bool {
-    roster.get(certificate.cluster.as_str()).is_some_and(|known| {
-        known.join_id == certificate.join_id && known.public_key_sha256 == certificate.public_key.to_string()
-    })
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SessionId(u64);
 
-/// The latest that the engine has to say to a stream. Earlier words are skipped.
+/// The latest that the engine has to say to a stream. Earlier commands are skipped.
 #[derive(Clone)]
-pub enum Word {
+pub enum StreamCommand {
     Wait,
-    /// With the number of clusters that are being told something at the same time.
-    Picture(Arc<Picture>, Orders, usize),
+    /// It comes with the number of clusters that are being told something at the same time.
+    Publish(Arc<DesiredState>, Orders, usize),
     /// A newer stream of the same cluster has taken over.
     Replaced,
     Revoked,
@@ -57,25 +50,25 @@ enum LinkEvent {
     Open {
         cluster: ClusterName,
         certificate: ClusterCertificate,
-        agent: AgentFacts,
+        agent: AgentInfo,
         reader: Reader,
-        reply: oneshot::Sender<(SessionId, watch::Receiver<Word>)>,
+        reply: oneshot::Sender<(SessionId, watch::Receiver<StreamCommand>)>,
     },
     Report(ClusterName, SessionId, Report),
-    Read(oneshot::Sender<Option<Readings>>),
+    Read(oneshot::Sender<Option<FleetMetrics>>),
 }
 
 /// How the link and the metrics reach the engine.
 #[derive(Clone)]
 pub struct EngineHandle {
     events: mpsc::Sender<LinkEvent>,
-    roster: watch::Receiver<Roster>,
+    identities: watch::Receiver<Identities>,
     warm: watch::Receiver<bool>,
 }
 
 impl EngineHandle {
-    pub fn roster(&self) -> watch::Receiver<Roster> {
-        self.roster.clone()
+    pub fn identities(&self) -> watch::Receiver<Identities> {
+        self.identities.clone()
     }
 
     pub async fn warm(&self) {
@@ -87,15 +80,15 @@ impl EngineHandle {
         &self,
         cluster: ClusterName,
         certificate: ClusterCertificate,
-        agent: AgentFacts,
+        agent: AgentInfo,
         reader: Reader,
-    ) -> Option<(SessionId, watch::Receiver<Word>)> {
+    ) -> Option<(SessionId, watch::Receiver<StreamCommand>)> {
         let (reply, answer) = oneshot::channel();
         self.events.send(LinkEvent::Open { cluster, certificate, agent, reader, reply }).await.ok()?;
         answer.await.ok()
     }
 
-    pub async fn readings(&self) -> Option<Readings> {
+    pub async fn metrics(&self) -> Option<FleetMetrics> {
         let (reply, answer) = oneshot::channel();
         self.events.send(LinkEvent::Read(reply)).await.ok()?;
         answer.await.ok()?
@@ -108,7 +101,7 @@ impl EngineHandle {
 
 struct Session {
     id: SessionId,
-    words: watch::Sender<Word>,
+    commands: watch::Sender<StreamCommand>,
     reader: Reader,
 }
 
@@ -117,7 +110,7 @@ pub struct Engine {
     kube: Kube,
     inputs: (mpsc::Sender<Input>, mpsc::Receiver<Input>),
     link_events: mpsc::Receiver<LinkEvent>,
-    roster: watch::Sender<Roster>,
+    identities: watch::Sender<Identities>,
     warm: watch::Sender<bool>,
     sessions: HashMap<ClusterName, Session>,
     last_session: SessionId,
@@ -152,7 +145,7 @@ impl Engine {
             kube,
             inputs,
             link_events,
-            roster: watch::Sender::default(),
+            identities: watch::Sender::default(),
             warm: watch::Sender::default(),
             sessions: HashMap::new(),
             last_session: SessionId(0),
@@ -162,18 +155,19 @@ impl Engine {
             lookups: HashMap::new(),
         };
         let handle =
-            EngineHandle { events, roster: engine.roster.subscribe(), warm: engine.warm.subscribe() };
+            EngineHandle { events, identities: engine.identities.subscribe(), warm: engine.warm.subscribe() };
         (engine, handle)
     }
 
     /// Returns only if the hub is being uninstalled, or one of its tasks has panicked.
     pub async fn run(mut self) -> anyhow::Result<()> {
-        for control in Control::ALWAYS {
+        for control in ControlKind::ALL.iter().copied() {
             let wrap = move |event| Input::Control(control, event);
             self.watches.start(&mut self.tasks, Watched::Control(control), control.query(), wrap);
         }
         self.tasks.spawn(follow_kinds(self.kube.clone(), self.inputs.0.clone()).map(drop));
-        self.tasks.spawn(keep_surveying(self.kube.clone(), self.inputs.0.clone(), Input::Surveyed).map(drop));
+        let surveyed = |survey| Input::Probed(Probed::Server(survey));
+        self.tasks.spawn(keep_surveying(self.kube.clone(), self.inputs.0.clone(), surveyed).map(drop));
         loop {
             let timer = self.hub.next_timer();
             tokio::select! {
@@ -194,7 +188,14 @@ impl Engine {
                 let Ok(input) = self.inputs.1.try_recv() else { break };
                 self.hub.handle(input, now());
             }
+            for _ in 0..QUEUE {
+                let Ok(event) = self.link_events.try_recv() else { break };
+                self.handle_link(event);
+            }
             let actions = self.hub.poll(now());
+            while let Some(job) = self.hub.next_job() {
+                self.answer(calls::run(job).map(Input::Done));
+            }
             let audience = actions.iter().filter(|action| matches!(action, Action::Publish(..))).count();
             actions.into_iter().for_each(|action| self.perform(action, audience));
             self.warm.send_if_modified(|warm| std::mem::replace(warm, self.hub.is_warm()) != *warm);
@@ -208,15 +209,16 @@ impl Engine {
             LinkEvent::Open { cluster, certificate, agent, reader, reply } => {
                 self.last_session.0 += 1;
                 let id = self.last_session;
-                let enrolled = is_enrolled(&self.roster.borrow(), &certificate);
-                let (words, listener) = watch::channel(if enrolled { Word::Wait } else { Word::Revoked });
+                let enrolled = is_enrolled(&self.identities.borrow(), &certificate);
+                let (commands, listener) =
+                    watch::channel(if enrolled { StreamCommand::Wait } else { StreamCommand::Revoked });
                 if reply.send((id, listener)).is_err() || !enrolled {
                     return;
                 }
-                let (closing, name) = (words.clone(), cluster.clone());
+                let (closing, name) = (commands.clone(), cluster.clone());
                 self.closings.push(async move { closing.closed().map(|()| (name, id)).await }.boxed());
-                if let Some(older) = self.sessions.insert(cluster.clone(), Session { id, words, reader }) {
-                    older.words.send_replace(Word::Replaced);
+                if let Some(older) = self.sessions.insert(cluster.clone(), Session { id, commands, reader }) {
+                    older.commands.send_replace(StreamCommand::Replaced);
                 }
                 self.hub.handle(Input::Connected(cluster, agent), now());
             }
@@ -224,7 +226,7 @@ impl Engine {
                 self.hub.handle(Input::Reported(cluster, report), now());
             }
             LinkEvent::Report(..) => {}
-            LinkEvent::Read(reply) => drop(reply.send(self.hub.readings())),
+            LinkEvent::Read(reply) => drop(reply.send(self.hub.metrics())),
         }
     }
 
@@ -239,56 +241,54 @@ impl Engine {
         }
     }
 
+    /// Starts a task whose result is the core's next input.
+    fn answer(&mut self, work: impl Future<Output = Input> + Send + 'static) {
+        let inputs = self.inputs.0.clone();
+        self.tasks.spawn(async move { drop(inputs.send(work.await).await) });
+    }
+
+    /// `audience` is how many clusters this poll has something to publish to.
     fn perform(&mut self, action: Action, audience: usize) {
-        let (kube, inputs) = (self.kube.clone(), self.inputs.0.clone());
+        let kube = self.kube.clone();
+        let inputs = self.inputs.0.clone();
         match action {
-            Action::Follow(feed, None) => self.watches.stop(&Watched::Feed(feed)),
-            Action::Follow(feed, Some(query)) => {
-                let watched = Watched::Feed(feed.clone());
+            Action::Follow(watch, None) => self.watches.stop(&Watched::Optional(watch)),
+            Action::Follow(watch, Some(query)) => {
+                let watched = Watched::Optional(watch.clone());
                 self.watches.start(&mut self.tasks, watched, query, move |event| {
-                    Input::Followed(feed.clone(), event)
+                    Input::Followed(watch.clone(), event)
                 });
             }
-            Action::CatchUp(probes) => drop(self.tasks.spawn(self.watches.catch_up(probes))),
-            // With a full queue, this one would soon be crowded out of the record anyway.
-            Action::Remember(cluster) => drop(self.former_clusters.try_send(cluster)),
+            Action::Watch(WatchChange::Start { kind, id, resource }) => {
+                let watched = Watched::Workload(kind.clone());
+                let wrap = move |event| Input::Workload(kind.clone(), id, event);
+                self.watches.start(&mut self.tasks, watched, Query::all(resource), wrap);
+            }
+            Action::Watch(WatchChange::Stop(kind)) => self.watches.stop(&Watched::Workload(kind)),
+            Action::ReadBodies(request) => {
+                self.tasks.spawn(async move { calls::read_bodies(&kube, request, &inputs).await });
+            }
             Action::LookUp(id, lookup) => {
-                self.lookups.remove(&id).inspect(|task| task.abort());
+                if let Some(earlier) = self.lookups.remove(&id) {
+                    earlier.abort();
+                }
+                let Some(lookup) = lookup else { return };
                 let subject = id.clone();
-                let wrap = move |finding, version| Input::LookedUp(subject.clone(), finding, version);
-                let follow = |lookup| follow_lookup(kube, lookup, workshop::confine, inputs, wrap).map(drop);
-                self.lookups.extend(lookup.map(|lookup| (id, self.tasks.spawn(follow(lookup)))));
+                let wrap = move |result, version| Input::LookedUp(subject.clone(), result, version);
+                let follow = follow_lookup(kube, lookup, fetch_render::confine, inputs, wrap);
+                self.lookups.insert(id, self.tasks.spawn(follow.map(drop)));
             }
-            Action::InstallAgent(job) => {
-                let (renderer, namespace) = (self.renderer.clone(), self.namespace.clone());
-                self.tasks.spawn(async move {
-                    let result = install_agent(&kube, &renderer, &namespace, &job).await;
-                    drop(
-                        inputs
-                            .send(Input::Installed(job.key, result.map_err(|error| format!("{error:#}"))))
-                            .await,
-                    )
-                });
+            Action::CatchUp(purpose, probes) => {
+                self.tasks.spawn(self.watches.catch_up(purpose, probes));
             }
-            Action::ProbeExpanders(expanders) => {
-                self.tasks.spawn(async move {
-                    drop(inputs.send(Input::Expanders(workshop::expanders(expanders).await)).await)
-                });
+            Action::FindMarks(resources) => {
+                self.tasks.spawn(async move { calls::find_marks(&kube, resources, &inputs).await });
             }
             Action::CheckInstallation => {
-                drop(self.checks.spawn(async move { crds::installation(&kube).await }))
+                self.checks.spawn(async move { crds::installation(&kube).await });
             }
-            Action::Audit(cluster, message) => tracing::warn!(%cluster, "{message}"),
-            Action::Announce(event) => drop(self.tasks.spawn(async move { event.record(&kube).await })),
-            Action::Warn(object, message) => tracing::warn!(%object, "{message}"),
-            Action::Delivered(time) => METRICS.delivery.observe(time.as_secs_f64()),
-            Action::Run(job) => drop(
-                self.tasks.spawn(async move { drop(inputs.send(Input::Done(calls::run(job).await)).await) }),
-            ),
-            Action::FetchSource(job) => {
-                self.tasks.spawn(async move {
-                    drop(inputs.send(Input::SourceFetched(workshop::fetch(&kube, *job).await)).await)
-                });
+            Action::Fetch(job) => {
+                self.answer(async move { Input::Fetched(fetch_render::fetch(&kube, *job).await) })
             }
             Action::Render(mut job) => {
                 let session = job.cluster.as_ref().and_then(|cluster| self.sessions.get(cluster));
@@ -296,74 +296,47 @@ impl Engine {
                     *reader = session.reader.clone();
                 }
                 let renderer = self.renderer.clone();
-                self.tasks.spawn(async move {
-                    drop(inputs.send(Input::Rendered(workshop::render(&renderer, *job).await)).await)
+                self.answer(async move { Input::Rendered(fetch_render::render(&renderer, *job).await) });
+            }
+            Action::InstallAgent(job) => {
+                let renderer = self.renderer.clone();
+                let namespace = self.namespace.clone();
+                self.answer(async move {
+                    let result = install_agent(&kube, &renderer, &namespace, &job).await;
+                    Input::Installed(job.key, result.map_err(|error| format!("{error:#}")))
                 });
             }
             Action::ProbePrograms => {
-                self.tasks.spawn(async move {
-                    drop(inputs.send(Input::Programs(workshop::programs().await)).await)
+                self.answer(fetch_render::programs().map(Probed::Programs).map(Input::Probed))
+            }
+            Action::ProbeExpanders(expanders) => {
+                self.answer(fetch_render::expanders(expanders).map(Probed::Expanders).map(Input::Probed));
+            }
+            Action::SetIdentity(cluster, identity) => {
+                if let Some(session) = self.sessions.remove(&cluster) {
+                    session.commands.send_replace(StreamCommand::Revoked);
+                }
+                self.identities.send_modify(|identities| match identity {
+                    Some(identity) => drop(identities.insert(cluster, identity)),
+                    None => drop(identities.remove(&cluster)),
                 });
             }
-            Action::Watch(WatchChange::Start { kind, id, resource }) => {
-                let subject = kind.clone();
-                let wrap = move |event| Input::Workload(subject.clone(), id, event);
-                self.watches.start(&mut self.tasks, Watched::Workload(kind), Query::all(resource), wrap);
+            Action::Publish(cluster, desired, orders) => {
+                if let Some(session) = self.sessions.get(&cluster) {
+                    session.commands.send_replace(StreamCommand::Publish(desired.into(), orders, audience));
+                }
             }
-            Action::Watch(WatchChange::Stop(kind)) => self.watches.stop(&Watched::Workload(kind)),
-            Action::Fetch(fetch) => {
-                drop(self.tasks.spawn(async move { calls::fetch(&kube, fetch, &inputs).await }))
-            }
-            Action::FindMarks(resources) => {
-                self.tasks.spawn(async move { calls::find_marks(&kube, resources, &inputs).await });
-            }
+            // With a full queue, this one would soon be crowded out of the record anyway.
+            Action::Remember(cluster) => drop(self.former_clusters.try_send(cluster)),
             Action::Write(key, write) => {
-                self.tasks.spawn(async move {
-                    drop(inputs.send(Input::Written(key, calls::write(&kube, write).await)).await)
-                });
+                self.answer(async move { Input::Written(key, calls::write(&kube, write).await) })
             }
-            Action::Publish(cluster, picture, orders) => {
-                self.sessions.get(&cluster).map(|session| {
-                    session.words.send_replace(Word::Picture(picture.into(), orders, audience))
-                });
+            Action::Announce(event) => {
+                self.tasks.spawn(async move { event.record(&kube).await });
             }
-            Action::Enrol(cluster, identity) => {
-                self.sessions.remove(&cluster).map(|session| session.words.send_replace(Word::Revoked));
-                self.roster.send_modify(|roster| match identity {
-                    Some(identity) => drop(roster.insert(cluster, identity)),
-                    None => drop(roster.remove(&cluster)),
-                });
-            }
+            Action::Audit(cluster, message) => tracing::warn!(%cluster, "{message}"),
+            Action::Warn(object, message) => tracing::warn!(%object, "{message}"),
+            Action::Delivered(time) => METRICS.delivery.observe(time.as_secs_f64()),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::SystemTime;
-
-    use spokesync_proto::Digest;
-
-    use super::*;
-
-    #[test]
-    fn a_certificate_needs_both_the_join_and_the_key_on_record() {
-        let public_key_sha256 = Digest::of("key").to_string();
-        let identity = ClusterIdentity { cluster_uid: "u".into(), join_id: "j".into(), public_key_sha256 };
-        let roster = Roster::from([("oslo".parse().unwrap(), identity)]);
-        let enrolled = |cluster: &str, join_id: &str, key: &str| {
-            let (cluster, join_id, now) = (cluster.into(), join_id.into(), SystemTime::now());
-            let (issuer, public_key) = (String::new(), Digest::of(key));
-            is_enrolled(
-                &roster,
-                &ClusterCertificate { cluster, join_id, issuer, public_key, not_before: now, not_after: now },
-            )
-        };
-        assert!(enrolled("oslo", "j", "key"));
-        assert!(
-            !enrolled("lima", "j", "key")
-                && !enrolled("oslo", "old", "key")
-                && !enrolled("oslo", "j", "other")
-        );
     }
 }

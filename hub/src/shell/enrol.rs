@@ -10,6 +10,7 @@ use spokesync_api::{
     ValuesKind,
     names::{ENROLMENT_VALUES, label},
 };
+use spokesync_hub_core::effects::InstallJob;
 use spokesync_proto::{Token, Unit};
 use spokesync_render::{
     Data, Limits,
@@ -18,11 +19,8 @@ use spokesync_render::{
 };
 use spokesync_runtime::{ForeignConfig, Kube, Name, Patch, ResourceType, survey::survey, to_yaml};
 
-use super::workshop::served_apis;
-use crate::{
-    join::{Grant, create_token, list_tokens},
-    state::InstallJob,
-};
+use super::fetch_render::served_apis;
+use crate::join::{Grant, create_token, list_tokens};
 
 macro_rules! chart_files {
     ($($path:literal),*) => {

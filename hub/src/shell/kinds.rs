@@ -14,6 +14,11 @@ use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
     kube_aggregator::pkg::apis::apiregistration::v1::APIService,
 };
+use spokesync_hub_core::{
+    Input,
+    model::{Kinds, managed_clusters},
+    policies::resolve::{is_excluded_group, is_excluded_resource},
+};
 use spokesync_proto::wire::ResourcePattern;
 use spokesync_runtime::{
     ApiError, Backoff, Kube, Name, RawObject, ResourceType,
@@ -24,10 +29,6 @@ use spokesync_runtime::{
 use tokio::{sync::mpsc, time::timeout};
 
 use super::crds::is_established;
-use crate::{
-    resolve::{Kinds, is_excluded_group, is_excluded_resource, managed_clusters},
-    state::Input,
-};
 
 /// Discovery follows a change to a CRD by a moment, and says nothing when it has. So it is read
 /// again this many times, over about six seconds.
@@ -166,8 +167,14 @@ fn pattern(source: Source, object: &RawObject) -> Option<ResourcePattern> {
 
 #[cfg(test)]
 mod tests {
+    use spokesync_runtime::{RawObject, discovery::Served};
+
     use super::*;
-    use crate::resolve::tests::{raw, served, yaml};
+
+    fn served(group: &str, kind: &str, namespaced: bool) -> Served {
+        let resource = ResourceType::new(group, "v1", kind, &format!("{}s", kind.to_lowercase()));
+        Served { resource, namespaced, watchable: true, status_subresource: true }
+    }
 
     #[test]
     fn what_is_registered_but_not_discovered_is_unknown_not_absent() {
@@ -181,7 +188,8 @@ mod tests {
         ];
         let mut registered = Registered::default();
         for (source, object) in objects {
-            registered.observe(source, WatchEvent::Present(raw(yaml(&object))));
+            let object: serde_json::Value = serde_saphyr::from_str(&object).unwrap();
+            registered.observe(source, WatchEvent::Present(RawObject::parse(object.to_string()).unwrap()));
         }
         let widgets = served("example.com", "Widget", true);
         let kinds = registered.kinds(Discovery {

@@ -4,11 +4,11 @@ mod calls;
 mod crds;
 mod engine;
 mod enrol;
+mod fetch_render;
 mod kinds;
 mod preview;
 mod watches;
-mod workshop;
 
 pub use crds::{install, installation};
-pub use engine::{Engine, EngineHandle, Roster, SessionId, Word, is_enrolled};
+pub use engine::{Engine, EngineHandle, SessionId, StreamCommand};
 pub use preview::Preview;

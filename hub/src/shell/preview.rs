@@ -5,10 +5,17 @@ use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
+use spokesync_api::ClusterInfo;
 use spokesync_expression::lookup::read_once;
+use spokesync_hub_core::{
+    Hub, Input,
+    effects::{Action, BodyCache, BodyRequest, FetchDone, WatchChange},
+    model::{AgentInfo, ControlKind, Kinds, Now, OptionalWatch, Report, Settings, WatchId},
+    view::View,
+};
 use spokesync_proto::{
-    GroupKind,
-    wire::{Api, Lookup},
+    GroupKind, PROTOCOL_VERSION,
+    wire::{Api, Facts, Lookup},
 };
 use spokesync_render::render::{Access, Renderer, Sandbox};
 use spokesync_runtime::{
@@ -17,26 +24,22 @@ use spokesync_runtime::{
     watch::{Query, WatchEvent, list_each},
 };
 
-use super::{calls, engine::now, kinds::read_kinds, workshop};
-use crate::{
-    combine,
-    deliver::FetchDone,
-    jobs::Job,
-    resolve::{Kinds, WatchChange, WatchId},
-    state::{Action, Control, Feed, Fetch, Hub, Input, Now, Settings},
-};
+use super::{calls, engine::now, fetch_render, kinds::read_kinds};
 
-const OF_DELIVERIES: [Control; 4] =
-    [Control::Sources, Control::Packages, Control::Deliveries, Control::Facades];
+const OF_DELIVERIES: [ControlKind; 4] =
+    [ControlKind::Sources, ControlKind::Packages, ControlKind::Deliveries, ControlKind::Facades];
+
+/// The version that a cluster counts as having if it has never said its own.
+const ASSUMED_VERSION: &str = "v1.34.0";
 
 pub struct Preview {
-    pub hub: Hub,
+    hub: Hub,
     /// Why properties cannot be read. Templates that need them then fail here, though not on the hub.
     pub properties_error: Option<ApiError>,
     kube: Kube,
     kinds: Kinds,
     watches: BTreeMap<ResourceType, (GroupKind, WatchId)>,
-    feeds: BTreeMap<Feed, Query>,
+    feeds: BTreeMap<OptionalWatch, Query>,
     /// The one Delivery or instance that is read.
     only: Option<Name>,
     /// They stand in for what the API server has.
@@ -65,21 +68,20 @@ impl Preview {
         let settings = Settings {
             namespace: namespace.into(),
             cluster_uid,
-            is_preview: true,
+            assumes_writes: true,
             sandbox: Some(Sandbox::of_this_program()?.into()),
             ..Settings::default()
         };
         let kinds = read_kinds(kube).await.context("cannot learn which kinds there are")?;
-        let (properties_error, watches, supposed) = Default::default();
         let mut preview = Self {
             hub: Hub::new(settings, now()),
-            properties_error,
+            properties_error: None,
             kube: kube.clone(),
             kinds,
             feeds: BTreeMap::new(),
             only: None,
-            watches,
-            supposed,
+            watches: BTreeMap::new(),
+            supposed: Vec::new(),
             deleted: HashSet::new(),
             lookups: Vec::new(),
             reads_deliveries: false,
@@ -87,21 +89,25 @@ impl Preview {
             apis: None,
         };
         preview.hub.handle(Input::Kinds(preview.kinds.clone()), now());
-        for control in Control::ALWAYS {
+        for &control in ControlKind::ALL {
             preview.read_control(control, only).await?;
         }
         preview.settle().await?;
         Ok(preview)
     }
 
+    pub fn view(&self) -> View<'_> {
+        self.hub.view()
+    }
+
     /// Fetches and renders here what the hub does there, of all Deliveries and instances or of `only` one. The hub's own
     /// API server stands in for each cluster's, but for its version.
     pub async fn render_deliveries(&mut self, only: Option<&Name>) -> anyhow::Result<()> {
-        self.apis = Some(workshop::served_apis(&self.kube).await?);
+        self.apis = Some(fetch_render::served_apis(&self.kube).await?);
         self.read_deliveries(only).await
     }
 
-    /// Likewise, but it fetches and renders nothing.
+    /// Reads all Deliveries and instances or `only` one, and fetches and renders nothing.
     pub async fn read_deliveries(&mut self, only: Option<&Name>) -> anyhow::Result<()> {
         (self.only, self.reads_deliveries) = (only.cloned(), true);
         for control in OF_DELIVERIES {
@@ -125,7 +131,7 @@ impl Preview {
         for (resource, object) in &objects {
             let present = || WatchEvent::Present(object.clone());
             for control in
-                Control::ALWAYS.into_iter().filter(|control| covers(&control.query(), resource, object))
+                ControlKind::ALL.iter().copied().filter(|control| covers(&control.query(), resource, object))
             {
                 self.hub.handle(Input::Control(control, present()), now());
             }
@@ -144,7 +150,7 @@ impl Preview {
     pub async fn suppose_deleted(&mut self, objects: Vec<(ResourceType, RawObject)>) -> anyhow::Result<()> {
         self.deleted
             .extend(objects.into_iter().map(|(resource, object)| (resource.to_string(), object.name)));
-        for control in Control::ALWAYS {
+        for &control in ControlKind::ALL {
             self.read_control(control, None).await?;
         }
         for (feed, query) in self.feeds.clone() {
@@ -163,26 +169,26 @@ impl Preview {
         self.settle().await
     }
 
-    async fn read_control(&mut self, control: Control, only: Option<&str>) -> anyhow::Result<()> {
+    async fn read_control(&mut self, control: ControlKind, only: Option<&str>) -> anyhow::Result<()> {
         let query = match (only, control) {
-            (Some(name), Control::Policies | Control::Bindings) => {
+            (Some(name), ControlKind::Policies | ControlKind::Bindings) => {
                 Query::one(control.resource(), &Name::global(name))
             }
-            (_, Control::Deliveries) => self.narrowed(control.query()),
+            (_, ControlKind::Deliveries) => self.narrowed(control.query()),
             _ => control.query(),
         };
         let wrap = |event| Input::Control(control, event);
         let listed = match control {
             // They bear on no content.
-            Control::Collectors | Control::Combined | Control::FleetReport => Ok(HashSet::new()),
+            ControlKind::Collectors | ControlKind::Combined | ControlKind::FleetReport => Ok(HashSet::new()),
             _ if OF_DELIVERIES.contains(&control) && !self.reads_deliveries => Ok(HashSet::new()),
             _ => self.list(&query, wrap).await,
         };
         let end = match (listed, control) {
-            (Err(error), Control::Policies) if error.is_not_found() => {
+            (Err(error), ControlKind::Policies) if error.is_not_found() => {
                 bail!("this API server has no BindingPolicies, so it is no hub; check --kubeconfig")
             }
-            (Err(error), Control::PropertyConfigMaps | Control::PropertySecrets) => {
+            (Err(error), ControlKind::PropertyConfigMaps | ControlKind::PropertySecrets) => {
                 WatchEvent::Failed(self.properties_error.insert(error).clone())
             }
             (listed, _) => self.end_of_list(listed, &query).await?,
@@ -244,62 +250,94 @@ impl Preview {
                 .find(|(resource, object)| covers(query, resource, object))
                 .map(|(_, object)| object.clone())
         };
-        let finding = read_once(&self.kube, &lookup, workshop::confine, stand_in).await;
+        let finding = read_once(&self.kube, &lookup, fetch_render::confine, stand_in).await;
         self.hub.handle(Input::LookedUp(id.clone(), finding, String::new()), now);
         self.lookups.push((id, lookup));
     }
 
+    /// Has each cluster connect that has not yet, and say that it serves these kinds.
+    fn suppose_connected(&mut self, apis: &[Api]) {
+        let facts = |stored: Option<&ClusterInfo>| Facts {
+            server_version: stored.map_or(ASSUMED_VERSION.into(), |info| info.server_version.clone()),
+            server_platform: stored.map(|info| info.platform.clone()).unwrap_or_default(),
+            apis: apis.to_vec(),
+            ..Facts::default()
+        };
+        let unheard = Vec::from_iter(
+            self.view().unheard_clusters().map(|(name, stored)| (name.clone(), facts(stored))),
+        );
+        for (cluster, facts) in unheard {
+            let agent = AgentInfo { protocol_version: PROTOCOL_VERSION, ..AgentInfo::default() };
+            self.hub.handle(Input::Connected(cluster.clone(), agent), now());
+            self.hub.handle(
+                Input::Reported(cluster, Report { facts: Some(facts.into()), ..Report::default() }),
+                now(),
+            );
+        }
+    }
+
     async fn settle(&mut self) -> anyhow::Result<()> {
-        self.apis.iter().for_each(|apis| self.hub.suppose_connected(apis));
+        if let Some(apis) = self.apis.clone() {
+            self.suppose_connected(&apis);
+        }
         // Time stands still meanwhile, so that nothing is polled or retried.
-        let (mut has_news, start) = (true, now());
+        let start = now();
+        let mut has_news = true;
         while std::mem::take(&mut has_news) {
             for action in self.hub.poll(start) {
-                match action {
-                    Action::Watch(WatchChange::Start { kind, id, resource })
-                    | Action::Fetch(Fetch { kind, watch: id, resource, .. }) => {
-                        self.read(&Query::all(resource.clone()), |event| {
-                            Input::Workload(kind.clone(), id, event)
-                        })
-                        .await?;
-                        self.watches.insert(resource, (kind, id));
-                    }
-                    // These bear on no content.
-                    Action::Follow(Feed::ClusterApi, _) => continue,
-                    Action::Follow(Feed::Configs(..), _) | Action::FetchSource(_) if self.apis.is_none() => {
-                        continue;
-                    }
-                    Action::Follow(feed, Some(query)) => {
-                        let query =
-                            if matches!(feed, Feed::Instances(_)) { self.narrowed(query) } else { query };
-                        self.read(&query, |event| Input::Followed(feed.clone(), event)).await?;
-                        self.feeds.insert(feed, query);
-                    }
-                    Action::LookUp(id, Some(lookup)) => self.look_up(id, lookup, start).await,
-                    Action::Run(job @ (Job::Render(_) | Job::Combine(combine::Job::Compile(..)))) => {
-                        self.hub.handle(Input::Done(calls::run(job).await), now())
-                    }
-                    Action::FetchSource(job) => {
-                        let done = match self.hub.is_in_use(&job.key) {
-                            true => workshop::fetch_without_writing(&self.kube, *job).await,
-                            false => FetchDone {
-                                order: job.order,
-                                key: job.key,
-                                result: Err("nothing uses it".into()),
-                                public_key: None,
-                            },
-                        };
-                        self.hub.handle(Input::SourceFetched(done), start)
-                    }
-                    Action::Render(mut job) => {
-                        job.request.access = Access::None;
-                        self.hub.handle(Input::Rendered(workshop::render(&self.renderer, *job).await), start)
-                    }
-                    _ => continue,
+                has_news |= self.perform(action, start).await?;
+            }
+            while let Some(job) = self.hub.next_job() {
+                if !job.only_collects() {
+                    self.hub.handle(Input::Done(calls::run(job).await), now());
+                    has_news = true;
                 }
-                has_news = true;
             }
         }
+        Ok(())
+    }
+
+    /// Carries out an action that only reads and that bears on some content. Returns whether it was one.
+    async fn perform(&mut self, action: Action, start: Now) -> anyhow::Result<bool> {
+        let renders = self.apis.is_some();
+        match action {
+            Action::Watch(WatchChange::Start { kind, id, resource })
+            | Action::ReadBodies(BodyRequest { cache: BodyCache::Workload(kind, id), resource, .. }) => {
+                self.read(&Query::all(resource.clone()), |event| Input::Workload(kind.clone(), id, event))
+                    .await?;
+                self.watches.insert(resource, (kind, id));
+            }
+            Action::ReadBodies(BodyRequest { cache: BodyCache::Configs(kind, namespace), .. }) if renders => {
+                let query = OptionalWatch::configs(kind, &namespace);
+                self.follow(OptionalWatch::Configs(kind, namespace), query).await?;
+            }
+            Action::Follow(OptionalWatch::ClusterApi, _) => return Ok(false),
+            Action::Follow(OptionalWatch::Configs(..), _) | Action::Fetch(_) if !renders => return Ok(false),
+            Action::Follow(watch @ OptionalWatch::Instances(_), Some(query)) => {
+                self.follow(watch, self.narrowed(query)).await?
+            }
+            Action::Follow(watch, Some(query)) => self.follow(watch, query).await?,
+            Action::LookUp(id, Some(lookup)) => self.look_up(id, lookup, start).await,
+            Action::Fetch(job) => {
+                let done = if self.view().needs(&job.id) {
+                    fetch_render::fetch_without_writing(&self.kube, *job).await
+                } else {
+                    FetchDone { id: job.id, result: Err("nothing uses it".into()), public_key: None }
+                };
+                self.hub.handle(Input::Fetched(done), start);
+            }
+            Action::Render(mut job) => {
+                job.request.access = Access::None;
+                self.hub.handle(Input::Rendered(fetch_render::render(&self.renderer, *job).await), start);
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    async fn follow(&mut self, watch: OptionalWatch, query: Query) -> anyhow::Result<()> {
+        self.read(&query, |event| Input::Followed(watch.clone(), event)).await?;
+        self.feeds.insert(watch, query);
         Ok(())
     }
 }

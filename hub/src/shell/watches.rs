@@ -3,6 +3,11 @@
 use std::{collections::HashMap, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream};
+use spokesync_hub_core::{
+    Input,
+    effects::{CatchUpFor, Probe},
+    model::Watched,
+};
 use spokesync_runtime::{
     Kube,
     watch::{Progress, Query, WatchEvent, follow_with_progress, newest_revision},
@@ -12,8 +17,6 @@ use tokio::{
     task::{AbortHandle, JoinSet},
     time::timeout,
 };
-
-use crate::state::{Input, Probe, Watched};
 
 const PROBES_AT_A_TIME: usize = 8;
 /// A watch that is further behind is named in status, and waited for again.
@@ -62,7 +65,7 @@ impl Watches {
     }
 
     /// The answer joins the queue that the watches' events are in, and so comes after them.
-    pub fn catch_up(&self, probes: Vec<Probe>) -> impl Future<Output = ()> + use<> {
+    pub fn catch_up(&self, purpose: CatchUpFor, probes: Vec<Probe>) -> impl Future<Output = ()> + use<> {
         let checks = Vec::from_iter(probes.into_iter().filter_map(|Probe { watched, only }| {
             let Watch { query, progress, .. } = self.all.get(&watched)?;
             let query = only.map_or_else(|| query.clone(), |name| Query::one(query.resource.clone(), &name));
@@ -79,7 +82,7 @@ impl Watches {
                     break;
                 }
             }
-            let _ = inputs.send(Input::CaughtUp(verdict)).await;
+            let _ = inputs.send(Input::CaughtUp(purpose, verdict)).await;
         }
     }
 }

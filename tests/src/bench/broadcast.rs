@@ -16,7 +16,7 @@ use rustls::{ClientConfig, ServerConfig};
 use spokesync_agent::link::dial::{dial, tls_config};
 use spokesync_hub::join::Authority;
 use spokesync_proto::{
-    Clause, Directive, GroupKind, Manifest, Picture, Sender, Unit,
+    Clause, DesiredState, Directive, GroupKind, Manifest, Sender, Unit,
     tls::HUB_NAME,
     wire::{
         AgentFrame, Credentials, HubFrame, JoinRequest, RenewRequest,
@@ -168,7 +168,7 @@ fn frame_of_one_edit() -> HubFrame {
     let key = GroupKind::new("", "ConfigMap").object("everywhere", "c0");
     let manifest = Arc::new(Manifest::new(key, "v1", "configmaps", config_map("everywhere", 0, "edit 0")));
     let unit = Unit::from_iter([Clause::new(manifest)]);
-    let picture = Picture::from([("Binding/everywhere".into(), Directive::set(unit))]);
+    let picture = DesiredState::from([("Binding/everywhere".into(), Directive::set(unit))]);
     Sender::new(&Default::default()).update(&picture, &Default::default()).frames.next().unwrap()
 }
 

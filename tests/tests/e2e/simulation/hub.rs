@@ -7,11 +7,13 @@ use std::{
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use spokesync_hub::state::{
-    Action, Control, FetchDone, Hub, Input, Kinds, Now, RenderDone, Settings, Step, WatchChange, WatchId,
-    Watched, Write,
+use spokesync_hub_core::{
+    Hub, Input,
+    effects::{Action, CatchUpFor, FetchDone, RenderDone, WatchChange},
+    job::Job,
+    model::{ControlKind, Kinds, Now, Settings, Step, WatchId, Watched, Write},
 };
-use spokesync_proto::{Picture, wire::Orders};
+use spokesync_proto::{DesiredState, wire::Orders};
 use spokesync_render::{Limits, fetch::Snapshot, render::Renderer};
 use spokesync_runtime::{
     ApiError, RawObject, ResourceType,
@@ -41,18 +43,30 @@ struct Watch {
     events: VecDeque<(u64, WatchEvent)>,
 }
 
+/// The watches that must reach this revision before the hub has caught up.
+struct Round {
+    purpose: CatchUpFor,
+    probed: Vec<Watched>,
+    revision: u64,
+}
+
+/// What the core waits for.
+pub enum Call {
+    Action(Action),
+    Job(Job),
+}
+
 pub struct Process {
     pub core: Hub,
     watches: Vec<Watch>,
     /// This one delivers nothing at present.
     pub stalled: Option<String>,
-    /// The watches that must reach this revision before the hub has caught up.
-    catching_up: Option<(Vec<Watched>, u64)>,
+    catching_up: Vec<Round>,
     /// They are answered in any order.
-    pub calls: Vec<Action>,
+    pub calls: Vec<Call>,
     /// Fetches that have read the repository, and have yet to end; and failures to catch up.
     pub fetches: Vec<Input>,
-    pub pictures: BTreeMap<String, (Picture, Orders)>,
+    pub pictures: BTreeMap<String, (DesiredState, Orders)>,
 }
 
 #[derive(Default)]
@@ -113,13 +127,13 @@ impl Process {
     }
 
     fn next_input(&mut self, may_overtake: bool, random: &mut Rng) -> Option<Input> {
-        let has_reached = |(probed, revision): &mut (Vec<Watched>, u64)| {
+        let has_ended = |Round { probed, revision, .. }: &Round| {
             let mut watches = self.watches.iter().filter(|watch| probed.contains(&watch.watched));
             watches.all(|watch| watch.events.front().is_none_or(|(own, _)| own > revision))
         };
-        if self.catching_up.take_if(has_reached).is_some() {
+        if let Some(index) = self.catching_up.iter().position(has_ended) {
             trace!("the hub has caught up");
-            return Some(Input::CaughtUp(Ok(())));
+            return Some(Input::CaughtUp(self.catching_up.remove(index).purpose, Ok(())));
         }
         let is_stalled = |watch: &Watch| self.stalled.as_ref() == Some(&watch.query.resource.plural);
         let ready = self.watches.iter_mut().filter(|watch| !watch.events.is_empty() && !is_stalled(watch));
@@ -129,7 +143,7 @@ impl Process {
         trace!("the hub sees {} at {revision}", watch.query.resource.plural);
         Some(match &watch.watched {
             Watched::Control(control) => Input::Control(*control, event),
-            Watched::Feed(feed) => Input::Followed(feed.clone(), event),
+            Watched::Optional(feed) => Input::Followed(feed.clone(), event),
             Watched::Workload(kind) => Input::Workload(kind.clone(), watch.id, event),
         })
     }
@@ -158,18 +172,17 @@ impl Side {
                 status_subresource: false,
             },
         );
-        let (watches, stalled, catching_up, calls, fetches, pictures) = Default::default();
         let mut process = Process {
             core: Hub::new(settings, now),
-            watches,
-            stalled,
-            catching_up,
-            calls,
-            fetches,
-            pictures,
+            watches: Vec::new(),
+            stalled: None,
+            catching_up: Vec::new(),
+            calls: Vec::new(),
+            fetches: Vec::new(),
+            pictures: BTreeMap::new(),
         };
         process.core.handle(Input::Kinds(Kinds { served: served.into(), ..Kinds::default() }), now);
-        for control in Control::ALWAYS {
+        for &control in ControlKind::ALL {
             process.follow(&self.store, Watched::Control(control), WatchId::default(), Some(control.query()));
         }
         self.process = Some(process);
@@ -257,54 +270,53 @@ impl Side {
                     process.follow(&self.store, Watched::Workload(kind), WatchId::default(), None)
                 }
                 Action::Follow(feed, query) => {
-                    process.follow(&self.store, Watched::Feed(feed), WatchId::default(), query)
+                    process.follow(&self.store, Watched::Optional(feed), WatchId::default(), query)
                 }
-                Action::CatchUp(_) if self.failing_rounds > 0 => {
+                Action::CatchUp(purpose, _) if self.failing_rounds > 0 => {
                     self.failing_rounds -= 1;
-                    process.fetches.push(Input::CaughtUp(Err("the API server is busy".into())));
+                    process.fetches.push(Input::CaughtUp(purpose, Err("the API server is busy".into())));
                 }
-                Action::CatchUp(probes) => {
-                    process.catching_up =
-                        Some((probes.into_iter().map(|probe| probe.watched).collect(), self.store.revision))
+                Action::CatchUp(purpose, probes) => {
+                    let probed = probes.into_iter().map(|probe| probe.watched).collect();
+                    process.catching_up.push(Round { purpose, probed, revision: self.store.revision });
                 }
-                Action::FetchSource(job) => {
+                Action::Fetch(job) => {
                     trace!(
                         "fetch {} reads {}, git is down: {}",
-                        job.key, self.head.revision, self.git_is_down
+                        job.id.key, self.head.revision, self.git_is_down
                     );
                     let result =
                         if self.git_is_down { Err("git is down".into()) } else { Ok(self.head.clone()) };
-                    process.fetches.push(Input::SourceFetched(FetchDone {
-                        key: job.key,
-                        order: job.order,
-                        result,
-                        public_key: None,
-                    }));
+                    process.fetches.push(Input::Fetched(FetchDone { id: job.id, result, public_key: None }));
                 }
                 Action::Publish(cluster, picture, orders) => {
                     drop(process.pictures.insert(cluster.to_string(), (picture, orders)))
                 }
-                call => process.calls.push(call),
+                action => process.calls.push(Call::Action(action)),
             }
         }
+        process.calls.extend(std::iter::from_fn(|| process.core.next_job()).map(Call::Job));
     }
 
-    pub fn answer(&mut self, call: Action) -> Vec<Input> {
-        match call {
+    pub fn answer(&mut self, call: Call) -> Vec<Input> {
+        let action = match call {
+            Call::Action(action) => action,
+            Call::Job(job) => return vec![Input::Done(job.run())],
+        };
+        match action {
             Action::Write(key, write) => vec![Input::Written(key, self.carry_out(write))],
             Action::CheckInstallation => vec![Input::StillInstalled],
-            Action::Fetch(fetch) => {
+            Action::ReadBodies(fetch) => {
                 let objects =
                     self.store.objects.iter().filter(|((resource, _), _)| *resource == fetch.resource.plural);
                 let asked = objects
                     .map(|(_, object)| raw(object))
                     .filter(|object: &RawObject| fetch.names.contains(&object.name));
-                asked.map(|object| Input::Fetched(fetch.kind.clone(), fetch.watch, object)).collect()
+                asked.map(|object| Input::Body(fetch.cache.clone(), object)).collect()
             }
-            Action::Run(job) => vec![Input::Done(job.run())],
             Action::Render(job) => {
                 let result = block_on(RENDERER.render(&job.request));
-                vec![Input::Rendered(RenderDone { delivery: job.delivery, slot: job.slot, result })]
+                vec![Input::Rendered(RenderDone { delivery: job.delivery, id: job.id, result })]
             }
             _ => Vec::new(),
         }

@@ -28,7 +28,12 @@ use std::{
 use fastrand::Rng;
 use serde_json::{Value, json};
 use spokesync_agent::state::Operation;
-use spokesync_hub::state::{Action, Input, Now, Report, admit, agent_facts};
+use spokesync_hub_core::{
+    Input,
+    clusters::{admit, agent_info},
+    effects::Action,
+    model::{Now, Report},
+};
 use spokesync_proto::{
     Sender,
     wire::{AgentFrame, HubFrame},
@@ -345,7 +350,7 @@ impl World {
                 hub.pictures.remove(CLUSTERS[index]);
                 self.streams[index] =
                     Some(Stream { sender: Sender::new(&hello), down: VecDeque::new(), up: VecDeque::new() });
-                let agent = agent_facts(&hello);
+                let agent = agent_info(&hello);
                 self.tell_hub(Input::Connected(CLUSTERS[index].parse().unwrap(), agent));
             }
             _ => {}
@@ -385,7 +390,9 @@ impl World {
             1 => {
                 let call = take_any(&mut self.hub.process.as_mut()?.calls, &mut self.random)?;
                 let inputs = match call {
-                    Action::Render(job) if job.cluster.is_some() => vec![self.render_for_a_cluster(*job)],
+                    hub::Call::Action(Action::Render(job)) if job.cluster.is_some() => {
+                        vec![self.render_for_a_cluster(*job)]
+                    }
                     call => self.hub.answer(call),
                 };
                 inputs.into_iter().for_each(|input| self.tell_hub(input));

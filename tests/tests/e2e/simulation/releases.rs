@@ -3,7 +3,10 @@
 
 use futures::future::{Either, select};
 use serde_json::{Value, json};
-use spokesync_hub::state::{Input, RenderDone, RenderJob};
+use spokesync_hub_core::{
+    Input,
+    effects::{RenderDone, RenderJob},
+};
 use spokesync_proto::wire::{HubFrame, Read, read::Subject, reading};
 use spokesync_render::render::{Access, Reader};
 use spokesync_tests::block_on;
@@ -141,7 +144,7 @@ impl World {
     /// As on a real stream, all that was sent before a read arrives before it.
     pub(super) fn render_for_a_cluster(
         &mut self,
-        RenderJob { delivery, slot, mut request, cluster }: RenderJob,
+        RenderJob { delivery, id, mut request, cluster }: RenderJob,
     ) -> Input {
         let index =
             CLUSTERS.iter().position(|name| Some(*name) == cluster.as_ref().map(|own| own.as_str())).unwrap();
@@ -165,7 +168,7 @@ impl World {
                 }
             }
         });
-        Input::Rendered(RenderDone { delivery, slot, result })
+        Input::Rendered(RenderDone { delivery, id, result })
     }
 
     fn read(&mut self, index: usize, read: Read) -> Option<reading::Result> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use spokesync_hub::state::Action;
+use spokesync_hub_core::effects::Action;
 
 use super::{
     KINDS_OF_STEP, World,
@@ -305,7 +305,8 @@ fn nothing_is_sent_before_its_finalizer_is_stored() {
     for _ in 0..5 {
         world.rest_without(1);
         let calls = &mut world.hub.process.as_mut().unwrap().calls;
-        writes.extend(calls.extract_if(.., |call| matches!(call, Action::Write(..))));
+        writes
+            .extend(calls.extract_if(.., |call| matches!(call, super::hub::Call::Action(Action::Write(..)))));
         while world.step(0, 1, false).is_some() {}
     }
     assert!(!writes.is_empty() && !world.has("a"));
@@ -405,7 +406,7 @@ fn a_tenants_cluster_keeps_what_it_has_and_gets_only_what_asks_for_it() {
     world.put_object("asked", "asking");
     world.rest();
     assert_eq!(["more", "yet-more", "new", "asked"].map(|name| world.has(name)), [false, false, false, true]);
-    let picture = world.hub.process.as_mut().unwrap().core.picture(&"east".parse().unwrap());
+    let picture = world.hub.process.as_ref().unwrap().core.view().desired_state(&"east".parse().unwrap());
     assert!(picture.keys().all(|id| id.as_binding() != Some("new")));
 }
 

@@ -1,0 +1,121 @@
+//! The one view in which policies and Deliveries meet. All that comes after it is written once, for both.
+
+use std::{collections::BTreeSet, time::Instant};
+
+use spokesync_api::{ValuesKind, names::ClusterName};
+use spokesync_proto::{DesiredState, Digest, GroupKind, UnitId};
+
+use crate::{
+    clusters::Clusters,
+    deliveries::Deliveries,
+    facades::Facades,
+    model::{Assignment, DeliveryId, OptionalWatch, OwnerId, Watched},
+    placement::Fleet,
+    policies::Policies,
+    rollout::RolloutGate,
+};
+
+#[derive(Clone, Copy)]
+pub struct Assignments<'a> {
+    fleet: Fleet<'a>,
+    facades: &'a Facades,
+    policies: &'a Policies,
+    deliveries: &'a Deliveries,
+}
+
+impl<'a> Assignments<'a> {
+    pub fn new(
+        fleet: Fleet<'a>,
+        facades: &'a Facades,
+        policies: &'a Policies,
+        deliveries: &'a Deliveries,
+    ) -> Self {
+        Self { fleet, facades, policies, deliveries }
+    }
+
+    pub fn clusters(self) -> &'a Clusters {
+        self.fleet.clusters
+    }
+
+    /// How each unit stands on the cluster.
+    pub fn on(self, name: &'a ClusterName) -> impl Iterator<Item = Assignment<'a>> {
+        self.fleet.clusters.get(name).into_iter().flat_map(move |cluster| {
+            let of_policies = self.policies.assignments_on(name, cluster, self.fleet);
+            of_policies.chain(self.deliveries.assignments_on(name, cluster, self.facades))
+        })
+    }
+
+    /// All that the hub wants of the cluster.
+    pub fn desired_state(self, name: &ClusterName) -> DesiredState {
+        let Some(cluster) = self.fleet.clusters.get(name) else { return DesiredState::new() };
+        let mut desired = self.policies.desired_state(name, cluster, self.fleet);
+        desired.append(&mut self.deliveries.desired_state(name, cluster, self.facades));
+        desired
+    }
+
+    /// Returns `None` for an owner without a rollout.
+    pub fn gate(self, owner: &OwnerId) -> Option<&'a RolloutGate> {
+        match owner {
+            OwnerId::Binding(name) => self.policies.gate(name),
+            OwnerId::Delivery(id) => self.deliveries.get(id)?.gate.as_ref(),
+        }
+    }
+
+    pub fn gates(self) -> impl Iterator<Item = &'a RolloutGate> {
+        let of_policies = self.policies.names().filter_map(|name| self.policies.gate(name));
+        of_policies.chain(self.deliveries.iter().filter_map(|delivery| delivery.gate.as_ref()))
+    }
+
+    /// At least how many of the `objects` that a cluster has are no longer wanted. Returns `None` while that is not known.
+    pub fn least_loss(self, cluster: &ClusterName, objects: u64) -> Option<u64> {
+        let objects = usize::try_from(objects).unwrap_or(usize::MAX);
+        let of_policies = self.policies.wanted_objects(cluster, objects, self.fleet.placements)?;
+        if of_policies >= objects {
+            return Some(0);
+        }
+        Some(objects.saturating_sub(of_policies + self.deliveries.wanted_objects(cluster)?) as u64)
+    }
+
+    /// The owners whose content for the cluster is on its way, and who may then want what another has dropped. A
+    /// policy is never one, as it reserves everything meanwhile.
+    pub fn takers(self, cluster: &ClusterName) -> impl Iterator<Item = &'a DeliveryId> + use<'a> {
+        self.deliveries.states().on(cluster).filter(|(_, state)| state.is_being_rendered).map(|(id, _)| id)
+    }
+
+    /// The watches, besides those of the control kinds, in which a change can make an owner want something on these
+    /// clusters.
+    pub fn watches_behind<'c>(self, clusters: impl Iterator<Item = &'c ClusterName>) -> Vec<Watched> {
+        let mut watches = vec![OptionalWatch::Namespaces];
+        for facade in self.facades.iter() {
+            watches.extend([
+                OptionalWatch::Instances(facade.name.clone()),
+                OptionalWatch::Crd(facade.name.clone()),
+            ]);
+        }
+        let deliveries = clusters.flat_map(|cluster| self.deliveries.states().on(cluster));
+        for namespace in BTreeSet::from_iter(deliveries.map(|(id, _)| id.namespace())) {
+            let kinds = [ValuesKind::ConfigMap, ValuesKind::Secret];
+            watches.extend(kinds.map(|kind| OptionalWatch::Configs(kind, namespace.into())));
+        }
+        let workloads = self.policies.watched_kinds().cloned().map(Watched::Workload);
+        watches.into_iter().map(Watched::Optional).chain(workloads).collect()
+    }
+
+    /// When the hub saw the edit that led to this content of a unit. An edit says nothing about the speed of delivery
+    /// if it waited for a rollout, or if the cluster came after it.
+    pub fn edited_at(self, unit: &UnitId, cluster: &ClusterName, content: Digest) -> Option<Instant> {
+        let owner = OwnerId::of_unit(unit).filter(|owner| self.gate(owner).is_none())?;
+        let edit = match &owner {
+            OwnerId::Binding(name) => self.policies.last_edit(name, cluster)?,
+            OwnerId::Delivery(id) => self.deliveries.last_edit(id, unit, cluster)?,
+        };
+        (edit.digest == content && self.fleet.arrived_at(&owner, cluster)? <= edit.seen_at)
+            .then_some(edit.seen_at)
+    }
+
+    /// The `apiVersion` in which the hub serves a kind, or only its group if it does not.
+    pub fn api_version(self, kind: &GroupKind) -> String {
+        let known = self.policies.resolver().catalog().kinds.get(kind);
+        known.map_or_else(|| kind.group().into(), |known| known.served.resource.api_version())
+    }
+}

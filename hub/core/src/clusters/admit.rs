@@ -1,0 +1,244 @@
+//! A cluster says only its own: what it reports on anything that it was not sent is dropped here.
+
+use bytes::Bytes;
+use prost::Message;
+use spokesync_api::names::is_label_value;
+use spokesync_proto::{
+    Digest, LookupResult, MAX_STATUS_BYTES, ObjectKey, ProtocolError, REMOVAL_SAMPLE, REMOVAL_SHARES, Sender,
+    UnitId, wire,
+};
+use spokesync_runtime::abbreviate;
+
+use crate::model::{AgentInfo, Holdings, Listing, ObjectProblem, ObjectStatus, Remains, Report, UnitReport};
+
+const MAX_PROBLEMS: usize = 10;
+const MAX_SILENT_APIS: usize = 50;
+
+pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolError> {
+    let mut report = Report {
+        cluster: frame.cluster,
+        facts: frame.facts.map(Box::new),
+        holdings: frame.holdings.map(holdings),
+        ..Report::default()
+    };
+    let changed = holdings(wire::Holdings { units: frame.changed_holdings })
+        .into_iter()
+        .map(|(id, own)| (id, Some(own)));
+    let ended = frame.ended_holdings.iter().map(|id| (UnitId::from(id.as_str()), None));
+    report.changed_holdings = changed.chain(ended).collect();
+    if let Some(cluster) = &mut report.cluster {
+        let listing = |listing: Option<wire::Listing>| {
+            let wire::Listing { count, sample } = listing.unwrap_or_default();
+            Ok::<_, ProtocolError>(Listing { count, sample: problems(&sample, REMOVAL_SAMPLE)? })
+        };
+        let remains = Remains {
+            blocked: listing(cluster.blocked.take())?,
+            left_in_place: listing(cluster.left_in_place.take())?,
+        };
+        report.remains = Some(remains.into());
+    }
+    if let Some(removals) = report.cluster.as_mut().and_then(|cluster| cluster.removals.as_mut()) {
+        removals.id = abbreviate(&removals.id, 64);
+        removals.shares.truncate(REMOVAL_SHARES);
+        removals.shares.iter_mut().for_each(|share| share.unit = abbreviate(&share.unit, 1000));
+        removals.sample =
+            removals.sample.iter().take(REMOVAL_SAMPLE).map(|name| abbreviate(name, 400)).collect();
+    }
+    if let Some(facts) = report.facts.as_deref_mut() {
+        let wire::Facts {
+            server_version,
+            server_platform,
+            nodes: _,
+            platform,
+            image,
+            managed_by,
+            apis,
+            silent_apis,
+        } = facts;
+        for word in [server_version, server_platform, platform, managed_by] {
+            *word = abbreviate(word, 64);
+        }
+        *image = abbreviate(image, 400);
+        // They become arguments of helm's, and fields of clauses.
+        let is_word = |word: &&String| {
+            word.len() <= 253 && word.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+        };
+        apis.retain(|api| {
+            [&api.group, &api.version, &api.kind, &api.resource].iter().all(is_word)
+                && !api.version.is_empty()
+                && !api.resource.is_empty()
+        });
+        silent_apis.truncate(MAX_SILENT_APIS);
+        silent_apis.retain(|name| {
+            let (group, version) = name.split_once('/').unwrap_or_default();
+            let api = wire::Api { group: group.into(), version: version.into(), ..wire::Api::default() };
+            let is_sound = [&api.group, &api.version].iter().all(|word| is_word(word) && !word.is_empty());
+            // As for Helm, a version that is registered is there, even if nobody has ever seen its kinds.
+            if is_sound && !apis.iter().any(|known| known.group == group && known.version == version) {
+                apis.push(api);
+            }
+            is_sound
+        });
+    }
+    for wire::Answer { id, finding } in frame.answers {
+        let finding = match finding.ok_or(ProtocolError::Malformed("answer"))? {
+            LookupResult::Fields(json) if json.len() > MAX_STATUS_BYTES => {
+                return Err(ProtocolError::Malformed("answer"));
+            }
+            LookupResult::Absent(what) => LookupResult::Absent(abbreviate(&what, 600)),
+            LookupResult::Error(error) => LookupResult::Error(abbreviate(&error, 600)),
+            fields => fields,
+        };
+        report.answers.push((id, finding));
+    }
+    for unit in frame.units {
+        let id = UnitId::from(unit.unit.as_str());
+        if told.has_unit(&id) {
+            report.units.push((id, Some(unit_report(unit)?)));
+        }
+    }
+    for status in frame.statuses {
+        let key = ObjectKey::from_wire(status.object.as_ref())?;
+        if status.json.len() > MAX_STATUS_BYTES {
+            return Err(ProtocolError::StatusTooLarge);
+        } else if status.retracted {
+            report.statuses.push((key, None));
+        } else if told.has_object(&key) {
+            let status = ObjectStatus {
+                // A slice would keep the whole frame alive.
+                json: Bytes::copy_from_slice(&status.json),
+                generation: status.generation,
+                applied: Digest::from_wire(&status.applied_digest),
+                changed_at: None,
+            };
+            report.statuses.push((key, Some(status)));
+        }
+    }
+    Ok(report)
+}
+
+/// Without what comes from its certificate and its clock.
+pub fn agent_info(hello: &wire::Hello) -> AgentInfo {
+    let units = hello.units.iter().map(|known| UnitId::from(known.unit.as_str()));
+    AgentInfo {
+        instance: abbreviate(&hello.instance, 64),
+        holdings: holdings(hello.holdings.clone().unwrap_or_default()),
+        bindings: units.filter(|id| id.as_binding().is_some_and(|name| name.len() <= 253)).collect(),
+        version: abbreviate(&hello.agent_version, 40),
+        protocol_version: hello.protocol_version,
+        ..AgentInfo::default()
+    }
+}
+
+/// They tell only what the hub's own Deliveries have left on that cluster.
+fn holdings(holdings: wire::Holdings) -> Holdings {
+    let entry = |holding: wire::Holding| {
+        let id = UnitId::from(holding.unit.as_str());
+        let is_sound = id.as_component().is_some_and(|(delivery, component)| {
+            delivery.len() <= 400 && is_label_value(component) && !component.is_empty()
+        });
+        let (obstacle, install_inputs) = (
+            abbreviate(&holding.obstacle, 500),
+            Bytes::copy_from_slice(holding.install_inputs.get(..32).unwrap_or_default()),
+        );
+        let [package, ready_package] =
+            [&holding.package, &holding.ready_package].map(|name| abbreviate(name, 200));
+        let rendition = holding.rendition.as_ref().and_then(rendition);
+        is_sound.then_some((
+            id,
+            wire::Holding {
+                unit: String::new(),
+                obstacle,
+                install_inputs,
+                package,
+                ready_package,
+                rendition,
+                ..holding
+            },
+        ))
+    };
+    holdings.units.into_iter().filter_map(entry).collect()
+}
+
+fn rendition(reported: &wire::Rendition) -> Option<wire::Rendition> {
+    let expiry = |expiry: &wire::Expiry| wire::Expiry { place: abbreviate(&expiry.place, 1000), ..*expiry };
+    Some(wire::Rendition {
+        inputs: Digest::from_wire(&reported.inputs)?.to_wire(),
+        digest: Digest::from_wire(&reported.digest)?.to_wire(),
+        objects: reported.objects,
+        warnings: reported
+            .warnings
+            .iter()
+            .take(MAX_PROBLEMS)
+            .map(|warning| abbreviate(warning, 400))
+            .collect(),
+        expiry: reported.expiry.as_ref().map(expiry),
+    })
+}
+
+fn unit_report(unit: wire::UnitReport) -> Result<UnitReport, ProtocolError> {
+    Ok(UnitReport {
+        digest: Digest::from_wire(&unit.digest).ok_or(ProtocolError::Malformed("digest"))?,
+        applying: unit.applying,
+        failed: unit.failed,
+        unready: unit.unready,
+        drifted: unit.drifted,
+        last_pruned: unit.last_pruned,
+        timed_out: unit.timed_out,
+        problems: problems(&unit.problems, MAX_PROBLEMS)?,
+        unhealthy: problems(&unit.unhealthy, MAX_PROBLEMS)?,
+        removing: unit.removing,
+        reverted_to: abbreviate(&unit.reverted_to, 1000),
+        reversion: unit.reversion(),
+        ..UnitReport::default()
+    })
+}
+
+fn problems(reported: &[wire::Problem], most: usize) -> Result<Vec<ObjectProblem>, ProtocolError> {
+    let problem = |wire::Problem { object, reason, message }: &wire::Problem| {
+        let object = ObjectKey::from_wire(object.as_ref().filter(|key| key.encoded_len() <= 2048))?;
+        Ok(ObjectProblem {
+            object,
+            reason: abbreviate(reason, 64).as_str().into(),
+            message: abbreviate(message, 1024),
+        })
+    };
+    reported.iter().take(most).map(problem).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use spokesync_proto::{Clause, DesiredState, Directive, GroupKind, Manifest, Unit};
+
+    use super::*;
+
+    #[test]
+    fn only_what_a_cluster_was_asked_about_is_admitted() {
+        let key = |name: &str| GroupKind::new("", "Pod").object("shop", name);
+        let clause = |name, want_status| {
+            let manifest = Arc::new(Manifest::new(key(name), "v1", "pods", name.into()));
+            Clause { want_status, ..Clause::new(manifest) }
+        };
+        let unit = Unit::from_iter([clause("asked", true), clause("sent", false)]);
+        let mut told = Sender::new(&wire::Hello::default());
+        told.update(&DesiredState::from([("own".into(), Directive::set(unit))]), &wire::Orders::default());
+
+        let digest = Digest::default().to_wire();
+        let units = ["own", "other"].map(|unit| wire::UnitReport {
+            unit: unit.into(),
+            digest: digest.clone(),
+            ..Default::default()
+        });
+        let statuses = ["asked", "sent", "other"]
+            .map(|name| wire::StatusReport { object: Some(key(name).to_wire()), ..Default::default() });
+        let report = admit(
+            wire::AgentFrame { units: units.into(), statuses: statuses.into(), ..Default::default() },
+            &told,
+        )
+        .unwrap();
+        assert_eq!(Vec::from_iter(report.units.into_iter().map(|(id, _)| id)), ["own".into()]);
+        assert_eq!(Vec::from_iter(report.statuses.into_iter().map(|(key, _)| key)), [key("asked")]);
+    }
+}

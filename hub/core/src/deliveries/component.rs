@@ -1,0 +1,362 @@
+//! One component of a Delivery: all that it is rendered from, or what is missing.
+
+use std::{collections::BTreeMap, mem, sync::Arc};
+
+use serde_json::{Value, json};
+use spokesync_api::{
+    ComponentSpec, DeliverySpec, Reason, Stage, UnitState, UpgradePolicy, ValuesFrom, ValuesKind,
+    names::annotation,
+};
+use spokesync_proto::{Digest, UnitId, wire::Holding};
+use spokesync_render::{
+    fetch::Snapshot,
+    render::{Recipe, footprint},
+};
+
+use crate::{
+    model::{
+        ConfigCache, DeliveryId, Key, Origin, Settings, Status, joint_version, key, name_of, name_pattern,
+        namespace_of,
+    },
+    packages::{Family, PackageVersion, Packages, Platform, UpgradePath, not_granted},
+    sources::{KnownSource, Sources, url_of},
+    spec::{InstanceTerms, chart_of, path_of, source_of},
+    tenants::Tenants,
+};
+
+pub struct CompiledComponent {
+    pub unit: UnitId,
+    /// It has its own `suspend`.
+    pub is_suspended: bool,
+    pub recipe: Result<KnownRecipe, Status>,
+    /// The ways to the Package that it names, if it names one. Its stages are then not in `recipe`, but in each step.
+    pub upgrade_path: Option<UpgradePath>,
+    /// The namespace of that Package, if it may be used only where a TenantGrant says so.
+    pub lender: Option<String>,
+    /// The recipe is from an earlier artifact, for this reason.
+    pub fetch_trouble: Option<Status>,
+    pub origin: Origin,
+    /// The repositories from which one commit can move an object to it.
+    pub repositories: Vec<String>,
+    /// See `Terms::footprint`.
+    pub footprint: Digest,
+    /// Another Source of one of those repositories has seen a commit that its own has yet to.
+    pub is_behind: bool,
+    /// Some input is on its way, so `footprint` is about to change.
+    pub is_loading: bool,
+    pub suspended_source: Option<String>,
+    /// Like its recipe's digest, but the same in every hub process, and whatever else the Delivery says.
+    pub revision: Digest,
+}
+
+pub struct KnownRecipe {
+    pub recipe: Arc<Recipe>,
+    digest: Digest,
+}
+
+/// What one component is rendered from, for one cluster.
+#[derive(Clone, Copy)]
+pub struct Choice<'a> {
+    pub recipe: &'a Arc<Recipe>,
+    pub digest: Digest,
+    pub package: Option<&'a PackageVersion>,
+    /// It is a Package on the way to the one that the component names.
+    pub is_en_route: bool,
+}
+
+/// The parts that components draw on.
+#[derive(Clone, Copy)]
+pub struct RenderInputs<'a> {
+    pub settings: &'a Settings,
+    pub tenants: &'a Tenants,
+    pub sources: &'a Sources,
+    pub packages: &'a Packages,
+}
+
+/// The Delivery or instance that a component belongs to.
+#[derive(Clone, Copy)]
+pub struct ComponentOwner<'a> {
+    pub id: &'a DeliveryId,
+    pub spec: &'a DeliverySpec,
+    /// What templates see as `owner`.
+    pub object: &'a Arc<Value>,
+    pub instance: Option<&'a InstanceTerms>,
+}
+
+/// Whether the owner needs a TenantGrant for this Package. An instance does not, as its Facade names the Package.
+fn borrows(owner: &DeliveryId, is_an_instance: bool, package: &str) -> bool {
+    !is_an_instance && namespace_of(package) != owner.namespace()
+}
+
+impl RenderInputs<'_> {
+    /// Whether the owner may use this Package on some cluster.
+    pub fn may_use(self, owner: &DeliveryId, is_an_instance: bool, package: &str) -> bool {
+        if !borrows(owner, is_an_instance, package) {
+            return true;
+        }
+        self.settings.is_system(namespace_of(package))
+            && self
+                .packages
+                .get(package)
+                .is_some_and(|own| self.tenants.may_use_package(owner.namespace(), &own.labels))
+    }
+}
+
+/// What has been found while a component's inputs are gathered.
+struct Gathering<'a> {
+    owner: ComponentOwner<'a>,
+    inputs: RenderInputs<'a>,
+    /// See `DeliveryStatus::observed_inputs`.
+    observed: &'a mut BTreeMap<String, String>,
+    obstacles: Vec<Status>,
+    fetch_trouble: Option<Status>,
+    snapshots: BTreeMap<String, Snapshot>,
+    /// The content of each Source, and the version of each object that `valuesFrom` names plainly.
+    states: Vec<Value>,
+    /// The joint versions of the objects that it names by a template.
+    patterns: Vec<String>,
+    footprints: Vec<Value>,
+    repositories: Vec<String>,
+    revisions: Vec<String>,
+    /// Where its first stage with a Source reads from.
+    origin: Option<Origin>,
+    suspended_source: Option<String>,
+    is_behind: bool,
+    is_loading: bool,
+}
+
+impl<'a> Gathering<'a> {
+    fn configs(&self) -> &'a ConfigCache {
+        self.inputs.sources.configs(self.owner.id.namespace())
+    }
+
+    fn add_source(&mut self, stage: &Stage, name: &str) {
+        let namespace = self.owner.id.namespace();
+        let Some(source) = self.inputs.sources.get(&key(namespace, name)) else {
+            let message = format!("there is no Source {name}; create it, or correct sourceRef");
+            return self.obstacles.push(Status::failed(Reason::SourceNotFound, message));
+        };
+        let KnownSource { record, spec, fetch } = source;
+        if spec.suspend {
+            self.suspended_source.get_or_insert_with(|| name.into());
+        }
+        self.origin.get_or_insert_with(|| Origin {
+            source: url_of(spec),
+            path: path_of(stage),
+            ..Origin::default()
+        });
+        // The namespace is part of it, so that a tenant's broken Delivery holds no removal of others.
+        self.repositories.extend(fetch.repository().map(|id| format!("Repository/{namespace}/{id}")));
+        let trouble = fetch.trouble().map(|trouble| trouble.about(format_args!("Source {name}")));
+        let has_failed = trouble.as_ref().is_some_and(|trouble| trouble.state == UnitState::Failed);
+        // A commit that it cannot get may have touched it.
+        let unseen = if has_failed { fetch.behind() } else { None };
+        self.footprints.push(json!([fetch.snapshot().map(|snapshot| footprint(stage, snapshot)), unseen]));
+        self.is_behind |= fetch.behind().is_some();
+        self.is_loading |= fetch.behind().is_some() && !has_failed;
+
+        let revision = fetch.snapshot().map_or("", |snapshot| &snapshot.revision);
+        let state = format!("{} {revision} {}", record.generation, record.reconcile_at());
+        self.observed.insert(format!("Source/{name}"), state);
+        if let Some(files) = &spec.config_map {
+            let version = self.configs().version(ValuesKind::ConfigMap, &files.name);
+            self.observed.insert(format!("ConfigMap/{}", files.name), version.into());
+        }
+
+        let Some(snapshot) = fetch.snapshot().filter(|_| !fetch.is_awaited()) else {
+            return self.obstacles.extend(trouble);
+        };
+        let mut content = fetch.content();
+        let chart = if spec.helm.is_some() { chart_of(stage) } else { None };
+        match chart.map(|chart| snapshot.charts.get(&chart)) {
+            None => self.revisions.push(revision.into()),
+            Some(Some(Ok(chart))) => {
+                self.revisions.push(chart.version.clone());
+                // The rest of a chart's repository has no bearing on it.
+                content = Some(chart.files.digest);
+            }
+            Some(Some(Err(error))) => {
+                self.obstacles.push(Status::failed(Reason::FetchFailed, format!("Source {name}: {error}")))
+            }
+            Some(None) => {
+                let awaited =
+                    || Status::pending(Reason::Fetching, format!("Source {name} has yet to fetch the chart"));
+                self.obstacles.push(trouble.clone().unwrap_or_else(awaited));
+            }
+        }
+        self.snapshots.insert(name.into(), snapshot.clone());
+        self.states.push(json!(content));
+        self.fetch_trouble = self.fetch_trouble.take().or(trouble);
+    }
+
+    /// Returns the ways to the Package, by those of its family that the owner may use.
+    fn add_package(&mut self, package: &str, is_direct: bool) -> Option<UpgradePath> {
+        let Self { owner, inputs, .. } = *self;
+        let uid = inputs.packages.get(package).map(|own| own.uid.clone());
+        self.observed.insert(format!("Package/{package}"), uid.unwrap_or_default());
+        let may_use = |name: &str| {
+            inputs.may_use(owner.id, owner.instance.is_some(), &key(namespace_of(package), name))
+        };
+        let name = name_of(package);
+        match if may_use(name) { inputs.packages.family(package) } else { Err(not_granted(name)) } {
+            Ok(Family { target, versions }) => {
+                let usable =
+                    Vec::from_iter(versions.iter().filter(|version| may_use(&version.name)).cloned());
+                Some(UpgradePath::new(target, &usable, is_direct))
+            }
+            Err(obstacle) => {
+                self.obstacles.push(obstacle);
+                None
+            }
+        }
+    }
+
+    fn add_values(&mut self, from: &ValuesFrom) {
+        let configs = self.configs();
+        let pattern = name_pattern(&from.name);
+        let name = pattern.as_ref().unwrap_or(&from.name);
+        if let Err(obstacle) = configs.check(from.kind, name) {
+            return self.obstacles.push(obstacle);
+        }
+        let version = if pattern.is_some() {
+            let version = joint_version(name, configs.fitting(from.kind, name));
+            self.patterns.push(version.clone());
+            version
+        } else {
+            let version = configs.version(from.kind, name);
+            self.states.push(json!(version));
+            self.footprints.push(json!(version));
+            version.into()
+        };
+        self.observed.insert(format!("{:?}/{name}", from.kind), version);
+    }
+
+    /// Returns the name and the version of each expander.
+    fn add_expanders(&mut self) -> Vec<[&'a str; 2]> {
+        match self.inputs.sources.expanders() {
+            Ok(expanders) => expanders.iter().map(|expander| [expander.name, expander.version]).collect(),
+            Err(obstacle) => {
+                self.obstacles.push(obstacle);
+                Vec::new()
+            }
+        }
+    }
+
+    /// `home` is the namespace in which its charts' dependencies are looked for.
+    fn recipe(
+        &mut self,
+        spec: &ComponentSpec,
+        home: &str,
+        expanders: &[[&str; 2]],
+    ) -> Result<KnownRecipe, Status> {
+        if let Some(obstacle) = self.obstacles.iter().min_by_key(|obstacle| obstacle.state) {
+            return Err(obstacle.clone());
+        }
+        let ComponentOwner { id, spec: delivery, object, instance } = self.owner;
+        let RenderInputs { settings, sources, .. } = self.inputs;
+        let status_from = instance.map(|instance| instance.status_from.clone()).unwrap_or_default();
+        let inputs =
+            json!([spec, object, delivery.drift.ignore, status_from, self.states, self.patterns, expanders]);
+        let recipe = Recipe {
+            component: spec.clone(),
+            defaults: Default::default(),
+            owner: object.clone(),
+            allows_empty: object["metadata"]["annotations"][annotation::ALLOW_EMPTY] == "true",
+            ignored_drift: delivery.drift.ignore.clone(),
+            sources: mem::take(&mut self.snapshots),
+            configs: self.configs().snapshot(),
+            expanders: sources.configs(&settings.namespace).snapshot(),
+            repositories: sources.repositories(home),
+            sandbox: settings.sandbox.clone(),
+            is_a_tenants: !settings.is_system(id.namespace()),
+            plural: instance.map(|instance| instance.plural.clone()).unwrap_or_default(),
+            status_from,
+        };
+        Ok(KnownRecipe { recipe: recipe.into(), digest: Digest::of(inputs.to_string()) })
+    }
+}
+
+impl CompiledComponent {
+    /// `package` is the one that it names. The state of each input that it reads is added to `observed`.
+    pub fn new(
+        spec: &ComponentSpec,
+        package: Option<Key>,
+        owner: ComponentOwner<'_>,
+        inputs: RenderInputs<'_>,
+        observed: &mut BTreeMap<String, String>,
+    ) -> Self {
+        let mut found = Gathering {
+            owner,
+            inputs,
+            observed,
+            obstacles: Vec::new(),
+            fetch_trouble: None,
+            snapshots: BTreeMap::new(),
+            states: Vec::new(),
+            patterns: Vec::new(),
+            footprints: Vec::new(),
+            repositories: Vec::new(),
+            revisions: Vec::new(),
+            origin: None,
+            suspended_source: None,
+            is_behind: false,
+            is_loading: false,
+        };
+        for stage in &spec.stages {
+            if let Some(name) = source_of(stage) {
+                found.add_source(stage, name);
+            }
+        }
+        let is_direct = spec.upgrade_policy == UpgradePolicy::Direct;
+        let upgrade_path = package.as_ref().and_then(|package| found.add_package(package, is_direct));
+        spec.values_from.iter().for_each(|from| found.add_values(from));
+        let of_packages =
+            upgrade_path.iter().flat_map(UpgradePath::steps).flat_map(|step| &step.package.spec.stages);
+        let needs_expanders = of_packages.chain(&spec.stages).any(|stage| stage.grpc.is_some());
+        let expanders = if needs_expanders { found.add_expanders() } else { Vec::new() };
+
+        let recipe =
+            found.recipe(spec, package.as_deref().map_or(owner.id.namespace(), namespace_of), &expanders);
+        let target = upgrade_path.as_ref().map(|path| &path.target.package);
+        found.revisions.dedup();
+        let own_origin = Origin { revision: found.revisions.join(","), ..found.origin.unwrap_or_default() };
+        let borrowed = package.filter(|package| borrows(owner.id, owner.instance.is_some(), package));
+        Self {
+            unit: owner.id.unit(&spec.name),
+            is_suspended: spec.suspend,
+            is_loading: found.is_loading || found.obstacles.iter().any(Status::is_brief),
+            recipe,
+            // These two are stored, in a rollout's status and by agents, so what goes into them must not change.
+            revision: Digest::of(json!([spec, found.states, target.map(|target| target.digest)]).to_string()),
+            footprint: Digest::of(json!([spec, found.footprints]).to_string()),
+            fetch_trouble: found.fetch_trouble,
+            is_behind: found.is_behind,
+            suspended_source: found.suspended_source,
+            lender: borrowed.map(|package| namespace_of(&package).into()),
+            origin: target.map_or(own_origin, |target| target.origin.clone()),
+            repositories: found.repositories,
+            upgrade_path,
+        }
+    }
+
+    /// What it is rendered from for a cluster that has `holding` of it.
+    pub fn choose(&self, holding: Option<&Holding>, platform: Platform<'_>) -> Result<Choice<'_>, Status> {
+        let KnownRecipe { recipe, digest } = self.recipe.as_ref().map_err(Status::clone)?;
+        let Some(path) = &self.upgrade_path else {
+            return Ok(Choice { recipe, digest: *digest, package: None, is_en_route: false });
+        };
+        let (running, last_ready) =
+            holding.map_or(("", ""), |holding| (&holding.package, &holding.ready_package));
+        let step = path.next(last_ready, platform)?;
+        if path.retreats(step, running) {
+            let message = format!("it has {running}, whose Package cannot be used at present");
+            return Err(Status::failed(Reason::ArtifactUnavailable, message));
+        }
+        Ok(Choice {
+            recipe: step.recipe(recipe),
+            digest: step.digest(*digest),
+            package: Some(&step.package),
+            is_en_route: step.package.digest != path.target.package.digest,
+        })
+    }
+}

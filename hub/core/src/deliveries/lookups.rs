@@ -1,0 +1,136 @@
+//! The questions of `get` stages, each followed for as long as some render asks it.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    mem,
+};
+
+use bytes::Bytes;
+use spokesync_api::{GetFrom, names::ClusterName};
+use spokesync_proto::{Digest, LookupResult, wire::Lookup};
+use spokesync_render::render::Question;
+
+use crate::model::DeliveryId;
+
+/// A Delivery on a cluster.
+pub type Asker = (DeliveryId, ClusterName);
+/// Who is asked, with `None` for the hub, and what.
+type Topic = (Option<ClusterName>, Digest);
+
+#[derive(Default)]
+pub struct Lookups {
+    all: HashMap<Topic, Entry>,
+    topics: HashMap<Bytes, Topic>,
+    /// It goes into each ID, so that a question which is dropped and asked again is new to the agent too.
+    serial: u64,
+    /// The lookups on the hub itself that are to start, or with `None` to end.
+    changes: Vec<(Bytes, Option<Lookup>)>,
+}
+
+struct Entry {
+    lookup: Lookup,
+    result: Option<LookupResult>,
+    /// The resourceVersion of the hub's own object that the result is from.
+    version: String,
+    askers: BTreeSet<Asker>,
+}
+
+fn topic(cluster: &ClusterName, question: &Question) -> Topic {
+    ((question.from == GetFrom::Cluster).then(|| cluster.clone()), question.digest)
+}
+
+impl Lookups {
+    pub fn take_changes(&mut self) -> Vec<(Bytes, Option<Lookup>)> {
+        mem::take(&mut self.changes)
+    }
+
+    pub fn result(&self, cluster: &ClusterName, question: &Question) -> Option<&LookupResult> {
+        self.all.get(&topic(cluster, question))?.result.as_ref()
+    }
+
+    pub fn version(&self, cluster: &ClusterName, question: &Question) -> &str {
+        self.all.get(&topic(cluster, question)).map_or("", |entry| &entry.version)
+    }
+
+    /// Returns those who have asked.
+    pub fn note_version(&mut self, id: &[u8], version: String) -> BTreeSet<Asker> {
+        let Some(entry) = self.topics.get(id).and_then(|topic| self.all.get_mut(topic)) else {
+            return BTreeSet::new();
+        };
+        entry.version = version;
+        entry.askers.clone()
+    }
+
+    /// Returns what the cluster is to be asked, if it is that which knows.
+    pub fn ask(&mut self, asker: Asker, question: &Question) -> Option<Lookup> {
+        let topic = topic(&asker.1, question);
+        let entry = self.all.entry(topic.clone()).or_insert_with(|| {
+            self.serial += 1;
+            let id = Digest::of_parts([question.digest.as_bytes(), &self.serial.to_be_bytes()]).to_wire();
+            let lookup = Lookup { id: id.clone(), ..question.lookup.clone() };
+            if topic.0.is_none() {
+                self.changes.push((id.clone(), Some(lookup.clone())));
+            }
+            self.topics.insert(id, topic.clone());
+            Entry { lookup, result: None, version: String::new(), askers: BTreeSet::new() }
+        });
+        entry.askers.insert(asker);
+        topic.0.map(|_| entry.lookup.clone())
+    }
+
+    pub fn release(&mut self, asker: &Asker, question: &Question) {
+        let topic = topic(&asker.1, question);
+        if self.all.get_mut(&topic).is_some_and(|entry| entry.askers.remove(asker) && entry.askers.is_empty())
+            && let Some(Entry { lookup, .. }) = self.all.remove(&topic)
+        {
+            self.topics.remove(&lookup.id);
+            if topic.0.is_none() {
+                self.changes.push((lookup.id, None));
+            }
+        }
+    }
+
+    /// Returns those to whom it is news. An answer counts only from the one that was asked.
+    pub fn record(&mut self, from: Option<&ClusterName>, id: &[u8], result: LookupResult) -> BTreeSet<Asker> {
+        let topic = self.topics.get(id).filter(|(asked, _)| asked.as_ref() == from);
+        let entry = topic
+            .and_then(|topic| self.all.get_mut(topic))
+            .filter(|entry| entry.result.as_ref() != Some(&result));
+        entry.map_or_else(BTreeSet::new, |entry| {
+            entry.result = Some(result);
+            entry.askers.clone()
+        })
+    }
+
+    /// The name has passed to another cluster.
+    pub fn forget_answers(&mut self, cluster: &ClusterName) {
+        let own = self.all.iter_mut().filter(|((asked, _), _)| asked.as_ref() == Some(cluster));
+        own.for_each(|(_, entry)| entry.result = None);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use spokesync_runtime::Name;
+
+    use super::*;
+
+    #[test]
+    fn only_who_was_asked_can_answer_and_a_question_that_comes_back_is_a_new_one() {
+        let [oslo, lima]: [ClusterName; 2] = ["oslo", "lima"].map(|name| name.parse().unwrap());
+        let question =
+            |from| Question { digest: Digest::of(format!("{from:?}")), from, lookup: Lookup::default() };
+        let mut lookups = Lookups::default();
+        let asker = (DeliveryId::new(&Name::new("a", "b")), oslo.clone());
+        let answer = LookupResult::Fields("{}".into());
+        let id = lookups.ask(asker.clone(), &question(GetFrom::Cluster)).unwrap().id;
+        assert_eq!(lookups.ask(asker.clone(), &question(GetFrom::Hub)), None);
+        let hubs = lookups.changes[0].0.clone();
+        for (from, id, askers) in [(&lima, &id, 0), (&oslo, &hubs, 0), (&oslo, &id, 1), (&oslo, &id, 0)] {
+            assert_eq!(lookups.record(Some(from), id, answer.clone()).len(), askers);
+        }
+        lookups.release(&asker, &question(GetFrom::Cluster));
+        assert_ne!(lookups.ask(asker, &question(GetFrom::Cluster)).unwrap().id, id);
+        assert_eq!(lookups.result(&oslo, &question(GetFrom::Cluster)), None);
+    }
+}

@@ -1,0 +1,496 @@
+//! Deliveries and instances: from their specs to a render for each component and cluster, and back to their status.
+//!
+//! As with Bindings, whatever is not known to be wanted or unwanted is a hold: a Source that has not been fetched, a
+//! render that has failed, a dependency that is not ready.
+
+mod catalog;
+mod compiled;
+mod component;
+mod context;
+mod evaluate;
+mod lookups;
+mod observed;
+mod offer;
+mod on_cluster;
+mod order;
+mod questions;
+mod removal;
+mod rendering;
+mod renders;
+mod rush;
+mod states;
+mod status;
+mod writes;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use serde_json::json;
+use spokesync_api::{Delivery, DeliverySpec, DeliveryStatus, UnitState, names::ClusterName};
+use spokesync_proto::{LookupResult, UnitId};
+use spokesync_runtime::{ResourceType, watch::WatchEvent};
+
+use self::{
+    catalog::DeliveryCatalog, component::RenderInputs, context::ClusterContext, lookups::Lookups,
+    on_cluster::ClusterDelivery, renders::Renders, rush::Rush, states::ClusterDeliveries,
+};
+pub use self::{
+    compiled::CompiledDelivery,
+    on_cluster::{ComponentState, Selection},
+};
+use crate::{
+    clusters::{ClusterChanges, ClusterEvent, ClusterState, Clusters},
+    effects::{Action, Effects, RenderDone},
+    facades::{FacadeChanges, Facades},
+    model::{AssignmentChanges, DeliveryId, Now, OwnerId, Record, Settings, Store, WriteKey, namespace_of},
+    packages::{PackageChanges, Packages},
+    placement::{Fleet, NewSelectors, PlacementChanges},
+    queue::Urgency,
+    rollout::{GateChange, RolloutGate},
+    sources::{Demands, Reader, SourceChanges, Sources},
+    spec::DeliveryInput,
+    tenants::{Refusal, TenantChanges, Tenants},
+};
+
+pub struct Deliveries {
+    settings: Arc<Settings>,
+    records: Store<DeliveryId, Record<DeliverySpec, DeliveryStatus>>,
+    catalog: DeliveryCatalog,
+    states: ClusterDeliveries,
+    renders: Renders,
+    lookups: Lookups,
+    rush: Rush,
+    /// The units that instances had on their way to each cluster when they were lost with their CRD. The cluster's
+    /// word does not yet show them, so they would otherwise be withdrawn.
+    lost: BTreeMap<ClusterName, BTreeSet<UnitId>>,
+    /// The Deliveries whose stored status is from an earlier hub process, and may still be true.
+    inherited: BTreeSet<DeliveryId>,
+    outdated: Outdated,
+}
+
+/// What the next poll has to work out again. Each step adds work only for a later one.
+#[derive(Default)]
+struct Outdated {
+    /// Their record has changed.
+    specs: BTreeSet<DeliveryId>,
+    /// Their Sources, values or Packages may have changed.
+    components: BTreeSet<DeliveryId>,
+    /// They may have to do with clusters that they neither select nor have been evaluated for.
+    reach: BTreeSet<DeliveryId>,
+    pairs: BTreeSet<(DeliveryId, ClusterName)>,
+}
+
+/// The parts before this one.
+#[derive(Clone, Copy)]
+pub struct Upstream<'a> {
+    pub fleet: Fleet<'a>,
+    pub tenants: &'a Tenants,
+    pub sources: &'a Sources,
+    pub packages: &'a Packages,
+    pub facades: &'a Facades,
+}
+
+/// What they have changed in this poll.
+#[derive(Clone, Copy)]
+pub struct UpstreamChanges<'a> {
+    pub clusters: &'a ClusterChanges,
+    pub tenants: &'a TenantChanges,
+    pub placements: &'a PlacementChanges,
+    pub sources: &'a SourceChanges,
+    pub packages: &'a PackageChanges,
+    pub facades: &'a FacadeChanges,
+}
+
+/// What the Deliveries that have been compiled anew ask of earlier parts.
+#[derive(Default)]
+pub struct CompiledSpecs {
+    pub selectors: NewSelectors,
+    pub demands: Demands,
+}
+
+impl<'a> Upstream<'a> {
+    fn render_inputs(self, settings: &'a Settings) -> RenderInputs<'a> {
+        RenderInputs { settings, tenants: self.tenants, sources: self.sources, packages: self.packages }
+    }
+}
+
+impl Deliveries {
+    pub fn new(settings: Arc<Settings>) -> Self {
+        Self {
+            renders: Renders::new(&settings.namespace),
+            settings,
+            records: Store::default(),
+            catalog: DeliveryCatalog::default(),
+            states: ClusterDeliveries::default(),
+            lookups: Lookups::default(),
+            rush: Rush::default(),
+            lost: BTreeMap::new(),
+            inherited: BTreeSet::new(),
+            outdated: Outdated::default(),
+        }
+    }
+
+    pub fn observe(&mut self, event: WatchEvent) {
+        self.outdated.specs.extend(self.records.observe(event, DeliveryId::new, Record::new));
+    }
+
+    pub fn finish_render(&mut self, done: RenderDone, now: Instant) {
+        let id = done.delivery.clone();
+        self.outdated
+            .pairs
+            .extend(self.renders.finish(done, now).into_iter().map(|cluster| (id.clone(), cluster)));
+    }
+
+    /// A `get` stage has read the hub's own object, at this resourceVersion.
+    pub fn finish_lookup(&mut self, id: &[u8], result: LookupResult, version: String, fx: &mut Effects) {
+        self.outdated.pairs.append(&mut self.lookups.record(None, id, result));
+        for (delivery, _) in self.lookups.note_version(id, version) {
+            fx.request_write(WriteKey::Delivery(delivery), Urgency::Progress);
+        }
+    }
+
+    /// Status from an earlier hub process no longer stands.
+    pub fn end_grace(&mut self, fx: &mut Effects) {
+        for id in mem::take(&mut self.inherited) {
+            fx.request_write(WriteKey::Delivery(id), Urgency::Progress);
+        }
+    }
+
+    pub fn next_timer(&self, fx: &Effects) -> Option<Instant> {
+        // The two clocks can drift apart, so the timer for an expiry is never far ahead.
+        let seconds = self.states.next_expiry().map(|time| time.saturating_sub(fx.wall().as_second()));
+        let expiry =
+            seconds.map(|seconds| fx.now() + Duration::from_secs(seconds.clamp(0, 3600).unsigned_abs()));
+        [expiry, self.renders.next_timer(), self.rush.next_timer()].into_iter().flatten().min()
+    }
+
+    /// Takes in the Deliveries and instances whose record has changed.
+    pub fn compile(
+        &mut self,
+        (facades, facade_changes): (&Facades, &FacadeChanges),
+        fx: &mut Effects,
+    ) -> CompiledSpecs {
+        let mut specs = CompiledSpecs::default();
+        let mut has_other_dependencies = false;
+        self.outdated.specs.extend(facade_changes.instances.iter().cloned());
+        for id in mem::take(&mut self.outdated.specs) {
+            fx.request_write(WriteKey::Delivery(id.clone()), Urgency::Progress);
+            let input = self.input(&id, facades);
+            // Mostly this is the echo of a write.
+            if !input.as_ref().zip(self.catalog.get(&id)).is_some_and(|(input, known)| known.is_of(input)) {
+                let delivery = input.map(|input| CompiledDelivery::new(&id, input, &self.settings.namespace));
+                specs
+                    .selectors
+                    .push((OwnerId::Delivery(id.clone()), delivery.as_ref().map(CompiledDelivery::selector)));
+                let demand = delivery.as_ref().map(|delivery| delivery.demand(&self.settings.namespace));
+                specs.demands.push((Reader::Delivery(id.clone()), demand.unwrap_or_default()));
+                has_other_dependencies |= self.replace(&id, delivery, fx.in_grace());
+            }
+            self.follow_record(&id, facades, fx);
+        }
+        if has_other_dependencies {
+            self.outdated.components.extend(self.catalog.find_cycles());
+        }
+        specs
+    }
+
+    fn input(&self, id: &DeliveryId, facades: &Facades) -> Option<DeliveryInput> {
+        let Some(record) = self.records.get(id) else { return facades.input(id) };
+        Some(DeliveryInput {
+            owner: record.as_owner(&ResourceType::of::<Delivery>(), json!(record.spec.as_ref().ok())),
+            spec: record.spec.clone(),
+            is_deleting: record.deleting,
+            instance: None,
+        })
+    }
+
+    /// Returns whether what depends on what may have changed.
+    fn replace(&mut self, id: &DeliveryId, delivery: Option<CompiledDelivery>, in_grace: bool) -> bool {
+        let earlier = self.catalog.replace(id, delivery);
+        let needs = Vec::from_iter(earlier.iter().chain(self.catalog.get(id)).flat_map(|own| &own.needs));
+        // One that is being deleted may have waited for this one.
+        let deleting =
+            needs.iter().filter(|need| self.catalog.get(need).is_some_and(|other| other.is_deleting));
+        self.outdated.components.extend(deleting.map(|need| DeliveryId::clone(need)));
+        // The status of those that depend on it says whether it exists.
+        if earlier.is_some() != self.catalog.get(id).is_some() {
+            self.outdated.components.extend(self.catalog.dependants(id).cloned());
+        }
+        if earlier.is_none() && in_grace {
+            self.inherited.insert(id.clone());
+        } else {
+            self.inherited.remove(id);
+        }
+        self.outdated.components.insert(id.clone());
+        self.outdated.reach.insert(id.clone());
+        !needs.is_empty()
+    }
+
+    /// Follows what the hub itself stores in the record: the finalizer and the rollout.
+    fn follow_record(&mut self, id: &DeliveryId, facades: &Facades, fx: &mut Effects) {
+        let Some(stored) = self.stored(id, facades) else { return };
+        if stored.lacks_finalizer {
+            fx.request_write(WriteKey::Delivery(id.clone()), Urgency::Decision);
+        }
+        let has_finalizer = stored.has_finalizer || self.settings.assumes_writes;
+        let stored_rollout = stored.status.and_then(|status| status.rollout.clone());
+        let Some(delivery) = self.catalog.get_mut(id) else { return };
+        let has_gate = delivery.spec.rollout.is_some() && !delivery.spec.dry_run;
+        let gate =
+            has_gate.then(|| RolloutGate { stored: stored_rollout, salt: self.settings.hub_id.clone() });
+        let mut change = RolloutGate::replace(&mut delivery.gate, gate);
+        if mem::replace(&mut delivery.has_finalizer, has_finalizer) != has_finalizer {
+            change = GateChange::All;
+        }
+        let is_affected =
+            |state: &ClusterDelivery| state.awaits_completion || matches!(change, GateChange::All);
+        let affected = self.states.of(id).filter(|(_, state)| is_affected(state)).map(|(cluster, _)| cluster);
+        self.outdated.pairs.extend(affected.map(|cluster| (id.clone(), cluster.clone())));
+        if let GateChange::Clusters(clusters) = change {
+            self.outdated.pairs.extend(clusters.into_iter().map(|cluster| (id.clone(), cluster)));
+        }
+    }
+
+    pub fn sync(
+        &mut self,
+        upstream: Upstream<'_>,
+        changes: UpstreamChanges<'_>,
+        fx: &mut Effects,
+    ) -> AssignmentChanges {
+        let mut assignments = AssignmentChanges::default();
+        self.follow_inputs(upstream, changes, fx);
+        self.follow_clusters(upstream.fleet.clusters, changes.clusters, fx);
+        for (owner, moved) in &changes.placements.moved {
+            if let OwnerId::Delivery(id) = owner {
+                self.outdated.pairs.extend(moved.iter().map(|cluster| (id.clone(), cluster.clone())));
+            }
+        }
+        for id in mem::take(&mut self.outdated.components) {
+            if let Some(delivery) = self.catalog.get_mut(&id) {
+                delivery.refresh(upstream.render_inputs(&self.settings));
+            }
+            self.outdated.pairs.extend(self.states.of(&id).map(|(cluster, _)| (id.clone(), cluster.clone())));
+            fx.request_write(WriteKey::Delivery(id), Urgency::Progress);
+        }
+        for id in mem::take(&mut self.outdated.reach) {
+            self.find_clusters(&id, upstream.fleet);
+        }
+        while let Some(pair) = self.states.pop_expired(fx.wall().as_second()) {
+            self.outdated.pairs.insert(pair);
+        }
+        while let Some((id, cluster)) = self.outdated.pairs.pop_first() {
+            if self.update(&id, &cluster, upstream, fx) {
+                assignments.statuses.insert(cluster);
+            }
+        }
+
+        while let Some(job) = self.renders.next_job(fx.now()) {
+            fx.act(Action::Render(job.into()));
+        }
+        for (id, lookup) in self.lookups.take_changes() {
+            fx.act(Action::LookUp(id, lookup));
+        }
+        assignments.desired = self.rush.take_batch(self.renders.waiting_deliveries(), fx.now());
+        if changes.facades.kinds {
+            assignments.desired.extend(self.follow_instance_kinds(upstream));
+        }
+        assignments
+    }
+
+    fn follow_inputs(&mut self, upstream: Upstream<'_>, changes: UpstreamChanges<'_>, fx: &mut Effects) {
+        for reader in &changes.sources.readers {
+            if let Reader::Delivery(id) = reader {
+                self.outdated.components.insert(id.clone());
+            }
+        }
+        let repositories = &changes.sources.repositories;
+        if changes.tenants.is_empty() && repositories.is_empty() && !changes.packages.any {
+            return;
+        }
+        for delivery in self.catalog.iter() {
+            let id = &delivery.id;
+            let is_regranted = changes.tenants.concern(id.namespace());
+            // Any chart may have a dependency in a chart repository of its own namespace, or of its Package's.
+            let mut homes =
+                delivery.packages.iter().map(|package| namespace_of(package)).chain([id.namespace()]);
+            if is_regranted
+                || homes.any(|namespace| repositories.contains(namespace))
+                || changes.packages.any && !delivery.packages.is_empty()
+            {
+                self.outdated.components.insert(id.clone());
+            }
+            if is_regranted {
+                self.outdated.reach.insert(id.clone());
+                if self.stored(id, upstream.facades).is_some_and(|stored| stored.lacks_finalizer) {
+                    fx.request_write(WriteKey::Delivery(id.clone()), Urgency::Decision);
+                }
+            }
+        }
+    }
+
+    fn follow_clusters(&mut self, clusters: &Clusters, changes: &ClusterChanges, fx: &mut Effects) {
+        for (name, event) in &changes.events {
+            match event {
+                ClusterEvent::Joined { .. } => self.lookups.forget_answers(name),
+                ClusterEvent::Answered(id, result) => {
+                    self.outdated.pairs.append(&mut self.lookups.record(Some(name), id, result.clone()));
+                }
+                ClusterEvent::Connected => {
+                    for (id, state) in self.states.on(name) {
+                        state.renders().for_each(|render| self.renders.resume(id, render));
+                    }
+                }
+                _ => {}
+            }
+        }
+        for name in changes.described.iter().chain(&changes.linked).chain(&changes.reconfigured) {
+            let known = self.states.on(name).map(|(id, _)| id);
+            let held = clusters.get(name).into_iter().flat_map(ClusterState::all_holdings);
+            let held = held.filter_map(|(unit, _)| Some(&self.catalog.owner_of(unit)?.id));
+            let concerned = known.chain(held).chain(self.catalog.deleting());
+            self.outdated.pairs.extend(concerned.map(|id| (id.clone(), name.clone())));
+        }
+        // Their status says which state of the cluster it is about.
+        for (id, _) in changes.described.iter().flat_map(|name| self.states.on(name)) {
+            fx.request_write(WriteKey::Delivery(id.clone()), Urgency::Progress);
+        }
+        for (name, unit) in &changes.units {
+            self.outdated
+                .pairs
+                .extend(self.catalog.owner_of(unit).map(|delivery| (delivery.id.clone(), name.clone())));
+        }
+    }
+
+    /// Finds the clusters that a Delivery selects, that hold something of it, or that its deletion may have to wait for.
+    fn find_clusters(&mut self, id: &DeliveryId, fleet: Fleet<'_>) {
+        let Some(delivery) = self.catalog.get(id) else { return };
+        let concerned = fleet.clusters.iter().filter(|(_, cluster)| match &cluster.holdings {
+            Some(_) => cluster.holdings_of(id).next().is_some(),
+            None => delivery.is_deleting,
+        });
+        let selected = &fleet.placements.of(&OwnerId::Delivery(id.clone())).selected;
+        let clusters = concerned.map(|(name, _)| name).chain(selected);
+        self.outdated.pairs.extend(clusters.map(|cluster| (id.clone(), cluster.clone())));
+    }
+
+    /// How much is known of instances has changed. Returns the clusters on which that decides a hold.
+    fn follow_instance_kinds(&mut self, upstream: Upstream<'_>) -> Vec<ClusterName> {
+        let mut clusters = Vec::from_iter(self.lost.keys().cloned());
+        self.lost.retain(|_, units| {
+            units.retain(|unit| {
+                DeliveryId::of_unit(unit).is_some_and(|id| upstream.facades.has_lost_kind_of(&id))
+            });
+            !units.is_empty()
+        });
+        let is_an_instances = |unit| DeliveryId::of_unit(unit).is_some_and(|id| id.instance_kind().is_some());
+        let holders = upstream
+            .fleet
+            .clusters
+            .iter()
+            .filter(|(_, own)| own.all_holdings().any(|(unit, _)| is_an_instances(unit)));
+        clusters.extend(holders.map(|(name, _)| name.clone()));
+        clusters
+    }
+
+    /// Evaluates one Delivery for one cluster, and returns whether anything has changed.
+    fn update(
+        &mut self,
+        id: &DeliveryId,
+        cluster: &ClusterName,
+        upstream: Upstream<'_>,
+        fx: &mut Effects,
+    ) -> bool {
+        let state = self.evaluate(id, cluster, upstream, Now { instant: fx.now(), wall: fx.wall() });
+        if state.as_ref() == self.states.get(id, cluster) {
+            return false;
+        }
+        let earlier = self.states.replace(id, cluster, state);
+        let (earlier, state) = (earlier.as_ref(), self.states.get(id, cluster));
+        if let Some(earlier) = earlier
+            && self.is_lost_with_its_crd(id, upstream.facades)
+        {
+            self.lost.entry(cluster.clone()).or_default().extend(earlier.unconfirmed.keys().cloned());
+        }
+
+        let renders = BTreeSet::from_iter(state.into_iter().flat_map(ClusterDelivery::renders));
+        for render in
+            earlier.into_iter().flat_map(ClusterDelivery::renders).filter(|own| !renders.contains(own))
+        {
+            self.renders.release(render, cluster);
+        }
+        let [asked_before, asked] =
+            [earlier, state].map(|own| Vec::from_iter(own.into_iter().flat_map(ClusterDelivery::questions)));
+        if asked_before != asked {
+            let asker = (id.clone(), cluster.clone());
+            for question in asked_before.iter().filter(|question| !asked.contains(question)) {
+                self.lookups.release(&asker, question);
+            }
+            // Another may have asked the same, and have the answer.
+            self.outdated.pairs.insert(asker);
+        }
+        if earlier.map(|own| &own.directives) != state.map(|own| &own.directives) {
+            self.rush.tell(id, cluster, fx.now());
+        }
+        if earlier.is_some_and(|own| own.is_ready) != state.is_some_and(|own| own.is_ready) {
+            let dependants =
+                self.catalog.dependants(id).filter(|other| self.states.get(other, cluster).is_some());
+            self.outdated.pairs.extend(dependants.map(|other| (other.clone(), cluster.clone())));
+        }
+        let urgency = match state {
+            None | Some(ClusterDelivery { is_ready: true, .. }) => Urgency::Outcome,
+            Some(state) if state.statuses().any(|status| status.state == UnitState::Failed) => {
+                Urgency::Failure
+            }
+            Some(_) => Urgency::Progress,
+        };
+        fx.request_write(WriteKey::Delivery(id.clone()), urgency);
+        true
+    }
+
+    /// A cluster that is not granted has no state: its units are withdrawn, and no status names it.
+    fn evaluate(
+        &mut self,
+        id: &DeliveryId,
+        name: &ClusterName,
+        upstream: Upstream<'_>,
+        now: Now,
+    ) -> Option<ClusterDelivery> {
+        let Fleet { clusters, placements } = upstream.fleet;
+        let (delivery, cluster) = (self.catalog.get(id)?, clusters.get(name)?);
+        let access = match upstream.tenants.access(id.namespace(), cluster.labels()) {
+            Ok(access) => access,
+            Err(Refusal::InDoubt) if !delivery.is_deleting => {
+                return ClusterDelivery::silent_hold(id, cluster);
+            }
+            Err(_) => return None,
+        };
+        let unmet = delivery
+            .needs
+            .iter()
+            .find(|need| self.states.get(need, name).is_none_or(|state| !state.is_ready));
+        let unmet = unmet.map(|need| {
+            // A tenant must not learn what the hub's namespace has.
+            let is_missing = need.namespace() == id.namespace() && self.catalog.get(need).is_none();
+            format!("{}{}", need.name(), if is_missing { ", which does not exist," } else { "" })
+        });
+        let context = ClusterContext {
+            delivery,
+            name,
+            cluster,
+            annotations: &clusters.record(name)?.annotations,
+            matched: placements.of(&OwnerId::Delivery(id.clone())).matched(name),
+            access,
+            packages: upstream.packages,
+            earlier: self.states.get(id, name),
+            unmet,
+            dependant: self.catalog.blocking_dependant(delivery),
+            salt: &self.settings.hub_id,
+            now,
+        };
+        context.evaluate(&mut self.renders, &mut self.lookups)
+    }
+}

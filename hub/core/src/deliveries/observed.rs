@@ -1,0 +1,47 @@
+//! What a Delivery's status is about. The command line compares that with what is on the hub now, so that `wait`
+//! never takes the status of earlier inputs for that of the present ones.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use spokesync_api::GetFrom;
+use spokesync_proto::Digest;
+
+use super::{Deliveries, compiled::CompiledDelivery};
+use crate::{clusters::Clusters, model::DeliveryId, rollout::joint_digest};
+
+/// So that a `get` whose name differs by cluster cannot outgrow the status.
+const MAX_GETS: usize = 200;
+
+impl Deliveries {
+    /// A digest of which clusters the Delivery selects, and `with_labels` also of what its templates see of them.
+    pub fn selection_digest(&self, id: &DeliveryId, with_labels: bool, clusters: &Clusters) -> String {
+        let digests = self.states.of(id).filter(|(_, state)| state.is_selected()).map(|(name, _)| {
+            let cluster = if with_labels { clusters.get(name) } else { None };
+            let description = cluster.map(|cluster| cluster.description.digest).unwrap_or_default();
+            Digest::of_parts([name.as_str().as_bytes(), description.as_bytes()])
+        });
+        format!("{:.16}", joint_digest(digests).to_string())
+    }
+
+    pub(super) fn observed_inputs(
+        &self,
+        delivery: &CompiledDelivery,
+        clusters: &Clusters,
+    ) -> BTreeMap<String, String> {
+        let mut inputs = delivery.inputs.clone();
+        let with_labels = delivery.may_read_clusters();
+        let name = if with_labels { "Clusters/labels" } else { "Clusters/names" };
+        inputs.insert(name.into(), self.selection_digest(&delivery.id, with_labels, clusters));
+
+        let mut gets = BTreeSet::new();
+        for (cluster, state) in self.states.of(&delivery.id) {
+            for question in state.questions().filter(|question| question.from == GetFrom::Hub) {
+                let lookup = &question.lookup;
+                let name = format!("Get/{}/{}/{}", lookup.api_version, lookup.kind, lookup.name);
+                gets.insert((name, self.lookups.version(cluster, question).to_owned()));
+            }
+        }
+        inputs.extend(gets.into_iter().take(MAX_GETS));
+        inputs
+    }
+}

@@ -1,0 +1,140 @@
+//! The units that a cluster has of a Delivery, and is no longer to have.
+
+use std::collections::BTreeSet;
+
+use spokesync_api::{Reason, RolloutState, UnitState};
+use spokesync_proto::{
+    DEPARTURE_PROTOCOL_VERSION, DesiredState, Directive, Unit, UnitId,
+    wire::{Holding, Terms, staging::Gate},
+};
+
+use super::{
+    context::ClusterContext,
+    on_cluster::{ClusterDelivery, ComponentState},
+};
+use crate::{
+    model::{Status, hold},
+    rollout::{ClusterGate, fingerprint},
+};
+
+fn removing(holding: Option<&Holding>) -> Status {
+    match holding.filter(|holding| holding.departing && !holding.obstacle.is_empty()) {
+        Some(holding) => Status::new(UnitState::Deleting, Reason::RemovalBlocked, &holding.obstacle),
+        None => Status::new(UnitState::Deleting, Reason::Removing, "its objects are being removed"),
+    }
+}
+
+impl ClusterContext<'_> {
+    /// What was on its way to the cluster, which has yet to say that it has it. To withdraw that at once would
+    /// lose `Orphan`, or let a dependency go first.
+    pub fn in_flight(&self) -> impl Iterator<Item = (&UnitId, &Directive)> {
+        let matters =
+            self.delivery.orphans() || !self.delivery.needs.is_empty() && self.cluster.is_connected();
+        let earlier = if matters { self.earlier } else { None };
+        earlier.into_iter().flat_map(|earlier| &earlier.unconfirmed).filter(|(unit, _)| self.lacks(unit))
+    }
+
+    /// The cluster has said what it holds, and the unit is not among that.
+    fn lacks(&self, unit: &UnitId) -> bool {
+        self.cluster.holdings.as_ref().is_some_and(|holdings| !holdings.contains_key(unit))
+    }
+
+    /// See `ClusterDelivery::unconfirmed`.
+    pub fn unconfirmed(&self, state: &ClusterDelivery) -> DesiredState {
+        let mut unconfirmed = DesiredState::new();
+        for (unit, directive) in state.directives.iter().filter(|(unit, _)| self.lacks(unit)) {
+            let installs = state.is_connected
+                && directive.terms.as_ref().is_some_and(|terms| terms.content.is_some() && !terms.rehearsal)
+                && directive.staging.is_none_or(|staging| staging.gate() == Gate::Open);
+            let sent = if installs {
+                Some(directive)
+            } else {
+                self.earlier.and_then(|own| own.unconfirmed.get(unit))
+            };
+            if let Some(sent) = sent {
+                unconfirmed.insert(unit.clone(), sent.clone());
+            }
+        }
+        unconfirmed
+    }
+
+    /// A unit is withdrawn by saying nothing of it, but only once the cluster has stored what that is to mean.
+    /// `gate` is the cluster's, if it stays in a rollout.
+    pub fn remove_the_rest(&self, state: &mut ClusterDelivery, gate: Option<ClusterGate<'_>>) {
+        let delivery = self.delivery;
+        let wanted = BTreeSet::from_iter(state.components.iter().map(|component| component.unit.clone()));
+        for (unit, directive) in self.in_flight().filter(|(unit, _)| !wanted.contains(*unit)) {
+            let content = directive.terms.as_ref().and_then(|terms| terms.content.clone());
+            state
+                .directives
+                .insert(unit.clone(), directive.clone().on(Terms { content, ..self.terms(false) }));
+            state.components.push(ComponentState::new(unit.clone(), removing(None)));
+            state.is_removing = true;
+        }
+        for (unit, holding) in
+            self.cluster.holdings_of(&delivery.id).filter(|(unit, _)| !wanted.contains(*unit))
+        {
+            let is_left_alone = delivery.is_deleting && delivery.orphans();
+            let status = if delivery.suspends(unit) && !holding.departing && !is_left_alone {
+                state.directives.insert(unit.clone(), hold().on(self.terms(true)));
+                Some(Status::pending(Reason::Suspended, "it is removed once its component is resumed"))
+            } else if let Some(gate) = gate
+                && !delivery.orphans()
+            {
+                self.retire(state, unit, holding, gate)
+            } else {
+                Some(self.withdraw(state, unit, holding))
+            };
+            if let Some(status) = status {
+                state.is_removing = true;
+                state.components.push(ComponentState::new(unit.clone(), status));
+            }
+        }
+    }
+
+    fn withdraw(&self, state: &mut ClusterDelivery, unit: &UnitId, holding: &Holding) -> Status {
+        if holding.departing || holding.orphans != self.delivery.orphans() {
+            state.directives.insert(unit.clone(), hold().on(self.terms(false)));
+        }
+        removing(Some(holding))
+    }
+
+    /// To remove a component is part of a revision: it waits for the cluster's turn, and can be rolled back until
+    /// the rollout is complete. Returns `None` once its objects have gone.
+    fn retire(
+        &self,
+        state: &mut ClusterDelivery,
+        unit: &UnitId,
+        holding: &Holding,
+        gate: ClusterGate<'_>,
+    ) -> Option<Status> {
+        let stored = self.delivery.gate.as_ref().and_then(|gate| gate.stored.as_ref());
+        let complete = stored.filter(|stored| stored.state == RolloutState::Complete);
+        if !self.speaks(DEPARTURE_PROTOCOL_VERSION) {
+            let revision = self.delivery.revision().map(|revision| fingerprint(revision, self.salt));
+            if holding.departing || complete.is_some_and(|stored| Some(&stored.revision) == revision.as_ref())
+            {
+                return Some(self.withdraw(state, unit, holding));
+            }
+            state.directives.insert(unit.clone(), hold().on(self.terms(false)));
+            state.awaits_completion = true;
+            let message = "this agent cannot roll a removal back, so it waits for the rollout's end";
+            return Some(Status::pending(Reason::RolloutWaiting, message));
+        }
+        let report = self.cluster.units.get(unit);
+        let confirmation = report.filter(|report| report.digest == Unit::default().digest());
+        let has_gone = confirmation.is_some_and(|report| !report.removing) && !holding.departing;
+        state.awaits_completion = true;
+        if !has_gone || complete.is_none() {
+            let directive = Directive::set(Unit::default()).on(Terms { departs: true, ..self.terms(false) });
+            state
+                .directives
+                .insert(unit.clone(), Directive { staging: Some(gate.staging(confirmation)), ..directive });
+            state.retiring.push(unit.clone());
+        }
+        if has_gone {
+            return None;
+        }
+        Some(gate.status(report, confirmation.is_some()).unwrap_or_else(|| removing(Some(holding))))
+    }
+}

@@ -1,0 +1,288 @@
+//! The status of a Delivery.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::{Map, Value};
+use spokesync_api::{
+    ClusterCompliance, Compliance, ComponentStatus, DeliveryStatus, DeliverySummary, Reason, RevisionCount,
+    RolloutStatus, UnitState, Verdict,
+    names::{CAVEAT, ClusterName},
+};
+use spokesync_render::render::Wait;
+use spokesync_runtime::abbreviate;
+
+use super::{
+    compiled::CompiledDelivery,
+    component::CompiledComponent,
+    on_cluster::{ClusterDelivery, Selection},
+    renders::Renders,
+};
+use crate::{
+    model::{DeliveryId, Status},
+    spec::InstanceFields,
+};
+
+const MAX_CLUSTERS: usize = 100;
+const MAX_REVISIONS: usize = 10;
+const MAX_WARNINGS: usize = 10;
+
+pub struct DeliveryFacts<'a> {
+    pub delivery: &'a CompiledDelivery,
+    pub states: Vec<(&'a ClusterName, &'a ClusterDelivery)>,
+    pub renders: &'a Renders,
+    /// What depends on this Delivery, while that is being deleted.
+    pub dependant: Option<&'a DeliveryId>,
+    pub rollout: Option<&'a RolloutStatus>,
+}
+
+/// How the Delivery stands on one cluster.
+struct OnCluster<'a> {
+    name: &'a ClusterName,
+    compliance: Compliance,
+    status: Status,
+}
+
+impl OnCluster<'_> {
+    fn message(&self) -> String {
+        format!("on {}, {}", self.name, self.status.message)
+    }
+}
+
+impl DeliveryFacts<'_> {
+    fn compliance(&self, state: &ClusterDelivery) -> (Compliance, Status) {
+        // What waits for another component says less than that one does.
+        let is_secondary = |status: &Status| {
+            matches!(
+                status.reason,
+                Reason::DependencyNotReady | Reason::SiblingFailed | Reason::StoppedByConflict
+            )
+        };
+        let active = state.components.iter().filter(|component| !self.delivery.suspends(&component.unit));
+        let worst = active.min_by_key(|own| {
+            (own.status.state == UnitState::Ready, is_secondary(&own.status), own.status.state)
+        });
+        let worst = worst.map(|own| own.status.about(own.unit.as_component().map_or("", |(_, name)| name)));
+        let suspended = |message| (Compliance::Suspended, Status::pending(Reason::Suspended, message));
+        match worst {
+            _ if state.is_suspended => suspended("the cluster is suspended"),
+            _ if self.delivery.spec.suspend => suspended("the Delivery is suspended"),
+            None if !state.components.is_empty() => suspended("all components are suspended"),
+            _ if !state.is_connected => {
+                (Compliance::Unknown, Status::pending(Reason::Disconnected, "its agent is not connected"))
+            }
+            Some(worst) if worst.state == UnitState::Ready => {
+                let remark = state.statuses().find(|status| status.reason == Reason::RemovalWaits);
+                (Compliance::Compliant, remark.cloned().unwrap_or(Status::ready(Reason::None, "")))
+            }
+            Some(worst) if worst.state == UnitState::Failed => (Compliance::NonCompliant, worst),
+            worst => (
+                Compliance::Pending,
+                worst.or(self.delivery.fault()).unwrap_or(Status::pending(Reason::Pending, "")),
+            ),
+        }
+    }
+
+    /// Counts the clusters, and returns those that status lists, the worst first.
+    fn survey(&self) -> (DeliverySummary, Vec<OnCluster<'_>>) {
+        let mut summary = DeliverySummary::default();
+        let mut listed = Vec::new();
+        for (name, state) in &self.states {
+            let (compliance, status) = self.compliance(state);
+            match (state.selection, compliance) {
+                (Selection::Leaving, _) => {}
+                (Selection::Retained, _) => summary.retained += 1,
+                (_, Compliance::Compliant) => summary.compliant += 1,
+                (_, Compliance::NonCompliant) => summary.non_compliant += 1,
+                (_, Compliance::Pending) => summary.pending += 1,
+                (_, Compliance::Suspended) => summary.suspended += 1,
+                (_, Compliance::Unknown) => summary.unknown += 1,
+            }
+            summary.selected += i64::from(state.is_selected());
+            summary.removing += i64::from(state.is_connected && state.is_removing);
+            let is_listed =
+                if self.delivery.is_deleting { state.holds_finalizer } else { state.is_selected() };
+            if is_listed {
+                listed.push(OnCluster { name, compliance, status });
+            }
+        }
+        listed.sort_by_key(|cluster| (cluster.compliance.rank(), cluster.status.reason.is_none()));
+        (summary, listed)
+    }
+
+    /// The status without its generation, its inputs and `lastHandledReconcileAt`.
+    pub fn status(&self, stored: &DeliveryStatus, now: Timestamp) -> DeliveryStatus {
+        let (summary, clusters) = self.survey();
+        let (compliance, mut status) = self.total(&summary, clusters.first());
+        let caveats = if compliance == Compliance::Compliant { self.caveats() } else { String::new() };
+        let mut caveat = None;
+        if !caveats.is_empty() {
+            status.message += &format!(", but {caveats}");
+            caveat = Some(
+                Verdict::new(CAVEAT, true, Reason::MayDiffer, caveats)
+                    .into_condition(&stored.conditions, now),
+            );
+        }
+        let is_stalled = self.delivery.fault().is_some_and(|fault| fault.state == UnitState::Failed)
+            || self.stopped_rollout().is_some();
+        let mut conditions = status.conditions(is_stalled, &stored.conditions, now);
+        conditions.extend(caveat);
+
+        let earlier =
+            BTreeMap::from_iter(stored.clusters.iter().map(|cluster| (cluster.name.as_str(), cluster)));
+        let listed = |OnCluster { name, compliance, status }| ClusterCompliance {
+            name: name.to_string(),
+            compliance_state: compliance,
+            reason: status.reason,
+            message: abbreviate(&status.message, 600),
+            last_transition_time: match earlier.get(name.as_str()) {
+                Some(earlier) if earlier.compliance_state == compliance => {
+                    earlier.last_transition_time.clone()
+                }
+                _ => Time(now),
+            },
+        };
+        DeliveryStatus {
+            conditions,
+            compliance_state: Some(compliance),
+            summary,
+            components: self.delivery.components.iter().map(|component| self.component(component)).collect(),
+            clusters: clusters.into_iter().take(MAX_CLUSTERS).map(listed).collect(),
+            rollout: self.rollout.cloned(),
+            ..DeliveryStatus::default()
+        }
+    }
+
+    pub fn instance_fields(&self) -> InstanceFields {
+        let renders = self.states.iter().flat_map(|(_, state)| state.renders());
+        let errors = renders.filter_map(|render| self.renders.rendered(render)?.status.error.as_ref());
+        InstanceFields { values: self.field_values(), error: errors.min().cloned() }
+    }
+
+    /// An instance has fields only while it is on exactly one cluster.
+    fn field_values(&self) -> Option<Map<String, Value>> {
+        let mut selected = self.states.iter().filter(|(_, state)| state.is_selected());
+        let (Some((_, state)), None) = (selected.next(), selected.next()) else { return Some(Map::new()) };
+        let rendered = self.renders.rendered(state.components.first()?.render?.render)?;
+        if let Some((_, Wait::Unread)) = rendered.wait { None } else { Some(rendered.status.values.clone()) }
+    }
+
+    /// A rollout that is undecided may be about to start again, and so does not count as stopped.
+    fn stopped_rollout(&self) -> Option<Status> {
+        self.rollout.filter(|rollout| !rollout.undecided).and_then(Status::of_stopped_rollout)
+    }
+
+    /// Why clusters that are compliant may yet differ from what is in the repository. It is empty if they may not.
+    fn caveats(&self) -> String {
+        let mut caveats = Vec::new();
+        let is_withheld =
+            |state: &ClusterDelivery| state.statuses().any(|status| status.reason == Reason::TenantsCluster);
+        if let Some((cluster, _)) = self.states.iter().find(|(_, state)| is_withheld(state)) {
+            caveats
+                .push(format!("a tenant has enrolled {cluster}, which gets no change and keeps what it has"));
+        }
+        if let Some(component) = self.delivery.spec.components.iter().find(|component| component.suspend) {
+            caveats.push(format!("component {} is suspended", component.name));
+        }
+        if let Some(name) =
+            self.delivery.components.iter().find_map(|component| component.suspended_source.as_ref())
+        {
+            caveats.push(format!("Source {name} is suspended"));
+        }
+        let selected = self.states.iter().filter(|(_, state)| state.is_selected());
+        let mut statuses =
+            selected.flat_map(|(name, state)| state.statuses().map(move |status| (name, status)));
+        if let Some((cluster, remark)) = statuses
+            .find(|(_, status)| matches!(status.reason, Reason::RemovalWaits | Reason::CertificateExpires))
+        {
+            caveats.push(format!("on {cluster}, {}", abbreviate(&remark.message, 600)));
+        }
+        caveats.join("; ")
+    }
+
+    /// What fails for every cluster, whether or not one is connected to show it.
+    fn failure(&self) -> Option<Status> {
+        let mut troubles = self
+            .delivery
+            .active_components()
+            .filter_map(|own| own.recipe.as_ref().err().or(own.fetch_trouble.as_ref()));
+        self.delivery
+            .fault()
+            .or_else(|| troubles.find(|status| status.state == UnitState::Failed).cloned())
+            .or_else(|| self.stopped_rollout())
+    }
+
+    fn total(&self, summary: &DeliverySummary, worst: Option<&OnCluster<'_>>) -> (Compliance, Status) {
+        let delivery = self.delivery;
+        let progress = format!("{} of {} clusters are compliant", summary.compliant, summary.selected);
+        match (self.failure(), worst) {
+            (Some(failure), _) if delivery.is_unreadable => (Compliance::NonCompliant, failure),
+            _ if delivery.is_paused() => {
+                let message = if delivery.is_deleting {
+                    "it is deleted once it is resumed, or has deletionPolicy Orphan"
+                } else {
+                    "it has spec.suspend"
+                };
+                (Compliance::Suspended, Status::pending(Reason::Suspended, message))
+            }
+            _ if delivery.is_deleting => {
+                let dependant = self.dependant.map(|id| format!("{} depends on it", id.title()));
+                let cause = dependant.or(worst.map(OnCluster::message)).unwrap_or_default();
+                (Compliance::Pending, Status::new(UnitState::Deleting, Reason::Deleting, cause))
+            }
+            (Some(failure), _) => (Compliance::NonCompliant, failure),
+            (None, None) => {
+                (Compliance::Pending, Status::pending(Reason::NoClustersSelected, "it selects no cluster"))
+            }
+            (None, Some(OnCluster { compliance: Compliance::Compliant | Compliance::Suspended, .. }))
+                if summary.compliant > 0 =>
+            {
+                (Compliance::Compliant, Status::ready(Reason::Compliant, progress))
+            }
+            (None, Some(worst)) => {
+                let compliance = if worst.compliance == Compliance::Suspended {
+                    Compliance::Pending
+                } else {
+                    worst.compliance
+                };
+                (
+                    compliance,
+                    Status { message: format!("{progress}; {}", worst.message()), ..worst.status.clone() },
+                )
+            }
+        }
+    }
+
+    fn component(&self, component: &CompiledComponent) -> ComponentStatus {
+        let mut ready_clusters = 0;
+        let mut revisions = BTreeMap::<_, i64>::new();
+        let mut renders = BTreeSet::new();
+        for (_, state) in &self.states {
+            let Some(own) = state.component(&component.unit) else { continue };
+            ready_clusters += i64::from(state.is_selected() && own.status.state == UnitState::Ready);
+            if let Some(revision) = own.running_revision.as_ref().filter(|revision| !revision.is_empty()) {
+                *revisions.entry(revision).or_default() += 1;
+            }
+            renders.extend(own.render.map(|key| key.render));
+        }
+        let warnings = renders
+            .into_iter()
+            .filter_map(|render| self.renders.rendered(render))
+            .flat_map(|own| &own.warnings);
+        let revisions = revisions
+            .into_iter()
+            .map(|(revision, clusters)| RevisionCount { revision: revision.clone(), clusters });
+        ComponentStatus {
+            name: component.unit.as_component().map_or("", |(_, name)| name).into(),
+            ready_clusters,
+            available_upgrades: component
+                .upgrade_path
+                .iter()
+                .flat_map(|path| path.available_upgrades.clone())
+                .collect(),
+            revisions: revisions.take(MAX_REVISIONS).collect(),
+            warnings: BTreeSet::from_iter(warnings).into_iter().take(MAX_WARNINGS).cloned().collect(),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! What is written to a Delivery or an instance next: its finalizer, or its status with its rollout.
+
+use std::time::Instant;
+
+use spokesync_api::{
+    Compliance, Delivery, DeliveryStatus, Reason, RolloutStatus, UnitState,
+    names::{ClusterName, DELIVERY_FINALIZER},
+};
+
+use super::{
+    Deliveries, Upstream, compiled::CompiledDelivery, on_cluster::ClusterDelivery, status::DeliveryFacts,
+};
+use crate::{
+    clusters::{Clusters, Link},
+    effects::Effects,
+    model::{DeliveryId, OwnerId, Write, WriteKey},
+    placement::Fleet,
+    queue::{DELIVERY_PATIENCE, Due},
+    rollout::{RolloutDestination, RolloutInput, suspended, undecided},
+    spec::{DeliveryUpdate, InstanceFields, StoredDelivery},
+};
+
+impl Deliveries {
+    pub fn next_update(
+        &mut self,
+        id: &DeliveryId,
+        due: Due,
+        upstream: Upstream<'_>,
+        fx: &mut Effects,
+    ) -> Option<DeliveryUpdate> {
+        let (delivery, stored) = (self.catalog.get(id)?, self.stored(id, upstream.facades)?);
+        // The finalizer goes out by itself and at once, as nothing is sent before it is stored.
+        if stored.lacks_finalizer && upstream.tenants.serves(id.namespace()) {
+            return Some(DeliveryUpdate::AddFinalizer);
+        }
+        let now = fx.now();
+        if fx.give_way(WriteKey::Delivery(id.clone()), due, || self.is_part_of_a_rush(delivery, due, now)) {
+            return None;
+        }
+        let update = self.decide_update(delivery, stored, upstream, fx)?;
+        self.inherited.remove(id);
+        Some(update)
+    }
+
+    /// The write for an update to a Delivery. That to an instance is made by its Facade.
+    pub fn write(&self, id: &DeliveryId, update: DeliveryUpdate) -> Option<Write> {
+        let record = self.records.get(id)?;
+        Some(record.write::<Delivery>(match update {
+            DeliveryUpdate::AddFinalizer => record.add_finalizer(DELIVERY_FINALIZER),
+            DeliveryUpdate::DropFinalizer => record.drop_finalizer(DELIVERY_FINALIZER),
+            DeliveryUpdate::Status(status, _) => record.set_status(*status),
+        }))
+    }
+
+    /// In a rush, a write that would only say that a Delivery is under way gives way to delivering it. One that reports
+    /// a failure does not, nor one that decides something: a rollout's, or the end of a deletion.
+    fn is_part_of_a_rush(&self, delivery: &CompiledDelivery, due: Due, now: Instant) -> bool {
+        let statuses = || self.states.of(&delivery.id).flat_map(|(_, state)| state.statuses());
+        let is_busy = match self.rush.began() {
+            Some(began) => due.has_given_way || now < began + DELIVERY_PATIENCE,
+            // Clusters are still applying a rush when the hub has finished with it.
+            None => due.has_given_way && statuses().any(|status| status.reason == Reason::Applying),
+        };
+        is_busy
+            && delivery.fault().is_none()
+            && delivery.spec.rollout.is_none()
+            && !delivery.spec.suspend
+            && !delivery.is_deleting
+            && statuses().all(|status| status.state != UnitState::Failed)
+    }
+
+    fn decide_update(
+        &self,
+        delivery: &CompiledDelivery,
+        stored: StoredDelivery<'_>,
+        upstream: Upstream<'_>,
+        fx: &mut Effects,
+    ) -> Option<DeliveryUpdate> {
+        let clusters = upstream.fleet.clusters;
+        let rollout = self.next_rollout(delivery, &stored, upstream.fleet, fx);
+        let facts = DeliveryFacts {
+            delivery,
+            states: self.states.of(&delivery.id).collect(),
+            renders: &self.renders,
+            dependant: self.catalog.blocking_dependant(delivery),
+            rollout: rollout.as_ref(),
+        };
+        let unserved = upstream.tenants.unserved(delivery.id.namespace());
+        let is_held = facts.dependant.is_some()
+            || delivery.is_paused()
+            || facts.states.iter().any(|(_, state)| state.holds_finalizer);
+        if stored.goes_with_its_crd || delivery.is_deleting && (!is_held || unserved.is_some()) {
+            return Some(DeliveryUpdate::DropFinalizer);
+        }
+
+        let earlier = stored.status.cloned().unwrap_or_default();
+        let status = if let Some(unserved) = unserved {
+            DeliveryStatus {
+                conditions: unserved.conditions(true, &earlier.conditions, fx.wall()),
+                compliance_state: Some(Compliance::NonCompliant),
+                // Or a revision that has failed would get another try when the grant returns.
+                rollout: earlier.rollout,
+                ..DeliveryStatus::default()
+            }
+        } else {
+            let may_stand = fx.in_grace()
+                && self.inherited.contains(&delivery.id)
+                && earlier.observed_generation == stored.generation
+                && earlier.last_handled_reconcile_at == stored.request
+                && (earlier.rollout == rollout || rollout.iter().any(|rollout| rollout.undecided));
+            if may_stand && is_catching_up(&facts, clusters) {
+                return None;
+            }
+            DeliveryStatus {
+                observed_inputs: self.observed_inputs(delivery, clusters),
+                ..facts.status(&earlier, fx.wall())
+            }
+        };
+        let status = DeliveryStatus {
+            observed_generation: stored.generation,
+            last_handled_reconcile_at: stored.request,
+            ..status
+        };
+        let fields =
+            if delivery.instance.is_some() { facts.instance_fields() } else { InstanceFields::default() };
+        Some(DeliveryUpdate::Status(status.into(), fields))
+    }
+
+    fn next_rollout(
+        &self,
+        delivery: &CompiledDelivery,
+        record: &StoredDelivery<'_>,
+        fleet: Fleet<'_>,
+        fx: &mut Effects,
+    ) -> Option<RolloutStatus> {
+        let stored = record.status.and_then(|status| status.rollout.as_ref());
+        if delivery.spec.rollout.is_none() && !delivery.is_unreadable {
+            return None;
+        } else if delivery.fault().is_some() || delivery.spec.dry_run || delivery.is_deleting {
+            return stored.map(undecided);
+        } else if delivery.spec.suspend {
+            return stored.map(suspended);
+        }
+        let selected = self.states.of(&delivery.id).filter(|(_, state)| state.is_selected());
+        let destinations = selected.map(|(name, state)| RolloutDestination {
+            name,
+            units: delivery
+                .active_components()
+                .map(|component| &component.unit)
+                .chain(&state.retiring)
+                .collect(),
+            target: state.target,
+            is_en_route: state.is_en_route,
+            obstacle: state.lacks_a_dependency.then_some("waits for a Delivery that this one depends on"),
+        });
+        let input = RolloutInput {
+            owner: OwnerId::Delivery(delivery.id.clone()),
+            strategy: delivery.strategy.as_ref()?,
+            stored,
+            request: record.request.clone(),
+            revision: delivery.revision(),
+            destinations: destinations.collect(),
+        };
+        input.review(fleet, &self.settings.hub_id, fx)
+    }
+}
+
+/// Whether a hub that has just started has yet to fetch, render or hear what its stored status says.
+fn is_catching_up(facts: &DeliveryFacts<'_>, clusters: &Clusters) -> bool {
+    let is_unheard = |(name, state): &(&ClusterName, &ClusterDelivery)| {
+        clusters.get(name).is_some_and(|cluster| cluster.link != Link::Disconnected)
+            && state.statuses().any(|status| status.is_brief() || status.reason == Reason::Applying)
+    };
+    let delivery = facts.delivery;
+    // Only a cluster itself knows what it keeps.
+    let may_be_kept =
+        delivery.spec.suspend || delivery.spec.keep_on_selector_mismatch || delivery.fault().is_some();
+    facts.states.iter().any(is_unheard)
+        || may_be_kept && clusters.iter().any(|(_, cluster)| cluster.link == Link::Expected)
+}

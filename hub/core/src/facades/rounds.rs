@@ -1,0 +1,49 @@
+//! Deleting a CRD deletes all its objects, and their watch can show that before the CRD's own does. So the deletion
+//! of an instance counts only after a round of catching up on the CRDs, one that began after the hub saw it.
+
+use std::time::{Duration, Instant};
+
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Rounds {
+    /// The number of the last round that has ended well.
+    passed: u64,
+    /// Rounds are made until this one has passed.
+    wanted: u64,
+    is_running: bool,
+    paused_until: Option<Instant>,
+}
+
+impl Rounds {
+    /// Returns the number of the first round that begins after now.
+    pub fn request(&mut self) -> u64 {
+        self.wanted = self.passed + 1 + u64::from(self.is_running);
+        self.wanted
+    }
+
+    pub fn has_passed(&self, round: u64) -> bool {
+        self.passed >= round
+    }
+
+    /// Returns whether a round is to begin now.
+    pub fn start(&mut self, now: Instant) -> bool {
+        self.paused_until.take_if(|until| *until <= now);
+        let begins = self.passed < self.wanted && !self.is_running && self.paused_until.is_none();
+        self.is_running |= begins;
+        begins
+    }
+
+    pub fn finish(&mut self, has_passed: bool, now: Instant) {
+        self.is_running = false;
+        if has_passed {
+            self.passed += 1;
+        } else {
+            self.paused_until = Some(now + PAUSE_AFTER_FAILURE);
+        }
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.paused_until
+    }
+}

@@ -1,0 +1,36 @@
+//! The plain types that all parts speak in.
+
+mod assignment;
+mod configs;
+mod key;
+mod kinds;
+mod notice;
+mod owner;
+mod report;
+mod selector;
+mod settings;
+mod status;
+mod store;
+#[cfg(test)]
+pub mod testing;
+mod threads;
+mod write;
+
+pub use self::{
+    assignment::{Assignment, AssignmentChanges, Edit, Origin, hold},
+    configs::{ChangedNames, ConfigCache, fits, joint_version, name_pattern},
+    key::{Key, key, name_of, namespace_of},
+    kinds::{
+        ControlKind, Kinds, OptionalWatch, WatchId, Watched, managed_clusters, metadata_of,
+        without_private_secrets,
+    },
+    notice::{Notice, Synopsis},
+    owner::{BindingName, DeliveryId, OwnerId},
+    report::{AgentInfo, Holdings, Listing, ObjectProblem, ObjectStatus, Remains, Report, UnitReport},
+    selector::{Match, Selector},
+    settings::{Now, Settings},
+    status::Status,
+    store::{Record, Store, Table},
+    threads::{CLUSTERS_PER_JOB, STACK_BYTES, sliced},
+    write::{Step, Write, WriteKey, is_refusal, status_digest},
+};

@@ -1,0 +1,256 @@
+//! A Package: whether it makes sense, and getting hold of the content that it is pinned to.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use semver::Version;
+use serde_json::json;
+use spokesync_api::{PackageSpec, Reason, Stage, StageStatus, UnitState};
+use spokesync_proto::Digest;
+use spokesync_render::{
+    Range,
+    fetch::Snapshot,
+    render::{inspect, stage_name, stage_title},
+};
+use spokesync_runtime::{Labels, abbreviate};
+
+use super::upgrade_path::PackageVersion;
+use crate::{
+    model::{Origin, Status},
+    spec::{chart_of, path_of, readiness_faults, source_of, stages_faults},
+};
+
+pub struct Package {
+    pub uid: String,
+    pub labels: Labels,
+    pub spec: PackageSpec,
+
+    /// What is wrong with the spec itself.
+    fault: Option<Status>,
+    /// Once the hub has its content, which it then keeps whatever becomes of the Sources.
+    pub content: Option<Arc<PackageVersion>>,
+    pub stages: Vec<StageStatus>,
+    /// Why it cannot be used.
+    pub obstacle: Option<Status>,
+}
+
+/// What one of its Sources has to offer.
+pub struct SourceContent<'a> {
+    pub url: String,
+    pub is_a_repository: bool,
+    /// The Source's own, and that of a fetch of the pinned revision. Each may be yet to come, or have failed.
+    pub snapshots: Vec<Result<&'a Snapshot, Status>>,
+}
+
+fn faults(spec: &PackageSpec) -> Vec<String> {
+    let version = Version::parse(&spec.version)
+        .err()
+        .map(|error| format!("version: {:?} is not such as 1.2.3: {error}", spec.version));
+    let ranges = [("upgradesFrom", &spec.upgrades_from), ("kubernetesVersion", &spec.kubernetes_version)];
+    let ranges = ranges
+        .into_iter()
+        .filter_map(|(field, range)| Some(format!("{field}: {}", range.parse::<Range>().err()?)));
+    let is_lower = |word: &str| !word.is_empty() && !word.contains(char::is_uppercase);
+    let is_malformed = |api: &&String| match Vec::from_iter(api.split('/'))[..] {
+        ["v1"] => false,
+        ["v1", kind] => kind.is_empty(),
+        [group, version] => !is_lower(group) || !is_lower(version),
+        [group, version, kind] => !is_lower(group) || !is_lower(version) || kind.is_empty(),
+        _ => true,
+    };
+    let apis = spec
+        .required_apis
+        .iter()
+        .filter(is_malformed)
+        .map(|api| format!("requiredAPIs: {api:?} is not group/version or group/version/Kind"));
+    let own = [readiness_faults(&spec.readiness), stages_faults(&spec.stages, "of the component")].concat();
+    version.into_iter().chain(ranges).chain(apis).chain(own).collect()
+}
+
+/// The revision and the digest of what a stage takes from a snapshot.
+fn content(stage: &Stage, snapshot: &Snapshot, is_a_repository: bool) -> Result<(String, String), Status> {
+    let (revision, files) = match chart_of(stage).filter(|_| is_a_repository) {
+        Some(name) if Version::parse(name.range.trim_start_matches('v')).is_err() => {
+            return Err(Status::failed(
+                Reason::InvalidSpec,
+                format!("chart {} needs an exact version", name.name),
+            ));
+        }
+        Some(name) => {
+            let chart = snapshot
+                .charts
+                .get(&name)
+                .ok_or_else(|| Status::pending(Reason::Fetching, "its chart is being fetched"))?;
+            let chart = chart.as_ref().map_err(|error| Status::failed(Reason::FetchFailed, error))?;
+            (&chart.version, &chart.files)
+        }
+        None => {
+            let no_files = || {
+                Status::failed(
+                    Reason::InvalidSpec,
+                    "its Source is a chart repository, which has no files; use a helm stage with a chart",
+                )
+            };
+            (&snapshot.revision, snapshot.artifact.as_ref().ok_or_else(no_files)?)
+        }
+    };
+    Ok((revision.clone(), format!("sha256:{}", files.digest)))
+}
+
+impl Package {
+    pub fn new(uid: &str, spec: Result<PackageSpec, String>) -> Self {
+        let faults = spec.as_ref().map_or_else(|error| vec![error.clone()], faults);
+        let fault = (!faults.is_empty())
+            .then(|| Status::failed(Reason::InvalidSpec, faults[..faults.len().min(5)].join("; ")));
+        Self {
+            uid: uid.into(),
+            labels: Labels::new(),
+
+            spec: spec.unwrap_or_default(),
+            obstacle: fault.clone(),
+            fault,
+            content: None,
+            stages: Vec::new(),
+        }
+    }
+
+    pub fn needs_content(&self) -> bool {
+        self.content.is_none() && self.fault.is_none()
+    }
+
+    /// The Sources that it still needs something of.
+    pub fn sources(&self) -> impl Iterator<Item = &str> {
+        let stages = if self.needs_content() { &self.spec.stages[..] } else { &[] };
+        stages.iter().filter_map(source_of)
+    }
+
+    /// `pins` are the stages as they were stored.
+    pub fn pin_of<'a>(&self, source: &str, pins: &'a [StageStatus]) -> Option<&'a StageStatus> {
+        let (_, pin) =
+            self.spec.stages.iter().zip(pins).find(|(stage, _)| source_of(stage) == Some(source))?;
+        (!pin.digest.is_empty()).then_some(pin)
+    }
+
+    /// Whether what it would deliver is on record, so that no later hub process could pin something else.
+    pub fn is_pinned(&self, pins: &[StageStatus]) -> bool {
+        self.spec.stages.iter().filter_map(source_of).all(|source| self.pin_of(source, pins).is_some())
+    }
+
+    /// `rival` is an older Package of the same family and version.
+    pub fn examine<'a>(
+        &mut self,
+        name: &str,
+        pins: &[StageStatus],
+        rival: Option<&str>,
+        offer: impl Fn(&str) -> Option<SourceContent<'a>>,
+    ) {
+        let duplicate = rival.map(|rival| {
+            Status::failed(
+                Reason::DuplicateVersion,
+                format!("Package {rival} is older, and has the same family and version; delete one of them"),
+            )
+        });
+        self.obstacle = self.fault.clone().or(duplicate);
+        if self.obstacle.is_some() || self.content.is_some() {
+            return;
+        }
+        let offers = BTreeMap::from_iter(self.sources().map(|source| (source, offer(source))));
+        let chosen = BTreeMap::from_iter(
+            offers.iter().map(|(source, offer)| (*source, self.choose(source, offer.as_ref(), pins))),
+        );
+        let results = Vec::from_iter(self.spec.stages.iter().map(|stage| {
+            let chosen = source_of(stage).and_then(|source| chosen.get(source)).cloned().transpose()?;
+            let found = chosen
+                .map(|(snapshot, is_a_repository)| content(stage, snapshot, is_a_repository))
+                .transpose()?;
+            inspect(stage, chosen.map(|(snapshot, _)| snapshot))
+                .map_err(|error| Status::failed(Reason::InvalidContent, format!("{error:#}")))?;
+            Ok::<_, Status>(found.unwrap_or_default())
+        }));
+
+        let is_valid = results.iter().all(Result::is_ok);
+        let status = |(index, (stage, result)): (usize, (&Stage, &Result<_, Status>))| {
+            // A pin is made only of a Package that is valid as a whole, and then never changes.
+            let pin = pins
+                .get(index)
+                .filter(|pin| !pin.digest.is_empty())
+                .map(|pin| (pin.revision.clone(), pin.digest.clone()));
+            let (revision, digest) = pin.or(result.clone().ok().filter(|_| is_valid)).unwrap_or_default();
+            let message =
+                result.as_ref().err().map(|obstacle| abbreviate(&obstacle.message, 600)).unwrap_or_default();
+            StageStatus { name: stage_name(stage, index), revision, digest, valid: result.is_ok(), message }
+        };
+        let stages = Vec::from_iter(self.spec.stages.iter().zip(&results).enumerate().map(status));
+        let obstacles =
+            self.spec.stages.iter().zip(results).enumerate().filter_map(|(index, (stage, result))| {
+                result.err().map(|obstacle| Status {
+                    message: format!("{}: {}", stage_title(stage, index), abbreviate(&obstacle.message, 600)),
+                    ..obstacle
+                })
+            });
+        let obstacle = obstacles.min_by_key(|obstacle| obstacle.state);
+        let package = is_valid.then(|| {
+            let sources = chosen
+                .iter()
+                .filter_map(|(source, chosen)| Some((source.to_string(), chosen.as_ref().ok()?.0.clone())));
+            let first = self.spec.stages.iter().find_map(|stage| {
+                Some((offers.get(source_of(stage)?)?.as_ref()?.url.clone(), path_of(stage)))
+            });
+            let (source, path) = first.unwrap_or_default();
+            let origin = Origin { source, path, revision: self.spec.version.clone(), digest: String::new() };
+            PackageVersion::new(
+                name,
+                self.spec.clone(),
+                sources.collect(),
+                origin,
+                Digest::of(json!([self.spec, stages]).to_string()),
+            )
+        });
+        self.content = package.flatten().map(Arc::new);
+        self.stages = stages;
+        self.obstacle = obstacle;
+    }
+
+    /// The first snapshot that has what is pinned of this Source, and whether that is a chart repository.
+    fn choose<'a>(
+        &self,
+        source: &str,
+        offer: Option<&SourceContent<'a>>,
+        pins: &[StageStatus],
+    ) -> Result<(&'a Snapshot, bool), Status> {
+        let is_pinned = self.pin_of(source, pins).is_some();
+        let about = |obstacle: Status| match obstacle.state {
+            UnitState::Failed if is_pinned => {
+                Status::failed(Reason::ArtifactUnavailable, format!("Source {source}: {}", obstacle.message))
+            }
+            _ => Status { message: format!("Source {source}: {}", obstacle.message), ..obstacle },
+        };
+        let mut obstacle = Status::failed(Reason::SourceNotFound, "there is no such Source; create it");
+        for (offer, snapshot) in
+            offer.into_iter().flat_map(|offer| offer.snapshots.iter().map(move |snapshot| (offer, snapshot)))
+        {
+            let check = |snapshot: &'a Snapshot| {
+                let mut own = self
+                    .spec
+                    .stages
+                    .iter()
+                    .zip(pins)
+                    .filter(|(stage, _)| is_pinned && source_of(stage) == Some(source));
+                own.try_for_each(|(stage, pin)| {
+                    match content(stage, snapshot, offer.is_a_repository)?.1 == pin.digest {
+                        true => Ok(()),
+                        false => Err(Status::failed(
+                            Reason::None,
+                            format!("it no longer has the content that {} had; restore that, or make a new Package", pin.revision),
+                        )),
+                    }
+                })
+                .map(|()| snapshot)
+            };
+            match snapshot.clone().and_then(check) {
+                Ok(snapshot) => return Ok((snapshot, offer.is_a_repository)),
+                Err(last) => obstacle = last,
+            }
+        }
+        Err(about(obstacle))
+    }
+}

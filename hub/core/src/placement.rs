@@ -1,0 +1,244 @@
+//! Which clusters each owner selects, kept up to date one change at a time. It is the same for policies, Bindings,
+//! Deliveries and instances.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Instant,
+};
+
+use spokesync_api::names::ClusterName;
+
+use crate::{
+    clusters::{ClusterChanges, ClusterState, Clusters},
+    model::{BindingName, DeliveryId, Match, OwnerId, Selector, Settings},
+    tenants::{TenantChanges, Tenants},
+};
+
+/// How an owner names its clusters.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ClusterSelector {
+    Labels {
+        /// A cluster must match one of these.
+        selectors: Vec<Selector>,
+        /// It must match one of these too. An instance narrows its Facade's selection this way.
+        narrowing: Option<Vec<Selector>>,
+    },
+    /// The destinations of a Binding.
+    Names(BTreeSet<String>),
+}
+
+impl Default for ClusterSelector {
+    /// Selects nothing.
+    fn default() -> Self {
+        Self::Names(BTreeSet::new())
+    }
+}
+
+impl ClusterSelector {
+    /// What the owner makes of a cluster, before any TenantGrant is asked. `system` is the hub's namespace.
+    pub fn matches(
+        &self,
+        owner: &OwnerId,
+        name: &ClusterName,
+        cluster: &ClusterState,
+        system: &str,
+    ) -> Match {
+        let namespace = match owner {
+            // A Binding to the hub's own API server would overwrite its originals.
+            OwnerId::Binding(_) if cluster.description.is_hub => return Match::No,
+            OwnerId::Binding(_) => system,
+            OwnerId::Delivery(id) => id.namespace(),
+        };
+        match self {
+            Self::Labels { narrowing: Some(narrowing), .. }
+                if !Selector::any_matches(narrowing, cluster.labels()) =>
+            {
+                Match::No
+            }
+            Self::Labels { selectors, .. } => Match::of(selectors, cluster.labels(), &[system, namespace]),
+            Self::Names(names) if names.contains(name.as_str()) => Match::Yes,
+            Self::Names(_) => Match::No,
+        }
+    }
+}
+
+/// The selectors that have been compiled anew. An owner without one is gone.
+pub type NewSelectors = Vec<(OwnerId, Option<ClusterSelector>)>;
+
+pub struct Placements {
+    settings: Arc<Settings>,
+    owners: BTreeMap<Arc<OwnerId>, Owner>,
+    clusters: BTreeMap<ClusterName, Placed<Arc<OwnerId>>>,
+}
+
+struct Owner {
+    selector: ClusterSelector,
+    placement: Placement,
+}
+
+/// The clusters of one owner.
+pub type Placement = Placed<ClusterName>;
+
+/// The clusters of one owner, or the owners on one cluster.
+pub struct Placed<T> {
+    pub selected: BTreeSet<T>,
+    /// See `Match::Withheld`.
+    pub withheld: BTreeSet<T>,
+    /// When either last changed.
+    moved_at: Option<Instant>,
+}
+
+static NOWHERE: Placement = Placed::new();
+
+#[derive(Default)]
+pub struct PlacementChanges {
+    /// For each owner, the clusters that it has gained or lost.
+    pub moved: BTreeMap<OwnerId, BTreeSet<ClusterName>>,
+}
+
+impl<T> Placed<T> {
+    const fn new() -> Self {
+        Self { selected: BTreeSet::new(), withheld: BTreeSet::new(), moved_at: None }
+    }
+}
+
+impl<T: Clone + Ord> Placed<T> {
+    pub fn matched(&self, member: &T) -> Match {
+        if self.selected.contains(member) {
+            Match::Yes
+        } else if self.withheld.contains(member) {
+            Match::Withheld
+        } else {
+            Match::No
+        }
+    }
+
+    fn set(&mut self, member: &T, matched: Match, now: Instant) {
+        self.selected.remove(member);
+        self.withheld.remove(member);
+        match matched {
+            Match::Yes => drop(self.selected.insert(member.clone())),
+            Match::Withheld => drop(self.withheld.insert(member.clone())),
+            Match::No => {}
+        }
+        self.moved_at = Some(now);
+    }
+}
+
+impl Placements {
+    pub fn new(settings: Arc<Settings>) -> Self {
+        Self { settings, owners: BTreeMap::new(), clusters: BTreeMap::new() }
+    }
+
+    pub fn of(&self, owner: &OwnerId) -> &Placement {
+        self.owners.get(owner).map_or(&NOWHERE, |owner| &owner.placement)
+    }
+
+    pub fn of_binding(&self, name: &BindingName) -> &Placement {
+        self.of(&OwnerId::Binding(name.clone()))
+    }
+
+    /// The owners that select the cluster.
+    pub fn on(&self, cluster: &ClusterName) -> impl Iterator<Item = &OwnerId> + use<'_> {
+        self.clusters.get(cluster).into_iter().flat_map(|owners| &owners.selected).map(Arc::as_ref)
+    }
+
+    pub fn bindings_on(&self, cluster: &ClusterName) -> impl Iterator<Item = &BindingName> + use<'_> {
+        self.on(cluster).map_while(OwnerId::as_binding)
+    }
+
+    pub fn withheld_from(&self, cluster: &ClusterName) -> impl Iterator<Item = &OwnerId> + use<'_> {
+        self.clusters.get(cluster).into_iter().flat_map(|owners| &owners.withheld).map(Arc::as_ref)
+    }
+
+    pub fn sync(
+        &mut self,
+        selectors: NewSelectors,
+        (clusters, cluster_changes): (&Clusters, &ClusterChanges),
+        (tenants, tenant_changes): (&Tenants, &TenantChanges),
+        now: Instant,
+    ) -> PlacementChanges {
+        let mut outdated = BTreeSet::new();
+        let mut gone = Vec::new();
+        for (id, selector) in selectors {
+            if selector.is_none() {
+                gone.push(id.clone());
+            }
+            let selector = selector.unwrap_or_default();
+            let owner = self
+                .owners
+                .entry(id.clone().into())
+                .or_insert_with(|| Owner { selector: ClusterSelector::default(), placement: Placed::new() });
+            if owner.selector != selector {
+                owner.selector = selector;
+                outdated.insert(id);
+            }
+        }
+
+        let mut changes = PlacementChanges::default();
+        if outdated.is_empty() && cluster_changes.relabelled.is_empty() && tenant_changes.is_empty() {
+            gone.iter().for_each(|id| drop(self.owners.remove(id)));
+            return changes;
+        }
+        for (id, owner) in &mut self.owners {
+            let namespace = id.as_delivery().map(DeliveryId::namespace);
+            let mut place = |name: &ClusterName, cluster: Option<&ClusterState>| {
+                let matched = cluster.map_or(Match::No, |cluster| {
+                    let matched = owner.selector.matches(id, name, cluster, &self.settings.namespace);
+                    let is_refused = |namespace| tenants.access(namespace, cluster.labels()).is_err();
+                    if matched != Match::No && namespace.is_some_and(is_refused) {
+                        Match::No
+                    } else {
+                        matched
+                    }
+                });
+                if matched != owner.placement.matched(name) {
+                    owner.placement.set(name, matched, now);
+                    self.clusters.entry(name.clone()).or_insert_with(Placed::new).set(id, matched, now);
+                    changes.moved.entry(OwnerId::clone(id)).or_default().insert(name.clone());
+                }
+            };
+            if outdated.contains(&**id)
+                || namespace.is_some_and(|own| tenant_changes.namespaces.contains(own))
+            {
+                clusters.iter().for_each(|(name, cluster)| place(name, Some(cluster)));
+            }
+            cluster_changes.relabelled.iter().for_each(|name| place(name, clusters.get(name)));
+        }
+        gone.iter().for_each(|id| drop(self.owners.remove(id)));
+        for name in cluster_changes.relabelled.iter().filter(|name| clusters.get(name).is_none()) {
+            self.clusters.remove(name);
+        }
+        changes
+    }
+}
+
+/// The clusters, and who selects them.
+#[derive(Clone, Copy)]
+pub struct Fleet<'a> {
+    pub clusters: &'a Clusters,
+    pub placements: &'a Placements,
+}
+
+impl<'a> Fleet<'a> {
+    /// The clusters that the owner selects, in the order of their names.
+    pub fn destinations(
+        self,
+        owner: &OwnerId,
+    ) -> impl Iterator<Item = (&'a ClusterName, &'a ClusterState)> + use<'a> {
+        let selected = self.placements.of(owner).selected.iter();
+        selected.filter_map(move |name| Some((name, self.clusters.get(name)?)))
+    }
+
+    /// The latest time at which the cluster may have connected, or the owner may have come to select it. No time is
+    /// kept for each pair, but a pair cannot have changed after either of its halves last did.
+    pub fn arrived_at(self, owner: &OwnerId, cluster: &ClusterName) -> Option<Instant> {
+        let of_owner = self.placements.of(owner).moved_at;
+        let of_cluster = self.placements.clusters.get(cluster).and_then(|owners| owners.moved_at);
+        self.clusters.get(cluster)?.connected_at.max(of_owner.min(of_cluster))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,146 @@
+//! What a policy selects, as the `spec` of its Binding. Delivery never waits for this, nor reads it back.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use spokesync_api::{
+    Binding, BindingSpec, Destination, NamespacedReference, ObjectReference,
+    names::{ClusterName, annotation},
+};
+use spokesync_proto::Digest;
+
+use super::resolve::{Catalog, Workload};
+
+/// Half of what etcd accepts by default, which leaves room for status and metadata.
+const MAX_SPEC_BYTES: usize = 768 * 1024;
+
+pub struct WantedSpec {
+    pub spec: BindingSpec,
+    pub truncated: bool,
+    /// The digest of what is delivered, salted so that it gives away nothing of a Secret.
+    content: Digest,
+}
+
+impl WantedSpec {
+    pub fn new(
+        workload: &Workload,
+        destinations: &BTreeSet<ClusterName>,
+        catalog: &Catalog,
+        unit: Digest,
+        salt: &str,
+    ) -> Self {
+        let mut budget = Budget { bytes: MAX_SPEC_BYTES, exceeded: false };
+        let destinations = destinations.iter().map(|name| Destination { cluster_id: name.to_string() });
+        let mut spec = BindingSpec {
+            destinations: destinations.take_while(|destination| budget.spend(destination)).collect(),
+            ..BindingSpec::default()
+        };
+
+        let mut references: Vec<_> = (workload.objects.iter())
+            .filter_map(|(key, modulation)| {
+                let (resource, entry) = (&catalog.kinds.get(&key.kind)?.served.resource, catalog.entry(key)?);
+                let changed_at = entry.body.as_ref().map_or(&entry.resource_version, |body| &body.changed_at);
+                let object = ObjectReference {
+                    group: resource.group.clone(),
+                    version: resource.version.clone(),
+                    resource: resource.plural.clone(),
+                    name: key.name.to_string(),
+                    resource_version: changed_at.clone(),
+                    modulation: modulation.clone(),
+                };
+                Some(NamespacedReference { namespace: key.namespace.to_string(), object })
+            })
+            .collect();
+        references.sort_by_cached_key(|NamespacedReference { namespace, object }| {
+            let resource = format!("{}/{}, Resource={}", object.group, object.version, object.resource);
+            (resource, format!("{namespace}/{}", object.name))
+        });
+        for reference in references.into_iter().take_while(|reference| budget.spend(reference)) {
+            match reference.namespace.as_str() {
+                "" => spec.workload.cluster_scope.push(reference.object),
+                _ => spec.workload.namespace_scope.push(reference),
+            }
+        }
+        Self {
+            spec,
+            truncated: budget.exceeded,
+            content: Digest::of_parts([unit.as_bytes(), salt.as_bytes()]),
+        }
+    }
+
+    /// The value of the annotation that vouches for this spec.
+    pub fn seal(&self) -> String {
+        self.seal_of(&self.spec)
+    }
+
+    fn seal_of(&self, spec: &BindingSpec) -> String {
+        Digest::of_parts([self.content.as_bytes(), &to_json(spec)]).to_string()
+    }
+
+    /// A hub that has just started cannot tell at which resourceVersion an object's content last
+    /// changed. So the stored ones stand while the seal shows the same content and no edit.
+    pub fn is_stored(&self, stored: &BindingSpec, annotations: &BTreeMap<String, String>) -> bool {
+        annotations.get(annotation::SPEC_DIGEST) == Some(&self.seal_of(stored))
+            && annotations.contains_key(annotation::TRUNCATED) == self.truncated
+            && stored.destinations == self.spec.destinations
+            && without_versions(stored).eq(without_versions(&self.spec))
+    }
+}
+
+pub fn new_binding(name: &str, wanted: Option<&WantedSpec>, owners: Value) -> Value {
+    let mut object = json!(Binding::new(name, wanted.map(|wanted| wanted.spec.clone()).unwrap_or_default()));
+    object["metadata"]["ownerReferences"] = owners;
+    for (key, value) in wanted.into_iter().flat_map(annotations).filter(|(_, value)| value.is_some()) {
+        object["metadata"]["annotations"][key] = json!(value);
+    }
+    object
+}
+
+fn annotations(wanted: &WantedSpec) -> BTreeMap<&'static str, Option<String>> {
+    [
+        (annotation::SPEC_DIGEST, Some(wanted.seal())),
+        (annotation::TRUNCATED, wanted.truncated.then(|| "true".into())),
+    ]
+    .into()
+}
+
+pub fn owners_patch(owners: Value) -> Value {
+    // Tracking who owns each reference would double the object's size.
+    json!({"metadata": {"ownerReferences": owners, "managedFields": [{}]}})
+}
+
+pub fn spec_patch(wanted: &WantedSpec, owners: Value) -> Value {
+    let (mut patch, mut spec) = (owners_patch(owners), json!(wanted.spec));
+    // A merge patch removes a list only by naming it as null.
+    let lists = json!({"clusterScope": spec["workload"]["clusterScope"], "namespaceScope": spec["workload"]["namespaceScope"]});
+    let workload = (!wanted.spec.workload.is_empty()).then_some(lists);
+    patch["spec"] = json!({"workload": workload, "destinations": spec["destinations"].take()});
+    patch["metadata"]["annotations"] = json!(annotations(wanted));
+    patch
+}
+
+fn without_versions(spec: &BindingSpec) -> impl Iterator<Item = impl PartialEq> {
+    spec.workload.references().map(|(namespace, object)| {
+        (namespace, &object.group, &object.version, &object.resource, &object.name, &object.modulation)
+    })
+}
+
+struct Budget {
+    bytes: usize,
+    exceeded: bool,
+}
+
+impl Budget {
+    fn spend(&mut self, item: &impl Serialize) -> bool {
+        match self.bytes.checked_sub(to_json(item).len() + 1) {
+            Some(left) => self.bytes = left,
+            None => self.exceeded = true,
+        }
+        !self.exceeded
+    }
+}
+
+fn to_json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).unwrap_or_default()
+}

@@ -1,0 +1,130 @@
+//! From a policy and the Binding of its name to what is to be delivered under that name.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use spokesync_api::{
+    Adoption, BindingPolicySpec, BindingSpec, BindingStatus, RolloutStatus, names::annotation,
+};
+
+use super::{
+    binding_spec::WantedSpec,
+    resolve::Rule,
+    unit::{BindingMode, BindingOptions},
+};
+use crate::{
+    model::Record,
+    rollout::{RolloutGate, Strategy},
+};
+
+/// KubeStellar's finalizers, which nobody else would take off once its controllers have stopped.
+pub const POLICY_FINALIZER: &str = "bindingpolicy.kubestellar.io/kscontroller";
+pub const TRANSPORT_FINALIZER: &str = "transport.kubestellar.io/object-cleanup";
+
+pub type PolicyRecord = Record<BindingPolicySpec, BindingStatus>;
+pub type BindingRecord = Record<BindingSpec, BindingStatus>;
+
+/// The policy and the Binding of one name.
+#[derive(Clone, Copy)]
+pub struct Records<'a> {
+    pub policy: Option<&'a PolicyRecord>,
+    pub binding: Option<&'a BindingRecord>,
+}
+
+pub struct CompiledBinding {
+    pub options: BindingOptions,
+    /// Why the spec cannot be used.
+    pub errors: Vec<String>,
+    /// Its rollout, if it has one and the policy is valid.
+    pub strategy: Option<Strategy>,
+}
+
+fn compile_policy(policy: &PolicyRecord) -> Result<(Rule, Option<Strategy>), Vec<String>> {
+    let spec = policy.spec.as_ref().map_err(|error| vec![error.clone()])?;
+    match (Rule::of_policy(spec), spec.rollout.as_ref().map(Strategy::compile).transpose()) {
+        (Ok(rule), Ok(strategy)) => Ok((rule, strategy)),
+        (rule, strategy) => Err(rule.err().into_iter().chain(strategy.err()).flatten().collect()),
+    }
+}
+
+pub fn owning_policy(binding: &BindingRecord) -> Option<&OwnerReference> {
+    binding.owners.iter().find(|owner| owner.kind == "BindingPolicy")
+}
+
+/// Why a Binding that has no policy cannot be taken at its word.
+fn binding_fault(binding: &BindingRecord) -> Option<String> {
+    if let Err(error) = &binding.spec {
+        return Some(error.clone());
+    }
+    let mark = annotation::TRUNCATED;
+    let is_cut = binding.annotations.contains_key(mark);
+    is_cut.then(|| format!("its lists were cut; restore its policy, or complete them and remove {mark}"))
+}
+
+impl<'a> Records<'a> {
+    /// `orphaned` is the last selection of a policy that has gone. Returns `None` if nothing is to be delivered.
+    pub fn compile(self, orphaned: Option<&WantedSpec>) -> Option<(Rule, CompiledBinding)> {
+        let binding = self.binding.filter(|binding| !binding.deleting);
+        let as_stored = || {
+            let spec = binding.and_then(|binding| binding.spec.as_ref().ok());
+            Rule::of_binding(spec.unwrap_or(&BindingSpec::default()))
+        };
+        let mut strategy = None;
+        let mut errors = Vec::new();
+        if self.policy.is_none() {
+            errors.extend(self.binding.and_then(binding_fault));
+        }
+        let (rule, mode) = match (self.policy.map(compile_policy), orphaned, binding) {
+            (Some(Ok((rule, own))), ..) => {
+                strategy = own;
+                (rule, BindingMode::Live)
+            }
+            (Some(Err(own)), ..) => {
+                errors = own;
+                (as_stored(), BindingMode::Unusable)
+            }
+            (None, Some(orphaned), _) => (Rule::of_binding(&orphaned.spec), BindingMode::Frozen),
+            (None, None, Some(_)) if !errors.is_empty() => (as_stored(), BindingMode::Unusable),
+            // The unit is withdrawn when the Binding has gone too. Until then this may be
+            // `kubectl delete --cascade=orphan`, seen in the wrong order.
+            (None, None, Some(binding)) if owning_policy(binding).is_some() => {
+                (as_stored(), BindingMode::Frozen)
+            }
+            (None, None, Some(_)) => (as_stored(), BindingMode::Live),
+            (None, None, None) => return None,
+        };
+
+        let (owner_uid, annotations) = match (self.policy, binding) {
+            (Some(policy), _) => (policy.uid.as_str(), Some(&policy.annotations)),
+            (None, Some(binding)) => {
+                (owning_policy(binding).map_or(&*binding.uid, |owner| &owner.uid), Some(&binding.annotations))
+            }
+            (None, None) => ("", None),
+        };
+        let error_scope = annotations.and_then(|all| all.get(annotation::TEMPLATE_ERRORS));
+        let options = BindingOptions {
+            mode,
+            isolates_errors: error_scope.is_some_and(|scope| scope == "cluster"),
+            owns: self.spec().is_some_and(|spec| spec.adoption == Adoption::Own),
+            owner_uid: owner_uid.into(),
+        };
+        Some((rule, CompiledBinding { options, errors, strategy }))
+    }
+
+    fn spec(self) -> Option<&'a BindingPolicySpec> {
+        self.policy?.spec.as_ref().ok()
+    }
+
+    pub fn stored_rollout(self) -> Option<&'a RolloutStatus> {
+        self.policy?.status.as_ref()?.rollout.as_ref()
+    }
+
+    /// Returns `None` unless the policy has a rollout.
+    pub fn gate(self, salt: &str) -> Option<RolloutGate> {
+        self.spec()?.rollout.as_ref()?;
+        Some(RolloutGate { stored: self.stored_rollout().cloned(), salt: salt.into() })
+    }
+
+    /// KubeStellar's transport still acts on the Binding, and would on any edit of ours.
+    pub fn is_kubestellars(self) -> bool {
+        self.binding.is_some_and(|binding| !binding.deleting && binding.has_finalizer(TRANSPORT_FINALIZER))
+    }
+}

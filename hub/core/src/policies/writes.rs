@@ -1,0 +1,375 @@
+//! What is written to policies and Bindings, and to the Namespaces of tenants.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::{api::core::v1::Namespace, apimachinery::pkg::apis::meta::v1::OwnerReference};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use spokesync_api::{
+    Binding, BindingPolicy, BindingStatus, RolloutStatus,
+    names::{ClusterName, annotation, label},
+};
+use spokesync_proto::UnitId;
+use spokesync_runtime::{Name, ResourceType};
+
+use super::{
+    Policies,
+    binding_spec::{WantedSpec, new_binding, owners_patch, spec_patch},
+    compile::{BindingRecord, POLICY_FINALIZER, PolicyRecord, TRANSPORT_FINALIZER, owning_policy},
+    resolve::Workload,
+    status::BindingFacts,
+    unit::BindingMode,
+};
+use crate::{
+    clusters::{Clusters, Link},
+    effects::Effects,
+    model::{BindingName, OwnerId, Record, Step, Write, WriteKey},
+    placement::{Fleet, Placement},
+    queue::{Due, Size, Urgency},
+    rollout::{RolloutDestination, RolloutInput, Target, undecided},
+};
+
+/// What the parts that return status have to say of one Binding.
+pub struct StatusRemarks {
+    /// The collectors that it names and that cannot be used, sorted.
+    pub missing_collectors: Vec<String>,
+    pub errors: Vec<String>,
+}
+
+/// What the status of one Binding is derived from, besides the policies themselves.
+#[derive(Clone, Copy)]
+pub struct StatusInputs<'a> {
+    pub fleet: Fleet<'a>,
+    /// Returns `None` while a collector is being compiled.
+    pub remarks: &'a dyn Fn(&Policies) -> Option<StatusRemarks>,
+}
+
+impl Policies {
+    /// Asks for a look at the policy and the Binding of this name.
+    pub fn request_status(&self, name: &BindingName, urgency: Urgency, fleet: Fleet<'_>, fx: &mut Effects) {
+        let size = self.size(name, fleet, fx);
+        fx.request_sized_write(WriteKey::Binding(name.clone()), urgency, size);
+        fx.request_sized_write(WriteKey::Policy(name.clone()), urgency, size);
+    }
+
+    pub fn size(&self, name: &BindingName, fleet: Fleet<'_>, fx: &Effects) -> Size {
+        let destinations = fleet.placements.of_binding(name).selected.len();
+        // After a restart, all clusters queue for the hub together.
+        let reporters = if fx.in_grace() { fleet.clusters.count() } else { destinations };
+        match (self.policies.get(name), self.resolver.workload(name)) {
+            (Some(_), Some(workload)) => {
+                Size { listed_objects: workload.objects.len(), listed_clusters: destinations, reporters }
+            }
+            _ => Size { reporters, ..Size::default() },
+        }
+    }
+
+    pub fn write_guard(&self, namespace: &str) -> Option<Write> {
+        let (entry, since) = self.resolver.unstored_guard(namespace)?;
+        Some(Write {
+            resource: ResourceType::of::<Namespace>(),
+            name: Name::global(namespace),
+            uid: entry.uid.clone(),
+            resource_version: entry.resource_version.clone(),
+            steps: vec![Step::Merge(
+                json!({"metadata": {"labels": {label::TENANT_SINCE: since.to_string()}}}),
+            )],
+        })
+    }
+
+    pub fn write_policy(
+        &mut self,
+        name: &BindingName,
+        inputs: StatusInputs<'_>,
+        fx: &mut Effects,
+    ) -> Option<Write> {
+        self.notice_edits(name, inputs.fleet, fx);
+        let policy = self.policies.get(name)?;
+        if let Some(step) = policy.drop_finalizer(POLICY_FINALIZER) {
+            return Some(policy.write::<BindingPolicy>([step]));
+        }
+        let is_cut =
+            self.bindings.get(name).is_some_and(|own| own.annotations.contains_key(annotation::TRUNCATED));
+        let mut facts = self.facts(name, is_cut, inputs)?;
+        let rollout = self.next_rollout(name, inputs.fleet, fx);
+        // Without a rollout it has no digest, which would cost it a write for each edit.
+        if rollout.is_some() {
+            facts.content_digest = self.content_digest(name, inputs.fleet.placements)?;
+        }
+        facts.rollout = rollout.as_ref();
+        let status = facts.status(policy.generation, policy.status.as_ref(), fx.wall());
+        let step = self.status_step(name, policy, BindingStatus { rollout, ..status }, inputs.fleet, fx);
+        Some(policy.write::<BindingPolicy>(step))
+    }
+
+    fn next_rollout(&self, name: &BindingName, fleet: Fleet<'_>, fx: &mut Effects) -> Option<RolloutStatus> {
+        let records = self.records(name);
+        let (policy, unit) = (records.policy?, self.units.get(name)?);
+        if policy.spec.as_ref().is_ok_and(|spec| spec.rollout.is_none()) {
+            return None;
+        }
+        let stored = records.stored_rollout();
+        let Some(strategy) = &self.compiled.get(name)?.strategy else { return stored.map(undecided) };
+        let destination = |name| RolloutDestination {
+            name,
+            units: vec![&unit.id],
+            target: unit.target(name).map_or(Target::Failed, Target::Known),
+            is_en_route: false,
+            obstacle: None,
+        };
+        let input = RolloutInput {
+            owner: OwnerId::Binding(name.clone()),
+            strategy,
+            stored,
+            request: policy.reconcile_at(),
+            revision: (!unit.on_hold).then(|| unit.digest()),
+            destinations: fleet.placements.of_binding(name).selected.iter().map(destination).collect(),
+        };
+        input.review(fleet, &self.settings.hub_id, fx)
+    }
+
+    pub fn write_binding(
+        &mut self,
+        name: &BindingName,
+        due: Due,
+        inputs: StatusInputs<'_>,
+        fx: &mut Effects,
+    ) -> Option<Write> {
+        self.notice_edits(name, inputs.fleet, fx);
+        // A large Binding is costly to store, so after an edit it gives way to delivering that.
+        let is_being_applied = || {
+            due.urgency <= Urgency::Outcome
+                && self.destinations(name, inputs.fleet).any(|own| own.is_applying())
+        };
+        if fx.give_way(WriteKey::Binding(name.clone()), due, is_being_applied) {
+            return None;
+        }
+        let records = self.records(name);
+        if let Some(stored) = records.binding.filter(|binding| binding.deleting) {
+            return Some(stored.write::<Binding>(stored.drop_finalizer(TRANSPORT_FINALIZER)));
+        }
+        if records.is_kubestellars() {
+            return None;
+        }
+        match (self.orphaned.due(name), records.policy, records.binding) {
+            (Some(wanted), _, Some(stored)) => {
+                Some(stored.write::<Binding>([Step::Merge(spec_patch(wanted, Value::Null))]))
+            }
+            (Some(wanted), _, None) => {
+                Some(create(name, vec![Step::Create(new_binding(name, Some(wanted), Value::Null))]))
+            }
+            (None, Some(policy), _) => self.write_binding_of(policy, name, inputs, fx),
+            (None, None, Some(stored)) if owning_policy(stored).is_some() => {
+                Some(stored.write::<Binding>([Step::Delete]))
+            }
+            (None, None, Some(stored)) => {
+                let status = self.binding_status(name, stored.generation, false, inputs, fx)?;
+                Some(stored.write::<Binding>(self.status_step(name, stored, status, inputs.fleet, fx)))
+            }
+            (None, None, None) => None,
+        }
+    }
+
+    fn write_binding_of(
+        &self,
+        policy: &PolicyRecord,
+        name: &BindingName,
+        inputs: StatusInputs<'_>,
+        fx: &Effects,
+    ) -> Option<Write> {
+        // While the policy is being deleted, the garbage collector has a say in the Binding.
+        if self.units.get(name)?.loading || policy.deleting {
+            return None;
+        }
+        let wanted = self.wanted_spec(name, &inputs.fleet.placements.of_binding(name).selected);
+        let is_cut = wanted.as_ref().is_some_and(|wanted| wanted.truncated);
+        let owners = [owner_reference(policy)];
+        let Some(stored) = self.bindings.get(name) else {
+            let status = json!(self.binding_status(name, 1, is_cut, inputs, fx)?);
+            let object = new_binding(name, wanted.as_ref(), json!(owners));
+            return Some(create(
+                name,
+                vec![Step::Create(object), Step::Status { status, subresource: true }],
+            ));
+        };
+
+        let mut steps = Vec::new();
+        let mut generation = stored.generation;
+        if let Some(wanted) = wanted.filter(|wanted| !is_stored(wanted, stored)) {
+            steps.push(Step::Merge(spec_patch(&wanted, json!(owners))));
+            generation += i64::from(stored.spec.as_ref() != Ok(&wanted.spec));
+        } else if stored.owners != owners {
+            steps.push(Step::Merge(owners_patch(json!(owners))));
+        }
+        let status = self.binding_status(name, generation, is_cut, inputs, fx)?;
+        steps.extend(self.status_step(name, stored, status, inputs.fleet, fx));
+        Some(stored.write::<Binding>(steps))
+    }
+
+    /// Returns `None` while the policy is invalid: its Binding then stays as it was.
+    pub(super) fn wanted_spec(&self, name: &str, destinations: &BTreeSet<ClusterName>) -> Option<WantedSpec> {
+        if self.compiled.get(name)?.options.mode != BindingMode::Live {
+            return None;
+        }
+        let (workload, unit) = (self.resolver.workload(name)?, self.units.get(name)?);
+        Some(WantedSpec::new(
+            workload,
+            destinations,
+            self.resolver.catalog(),
+            unit.digest(),
+            &self.settings.hub_id,
+        ))
+    }
+
+    /// While the status of an earlier hub process may stand, this finds out whether it is about something else.
+    fn notice_edits(&mut self, name: &BindingName, fleet: Fleet<'_>, fx: &Effects) {
+        let may_stand = fx.in_grace() && !self.outdated.contains(name) && self.policies.get(name).is_some();
+        if may_stand
+            && self.units.get(name).is_some_and(|unit| !unit.loading)
+            && let Some(wanted) = self.wanted_spec(name, &fleet.placements.of_binding(name).selected)
+            && self.bindings.get(name).is_none_or(|stored| !is_stored(&wanted, stored))
+        {
+            self.outdated.insert(name.clone());
+        }
+    }
+
+    fn status_step<Spec: DeserializeOwned + Default>(
+        &self,
+        name: &BindingName,
+        record: &Record<Spec, BindingStatus>,
+        status: BindingStatus,
+        fleet: Fleet<'_>,
+        fx: &Effects,
+    ) -> Option<Step> {
+        let is_as_good = |stored: &BindingStatus| {
+            stored.observed_generation == status.observed_generation
+                && (stored.rollout == status.rollout
+                    || status.rollout.iter().any(|rollout| rollout.undecided))
+                && stored.errors == status.errors
+                && stored.content_digest == status.content_digest
+                && fx.in_grace()
+                && self.awaits_reports(name, fleet)
+        };
+        if record.status.as_ref().is_some_and(is_as_good) { None } else { record.set_status(status) }
+    }
+
+    /// Nothing has changed for this Binding since an earlier hub process wrote its status, and
+    /// some of the clusters which that process had heard have yet to speak to this one.
+    fn awaits_reports(&self, name: &BindingName, fleet: Fleet<'_>) -> bool {
+        let unit = UnitId::binding(name);
+        let mut clusters = fleet.destinations(&OwnerId::Binding(name.clone()));
+        !self.outdated.contains(name)
+            && clusters
+                .any(|(_, cluster)| cluster.link != Link::Disconnected && !cluster.units.contains_key(&unit))
+    }
+
+    fn binding_status(
+        &self,
+        name: &BindingName,
+        generation: i64,
+        is_cut: bool,
+        inputs: StatusInputs<'_>,
+        fx: &Effects,
+    ) -> Option<BindingStatus> {
+        let content_digest = self.content_digest(name, inputs.fleet.placements)?;
+        let stored = self.bindings.get(name).and_then(|binding| binding.status.as_ref());
+        Some(BindingFacts { content_digest, ..self.facts(name, is_cut, inputs)? }.status(
+            generation,
+            stored,
+            fx.wall(),
+        ))
+    }
+
+    /// Returns `None` while the unit is loading, which is too short a state to report.
+    fn facts<'a>(
+        &'a self,
+        name: &BindingName,
+        is_cut: bool,
+        inputs: StatusInputs<'a>,
+    ) -> Option<BindingFacts<'a>> {
+        let fleet = inputs.fleet;
+        let workload = self.resolver.workload(name)?;
+        let unit = self.units.get(name).filter(|unit| !unit.loading)?;
+        let StatusRemarks { missing_collectors, errors } = (inputs.remarks)(self)?;
+        let mut remarks = [unit.remarks.clone(), self.resolver.unknown_resources(workload), errors].concat();
+        if self.records(name).is_kubestellars() {
+            remarks.push(format!(
+                "the Binding is still KubeStellar's, so it is not kept up to date; stop KubeStellar, then remove its \
+                 finalizer {TRANSPORT_FINALIZER}"
+            ));
+        }
+        remarks.extend(tenancy_remarks(
+            workload,
+            fleet.placements.of_binding(name),
+            &unit.id,
+            fleet.clusters,
+        ));
+        if is_cut {
+            remarks.push(
+                "the Binding is too large to store, so its lists are cut; all of it is delivered".into(),
+            );
+        }
+        Some(BindingFacts {
+            errors: self.errors(name, fleet.placements),
+            remarks,
+            missing_collectors,
+            deleting: self.policies.get(name).is_some_and(|policy| policy.deleting),
+            objects: workload.objects.len(),
+            content_digest: String::new(),
+            destinations: self.destinations(name, fleet).collect(),
+            leaving: self
+                .departures
+                .leaving(name)
+                .filter(|cluster| fleet.clusters.is_connected(cluster))
+                .count(),
+            rollout: unit.gate.as_ref().and_then(|gate| gate.stored.as_ref()),
+        })
+    }
+}
+
+/// What stays on clusters although, for a tenant's sake, it is no longer sent.
+fn tenancy_remarks(
+    workload: &Workload,
+    placement: &Placement,
+    unit: &UnitId,
+    clusters: &Clusters,
+) -> Vec<String> {
+    let report = |cluster| clusters.get(cluster)?.units.get(unit);
+    let mut remarks = Vec::new();
+    if let Some(key) = workload.guarded.first()
+        && placement.selected.iter().filter_map(report).any(|report| report.removing)
+    {
+        remarks.push(format!(
+            "{key} is in a namespace that is or was a tenant's, so it is no longer delivered, and clusters keep \
+             it; list {} under namespaces, or stop selecting it",
+            key.namespace
+        ));
+    }
+    if let Some(cluster) = placement.withheld.iter().find(|cluster| report(cluster).is_some()) {
+        remarks.push(format!(
+            "a tenant has enrolled {cluster}, so it gets no change and keeps what it has; select it by {}, or exclude it",
+            label::OWNER_NAMESPACE
+        ));
+    }
+    remarks
+}
+
+fn owner_reference(policy: &PolicyRecord) -> OwnerReference {
+    let resource = ResourceType::of::<BindingPolicy>();
+    OwnerReference {
+        api_version: resource.api_version(),
+        kind: resource.kind,
+        name: policy.name.name.clone(),
+        uid: policy.uid.clone(),
+        controller: Some(true),
+        block_owner_deletion: Some(false),
+    }
+}
+
+fn create(name: &str, steps: Vec<Step>) -> Write {
+    Write::create(ResourceType::of::<Binding>(), Name::global(name), steps)
+}
+
+fn is_stored(wanted: &WantedSpec, binding: &BindingRecord) -> bool {
+    binding.spec.as_ref().is_ok_and(|spec| wanted.is_stored(spec, &binding.annotations))
+}

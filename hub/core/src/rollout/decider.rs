@@ -1,0 +1,381 @@
+//! A decision under way: which clusters have had their turn, how that went, and who is next.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use spokesync_api::{Admission, AdmissionPhase as Phase, RolloutState, RolloutStatus, StepProgress};
+use spokesync_proto::wire::unit_report::Reversion;
+use spokesync_runtime::abbreviate;
+
+use super::strategy::Strategy;
+
+/// The most clusters that are updating, and the most failures that are tolerated: each is stored.
+pub const MAX_LISTED: usize = 1000;
+const MAX_CAUSES: usize = 10;
+/// For a link that breaks after the deadline, while its cluster is healthy and only has to stay so.
+const TIME_TO_RETURN: Duration = Duration::from_secs(30);
+
+/// One of the owner's clusters. Contents are fingerprints.
+#[derive(Clone, Debug)]
+pub struct Candidate<'a> {
+    pub name: &'a str,
+    pub step: usize,
+    /// `None` if there is none to be had.
+    pub target: Option<String>,
+    /// The target is only a hop of an upgrade, or rests on what the cluster has, and so changes by itself.
+    pub is_en_route: bool,
+    /// What it last reported.
+    pub content: Option<String>,
+    /// Since when it has been connected, and healthy with that content.
+    pub healthy_since: Option<Timestamp>,
+    /// When its link last broke, if it has reported nothing ill since.
+    pub lost_at: Option<Timestamp>,
+    /// Why it is not healthy.
+    pub unhealthy_reason: String,
+    pub eligibility: Eligibility,
+    pub reversion: Reversion,
+}
+
+/// Whether a cluster can take its turn.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Eligibility {
+    Ready,
+    /// It is unhealthy as it is, so the revision can take nothing from it.
+    Unhealthy,
+    /// It has just come, and is about to say what it has.
+    Unheard,
+    /// It cannot, for this reason, and is passed over.
+    Away(&'static str),
+    /// It is passed over until its window opens.
+    ClosedUntil(Timestamp),
+}
+
+pub struct DecisionInput<'a> {
+    pub strategy: &'a Strategy,
+    /// The fingerprint of all that the targets are made from, but for the clusters themselves. `None` while an error
+    /// on the hub keeps that from being known.
+    pub revision: Option<&'a str>,
+    /// The owner's `reconcile-at`.
+    pub request: &'a str,
+    /// In the order of their names.
+    pub clusters: &'a [Candidate<'a>],
+    pub now: Timestamp,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ClusterProgress {
+    Updated,
+    Updating,
+    Failed,
+    Waiting,
+    Skipped,
+}
+
+/// A decision under way.
+pub struct Decider<'a> {
+    pub input: &'a DecisionInput<'a>,
+    pub steps: Vec<Vec<&'a Candidate<'a>>>,
+    pub admissions: BTreeMap<&'a str, Admission>,
+    pub review_at: Option<Timestamp>,
+}
+
+fn after(start: Timestamp, duration: Duration) -> Timestamp {
+    start.checked_add(duration).unwrap_or(Timestamp::MAX)
+}
+
+fn is_under_way(admission: &Admission) -> bool {
+    matches!(admission.phase, Phase::Updating | Phase::Repairing)
+}
+
+impl Candidate<'_> {
+    /// Whether it was admitted to what it should have now, as far as that is known.
+    fn still_wants(&self, admission: &Admission) -> Option<bool> {
+        // A rollback takes it back to the first hop, which must not pass for new content.
+        let is_comparable = !(self.is_en_route && admission.phase == Phase::Failed);
+        self.target
+            .as_ref()
+            .map(|target| *target == admission.content)
+            .filter(|is_same| *is_same || is_comparable)
+    }
+}
+
+impl<'a> Decider<'a> {
+    pub fn new(input: &'a DecisionInput<'a>) -> Self {
+        let mut steps = Vec::from_iter(input.strategy.step_names().map(|_| Vec::new()));
+        input.clusters.iter().for_each(|cluster| steps[cluster.step].push(cluster));
+        Self { input, steps, admissions: BTreeMap::new(), review_at: None }
+    }
+
+    pub fn cluster(&self, name: &str) -> Option<&'a Candidate<'a>> {
+        let clusters = self.input.clusters;
+        clusters.get(clusters.binary_search_by_key(&name, |cluster| cluster.name).ok()?)
+    }
+
+    /// Status keeps whole seconds. Rounding up shortens no deadline.
+    fn stamp(&self) -> Time {
+        let now = self.input.now;
+        Time(Timestamp::from_second(now.as_second() + i64::from(now.subsec_nanosecond() > 0)).unwrap_or(now))
+    }
+
+    fn has_come(&mut self, time: Timestamp) -> bool {
+        let is_ahead = self.input.now < time;
+        self.review_at = self.review_at.into_iter().chain(is_ahead.then_some(time)).min();
+        !is_ahead
+    }
+
+    /// Takes over the admissions that still count, and returns whether a rollback stands. Both go by each
+    /// cluster's content, so new inputs that change none of it give a bad revision no second try.
+    pub fn carry_over(&mut self, stored: &'a RolloutStatus) -> bool {
+        let (is_retry, has_same_inputs) = (
+            stored.last_handled_reconcile_at != self.input.request && !self.input.request.is_empty(),
+            self.input.revision.is_none_or(|revision| revision == stored.revision),
+        );
+        let was_rolled_back = stored.state == RolloutState::RolledBack;
+        // See `suspended`. Nothing was applied meanwhile, through no fault of the revision.
+        let was_suspended = stored.undecided && stored.state == RolloutState::Paused;
+        let mut has_other_content = false;
+        for admission in &stored.admissions {
+            let cluster = self.cluster(&admission.cluster);
+            let is_wanted = cluster.and_then(|cluster| cluster.still_wants(admission));
+            let is_current = is_wanted.unwrap_or(has_same_inputs);
+            let counts = match admission.phase {
+                // Nothing shows that its content has changed. Only a retry gives up on a cluster that stays away.
+                Phase::Failed if cluster.is_some_and(|cluster| cluster.target.is_none()) => !is_retry,
+                // Taking a cluster out of the selection does not make the revision good.
+                Phase::Failed => is_current && (cluster.is_some() || !is_retry),
+                // Other content can have been on its way there as it succeeded.
+                Phase::Succeeded => {
+                    let has_moved_on = |cluster: &Candidate<'_>| {
+                        cluster.content.as_ref().is_some_and(|own| *own != admission.content)
+                    };
+                    is_current && cluster.is_some_and(|cluster| was_rolled_back || !has_moved_on(cluster))
+                }
+                // One that has been overtaken keeps its budget, or each edit could break another cluster.
+                Phase::Updating | Phase::Repairing => cluster.is_some(),
+            };
+            has_other_content |= admission.phase == Phase::Failed && is_wanted == Some(false);
+            let mut admission = (admission.cluster.as_str(), admission.clone());
+            if is_retry && admission.1.phase == Phase::Failed {
+                (admission.1.phase, admission.1.cause) = (Phase::Updating, String::new());
+                admission.1.since = self.stamp();
+            } else if was_suspended && is_under_way(&admission.1) {
+                admission.1.since = self.stamp();
+            }
+            self.admissions.extend(counts.then_some(admission));
+        }
+        let stands = was_rolled_back && !has_other_content && self.failures().next().is_some();
+        if was_rolled_back && !stands {
+            self.start_again();
+        }
+        stands
+    }
+
+    /// After a rollback. A cluster that could not go back, and is still to have the same, is judged anew.
+    fn start_again(&mut self) {
+        let failed = std::mem::take(&mut self.admissions);
+        for cluster in self.input.clusters {
+            let is_suspect = failed.contains_key(cluster.name) || cluster.reversion == Reversion::Impossible;
+            if let Some(target) =
+                cluster.target.as_ref().filter(|_| is_suspect && cluster.content == cluster.target)
+            {
+                self.record(cluster, target, Phase::Updating);
+            }
+        }
+    }
+
+    fn deadline(&self, cluster: &Candidate<'_>, admission: &Admission) -> Timestamp {
+        let Strategy { deadline, min_ready, .. } = *self.input.strategy;
+        let deadline = after(admission.since.0, deadline);
+        let is_excused = |lost: &Timestamp| (deadline..after(deadline, min_ready)).contains(lost);
+        cluster.lost_at.filter(is_excused).map_or(deadline, |lost| after(lost, TIME_TO_RETURN))
+    }
+
+    fn has_proved_healthy(&mut self, cluster: &Candidate<'_>, content: &str) -> Option<bool> {
+        let since = cluster.healthy_since.filter(|_| cluster.content.as_deref() == Some(content))?;
+        Some(self.has_come(after(since, self.input.strategy.min_ready)))
+    }
+
+    pub fn judge(&mut self) {
+        let mut causes = self.failures().filter(|failure| !failure.cause.is_empty()).count();
+        for (name, mut admission) in std::mem::take(&mut self.admissions) {
+            if let Some(cluster) = self.cluster(name).filter(|_| admission.phase != Phase::Succeeded) {
+                let is_overtaken = cluster.still_wants(&admission) == Some(false);
+                match self.has_proved_healthy(cluster, &admission.content) {
+                    Some(true) => continue,
+                    Some(false) => {}
+                    None if !is_under_way(&admission) => {}
+                    None if !self.has_come(self.deadline(cluster, &admission)) => {}
+                    None if is_overtaken => continue,
+                    None => {
+                        let has_it = cluster.content.as_ref() == Some(&admission.content);
+                        let cause = match cluster.eligibility {
+                            Eligibility::Away(_) => &cluster.unhealthy_reason,
+                            _ if has_it => &cluster.unhealthy_reason,
+                            _ => "it has not confirmed the revision",
+                        };
+                        admission.phase = Phase::Failed;
+                        admission.cause = abbreviate(if causes < MAX_CAUSES { cause } else { "" }, 400);
+                        causes += 1;
+                    }
+                }
+            }
+            self.admissions.insert(name, admission);
+        }
+        (0..self.steps.len()).for_each(|step| self.note_success(step));
+    }
+
+    /// One success of each step is stored, as that cluster may be gone when it is next asked for.
+    fn note_success(&mut self, step: usize) {
+        if self.has_success(step) {
+            return;
+        }
+        for cluster in self.steps[step].clone() {
+            if let Some(target) =
+                cluster.target.as_ref().filter(|_| !self.admissions.contains_key(cluster.name))
+                && self.has_proved_healthy(cluster, target) == Some(true)
+            {
+                return self.record(cluster, target, Phase::Succeeded);
+            }
+        }
+    }
+
+    fn record(&mut self, cluster: &'a Candidate<'a>, content: &str, phase: Phase) {
+        let (since, cause) = (self.stamp(), String::new());
+        let admission =
+            Admission { cluster: cluster.name.into(), content: content.into(), since, phase, cause };
+        self.admissions.insert(cluster.name, admission);
+    }
+
+    fn phase(&self, cluster: &Candidate<'_>) -> Option<Phase> {
+        self.admissions.get(cluster.name).map(|admission| admission.phase)
+    }
+
+    pub fn has_success(&self, step: usize) -> bool {
+        self.steps[step].iter().any(|cluster| self.phase(cluster) == Some(Phase::Succeeded))
+    }
+
+    pub fn failures(&self) -> impl Iterator<Item = &Admission> {
+        self.admissions.values().filter(|admission| admission.phase == Phase::Failed)
+    }
+
+    pub fn place(&self, cluster: &Candidate<'_>) -> ClusterProgress {
+        let has_target = cluster.target.is_some() && cluster.content == cluster.target;
+        match (self.phase(cluster), cluster.eligibility) {
+            (Some(Phase::Failed), _) => ClusterProgress::Failed,
+            (Some(Phase::Updating | Phase::Repairing), _) => ClusterProgress::Updating,
+            (Some(Phase::Succeeded), _) => ClusterProgress::Updated,
+            _ if has_target => ClusterProgress::Updated,
+            (None, Eligibility::Away(_) | Eligibility::ClosedUntil(_)) => ClusterProgress::Skipped,
+            (None, _) => ClusterProgress::Waiting,
+        }
+    }
+
+    fn has_any(&self, step: usize, places: &[ClusterProgress]) -> bool {
+        self.steps[step].iter().any(|cluster| places.contains(&self.place(cluster)))
+    }
+
+    fn is_busy(&self, step: usize) -> bool {
+        self.has_any(step, &[ClusterProgress::Updating, ClusterProgress::Waiting])
+    }
+
+    fn has_too_many_failures(&self) -> bool {
+        self.failures().count()
+            > self.input.strategy.max_failures.of(self.input.clusters.len()).min(MAX_LISTED)
+    }
+
+    /// The first that is not done.
+    pub fn open_step(&mut self) -> Option<usize> {
+        for cluster in self.input.clusters {
+            if let (ClusterProgress::Skipped, Eligibility::ClosedUntil(opening)) =
+                (self.place(cluster), cluster.eligibility)
+            {
+                self.has_come(opening);
+            }
+        }
+        let unfinished = [
+            ClusterProgress::Updating,
+            ClusterProgress::Failed,
+            ClusterProgress::Waiting,
+            ClusterProgress::Skipped,
+        ];
+        // Where all have the revision already, there is nobody left to protect.
+        let last = (0..self.steps.len()).rfind(|step| self.has_any(*step, &unfinished));
+        let is_open =
+            |step: &usize| self.is_busy(*step) || !self.steps[*step].is_empty() && !self.has_success(*step);
+        let failing = || {
+            (0..self.steps.len()).find(|step| self.has_any(*step, &[ClusterProgress::Failed])).unwrap_or(0)
+        };
+        last.and_then(|last| (0..=last).find(is_open)).or_else(|| self.has_too_many_failures().then(failing))
+    }
+
+    pub fn must_stop(&self, step: usize) -> bool {
+        let has_only_failures = self.has_any(step, &[ClusterProgress::Failed])
+            && !self.is_busy(step)
+            && !self.has_any(step, &[ClusterProgress::Updated]);
+        self.has_too_many_failures() || has_only_failures
+    }
+
+    pub fn admit(&mut self, step: usize) {
+        let clusters = self.steps[step].clone();
+        let used = clusters.iter().filter(|cluster| self.phase(cluster) == Some(Phase::Updating)).count();
+        let mut budget = self.input.strategy.max_unavailable.of(clusters.len()).max(1).saturating_sub(used);
+        let mut room =
+            MAX_LISTED.saturating_sub(self.admissions.values().filter(|own| is_under_way(own)).count());
+        for cluster in clusters {
+            let Some(target) = &cluster.target else { continue };
+            let overtaken =
+                self.admissions.get(cluster.name).filter(|admission| admission.content != *target);
+            let phase = match (overtaken, self.place(cluster), cluster.eligibility) {
+                (_, _, Eligibility::Away(_) | Eligibility::ClosedUntil(_)) => continue,
+                (Some(admission), ..) => {
+                    room += 1;
+                    admission.phase
+                }
+                (None, ClusterProgress::Waiting, Eligibility::Unhealthy) if room > 0 => Phase::Repairing,
+                // It has the revision with no admission, as after a retry that it missed. Unjudged, the step would wait for ever.
+                (None, ClusterProgress::Updated, Eligibility::Unhealthy)
+                    if room > 0 && !self.has_success(step) =>
+                {
+                    Phase::Repairing
+                }
+                (None, ClusterProgress::Waiting, Eligibility::Ready) if room > 0 && budget > 0 => {
+                    budget -= 1;
+                    Phase::Updating
+                }
+                // Those behind it in the order wait with it.
+                (None, ClusterProgress::Waiting, Eligibility::Unheard) => {
+                    budget = 0;
+                    continue;
+                }
+                _ => continue,
+            };
+            room -= 1;
+            self.record(cluster, target, phase);
+            self.has_come(after(self.stamp().0, self.input.strategy.deadline));
+        }
+    }
+
+    pub fn progress(&self) -> Vec<StepProgress> {
+        let progress = |(name, clusters): (&str, &Vec<&Candidate<'_>>)| {
+            let mut step = StepProgress {
+                name: name.into(),
+                clusters: clusters.len() as i64,
+                ..StepProgress::default()
+            };
+            for cluster in clusters {
+                *match self.place(cluster) {
+                    ClusterProgress::Updated => &mut step.updated,
+                    ClusterProgress::Updating => &mut step.updating,
+                    ClusterProgress::Failed => &mut step.failed,
+                    ClusterProgress::Waiting => &mut step.waiting,
+                    ClusterProgress::Skipped => &mut step.skipped,
+                } += 1;
+            }
+            step
+        };
+        let mut steps = Vec::from_iter(self.input.strategy.step_names().zip(&self.steps).map(progress));
+        steps.pop_if(|rest| rest.clusters == 0);
+        steps
+    }
+}

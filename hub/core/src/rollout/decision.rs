@@ -1,0 +1,77 @@
+//! From the stored status of a rollout, and how its clusters stand, to the next status.
+
+use jiff::Timestamp;
+use spokesync_api::{AdmissionPhase as Phase, RolloutState, RolloutStatus};
+
+use super::{
+    decider::{Decider, DecisionInput},
+    summary,
+};
+
+pub struct Decision {
+    pub status: RolloutStatus,
+    /// When time alone may next change it.
+    pub review_at: Option<Timestamp>,
+}
+
+pub fn decide<'a>(stored: Option<&'a RolloutStatus>, input: &'a DecisionInput<'a>) -> Decision {
+    let mut decider = Decider::new(input);
+    let is_rolled_back = stored.is_some_and(|stored| decider.carry_over(stored));
+    let stored_step = stored
+        .filter(|stored| !stored.step.is_empty())
+        .map(|stored| input.strategy.step_names().position(|name| name == stored.step).unwrap_or(0));
+    let open_step = if is_rolled_back {
+        stored_step.or(Some(0))
+    } else {
+        decider.judge();
+        // To pass over all clusters for an error on the hub would have agents drop their way back.
+        decider.open_step().or(stored_step.filter(|_| input.revision.is_none()))
+    };
+    let state = match open_step {
+        _ if is_rolled_back => RolloutState::RolledBack,
+        Some(step) if decider.must_stop(step) && input.strategy.rolls_back => RolloutState::RolledBack,
+        Some(step) if decider.must_stop(step) => RolloutState::Halted,
+        _ if input.strategy.is_paused => RolloutState::Paused,
+        Some(step) => {
+            decider.admit(step);
+            RolloutState::Progressing
+        }
+        None => RolloutState::Complete,
+    };
+    if state == RolloutState::RolledBack {
+        decider.admissions.retain(|_, admission| admission.phase == Phase::Failed);
+    }
+    let has_just_completed = open_step.is_none() && stored_step.is_some();
+    let steps = decider.progress();
+    let status = RolloutStatus {
+        revision: input.revision.or(stored.map(|stored| &*stored.revision)).unwrap_or_default().into(),
+        step: open_step.and_then(|step| input.strategy.step_names().nth(step)).unwrap_or_default().into(),
+        state,
+        message: summary::message(&decider, state, open_step),
+        updated: steps.iter().map(|step| step.updated).sum(),
+        failed: decider.failures().count() as i64,
+        steps,
+        undecided: false,
+        last_handled_reconcile_at: input.request.into(),
+        cycle: stored.map_or(0, |stored| stored.cycle).wrapping_add(has_just_completed.into()),
+        admissions: decider.admissions.into_values().collect(),
+    };
+    Decision { status, review_at: decider.review_at }
+}
+
+/// The status while no decision can be made.
+pub fn undecided(stored: &RolloutStatus) -> RolloutStatus {
+    RolloutStatus { undecided: true, ..stored.clone() }
+}
+
+/// The status while the owner is suspended.
+pub fn suspended(stored: &RolloutStatus) -> RolloutStatus {
+    match stored.state.has_failed() {
+        true => undecided(stored),
+        false => RolloutStatus {
+            state: RolloutState::Paused,
+            message: "it has spec.suspend".into(),
+            ..undecided(stored)
+        },
+    }
+}

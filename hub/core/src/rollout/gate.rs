@@ -1,0 +1,138 @@
+//! What an owner's stored rollout allows each of its clusters.
+
+use spokesync_api::{Admission, AdmissionPhase, Reason, RolloutState, RolloutStatus, names::ClusterName};
+use spokesync_proto::{
+    Digest,
+    wire::{Staging, staging::Gate, unit_report::Reversion},
+};
+
+use crate::model::{Status, UnitReport};
+
+/// How status names a content. The salt keeps it from confirming a guess at a Secret.
+pub fn fingerprint(digest: Digest, salt: &str) -> String {
+    format!("{:.16}", Digest::of_parts([digest.as_bytes(), salt.as_bytes()]).to_string())
+}
+
+/// One digest for all the units that one owner has on one cluster.
+pub fn joint_digest(units: impl IntoIterator<Item = Digest>) -> Digest {
+    units.into_iter().fold(Digest::default(), |sum, unit| sum.combine(unit, u128::wrapping_add))
+}
+
+/// What an owner's stored status allows.
+pub struct RolloutGate {
+    /// `None` before the first decision.
+    pub stored: Option<RolloutStatus>,
+    pub salt: String,
+}
+
+/// The clusters for which a change of a gate may allow something else.
+pub enum GateChange {
+    Clusters(Vec<ClusterName>),
+    All,
+}
+
+/// What an owner's stored status allows one cluster.
+#[derive(Clone, Copy)]
+pub struct ClusterGate<'a> {
+    stored: Option<&'a RolloutStatus>,
+    /// Its turn, if that is for the content that it should have.
+    admission: Option<&'a Admission>,
+    gate: Gate,
+}
+
+impl RolloutGate {
+    /// `target` is `None` while the cluster's content is not known.
+    pub fn for_cluster(&self, cluster: &ClusterName, target: Option<Digest>) -> ClusterGate<'_> {
+        let stored = self.stored.as_ref();
+        let is_for_target = |admission: &&Admission| {
+            target.is_some_and(|target| admission.content == fingerprint(target, &self.salt))
+        };
+        let admission =
+            stored.and_then(|stored| admission_of(stored, cluster.as_str())).filter(is_for_target);
+        let gate = match admission {
+            _ if stored.is_some_and(|stored| stored.state == RolloutState::RolledBack) => Gate::Revert,
+            // One that has succeeded is like all the others that are done, of which nothing is stored.
+            Some(admission) if admission.phase != AdmissionPhase::Succeeded => Gate::Open,
+            _ => Gate::Closed,
+        };
+        ClusterGate { stored, admission, gate }
+    }
+
+    /// Replaces an owner's gate. An owner without a rollout has none.
+    pub fn replace(gate: &mut Option<Self>, new: Option<Self>) -> GateChange {
+        let change = match (&*gate, &new) {
+            (None, None) => GateChange::Clusters(Vec::new()),
+            (Some(old), Some(new)) => differences(old.stored.as_ref(), new.stored.as_ref()),
+            _ => GateChange::All,
+        };
+        *gate = new;
+        change
+    }
+}
+
+/// Admissions are stored in the order of their clusters' names.
+pub(super) fn admission_of<'a>(status: &'a RolloutStatus, cluster: &str) -> Option<&'a Admission> {
+    status.admissions.get(status.admissions.binary_search_by(|own| own.cluster.as_str().cmp(cluster)).ok()?)
+}
+
+impl ClusterGate<'_> {
+    pub fn is_open(self) -> bool {
+        self.gate == Gate::Open
+    }
+
+    /// `confirmation` is the cluster's report on the unit, if that is about the content that it should have.
+    pub fn staging(self, confirmation: Option<&UnitReport>) -> Staging {
+        // After a rollback the stream no longer knows what the agent has, but such a report does.
+        let has_kept_it =
+            confirmation.is_some_and(|report| report.is_fresh && report.reversion != Reversion::NotAsked);
+        let gate = if self.gate == Gate::Closed && has_kept_it { Gate::Open } else { self.gate };
+        Staging { gate: gate.into(), cycle: self.stored.map_or(0, |stored| stored.cycle) }
+    }
+
+    /// How a unit stands, if that is the rollout's doing. `has_target` is whether `report` is about the content
+    /// that the cluster should have.
+    pub fn status(self, report: Option<&UnitReport>, has_target: bool) -> Option<Status> {
+        let failure = self.admission.filter(|admission| admission.phase == AdmissionPhase::Failed);
+        let waiting = |why: &str| Some(Status::pending(Reason::RolloutWaiting, why));
+        let state = self.stored.map(|stored| stored.state).unwrap_or_default();
+        match (self.gate, report.map(|report| report.reversion).unwrap_or_default()) {
+            (Gate::Revert, Reversion::Done) => Some(Status::failed(
+                Reason::RolledBack,
+                "the rollout has failed, and it is back on what it ran before",
+            )),
+            (Gate::Revert, Reversion::Impossible) => Some(Status::failed(
+                Reason::NoEarlierUnit,
+                "the rollout has failed, but it has nothing to go back to, and keeps what it has",
+            )),
+            (Gate::Open, _)
+                if failure.is_some() && report.is_none_or(|report| !has_target || !report.is_healthy()) =>
+            {
+                let cause = Status::of_report(report.filter(|_| has_target), true).message;
+                Some(Status::failed(
+                    Reason::ProgressDeadlineExceeded,
+                    format!("it was not healthy in time: {cause}"),
+                ))
+            }
+            (Gate::Open, _) => None,
+            _ if has_target => None,
+            _ if state.has_failed() => waiting("the rollout has stopped, and it keeps what it has"),
+            _ if state == RolloutState::Paused => waiting("the rollout is paused, and it keeps what it has"),
+            _ => waiting("it keeps what it has until its turn in the rollout"),
+        }
+    }
+}
+
+fn differences(one: Option<&RolloutStatus>, other: Option<&RolloutStatus>) -> GateChange {
+    let general = |status: &RolloutStatus| (status.cycle, status.state.has_failed().then_some(status.state));
+    let only_in = |own: &RolloutStatus, other: &RolloutStatus| -> Vec<ClusterName> {
+        let differing = own.admissions.iter().filter(|own| admission_of(other, &own.cluster) != Some(own));
+        differing.filter_map(|admission| admission.cluster.parse().ok()).collect()
+    };
+    match (one, other) {
+        (None, None) => GateChange::Clusters(Vec::new()),
+        (Some(one), Some(other)) if general(one) == general(other) => {
+            GateChange::Clusters([only_in(one, other), only_in(other, one)].concat())
+        }
+        _ => GateChange::All,
+    }
+}

@@ -1,0 +1,110 @@
+//! A `spec.rollout` that is known to make sense.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use spokesync_api::{FailurePolicy, RolloutSpec, names::LAST_STEP};
+use spokesync_runtime::Labels;
+
+use super::window::Window;
+use crate::model::Selector;
+
+#[derive(Clone, Debug)]
+pub struct Strategy {
+    steps: Vec<(String, Vec<Selector>)>,
+    windows: Vec<Window>,
+    pub max_unavailable: Amount,
+    pub max_failures: Amount,
+    pub min_ready: Duration,
+    pub deadline: Duration,
+    pub rolls_back: bool,
+    pub is_paused: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Amount {
+    Count(usize),
+    Percent(usize),
+}
+
+impl Amount {
+    fn compile(amount: &IntOrString, field: &str, errors: &mut Vec<String>) -> Self {
+        let compiled = match amount {
+            IntOrString::Int(count) => usize::try_from(*count).ok().map(Self::Count),
+            IntOrString::String(text) => text
+                .strip_suffix('%')
+                .and_then(|share| share.parse().ok())
+                .filter(|share| *share <= 100)
+                .map(Self::Percent),
+        };
+        errors.extend(compiled.is_none().then(|| {
+            format!(
+                "spec.rollout.{field}: {} is neither a count nor a share from 0% to 100%",
+                serde_json::json!(amount)
+            )
+        }));
+        compiled.unwrap_or(Self::Count(0))
+    }
+
+    pub fn of(self, whole: usize) -> usize {
+        match self {
+            Self::Count(count) => count,
+            Self::Percent(share) => whole * share / 100,
+        }
+    }
+}
+
+impl Strategy {
+    pub fn compile(spec: &RolloutSpec) -> Result<Self, Vec<String>> {
+        let (mut errors, mut names, mut steps) = (Vec::new(), BTreeSet::new(), Vec::new());
+        for (index, step) in spec.steps.iter().enumerate() {
+            let field = format!("spec.rollout.steps[{index}]");
+            errors.extend(
+                (!names.insert(&step.name)).then(|| format!("{field}: another step is named {}", step.name)),
+            );
+            let selectors = Selector::compile_all(
+                &step.cluster_selectors,
+                &format!("{field}.clusterSelectors"),
+                &mut errors,
+            );
+            steps.push((step.name.clone(), selectors));
+        }
+        let windows = spec.windows.iter().enumerate().filter_map(|(index, window)| {
+            Window::compile(window, &format!("spec.rollout.windows[{index}]"), &mut errors)
+        });
+        let strategy = Self {
+            steps,
+            windows: windows.collect(),
+            max_unavailable: Amount::compile(&spec.max_unavailable, "maxUnavailable", &mut errors),
+            max_failures: Amount::compile(&spec.max_failures, "maxFailures", &mut errors),
+            min_ready: spec.min_ready_duration.0,
+            deadline: spec.progress_deadline.0,
+            rolls_back: spec.on_failure == FailurePolicy::Rollback,
+            is_paused: spec.paused,
+        };
+        errors.extend(strategy.deadline.is_zero().then(|| {
+            "spec.rollout.progressDeadline: it must be more than zero, or every cluster would fail".into()
+        }));
+        if errors.is_empty() { Ok(strategy) } else { Err(errors) }
+    }
+
+    pub fn step_names(&self) -> impl Iterator<Item = &str> {
+        self.steps.iter().map(|(name, _)| name.as_str()).chain([LAST_STEP])
+    }
+
+    pub fn step_of(&self, labels: &Labels) -> usize {
+        let selects =
+            |(_, selectors): &(_, Vec<Selector>)| selectors.iter().any(|selector| selector.matches(labels));
+        self.steps.iter().position(selects).unwrap_or(self.steps.len())
+    }
+
+    /// Gives for a cluster's labels when its next window opens, if it has windows and all are closed.
+    pub fn closed_until(&self, now: Timestamp) -> impl Fn(&Labels) -> Option<Timestamp> {
+        let openings = Vec::from_iter(self.windows.iter().map(|window| (window, window.opening(now))));
+        move |labels| {
+            let own = openings.iter().filter(|(window, _)| window.is_for(labels));
+            own.map(|(_, opening)| *opening).min().filter(|first| now < *first)
+        }
+    }
+}

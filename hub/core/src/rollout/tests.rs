@@ -1,0 +1,491 @@
+//! The gate in a small world of its own, which knows what really happened on each cluster.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use proptest::{prelude::*, strategy::Strategy as _, test_runner::RngSeed};
+use spokesync_api::{
+    Admission, AdmissionPhase, RolloutSpec, RolloutState, RolloutStatus, names::ClusterName,
+};
+use spokesync_proto::{
+    Digest,
+    wire::{staging::Gate, unit_report::Reversion},
+};
+use spokesync_runtime::Labels;
+
+use super::{
+    Strategy,
+    decider::{Candidate, DecisionInput, Eligibility},
+    decision::{decide, suspended},
+    gate::{RolloutGate, admission_of, fingerprint},
+};
+use crate::model::testing::yaml;
+
+const STEPS: &str = "steps: [{name: first, clusterSelectors: []}, {name: second, clusterSelectors: []}]";
+
+fn compile(spec: &str) -> Result<Strategy, Vec<String>> {
+    Strategy::compile(&serde_json::from_value::<RolloutSpec>(yaml(&format!("{{{spec}}}"))).unwrap())
+}
+
+fn digest(content: u32) -> Digest {
+    Digest::of(content.to_string())
+}
+
+struct Cluster {
+    name: ClusterName,
+    step: usize,
+    target: u32,
+    /// As the hub last heard it.
+    content: Option<u32>,
+    healthy_since: Option<Timestamp>,
+    is_connected: bool,
+    lost_at: Option<Timestamp>,
+    /// The hub knows its target.
+    is_rendered: bool,
+    /// When the gate let a revision through that it has not yet been healthy with, if it was healthy before.
+    at_risk_since: Option<Timestamp>,
+    /// The contents with which it has stayed healthy for long enough.
+    proved: Vec<u32>,
+}
+
+struct World {
+    strategy: Strategy,
+    clusters: Vec<Cluster>,
+    revision: u32,
+    request: String,
+    stored: Option<RolloutStatus>,
+    now: Timestamp,
+}
+
+impl World {
+    /// Each letter is a cluster, and spaces part the steps. All are healthy with content 0, and are to get 1.
+    fn new(steps: &str, spec: &str) -> Self {
+        let now = Timestamp::from_second(1000).unwrap();
+        let names = steps
+            .split(' ')
+            .enumerate()
+            .flat_map(|(step, names)| names.chars().map(move |name| (step, name)));
+        let cluster = |(step, name): (usize, char)| Cluster {
+            name: name.to_string().parse().unwrap(),
+            step,
+            target: 1,
+            content: Some(0),
+            healthy_since: Some(Timestamp::UNIX_EPOCH),
+            is_connected: true,
+            lost_at: None,
+            is_rendered: true,
+            at_risk_since: None,
+            proved: Vec::new(),
+        };
+        let mut clusters = Vec::from_iter(names.map(cluster));
+        clusters.sort_by_key(|cluster| cluster.name.clone());
+        let strategy = compile(&format!("{STEPS}, progressDeadline: 60s, {spec}")).unwrap();
+        Self { strategy, clusters, revision: 1, request: String::new(), stored: None, now }
+    }
+
+    fn gate(&self, cluster: &Cluster) -> Gate {
+        RolloutGate { stored: self.stored.clone(), salt: String::new() }
+            .for_cluster(&cluster.name, cluster.is_rendered.then(|| digest(cluster.target)))
+            .staging(None)
+            .gate()
+    }
+
+    /// Stores the next decision, and returns the clusters whose gate is then open.
+    fn decide(&mut self) -> String {
+        let candidate = |cluster: &'_ Cluster| Candidate {
+            name: "",
+            step: cluster.step,
+            target: cluster.is_rendered.then(|| fingerprint(digest(cluster.target), "")),
+            lost_at: cluster.lost_at.filter(|_| !cluster.is_connected),
+            content: cluster.content.map(|content| fingerprint(digest(content), "")),
+            healthy_since: cluster.healthy_since,
+            is_en_route: false,
+            unhealthy_reason: "it is ill".into(),
+            eligibility: match cluster.healthy_since {
+                _ if !cluster.is_connected || !cluster.is_rendered => Eligibility::Away("is not connected"),
+                None => Eligibility::Unhealthy,
+                Some(_) => Eligibility::Ready,
+            },
+            reversion: Reversion::NotAsked,
+        };
+        let clusters = &Vec::from_iter(
+            self.clusters.iter().map(|own| Candidate { name: own.name.as_str(), ..candidate(own) }),
+        );
+        let (strategy, revision) = (&self.strategy, self.revision.to_string());
+        let revision = self.clusters.iter().any(|cluster| cluster.is_rendered).then_some(&*revision);
+        let input = DecisionInput { strategy, revision, request: &self.request, clusters, now: self.now };
+        let status = decide(self.stored.as_ref(), &input).status;
+        self.stored = serde_json::from_value(serde_json::json!(status)).unwrap();
+        assert_eq!(self.stored, Some(status), "it would be written again and again");
+        self.clusters.iter().filter(|own| self.gate(own) == Gate::Open).map(|own| own.name.as_str()).collect()
+    }
+
+    fn status(&self) -> &RolloutStatus {
+        self.stored.as_ref().unwrap()
+    }
+
+    fn each(&mut self, names: &str, change: impl Fn(&mut Cluster)) -> &mut Self {
+        self.clusters.iter_mut().filter(|own| names.contains(own.name.as_str())).for_each(change);
+        self
+    }
+
+    fn report(&mut self, names: &str, content: u32, is_healthy: bool) -> &mut Self {
+        let now = self.now;
+        self.each(names, |cluster| {
+            let since = cluster.healthy_since.filter(|_| cluster.content == Some(content));
+            (cluster.content, cluster.is_connected) = (Some(content), true);
+            cluster.healthy_since = since.or(Some(now)).filter(|_| is_healthy);
+        })
+    }
+
+    fn cut(&mut self, names: &str) -> &mut Self {
+        self.each(names, |cluster| (cluster.is_connected, cluster.healthy_since) = (false, None))
+    }
+
+    fn wait(&mut self, seconds: u64) -> &mut Self {
+        self.now += Duration::from_secs(seconds);
+        self
+    }
+
+    fn edit(&mut self, content: u32) -> &mut Self {
+        self.revision += 1;
+        self.clusters.iter_mut().for_each(|cluster| cluster.target = content);
+        self
+    }
+}
+
+#[test]
+fn steps_open_in_order_and_clusters_go_by_name_within_the_budget() {
+    let mut world = World::new("z abcde f", "maxUnavailable: 50%, minReadyDuration: 10s");
+    assert_eq!(world.decide(), "z");
+    assert_eq!(world.wait(20).decide(), "z", "its health is of the old content");
+    assert_eq!(world.report("z", 1, true).wait(9).decide(), "z");
+    assert_eq!(world.report("z", 1, false).report("z", 1, true).wait(9).decide(), "z");
+    assert_eq!(world.wait(1).decide(), "ab");
+    assert_eq!(world.report("b", 1, true).wait(10).decide(), "ac");
+    assert_eq!(world.report("ac", 1, true).wait(10).decide(), "de");
+    assert_eq!(world.report("de", 1, true).wait(10).decide(), "f");
+    assert_eq!((world.status().step.as_str(), world.status().cycle), ("(rest)", 0));
+    assert_eq!(world.report("f", 1, true).wait(10).decide(), "");
+    let done = world.status().clone();
+    assert_eq!((done.state, done.updated, done.cycle), (RolloutState::Complete, 7, 1));
+    world.wait(1000).decide();
+    assert_eq!(world.status(), &done);
+}
+
+#[test]
+fn the_unhealthy_need_no_budget_and_the_absent_catch_up_but_a_step_needs_one_success() {
+    let mut world = World::new("ab cde", "maxUnavailable: 1");
+    assert_eq!(world.cut("ab").report("e", 0, false).wait(500).decide(), "");
+    assert!(world.status().message.contains("skipped for now: a, b (a is not connected)"));
+    assert_eq!(world.report("b", 0, true).decide(), "b");
+    assert_eq!(world.report("b", 1, true).decide(), "ce");
+    assert_eq!(world.cut("b").report("ce", 1, true).decide(), "d");
+    world.report("d", 1, true).decide();
+    assert_eq!(world.status().state, RolloutState::Complete);
+    assert_eq!(world.report("a", 0, true).decide(), "a");
+}
+
+#[test]
+fn a_halt_comes_one_failure_past_the_limit_and_lifts_on_recovery_a_retry_or_other_content() {
+    let halted = || {
+        let mut world = World::new("abc d", "maxUnavailable: 1, maxFailures: 1");
+        world.decide();
+        assert_eq!(world.report("a", 1, false).wait(59).decide(), "a");
+        assert_eq!(world.wait(1).decide(), "ab");
+        assert_eq!(world.cut("b").wait(60).decide(), "ab");
+        assert_eq!((world.status().state, world.status().failed), (RolloutState::Halted, 2));
+        assert_eq!(world.status().message, "a and 1 more have failed: it is ill");
+        world
+    };
+    assert_eq!(halted().report("b", 1, true).decide(), "ac");
+    assert_eq!(halted().edit(2).decide(), "ac");
+
+    let mut world = halted();
+    world.request = "now".into();
+    assert_eq!((world.decide().as_str(), world.status().state), ("ab", RolloutState::Progressing));
+
+    let mut world = halted();
+    world.clusters.drain(..2);
+    assert_eq!((world.decide().as_str(), world.status().state), ("", RolloutState::Halted));
+}
+
+#[test]
+fn a_step_whose_clusters_have_all_failed_stops_the_rollout_within_the_limit_too() {
+    let mut world = World::new("a b", "maxFailures: 5");
+    world.decide();
+    world.wait(60).decide();
+    assert_eq!(world.status().state, RolloutState::Halted);
+}
+
+#[test]
+fn a_rollback_stands_through_recovery_and_through_inputs_that_change_no_content() {
+    let mut world = World::new("a b", "onFailure: Rollback");
+    world.decide();
+    world.wait(60).decide();
+    assert_eq!(world.report("a", 1, true).edit(1).decide(), "");
+    assert!(world.clusters.iter().all(|cluster| world.gate(cluster) == Gate::Revert));
+    assert_eq!(world.report("a", 0, true).edit(2).decide(), "a");
+    assert_eq!(world.status().cycle, 0, "agents must go on keeping what they had before both");
+}
+
+#[test]
+fn a_target_that_is_not_known_neither_completes_a_rollout_nor_ends_a_failure() {
+    let mut world = World::new("abc", "maxUnavailable: 1, onFailure: Rollback");
+    world.decide();
+    world.report("a", 1, true).each("abc", |cluster| cluster.is_rendered = false).decide();
+    assert_eq!(world.each("abc", |cluster| cluster.is_rendered = true).decide(), "b");
+    world.report("b", 1, true).each("abc", |cluster| cluster.is_rendered = false).decide();
+    assert_eq!((world.status().state, world.status().cycle), (RolloutState::Progressing, 0));
+
+    assert_eq!(world.each("abc", |cluster| cluster.is_rendered = true).decide(), "c");
+    world.cut("c").wait(60).decide();
+    world.report("ab", 0, true).each("c", |cluster| cluster.is_rendered = false).edit(1).decide();
+    assert_eq!(world.status().state, RolloutState::RolledBack);
+    world.request = "now".into();
+    assert_eq!(world.decide(), "a");
+}
+
+#[test]
+fn a_retry_judges_a_cluster_anew_that_could_not_go_back() {
+    let mut world = World::new("ab", "maxUnavailable: 1, onFailure: Rollback");
+    world.decide();
+    world.report("a", 1, false).wait(60).decide();
+    world.request = "now".into();
+    assert_eq!((world.decide().as_str(), world.status().updated), ("a", 0));
+    world.wait(60).decide();
+    assert_eq!(world.status().state, RolloutState::RolledBack);
+}
+
+#[test]
+fn a_link_that_breaks_late_in_a_long_soak_has_half_a_minute_to_return() {
+    let mut world = World::new("a b", "minReadyDuration: 1h");
+    world.decide();
+    let lost_at = Some(world.report("a", 1, true).wait(2400).now);
+    world.cut("a").each("a", |cluster| cluster.lost_at = lost_at).wait(29).decide();
+    assert_eq!(world.status().failed, 0);
+    world.wait(1).decide();
+    assert_eq!(world.status().failed, 1);
+}
+
+#[test]
+fn a_pause_admits_nobody_and_the_time_of_a_suspension_does_not_count() {
+    let mut world = World::new("a b", "paused: true");
+    assert_eq!(world.edit(2).edit(3).decide(), "");
+    world.strategy.is_paused = false;
+    assert_eq!(world.decide(), "a");
+    world.stored = world.stored.as_ref().map(suspended);
+    assert_eq!((world.wait(600).decide().as_str(), world.status().failed), ("a", 0));
+}
+
+#[test]
+fn a_spec_that_makes_no_sense_names_each_fault() {
+    let window = |more: &str| format!("windows: [{{clusterSelectors: [], duration: 1h, {more}}}]");
+    for (spec, fault) in [
+        ("maxUnavailable: 101%".into(), "maxUnavailable: \"101%\" is neither"),
+        ("maxUnavailable: '5'".into(), "maxUnavailable"),
+        ("maxFailures: -1".into(), "maxFailures: -1"),
+        ("progressDeadline: 0s".into(), "progressDeadline"),
+        (STEPS.replace("second", "first"), "steps[1]: another step is named first"),
+        (window("schedule: '61 * * * *'"), "windows[0].schedule"),
+        (window("schedule: '0 0 2 * * *'"), "five fields"),
+        (window("schedule: ''"), "five fields"),
+        (window("schedule: 'é * * * *'"), "five fields"),
+        (window("schedule: '*/0 * * * *'"), "five fields"),
+        (window("schedule: '0 0 30 2 *'"), "there is no such day"),
+        (window("schedule: '@daily', timeZone: Oslo"), "timeZone: \"Oslo\""),
+        (window("schedule: '@daily', timeZone: ../../etc/passwd"), "timeZone"),
+        (window("schedule: '@daily', timeZone: Etc/Unknown"), "timeZone"),
+        (window("schedule: '@daily'").replace("1h", "0s"), "never be open"),
+    ] {
+        let errors = compile(&spec).unwrap_err();
+        assert!(errors.len() == 1 && errors[0].contains(fault), "{spec}: {errors:?}");
+    }
+}
+
+#[test]
+fn a_window_follows_its_time_zone_across_changes_of_the_clocks() {
+    let spec =
+        "windows: [{clusterSelectors: [{}], schedule: '30 2 * * *', duration: 1h, timeZone: Europe/Oslo},
+                          {clusterSelectors: [{matchLabels: {a: b}}], schedule: '* * * * *', duration: 1h}]";
+    let strategy = compile(spec).unwrap();
+    let at = |time: &str| format!("2026-{time}:00Z").parse::<Timestamp>().unwrap();
+    for (now, opening) in [
+        ("03-28T01:29", Some("03-28T01:30")),
+        ("03-28T01:30", None),
+        ("03-28T02:29", None),
+        // That night has no 02:30, so it opens when the clocks have jumped.
+        ("03-28T02:30", Some("03-29T01:00")),
+        ("03-29T01:59", None),
+        ("03-29T02:00", Some("03-30T00:30")),
+        // That night has two, and it opens at the first, for one real hour.
+        ("10-25T00:29", Some("10-25T00:30")),
+        ("10-25T01:29", None),
+        ("10-25T01:30", Some("10-26T01:30")),
+        ("10-25T02:10", Some("10-26T01:30")),
+    ] {
+        assert_eq!(strategy.closed_until(at(now))(&Labels::default()), opening.map(at), "at {now}");
+    }
+    assert_eq!(
+        strategy.closed_until(at("06-01T12:00"))(&Labels::from_iter([("a".into(), "b".into())])),
+        None
+    );
+}
+
+#[derive(Clone, Debug)]
+enum Event {
+    Decide,
+    /// The cluster takes what its gate allows, and reports.
+    Report(usize, bool),
+    Disconnect(usize),
+    Edit(u32),
+    EditOne(usize, u32),
+    Wait(u64),
+    Restart,
+    Retry,
+    Pause(bool),
+}
+
+fn event() -> impl proptest::strategy::Strategy<Value = Event> {
+    prop_oneof![
+        12 => Just(Event::Decide),
+        20 => (0..9usize, prop::bool::weighted(0.9)).prop_map(|(index, is_healthy)| Event::Report(index, is_healthy)),
+        2 => (0..9usize).prop_map(Event::Disconnect),
+        1 => (0..4u32).prop_map(Event::Edit),
+        1 => (0..9usize, 0..4u32).prop_map(|(index, content)| Event::EditOne(index, content)),
+        5 => prop::sample::select(vec![1, 5, 5, 30]).prop_map(Event::Wait),
+        1 => Just(Event::Restart),
+        1 => Just(Event::Retry),
+        1 => prop::bool::weighted(0.2).prop_map(Event::Pause),
+    ]
+}
+
+impl World {
+    fn undergo(&mut self, event: Event) {
+        let name = |index: usize| self.clusters[index].name.to_string();
+        match event {
+            Event::Decide => self.decide_and_check(),
+            Event::Report(index, is_healthy) => {
+                let cluster = &self.clusters[index];
+                let content = match self.gate(cluster) {
+                    Gate::Open => cluster.target,
+                    Gate::Closed => cluster.content.unwrap_or(0),
+                    Gate::Revert => 0,
+                };
+                self.report(&name(index), content, is_healthy);
+            }
+            Event::Disconnect(index) => drop(self.cut(&name(index))),
+            Event::Edit(content) => drop(self.edit(content)),
+            Event::EditOne(index, content) => self.clusters[index].target = content,
+            Event::Wait(seconds) => drop(self.wait(seconds)),
+            Event::Restart => {
+                for cluster in &mut self.clusters {
+                    cluster.content = cluster.content.filter(|_| cluster.is_connected);
+                    cluster.healthy_since = cluster.healthy_since.map(|_| self.now);
+                }
+            }
+            Event::Retry => self.request.push('!'),
+            Event::Pause(is_paused) => self.strategy.is_paused = is_paused,
+        }
+        for cluster in &mut self.clusters {
+            if cluster.healthy_since.is_some_and(|since| since + self.strategy.min_ready <= self.now) {
+                cluster.proved.extend(cluster.content);
+            }
+        }
+    }
+
+    fn decide_and_check(&mut self) {
+        let before = self.stored.clone().unwrap_or_default();
+        let given = |status: &RolloutStatus, cluster: &Cluster| {
+            let admission = admission_of(status, cluster.name.as_str());
+            admission.filter(|own| own.phase != AdmissionPhase::Succeeded).map(|own| own.content.clone())
+        };
+        self.decide();
+        let (after, now) = (self.status().clone(), self.now);
+        let is_admitted =
+            |own: &Cluster| given(&after, own).is_some() && given(&after, own) != given(&before, own);
+
+        for cluster in self.clusters.iter().filter(|own| is_admitted(own) && own.content != Some(own.target))
+        {
+            assert!(!self.strategy.is_paused && !after.state.has_failed());
+            for step in 0..cluster.step {
+                let mut earlier = self.clusters.iter().filter(|other| other.step == step);
+                let has_failed = |other: &Cluster| {
+                    admission_of(&after, other.name.as_str())
+                        .is_some_and(|own| own.phase == AdmissionPhase::Failed)
+                };
+                let is_behind = |other: &&Cluster| {
+                    other.content != Some(other.target) && !other.proved.contains(&other.target)
+                };
+                assert!(
+                    earlier.clone().filter(is_behind).all(|other| !other.is_connected || has_failed(other)),
+                    "{} is early",
+                    cluster.name
+                );
+                assert!(
+                    earlier.any(|other| other.proved.contains(&other.target)),
+                    "step {step} has no success"
+                );
+            }
+        }
+        for cluster in &mut self.clusters {
+            let has_proved_it = cluster
+                .healthy_since
+                .is_some_and(|since| since + self.strategy.min_ready <= now)
+                && cluster.content.map(|content| fingerprint(digest(content), "")) == given(&before, cluster);
+            let is_over = |since: &mut Timestamp| {
+                has_proved_it
+                    || *since + self.strategy.deadline <= now
+                    || after.state == RolloutState::RolledBack
+            };
+            cluster.at_risk_since.take_if(is_over);
+            if is_admitted(cluster)
+                && (cluster.at_risk_since.is_some()
+                    || cluster.healthy_since.is_some()
+                        && cluster.content != Some(cluster.target)
+                        && given(&before, cluster).is_none())
+            {
+                cluster.at_risk_since = Some(now);
+            }
+        }
+        for step in 0..3 {
+            let own = || self.clusters.iter().filter(|cluster| cluster.step == step);
+            let at_risk = own().filter(|cluster| cluster.at_risk_since.is_some()).count();
+            assert!(
+                at_risk <= self.strategy.max_unavailable.of(own().count()).max(1),
+                "step {step} is over its budget"
+            );
+        }
+        let has_same_content = |admission: &Admission| {
+            let cluster =
+                self.clusters.iter().find(|cluster| cluster.name.as_str() == admission.cluster).unwrap();
+            fingerprint(digest(cluster.target), "") == admission.content
+        };
+        if before.state == RolloutState::RolledBack
+            && before.last_handled_reconcile_at == self.request
+            && before.admissions.iter().all(has_same_content)
+        {
+            assert_eq!(after.state, RolloutState::RolledBack);
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 400, ..Default::default() })]
+
+    #[test]
+    fn in_any_order_of_events_the_budget_and_the_steps_hold_and_a_good_revision_completes(
+        budget in prop::sample::select(vec!["0", "1", "2", "50%", "100%"]),
+        failures in 0..3,
+        min_ready in prop::sample::select(vec![0, 5]),
+        on_failure in prop::sample::select(vec!["Halt", "Rollback"]),
+        events in prop::collection::vec(event(), 0..300),
+    ) {
+        let spec = format!("maxUnavailable: {budget}, maxFailures: {failures}, minReadyDuration: {min_ready}s, onFailure: {on_failure}");
+        let mut world = World::new("gb aeh cdfi", &spec);
+        events.into_iter().chain([Event::Pause(false), Event::Edit(9)]).for_each(|event| world.undergo(event));
+        let round = (0..9).map(|index| Event::Report(index, true)).chain([Event::Wait(5), Event::Decide]);
+        round.cycle().take(11 * 20).for_each(|event| world.undergo(event));
+        prop_assert_eq!((world.status().state, world.status().updated), (RolloutState::Complete, 9));
+    }
+}

@@ -1,0 +1,67 @@
+//! Where a Source fetches from.
+
+use spokesync_api::SourceSpec;
+use spokesync_proto::Digest;
+
+/// The URL that reports show. It has no login, which a Source that is refused for one may have.
+pub fn url_of(spec: &SourceSpec) -> String {
+    let url = match spec {
+        SourceSpec { git: Some(git), .. } => git.url.clone(),
+        SourceSpec { oci: Some(oci), .. } => oci.url.clone(),
+        SourceSpec { helm: Some(helm), .. } => helm.url.clone(),
+        SourceSpec { s3: Some(s3), .. } => format!("{}/{}", s3.endpoint.trim_end_matches('/'), s3.bucket),
+        SourceSpec { azure_blob: Some(blob), .. } => {
+            format!("{}/{}", blob.endpoint.trim_end_matches('/'), blob.container)
+        }
+        _ => spec.config_map.iter().map(|files| format!("configmap://{}", files.name)).collect(),
+    };
+    without_login(&url)
+}
+
+fn without_login(url: &str) -> String {
+    let Some((scheme, rest)) = url.split_once("://") else { return url.into() };
+    let authority = rest.split('/').next().unwrap_or_default();
+    let is_a_port = |text: &str| text.parse::<u16>().is_ok();
+    // A password with a slash in it ends the authority early. It shows by a colon that no port follows.
+    let is_cut = authority
+        .rsplit('@')
+        .next()
+        .and_then(|host| host.split_once(':'))
+        .is_some_and(|(host, port)| !host.starts_with('[') && !is_a_port(port));
+    let login_end = if is_cut { rest.rfind('@') } else { authority.rfind('@') };
+    format!("{scheme}://{}", login_end.map_or(rest, |at| &rest[at + 1..]))
+}
+
+/// The same for the usual spellings of one git repository: over SSH or HTTPS, with or without `.git`. A chart
+/// repository has none, as a change to one chart moves nothing to another.
+pub fn repository_id(spec: &SourceSpec) -> Option<String> {
+    if spec.helm.is_some() {
+        return None;
+    }
+    let url = url_of(spec).to_lowercase();
+    let (_, place) = url.split_once("://").unwrap_or(("", &url));
+    let (host, path) = place.split_once('/').unwrap_or((place, ""));
+    let host = host.split(':').next().unwrap_or(host);
+    let place = format!("{host}/{}", path.trim_end_matches('/').trim_end_matches(".git"));
+    Some(format!("{:.16}", Digest::of(place).to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_login_is_left_out_and_an_at_sign_in_the_path_is_not() {
+        for (url, shown) in [
+            ("https://host/@team/repo", "https://host/@team/repo"),
+            ("https://host:8443/@team/repo", "https://host:8443/@team/repo"),
+            ("https://[::1]:8443/@team/repo", "https://[::1]:8443/@team/repo"),
+            ("https://me:secret@host/@team/repo", "https://host/@team/repo"),
+            ("https://me:se@cret@host/repo", "https://host/repo"),
+            ("https://me:se/cret@host/repo", "https://host/repo"),
+            ("git@host:org/repo.git", "git@host:org/repo.git"),
+        ] {
+            assert_eq!(without_login(url), shown);
+        }
+    }
+}

@@ -1,0 +1,349 @@
+//! What is asked of one Source, and what it has given.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use serde_json::json;
+use spokesync_api::{ArtifactStatus, Reason, SourceSpec, UnitState, ValuesKind};
+use spokesync_proto::Digest;
+use spokesync_render::{
+    Data, Limits,
+    fetch::{Access, ChartName, Fetch, IDENTITY, Reach, Snapshot},
+};
+use spokesync_runtime::{Backoff, Name, abbreviate};
+
+use super::address::repository_id;
+use crate::{
+    effects::{DeployKey, FetchDone, FetchId, FetchJob},
+    model::{ConfigCache, Key, Status},
+};
+
+/// No Source is polled more often than this.
+const LEAST_INTERVAL: Duration = Duration::from_secs(5);
+const MOVED: &str =
+    "it is suspended on an artifact that the hub no longer has and cannot fetch again; resume it";
+
+/// All that is asked of a Source.
+pub struct FetchDemand<'a> {
+    pub name: &'a Name,
+    pub uid: &'a str,
+    pub spec: &'a SourceSpec,
+    pub stored: Option<&'a ArtifactStatus>,
+    pub charts: BTreeSet<ChartName>,
+    /// The values of `reconcile-at` on it and on its readers.
+    pub requests: BTreeSet<String>,
+    pub reach: Reach,
+}
+
+struct FetchRequest {
+    fetch: Fetch,
+    id: RequestId,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct RequestId {
+    /// The digest of the spec without `suspend`. A fetch builds only on a snapshot of the same spec.
+    spec: Digest,
+    /// The digest of the spec, and of the objects that it names. A result for any other is of no use.
+    substance: Digest,
+    /// The digest of those, and of the charts and the requests.
+    whole: Digest,
+}
+
+/// Another Source of the same repository has seen a commit that this one may lack.
+struct Lag {
+    commit: String,
+    /// A fetch has begun since.
+    is_catching_up: bool,
+}
+
+pub struct FetchState {
+    /// What to fetch, or why that is not known.
+    request: Result<FetchRequest, Status>,
+    /// See `repository_id`.
+    repository: Option<String>,
+    lag: Option<Lag>,
+    /// Some hub process has fetched it.
+    has_worked: bool,
+    /// Requests come faster than fetches end, so its readers take each result although a newer one is due.
+    is_outpaced: bool,
+    deploy_key: Option<DeployKey>,
+    /// The digest that a suspended Source is frozen on.
+    frozen_on: Option<String>,
+    running: Option<RequestId>,
+    /// The last request whose fetch has ended.
+    answered: Option<RequestId>,
+    backoff: Backoff,
+    snapshot: Option<Snapshot>,
+    /// The `RequestId::spec` of the snapshot.
+    snapshot_spec: Digest,
+    error: Option<String>,
+    public_key: Option<String>,
+}
+
+/// The Secrets for its login and its certificates, and the ConfigMap with its files.
+pub fn configs_named_by(spec: &SourceSpec) -> [Option<(ValuesKind, &str)>; 3] {
+    [
+        (ValuesKind::Secret, &spec.secret_ref),
+        (ValuesKind::Secret, &spec.cert_secret_ref),
+        (ValuesKind::ConfigMap, &spec.config_map),
+    ]
+    .map(|(kind, reference)| Some((kind, reference.as_ref()?.name.as_str())))
+}
+
+impl FetchRequest {
+    fn new(demand: &FetchDemand<'_>, configs: &ConfigCache, limits: Limits) -> Result<Self, Status> {
+        let spec = demand.spec;
+        if spec.suspend && demand.stored.is_none() && spec.helm.is_none() {
+            return Err(Status::pending(Reason::Suspended, "it was suspended before its first fetch"));
+        }
+        let named = configs_named_by(spec);
+        let [secret, certificates, files] =
+            named.map(|named| named.map_or(Ok(Data::default()), |(kind, name)| configs.require(kind, name)));
+        let versions = named.map(|named| named.map(|(kind, name)| configs.version(kind, name)));
+        let charts = Vec::from_iter(demand.charts.iter().map(|chart| [&chart.name, &chart.range]));
+        let substance = Digest::of(json!([spec, versions]).to_string());
+        let id = RequestId {
+            spec: Digest::of(json!(SourceSpec { suspend: false, ..spec.clone() }).to_string()),
+            substance,
+            whole: Digest::of(json!([substance, charts, demand.requests]).to_string()),
+        };
+        let fetch = Fetch {
+            spec: spec.clone(),
+            access: Access {
+                secret: secret?,
+                certificates: certificates?,
+                insecure: spec.insecure,
+                reach: demand.reach.clone(),
+            },
+            files: files?,
+            charts: demand.charts.clone(),
+            previous: None,
+            pin: demand.frozen_artifact().map(|stored| stored.revision.clone()),
+            limits,
+        };
+        Ok(Self { fetch, id })
+    }
+}
+
+impl FetchDemand<'_> {
+    fn frozen_artifact(&self) -> Option<&ArtifactStatus> {
+        if self.spec.suspend { self.stored } else { None }
+    }
+}
+
+impl FetchState {
+    pub(super) fn new() -> Self {
+        Self {
+            request: Err(Status::pending(Reason::Loading, "")),
+            repository: None,
+            lag: None,
+            has_worked: false,
+            is_outpaced: false,
+            deploy_key: None,
+            frozen_on: None,
+            running: None,
+            answered: None,
+            backoff: Backoff::exact(Duration::from_secs(1), Duration::from_secs(60)),
+            snapshot: None,
+            snapshot_spec: Digest::default(),
+            error: None,
+            public_key: None,
+        }
+    }
+
+    pub fn snapshot(&self) -> Option<&Snapshot> {
+        self.snapshot.as_ref()
+    }
+
+    pub fn public_key(&self) -> Option<&str> {
+        self.public_key.as_deref()
+    }
+
+    pub fn access(&self) -> Option<&Access> {
+        self.request.as_ref().ok().map(|request| &request.fetch.access)
+    }
+
+    pub fn repository(&self) -> Option<&str> {
+        self.repository.as_deref()
+    }
+
+    /// The commit that it may lack.
+    pub fn behind(&self) -> Option<&str> {
+        if self.is_frozen() { None } else { self.lag.as_ref().map(|lag| lag.commit.as_str()) }
+    }
+
+    /// Its readers must not use its snapshot until some fetch has ended.
+    pub fn is_awaited(&self) -> bool {
+        !self.is_outpaced && self.trouble().is_some_and(|trouble| trouble.state != UnitState::Failed)
+    }
+
+    /// Returns `None` if its snapshot is all that is asked for. While it is pending, that may be of another spec.
+    pub fn trouble(&self) -> Option<Status> {
+        match (&self.request, &self.error) {
+            _ if self.is_frozen() => None,
+            (Err(obstacle), _) => Some(obstacle.clone()),
+            (Ok(request), _) if self.answered != Some(request.id) => {
+                Some(Status::pending(Reason::Fetching, "it is being fetched"))
+            }
+            (_, error) => error.as_ref().map(|error| Status::failed(Reason::FetchFailed, error)),
+        }
+    }
+
+    /// A digest that changes whenever a render might.
+    pub fn content(&self) -> Option<Digest> {
+        let snapshot = self.snapshot.as_ref()?;
+        let files = snapshot.artifact.as_ref().map(|artifact| artifact.digest_with_gaps());
+        let charts = snapshot.charts.iter().map(|(name, chart)| {
+            json!([name.name, name.range, chart.as_ref().map(|chart| chart.files.digest)])
+        });
+        Some(Digest::of(json!([files, Vec::from_iter(charts)]).to_string()))
+    }
+
+    /// The commit or digest, whichever ref has led to it.
+    pub(super) fn commit(&self) -> Option<&str> {
+        self.snapshot.as_ref()?.revision.rsplit(':').next()
+    }
+
+    fn is_frozen(&self) -> bool {
+        self.request.as_ref().is_ok_and(|request| request.fetch.spec.suspend) && self.snapshot.is_some()
+    }
+
+    pub(super) fn can_be_fetched(&self) -> bool {
+        self.running.is_none() && self.request.is_ok() && !self.is_frozen()
+    }
+
+    /// Whether this Source may lack the commit that `other` has just seen. One that has never worked does not count,
+    /// as it would hold every removal in the repository.
+    pub(super) fn may_lack_commit_of(&self, other: &Self) -> bool {
+        let (Ok(own), Ok(theirs)) = (&self.request, &other.request) else { return false };
+        let [own_ref, their_ref] =
+            [own, theirs].map(|request| request.fetch.spec.git.as_ref().map(|git| &git.r#ref));
+        // One may name the branch that the other gets by default.
+        let [own_branch, their_branch] =
+            [self, other].map(|state| Some(state.snapshot.as_ref()?.revision.split_once('@')?.0));
+        let moves_with_it = self.repository.is_some()
+            && self.repository == other.repository
+            && own.fetch.spec.config_map.is_none()
+            && (own_ref == their_ref || own_branch.is_some() && own_branch == their_branch);
+        moves_with_it && self.has_worked && !self.is_frozen() && self.commit() != other.commit()
+    }
+
+    pub(super) fn fall_behind(&mut self, commit: &str) {
+        self.lag = Some(Lag { commit: commit.into(), is_catching_up: false });
+    }
+
+    /// Returns whether something else is asked than before.
+    pub(super) fn ask(&mut self, demand: &FetchDemand<'_>, configs: &ConfigCache, limits: Limits) -> bool {
+        let request = FetchRequest::new(demand, configs, limits);
+        let old_id = self.request.as_ref().map(|request| request.id);
+        let new_id = request.as_ref().map(|request| request.id);
+        if old_id == new_id {
+            return false;
+        }
+        self.is_outpaced &= old_id.ok().map(|id| id.substance) == new_id.ok().map(|id| id.substance);
+        self.has_worked |= demand.stored.is_some();
+        self.repository = repository_id(demand.spec);
+        let is_ssh = demand.spec.git.as_ref().is_some_and(|git| git.is_ssh());
+        let lacks_key =
+            request.as_ref().is_ok_and(|request| !request.fetch.access.secret.contains_key(IDENTITY));
+        self.deploy_key = (is_ssh && lacks_key).then(|| DeployKey {
+            secret: Name::new(&demand.name.namespace, &format!("{}-deploy-key", demand.name.name)),
+            source: demand.name.name.clone(),
+            source_uid: demand.uid.into(),
+        });
+        if !is_ssh {
+            self.public_key = None;
+        }
+        self.frozen_on = demand.frozen_artifact().map(|stored| stored.digest.clone());
+        self.request = request;
+        self.backoff.reset();
+        true
+    }
+
+    pub(super) fn start(&mut self, key: Key, is_pinned: bool) -> Option<FetchJob> {
+        let FetchRequest { fetch, id } = self.request.as_ref().ok()?;
+        if let Some(lag) = &mut self.lag {
+            lag.is_catching_up = true;
+        }
+        let is_new = self.answered != Some(*id) || self.public_key.is_none();
+        let is_ssh = fetch.spec.git.as_ref().is_some_and(|git| git.is_ssh());
+        let previous = if self.snapshot_spec == id.spec { self.snapshot.clone() } else { None };
+        self.running = Some(*id);
+        Some(FetchJob {
+            id: FetchId { key, request: id.whole, is_pinned },
+            fetch: Fetch { previous, ..fetch.clone() },
+            deploy_key: self.deploy_key.clone(),
+            wants_public_key: is_new && is_ssh || self.deploy_key.is_some(),
+        })
+    }
+
+    /// All that its readers go by.
+    pub(super) fn outward_state(&self) -> impl PartialEq + use<> {
+        let revision = self.snapshot.as_ref().map(|snapshot| snapshot.revision.clone());
+        (self.trouble(), self.content(), revision, self.is_awaited(), self.behind().is_some())
+    }
+
+    /// Takes the result of a fetch, and returns how long after it the next is due, if any is.
+    pub(super) fn finish(&mut self, FetchDone { id, result, public_key }: FetchDone) -> Option<Duration> {
+        // A result that an edit has overtaken is dropped. One that only a request has is still the newest there is.
+        let (Some(fetched), Ok(request)) =
+            (self.running.take_if(|own| own.whole == id.request), &self.request)
+        else {
+            return Some(Duration::ZERO);
+        };
+        if fetched.substance != request.id.substance {
+            return Some(Duration::ZERO);
+        }
+        let spec = request.fetch.spec.clone();
+        let is_overtaken = fetched != request.id;
+        self.is_outpaced = is_overtaken && Some(fetched) != self.answered;
+        self.answered = Some(fetched);
+        self.public_key = public_key.or(self.public_key.take());
+        match result {
+            Ok(snapshot) if self.has_moved(&snapshot, &spec) => self.error = Some(MOVED.into()),
+            Ok(snapshot) => {
+                self.snapshot = Some(snapshot);
+                self.snapshot_spec = fetched.spec;
+                self.error = None;
+                self.has_worked = true;
+                let commit = self.commit().map(String::from);
+                self.lag.take_if(|lag| lag.is_catching_up || commit.as_ref() == Some(&lag.commit));
+            }
+            Err(error) => self.error = Some(abbreviate(&error, 1000)),
+        }
+        let pause = self.pause(&id.key, &spec);
+        if is_overtaken || self.lag.as_ref().is_some_and(|lag| !lag.is_catching_up) {
+            Some(Duration::ZERO)
+        } else {
+            // A ConfigMap is watched.
+            spec.config_map.is_none().then_some(pause)
+        }
+    }
+
+    /// Whether a suspended Source has got something other than what it is frozen on.
+    fn has_moved(&self, snapshot: &Snapshot, spec: &SourceSpec) -> bool {
+        if let Some(artifact) = &snapshot.artifact {
+            return self
+                .frozen_on
+                .as_ref()
+                .is_some_and(|frozen| *frozen != format!("sha256:{}", artifact.digest));
+        }
+        // Nothing records what a range came to in a registry.
+        let mut charts = snapshot.charts.iter();
+        spec.suspend
+            && charts.any(|(name, chart)| chart.as_ref().is_ok_and(|chart| chart.version != name.range))
+    }
+
+    fn pause(&mut self, key: &str, spec: &SourceSpec) -> Duration {
+        // The interval varies by up to a tenth either way, so that Sources which were made together drift apart.
+        let jitter = 0.9 + f64::from(Digest::of(key).as_bytes()[0]) / 1275.0;
+        let interval = spec.interval.0.max(LEAST_INTERVAL).mul_f64(jitter);
+        let mut charts = self.snapshot.iter().flat_map(|snapshot| snapshot.charts.values());
+        if self.error.is_some() || charts.any(Result::is_err) {
+            self.backoff.next_delay().min(interval)
+        } else {
+            self.backoff.reset();
+            interval
+        }
+    }
+}

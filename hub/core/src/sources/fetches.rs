@@ -1,0 +1,116 @@
+//! When each Source is fetched.
+
+use std::{collections::BTreeMap, time::Instant};
+
+use spokesync_render::{Limits, fetch::Reach};
+
+use super::fetch_state::{FetchDemand, FetchState};
+use crate::{
+    effects::{Action, Effects, FetchDone},
+    model::{ConfigCache, Key},
+    queue::Lanes,
+};
+
+const FETCHES_AT_A_TIME: usize = 8;
+const FETCHES_OF_EACH_TENANT: usize = 2;
+
+pub struct Fetches {
+    limits: Limits,
+    /// See `FetchId::is_pinned`.
+    are_pinned: bool,
+    states: BTreeMap<Key, FetchState>,
+    lanes: Lanes,
+}
+
+impl Fetches {
+    pub fn new(limits: Limits, are_pinned: bool) -> Self {
+        Self { limits, are_pinned, states: BTreeMap::new(), lanes: Lanes::default() }
+    }
+
+    pub fn get(&self, key: &str) -> Option<&FetchState> {
+        self.states.get(key)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.states.keys()
+    }
+
+    pub fn remove(&mut self, key: &Key) {
+        self.states.remove(key);
+        self.lanes.cancel(key);
+    }
+
+    /// Returns whether the Source's readers have to look again.
+    pub fn update(
+        &mut self,
+        key: &Key,
+        demand: &FetchDemand<'_>,
+        configs: &ConfigCache,
+        now: Instant,
+    ) -> bool {
+        let state = self.states.entry(key.clone()).or_insert_with(FetchState::new);
+        let has_changed = state.ask(demand, configs, self.limits);
+        if has_changed {
+            self.schedule(key, Some(now));
+        }
+        has_changed
+    }
+
+    fn schedule(&mut self, key: &Key, due: Option<Instant>) {
+        let state = self.states.get(key).filter(|state| state.can_be_fetched());
+        match (state.and_then(FetchState::access), due) {
+            (Some(access), Some(due)) => {
+                let width =
+                    if access.reach == Reach::Anywhere { FETCHES_AT_A_TIME } else { FETCHES_OF_EACH_TENANT };
+                self.lanes.schedule(key, due, width);
+            }
+            _ => self.lanes.cancel(key),
+        }
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.lanes.next_timer()
+    }
+
+    pub fn start_jobs(&mut self, fx: &mut Effects) {
+        while let Some(key) = self.lanes.start(fx.now()) {
+            match self.states.get_mut(&key).and_then(|state| state.start(key.clone(), self.are_pinned)) {
+                Some(job) => fx.act(Action::Fetch(job.into())),
+                None => self.lanes.finish(&key),
+            }
+        }
+    }
+
+    /// Returns the Sources whose readers have to look again.
+    pub fn finish(&mut self, done: FetchDone, now: Instant) -> Vec<Key> {
+        let key = done.id.key.clone();
+        self.lanes.finish(&key);
+        let Some(state) = self.states.get_mut(&key) else { return Vec::new() };
+        let earlier_state = state.outward_state();
+        let earlier_commit = state.commit().map(String::from);
+        let pause = state.finish(done);
+        let has_news = state.outward_state() != earlier_state;
+        let has_moved = state.commit() != earlier_commit.as_deref();
+        self.schedule(&key, pause.map(|pause| now + pause));
+
+        let mut changed = if has_moved { self.fetch_siblings(&key, now) } else { Vec::new() };
+        if has_news {
+            changed.push(key);
+        }
+        changed
+    }
+
+    /// One commit can move an object from this Source's Deliveries to those of another in the same repository.
+    /// Returns the others, which are now behind.
+    fn fetch_siblings(&mut self, key: &Key, now: Instant) -> Vec<Key> {
+        let Some(own) = self.states.get(key) else { return Vec::new() };
+        let Some(commit) = own.commit().map(String::from) else { return Vec::new() };
+        let siblings = self.states.iter().filter(|(_, other)| other.may_lack_commit_of(own));
+        let siblings = Vec::from_iter(siblings.map(|(sibling, _)| sibling.clone()));
+        for sibling in &siblings {
+            self.states.entry(sibling.clone()).and_modify(|other| other.fall_behind(&commit));
+            self.schedule(sibling, Some(now));
+        }
+        siblings
+    }
+}

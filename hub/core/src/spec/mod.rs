@@ -1,0 +1,12 @@
+//! What Deliveries, Packages and Facades agree on: how a spec is checked, and the form in which a Delivery and an
+//! instance of a Facade are alike.
+
+mod check;
+mod input;
+mod stages;
+
+pub use self::{
+    check::{check, is_in_cycle, readiness_faults, stages_faults},
+    input::{DeliveryInput, DeliveryUpdate, InstanceFields, InstanceTerms, StoredDelivery},
+    stages::{chart_of, path_of, source_of, sources_of},
+};

@@ -1,0 +1,44 @@
+use std::collections::HashMap;
+
+use spokesync_api::{ClusterIdentity, names::ClusterName};
+use spokesync_proto::tls::ClusterCertificate;
+
+/// Who holds each cluster name.
+pub type Identities = HashMap<ClusterName, ClusterIdentity>;
+
+/// The key is compared too, so that a stolen CA key alone does not make anyone a cluster.
+pub fn is_enrolled(identities: &Identities, certificate: &ClusterCertificate) -> bool {
+    identities.get(certificate.cluster.as_str()).is_some_and(|known| {
+        known.join_id == certificate.join_id && known.public_key_sha256 == certificate.public_key.to_string()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use spokesync_proto::Digest;
+
+    use super::*;
+
+    #[test]
+    fn a_certificate_needs_both_the_join_and_the_key_on_record() {
+        let public_key_sha256 = Digest::of("key").to_string();
+        let identity = ClusterIdentity { cluster_uid: "u".into(), join_id: "j".into(), public_key_sha256 };
+        let identities = Identities::from([("oslo".parse().unwrap(), identity)]);
+        let enrolled = |cluster: &str, join_id: &str, key: &str| {
+            let (cluster, join_id, now) = (cluster.into(), join_id.into(), SystemTime::now());
+            let (issuer, public_key) = (String::new(), Digest::of(key));
+            is_enrolled(
+                &identities,
+                &ClusterCertificate { cluster, join_id, issuer, public_key, not_before: now, not_after: now },
+            )
+        };
+        assert!(enrolled("oslo", "j", "key"));
+        assert!(
+            !enrolled("lima", "j", "key")
+                && !enrolled("oslo", "old", "key")
+                && !enrolled("oslo", "j", "other")
+        );
+    }
+}

@@ -1,0 +1,111 @@
+//! Fetches and renders, as tasks beside the engine.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use k8s_openapi::{ByteString, api::core::v1::Secret};
+use serde_json::json;
+use spokesync_api::{Component, Source};
+use spokesync_hub_core::{
+    effects::{DeployKey, FetchDone, FetchJob, RenderDone, RenderJob},
+    model::without_private_secrets,
+};
+use spokesync_proto::wire::Api;
+use spokesync_render::{
+    Data,
+    fetch::{IDENTITY, new_deploy_key},
+    program_version,
+    render::{Renderer, probe_expander},
+};
+use spokesync_runtime::{
+    Kube, Name, ResourceType, abbreviate,
+    discovery::{Served, discover},
+    watch::Query,
+};
+
+/// For one that must write nothing: it goes by the deploy key that there is.
+pub async fn fetch_without_writing(kube: &Kube, mut job: FetchJob) -> FetchDone {
+    if let Some(DeployKey { secret, .. }) = &job.deploy_key
+        && matches!(kube.get(&ResourceType::of::<Secret>(), secret).await, Ok(None))
+    {
+        job.deploy_key = None;
+    }
+    fetch(kube, job).await
+}
+
+pub async fn fetch(
+    kube: &Kube,
+    FetchJob { id, mut fetch, deploy_key, wants_public_key }: FetchJob,
+) -> FetchDone {
+    let mut public_key = None;
+    let run = async {
+        if let Some(DeployKey { secret, source, source_uid }) = deploy_key {
+            let identity = identity(kube, &secret, &source, &source_uid)
+                .await
+                .with_context(|| format!("Secret {}", secret.name))?;
+            Arc::make_mut(&mut fetch.access.secret).insert(IDENTITY.into(), identity);
+        }
+        public_key = if wants_public_key { fetch.public_key().await } else { None };
+        fetch.run().await
+    };
+    let result = run.await.map_err(|error| format!("{error:#}"));
+    FetchDone { id, result, public_key }
+}
+
+/// The key is made once, and goes with its Source.
+async fn identity(kube: &Kube, name: &Name, source: &str, uid: &str) -> anyhow::Result<Vec<u8>> {
+    let (secrets, sources) = (ResourceType::of::<Secret>(), ResourceType::of::<Source>());
+    let stored = match kube.get(&secrets, name).await? {
+        Some(stored) => stored,
+        None => {
+            let owner = json!({"apiVersion": sources.api_version(), "kind": sources.kind, "name": source, "uid": uid});
+            let secret = json!({"metadata": {"name": name.name, "ownerReferences": [owner]}, "data": {IDENTITY: ByteString(new_deploy_key().await?)}});
+            kube.create(&secrets, &name.namespace, &secret).await?
+        }
+    };
+    let identity = stored.decode().ok().and_then(|secret: Secret| secret.data?.remove(IDENTITY));
+    Ok(identity.with_context(|| format!("it has no key {IDENTITY}"))?.0)
+}
+
+pub async fn render(renderer: &Renderer, RenderJob { delivery, id, request, .. }: RenderJob) -> RenderDone {
+    RenderDone { delivery, id, result: renderer.render(&request).await }
+}
+
+pub async fn programs() -> Vec<Component> {
+    let probe = async |name: &'static str| match program_version(name).await {
+        Ok(version) => Component { name: name.into(), version, ready: true, ..Component::default() },
+        Err(error) => Component { name: name.into(), message: format!("{error:#}"), ..Component::default() },
+    };
+    vec![probe("helm").await, probe("kustomize").await]
+}
+
+pub async fn expanders(expanders: Vec<(String, Data)>) -> Vec<Component> {
+    let probe = |(name, settings): (String, Data)| async move {
+        let error = probe_expander(&settings).await.err().map(|error| abbreviate(&format!("{error:#}"), 300));
+        Component { name, ready: error.is_none(), message: error.unwrap_or_default(), ..Component::default() }
+    };
+    futures::future::join_all(expanders.into_iter().map(probe)).await
+}
+
+pub async fn served_apis(kube: &Kube) -> anyhow::Result<Vec<Api>> {
+    let served = discover(kube).await.context("cannot learn which kinds there are")?.versions;
+    let api = |Served { resource: ResourceType { group, version, kind, plural }, namespaced, .. }| Api {
+        group,
+        version,
+        kind,
+        resource: plural,
+        namespaced,
+    };
+    Ok(served.into_iter().map(api).collect())
+}
+
+/// What a `get` stage may read on the hub. Its namespace is its owner's already.
+pub fn confine(query: Query) -> Result<Query, String> {
+    match query.namespace.is_empty() {
+        true => Err(format!(
+            "{} is cluster-scoped, and on the hub only the owner's namespace can be read",
+            query.resource.kind
+        )),
+        false => Ok(without_private_secrets(query)),
+    }
+}
