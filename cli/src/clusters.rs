@@ -9,9 +9,9 @@ use spokesync_runtime::{
 };
 
 use crate::{
+    lease::warn_without_hub,
     names::{NO_HUB, Namespaces},
     output::{self, Output},
-    status::warn_without_hub,
 };
 
 #[derive(clap::Args)]

@@ -11,6 +11,7 @@ mod delivery;
 mod diff;
 mod explain;
 mod import;
+mod lease;
 mod manifests;
 mod names;
 mod output;

@@ -279,7 +279,7 @@ impl fmt::Display for Progress<'_> {
                     [updating, failed, waiting, skipped].map(i64::to_string);
                 [name.clone(), format!("{updated}/{clusters}"), updating, failed, waiting, skipped]
             };
-        let header = ["STEP", "UPDATED", "UPDATING", "FAILED", "Reason::RolloutWaiting", "SKIPPED"];
+        let header = ["STEP", "UPDATED", "UPDATING", "FAILED", "WAITING", "SKIPPED"];
         write!(f, "\n{}", table(header, steps.iter().map(cells)))
     }
 }

@@ -13,7 +13,7 @@ use spokesync_render::{Limits, render::Sandbox};
 use spokesync_runtime::{
     Kube, KubeArgs, Name,
     daemon::{self, LogFormat, Readiness, insist},
-    lease::{Election, Tenure, candidate_name},
+    lease::{Election, LeaderTerm, candidate_name},
     survey::Packaging,
 };
 use tokio::{
@@ -150,15 +150,15 @@ impl Process<'_> {
         readiness.set_ready();
         loop {
             let leader = election.leader();
-            let tenure = tokio::select! {
-                tenure = election.win() => tenure,
+            let term = tokio::select! {
+                term = election.win() => term,
                 never = link::standby::forward(&self.listener, self.address, leader) => match never {},
             };
             METRICS.leading.set(1);
             // Dropping `lead` stops every write, and ends every stream.
             tokio::select! {
                 () = election.keep() => {}
-                result = self.lead(tenure) => return result,
+                result = self.lead(term) => return result,
             }
             [&METRICS.leading, &METRICS.connected_clusters, &METRICS.watched_kinds]
                 .iter()
@@ -167,8 +167,8 @@ impl Process<'_> {
     }
 
     /// Returns only with an error.
-    async fn lead(&self, tenure: Tenure) -> anyhow::Result<()> {
-        let (kube, namespace) = (self.kube.during(tenure.clone()), &self.options.kube.namespace);
+    async fn lead(&self, term: LeaderTerm) -> anyhow::Result<()> {
+        let (kube, namespace) = (self.kube.during(term.clone()), &self.options.kube.namespace);
         let authority = insist("load the CA", || Authority::load_or_create(&kube, namespace)).await;
         let cluster_uid = insist("read the Namespace kube-system", || kube.cluster_uid()).await;
         let settings = Settings {
@@ -206,7 +206,7 @@ impl Process<'_> {
                 registrar,
                 engine: handle,
                 cert_lifetime: self.options.cert_lifetime,
-                tenure,
+                term,
                 refusals: Default::default(),
                 calls: Default::default(),
                 bulk: Default::default(),

@@ -25,7 +25,7 @@ use prometheus::IntCounterVec;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
 
-use crate::{ApiError, Name, RawObject, ResourceType, connections::Connections, lease::Tenure, metrics};
+use crate::{ApiError, Name, RawObject, ResourceType, connections::Connections, lease::LeaderTerm, metrics};
 
 /// Where a program keeps its own records, unless it is told otherwise.
 pub const SYSTEM_NAMESPACE: &str = "spokesync-system";
@@ -153,7 +153,7 @@ impl Page {
 #[derive(Clone)]
 pub struct Kube {
     connections: Arc<Connections>,
-    tenure: Option<Tenure>,
+    term: Option<LeaderTerm>,
     identity: Identity,
 }
 
@@ -171,7 +171,7 @@ impl Kube {
         config.default_retry = false;
         config.connect_timeout = Some(Duration::from_secs(10));
         config.headers.push((header::USER_AGENT, http::HeaderValue::from_static("spokesync")));
-        Ok(Self { connections: Connections::new(config)?.into(), tenure: None, identity: None })
+        Ok(Self { connections: Connections::new(config)?.into(), term: None, identity: None })
     }
 
     pub(crate) fn connections(&self) -> &Connections {
@@ -203,10 +203,10 @@ impl Kube {
         Self { identity: identity.clone(), ..self.clone() }
     }
 
-    /// A client that starts no write after `tenure` has ended. A process that was frozen wakes with
+    /// A client that starts no write after `term` has ended. A process that was frozen wakes with
     /// writes still queued, before it can notice that another leads.
-    pub fn during(&self, tenure: Tenure) -> Self {
-        Self { tenure: Some(tenure), ..self.clone() }
+    pub fn during(&self, term: LeaderTerm) -> Self {
+        Self { term: Some(term), ..self.clone() }
     }
 
     /// The API server's host and port.
@@ -443,7 +443,7 @@ impl Kube {
         header: Header<'_>,
         body: Vec<u8>,
     ) -> Result<Body, ApiError> {
-        if method != Method::GET && self.tenure.as_ref().is_some_and(Tenure::has_ended) {
+        if method != Method::GET && self.term.as_ref().is_some_and(LeaderTerm::has_ended) {
             return Err(ApiError::Unanswered("this process no longer leads".into()));
         }
         let request = Request::builder().method(&method).uri(path).header(header.0, header.1);

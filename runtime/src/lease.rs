@@ -42,9 +42,9 @@ pub struct Election {
 
 /// The time for which a leader may act.
 #[derive(Clone)]
-pub struct Tenure(watch::Receiver<Instant>);
+pub struct LeaderTerm(watch::Receiver<Instant>);
 
-impl Tenure {
+impl LeaderTerm {
     pub fn has_ended(&self) -> bool {
         self.0.borrow().elapsed() >= RENEW_DEADLINE
     }
@@ -63,7 +63,7 @@ impl Election {
     }
 
     /// Waits until this process leads.
-    pub async fn win(&mut self) -> Tenure {
+    pub async fn win(&mut self) -> LeaderTerm {
         let query = Query::one(ResourceType::of::<Lease>(), &self.name);
         let (sender, events) = mpsc::channel(1);
         tokio::select! {
@@ -74,7 +74,7 @@ impl Election {
         // A channel of its own, so that no later term revives the clients of an earlier one.
         let renewed = *self.renewed.borrow();
         self.renewed = watch::Sender::new(renewed);
-        Tenure(self.renewed.subscribe())
+        LeaderTerm(self.renewed.subscribe())
     }
 
     async fn campaign(&mut self, mut events: mpsc::Receiver<WatchEvent>) {

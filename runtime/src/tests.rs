@@ -100,6 +100,6 @@ async fn a_candidate_does_not_trust_a_silent_watch() {
         _ => StatusCode::CONFLICT.into_response(),
     })
     .await;
-    let tenure = timeout(LONG, Election::new(&kube, Name::new("n", "l"), "me".into()).win()).await;
-    assert!(!tenure.unwrap().has_ended());
+    let term = timeout(LONG, Election::new(&kube, Name::new("n", "l"), "me".into()).win()).await;
+    assert!(!term.unwrap().has_ended());
 }

@@ -11,6 +11,7 @@ mod options;
 mod problem;
 pub mod refusal;
 mod removal;
+mod retention;
 
 pub use body::{Stamps, apply_body, content, release_patch};
 pub use clue::{Clue, Finding};
@@ -19,4 +20,5 @@ pub use hook::{Hook, install_order};
 pub use live::{Live, Origin};
 pub use options::{Options, scale_target};
 pub use problem::Problem;
-pub use removal::{Removal, Retention, holds_data, is_incidental};
+pub use removal::{Removal, holds_data, is_incidental};
+pub use retention::Retention;

@@ -1,11 +1,11 @@
 //! What becomes of an object that no unit wants any longer.
 
 use serde::Deserialize;
-use spokesync_api::Reason;
+
 use spokesync_proto::{GroupKind, ObjectKey};
 use spokesync_runtime::{RawObject, discovery::Discovery};
 
-use super::Origin;
+use super::{Origin, Retention};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Removal {
@@ -14,50 +14,6 @@ pub enum Removal {
     DeleteIfEmpty,
     /// It stays, without our stamps.
     Release(Retention),
-}
-
-/// Why an object is left in place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Retention {
-    Marked,
-    Adopted,
-    HoldsData,
-    Orphaned,
-    Occupied,
-}
-
-impl Retention {
-    const ALL: [Self; 5] = [Self::Marked, Self::Adopted, Self::HoldsData, Self::Orphaned, Self::Occupied];
-
-    pub fn reason(self) -> Reason {
-        match self {
-            Self::Marked => Reason::Marked,
-            Self::Adopted => Reason::Adopted,
-            Self::HoldsData => Reason::HoldsData,
-            Self::Orphaned => Reason::Orphaned,
-            Self::Occupied => Reason::Occupied,
-        }
-    }
-
-    pub fn explanation(self) -> &'static str {
-        match self {
-            Self::Marked => "a label or an annotation forbids deleting it",
-            Self::Adopted => "spokesync did not create it",
-            Self::HoldsData => "deleting an object of its kind can lose data",
-            Self::Orphaned => "its Delivery has deletionPolicy Orphan",
-            Self::Occupied => "it still holds objects of others",
-        }
-    }
-
-    /// The value of `spokesync.io/managed` on the object.
-    pub fn label(self) -> String {
-        format!("left-{}", self.reason().as_str().to_lowercase())
-    }
-
-    pub fn of_label(value: &str) -> Option<Self> {
-        let word = value.strip_prefix("left-")?;
-        Self::ALL.into_iter().find(|own| own.reason().as_str().eq_ignore_ascii_case(word))
-    }
 }
 
 impl Removal {

@@ -20,7 +20,7 @@ use spokesync_runtime::{
 };
 
 use super::chunks::{self, Chunks, Parts};
-use crate::state::{Course, Departure, Fallback, Ledger, RunRecord, Setback};
+use crate::state::{Fallback, Ledger, RunRecord, Setback, StoredProgress, Uninstall};
 
 const INDEX_SECRET: &str = "spokesync-agent-ledger";
 const PAGES: usize = 64;
@@ -60,7 +60,6 @@ struct Page {
     /// The names of each unit's chunks; null if its content could not be stored.
     units: BTreeMap<UnitId, Option<Vec<String>>>,
     ran: BTreeSet<String>,
-    #[serde(default)]
     runs: BTreeMap<UnitId, StoredRun>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     fallbacks: BTreeMap<UnitId, StoredFallback>,
@@ -84,10 +83,10 @@ struct StoredRun {
     /// A `Terms` message.
     terms: ByteString,
     /// The names of their chunks.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    leftovers: Vec<String>,
+    #[serde(rename = "leftovers", default, skip_serializing_if = "Vec::is_empty")]
+    to_prune: Vec<String>,
     #[serde(flatten)]
-    course: Course,
+    stored: StoredProgress,
 }
 
 impl Page {
@@ -101,7 +100,7 @@ impl Page {
 
     fn chunks(&self) -> impl Iterator<Item = &String> {
         let contents = self.units.values().chain(self.fallbacks.values().map(|fallback| &fallback.chunks));
-        contents.flatten().flatten().chain(self.runs.values().flat_map(|run| &run.leftovers))
+        contents.flatten().flatten().chain(self.runs.values().flat_map(|run| &run.to_prune))
     }
 }
 
@@ -212,12 +211,11 @@ impl LedgerStore {
         for (id, names) in all.units {
             ledger.units.insert(id, names.as_deref().and_then(unit));
         }
-        for (id, StoredRun { terms, leftovers, mut course }) in all.runs {
-            let (terms, leftovers) =
-                (Message::decode(&terms.0[..]).map_err(|_| damaged())?, unit(&leftovers));
-            course.departure =
-                course.departure.map(|known| if leftovers.is_some() { known } else { Departure::Uncertain });
-            ledger.runs.insert(id, RunRecord { terms, leftovers: leftovers.unwrap_or_default(), course });
+        for (id, StoredRun { terms, to_prune, mut stored }) in all.runs {
+            let (terms, to_prune) = (Message::decode(&terms.0[..]).map_err(|_| damaged())?, unit(&to_prune));
+            stored.departure =
+                stored.departure.map(|known| if to_prune.is_some() { known } else { Uninstall::Uncertain });
+            ledger.runs.insert(id, RunRecord { terms, to_prune: to_prune.unwrap_or_default(), stored });
         }
         for (id, StoredFallback { cycle, chunks, package, partial, revision }) in all.fallbacks {
             let content = chunks.as_deref().and_then(unit);
@@ -338,15 +336,15 @@ impl LedgerStore {
                 partial: fallback.is_partial,
                 revision: fallback.revision.clone(),
             });
-            let run = ledger.runs.get(&id).map(|RunRecord { terms, leftovers, course }| {
-                let leftovers = names(leftovers);
-                let departure = course
+            let run = ledger.runs.get(&id).map(|RunRecord { terms, to_prune, stored }| {
+                let to_prune = names(to_prune);
+                let departure = stored
                     .departure
-                    .map(|known| if leftovers.is_some() { known } else { Departure::Uncertain });
+                    .map(|known| if to_prune.is_some() { known } else { Uninstall::Uncertain });
                 StoredRun {
                     terms: ByteString(terms.encode_to_vec()),
-                    leftovers: leftovers.unwrap_or_default(),
-                    course: Course { departure, ..course.clone() },
+                    to_prune: to_prune.unwrap_or_default(),
+                    stored: StoredProgress { departure, ..stored.clone() },
                 }
             });
             touched.insert(page_of(id.as_str()));

@@ -10,46 +10,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-use imbl::{OrdMap, ordmap::DiffItem};
-use spokesync_proto::{Digest, GroupKind, ObjectKey, Unit, UnitId};
-use spokesync_runtime::ResourceType;
+use imbl::OrdMap;
+use spokesync_proto::{GroupKind, ObjectKey, Unit, UnitId};
 
-use super::{Action, Agent, Fallback, Setback, queue::Blocker, run::RunRecord};
+use super::{
+    Agent,
+    model::{
+        io::Action,
+        queue::Blocker,
+        run::{Fallback, RunRecord},
+        stored::{Ledger, differing},
+    },
+};
 
 /// How long changes to content gather before they are stored.
 const LAG: Duration = Duration::from_secs(1);
 /// The least time between two writes of content, unless a removal waits.
 const SPACING: Duration = Duration::from_secs(10);
-
-/// Clones share their structure, so a copy and a comparison cost only what has changed.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Ledger {
-    pub kinds: BTreeSet<ResourceType>,
-    /// `None` for content that has been lost.
-    pub units: OrdMap<UnitId, Option<Unit>>,
-    /// By the hub.
-    pub suspended: bool,
-    /// Of the hub, when it last wanted all that is here.
-    pub installation: String,
-    /// See `Agent::ran`.
-    pub ran: BTreeSet<Digest>,
-    /// Unlike content, these never lag.
-    pub runs: OrdMap<UnitId, RunRecord>,
-    pub fallbacks: OrdMap<UnitId, Fallback>,
-    pub setbacks: OrdMap<UnitId, Setback>,
-    pub setback_count: u64,
-    /// The earliest `Withdrawal::since` of the removals that some setback holds.
-    pub bindings_left_at: Option<u64>,
-}
-
-fn differing<'a, T: PartialEq>(
-    one: &'a OrdMap<UnitId, T>,
-    other: &'a OrdMap<UnitId, T>,
-) -> impl Iterator<Item = &'a UnitId> {
-    one.diff(other).map(|item| match item {
-        DiffItem::Add(id, _) | DiffItem::Remove(id, _) | DiffItem::Update { new: (id, _), .. } => id,
-    })
-}
 
 /// It leaves an equal entry alone, so that the map goes on sharing it.
 fn put<T: Clone + PartialEq>(entries: &mut OrdMap<UnitId, T>, id: &UnitId, entry: Option<T>) {
@@ -58,39 +35,6 @@ fn put<T: Clone + PartialEq>(entries: &mut OrdMap<UnitId, T>, id: &UnitId, entry
             Some(entry) => entries.insert(id.clone(), entry),
             None => entries.remove(id),
         };
-    }
-}
-
-impl Ledger {
-    pub fn has_kind(&self, kind: &GroupKind) -> bool {
-        self.kinds.iter().any(|known| (known.group.as_str(), known.kind.as_str()) == kind.parts())
-    }
-
-    fn content(&self, id: &UnitId) -> Unit {
-        self.units.get(id).cloned().flatten().unwrap_or_default()
-    }
-
-    /// The units of which the two know something else. One may come more than once.
-    pub fn differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a UnitId> {
-        differing(&self.units, &other.units)
-            .chain(differing(&self.runs, &other.runs))
-            .chain(differing(&self.fallbacks, &other.fallbacks))
-            .chain(differing(&self.setbacks, &other.setbacks))
-    }
-
-    /// What it has of this unit: its content, its fallback and its leftovers.
-    pub fn contents_of(&self, id: &UnitId) -> impl Iterator<Item = &Unit> + use<'_> {
-        let fallback = self.fallbacks.get(id).and_then(|fallback| fallback.content.as_ref());
-        let leftovers = self.runs.get(id).map(|run| &run.leftovers);
-        self.units.get(id).and_then(Option::as_ref).into_iter().chain(fallback).chain(leftovers)
-    }
-
-    /// Those that have some object here which they lack in `next`.
-    pub fn units_that_lose_objects(&self, next: &Self) -> Vec<UnitId> {
-        let loses = |id: &&UnitId| {
-            next.content(id).changes_since(&self.content(id)).any(|(_, clause)| clause.is_none())
-        };
-        differing(&self.units, &next.units).filter(loses).cloned().collect()
     }
 }
 
@@ -274,7 +218,7 @@ impl Agent {
         // Nothing is applied before its kind is listed, so a kind that the cluster lacks stays out.
         let kinds = self.kinds.iter().filter(|(name, kind)| kind.listed || self.ledger.may_have_kind(name));
         let kinds = kinds.map(|(_, kind)| kind.resource.clone()).collect();
-        if self.has_picture && self.kinds.values().all(|kind| kind.listed) {
+        if self.has_desired_state && self.kinds.values().all(|kind| kind.listed) {
             let held = self.queue.blocked_by(Blocker::Revision);
             self.ledger.next.bindings_left_at = held.filter_map(|key| self.binding_left_at(&key)).min();
         }
@@ -294,7 +238,7 @@ impl Agent {
         // What is only remembered as empty may have had objects that were never stored.
         let unit = self.receiver.units().get(id).filter(|unit| {
             let has_objects = unit.content.as_ref().is_some_and(|content| content.bytes() > 0);
-            !self.rehearsals.contains_key(id)
+            !self.dry_runs.contains_key(id)
                 && (unit.remembered || has_run || fallback.is_some() || has_objects)
         });
         let record = run.map(|run| run.record(self.takers.setback_count()));

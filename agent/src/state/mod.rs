@@ -3,35 +3,13 @@
 //! Inputs only record what happened, and mark the objects that it bears on. `poll` then plans each
 //! of those afresh, so no result depends on the order in which things were heard.
 
-mod autoscalers;
-mod claims;
-mod diagnoses;
-mod expiring;
-mod holdings;
-mod hooks;
-mod io;
-mod kinds;
 mod ledger;
-mod lookups;
-mod offers;
-mod plan;
-mod pruning;
-mod queue;
-mod reads;
-mod rehearsals;
-mod releases;
-mod reloads;
-mod remains;
-mod removals;
+mod model;
+mod objects;
 mod reports;
-mod reservations;
-mod run;
+mod requests;
+mod rollout;
 mod runs;
-mod staging;
-mod suspension;
-mod takers;
-mod throttle;
-mod tracked;
 
 #[cfg(test)]
 mod tests;
@@ -42,40 +20,44 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use io::{Action, Apply, Cause, Input, Operation, Outcome, Remove, Task};
-pub use kinds::{WatchId, resource_of};
-pub use ledger::Ledger;
-pub use releases::is_confidential;
-pub use reloads::ConfigId;
-pub use run::{Course, Departure, RunRecord};
 use spokesync_api::Reason;
 use spokesync_proto::{Commit, Digest, GroupKind, ObjectKey, ProtocolError, Receiver, UnitChange, wire};
 use spokesync_runtime::{special::may_run_an_operator, watch::WatchEvent};
-pub use staging::Fallback;
-pub use takers::Setback;
 
 use self::{
-    autoscalers::Autoscalers,
-    claims::Claims,
-    diagnoses::Diagnoses,
-    kinds::Kind,
     ledger::Bookkeeping,
-    lookups::Lookups,
-    plan::{Step, rivalry},
-    queue::{Blocker, Phase, Place, Queue},
-    reads::Reads,
-    rehearsals::Rehearsals,
-    reloads::Reloads,
-    remains::Remains,
-    removals::Removals,
-    reports::{Reports, Standing},
-    reservations::Reservations,
+    model::{
+        queue::{Blocker, Phase, Place, Queue},
+        throttle::Throttle,
+        tracked::{Failure, Fight, ObjectState, Tracked},
+    },
+    objects::{
+        autoscalers::Autoscalers,
+        diagnoses::Diagnoses,
+        kinds::Kind,
+        plan::{Step, rivalry},
+        reloads::Reloads,
+        remains::Remains,
+        removals::Removals,
+        reservations::Reservations,
+        suspension::Suspension,
+        takers::Takers,
+        unverified::UnverifiedOffers,
+    },
+    reports::Reports,
+    requests::{dry_runs::DryRuns, lookups::Lookups, reads::Reads},
+    rollout::Staging,
     runs::Runs,
-    staging::Staging,
-    suspension::Suspension,
-    takers::Takers,
-    throttle::Throttle,
-    tracked::{Failure, Fight, Tracked},
+};
+pub use self::{
+    model::run::is_confidential,
+    model::{
+        io::{Action, Apply, Cause, Input, Operation, Outcome, Remove, Task, WatchId},
+        run::{Fallback, RunRecord, StoredProgress, Uninstall},
+        stored::{Ledger, Setback},
+        tracked::ConfigId,
+    },
+    objects::kinds::resource_of,
 };
 use crate::object::{Origin, Problem};
 
@@ -97,7 +79,7 @@ pub struct Agent {
     instance: String,
     receiver: Receiver,
     /// The hub has said all that it wants. Before that, nothing is removed.
-    has_picture: bool,
+    has_desired_state: bool,
     /// From when the stored copy may be worked from without that.
     on_its_own_from: Option<Instant>,
     kinds: BTreeMap<GroupKind, Kind>,
@@ -108,12 +90,12 @@ pub struct Agent {
     /// The content of each Job with a TTL that has been created, and is not to run again. See also `failure_of`.
     ran: BTreeSet<Digest>,
     runs: Runs,
-    claims: Claims,
+    unverified: UnverifiedOffers,
     diagnoses: Diagnoses,
     lookups: Lookups,
     reads: Reads,
     staging: Staging,
-    rehearsals: Rehearsals,
+    dry_runs: DryRuns,
     reloads: Reloads,
     autoscalers: Autoscalers,
     suspension: Suspension,
@@ -137,7 +119,7 @@ impl Agent {
             hub_id: settings.hub_id,
             instance: settings.instance,
             receiver: Receiver::remembering(ledger.units.clone()),
-            has_picture: false,
+            has_desired_state: false,
             on_its_own_from: (!settings.revoked).then_some(now + HUB_HEAD_START),
             kinds: kinds.collect(),
             last_watch: WatchId::default(),
@@ -145,12 +127,12 @@ impl Agent {
             dirty: BTreeSet::new(),
             ran: ledger.ran.clone(),
             runs: Runs::default(),
-            claims: Claims::default(),
+            unverified: UnverifiedOffers::default(),
             diagnoses: Diagnoses::default(),
             lookups: Lookups::default(),
             reads: Reads::default(),
             staging: Staging::remembering(ledger.fallbacks.clone().into_iter().collect()),
-            rehearsals: Rehearsals::new(),
+            dry_runs: DryRuns::new(),
             reloads: Reloads::default(),
             autoscalers: Autoscalers::default(),
             suspension: Suspension::new(ledger.suspended),
@@ -215,7 +197,7 @@ impl Agent {
     }
 
     fn take_batch(&mut self, commit: Commit, now: Instant) {
-        let is_first = !mem::replace(&mut self.has_picture, true);
+        let is_first = !mem::replace(&mut self.has_desired_state, true);
         let (mut hold_changed, setbacks) = (is_first, self.takers.setback_count());
         self.stage(&commit);
         for change in commit {
@@ -348,7 +330,7 @@ impl Agent {
             retry,
             self.ledger.next_timer(),
             self.runs.timer,
-            self.claims.next_timer(),
+            self.unverified.next_timer(),
             self.diagnoses.next_timer(),
         ];
         self.kinds.values().map(Kind::expiry).chain(others).flatten().min()
@@ -367,14 +349,14 @@ impl Agent {
 
     /// Plans an object, and files it with the queue and the reports. Returns what it would run.
     fn settle(&mut self, key: &ObjectKey, now: Instant) -> Option<Operation> {
-        let (mut step, standing) = self.plan(key, now);
-        let standing = self.diagnosed(key, standing, now);
+        let (mut step, state) = self.plan(key, now);
+        let state = self.diagnosed(key, state, now);
         if let (Step::Run(_), Some(end)) =
             (&step, self.throttle.paused_until(&key.kind).filter(|end| now < *end))
         {
             step = Step::Wait(Blocker::Until(end));
         }
-        self.note_remains(key, &step, &standing);
+        self.note_remains(key, &step, &state);
         self.runs.touched.extend(self.runs.leftover_of.get(key).into_iter().flatten().cloned());
         if let Some(tracked) = self.objects.get(key) {
             for (unit, offer) in &tracked.offers {
@@ -382,27 +364,27 @@ impl Agent {
                 let is_awaited = run.and_then(|run| run.content_terms()).is_none_or(|content| content.waits)
                     || key.kind.is_crd()
                     || offer.clause.is_hook();
-                let standing = match (rivalry(tracked, offer), standing.clone()) {
-                    (Some(problem), _) => Standing::Failed(problem),
+                let state = match (rivalry(tracked, offer), state.clone()) {
+                    (Some(problem), _) => ObjectState::Failed(problem),
                     // A policy's Ready is about applying, and its Healthy about the rest.
-                    (None, Standing::Failed(problem))
+                    (None, ObjectState::Failed(problem))
                         if problem.reason == Reason::Unhealthy && run.is_none() =>
                     {
-                        Standing::Ailing(problem)
+                        ObjectState::Ailing(problem)
                     }
-                    (None, Standing::Failed(problem))
+                    (None, ObjectState::Failed(problem))
                         if problem.reason == Reason::Unhealthy && !is_awaited && offer.rule.is_none() =>
                     {
-                        Standing::Applied
+                        ObjectState::Applied
                     }
-                    (None, Standing::Ailing(_)) if !is_awaited => Standing::Applied,
-                    (None, standing) => standing,
+                    (None, ObjectState::Ailing(_)) if !is_awaited => ObjectState::Applied,
+                    (None, state) => state,
                 };
                 self.runs.touched.extend(run.map(|_| unit.clone()));
-                self.reports.set_standing(unit, key, standing);
+                self.reports.set_state(unit, key, state);
             }
             if let Some(withdrawal) = &tracked.withdrawal {
-                self.reports.set_standing(&withdrawal.unit, key, standing);
+                self.reports.set_state(&withdrawal.unit, key, state);
             }
             self.reports.review_status(key, tracked.wants_status());
         }
@@ -410,7 +392,7 @@ impl Agent {
             Step::Rest => (None, None),
             Step::Wait(blocker) => (Some(Place::Blocked(blocker)), None),
             Step::Run(operation) => (Some(Place::Ready(Phase::of(&operation))), Some(operation)),
-            Step::Forget if self.claims.is_claimed(key) => (None, None),
+            Step::Forget if self.unverified.has_any(key) => (None, None),
             Step::Forget => {
                 self.objects.remove(key);
                 (None, None)
@@ -421,7 +403,7 @@ impl Agent {
     }
 
     /// Records whether the object is still to go, and what stands in the way.
-    fn note_remains(&mut self, key: &ObjectKey, step: &Step, standing: &Standing) {
+    fn note_remains(&mut self, key: &ObjectKey, step: &Step, state: &ObjectState) {
         let is_ours =
             |tracked: &&Tracked| tracked.live.as_ref().is_some_and(|live| live.origin != Origin::Foreign);
         let leaving = self
@@ -430,8 +412,8 @@ impl Agent {
             .filter(|tracked| !tracked.is_wanted() && !matches!(step, Step::Forget))
             .filter(is_ours);
         let unit = leaving.and_then(Tracked::last_unit).cloned();
-        let cause = leaving.and_then(|_| match (standing, step) {
-            (Standing::Failed(problem), _) => Some(problem.clone()),
+        let cause = leaving.and_then(|_| match (state, step) {
+            (ObjectState::Failed(problem), _) => Some(problem.clone()),
             (_, Step::Wait(blocker)) => self.lasting_wait(key, blocker),
             _ => None,
         });

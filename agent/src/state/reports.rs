@@ -5,22 +5,14 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use spokesync_api::Reason;
 use spokesync_proto::{AGENT_FRAME_BYTES, Digest, MAX_STATUS_BYTES, ObjectKey, Unit, UnitId, wire};
 
-use super::{Agent, rehearsals::Rehearsal, run::Run};
+use super::{
+    Agent,
+    model::{run::Run, tracked::ObjectState},
+    requests::dry_runs::DryRun,
+};
 use crate::object::Problem;
 
 const MAX_PROBLEMS: usize = 10;
-
-/// How one object stands for one unit.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Standing {
-    /// Its kind is being listed.
-    Unknown,
-    Pending,
-    Applied,
-    /// Applied, but not current.
-    Ailing(Problem),
-    Failed(Problem),
-}
 
 /// The objects of one unit that are not applied and current.
 #[derive(Default)]
@@ -50,18 +42,18 @@ pub struct Reports {
 }
 
 impl Reports {
-    pub fn set_standing(&mut self, unit: &UnitId, key: &ObjectKey, standing: Standing) {
+    pub fn set_state(&mut self, unit: &UnitId, key: &ObjectKey, state: ObjectState) {
         let Some(tally) = self.tallies.get_mut(unit) else { return };
         tally.unknown.remove(key);
         tally.pending.remove(key);
         tally.failed.remove(key);
         tally.ailing.remove(key);
-        match standing {
-            Standing::Ailing(problem) => drop(tally.ailing.insert(key.clone(), problem)),
-            Standing::Unknown => drop(tally.unknown.insert(key.clone())),
-            Standing::Pending => drop(tally.pending.insert(key.clone())),
-            Standing::Failed(problem) => drop(tally.failed.insert(key.clone(), problem)),
-            Standing::Applied => {}
+        match state {
+            ObjectState::Ailing(problem) => drop(tally.ailing.insert(key.clone(), problem)),
+            ObjectState::Unknown => drop(tally.unknown.insert(key.clone())),
+            ObjectState::Pending => drop(tally.pending.insert(key.clone())),
+            ObjectState::Failed(problem) => drop(tally.failed.insert(key.clone(), problem)),
+            ObjectState::Applied => {}
         }
         self.due_units.insert(unit.clone());
     }
@@ -245,7 +237,7 @@ impl Agent {
         let tally = self.reports.tallies.get_mut(unit)?;
         let run = self.runs.all.get(unit);
         let is_complete =
-            run.is_none_or(Run::is_complete) && self.rehearsals.get(unit).is_none_or(Rehearsal::is_complete);
+            run.is_none_or(Run::is_complete) && self.dry_runs.get(unit).is_none_or(DryRun::is_complete);
         let reversion = self.staging.reversions.get(unit).copied().unwrap_or_default();
         let fallback =
             self.staging.fallbacks.get(unit).filter(|_| reversion == wire::unit_report::Reversion::Done);

@@ -48,7 +48,7 @@ fn stored(manifest: &Manifest, revision: u32) -> RawObject {
 }
 
 fn ledger_of(stored: Vec<Clause>) -> Ledger {
-    let kinds = stored.iter().map(kinds::resource_of).collect();
+    let kinds = stored.iter().map(resource_of).collect();
     Ledger {
         kinds,
         units: imbl::OrdMap::unit("a".into(), Some(Unit::from_iter(stored))),

@@ -5,6 +5,7 @@ mod delivery;
 mod object;
 mod policy;
 mod sent;
+mod state;
 mod supplier;
 
 use std::{collections::BTreeMap, fmt};
@@ -17,9 +18,9 @@ use crate::{
     clusters::{self, Row},
     currency::is_forbidden,
     delivery::{NO_POLICY, delivery_id},
+    lease::warn_without_hub,
     names::{Missing, Namespaces, Reference, check_cluster},
     output::{Output, no_effect, plain, some_of},
-    status::warn_without_hub,
 };
 
 #[derive(clap::Args)]

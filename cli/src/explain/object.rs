@@ -3,17 +3,16 @@
 use std::{collections::BTreeMap, fmt};
 
 use serde::Serialize;
-use spokesync_api::{
-    BindingStatus, ClusterReport, Finding, Modulation, Reason, UnitStatus, names::ClusterName,
-};
+use spokesync_api::{ClusterReport, Finding, Modulation, names::ClusterName};
 use spokesync_hub_core::view::{Explanation, Owner, key_of};
-use spokesync_proto::{GroupKind, ObjectKey};
+use spokesync_proto::ObjectKey;
 use spokesync_runtime::{RawObject, ResourceType};
 
 use super::{
     Inquiry, destination,
     policy::Record,
     sent::{self, Sending},
+    state::{State, problem_of},
     write_states,
 };
 use crate::output::{BAD, GOOD, HEADING, plain, some_of};
@@ -80,95 +79,6 @@ fn sends(owner: &Owner) -> bool {
 fn finding<'a>(report: &'a ClusterReport, binding: &str, key: &ObjectKey) -> Option<&'a Finding> {
     let unit = report.units.iter().find(|unit| unit.owner.name == binding && unit.component.is_empty())?;
     problem_of(unit, key)
-}
-
-pub fn problem_of<'a>(unit: &'a UnitStatus, key: &ObjectKey) -> Option<&'a Finding> {
-    unit.problems.iter().find(|Finding { subject, .. }| {
-        let group = subject.api_version.rsplit_once('/').map_or("", |(group, _)| group);
-        GroupKind::new(group, &subject.kind).object(&subject.namespace, &subject.name) == *key
-    })
-}
-
-/// The worst first.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub enum State {
-    Failed(String),
-    Frozen,
-    Unreported,
-    Disconnected,
-    Unconfirmed,
-    Unnamed,
-    Ailing(String),
-    Applied,
-}
-
-impl State {
-    /// A Binding's status counts all its clusters, and names only the first few that are behind.
-    pub fn of(
-        object: Option<&str>,
-        cluster: &ClusterName,
-        is_connected: bool,
-        status: Option<&BindingStatus>,
-    ) -> Self {
-        let Some((status, summary)) = status.and_then(|status| Some((status, status.summary.as_ref()?)))
-        else {
-            return Self::Unreported;
-        };
-        let mut failures = status.problems.iter().filter(|problem| !problem.object.is_empty());
-        let own = failures.find(|problem| {
-            problem.cluster == cluster.as_str() && object.is_none_or(|key| problem.object == key)
-        });
-        let cut_off = status
-            .problems
-            .iter()
-            .filter(|problem| problem.object.is_empty())
-            .map(|problem| &problem.cluster);
-        let behind = Vec::from_iter(status.waiting_for.iter().chain(cut_off));
-        let is_behind = behind.iter().any(|name| *name == cluster.as_str());
-        match own {
-            Some(problem) if object.is_some() => {
-                Self::Failed(format!("{}: {}", problem.reason, problem.message))
-            }
-            Some(problem) => {
-                Self::Failed(format!("{} of {}: {}", problem.reason, problem.object, problem.message))
-            }
-            None if !is_behind && summary.up_to_date + behind.len() as i64 >= summary.clusters => {
-                Self::Applied
-            }
-            None if !is_connected => Self::Disconnected,
-            None if is_behind => Self::Unconfirmed,
-            None => Self::Unnamed,
-        }
-    }
-
-    /// A report can lag, so it only adds detail to what the Binding says.
-    fn refined_by(self, finding: Option<&Finding>) -> Self {
-        match (self, finding.map(|finding| (&finding.reason, &finding.message))) {
-            (Self::Applied, Some((Reason::NotCurrent, message))) => {
-                Self::Ailing(format!("applied, but not current: {message}"))
-            }
-            (Self::Unconfirmed | Self::Unnamed, Some((reason, message))) if *reason != Reason::NotCurrent => {
-                Self::Failed(format!("{reason}: {message}"))
-            }
-            (state, _) => state,
-        }
-    }
-}
-
-impl fmt::Display for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Failed(problem) | Self::Ailing(problem) => problem,
-            Self::Frozen => "as it was before its policy froze",
-            Self::Unreported => "not known, as the hub has yet to report on the current content",
-            Self::Disconnected => "not known, as the cluster is not connected",
-            Self::Unconfirmed => {
-                "not confirmed, as some object of its policy is still being applied there, or fails"
-            }
-            Self::Unnamed => "not known, as more clusters are behind than its policy names",
-            Self::Applied => "applied",
-        })
-    }
 }
 
 impl fmt::Display for Answer {

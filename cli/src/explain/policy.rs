@@ -8,7 +8,7 @@ use spokesync_api::{Binding, BindingPolicy, BindingStatus, Condition, names::Clu
 use spokesync_hub_core::{model::OwnerId, view::View};
 use spokesync_runtime::{Kube, Name, ResourceType};
 
-use super::{Inquiry, Rows, destination, object::State, write_states};
+use super::{Inquiry, Rows, destination, state::State, write_states};
 use crate::{
     output::{BAD, HEADING, count, plain, some_of},
     rollout::setback,

@@ -9,7 +9,7 @@ use spokesync_hub::Preview;
 use spokesync_hub_core::model::{DeliveryId, OwnerId};
 use spokesync_proto::{Clause, ObjectKey};
 
-use super::{Inquiry, Rows, destination, object::problem_of, write_states};
+use super::{Inquiry, Rows, destination, state::problem_of, write_states};
 use crate::{
     delivery::NO_POLICY,
     names::{Missing, Reference},

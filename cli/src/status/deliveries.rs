@@ -6,7 +6,7 @@ use serde::Serialize;
 use spokesync_api::{Compliance, Condition, DeliverySummary, Reason, Subject, UnitState, UnitStatus};
 use spokesync_runtime::abbreviate;
 
-use super::overview::{Problem, empty_steps, group};
+use super::problem::{Problem, empty_steps, group};
 use crate::{
     clusters,
     delivery::{Owner, warnings},

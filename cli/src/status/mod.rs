@@ -1,6 +1,7 @@
 mod deliveries;
 mod feeds;
 mod overview;
+mod problem;
 
 use std::{
     collections::BTreeMap,
@@ -13,19 +14,17 @@ use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use spokesync_api::{
     Binding, BindingPolicy, CustomTransform, Delivery, Facade, Package, Source, StatusCollector, TenantGrant,
-    WorkloadCluster, names::HUB_LEASE,
+    WorkloadCluster,
 };
-use spokesync_runtime::{
-    Kube, KubeArgs, Name, ResourceType,
-    watch::{Query, list_all},
-};
+use spokesync_runtime::{KubeArgs, ResourceType, watch::Query};
 
 pub use self::overview::Checked;
 use self::{
     feeds::Feeds,
-    overview::{Overview, Records, is_held},
+    overview::{Overview, Records},
 };
 use crate::{
+    lease::find_lease,
     names::{NO_HUB, Namespaces},
     output::Output,
 };
@@ -40,25 +39,6 @@ pub struct Status {
     watch: bool,
     #[command(flatten)]
     output: Output,
-}
-
-/// The hub's Lease: in `usual`, or else in any namespace. `None` for who may not see it.
-async fn find_lease(kube: &Kube, usual: &str) -> Option<(Name, Option<Lease>)> {
-    let (leases, name) = (ResourceType::of::<Lease>(), Name::new(usual, HUB_LEASE));
-    let found = match kube.get(&leases, &name).await.ok()? {
-        Some(lease) => vec![lease],
-        None => list_all(kube, &Query::one(leases, &Name::global(HUB_LEASE))).await.ok()?,
-    };
-    let newest = found.into_iter().max_by_key(|lease| lease.revision());
-    Some(newest.map_or((name, None), |lease| (lease.name.clone(), lease.decode().ok())))
-}
-
-/// For commands that show stored status.
-pub async fn warn_without_hub(kube: &Kube, namespace: &str) {
-    let Some((_, lease)) = find_lease(kube, namespace).await else { return };
-    if !lease.is_some_and(|lease| is_held(&lease, Timestamp::now())) {
-        eprintln!("No hub is running, so states are as they were last written.");
-    }
 }
 
 impl Status {

@@ -7,18 +7,19 @@ use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use serde::{Deserialize, Serialize};
 use spokesync_api::{
-    BindingStatus, Compliance, Condition, ObjectListing, Reason, RolloutState, RolloutStatus, Subject,
-    Summary, WorkloadCluster, names::LAST_STEP,
+    BindingStatus, Compliance, Condition, ObjectListing, Reason, RolloutState, Subject, Summary,
+    WorkloadCluster,
 };
-use spokesync_runtime::{
-    Name, abbreviate,
-    lease::{LEASE_DURATION, holder},
-};
+use spokesync_runtime::{Name, abbreviate};
 
-use super::deliveries;
+use super::{
+    deliveries,
+    problem::{Problem, empty_steps, group},
+};
 use crate::{
     clusters::Row,
     delivery,
+    lease::is_held,
     output::{BAD, GOOD, HEADING, count, plain, some_of, table},
 };
 
@@ -136,15 +137,6 @@ struct Clusters {
 }
 
 #[derive(Serialize)]
-pub struct Problem {
-    reason: String,
-    /// Empty if it is the clusters' own.
-    subject: String,
-    clusters: Vec<String>,
-    message: String,
-}
-
-#[derive(Serialize)]
 struct Policy {
     state: State,
     name: String,
@@ -167,12 +159,6 @@ enum State {
     /// All has arrived, and some cluster is disconnected.
     HealthUnknown,
     Healthy,
-}
-
-impl Problem {
-    pub fn new(reason: impl fmt::Display, subject: &str, clusters: Vec<String>, message: &str) -> Self {
-        Self { reason: reason.to_string(), subject: subject.into(), clusters, message: message.into() }
-    }
 }
 
 impl Overview {
@@ -231,14 +217,6 @@ impl Overview {
             left_in_place: Remains::of(&rows, |row| &row.report.left_in_place),
         }
     }
-}
-
-/// With room for this machine's clock to be off.
-pub fn is_held(lease: &Lease, now: Timestamp) -> bool {
-    let renewed = lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref());
-    holder(lease).is_some()
-        && renewed
-            .is_some_and(|at| now.duration_since(at.0).as_secs_f64() < 4.0 * LEASE_DURATION.as_secs_f64())
 }
 
 fn of_clusters(rows: &[Row]) -> impl Iterator<Item = Problem> {
@@ -320,20 +298,6 @@ fn of_owner(state: State, name: &str, status: &BindingStatus) -> Vec<Problem> {
         .chain(emptiness.map(|(reason, message)| Problem::new(reason, name, Vec::new(), message)))
         .chain(health.map(|health| Problem::new("Unhealthy", name, Vec::new(), &health.message)))
         .collect()
-}
-
-/// A mistyped selector would otherwise skip the canary unnoticed.
-pub fn empty_steps(rollout: &Option<RolloutStatus>) -> impl Iterator<Item = String> {
-    let steps = rollout.iter().filter(|rollout| !rollout.undecided).flat_map(|rollout| &rollout.steps);
-    let has_others = steps.clone().any(|step| step.clusters > 0);
-    let empty = steps.filter(move |step| has_others && step.clusters == 0 && step.name != LAST_STEP);
-    empty.map(|step| format!("the step {} of its rollout has no cluster, and so tests nothing", step.name))
-}
-
-pub fn group<'a, K: Ord>(clusters: impl Iterator<Item = (K, &'a String)>) -> BTreeMap<K, Vec<String>> {
-    let mut groups = BTreeMap::<K, Vec<String>>::new();
-    clusters.for_each(|(key, name)| groups.entry(key).or_default().push(name.clone()));
-    groups
 }
 
 impl fmt::Display for Overview {

@@ -29,7 +29,7 @@ impl Applicant {
 
 /// What the hub knows of the applicant's name and cluster.
 #[derive(Default)]
-pub struct Standing {
+pub struct Registration {
     /// Something on the hub already gives the name a meaning, which would pass to the applicant.
     pub name_has_meaning: bool,
     pub holder: Option<ClusterIdentity>,
@@ -100,10 +100,14 @@ pub fn check_token(token: &StoredToken, applicant: &Applicant, now: Timestamp) -
 }
 
 /// For a token that has passed `check_token`.
-pub fn admit(token: &StoredToken, applicant: &Applicant, standing: Standing) -> Result<Admission, Refusal> {
+pub fn admit(
+    token: &StoredToken,
+    applicant: &Applicant,
+    registration: Registration,
+) -> Result<Admission, Refusal> {
     let (grant, claim) = (&token.grant, applicant.claim());
     if token.claims.contains(&claim) {
-        if let Some(holder) = standing.holder.as_ref().filter(|holder| applicant.holds(holder)) {
+        if let Some(holder) = registration.holder.as_ref().filter(|holder| applicant.holds(holder)) {
             return Ok(Admission::Repeat { join_id: holder.join_id.clone() });
         }
         // It joined with this token, and has been revoked since.
@@ -111,23 +115,25 @@ pub fn admit(token: &StoredToken, applicant: &Applicant, standing: Standing) -> 
             return Err(Refusal::UsedUp);
         }
     }
-    if standing.is_hub_cluster && grant.labels.get(label::HUB_CLUSTER).is_none_or(|value| value != "true") {
+    if registration.is_hub_cluster && grant.labels.get(label::HUB_CLUSTER).is_none_or(|value| value != "true")
+    {
         return Err(Refusal::HubCluster);
     }
     if grant.cluster.is_some()
         && grant.labels.contains_key(label::OWNER_NAMESPACE)
-        && !standing.name_has_meaning
+        && !registration.name_has_meaning
     {
         return Err(Refusal::NotEnrolled);
     }
-    if let Some(name) = standing.other_name {
+    if let Some(name) = registration.other_name {
         return Err(Refusal::JoinedUnderAnotherName(name));
     }
-    let held_by_another = standing.holder.is_some_and(|holder| holder.cluster_uid != applicant.cluster_uid);
+    let held_by_another =
+        registration.holder.is_some_and(|holder| holder.cluster_uid != applicant.cluster_uid);
     if held_by_another && !(grant.replace && grant.cluster.is_some()) {
         return Err(Refusal::HeldByAnotherCluster(applicant.name.clone()));
     }
-    if standing.name_has_meaning && grant.cluster.is_none() {
+    if registration.name_has_meaning && grant.cluster.is_none() {
         return Err(Refusal::NameTaken(applicant.name.clone()));
     }
     Ok(Admission::New)
@@ -155,22 +161,22 @@ mod tests {
         StoredToken::new(&Token::generate(Digest::default()), grant)
     }
 
-    fn held_by(cluster_uid: &str, key: &str) -> Standing {
+    fn held_by(cluster_uid: &str, key: &str) -> Registration {
         let public_key_sha256 = Digest::of(key).to_string();
         let holder =
             ClusterIdentity { cluster_uid: cluster_uid.into(), join_id: "j".into(), public_key_sha256 };
-        Standing { name_has_meaning: true, holder: Some(holder), ..Standing::default() }
+        Registration { name_has_meaning: true, holder: Some(holder), ..Registration::default() }
     }
 
-    fn decide(token: &StoredToken, standing: Standing) -> Result<Admission, Refusal> {
+    fn decide(token: &StoredToken, registration: Registration) -> Result<Admission, Refusal> {
         check_token(token, &oslo(), Timestamp::UNIX_EPOCH)?;
-        admit(token, &oslo(), standing)
+        admit(token, &oslo(), registration)
     }
 
     #[test]
     fn a_name_with_a_meaning_needs_a_token_made_for_it() {
-        let reserved = || Standing { name_has_meaning: true, ..Standing::default() };
-        assert_eq!(decide(&token(None, false), Standing::default()), Ok(Admission::New));
+        let reserved = || Registration { name_has_meaning: true, ..Registration::default() };
+        assert_eq!(decide(&token(None, false), Registration::default()), Ok(Admission::New));
         assert_eq!(decide(&token(None, false), reserved()), Err(Refusal::NameTaken(name("oslo"))));
         assert_eq!(
             decide(&token(None, false), held_by("uid-1", "lost")),
@@ -191,7 +197,7 @@ mod tests {
         assert_eq!(decide(&token(None, true), held_by("uid-2", "other")), taken);
         assert_eq!(decide(&token(Some("oslo"), true), held_by("uid-2", "other")), Ok(Admission::New));
 
-        let known = Standing { other_name: Some(name("lima")), ..Standing::default() };
+        let known = Registration { other_name: Some(name("lima")), ..Registration::default() };
         assert_eq!(
             decide(&token(Some("oslo"), true), known),
             Err(Refusal::JoinedUnderAnotherName(name("lima")))
@@ -203,12 +209,12 @@ mod tests {
         let mut used = token(None, false);
         used.claims.insert(oslo().claim());
         assert_eq!(decide(&used, held_by("uid-1", "key")), Ok(Admission::Repeat { join_id: "j".into() }));
-        assert_eq!(decide(&used, Standing::default()), Err(Refusal::UsedUp));
+        assert_eq!(decide(&used, Registration::default()), Err(Refusal::UsedUp));
         let other_key = Applicant { key: Digest::of("other"), ..oslo() };
         assert_eq!(check_token(&used, &other_key, Timestamp::UNIX_EPOCH), Err(Refusal::UsedUp));
 
         used.unfinished.insert(oslo().claim());
-        assert_eq!(decide(&used, Standing::default()), Ok(Admission::New));
+        assert_eq!(decide(&used, Registration::default()), Ok(Admission::New));
     }
 
     #[test]
@@ -224,16 +230,16 @@ mod tests {
     fn an_enrolments_token_ends_with_its_record() {
         let mut token = token(Some("oslo"), false);
         token.grant.labels.insert(label::OWNER_NAMESPACE.into(), "team".into());
-        assert_eq!(decide(&token, Standing::default()), Err(Refusal::NotEnrolled));
+        assert_eq!(decide(&token, Registration::default()), Err(Refusal::NotEnrolled));
         assert_eq!(
-            decide(&token, Standing { name_has_meaning: true, ..Standing::default() }),
+            decide(&token, Registration { name_has_meaning: true, ..Registration::default() }),
             Ok(Admission::New)
         );
     }
 
     #[test]
     fn the_hubs_own_cluster_joins_only_on_purpose() {
-        let own = || Standing { is_hub_cluster: true, ..Standing::default() };
+        let own = || Registration { is_hub_cluster: true, ..Registration::default() };
         let mut token = token(None, false);
         assert_eq!(decide(&token, own()), Err(Refusal::HubCluster));
         token.grant.labels.insert(label::HUB_CLUSTER.into(), "true".into());

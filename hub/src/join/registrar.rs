@@ -19,7 +19,7 @@ use tokio::sync::{Mutex, watch};
 
 use super::{
     Authority, Identities, PublicKey,
-    admission::{self, Admission, Applicant, Refusal, Standing},
+    admission::{self, Admission, Applicant, Refusal, Registration},
     former,
     tokens::{self, Grant, StoredToken},
 };
@@ -76,8 +76,8 @@ impl Registrar {
         if record.as_ref().is_some_and(|record| record.deleting) {
             return Err(JoinError::Unsettled);
         }
-        let standing = self.standing(&applicant, record.as_ref()).await?;
-        let join_id = match admission::admit(&stored, &applicant, standing)? {
+        let registration = self.registration(&applicant, record.as_ref()).await?;
+        let join_id = match admission::admit(&stored, &applicant, registration)? {
             Admission::Repeat { join_id } => join_id,
             Admission::New => {
                 // The use is counted first: a crash may waste none, and must not give one away.
@@ -94,11 +94,11 @@ impl Registrar {
         Ok(Joined { cluster: applicant.name, join_id, key })
     }
 
-    async fn standing(
+    async fn registration(
         &self,
         applicant: &Applicant,
         record: Option<&RawObject>,
-    ) -> Result<Standing, ApiError> {
+    ) -> Result<Registration, ApiError> {
         let name = applicant.name.as_str();
         let meanings = [
             (managed_clusters(), Name::global(name)),
@@ -113,7 +113,7 @@ impl Registrar {
             record.and_then(|record| record.decode::<Value>().ok()).map(|mut r| r["spec"]["identity"].take());
         let identities = self.identities.borrow();
         let mut others = identities.iter().filter(|(other, _)| **other != applicant.name);
-        Ok(Standing {
+        Ok(Registration {
             name_has_meaning,
             holder: identity.and_then(|identity| serde_json::from_value(identity).ok()),
             other_name: others

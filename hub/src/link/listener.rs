@@ -18,7 +18,7 @@ use tower::ServiceExt;
 
 use super::{
     Service,
-    gate::{Gate, Guest},
+    limits::{ConnectionLimits, LimitedStream},
 };
 use crate::metrics::METRICS;
 
@@ -41,15 +41,15 @@ pub async fn serve(
     service: Service,
 ) -> Infallible {
     // The gate is what bounds them.
-    let (gate, service, mut connections) = (Gate::default(), Arc::new(service), JoinSet::new());
+    let (limits, service, mut connections) = (ConnectionLimits::default(), Arc::new(service), JoinSet::new());
     loop {
         tokio::select! {
             (socket, address) = next_socket(listener) => {
-                let (gate, service, acceptor) = (gate.clone(), service.clone(), tls.borrow().clone().into());
+                let (limits, service, acceptor) = (limits.clone(), service.clone(), tls.borrow().clone().into());
                 connections.spawn(async move {
-                    let guest = within_limit(gate.admit(socket, address.ip()).await)?;
+                    let stream = within_limit(limits.admit(socket, address.ip()).await)?;
                     // Boxed, so that a connection takes only the memory of the stage that it is in.
-                    let (connection, origin) = Box::pin(handshake(guest, address, acceptor, &gate, &service)).await?;
+                    let (connection, origin) = Box::pin(handshake(stream, address, acceptor, &limits, &service)).await?;
                     Box::pin(converse(connection, origin, service)).await.ok()
                 });
             }
@@ -76,12 +76,12 @@ pub async fn next_socket(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 }
 
 async fn handshake(
-    guest: Guest,
+    stream: LimitedStream,
     address: SocketAddr,
     acceptor: TlsAcceptor,
-    gate: &Gate,
+    limits: &ConnectionLimits,
     service: &Service,
-) -> Option<(Box<TlsStream<Guest>>, Arc<Origin>)> {
+) -> Option<(Box<TlsStream<LimitedStream>>, Arc<Origin>)> {
     let log = |error: &io::Error| {
         // Health checks and port scans connect and say nothing.
         if error.kind() == io::ErrorKind::InvalidData {
@@ -89,19 +89,19 @@ async fn handshake(
         }
     };
     let mut connection =
-        timeout(HANDSHAKE_DEADLINE, acceptor.accept(guest)).await.ok()?.inspect_err(log).ok()?;
-    let (guest, tls) = connection.get_mut();
+        timeout(HANDSHAKE_DEADLINE, acceptor.accept(stream)).await.ok()?.inspect_err(log).ok()?;
+    let (stream, tls) = connection.get_mut();
     let certificate = tls.peer_certificates().and_then(|chain| ClusterCertificate::parse(chain.first()?));
     // By its join, so that a stolen certificate takes nothing from the cluster once that has joined anew.
     if let Some(certificate) = certificate.as_ref().filter(|certificate| service.is_current(certificate)) {
-        within_limit(guest.recognise(gate, certificate.join_id.clone()))?;
+        within_limit(stream.recognise(limits, certificate.join_id.clone()))?;
     }
     Some((Box::new(connection), Arc::new(Origin { address, certificate })))
 }
 
 /// This is hyper itself because tonic's server has no setting for the send buffer.
 async fn converse(
-    connection: Box<TlsStream<Guest>>,
+    connection: Box<TlsStream<LimitedStream>>,
     origin: Arc<Origin>,
     service: Arc<Service>,
 ) -> hyper::Result<()> {

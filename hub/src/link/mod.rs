@@ -1,7 +1,7 @@
 //! The hub's end of the link: one TLS port that serves `Join`, `Renew` and `Sync`.
 
 mod bulk;
-mod gate;
+mod limits;
 mod listener;
 mod reads;
 mod session;
@@ -20,11 +20,11 @@ use spokesync_proto::{
     tls::ClusterCertificate,
     wire::{AgentFrame, Credentials, HubFrame, JoinRequest, RenewRequest, link_server::Link},
 };
-use spokesync_runtime::{abbreviate, lease::Tenure};
+use spokesync_runtime::{abbreviate, lease::LeaderTerm};
 use tokio::sync::watch;
 use tonic::{Request, Response, Status, Streaming};
 
-use self::{gate::Attempts, listener::Origin, session::Session};
+use self::{limits::Attempts, listener::Origin, session::Session};
 use crate::{
     join::{Authority, JoinError, PublicKey, Registrar, is_enrolled},
     metrics::METRICS,
@@ -40,7 +40,7 @@ pub struct Service {
     pub registrar: Registrar,
     pub engine: EngineHandle,
     pub cert_lifetime: Duration,
-    pub tenure: Tenure,
+    pub term: LeaderTerm,
     /// The joins that were refused, by address.
     pub refusals: Attempts<Option<IpAddr>>,
     /// Streams and renewals, by cluster.

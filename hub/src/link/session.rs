@@ -22,7 +22,7 @@ use spokesync_proto::{
     wire::{AgentFrame, HubFrame, Read},
 };
 use spokesync_render::render::Reader;
-use spokesync_runtime::{abbreviate, lease::Tenure};
+use spokesync_runtime::{abbreviate, lease::LeaderTerm};
 use tokio::{
     sync::watch,
     time::{Instant, Sleep, sleep, sleep_until, timeout},
@@ -72,7 +72,7 @@ pub struct Session {
     lapses: Instant,
     /// No later than the next of all deadlines. It is set anew only when it rings, not with each frame.
     alarm: Pin<Box<Sleep>>,
-    tenure: Tenure,
+    term: LeaderTerm,
     /// An agent that reports faster than this allows is read more slowly. It then skips to its newest state.
     reading: RateLimit,
     /// Why the hub ended the stream, if it did.
@@ -91,8 +91,9 @@ impl Session {
             .and_then(|frame| frame.hello)
             .ok_or_else(|| Status::invalid_argument("a stream opens with Hello"))?;
         if !(OLDEST_PROTOCOL_VERSION..=PROTOCOL_VERSION).contains(&hello.protocol_version) {
+            let older = if hello.protocol_version > PROTOCOL_VERSION { "the hub" } else { "the agent" };
             let message = format!(
-                "the hub does not speak protocol version {}; upgrade the hub first",
+                "the hub does not speak protocol version {}; upgrade {older} first",
                 hello.protocol_version
             );
             return Err(Status::failed_precondition(message));
@@ -133,7 +134,7 @@ impl Session {
             authority: service.authority.clone(),
             lapses: now,
             alarm: Box::pin(sleep_until(now)),
-            tenure: service.tenure.clone(),
+            term: service.term.clone(),
             reading: RateLimit::new(Duration::from_secs(2), now.into_std()),
             ending: None,
         };
@@ -149,7 +150,7 @@ impl Session {
         let frame =
             self.wait_for_frame().await.inspect_err(|status| self.ending = Some(status.message().into()))?;
         // A hub that was frozen wakes with a desired state that another leader may have overtaken.
-        if self.tenure.has_ended() {
+        if self.term.has_ended() {
             return Err(shutting_down());
         }
         self.spoke = Instant::now();

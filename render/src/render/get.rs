@@ -12,7 +12,7 @@ use spokesync_proto::{
 use super::{Outcome, Wait, Work, jinja, values::decoded};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Question {
+pub struct LookupRequest {
     /// Of the rest.
     pub digest: Digest,
     pub from: GetFrom,
@@ -23,9 +23,9 @@ pub struct Question {
 impl Work<'_> {
     /// It blocks.
     pub(super) fn get(&mut self, get: &Get) -> anyhow::Result<Outcome> {
-        let question = self.question(get)?;
-        let answer = self.request.answers.get(&question.digest);
-        self.questions.push(question.into());
+        let lookup_request = self.lookup_request(get)?;
+        let answer = self.request.answers.get(&lookup_request.digest);
+        self.lookups.push(lookup_request.into());
         let fields: Map<String, Value> = match answer {
             None => return Ok(Outcome::Wait(Wait::Unread)),
             Some(Finding::Absent(what)) => return Ok(Outcome::Wait(Wait::Absent(what.clone()))),
@@ -40,7 +40,7 @@ impl Work<'_> {
         Ok(Outcome::Outputs(fields))
     }
 
-    fn question(&self, get: &Get) -> anyhow::Result<Question> {
+    fn lookup_request(&self, get: &Get) -> anyhow::Result<LookupRequest> {
         let (recipe, context) = (&self.request.recipe, self.context());
         let expand = |field, template| {
             anyhow::Ok(jinja::expand(recipe, field, template, &context, None)?.trim().to_owned())
@@ -81,6 +81,6 @@ impl Work<'_> {
             ..Lookup::default()
         };
         let digest = Digest::of_parts([&[get.from as u8], &lookup.encode_to_vec()[..]]);
-        Ok(Question { digest, from: get.from, lookup })
+        Ok(LookupRequest { digest, from: get.from, lookup })
     }
 }

@@ -32,7 +32,7 @@ use std::{
 
 use anyhow::Context;
 pub use expander::probe_expander;
-pub use get::Question;
+pub use get::LookupRequest;
 pub use helm::release_name;
 pub use reader::{Inquiry, Reader};
 pub use sandbox::{EXPAND_TEMPLATES, Sandbox, expand_templates};
@@ -170,7 +170,7 @@ pub struct Rendered {
     pub releases: Vec<wire::Release>,
     pub inheritance: Vec<wire::Clause>,
     /// All that it has asked, answered or not.
-    pub questions: Vec<Arc<Question>>,
+    pub lookups: Vec<Arc<LookupRequest>>,
     /// The title of the stage that waits, and for what. The unit then has only the stages before that.
     pub wait: Option<(String, Wait)>,
     /// What `Recipe::status_from` comes to.
@@ -285,7 +285,7 @@ struct Work<'a> {
     releases: Vec<(String, String)>,
     warnings: Vec<String>,
     outputs: Map<String, Value>,
-    questions: Vec<Arc<Question>>,
+    lookups: Vec<Arc<LookupRequest>>,
 }
 
 impl Recipe {
@@ -410,7 +410,7 @@ impl Renderer {
             releases: Vec::new(),
             warnings: Vec::new(),
             outputs: Map::new(),
-            questions: Vec::new(),
+            lookups: Vec::new(),
         };
         let bytes = if request.recipe.is_a_tenants { budget::TENANT_BYTES } else { budget::SYSTEM_BYTES };
         budget::within(bytes, work.run()).await.map_err(|error| {
@@ -467,7 +467,7 @@ impl Work<'_> {
         let warnings = self.warnings.iter().chain(rendered.rendition.iter().flat_map(|own| &own.warnings));
         Ok(Rendered {
             warnings: warnings.take(10).map(|warning| abbreviate(warning, 300)).collect(),
-            questions: std::mem::take(&mut self.questions),
+            lookups: std::mem::take(&mut self.lookups),
             wait,
             ..rendered
         })

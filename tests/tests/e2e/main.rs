@@ -44,5 +44,6 @@ mod simulation;
 mod sources;
 mod stages;
 mod status;
+mod structure;
 mod tenants;
 mod upgrades;

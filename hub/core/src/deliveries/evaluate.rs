@@ -124,7 +124,7 @@ impl ClusterContext<'_> {
                 status: status.clone(),
                 render: None,
                 changed_at: None,
-                questions: Vec::new(),
+                gets: Vec::new(),
                 ..earlier
             });
         }

@@ -1,4 +1,4 @@
-//! The questions of `get` stages, each followed for as long as some render asks it.
+//! The lookups of `get` stages, each followed for as long as some render asks it.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 use spokesync_api::{GetFrom, names::ClusterName};
 use spokesync_proto::{Digest, LookupResult, wire::Lookup};
-use spokesync_render::render::Question;
+use spokesync_render::render::LookupRequest;
 
 use crate::model::DeliveryId;
 
@@ -35,8 +35,8 @@ struct Entry {
     askers: BTreeSet<Asker>,
 }
 
-fn topic(cluster: &ClusterName, question: &Question) -> Topic {
-    ((question.from == GetFrom::Cluster).then(|| cluster.clone()), question.digest)
+fn topic(cluster: &ClusterName, request: &LookupRequest) -> Topic {
+    ((request.from == GetFrom::Cluster).then(|| cluster.clone()), request.digest)
 }
 
 impl Lookups {
@@ -44,12 +44,12 @@ impl Lookups {
         mem::take(&mut self.changes)
     }
 
-    pub fn result(&self, cluster: &ClusterName, question: &Question) -> Option<&LookupResult> {
-        self.all.get(&topic(cluster, question))?.result.as_ref()
+    pub fn result(&self, cluster: &ClusterName, request: &LookupRequest) -> Option<&LookupResult> {
+        self.all.get(&topic(cluster, request))?.result.as_ref()
     }
 
-    pub fn version(&self, cluster: &ClusterName, question: &Question) -> &str {
-        self.all.get(&topic(cluster, question)).map_or("", |entry| &entry.version)
+    pub fn version(&self, cluster: &ClusterName, request: &LookupRequest) -> &str {
+        self.all.get(&topic(cluster, request)).map_or("", |entry| &entry.version)
     }
 
     /// Returns those who have asked.
@@ -62,12 +62,12 @@ impl Lookups {
     }
 
     /// Returns what the cluster is to be asked, if it is that which knows.
-    pub fn ask(&mut self, asker: Asker, question: &Question) -> Option<Lookup> {
-        let topic = topic(&asker.1, question);
+    pub fn ask(&mut self, asker: Asker, request: &LookupRequest) -> Option<Lookup> {
+        let topic = topic(&asker.1, request);
         let entry = self.all.entry(topic.clone()).or_insert_with(|| {
             self.serial += 1;
-            let id = Digest::of_parts([question.digest.as_bytes(), &self.serial.to_be_bytes()]).to_wire();
-            let lookup = Lookup { id: id.clone(), ..question.lookup.clone() };
+            let id = Digest::of_parts([request.digest.as_bytes(), &self.serial.to_be_bytes()]).to_wire();
+            let lookup = Lookup { id: id.clone(), ..request.lookup.clone() };
             if topic.0.is_none() {
                 self.changes.push((id.clone(), Some(lookup.clone())));
             }
@@ -78,8 +78,8 @@ impl Lookups {
         topic.0.map(|_| entry.lookup.clone())
     }
 
-    pub fn release(&mut self, asker: &Asker, question: &Question) {
-        let topic = topic(&asker.1, question);
+    pub fn release(&mut self, asker: &Asker, request: &LookupRequest) {
+        let topic = topic(&asker.1, request);
         if self.all.get_mut(&topic).is_some_and(|entry| entry.askers.remove(asker) && entry.askers.is_empty())
             && let Some(Entry { lookup, .. }) = self.all.remove(&topic)
         {
@@ -118,19 +118,19 @@ mod tests {
     #[test]
     fn only_who_was_asked_can_answer_and_a_question_that_comes_back_is_a_new_one() {
         let [oslo, lima]: [ClusterName; 2] = ["oslo", "lima"].map(|name| name.parse().unwrap());
-        let question =
-            |from| Question { digest: Digest::of(format!("{from:?}")), from, lookup: Lookup::default() };
+        let request =
+            |from| LookupRequest { digest: Digest::of(format!("{from:?}")), from, lookup: Lookup::default() };
         let mut lookups = Lookups::default();
         let asker = (DeliveryId::new(&Name::new("a", "b")), oslo.clone());
         let answer = LookupResult::Fields("{}".into());
-        let id = lookups.ask(asker.clone(), &question(GetFrom::Cluster)).unwrap().id;
-        assert_eq!(lookups.ask(asker.clone(), &question(GetFrom::Hub)), None);
+        let id = lookups.ask(asker.clone(), &request(GetFrom::Cluster)).unwrap().id;
+        assert_eq!(lookups.ask(asker.clone(), &request(GetFrom::Hub)), None);
         let hubs = lookups.changes[0].0.clone();
         for (from, id, askers) in [(&lima, &id, 0), (&oslo, &hubs, 0), (&oslo, &id, 1), (&oslo, &id, 0)] {
             assert_eq!(lookups.record(Some(from), id, answer.clone()).len(), askers);
         }
-        lookups.release(&asker, &question(GetFrom::Cluster));
-        assert_ne!(lookups.ask(asker, &question(GetFrom::Cluster)).unwrap().id, id);
-        assert_eq!(lookups.result(&oslo, &question(GetFrom::Cluster)), None);
+        lookups.release(&asker, &request(GetFrom::Cluster));
+        assert_ne!(lookups.ask(asker, &request(GetFrom::Cluster)).unwrap().id, id);
+        assert_eq!(lookups.result(&oslo, &request(GetFrom::Cluster)), None);
     }
 }

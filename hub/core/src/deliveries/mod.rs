@@ -13,7 +13,7 @@ mod observed;
 mod offer;
 mod on_cluster;
 mod order;
-mod questions;
+mod queries;
 mod removal;
 mod rendering;
 mod renders;
@@ -423,11 +423,11 @@ impl Deliveries {
             self.renders.release(render, cluster);
         }
         let [asked_before, asked] =
-            [earlier, state].map(|own| Vec::from_iter(own.into_iter().flat_map(ClusterDelivery::questions)));
+            [earlier, state].map(|own| Vec::from_iter(own.into_iter().flat_map(ClusterDelivery::gets)));
         if asked_before != asked {
             let asker = (id.clone(), cluster.clone());
-            for question in asked_before.iter().filter(|question| !asked.contains(question)) {
-                self.lookups.release(&asker, question);
+            for get in asked_before.iter().filter(|get| !asked.contains(get)) {
+                self.lookups.release(&asker, get);
             }
             // Another may have asked the same, and have the answer.
             self.outdated.pairs.insert(asker);

@@ -35,10 +35,10 @@ impl Deliveries {
 
         let mut gets = BTreeSet::new();
         for (cluster, state) in self.states.of(&delivery.id) {
-            for question in state.questions().filter(|question| question.from == GetFrom::Hub) {
-                let lookup = &question.lookup;
+            for get in state.gets().filter(|get| get.from == GetFrom::Hub) {
+                let lookup = &get.lookup;
                 let name = format!("Get/{}/{}/{}", lookup.api_version, lookup.kind, lookup.name);
-                gets.insert((name, self.lookups.version(cluster, question).to_owned()));
+                gets.insert((name, self.lookups.version(cluster, get).to_owned()));
             }
         }
         inputs.extend(gets.into_iter().take(MAX_GETS));

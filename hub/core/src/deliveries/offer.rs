@@ -8,7 +8,7 @@ use spokesync_proto::{
     DEPARTURE_PROTOCOL_VERSION, Digest, Directive, Reserved, UnitId,
     wire::{Expiry, Terms},
 };
-use spokesync_render::render::{Question, Rendered};
+use spokesync_render::render::{LookupRequest, Rendered};
 
 use super::{
     component::CompiledComponent,
@@ -104,7 +104,7 @@ impl ClusterContext<'_> {
             candidates.iter().filter_map(OrderCandidate::confirmation).any(|report| report.removing);
         state.is_ready = decisions.iter().all(|decision| decision.is_ready);
         state.is_en_route = candidates.iter().any(|candidate| candidate.is_en_route)
-            || drafts.iter().any(|draft| !draft.questions.is_empty())
+            || drafts.iter().any(|draft| !draft.gets.is_empty())
             || drafts.iter().zip(&decisions).any(reads_early);
         state.target = self.target(&candidates, &decisions);
         let gate = delivery.gate.as_ref().map(|gate| gate.for_cluster(self.name, state.target.digest()));
@@ -116,9 +116,8 @@ impl ClusterContext<'_> {
                 decision,
                 gate: if draft.component.is_suspended { None } else { gate },
             };
-            let ask =
-                |question: &Arc<Question>| lookups.ask((delivery.id.clone(), self.name.clone()), question);
-            let lookups = draft.questions.iter().filter_map(ask).collect();
+            let ask = |get: &Arc<LookupRequest>| lookups.ask((delivery.id.clone(), self.name.clone()), get);
+            let lookups = draft.gets.iter().filter_map(ask).collect();
             let terms = Terms { rehearsal: is_dry_run, lookups, ..self.terms(draft.component.is_suspended) };
             let staging = offer.gate.map(|gate| gate.staging(offer.confirmation()));
             state.directives.insert(sent_as(draft), Directive { staging, ..self.directive(&offer, terms) });
@@ -302,7 +301,7 @@ impl ClusterContext<'_> {
     }
 
     fn component_state(&self, offer: &Offer<'_>, target: Target) -> ComponentState {
-        let Draft { component, choice, key, result, questions, .. } = offer.draft;
+        let Draft { component, choice, key, result, gets, .. } = offer.draft;
         let earlier = self.earlier_component(&component.unit);
         let inputs_of = |key: Option<RenderKey>| key.map(|key| key.inputs);
         let with_same_inputs = earlier.filter(|earlier| inputs_of(earlier.render) == inputs_of(*key));
@@ -344,7 +343,7 @@ impl ClusterContext<'_> {
             render: *key,
             changed_at,
             timing: Self::timing(offer, with_same_inputs.map(|earlier| earlier.timing), target),
-            questions: questions.clone(),
+            gets: gets.clone(),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use spokesync_api::{Reason, UnitState};
 use spokesync_proto::{DesiredState, Digest, UnitId};
-use spokesync_render::render::Question;
+use spokesync_render::render::LookupRequest;
 
 use crate::{
     clusters::ClusterState,
@@ -68,7 +68,7 @@ pub struct ComponentState {
     pub changed_at: Option<Instant>,
     pub timing: Timing,
     /// What the `get` stages of its last successful render asked for.
-    pub questions: Vec<Arc<Question>>,
+    pub gets: Vec<Arc<LookupRequest>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -132,8 +132,8 @@ impl ClusterDelivery {
         self.components.iter().map(|component| &component.status)
     }
 
-    pub fn questions(&self) -> impl Iterator<Item = &Arc<Question>> {
-        self.components.iter().flat_map(|component| &component.questions)
+    pub fn gets(&self) -> impl Iterator<Item = &Arc<LookupRequest>> {
+        self.components.iter().flat_map(|component| &component.gets)
     }
 
     pub fn renders(&self) -> impl Iterator<Item = Digest> {
@@ -153,7 +153,7 @@ impl ComponentState {
             render: None,
             changed_at: None,
             timing: Timing::Timely,
-            questions: Vec::new(),
+            gets: Vec::new(),
         }
     }
 

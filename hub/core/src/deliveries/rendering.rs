@@ -9,7 +9,7 @@ use spokesync_proto::{
     Digest, RELEASE_PROTOCOL_VERSION, UnitId,
     wire::{self, Answer, Holding},
 };
-use spokesync_render::render::{Access, Content, Question, Reader, Rendered, Request, Wait};
+use spokesync_render::render::{Access, Content, LookupRequest, Reader, Rendered, Request, Wait};
 
 use super::{
     component::{Choice, CompiledComponent},
@@ -36,7 +36,7 @@ pub struct Draft<'a> {
     pub choice: Option<Choice<'a>>,
     pub key: Option<RenderKey>,
     pub result: Result<&'a Rendered, Status>,
-    pub questions: Vec<Arc<Question>>,
+    pub gets: Vec<Arc<LookupRequest>>,
     /// See `OrderCandidate::may_lack_an_object`.
     pub may_lack_an_object: bool,
 }
@@ -124,12 +124,11 @@ impl<'a> ClusterContext<'a> {
         let is_shared = context.is_null() && !asks_the_cluster;
         let identity = if is_shared { String::new() } else { self.delivery.identity(&self.access) };
         let mut answers = BTreeMap::new();
-        for question in earlier.iter().flat_map(|earlier| &earlier.questions) {
-            answers
-                .extend(lookups.result(self.name, question).map(|result| (question.digest, result.clone())));
+        for get in earlier.iter().flat_map(|earlier| &earlier.gets) {
+            answers.extend(lookups.result(self.name, get).map(|result| (get.digest, result.clone())));
         }
-        let encoded = answers.iter().flat_map(|(question, result)| {
-            Answer { id: question.to_wire(), finding: Some(result.clone()) }.encode_length_delimited_to_vec()
+        let encoded = answers.iter().flat_map(|(get, result)| {
+            Answer { id: get.to_wire(), finding: Some(result.clone()) }.encode_length_delimited_to_vec()
         });
         let inputs = Digest::of_parts([
             &Vec::from_iter(encoded),
@@ -195,10 +194,10 @@ impl<'a> ClusterContext<'a> {
             (Ok(_), Some(Err(failure))) => Err(Status::failed(failure.reason.clone(), &failure.message)),
             (Ok(_), Some(Ok(rendered))) => Ok(rendered),
         };
-        let questions = match (&rendered, self.earlier_component(&component.unit)) {
-            (Ok(rendered), _) => rendered.questions.clone(),
+        let gets = match (&rendered, self.earlier_component(&component.unit)) {
+            (Ok(rendered), _) => rendered.lookups.clone(),
             // A failure can come from an answer, and end with the next.
-            (Err(_), Some(earlier)) if key.is_some() => earlier.questions.clone(),
+            (Err(_), Some(earlier)) if key.is_some() => earlier.gets.clone(),
             (Err(_), _) => Vec::new(),
         };
         // With nothing to add, a hold is better than a part: the agent goes on repairing all that it has.
@@ -209,6 +208,6 @@ impl<'a> ClusterContext<'a> {
         let choice = choice.ok();
         let may_lack_an_object = choice.is_some_and(|choice| choice.recipe.has_chart())
             && matches!(outcome, Some(Err(failure)) if failure.is_transient && failure.reason != Reason::Unreachable);
-        Draft { component, choice, key, result, questions, may_lack_an_object }
+        Draft { component, choice, key, result, gets, may_lack_an_object }
     }
 }

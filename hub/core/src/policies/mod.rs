@@ -5,7 +5,7 @@ mod compile;
 pub mod customize;
 mod departures;
 mod orphaning;
-mod questions;
+mod queries;
 pub mod resolve;
 mod status;
 mod transforms;

@@ -1,0 +1,8 @@
+//! The plain types of the core: its inputs and actions, what it knows of an object and of a run, and what it stores.
+
+pub mod io;
+pub mod queue;
+pub mod run;
+pub mod stored;
+pub mod throttle;
+pub mod tracked;

@@ -1,0 +1,614 @@
+//! One unit of a Delivery on its way in or out: its steps, and how far it has come. A Binding's unit has
+//! no run, as all of it is due at once.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use spokesync_proto::{
+    Clause, Digest, ObjectKey, Unit,
+    wire::{ContentTerms, Release, Terms, terms::Drift},
+};
+
+use crate::object::{Hook, install_order};
+
+/// What of a run outlasts a restart.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RunRecord {
+    pub terms: Terms,
+    /// What the unit has dropped, until all of that is gone.
+    pub to_prune: Unit,
+    pub stored: StoredProgress,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct StoredProgress {
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_been_ready: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<Progress>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub departure: Option<Uninstall>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interrupted: Option<Progress>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_pruned: Option<u32>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub ready_package: String,
+    /// See `Run::since`. It is stored only once there has been a later setback.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub since: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inherited: Option<Digest>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Progress {
+    /// Of the content that the steps are of.
+    pub digest: Digest,
+    pub is_upgrade: bool,
+    /// One bit for each wave that has a release which is being installed, whatever `is_upgrade` says of the rest.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub installs: u64,
+    /// How many steps are done.
+    pub passed: usize,
+    /// Changes with each content, and with each further try of a failed hook. So no two runs of a hook look alike.
+    pub retries: u32,
+    pub hook_failed: bool,
+    /// A rollback has brought this content back, and so it runs no hooks.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_reverted: bool,
+    /// It departs, but its objects stay, and so its delete hooks do not run.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub skips_hooks: bool,
+    /// The content that the present step began with, if that is another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub began_with: Option<Digest>,
+}
+
+fn is_zero(bits: &u64) -> bool {
+    *bits == 0
+}
+
+fn bit_of(wave: u32) -> u64 {
+    1u64.checked_shl(wave).unwrap_or(0)
+}
+
+impl Progress {
+    /// A rollback brings back a content without its terms.
+    pub fn digest_is_of(&self, terms: Option<&ContentTerms>) -> bool {
+        terms
+            .and_then(|terms| terms.rendition.as_ref())
+            .is_some_and(|own| own.digest == self.digest.as_bytes())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Uninstall {
+    /// The leftovers are all that it had.
+    Known,
+    /// They are from a stored copy, which may lack some.
+    Uncertain,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    /// Stamps what Helm has left. It comes before all others, and is not counted among them.
+    Inherit(Vec<Clause>),
+    Wave(u32),
+    /// Starts a wave without waiting for it, as some hooks run at the same time. The last of those waits for it.
+    Open(u32),
+    Hook(Clause),
+    /// Deletes the hooks of one event that ask for it, once all have succeeded.
+    Sweep(Vec<Clause>),
+    /// No delete hook runs for a removal that the brake may yet hold.
+    Permit,
+    /// Removes all but the hooks.
+    Clear,
+}
+
+pub struct Run {
+    /// As last stated, with the content's own from the last `set`.
+    pub terms: Terms,
+    pub to_prune: Unit,
+    pub has_been_ready: bool,
+    /// Of the last content that was ready. Upgrades are planned from it.
+    pub ready_package: String,
+    pub progress: Progress,
+    pub departure: Option<Uninstall>,
+    /// Where it was before a departure that has done nothing yet, and so can be called off without a trace.
+    interrupted: Option<Progress>,
+    pub last_pruned: Option<u32>,
+    /// `None` while the content is a stored copy that is behind `progress`.
+    steps: Option<Vec<Step>>,
+    /// `Step::Inherit`, until that is done.
+    inheriting: Option<Step>,
+    /// Its content has hooks, if only of earlier revisions, so `Progress::retries` must outlast a restart.
+    keeps_hook_objects: bool,
+    /// Stands for the last inheritance that is done.
+    inherited: Option<Digest>,
+    /// The leftovers that may still be there.
+    pub remaining: BTreeSet<(Rank, ObjectKey)>,
+    namespaces_of_hooks: BTreeSet<String>,
+    /// The leftovers of later stages that wait for values. They stay on offer, so that they are repaired.
+    pub carried: Unit,
+    /// While it is between two contents: how many setbacks there had been when that began. See `Takers`.
+    pub since: Option<u64>,
+    pub step_began: Instant,
+    pub has_timed_out: bool,
+    /// Another owner has won one of its objects.
+    pub has_conflict: bool,
+}
+
+/// Leftovers go from the highest rank down: the waves in reverse, the hooks, and the Namespaces that held those.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    NamespaceOfHooks,
+    Hook,
+    Wave(u32),
+}
+
+fn hooks_at<'a>(clauses: impl Iterator<Item = &'a Clause>, event: &str) -> Vec<(Hook, Clause)> {
+    let hooks = clauses.flat_map(Clause::hooks).map(|clause| (Hook::of(&clause.manifest), clause));
+    let mut hooks = Vec::from_iter(hooks.filter(|(hook, _)| hook.runs_at(event)));
+    fn order((hook, clause): &(Hook, Clause)) -> impl Ord {
+        let ObjectKey { name, kind, .. } = clause.key();
+        (!hook.runs_at(Hook::WITH_ITS_WAVE), hook.weight, name, install_order(kind.kind()))
+    }
+    hooks.sort_by(|one, other| order(one).cmp(&order(other)));
+    hooks
+}
+
+fn hook_steps<'a>(clauses: impl Iterator<Item = &'a Clause>, event: &str) -> Vec<Step> {
+    let hooks = hooks_at(clauses, event);
+    let mut steps = Vec::from_iter(hooks.iter().map(|(_, clause)| Step::Hook(clause.clone())));
+    let mut spent = hooks.iter().filter(|(hook, _)| hook.is_deleted("hook-succeeded")).peekable();
+    if spent.peek().is_some() {
+        let due = spent.filter(|(hook, _)| !hook.is_deleted(Hook::AT_THE_END));
+        steps.push(Step::Sweep(due.map(|(_, clause)| clause.clone()).collect()));
+    }
+    steps
+}
+
+fn runs_with_its_wave(step: &Step) -> bool {
+    matches!(step, Step::Hook(clause) if Hook::of(&clause.manifest).runs_at(Hook::WITH_ITS_WAVE))
+}
+
+/// `Progress::passed` is stored, so each release must come to the same number of these.
+fn steps_of_waves(content: &Unit, Progress { is_upgrade, installs, is_reverted, .. }: Progress) -> Vec<Step> {
+    let mut hooks_by_wave = BTreeMap::<_, Vec<_>>::new();
+    content.clauses().for_each(|clause| {
+        hooks_by_wave
+            .entry(clause.wave())
+            .or_default()
+            .extend((!is_reverted && clause.hooks().next().is_some()).then_some(clause))
+    });
+    let steps = |(wave, hooks): (u32, Vec<&Clause>)| {
+        let is_upgrade = is_upgrade && installs & bit_of(wave) == 0;
+        let events =
+            if is_upgrade { ["pre-upgrade", "post-upgrade"] } else { ["pre-install", "post-install"] };
+        let [before, after] = events.map(|event| hook_steps(hooks.iter().copied(), event));
+        let own =
+            if after.first().is_some_and(runs_with_its_wave) { Step::Open(wave) } else { Step::Wave(wave) };
+        [before, vec![own], after].concat()
+    };
+    hooks_by_wave.into_iter().flat_map(steps).collect()
+}
+
+fn steps_in(content: &Unit, progress: Progress) -> Vec<Step> {
+    let mut steps = steps_of_waves(content, progress);
+    let is_spent =
+        |clause: &&Clause| clause.is_hook() && Hook::of(&clause.manifest).is_deleted(Hook::AT_THE_END);
+    let spent = Vec::from_iter(content.clauses().filter(is_spent).cloned());
+    if !spent.is_empty() && !progress.is_reverted {
+        steps.push(Step::Sweep(spent));
+    }
+    steps
+}
+
+fn steps_out(to_prune: &Unit) -> Vec<Step> {
+    let [before, after] = ["pre-delete", "post-delete"].map(|event| hook_steps(to_prune.clauses(), event));
+    [vec![Step::Permit], before, vec![Step::Clear], after].concat()
+}
+
+/// Whether it is a Secret, or holds what one of these has looked up or generated.
+pub fn is_confidential<'a>(key: &ObjectKey, releases: impl IntoIterator<Item = &'a Release>) -> bool {
+    key.kind.is_secret()
+        || releases.into_iter().flat_map(|release| &release.confidential).any(|own| *own == key.to_string())
+}
+
+pub fn is_named(release: &Release, namespace: &str, name: &str) -> bool {
+    release.namespace == namespace && release.name == name
+}
+
+impl Run {
+    pub fn new(
+        RunRecord { terms, to_prune, stored }: RunRecord,
+        content: Option<&Unit>,
+        now: Instant,
+    ) -> Self {
+        let StoredProgress {
+            has_been_ready,
+            progress,
+            departure,
+            interrupted,
+            last_pruned,
+            ready_package,
+            since,
+            inherited,
+        } = stored;
+        let fresh = Progress {
+            digest: content.map(Unit::digest).unwrap_or_default(),
+            is_upgrade: has_been_ready,
+            ..Progress::default()
+        };
+        let progress = progress.unwrap_or(fresh);
+        let steps = match departure {
+            Some(_) => Some(steps_out(&to_prune)),
+            None => content
+                .filter(|content| content.digest() == progress.digest)
+                .map(|content| steps_in(content, progress)),
+        };
+        let mut run = Self {
+            terms,
+            to_prune,
+            has_been_ready,
+            ready_package,
+            progress,
+            departure,
+            interrupted,
+            last_pruned,
+            steps,
+            remaining: BTreeSet::new(),
+            inheriting: None,
+            keeps_hook_objects: content.is_some_and(|content| content.clauses().any(Clause::is_hook)),
+            inherited,
+            namespaces_of_hooks: BTreeSet::new(),
+            carried: Unit::default(),
+            since,
+            step_began: now,
+            has_timed_out: false,
+            has_conflict: false,
+        };
+        run.rank_leftovers();
+        run.start_inheriting();
+        run
+    }
+
+    /// Returns the objects that it has yet to inherit.
+    pub fn start_inheriting(&mut self) -> Vec<Clause> {
+        let clauses = self.content_terms().into_iter().flat_map(|content| &content.inheritance);
+        let all = Unit::from_iter(clauses.filter_map(|clause| Clause::from_wire(clause).ok()));
+        let is_due = self.departure.is_none() && self.inherited != Some(all.digest());
+        let due = Vec::from_iter(all.clauses().filter(|_| is_due).cloned());
+        self.inheriting = (!due.is_empty()).then(|| Step::Inherit(due.clone()));
+        due
+    }
+
+    pub fn is_inheriting(&self) -> bool {
+        self.inheriting.is_some()
+    }
+
+    fn rank_leftovers(&mut self) {
+        let hooks = self.to_prune.clauses().filter(|clause| clause.is_hook());
+        self.namespaces_of_hooks = hooks.map(|hook| hook.key().namespace.to_string()).collect();
+        self.remaining =
+            self.to_prune.clauses().map(|clause| (self.rank(clause), clause.key().clone())).collect();
+    }
+
+    pub fn rank(&self, clause: &Clause) -> Rank {
+        let key = clause.key();
+        if key.kind.is_namespace() && self.namespaces_of_hooks.contains(&*key.name) {
+            Rank::NamespaceOfHooks
+        } else if clause.is_hook() {
+            Rank::Hook
+        } else {
+            Rank::Wave(clause.wave())
+        }
+    }
+
+    /// Whether it has passed all steps of this wave, its hooks too.
+    pub fn is_past(&self, wave: u32) -> bool {
+        match self.step() {
+            Some(Step::Wave(own) | Step::Open(own)) => *own > wave,
+            Some(Step::Hook(clause)) => clause.wave() > wave,
+            _ => self.has_no_steps_left(),
+        }
+    }
+
+    /// The step that removes the objects has begun.
+    pub fn has_reached_clearing(&self) -> bool {
+        self.reached().any(|step| *step == Step::Clear)
+    }
+
+    /// The steps that it has passed, and the present one.
+    fn reached(&self) -> impl Iterator<Item = &Step> {
+        self.steps.iter().flatten().take(self.progress.passed.saturating_add(1))
+    }
+
+    /// Only what cannot be found out again, as each change of it is a write.
+    pub fn record(&self, setback_count: u64) -> RunRecord {
+        let has_hooks =
+            self.steps.as_ref().is_none_or(|steps| steps.iter().any(|step| matches!(step, Step::Hook(_))));
+        let stored = StoredProgress {
+            has_been_ready: self.has_been_ready
+                && self.content_terms().is_some_and(|content| content.has_chart),
+            inherited: self.inherited,
+            progress: (has_hooks
+                || self.is_inheriting()
+                || self.keeps_hook_objects
+                || self.progress.is_reverted
+                || self.terms.suspended
+                || self.terms.drift() != Drift::Correct)
+                .then_some(self.progress),
+            departure: self.departure,
+            interrupted: self.interrupted,
+            last_pruned: self.last_pruned,
+            ready_package: self.ready_package.clone(),
+            since: self.since.filter(|since| *since < setback_count),
+        };
+        RunRecord { terms: essence(&self.terms), to_prune: self.to_prune.clone(), stored }
+    }
+
+    pub fn content_terms(&self) -> Option<&ContentTerms> {
+        self.terms.content.as_ref()
+    }
+
+    pub fn set_terms(&mut self, terms: &Terms, now: Instant) {
+        if (&terms.attempt, terms.suspended) != (&self.terms.attempt, self.terms.suspended) {
+            (self.step_began, self.has_timed_out) = (now, false);
+        }
+        if terms.attempt != self.terms.attempt && std::mem::take(&mut self.progress.hook_failed) {
+            self.progress.retries = self.progress.retries.wrapping_add(1);
+        }
+        // A Delivery that is made anew under the same name must not turn the earlier one's `Orphan` into a deletion.
+        let orphans = terms.orphans || self.is_orphaning() && terms.content.is_none();
+        let content = match (self.terms.content.take(), terms.content.clone()) {
+            (earlier, None) => earlier,
+            (earlier, Some(mut content)) => {
+                // The hub knows nothing of an inheritance once it has sent it.
+                if self.is_inheriting() && content.inheritance.is_empty() {
+                    content.inheritance =
+                        earlier.iter().flat_map(|earlier| earlier.inheritance.clone()).collect();
+                }
+                Some(succeed(earlier, content))
+            }
+        };
+        self.terms = Terms { content, orphans, ..terms.clone() };
+    }
+
+    /// Later stages have come or gone with a value that they need. The waves before them do not start again.
+    pub fn carry_on(&mut self, earlier: &Unit, content: &Unit, now: Instant) {
+        let changes = content
+            .changes_since(earlier)
+            .flat_map(|(key, clause)| clause.into_iter().chain(earlier.get(key)));
+        let is_under_way = self.departure.is_none()
+            && !self.progress.is_reverted
+            && self.progress.digest == earlier.digest();
+        let Some(first_change) = changes.map(Clause::wave).min().filter(|_| is_under_way) else { return };
+        let kept = Unit::from_iter(content.clauses().filter(|clause| clause.wave() < first_change).cloned());
+        let (before, digest) = (self.progress, content.digest());
+        self.progress = if before.passed < steps_of_waves(&kept, before).len() {
+            Progress { digest, began_with: before.began_with.or(Some(before.digest)), ..before }
+        } else {
+            self.start(digest, now);
+            Progress { passed: steps_of_waves(&kept, self.progress).len(), ..self.progress }
+        };
+    }
+
+    /// The hub has set this content.
+    pub fn aim_at(&mut self, content: &Unit, is_reverted: bool, now: Instant) {
+        let has_begun_to_leave = self.departure.take().is_some() && self.interrupted.is_none();
+        if let Some(progress) = self.interrupted.take() {
+            (self.progress, self.step_began, self.has_timed_out) = (progress, now, false);
+        }
+        if has_begun_to_leave || content.digest() != self.progress.digest {
+            self.start(content.digest(), now);
+            self.progress.is_reverted = is_reverted;
+        }
+        self.steps = Some(steps_in(content, self.progress));
+        self.keeps_hook_objects = content.clauses().any(Clause::is_hook);
+    }
+
+    pub fn depart(&mut self, departure: Uninstall, now: Instant) {
+        self.interrupted = Some(self.progress);
+        self.inheriting = None;
+        self.start(self.to_prune.digest().combine(Digest::of("departure"), u128::wrapping_add), now);
+        (self.departure, self.steps) = (Some(departure), Some(steps_out(&self.to_prune)));
+        self.rank_leftovers();
+        // The hub withdraws nothing that is suspended, though this agent may have missed the resumption.
+        (self.terms.suspended, self.terms.awaited_sources) = Default::default();
+    }
+
+    fn start(&mut self, digest: Digest, now: Instant) {
+        let (upgrades, installs): (Vec<_>, Vec<_>) = (self.releases().filter(|release| !release.is_dropped))
+            .partition(|release| release.is_upgrade || release.is_installed);
+        // The hooks of a release's former unit may still be there, and that has counted from zero too.
+        let record = Digest::of_parts(upgrades.iter().map(|release| &release.record[..]));
+        let offset = record.as_bytes().first_chunk().map_or(0, |bytes| u32::from_be_bytes(*bytes));
+        self.progress = Progress {
+            digest,
+            is_upgrade: self.has_been_ready || !upgrades.is_empty(),
+            installs: installs.iter().fold(0, |bits, release| bits | bit_of(release.wave)),
+            // A content can come back while the hooks of its earlier run are still there.
+            retries: self.progress.retries.wrapping_add(offset | 1),
+            ..Progress::default()
+        };
+        (self.step_began, self.has_timed_out) = (now, false);
+    }
+
+    /// A rollback has brought back the content of this one.
+    pub fn return_to(&mut self, Fallback { package, revision, is_partial, .. }: &Fallback) {
+        self.ready_package.clone_from(package);
+        if let Some(content) = &mut self.terms.content {
+            content.package.clone_from(package);
+            content.revision.clone_from(revision);
+            content.partial = *is_partial;
+        }
+    }
+
+    /// Works out `carried` for this content, and returns what it was before.
+    pub fn carry(&mut self, content: &Unit) -> Unit {
+        let mut carried = Unit::default();
+        if self.is_partial() && self.departure.is_none() {
+            let last_wave = content.clauses().map(Clause::wave).max();
+            let later =
+                self.to_prune.clauses().filter(|clause| !clause.is_hook() && Some(clause.wave()) > last_wave);
+            carried = later.cloned().collect();
+        }
+        std::mem::replace(&mut self.carried, carried)
+    }
+
+    /// Returns whether its Package is newly known to be ready.
+    pub fn note_ready_package(&mut self) -> bool {
+        let package = self
+            .content_terms()
+            .filter(|_| self.is_complete() && self.departure.is_none())
+            .map(|content| &content.package);
+        let news = package.filter(|package| **package != self.ready_package).cloned();
+        news.map(|package| self.ready_package = package).is_some()
+    }
+
+    pub fn drop_clause(&mut self, clause: &Clause) {
+        self.remaining.insert((self.rank(clause), clause.key().clone()));
+        self.to_prune.put(clause.clone());
+    }
+
+    pub fn take_back(&mut self, key: &ObjectKey) {
+        if let Some(clause) = self.to_prune.get(key) {
+            self.remaining.remove(&(self.rank(clause), key.clone()));
+            self.to_prune.remove(key);
+        }
+    }
+
+    pub fn step(&self) -> Option<&Step> {
+        self.inheriting.as_ref().or_else(|| self.steps.as_ref()?.get(self.progress.passed))
+    }
+
+    /// Those of the present step.
+    pub fn hooks(&self) -> &[Clause] {
+        match self.step().filter(|_| !self.is_orphaning() && !self.progress.skips_hooks) {
+            Some(Step::Hook(clause)) => std::slice::from_ref(clause),
+            Some(Step::Sweep(clauses) | Step::Inherit(clauses)) => clauses,
+            _ => &[],
+        }
+    }
+
+    /// Whether the present step is the last hook that runs with its wave.
+    pub fn ends_a_wave(&self) -> bool {
+        let next = self.steps.as_ref().and_then(|steps| steps.get(self.progress.passed.saturating_add(1)));
+        self.step().is_some_and(runs_with_its_wave) && !next.is_some_and(runs_with_its_wave)
+    }
+
+    pub fn delete_hooks(&self) -> impl Iterator<Item = &Clause> {
+        let steps = self.steps.iter().flatten().filter(|_| self.departure.is_some());
+        steps.filter_map(|step| if let Step::Hook(clause) = step { Some(clause) } else { None })
+    }
+
+    pub fn pass(&mut self, now: Instant) {
+        if let Some(Step::Inherit(clauses)) = self.inheriting.take() {
+            self.inherited = Some(Unit::from_iter(clauses).digest());
+            return;
+        }
+        if self.step() == Some(&Step::Clear) && !self.is_orphaning() {
+            self.has_been_ready = false;
+            self.note_uninstalled();
+        }
+        self.interrupted = None;
+        (self.progress.passed, self.progress.began_with) = (self.progress.passed + 1, None);
+        (self.progress.hook_failed, self.step_began, self.has_timed_out) = (false, now, false);
+    }
+
+    /// It has done all that its content asks, even if that lacks some stages.
+    pub fn has_no_steps_left(&self) -> bool {
+        !self.is_inheriting() && self.steps.as_ref().is_some_and(|steps| self.progress.passed >= steps.len())
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.has_no_steps_left() && (self.departure.is_some() || !self.is_partial())
+    }
+
+    /// Some stage waits for values.
+    pub fn is_partial(&self) -> bool {
+        self.content_terms().is_some_and(|content| content.partial)
+    }
+
+    pub fn is_open(&self, wave: u32) -> bool {
+        !(self.is_inheriting() || self.has_conflict && self.terms.stops_on_conflict)
+            && self.reached().any(|step| matches!(step, Step::Wave(own) | Step::Open(own) if *own == wave))
+    }
+
+    pub fn is_orphaning(&self) -> bool {
+        self.departure.is_some() && self.terms.orphans
+    }
+
+    /// When the present step will have taken too long.
+    pub fn deadline(&self) -> Option<Instant> {
+        let timeout = Duration::from_secs(self.content_terms()?.timeout_seconds.into());
+        (self.step().is_some() && !self.has_timed_out && !self.terms.suspended)
+            .then(|| self.step_began + timeout)
+    }
+
+    /// Stands for this run of the hook whose turn it is, so that an object from an earlier one is not taken for it.
+    pub fn hook_digest(&self, clause: &Clause) -> Digest {
+        let Progress { digest, passed, retries, began_with, .. } = self.progress;
+        let digest = began_with.unwrap_or(digest);
+        let position = [passed as u64, retries.into()].map(u64::to_be_bytes).concat();
+        Digest::of_parts([clause.manifest.digest().as_bytes(), digest.as_bytes(), &position])
+    }
+}
+
+/// What a unit had before it first changed in a cycle.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fallback {
+    pub cycle: i64,
+    /// `None` if there is nothing to go back to.
+    pub content: Option<Unit>,
+    /// See `Run::ready_package`.
+    pub package: String,
+    /// See `ContentTerms::revision`.
+    pub revision: String,
+    pub is_partial: bool,
+}
+
+/// What of the terms bears on each object.
+pub fn essence(terms: &Terms) -> Terms {
+    Terms {
+        awaited_sources: Vec::new(),
+        may_last: false,
+        lookups: Vec::new(),
+        footprint: Default::default(),
+        reserves_next: false,
+        departs: false,
+        ..terms.clone()
+    }
+}
+
+/// The new terms, with what must outlast the earlier ones.
+pub fn succeed(earlier: Option<ContentTerms>, mut terms: ContentTerms) -> ContentTerms {
+    let earlier = earlier.unwrap_or_default();
+    let inputs = |terms: &ContentTerms| terms.rendition.as_ref().map(|rendition| rendition.inputs.clone());
+    if terms.rendition.is_some() && inputs(&terms) == inputs(&earlier) && terms.releases.is_empty() {
+        return ContentTerms { releases: earlier.releases, inheritance: earlier.inheritance, ..terms };
+    }
+    // A slice would keep the whole frame alive.
+    terms.releases.iter_mut().for_each(|release| release.record = Bytes::copy_from_slice(&release.record));
+    let names = BTreeSet::from_iter(earlier.releases.iter().map(|old| (old.name.clone(), old.chart.clone())));
+    for old in earlier.releases {
+        // The same release, perhaps with another chart.
+        let is_its_successor = |new: &&mut Release| {
+            is_named(new, &old.namespace, &old.name)
+                && (new.chart == old.chart || !names.contains(&(new.name.clone(), new.chart.clone())))
+        };
+        match terms.releases.iter_mut().find(is_its_successor) {
+            Some(new) => new.is_installed |= old.is_installed,
+            None => terms.releases.push(Release { is_dropped: true, ..old }),
+        }
+    }
+    terms
+}

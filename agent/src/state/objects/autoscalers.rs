@@ -1,0 +1,122 @@
+//! Which objects a HorizontalPodAutoscaler targets. Their `spec.replicas` is left to it.
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::{Duration, Instant},
+};
+
+use spokesync_proto::{GroupKind, ObjectKey};
+use spokesync_runtime::{
+    Name, RawObject, ResourceType,
+    special::{autoscaler_kinds, has_replicas},
+    watch::{Query, WatchEvent},
+};
+
+use crate::{
+    object::scale_target,
+    state::{
+        Agent,
+        model::{io::Action, queue::Blocker, tracked::Offer},
+    },
+};
+
+/// `kubectl apply` writes one object after another, and the hub's API server fills in one replica where they are dropped. So
+/// a policy can send that before the autoscaler of the same file is on the hub.
+const TIME_FOR_AN_AUTOSCALER: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Autoscalers {
+    followed: bool,
+    /// They have been listed, or the agent may not list them.
+    pub known: bool,
+    targets: HashMap<Name, ObjectKey>,
+    scaled: HashMap<ObjectKey, HashSet<Name>>,
+}
+
+impl Autoscalers {
+    /// They are watched from the first scalable object on.
+    pub fn follow(&mut self) -> Option<Action> {
+        let resource =
+            ResourceType::new("autoscaling", "v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers");
+        (!std::mem::replace(&mut self.followed, true)).then(|| Action::WatchAutoscalers(Query::all(resource)))
+    }
+}
+
+fn target(autoscaler: &RawObject) -> Option<ObjectKey> {
+    let Name { namespace, name } = &autoscaler.name;
+    let key = GroupKind::new("autoscaling", "HorizontalPodAutoscaler").object(namespace, name);
+    scale_target(&key, &autoscaler.json)
+}
+
+impl Agent {
+    /// Without `replicas`, the count would fall to its default. For a workload that is never what is meant, as its autoscaler
+    /// may come later or from elsewhere. A custom resource may give the field's absence a meaning of its own.
+    pub(crate) fn keeps_replicas(&self, key: &ObjectKey, offer: &Offer) -> bool {
+        let would_fall =
+            offer.options.replicas.is_none() && self.live(key).is_some_and(|live| live.is_scaled);
+        self.autoscalers.scaled.contains_key(key)
+            || would_fall && (has_replicas(key.kind.parts()) || self.is_to_be_scaled(key))
+    }
+
+    /// `None` unless a policy's new content takes the object to one replica.
+    pub(crate) fn time_to_scale_down(
+        &mut self,
+        key: &ObjectKey,
+        offer: &Offer,
+        now: Instant,
+    ) -> Option<Instant> {
+        let is_an_edit = |stamp| stamp != offer.digest();
+        let would_fall = offer.is_of_a_binding
+            && offer.options.replicas == Some(1)
+            && self.live(key).is_some_and(|live| live.is_scaled && live.stamp.is_some_and(is_an_edit))
+            && !self.autoscalers.scaled.contains_key(key);
+        let at = &mut self.objects.get_mut(key)?.scales_down_at;
+        *at = would_fall.then(|| at.unwrap_or(now + TIME_FOR_AN_AUTOSCALER));
+        *at
+    }
+
+    /// Some unit brings an autoscaler for it, which may come after it.
+    fn is_to_be_scaled(&self, key: &ObjectKey) -> bool {
+        autoscaler_kinds().any(|(group, kind)| {
+            let first = GroupKind::new(group, kind).object(&key.namespace, "");
+            let from = self.objects.range(&first..);
+            from.take_while(|(other, _)| other.kind == first.kind && other.namespace == key.namespace)
+                .flat_map(|(_, tracked)| tracked.offers.values())
+                .any(|offer| offer.options.scales.as_deref() == Some(key))
+        })
+    }
+
+    pub(crate) fn observe_autoscaler(&mut self, event: WatchEvent) {
+        match event {
+            WatchEvent::Present(autoscaler) => return self.set_target(&autoscaler.name, target(&autoscaler)),
+            WatchEvent::Deleted(autoscaler) => return self.set_target(&autoscaler.name, None),
+            WatchEvent::Listed { names, .. } => {
+                let gone: Vec<_> =
+                    self.autoscalers.targets.keys().filter(|name| !names.contains(name)).cloned().collect();
+                gone.iter().for_each(|name| self.set_target(name, None));
+            }
+            WatchEvent::Failed(error) if matches!(error.code(), Some(403 | 404)) => {}
+            WatchEvent::Failed(_) | WatchEvent::Resumed => return,
+        }
+        self.autoscalers.known = true;
+        self.dirty.extend(self.queue.blocked_by(Blocker::Autoscalers));
+    }
+
+    fn set_target(&mut self, autoscaler: &Name, target: Option<ObjectKey>) {
+        let Autoscalers { targets, scaled, .. } = &mut self.autoscalers;
+        if targets.get(autoscaler) == target.as_ref() {
+            return;
+        }
+        if let Some(old) = targets.remove(autoscaler)
+            && scaled.get_mut(&old).is_some_and(|names| names.remove(autoscaler) && names.is_empty())
+        {
+            scaled.remove(&old);
+            self.objects.get_mut(&old).into_iter().for_each(|tracked| tracked.doubt());
+            self.dirty.insert(old);
+        }
+        if let Some(target) = target {
+            scaled.entry(target.clone()).or_default().insert(autoscaler.clone());
+            targets.insert(autoscaler.clone(), target);
+        }
+    }
+}

@@ -1,0 +1,305 @@
+//! From what the hub says of a unit to what each of its objects is offered.
+
+use std::{collections::BTreeSet, sync::Arc, time::Instant};
+
+use spokesync_api::DEFAULT_PRIORITY;
+use spokesync_expression::readiness::Rule;
+use spokesync_proto::{Clause, KeptUnit, ObjectKey, Unit, UnitChange, UnitId};
+
+use super::expiring::failure_of;
+use crate::{
+    object::{Options, configs},
+    state::{
+        Agent,
+        model::{
+            run::{Run, RunRecord, Uninstall, essence},
+            tracked::{ObjectState, Offer, Restraint, Withdrawal},
+        },
+    },
+};
+
+/// The hub has no other content on its way for the unit.
+pub fn is_at_rest(unit: &KeptUnit) -> bool {
+    !unit.held && unit.terms.as_ref().is_none_or(|terms| terms.awaited_sources.is_empty())
+}
+
+fn reserves_next(unit: &KeptUnit) -> bool {
+    unit.held && unit.terms.as_ref().is_some_and(|terms| terms.reserves_next)
+}
+
+/// See `Offer::is_outgoing`.
+fn is_outgoing(unit: &KeptUnit, key: &ObjectKey) -> bool {
+    reserves_next(unit) && !unit.reserved.objects.contains(key)
+}
+
+fn with(content: Option<&Unit>, carried: &Unit) -> Unit {
+    let mut all = content.cloned().unwrap_or_default();
+    carried.clauses().for_each(|clause| all.put(clause.clone()));
+    all
+}
+
+impl Agent {
+    pub(crate) fn restore_run(&mut self, id: UnitId, record: RunRecord, now: Instant) {
+        for key in record.to_prune.clauses().map(Clause::key) {
+            self.runs.leftover_of.entry(key.clone()).or_default().insert(id.clone());
+        }
+        self.runs.pruning.extend(
+            (record.to_prune.object_count() > 0 || record.stored.departure.is_some()).then(|| id.clone()),
+        );
+        let stored = self.receiver.units().get(&id).and_then(|unit| unit.content.as_ref());
+        let mut run = Run::new(record, stored, now);
+        run.since = run.since.or(Some(self.takers.beginning()));
+        self.runs.all.insert(id.clone(), run);
+        self.runs.touched.insert(id.clone());
+        self.classify(&id);
+        self.summon_hooks(&id);
+    }
+
+    /// Returns whether what the hub holds or reserves has changed.
+    pub(crate) fn update_unit(&mut self, UnitChange { id, before }: UnitChange, now: Instant) -> bool {
+        let (before, after) = (before.unwrap_or_default(), self.receiver.units().get(&id).cloned());
+        self.actions.extend(self.lookups.update_unit(&id, &before, after.as_ref()));
+        match after {
+            Some(_) => self.reports.repeat_unit(&id),
+            None => self.reports.drop_unit(&id),
+        }
+        if self.dry_runs.contains_key(&id)
+            || after.iter().flat_map(|unit| &unit.terms).any(|terms| terms.rehearsal)
+        {
+            self.update_rehearsal(&id);
+            return false;
+        }
+        self.ledger.review_unit(&id);
+        self.reservations.update(&id, &before, after.as_ref());
+        let has_other_terms = self.update_run(&id, &before, after.as_ref(), now);
+        let after = after.unwrap_or_default();
+        let restraint = Restraint::of(&after);
+        let has_other_restraint = Restraint::of(&before) != restraint;
+        let hold_changed = has_other_restraint
+            || (before.held, before.remembered, &before.reserved)
+                != (after.held, after.remembered, &after.reserved);
+        let content = after.content.clone().unwrap_or_default();
+        let carried = self.runs.all.get_mut(&id).map(|run| (run.carry(&content), run.carried.clone()));
+        let (was_carried, carried) = carried.unwrap_or_default();
+        let (old, new) = (with(before.content.as_ref(), &was_carried), with(Some(&content), &carried));
+        if hold_changed {
+            // The hub drops statuses that it cannot place, as it may have done during the hold.
+            new.clauses().for_each(|clause| self.reports.repeat_status(clause.key()));
+        }
+        for (key, clause) in new.changes_since(&old) {
+            self.update_claim(&id, key, clause);
+        }
+        if has_other_restraint || reserves_next(&before) || reserves_next(&after) {
+            for key in new.clauses().map(Clause::key) {
+                let Some(tracked) = self.objects.get_mut(key) else { continue };
+                if let Some(offer) = tracked.offers.get_mut(&id) {
+                    offer.restraint = restraint;
+                    offer.is_outgoing = is_outgoing(&after, key);
+                }
+                if tracked.offers.len() > 1 {
+                    self.dirty.insert(key.clone());
+                }
+            }
+        }
+        if has_other_terms || before.owns != after.owns {
+            new.clauses().for_each(|clause| self.update_claim(&id, clause.key(), Some(clause)));
+        }
+        self.wake_objects_of(&id);
+        hold_changed
+    }
+
+    /// Returns whether its terms have changed.
+    fn update_run(&mut self, id: &UnitId, before: &KeptUnit, after: Option<&KeptUnit>, now: Instant) -> bool {
+        let terms = after.and_then(|unit| unit.terms.as_deref());
+        let is_new = terms.is_some() && !self.runs.all.contains_key(id);
+        self.runs.all.extend(is_new.then(|| (id.clone(), Run::new(RunRecord::default(), None, now))));
+        let Some(run) = self.runs.all.get_mut(id) else {
+            self.takers.update(id, None, false);
+            return false;
+        };
+        let (earlier, hooks) = (essence(&run.terms), run.hooks().to_vec());
+        let was_partial = run.is_partial();
+        terms.into_iter().for_each(|terms| run.set_terms(terms, now));
+        let has_other_terms = !is_new && essence(&run.terms) != earlier;
+
+        // A stored copy has no terms, and its setback stands until the hub has spoken.
+        if self.has_desired_state {
+            self.takers.update(id, terms, run.content_terms().is_none());
+        }
+        let empty = Unit::default();
+        let (old, new) = (
+            before.content.as_ref().unwrap_or(&empty),
+            after.and_then(|unit| unit.content.as_ref()).unwrap_or(&empty),
+        );
+        let is_absent = |key: &ObjectKey| {
+            self.kinds.get(&key.kind).is_some_and(|kind| kind.listed)
+                && !self.queue.is_running(key)
+                && self.objects.get(key).is_none_or(|tracked| tracked.live.is_none())
+        };
+        let mut taken_back = Vec::new();
+        for (key, clause) in new.changes_since(old) {
+            match (clause, old.get(key)) {
+                // It has no say in what becomes of another's object.
+                (None, Some(_)) if self.unverified.is_void(key, id) => {}
+                (None, Some(dropped))
+                    if !dropped.is_hook() && self.unverified.is_unproven(key, id) && is_absent(key) => {}
+                // It was never applied, and to carry it would apply it out of turn.
+                (None, Some(dropped))
+                    if run.is_partial()
+                        && !dropped.is_hook()
+                        && is_absent(key)
+                        && self.objects.get(key).is_none_or(|tracked| tracked.confirmed.is_none())
+                        && !before.remembered => {}
+                (None, Some(dropped)) => {
+                    run.drop_clause(dropped);
+                    self.runs.leftover_of.entry(key.clone()).or_default().insert(id.clone());
+                    self.runs.pruning.insert(id.clone());
+                }
+                _ => taken_back.extend(run.to_prune.get(key).is_some().then_some(key)),
+            }
+        }
+        taken_back.iter().for_each(|key| run.take_back(key));
+        match after.filter(|_| !terms.is_some_and(|terms| terms.departs)) {
+            Some(unit) if unit.held => {}
+            Some(unit) => {
+                let is_reverted = Restraint::of(unit) == Restraint::Reverted;
+                if !is_reverted && (was_partial || run.is_partial()) {
+                    run.carry_on(old, new, now);
+                }
+                run.aim_at(new, is_reverted, now)
+            }
+            None => {
+                if run.departure.is_none() {
+                    run.depart(if before.remembered { Uninstall::Uncertain } else { Uninstall::Known }, now);
+                }
+            }
+        }
+        if after.is_some_and(|unit| !unit.held) {
+            for clause in run.start_inheriting() {
+                if new.get(clause.key()).is_none() {
+                    run.drop_clause(&clause);
+                    self.runs.leftover_of.entry(clause.key().clone()).or_default().insert(id.clone());
+                    self.runs.pruning.insert(id.clone());
+                }
+            }
+        }
+        // One that has departed stays only for as long as its fallback does.
+        if run.departure.is_some() {
+            self.runs.pruning.insert(id.clone());
+        }
+        let is_between_contents = self.runs.pruning.contains(id) || !after.is_some_and(is_at_rest);
+        run.since = run.since.or(Some(self.takers.beginning())).filter(|_| is_between_contents);
+        let to_prune = run.to_prune.clauses().filter(|_| has_other_terms);
+        self.dirty.extend(hooks.iter().chain(to_prune).map(|clause| clause.key().clone()));
+        taken_back.into_iter().for_each(|key| self.runs.forget_leftover(key, id));
+        self.runs.touched.insert(id.clone());
+        let siblings = Vec::from_iter(id.siblings_in(&self.runs.all).map(|(other, _)| other.clone()));
+        self.runs.touched.extend(siblings.into_iter().filter(|other| self.runs.pruning.contains(other)));
+        self.classify(id);
+        self.reports.review_holding(id);
+        self.summon_hooks(id);
+        has_other_terms
+    }
+
+    /// The hash of a ConfigMap or Secret that it uses has changed.
+    pub(crate) fn renew_offers(&mut self, key: &ObjectKey) {
+        let units = Vec::from_iter(
+            self.objects.get(key).into_iter().flat_map(|tracked| tracked.offers.keys().cloned()),
+        );
+        for id in units {
+            let own = self.receiver.units().get(&id).and_then(|unit| unit.content.as_ref()?.get(key));
+            let clause = own.or_else(|| self.runs.all.get(&id)?.carried.get(key)).cloned();
+            clause.iter().for_each(|clause| self.update_offer(&id, key, Some(clause)));
+        }
+    }
+
+    /// As if the unit had never offered it.
+    pub(crate) fn retract_offer(&mut self, id: &UnitId, key: &ObjectKey) {
+        let tracked = self.objects.entry(key.clone()).or_default();
+        let (configs, had_the_rule) = (tracked.configs(), tracked.rule_source().cloned());
+        if tracked.offers.remove(id).is_some() {
+            tracked.failure = None;
+            self.actions.extend(self.reloads.update_user(key, &configs, &tracked.configs()));
+            if tracked.is_wanted() && tracked.live.is_some() && had_the_rule.as_ref() != tracked.rule_source()
+            {
+                self.list_again(&key.kind);
+            }
+        }
+    }
+
+    pub(crate) fn update_offer(&mut self, id: &UnitId, key: &ObjectKey, clause: Option<&Clause>) {
+        let offer = clause.map(|clause| self.offer(id, clause));
+        let tracked = self.objects.entry(key.clone()).or_default();
+        tracked.failure = None;
+        if let Some(earlier) = tracked.withdrawal.take() {
+            self.reports.set_state(&earlier.unit, key, ObjectState::Applied);
+        }
+        let (configs, rule) = (tracked.configs(), tracked.rule_source().cloned());
+        let last = match offer.clone() {
+            Some(offer) => tracked.offers.insert(id.clone(), offer),
+            None => tracked.offers.remove(id),
+        };
+        if let Some(last) = last {
+            if tracked.offers.values().all(|offer| offer.digest() != last.digest()) {
+                self.ran.remove(&last.digest());
+                self.ran.remove(&failure_of(last.digest()));
+            }
+            let content = self.receiver.units().get(id).and_then(|unit| unit.content.as_ref());
+            let has_left = last.is_of_a_binding && content.is_none_or(|content| content.object_count() == 0);
+            let since = has_left.then(|| self.takers.beginning());
+            let withdrawal =
+                Withdrawal { unit: id.clone(), forbids_pruning: last.options.forbids_pruning, since };
+            tracked.withdrawal = (!tracked.is_wanted()).then_some(withdrawal);
+        }
+        self.actions.extend(self.reloads.update_user(key, &configs, &tracked.configs()));
+        let sources = |handling: Option<&Arc<spokesync_proto::wire::Handling>>| {
+            handling.map(|rule| (rule.ready_if.clone(), rule.failed_if.clone()))
+        };
+        let must_judge_again = tracked.is_wanted()
+            && tracked.live.is_some()
+            && sources(rule.as_ref()) != sources(tracked.rule_source());
+        match offer {
+            Some(Offer { clause, options, .. }) => {
+                self.follow_kind_of(id, &clause, &options);
+                self.actions.extend(options.is_scalable.then(|| self.autoscalers.follow()).flatten());
+            }
+            None => self.reports.set_state(id, key, ObjectState::Applied),
+        }
+        if must_judge_again {
+            self.list_again(&key.kind);
+        }
+        self.reports.repeat_status(key);
+        self.dirty.insert(key.clone());
+    }
+
+    fn offer(&self, id: &UnitId, clause: &Clause) -> Offer {
+        let terms = self.runs.all.get(id).map(|run| &run.terms);
+        let reloads = terms.is_some_and(|terms| terms.reloads) && !clause.is_hook();
+        let identity = self.runs.identity(id);
+        let configs = if reloads { configs::configs_of(&clause.manifest) } else { BTreeSet::new() };
+        let configs = BTreeSet::from_iter(configs.into_iter().map(|key| (key, identity.clone())));
+        let hash = self.reloads.hash(&configs);
+        let stamped =
+            hash.filter(|_| !configs.is_empty()).and_then(|hash| configs::stamped(&clause.manifest, hash));
+        let unit = self.receiver.units().get(id);
+        let rule = clause.handling.as_ref().filter(|handling| !handling.ready_if.is_empty());
+        Offer {
+            clause: Clause {
+                manifest: stamped.map_or_else(|| clause.manifest.clone(), Arc::new),
+                ..clause.clone()
+            },
+            options: Options::of(&clause.manifest),
+            priority: terms.map_or(DEFAULT_PRIORITY, |terms| terms.priority),
+            identity,
+            is_of_a_binding: terms.is_none(),
+            restraint: unit.map(Restraint::of).unwrap_or_default(),
+            owns: unit.is_some_and(|unit| unit.owns),
+            release: (self.runs.all.get(id).and_then(|run| run.release_of(clause)))
+                .map(|release| format!("{}/{}", release.namespace, release.name)),
+            is_outgoing: unit.is_some_and(|unit| is_outgoing(unit, clause.key())),
+            rule: rule.map(|rule| Arc::new(Rule::compile(&rule.ready_if, &rule.failed_if))),
+            lacks_its_stamp: hash.is_none(),
+            configs,
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Dry runs. Their units offer nothing and are not stored.
+
+use std::collections::BTreeMap;
+
+use spokesync_proto::{Digest, KeptUnit, ObjectKey, UnitId};
+use spokesync_runtime::identity;
+
+use crate::{
+    object::Problem,
+    state::{
+        Agent,
+        model::{io::Action, tracked::ObjectState},
+    },
+};
+
+pub type DryRuns = BTreeMap<UnitId, DryRun>;
+
+/// Each digest stands for a content and an attempt.
+#[derive(Default)]
+pub struct DryRun {
+    wanted: Option<Digest>,
+    running: Option<Digest>,
+    done: Option<Digest>,
+}
+
+impl DryRun {
+    pub fn is_complete(&self) -> bool {
+        self.done == self.wanted
+    }
+}
+
+impl Agent {
+    pub(crate) fn update_rehearsal(&mut self, id: &UnitId) {
+        let Some(KeptUnit { content: Some(content), terms, .. }) = self.receiver.units().get(id) else {
+            return self.dry_runs.retain(|other, _| other != id);
+        };
+        let rehearsal = self.dry_runs.entry(id.clone()).or_default();
+        let (attempt, user) = terms.as_ref().map_or(("", ""), |terms| (&terms.attempt, &terms.identity));
+        rehearsal.wanted =
+            Some(Digest::of_parts([content.digest().as_bytes(), attempt.as_bytes(), user.as_bytes()]));
+        if !rehearsal.is_complete() && rehearsal.running.is_none() {
+            (rehearsal.running, rehearsal.done) = (rehearsal.wanted, None);
+            let releases =
+                terms.iter().flat_map(|terms| &terms.content).flat_map(|content| content.releases.clone());
+            self.actions.push(Action::Rehearse(
+                id.clone(),
+                content.clone(),
+                identity(user),
+                releases.collect(),
+            ));
+            self.reports.drop_unit(id);
+            self.reports.repeat_unit(id);
+        }
+    }
+
+    pub(crate) fn record_rehearsal(&mut self, id: &UnitId, problems: Vec<(ObjectKey, Problem)>) {
+        let Some(rehearsal) = self.dry_runs.get_mut(id) else { return };
+        rehearsal.done = rehearsal.running.take();
+        problems
+            .into_iter()
+            .for_each(|(key, problem)| self.reports.set_state(id, &key, ObjectState::Failed(problem)));
+        self.reports.review_unit(id);
+        self.update_rehearsal(id);
+    }
+}

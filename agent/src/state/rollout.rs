@@ -1,0 +1,189 @@
+//! What a rollout asks of the agent: to keep the content from before it, to go back to that, and to let no
+//! other unit change what is held behind its gate.
+
+use std::collections::BTreeMap;
+
+use spokesync_proto::{
+    Commit, KeptUnit, ObjectKey, Unit, UnitChange, UnitId,
+    wire::{staging::Gate, unit_report::Reversion},
+};
+
+use super::{
+    Agent,
+    model::{
+        run::{Fallback, Run},
+        tracked::Restraint,
+    },
+};
+
+#[derive(Default)]
+pub struct Staging {
+    pub fallbacks: BTreeMap<UnitId, Fallback>,
+    /// Each stands until its unit is set again.
+    pub reversions: BTreeMap<UnitId, Reversion>,
+}
+
+impl Staging {
+    pub fn remembering(fallbacks: BTreeMap<UnitId, Fallback>) -> Self {
+        Self { fallbacks, ..Self::default() }
+    }
+
+    /// Components are rolled back together, so the object then returns to that one, as it was.
+    fn sibling_goes_back_to(&self, id: &UnitId, key: &ObjectKey) -> bool {
+        let mut siblings = id.siblings_in(&self.fallbacks);
+        siblings.any(|(_, fallback)| fallback.content.iter().any(|content| content.get(key).is_some()))
+    }
+}
+
+fn has_objects(content: &&Unit) -> bool {
+    content.object_count() > 0
+}
+
+impl Agent {
+    /// Comes before the changes take effect.
+    pub(super) fn stage(&mut self, commit: &Commit) {
+        let are_first = Vec::from_iter(commit.iter().map(|change| self.keep_fallback(change)));
+        for (UnitChange { id, before }, is_first_change) in commit.iter().zip(are_first) {
+            let earlier = before.as_ref().and_then(|before| before.content.as_ref());
+            self.complete_fallback(id, earlier, is_first_change);
+            self.hand_over(id, earlier);
+            self.revert(id);
+        }
+    }
+
+    /// Returns whether this is the unit's first change in its cycle.
+    fn keep_fallback(&mut self, UnitChange { id, before }: &UnitChange) -> bool {
+        let (after, Staging { fallbacks, reversions, .. }) =
+            (self.receiver.units().get(id), &mut self.staging);
+        let (staging, is_held) = after.map_or((None, false), |unit| (unit.staging, unit.held));
+        if !is_held {
+            reversions.remove(id);
+        }
+        // A plain hold says nothing of the rollout: its owner may be invalid for a moment.
+        let is_spent =
+            |fallback: &Fallback| staging.map_or(!is_held, |staging| staging.cycle != fallback.cycle);
+        if fallbacks.get(id).is_some_and(is_spent) {
+            fallbacks.remove(id);
+        }
+        let earlier = before.as_ref().and_then(|before| before.content.as_ref());
+        let is_first_change = !is_held
+            && !fallbacks.contains_key(id)
+            && after.and_then(|after| after.content.as_ref()) != earlier;
+        if let Some(staging) = staging.filter(|_| is_first_change) {
+            let content = earlier.filter(has_objects).cloned();
+            let run = self.runs.all.get(id);
+            let fallback = Fallback {
+                cycle: staging.cycle,
+                content,
+                package: run.map(|run| run.ready_package.clone()).unwrap_or_default(),
+                revision: run
+                    .and_then(Run::content_terms)
+                    .map(|terms| terms.revision.clone())
+                    .unwrap_or_default(),
+                is_partial: run.is_some_and(Run::is_partial),
+            };
+            fallbacks.insert(id.clone(), fallback);
+        }
+        is_first_change
+    }
+
+    /// Going back removes what the rollout has added to the cluster, and nothing else.
+    fn complete_fallback(&mut self, id: &UnitId, earlier: Option<&Unit>, is_first_change: bool) {
+        let (units, fallbacks) = (self.receiver.units(), &self.staging.fallbacks);
+        let (Some(fallback), Some(KeptUnit { content: Some(content), held: false, .. })) =
+            (fallbacks.get(id), units.get(id))
+        else {
+            return;
+        };
+        // A component that is added to a Delivery which was here before goes again.
+        let was_here = |(other, unit): (&UnitId, &KeptUnit)| {
+            let before = fallbacks.get(other).map_or(&unit.content, |fallback| &fallback.content);
+            before.iter().any(|content| has_objects(&content))
+        };
+        let was_absent =
+            || earlier.is_some_and(|earlier| !has_objects(&earlier)) && id.siblings_in(units).any(was_here);
+        let Some(mut kept) = fallback.content.clone().or_else(|| was_absent().then(Unit::default)) else {
+            return;
+        };
+
+        // An object that has come over from another owner stays.
+        let is_inherited = |key: &ObjectKey| {
+            let is_shared = |other: &UnitId| {
+                units.get(other).and_then(|unit| unit.content.as_ref()?.get(key)).is_some() && other != id
+            };
+            let is_anothers_leftover =
+                self.runs.leftover_of.get(key).is_some_and(|units| !units.contains(id));
+            is_anothers_leftover && !self.is_wanted(key) || self.objects.get(key).is_some_and(|tracked| {
+                tracked.live.as_ref().is_some_and(|live| live.stamp.is_some() && !live.deleting)
+                    // After a restart, who has let go of it is not known. It may be an earlier revision of this cycle.
+                    && tracked.withdrawal.as_ref().map_or(is_first_change || tracked.is_wanted(), |last| last.unit != *id)
+                    && !tracked.offers.contains_key(id)
+                    && !tracked.offers.keys().any(is_shared)
+            })
+        };
+        for (key, clause) in content.changes_since(earlier.unwrap_or(&Unit::default())) {
+            if let Some(clause) = clause.filter(|_| {
+                kept.get(key).is_none() && is_inherited(key) && !self.staging.sibling_goes_back_to(id, key)
+            }) {
+                kept.put(clause.clone());
+            }
+        }
+        self.staging.fallbacks.entry(id.clone()).and_modify(|fallback| fallback.content = Some(kept));
+    }
+
+    /// Likewise, when the other owner lets go only after the rollout has come.
+    fn hand_over(&mut self, id: &UnitId, earlier: Option<&Unit>) {
+        let Some(earlier) = earlier.filter(|_| !self.staging.fallbacks.is_empty()) else { return };
+        let content = self.receiver.units().get(id).and_then(|unit| unit.content.clone()).unwrap_or_default();
+        for (key, _) in content.changes_since(earlier).filter(|(_, clause)| clause.is_none()) {
+            for heir in self.objects.get(key).into_iter().flat_map(|tracked| tracked.offers.keys()) {
+                if self.staging.sibling_goes_back_to(heir, key) {
+                    continue;
+                }
+                let clause = self.receiver.units().get(heir).and_then(|unit| unit.content.as_ref()?.get(key));
+                let kept =
+                    self.staging.fallbacks.get_mut(heir).and_then(|fallback| fallback.content.as_mut());
+                if let Some((kept, clause)) = kept.filter(|kept| kept.get(key).is_none()).zip(clause) {
+                    kept.put(clause.clone());
+                    self.ledger.review_unit(heir);
+                }
+            }
+        }
+    }
+
+    fn revert(&mut self, id: &UnitId) {
+        let staging = self.receiver.units().get(id).and_then(|unit| unit.staging);
+        if staging.is_none_or(|staging| staging.gate() != Gate::Revert) {
+            return;
+        }
+        let reversion = match self.staging.fallbacks.get(id) {
+            None => Reversion::Needless,
+            Some(Fallback { content: None, .. }) => Reversion::Impossible,
+            Some(fallback @ Fallback { content: Some(content), .. }) => {
+                self.receiver.revert(id, content.clone());
+                self.runs.all.entry(id.clone()).and_modify(|run| run.return_to(fallback));
+                Reversion::Done
+            }
+        };
+        self.staging.reversions.insert(id.clone(), reversion);
+    }
+
+    /// A unit that is to get this object, but not yet.
+    pub(super) fn gatekeeper<'a>(&'a self, key: &'a ObjectKey) -> Option<&'a UnitId> {
+        self.reservations.of(key).find(|id| {
+            self.receiver.units().get(*id).is_some_and(|unit| {
+                Restraint::of(unit) == Restraint::Held
+                    && unit.content.iter().all(|had| had.get(key).is_none())
+            })
+        })
+    }
+
+    /// After a crash, the way back must be known, and the stored copy must not pass for what the cluster runs.
+    pub(super) fn awaits_its_fallback(&self, id: &UnitId) -> bool {
+        let content = self.receiver.units().get(id).map(|unit| &unit.content);
+        self.staging
+            .fallbacks
+            .get(id)
+            .is_some_and(|fallback| !self.ledger.surely_has_staged(id, content, fallback))
+    }
+}

@@ -1,0 +1,67 @@
+//! What the hub is told of the runs: what the cluster has of each, and what keeps that from going.
+
+use spokesync_proto::{Clause, UnitId, wire};
+
+use crate::state::{Agent, model::run::Run};
+
+impl Agent {
+    /// The unit's run, if that has something on the cluster, or may have.
+    pub(crate) fn substantial_run(&self, id: &UnitId) -> Option<&Run> {
+        self.runs.all.get(id).filter(|run| run.content_terms().is_some() || self.runs.pruning.contains(id))
+    }
+
+    pub(crate) fn holding(&self, id: &UnitId) -> Option<wire::Holding> {
+        let (run, stored) = (self.substantial_run(id)?, self.ledger.stored_run(id));
+        // Such a run stays only so that what it may have had is released, which the hub need not await.
+        if self.runs.searching.contains(id) && run.is_complete() && run.remaining.is_empty() {
+            return None;
+        }
+        let chart = run.content_terms().filter(|content| content.has_chart);
+        let departing = run.departure.is_some() && self.runs.pruning.contains(id);
+        let obstacle = if departing { self.departure_obstacle(id, run) } else { self.pruning_obstacle(run) };
+        let content = self.receiver.units().get(id).and_then(|unit| unit.content.as_ref());
+        let rendition = chart.and_then(|chart| chart.rendition.clone()).filter(|rendition| {
+            run.departure.is_none()
+                && content.is_some_and(|content| rendition.digest == content.digest().as_bytes())
+        });
+        Some(wire::Holding {
+            rendition,
+            unit: id.to_string(),
+            has_been_ready: run.has_been_ready && chart.is_some(),
+            install_inputs: chart.map(|content| content.install_inputs.clone()).unwrap_or_default(),
+            orphans: stored.is_some_and(|stored| stored.terms.orphans),
+            departing,
+            package: run.content_terms().map(|content| content.package.clone()).unwrap_or_default(),
+            // An upgrade that went on from what is not stored could be taken back by a crash.
+            ready_package: stored.map(|stored| stored.stored.ready_package.clone()).unwrap_or_default(),
+            obstacle: obstacle.unwrap_or_default(),
+        })
+    }
+
+    /// Why a run that is complete keeps what it has dropped, if that may go on for long.
+    fn pruning_obstacle(&self, run: &Run) -> Option<String> {
+        let (_, key) = run.remaining.last().filter(|_| run.is_complete())?;
+        Some(format!("{key} is not removed yet: {}", self.remains.blockage(key)?.message))
+    }
+
+    /// Only once it has failed, timed out or met a lasting wait, as it would otherwise change with each object.
+    pub(crate) fn departure_obstacle(&self, id: &UnitId, run: &Run) -> Option<String> {
+        let reprieve = self.reason_to_keep(id, run);
+        if let Some(reprieve) = reprieve.as_ref().filter(|reprieve| reprieve.may_last) {
+            return Some(reprieve.reason.clone());
+        }
+        if let Some(key) = run.hooks().first().map(Clause::key).or(run.remaining.last().map(|(_, key)| key)) {
+            let failure = self.objects.get(key).and_then(|tracked| Some(&tracked.failure.as_ref()?.problem));
+            // A finalizer is mostly gone in a moment.
+            let is_terminating = self.live(key).is_some_and(|live| live.deleting);
+            let blockage = self.remains.blockage(key).filter(|_| !is_terminating || run.has_timed_out);
+            if run.progress.hook_failed {
+                return Some(format!("{key}: this hook has failed"));
+            } else if let Some(problem) = failure.or(blockage) {
+                return Some(format!("{key}: {}", problem.message));
+            }
+        }
+        let dependant = || self.runs.departing_dependant(id).map(|other| format!("{other} goes first"));
+        reprieve.map(|reprieve| reprieve.reason).or_else(dependant).filter(|_| run.has_timed_out)
+    }
+}

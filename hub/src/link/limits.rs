@@ -1,0 +1,206 @@
+//! How much of the hub one peer may take up. A peer is an address until its certificate makes it a
+//! cluster, and one that goes past a limit takes nothing from another.
+
+use std::{
+    collections::HashMap,
+    io, mem,
+    net::IpAddr,
+    pin::{Pin, pin},
+    sync::{
+        Arc, Mutex, PoisonError, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+    time::{Duration, Instant},
+};
+
+use spokesync_hub_core::queue::RateLimit;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{Sleep, sleep, timeout},
+};
+
+const STRANGERS_PER_ADDRESS: usize = 128;
+const STRANGERS: usize = 4096;
+/// A fleet behind one load balancer comes back from one address, and all at once.
+const WAITING: usize = 16_384;
+/// They wait only while that address goes on showing certificates.
+const STALL: Duration = Duration::from_secs(2);
+const CONNECTIONS_PER_CLUSTER: usize = 32;
+/// What a handshake and a join need, with plenty to spare.
+const STRANGER_BYTES: usize = 64 * 1024;
+const STRANGER_LIFETIME: Duration = Duration::from_secs(45);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Peer {
+    AllStrangers,
+    AllWaiting,
+    Address(IpAddr),
+    /// By its join ID.
+    Cluster(String),
+}
+
+#[derive(Clone, Default)]
+pub struct ConnectionLimits(Arc<Mutex<HashMap<Peer, Weak<Pool>>>>);
+
+struct Pool {
+    permits: Arc<Semaphore>,
+    /// How many have left it by showing a certificate.
+    recognised: AtomicUsize,
+}
+
+struct Permit {
+    pool: Arc<Pool>,
+    _taken: OwnedSemaphorePermit,
+}
+
+impl Pool {
+    fn permit(self: &Arc<Self>) -> Option<Permit> {
+        Some(Permit { pool: self.clone(), _taken: self.permits.clone().try_acquire_owned().ok()? })
+    }
+
+    async fn wait_for_seat(self: Arc<Self>) -> Option<Permit> {
+        let mut turn = pin!(self.permits.clone().acquire_owned());
+        loop {
+            let before = self.recognised.load(Relaxed);
+            match timeout(STALL, &mut turn).await {
+                Ok(taken) => return Some(Permit { pool: self.clone(), _taken: taken.ok()? }),
+                Err(_) if self.recognised.load(Relaxed) == before => return None,
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+impl ConnectionLimits {
+    fn pool(&self, peer: Peer, permits: usize) -> Arc<Pool> {
+        let mut pools = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        pools.get(&peer).and_then(Weak::upgrade).unwrap_or_else(|| {
+            if pools.len() == pools.capacity() {
+                pools.retain(|_, pool| pool.strong_count() > 0);
+            }
+            let pool = Arc::new(Pool { permits: Semaphore::new(permits).into(), recognised: 0.into() });
+            pools.insert(peer, Arc::downgrade(&pool));
+            pool
+        })
+    }
+
+    /// `None` if there are too many connections without a certificate, from this address or from all.
+    pub async fn admit(&self, tcp: TcpStream, address: IpAddr) -> Option<LimitedStream> {
+        let pool = self.pool(Peer::Address(address), STRANGERS_PER_ADDRESS);
+        let permit = match pool.permit() {
+            Some(permit) => permit,
+            None => {
+                let _waiting = self.pool(Peer::AllWaiting, WAITING).permit()?;
+                pool.wait_for_seat().await?
+            }
+        };
+        let permits = vec![permit, self.pool(Peer::AllStrangers, STRANGERS).permit()?];
+        Some(LimitedStream {
+            tcp,
+            permits,
+            allowance: Some((STRANGER_BYTES, Box::pin(sleep(STRANGER_LIFETIME)))),
+        })
+    }
+}
+
+/// A connection that counts against its peer's limits for as long as it lasts.
+pub struct LimitedStream {
+    tcp: TcpStream,
+    permits: Vec<Permit>,
+    /// The bytes and the time that are left to it, while it has shown no certificate.
+    allowance: Option<(usize, Pin<Box<Sleep>>)>,
+}
+
+impl LimitedStream {
+    /// `None` if that cluster has too many connections.
+    pub fn recognise(&mut self, limits: &ConnectionLimits, join_id: String) -> Option<()> {
+        let own = limits.pool(Peer::Cluster(join_id), CONNECTIONS_PER_CLUSTER).permit()?;
+        for permit in mem::replace(&mut self.permits, vec![own]) {
+            permit.pool.recognised.fetch_add(1, Relaxed);
+        }
+        self.allowance = None;
+        Some(())
+    }
+
+    fn has_overstayed(&mut self, context: &mut Context<'_>) -> io::Result<()> {
+        let is_over = self
+            .allowance
+            .as_mut()
+            .is_some_and(|(bytes, end)| *bytes == 0 || end.as_mut().poll(context).is_ready());
+        if is_over {
+            Err(io::Error::other("the peer has no certificate, and has used its allowance"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl AsyncRead for LimitedStream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.has_overstayed(context)?;
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.tcp).poll_read(context, buffer))?;
+        if let Some((bytes, _)) = &mut self.allowance {
+            *bytes = bytes.saturating_sub(buffer.filled().len() - before);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for LimitedStream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.has_overstayed(context)?;
+        Pin::new(&mut self.tcp).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tcp).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tcp).poll_shutdown(context)
+    }
+}
+
+/// The calls of each peer that cost the hub a write or a signature, or guess at a token: 100 at
+/// once, and then 10 a second.
+pub struct Attempts<K>(Mutex<HashMap<K, RateLimit>>);
+
+impl<K> Default for Attempts<K> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Eq + std::hash::Hash> Attempts<K> {
+    pub fn has_exhausted(&self, peer: &K) -> bool {
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .get(peer)
+            .is_some_and(|debt| !debt.delay(Instant::now()).is_zero())
+    }
+
+    pub fn count(&self, peer: K) {
+        let now = Instant::now();
+        let mut debts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if debts.len() == debts.capacity() {
+            debts.retain(|_, debt| !debt.is_paid(now));
+        }
+        debts
+            .entry(peer)
+            .or_insert_with(|| RateLimit::new(Duration::from_secs(10), now))
+            .incur(Duration::from_millis(100), now);
+    }
+}
