@@ -6,7 +6,7 @@ use serde_json::Value;
 use spokesync_tests::{eventually, repository};
 
 use crate::{
-    gitops::{component, config_map, showing},
+    gitops::{component, config_map, inline, showing},
     scenario::{CONFIG_MAPS, Scenario},
 };
 
@@ -453,4 +453,41 @@ fn a_token_is_listed_and_can_be_revoked() {
     assert_eq!(s.fleet.cli("token list -o json").unwrap(), "[]\n");
     s.fleet.start_agent(s.west.api, &["--token", &token]).wait_for_log("does not know this token");
     assert!(s.fleet.cli("completion bash").unwrap().contains("--tolerate-disconnected"));
+}
+
+#[test]
+fn wait_succeeds_only_for_the_values_and_clusters_of_now_and_once_what_was_dropped_has_gone() {
+    let s = Scenario::start();
+    let values =
+        |value: &str| s.put("v1", "ConfigMap", "of-east", &format!("data: {{values.yaml: 'v: {value}'}}"));
+    let revise = |more: &str| {
+        let from = "valuesFrom: [{kind: ConfigMap, name: 'of-{{ cluster.name }}', optional: true}]";
+        s.delivery(
+            "d",
+            &component("c", &format!("{}, {more}", showing("a", "values.v | default(0)")), from),
+            "",
+        );
+    };
+    let wait = |seconds: u32| s.fleet.cli(&format!("wait delivery/d --timeout {seconds}s"));
+    values("1");
+    revise(&inline(&[&config_map("dropped", "one")]));
+    wait(60).unwrap();
+    let edits: [&dyn Fn(); 2] =
+        [&|| values("2"), &|| drop(s.hub.kubectl("label --overwrite wec west side=east"))];
+    for edit in edits {
+        s.hub_process.signal("STOP");
+        edit();
+        let early = wait(2);
+        s.hub_process.signal("CONT");
+        assert!(early.is_err(), "{early:?}");
+        wait(60).unwrap();
+    }
+    assert_eq!(s.both().map(|site| site.get("configmaps/NS/a")["data"]["key"].take()), ["2", "0"]);
+
+    s.east.patch("configmaps/NS/dropped", "metadata: {finalizers: [example.com/hold]}");
+    revise("");
+    s.west.expect_gone("configmaps/NS/dropped");
+    assert!(wait(3).is_err());
+    s.east.patch("configmaps/NS/dropped", "metadata: {finalizers: null}");
+    wait(60).unwrap();
 }

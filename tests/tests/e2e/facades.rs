@@ -20,7 +20,7 @@ pub fn package(s: &Scenario, major: u32, expression: &str) {
     );
 }
 
-/// Of the kind `Widget`.
+/// Creates a Facade with the kind `Widget`.
 pub fn facade(s: &Scenario, more: &str) {
     let spec = format!(
         "spec: {{group: NS.test, version: v1, names: {{kind: Widget, plural: widgets}}, packageRef: {{name: v1}}, {more}}}"

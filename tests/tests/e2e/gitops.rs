@@ -178,3 +178,8 @@ pub fn showing(name: &str, expression: &str) -> String {
     let head = format!("apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: {name}");
     json!({"jinja": {"inline": format!("{head}\ndata:\n  key: {{{{ ({expression}) | string | tojson }}}}\n")}}).to_string()
 }
+
+pub fn maps(names: &str, value: &str) -> String {
+    let objects = Vec::from_iter(names.split(' ').map(|name| config_map(name, value)));
+    inline(&Vec::from_iter(objects.iter().map(String::as_str)))
+}

@@ -154,3 +154,42 @@ fn what_ocm_applied_is_adopted_and_loses_that_owner() {
         );
     }
 }
+
+#[test]
+fn labels_outlast_ocm_and_a_second_join() {
+    let mut s = Scenario::start();
+    let crd = define_managed_clusters(s.hub.api);
+    s.hub.object(
+        "cluster.open-cluster-management.io/v1",
+        "ManagedCluster",
+        "east",
+        "labels: {lent: 'yes'}",
+        "",
+    );
+    s.hub.kubectl("label wec east own=yes");
+    s.hub.config_map("a", "one");
+    let clusters = "[{matchLabels: {lent: 'yes', own: 'yes'}}]";
+    s.hub.control(
+        "BindingPolicy",
+        "p",
+        &format!("{{clusterSelectors: {clusters}, downsync: [{CONFIG_MAPS}]}}"),
+    );
+    let delivered = s.east.expect_value("a", "one");
+    let listed = s.fleet.cli("clusters --selector lent=yes").unwrap();
+    assert!(listed.contains("lent=yes") && !listed.contains("west"), "{listed}");
+
+    s.hub.kubectl(&format!("delete crd {crd}"));
+    s.settle();
+    s.restart_hub();
+    s.settle();
+    assert_eq!(s.east.get("configmaps/NS/a"), delivered);
+
+    s.agents[0].stop();
+    s.hub.kubectl("delete wec east");
+    s.hub.expect(&s.own("secrets", "spokesync-former-clusters"), "{}");
+    s.agents[0] = s.fleet.start_agent(s.east.api, &["--token", &s.fleet.token("--cluster east")]);
+    s.fleet.expect_connected("east", true);
+    s.expect_ready("p", 1);
+    s.hub.expect("bindingpolicies/p", "status: {summary: {progress: 1/1}}");
+    assert_eq!(s.east.get("configmaps/NS/a"), delivered);
+}

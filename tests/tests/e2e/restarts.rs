@@ -2,7 +2,10 @@
 
 use spokesync_tests::eventually;
 
-use crate::scenario::{CONFIG_MAPS, Scenario};
+use crate::{
+    gitops::{component, config_map, inline},
+    scenario::{CONFIG_MAPS, Scenario},
+};
 
 #[test]
 fn restarting_the_hub_or_an_agent_sends_deletes_and_rewrites_nothing() {
@@ -144,4 +147,45 @@ fn of_several_agents_on_a_cluster_one_acts_and_another_takes_over() {
     s.east.expect_value("a", "four");
     let operations = || standbys[1 - leader].metric("spokesync_agent_operations_total");
     eventually(|| (operations() == 1.0).then_some(()).ok_or(format!("{} operations", operations())));
+}
+
+#[test]
+fn a_ledger_in_pages_survives_a_restart_and_a_full_store_blocks_no_removal() {
+    let mut s = Scenario::start();
+    let long = "x".repeat(50);
+    let name = |team: usize| format!("{long}-{long}-{long}-{team}");
+    let count = |s: &Scenario, wanted: usize| {
+        eventually(|| {
+            let found = s.east.kubectl("--namespace NS get configmaps --output=name").lines().count();
+            (found == wanted).then_some(()).ok_or(found.to_string())
+        })
+    };
+    for team in 0..4 {
+        let part = |index| {
+            component(
+                &format!("{long}-{index}"),
+                &inline(&[&config_map(&format!("m-{team}-{index}"), "one")]),
+                "",
+            )
+        };
+        s.delivery(&name(team), &Vec::from_iter((0..50).map(part)).join(", "), "");
+    }
+    count(&s, 200);
+    let template = r#"--output=go-template={{index .data "record.json" | base64decode}}"#;
+    eventually(|| {
+        let ledger = s.east.api.on(&s.own("secrets", "spokesync-agent-ledger"), "get", &[template]);
+        ledger.contains("\"pages\"").then_some(()).ok_or(ledger)
+    });
+
+    let quota = &s.own("resourcequotas", "full");
+    s.east.kubectl(&format!("--namespace {} create quota full --hard=secrets=1", s.fleet.namespace));
+    s.east.patch_status(quota, "{hard: {secrets: '1'}, used: {secrets: '1'}}");
+    s.restart_agent(0);
+    s.hub.delete(&s.own("deliveries", &name(0)));
+    count(&s, 150);
+    s.east.delete(quota);
+    s.restart_agent(0);
+    s.settle();
+    count(&s, 150);
+    s.expect_deeds(&[]);
 }

@@ -26,7 +26,7 @@ pub struct Scenario {
     pub west: Site<'static>,
     pub fleet: Fleet<'static>,
     pub hub_process: Daemon,
-    /// Of east and west.
+    /// The agents of east and west.
     pub agents: Vec<Daemon>,
 }
 
@@ -77,7 +77,8 @@ impl Scenario {
             let policy = self.hub.get(&format!("bindingpolicies/{policy}"));
             let mut conditions = policy["status"]["conditions"].as_array().into_iter().flatten();
             let is_current = policy["status"]["observedGeneration"] == policy["metadata"]["generation"];
-            let found = conditions.find(|condition| condition["type"] == kind).filter(|_| is_current);
+            let found =
+                if is_current { conditions.find(|condition| condition["type"] == kind) } else { None };
             let holds = found.is_some_and(|found| spokesync_tests::matches(found, &self.hub.fill(pattern)));
             holds.then_some(()).ok_or_else(|| format!("{kind} should have {pattern}: {}", policy["status"]))
         });

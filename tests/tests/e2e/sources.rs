@@ -16,7 +16,7 @@ use crate::{
     scenario::Scenario,
 };
 
-/// Of the user `user` with the password `secret`.
+/// The header for the user `user` with the password `secret`.
 const BASIC: &str = "Basic dXNlcjpzZWNyZXQ=";
 
 fn system(program: &str, s: &Scenario, line: &str) -> Command {

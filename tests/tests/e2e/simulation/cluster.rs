@@ -134,7 +134,8 @@ impl Cluster {
     pub fn delete_by_hand(&mut self, name: &str) {
         if self.objects.contains_key(name) && name != ADOPTED {
             let allowance = self.allowances.entry(name.into()).or_default();
-            (allowance.creations, allowance.deleted_by_hand) = (allowance.creations + 1, true);
+            allowance.creations = allowance.creations + 1;
+            allowance.deleted_by_hand = true;
             allowance.is_new = true;
             self.put(name, None);
         }
@@ -224,7 +225,8 @@ impl Cluster {
                     version >= allowance.newest_version || self.may_roll_back || self.has_deliveries,
                     "{name} went back to older content"
                 );
-                (allowance.newest_version, allowance.deleted_by_hand) = (version, false);
+                allowance.newest_version = version;
+                allowance.deleted_by_hand = false;
                 if self.has_deliveries {
                     self.check_order(name, &object);
                 } else if found.is_none() {

@@ -30,7 +30,7 @@ const LAST_PACKAGE: u64 = 4;
 #[derive(Default)]
 pub struct Author {
     version: u64,
-    /// Of what is in each folder of the repository.
+    /// The version of what is in each folder of the repository.
     versions: BTreeMap<&'static str, u64>,
     rovers: BTreeMap<&'static str, &'static str>,
     broken: BTreeSet<&'static str>,

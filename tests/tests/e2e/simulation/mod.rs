@@ -137,9 +137,9 @@ struct World {
     user: User,
     /// Takes the place of `user`.
     staged: Option<rollout::Staged>,
-    /// Likewise.
+    /// Takes the place of `user` in a world of Deliveries.
     author: Option<deliveries::Author>,
-    /// Likewise.
+    /// Takes the place of `user` in the world of a release.
     operator: Option<releases::Operator>,
     wanted: BTreeSet<Placed>,
     hub: hub::Side,
@@ -304,7 +304,7 @@ impl World {
                 ];
                 let stalled = self.random.choice(kinds).map(String::from);
                 if let Some(process) = &mut self.hub.process {
-                    process.stalled = stalled.filter(|_| process.stalled.is_none());
+                    process.stalled = if process.stalled.is_none() { stalled } else { None };
                 }
             }
             0 => {
@@ -483,11 +483,11 @@ impl World {
         self.calm_down();
         for (cluster_name, cluster) in CLUSTERS.into_iter().zip(&mut self.clusters) {
             for name in NAMES {
-                let wanted = self
-                    .hub
-                    .store
-                    .get("configmaps", name)
-                    .filter(|_| self.wanted.contains(&(cluster_name, name)));
+                let wanted = if self.wanted.contains(&(cluster_name, name)) {
+                    self.hub.store.get("configmaps", name)
+                } else {
+                    None
+                };
                 let managed = cluster.objects.get(name).filter(|object| {
                     name != ADOPTED || object["metadata"]["labels"]["spokesync.io/managed"] == "true"
                 });

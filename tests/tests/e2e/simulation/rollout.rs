@@ -42,7 +42,9 @@ fn steer(hub: &mut Side, patch: Value) {
 impl Staged {
     fn put(&mut self, hub: &mut Side, name: &str, is_bad: bool) {
         self.version += 1;
-        self.bad_versions.extend(is_bad.then_some(self.version));
+        if is_bad {
+            self.bad_versions.insert(self.version);
+        }
         let data =
             json!({"version": self.version.to_string(), "fixed": "yes", "bad": is_bad.then_some("yes")});
         hub.write("configmaps", name, Some(json!({"metadata": {"namespace": "shop"}, "data": data})));

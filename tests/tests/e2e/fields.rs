@@ -1,69 +1,12 @@
-//! Manifests that server-side apply alone cannot deliver, and what it takes for an object to be ready.
+//! Changes that server-side apply alone cannot deliver, and fields that are left to others.
 
 use serde_json::{Value, json};
 
 use crate::{
-    gitops::{component, config_map, inline},
+    gitops::{component, inline},
     scenario::Scenario,
+    workloads::{RBAC, WEB, edit, job, object, send, thing, things, web, webhook},
 };
-
-const RBAC: &str = "rbac.authorization.k8s.io/v1";
-const WEB: &str = "deployments/NS/web";
-
-fn object(api_version: &str, kind: &str, name: &str, rest: &str) -> String {
-    format!("{{apiVersion: {api_version}, kind: {kind}, metadata: {{name: {name}}}, {rest}}}\n")
-}
-
-/// Further members of its spec, and of its container.
-fn web(spec: &str, container: &str) -> String {
-    let pod = format!(
-        "{{metadata: {{labels: {{app: a}}}}, spec: {{containers: [{{name: c, image: i, {container}}}]}}}}"
-    );
-    object(
-        "apps/v1",
-        "Deployment",
-        "web",
-        &format!("spec: {{selector: {{matchLabels: {{app: a}}}}, template: {pod}, {spec}}}"),
-    )
-}
-
-fn job(name: &str, spec: &str) -> String {
-    let pod = "{spec: {restartPolicy: Never, containers: [{name: c, image: i}]}}";
-    object("batch/v1", "Job", name, &format!("spec: {{template: {pod}, {spec}}}"))
-}
-
-fn things(spec_schema: &str) -> String {
-    let schema = format!("{{openAPIV3Schema: {{type: object, properties: {{spec: {spec_schema}}}}}}}");
-    let spec = format!(
-        "spec: {{group: NS.test, scope: Namespaced, names: {{kind: Thing, plural: things}},
-           versions: [{{name: v1, served: true, storage: true, schema: {schema}}}]}}"
-    );
-    object("apiextensions.k8s.io/v1", "CustomResourceDefinition", "things.NS.test", &spec)
-}
-
-fn thing(spec: &str) -> String {
-    object("NS.test/v1", "Thing", "t", &format!("spec: {spec}"))
-}
-
-/// It selects nothing, so the API server never calls it.
-fn webhook(seconds: u32) -> String {
-    let hook = format!(
-        "webhooks: [{{name: a.example.test, admissionReviewVersions: [v1], sideEffects: None, timeoutSeconds: {seconds},
-           clientConfig: {{service: {{namespace: NS, name: web}}, caBundle: ''}}, rules: []}}]"
-    );
-    object("admissionregistration.k8s.io/v1", "ValidatingWebhookConfiguration", "NS", &hook)
-}
-
-/// In one stage, and returns when they are applied.
-#[track_caller]
-fn send(s: &Scenario, objects: &[&str]) {
-    s.delivery("d", &component("c", &inline(objects), "wait: false, force: true"), "");
-    s.expect_compliant("d");
-}
-
-fn edit(s: &Scenario, object: &str, steps: Value) {
-    s.east.api.on(&s.east.fill(object), "patch", &["--type=json", "--patch", &steps.to_string()]);
-}
 
 #[test]
 fn fields_that_block_a_change_go_and_those_beside_them_stay() {
@@ -239,27 +182,6 @@ fn an_autoscaler_that_comes_later_finds_the_replicas_as_they_were() {
 }
 
 #[test]
-fn a_finalizer_holds_up_only_what_may_be_its_operator() {
-    let s = Scenario::start();
-    let (definition, other) = (things("{type: object}"), thing("{}").replace("name: t}", "name: other}"));
-    let (operator, map) = (web("", ""), config_map("m", "one"));
-    send(&s, &[&definition, &operator, &map, &thing("{}"), &other]);
-    s.east.patch("things.NS.test/NS/t", "metadata: {finalizers: [NS.test/stuck]}");
-    let keep = |objects: &[&str]| s.delivery("d", &component("c", &inline(objects), "wait: false"), "");
-    keep(&[&definition, &operator, &other]);
-    s.east.expect_gone("configmaps/NS/m");
-
-    keep(&[&definition]);
-    s.east.expect_gone("things.NS.test/NS/other");
-    spokesync_tests::eventually(|| {
-        let status = s.fleet.cli("status")?;
-        status.contains("may be part of an operator").then_some(()).ok_or(status)
-    });
-    s.east.patch("things.NS.test/NS/t", "metadata: {finalizers: null}");
-    s.east.expect_gone(WEB);
-}
-
-#[test]
 fn force_knows_the_servers_ways_to_say_immutable() {
     let s = Scenario::start();
     for (word, number) in [("a", 1), ("b", 2)] {
@@ -291,124 +213,4 @@ fn force_knows_the_servers_ways_to_say_immutable() {
         );
     }
     assert_eq!(s.deeds().iter().filter(|deed| deed.starts_with("deleted")).count(), 10);
-}
-
-#[test]
-fn an_operator_and_its_webhook_outlast_what_it_finalizes() {
-    let s = Scenario::start();
-    let (definition, name) = (things("{type: object}"), "things.NS.test/NS/t");
-    let expect_order = |remove: &dyn Fn()| {
-        s.east.patch(name, "metadata: {finalizers: [NS.test/clean-up]}");
-        let before = s.deeds().len();
-        remove();
-        s.east.expect(name, "metadata: {deletionTimestamp: '~'}");
-        s.settle();
-        assert!(s.east.get(WEB).is_object());
-        s.east.patch(name, "metadata: {finalizers: null}");
-        s.east.expect_gone(WEB);
-        spokesync_tests::eventually(|| {
-            let deleted = Vec::from_iter(
-                s.deeds().split_off(before).into_iter().filter(|deed| deed.starts_with("deleted")),
-            );
-            (deleted == ["deleted t", &s.east.fill("deleted NS"), "deleted web"])
-                .then_some(())
-                .ok_or(format!("{deleted:?}"))
-        });
-    };
-    s.east.kubectl("create namespace NS");
-    let objects = [definition.as_str(), &web("", ""), &webhook(5), &thing("{}")];
-    send(&s, &objects);
-    expect_order(&|| s.hub.delete(&s.own("deliveries", "d")));
-
-    for object in objects {
-        let yaml = s.hub.fill(object);
-        spokesync_tests::eventually(|| {
-            s.hub.api.try_kubectl(&["apply", "-n", &s.hub.namespace, "-f-"], &yaml)
-        });
-    }
-    s.policy("p", "east", "{resources: [deployments, things], namespaces: [NS]}, {resources: [validatingwebhookconfigurations], objectNames: [NS]}");
-    s.expect_ready("p", 3);
-    expect_order(&|| s.hub.delete("bindingpolicies/p"));
-}
-
-#[test]
-fn the_next_stage_waits_for_a_job_and_not_for_what_is_meant_to_wait() {
-    let s = Scenario::start();
-    let first = [
-        object(
-            "storage.k8s.io/v1",
-            "StorageClass",
-            "NS",
-            "provisioner: a.test, volumeBindingMode: WaitForFirstConsumer",
-        ),
-        object(
-            "v1",
-            "PersistentVolumeClaim",
-            "v",
-            "spec: {storageClassName: NS, accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}",
-        ),
-        web("paused: true", ""),
-        job("later", "suspend: true"),
-        job("migrate", ""),
-    ];
-    let stages =
-        format!("{}, {}", inline(&first.each_ref().map(String::as_str)), inline(&[&config_map("a", "one")]));
-    s.delivery("d", &component("c", &stages, ""), "");
-    let (name, started) = ("jobs/NS/migrate", "startTime: '2026-01-01T00:00:00Z'");
-    s.east.expect(name, "{}");
-    s.east.patch_status(name, &format!("{{{started}, active: 1}}"));
-    s.expect_delivery("d", "NotCurrent", "it has not completed");
-    let status = s.fleet.cli("status").unwrap();
-    assert!(status.starts_with("NotCurrent: delivery d on east"), "{status}");
-    s.settle();
-    assert!(s.east.get("configmaps/NS/a").is_null());
-    let conditions = "[{type: SuccessCriteriaMet, status: 'True'}, {type: Complete, status: 'True'}]";
-    s.east.patch_status(
-        name,
-        &format!("{{completionTime: '2026-01-01T00:00:01Z', active: 0, conditions: {conditions}}}"),
-    );
-    s.expect_compliant("d");
-}
-
-#[test]
-fn a_job_that_has_failed_stays_failed_when_its_ttl_has_removed_it() {
-    let mut s = Scenario::start();
-    let stages =
-        [job("migrate", "ttlSecondsAfterFinished: 0"), config_map("a", "one")].map(|one| inline(&[&one]));
-    s.delivery("d", &component("c", &stages.join(","), ""), "");
-    s.expect_delivery("d", "NotCurrent", "it has not started");
-    let conditions = "[{type: FailureTarget, status: 'True'}, {type: Failed, status: 'True', reason: BackoffLimitExceeded}]";
-    s.east.patch_status(
-        "jobs/NS/migrate",
-        &format!("{{startTime: '2026-01-01T00:00:00Z', conditions: {conditions}}}"),
-    );
-    s.expect_delivery("d", "Unhealthy", "BackoffLimitExceeded");
-    s.east.delete("jobs/NS/migrate");
-    s.expect_delivery("d", "Unhealthy", "has removed it");
-    s.settle();
-    s.restart_agent(0);
-    s.settle();
-    assert!(s.east.get("configmaps/NS/a").is_null() && s.east.get("jobs/NS/migrate").is_null());
-}
-
-#[test]
-fn a_workload_that_is_not_ready_gives_the_clusters_own_reason() {
-    let s = Scenario::start();
-    s.hub.deployment("web");
-    s.policy("p", "east", "{resources: [deployments], namespaces: [NS]}");
-    s.expect_ready("p", 1);
-    let failure = "[{type: ReplicaFailure, status: 'True', reason: FailedCreate, message: exceeded quota}]";
-    s.east.patch_status(WEB, &format!("{{observedGeneration: 1, conditions: {failure}}}"));
-    s.expect_condition("p", "Healthy", "message: '~exceeded quota'");
-
-    s.east.object("v1", "ServiceAccount", "default", "", "");
-    s.east.object("v1", "Pod", "web-1", "labels: {app: a}", "spec: {containers: [{name: c, image: i}]}");
-    let unschedulable =
-        "[{type: PodScheduled, status: 'False', reason: Unschedulable, message: no node fits}]";
-    s.east.patch_status("pods/NS/web-1", &format!("{{conditions: {unschedulable}}}"));
-    s.east.patch_status(WEB, "{replicas: 2, updatedReplicas: 2, conditions: null}");
-    s.expect_condition("p", "Healthy", "message: '~pod web-1: Unschedulable: no node fits'");
-    let waiting = "{name: c, image: i, imageID: '', ready: false, restartCount: 0, state: {waiting: {reason: ImagePullBackOff}}}";
-    s.east.patch_status("pods/NS/web-1", &format!("{{conditions: null, containerStatuses: [{waiting}]}}"));
-    s.expect_condition("p", "Healthy", "message: '~container c is in ImagePullBackOff'");
 }
