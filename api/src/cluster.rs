@@ -85,7 +85,7 @@ pub struct WorkloadClusterStatus {
 pub struct HeldDeletions {
     /// How many objects would go.
     pub count: i64,
-    /// Stands for exactly these objects. Absent until a disconnected cluster's agent has named them.
+    /// Identifies exactly these objects. Absent until a disconnected cluster's agent has named them.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub id: String,
     /// The first 50 of them.

@@ -11,7 +11,7 @@ use crate::{
     RolloutStatus, Stage, UpgradePolicy, selector::checked_selectors,
 };
 
-/// Of a Binding, and of a Delivery that names none.
+/// The priority of a Binding, and of a Delivery that names none.
 pub const DEFAULT_PRIORITY: i32 = 100;
 
 /// What to render, and where to send it.
@@ -90,7 +90,7 @@ pub(crate) fn free_form(_: &mut SchemaGenerator) -> Schema {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Dependency {
-    /// Of the Delivery.
+    /// The name of the Delivery.
     pub name: String,
     /// This Delivery's, if it is not given.
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -155,7 +155,7 @@ pub struct Target {
     /// As for kubectl, such as `app=shop,tier!=db`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub label_selector: String,
-    /// Likewise, over annotations.
+    /// A selector over annotations, written like `labelSelector`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub annotation_selector: String,
 }
@@ -242,7 +242,7 @@ pub struct ReadinessRule {
     pub target: Target,
     /// CEL over `self`, `metadata`, `spec`, `status` and `data`. A missing field means not yet.
     pub ready_if: String,
-    /// Likewise. It is tried first.
+    /// A CEL expression like `readyIf`. When it is true the object has failed. It is evaluated first.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub failed_if: String,
 }
@@ -358,7 +358,7 @@ pub struct RevisionCount {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterCompliance {
-    /// Of the WorkloadCluster.
+    /// The name of the WorkloadCluster.
     pub name: String,
     /// The first that holds: `Suspended`, `Unknown`, `NonCompliant`, `Pending`, `Compliant`.
     pub compliance_state: Compliance,

@@ -40,7 +40,7 @@ pub struct FacadeSpec {
     #[serde(default = "first_version")]
     #[schemars(length(max = 63), pattern(DNS_LABEL))]
     pub version: String,
-    /// Of the kind.
+    /// The names of the kind that the Facade offers.
     pub names: FacadeNames,
     /// The kind's fields, in short.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -85,10 +85,10 @@ pub struct PackageStatus {
 pub struct StageStatus {
     /// The stage's.
     pub name: String,
-    /// Of its Source, or its chart's version. Absent until it is pinned, and for a stage without a Source.
+    /// Its Source's revision, or its chart's version. Absent until it is pinned, and for a stage without a Source.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub revision: String,
-    /// Of those files.
+    /// The digest of the files at that revision.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub digest: String,
     /// The hub has its content, and has found nothing wrong with it.
@@ -101,7 +101,7 @@ pub struct StageStatus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PackageReference {
-    /// Of the Package.
+    /// The name of the Package.
     pub name: String,
     /// The Delivery's, if it is not given.
     #[serde(default, skip_serializing_if = "String::is_empty")]

@@ -54,9 +54,9 @@ pub struct ObjectListing {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterInfo {
-    /// Of its API server.
+    /// The version of its API server.
     pub server_version: String,
-    /// Of its API server, such as `linux/amd64`.
+    /// The platform of its API server, such as `linux/amd64`.
     pub platform: String,
     /// Absent without the right to list them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -66,11 +66,11 @@ pub struct ClusterInfo {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AgentInfo {
-    /// Of spokesync.
+    /// The version of spokesync.
     pub version: String,
     /// Such as `linux/arm64`.
     pub platform: String,
-    /// Of the link.
+    /// The version of the link's protocol.
     pub protocol_version: i64,
     /// What installed it, such as `helm`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -84,7 +84,7 @@ pub struct Component {
     /// Absent outside a container.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub image: String,
-    /// Of the program.
+    /// The version of the program.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub version: String,
     /// It is known to work.
@@ -97,7 +97,7 @@ pub struct Component {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Reconciler {
-    /// Of the kind.
+    /// The API version of the kind.
     pub api_version: String,
     /// What is counted.
     pub kind: String,
@@ -114,7 +114,7 @@ pub struct Stats {
     pub failing: i64,
     /// Suspended.
     pub suspended: i64,
-    /// Of Sources: the size of all artifacts, such as `12Mi`.
+    /// For Sources, the size of all artifacts, such as `12Mi`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub total_size: String,
 }
@@ -146,7 +146,7 @@ impl Compliance {
 pub struct UnitStatus {
     /// Whose it is.
     pub owner: Subject,
-    /// Of a Delivery.
+    /// The name of the component, if the owner is a Delivery.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub component: String,
     /// The URL of the component's first Source.
@@ -161,7 +161,7 @@ pub struct UnitStatus {
     /// What was last ready.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub ready_revision: String,
-    /// Stands for the component's rendered objects.
+    /// The digest of the component's rendered objects.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub digest: String,
     /// A change shows as `Pending` or `Progressing` only once it has taken ten seconds.
@@ -199,10 +199,10 @@ pub struct ObjectCounts {
     /// Those that are applied and current. Absent until the agent has tried them all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ready: Option<i64>,
-    /// Of a Delivery: those whose drift is only reported.
+    /// For a Delivery, how many objects have drift that is only reported.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drifted: Option<i64>,
-    /// Of a Delivery: how many went with the last revision that dropped any.
+    /// For a Delivery, how many objects went with the last revision that dropped any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_pruned: Option<i64>,
 }
@@ -210,14 +210,14 @@ pub struct ObjectCounts {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Subject {
-    /// Of the object.
+    /// The API version of the object.
     pub api_version: String,
-    /// Of the object.
+    /// The kind of the object.
     pub kind: String,
     /// Absent if it is cluster-scoped.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub namespace: String,
-    /// Of the object.
+    /// The name of the object.
     pub name: String,
 }
 
@@ -286,9 +286,9 @@ pub struct FleetReportStatus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct HubInfo {
-    /// Of the API that it serves.
+    /// The version of the API that it serves.
     pub api_version: String,
-    /// Of spokesync.
+    /// The version of spokesync.
     pub version: String,
     /// Such as `linux/amd64`.
     pub platform: String,

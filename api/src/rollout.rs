@@ -93,7 +93,7 @@ fn utc() -> String {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RolloutStatus {
-    /// Stands for what the clusters' content is made from.
+    /// A digest of all that the clusters' content is made from.
     pub revision: String,
     /// The first step that is not done. Absent if all are.
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -183,7 +183,7 @@ pub struct StepProgress {
 pub struct Admission {
     /// The name of the WorkloadCluster.
     pub cluster: String,
-    /// Stands for the content that it may have.
+    /// A digest of the content that it may have.
     pub content: String,
     /// When it got its turn.
     pub since: Time,

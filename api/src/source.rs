@@ -157,7 +157,7 @@ pub struct OciSource {
     /// The first that is set counts: `digest`, `semver`, `tag`. Without any, the tag `latest`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub r#ref: Option<OciRef>,
-    /// Of the layer to unpack. The first layer if it is not given.
+    /// The media type of the layer to unpack. Without it, the first layer is unpacked.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub media_type: String,
 }
@@ -171,7 +171,7 @@ pub struct OciRef {
     /// The highest tag in this range.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub semver: String,
-    /// Of the manifest.
+    /// The digest of the manifest.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(pattern(r"^(sha256:[0-9a-f]{64})?$"))]
     pub digest: String,
@@ -210,9 +210,9 @@ pub struct SourceStatus {
 pub struct ArtifactStatus {
     /// As the server names it, such as `main@sha1:…`.
     pub revision: String,
-    /// Of the paths, executable bits and contents that are not ignored.
+    /// A digest of the paths, executable bits and contents that are not ignored.
     pub digest: String,
-    /// Of those contents, in bytes.
+    /// The size of those contents, in bytes.
     pub size: i64,
     /// When the revision or the digest last changed.
     pub last_update_time: Time,

@@ -119,7 +119,7 @@ impl<'a> Currency<'a> {
         Ok(state.unwrap_or_default())
     }
 
-    /// Of the object with this name in the owner's namespace, or of all that fit it if it is a pattern.
+    /// The version of the object with this name in the owner's namespace. For a pattern, it covers all that fit.
     async fn version(&self, resource: ResourceType, name: &str) -> anyhow::Result<String> {
         let namespace = &self.owner.namespace;
         if !name.contains('*') {

@@ -149,7 +149,10 @@ impl Create {
                 output::no_effect(flag, "only --hub has the command printed that installs an agent");
             }
         }
-        let Some(name) = self.cluster.as_ref().filter(|_| !self.labels.is_empty()) else { return };
+        if self.labels.is_empty() {
+            return;
+        }
+        let Some(name) = self.cluster.as_ref() else { return };
         if let Ok(Some(_)) =
             kube.get(&ResourceType::of::<WorkloadCluster>(), &Name::global(name.as_str())).await
         {

@@ -232,7 +232,9 @@ impl Wait {
             (!status.waiting_for.is_empty())
                 .then(|| format!("not confirmed by {}", some_of(&status.waiting_for))),
         );
-        parts.extend((!cut_off.is_empty()).then(|| format!("disconnected: {}", some_of(&cut_off))));
+        if !cut_off.is_empty() {
+            parts.push(format!("disconnected: {}", some_of(&cut_off)));
+        }
         parts.extend(
             failures
                 .take(3)

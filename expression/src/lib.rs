@@ -79,7 +79,9 @@ fn free_names<'a>(expr: &'a IdedExpr, bound: &[&'a str], free: &mut BTreeSet<&'a
         Expr::Struct(message) => return Err(format!("there is no type {}", message.type_name)),
         Expr::Literal(_) | Expr::Unspecified => Vec::new(),
         Expr::Ident(name) => {
-            free.extend((!bound.contains(&name.as_str())).then(|| name.trim_start_matches('.')));
+            if !bound.contains(&name.as_str()) {
+                free.insert(name.trim_start_matches('.'));
+            }
             Vec::new()
         }
         Expr::Select(select) => vec![&select.operand],

@@ -133,7 +133,10 @@ fn is_map(value: &dyn Val) -> bool {
 
 /// A map gives its keys in another order on each run, which would make a result flap.
 fn in_stable_order<'a, 'b>(range: CowVal<'a, 'b>) -> CowVal<'a, 'b> {
-    let Some(map) = range.as_iterable().filter(|_| is_map(range.as_ref())) else { return range };
+    if !is_map(range.as_ref()) {
+        return range;
+    }
+    let Some(map) = range.as_iterable() else { return range };
     let (mut items, mut keys) = (map.iter(), Vec::new());
     while let Some(key) = items.next() {
         keys.push(key.clone_as_boxed());

@@ -137,7 +137,7 @@ struct Process<'a> {
     kube: Kube,
     listener: TcpListener,
     address: SocketAddr,
-    /// Of its latest term as the leader. It answers only while that lasts.
+    /// The engine of its latest term as the leader. It answers only while that lasts.
     engine: watch::Sender<Option<EngineHandle>>,
 }
 

@@ -31,7 +31,7 @@ enum Item {
 }
 
 impl Frames {
-    /// Of all the objects in the batch, until its last frame has been taken.
+    /// The size of all the objects in the batch, until its last frame has been taken.
     pub fn json_bytes(&self) -> usize {
         self.json_bytes
     }

@@ -34,7 +34,7 @@ pub mod wire {
     tonic::include_proto!("spokesync.link.v1");
 }
 
-/// Likewise, of the services that `grpc` stages call.
+/// The generated messages of the services that `grpc` stages call.
 pub mod expander {
     #![allow(clippy::all)]
     tonic::include_proto!("spokesync.expander.v1");
@@ -65,7 +65,7 @@ pub const AGENT_FRAME_BYTES: usize = 256 * 1024;
 /// Room for the `Hello` of an agent with 10,000 units of the longest names.
 pub const MAX_AGENT_FRAME_BYTES: usize = 8 * 1024 * 1024;
 pub const MAX_STATUS_BYTES: usize = 256 * 1024;
-/// Of the objects in one `Reading`.
+/// The most that the objects in one `Reading` may take.
 pub const MAX_READING_BYTES: usize = 6 * 1024 * 1024;
 /// How many `Read`s of one stream may await their answer.
 pub const MAX_OPEN_READS: usize = 16;

@@ -31,7 +31,7 @@ pub struct KeptUnit {
     pub remembered: bool,
     pub held: bool,
     pub reserved: Reserved,
-    /// Of the last `set`.
+    /// What the last `set` said of ownership.
     pub owns: bool,
     /// These two are of the last statement, if that had any.
     pub terms: Option<Arc<wire::Terms>>,
@@ -86,7 +86,7 @@ impl Receiver {
     pub fn hello(&mut self) -> wire::Hello {
         (self.staged, self.staged_json) = Default::default();
         let known = |(id, kept): (&UnitId, &KeptUnit)| {
-            let content = kept.content.as_ref().filter(|_| !self.doubted.contains(id));
+            let content = if self.doubted.contains(id) { None } else { kept.content.as_ref() };
             let digest = content.map(|unit| unit.digest().to_wire()).unwrap_or_default();
             wire::KnownUnit { unit: id.to_string(), digest }
         };
@@ -104,7 +104,9 @@ impl Receiver {
             self.stage(change.change.ok_or(ProtocolError::Malformed("change"))?)?;
         }
         let commit = frame.commit.then(|| self.commit()).transpose()?;
-        if let Some(orders) = frame.orders.filter(|_| commit.is_some()) {
+        if commit.is_some()
+            && let Some(orders) = frame.orders
+        {
             self.orders = orders;
         }
         Ok(commit)

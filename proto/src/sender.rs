@@ -18,7 +18,7 @@ pub struct Sender {
 
 #[derive(Clone, Debug, Default)]
 struct Told {
-    /// Of the content that the agent has, by its own word or ours.
+    /// The digest of the content that the agent has, by its own word or ours.
     digest: Option<Digest>,
     /// That content, if this stream has seen it.
     content: Option<Unit>,
@@ -105,7 +105,7 @@ fn is_open(directive: &Directive) -> bool {
 }
 
 fn content_to_set(directive: &Directive) -> Option<&Unit> {
-    directive.unit.as_ref().filter(|_| is_open(directive))
+    if is_open(directive) { directive.unit.as_ref() } else { None }
 }
 
 impl Told {
@@ -130,7 +130,8 @@ impl Told {
         let directive = self.narrow(directive).into_owned();
         let staging = directive.staging;
         if staging.is_some_and(|staging| staging.gate() == Gate::Revert) {
-            (self.digest, self.content) = (None, None);
+            self.digest = None;
+            self.content = None;
         }
         let mut terms = directive.terms.as_deref().cloned();
         // After an order to go back, only the agent's own word says what it has.
@@ -187,6 +188,7 @@ impl Told {
                 None => batch.frames.push(Change::Remove(key.to_wire())),
             }
         }
-        (self.digest, self.content) = (Some(unit.digest()), Some(unit.clone()));
+        self.digest = Some(unit.digest());
+        self.content = Some(unit.clone());
     }
 }

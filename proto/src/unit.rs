@@ -254,7 +254,7 @@ impl Unit {
         self.clauses.len()
     }
 
-    /// Of all its objects' JSON.
+    /// The size of all its objects' JSON.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -355,7 +355,7 @@ impl Directive {
         }
     }
 
-    /// Of the content to run.
+    /// The digest of the content to run.
     pub fn digest(&self) -> Option<Digest> {
         self.unit.as_ref().map(Unit::digest).or(self.confirmed)
     }

@@ -19,7 +19,7 @@ use tokio::{
 };
 
 const MAX_ERROR_BYTES: u64 = 16 * 1024;
-/// Of heap and stacks. A few lines of a template can ask for any amount.
+/// The limit on heap and stacks. A few lines of a template can ask for any amount.
 const MAX_MEMORY_BYTES: u64 = 1 << 30;
 
 static RUNS: LazyLock<IntCounterVec> = LazyLock::new(|| {
@@ -146,7 +146,7 @@ async fn copy(mut from: impl AsyncRead + Unpin, to: &mut impl Write, max_bytes: 
     Ok(())
 }
 
-/// Of `helm` or `kustomize`.
+/// The version of `helm` or `kustomize`.
 pub async fn program_version(name: &'static str) -> anyhow::Result<String> {
     let mut program = Program::new(name, Path::new("/"))?;
     program.command.arg("version").args((name == "helm").then_some("--template={{.Version}}"));

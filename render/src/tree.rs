@@ -80,7 +80,7 @@ pub fn scratch() -> anyhow::Result<TempDir> {
 
 fn checked(name: &str) -> anyhow::Result<String> {
     ensure!(name.len() <= MAX_PATH_BYTES, "a path is longer than {MAX_PATH_BYTES} bytes");
-    let path = resolve("", name).filter(|_| !name.split('/').any(|part| part == ".."));
+    let path = if name.split('/').any(|part| part == "..") { None } else { resolve("", name) };
     path.with_context(|| format!("the path {name:?} leaves the tree"))
 }
 

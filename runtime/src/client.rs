@@ -31,7 +31,7 @@ use crate::{ApiError, Name, RawObject, ResourceType, connections::Connections, l
 pub const SYSTEM_NAMESPACE: &str = "spokesync-system";
 /// Longer than an admission webhook may take, so that its own error is the one reported.
 const CALL_DEADLINE: Duration = Duration::from_secs(35);
-/// Of anything but a list. A server that is being enrolled may be a tenant's.
+/// The limit on any answer but a list. A server that is being enrolled may be a tenant's.
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 const WRITE_QUERY: &str = "fieldManager=spokesync";
 /// As kubectl would ask, but nothing is stored.
@@ -215,7 +215,7 @@ impl Kube {
         (url.host().unwrap_or_default().trim_matches(['[', ']']), url.port_u16().unwrap_or(443))
     }
 
-    /// Of the kubeconfig's context.
+    /// The namespace of the kubeconfig's context.
     pub fn default_namespace(&self) -> &str {
         &self.connections.config.default_namespace
     }

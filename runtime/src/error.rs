@@ -37,8 +37,8 @@ impl ApiError {
             .ok()
             .filter(|status| status.code != 0)
             .unwrap_or_else(in_words);
-        if let Some(seconds) =
-            retry_after.and_then(|text| text.parse::<u32>().ok()).filter(|_| status.details.is_none())
+        if status.details.is_none()
+            && let Some(seconds) = retry_after.and_then(|text| text.parse::<u32>().ok())
         {
             status.details = serde_json::from_value(serde_json::json!({"retryAfterSeconds": seconds})).ok();
         }

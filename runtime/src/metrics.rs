@@ -17,7 +17,7 @@ pub fn gauge(name: &str, help: &str) -> IntGauge {
     register(IntGauge::new(name, help))
 }
 
-/// Of seconds, from 5 ms to five minutes.
+/// A histogram of seconds, from 5 ms to five minutes.
 pub fn durations(name: &str, help: &str) -> Histogram {
     let buckets = vec![0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
     register(Histogram::with_opts(HistogramOpts::new(name, help).buckets(buckets)))

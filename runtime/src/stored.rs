@@ -44,7 +44,7 @@ struct Versioned<T> {
 pub struct Store {
     kube: Kube,
     name: Name,
-    /// Of the Secret as last seen, so that labels which others put on it stay.
+    /// The Secret's metadata as last seen, so that labels which others put on it stay.
     metadata: Option<ObjectMeta>,
 }
 

@@ -26,7 +26,7 @@ pub struct Packaging {
     pub managed_by: String,
 }
 
-/// Of this program, as Kubernetes spells it.
+/// The platform of this program, as Kubernetes spells it.
 pub fn platform() -> String {
     let architecture = match consts::ARCH {
         "x86_64" => "amd64",

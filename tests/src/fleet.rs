@@ -6,7 +6,7 @@ use crate::{Api, Daemon, Lab, free_address, product, run, search_path};
 
 pub struct Fleet<'a> {
     pub lab: &'a Lab,
-    /// Of the hub and of each agent.
+    /// The namespace of the hub and of each agent.
     pub namespace: String,
     /// Where the hub listens.
     pub address: SocketAddr,

@@ -47,7 +47,7 @@ pub struct Identity {
     pub certificate: String,
     pub ca: String,
     pub hub_id: String,
-    /// Of the token that it was got with, which is never tried again.
+    /// The hash of the token that this identity was got with. That token is never tried again.
     pub token_hash: String,
 }
 

@@ -8,7 +8,7 @@ use spokesync_proto::ObjectKey;
 pub enum Clue {
     /// With this label selector, in its namespace.
     Pods { selector: String, workload: ObjectKey },
-    /// Of a claim that no pod has asked for.
+    /// The StorageClass of a claim that no pod has asked for.
     StorageClass(String),
 }
 
@@ -49,8 +49,11 @@ impl Clue {
             Self::Pods { workload, .. } if is_anothers(object, workload) => None,
             Self::Pods { .. } => {
                 let name = object["metadata"]["name"].as_str()?;
-                let trouble = pod_trouble(&object["status"])
-                    .filter(|_| object["metadata"]["deletionTimestamp"].is_null());
+                let trouble = if object["metadata"]["deletionTimestamp"].is_null() {
+                    pod_trouble(&object["status"])
+                } else {
+                    None
+                };
                 Some(Finding::Cause(format!("pod {name}: {}", trouble?)))
             }
             Self::StorageClass(_) => {

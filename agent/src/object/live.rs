@@ -25,7 +25,7 @@ pub struct Live {
     pub finalizers: Vec<String>,
     /// Someone on the cluster has asked the agent to leave it alone.
     pub suspended: bool,
-    /// Likewise, with this mark of Flux's.
+    /// The mark of Flux's by which someone on the cluster has asked the same.
     pub excluded_by: Option<&'static str>,
     /// Another tool's mark on it allows that it is replaced.
     pub allows_replacement: bool,
@@ -177,7 +177,7 @@ impl Live {
         let fields = parts.our_fields();
         let owned = owned_metadata(fields);
         let is_ours = |map: &str, key: &str| owned[map].get(format!("f:{key}")).is_some();
-        let stamp = |key: &str| parts.annotation(key).filter(|_| is_ours("f:annotations", key));
+        let stamp = |key: &str| if is_ours("f:annotations", key) { parts.annotation(key) } else { None };
         // kubectl's copy of the whole object can be large, and is no mark.
         let annotations =
             parts.metadata.annotations.iter().flatten().filter(|(key, _)| *key != annotation::LAST_APPLIED);
@@ -190,7 +190,7 @@ impl Live {
             // A copy of one of ours, made with its `managedFields`.
             Some(_) => Origin::Foreign,
         };
-        let digest = stamp(annotation::DIGEST).filter(|_| origin != Origin::Foreign);
+        let digest = if origin == Origin::Foreign { None } else { stamp(annotation::DIGEST) };
         let (ailment, clue) = parts.ailment(key, object.generation).unzip();
         let outcome = health::outcome(&key.kind, || parse(parts.status).unwrap_or_default());
         Self {

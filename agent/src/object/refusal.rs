@@ -89,7 +89,7 @@ impl<'a> Suspect<'a> {
 
     /// None for an item, which goes whole or not at all.
     pub fn members(&self) -> impl Iterator<Item = Self> {
-        let members = self.value.and_then(Value::as_object).filter(|_| !self.is_an_item());
+        let members = if self.is_an_item() { None } else { self.value.and_then(Value::as_object) };
         members.into_iter().flatten().map(|(name, value)| self.member(name, value))
     }
 

@@ -5,7 +5,7 @@ use spokesync_runtime::{ApiError, Kube, Name, Patch, RawObject, ResourceType, to
 
 use crate::object::refusal::{self, Objections, Suspect, objections};
 
-/// Of the suspects, and of the members of one, as each costs a dry run.
+/// How many suspects are tried, and how many members of one. Each costs a dry run.
 const MAX_TRIED: usize = 24;
 
 pub struct Applier<'a> {

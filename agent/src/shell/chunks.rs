@@ -36,7 +36,7 @@ impl Record for Part {
     const VERSION: u32 = 1;
 }
 
-/// Of a chunk, how many Secrets it has.
+/// How many Secrets a chunk has.
 pub type Parts = usize;
 
 pub struct Chunks {

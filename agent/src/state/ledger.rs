@@ -48,7 +48,7 @@ pub struct Bookkeeping {
     lagging: BTreeMap<UnitId, Option<Unit>>,
     /// The units whose entries in `next` may be out of date.
     outdated: BTreeSet<UnitId>,
-    /// Likewise, of what belongs to no unit.
+    /// The part of `next` that belongs to no unit may be out of date.
     is_outdated: bool,
     /// Each object that a restart may find in some unit's content.
     holders: BTreeSet<(ObjectKey, UnitId)>,

@@ -128,7 +128,9 @@ impl Reports {
     /// `holdings` are those in the new stream's `Hello`.
     pub fn repeat_all(&mut self, holdings: BTreeMap<UnitId, wire::Holding>) {
         self.sent_holdings = holdings;
-        (self.cluster_due, self.sent_cluster, self.facts_due) = (true, None, true);
+        self.cluster_due = true;
+        self.sent_cluster = None;
+        self.facts_due = true;
         self.tallies.keys().cloned().collect::<Vec<_>>().iter().for_each(|unit| self.repeat_unit(unit));
         self.sent_statuses.keys().cloned().collect::<Vec<_>>().iter().for_each(|key| self.repeat_status(key));
     }
@@ -239,8 +241,11 @@ impl Agent {
         let is_complete =
             run.is_none_or(Run::is_complete) && self.dry_runs.get(unit).is_none_or(DryRun::is_complete);
         let reversion = self.staging.reversions.get(unit).copied().unwrap_or_default();
-        let fallback =
-            self.staging.fallbacks.get(unit).filter(|_| reversion == wire::unit_report::Reversion::Done);
+        let fallback = if reversion == wire::unit_report::Reversion::Done {
+            self.staging.fallbacks.get(unit)
+        } else {
+            None
+        };
         let summary = wire::UnitReport {
             timed_out: run.is_some_and(|run| run.has_timed_out),
             last_pruned: run.and_then(|run| run.last_pruned).unwrap_or(0),

@@ -69,7 +69,7 @@ impl Agent {
         let is_first_change = !is_held
             && !fallbacks.contains_key(id)
             && after.and_then(|after| after.content.as_ref()) != earlier;
-        if let Some(staging) = staging.filter(|_| is_first_change) {
+        if is_first_change && let Some(staging) = staging {
             let content = earlier.filter(has_objects).cloned();
             let run = self.runs.all.get(id);
             let fallback = Fallback {
@@ -131,9 +131,12 @@ impl Agent {
         self.staging.fallbacks.entry(id.clone()).and_modify(|fallback| fallback.content = Some(kept));
     }
 
-    /// Likewise, when the other owner lets go only after the rollout has come.
+    /// Adds what a unit has dropped to the fallbacks of the units that take it over during their rollout.
     fn hand_over(&mut self, id: &UnitId, earlier: Option<&Unit>) {
-        let Some(earlier) = earlier.filter(|_| !self.staging.fallbacks.is_empty()) else { return };
+        if self.staging.fallbacks.is_empty() {
+            return;
+        }
+        let Some(earlier) = earlier else { return };
         let content = self.receiver.units().get(id).and_then(|unit| unit.content.clone()).unwrap_or_default();
         for (key, _) in content.changes_since(earlier).filter(|(_, clause)| clause.is_none()) {
             for heir in self.objects.get(key).into_iter().flat_map(|tracked| tracked.offers.keys()) {

@@ -38,7 +38,7 @@ pub use self::{
 #[derive(Serialize, Deserialize)]
 pub struct Item {
     pub resource: ResourceType,
-    /// Of its content at the source, before CustomTransforms and templates.
+    /// The digest of its content at the source, before CustomTransforms and templates.
     digest: String,
     object: Box<RawValue>,
 }
@@ -60,8 +60,8 @@ impl Item {
         {
             original["spec"]["rollout"]["paused"] = true.into();
         }
-        if let Some(pins) =
-            original["status"].get("stages").filter(|_| *resource == ResourceType::of::<Package>())
+        if *resource == ResourceType::of::<Package>()
+            && let Some(pins) = original["status"].get("stages")
         {
             let [family, version] =
                 ["family", "version"].map(|field| original["spec"][field].as_str().unwrap_or_default());
@@ -69,7 +69,7 @@ impl Item {
             original["metadata"]["annotations"][annotation::PINS] = pins.to_string().into();
         }
         let is_frozen = *resource == ResourceType::of::<Source>() && original["spec"]["suspend"] == true;
-        if let Some(artifact) = original["status"].get("artifact").filter(|_| is_frozen) {
+        if is_frozen && let Some(artifact) = original["status"].get("artifact") {
             original["metadata"]["annotations"][annotation::PINS] = artifact.to_string().into();
         }
         let (mut object, digest) = content(resource, original.clone())?;
@@ -107,7 +107,8 @@ impl Item {
             .into_iter()
             .flatten()
             .for_each(|entry| remove(entry.pointer_mut("/fieldsV1/f:spec"), "f:clusterIP"));
-        (self.digest, self.object) = (content(&self.resource, service.clone())?.1, to_raw_value(&service)?);
+        self.digest = content(&self.resource, service.clone())?.1;
+        self.object = to_raw_value(&service)?;
         Ok(Some(self.head()?.name))
     }
 
@@ -135,7 +136,7 @@ async fn for_each(
     taken
 }
 
-/// Of the kinds that a hub need not have. For any other, "not found" is an error, not an empty list.
+/// Use it only for kinds that a hub need not have. For any other, "not found" is an error, not an empty list.
 pub async fn is_installed(kube: &Kube, resource: &ResourceType) -> anyhow::Result<bool> {
     let (crds, name) = (ResourceType::of::<CustomResourceDefinition>(), Name::global(&resource.to_string()));
     Ok(kube.get(&crds, &name).await.with_context(|| format!("cannot read the CRD {name}"))?.is_some())
@@ -202,7 +203,7 @@ pub async fn workload(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item>>
     Ok(items)
 }
 
-/// Of the releases that these objects belong to, with their Namespaces. `helm upgrade` needs them.
+/// Helm's records of the releases that these objects belong to, with their Namespaces. `helm upgrade` needs them.
 async fn helm_records(kube: &Kube, items: &[Item]) -> anyhow::Result<Vec<Item>> {
     #[derive(Deserialize)]
     struct Head {

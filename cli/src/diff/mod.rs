@@ -150,8 +150,8 @@ impl Diff {
         known_errors.retain(|owner, _| versions.get(owner) == new_versions.get(owner));
 
         let mut errors = errors(preview.view());
-        if let Some(error) =
-            preview.properties_error.as_ref().filter(|_| errors.values().any(|errors| !errors.is_empty()))
+        if errors.values().any(|errors| !errors.is_empty())
+            && let Some(error) = preview.properties_error.as_ref()
         {
             bail!("cannot read the clusters' properties, which templates may need: {error}");
         }

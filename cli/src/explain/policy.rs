@@ -54,7 +54,7 @@ impl Record {
         })
     }
 
-    /// Of `object`, or of the first that fails.
+    /// The state of `object`. Without one, it is that of the first object that fails.
     pub fn state(&self, object: Option<&str>, cluster: &ClusterName, rows: &Rows) -> State {
         let is_connected = rows.get(cluster.as_str()).is_some_and(|row| row.connected);
         match (State::of(object, cluster, is_connected, self.status.as_ref()), &self.setback) {

@@ -67,7 +67,8 @@ impl Mirror {
             WatchEvent::Deleted(object) => drop(self.objects.remove(&object.name)),
             WatchEvent::Listed { names, .. } => {
                 self.objects.retain(|name, _| names.contains(name));
-                (self.is_listed, self.error) = (true, None);
+                self.is_listed = true;
+                self.error = None;
             }
             WatchEvent::Resumed => self.error = None,
             WatchEvent::Failed(error) => self.error = Some(error),

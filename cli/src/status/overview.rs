@@ -279,7 +279,8 @@ fn of_owner(state: State, name: &str, status: &BindingStatus) -> Vec<Problem> {
     let failures = failures.into_iter().map(|((reason, object, message), clusters)| {
         Problem::new(reason, &format!("{object} of {name}"), clusters, message)
     });
-    let health = Condition::find(&status.conditions, "Healthy").filter(|_| state == State::Unhealthy);
+    let health =
+        if state == State::Unhealthy { Condition::find(&status.conditions, "Healthy") } else { None };
     let emptiness = match state {
         State::NoClusters => Some(("NoClusters", "it selects no cluster; see `spokesync clusters`")),
         State::NoObjects => {
@@ -287,8 +288,11 @@ fn of_owner(state: State, name: &str, status: &BindingStatus) -> Vec<Problem> {
         }
         _ => None,
     };
-    let stopped = Condition::find(&status.conditions, "Ready")
-        .filter(|_| matches!(state, State::Halted | State::RolledBack));
+    let stopped = if matches!(state, State::Halted | State::RolledBack) {
+        Condition::find(&status.conditions, "Ready")
+    } else {
+        None
+    };
     errors
         .chain(stopped.map(|ready| Problem::new(format!("{state:?}"), name, Vec::new(), &ready.message)))
         .chain(failures)

@@ -16,7 +16,7 @@ pub struct Applicant {
 }
 
 impl Applicant {
-    /// Stands for this applicant in the token's record.
+    /// Identifies this applicant in the token's record.
     pub fn claim(&self) -> String {
         let parts = [self.name.as_str().as_bytes(), self.cluster_uid.as_bytes(), self.key.as_bytes()];
         Digest::of_parts(parts).to_string()[..32].into()

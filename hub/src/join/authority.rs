@@ -267,7 +267,8 @@ fn params(common_name: &str, lifetime: Duration) -> CertificateParams {
     params.distinguished_name.push(DnType::CommonName, common_name);
     // The default derives from the key, and so would repeat with each renewal.
     params.serial_number = Some(SerialNumber::from_slice(&random_hex().as_bytes()[..20]));
-    (params.not_before, params.not_after) = (now - BACKDATING, now + lifetime);
+    params.not_before = now - BACKDATING;
+    params.not_after = now + lifetime;
     params.is_ca = IsCa::ExplicitNoCa;
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     params

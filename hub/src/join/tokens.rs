@@ -36,7 +36,7 @@ pub struct Grant {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct StoredToken {
     pub hash: String,
-    /// Of the CA that it was made under.
+    /// The pin of the CA that it was made under.
     pub ca_pin: String,
     #[serde(flatten)]
     pub grant: Grant,

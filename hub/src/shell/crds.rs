@@ -21,7 +21,7 @@ pub async fn install(kube: &Kube, namespace: &str) -> anyhow::Result<()> {
     futures::future::try_join_all(installs).await.map(drop)
 }
 
-/// Stands for the CRDs whose objects say what clusters are to have. It is an error if one of them is
+/// Identifies the CRDs whose objects say what clusters are to have. It is an error if one of them is
 /// gone or going, as its objects then are too.
 pub async fn installation(kube: &Kube) -> anyhow::Result<String> {
     let (crds, mut uids) = (ResourceType::of::<CustomResourceDefinition>(), Vec::new());

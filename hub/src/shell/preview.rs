@@ -109,7 +109,8 @@ impl Preview {
 
     /// Reads all Deliveries and instances or `only` one, and fetches and renders nothing.
     pub async fn read_deliveries(&mut self, only: Option<&Name>) -> anyhow::Result<()> {
-        (self.only, self.reads_deliveries) = (only.cloned(), true);
+        self.only = only.cloned();
+        self.reads_deliveries = true;
         for control in OF_DELIVERIES {
             self.read_control(control, None).await?;
         }

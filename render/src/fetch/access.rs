@@ -64,7 +64,7 @@ impl Access {
         Ok(Some(header))
     }
 
-    /// Of several logins for the host, the one with the longest path above the repository counts, as for the kubelet.
+    /// If the host has several logins, the one with the longest path above the repository counts, as for the kubelet.
     pub(super) fn registry_authorization(
         &self,
         host: &str,

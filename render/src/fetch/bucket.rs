@@ -75,7 +75,9 @@ pub async fn fetch(fetch: &Fetch, store: impl ObjectStore, prefix: &str) -> anyh
     while let Some(object) = listing.try_next().await.map_err(explain).context("cannot list it")? {
         seen += 1;
         fetch.limits.check_entries(seen)?;
-        objects.extend(object.location.as_ref().starts_with(prefix).then_some(object));
+        if object.location.as_ref().starts_with(prefix) {
+            objects.push(object);
+        }
     }
     objects.sort_by(|one, other| one.location.cmp(&other.location));
     let names = objects

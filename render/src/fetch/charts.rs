@@ -60,7 +60,7 @@ pub struct Repository<'a> {
     url: Url,
     access: &'a Access,
     limits: Limits,
-    /// Of one that is no registry.
+    /// The index, unless the repository is a registry.
     index: Option<(Http, Snapshot)>,
     entries: Option<BTreeMap<String, Vec<Entry>>>,
 }
@@ -102,7 +102,9 @@ impl<'a> Repository<'a> {
             previous.and_then(|previous| previous.etag.as_deref()).map(|etag| (header::IF_NONE_MATCH, etag));
         let response = http.send(Method::GET, &url.join(INDEX)?, condition.as_slice()).await?;
         let mut repository = Self { url, access, limits, index: None, entries: None };
-        if let Some(previous) = previous.filter(|_| response.status() == StatusCode::NOT_MODIFIED) {
+        if response.status() == StatusCode::NOT_MODIFIED
+            && let Some(previous) = previous
+        {
             return Ok(Self { index: Some((http, previous.clone())), ..repository });
         }
         let etag = header_of(&response, "etag").map(String::from);
@@ -120,11 +122,8 @@ impl<'a> Repository<'a> {
 
     /// A large index takes seconds, so it is read only when it is needed.
     fn read_index(&mut self) -> anyhow::Result<()> {
-        if let Some(artifact) = self
-            .index
-            .as_ref()
-            .and_then(|(_, snapshot)| snapshot.artifact.as_ref())
-            .filter(|_| self.entries.is_none())
+        if self.entries.is_none()
+            && let Some(artifact) = self.index.as_ref().and_then(|(_, snapshot)| snapshot.artifact.as_ref())
         {
             self.entries = Some(block_in_place(|| entries(&artifact.read(INDEX)?))?);
         }

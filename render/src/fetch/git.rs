@@ -149,7 +149,7 @@ impl Remote {
             let bracketed = |address: SocketAddr| {
                 if address.is_ipv6() { format!("[{}]", address.ip()) } else { address.ip().to_string() }
             };
-            let pin = pinned.filter(|_| url.domain().is_some());
+            let pin = if url.domain().is_some() { pinned } else { None };
             settings.extend(
                 pin.map(|address| ("http.curloptResolve", format!("{host}:{port}:{}", bracketed(address)))),
             );

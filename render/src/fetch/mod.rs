@@ -28,11 +28,11 @@ use crate::{Artifact, Data, Limits, tree::Tree};
 pub struct Fetch {
     pub spec: SourceSpec,
     pub access: Access,
-    /// Of a ConfigMap Source.
+    /// The files of a ConfigMap Source.
     pub files: Data,
     /// What Deliveries want of a helm Source.
     pub charts: BTreeSet<ChartName>,
-    /// Of the same spec.
+    /// The last snapshot of the same spec.
     pub previous: Option<Snapshot>,
     /// An earlier revision to fetch again, where the server keeps those.
     pub pin: Option<String>,
@@ -45,7 +45,7 @@ pub struct Snapshot {
     /// A chart repository in a registry has none.
     pub artifact: Option<Arc<Artifact>>,
     pub charts: BTreeMap<ChartName, Result<Chart, String>>,
-    /// Of a chart repository's index.
+    /// The ETag of a chart repository's index.
     etag: Option<String>,
     /// The artifact is what `helm package` has made.
     is_a_chart: bool,

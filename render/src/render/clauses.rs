@@ -244,7 +244,7 @@ impl<'a> Drafter<'a> {
         }
         let (key, api) = self.kinds.place(&mut object, self.recipe)?;
         // One that vanished before its end was seen would be run again.
-        if let Some(spec) = object.get_mut("spec").and_then(Value::as_object_mut).filter(|_| is_hook) {
+        if is_hook && let Some(spec) = object.get_mut("spec").and_then(Value::as_object_mut) {
             spec.remove("ttlSecondsAfterFinished");
         }
 

@@ -13,7 +13,7 @@ use super::{Outcome, Wait, Work, jinja, values::decoded};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct LookupRequest {
-    /// Of the rest.
+    /// A digest of the other fields.
     pub digest: Digest,
     pub from: GetFrom,
     /// Without its `id`.

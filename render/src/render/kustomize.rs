@@ -82,7 +82,9 @@ impl Work<'_> {
     ) -> anyhow::Result<Vec<Object>> {
         let text =
             String::from_iter(objects.iter().map(|object| format!("---\n{}\n", to_yaml(&object.object))));
-        if let Some(resources) = kustomization["resources"].as_array_mut().filter(|_| !objects.is_empty()) {
+        if !objects.is_empty()
+            && let Some(resources) = kustomization["resources"].as_array_mut()
+        {
             resources.push(OBJECTS.into());
         }
         let kustomization = to_yaml(&kustomization);
@@ -223,7 +225,7 @@ fn texts(value: &Value) -> impl Iterator<Item = &str> {
 }
 
 impl Check<'_> {
-    /// Of a kustomization, of a built-in plugin's settings, or of an entry in either.
+    /// Checks the fields of a kustomization, of a built-in plugin's settings, or of an entry in either.
     fn fields(&mut self, value: &Value, is_in_a_plugin: bool) -> anyhow::Result<()> {
         if let Some(items) = value.as_array() {
             return items.iter().try_for_each(|item| self.fields(item, is_in_a_plugin));
@@ -272,7 +274,9 @@ impl Check<'_> {
             path.rsplit('@').next().unwrap_or(path)
         );
         let found = self.artifact.find(self.folder, path)?;
-        self.folders.extend((!self.artifact.is_file(&found)).then(|| found.clone()));
+        if !self.artifact.is_file(&found) {
+            self.folders.push(found.clone());
+        }
         Ok(found)
     }
 

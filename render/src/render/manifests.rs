@@ -10,7 +10,7 @@ use crate::{
     yaml::{self, Object},
 };
 
-/// Of the files that Flux ignores, those whose names no manifest would have.
+/// The files that Flux ignores, as far as no manifest would have their names.
 const OTHER_TOOLS_FILES: [&str; 6] =
     [".drone.yml", ".flux.yaml", ".gitlab-ci.yml", ".goreleaser.yml", ".sops.yaml", ".travis.yml"];
 

@@ -122,12 +122,12 @@ pub struct Request {
     /// See `Terms::attempt`.
     pub attempt: String,
     pub regenerate_at: Option<jiff::Timestamp>,
-    /// Of an earlier render of these inputs, which had to wait for its turn.
+    /// The releases from an earlier render of these inputs, which had to wait for its turn.
     pub unsent: Vec<wire::Release>,
 }
 
 impl Request {
-    /// Stands for the cluster's version and kinds.
+    /// A digest of the cluster's version and kinds.
     fn platform(&self) -> Digest {
         let apis = BTreeSet::from_iter(self.apis.iter().map(prost::Message::encode_to_vec));
         Digest::of_parts(apis.iter().map(Vec::as_slice).chain([self.kubernetes_version.as_bytes()]))
@@ -225,7 +225,7 @@ enum StageOutput {
     Chart(Box<helm::Prepared>),
 }
 
-/// Of one stage.
+/// How one stage has ended.
 enum Outcome {
     Objects(Staged),
     Chart(Box<helm::Prepared>),

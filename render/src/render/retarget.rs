@@ -11,7 +11,7 @@ use crate::{Artifact, yaml};
 
 pub struct Retargeted<'a> {
     pub artifact: &'a Artifact,
-    /// Of the kustomization, in the artifact.
+    /// The path of the kustomization in the artifact.
     path: String,
     text: String,
 }

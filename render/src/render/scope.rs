@@ -80,7 +80,9 @@ impl<'a> Kinds<'a> {
         ensure!(is_usable, "{:.100} is not the name of an object", key.to_string());
         if let Some(metadata) = object["metadata"].as_object_mut() {
             metadata.remove("namespace");
-            metadata.extend((!namespace.is_empty()).then(|| ("namespace".into(), namespace.into())));
+            if !namespace.is_empty() {
+                metadata.insert("namespace".into(), namespace.into());
+            }
         }
         Ok((key, api))
     }

@@ -191,7 +191,7 @@ fn joined(pieces: &[Piece]) -> String {
     pieces.iter().map(|piece| &*piece.text).collect()
 }
 
-/// Of the brace that closes a form which has begun before `text`.
+/// The position of the brace that closes a form which has begun before `text`.
 fn end_of_form(text: &str) -> Option<usize> {
     let mut open = 1;
     text.match_indices(['{', '}']).find_map(|(at, brace)| {

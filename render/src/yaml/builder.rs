@@ -13,7 +13,7 @@ use crate::budget::{self, MAP_BYTES, MEMBER_BYTES, VALUE_BYTES, spend};
 /// As for an object that the hub delivers.
 const MAX_DEPTH: usize = 127;
 const MAX_NODES: usize = 5_000_000;
-/// Of all that anchors and aliases copy.
+/// The limit on all that anchors and aliases copy.
 const MAX_COPIED_NODES: usize = 400_000;
 const MAX_COPIED_BYTES: usize = 2 * super::MAX_FILE_BYTES;
 
@@ -28,7 +28,7 @@ pub struct Builder<'a> {
     nodes: usize,
     copied_nodes: usize,
     copied_bytes: usize,
-    /// Of the last event.
+    /// The line of the last event.
     pub line: usize,
 }
 
@@ -113,7 +113,8 @@ impl<'a> Builder<'a> {
             }
             _ => 0,
         };
-        (self.copied_nodes, self.copied_bytes) = (self.copied_nodes + 1, self.copied_bytes + bytes);
+        self.copied_nodes = self.copied_nodes + 1;
+        self.copied_bytes = self.copied_bytes + bytes;
         ensure!(
             self.copied_nodes <= MAX_COPIED_NODES && self.copied_bytes <= MAX_COPIED_BYTES,
             "its aliases repeat too much"
@@ -174,7 +175,7 @@ impl<'a> Builder<'a> {
         key.context("a key is empty, or is a map or a list")
     }
 
-    /// Of several maps the first wins. For kubectl they also win over the keys before them.
+    /// Among several maps the first wins. For kubectl they also win over the keys before them.
     fn merge(&self, members: &mut Map<String, Value>, source: Value) -> anyhow::Result<()> {
         let mut merged = Map::new();
         let maps = if let Value::Array(maps) = source { maps } else { vec![source] };

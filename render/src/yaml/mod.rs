@@ -59,7 +59,7 @@ pub fn document(name: &str, bytes: &[u8]) -> anyhow::Result<Value> {
     only(name, yaml_documents(name, &text(name, bytes)?, Dialect::Kubectl, |_, _| true)?)
 }
 
-/// Likewise, for a file in which the version `1.10` is text. It has only the members that are wanted.
+/// Reads one document in which the version `1.10` is text. The result has only the members that are wanted.
 pub fn texts(name: &str, bytes: &[u8], is_wanted: Filter) -> anyhow::Result<Value> {
     only(name, yaml_documents(name, &text(name, bytes)?, Dialect::Text, is_wanted)?)
 }

@@ -171,7 +171,8 @@ impl Agent {
     async fn handle(&mut self, event: LinkEvent) {
         match event {
             LinkEvent::Opened(uplink) => {
-                (self.uplink, self.has_picture) = (Some(uplink), false);
+                self.uplink = Some(uplink);
+                self.has_picture = false;
                 let (instance, unix_seconds) = (self.name.clone(), Timestamp::now().as_second());
                 let hello = Some(wire::Hello {
                     instance,

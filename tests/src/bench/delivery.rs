@@ -56,7 +56,7 @@ pub fn measure(rounds: u32) -> Section {
 struct Cost {
     delivery: f64,
     edit: f64,
-    /// Of the hub's and an agent's peak memory, from when they had nothing to deliver.
+    /// How much the hub's and an agent's peak memory have grown since they had nothing to deliver.
     growth: [f64; 2],
 }
 

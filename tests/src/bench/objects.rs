@@ -47,7 +47,7 @@ pub fn filler(bytes: usize, seed: usize) -> String {
     (0..bytes).map(|_| random.digit(16)).collect()
 }
 
-/// Of 1 KiB. `mark` tells one version from another.
+/// A ConfigMap of 1 KiB. `mark` tells one version from another.
 pub fn config_map(namespace: &str, index: usize, mark: &str) -> Value {
     json!({
         "apiVersion": "v1", "kind": "ConfigMap", "metadata": {"namespace": namespace, "name": format!("c{index}")},

@@ -29,7 +29,7 @@ struct Shape {
     clusters: usize,
     policies: usize,
     objects_each: usize,
-    /// Of one more policy, which selects all clusters.
+    /// The objects of one more policy, which selects all clusters.
     objects_everywhere: usize,
 }
 
@@ -137,7 +137,7 @@ struct Rig<'a> {
     shape: Shape,
     /// Longer than the hub puts off any write.
     quiet: Duration,
-    /// Of the hub's earlier processes.
+    /// The peak memory of the hub's earlier processes.
     peak: f64,
 }
 
@@ -202,7 +202,7 @@ impl<'a> Rig<'a> {
         Cost { time, span, cpu, writes: writes(api) - written }
     }
 
-    /// Of one write by the benchmark, after which agents receive this many objects in all.
+    /// The cost of one write by the benchmark, after which agents receive this many objects in all.
     fn cost_of_write(&self, objects: usize, write: impl FnOnce()) -> Cost {
         let goal = self.agents.tally().objects + objects;
         let cost = self.cost(|| {

@@ -10,7 +10,7 @@ use spokesync_runtime::RawObject;
 use super::{CLUSTER, GIT_SERVER, NAMESPACE, identity, move_git_server, serve_git, tap::Tap};
 use crate::{Fleet, Lab, eventually};
 
-/// Of the certificate and the token. The CA lasts 20 years.
+/// How long the certificate and the token last. The CA lasts 20 years.
 const LIFETIME: &str = "87600h";
 /// An API server makes these by itself, or they expire.
 const LEFT_OUT: [&str; 8] = [

@@ -51,7 +51,7 @@ pub enum Action {
     WatchAutoscalers(Query),
     /// `None` ends the watch.
     WatchConfig(ConfigId, Option<Query>),
-    /// Likewise.
+    /// Follows the object of a lookup. `None` ends that.
     LookUp(Bytes, Option<wire::Lookup>),
     Diagnose(ObjectKey, Clue, Identity),
     Read(u64, wire::ObjectQuery, Identity),
@@ -91,13 +91,13 @@ pub struct Apply {
     /// Whose content it is.
     pub unit: UnitId,
     pub cause: Cause,
-    /// Of the object that is meant. Without it, the object is only created.
+    /// The UID of the object that is meant. Without it, the object is only created.
     pub uid: Option<String>,
     /// This agent created it or is about to, or it is to count as if it had.
     pub created: bool,
     /// JSON pointers to the fields that stay as they are.
     pub kept: Vec<String>,
-    /// Likewise, where the object has them.
+    /// JSON pointers to more such fields, which stay only where the object has them.
     pub preserved: Vec<String>,
     /// The fields that Helm has written become ours first.
     pub succeeds_helm: bool,
@@ -116,7 +116,7 @@ pub enum Cause {
     Foreign,
 }
 
-/// Of the object in exactly this state.
+/// A removal that counts only for the object in exactly this state.
 #[derive(Debug)]
 pub struct Remove {
     pub uid: String,

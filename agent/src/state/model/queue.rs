@@ -18,7 +18,7 @@ pub enum Phase {
     Ordinary,
     /// A webhook that came before its server would refuse that server.
     Webhooks,
-    /// Of what an operator finalizes. That operator may be among the later removals.
+    /// Removals of what an operator finalizes. That operator may be among the later removals.
     FinalizedRemovals,
     /// A webhook that outlasted its server would refuse the later removals.
     WebhookRemovals,

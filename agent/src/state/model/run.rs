@@ -49,7 +49,7 @@ pub struct StoredProgress {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Progress {
-    /// Of the content that the steps are of.
+    /// The digest of the content that the steps were made from.
     pub digest: Digest,
     pub is_upgrade: bool,
     /// One bit for each wave that has a release which is being installed, whatever `is_upgrade` says of the rest.
@@ -117,7 +117,7 @@ pub struct Run {
     pub terms: Terms,
     pub to_prune: Unit,
     pub has_been_ready: bool,
-    /// Of the last content that was ready. Upgrades are planned from it.
+    /// The Package of the last content that was ready. Upgrades are planned from it.
     pub ready_package: String,
     pub progress: Progress,
     pub departure: Option<Uninstall>,
@@ -130,7 +130,7 @@ pub struct Run {
     inheriting: Option<Step>,
     /// Its content has hooks, if only of earlier revisions, so `Progress::retries` must outlast a restart.
     keeps_hook_objects: bool,
-    /// Stands for the last inheritance that is done.
+    /// A digest of the last inheritance that is done.
     inherited: Option<Digest>,
     /// The leftovers that may still be there.
     pub remaining: BTreeSet<(Rank, ObjectKey)>,
@@ -361,7 +361,8 @@ impl Run {
 
     pub fn set_terms(&mut self, terms: &Terms, now: Instant) {
         if (&terms.attempt, terms.suspended) != (&self.terms.attempt, self.terms.suspended) {
-            (self.step_began, self.has_timed_out) = (now, false);
+            self.step_began = now;
+            self.has_timed_out = false;
         }
         if terms.attempt != self.terms.attempt && std::mem::take(&mut self.progress.hook_failed) {
             self.progress.retries = self.progress.retries.wrapping_add(1);
@@ -390,7 +391,10 @@ impl Run {
         let is_under_way = self.departure.is_none()
             && !self.progress.is_reverted
             && self.progress.digest == earlier.digest();
-        let Some(first_change) = changes.map(Clause::wave).min().filter(|_| is_under_way) else { return };
+        if !is_under_way {
+            return;
+        }
+        let Some(first_change) = changes.map(Clause::wave).min() else { return };
         let kept = Unit::from_iter(content.clauses().filter(|clause| clause.wave() < first_change).cloned());
         let (before, digest) = (self.progress, content.digest());
         self.progress = if before.passed < steps_of_waves(&kept, before).len() {
@@ -405,7 +409,9 @@ impl Run {
     pub fn aim_at(&mut self, content: &Unit, is_reverted: bool, now: Instant) {
         let has_begun_to_leave = self.departure.take().is_some() && self.interrupted.is_none();
         if let Some(progress) = self.interrupted.take() {
-            (self.progress, self.step_began, self.has_timed_out) = (progress, now, false);
+            self.progress = progress;
+            self.step_began = now;
+            self.has_timed_out = false;
         }
         if has_begun_to_leave || content.digest() != self.progress.digest {
             self.start(content.digest(), now);
@@ -419,7 +425,8 @@ impl Run {
         self.interrupted = Some(self.progress);
         self.inheriting = None;
         self.start(self.to_prune.digest().combine(Digest::of("departure"), u128::wrapping_add), now);
-        (self.departure, self.steps) = (Some(departure), Some(steps_out(&self.to_prune)));
+        self.departure = Some(departure);
+        self.steps = Some(steps_out(&self.to_prune));
         self.rank_leftovers();
         // The hub withdraws nothing that is suspended, though this agent may have missed the resumption.
         (self.terms.suspended, self.terms.awaited_sources) = Default::default();
@@ -439,7 +446,8 @@ impl Run {
             retries: self.progress.retries.wrapping_add(offset | 1),
             ..Progress::default()
         };
-        (self.step_began, self.has_timed_out) = (now, false);
+        self.step_began = now;
+        self.has_timed_out = false;
     }
 
     /// A rollback has brought back the content of this one.
@@ -520,8 +528,11 @@ impl Run {
             self.note_uninstalled();
         }
         self.interrupted = None;
-        (self.progress.passed, self.progress.began_with) = (self.progress.passed + 1, None);
-        (self.progress.hook_failed, self.step_began, self.has_timed_out) = (false, now, false);
+        self.progress.passed = self.progress.passed + 1;
+        self.progress.began_with = None;
+        self.progress.hook_failed = false;
+        self.step_began = now;
+        self.has_timed_out = false;
     }
 
     /// It has done all that its content asks, even if that lacks some stages.
@@ -554,7 +565,7 @@ impl Run {
             .then(|| self.step_began + timeout)
     }
 
-    /// Stands for this run of the hook whose turn it is, so that an object from an earlier one is not taken for it.
+    /// Identifies this run of the hook whose turn it is, so that an object from an earlier run is not taken for it.
     pub fn hook_digest(&self, clause: &Clause) -> Digest {
         let Progress { digest, passed, retries, began_with, .. } = self.progress;
         let digest = began_with.unwrap_or(digest);

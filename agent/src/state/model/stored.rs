@@ -17,7 +17,7 @@ pub struct Ledger {
     pub units: OrdMap<UnitId, Option<Unit>>,
     /// By the hub.
     pub suspended: bool,
-    /// Of the hub, when it last wanted all that is here.
+    /// The hub installation that last accounted for every stored unit. A different one may not know them all.
     pub installation: String,
     /// See `Agent::ran`.
     pub ran: BTreeSet<Digest>,

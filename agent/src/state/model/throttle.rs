@@ -43,7 +43,8 @@ impl Throttle {
     pub fn succeeded(&mut self) {
         self.successes += 1;
         if self.successes >= self.window {
-            (self.window, self.successes) = ((self.window + 1).min(self.ceiling), 0);
+            self.window = (self.window + 1).min(self.ceiling);
+            self.successes = 0;
         }
     }
 
@@ -52,7 +53,9 @@ impl Throttle {
     pub fn overloaded(&mut self, kind: &GroupKind, is_retry: bool, pause: Duration, now: Instant) -> Instant {
         let end = now + pause.min(LONGEST_PAUSE);
         if self.halved_until.is_none_or(|until| until <= now) {
-            (self.window, self.successes, self.halved_until) = (self.window.div_ceil(2), 0, Some(end));
+            self.window = self.window.div_ceil(2);
+            self.successes = 0;
+            self.halved_until = Some(end);
         }
         if !is_retry {
             self.pauses.insert(kind.clone(), self.paused_until(kind).map_or(end, |until| until.max(end)));

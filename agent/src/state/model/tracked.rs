@@ -56,7 +56,7 @@ pub struct Offer {
     pub clause: Clause,
     pub options: Options,
     pub priority: i32,
-    /// Of a tenant.
+    /// Whose rights the write is made with, if the unit is a tenant's.
     pub identity: Identity,
     pub is_of_a_binding: bool,
     pub restraint: Restraint,
@@ -99,7 +99,10 @@ impl Fight {
 
     /// When the next repair may be made, if they have slowed down.
     pub fn next_repair(&self, now: Instant) -> Option<Instant> {
-        let excess = self.repairs.checked_sub(Self::FREE_REPAIRS).filter(|_| self.is_on(now))?;
+        if !self.is_on(now) {
+            return None;
+        }
+        let excess = self.repairs.checked_sub(Self::FREE_REPAIRS)?;
         Some(self.last_repair + Duration::from_secs(1 << excess.min(5)))
     }
 }
@@ -296,7 +299,8 @@ impl Tracked {
 
     pub fn watched(&mut self, revision: Revision, live: Option<Live>) {
         if self.ahead.is_none_or(|ahead| revision >= ahead) {
-            (self.ahead, self.watched) = (None, Some(revision));
+            self.ahead = None;
+            self.watched = Some(revision);
             self.set_live(live);
         }
     }
@@ -316,7 +320,9 @@ impl Tracked {
     }
 
     pub fn applied(&mut self, revision: Revision, live: Live) {
-        (self.accepted, self.confirmed, self.failure) = (Some(live.fingerprint), live.stamp, None);
+        self.accepted = Some(live.fingerprint);
+        self.confirmed = live.stamp;
+        self.failure = None;
         self.answered(revision, live);
     }
 
@@ -362,7 +368,8 @@ impl Tracked {
                 self.created_uid = Some(live.uid.clone());
             } else if self.is_wanted() && self.created_uid.as_ref() == Some(&live.uid) {
                 // Its stamps are gone, so it counts as drifted and gets them back.
-                (live.origin, live.stamp) = (Origin::Created, None);
+                live.origin = Origin::Created;
+                live.stamp = None;
             }
             if self.accepted == Some(live.fingerprint) {
                 live.forget_body();

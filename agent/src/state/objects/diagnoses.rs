@@ -47,7 +47,7 @@ struct Case {
 
 impl Diagnoses {
     pub fn next_timer(&self) -> Option<Instant> {
-        self.due.first().map(|(at, _)| *at).filter(|_| self.running.len() < AT_A_TIME)
+        if self.running.len() < AT_A_TIME { self.due.first().map(|(at, _)| *at) } else { None }
     }
 
     pub fn close(&mut self, key: &ObjectKey) {
@@ -72,7 +72,7 @@ impl Agent {
         let subject = self.live(key).and_then(|live| {
             let clue = *live.clue.clone()?;
             // A tenant must not learn of pods that it may not read. A StorageClass is no secret.
-            let identity = live.applied_as.clone().filter(|_| matches!(clue, Clue::Pods { .. }));
+            let identity = if matches!(clue, Clue::Pods { .. }) { live.applied_as.clone() } else { None };
             Some(Subject { clue, generation: live.generation, identity })
         });
         let (ObjectState::Ailing(problem), Some(subject)) = (&standing, subject) else {
@@ -111,7 +111,8 @@ impl Agent {
         let (asked, Some(case)) = (running.remove(&key), cases.get_mut(&key)) else { return };
         due.remove(&(case.next, key.clone()));
         if asked.as_ref() == Some(&case.subject) {
-            (case.finding, case.next) = (Some(finding), now + case.backoff.next_delay());
+            case.finding = Some(finding);
+            case.next = now + case.backoff.next_delay();
         }
         // A StorageClass's binding mode cannot change.
         if case.finding != Some(Some(Finding::AwaitsConsumer)) {

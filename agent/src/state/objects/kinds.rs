@@ -211,7 +211,8 @@ impl Agent {
                 return;
             }
             WatchEvent::Listed { names, revision } => {
-                (kind.listed, kind.problem) = (true, None);
+                kind.listed = true;
+                kind.problem = None;
                 self.ledger.review();
                 self.runs.touch_pruning();
                 let is_unlisted = |key: &&ObjectKey| !names.contains(&Name::new(&key.namespace, &key.name));

@@ -43,9 +43,9 @@ impl Agent {
         for key in record.to_prune.clauses().map(Clause::key) {
             self.runs.leftover_of.entry(key.clone()).or_default().insert(id.clone());
         }
-        self.runs.pruning.extend(
-            (record.to_prune.object_count() > 0 || record.stored.departure.is_some()).then(|| id.clone()),
-        );
+        if record.to_prune.object_count() > 0 || record.stored.departure.is_some() {
+            self.runs.pruning.insert(id.clone());
+        }
         let stored = self.receiver.units().get(&id).and_then(|unit| unit.content.as_ref());
         let mut run = Run::new(record, stored, now);
         run.since = run.since.or(Some(self.takers.beginning()));
@@ -112,7 +112,9 @@ impl Agent {
     fn update_run(&mut self, id: &UnitId, before: &KeptUnit, after: Option<&KeptUnit>, now: Instant) -> bool {
         let terms = after.and_then(|unit| unit.terms.as_deref());
         let is_new = terms.is_some() && !self.runs.all.contains_key(id);
-        self.runs.all.extend(is_new.then(|| (id.clone(), Run::new(RunRecord::default(), None, now))));
+        if is_new {
+            self.runs.all.insert(id.clone(), Run::new(RunRecord::default(), None, now));
+        }
         let Some(run) = self.runs.all.get_mut(id) else {
             self.takers.update(id, None, false);
             return false;
@@ -188,7 +190,7 @@ impl Agent {
             self.runs.pruning.insert(id.clone());
         }
         let is_between_contents = self.runs.pruning.contains(id) || !after.is_some_and(is_at_rest);
-        run.since = run.since.or(Some(self.takers.beginning())).filter(|_| is_between_contents);
+        run.since = if is_between_contents { run.since.or(Some(self.takers.beginning())) } else { None };
         let to_prune = run.to_prune.clauses().filter(|_| has_other_terms);
         self.dirty.extend(hooks.iter().chain(to_prune).map(|clause| clause.key().clone()));
         taken_back.into_iter().for_each(|key| self.runs.forget_leftover(key, id));

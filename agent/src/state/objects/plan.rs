@@ -135,7 +135,9 @@ impl Agent {
         {
             return false;
         }
-        (tracked.confirmed, tracked.failure, tracked.outran_store) = (Some(offer.digest()), None, false);
+        tracked.confirmed = Some(offer.digest());
+        tracked.failure = None;
+        tracked.outran_store = false;
         tracked.scales_down_at = None;
         tracked.holder = tracked.winner().map(|(id, _)| id.clone());
         tracked.live.iter_mut().for_each(Live::forget_body);
@@ -170,8 +172,9 @@ impl Agent {
         }
         let is_a_repair =
             [tracked.confirmed, live.and_then(|live| live.stamp)].contains(&Some(offer.digest()));
-        if let Some(keeper) =
-            self.gatekeeper(key).filter(|_| !is_a_repair && offer.restraint == Restraint::Free)
+        if !is_a_repair
+            && offer.restraint == Restraint::Free
+            && let Some(keeper) = self.gatekeeper(key)
         {
             return Some((Blocker::Hub, Some(held_by_rollout(keeper))));
         }
@@ -184,9 +187,12 @@ impl Agent {
             return Some((Blocker::Namespace(key.namespace.clone()), None));
         }
         let until = |at: Instant, problem| (at > now).then_some((Blocker::Until(at), problem));
-        let disowning =
-            tracked.disowning.as_ref().filter(|_| live.is_some_and(|live| live.owners_but_ocm.is_some()));
-        let fight = tracked.fight.as_ref().filter(|_| tracked.confirmed == Some(offer.digest()));
+        let disowning = if live.is_some_and(|live| live.owners_but_ocm.is_some()) {
+            tracked.disowning.as_ref()
+        } else {
+            None
+        };
+        let fight = if tracked.confirmed == Some(offer.digest()) { tracked.fight.as_ref() } else { None };
         let contested = || {
             Problem::new(
                 Reason::Contested,
@@ -213,8 +219,8 @@ impl Agent {
         let may_hold = |id: &&UnitId| {
             units.get(*id).is_some_and(|unit| unit.remembered) && !tracked.offers.contains_key(id)
         };
-        if let Some(holder) =
-            self.reservations.of(key).find(may_hold).filter(|_| stamp.is_some_and(|s| s != offer.digest()))
+        if stamp.is_some_and(|s| s != offer.digest())
+            && let Some(holder) = self.reservations.of(key).find(may_hold)
         {
             return Some((Blocker::Hub, Some(held_by(holder))));
         }

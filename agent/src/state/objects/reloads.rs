@@ -57,8 +57,9 @@ impl Reloads {
                 ResourceType::of::<ConfigMap>()
             };
             let query = Query::one(resource, &Name::new(&key.0.namespace, &key.0.name));
-            actions
-                .extend((!self.0.contains_key(key)).then(|| Action::WatchConfig(key.clone(), Some(query))));
+            if !self.0.contains_key(key) {
+                actions.push(Action::WatchConfig(key.clone(), Some(query)));
+            }
             self.0.entry(key.clone()).or_default().users.insert(user.clone());
         }
         for key in before.difference(after) {

@@ -39,7 +39,7 @@ pub struct Removals {
     serial: u64,
     /// Each with its UID's digest, and since when.
     permitted: BTreeMap<ObjectKey, (Digest, Instant)>,
-    /// Of the hub, when it last wanted all that is here.
+    /// The hub installation that last accounted for every stored unit. A different one may not know them all.
     pub installation: String,
 }
 

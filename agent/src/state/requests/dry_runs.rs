@@ -39,7 +39,8 @@ impl Agent {
         rehearsal.wanted =
             Some(Digest::of_parts([content.digest().as_bytes(), attempt.as_bytes(), user.as_bytes()]));
         if !rehearsal.is_complete() && rehearsal.running.is_none() {
-            (rehearsal.running, rehearsal.done) = (rehearsal.wanted, None);
+            rehearsal.running = rehearsal.wanted;
+            rehearsal.done = None;
             let releases =
                 terms.iter().flat_map(|terms| &terms.content).flat_map(|content| content.releases.clone());
             self.actions.push(Action::Rehearse(

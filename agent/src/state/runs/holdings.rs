@@ -54,7 +54,8 @@ impl Agent {
             let failure = self.objects.get(key).and_then(|tracked| Some(&tracked.failure.as_ref()?.problem));
             // A finalizer is mostly gone in a moment.
             let is_terminating = self.live(key).is_some_and(|live| live.deleting);
-            let blockage = self.remains.blockage(key).filter(|_| !is_terminating || run.has_timed_out);
+            let blockage =
+                if !is_terminating || run.has_timed_out { self.remains.blockage(key) } else { None };
             if run.progress.hook_failed {
                 return Some(format!("{key}: this hook has failed"));
             } else if let Some(problem) = failure.or(blockage) {
@@ -62,6 +63,6 @@ impl Agent {
             }
         }
         let dependant = || self.runs.departing_dependant(id).map(|other| format!("{other} goes first"));
-        reprieve.map(|reprieve| reprieve.reason).or_else(dependant).filter(|_| run.has_timed_out)
+        if run.has_timed_out { reprieve.map(|reprieve| reprieve.reason).or_else(dependant) } else { None }
     }
 }

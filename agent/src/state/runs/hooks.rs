@@ -100,7 +100,7 @@ impl Agent {
     pub(crate) fn pause_blocked_hook(&mut self, key: &ObjectKey, now: Instant) {
         let is_blocked =
             self.turn_of(key).is_some_and(|(_, run, clause)| self.is_blocked_by_an_earlier_one(run, clause));
-        if let Some(tracked) = self.objects.get_mut(key).filter(|_| is_blocked) {
+        if is_blocked && let Some(tracked) = self.objects.get_mut(key) {
             let message = "an earlier one of this name is there, which spokesync may not delete; delete it, and the hook runs";
             tracked.failed(Problem::new(Reason::HookBlocked, message), now);
         }
@@ -137,9 +137,12 @@ impl Agent {
         } else {
             self.hook_task(id, run, clause)
         };
-        let task = task.filter(|_| kind.listed && kind.problem.is_none() && !self.queue.is_running(key));
+        let task =
+            if kind.listed && kind.problem.is_none() && !self.queue.is_running(key) { task } else { None };
         let Some(task) = task else { return Some((Step::Rest, standing)) };
-        if let Some(problem) = tracked.live.as_ref().and_then(exclusion).filter(|_| !runs_once(key)) {
+        if !runs_once(key)
+            && let Some(problem) = tracked.live.as_ref().and_then(exclusion)
+        {
             return Some((Step::Wait(Blocker::Resumption), ObjectState::Failed(problem)));
         }
 
@@ -185,7 +188,7 @@ impl Agent {
     fn hook_task(&self, id: &UnitId, run: &Run, clause: &Clause) -> Option<Task> {
         let (key, hook, digest) = (clause.key(), Hook::of(&clause.manifest), run.hook_digest(clause));
         // A create fails for as long as that one is there.
-        let live = self.live(key).filter(|_| !self.is_blocked_by_an_earlier_one(run, clause));
+        let live = if self.is_blocked_by_an_earlier_one(run, clause) { None } else { self.live(key) };
         let is_spent = matches!(run.step(), Some(run::Step::Sweep(_)))
             || run.progress.hook_failed && hook.is_deleted("hook-failed");
         let is_to_stay = self.objects.get(key).is_some_and(Tracked::is_wanted_to_stay);

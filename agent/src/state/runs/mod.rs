@@ -34,7 +34,7 @@ pub struct Runs {
     /// Those that have leftovers, or are departing.
     pub pruning: BTreeSet<UnitId>,
     pub leftover_of: BTreeMap<ObjectKey, BTreeSet<UnitId>>,
-    /// Of those that are pruning: the departing ones that wait for their dependants to go.
+    /// The pruning units that are being uninstalled, and wait for their dependants to go.
     pub awaiting_dependants: BTreeSet<UnitId>,
     /// That set has gained one, which may be in the way of any other run.
     pub has_new_heirs: bool,

@@ -178,7 +178,7 @@ impl Agent {
     /// Keeps the subsets of the pruning runs up to date.
     pub(crate) fn classify(&mut self, id: &UnitId) {
         let runs = &mut self.runs;
-        let run = runs.all.get(id).filter(|_| runs.pruning.contains(id));
+        let run = if runs.pruning.contains(id) { runs.all.get(id) } else { None };
         let awaits_dependants = run.is_some_and(|run| runs.awaits_dependants(id, run));
         let is_searching =
             run.is_some_and(|run| run.is_orphaning() && run.departure == Some(Uninstall::Uncertain));

@@ -25,7 +25,7 @@ fn has_random_parts(clause: &Clause) -> bool {
     clause.handling.as_ref().is_some_and(|handling| !handling.stable_digest.is_empty())
 }
 
-/// Of the object that the hub has seen.
+/// The UID of the object that the hub has seen.
 fn uid_of(clause: &Clause) -> String {
     let object: Value = serde_json::from_slice(clause.manifest.json()).unwrap_or_default();
     object["metadata"]["uid"].as_str().unwrap_or_default().into()

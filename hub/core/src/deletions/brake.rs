@@ -21,7 +21,7 @@ pub struct Brake {
 
 #[derive(Default)]
 pub struct Account {
-    /// Of the open stream.
+    /// The removals that the agent has asked for on the open stream.
     asked: Option<Removals>,
     /// Its numbers mean nothing on another stream.
     pub permit: u64,
@@ -148,7 +148,8 @@ impl Brake {
         account.ripening = is_asking.then(|| account.ripening.unwrap_or((asked.serial, now + GATHER)));
         // What comes with a removal, as when a selector is changed, must not make that look small.
         let before = account.objects.filter(|_| is_asking).unwrap_or(u64::MAX);
-        (account.asked, account.objects) = (Some(asked), Some(report.objects.min(before)));
+        account.asked = Some(asked);
+        account.objects = Some(report.objects.min(before));
         is_news
     }
 
@@ -160,7 +161,7 @@ impl Brake {
     /// Returns what has changed, and whether some removals must be decided again later.
     pub fn decide(&mut self, facts: &impl Circumstances, now: Instant) -> (Vec<(ClusterName, Ruling)>, bool) {
         let case = |(name, account): (&ClusterName, &mut Account)| {
-            let absent = account.objects.filter(|_| account.asked.is_none());
+            let absent = if account.asked.is_none() { account.objects } else { None };
             account.case(absent.and_then(|objects| facts.loss_in_absence(name, objects)), now)
         };
         let cases: Vec<_> = self.accounts.iter_mut().map(case).collect();
@@ -170,7 +171,7 @@ impl Brake {
 
         let (mut rulings, mut is_undecided) = (Vec::new(), false);
         for ((name, account), case) in self.accounts.iter_mut().zip(cases) {
-            let asked = account.asked.as_ref().filter(|_| case.pending > 0);
+            let asked = if case.pending > 0 { account.asked.as_ref() } else { None };
             let confirmed = asked.is_some_and(|asked| facts.confirmed(name) == Some(&asked.id));
             let is_suspect = asked.is_some_and(|asked| asked.from_other_installation);
             let is_excessive = case.pending > 0 && case.is_emptying && is_too_much;
@@ -209,11 +210,14 @@ impl Brake {
                     continue;
                 };
                 let count = case.pending.min(permit.saturating_sub(account.permit));
-                account.recent.extend((!confirmed).then_some((now, count)));
+                if !confirmed {
+                    account.recent.push_back((now, count));
+                }
                 if confirmed || ripe == Some(permit) {
                     account.ripening = (permit < asked.serial).then_some((asked.serial, now + GATHER));
                 }
-                (account.permit, account.held) = (permit, None);
+                account.permit = permit;
+                account.held = None;
                 rulings.push((name.clone(), Ruling::Permitted { confirmed }));
             } else if account.held.take().is_some() {
                 rulings.push((name.clone(), Ruling::Lifted));

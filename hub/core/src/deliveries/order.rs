@@ -133,7 +133,7 @@ mod tests {
     use super::*;
     use crate::model::{ObjectProblem, testing::yaml};
 
-    /// Of the components `a`, `b` and `c`, of which `b` depends on `a`. Each state is `new`, `ready`, `applying`,
+    /// Takes the components `a`, `b` and `c`, of which `b` depends on `a`. Each state is `new`, `ready`, `applying`,
     /// `rendering`, `unrenderable`, `unserved`, or the reason of a problem. A `+` marks those that are released.
     fn outcome(options: &str, states: [&str; 3]) -> String {
         let components =

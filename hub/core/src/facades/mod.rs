@@ -288,10 +288,13 @@ impl Facades {
     }
 
     pub fn fail_instance_write(&mut self, id: &DeliveryId, error: &ApiError, fx: &mut Effects) {
-        for facade in self.all.values_mut().filter(|_| error.code() == Some(422)) {
-            if let Some(instance) = facade.instances.as_mut().and_then(|instances| instances.get_mut(id)) {
-                instance.note_refusal(error);
-                recount(&facade.name, fx);
+        if error.code() == Some(422) {
+            for facade in self.all.values_mut() {
+                if let Some(instance) = facade.instances.as_mut().and_then(|instances| instances.get_mut(id))
+                {
+                    instance.note_refusal(error);
+                    recount(&facade.name, fx);
+                }
             }
         }
     }

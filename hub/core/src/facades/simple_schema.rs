@@ -8,7 +8,7 @@ const MAX_DEPTH: usize = 32;
 const MAX_FIELDS: usize = 10_000;
 const BUILT_IN: [&str; 5] = ["string", "integer", "float", "boolean", "object"];
 
-/// Of the whole object.
+/// The OpenAPI schema of the whole object.
 pub fn to_open_api(simple: &SimpleSchema) -> Result<Value, String> {
     let mut reader = Reader { types: &simple.types, inside: Vec::new(), fields: 0 };
     for name in simple.types.keys() {
@@ -35,7 +35,9 @@ impl Reader<'_> {
         let (mut properties, mut required) = (Map::new(), Vec::new());
         for (name, field) in fields {
             let (schema, is_required) = self.field(field, &format!("{path}.{name}"), depth + 1)?;
-            required.extend(is_required.then_some(name));
+            if is_required {
+                required.push(name);
+            }
             properties.insert(name.clone(), schema);
         }
         let has_defaults = properties.values().any(|child| child.get("default").is_some());

@@ -55,7 +55,7 @@ pub fn aggregate(kind: &GroupKind, statuses: &[Value]) -> Value {
         ("batch", "Job") => {
             let started = field("startTime").filter(|time| time.is_string()).min_by_key(|time| instant(time));
             let completed = field("completionTime").max_by_key(|time| instant(time));
-            let completed = completed.filter(|_| field("completionTime").all(Value::is_string));
+            let completed = if field("completionTime").all(Value::is_string) { completed } else { None };
             let times = [("startTime", started), ("completionTime", completed)].into_iter();
             status.extend(times.filter_map(|(name, time)| Some((name.into(), time?.clone()))));
             conditions.retain(|condition| condition["status"] == "True");

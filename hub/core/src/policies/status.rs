@@ -27,7 +27,7 @@ pub struct BindingFacts<'a> {
     pub destinations: Vec<DestinationFacts<'a>>,
     /// How many connected clusters that it has lost have yet to remove what it had sent.
     pub leaving: usize,
-    /// Of the policy. It bears on the conditions, and is for the caller to store.
+    /// The policy's rollout. It bears on the conditions, and is for the caller to store.
     pub rollout: Option<&'a RolloutStatus>,
 }
 
@@ -132,7 +132,9 @@ impl BindingFacts<'_> {
         let all = self.errors.iter().chain(&self.remarks);
         let mut lines: Vec<_> = all.take(MAX_ERRORS).map(|line| abbreviate(line, MAX_ERROR_BYTES)).collect();
         let omitted = self.errors.len() + self.remarks.len() - lines.len();
-        lines.extend((omitted > 0).then(|| format!("and {omitted} more")));
+        if omitted > 0 {
+            lines.push(format!("and {omitted} more"));
+        }
         lines
     }
 

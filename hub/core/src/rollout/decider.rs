@@ -157,12 +157,15 @@ impl<'a> Decider<'a> {
             has_other_content |= admission.phase == Phase::Failed && is_wanted == Some(false);
             let mut admission = (admission.cluster.as_str(), admission.clone());
             if is_retry && admission.1.phase == Phase::Failed {
-                (admission.1.phase, admission.1.cause) = (Phase::Updating, String::new());
+                admission.1.phase = Phase::Updating;
+                admission.1.cause = String::new();
                 admission.1.since = self.stamp();
             } else if was_suspended && is_under_way(&admission.1) {
                 admission.1.since = self.stamp();
             }
-            self.admissions.extend(counts.then_some(admission));
+            if counts {
+                self.admissions.insert(admission.0, admission.1);
+            }
         }
         let stands = was_rolled_back && !has_other_content && self.failures().next().is_some();
         if was_rolled_back && !stands {
@@ -176,8 +179,9 @@ impl<'a> Decider<'a> {
         let failed = std::mem::take(&mut self.admissions);
         for cluster in self.input.clusters {
             let is_suspect = failed.contains_key(cluster.name) || cluster.reversion == Reversion::Impossible;
-            if let Some(target) =
-                cluster.target.as_ref().filter(|_| is_suspect && cluster.content == cluster.target)
+            if is_suspect
+                && cluster.content == cluster.target
+                && let Some(target) = cluster.target.as_ref()
             {
                 self.record(cluster, target, Phase::Updating);
             }
@@ -192,14 +196,19 @@ impl<'a> Decider<'a> {
     }
 
     fn has_proved_healthy(&mut self, cluster: &Candidate<'_>, content: &str) -> Option<bool> {
-        let since = cluster.healthy_since.filter(|_| cluster.content.as_deref() == Some(content))?;
+        if cluster.content.as_deref() != Some(content) {
+            return None;
+        }
+        let since = cluster.healthy_since?;
         Some(self.has_come(after(since, self.input.strategy.min_ready)))
     }
 
     pub fn judge(&mut self) {
         let mut causes = self.failures().filter(|failure| !failure.cause.is_empty()).count();
         for (name, mut admission) in std::mem::take(&mut self.admissions) {
-            if let Some(cluster) = self.cluster(name).filter(|_| admission.phase != Phase::Succeeded) {
+            if admission.phase != Phase::Succeeded
+                && let Some(cluster) = self.cluster(name)
+            {
                 let is_overtaken = cluster.still_wants(&admission) == Some(false);
                 match self.has_proved_healthy(cluster, &admission.content) {
                     Some(true) => continue,

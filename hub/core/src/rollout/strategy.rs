@@ -38,12 +38,12 @@ impl Amount {
                 .filter(|share| *share <= 100)
                 .map(Self::Percent),
         };
-        errors.extend(compiled.is_none().then(|| {
-            format!(
+        if compiled.is_none() {
+            errors.push(format!(
                 "spec.rollout.{field}: {} is neither a count nor a share from 0% to 100%",
                 serde_json::json!(amount)
-            )
-        }));
+            ));
+        }
         compiled.unwrap_or(Self::Count(0))
     }
 
@@ -60,9 +60,9 @@ impl Strategy {
         let (mut errors, mut names, mut steps) = (Vec::new(), BTreeSet::new(), Vec::new());
         for (index, step) in spec.steps.iter().enumerate() {
             let field = format!("spec.rollout.steps[{index}]");
-            errors.extend(
-                (!names.insert(&step.name)).then(|| format!("{field}: another step is named {}", step.name)),
-            );
+            if !names.insert(&step.name) {
+                errors.push(format!("{field}: another step is named {}", step.name));
+            }
             let selectors = Selector::compile_all(
                 &step.cluster_selectors,
                 &format!("{field}.clusterSelectors"),
@@ -83,9 +83,12 @@ impl Strategy {
             rolls_back: spec.on_failure == FailurePolicy::Rollback,
             is_paused: spec.paused,
         };
-        errors.extend(strategy.deadline.is_zero().then(|| {
-            "spec.rollout.progressDeadline: it must be more than zero, or every cluster would fail".into()
-        }));
+        if strategy.deadline.is_zero() {
+            errors.push(
+                "spec.rollout.progressDeadline: it must be more than zero, or every cluster would fail"
+                    .into(),
+            );
+        }
         if errors.is_empty() { Ok(strategy) } else { Err(errors) }
     }
 

@@ -132,9 +132,10 @@ impl World {
     fn report(&mut self, names: &str, content: u32, is_healthy: bool) -> &mut Self {
         let now = self.now;
         self.each(names, |cluster| {
-            let since = cluster.healthy_since.filter(|_| cluster.content == Some(content));
-            (cluster.content, cluster.is_connected) = (Some(content), true);
-            cluster.healthy_since = since.or(Some(now)).filter(|_| is_healthy);
+            let since = if cluster.content == Some(content) { cluster.healthy_since } else { None };
+            cluster.content = Some(content);
+            cluster.is_connected = true;
+            cluster.healthy_since = if is_healthy { since.or(Some(now)) } else { None };
         })
     }
 
@@ -380,7 +381,7 @@ impl World {
             Event::Wait(seconds) => drop(self.wait(seconds)),
             Event::Restart => {
                 for cluster in &mut self.clusters {
-                    cluster.content = cluster.content.filter(|_| cluster.is_connected);
+                    cluster.content = if cluster.is_connected { cluster.content } else { None };
                     cluster.healthy_since = cluster.healthy_since.map(|_| self.now);
                 }
             }

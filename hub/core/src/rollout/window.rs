@@ -44,7 +44,9 @@ impl Window {
                 spec.time_zone
             ))
         });
-        errors.extend(spec.duration.0.is_zero().then(|| format!("{field}.duration: it would never be open")));
+        if spec.duration.0.is_zero() {
+            errors.push(format!("{field}.duration: it would never be open"));
+        }
         Some(Self { selectors, schedule: schedule.ok()?, duration: spec.duration.0, zone: zone.ok()? })
     }
 

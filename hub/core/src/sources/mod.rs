@@ -243,7 +243,7 @@ impl Sources {
     fn update(&mut self, key: &Key, tenants: &Tenants, fx: &mut Effects) {
         fx.request_write(WriteKey::Source(key.clone()), Urgency::Outcome);
         let namespace = namespace_of(key);
-        let record = self.records.get(key).filter(|_| tenants.serves(namespace));
+        let record = if tenants.serves(namespace) { self.records.get(key) } else { None };
         let Some(record @ Record { spec: Ok(spec), .. }) = record else {
             self.fetches.remove(key);
             self.changed.insert(key.clone());

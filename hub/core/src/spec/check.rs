@@ -108,7 +108,9 @@ pub fn stages_faults(stages: &[Stage], component: &str) -> Vec<String> {
     let (mut faults, mut names, mut releases) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
     for (index, stage) in stages.iter().enumerate() {
         let (name, mut own) = (stage_name(stage, index), stage_faults(stage));
-        own.extend((!names.insert(name)).then(|| "another stage has this name".into()));
+        if !names.insert(name) {
+            own.push("another stage has this name".into());
+        }
         let release = stage.helm.as_ref().map(|helm| release_name(component, helm));
         own.extend(
             release

@@ -193,7 +193,9 @@ fn a_hub_that_starts_leaves_reports_as_they_are_and_announces_nothing() {
     hub.pass(2000);
     assert_eq!(hub.events, ["p ApplyFailed"]);
 
-    (hub.rig, hub.log, hub.events) = (Rig::start(&[hub.stored["p"].clone()]), Vec::new(), Vec::new());
+    hub.rig = Rig::start(&[hub.stored["p"].clone()]);
+    hub.log = Vec::new();
+    hub.events = Vec::new();
     hub.store(ControlKind::Clusters, hub.stored["0"].clone());
     hub.rig.list("ConfigMap", &[config_map("a")]);
     hub.pass(20_000);

@@ -15,7 +15,7 @@ use super::{
 };
 
 const MAX_PLACES: usize = 8;
-/// Of the values that no call gets at present. One comes back with the feature that had it.
+/// How many values are kept that no call gets at present. One comes back with the feature that had it.
 const MAX_DORMANT: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -146,8 +146,8 @@ impl Pool {
     /// Those that an earlier render has made for this revision are used in place of new ones.
     pub fn offer(&mut self, values: Vec<Generated>) {
         for value in values.into_iter().filter(|value| !value.is_dormant) {
-            if let Some(id) =
-                value.call.clone().filter(|_| self.values.iter().all(|own| own.value != value.value))
+            if self.values.iter().all(|own| own.value != value.value)
+                && let Some(id) = value.call.clone()
             {
                 self.values.push(Generated { state: State::Fresh, ..value });
                 self.assign(&id, Some(self.values.len() - 1));
@@ -225,7 +225,8 @@ impl Pool {
         let now_taken = BTreeSet::from_iter(landings.iter().flatten().map(|landing| &landing.place));
         for (call, landings) in calls.iter().zip(landings) {
             let value = &mut self.values[call.value];
-            (value.state, value.is_dormant) = (State::Kept, false);
+            value.state = State::Kept;
+            value.is_dormant = false;
             if !landings.is_empty() {
                 // A Secret's key is the surest sign.
                 let mut places = Vec::from_iter(landings.iter().map(|landing| landing.place.clone()));

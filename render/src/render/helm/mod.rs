@@ -52,9 +52,9 @@ pub struct Prepared {
     name: String,
     /// See `Release::chart`.
     chart_id: String,
-    /// Of the chart and its values together.
+    /// The habits of the chart and its values together.
     habits: Habits,
-    /// Stands for all of that. A change of it is an upgrade.
+    /// A digest of all the above. A change of it is an upgrade.
     pub inputs: Digest,
 }
 

@@ -98,7 +98,7 @@ impl Output {
         self.objects().map(|(key, _, object)| (key.clone(), fields(object))).collect()
     }
 
-    /// Of those of these objects that the cluster has.
+    /// The live fields of these objects, as far as the cluster has them.
     pub async fn live(
         &self,
         view: &mut View<'_>,
@@ -179,7 +179,7 @@ impl Output {
         all
     }
 
-    /// Of the certificates in its Secrets that are not from `values`.
+    /// When the certificates in its Secrets expire. Those that come from `values` are left out.
     pub fn expiry(&self, values: &str) -> Option<Expiry> {
         let mut all = Vec::new();
         for (key, _, secret) in self.secrets() {
@@ -189,7 +189,7 @@ impl Output {
                 };
                 let is_given = values.contains(&field.layers[0])
                     || text.lines().nth(1).is_some_and(|line| values.contains(line));
-                let certificate = Certificate::parse(text).filter(|_| !is_given);
+                let certificate = if is_given { None } else { Certificate::parse(text) };
                 all.extend(certificate.map(|own| Expiry {
                     place: title(key, &path),
                     due: own.due(),

@@ -16,7 +16,7 @@ pub struct Pin {
     pub layer: usize,
     /// Which of the field's words it was. `None` for the whole field.
     pub index: Option<usize>,
-    /// Of what the chart computes.
+    /// The digest of what the chart computes.
     pub rendered: Digest,
     pub live: String,
 }

@@ -16,11 +16,11 @@ use super::{generated::Generated, pins::Pin, takeover::Estate, view::Address};
 #[serde(default, rename_all = "camelCase")]
 pub struct Record {
     pub revision: u32,
-    /// Of the chart's files.
+    /// The digest of the chart's files.
     pub chart: Digest,
-    /// Of the chart and its values.
+    /// The digest of the chart and its values.
     pub inputs: Digest,
-    /// Of its objects.
+    /// The digest of its objects.
     pub output: Digest,
     /// The last `reconcile` that has been followed.
     #[serde(skip_serializing_if = "String::is_empty")]
@@ -146,8 +146,8 @@ impl Past {
         };
         for wire::Clause { key, version, resource, handling, json, .. } in state.objects {
             let Handling { hook, stable_digest, preserved, .. } = handling.unwrap_or_default();
-            if let Some(stable_digest) =
-                Digest::from_wire(&stable_digest).filter(|_| matches!(past.origin, Origin::Unrecorded { .. }))
+            if matches!(past.origin, Origin::Unrecorded { .. })
+                && let Some(stable_digest) = Digest::from_wire(&stable_digest)
             {
                 past.record.migrated.insert(Digest::of(json), Migrated { stable_digest, preserved });
             }

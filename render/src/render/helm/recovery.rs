@@ -63,7 +63,8 @@ impl Recovery<'_> {
                 _ => first.clone(),
             };
             value.lacks_its_key = lacks_its_key;
-            (value.state, value.arguments) = (State::Recovered, digest_of(arguments));
+            value.state = State::Recovered;
+            value.arguments = digest_of(arguments);
             placed.insert(first.clone());
             replaced.extend(made.into_iter().zip(texts));
         }

@@ -381,11 +381,17 @@ impl Releaser<'_> {
         let Settled { mut output, trace, guesses, .. } = settled;
         let (mut dropped, mut secrets) = (Vec::new(), Vec::new());
         for (key, (address, has_found)) in trace.lookups {
-            for object in self.runner.view.all(&address).iter().filter(|_| is_config(&key)) {
-                let data =
-                    object["data"].as_object().into_iter().flatten().filter_map(|(_, text)| text.as_str());
-                secrets
-                    .extend(data.map(|text| Vec::from_iter(decoded(text).into_iter().chain([text.into()]))));
+            if is_config(&key) {
+                for object in self.runner.view.all(&address) {
+                    let data = object["data"]
+                        .as_object()
+                        .into_iter()
+                        .flatten()
+                        .filter_map(|(_, text)| text.as_str());
+                    secrets.extend(
+                        data.map(|text| Vec::from_iter(decoded(text).into_iter().chain([text.into()]))),
+                    );
+                }
             }
             if !has_found {
                 record.absent.insert(key.to_string());
@@ -449,7 +455,7 @@ impl Releaser<'_> {
                 {
                     let has_pem =
                         value.as_str().and_then(decoded).is_some_and(|text| !pem_blocks(&text).is_empty());
-                    if let Some(kept) = live.get(name).filter(|_| !has_pem) {
+                    if !has_pem && let Some(kept) = live.get(name) {
                         *value = kept.clone();
                     }
                 }

@@ -162,7 +162,7 @@ impl<'a> Rewriter<'a> {
         Some(ending)
     }
 
-    /// Stands for this call by the text of its line, so that it stays the same when lines move.
+    /// Identifies this call by the text of its line, so that it stays the same when lines move.
     fn site(&mut self) -> String {
         if self.at >= self.line.0 {
             let start = self.text[..self.at].rfind('\n').map_or(0, |end| end + 1);

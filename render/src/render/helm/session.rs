@@ -80,7 +80,9 @@ impl Session<'_, '_> {
             (Some(Value::Object(coming)), Some(Value::Object(present))) => merge(present, coming.clone()),
             (coming, _) => found.extend(coming.cloned()),
         }
-        if let Some(object) = found.first_mut().filter(|_| self.lens.own.contains(&key)) {
+        if self.lens.own.contains(&key)
+            && let Some(object) = found.first_mut()
+        {
             let marks = serde_json::json!({"metadata": {
                 "labels": {"app.kubernetes.io/managed-by": "Helm"},
                 "annotations": {annotation::HELM_RELEASE_NAME: self.stage.name, annotation::HELM_RELEASE_NAMESPACE: self.stage.namespace},

@@ -79,9 +79,11 @@ impl Runner<'_> {
     /// Returns whether any is new.
     pub fn add_kinds(&mut self, kinds: impl IntoIterator<Item = Api>) -> bool {
         let before = self.apis.len();
-        for api in kinds.into_iter().filter(|_| self.stage.helm.crds != CrdPolicy::Skip) {
-            if !self.apis.contains(&api) {
-                self.apis.push(api);
+        if self.stage.helm.crds != CrdPolicy::Skip {
+            for api in kinds {
+                if !self.apis.contains(&api) {
+                    self.apis.push(api);
+                }
             }
         }
         self.apis.len() > before
@@ -143,7 +145,7 @@ impl Runner<'_> {
         result.map(|(_, output, _)| output)
     }
 
-    /// Of these objects, which the chart has found and no longer renders: those that it would render if they were not
+    /// Takes objects that the chart has found and no longer renders, and returns those that it would render if they were not
     /// there. It does not mean that those should go.
     pub async fn made_only_if_missing(
         &mut self,
@@ -258,8 +260,10 @@ impl Runner<'_> {
                 && text.len() >= SHORTEST_DIGEST
                 && texts.contains(text)
         });
-        for index in suspects.into_iter().filter(|_| has_swapped) {
-            self.pool.values[evidence.calls[index].value].state = State::Retired;
+        if has_swapped {
+            for index in suspects {
+                self.pool.values[evidence.calls[index].value].state = State::Retired;
+            }
         }
         Ok(has_swapped)
     }
@@ -285,8 +289,11 @@ impl Runner<'_> {
             self.try_run(turn, &lens, |_| false).await.map(|output| output.fields()).unwrap_or_default();
         let pin = |(object, path, field): (&String, &String, _)| {
             let later = later.get(object)?.get(path).filter(|later| is_checksum(path, later))?;
-            Some(Pin::whole(object, path, field, later))
-                .filter(|_| is_checksum(path, field) && later.layers != field.layers)
+            if is_checksum(path, field) && later.layers != field.layers {
+                Some(Pin::whole(object, path, field, later))
+            } else {
+                None
+            }
         };
         each_field(&now).filter_map(pin).collect()
     }
@@ -405,7 +412,7 @@ impl Runner<'_> {
     }
 }
 
-/// Of the Secrets among these.
+/// The object, path and text of each data field of the Secrets among these.
 fn data_of(objects: &BTreeMap<String, Fields>) -> impl Iterator<Item = (&String, &String, &String)> {
     let data = each_field(objects)
         .filter(|(object, path, _)| object.starts_with("Secret/") && path.starts_with("/data/"));

@@ -100,7 +100,7 @@ fn decode(secret: &Value) -> anyhow::Result<HelmRecord> {
 }
 
 impl Takeover<'_> {
-    /// Of the records that are kept in this namespace, or with an empty one in any, as Flux may keep them elsewhere.
+    /// Searches the records in this namespace. An empty one means any, as Flux may keep them elsewhere.
     pub async fn find(&self, namespace: &str, view: &mut View<'_>) -> anyhow::Result<Option<Past>> {
         let mut records = self.records(namespace).await?;
         let revision =

@@ -122,7 +122,8 @@ impl<'w> Work<'w> {
             "what its charts generate takes more than {} KiB",
             MAX_RECORD_BYTES >> 10
         );
-        (rendition.digest, rendition.objects) = (unit.digest().to_wire(), unit.object_count().try_into()?);
+        rendition.digest = unit.digest().to_wire();
+        rendition.objects = unit.object_count().try_into()?;
         match request.access {
             // Until a stage with a chart is reached, what has no record must stay known as that.
             Access::Through(_) if rendered.releases.is_empty() && request.holding.has_been_ready => {}
@@ -133,7 +134,7 @@ impl<'w> Work<'w> {
         Ok(Rendered { content: Content::Unit(unit), ..rendered })
     }
 
-    /// Stands for all that the unit is made from, but for its releases' pasts and what they look up. It is the same in
+    /// A digest of all that the unit is made from, but for its releases' pasts and what they look up. It is the same in
     /// every hub process.
     fn digest_of(&self, stages: &[StageOutput], is_whole: bool) -> Digest {
         let recipe = &self.request.recipe;

@@ -91,7 +91,7 @@ impl<'a> View<'a> {
         Ok(())
     }
 
-    /// Of an address that has been loaded.
+    /// The objects at an address that has been loaded.
     pub fn all(&self, address: &Address) -> &[Value] {
         self.known.get(&address.id()).map_or(&[], Vec::as_slice)
     }

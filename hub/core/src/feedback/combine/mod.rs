@@ -157,7 +157,7 @@ impl Combiner {
             (original.json.clone(), digest)
         });
         let is_complete = object.is_some() || !reads(Collector::reads_object);
-        let collectors = collectors.filter(|_| is_complete);
+        let collectors = if is_complete { collectors } else { None };
 
         let table = self.tables.entry(subject.clone()).or_default();
         let identity = |list: &Option<Vec<Arc<Collector>>>| {

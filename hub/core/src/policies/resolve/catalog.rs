@@ -176,7 +176,8 @@ impl Entry {
             .ok_or_else(|| "it is nested more than 127 levels deep".to_owned());
         match &mut self.body {
             Some(body) if body.manifest == manifest => {
-                (body.status, body.original) = (status, original);
+                body.status = status;
+                body.original = original;
                 false
             }
             body => {

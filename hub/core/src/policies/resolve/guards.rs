@@ -39,7 +39,10 @@ impl Resolver {
 
     /// The Namespace, and the label's value, if that has yet to be stored.
     pub fn unstored_guard(&self, namespace: &str) -> Option<(&Entry, i64)> {
-        let guard = self.guards.get(namespace).filter(|_| self.stored_guard(namespace).is_none())?;
+        if self.stored_guard(namespace).is_some() {
+            return None;
+        }
+        let guard = self.guards.get(namespace)?;
         Some((self.catalog.entry(&GroupKind::namespace().object("", namespace))?, guard.since))
     }
 

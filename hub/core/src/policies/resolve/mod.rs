@@ -215,7 +215,8 @@ impl Resolver {
         let old = view.objects.remove(&key);
         let relabelled = old.as_ref().is_none_or(|old| old.labels != entry.labels);
         if let Some(old) = old {
-            (entry.selected_by, entry.body) = (old.selected_by, old.body.filter(|_| old.uid == entry.uid));
+            entry.selected_by = old.selected_by;
+            entry.body = if old.uid == entry.uid { old.body } else { None };
         }
         if !entry.marks.is_empty() {
             view.has_marks = true;

@@ -143,7 +143,7 @@ impl Rule {
         self.reaches_scope(&resource.group, Some(&resource.plural), namespaced)
     }
 
-    /// Likewise, for resources of which little more than the group is known.
+    /// Whether any object could be selected, of resources of which little more than the group is known.
     pub fn may_reach(&self, pattern: &ResourcePattern) -> bool {
         self.reaches_scope(pattern.group(), pattern.resource.as_deref(), true)
     }
@@ -168,7 +168,9 @@ impl Rule {
             let within = group.map(|group| format!(" in the API group {group:?}")).unwrap_or_default();
             let unknown = resources.iter().flatten().filter(|resource| !is_known(group, Some(resource)));
             let mut unknown = Vec::from_iter(unknown.map(|resource| format!("resource {resource:.64}")));
-            unknown.extend((resources.is_none() && !is_known(group, None)).then(|| "resource".into()));
+            if resources.is_none() && !is_known(group, None) {
+                unknown.push("resource".into());
+            }
             lines.extend(unknown.iter().map(|what| {
                 format!(
                     "spec.downsync[{index}]: the hub has no {what}{within} that it can deliver; use a name from \

@@ -11,7 +11,7 @@ use spokesync_expression::EVALUATION_DEADLINE;
 const MAX_PATTERNS: usize = 64;
 const MAX_COMPILED_BYTES: usize = 1024 * 1024;
 
-/// Of the query that this thread is running. The library's functions can take no context.
+/// The state of the query that this thread is running. The library's functions can take no context.
 #[derive(Default)]
 struct Run {
     /// `None` for a malformed pattern, which matches nothing.
