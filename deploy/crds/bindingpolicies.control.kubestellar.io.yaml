@@ -509,7 +509,7 @@ spec:
                           description: The name of the WorkloadCluster.
                           type: string
                         content:
-                          description: Stands for the content that it may have.
+                          description: A digest of the content that it may have.
                           type: string
                         phase:
                           description: "`Updating`, `Repairing` (it was unhealthy before, and uses no budget), `Failed` or `Succeeded`."
@@ -545,7 +545,7 @@ spec:
                     description: What it waits for, or why it has stopped.
                     type: string
                   revision:
-                    description: Stands for what the clusters' content is made from.
+                    description: A digest of all that the clusters' content is made from.
                     type: string
                   state:
                     description: "`Progressing`, `Paused`, `Halted`, `RolledBack` or `Complete`."

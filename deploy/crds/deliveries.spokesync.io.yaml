@@ -136,7 +136,7 @@ spec:
                       nullable: true
                       properties:
                         name:
-                          description: Of the Package.
+                          description: The name of the Package.
                           type: string
                         namespace:
                           description: The Delivery's, if it is not given.
@@ -155,7 +155,9 @@ spec:
                       items:
                         properties:
                           failedIf:
-                            description: Likewise. It is tried first.
+                            description: >-
+                              A CEL expression like `readyIf`. When it is true the object has failed. It is
+                              evaluated first.
                             type: string
                           readyIf:
                             description: >-
@@ -166,7 +168,7 @@ spec:
                             description: Which objects.
                             properties:
                               annotationSelector:
-                                description: Likewise, over annotations.
+                                description: A selector over annotations, written like `labelSelector`.
                                 type: string
                               group:
                                 description: "`\"\"` is the core group. Any if it is not given, as for the other fields."
@@ -344,7 +346,7 @@ spec:
                                   nullable: true
                                   properties:
                                     annotationSelector:
-                                      description: Likewise, over annotations.
+                                      description: A selector over annotations, written like `labelSelector`.
                                       type: string
                                     group:
                                       description: "`\"\"` is the core group. Any if it is not given, as for the other fields."
@@ -479,7 +481,7 @@ spec:
                 items:
                   properties:
                     name:
-                      description: Of the Delivery.
+                      description: The name of the Delivery.
                       type: string
                     namespace:
                       description: This Delivery's, if it is not given.
@@ -506,7 +508,7 @@ spec:
                           description: Which objects.
                           properties:
                             annotationSelector:
-                              description: Likewise, over annotations.
+                              description: A selector over annotations, written like `labelSelector`.
                               type: string
                             group:
                               description: "`\"\"` is the core group. Any if it is not given, as for the other fields."
@@ -778,7 +780,7 @@ spec:
                       description: The details, for people.
                       type: string
                     name:
-                      description: Of the WorkloadCluster.
+                      description: The name of the WorkloadCluster.
                       type: string
                     reason:
                       description: One word for why it is not Compliant.
@@ -906,7 +908,7 @@ spec:
                           description: The name of the WorkloadCluster.
                           type: string
                         content:
-                          description: Stands for the content that it may have.
+                          description: A digest of the content that it may have.
                           type: string
                         phase:
                           description: "`Updating`, `Repairing` (it was unhealthy before, and uses no budget), `Failed` or `Succeeded`."
@@ -942,7 +944,7 @@ spec:
                     description: What it waits for, or why it has stopped.
                     type: string
                   revision:
-                    description: Stands for what the clusters' content is made from.
+                    description: A digest of all that the clusters' content is made from.
                     type: string
                   state:
                     description: "`Progressing`, `Paused`, `Halted`, `RolledBack` or `Complete`."

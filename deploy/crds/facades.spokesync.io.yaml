@@ -83,7 +83,9 @@ spec:
                     items:
                       properties:
                         failedIf:
-                          description: Likewise. It is tried first.
+                          description: >-
+                            A CEL expression like `readyIf`. When it is true the object has failed. It is
+                            evaluated first.
                           type: string
                         readyIf:
                           description: >-
@@ -94,7 +96,7 @@ spec:
                           description: Which objects.
                           properties:
                             annotationSelector:
-                              description: Likewise, over annotations.
+                              description: A selector over annotations, written like `labelSelector`.
                               type: string
                             group:
                               description: "`\"\"` is the core group. Any if it is not given, as for the other fields."
@@ -245,7 +247,7 @@ spec:
                     items:
                       properties:
                         name:
-                          description: Of the Delivery.
+                          description: The name of the Delivery.
                           type: string
                         namespace:
                           description: This Delivery's, if it is not given.
@@ -270,7 +272,7 @@ spec:
                               description: Which objects.
                               properties:
                                 annotationSelector:
-                                  description: Likewise, over annotations.
+                                  description: A selector over annotations, written like `labelSelector`.
                                   type: string
                                 group:
                                   description: "`\"\"` is the core group. Any if it is not given, as for the other fields."
@@ -519,7 +521,7 @@ spec:
                 pattern: ^[a-z0-9][-a-z0-9]*(\.[-a-z0-9]+)+$
                 type: string
               names:
-                description: Of the kind.
+                description: The names of the kind that the Facade offers.
                 properties:
                   kind:
                     description: Such as `Database`.

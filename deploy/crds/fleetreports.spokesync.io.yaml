@@ -57,10 +57,10 @@ spec:
                     nullable: true
                     type: integer
                   platform:
-                    description: Of its API server, such as `linux/amd64`.
+                    description: The platform of its API server, such as `linux/amd64`.
                     type: string
                   serverVersion:
-                    description: Of its API server.
+                    description: The version of its API server.
                     type: string
                 required:
                 - platform
@@ -137,7 +137,7 @@ spec:
                       description: It is known to work.
                       type: boolean
                     version:
-                      description: Of the program.
+                      description: The version of the program.
                       type: string
                   required:
                   - name
@@ -177,7 +177,7 @@ spec:
                 description: The hub that wrote this.
                 properties:
                   apiVersion:
-                    description: Of the API that it serves.
+                    description: The version of the API that it serves.
                     type: string
                   managedBy:
                     description: What installed it, such as `helm`.
@@ -186,7 +186,7 @@ spec:
                     description: Such as `linux/amd64`.
                     type: string
                   version:
-                    description: Of spokesync.
+                    description: The version of spokesync.
                     type: string
                 required:
                 - apiVersion
@@ -208,16 +208,16 @@ spec:
                   description: What is wrong with one object.
                   properties:
                     apiVersion:
-                      description: Of the object.
+                      description: The API version of the object.
                       type: string
                     kind:
-                      description: Of the object.
+                      description: The kind of the object.
                       type: string
                     message:
                       description: The cause, for people.
                       type: string
                     name:
-                      description: Of the object.
+                      description: The name of the object.
                       type: string
                     namespace:
                       description: Absent if it is cluster-scoped.
@@ -238,7 +238,7 @@ spec:
                 items:
                   properties:
                     apiVersion:
-                      description: Of the kind.
+                      description: The API version of the kind.
                       type: string
                     kind:
                       description: What is counted.
@@ -259,7 +259,7 @@ spec:
                           format: int64
                           type: integer
                         totalSize:
-                          description: "Of Sources: the size of all artifacts, such as `12Mi`."
+                          description: For Sources, the size of all artifacts, such as `12Mi`.
                           type: string
                       required:
                       - failing

@@ -56,7 +56,9 @@ spec:
                 items:
                   properties:
                     failedIf:
-                      description: Likewise. It is tried first.
+                      description: >-
+                        A CEL expression like `readyIf`. When it is true the object has failed. It is
+                        evaluated first.
                       type: string
                     readyIf:
                       description: >-
@@ -67,7 +69,7 @@ spec:
                       description: Which objects.
                       properties:
                         annotationSelector:
-                          description: Likewise, over annotations.
+                          description: A selector over annotations, written like `labelSelector`.
                           type: string
                         group:
                           description: "`\"\"` is the core group. Any if it is not given, as for the other fields."
@@ -251,7 +253,7 @@ spec:
                             nullable: true
                             properties:
                               annotationSelector:
-                                description: Likewise, over annotations.
+                                description: A selector over annotations, written like `labelSelector`.
                                 type: string
                               group:
                                 description: "`\"\"` is the core group. Any if it is not given, as for the other fields."
@@ -375,7 +377,7 @@ spec:
                 items:
                   properties:
                     digest:
-                      description: Of those files.
+                      description: The digest of the files at that revision.
                       type: string
                     message:
                       description: Why not.
@@ -385,8 +387,8 @@ spec:
                       type: string
                     revision:
                       description: >-
-                        Of its Source, or its chart's version. Absent until it is pinned, and for a
-                        stage without a Source.
+                        Its Source's revision, or its chart's version. Absent until it is pinned, and
+                        for a stage without a Source.
                       type: string
                     valid:
                       description: The hub has its content, and has found nothing wrong with it.

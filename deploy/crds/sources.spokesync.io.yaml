@@ -143,14 +143,14 @@ spec:
                 nullable: true
                 properties:
                   mediaType:
-                    description: Of the layer to unpack. The first layer if it is not given.
+                    description: The media type of the layer to unpack. Without it, the first layer is unpacked.
                     type: string
                   ref:
                     description: "The first that is set counts: `digest`, `semver`, `tag`. Without any, the tag `latest`."
                     nullable: true
                     properties:
                       digest:
-                        description: Of the manifest.
+                        description: The digest of the manifest.
                         pattern: ^(sha256:[0-9a-f]{64})?$
                         type: string
                       semver:
@@ -224,7 +224,7 @@ spec:
                 nullable: true
                 properties:
                   digest:
-                    description: Of the paths, executable bits and contents that are not ignored.
+                    description: A digest of the paths, executable bits and contents that are not ignored.
                     type: string
                   lastUpdateTime:
                     description: When the revision or the digest last changed.
@@ -234,7 +234,7 @@ spec:
                     description: As the server names it, such as `main@sha1:…`.
                     type: string
                   size:
-                    description: Of those contents, in bytes.
+                    description: The size of those contents, in bytes.
                     format: int64
                     type: integer
                 required:

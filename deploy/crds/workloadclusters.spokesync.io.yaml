@@ -102,11 +102,11 @@ spec:
                     description: Such as `linux/arm64`.
                     type: string
                   protocolVersion:
-                    description: Of the link.
+                    description: The version of the link's protocol.
                     format: int64
                     type: integer
                   version:
-                    description: Of spokesync.
+                    description: The version of spokesync.
                     type: string
                 required:
                 - platform
@@ -129,16 +129,16 @@ spec:
                       description: What is wrong with one object.
                       properties:
                         apiVersion:
-                          description: Of the object.
+                          description: The API version of the object.
                           type: string
                         kind:
-                          description: Of the object.
+                          description: The kind of the object.
                           type: string
                         message:
                           description: The cause, for people.
                           type: string
                         name:
-                          description: Of the object.
+                          description: The name of the object.
                           type: string
                         namespace:
                           description: Absent if it is cluster-scoped.
@@ -168,10 +168,10 @@ spec:
                     nullable: true
                     type: integer
                   platform:
-                    description: Of its API server, such as `linux/amd64`.
+                    description: The platform of its API server, such as `linux/amd64`.
                     type: string
                   serverVersion:
-                    description: Of its API server.
+                    description: The version of its API server.
                     type: string
                 required:
                 - platform
@@ -207,7 +207,7 @@ spec:
                       description: It is known to work.
                       type: boolean
                     version:
-                      description: Of the program.
+                      description: The version of the program.
                       type: string
                   required:
                   - name
@@ -255,7 +255,7 @@ spec:
                     type: integer
                   id:
                     description: >-
-                      Stands for exactly these objects. Absent until a disconnected cluster's agent
+                      Identifies exactly these objects. Absent until a disconnected cluster's agent
                       has named them.
                     type: string
                   sample:
@@ -301,16 +301,16 @@ spec:
                       description: What is wrong with one object.
                       properties:
                         apiVersion:
-                          description: Of the object.
+                          description: The API version of the object.
                           type: string
                         kind:
-                          description: Of the object.
+                          description: The kind of the object.
                           type: string
                         message:
                           description: The cause, for people.
                           type: string
                         name:
-                          description: Of the object.
+                          description: The name of the object.
                           type: string
                         namespace:
                           description: Absent if it is cluster-scoped.
@@ -345,7 +345,7 @@ spec:
                 items:
                   properties:
                     apiVersion:
-                      description: Of the kind.
+                      description: The API version of the kind.
                       type: string
                     kind:
                       description: What is counted.
@@ -366,7 +366,7 @@ spec:
                           format: int64
                           type: integer
                         totalSize:
-                          description: "Of Sources: the size of all artifacts, such as `12Mi`."
+                          description: For Sources, the size of all artifacts, such as `12Mi`.
                           type: string
                       required:
                       - failing
@@ -386,10 +386,10 @@ spec:
                 items:
                   properties:
                     component:
-                      description: Of a Delivery.
+                      description: The name of the component, if the owner is a Delivery.
                       type: string
                     digest:
-                      description: Stands for the component's rendered objects.
+                      description: The digest of the component's rendered objects.
                       type: string
                     lastTransitionTime:
                       description: When `state` last changed.
@@ -402,12 +402,12 @@ spec:
                       description: Counts of its objects.
                       properties:
                         drifted:
-                          description: "Of a Delivery: those whose drift is only reported."
+                          description: For a Delivery, how many objects have drift that is only reported.
                           format: int64
                           nullable: true
                           type: integer
                         lastPruned:
-                          description: "Of a Delivery: how many went with the last revision that dropped any."
+                          description: For a Delivery, how many objects went with the last revision that dropped any.
                           format: int64
                           nullable: true
                           type: integer
@@ -427,13 +427,13 @@ spec:
                       description: Whose it is.
                       properties:
                         apiVersion:
-                          description: Of the object.
+                          description: The API version of the object.
                           type: string
                         kind:
-                          description: Of the object.
+                          description: The kind of the object.
                           type: string
                         name:
-                          description: Of the object.
+                          description: The name of the object.
                           type: string
                         namespace:
                           description: Absent if it is cluster-scoped.
@@ -452,16 +452,16 @@ spec:
                         description: What is wrong with one object.
                         properties:
                           apiVersion:
-                            description: Of the object.
+                            description: The API version of the object.
                             type: string
                           kind:
-                            description: Of the object.
+                            description: The kind of the object.
                             type: string
                           message:
                             description: The cause, for people.
                             type: string
                           name:
-                            description: Of the object.
+                            description: The name of the object.
                             type: string
                           namespace:
                             description: Absent if it is cluster-scoped.

@@ -1,6 +1,6 @@
-//! The hub's end of a stream: turns the newest picture into what one agent has yet to hear.
+//! The hub's end of a stream: turns the newest desired state into what one agent has yet to hear.
 //!
-//! There is no queue of changes. A slow agent is simply compared with a later picture.
+//! There is no queue of changes. A slow agent is simply compared with a later desired state.
 
 use std::{borrow::Cow, collections::BTreeMap};
 
@@ -12,7 +12,7 @@ use crate::{
 /// What an agent has been told.
 pub struct Sender {
     units: BTreeMap<UnitId, Told>,
-    /// `None` until the first picture is complete.
+    /// `None` until the first desired state is complete.
     orders: Option<wire::Orders>,
 }
 
@@ -45,14 +45,14 @@ impl Sender {
         Self { units, orders: None }
     }
 
-    pub fn update(&mut self, picture: &DesiredState, orders: &wire::Orders) -> Update {
+    pub fn update(&mut self, desired: &DesiredState, orders: &wire::Orders) -> Update {
         let mut batch = Update::default();
-        for (id, told) in self.units.extract_if(.., |id, _| !picture.contains_key(id)) {
+        for (id, told) in self.units.extract_if(.., |id, _| !desired.contains_key(id)) {
             batch.frames.push(Change::Withdraw(id.to_string()));
             batch.withdrawn.push(id.clone());
             batch.earlier_units.push((id, Some(told)));
         }
-        for (id, directive) in picture {
+        for (id, directive) in desired {
             let earlier = self.units.get(id);
             let nothing_to_hold = directive.digest().is_none()
                 && directive.reserved.is_empty()

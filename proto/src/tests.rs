@@ -18,7 +18,7 @@ fn clause(name: impl ToString, value: impl serde::Serialize) -> Clause {
     Clause::new(manifest)
 }
 
-fn picture(unit: &Unit) -> DesiredState {
+fn desired(unit: &Unit) -> DesiredState {
     [(UnitId::binding("shop"), Directive::set(unit.clone()))].into()
 }
 
@@ -28,9 +28,9 @@ fn deliver(update: Update, receiver: &mut Receiver) {
     }
 }
 
-fn connect(receiver: &mut Receiver, picture: &DesiredState) -> Sender {
+fn connect(receiver: &mut Receiver, desired: &DesiredState) -> Sender {
     let mut sender = Sender::new(&receiver.hello());
-    deliver(sender.update(picture, &wire::Orders::default()), receiver);
+    deliver(sender.update(desired, &wire::Orders::default()), receiver);
     sender
 }
 
@@ -42,16 +42,16 @@ fn content(receiver: &Receiver) -> Option<&Unit> {
 fn an_edit_sends_one_clause_and_a_reconnect_sends_none() {
     let mut unit: Unit = (0..500).map(|name| clause(name, 1)).collect();
     let mut receiver = Receiver::default();
-    let mut sender = connect(&mut receiver, &picture(&unit));
-    assert!(sender.update(&picture(&unit), &wire::Orders::default()).frames.next().is_none());
+    let mut sender = connect(&mut receiver, &desired(&unit));
+    assert!(sender.update(&desired(&unit), &wire::Orders::default()).frames.next().is_none());
 
     unit.put(clause(7, 2));
-    let update = sender.update(&picture(&unit), &wire::Orders::default());
+    let update = sender.update(&desired(&unit), &wire::Orders::default());
     assert_eq!(update.clauses, 1);
     deliver(update, &mut receiver);
     assert_eq!(content(&receiver), Some(&unit));
 
-    let update = Sender::new(&receiver.hello()).update(&picture(&unit), &wire::Orders::default());
+    let update = Sender::new(&receiver.hello()).update(&desired(&unit), &wire::Orders::default());
     assert_eq!((update.frames.count(), update.clauses), (1, 0));
 }
 
@@ -60,13 +60,13 @@ fn a_batch_that_is_taken_back_leaves_no_trace() {
     let (old, new) = (Unit::from_iter([clause("a", 1)]), Unit::from_iter([clause("a", 2), clause("b", 1)]));
     let (mut receiver, suspended) =
         (Receiver::default(), wire::Orders { suspended: true, ..Default::default() });
-    let mut sender = connect(&mut receiver, &picture(&old));
-    for unsent in [picture(&new), [("other".into(), Directive::set(new.clone()))].into()] {
+    let mut sender = connect(&mut receiver, &desired(&old));
+    for unsent in [desired(&new), [("other".into(), Directive::set(new.clone()))].into()] {
         let update = sender.update(&unsent, &suspended);
         sender.take_back(update);
-        assert!(sender.update(&picture(&old), &wire::Orders::default()).frames.next().is_none());
+        assert!(sender.update(&desired(&old), &wire::Orders::default()).frames.next().is_none());
     }
-    deliver(sender.update(&picture(&new), &suspended), &mut receiver);
+    deliver(sender.update(&desired(&new), &suspended), &mut receiver);
     assert_eq!((content(&receiver), receiver.orders()), (Some(&new), &suspended));
 }
 
@@ -79,7 +79,7 @@ fn a_closed_gate_holds_all_but_what_the_agent_has_and_reserves_the_rest() {
         DesiredState::from([(UnitId::binding("shop"), Directive { staging, ..Directive::set(unit.clone()) })])
     };
     let mut receiver = Receiver::default();
-    connect(&mut receiver, &picture(&old));
+    connect(&mut receiver, &desired(&old));
     let mut sender = Sender::new(&receiver.hello());
     for (gate, unit, is_held, has, reserved) in [
         (Gate::Closed, &old, false, &old, 0),
@@ -106,7 +106,7 @@ fn a_large_unit_is_split_and_takes_effect_whole() {
     let unit: Unit = (0..40).map(|name| clause(name, "x".repeat(100_000))).collect();
     let mut receiver = Receiver::default();
     let mut frames = Vec::from_iter(
-        Sender::new(&receiver.hello()).update(&picture(&unit), &wire::Orders::default()).frames,
+        Sender::new(&receiver.hello()).update(&desired(&unit), &wire::Orders::default()).frames,
     );
     assert!(frames.iter().all(|frame| frame.encoded_len() < 2 * frames::FRAME_BYTES + 200));
 
@@ -130,7 +130,7 @@ fn the_parts_of_an_object_are_bounded_and_go_with_their_stream() {
     assert_eq!(receiver.accept(part(1)).unwrap_err(), ProtocolError::ObjectTooLarge);
 
     let unit = Unit::from_iter([clause("a", 1)]);
-    connect(&mut receiver, &picture(&unit));
+    connect(&mut receiver, &desired(&unit));
     assert_eq!(content(&receiver), Some(&unit));
 }
 
@@ -138,10 +138,10 @@ fn the_parts_of_an_object_are_bounded_and_go_with_their_stream() {
 fn a_batch_with_a_wrong_digest_changes_nothing_and_the_unit_is_asked_for_whole() {
     let unit: Unit = [clause("a", 1), clause("b", 1)].into_iter().collect();
     let mut receiver = Receiver::default();
-    let mut sender = connect(&mut receiver, &picture(&unit));
+    let mut sender = connect(&mut receiver, &desired(&unit));
 
     let mut frame =
-        sender.update(&picture(&Unit::default()), &wire::Orders::default()).frames.next().unwrap();
+        sender.update(&desired(&Unit::default()), &wire::Orders::default()).frames.next().unwrap();
     frame.changes.pop();
     assert_eq!(receiver.accept(frame).unwrap_err(), ProtocolError::DigestMismatch(UnitId::binding("shop")));
     assert_eq!(content(&receiver), Some(&unit));
@@ -230,9 +230,9 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn the_receiver_ends_up_with_the_senders_picture(steps in prop::collection::vec(step(), 1..30)) {
+    fn the_receiver_ends_up_with_the_senders_desired_state(steps in prop::collection::vec(step(), 1..30)) {
         let id = |unit: usize| UnitId::binding(&unit.to_string());
-        let (mut units, mut picture) = (<[Unit; 2]>::default(), DesiredState::new());
+        let (mut units, mut desired) = (<[Unit; 2]>::default(), DesiredState::new());
         let mut receiver = Receiver::default();
         let mut sender = Sender::new(&receiver.hello());
         for step in steps.into_iter().chain([Step::Send]) {
@@ -240,25 +240,25 @@ proptest! {
             match step {
                 Step::Put { unit, names, value } => {
                     names.for_each(|name| units[unit].put(clause(name, value)));
-                    picture.insert(id(unit), Directive::set(units[unit].clone()));
+                    desired.insert(id(unit), Directive::set(units[unit].clone()));
                 }
                 Step::Remove { unit, names } => {
                     names.for_each(|name| units[unit].remove(&key(name)));
-                    picture.insert(id(unit), Directive::set(units[unit].clone()));
+                    desired.insert(id(unit), Directive::set(units[unit].clone()));
                 }
-                Step::Hold(unit) => drop(picture.insert(id(unit), Directive::hold(Reserved::everything()))),
-                Step::Withdraw(unit) => drop(picture.remove(&id(unit))),
+                Step::Hold(unit) => drop(desired.insert(id(unit), Directive::hold(Reserved::everything()))),
+                Step::Withdraw(unit) => drop(desired.remove(&id(unit))),
                 Step::Cut => {
-                    for frame in sender.update(&picture, &wire::Orders::default()).frames {
+                    for frame in sender.update(&desired, &wire::Orders::default()).frames {
                         receiver.accept(wire::HubFrame { commit: false, ..frame }).unwrap();
                     }
                     prop_assert_eq!(receiver.units(), &before);
                     sender = Sender::new(&receiver.hello());
                 }
                 Step::Send => {
-                    deliver(sender.update(&picture, &wire::Orders::default()), &mut receiver);
-                    prop_assert!(receiver.units().keys().eq(picture.keys()));
-                    for (id, directive) in &picture {
+                    deliver(sender.update(&desired, &wire::Orders::default()), &mut receiver);
+                    prop_assert!(receiver.units().keys().eq(desired.keys()));
+                    for (id, directive) in &desired {
                         let kept = &receiver.units()[id];
                         let earlier = before.get(id).and_then(|kept| kept.content.clone());
                         let expected = directive.unit.clone().or(earlier).unwrap_or_default();

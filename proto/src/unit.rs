@@ -60,7 +60,7 @@ impl UnitId {
     }
 
     /// The unit in which a change to this one is tried out.
-    pub fn rehearsal(&self) -> Self {
+    pub fn for_dry_run(&self) -> Self {
         Self(format!("{self}?dry-run").into())
     }
 }

@@ -35,7 +35,7 @@ const CALL_DEADLINE: Duration = Duration::from_secs(35);
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 const WRITE_QUERY: &str = "fieldManager=spokesync";
 /// As kubectl would ask, but nothing is stored.
-const REHEARSAL_QUERY: &str = "fieldManager=kubectl&fieldValidation=Strict&dryRun=All";
+const DRY_RUN_QUERY: &str = "fieldManager=kubectl&fieldValidation=Strict&dryRun=All";
 const MERGE_PATCH: &str = "application/merge-patch+json";
 const APPLY_PATCH: &str = "application/apply-patch+yaml";
 const JSON: &str = "application/json";
@@ -306,24 +306,24 @@ impl Kube {
     }
 
     /// The object as the server would store it, if kubectl created it.
-    pub async fn rehearse_creation(
+    pub async fn dry_run_creation(
         &self,
         resource: &ResourceType,
         namespace: &str,
         object: &Value,
     ) -> Result<RawObject, ApiError> {
-        let path = format!("{}?{REHEARSAL_QUERY}", collection_path(resource, namespace, &[]));
+        let path = format!("{}?{DRY_RUN_QUERY}", collection_path(resource, namespace, &[]));
         self.write(Method::POST, &path, JSON, encode(object)?).await
     }
 
     /// The object as the server would store it, if kubectl sent this merge patch.
-    pub async fn rehearse_merge(
+    pub async fn dry_run_merge(
         &self,
         resource: &ResourceType,
         name: &Name,
         patch: &Value,
     ) -> Result<RawObject, ApiError> {
-        let path = format!("{}?{REHEARSAL_QUERY}", object_path(resource, name));
+        let path = format!("{}?{DRY_RUN_QUERY}", object_path(resource, name));
         self.write(Method::PATCH, &path, MERGE_PATCH, encode(patch)?).await
     }
 

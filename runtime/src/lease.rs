@@ -84,7 +84,7 @@ impl Election {
             tokio::select! {
                 Some(event) = events.recv() => free_at = self.observe(event).or(free_at),
                 () = sleep_until(free_at.unwrap_or_else(Instant::now)), if free_at.is_some() => {
-                    // A later answer would leave too little of the tenure.
+                    // A later answer would leave too little of the term.
                     let deadline = RENEW_DEADLINE - RENEW_INTERVAL;
                     match timeout(deadline, self.claim()).await.map_err(ApiError::unanswered).flatten() {
                         Ok(()) => return,

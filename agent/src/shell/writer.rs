@@ -26,7 +26,7 @@ pub struct Writer {
     hub_id: Arc<str>,
     /// So that of many applies which miss one namespace, only one creates it.
     creating_namespace: Arc<Mutex<()>>,
-    rehearsing: Arc<Mutex<()>>,
+    dry_run_turn: Arc<Mutex<()>>,
 }
 
 fn name_of(operation: &Operation) -> Name {
@@ -40,8 +40,8 @@ fn record(operation: &Operation, result: &'static str, reason: Option<&str>) {
 
 impl Writer {
     pub fn new(kube: Kube, hub_id: &str) -> Self {
-        let (creating_namespace, rehearsing) = Default::default();
-        Self { own: kube.clone(), kube, hub_id: hub_id.into(), creating_namespace, rehearsing }
+        let (creating_namespace, dry_run_turn) = Default::default();
+        Self { own: kube.clone(), kube, hub_id: hub_id.into(), creating_namespace, dry_run_turn }
     }
 
     pub fn acting_as(&self, identity: &Identity) -> Self {
@@ -224,8 +224,8 @@ impl Writer {
     }
 
     /// What a dry run of each object finds. One whose Namespace or CRD is yet to come cannot be checked.
-    pub async fn rehearse(&self, unit: &Unit, releases: &[Release]) -> Vec<(ObjectKey, Problem)> {
-        let (_turn, mut problems) = (self.rehearsing.lock().await, Vec::new());
+    pub async fn dry_run(&self, unit: &Unit, releases: &[Release]) -> Vec<(ObjectKey, Problem)> {
+        let (_turn, mut problems) = (self.dry_run_turn.lock().await, Vec::new());
         for clause in unit.clauses().filter(|clause| !clause.is_hook()) {
             let error = self.check(clause).await.err().filter(|error| !error.is_not_found());
             problems.extend(error.map(|error| {

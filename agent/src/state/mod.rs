@@ -231,7 +231,7 @@ impl Agent {
             Input::Diagnosed(key, finding) => self.record_diagnosis(key, finding, now),
             Input::Read(reading) => self.reads.record(reading),
             Input::Checked(check, result) => self.record_check(check, result, now),
-            Input::Rehearsed(unit, problems) => self.record_rehearsal(&unit, problems),
+            Input::DryRunDone(unit, problems) => self.record_dry_run(&unit, problems),
             Input::Finished(key, outcome) => self.finish(key, outcome, now),
             Input::StoreGivenUp => self.give_up_store(),
             Input::Stored(result) => self.record_store(result),

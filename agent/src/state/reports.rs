@@ -26,7 +26,7 @@ struct Tally {
 
 #[derive(Default)]
 pub struct Reports {
-    /// The hub reads reports only once it has told this stream its picture.
+    /// The hub reads reports only once it has told this stream its desired state.
     pub listening: bool,
     cluster_due: bool,
     sent_cluster: Option<wire::ClusterReport>,

@@ -60,7 +60,7 @@ struct Rig {
     agent: Agent,
     hub: Sender,
     orders: wire::Orders,
-    picture: DesiredState,
+    desired: DesiredState,
     now: Instant,
     /// What each list finds.
     existing: Vec<Clause>,
@@ -79,8 +79,8 @@ impl Rig {
         let mut agent = Agent::new(settings, ledger.clone(), now);
         agent.handle(Input::Home(WatchEvent::Resumed), now);
         let hub = Sender::new(&agent.open_stream(0).hello.unwrap());
-        let (watches, running, orders, picture) = Default::default();
-        Self { agent, hub, orders, picture, now, existing, watches, ledger, store_works: true, running }
+        let (watches, running, orders, desired) = Default::default();
+        Self { agent, hub, orders, desired, now, existing, watches, ledger, store_works: true, running }
     }
 
     /// An agent that delivered these as unit `a`, and has just restarted.
@@ -96,13 +96,13 @@ impl Rig {
     }
 
     fn tell(&mut self) -> String {
-        let frames = self.hub.update(&self.picture, &self.orders).frames;
+        let frames = self.hub.update(&self.desired, &self.orders).frames;
         frames.into_iter().for_each(|frame| self.agent.receive(frame, self.now).unwrap());
         self.poll()
     }
 
-    fn say(&mut self, picture: impl IntoIterator<Item = (&'static str, Directive)>) -> String {
-        self.picture = picture.into_iter().map(|(id, directive)| (id.into(), directive)).collect();
+    fn say(&mut self, desired: impl IntoIterator<Item = (&'static str, Directive)>) -> String {
+        self.desired = desired.into_iter().map(|(id, directive)| (id.into(), directive)).collect();
         self.tell()
     }
 

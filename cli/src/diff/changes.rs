@@ -1,4 +1,4 @@
-//! From each cluster's picture before and after, to what it gains, changes and loses.
+//! From each cluster's desired state before and after, to what it gains, changes and loses.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -42,15 +42,15 @@ pub fn group(
     after: &BTreeMap<ClusterName, DesiredState>,
 ) -> Vec<Group> {
     let (nothing, mut alike) = (DesiredState::new(), HashMap::<_, (_, Vec<_>)>::new());
-    // Most clusters of a fleet have the same two pictures, which are then compared once.
+    // Most clusters of a fleet have the same two desired states, which are then compared once.
     for (cluster, new) in after {
-        let pictures = [before.get(cluster).unwrap_or(&nothing), new];
-        let outline = pictures.map(|picture| {
+        let desired_states = [before.get(cluster).unwrap_or(&nothing), new];
+        let outline = desired_states.map(|desired| {
             Vec::from_iter(
-                picture.iter().map(|(id, d)| (id, d.unit.as_ref().map(Unit::digest), &d.reserved.objects)),
+                desired.iter().map(|(id, d)| (id, d.unit.as_ref().map(Unit::digest), &d.reserved.objects)),
             )
         });
-        alike.entry(outline).or_insert((pictures, Vec::new())).1.push(cluster.clone());
+        alike.entry(outline).or_insert((desired_states, Vec::new())).1.push(cluster.clone());
     }
     let mut groups = BTreeMap::<_, BTreeSet<_>>::new();
     for ([old, new], clusters) in alike.into_values() {
@@ -192,9 +192,9 @@ mod tests {
         old: [(&str, Directive); A],
         new: [(&str, Directive); B],
     ) -> Vec<String> {
-        let picture =
+        let desired =
             |units: &[(&str, Directive)]| units.iter().map(|(id, d)| ((*id).into(), d.clone())).collect();
-        compare(&picture(&old), &picture(&new))
+        compare(&desired(&old), &desired(&new))
             .iter()
             .map(|change| format!("{:?} {}", change.effect, change.object))
             .collect()

@@ -1,5 +1,5 @@
 mod changes;
-mod rehearsal;
+mod dry_run;
 
 use std::{collections::BTreeMap, fmt, path::PathBuf, process::ExitCode};
 
@@ -116,7 +116,7 @@ impl Diff {
         let kube = args.connect().await?;
         let mut preview = Preview::load(&kube, &namespaces.hub, None).await?;
         let (kinds, objects) =
-            rehearsal::rehearse(&kube, manifests, namespaces.object.as_deref(), self.delete).await?;
+            dry_run::dry_run(&kube, manifests, namespaces.object.as_deref(), self.delete).await?;
         if self.delete {
             objects.iter().try_for_each(|(resource, object)| vet_deletion(resource, &object.name.name))?;
         }

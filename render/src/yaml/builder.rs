@@ -113,8 +113,8 @@ impl<'a> Builder<'a> {
             }
             _ => 0,
         };
-        self.copied_nodes = self.copied_nodes + 1;
-        self.copied_bytes = self.copied_bytes + bytes;
+        self.copied_nodes += 1;
+        self.copied_bytes += bytes;
         ensure!(
             self.copied_nodes <= MAX_COPIED_NODES && self.copied_bytes <= MAX_COPIED_BYTES,
             "its aliases repeat too much"

@@ -31,8 +31,8 @@ pub const CERTIFICATE_LIFETIME: Duration = Duration::from_hours(24);
 /// Sums over all agents, since they started.
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
-    /// Streams on which the hub has completed its picture.
-    pub pictures: usize,
+    /// Streams on which the hub has completed its desired state.
+    pub completed: usize,
     /// Objects that have come over the link, in batches that are complete.
     pub objects: usize,
     pub statuses_sent: usize,
@@ -102,14 +102,14 @@ impl Agents {
                 receiver: Receiver::default(),
                 uplink: None,
                 charts: BTreeMap::new(),
-                has_picture: false,
+                is_complete: false,
                 staged_objects: 0,
                 tally: tally.clone(),
             };
             block_on(async { drop(tasks.spawn(agent.run(link, pulse.subscribe()))) });
         }
         let agents = Self { tally, pulse, _tasks: tasks };
-        agents.until(|tally| tally.pictures >= count);
+        agents.until(|tally| tally.completed >= count);
         agents
     }
 
@@ -139,7 +139,7 @@ struct Agent {
     uplink: Option<Uplink>,
     /// The last terms of each unit that has a release.
     charts: BTreeMap<UnitId, wire::ContentTerms>,
-    has_picture: bool,
+    is_complete: bool,
     staged_objects: usize,
     tally: watch::Sender<Tally>,
 }
@@ -172,7 +172,7 @@ impl Agent {
         match event {
             LinkEvent::Opened(uplink) => {
                 self.uplink = Some(uplink);
-                self.has_picture = false;
+                self.is_complete = false;
                 let (instance, unix_seconds) = (self.name.clone(), Timestamp::now().as_second());
                 let hello = Some(wire::Hello {
                     instance,
@@ -197,7 +197,7 @@ impl Agent {
     }
 
     async fn report(&mut self, commit: Commit) {
-        let is_first = !std::mem::replace(&mut self.has_picture, true);
+        let is_first = !std::mem::replace(&mut self.is_complete, true);
         let units = self.receiver.units();
         let set = Vec::from_iter(
             commit.iter().filter_map(|change| units.get_key_value(&change.id)).filter(|(_, unit)| !unit.held),
@@ -207,7 +207,7 @@ impl Agent {
         self.charts.extend(contents.filter(|(_, content)| !content.releases.is_empty()));
         self.tally.send_modify(|tally| {
             tally.confirmations += set.len();
-            tally.pictures += usize::from(is_first);
+            tally.completed += usize::from(is_first);
             tally.objects += std::mem::take(&mut self.staged_objects);
         });
         let applied = commit.iter().filter_map(|change| {

@@ -168,8 +168,8 @@ fn frame_of_one_edit() -> HubFrame {
     let key = GroupKind::new("", "ConfigMap").object("everywhere", "c0");
     let manifest = Arc::new(Manifest::new(key, "v1", "configmaps", config_map("everywhere", 0, "edit 0")));
     let unit = Unit::from_iter([Clause::new(manifest)]);
-    let picture = DesiredState::from([("Binding/everywhere".into(), Directive::set(unit))]);
-    Sender::new(&Default::default()).update(&picture, &Default::default()).frames.next().unwrap()
+    let desired = DesiredState::from([("Binding/everywhere".into(), Directive::set(unit))]);
+    Sender::new(&Default::default()).update(&desired, &Default::default()).frames.next().unwrap()
 }
 
 fn accept(

@@ -248,7 +248,7 @@ impl<'a> Rig<'a> {
         let (before, written, start) = (self.agents.tally(), writes(&self.fleet.lab.hub), Instant::now());
         self.hub.kill();
         self.hub = self.fleet.start_replica(self.fleet.address, &[]);
-        let end = self.agents.until(|tally| tally.pictures >= before.pictures + self.shape.clusters);
+        let end = self.agents.until(|tally| tally.completed >= before.completed + self.shape.clusters);
         self.wait_for_quiet();
         let (objects, writes) =
             (self.agents.tally().objects - before.objects, writes(&self.fleet.lab.hub) - written);

@@ -62,7 +62,7 @@ impl Peer {
 }
 
 impl Stream {
-    /// Opens a stream, and reads the first picture.
+    /// Opens a stream, and reads the first desired state.
     pub fn open(hub: LinkClient<Channel>, mut receiver: Receiver) -> Result<Self, Status> {
         let hello = AgentFrame { hello: Some(receiver.hello()), ..AgentFrame::default() };
         Self::open_with(hub, receiver, hello)

@@ -27,7 +27,7 @@ fn a_fleet_behind_one_address_gets_its_objects_once_and_follows_a_killed_hub() {
     s.hub_process.kill();
     s.hub_process = s.fleet.start_hub(&[]);
     assert!(!s.hub_process.log().contains("standing by"), "it waited for its own lease");
-    agents.until(|tally| tally.pictures >= before.pictures + CLUSTERS);
+    agents.until(|tally| tally.completed >= before.completed + CLUSTERS);
     assert_eq!(agents.tally().objects, CLUSTERS);
     assert_eq!(s.hub_process.metric(r#"spokesync_hub_limited_total{limit="connections"}"#), 0.0);
 }

@@ -33,8 +33,8 @@ pub enum Input {
     Read(wire::Reading),
     /// Answers `Action::Check`.
     Checked((UnitId, Clause, Identity), Result<(), ApiError>),
-    /// Answers `Action::Rehearse`.
-    Rehearsed(UnitId, Vec<(ObjectKey, Problem)>),
+    /// Answers `Action::DryRun`.
+    DryRunDone(UnitId, Vec<(ObjectKey, Problem)>),
     /// Answers `Action::Run`.
     Finished(ObjectKey, Outcome),
     /// Answers `Action::Store`: any number of failures, then success or `StoreGivenUp`.
@@ -59,7 +59,7 @@ pub enum Action {
     Check(UnitId, Clause, Identity),
     /// The cluster's kinds have changed.
     Survey,
-    Rehearse(UnitId, Unit, Identity, Vec<wire::Release>),
+    DryRun(UnitId, Unit, Identity, Vec<wire::Release>),
     Store(Ledger),
     Run(Operation),
 }

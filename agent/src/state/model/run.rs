@@ -528,7 +528,7 @@ impl Run {
             self.note_uninstalled();
         }
         self.interrupted = None;
-        self.progress.passed = self.progress.passed + 1;
+        self.progress.passed += 1;
         self.progress.began_with = None;
         self.progress.hook_failed = false;
         self.step_began = now;

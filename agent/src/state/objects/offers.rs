@@ -66,7 +66,7 @@ impl Agent {
         if self.dry_runs.contains_key(&id)
             || after.iter().flat_map(|unit| &unit.terms).any(|terms| terms.rehearsal)
         {
-            self.update_rehearsal(&id);
+            self.update_dry_run(&id);
             return false;
         }
         self.ledger.review_unit(&id);

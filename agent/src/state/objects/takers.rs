@@ -93,7 +93,7 @@ impl Takers {
         self.count
     }
 
-    /// After the hub's first whole picture: forgets the stored setbacks that it did not mention, and returns their units.
+    /// After the hub's first whole desired state: forgets the stored setbacks that it did not mention, and returns their units.
     pub fn forget_unmentioned(&mut self) -> Vec<UnitId> {
         self.setbacks.extract_if(.., |id, _| !self.filed.contains_key(id)).map(|(id, _)| id).collect()
     }

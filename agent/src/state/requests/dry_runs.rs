@@ -30,20 +30,20 @@ impl DryRun {
 }
 
 impl Agent {
-    pub(crate) fn update_rehearsal(&mut self, id: &UnitId) {
+    pub(crate) fn update_dry_run(&mut self, id: &UnitId) {
         let Some(KeptUnit { content: Some(content), terms, .. }) = self.receiver.units().get(id) else {
             return self.dry_runs.retain(|other, _| other != id);
         };
-        let rehearsal = self.dry_runs.entry(id.clone()).or_default();
+        let dry_run = self.dry_runs.entry(id.clone()).or_default();
         let (attempt, user) = terms.as_ref().map_or(("", ""), |terms| (&terms.attempt, &terms.identity));
-        rehearsal.wanted =
+        dry_run.wanted =
             Some(Digest::of_parts([content.digest().as_bytes(), attempt.as_bytes(), user.as_bytes()]));
-        if !rehearsal.is_complete() && rehearsal.running.is_none() {
-            rehearsal.running = rehearsal.wanted;
-            rehearsal.done = None;
+        if !dry_run.is_complete() && dry_run.running.is_none() {
+            dry_run.running = dry_run.wanted;
+            dry_run.done = None;
             let releases =
                 terms.iter().flat_map(|terms| &terms.content).flat_map(|content| content.releases.clone());
-            self.actions.push(Action::Rehearse(
+            self.actions.push(Action::DryRun(
                 id.clone(),
                 content.clone(),
                 identity(user),
@@ -54,13 +54,13 @@ impl Agent {
         }
     }
 
-    pub(crate) fn record_rehearsal(&mut self, id: &UnitId, problems: Vec<(ObjectKey, Problem)>) {
-        let Some(rehearsal) = self.dry_runs.get_mut(id) else { return };
-        rehearsal.done = rehearsal.running.take();
+    pub(crate) fn record_dry_run(&mut self, id: &UnitId, problems: Vec<(ObjectKey, Problem)>) {
+        let Some(dry_run) = self.dry_runs.get_mut(id) else { return };
+        dry_run.done = dry_run.running.take();
         problems
             .into_iter()
             .for_each(|(key, problem)| self.reports.set_state(id, &key, ObjectState::Failed(problem)));
         self.reports.review_unit(id);
-        self.update_rehearsal(id);
+        self.update_dry_run(id);
     }
 }

@@ -62,10 +62,10 @@ impl Runs {
             clause.key().kind.is_namespace() || self.leaving(clause.key()).nth(1).is_some()
         };
         let contested = run.to_prune.clauses().filter(|clause| !clause.is_hook()).filter(is_contested);
-        let bequests = Vec::from_iter(
+        let handed_over = Vec::from_iter(
             contested.filter_map(|clause| Some((self.heir(id, clause.key())?, clause.clone()))),
         );
-        for (heir, clause) in &bequests {
+        for (heir, clause) in &handed_over {
             let key = clause.key();
             self.all.entry(id.clone()).and_modify(|run| run.take_back(key));
             if self.leftover_of.entry(key.clone()).or_default().insert(heir.clone()) {
@@ -73,7 +73,7 @@ impl Runs {
             }
             self.forget_leftover(key, id);
         }
-        bequests
+        handed_over
     }
 
     /// Whether all that is to go before the object has gone.
@@ -164,15 +164,15 @@ impl Agent {
 
     /// Returns whether the run has moved.
     pub(crate) fn advance_pruning(&mut self, id: &UnitId) -> bool {
-        let bequests = self.runs.bequeath(id);
-        for (heir, clause) in &bequests {
+        let handed_over = self.runs.bequeath(id);
+        for (heir, clause) in &handed_over {
             self.ledger.review_unit(heir);
             self.runs.touched.insert(heir.clone());
             self.dirty.insert(clause.key().clone());
         }
         let has_moved = self.tick_off_leftovers(id);
         self.classify(id);
-        has_moved || !bequests.is_empty()
+        has_moved || !handed_over.is_empty()
     }
 
     /// Keeps the subsets of the pruning runs up to date.

@@ -77,7 +77,7 @@ impl ClusterContext<'_> {
             delivery.components.iter().map(|own| self.need(own, due.contains(&own.unit), renders, lookups));
         let drafts = Vec::from_iter(Vec::from_iter(needs).into_iter().map(|need| self.draft(need, renders)));
         let sent_as = |draft: &Draft<'_>| {
-            if is_dry_run { draft.component.unit.rehearsal() } else { draft.component.unit.clone() }
+            if is_dry_run { draft.component.unit.for_dry_run() } else { draft.component.unit.clone() }
         };
         let candidates = Vec::from_iter(drafts.iter().zip(&delivery.spec.components).map(|(draft, spec)| {
             OrderCandidate {

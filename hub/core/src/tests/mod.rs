@@ -269,15 +269,15 @@ fn a_frozen_binding_is_not_withdrawn_from_a_cluster_that_it_stops_selecting() {
 
 #[test]
 fn a_cluster_that_is_not_selected_hears_of_a_hold_only_if_it_may_be_meant() {
-    let picture_with = |policy: &str| {
+    let desired_with = |policy: &str| {
         let mut rig = Rig::start(&[]);
         rig.put(ControlKind::Policies, policy);
         rig.feed(Input::Connected("oslo".parse().unwrap(), AgentInfo::default()));
         Vec::from_iter(rig.desired.unwrap().into_values())
     };
     let (loading, invalid) = (POLICY.replace("[{}]", "[]"), POLICY.replace("[configmaps]", "['*']"));
-    assert_eq!(picture_with(&loading), []);
-    assert_eq!(picture_with(&invalid), [Directive::hold(Reserved::default())]);
+    assert_eq!(desired_with(&loading), []);
+    assert_eq!(desired_with(&invalid), [Directive::hold(Reserved::default())]);
 }
 
 /// The policy sends `a` to `oslo`, and its Binding says so.

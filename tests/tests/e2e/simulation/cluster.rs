@@ -134,7 +134,7 @@ impl Cluster {
     pub fn delete_by_hand(&mut self, name: &str) {
         if self.objects.contains_key(name) && name != ADOPTED {
             let allowance = self.allowances.entry(name.into()).or_default();
-            allowance.creations = allowance.creations + 1;
+            allowance.creations += 1;
             allowance.deleted_by_hand = true;
             allowance.is_new = true;
             self.put(name, None);

@@ -66,7 +66,7 @@ pub struct Process {
     pub calls: Vec<Call>,
     /// Fetches that have read the repository, and have yet to end; and failures to catch up.
     pub fetches: Vec<Input>,
-    pub pictures: BTreeMap<String, (DesiredState, Orders)>,
+    pub desired_states: BTreeMap<String, (DesiredState, Orders)>,
 }
 
 #[derive(Default)]
@@ -179,7 +179,7 @@ impl Side {
             catching_up: Vec::new(),
             calls: Vec::new(),
             fetches: Vec::new(),
-            pictures: BTreeMap::new(),
+            desired_states: BTreeMap::new(),
         };
         process.core.handle(Input::Kinds(Kinds { served: served.into(), ..Kinds::default() }), now);
         for &control in ControlKind::ALL {
@@ -289,8 +289,8 @@ impl Side {
                         if self.git_is_down { Err("git is down".into()) } else { Ok(self.head.clone()) };
                     process.fetches.push(Input::Fetched(FetchDone { id: job.id, result, public_key: None }));
                 }
-                Action::Publish(cluster, picture, orders) => {
-                    drop(process.pictures.insert(cluster.to_string(), (picture, orders)))
+                Action::Publish(cluster, desired, orders) => {
+                    drop(process.desired_states.insert(cluster.to_string(), (desired, orders)))
                 }
                 action => process.calls.push(Call::Action(action)),
             }

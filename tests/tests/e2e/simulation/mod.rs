@@ -347,7 +347,7 @@ impl World {
             (2, Some(hub), Some(agent)) if hub.core.is_warm() && self.streams[index].is_none() => {
                 trace!("{} connects", CLUSTERS[index]);
                 let hello = agent.core.open_stream(0).hello.unwrap();
-                hub.pictures.remove(CLUSTERS[index]);
+                hub.desired_states.remove(CLUSTERS[index]);
                 self.streams[index] =
                     Some(Stream { sender: Sender::new(&hello), down: VecDeque::new(), up: VecDeque::new() });
                 let agent = agent_info(&hello);
@@ -399,8 +399,8 @@ impl World {
             }
             2 => {
                 let stream = self.streams[index].as_mut().filter(|stream| stream.down.is_empty())?;
-                let (picture, orders) = self.hub.process.as_mut()?.pictures.remove(name)?;
-                let update = stream.sender.update(&picture, &orders);
+                let (desired, orders) = self.hub.process.as_mut()?.desired_states.remove(name)?;
+                let update = stream.sender.update(&desired, &orders);
                 stream.down.extend(update.frames);
                 let units = update.withdrawn.into_iter().map(|id| (id, None)).collect();
                 self.tell_hub(Input::Reported(name.parse().unwrap(), Report { units, ..Report::default() }));

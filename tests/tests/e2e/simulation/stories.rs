@@ -406,8 +406,8 @@ fn a_tenants_cluster_keeps_what_it_has_and_gets_only_what_asks_for_it() {
     world.put_object("asked", "asking");
     world.rest();
     assert_eq!(["more", "yet-more", "new", "asked"].map(|name| world.has(name)), [false, false, false, true]);
-    let picture = world.hub.process.as_ref().unwrap().core.view().desired_state(&"east".parse().unwrap());
-    assert!(picture.keys().all(|id| id.as_binding() != Some("new")));
+    let desired = world.hub.process.as_ref().unwrap().core.view().desired_state(&"east".parse().unwrap());
+    assert!(desired.keys().all(|id| id.as_binding() != Some("new")));
 }
 
 #[test]

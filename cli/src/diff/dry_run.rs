@@ -18,7 +18,7 @@ use crate::{manifests::Manifest, names::unknown, output::plain};
 type Objects = Vec<(ResourceType, RawObject)>;
 
 /// The kinds that the manifests' own CRDs add, and the objects. For a deletion, those are the ones that the hub has now.
-pub async fn rehearse(
+pub async fn dry_run(
     kube: &Kube,
     manifests: Vec<Manifest>,
     namespace: Option<&str>,
@@ -33,9 +33,9 @@ pub async fn rehearse(
     let namespaces = of_kind("Namespace").map(|object| text(object, "/metadata/name").to_owned()).collect();
     let stage = Stage { kube, served, new_kinds, namespaces, namespace, is_a_deletion };
 
-    let rehearsals = stream::iter(manifests)
-        .map(async |Manifest { place, object }| stage.rehearse(object).await.context(place));
-    let objects: Vec<_> = rehearsals.buffered(8).try_collect().await?;
+    let dry_runs = stream::iter(manifests)
+        .map(async |Manifest { place, object }| stage.outcome(object).await.context(place));
+    let objects: Vec<_> = dry_runs.buffered(8).try_collect().await?;
     // Of two for one object, the later counts.
     let objects = BTreeMap::from_iter(
         objects.into_iter().flatten().map(|(resource, object)| ((resource, object.name.clone()), object)),
@@ -73,7 +73,7 @@ fn defined_kind(crd: &Value) -> Option<Served> {
 }
 
 impl Stage<'_> {
-    async fn rehearse(&self, mut object: Value) -> anyhow::Result<Option<(ResourceType, RawObject)>> {
+    async fn outcome(&self, mut object: Value) -> anyhow::Result<Option<(ResourceType, RawObject)>> {
         let (api_version, kind) = (text(&object, "/apiVersion"), text(&object, "/kind"));
         let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
         let known = || self.served.iter().chain(&self.new_kinds);
@@ -125,9 +125,9 @@ impl Stage<'_> {
     ) -> anyhow::Result<Option<RawObject>> {
         let result = match self.kube.get(resource, name).await {
             Ok(Some(live)) => {
-                self.kube.rehearse_merge(resource, name, &apply_patch(&live.decode()?, object)).await
+                self.kube.dry_run_merge(resource, name, &apply_patch(&live.decode()?, object)).await
             }
-            Ok(None) => self.kube.rehearse_creation(resource, &name.namespace, object).await,
+            Ok(None) => self.kube.dry_run_creation(resource, &name.namespace, object).await,
             Err(error) => Err(error),
         };
         match result {
