@@ -172,7 +172,7 @@ impl Engine {
             let timer = self.hub.next_timer();
             tokio::select! {
                 Some(input) = self.inputs.1.recv() => self.hub.handle(input, now()),
-                Some(event) = self.link_events.recv() => self.handle_link(event),
+                Some(event) = self.link_events.recv() => self.handle_links(event),
                 Some((cluster, id)) = self.closings.next() => self.close(cluster, id),
                 Some(found) = self.checks.join_next() => {
                     ensure!(found?? == self.installation, crds::uninstalled("its CRDs were created anew"));
@@ -188,10 +188,6 @@ impl Engine {
                 let Ok(input) = self.inputs.1.try_recv() else { break };
                 self.hub.handle(input, now());
             }
-            for _ in 0..QUEUE {
-                let Ok(event) = self.link_events.try_recv() else { break };
-                self.handle_link(event);
-            }
             let actions = self.hub.poll(now());
             while let Some(job) = self.hub.next_job() {
                 self.answer(calls::run(job).map(Input::Done));
@@ -201,6 +197,16 @@ impl Engine {
             self.warm.send_if_modified(|warm| std::mem::replace(warm, self.hub.is_warm()) != *warm);
             METRICS.connected_clusters.set(self.sessions.len() as i64);
             METRICS.watched_kinds.set(self.watches.workload_count() as i64);
+        }
+    }
+
+    /// Also takes the events that have queued up behind `first`. It must come before any other input of a turn, as an
+    /// input can revoke a session, which `sessions` shows only after the poll.
+    fn handle_links(&mut self, first: LinkEvent) {
+        self.handle_link(first);
+        for _ in 0..QUEUE {
+            let Ok(event) = self.link_events.try_recv() else { break };
+            self.handle_link(event);
         }
     }
 

@@ -18,8 +18,9 @@ pub struct Rounds {
 impl Rounds {
     /// Returns the number of the first round that begins after now.
     pub fn request(&mut self) -> u64 {
-        self.wanted = self.passed + 1 + u64::from(self.is_running);
-        self.wanted
+        let round = self.passed + 1 + u64::from(self.is_running);
+        self.wanted = self.wanted.max(round);
+        round
     }
 
     pub fn has_passed(&self, round: u64) -> bool {
@@ -45,5 +46,24 @@ impl Rounds {
 
     pub fn next_timer(&self) -> Option<Instant> {
         self.paused_until
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_made_during_a_round_that_fails_is_served_despite_a_later_one() {
+        let (mut rounds, now) = (Rounds::default(), Instant::now());
+        rounds.request();
+        assert!(rounds.start(now));
+        let during = rounds.request();
+        rounds.finish(false, now);
+        rounds.request();
+        while rounds.start(now + PAUSE_AFTER_FAILURE) {
+            rounds.finish(true, now);
+        }
+        assert!(rounds.has_passed(during));
     }
 }

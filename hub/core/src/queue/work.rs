@@ -101,6 +101,10 @@ impl<K: Clone + Ord> WorkQueue<K> {
         }
     }
 
+    pub fn is_waiting(&self, key: &K) -> bool {
+        self.waiting.contains_key(key)
+    }
+
     /// Takes out the first key, whether or not it is due.
     pub fn pop(&mut self) -> Option<K> {
         self.first()?;

@@ -216,10 +216,11 @@ impl WriteQueue {
             return false;
         }
         let least_gap = least_gap(key, has_rollout && due.urgency != Urgency::Decision);
-        entry.attempt = Some(Attempt { due, least_gap, content });
-        self.ready.begin(key.clone());
-        // Any write to a cluster takes its report along.
+        // Any write to a cluster takes its report along, and so must a retry of that write.
+        let has_budget = due.has_budget || self.reports.is_waiting(key);
         self.reports.remove(key);
+        entry.attempt = Some(Attempt { due: Due { has_budget, ..due }, least_gap, content });
+        self.ready.begin(key.clone());
         true
     }
 

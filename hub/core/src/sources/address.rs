@@ -28,7 +28,9 @@ fn without_login(url: &str) -> String {
         .next()
         .and_then(|host| host.split_once(':'))
         .is_some_and(|(host, port)| !host.starts_with('[') && !is_a_port(port));
-    let login_end = if is_cut { rest.rfind('@') } else { authority.rfind('@') };
+    // Otherwise only an at sign that begins a segment, as in `/@team`, is surely no end of a login.
+    let login_end =
+        rest.rmatch_indices('@').map(|(at, _)| at).find(|at| is_cut || !rest[..*at].ends_with('/'));
     format!("{scheme}://{}", login_end.map_or(rest, |at| &rest[at + 1..]))
 }
 
@@ -59,6 +61,10 @@ mod tests {
             ("https://me:secret@host/@team/repo", "https://host/@team/repo"),
             ("https://me:se@cret@host/repo", "https://host/repo"),
             ("https://me:se/cret@host/repo", "https://host/repo"),
+            ("https://me:secret/@host/repo", "https://host/repo"),
+            ("https://me:123/abc@host/repo", "https://host/repo"),
+            ("https://me:se@cr/et@host/repo", "https://host/repo"),
+            ("https://to/ken@host/repo", "https://host/repo"),
             ("git@host:org/repo.git", "git@host:org/repo.git"),
         ] {
             assert_eq!(without_login(url), shown);

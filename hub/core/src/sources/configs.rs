@@ -81,6 +81,10 @@ impl DemandedConfigs {
         self.caches.get(namespace).unwrap_or(&self.unlisted)
     }
 
+    pub fn is_watched(&self, namespace: &str) -> bool {
+        self.caches.contains_key(namespace)
+    }
+
     pub fn take_affected(&mut self) -> BTreeSet<Reader> {
         mem::take(&mut self.affected)
     }

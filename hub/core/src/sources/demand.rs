@@ -13,6 +13,8 @@ pub enum Reader {
     Package(Key),
     Delivery(DeliveryId),
     Enrolment,
+    /// The probes of expanders, for the FleetReport.
+    Probes,
 }
 
 /// All that one reader needs. An empty one withdraws the last.

@@ -211,6 +211,11 @@ impl Sources {
         for (reader, demand) in demands {
             self.set_demand(reader, demand);
         }
+        // Probes start no watch of their own, so that a hub with policies alone needs none.
+        if self.configs.is_watched(&self.settings.namespace) && !self.demands.contains_key(&Reader::Probes) {
+            let configs = [ConfigName::of_expanders(&self.settings.namespace)].into();
+            self.set_demand(Reader::Probes, Demand { configs, ..Demand::default() });
+        }
         self.configs.sync(tenants, tenant_changes, fx);
         let mut readers = self.configs.take_affected();
         for reader in &readers {

@@ -1,11 +1,11 @@
-use spokesync_api::Reason;
+use spokesync_api::{Reason, ValuesKind, names::EXPANDER_PREFIX};
 use spokesync_proto::{PROTOCOL_VERSION, wire};
 use spokesync_render::render::{Failure, Rendered};
 
 use super::*;
 use crate::{
     effects::RenderDone,
-    model::{Report, UnitReport},
+    model::{OptionalWatch, Report, UnitReport},
 };
 
 const SPEC: &str = "clusterSelectors: [{}], components: [{name: c, stages: [{manifests: {inline: x}}]}]";
@@ -145,4 +145,23 @@ fn a_confirmation_starts_no_render_for_which_the_removals_would_have_to_wait() {
         rig.put(ControlKind::Clusters, &cluster.to_string());
         assert_eq!(rig.finish_render(Ok(Rendered::default())), renders, "{key}");
     }
+}
+
+#[test]
+fn expanders_are_still_probed_after_the_last_delivery_has_gone() {
+    let mut rig = Rig::start(&[]);
+    let secrets = |rig: &mut Rig, events: Vec<WatchEvent>| {
+        for event in events {
+            rig.feed(Input::Followed(OptionalWatch::Configs(ValuesKind::Secret, "system".into()), event));
+        }
+    };
+    rig.deliver("d", SPEC);
+    secrets(&mut rig, Vec::from_iter(listing(&[])));
+    rig.feed(Input::Control(
+        ControlKind::Deliveries,
+        WatchEvent::Deleted(raw(yaml("metadata: {namespace: system, name: d}"))),
+    ));
+    let secret = yaml(&format!("metadata: {{namespace: system, name: {EXPANDER_PREFIX}x}}"));
+    secrets(&mut rig, vec![WatchEvent::Present(raw(secret))]);
+    assert_eq!(rig.probed, 1);
 }

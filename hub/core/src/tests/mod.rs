@@ -39,6 +39,8 @@ struct Rig {
     jobs: Vec<Job>,
     renders: Vec<RenderJob>,
     writes: Vec<(ResourceType, Step)>,
+    /// How many expanders the hub has asked to probe, in all.
+    probed: usize,
 }
 
 impl Rig {
@@ -61,6 +63,7 @@ impl Rig {
             jobs: Vec::new(),
             renders: Vec::new(),
             writes: Vec::new(),
+            probed: 0,
         };
         let served = vec![served("", "Namespace", false), served("", "ConfigMap", true)];
         rig.feed(Input::Kinds(Kinds { served, ..Kinds::default() }));
@@ -104,6 +107,7 @@ impl Rig {
                     self.hub.handle(Input::Written(key, Ok("1".into())), self.now);
                 }
                 Action::Render(job) => self.renders.push(*job),
+                Action::ProbeExpanders(expanders) => self.probed += expanders.len(),
                 _ => {}
             }
         }

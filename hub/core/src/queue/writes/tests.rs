@@ -117,3 +117,17 @@ fn a_key_that_has_settled_is_forgotten() {
     start_all(&mut queue, now + Duration::from_secs(1));
     assert!(queue.entries.is_empty() && queue.next_timer(now).is_none());
 }
+
+#[test]
+fn the_retry_of_a_write_that_took_a_report_along_may_write_that_report() {
+    let now = Instant::now();
+    let mut queue = WriteQueue::new(now);
+    let cluster = WriteKey::Cluster("oslo".parse().unwrap());
+    queue.changed(&cluster, Urgency::Decision, Size::default(), now);
+    let (_, due) = queue.pop(now).unwrap();
+    assert!(!due.has_budget);
+    queue.await_budget(&cluster, Urgency::Progress, now);
+    assert!(queue.start(&cluster, due, &write_of(0), false, now));
+    queue.finish(&cluster, Some(&ApiError::refused(500, "no")), now);
+    assert!(queue.pop(now + Duration::from_secs(1)).unwrap().1.has_budget);
+}
