@@ -7,26 +7,17 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use spokesync_api::{
-    BindingPolicy, Condition, Reason, RolloutState, RolloutStatus, StepProgress, names::annotation,
+    Binding, Condition, Reason, RolloutState, RolloutStatus, StepProgress, names::annotation,
 };
-
-use spokesync_runtime::{Kube, KubeArgs, Name, Patch, ResourceType};
+use spokesync_hub_core::model::OwnerId;
+use spokesync_runtime::{Kube, KubeArgs, Patch, ResourceType};
 
 use crate::{
-    currency::{Basis, Currency},
-    delivery::delivery_id,
     names::{Namespaces, Reference},
     output::{self, BAD, GOOD, NOTABLE, Output, plain, table},
+    owner::{Basis, Currency, Owner},
     until::{UNREPORTED, until},
 };
-
-/// What a rollout that has failed has done, and what to do about it.
-pub fn setback(rollout: &Option<RolloutStatus>) -> Option<String> {
-    let RolloutStatus { state, message, .. } =
-        rollout.as_ref().filter(|rollout| rollout.state.has_failed())?;
-    let fate = if *state == RolloutState::RolledBack { "was rolled back" } else { "has halted" };
-    Some(format!("the rollout {fate} ({message}); mend it, or run `spokesync rollout retry`"))
-}
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -66,7 +57,7 @@ pub struct Status {
 
 /// What a policy, a Delivery and an instance have in common.
 #[derive(Deserialize)]
-struct Owner {
+struct WithRollout {
     kind: String,
     metadata: ObjectMeta,
     #[serde(default)]
@@ -93,9 +84,8 @@ struct OwnerStatus {
 
 struct Found {
     kube: Kube,
-    resource: ResourceType,
-    name: Name,
     owner: Owner,
+    object: WithRollout,
 }
 
 impl Command {
@@ -106,7 +96,7 @@ impl Command {
         | Self::Retry(target)) = &self;
         let found = target.find(args, namespaces).await?;
         ensure!(
-            matches!(self, Self::Status(_) | Self::Retry(_)) || !found.owner.is_an_instance(),
+            matches!(self, Self::Status(_) | Self::Retry(_)) || !found.object.is_an_instance(),
             "an instance's rollout is paused in its Facade, by spec.delivery.rollout.paused"
         );
         let pause = |paused: Value| json!({"spec": {"rollout": {"paused": paused}}});
@@ -116,15 +106,15 @@ impl Command {
             Self::Resume(_) => (pause(Value::Null), "Resumed"),
             Self::Retry(_) => {
                 let has_failures =
-                    found.owner.status.rollout.as_ref().is_some_and(|rollout| rollout.failed > 0);
-                ensure!(has_failures, "nothing has failed in the rollout of {}", found.name.name);
+                    found.object.status.rollout.as_ref().is_some_and(|rollout| rollout.failed > 0);
+                ensure!(has_failures, "nothing has failed in the rollout of {}", found.owner.name.name);
                 (
                     json!({"metadata": {"annotations": {annotation::RECONCILE_AT: Timestamp::now()}}}),
                     "Retrying",
                 )
             }
         };
-        let Found { kube, resource, name, .. } = &found;
+        let Found { kube, owner: Owner { resource, name, .. }, .. } = &found;
         kube.patch(resource, name, Patch::Merge(patch))
             .await
             .with_context(|| format!("cannot change {}", name.name))?;
@@ -137,18 +127,18 @@ impl Target {
     async fn find(&self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<Found> {
         let kube = args.connect().await?;
         let (resource, object) = self.owner.find(&kube, namespaces).await?;
-        ensure!(
-            resource == ResourceType::of::<BindingPolicy>()
-                || delivery_id(&kube, &resource, &object.name).await?.is_some(),
-            "only a BindingPolicy, a Delivery or a Facade's instance has a rollout"
-        );
-        let owner: Owner = object.decode().with_context(|| format!("{} cannot be read", object.name.name))?;
-        owner.check()?;
-        Ok(Found { kube, resource, name: object.name, owner })
+        let owner = Owner::recognize(&kube, &resource, &object.name).await?;
+        let owner = owner
+            .filter(|owner| owner.resource != ResourceType::of::<Binding>())
+            .context("only a BindingPolicy, a Delivery or a Facade's instance has a rollout")?;
+        let object: WithRollout =
+            object.decode().with_context(|| format!("{} cannot be read", object.name.name))?;
+        object.check()?;
+        Ok(Found { kube, owner, object })
     }
 }
 
-impl Owner {
+impl WithRollout {
     fn is_an_instance(&self) -> bool {
         !["BindingPolicy", "Delivery"].contains(&&*self.kind)
     }
@@ -193,27 +183,27 @@ impl Owner {
 }
 
 impl Status {
-    async fn run(self, Found { kube, resource, name, owner }: Found, namespace: &str) -> anyhow::Result<()> {
+    async fn run(self, Found { kube, owner, object }: Found, namespace: &str) -> anyhow::Result<()> {
         if !self.watch {
-            let missing = owner.error().unwrap_or(UNREPORTED);
-            let rollout = owner.status.rollout.as_ref().context(missing.to_owned())?;
-            owner.error().into_iter().for_each(|error| {
-                eprintln!("This may be of an earlier revision, as there is an error: {}", plain(error))
-            });
+            let missing = object.error().unwrap_or(UNREPORTED);
+            let rollout = object.status.rollout.as_ref().context(missing.to_owned())?;
+            if let Some(error) = object.error() {
+                eprintln!("This may be of an earlier revision, as there is an error: {}", plain(error));
+            }
             return self.output.print(&Progress(rollout));
         }
-        let (key, mut currency) =
-            (delivery_id(&kube, &resource, &name).await?, Currency::new(&kube, namespace, &name));
+        let Owner { id, resource, name } = owner;
+        let mut currency = Currency::new(&kube, namespace, &id, &name);
         let mut is_current = async |status: &OwnerStatus| {
-            let basis = match &key {
-                Some(key) => Basis::Inputs(key.clone(), status.observed_inputs.clone()),
-                None => Basis::Content(status.content_digest.clone()),
+            let basis = match &id {
+                OwnerId::Binding(_) => Basis::Content(status.content_digest.clone()),
+                OwnerId::Delivery(_) => Basis::Inputs(status.observed_inputs.clone()),
             };
             currency.is_current(basis).await
         };
         let screen = ProgressBar::new_spinner().with_style(ProgressStyle::with_template("{msg}")?);
         let (screen, mut last_line) = (screen.with_finish(ProgressFinish::AndClear), String::new());
-        let check = async |owner: Owner| {
+        let check = async |owner: WithRollout| {
             owner.check()?;
             if let Some(error) = owner.error()
                 && is_current(&owner.status).await?

@@ -99,7 +99,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         let engine = current.borrow().clone();
         async {
             let Some(engine) = engine else { return Vec::new() };
-            engine.metrics().await.map(metrics::of_the_fleet).unwrap_or_default()
+            engine.ask(|view| view.metrics()).await.flatten().map(metrics::of_the_fleet).unwrap_or_default()
         }
     };
     let process = Process { options: &options, kube, listener, address, engine };

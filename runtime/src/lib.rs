@@ -7,6 +7,7 @@ pub mod discovery;
 mod error;
 mod event;
 mod foreign;
+mod lanes;
 pub mod lease;
 pub mod metrics;
 mod object;
@@ -15,6 +16,7 @@ pub mod special;
 pub mod stored;
 pub mod survey;
 pub mod watch;
+mod work_queue;
 mod yaml;
 
 #[cfg(test)]
@@ -24,8 +26,10 @@ pub use client::{Identity, Kube, KubeArgs, Patch, SYSTEM_NAMESPACE, View, identi
 pub use error::ApiError;
 pub use event::Event;
 pub use foreign::ForeignConfig;
+pub use lanes::Lanes;
 pub use object::{Labels, Name, RawObject, ResourceType, Revision};
 pub use retry::Backoff;
+pub use work_queue::WorkQueue;
 pub use yaml::to_yaml;
 
 /// An error and its causes on one line. A cause that its parent already quotes is left out.

@@ -338,7 +338,7 @@ impl Agent {
 
     fn plan_dirty(&mut self, now: Instant) {
         while let Some(key) = self.dirty.pop_first() {
-            self.weigh_claims(&key, now);
+            self.weigh_unverified_offers(&key, now);
             self.settle(&key, now);
             self.dirty.extend(self.reloads.users(&key));
             if key.kind.is_namespace() && !self.namespace_is_coming(&key.name, &None) {

@@ -6,10 +6,7 @@ pub mod steer;
 use anyhow::{Context, ensure};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
-use spokesync_api::{
-    Condition, Delivery, DeliveryStatus, Facade, Reason,
-    names::{CAVEAT, DELIVERY_FINALIZER},
-};
+use spokesync_api::{Condition, Delivery, DeliveryStatus, Facade, Reason, names::DELIVERY_FINALIZER};
 use spokesync_hub_core::{facades::read_status, model::DeliveryId};
 use spokesync_proto::GroupKind;
 use spokesync_runtime::{Kube, Name, ResourceType};
@@ -25,19 +22,6 @@ pub fn readiness(conditions: &[Condition]) -> (Reason, &str) {
         Some(ready) => (ready.reason.clone(), &ready.message),
         None => (Reason::None, UNREPORTED),
     }
-}
-
-/// What `Ready`, although it holds, adds for a person.
-pub fn caveat(conditions: &[Condition]) -> Option<&str> {
-    Condition::find(conditions, CAVEAT).map(|caveat| &*caveat.message)
-}
-
-/// Its caveat, and what its renders warn of.
-pub fn warnings(status: &DeliveryStatus) -> impl Iterator<Item = String> {
-    let of_renders = status.components.iter().flat_map(|component| {
-        component.warnings.iter().map(|warning| format!("{}: {warning}", component.name))
-    });
-    caveat(&status.conditions).map(String::from).into_iter().chain(of_renders)
 }
 
 /// How the hub knows the object, if it is a Delivery or an instance of a Facade.
@@ -57,7 +41,7 @@ pub async fn delivery_id(
         match kube.get(&ResourceType::of::<Facade>(), &Name::global(&resource.to_string())).await {
             // A tenant may see its instances, and no Facade. The hub's finalizer then tells.
             Err(error) if error.code() == Some(403) => {
-                let object = kube.get(resource, name).await?.and_then(|object| object.decode::<Owner>().ok());
+                let object = kube.get(resource, name).await?.and_then(|object| object.decode::<StoredObject>().ok());
                 object.is_some_and(|owner| owner.is_taken_up())
             }
             facade => facade.context("cannot read the Facades")?.is_some(),
@@ -69,7 +53,7 @@ pub async fn delivery_id(
 /// Fails for the kind of a Facade whose instances have no status to wait for.
 pub async fn ensure_status(kube: &Kube, resource: &ResourceType) -> anyhow::Result<()> {
     let facade = kube.get(&ResourceType::of::<Facade>(), &Name::global(&resource.to_string())).await;
-    let status = facade.ok().flatten().and_then(|facade| facade.decode::<Owner>().ok()?.status());
+    let status = facade.ok().flatten().and_then(|facade| facade.decode::<StoredObject>().ok()?.status());
     let conditions = status.map(|status| status.conditions).unwrap_or_default();
     let (reason, message) = readiness(&conditions);
     ensure!(reason != Reason::ServedWithoutStatus, "{message}");
@@ -78,14 +62,14 @@ pub async fn ensure_status(kube: &Kube, resource: &ResourceType) -> anyhow::Resu
 
 /// A Delivery or an instance, as far as they are alike. Of spokesync's other kinds, it has the conditions.
 #[derive(Deserialize)]
-pub struct Owner {
+pub struct StoredObject {
     pub kind: String,
     pub metadata: ObjectMeta,
     #[serde(default)]
     status: serde_json::Map<String, serde_json::Value>,
 }
 
-impl Owner {
+impl StoredObject {
     pub fn is_taken_up(&self) -> bool {
         self.metadata.finalizers.iter().flatten().any(|own| own == DELIVERY_FINALIZER)
     }

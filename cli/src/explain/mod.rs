@@ -1,26 +1,24 @@
 //! `explain`, with a part for each sort of thing that it takes.
 
 mod cluster;
-mod delivery;
+mod content;
 mod object;
-mod policy;
+mod owner;
 mod sent;
-mod state;
 mod supplier;
 
 use std::{collections::BTreeMap, fmt};
 
-use spokesync_api::{Binding, BindingPolicy, WorkloadCluster, names::ClusterName};
+use spokesync_api::{WorkloadCluster, names::ClusterName};
 use spokesync_hub::Preview;
 use spokesync_runtime::{Kube, KubeArgs, RawObject, ResourceType};
 
 use crate::{
     clusters::{self, Row},
-    currency::is_forbidden,
-    delivery::{NO_POLICY, delivery_id},
     lease::warn_without_hub,
     names::{Missing, Namespaces, Reference, check_cluster},
     output::{Output, no_effect, plain, some_of},
+    owner::Owner,
 };
 
 #[derive(clap::Args)]
@@ -98,25 +96,8 @@ impl Explain {
             output.print(&cluster::Answer::new(inquiry, object).await?)
         } else if supplier::is_one(resource) {
             output.print(&supplier::Answer::new(inquiry, resource, object).await?)
-        } else if [ResourceType::of::<BindingPolicy>(), ResourceType::of::<Binding>()].contains(resource) {
-            output.print(&policy::Answer::new(inquiry, &object.name.name).await?)
-        } else if let Some(key) = delivery_id(inquiry.kube, resource, &object.name).await? {
-            let read = async {
-                let mut preview = inquiry.preview(Some(NO_POLICY)).await?;
-                preview.read_deliveries(Some(&object.name)).await?;
-                anyhow::Ok((preview, inquiry.rows().await?))
-            };
-            output.print(&match read.await {
-                Ok((preview, rows)) => {
-                    delivery::Answer::new(&key, object.decode()?, preview.view(), self.cluster.clone(), &rows)
-                }
-                // A tenant.
-                Err(error) if is_forbidden(&error) => {
-                    eprintln!("You may not read the whole hub, so this is only what its own status says.");
-                    delivery::Answer::by_status(object.decode()?, self.cluster.clone())
-                }
-                Err(error) => return Err(error),
-            })
+        } else if let Some(owner) = Owner::recognize(inquiry.kube, resource, &object.name).await? {
+            output.print(&owner::Answer::new(inquiry, &owner, object).await?)
         } else {
             output.print(&object::Answer::new(inquiry, resource, object).await?)
         }

@@ -10,12 +10,13 @@ use spokesync_runtime::{RawObject, ResourceType};
 
 use super::{
     Inquiry, destination,
-    policy::Record,
     sent::{self, Sending},
-    state::{State, problem_of},
     write_states,
 };
-use crate::output::{BAD, GOOD, HEADING, plain, some_of};
+use crate::{
+    output::{BAD, GOOD, HEADING, plain, some_of},
+    owner::{ObjectState, OwnerStatus, PolicyStatus, problem_of},
+};
 
 /// Without `-o`. A hub may have a thousand policies that have nothing to do with the object.
 const SHOWN_MISSES: usize = 10;
@@ -43,16 +44,18 @@ impl Answer {
         let view = preview.view();
         let key = key_of(resource, object);
         let explanation = view.explain(resource, object, inquiry.cluster.as_ref());
-        let mut states = BTreeMap::<_, State>::new();
+        let mut states = BTreeMap::<_, ObjectState>::new();
         for owner in explanation.owners.iter().filter(|owner| sends(owner)) {
-            let record = Record::read(inquiry.kube, view, &owner.name).await?;
+            let mut status = PolicyStatus::read(inquiry.kube, &owner.name).await?;
+            status.compare_with(view);
             for cluster in &owner.clusters {
-                let found =
-                    rows.get(cluster.as_str()).and_then(|row| finding(&row.report, &owner.name, &key));
+                let row = rows.get(cluster.as_str());
+                let found = row.and_then(|row| finding(&row.report, &owner.name, &key));
                 let state = if owner.frozen {
-                    State::Frozen
+                    ObjectState::Frozen
                 } else {
-                    record.state(Some(&key.to_string()), cluster, &rows).refined_by(found)
+                    let is_connected = row.is_some_and(|row| row.connected);
+                    status.object_state(Some(&key.to_string()), cluster, is_connected).refined_by(found)
                 };
                 let worst = states.remove(cluster).into_iter().fold(state, Ord::min);
                 states.insert(cluster.clone(), worst);

@@ -9,11 +9,12 @@ use spokesync_hub::Preview;
 use spokesync_hub_core::model::{DeliveryId, OwnerId};
 use spokesync_proto::{Clause, ObjectKey};
 
-use super::{Inquiry, Rows, destination, state::problem_of, write_states};
+use super::{Inquiry, Rows, destination, write_states};
 use crate::{
     delivery::NO_POLICY,
     names::{Missing, Reference},
     output::{GOOD, HEADING, plain, some_of},
+    owner::problem_of,
 };
 
 #[derive(Default, Serialize)]

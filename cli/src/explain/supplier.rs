@@ -10,7 +10,7 @@ use spokesync_runtime::{RawObject, ResourceType};
 
 use super::Inquiry;
 use crate::{
-    delivery::{NO_POLICY, Owner, readiness},
+    delivery::{NO_POLICY, StoredObject, readiness},
     output::{HEADING, plain, some_of},
     status::Checked,
 };
@@ -56,7 +56,7 @@ impl Answer {
         }
         let mut preview = inquiry.preview(Some(NO_POLICY)).await?;
         preview.read_deliveries(None).await?;
-        let conditions = object.decode::<Owner>()?.status().unwrap_or_default().conditions;
+        let conditions = object.decode::<StoredObject>()?.status().unwrap_or_default().conditions;
         let (reason, message) = readiness(&conditions);
         Ok(Self {
             reason: if reason.is_none() { "Behind".into() } else { reason.to_string() },

@@ -6,10 +6,10 @@ use serde::Serialize;
 use spokesync_api::{Compliance, Condition, DeliverySummary, Reason, Subject, UnitState, UnitStatus};
 use spokesync_runtime::abbreviate;
 
-use super::problem::{Problem, empty_steps, group};
 use crate::{
     clusters,
-    delivery::{Owner, warnings},
+    delivery::StoredObject,
+    owner::{OwnerStatus, Problem, StatusOfDelivery, group},
 };
 
 #[derive(Serialize)]
@@ -45,18 +45,18 @@ impl Row {
 }
 
 /// `system` is the hub's namespace.
-fn name(Owner { metadata, .. }: &Owner, system: &str) -> String {
+fn name(StoredObject { metadata, .. }: &StoredObject, system: &str) -> String {
     let namespace = metadata.namespace.iter().filter(|namespace| *namespace != system);
     Vec::from_iter(namespace.chain(&metadata.name).map(String::as_str)).join("/")
 }
 
-fn subject(owner: &Owner, system: &str) -> String {
+fn subject(owner: &StoredObject, system: &str) -> String {
     format!("{} {}", owner.kind.to_lowercase(), name(owner, system))
 }
 
 /// The worst first.
-pub fn rows(deliveries: &[Owner], system: &str) -> Vec<Row> {
-    let row = |owner: &Owner| {
+pub fn rows(deliveries: &[StoredObject], system: &str) -> Vec<Row> {
+    let row = |owner: &StoredObject| {
         let status = owner.status().unwrap_or_default();
         let revisions = status
             .components
@@ -79,7 +79,7 @@ pub fn rows(deliveries: &[Owner], system: &str) -> Vec<Row> {
 }
 
 /// A Source or a Package that fails is named once, and not for each of its Deliveries.
-pub fn problems(suppliers: &[Owner], deliveries: &[Owner], system: &str) -> Vec<Problem> {
+pub fn problems(suppliers: &[StoredObject], deliveries: &[StoredObject], system: &str) -> Vec<Problem> {
     let (mut problems, mut failing) = (Vec::new(), Vec::new());
     for supplier in suppliers {
         let has_failed = |ready: &&Condition| {
@@ -97,54 +97,33 @@ pub fn problems(suppliers: &[Owner], deliveries: &[Owner], system: &str) -> Vec<
         }
     }
     for delivery in deliveries {
-        let (subject, status) = (subject(delivery, system), delivery.last_status());
-        let ready = Condition::find(&status.conditions, "Ready");
+        let subject = subject(delivery, system);
+        let has_status = Condition::find(&delivery.last_status().conditions, "Ready").is_some();
         // The hub's finalizer is the only sign of life on an instance whose kind has no status.
-        if ready.is_none() && !delivery.is_taken_up() {
+        if !has_status && !delivery.is_taken_up() {
             let message = format!(
                 "the hub has not taken it up; outside {system}, a TenantGrant must select its namespace"
             );
             problems.push(Problem::new("NotServed", &subject, Vec::new(), &message));
         }
-        let is_its_own = |message: &str| {
+        let blames_a_supplier = |message: &str| {
             let is_in_reach = |namespace: &Option<String>| {
                 [delivery.metadata.namespace.as_deref(), Some(system)].contains(&namespace.as_deref())
             };
-            !failing.iter().any(|(namespace, mention)| is_in_reach(namespace) && message.contains(mention))
+            failing.iter().any(|(namespace, mention)| is_in_reach(namespace) && message.contains(mention))
         };
-        // A rollout that has stopped says more than any of its clusters.
-        let has_stopped = status.rollout.as_ref().is_some_and(|rollout| rollout.state.has_failed());
-        let failures = status.clusters.iter().filter(|cluster| {
-            let is_amiss =
-                cluster.compliance_state == Compliance::NonCompliant || cluster.reason == Reason::NotCurrent;
-            !has_stopped && is_amiss && is_its_own(&cluster.message)
-        });
-        let failures = group(failures.map(|cluster| ((&cluster.reason, &cluster.message), &cluster.name)));
-        let needs_a_person = |ready: &&Condition| {
-            status.compliance_state == Some(Compliance::NonCompliant)
-                || matches!(ready.reason, Reason::NoClustersSelected | Reason::Deleting)
-        };
-        let whole =
-            ready.filter(|ready| failures.is_empty() && needs_a_person(ready) && is_its_own(&ready.message));
-        problems.extend(whole.map(|ready| Problem::new(&ready.reason, &subject, Vec::new(), &ready.message)));
-        let warnings = warnings(&status).chain(empty_steps(&status.rollout));
-        problems.extend(warnings.map(|warning| Problem::new("Warning", &subject, Vec::new(), &warning)));
-        problems.extend(
-            failures
-                .into_iter()
-                .map(|((reason, message), clusters)| Problem::new(reason, &subject, clusters, message)),
-        );
+        problems.extend(StatusOfDelivery::new(delivery).problems(&subject, &blames_a_supplier));
     }
     problems
 }
 
 /// The failures that only clusters' reports can show, as their owner has gone, or has no status.
-pub fn unowned_problems(clusters: &[clusters::Row], deliveries: &[Owner]) -> Vec<Problem> {
+pub fn unowned_problems(clusters: &[clusters::Row], deliveries: &[StoredObject]) -> Vec<Problem> {
     let mute = BTreeSet::from_iter(
         deliveries
             .iter()
             .filter(|owner| owner.last_status().conditions.is_empty())
-            .map(|Owner { kind, metadata, .. }| (kind, metadata.namespace.as_ref(), metadata.name.as_ref())),
+            .map(|StoredObject { kind, metadata, .. }| (kind, metadata.namespace.as_ref(), metadata.name.as_ref())),
     );
     let units = clusters.iter().flat_map(|row| row.report.units.iter().map(|unit| (unit, &row.name)));
     let failures = units.filter(|(UnitStatus { state, reason, owner, .. }, _)| {

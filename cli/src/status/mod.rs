@@ -1,7 +1,6 @@
 mod deliveries;
 mod feeds;
 mod overview;
-mod problem;
 
 use std::{
     collections::BTreeMap,

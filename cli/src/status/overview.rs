@@ -6,21 +6,16 @@ use std::{collections::BTreeMap, fmt};
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use serde::{Deserialize, Serialize};
-use spokesync_api::{
-    BindingStatus, Compliance, Condition, ObjectListing, Reason, RolloutState, Subject, Summary,
-    WorkloadCluster,
-};
+use spokesync_api::{Compliance, ObjectListing, Reason, Subject, Summary, WorkloadCluster};
 use spokesync_runtime::{Name, abbreviate};
 
-use super::{
-    deliveries,
-    problem::{Problem, empty_steps, group},
-};
+use super::deliveries;
 use crate::{
     clusters::Row,
-    delivery,
+    delivery::StoredObject,
     lease::is_held,
     output::{BAD, GOOD, HEADING, count, plain, some_of, table},
+    owner::{OwnerStatus, PolicyState, PolicyStatus, Problem, group},
 };
 
 const SHOWN_PROBLEMS: usize = 8;
@@ -29,14 +24,14 @@ const SHOWN_ROWS: usize = 12;
 #[derive(Default)]
 pub struct Records {
     pub clusters: Vec<WorkloadCluster>,
-    pub policies: Vec<Owner>,
-    pub bindings: Vec<Owner>,
+    pub policies: Vec<PolicyStatus>,
+    pub bindings: Vec<PolicyStatus>,
     /// The hub's own.
     pub namespace: String,
     /// Sources, Packages, Facades and TenantGrants.
-    pub suppliers: Vec<delivery::Owner>,
+    pub suppliers: Vec<StoredObject>,
     /// And Facades' instances.
-    pub deliveries: Vec<delivery::Owner>,
+    pub deliveries: Vec<StoredObject>,
     pub checked: Vec<Checked>,
     /// Why some kind is missing from these.
     pub unreadable: Vec<String>,
@@ -44,14 +39,6 @@ pub struct Records {
     pub lease: Option<Lease>,
     /// Why all this may be out of date.
     pub outage: Option<String>,
-}
-
-/// A policy or a Binding.
-#[derive(Deserialize)]
-pub struct Owner {
-    metadata: ObjectMeta,
-    #[serde(default)]
-    status: BindingStatus,
 }
 
 /// A CustomTransform or a StatusCollector.
@@ -138,27 +125,9 @@ struct Clusters {
 
 #[derive(Serialize)]
 struct Policy {
-    state: State,
+    state: PolicyState,
     name: String,
     summary: Summary,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-enum State {
-    Error,
-    Halted,
-    RolledBack,
-    Failing,
-    Suspended,
-    Paused,
-    RollingOut,
-    Behind,
-    NoClusters,
-    NoObjects,
-    Unhealthy,
-    /// All has arrived, and some cluster is disconnected.
-    HealthUnknown,
-    Healthy,
 }
 
 impl Overview {
@@ -180,17 +149,19 @@ impl Overview {
         problems.extend(deliveries::problems(&records.suppliers, &records.deliveries, &records.namespace));
         problems.extend(deliveries::unowned_problems(&rows, &records.deliveries));
 
-        let name_of = |owner: &Owner| owner.metadata.name.clone().unwrap_or_default();
-        let mut owners =
-            BTreeMap::from_iter(records.bindings.into_iter().map(|b| (name_of(&b), ("binding/", b))));
-        owners.extend(records.policies.into_iter().map(|policy| (name_of(&policy), ("", policy))));
-        let mut owners = Vec::from_iter(
-            owners
-                .into_iter()
-                .map(|(name, (prefix, owner))| (state(&owner), format!("{prefix}{name}"), owner.status)),
-        );
-        owners.sort_by_key(|(state, ..)| *state);
-        problems.extend(owners.iter().flat_map(|(state, name, status)| of_owner(*state, name, status)));
+        // A policy speaks for its Binding, so only hand-made Bindings are left.
+        let mut owners = BTreeMap::new();
+        for binding in &records.bindings {
+            owners.insert(binding.name(), (format!("binding/{}", binding.name()), binding));
+        }
+        for policy in &records.policies {
+            owners.insert(policy.name(), (policy.name().into(), policy));
+        }
+        let mut owners = Vec::from_iter(owners.into_values());
+        owners.sort_by_cached_key(|(_, status)| status.state());
+        for (name, status) in &owners {
+            problems.extend(status.problems(&format!("policy {name}"), &|_| false));
+        }
         let blocked = Remains::of(&rows, |row| &row.report.blocked_removals).objects.into_iter();
         let blocked = Vec::from_iter(
             blocked.filter(|own| !problems.iter().any(|other| other.message.contains(&own.message))),
@@ -198,10 +169,10 @@ impl Overview {
         problems.extend(
             blocked.into_iter().map(|own| Problem { reason: Reason::RemovalBlocked.to_string(), ..own }),
         );
-        let policies = owners.into_iter().map(|(state, name, status)| Policy {
-            state,
+        let policies = owners.into_iter().map(|(name, status)| Policy {
+            state: status.state(),
             name,
-            summary: status.summary.unwrap_or_default(),
+            summary: status.summary(),
         });
 
         let clusters = Clusters {
@@ -240,70 +211,6 @@ fn of_clusters(rows: &[Row]) -> impl Iterator<Item = Problem> {
     )
 }
 
-fn state(Owner { metadata, status }: &Owner) -> State {
-    let (summary, holds) =
-        (status.summary.clone().unwrap_or_default(), |name| Condition::holds(&status.conditions, name));
-    let rollout = status.rollout.as_ref().map(|rollout| rollout.state);
-    match () {
-        () if metadata.generation != Some(status.observed_generation) => State::Behind,
-        () if !holds("Synced") => State::Error,
-        () if rollout == Some(RolloutState::Halted) => State::Halted,
-        () if rollout == Some(RolloutState::RolledBack) => State::RolledBack,
-        () if rollout == Some(RolloutState::Paused) && !holds("Ready") => State::Paused,
-        () if Condition::find(&status.conditions, "Ready")
-            .is_some_and(|ready| ready.reason == Reason::ReconcilePaused) =>
-        {
-            State::Suspended
-        }
-        () if summary.failed > 0 => State::Failing,
-        () if summary.clusters == 0 => State::NoClusters,
-        () if !holds("Ready") && rollout == Some(RolloutState::Progressing) => State::RollingOut,
-        () if !holds("Ready") => State::Behind,
-        () if summary.objects == 0 => State::NoObjects,
-        () if holds("Healthy") => State::Healthy,
-        () if summary.healthy + summary.disconnected < summary.clusters => State::Unhealthy,
-        () => State::HealthUnknown,
-    }
-}
-
-fn of_owner(state: State, name: &str, status: &BindingStatus) -> Vec<Problem> {
-    let (reason, name) =
-        (if state == State::Error { "NotSynced" } else { "Warning" }, &format!("policy {name}"));
-    let collectors =
-        Condition::find(&status.conditions, "StatusCollectorsAvailable").filter(|own| own.status == "False");
-    let errors = status.errors.iter().chain(collectors.map(|own| &own.message));
-    let errors = errors.map(|error| Problem::new(reason, name, Vec::new(), error));
-    // A cluster that is disconnected has its own line.
-    let failures = status.problems.iter().filter(|problem| !problem.object.is_empty());
-    let failures = group(failures.map(|p| ((&p.reason, &p.object, &p.message), &p.cluster)));
-    let failures = failures.into_iter().map(|((reason, object, message), clusters)| {
-        Problem::new(reason, &format!("{object} of {name}"), clusters, message)
-    });
-    let health =
-        if state == State::Unhealthy { Condition::find(&status.conditions, "Healthy") } else { None };
-    let emptiness = match state {
-        State::NoClusters => Some(("NoClusters", "it selects no cluster; see `spokesync clusters`")),
-        State::NoObjects => {
-            Some(("NoObjects", "it selects no object; `spokesync explain` says why one is missed"))
-        }
-        _ => None,
-    };
-    let stopped = if matches!(state, State::Halted | State::RolledBack) {
-        Condition::find(&status.conditions, "Ready")
-    } else {
-        None
-    };
-    errors
-        .chain(stopped.map(|ready| Problem::new(format!("{state:?}"), name, Vec::new(), &ready.message)))
-        .chain(failures)
-        .chain(
-            empty_steps(&status.rollout).map(|warning| Problem::new("Warning", name, Vec::new(), &warning)),
-        )
-        .chain(emptiness.map(|(reason, message)| Problem::new(reason, name, Vec::new(), message)))
-        .chain(health.map(|health| Problem::new("Unhealthy", name, Vec::new(), &health.message)))
-        .collect()
-}
-
 impl fmt::Display for Overview {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
@@ -331,7 +238,7 @@ impl fmt::Display for Overview {
         }
 
         writeln!(f, "\n{HEADING}Clusters:{HEADING:#} {connected} of {total} connected, {ready} ready")?;
-        let arrived = policies.iter().filter(|policy| policy.state >= State::Unhealthy).count();
+        let arrived = policies.iter().filter(|policy| policy.state >= PolicyState::Unhealthy).count();
         writeln!(
             f,
             "{HEADING}Policies:{HEADING:#} {arrived} of {} up to date on all their clusters",

@@ -26,7 +26,7 @@ use crate::{
     policies::{Policies, StatusInputs},
     publisher::Publisher,
     queue::Due,
-    reports::{FleetMetrics, Probed, ReportInputs, ReportedChanges, Reports},
+    reports::{Probed, ReportInputs, ReportedChanges, Reports},
     rollout::request_decisions,
     sources::Sources,
     tenants::Tenants,
@@ -434,11 +434,9 @@ impl Hub {
             deliveries: &self.deliveries,
             assignments: assignments!(self),
             feedback: &self.feedback,
+            reports: &self.reports,
+            report_inputs: report_inputs!(self),
+            fx: &self.fx,
         }
-    }
-
-    /// Returns `None` until the hub knows the whole fleet.
-    pub fn metrics(&self) -> Option<FleetMetrics> {
-        self.is_warm().then(|| self.reports.metrics(report_inputs!(self), self.fx.writes()))
     }
 }

@@ -73,8 +73,19 @@ pub struct Placements {
 }
 
 struct Owner {
+    /// The same allocation as its key, which each of its clusters shares too.
+    id: Arc<OwnerId>,
     selector: ClusterSelector,
     placement: Placement,
+}
+
+impl Owner {
+    /// A cluster that no TenantGrant lets the owner reach is not selected. `system` is the hub's namespace.
+    fn matches(&self, name: &ClusterName, cluster: &ClusterState, tenants: &Tenants, system: &str) -> Match {
+        let matched = self.selector.matches(&self.id, name, cluster, system);
+        let is_refused = |id: &DeliveryId| tenants.access(id.namespace(), cluster.labels()).is_err();
+        if matched != Match::No && self.id.as_delivery().is_some_and(is_refused) { Match::No } else { matched }
+    }
 }
 
 /// The clusters of one owner.
@@ -159,6 +170,7 @@ impl Placements {
         (tenants, tenant_changes): (&Tenants, &TenantChanges),
         now: Instant,
     ) -> PlacementChanges {
+        // These owners are matched against the whole fleet again.
         let mut outdated = BTreeSet::new();
         let mut gone = Vec::new();
         for (id, selector) in selectors {
@@ -166,47 +178,51 @@ impl Placements {
                 gone.push(id.clone());
             }
             let selector = selector.unwrap_or_default();
-            let owner = self
-                .owners
-                .entry(id.clone().into())
-                .or_insert_with(|| Owner { selector: ClusterSelector::default(), placement: Placed::new() });
+            let id = Arc::new(id);
+            let owner = self.owners.entry(id.clone()).or_insert_with(|| Owner {
+                id,
+                selector: ClusterSelector::default(),
+                placement: Placed::new(),
+            });
             if owner.selector != selector {
                 owner.selector = selector;
-                outdated.insert(id);
+                outdated.insert(owner.id.clone());
             }
+        }
+        if !tenant_changes.is_empty() {
+            let is_regranted = |id: &&Arc<OwnerId>| {
+                id.as_delivery().is_some_and(|id| tenant_changes.namespaces.contains(id.namespace()))
+            };
+            outdated.extend(self.owners.keys().filter(is_regranted).cloned());
         }
 
         let mut changes = PlacementChanges::default();
-        if outdated.is_empty() && cluster_changes.relabelled.is_empty() && tenant_changes.is_empty() {
-            gone.iter().for_each(|id| drop(self.owners.remove(id)));
-            return changes;
-        }
-        for (id, owner) in &mut self.owners {
-            let namespace = id.as_delivery().map(DeliveryId::namespace);
-            let mut place = |name: &ClusterName, cluster: Option<&ClusterState>| {
-                let matched = cluster.map_or(Match::No, |cluster| {
-                    let matched = owner.selector.matches(id, name, cluster, &self.settings.namespace);
-                    let is_refused = |namespace| tenants.access(namespace, cluster.labels()).is_err();
-                    if matched != Match::No && namespace.is_some_and(is_refused) {
-                        Match::No
-                    } else {
-                        matched
-                    }
-                });
-                if matched != owner.placement.matched(name) {
-                    owner.placement.set(name, matched, now);
-                    self.clusters.entry(name.clone()).or_insert_with(Placed::new).set(id, matched, now);
-                    changes.moved.entry(OwnerId::clone(id)).or_default().insert(name.clone());
-                }
-            };
-            if outdated.contains(&**id)
-                || namespace.is_some_and(|own| tenant_changes.namespaces.contains(own))
-            {
-                clusters.iter().for_each(|(name, cluster)| place(name, Some(cluster)));
+        let mut place = |owner: &mut Owner, name: &ClusterName, cluster: Option<&ClusterState>| {
+            let matched = cluster.map_or(Match::No, |cluster| {
+                owner.matches(name, cluster, tenants, &self.settings.namespace)
+            });
+            if matched != owner.placement.matched(name) {
+                owner.placement.set(name, matched, now);
+                self.clusters.entry(name.clone()).or_insert_with(Placed::new).set(&owner.id, matched, now);
+                changes.moved.entry(OwnerId::clone(&owner.id)).or_default().insert(name.clone());
             }
-            cluster_changes.relabelled.iter().for_each(|name| place(name, clusters.get(name)));
+        };
+        for id in &outdated {
+            let Some(owner) = self.owners.get_mut(id) else { continue };
+            for (name, cluster) in clusters.iter() {
+                place(owner, name, Some(cluster));
+            }
         }
-        gone.iter().for_each(|id| drop(self.owners.remove(id)));
+        for name in &cluster_changes.relabelled {
+            let cluster = clusters.get(name);
+            for owner in self.owners.values_mut() {
+                place(owner, name, cluster);
+            }
+        }
+
+        for id in &gone {
+            self.owners.remove(id);
+        }
         for name in cluster_changes.relabelled.iter().filter(|name| clusters.get(name).is_none()) {
             self.clusters.remove(name);
         }

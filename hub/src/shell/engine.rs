@@ -13,7 +13,8 @@ use spokesync_hub_core::{
     Hub, Input,
     effects::{Action, FormerCluster, WatchChange},
     model::{AgentInfo, ControlKind, Now, Report, Settings, Watched},
-    reports::{FleetMetrics, Probed},
+    reports::Probed,
+    view::View,
 };
 use spokesync_proto::{DesiredState, tls::ClusterCertificate, wire::Orders};
 use spokesync_render::render::{Access, Reader, Renderer};
@@ -23,7 +24,14 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
-use super::{calls, crds, enrol::install_agent, fetch_render, kinds::follow_kinds, watches::Watches};
+use super::{
+    calls, crds,
+    enrol::install_agent,
+    fetch_render,
+    kinds::follow_kinds,
+    questions::{self, Asker, Questions},
+    watches::Watches,
+};
 use crate::{
     join::{Identities, former, is_enrolled},
     metrics::METRICS,
@@ -55,13 +63,13 @@ enum LinkEvent {
         reply: oneshot::Sender<(SessionId, watch::Receiver<StreamCommand>)>,
     },
     Report(ClusterName, SessionId, Report),
-    Read(oneshot::Sender<Option<FleetMetrics>>),
 }
 
 /// How the link and the metrics reach the engine.
 #[derive(Clone)]
 pub struct EngineHandle {
     events: mpsc::Sender<LinkEvent>,
+    asker: Asker,
     identities: watch::Receiver<Identities>,
     warm: watch::Receiver<bool>,
 }
@@ -88,10 +96,12 @@ impl EngineHandle {
         answer.await.ok()
     }
 
-    pub async fn metrics(&self) -> Option<FleetMetrics> {
-        let (reply, answer) = oneshot::channel();
-        self.events.send(LinkEvent::Read(reply)).await.ok()?;
-        answer.await.ok()?
+    /// See `Asker::ask`.
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(View<'_>) -> T + Send + 'static,
+    ) -> Option<T> {
+        self.asker.ask(question).await
     }
 
     pub async fn report(&self, cluster: ClusterName, session: SessionId, report: Report) {
@@ -110,6 +120,7 @@ pub struct Engine {
     kube: Kube,
     inputs: (mpsc::Sender<Input>, mpsc::Receiver<Input>),
     link_events: mpsc::Receiver<LinkEvent>,
+    questions: Questions,
     identities: watch::Sender<Identities>,
     warm: watch::Sender<bool>,
     sessions: HashMap<ClusterName, Session>,
@@ -132,6 +143,7 @@ pub fn now() -> Now {
 impl Engine {
     pub fn new(kube: Kube, settings: Settings) -> (Self, EngineHandle) {
         let (events, link_events) = mpsc::channel(QUEUE);
+        let (asker, questions) = questions::channel();
         let (inputs, mut tasks) = (mpsc::channel(QUEUE), JoinSet::new());
         let (former_clusters, deleted) = mpsc::channel(former::MAX_CLUSTERS);
         tasks.spawn(former::keep(kube.clone(), settings.namespace.clone(), deleted));
@@ -145,6 +157,7 @@ impl Engine {
             kube,
             inputs,
             link_events,
+            questions,
             identities: watch::Sender::default(),
             warm: watch::Sender::default(),
             sessions: HashMap::new(),
@@ -155,7 +168,7 @@ impl Engine {
             lookups: HashMap::new(),
         };
         let handle =
-            EngineHandle { events, identities: engine.identities.subscribe(), warm: engine.warm.subscribe() };
+            EngineHandle { events, asker, identities: engine.identities.subscribe(), warm: engine.warm.subscribe() };
         (engine, handle)
     }
 
@@ -170,9 +183,11 @@ impl Engine {
         self.tasks.spawn(keep_surveying(self.kube.clone(), self.inputs.0.clone(), surveyed).map(drop));
         loop {
             let timer = self.hub.next_timer();
+            let mut question = None;
             tokio::select! {
                 Some(input) = self.inputs.1.recv() => self.hub.handle(input, now()),
                 Some(event) = self.link_events.recv() => self.handle_links(event),
+                Some(asked) = self.questions.next() => question = Some(asked),
                 Some((cluster, id)) = self.closings.next() => self.close(cluster, id),
                 Some(found) = self.checks.join_next() => {
                     ensure!(found?? == self.installation, crds::uninstalled("its CRDs were created anew"));
@@ -197,6 +212,10 @@ impl Engine {
             self.warm.send_if_modified(|warm| std::mem::replace(warm, self.hub.is_warm()) != *warm);
             METRICS.connected_clusters.set(self.sessions.len() as i64);
             METRICS.watched_kinds.set(self.watches.workload_count() as i64);
+            // A question comes last, so that all that was due to clusters has gone out.
+            if let Some(question) = question {
+                self.questions.answer(question, self.hub.view());
+            }
         }
     }
 
@@ -232,7 +251,6 @@ impl Engine {
                 self.hub.handle(Input::Reported(cluster, report), now());
             }
             LinkEvent::Report(..) => {}
-            LinkEvent::Read(reply) => drop(reply.send(self.hub.metrics())),
         }
     }
 

@@ -7,6 +7,7 @@ mod enrol;
 mod fetch_render;
 mod kinds;
 mod preview;
+mod questions;
 mod watches;
 
 pub use crds::{install, installation};

@@ -87,7 +87,7 @@ impl Agent {
             new.clauses().for_each(|clause| self.reports.repeat_status(clause.key()));
         }
         for (key, clause) in new.changes_since(&old) {
-            self.update_claim(&id, key, clause);
+            self.update_unverified_offer(&id, key, clause);
         }
         if has_other_restraint || reserves_next(&before) || reserves_next(&after) {
             for key in new.clauses().map(Clause::key) {
@@ -102,7 +102,7 @@ impl Agent {
             }
         }
         if has_other_terms || before.owns != after.owns {
-            new.clauses().for_each(|clause| self.update_claim(&id, clause.key(), Some(clause)));
+            new.clauses().for_each(|clause| self.update_unverified_offer(&id, clause.key(), Some(clause)));
         }
         self.wake_objects_of(&id);
         hold_changed

@@ -7,7 +7,7 @@ use std::{
 };
 
 use spokesync_proto::{Clause, ObjectKey, UnitId};
-use spokesync_runtime::{ApiError, Identity};
+use spokesync_runtime::{ApiError, Identity, Lanes};
 
 use crate::{
     object::Problem,
@@ -23,12 +23,16 @@ use crate::{
 /// Each has as many dry runs under way as this, at most.
 const CHECKS_PER_TENANT: usize = 4;
 
-#[derive(Default)]
 pub struct UnverifiedOffers {
     all: BTreeMap<ObjectKey, BTreeMap<UnitId, UnverifiedOffer>>,
-    /// The dry runs that are to be made, each with its earliest time.
-    due: BTreeMap<Identity, BTreeSet<(Instant, ObjectKey, UnitId)>>,
-    running: BTreeMap<Identity, usize>,
+    /// The dry runs that are to be made, in a lane for each tenant.
+    checks: Lanes<Identity, (Identity, ObjectKey, UnitId)>,
+}
+
+impl Default for UnverifiedOffers {
+    fn default() -> Self {
+        Self { all: BTreeMap::new(), checks: Lanes::new(|(identity, ..)| identity.clone()) }
+    }
 }
 
 struct UnverifiedOffer {
@@ -46,7 +50,7 @@ struct UnverifiedOffer {
 #[derive(Clone, Copy, PartialEq)]
 enum Check {
     None,
-    Due(Instant),
+    Waiting,
     Running,
 }
 
@@ -61,36 +65,31 @@ impl UnverifiedOffers {
 
     /// Some tenant may turn out to want it.
     pub fn is_undecided(&self, key: &ObjectKey) -> bool {
-        self.of(key).any(|(_, unverified_offer)| !unverified_offer.counts && !unverified_offer.is_refused)
+        self.of(key).any(|(_, offer)| !offer.counts && !offer.is_refused)
     }
 
     pub fn is_void(&self, key: &ObjectKey, unit: &UnitId) -> bool {
-        self.of(key).any(|(id, unverified_offer)| id == unit && !unverified_offer.counts)
+        self.of(key).any(|(id, offer)| id == unit && !offer.counts)
     }
 
     pub fn is_unproven(&self, key: &ObjectKey, unit: &UnitId) -> bool {
-        self.of(key).any(|(id, unverified_offer)| id == unit && !unverified_offer.is_proven)
-    }
-
-    fn has_room(&self, identity: &Identity) -> bool {
-        self.running.get(identity).is_none_or(|running| *running < CHECKS_PER_TENANT)
+        self.of(key).any(|(id, offer)| id == unit && !offer.is_proven)
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
-        let open = self.due.iter().filter(|(identity, _)| self.has_room(identity));
-        open.filter_map(|(_, due)| Some(due.first()?.0)).min()
+        self.checks.next_timer()
     }
 }
 
 impl Agent {
     /// The unit has this clause now, or none for this key.
-    pub(crate) fn update_claim(&mut self, id: &UnitId, key: &ObjectKey, clause: Option<&Clause>) {
+    pub(crate) fn update_unverified_offer(&mut self, id: &UnitId, key: &ObjectKey, clause: Option<&Clause>) {
         let identity = self.runs.identity(id);
         let unverified = self.unverified.all.entry(key.clone()).or_default();
         let earlier = unverified.remove(id);
         let counted = earlier.as_ref().is_none_or(|earlier| earlier.counts);
         let earlier = earlier.filter(|earlier| earlier.identity == identity);
-        let unverified_offer = clause.filter(|_| identity.is_some()).map(|clause| UnverifiedOffer {
+        let offer = clause.filter(|_| identity.is_some()).map(|clause| UnverifiedOffer {
             clause: clause.clone(),
             identity,
             is_proven: earlier.as_ref().is_some_and(|earlier| earlier.is_proven),
@@ -99,8 +98,8 @@ impl Agent {
             is_refused: false,
             counts: earlier.is_some_and(|earlier| earlier.counts),
         });
-        let is_void = unverified_offer.as_ref().is_some_and(|unverified_offer| !unverified_offer.counts);
-        unverified.extend(unverified_offer.map(|unverified_offer| (id.clone(), unverified_offer)));
+        let is_void = offer.as_ref().is_some_and(|offer| !offer.counts);
+        unverified.extend(offer.map(|offer| (id.clone(), offer)));
         if unverified.is_empty() {
             self.unverified.all.remove(key);
         }
@@ -117,38 +116,35 @@ impl Agent {
 
     /// Comes before the object is planned. Where nothing is there and nobody else wants anything, the
     /// tenant's own write is proof enough, as that can only create.
-    pub(crate) fn weigh_claims(&mut self, key: &ObjectKey, now: Instant) {
+    pub(crate) fn weigh_unverified_offers(&mut self, key: &ObjectKey, now: Instant) {
         let Some(tracked) = self.objects.get(key) else { return };
         let identities = tracked.offers.values().map(|offer| &offer.identity);
         let identities = BTreeSet::from_iter(
-            identities.chain(self.unverified.of(key).map(|(_, unverified_offer)| &unverified_offer.identity)),
+            identities.chain(self.unverified.of(key).map(|(_, offer)| &offer.identity)),
         );
         let is_uncontested = tracked.live.is_none() && identities.len() == 1;
         let writer = tracked.live.as_ref().map(|live| &live.applied_as);
         let is_known = self.kinds.get(&key.kind).is_some_and(|kind| kind.listed || kind.problem.is_some());
         let mut changes = Vec::new();
-        for (id, unverified_offer) in self.unverified.all.get_mut(key).into_iter().flatten() {
-            unverified_offer.is_proven |= writer == Some(&unverified_offer.identity);
-            let counts = unverified_offer.is_proven || is_uncontested;
-            if std::mem::replace(&mut unverified_offer.counts, counts) != counts {
-                changes.push((id.clone(), counts.then(|| unverified_offer.clause.clone())));
+        for (id, offer) in self.unverified.all.get_mut(key).into_iter().flatten() {
+            offer.is_proven |= writer == Some(&offer.identity);
+            let counts = offer.is_proven || is_uncontested;
+            if std::mem::replace(&mut offer.counts, counts) != counts {
+                changes.push((id.clone(), counts.then(|| offer.clause.clone())));
             }
             if counts {
                 continue;
             }
-            let failure = unverified_offer.failure.as_deref();
+            let failure = offer.failure.as_deref();
             let standing =
                 failure.map_or(ObjectState::Pending, |failure| ObjectState::Failed(failure.problem.clone()));
             self.reports.set_state(id, key, standing);
             self.runs.touched.insert(id.clone());
-            if is_known && unverified_offer.check == Check::None {
+            if is_known && offer.check == Check::None {
                 let at = failure.map_or(now, |failure| failure.retry_at);
-                unverified_offer.check = Check::Due(at);
-                self.unverified.due.entry(unverified_offer.identity.clone()).or_default().insert((
-                    at,
-                    key.clone(),
-                    id.clone(),
-                ));
+                offer.check = Check::Waiting;
+                let check = (offer.identity.clone(), key.clone(), id.clone());
+                self.unverified.checks.schedule(&check, at, CHECKS_PER_TENANT);
             }
         }
         for (id, clause) in changes {
@@ -160,22 +156,18 @@ impl Agent {
     }
 
     pub(crate) fn start_checks(&mut self, now: Instant) {
-        let UnverifiedOffers { all, due, running } = &mut self.unverified;
-        due.retain(|identity, due| {
-            let running = running.entry(identity.clone()).or_default();
-            while *running < CHECKS_PER_TENANT && due.first().is_some_and(|(at, ..)| *at <= now) {
-                let Some((at, key, id)) = due.pop_first() else { break };
-                let unverified_offer = all.get_mut(&key).and_then(|unverified| unverified.get_mut(&id));
-                if let Some(unverified_offer) = unverified_offer.filter(|unverified_offer| {
-                    unverified_offer.identity == *identity && unverified_offer.check == Check::Due(at)
-                }) {
-                    unverified_offer.check = Check::Running;
-                    *running += 1;
-                    self.actions.push(Action::Check(id, unverified_offer.clause.clone(), identity.clone()));
+        let UnverifiedOffers { all, checks } = &mut self.unverified;
+        while let Some(check) = checks.start(now) {
+            let (identity, key, id) = &check;
+            match all.get_mut(key).and_then(|offers| offers.get_mut(id)) {
+                Some(offer) if offer.identity == *identity && offer.check == Check::Waiting => {
+                    offer.check = Check::Running;
+                    self.actions.push(Action::Check(id.clone(), offer.clause.clone(), identity.clone()));
                 }
+                // The offer has been replaced or withdrawn since.
+                _ => checks.finish(&check),
             }
-            !due.is_empty()
-        });
+        }
     }
 
     pub(crate) fn record_check(
@@ -184,33 +176,29 @@ impl Agent {
         result: Result<(), ApiError>,
         now: Instant,
     ) {
-        self.unverified
-            .running
-            .entry(identity.clone())
-            .and_modify(|running| *running = running.saturating_sub(1));
-        self.unverified.running.retain(|_, running| *running > 0);
         let key = clause.key();
+        self.unverified.checks.finish(&(identity.clone(), key.clone(), id.clone()));
         let is_confidential = crate::state::is_confidential(
             key,
             self.runs.all.get(&id).into_iter().flat_map(|run| run.releases()),
         );
-        let unverified_offer =
+        let offer =
             self.unverified.all.get_mut(key).and_then(|unverified| unverified.get_mut(&id));
-        let is_awaited = |unverified_offer: &&mut UnverifiedOffer| {
-            unverified_offer.check == Check::Running
-                && unverified_offer.identity == identity
-                && unverified_offer.clause == clause
+        let is_awaited = |offer: &&mut UnverifiedOffer| {
+            offer.check == Check::Running
+                && offer.identity == identity
+                && offer.clause == clause
         };
-        let Some(unverified_offer) = unverified_offer.filter(is_awaited) else { return };
-        unverified_offer.check = Check::None;
+        let Some(offer) = offer.filter(is_awaited) else { return };
+        offer.check = Check::None;
         match result {
-            Ok(()) => unverified_offer.is_proven = true,
+            Ok(()) => offer.is_proven = true,
             // Rights are checked first, so only its Namespace or its CRD is missing.
-            Err(error) if error.is_not_found() => unverified_offer.is_proven = true,
+            Err(error) if error.is_not_found() => offer.is_proven = true,
             Err(error) => {
-                unverified_offer.is_refused |= error.code().is_some_and(|code| (400..429).contains(&code));
+                offer.is_refused |= error.code().is_some_and(|code| (400..429).contains(&code));
                 Failure::repeat(
-                    &mut unverified_offer.failure,
+                    &mut offer.failure,
                     Problem::refused(&error, is_confidential),
                     now,
                 );

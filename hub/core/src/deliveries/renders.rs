@@ -10,12 +10,11 @@ use std::{
 use spokesync_api::{Reason, names::ClusterName};
 use spokesync_proto::Digest;
 use spokesync_render::render::{Access, Failure, Rendered, Request, Wait};
-use spokesync_runtime::Backoff;
+use spokesync_runtime::{WorkQueue, Backoff};
 
 use crate::{
     effects::{RenderDone, RenderJob},
     model::DeliveryId,
-    queue::WorkQueue,
 };
 
 const TENANTS_AT_A_TIME: usize = 8;

@@ -15,7 +15,7 @@ use spokesync_api::{
     Reason, ValuesKind, WorkloadCluster,
     names::{ClusterName, ENROLMENT_VALUES, annotation, label},
 };
-use spokesync_runtime::{Backoff, Event, Labels, Name, ResourceType, abbreviate, watch::WatchEvent};
+use spokesync_runtime::{Lanes, Backoff, Event, Labels, Name, ResourceType, abbreviate, watch::WatchEvent};
 
 use self::metadata::{cluster_name, is_enrolled, metadata_patch, origin};
 use crate::{
@@ -24,7 +24,7 @@ use crate::{
     model::{
         Key, Kinds, OptionalWatch, Settings, Step, Table, Write, WriteKey, metadata_of, name_of, namespace_of,
     },
-    queue::{Lanes, Urgency},
+    queue::Urgency,
     sources::{ConfigName, Demand, Demands, Reader, SourceChanges, Sources},
     tenants::{TenantChanges, Tenants},
 };
@@ -40,7 +40,8 @@ pub struct Enrolments {
     records: Table<IgnoredAny, IgnoredAny>,
     /// The Clusters whose agent has yet to join, each with the backoff for its installs.
     installing: BTreeMap<Key, Backoff>,
-    installs: Lanes,
+    /// There is a lane for each namespace.
+    installs: Lanes<String, Key>,
     /// The last that was said of each Cluster, in an Event.
     news: BTreeMap<Key, String>,
     /// The clusters that there has been news of since the last poll.
@@ -68,7 +69,7 @@ impl Enrolments {
             resource: None,
             records: Table::default(),
             installing: BTreeMap::new(),
-            installs: Lanes::default(),
+            installs: Lanes::new(|key| namespace_of(key).into()),
             news: BTreeMap::new(),
             changed: BTreeSet::new(),
             has_demanded_values: false,

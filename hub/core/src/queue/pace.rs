@@ -100,6 +100,11 @@ impl Pace {
 }
 
 impl Urgency {
+    /// Whether the write waits for `least_gap`. Nothing that someone waits for does.
+    pub fn keeps_gaps(self) -> bool {
+        self != Self::Decision
+    }
+
     /// When more writes are due than can run, each counts as if it had come this much later. So an urgent write
     /// overtakes others, and yet none of them waits for ever.
     pub fn handicap(self) -> Duration {
@@ -122,13 +127,13 @@ pub fn spacing(key: &WriteKey) -> Backoff {
     Backoff::exact(first, Duration::from_secs(1))
 }
 
-/// The least time between two writes to one object. A `Decision` does not wait for it.
-pub fn least_gap(key: &WriteKey, has_rollout: bool) -> Duration {
+/// The least time from this write to the next one to the same object.
+pub fn least_gap(key: &WriteKey, urgency: Urgency, has_rollout: bool) -> Duration {
     match key {
         // Summing up a large fleet takes milliseconds, and nobody waits for it.
         WriteKey::FleetReport => Duration::from_secs(30),
         // Each write is a batch of decisions.
-        _ if has_rollout => Duration::from_secs(1),
+        _ if has_rollout && urgency.keeps_gaps() => Duration::from_secs(1),
         _ => Duration::ZERO,
     }
 }

@@ -9,14 +9,13 @@ use std::{
 };
 
 use spokesync_proto::Digest;
-use spokesync_runtime::{ApiError, Backoff};
+use spokesync_runtime::{ApiError, Backoff, WorkQueue};
 
 use super::{
     pace::{
         MAX_WRITES_IN_FLIGHT, Pace, REPORT_BURST, REPORT_COST, Size, Urgency, least_gap, retries, spacing,
     },
     rate_limit::RateLimit,
-    work::WorkQueue,
 };
 use crate::model::{Write, WriteKey, is_refusal};
 
@@ -77,9 +76,10 @@ struct Refusal {
 
 impl Entry {
     fn not_before(&self) -> Instant {
-        match self.due {
-            Some(Due { urgency: Urgency::Decision, .. }) => self.spaced_until,
-            _ => self.spaced_until.max(self.gap_until),
+        if self.due.is_some_and(|due| !due.urgency.keeps_gaps()) {
+            self.spaced_until
+        } else {
+            self.spaced_until.max(self.gap_until)
         }
     }
 }
@@ -215,7 +215,7 @@ impl WriteQueue {
             self.enqueue(key, due, retry_at, now);
             return false;
         }
-        let least_gap = least_gap(key, has_rollout && due.urgency != Urgency::Decision);
+        let least_gap = least_gap(key, due.urgency, has_rollout);
         // Any write to a cluster takes its report along, and so must a retry of that write.
         let has_budget = due.has_budget || self.reports.is_waiting(key);
         self.reports.remove(key);

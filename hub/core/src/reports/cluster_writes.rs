@@ -14,6 +14,7 @@ use spokesync_api::{
     names::{ClusterName, annotation},
 };
 use spokesync_proto::UnitId;
+use spokesync_runtime::WorkQueue;
 
 use super::{
     cluster_report::{ReportFacts, UnitFacts, differ_in_failures},
@@ -24,7 +25,7 @@ use crate::{
     clusters::Link,
     effects::Effects,
     model::{Step, Write, WriteKey},
-    queue::{DEBOUNCE, Due, Urgency, WorkQueue},
+    queue::{DEBOUNCE, Due, Urgency},
 };
 
 /// So that looking at a large fleet holds up no delivery.

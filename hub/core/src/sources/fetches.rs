@@ -3,12 +3,12 @@
 use std::{collections::BTreeMap, time::Instant};
 
 use spokesync_render::{Limits, fetch::Reach};
+use spokesync_runtime::Lanes;
 
 use super::fetch_state::{FetchDemand, FetchState};
 use crate::{
     effects::{Action, Effects, FetchDone},
-    model::{ConfigCache, Key},
-    queue::Lanes,
+    model::{ConfigCache, Key, namespace_of},
 };
 
 const FETCHES_AT_A_TIME: usize = 8;
@@ -19,12 +19,13 @@ pub struct Fetches {
     /// See `FetchId::is_pinned`.
     are_pinned: bool,
     states: BTreeMap<Key, FetchState>,
-    lanes: Lanes,
+    /// There is a lane for each namespace.
+    lanes: Lanes<String, Key>,
 }
 
 impl Fetches {
     pub fn new(limits: Limits, are_pinned: bool) -> Self {
-        Self { limits, are_pinned, states: BTreeMap::new(), lanes: Lanes::default() }
+        Self { limits, are_pinned, states: BTreeMap::new(), lanes: Lanes::new(|key| namespace_of(key).into()) }
     }
 
     pub fn get(&self, key: &str) -> Option<&FetchState> {

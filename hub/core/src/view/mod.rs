@@ -1,5 +1,5 @@
-//! All questions about the fleet. A view only reads, so asking changes nothing and needs no turn in any queue. The
-//! command line asks a core of its own.
+//! All questions about the fleet. A view only reads, so asking changes nothing. The command line asks a core of its
+//! own. In the hub, `hub/src/shell/questions.rs` rations the time that questions get.
 
 mod deliveries;
 mod policies;
@@ -14,10 +14,12 @@ use crate::{
     assignments::Assignments,
     clusters::Clusters,
     deliveries::{Deliveries, Upstream},
+    effects::Effects,
     feedback::Feedback,
     model::{ControlKind, OwnerId, Settings, Status, name_of},
     placement::Placement,
     policies::Policies,
+    reports::{FleetMetrics, ReportInputs, Reports},
     sources::Reader,
 };
 
@@ -29,6 +31,9 @@ pub struct View<'a> {
     pub(crate) deliveries: &'a Deliveries,
     pub(crate) assignments: Assignments<'a>,
     pub(crate) feedback: &'a Feedback,
+    pub(crate) reports: &'a Reports,
+    pub(crate) report_inputs: ReportInputs<'a>,
+    pub(crate) fx: &'a Effects,
 }
 
 impl<'a> View<'a> {
@@ -38,6 +43,11 @@ impl<'a> View<'a> {
 
     fn placement(self, owner: &OwnerId) -> &'a Placement {
         self.upstream.fleet.placements.of(owner)
+    }
+
+    /// Returns `None` until the hub knows the whole fleet.
+    pub fn metrics(self) -> Option<FleetMetrics> {
+        self.fx.is_warm().then(|| self.reports.metrics(self.report_inputs, self.fx.writes()))
     }
 
     pub fn cluster_names(self) -> impl Iterator<Item = &'a ClusterName> {

@@ -21,6 +21,7 @@ use std::{
 use bytes::Bytes;
 use spokesync_api::{CollectorResult, StatusCollectorSpec, names::ClusterName};
 use spokesync_proto::{Digest, ObjectKey};
+use spokesync_runtime::WorkQueue;
 
 pub use self::job::{CombineDone, CombineJob};
 use self::{
@@ -31,7 +32,6 @@ use super::statuses::ObjectStatuses;
 use crate::{
     model::{BindingName, CLUSTERS_PER_JOB},
     policies::resolve::Original,
-    queue::WorkQueue,
 };
 
 /// Half of what etcd accepts by default.

@@ -9,6 +9,7 @@ use std::{
 
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{Manifest, ObjectKey};
+use spokesync_runtime::WorkQueue;
 
 use super::{
     render::{CustomizeDone, CustomizeJob, Form, Recipe},
@@ -16,7 +17,6 @@ use super::{
 };
 use crate::{
     clusters::Properties, model::CLUSTERS_PER_JOB, placement::Placements, policies::resolve::Resolver,
-    queue::WorkQueue,
 };
 
 /// By group and resource.

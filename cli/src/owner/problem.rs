@@ -3,7 +3,6 @@
 use std::{collections::BTreeMap, fmt};
 
 use serde::Serialize;
-use spokesync_api::{RolloutStatus, names::LAST_STEP};
 
 #[derive(Serialize)]
 pub struct Problem {
@@ -20,14 +19,7 @@ impl Problem {
     }
 }
 
-/// A mistyped selector would otherwise skip the canary unnoticed.
-pub fn empty_steps(rollout: &Option<RolloutStatus>) -> impl Iterator<Item = String> {
-    let steps = rollout.iter().filter(|rollout| !rollout.undecided).flat_map(|rollout| &rollout.steps);
-    let has_others = steps.clone().any(|step| step.clusters > 0);
-    let empty = steps.filter(move |step| has_others && step.clusters == 0 && step.name != LAST_STEP);
-    empty.map(|step| format!("the step {} of its rollout has no cluster, and so tests nothing", step.name))
-}
-
+/// Gathers the names of the clusters that have the same key.
 pub fn group<'a, K: Ord>(clusters: impl Iterator<Item = (K, &'a String)>) -> BTreeMap<K, Vec<String>> {
     let mut groups = BTreeMap::<K, Vec<String>>::new();
     clusters.for_each(|(key, name)| groups.entry(key).or_default().push(name.clone()));

@@ -7,7 +7,7 @@ use anyhow::Context;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use spokesync_api::{Facade, Package, Source, names::annotation};
 use spokesync_hub::Preview;
-use spokesync_hub_core::model::{DeliveryId, joint_version, without_private_secrets};
+use spokesync_hub_core::model::{OwnerId, joint_version, without_private_secrets};
 use spokesync_runtime::{
     ApiError, Backoff, Kube, Name, ResourceType, View,
     discovery::locate,
@@ -15,20 +15,13 @@ use spokesync_runtime::{
 };
 use tokio::time::Instant;
 
+use super::status::Basis;
 use crate::delivery::NO_POLICY;
-
-/// What a status says that it is about.
-#[derive(Clone, PartialEq)]
-pub enum Basis {
-    /// The digest of what a policy or a Binding offers.
-    Content(String),
-    /// The `observedInputs` of this Delivery or instance.
-    Inputs(DeliveryId, BTreeMap<String, String>),
-}
 
 pub struct Currency<'a> {
     kube: &'a Kube,
     hub_namespace: &'a str,
+    id: &'a OwnerId,
     owner: &'a Name,
     /// What was last found to be out of date, and until when that is believed. To look can take a long list.
     outdated: Option<(Basis, Instant)>,
@@ -40,9 +33,9 @@ pub fn is_forbidden(error: &anyhow::Error) -> bool {
 }
 
 impl<'a> Currency<'a> {
-    pub fn new(kube: &'a Kube, hub_namespace: &'a str, owner: &'a Name) -> Self {
+    pub fn new(kube: &'a Kube, hub_namespace: &'a str, id: &'a OwnerId, owner: &'a Name) -> Self {
         let backoff = Backoff::jittered(Duration::from_secs(1), Duration::from_secs(10));
-        Self { kube, hub_namespace, owner, outdated: None, backoff }
+        Self { kube, hub_namespace, id, owner, outdated: None, backoff }
     }
 
     pub async fn is_current(&mut self, basis: Basis) -> anyhow::Result<bool> {
@@ -51,7 +44,7 @@ impl<'a> Currency<'a> {
         }
         let is_current = match &basis {
             Basis::Content(digest) => self.content().await? == *digest,
-            Basis::Inputs(key, inputs) => self.has_inputs(key, inputs).await?,
+            Basis::Inputs(inputs) => self.has_inputs(inputs).await?,
         };
         self.outdated = (!is_current).then(|| (basis, Instant::now() + self.backoff.next_delay()));
         Ok(is_current)
@@ -63,11 +56,11 @@ impl<'a> Currency<'a> {
         preview.view().content_digest(name).with_context(|| format!("{name} was deleted"))
     }
 
-    async fn has_inputs(&self, key: &DeliveryId, inputs: &BTreeMap<String, String>) -> anyhow::Result<bool> {
+    async fn has_inputs(&self, inputs: &BTreeMap<String, String>) -> anyhow::Result<bool> {
         let is_of_an_instance = inputs.keys().any(|input| input.starts_with("Facade/"));
         for (input, known) in inputs {
             let (kind, name) = input.split_once('/').unwrap_or_default();
-            match self.state_of(key, kind, name).await {
+            match self.state_of(kind, name).await {
                 Ok(state) if state == *known => {}
                 Ok(_) => return Ok(false),
                 // A tenant may see nothing but its own. It then cannot have changed the rest either.
@@ -81,13 +74,13 @@ impl<'a> Currency<'a> {
     }
 
     /// As the hub would put it into `status.observedInputs`. It is empty for an object that is missing.
-    async fn state_of(&self, key: &DeliveryId, kind: &str, name: &str) -> anyhow::Result<String> {
+    async fn state_of(&self, kind: &str, name: &str) -> anyhow::Result<String> {
         let (kube, own) = (self.kube, Name::new(&self.owner.namespace, name));
         let state = match kind {
             "Clusters" => {
                 let mut preview = Preview::load(kube, self.hub_namespace, Some(NO_POLICY)).await?;
                 preview.read_deliveries(Some(self.owner)).await?;
-                Some(preview.view().selection_digest(key, name == "labels"))
+                self.id.as_delivery().map(|id| preview.view().selection_digest(id, name == "labels"))
             }
             "Source" => kube
                 .get(&ResourceType::of::<Source>(), &own)

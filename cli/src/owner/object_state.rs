@@ -14,7 +14,7 @@ pub fn problem_of<'a>(unit: &'a UnitStatus, key: &ObjectKey) -> Option<&'a Findi
 
 /// The worst first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub enum State {
+pub enum ObjectState {
     Failed(String),
     Frozen,
     Unreported,
@@ -25,7 +25,7 @@ pub enum State {
     Applied,
 }
 
-impl State {
+impl ObjectState {
     /// A Binding's status counts all its clusters, and names only the first few that are behind.
     pub fn of(
         object: Option<&str>,
@@ -78,7 +78,7 @@ impl State {
     }
 }
 
-impl fmt::Display for State {
+impl fmt::Display for ObjectState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Failed(problem) | Self::Ailing(problem) => problem,

@@ -1,0 +1,103 @@
+//! What the stored status of any owner says, in the same terms.
+
+use std::collections::BTreeMap;
+
+use spokesync_api::{
+    RolloutState, RolloutStatus,
+    names::{ClusterName, LAST_STEP},
+};
+use spokesync_hub_core::view::View;
+
+use super::problem::Problem;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Goal {
+    /// It has applied every object
+    #[value(alias = "condition=ready")]
+    Ready,
+    /// Every object is also current there, as after a Deployment's rollout
+    #[value(alias = "condition=healthy")]
+    Healthy,
+}
+
+/// What `wait` waits for.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub goal: Goal,
+    pub tolerates_disconnected: bool,
+}
+
+/// What a status says that it is about.
+#[derive(Clone, PartialEq)]
+pub enum Basis {
+    /// The digest of what a policy or a Binding offers.
+    Content(String),
+    /// The `observedInputs` of a Delivery or an instance.
+    Inputs(BTreeMap<String, String>),
+}
+
+/// How far an owner is from a `Target`.
+pub struct Progress {
+    /// How many clusters have reached the goal.
+    pub reached: i64,
+    pub selected: i64,
+    /// On how many clusters something that was dropped is still there.
+    pub removing: i64,
+    /// Why the target is not reached, or `None` if it is.
+    pub obstacle: Option<String>,
+    /// What the line that reports success ends with.
+    pub remark: String,
+    pub selects_no_object: bool,
+}
+
+pub trait OwnerStatus {
+    fn basis(&self) -> Basis;
+
+    fn rollout(&self) -> Option<&RolloutStatus>;
+
+    fn progress(&self, target: Target) -> Progress;
+
+    /// The clusters that the status names. A large fleet has more.
+    fn listed_clusters(&self) -> Vec<&str>;
+
+    /// How the owner stands on a cluster that it selects.
+    fn state_on(&self, cluster: &ClusterName, is_connected: bool) -> String;
+
+    /// What bears on all of its clusters, apart from its rollout.
+    fn remarks(&self) -> Vec<String>;
+
+    /// What needs a person, apart from the steps of its rollout. `subject` names the owner. A message for which
+    /// `is_shown_elsewhere` holds is left out.
+    fn own_problems(&self, subject: &str, is_shown_elsewhere: &dyn Fn(&str) -> bool) -> Vec<Problem>;
+
+    /// Has the status count as missing if `view` shows that it is about earlier content. A status that says by
+    /// itself whether it is current needs nothing here.
+    fn compare_with(&mut self, _view: View<'_>) {}
+
+    /// What a rollout that has failed has done, and what to do about it.
+    fn setback(&self) -> Option<String> {
+        let RolloutStatus { state, message, .. } =
+            self.rollout().filter(|rollout| rollout.state.has_failed())?;
+        let fate = if *state == RolloutState::RolledBack { "was rolled back" } else { "has halted" };
+        Some(format!("the rollout {fate} ({message}); mend it, or run `spokesync rollout retry`"))
+    }
+
+    /// All that needs a person. See `own_problems`.
+    fn problems(&self, subject: &str, is_shown_elsewhere: &dyn Fn(&str) -> bool) -> Vec<Problem> {
+        let mut problems = self.own_problems(subject, is_shown_elsewhere);
+        for step in self.rollout().into_iter().flat_map(empty_steps) {
+            let message = format!("the step {step} of its rollout has no cluster, and so tests nothing");
+            problems.push(Problem::new("Warning", subject, Vec::new(), &message));
+        }
+        problems
+    }
+}
+
+/// The steps that select no cluster while others do. A mistyped selector would otherwise skip the canary unnoticed.
+fn empty_steps(rollout: &RolloutStatus) -> Vec<&str> {
+    if rollout.undecided || rollout.steps.iter().all(|step| step.clusters == 0) {
+        return Vec::new();
+    }
+    let empty = rollout.steps.iter().filter(|step| step.clusters == 0 && step.name != LAST_STEP);
+    empty.map(|step| step.name.as_str()).collect()
+}
