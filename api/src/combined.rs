@@ -124,7 +124,8 @@ impl CombinedStatus {
             let path = format!(".metadata.labels['{}']", label.replace('.', r"\."));
             json!({"name": column, "type": "string", "jsonPath": path})
         });
-        let (group, plural) = (Self::group(&()), Self::plural(&()));
+        let group = Self::group(&());
+        let plural = Self::plural(&());
         serde_json::from_value(json!({
             "metadata": {"name": format!("{plural}.{group}")},
             "spec": {

@@ -93,7 +93,8 @@ impl Restore {
     pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
         let (contents, authority) =
             self.open().with_context(|| format!("cannot use {}", self.file.display()))?;
-        let (kube, namespace) = (args.connect().await?, &args.namespace);
+        let kube = args.connect().await?;
+        let namespace = &args.namespace;
         ensure!(
             !hub_runs(&kube, namespace).await?,
             "a hub is running in namespace {namespace}; stop it first"
@@ -141,7 +142,8 @@ async fn hub_runs(kube: &Kube, namespace: &str) -> anyhow::Result<bool> {
             lease.context("cannot read the hub's Lease")?.and_then(|lease| lease.decode::<Lease>().ok());
         anyhow::Ok(lease.filter(|lease| holder(lease).is_some()))
     };
-    let (first, started) = (read().await?, Instant::now());
+    let first = read().await?;
+    let started = Instant::now();
     // A standby takes a dead leader's Lease only when it has run out.
     while first.is_some() && started.elapsed() < LEASE_DURATION + Duration::from_secs(1) {
         sleep(Duration::from_millis(250)).await;

@@ -89,7 +89,8 @@ impl fmt::Display for Listing {
             let labels = output::labels(row.labels.iter().filter(|(key, _)| *key != label::CLUSTER_NAME));
             let [kubernetes, agent] =
                 [&row.kubernetes, &row.agent].map(|version| version.clone().unwrap_or("-".into()));
-            let (compliance, held) = (format!("{:?}", row.compliance), row.held_deletions.to_string());
+            let compliance = format!("{:?}", row.compliance);
+            let held = row.held_deletions.to_string();
             [row.name.clone(), row.state.clone(), compliance, held, kubernetes, agent, labels]
         };
         let header = ["NAME", "STATE", "COMPLIANCE", "HELD", "KUBERNETES", "AGENT", "LABELS"];

@@ -11,7 +11,8 @@ use spokesync_runtime::{
 
 /// The hub's Lease: in `usual`, or else in any namespace. `None` for who may not see it.
 pub async fn find_lease(kube: &Kube, usual: &str) -> Option<(Name, Option<Lease>)> {
-    let (leases, name) = (ResourceType::of::<Lease>(), Name::new(usual, HUB_LEASE));
+    let leases = ResourceType::of::<Lease>();
+    let name = Name::new(usual, HUB_LEASE);
     let found = match kube.get(&leases, &name).await.ok()? {
         Some(lease) => vec![lease],
         None => list_all(kube, &Query::one(leases, &Name::global(HUB_LEASE))).await.ok()?,

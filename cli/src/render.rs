@@ -29,7 +29,8 @@ pub struct Render {
 
 impl Render {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
-        let (kube, cluster) = (args.connect().await?, &self.cluster);
+        let kube = args.connect().await?;
+        let cluster = &self.cluster;
         let (resource, object) = self.object.find(&kube, namespaces).await?;
         let owner = delivery::delivery_id(&kube, &resource, &object.name).await?;
         let preview = Preview::load(&kube, &namespaces.hub, owner.as_ref().map(|_| NO_POLICY)).await?;

@@ -202,7 +202,8 @@ impl Status {
             currency.is_current(basis).await
         };
         let screen = ProgressBar::new_spinner().with_style(ProgressStyle::with_template("{msg}")?);
-        let (screen, mut last_line) = (screen.with_finish(ProgressFinish::AndClear), String::new());
+        let screen = screen.with_finish(ProgressFinish::AndClear);
+        let mut last_line = String::new();
         let check = async |owner: WithRollout| {
             owner.check()?;
             if let Some(error) = owner.error()

@@ -37,7 +37,8 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
-        let (kube, namespace) = (&args.connect().await?, &args.namespace);
+        let kube = &args.connect().await?;
+        let namespace = &args.namespace;
         match self {
             Self::Create(create) => create.run(kube, namespace).await,
             Self::List(output) => {
@@ -63,7 +64,8 @@ impl fmt::Display for Listing {
             };
             let cluster = grant.cluster.as_ref().map_or("<any>", ClusterName::as_str);
             let cluster = format!("{cluster}{}", if grant.replace { " (replace)" } else { "" });
-            let (uses, expires) = (format!("{used}/{}", grant.uses), format!("{:.0}", grant.expires));
+            let uses = format!("{used}/{}", grant.uses);
+            let expires = format!("{:.0}", grant.expires);
             [id.clone(), state.into(), cluster, uses, expires, output::labels(&grant.labels)]
         };
         f.write_str(&output::table(
@@ -132,7 +134,8 @@ impl Create {
             .ok()
             .context("--ttl would end after the year 9999; give a shorter one")?;
         self.name_idle_flags(kube).await;
-        let (cluster, labels) = (self.cluster.clone(), self.labels.iter().cloned().collect());
+        let cluster = self.cluster.clone();
+        let labels = self.labels.iter().cloned().collect();
         let grant = Grant { cluster, replace: self.replace, labels, expires, uses: self.uses };
         let token = create_token(kube, namespace, grant).await?.reveal();
         output::print(&format!("{token}\n")).context("cannot print the token")?;

@@ -31,7 +31,9 @@ pub async fn until<K: DeserializeOwned, T>(
         }
     };
     let look = async {
-        let (mut deadline, mut missing, mut latest) = (std::pin::pin!(sleep(timeout)), None, None);
+        let mut deadline = std::pin::pin!(sleep(timeout));
+        let mut missing = None;
+        let mut latest = None;
         loop {
             tokio::select! {
                 Some(event) = events.recv() => match event {

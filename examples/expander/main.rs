@@ -49,8 +49,8 @@ fn parse(config: &[u8]) -> anyhow::Result<(Config, Ipv4Net)> {
 }
 
 fn evaluate(request: &EvaluateRequest) -> anyhow::Result<Evaluation> {
-    let ((config, pool), context) =
-        (parse(&request.config)?, serde_json::from_slice::<Value>(&request.context)?);
+    let (config, pool) = parse(&request.config)?;
+    let context = serde_json::from_slice::<Value>(&request.context)?;
     let Some(number) = context["cluster"]["labels"]["number"].as_str() else {
         return Ok(Evaluation::Wait("the cluster has no label number".into()));
     };

@@ -40,7 +40,8 @@ fn refused(lookup: &Lookup, error: &ApiError) -> Finding {
 }
 
 fn extract(lookup: &Lookup, object: &RawObject) -> Finding {
-    let (object, mut fields) = (object.decode::<Value>().unwrap_or_default(), Map::new());
+    let object = object.decode::<Value>().unwrap_or_default();
+    let mut fields = Map::new();
     for field in &lookup.fields {
         let value = compile_field(&field.expression).and_then(|expression| {
             Variables::of_object(&object, [&expression].into_iter()).field(&expression)
@@ -100,7 +101,8 @@ pub async fn follow_lookup<T>(
     findings: mpsc::Sender<T>,
     wrap: impl Fn(Finding, String) -> T,
 ) -> Infallible {
-    let (kube, mut last) = (kube.acting_as(&identity(&lookup.identity)), None);
+    let kube = kube.acting_as(&identity(&lookup.identity));
+    let mut last = None;
     let mut news = |found: (Finding, String)| {
         (last.replace(found.clone()).as_ref() != Some(&found)).then(|| wrap(found.0, found.1))
     };

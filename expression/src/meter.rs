@@ -57,7 +57,8 @@ pub fn instrument(expr: &mut IdedExpr) {
 
 fn route(expr: &mut IdedExpr, function: &str) {
     instrument(expr);
-    let (id, args) = (expr.id, vec![mem::take(expr)]);
+    let id = expr.id;
+    let args = vec![mem::take(expr)];
     *expr = IdedExpr { id, expr: Expr::Call(CallExpr { func_name: function.into(), target: None, args }) };
 }
 
@@ -80,7 +81,8 @@ type Function = Box<
 impl Meter {
     pub fn install(context: &mut Context<'_, '_>) -> Self {
         let meter = Self(Arc::new(Mutex::new(Budget { steps: 0, started: Instant::now() })));
-        let (for_operands, for_ranges) = (meter.clone(), meter.clone());
+        let for_operands = meter.clone();
+        let for_ranges = meter.clone();
         let operand: Function = Box::new(move |call| for_operands.pass(call));
         let range: Function = Box::new(move |call| for_ranges.pass(call).map(in_stable_order));
         // The names are free.
@@ -119,7 +121,8 @@ fn charge(value: &dyn Val, steps: &mut u64) -> bool {
     let bytes = text.or_else(|| value.downcast_ref::<CelBytes>().map(|bytes| bytes.inner().len()));
     *steps = steps.saturating_sub(1 + bytes.unwrap_or(0) as u64 / 16);
     if let Some(iterable) = value.as_iterable() {
-        let (mut items, map) = (iterable.iter(), value.as_indexer().filter(|_| is_map(value)));
+        let mut items = iterable.iter();
+        let map = value.as_indexer().filter(|_| is_map(value));
         while let Some(item) = items.next().filter(|item| charge(*item, steps)) {
             map.and_then(|map| map.get(item).ok()).map(|member| charge(member.as_ref(), steps));
         }
@@ -137,7 +140,8 @@ fn in_stable_order<'a, 'b>(range: CowVal<'a, 'b>) -> CowVal<'a, 'b> {
         return range;
     }
     let Some(map) = range.as_iterable() else { return range };
-    let (mut items, mut keys) = (map.iter(), Vec::new());
+    let mut items = map.iter();
+    let mut keys = Vec::new();
     while let Some(key) = items.next() {
         keys.push(key.clone_as_boxed());
     }

@@ -144,7 +144,8 @@ struct Process<'a> {
 impl Process<'_> {
     /// Returns only with an error.
     async fn serve(&self, election: &mut Election, readiness: Readiness) -> anyhow::Result<()> {
-        let (kube, namespace) = (&self.kube, &self.options.kube.namespace);
+        let kube = &self.kube;
+        let namespace = &self.options.kube.namespace;
         insist("install the CRDs and namespaces", || shell::install(kube, namespace)).await;
         insist("load the CA", || Authority::load_or_create(kube, namespace)).await;
         readiness.set_ready();
@@ -168,7 +169,8 @@ impl Process<'_> {
 
     /// Returns only with an error.
     async fn lead(&self, term: LeaderTerm) -> anyhow::Result<()> {
-        let (kube, namespace) = (self.kube.during(term.clone()), &self.options.kube.namespace);
+        let kube = self.kube.during(term.clone());
+        let namespace = &self.options.kube.namespace;
         let authority = insist("load the CA", || Authority::load_or_create(&kube, namespace)).await;
         let cluster_uid = insist("read the Namespace kube-system", || kube.cluster_uid()).await;
         let settings = Settings {

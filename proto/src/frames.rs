@@ -68,7 +68,8 @@ impl Iterator for Frames {
         if self.items.is_empty() && self.orders.is_none() {
             return None;
         }
-        let (mut frame, mut bytes) = (wire::HubFrame::default(), 0);
+        let mut frame = wire::HubFrame::default();
+        let mut bytes = 0;
         while bytes < FRAME_BYTES
             && let change @ Some(_) = self.next_change()
         {

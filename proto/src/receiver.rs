@@ -75,7 +75,8 @@ impl Receiver {
     /// As if the hub had set this content, which it has asked for with `Gate::Revert`.
     pub fn revert(&mut self, id: &UnitId, content: Unit) {
         if let Some(unit) = self.units.get_mut(id) {
-            let (terms, staging) = (unit.terms.take(), unit.staging);
+            let terms = unit.terms.take();
+            let staging = unit.staging;
             let reserved =
                 Reserved { objects: std::mem::take(&mut unit.reserved.objects), resources: Vec::new() };
             *unit = KeptUnit { content: Some(content), terms, staging, reserved, ..KeptUnit::default() };

@@ -140,7 +140,8 @@ impl Told {
         match (content_to_set(&directive), confirmed) {
             (Some(unit), _) => self.set(id, unit, directive.owns, batch),
             (None, Some(digest)) => {
-                let (unit, owns) = (id.to_string(), directive.owns);
+                let unit = id.to_string();
+                let owns = directive.owns;
                 batch.frames.push(Change::Set(wire::SetUnit {
                     unit,
                     digest: digest.to_wire(),
@@ -179,7 +180,8 @@ impl Told {
 
     fn set(&mut self, id: &UnitId, unit: &Unit, owns: bool, batch: &mut Update) {
         let base = if self.has_content(unit) { Some(unit) } else { self.content.as_ref() };
-        let (digest, delta) = (unit.digest().to_wire(), base.is_some());
+        let digest = unit.digest().to_wire();
+        let delta = base.is_some();
         batch.frames.push(Change::Set(wire::SetUnit { unit: id.to_string(), digest, delta, owns }));
         for (key, clause) in unit.changes_since(base.unwrap_or(&Unit::default())) {
             batch.clauses += usize::from(clause.is_some());

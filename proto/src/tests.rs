@@ -57,9 +57,10 @@ fn an_edit_sends_one_clause_and_a_reconnect_sends_none() {
 
 #[test]
 fn a_batch_that_is_taken_back_leaves_no_trace() {
-    let (old, new) = (Unit::from_iter([clause("a", 1)]), Unit::from_iter([clause("a", 2), clause("b", 1)]));
-    let (mut receiver, suspended) =
-        (Receiver::default(), wire::Orders { suspended: true, ..Default::default() });
+    let old = Unit::from_iter([clause("a", 1)]);
+    let new = Unit::from_iter([clause("a", 2), clause("b", 1)]);
+    let mut receiver = Receiver::default();
+    let suspended = wire::Orders { suspended: true, ..Default::default() };
     let mut sender = connect(&mut receiver, &desired(&old));
     for unsent in [desired(&new), [("other".into(), Directive::set(new.clone()))].into()] {
         let update = sender.update(&unsent, &suspended);
@@ -73,7 +74,8 @@ fn a_batch_that_is_taken_back_leaves_no_trace() {
 #[test]
 fn a_closed_gate_holds_all_but_what_the_agent_has_and_reserves_the_rest() {
     use wire::staging::Gate;
-    let (old, new) = (Unit::from_iter([clause("a", 1)]), Unit::from_iter([clause("a", 2), clause("b", 1)]));
+    let old = Unit::from_iter([clause("a", 1)]);
+    let new = Unit::from_iter([clause("a", 2), clause("b", 1)]);
     let behind = |gate: Gate, unit: &Unit| {
         let staging = Some(wire::Staging { gate: gate.into(), cycle: 0 });
         DesiredState::from([(UnitId::binding("shop"), Directive { staging, ..Directive::set(unit.clone()) })])
@@ -232,7 +234,8 @@ proptest! {
     #[test]
     fn the_receiver_ends_up_with_the_senders_desired_state(steps in prop::collection::vec(step(), 1..30)) {
         let id = |unit: usize| UnitId::binding(&unit.to_string());
-        let (mut units, mut desired) = (<[Unit; 2]>::default(), DesiredState::new());
+        let mut units = <[Unit; 2]>::default();
+        let mut desired = DesiredState::new();
         let mut receiver = Receiver::default();
         let mut sender = Sender::new(&receiver.hello());
         for step in steps.into_iter().chain([Step::Send]) {

@@ -125,8 +125,9 @@ impl Artifact {
 
     /// Changes with this file or folder, and with what the kustomizations and charts in it refer to.
     pub(crate) fn footprint(&self, path: &str) -> Digest {
-        let (mut seen, mut open, mut sum) =
-            (BTreeSet::new(), Vec::from_iter(resolve("", path)), Digest::default());
+        let mut seen = BTreeSet::new();
+        let mut open = Vec::from_iter(resolve("", path));
+        let mut sum = Digest::default();
         while let Some(path) = open.pop() {
             if path.is_empty() {
                 return self.digest;

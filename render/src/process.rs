@@ -83,7 +83,8 @@ impl Program {
     }
 
     pub async fn run(mut self, output: &mut (impl Write + Send), max_bytes: u64) -> anyhow::Result<()> {
-        let (name, input) = (self.name, std::mem::take(&mut self.input));
+        let name = self.name;
+        let input = std::mem::take(&mut self.input);
         let mut child = self.spawn()?;
         let stdin = child.stdin.take();
         let feed = async move {
@@ -137,7 +138,8 @@ pub fn failure(name: &str, status: ExitStatus, complaints: &[u8]) -> String {
 }
 
 async fn copy(mut from: impl AsyncRead + Unpin, to: &mut impl Write, max_bytes: u64) -> anyhow::Result<()> {
-    let (mut buffer, mut total) = (vec![0; 64 * 1024], 0);
+    let mut buffer = vec![0; 64 * 1024];
+    let mut total = 0;
     while let count @ 1.. = from.read(&mut buffer).await? {
         total += count as u64;
         ensure!(total <= max_bytes, "its output is larger than {} MiB", max_bytes >> 20);

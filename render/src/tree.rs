@@ -172,8 +172,8 @@ impl Tree {
                     originals.take_while(|_| under(&open, &target).next().is_none()).map(String::from),
                 );
                 for original in &originals {
-                    let (content, is_executable) =
-                        (File::open(self.folder.path().join(original))?, self.files[original]);
+                    let content = File::open(self.folder.path().join(original))?;
+                    let is_executable = self.files[original];
                     self.add(&format!("{link}/{}", &original[target.len()..]), content, is_executable)?;
                     self.links.remove(link);
                 }
@@ -229,8 +229,9 @@ impl Tree {
 fn index(artifact: &mut Artifact, path: String, is_executable: bool) -> anyhow::Result<()> {
     artifact.digest =
         Digest::of_parts([artifact.digest.as_bytes(), path.as_bytes(), &[is_executable.into()]]);
-    let (mut file, mut block, mut own) =
-        (File::open(artifact.on_disk(&path))?, Vec::new(), Digest::of(&path));
+    let mut file = File::open(artifact.on_disk(&path))?;
+    let mut block = Vec::new();
+    let mut own = Digest::of(&path);
     while (&mut file).take(1 << 20).read_to_end(&mut block)? > 0 {
         artifact.digest = Digest::of_parts([artifact.digest.as_bytes(), &block]);
         artifact.size += block.len() as u64;
@@ -333,7 +334,8 @@ pub mod tests {
     fn tar(entries: &[(&str, &str)]) -> Vec<u8> {
         let mut builder = tar::Builder::new(Vec::new());
         for (path, content) in entries {
-            let (mut header, link) = (tar::Header::new_gnu(), content.strip_prefix("-> "));
+            let mut header = tar::Header::new_gnu();
+            let link = content.strip_prefix("-> ");
             let plain = if *content == "device" { EntryType::Char } else { EntryType::Regular };
             header.set_entry_type(link.map_or(plain, |_| EntryType::Symlink));
             header.set_link_name_literal(link.unwrap_or_default()).unwrap();
@@ -363,8 +365,8 @@ pub mod tests {
 
     #[test]
     fn what_leaves_the_tree_or_passes_a_limit_fails_the_fetch() {
-        let (limits, big) =
-            (Limits { unpacked_bytes: 1 << 20, entries: 3, ..Limits::default() }, "x".repeat(600_000));
+        let limits = Limits { unpacked_bytes: 1 << 20, entries: 3, ..Limits::default() };
+        let big = "x".repeat(600_000);
         for (entries, cause) in [
             (&[("/etc/passwd", "")][..], "leaves the tree"),
             (&[("a/../../b", "")], "leaves the tree"),

@@ -379,7 +379,8 @@ impl Kube {
             // The default for a Job would orphan its Pods.
             "propagationPolicy": "Background",
         });
-        let (path, content_type) = (object_path(resource, name), (header::CONTENT_TYPE, JSON));
+        let path = object_path(resource, name);
+        let content_type = (header::CONTENT_TYPE, JSON);
         self.call(Method::DELETE, &path, content_type, encode(&options)?).await.map(drop)
     }
 

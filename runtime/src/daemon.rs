@@ -49,7 +49,8 @@ pub async fn main(format: LogFormat, daemon: impl Future<Output = anyhow::Result
 
 /// Catches SIGTERM and SIGINT from now on. The future ends when one comes.
 pub fn termination() -> io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

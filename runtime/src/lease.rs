@@ -172,7 +172,8 @@ impl Election {
     }
 
     async fn claim(&mut self) -> Result<(), ApiError> {
-        let (sent, now) = (Instant::now(), MicroTime(Timestamp::now()));
+        let sent = Instant::now();
+        let now = MicroTime(Timestamp::now());
         let acquired =
             self.lease.as_ref().filter(|_| self.leads()).and_then(|l| l.spec.clone()?.acquire_time);
         self.write(LeaseSpec {
@@ -191,7 +192,10 @@ impl Election {
         let leases = ResourceType::of::<Lease>();
         let mut lease = Lease { spec: Some(spec), ..self.lease.clone().unwrap_or_default() };
         lease.metadata.name = Some(self.name.name.clone());
-        let (leases, name, lease, exists) = (&leases, &self.name, &lease, self.lease.is_some());
+        let leases = &leases;
+        let name = &self.name;
+        let lease = &lease;
+        let exists = self.lease.is_some();
         let write = |kube: Kube| async move {
             if exists {
                 kube.replace(leases, name, lease).await

@@ -31,7 +31,8 @@ const LONG: Duration = Duration::from_secs(60);
 
 /// `answer` is given the method and the path, and the body.
 async fn serve(answer: impl FnMut(String, Value) -> Response + Send + 'static) -> (Kube, JoinSet<()>) {
-    let (listener, answer) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(Mutex::new(answer)));
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let answer = Arc::new(Mutex::new(answer));
     let url = format!("http://{}", listener.local_addr().unwrap());
     let handle = move |request: Request| async move {
         let line = format!("{} {}", request.method(), request.uri());
@@ -75,7 +76,9 @@ async fn listed(kube: Kube, count: usize) -> Vec<Revision> {
 
 #[tokio::test]
 async fn a_watch_lists_again_when_the_server_has_gone_back_and_waits_as_long_as_it_is_told() {
-    let (mut is_restored, mut refusals, mut not_before) = (false, vec![true, false], Instant::now());
+    let mut is_restored = false;
+    let mut refusals = vec![true, false];
+    let mut not_before = Instant::now();
     let (kube, _server) = serve(move |line, _| {
         assert!(Instant::now() >= not_before, "{line} comes within the pause");
         let is_a_watch = line.contains("watch=true");

@@ -96,7 +96,8 @@ impl<'a> Pages<'a> {
 
     pub async fn next(&mut self) -> Result<Option<Page>, ApiError> {
         let Some(token) = &self.token else { return Ok(None) };
-        let (query, mut retries) = (self.query, 0..PAGE_RETRIES);
+        let query = self.query;
+        let mut retries = 0..PAGE_RETRIES;
         loop {
             // A server that ignores `limit` is read whole in the end.
             let max_bytes = if self.limit > 1 { MAX_PAGE_BYTES } else { usize::MAX };
@@ -233,7 +234,8 @@ impl<T, F: Fn(WatchEvent) -> T> Follower<T, F> {
 
     async fn list(&mut self) -> Result<(), ApiError> {
         let mut pages = Pages::new(&self.kube, &self.query);
-        let (mut names, mut position) = (HashSet::new(), String::new());
+        let mut names = HashSet::new();
+        let mut position = String::new();
         while let Some(page) = pages.next().await? {
             position = page.resource_version;
             for object in page.objects {

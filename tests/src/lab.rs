@@ -114,7 +114,8 @@ impl Lab {
                 Api::connect(name, &kubeconfig)
             })
         });
-        let (hub, clusters) = (apis.next().unwrap(), apis.collect());
+        let hub = apis.next().unwrap();
+        let clusters = apis.collect();
         Self {
             hub,
             clusters,
@@ -214,7 +215,8 @@ fn start_server(
 }
 
 fn write_kubeconfig(folder: &Path, name: &str, port: u16, token: &str) -> PathBuf {
-    let (server, ca) = (format!("https://127.0.0.1:{port}"), folder.join(name).join("apiserver.crt"));
+    let server = format!("https://127.0.0.1:{port}");
+    let ca = folder.join(name).join("apiserver.crt");
     let kubeconfig = json!({
         "apiVersion": "v1", "kind": "Config", "current-context": USERS[0],
         "clusters": [{"name": name, "cluster": {"server": server, "certificate-authority": ca}}],

@@ -29,8 +29,12 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn start(target: SocketAddr) -> Self {
-        let (address, delay, breaks) = (free_address(), watch::Sender::default(), broadcast::Sender::new(4));
-        let (delays, news, mut task) = (delay.subscribe(), breaks.clone(), JoinSet::new());
+        let address = free_address();
+        let delay = watch::Sender::default();
+        let breaks = broadcast::Sender::new(4);
+        let delays = delay.subscribe();
+        let news = breaks.clone();
+        let mut task = JoinSet::new();
         block_on(async {
             let listener = TcpListener::bind(address).await.unwrap();
             task.spawn(async move {
@@ -58,7 +62,8 @@ async fn carry(
 ) {
     let Ok(mut server) = TcpStream::connect(target).await else { return };
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
-    let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
+    let (from_client, to_client) = client.split();
+    let (from_server, to_server) = server.split();
     let broken = tokio::select! {
         _ = pump(from_client, to_server, &delay) => None,
         _ = pump(from_server, to_client, &delay) => None,

@@ -39,10 +39,8 @@ impl Tls {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, "lab CA");
-        let (issuer, key) = (
-            CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap(),
-            KeyPair::generate().unwrap(),
-        );
+        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        let key = KeyPair::generate().unwrap();
         let certificate =
             CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &issuer).unwrap();
         Self {
@@ -54,8 +52,8 @@ impl Tls {
     }
 
     fn config(&self) -> Arc<ServerConfig> {
-        let (provider, mut roots) =
-            (Arc::new(rustls::crypto::aws_lc_rs::default_provider()), RootCertStore::empty());
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let mut roots = RootCertStore::empty();
         let der = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).unwrap();
         roots.add(der(&self.authority)).unwrap();
         let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
@@ -90,7 +88,8 @@ impl Web {
     /// `authorization` is the header that it insists on.
     pub fn start(folder: &Path, tls: Option<&Tls>, authorization: Option<&str>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (address, config) = (listener.local_addr().unwrap(), tls.map(Tls::config));
+        let address = listener.local_addr().unwrap();
+        let config = tls.map(Tls::config);
         let site = Arc::new(Site {
             folder: folder.into(),
             authorization: authorization.map(String::from),
@@ -102,7 +101,8 @@ impl Web {
         thread::spawn(move || {
             for socket in listener.incoming().flatten().take_while(|_| !own.has_ended.load(Ordering::Relaxed))
             {
-                let (site, config) = (own.clone(), config.clone());
+                let site = own.clone();
+                let config = config.clone();
                 thread::spawn(move || match config {
                     Some(config) => {
                         site.answer(StreamOwned::new(ServerConnection::new(config).unwrap(), socket))

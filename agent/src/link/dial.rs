@@ -68,7 +68,8 @@ pub fn tls_config(ca_pin: Digest, client: Option<ClientPem<'_>>) -> anyhow::Resu
 
 /// Connects to the first address that is the hub's.
 pub async fn dial(hubs: &[HubAddress], tls: Arc<ClientConfig>) -> Result<LinkClient<Channel>, DialError> {
-    let (mut causes, mut all_untrusted) = (Vec::new(), true);
+    let mut causes = Vec::new();
+    let mut all_untrusted = true;
     for hub in hubs {
         let error = match timeout(DIAL_DEADLINE, connect(hub, tls.clone())).await {
             Ok(Ok(channel)) => return Ok(LinkClient::new(channel).max_decoding_message_size(MAX_FRAME_BYTES)),

@@ -65,7 +65,8 @@ impl Link {
             METRICS.connected.set(1);
             self.complaints = Default::default();
 
-            let (mut hub, (ask, mut asked)) = (stream.hub.clone(), watch::channel(false));
+            let mut hub = stream.hub.clone();
+            let (ask, mut asked) = watch::channel(false);
             if !passport.time_to_renewal().is_zero() {
                 self.renewals.reset();
             }
@@ -94,7 +95,8 @@ impl Link {
 
 impl Stream {
     async fn open(mut hub: LinkClient<Channel>, events: &mpsc::Sender<LinkEvent>) -> Result<Self, Fault> {
-        let ((frames, outbound), (kept, given_up)) = (mpsc::channel(1), oneshot::channel());
+        let (frames, outbound) = mpsc::channel(1);
+        let (kept, given_up) = oneshot::channel();
         let _ = events.send(LinkEvent::Opened(Uplink { frames, _kept: kept })).await;
         let (lull_ends, lull) = watch::channel(Instant::now());
         let outbound = unfold((outbound, lull), async |(mut outbound, lull)| {
@@ -153,8 +155,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_report_waits_out_the_lull_that_it_finds_and_no_later_one() {
-        let (start, second) = (Instant::now(), Duration::from_secs(1));
-        let ((reports, mut outbound), (lull_ends, lull)) = (mpsc::channel(1), watch::channel(start + second));
+        let start = Instant::now();
+        let second = Duration::from_secs(1);
+        let (reports, mut outbound) = mpsc::channel(1);
+        let (lull_ends, lull) = watch::channel(start + second);
         let report = AgentFrame { cluster: Some(Default::default()), ..AgentFrame::default() };
         reports.send(report.clone()).await.unwrap();
         let prolong = async {

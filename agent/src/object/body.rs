@@ -110,7 +110,8 @@ mod tests {
         let metadata = |created, uid| {
             serde_json::from_str::<Value>(&body(json!({"metadata": {}}), created, uid).unwrap()).unwrap()["metadata"].take()
         };
-        let (creation, adoption) = (metadata(true, None), metadata(false, Some("u")));
+        let creation = metadata(true, None);
+        let adoption = metadata(false, Some("u"));
         assert_eq!(creation["resourceVersion"], ONLY_IF_MISSING);
         assert_eq!(creation["annotations"][annotation::CREATED_AS], "ConfigMap/shop/a");
         assert_eq!(adoption["uid"], "u");

@@ -22,7 +22,8 @@ pub enum Finding {
 impl Clue {
     /// For an object that is not ready.
     pub fn of(key: &ObjectKey, object: &Value) -> Option<Self> {
-        let (spec, status) = (&object["spec"], &object["status"]);
+        let spec = &object["spec"];
+        let status = &object["status"];
         let pods = |counter: &str| {
             let has_some = status[counter].as_i64().is_some_and(|count| count > 0);
             let selector = Some(selector(&spec["selector"])).filter(|text| has_some && !text.is_empty())?;
@@ -111,7 +112,8 @@ pub fn pod_trouble(status: &Value) -> Option<String> {
         return Some(told(condition));
     }
     items(&status["initContainerStatuses"]).chain(items(&status["containerStatuses"])).find_map(|container| {
-        let (name, waiting) = (container["name"].as_str()?, &container["state"]["waiting"]);
+        let name = container["name"].as_str()?;
+        let waiting = &container["state"]["waiting"];
         let trouble = match waiting["reason"].as_str()? {
             "ContainerCreating" | "PodInitializing" => return None,
             // Its message changes with each pause, and says nothing of the crash.

@@ -183,10 +183,8 @@ mod tests {
 
     #[test]
     fn a_lost_field_is_named_unless_it_is_ignored() {
-        let (applied, owned) = (
-            json!({"spec": {"a": 1, "b": [{"name": "c", "x": 1}]}}),
-            json!({"f:spec": {"f:b": {r#"k:{"name":"c"}"#: {"f:name": {}}}}}),
-        );
+        let applied = json!({"spec": {"a": 1, "b": [{"name": "c", "x": 1}]}});
+        let owned = json!({"f:spec": {"f:b": {r#"k:{"name":"c"}"#: {"f:name": {}}}}});
         let lost = |ignored: &[&str]| {
             first_lost(
                 applied.clone(),
@@ -222,7 +220,8 @@ mod tests {
             "ports": [{"port": 53, "protocol": "TCP", "name": "t"}, {"port": 53, "protocol": "UDP", "name": "u"}],
         }});
         let port = json!({".": {}, "f:port": {}, "f:protocol": {}, "f:name": {}});
-        let (tcp, udp) = (r#"k:{"port":53,"protocol":"TCP"}"#, r#"k:{"port":53,"protocol":"UDP"}"#);
+        let tcp = r#"k:{"port":53,"protocol":"TCP"}"#;
+        let udp = r#"k:{"port":53,"protocol":"UDP"}"#;
         let owned = json!({"f:metadata": {"f:labels": {"f:app": {}}}, "f:spec": {
             "f:selector": {}, "f:args": {}, "f:tags": {"v:\"t\"": {}}, "f:ports": {tcp: port, udp: port},
         }});
@@ -240,7 +239,8 @@ mod tests {
 
     #[test]
     fn a_map_that_lost_its_last_member_is_not_taken_for_one_that_is_owned_whole() {
-        let (applied, owned) = (json!({"spec": {"size": 1}}), json!({"f:spec": {}}));
+        let applied = json!({"spec": {"size": 1}});
+        let owned = json!({"f:spec": {}});
         assert!(owns_all(applied.clone(), &owned, &applied));
         assert!(!owns_all(applied, &owned, &json!({"spec": {"size": 2}})));
     }

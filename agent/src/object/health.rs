@@ -10,7 +10,8 @@ type Verdict = Result<(), String>;
 
 /// The error says why the object is not ready. `is_authored` is whether we have written a field of its spec.
 pub fn judge(kind: &GroupKind, object: &Value, is_authored: impl Fn(&str) -> bool) -> Verdict {
-    let (spec, status) = (&object["spec"], Status(&object["status"]));
+    let spec = &object["spec"];
+    let status = Status(&object["status"]);
     let observed = status.0["observedGeneration"].as_i64();
     if observed.zip(object["metadata"]["generation"].as_i64()).is_some_and(|(observed, own)| observed != own)
     {

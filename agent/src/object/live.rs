@@ -262,8 +262,8 @@ impl Live {
     ) -> Option<String> {
         let check = |json: Bytes| {
             let parts = Parts::read(&json);
-            let (owned, live) =
-                (serde_json::from_str(parts.our_fields()).ok()?, serde_json::from_slice(&json).ok()?);
+            let owned = serde_json::from_str(parts.our_fields()).ok()?;
+            let live = serde_json::from_slice(&json).ok()?;
             let others = parts.metadata.managed_fields.iter().flatten();
             let others =
                 others.filter(|other| other.manager != FIELD_MANAGER && other.subresource != "status");

@@ -33,7 +33,8 @@ pub fn drop_refused_nulls(object: &mut Value, error: &ApiError) -> bool {
     fn walk(value: &mut Value, path: &str, refused: &BTreeSet<String>) -> usize {
         match value {
             Value::Object(members) => {
-                let (before, path_of) = (members.len(), |name: &str| format!("{path}{}", outline(name)));
+                let before = members.len();
+                let path_of = |name: &str| format!("{path}{}", outline(name));
                 members.retain(|name, member| !(member.is_null() && refused.contains(&path_of(name))));
                 let here = before - members.len();
                 members
@@ -123,7 +124,8 @@ fn content(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
 
 /// Those nearest to an objection's field come first.
 pub fn suspects<'a>(ours: &Value, live: &'a Value, error: &ApiError) -> Vec<Suspect<'a>> {
-    let (owned, mut found) = (fields::owned_by_anyone(live), Vec::new());
+    let owned = fields::owned_by_anyone(live);
+    let mut found = Vec::new();
     for (name, live) in content(live) {
         let Some(ours) = ours.get(name) else { continue };
         search(ours, &owned[format!("f:{name}")], Suspect::default().member(name, live), &mut found);

@@ -84,7 +84,8 @@ mod tests {
             Some(Removal::DeleteIfEmpty) => "deleted if empty",
             Some(Removal::Delete) => "deleted",
         };
-        let (crds, crd) = ("apiextensions.k8s.io", "CustomResourceDefinition");
+        let crds = "apiextensions.k8s.io";
+        let crd = "CustomResourceDefinition";
         assert_eq!(fate("", "ConfigMap", Origin::Created, None), "deleted");
         assert_eq!(fate("", "ConfigMap", Origin::Created, Some(false)), "released");
         assert_eq!(fate("", "ConfigMap", Origin::Adopted, None), "released");

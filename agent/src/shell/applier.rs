@@ -44,7 +44,8 @@ impl Applier<'_> {
         }
         let live = self.kube.get(self.resource, self.name).await.ok()??;
         let live: Value = Some(&live).filter(|live| uid.is_none_or(|uid| live.uid == uid))?.decode().ok()?;
-        let (raised, suspects) = (objections(error), refusal::suspects(ours, &live, error));
+        let raised = objections(error);
+        let suspects = refusal::suspects(ours, &live, error);
         if !self.try_out(refusal::trial(ours, [], &[])).await?.is_disjoint(&raised) {
             return None;
         }

@@ -55,7 +55,9 @@ impl Chunks {
 
     /// An error is a `StoreError` only if another try may succeed.
     pub async fn read(&self, name: &str) -> anyhow::Result<(Vec<u8>, Parts)> {
-        let (mut compressed, mut parts, mut number) = (Vec::new(), 1, 0);
+        let mut compressed = Vec::new();
+        let mut parts = 1;
+        let mut number = 0;
         while number < parts {
             let part: Part = match self.part(name, number).load().await {
                 Err(error @ StoreError::Api(_)) => return Err(error.into()),
@@ -124,7 +126,9 @@ fn compress(bytes: &[u8]) -> io::Result<Vec<u8>> {
 
 /// A unit's chunks, each with its name.
 pub fn split(unit: &Unit) -> Vec<(String, Vec<Clause>)> {
-    let (mut chunks, mut open, mut bytes) = (Vec::new(), Vec::new(), 0);
+    let mut chunks = Vec::new();
+    let mut open = Vec::new();
+    let mut bytes = 0;
     for clause in unit.clauses() {
         bytes += clause.manifest.json().len();
         open.push(clause.clone());

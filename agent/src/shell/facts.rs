@@ -51,7 +51,8 @@ pub async fn follow_facts(
     };
     let mut stored = insist("read the kinds that the cluster last served", load).await;
     let mut store = Store::new(&kube, &namespace, SECRET);
-    let (mut earlier, mut sooner) = (stored.clone(), None::<Backoff>);
+    let mut earlier = stored.clone();
+    let mut sooner = None::<Backoff>;
     let hurry = || Backoff::jittered(Duration::from_millis(100), INTERVAL);
     loop {
         match look(&kube, &earlier, &packaging).await {

@@ -50,7 +50,8 @@ async fn objects(kube: &Kube, query: ObjectQuery) -> Result<String, ApiError> {
     let ObjectQuery { api, namespace, name, label_selector, metadata_only } = query;
     let api = api.unwrap_or_default();
     let resource = ResourceType::new(&api.group, &api.version, &api.kind, &api.resource);
-    let (mut items, mut bytes) = (Vec::new(), 0);
+    let mut items = Vec::new();
+    let mut bytes = 0;
     let mut add = |object: &RawObject| {
         let json = trimmed(object, &resource)?;
         bytes += json.len() + 1;

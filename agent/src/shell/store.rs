@@ -178,7 +178,8 @@ impl LedgerStore {
             self.whole.insert(name, parts);
         }
         let mut chunks = BTreeMap::new();
-        let (names, secrets) = (BTreeSet::from_iter(all.chunks().cloned()), &self.secrets);
+        let names = BTreeSet::from_iter(all.chunks().cloned());
+        let secrets = &self.secrets;
         let read = |name: String| async move { (secrets.read_clauses(&name).await, name) };
         let mut reads = stream::iter(names).map(read).buffer_unordered(CALLS_AT_A_TIME);
         while let Some((result, name)) = reads.next().await {
@@ -212,7 +213,8 @@ impl LedgerStore {
             ledger.units.insert(id, names.as_deref().and_then(unit));
         }
         for (id, StoredRun { terms, to_prune, mut stored }) in all.runs {
-            let (terms, to_prune) = (Message::decode(&terms.0[..]).map_err(|_| damaged())?, unit(&to_prune));
+            let terms = Message::decode(&terms.0[..]).map_err(|_| damaged())?;
+            let to_prune = unit(&to_prune);
             stored.departure =
                 stored.departure.map(|known| if to_prune.is_some() { known } else { Uninstall::Uncertain });
             ledger.runs.insert(id, RunRecord { terms, to_prune: to_prune.unwrap_or_default(), stored });

@@ -96,7 +96,8 @@ impl Writer {
     }
 
     async fn apply(&self, operation: &Operation, apply: &Apply) -> Result<Outcome, ApiError> {
-        let (resource, name) = (&operation.resource, name_of(operation));
+        let resource = &operation.resource;
+        let name = name_of(operation);
         let stamps = Stamps {
             hub_id: &self.hub_id,
             created: apply.created,
@@ -181,7 +182,8 @@ impl Writer {
 
     /// Returns whether the object is still the one that is meant.
     async fn succeed_helm(&self, operation: &Operation, apply: &Apply) -> Result<bool, ApiError> {
-        let (resource, name) = (&operation.resource, name_of(operation));
+        let resource = &operation.resource;
+        let name = name_of(operation);
         let live = self.kube.get(resource, &name).await?;
         let Some(live) = live.filter(|live| Some(&live.uid) == apply.uid.as_ref()) else { return Ok(false) };
         if let Some(patch) = live.decode().ok().as_ref().and_then(helm_succession_patch) {
@@ -191,7 +193,8 @@ impl Writer {
     }
 
     async fn take_over_fields(&self, operation: &Operation, mut object: RawObject) -> RawObject {
-        let (resource, name) = (&operation.resource, name_of(operation));
+        let resource = &operation.resource;
+        let name = name_of(operation);
         // Its controller is likely to be writing its status just now.
         for _ in 0..5 {
             let Some(patch) = object.decode().ok().as_ref().and_then(sole_ownership_patch) else {
@@ -225,7 +228,8 @@ impl Writer {
 
     /// What a dry run of each object finds. One whose Namespace or CRD is yet to come cannot be checked.
     pub async fn dry_run(&self, unit: &Unit, releases: &[Release]) -> Vec<(ObjectKey, Problem)> {
-        let (_turn, mut problems) = (self.dry_run_turn.lock().await, Vec::new());
+        let _turn = self.dry_run_turn.lock().await;
+        let mut problems = Vec::new();
         for clause in unit.clauses().filter(|clause| !clause.is_hook()) {
             let error = self.check(clause).await.err().filter(|error| !error.is_not_found());
             problems.extend(error.map(|error| {
@@ -244,7 +248,8 @@ impl Writer {
     }
 
     async fn remove(&self, operation: &Operation, remove: &Remove) -> Result<(), ApiError> {
-        let (resource, name) = (&operation.resource, name_of(operation));
+        let resource = &operation.resource;
+        let name = name_of(operation);
         let kept_because = match remove.how {
             Removal::Delete => None,
             Removal::Release(reason) => Some((reason, reason.explanation().to_owned())),
@@ -268,7 +273,8 @@ impl Writer {
     }
 
     async fn announce(&self, operation: &Operation, uid: &str, reason: &str, message: &str) {
-        let (resource, name) = (operation.resource.clone(), name_of(operation));
+        let resource = operation.resource.clone();
+        let name = name_of(operation);
         let event = Event {
             resource,
             name,

@@ -232,7 +232,8 @@ impl Agent {
     }
 
     fn update_entries(&mut self, id: &UnitId) {
-        let (run, fallback) = (self.substantial_run(id), self.staging.fallbacks.get(id).cloned());
+        let run = self.substantial_run(id);
+        let fallback = self.staging.fallbacks.get(id).cloned();
         // An empty unit with a run has to be withdrawn all the same.
         let has_run = run.is_some_and(|run| run.content_terms().is_some() && run.departure.is_none());
         // What is only remembered as empty may have had objects that were never stored.

@@ -198,7 +198,8 @@ impl Agent {
 
     fn take_batch(&mut self, commit: Commit, now: Instant) {
         let is_first = !mem::replace(&mut self.has_desired_state, true);
-        let (mut hold_changed, setbacks) = (is_first, self.takers.setback_count());
+        let mut hold_changed = is_first;
+        let setbacks = self.takers.setback_count();
         self.stage(&commit);
         for change in commit {
             hold_changed |= self.update_unit(change, now);

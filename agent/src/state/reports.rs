@@ -170,7 +170,8 @@ impl Tally {
 impl Agent {
     /// The next frame for the hub, if there is news.
     pub fn take_report(&mut self) -> Option<wire::AgentFrame> {
-        let (mut frame, mut bytes) = (wire::AgentFrame::default(), 0);
+        let mut frame = wire::AgentFrame::default();
+        let mut bytes = 0;
         while self.reports.listening && bytes < AGENT_FRAME_BYTES {
             // Statuses go first, so that they are on the hub when their policy turns ready.
             if let Some(key) = self.reports.due_statuses.pop_first() {

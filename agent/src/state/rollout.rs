@@ -53,8 +53,8 @@ impl Agent {
 
     /// Returns whether this is the unit's first change in its cycle.
     fn keep_fallback(&mut self, UnitChange { id, before }: &UnitChange) -> bool {
-        let (after, Staging { fallbacks, reversions, .. }) =
-            (self.receiver.units().get(id), &mut self.staging);
+        let after = self.receiver.units().get(id);
+        let Staging { fallbacks, reversions, .. } = &mut self.staging;
         let (staging, is_held) = after.map_or((None, false), |unit| (unit.staging, unit.held));
         if !is_held {
             reversions.remove(id);
@@ -89,7 +89,8 @@ impl Agent {
 
     /// Going back removes what the rollout has added to the cluster, and nothing else.
     fn complete_fallback(&mut self, id: &UnitId, earlier: Option<&Unit>, is_first_change: bool) {
-        let (units, fallbacks) = (self.receiver.units(), &self.staging.fallbacks);
+        let units = self.receiver.units();
+        let fallbacks = &self.staging.fallbacks;
         let (Some(fallback), Some(KeptUnit { content: Some(content), held: false, .. })) =
             (fallbacks.get(id), units.get(id))
         else {

@@ -11,8 +11,8 @@ use crate::object::{Stamps, apply_body};
 
 fn key(text: &str) -> ObjectKey {
     let (kind, rest) = text.split_once('/').unwrap();
-    let ((kind, group), (namespace, name)) =
-        (kind.split_once('.').unwrap_or((kind, "")), rest.split_once('/').unwrap_or(("", rest)));
+    let (kind, group) = kind.split_once('.').unwrap_or((kind, ""));
+    let (namespace, name) = rest.split_once('/').unwrap_or(("", rest));
     GroupKind::new(group, kind).object(namespace, name)
 }
 
@@ -72,10 +72,9 @@ struct Rig {
 
 impl Rig {
     fn new(ledger: Ledger, existing: Vec<Clause>) -> Self {
-        let (now, settings) = (
-            Instant::now(),
-            Settings { hub_id: "hub".into(), instance: "1".into(), revoked: false, concurrency: 16 },
-        );
+        let now = Instant::now();
+        let settings =
+            Settings { hub_id: "hub".into(), instance: "1".into(), revoked: false, concurrency: 16 };
         let mut agent = Agent::new(settings, ledger.clone(), now);
         agent.handle(Input::Home(WatchEvent::Resumed), now);
         let hub = Sender::new(&agent.open_stream(0).hello.unwrap());
@@ -330,7 +329,8 @@ fn an_object_that_two_units_send_changes_only_when_they_agree() {
 
 #[test]
 fn a_watch_that_lags_behind_an_answer_causes_no_write() {
-    let (old, new) = (clause("ConfigMap/x/one", 1), clause("ConfigMap/x/one", 2));
+    let old = clause("ConfigMap/x/one", 1);
+    let new = clause("ConfigMap/x/one", 2);
     let kind = old.key().kind.clone();
     let mut rig = Rig::restarted(vec![old.clone()]);
     rig.say([("a", set([new.clone()]))]);

@@ -21,7 +21,8 @@ type Configs = BTreeMap<(String, ValuesKind), BTreeSet<String>>;
 
 /// `system` is the hub's namespace.
 pub async fn deliveries(kube: &Kube, system: &str) -> anyhow::Result<Vec<Item>> {
-    let (mut items, mut configs) = (Vec::new(), Configs::new());
+    let mut items = Vec::new();
+    let mut configs = Configs::new();
     let mut want = |namespace: &str, kind, name: &str| {
         configs.entry((namespace.into(), kind)).or_default().insert(name.into());
     };

@@ -40,7 +40,8 @@ pub fn write(contents: &Contents, file: impl Write) -> io::Result<()> {
 
 /// Errors quote nothing, as the file holds keys.
 pub fn read(file: impl Read) -> anyhow::Result<Contents> {
-    let (mut unpacked, mut line) = (BufReader::new(GzDecoder::new(file).take(MAX_BYTES)), String::new());
+    let mut unpacked = BufReader::new(GzDecoder::new(file).take(MAX_BYTES));
+    let mut line = String::new();
     let header = (&mut unpacked)
         .take(256)
         .read_line(&mut line)

@@ -138,7 +138,8 @@ async fn for_each(
 
 /// Use it only for kinds that a hub need not have. For any other, "not found" is an error, not an empty list.
 pub async fn is_installed(kube: &Kube, resource: &ResourceType) -> anyhow::Result<bool> {
-    let (crds, name) = (ResourceType::of::<CustomResourceDefinition>(), Name::global(&resource.to_string()));
+    let crds = ResourceType::of::<CustomResourceDefinition>();
+    let name = Name::global(&resource.to_string());
     Ok(kube.get(&crds, &name).await.with_context(|| format!("cannot read the CRD {name}"))?.is_some())
 }
 
@@ -151,7 +152,8 @@ async fn read(
     query: Query,
     is_wanted: impl Fn(&RawObject) -> bool,
 ) -> anyhow::Result<Vec<Item>> {
-    let (resource, mut items) = (&query.resource, Vec::new());
+    let resource = &query.resource;
+    let mut items = Vec::new();
     for_each(kube, &query, |object| {
         items
             .extend(is_wanted(&object).then(|| Item::new(resource, decode(resource, &object)?)).transpose()?);
@@ -209,8 +211,9 @@ async fn helm_records(kube: &Kube, items: &[Item]) -> anyhow::Result<Vec<Item>> 
     struct Head {
         metadata: Marks,
     }
-    let (mut releases, mut known, mut records) =
-        (BTreeMap::<_, BTreeSet<_>>::new(), BTreeSet::new(), Vec::new());
+    let mut releases = BTreeMap::<_, BTreeSet<_>>::new();
+    let mut known = BTreeSet::new();
+    let mut records = Vec::new();
     for item in items {
         let Head { metadata } = serde_json::from_str(item.object.get())?;
         let [namespace, name] = [annotation::HELM_RELEASE_NAMESPACE, annotation::HELM_RELEASE_NAME]
@@ -225,7 +228,8 @@ async fn helm_records(kube: &Kube, items: &[Item]) -> anyhow::Result<Vec<Item>> 
             secret.labels.get("name").is_some_and(|name| names.contains(name))
                 && !known.contains(&("Secret", secret.name.clone()))
         };
-        let (home, secrets) = (Name::global(&namespace), Query::all(ResourceType::of::<Secret>()));
+        let home = Name::global(&namespace);
+        let secrets = Query::all(ResourceType::of::<Secret>());
         let found =
             read(kube, Query { namespace, labels: "owner=helm".into(), ..secrets }, is_wanted).await?;
         if !found.is_empty() && !known.contains(&("Namespace", home.clone())) {
@@ -238,7 +242,8 @@ async fn helm_records(kube: &Kube, items: &[Item]) -> anyhow::Result<Vec<Item>> 
 
 /// An object can be wanted for several reasons.
 pub fn without_repeats(items: Vec<Item>) -> anyhow::Result<Vec<Item>> {
-    let (mut seen, mut distinct) = (BTreeSet::new(), Vec::new());
+    let mut seen = BTreeSet::new();
+    let mut distinct = Vec::new();
     for item in items {
         if seen.insert((item.resource.to_string(), item.head()?.name)) {
             distinct.push(item);
@@ -269,8 +274,8 @@ async fn cluster_records(kube: &Kube, resource: ResourceType) -> anyhow::Result<
 
 /// Each takes along what OCM's ManagedCluster of its name lends it, or policies would stop selecting it.
 pub async fn clusters(kube: &Kube) -> anyhow::Result<Vec<Item>> {
-    let (resource, managed) =
-        (ResourceType::of::<WorkloadCluster>(), cluster_records(kube, managed_clusters()).await?);
+    let resource = ResourceType::of::<WorkloadCluster>();
+    let managed = cluster_records(kube, managed_clusters()).await?;
     let complete = |(name, mut cluster): (String, Value)| {
         for map in ["labels", "annotations"] {
             for (key, value) in managed

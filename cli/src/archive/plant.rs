@@ -61,7 +61,9 @@ pub enum OnFailure {
 
 /// Says on stderr what came of it.
 pub async fn plant(kube: &Kube, items: &[Item], on_failure: OnFailure) -> anyhow::Result<()> {
-    let (mut stages, mut planted, mut failures) = (BTreeMap::<_, Vec<_>>::new(), Vec::new(), 0);
+    let mut stages = BTreeMap::<_, Vec<_>>::new();
+    let mut planted = Vec::new();
+    let mut failures = 0;
     items.iter().for_each(|item| stages.entry(Stage::of(&item.resource)).or_default().push(item));
     for stage in stages.into_values() {
         let results: Vec<_> =
@@ -100,7 +102,8 @@ pub async fn plant(kube: &Kube, items: &[Item], on_failure: OnFailure) -> anyhow
 }
 
 async fn plant_one(kube: &Kube, item: &Item) -> anyhow::Result<Planted> {
-    let (resource, name) = (&item.resource, item.head()?.name);
+    let resource = &item.resource;
+    let name = item.head()?.name;
     let written = write(kube, resource, &name, serde_json::from_str(item.object.get())?).await;
     let name = format!("{} {name}", resource.kind);
     let (stored, is_new) =
@@ -120,8 +123,8 @@ async fn write(
     match kube.get(resource, name).await? {
         // Each API server has `default` and others, and policies select by their labels.
         Some(existing) if *resource == ResourceType::of::<Namespace>() => {
-            let (mut metadata, own) =
-                (object["metadata"].take(), existing.decode::<Value>().unwrap_or_default());
+            let mut metadata = object["metadata"].take();
+            let own = existing.decode::<Value>().unwrap_or_default();
             for map in ["labels", "annotations"] {
                 metadata
                     .get_mut(map)

@@ -41,7 +41,8 @@ pub async fn delivery_id(
         match kube.get(&ResourceType::of::<Facade>(), &Name::global(&resource.to_string())).await {
             // A tenant may see its instances, and no Facade. The hub's finalizer then tells.
             Err(error) if error.code() == Some(403) => {
-                let object = kube.get(resource, name).await?.and_then(|object| object.decode::<StoredObject>().ok());
+                let object =
+                    kube.get(resource, name).await?.and_then(|object| object.decode::<StoredObject>().ok());
                 object.is_some_and(|owner| owner.is_taken_up())
             }
             facade => facade.context("cannot read the Facades")?.is_some(),

@@ -54,7 +54,8 @@ impl Reconcile {
                 || delivery_id(&kube, &resource, &object.name).await?.is_some(),
             "only a Source, a Delivery or a Facade's instance can be reconciled"
         );
-        let (name, request) = (&object.name, Timestamp::now().to_string());
+        let name = &object.name;
+        let request = Timestamp::now().to_string();
         let mut annotations = json!({annotation::RECONCILE_AT: request});
         if self.regenerate {
             ensure!(resource.kind != "Source", "a Source generates nothing; name a Delivery or an instance");

@@ -41,7 +41,8 @@ pub fn group(
     before: &BTreeMap<ClusterName, DesiredState>,
     after: &BTreeMap<ClusterName, DesiredState>,
 ) -> Vec<Group> {
-    let (nothing, mut alike) = (DesiredState::new(), HashMap::<_, (_, Vec<_>)>::new());
+    let nothing = DesiredState::new();
+    let mut alike = HashMap::<_, (_, Vec<_>)>::new();
     // Most clusters of a fleet have the same two desired states, which are then compared once.
     for (cluster, new) in after {
         let desired_states = [before.get(cluster).unwrap_or(&nothing), new];
@@ -76,7 +77,8 @@ fn compare(old: &DesiredState, new: &DesiredState) -> Vec<Change> {
             *held = held.filter(|other| other.create_only).or(Some(clause));
         }
     }
-    let (mut offered, mut frozen) = (BTreeMap::<_, &Clause>::new(), BTreeSet::new());
+    let mut offered = BTreeMap::<_, &Clause>::new();
+    let mut frozen = BTreeSet::new();
     let mut kept = BTreeSet::new();
     for (id, directive) in new {
         kept.extend(before.keys().copied().filter(|key| directive.reserved.objects.contains(key)));
@@ -202,7 +204,8 @@ mod tests {
 
     #[test]
     fn an_object_is_lost_only_when_no_policy_sends_or_keeps_it() {
-        let (a, hold) = (|| set(&[("a", "1")]), || Directive::hold(Reserved::default()));
+        let a = || set(&[("a", "1")]);
+        let hold = || Directive::hold(Reserved::default());
         assert_eq!(
             effects([("p", a())], [("p", set(&[("b", "1")]))]),
             ["Lose Secret/shop/a", "Gain Secret/shop/b"]

@@ -74,7 +74,8 @@ fn defined_kind(crd: &Value) -> Option<Served> {
 
 impl Stage<'_> {
     async fn outcome(&self, mut object: Value) -> anyhow::Result<Option<(ResourceType, RawObject)>> {
-        let (api_version, kind) = (text(&object, "/apiVersion"), text(&object, "/kind"));
+        let api_version = text(&object, "/apiVersion");
+        let kind = text(&object, "/kind");
         let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
         let known = || self.served.iter().chain(&self.new_kinds);
         let served =

@@ -30,7 +30,9 @@ impl Content {
     pub fn new(view: View<'_>, owner: &OwnerId, cluster: Option<&ClusterName>, rows: &Rows) -> Self {
         let id = match owner {
             OwnerId::Binding(name) => {
-                return Self::Objects { objects: view.selected_by(name).map(|(_, key)| key.to_string()).collect() };
+                return Self::Objects {
+                    objects: view.selected_by(name).map(|(_, key)| key.to_string()).collect(),
+                };
             }
             OwnerId::Delivery(id) => id,
         };

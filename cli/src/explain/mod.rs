@@ -88,7 +88,8 @@ impl Explain {
         resource: &ResourceType,
         object: &RawObject,
     ) -> anyhow::Result<()> {
-        let (output, is_a_cluster) = (&self.output, *resource == ResourceType::of::<WorkloadCluster>());
+        let output = &self.output;
+        let is_a_cluster = *resource == ResourceType::of::<WorkloadCluster>();
         if self.cluster.is_some() && (is_a_cluster || supplier::is_one(resource)) {
             no_effect("--cluster", &format!("a {} goes to no cluster", resource.kind));
         }

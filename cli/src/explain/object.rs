@@ -40,7 +40,8 @@ impl Answer {
         resource: &ResourceType,
         object: &RawObject,
     ) -> anyhow::Result<Self> {
-        let (preview, rows) = (inquiry.preview(None).await?, inquiry.rows().await?);
+        let preview = inquiry.preview(None).await?;
+        let rows = inquiry.rows().await?;
         let view = preview.view();
         let key = key_of(resource, object);
         let explanation = view.explain(resource, object, inquiry.cluster.as_ref());

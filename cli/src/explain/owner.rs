@@ -36,7 +36,11 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub(super) async fn new(inquiry: &Inquiry<'_>, owner: &Owner, object: &RawObject) -> anyhow::Result<Self> {
+    pub(super) async fn new(
+        inquiry: &Inquiry<'_>,
+        owner: &Owner,
+        object: &RawObject,
+    ) -> anyhow::Result<Self> {
         let mut status = owner.status(inquiry.kube, object.decode()?).await?;
         let mut answer = Self {
             kind: owner.resource.kind.clone(),
@@ -74,7 +78,8 @@ impl Answer {
                 }
             }
         }
-        answer.cluster_miss = inquiry.cluster.as_ref().and_then(|cluster| view.cluster_miss(&owner.id, cluster));
+        answer.cluster_miss =
+            inquiry.cluster.as_ref().and_then(|cluster| view.cluster_miss(&owner.id, cluster));
         answer.add_status(inquiry, status.as_ref(), view.destinations(&owner.id).cloned(), &rows);
         Ok(answer)
     }

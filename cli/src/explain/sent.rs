@@ -97,8 +97,8 @@ impl Answer {
     ) -> anyhow::Result<Option<Self>> {
         // The hub need not have a kind that a Delivery sends.
         let is_of_its_kind = |clause: &Clause| {
-            let (kind, (word, group)) =
-                (&clause.key().kind, typed.kind.split_once('.').unwrap_or((&typed.kind, "")));
+            let kind = &clause.key().kind;
+            let (word, group) = typed.kind.split_once('.').unwrap_or((&typed.kind, ""));
             match &missing.resource {
                 Some(resource) => kind.parts() == (&resource.group, &resource.kind),
                 None => {

@@ -46,7 +46,8 @@ impl Answer {
         resource: &ResourceType,
         object: &RawObject,
     ) -> anyhow::Result<Self> {
-        let (kind, name) = (resource.kind.clone(), object.name.name.clone());
+        let kind = resource.kind.clone();
+        let name = object.name.name.clone();
         let control = ControlKind::of(resource).context("it is none of the hub's kinds")?;
         if serves_policies(resource) {
             let users = inquiry.preview(None).await?.view().users(control, &object.name);

@@ -14,7 +14,8 @@ use crate::output::{self, count, plain};
 
 pub async fn print(wds: &Kube, view: View<'_>) -> anyhow::Result<()> {
     let bindings = list_all(wds, &Query::all(ResourceType::of::<Binding>())).await;
-    let (mut lines, mut compared) = (Vec::new(), BTreeSet::new());
+    let mut lines = Vec::new();
+    let mut compared = BTreeSet::new();
     for object in bindings.context("cannot read the source's Bindings, to compare them")? {
         let name = object.name.name.clone();
         let binding: Binding =

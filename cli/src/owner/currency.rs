@@ -75,7 +75,8 @@ impl<'a> Currency<'a> {
 
     /// As the hub would put it into `status.observedInputs`. It is empty for an object that is missing.
     async fn state_of(&self, kind: &str, name: &str) -> anyhow::Result<String> {
-        let (kube, own) = (self.kube, Name::new(&self.owner.namespace, name));
+        let kube = self.kube;
+        let own = Name::new(&self.owner.namespace, name);
         let state = match kind {
             "Clusters" => {
                 let mut preview = Preview::load(kube, self.hub_namespace, Some(NO_POLICY)).await?;

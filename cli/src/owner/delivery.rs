@@ -27,7 +27,8 @@ impl StatusOfDelivery {
     pub fn new(object: &StoredObject) -> Self {
         let status = object.last_status();
         let annotations = object.metadata.annotations.as_ref();
-        let request = annotations.and_then(|all| all.get(annotation::RECONCILE_AT)).map_or("", String::as_str);
+        let request =
+            annotations.and_then(|all| all.get(annotation::RECONCILE_AT)).map_or("", String::as_str);
         let is_observed = object.metadata.generation == Some(status.observed_generation);
         let has_handled_request = is_observed && request == status.last_handled_reconcile_at;
         Self { status, is_observed, has_handled_request }
@@ -42,7 +43,8 @@ impl StatusOfDelivery {
     fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::from_iter(self.caveat().map(String::from));
         for component in &self.status.components {
-            warnings.extend(component.warnings.iter().map(|warning| format!("{}: {warning}", component.name)));
+            warnings
+                .extend(component.warnings.iter().map(|warning| format!("{}: {warning}", component.name)));
         }
         warnings
     }

@@ -88,7 +88,8 @@ impl PolicyStatus {
     pub fn state(&self) -> PolicyState {
         let summary = self.summary();
         let is_ready = self.holds("Ready");
-        let is_suspended = self.condition("Ready").is_some_and(|ready| ready.reason == Reason::ReconcilePaused);
+        let is_suspended =
+            self.condition("Ready").is_some_and(|ready| ready.reason == Reason::ReconcilePaused);
         match self.rollout().map(|rollout| rollout.state) {
             _ if self.metadata.generation != Some(self.status.observed_generation) => PolicyState::Behind,
             _ if !self.holds("Synced") => PolicyState::Error,
@@ -108,7 +109,12 @@ impl PolicyStatus {
     }
 
     /// The state of `object` on the cluster. Without an object, it is the state of the first one that fails.
-    pub fn object_state(&self, object: Option<&str>, cluster: &ClusterName, is_connected: bool) -> ObjectState {
+    pub fn object_state(
+        &self,
+        object: Option<&str>,
+        cluster: &ClusterName,
+        is_connected: bool,
+    ) -> ObjectState {
         let status = if self.is_outdated { None } else { Some(self.binding()) };
         match (ObjectState::of(object, cluster, is_connected, status), self.setback()) {
             (ObjectState::Applied, _) => ObjectState::Applied,
@@ -237,7 +243,9 @@ impl OwnerStatus for PolicyStatus {
             PolicyState::Halted | PolicyState::RolledBack => message_of("Ready"),
             PolicyState::Unhealthy => message_of("Healthy"),
             PolicyState::NoClusters => Some("it selects no cluster; see `spokesync clusters`"),
-            PolicyState::NoObjects => Some("it selects no object; `spokesync explain` says why one is missed"),
+            PolicyState::NoObjects => {
+                Some("it selects no object; `spokesync explain` says why one is missed")
+            }
             _ => None,
         };
         if let Some(cause) = cause {

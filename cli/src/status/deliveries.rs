@@ -80,7 +80,8 @@ pub fn rows(deliveries: &[StoredObject], system: &str) -> Vec<Row> {
 
 /// A Source or a Package that fails is named once, and not for each of its Deliveries.
 pub fn problems(suppliers: &[StoredObject], deliveries: &[StoredObject], system: &str) -> Vec<Problem> {
-    let (mut problems, mut failing) = (Vec::new(), Vec::new());
+    let mut problems = Vec::new();
+    let mut failing = Vec::new();
     for supplier in suppliers {
         let has_failed = |ready: &&Condition| {
             ready.status != "True" && !matches!(ready.reason, Reason::Fetching | Reason::Loading)
@@ -119,12 +120,10 @@ pub fn problems(suppliers: &[StoredObject], deliveries: &[StoredObject], system:
 
 /// The failures that only clusters' reports can show, as their owner has gone, or has no status.
 pub fn unowned_problems(clusters: &[clusters::Row], deliveries: &[StoredObject]) -> Vec<Problem> {
-    let mute = BTreeSet::from_iter(
-        deliveries
-            .iter()
-            .filter(|owner| owner.last_status().conditions.is_empty())
-            .map(|StoredObject { kind, metadata, .. }| (kind, metadata.namespace.as_ref(), metadata.name.as_ref())),
-    );
+    let mute =
+        BTreeSet::from_iter(deliveries.iter().filter(|owner| owner.last_status().conditions.is_empty()).map(
+            |StoredObject { kind, metadata, .. }| (kind, metadata.namespace.as_ref(), metadata.name.as_ref()),
+        ));
     let units = clusters.iter().flat_map(|row| row.report.units.iter().map(|unit| (unit, &row.name)));
     let failures = units.filter(|(UnitStatus { state, reason, owner, .. }, _)| {
         *state == UnitState::Failed

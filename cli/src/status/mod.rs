@@ -66,7 +66,8 @@ impl Status {
         let checked = [ResourceType::of::<CustomTransform>(), ResourceType::of::<StatusCollector>()]
             .map(|resource| feeds.follow(Query::all(resource)));
 
-        let (mut shown, mut instances) = (None, BTreeMap::new());
+        let mut shown = None;
+        let mut instances = BTreeMap::new();
         loop {
             let all: Vec<Facade> = feeds.mirrors[facades].decode();
             for Facade { spec, .. } in
@@ -117,7 +118,8 @@ impl Status {
         if self.watch && self.output.format.is_none() && stdout().is_terminal() {
             stdout().write_all(CLEAR_SCREEN)?;
             // What scrolled off would be the problems.
-            let ((rows, columns), text) = (console::Term::stdout().size(), overview.to_string());
+            let (rows, columns) = console::Term::stdout().size();
+            let text = overview.to_string();
             let lines = text.lines().take(usize::from(rows).saturating_sub(1));
             return crate::output::print(&String::from_iter(
                 lines.map(|line| console::truncate_str(line, columns.into(), "…") + "\n"),

@@ -311,7 +311,8 @@ mod tests {
             from_value(json!({"metadata": {"name": format!("p{index}"), "generation": 1}, "status": status}))
                 .unwrap()
         };
-        let (clusters, policies) = ((0..3000).map(cluster).collect(), (0..200).map(policy).collect());
+        let clusters = (0..3000).map(cluster).collect();
+        let policies = (0..200).map(policy).collect();
         let records = Records { clusters, policies, lease: Some(Lease::default()), ..Records::default() };
         let text = Overview::new(records, Timestamp::UNIX_EPOCH).to_string();
         assert!(text.lines().count() <= 36 && !text.contains("\u{1b}[2J"), "{text}");

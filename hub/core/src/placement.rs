@@ -84,7 +84,11 @@ impl Owner {
     fn matches(&self, name: &ClusterName, cluster: &ClusterState, tenants: &Tenants, system: &str) -> Match {
         let matched = self.selector.matches(&self.id, name, cluster, system);
         let is_refused = |id: &DeliveryId| tenants.access(id.namespace(), cluster.labels()).is_err();
-        if matched != Match::No && self.id.as_delivery().is_some_and(is_refused) { Match::No } else { matched }
+        if matched != Match::No && self.id.as_delivery().is_some_and(is_refused) {
+            Match::No
+        } else {
+            matched
+        }
     }
 }
 
@@ -198,9 +202,8 @@ impl Placements {
 
         let mut changes = PlacementChanges::default();
         let mut place = |owner: &mut Owner, name: &ClusterName, cluster: Option<&ClusterState>| {
-            let matched = cluster.map_or(Match::No, |cluster| {
-                owner.matches(name, cluster, tenants, &self.settings.namespace)
-            });
+            let matched = cluster
+                .map_or(Match::No, |cluster| owner.matches(name, cluster, tenants, &self.settings.namespace));
             if matched != owner.placement.matched(name) {
                 owner.placement.set(name, matched, now);
                 self.clusters.entry(name.clone()).or_insert_with(Placed::new).set(&owner.id, matched, now);

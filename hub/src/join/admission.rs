@@ -105,7 +105,8 @@ pub fn admit(
     applicant: &Applicant,
     registration: Registration,
 ) -> Result<Admission, Refusal> {
-    let (grant, claim) = (&token.grant, applicant.claim());
+    let grant = &token.grant;
+    let claim = applicant.claim();
     if token.claims.contains(&claim) {
         if let Some(holder) = registration.holder.as_ref().filter(|holder| applicant.holds(holder)) {
             return Ok(Admission::Repeat { join_id: holder.join_id.clone() });

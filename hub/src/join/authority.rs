@@ -136,7 +136,8 @@ impl Authority {
         let open = || {
             let der = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes());
             let earlier = stored.predecessors.iter().map(|earlier| (&earlier.certificate, earlier.until));
-            let (mut generations, mut roots) = (Vec::new(), RootCertStore::empty());
+            let mut generations = Vec::new();
+            let mut roots = RootCertStore::empty();
             for (pem, until) in [(&stored.certificate, Timestamp::MAX)].into_iter().chain(earlier) {
                 let certificate = der(pem)?;
                 roots.add(certificate.clone())?;

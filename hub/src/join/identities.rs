@@ -27,8 +27,11 @@ mod tests {
         let identity = ClusterIdentity { cluster_uid: "u".into(), join_id: "j".into(), public_key_sha256 };
         let identities = Identities::from([("oslo".parse().unwrap(), identity)]);
         let enrolled = |cluster: &str, join_id: &str, key: &str| {
-            let (cluster, join_id, now) = (cluster.into(), join_id.into(), SystemTime::now());
-            let (issuer, public_key) = (String::new(), Digest::of(key));
+            let cluster = cluster.into();
+            let join_id = join_id.into();
+            let now = SystemTime::now();
+            let issuer = String::new();
+            let public_key = Digest::of(key);
             is_enrolled(
                 &identities,
                 &ClusterCertificate { cluster, join_id, issuer, public_key, not_before: now, not_after: now },

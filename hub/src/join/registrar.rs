@@ -130,7 +130,8 @@ impl Registrar {
         existing: Option<&RawObject>,
         grant: &Grant,
     ) -> Result<String, JoinError> {
-        let (clusters, name) = (ResourceType::of::<WorkloadCluster>(), applicant.name.as_str());
+        let clusters = ResourceType::of::<WorkloadCluster>();
+        let name = applicant.name.as_str();
         let join_id = random_hex();
         let identity = ClusterIdentity {
             cluster_uid: applicant.cluster_uid.clone(),
@@ -144,7 +145,8 @@ impl Registrar {
                 json!({"metadata": {"resourceVersion": existing.resource_version}, "spec": cluster.spec});
             self.kube.patch(&clusters, &existing.name, Patch::Merge(patch)).await?;
         } else {
-            let (mut labels, mut annotations) = (grant.labels.clone(), Labels::new());
+            let mut labels = grant.labels.clone();
+            let mut annotations = Labels::new();
             // A cluster's UID is its own word, so only a token that was made for this name brings the labels back.
             if labels.is_empty()
                 && grant.cluster.is_some()

@@ -41,7 +41,9 @@ impl Bulk {
     }
 
     pub fn turn(&self, bytes: usize) -> Turn {
-        let (room, (begin, awaited), mut holder) = (self.0.clone(), oneshot::channel(), JoinSet::new());
+        let room = self.0.clone();
+        let (begin, awaited) = oneshot::channel();
+        let mut holder = JoinSet::new();
         holder.spawn(async move {
             let _share = room.acquire_many(bytes.min(LARGEST_SHARE) as u32).await;
             let _ = begin.send(());
@@ -72,7 +74,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_large_batch_waits_until_another_is_answered_or_has_had_its_time() {
-        let (bulk, start, mut stuck) = (Bulk::default(), Instant::now(), Vec::new());
+        let bulk = Bulk::default();
+        let start = Instant::now();
+        let mut stuck = Vec::new();
         let take = async |bytes| {
             let mut turn = if Bulk::needs_turn(bytes) { bulk.turn(bytes) } else { Turn::default() };
             turn.begin().await;

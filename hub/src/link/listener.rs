@@ -41,11 +41,15 @@ pub async fn serve(
     service: Service,
 ) -> Infallible {
     // The gate is what bounds them.
-    let (limits, service, mut connections) = (ConnectionLimits::default(), Arc::new(service), JoinSet::new());
+    let limits = ConnectionLimits::default();
+    let service = Arc::new(service);
+    let mut connections = JoinSet::new();
     loop {
         tokio::select! {
             (socket, address) = next_socket(listener) => {
-                let (limits, service, acceptor) = (limits.clone(), service.clone(), tls.borrow().clone().into());
+                let limits = limits.clone();
+                let service = service.clone();
+                let acceptor = tls.borrow().clone().into();
                 connections.spawn(async move {
                     let stream = within_limit(limits.admit(socket, address.ip()).await)?;
                     // Boxed, so that a connection takes only the memory of the stage that it is in.

@@ -199,7 +199,8 @@ impl Session {
 
     /// Returns whether a heartbeat is due.
     fn check_deadlines(&mut self) -> Result<bool, Status> {
-        let (now, silent_at) = (Instant::now(), self.heard + SILENCE_LIMIT);
+        let now = Instant::now();
+        let silent_at = self.heard + SILENCE_LIMIT;
         if self.lapses <= now {
             return Err(Status::unauthenticated("the certificate has lapsed"));
         }

@@ -25,8 +25,8 @@ pub fn candidate(name: &str, address: SocketAddr) -> String {
 /// running kernel. The later could not have bound it before the earlier had ended, so it may carry on
 /// under that one's Lease without waiting for it to expire.
 pub fn seat(bound: SocketAddr, advertised: SocketAddr) -> io::Result<String> {
-    let (boot, network) =
-        (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, fs::read_link("/proc/self/ns/net")?);
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    let network = fs::read_link("/proc/self/ns/net")?;
     Ok(Digest::of(format!("{boot} {} {bound} {advertised}", network.display())).to_string())
 }
 

@@ -24,7 +24,8 @@ pub async fn install(kube: &Kube, namespace: &str) -> anyhow::Result<()> {
 /// Identifies the CRDs whose objects say what clusters are to have. It is an error if one of them is
 /// gone or going, as its objects then are too.
 pub async fn installation(kube: &Kube) -> anyhow::Result<String> {
-    let (crds, mut uids) = (ResourceType::of::<CustomResourceDefinition>(), Vec::new());
+    let crds = ResourceType::of::<CustomResourceDefinition>();
+    let mut uids = Vec::new();
     for resource in [
         ResourceType::of::<BindingPolicy>(),
         ResourceType::of::<Binding>(),

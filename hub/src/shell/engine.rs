@@ -144,7 +144,8 @@ impl Engine {
     pub fn new(kube: Kube, settings: Settings) -> (Self, EngineHandle) {
         let (events, link_events) = mpsc::channel(QUEUE);
         let (asker, questions) = questions::channel();
-        let (inputs, mut tasks) = (mpsc::channel(QUEUE), JoinSet::new());
+        let inputs = mpsc::channel(QUEUE);
+        let mut tasks = JoinSet::new();
         let (former_clusters, deleted) = mpsc::channel(former::MAX_CLUSTERS);
         tasks.spawn(former::keep(kube.clone(), settings.namespace.clone(), deleted));
         let engine = Self {
@@ -167,8 +168,12 @@ impl Engine {
             former_clusters,
             lookups: HashMap::new(),
         };
-        let handle =
-            EngineHandle { events, asker, identities: engine.identities.subscribe(), warm: engine.warm.subscribe() };
+        let handle = EngineHandle {
+            events,
+            asker,
+            identities: engine.identities.subscribe(),
+            warm: engine.warm.subscribe(),
+        };
         (engine, handle)
     }
 
@@ -240,7 +245,8 @@ impl Engine {
                 if reply.send((id, listener)).is_err() || !enrolled {
                     return;
                 }
-                let (closing, name) = (commands.clone(), cluster.clone());
+                let closing = commands.clone();
+                let name = cluster.clone();
                 self.closings.push(async move { closing.closed().map(|()| (name, id)).await }.boxed());
                 if let Some(older) = self.sessions.insert(cluster.clone(), Session { id, commands, reader }) {
                     older.commands.send_replace(StreamCommand::Replaced);

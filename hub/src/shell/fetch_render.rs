@@ -54,7 +54,8 @@ pub async fn fetch(
 
 /// The key is made once, and goes with its Source.
 async fn identity(kube: &Kube, name: &Name, source: &str, uid: &str) -> anyhow::Result<Vec<u8>> {
-    let (secrets, sources) = (ResourceType::of::<Secret>(), ResourceType::of::<Source>());
+    let secrets = ResourceType::of::<Secret>();
+    let sources = ResourceType::of::<Source>();
     let stored = match kube.get(&secrets, name).await? {
         Some(stored) => stored,
         None => {

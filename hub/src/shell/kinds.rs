@@ -68,7 +68,9 @@ async fn rediscover(
 ) -> Infallible {
     let mut registered = Registered::default();
     let mut backoff = Backoff::jittered(Duration::from_millis(50), Duration::from_secs(30));
-    let (mut told, mut reads, mut pause) = (None, 0, Duration::MAX);
+    let mut told = None;
+    let mut reads = 0;
+    let mut pause = Duration::MAX;
     loop {
         if let Ok(Some(first)) = timeout(pause, events.recv()).await {
             let more = std::iter::from_fn(|| events.try_recv().ok());

@@ -54,8 +54,8 @@ fn sign_in(access: &Access, folder: &Path) -> anyhow::Result<MicrosoftAzureBuild
         );
         return Ok(MicrosoftAzureBuilder::from_env().with_client_id(client));
     }
-    let (tenant, authority) =
-        (access.require("tenantId")?, access.text("authorityHost").unwrap_or(AUTHORITY.into()));
+    let tenant = access.require("tenantId")?;
+    let authority = access.text("authorityHost").unwrap_or(AUTHORITY.into());
     let authority =
         access.url(&authority).context("authorityHost")?.as_str().trim_end_matches('/').to_owned();
     let builder = builder.with_authority_host(&authority).with_tenant_id(&tenant).with_client_id(&client);
@@ -77,8 +77,8 @@ fn assertion(access: &Access, client: &str, audience: &str) -> anyhow::Result<St
         PrivateKeyDer::Pkcs1(key) => signature::RsaKeyPair::from_der(key.secret_pkcs1_der()),
         key => signature::RsaKeyPair::from_pkcs8(key.secret_der()),
     };
-    let (key, thumbprint) =
-        (key.ok().context(FORM)?, digest::digest(&digest::SHA256, chain.first().context(FORM)?));
+    let key = key.ok().context(FORM)?;
+    let thumbprint = digest::digest(&digest::SHA256, chain.first().context(FORM)?);
     let mut header =
         json!({"alg": "PS256", "typ": "JWT", "x5t#S256": BASE64_URL_SAFE_NO_PAD.encode(thumbprint)});
     if matches!(access.text("clientCertificateSendChain").as_deref(), Some("true" | "1")) {

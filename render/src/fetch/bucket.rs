@@ -70,8 +70,9 @@ fn explain(error: object_store::Error) -> anyhow::Error {
 }
 
 pub async fn fetch(fetch: &Fetch, store: impl ObjectStore, prefix: &str) -> anyhow::Result<Snapshot> {
-    let (mut listing, mut objects, mut seen) =
-        (store.list(Some(&Path::parse(parent(prefix)).context("prefix")?)), Vec::new(), 0);
+    let mut listing = store.list(Some(&Path::parse(parent(prefix)).context("prefix")?));
+    let mut objects = Vec::new();
+    let mut seen = 0;
     while let Some(object) = listing.try_next().await.map_err(explain).context("cannot list it")? {
         seen += 1;
         fetch.limits.check_entries(seen)?;
@@ -96,7 +97,8 @@ pub async fn fetch(fetch: &Fetch, store: impl ObjectStore, prefix: &str) -> anyh
     // The rules come first, so that what they leave out is not downloaded.
     let (rules, mut rest): (Vec<_>, Vec<_>) =
         objects.into_iter().partition(|object| object.location.filename() == Some(IGNORE_FILE));
-    let (mut tree, mut bytes) = (Tree::new(fetch.limits)?, 0);
+    let mut tree = Tree::new(fetch.limits)?;
+    let mut bytes = 0;
     download(fetch, &store, rules, &mut tree, &mut bytes).await?;
     let rules = tree.ignore_rules(&fetch.spec.ignore)?;
     rest.retain(|object| !rules.ignore(object.location.as_ref()));

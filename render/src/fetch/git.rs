@@ -44,10 +44,8 @@ struct Tip {
 }
 
 pub async fn fetch(fetch: &Fetch, source: &GitSource) -> anyhow::Result<Snapshot> {
-    let (remote, wanted) = (
-        Remote::new(&source.url, &fetch.access, fetch.limits).await?,
-        source.r#ref.clone().unwrap_or_default(),
-    );
+    let remote = Remote::new(&source.url, &fetch.access, fetch.limits).await?;
+    let wanted = source.r#ref.clone().unwrap_or_default();
     let tip = match fetch.pin.as_deref().and_then(|pin| pin.rsplit_once("sha1:")) {
         Some((label, commit)) => {
             Tip { label: label.trim_end_matches('@').into(), name: commit.into(), commit: commit.into() }
@@ -129,9 +127,11 @@ struct Remote {
 
 impl Remote {
     async fn new(given: &str, access: &Access, limits: Limits) -> anyhow::Result<Self> {
-        let (url, home) = (access.url(&as_url(given))?, scratch()?);
+        let url = access.url(&as_url(given))?;
+        let home = scratch()?;
         let address = if scp_parts(given).is_some() { given } else { url.as_str() }.to_owned();
-        let (host, port) = (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(22));
+        let host = url.host_str().unwrap_or_default();
+        let port = url.port_or_known_default().unwrap_or(22);
         let pinned = access.reach.pin(host, port).await?;
         let file = |name: &str, pem: &[u8]| {
             ssh::write_private(&home.path().join(name), pem, 0o600)
@@ -145,7 +145,8 @@ impl Remote {
         if url.scheme() == "ssh" {
             environment.extend(ssh::git_environment(access, home.path(), host, pinned)?);
         } else {
-            let (authorization, identity) = (access.authorization()?, access.client_identity()?);
+            let authorization = access.authorization()?;
+            let identity = access.client_identity()?;
             let bracketed = |address: SocketAddr| {
                 if address.is_ipv6() { format!("[{}]", address.ip()) } else { address.ip().to_string() }
             };
@@ -224,8 +225,8 @@ impl Remote {
             "{name:?} is not the name of a ref"
         );
         self.text(&["init", "--quiet", "--bare", "--template="]).await?;
-        let (packs, info) =
-            (self.home.path().join("repository/objects/pack"), self.home.path().join("repository/info"));
+        let packs = self.home.path().join("repository/objects/pack");
+        let info = self.home.path().join("repository/info");
         fs::create_dir_all(&info).and_then(|()| fs::write(info.join("attributes"), AS_COMMITTED))?;
         let depth = if is_shallow { "--depth=1" } else { "--no-prune" };
         let arguments = [

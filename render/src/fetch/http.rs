@@ -106,7 +106,9 @@ pub fn successful(response: Response) -> anyhow::Result<Response> {
 /// A file that has no name, and its SHA-256.
 pub async fn download(response: Response, limits: &Limits) -> anyhow::Result<(File, Digest)> {
     let mut response = successful(response)?;
-    let (mut file, mut hasher, mut bytes) = (tempfile::tempfile()?, Hasher::new(&SHA256), 0);
+    let mut file = tempfile::tempfile()?;
+    let mut hasher = Hasher::new(&SHA256);
+    let mut bytes = 0;
     limits.check_download(response.content_length().unwrap_or(0))?;
     while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
         bytes += chunk.len() as u64;

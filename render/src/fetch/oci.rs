@@ -28,8 +28,8 @@ pub struct Repository {
 }
 
 pub async fn fetch(fetch: &Fetch, source: &OciSource) -> anyhow::Result<Snapshot> {
-    let (mut repository, wanted) =
-        (Repository::new(&source.url, &fetch.access)?, source.r#ref.clone().unwrap_or_default());
+    let mut repository = Repository::new(&source.url, &fetch.access)?;
+    let wanted = source.r#ref.clone().unwrap_or_default();
     let revision = match &fetch.pin {
         Some(pin) => pin.clone(),
         None if !wanted.digest.is_empty() => wanted.digest,
@@ -61,19 +61,22 @@ fn is_plain(word: &str, more: &str) -> bool {
 impl Repository {
     pub fn new(url: &str, access: &Access) -> anyhow::Result<Self> {
         let given = access.url(url)?;
-        let (host, name) = (registry_host(given.authority()), given.path().trim_matches('/'));
+        let host = registry_host(given.authority());
+        let name = given.path().trim_matches('/');
         ensure!(
             name.split('/').all(|part| is_plain(part, "")),
             "{url} does not name a repository; a tag goes into ref"
         );
         let url =
             Url::parse(&format!("{}://{host}/v2/{name}/", if access.insecure { "http" } else { "https" }))?;
-        let (http, login) = (Http::new(&url, access)?, access.registry_authorization(host, name)?);
+        let http = Http::new(&url, access)?;
+        let login = access.registry_authorization(host, name)?;
         Ok(Self { url, name: name.into(), access: access.clone(), http, login })
     }
 
     async fn send(&mut self, method: Method, path: &str) -> anyhow::Result<Response> {
-        let (url, headers) = (self.url.join(path)?, [(header::ACCEPT, MANIFESTS)]);
+        let url = self.url.join(path)?;
+        let headers = [(header::ACCEPT, MANIFESTS)];
         let response = self.http.send(method.clone(), &url, &headers).await?;
         // A server that the registry has redirected to cannot ask for its login.
         let is_challenge =
@@ -239,7 +242,8 @@ mod tests {
     fn content_that_does_not_have_its_digest_is_refused() {
         let manifest =
             format!(r#"{{"layers": [{{"mediaType": "x", "digest": "sha256:{}"}}]}}"#, Digest::of("real"));
-        let (answer, digest) = (format!("200 OK\n\n{manifest}"), format!("sha256:{}", Digest::of(&manifest)));
+        let answer = format!("200 OK\n\n{manifest}");
+        let digest = format!("sha256:{}", Digest::of(&manifest));
         let (mut repository, _) = repository(&[&format!("{answer} "), &answer, "200 OK\n\nforged"]);
         for culprit in ["the manifest does not", "the layer does not"] {
             assert!(

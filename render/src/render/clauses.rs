@@ -135,7 +135,8 @@ pub fn unit(
     let drafter = Drafter::new(recipe, kinds)?;
     let mut drafts = BTreeMap::<ObjectKey, Draft>::new();
     let mut first_wave = 0;
-    let (mut waves_of_stages, mut warnings) = (Vec::new(), Vec::new());
+    let mut waves_of_stages = Vec::new();
+    let mut warnings = Vec::new();
     for mut stage in stages {
         warnings.append(&mut stage.warnings);
         waves_of_stages.push(u32::try_from(first_wave + 1)?);
@@ -150,7 +151,8 @@ pub fn unit(
         let waves = Waves { first: first_wave, sync_waves, is_ordered };
         first_wave += 1 + waves.sync_waves.len().max(1);
         for object in objects {
-            let (place, is_skipped) = (object.place.clone(), object.is_skipped());
+            let place = object.place.clone();
+            let is_skipped = object.is_skipped();
             let draft = match drafter.draft(object, &waves, &stage) {
                 // Nothing of a kind that the cluster lacks can be there to be spared.
                 Err(error) if is_skipped && error.is::<Failure>() => continue,
@@ -236,7 +238,8 @@ impl<'a> Drafter<'a> {
     fn draft(&self, marked: Marked, waves: &Waves, stage: &Staged) -> anyhow::Result<Draft> {
         let is_skipped = marked.is_skipped();
         let Marked { place, mut object, marks, timing } = marked;
-        let (component, is_crd) = (&self.recipe.component, stage.has_in_crds(&object));
+        let component = &self.recipe.component;
+        let is_crd = stage.has_in_crds(&object);
         let is_charts_hook = stage.is_chart && !is_crd && marks.annotation(annotation::HELM_HOOK).is_some();
         let is_hook = (is_charts_hook || timing.is_hook()) && !is_skipped;
         if timing.is_hook() {

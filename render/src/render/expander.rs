@@ -97,10 +97,8 @@ impl Work<'_> {
         let settings = self.request.recipe.expanders.get(&(ValuesKind::Secret, secret.clone()));
         let mut client = client(settings.with_context(|| format!("the hub has no Secret {secret}"))?)?;
         let config = bytes::Bytes::from(serde_json::to_vec(config)?);
-        let (silences, key) = (
-            &self.renderer.silences,
-            (secret, self.request.recipe.owner["metadata"]["namespace"].to_string()),
-        );
+        let silences = &self.renderer.silences;
+        let key = (secret, self.request.recipe.owner["metadata"]["namespace"].to_string());
         let errors = silences
             .watch(&key, SHORT_DEADLINE, client.validate(ValidateRequest { config: config.clone() }))
             .await?
@@ -139,7 +137,8 @@ mod tests {
         let silences = Silences::default();
         // Whether it was answered, and after how many seconds.
         let call = async |namespace: &str, seconds| {
-            let (key, began) = (("cue".into(), namespace.into()), Instant::now());
+            let key = ("cue".into(), namespace.into());
+            let began = Instant::now();
             let answer = async {
                 sleep(Duration::from_secs(seconds)).await;
                 Ok(tonic::Response::new(()))

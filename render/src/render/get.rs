@@ -41,7 +41,8 @@ impl Work<'_> {
     }
 
     fn lookup_request(&self, get: &Get) -> anyhow::Result<LookupRequest> {
-        let (recipe, context) = (&self.request.recipe, self.context());
+        let recipe = &self.request.recipe;
+        let context = self.context();
         let expand = |field, template| {
             anyhow::Ok(jinja::expand(recipe, field, template, &context, None)?.trim().to_owned())
         };

@@ -177,7 +177,9 @@ fn contents(
     if has_own(folder) {
         return Ok((vec![folder.into()], Vec::new()));
     }
-    let (mut bases, mut loose, mut objects) = (BTreeSet::new(), Vec::new(), Vec::new());
+    let mut bases = BTreeSet::new();
+    let mut loose = Vec::new();
+    let mut objects = Vec::new();
     let matters = |path: &str| yaml::is_manifest(path) || path.ends_with(FILE_NAMES[2]);
     for path in artifact.files_under(folder, |path| matters(path) && !manifests::is_hidden(folder, path))? {
         let above = std::iter::successors(Some(parent(path)), |path| Some(parent(path)))

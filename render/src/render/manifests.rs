@@ -19,7 +19,8 @@ pub fn stage(recipe: &Recipe, stage: &Stage) -> anyhow::Result<Vec<Object>> {
     if !files.inline.is_empty() {
         return yaml::objects("inline", files.inline.as_bytes());
     }
-    let (artifact, mut objects) = (recipe.files(stage)?, Vec::new());
+    let artifact = recipe.files(stage)?;
+    let mut objects = Vec::new();
     let path = artifact.find("", &files.path)?;
     let paths = if artifact.is_file(&path) {
         vec![&*path]

@@ -37,7 +37,8 @@ impl<T> Memo<T> {
             .iter()
             .position(|(other, _)| *other == key)
             .and_then(|index| newest_first.remove(index));
-        let (cell, mut bytes) = (found.map(|(_, cell)| cell).unwrap_or_default(), 0);
+        let cell = found.map(|(_, cell)| cell).unwrap_or_default();
+        let mut bytes = 0;
         newest_first.truncate(MAX_ENTRIES - 1);
         newest_first.retain(|(_, cell)| {
             bytes += cell.get().map_or(0, |(_, bytes)| *bytes);

@@ -430,7 +430,8 @@ impl Work<'_> {
         let mut context = self.context();
         context.as_object_mut().map(|names| names.remove("outputs"));
         block_in_place(|| self.values.gather(recipe, context))?;
-        let (mut stages, mut wait) = (Vec::new(), None);
+        let mut stages = Vec::new();
+        let mut wait = None;
         for (index, stage) in recipe.component.stages.iter().enumerate() {
             let title = stage_title(stage, index);
             match self.stage(stage).await.with_context(|| title.clone())? {

@@ -36,8 +36,8 @@ pub fn runs(object: &Value) -> bool {
 impl Timing {
     pub fn of(marks: &Marks) -> anyhow::Result<Self> {
         let mut timing = Self::default();
-        let (argo, helm) =
-            (Vec::from_iter(marks.items(ARGO_HOOK)), Vec::from_iter(marks.items(annotation::HELM_HOOK)));
+        let argo = Vec::from_iter(marks.items(ARGO_HOOK));
+        let helm = Vec::from_iter(marks.items(annotation::HELM_HOOK));
         for word in &argo {
             timing.phases.insert(match *word {
                 "PreSync" => Phase::PreSync,

@@ -31,7 +31,8 @@ impl<'a> Retargeted<'a> {
 
     /// Makes `root` look like the artifact, but for the kustomization.
     pub fn lay_out(&self, root: &Path) -> io::Result<()> {
-        let (mut original, mut copy) = (self.artifact.root().to_owned(), root.to_owned());
+        let mut original = self.artifact.root().to_owned();
+        let mut copy = root.to_owned();
         for part in self.path.split('/') {
             fs::create_dir(&copy)?;
             for entry in fs::read_dir(&original)? {

@@ -18,7 +18,8 @@ pub struct Kinds<'a> {
 
 /// Those that the object defines, if it is a CRD.
 pub fn kinds_of(object: &Value) -> Vec<Api> {
-    let (spec, is_a_crd) = (&object["spec"], object["kind"] == "CustomResourceDefinition");
+    let spec = &object["spec"];
+    let is_a_crd = object["kind"] == "CustomResourceDefinition";
     let api = |version: &Value| {
         let [group, version, kind, resource] =
             [&spec["group"], &version["name"], &spec["names"]["kind"], &spec["names"]["plural"]]

@@ -143,7 +143,8 @@ impl Expansion<'_> {
         ensure!(!name.is_empty() && (counted.is_none() || operation.is_empty()), unknown());
         let operator =
             OPERATORS.into_iter().find(|operator| operation.starts_with(operator)).unwrap_or_default();
-        let (value, argument) = (self.variables.get(name), &operation[operator.len()..]);
+        let value = self.variables.get(name);
+        let argument = &operation[operator.len()..];
         let is_a_default = matches!(operator, ":=" | ":-" | "=");
         let mut expand = |text| self.pieces(text, depth).map(|pieces| joined(&pieces));
         if is_a_default && value.is_none_or(String::is_empty) {
@@ -163,7 +164,8 @@ impl Expansion<'_> {
             ("#" | "##" | "%" | "%%", _) => trim(value, operator, &expand(argument)?)?,
             ("/" | "//" | "/#" | "/%", _) => {
                 let (old, new) = split_at_slash(argument).with_context(unknown)?;
-                let (old, new) = (expand(&old)?, expand(&new)?);
+                let old = expand(&old)?;
+                let new = expand(&new)?;
                 let growth = value.matches(&old).count().saturating_mul(new.len());
                 ensure!(operator != "//" || growth <= MAX_OBJECT_BYTES, "it expands to too large an object");
                 match operator {

@@ -34,12 +34,14 @@ impl<'a> Requirement<'a> {
             )
             .expect("it is constant")
         });
-        let (mut rest, mut requirements) = (selector.trim(), Vec::new());
+        let mut rest = selector.trim();
+        let mut requirements = Vec::new();
         let malformed = || format!("{selector:?} is not a label selector");
         while !rest.is_empty() {
             let found = REQUIREMENT.captures(rest).with_context(malformed)?;
             let part = |index| found.get(index).map(|part| part.as_str());
-            let (key, list) = (part(2).unwrap_or_default(), part(4).or(part(6)));
+            let key = part(2).unwrap_or_default();
+            let list = part(4).or(part(6));
             let values = Vec::from_iter(list.into_iter().flat_map(|list| list.split(',')).map(str::trim));
             ensure!(
                 is_label_key(key)

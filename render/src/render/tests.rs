@@ -209,10 +209,8 @@ fn a_render_that_cannot_be_meant_fails_with_its_place() {
 
 #[test]
 fn the_namespace_mode_says_where_objects_go() {
-    let (named, global) = (
-        MAP.replace("name: a", "name: b, namespace: own"),
-        MAP.replace("ConfigMap", "Namespace").replace("name: a", "name: n1, namespace: x"),
-    );
+    let named = MAP.replace("name: a", "name: b, namespace: own");
+    let global = MAP.replace("ConfigMap", "Namespace").replace("name: a", "name: n1, namespace: x");
     let places = |mode: &str, texts: &[&str]| {
         let objects = manifests(mode, &[("a.yaml", &texts.join("---\n"))])?;
         Ok(Vec::from_iter(

@@ -116,8 +116,8 @@ pub fn decoded(value: &Value) -> Value {
 
 fn read(recipe: &Recipe, from: &ValuesFrom, cluster: &Value) -> anyhow::Result<Map<String, Value>> {
     let name = jinja::expand(recipe, "name", &from.name, &json!({"cluster": cluster}), None)?;
-    let (holder, key) =
-        (format!("{:?} {name}", from.kind), if from.key.is_empty() { "values.yaml" } else { &from.key });
+    let holder = format!("{:?} {name}", from.kind);
+    let key = if from.key.is_empty() { "values.yaml" } else { &from.key };
     let Some(data) = recipe.configs.get(&(from.kind, name)) else {
         ensure!(from.optional, "there is no {holder}");
         return Ok(Map::new());

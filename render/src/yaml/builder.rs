@@ -148,7 +148,8 @@ impl<'a> Builder<'a> {
                 Event::Scalar { value, style: ScalarStyle::Plain { .. }, .. } if value == "<<" => None,
                 event => Some(self.key(event, depth)?),
             };
-            let (before, event) = (budget::mark(), self.next()?);
+            let before = budget::mark();
+            let event = self.next()?;
             let value = self.value(event, depth)?;
             match key {
                 None => self.merge(&mut members, value)?,

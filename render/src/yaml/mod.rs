@@ -45,7 +45,8 @@ pub fn documents(name: &str, bytes: &[u8]) -> anyhow::Result<Vec<(u64, Value)>> 
 }
 
 pub fn documents_in(dialect: Dialect, name: &str, bytes: &[u8]) -> anyhow::Result<Vec<(u64, Value)>> {
-    let (text, before) = (text(name, bytes)?, budget::mark());
+    let text = text(name, bytes)?;
+    let before = budget::mark();
     if let Some(documents) = json_documents(&text) {
         return Ok(documents.into_iter().map(|(line, Metered(document))| (line, document)).collect());
     }
@@ -89,8 +90,9 @@ fn line_at(text: &str, offset: usize) -> u64 {
 
 /// One after another, as `jq` prints them.
 fn json_documents(text: &str) -> Option<Vec<(u64, Metered)>> {
-    let (mut values, mut documents, mut line) =
-        (serde_json::Deserializer::from_str(text).into_iter::<Metered>(), Vec::new(), 1);
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<Metered>();
+    let mut documents = Vec::new();
+    let mut line = 1;
     loop {
         let start = values.byte_offset();
         let Some(value) = values.next() else { return Some(documents) };

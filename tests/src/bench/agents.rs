@@ -71,7 +71,8 @@ impl Agents {
         let authority = block_on(Authority::load(kube, &fleet.namespace)).unwrap();
         let keys: Vec<_> = (0..count).map(|_| new_key()).collect();
         let record = |(index, (_, key)): (usize, &(String, PublicKey))| {
-            let (name, group) = (Self::name(index), (index % GROUPS).to_string());
+            let name = Self::name(index);
+            let group = (index % GROUPS).to_string();
             json!({
                 "apiVersion": "spokesync.io/v1alpha1", "kind": "WorkloadCluster",
                 "metadata": {"name": name, "labels": {"group": group, "spokesync.io/name": name}},
@@ -84,7 +85,9 @@ impl Agents {
         create(&fleet.lab.hub, [record((0, &keys[0]))]);
         fleet.lab.hub.expect(&format!("workloadclusters/{}", Self::name(0)), "status: {}");
 
-        let (tally, pulse, mut tasks) = (watch::Sender::default(), watch::Sender::default(), JoinSet::new());
+        let tally = watch::Sender::default();
+        let pulse = watch::Sender::default();
+        let mut tasks = JoinSet::new();
         for (index, (key, public_key)) in keys.into_iter().enumerate() {
             let name = Self::name(index);
             let cluster = name.parse().unwrap();
@@ -173,7 +176,8 @@ impl Agent {
             LinkEvent::Opened(uplink) => {
                 self.uplink = Some(uplink);
                 self.is_complete = false;
-                let (instance, unix_seconds) = (self.name.clone(), Timestamp::now().as_second());
+                let instance = self.name.clone();
+                let unix_seconds = Timestamp::now().as_second();
                 let hello = Some(wire::Hello {
                     instance,
                     unix_seconds,

@@ -69,7 +69,8 @@ pub struct Floor {
 
 impl Floor {
     pub fn start(fleet: &Fleet<'_>, connections: usize) -> Self {
-        let (kubeconfig, namespace) = (fleet.lab.hub.kubeconfig.clone(), fleet.namespace.clone());
+        let kubeconfig = fleet.lab.hub.kubeconfig.clone();
+        let namespace = fleet.namespace.clone();
         let setup =
             Setup { kubeconfig, namespace, streams: free_address(), handshakes: free_address(), connections };
         Self::spawn("floor-clients", &setup)
@@ -177,12 +178,14 @@ fn accept(
     tls: Arc<ServerConfig>,
     tasks: &mut JoinSet<()>,
 ) -> ReceiverStream<TlsStream<TcpStream>> {
-    let (listener, (accepted, connections)) = (listen(address, "").unwrap(), mpsc::channel(DIALS_AT_ONCE));
+    let listener = listen(address, "").unwrap();
+    let (accepted, connections) = mpsc::channel(DIALS_AT_ONCE);
     tasks.spawn(async move {
         let mut handshakes = JoinSet::new();
         while let Ok((socket, _)) = listener.accept().await {
             socket.set_nodelay(true).unwrap();
-            let (handshake, accepted) = (TlsAcceptor::from(tls.clone()).accept(socket), accepted.clone());
+            let handshake = TlsAcceptor::from(tls.clone()).accept(socket);
+            let accepted = accepted.clone();
             handshakes.spawn(async move { drop(accepted.send(handshake.await.unwrap()).await) });
             while handshakes.try_join_next().is_some() {}
         }
@@ -192,7 +195,8 @@ fn accept(
 
 fn serve(setup: &Setup) {
     let tls = setup.authority().server_config(CERTIFICATE_LIFETIME).unwrap();
-    let (frames, mut tasks) = (watch::Sender::default(), JoinSet::new());
+    let frames = watch::Sender::default();
+    let mut tasks = JoinSet::new();
     block_on(async {
         let streams = accept(setup.streams, tls.clone(), &mut tasks).map(io::Result::Ok);
         let server = Server::builder().add_service(LinkServer::new(Broadcaster(frames.clone())));
@@ -207,13 +211,15 @@ fn serve(setup: &Setup) {
 }
 
 fn connect(setup: &Setup) {
-    let (authority, (key, public_key)) = (setup.authority(), new_key());
+    let authority = setup.authority();
+    let (key, public_key) = new_key();
     let credentials =
         authority.certify(&"floor".parse().unwrap(), "floor", &public_key, CERTIFICATE_LIFETIME);
     let tls = tls_config(authority.pin(), Some((&credentials.unwrap().certificate_pem, &key))).unwrap();
     let mut server = Floor::spawn("floor-server", setup);
 
-    let (received, mut tasks) = (watch::Sender::new(0), JoinSet::new());
+    let received = watch::Sender::new(0);
+    let mut tasks = JoinSet::new();
     let hubs = [setup.streams.to_string().parse().unwrap()];
     let open =
         async |_| dial(&hubs, tls.clone()).await.unwrap().sync(stream::pending()).await.unwrap().into_inner();

@@ -73,7 +73,8 @@ fn measure_base(round: u32, section: &mut Section) -> Cost {
 
     let edit_and_settle = || (rig.edit(OURS, EDITS), sleep(LEDGER_SPACING)).0;
     let (edits, floors) = in_turns(round, edit_and_settle, || rig.edit(FLOOR, EDITS));
-    let (edit, floor) = (median(&edits), median(&floors));
+    let edit = median(&edits);
+    let floor = median(&floors);
     section.compare("One edit, to both: p50", "ms", Target::Times(1.3), (edit, floor));
     section.compare(
         "One edit, to both: p99",
@@ -100,7 +101,8 @@ fn measure_base(round: u32, section: &mut Section) -> Cost {
     let standby = rig.fleet.start_agent(&lab.clusters[0], &[]);
     standby.wait_for_log("standing by");
     wait_for_quiet(lab.apis(), 6.0);
-    let (before, standby_peak) = (rig.peaks(), peak_mebibytes(&standby));
+    let before = rig.peaks();
+    let standby_peak = peak_mebibytes(&standby);
     drop(standby);
     let (written, sent) = rig.restart();
     let after = rig.peaks();
@@ -264,7 +266,8 @@ impl<'a> Rig<'a> {
         let east = &self.lab.clusters[0];
         let mut watcher = watch_config_maps(east, OURS);
         sample(50, 20, |index| {
-            let (name, patch) = (Name::new(OURS, &format!("c{index}")), json!({"data": {"mark": "drifted"}}));
+            let name = Name::new(OURS, &format!("c{index}"));
+            let patch = json!({"data": {"mark": "drifted"}});
             block_on(east.kube.patch(&resource("v1", "ConfigMap"), &name, Patch::Merge(patch))).unwrap();
             watcher.sees("drifted");
             watcher.sees("edited")
@@ -274,7 +277,8 @@ impl<'a> Rig<'a> {
     /// Each change is far enough from the last to be a first one.
     fn return_status(&self) -> Vec<f64> {
         let mut watcher = watch_deployments(&self.lab.hub, OURS);
-        let (deployments, name) = (resource("apps/v1", "Deployment"), Name::new(OURS, "web"));
+        let deployments = resource("apps/v1", "Deployment");
+        let name = Name::new(OURS, "web");
         sample(20, 150, |index| {
             let patch = Patch::Merge(json!({"status": {"replicas": 100 + index}}));
             block_on(self.lab.clusters[0].kube.patch_status(&deployments, &name, patch)).unwrap();

@@ -77,8 +77,8 @@ fn set_up(hub: &Api, cluster: &Api) {
 
 /// From the first instance's creation until the last is `Compliant`, which it is only with its objects.
 fn time_until_compliant(hub: &Api, kind: &str, namespace: &str, start: impl FnOnce()) -> f64 {
-    let (mut watcher, started) =
-        (Watcher::start(hub, resource(&format!("{GROUP}/v1"), kind), namespace), Instant::now());
+    let mut watcher = Watcher::start(hub, resource(&format!("{GROUP}/v1"), kind), namespace);
+    let started = Instant::now();
     start();
     let mut done = HashSet::new();
     let ended = watcher.until(|object| {
@@ -98,8 +98,8 @@ async fn write_plainly(hub: &Api, cluster: &Api) {
         for part in 0..OBJECTS_EACH {
             apply(cluster, &stamped(config_map("floor", index * OBJECTS_EACH + part, ""))).await;
         }
-        let (kind, name) =
-            (resource(&format!("{GROUP}/v1"), "Plain"), Name::new("floor", &format!("i{index}")));
+        let kind = resource(&format!("{GROUP}/v1"), "Plain");
+        let name = Name::new("floor", &format!("i{index}"));
         hub.kube.patch_status(&kind, &name, Patch::Merge(status.clone())).await.unwrap();
     };
     stream::iter(0..INSTANCES).for_each_concurrent(2 * CONCURRENCY, one).await;
@@ -107,12 +107,14 @@ async fn write_plainly(hub: &Api, cluster: &Api) {
 
 fn measure_once(round: u32, section: &mut Section) {
     let lab = Lab::start(&["east"]);
-    let (fleet, east) = (Fleet::new(&lab, "spokesync-system"), &lab.clusters[0]);
-    let (hub, _agent) = (fleet.start_hub(&[]), fleet.join(east, "env=prod"));
+    let fleet = Fleet::new(&lab, "spokesync-system");
+    let east = &lab.clusters[0];
+    let hub = fleet.start_hub(&[]);
+    let _agent = fleet.join(east, "env=prod");
     set_up(&lab.hub, east);
     let ours = || {
-        let (before, instances) =
-            (writes(&lab.hub), (0..INSTANCES).map(|index| instance("Widget", "ours", index)));
+        let before = writes(&lab.hub);
+        let instances = (0..INSTANCES).map(|index| instance("Widget", "ours", index));
         let time = time_until_compliant(&lab.hub, "Widget", "ours", || create(&lab.hub, instances));
         wait_for_quiet(lab.apis(), 2.0);
         (time, (writes(&lab.hub) - before) / INSTANCES as f64 - 1.0)

@@ -77,7 +77,8 @@ pub fn run(options: Options) -> Result<(), String> {
             .map(|path| File::create(path).map_err(|error| format!("cannot write {path:?}: {error}")))
             .transpose()
     };
-    let (json, svg) = (create(&options.json)?, create(&options.svg)?);
+    let json = create(&options.json)?;
+    let svg = create(&options.svg)?;
 
     let mut report = Report::default();
     for part in options.parts {

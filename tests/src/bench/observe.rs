@@ -28,7 +28,8 @@ impl Watcher {
     /// Returns once it has listed what is there, which it then ignores.
     pub fn start(api: &Api, resource: ResourceType, namespace: &str) -> Self {
         let query = Query { namespace: namespace.into(), ..Query::all(resource) };
-        let ((sender, mut events), mut task) = (mpsc::channel(65_536), JoinSet::new());
+        let (sender, mut events) = mpsc::channel(65_536);
+        let mut task = JoinSet::new();
         block_on(async {
             task.spawn(follow(api.kube.clone(), query, sender, |event| (Instant::now(), event)).map(drop));
             while !matches!(events.recv().await.unwrap().1, WatchEvent::Listed { .. }) {}
@@ -78,7 +79,8 @@ pub fn writes(api: &Api) -> f64 {
 
 /// Returns when none of them has had a write for that long.
 pub fn wait_for_quiet<'a>(apis: impl IntoIterator<Item = &'a Api>, seconds: f64) {
-    let (apis, started) = (Vec::from_iter(apis), Instant::now());
+    let apis = Vec::from_iter(apis);
+    let started = Instant::now();
     let count = || apis.iter().map(|api| writes(api)).sum::<f64>();
     let mut last = count();
     loop {

@@ -12,7 +12,8 @@ fn x(ratio: f64) -> f64 {
 }
 
 pub fn draw(report: &Report) -> String {
-    let (mut shapes, mut y) = (Vec::new(), 40.0);
+    let mut shapes = Vec::new();
+    let mut y = 40.0;
     for section in &report.sections {
         let bars = section.figures.iter().filter_map(|figure| match figure.target {
             Target::Times(limit) => Some((figure, figure.ratio()?, limit)),
@@ -25,8 +26,10 @@ pub fn draw(report: &Report) -> String {
             }
             y += ROW;
             let colour = if figure.is_met() == Some(true) { "#3b7dc4" } else { "#d9772b" };
-            let (top, width, target, after) =
-                (y - 12.0, x(ratio) - LABELS, x(limit), x(ratio.max(limit)) + 8.0);
+            let top = y - 12.0;
+            let width = x(ratio) - LABELS;
+            let target = x(limit);
+            let after = x(ratio.max(limit)) + 8.0;
             shapes.extend([
                 format!(r#"<text x="10" y="{y}">{}</text>"#, figure.name),
                 format!(r#"<rect x="{LABELS}" y="{top}" width="{width}" height="15" fill="{colour}"/>"#),
@@ -36,10 +39,12 @@ pub fn draw(report: &Report) -> String {
         }
     }
     let grid = TICKS.map(|tick| {
-        let (x, bottom) = (x(tick), y + 10.0);
+        let x = x(tick);
+        let bottom = y + 10.0;
         format!(r##"<path d="M{x} 50V{bottom}" stroke="#ddd"/><text x="{x}" y="44" text-anchor="middle">{tick} ×</text>"##)
     });
-    let (width, height) = (x(16.0) + 70.0, y + 20.0);
+    let width = x(16.0) + 70.0;
+    let height = y + 20.0;
     format!(
         r#"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif" font-size="13">
 <rect width="100%" height="100%" fill="white"/>

@@ -37,7 +37,8 @@ pub fn delivery(name: &str, mut stage: Value) -> Value {
 /// Returns when the hub has fetched them.
 pub fn publish(lab: &Lab, files: &[(String, String)]) -> (Repository, Web) {
     let folder = lab.folder().join("git");
-    let (repository, web) = (Repository::create(folder.join("repo")), Web::start(&folder, None, None));
+    let repository = Repository::create(folder.join("repo"));
+    let web = Web::start(&folder, None, None);
     repository.commit(&Vec::from_iter(files.iter().map(|(path, text)| (path.as_str(), text.as_str()))));
     let spec = json!({"git": {"url": format!("{}/repo", web.url)}, "insecure": true, "interval": "1h"});
     create(&lab.hub, [own("Source", "git", spec)]);
@@ -47,14 +48,16 @@ pub fn publish(lab: &Lab, files: &[(String, String)]) -> (Repository, Web) {
 
 fn time_until_all_are_on(cluster: &Api, name: &str, start: impl FnOnce()) -> f64 {
     create(cluster, [namespace(name)]);
-    let (mut watcher, started) = (Watcher::start(cluster, resource("v1", "ConfigMap"), name), Instant::now());
+    let mut watcher = Watcher::start(cluster, resource("v1", "ConfigMap"), name);
+    let started = Instant::now();
     start();
     milliseconds(started, watcher.sees_objects(DELIVERIES * OBJECTS_EACH).1)
 }
 
 /// As many at a time as there are cores.
 pub fn time_runs(count: usize, command: impl Fn(usize) -> Command + Sync) -> f64 {
-    let (lanes, started) = (thread::available_parallelism().unwrap().get(), Instant::now());
+    let lanes = thread::available_parallelism().unwrap().get();
+    let started = Instant::now();
     thread::scope(|scope| {
         for lane in 0..lanes {
             let command = &command;
@@ -76,8 +79,10 @@ fn time_builds(repository: &Repository) -> f64 {
 
 fn measure_many_deliveries(round: u32, section: &mut Section) {
     let lab = Lab::start(&["east"]);
-    let (fleet, east) = (Fleet::new(&lab, NAMESPACE), &lab.clusters[0]);
-    let (hub, _agent) = (fleet.start_hub(&[]), fleet.join(east, "env=prod"));
+    let fleet = Fleet::new(&lab, NAMESPACE);
+    let east = &lab.clusters[0];
+    let hub = fleet.start_hub(&[]);
+    let _agent = fleet.join(east, "env=prod");
     let files = (0..DELIVERIES).flat_map(|folder| {
         let objects = (0..OBJECTS_EACH)
             .map(|index| format!("---\n{}\n", config_map("ours", folder * OBJECTS_EACH + index, "")));

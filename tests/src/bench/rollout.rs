@@ -20,7 +20,8 @@ const NAME: &str = "staged";
 pub fn measure(rounds: u32) -> Section {
     let mut section = Section::new("A rollout over 5,000 simulated clusters");
     let lab = Lab::start(&[]);
-    let (fleet, api) = (Fleet::new(&lab, "spokesync-system"), &lab.hub);
+    let fleet = Fleet::new(&lab, "spokesync-system");
+    let api = &lab.hub;
     let hub = fleet.start_hub(&[]);
     create(api, [namespace(NAME)]);
     create(api, (0..OBJECTS).map(|index| config_map(NAME, index, "")));
@@ -36,10 +37,12 @@ pub fn measure(rounds: u32) -> Section {
     for round in 0..rounds {
         eprintln!("rollout: round {} of {rounds}", round + 1);
         wait_for_quiet([api], 5.0);
-        let (writes, cpu, objects) =
-            (api.writes("bindingpolicies"), cpu_seconds(&hub), agents.tally().objects);
+        let writes = api.writes("bindingpolicies");
+        let cpu = cpu_seconds(&hub);
+        let objects = agents.tally().objects;
         let name = Name::new(NAME, config_map(NAME, 0, "")["metadata"]["name"].as_str().unwrap());
-        let (edit, started) = (Patch::Merge(json!({"data": {"round": round.to_string()}})), Instant::now());
+        let edit = Patch::Merge(json!({"data": {"round": round.to_string()}}));
+        let started = Instant::now();
         block_on(api.kube.patch(&resource("v1", "ConfigMap"), &name, edit)).unwrap();
         let seconds = milliseconds(started, completion(round + 2)) / 1000.0;
         let writes = api.writes("bindingpolicies") - writes;

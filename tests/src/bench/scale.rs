@@ -81,7 +81,8 @@ fn measure_fleet(shape: Shape, rounds: u32, section: &mut Section) -> Growth {
     let mut rig = Rig::start(&lab, shape);
     section.add("Policies created, to all agents (once)", "s", Target::None, rig.deliver().time / 1000.0);
     rig.wait_for_fleet_report();
-    let (mut floor, mut relabellings) = (Floor::start(&rig.fleet, shape.clusters), Vec::new());
+    let mut floor = Floor::start(&rig.fleet, shape.clusters);
+    let mut relabellings = Vec::new();
     // Each side's first one also grows its buffers.
     floor.broadcast();
     for round in 0..rounds {
@@ -195,10 +196,13 @@ impl<'a> Rig<'a> {
 
     fn cost(&self, action: impl FnOnce() -> Instant) -> Cost {
         let api = &self.fleet.lab.hub;
-        let (written, cpu, start) = (writes(api), cpu_seconds(&self.hub), Instant::now());
+        let written = writes(api);
+        let cpu = cpu_seconds(&self.hub);
+        let start = Instant::now();
         let time = milliseconds(start, action());
         self.wait_for_quiet();
-        let (cpu, span) = ((cpu_seconds(&self.hub) - cpu) * 1000.0, milliseconds(start, Instant::now()));
+        let cpu = (cpu_seconds(&self.hub) - cpu) * 1000.0;
+        let span = milliseconds(start, Instant::now());
         Cost { time, span, cpu, writes: writes(api) - written }
     }
 
@@ -235,8 +239,8 @@ impl<'a> Rig<'a> {
 
     /// Moves a cluster to the next group: it loses ten policies, and gains ten.
     fn relabel(&self, index: usize) -> Cost {
-        let (clusters, name) =
-            (resource("spokesync.io/v1alpha1", "WorkloadCluster"), Name::global(&Agents::name(index)));
+        let clusters = resource("spokesync.io/v1alpha1", "WorkloadCluster");
+        let name = Name::global(&Agents::name(index));
         let patch =
             Patch::Merge(json!({"metadata": {"labels": {"group": ((index + 1) % GROUPS).to_string()}}}));
         let write = || drop(block_on(self.fleet.lab.hub.kube.patch(&clusters, &name, patch)).unwrap());
@@ -245,19 +249,22 @@ impl<'a> Rig<'a> {
 
     fn restart(&mut self) -> Restart {
         self.peak = self.peak.max(peak_mebibytes(&self.hub));
-        let (before, written, start) = (self.agents.tally(), writes(&self.fleet.lab.hub), Instant::now());
+        let before = self.agents.tally();
+        let written = writes(&self.fleet.lab.hub);
+        let start = Instant::now();
         self.hub.kill();
         self.hub = self.fleet.start_replica(self.fleet.address, &[]);
         let end = self.agents.until(|tally| tally.completed >= before.completed + self.shape.clusters);
         self.wait_for_quiet();
-        let (objects, writes) =
-            (self.agents.tally().objects - before.objects, writes(&self.fleet.lab.hub) - written);
+        let objects = self.agents.tally().objects - before.objects;
+        let writes = writes(&self.fleet.lab.hub) - written;
         Restart { time: milliseconds(start, end), objects, writes }
     }
 
     /// A collector sums a number that every cluster raises once in each period.
     fn collect(&self, rounds: u32, section: &mut Section) {
-        let (api, clusters) = (&self.fleet.lab.hub, self.shape.clusters);
+        let api = &self.fleet.lab.hub;
+        let clusters = self.shape.clusters;
         let sum = json!({"name": "sum", "type": "SUM", "subject": "has(returned.status.pulse) ? returned.status.pulse : 0"});
         let collector = json!({
             "apiVersion": KUBESTELLAR, "kind": "StatusCollector", "metadata": {"name": "sum"}, "spec": {"combinedFields": [sum]},
@@ -268,8 +275,9 @@ impl<'a> Rig<'a> {
 
         let mut watcher = Watcher::start(api, resource(KUBESTELLAR, "CombinedStatus"), EVERYWHERE);
         for pulse in 1..=rounds {
-            let (written, cpu, start) =
-                (api.writes("combinedstatuses"), cpu_seconds(&self.hub), Instant::now());
+            let written = api.writes("combinedstatuses");
+            let cpu = cpu_seconds(&self.hub);
+            let start = Instant::now();
             self.agents.pulse(pulse, PERIOD);
             let total = pulse as usize * clusters;
             let last_sent = self.agents.until(|tally| tally.statuses_sent >= total);

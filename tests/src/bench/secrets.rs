@@ -19,17 +19,20 @@ fn secret(namespace: &str, name: &str, value: &str) -> Value {
 /// The rounds without them all come first, as they take too long to create for turns.
 pub fn measure(rounds: u32) -> Section {
     let lab = Lab::start(&["east"]);
-    let (fleet, east) = (Fleet::new(&lab, "spokesync-system"), &lab.clusters[0]);
+    let fleet = Fleet::new(&lab, "spokesync-system");
+    let east = &lab.clusters[0];
     for api in lab.apis() {
         create(api, ["a-small", "b-large", "ours"].map(namespace));
         // These are listed first, so that pages have grown by the time that the large ones come.
         create(api, (0..600).map(|index| secret("a-small", &format!("s{index}"), "small")));
     }
-    let (mut hub, mut agent) = (fleet.start_hub(&[]), fleet.join(east, "env=prod"));
+    let mut hub = fleet.start_hub(&[]);
+    let mut agent = fleet.join(east, "env=prod");
     create(&lab.hub, [policy("ours", json!({}), json!([core("secrets", "ours")]))]);
     [&mut agent, &mut hub].into_iter().for_each(|daemon| daemon.stop());
 
-    let (mut watcher, mut delivered) = (Watcher::start(east, resource("v1", "Secret"), "ours"), 0..);
+    let mut watcher = Watcher::start(east, resource("v1", "Secret"), "ours");
+    let mut delivered = 0..;
     let mut deliver_one = || {
         let name = format!("delivered-{}", delivered.next().unwrap());
         create(&lab.hub, [secret("ours", &name, "wanted")]);

@@ -49,7 +49,10 @@ fn main() -> std::io::Result<()> {
     println!("There are no nodes, so no pods run: they are created, and stay Pending.");
     let lab = Lab::start(&CLUSTERS.map(|(name, _)| name));
     let _controllers: Vec<_> = lab.clusters.iter().map(|api| lab.run_controllers(api, CONTROLLERS)).collect();
-    let (hub, oslo, lima, pune) = (&lab.hub, &lab.clusters[0], &lab.clusters[1], &lab.clusters[2]);
+    let hub = &lab.hub;
+    let oslo = &lab.clusters[0];
+    let lima = &lab.clusters[1];
+    let pune = &lab.clusters[2];
 
     heading("1. The hub starts, and each cluster's agent joins with a token");
     let fleet = Fleet::new(&lab, "spokesync-system");

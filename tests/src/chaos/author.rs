@@ -41,8 +41,8 @@ pub struct Author<'a> {
 }
 
 fn object(name: &str, counter: impl ToString, annotations: Value) -> String {
-    let (metadata, data) =
-        (json!({"name": name, "annotations": annotations}), json!({"counter": counter.to_string()}));
+    let metadata = json!({"name": name, "annotations": annotations});
+    let data = json!({"counter": counter.to_string()});
     format!("{}\n", json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}))
 }
 
@@ -61,7 +61,8 @@ fn folder(source: &str, path: &str) -> Value {
 impl<'a> Author<'a> {
     pub fn start(lab: &'a Lab, random: Rng) -> Self {
         let served = lab.folder().join("git");
-        let (repository, web) = (Repository::create(served.join("repo")), Web::start(&served, None, None));
+        let repository = Repository::create(served.join("repo"));
+        let web = Web::start(&served, None, None);
         let source = json!({"git": {"url": format!("{}/repo", web.url)}, "insecure": true, "interval": "5s"});
         let (passing, wanted, withdrawn) = Default::default();
         let rovers = ["base/2"; ROVERS];
@@ -177,7 +178,8 @@ impl<'a> Author<'a> {
     fn upgrade_package(&mut self) {
         let last = self.wanted.get("packaged").map_or(1, |version| version + 2);
         for version in last.saturating_sub(1).max(1)..=last {
-            let (own, earlier) = (format!("{version}.0.0"), format!(">={}.0.0", version - 1));
+            let own = format!("{version}.0.0");
+            let earlier = format!(">={}.0.0", version - 1);
             let spec = json!({"family": "f", "version": own, "upgradesFrom": earlier, "stages": inline("packaged", version)});
             self.put("Package", SYSTEM, &format!("v{version}"), spec);
         }
@@ -194,7 +196,8 @@ impl<'a> Author<'a> {
 
     fn move_a_rover(&mut self) {
         let rover = self.random.usize(..ROVERS);
-        let (name, from) = (format!("rover-{rover}"), self.rovers[rover]);
+        let name = format!("rover-{rover}");
+        let from = self.rovers[rover];
         self.rovers[rover] = if from == "app" { "base/2" } else { "app" };
         self.repository.write(&[(&format!("{from}/{name}.yaml"), "")]);
         self.write(self.rovers[rover], &name, 0);

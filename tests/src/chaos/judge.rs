@@ -61,7 +61,8 @@ impl Verdict {
         log: impl Iterator<Item = String>,
         withdrawn: &BTreeMap<String, String>,
     ) {
-        let (mut deleted, mut counters) = (BTreeMap::new(), Counters::new());
+        let mut deleted = BTreeMap::new();
+        let mut counters = Counters::new();
         let mut hook_runs = Vec::new();
         for Write { name, is_deletion, is_impersonated, received, code, object, .. } in
             writes(log).filter(|write| write.user == "spokesync")
@@ -97,8 +98,8 @@ impl Verdict {
                 blame("was withdrawn, and was revived");
             }
             let number = |value: &Value| value.as_str().and_then(|text| text.parse().ok()).unwrap();
-            let (revision, counter) =
-                (number(&object["metadata"]["resourceVersion"]), number(&object["data"]["counter"]));
+            let revision = number(&object["metadata"]["resourceVersion"]);
+            let counter = number(&object["data"]["counter"]);
             if is_hook && code == Some(201) {
                 hook_runs.push((name.clone(), revision, counter));
             }

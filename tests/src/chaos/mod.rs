@@ -49,7 +49,8 @@ impl<'a> Process<'a> {
 }
 
 pub fn run(duration: Duration, seed: u64) -> Verdict {
-    let (lab, mut random) = (Lab::start(&["east", "west"]), Rng::with_seed(seed));
+    let lab = Lab::start(&["east", "west"]);
+    let mut random = Rng::with_seed(seed);
     let (lab, fleet) = (&lab, &Fleet::new(&lab, "spokesync-system"));
     let addresses = [fleet.address, free_address()];
     // Short, so that renewals fall among the faults.
@@ -58,7 +59,8 @@ pub fn run(duration: Duration, seed: u64) -> Verdict {
     let token = crate::eventually(|| fleet.cli("token create --uses 2"));
     let proxies: Vec<_> = lab.clusters.iter().map(|_| addresses.map(Proxy::start)).collect();
     let mut agents = [0, 0, 1, 1].map(|index: usize| {
-        let (api, token) = (&lab.clusters[index], token.clone());
+        let api = &lab.clusters[index];
+        let token = token.clone();
         let hubs = proxies[index].each_ref().map(|proxy| proxy.address);
         Process::new(move || {
             let mut command = fleet.agent_dialling(&hubs, api, &api.name);
@@ -69,7 +71,8 @@ pub fn run(duration: Duration, seed: u64) -> Verdict {
     let mut workload = Workload::start(lab, random.fork());
     let mut author = Author::start(lab, random.fork());
 
-    let (mut verdict, end) = (Verdict::default(), Instant::now() + duration);
+    let mut verdict = Verdict::default();
+    let end = Instant::now() + duration;
     thread::scope(|scope| {
         scope.spawn(move || {
             while Instant::now() < end {
@@ -100,7 +103,8 @@ pub fn run(duration: Duration, seed: u64) -> Verdict {
         .for_each(|process| process.recover(Instant::now() + CONVERGENCE_LIMIT));
     proxies.iter().flatten().for_each(|proxy| proxy.delay.send_modify(|delay| *delay = Duration::ZERO));
 
-    let (mut wanted, deadline) = (contents(&lab.hub), Instant::now() + CONVERGENCE_LIMIT);
+    let mut wanted = contents(&lab.hub);
+    let deadline = Instant::now() + CONVERGENCE_LIMIT;
     wanted.extend(author.finish());
     for api in &lab.clusters {
         while contents(api) != wanted && Instant::now() < deadline {
@@ -129,7 +133,8 @@ fn inject(
     proxies: &[[Proxy; 2]],
 ) -> &'static str {
     loop {
-        let (links, is_agent) = (&proxies[random.usize(..proxies.len())], random.u8(..3) > 0);
+        let links = &proxies[random.usize(..proxies.len())];
+        let is_agent = random.u8(..3) > 0;
         let group = &mut daemons[usize::from(is_agent)];
         let victim = &mut group[random.usize(..group.len())];
         let after = |seconds: u64| Instant::now() + Duration::from_secs(seconds);

@@ -67,12 +67,10 @@ impl<'a> Workload<'a> {
 
     /// One change. It fails while its API server is down, which is as good as not making it.
     pub fn step(&mut self) -> Result<(), ApiError> {
-        let (hub, cluster) =
-            (&self.lab.hub, &self.lab.clusters[self.random.usize(..self.lab.clusters.len())]);
-        let (edited, constant) = (
-            format!("edited-{}", self.random.u32(..EDITED)),
-            format!("constant-{}", self.random.u32(..CONSTANT)),
-        );
+        let hub = &self.lab.hub;
+        let cluster = &self.lab.clusters[self.random.usize(..self.lab.clusters.len())];
+        let edited = format!("edited-{}", self.random.u32(..EDITED));
+        let constant = format!("constant-{}", self.random.u32(..CONSTANT));
         self.counter += 1;
         let counter = self.counter.to_string();
         match self.random.u32(..100) {
@@ -99,7 +97,8 @@ fn patch(api: &Api, name: &str, patch: Value) -> Result<(), ApiError> {
 }
 
 fn delete(api: &Api, name: &str) -> Result<(), ApiError> {
-    let (resource, name) = (config_maps(), Name::new(NAMESPACE, name));
+    let resource = config_maps();
+    let name = Name::new(NAMESPACE, name);
     let Some(object) = block_on(api.kube.get(&resource, &name))? else { return Ok(()) };
     block_on(api.kube.delete(&resource, &name, &object.uid, &object.resource_version))
 }

@@ -65,7 +65,8 @@ impl Recording {
     /// The messages that one end has sent on one stream.
     pub fn frames<M: Message + Default>(&self, name: &str) -> Vec<M> {
         let bytes = fs::read(self.folder.join(format!("{name}.grpc"))).unwrap();
-        let (mut rest, mut frames) = (&bytes[..], Vec::new());
+        let mut rest = &bytes[..];
+        let mut frames = Vec::new();
         while let [_is_compressed, a, b, c, d, more @ ..] = rest {
             let (message, more) = more.split_at(u32::from_be_bytes([*a, *b, *c, *d]) as usize);
             frames.push(M::decode(message).unwrap());

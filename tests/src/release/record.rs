@@ -27,7 +27,8 @@ const LEFT_OUT: [&str; 8] = [
 /// `folder` has the inputs: `cluster.yaml`, `hub.yaml`, `instance.yaml` and `repository/`.
 pub fn record(folder: &Path) {
     let lab = Lab::start(&[CLUSTER]);
-    let (fleet, oslo) = (Fleet::new(&lab, NAMESPACE), &lab.clusters[0]);
+    let fleet = Fleet::new(&lab, NAMESPACE);
+    let oslo = &lab.clusters[0];
     let web = serve_git(folder, &lab.folder().join("git"));
     let input = |name: &str| fs::read_to_string(folder.join(name)).unwrap().replace(GIT_SERVER, &web.url);
     let mut hub = fleet.start_hub(&["--cert-lifetime", LIFETIME]);

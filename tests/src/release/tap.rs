@@ -28,10 +28,11 @@ impl Tap {
         let listener = block_on(TcpListener::bind(address)).unwrap();
         let carry = async move {
             let agent = TlsAcceptor::from(as_hub).accept(listener.accept().await.unwrap().0).await.unwrap();
-            let (name, socket) =
-                (ServerName::try_from(HUB_NAME).unwrap(), TcpStream::connect(hub).await.unwrap());
+            let name = ServerName::try_from(HUB_NAME).unwrap();
+            let socket = TcpStream::connect(hub).await.unwrap();
             let hub = TlsConnector::from(as_agent).connect(name, socket).await.unwrap();
-            let ((from_agent, to_agent), (from_hub, to_hub)) = (split(agent), split(hub));
+            let (from_agent, to_agent) = split(agent);
+            let (from_hub, to_hub) = split(hub);
             let (up, down) = tokio::join!(copy(from_agent, to_hub), copy(from_hub, to_agent));
             [payload(&up[HTTP2_PREFACE..]), payload(&down)]
         };
@@ -45,7 +46,8 @@ impl Tap {
 }
 
 async fn copy(mut from: impl AsyncReadExt + Unpin, mut to: impl AsyncWriteExt + Unpin) -> Vec<u8> {
-    let (mut all, mut copied) = (Vec::new(), 0);
+    let mut all = Vec::new();
+    let mut copied = 0;
     while let Ok(1..) = from.read_buf(&mut all).await {
         let _ = to.write_all(&all[copied..]).await;
         let _ = to.flush().await;

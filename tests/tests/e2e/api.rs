@@ -91,7 +91,8 @@ fn both_daemons_serve_probes_and_metrics_and_log_each_write() {
 #[test]
 fn an_unusable_kubeconfig_is_one_line_that_quotes_nothing() {
     let folder = tempfile::tempdir().unwrap();
-    let (missing, broken) = (folder.path().join("missing"), folder.path().join("broken"));
+    let missing = folder.path().join("missing");
+    let broken = folder.path().join("broken");
     fs::write(&broken, "users:\n- name: a\n  user: {token: hunter2\nclusters: 7").unwrap();
     let programs = [
         ("spokesync-hub", "--listen 127.0.0.1:0 --metrics-listen 127.0.0.1:0"),

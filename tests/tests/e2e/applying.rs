@@ -149,7 +149,8 @@ fn every_string_and_name_arrives_byte_for_byte() {
         "every": every, "spaced": " a \u{2028} b \u{85} c \r\n\t", "slash": "\\/ \\u0041 \"", "yaml": ["yes", "0644", "~", "*a"],
         "<<": {"merged": "no"}, "k".repeat(2000): 1, "": "empty key", "numbers": [i64::MAX, i64::MIN, 0.1, 1e100],
     });
-    let (namespace, hub) = (&s.hub.namespace, &s.hub.api.kube);
+    let namespace = &s.hub.namespace;
+    let hub = &s.hub.api.kube;
     let widgets = spokesync_runtime::ResourceType::new(&s.hub.fill("NS.test"), "v1", "Widget", "widgets");
     let widget = json!({"apiVersion": widgets.api_version(), "kind": "Widget", "metadata": {"name": "w"}, "spec": spec});
     spokesync_tests::block_on(hub.create(&widgets, namespace, &widget)).unwrap();

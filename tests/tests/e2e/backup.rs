@@ -56,8 +56,10 @@ fn delivered(api: &Api) -> String {
 
 #[test]
 fn a_backup_restored_into_an_empty_api_server_changes_nothing_on_clusters() {
-    let (lab, empty) = (Lab::start(&["oslo"]), Lab::start(&[]));
-    let (fleet, oslo) = (Fleet::new(&lab, "spokesync-system"), &lab.clusters[0]);
+    let lab = Lab::start(&["oslo"]);
+    let empty = Lab::start(&[]);
+    let fleet = Fleet::new(&lab, "spokesync-system");
+    let oslo = &lab.clusters[0];
     let mut hub = fleet.start_hub(&[]);
     let agent = fleet.join(oslo, "env=prod");
     manage(&lab.hub, "{region: north}");
@@ -75,7 +77,8 @@ fn a_backup_restored_into_an_empty_api_server_changes_nothing_on_clusters() {
     let before = delivered(oslo);
     assert_eq!(before.lines().count(), 12, "{before}");
 
-    let (file, cut) = (lab.folder().join("fleet.backup"), lab.folder().join("cut.backup"));
+    let file = lab.folder().join("fleet.backup");
+    let cut = lab.folder().join("cut.backup");
     fleet.cli(&format!("backup {}", file.display())).unwrap();
     assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     let restore = format!("restore {}", file.display());

@@ -15,7 +15,8 @@ const HUB_CHART: &str = "spokesync-hub deploy/charts/spokesync-hub --namespace s
 
 /// Runs a line of shell that calls helm.
 pub fn helm(kubeconfig: &Path, line: &str) -> Result<String, String> {
-    let (home, mut shell) = (tempfile::tempdir().unwrap(), isolated("/bin/sh".as_ref()));
+    let home = tempfile::tempdir().unwrap();
+    let mut shell = isolated("/bin/sh".as_ref());
     shell
         .env("PATH", kubernetes_path("helm").parent().unwrap())
         .env("HOME", home.path())
@@ -63,11 +64,10 @@ fn main_job(hub: &Api, cluster: &Api) {
 
 /// By `examples/agents.yaml`, which then loses its objects in each way that it can.
 fn upgrade_the_agent(lab: &Lab) {
-    let (hub, cluster) = (&lab.hub, &lab.clusters[0]);
-    let (copy, web) = (
-        Repository::create(lab.folder().join("git/spokesync")),
-        Web::start(&lab.folder().join("git"), None, None),
-    );
+    let hub = &lab.hub;
+    let cluster = &lab.clusters[0];
+    let copy = Repository::create(lab.folder().join("git/spokesync"));
+    let web = Web::start(&lab.folder().join("git"), None, None);
     run(Command::new("cp").arg("-RL").arg(repository().join("deploy")).arg(&copy.folder)).unwrap();
     copy.commit(&[]);
     copy.git("tag v0.1.0");
@@ -114,7 +114,9 @@ fn upgrade_the_agent(lab: &Lab) {
 #[test]
 fn the_charts_do_the_main_job_on_the_hosts_api_with_kubernetes_1_29_and_leave_workloads_behind() {
     let lab = Lab::start_with("kube-apiserver-1.29", &["oslo"]);
-    let (host, oslo, mut kubelet) = (&lab.hub, &lab.clusters[0], Kubelet::new(&lab));
+    let host = &lab.hub;
+    let oslo = &lab.clusters[0];
+    let mut kubelet = Kubelet::new(&lab);
     restrict(host);
     helm(
         &host.kubeconfig,
@@ -154,7 +156,8 @@ fn the_charts_do_the_main_job_on_the_hosts_api_with_kubernetes_1_29_and_leave_wo
 #[test]
 fn the_charts_do_the_main_job_through_a_given_kubeconfig_and_with_narrow_rights() {
     let lab = Lab::start(&["oslo"]);
-    let (oslo, mut kubelet) = (&lab.clusters[0], Kubelet::new(&lab));
+    let oslo = &lab.clusters[0];
+    let mut kubelet = Kubelet::new(&lab);
     // The cluster that hosts the hub is then a cluster like any other.
     restrict(oslo);
     let install = format!("helm install {HUB_CHART} --set mode=kubeconfig");
@@ -193,7 +196,9 @@ fn the_charts_do_the_main_job_through_a_given_kubeconfig_and_with_narrow_rights(
 #[test]
 fn the_charts_do_the_main_job_on_a_store_whose_keys_and_objects_survive_an_upgrade() {
     let lab = Lab::start(&["oslo"]);
-    let (host, oslo, mut kubelet) = (&lab.hub, &lab.clusters[0], Kubelet::new(&lab));
+    let host = &lab.hub;
+    let oslo = &lab.clusters[0];
+    let mut kubelet = Kubelet::new(&lab);
     restrict(host);
     helm(&host.kubeconfig, &format!("helm install {HUB_CHART} --set mode=store")).unwrap();
     let admin = || {

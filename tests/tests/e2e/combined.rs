@@ -121,7 +121,8 @@ fn a_burst_of_reports_is_coalesced_and_its_last_value_lands() {
     );
     s.policy("p", "east", "{resources: [deployments], namespaces: [NS], statusCollectors: [c]}");
     s.expect_ready("p", 1);
-    let (before, started) = (s.hub.api.writes("combinedstatuses"), std::time::Instant::now());
+    let before = s.hub.api.writes("combinedstatuses");
+    let started = std::time::Instant::now();
     let deployments = spokesync_runtime::ResourceType::new("apps", "v1", "Deployment", "deployments");
     let name = spokesync_runtime::Name::new(&s.east.namespace, "web");
     for replicas in 1..=200 {

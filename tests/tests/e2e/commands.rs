@@ -57,7 +57,8 @@ fn policy(name: &str, spec: &str) -> String {
 
 #[test]
 fn status_puts_problems_first() {
-    let (mut s, mut transcript) = (Scenario::start(), Transcript::default());
+    let mut s = Scenario::start();
+    let mut transcript = Transcript::default();
     s.hub.config_map("a", "one");
     s.policy("settings", "both", CONFIG_MAPS);
     s.expect_condition("settings", "Healthy", "status: 'True'");
@@ -101,7 +102,8 @@ fn status_puts_problems_first() {
 
 #[test]
 fn the_commands_know_deliveries() {
-    let (s, mut transcript) = (Scenario::start(), Transcript::default());
+    let s = Scenario::start();
+    let mut transcript = Transcript::default();
     let (repository, _web) = s.repository(&[
         ("app/a.yaml", &config_map("a", "${CLUSTER_NAME}")),
         ("app/b.yaml", &config_map("b", "one")),
@@ -209,7 +211,8 @@ fn diff_sees_an_edit_of_what_a_delivery_reads_and_does_not_take_a_failure_for_no
 
 #[test]
 fn no_command_hides_a_problem_or_an_idle_flag() {
-    let (s, mut transcript) = (Scenario::start(), Transcript::default());
+    let s = Scenario::start();
+    let mut transcript = Transcript::default();
     s.hub.control("CustomTransform", "t", "{apiGroup: '', resource: configmaps, remove: [.data.a]}");
     s.hub.control("StatusCollector", "c", "{limit: 1}");
     s.hub.config_map("a", "one");
@@ -260,7 +263,8 @@ fn no_command_hides_a_problem_or_an_idle_flag() {
 
 #[test]
 fn tokens_are_listed_and_revoked_by_their_id() {
-    let (s, mut transcript) = (Scenario::hub_only(&[]), Transcript::default());
+    let s = Scenario::hub_only(&[]);
+    let mut transcript = Transcript::default();
     transcript.run(&s, "token list");
     s.fleet.token("--cluster oslo --label env=prod --ttl 2h");
     let listed: Value = serde_json::from_str(&s.fleet.cli("token list -o json").unwrap()).unwrap();
@@ -276,7 +280,8 @@ fn tokens_are_listed_and_revoked_by_their_id() {
 
 #[test]
 fn explain_and_render_say_what_goes_where_and_why() {
-    let (s, mut transcript) = (Scenario::start(), Transcript::default());
+    let s = Scenario::start();
+    let mut transcript = Transcript::default();
     s.hub.object(
         "v1",
         "ConfigMap",
@@ -308,8 +313,8 @@ fn explain_and_render_say_what_goes_where_and_why() {
     transcript.check("explain");
 
     let rendered = s.fleet.cli(&s.hub.fill("render cm/site -n NS --cluster east -o json")).unwrap();
-    let (rendered, delivered) =
-        (serde_json::from_str::<Value>(&rendered).unwrap(), s.east.get("configmaps/NS/site"));
+    let rendered = serde_json::from_str::<Value>(&rendered).unwrap();
+    let delivered = s.east.get("configmaps/NS/site");
     assert_eq!(
         delivered["metadata"]["annotations"]["spokesync.io/digest"],
         spokesync_proto::Digest::of(rendered.to_string()).to_string()
@@ -318,7 +323,8 @@ fn explain_and_render_say_what_goes_where_and_why() {
 
 #[test]
 fn diff_foretells_gains_changes_and_losses_and_writes_nothing() {
-    let (s, mut transcript) = (Scenario::start(), Transcript::default());
+    let s = Scenario::start();
+    let mut transcript = Transcript::default();
     let config_map = |name, metadata, value| {
         format!(
             "{{apiVersion: v1, kind: ConfigMap, metadata: {{name: {name}, {metadata}}}, data: {{key: '{value}'}}}}"
@@ -399,7 +405,8 @@ fn diff_foretells_gains_changes_and_losses_and_writes_nothing() {
 
 #[test]
 fn wait_returns_only_for_the_content_that_is_on_the_hub_now() {
-    let (mut s, mut transcript) = (Scenario::start(), Transcript::default());
+    let mut s = Scenario::start();
+    let mut transcript = Transcript::default();
     s.hub.object("v1", "Secret", "a", "", "stringData: {key: one}");
     s.policy("p", "both", "{resources: [secrets, deployments], namespaces: [NS]}");
     transcript.run(&s, "wait bindingpolicy/p --for healthy");

@@ -62,8 +62,9 @@ fn run_agent(lab: &Lab) -> Vec<spokesync_tests::Daemon> {
 #[test]
 fn the_cluster_template_claims_an_address_and_its_cluster_is_enrolled_and_gets_what_its_labels_select() {
     let lab = Lab::start(&["lima"]);
-    let (fleet, lima, hub) =
-        (Fleet::new(&lab, SYSTEM), &lab.clusters[0], &Site { api: &lab.hub, namespace: SYSTEM.into() });
+    let fleet = Fleet::new(&lab, SYSTEM);
+    let lima = &lab.clusters[0];
+    let hub = &Site { api: &lab.hub, namespace: SYSTEM.into() };
     let _hub = fleet.start_hub(&[]);
     define_cluster_api(hub.api);
     let _own = fleet.join(hub.api, "spokesync.io/hub=true");
@@ -94,8 +95,9 @@ fn the_cluster_template_claims_an_address_and_its_cluster_is_enrolled_and_gets_w
 #[test]
 fn a_tenant_enrols_only_by_grant_and_within_reach_and_cannot_attract_others_deliveries() {
     let lab = Lab::start(&["lima"]);
-    let (fleet, lima, hub) =
-        (Fleet::new(&lab, SYSTEM), &lab.clusters[0], &Site { api: &lab.hub, namespace: "team".into() });
+    let fleet = Fleet::new(&lab, SYSTEM);
+    let lima = &lab.clusters[0];
+    let hub = &Site { api: &lab.hub, namespace: "team".into() };
     define_cluster_api(hub.api);
     let mut process = fleet.start_hub(&[]);
     set_up_enrolment(&fleet);

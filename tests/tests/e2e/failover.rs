@@ -8,7 +8,8 @@ use crate::scenario::{CONFIG_MAPS, Scenario};
 #[test]
 fn a_leader_outlasts_a_balancer_that_forgets_its_connections() {
     let mut s = Scenario::hub_only(&[]);
-    let (api, file) = (s.east.api, s.folder().join("balanced.kubeconfig"));
+    let api = s.east.api;
+    let file = s.folder().join("balanced.kubeconfig");
     let server = format!("127.0.0.1:{}", api.kube.server().1);
     let balancer = Proxy::start(server.parse().unwrap());
     let text =
@@ -93,7 +94,8 @@ fn two_agents_with_one_identity_are_reported() {
 #[test]
 fn a_leader_that_does_not_renew_stops_writing_before_another_starts() {
     let s = Scenario::hub_only(&[]);
-    let (kube, lease) = (&s.east.api.kube, Name::new("default", &s.east.namespace));
+    let kube = &s.east.api.kube;
+    let lease = Name::new("default", &s.east.namespace);
     let write = |kube: &Kube, name: &str| block_on(kube.ensure_namespace(&s.east.fill(name)));
     let old = kube.during(block_on(Election::new(kube, lease.clone(), "old".into()).win()));
     assert!(write(&old, "NS-early").is_ok());

@@ -117,7 +117,8 @@ fn a_custom_resource_loses_only_the_nulls_that_its_schema_refuses_and_a_member_o
         map: {type: object, properties: {c: {type: integer}}},
         values: {type: object, x-kubernetes-preserve-unknown-fields: true}}}";
     send(&s, &[&things(schema), &thing("{a: 1, list: null, values: {gone: null}}")]);
-    let (name, wanted) = ("things.NS.test/NS/t", json!({"a": 1, "values": {"gone": null}}));
+    let name = "things.NS.test/NS/t";
+    let wanted = json!({"a": 1, "values": {"gone": null}});
     assert_eq!(s.east.get(name)["spec"], wanted);
     s.east.patch(name, "spec: {a: null, b: 2}");
     assert_eq!(s.east.expect(name, "spec: {a: 1}")["spec"], wanted);
@@ -131,7 +132,8 @@ fn a_custom_resource_loses_only_the_nulls_that_its_schema_refuses_and_a_member_o
 #[test]
 fn what_a_controller_fills_is_neither_written_nor_wiped() {
     let s = Scenario::start();
-    let (role, hooks) = ("clusterroles/NS", "validatingwebhookconfigurations/NS");
+    let role = "clusterroles/NS";
+    let hooks = "validatingwebhookconfigurations/NS";
     let rules =
         |resource: &str| format!("rules: [{{apiGroups: [''], resources: [{resource}], verbs: [get]}}]");
     let aggregated = format!(

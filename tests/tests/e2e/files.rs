@@ -91,7 +91,8 @@ fn scalars_and_keys_are_read_as_kubectl_reads_them() {
     let items = String::from_iter(lines.iter().map(|line| format!("- {line}\n")));
     let text = format!("apiVersion: a.test/v1\nkind: A\nmetadata: {{name: a}}\nspec:\n{items}");
     let folder = tempfile::tempdir().unwrap();
-    let (file, config) = (folder.path().join("a.yaml"), folder.path().join("kubeconfig"));
+    let file = folder.path().join("a.yaml");
+    let config = folder.path().join("kubeconfig");
     fs::write(&file, &text).unwrap();
     fs::write(&config, "").unwrap();
     let mut kubectl = isolated(&Api::kubectl_path());
@@ -103,7 +104,8 @@ fn scalars_and_keys_are_read_as_kubectl_reads_them() {
     let theirs: Value = serde_json::from_str(&run(&mut kubectl).unwrap()).unwrap();
     let ours = yaml::document("a.yaml", text.as_bytes()).unwrap();
     for (index, line) in lines.iter().enumerate() {
-        let (ours, theirs) = (&ours["spec"][index], &theirs["spec"][index]);
+        let ours = &ours["spec"][index];
+        let theirs = &theirs["spec"][index];
         assert!(
             ours == theirs || line.starts_with("v:") && is_same(&ours["v"], &theirs["v"]),
             "{line}: {ours}, not {theirs}"

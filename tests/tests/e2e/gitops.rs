@@ -82,8 +82,8 @@ impl Scenario {
 
     /// The Source `git`, over plain HTTP.
     pub fn repository(&self, files: &[(&str, &str)]) -> (Repository, Web) {
-        let (repository, web) =
-            (Repository::create(self.folder().join("repo")), Web::start(&self.folder(), None, None));
+        let repository = Repository::create(self.folder().join("repo"));
+        let web = Web::start(&self.folder(), None, None);
         repository.commit(files);
         self.source("git", &format!("git: {{url: '{}/repo'}}, insecure: true, interval: 1h", web.url));
         (repository, web)
@@ -93,7 +93,8 @@ impl Scenario {
     #[track_caller]
     pub fn reconcile(&self, resource: &str, name: &str) {
         static REQUESTS: AtomicU32 = AtomicU32::new(0);
-        let (object, request) = (self.own(resource, name), REQUESTS.fetch_add(1, Ordering::Relaxed));
+        let object = self.own(resource, name);
+        let request = REQUESTS.fetch_add(1, Ordering::Relaxed);
         self.hub.patch(
             &object,
             &format!("metadata: {{annotations: {{spokesync.io/reconcile-at: at-{request}}}}}"),
@@ -157,10 +158,8 @@ impl Site<'_> {
     pub fn expect_reason(&self, name: &str, reason: &str, words: &str) -> Value {
         eventually(|| {
             let mut object = self.get(name);
-            let (ready, is_current) = (
-                &object["status"]["conditions"][0],
-                object["status"]["observedGeneration"] == object["metadata"]["generation"],
-            );
+            let ready = &object["status"]["conditions"][0];
+            let is_current = object["status"]["observedGeneration"] == object["metadata"]["generation"];
             let holds = is_current
                 && ready["reason"] == reason
                 && ready["message"].as_str().is_some_and(|text| text.contains(&self.fill(words)));

@@ -18,7 +18,8 @@ fn real_controllers_make_the_health_and_the_aggregated_status() {
     let mut s = Scenario::start();
     let controllers = "deployment,replicaset,job,serviceaccount";
     let _controllers = s.both().map(|site| s.fleet.lab.run_controllers(site.api, controllers));
-    let (api, migrate) = ("deployments/NS/api", "jobs/NS/migrate");
+    let api = "deployments/NS/api";
+    let migrate = "jobs/NS/migrate";
     let run = |site| {
         set_pod_status(site, "run=api", "{phase: Running, conditions: [{type: Ready, status: 'True'}]}");
         set_pod_status(site, "job-name=migrate", "{phase: Succeeded}");

@@ -31,7 +31,8 @@ fn a_bad_token_is_one_line_with_the_cause_and_the_next_step() {
     const MAKE_ONE: &str = "spokesync token create";
     let s = Scenario::hub_only(&[]);
     let refused = |token: &str, parts| expect_refusal(&s, s.west.api, "west", token, parts);
-    let (expired, token) = (s.fleet.token("--ttl 1ms"), s.fleet.token(""));
+    let expired = s.fleet.token("--ttl 1ms");
+    let token = s.fleet.token("");
     let [prefix, secret, pin] = token.split('.').collect::<Vec<_>>()[..] else { panic!("{token}") };
 
     refused("", ["has not joined", MAKE_ONE]);
@@ -123,8 +124,10 @@ fn an_agent_waits_for_an_unreachable_hub_and_says_so_once() {
 #[test]
 fn an_agent_finds_the_hub_through_a_proxy_and_past_a_dead_address() {
     let s = Scenario::hub_only(&[]);
-    let (proxy, hub) = (TcpListener::bind("127.0.0.1:0").unwrap(), s.fleet.address);
-    let (proxy_address, dead) = (proxy.local_addr().unwrap(), free_address());
+    let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
+    let hub = s.fleet.address;
+    let proxy_address = proxy.local_addr().unwrap();
+    let dead = free_address();
     let served = thread::spawn(move || {
         // Each of the join and the stream tries both addresses.
         let tunnel = |client: io::Result<TcpStream>| {
@@ -136,7 +139,8 @@ fn an_agent_finds_the_hub_through_a_proxy_and_past_a_dead_address() {
                 client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
                 let server = TcpStream::connect(hub).unwrap();
                 for (from, to) in [(&client, &server), (&server, &client)] {
-                    let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                    let mut from = from.try_clone().unwrap();
+                    let mut to = to.try_clone().unwrap();
                     thread::spawn(move || io::copy(&mut from, &mut to));
                 }
             }

@@ -57,8 +57,8 @@ impl<'a> Kubelet<'a> {
         let [.., high, low] = std::process::id().to_be_bytes();
         let ip = Ipv4Addr::new(127, high | 1, low, PODS.fetch_add(1, Ordering::Relaxed)).to_string();
         let workload = api.get(workload);
-        let (namespace, mut template) =
-            (text(&workload["metadata"]["namespace"]), workload["spec"]["template"].clone());
+        let namespace = text(&workload["metadata"]["namespace"]);
+        let mut template = workload["spec"]["template"].clone();
         for claim in items(&workload["spec"]["volumeClaimTemplates"]).map(|claim| &claim["metadata"]["name"])
         {
             template["spec"]["volumes"]

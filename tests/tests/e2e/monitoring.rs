@@ -58,7 +58,8 @@ fn prometheus_has_every_series_that_alerts_and_dashboard_name_and_they_tell_the_
     let targets =
         [&s.hub_process, &s.agents[0]].map(|daemon| daemon.wait_for_log("serving metrics")["address"].take());
     let config = json!({"scrape_configs": [{"job_name": "spokesync", "scrape_interval": "1s", "static_configs": [{"targets": targets}]}]});
-    let (folder, address) = (tempfile::tempdir().unwrap(), free_address());
+    let folder = tempfile::tempdir().unwrap();
+    let address = free_address();
     fs::write(folder.path().join("prometheus.yml"), config.to_string()).unwrap();
     let mut command = isolated(&kubernetes_path("prometheus"));
     command.current_dir(folder.path()).arg(format!("--web.listen-address={address}"));

@@ -9,8 +9,10 @@ use crate::{
 #[test]
 fn a_finalizer_holds_up_only_what_may_be_its_operator() {
     let s = Scenario::start();
-    let (definition, other) = (things("{type: object}"), thing("{}").replace("name: t}", "name: other}"));
-    let (operator, map) = (web("", ""), config_map("m", "one"));
+    let definition = things("{type: object}");
+    let other = thing("{}").replace("name: t}", "name: other}");
+    let operator = web("", "");
+    let map = config_map("m", "one");
     send(&s, &[&definition, &operator, &map, &thing("{}"), &other]);
     s.east.patch("things.NS.test/NS/t", "metadata: {finalizers: [NS.test/stuck]}");
     let keep = |objects: &[&str]| s.delivery("d", &component("c", &inline(objects), "wait: false"), "");
@@ -30,7 +32,8 @@ fn a_finalizer_holds_up_only_what_may_be_its_operator() {
 #[test]
 fn an_operator_and_its_webhook_outlast_what_it_finalizes() {
     let s = Scenario::start();
-    let (definition, name) = (things("{type: object}"), "things.NS.test/NS/t");
+    let definition = things("{type: object}");
+    let name = "things.NS.test/NS/t";
     let expect_order = |remove: &dyn Fn()| {
         s.east.patch(name, "metadata: {finalizers: [NS.test/clean-up]}");
         let before = s.deeds().len();

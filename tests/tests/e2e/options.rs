@@ -11,9 +11,9 @@ const DEPLOYMENT: &str = "apiVersion: apps/v1\nkind: Deployment\nmetadata: {name
 #[test]
 fn drift_is_corrected_reported_or_left_and_a_suspension_stops_everything() {
     let mut s = Scenario::start();
-    let (objects, meddle) = (component("c", &maps("a b", "one"), ""), |s: &Scenario, name: &str| {
-        s.east.patch(&format!("configmaps/NS/{name}"), "data: {key: mine}")
-    });
+    let objects = component("c", &maps("a b", "one"), "");
+    let meddle =
+        |s: &Scenario, name: &str| s.east.patch(&format!("configmaps/NS/{name}"), "data: {key: mine}");
     s.delivery("d", &objects, "drift: {ignore: [{target: {name: b}, paths: [/data/key]}]}");
     s.expect_compliant("d");
     for name in ["b", "a"] {

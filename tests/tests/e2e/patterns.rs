@@ -36,9 +36,12 @@ fn roles_credentials_and_regional_settings_reach_the_fleet() {
 
 #[test]
 fn a_tenants_instance_runs_and_the_scheduled_backup_brings_it_back_untouched() {
-    let (lab, empty) = (Lab::start(&["oslo"]), Lab::start(&[]));
-    let (fleet, oslo) = (Fleet::new(&lab, "spokesync-system"), &lab.clusters[0]);
-    let (mut hub, _agent) = (fleet.start_hub(&[]), fleet.join(oslo, "env=prod"));
+    let lab = Lab::start(&["oslo"]);
+    let empty = Lab::start(&[]);
+    let fleet = Fleet::new(&lab, "spokesync-system");
+    let oslo = &lab.clusters[0];
+    let mut hub = fleet.start_hub(&[]);
+    let _agent = fleet.join(oslo, "env=prod");
     lab.hub.apply(&["platform", "credentials", "backup"].map(example).join("---\n"));
     lab.hub.kubectl("wait --for=condition=Ready facade/websites.platform.example.com");
     lab.hub.apply(&example("tenant"));
@@ -83,9 +86,10 @@ fn a_tenants_instance_runs_and_the_scheduled_backup_brings_it_back_untouched() {
     let before = delivered();
 
     let git = Repository::create(lab.folder().join("git/repo"));
-    let (frozen, web) = (git.commit(&[("a", "one")]), Web::start(&lab.folder().join("git"), None, None));
-    let (source, at) =
-        ("sources/spokesync-system/git", format!("status: {{artifact: {{revision: '~{frozen}'}}}}"));
+    let frozen = git.commit(&[("a", "one")]);
+    let web = Web::start(&lab.folder().join("git"), None, None);
+    let source = "sources/spokesync-system/git";
+    let at = format!("status: {{artifact: {{revision: '~{frozen}'}}}}");
     let head =
         "apiVersion: spokesync.io/v1alpha1\nkind: Source\nmetadata: {name: git, namespace: spokesync-system}";
     lab.hub.apply(&format!("{head}\nspec: {{git: {{url: '{}/repo'}}, insecure: true}}", web.url));
@@ -122,7 +126,8 @@ fn the_hub_takes_over_its_own_chart_and_reports_the_size_of_its_sources() {
     crate::charts::helm(&s.hub.api.kubeconfig, &install).unwrap();
     let deployment = &s.own("deployments", "spokesync-hub");
     let uid = s.hub.get(deployment)["metadata"]["uid"].take();
-    let (copy, web) = (Repository::create(s.folder().join("repo")), Web::start(&s.folder(), None, None));
+    let copy = Repository::create(s.folder().join("repo"));
+    let web = Web::start(&s.folder(), None, None);
     run(Command::new("cp").arg("-RL").arg(repository().join("deploy")).arg(&copy.folder)).unwrap();
     copy.commit(&[]);
     s.source("spokesync", &format!("git: {{url: '{}/repo'}}, insecure: true", web.url));

@@ -40,7 +40,8 @@ pub fn csr(params: &CertificateParams, key: &KeyPair) -> Vec<u8> {
 
 impl Peer {
     pub fn join(s: &Scenario, name: &str, asking_for: &CertificateParams) -> Self {
-        let (key, token) = (KeyPair::generate().unwrap(), s.fleet.token(&format!("--label side={name}")));
+        let key = KeyPair::generate().unwrap();
+        let token = s.fleet.token(&format!("--label side={name}"));
         let request = JoinRequest {
             token,
             cluster: name.into(),

@@ -29,7 +29,8 @@ fn the_next_stage_waits_for_a_job_and_not_for_what_is_meant_to_wait() {
     let stages =
         format!("{}, {}", inline(&first.each_ref().map(String::as_str)), inline(&[&config_map("a", "one")]));
     s.delivery("d", &component("c", &stages, ""), "");
-    let (name, started) = ("jobs/NS/migrate", "startTime: '2026-01-01T00:00:00Z'");
+    let name = "jobs/NS/migrate";
+    let started = "startTime: '2026-01-01T00:00:00Z'";
     s.east.expect(name, "{}");
     s.east.patch_status(name, &format!("{{{started}, active: 1}}"));
     s.expect_delivery("d", "NotCurrent", "it has not completed");

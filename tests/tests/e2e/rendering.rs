@@ -189,10 +189,8 @@ fn hook(name: &str, kind: &str, annotations: &str) -> String {
 pub fn finish(s: &Scenario, job: &str, succeeds: bool) {
     let job = format!("jobs/NS/{job}");
     s.east.expect(&job, "{metadata: {deletionTimestamp: null}, spec: {ttlSecondsAfterFinished: null}, status: {conditions: null}}");
-    let (now, types) = (
-        "'2020-01-01T00:00:00Z'",
-        if succeeds { ["SuccessCriteriaMet", "Complete"] } else { ["FailureTarget", "Failed"] },
-    );
+    let now = "'2020-01-01T00:00:00Z'";
+    let types = if succeeds { ["SuccessCriteriaMet", "Complete"] } else { ["FailureTarget", "Failed"] };
     let conditions = types.map(|name| format!("{{type: {name}, status: 'True'}}")).join(", ");
     let end = if succeeds { format!(", completionTime: {now}") } else { String::new() };
     s.east.patch_status(&job, &format!("{{startTime: {now}, conditions: [{conditions}]{end}}}"));

@@ -68,7 +68,8 @@ fn a_cluster_reports_what_it_runs_with_the_worst_first() {
 #[test]
 fn the_fleet_report_sums_up_and_comes_back_when_deleted_and_events_tell_the_story() {
     let mut s = Scenario::start();
-    let (good, bad) = (s.hub.fill("NS-good"), s.hub.fill("NS-bad"));
+    let good = s.hub.fill("NS-good");
+    let bad = s.hub.fill("NS-bad");
     s.hub.config_map("a", "one");
     s.policy(&good, "both", CONFIG_MAPS);
     s.policy(&bad, "east", "{resources: ['*']}");

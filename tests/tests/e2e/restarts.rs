@@ -37,7 +37,9 @@ fn restarting_the_hub_or_an_agent_sends_deletes_and_rewrites_nothing() {
         ["configmaps", "deployments", "services", "widgets", "namespaces", "customresourcedefinitions"];
     let writes = |s: &Scenario| resources.map(|resource| s.east.api.writes(resource));
     let secret = s.east.get("secrets/NS/s");
-    let (stored, written, linked) = (on_hub.map(|object| s.hub.get(object)), writes(&s), link(&s));
+    let stored = on_hub.map(|object| s.hub.get(object));
+    let written = writes(&s);
+    let linked = link(&s);
 
     s.hub_process.kill();
     s.hub_process = s.fleet.start_hub(&[]);

@@ -210,7 +210,8 @@ fn a_revision_that_cuts_its_cluster_off_fails_and_a_first_one_has_nothing_to_go_
 #[test]
 fn a_rollback_leaves_an_object_that_the_revision_took_over_from_another_owner() {
     let s = Scenario::start();
-    let (d, moved) = (&s.own("deliveries", "d"), "configmaps/NS/moved");
+    let d = &s.own("deliveries", "d");
+    let moved = "configmaps/NS/moved";
     let revision = |objects: &[&str]| {
         staged_delivery(&s, "d", &component("c", &inline(objects), READINESS), "onFailure: Rollback")
     };

@@ -50,7 +50,9 @@ impl Scenario {
         // All have one length, as the columns of a golden table depend on it.
         let site = |api| Site { api, namespace: format!("work-{number:03}") };
         let fleet = Fleet::new(lab, &format!("system-{number}"));
-        let (hub, east, west) = (site(&lab.hub), site(&lab.clusters[0]), site(&lab.clusters[1]));
+        let hub = site(&lab.hub);
+        let east = site(&lab.clusters[0]);
+        let west = site(&lab.clusters[1]);
         hub.kubectl("create namespace NS");
         Self { hub, east, west, hub_process: fleet.start_hub(flags), fleet, agents: Vec::new() }
     }

@@ -260,7 +260,8 @@ fn a_terminating_namespace_is_waited_for() {
 #[test]
 fn a_kind_is_followed_into_its_next_version() {
     let mut s = Scenario::start();
-    let (crd, widget) = ("customresourcedefinitions/widgets.NS.test", "widgets.NS.test/NS/w");
+    let crd = "customresourcedefinitions/widgets.NS.test";
+    let widget = "widgets.NS.test/NS/w";
     let version = |name: &str, storage: bool| {
         let schema = "{openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}";
         format!("{{name: {name}, served: true, storage: {storage}, schema: {schema}}}")

@@ -48,9 +48,10 @@ fn expect_revision(s: &Scenario, revision: &str) -> Value {
 
 #[test]
 fn git_over_https_follows_every_form_of_ref_and_downloads_only_what_is_new() {
-    let (s, tls) = (Scenario::start(), Tls::new(true));
-    let (repository, web) =
-        (Repository::create(s.folder().join("shop")), Web::start(&s.folder(), Some(&tls), Some(BASIC)));
+    let s = Scenario::start();
+    let tls = Tls::new(true);
+    let repository = Repository::create(s.folder().join("shop"));
+    let web = Web::start(&s.folder(), Some(&tls), Some(BASIC));
     let first =
         repository.commit(&[("a.yaml", &config_map("a", "one")), (".gitattributes", "a.yaml export-ignore")]);
     repository.git("tag --annotate v1.0.0 --message first");
@@ -103,8 +104,8 @@ fn git_over_https_follows_every_form_of_ref_and_downloads_only_what_is_new() {
 #[test]
 fn git_polls_takes_submodules_keeps_its_login_to_itself_and_stays_where_it_is_suspended() {
     let mut s = Scenario::start();
-    let (own, other) =
-        (Web::start(&s.folder(), None, Some("Bearer token")), Web::start(&s.folder(), None, Some("")));
+    let own = Web::start(&s.folder(), None, Some("Bearer token"));
+    let other = Web::start(&s.folder(), None, Some(""));
     let [top, near, far] = ["top", "near", "far"].map(|name| Repository::create(s.folder().join(name)));
     let mut modules = String::new();
     for (name, repository, url) in
@@ -149,13 +150,16 @@ fn git_polls_takes_submodules_keeps_its_login_to_itself_and_stays_where_it_is_su
 
 #[test]
 fn git_over_ssh_makes_a_deploy_key_or_takes_one_and_checks_the_host() {
-    let (s, port) = (Scenario::start(), free_address().port());
-    let (folder, repository) = (s.folder(), Repository::create(s.folder().join("shop")));
+    let s = Scenario::start();
+    let port = free_address().port();
+    let folder = s.folder();
+    let repository = Repository::create(s.folder().join("shop"));
     repository.commit(&[("a.yaml", &config_map("a", "one"))]);
     for line in ["-q -t ed25519 -f host -N ", "-q -t ed25519 -f own -N phrase"] {
         run(&mut system("ssh-keygen", &s, line)).unwrap();
     }
-    let (read, dir) = (|name: &str| fs::read_to_string(folder.join(name)).unwrap(), folder.display());
+    let read = |name: &str| fs::read_to_string(folder.join(name)).unwrap();
+    let dir = folder.display();
     let settings = format!(
         "ListenAddress 127.0.0.1:{port}\nHostKey {dir}/host\nAuthorizedKeysFile {dir}/allowed\nStrictModes no\nPidFile none\nPerSourcePenalties no\n"
     );
@@ -208,7 +212,8 @@ fn follow_bucket(s: &Scenario, store: &impl ObjectStore) {
 
 #[test]
 fn an_s3_bucket_is_read_with_its_keys() {
-    let (s, ports) = (Scenario::start(), [(); 8].map(|()| free_address().port()));
+    let s = Scenario::start();
+    let ports = [(); 8].map(|()| free_address().port());
     let identity = json!({"name": "lab", "credentials": [{"accessKey": "user", "secretKey": "secret"}], "actions": ["Admin", "Read", "Write", "List"]});
     fs::write(s.folder().join("s3.json"), json!({"identities": [identity]}).to_string()).unwrap();
     let flags = [
@@ -304,7 +309,8 @@ fn registry(s: &Scenario, tls: &Tls) -> (Daemon, String) {
 
 #[test]
 fn an_oci_artifact_is_followed_by_tag_range_or_digest_within_the_limits() {
-    let (s, tls) = (Scenario::with_flags(&["--max-unpacked=1"]), Tls::new(false));
+    let s = Scenario::with_flags(&["--max-unpacked=1"]);
+    let tls = Tls::new(false);
     let (_registry, address) = registry(&s, &tls);
     let client = reqwest::Client::builder()
         .tls_certs_only(reqwest::Certificate::from_pem(tls.authority.as_bytes()))
@@ -383,8 +389,10 @@ pub fn package(s: &Scenario, name: &str, version: &str) {
 
 #[test]
 fn charts_come_from_an_index_or_a_registry_and_dependencies_by_their_lock() {
-    let (s, tls) = (Scenario::start(), Tls::new(false));
-    let ((registry, address), web) = (registry(&s, &tls), Web::start(&s.folder(), Some(&tls), Some(BASIC)));
+    let s = Scenario::start();
+    let tls = Tls::new(false);
+    let (registry, address) = registry(&s, &tls);
+    let web = Web::start(&s.folder(), Some(&tls), Some(BASIC));
     for (name, version) in
         [("web", "1.0.0"), ("web", "2.0.0"), ("db", "1.0.0"), ("db", "1.1.0"), ("cache", "1.0.0")]
     {
@@ -425,7 +433,8 @@ fn charts_come_from_an_index_or_a_registry_and_dependencies_by_their_lock() {
     let asked = registry.log();
     assert!(asked.contains("charts/cache/tags/list") && !asked.contains("charts/db/tags/list"), "{asked}");
 
-    let (requests, runs) = (web.log().len(), s.runs("helm"));
+    let requests = web.log().len();
+    let runs = s.runs("helm");
     s.reconcile("sources", "index");
     assert_eq!(web.log()[requests..], ["/charts/index.yaml 304"]);
     s.settle();
@@ -495,7 +504,8 @@ fn a_config_map_is_watched_and_other_namespaces_and_malformed_specs_are_refused(
 
 #[test]
 fn a_server_that_never_answers_fails_the_fetch_at_its_timeout() {
-    let (s, mute) = (Scenario::hub_only(&[]), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let s = Scenario::hub_only(&[]);
+    let mute = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}/repo", mute.local_addr().unwrap());
     for kind in ["git", "helm"] {
         s.source(kind, &format!("{kind}: {{url: '{url}'}}, insecure: true, timeout: 1s"));

@@ -162,7 +162,9 @@ fn start_expander(s: &Scenario, tls: &Tls, address: SocketAddr) -> Daemon {
 
 #[test]
 fn an_expander_gives_outputs_or_objects_or_waits_or_fails_and_may_die() {
-    let (s, tls, address) = (Scenario::start(), Tls::new(true), free_address());
+    let s = Scenario::start();
+    let tls = Tls::new(true);
+    let address = free_address();
     let deliver = |pool: &str| {
         let call = |name: &str, more: &str| {
             format!(

@@ -138,8 +138,8 @@ fn a_tenant_reads_no_secret_of_another_namespace() {
     let system = &s.fleet.namespace;
     s.secret("login", json!({"values.yaml": "word: hunter2", "username": "u", "password": "hunter2"}));
     s.east.apply(&format!("{{apiVersion: v1, kind: Secret, metadata: {{name: login, namespace: {system}}}, stringData: {{a: hunter2}}}}"));
-    let (repository, web) =
-        (Repository::create(s.folder().join("repo")), Web::start(&s.folder(), None, None));
+    let repository = Repository::create(s.folder().join("repo"));
+    let web = Web::start(&s.folder(), None, None);
     repository.commit(&[("a.yaml", &config_map("a", "one"))]);
     let git = format!("git: {{url: '{}/repo'}}, insecure: true", web.url);
     s.source("theirs", &git);
@@ -195,8 +195,8 @@ fn a_tenant_creates_repairs_prunes_and_runs_hooks_with_its_own_rights_only() {
     deliver(&s, "d", &elsewhere, "");
     s.hub.expect(D, "status: {clusters: [{message: '~forbidden'}]}");
 
-    let (repository, web) =
-        (Repository::create(s.folder().join("repo")), Web::start(&s.folder(), None, None));
+    let repository = Repository::create(s.folder().join("repo"));
+    let web = Web::start(&s.folder(), None, None);
     let hook = "{apiVersion: v1, kind: Secret, metadata: {name: hook, annotations: {helm.sh/hook: 'pre-install,pre-upgrade'}}}";
     repository.commit(&[
         ("Chart.yaml", "{apiVersion: v2, name: c, version: 1.0.0}"),

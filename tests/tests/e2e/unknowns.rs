@@ -98,7 +98,8 @@ fn a_backup_fails_if_a_list_answers_404() {
     let s = Scenario::hub_only(&[]);
     s.hub.config_map("a", "one");
     s.policy("p", "both", CONFIG_MAPS);
-    let (listener, kube) = (TcpListener::bind("127.0.0.1:0").unwrap(), s.hub.api.kube.clone());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let kube = s.hub.api.kube.clone();
     let server = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for mut socket in listener.incoming().flatten().take(1000) {

@@ -47,9 +47,11 @@ fn digests(receiver: &Receiver) -> BTreeMap<UnitId, Option<Digest>> {
 
 #[test]
 fn what_a_release_has_stored_is_taken_over_with_no_write_to_a_workload() {
-    let (recording, scratch) = (Recording::of(RELEASE), tempfile::tempdir().unwrap());
+    let recording = Recording::of(RELEASE);
+    let scratch = tempfile::tempdir().unwrap();
     let (lab, _web) = recording.restore(scratch.path());
-    let (fleet, oslo) = (Fleet::new(&lab, NAMESPACE), &lab.clusters[0]);
+    let fleet = Fleet::new(&lab, NAMESPACE);
+    let oslo = &lab.clusters[0];
     let before = workloads(oslo);
     assert_eq!(before.lines().count(), 13, "{before}");
     let kinds = "bp,bdg,ct,statuscollectors,wec,sources,packages,deliveries,facades,tenantgrants,boxes";
@@ -90,7 +92,8 @@ fn what_a_release_has_stored_is_taken_over_with_no_write_to_a_workload() {
 
 #[test]
 fn an_agent_of_a_release_is_told_what_its_own_hub_told_it_and_is_understood() {
-    let (recording, scratch) = (Recording::of(RELEASE), tempfile::tempdir().unwrap());
+    let recording = Recording::of(RELEASE);
+    let scratch = tempfile::tempdir().unwrap();
     let (lab, _web) = recording.restore(scratch.path());
     let fleet = Fleet::new(&lab, NAMESPACE);
     let mut receiver = Receiver::default();
@@ -131,9 +134,12 @@ fn an_agent_of_a_release_is_told_what_its_own_hub_told_it_and_is_understood() {
 
 #[test]
 fn a_backup_of_a_release_is_restored_with_no_write_to_a_workload() {
-    let (recording, scratch) = (Recording::of(RELEASE), tempfile::tempdir().unwrap());
-    let ((lab, web), empty) = (recording.restore(scratch.path()), Lab::start(&[]));
-    let (fleet, oslo) = (Fleet::new(&empty, NAMESPACE), &lab.clusters[0]);
+    let recording = Recording::of(RELEASE);
+    let scratch = tempfile::tempdir().unwrap();
+    let (lab, web) = recording.restore(scratch.path());
+    let empty = Lab::start(&[]);
+    let fleet = Fleet::new(&empty, NAMESPACE);
+    let oslo = &lab.clusters[0];
     let before = workloads(oslo);
     fleet.cli(&format!("restore {}", recording.folder.join("fleet.backup").display())).unwrap();
     empty

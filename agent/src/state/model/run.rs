@@ -396,7 +396,8 @@ impl Run {
         }
         let Some(first_change) = changes.map(Clause::wave).min() else { return };
         let kept = Unit::from_iter(content.clauses().filter(|clause| clause.wave() < first_change).cloned());
-        let (before, digest) = (self.progress, content.digest());
+        let before = self.progress;
+        let digest = content.digest();
         self.progress = if before.passed < steps_of_waves(&kept, before).len() {
             Progress { digest, began_with: before.began_with.or(Some(before.digest)), ..before }
         } else {

@@ -271,7 +271,8 @@ impl Tracked {
         };
         // The server's own answer to an apply is the better yardstick, but is lost with a restart.
         if self.accepted != Some(live.fingerprint) && live.has_body() {
-            let (identity, unit) = (live.applied_as.clone(), live.unit.clone());
+            let identity = live.applied_as.clone();
+            let unit = live.unit.clone();
             let stamps = Stamps {
                 hub_id,
                 created: live.origin == Origin::Created,
@@ -334,7 +335,8 @@ impl Tracked {
     }
 
     pub fn removed(&mut self) {
-        let (offers, withdrawal) = (std::mem::take(&mut self.offers), self.withdrawal.take());
+        let offers = std::mem::take(&mut self.offers);
+        let withdrawal = self.withdrawal.take();
         *self = Self { offers, withdrawal, ..Self::default() };
     }
 

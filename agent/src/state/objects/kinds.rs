@@ -88,13 +88,15 @@ impl Kind {
 }
 
 pub fn resource_of(clause: &Clause) -> ResourceType {
-    let (manifest, kind) = (&clause.manifest, &clause.key().kind);
+    let manifest = &clause.manifest;
+    let kind = &clause.key().kind;
     ResourceType::new(kind.group(), &manifest.version, kind.kind(), &manifest.resource)
 }
 
 impl Agent {
     pub(crate) fn follow_kind_of(&mut self, id: &UnitId, clause: &Clause, options: &Options) {
-        let (resource, must_see_all) = (resource_of(clause), clause.create_only || options.forbids_adoption);
+        let resource = resource_of(clause);
+        let must_see_all = clause.create_only || options.forbids_adoption;
         let kind = self.kinds.entry(clause.key().kind.clone()).or_insert_with(|| Kind::new(resource.clone()));
         // All owners share the watch, which a tenant could point at a version that is not there.
         let resource = if self.runs.identity(id).is_some() { kind.resource.clone() } else { resource };
@@ -138,8 +140,8 @@ impl Agent {
     pub(crate) fn located(&mut self, name: &GroupKind, served: Option<ResourceType>) {
         let of_kind = self.objects.range(name.object("", "")..).take_while(|(key, _)| key.kind == *name);
         let mut offers = of_kind.flat_map(|(_, tracked)| tracked.offers.values()).peekable();
-        let (is_wanted, has_its_version) =
-            (offers.peek().is_some(), offers.any(|offer| offer.identity.is_none()));
+        let is_wanted = offers.peek().is_some();
+        let has_its_version = offers.any(|offer| offer.identity.is_none());
         let Some(kind) = self.kinds.get_mut(name).filter(|kind| !has_its_version && kind.problem.is_some())
         else {
             return;

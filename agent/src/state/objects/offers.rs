@@ -57,7 +57,8 @@ impl Agent {
 
     /// Returns whether what the hub holds or reserves has changed.
     pub(crate) fn update_unit(&mut self, UnitChange { id, before }: UnitChange, now: Instant) -> bool {
-        let (before, after) = (before.unwrap_or_default(), self.receiver.units().get(&id).cloned());
+        let before = before.unwrap_or_default();
+        let after = self.receiver.units().get(&id).cloned();
         self.actions.extend(self.lookups.update_unit(&id, &before, after.as_ref()));
         match after {
             Some(_) => self.reports.repeat_unit(&id),
@@ -81,7 +82,8 @@ impl Agent {
         let content = after.content.clone().unwrap_or_default();
         let carried = self.runs.all.get_mut(&id).map(|run| (run.carry(&content), run.carried.clone()));
         let (was_carried, carried) = carried.unwrap_or_default();
-        let (old, new) = (with(before.content.as_ref(), &was_carried), with(Some(&content), &carried));
+        let old = with(before.content.as_ref(), &was_carried);
+        let new = with(Some(&content), &carried);
         if hold_changed {
             // The hub drops statuses that it cannot place, as it may have done during the hold.
             new.clauses().for_each(|clause| self.reports.repeat_status(clause.key()));
@@ -119,7 +121,8 @@ impl Agent {
             self.takers.update(id, None, false);
             return false;
         };
-        let (earlier, hooks) = (essence(&run.terms), run.hooks().to_vec());
+        let earlier = essence(&run.terms);
+        let hooks = run.hooks().to_vec();
         let was_partial = run.is_partial();
         terms.into_iter().for_each(|terms| run.set_terms(terms, now));
         let has_other_terms = !is_new && essence(&run.terms) != earlier;
@@ -129,10 +132,8 @@ impl Agent {
             self.takers.update(id, terms, run.content_terms().is_none());
         }
         let empty = Unit::default();
-        let (old, new) = (
-            before.content.as_ref().unwrap_or(&empty),
-            after.and_then(|unit| unit.content.as_ref()).unwrap_or(&empty),
-        );
+        let old = before.content.as_ref().unwrap_or(&empty);
+        let new = after.and_then(|unit| unit.content.as_ref()).unwrap_or(&empty);
         let is_absent = |key: &ObjectKey| {
             self.kinds.get(&key.kind).is_some_and(|kind| kind.listed)
                 && !self.queue.is_running(key)
@@ -218,7 +219,8 @@ impl Agent {
     /// As if the unit had never offered it.
     pub(crate) fn retract_offer(&mut self, id: &UnitId, key: &ObjectKey) {
         let tracked = self.objects.entry(key.clone()).or_default();
-        let (configs, had_the_rule) = (tracked.configs(), tracked.rule_source().cloned());
+        let configs = tracked.configs();
+        let had_the_rule = tracked.rule_source().cloned();
         if tracked.offers.remove(id).is_some() {
             tracked.failure = None;
             self.actions.extend(self.reloads.update_user(key, &configs, &tracked.configs()));
@@ -236,7 +238,8 @@ impl Agent {
         if let Some(earlier) = tracked.withdrawal.take() {
             self.reports.set_state(&earlier.unit, key, ObjectState::Applied);
         }
-        let (configs, rule) = (tracked.configs(), tracked.rule_source().cloned());
+        let configs = tracked.configs();
+        let rule = tracked.rule_source().cloned();
         let last = match offer.clone() {
             Some(offer) => tracked.offers.insert(id.clone(), offer),
             None => tracked.offers.remove(id),

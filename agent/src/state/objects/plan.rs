@@ -279,7 +279,8 @@ impl Agent {
                 owners: owners.clone(),
             });
         }
-        let (must_be_claimed, is_left_alone) = (tracked.must_be_claimed(offer), tracked.is_left_alone());
+        let must_be_claimed = tracked.must_be_claimed(offer);
+        let is_left_alone = tracked.is_left_alone();
         let cause = match live {
             None => Cause::Missing,
             Some(_) if is_left_alone => Cause::Changed,

@@ -101,7 +101,8 @@ impl Agent {
         {
             self.list_again(&key.kind);
         }
-        let (tracked, kind) = (&self.objects[key], &self.kinds[&key.kind]);
+        let tracked = &self.objects[key];
+        let kind = &self.kinds[&key.kind];
         let refusal =
             tracked.failure.as_ref().map(|f| Problem { reason: Reason::RemoveFailed, ..f.problem.clone() });
         if self.queue.is_running(key) {
@@ -213,10 +214,8 @@ impl Agent {
         }
         let unit = tracked.last_unit();
         // Both are asked for at once, as each takes a second.
-        let (is_permitted, is_stored) = (
-            self.removals.ask(key, &remove.uid, unit),
-            self.ledger.clears_removal(key, |id| !self.unverified.is_void(key, id)),
-        );
+        let is_permitted = self.removals.ask(key, &remove.uid, unit);
+        let is_stored = self.ledger.clears_removal(key, |id| !self.unverified.is_void(key, id));
         if !is_permitted {
             return Some((Blocker::Permit, None));
         }

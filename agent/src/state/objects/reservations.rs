@@ -74,7 +74,8 @@ impl Agent {
 
     /// Why an object that nothing offers may be wanted all the same.
     pub(crate) fn reservation(&self, key: &ObjectKey) -> Option<Problem> {
-        let (index, units) = (&self.reservations, self.receiver.units());
+        let index = &self.reservations;
+        let units = self.receiver.units();
         let resource = &self.kinds.get(&key.kind)?.resource.plural;
         let covers = |id: &&UnitId| units.get(*id).is_some_and(|unit| unit.reserved.covers(key, resource));
         let binds = |id: &&UnitId| !self.is_undone_by(id, key);

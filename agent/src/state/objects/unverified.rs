@@ -119,9 +119,8 @@ impl Agent {
     pub(crate) fn weigh_unverified_offers(&mut self, key: &ObjectKey, now: Instant) {
         let Some(tracked) = self.objects.get(key) else { return };
         let identities = tracked.offers.values().map(|offer| &offer.identity);
-        let identities = BTreeSet::from_iter(
-            identities.chain(self.unverified.of(key).map(|(_, offer)| &offer.identity)),
-        );
+        let identities =
+            BTreeSet::from_iter(identities.chain(self.unverified.of(key).map(|(_, offer)| &offer.identity)));
         let is_uncontested = tracked.live.is_none() && identities.len() == 1;
         let writer = tracked.live.as_ref().map(|live| &live.applied_as);
         let is_known = self.kinds.get(&key.kind).is_some_and(|kind| kind.listed || kind.problem.is_some());
@@ -182,12 +181,9 @@ impl Agent {
             key,
             self.runs.all.get(&id).into_iter().flat_map(|run| run.releases()),
         );
-        let offer =
-            self.unverified.all.get_mut(key).and_then(|unverified| unverified.get_mut(&id));
+        let offer = self.unverified.all.get_mut(key).and_then(|unverified| unverified.get_mut(&id));
         let is_awaited = |offer: &&mut UnverifiedOffer| {
-            offer.check == Check::Running
-                && offer.identity == identity
-                && offer.clause == clause
+            offer.check == Check::Running && offer.identity == identity && offer.clause == clause
         };
         let Some(offer) = offer.filter(is_awaited) else { return };
         offer.check = Check::None;
@@ -197,11 +193,7 @@ impl Agent {
             Err(error) if error.is_not_found() => offer.is_proven = true,
             Err(error) => {
                 offer.is_refused |= error.code().is_some_and(|code| (400..429).contains(&code));
-                Failure::repeat(
-                    &mut offer.failure,
-                    Problem::refused(&error, is_confidential),
-                    now,
-                );
+                Failure::repeat(&mut offer.failure, Problem::refused(&error, is_confidential), now);
             }
         }
         self.dirty.insert(key.clone());

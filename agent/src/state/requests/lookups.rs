@@ -29,7 +29,9 @@ fn lookups_of(unit: Option<&KeptUnit>) -> &[Lookup] {
 
 impl Lookups {
     pub fn update_unit(&mut self, id: &UnitId, before: &KeptUnit, after: Option<&KeptUnit>) -> Vec<Action> {
-        let (before, after, mut actions) = (lookups_of(Some(before)), lookups_of(after), Vec::new());
+        let before = lookups_of(Some(before));
+        let after = lookups_of(after);
+        let mut actions = Vec::new();
         for lookup in after {
             let followed = self.all.entry(lookup.id.clone()).or_insert_with(|| {
                 actions.push(Action::LookUp(lookup.id.clone(), Some(lookup.clone())));

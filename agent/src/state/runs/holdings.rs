@@ -11,7 +11,8 @@ impl Agent {
     }
 
     pub(crate) fn holding(&self, id: &UnitId) -> Option<wire::Holding> {
-        let (run, stored) = (self.substantial_run(id)?, self.ledger.stored_run(id));
+        let run = self.substantial_run(id)?;
+        let stored = self.ledger.stored_run(id);
         // Such a run stays only so that what it may have had is released, which the hub need not await.
         if self.runs.searching.contains(id) && run.is_complete() && run.remaining.is_empty() {
             return None;

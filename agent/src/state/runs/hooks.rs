@@ -108,7 +108,8 @@ impl Agent {
 
     /// `None` unless the object is a hook that a run has, or whose turn it is.
     pub(crate) fn plan_hook(&self, key: &ObjectKey, now: Instant) -> Option<(Step, ObjectState)> {
-        let (tracked, turn) = (self.objects.get(key)?, self.turn_of(key));
+        let tracked = self.objects.get(key)?;
+        let turn = self.turn_of(key);
         // An object that is to stay is written as a hook only for a namesake in its own unit.
         let is_of_a_namesake = turn.is_some_and(|(id, run, _)| {
             matches!(run.step(), Some(run::Step::Hook(_)))
@@ -186,7 +187,9 @@ impl Agent {
     }
 
     fn hook_task(&self, id: &UnitId, run: &Run, clause: &Clause) -> Option<Task> {
-        let (key, hook, digest) = (clause.key(), Hook::of(&clause.manifest), run.hook_digest(clause));
+        let key = clause.key();
+        let hook = Hook::of(&clause.manifest);
+        let digest = run.hook_digest(clause);
         // A create fails for as long as that one is there.
         let live = if self.is_blocked_by_an_earlier_one(run, clause) { None } else { self.live(key) };
         let is_spent = matches!(run.step(), Some(run::Step::Sweep(_)))

@@ -154,8 +154,8 @@ impl Agent {
 
     fn advance(&mut self, id: &UnitId, now: Instant) -> bool {
         let Some(run) = self.runs.all.get(id) else { return false };
-        let (has_conflict, hooks) =
-            (run.terms.stops_on_conflict && self.reports.has_conflict(id), run.hooks().to_vec());
+        let has_conflict = run.terms.stops_on_conflict && self.reports.has_conflict(id);
+        let hooks = run.hooks().to_vec();
         let outcome = run
             .step()
             .filter(|_| !run.terms.suspended || run.is_orphaning())

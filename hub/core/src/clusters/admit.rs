@@ -137,10 +137,8 @@ fn holdings(holdings: wire::Holdings) -> Holdings {
         let is_sound = id.as_component().is_some_and(|(delivery, component)| {
             delivery.len() <= 400 && is_label_value(component) && !component.is_empty()
         });
-        let (obstacle, install_inputs) = (
-            abbreviate(&holding.obstacle, 500),
-            Bytes::copy_from_slice(holding.install_inputs.get(..32).unwrap_or_default()),
-        );
+        let obstacle = abbreviate(&holding.obstacle, 500);
+        let install_inputs = Bytes::copy_from_slice(holding.install_inputs.get(..32).unwrap_or_default());
         let [package, ready_package] =
             [&holding.package, &holding.ready_package].map(|name| abbreviate(name, 200));
         let rendition = holding.rendition.as_ref().and_then(rendition);

@@ -81,7 +81,8 @@ impl Properties {
         let secrets = is_secret.then_some((&self.secret, &older.secret));
         let mut changed = BTreeSet::new();
         for (new, old) in [(&self.plain, &older.plain)].into_iter().chain(secrets) {
-            let (new, old) = (new.as_ref().ok()?, old.as_ref().ok()?);
+            let new = new.as_ref().ok()?;
+            let old = old.as_ref().ok()?;
             changed.extend(
                 new.keys().chain(old.keys()).filter(|key| new.get(*key) != old.get(*key)).map(String::as_str),
             );

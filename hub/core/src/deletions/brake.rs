@@ -87,8 +87,8 @@ impl Account {
             self.asked.as_ref().map(|asked| asked.count.min(asked.serial.saturating_sub(self.permit)));
         let held = self.held.as_ref().map(|held| held.count.unsigned_abs());
         let pending = asked.or(held).or(loss_in_absence).unwrap_or(0);
-        let (loss, whole) =
-            (pending.saturating_add(recent), self.objects.unwrap_or(0).saturating_add(recent));
+        let loss = pending.saturating_add(recent);
+        let whole = self.objects.unwrap_or(0).saturating_add(recent);
         let is_partial = self.asked.as_ref().is_some_and(|asked| asked.partial);
         Case {
             pending,
@@ -167,9 +167,11 @@ impl Brake {
         let cases: Vec<_> = self.accounts.iter_mut().map(case).collect();
         let emptying = cases.iter().filter(|case| case.is_emptying || case.stays_held);
         let is_too_much = emptying.fold(0, |sum: u64, case| sum.saturating_add(case.loss)) > self.limit;
-        let (is_on, awaits_clusters) = (self.limit > 0, facts.awaits_clusters());
+        let is_on = self.limit > 0;
+        let awaits_clusters = facts.awaits_clusters();
 
-        let (mut rulings, mut is_undecided) = (Vec::new(), false);
+        let mut rulings = Vec::new();
+        let mut is_undecided = false;
         for ((name, account), case) in self.accounts.iter_mut().zip(cases) {
             let asked = if case.pending > 0 { account.asked.as_ref() } else { None };
             let confirmed = asked.is_some_and(|asked| facts.confirmed(name) == Some(&asked.id));
@@ -268,10 +270,8 @@ mod tests {
 
         fn ask_with(&mut self, cluster: &str, objects: u64, removals: Removals) {
             let cluster = cluster.parse().unwrap();
-            let (serial, id) = (
-                self.brake.accounts[&cluster].permit + removals.count,
-                format!("{cluster}{}", removals.count),
-            );
+            let serial = self.brake.accounts[&cluster].permit + removals.count;
+            let id = format!("{cluster}{}", removals.count);
             self.brake.record(
                 &cluster,
                 ClusterReport {
@@ -318,7 +318,8 @@ mod tests {
 
     #[test]
     fn each_removal_gathers_for_a_second_however_others_are_timed() {
-        let (mut rig, a) = (Rig::new(), "a".parse().unwrap());
+        let mut rig = Rig::new();
+        let a = "a".parse().unwrap();
         rig.ask_with("a", 100, Removals { count: 1, ..Removals::default() });
         rig.now += GATHER / 2;
         rig.ask_with("a", 100, Removals { count: 3, ..Removals::default() });

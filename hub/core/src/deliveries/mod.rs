@@ -409,7 +409,8 @@ impl Deliveries {
             return false;
         }
         let earlier = self.states.replace(id, cluster, state);
-        let (earlier, state) = (earlier.as_ref(), self.states.get(id, cluster));
+        let earlier = earlier.as_ref();
+        let state = self.states.get(id, cluster);
         if let Some(earlier) = earlier
             && self.is_lost_with_its_crd(id, upstream.facades)
         {
@@ -460,7 +461,8 @@ impl Deliveries {
         now: Now,
     ) -> Option<ClusterDelivery> {
         let Fleet { clusters, placements } = upstream.fleet;
-        let (delivery, cluster) = (self.catalog.get(id)?, clusters.get(name)?);
+        let delivery = self.catalog.get(id)?;
+        let cluster = clusters.get(name)?;
         let access = match upstream.tenants.access(id.namespace(), cluster.labels()) {
             Ok(access) => access,
             Err(Refusal::InDoubt) if !delivery.is_deleting => {

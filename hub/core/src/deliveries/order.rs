@@ -142,7 +142,8 @@ mod tests {
             "{{clusterSelectors: [], components: {components}, {options}}}"
         )))
         .unwrap();
-        let (digest, object) = (Digest::of("target"), GroupKind::new("", "ConfigMap").object("n", "o"));
+        let digest = Digest::of("target");
+        let object = GroupKind::new("", "ConfigMap").object("n", "o");
         let reports = states.map(|state| {
             let problem = state.starts_with(char::is_uppercase).then(|| ObjectProblem {
                 object: object.clone(),

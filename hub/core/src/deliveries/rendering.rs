@@ -115,7 +115,8 @@ impl<'a> ClusterContext<'a> {
         renders: &mut Renders,
         lookups: &Lookups,
     ) -> Option<RenderKey> {
-        let (apis, facts) = (self.cluster.apis.as_ref()?, self.cluster.facts.as_ref()?);
+        let apis = self.cluster.apis.as_ref()?;
+        let facts = self.cluster.facts.as_ref()?;
         let earlier = self.earlier_component(unit);
         let context = if recipe.reads_the_cluster() { self.template_context(facts) } else { Value::Null };
         let asks_the_cluster = recipe.has_chart() && self.speaks(RELEASE_PROTOCOL_VERSION);

@@ -10,7 +10,7 @@ use std::{
 use spokesync_api::{Reason, names::ClusterName};
 use spokesync_proto::Digest;
 use spokesync_render::render::{Access, Failure, Rendered, Request, Wait};
-use spokesync_runtime::{WorkQueue, Backoff};
+use spokesync_runtime::{Backoff, WorkQueue};
 
 use crate::{
     effects::{RenderDone, RenderJob},

@@ -28,7 +28,8 @@ impl Deliveries {
         upstream: Upstream<'_>,
         fx: &mut Effects,
     ) -> Option<DeliveryUpdate> {
-        let (delivery, stored) = (self.catalog.get(id)?, self.stored(id, upstream.facades)?);
+        let delivery = self.catalog.get(id)?;
+        let stored = self.stored(id, upstream.facades)?;
         // The finalizer goes out by itself and at once, as nothing is sent before it is stored.
         if stored.lacks_finalizer && upstream.tenants.serves(id.namespace()) {
             return Some(DeliveryUpdate::AddFinalizer);

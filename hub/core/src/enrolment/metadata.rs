@@ -33,8 +33,8 @@ pub fn metadata_patch(
     };
     let mut wanted = offered.clone();
     wanted.retain(|key, _| is_copied(key));
-    let (keys, earlier) =
-        (Vec::from_iter(wanted.keys().cloned()).join(","), annotations.get(annotation::COPIED_LABELS));
+    let keys = Vec::from_iter(wanted.keys().cloned()).join(",");
+    let earlier = annotations.get(annotation::COPIED_LABELS);
     wanted.insert(label::OWNER_NAMESPACE.into(), cluster.namespace.clone());
     let dropped = earlier
         .iter()

@@ -15,7 +15,7 @@ use spokesync_api::{
     Reason, ValuesKind, WorkloadCluster,
     names::{ClusterName, ENROLMENT_VALUES, annotation, label},
 };
-use spokesync_runtime::{Lanes, Backoff, Event, Labels, Name, ResourceType, abbreviate, watch::WatchEvent};
+use spokesync_runtime::{Backoff, Event, Labels, Lanes, Name, ResourceType, abbreviate, watch::WatchEvent};
 
 use self::metadata::{cluster_name, is_enrolled, metadata_patch, origin};
 use crate::{

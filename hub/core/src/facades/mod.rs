@@ -239,7 +239,8 @@ impl Facades {
     }
 
     pub fn write(&self, name: &str, packages: &Packages, now: Timestamp) -> Option<Write> {
-        let (record, facade) = (self.records.get(name)?, self.all.get(name)?);
+        let record = self.records.get(name)?;
+        let facade = self.all.get(name)?;
         let package = packages.family(&facade.package(&self.settings)).err();
         Some(record.write::<spokesync_api::Facade>(facade_steps(record, facade, package, now)))
     }

@@ -55,7 +55,8 @@ mod tests {
 
     #[test]
     fn a_request_made_during_a_round_that_fails_is_served_despite_a_later_one() {
-        let (mut rounds, now) = (Rounds::default(), Instant::now());
+        let mut rounds = Rounds::default();
+        let now = Instant::now();
         rounds.request();
         assert!(rounds.start(now));
         let during = rounds.request();

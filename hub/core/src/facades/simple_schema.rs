@@ -19,7 +19,8 @@ pub fn to_open_api(simple: &SimpleSchema) -> Result<Value, String> {
         reader.of_type(name, &path, 0)?;
     }
     reader.fields = 0;
-    let (spec, status) = (reader.map(&simple.spec, "spec", 0)?, reader.map(&simple.status, "status", 0)?);
+    let spec = reader.map(&simple.spec, "spec", 0)?;
+    let status = reader.map(&simple.status, "status", 0)?;
     Ok(json!({"type": "object", "properties": {"spec": spec, "status": status}}))
 }
 
@@ -32,7 +33,8 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn map(&mut self, fields: &Map<String, Value>, path: &str, depth: usize) -> Result<Value, String> {
-        let (mut properties, mut required) = (Map::new(), Vec::new());
+        let mut properties = Map::new();
+        let mut required = Vec::new();
         for (name, field) in fields {
             let (schema, is_required) = self.field(field, &format!("{path}.{name}"), depth + 1)?;
             if is_required {
@@ -101,7 +103,9 @@ fn too_deep(path: &str) -> String {
 
 /// Splits at spaces, but for those between double quotes or brackets.
 fn words(text: &str) -> Result<Vec<&str>, String> {
-    let (mut is_quoted, mut is_escaped, mut depth) = (false, false, 0_usize);
+    let mut is_quoted = false;
+    let mut is_escaped = false;
+    let mut depth = 0_usize;
     let is_a_gap = |c: char| {
         match c {
             _ if std::mem::take(&mut is_escaped) => {}
@@ -143,7 +147,8 @@ fn typed(text: &str, r#type: &str) -> Result<Value, String> {
 
 /// Returns whether the field is required.
 fn mark(schema: &mut Value, markers: &str) -> Result<bool, String> {
-    let (own, mut is_required) = (schema["type"].as_str().unwrap_or_default().to_owned(), false);
+    let own = schema["type"].as_str().unwrap_or_default().to_owned();
+    let mut is_required = false;
     for word in words(markers)? {
         let (marker, text) = word.split_once('=').unwrap_or((word, "true"));
         let fits = match marker {

@@ -200,7 +200,8 @@ mod tests {
                 "{{succeeded: 1, startTime: {time}, completionTime: {time}, conditions: [{{type: Complete, status: 'True'}}]}}"
             )
         };
-        let (first, second) = (done("T1"), done("T2"));
+        let first = done("T1");
+        let second = done("T2");
         check(
             "Job",
             &format!("[{second}, {{active: 1, startTime: T1}}, {{}}]"),
@@ -235,7 +236,8 @@ mod tests {
         let entry = |kind, status, reason, time| {
             format!("{{type: {kind}, status: '{status}', reason: {reason}, lastTransitionTime: {time}}}")
         };
-        let (up, down) = (entry("A", "True", "Up", "T2"), entry("A", "False", "Down", "T1"));
+        let up = entry("A", "True", "Up", "T2");
+        let down = entry("A", "False", "Down", "T1");
         conditions(&[&up, &down], &entry("A", "False", "Down", "T2"));
         conditions(&[&entry("A", "True", "Older", "T1"), &up, &entry("A", "True", "Tied", "T2")], &up);
         conditions(

@@ -99,7 +99,8 @@ impl Notice {
 
     /// `None` while a change is on its way. It has no count of clusters, which would make news of each step.
     pub fn of_binding(status: &BindingStatus) -> Option<Self> {
-        let (synced, summary) = (Condition::find(&status.conditions, "Synced")?, status.summary.as_ref()?);
+        let synced = Condition::find(&status.conditions, "Synced")?;
+        let summary = status.summary.as_ref()?;
         // A cluster that is cut off has a notice of its own.
         let mut failures =
             status.problems.iter().filter(|p| !p.object.is_empty() && p.reason != Reason::Suspended);
@@ -114,7 +115,8 @@ impl Notice {
                 &format!("{} on {}: {}", first.object, first.cluster, first.message),
             ))
         } else {
-            let (generation, objects) = (status.observed_generation, summary.objects);
+            let generation = status.observed_generation;
+            let objects = summary.objects;
             let message = format!("generation {generation} is on all its clusters; objects: {objects}");
             Condition::holds(&status.conditions, "Ready")
                 .then(|| Self::new(false, Reason::Delivered, &message))
@@ -124,8 +126,9 @@ impl Notice {
     /// `None` until it has first connected.
     fn of_cluster(status: &LinkStatus) -> Option<Self> {
         let condition = |name| Condition::find(&status.conditions, name);
-        let (connected, ready, held) =
-            (condition("Connected")?, condition("Ready")?, condition("DeletionsHeld")?);
+        let connected = condition("Connected")?;
+        let ready = condition("Ready")?;
+        let held = condition("DeletionsHeld")?;
         match &ready.reason {
             _ if held.status == "True" => Some(Self::new(true, Reason::DeletionsHeld, &held.message)),
             _ if connected.reason == Reason::NotJoined

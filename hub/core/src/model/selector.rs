@@ -104,7 +104,8 @@ impl Selector {
 /// As kubectl's `--selector` spells it.
 impl fmt::Display for Requirement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (key, not) = (&self.key, if self.negated { "!" } else { "" });
+        let key = &self.key;
+        let not = if self.negated { "!" } else { "" };
         match &self.values[..] {
             [] => write!(f, "{not}{key}"),
             [value] => write!(f, "{key}{not}={value}"),

@@ -57,7 +57,8 @@ impl PackageVersion {
     ) -> Option<Self> {
         // `*` would leave out pre-releases.
         let range = |text: &str| (!text.is_empty()).then(|| text.parse()).transpose().ok();
-        let (upgrades_from, kubernetes) = (range(&spec.upgrades_from)?, range(&spec.kubernetes_version)?);
+        let upgrades_from = range(&spec.upgrades_from)?;
+        let kubernetes = range(&spec.kubernetes_version)?;
         Some(Self {
             name: name.into(),
             version: spec.version.parse().ok()?,

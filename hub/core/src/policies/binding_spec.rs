@@ -39,7 +39,8 @@ impl WantedSpec {
 
         let mut references: Vec<_> = (workload.objects.iter())
             .filter_map(|(key, modulation)| {
-                let (resource, entry) = (&catalog.kinds.get(&key.kind)?.served.resource, catalog.entry(key)?);
+                let resource = &catalog.kinds.get(&key.kind)?.served.resource;
+                let entry = catalog.entry(key)?;
                 let changed_at = entry.body.as_ref().map_or(&entry.resource_version, |body| &body.changed_at);
                 let object = ObjectReference {
                     group: resource.group.clone(),
@@ -111,7 +112,8 @@ pub fn owners_patch(owners: Value) -> Value {
 }
 
 pub fn spec_patch(wanted: &WantedSpec, owners: Value) -> Value {
-    let (mut patch, mut spec) = (owners_patch(owners), json!(wanted.spec));
+    let mut patch = owners_patch(owners);
+    let mut spec = json!(wanted.spec);
     // A merge patch removes a list only by naming it as null.
     let lists = json!({"clusterScope": spec["workload"]["clusterScope"], "namespaceScope": spec["workload"]["namespaceScope"]});
     let workload = (!wanted.spec.workload.is_empty()).then_some(lists);

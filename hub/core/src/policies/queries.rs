@@ -72,7 +72,8 @@ impl Policies {
     /// A digest of what the Binding offers to each of its clusters. It is salted with the UIDs of its Secrets, so that
     /// only who can read those can test a guess at their values.
     pub fn content_digest(&self, name: &BindingName, placements: &Placements) -> Option<String> {
-        let (workload, unit) = (self.resolver.workload(name)?, self.units.get(name)?);
+        let workload = self.resolver.workload(name)?;
+        let unit = self.units.get(name)?;
         let secrets = workload.objects.keys().filter(|key| key.kind.is_secret());
         let salt = secrets.filter_map(|key| Some(self.resolver.catalog().entry(key)?.uid.as_bytes()));
         let destinations = placements.of_binding(name).selected.iter();

@@ -94,7 +94,8 @@ impl BindingFacts<'_> {
         let count = |test: fn(&DestinationFacts<'_>) -> bool| {
             self.destinations.iter().filter(|d| test(d)).count() as i64
         };
-        let (clusters, up_to_date) = (count(|_| true), count(|d| d.is_up_to_date()));
+        let clusters = count(|_| true);
+        let up_to_date = count(|d| d.is_up_to_date());
         let summary = Summary {
             objects: self.objects as i64,
             clusters,
@@ -264,7 +265,9 @@ mod tests {
 
     #[test]
     fn ready_means_that_every_destination_has_confirmed() {
-        let (applied, applying, failed) = (report(false, 0), report(true, 0), report(true, 1));
+        let applied = report(false, 0);
+        let applying = report(true, 0);
+        let failed = report(true, 1);
         assert_eq!(ready(facts(true, Some(&applied))), "True Available 1/1");
         assert_eq!(ready(facts(false, Some(&applied))), "True Available 1/1");
         assert_eq!(ready(facts(true, Some(&applying))), "False Creating 0/1");

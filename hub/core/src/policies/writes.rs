@@ -104,7 +104,8 @@ impl Policies {
 
     fn next_rollout(&self, name: &BindingName, fleet: Fleet<'_>, fx: &mut Effects) -> Option<RolloutStatus> {
         let records = self.records(name);
-        let (policy, unit) = (records.policy?, self.units.get(name)?);
+        let policy = records.policy?;
+        let unit = self.units.get(name)?;
         if policy.spec.as_ref().is_ok_and(|spec| spec.rollout.is_none()) {
             return None;
         }
@@ -211,7 +212,8 @@ impl Policies {
         if self.compiled.get(name)?.options.mode != BindingMode::Live {
             return None;
         }
-        let (workload, unit) = (self.resolver.workload(name)?, self.units.get(name)?);
+        let workload = self.resolver.workload(name)?;
+        let unit = self.units.get(name)?;
         Some(WantedSpec::new(
             workload,
             destinations,

@@ -223,7 +223,8 @@ impl ReportFacts<'_> {
         let Some(facts) = facts else {
             let components =
                 stored.components.iter().take(1).map(|stored| component(&stored.image)).collect();
-            let (cluster, agent) = (stored.cluster.clone(), stored.agent.clone());
+            let cluster = stored.cluster.clone();
+            let agent = stored.agent.clone();
             return ClusterReport { cluster, agent, components, ..ClusterReport::default() };
         };
         let silent = facts.silent_apis.iter().map(|name| Component {

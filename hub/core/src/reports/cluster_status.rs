@@ -42,7 +42,8 @@ impl ClusterFacts<'_> {
     }
 
     fn connected(&self) -> Verdict {
-        let (name, minutes) = (self.name, self.cluster.agent.clock_ahead_seconds / 60);
+        let name = self.name;
+        let minutes = self.cluster.agent.clock_ahead_seconds / 60;
         match (self.cluster.link, self.cluster.join_id()) {
             (Link::Connected, _) if minutes != 0 => {
                 let side = if minutes > 0 { "ahead of" } else { "behind" };

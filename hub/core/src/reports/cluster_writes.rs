@@ -70,7 +70,8 @@ impl ClusterWrites {
             let Some(name) = self.reviews.pop_due(fx.now()) else { break };
             let stored = clusters.record(&name).and_then(|record| record.status.as_ref());
             let report = self.report(&name, parts, fx);
-            let (key, now) = (WriteKey::Cluster(name), fx.now());
+            let key = WriteKey::Cluster(name);
+            let now = fx.now();
             match (report, stored) {
                 (Some(report), Some(stored)) if report != stored.report => {
                     let urgency = if differ_in_failures(&report, &stored.report) {
@@ -126,7 +127,8 @@ impl ClusterWrites {
         fx: &mut Effects,
     ) -> Option<Write> {
         let clusters = parts.fleet.clusters;
-        let (record, cluster) = (clusters.record(name)?, clusters.get(name)?);
+        let record = clusters.record(name)?;
+        let cluster = clusters.get(name)?;
         let account = parts.deletions.account(name)?;
         let mut steps = clusters.label_steps(name);
         if account.held.is_none() && record.annotations.contains_key(annotation::CONFIRM) {

@@ -127,10 +127,9 @@ impl<'a> Decider<'a> {
     /// Takes over the admissions that still count, and returns whether a rollback stands. Both go by each
     /// cluster's content, so new inputs that change none of it give a bad revision no second try.
     pub fn carry_over(&mut self, stored: &'a RolloutStatus) -> bool {
-        let (is_retry, has_same_inputs) = (
-            stored.last_handled_reconcile_at != self.input.request && !self.input.request.is_empty(),
-            self.input.revision.is_none_or(|revision| revision == stored.revision),
-        );
+        let is_retry =
+            stored.last_handled_reconcile_at != self.input.request && !self.input.request.is_empty();
+        let has_same_inputs = self.input.revision.is_none_or(|revision| revision == stored.revision);
         let was_rolled_back = stored.state == RolloutState::RolledBack;
         // See `suspended`. Nothing was applied meanwhile, through no fault of the revision.
         let was_suspended = stored.undecided && stored.state == RolloutState::Paused;
@@ -250,7 +249,8 @@ impl<'a> Decider<'a> {
     }
 
     fn record(&mut self, cluster: &'a Candidate<'a>, content: &str, phase: Phase) {
-        let (since, cause) = (self.stamp(), String::new());
+        let since = self.stamp();
+        let cause = String::new();
         let admission =
             Admission { cluster: cluster.name.into(), content: content.into(), since, phase, cause };
         self.admissions.insert(cluster.name, admission);

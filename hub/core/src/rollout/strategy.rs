@@ -57,7 +57,9 @@ impl Amount {
 
 impl Strategy {
     pub fn compile(spec: &RolloutSpec) -> Result<Self, Vec<String>> {
-        let (mut errors, mut names, mut steps) = (Vec::new(), BTreeSet::new(), Vec::new());
+        let mut errors = Vec::new();
+        let mut names = BTreeSet::new();
+        let mut steps = Vec::new();
         for (index, step) in spec.steps.iter().enumerate() {
             let field = format!("spec.rollout.steps[{index}]");
             if !names.insert(&step.name) {

@@ -6,7 +6,8 @@ use spokesync_proto::wire::unit_report::Reversion;
 use super::decider::{Candidate, ClusterProgress, Decider, Eligibility};
 
 pub fn message(decider: &Decider<'_>, state: RolloutState, open_step: Option<usize>) -> String {
-    let (clusters, step) = (decider.input.clusters, open_step.map_or(&[][..], |step| &decider.steps[step]));
+    let clusters = decider.input.clusters;
+    let step = open_step.map_or(&[][..], |step| &decider.steps[step]);
     let in_step = |place| step.iter().copied().filter(move |cluster| decider.place(cluster) == place);
     let with = |reversion| names(clusters.iter().filter(|cluster| cluster.reversion == reversion));
     let skipped = clusters.iter().filter(|cluster| decider.place(cluster) == ClusterProgress::Skipped);

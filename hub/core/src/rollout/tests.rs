@@ -111,7 +111,8 @@ impl World {
         let clusters = &Vec::from_iter(
             self.clusters.iter().map(|own| Candidate { name: own.name.as_str(), ..candidate(own) }),
         );
-        let (strategy, revision) = (&self.strategy, self.revision.to_string());
+        let strategy = &self.strategy;
+        let revision = self.revision.to_string();
         let revision = self.clusters.iter().any(|cluster| cluster.is_rendered).then_some(&*revision);
         let input = DecisionInput { strategy, revision, request: &self.request, clusters, now: self.now };
         let status = decide(self.stored.as_ref(), &input).status;
@@ -402,7 +403,8 @@ impl World {
             admission.filter(|own| own.phase != AdmissionPhase::Succeeded).map(|own| own.content.clone())
         };
         self.decide();
-        let (after, now) = (self.status().clone(), self.now);
+        let after = self.status().clone();
+        let now = self.now;
         let is_admitted =
             |own: &Cluster| given(&after, own).is_some() && given(&after, own) != given(&before, own);
 

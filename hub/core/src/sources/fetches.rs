@@ -25,7 +25,12 @@ pub struct Fetches {
 
 impl Fetches {
     pub fn new(limits: Limits, are_pinned: bool) -> Self {
-        Self { limits, are_pinned, states: BTreeMap::new(), lanes: Lanes::new(|key| namespace_of(key).into()) }
+        Self {
+            limits,
+            are_pinned,
+            states: BTreeMap::new(),
+            lanes: Lanes::new(|key| namespace_of(key).into()),
+        }
     }
 
     pub fn get(&self, key: &str) -> Option<&FetchState> {

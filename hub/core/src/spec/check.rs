@@ -18,7 +18,8 @@ pub fn is_in_cycle<'a, Next: IntoIterator<Item = &'a str>>(
     start: &'a str,
     next: impl Fn(&'a str) -> Next,
 ) -> bool {
-    let (mut open, mut seen) = (vec![start], BTreeSet::new());
+    let mut open = vec![start];
+    let mut seen = BTreeSet::new();
     while let Some(node) = open.pop() {
         open.extend(next(node).into_iter().filter(|node| seen.insert(*node)));
     }
@@ -27,7 +28,8 @@ pub fn is_in_cycle<'a, Next: IntoIterator<Item = &'a str>>(
 
 /// `system` is the hub's namespace.
 pub fn check(spec: &DeliverySpec, namespace: &str, system: &str) -> Result<Vec<Selector>, Status> {
-    let (mut errors, within_reach) = (Vec::new(), ["", namespace, system]);
+    let mut errors = Vec::new();
+    let within_reach = ["", namespace, system];
     let selectors = Selector::compile_all(&spec.cluster_selectors, "spec.clusterSelectors", &mut errors);
     for (index, dependency) in
         spec.depends_on.iter().enumerate().filter(|(_, other)| !within_reach.contains(&&*other.namespace))
@@ -105,9 +107,12 @@ pub fn readiness_faults(rules: &[ReadinessRule]) -> Vec<String> {
 
 /// `component` is the release name of a chart that has none.
 pub fn stages_faults(stages: &[Stage], component: &str) -> Vec<String> {
-    let (mut faults, mut names, mut releases) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+    let mut faults = Vec::new();
+    let mut names = BTreeSet::new();
+    let mut releases = BTreeSet::new();
     for (index, stage) in stages.iter().enumerate() {
-        let (name, mut own) = (stage_name(stage, index), stage_faults(stage));
+        let name = stage_name(stage, index);
+        let mut own = stage_faults(stage);
         if !names.insert(name) {
             own.push("another stage has this name".into());
         }

@@ -279,7 +279,8 @@ fn a_cluster_that_is_not_selected_hears_of_a_hold_only_if_it_may_be_meant() {
         rig.feed(Input::Connected("oslo".parse().unwrap(), AgentInfo::default()));
         Vec::from_iter(rig.desired.unwrap().into_values())
     };
-    let (loading, invalid) = (POLICY.replace("[{}]", "[]"), POLICY.replace("[configmaps]", "['*']"));
+    let loading = POLICY.replace("[{}]", "[]");
+    let invalid = POLICY.replace("[configmaps]", "['*']");
     assert_eq!(desired_with(&loading), []);
     assert_eq!(desired_with(&invalid), [Directive::hold(Reserved::default())]);
 }

@@ -88,13 +88,14 @@ impl Assembly<'_> {
         Box::pin(async move {
             let depth =
                 depth.checked_sub(1).context("charts are nested too deeply, or depend on each other")?;
-            let (from, own) = (prefix(folder), describe(artifact, folder, "Chart.yaml")?);
+            let from = prefix(folder);
+            let own = describe(artifact, folder, "Chart.yaml")?;
             ensure!(
                 !own.name.is_empty(),
                 "there is no chart in {folder:?}: it has no Chart.yaml with a name"
             );
-            let (mut vendored, mut slots) =
-                (BTreeSet::new(), (0..).map(|number| format!("{to}charts/{number}/")));
+            let mut vendored = BTreeSet::new();
+            let mut slots = (0..).map(|number| format!("{to}charts/{number}/"));
             let mut slot = || slots.next().unwrap_or_default();
             for path in artifact.files_under(folder, |path| rules.is_none_or(|rules| !rules.ignore(path)))? {
                 let name = &path[from.len()..];
@@ -168,10 +169,8 @@ impl Assembly<'_> {
         let is_meant = |known: &&KnownRepository| {
             Some(&*known.name) == alias || known.url.trim_end_matches('/') == repository.trim_end_matches('/')
         };
-        let (known, anonymous) = (
-            self.repositories.known.iter().find(is_meant),
-            Access { reach: self.repositories.reach.clone(), ..Access::default() },
-        );
+        let known = self.repositories.known.iter().find(is_meant);
+        let anonymous = Access { reach: self.repositories.reach.clone(), ..Access::default() };
         let (url, access) = known.map_or((repository, &anonymous), |known| (&known.url, &known.access));
         let fetch =
             async { Repository::open(url, access, self.limits, None).await?.chart(&chart, None).await };

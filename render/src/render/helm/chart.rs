@@ -85,7 +85,8 @@ impl Chart {
         {
             habits.note(&String::from_utf8_lossy(&files.read(path)?));
         }
-        let (name, outlets) = (describe(&files, "", "Chart.yaml")?.name, scratch()?);
+        let name = describe(&files, "", "Chart.yaml")?.name;
+        let outlets = scratch()?;
         lay_outlets(&files, "", outlets.path(), &name, &mut 0)?;
         let mut kinds = Vec::new();
         for path in under(&files.files, "crds").filter(|path| yaml::is_manifest(path)) {

@@ -380,7 +380,8 @@ impl Matching<'_> {
             .calls
             .iter()
             .for_each(|call| counts.entry((&call.id.file, &call.id.site)).or_default().1 += 1);
-        let (mut pairs, mut doubtful) = (Vec::new(), Vec::new());
+        let mut pairs = Vec::new();
+        let mut doubtful = Vec::new();
         for (index, call) in self.open_calls() {
             let value = &self.pool.values[call.value];
             let (before, after) = counts[&(&call.id.file, &call.id.site)];
@@ -453,8 +454,8 @@ impl Matching<'_> {
                 if let (Some(new), Some(old)) =
                     (landings[call].first(), self.pool.values[value].places.first())
                 {
-                    let (new, old) =
-                        (title(&new.place.object, &new.place.path), title(&old.object, &old.path));
+                    let new = title(&new.place.object, &new.place.path);
+                    let old = title(&old.object, &old.path);
                     guesses.push(format!("GeneratedValue: {new} has got the value that {old} had"));
                 }
             }

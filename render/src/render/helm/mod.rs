@@ -107,7 +107,8 @@ fn note_texts(value: &Value, habits: &mut Habits) {
 
 impl Work<'_> {
     pub(super) async fn prepare_chart(&mut self, stage: &Stage, helm: &Helm) -> anyhow::Result<Prepared> {
-        let (renderer, recipe) = (self.renderer, &self.request.recipe);
+        let renderer = self.renderer;
+        let recipe = &self.request.recipe;
         let source = recipe.source(stage)?;
         let (files, folder) = locate(source, helm)?;
         let assemble = async {
@@ -132,10 +133,12 @@ impl Work<'_> {
             template => block_in_place(|| values::from_template(recipe, template, &self.context()))?,
         };
         values::merge(&mut values, own);
-        let (mut values, mut habits) = (Value::from(values), chart.habits);
+        let mut values = Value::from(values);
+        let mut habits = chart.habits;
         values.sort_all_objects();
         note_texts(&values, &mut habits);
-        let (values, namespace) = (to_yaml(&values), recipe.namespace().to_owned());
+        let values = to_yaml(&values);
+        let namespace = recipe.namespace().to_owned();
         let name = release_name(&recipe.component.name, helm).to_owned();
         let options =
             json!([namespace, name, helm.crds, helm.skip_hooks, recipe.component.namespace_mode]).to_string();

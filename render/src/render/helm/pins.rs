@@ -41,7 +41,8 @@ pub fn is_pod_annotation(path: &str) -> bool {
 
 impl Pin {
     pub fn whole(object: &str, path: &str, rendered: &Field, live: &Field) -> Self {
-        let (rendered, live) = (Digest::of(&rendered.layers[0]), live.layers[0].clone());
+        let rendered = Digest::of(&rendered.layers[0]);
+        let live = live.layers[0].clone();
         Self { object: object.into(), path: path.into(), layer: 0, index: None, rendered, live }
     }
 

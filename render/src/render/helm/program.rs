@@ -35,8 +35,8 @@ impl Invocation<'_> {
     pub async fn run(&self, session: &mut Session<'_, '_>) -> anyhow::Result<anyhow::Result<String>> {
         let Prepared { chart, values, namespace, name, .. } = self.stage;
         let files = if self.is_traced { block_in_place(|| chart.traced())? } else { &chart.files };
-        let (mut server, folder) =
-            (Server::bind(self.kubernetes_version, self.apis.to_vec()).await?, scratch()?);
+        let mut server = Server::bind(self.kubernetes_version, self.apis.to_vec()).await?;
+        let folder = scratch()?;
         let outlets = chart.outlets.path().to_string_lossy();
         let mut program = match &self.stage.program {
             Some(path) => Program::at(path, "helm", folder.path()),
@@ -73,7 +73,9 @@ impl Invocation<'_> {
 
 /// helm says `wrote FILE` after each document. One without its document has gone to a real file.
 fn without_receipts(output: &str, outlets: &str) -> anyhow::Result<String> {
-    let (receipt, mut text, mut document_start) = (format!("wrote {outlets}/"), String::new(), 0);
+    let receipt = format!("wrote {outlets}/");
+    let mut text = String::new();
+    let mut document_start = 0;
     for line in output.split_inclusive('\n') {
         match line.strip_prefix(&receipt) {
             Some(file) => {

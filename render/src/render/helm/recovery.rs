@@ -28,7 +28,8 @@ impl Recovery<'_> {
         let known = pool.values.iter().filter(|value| matches!(value.state, State::Kept | State::Retired));
         let known =
             BTreeSet::from_iter(known.filter_map(|value| Some(value.texts().first()?.trim().to_lowercase())));
-        let (mut replaced, mut placed) = (Vec::new(), BTreeSet::new());
+        let mut replaced = Vec::new();
+        let mut placed = BTreeSet::new();
         for (call, landings) in self.evidence.calls.iter().zip(self.evidence.landings) {
             let value = &mut pool.values[call.value];
             let mut arguments = Value::from(call.arguments.clone());
@@ -156,13 +157,15 @@ fn counterpart(rendered: &str, range: std::ops::Range<usize>, before: &str, live
         anchors.find_map(|anchor| {
             let ends =
                 |text: &str| Vec::from_iter(text.match_indices(anchor).map(|(at, _)| at + anchor.len()));
-            let (ours, theirs) = (ends(rendered), ends(live));
+            let ours = ends(rendered);
+            let theirs = ends(live);
             let index =
                 ours.iter().position(|end| *end == range.start).filter(|_| ours.len() == theirs.len())?;
             Some(theirs[index])
         })?
     };
-    let (rest, after) = (&live[start..], &rendered[range.end..]);
+    let rest = &live[start..];
+    let after = &rendered[range.end..];
     let end = match after.chars().next() {
         None => rest.len(),
         Some(_) if rest.len() > after.len() && rest.ends_with(after) => rest.len() - after.len(),

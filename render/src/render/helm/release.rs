@@ -99,7 +99,8 @@ pub struct Releaser<'a> {
 
 impl Releaser<'_> {
     pub async fn run(&mut self) -> anyhow::Result<(Past, Revision)> {
-        let (request, stage) = (self.runner.request, self.runner.stage);
+        let request = self.runner.request;
+        let stage = self.runner.stage;
         let reader = match &request.access {
             Access::None => return Ok((Past::default(), self.suppose().await?)),
             Access::TooOld => return Ok((Past::default(), self.without_a_record().await?)),
@@ -214,7 +215,8 @@ impl Releaser<'_> {
     }
 
     async fn next(&mut self, past: &Past) -> anyhow::Result<Revision> {
-        let (Runner { request, stage, .. }, record) = (&self.runner, &past.record);
+        let Runner { request, stage, .. } = &self.runner;
+        let record = &past.record;
         let is_reconciled = request.attempt != record.attempt;
         let turn = Turn { revision: record.revision.saturating_add(1), is_upgrade: past.is_installed };
         let (turn, renewal) = match past.origin {
@@ -281,7 +283,8 @@ impl Releaser<'_> {
                 .filter(|(.., object)| is_hook(object))
                 .map(|(key, ..)| key.clone())
                 .collect();
-            let (bytes, digest) = (text.len(), block_in_place(|| output.digest()));
+            let bytes = text.len();
+            let digest = block_in_place(|| output.digest());
             Ok((
                 Some(Arc::new(Pure {
                     text,
@@ -379,7 +382,8 @@ impl Releaser<'_> {
                 .extend(self.runner.pin_what_runs(&mut settled, turn, &self.lens, past.is_adopted()).await?);
         }
         let Settled { mut output, trace, guesses, .. } = settled;
-        let (mut dropped, mut secrets) = (Vec::new(), Vec::new());
+        let mut dropped = Vec::new();
+        let mut secrets = Vec::new();
         for (key, (address, has_found)) in trace.lookups {
             if is_config(&key) {
                 for object in self.runner.view.all(&address) {

@@ -71,7 +71,8 @@ impl Session<'_, '_> {
     pub async fn look_up(&mut self, address: Address) -> anyhow::Result<Vec<Value>> {
         ensure!(!self.is_for_an_old_agent, too_old("the chart looks something up"));
         ensure!(self.trace.lookups.len() < MAX_LOOKUPS, "it looks up more than {MAX_LOOKUPS} objects");
-        let (key, mut found) = (address.key(), Vec::new());
+        let key = address.key();
+        let mut found = Vec::new();
         if !self.lens.hidden.contains(&key.to_string()) {
             self.view.load(vec![address.clone()]).await?;
             found = self.view.all(&address).to_vec();

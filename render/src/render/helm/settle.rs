@@ -329,7 +329,8 @@ impl Runner<'_> {
                 return Ok(Vec::new());
             }
         }
-        let (mut pins, mut computed) = (Vec::new(), BTreeSet::new());
+        let mut pins = Vec::new();
+        let mut computed = BTreeSet::new();
         if !unknown.is_empty() {
             let is_unknown = |value| unknown.iter().any(|index| trace.calls[*index].value == value);
             let other = self.try_run(turn, lens, is_unknown).await?.fields();

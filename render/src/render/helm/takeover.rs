@@ -156,7 +156,9 @@ impl Takeover<'_> {
         view: &mut View<'_>,
     ) -> anyhow::Result<Past> {
         let placement = Placement { apis: self.apis, namespace: &self.stage.namespace, is_forced: false };
-        let (mut objects, mut hooks, mut flux) = (Vec::new(), Vec::new(), None);
+        let mut objects = Vec::new();
+        let mut hooks = Vec::new();
+        let mut flux = None;
         for HelmRecord { manifest, hooks: own, .. } in contents {
             for text in own.iter().flatten().map(|hook| &hook.manifest).chain([manifest]) {
                 let mark = crate::budget::mark();
@@ -206,7 +208,8 @@ impl Takeover<'_> {
     }
 
     fn is_its_helm_release(&self, object: &Value) -> bool {
-        let (metadata, spec) = (&object["metadata"], &object["spec"]);
+        let metadata = &object["metadata"];
+        let spec = &object["spec"];
         let target = spec["targetNamespace"].as_str();
         let default_name = Vec::from_iter(target.into_iter().chain([text(&metadata["name"])])).join("-");
         let names = [

@@ -170,7 +170,8 @@ impl<'w> Work<'w> {
         stage: &'a Prepared,
         earlier: &[Released<'_>],
     ) -> anyhow::Result<Released<'a>> {
-        let (request, merged) = (self.request, self.values.merged.clone());
+        let request = self.request;
+        let merged = self.values.merged.clone();
         let mut runner = Runner {
             stage,
             request,

@@ -96,7 +96,8 @@ struct Witness {
 
 impl Witness {
     fn start(site: &Site<'_>) -> Self {
-        let ((sender, mut events), mut watches) = (mpsc::channel(10_000), JoinSet::new());
+        let (sender, mut events) = mpsc::channel(10_000);
+        let mut watches = JoinSet::new();
         for (kind, plural) in
             [("ConfigMap", "configmaps"), ("Secret", "secrets"), ("ServiceAccount", "serviceaccounts")]
         {

@@ -66,7 +66,8 @@ fn changed_keys(before: &mut Value, after: Value) -> String {
 fn a_generated_value_stays_and_follows_only_the_inputs_that_it_is_made_from() {
     let (mut s, _git) = start();
     deliver(&s, "v: 1");
-    let (mut data, first_pods) = (secret(&s, "all"), pods(&s));
+    let mut data = secret(&s, "all");
+    let first_pods = pods(&s);
     s.east.expect_value("client", data["password"].as_str().unwrap());
 
     s.expect_stored(1);
@@ -99,7 +100,8 @@ fn a_generated_value_stays_and_follows_only_the_inputs_that_it_is_made_from() {
 fn what_helm_has_generated_is_taken_over_without_a_restart_and_still_follows_its_inputs() {
     let (s, _git) = start();
     helm_upgrade(&s, &s.east, "");
-    let (mut data, first_pods) = (secret(&s, "all"), pods(&s));
+    let mut data = secret(&s, "all");
+    let first_pods = pods(&s);
     deliver(&s, "");
     assert_eq!((changed_keys(&mut data, secret(&s, "all")), pods(&s)), (String::new(), first_pods.clone()));
     let status = s.expect_compliant("d");
@@ -117,7 +119,8 @@ fn what_helm_has_generated_is_taken_over_without_a_restart_and_still_follows_its
 fn an_edit_that_comes_with_a_takeover_is_not_dropped() {
     let (s, _git) = start();
     helm_upgrade(&s, &s.east, "password: old");
-    let (mut data, first_pods) = (secret(&s, "all"), pods(&s));
+    let mut data = secret(&s, "all");
+    let first_pods = pods(&s);
     deliver(&s, "password: new, host: new.example");
     assert_eq!(changed_keys(&mut data, secret(&s, "all")), "ca.crt hash login password tls.crt tls.key url");
     assert_ne!(pods(&s), first_pods);
@@ -133,7 +136,8 @@ fn a_call_in_the_default_values_is_kept_and_a_takeover_drops_no_edit_that_looks_
     let _git =
         chart(&s, &[("values.yaml", values), ("templates/db.yaml", template), ("templates/web.yaml", &web)]);
     helm_upgrade(&s, &s.east, "commit: old");
-    let (data, mut annotations) = (secret(&s, "db"), pods(&s)["metadata"]["annotations"].take());
+    let data = secret(&s, "db");
+    let mut annotations = pods(&s)["metadata"]["annotations"].take();
     deliver(&s, "commit: new");
     assert_eq!(secret(&s, "db"), data);
     assert_eq!(changed_keys(&mut annotations, pods(&s)["metadata"]["annotations"].take()), "commit");

@@ -194,8 +194,8 @@ impl Cluster {
         let has_its_rights =
             identity.is_some() == (name == "tenants") || self.shared_with_tenants == Some(name);
         assert!(has_its_rights, "{name} was written with the wrong rights");
-        let (found, allowance) =
-            (self.objects.get(name).map(raw), self.allowances.entry(name.into()).or_default());
+        let found = self.objects.get(name).map(raw);
+        let allowance = self.allowances.entry(name.into()).or_default();
         let may_roll_back = self.may_roll_back;
         let spend = |credit: &mut u32, complaint: &str| {
             assert!(*credit > 0 || may_roll_back, "{name} {complaint}");

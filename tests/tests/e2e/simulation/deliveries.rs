@@ -172,7 +172,8 @@ impl Author {
     }
 
     pub fn edit(&mut self, hub: &mut Side, random: &mut Rng) {
-        let (rover, cluster) = (random.choice(ROVERS).unwrap(), random.choice(CLUSTERS).unwrap());
+        let rover = random.choice(ROVERS).unwrap();
+        let cluster = random.choice(CLUSTERS).unwrap();
         match random.u32(..26) {
             0..3 => self.commit(hub, &[random.choice(["base", "app", "odd"]).unwrap()]),
             3..9 if self.moved.insert(rover) => {
@@ -236,7 +237,8 @@ impl Author {
         let has = |name| living(hub, "deliveries", name).is_some();
         let has_extra = living(hub, "deliveries", "system/app")
             .is_some_and(|app| app["spec"]["components"][1].is_object());
-        let (base, app) = (self.versions["base"], self.versions["app"]);
+        let base = self.versions["base"];
+        let app = self.versions["app"];
         let mut all = vec![
             ("first", base, has("system/base")),
             ("second", base, has("system/base")),
@@ -290,7 +292,8 @@ fn version_of(object: &Value) -> u64 {
 impl Cluster {
     /// Before an apply lands.
     pub fn check_order(&mut self, name: &str, object: &Value) {
-        let (version, has) = (version_of(object), |name| self.objects.get(name).map(version_of));
+        let version = version_of(object);
+        let has = |name| self.objects.get(name).map(version_of);
         match name {
             "hook-before"
                 if self
@@ -323,7 +326,8 @@ impl Cluster {
 
 impl World {
     pub(super) fn begin_deliveries(&mut self) {
-        let (hub, mut author) = (&mut self.hub, Author::default());
+        let hub = &mut self.hub;
+        let mut author = Author::default();
         hub.watches_overtake = true;
         self.clusters.iter_mut().for_each(|cluster| cluster.has_deliveries = true);
         if self.random.bool() {

@@ -190,7 +190,8 @@ impl Side {
 
     /// A merge patch, which also creates; `None` deletes. `name` may have a namespace and a slash before it.
     pub fn write(&mut self, resource: &str, name: &str, patch: Option<Value>) {
-        let (key, store) = ((resource.to_owned(), name.to_owned()), &mut self.store);
+        let key = (resource.to_owned(), name.to_owned());
+        let store = &mut self.store;
         let old = store.objects.remove(&key);
         if old.is_none() && patch.is_none() {
             return;
@@ -250,7 +251,8 @@ impl Side {
 
     /// Hands over a few events. Returns `None` if there are none.
     pub fn deliver_events(&mut self, random: &mut Rng, now: Now) -> Option<()> {
-        let (process, mut delivered) = (self.process.as_mut()?, None);
+        let process = self.process.as_mut()?;
+        let mut delivered = None;
         for _ in 0..random.usize(1..8) {
             let Some(input) = process.next_input(self.watches_overtake, random) else { break };
             process.core.handle(input, now);
@@ -326,7 +328,8 @@ impl Side {
         &mut self,
         Write { resource, name, resource_version, steps, .. }: Write,
     ) -> Result<String, ApiError> {
-        let (resource, name) = (&resource.plural, &name.to_string());
+        let resource = &resource.plural;
+        let name = &name.to_string();
         let version = |store: &Store| {
             store.get(resource, name).map(|object| raw(object).resource_version).unwrap_or_default()
         };

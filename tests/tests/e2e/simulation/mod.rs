@@ -119,8 +119,8 @@ fn raw(object: &Value) -> RawObject {
 
 fn listing<'a>(objects: impl Iterator<Item = &'a Value>, revision: u64) -> Vec<WatchEvent> {
     let objects: Vec<_> = objects.map(raw).collect();
-    let (names, revision) =
-        (objects.iter().map(|object| object.name.clone()).collect(), Revision::of(&revision.to_string()));
+    let names = objects.iter().map(|object| object.name.clone()).collect();
+    let revision = Revision::of(&revision.to_string());
     objects.into_iter().map(WatchEvent::Present).chain([WatchEvent::Listed { names, revision }]).collect()
 }
 
@@ -152,7 +152,8 @@ impl World {
     fn run(seed: u64, mode: Mode) -> [u64; 4] {
         let mut world = Self::new(seed);
         world.begin(mode);
-        let (mut edits, mut faults) = (0, 0);
+        let mut edits = 0;
+        let mut faults = 0;
         for _ in 0..3 {
             // Calm rounds reach states that stormy ones never get to.
             let storm = world.random.u32(1..8);
@@ -177,7 +178,8 @@ impl World {
                     choice if (20..20 + odds * 3 / 100).contains(&choice) => world.recover(),
                     100..120 => world.wait(),
                     _ => {
-                        let (index, kind) = (world.random.usize(..2), world.random.usize(..KINDS_OF_STEP));
+                        let index = world.random.usize(..2);
+                        let kind = world.random.usize(..KINDS_OF_STEP);
                         world.step(index, kind, true);
                     }
                 }
@@ -203,10 +205,8 @@ impl World {
     fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         let (user, wanted, hub, clusters, streams) = Default::default();
-        let (now, deletion_brake) = (
-            Now { instant: Instant::now(), wall: jiff::Timestamp::UNIX_EPOCH },
-            random.choice([0, 1, 200]).unwrap(),
-        );
+        let now = Now { instant: Instant::now(), wall: jiff::Timestamp::UNIX_EPOCH };
+        let deletion_brake = random.choice([0, 1, 200]).unwrap();
         let mut world = Self {
             random,
             now,
@@ -288,7 +288,8 @@ impl World {
     }
 
     fn fault(&mut self) {
-        let (index, name) = (self.random.usize(..2), self.random.choice(NAMES).unwrap());
+        let index = self.random.usize(..2);
+        let name = self.random.choice(NAMES).unwrap();
         match self.random.u32(..if self.author.is_some() { 13 } else { 8 }) {
             8 => self.hub.git_is_down ^= true,
             12 => self.hub.failing_rounds = 1,
@@ -336,7 +337,8 @@ impl World {
 
     /// Starts one of the processes or streams, if it is down.
     fn recover(&mut self) {
-        let (index, what) = (self.random.usize(..2), self.random.u32(..3));
+        let index = self.random.usize(..2);
+        let what = self.random.u32(..3);
         self.bring_up(index, what);
     }
 
@@ -380,7 +382,8 @@ impl World {
 
     /// Moves one message. Returns `None` if there is none of that kind.
     fn step(&mut self, index: usize, kind: usize, may_lose: bool) -> Option<()> {
-        let (cluster, name) = (&mut self.clusters[index], CLUSTERS[index]);
+        let cluster = &mut self.clusters[index];
+        let name = CLUSTERS[index];
         match kind {
             0 => self.hub.deliver_events(&mut self.random, self.now)?,
             9 => {
@@ -406,8 +409,8 @@ impl World {
                 self.tell_hub(Input::Reported(name.parse().unwrap(), Report { units, ..Report::default() }));
             }
             3 => {
-                let (process, frame) =
-                    (cluster.process.as_mut()?, self.streams[index].as_mut()?.down.pop_front()?);
+                let process = cluster.process.as_mut()?;
+                let frame = self.streams[index].as_mut()?.down.pop_front()?;
                 trace!("{name} receives {frame:?}");
                 process.core.receive(frame, self.now.instant).unwrap();
             }

@@ -88,8 +88,9 @@ impl World {
     }
 
     pub(super) fn edit_release(&mut self) {
-        let (index, version, side) =
-            (self.random.usize(..2), self.random.u64(1..4), self.random.choice(SIDES).unwrap());
+        let index = self.random.usize(..2);
+        let version = self.random.u64(1..4);
+        let side = self.random.choice(SIDES).unwrap();
         let has_that_side = self.hub.store.get("workloadclusters", CLUSTERS[index]).unwrap()["metadata"]["labels"]
             ["side"]
             == side;

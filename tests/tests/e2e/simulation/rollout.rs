@@ -137,8 +137,8 @@ impl World {
     }
 
     fn expect_no_trace(&mut self) {
-        let (status, [canary, rest]) =
-            (&self.hub.store.get("bindingpolicies", "staged").unwrap()["status"], self.contents());
+        let status = &self.hub.store.get("bindingpolicies", "staged").unwrap()["status"];
+        let [canary, rest] = self.contents();
         let staged = self.staged.as_mut().unwrap();
         if status["rollout"]["state"] == "RolledBack" && status["rollout"]["cycle"] != 0 {
             assert_eq!(canary, rest, "{status}");

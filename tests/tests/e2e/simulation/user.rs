@@ -32,7 +32,8 @@ fn is_invalid(policy: &Value) -> bool {
 
 impl User {
     pub fn edit(&mut self, hub: &mut Side, random: &mut Rng) {
-        let (name, policy) = (random.choice(NAMES).unwrap(), random.choice(POLICIES).unwrap());
+        let name = random.choice(NAMES).unwrap();
+        let policy = random.choice(POLICIES).unwrap();
         let labels = json!({"colour": random.choice(COLOURS)});
         match random.u32(..20) {
             choice @ 0..11 => {

@@ -257,7 +257,9 @@ impl Combiner {
             .iter()
             .map(|(cluster, row)| Some((cluster, row.as_ref()?)))
             .collect::<Option<Vec<_>>>()?;
-        let (mut results, mut faults, mut room) = (Vec::new(), Vec::new(), MAX_RESULT_BYTES);
+        let mut results = Vec::new();
+        let mut faults = Vec::new();
+        let mut room = MAX_RESULT_BYTES;
         for (index, collector) in table.collectors.as_ref()?.iter().enumerate() {
             let table = table::tabulate(
                 collector,

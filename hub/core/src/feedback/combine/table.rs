@@ -78,7 +78,8 @@ impl Table {
         {
             let error = match rows.iter().find(|(_, cells)| number(&cells[index]).is_none()) {
                 Some((cluster, _)) => {
-                    let (name, column) = (&collector.name, &column.name);
+                    let name = &collector.name;
+                    let column = &column.name;
                     self.faults
                         .push(format!("column {column} of collector {name} has a subject that is no number"));
                     format!("the subject is no number on cluster {cluster}, and counts as 0")
@@ -112,7 +113,8 @@ fn number(cell: &Result<Datum, String>) -> Option<f64> {
 }
 
 fn fold<'a>(role: Role, cells: impl ExactSizeIterator<Item = &'a Result<Datum, String>> + Clone) -> Datum {
-    let (count, numbers) = (cells.len(), cells.clone().map(|cell| number(cell).unwrap_or(0.0)));
+    let count = cells.len();
+    let numbers = cells.clone().map(|cell| number(cell).unwrap_or(0.0));
     let sum = || numbers.clone().fold(0.0, |sum, number| sum + number);
     match role {
         Role::Select | Role::GroupBy => cells.flatten().next().cloned().unwrap_or(Datum::Null),

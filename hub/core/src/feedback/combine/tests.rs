@@ -226,7 +226,8 @@ fn encodings() {
 
 #[test]
 fn an_invalid_collector_says_why_and_counts_as_missing() {
-    let (select, count) = ("select: [{name: a, def: '1'}]", "combinedFields: [{name: c, type: COUNT}]");
+    let select = "select: [{name: a, def: '1'}]";
+    let count = "combinedFields: [{name: c, type: COUNT}]";
     for (spec, error) in [
         (format!("{select}, {count}"), "spec.select cannot be used with"),
         ("groupBy: [{name: a, def: '1'}]".into(), "spec.groupBy needs combinedFields"),
@@ -345,7 +346,8 @@ proptest! {
 
     #[test]
     fn incremental_results_equal_those_from_scratch(changes in vec(change(), 1..50)) {
-        let (mut rig, mut collectors) = (Rig::default(), BTreeMap::new());
+        let mut rig = Rig::default();
+        let mut collectors = BTreeMap::new();
         rig.update(&BTreeSet::new());
         for change in changes {
             match change {

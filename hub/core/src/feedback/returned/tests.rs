@@ -63,7 +63,8 @@ fn status(status: &str) -> Step {
 
 #[test]
 fn the_mark_precedes_the_status_and_then_nothing_is_written() {
-    let (one, report) = (request(true, false, &["oslo"]), reported("up: 1"));
+    let one = request(true, false, &["oslo"]);
+    let report = reported("up: 1");
     assert_eq!(subject(&entry("{}", "{}"), &one, Some(&report)).plan(), [labels(MARKED), status("up: 1")]);
     assert_eq!(subject(&entry(MARKED, "{up: 1}"), &one, Some(&report)).plan(), []);
 }
@@ -91,7 +92,8 @@ fn clearing_empties_a_marked_status_and_leaves_any_other_alone() {
 
 #[test]
 fn several_clusters_give_an_aggregate_once_one_has_reported() {
-    let (both, report) = (request(true, true, &["lima", "oslo"]), reported("{up: 1, observedGeneration: 3}"));
+    let both = request(true, true, &["lima", "oslo"]);
+    let report = reported("{up: 1, observedGeneration: 3}");
     let marks =
         "{managed-by.kubestellar.io/singletonstatus: null, managed-by.kubestellar.io/multiwecstatus: 'true',
                   kubestellar.io/executing-count: '2'}";
@@ -111,13 +113,15 @@ fn several_clusters_give_an_aggregate_once_one_has_reported() {
 
 #[test]
 fn a_hub_that_has_heard_nothing_yet_clears_nothing() {
-    let (entry, request) = (entry(MARKED, "{up: 1}"), request(true, false, &["oslo"]));
+    let entry = entry(MARKED, "{up: 1}");
+    let request = request(true, false, &["oslo"]);
     assert_eq!(ReturnSubject { keep_stored: true, ..subject(&entry, &request, None) }.plan(), []);
 }
 
 #[test]
 fn a_generation_counts_as_observed_only_once_the_cluster_has_observed_that_content() {
-    let (entry, request) = (entry(MARKED, "{}"), request(true, false, &["oslo"]));
+    let entry = entry(MARKED, "{}");
+    let request = request(true, false, &["oslo"]);
     let observed = |top, condition| {
         format!("{{observedGeneration: {top}, conditions: [{{observedGeneration: {condition}}}]}}")
     };
@@ -132,7 +136,8 @@ fn a_generation_counts_as_observed_only_once_the_cluster_has_observed_that_conte
 
 #[test]
 fn without_a_subresource_the_write_anticipates_its_own_generation() {
-    let (request, report) = (request(true, false, &["oslo"]), reported("observedGeneration: 3"));
+    let request = request(true, false, &["oslo"]);
+    let report = reported("observedGeneration: 3");
     let plan = |entry: &Entry| {
         ReturnSubject { status_subresource: false, ..subject(entry, &request, Some(&report)) }.plan()
     };
@@ -145,8 +150,9 @@ fn without_a_subresource_the_write_anticipates_its_own_generation() {
 
 #[test]
 fn a_status_that_the_server_stored_differently_is_not_written_again() {
-    let (entry, request, report) =
-        (entry(MARKED, "{}"), request(true, false, &["oslo"]), reported("pruned: 1"));
+    let entry = entry(MARKED, "{}");
+    let request = request(true, false, &["oslo"]);
+    let report = reported("pruned: 1");
     let last_written = Some(status_digest(Some(&yaml("pruned: 1"))));
     assert_eq!(ReturnSubject { last_written, ..subject(&entry, &request, Some(&report)) }.plan(), []);
 }

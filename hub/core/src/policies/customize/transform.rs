@@ -31,7 +31,9 @@ pub struct Removal {
 
 /// The entries that can be used, and what is wrong with the others.
 pub fn compile_removals(name: &str, spec: &CustomTransformSpec) -> (Vec<Removal>, Vec<String>) {
-    let (mut removals, mut errors, mut steps) = (Vec::new(), Vec::new(), MAX_PARSE_STEPS);
+    let mut removals = Vec::new();
+    let mut errors = Vec::new();
+    let mut steps = MAX_PARSE_STEPS;
     for (index, text) in spec.remove.iter().take(MAX_ENTRIES).enumerate() {
         match parse(text, &mut steps) {
             Ok((path, cost)) => {
@@ -74,7 +76,9 @@ fn parse(text: &str, steps: &mut usize) -> Result<(JsonPath, Cost), String> {
 /// An error leaves `object` half done.
 pub fn apply(removals: &[Removal], object: &mut Value) -> Result<(), String> {
     // Removing only makes it smaller.
-    let (shape, started, mut visits) = (Shape::of(object), Instant::now(), 0u64);
+    let shape = Shape::of(object);
+    let started = Instant::now();
+    let mut visits = 0u64;
     for Removal { origin, path, cost } in removals {
         visits = visits.saturating_add(cost.visits(&shape));
         let is_affordable = visits <= MAX_VISITS && started.elapsed() < EVALUATION_DEADLINE;

@@ -80,7 +80,8 @@ impl Resolver {
             return Vec::new();
         }
         let reached: BTreeSet<_> = self.workloads.values().flat_map(|workload| &workload.kinds).collect();
-        let (mut changes, mut needed) = (Vec::new(), BTreeSet::new());
+        let mut changes = Vec::new();
+        let mut needed = BTreeSet::new();
         for (kind, view) in &mut self.catalog.kinds {
             if !(kind.is_namespace() || view.has_marks || reached.contains(kind)) {
                 view.watch = None;
@@ -90,7 +91,8 @@ impl Resolver {
             needed.insert(kind.clone());
             if view.watch.is_none() {
                 self.last_watch.0 += 1;
-                let (id, resource) = (self.last_watch, view.served.resource.clone());
+                let id = self.last_watch;
+                let resource = view.served.resource.clone();
                 view.watch = Some(Watch { id, complete: false, error: None });
                 changes.push(WatchChange::Start { kind: kind.clone(), id, resource });
             }
@@ -169,7 +171,8 @@ impl Resolver {
             gaps.errors
                 .push(format!("cannot watch {resource} on the hub, so none of them is pruned: {error}"));
             if !kind.is_complete() {
-                let (group, resource) = (Some(resource.group.clone()), Some(resource.plural.clone()));
+                let group = Some(resource.group.clone());
+                let resource = Some(resource.plural.clone());
                 gaps.unknown.push(ResourcePattern { group, resource });
             }
         }

@@ -277,7 +277,8 @@ impl Resolver {
     }
 
     fn match_object(&mut self, binding: &BindingName, key: &ObjectKey) {
-        let (is_guarded, predates_guard) = (self.is_guarded(&key.namespace), self.predates_guard(key));
+        let is_guarded = self.is_guarded(&key.namespace);
+        let predates_guard = self.predates_guard(key);
         let Some(workload) = self.workloads.get_mut(binding) else { return };
         let catalog = &self.catalog;
         let select = |is_a_tenants| {

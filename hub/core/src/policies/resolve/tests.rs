@@ -321,7 +321,9 @@ proptest! {
 
     #[test]
     fn incremental_resolution_equals_a_plain_matcher(changes in vec(change(), 1..60)) {
-        let (mut world, mut clusters, mut policies) = (World::new(), BTreeMap::new(), BTreeMap::new());
+        let mut world = World::new();
+        let mut clusters = BTreeMap::new();
+        let mut policies = BTreeMap::new();
         // Kept up to date from the reported changes alone, as the hub's units are.
         let mut followed: BTreeSet<(BindingName, ObjectKey)> = BTreeSet::new();
         for change in changes {

@@ -60,8 +60,11 @@ impl Templates {
 
     /// Each error starts with the path of its field.
     pub fn expand(&self, properties: Values) -> Result<Value, Vec<String>> {
-        let (dot, started) = (Dot::new(properties), Instant::now());
-        let (mut object, mut errors, mut bytes) = (self.object.clone(), Vec::new(), 0);
+        let dot = Dot::new(properties);
+        let started = Instant::now();
+        let mut object = self.object.clone();
+        let mut errors = Vec::new();
+        let mut bytes = 0;
         let mut strings = Vec::new();
         strings_of(&mut object, &mut strings);
         for Field { position, path, base64, text } in &self.fields {

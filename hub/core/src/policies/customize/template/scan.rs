@@ -34,7 +34,10 @@ pub struct Scan {
 }
 
 pub fn scan(mut text: &str) -> Result<Scan, String> {
-    let (mut reads, mut variables, mut longest, mut calls) = (Reads::default(), 0, 1, false);
+    let mut reads = Reads::default();
+    let mut variables = 0;
+    let mut longest = 1;
+    let mut calls = false;
     let mut elses = 0;
     while let Some((_, action)) = text.split_once("{{") {
         let words;

@@ -42,7 +42,9 @@ impl Cost {
         }
         let skeleton = skeleton(query);
         // For each open bracket or parenthesis, the number of its parts so far.
-        let (mut open, mut repeats, mut parse_steps) = (Vec::new(), 1u64, query.len());
+        let mut open = Vec::new();
+        let mut repeats = 1u64;
+        let mut parse_steps = query.len();
         for c in skeleton.chars() {
             match (c, open.last_mut()) {
                 ('[' | '(', _) => open.push(1),
@@ -78,7 +80,8 @@ impl Cost {
 
 /// The query without its white space, and with `0` for each string.
 fn skeleton(query: &str) -> String {
-    let (mut skeleton, mut chars) = (String::new(), query.chars());
+    let mut skeleton = String::new();
+    let mut chars = query.chars();
     while let Some(c) = chars.next() {
         if c == '\'' || c == '"' {
             while let Some(inner) = chars.next().filter(|inner| *inner != c) {
