@@ -79,7 +79,7 @@ fn advertised(text: &str) -> Result<(IpAddr, Option<u16>), AddrParseError> {
 fn cert_lifetime(text: &str) -> Result<Duration, String> {
     let lifetime = humantime::parse_duration(text).map_err(|error| error.to_string())?;
     let allowed = Duration::from_secs(5)..=Duration::from_hours(87_600);
-    allowed.contains(&lifetime).then_some(lifetime).ok_or("it must be between 5s and 87600h".into())
+    if allowed.contains(&lifetime) { Ok(lifetime) } else { Err("it must be between 5s and 87600h".into()) }
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -112,7 +112,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     result
 }
 
-/// Where the other replicas reach this one.
+/// The address at which the other replicas reach this replica.
 async fn own_address(options: &Options, kube: &Kube, bound: SocketAddr) -> SocketAddr {
     let towards_api_server = async {
         // This only asks the kernel for a route; nothing is sent.
@@ -137,12 +137,12 @@ struct Process<'a> {
     kube: Kube,
     listener: TcpListener,
     address: SocketAddr,
-    /// The engine of its latest term as the leader. It answers only while that lasts.
+    /// The engine of this process's latest term as the leader. The engine answers only while that term lasts.
     engine: watch::Sender<Option<EngineHandle>>,
 }
 
 impl Process<'_> {
-    /// Returns only with an error.
+    /// Installs the CRDs and the CA, and then alternates between standing by and leading. Returns only with an error.
     async fn serve(&self, election: &mut Election, readiness: Readiness) -> anyhow::Result<()> {
         let kube = &self.kube;
         let namespace = &self.options.kube.namespace;
@@ -161,13 +161,13 @@ impl Process<'_> {
                 () = election.keep() => {}
                 result = self.lead(term) => return result,
             }
-            [&METRICS.leading, &METRICS.connected_clusters, &METRICS.watched_kinds]
-                .iter()
-                .for_each(|gauge| gauge.set(0));
+            for gauge in [&METRICS.leading, &METRICS.connected_clusters, &METRICS.watched_kinds] {
+                gauge.set(0);
+            }
         }
     }
 
-    /// Returns only with an error.
+    /// Runs the engine and serves agents for one term as the leader. Returns only with an error.
     async fn lead(&self, term: LeaderTerm) -> anyhow::Result<()> {
         let kube = self.kube.during(term.clone());
         let namespace = &self.options.kube.namespace;
@@ -200,7 +200,8 @@ impl Process<'_> {
             turn: Default::default(),
         };
         let link = async {
-            // Until then the hub could not tell a revoked cluster from one that it has yet to list.
+            // Before its caches are warm, the hub could not tell a revoked cluster from a cluster that it has yet to
+            // list.
             handle.warm().await;
             tracing::info!(address = %self.listener.local_addr()?, "accepting agents");
             let service = link::Service {

@@ -13,8 +13,8 @@ pub use daemon::{Options, run};
 pub use shell::{Preview, install};
 pub use spokesync_render::render::{EXPAND_TEMPLATES, expand_templates};
 
-/// Runs a program that may render. A render is deep in its own calls when it parses a deeply nested file, so the
-/// threads get more stack than is usual. Pages that are never touched cost nothing.
+/// Runs the async main function of a program that may render. A render recurses deeply when it parses a deeply nested
+/// file, so the threads get a larger stack than usual. Pages that are never touched cost nothing.
 pub fn block_on(main: impl Future<Output = std::process::ExitCode>) -> std::process::ExitCode {
     match tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(16 << 20).build() {
         Ok(runtime) => runtime.block_on(main),

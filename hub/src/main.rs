@@ -14,7 +14,7 @@ fn main() -> ExitCode {
 
 fn serve() -> ExitCode {
     let options = Options::parse();
-    // As a task, it hands work to the others without waking another thread.
+    // The hub runs as a spawned task, so that it can hand work to other tasks without waking another thread.
     let format = options.log_format;
     spokesync_hub::block_on(daemon::main(format, async { tokio::spawn(spokesync_hub::run(options)).await? }))
 }

@@ -29,15 +29,15 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
 
 /// Makes the series exist before their first change, which `rate` would otherwise miss.
 pub fn register() {
-    ["joined", "refused", "failed"]
-        .iter()
-        .for_each(|result| drop(METRICS.joins.with_label_values(&[result])));
-    ["connections", "joins", "calls", "reports"]
-        .iter()
-        .for_each(|limit| drop(METRICS.limited.with_label_values(&[limit])));
+    for result in ["joined", "refused", "failed"] {
+        drop(METRICS.joins.with_label_values(&[result]));
+    }
+    for limit in ["connections", "joins", "calls", "reports"] {
+        drop(METRICS.limited.with_label_values(&[limit]));
+    }
 }
 
-/// What only the leader has.
+/// Converts the fleet's metrics, which only the leader has, to Prometheus metric families.
 pub fn of_the_fleet(
     FleetMetrics {
         clusters,

@@ -1,4 +1,5 @@
-//! The one view in which policies and Deliveries meet. All that comes after it is written once, for both.
+//! A single view of the units of both policies and Deliveries. The later parts of the pipeline read this view, so their
+//! code is written once for both.
 
 use std::{collections::BTreeSet, time::Instant};
 
@@ -37,7 +38,7 @@ impl<'a> Assignments<'a> {
         self.fleet.clusters
     }
 
-    /// How each unit stands on the cluster.
+    /// The state of each unit on the cluster.
     pub fn on(self, name: &'a ClusterName) -> impl Iterator<Item = Assignment<'a>> {
         self.fleet.clusters.get(name).into_iter().flat_map(move |cluster| {
             let of_policies = self.policies.assignments_on(name, cluster, self.fleet);
@@ -45,7 +46,7 @@ impl<'a> Assignments<'a> {
         })
     }
 
-    /// All that the hub wants of the cluster.
+    /// The cluster's complete desired state.
     pub fn desired_state(self, name: &ClusterName) -> DesiredState {
         let Some(cluster) = self.fleet.clusters.get(name) else { return DesiredState::new() };
         let mut desired = self.policies.desired_state(name, cluster, self.fleet);
@@ -53,7 +54,7 @@ impl<'a> Assignments<'a> {
         desired
     }
 
-    /// Returns `None` for an owner without a rollout.
+    /// The gate of an owner's rollout, or `None` for an owner without a rollout.
     pub fn gate(self, owner: &OwnerId) -> Option<&'a RolloutGate> {
         match owner {
             OwnerId::Binding(name) => self.policies.gate(name),
@@ -66,7 +67,8 @@ impl<'a> Assignments<'a> {
         of_policies.chain(self.deliveries.iter().filter_map(|delivery| delivery.gate.as_ref()))
     }
 
-    /// At least how many of the `objects` that a cluster has are no longer wanted. Returns `None` while that is not known.
+    /// A lower bound on how many objects a cluster would lose, given the number of `objects` that it has. Returns
+    /// `None` while the hub does not know how many objects are wanted there.
     pub fn least_loss(self, cluster: &ClusterName, objects: u64) -> Option<u64> {
         let objects = usize::try_from(objects).unwrap_or(usize::MAX);
         let of_policies = self.policies.wanted_objects(cluster, objects, self.fleet.placements)?;
@@ -76,8 +78,9 @@ impl<'a> Assignments<'a> {
         Some(objects.saturating_sub(of_policies + self.deliveries.wanted_objects(cluster)?) as u64)
     }
 
-    /// The owners whose content for the cluster is on its way, and who may then want what another has dropped. A
-    /// policy is never one, as it reserves everything meanwhile.
+    /// The owners whose content for the cluster is still being prepared, and may turn out to include an object that
+    /// another owner has dropped. A policy is never among them, as it reserves everything while its content is
+    /// prepared.
     pub fn takers(self, cluster: &ClusterName) -> impl Iterator<Item = &'a DeliveryId> + use<'a> {
         self.deliveries.states().on(cluster).filter(|(_, state)| state.is_being_rendered).map(|(id, _)| id)
     }
@@ -101,8 +104,9 @@ impl<'a> Assignments<'a> {
         watches.into_iter().map(Watched::Optional).chain(workloads).collect()
     }
 
-    /// When the hub saw the edit that led to this content of a unit. An edit says nothing about the speed of delivery
-    /// if it waited for a rollout, or if the cluster came after it.
+    /// When the hub saw the edit that led to this content of a unit. Returns `None` if the owner has a rollout, or if
+    /// it selected the cluster only after the edit, as the time since the edit then says nothing about the speed of
+    /// delivery.
     pub fn edited_at(self, unit: &UnitId, cluster: &ClusterName, content: Digest) -> Option<Instant> {
         let owner = OwnerId::of_unit(unit).filter(|owner| self.gate(owner).is_none())?;
         let edit = match &owner {

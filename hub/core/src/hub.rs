@@ -42,7 +42,7 @@ pub enum Input {
     /// Answers `Action::ReadBodies`, once for each object.
     Body(BodyCache, RawObject),
     Kinds(Kinds),
-    /// Answers `Action::LookUp`, any number of times. It comes with the resourceVersion of the object.
+    /// Answers `Action::LookUp`, any number of times. The string is the resourceVersion of the object that was read.
     LookedUp(Bytes, LookupResult, String),
     /// Answers `Action::CatchUp`.
     CaughtUp(CatchUpFor, Result<(), String>),
@@ -57,7 +57,7 @@ pub enum Input {
     /// Answers `Action::InstallAgent`.
     Installed(Key, Result<(), String>),
     Probed(Probed),
-    /// Answers `Action::Write`, with the resourceVersion that it led to.
+    /// Answers `Action::Write`, with the object's new resourceVersion.
     Written(WriteKey, Result<String, ApiError>),
     /// Answers `Hub::next_job`.
     Done(Done),
@@ -67,7 +67,7 @@ pub enum Input {
 }
 
 impl Input {
-    /// An event of the watch that feeds this cache.
+    /// Wraps an event of the watch that feeds this cache.
     pub fn of_watch(cache: BodyCache, event: WatchEvent) -> Self {
         match cache {
             BodyCache::Workload(kind, id) => Self::Workload(kind, id, event),
@@ -161,10 +161,10 @@ impl Hub {
         }
     }
 
-    /// Draws the consequences of all inputs so far.
+    /// Derives the consequences of all inputs so far, and returns the actions for the shell to carry out.
     pub fn poll(&mut self, now: Now) -> Vec<Action> {
         self.fx.set_time(now);
-        // Until all that steers the hub has been read once, it concludes nothing.
+        // The hub decides nothing until all the objects that configure it have been listed once.
         if self.is_warm() || self.unlisted.is_empty() && self.clusters.is_loaded() && self.tenants.is_loaded()
         {
             self.run_pipeline();
@@ -184,7 +184,7 @@ impl Hub {
             self.feedback.end_grace(fx);
         }
 
-        // What is known of the fleet.
+        // What the hub knows about the fleet.
         let cluster_changes = self.clusters.take_changes();
         let clusters = (&self.clusters, &cluster_changes);
         let tenant_changes = self.tenants.sync(&cluster_changes, fx);
@@ -265,7 +265,7 @@ impl Hub {
         }
     }
 
-    /// Asks the part that owns an object what it should be written with now.
+    /// Asks the part that owns an object for the write that would bring the object up to date.
     fn write(&mut self, key: &WriteKey, due: Due) -> Option<Write> {
         let fx = &mut self.fx;
         let now = fx.wall();
@@ -421,7 +421,7 @@ impl Hub {
         timers.into_iter().flatten().min()
     }
 
-    /// The hub knows all policies, clusters and objects, as far as they can be known.
+    /// Whether the caches are warm: the hub has loaded all policies, clusters and objects that it can read.
     pub fn is_warm(&self) -> bool {
         self.fx.is_warm()
     }

@@ -16,7 +16,7 @@ pub enum Done {
 }
 
 impl Job {
-    /// Needs a stack of `STACK_BYTES`.
+    /// Runs the job. The calling thread needs a stack of `STACK_BYTES`.
     pub fn run(self) -> Done {
         match self {
             Self::Customize(job) => Done::Customized(job.run()),
@@ -24,7 +24,7 @@ impl Job {
         }
     }
 
-    /// It only works out a CombinedStatus, and so bears on no content and no error.
+    /// Whether the job only computes a CombinedStatus, and so affects no delivered content and no error.
     pub fn only_collects(&self) -> bool {
         matches!(self, Self::Combine(CombineJob::Evaluate { .. }))
     }

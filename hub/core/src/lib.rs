@@ -10,7 +10,7 @@ pub mod queue;
 
 pub mod effects;
 
-// What is known of the fleet, and which clusters each owner selects.
+// What the hub knows about the fleet, and which clusters each owner selects.
 pub mod clusters;
 
 pub mod tenants;
@@ -35,7 +35,7 @@ pub mod deliveries;
 
 pub mod assignments;
 
-// What follows from that view, for all owners alike.
+// What the hub derives from the assignments view, in the same way for every kind of owner.
 pub mod deletions;
 
 pub mod publisher;
@@ -48,7 +48,7 @@ pub mod reports;
 
 pub mod view;
 
-// The surface.
+// The interface that the shell drives.
 pub mod job;
 
 pub mod hub;

@@ -38,7 +38,7 @@ impl Publisher {
         ] {
             self.outdated.extend(changed.iter().cloned());
         }
-        // Half a desired state would withdraw the rest.
+        // An incomplete desired state would withdraw the units that are missing from it.
         if !fx.is_warm() {
             return;
         }
@@ -47,7 +47,8 @@ impl Publisher {
             let Some(cluster) = clusters.get(&name).filter(|cluster| cluster.is_connected()) else {
                 continue;
             };
-            // A cluster that has joined again may lack some labels, so the brake doubts its removals as it would a new hub's.
+            // A cluster that has joined again may lack some of its labels. The ID of its first join is part of
+            // `installation`, so that the brake distrusts its removals as it does after the hub is reinstalled.
             let first_join = clusters.annotation(&name, annotation::FIRST_JOIN).unwrap_or_default();
             let orders = Orders {
                 suspended: cluster.description.is_suspended,

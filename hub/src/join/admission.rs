@@ -1,4 +1,4 @@
-//! Whether a join is allowed.
+//! The rules that decide whether a cluster may join.
 
 use jiff::Timestamp;
 use spokesync_api::{
@@ -30,10 +30,11 @@ impl Applicant {
 /// What the hub knows of the applicant's name and cluster.
 #[derive(Default)]
 pub struct Registration {
-    /// Something on the hub already gives the name a meaning, which would pass to the applicant.
+    /// Whether the hub has a WorkloadCluster, a ManagedCluster or properties under this name, which the applicant would
+    /// inherit.
     pub name_has_meaning: bool,
     pub holder: Option<ClusterIdentity>,
-    /// The name under which this cluster has joined, if that is another.
+    /// The name under which this cluster has already joined, if it differs from the name that it asks for.
     pub other_name: Option<ClusterName>,
     pub is_hub_cluster: bool,
 }
@@ -47,7 +48,7 @@ pub enum Admission {
     New,
 }
 
-/// Each says what is wrong and what to do, for the agent's log.
+/// Why a join is refused. Each message says what is wrong and what to do, as it appears in the agent's log.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Refusal {
     #[error("the request has a malformed {0}")]
@@ -84,7 +85,8 @@ pub enum Refusal {
     NotEnrolled,
 }
 
-/// The checks that need nothing but the token, so that a spent one learns nothing about names.
+/// Makes the checks that need nothing but the token. They come first, so that the holder of a spent token learns
+/// nothing about which names exist.
 pub fn check_token(token: &StoredToken, applicant: &Applicant, now: Timestamp) -> Result<(), Refusal> {
     let grant = &token.grant;
     if now >= grant.expires {
@@ -99,7 +101,7 @@ pub fn check_token(token: &StoredToken, applicant: &Applicant, now: Timestamp) -
     }
 }
 
-/// For a token that has passed `check_token`.
+/// Decides whether the applicant may join. The token must have passed `check_token`.
 pub fn admit(
     token: &StoredToken,
     applicant: &Applicant,
@@ -111,7 +113,7 @@ pub fn admit(
         if let Some(holder) = registration.holder.as_ref().filter(|holder| applicant.holds(holder)) {
             return Ok(Admission::Repeat { join_id: holder.join_id.clone() });
         }
-        // It joined with this token, and has been revoked since.
+        // The applicant joined with this token, and has been revoked since.
         if !token.unfinished.contains(&claim) {
             return Err(Refusal::UsedUp);
         }

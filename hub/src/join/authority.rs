@@ -33,7 +33,8 @@ pub const SECRET: &str = "spokesync-ca";
 const CA_LIFETIME: Duration = Duration::from_hours(20 * 365 * 24);
 /// For this long after its certificate has lapsed, an agent can renew it by proving its key.
 const RETURN_WINDOW: Duration = Duration::from_hours(180 * 24);
-/// Each makes the hub's chain one longer, and TLS libraries follow no more than six links.
+/// The most replaced CAs that are kept. Each makes the hub's certificate chain one link longer, and TLS libraries
+/// follow no more than six links.
 const MAX_PREDECESSORS: usize = 4;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -42,7 +43,7 @@ struct StoredAuthority {
     hub_id: String,
     certificate: String,
     key: String,
-    /// Newest first.
+    /// The CAs that this CA has replaced, the newest first.
     predecessors: Vec<Predecessor>,
 }
 
@@ -51,9 +52,10 @@ struct StoredAuthority {
 #[serde(rename_all = "camelCase")]
 struct Predecessor {
     certificate: String,
-    /// Its successor, vouched for by it. So an agent that trusts only this CA can verify the hub.
+    /// The certificate of the next CA, cross-signed by this CA. With it, an agent that trusts only this CA can verify
+    /// the hub.
     bridge: String,
-    /// The end of the overlap, in which its certificates and tokens are still accepted.
+    /// The end of the overlap period, during which this CA's certificates and tokens are still accepted.
     until: Timestamp,
 }
 
@@ -64,7 +66,7 @@ impl Record for StoredAuthority {
 
 pub struct Authority {
     stored: StoredAuthority,
-    /// The current one, then its predecessors.
+    /// The current CA, followed by its predecessors.
     generations: Vec<Generation>,
     bridges: Vec<CertificateDer<'static>>,
     issuer: Issuer<'static, KeyPair>,
@@ -77,11 +79,12 @@ struct Generation {
     until: Timestamp,
 }
 
-/// A key whose holder has proved that it has it.
+/// A public key whose holder has proved that it has the private key.
 pub struct PublicKey(rcgen::PublicKey);
 
 impl PublicKey {
-    /// Takes the key and nothing else: a request may ask for any name or power, that of a CA too.
+    /// Takes the public key from a certificate signing request and ignores the rest, as a request can ask for any name
+    /// or capability, even that of a CA.
     pub fn from_csr(der: &[u8]) -> Option<Self> {
         CertificateSigningRequestParams::from_der(&der.into()).ok().map(|request| Self(request.public_key))
     }
@@ -92,12 +95,13 @@ impl PublicKey {
 }
 
 impl Authority {
-    /// The CA of a hub that has run.
+    /// Loads the stored CA. It fails if no hub has run in the namespace.
     pub async fn load(kube: &Kube, namespace: &str) -> anyhow::Result<Self> {
         Self::open(open_store(kube, namespace).await?.1)
     }
 
-    /// A CA that is there but unusable is an error, as a new one would lock the whole fleet out.
+    /// Loads the stored CA, or creates one if there is none. A stored CA that is unusable is an error, as a new CA
+    /// would lock out the whole fleet.
     pub async fn load_or_create(kube: &Kube, namespace: &str) -> anyhow::Result<Self> {
         let (mut store, stored) = Store::open(kube, namespace, SECRET).await?;
         if let Some(stored) = stored {
@@ -124,7 +128,7 @@ impl Authority {
         let old = Self::open(old)?;
         let (mut new, bridge) = generate(old.stored.hub_id, Some(&old.issuer))?;
         new.predecessors.push(Predecessor { certificate: old.stored.certificate, bridge, until });
-        // A rotation may be the answer to a leak, so no earlier overlap outlasts it.
+        // A rotation may be the response to a leak, so no earlier overlap period may end later than this rotation's.
         let earlier = old.stored.predecessors.into_iter().take(MAX_PREDECESSORS - 1);
         new.predecessors
             .extend(earlier.map(|earlier| Predecessor { until: earlier.until.min(until), ..earlier }));
@@ -172,7 +176,8 @@ impl Authority {
         self.generations.get(1).map(|generation| generation.until)
     }
 
-    /// What a token carries, so that an agent knows the hub before it says anything.
+    /// The digest of the CA's certificate. A token carries it, so that an agent can verify the hub before it sends
+    /// anything.
     pub fn pin(&self) -> Digest {
         Digest::of(&self.generations[0].certificate)
     }
@@ -188,7 +193,8 @@ impl Authority {
         ca.map_or(SystemTime::UNIX_EPOCH, |ca| certificate.not_after.min(ca.until.into()))
     }
 
-    /// A certificate that this hub once gave, and that lapsed no more than `RETURN_WINDOW` ago.
+    /// Verifies a certificate that may have lapsed. Returns it if this hub issued it, and it lapsed no more than
+    /// `RETURN_WINDOW` ago.
     pub fn verify_lapsed(&self, pem: &str) -> Option<ClusterCertificate> {
         let der = CertificateDer::from_pem_slice(pem.as_bytes()).ok()?;
         let certificate = ClusterCertificate::parse(&der)?;
@@ -216,14 +222,14 @@ impl Authority {
         })
     }
 
-    /// With a fresh key, which exists only in memory.
+    /// Builds the hub's TLS configuration, with a fresh server key that exists only in memory.
     pub fn server_config(&self, lifetime: Duration) -> anyhow::Result<Arc<ServerConfig>> {
         let key = new_key()?;
         // An agent's clock may be ahead as well as behind.
         let mut params = params(HUB_NAME, lifetime + BACKDATING);
         params.subject_alt_names = vec![rcgen::SanType::DnsName(HUB_NAME.try_into()?)];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        // With the CAs, of which a joining agent knows only one, by its digest.
+        // The chain includes the CAs' certificates, as a joining agent knows only the digest of one of them.
         let mut chain = vec![params.signed_by(&key, &self.issuer)?.into()];
         chain.extend(self.bridges.iter().chain(self.generations.iter().map(|ca| &ca.certificate)).cloned());
         let mut config = ServerConfig::builder_with_provider(crypto_provider())
@@ -246,7 +252,8 @@ async fn open_store(kube: &Kube, namespace: &str) -> anyhow::Result<(Store, Stor
     Ok((store, stored))
 }
 
-/// A new CA, and the same as vouched for by `predecessor`.
+/// Generates a new CA. Also returns its certificate as cross-signed by `predecessor`, or an empty string if there is no
+/// predecessor.
 fn generate(
     hub_id: String,
     predecessor: Option<&Issuer<'_, KeyPair>>,
@@ -266,7 +273,7 @@ fn params(common_name: &str, lifetime: Duration) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);
-    // The default derives from the key, and so would repeat with each renewal.
+    // The default serial number is derived from the key, and so would repeat with each renewal.
     params.serial_number = Some(SerialNumber::from_slice(&random_hex().as_bytes()[..20]));
     params.not_before = now - BACKDATING;
     params.not_after = now + lifetime;

@@ -1,5 +1,5 @@
-//! The labels of the clusters whose WorkloadCluster was deleted last. One that joins again gets them back, as it
-//! would otherwise lose all that they selected.
+//! Stores the labels of the most recently deleted WorkloadClusters. A cluster that joins again gets its labels back, as
+//! it would otherwise lose every workload that selected it by those labels.
 
 use std::collections::VecDeque;
 
@@ -18,7 +18,7 @@ const MAX_BYTES: usize = 512 * 1024;
 
 #[derive(Default, Serialize, Deserialize)]
 struct FormerClusters {
-    /// The newest first.
+    /// The deleted clusters, the newest first.
     clusters: VecDeque<FormerCluster>,
 }
 
@@ -38,7 +38,8 @@ pub async fn find(
     Ok(clusters.find(|cluster| cluster.name == *name).filter(|cluster| cluster.cluster_uid == cluster_uid))
 }
 
-/// Stores what it is sent. A failure loses only labels: the brake holds the removals of a cluster that joins again.
+/// Stores each deleted cluster that arrives on the channel. A failure loses only labels, and no workloads, as the
+/// deletion brake holds the removals of a cluster that joins again.
 pub async fn keep(kube: Kube, namespace: String, mut deleted: mpsc::Receiver<FormerCluster>) {
     let mut batch = Vec::new();
     while deleted.recv_many(&mut batch, MAX_CLUSTERS).await > 0 {

@@ -3,10 +3,11 @@ use std::collections::HashMap;
 use spokesync_api::{ClusterIdentity, names::ClusterName};
 use spokesync_proto::tls::ClusterCertificate;
 
-/// Who holds each cluster name.
+/// The identity that holds each cluster name.
 pub type Identities = HashMap<ClusterName, ClusterIdentity>;
 
-/// The key is compared too, so that a stolen CA key alone does not make anyone a cluster.
+/// Whether a certificate belongs to the identity on record for its cluster. The public key is compared as well as the
+/// join ID, so that a stolen CA key alone does not let anyone pose as a cluster.
 pub fn is_enrolled(identities: &Identities, certificate: &ClusterCertificate) -> bool {
     identities.get(certificate.cluster.as_str()).is_some_and(|known| {
         known.join_id == certificate.join_id && known.public_key_sha256 == certificate.public_key.to_string()

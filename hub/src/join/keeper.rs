@@ -1,4 +1,4 @@
-//! Keeps the hub's CA and its own certificate current, with no restart.
+//! Keeps the hub's CA and the hub's server certificate current, without a restart.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -27,7 +27,7 @@ impl Keeper {
         Ok(Self { authority: watch::Sender::new(Arc::new(authority)), tls, lifetime })
     }
 
-    /// Returns only with an error.
+    /// Watches the CA's Secret, and renews the server certificate. Returns only with an error.
     pub async fn run(&self, kube: &Kube, namespace: &str) -> anyhow::Result<Infallible> {
         let (sender, events) = mpsc::channel(1);
         let query = Query::one(ResourceType::of::<Secret>(), &Name::new(namespace, SECRET));

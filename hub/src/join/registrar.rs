@@ -29,7 +29,7 @@ pub struct Registrar {
     pub namespace: String,
     pub hub_cluster_uid: Option<String>,
     pub identities: watch::Receiver<Identities>,
-    /// Joins go one at a time, or one cluster could get two names.
+    /// The lock that makes joins run one at a time. Without it, one cluster could get two names.
     pub turn: Mutex<()>,
 }
 
@@ -62,7 +62,7 @@ impl Registrar {
         let applicant = Applicant { name, cluster_uid: request.cluster_uid.clone(), key: key.digest() };
 
         let mut store = tokens::store(&self.kube, &self.namespace, &token);
-        // Once before queueing, so that callers without a good token hold up nobody.
+        // The token is checked once before taking the lock, so that callers without a valid token hold up nobody.
         if !authority.honours(&load(&mut store, &token, &applicant).await?.ca_pin, Timestamp::now()) {
             return Err(Refusal::OfARetiredCa.into());
         }
@@ -80,7 +80,8 @@ impl Registrar {
         let join_id = match admission::admit(&stored, &applicant, registration)? {
             Admission::Repeat { join_id } => join_id,
             Admission::New => {
-                // The use is counted first: a crash may waste none, and must not give one away.
+                // The use of the token is recorded first, so that a crash cannot grant an uncounted use. It is marked
+                // as unfinished, so that a crash does not waste the use either.
                 stored.claims.insert(applicant.claim());
                 stored.unfinished.insert(applicant.claim());
                 store.save(&stored).await?;
@@ -123,7 +124,8 @@ impl Registrar {
         })
     }
 
-    /// Returns the new join ID. A WorkloadCluster that exists keeps its own labels.
+    /// Writes the applicant's identity to its WorkloadCluster, which is created if need be, and returns the new join
+    /// ID. An existing WorkloadCluster keeps its labels.
     async fn record(
         &self,
         applicant: &Applicant,
@@ -147,7 +149,8 @@ impl Registrar {
         } else {
             let mut labels = grant.labels.clone();
             let mut annotations = Labels::new();
-            // A cluster's UID is its own word, so only a token that was made for this name brings the labels back.
+            // An agent can claim any cluster UID, so only a token that was made for this name restores the former
+            // labels.
             if labels.is_empty()
                 && grant.cluster.is_some()
                 && let Some(former) =
@@ -165,7 +168,7 @@ impl Registrar {
         Ok(join_id)
     }
 
-    /// So that the stream which follows is not taken for a revoked one.
+    /// Waits until the engine has seen the new identity, so that the agent's first stream is not rejected as revoked.
     async fn wait_until_seen(&self, cluster: &ClusterName, join_id: &str) -> Result<(), JoinError> {
         let mut identities = self.identities.clone();
         let seen = identities

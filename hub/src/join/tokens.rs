@@ -17,17 +17,19 @@ use spokesync_runtime::{
 use super::Authority;
 
 const SECRET_PREFIX: &str = "spokesync-token-";
-/// Each use is recorded in the token's Secret, which must stay under a megabyte.
+/// The most uses that one token may allow. Each use is recorded in the token's Secret, which must stay under a
+/// megabyte.
 pub const MAX_USES: u32 = 10_000;
 
 /// What a token allows.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Grant {
-    /// The one name that it can claim. Without it, any name that means nothing yet.
+    /// The only cluster name that the token can claim. If it is `None`, the token can claim any name that is not yet in
+    /// use on the hub.
     pub cluster: Option<ClusterName>,
-    /// That name may be taken from the cluster that holds it.
+    /// Whether the name in `cluster` may be taken over from another cluster that holds it.
     pub replace: bool,
-    /// For a WorkloadCluster that the join creates.
+    /// The labels of the WorkloadCluster, if the join creates it.
     pub labels: Labels,
     pub expires: Timestamp,
     pub uses: u32,
@@ -36,11 +38,11 @@ pub struct Grant {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct StoredToken {
     pub hash: String,
-    /// The pin of the CA that it was made under.
+    /// The pin of the CA under which the token was made.
     pub ca_pin: String,
     #[serde(flatten)]
     pub grant: Grant,
-    /// One entry per use.
+    /// The `Applicant::claim` of each applicant that has used the token.
     pub claims: BTreeSet<String>,
     /// The claims whose WorkloadCluster may not have been written yet.
     pub unfinished: BTreeSet<String>,
@@ -63,7 +65,7 @@ impl StoredToken {
     }
 }
 
-/// What stands for a token in public.
+/// The public ID of a token, which is the start of its hash.
 pub fn token_id(token: &Token) -> String {
     format!("{:.16}", token.hash().to_string())
 }
@@ -78,7 +80,7 @@ pub struct TokenRecord {
     #[serde(flatten)]
     pub grant: Grant,
     pub used: usize,
-    /// The overlap with the CA that it was made under has ended.
+    /// Whether the token's CA has been replaced, and its overlap period has ended.
     pub retired: bool,
     #[serde(skip)]
     secret: RawObject,
@@ -109,7 +111,7 @@ pub async fn list_tokens(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Tok
     list_all(kube, &query).await.context("cannot list the tokens")?.into_iter().map(read).collect()
 }
 
-/// Makes a token for the hub in `namespace`. This is the only time that it can be read.
+/// Makes a token for the hub in `namespace`. Only its hash is stored, so the token cannot be read again later.
 pub async fn create_token(kube: &Kube, namespace: &str, grant: Grant) -> anyhow::Result<Token> {
     let authority = Authority::load(kube, namespace).await?;
     let token = Token::generate(authority.pin());

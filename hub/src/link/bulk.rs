@@ -1,5 +1,5 @@
-//! Large batches take turns. Sent to a whole fleet at once, they would all sit in socket buffers and
-//! all arrive late, with the heartbeats behind them.
+//! Limits how many large batches are in flight, by making them take turns. If they were sent to a whole fleet at once,
+//! they would all sit in socket buffers and all arrive late, with the heartbeats stuck behind them.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,7 +12,8 @@ use tokio::{
 /// A batch up to this size, such as most edits, needs no turn.
 const SMALL_BYTES: usize = 16 * 1024;
 const BYTES_IN_FLIGHT: usize = 32 * 1024 * 1024;
-/// A larger batch counts as this, and is held back by its own connection's flow control.
+/// The most that one batch counts towards `BYTES_IN_FLIGHT`. A larger batch is held back by its own connection's flow
+/// control.
 const LARGEST_SHARE: usize = 256 * 1024;
 /// A turn ends after this at the latest, so that slow agents cannot keep the others waiting.
 const LONGEST_TURN: Duration = Duration::from_secs(2);
@@ -26,12 +27,13 @@ impl Default for Bulk {
     }
 }
 
-/// One batch's place in the line, and then its turn. Dropping it gives up either.
+/// One batch's place in the queue, which then becomes its turn to be sent. Dropping it gives up the place or the turn.
 #[derive(Default)]
 pub struct Turn {
-    /// `None` once it has begun.
+    /// Signals the start of the turn. It is `None` once the turn has begun.
     awaited: Option<oneshot::Receiver<()>>,
-    /// A task, because a stream that is stuck is not polled, and could not end its own turn.
+    /// The task that holds the turn's share of the semaphore. It is a separate task because a stuck stream is not
+    /// polled, and so could not end its own turn.
     _holder: JoinSet<()>,
 }
 

@@ -1,5 +1,6 @@
-//! How much of the hub one peer may take up. A peer is an address until its certificate makes it a
-//! cluster, and one that goes past a limit takes nothing from another.
+//! Limits how much of the hub one peer may take up, so that a peer that exceeds a limit takes nothing from another. A
+//! connection counts against its IP address, as a "stranger", until it shows a certificate. From then on it counts
+//! against its cluster.
 
 use std::{
     collections::HashMap,
@@ -24,12 +25,13 @@ use tokio::{
 
 const STRANGERS_PER_ADDRESS: usize = 128;
 const STRANGERS: usize = 4096;
-/// A fleet behind one load balancer comes back from one address, and all at once.
+/// The most connections that may wait for a slot of their address. It is large because a fleet behind one load balancer
+/// reconnects from one address, and all at once.
 const WAITING: usize = 16_384;
-/// They wait only while that address goes on showing certificates.
+/// A waiting connection gives up once no connection from its address has shown a certificate for this long.
 const STALL: Duration = Duration::from_secs(2);
 const CONNECTIONS_PER_CLUSTER: usize = 32;
-/// What a handshake and a join need, with plenty to spare.
+/// The most bytes that are read from a connection without a certificate. A handshake and a join need far fewer.
 const STRANGER_BYTES: usize = 64 * 1024;
 const STRANGER_LIFETIME: Duration = Duration::from_secs(45);
 
@@ -38,7 +40,7 @@ enum Peer {
     AllStrangers,
     AllWaiting,
     Address(IpAddr),
-    /// By its join ID.
+    /// A cluster, identified by its join ID.
     Cluster(String),
 }
 
@@ -47,7 +49,7 @@ pub struct ConnectionLimits(Arc<Mutex<HashMap<Peer, Weak<Pool>>>>);
 
 struct Pool {
     permits: Arc<Semaphore>,
-    /// How many have left it by showing a certificate.
+    /// How many connections have left this pool by showing a certificate.
     recognised: AtomicUsize,
 }
 
@@ -87,7 +89,8 @@ impl ConnectionLimits {
         })
     }
 
-    /// `None` if there are too many connections without a certificate, from this address or from all.
+    /// Admits a new connection. Returns `None` if there are too many connections without a certificate, from this
+    /// address or in total.
     pub async fn admit(&self, tcp: TcpStream, address: IpAddr) -> Option<LimitedStream> {
         let pool = self.pool(Peer::Address(address), STRANGERS_PER_ADDRESS);
         let permit = match pool.permit() {
@@ -110,15 +113,16 @@ impl ConnectionLimits {
 pub struct LimitedStream {
     tcp: TcpStream,
     permits: Vec<Permit>,
-    /// The bytes and the time that are left to it, while it has shown no certificate.
+    /// The bytes and the time that the connection has left. It is `None` once the connection has shown a certificate.
     allowance: Option<(usize, Pin<Box<Sleep>>)>,
 }
 
 impl LimitedStream {
-    /// `None` if that cluster has too many connections.
+    /// Counts the connection against the cluster with this join ID, and lifts the limits for strangers. Returns `None`
+    /// if that cluster has too many connections.
     pub fn recognise(&mut self, limits: &ConnectionLimits, join_id: String) -> Option<()> {
-        let own = limits.pool(Peer::Cluster(join_id), CONNECTIONS_PER_CLUSTER).permit()?;
-        for permit in mem::replace(&mut self.permits, vec![own]) {
+        let cluster_permit = limits.pool(Peer::Cluster(join_id), CONNECTIONS_PER_CLUSTER).permit()?;
+        for permit in mem::replace(&mut self.permits, vec![cluster_permit]) {
             permit.pool.recognised.fetch_add(1, Relaxed);
         }
         self.allowance = None;
@@ -173,8 +177,8 @@ impl AsyncWrite for LimitedStream {
     }
 }
 
-/// The calls of each peer that cost the hub a write or a signature, or guess at a token: 100 at
-/// once, and then 10 a second.
+/// A rate limit for each peer, on calls that cost the hub a write or a signature, or that could guess at a token. It
+/// allows a burst of 100 calls, and then 10 a second.
 pub struct Attempts<K>(Mutex<HashMap<K, RateLimit>>);
 
 impl<K> Default for Attempts<K> {

@@ -1,4 +1,4 @@
-//! Accepts connections, and serves each in a task of its own: the gate, TLS, then HTTP/2.
+//! Accepts connections, and serves each in its own task: first the connection limits, then TLS, then HTTP/2.
 
 use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -24,23 +24,23 @@ use crate::metrics::METRICS;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
-/// How far a stream may run ahead of its socket, and so what a stuck one holds.
+/// How much a stream may buffer ahead of its socket, which is also the memory that a stuck stream holds.
 const SEND_BUFFER_BYTES: usize = 32 * 1024;
 
 /// Who is at the other end of a connection. Each request carries it.
 pub struct Origin {
     pub address: SocketAddr,
-    /// Verified by TLS, when the connection was opened.
+    /// The client certificate, which TLS verified when the connection was opened.
     pub certificate: Option<ClusterCertificate>,
 }
 
-/// Dropping it ends every connection.
+/// Serves agents on the listener. Dropping the future ends every connection.
 pub async fn serve(
     listener: &TcpListener,
     tls: watch::Receiver<Arc<ServerConfig>>,
     service: Service,
 ) -> Infallible {
-    // The gate is what bounds them.
+    // These limits are what bounds the number of tasks in `connections`.
     let limits = ConnectionLimits::default();
     let service = Arc::new(service);
     let mut connections = JoinSet::new();
@@ -64,12 +64,9 @@ pub async fn serve(
 
 pub async fn next_socket(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
-        // Otherwise the second of two small frames waits 40 ms for an acknowledgement.
-        match listener
-            .accept()
-            .await
-            .and_then(|(socket, peer)| socket.set_nodelay(true).map(|()| (socket, peer)))
-        {
+        let accepted = listener.accept().await;
+        // Without `TCP_NODELAY`, the second of two small frames waits 40 ms for an acknowledgement.
+        match accepted.and_then(|(socket, peer)| socket.set_nodelay(true).map(|()| (socket, peer))) {
             Ok(accepted) => return accepted,
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a connection");
@@ -96,14 +93,15 @@ async fn handshake(
         timeout(HANDSHAKE_DEADLINE, acceptor.accept(stream)).await.ok()?.inspect_err(log).ok()?;
     let (stream, tls) = connection.get_mut();
     let certificate = tls.peer_certificates().and_then(|chain| ClusterCertificate::parse(chain.first()?));
-    // By its join, so that a stolen certificate takes nothing from the cluster once that has joined anew.
+    // Connections are counted by join ID, so that a stolen certificate cannot use up the connections of a cluster that
+    // has since joined anew.
     if let Some(certificate) = certificate.as_ref().filter(|certificate| service.is_current(certificate)) {
         within_limit(stream.recognise(limits, certificate.join_id.clone()))?;
     }
     Some((Box::new(connection), Arc::new(Origin { address, certificate })))
 }
 
-/// This is hyper itself because tonic's server has no setting for the send buffer.
+/// Serves gRPC on one connection. It uses hyper directly, because tonic's server has no setting for the send buffer.
 async fn converse(
     connection: Box<TlsStream<LimitedStream>>,
     origin: Arc<Origin>,
@@ -119,8 +117,8 @@ async fn converse(
     });
     http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
-        // Heartbeats notice a silent stream. Pings notice a dead connection that has none, or
-        // whose stream is stuck in a write.
+        // Heartbeats detect a silent stream. Pings detect a dead connection that has no stream, or whose stream is
+        // stuck in a write.
         .keep_alive_interval(Duration::from_secs(15))
         .keep_alive_timeout(Duration::from_secs(15))
         .max_concurrent_streams(4)

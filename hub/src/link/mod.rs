@@ -41,9 +41,9 @@ pub struct Service {
     pub engine: EngineHandle,
     pub cert_lifetime: Duration,
     pub term: LeaderTerm,
-    /// The joins that were refused, by address.
+    /// The rate limit on refused joins, for each address.
     pub refusals: Attempts<Option<IpAddr>>,
-    /// Streams and renewals, by cluster.
+    /// The rate limit on new streams and certificate renewals, for each cluster.
     pub calls: Attempts<ClusterName>,
     pub bulk: bulk::Bulk,
 }
@@ -75,7 +75,7 @@ impl Service {
         is_enrolled(&self.engine.identities().borrow(), certificate) && !self.has_lapsed(certificate)
     }
 
-    /// The cluster that is calling, by its certificate and nothing else.
+    /// Identifies the calling cluster, by its certificate and nothing else.
     fn caller(
         &self,
         certificate: Option<ClusterCertificate>,

@@ -1,4 +1,4 @@
-//! The questions that renders have put to one stream, until they are answered.
+//! The reads that renders have requested from one cluster's stream, which are tracked until the agent answers them.
 
 use std::collections::HashMap;
 
@@ -19,14 +19,16 @@ impl Reads {
         Self { inquiries, open: HashMap::new() }
     }
 
-    /// `None` while too many are open, or once the engine has dropped this stream.
+    /// The next read to send to the agent. Returns `None` while too many reads are open, or once the engine has dropped
+    /// this stream.
     pub async fn next(&mut self) -> Option<Read> {
         self.open.retain(|_, reply| !reply.is_closed());
         if self.open.len() >= MAX_OPEN_READS {
             return None;
         }
         let (read, reply) = self.inquiries.recv().await?;
-        // The agent may still be reading for an earlier stream, whose answer must not pass for this one's.
+        // The ID is random because the agent may still answer a read of an earlier stream, and that answer must not be
+        // mistaken for the answer to this read.
         let id = fastrand::u64(..);
         self.open.insert(id, reply);
         Some(Read { id, ..read })

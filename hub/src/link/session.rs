@@ -40,11 +40,11 @@ use crate::{
     shell::{EngineHandle, SessionId, StreamCommand},
 };
 
-/// 200 frames and 4 MB a second.
+/// `FRAME_COST` and `BYTE_COST` limit what the hub reads from one agent to 200 frames and 4 MB a second.
 const FRAME_COST: Duration = Duration::from_millis(5);
 const BYTE_COST: Duration = Duration::from_nanos(250);
-/// About what it takes to tell one cluster of an edit. Agents wait with their answers for as long as
-/// all take together, so that the hub has finished speaking before it must listen.
+/// About how long it takes to send an edit to one cluster. Agents delay their answers by this time for each cluster
+/// that is being sent something, so that the hub finishes sending before it must read the answers.
 const TELLING: Duration = Duration::from_micros(50);
 
 pub struct Session {
@@ -55,25 +55,28 @@ pub struct Session {
     inbound: Streaming<AgentFrame>,
     sender: Sender,
     reads: Reads,
-    /// It goes out once the newest desired state has, so that its answer takes account of all that was sent before it.
+    /// The next read to send. It is sent only after the newest desired state, so that its answer reflects all that was
+    /// sent before it.
     next_read: Option<Read>,
-    /// The rest of one batch. The next is made only when this is out, from the newest desired state.
+    /// The unsent frames of the current batch. The next batch is made only when these are sent, and from the newest
+    /// desired state.
     outbound: Frames,
-    /// How long the agent is to wait before it answers that batch.
+    /// How long the agent is to wait before it answers the current batch.
     lull: Duration,
     bulk: Bulk,
     turn: Turn,
-    /// The agent has yet to be told to renew its certificate.
+    /// Whether the agent has yet to be told to renew its certificate.
     must_renew: bool,
     heard: Instant,
     spoke: Instant,
     certificate: ClusterCertificate,
     authority: watch::Receiver<Arc<Authority>>,
     lapses: Instant,
-    /// No later than the next of all deadlines. It is set anew only when it rings, not with each frame.
+    /// A timer that fires no later than the earliest deadline. It is reset when it fires, and not with each frame.
     alarm: Pin<Box<Sleep>>,
     term: LeaderTerm,
-    /// An agent that reports faster than this allows is read more slowly. It then skips to its newest state.
+    /// The rate limit on the agent's frames. An agent that reports faster is read more slowly, and then skips to its
+    /// newest state.
     reading: RateLimit,
     /// Why the hub ended the stream, if it did.
     ending: Option<String>,
@@ -139,13 +142,13 @@ impl Session {
             ending: None,
         };
         session.check_certificate();
-        // Reports are judged by what the agent has been told, so none is read before that.
+        // Reports are checked against what the agent has been sent, so none is read before the first desired state.
         session.commands.changed().await.map_err(|_| shutting_down())?;
         session.obey(false).await?;
         Ok(session)
     }
 
-    /// An error ends the stream.
+    /// Waits for the next frame to send to the agent. An error ends the stream.
     pub async fn next_frame(&mut self) -> Result<HubFrame, Status> {
         let frame =
             self.wait_for_frame().await.inspect_err(|status| self.ending = Some(status.message().into()))?;
@@ -197,7 +200,8 @@ impl Session {
         }
     }
 
-    /// Returns whether a heartbeat is due.
+    /// Fails if the certificate has lapsed or the agent has gone silent, and otherwise resets the timer. Returns
+    /// whether a heartbeat is due.
     fn check_deadlines(&mut self) -> Result<bool, Status> {
         let now = Instant::now();
         let silent_at = self.heard + SILENCE_LIMIT;
@@ -235,7 +239,7 @@ impl Session {
         let update = self.sender.update(&desired, &orders);
         let bytes = update.frames.json_bytes();
         if !has_turn && Bulk::needs_turn(bytes) {
-            // It is made anew when its turn comes, so that what has been reverted meanwhile is never sent.
+            // The batch is made anew when its turn comes, so that a change that is reverted meanwhile is never sent.
             self.sender.take_back(update);
             if !self.turn.is_awaited() {
                 self.turn = self.bulk.turn(bytes);
@@ -245,17 +249,14 @@ impl Session {
         if self.turn.is_awaited() {
             self.turn = Turn::default();
         }
-        // The answer is what ends a turn.
+        // The agent's answer is what ends a turn, so the agent must not delay it for a batch that has a turn.
         self.lull =
             if has_turn { Duration::ZERO } else { TELLING.saturating_mul(audience as u32).min(LONGEST_LULL) };
         METRICS.objects_sent.inc_by(update.clauses as u64);
         self.outbound = update.frames;
-        // A report on a withdrawn unit must not vouch for it if it comes back.
-        self.report(Report {
-            units: update.withdrawn.into_iter().map(|id| (id, None)).collect(),
-            ..Report::default()
-        })
-        .await;
+        // Retract the reports on withdrawn units, so that an old report does not count if its unit is sent again.
+        let units = update.withdrawn.into_iter().map(|id| (id, None)).collect();
+        self.report(Report { units, ..Report::default() }).await;
         Ok(())
     }
 
@@ -270,7 +271,9 @@ impl Session {
         if !self.reading.delay(now).is_zero() {
             METRICS.limited.with_label_values(&["reports"]).inc();
         }
-        mem::take(&mut frame.readings).into_iter().for_each(|reading| self.reads.answer(reading));
+        for reading in mem::take(&mut frame.readings) {
+            self.reads.answer(reading);
+        }
         let report =
             admit(frame, &self.sender).map_err(|error| Status::invalid_argument(error.to_string()))?;
         self.report(report).await;

@@ -16,33 +16,35 @@ use super::listener::next_socket;
 const MAX_CONNECTIONS: usize = 32_768;
 const CONNECT_DEADLINE: Duration = Duration::from_secs(3);
 
-/// What a hub calls itself in the Lease, so that the others can reach it.
+/// The identity that a hub uses in the Lease. It includes the hub's address, so that the other replicas can reach it.
 pub fn candidate(name: &str, address: SocketAddr) -> String {
     format!("{name}@{address}")
 }
 
-/// The same for two processes only if they listened on one address, in one network namespace of one
-/// running kernel. The later could not have bound it before the earlier had ended, so it may carry on
-/// under that one's Lease without waiting for it to expire.
+/// An ID that two processes share only if they listened on the same address, in the same network namespace of the same
+/// running kernel. The later process could not have bound the address before the earlier one ended, so it may take over
+/// the earlier one's Lease without waiting for it to expire.
 pub fn seat(bound: SocketAddr, advertised: SocketAddr) -> io::Result<String> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
     let network = fs::read_link("/proc/self/ns/net")?;
     Ok(Digest::of(format!("{boot} {} {bound} {advertised}", network.display())).to_string())
 }
 
-/// A connection whose leader is gone is closed, and its agent dials again. One that comes while
-/// there is no leader waits in the listener's queue, for whoever is next.
+/// Forwards incoming connections to the leader. When the leader changes, the forwarded connections are closed, and
+/// their agents dial again. A connection that arrives while there is no leader waits in the listener's backlog for the
+/// next leader.
 pub async fn forward(
     listener: &TcpListener,
-    own: SocketAddr,
+    own_address: SocketAddr,
     mut leader: watch::Receiver<Option<String>>,
 ) -> Infallible {
     loop {
         let address =
             leader.borrow_and_update().as_ref().and_then(|name| name.rsplit_once('@')?.1.parse().ok());
-        // A Lease with this very address is that of an earlier pod. An unspecified one would lead here too.
+        // A Lease with this process's own address was left by an earlier pod. An unspecified address would also lead
+        // back to this process.
         let address =
-            address.filter(|address: &SocketAddr| *address != own && !address.ip().is_unspecified());
+            address.filter(|address: &SocketAddr| *address != own_address && !address.ip().is_unspecified());
         let mut connections = JoinSet::new();
         loop {
             tokio::select! {

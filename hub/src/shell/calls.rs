@@ -18,7 +18,7 @@ use spokesync_runtime::{
 };
 use tokio::sync::{mpsc, oneshot};
 
-/// A job cannot be stopped, but its limits end it.
+/// Runs a job on a new thread. A job cannot be cancelled, but its own limits make it end.
 pub async fn run(job: Job) -> Done {
     let (done, result) = oneshot::channel();
     let thread = std::thread::Builder::new().name("job".into()).stack_size(STACK_BYTES);
@@ -26,7 +26,7 @@ pub async fn run(job: Job) -> Done {
     result.await.expect("a job contains the panics of what it evaluates")
 }
 
-/// Returns the object's new resourceVersion.
+/// Carries out the steps of a write, and returns the object's new resourceVersion.
 pub async fn write(kube: &Kube, write: Write) -> Result<String, ApiError> {
     let Write { resource, name, uid, mut resource_version, steps } = write;
     for step in steps {
@@ -44,7 +44,7 @@ pub async fn write(kube: &Kube, write: Write) -> Result<String, ApiError> {
                 Err(error) => Err(error),
             },
         };
-        // A conflict or a missing object only means that the watch has news.
+        // A conflict or a missing object only means that the cache is stale, and that the watch will bring the change.
         let log = |error: &ApiError| {
             if !error.is_conflict() && !error.is_not_found() {
                 tracing::warn!(%resource, %name, %error, "cannot write to the hub; retrying");
@@ -55,8 +55,8 @@ pub async fn write(kube: &Kube, write: Write) -> Result<String, ApiError> {
     Ok(resource_version)
 }
 
-/// The API server lets some fields never be removed, such as a Job's `startTime`. A status that is
-/// being cleared keeps those, and any status keeps a StatefulSet's `collisionCount`.
+/// Replaces an object's status. The API server forbids removing some fields, such as a Job's `startTime`. A status that
+/// is being cleared keeps those fields, and any status keeps a StatefulSet's `collisionCount`.
 async fn write_status(
     kube: &Kube,
     (resource, name, resource_version): (&ResourceType, &Name, &str),
@@ -69,9 +69,10 @@ async fn write_status(
             {"op": "replace", "path": "/metadata/resourceVersion", "value": resource_version},
             {"op": "add", "path": "/status", "value": status},
         ]));
-        let result = match subresource {
-            true => kube.patch_status(resource, name, patch).await,
-            false => kube.patch(resource, name, patch).await,
+        let result = if subresource {
+            kube.patch_status(resource, name, patch).await
+        } else {
+            kube.patch(resource, name, patch).await
         };
         let Err(error) = &result else { return result };
         let missed = (error.fields())
@@ -79,7 +80,7 @@ async fn write_status(
             .find(|field| status.get(field).is_none() && (is_clearing || *field == "collisionCount"));
         let Some(field) = missed else { return result };
         let stored = kube.get(resource, name).await?.and_then(|object| object.decode::<Value>().ok());
-        // Each round adds a stored field, so the rounds end.
+        // Each retry adds one more stored field, so the loop ends.
         match stored.as_ref().and_then(|object| object["status"].get(field)) {
             Some(value) => status[field] = value.clone(),
             None => return result,
@@ -87,7 +88,8 @@ async fn write_status(
     }
 }
 
-/// Tries until it succeeds. Meanwhile the kind counts as failing, so that its readers say so.
+/// Reads the requested objects for the core, and retries until that succeeds. Meanwhile the kind's watch is reported as
+/// failed, so that whatever reads the kind shows the error.
 pub async fn read_bodies(kube: &Kube, request: BodyRequest, inputs: &mpsc::Sender<Input>) {
     let tell = async |event| drop(inputs.send(Input::of_watch(request.cache.clone(), event)).await);
     let mut backoff = Backoff::jittered(Duration::from_millis(250), Duration::from_secs(10));
@@ -134,7 +136,8 @@ async fn try_reading(
     Ok(())
 }
 
-/// Finds status that was returned for a request that ended while no hub ran.
+/// Finds the kinds in which some object has a label of returned status. Such status is left over if the request for it
+/// ended while no hub was running.
 pub async fn find_marks(kube: &Kube, resources: Vec<ResourceType>, inputs: &mpsc::Sender<Input>) {
     for resource in resources {
         for mark in STATUS_MARKS {

@@ -21,8 +21,8 @@ pub async fn install(kube: &Kube, namespace: &str) -> anyhow::Result<()> {
     futures::future::try_join_all(installs).await.map(drop)
 }
 
-/// Identifies the CRDs whose objects say what clusters are to have. It is an error if one of them is
-/// gone or going, as its objects then are too.
+/// Computes the ID of the hub's installation, from the UIDs of the CRDs whose objects say what clusters should have. It
+/// fails if one of these CRDs is gone or being deleted, as its objects then are too.
 pub async fn installation(kube: &Kube) -> anyhow::Result<String> {
     let crds = ResourceType::of::<CustomResourceDefinition>();
     let mut uids = Vec::new();

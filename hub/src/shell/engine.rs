@@ -1,5 +1,5 @@
-//! The one task that owns the core. It feeds it, carries out its actions, and owns every task that
-//! those start.
+//! The single task that owns the core. It feeds inputs to the core, carries out the core's actions, and owns every task
+//! that those actions start.
 
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
@@ -37,17 +37,18 @@ use crate::{
     metrics::METRICS,
 };
 
-/// Small, because each event can hold an object of a megabyte. A full queue slows its senders.
+/// The capacity of the engine's channels. It is small because each event can hold an object of a megabyte. A full
+/// channel slows its senders.
 const QUEUE: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SessionId(u64);
 
-/// The latest that the engine has to say to a stream. Earlier commands are skipped.
+/// The engine's latest command to a stream. A stream that is behind skips the earlier commands.
 #[derive(Clone)]
 pub enum StreamCommand {
     Wait,
-    /// It comes with the number of clusters that are being told something at the same time.
+    /// A new desired state, with the number of clusters that are being sent a desired state at the same time.
     Publish(Arc<DesiredState>, Orders, usize),
     /// A newer stream of the same cluster has taken over.
     Replaced,
@@ -83,7 +84,8 @@ impl EngineHandle {
         let _ = self.warm.clone().wait_for(|warm| *warm).await;
     }
 
-    /// The session lasts until the receiver is dropped. `None` if the hub is shutting down.
+    /// Opens a session for a cluster, which lasts until the returned receiver is dropped. Returns `None` if the hub is
+    /// shutting down.
     pub async fn open(
         &self,
         cluster: ClusterName,
@@ -96,7 +98,7 @@ impl EngineHandle {
         answer.await.ok()
     }
 
-    /// See `Asker::ask`.
+    /// Runs a read-only query on the core. See `Asker::ask`.
     pub async fn ask<T: Send + 'static>(
         &self,
         question: impl FnOnce(View<'_>) -> T + Send + 'static,
@@ -177,7 +179,7 @@ impl Engine {
         (engine, handle)
     }
 
-    /// Returns only if the hub is being uninstalled, or one of its tasks has panicked.
+    /// Runs the engine. Returns only if the hub is being uninstalled, or one of its tasks has panicked.
     pub async fn run(mut self) -> anyhow::Result<()> {
         for control in ControlKind::ALL.iter().copied() {
             let wrap = move |event| Input::Control(control, event);
@@ -194,8 +196,8 @@ impl Engine {
                 Some(event) = self.link_events.recv() => self.handle_links(event),
                 Some(asked) = self.questions.next() => question = Some(asked),
                 Some((cluster, id)) = self.closings.next() => self.close(cluster, id),
-                Some(found) = self.checks.join_next() => {
-                    ensure!(found?? == self.installation, crds::uninstalled("its CRDs were created anew"));
+                Some(installation) = self.checks.join_next() => {
+                    ensure!(installation?? == self.installation, crds::uninstalled("its CRDs were created anew"));
                     self.hub.handle(Input::StillInstalled, now());
                 }
                 Some(ended) = self.tasks.join_next() => {
@@ -203,7 +205,7 @@ impl Engine {
                 }
                 () = tokio::time::sleep_until(timer.unwrap_or_else(Instant::now).into()), if timer.is_some() => {}
             }
-            // What has queued up meanwhile is dealt with in one go.
+            // Handle the inputs that have queued up meanwhile, so that one poll covers them all.
             for _ in 0..QUEUE {
                 let Ok(input) = self.inputs.1.try_recv() else { break };
                 self.hub.handle(input, now());
@@ -213,7 +215,9 @@ impl Engine {
                 self.answer(calls::run(job).map(Input::Done));
             }
             let audience = actions.iter().filter(|action| matches!(action, Action::Publish(..))).count();
-            actions.into_iter().for_each(|action| self.perform(action, audience));
+            for action in actions {
+                self.perform(action, audience);
+            }
             self.warm.send_if_modified(|warm| std::mem::replace(warm, self.hub.is_warm()) != *warm);
             METRICS.connected_clusters.set(self.sessions.len() as i64);
             METRICS.watched_kinds.set(self.watches.workload_count() as i64);
@@ -224,8 +228,8 @@ impl Engine {
         }
     }
 
-    /// Also takes the events that have queued up behind `first`. It must come before any other input of a turn, as an
-    /// input can revoke a session, which `sessions` shows only after the poll.
+    /// Handles `first` and the link events that have queued up behind it. It must run before any other input in an
+    /// iteration of the loop, as an input can revoke a session, and `sessions` shows that only after the poll.
     fn handle_links(&mut self, first: LinkEvent) {
         self.handle_link(first);
         for _ in 0..QUEUE {
@@ -277,7 +281,7 @@ impl Engine {
         self.tasks.spawn(async move { drop(inputs.send(work.await).await) });
     }
 
-    /// `audience` is how many clusters this poll has something to publish to.
+    /// Carries out one action. `audience` is the number of clusters to which this poll publishes a desired state.
     fn perform(&mut self, action: Action, audience: usize) {
         let kube = self.kube.clone();
         let inputs = self.inputs.0.clone();
@@ -356,7 +360,7 @@ impl Engine {
                     session.commands.send_replace(StreamCommand::Publish(desired.into(), orders, audience));
                 }
             }
-            // With a full queue, this one would soon be crowded out of the record anyway.
+            // If the channel is full, this cluster would soon be crowded out of the stored record anyway.
             Action::Remember(cluster) => drop(self.former_clusters.try_send(cluster)),
             Action::Write(key, write) => {
                 self.answer(async move { Input::Written(key, calls::write(&kube, write).await) })

@@ -38,7 +38,8 @@ const CHART: [(&str, &str); 7] = chart_files![
     "templates/rbac.yaml"
 ];
 
-/// `namespace` is the hub's own, and becomes the agent's.
+/// Renders the agent's chart with a new join token, and applies it to the job's cluster. `namespace` is the hub's own
+/// namespace, and the agent is installed in a namespace of the same name.
 pub async fn install_agent(
     kube: &Kube,
     renderer: &Renderer,
@@ -83,7 +84,7 @@ async fn connect(kube: &Kube, InstallJob { origin, reach, .. }: &InstallJob) -> 
     read.await.with_context(|| format!("Secret {}", name.name))
 }
 
-/// Those of earlier attempts go, so that no more than one is ever valid.
+/// Makes the join token for an enrolment. The tokens of earlier attempts are revoked, so that at most one is valid.
 async fn new_token(kube: &Kube, namespace: &str, job: &InstallJob) -> anyhow::Result<Token> {
     let labels = BTreeMap::from([(label::OWNER_NAMESPACE.to_owned(), job.origin.namespace.clone())]);
     let cluster = Some(job.cluster.clone());
@@ -102,7 +103,7 @@ fn recipe(namespace: &str, job: &InstallJob, token: &Token) -> anyhow::Result<Re
     };
     let image = job.image.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
     let mut configs = job.configs.clone();
-    // As a Secret's, it is hidden in whatever helm may say.
+    // The token is passed as the value of a Secret, so that it is redacted from whatever helm prints.
     configs.insert((ValuesKind::Secret, "token".into()), data(&[("token", &token.reveal())]));
     let component = json!({
         "name": "spokesync-agent",
@@ -126,7 +127,7 @@ fn recipe(namespace: &str, job: &InstallJob, token: &Token) -> anyhow::Result<Re
 async fn apply(cluster: &Kube, namespace: &str, unit: &Unit) -> anyhow::Result<()> {
     cluster.ensure_namespace(namespace).await.with_context(|| format!("Namespace {namespace}"))?;
     let mut manifests = Vec::from_iter(unit.clauses().map(|clause| &clause.manifest));
-    // Who has fewer rights than the agent cannot bind a role that is not there yet.
+    // Bindings go after roles, as a user with fewer rights than the agent cannot bind a role that does not exist yet.
     manifests.sort_by_key(|manifest| {
         (manifest.key.kind.kind() == "DaemonSet", manifest.key.kind.kind().ends_with("Binding"))
     });

@@ -23,7 +23,7 @@ use spokesync_runtime::{
     watch::Query,
 };
 
-/// For one that must write nothing: it goes by the deploy key that there is.
+/// Like `fetch`, but for a caller that must write nothing. It uses the deploy key if that exists, and never creates it.
 pub async fn fetch_without_writing(kube: &Kube, mut job: FetchJob) -> FetchDone {
     if let Some(DeployKey { secret, .. }) = &job.deploy_key
         && matches!(kube.get(&ResourceType::of::<Secret>(), secret).await, Ok(None))
@@ -52,7 +52,8 @@ pub async fn fetch(
     FetchDone { id, result, public_key }
 }
 
-/// The key is made once, and goes with its Source.
+/// Returns a Source's private SSH key. The key is generated on first use, and stored in a Secret that the Source owns,
+/// so that both are deleted together.
 async fn identity(kube: &Kube, name: &Name, source: &str, uid: &str) -> anyhow::Result<Vec<u8>> {
     let secrets = ResourceType::of::<Secret>();
     let sources = ResourceType::of::<Source>();
@@ -100,13 +101,14 @@ pub async fn served_apis(kube: &Kube) -> anyhow::Result<Vec<Api>> {
     Ok(served.into_iter().map(api).collect())
 }
 
-/// What a `get` stage may read on the hub. Its namespace is its owner's already.
+/// Restricts a query to what a `get` stage may read on the hub. The query's namespace is already that of the stage's
+/// owner.
 pub fn confine(query: Query) -> Result<Query, String> {
-    match query.namespace.is_empty() {
-        true => Err(format!(
+    if query.namespace.is_empty() {
+        return Err(format!(
             "{} is cluster-scoped, and on the hub only the owner's namespace can be read",
             query.resource.kind
-        )),
-        false => Ok(without_private_secrets(query)),
+        ));
     }
+    Ok(without_private_secrets(query))
 }

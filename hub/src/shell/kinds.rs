@@ -1,8 +1,8 @@
-//! Keeps the core told which kinds exist.
+//! Keeps the core informed of which kinds the hub's API server has.
 //!
-//! Discovery alone cannot say that a kind is gone: it also lacks kinds while an API server starts
-//! or an aggregated one is down. So it is read against the CRDs and APIServices, whose watches also
-//! say when to read it again.
+//! Discovery alone cannot show that a kind is gone, as it also lacks kinds while an API server starts or an aggregated
+//! API server is down. So discovery is compared with the CRDs and APIServices, whose watches also signal when to read
+//! it again.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -30,10 +30,11 @@ use tokio::{sync::mpsc, time::timeout};
 
 use super::crds::is_established;
 
-/// Discovery follows a change to a CRD by a moment, and says nothing when it has. So it is read
-/// again this many times, over about six seconds.
+/// How many times discovery is read after a CRD or an APIService changes, over about six seconds. Discovery lags a
+/// moment behind such a change, and gives no signal when it has caught up.
 const READS_AFTER_A_CHANGE: u32 = 7;
-/// For this many of those, a kind that has yet to appear is waited for instead of being reported.
+/// For this many reads after a change, a kind that has yet to appear in discovery is waited for, and not reported as
+/// unknown.
 const PATIENT_READS: u32 = 4;
 
 pub async fn follow_kinds(kube: Kube, inputs: mpsc::Sender<Input>) -> Infallible {
@@ -47,7 +48,7 @@ pub async fn follow_kinds(kube: Kube, inputs: mpsc::Sender<Input>) -> Infallible
     }
 }
 
-/// The kinds as they are now.
+/// Reads the current kinds once, without watching.
 pub async fn read_kinds(kube: &Kube) -> Result<Kinds, ApiError> {
     let mut registered = Registered::default();
     let sources = [
@@ -56,7 +57,9 @@ pub async fn read_kinds(kube: &Kube) -> Result<Kinds, ApiError> {
     ];
     for (resource, source) in sources {
         let objects = list_all(kube, &Query::all(resource)).await?;
-        objects.into_iter().for_each(|object| registered.observe(source, WatchEvent::Present(object)));
+        for object in objects {
+            registered.observe(source, WatchEvent::Present(object));
+        }
     }
     Ok(registered.kinds(discover(kube).await?))
 }
@@ -72,9 +75,11 @@ async fn rediscover(
     let mut reads = 0;
     let mut pause = Duration::MAX;
     loop {
-        if let Ok(Some(first)) = timeout(pause, events.recv()).await {
-            let more = std::iter::from_fn(|| events.try_recv().ok());
-            [first].into_iter().chain(more).for_each(|(source, event)| registered.observe(source, event));
+        if let Ok(Some((source, event))) = timeout(pause, events.recv()).await {
+            registered.observe(source, event);
+            while let Ok((source, event)) = events.try_recv() {
+                registered.observe(source, event);
+            }
             backoff.reset();
             reads = 0;
         }
@@ -102,7 +107,7 @@ enum Source {
     ApiServices,
 }
 
-/// What discovery ought to show.
+/// The resources and groups that CRDs and APIServices register, and that discovery therefore ought to show.
 #[derive(Default)]
 struct Registered {
     patterns: BTreeMap<(Source, Name), ResourcePattern>,
@@ -153,12 +158,14 @@ impl Registered {
     }
 }
 
-/// A CRD is named `<resource>.<group>`, and an APIService `<version>.<group>`.
+/// The resources that a CRD or an APIService registers, going by its name. A CRD is named `<resource>.<group>`, and an
+/// APIService `<version>.<group>`.
 fn pattern(source: Source, object: &RawObject) -> Option<ResourcePattern> {
     let (first, group) = object.name.name.split_once('.')?;
     let resource = match source {
         Source::Crds if is_established(object) => Some(first.into()),
-        // Those that Kubernetes registers by itself stand for built-in groups and for CRDs.
+        // The APIServices that Kubernetes manages by itself are skipped, as they stand for built-in groups and for
+        // CRDs.
         Source::ApiServices if !object.labels.contains_key("kube-aggregator.kubernetes.io/automanaged") => {
             None
         }

@@ -1,5 +1,5 @@
-//! A core that is shown the API server once, and of whose actions only the reads are carried out. With
-//! it the command line answers by the hub's own code.
+//! A preview is a core that is fed one reading of the API server, and whose actions are carried out only if they are
+//! reads. The command line uses it, so that its answers come from the hub's own code.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -29,7 +29,7 @@ use super::{calls, engine::now, fetch_render, kinds::read_kinds};
 const OF_DELIVERIES: [ControlKind; 4] =
     [ControlKind::Sources, ControlKind::Packages, ControlKind::Deliveries, ControlKind::Facades];
 
-/// The version that a cluster counts as having if it has never said its own.
+/// The Kubernetes version that is assumed for a cluster that has never reported its version.
 const ASSUMED_VERSION: &str = "v1.34.0";
 
 pub struct Preview {
@@ -40,21 +40,22 @@ pub struct Preview {
     kinds: Kinds,
     watches: BTreeMap<ResourceType, (GroupKind, WatchId)>,
     feeds: BTreeMap<OptionalWatch, Query>,
-    /// The one Delivery or instance that is read.
+    /// The only Delivery or instance to read, or `None` to read them all.
     only: Option<Name>,
-    /// They stand in for what the API server has.
+    /// The objects that are treated as written. They take the place of what the API server has.
     supposed: Vec<(ResourceType, RawObject)>,
-    /// They count as gone, with what Kubernetes would delete along with them.
+    /// The objects that are treated as deleted, along with whatever Kubernetes would delete with them.
     deleted: HashSet<(String, Name)>,
     lookups: Vec<(Bytes, Lookup)>,
     reads_deliveries: bool,
     renderer: Renderer,
-    /// What stands in for the kinds that each cluster serves, if anything is to be rendered.
+    /// The kinds that every cluster is assumed to serve. It is `None` if nothing is to be rendered.
     apis: Option<Vec<Api>>,
 }
 
 impl Preview {
-    /// `namespace` is the hub's own. With `only`, no other policy or Binding is looked at.
+    /// Reads the hub's API server into a new core. `namespace` is the hub's own namespace. If `only` names a policy or
+    /// a Binding, no other policy or Binding is read.
     pub async fn load(kube: &Kube, namespace: &str, only: Option<&str>) -> anyhow::Result<Self> {
         let cluster_uid = kube.cluster_uid().await.map_err(|error| {
             let step = if error.code() == Some(403) {
@@ -100,14 +101,14 @@ impl Preview {
         self.hub.view()
     }
 
-    /// Fetches and renders here what the hub does there, of all Deliveries and instances or of `only` one. The hub's own
-    /// API server stands in for each cluster's, but for its version.
+    /// Fetches and renders locally what the hub would, for all Deliveries and instances or for the one named by `only`.
+    /// Each cluster is assumed to serve the same kinds as the hub's API server, but keeps its own Kubernetes version.
     pub async fn render_deliveries(&mut self, only: Option<&Name>) -> anyhow::Result<()> {
         self.apis = Some(fetch_render::served_apis(&self.kube).await?);
         self.read_deliveries(only).await
     }
 
-    /// Reads all Deliveries and instances or `only` one, and fetches and renders nothing.
+    /// Reads all Deliveries and instances, or the one named by `only`, without fetching or rendering anything.
     pub async fn read_deliveries(&mut self, only: Option<&Name>) -> anyhow::Result<()> {
         self.only = only.cloned();
         self.reads_deliveries = true;
@@ -121,7 +122,7 @@ impl Preview {
         self.only.as_ref().map_or(query.clone(), |name| Query::one(query.resource, name))
     }
 
-    /// Goes on as if these objects had been written, and these kinds had come with them.
+    /// Updates the preview as if these objects had been written, and the API server also served these kinds.
     pub async fn suppose(
         &mut self,
         kinds: Vec<Served>,
@@ -147,7 +148,7 @@ impl Preview {
         self.look_up_again().await
     }
 
-    /// Goes on as if these objects had been deleted.
+    /// Updates the preview as if these objects had been deleted.
     pub async fn suppose_deleted(&mut self, objects: Vec<(ResourceType, RawObject)>) -> anyhow::Result<()> {
         self.deleted
             .extend(objects.into_iter().map(|(resource, object)| (resource.to_string(), object.name)));
@@ -180,7 +181,7 @@ impl Preview {
         };
         let wrap = |event| Input::Control(control, event);
         let listed = match control {
-            // They bear on no content.
+            // These kinds affect no delivered content.
             ControlKind::Collectors | ControlKind::Combined | ControlKind::FleetReport => Ok(HashSet::new()),
             _ if OF_DELIVERIES.contains(&control) && !self.reads_deliveries => Ok(HashSet::new()),
             _ => self.list(&query, wrap).await,
@@ -198,7 +199,7 @@ impl Preview {
         Ok(())
     }
 
-    /// With what is supposed.
+    /// Feeds the core a complete list for the query, which includes the objects in `supposed`.
     async fn read(&mut self, query: &Query, wrap: impl Fn(WatchEvent) -> Input) -> anyhow::Result<()> {
         let listed = self.list(query, &wrap).await;
         let mut end = self.end_of_list(listed, query).await?;
@@ -224,8 +225,9 @@ impl Preview {
         list_each(&self.kube, query, take).await.map(|()| names)
     }
 
-    /// A kind that is not installed has no objects. Only discovery can say so, as a proxy answers 404 too. Any other
-    /// failure would make the answer a guess.
+    /// Turns the result of a list into the event that ends the list. A kind that is not installed has no objects, but
+    /// only discovery can confirm that, as a proxy can answer 404 too. Any other failure is an error, as it would make
+    /// the preview a guess.
     async fn end_of_list(
         &self,
         listed: Result<Names, ApiError>,
@@ -256,7 +258,7 @@ impl Preview {
         self.lookups.push((id, lookup));
     }
 
-    /// Has each cluster connect that has not yet, and say that it serves these kinds.
+    /// Simulates, for each cluster that has not reported yet, an agent that connects and reports that it serves `apis`.
     fn suppose_connected(&mut self, apis: &[Api]) {
         let facts = |stored: Option<&ClusterInfo>| Facts {
             server_version: stored.map_or(ASSUMED_VERSION.into(), |info| info.server_version.clone()),
@@ -298,7 +300,7 @@ impl Preview {
         Ok(())
     }
 
-    /// Carries out an action that only reads and that bears on some content. Returns whether it was one.
+    /// Carries out an action if it only reads and affects delivered content. Returns whether it was carried out.
     async fn perform(&mut self, action: Action, start: Now) -> anyhow::Result<bool> {
         let renders = self.apis.is_some();
         match action {
@@ -347,21 +349,18 @@ type Names = HashSet<Name>;
 
 fn is_deleted(deleted: &HashSet<(String, Name)>, resource: &ResourceType, object: &RawObject) -> bool {
     let has = |resource: &str, name: Name| deleted.contains(&(resource.into(), name));
-    let own = resource.to_string();
-    let is_a_policys = own == "bindings.control.kubestellar.io" && object.controlled;
+    let resource_name = resource.to_string();
+    let belongs_to_policy = resource_name == "bindings.control.kubestellar.io" && object.controlled;
     !deleted.is_empty()
-        && (has(&own, object.name.clone())
+        && (has(&resource_name, object.name.clone())
             || has("namespaces", Name::global(&object.name.namespace))
-            || has("customresourcedefinitions.apiextensions.k8s.io", Name::global(&own))
-            || is_a_policys && has("bindingpolicies.control.kubestellar.io", object.name.clone()))
+            || has("customresourcedefinitions.apiextensions.k8s.io", Name::global(&resource_name))
+            || belongs_to_policy && has("bindingpolicies.control.kubestellar.io", object.name.clone()))
 }
 
 fn covers(query: &Query, resource: &ResourceType, object: &RawObject) -> bool {
+    let mut names = query.fields.split(',').filter_map(|field| field.strip_prefix("metadata.name="));
     query.resource == *resource
         && ["", &object.name.namespace].contains(&query.namespace.as_str())
-        && query
-            .fields
-            .split(',')
-            .filter_map(|field| field.strip_prefix("metadata.name="))
-            .all(|name| name == object.name.name)
+        && names.all(|name| name == object.name.name)
 }

@@ -5,10 +5,10 @@ use std::time::Instant;
 use spokesync_hub_core::view::View;
 use tokio::sync::{mpsc, oneshot};
 
-/// A full queue slows those who ask.
+/// The most questions that can be queued. A full queue slows the callers.
 const WAITING_QUESTIONS: usize = 16;
-/// After a question, the next one waits this many times as long as that one took. So questions take at most a fifth of
-/// the engine's time, however many are asked.
+/// After each question, the engine pauses questions for this many times as long as that question took. So questions
+/// take at most a fifth of the engine's time, however many are asked.
 const REST_FACTOR: u32 = 4;
 
 pub type Question = Box<dyn FnOnce(View<'_>) + Send>;
@@ -34,7 +34,7 @@ impl Asker {
     ) -> Option<T> {
         let (reply, answer) = oneshot::channel();
         let question: Question = Box::new(move |view| {
-            // Whoever has given up waiting costs nothing.
+            // Skip the question if its caller has stopped waiting.
             if !reply.is_closed() {
                 drop(reply.send(question(view)));
             }
@@ -45,7 +45,7 @@ impl Asker {
 }
 
 impl Questions {
-    /// The next question, once it may be answered. Dropping the future loses none.
+    /// Waits for the next question that may be answered. It is cancel-safe: dropping the future loses no question.
     pub async fn next(&mut self) -> Option<Question> {
         if Instant::now() < self.rests_until {
             tokio::time::sleep_until(self.rests_until.into()).await;

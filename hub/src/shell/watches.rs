@@ -19,7 +19,7 @@ use tokio::{
 };
 
 const PROBES_AT_A_TIME: usize = 8;
-/// A watch that is further behind is named in status, and waited for again.
+/// How long to wait for a watch to catch up. A watch that takes longer is named in status, and is waited for again.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 struct Watch {
@@ -31,15 +31,15 @@ struct Watch {
 pub struct Watches {
     kube: Kube,
     inputs: mpsc::Sender<Input>,
-    all: HashMap<Watched, Watch>,
+    running: HashMap<Watched, Watch>,
 }
 
 impl Watches {
     pub fn new(kube: Kube, inputs: mpsc::Sender<Input>) -> Self {
-        Self { kube, inputs, all: HashMap::new() }
+        Self { kube, inputs, running: HashMap::new() }
     }
 
-    /// Replaces any watch that there is of this.
+    /// Starts the watch that `watched` names, in place of any existing one.
     pub fn start(
         &mut self,
         tasks: &mut JoinSet<()>,
@@ -51,23 +51,24 @@ impl Watches {
         let (sender, progress) = watch::channel(Progress::default());
         let follow =
             follow_with_progress(self.kube.clone(), query.clone(), self.inputs.clone(), wrap, sender);
-        self.all.insert(watched, Watch { task: tasks.spawn(follow.map(drop)), query, progress });
+        self.running.insert(watched, Watch { task: tasks.spawn(follow.map(drop)), query, progress });
     }
 
     pub fn stop(&mut self, watched: &Watched) {
-        if let Some(watch) = self.all.remove(watched) {
+        if let Some(watch) = self.running.remove(watched) {
             watch.task.abort();
         }
     }
 
     pub fn workload_count(&self) -> usize {
-        self.all.keys().filter(|watched| matches!(watched, Watched::Workload(_))).count()
+        self.running.keys().filter(|watched| matches!(watched, Watched::Workload(_))).count()
     }
 
-    /// The answer joins the queue that the watches' events are in, and so comes after them.
+    /// Returns a future that waits for the watches in `probes` to catch up, and then tells the core. The answer goes
+    /// through the same channel as the watches' events, so the core gets it after them.
     pub fn catch_up(&self, purpose: CatchUpFor, probes: Vec<Probe>) -> impl Future<Output = ()> + use<> {
         let checks = Vec::from_iter(probes.into_iter().filter_map(|Probe { watched, only }| {
-            let Watch { query, progress, .. } = self.all.get(&watched)?;
+            let Watch { query, progress, .. } = self.running.get(&watched)?;
             let query = only.map_or_else(|| query.clone(), |name| Query::one(query.resource.clone(), &name));
             let is_vital = matches!(watched, Watched::Control(_));
             Some(check(self.kube.clone(), query, progress.clone(), is_vital).boxed())
@@ -87,7 +88,9 @@ impl Watches {
     }
 }
 
-/// A watch that is refused holds only its own owners, which say so, unless the whole hub depends on it.
+/// Waits until one watch has caught up with the API server. A watch that the server refuses counts as caught up, as it
+/// holds up only the owners that use it, and their status says so. The exception is a vital watch, on which the whole
+/// hub depends.
 async fn check(
     kube: Kube,
     query: Query,
@@ -100,7 +103,7 @@ async fn check(
         Err(error) if error.is_lasting() && !is_vital => return Ok(()),
         Err(error) => return Err(format!("the hub cannot list {resource}: {error}")),
     };
-    // A watch that is stopped meanwhile has nothing more to say.
+    // A watch that is stopped meanwhile has no more events to deliver, so it counts as caught up.
     let caught_up =
         progress.wait_for(|progress| progress.revision >= newest || progress.is_refused && !is_vital);
     timeout(PATIENCE, caught_up.map(drop))

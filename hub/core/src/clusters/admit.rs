@@ -1,4 +1,4 @@
-//! A cluster says only its own: what it reports on anything that it was not sent is dropped here.
+//! Validates what agents send. A cluster may report only on what it was sent, and any other report is dropped here.
 
 use bytes::Bytes;
 use prost::Message;
@@ -23,7 +23,7 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
     };
     let changed = holdings(wire::Holdings { units: frame.changed_holdings })
         .into_iter()
-        .map(|(id, own)| (id, Some(own)));
+        .map(|(id, holding)| (id, Some(holding)));
     let ended = frame.ended_holdings.iter().map(|id| (UnitId::from(id.as_str()), None));
     report.changed_holdings = changed.chain(ended).collect();
     if let Some(cluster) = &mut report.cluster {
@@ -40,7 +40,9 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
     if let Some(removals) = report.cluster.as_mut().and_then(|cluster| cluster.removals.as_mut()) {
         removals.id = abbreviate(&removals.id, 64);
         removals.shares.truncate(REMOVAL_SHARES);
-        removals.shares.iter_mut().for_each(|share| share.unit = abbreviate(&share.unit, 1000));
+        for share in &mut removals.shares {
+            share.unit = abbreviate(&share.unit, 1000);
+        }
         removals.sample =
             removals.sample.iter().take(REMOVAL_SAMPLE).map(|name| abbreviate(name, 400)).collect();
     }
@@ -59,7 +61,7 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
             *word = abbreviate(word, 64);
         }
         *image = abbreviate(image, 400);
-        // They become arguments of helm's, and fields of clauses.
+        // The names in `apis` become arguments to helm and fields of clauses, so only plain words are accepted.
         let is_word = |word: &&String| {
             word.len() <= 253 && word.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
         };
@@ -73,7 +75,7 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
             let (group, version) = name.split_once('/').unwrap_or_default();
             let api = wire::Api { group: group.into(), version: version.into(), ..wire::Api::default() };
             let is_sound = [&api.group, &api.version].iter().all(|word| is_word(word) && !word.is_empty());
-            // As for Helm, a version that is registered is there, even if nobody has ever seen its kinds.
+            // As in Helm, a registered API version counts as present, even if its kinds have never been discovered.
             if is_sound && !apis.iter().any(|known| known.group == group && known.version == version) {
                 apis.push(api);
             }
@@ -117,7 +119,8 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
     Ok(report)
 }
 
-/// Without what comes from its certificate and its clock.
+/// Reads what an agent's `Hello` says about the agent. The caller fills in the fields that come from the agent's
+/// certificate and clock.
 pub fn agent_info(hello: &wire::Hello) -> AgentInfo {
     let units = hello.units.iter().map(|known| UnitId::from(known.unit.as_str()));
     AgentInfo {
@@ -130,46 +133,39 @@ pub fn agent_info(hello: &wire::Hello) -> AgentInfo {
     }
 }
 
-/// They tell only what the hub's own Deliveries have left on that cluster.
+/// Validates an agent's holdings and bounds their size. Holdings tell only what the hub's own Deliveries have left on
+/// the agent's cluster.
 fn holdings(holdings: wire::Holdings) -> Holdings {
     let entry = |holding: wire::Holding| {
         let id = UnitId::from(holding.unit.as_str());
         let is_sound = id.as_component().is_some_and(|(delivery, component)| {
             delivery.len() <= 400 && is_label_value(component) && !component.is_empty()
         });
-        let obstacle = abbreviate(&holding.obstacle, 500);
-        let install_inputs = Bytes::copy_from_slice(holding.install_inputs.get(..32).unwrap_or_default());
-        let [package, ready_package] =
-            [&holding.package, &holding.ready_package].map(|name| abbreviate(name, 200));
-        let rendition = holding.rendition.as_ref().and_then(rendition);
-        is_sound.then_some((
-            id,
-            wire::Holding {
-                unit: String::new(),
-                obstacle,
-                install_inputs,
-                package,
-                ready_package,
-                rendition,
-                ..holding
-            },
-        ))
+        if !is_sound {
+            return None;
+        }
+        let bounded = wire::Holding {
+            unit: String::new(),
+            obstacle: abbreviate(&holding.obstacle, 500),
+            install_inputs: Bytes::copy_from_slice(holding.install_inputs.get(..32).unwrap_or_default()),
+            package: abbreviate(&holding.package, 200),
+            ready_package: abbreviate(&holding.ready_package, 200),
+            rendition: holding.rendition.as_ref().and_then(rendition),
+            ..holding
+        };
+        Some((id, bounded))
     };
     holdings.units.into_iter().filter_map(entry).collect()
 }
 
 fn rendition(reported: &wire::Rendition) -> Option<wire::Rendition> {
     let expiry = |expiry: &wire::Expiry| wire::Expiry { place: abbreviate(&expiry.place, 1000), ..*expiry };
+    let warnings = reported.warnings.iter().take(MAX_PROBLEMS);
     Some(wire::Rendition {
         inputs: Digest::from_wire(&reported.inputs)?.to_wire(),
         digest: Digest::from_wire(&reported.digest)?.to_wire(),
         objects: reported.objects,
-        warnings: reported
-            .warnings
-            .iter()
-            .take(MAX_PROBLEMS)
-            .map(|warning| abbreviate(warning, 400))
-            .collect(),
+        warnings: warnings.map(|warning| abbreviate(warning, 400)).collect(),
         expiry: reported.expiry.as_ref().map(expiry),
     })
 }

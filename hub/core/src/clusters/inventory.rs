@@ -16,15 +16,16 @@ use crate::model::{ChangedNames, ConfigCache, Record, Table};
 
 #[derive(Default)]
 pub struct Inventory {
-    /// `None` while the hub has no such kind.
+    /// The ManagedClusters, or `None` while the hub's API server has no such kind.
     managed_clusters: Option<Table<IgnoredAny, IgnoredAny>>,
-    /// The labels that each cluster's ManagedCluster last had, until its WorkloadCluster has them too.
+    /// The labels that each cluster's ManagedCluster last had, which it "lends" to the WorkloadCluster. After the
+    /// ManagedCluster has gone, they are kept here until the WorkloadCluster has them too.
     lent: BTreeMap<ClusterName, Labels>,
     properties: ConfigCache,
 }
 
-/// The labels of a WorkloadCluster, apart from those that the hub has copied from a ManagedCluster, and those.
-/// One that someone has given another value is the cluster's own from then on.
+/// Splits the labels of a WorkloadCluster into its own and the ones that the hub has copied from a ManagedCluster. A
+/// copied label that someone has given another value counts as the cluster's own from then on.
 fn own_and_lent<A, B>(record: &Record<A, B>) -> (Labels, Labels) {
     let lent =
         record.annotations.get(annotation::LENT_LABELS).and_then(|json| serde_json::from_str(json).ok());
@@ -33,8 +34,9 @@ fn own_and_lent<A, B>(record: &Record<A, B>) -> (Labels, Labels) {
 }
 
 impl Inventory {
-    /// A hub may lack the right to read properties, which stops only templates. Labels decide what
-    /// is deleted, so there is no going on without them.
+    /// Whether the first lists have ended. The lists of properties may have failed, as a hub may lack the right to read
+    /// them, and that affects only templates. The list of ManagedClusters must succeed, as their labels decide what is
+    /// deleted.
     pub fn is_loaded(&self) -> bool {
         let has_ended = |kind| self.properties.is_listed(kind) || self.properties.list_error(kind).is_some();
         self.managed_clusters.as_ref().is_none_or(Table::is_listed)
@@ -42,7 +44,7 @@ impl Inventory {
             && has_ended(ValuesKind::Secret)
     }
 
-    /// Returns whether that is a change.
+    /// Starts or stops caching ManagedClusters, and returns whether that changed anything.
     pub fn follow_managed_clusters(&mut self, follows: bool) -> bool {
         let is_a_change = follows != self.managed_clusters.is_some();
         if is_a_change {
@@ -51,7 +53,7 @@ impl Inventory {
         is_a_change
     }
 
-    /// Returns the names that have changed.
+    /// Applies a watch event, and returns the names of the ManagedClusters that changed.
     pub fn observe_managed_clusters(&mut self, event: WatchEvent) -> Vec<Arc<str>> {
         self.managed_clusters.as_mut().map(|table| table.update(event)).unwrap_or_default()
     }
@@ -64,8 +66,8 @@ impl Inventory {
         self.lent.remove(name);
     }
 
-    /// A merge patch for a WorkloadCluster that lacks the labels of its ManagedCluster. With them it keeps its
-    /// workloads when OCM is uninstalled.
+    /// The merge patch that copies a ManagedCluster's labels to its WorkloadCluster, or `None` if they are up to date.
+    /// With the copies, the cluster keeps its workloads when OCM is uninstalled.
     pub fn lent_labels_patch<A, B>(&self, name: &ClusterName, record: &Record<A, B>) -> Option<Value> {
         let (own, stored) = own_and_lent(record);
         let mut wanted = self.lent.get(name)?.clone();
@@ -80,19 +82,19 @@ impl Inventory {
     }
 
     /// The cluster's labels, and its properties.
-    pub fn describe<A, B>(&mut self, name: &ClusterName, own: &Record<A, B>) -> (Labels, Properties) {
+    pub fn describe<A, B>(&mut self, name: &ClusterName, record: &Record<A, B>) -> (Labels, Properties) {
         let managed = self.managed_clusters.as_ref().and_then(|table| table.get(name.as_str()));
         let mut annotations = managed.map(|managed| managed.annotations.clone()).unwrap_or_default();
         if let Some(managed) = managed.filter(|managed| !managed.deleting) {
             self.lent.insert(name.clone(), managed.labels.clone());
-        } else if self.lent_labels_patch(name, own).is_none() {
+        } else if self.lent_labels_patch(name, record).is_none() {
             self.lent.remove(name);
         }
-        let (own_labels, stored) = own_and_lent(own);
+        let (own_labels, stored) = own_and_lent(record);
         let mut labels = self.lent.get(name).cloned().unwrap_or(stored);
         labels.extend(own_labels);
         labels.insert(label::CLUSTER_NAME.into(), name.to_string());
-        annotations.extend(own.annotations.clone());
+        annotations.extend(record.annotations.clone());
         let secret = self.values(ValuesKind::Secret, name);
         let config_map = self.values(ValuesKind::ConfigMap, name);
         let sources = PropertySources {
@@ -105,7 +107,8 @@ impl Inventory {
         (labels, properties)
     }
 
-    /// A template's output is text, so a value that is not UTF-8 is left out rather than garbled.
+    /// The values in a cluster's ConfigMap or Secret of properties. A template's output is text, so a value that is not
+    /// UTF-8 is left out rather than garbled.
     fn values(&self, kind: ValuesKind, cluster: &ClusterName) -> Result<Option<Values>, String> {
         if let Some(error) = self.properties.list_error(kind) {
             return Err(format!("the hub cannot list the {kind:?}s in {PROPERTIES_NAMESPACE}: {error}"));

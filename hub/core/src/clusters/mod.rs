@@ -46,47 +46,47 @@ pub struct Clusters {
     settings: Arc<Settings>,
     records: Table<WorkloadClusterSpec, WorkloadClusterStatus>,
     inventory: Inventory,
-    /// The clusters that have a record which is not being deleted.
+    /// The state of each cluster whose WorkloadCluster exists and is not being deleted.
     states: BTreeMap<ClusterName, ClusterState>,
-    /// Most clusters of a fleet serve the same kinds, and share one list of them.
+    /// The lists of served kinds, by digest. Most clusters of a fleet serve the same kinds, and so share one list.
     api_lists: HashMap<Digest, Weak<[Api]>>,
     changes: ClusterChanges,
 }
 
 #[derive(Default)]
 pub struct ClusterChanges {
-    /// Their record has changed in any way, be it only by the hub's own write.
+    /// The clusters whose WorkloadCluster has changed in any way, even if only through the hub's own write.
     pub observed: BTreeSet<ClusterName>,
-    /// They came or went, or have other labels, annotations or another spec.
+    /// The clusters that were added or removed, or whose labels, annotations or spec have changed.
     pub described: BTreeSet<ClusterName>,
-    /// They came or went, or have other labels.
+    /// The clusters that were added or removed, or whose labels have changed.
     pub relabelled: BTreeSet<ClusterName>,
-    /// Templates see other properties of them.
+    /// The clusters whose properties, which templates read, have changed.
     pub properties: BTreeSet<ClusterName>,
-    /// They joined anew, or their stream began or ended.
+    /// The clusters that have joined anew, or whose stream began or ended.
     pub linked: BTreeSet<ClusterName>,
-    /// Their agent has said which kinds they serve, or that it is suspended or resumed.
+    /// The clusters whose agent has reported which kinds they serve, or that it was suspended or resumed.
     pub reconfigured: BTreeSet<ClusterName>,
-    /// Their agent has said something that their report shows.
+    /// The clusters whose agent has reported something that appears in the WorkloadCluster's report.
     pub reported: BTreeSet<ClusterName>,
-    /// Their agent has reported a rollback, or its end.
+    /// The clusters whose agent has reported a rollback, or the end of a rollback.
     pub reverted: BTreeSet<ClusterName>,
-    /// The cluster has another report on the unit, or holds something else of it.
+    /// Each cluster and unit for which the cluster's report or its holding has changed.
     pub units: BTreeSet<(ClusterName, UnitId)>,
-    /// What other parts keep track of, in the order in which it happened.
+    /// The events that other parts keep track of, in the order in which they happened.
     pub events: Vec<(ClusterName, ClusterEvent)>,
 }
 
 impl ClusterChanges {
-    /// Some cluster may hold something else than before, or may have ceased to count.
+    /// Whether the fleet's holdings may have changed, because a cluster holds something else or has ceased to count.
     pub fn bear_on_holdings(&self) -> bool {
         !self.units.is_empty() || !self.linked.is_empty() || !self.relabelled.is_empty()
     }
 }
 
 pub enum ClusterEvent {
-    /// The hub first sees the cluster under this join, so nothing that it heard earlier holds. It comes with what an
-    /// earlier hub process has stored for the brake.
+    /// The hub sees the cluster under this join ID for the first time, so whatever it heard earlier is void. The fields
+    /// are what an earlier hub process stored for the deletion brake.
     Joined {
         objects: Option<u64>,
         held: Option<HeldDeletions>,
@@ -97,7 +97,7 @@ pub enum ClusterEvent {
     /// The agent has said how many objects it manages, and which it asks to remove.
     Counted(wire::ClusterReport),
     Statuses(Vec<(ObjectKey, Option<ObjectStatus>)>),
-    /// The result of the lookup with this ID, which is yet to be checked.
+    /// The result of the lookup with this ID. The ID has not been checked yet.
     Answered(Bytes, LookupResult),
     /// The agent has said for the first time that it has applied this content of a unit.
     Applied(UnitId, Digest),
@@ -147,7 +147,7 @@ impl Clusters {
         self.records.get(name.as_str())
     }
 
-    /// Also those that are being deleted.
+    /// All WorkloadClusters, including the ones that are being deleted.
     pub fn records(&self) -> impl Iterator<Item = &ClusterRecord> {
         self.records.values()
     }
@@ -163,7 +163,7 @@ impl Clusters {
         if state.description.is_hub {
             missing.insert(label::HUB_CLUSTER, "true");
         }
-        missing.retain(|key, value| record.labels.get(*key).is_none_or(|own| own != value));
+        missing.retain(|key, value| record.labels.get(*key).is_none_or(|stored| stored != value));
         let mut steps = Vec::new();
         if !missing.is_empty() {
             steps.push(Step::Merge(json!({"metadata": {"labels": missing}})));
@@ -186,7 +186,11 @@ impl Clusters {
 
     pub fn observe_properties(&mut self, kind: ValuesKind, event: WatchEvent, fx: &mut Effects) {
         match self.inventory.observe_properties(kind, event) {
-            ChangedNames::Some(names) => names.iter().for_each(|name| self.update(name, fx)),
+            ChangedNames::Some(names) => {
+                for name in &names {
+                    self.update(name, fx);
+                }
+            }
             ChangedNames::Any => self.update_all(fx),
         }
     }
@@ -205,11 +209,11 @@ impl Clusters {
         }
     }
 
-    /// Something has changed that describes the cluster of this name.
+    /// Recomputes the description of the cluster with this name, after one of the objects that describe it has changed.
     fn update(&mut self, name: &str, fx: &mut Effects) {
         // The schema refuses any other name.
         let Ok(name) = name.parse::<ClusterName>() else { return };
-        // All parts then share one copy of the name.
+        // Reuse the stored name, so that all parts share one allocation.
         let name = self.states.get_key_value(&name).map_or(name, |(known, _)| known.clone());
         self.changes.observed.insert(name.clone());
         let Some(record) = self.records.get(name.as_str()).filter(|record| !record.deleting) else {
@@ -225,14 +229,15 @@ impl Clusters {
         if earlier.is_none_or(|earlier| earlier.labels != description.labels) {
             self.changes.relabelled.insert(name.clone());
         }
-        match earlier {
-            Some(earlier) if earlier.properties == description.properties => {
-                description.properties = earlier.properties.clone();
-            }
-            _ => drop(self.changes.properties.insert(name.clone())),
+        if let Some(earlier) = earlier
+            && earlier.properties == description.properties
+        {
+            description.properties = earlier.properties.clone();
+        } else {
+            self.changes.properties.insert(name.clone());
         }
-        if let Some(state) =
-            self.states.get_mut(&name).filter(|state| state.join_id() == description.join_id())
+        if let Some(state) = self.states.get_mut(&name)
+            && state.join_id() == description.join_id()
         {
             state.description = description;
             return;
@@ -281,7 +286,7 @@ impl Clusters {
         self.changes.events.push((name.clone(), ClusterEvent::Disconnected));
     }
 
-    /// Gives up on the clusters that were connected to an earlier hub process, and have not come back.
+    /// Marks as disconnected the clusters that were connected to an earlier hub process and have not reconnected.
     pub fn end_grace(&mut self, fx: &Effects) {
         let expected = self.iter().filter(|(_, state)| state.link == Link::Expected);
         for name in Vec::from_iter(expected.map(|(name, _)| name.clone())) {
@@ -322,11 +327,11 @@ impl Clusters {
             state.facts = report.facts;
             changes.reconfigured.insert(name.clone());
         }
-        if let Some(whole) = report.cluster {
-            if mem::replace(&mut state.suspended_at_home, whole.suspended) != whole.suspended {
+        if let Some(summary) = report.cluster {
+            if mem::replace(&mut state.suspended_at_home, summary.suspended) != summary.suspended {
                 changes.reconfigured.insert(name.clone());
             }
-            events.push(ClusterEvent::Counted(whole));
+            events.push(ClusterEvent::Counted(summary));
         }
         if !report.statuses.is_empty() {
             events.push(ClusterEvent::Statuses(report.statuses));

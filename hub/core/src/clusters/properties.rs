@@ -34,15 +34,16 @@ const GO_KEYWORDS: [&str; 25] = [
     "var",
 ];
 
-/// An error says why a source cannot be read. It is not taken for an empty one.
+/// The properties of one cluster. An error says why a ConfigMap or Secret cannot be read, which is not the same as an
+/// empty one.
 #[derive(PartialEq)]
 pub struct Properties {
     plain: Result<Values, String>,
-    /// Only Secrets see these.
+    /// The properties that only the templates in a Secret can read.
     secret: Result<Values, String>,
 }
 
-/// In the order in which they win.
+/// The sources of a cluster's properties, in order of precedence, the highest first.
 pub struct PropertySources<'a> {
     pub secret: Result<Option<&'a Values>, String>,
     pub config_map: Result<Option<&'a Values>, String>,
@@ -76,11 +77,14 @@ impl Properties {
         Ok(values)
     }
 
-    /// The keys whose value may differ from `older`'s; `None` if any may.
+    /// The keys whose value may differ from that in `older`, or `None` if any key may differ.
     pub fn changed_since<'a>(&'a self, older: &'a Self, is_secret: bool) -> Option<BTreeSet<&'a str>> {
-        let secrets = is_secret.then_some((&self.secret, &older.secret));
+        let mut pairs = vec![(&self.plain, &older.plain)];
+        if is_secret {
+            pairs.push((&self.secret, &older.secret));
+        }
         let mut changed = BTreeSet::new();
-        for (new, old) in [(&self.plain, &older.plain)].into_iter().chain(secrets) {
+        for (new, old) in pairs {
             let new = new.as_ref().ok()?;
             let old = old.as_ref().ok()?;
             changed.extend(

@@ -1,4 +1,5 @@
-//! What the hub knows of one cluster. What its agent has said is not stored: agents say it all again.
+//! What the hub knows of one cluster. What its agent has reported is kept only in memory, as an agent reports
+//! everything again on each new stream.
 
 use std::{
     collections::BTreeMap,
@@ -22,25 +23,26 @@ use spokesync_runtime::Labels;
 use super::properties::Properties;
 use crate::model::{AgentInfo, DeliveryId, Holdings, Record, Remains, Settings, UnitReport};
 
-/// The type of the condition that shows the link.
+/// The type of the condition that shows whether a cluster's agent is connected.
 pub const CONNECTED: &str = "Connected";
 /// How long a cluster counts as having two agents after they last displaced each other.
 const DUPLICATE_MEMORY: Duration = Duration::from_secs(120);
-/// Holdings are an agent's word, and must not fill the hub's memory.
+/// The most holdings that are kept for one cluster. An agent can report any number, and must not fill the hub's memory.
 const MAX_HOLDINGS: usize = 50_000;
 
 /// What the hub's own objects say of a cluster.
 pub struct Description {
-    /// With those that a ManagedCluster lends.
+    /// The cluster's labels, including the ones that come from its ManagedCluster.
     pub labels: Labels,
     pub properties: Arc<Properties>,
     pub identity: Option<ClusterIdentity>,
-    /// Its API server is the hub's own.
+    /// Whether the cluster's API server is the hub's own.
     pub is_hub: bool,
     pub is_suspended: bool,
-    /// The annotation that names the lent labels, for when the record is deleted.
+    /// The annotation that lists the labels copied from a ManagedCluster. It is kept so that the hub can remember it
+    /// when the WorkloadCluster is deleted.
     pub lent_labels: Option<String>,
-    /// The digest of all in the record that can bear on a render.
+    /// The digest of everything in the WorkloadCluster that can affect a render.
     pub digest: Digest,
 }
 
@@ -53,13 +55,15 @@ impl Description {
     ) -> Self {
         let spec = record.spec.as_ref().ok();
         let identity = spec.and_then(|spec| spec.identity.clone());
-        let is_hub = labels.get(label::HUB_CLUSTER).is_some_and(|value| value == "true")
-            || identity.as_ref().is_some_and(|own| Some(&own.cluster_uid) == settings.cluster_uid.as_ref());
+        let has_hub_uid = identity
+            .as_ref()
+            .is_some_and(|identity| Some(&identity.cluster_uid) == settings.cluster_uid.as_ref());
+        let is_hub = labels.get(label::HUB_CLUSTER).is_some_and(|value| value == "true") || has_hub_uid;
         if is_hub {
             labels.insert(label::HUB_CLUSTER.into(), "true".into());
         }
         Self {
-            // It goes into stored status, by `status.observedInputs`.
+            // This digest ends up in stored status, as a part of `status.observedInputs`.
             digest: Digest::of(json!([labels, record.annotations, spec, record.deleting]).to_string()),
             labels,
             properties: properties.into(),
@@ -77,7 +81,7 @@ impl Description {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Link {
-    /// It was connected to the hub's previous process, and has had no time to come back.
+    /// The cluster was connected to the hub's previous process, and has not had time to reconnect.
     Expected,
     Connected,
     Disconnected,
@@ -89,34 +93,35 @@ pub struct ServedApis {
     pub list: Arc<[Api]>,
 }
 
-/// One cluster under one join.
+/// The state of one cluster. It starts afresh when the cluster joins again.
 pub struct ClusterState {
     pub description: Description,
     pub link: Link,
-    /// The agent of its last stream.
+    /// The agent that opened the cluster's latest stream.
     pub agent: AgentInfo,
-    /// The instance of the agent before that.
+    /// The instance ID of the agent that `agent` has displaced.
     displaced: String,
-    /// Until when it counts as having two agents.
+    /// Until when the cluster counts as having two agents.
     pub duplicate_until: Option<Instant>,
-    /// Its agent's namespace is annotated to suspend it.
+    /// Whether the cluster is suspended by an annotation on its agent's namespace.
     pub suspended_at_home: bool,
-    /// What its agent says of it, apart from `apis`.
+    /// What the agent reports about the cluster, apart from the served kinds, which are in `apis`.
     pub facts: Option<Box<wire::Facts>>,
     pub apis: Option<ServedApis>,
-    /// `None` until it has connected to this process.
+    /// What the cluster has of Deliveries' units, or `None` until it has connected to this hub process.
     pub holdings: Option<Holdings>,
-    /// `None` until it has reported to this process.
+    /// The unwanted objects that are still on the cluster, or `None` until it has reported to this hub process.
     pub remains: Option<Box<Remains>>,
     pub connected_at: Option<Instant>,
-    /// When its last stream ended, or was replaced.
+    /// When the cluster's last stream ended or was replaced.
     pub lost_at: Option<Timestamp>,
-    /// The reports outlast a stream: a cluster that is cut off still has what it confirmed.
+    /// The latest report on each unit. Reports are kept when a stream ends, as a disconnected cluster still has what it
+    /// confirmed.
     pub units: BTreeMap<UnitId, UnitReport>,
 }
 
 impl ClusterState {
-    /// A hub that is not yet warm goes by the status that an earlier process has stored.
+    /// Creates the state of a cluster. A hub that is still starting goes by the status that an earlier process stored.
     pub(super) fn new(
         description: Description,
         generation: i64,
@@ -150,7 +155,7 @@ impl ClusterState {
         &self.description.labels
     }
 
-    /// `None` until an agent has joined.
+    /// The ID of the cluster's current join, or `None` until an agent has joined.
     pub fn join_id(&self) -> Option<&str> {
         self.description.join_id()
     }
@@ -159,7 +164,7 @@ impl ClusterState {
         self.link == Link::Connected
     }
 
-    /// It is suspended on the hub or at home.
+    /// Whether the cluster is suspended, either on the hub or by the annotation on its agent's namespace.
     pub fn is_suspended(&self) -> bool {
         self.description.is_suspended || self.suspended_at_home
     }
@@ -181,13 +186,14 @@ impl ClusterState {
             .take_while(|(unit, _)| unit.as_component().is_some_and(|(owner, _)| owner == delivery.as_str()))
     }
 
-    /// An agent's instance never comes back after another, unless both are running.
+    /// Records the agent of a new stream, and detects duplicate agents: an instance ID never returns after another has
+    /// replaced it, unless both agents are running.
     pub(super) fn greet(&mut self, agent: AgentInfo, now: Instant) {
         if agent.instance != self.agent.instance {
             if mem::replace(&mut self.displaced, self.agent.instance.clone()) == agent.instance {
                 self.duplicate_until = Some(now + DUPLICATE_MEMORY);
             }
-            // What one agent confirmed says nothing of another's cluster.
+            // What one agent confirmed says nothing about the cluster that the other agent runs on.
             if self.duplicate_until.is_some_and(|until| now < until) {
                 self.units.clear();
             }
@@ -206,7 +212,7 @@ impl ClusterState {
         }
     }
 
-    /// Returns the units that have changed.
+    /// Replaces all of the cluster's holdings, and returns the units whose holding has changed.
     pub(super) fn replace_holdings(&mut self, holdings: Holdings) -> Vec<UnitId> {
         let earlier = self.holdings.get_or_insert_default();
         let ended = earlier.keys().filter(|unit| !holdings.contains_key(*unit));
@@ -216,7 +222,7 @@ impl ClusterState {
         self.change_holdings(changes)
     }
 
-    /// Returns the units that have changed.
+    /// Sets or removes the holdings of single units, and returns those units.
     pub(super) fn change_holdings(&mut self, changes: Vec<(UnitId, Option<Holding>)>) -> Vec<UnitId> {
         let mut units = Vec::new();
         for (unit, holding) in changes {
@@ -231,7 +237,7 @@ impl ClusterState {
         units
     }
 
-    /// Returns whether the report says something new.
+    /// Records or retracts the report on a unit, and returns whether that changed anything.
     pub(super) fn record_unit(&mut self, id: &UnitId, report: Option<UnitReport>, now: Timestamp) -> bool {
         let Some(mut report) = report else { return self.units.remove(id).is_some() };
         let last = self.units.get(id);

@@ -1,4 +1,4 @@
-//! The deletion brake: which clusters get a permit for the removals that their agents ask about.
+//! The deletion brake, which decides which clusters get a permit for the removals that their agents ask for.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -8,30 +8,32 @@ use std::{
 use spokesync_api::{HeldDeletions, names::ClusterName};
 use spokesync_proto::wire::{ClusterReport, Removals};
 
-/// No removal is permitted sooner, so that those with one cause are judged together.
+/// How long a removal is debounced before it is permitted, so that removals with one cause are judged together.
 pub const GATHER: Duration = Duration::from_secs(1);
-/// For this long, removals that were permitted count towards the next.
+/// How long permitted removals still count towards the limit when later removals are judged.
 const MEMORY: Duration = Duration::from_secs(60);
 
 pub struct Brake {
-    /// 0 turns it off.
+    /// The most objects that clusters which lose more than half of theirs may lose together. 0 turns the brake off.
     limit: u64,
     accounts: BTreeMap<ClusterName, Account>,
 }
 
+/// What the brake knows about one cluster.
 #[derive(Default)]
 pub struct Account {
     /// The removals that the agent has asked for on the open stream.
     asked: Option<Removals>,
-    /// Its numbers mean nothing on another stream.
+    /// The serial up to which removals are permitted. Serials are valid only on the stream that they came from.
     pub permit: u64,
     /// Up to this serial, the hub has made sure that no other owner is about to want the objects.
     cleared: u64,
-    /// The serial that is gathering, and when it may be permitted.
+    /// The serial of the removals that are being debounced, and when they may be permitted.
     ripening: Option<(u64, Instant)>,
-    /// How many objects its agent last managed.
+    /// How many objects the cluster's agent managed when it last reported.
     pub objects: Option<u64>,
     pub held: Option<HeldDeletions>,
+    /// When removals were permitted within the last `MEMORY`, and how many. Confirmed removals are left out.
     recent: VecDeque<(Instant, u64)>,
 }
 
@@ -39,9 +41,9 @@ pub struct Account {
 pub trait Circumstances {
     /// The `id` that an operator has confirmed for this cluster.
     fn confirmed(&self, cluster: &ClusterName) -> Option<&str>;
-    /// For a cluster that is cut off: at least how many of its `objects` are no longer wanted.
+    /// A lower bound on how many of its `objects` a disconnected cluster would lose.
     fn loss_in_absence(&self, cluster: &ClusterName, objects: u64) -> Option<u64>;
-    /// The hub has just started, and some cluster has yet to say what it would lose.
+    /// Whether the hub has just started, and some cluster has yet to report what it would lose.
     fn awaits_clusters(&self) -> bool;
 }
 
@@ -51,17 +53,19 @@ pub enum Ruling {
         confirmed: bool,
     },
     Held,
-    /// It is no longer held, and has nothing to remove.
+    /// The cluster's hold has ended, because the cluster has nothing left to remove.
     Lifted,
 }
 
+/// The figures by which one cluster is judged in one decision.
 struct Case {
     pending: u64,
-    /// With the recent ones.
+    /// The pending removals plus the recently permitted ones.
     loss: u64,
+    /// Whether the cluster loses more than half of its objects.
     is_emptying: bool,
-    /// It is held already, and only an operator or the return of all that it would lose ends that:
-    /// not a timer, an estimate, or the other clusters' being confirmed.
+    /// Whether an existing hold continues. A hold ends only when an operator confirms it, or when all that the cluster
+    /// would lose is wanted again. No timer, estimate, or confirmation for another cluster ends it.
     stays_held: bool,
 }
 
@@ -70,7 +74,8 @@ impl Account {
         self.asked.is_some()
     }
 
-    /// What it asks to remove was sent before it joined again, or by an earlier installation of the hub.
+    /// Whether the objects that the cluster asks to remove were sent before it joined again, or by an earlier
+    /// installation of the hub.
     pub fn is_suspect(&self) -> bool {
         self.asked.as_ref().is_some_and(|asked| asked.from_other_installation)
     }
@@ -82,7 +87,7 @@ impl Account {
     fn case(&mut self, loss_in_absence: Option<u64>, now: Instant) -> Case {
         self.recent.retain(|(at, _)| now < *at + MEMORY);
         let recent: u64 = self.recent.iter().map(|(_, count)| count).fold(0, |sum, n| sum.saturating_add(*n));
-        // A report that crossed a permit still counts what that has covered.
+        // A report that was sent before the latest permit arrived still counts the removals that this permit covers.
         let asked =
             self.asked.as_ref().map(|asked| asked.count.min(asked.serial.saturating_sub(self.permit)));
         let held = self.held.as_ref().map(|held| held.count.unsigned_abs());
@@ -108,7 +113,7 @@ impl Brake {
         self.accounts.get(cluster)
     }
 
-    /// With what an earlier hub process has stored.
+    /// Starts tracking a cluster. `objects` and `held` are what an earlier hub process stored in its status.
     pub fn open_account(&mut self, cluster: &ClusterName, objects: Option<u64>, held: Option<HeldDeletions>) {
         self.accounts.insert(cluster.clone(), Account { objects, held, ..Account::default() });
     }
@@ -117,7 +122,7 @@ impl Brake {
         self.accounts.remove(cluster);
     }
 
-    /// A stream began or ended.
+    /// Resets what is valid only for one stream. Call it when a stream of the cluster begins or ends.
     pub fn forget_stream(&mut self, cluster: &ClusterName) {
         if let Some(account) = self.accounts.get_mut(cluster) {
             account.asked = None;
@@ -127,7 +132,7 @@ impl Brake {
         }
     }
 
-    /// The removals that are asked for, and that the hub has yet to catch up for.
+    /// The requested removals for which the hub has yet to make sure that no other owner wants the objects.
     pub fn uncleared(&self) -> impl Iterator<Item = (&ClusterName, &Removals)> {
         let accounts = self.accounts.iter().filter(|(_, account)| account.is_uncleared());
         accounts.filter_map(|(cluster, account)| Some((cluster, account.asked.as_ref()?)))
@@ -139,30 +144,37 @@ impl Brake {
         }
     }
 
-    /// Returns whether there is something to decide.
+    /// Records a cluster's report of its objects and removals. Returns whether there is something new to decide.
     pub fn record(&mut self, cluster: &ClusterName, report: ClusterReport, now: Instant) -> bool {
         let Some(account) = self.accounts.get_mut(cluster) else { return false };
         let asked = report.removals.unwrap_or_default();
         let is_news = account.asked.as_ref() != Some(&asked) && (asked.count > 0 || account.held.is_some());
         let is_asking = asked.count > 0 && asked.serial > account.permit;
         account.ripening = is_asking.then(|| account.ripening.unwrap_or((asked.serial, now + GATHER)));
-        // What comes with a removal, as when a selector is changed, must not make that look small.
-        let before = account.objects.filter(|_| is_asking).unwrap_or(u64::MAX);
+        // Objects that are added along with a removal, as when a selector changes, must not make the removal look
+        // small.
+        account.objects = match account.objects {
+            Some(before) if is_asking => Some(report.objects.min(before)),
+            _ => Some(report.objects),
+        };
         account.asked = Some(asked);
-        account.objects = Some(report.objects.min(before));
         is_news
     }
 
-    /// Some cluster that has not reported on its open stream, if any, has objects to lose.
+    /// Whether some cluster has objects to lose, and is disconnected or has not yet reported on its open stream.
     pub fn has_absentees(&self) -> bool {
         self.accounts.values().any(|account| account.asked.is_none() && account.objects > Some(0))
     }
 
-    /// Returns what has changed, and whether some removals must be decided again later.
+    /// Decides which removals to permit and which to hold. Returns the rulings that have changed, and whether some
+    /// removals must be decided again later.
     pub fn decide(&mut self, facts: &impl Circumstances, now: Instant) -> (Vec<(ClusterName, Ruling)>, bool) {
         let case = |(name, account): (&ClusterName, &mut Account)| {
-            let absent = if account.asked.is_none() { account.objects } else { None };
-            account.case(absent.and_then(|objects| facts.loss_in_absence(name, objects)), now)
+            let loss_in_absence = match account.objects {
+                Some(objects) if account.asked.is_none() => facts.loss_in_absence(name, objects),
+                _ => None,
+            };
+            account.case(loss_in_absence, now)
         };
         let cases: Vec<_> = self.accounts.iter_mut().map(case).collect();
         let emptying = cases.iter().filter(|case| case.is_emptying || case.stays_held);
@@ -199,18 +211,19 @@ impl Brake {
                 let must_wait = is_on && case.is_emptying && awaits_clusters;
                 let ripe =
                     account.ripening.filter(|(_, at)| *at <= now && !must_wait).map(|(serial, _)| serial);
-                // A confirmation is for one set of objects, and so waits until all of that is cleared.
+                // A confirmation covers one exact set of objects, so it takes effect only once the whole set is
+                // cleared.
                 let permit = if confirmed {
                     Some(asked.serial)
                 } else {
                     ripe.map(|serial| serial.min(account.cleared))
                 };
                 is_undecided |= !confirmed && ripe != Some(asked.serial) && !account.is_uncleared();
-                let Some(permit) = permit
-                    .filter(|permit| *permit <= account.cleared && (*permit > account.permit || confirmed))
-                else {
+                let Some(permit) = permit else { continue };
+                let is_grantable = permit <= account.cleared && (permit > account.permit || confirmed);
+                if !is_grantable {
                     continue;
-                };
+                }
                 let count = case.pending.min(permit.saturating_sub(account.permit));
                 if !confirmed {
                     account.recent.push_back((now, count));
@@ -261,10 +274,12 @@ mod tests {
     }
 
     impl Rig {
-        /// The clusters `a`, `b` and `c`, and a limit of 200.
+        /// Makes a brake with the clusters `a`, `b` and `c`, and a limit of 200.
         fn new() -> Self {
             let mut brake = Brake::new(200);
-            ["a", "b", "c"].iter().for_each(|name| brake.open_account(&name.parse().unwrap(), None, None));
+            for name in ["a", "b", "c"] {
+                brake.open_account(&name.parse().unwrap(), None, None);
+            }
             Self { brake, facts: Facts::default(), now: Instant::now() }
         }
 
@@ -367,7 +382,9 @@ mod tests {
     fn clusters_that_are_cut_off_count_and_stay_held_when_they_return() {
         let mut rig = Rig::new();
         rig.ask("a b c", 0, 100);
-        ["b", "c"].iter().for_each(|name| rig.brake.forget_stream(&name.parse().unwrap()));
+        for name in ["b", "c"] {
+            rig.brake.forget_stream(&name.parse().unwrap());
+        }
         rig.facts.loss_in_absence = 100;
         assert_eq!(rig.ask("a", 100, 100), "a held, b held, c held");
         rig.facts.confirmed = Some("a100");

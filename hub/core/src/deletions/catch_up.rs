@@ -19,11 +19,12 @@ use crate::{
     model::{ControlKind, DeliveryId, OptionalWatch, Settings, Watched},
 };
 
-/// A tenant can make its own fetches and renders slow, which must not stop a cluster's removals.
+/// How long removals wait for the Deliveries of tenants. A tenant can make its own fetches and renders slow, which must
+/// not block a cluster's removals.
 const TIME_FOR_TENANTS: Duration = Duration::from_secs(60);
 /// A wait for takers that is longer than this shows in the cluster's status.
 const USUAL_WAIT: Duration = Duration::from_secs(10);
-/// Up to this many objects of one kind are looked at one by one. For more, the kind is listed.
+/// The most objects of one kind that are checked one by one. For more, the whole kind is listed.
 const FEW: usize = 8;
 
 /// The serial of the removals that each cluster had asked for when a round began.
@@ -31,6 +32,7 @@ type Serials = BTreeMap<ClusterName, u64>;
 
 #[derive(Default)]
 pub struct CatchUp {
+    /// The round that is under way. A round is one wait for the hub's watches to catch up.
     running: Option<Serials>,
     /// A round that has ended since the last poll. Its events have yet to reach the Deliveries.
     ended: Option<Serials>,
@@ -39,21 +41,22 @@ pub struct CatchUp {
     trouble: Option<String>,
 }
 
+/// The Deliveries that one cluster's removals, up to `serial`, are waiting for.
 struct Takers {
     serial: u64,
     deliveries: BTreeSet<DeliveryId>,
-    /// Until when those of tenants count. It is `None` after that.
+    /// Until when the removals wait for the Deliveries of tenants. It is `None` after that time.
     tenants_until: Option<Instant>,
-    /// Until when the wait does not show. It is `None` after that.
+    /// Until when the wait is left out of the cluster's status. It is `None` after that time.
     unremarkable_until: Option<Instant>,
 }
 
 #[derive(Default)]
 pub struct TakerProgress {
     pub has_ended_a_round: bool,
-    /// The clusters whose removals no other owner can want, up to this serial.
+    /// Each cluster with the serial up to which no other owner can want the objects that it removes.
     pub cleared: Vec<(ClusterName, u64)>,
-    /// The clusters for which `delay` has another answer.
+    /// The clusters for which the result of `CatchUp::delay` has changed.
     pub delayed: Vec<ClusterName>,
 }
 
@@ -69,7 +72,7 @@ impl CatchUp {
         }
     }
 
-    /// Serials mean nothing on another stream.
+    /// Forgets a cluster's serials when its stream begins or ends, as they are valid only on one stream.
     pub fn forget_stream(&mut self, cluster: &ClusterName) {
         for serials in self.running.iter_mut().chain(&mut self.ended) {
             serials.remove(cluster);
@@ -85,14 +88,14 @@ impl CatchUp {
             .min()
     }
 
-    /// The removals that no round has covered, if none is running.
+    /// The removals that still need a round of catching up. It is empty while a round is running.
     pub fn uncovered<'a>(&self, brake: &'a Brake) -> impl Iterator<Item = (&'a ClusterName, &'a Removals)> {
         brake
             .uncleared()
             .filter(|(cluster, _)| self.running.is_none() && !self.awaiting_takers.contains_key(*cluster))
     }
 
-    /// Returns what the round must wait for, if one is to begin.
+    /// Starts a round if some removals need one, and returns the watches that must catch up in it.
     pub fn start_round(&mut self, brake: &Brake, assignments: Assignments<'_>) -> Option<Vec<Probe>> {
         let asks = BTreeMap::from_iter(self.uncovered(brake));
         if asks.is_empty() {
@@ -117,7 +120,7 @@ impl CatchUp {
         Some(probes)
     }
 
-    /// Returns the clusters for which `delay` has another answer.
+    /// Ends the running round. Returns the clusters for which the result of `delay` has changed.
     pub fn finish_round(&mut self, result: Result<(), String>) -> Vec<ClusterName> {
         let Some(serials) = self.running.take() else { return Vec::new() };
         let trouble = result.err();
@@ -129,7 +132,8 @@ impl CatchUp {
         delayed
     }
 
-    /// `changed` are the clusters on which some Delivery may have arrived.
+    /// Advances the second wait, which is for Deliveries. `changed` names the clusters for which the fetch or render of
+    /// some Delivery may have ended.
     pub fn follow_takers(
         &mut self,
         assignments: Assignments<'_>,
@@ -170,7 +174,7 @@ impl CatchUp {
     }
 }
 
-/// `names` are the only objects that matter, if those are known.
+/// The probes for one watch. `names` are the only objects that matter, or `None` if any object may matter.
 fn probes_of(watched: Watched, names: Option<BTreeSet<Name>>) -> Vec<Probe> {
     match names.filter(|names| names.len() <= FEW) {
         Some(names) => {
@@ -180,7 +184,8 @@ fn probes_of(watched: Watched, names: Option<BTreeSet<Name>>) -> Vec<Probe> {
     }
 }
 
-/// What the agents are about to remove, by kind. Returns `None` if they have not named it all.
+/// The objects that the agents are about to remove, by kind. Returns `None` if the agents' samples do not name every
+/// object.
 fn named_objects<'a>(
     asks: impl Iterator<Item = &'a Removals>,
 ) -> Option<BTreeMap<GroupKind, BTreeSet<Name>>> {

@@ -1,5 +1,5 @@
-//! The permits that agents need for their removals. A removal gets one when the hub has caught up, is still
-//! installed, and its brake finds that not too much would go.
+//! The permits that agents need for their removals. A removal is permitted once the hub's caches have caught up, the
+//! hub is known to be still installed, and the deletion brake finds that not too much would be removed.
 
 mod brake;
 mod catch_up;
@@ -38,7 +38,7 @@ pub struct Deletions {
 
 #[derive(Default)]
 pub struct DeletionChanges {
-    /// The clusters that have a new permit, or whose removals have been held or are no longer.
+    /// The clusters that have a new permit, or for which a hold on removals has begun, changed or ended.
     pub ruled: BTreeSet<ClusterName>,
     /// The clusters whose removals have begun or ceased to wait for longer than is usual.
     pub delayed: BTreeSet<ClusterName>,
@@ -79,8 +79,8 @@ impl Deletions {
         review.into_iter().chain(self.catch_up.next_timer()).min()
     }
 
-    /// Deleting the CRD of policies deletes every policy. That is an uninstall, not a withdrawal,
-    /// and a watch could tell the two apart too late.
+    /// Asks the shell to check that the hub's CRDs are still installed. Deleting the CRD of policies deletes every
+    /// policy. That is an uninstall, which must not withdraw workloads, and a watch might show the difference too late.
     pub fn check_installation(&mut self, fx: &mut Effects) {
         if self.review != Review::Checking {
             self.review = Review::Checking;
@@ -141,7 +141,7 @@ impl Deletions {
         mem::take(&mut self.changes)
     }
 
-    /// Returns whether there is something new to decide.
+    /// Passes the clusters' events on to the brake. Returns whether there is something new to decide.
     fn follow_clusters(&mut self, clusters: &Clusters, changes: &ClusterChanges, now: Instant) -> bool {
         let mut has_news = false;
         for (name, event) in &changes.events {
@@ -166,7 +166,8 @@ impl Deletions {
         has_news || changes.observed.iter().any(is_confirmed)
     }
 
-    /// Starts a round of catching up for the removals that have had none. Its end leads to the check too.
+    /// Starts a round of catching up if some removals need one, and otherwise checks the installation at once. The end
+    /// of a round leads to that check too.
     fn start_review(&mut self, assignments: Assignments<'_>, fx: &mut Effects) {
         match self.catch_up.start_round(&self.brake, assignments) {
             Some(probes) => {

@@ -23,38 +23,39 @@ pub enum Action {
     Follow(OptionalWatch, Option<Query>),
     Watch(WatchChange),
     ReadBodies(BodyRequest),
-    /// Starts following the hub's own object that a `get` stage reads, or stops if there is no lookup.
+    /// Starts watching the object on the hub that a `get` stage reads, or stops if there is no lookup.
     LookUp(Bytes, Option<Lookup>),
-    /// Answer once these watches have delivered all that has happened until now.
+    /// Asks for an answer once these watches have delivered every change made so far.
     CatchUp(CatchUpFor, Vec<Probe>),
-    /// Look in these unwatched kinds for status that an earlier hub process returned.
+    /// Searches these unwatched kinds for objects to which an earlier hub process returned status.
     FindMarks(Vec<ResourceType>),
-    /// See that `Settings::installation` still holds, and stop the hub if not.
+    /// Checks that `Settings::installation` is still current, and stops the hub if it is not.
     CheckInstallation,
     Fetch(Box<FetchJob>),
     Render(Box<RenderJob>),
     InstallAgent(Box<InstallJob>),
-    /// Find out which helm and kustomize there are.
+    /// Finds out which versions of helm and kustomize are installed.
     ProbePrograms,
-    /// Find out whether these expanders answer. Each is given by its name in the report, and its settings.
+    /// Finds out whether these expanders answer. Each is given as its name in the FleetReport and its settings.
     ProbeExpanders(Vec<(String, Data)>),
-    /// Says who holds this name now. A stream under any other identity must end.
+    /// Sets the identity that holds this cluster name. A stream under any other identity must end.
     SetIdentity(ClusterName, Option<ClusterIdentity>),
-    /// All that the hub now wants of a connected cluster.
+    /// Hands a connected cluster its complete desired state.
     Publish(ClusterName, DesiredState, Orders),
+    /// Stores the labels of a deleted WorkloadCluster, in case its cluster joins again.
     Remember(FormerCluster),
     Write(WriteKey, Write),
     Announce(Event),
     Audit(ClusterName, &'static str),
     Warn(ObjectKey, &'static str),
-    /// A cluster has confirmed a change, this long after the hub saw it.
+    /// Records that a cluster has confirmed a change, this long after the hub saw the change.
     Delivered(Duration),
 }
 
 /// A change to the watches of the kinds that policies select.
 #[derive(Debug, PartialEq)]
 pub enum WatchChange {
-    /// Replaces any watch that the kind has.
+    /// Starts a watch of the kind, in place of any existing one.
     Start {
         kind: GroupKind,
         id: WatchId,
@@ -63,13 +64,13 @@ pub enum WatchChange {
     Stop(GroupKind),
 }
 
-/// Read these objects, whose bodies were not kept when their watch showed them.
+/// A request to read objects whose bodies were not cached when their watch delivered them.
 #[derive(Debug)]
 pub struct BodyRequest {
     pub cache: BodyCache,
     pub resource: ResourceType,
     pub names: HashSet<Name>,
-    /// They are so large a part of their kind that a list is the cheaper way.
+    /// Whether the objects are so large a share of their kind that one list is cheaper than a get for each.
     pub by_list: bool,
 }
 
@@ -81,15 +82,16 @@ pub enum BodyCache {
     Configs(ValuesKind, String),
 }
 
+/// Why the core waits for its watches to catch up with the API server.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CatchUpFor {
-    /// To be sure that no other owner wants what a cluster is about to remove.
+    /// The core must be sure that no other owner wants what a cluster is about to remove.
     Removals,
-    /// To tell an instance that was deleted from one that goes with its CRD.
+    /// The core must tell an instance that was itself deleted from an instance that goes because its CRD is deleted.
     Instances,
 }
 
-/// A watch that must have shown all that exists now, or `only` this object.
+/// A watch that must catch up with the API server: for all its objects, or just for the object named by `only`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Probe {
     pub watched: Watched,
@@ -102,13 +104,13 @@ impl Probe {
     }
 }
 
-/// Tells the result of a fetch from that of any other.
+/// Identifies a fetch, so that its result can be told from the result of any other fetch.
 #[derive(Clone, Debug)]
 pub struct FetchId {
     pub key: Key,
-    /// The digest of what is asked, as the Source may be made anew meanwhile.
+    /// The digest of the request. The key alone is not enough, as the Source may be recreated during the fetch.
     pub request: Digest,
-    /// It fetches the revision that a Package is pinned to, and not what the Source names now.
+    /// Whether the fetch is for the revision that a Package is pinned to, and not for the Source's current revision.
     pub is_pinned: bool,
 }
 
@@ -119,7 +121,7 @@ pub struct FetchJob {
     pub wants_public_key: bool,
 }
 
-/// The Secret with a Source's SSH key, which may have to be made.
+/// The Secret with a Source's SSH key. The shell creates the Secret if it does not exist.
 #[derive(Clone)]
 pub struct DeployKey {
     pub secret: Name,
@@ -137,7 +139,7 @@ pub struct RenderJob {
     pub delivery: DeliveryId,
     pub id: Digest,
     pub request: Request,
-    /// The cluster that the render is for, if it may have to read from that.
+    /// The cluster that the render is for, if the render may have to read from that cluster.
     pub cluster: Option<ClusterName>,
 }
 
@@ -149,7 +151,7 @@ pub struct RenderDone {
 
 pub struct InstallJob {
     pub key: Key,
-    /// The name of the Cluster of Cluster API.
+    /// The name of the Cluster API Cluster that is being enrolled.
     pub origin: Name,
     pub cluster: ClusterName,
     pub reach: Reach,
@@ -161,13 +163,13 @@ pub struct InstallJob {
     pub token_lifetime: Duration,
 }
 
-/// What is kept of a deleted WorkloadCluster, for when its cluster joins again. This is a stored form.
+/// What the hub remembers of a deleted WorkloadCluster, in case its cluster joins again. It is stored in this form.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FormerCluster {
     pub name: ClusterName,
     pub cluster_uid: String,
     pub labels: Labels,
-    /// Its annotation `spokesync.io/lent-labels`.
+    /// The WorkloadCluster's annotation `spokesync.io/lent-labels`.
     pub lent: Option<String>,
 }

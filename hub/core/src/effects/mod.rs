@@ -18,7 +18,7 @@ use crate::{
     queue::{Due, Size, Urgency, WriteQueue},
 };
 
-/// How long after the hub's start a cluster that has not been heard is given to come back.
+/// How long after its start the hub waits for clusters to reconnect, before it counts them as disconnected.
 const RECONNECT_GRACE: Duration = Duration::from_secs(60);
 
 pub struct Effects {
@@ -30,9 +30,9 @@ pub struct Effects {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
-    /// The first lists are under way. Nothing is said to a cluster, and nothing is written.
+    /// The first lists are under way. The hub sends nothing to clusters, and writes nothing.
     Loading,
-    /// Stored status stands for clusters that have yet to come back.
+    /// The grace period, in which the hub trusts the stored status of clusters that have not reconnected yet.
     Grace {
         until: Instant,
     },
@@ -56,12 +56,13 @@ impl Effects {
         self.now.wall
     }
 
-    /// The hub knows all policies, clusters and objects, as far as they can be known.
+    /// Whether the caches are warm: the hub has loaded all policies, clusters and objects that it can read.
     pub fn is_warm(&self) -> bool {
         self.phase != Phase::Loading
     }
 
-    /// The hub has started so lately that status from an earlier process may be better than its own knowledge.
+    /// Whether the hub started so recently that the status stored by an earlier process may be more accurate than what
+    /// this process knows.
     pub fn in_grace(&self) -> bool {
         self.phase != Phase::Running
     }
@@ -70,7 +71,7 @@ impl Effects {
         self.phase = Phase::Grace { until: self.now() + RECONNECT_GRACE };
     }
 
-    /// Ends the grace if its time has come, and returns whether it did.
+    /// Ends the grace period if its time is up, and returns whether it did.
     pub fn end_grace(&mut self) -> bool {
         let is_over = matches!(self.phase, Phase::Grace { until } if until <= self.now());
         if is_over {
@@ -87,7 +88,7 @@ impl Effects {
         mem::take(&mut self.actions)
     }
 
-    /// Asks for a look at the object, which is written if it differs from what it should be.
+    /// Queues the object for reconciliation. It is written only if it then differs from what it should be.
     pub fn request_write(&mut self, key: WriteKey, urgency: Urgency) {
         self.request_sized_write(key, urgency, Size::default());
     }
@@ -104,7 +105,7 @@ impl Effects {
         &mut self.writes
     }
 
-    /// See `WriteQueue::give_way`.
+    /// Postpones a write in favor of other work, and returns whether it did. See `WriteQueue::give_way`.
     pub fn give_way(&mut self, key: WriteKey, due: Due, is_busy: impl FnOnce() -> bool) -> bool {
         self.writes.give_way(&key, due, is_busy, self.now.instant)
     }

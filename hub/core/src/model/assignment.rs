@@ -7,24 +7,24 @@ use spokesync_proto::{Digest, Directive, Reserved, UnitId};
 
 use super::{report::UnitReport, status::Status};
 
-/// One unit of one owner on one cluster. It is made on demand, so nothing is stored per policy and cluster.
+/// The state of one owner's unit on one cluster. It is computed on demand, so nothing is stored per policy and cluster.
 pub struct Assignment<'a> {
     pub unit: &'a UnitId,
     pub status: Status,
     pub objects: usize,
-    /// The cluster's report, if that is about the content that it should have.
+    /// The cluster's report on the unit, if that report is about the content that the cluster should have.
     pub report: Option<&'a UnitReport>,
     /// Where a component comes from. A Binding's unit has no origin.
     pub origin: Option<&'a Origin>,
-    /// The revision that a rollback has taken it back to. It is empty if the cluster cannot say.
+    /// The revision that a rollback has restored on the cluster. It is empty if the cluster cannot name the revision.
     pub reverted_to: Option<&'a str>,
-    /// It may come right at any moment.
+    /// Whether the unit is still in progress, and so may become ready at any moment.
     pub is_under_way: bool,
-    /// The cluster should have confirmed the current content, and has not.
+    /// Whether the cluster should have confirmed the current content, and has not.
     pub is_behind: bool,
 }
 
-/// What a cluster's report says of where a unit comes from.
+/// Where a unit comes from, as the cluster's report shows it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Origin {
     pub source: String,
@@ -33,7 +33,7 @@ pub struct Origin {
     pub digest: String,
 }
 
-/// A unit's content on one cluster, and when the hub saw the edit that led to it.
+/// The digest of a unit's content on one cluster, and when the hub saw the edit that produced that content.
 pub struct Edit {
     pub digest: Digest,
     pub seen_at: Instant,
@@ -46,7 +46,7 @@ pub struct AssignmentChanges {
     pub desired: BTreeSet<ClusterName>,
     /// The clusters on which some unit may have another status.
     pub statuses: BTreeSet<ClusterName>,
-    /// Some cluster may have lost objects.
+    /// Whether some object may have left the desired state of some cluster.
     pub may_remove: bool,
 }
 
@@ -59,7 +59,7 @@ impl AssignmentChanges {
     }
 }
 
-/// Tells a cluster to keep what it has of a unit, and reserves nothing more.
+/// The directive that tells a cluster to keep what it has of a unit, without reserving any other objects.
 pub fn hold() -> Directive {
     Directive::hold(Reserved::default())
 }

@@ -1,5 +1,5 @@
-//! A cache of the ConfigMaps and Secrets in one namespace. It knows the version of each, and keeps the data only of
-//! those that are wanted.
+//! A cache of the ConfigMaps and Secrets in one namespace. It knows the resourceVersion of every object, but keeps the
+//! data only of the objects that its user wants.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -12,15 +12,15 @@ use spokesync_runtime::{RawObject, watch::WatchEvent};
 
 use super::status::Status;
 
-/// The names that a template may come to, as `start*end`. Which one it does is known only to the render.
-/// Returns `None` for a plain name.
+/// Turns a templated name into a pattern of the form `start*end`, which covers every name that the template can expand
+/// to. Only the render knows the actual name. Returns `None` for a plain name.
 pub fn name_pattern(template: &str) -> Option<String> {
     let (start, _) = template.split_once('{')?;
     let end = template.rsplit_once('}').map_or("", |(_, end)| end);
     Some(format!("{}*{}", start.trim(), end.trim()))
 }
 
-/// A pattern without a star fits only itself.
+/// Whether a name matches a pattern from `name_pattern`. A pattern without a star matches only itself.
 pub fn fits(pattern: &str, name: &str) -> bool {
     match pattern.split_once('*') {
         Some((start, end)) => name.starts_with(start) && name.ends_with(end),
@@ -28,7 +28,8 @@ pub fn fits(pattern: &str, name: &str) -> bool {
     }
 }
 
-/// One version for all of these objects that fit the pattern. Each is given by its name and resourceVersion.
+/// Computes one combined version for all the `objects` whose name matches the pattern. Each object is given as its name
+/// and its resourceVersion.
 pub fn joint_version<'a>(pattern: &str, objects: impl Iterator<Item = (&'a str, &'a str)>) -> String {
     let mut sum = Digest::default();
     for (name, version) in objects.filter(|(name, _)| fits(pattern, name)) {
@@ -41,7 +42,8 @@ pub fn joint_version<'a>(pattern: &str, objects: impl Iterator<Item = (&'a str, 
 pub struct ConfigCache {
     versions: BTreeMap<(ValuesKind, String), String>,
     data: Configs,
-    /// The objects that are wanted, and whose data was dropped when it came by.
+    /// The objects whose data must be read again: they are wanted, but were not yet wanted when the watch delivered
+    /// them.
     awaited: BTreeSet<(ValuesKind, String)>,
     listed: BTreeSet<ValuesKind>,
     /// Why a kind cannot be read at present.
@@ -51,7 +53,8 @@ pub struct ConfigCache {
 /// The objects of one kind that an event has changed.
 pub enum ChangedNames {
     Some(Vec<String>),
-    /// The first list has ended or failed, which also says something of the names that it lacks.
+    /// Any name may be affected. The first list has ended or failed, which also changes what is known about the names
+    /// that are not in the cache.
     Any,
 }
 
@@ -82,7 +85,8 @@ impl ConfigCache {
                 if !was_listed {
                     return ChangedNames::Any;
                 }
-                self.awaited.iter().filter(|(own, _)| *own == kind).map(|(_, name)| name.clone()).collect()
+                let awaited = self.awaited.iter().filter(|(awaited_kind, _)| *awaited_kind == kind);
+                awaited.map(|(_, name)| name.clone()).collect()
             }
             WatchEvent::Resumed => {
                 self.errors.remove(&kind);
@@ -97,7 +101,7 @@ impl ConfigCache {
         let mut version = object.resource_version.clone();
         if is_wanted {
             let data = decode(kind, object);
-            // The dry run that a preview is shown has the resourceVersion from before it.
+            // A preview is given the result of a dry run, which has new data but still the old resourceVersion.
             let differs = self.data.get(&key).is_some_and(|known| *known != data);
             if differs && self.versions.get(&key) == Some(&version) {
                 version.push('+');
@@ -121,7 +125,8 @@ impl ConfigCache {
         names
     }
 
-    /// Says whether an existing object is wanted from now on. Returns whether its data must be read for that.
+    /// Records whether the data of an existing object is wanted. Returns whether the caller must read the object to get
+    /// that data.
     pub fn set_wanted(&mut self, kind: ValuesKind, name: &str, is_wanted: bool) -> bool {
         let key = (kind, name.to_owned());
         if !is_wanted {
@@ -132,8 +137,9 @@ impl ConfigCache {
         !self.data.contains_key(&key) && self.awaited.insert(key)
     }
 
-    /// Takes an object that was read outside the watch, and returns whether it was of use. One of any other
-    /// version is dropped, as the watch is about to bring that or a newer one.
+    /// Caches the data of an object that was read outside the watch, and returns whether it was used. An object with a
+    /// different resourceVersion than the cache knows is dropped, as the watch is about to deliver that version or a
+    /// newer one.
     pub fn offer(&mut self, kind: ValuesKind, object: &RawObject) -> bool {
         let key = (kind, object.name.name.clone());
         let is_of_use =
@@ -153,12 +159,12 @@ impl ConfigCache {
         let start = pattern.split('*').next().unwrap_or_default();
         self.versions
             .range((kind, start.to_owned())..)
-            .take_while(move |((own, name), _)| *own == kind && name.starts_with(start))
+            .take_while(move |((cached_kind, name), _)| *cached_kind == kind && name.starts_with(start))
             .filter(move |((_, name), _)| fits(pattern, name))
             .map(|((_, name), version)| (name.as_str(), version.as_str()))
     }
 
-    /// Why the kind has never been listed, if that is for an error.
+    /// The error that has so far prevented the first list of the kind, if there is one.
     pub fn list_error(&self, kind: ValuesKind) -> Option<&str> {
         if self.listed.contains(&kind) { None } else { self.errors.get(&kind).map(String::as_str) }
     }
@@ -167,8 +173,8 @@ impl ConfigCache {
         self.listed.contains(&kind)
     }
 
-    /// Succeeds once the cache has the data of all objects that fit the pattern. Until then, one that it lacks may
-    /// yet be there.
+    /// Succeeds once the cache has the data of all objects that match the pattern. Until then, an object that is
+    /// missing from the cache may still exist.
     pub fn check(&self, kind: ValuesKind, pattern: &str) -> Result<(), Status> {
         let lacks_data = |(name, _): (&str, &str)| !self.data.contains_key(&(kind, name.to_owned()));
         if self.is_listed(kind) && !self.fitting(kind, pattern).any(lacks_data) {
@@ -183,7 +189,7 @@ impl ConfigCache {
         })
     }
 
-    /// Returns the empty text for an object that is missing.
+    /// The resourceVersion of an object, or the empty string if the object is missing.
     pub fn version(&self, kind: ValuesKind, name: &str) -> &str {
         self.versions.get(&(kind, name.into())).map_or("", String::as_str)
     }

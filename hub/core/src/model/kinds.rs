@@ -1,5 +1,5 @@
-//! What the hub watches. A kind that steers the hub is entered in the table here, and nowhere else but in the
-//! part that handles it.
+//! What the hub watches. A kind that configures the hub appears in only two places: the table here, and the part that
+//! handles the kind.
 
 use std::{hash::Hash, sync::Arc};
 
@@ -15,7 +15,7 @@ use super::notice::Synopsis;
 
 macro_rules! control_kinds {
     ($($kind:ident => $row:expr,)*) => {
-        /// A kind that steers the hub, and is always watched.
+        /// A kind whose objects configure the hub. The hub always watches it.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub enum ControlKind {
             $($kind,)*
@@ -53,15 +53,15 @@ control_kinds! {
 
 pub struct KindRow {
     resource: fn() -> ResourceType,
-    /// Empty for all namespaces.
+    /// The namespace to watch, or the empty string for all namespaces.
     namespace: &'static str,
-    /// The hub concludes nothing until the kind has been listed.
+    /// Whether the hub waits for the first list of this kind before it decides anything.
     pub is_awaited: bool,
-    /// The loss of its CRD means that spokesync is being uninstalled.
+    /// Whether the loss of this kind's CRD means that spokesync is being uninstalled.
     pub is_vital: bool,
-    /// A change to one of its objects can make an owner want what another has dropped.
+    /// Whether a change to an object of this kind can make an owner want an object that another owner has dropped.
     pub is_a_taker: bool,
-    /// Reads what Events and the FleetReport say of an object.
+    /// Extracts from an object what Events and the FleetReport say about it.
     pub summarize: Option<fn(&RawObject) -> Option<Synopsis>>,
 }
 
@@ -112,7 +112,7 @@ impl ControlKind {
     }
 }
 
-/// The types of Secret that no Delivery can read. Some of them are also large, or many.
+/// The types of Secret that no Delivery can read. Secrets of some of these types are also large or numerous.
 const PRIVATE_SECRETS: [&str; 9] = [
     "spokesync.io/agent-kinds",
     "spokesync.io/former-clusters",
@@ -125,7 +125,7 @@ const PRIVATE_SECRETS: [&str; 9] = [
     "kubernetes.io/service-account-token",
 ];
 
-/// What is watched only while something needs it.
+/// A watch that runs only while something needs it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum OptionalWatch {
     ManagedClusters,
@@ -176,7 +176,8 @@ pub enum Watched {
     Workload(GroupKind),
 }
 
-/// Tells the events of a workload's watch from those that an earlier one left in the queue.
+/// Identifies one watch of a workload kind, so that its events can be told from those that an earlier watch of the kind
+/// left in the queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WatchId(pub u64);
 
@@ -186,11 +187,11 @@ pub struct Kinds {
     pub served: Vec<Served>,
     /// Resources that are registered but not served at present. They may well have objects.
     pub unknown: Vec<ResourcePattern>,
-    /// The hub has OCM's CRD for ManagedClusters.
+    /// Whether the hub's API server has the ManagedCluster CRD of Open Cluster Management (OCM).
     pub has_managed_clusters: bool,
 }
 
-/// OCM's record of a cluster, which the hub reads and never delivers.
+/// The ManagedCluster resource, which is OCM's record of a cluster. The hub reads it and never delivers it.
 pub fn managed_clusters() -> ResourceType {
     ResourceType::new("cluster.open-cluster-management.io", "v1", "ManagedCluster", "managedclusters")
 }

@@ -1,4 +1,4 @@
-//! The plain types that all parts speak in.
+//! The plain data types that all parts share.
 
 mod assignment;
 mod configs;

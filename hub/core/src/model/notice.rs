@@ -1,5 +1,5 @@
-//! The one thing most worth saying of an object, going by its stored status. A change of it is an
-//! Event, and a warning is a problem of the fleet.
+//! An object's notice is the single most important fact in its stored status. When the notice changes, the hub records
+//! an Event. A notice that is a warning is also listed as a problem in the FleetReport.
 
 use std::{collections::BTreeSet, hash::Hash};
 
@@ -12,7 +12,7 @@ use super::status::Status;
 
 /// What Events and the FleetReport know of an object.
 pub struct Synopsis {
-    /// `None` while there is nothing to say.
+    /// The object's notice, or `None` while its status has nothing to report.
     pub notice: Option<Notice>,
     pub is_suspended: bool,
 }
@@ -29,7 +29,7 @@ struct Errors {
     errors: Vec<String>,
 }
 
-/// What a notice needs of a cluster's status, which leaves out its large report.
+/// The fields of a WorkloadCluster's status that a notice needs. The large report is left out.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct LinkStatus {
@@ -57,7 +57,7 @@ impl Synopsis {
         Some(Self::read(object, Notice::of_binding))
     }
 
-    /// A policy speaks for its Binding, so only a hand-made one has a summary.
+    /// Summarizes a hand-made Binding. Returns `None` for the Binding of a policy, as the policy's synopsis covers it.
     pub fn of_binding(object: &RawObject) -> Option<Self> {
         #[derive(Deserialize)]
         struct Head {
@@ -68,7 +68,7 @@ impl Synopsis {
     }
 
     pub fn of_cluster(object: &RawObject) -> Option<Self> {
-        // A cluster that is suspended can have problems all the same.
+        // A suspended cluster can still have problems, so it is not counted as suspended here.
         Some(Self { is_suspended: false, ..Self::read(object, Notice::of_cluster) })
     }
 
@@ -97,11 +97,12 @@ impl Notice {
         Self { is_warning, reason, message: abbreviate(message, 1000) }
     }
 
-    /// `None` while a change is on its way. It has no count of clusters, which would make news of each step.
+    /// The notice of a policy or a Binding, or `None` while a change is still being delivered. The message leaves out
+    /// the number of clusters, as every change of that number would cause an Event.
     pub fn of_binding(status: &BindingStatus) -> Option<Self> {
         let synced = Condition::find(&status.conditions, "Synced")?;
         let summary = status.summary.as_ref()?;
-        // A cluster that is cut off has a notice of its own.
+        // A problem without an object is skipped, as a disconnected cluster has a notice of its own.
         let mut failures =
             status.problems.iter().filter(|p| !p.object.is_empty() && p.reason != Reason::Suspended);
         if synced.status != "True" {
@@ -109,11 +110,8 @@ impl Notice {
         } else if let Some(stopped) = status.rollout.as_ref().and_then(Status::of_stopped_rollout) {
             Some(Self::new(true, stopped.reason.clone(), &stopped.message))
         } else if let Some(first) = failures.next() {
-            Some(Self::new(
-                true,
-                first.reason.clone(),
-                &format!("{} on {}: {}", first.object, first.cluster, first.message),
-            ))
+            let message = format!("{} on {}: {}", first.object, first.cluster, first.message);
+            Some(Self::new(true, first.reason.clone(), &message))
         } else {
             let generation = status.observed_generation;
             let objects = summary.objects;
@@ -123,44 +121,40 @@ impl Notice {
         }
     }
 
-    /// `None` until it has first connected.
+    /// The notice of a WorkloadCluster, or `None` until its agent has connected for the first time.
     fn of_cluster(status: &LinkStatus) -> Option<Self> {
         let condition = |name| Condition::find(&status.conditions, name);
         let connected = condition("Connected")?;
         let ready = condition("Ready")?;
         let held = condition("DeletionsHeld")?;
+        if held.status == "True" {
+            return Some(Self::new(true, Reason::DeletionsHeld, &held.message));
+        }
+        if connected.reason == Reason::NotJoined || connected.status != "True" && status.issuer.is_empty() {
+            return None;
+        }
         match &ready.reason {
-            _ if held.status == "True" => Some(Self::new(true, Reason::DeletionsHeld, &held.message)),
-            _ if connected.reason == Reason::NotJoined
-                || connected.status != "True" && status.issuer.is_empty() =>
-            {
-                None
-            }
             Reason::Available => Some(Self::new(false, Reason::Ready, "its agent is connected")),
             Reason::ReconcilePaused => Some(Self::new(false, Reason::Suspended, &ready.message)),
             reason => Some(Self::new(true, reason.clone(), &ready.message)),
         }
     }
 
-    /// For a Source, a Package, a Facade or a TenantGrant.
+    /// The notice of a Source, a Package, a Facade or a TenantGrant, which comes from its `Ready` condition.
     fn of_conditions(conditions: &[Condition]) -> Option<Self> {
         let ready = Condition::find(conditions, "Ready")
             .filter(|ready| !matches!(ready.reason, Reason::Fetching | Reason::Loading))?;
-        Some(Self::new(
-            ready.status != "True" && ready.reason != Reason::Suspended,
-            ready.reason.clone(),
-            &ready.message,
-        ))
+        let is_warning = ready.status != "True" && ready.reason != Reason::Suspended;
+        Some(Self::new(is_warning, ready.reason.clone(), &ready.message))
     }
 
     pub fn of_delivery(status: &DeliveryStatus) -> Option<Self> {
         let ready = Condition::find(&status.conditions, "Ready")?;
+        let has_rollout_failed = status.rollout.iter().any(|rollout| rollout.state.has_failed());
         let failing = status
             .clusters
             .first()
-            .filter(|first| {
-                first.reason == ready.reason && status.rollout.iter().all(|own| !own.state.has_failed())
-            })
+            .filter(|first| first.reason == ready.reason && !has_rollout_failed)
             .map(|first| format!("on {}, {}", first.name, first.message));
         match status.compliance_state? {
             Compliance::NonCompliant => {
@@ -168,27 +162,20 @@ impl Notice {
             }
             Compliance::Suspended => Some(Self::new(false, Reason::Suspended, &ready.message)),
             Compliance::Compliant => {
-                let revisions = BTreeSet::from_iter(
-                    status
-                        .components
-                        .iter()
-                        .flat_map(|component| &component.revisions)
-                        .map(|count| &*count.revision),
-                );
-                let at = String::from_iter(revisions.iter().map(|revision| format!("; {revision}")));
-                let but = Condition::find(&status.conditions, CAVEAT)
+                let counts = status.components.iter().flat_map(|component| &component.revisions);
+                let revisions = BTreeSet::from_iter(counts.map(|count| &*count.revision));
+                let revisions = String::from_iter(revisions.iter().map(|revision| format!("; {revision}")));
+                let caveat = Condition::find(&status.conditions, CAVEAT)
                     .map_or(String::new(), |caveat| format!(", but {}", caveat.message));
-                Some(Self::new(
-                    false,
-                    Reason::Delivered,
-                    &format!("generation {} is on all its clusters{but}{at}", status.observed_generation),
-                ))
+                let generation = status.observed_generation;
+                let message = format!("generation {generation} is on all its clusters{caveat}{revisions}");
+                Some(Self::new(false, Reason::Delivered, &message))
             }
             Compliance::Pending | Compliance::Unknown => None,
         }
     }
 
-    /// For a CustomTransform or a StatusCollector.
+    /// The notice of a CustomTransform or a StatusCollector, which comes from the errors in its status.
     pub fn of_errors(errors: &[String]) -> Self {
         errors.first().map_or_else(
             || Self::new(false, Reason::Accepted, "it is valid"),

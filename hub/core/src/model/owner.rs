@@ -1,4 +1,4 @@
-//! Who wants units on clusters.
+//! The IDs of owners, which are the objects that want units on clusters.
 
 use std::{borrow::Borrow, fmt, hash::Hash, sync::Arc};
 
@@ -38,10 +38,10 @@ impl OwnerId {
     }
 }
 
-/// Names a Delivery, or an instance of a Facade, which stands for one.
+/// Identifies a Delivery, or an instance of a Facade, which the hub treats as a Delivery.
 ///
-/// It is part of the IDs of its units, which agents store, so its text must not change: `namespace/name` for a
-/// Delivery, and `namespace/Kind.group:name` for an instance.
+/// This ID is part of the IDs of the owner's units, which agents store, so its format must not change: `namespace/name`
+/// for a Delivery, and `namespace/Kind.group:name` for an instance.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DeliveryId(Arc<str>);
 
@@ -63,7 +63,7 @@ impl DeliveryId {
         }
     }
 
-    /// Returns `None` for the unit of a Binding.
+    /// The Delivery or instance that owns a unit, or `None` for the unit of a Binding.
     pub fn of_unit(unit: &UnitId) -> Option<Self> {
         unit.as_component().map(|(owner, _)| Self(owner.into()))
     }
@@ -88,7 +88,7 @@ impl DeliveryId {
         Some(GroupKind::new(group, kind))
     }
 
-    /// How messages name it, as in `Delivery shop`.
+    /// How messages name the Delivery or instance, as in `Delivery shop`.
     pub fn title(&self) -> String {
         let kind = self.instance_kind();
         format!("{} {}", kind.as_ref().map_or("Delivery", GroupKind::kind), self.name())

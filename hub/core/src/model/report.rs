@@ -1,4 +1,4 @@
-//! What an agent says, once it is known to be that agent's to say.
+//! What an agent reports, after `clusters::admit` has dropped whatever the agent is not entitled to report on.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,19 +13,19 @@ use spokesync_proto::{
 #[derive(Clone, Debug, Default)]
 pub struct AgentInfo {
     pub instance: String,
-    /// The holdings of its `Hello`. They pass to the `ClusterState`.
+    /// The holdings from the agent's `Hello`. They are moved into the `ClusterState` when the agent connects.
     pub holdings: Holdings,
-    /// The units of Bindings that it had then.
+    /// The units of Bindings that the agent had when it connected.
     pub bindings: BTreeSet<UnitId>,
     pub version: String,
     pub protocol_version: u32,
-    /// The name of its certificate's CA.
+    /// The name of the CA that issued the agent's certificate.
     pub issuer: String,
     pub clock_ahead_seconds: i64,
     pub certificate_expiry: Option<i64>,
 }
 
-/// What no unit wants, and is still on the cluster.
+/// The objects that no unit wants but that are still on the cluster.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Remains {
     pub blocked: Listing,
@@ -38,6 +38,7 @@ pub struct Listing {
     pub sample: Vec<ObjectProblem>,
 }
 
+/// The units of Deliveries of which a cluster has something, each with what the agent says about it.
 pub type Holdings = BTreeMap<UnitId, Holding>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -54,20 +55,22 @@ pub struct UnitReport {
     pub reversion: Reversion,
     pub reverted_to: String,
     pub removing: bool,
-    /// It has come over the present stream.
+    /// Whether the report arrived on the cluster's current stream.
     pub is_fresh: bool,
-    /// Since when all reports on that stream have had this digest, and have been healthy.
+    /// Since when every report on the current stream has had this digest and has been healthy.
     pub healthy_since: Option<Timestamp>,
 }
 
 impl UnitReport {
-    /// Drift that is only reported, and a removal that fails, say nothing of the revision.
+    /// The reasons of the problems that count against the unit's revision. Drift that is only reported and a failed
+    /// removal are left out, as they say nothing about the revision.
     pub fn faults(&self) -> impl Iterator<Item = &Reason> {
         let reasons = self.problems.iter().map(|problem| &problem.reason);
         reasons.filter(|reason| !matches!(reason, Reason::Drifted | Reason::RemoveFailed))
     }
 
-    /// One that is only applying, or held back by another owner, runs as well as before.
+    /// Whether the unit is failing on the cluster. A unit that is merely being applied, or is held back by another
+    /// owner, is not unhealthy, as it runs as well as before.
     pub fn is_unhealthy(&self) -> bool {
         !self.unhealthy.is_empty()
             || self
@@ -75,7 +78,8 @@ impl UnitReport {
                 .any(|reason| !matches!(reason, Reason::HeldBy | Reason::Conflict | Reason::Suspended))
     }
 
-    /// Whether this is the first report to say that its content has been applied. One that follows a failure is not.
+    /// Whether this is the first report to say that its content has been applied. A success that follows a failure of
+    /// the same content does not count.
     pub fn completes(&self, last: Option<&Self>) -> bool {
         let was_under_way = |last: &Self| last.digest != self.digest || last.applying && last.failed == 0;
         !self.applying && self.failed == 0 && last.is_none_or(was_under_way)
@@ -100,17 +104,17 @@ pub struct ObjectProblem {
 /// The `.status` of one object on one cluster.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ObjectStatus {
-    /// Empty if the object is missing or has no status.
+    /// The status as JSON. It is empty if the object is missing or has no status.
     pub json: Bytes,
     /// The object's generation on the cluster.
     pub generation: i64,
-    /// The content that it has there.
+    /// The digest of the content that was last applied to the object on the cluster.
     pub applied: Option<Digest>,
     /// When the hub last saw `json` change.
     pub changed_at: Option<Timestamp>,
 }
 
-/// One message of an agent. A `None` beside a key takes back what was said of it.
+/// One message from an agent. A key paired with `None` retracts what was reported earlier for that key.
 #[derive(Debug, Default, PartialEq)]
 pub struct Report {
     pub units: Vec<(UnitId, Option<UnitReport>)>,
@@ -118,9 +122,9 @@ pub struct Report {
     pub cluster: Option<ClusterReport>,
     pub remains: Option<Box<Remains>>,
     pub facts: Option<Box<Facts>>,
-    /// All holdings, from an agent of protocol version 3.
+    /// The complete set of holdings, as an agent of protocol version 3 sends it.
     pub holdings: Option<Holdings>,
     pub changed_holdings: Vec<(UnitId, Option<Holding>)>,
-    /// Each with the ID of its lookup, which is yet to be checked.
+    /// The results of lookups, each with the ID of its lookup. The IDs have not been checked yet.
     pub answers: Vec<(Bytes, LookupResult)>,
 }

@@ -13,29 +13,31 @@ pub struct Selector(Vec<Requirement>);
 #[derive(Clone, Debug, PartialEq)]
 struct Requirement {
     key: String,
-    /// Empty for any value.
+    /// The values that match. If the list is empty, any value matches.
     values: Vec<String>,
     negated: bool,
 }
 
-/// What an owner's selectors make of a cluster.
+/// The result of matching an owner's selectors against a cluster.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Match {
     Yes,
-    /// It matches, but a tenant has enrolled it and so can read all that it is sent. It keeps what it has.
+    /// The selectors match, but the hub withholds the content: a tenant has enrolled the cluster, and so can read all
+    /// that the cluster is sent. The cluster keeps what it already has.
     Withheld,
     No,
 }
 
 impl Match {
-    /// `trusted` are the namespaces whose clusters need not be asked for.
+    /// Matches selectors against a cluster's labels. A cluster that was enrolled from a namespace outside `trusted` is
+    /// withheld, unless a matching selector explicitly asks for tenants' clusters.
     pub fn of(selectors: &[Selector], cluster: &Labels, trusted: &[&str]) -> Self {
-        let is_a_tenants =
+        let belongs_to_tenant =
             cluster.get(label::OWNER_NAMESPACE).is_some_and(|owner| !trusted.contains(&owner.as_str()));
         let mut matching = selectors.iter().filter(|selector| selector.matches(cluster)).peekable();
         if matching.peek().is_none() {
             Self::No
-        } else if is_a_tenants && !matching.any(Selector::asks_for_tenants_clusters) {
+        } else if belongs_to_tenant && !matching.any(Selector::asks_for_tenants_clusters) {
             Self::Withheld
         } else {
             Self::Yes
@@ -59,10 +61,18 @@ impl Selector {
             Requirement::compile(expression)
                 .map_err(|fault| format!("{field}.matchExpressions[{index}]: {fault}"))
         });
-        Self(labels.chain(expressions).filter_map(|result| result.map_err(|e| errors.push(e)).ok()).collect())
+        let mut requirements = Vec::new();
+        for result in labels.chain(expressions) {
+            match result {
+                Ok(requirement) => requirements.push(requirement),
+                Err(fault) => errors.push(fault),
+            }
+        }
+        Self(requirements)
     }
 
-    /// It demands an owner's namespace, a label that only tenants' clusters pass on, or a cluster by name.
+    /// Whether the selector explicitly asks for tenants' clusters. It does if it requires the owner-namespace label, a
+    /// label with the prefix that tenants' Clusters pass on, or a cluster by name.
     fn asks_for_tenants_clusters(&self) -> bool {
         self.0.iter().filter(|requirement| !requirement.negated).any(|Requirement { key, values, .. }| {
             key == label::OWNER_NAMESPACE
@@ -89,7 +99,8 @@ impl Selector {
         })
     }
 
-    /// Why none of these selectors, which are `field`, matches the labels of `whose`.
+    /// Explains why none of the selectors matches `labels`. In the message, `field` names the list of selectors and
+    /// `whose` names the thing that has the labels.
     pub fn explain_all(field: &str, selectors: &[Self], whose: &str, labels: &Labels) -> String {
         let explain = |(index, selector): (usize, &Self)| {
             let wanted = selector.first_miss(labels)?;
@@ -101,7 +112,7 @@ impl Selector {
     }
 }
 
-/// As kubectl's `--selector` spells it.
+/// Formats the requirement in the syntax of kubectl's `--selector`.
 impl fmt::Display for Requirement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let key = &self.key;

@@ -1,4 +1,4 @@
-//! What the core is told from outside, besides its inputs.
+//! What the core is given besides its inputs: its settings, and the current time.
 
 use std::{sync::Arc, time::Instant};
 
@@ -11,20 +11,20 @@ use spokesync_runtime::survey::Packaging;
 pub struct Settings {
     /// The hub's own namespace.
     pub namespace: String,
-    /// Salts the digests in status, so that they give away nothing of a Secret.
+    /// The hub's ID. It salts the digests in status, so that they reveal nothing about a Secret.
     pub hub_id: String,
     /// The UID of the cluster whose API server the hub uses.
     pub cluster_uid: Option<String>,
-    /// Changes when the hub's CRDs are created anew.
+    /// Identifies this installation of the hub. It changes when the hub's CRDs are recreated.
     pub installation: String,
     pub deletion_brake: u64,
     pub packaging: Packaging,
     pub limits: Limits,
-    /// The loopback and link-local addresses that tenants may reach all the same.
+    /// The loopback and link-local networks that tenants may reach, as exceptions to the ban on such addresses.
     pub tenant_networks: Arc<[IpNet]>,
-    /// See `Recipe::sandbox`.
+    /// Where the templates of a render run. See `Recipe::sandbox`.
     pub sandbox: Option<Arc<Sandbox>>,
-    /// The core goes on as if its writes were stored. A preview needs this, as its writes are dropped.
+    /// Whether the core proceeds as if its writes had been stored. A preview needs this, as its writes are dropped.
     pub assumes_writes: bool,
 }
 
@@ -39,7 +39,7 @@ impl Settings {
     }
 }
 
-/// Durations are measured on `instant`. `wall` only goes into timestamps.
+/// The current time. Durations are measured on `instant`, and `wall` is used only for timestamps.
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
     pub instant: Instant,

@@ -1,4 +1,4 @@
-//! How something stands, and why: a unit on a cluster, a Source, a Package or a Facade.
+//! The state of a unit on a cluster, a Source, a Package or a Facade, with its reason and message.
 
 use jiff::Timestamp;
 use spokesync_api::{Condition, Reason, RolloutState, RolloutStatus, UnitState, Verdict};
@@ -11,7 +11,7 @@ pub struct Status {
     pub state: UnitState,
     pub reason: Reason,
     pub message: String,
-    /// The cluster does not serve an API that is needed, which a dependency may be about to install.
+    /// Whether the cluster does not serve a required API, which a dependency may be about to install.
     pub lacks_an_api: bool,
 }
 
@@ -32,23 +32,23 @@ impl Status {
         Self::new(UnitState::Failed, reason, message)
     }
 
-    /// It waits only for the hub's own work, which ends by itself.
+    /// Whether the status is pending only on the hub's own work, which ends without anyone's help.
     pub fn is_brief(&self) -> bool {
         self.state == UnitState::Pending
             && matches!(self.reason, Reason::Loading | Reason::Fetching | Reason::Rendering | Reason::Reading)
     }
 
-    /// It is neither an end nor a pause.
+    /// Whether work is still in progress: the status is neither ready, nor failed, nor suspended.
     pub fn is_under_way(&self) -> bool {
         !matches!(self.state, UnitState::Ready | UnitState::Failed) && self.reason != Reason::Suspended
     }
 
-    /// The same status, with its message said of `subject`.
+    /// Returns the same status, with `subject` as a prefix of its message.
     pub fn about(&self, subject: impl std::fmt::Display) -> Self {
         Self { message: format!("{subject}: {}", self.message), ..self.clone() }
     }
 
-    /// `Ready`, and `Reconciling` or `Stalled` if that holds, as kstatus reads them.
+    /// Builds the conditions that kstatus reads: always `Ready`, and also `Reconciling` or `Stalled` if either is true.
     pub fn conditions(&self, is_stalled: bool, stored: &[Condition], now: Timestamp) -> Vec<Condition> {
         let message = abbreviate(&self.message, 1200);
         let condition = |name, holds| {
@@ -72,28 +72,35 @@ impl Status {
         Some(Self::failed(reason, format!("the rollout {how} at step {step}: {message}")))
     }
 
-    /// The status of a unit that the cluster has been sent. `report` is its report on that very content.
+    /// The status of a unit that has been sent to a cluster. `report` is the cluster's report on exactly that content.
     pub fn of_report(report: Option<&UnitReport>, is_connected: bool) -> Self {
         let about =
             |problem: &ObjectProblem| format!("{}: {}", problem.object, abbreviate(&problem.message, 300));
-        let unconfirmed = || match is_connected {
-            true => Self::new(UnitState::Progressing, Reason::Applying, "the cluster has yet to confirm it"),
-            false => Self::pending(Reason::Disconnected, "the cluster has not confirmed the current content"),
+        let unconfirmed = || {
+            if is_connected {
+                Self::new(UnitState::Progressing, Reason::Applying, "the cluster has yet to confirm it")
+            } else {
+                Self::pending(Reason::Disconnected, "the cluster has not confirmed the current content")
+            }
         };
         let Some(report) = report else { return unconfirmed() };
         let failure = report.problems.iter().find(|problem| problem.reason != Reason::Suspended);
-        match (failure, report.problems.first(), report.unhealthy.first()) {
-            (Some(failure), ..) => Self::failed(failure.reason.clone(), about(failure)),
-            (_, Some(suspended), _) => Self::pending(Reason::Suspended, about(suspended)),
-            (.., ailing) if report.timed_out => Self::failed(
-                Reason::Timeout,
-                ailing.map_or("it was not applied in time".into(), |ailing| {
-                    format!("not ready in time: {}", about(ailing))
-                }),
-            ),
-            (.., Some(ailing)) => Self::new(UnitState::Progressing, ailing.reason.clone(), about(ailing)),
-            _ if report.applying || report.failed > 0 => unconfirmed(),
-            _ => Self::new(UnitState::Ready, Reason::None, ""),
+        if let Some(failure) = failure {
+            Self::failed(failure.reason.clone(), about(failure))
+        } else if let Some(suspended) = report.problems.first() {
+            Self::pending(Reason::Suspended, about(suspended))
+        } else if report.timed_out {
+            let message = match report.unhealthy.first() {
+                Some(unhealthy) => format!("not ready in time: {}", about(unhealthy)),
+                None => "it was not applied in time".to_owned(),
+            };
+            Self::failed(Reason::Timeout, message)
+        } else if let Some(unhealthy) = report.unhealthy.first() {
+            Self::new(UnitState::Progressing, unhealthy.reason.clone(), about(unhealthy))
+        } else if report.applying || report.failed > 0 {
+            unconfirmed()
+        } else {
+            Self::new(UnitState::Ready, Reason::None, "")
         }
     }
 }

@@ -14,13 +14,13 @@ use spokesync_runtime::{Labels, Name, RawObject, ResourceType, abbreviate, watch
 
 use super::write::{Step, Write};
 
-/// What is kept of each object of one kind.
+/// A cache of one kind, which keeps a `V` for each object.
 pub struct Store<K, V> {
     entries: BTreeMap<K, V>,
     listed: bool,
 }
 
-/// Records by name, or by `Key` if their kind is namespaced.
+/// A cache of records, keyed by name, or by `Key` if their kind is namespaced.
 pub type Table<Spec, Stored> = Store<Arc<str>, Record<Spec, Stored>>;
 
 pub struct Record<Spec, Stored> {
@@ -34,7 +34,7 @@ pub struct Record<Spec, Stored> {
     pub annotations: BTreeMap<String, String>,
     pub finalizers: Vec<String>,
     pub owners: Vec<OwnerReference>,
-    /// An error if it was stored under another schema than ours.
+    /// The spec, or an error if the object was stored under a schema that this hub cannot read.
     pub spec: Result<Spec, String>,
     pub status: Option<Stored>,
 }
@@ -84,7 +84,7 @@ impl<K: Clone + Ord, V> Store<K, V> {
         self.listed
     }
 
-    /// Returns the keys that changed.
+    /// Applies a watch event to the cache, and returns the keys that changed.
     pub fn observe(
         &mut self,
         event: WatchEvent,
@@ -182,12 +182,12 @@ impl<Spec: DeserializeOwned + Default, Stored: DeserializeOwned> Record<Spec, St
         }
     }
 
-    /// What `status.lastHandledReconcileAt` is to say.
+    /// The value for `status.lastHandledReconcileAt`.
     pub fn reconcile_at(&self) -> String {
         self.annotations.get(annotation::RECONCILE_AT).map(|at| abbreviate(at, 256)).unwrap_or_default()
     }
 
-    /// What templates see of it.
+    /// The object as templates see it, in their `owner` variable.
     pub fn as_owner(&self, resource: &ResourceType, spec: Value) -> Value {
         let mut annotations = self.annotations.clone();
         annotations.remove(annotation::LAST_APPLIED);
@@ -198,18 +198,19 @@ impl<Spec: DeserializeOwned + Default, Stored: DeserializeOwned> Record<Spec, St
     }
 
     pub fn has_finalizer(&self, finalizer: &str) -> bool {
-        self.finalizers.iter().any(|own| own == finalizer)
+        self.finalizers.iter().any(|present| present == finalizer)
     }
 
     pub fn add_finalizer(&self, finalizer: &str) -> Option<Step> {
         if self.deleting || self.has_finalizer(finalizer) {
             return None;
         }
-        let all = [self.finalizers.clone(), vec![finalizer.into()]].concat();
-        Some(Step::Merge(json!({"metadata": {"finalizers": all}})))
+        let finalizers = [self.finalizers.clone(), vec![finalizer.into()]].concat();
+        Some(Step::Merge(json!({"metadata": {"finalizers": finalizers}})))
     }
 
-    /// The step that lets an object which is being deleted go, as far as this finalizer is concerned.
+    /// The step that removes this finalizer from an object that is being deleted. Returns `None` if the object is not
+    /// being deleted, or does not have the finalizer.
     pub fn drop_finalizer(&self, finalizer: &str) -> Option<Step> {
         let rest: Vec<_> = self.finalizers.iter().filter(|other| *other != finalizer).collect();
         (self.deleting && rest.len() < self.finalizers.len())

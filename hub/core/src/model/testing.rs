@@ -28,7 +28,7 @@ pub fn served(group: &str, kind: &str, namespaced: bool) -> Served {
     Served { resource, namespaced, watchable: true, status_subresource: true }
 }
 
-/// Runs the same cases every time.
+/// A proptest configuration that runs the same cases every time.
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

@@ -1,11 +1,12 @@
-//! The limits of the jobs that evaluate users' expressions. They run on threads of their own, so none delays what has
-//! no expressions.
+//! The limits of the jobs that evaluate users' expressions. Jobs run on their own threads, so they never delay work
+//! that involves no expressions.
 
 use std::time::{Duration, Instant};
 
-/// The parsers recurse, and a stack that overflows ends the process. Pages that are never touched cost nothing.
+/// The stack size of a job's thread. It is large because the parsers recurse, and a stack overflow ends the process.
+/// Pages that are never touched cost nothing.
 pub const STACK_BYTES: usize = 64 * 1024 * 1024;
-/// A job does no more than this many clusters, and starts on no further one after `TIME_SLICE`.
+/// The most clusters that one job handles. A job also starts no further cluster after `TIME_SLICE`.
 pub const CLUSTERS_PER_JOB: usize = 256;
 const TIME_SLICE: Duration = Duration::from_millis(50);
 

@@ -32,7 +32,7 @@ pub enum WriteKey {
     Crd(Arc<str>),
     /// The WorkloadCluster for this Cluster of Cluster API.
     Enrolment(Key),
-    /// The Namespace of a tenant, which gets the label of its guard.
+    /// A tenant's Namespace. The hub writes the label `TENANT_SINCE` to it, which marks the namespace as guarded.
     Guard(String),
     /// An object whose status is returned from clusters.
     Workload(ObjectKey),
@@ -56,8 +56,8 @@ impl WriteKey {
     }
 }
 
-/// Steps on one object. The first is made only on the state that it was decided on, and each
-/// later one only on the result of the one before.
+/// A sequence of API calls on one object. Each has a resourceVersion as its precondition: the first step applies only
+/// to the version that the write was derived from, and each later step only to the result of the step before.
 #[derive(Debug, PartialEq)]
 pub struct Write {
     pub resource: ResourceType,
@@ -86,14 +86,15 @@ impl Write {
     }
 }
 
-/// Tells whether a `.status` needs writing, without keeping it. No status equals an empty one.
+/// The digest of a `.status`, with which the hub can tell whether a status needs writing without keeping a copy of it.
+/// A missing status has the same digest as an empty one.
 pub fn status_digest(status: Option<&Value>) -> Digest {
     let mut status = status.filter(|status| !status.is_null()).cloned().unwrap_or(json!({}));
     status.sort_all_objects();
     Digest::of(status.to_string())
 }
 
-/// Whether the API server has judged the write itself, so that sending it again is of little use.
+/// Whether the API server has rejected the request itself, so that retrying the same request is of little use.
 pub fn is_refusal(error: &ApiError) -> bool {
     matches!(error.code(), Some(400 | 403 | 413 | 422))
 }

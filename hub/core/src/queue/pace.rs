@@ -1,4 +1,4 @@
-//! All the numbers that pace the hub's writes. Delivery waits for none of them.
+//! All the numbers that pace the hub's writes to its API server. None of them delays delivery to clusters.
 
 use std::time::Duration;
 
@@ -7,41 +7,47 @@ use spokesync_runtime::Backoff;
 use crate::model::WriteKey;
 
 pub const MAX_WRITES_IN_FLIGHT: usize = 16;
-/// A change that is confirmed within this time never shows as `Ready=False`, and its status writes do not compete
-/// with it. It is less than `kubectl wait` takes to start.
+/// The short delay before the status of an edit is written. A change that clusters confirm within this time never shows
+/// as `Ready=False`, and its status writes do not compete with its delivery. The delay is shorter than the time that
+/// `kubectl wait` takes to start.
 const PROMPT: Duration = Duration::from_millis(25);
-/// How long progress gathers. What lasts less than this is never written.
+/// How long progress is debounced. A state that lasts less than this is never written.
 pub const DEBOUNCE: Duration = Duration::from_secs(1);
-/// The time that each destination adds until all have reported.
+/// How much each destination cluster adds to the time until all destinations have reported.
 const PER_REPORT: Duration = Duration::from_micros(100);
-/// A Binding is stored whole. These are about ten times what each entry of its lists costs the API server.
+/// The delay that each listed object, and each listed cluster, adds to the write of a Binding, which is always stored
+/// whole. Both are about ten times what such an entry costs the API server.
 const PER_LISTED_OBJECT: Duration = Duration::from_micros(1000);
 const PER_LISTED_CLUSTER: Duration = Duration::from_micros(200);
 const LONGEST_DELAY: Duration = Duration::from_secs(4);
-/// While edits go on, or clusters are applying, a Binding gives way to them for this many of its delays.
+/// While edits keep arriving or clusters are applying, the write of a Binding is postponed for up to this many times
+/// the delay that its lists add.
 const BINDING_PATIENCE: u32 = 10;
 const LONGEST_BINDING_PATIENCE: Duration = Duration::from_secs(15);
-/// How long a Delivery's progress gives way to a rush of renders.
+/// How long the write of a Delivery's progress may be postponed while many Deliveries are rendered at once.
 pub const DELIVERY_PATIENCE: Duration = Duration::from_secs(30);
-/// One policy can change the reports of the whole fleet, so they share a budget of 50 writes a second.
+/// The cost of writing one cluster's report. One policy can change the reports of the whole fleet, so all reports share
+/// a rate limit of 50 writes a second.
 pub const REPORT_COST: Duration = Duration::from_millis(20);
 pub const REPORT_BURST: Duration = Duration::from_millis(200);
 
 /// Why an object needs a write, the most urgent first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
-    /// Delivery or an operator waits for the write: a finalizer, a guard, a held deletion.
+    /// Delivery or an operator is waiting for the write, as for a finalizer, a Namespace's guard label or a held
+    /// deletion.
     Decision,
-    /// A rollout may be able to go on. What clusters report gathers first, as each decision looks at all of them.
+    /// A rollout may be able to proceed. Clusters' reports are debounced first, as each decision looks at all of them.
     Rollout,
     Failure,
-    /// Something was edited, or has arrived.
+    /// Something was edited, or has been delivered.
     Outcome,
-    /// More of the same is likely to follow.
+    /// Work is in progress, so more changes like this one are likely to follow.
     Progress,
 }
 
-/// How many objects and clusters a write is about. Its price, and the time that a fleet takes to answer, grow with that.
+/// How many objects and clusters a write is about. The cost of the write, and the time that the fleet takes to answer,
+/// grow with these numbers.
 #[derive(Clone, Copy, Default)]
 pub struct Size {
     /// The objects and clusters that a policy's Binding lists. A hand-made Binding's lists are not the hub's to write.
@@ -55,11 +61,11 @@ pub struct Size {
 pub struct Pace {
     /// How long after the change the write is due.
     pub delay: Duration,
-    /// How long after the first change the write stops giving way to other work.
+    /// How long after the first change the write may still be postponed in favor of other work.
     pub patience: Duration,
-    /// It gives way until there has been no edit for this long.
+    /// The write is postponed until there has been no edit for this long.
     pub quiet: Duration,
-    /// While it gives way, it is looked at this often.
+    /// How often a postponed write is reconsidered.
     pub recheck: Duration,
 }
 
@@ -100,13 +106,13 @@ impl Pace {
 }
 
 impl Urgency {
-    /// Whether the write waits for `least_gap`. Nothing that someone waits for does.
+    /// Whether a write of this urgency waits for `least_gap`. A write that someone is waiting for does not.
     pub fn keeps_gaps(self) -> bool {
         self != Self::Decision
     }
 
-    /// When more writes are due than can run, each counts as if it had come this much later. So an urgent write
-    /// overtakes others, and yet none of them waits for ever.
+    /// The penalty that orders the queue when more writes are due than can run: a write counts as if it had become due
+    /// this much later. So an urgent write overtakes the others, and yet no write starves.
     pub fn handicap(self) -> Duration {
         Duration::from_secs(match self {
             Self::Decision | Self::Rollout => 0,
@@ -117,10 +123,11 @@ impl Urgency {
     }
 }
 
-/// The gaps between the writes of one burst, which double.
+/// The backoff that spaces out the writes of one burst. Each gap is twice the one before, up to a second.
 pub fn spacing(key: &WriteKey) -> Backoff {
     let first = match key {
-        // It changes with the reports of all its clusters, so there is seldom a last one to hurry for.
+        // A CombinedStatus changes with the report of each of its clusters, so there is seldom a final change that is
+        // worth hurrying for.
         WriteKey::Combined(_) => Duration::from_secs(1),
         _ => Duration::from_millis(50),
     };
@@ -130,9 +137,9 @@ pub fn spacing(key: &WriteKey) -> Backoff {
 /// The least time from this write to the next one to the same object.
 pub fn least_gap(key: &WriteKey, urgency: Urgency, has_rollout: bool) -> Duration {
     match key {
-        // Summing up a large fleet takes milliseconds, and nobody waits for it.
+        // Summarizing a large fleet takes milliseconds, and nobody waits for the FleetReport.
         WriteKey::FleetReport => Duration::from_secs(30),
-        // Each write is a batch of decisions.
+        // Each write to an owner with a rollout stores a batch of the rollout's decisions.
         _ if has_rollout && urgency.keeps_gaps() => Duration::from_secs(1),
         _ => Duration::ZERO,
     }

@@ -1,9 +1,9 @@
 use std::time::{Duration, Instant};
 
-/// A token bucket, counted in time. Each use costs some time, and time that passes pays for it.
+/// A token bucket whose tokens are time. Each use adds its cost to a debt, and the time that passes pays off the debt.
 pub struct RateLimit {
     paid_at: Instant,
-    /// How much may be owed before the next use has to wait.
+    /// How large the debt may grow before the next use has to wait.
     burst: Duration,
 }
 
@@ -25,7 +25,7 @@ impl RateLimit {
         self.paid_at.saturating_duration_since(now).saturating_sub(self.burst)
     }
 
-    /// Incurs the cost, unless that would have to wait.
+    /// Incurs the cost if a use is allowed without waiting, and returns whether it was allowed.
     pub fn affords(&mut self, cost: Duration, now: Instant) -> bool {
         let is_allowed = self.delay(now).is_zero();
         if is_allowed {

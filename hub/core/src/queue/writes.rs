@@ -1,7 +1,8 @@
-//! The one queue for all writes. It holds only keys: what is to be written is derived when a key's turn comes.
+//! The work queue for all of the hub's writes. It holds only keys: what to write is derived when a key's turn comes.
 //!
-//! A first change goes out soon, and a burst is spaced out ever further. So the newest state always lands, and a busy
-//! object cannot crowd out the others. The numbers are in `pace.rs`.
+//! The first change to an object is written soon, and the writes of a burst are spaced ever further apart. So the
+//! newest state is always written in the end, and a busy object cannot crowd out the others. The numbers are in
+//! `pace.rs`.
 
 use std::{
     collections::BTreeMap,
@@ -20,27 +21,29 @@ use super::{
 use crate::model::{Write, WriteKey, is_refusal};
 
 pub struct WriteQueue {
-    /// The keys that wait, are being written, or were written lately.
+    /// The state of each key that is waiting, is being written, or was written recently.
     entries: BTreeMap<WriteKey, Entry>,
-    /// By the time at which they are due.
+    /// The keys that are not due yet, ordered by the time at which they will be.
     delayed: WorkQueue<WriteKey>,
     /// The keys that are due, the most urgent first, and those that are being written.
     ready: WorkQueue<WriteKey>,
-    /// Times at which a key must be looked at. They outlast its writes.
+    /// The times at which keys must be reconciled even without a change. A write to a key does not clear its alarm.
     alarms: WorkQueue<WriteKey>,
-    /// The clusters whose reports wait for the budget.
+    /// The clusters whose changed report is waiting for `report_budget`.
     reports: WorkQueue<WriteKey>,
+    /// The rate limit on writes that change nothing but a cluster's report.
     report_budget: RateLimit,
-    /// When each entry's burst has ended, so that it can be forgotten.
+    /// When each key's burst ends, after which its entry can be dropped.
     expiries: WorkQueue<WriteKey>,
 }
 
-/// A key whose turn has come, with all that has asked for it since it was last looked at.
+/// The requests to write a key, merged into one, since the key was last taken from the queue.
 #[derive(Clone, Copy)]
 pub struct Due {
     pub urgency: Urgency,
-    /// The budget has paid for a write that changes nothing but a cluster's report.
+    /// Whether the rate limit on reports has allowed a write that changes nothing but a cluster's report.
     pub has_budget: bool,
+    /// Whether `WriteQueue::give_way` has already postponed this write.
     pub has_given_way: bool,
     pace: Pace,
     first_change: Instant,
@@ -53,9 +56,9 @@ struct Entry {
     attempt: Option<Attempt>,
     spacing: Backoff,
     spaced_until: Instant,
-    /// The end of `least_gap` after the last write.
+    /// When the `least_gap` that follows the last write ends.
     gap_until: Instant,
-    /// After this, a change no longer belongs to the burst.
+    /// When the current burst ends. A later change starts a new burst.
     quiet_at: Instant,
     retries: Backoff,
     refusal: Option<Refusal>,
@@ -64,11 +67,12 @@ struct Entry {
 struct Attempt {
     due: Due,
     least_gap: Duration,
-    /// The digest of the write. It is worked out only after a refusal, as a write can be large.
+    /// The digest of the write. It is computed only after a refusal, as a write can be large.
     content: Option<Digest>,
 }
 
-/// The API server has refused the last write. The same one is not sent again before its time, whatever asks for it.
+/// The API server's refusal of a key's last write. An identical write is not sent again before `retry_at`, however
+/// often it is requested.
 struct Refusal {
     content: Option<Digest>,
     retry_at: Instant,
@@ -97,25 +101,25 @@ impl WriteQueue {
         }
     }
 
-    /// Something has changed that the key's object may have to show.
+    /// Queues the key, because something has changed that its object may have to show.
     pub fn changed(&mut self, key: &WriteKey, urgency: Urgency, size: Size, now: Instant) {
         let pace = Pace::of(key, urgency, size);
         let last_edit = (urgency == Urgency::Outcome).then_some(now);
         self.enqueue(key, Due { pace, last_edit, ..Due::new(urgency, now) }, now + pace.delay, now);
     }
 
-    /// Has the key looked at when time alone may change what it shows. Of several alarms the earliest counts, so each
-    /// look must set the next again.
+    /// Queues the key for the time `at`, when the passing of time alone may change what its object shows. Only the
+    /// earliest of several alarms is kept, so each reconciliation must set the next alarm again.
     pub fn wake_at(&mut self, key: &WriteKey, at: Instant) {
         self.alarms.add_at(key, at);
     }
 
-    /// Puts a cluster whose report differs from the stored one in line for the budget.
+    /// Queues a cluster whose report differs from the stored one, to be written when the rate limit on reports allows.
     pub fn await_budget(&mut self, key: &WriteKey, urgency: Urgency, now: Instant) {
         self.reports.add_at(key, now + urgency.handicap());
     }
 
-    /// The cluster's report is as stored after all.
+    /// Undoes `await_budget`, because the cluster's report equals the stored one after all.
     pub fn leave_budget(&mut self, key: &WriteKey) {
         self.reports.remove(key);
     }
@@ -135,13 +139,13 @@ impl WriteQueue {
         self.delayed.add_at(key, at.max(entry.not_before()));
     }
 
-    /// The next key to look at. If that leads to a write, call `start`.
+    /// Takes the next key to reconcile. If the key turns out to need a write, call `start`.
     pub fn pop(&mut self, now: Instant) -> Option<(WriteKey, Due)> {
         self.run_timers(now);
         loop {
             let key = self.ready.pop()?;
             let Some(entry) = self.entries.get_mut(&key) else { continue };
-            // It became due while an earlier write was under way.
+            // The key became due while an earlier write was under way, and must keep its distance from that write.
             if now < entry.not_before() {
                 self.delayed.add_at(&key, entry.not_before());
                 continue;
@@ -179,8 +183,8 @@ impl WriteQueue {
         }
     }
 
-    /// Puts off a key that has just been popped, if it `is_busy` or its edits go on, and its patience lasts. Returns
-    /// whether it was put off.
+    /// Postpones a key that has just been popped, if `is_busy` returns true or edits are still arriving. A key is not
+    /// postponed beyond its `Pace::patience`. Returns whether the key was postponed.
     pub fn give_way(
         &mut self,
         key: &WriteKey,
@@ -216,7 +220,7 @@ impl WriteQueue {
             return false;
         }
         let least_gap = least_gap(key, due.urgency, has_rollout);
-        // Any write to a cluster takes its report along, and so must a retry of that write.
+        // Any write to a WorkloadCluster includes its pending report, so a retry of that write must include it too.
         let has_budget = due.has_budget || self.reports.is_waiting(key);
         self.reports.remove(key);
         entry.attempt = Some(Attempt { due: Due { has_budget, ..due }, least_gap, content });
@@ -248,7 +252,7 @@ impl WriteQueue {
         self.ready.waiting() + self.ready.running()
     }
 
-    /// How many clusters' reports wait for the budget.
+    /// How many clusters' reports are waiting for the rate limit.
     pub fn waiting_reports(&self) -> usize {
         self.reports.waiting()
     }

@@ -18,7 +18,7 @@ use crate::{
 
 const MAX_UNITS: usize = 200;
 const MAX_PROBLEMS_OF_A_UNIT: usize = 10;
-/// With this many in all, the report fits into the API server whatever an agent says.
+/// The most problems in a whole report. With this limit, the API server can store the report whatever an agent says.
 const MAX_PROBLEMS: usize = 200;
 
 pub struct ReportFacts<'a> {
@@ -30,7 +30,7 @@ pub struct ReportFacts<'a> {
 
 pub struct UnitFacts<'a> {
     pub assignment: Assignment<'a>,
-    /// It has been under way for so short a time that what is stored of it stands.
+    /// Whether the unit has been in progress for so short a time that the report keeps its stored entry.
     pub is_fresh: bool,
 }
 
@@ -127,16 +127,24 @@ impl ReportFacts<'_> {
         now: Timestamp,
     ) -> ClusterReport {
         let stored_units = BTreeMap::from_iter(stored.units.iter().map(|unit| (id_of(unit), unit)));
-        // What was stored before it connected may be of another cluster that had its name.
+        // A report that was stored before the cluster connected may be about another cluster that had the same name.
         let is_back = self.cluster.link == Link::Connected
             && stored.compliance_state.is_none_or(|state| state == Compliance::Unknown);
-        let status = |unit: &UnitFacts<'_>| match stored_units.get(unit.assignment.unit).copied() {
-            _ if unit.is_fresh && is_back => None,
-            stored if unit.is_fresh => stored.cloned(),
-            _ if !self.lists_ready_units && unit.assignment.status.state == UnitState::Ready => None,
-            // The name of what is left behind is the agent's word. One that is not found again would be written for ever.
-            stored => Some(unit.status(stored, &api_version, now))
-                .filter(|own| own.reason != Reason::LeftBehind || id_of(own) == *unit.assignment.unit),
+        let status = |unit: &UnitFacts<'_>| {
+            let stored = stored_units.get(unit.assignment.unit).copied();
+            if unit.is_fresh {
+                return if is_back { None } else { stored.cloned() };
+            }
+            if !self.lists_ready_units && unit.assignment.status.state == UnitState::Ready {
+                return None;
+            }
+            let entry = unit.status(stored, &api_version, now);
+            // The name of a unit that is left behind comes from the agent. If the entry's name does not lead back to
+            // the unit, the stored entry would never be found again, and would be rewritten for ever.
+            if entry.reason == Reason::LeftBehind && id_of(&entry) != *unit.assignment.unit {
+                return None;
+            }
+            Some(entry)
         };
         let mut units = Vec::from_iter(self.units.iter().filter_map(status));
         units.sort_by_key(|unit| unit.state);
@@ -168,12 +176,17 @@ impl ReportFacts<'_> {
     }
 
     fn compliance(&self, worst_first: &[UnitStatus], stored: &ClusterReport) -> Compliance {
-        // Brief progress does not end compliance, but neither may it begin with some unconfirmed.
+        // A compliant cluster stays compliant during brief progress, but a cluster does not become compliant while some
+        // unit is unconfirmed.
         let is_unproven = stored.compliance_state != Some(Compliance::Compliant)
             && self.units.iter().any(|unit| unit.is_fresh);
+        if self.cluster.is_suspended() {
+            return Compliance::Suspended;
+        }
+        if self.cluster.link != Link::Connected {
+            return Compliance::Unknown;
+        }
         match worst_first.first().map_or(UnitState::Ready, |unit| unit.state) {
-            _ if self.cluster.is_suspended() => Compliance::Suspended,
-            _ if self.cluster.link != Link::Connected => Compliance::Unknown,
             UnitState::Failed => Compliance::NonCompliant,
             UnitState::Ready if !self.has_held_deletions && !is_unproven => Compliance::Compliant,
             _ => Compliance::Pending,
@@ -186,31 +199,33 @@ impl ReportFacts<'_> {
         api_version: impl Fn(&GroupKind) -> String,
     ) -> Vec<Reconciler> {
         let mut totals = BTreeMap::<_, i64>::new();
-        self.units
-            .iter()
-            .for_each(|unit| *totals.entry(owner_kind(unit.assignment.unit, &api_version)).or_default() += 1);
-        let of_kind = |((api_version, kind), all): ((String, String), i64)| {
-            let own = || {
+        for unit in &self.units {
+            *totals.entry(owner_kind(unit.assignment.unit, &api_version)).or_default() += 1;
+        }
+        let of_kind = |((api_version, kind), total): ((String, String), i64)| {
+            let units_of_kind = || {
                 units
                     .iter()
                     .filter(|unit| (&unit.owner.api_version, &unit.owner.kind) == (&api_version, &kind))
             };
-            let count = |test: fn(&&UnitStatus) -> bool| own().filter(test).count() as i64;
+            let count = |test: fn(&&UnitStatus) -> bool| units_of_kind().filter(test).count() as i64;
             let (failing, suspended) = if self.cluster.is_suspended() {
-                (0, all)
+                (0, total)
             } else {
                 (
                     count(|unit| unit.state == UnitState::Failed),
                     count(|unit| unit.reason == Reason::Suspended),
                 )
             };
-            let stats = Stats { running: all - failing - suspended, failing, suspended, ..Stats::default() };
+            let stats =
+                Stats { running: total - failing - suspended, failing, suspended, ..Stats::default() };
             Reconciler { api_version, kind, stats }
         };
         totals.into_iter().map(of_kind).collect()
     }
 
-    /// What is stored stands until this hub process has heard otherwise.
+    /// The fields of the report that describe the cluster's software and its agent. Their stored values are kept until
+    /// the agent has reported to this hub process.
     fn software(&self, stored: &ClusterReport) -> ClusterReport {
         let ClusterState { facts, agent, link, .. } = self.cluster;
         let component = |image: &str| Component {
@@ -251,7 +266,7 @@ impl ReportFacts<'_> {
     }
 }
 
-/// Whether the two differ in what has failed, and not only in progress or counts.
+/// Whether two reports differ in their failed units, and not only in progress or counts.
 pub fn differ_in_failures(one: &ClusterReport, other: &ClusterReport) -> bool {
     let has_failed = |unit: &&UnitStatus| unit.state == UnitState::Failed;
     !one.units.iter().filter(has_failed).eq(other.units.iter().filter(has_failed))

@@ -15,27 +15,28 @@ pub struct ClusterFacts<'a> {
     pub is_duplicate: bool,
     /// Why the hub cannot yet be sure that nobody wants what is to be removed.
     pub lag: Option<String>,
-    /// How its enrolment stands, if the hub is to install its agent.
+    /// The state of the cluster's enrolment, if the hub is to install its agent.
     pub enrolment: Option<&'a String>,
 }
 
 impl ClusterFacts<'_> {
-    /// The rest, such as the report, is as stored.
+    /// Computes the conditions, the deletion brake's fields and the issuer. All other fields, such as the report, keep
+    /// their stored values.
     pub fn status(&self, stored: Option<&WorkloadClusterStatus>, now: Timestamp) -> WorkloadClusterStatus {
         let stored_conditions = stored.map_or(&[][..], |status| &status.conditions);
         let connected = self.connected();
         let ready = self.ready(&connected);
+        // The count is not stored while the cluster is connected, as each new object would cost a write per cluster.
+        let objects = match self.account.objects {
+            Some(count) if self.cluster.link != Link::Connected => i64::try_from(count).ok(),
+            _ => None,
+        };
         WorkloadClusterStatus {
             conditions: [connected, ready, self.deletions_held()]
                 .map(|v| v.into_condition(stored_conditions, now))
                 .into(),
             held_deletions: self.account.held.clone(),
-            // While it is connected, this would cost a write per cluster for each new object.
-            objects: self
-                .account
-                .objects
-                .filter(|_| self.cluster.link != Link::Connected)
-                .and_then(|n| n.try_into().ok()),
+            objects,
             issuer: self.cluster.agent.issuer.clone(),
             ..stored.cloned().unwrap_or_default()
         }
@@ -86,15 +87,13 @@ impl ClusterFacts<'_> {
 
     fn deletions_held(&self) -> Verdict {
         let Some(held) = &self.account.held else {
-            return match self.lag.as_ref().filter(|_| self.account.is_uncleared()) {
-                Some(lag) => Verdict::new(
-                    "DeletionsHeld",
-                    true,
-                    Reason::CatchingUp,
-                    format!("removals wait, as {lag}"),
-                ),
-                None => Verdict::new("DeletionsHeld", false, Reason::NoneHeld, ""),
-            };
+            if self.account.is_uncleared()
+                && let Some(lag) = &self.lag
+            {
+                let message = format!("removals wait, as {lag}");
+                return Verdict::new("DeletionsHeld", true, Reason::CatchingUp, message);
+            }
+            return Verdict::new("DeletionsHeld", false, Reason::NoneHeld, "");
         };
         let sample = if held.sample.is_empty() {
             String::new()

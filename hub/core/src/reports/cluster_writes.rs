@@ -1,5 +1,6 @@
-//! What is written to a WorkloadCluster, and when its report is. A report that differs from the stored one waits for
-//! the write queue's budget, failures first. A write that is due anyway takes the report along.
+//! What is written to a WorkloadCluster, and when its report is written. A report that differs from the stored one
+//! waits for the write queue's rate limit, where failures go first. A write that is due for another reason includes the
+//! report.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -28,11 +29,12 @@ use crate::{
     queue::{DEBOUNCE, Due, Urgency},
 };
 
-/// So that looking at a large fleet holds up no delivery.
+/// The most reports that one poll compares with the stored ones, so that a large fleet does not hold up delivery.
 const REVIEWS_AT_A_TIME: usize = 200;
 /// Progress is left out of a report until it has lasted this long.
 const BRIEF: Duration = Duration::from_secs(10);
-/// In a larger fleet, listing what is ready would store a line, and cost a write, for each policy and cluster.
+/// The largest fleet whose reports list ready units. In a larger fleet, that would store a line and cost a write for
+/// each policy and cluster.
 const SMALL_FLEET: usize = 500;
 
 #[derive(Default)]
@@ -49,7 +51,8 @@ impl ClusterWrites {
         self.reviews.next_timer()
     }
 
-    /// `stale` are the clusters whose report may have changed.
+    /// Compares the reports that are due with the stored ones, and queues those that differ. `stale` names the clusters
+    /// whose report may have changed, which are compared after a debounce.
     pub fn sync<'a>(
         &mut self,
         stale: impl Iterator<Item = &'a ClusterName>,
@@ -58,10 +61,14 @@ impl ClusterWrites {
     ) {
         let clusters = parts.fleet.clusters;
         let due = fx.now() + DEBOUNCE;
-        stale.for_each(|name| self.reviews.add_at(name, due));
+        for name in stale {
+            self.reviews.add_at(name, due);
+        }
         let is_large_fleet = clusters.count() > SMALL_FLEET;
         if mem::replace(&mut self.is_large_fleet, is_large_fleet) != is_large_fleet {
-            clusters.names().for_each(|name| self.reviews.add_at(name, due));
+            for name in clusters.names() {
+                self.reviews.add_at(name, due);
+            }
         }
         if !fx.is_warm() {
             return;
@@ -86,7 +93,8 @@ impl ClusterWrites {
         }
     }
 
-    /// Returns `None` while the cluster has had no time to come back.
+    /// Computes a cluster's report. Returns `None` while the hub is still waiting for the cluster to reconnect after
+    /// the hub's start.
     fn report(&mut self, name: &ClusterName, parts: ReportInputs<'_>, fx: &Effects) -> Option<ClusterReport> {
         let earlier = self.under_way.remove(name).unwrap_or_default();
         let clusters = parts.fleet.clusters;

@@ -1,4 +1,5 @@
-//! The FleetReport. It sums up stored status, so a hub that starts finds it as it would write it.
+//! The FleetReport. It summarizes the stored status of other objects, so a hub that restarts computes the same report
+//! that is already stored.
 
 use std::{
     collections::BTreeMap,
@@ -26,15 +27,16 @@ use crate::{
 };
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(60);
-/// What stands before an expander's name among the components.
+/// The prefix of an expander's name in the list of components.
 const EXPANDER: &str = "expander/";
 const MAX_PROBLEMS: usize = 50;
-/// Agents choose these texts, so there could be as many as there are clusters.
+/// The most versions that are counted separately. Agents choose the version strings, so there could be as many as there
+/// are clusters.
 const MAX_VERSIONS: usize = 50;
 
 /// What the shell has found out for the FleetReport.
 pub enum Probed {
-    /// The hub's own API server.
+    /// What the shell has learned about the hub's own API server.
     Server(Survey),
     /// Answers `Action::ProbePrograms`.
     Programs(Vec<Component>),
@@ -47,7 +49,7 @@ pub struct FleetReportState {
     stored: Table<FleetReportSpec, FleetReportStatus>,
     survey: Option<Survey>,
     has_asked_for_programs: bool,
-    /// helm and kustomize, which are looked for once there is a Delivery.
+    /// The state of helm and kustomize, which are probed once a Delivery exists.
     programs: Option<Vec<Component>>,
     expanders: Option<Vec<Component>>,
     next_probe: Option<Instant>,
@@ -58,7 +60,7 @@ impl FleetReportState {
         self.next_probe
     }
 
-    /// Something that it sums up has changed.
+    /// Queues a write of the FleetReport, because something that it summarizes has changed.
     pub fn request_write(&self, fx: &mut Effects) {
         let exists = self.stored.get(FleetReport::NAME).is_some_and(|record| record.status.is_some());
         fx.request_write(WriteKey::FleetReport, if exists { Urgency::Progress } else { Urgency::Decision });
@@ -92,8 +94,9 @@ impl FleetReportState {
         if (is_due || have_expanders_changed)
             && let Ok(expanders) = parts.sources.expanders()
         {
-            let named =
-                expanders.into_iter().map(|own| (format!("{EXPANDER}{}", own.name), own.settings.clone()));
+            let named = expanders
+                .into_iter()
+                .map(|expander| (format!("{EXPANDER}{}", expander.name), expander.settings.clone()));
             fx.act(Action::ProbeExpanders(named.collect()));
         }
     }
@@ -105,7 +108,7 @@ impl FleetReportState {
         settings: &Settings,
         now: Timestamp,
     ) -> Option<Write> {
-        // The end of the list leads here again.
+        // The end of the first list requests another write.
         if !self.stored.is_listed() {
             return None;
         }
@@ -145,7 +148,8 @@ impl FleetReportState {
         Some(Write::create(resource, Name::global(FleetReport::NAME), steps))
     }
 
-    /// What is stored of programs and expanders stands until this process has probed them.
+    /// Lists the hub, its programs and its expanders. The stored entries of programs and expanders are kept until this
+    /// process has probed them.
     fn components(&self, stored: &FleetReportStatus, settings: &Settings) -> Vec<Component> {
         let hub = Component {
             name: "hub".into(),
@@ -154,8 +158,12 @@ impl FleetReportState {
             ready: true,
             message: String::new(),
         };
-        let (expanders, programs) =
-            stored.components.iter().skip(1).cloned().partition(|own| own.name.starts_with(EXPANDER));
+        let (expanders, programs) = stored
+            .components
+            .iter()
+            .skip(1)
+            .cloned()
+            .partition(|component| component.name.starts_with(EXPANDER));
         [vec![hub], self.programs.clone().unwrap_or(programs), self.expanders.clone().unwrap_or(expanders)]
             .concat()
     }
@@ -168,13 +176,13 @@ fn survey_kinds(notices: &Notices, parts: ReportInputs<'_>) -> (Vec<Reconciler>,
     let mut add = |resource: ResourceType, objects: &mut dyn Iterator<Item = &Noted>, total_size: String| {
         let mut stats = Stats { total_size, ..Stats::default() };
         for noted in objects {
-            match &noted.problem {
-                _ if noted.is_suspended => stats.suspended += 1,
-                Some(problem) => {
-                    stats.failing += 1;
-                    problems.push(Finding::clone(problem));
-                }
-                None => stats.running += 1,
+            if noted.is_suspended {
+                stats.suspended += 1;
+            } else if let Some(problem) = &noted.problem {
+                stats.failing += 1;
+                problems.push(Finding::clone(problem));
+            } else {
+                stats.running += 1;
             }
         }
         reconcilers.push(Reconciler { api_version: resource.api_version(), kind: resource.kind, stats });
@@ -216,7 +224,7 @@ fn readiness(problems: &[Finding]) -> Verdict {
     )
 }
 
-/// A number of bytes, rounded up.
+/// Formats a number of bytes as a Kubernetes quantity, rounded up.
 fn quantity(bytes: u64) -> String {
     if bytes < 1 << 20 {
         format!("{}Ki", bytes.div_ceil(1 << 10))

@@ -1,4 +1,4 @@
-//! The fleet in numbers, worked out when Prometheus asks.
+//! The fleet's metrics, which are computed on each Prometheus scrape.
 
 use std::collections::HashMap;
 
@@ -7,7 +7,8 @@ use spokesync_api::{Compliance, Reason, RolloutState, names::ClusterName};
 use super::{inputs::ReportInputs, notices::Notices};
 use crate::{model::ControlKind, queue::WriteQueue};
 
-/// What agents are known to report. Any other word would let one of them add series without end.
+/// The reasons that are used as label values. Any other reason counts as `Other`, or an agent could add time series
+/// without limit.
 static REASONS: [Reason; 12] = [
     Reason::ApplyFailed,
     Reason::RemoveFailed,
@@ -32,23 +33,23 @@ const COMPLIANCES: [(&str, Compliance); 5] = [
     ("Unknown", Compliance::Unknown),
 ];
 
-/// How many things have each value of a label. All values are there, also those with a count of zero.
+/// The count for each value of a label. Every value is present, even if its count is zero.
 pub type Counts = HashMap<&'static str, i64>;
 
 pub struct FleetMetrics {
     pub clusters: HashMap<ClusterName, ClusterMetrics>,
-    /// Each is in one state: `unsynced`, `behind` or `ready`.
+    /// The number of Bindings in each state: `unsynced`, `behind` or `ready`.
     pub bindings: Counts,
-    /// By reason.
+    /// The number of problems that clusters report, by reason.
     pub problems: Counts,
     pub waiting_writes: usize,
     pub waiting_reports: usize,
     pub waiting_renders: usize,
-    /// By `complianceState`.
+    /// The number of Deliveries, by `complianceState`.
     pub deliveries: Counts,
-    /// Each is `ready` or `failing`.
+    /// The number of Sources in each state: `ready` or `failing`.
     pub sources: Counts,
-    /// By `status.rollout.state`.
+    /// The number of rollouts, by `status.rollout.state`.
     pub rollouts: Counts,
 }
 
@@ -58,7 +59,8 @@ pub struct ClusterMetrics {
     pub units_behind: i64,
     pub failed_objects: i64,
     pub held_deletions: i64,
-    /// `None` until it has connected to this process.
+    /// When the agent's certificate expires, in Unix seconds, or `None` until the cluster has connected to this
+    /// process.
     pub certificate_expiry: Option<i64>,
 }
 
@@ -67,7 +69,9 @@ fn counts(
     things: impl Iterator<Item = &'static str>,
 ) -> Counts {
     let mut counts = Counts::from_iter(labels.into_iter().map(|label| (label, 0)));
-    things.for_each(|label| *counts.entry(label).or_default() += 1);
+    for label in things {
+        *counts.entry(label).or_default() += 1;
+    }
     counts
 }
 
@@ -88,12 +92,8 @@ impl FleetMetrics {
                 let Some(report) = cluster.units.get(assignment.unit) else { continue };
                 metrics.failed_objects += i64::from(report.failed);
                 for problem in &report.problems {
-                    problems.push(
-                        REASONS
-                            .iter()
-                            .find(|known| **known == problem.reason)
-                            .map_or(OTHER_REASON, Reason::as_str),
-                    );
+                    let known = REASONS.iter().find(|known| **known == problem.reason);
+                    problems.push(known.map_or(OTHER_REASON, Reason::as_str));
                 }
             }
             clusters.insert(name.clone(), metrics);
@@ -114,7 +114,7 @@ impl FleetMetrics {
         });
         let deliveries = parts.deliveries.iter().filter_map(|delivery| {
             let state = parts.deliveries.stored(&delivery.id, parts.facades)?.status?.compliance_state?;
-            COMPLIANCES.iter().find(|(_, own)| *own == state).map(|(name, _)| *name)
+            COMPLIANCES.iter().find(|(_, compliance)| *compliance == state).map(|(name, _)| *name)
         });
         let sources = notices
             .of_kind(ControlKind::Sources)

@@ -63,7 +63,8 @@ impl Reports {
         self.clusters.next_timer().into_iter().chain(self.fleet.next_timer()).min()
     }
 
-    /// Sees each event of each control kind, before the part that owns the kind.
+    /// Updates the notices from a watch event. It is called for each event of each control kind, before the part that
+    /// owns the kind gets the event.
     pub fn notice(&mut self, kind: ControlKind, event: &WatchEvent, fx: &mut Effects) {
         if self.notices.observe(kind, event, fx) {
             self.fleet.request_write(fx);

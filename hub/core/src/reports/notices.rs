@@ -1,5 +1,5 @@
-//! The notice of each object, going by its stored status. A change of one is an Event, and a warning is a problem of
-//! the fleet.
+//! Keeps the notice of each object, which is derived from its stored status. When a notice changes, the hub records an
+//! Event. A notice that is a warning is also listed as a problem in the FleetReport.
 
 use std::{
     collections::BTreeMap,
@@ -17,7 +17,8 @@ use crate::{
     queue::RateLimit,
 };
 
-/// Five Events a second are made, after a first hundred. The rest are dropped, as status says the same.
+/// The rate limit on Events is five a second, after a burst of a hundred. Further Events are dropped, as status has the
+/// same information.
 const EVENT_COST: Duration = Duration::from_millis(200);
 const EVENT_BURST: Duration = Duration::from_secs(20);
 
@@ -30,22 +31,23 @@ pub struct Notices {
 /// What is kept of one object.
 #[derive(Default)]
 pub struct Noted {
-    /// The hash of its last notice.
+    /// The hash of the object's last notice.
     last: Option<u64>,
-    /// Its notice, if that is a warning.
+    /// The object's notice, if it is a warning.
     pub problem: Option<Box<Finding>>,
     pub is_suspended: bool,
 }
 
 struct Events {
     hasher: RandomState,
-    /// Warnings have a budget of their own, so that good news cannot crowd them out.
+    /// Warnings have their own rate limit, so that normal Events cannot crowd them out.
     warnings: RateLimit,
     others: RateLimit,
 }
 
 impl Events {
-    /// Takes the object's notice as it is now. What a hub finds at its start is no news.
+    /// Records an object's current notice, and emits an Event if the notice has changed. The notices that a hub finds
+    /// when it starts cause no Events.
     fn note(
         &mut self,
         noted: &mut Noted,
@@ -96,7 +98,7 @@ impl Notices {
         self.instances.get(id)
     }
 
-    /// Returns whether the kind is one that has notices.
+    /// Updates the notices from a watch event. Returns whether objects of this kind have notices.
     pub fn observe(&mut self, kind: ControlKind, event: &WatchEvent, fx: &mut Effects) -> bool {
         let Some(summarize) = kind.row().summarize else { return false };
         let objects = self.objects.entry(kind).or_default();

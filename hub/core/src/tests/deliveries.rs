@@ -37,7 +37,7 @@ impl Rig {
         );
     }
 
-    /// Returns whether there was one to finish.
+    /// Finishes the latest pending render with this result. Returns whether a render was pending.
     fn finish_render(&mut self, result: Result<Rendered, Failure>) -> bool {
         let Some(job) = self.renders.pop() else { return false };
         self.feed(Input::Rendered(RenderDone { delivery: job.delivery, id: job.id, result }));
@@ -90,7 +90,9 @@ fn a_spec_that_cannot_be_read_keeps_what_runs() {
 #[test]
 fn in_a_rush_renders_go_out_in_batches_and_only_failures_are_written() {
     let mut rig = Rig::with_agent();
-    (0..40).for_each(|index| rig.deliver(&format!("d{index}"), SPEC));
+    for index in 0..40 {
+        rig.deliver(&format!("d{index}"), SPEC);
+    }
     rig.finish_render(Ok(Rendered::default()));
     rig.finish_render(Err(Failure {
         reason: Reason::RenderFailed,
@@ -109,7 +111,8 @@ fn in_a_rush_renders_go_out_in_batches_and_only_failures_are_written() {
     rig.wait(2000);
     assert_eq!(rig.reasons(), ["RenderFailed"]);
 
-    // The rush is over. What the cluster confirms is written at once, and the rest when patience ends.
+    // The rush of renders is over. What the cluster confirms is written at once, and the rest when `DELIVERY_PATIENCE`
+    // has passed.
     let mut units = rig.desired.iter().flatten();
     let (id, unit) = units.find_map(|(id, directive)| Some((id, directive.unit.as_ref()?))).unwrap();
     let report = UnitReport { digest: unit.digest(), applying: false, ..UnitReport::default() };
@@ -117,7 +120,9 @@ fn in_a_rush_renders_go_out_in_batches_and_only_failures_are_written() {
     rig.feed(Input::Reported("oslo".parse().unwrap(), Report { units, ..Report::default() }));
     rig.wait(100);
     assert_eq!(rig.reasons(), ["RenderFailed", "Compliant"]);
-    [20_000, 0, 0].into_iter().for_each(|milliseconds| rig.wait(milliseconds));
+    for milliseconds in [20_000, 0, 0] {
+        rig.wait(milliseconds);
+    }
     assert_eq!(rig.reasons().len(), 40);
 }
 

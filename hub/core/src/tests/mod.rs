@@ -1,4 +1,4 @@
-//! What depends on time, or on an order of events that a real server seldom shows.
+//! Tests of behavior that depends on time, or on an order of events that a real API server seldom produces.
 
 mod deliveries;
 mod reports;
@@ -44,7 +44,7 @@ struct Rig {
 }
 
 impl Rig {
-    /// A hub that has listed all but its ConfigMaps.
+    /// Starts a hub that has listed everything but its ConfigMaps.
     fn start(policies: &[Value]) -> Self {
         let now = Now { instant: Instant::now(), wall: Timestamp::UNIX_EPOCH };
         let settings = Settings {
@@ -73,7 +73,9 @@ impl Rig {
                 ControlKind::Clusters => vec![yaml(CLUSTER)],
                 _ => Vec::new(),
             };
-            listing(&objects).into_iter().for_each(|event| rig.feed(Input::Control(control, event)));
+            for event in listing(&objects) {
+                rig.feed(Input::Control(control, event));
+            }
         }
         rig.list("Namespace", &[]);
         rig
@@ -81,9 +83,9 @@ impl Rig {
 
     fn list(&mut self, kind: &str, objects: &[Value]) {
         let (kind, id) = self.watches[kind].clone();
-        listing(objects)
-            .into_iter()
-            .for_each(|event| self.hub.handle(Input::Workload(kind.clone(), id, event), self.now));
+        for event in listing(objects) {
+            self.hub.handle(Input::Workload(kind.clone(), id, event), self.now);
+        }
         self.wait(0);
     }
 
@@ -192,7 +194,7 @@ fn a_binding_too_large_to_store_is_cut_and_still_delivered_in_full() {
     rig.list("ConfigMap", &Vec::from_iter((0..3000).map(|index| config_map(&format!("{index:0>250}")))));
     rig.feed(Input::Connected("oslo".parse().unwrap(), AgentInfo::default()));
     assert_eq!(rig.directive().unit.as_ref().unwrap().clauses().count(), 3000);
-    // It gives way to a cluster that is applying, but not for ever.
+    // The Binding's write is postponed while a cluster is applying, but not for ever.
     rig.wait(14_999);
     assert!(rig.written("Binding").is_empty() && !rig.written("BindingPolicy").is_empty());
     rig.wait(1);
@@ -212,7 +214,7 @@ fn templated(name: &str, template: &str) -> Value {
     object
 }
 
-/// `oslo` is connected, and it and `lima` have the properties `a` and `b`.
+/// Starts a hub with the clusters `oslo`, which is connected, and `lima`. Both have the properties `a` and `b`.
 fn with_templates(objects: &[Value]) -> Rig {
     let mut rig = Rig::start(&[yaml(POLICY)]);
     rig.put(ControlKind::Clusters, "metadata: {name: lima, labels: {a: '1', b: '1'}}");
@@ -285,11 +287,12 @@ fn a_cluster_that_is_not_selected_hears_of_a_hold_only_if_it_may_be_meant() {
     assert_eq!(desired_with(&invalid), [Directive::hold(Reserved::default())]);
 }
 
-/// The policy sends `a` to `oslo`, and its Binding says so.
+/// Starts a hub whose policy sends `a` to `oslo`, and whose stored Binding says so. Returns that Binding too.
 fn with_stored_binding(policy: Value) -> (Rig, Value) {
     let mut rig = Rig::start(&[policy]);
     rig.list("ConfigMap", &[config_map("a")]);
-    [15_000, 15_000].into_iter().for_each(|milliseconds| rig.wait(milliseconds));
+    rig.wait(15_000);
+    rig.wait(15_000);
     let binding = rig.written("Binding")[0].clone();
     rig.put(ControlKind::Bindings, &binding.to_string());
     rig.writes.clear();
@@ -300,7 +303,7 @@ fn with_stored_binding(policy: Value) -> (Rig, Value) {
 fn an_orphaned_binding_that_is_behind_is_brought_up_to_date_before_it_counts() {
     let (mut rig, mut binding) = with_stored_binding(yaml(POLICY));
     rig.feed(Input::Connected("oslo".parse().unwrap(), AgentInfo::default()));
-    // Its job is never run, so the policy is still loading when it goes.
+    // The job that expands `b` has not been run, so the policy is still loading when it is deleted.
     rig.list("ConfigMap", &[config_map("a"), templated("b", "x")]);
     let orphaning = POLICY.replace("name: p,", "name: p, deletionTimestamp: now, finalizers: [orphan],");
     rig.put(ControlKind::Policies, &orphaning);

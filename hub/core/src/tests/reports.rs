@@ -1,4 +1,4 @@
-//! When reports and Events are written.
+//! Tests of when reports and Events are written.
 
 use spokesync_api::{Reason, names::ClusterName};
 use spokesync_proto::wire;
@@ -10,7 +10,7 @@ use crate::{
     reports::Probed,
 };
 
-/// A hub whose writes of status come back to it, with connected clusters named by their number.
+/// A hub whose status writes come back to it as watch events. Its clusters are connected, and are named by number.
 struct Reporting {
     rig: Rig,
     stored: BTreeMap<String, Value>,
@@ -107,7 +107,8 @@ impl Reporting {
 
     fn edit(&mut self, value: &str) {
         let mut object = config_map("a");
-        (object["data"], object["metadata"]["resourceVersion"]) = (json!({"key": value}), json!(value));
+        object["data"] = json!({"key": value});
+        object["metadata"]["resourceVersion"] = json!(value);
         self.rig.list("ConfigMap", &[object]);
     }
 
@@ -147,12 +148,14 @@ fn progress_shows_only_once_it_has_lasted_ten_seconds() {
 #[test]
 fn reports_share_a_budget_in_which_a_failure_goes_first() {
     let mut hub = Reporting::with_policy(400);
-    (0..400).for_each(|cluster| hub.confirm(cluster, None));
+    for cluster in 0..400 {
+        hub.confirm(cluster, None);
+    }
     hub.pass(2000);
     let early = hub.take_cluster_writes();
     assert!((50..=62).contains(&early.len()), "{} in a second", early.len());
 
-    // It has been served, so it would be the last in line.
+    // This cluster's report has just been written, so without the failure it would be the last in the queue.
     hub.confirm(early[0], Some("denied"));
     hub.pass(1100);
     assert_eq!(hub.unit(&early[0].to_string())["problems"][0]["message"], "denied");
@@ -166,7 +169,9 @@ fn reports_share_a_budget_in_which_a_failure_goes_first() {
 fn a_large_fleet_counts_what_is_ready_so_that_a_new_object_costs_it_no_write() {
     let mut hub = Reporting::with_policy(501);
     let settle = |hub: &mut Reporting| {
-        (0..501).for_each(|cluster| hub.confirm(cluster, (cluster == 7).then_some("denied")));
+        for cluster in 0..501 {
+            hub.confirm(cluster, (cluster == 7).then_some("denied"));
+        }
         hub.pass(15_000);
     };
     settle(&mut hub);
@@ -234,7 +239,9 @@ fn a_fleet_that_drops_out_makes_only_so_many_events() {
     let mut hub = Reporting::start(400);
     hub.events.clear();
     hub.log.clear();
-    (0..400).for_each(|number| hub.hear(Input::Disconnected(number.to_string().parse().unwrap())));
+    for number in 0..400 {
+        hub.hear(Input::Disconnected(number.to_string().parse().unwrap()));
+    }
     hub.pass(1000);
     assert_eq!(hub.take_cluster_writes().len(), 400, "a condition never waits for the budget");
     assert!((100..=106).contains(&hub.events.len()), "{}", hub.events.len());
@@ -254,7 +261,9 @@ fn a_cluster_that_comes_back_is_not_compliant_before_it_has_confirmed() {
     assert_eq!(compliance(&hub), "Compliant");
 
     let mut unreadable = config_map("deep");
-    (0..130).for_each(|_| unreadable["data"] = json!([unreadable["data"].take()]));
+    for _ in 0..130 {
+        unreadable["data"] = json!([unreadable["data"].take()]);
+    }
     hub.rig.list("ConfigMap", &[config_map("a"), unreadable]);
     hub.pass(3000);
     assert_eq!((compliance(&hub), &hub.unit("0")["reason"]), (json!("NonCompliant"), &json!("NotSynced")));
@@ -263,9 +272,9 @@ fn a_cluster_that_comes_back_is_not_compliant_before_it_has_confirmed() {
 #[test]
 fn a_failure_is_announced_however_many_clusters_are_away() {
     let mut hub = Reporting::with_policy(30);
-    (0..30)
-        .filter(|number| *number != 9)
-        .for_each(|number| hub.hear(Input::Disconnected(number.to_string().parse().unwrap())));
+    for number in (0..30).filter(|number| *number != 9) {
+        hub.hear(Input::Disconnected(number.to_string().parse().unwrap()));
+    }
     hub.confirm(9, Some("denied"));
     hub.pass(1000);
     assert!(hub.events.contains(&"p ApplyFailed".into()));

@@ -1,4 +1,4 @@
-//! Questions about Deliveries and instances that take no render.
+//! The queries about Deliveries and instances that need no render.
 
 use spokesync_api::{DeliverySpec, LabelSelector, names::ClusterName};
 
@@ -10,7 +10,7 @@ use crate::{
 };
 
 impl<'a> View<'a> {
-    /// The first error of each Delivery or instance that has any, after its title.
+    /// The title and the first error of each Delivery or instance that has errors.
     pub fn first_errors(self) -> impl Iterator<Item = (String, String)> {
         let owners = self.delivery_ids().cloned().map(OwnerId::Delivery);
         owners.filter_map(move |owner| Some((self.title(&owner), self.errors(&owner).into_iter().next()?)))
@@ -20,7 +20,7 @@ impl<'a> View<'a> {
         self.deliveries.iter().map(|delivery| &delivery.id)
     }
 
-    /// What a Delivery or an instance asks for.
+    /// The spec of a Delivery, or the Delivery spec that an instance expands to.
     pub fn delivery_spec(self, id: &DeliveryId) -> Option<&'a DeliverySpec> {
         self.deliveries.get(id).map(|delivery| &delivery.spec)
     }
@@ -66,8 +66,9 @@ impl<'a> View<'a> {
                 .or_else(|| miss("spec.clusterSelectors", instance.narrowing.as_ref()?)),
         };
         let is_refused = self.upstream.tenants.access(id.namespace(), cluster.labels()).is_err();
-        unselected.or_else(|| {
-            is_refused.then(|| format!("no TenantGrant lets namespace {} reach it", id.namespace()))
-        })
+        if unselected.is_none() && is_refused {
+            return Some(format!("no TenantGrant lets namespace {} reach it", id.namespace()));
+        }
+        unselected
     }
 }

@@ -1,5 +1,5 @@
-//! All questions about the fleet. A view only reads, so asking changes nothing. The command line asks a core of its
-//! own. In the hub, `hub/src/shell/questions.rs` rations the time that questions get.
+//! All read-only queries about the fleet. The command line queries a core of its own. In the hub,
+//! `hub/src/shell/questions.rs` limits the time that queries may take.
 
 mod deliveries;
 mod policies;
@@ -45,7 +45,7 @@ impl<'a> View<'a> {
         self.upstream.fleet.placements.of(owner)
     }
 
-    /// Returns `None` until the hub knows the whole fleet.
+    /// The fleet's metrics, or `None` until the hub has loaded the whole fleet.
     pub fn metrics(self) -> Option<FleetMetrics> {
         self.fx.is_warm().then(|| self.reports.metrics(self.report_inputs, self.fx.writes()))
     }
@@ -54,7 +54,8 @@ impl<'a> View<'a> {
         self.clusters().names()
     }
 
-    /// The clusters whose agent has not said which kinds they serve, each with what its stored report says of it.
+    /// The clusters whose agent has not reported which kinds they serve, each with the `ClusterInfo` of its stored
+    /// report.
     pub fn unheard_clusters(self) -> impl Iterator<Item = (&'a ClusterName, Option<&'a ClusterInfo>)> {
         let unheard = self.clusters().iter().filter(|(_, cluster)| cluster.facts.is_none());
         unheard.map(move |(name, _)| {
@@ -83,7 +84,7 @@ impl<'a> View<'a> {
         self.placement(owner).selected.iter()
     }
 
-    /// Why the owner does not go to the cluster, if it does not.
+    /// Why the owner does not select the cluster, or `None` if it does.
     pub fn cluster_miss(self, owner: &OwnerId, cluster: &ClusterName) -> Option<String> {
         match owner {
             OwnerId::Binding(name) => self.policy_miss(name, cluster),
@@ -95,12 +96,12 @@ impl<'a> View<'a> {
         self.assignments.desired_state(cluster)
     }
 
-    /// Why the objects of this namespace are left alone, if they are.
+    /// Why the hub ignores the objects of this namespace, or `None` if it serves the namespace.
     pub fn why_unserved(self, namespace: &str) -> Option<String> {
         self.upstream.tenants.unserved(namespace).map(|status| status.message)
     }
 
-    /// The change by which a unit no longer sends objects that the cluster has from it.
+    /// Explains which change made a unit drop objects that the cluster still has from it.
     pub fn why_dropped(self, unit: &UnitId, cluster: &ClusterName) -> String {
         let Some(owner) = OwnerId::of_unit(unit) else { return format!("the hub does not know {unit}") };
         let title = self.title(&owner);
@@ -119,7 +120,7 @@ impl<'a> View<'a> {
         }
         match spec.zip(unit.as_component()) {
             None => format!("{title} no longer selects them, or they are no longer on the hub"),
-            Some((spec, (_, component))) if spec.components.iter().all(|own| own.name != component) => {
+            Some((spec, (_, component))) if spec.components.iter().all(|listed| listed.name != component) => {
                 format!("{title} no longer has the component {component}")
             }
             Some((_, (_, component))) => format!(
@@ -128,20 +129,23 @@ impl<'a> View<'a> {
         }
     }
 
-    /// The errors of all that policies and Deliveries draw on, by title.
+    /// The errors of the Facades, CustomTransforms, StatusCollectors and Packages that policies and Deliveries depend
+    /// on, each under the title of its object.
     pub fn supplier_errors(self) -> Vec<(String, Vec<String>)> {
         let mut errors = Vec::new();
         for facade in self.upstream.facades.iter() {
-            errors.extend(facade.fault().map(|fault| (format!("Facade {}", facade.name), vec![fault])));
+            if let Some(fault) = facade.fault() {
+                errors.push((format!("Facade {}", facade.name), vec![fault]));
+            }
         }
         let transforms = self.policies.transforms();
         errors.extend(
             transforms.names().map(|name| (format!("CustomTransform {name}"), transforms.errors(name))),
         );
         for name in self.feedback.collector_names() {
-            errors.extend(
-                self.feedback.collector_errors(name).map(|own| (format!("StatusCollector {name}"), own)),
-            );
+            if let Some(faults) = self.feedback.collector_errors(name) {
+                errors.push((format!("StatusCollector {name}"), faults));
+            }
         }
         for (key, package) in self.upstream.packages.iter() {
             if let Some(Status { reason: Reason::InvalidSpec | Reason::DuplicateVersion, message, .. }) =
@@ -153,7 +157,7 @@ impl<'a> View<'a> {
         errors
     }
 
-    /// The titles of all that uses the object of this kind and name, or comes under it.
+    /// The titles of everything that uses the object of this kind and name or, for a TenantGrant, is covered by it.
     pub fn users(self, kind: ControlKind, name: &Name) -> Vec<String> {
         let key = name.to_string();
         let Upstream { tenants, sources, facades, .. } = self.upstream;
@@ -162,7 +166,7 @@ impl<'a> View<'a> {
             OwnerId::Delivery(id) => self.deliveries.get(id).is_some_and(|delivery| match kind {
                 ControlKind::Sources => sources
                     .readers_of(&key)
-                    .any(|reader| matches!(reader, Reader::Delivery(own) if own == id)),
+                    .any(|reader| matches!(reader, Reader::Delivery(reader_id) if reader_id == id)),
                 ControlKind::Packages => delivery.packages.contains(key.as_str()),
                 ControlKind::Facades => {
                     delivery.instance.as_ref().is_some_and(|instance| *instance.facade == key)

@@ -1,4 +1,4 @@
-//! Questions about policies and Bindings, and what they make of one object.
+//! The queries about policies and Bindings, and about how they treat one object.
 
 use serde::Serialize;
 use spokesync_api::{Modulation, names::ClusterName};
@@ -29,11 +29,11 @@ pub struct Owner {
     pub errors: Vec<String>,
     pub frozen: bool,
     pub clauses: Vec<Clause>,
-    /// `None` if it does not select the object.
+    /// How the owner treats the object, or `None` if it does not select the object.
     pub treatment: Option<Modulation>,
-    /// Those of the clusters that were asked about which it selects.
+    /// The clusters that the owner selects, out of the clusters that were asked about.
     pub clusters: Vec<ClusterName>,
-    /// Why it does not select the one cluster that was asked about.
+    /// Why the owner does not select the cluster, if a single cluster was asked about.
     pub cluster_miss: Option<String>,
 }
 
@@ -55,7 +55,7 @@ pub fn key_of(resource: &ResourceType, object: &RawObject) -> ObjectKey {
 }
 
 impl<'a> View<'a> {
-    /// The kind of object that users write for this Binding.
+    /// The kind of the object that users edit for this Binding: its BindingPolicy, or the Binding itself.
     pub fn owner_kind(self, name: &str) -> &'static str {
         if self.policies.records(name).policy.is_some() { "BindingPolicy" } else { "Binding" }
     }
@@ -78,7 +78,7 @@ impl<'a> View<'a> {
         keys.filter_map(|key| Some((&resolver.catalog().kinds.get(&key.kind)?.served.resource, key)))
     }
 
-    /// Returns what keeps `selection` from being whole, and what might.
+    /// Returns the errors that make `selection` incomplete, and the remarks on gaps that might make it incomplete.
     pub fn selection_gaps(self) -> (Vec<String>, Vec<String>) {
         let resolver = self.policies.resolver();
         let gaps = self.policies.names().filter_map(|name| Some(resolver.gaps(resolver.workload(name)?)));
@@ -86,7 +86,8 @@ impl<'a> View<'a> {
         (errors.concat(), remarks.concat())
     }
 
-    /// A resource that it names in vain counts as an error here, as it is most likely mistyped.
+    /// The errors of a Binding. A resource that it names and the hub does not have counts as an error here, as the name
+    /// is most likely mistyped.
     pub(super) fn binding_errors(self, name: &BindingName) -> Vec<String> {
         let resolver = self.policies.resolver();
         let mut errors = self.policies.errors(name, self.upstream.fleet.placements);
@@ -121,18 +122,20 @@ impl<'a> View<'a> {
                 self.policies
                     .transforms()
                     .of_resource(&resource.group, &resource.plural)
-                    .any(|(own, _)| own == name)
+                    .any(|(transform, _)| transform == name)
             }),
             ControlKind::Collectors => {
                 let workload = self.policies.resolver().workload(binding);
                 let treatments = workload.into_iter().flat_map(|workload| workload.objects.values());
-                treatments.flat_map(|treatment| &treatment.status_collectors).any(|own| own == name)
+                treatments
+                    .flat_map(|treatment| &treatment.status_collectors)
+                    .any(|collector| collector == name)
             }
             _ => false,
         }
     }
 
-    /// What all Bindings make of one object, for all clusters or for `only` one.
+    /// Explains how every Binding treats one object, on all clusters or on the cluster named by `only`.
     pub fn explain(
         self,
         resource: &ResourceType,
@@ -152,13 +155,10 @@ impl<'a> View<'a> {
             is_a_tenants: resolver.is_guarded(&key.namespace),
         };
         let transforms = self.policies.transforms().of_resource(&resource.group, &resource.plural);
+        let owners = self.policies.names().filter_map(|name| self.explain_owner(name, &candidate, only));
         Explanation {
             never_delivered: None,
-            owners: self
-                .policies
-                .names()
-                .filter_map(|name| self.explain_owner(name, &candidate, only))
-                .collect(),
+            owners: owners.collect(),
             transforms: transforms
                 .map(|(name, spec)| Transform { name: name.into(), remove: spec.remove.clone() })
                 .collect(),

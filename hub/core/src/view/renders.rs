@@ -16,24 +16,25 @@ use crate::{
     model::{DeliveryId, OwnerId, hold},
 };
 
-/// A component's render, as far as that gets without asking a cluster.
+/// A component's render, as far as it can get without reading from a cluster.
 pub struct PreviewRender<'a> {
     pub unit: &'a Unit,
-    /// The stage at which it ends, as that reads from the cluster.
+    /// The stage at which the render stops, because that stage reads from the cluster.
     pub unread: Option<&'a str>,
-    /// A chart's lookups have found nothing, or its generated values are not the cluster's.
+    /// Whether the real render may differ, because a chart's lookups have found nothing or its generated values are not
+    /// the cluster's.
     pub is_supposed: bool,
     id: Digest,
 }
 
-/// A render that ends at a `get` from a cluster.
+/// A render that a preview cannot finish, because it stops at a `get` stage that reads from a cluster.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct BlindSpot {
-    /// The title of its Delivery.
+    /// The title of the Delivery that the render belongs to.
     pub owner: String,
     pub stage: String,
     pub cluster: ClusterName,
-    /// Tells it from a render of other inputs.
+    /// The ID of the render, which tells it from a render of other inputs.
     id: Digest,
 }
 
@@ -63,22 +64,20 @@ impl<'a> View<'a> {
         cluster: &ClusterName,
     ) -> Option<Vec<(&'a UnitId, Result<PreviewRender<'a>, &'a str>)>> {
         let state = self.deliveries.states().get(id, cluster).filter(|state| state.is_selected())?;
-        Some(
-            state
-                .components
-                .iter()
-                .map(|own| (&own.unit, self.preview(own).ok_or(own.status.message.as_str())))
-                .collect(),
-        )
+        let mut renders = Vec::new();
+        for component in &state.components {
+            let render = self.preview(component).ok_or(component.status.message.as_str());
+            renders.push((&component.unit, render));
+        }
+        Some(renders)
     }
 
     pub fn blind_spots(self) -> BTreeSet<BlindSpot> {
         let mut spots = BTreeSet::new();
         for delivery in self.delivery_ids() {
             for (cluster, state) in self.deliveries.states().of(delivery) {
-                for PreviewRender { unread, id, .. } in
-                    state.components.iter().filter_map(|own| self.preview(own))
-                {
+                let previews = state.components.iter().filter_map(|component| self.preview(component));
+                for PreviewRender { unread, id, .. } in previews {
                     let Some(stage) = unread else { continue };
                     let owner = self.title(&OwnerId::Delivery(delivery.clone()));
                     spots.insert(BlindSpot { owner, stage: stage.into(), cluster: cluster.clone(), id });
@@ -88,7 +87,8 @@ impl<'a> View<'a> {
         spots
     }
 
-    /// By title, a digest of each Delivery's or instance's spec, and of the state of what it reads.
+    /// A digest for each Delivery or instance, keyed by its title. The digest covers the spec and the state of the
+    /// inputs that the spec reads.
     pub fn delivery_versions(self) -> BTreeMap<String, Digest> {
         let version = |delivery: &CompiledDelivery| {
             let title = self.title(&OwnerId::Delivery(delivery.id.clone()));
@@ -97,7 +97,8 @@ impl<'a> View<'a> {
         self.deliveries.iter().map(version).collect()
     }
 
-    /// What the cluster has in the end, once all its dependencies are ready and its turn has come.
+    /// The desired state that the cluster ends up with, once all dependencies are ready and every rollout has reached
+    /// it.
     pub fn outcome(self, cluster: &ClusterName) -> DesiredState {
         let mut desired = self.desired_state(cluster);
         desired.retain(|unit, _| unit.as_component().is_none());
@@ -106,9 +107,11 @@ impl<'a> View<'a> {
         {
             desired.extend(state.directives.keys().map(|unit| (unit.clone(), hold())));
             if self.delivery_spec(id).is_none_or(|spec| !spec.dry_run) {
-                let previews =
-                    state.components.iter().filter_map(|own| Some((own.unit.clone(), self.preview(own)?)));
-                desired.extend(previews.map(|(unit, preview)| (unit, preview.directive())));
+                for component in &state.components {
+                    if let Some(preview) = self.preview(component) {
+                        desired.insert(component.unit.clone(), preview.directive());
+                    }
+                }
             }
         }
         desired
@@ -125,8 +128,9 @@ impl<'a> View<'a> {
             return vec![fault.message];
         }
         let components = self.deliveries.states().of(id).flat_map(|(_, state)| &state.components);
-        let failing = components.filter(|own| {
-            own.status.state == UnitState::Failed || own.render.is_some() && self.preview(own).is_none()
+        let failing = components.filter(|component| {
+            component.status.state == UnitState::Failed
+                || component.render.is_some() && self.preview(component).is_none()
         });
         let errors =
             BTreeMap::from_iter(failing.map(|component| (&component.unit, component.status.message.clone())));

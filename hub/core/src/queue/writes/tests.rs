@@ -13,8 +13,9 @@ fn write_of(content: u64) -> Write {
     Write::create(resource, Name::global("a"), vec![Step::Create(json!(content))])
 }
 
-/// The milliseconds at which one key is written, if each write takes no time. `content` is what it would write at
-/// a given millisecond, and `code` is how the server fails.
+/// Returns the milliseconds at which one key is written, if each write takes no time. `changes` says whether the key
+/// changes at a given millisecond, and `content` what would be written then. `code` is the HTTP status with which the
+/// server fails every write.
 fn writes(
     changes: impl Fn(u64) -> bool,
     content: impl Fn(u64) -> u64,
@@ -85,7 +86,9 @@ fn an_urgent_change_shortens_the_wait_of_its_key() {
 fn writes_are_bounded_and_a_decision_overtakes_those_that_wait() {
     let now = Instant::now();
     let mut queue = WriteQueue::new(now);
-    (0..100).for_each(|number| queue.changed(&source(number), Urgency::Outcome, Size::default(), now));
+    for number in 0..100 {
+        queue.changed(&source(number), Urgency::Outcome, Size::default(), now);
+    }
     assert_eq!(start_all(&mut queue, now).len(), MAX_WRITES_IN_FLIGHT);
     queue.changed(&source(100), Urgency::Decision, Size::default(), now);
     queue.finish(&source(0), None, now);
