@@ -11,21 +11,22 @@ use tempfile::TempDir;
 
 use crate::yaml::MAX_FILE_BYTES;
 
-/// Plain files in a folder, which goes with it. Paths are relative, with `/` between their parts; that
-/// of the folder itself is empty.
+/// Plain files in a temporary folder, which is deleted when the artifact is dropped. Paths are relative, with `/`
+/// between their parts. The path of the folder itself is empty.
 #[derive(Debug)]
 pub struct Artifact {
     pub(crate) folder: TempDir,
-    /// Each with the digest of its path and its content.
+    /// The path of each file, with a digest of that path and the file's content.
     pub(crate) files: BTreeMap<String, Digest>,
     pub(crate) gaps: BTreeMap<String, Gap>,
-    /// What each kustomization and chart names outside its own folder.
+    /// The paths that each kustomization and chart names outside its own folder.
     pub(crate) references: BTreeMap<String, Vec<String>>,
     pub digest: Digest,
     pub size: u64,
 }
 
-/// A path that the source has, and whose content is not here. To render without it would delete its objects.
+/// Why the artifact lacks the content of a path that the Source has. A render that went on without that content would
+/// delete the objects in it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Gap {
     Link,
@@ -47,7 +48,7 @@ impl Gap {
     }
 }
 
-/// Where `path` leads from the folder `base`. `None` if that is outside.
+/// Resolves `path` against the folder `base`. Returns `None` if the result is outside the artifact.
 pub fn resolve(base: &str, path: &str) -> Option<String> {
     let mut parts = Vec::new();
     for part in base.split('/').chain(path.split('/')) {
@@ -64,7 +65,7 @@ pub fn parent(path: &str) -> &str {
     path.rsplit_once('/').map_or("", |(parent, _)| parent)
 }
 
-/// What stands before the paths in this folder.
+/// The prefix of all paths in this folder: the folder and a slash, or nothing for the root.
 pub fn prefix(folder: &str) -> String {
     if folder.is_empty() { String::new() } else { format!("{folder}/") }
 }
@@ -94,9 +95,9 @@ impl Artifact {
     /// The file or folder that `path` names from `base`.
     pub(crate) fn find(&self, base: &str, path: &str) -> anyhow::Result<String> {
         let found = resolve(base, path).with_context(|| format!("{path} is outside the Source"))?;
-        let mut way =
+        let mut ancestors =
             std::iter::successors(Some(found.as_str()), |path| (!path.is_empty()).then(|| parent(path)));
-        way.try_for_each(|path| self.refuse_gap(path))?;
+        ancestors.try_for_each(|path| self.refuse_gap(path))?;
         let has_content = under(&self.files, &found).chain(under(&self.gaps, &found)).next().is_some();
         let exists = found.is_empty() || self.is_file(&found) || has_content;
         ensure!(exists, "there is no {found} in the Source, or it is ignored");
@@ -110,7 +111,7 @@ impl Artifact {
         }
     }
 
-    /// Fails if there is a gap where such a file may be.
+    /// Lists the files under `folder` that `matters` accepts. Fails if a gap may hide such a file.
     pub(crate) fn files_under(
         &self,
         folder: &str,
@@ -123,7 +124,8 @@ impl Artifact {
         Ok(under(&self.files, folder).filter(|path| matters(path)).collect())
     }
 
-    /// Changes with this file or folder, and with what the kustomizations and charts in it refer to.
+    /// Returns a digest that changes with the file or folder at `path`, and with whatever the kustomizations and charts
+    /// in it refer to.
     pub(crate) fn footprint(&self, path: &str) -> Digest {
         let mut seen = BTreeSet::new();
         let mut open = Vec::from_iter(resolve("", path));
@@ -143,14 +145,14 @@ impl Artifact {
         sum
     }
 
-    /// Unlike `digest`, it also changes with what has not been fetched.
+    /// Returns a digest that, unlike `digest`, also covers the paths whose content has not been fetched.
     pub fn digest_with_gaps(&self) -> Digest {
         self.gaps
             .keys()
             .fold(self.digest, |digest, gap| Digest::of_parts([digest.as_bytes(), gap.as_bytes()]))
     }
 
-    /// Changes with the files in this folder, and with no others.
+    /// Returns a digest of the files in this folder, and of no others.
     pub(crate) fn digest_of(&self, folder: &str) -> anyhow::Result<Digest> {
         if folder.is_empty() {
             return Ok(self.digest);

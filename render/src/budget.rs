@@ -1,5 +1,5 @@
-//! A limit on the memory that one render takes for what it parses. The size of the text is no such limit:
-//! the eight bytes `{"a":1},` become a map of several hundred.
+//! A limit on the memory that one render takes for what it parses. Limiting the size of the text is not enough: the
+//! eight bytes `{"a":1},` become a map of several hundred bytes.
 
 use std::{cell::Cell, fmt};
 
@@ -10,12 +10,12 @@ use serde::{
 };
 use serde_json::{Map, Value};
 
-/// For an owner in the hub's namespace.
+/// The budget of a render whose owner is in the hub's namespace.
 pub const SYSTEM_BYTES: usize = 768 << 20;
-/// For a tenant, of which several render at a time.
+/// The budget of a tenant's render. Several tenants may render at a time.
 pub const TENANT_BYTES: usize = 128 << 20;
 
-/// About what the allocator gives out for each.
+/// Roughly what the allocator gives out for a map, for a member of a map, and for any value.
 pub(crate) const MAP_BYTES: usize = 640;
 pub(crate) const MEMBER_BYTES: usize = 96;
 pub(crate) const VALUE_BYTES: usize = 48;
@@ -26,11 +26,11 @@ struct Budget {
 }
 
 tokio::task_local! {
-    /// It belongs to the task, as `Deserialize` takes no argument.
+    /// The budget of the current render. It is task-local because `Deserialize` takes no argument to pass it in.
     static BUDGET: Budget;
 }
 
-/// All that `render` spends counts against these bytes. Outside such a call there is no limit.
+/// Runs `render` with a budget of `bytes`. Outside such a call there is no limit.
 pub async fn within<T>(bytes: usize, render: impl Future<Output = T>) -> T {
     BUDGET.scope(Budget { whole: bytes, left: Cell::new(bytes) }, render).await
 }
@@ -39,12 +39,12 @@ pub fn within_now<T>(bytes: usize, parse: impl FnOnce() -> T) -> T {
     BUDGET.sync_scope(Budget { whole: bytes, left: Cell::new(bytes) }, parse)
 }
 
-/// What is left at one moment.
+/// How much of the budget was left at one moment.
 #[derive(Clone, Copy)]
 pub struct Mark(usize);
 
 impl Mark {
-    /// As if what was spent between these two had been spent before it.
+    /// Lowers this mark by what was spent between `before` and `after`, so that a rewind to it does not refund that.
     pub fn without(self, (before, after): (Self, Self)) -> Self {
         Self(self.0.saturating_sub(before.0.saturating_sub(after.0)))
     }
@@ -54,7 +54,7 @@ pub fn mark() -> Mark {
     Mark(BUDGET.try_with(|budget| budget.left.get()).unwrap_or(0))
 }
 
-/// For what is parsed again, in place of all that was parsed since the mark.
+/// Refunds all that was spent since the mark. Call this when the values parsed since then are dropped or replaced.
 pub fn rewind(Mark(left): Mark) {
     let _ = BUDGET.try_with(|budget| budget.left.set(left));
 }
@@ -70,7 +70,7 @@ pub fn spend(bytes: usize) -> anyhow::Result<()> {
     BUDGET.try_with(take).unwrap_or(Ok(()))
 }
 
-/// A value that is paid for while it is parsed, so that the parser stops at the limit.
+/// A JSON value that is charged to the budget while it is parsed, so that the parser stops at the limit.
 #[derive(Default)]
 pub struct Metered(pub Value);
 

@@ -1,7 +1,7 @@
-//! From a Source to files, and from files to the unit that one cluster gets. Internal to spokesync.
+//! Fetches a Source's files, and renders them into the unit that one cluster gets. Internal to spokesync.
 //!
-//! All that is fetched is untrusted. It is unpacked within limits into a folder that has no links, and is
-//! checked for references to anything outside before a program sees it.
+//! All that is fetched is untrusted. It is unpacked within limits into a folder that has no links, and is checked for
+//! references to anything outside before a program sees it.
 
 mod artifact;
 mod budget;
@@ -19,7 +19,7 @@ pub use process::program_version;
 pub use tree::Limits;
 pub use versions::Range;
 
-/// The keys of a Secret or a ConfigMap.
+/// The data of a Secret or a ConfigMap, by key.
 pub type Data = Arc<BTreeMap<String, Vec<u8>>>;
 
 #[cfg(test)]

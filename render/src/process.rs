@@ -36,12 +36,14 @@ pub struct Program {
     input: Vec<u8>,
 }
 
-/// A program's own children, such as git's ssh, end with it.
+/// A program's process group, which is killed on drop, so that children such as git's ssh end with the program.
 struct Group(Option<Pid>);
 
 impl Drop for Group {
     fn drop(&mut self) {
-        let _ = self.0.map(|group| kill_process_group(group, Signal::KILL));
+        if let Some(group) = self.0 {
+            let _ = kill_process_group(group, Signal::KILL);
+        }
     }
 }
 
@@ -58,7 +60,7 @@ impl Program {
         Self { name, command, input: Vec::new() }
     }
 
-    /// For what must not be written to disk.
+    /// Gives the program `input` on stdin. This is for data that must not be written to disk.
     pub fn reading(mut self, input: impl Into<Vec<u8>>) -> Self {
         self.command.stdin(Stdio::piped());
         Self { input: input.into(), ..self }
@@ -76,7 +78,7 @@ impl Program {
         if let Some(child) = pid(&child) {
             use rustix::process::{Resource, Rlimit, prlimit};
             let limit = Rlimit { current: Some(MAX_MEMORY_BYTES), maximum: Some(MAX_MEMORY_BYTES) };
-            // It fails only if the program has ended, or has a lower limit already.
+            // `prlimit` fails only if the program has ended, or has a lower limit already.
             let _ = prlimit(Some(child), Resource::Data, limit);
         }
         Ok(child)
@@ -89,13 +91,14 @@ impl Program {
         let stdin = child.stdin.take();
         let feed = async move {
             if let Some(mut stdin) = stdin {
-                // A program that stops reading says why by itself.
+                // If the program stops reading, its own error says why.
                 let _ = stdin.write_all(&input).await;
             }
             anyhow::Ok(())
         };
         let mut group = Group(pid(&child));
-        let (stdout, mut stderr) = child.stdout.take().zip(child.stderr.take()).context("it has no pipes")?;
+        let stdout = child.stdout.take().context("it has no pipes")?;
+        let mut stderr = child.stderr.take().context("it has no pipes")?;
         let complaints = async {
             let mut text = Vec::new();
             (&mut stderr).take(MAX_ERROR_BYTES).read_to_end(&mut text).await?;
@@ -105,7 +108,7 @@ impl Program {
         let ((), (), complaints) =
             tokio::try_join!(feed, copy(stdout, output, max_bytes), complaints).with_context(|| name)?;
         let status = child.wait().await?;
-        // Its number may now be another's.
+        // The program has ended, so its ID may be reused by another process, which must not be killed.
         group.0 = None;
         ensure!(status.success(), failure(name, status, &complaints));
         Ok(())
@@ -151,7 +154,10 @@ async fn copy(mut from: impl AsyncRead + Unpin, to: &mut impl Write, max_bytes: 
 /// The version of `helm` or `kustomize`.
 pub async fn program_version(name: &'static str) -> anyhow::Result<String> {
     let mut program = Program::new(name, Path::new("/"))?;
-    program.command.arg("version").args((name == "helm").then_some("--template={{.Version}}"));
+    program.command.arg("version");
+    if name == "helm" {
+        program.command.arg("--template={{.Version}}");
+    }
     let output = tokio::time::timeout(Duration::from_secs(30), program.output(1024))
         .await
         .context("it does not answer")??;

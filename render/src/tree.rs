@@ -55,7 +55,7 @@ impl Limits {
         Ok(())
     }
 
-    /// With room for each entry's header.
+    /// The limit on the size of a tar archive: the unpacked size, plus room for each entry's header.
     pub(crate) fn tar_bytes(&self) -> u64 {
         self.unpacked_bytes + 3 * MAX_PATH_BYTES as u64 * self.entries as u64
     }
@@ -64,11 +64,11 @@ impl Limits {
 pub struct Tree {
     folder: TempDir,
     limits: Limits,
-    /// Each with whether it is executable.
+    /// The path of each file, with whether the file is executable.
     files: BTreeMap<String, bool>,
-    /// Those that are not fetched.
+    /// The paths of the git submodules that are not fetched.
     submodules: BTreeSet<String>,
-    /// Where each leads; `None` is outside.
+    /// The target of each link, by the link's path. `None` means that the link leads outside the tree.
     links: BTreeMap<String, Option<String>>,
     entries: usize,
     bytes: u64,
@@ -80,14 +80,22 @@ pub fn scratch() -> anyhow::Result<TempDir> {
 
 fn checked(name: &str) -> anyhow::Result<String> {
     ensure!(name.len() <= MAX_PATH_BYTES, "a path is longer than {MAX_PATH_BYTES} bytes");
-    let path = if name.split('/').any(|part| part == "..") { None } else { resolve("", name) };
-    path.with_context(|| format!("the path {name:?} leaves the tree"))
+    let leaves = || format!("the path {name:?} leaves the tree");
+    ensure!(!name.split('/').any(|part| part == ".."), leaves());
+    resolve("", name).with_context(leaves)
 }
 
 impl Tree {
     pub fn new(limits: Limits) -> anyhow::Result<Self> {
-        let (files, submodules, links) = Default::default();
-        Ok(Self { folder: scratch()?, limits, files, submodules, links, entries: 0, bytes: 0 })
+        Ok(Self {
+            folder: scratch()?,
+            limits,
+            files: BTreeMap::new(),
+            submodules: BTreeSet::new(),
+            links: BTreeMap::new(),
+            entries: 0,
+            bytes: 0,
+        })
     }
 
     fn count(&mut self) -> anyhow::Result<()> {
@@ -115,7 +123,8 @@ impl Tree {
         self.count()
     }
 
-    /// A tar file, gzipped or not, into `folder`. A chart's has one folder at its top, which is stripped.
+    /// Unpacks a tar archive, gzipped or not, into `folder`. `strips_top` removes the top folder from each path, as a
+    /// chart's archive needs.
     pub fn unpack(&mut self, folder: &str, archive: impl Read, strips_top: bool) -> anyhow::Result<()> {
         let mut archive = BufReader::new(archive);
         let is_gzipped = archive.fill_buf()?.starts_with(&[0x1f, 0x8b]);
@@ -151,26 +160,31 @@ impl Tree {
                 _ => bail!("{path:?} is a device, or another special file"),
             };
             self.count()?;
-            self.links.extend(target.map(|target| (path, target)));
+            if let Some(target) = target {
+                self.links.insert(path, target);
+            }
         }
         Ok(())
     }
 
-    /// A link to a folder waits for the links in that folder, so those that form a cycle are left over.
+    /// Replaces each link with a copy of its target. A link to a folder is copied only after the links in that folder,
+    /// so links that form a cycle are left over.
     fn copy_links(&mut self) -> anyhow::Result<()> {
         for _ in 0..LINK_DEPTH {
-            let open = self.links.clone();
-            for link in open.keys() {
+            let pending = self.links.clone();
+            for link in pending.keys() {
                 let Some(Some(target)) = self.links.get(link).cloned() else { continue };
-                let originals =
-                    under(&self.files, &target).chain(self.files.contains_key(&target).then_some(&*target));
                 // A copy would lack what the submodule has, so the link stays a gap.
                 if self.submodules.iter().any(|submodule| submodule.starts_with(&prefix(&target))) {
                     continue;
                 }
-                let originals = Vec::from_iter(
-                    originals.take_while(|_| under(&open, &target).next().is_none()).map(String::from),
-                );
+                if under(&pending, &target).next().is_some() {
+                    continue;
+                }
+                let mut originals = Vec::from_iter(under(&self.files, &target).map(String::from));
+                if self.files.contains_key(&target) {
+                    originals.push(target.clone());
+                }
                 for original in &originals {
                     let content = File::open(self.folder.path().join(original))?;
                     let is_executable = self.files[original];
@@ -182,7 +196,7 @@ impl Tree {
         Ok(())
     }
 
-    /// The rules of the files that it has so far, and then `more`.
+    /// Returns the rules of the `.sourceignore` files that the tree has so far, followed by the rules in `more`.
     pub fn ignore_rules(&self, more: &str) -> anyhow::Result<Rules> {
         let mut rules = Vec::new();
         for path in self.files.keys().filter(|path| path.rsplit('/').next() == Some(IGNORE_FILE)) {
@@ -198,7 +212,8 @@ impl Tree {
         Ok(Rules(rules))
     }
 
-    /// `ignore` is `None` for a chart, which has rules of its own.
+    /// Turns the tree into an artifact, without the files that are ignored. `ignore` is the Source's `spec.ignore`.
+    /// With `None` nothing is ignored, which is for a chart, as that has rules of its own.
     pub fn finish(mut self, ignore: Option<&str>) -> anyhow::Result<Artifact> {
         self.copy_links()?;
         let rules = ignore.map(|more| self.ignore_rules(more)).transpose()?.unwrap_or(Rules(Vec::new()));
@@ -207,7 +222,7 @@ impl Tree {
         }
         let links = self.links.into_keys().map(|link| (link, Gap::Link));
         let submodules = self.submodules.into_iter().map(|submodule| (submodule, Gap::Submodule));
-        // Either can stand for a folder, and rules can let some of its files through.
+        // A link or a submodule can stand for a folder, and the rules can let some files of that folder through.
         let is_ignored = |path: &str| USUAL_FILES.iter().all(|file| rules.ignore(&format!("{path}/{file}")));
         let gaps = links.chain(submodules).filter(|(path, _)| !is_ignored(path));
         let mut artifact = Artifact {
@@ -225,17 +240,18 @@ impl Tree {
     }
 }
 
-/// Reads a file once, for all that is later asked about it without a read.
+/// Adds a file to the artifact. It reads the file once, and records all that must later be known without a read:
+/// digests, size, references, and whether the file is a Git LFS pointer.
 fn index(artifact: &mut Artifact, path: String, is_executable: bool) -> anyhow::Result<()> {
     artifact.digest =
         Digest::of_parts([artifact.digest.as_bytes(), path.as_bytes(), &[is_executable.into()]]);
     let mut file = File::open(artifact.on_disk(&path))?;
     let mut block = Vec::new();
-    let mut own = Digest::of(&path);
+    let mut file_digest = Digest::of(&path);
     while (&mut file).take(1 << 20).read_to_end(&mut block)? > 0 {
         artifact.digest = Digest::of_parts([artifact.digest.as_bytes(), &block]);
         artifact.size += block.len() as u64;
-        own = Digest::of_parts([own.as_bytes(), &block]);
+        file_digest = Digest::of_parts([file_digest.as_bytes(), &block]);
         if block.len() < MAX_LFS_POINTER_BYTES && block.starts_with(LFS_POINTER) {
             artifact.gaps.insert(path.clone(), Gap::LfsPointer);
         }
@@ -246,16 +262,17 @@ fn index(artifact: &mut Artifact, path: String, is_executable: bool) -> anyhow::
             artifact.references.entry(path.clone()).or_default().extend(references(&path, &block));
         }
         if block.contains(&b'%') && str::from_utf8(&block).is_ok_and(crate::render::jinja::may_include) {
-            // The root, as a template can name any file.
+            // A template can include any file, so it refers to the root folder.
             artifact.references.entry(path.clone()).or_default().push(String::new());
         }
         block.clear();
     }
-    artifact.files.insert(path, own);
+    artifact.files.insert(path, file_digest);
     Ok(())
 }
 
-/// It looks for words and does not parse, as it matters most for a file that is broken.
+/// Returns the paths with `..` that a kustomization or a chart names. It searches for words and does not parse, because
+/// the result matters most for a file that is broken.
 fn references(path: &str, content: &[u8]) -> Vec<String> {
     let text = String::from_utf8_lossy(content);
     let words = text.split(|c: char| c.is_whitespace() || "\"',=[]{}".contains(c));
@@ -263,7 +280,7 @@ fn references(path: &str, content: &[u8]) -> Vec<String> {
     outward.filter_map(|word| resolve(parent(path), word)).take(1000).collect()
 }
 
-/// What the entries before one say of it.
+/// The long path and link target of a tar entry, which come in extension entries before it.
 #[derive(Default)]
 struct LongNames {
     path: Option<Vec<u8>>,
@@ -271,7 +288,7 @@ struct LongNames {
 }
 
 impl LongNames {
-    /// Returns whether the entry is such a one.
+    /// Takes the names from an extension entry. Returns whether `entry` is an extension entry, and so not a file.
     fn read(&mut self, kind: EntryType, entry: &mut impl Read) -> anyhow::Result<bool> {
         let is_about_the_next =
             matches!(kind, EntryType::GNULongName | EntryType::GNULongLink | EntryType::XHeader);
@@ -296,16 +313,19 @@ impl LongNames {
     }
 }
 
-/// Each with the prefix of the paths that it is about. The last that says anything of a path counts.
+/// Sets of ignore rules, each with the prefix of the paths that it applies to. The last set that matches a path
+/// decides.
 pub struct Rules(Vec<(String, Gitignore)>);
 
 impl Rules {
-    /// Those of the file `name` in `folder`, if there is one.
+    /// Reads the rules in the file `name` in `folder`. Without that file there are no rules.
     pub fn of_file(artifact: &Artifact, folder: &str, name: &str) -> anyhow::Result<Self> {
         let path = prefix(folder) + name;
-        let read =
-            || Ok((prefix(folder), Self::compile(&path, &yaml::text(&path, &artifact.read(&path)?)?)?));
-        artifact.is_file(&path).then(read).into_iter().collect::<anyhow::Result<_>>().map(Self)
+        if !artifact.is_file(&path) {
+            return Ok(Self(Vec::new()));
+        }
+        let rules = Self::compile(&path, &yaml::text(&path, &artifact.read(&path)?)?)?;
+        Ok(Self(vec![(prefix(folder), rules)]))
     }
 
     fn compile(name: &str, text: &str) -> anyhow::Result<Gitignore> {
@@ -330,14 +350,15 @@ impl Rules {
 pub mod tests {
     use super::*;
 
-    /// Each entry is a path and its content, or `-> TARGET`, or `device`.
+    /// Builds a tar archive. Each entry is a path and its content, where `-> TARGET` makes a link and `device` a
+    /// device.
     fn tar(entries: &[(&str, &str)]) -> Vec<u8> {
         let mut builder = tar::Builder::new(Vec::new());
         for (path, content) in entries {
             let mut header = tar::Header::new_gnu();
             let link = content.strip_prefix("-> ");
             let plain = if *content == "device" { EntryType::Char } else { EntryType::Regular };
-            header.set_entry_type(link.map_or(plain, |_| EntryType::Symlink));
+            header.set_entry_type(if link.is_some() { EntryType::Symlink } else { plain });
             header.set_link_name_literal(link.unwrap_or_default()).unwrap();
             header.set_mode(0o644);
             let content = if link.is_some() { "" } else { content };

@@ -1,4 +1,4 @@
-//! Versions and their ranges, in Helm's dialect. Cargo's has no `||`, and takes `1.2.3` for `^1.2.3`.
+//! Versions and their ranges, in Helm's dialect. Cargo's dialect has no `||`, and takes `1.2.3` for `^1.2.3`.
 
 use std::{cmp::Ordering, str::FromStr, sync::LazyLock};
 
@@ -23,10 +23,12 @@ impl Partial {
         let text = text.strip_prefix('v').unwrap_or(text).split('+').next()?;
         let (numbers, pre) = text.split_once('-').unwrap_or((text, ""));
         let parts = Vec::from_iter(numbers.split('.'));
+        if parts.len() > 3 {
+            return None;
+        }
         let numbers =
             parts.iter().take_while(|part| !["x", "X", "*"].contains(part)).map(|part| part.parse().ok());
-        (parts.len() <= 3)
-            .then_some(Self { numbers: numbers.collect::<Option<_>>()?, pre: Prerelease::new(pre).ok()? })
+        Some(Self { numbers: numbers.collect::<Option<_>>()?, pre: Prerelease::new(pre).ok()? })
     }
 
     fn lowest(&self) -> Version {
@@ -34,10 +36,10 @@ impl Partial {
         Version { pre: self.pre.clone(), ..Version::new(number(0), number(1), number(2)) }
     }
 
-    /// How `version` compares with this, in as many numbers.
+    /// Compares `version` with this partial version, by at most the first `numbers` numbers.
     fn place(&self, version: &Version, numbers: usize) -> Ordering {
-        let own = &self.numbers[..numbers.min(self.numbers.len())];
-        [version.major, version.minor, version.patch][..own.len()].cmp(own)
+        let compared = &self.numbers[..numbers.min(self.numbers.len())];
+        [version.major, version.minor, version.patch][..compared.len()].cmp(compared)
     }
 }
 
@@ -98,7 +100,7 @@ impl Range {
         self.admitted(text).is_some()
     }
 
-    /// What is no version is skipped.
+    /// Returns the item with the highest version in the range. Items that have no valid version are skipped.
     pub fn highest<T>(
         &self,
         items: impl IntoIterator<Item = T>,
@@ -111,7 +113,8 @@ impl Range {
         admitted.max_by(|(one, _), (other, _)| one.cmp(other)).map(|(_, item)| item)
     }
 
-    /// A date, a commit or a floating `1.2` is no release.
+    /// Returns the highest tag in the range. Only a version with all three numbers counts, as a date, a commit or a
+    /// floating `1.2` is not a release.
     pub fn highest_tag<T>(
         &self,
         tags: impl IntoIterator<Item = T>,

@@ -27,7 +27,7 @@ pub fn is_same_origin(one: &Url, other: &Url) -> bool {
 }
 
 impl Access {
-    /// Without the line break that an editor or `echo` puts at the end.
+    /// Reads a key of the Secret as text, without the line break that an editor or `echo` puts at the end.
     pub(super) fn text(&self, key: &str) -> Option<String> {
         let text = String::from_utf8_lossy(self.secret.get(key)?);
         Some(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
@@ -44,7 +44,7 @@ impl Access {
         found.map(Vec::as_slice)
     }
 
-    /// The certificate and its key, in PEM.
+    /// The client certificate and its key, in PEM.
     pub(super) fn client_identity(&self) -> anyhow::Result<Option<Vec<u8>>> {
         match (self.certificates.get("tls.crt"), self.certificates.get("tls.key")) {
             (Some(certificate), Some(key)) => Ok(Some([&certificate[..], b"\n", key].concat())),
@@ -53,7 +53,7 @@ impl Access {
         }
     }
 
-    /// The value of the header.
+    /// The value of the `Authorization` header, if the Secret has a token or a login.
     pub(super) fn authorization(&self) -> anyhow::Result<Option<String>> {
         let header = match (self.text("bearerToken"), self.text("username"), self.text("password")) {
             (Some(token), ..) => format!("Bearer {token}"),
@@ -64,7 +64,8 @@ impl Access {
         Ok(Some(header))
     }
 
-    /// If the host has several logins, the one with the longest path above the repository counts, as for the kubelet.
+    /// The value of the `Authorization` header for a repository in a registry. If `.dockerconfigjson` has several
+    /// logins for the host, the one whose path is the longest prefix of the repository wins, as for the kubelet.
     pub(super) fn registry_authorization(
         &self,
         host: &str,
@@ -94,7 +95,7 @@ impl Access {
             Some(((is_above, path.len()), login))
         });
         let fitting = Vec::from_iter(fitting);
-        // Docker itself ignores the path, which is safe where there is no choice.
+        // Docker itself ignores the path, which is safe if the host has only one login.
         let best = fitting.iter().filter(|((is_above, _), _)| *is_above || fitting.len() == 1);
         let (_, login) = best
             .max_by_key(|(rank, _)| rank)
@@ -106,15 +107,17 @@ impl Access {
         }))
     }
 
-    /// The error does not repeat the text, which may have a password in it.
+    /// Parses a URL, and checks that the Source may use it. The error does not repeat the text, which may have a
+    /// password in it.
     pub(super) fn url(&self, text: &str) -> anyhow::Result<Url> {
         let url = Url::parse(text).context("the URL is malformed")?;
         let has_login = url.password().is_some() || url.scheme() != "ssh" && !url.username().is_empty();
         ensure!(!has_login, "the URL has credentials in it; put them into the Secret of secretRef");
         ensure!(url.host_str().is_some_and(|host| !host.starts_with('-')), "the URL names no host");
-        // A name is checked when it is resolved.
-        let address = url.host_str().and_then(|host| host.trim_matches(['[', ']']).parse().ok());
-        address.into_iter().try_for_each(|address| self.reach.check(address))?;
+        // Only an IP address is checked here. A host name is checked when it is resolved.
+        if let Some(address) = url.host_str().and_then(|host| host.trim_matches(['[', ']']).parse().ok()) {
+            self.reach.check(address)?;
+        }
         match url.scheme() {
             "http" => ensure!(self.insecure, "{url} is plain HTTP, which needs insecure: true"),
             "https" | "ssh" | "oci" => {}
@@ -123,7 +126,7 @@ impl Access {
         Ok(url)
     }
 
-    /// For another origin: its certificate may be from the same CA, but it gets no credentials.
+    /// Returns the access for another origin. That gets no credentials, but its certificate may be from the same CA.
     pub(super) fn anonymous(&self) -> Self {
         let authority = self.authority().map(|pem| ("ca.crt".to_owned(), pem.to_vec()));
         Self {
@@ -139,7 +142,7 @@ fn basic(username: &str, password: &str) -> String {
     format!("Basic {}", BASE64_STANDARD.encode(format!("{username}:{password}")))
 }
 
-/// Docker Hub goes by other names than that of its server.
+/// Returns the host that serves a registry. Docker Hub goes by other names than that of its server.
 pub fn registry_host(name: &str) -> &str {
     if matches!(name, "docker.io" | "index.docker.io") { "registry-1.docker.io" } else { name }
 }

@@ -21,7 +21,7 @@ use super::{
 
 const AUTHORITY: &str = "https://login.microsoftonline.com";
 
-/// `folder` must last as long as the store is used.
+/// Makes the client for a Source's container. `folder` must exist for as long as the client is used.
 pub fn store(source: &AzureBlobSource, access: &Access, folder: &Path) -> anyhow::Result<MicrosoftAzure> {
     let endpoint = access.url(&source.endpoint).context("endpoint")?;
     // Emulators and some private clouds have the account in the path.
@@ -30,7 +30,7 @@ pub fn store(source: &AzureBlobSource, access: &Access, folder: &Path) -> anyhow
     let builder = sign_in(access, folder)?.with_account(account).with_container_name(&source.container);
     let builder =
         builder.with_endpoint(endpoint.as_str().trim_end_matches('/').into()).with_retry(few_retries());
-    // Its error for a malformed key would quote some of it.
+    // The library's error for a malformed key would quote some of the key.
     builder
         .with_http_connector(Connector(http::client(access)?))
         .build()
@@ -62,7 +62,7 @@ fn sign_in(access: &Access, folder: &Path) -> anyhow::Result<MicrosoftAzureBuild
     if let Some(secret) = access.text("clientSecret") {
         return Ok(builder.with_client_secret(secret));
     }
-    // The library has no certificates, but presents any signed assertion that is in a file.
+    // The library cannot sign in with a certificate, but it presents any signed assertion that is in a file.
     let file = folder.join("assertion");
     fs::write(&file, assertion(access, &client, &format!("{authority}/{tenant}/oauth2/v2.0/token"))?)?;
     Ok(builder.with_federated_token_file(file.to_string_lossy()))

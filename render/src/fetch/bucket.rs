@@ -20,11 +20,11 @@ use crate::{
 };
 
 const DOWNLOADS_AT_A_TIME: usize = 8;
-/// What a cloud sets in a pod that has an identity.
+/// The environment variables that a cloud sets in a pod that has an AWS identity.
 const AWS_IDENTITIES: [&str; 3] =
     ["AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_FULL_URI"];
 
-/// Has the library use the Source's certificates, and follow no redirect.
+/// Gives the library our HTTP client, which uses the Source's certificates and follows no redirect.
 #[derive(Debug)]
 pub struct Connector(pub reqwest::Client);
 
@@ -34,7 +34,7 @@ impl HttpConnector for Connector {
     }
 }
 
-/// The hub retries the whole fetch, and says meanwhile why it failed.
+/// Lets the library retry only once. The hub retries the whole fetch, and reports the failure in the meantime.
 pub fn few_retries() -> RetryConfig {
     RetryConfig { max_retries: 1, ..RetryConfig::default() }
 }
@@ -58,7 +58,8 @@ pub fn s3(source: &S3Source, access: &Access) -> anyhow::Result<impl ObjectStore
     Ok(builder.with_retry(few_retries()).with_http_connector(Connector(http::client(access)?)).build()?)
 }
 
-/// The library's errors quote URLs, whose query may be a signature, and how long each attempt took.
+/// Reduces an error of the library to its cause. The full error quotes URLs, whose query may be a signature, and how
+/// long each attempt took.
 fn explain(error: object_store::Error) -> anyhow::Error {
     let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
     let cause = causes.last().map(ToString::to_string).unwrap_or_default();
@@ -88,7 +89,7 @@ pub async fn fetch(fetch: &Fetch, store: impl ObjectStore, prefix: &str) -> anyh
     if let Some(unchanged) = fetch.unchanged(&revision) {
         return Ok(unchanged);
     }
-    // Consoles make an empty object for each folder, whose slash the library drops.
+    // Web consoles make an empty object for each folder, and the library drops the slash at the end of its key.
     let keys = objects.iter().map(|object| (object.location.to_string(), ())).collect();
     objects.retain(|object| {
         object.size > 0 || crate::artifact::under(&keys, object.location.as_ref()).next().is_none()
@@ -127,7 +128,7 @@ async fn download(
     Ok(())
 }
 
-/// Only in the state in which it was listed, so that the revision is true.
+/// Downloads an object, but only if it has not changed since it was listed, so that the revision matches the content.
 async fn read(store: &impl ObjectStore, object: &ObjectMeta) -> anyhow::Result<Vec<u8>> {
     let mut content = Vec::new();
     if object.size > 0 {

@@ -27,7 +27,7 @@ pub struct ChartName {
 pub struct Chart {
     pub version: String,
     pub files: Arc<Artifact>,
-    /// What the repository knows it by.
+    /// Identifies the chart's content in the repository, so that an unchanged chart is not downloaded again.
     id: String,
 }
 
@@ -37,7 +37,7 @@ struct Entry {
     digest: String,
 }
 
-/// By chart. An entry that makes no sense is left out, as Helm does.
+/// Reads the entries of an index, by the name of their chart. A malformed entry is left out, as in Helm.
 fn entries(index: &[u8]) -> anyhow::Result<BTreeMap<String, Vec<Entry>>> {
     const DEPTH_OF_AN_ENTRY: usize = 4;
     let is_wanted =
@@ -76,7 +76,7 @@ pub async fn fetch(fetch: &Fetch, url: &str) -> anyhow::Result<Snapshot> {
         let earlier = previous.and_then(|previous| previous.charts.get(name)?.as_ref().ok());
         let chart = match earlier {
             Some(earlier) if is_unchanged => Ok(earlier.clone()),
-            // As a failure of the whole fetch, which keeps the last good one in use.
+            // An error here fails the whole fetch, which keeps the last good snapshot in use.
             Some(_) => Ok(repository.chart(name, earlier).await?),
             None => repository.chart(name, earlier).await.map_err(|error| format!("{error:#}")),
         };
@@ -120,7 +120,8 @@ impl<'a> Repository<'a> {
         Ok(repository)
     }
 
-    /// A large index takes seconds, so it is read only when it is needed.
+    /// Parses the index, unless that has been done. A large index takes seconds, so it is parsed only when it is
+    /// needed.
     fn read_index(&mut self) -> anyhow::Result<()> {
         if self.entries.is_none()
             && let Some(artifact) = self.index.as_ref().and_then(|(_, snapshot)| snapshot.artifact.as_ref())
@@ -141,14 +142,11 @@ impl<'a> Repository<'a> {
             ensure!(!name.split('/').any(|part| part.starts_with('.')), "{name:?} is not a chart's name");
             let mut registry = oci::Repository::new(&format!("{}{name}", self.url), self.access)?;
             let (tag, id) = registry.find(range, &self.limits).await?;
-            return match known(&id) {
-                Some(chart) => Ok(chart),
-                None => self.unpack(
-                    tag.replace('_', "+"),
-                    registry.layer(&id, CHART_LAYER, &self.limits).await?.0,
-                    id,
-                ),
-            };
+            if let Some(chart) = known(&id) {
+                return Ok(chart);
+            }
+            let (archive, _) = registry.layer(&id, CHART_LAYER, &self.limits).await?;
+            return self.unpack(tag.replace('_', "+"), archive, id);
         };
         let versions = entries.get(name).with_context(|| format!("the repository has no chart {name}"))?;
         let entry = range.parse::<Range>()?.highest(versions, |entry| entry.version.clone());
@@ -164,11 +162,8 @@ impl<'a> Repository<'a> {
             let (path, tag) = url.as_str().rsplit_once(':').context("the index names no tag")?;
             let mut registry = oci::Repository::new(path, &self.access.anonymous())?;
             let manifest = registry.digest_of(tag).await?;
-            return self.unpack(
-                entry.version.clone(),
-                registry.layer(&manifest, CHART_LAYER, &self.limits).await?.0,
-                id,
-            );
+            let (archive, _) = registry.layer(&manifest, CHART_LAYER, &self.limits).await?;
+            return self.unpack(entry.version.clone(), archive, id);
         }
         let (file, digest) = http::download(http.send(Method::GET, &url, &[]).await?, &self.limits).await?;
         let is_genuine =

@@ -1,5 +1,5 @@
-//! Git repositories, by the `git` program. Nothing is checked out, so no hook, filter or link of a
-//! repository's takes effect: its files come as an archive.
+//! Fetches git repositories with the `git` program. The files come as an archive and nothing is checked out, so a
+//! repository's hooks, filters and links have no effect.
 
 use std::{collections::BTreeMap, env, fs, io::Seek, net::SocketAddr, path::Path, time::Duration};
 
@@ -29,14 +29,14 @@ const INHERITED: [&str; 8] = [
     "no_proxy",
     "GIT_EXEC_PATH",
 ];
-/// An archive would otherwise leave out or rewrite what a checkout has.
+/// Git attributes without which an archive would leave out or rewrite files that a checkout has.
 const AS_COMMITTED: &str =
     "* -export-ignore -export-subst -text -eol -ident -filter -working-tree-encoding\n";
 
 /// What a ref names at present.
 #[derive(Debug, PartialEq)]
 struct Tip {
-    /// As the revision shows it.
+    /// The ref's name as the Source's revision shows it.
     label: String,
     /// What to ask the server for.
     name: String,
@@ -79,7 +79,7 @@ pub async fn fetch(fetch: &Fetch, source: &GitSource) -> anyhow::Result<Snapshot
     fetch.finish(revision(&commit), tree)
 }
 
-/// The full name of the ref, and how it is shown. `None` for a range.
+/// Returns the full name of the ref, and the label that the revision shows. Returns `None` for a semver range.
 fn full_name(wanted: &GitRef) -> Option<(String, &str)> {
     Some(match wanted {
         GitRef { name, .. } if !name.is_empty() => (name.clone(), name),
@@ -90,7 +90,7 @@ fn full_name(wanted: &GitRef) -> Option<(String, &str)> {
     })
 }
 
-/// `listing` is the output of `ls-remote --symref`.
+/// Finds the wanted ref in `listing`, which is the output of `ls-remote --symref`.
 fn choose(wanted: &GitRef, listing: &str) -> anyhow::Result<Tip> {
     let lines = || listing.lines().filter_map(|line| line.split_once('\t'));
     // An annotated tag is followed by a line for the commit that it names.
@@ -117,7 +117,8 @@ fn choose(wanted: &GitRef, listing: &str) -> anyhow::Result<Tip> {
 
 struct Remote {
     url: Url,
-    /// What git is given. As scp has it, a path may be relative to the user's home, which no URL says for every server.
+    /// The address that git is given. In the scp form `git@host:path`, the path may be relative to the user's home, and
+    /// no URL says that in a way that every server understands.
     address: String,
     access: Access,
     limits: Limits,
@@ -137,8 +138,10 @@ impl Remote {
             ssh::write_private(&home.path().join(name), pem, 0o600)
                 .map(|()| home.path().join(name).to_string_lossy().into_owned())
         };
-        // One pack is smaller on disk than its objects, and is what the limit is about.
-        let mut settings = vec![("fetch.unpackLimit", "1".into()), ("maintenance.auto", "false".into())];
+        // Keep a download as one pack. That is smaller on disk than loose objects, and is what the download limit
+        // measures.
+        let mut settings: Vec<(&str, String)> =
+            vec![("fetch.unpackLimit", "1".into()), ("maintenance.auto", "false".into())];
         let mut environment = Vec::from_iter(
             INHERITED.iter().filter_map(|name| Some((name.to_string(), env::var(name).ok()?))),
         );
@@ -150,28 +153,27 @@ impl Remote {
             let bracketed = |address: SocketAddr| {
                 if address.is_ipv6() { format!("[{}]", address.ip()) } else { address.ip().to_string() }
             };
-            let pin = if url.domain().is_some() { pinned } else { None };
-            settings.extend(
-                pin.map(|address| ("http.curloptResolve", format!("{host}:{port}:{}", bracketed(address)))),
-            );
-            // git would send either along a redirect, and check no address.
-            settings.extend(
-                (authorization.is_some() || identity.is_some() || pinned.is_some())
-                    .then(|| ("http.followRedirects", "false".into())),
-            );
-            settings
-                .extend(authorization.map(|value| ("http.extraHeader", format!("Authorization: {value}"))));
-            settings.extend(
-                access
-                    .authority()
-                    .map(|pem| file("ca.crt", pem))
-                    .transpose()?
-                    .map(|path| ("http.sslCAInfo", path)),
-            );
-            let identity = identity.map(|pem| file("tls.pem", &pem)).transpose()?;
-            settings.extend(
-                identity.into_iter().flat_map(|path| [("http.sslCert", path.clone()), ("http.sslKey", path)]),
-            );
+            if url.domain().is_some()
+                && let Some(address) = pinned
+            {
+                settings.push(("http.curloptResolve", format!("{host}:{port}:{}", bracketed(address))));
+            }
+            // git would send the credentials or the client certificate along a redirect, and would not check the new
+            // address.
+            if authorization.is_some() || identity.is_some() || pinned.is_some() {
+                settings.push(("http.followRedirects", "false".into()));
+            }
+            if let Some(value) = authorization {
+                settings.push(("http.extraHeader", format!("Authorization: {value}")));
+            }
+            if let Some(pem) = access.authority() {
+                settings.push(("http.sslCAInfo", file("ca.crt", pem)?));
+            }
+            if let Some(pem) = identity {
+                let path = file("tls.pem", &pem)?;
+                settings.push(("http.sslCert", path.clone()));
+                settings.push(("http.sslKey", path));
+            }
         }
         let fixed = [
             ("GIT_ALLOW_PROTOCOL", if url.scheme() == "http" { "http:https" } else { url.scheme() }),
@@ -218,7 +220,8 @@ impl Remote {
             .await
     }
 
-    /// Returns the commit. `downloaded` counts on from other repositories of the same Source.
+    /// Downloads the ref or commit `name`, and returns its commit. `downloaded` is the running total of bytes over all
+    /// repositories of the Source.
     async fn download(&self, name: &str, is_shallow: bool, downloaded: &mut u64) -> anyhow::Result<String> {
         ensure!(
             !name.contains([':', '*']) && !name.starts_with(['+', '^', '-']),
@@ -249,7 +252,8 @@ impl Remote {
         Ok(self.text(&["rev-parse", "--verify", "FETCH_HEAD^{commit}"]).await?.trim().into())
     }
 
-    /// `depth` is how deep submodules may yet be nested, if they are wanted.
+    /// Unpacks the files of `commit` into `folder` of the tree. `depth` is how many more levels of submodules are
+    /// allowed, or `None` if submodules are not fetched.
     fn extract<'a>(
         &'a self,
         commit: &'a str,
@@ -295,7 +299,7 @@ impl Remote {
         })
     }
 
-    /// The path, URL and commit of each of these `links`, which are commits and paths.
+    /// Returns the path, URL and commit of each submodule. `links` has the commit and the path of each.
     async fn submodules(
         &self,
         commit: &str,
@@ -304,16 +308,8 @@ impl Remote {
         if links.is_empty() {
             return Ok(Vec::new());
         }
-        let settings = self
-            .text(&[
-                "config",
-                "--no-includes",
-                "--blob",
-                &format!("{commit}:.gitmodules"),
-                "--null",
-                "--list",
-            ])
-            .await?;
+        let blob = format!("{commit}:.gitmodules");
+        let settings = self.text(&["config", "--no-includes", "--blob", &blob, "--null", "--list"]).await?;
         let settings =
             BTreeMap::from_iter(settings.split('\0').filter_map(|setting| setting.split_once('\n')));
         let url_of = |(key, path): (&&str, &&'_ str)| {
@@ -321,17 +317,14 @@ impl Remote {
         };
         let urls = BTreeMap::from_iter(settings.iter().filter_map(url_of));
         let complete = |(commit, path): (&str, &str)| {
-            Ok((
-                path.into(),
-                urls.get(path).with_context(|| format!(".gitmodules has no URL for {path}"))?.to_string(),
-                commit.into(),
-            ))
+            let url = urls.get(path).with_context(|| format!(".gitmodules has no URL for {path}"))?;
+            Ok((path.into(), url.to_string(), commit.into()))
         };
         links.into_iter().map(complete).collect()
     }
 }
 
-/// The user and host, and the path, of `git@host:path`.
+/// Splits an address of the form `git@host:path` into `git@host` and the path.
 fn scp_parts(address: &str) -> Option<(&str, &str)> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "@._-".contains(c);
     address.split_once(':').filter(|(login, path)| {

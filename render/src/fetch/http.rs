@@ -1,4 +1,5 @@
-//! Requests for one origin. Its credentials, a client certificate included, follow no redirect to another.
+//! HTTP requests for one origin. The origin's credentials, a client certificate included, are never sent along a
+//! redirect to another origin.
 
 use std::{
     fs::File,
@@ -26,7 +27,7 @@ pub struct Http {
     pub authorization: Option<String>,
 }
 
-/// It follows no redirect.
+/// Builds an HTTP client that follows no redirect.
 pub fn client(access: &Access) -> anyhow::Result<Client> {
     let mut builder = Client::builder()
         .redirect(Policy::none())
@@ -45,7 +46,7 @@ pub fn client(access: &Access) -> anyhow::Result<Client> {
     Ok(builder.build()?)
 }
 
-/// Without its query, which may be a signature.
+/// The URL as messages show it: without its query, which may be a signature.
 fn shown(url: &Url) -> &str {
     url.as_str().split('?').next().unwrap_or_default()
 }
@@ -69,25 +70,26 @@ impl Http {
         let mut url = url.clone();
         for _ in 0..MAX_REDIRECTS {
             self.access.url(url.as_str())?;
-            let is_own = is_same_origin(&url, &self.origin);
-            let client = if is_own { self.client.clone() } else { client(&self.access.anonymous())? };
-            let authorization =
-                self.authorization.as_deref().filter(|_| is_own).map(|value| (header::AUTHORIZATION, value));
-            let headers = headers.iter().cloned().chain(authorization);
-            let request = headers
-                .fold(client.request(method.clone(), url.clone()), |request, (name, value)| {
-                    request.header(name, value)
-                });
+            let is_at_origin = is_same_origin(&url, &self.origin);
+            let client = if is_at_origin { self.client.clone() } else { client(&self.access.anonymous())? };
+            let mut request = client.request(method.clone(), url.clone());
+            for (name, value) in headers {
+                request = request.header(name.clone(), *value);
+            }
+            if is_at_origin && let Some(value) = self.authorization.as_deref() {
+                request = request.header(header::AUTHORIZATION, value);
+            }
             let response = request
                 .send()
                 .await
                 .map_err(reqwest::Error::without_url)
                 .with_context(|| format!("cannot reach {}", shown(&url)))?;
-            match header_of(&response, header::LOCATION.as_str())
-                .filter(|_| response.status().is_redirection())
+            if response.status().is_redirection()
+                && let Some(location) = header_of(&response, header::LOCATION.as_str())
             {
-                Some(location) => url = url.join(location).context("a redirect is malformed")?,
-                None => return Ok(response),
+                url = url.join(location).context("a redirect is malformed")?;
+            } else {
+                return Ok(response);
             }
         }
         bail!("{} redirects more than {MAX_REDIRECTS} times", shown(&url))
@@ -103,7 +105,7 @@ pub fn successful(response: Response) -> anyhow::Result<Response> {
     Ok(response)
 }
 
-/// A file that has no name, and its SHA-256.
+/// Downloads the body into an unnamed temporary file. Returns the file and its SHA-256.
 pub async fn download(response: Response, limits: &Limits) -> anyhow::Result<(File, Digest)> {
     let mut response = successful(response)?;
     let mut file = tempfile::tempfile()?;
@@ -120,7 +122,7 @@ pub async fn download(response: Response, limits: &Limits) -> anyhow::Result<(Fi
     Ok((file, Digest::from_wire(hasher.finish().as_ref()).unwrap_or_default()))
 }
 
-/// A small answer in JSON, and its SHA-256.
+/// Parses a small JSON body. Returns the value and the body's SHA-256.
 pub async fn json<T: serde::de::DeserializeOwned>(response: Response) -> anyhow::Result<(T, Digest)> {
     let place = shown(response.url()).to_owned();
     let (file, digest) = download(response, &Limits { download_bytes: 4 << 20, ..Limits::default() }).await?;
@@ -139,19 +141,23 @@ pub mod tests {
     use super::*;
     use crate::block_on;
 
-    /// Gives these answers in turn, in which `SELF` is its own URL, and returns the requests.
+    /// Starts a server that gives these answers in turn, with `SELF` in a header replaced by the server's URL. Its
+    /// thread returns the requests.
     pub fn serve(answers: Vec<String>) -> (Url, JoinHandle<Vec<String>>) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = Url::parse(&format!("http://{}", listener.local_addr().unwrap())).unwrap();
-        let own = url.to_string();
+        let own_url = url.to_string();
         let exchange = move |answer: String| {
             let (mut socket, _) = listener.accept().unwrap();
             let lines =
                 BufReader::new(&socket).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
             let request = Vec::from_iter(lines).join("\n");
             let (head, body) = answer.split_once("\n\n").unwrap_or((&answer, ""));
-            let _ =
-                write!(socket, "HTTP/1.0 {}\r\n\r\n{body}", head.replace("SELF", &own).replace('\n', "\r\n"));
+            let _ = write!(
+                socket,
+                "HTTP/1.0 {}\r\n\r\n{body}",
+                head.replace("SELF", &own_url).replace('\n', "\r\n")
+            );
             request
         };
         (url, spawn(move || answers.into_iter().map(exchange).collect()))

@@ -1,4 +1,4 @@
-//! From a Source to its artifact. One that has not changed costs one request, which downloads nothing.
+//! Fetches a Source into an artifact. A Source that has not changed costs one request, which downloads nothing.
 
 mod access;
 mod azure;
@@ -30,7 +30,7 @@ pub struct Fetch {
     pub access: Access,
     /// The files of a ConfigMap Source.
     pub files: Data,
-    /// What Deliveries want of a helm Source.
+    /// The charts that Deliveries want from a helm Source.
     pub charts: BTreeSet<ChartName>,
     /// The last snapshot of the same spec.
     pub previous: Option<Snapshot>,
@@ -42,12 +42,12 @@ pub struct Fetch {
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     pub revision: String,
-    /// A chart repository in a registry has none.
+    /// The Source's files. A chart repository in a registry has none.
     pub artifact: Option<Arc<Artifact>>,
     pub charts: BTreeMap<ChartName, Result<Chart, String>>,
     /// The ETag of a chart repository's index.
     etag: Option<String>,
-    /// The artifact is what `helm package` has made.
+    /// Whether the artifact is a chart that `helm package` has made.
     is_a_chart: bool,
 }
 
@@ -60,7 +60,7 @@ impl Snapshot {
         Self { revision, artifact: Some(artifact.into()), ..Self::default() }
     }
 
-    /// Each key is a path.
+    /// Makes a snapshot from files in memory. Each key of `files` is a path.
     pub fn of_files(files: &Data, ignore: &str, limits: Limits) -> anyhow::Result<Self> {
         let mut tree = Tree::new(limits)?;
         files.iter().try_for_each(|(name, content)| tree.add(name, &content[..], false))?;
@@ -70,14 +70,14 @@ impl Snapshot {
 }
 
 impl Fetch {
-    /// Needs a runtime with several threads.
+    /// Fetches the Source within its `spec.timeout`. This needs a multi-threaded runtime.
     pub async fn run(&self) -> anyhow::Result<Snapshot> {
         let timeout = self.spec.timeout.0;
         let late = || format!("it takes longer than spec.timeout, {} s", timeout.as_secs_f64());
         tokio::time::timeout(timeout, self.snapshot()).await.ok().with_context(late)?
     }
 
-    /// For a git Source over SSH.
+    /// The public key with which a git Source signs in over SSH, or `None` if it cannot be derived.
     pub async fn public_key(&self) -> Option<String> {
         tokio::time::timeout(self.spec.timeout.0, ssh::public_key(&self.access)).await.ok()?.ok()
     }

@@ -1,4 +1,4 @@
-//! Pulls from a registry. This is not a library's client, as those take no client certificate, and read
+//! Pulls from an OCI registry. This does not use a client library, as those take no client certificate, and read
 //! manifests of any size.
 
 use std::fs::File;
@@ -19,7 +19,7 @@ const MANIFESTS: &str =
     "application/vnd.oci.image.manifest.v1+json, application/vnd.docker.distribution.manifest.v2+json";
 
 pub struct Repository {
-    /// Ends with a slash.
+    /// The repository's URL in the registry's API. It ends with a slash.
     url: Url,
     name: String,
     access: Access,
@@ -78,17 +78,21 @@ impl Repository {
         let url = self.url.join(path)?;
         let headers = [(header::ACCEPT, MANIFESTS)];
         let response = self.http.send(method.clone(), &url, &headers).await?;
-        // A server that the registry has redirected to cannot ask for its login.
+        // A server that the registry has redirected to must not get the registry's login by asking for it.
         let is_challenge =
             response.status() == StatusCode::UNAUTHORIZED && response.url().origin() == self.url.origin();
-        let Some(challenge) = header_of(&response, "www-authenticate").filter(|_| is_challenge) else {
+        if !is_challenge {
+            return http::successful(response);
+        }
+        let Some(challenge) = header_of(&response, "www-authenticate") else {
             return http::successful(response);
         };
         self.http.authorization = self.answer(challenge).await?;
         http::successful(self.http.send(method, &url, &headers).await?)
     }
 
-    /// The login goes to the token service that the registry itself names, as the protocol has it.
+    /// Answers a `WWW-Authenticate` challenge, and returns the value for the `Authorization` header. As the protocol
+    /// requires, the login goes to the token service that the registry itself names.
     async fn answer(&self, challenge: &str) -> anyhow::Result<Option<String>> {
         #[derive(Deserialize)]
         struct Grant {
@@ -107,10 +111,10 @@ impl Repository {
         };
         let mut realm =
             self.access.url(&parameter("realm").context("the registry names no token service")?)?;
-        let scope = ("scope", format!("repository:{}:pull", self.name));
-        realm.query_pairs_mut().extend_pairs(
-            parameter("service").map(|service| ("service", service)).into_iter().chain([scope]),
-        );
+        if let Some(service) = parameter("service") {
+            realm.query_pairs_mut().append_pair("service", &service);
+        }
+        realm.query_pairs_mut().append_pair("scope", &format!("repository:{}:pull", self.name));
         let mut service = Http::new(&realm, &self.access)?;
         service.authorization = self.login.clone();
         let (grant, _): (Grant, _) = http::json(service.send(Method::GET, &realm, &[]).await?).await?;
@@ -120,7 +124,8 @@ impl Repository {
         )))
     }
 
-    /// The tag and its digest. A registry need not list its tags for one who knows which to take.
+    /// Returns the highest tag in `range`, and its digest. An exact version is first asked for directly, as a registry
+    /// need not allow listing its tags.
     pub async fn find(&mut self, range: &str, limits: &Limits) -> anyhow::Result<(String, String)> {
         let version = range.trim().trim_start_matches('=').trim();
         let mut refusal = None;
@@ -143,8 +148,9 @@ impl Repository {
         struct Page {
             tags: Option<Vec<String>>,
         }
-        let (parsed, mut tags, mut next) =
-            (range.parse::<Range>()?, Vec::new(), Some("tags/list?n=1000".to_owned()));
+        let parsed = range.parse::<Range>()?;
+        let mut tags: Vec<String> = Vec::new();
+        let mut next = Some("tags/list?n=1000".to_owned());
         while let Some(path) = next {
             let response = self.send(Method::GET, &path).await?;
             next = header_of(&response, "link")
@@ -158,7 +164,8 @@ impl Repository {
     }
 
     pub async fn digest_of(&mut self, tag: &str) -> anyhow::Result<String> {
-        let (tag, path) = (tag.replace('+', "_"), format!("manifests/{}", tag.replace('+', "_")));
+        let tag = tag.replace('+', "_");
+        let path = format!("manifests/{tag}");
         ensure!(is_plain(&tag, ""), "{tag:?} is not a tag");
         match header_of(&self.send(Method::HEAD, &path).await?, "docker-content-digest") {
             Some(digest) => Ok(digest.into()),
@@ -169,7 +176,8 @@ impl Repository {
         }
     }
 
-    /// The first of this media type, or of any if that is empty; and its media type.
+    /// Downloads the manifest's first layer of this media type, or of any type if `media_type` is empty. Returns the
+    /// layer and its media type.
     pub async fn layer(
         &mut self,
         manifest: &str,
@@ -187,7 +195,8 @@ impl Repository {
             digest: String,
         }
         let path = |kind: &str, digest: &str| {
-            is_plain(digest, ":").then(|| format!("{kind}/{digest}")).context("a digest is malformed")
+            ensure!(is_plain(digest, ":"), "a digest is malformed");
+            anyhow::Ok(format!("{kind}/{digest}"))
         };
         let (Manifest { layers }, digest) =
             http::json(self.send(Method::GET, &path("manifests", manifest)?).await?).await?;

@@ -16,16 +16,16 @@ const EC2_METADATA: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254
 pub enum Reach {
     #[default]
     Anywhere,
-    /// Not the hub's own machine, nor its cloud's metadata service, except for these. Nor may it use the hub's
-    /// cloud identity.
+    /// A tenant may not reach the hub's own machine or its cloud's metadata service, except in the listed networks. Nor
+    /// may a tenant use the hub's cloud identity.
     Tenant(Arc<[IpNet]>),
 }
 
 fn is_local(address: IpAddr) -> bool {
     match address {
-        IpAddr::V4(own) => own.is_loopback() || own.is_link_local() || own.octets()[0] == 0,
-        IpAddr::V6(own) => {
-            own.is_loopback() || own.is_unicast_link_local() || own.is_unspecified() || own == EC2_METADATA
+        IpAddr::V4(v4) => v4.is_loopback() || v4.is_link_local() || v4.octets()[0] == 0,
+        IpAddr::V6(v6) => {
+            v6.is_loopback() || v6.is_unicast_link_local() || v6.is_unspecified() || v6 == EC2_METADATA
         }
     }
 }
@@ -44,16 +44,19 @@ impl Reach {
     async fn addresses(&self, host: &str, port: u16) -> anyhow::Result<Vec<SocketAddr>> {
         let found = tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await;
         let addresses = Vec::from_iter(found.with_context(|| format!("cannot resolve {host}"))?);
-        addresses.iter().try_for_each(|address| self.check(address.ip())).map(|()| addresses)
+        for address in &addresses {
+            self.check(address.ip())?;
+        }
+        Ok(addresses)
     }
 
-    /// For a client that would resolve the name itself, and might get another answer then: the address to use.
-    /// `None` if any will do.
+    /// Resolves and checks `host`, and returns the address to connect to. This is for a client that would otherwise
+    /// resolve the name itself, and might get a different answer. Returns `None` if any address is allowed.
     pub async fn pin(&self, host: &str, port: u16) -> anyhow::Result<Option<SocketAddr>> {
         if *self == Self::Anywhere {
             return Ok(None);
         }
-        // More hosts have a route for IPv4.
+        // IPv4 is preferred, as more machines have a route for it.
         let address = self.addresses(host, port).await?.into_iter().min_by_key(SocketAddr::is_ipv6);
         address.with_context(|| format!("{host} has no address")).map(Some)
     }

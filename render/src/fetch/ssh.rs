@@ -14,9 +14,10 @@ use anyhow::Context;
 use super::Access;
 use crate::{process::Program, tree::scratch};
 
-/// The key of a Secret.
+/// The key under which a Secret holds the private SSH key.
 pub const IDENTITY: &str = "identity";
-/// git hands this to a shell, so it is constant. No setting or key of the machine's counts.
+/// The ssh command for git. It is a constant because git hands it to a shell. It ignores the machine's own SSH settings
+/// and keys.
 const COMMAND: &str = "ssh -F /dev/null -i \"$HOME/identity\" -o IdentitiesOnly=yes -o PreferredAuthentications=publickey \
     -o \"UserKnownHostsFile=$HOME/known_hosts\" -o GlobalKnownHostsFile=/dev/null -o StrictHostKeyChecking=yes \
     -o UpdateHostKeys=no -o ConnectTimeout=15";
@@ -32,12 +33,12 @@ pub fn write_private(path: &Path, content: &[u8], mode: u32) -> anyhow::Result<(
         .write_all(content)?)
 }
 
-/// OpenSSH takes only Unix line breaks, and needs the last one.
+/// Writes one key of the Secret to a file in `home`. OpenSSH takes only Unix line breaks, and needs one at the end.
 fn write_lines(access: &Access, key: &str, home: &Path) -> anyhow::Result<()> {
     write_private(&home.join(key), (access.require(key)?.replace('\r', "") + "\n").as_bytes(), 0o600)
 }
 
-/// The environment in which OpenSSH can use the identity.
+/// Writes the private key to `home`, and returns the environment in which OpenSSH gets its passphrase.
 fn unlock(access: &Access, home: &Path) -> anyhow::Result<Vec<(String, String)>> {
     write_lines(access, IDENTITY, home)?;
     write_private(&home.join("askpass"), b"#!/bin/sh\nprintf '%s\\n' \"$PASSPHRASE\"\n", 0o700)?;
@@ -48,7 +49,8 @@ fn unlock(access: &Access, home: &Path) -> anyhow::Result<Vec<(String, String)>>
     ])
 }
 
-/// With `pinned`, it connects there, and looks for the key of `host` all the same.
+/// Returns the environment in which git can use SSH. With `pinned`, ssh connects to that address, but still looks up
+/// the server's key under the name `host`.
 pub fn git_environment(
     access: &Access,
     home: &Path,

@@ -1,4 +1,4 @@
-//! A value that SOPS has encrypted would overwrite the working one on a cluster.
+//! Refuses objects that SOPS has encrypted, as the ciphertext would overwrite the working value on a cluster.
 
 use std::sync::LazyLock;
 
@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::yaml::Object;
 
-/// As in a Secret that holds a file which holds a Secret.
+/// How many layers of base64 are searched. A Secret can hold a file which holds another Secret.
 const BASE64_DEPTH: usize = 3;
 
 pub fn refuse(objects: &[Object]) -> anyhow::Result<()> {

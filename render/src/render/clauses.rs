@@ -1,5 +1,5 @@
-//! From the stages' objects to a unit. What a component says of pruning, replacing and drift goes onto
-//! each object as the annotation that a Binding's object would have, so that it outlasts any record.
+//! Builds a unit from the stages' objects. The component's settings for pruning, replacing and drift are put on each
+//! object, as the annotations that a Binding's object would have, so that they outlast any stored record.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -23,9 +23,9 @@ use super::{
 };
 use crate::yaml::Object;
 
-/// What an API server takes in one request.
+/// The size of the largest request that an API server takes.
 pub const MAX_OBJECT_BYTES: usize = 3 << 20;
-/// They travel in one frame.
+/// The limit on the total size of the hooks that share one name, as they are sent in one frame.
 const MAX_NAMESAKE_BYTES: usize = spokesync_proto::MAX_FRAME_BYTES / 2;
 const SERVER_METADATA: [&str; 6] =
     ["creationTimestamp", "generation", "managedFields", "resourceVersion", "selfLink", "uid"];
@@ -34,10 +34,10 @@ const SERVER_METADATA: [&str; 6] =
 #[derive(Clone, Default)]
 pub struct Staged {
     pub objects: Vec<Object>,
-    /// The `identity` of those from a chart's `crds/`, which have a wave of their own.
+    /// The `identity` of each object from a chart's `crds/`. These objects have a wave of their own.
     pub crds: BTreeSet<String>,
     pub are_crds_create_only: bool,
-    /// Helm says what is a hook in it. In any other stage, Argo CD's rules do.
+    /// Whether the stage is a chart, in which Helm's rules say what is a hook. In any other stage, Argo CD's rules do.
     pub is_chart: bool,
     pub warnings: Vec<String>,
 }
@@ -62,16 +62,16 @@ impl Manifests {
         if known.len() == known.capacity() {
             known.retain(|_, manifest| manifest.strong_count() > 0);
         }
-        // The resource is by a cluster's own word, and so no cluster's may stand for another's.
-        known
-            .get(&manifest.digest())
-            .and_then(Weak::upgrade)
-            .filter(|shared| **shared == manifest)
-            .unwrap_or_else(|| {
-                let manifest = Arc::new(manifest);
-                known.insert(manifest.digest(), Arc::downgrade(&manifest));
-                manifest
-            })
+        // The digest is not enough. A manifest's resource name is what its cluster has reported, and one cluster's
+        // report must not affect another cluster.
+        if let Some(shared) = known.get(&manifest.digest()).and_then(Weak::upgrade)
+            && *shared == manifest
+        {
+            return shared;
+        }
+        let manifest = Arc::new(manifest);
+        known.insert(manifest.digest(), Arc::downgrade(&manifest));
+        manifest
     }
 }
 
@@ -84,7 +84,8 @@ struct Draft {
 }
 
 impl Draft {
-    /// Helm lets a hook have the name of another hook, or of an object that stays.
+    /// Combines two drafts that have the same key. Helm lets a hook have the name of another hook, or of an ordinary
+    /// object. Any other duplicate is an error.
     fn with_namesake(self, other: Self, is_of_a_chart: bool) -> anyhow::Result<Self> {
         let is_allowed = is_of_a_chart
             && (self.handling.wave, &self.manifest.version) == (other.handling.wave, &other.manifest.version)
@@ -114,12 +115,12 @@ impl Draft {
 #[derive(Clone)]
 pub struct Built {
     pub unit: Unit,
-    /// For each stage, the first wave after that of its CRDs.
+    /// For each stage, the first wave after the wave of its CRDs.
     pub waves: Vec<u32>,
     pub warnings: Vec<String>,
 }
 
-/// `is_whole` is whether no stage is missing.
+/// Builds the unit from the output of the stages. `is_whole` is false if later stages are missing because one waits.
 pub fn unit(
     request: &Request,
     stages: Vec<Staged>,
@@ -154,7 +155,8 @@ pub fn unit(
             let place = object.place.clone();
             let is_skipped = object.is_skipped();
             let draft = match drafter.draft(object, &waves, &stage) {
-                // Nothing of a kind that the cluster lacks can be there to be spared.
+                // A skipped object is listed only to spare it on the cluster, and a kind that is not served has no
+                // objects to spare.
                 Err(error) if is_skipped && error.is::<Failure>() => continue,
                 draft => draft.with_context(|| place.clone())?,
             };
@@ -187,11 +189,12 @@ pub fn unit(
 struct Waves {
     first: usize,
     sync_waves: BTreeSet<i32>,
-    /// Some object may come before its Namespace, which therefore goes in the first wave too.
+    /// Whether the stage has hooks or several sync waves. An object might then come before its Namespace, so Namespaces
+    /// go in the first wave too.
     is_ordered: bool,
 }
 
-/// A clean object, and what other tools' marks say of it.
+/// An object after `clean`, and what other tools' labels and annotations say about it.
 struct Marked {
     place: String,
     object: Value,
@@ -246,7 +249,7 @@ impl<'a> Drafter<'a> {
             timing.annotate(&marks, &mut object)?;
         }
         let (key, api) = self.kinds.place(&mut object, self.recipe)?;
-        // One that vanished before its end was seen would be run again.
+        // A hook that was deleted before the agent saw it finish would be run again.
         if is_hook && let Some(spec) = object.get_mut("spec").and_then(Value::as_object_mut) {
             spec.remove("ttlSecondsAfterFinished");
         }
@@ -310,7 +313,8 @@ impl<'a> Drafter<'a> {
     }
 }
 
-/// Takes out what only a server sets, as an exported object has it, and what a template left empty.
+/// Removes the fields that only an API server sets, which an exported object has, and the metadata that a template left
+/// null.
 pub fn clean(object: &mut Value) -> anyhow::Result<()> {
     let is_secret = object["kind"] == "Secret" && object["apiVersion"] == "v1";
     let members = object.as_object_mut().context("it is not a Kubernetes object")?;
@@ -327,14 +331,12 @@ pub fn clean(object: &mut Value) -> anyhow::Result<()> {
                 && name != annotation::LAST_APPLIED
                 && !annotation::STAMPS.contains(&name.as_str())
         });
-        entries.iter().try_for_each(|(name, value)| {
-            value
-                .is_string()
-                .then_some(())
-                .with_context(|| format!("metadata.{map}.{name} is not text; quote it"))
-        })?;
+        for (name, value) in entries.iter() {
+            ensure!(value.is_string(), "metadata.{map}.{name} is not text; quote it");
+        }
     }
-    // The server stores only `data`, where a key could otherwise be neither kept nor removed.
+    // `stringData` is moved into `data`. The server stores only `data`, where a key could otherwise be neither kept nor
+    // removed.
     if is_secret && let Some(Value::Object(texts)) = members.remove("stringData") {
         ensure!(matches!(object["data"], Value::Null | Value::Object(_)), "data is not a map");
         for (name, text) in texts {

@@ -26,8 +26,9 @@ const MAX_ANSWER_BYTES: usize = 16 << 20;
 const SHORT_DEADLINE: Duration = Duration::from_secs(3);
 const REST: Duration = Duration::from_secs(5);
 
-/// When each expander last let a call time out, by its name and the caller's namespace. Each such call holds up other
-/// renders. So it then gets none for a while, and after that must answer `Validate` quickly.
+/// When a call to each expander last timed out, by the expander's name and the caller's namespace. A call that times
+/// out holds up other renders. So the expander then gets no call for a while, and after that must answer `Validate`
+/// quickly.
 #[derive(Default)]
 pub struct Silences(Mutex<HashMap<(String, String), Instant>>);
 
@@ -38,19 +39,20 @@ impl Silences {
         patience: Duration,
         answer: impl Future<Output = tonic::Result<tonic::Response<T>>>,
     ) -> anyhow::Result<T> {
-        let all = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let since = all().get(key).map(Instant::elapsed);
+        let timeouts = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let since = timeouts().get(key).map(Instant::elapsed);
         ensure!(since.is_none_or(|since| since > REST), unavailable(SILENT.into()));
-        let answer = timeout(since.map_or(DEADLINE, |_| patience), answer).await;
+        let deadline = if since.is_some() { patience } else { DEADLINE };
+        let answer = timeout(deadline, answer).await;
         match answer {
-            Ok(_) => all().remove(key),
-            Err(_) => all().insert(key.clone(), Instant::now()),
+            Ok(_) => timeouts().remove(key),
+            Err(_) => timeouts().insert(key.clone(), Instant::now()),
         };
         read(answer.ok())
     }
 }
 
-/// `settings` are the keys of its Secret. It dials with its first call.
+/// Makes a client from `settings`, the data of the expander's Secret. The client connects at its first call.
 fn client(settings: &Data) -> anyhow::Result<ExpanderClient<Channel>> {
     let key = |name: &str| settings.get(name).with_context(|| format!("its Secret has no key {name}"));
     let mut tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(key("ca.crt")?));
@@ -58,10 +60,11 @@ fn client(settings: &Data) -> anyhow::Result<ExpanderClient<Channel>> {
         tls = tls.identity(Identity::from_pem(key("tls.crt")?, key("tls.key")?));
     }
     let address = yaml::text("address", key("address")?)?;
-    let endpoint = Channel::from_shared(format!("https://{}", address.trim())).ok();
-    let endpoint = endpoint.filter(|_| !address.contains('/')).context("address is not HOST:PORT")?;
+    let malformed = "address is not HOST:PORT";
+    ensure!(!address.contains('/'), malformed);
+    let endpoint = Channel::from_shared(format!("https://{}", address.trim())).ok().context(malformed)?;
     let channel = endpoint.tls_config(tls).context("its certificates cannot be used")?.connect_lazy();
-    // Room for the field's own tag and length.
+    // The 16 bytes are room for the protobuf field's tag and length.
     Ok(ExpanderClient::new(channel).max_decoding_message_size(MAX_ANSWER_BYTES + 16))
 }
 
@@ -85,7 +88,7 @@ fn read<T>(answer: Option<tonic::Result<tonic::Response<T>>>) -> anyhow::Result<
     }
 }
 
-/// Whether it answers at all.
+/// Checks that an expander answers at all.
 pub async fn probe_expander(settings: &Data) -> anyhow::Result<()> {
     read(timeout(DEADLINE, client(settings)?.validate(ValidateRequest { config: "{}".into() })).await.ok())
         .map(drop)
@@ -105,24 +108,18 @@ impl Work<'_> {
             .errors;
         ensure!(errors.is_empty(), "config: {}", errors[..errors.len().min(5)].join("; "));
         let request = EvaluateRequest { config, context: self.context().to_string().into() };
-        Ok(
-            match silences
-                .watch(&key, DEADLINE, client.evaluate(request))
-                .await?
-                .result
-                .context("its answer is empty")?
-            {
-                Evaluation::Manifests(text) => {
-                    let objects = tokio::task::block_in_place(|| yaml::objects("its output", &text))?;
-                    Outcome::Objects(Staged { objects, ..Staged::default() })
-                }
-                Evaluation::Outputs(json) => Outcome::Outputs(
-                    serde_json::from_slice::<Metered>(&json).context("its outputs cannot be read as JSON")?.0,
-                ),
-                Evaluation::Wait(reason) => Outcome::Wait(Wait::Later(abbreviate(&reason, 500))),
-                Evaluation::Error(error) => bail!("{error}"),
-            },
-        )
+        let response = silences.watch(&key, DEADLINE, client.evaluate(request)).await?;
+        Ok(match response.result.context("its answer is empty")? {
+            Evaluation::Manifests(text) => {
+                let objects = tokio::task::block_in_place(|| yaml::objects("its output", &text))?;
+                Outcome::Objects(Staged { objects, ..Staged::default() })
+            }
+            Evaluation::Outputs(json) => Outcome::Outputs(
+                serde_json::from_slice::<Metered>(&json).context("its outputs cannot be read as JSON")?.0,
+            ),
+            Evaluation::Wait(reason) => Outcome::Wait(Wait::Later(abbreviate(&reason, 500))),
+            Evaluation::Error(error) => bail!("{error}"),
+        })
     }
 }
 
@@ -135,7 +132,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_silent_expander_is_waited_for_in_full_only_once_until_it_answers_again() {
         let silences = Silences::default();
-        // Whether it was answered, and after how many seconds.
+        // Returns whether the call was answered, and how many seconds it took.
         let call = async |namespace: &str, seconds| {
             let key = ("cue".into(), namespace.into());
             let began = Instant::now();

@@ -13,13 +13,13 @@ pub fn invalid(error: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::InvalidOperation, format!("{error:#}"))
 }
 
-/// Nor may anything in it be undefined.
+/// Fails if the value, or anything in it, is undefined.
 pub fn ensure_defined(state: &State<'_, '_>, value: &Value) -> Result<(), Error> {
     let mut unchecked = vec![value.clone()];
     while let Some(value) = unchecked.pop() {
         state.consume_fuel(1)?;
         match value.kind() {
-            // The library's own error names it.
+            // This fails with the library's own error, which names what is undefined.
             ValueKind::Undefined => drop(value.get_attr("")?),
             ValueKind::Seq => unchecked.extend(value.try_iter()?),
             ValueKind::Map => unchecked.extend(value.try_iter()?.filter_map(|key| value.get_item(&key).ok())),
@@ -32,8 +32,8 @@ pub fn ensure_defined(state: &State<'_, '_>, value: &Value) -> Result<(), Error>
 pub fn add_to(environment: &mut Environment<'_>) {
     minijinja_contrib::add_to_environment(environment);
     let center = |text: &str, width: Option<u16>| format!("{text:^0$}", width.unwrap_or(80).into());
-    // Each with the arguments that Jinja2 takes in this order, and the library only by name.
-    let all: [(&str, Value, &[&str]); _] = [
+    // Each filter comes with the arguments that Jinja2 takes in this order, and that the library takes only by name.
+    let table: [(&str, Value, &[&str]); _] = [
         ("b64decode", Value::from_function(from_base64), &[]),
         ("b64encode", Value::from_function(|text: &str| BASE64_STANDARD.encode(text)), &[]),
         ("center", Value::from_function(center), &[]),
@@ -60,7 +60,7 @@ pub fn add_to(environment: &mut Environment<'_>) {
         ),
         ("xmlattr", Value::from_function(xml_attributes), &[]),
     ];
-    for (name, filter, keywords) in all {
+    for (name, filter, keywords) in table {
         environment.add_filter(name, move |state: &mut State<'_, '_>, arguments: Rest<ValueOrKwargs>| {
             let arguments = arguments.into_values();
             arguments.iter().try_for_each(|argument| ensure_defined(state, argument))?;
@@ -69,7 +69,7 @@ pub fn add_to(environment: &mut Environment<'_>) {
     }
 }
 
-/// The first argument is what is filtered.
+/// Turns positional arguments into the named `keywords`. The first argument is the value to filter, and stays as it is.
 fn by_name(mut arguments: Vec<Value>, keywords: &[&str]) -> Result<Vec<Value>, Error> {
     if keywords.is_empty() || arguments.is_empty() {
         return Ok(arguments);

@@ -1,4 +1,4 @@
-//! The `get` stage. A render reads nothing itself: it says what it needs, and is made again with the answer.
+//! The `get` stage. A render does not read the object itself: it asks for a lookup, and is run again with the answer.
 
 use anyhow::{bail, ensure};
 use prost::Message;
@@ -16,12 +16,12 @@ pub struct LookupRequest {
     /// A digest of the other fields.
     pub digest: Digest,
     pub from: GetFrom,
-    /// Without its `id`.
+    /// The lookup, whose `id` is not set.
     pub lookup: Lookup,
 }
 
 impl Work<'_> {
-    /// It blocks.
+    /// Runs a `get` stage, which waits if its lookup has no answer yet. This blocks the thread.
     pub(super) fn get(&mut self, get: &Get) -> anyhow::Result<Outcome> {
         let lookup_request = self.lookup_request(get)?;
         let answer = self.request.answers.get(&lookup_request.digest);
@@ -46,19 +46,20 @@ impl Work<'_> {
         let expand = |field, template| {
             anyhow::Ok(jinja::expand(recipe, field, template, &context, None)?.trim().to_owned())
         };
-        let owners = recipe.owner["metadata"]["namespace"].as_str().unwrap_or_default();
-        let (name, namespace) =
-            match (expand("name", &get.name)?, expand("namespace", &get.namespace)?, get.from) {
-                (name, given, GetFrom::Hub) => {
-                    ensure!(
-                        given.is_empty() || given == owners,
-                        "on the hub, only namespace {owners} can be read"
-                    );
-                    (name, owners.into())
-                }
-                (name, given, GetFrom::Cluster) if given.is_empty() => (name, recipe.namespace().into()),
-                (name, given, GetFrom::Cluster) => (name, given),
-            };
+        let owner_namespace = recipe.owner["metadata"]["namespace"].as_str().unwrap_or_default();
+        let name = expand("name", &get.name)?;
+        let given_namespace = expand("namespace", &get.namespace)?;
+        let namespace = match get.from {
+            GetFrom::Hub => {
+                ensure!(
+                    given_namespace.is_empty() || given_namespace == owner_namespace,
+                    "on the hub, only namespace {owner_namespace} can be read"
+                );
+                owner_namespace.to_owned()
+            }
+            GetFrom::Cluster if given_namespace.is_empty() => recipe.namespace().to_owned(),
+            GetFrom::Cluster => given_namespace,
+        };
         for word in [&name, &namespace] {
             let is_a_name =
                 (1..=253).contains(&word.len()) && !word.contains(['/', '%']) && !word.starts_with('.');

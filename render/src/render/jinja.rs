@@ -14,10 +14,11 @@ use crate::{
     yaml::{self, Object},
 };
 
-/// About a second's work.
+/// The limit on a template's steps, which is about a second's work.
 const FUEL: u64 = 20_000_000;
 
-/// The parser can recurse once for each token, and `check` runs in no process of its own.
+/// The most tokens that `check` parses. The parser can recurse once for each token, and `check` does not run in a
+/// worker process.
 const MAX_CHECKED_TOKENS: usize = 2000;
 
 /// Reads a template that another includes.
@@ -39,7 +40,8 @@ fn read(artifact: &Artifact, path: &str) -> anyhow::Result<String> {
     Ok(yaml::text(path, &artifact.read(path)?)?.into())
 }
 
-/// It blocks.
+/// Expands a template, in a worker process if the recipe has a sandbox and the template has any tags or expressions.
+/// This blocks the thread.
 pub fn expand(
     recipe: &Recipe,
     name: &str,
@@ -47,13 +49,12 @@ pub fn expand(
     context: &Value,
     includes: Option<&Arc<Artifact>>,
 ) -> anyhow::Result<String> {
-    match recipe.sandbox.as_deref().filter(|_| ["{{", "{%"].iter().any(|start| template.contains(start))) {
-        Some(sandbox) => sandbox.expand(name, template, context, includes.map(Arc::as_ref)),
-        None => {
-            let loader = |files: Arc<Artifact>| Box::new(move |path: &str| read(&files, path)) as Loader;
-            expand_here(name, template, context, includes.cloned().map(loader))
-        }
+    let has_jinja_syntax = ["{{", "{%"].iter().any(|start| template.contains(start));
+    if has_jinja_syntax && let Some(sandbox) = recipe.sandbox.as_deref() {
+        return sandbox.expand(name, template, context, includes.map(Arc::as_ref));
     }
+    let loader = |files: Arc<Artifact>| Box::new(move |path: &str| read(&files, path)) as Loader;
+    expand_here(name, template, context, includes.cloned().map(loader))
 }
 
 pub fn expand_here(
@@ -72,8 +73,8 @@ pub fn expand_here(
     contained(render).map_err(|error| anyhow!(error))
 }
 
-/// It only parses. Compiling would compute the template's constants, which can be of any size. What is wrong with a long
-/// template shows when it is rendered.
+/// Checks a template's syntax. It only parses, because compiling would compute the template's constants, which can be
+/// of any size. A long template is not checked, so its errors show only when it is rendered.
 pub fn check(name: &str, template: &str) -> anyhow::Result<()> {
     let tokens = minijinja::machinery::tokenize(template, false, Default::default());
     if tokens.map_while(Result::ok).nth(MAX_CHECKED_TOKENS).is_some() {
@@ -87,7 +88,7 @@ pub fn check(name: &str, template: &str) -> anyhow::Result<()> {
     contained(parse).map_err(|error| anyhow!(error))
 }
 
-/// The innermost error is that of the template which was included last.
+/// Describes the innermost error, which is the one in the template that was included last.
 fn explain(error: &Error) -> String {
     let inner = std::iter::successors(Some(error), |error| std::error::Error::source(*error)?.downcast_ref());
     let error = inner.last().unwrap_or(error);
@@ -96,17 +97,18 @@ fn explain(error: &Error) -> String {
         ErrorKind::WriteFailure => format!("its output is larger than {} MiB", MAX_OUTPUT_BYTES >> 20),
         kind => format!("{kind}{}", error.detail().map(|detail| format!(": {detail}")).unwrap_or_default()),
     };
-    // It can quote a value of any size.
+    // The error can quote a value of any size, so the message is cut.
     format!("{:.1024}:{}: {cause:.16384}", error.name().unwrap_or("template"), error.line().unwrap_or(1))
 }
 
-/// Whether it may read other files. It looks for words, as this matters most for a template that is broken.
+/// Whether a template may read other files. This searches for words and does not parse, because the result matters most
+/// for a template that is broken.
 pub fn may_include(template: &str) -> bool {
-    let is_such_a_tag = |tag: &str| {
+    let reads_a_file = |tag: &str| {
         let tag = tag.trim_start_matches(['-', '+']).trim_start();
         ["include", "import", "from", "extends"].iter().any(|word| tag.starts_with(word))
     };
-    template.split("{%").skip(1).any(is_such_a_tag)
+    template.split("{%").skip(1).any(reads_a_file)
 }
 
 fn environment<'a>(includes: Option<Loader>) -> Environment<'a> {
@@ -115,7 +117,7 @@ fn environment<'a>(includes: Option<Loader>) -> Environment<'a> {
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_fuel(Some(FUEL));
     environment.set_formatter(as_in_yaml);
-    // For the name of what is undefined.
+    // In debug mode, an error names the variable that is undefined.
     environment.set_debug(true);
     environment.remove_global("debug");
     filters::add_to(&mut environment);
@@ -126,7 +128,8 @@ fn environment<'a>(includes: Option<Loader>) -> Environment<'a> {
     environment
 }
 
-/// The library prints `True` and `None`, of which YAML would take the second for a word.
+/// Prints booleans and none as YAML spells them. The library would print `True` and `None`, and YAML takes `None` for a
+/// string.
 fn as_in_yaml(
     output: &mut Output<'_>,
     state: &mut State<'_, '_>,

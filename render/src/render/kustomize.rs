@@ -23,7 +23,8 @@ use crate::{
 };
 
 const FILE_NAMES: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
-/// They may hold what a chart has looked up, which must not reach the disk.
+/// The file from which kustomize reads objects. They may hold what a chart has looked up, which must not reach the
+/// disk.
 const OBJECTS: &str = "/dev/stdin";
 
 impl Work<'_> {
@@ -40,20 +41,18 @@ impl Work<'_> {
             (Some(file), Some(namespace)) => block_in_place(|| Retargeted::of(artifact, file, namespace))?,
             _ => None,
         };
-        // Both are temporary folders, and so side by side.
+        // The artifact and the build each have a temporary folder, and so the two are side by side.
         let root =
             format!("{}{}/", if retargeted.is_some() { "" } else { "../" }, folder_name(artifact).display());
         let resources = Vec::from_iter(bases.iter().map(|base| format!("{root}{base}")));
         let kustomization = json!({"resources": resources, "namespace": namespace});
         let built = self.build(kustomization, &objects, retargeted).await.map_err(|error| {
-            match error.is::<super::Failure>() {
-                true => error,
-                false => anyhow::anyhow!(
-                    format!("{error:#}")
-                        .replace(&format!("{}/", artifact.root().display()), "")
-                        .replace(&root, "")
-                ),
+            if error.is::<super::Failure>() {
+                return error;
             }
+            let artifact_prefix = format!("{}/", artifact.root().display());
+            let message = format!("{error:#}").replace(&artifact_prefix, "").replace(&root, "");
+            anyhow::anyhow!(message)
         })?;
         Ok(named(built, &format!("the build of {}", if folder.is_empty() { "." } else { &folder })))
     }
@@ -68,7 +67,7 @@ impl Work<'_> {
             let operations = yaml::document("patch", patch.as_bytes()).ok();
             let operations = operations.filter(|list| list.as_array().is_some_and(|list| !list.is_empty()));
             let patch = operations.map_or_else(|| patch.clone(), |list| list.to_string());
-            json!({"patch": patch, "target": target.as_ref().map(as_written_for_it)})
+            json!({"patch": patch, "target": target.as_ref().map(for_kustomize)})
         };
         let kustomization = json!({"resources": [], "patches": Vec::from_iter(patches.iter().map(entry)), "sortOptions": {"order": "fifo"}});
         Ok(named(self.build(kustomization, objects, None).await?, "the patched objects"))
@@ -119,7 +118,8 @@ fn folder_name(artifact: &Artifact) -> &std::ffi::OsStr {
     artifact.root().file_name().unwrap_or_default()
 }
 
-/// kustomize quotes patches and literals whole, and they may be a Secret's.
+/// Cuts an error where it starts to quote. kustomize quotes patches and literals whole, and they may hold a Secret's
+/// data.
 fn without_quotations(message: &str) -> String {
     static QUOTATION: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(?s)(literal sources? |config: `|\[patch: |patch: \||JSON patch from ).*")
@@ -128,7 +128,7 @@ fn without_quotations(message: &str) -> String {
     QUOTATION.replace(message, "$1…").into()
 }
 
-/// A line of an output that nobody sees would not help.
+/// Makes each object's place its kind and name in `whole`. A line number in an output that nobody sees would not help.
 fn named(objects: Vec<Object>, whole: &str) -> Vec<Object> {
     let name = |object: &Value| {
         [&object["kind"], &object["metadata"]["name"]]
@@ -141,16 +141,16 @@ fn named(objects: Vec<Object>, whole: &str) -> Vec<Object> {
         .collect()
 }
 
-/// kustomize takes an empty group for any.
-fn as_written_for_it(target: &Target) -> Target {
+/// Rewrites a target for kustomize, which would take an empty group for any group and not for the core group.
+fn for_kustomize(target: &Target) -> Target {
     Target { group: target.group.as_ref().map(|group| format!("({group})")), ..target.clone() }
 }
 
-/// A warning for each patch whose target is in neither of these.
+/// Returns a warning for each patch whose target matches no object, neither before nor after patching.
 pub(super) fn idle_patches(patches: &[ObjectPatch], before: &[Object], after: &[Object]) -> Vec<String> {
     let is_idle = |target: &Target| {
         Matcher::new(target).is_ok_and(|matcher| {
-            !before.iter().chain(after).any(|one| matcher.matches_as_written(&one.object))
+            !before.iter().chain(after).any(|manifest| matcher.matches_as_written(&manifest.object))
         })
     };
     let targets =
@@ -167,14 +167,14 @@ fn kustomization_files<'a>(artifact: &'a Artifact, folder: &str) -> impl Iterato
     FILE_NAMES.map(|name| prefix(folder) + name).into_iter().filter(|path| artifact.is_file(path))
 }
 
-/// The folders that have a kustomization, and the objects that are in none of those.
+/// Returns the outermost folders under `folder` that have a kustomization, and the objects of the files outside them.
 fn contents(
     artifact: &Artifact,
     folder: &str,
     warnings: &mut Vec<String>,
 ) -> anyhow::Result<(Vec<String>, Vec<Object>)> {
-    let has_own = |folder: &str| kustomization_files(artifact, folder).next().is_some();
-    if has_own(folder) {
+    let has_kustomization = |folder: &str| kustomization_files(artifact, folder).next().is_some();
+    if has_kustomization(folder) {
         return Ok((vec![folder.into()], Vec::new()));
     }
     let mut bases = BTreeSet::new();
@@ -184,9 +184,10 @@ fn contents(
     for path in artifact.files_under(folder, |path| matters(path) && !manifests::is_hidden(folder, path))? {
         let above = std::iter::successors(Some(parent(path)), |path| Some(parent(path)))
             .take_while(|above| above.len() > folder.len());
-        match above.filter(|above| has_own(above)).last() {
-            Some(base) => bases.extend([base.to_owned()]),
-            None => loose.extend(yaml::is_manifest(path).then_some(path)),
+        if let Some(base) = above.filter(|above| has_kustomization(above)).last() {
+            bases.insert(base.to_owned());
+        } else if yaml::is_manifest(path) {
+            loose.push(path);
         }
     }
     manifests::read_each(artifact, loose, |path, bytes| {
@@ -265,7 +266,7 @@ impl Check<'_> {
     }
 
     fn path(&mut self, path: &str) -> anyhow::Result<String> {
-        // It tries these as remote first, even where a local folder has the name.
+        // kustomize tries paths that start like this as remote first, even where a local folder has the name.
         let starts = ["github.com", "git::", "gh:", "http:", "https:", "ssh:", "file:"];
         let is_remote = path.contains("://")
             || path.split('/').next().is_some_and(|first| first.contains('@'))
@@ -282,7 +283,8 @@ impl Check<'_> {
         Ok(found)
     }
 
-    /// Only those that are built in, and not from a folder, whose kustomization could rewrite them.
+    /// Checks a generator, transformer or validator. It must be built in, and must not come from a folder, whose
+    /// kustomization could rewrite it.
     fn plugin(&mut self, entry: &str) -> anyhow::Result<()> {
         let bytes = if is_inline(entry) { entry.into() } else { self.artifact.read(&self.path(entry)?)? };
         for Object { object, .. } in yaml::objects(if is_inline(entry) { "inline" } else { entry }, &bytes)? {
@@ -298,7 +300,8 @@ impl Check<'_> {
     }
 }
 
-/// What kustomize cannot read as an object it takes for a path or a URL, so this must be harmless as one.
+/// Whether an entry is an inline object. kustomize takes what it cannot read as an object for a path or a URL, so an
+/// entry that passes here must be harmless as either.
 fn is_inline(entry: &str) -> bool {
     let starts = ["apiVersion:", "kind:", "metadata:", "$patch:", "{", "#", "---"];
     starts.iter().any(|start| entry.trim_start().starts_with(start))

@@ -1,4 +1,4 @@
-//! Plain files.
+//! The `manifests` stage, which reads plain YAML and JSON files.
 
 use anyhow::ensure;
 use spokesync_api::Stage;
@@ -10,7 +10,7 @@ use crate::{
     yaml::{self, Object},
 };
 
-/// The files that Flux ignores, as far as no manifest would have their names.
+/// Other tools' files that Flux ignores. Only names that no manifest would have are listed.
 const OTHER_TOOLS_FILES: [&str; 6] =
     [".drone.yml", ".flux.yaml", ".gitlab-ci.yml", ".goreleaser.yml", ".sops.yaml", ".travis.yml"];
 
@@ -36,14 +36,14 @@ pub fn stage(recipe: &Recipe, stage: &Stage) -> anyhow::Result<Vec<Object>> {
     Ok(objects)
 }
 
-/// Whether the file is another tool's, or is in a folder such as `.github` below the one that is listed.
+/// Whether `file` belongs to another tool, or is in a dot folder such as `.github` below the folder `listed`.
 pub fn is_hidden(listed: &str, file: &str) -> bool {
     let below = parent(file).get(listed.len()..).unwrap_or_default();
     below.split('/').any(|name| name.starts_with('.'))
         || file.rsplit('/').next().is_some_and(|name| OTHER_TOOLS_FILES.contains(&name))
 }
 
-/// Argo CD's comment for a file that only looks like a manifest.
+/// Whether the file has Argo CD's comment for a file that only looks like a manifest.
 fn is_skipped(file: &str) -> bool {
     let mut comments = file.lines().filter_map(|line| line.trim_start().strip_prefix('#'));
     comments.any(|comment| comment.trim_start().starts_with("+argocd:skip-file-rendering"))
@@ -55,10 +55,11 @@ pub fn read_each(
     mut take: impl FnMut(&str, &[u8]) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let mut total = 0;
-    paths.into_iter().try_for_each(|path| {
+    for path in paths {
         let bytes = artifact.read(path)?;
         total += bytes.len();
         ensure!(total <= MAX_OUTPUT_BYTES, "the files are larger than {} MiB", MAX_OUTPUT_BYTES >> 20);
-        take(path, &bytes)
-    })
+        take(path, &bytes)?;
+    }
+    Ok(())
 }

@@ -9,7 +9,7 @@ use tokio::sync::OnceCell;
 const MAX_ENTRIES: usize = 256;
 const MAX_BYTES: usize = 16 << 20;
 
-/// Recent results, each with its size. Callers with the same key wait for the first.
+/// A cache of recent results, each with its size. Callers with the same key wait for the first caller's result.
 pub struct Memo<T>(Mutex<VecDeque<(Digest, Cell<T>)>>);
 
 type Cell<T> = Arc<OnceCell<(Arc<T>, usize)>>;
@@ -21,7 +21,8 @@ impl<T> Default for Memo<T> {
 }
 
 impl<T> Memo<T> {
-    /// A failure is not kept.
+    /// Returns the cached result for `key`, or else runs `make`, which gives a result and its size. An error is not
+    /// cached.
     pub async fn get(
         &self,
         key: Digest,

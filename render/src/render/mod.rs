@@ -1,4 +1,4 @@
-//! From a component's stages to the unit that one cluster gets.
+//! Renders a component's stages into the unit that one cluster gets.
 
 mod ciphertext;
 mod clauses;
@@ -55,7 +55,7 @@ use crate::{
     yaml::Object,
 };
 
-/// For each run of a program or a template.
+/// The time limit for each run of a program or a template.
 const DEADLINE: Duration = Duration::from_secs(60);
 const MAX_OUTPUT_BYTES: usize = 64 << 20;
 
@@ -65,26 +65,27 @@ pub type Configs = imbl::OrdMap<(ValuesKind, String), Data>;
 /// All that a component's render depends on, but for the cluster.
 #[derive(Clone, Default)]
 pub struct Recipe {
-    /// With the stages and rules of its Package, if it names one.
+    /// The component, with the stages and rules of its Package if it names one.
     pub component: ComponentSpec,
-    /// That Package's values.
+    /// The default values from the component's Package.
     pub defaults: Map<String, Value>,
     /// The Delivery or instance without its status.
     pub owner: Arc<Value>,
-    /// These two are of an instance's Facade.
+    /// The plural name of the Facade, if the owner is an instance of one.
     pub plural: String,
+    /// That Facade's `statusFrom`: an expression for each field of the instance's status.
     pub status_from: BTreeMap<String, String>,
     pub allows_empty: bool,
     pub ignored_drift: Vec<DriftIgnore>,
-    /// By name, those that its stages use.
+    /// The Sources that the component's stages use, by name.
     pub sources: BTreeMap<String, Snapshot>,
     pub configs: Configs,
-    /// Those of the hub's namespace, which has the expanders' Secrets.
+    /// The ConfigMaps and Secrets of the hub's namespace, which has the expanders' Secrets.
     pub expanders: Configs,
     pub repositories: Arc<Repositories>,
-    /// Where its templates run. Only tests go without, and run them in their own process.
+    /// The worker processes in which templates run. Only tests have none, and run templates in their own process.
     pub sandbox: Option<Arc<Sandbox>>,
-    /// Its owner is in a tenant's namespace.
+    /// Whether the owner is in a tenant's namespace.
     pub is_a_tenants: bool,
 }
 
@@ -92,7 +93,7 @@ pub struct Recipe {
 #[derive(Default)]
 pub struct Repositories {
     pub namespace: String,
-    /// Its helm Sources, whose logins they may need.
+    /// The namespace's helm Sources, whose logins the dependencies may need.
     pub known: Vec<KnownRepository>,
     pub reach: Reach,
 }
@@ -110,19 +111,19 @@ pub struct Request {
     pub cluster: Value,
     pub kubernetes_version: String,
     pub apis: Arc<[wire::Api]>,
-    /// Whom the cluster is read as. Empty for its agent.
+    /// The user to act as when reading the cluster. Empty for the agent itself.
     pub identity: String,
-    /// By the digests of their questions.
+    /// The answers for `get` stages, by `LookupRequest::digest`.
     pub answers: BTreeMap<Digest, Finding>,
-    /// Only charts need the rest.
+    /// How a chart can read the cluster. Only charts need this field and the ones below.
     pub access: Access,
     pub unit: String,
-    /// What the cluster has said of that unit.
+    /// What the cluster has reported about the unit named `unit`.
     pub holding: wire::Holding,
-    /// See `Terms::attempt`.
+    /// Changes when a reconcile is requested. See `Terms::attempt`.
     pub attempt: String,
     pub regenerate_at: Option<jiff::Timestamp>,
-    /// The releases from an earlier render of these inputs, which had to wait for its turn.
+    /// The releases from an earlier render of these inputs, which was not sent because it had to wait for its turn.
     pub unsent: Vec<wire::Release>,
 }
 
@@ -137,7 +138,7 @@ impl Request {
 /// How a chart's render can learn of its cluster.
 #[derive(Clone, Default)]
 pub enum Access {
-    /// It is rendered as an install on an empty cluster.
+    /// The cluster is not read. The chart is rendered as an install on an empty cluster.
     #[default]
     None,
     /// The agent keeps no releases, and answers no lookup.
@@ -148,7 +149,7 @@ pub enum Access {
 #[derive(Clone, Debug)]
 pub enum Content {
     Unit(Unit),
-    /// The cluster has it already, and its `Rendered::rendition` is all that is known of it.
+    /// The cluster has the unit already, so it was not built. All that is known of it is `Rendered::rendition`.
     OnTheCluster,
 }
 
@@ -162,18 +163,18 @@ impl Default for Content {
 pub struct Rendered {
     pub content: Content,
     pub warnings: Vec<String>,
-    /// Some chart has looked something up, or has generated a value.
+    /// Whether the result is specific to its cluster, because a chart has looked something up or generated a value.
     pub is_of_its_cluster: bool,
-    /// These four are as in `ContentTerms`.
+    /// This field and the next three are passed on as the fields of the same names in `ContentTerms`.
     pub install_inputs: Option<Digest>,
     pub rendition: Option<wire::Rendition>,
     pub releases: Vec<wire::Release>,
     pub inheritance: Vec<wire::Clause>,
-    /// All that it has asked, answered or not.
+    /// All lookups that the `get` stages have asked for, answered or not.
     pub lookups: Vec<Arc<LookupRequest>>,
-    /// The title of the stage that waits, and for what. The unit then has only the stages before that.
+    /// The title of the stage that waits, and what it waits for. The unit then has only the stages before that one.
     pub wait: Option<(String, Wait)>,
-    /// What `Recipe::status_from` comes to.
+    /// The result of evaluating `Recipe::status_from`.
     pub status: StatusFields,
 }
 
@@ -181,16 +182,20 @@ impl Rendered {
     pub fn digest(&self) -> Digest {
         match &self.content {
             Content::Unit(unit) => unit.digest(),
-            Content::OnTheCluster => {
-                self.rendition.as_ref().and_then(|own| Digest::from_wire(&own.digest)).unwrap_or_default()
-            }
+            Content::OnTheCluster => self
+                .rendition
+                .as_ref()
+                .and_then(|rendition| Digest::from_wire(&rendition.digest))
+                .unwrap_or_default(),
         }
     }
 
     pub fn object_count(&self) -> usize {
         match &self.content {
             Content::Unit(unit) => unit.object_count(),
-            Content::OnTheCluster => self.rendition.as_ref().map_or(0, |own| own.objects as usize),
+            Content::OnTheCluster => {
+                self.rendition.as_ref().map_or(0, |rendition| rendition.objects as usize)
+            }
         }
     }
 
@@ -201,7 +206,7 @@ impl Rendered {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Wait {
-    /// Its question has no answer yet.
+    /// The lookup of a `get` stage has no answer yet.
     Unread,
     /// This object or field is missing.
     Absent(String),
@@ -221,7 +226,8 @@ impl Wait {
 
 enum StageOutput {
     Objects(Staged),
-    /// It is run only once all stages are known, as the cluster may have their result already.
+    /// A chart that has yet to be rendered. That happens only once all stages are known, as the cluster may have their
+    /// result already.
     Chart(Box<helm::Prepared>),
 }
 
@@ -237,7 +243,7 @@ enum Outcome {
 pub struct Failure {
     pub reason: Reason,
     pub message: String,
-    /// The same inputs may succeed later.
+    /// Whether a retry with the same inputs may succeed.
     pub is_transient: bool,
 }
 
@@ -258,18 +264,18 @@ async fn within_deadline<T>(what: &str, work: impl Future<Output = anyhow::Resul
     tokio::time::timeout(DEADLINE, work).await.map_err(late)?
 }
 
-/// Keeps what renders share, so that equal inputs run no program twice.
+/// Renders components. It caches what renders share, so that equal inputs run no program twice.
 #[derive(Default)]
 pub struct Renderer {
     limits: Limits,
     guesses_kinds: bool,
-    /// Otherwise it is looked for on `PATH`.
+    /// The path of the helm program. With `None`, helm is looked for on `PATH`.
     helm: Option<std::path::PathBuf>,
     charts: Memo<helm::Chart>,
-    /// `None` for one that depends on its cluster.
+    /// The cached outputs of charts. An entry is `None` if the output depends on the cluster.
     outputs: Memo<Option<Arc<helm::Pure>>>,
     units: Memo<clauses::Built>,
-    /// For `Access::None`.
+    /// The records of the releases that were rendered with `Access::None`, where no cluster keeps them.
     supposed_releases: tokio::sync::Mutex<BTreeMap<Digest, helm::Record>>,
     builds: Memo<Vec<u8>>,
     manifests: clauses::Manifests,
@@ -331,14 +337,16 @@ pub fn stage_name(stage: &Stage, index: usize) -> String {
     if stage.name.is_empty() { format!("stage{index}") } else { stage.name.clone() }
 }
 
-/// What a message calls it.
+/// Returns what messages call the stage.
 pub fn stage_title(stage: &Stage, index: usize) -> String {
     if stage.name.is_empty() { format!("stages[{index}]") } else { format!("stage {}", stage.name) }
 }
 
-/// Changes with the files that a stage may read, and as seldom as possible with others. It reads nothing.
+/// Returns a digest that changes with the files that a stage may read, and as seldom as possible with other files. It
+/// reads nothing from disk.
 pub fn footprint(stage: &Stage, source: &Snapshot) -> Digest {
-    let own = |path: &str| source.artifact.as_ref().map(|files| files.footprint(path)).unwrap_or_default();
+    let footprint_of =
+        |path: &str| source.artifact.as_ref().map(|files| files.footprint(path)).unwrap_or_default();
     match stage {
         Stage { helm: Some(helm), .. } => {
             let Ok((files, folder)) = helm::locate(source, helm) else { return Digest::default() };
@@ -347,15 +355,15 @@ pub fn footprint(stage: &Stage, source: &Snapshot) -> Digest {
             let digests = Vec::from_iter(values.chain([folder.clone()]).map(|path| files.footprint(&path)));
             Digest::of_parts(digests.iter().map(Digest::as_bytes))
         }
-        Stage { kustomize: Some(kustomize), .. } => own(&kustomize.path),
-        Stage { manifests: Some(files), .. } => own(&files.path),
-        Stage { jinja: Some(files), .. } if files.inline.is_empty() => own(&files.path),
+        Stage { kustomize: Some(kustomize), .. } => footprint_of(&kustomize.path),
+        Stage { manifests: Some(files), .. } => footprint_of(&files.path),
+        Stage { jinja: Some(files), .. } if files.inline.is_empty() => footprint_of(&files.path),
         Stage { jinja: Some(files), .. } if !jinja::may_include(&files.inline) => Digest::default(),
-        _ => own(""),
+        _ => footprint_of(""),
     }
 }
 
-/// What can be found wrong with a stage without values or a cluster, and without reading a file.
+/// Checks a stage as far as that is possible without values or a cluster, and without reading a file.
 pub fn inspect(stage: &Stage, source: Option<&Snapshot>) -> anyhow::Result<()> {
     let check = jinja::check;
     let files = || {
@@ -376,13 +384,13 @@ pub fn inspect(stage: &Stage, source: Option<&Snapshot>) -> anyhow::Result<()> {
         Stage { jinja: Some(template), .. } if !template.inline.is_empty() => {
             check("inline", &template.inline)
         }
-        Stage { manifests: Some(own), .. } if !own.inline.is_empty() => {
+        Stage { manifests: Some(manifests), .. } if !manifests.inline.is_empty() => {
             budget::within_now(budget::TENANT_BYTES, || {
-                crate::yaml::objects("inline", own.inline.as_bytes()).map(drop)
+                crate::yaml::objects("inline", manifests.inline.as_bytes()).map(drop)
             })
         }
         Stage { jinja, manifests, .. } => {
-            files()?.find("", jinja.iter().chain(manifests).next().map_or("", |own| &own.path)).map(drop)
+            files()?.find("", jinja.iter().chain(manifests).next().map_or("", |input| &input.path)).map(drop)
         }
     }
 }
@@ -396,12 +404,13 @@ impl Renderer {
         Self { helm: Some(path), ..Self::default() }
     }
 
-    /// For who does not know what a cluster serves: any kind that is not in the request counts as namespaced.
+    /// Makes a renderer for a caller that does not know what a cluster serves. Any kind that is not in the request
+    /// counts as namespaced.
     pub fn guessing_kinds() -> Self {
         Self { guesses_kinds: true, ..Self::default() }
     }
 
-    /// Needs a runtime with several threads.
+    /// Renders a component for one cluster. This needs a multi-threaded runtime.
     pub async fn render(&self, request: &Request) -> Result<Rendered, Failure> {
         let mut work = Work {
             renderer: self,
@@ -414,11 +423,12 @@ impl Renderer {
         };
         let bytes = if request.recipe.is_a_tenants { budget::TENANT_BYTES } else { budget::SYSTEM_BYTES };
         budget::within(bytes, work.run()).await.map_err(|error| {
-            let sort = error.downcast_ref::<Failure>();
+            let failure = error.downcast_ref::<Failure>();
             Failure {
-                reason: sort.map_or(Reason::RenderFailed, |sort| sort.reason.clone()),
+                reason: failure.map_or(Reason::RenderFailed, |failure| failure.reason.clone()),
                 message: abbreviate(&work.values.redact(format!("{error:#}")), 1000),
-                is_transient: sort.is_some_and(|sort| sort.is_transient) || error.is::<std::io::Error>(),
+                is_transient: failure.is_some_and(|failure| failure.is_transient)
+                    || error.is::<std::io::Error>(),
             }
         })
     }
@@ -428,7 +438,9 @@ impl Work<'_> {
     async fn run(&mut self) -> anyhow::Result<Rendered> {
         let Request { recipe, access, .. } = self.request;
         let mut context = self.context();
-        context.as_object_mut().map(|names| names.remove("outputs"));
+        if let Some(variables) = context.as_object_mut() {
+            variables.remove("outputs");
+        }
         block_in_place(|| self.values.gather(recipe, context))?;
         let mut stages = Vec::new();
         let mut wait = None;
@@ -451,7 +463,7 @@ impl Work<'_> {
             }
         }
         let mut rendered = match access {
-            // Nothing is sent until it has been made again with the answer.
+            // Nothing is sent until the component has been rendered again with the lookup's answer.
             Access::Through(_) if matches!(wait, Some((_, Wait::Unread))) => Rendered::default(),
             _ if recipe.has_chart() => Box::pin(self.release_charts(&stages, wait.is_none())).await?,
             _ => {
@@ -465,7 +477,8 @@ impl Work<'_> {
             }
         };
         rendered.status = block_in_place(|| self.status());
-        let warnings = self.warnings.iter().chain(rendered.rendition.iter().flat_map(|own| &own.warnings));
+        let warnings =
+            self.warnings.iter().chain(rendered.rendition.iter().flat_map(|rendition| &rendition.warnings));
         Ok(Rendered {
             warnings: warnings.take(10).map(|warning| abbreviate(warning, 300)).collect(),
             lookups: std::mem::take(&mut self.lookups),
@@ -474,7 +487,7 @@ impl Work<'_> {
         })
     }
 
-    /// What templates see.
+    /// The variables that templates see.
     fn context(&self) -> Value {
         let Request { recipe, cluster, .. } = self.request;
         let component = json!({"name": recipe.component.name, "namespace": recipe.namespace()});
@@ -508,7 +521,7 @@ impl Work<'_> {
         }))
     }
 
-    /// Patches and substitutes.
+    /// Applies a stage's patches and variable substitution to its objects, and refuses any that SOPS has encrypted.
     async fn finish(&self, stage: &Stage, mut staged: Staged) -> anyhow::Result<Staged> {
         let objects = &mut staged.objects;
         if !stage.patches.is_empty() && !objects.is_empty() {

@@ -1,5 +1,5 @@
-//! Argo CD's hooks and sync waves in what is not a chart, put into the terms that an agent runs: waves, and
-//! Helm's hook annotations. Helm's own hooks mean there what they mean to Argo CD.
+//! Translates Argo CD's hooks and sync waves, in stages other than charts, into what an agent runs: waves, and Helm's
+//! hook annotations. In those stages, a Helm hook means what it means to Argo CD.
 
 use std::collections::BTreeSet;
 
@@ -22,13 +22,13 @@ enum Phase {
 /// When an object is applied.
 #[derive(Debug, Default)]
 pub struct Timing {
-    /// Empty for an object that is no hook.
+    /// The phases in which the hook runs. Empty for an object that is not a hook.
     phases: BTreeSet<Phase>,
     wave: i32,
     pub is_skipped: bool,
 }
 
-/// Whether it is a piece of work, and not something that others use.
+/// Whether the object is a piece of work, such as a Job, and not something that other objects use.
 pub fn runs(object: &Value) -> bool {
     ["Job", "Pod", "Workflow"].iter().any(|kind| object["kind"] == *kind)
 }
@@ -58,7 +58,7 @@ impl Timing {
                 _ => None,
             }));
         }
-        // This leaves `Skip`, and Helm's hooks for tests and rollbacks.
+        // A hook without a phase is either `Skip`, or one of Helm's hooks for tests and rollbacks.
         timing.is_skipped =
             timing.phases.is_empty() && (!argo.is_empty() || !helm.is_empty() && helm != ["crd-install"]);
         let during_sync = timing.phases.iter().filter(|phase| **phase <= Phase::PostSync);
@@ -82,11 +82,13 @@ impl Timing {
         Ok(timing)
     }
 
-    /// A chart is installed as Helm would, which takes no notice of Argo CD. But what is meant for a deletion must
-    /// not run at an install.
+    /// Returns the timing of an object in a chart. A chart is installed as by Helm, which ignores Argo CD's
+    /// annotations. But an Argo CD hook for a deletion is refused, as it must not run at an install.
     pub fn in_a_chart(marks: &Marks) -> anyhow::Result<Self> {
         let deletion = marks.items(ARGO_HOOK).find(|word| ["PreDelete", "PostDelete"].contains(word));
-        if let (Some(word), None) = (deletion, marks.annotation(annotation::HELM_HOOK)) {
+        if let Some(word) = deletion
+            && marks.annotation(annotation::HELM_HOOK).is_none()
+        {
             bail!("{ARGO_HOOK}: {word} cannot be honoured in a chart; add {}", annotation::HELM_HOOK);
         }
         Ok(Self::default())
@@ -96,12 +98,12 @@ impl Timing {
         !self.phases.is_empty()
     }
 
-    /// The sync wave that it needs, unless it runs before or after all of them.
+    /// The object's sync wave, or `None` for a hook that runs before or after all sync waves.
     pub fn sync_wave(&self) -> Option<i32> {
         (!self.is_hook() || self.phases.contains(&Phase::Sync)).then_some(self.wave)
     }
 
-    /// Its place among the `waves` of its stage.
+    /// The index of the object's wave among the sync `waves` of its stage.
     pub fn position(&self, waves: &BTreeSet<i32>) -> anyhow::Result<usize> {
         let [is_first, is_last] = [Phase::PreSync, Phase::PostSync].map(|phase| self.phases.contains(&phase));
         if is_first && is_last && waves.len() > 1 {

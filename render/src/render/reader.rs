@@ -1,4 +1,4 @@
-//! How a chart's render asks its cluster. The answers live no longer than the render.
+//! How a chart's render reads from its cluster. The answers live no longer than the render.
 
 use std::time::Duration;
 
@@ -16,10 +16,10 @@ use crate::budget::Metered;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 
-/// A read without its `id`, and where its answer goes.
+/// A read whose `id` is not set yet, and the channel for its answer.
 pub type Inquiry = (wire::Read, oneshot::Sender<reading::Result>);
 
-/// The way to one stream of one cluster. The default is that of a cluster which is away.
+/// Sends reads to one cluster, over one stream. The default reader acts like a cluster that is disconnected.
 #[derive(Clone, Default)]
 pub struct Reader(Option<mpsc::Sender<Inquiry>>);
 

@@ -1,6 +1,6 @@
 //! Flux sets `targetNamespace` in the kustomization itself. An overlay gives the same result, unless the
-//! kustomization's own `replacements` copy a namespace. For such a one, an edited copy stands in a tree of links
-//! to the artifact, which other renders share.
+//! kustomization's own `replacements` copy a namespace. Then the kustomization must be edited. Other renders share the
+//! artifact, so the edited copy is put in a tree of links to the artifact's files.
 
 use std::{fs, io, os::unix::fs::symlink, path::Path};
 
@@ -17,16 +17,16 @@ pub struct Retargeted<'a> {
 }
 
 impl<'a> Retargeted<'a> {
-    /// `None` where an overlay will do.
+    /// Edits the kustomization at `path` to set `namespace`. Returns `None` where an overlay will do.
     pub fn of(artifact: &'a Artifact, path: String, namespace: &str) -> anyhow::Result<Option<Self>> {
         let documents = yaml::documents(&path, &artifact.read(&path)?)?;
-        let may_copy_it = |own: &Value| {
-            ["replacements", "transformers", "vars"].iter().any(|field| own.get(field).is_some())
+        let may_copy_namespace = |kustomization: &Value| {
+            ["replacements", "transformers", "vars"].iter().any(|field| kustomization.get(field).is_some())
         };
-        Ok(documents.into_iter().map(|(_, own)| own).find(may_copy_it).map(|mut kustomization| {
-            kustomization["namespace"] = namespace.into();
-            Self { artifact, path, text: to_yaml(&kustomization) }
-        }))
+        let mut kustomizations = documents.into_iter().map(|(_, document)| document);
+        let Some(mut kustomization) = kustomizations.find(may_copy_namespace) else { return Ok(None) };
+        kustomization["namespace"] = namespace.into();
+        Ok(Some(Self { artifact, path, text: to_yaml(&kustomization) }))
     }
 
     /// Makes `root` look like the artifact, but for the kustomization.

@@ -35,7 +35,7 @@ use crate::{
 /// A program that is given this as its first argument must call `expand_templates`.
 pub const EXPAND_TEMPLATES: &str = "--internal-expand-templates";
 const NAME: &str = "jinja";
-/// Starting a worker costs more than most templates do, so a few wait for the next.
+/// How many idle workers are kept for later templates. Starting a worker costs more than most templates do.
 const IDLE_WORKERS: usize = 2;
 
 #[derive(Serialize, Deserialize)]
@@ -50,7 +50,7 @@ struct Order {
 struct Includes {
     /// An artifact's folder, which has no links.
     folder: PathBuf,
-    /// The paths that cannot be read, each with why.
+    /// The paths that cannot be read, each with the reason.
     gaps: Vec<(String, String)>,
 }
 
@@ -66,13 +66,13 @@ struct Worker {
 }
 
 impl Sandbox {
-    /// Its workers are further processes of the program that is running.
+    /// Makes a sandbox whose workers are further processes of the program that is running.
     pub fn of_this_program() -> anyhow::Result<Self> {
         let program = std::env::current_exe().context("cannot find its own program")?;
         Ok(Self { program, idle: Mutex::default() })
     }
 
-    /// It blocks.
+    /// Expands a template in a worker. This blocks the thread.
     pub(super) fn expand(
         &self,
         name: &str,
@@ -103,7 +103,8 @@ impl Worker {
         let mut program = Program::at(program, NAME, Path::new("/"));
         program.command.arg(EXPAND_TEMPLATES).stdin(Stdio::piped());
         let mut child = program.spawn()?;
-        let (orders, answers) = child.stdin.take().zip(child.stdout.take()).context("it has no pipes")?;
+        let orders = child.stdin.take().context("it has no pipes")?;
+        let answers = child.stdout.take().context("it has no pipes")?;
         Ok(Self { child, orders, answers: BufReader::new(answers) })
     }
 
@@ -111,7 +112,8 @@ impl Worker {
         matches!(self.child.try_wait(), Ok(None)).then_some(self)
     }
 
-    /// The inner error is the template's. After an outer one the worker is of no more use.
+    /// Sends an order, and reads the answer. The inner error is the template's. After an outer error, the worker cannot
+    /// be used again.
     async fn ask(&mut self, order: &Order) -> anyhow::Result<Result<String, String>> {
         self.orders.write_all(format!("{}\n", serde_json::to_string(order)?).as_bytes()).await?;
         let mut header = String::new();
@@ -141,7 +143,7 @@ fn loader(Includes { folder, gaps }: Includes) -> Loader {
     })
 }
 
-/// The worker. It ends with its input.
+/// The main loop of a worker process. It ends when its input does.
 pub fn expand_templates() -> ExitCode {
     let serve = || {
         for line in io::stdin().lock().lines() {

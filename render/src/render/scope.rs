@@ -9,34 +9,37 @@ use spokesync_proto::{GroupKind, ObjectKey, wire::Api};
 
 use super::{Failure, Recipe};
 
-/// What the cluster serves, and will once it has the unit's own CRDs. By group, version and kind.
+/// The kinds that the cluster serves, and those that it will serve once it has the unit's CRDs. They are looked up by
+/// group, version and kind.
 pub struct Kinds<'a> {
     served: &'a [Api],
     guesses: bool,
-    own: BTreeMap<[String; 3], Api>,
+    from_crds: BTreeMap<[String; 3], Api>,
 }
 
-/// Those that the object defines, if it is a CRD.
+/// Returns the kinds that the object defines, if it is a CRD.
 pub fn kinds_of(object: &Value) -> Vec<Api> {
+    if object["kind"] != "CustomResourceDefinition" {
+        return Vec::new();
+    }
     let spec = &object["spec"];
-    let is_a_crd = object["kind"] == "CustomResourceDefinition";
     let api = |version: &Value| {
         let [group, version, kind, resource] =
             [&spec["group"], &version["name"], &spec["names"]["kind"], &spec["names"]["plural"]]
                 .map(|value| value.as_str().unwrap_or_default().to_owned());
         Api { group, version, kind, resource, namespaced: spec["scope"] != "Cluster" }
     };
-    let versions = spec["versions"].as_array().filter(|_| is_a_crd).into_iter().flatten();
+    let versions = spec["versions"].as_array().into_iter().flatten();
     versions.map(api).filter(|api| !api.resource.is_empty() && !api.version.is_empty()).collect()
 }
 
 impl<'a> Kinds<'a> {
     pub fn new<'b>(served: &'a [Api], guesses: bool, objects: impl Iterator<Item = &'b Value>) -> Self {
         let entry = |api: Api| ([api.group.clone(), api.version.clone(), api.kind.clone()], api);
-        Self { served, guesses, own: objects.flat_map(kinds_of).map(entry).collect() }
+        Self { served, guesses, from_crds: objects.flat_map(kinds_of).map(entry).collect() }
     }
 
-    /// Gives the object its namespace, or takes that away.
+    /// Sets the object's namespace, or removes it if the kind is cluster-scoped. Returns the object's key and its API.
     pub fn place(&self, object: &mut Value, recipe: &Recipe) -> anyhow::Result<(ObjectKey, Api)> {
         let [api_version, kind, namespace, name] =
             ["/apiVersion", "/kind", "/metadata/namespace", "/metadata/name"]
@@ -52,7 +55,8 @@ impl<'a> Kinds<'a> {
             resource: kind.to_lowercase(),
             namespaced: true,
         };
-        let known = served().or_else(|| self.own.get(&[group, version, &kind].map(String::from))).cloned();
+        let known =
+            served().or_else(|| self.from_crds.get(&[group, version, &kind].map(String::from))).cloned();
         let Some(api) = known.or_else(|| self.guesses.then(guess)) else {
             let message = format!(
                 "the cluster does not serve {kind} in {api_version}; install its CRD, or depend on what does"

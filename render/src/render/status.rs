@@ -8,16 +8,17 @@ use super::{Recipe, Work};
 const VARIABLES: [&str; 5] = ["values", "cluster", "component", "owner", "outputs"];
 const MAX_FIELD_BYTES: usize = 16 * 1024;
 
-/// `plural` is the Facade's, which is one more name for the instance.
+/// Compiles one field of `statusFrom`. `plural` is the Facade's plural name, by which the expression can also refer to
+/// the instance.
 pub fn compile_status_field(source: &str, plural: &str) -> Result<Expression, String> {
     Expression::compile(source, &[&VARIABLES[..], &[plural]].concat())
 }
 
-/// What an instance's `statusFrom` comes to.
+/// The result of evaluating `statusFrom` for an instance.
 #[derive(Clone, Debug, Default)]
 pub struct StatusFields {
     pub values: Map<String, Value>,
-    /// Why the first field that fails is left out.
+    /// The error of the first field that has failed, and so is left out.
     pub error: Option<String>,
 }
 
@@ -40,10 +41,11 @@ impl Work<'_> {
                 Ok(Some(value)) if value.to_string().len() > MAX_FIELD_BYTES => {
                     format!("it is larger than {} KiB", MAX_FIELD_BYTES >> 10)
                 }
-                Ok(value) => {
-                    status.values.extend(value.map(|value| (name.clone(), value)));
+                Ok(Some(value)) => {
+                    status.values.insert(name.clone(), value);
                     continue;
                 }
+                Ok(None) => continue,
                 Err(error) => error,
             };
             let warning = self.values.redact(format!("statusFrom.{name}: {error}"));

@@ -1,5 +1,5 @@
-//! `${name}` and its forms. They are expanded within each text of an object, so a value can never add
-//! a field or an object.
+//! Substitutes variables: `${name}` and its other forms. They are expanded within each string of an object, so a value
+//! can never add a field or an object.
 
 use std::collections::BTreeMap;
 
@@ -11,14 +11,14 @@ use spokesync_api::names::annotation;
 use super::clauses::MAX_OBJECT_BYTES;
 use crate::budget;
 
-/// Flux's, each before those that it starts with.
+/// The operators that Flux supports. The first match counts, so each comes before any operator that is a prefix of it.
 const OPERATORS: [&str; 16] =
     [":=", ":-", "=", ":", "^^", "^", ",,", ",", "##", "#", "%%", "%", "//", "/#", "/%", "/"];
 const QUOTES: [&str; 2] = ["\"", "'"];
 const MAX_DEPTH: usize = 10;
 const PATTERN_BYTES: usize = 32 << 10;
 const FLUX_SWITCH: &str = "kustomize.toolkit.fluxcd.io/substitute";
-/// Kubernetes wants text below these, however much it looks like a number.
+/// The fields below which Kubernetes wants text, however much a value looks like a number.
 const TEXT_FIELDS: [&str; 14] = [
     "annotations",
     "args",
@@ -68,7 +68,7 @@ pub fn expand(object: &mut Value, variables: &Variables) -> anyhow::Result<()> {
 
 struct Expansion<'a> {
     variables: &'a Variables,
-    /// For what variables may yet add.
+    /// How many more bytes variables may add to the object.
     room: usize,
 }
 
@@ -85,30 +85,32 @@ impl Expansion<'_> {
             Value::Array(items) => items.iter_mut().try_for_each(|item| self.value(item, wants_text))?,
             Value::String(text) if text.contains('$') => {
                 let (expanded, was_quoted) = self.scalar(text)?;
-                let typed = serde_json::from_str(&expanded)
-                    .ok()
-                    .filter(|typed: &Value| typed.is_number() || typed.is_boolean())
-                    // Or the version 1.20 would become 1.2.
-                    .filter(|typed| serde_json::to_string(typed).is_ok_and(|text| text == expanded));
-                *value = typed.filter(|_| !wants_text && !was_quoted).unwrap_or(expanded.into());
+                if !wants_text
+                    && !was_quoted
+                    && let Some(typed) = as_number_or_boolean(&expanded)
+                {
+                    *value = typed;
+                } else {
+                    *value = expanded.into();
+                }
             }
             _ => {}
         }
         Ok(())
     }
 
-    /// Flux reads the result as YAML, and so its users write `${quote}${v}${quote}` or `${v:="1"}` to keep a number text.
-    /// Such quotes go. Returns whether there were any.
+    /// Expands the variables in one string. Flux reads the result as YAML, so its users write `${quote}${v}${quote}` or
+    /// `${v:="1"}` to keep a number as text. Such quotes are removed. Returns the text, and whether it had them.
     fn scalar(&mut self, text: &str) -> anyhow::Result<(String, bool)> {
         let pieces = self.pieces(text, 0)?;
         let whole = joined(&pieces);
         let has_marks =
             [pieces.first(), pieces.last()].iter().all(|end| end.is_some_and(|end| end.may_quote));
         let inside = QUOTES.iter().find_map(|quote| whole.strip_prefix(quote)?.strip_suffix(quote));
-        Ok(match inside.filter(|_| has_marks) {
-            Some(inside) => (inside.into(), true),
-            None => (whole, false),
-        })
+        if has_marks && let Some(inside) = inside {
+            return Ok((inside.into(), true));
+        }
+        Ok((whole, false))
     }
 
     fn pieces(&mut self, mut rest: &str, depth: usize) -> anyhow::Result<Vec<Piece>> {
@@ -177,7 +179,7 @@ impl Expansion<'_> {
             }
             _ => bail!(unknown()),
         };
-        // Any of these has read the whole value.
+        // An operator may have read the whole value, which is charged to the budget.
         budget::spend(if operator.is_empty() { 0 } else { value.len() })?;
         Ok(Piece { may_quote: QUOTES.contains(&&*text), text })
     }
@@ -185,8 +187,17 @@ impl Expansion<'_> {
 
 struct Piece {
     text: String,
-    /// It is a default or a lone quotation mark, and so no part of a value.
+    /// Whether a quotation mark in this piece may be YAML's quoting. That holds for a default and for a lone quotation
+    /// mark, as neither is part of a value.
     may_quote: bool,
+}
+
+/// Reads `text` as a number or a boolean, but only if that prints as `text` again. The version 1.20 would otherwise
+/// become 1.2.
+fn as_number_or_boolean(text: &str) -> Option<Value> {
+    let typed: Value = serde_json::from_str(text).ok()?;
+    let prints_the_same = || serde_json::to_string(&typed).is_ok_and(|printed| printed == text);
+    if (typed.is_number() || typed.is_boolean()) && prints_the_same() { Some(typed) } else { None }
 }
 
 fn joined(pieces: &[Piece]) -> String {
@@ -210,13 +221,13 @@ fn slice(value: &str, range: &str) -> Option<String> {
     Some(value.chars().skip(start.parse().ok()?).take(length).collect())
 }
 
-/// `\/` is a slash within either part.
+/// Splits `old/new` at the slash. `\/` stands for a slash within either part.
 fn split_at_slash(text: &str) -> Option<(String, String)> {
     let at = text.match_indices('/').map(|(at, _)| at).find(|at| !text[..*at].ends_with('\\'))?;
     Some((text[..at].replace(r"\/", "/"), text[at + 1..].replace(r"\/", "/")))
 }
 
-/// Takes a shell pattern off the start (`#`) or the end (`%`). Doubled, each takes as much as it can.
+/// Removes a shell pattern from the start (`#`) or the end (`%`) of `value`. `##` and `%%` remove the longest match.
 fn trim(value: &str, operator: &str, pattern: &str) -> anyhow::Result<String> {
     budget::spend(PATTERN_BYTES)?;
     let piece = |c| match c {

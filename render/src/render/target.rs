@@ -11,9 +11,9 @@ use spokesync_proto::ObjectKey;
 
 const MAX_PATTERN_BYTES: usize = 256 << 10;
 
-/// A target that is known to be well formed.
+/// A `Target` that has been checked and compiled, so that objects can be matched against it.
 pub struct Matcher<'a> {
-    /// For group, version, kind, namespace and name. `None` for any.
+    /// The patterns for group, version, kind, namespace and name, in that order. `None` matches anything.
     patterns: Vec<Option<Regex>>,
     labels: Vec<Requirement<'a>>,
     annotations: Vec<Requirement<'a>>,
@@ -21,7 +21,7 @@ pub struct Matcher<'a> {
 
 struct Requirement<'a> {
     key: &'a str,
-    /// Empty for any.
+    /// The values that match. If this is empty, any value does.
     values: Vec<&'a str>,
     is_negated: bool,
 }
@@ -87,7 +87,7 @@ impl<'a> Matcher<'a> {
         self.matches_in(&key.namespace, object)
     }
 
-    /// As kustomize sees an object that has yet to be given its namespace.
+    /// Matches an object that has yet to be given its namespace, as kustomize sees it.
     pub(super) fn matches_as_written(&self, object: &Value) -> bool {
         self.matches_in(object["metadata"]["namespace"].as_str().unwrap_or("default"), object)
     }

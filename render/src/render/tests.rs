@@ -1,4 +1,4 @@
-//! The stages that run no program. The end-to-end scenarios have helm and kustomize.
+//! Tests of the stages that run no program. The end-to-end scenarios cover helm and kustomize.
 
 use super::*;
 use crate::{block_on, tree::tests::artifact, yaml};
@@ -61,7 +61,7 @@ fn manifests(more: &str, files: &[(&str, &str)]) -> Result<Vec<Value>, String> {
     objects(&format!("stages: [{{{SOURCE}, manifests: {{}}}}], {more}"), files)
 }
 
-/// The field `spec`, from this template.
+/// Renders an object whose `spec` is this template, and returns that `spec`.
 fn jinja(template: &str, more: &str) -> Result<Value, String> {
     let files = [
         ("t.j2", &*format!("{MAP}spec: {template}")),
@@ -75,10 +75,11 @@ fn assert_fails<T: std::fmt::Debug>(result: Result<T, String>, cause: &str) {
     assert!(result.as_ref().is_err_and(|error| error.contains(cause)), "{cause:?}: {result:?}");
 }
 
-/// Each object as `name wave`, with what sets it apart.
+/// Renders a ConfigMap for each name and its annotations. Describes each as `name role wave`, followed by any special
+/// treatment that it gets.
 fn treatment(annotations: &[(&str, &str)]) -> Result<Vec<String>, String> {
     let object =
-        |(name, own): &(&str, &str)| MAP.replace("name: a", &format!("{name}, annotations: {{{own}}}"));
+        |(name, marks): &(&str, &str)| MAP.replace("name: a", &format!("{name}, annotations: {{{marks}}}"));
     let text = Vec::from_iter(annotations.iter().map(object)).join("---\n");
     let unit = rendered(&format!("stages: [{{{SOURCE}, manifests: {{}}}}]"), &[("a.yaml", &text)])?
         .unit()

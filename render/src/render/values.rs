@@ -8,7 +8,8 @@ use spokesync_api::{ValuesFrom, ValuesKind};
 use super::{Recipe, jinja};
 use crate::yaml;
 
-/// Hiding anything shorter would garble a message, and protect little.
+/// The length of the shortest secret that is redacted. Hiding anything shorter would garble a message, and protect
+/// little.
 const SHORTEST_SECRET: usize = 4;
 
 #[derive(Default)]
@@ -18,7 +19,8 @@ pub struct Values {
     secrets: Vec<String>,
 }
 
-/// Maps merge, and all else replaces. A null stays, so that Helm drops the chart's default.
+/// Merges `stronger` into `weaker`. Maps are merged, and any other value replaces the weaker one. A null is kept, so
+/// that Helm drops the chart's default.
 pub fn merge(weaker: &mut Map<String, Value>, stronger: Map<String, Value>) {
     for (name, value) in stronger {
         match (weaker.get_mut(&name), value) {
@@ -44,7 +46,8 @@ pub fn from_template(recipe: &Recipe, template: &str, context: &Value) -> anyhow
 }
 
 impl Values {
-    /// `context` is what templates see.
+    /// Merges the Package's defaults, `valuesFrom`, `valuesTemplate` and `values`, in that order. `context` has the
+    /// variables that templates see.
     pub fn gather(&mut self, recipe: &Recipe, mut context: Value) -> anyhow::Result<()> {
         let component = &recipe.component;
         self.merged = recipe.defaults.clone();
@@ -69,19 +72,17 @@ impl Values {
             Value::Object(members) => members.values().for_each(|member| self.remember(member)),
             Value::Array(items) => items.iter().for_each(|item| self.remember(item)),
             Value::String(text) => {
-                self.secrets.extend(
-                    text.split_whitespace()
-                        .chain([text.trim()])
-                        .map(String::from)
-                        .chain([BASE64_STANDARD.encode(text)]),
-                );
+                self.secrets.extend(text.split_whitespace().map(String::from));
+                self.secrets.push(text.trim().to_owned());
+                self.secrets.push(BASE64_STANDARD.encode(text));
             }
             Value::Number(number) => self.secrets.push(number.to_string()),
             Value::Null | Value::Bool(_) => {}
         }
     }
 
-    /// All of an object but what names it, also as `b64dec` gives it.
+    /// Remembers an object's content and annotations for redaction, both as they are and as `b64dec` decodes them. The
+    /// kind and the rest of the metadata are left out.
     pub fn remember_content(&mut self, object: &Value) {
         let content = object
             .as_object()
@@ -94,7 +95,7 @@ impl Values {
         }
     }
 
-    /// Programs and templates quote values in their errors.
+    /// Masks the remembered secrets in a message, as programs and templates quote values in their errors.
     pub fn redact(&mut self, message: String) -> String {
         self.secrets.retain(|secret| secret.len() >= SHORTEST_SECRET);
         self.secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
@@ -102,7 +103,7 @@ impl Values {
     }
 }
 
-/// What a template's `b64decode` would make of the texts in it.
+/// Returns what a template's `b64decode` would make of the texts in `value`.
 pub fn decoded(value: &Value) -> Value {
     match value {
         Value::Object(members) => members.values().map(decoded).collect(),

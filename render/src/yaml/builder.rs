@@ -1,4 +1,4 @@
-//! From the parser's events to values, paid for as they are made.
+//! Builds JSON values from the YAML parser's events, and charges each value to the render's memory budget.
 
 use std::collections::HashMap;
 
@@ -10,10 +10,10 @@ use serde_saphyr::granit_parser::{self, Event, Parser, ScalarStyle, StrInput, Ta
 use super::scalar::{Dialect, Scalar};
 use crate::budget::{self, MAP_BYTES, MEMBER_BYTES, VALUE_BYTES, spend};
 
-/// As for an object that the hub delivers.
+/// The limit on nesting. It is the same as for an object that the hub delivers.
 const MAX_DEPTH: usize = 127;
 const MAX_NODES: usize = 5_000_000;
-/// The limit on all that anchors and aliases copy.
+/// The limit on how many values a file's anchors and aliases may copy in total.
 const MAX_COPIED_NODES: usize = 400_000;
 const MAX_COPIED_BYTES: usize = 2 * super::MAX_FILE_BYTES;
 
@@ -48,15 +48,18 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// Each that is not empty, with its first line.
+    /// Returns each document that is not empty, with the number of its first line.
     pub fn documents(&mut self) -> anyhow::Result<Vec<(u64, Value)>> {
         let mut documents = Vec::new();
         loop {
             match self.next()? {
                 Event::StreamEnd { .. } => return Ok(documents),
                 event if event.is_node() => {
-                    let document = (self.line as u64, self.value(event, 0)?);
-                    documents.extend(Some(document).filter(|(_, value)| !value.is_null()));
+                    let line = self.line as u64;
+                    let document = self.value(event, 0)?;
+                    if !document.is_null() {
+                        documents.push((line, document));
+                    }
                 }
                 _ => {}
             }
@@ -176,7 +179,8 @@ impl<'a> Builder<'a> {
         key.context("a key is empty, or is a map or a list")
     }
 
-    /// Among several maps the first wins. For kubectl they also win over the keys before them.
+    /// Applies the merge key `<<`. If it names several maps, the first wins. For kubectl, the merged keys also override
+    /// the keys that come before the `<<`.
     fn merge(&self, members: &mut Map<String, Value>, source: Value) -> anyhow::Result<()> {
         let mut merged = Map::new();
         let maps = if let Value::Array(maps) = source { maps } else { vec![source] };
@@ -184,7 +188,9 @@ impl<'a> Builder<'a> {
             let Value::Object(map) = map else { bail!("<< takes a map, or a list of maps") };
             merged.extend(map);
         }
-        merged.retain(|key, _| self.dialect != Dialect::Kustomize || !members.contains_key(key));
+        if self.dialect == Dialect::Kustomize {
+            merged.retain(|key, _| !members.contains_key(key));
+        }
         members.extend(merged);
         Ok(())
     }

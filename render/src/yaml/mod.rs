@@ -1,5 +1,5 @@
-//! Reads files as kubectl does. An error names file, line and cause, and quotes no line, which may be
-//! a Secret's.
+//! Reads YAML and JSON files as kubectl does. An error names the file, the line and the cause. It never quotes the
+//! line, which may be part of a Secret.
 
 mod builder;
 mod scalar;
@@ -19,7 +19,7 @@ pub const MAX_FILE_BYTES: usize = 64 * 1024 * 1024;
 
 #[derive(Clone, Debug)]
 pub struct Object {
-    /// `file:line`.
+    /// Where the object comes from, for messages, as `file:line`.
     pub place: String,
     pub object: Value,
 }
@@ -30,7 +30,7 @@ pub fn is_manifest(path: impl AsRef<Path>) -> bool {
         .is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end.eq_ignore_ascii_case(known)))
 }
 
-/// With Lists flattened, and without empty documents.
+/// Reads the Kubernetes objects in a file. Lists are flattened, and empty documents are skipped.
 pub fn objects(name: &str, bytes: &[u8]) -> anyhow::Result<Vec<Object>> {
     let mut objects = Vec::new();
     for (line, document) in documents(name, bytes)? {
@@ -39,7 +39,7 @@ pub fn objects(name: &str, bytes: &[u8]) -> anyhow::Result<Vec<Object>> {
     Ok(objects)
 }
 
-/// Each with its first line.
+/// Reads the documents in a file, each with the number of its first line.
 pub fn documents(name: &str, bytes: &[u8]) -> anyhow::Result<Vec<(u64, Value)>> {
     documents_in(Dialect::Kubectl, name, bytes)
 }
@@ -50,17 +50,18 @@ pub fn documents_in(dialect: Dialect, name: &str, bytes: &[u8]) -> anyhow::Resul
     if let Some(documents) = json_documents(&text) {
         return Ok(documents.into_iter().map(|(line, Metered(document))| (line, document)).collect());
     }
-    // YAML in flow style starts with a brace too.
+    // The text is not JSON, but part of it may have been parsed, as YAML in flow style starts with a brace too.
     budget::rewind(before);
     yaml_documents(name, &text, dialect, |_, _| true)
 }
 
-/// A file of one document. It is null if there is none.
+/// Reads a file that has at most one document. Returns null if it has none.
 pub fn document(name: &str, bytes: &[u8]) -> anyhow::Result<Value> {
     only(name, yaml_documents(name, &text(name, bytes)?, Dialect::Kubectl, |_, _| true)?)
 }
 
-/// Reads one document in which the version `1.10` is text. The result has only the members that are wanted.
+/// Reads one document with all scalars but null as text, so that the version `1.10` does not become a number. The
+/// result has only the members that `is_wanted` accepts.
 pub fn texts(name: &str, bytes: &[u8], is_wanted: Filter) -> anyhow::Result<Value> {
     only(name, yaml_documents(name, &text(name, bytes)?, Dialect::Text, is_wanted)?)
 }
@@ -88,7 +89,7 @@ fn line_at(text: &str, offset: usize) -> u64 {
     text[..offset].matches('\n').count() as u64 + 1
 }
 
-/// One after another, as `jq` prints them.
+/// Reads JSON objects that follow one another, as `jq` prints them. Returns `None` if the text is anything else.
 fn json_documents(text: &str) -> Option<Vec<(u64, Metered)>> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<Metered>();
     let mut documents = Vec::new();
@@ -122,10 +123,10 @@ pub(crate) fn add(manifests: &mut Vec<Object>, place: String, mut object: Value)
     {
         ensure!(items.is_array() || items.is_null(), "{place}: items is not a list");
         let items = items.as_array_mut().map(std::mem::take).unwrap_or_default();
-        return items
-            .into_iter()
-            .enumerate()
-            .try_for_each(|(index, item)| add(manifests, format!("{place}, item {}", index + 1), item));
+        for (index, item) in items.into_iter().enumerate() {
+            add(manifests, format!("{place}, item {}", index + 1), item)?;
+        }
+        return Ok(());
     }
     name_generated(&mut object).with_context(|| place.clone())?;
     for (field, pointer) in
@@ -138,13 +139,14 @@ pub(crate) fn add(manifests: &mut Vec<Object>, place: String, mut object: Value)
     Ok(())
 }
 
-/// A hook may have only a `generateName`. It gets a name that lasts as long as its content does, so that an
-/// agent which restarts finds it again and does not run it twice.
+/// Names a hook that has a `generateName` and no name. The name depends only on the hook's content, so that an agent
+/// which restarts finds the hook again and does not run it twice.
 fn name_generated(object: &mut Value) -> anyhow::Result<()> {
     let metadata = &object["metadata"];
-    let Some(prefix) = metadata["generateName"].as_str().filter(|_| metadata["name"].is_null()) else {
+    if !metadata["name"].is_null() {
         return Ok(());
-    };
+    }
+    let Some(prefix) = metadata["generateName"].as_str() else { return Ok(()) };
     let is_hook =
         [ARGO_HOOK, annotation::HELM_HOOK].iter().any(|key| metadata["annotations"][key].is_string());
     ensure!(is_hook, "it has metadata.generateName and no name, which only a hook may have");
@@ -182,7 +184,9 @@ mod tests {
             format!("{object}\n---\n{object}").into_bytes(),
             list.to_string().into_bytes(),
         ];
-        saved.iter().for_each(|bytes| assert_eq!(objects(bytes), [object.clone(), object.clone()]));
+        for bytes in &saved {
+            assert_eq!(objects(bytes), [object.clone(), object.clone()]);
+        }
         assert!(objects("# nothing\n").is_empty() && objects("").is_empty());
     }
 

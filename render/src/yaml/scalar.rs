@@ -6,20 +6,20 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
-/// Whose rules apply.
+/// The program whose rules decide what an unquoted word means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
-    /// Also Helm's. `yes` and `off` are booleans, in keys too.
+    /// The rules of kubectl and Helm. Words such as `yes` and `off` are booleans, in keys too.
     Kubectl,
-    /// Only `true` and `false` are, and a key is text.
+    /// The rules of kustomize. Only `true` and `false` are booleans, and a key is always text.
     Kustomize,
-    /// All but null is text, as for a Go program that reads into strings.
+    /// Every scalar but null is text, as for a Go program that reads into strings.
     Text,
 }
 
 pub enum Scalar {
     Value(Value),
-    /// Apart, as a key is spelt by its type, and JSON has no infinity.
+    /// A float is kept apart from `Value`, because it has a spelling of its own as a key, and JSON has no infinity.
     Float(f64),
 }
 
@@ -49,11 +49,14 @@ fn number(word: &str) -> Option<Scalar> {
         word[..at].ends_with(|c: char| c.is_ascii_digit())
             && word[at + 1..].starts_with(|c: char| c.is_ascii_digit())
     };
-    let may_be_one = match word.bytes().next()? {
+    let may_be_a_number = match word.bytes().next()? {
         b'.' => word.match_indices('_').all(is_between_digits),
         first => first.is_ascii_digit() || first == b'+' || first == b'-',
     };
-    let digits = may_be_one.then(|| word.replace('_', ""))?;
+    if !may_be_a_number {
+        return None;
+    }
+    let digits = word.replace('_', "");
     // A commit such as `12e3456` is out of range, and so stays text.
     let float = || digits.parse().ok().filter(|float: &f64| float.is_finite() && FLOAT.is_match(&digits));
     integer(&digits).map(Scalar::Value).or_else(|| float().map(Scalar::Float))
@@ -73,16 +76,19 @@ fn integer(word: &str) -> Option<Value> {
     }
     let size = i128::from_str_radix(digits, radix).ok()?;
     let number = if word.starts_with('-') { -size } else { size };
-    let as_unsigned = || u64::try_from(number).ok().filter(|_| word == unsigned).map(Value::from);
-    i64::try_from(number).ok().map(Value::from).or_else(as_unsigned)
+    let has_sign = word != unsigned;
+    if !has_sign && number > i128::from(i64::MAX) {
+        return u64::try_from(number).ok().map(Value::from);
+    }
+    i64::try_from(number).ok().map(Value::from)
 }
 
 impl Scalar {
-    /// `None` for what JSON cannot hold.
+    /// Converts the scalar to JSON. Returns `None` for infinity and NaN, which JSON cannot hold.
     pub fn into_value(self) -> Option<Value> {
         match self {
             Self::Value(value) => Some(value),
-            // Go writes it without a fraction, and the server then takes it for an integer.
+            // Go writes a whole float without a fraction, and the API server then takes it for an integer.
             Self::Float(float) if float.fract() == 0.0 && float.abs() < 2f64.powi(63) => {
                 float.to_string().parse::<i64>().ok().map(Value::from)
             }
@@ -90,7 +96,7 @@ impl Scalar {
         }
     }
 
-    /// `None` for null.
+    /// Spells the scalar as the key of a map. Returns `None` for null.
     pub fn into_key(self) -> Option<String> {
         match self {
             Self::Value(Value::Null) => None,
@@ -101,7 +107,7 @@ impl Scalar {
     }
 }
 
-/// As Go's `%g` has it.
+/// Spells a float as Go's `%g` does.
 fn float_key(float: f32) -> String {
     let scientific = format!("{float:e}");
     match scientific.split_once('e').and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?))) {

@@ -48,14 +48,15 @@ pub fn describe(artifact: &Artifact, folder: &str, file: &str) -> anyhow::Result
     }
     let mut file = yaml::texts(&path, &artifact.read(&path)?, |_, _| true)?;
     let dependencies = file.get_mut("dependencies").and_then(Value::as_array_mut).into_iter().flatten();
-    dependencies
-        .filter_map(Value::as_object_mut)
-        .for_each(|fields| fields.retain(|_, field| !field.is_null()));
+    for fields in dependencies.filter_map(Value::as_object_mut) {
+        fields.retain(|_, field| !field.is_null());
+    }
     Ok(Option::deserialize(file).with_context(|| path)?.unwrap_or_default())
 }
 
 impl Assembly<'_> {
-    /// `helm package` has applied a packaged chart's `.helmignore` already, to the files that were meant.
+    /// Assembles the chart in `folder`. A packaged chart's `.helmignore` is not applied, because `helm package` has
+    /// applied it already, to the files that it was meant for.
     pub async fn run(
         &self,
         artifact: &Artifact,
@@ -75,7 +76,8 @@ impl Assembly<'_> {
         Ok(chart)
     }
 
-    /// Returns the chart's name. No `.helmignore` is copied, as helm would apply it to what came in archives too.
+    /// Copies a chart and its dependencies into the tree, under the prefix `to`, and returns the chart's name. No
+    /// `.helmignore` is copied, as helm would also apply it to the files that came in archives.
     fn add<'a>(
         &'a self,
         artifact: &'a Artifact,
@@ -89,9 +91,9 @@ impl Assembly<'_> {
             let depth =
                 depth.checked_sub(1).context("charts are nested too deeply, or depend on each other")?;
             let from = prefix(folder);
-            let own = describe(artifact, folder, "Chart.yaml")?;
+            let description = describe(artifact, folder, "Chart.yaml")?;
             ensure!(
-                !own.name.is_empty(),
+                !description.name.is_empty(),
                 "there is no chart in {folder:?}: it has no Chart.yaml with a name"
             );
             let mut vendored = BTreeSet::new();
@@ -114,17 +116,15 @@ impl Assembly<'_> {
                                 .unpack("", File::open(artifact.on_disk(path))?, true)
                                 .and_then(|()| inner.finish(None))
                         });
-                        vendored.insert(
-                            self.add(&inner.with_context(|| path.to_owned())?, "", None, slot(), tree, depth)
-                                .await?,
-                        );
+                        let inner = inner.with_context(|| path.to_owned())?;
+                        vendored.insert(self.add(&inner, "", None, slot(), tree, depth).await?);
                     }
                     Some(_) => {}
                 }
             }
             let list = |file| describe(artifact, folder, file).map(|description| description.dependencies);
             let locked = list("Chart.lock")?.or(list("requirements.lock")?).unwrap_or_default();
-            let wanted = own.dependencies.or(list("requirements.yaml")?).unwrap_or_default();
+            let wanted = description.dependencies.or(list("requirements.yaml")?).unwrap_or_default();
             let mut fetched = BTreeSet::new();
             for Dependency { name, version, repository, .. } in
                 wanted.iter().filter(|wanted| !vendored.contains(&wanted.name))
@@ -145,21 +145,15 @@ impl Assembly<'_> {
                             self.add(artifact, &folder, Some(&rules), slot(), tree, depth).await
                         }
                         None => {
-                            self.add(
-                                &self.fetch(repository, ChartName { name: name.clone(), range }).await?.files,
-                                "",
-                                None,
-                                slot(),
-                                tree,
-                                depth,
-                            )
-                            .await
+                            let chart =
+                                self.fetch(repository, ChartName { name: name.clone(), range }).await?;
+                            self.add(&chart.files, "", None, slot(), tree, depth).await
                         }
                     }
                 };
                 added.await.with_context(|| format!("dependency {name}"))?;
             }
-            Ok(own.name)
+            Ok(description.name)
         })
     }
 
@@ -178,7 +172,8 @@ impl Assembly<'_> {
     }
 }
 
-/// helm would load what these name, from the network or from the hub's disk.
+/// Refuses a values schema that refers to anything outside itself, which helm would load from the network or from the
+/// hub's disk.
 fn refuse_references(schema: &Value) -> anyhow::Result<()> {
     const DRAFTS: [&str; 6] = [
         "schema",
@@ -188,7 +183,9 @@ fn refuse_references(schema: &Value) -> anyhow::Result<()> {
         "draft/2019-09/schema",
         "draft/2020-12/schema",
     ];
-    schema.as_array().into_iter().flatten().try_for_each(refuse_references)?;
+    for item in schema.as_array().into_iter().flatten() {
+        refuse_references(item)?;
+    }
     for (name, member) in schema.as_object().into_iter().flatten() {
         let is_inside = match (name.as_str(), member.as_str()) {
             ("$ref" | "$dynamicRef" | "$recursiveRef", Some(target)) => target.starts_with('#'),

@@ -32,7 +32,7 @@ impl Certificate {
         let (_, pem) = parse_x509_pem(text.as_bytes()).ok()?;
         let x509 = pem.parse_x509().ok()?;
         let common_name = x509.subject().iter_common_name().next().and_then(|name| name.as_str().ok());
-        let mut own = Self {
+        let mut certificate = Self {
             common_name: common_name.unwrap_or_default().into(),
             names: BTreeSet::new(),
             key_id: Vec::new(),
@@ -42,20 +42,22 @@ impl Certificate {
         };
         for extension in x509.extensions() {
             match extension.parsed_extension() {
-                ParsedExtension::SubjectAlternativeName(all) => {
-                    own.names.extend(all.general_names.iter().filter_map(name_of))
+                ParsedExtension::SubjectAlternativeName(names) => {
+                    certificate.names.extend(names.general_names.iter().filter_map(name_of))
                 }
-                ParsedExtension::SubjectKeyIdentifier(id) => own.key_id = id.0.to_vec(),
+                ParsedExtension::SubjectKeyIdentifier(id) => certificate.key_id = id.0.to_vec(),
                 ParsedExtension::AuthorityKeyIdentifier(issuer) => {
-                    own.issuers_key_id = issuer.key_identifier.iter().flat_map(|id| id.0.to_vec()).collect()
+                    certificate.issuers_key_id =
+                        issuer.key_identifier.iter().flat_map(|id| id.0.to_vec()).collect()
                 }
                 _ => {}
             }
         }
-        Some(own)
+        Some(certificate)
     }
 
-    /// When a third of its life is left, or 30 days.
+    /// The time from which the certificate is due for renewal: when a third of its life is left, or 30 days if that is
+    /// less.
     pub fn due(&self) -> i64 {
         self.end - ((self.end - self.start) / 3).min(LONGEST_NOTICE_SECONDS)
     }
@@ -66,7 +68,7 @@ impl Certificate {
             || self.issuers_key_id.is_empty() && self.common_name == ca.common_name
     }
 
-    /// Whether a call with these arguments would have made one for the same names.
+    /// Whether a call with these arguments would have made a certificate for the same names.
     pub fn is_for(&self, function: &str, arguments: &[Value]) -> bool {
         let lists = arguments.iter().skip(1).take(if function.starts_with("genCA") { 0 } else { 2 });
         let names = lists.filter_map(Value::as_array).flatten().filter_map(Value::as_str);

@@ -23,7 +23,8 @@ use crate::{
     yaml,
 };
 
-/// Sorts directly after the name that it is added to, and so helm renders it directly before.
+/// The suffix that makes the name of a template's marker file, which tells the hub that the template is next. The
+/// marker sorts directly after its template, and so helm renders it directly before.
 pub const MARKER_SUFFIX: &str = "!";
 const MAX_OUTLETS: usize = 100_000;
 
@@ -31,10 +32,11 @@ pub struct Chart {
     pub files: Artifact,
     pub name: String,
     pub habits: Habits,
-    /// What the CRDs in its own `crds/` add. Helm installs those before it renders.
+    /// The kinds that the CRDs in the chart's own `crds/` define. Helm installs those CRDs before it renders.
     pub kinds: Vec<Api>,
-    /// For `--output-dir`, which is the only way in which helm asks a server without having it check the result.
-    /// Each file that helm may write there is a link to its standard output, so nothing reaches the disk.
+    /// The folder for `--output-dir`. Only with that flag does helm read from an API server without also having the
+    /// server validate the result. Each file that helm may write there is a link to helm's standard output, so nothing
+    /// reaches the disk.
     pub outlets: TempDir,
     limits: Limits,
     traced: OnceLock<Artifact>,
@@ -60,7 +62,7 @@ impl Habits {
     }
 }
 
-/// Its path within the chart or subchart that has it.
+/// Returns a file's path within the chart or subchart that has it.
 fn inner_path(mut path: &str) -> &str {
     while let Some((_, rest)) = path.strip_prefix("charts/").and_then(|rest| rest.split_once('/')) {
         path = rest;
@@ -77,7 +79,7 @@ fn is_partial(path: &str) -> bool {
 }
 
 impl Chart {
-    /// It blocks.
+    /// Prepares the files of an assembled chart. This blocks the thread.
     pub fn new(files: Artifact, limits: Limits) -> anyhow::Result<Self> {
         let mut habits = Habits::default();
         for path in
@@ -98,7 +100,8 @@ impl Chart {
         Ok(Self { files, name, habits, kinds, outlets, limits, traced: OnceLock::new() })
     }
 
-    /// A copy that tells the hub of each template and of each generated value. It blocks.
+    /// Returns a rewritten copy of the chart, which tells the hub of each template and of each generated value. This
+    /// blocks the thread.
     pub fn traced(&self) -> anyhow::Result<&Artifact> {
         if let Some(traced) = self.traced.get() {
             return Ok(traced);
@@ -125,7 +128,8 @@ impl Chart {
     }
 }
 
-/// `from` is the prefix of a chart's files, and `name` what helm calls that chart.
+/// Creates under `to` a link to standard output for each file that helm may write for a chart and its subcharts. `from`
+/// is the prefix of the chart's files, and `name` is what helm calls that chart.
 fn lay_outlets(files: &Artifact, from: &str, to: &Path, name: &str, count: &mut usize) -> anyhow::Result<()> {
     ensure!(
         !name.contains(['/', '\n']) && !["", ".", ".."].contains(&name),
@@ -155,9 +159,9 @@ fn lay_outlets(files: &Artifact, from: &str, to: &Path, name: &str, count: &mut 
         (0..).map(|slot| format!("{from}charts/{slot}/Chart.yaml")).take_while(|path| files.is_file(path));
     for description in subcharts {
         let folder = parent(&description);
-        let own = describe(files, folder, "Chart.yaml")?.name;
-        let aliases = dependencies.iter().filter(|other| other.name == own && !other.alias.is_empty());
-        for name in BTreeSet::from_iter(aliases.map(|other| &other.alias).chain([&own])) {
+        let subchart = describe(files, folder, "Chart.yaml")?.name;
+        let aliases = dependencies.iter().filter(|other| other.name == subchart && !other.alias.is_empty());
+        for name in BTreeSet::from_iter(aliases.map(|other| &other.alias).chain([&subchart])) {
             lay_outlets(files, &format!("{folder}/"), &to.join("charts"), name, count)?;
         }
     }

@@ -13,11 +13,11 @@ const MAX_BASE64_LAYERS: usize = 3;
 
 pub struct Field {
     pub pointer: String,
-    /// Its text, and then what that comes to each time that it is taken for base64.
+    /// The field's text, followed by the result of each further decoding as base64.
     pub layers: Vec<String>,
 }
 
-/// By a path in which the items of a list go by their names, as those outlast an insertion.
+/// An object's fields, by path. In these paths a list's items go by their names, which an insertion does not change.
 pub type Fields = BTreeMap<String, Field>;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -33,7 +33,7 @@ pub struct Place {
 #[derive(Clone, Debug)]
 pub struct Landing {
     pub place: Place,
-    /// Which of the value's texts it is.
+    /// Which of the value's texts has landed, as an index into `Generated::texts`.
     pub part: usize,
     pub layer: usize,
     pub range: std::ops::Range<usize>,
@@ -74,12 +74,13 @@ fn collect(value: &Value, path: String, pointer: String, fields: &mut Fields) {
     }
 }
 
-/// With the object and the path of each.
+/// Iterates over all fields of all objects, each with its object's key and its path.
 pub fn each_field(objects: &BTreeMap<String, Fields>) -> impl Iterator<Item = (&String, &String, &Field)> {
     objects.iter().flat_map(|(object, fields)| fields.iter().map(move |(path, field)| (object, path, field)))
 }
 
-/// For each value, given as its texts, where those are in the objects. Charts often change their case.
+/// Finds where each value, given as its texts, occurs in the objects. The search ignores case, which charts often
+/// change.
 pub fn landings(values: &[Vec<String>], objects: &BTreeMap<String, Fields>) -> Vec<Vec<Landing>> {
     let mut needles = Vec::new();
     for (value, texts) in values.iter().enumerate() {
@@ -88,34 +89,35 @@ pub fn landings(values: &[Vec<String>], objects: &BTreeMap<String, Fields>) -> V
         );
     }
     needles.retain(|(.., text)| text.len() >= SHORTEST_VALUE);
-    let mut all = vec![Vec::new(); values.len()];
+    let mut by_value = vec![Vec::new(); values.len()];
     let Ok(searcher) = aho_corasick::AhoCorasick::builder()
         .ascii_case_insensitive(true)
         .build(needles.iter().map(|(.., text)| text))
     else {
-        return all;
+        return by_value;
     };
     for (object, path, field) in each_field(objects) {
         for (layer, text) in field.layers.iter().enumerate() {
-            let found = Vec::from_iter(
-                searcher.find_overlapping_iter(text).filter(|found| stands_out(text, found.range())),
+            let hits = Vec::from_iter(
+                searcher.find_overlapping_iter(text).filter(|hit| stands_out(text, hit.range())),
             );
-            for (index, one) in found.iter().enumerate() {
+            for (index, hit) in hits.iter().enumerate() {
                 let earlier =
-                    found[..index].iter().rev().map(|other| other.end()).find(|end| *end <= one.start());
-                let before = &text[earlier.unwrap_or(0)..one.start()];
+                    hits[..index].iter().rev().map(|other| other.end()).find(|end| *end <= hit.start());
+                let before = &text[earlier.unwrap_or(0)..hit.start()];
                 let start = before.char_indices().rev().nth(CONTEXT_CHARS - 1).map_or(0, |(at, _)| at);
                 let place =
                     Place { object: object.clone(), path: path.clone(), before: before[start..].into() };
-                let (value, part, _) = needles[one.pattern()];
-                all[value].push(Landing { place, part, layer, range: one.range() });
+                let (value, part, _) = needles[hit.pattern()];
+                by_value[value].push(Landing { place, part, layer, range: hit.range() });
             }
         }
     }
-    all
+    by_value
 }
 
-/// A short value turns up by chance, in a longer word or as a port.
+/// Whether the match at `range` counts. A short value must be a word by itself, as it can turn up by chance in a longer
+/// word or as a port.
 fn stands_out(text: &str, range: std::ops::Range<usize>) -> bool {
     let is_of_a_word = |c: Option<char>| c.is_some_and(char::is_alphanumeric);
     range.len() >= 8
@@ -124,7 +126,7 @@ fn stands_out(text: &str, range: std::ops::Range<usize>) -> bool {
             && !is_of_a_word(text[range.end..].chars().next())
 }
 
-/// For messages, such as `Secret/shop/db data.password`.
+/// Names a field for messages, such as `Secret/shop/db data.password`.
 pub fn title(object: &str, path: &str) -> String {
     format!(
         "{object} {}",

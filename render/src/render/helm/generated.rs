@@ -1,7 +1,8 @@
-//! The values that a release has generated, and which call gets which.
+//! The values that a release has generated, and which call of a template function gets which value.
 //!
-//! A call first gets the value that the call at the same site got last time. That goes wrong when calls come and
-//! go, so the result is checked against where each value has landed, and the render is repeated until both agree.
+//! A call first gets the value that the call at the same site got last time. That goes wrong when calls come and go, so
+//! the result is checked against the fields in which each value has landed, and the render is repeated until both
+//! agree.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -15,7 +16,8 @@ use super::{
 };
 
 const MAX_PLACES: usize = 8;
-/// How many values are kept that no call gets at present. One comes back with the feature that had it.
+/// How many dormant values are kept. No call gets those at present, but a value is used again when the feature that had
+/// it is turned back on.
 const MAX_DORMANT: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -23,7 +25,7 @@ pub struct CallId {
     /// The template that was being rendered.
     pub file: String,
     pub site: String,
-    /// Among the calls from that site for that template.
+    /// The call's index among the calls from the same site for the same template.
     pub nth: u32,
 }
 
@@ -32,34 +34,35 @@ pub struct CallId {
 pub struct Generated {
     pub function: String,
     pub arguments: Digest,
-    /// A certificate with its key is JSON.
+    /// The generated text. For a certificate, it is JSON that has the certificate and its key.
     pub value: String,
-    /// `None` once another value has taken its call.
+    /// The call that gets this value. `None` once that call has been given another value.
     pub call: Option<CallId>,
-    /// Where it last landed. It has none if the chart only uses something computed from it.
+    /// The fields in which the value last landed. There are none if the chart only uses something computed from it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub places: Vec<Place>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_dormant: bool,
-    /// It is a CA that was found on the cluster without its key, and so can sign nothing more.
+    /// Whether the value is a CA that was found on the cluster without its key, and so can sign nothing more.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub lacks_its_key: bool,
-    /// It names a Job, which is meant to run with each revision.
+    /// Whether the value is made anew for each revision, because it belongs to a Job that is meant to run with each. It
+    /// is part of the Job's name, or is `now` in the Job's template.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_of_one_revision: bool,
     #[serde(skip)]
     pub state: State,
 }
 
-/// Within one render.
+/// The state of a generated value within one render. It is not stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum State {
     #[default]
     Kept,
     Fresh,
-    /// Taken from the cluster's objects.
+    /// The value was taken from the cluster's objects.
     Recovered,
-    /// It must not be used again.
+    /// The value must not be used again.
     Retired,
 }
 
@@ -68,7 +71,7 @@ pub struct Call {
     pub id: CallId,
     pub function: String,
     pub arguments: Vec<Value>,
-    /// Its index in the pool.
+    /// The index in the pool of the value that the call got.
     pub value: usize,
 }
 
@@ -93,7 +96,7 @@ impl Generated {
         matches!(self.product(), Some(Product::Derived | Product::Certificate))
     }
 
-    /// What can land in an object: a certificate and its key, or else the value.
+    /// Returns the texts that can land in an object: a certificate and its key, or else the value itself.
     pub fn texts(&self) -> Vec<String> {
         if self.product() != Some(Product::Certificate) {
             return vec![self.value.clone()];
@@ -106,7 +109,7 @@ impl Generated {
         self.function == function && self.arguments == digest_of(arguments)
     }
 
-    /// Whether one of these is at a path that it has had, in whichever object.
+    /// Whether any of `landings` is at a field path where this value has landed before, in whichever object.
     fn shares_a_key_with(&self, landings: &[Landing]) -> bool {
         landings.iter().any(|new| self.places.iter().any(|old| old.path == new.place.path))
     }
@@ -118,17 +121,18 @@ pub struct Evidence<'a> {
     /// For each call.
     pub landings: &'a [Vec<Landing>],
     pub objects: &'a BTreeMap<String, Fields>,
-    /// The templates that have given a Secret or a ConfigMap. What others compute from a value is a checksum.
+    /// The templates that have produced a Secret or a ConfigMap. What other templates compute from a value is taken for
+    /// a checksum.
     pub files_of_configs: &'a BTreeSet<String>,
-    /// The kept values are from another version of the chart.
+    /// Whether the kept values are from another version of the chart.
     pub is_another_chart: bool,
 }
 
 #[derive(Default)]
 pub struct Verdict {
-    /// Some call has had the wrong value.
+    /// Whether some call got the wrong value, so that helm must run again.
     pub must_run_again: bool,
-    /// Values that land nowhere could not be told apart, and have been given up.
+    /// Whether values that land in no field have been discarded, because they could not be told apart.
     pub has_given_up: bool,
     pub guesses: Vec<String>,
 }
@@ -143,10 +147,10 @@ impl Pool {
         Self { values, by_call }
     }
 
-    /// Those that an earlier render has made for this revision are used in place of new ones.
+    /// Adds the values that an earlier render has made for this revision, so that they are used in place of new ones.
     pub fn offer(&mut self, values: Vec<Generated>) {
         for value in values.into_iter().filter(|value| !value.is_dormant) {
-            if self.values.iter().all(|own| own.value != value.value)
+            if self.values.iter().all(|known| known.value != value.value)
                 && let Some(id) = value.call.clone()
             {
                 self.values.push(Generated { state: State::Fresh, ..value });
@@ -179,11 +183,17 @@ impl Pool {
 
     fn assign(&mut self, id: &CallId, index: Option<usize>) {
         self.by_call.remove(id);
-        self.by_call.extend(index.map(|index| (id.clone(), index)));
+        if let Some(index) = index {
+            self.by_call.insert(id.clone(), index);
+        }
     }
 
     pub fn retire(&mut self, is_due: impl Fn(&Generated) -> bool) {
-        self.values.iter_mut().filter(|value| is_due(value)).for_each(|value| value.state = State::Retired);
+        for value in &mut self.values {
+            if is_due(value) {
+                value.state = State::Retired;
+            }
+        }
     }
 
     /// Gives each call the kept value that belongs where it lands, and none that belongs elsewhere.
@@ -217,7 +227,7 @@ impl Pool {
         verdict
     }
 
-    /// Takes the last run as final. What it has used counts as kept from now on.
+    /// Takes the last run of helm as final. The values that it has used count as kept from then on.
     pub fn commit(&mut self, calls: &[Call], landings: &[Vec<Landing>]) {
         for value in &mut self.values {
             value.is_dormant = true;
@@ -228,7 +238,7 @@ impl Pool {
             value.state = State::Kept;
             value.is_dormant = false;
             if !landings.is_empty() {
-                // A Secret's key is the surest sign.
+                // A key of a Secret identifies a value best, so places in Secrets come first.
                 let mut places = Vec::from_iter(landings.iter().map(|landing| landing.place.clone()));
                 places.sort_by_key(|place| (!place.object.starts_with("Secret/"), place.clone()));
                 places.dedup();
@@ -241,9 +251,11 @@ impl Pool {
                 value.state = State::Retired;
             }
         }
-        self.values.iter_mut().for_each(|value| value.call = None);
+        for value in &mut self.values {
+            value.call = None;
+        }
         for (id, index) in &self.by_call {
-            // A value can have been meant for several calls in turn.
+            // A value can have been assigned to several calls in turn. It stays with the call that has used it.
             let is_its_user = || calls.iter().any(|call| call.value == *index && call.id == *id);
             if self.values[*index].is_dormant || is_its_user() {
                 self.values[*index].call = Some(id.clone());
@@ -252,7 +264,7 @@ impl Pool {
         *self = Self::new(std::mem::take(&mut self.values));
     }
 
-    /// What is stored.
+    /// Returns the values to store in the release's record.
     pub fn into_kept(self) -> Vec<Generated> {
         let mut kept = Vec::from_iter(self.values.into_iter().filter(|value| value.state == State::Kept));
         kept.retain(|value| value.call.is_some() || !value.places.is_empty());
@@ -266,7 +278,7 @@ impl Pool {
     }
 }
 
-/// How many letters and digits at the end of the texts before the two are equal.
+/// Counts the letters and digits in the common ending of the texts before two places.
 fn likeness(one: &Place, other: &Place) -> usize {
     let equal = one.before.chars().rev().zip(other.before.chars().rev()).take_while(|(a, b)| a == b);
     equal.filter(|(c, _)| c.is_alphanumeric()).count()
@@ -281,7 +293,7 @@ struct Matching<'a> {
 }
 
 impl Matching<'_> {
-    /// Returns whether both were still free.
+    /// Gives the value to the call, if both are still free. Returns whether they were.
     fn choose(&mut self, call: usize, value: usize) -> bool {
         let is_free = self.chosen[call].is_none() && self.taken.insert(value);
         if is_free {
@@ -299,14 +311,16 @@ impl Matching<'_> {
         self.evidence.calls.iter().enumerate().filter(|(index, _)| self.chosen[*index].is_none())
     }
 
-    /// A chart's author who asks for longer passwords does not mean to change those that are in use.
+    /// Whether a kept value may be given to a call. In another version of the chart, any random text suits a call for
+    /// random text: an author who asks for longer passwords does not mean to change those that are in use.
     fn suits(&self, value: &Generated, call: &Call) -> bool {
         let are_texts = value.product() == Some(Product::Text)
             && self.pool.values[call.value].product() == Some(Product::Text);
         value.fits(&call.function, &call.arguments) || are_texts && self.evidence.is_another_chart
     }
 
-    /// Returns the fields in which that was a guess.
+    /// Gives calls the kept values that last landed in the same fields. Returns a warning for each field in which that
+    /// was a guess.
     fn by_place(&mut self) -> Vec<String> {
         let ids = self
             .evidence
@@ -329,7 +343,7 @@ impl Matching<'_> {
                     let is_the_same = old.before == new.before;
                     let likeness = likeness(old, new);
                     let is_alone = by_field[&(&new.object, &new.path)].len() == 1;
-                    // In a loop, all have one site, and the start of the line is what names each.
+                    // In a loop, all calls have the same site, and only the start of the line tells their values apart.
                     let has_its_line = old.before.rsplit('\n').next() == new.before.rsplit('\n').next();
                     let is_one_of_many = looped.contains(&call.id.site);
                     let letters =
@@ -347,12 +361,8 @@ impl Matching<'_> {
                             *candidate == call.value,
                             has_its_site,
                         );
-                        pairs.push((
-                            std::cmp::Reverse(rank),
-                            index,
-                            *candidate,
-                            (!is_sure && has_its_site).then_some(new),
-                        ));
+                        let guess = (!is_sure && has_its_site).then_some(new);
+                        pairs.push((std::cmp::Reverse(rank), index, *candidate, guess));
                     }
                 }
             }
@@ -360,8 +370,9 @@ impl Matching<'_> {
         pairs.sort();
         let mut guesses = BTreeSet::new();
         for (_, call, value, guess) in pairs {
-            if self.choose(call, value) {
-                guesses.extend(guess.map(|place| title(&place.object, &place.path)));
+            let is_chosen = self.choose(call, value);
+            if is_chosen && let Some(place) = guess {
+                guesses.insert(title(&place.object, &place.path));
             }
         }
         let warn = |field| {
@@ -370,16 +381,18 @@ impl Matching<'_> {
         guesses.into_iter().map(warn).collect()
     }
 
-    /// Where nothing has landed, the site is all that there is to go by. Returns the values for which it is not enough.
+    /// Matches by call site, which is all that there is to go by where a value lands in no field. Returns the values
+    /// for which the site is not enough.
     fn by_site(&mut self) -> Vec<usize> {
         let mut counts = HashMap::<_, (usize, usize)>::new();
         for value in self.pool.values.iter().filter(|value| value.state == State::Kept && !value.is_dormant) {
-            value.call.iter().for_each(|id| counts.entry((&id.file, &id.site)).or_default().0 += 1);
+            if let Some(id) = &value.call {
+                counts.entry((&id.file, &id.site)).or_default().0 += 1;
+            }
         }
-        self.evidence
-            .calls
-            .iter()
-            .for_each(|call| counts.entry((&call.id.file, &call.id.site)).or_default().1 += 1);
+        for call in self.evidence.calls {
+            counts.entry((&call.id.file, &call.id.site)).or_default().1 += 1;
+        }
         let mut pairs = Vec::new();
         let mut doubtful = Vec::new();
         for (index, call) in self.open_calls() {
@@ -407,19 +420,17 @@ impl Matching<'_> {
         doubtful
     }
 
-    /// A value whose field has gone goes to the one call that can be its successor. Returns those fields.
+    /// Gives a value whose field has gone to the only call that can be its successor. Returns a warning for each such
+    /// move.
     fn by_elimination(&mut self) -> Vec<String> {
         let Evidence { calls, landings, objects, is_another_chart, .. } = self.evidence;
         let has_gone =
             |place: &Place| objects.get(&place.object).is_none_or(|fields| !fields.contains_key(&place.path));
         let may_succeed = |value: &Generated, index: usize, call: &Call| {
-            let Some(id) = value
-                .call
-                .as_ref()
-                .filter(|_| !value.is_dormant && value.fits(&call.function, &call.arguments))
-            else {
+            let Some(id) = &value.call else { return false };
+            if value.is_dormant || !value.fits(&call.function, &call.arguments) {
                 return false;
-            };
+            }
             let is_the_only_one = || {
                 calls.iter().filter(|other| other.id.file == id.file && other.id.site == id.site).count() == 1
             };
@@ -433,13 +444,10 @@ impl Matching<'_> {
         };
         let mut pairs = Vec::new();
         for (index, call) in self.open_calls() {
-            pairs.extend(
-                self.free_values()
-                    .filter(|(_, value)| may_succeed(value, index, call))
-                    .map(|(value, _)| (index, value)),
-            );
+            let candidates = self.free_values().filter(|(_, value)| may_succeed(value, index, call));
+            pairs.extend(candidates.map(|(value, _)| (index, value)));
         }
-        // Where several could, the name of the key decides.
+        // Where several pairs are possible, those that keep the path of the field are tried first.
         let has_its_key =
             |(call, value): &(usize, usize)| self.pool.values[*value].shares_a_key_with(&landings[*call]);
         let of_one_key = Vec::from_iter(pairs.iter().copied().filter(has_its_key));
@@ -451,8 +459,8 @@ impl Matching<'_> {
             };
             for &(call, value) in pairs.iter().filter(is_unique) {
                 self.choose(call, value);
-                if let (Some(new), Some(old)) =
-                    (landings[call].first(), self.pool.values[value].places.first())
+                if let Some(new) = landings[call].first()
+                    && let Some(old) = self.pool.values[value].places.first()
                 {
                     let new = title(&new.place.object, &new.place.path);
                     let old = title(&old.object, &old.path);

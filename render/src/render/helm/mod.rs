@@ -42,7 +42,7 @@ use crate::{
     fetch::{ChartName, Snapshot},
 };
 
-/// A chart with its values. All that is left to know is the cluster's.
+/// A chart with its values. All that its render still needs comes from the cluster.
 pub struct Prepared {
     chart: Arc<Chart>,
     helm: Helm,
@@ -50,11 +50,11 @@ pub struct Prepared {
     values: String,
     namespace: String,
     name: String,
-    /// See `Release::chart`.
+    /// Tells apart releases that have the same name. See `Release::chart`.
     chart_id: String,
-    /// The habits of the chart and its values together.
+    /// What the chart and its values, taken together, may do as templates.
     habits: Habits,
-    /// A digest of all the above. A change of it is an upgrade.
+    /// A digest of the chart, its values and its options. A change of this digest is an upgrade.
     pub inputs: Digest,
 }
 
@@ -62,7 +62,7 @@ pub fn release_name<'a>(component: &'a str, helm: &'a Helm) -> &'a str {
     if helm.release_name.is_empty() { component } else { &helm.release_name }
 }
 
-/// The chart's files, and its folder in them.
+/// Returns the artifact that has the chart, and the chart's folder in it.
 pub fn locate<'a>(source: &'a Snapshot, helm: &Helm) -> anyhow::Result<(&'a Artifact, String)> {
     match source.charts.get(&ChartName { name: helm.chart.clone(), range: helm.version.clone() }) {
         Some(chart) => Ok((&chart.as_ref().map_err(|error| anyhow!("{error}"))?.files, String::new())),
@@ -75,7 +75,8 @@ pub fn locate<'a>(source: &'a Snapshot, helm: &Helm) -> anyhow::Result<(&'a Arti
     }
 }
 
-/// See `ContentTerms::install_inputs`. Agents have stored these, so the formula is fixed. `None` without a chart.
+/// Computes `ContentTerms::install_inputs`, or `None` if the component has no chart. Agents have stored these digests,
+/// so the formula must not change.
 fn install_inputs(recipe: &Recipe, values: &Map<String, Value>) -> Option<Digest> {
     let charts = recipe.component.stages.iter().filter_map(|stage| {
         let helm = stage.helm.as_ref()?;
@@ -97,10 +98,12 @@ fn note_texts(value: &Value, habits: &mut Habits) {
     match value {
         Value::String(text) => habits.note(text),
         Value::Array(items) => items.iter().for_each(|item| note_texts(item, habits)),
-        Value::Object(members) => members.iter().for_each(|(name, member)| {
-            habits.note(name);
-            note_texts(member, habits)
-        }),
+        Value::Object(members) => {
+            for (name, member) in members {
+                habits.note(name);
+                note_texts(member, habits);
+            }
+        }
         _ => {}
     }
 }
@@ -114,11 +117,11 @@ impl Work<'_> {
         let assemble = async {
             let assembly = Assembly { repositories: &recipe.repositories, limits: renderer.limits };
             let files = assembly.run(files, &folder, source.has_packaged_charts()).await?;
-            // It is on disk, where there is more room.
+            // The chart counts for less in the cache, because it is on disk, where there is more room.
             let weight = files.size as usize / 16;
             Ok((block_in_place(|| Chart::new(files, renderer.limits))?, weight))
         };
-        // What one namespace's login has fetched is not another's to have.
+        // The namespace is in the key, so that no namespace gets dependencies that another's login has fetched.
         let key = [files.digest.as_bytes(), folder.as_bytes(), recipe.repositories.namespace.as_bytes()];
         let chart = renderer.charts.get(Digest::of_parts(key), assemble).await?;
 
@@ -128,11 +131,11 @@ impl Work<'_> {
                 files.find(&folder, path).and_then(|path| files.read(&path)).context("valuesFiles")?;
             values::merge(&mut values, values::parse(path, &bytes)?);
         }
-        let own = match helm.values_template.as_str() {
+        let stage_values = match helm.values_template.as_str() {
             "" => self.values.merged.clone(),
             template => block_in_place(|| values::from_template(recipe, template, &self.context()))?,
         };
-        values::merge(&mut values, own);
+        values::merge(&mut values, stage_values);
         let mut values = Value::from(values);
         let mut habits = chart.habits;
         values.sort_all_objects();

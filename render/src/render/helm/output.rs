@@ -24,24 +24,28 @@ use crate::{
 
 const WITNESSES: usize = 3;
 
-/// Where objects go.
+/// Decides which API and namespace each of a chart's objects goes to.
 #[derive(Clone, Copy)]
 pub struct Placement<'a> {
     pub apis: &'a [Api],
     pub namespace: &'a str,
-    /// Also an object that names another namespace goes there.
+    /// Whether even an object that names another namespace goes to `namespace`.
     pub is_forced: bool,
 }
 
 impl Placement<'_> {
-    /// In another version, if the cluster no longer serves the object's own.
+    /// Returns the object's address on the cluster. If the cluster does not serve the object's API version, the address
+    /// has another version of the same kind.
     pub fn address(&self, object: &Value) -> Option<Address> {
         let api_version = object["apiVersion"].as_str()?;
         let (group, version) = api_version.rsplit_once('/').unwrap_or(("", api_version));
         let apis = self.apis.iter().filter(|api| api.group == group && object["kind"] == *api.kind);
         let api = apis.max_by_key(|api| api.version == version)?.clone();
-        let own = object["metadata"]["namespace"].as_str().filter(|own| !own.is_empty() && !self.is_forced);
-        let namespace = if api.namespaced { own.unwrap_or(self.namespace) } else { "" };
+        let namespace = match object["metadata"]["namespace"].as_str() {
+            _ if !api.namespaced => "",
+            Some(given) if !given.is_empty() && !self.is_forced => given,
+            _ => self.namespace,
+        };
         let name = object["metadata"]["name"].as_str().filter(|name| !name.is_empty())?;
         Some(Address { api, namespace: namespace.into(), name: name.into() })
     }
@@ -57,7 +61,7 @@ pub fn is_config(key: &ObjectKey) -> bool {
 
 pub struct Output {
     pub staged: Staged,
-    /// By their keys as text: each object's address, and its index. CRDs are left out.
+    /// Each object's address and its index in `staged.objects`, by the object's key as text. CRDs are left out.
     pub addresses: BTreeMap<String, (Address, usize)>,
 }
 
@@ -69,7 +73,7 @@ impl Output {
             else {
                 continue;
             };
-            // Of namesakes, the one that stays counts.
+            // If a hook and an ordinary object have the same key, the ordinary object counts.
             let key = address.key().to_string();
             if !is_hook(object) || !addresses.contains_key(&key) {
                 addresses.insert(key, (address, index));
@@ -88,7 +92,7 @@ impl Output {
         self.objects().filter(|(_, address, _)| address.key().kind.is_secret())
     }
 
-    /// What those in `crds/` define.
+    /// Returns the kinds that the CRDs in `crds/` define.
     pub fn kinds_of_its_crds(&self) -> Vec<Api> {
         let crds = self.staged.objects.iter().filter(|crd| self.staged.has_in_crds(&crd.object));
         crds.flat_map(|crd| kinds_of(&crd.object)).collect()
@@ -98,7 +102,7 @@ impl Output {
         self.objects().map(|(key, _, object)| (key.clone(), fields(object))).collect()
     }
 
-    /// The live fields of these objects, as far as the cluster has them.
+    /// Reads the objects with these keys from the cluster, and returns the fields of those that exist.
     pub async fn live(
         &self,
         view: &mut View<'_>,
@@ -114,14 +118,14 @@ impl Output {
             .collect())
     }
 
-    /// The templates that have given an object of which this is true.
+    /// Returns the template files that have produced an object whose key `has` accepts.
     pub fn files(&self, has: impl Fn(&ObjectKey) -> bool) -> BTreeSet<String> {
         let indexes =
             self.addresses.values().filter(|(address, _)| has(&address.key())).map(|(_, index)| *index);
         indexes.map(|index| file_name(&self.staged.objects[index].place).into()).collect()
     }
 
-    /// Returns those that still hold.
+    /// Applies the pins to the objects, and returns the pins that still hold.
     pub fn pin(&mut self, mut pins: Vec<Pin>) -> Vec<Pin> {
         pins.retain(|pin| {
             let object =
@@ -136,7 +140,7 @@ impl Output {
     }
 
     pub fn digest(&self) -> Digest {
-        let own = |Object { object, .. }: &Object| {
+        let digest_of = |Object { object, .. }: &Object| {
             let mut object = object.clone();
             object.sort_all_objects();
             Digest::of(object.to_string())
@@ -144,11 +148,11 @@ impl Output {
         self.staged
             .objects
             .iter()
-            .map(own)
-            .fold(Digest::default(), |sum, own| sum.combine(own, u128::wrapping_add))
+            .map(digest_of)
+            .fold(Digest::default(), |sum, digest| sum.combine(digest, u128::wrapping_add))
     }
 
-    /// See `Record::fleeting`.
+    /// Returns the keys of the hooks that have a time to live. See `Record::fleeting`.
     pub fn fleeting(&self) -> BTreeSet<String> {
         let expires = |(.., object): &(_, _, &Value)| {
             is_hook(object) && object["spec"]["ttlSecondsAfterFinished"].is_number()
@@ -156,7 +160,7 @@ impl Output {
         self.objects().filter(expires).map(|(key, ..)| key.clone()).collect()
     }
 
-    /// See `Release::confidential`.
+    /// Returns the keys of the objects, other than Secrets, that hold any of these texts. See `Release::confidential`.
     pub fn holders(&self, texts: &[Vec<String>]) -> Vec<String> {
         let others = self.objects().filter(|(_, address, _)| !address.key().kind.is_secret());
         let others = others.map(|(key, _, object)| (key.clone(), fields(object))).collect();
@@ -164,24 +168,26 @@ impl Output {
         BTreeSet::from_iter(holders).into_iter().collect()
     }
 
-    /// A few objects that an uninstall would have deleted. If they are there, so is the release.
+    /// Returns a few objects that an uninstall would have deleted. If they are on the cluster, so is the release.
     pub fn witnesses(&self) -> Vec<Address> {
-        let goes = |(_, address, object): &(_, &Address, &Value)| {
+        let is_uninstalled = |(_, address, object): &(_, &Address, &Value)| {
             address.api.namespaced
                 && address.api.kind != "PersistentVolumeClaim"
                 && !is_hook(object)
                 && Marks::deserialize(&object["metadata"]).is_ok_and(|marks| !marks.forbid_deletion())
         };
-        // A workload says the most.
-        let mut all = Vec::from_iter(self.objects().filter(goes).map(|(_, address, _)| address.clone()));
-        all.sort_by_key(|address| address.api.group != "apps");
-        all.truncate(WITNESSES);
-        all
+        // A workload is the best evidence, so workloads come first.
+        let mut witnesses =
+            Vec::from_iter(self.objects().filter(is_uninstalled).map(|(_, address, _)| address.clone()));
+        witnesses.sort_by_key(|address| address.api.group != "apps");
+        witnesses.truncate(WITNESSES);
+        witnesses
     }
 
-    /// When the certificates in its Secrets expire. Those that come from `values` are left out.
+    /// Returns the expiry of the certificate in the chart's Secrets that is due first. Certificates that come from
+    /// `values` are left out.
     pub fn expiry(&self, values: &str) -> Option<Expiry> {
-        let mut all = Vec::new();
+        let mut expiries = Vec::new();
         for (key, _, secret) in self.secrets() {
             for (path, field) in fields(secret) {
                 let Some(text) = field.layers.get(1).filter(|text| pem_blocks(text).len() == 1) else {
@@ -189,14 +195,15 @@ impl Output {
                 };
                 let is_given = values.contains(&field.layers[0])
                     || text.lines().nth(1).is_some_and(|line| values.contains(line));
-                let certificate = if is_given { None } else { Certificate::parse(text) };
-                all.extend(certificate.map(|own| Expiry {
-                    place: title(key, &path),
-                    due: own.due(),
-                    end: own.end,
-                }));
+                if !is_given && let Some(certificate) = Certificate::parse(text) {
+                    expiries.push(Expiry {
+                        place: title(key, &path),
+                        due: certificate.due(),
+                        end: certificate.end,
+                    });
+                }
             }
         }
-        all.into_iter().min_by_key(|expiry| expiry.due)
+        expiries.into_iter().min_by_key(|expiry| expiry.due)
     }
 }

@@ -1,5 +1,5 @@
-//! The last resort, for a field that is computed from a generated value which is not known, such as a hash of it.
-//! The computed word stays as the cluster has it, for as long as the chart goes on computing the same.
+//! Pins are the last resort for a field that is computed from an unknown generated value, such as a password's hash. A
+//! pin keeps the computed word as the cluster has it, for as long as the chart goes on computing the same word.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize};
@@ -14,14 +14,14 @@ pub struct Pin {
     pub object: String,
     pub path: String,
     pub layer: usize,
-    /// Which of the field's words it was. `None` for the whole field.
+    /// The index of the pinned word among the field's words. `None` if the whole field is pinned.
     pub index: Option<usize>,
     /// The digest of what the chart computes.
     pub rendered: Digest,
     pub live: String,
 }
 
-/// With what separates them, so that together they are the text again.
+/// Splits a text into words and their separators, so that the pieces join up to the text again.
 fn words(text: &str) -> Vec<&str> {
     let is_separator = |c: char| c.is_whitespace() || "\"':@,;&?".contains(c);
     let pieces = text.split_inclusive(is_separator);
@@ -46,8 +46,8 @@ impl Pin {
         Self { object: object.into(), path: path.into(), layer: 0, index: None, rendered, live }
     }
 
-    /// `other` is the field as it comes out with other random values. `None` if the computed words cannot be told
-    /// from an edit.
+    /// Pins each word of a field that is computed from a random value. `other` is the field as it comes out with other
+    /// random values. Returns `None` if the computed words cannot be told from an edit.
     pub fn of_words(object: &str, path: &str, [rendered, other, live]: [&Field; 3]) -> Option<Vec<Self>> {
         let is_encoded = object.starts_with("Secret/")
             && [rendered, other, live].iter().all(|field| field.layers.len() > 1);
@@ -58,7 +58,7 @@ impl Pin {
         }
         let computed = (0..ours.len()).filter(|index| ours[*index] != others[*index]);
         let pin = |index: usize| {
-            // Where the text has changed its shape, the word is the one after the same words.
+            // If the live text has a different number of words, take the only word that follows the same few words.
             let start = index.saturating_sub(4);
             let mut alike = theirs
                 .windows(index - start + 1)
@@ -66,7 +66,11 @@ impl Pin {
             let live = if ours.len() == theirs.len() {
                 theirs[index]
             } else {
-                alike.next().filter(|_| alike.next().is_none())?.last()?
+                let window = alike.next()?;
+                if alike.next().is_some() {
+                    return None;
+                }
+                window[index - start]
             };
             Some(Self {
                 object: object.into(),
@@ -80,7 +84,8 @@ impl Pin {
         computed.map(pin).collect()
     }
 
-    /// Returns whether it still holds.
+    /// Puts the live word into `field`. Returns whether the pin still holds, which it does while the chart computes the
+    /// same word.
     pub fn apply(&self, field: &mut Value) -> bool {
         let text = match (&*field, self.layer) {
             (Value::String(text), 0) => Some(text.clone()),
@@ -116,9 +121,9 @@ mod tests {
     fn pinned(texts: [&str; 3], later: &str) -> Option<Value> {
         let fields = texts.map(|text| Field { pointer: String::new(), layers: vec![text.into()] });
         let mut field = Value::from(later);
-        Pin::of_words("ConfigMap/a/b", "/data/c", fields.each_ref())?
-            .iter()
-            .for_each(|pin| _ = pin.apply(&mut field));
+        for pin in Pin::of_words("ConfigMap/a/b", "/data/c", fields.each_ref())? {
+            pin.apply(&mut field);
+        }
         Some(field)
     }
 

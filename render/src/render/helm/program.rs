@@ -31,7 +31,7 @@ pub struct Invocation<'a> {
 }
 
 impl Invocation<'_> {
-    /// The outer error is the session's, and the inner one is helm's own.
+    /// Runs helm, and returns its output. The outer error is the session's, and the inner error is helm's own.
     pub async fn run(&self, session: &mut Session<'_, '_>) -> anyhow::Result<anyhow::Result<String>> {
         let Prepared { chart, values, namespace, name, .. } = self.stage;
         let files = if self.is_traced { block_in_place(|| chart.traced())? } else { &chart.files };
@@ -59,10 +59,11 @@ impl Invocation<'_> {
                 "--qps=100000",
                 "--burst-limit=100000",
             ])
-            .args([format!("--output-dir={outlets}"), format!("--namespace={namespace}")])
-            .args(self.is_upgrade.then_some("--is-upgrade"))
-            .args(["--", name])
-            .arg(files.root());
+            .args([format!("--output-dir={outlets}"), format!("--namespace={namespace}")]);
+        if self.is_upgrade {
+            program.command.arg("--is-upgrade");
+        }
+        program.command.args(["--", name]).arg(files.root());
         let output = tokio::select! {
             Err(error) = server.serve(session) => return Err(error),
             output = within_deadline("helm", program.output(MAX_OUTPUT_BYTES as u64)) => output,
@@ -71,7 +72,8 @@ impl Invocation<'_> {
     }
 }
 
-/// helm says `wrote FILE` after each document. One without its document has gone to a real file.
+/// Removes the line `wrote FILE` that helm prints after each document. If such a line follows no document, helm has
+/// written to a real file, which is an error.
 fn without_receipts(output: &str, outlets: &str) -> anyhow::Result<String> {
     let receipt = format!("wrote {outlets}/");
     let mut text = String::new();
@@ -92,7 +94,7 @@ fn without_receipts(output: &str, outlets: &str) -> anyhow::Result<String> {
     Ok(text)
 }
 
-/// Whether helm's name for a file is that of one in `crds/`.
+/// Whether `source`, helm's name for a file, is in the `crds/` of the chart or of a subchart.
 fn is_in_crds(source: &str) -> bool {
     let mut parts = source.split('/').skip(1);
     loop {
@@ -103,7 +105,7 @@ fn is_in_crds(source: &str) -> bool {
     }
 }
 
-/// It blocks.
+/// Parses helm's output into the stage's objects. This blocks the thread.
 pub fn parse(output: &str, helm: &Helm) -> anyhow::Result<Staged> {
     let sources = Vec::from_iter(
         output.lines().zip(1..).filter_map(|(line, number)| Some((number, line.strip_prefix("# Source: ")?))),
@@ -120,7 +122,7 @@ pub fn parse(output: &str, helm: &Helm) -> anyhow::Result<Staged> {
     let mut crds = BTreeSet::new();
     objects.retain(|Object { place, object }| {
         if is_in_crds(place) {
-            // Subcharts may bring the same one.
+            // Several subcharts may bring the same CRD.
             return helm.crds != CrdPolicy::Skip && crds.insert(identity(object));
         }
         object["metadata"]["annotations"][annotation::HELM_HOOK].as_str().is_none_or(runs)

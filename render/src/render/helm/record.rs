@@ -11,7 +11,7 @@ use spokesync_proto::{
 
 use super::{generated::Generated, pins::Pin, takeover::Estate, view::Address};
 
-/// It is stored in agents' ledgers, so fields are only ever added.
+/// The record of a release. It is stored in agents' ledgers, so fields are only ever added.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Record {
@@ -20,38 +20,39 @@ pub struct Record {
     pub chart: Digest,
     /// The digest of the chart and its values.
     pub inputs: Digest,
-    /// The digest of its objects.
+    /// The digest of the rendered objects.
     pub output: Digest,
-    /// The last `reconcile` that has been followed.
+    /// The last `reconcile` request that has been acted on.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub attempt: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub regenerated_at: Option<jiff::Timestamp>,
-    /// See `Expiry::due`.
+    /// The time from which the first certificate can be renewed. See `Expiry::due`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub certificate_due: Option<i64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub values: Vec<Generated>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub pins: Vec<Pin>,
-    /// What it has looked up and not found. The revision itself may have made those since.
+    /// The objects that the chart has looked up and not found. The revision itself may have created them since.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub absent: BTreeSet<String>,
-    /// The objects of earlier revisions that stay until it is uninstalled.
+    /// The objects of earlier revisions that stay until the release is uninstalled.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub retained: Vec<Address>,
-    /// Its hooks that under Helm would go by their time to live, and so are not retained.
+    /// The hooks that under Helm would be deleted after their time to live, and so are not retained.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub fleeting: BTreeSet<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub guesses: Vec<String>,
-    /// By the digest of their JSON. They last until the next revision.
+    /// The objects from a hub that kept no records, by the digest of their JSON. The entries last until the next
+    /// revision.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub migrated: BTreeMap<Digest, Migrated>,
 }
 
-/// How a hub that kept no records has sent an object with random parts. If that comes out the same, it is sent the
-/// same way, so that it is not written again and no hook runs.
+/// How a hub that kept no records has sent an object with random parts. If the object is rendered the same, it is sent
+/// the same way, so that it is not written again and no hook runs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Migrated {
@@ -61,7 +62,7 @@ pub struct Migrated {
 
 impl Record {
     pub fn migrate(&self, unit: &mut Unit) {
-        let same = |clause: &Clause| {
+        let as_sent_before = |clause: &Clause| {
             let Migrated { stable_digest, preserved } = self.migrated.get(&clause.manifest.digest())?.clone();
             let handling = Handling {
                 stable_digest: stable_digest.to_wire(),
@@ -72,7 +73,10 @@ impl Record {
             Some(Clause { manifest, handling: Some(handling.into()), ..clause.clone() })
         };
         if !self.migrated.is_empty() {
-            unit.clone().clauses().filter_map(same).for_each(|clause| unit.put(clause));
+            let original = unit.clone();
+            for clause in original.clauses().filter_map(as_sent_before) {
+                unit.put(clause);
+            }
         }
     }
 }
@@ -82,7 +86,7 @@ pub struct Past {
     pub record: Record,
     pub origin: Origin,
     pub is_installed: bool,
-    /// The unit that had it before this one.
+    /// The unit that had the release before this unit.
     pub predecessor: String,
     pub objects: BTreeSet<ObjectKey>,
     pub hooks: Vec<Address>,
@@ -92,22 +96,23 @@ pub struct Past {
 pub enum Origin {
     #[default]
     New,
-    /// This unit has it, and rendered it as an upgrade or not.
+    /// This unit has the release. `was_upgrade` is whether its last revision was rendered as an upgrade.
     Own {
         was_upgrade: bool,
     },
     OtherUnit,
-    /// This unit has it from a hub that kept no records, and it is to stay as it is.
+    /// This unit has the release from a hub that kept no records, and the release is to stay as it is.
     Unrecorded {
         is_upgrade: bool,
     },
-    /// Its objects are there, with no record that can be used.
+    /// The release's objects are on the cluster, with no record that can be used.
     Abandoned,
     Helm(Estate),
 }
 
 impl Past {
-    /// `None` if no unit has the release. `unrecorded` is called if the asking unit has it without a record.
+    /// Reads a release's past from the agent's answer. Returns `None` if no unit has the release. If the asking unit
+    /// has it without a record, `unrecorded` gives the origin and whether it is installed.
     pub fn of(
         state: ReleaseState,
         unit: &str,
@@ -129,7 +134,7 @@ impl Past {
             Some(release) => {
                 let is_own = state.unit == unit && !release.is_dropped;
                 Self {
-                    // The parser's message could quote it.
+                    // The parser's error is dropped, as it could quote the record.
                     record: serde_json::from_slice(&release.record)
                         .ok()
                         .context("the cluster's record of the release cannot be read")?,
@@ -172,7 +177,7 @@ impl Past {
         Ok(Some(past))
     }
 
-    /// It runs with values that are not on record.
+    /// Whether the release runs with generated values that are not on record.
     pub fn is_adopted(&self) -> bool {
         matches!(self.origin, Origin::Unrecorded { .. } | Origin::Abandoned | Origin::Helm(_))
     }

@@ -1,4 +1,4 @@
-//! Takes a value that has just been made from the cluster's objects instead, if they have one in its place.
+//! Replaces a newly generated value with the value that the cluster's objects have in the same place, if any.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,20 +11,22 @@ use super::{
     rewrite::Product,
 };
 
-/// A hash names its own cost, and one of 31 takes days to check.
+/// The highest bcrypt cost that is verified. A hash names its own cost, and a cost of 31 takes days to check.
 const MAX_BCRYPT_COST: u32 = 12;
 
 pub struct Recovery<'a> {
     pub evidence: &'a Evidence<'a>,
     pub live: &'a BTreeMap<String, Fields>,
-    /// In Unix seconds: a certificate that is due by then is not taken.
+    /// A certificate that is due for renewal by this time, in Unix seconds, is not taken from the cluster.
     pub renews_until: Option<i64>,
 }
 
 impl Recovery<'_> {
-    /// Returns whether any value has changed. It blocks.
+    /// Recovers the pool's fresh values from the live objects, and returns whether any has changed. This blocks the
+    /// thread.
     pub fn run(&self, pool: &mut Pool) -> bool {
-        // If one of these is in a new value's place, it has been turned down for a reason.
+        // A value that the pool knows is never recovered. If it is in a new value's place, it has been turned down for
+        // a reason.
         let known = pool.values.iter().filter(|value| matches!(value.state, State::Kept | State::Retired));
         let known =
             BTreeSet::from_iter(known.filter_map(|value| Some(value.texts().first()?.trim().to_lowercase())));
@@ -36,7 +38,11 @@ impl Recovery<'_> {
             replace(&mut arguments, &replaced);
             let arguments = arguments.as_array().map_or(&[][..], Vec::as_slice);
             let made = value.texts();
-            placed.extend(made.first().cloned().filter(|_| !landings.is_empty()));
+            if !landings.is_empty()
+                && let Some(text) = made.first()
+            {
+                placed.insert(text.clone());
+            }
             if value.state != State::Fresh {
                 continue;
             }
@@ -45,7 +51,7 @@ impl Recovery<'_> {
             else {
                 continue;
             };
-            // A CA that lands nowhere has left no trace of which one it was.
+            // If the CA lands in no field, the cluster does not show which CA has signed the certificate.
             let ca = call.arguments.get(4).and_then(|ca| ca["Cert"].as_str());
             let has_unknown_ca = ca.is_some_and(|ca| !placed.contains(ca) && !self.lands(ca));
             if !self.is_valid(value, call, arguments, first, has_unknown_ca) {
@@ -53,7 +59,7 @@ impl Recovery<'_> {
             }
             let lacks_its_key = found.contains(&None);
             if lacks_its_key && landings.iter().any(|landing| landing.part == 1) {
-                // Its key is needed, and is not there.
+                // The output needs the certificate's key, and the cluster does not have it.
                 continue;
             }
             let texts = Vec::from_iter(
@@ -72,19 +78,21 @@ impl Recovery<'_> {
         !replaced.is_empty()
     }
 
-    /// A CA of the user's own is in the output, or else was not generated at all.
+    /// Whether the certificate is anywhere in the output. This finds a CA that the user has supplied, and no call has
+    /// generated.
     fn lands(&self, certificate: &str) -> bool {
         let mut fields = self.evidence.objects.values().flat_map(Fields::values);
         fields.any(|field| field.layers.iter().any(|text| text.contains(certificate.trim())))
     }
 
     fn find(&self, landings: &[Landing], part: usize) -> Option<String> {
-        let mut own = Vec::from_iter(landings.iter().filter(|landing| landing.part == part));
-        // An earlier spokesync kept only a Secret's values, and let copies elsewhere differ.
-        own.sort_by_key(|landing| {
+        let mut candidates = Vec::from_iter(landings.iter().filter(|landing| landing.part == part));
+        // Secrets are searched first. In a release from an earlier spokesync, which kept only a Secret's values, copies
+        // in other objects may differ.
+        candidates.sort_by_key(|landing| {
             (!landing.place.object.starts_with("Secret/"), !landing.place.before.is_empty())
         });
-        own.into_iter().find_map(|Landing { place, layer, range, .. }| {
+        candidates.into_iter().find_map(|Landing { place, layer, range, .. }| {
             let text = |objects: &'_ BTreeMap<String, Fields>| {
                 objects.get(&place.object)?.get(&place.path)?.layers.get(*layer).cloned()
             };
@@ -101,7 +109,7 @@ impl Recovery<'_> {
         has_unknown_ca: bool,
     ) -> bool {
         let text = |index: usize| arguments.get(index).and_then(Value::as_str).unwrap_or_default();
-        let sorted = |text: &str| {
+        let letter_counts = |text: &str| {
             text.chars().fold(BTreeMap::<_, usize>::new(), |mut counts, c| {
                 *counts.entry(c).or_default() += 1;
                 counts
@@ -110,7 +118,7 @@ impl Recovery<'_> {
         match (value.product(), call.function.as_str()) {
             (Some(Product::Text | Product::Key), _) => true,
             (Some(Product::Number), _) => found.parse::<i64>().is_ok(),
-            (_, "shuffle") => sorted(found) == sorted(text(0)),
+            (_, "shuffle") => letter_counts(found) == letter_counts(text(0)),
             (_, "bcrypt") => is_hash_of(found, text(0)),
             (_, "htpasswd") => {
                 found.split_once(':').is_some_and(|(user, hash)| user == text(0) && is_hash_of(hash, text(1)))
@@ -144,7 +152,8 @@ fn replace(value: &mut Value, pairs: &[(String, String)]) {
     }
 }
 
-/// What `live` has where `rendered` has this range, after the text `before`. The rest of the two may differ.
+/// Returns the text that `live` has in the place where `rendered` has `range`, which follows the text `before`. The
+/// rest of the two texts may differ.
 fn counterpart(rendered: &str, range: std::ops::Range<usize>, before: &str, live: &str) -> Option<String> {
     if let Some(index) = pem_blocks(rendered).iter().position(|block| *block == range) {
         return Some(format!("{}\n", &live[pem_blocks(live).get(index)?.clone()]));
@@ -152,15 +161,17 @@ fn counterpart(rendered: &str, range: std::ops::Range<usize>, before: &str, live
     let start = if range.start == before.len() && live.starts_with(before) {
         range.start
     } else {
-        // The longest end of `before` that both have equally often.
+        // The anchor is the longest ending of `before` that both texts have equally often.
         let mut anchors = before.char_indices().map(|(at, _)| &before[at..]);
         anchors.find_map(|anchor| {
             let ends =
                 |text: &str| Vec::from_iter(text.match_indices(anchor).map(|(at, _)| at + anchor.len()));
             let ours = ends(rendered);
             let theirs = ends(live);
-            let index =
-                ours.iter().position(|end| *end == range.start).filter(|_| ours.len() == theirs.len())?;
+            if ours.len() != theirs.len() {
+                return None;
+            }
+            let index = ours.iter().position(|end| *end == range.start)?;
             Some(theirs[index])
         })?
     };

@@ -1,4 +1,4 @@
-//! From a release's past to its next revision.
+//! Renders a release's next revision from its past.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -43,13 +43,13 @@ pub struct Pure {
 }
 
 pub enum Objects {
-    /// They are parsed only if no other cluster's render has made a unit of them.
+    /// Output that clusters share. It is parsed only if no other cluster's render has made a unit of it.
     Shared(Arc<Pure>),
     Own(Staged),
 }
 
 impl Objects {
-    /// It blocks.
+    /// Returns the objects as a stage's output. This blocks the thread.
     pub fn staged(&self, helm: &spokesync_api::Helm) -> anyhow::Result<Staged> {
         match self {
             Self::Shared(pure) => parse(&pure.text, helm),
@@ -80,7 +80,7 @@ impl Revision {
     }
 }
 
-/// What is made anew on purpose.
+/// Which generated values are replaced on purpose.
 #[derive(Clone, Copy, PartialEq)]
 enum Renewal {
     Nothing,
@@ -91,9 +91,9 @@ enum Renewal {
 pub struct Releaser<'a> {
     pub runner: Runner<'a>,
     pub renderer: &'a Renderer,
-    /// It shows the objects of earlier stages.
+    /// The lens for the chart's lookups, which shows them the objects of earlier stages.
     pub lens: Lens,
-    /// See `Holding::install_inputs`. Only a release without a record needs it.
+    /// Computes the digest to compare with `Holding::install_inputs`. Only a release without a record needs it.
     pub install_inputs: &'a (dyn Fn() -> Option<Digest> + Sync),
 }
 
@@ -139,7 +139,8 @@ impl Releaser<'_> {
         }
     }
 
-    /// The past of a release whose record is not in the usual places, if its objects show that it has one.
+    /// Finds the past of a release whose record is not in the usual places, if the live `witnesses` show that the
+    /// release exists.
     async fn trace_back(
         &mut self,
         witnesses: &[Address],
@@ -180,7 +181,8 @@ impl Releaser<'_> {
         holding.has_been_ready && Digest::from_wire(&holding.install_inputs) != (self.install_inputs)()
     }
 
-    /// An install on an empty cluster. Its values are remembered, so that they are no difference between two renders.
+    /// Renders an install on an empty cluster. The generated values are remembered, so that they do not show as a
+    /// difference between two renders.
     async fn suppose(&mut self) -> anyhow::Result<Revision> {
         let stage = self.runner.stage;
         let id = Digest::of_parts([&stage.namespace, &stage.name, &stage.chart_id].map(String::as_bytes));
@@ -193,7 +195,7 @@ impl Releaser<'_> {
         Ok(revision)
     }
 
-    /// For an agent that can neither keep a record nor answer a lookup.
+    /// Renders the chart for an agent that can neither keep a record nor answer a lookup.
     async fn without_a_record(&mut self) -> anyhow::Result<Revision> {
         let turn = Turn { revision: 1, is_upgrade: self.is_an_unrecorded_upgrade() };
         let pure = self
@@ -221,7 +223,8 @@ impl Releaser<'_> {
         let turn = Turn { revision: record.revision.saturating_add(1), is_upgrade: past.is_installed };
         let (turn, renewal) = match past.origin {
             Origin::Unrecorded { is_upgrade } => (Turn { revision: 1, is_upgrade }, Renewal::Nothing),
-            // An annotation that was there before the release came has been followed already.
+            // Only this unit's own release is regenerated. A `regenerate-at` annotation that was there before the
+            // release came counts as handled.
             Origin::Own { .. } if request.regenerate_at > record.regenerated_at => {
                 (turn, Renewal::Everything)
             }
@@ -260,7 +263,8 @@ impl Releaser<'_> {
         self.render(past, turn, renewal, None).await
     }
 
-    /// The output if it is pure. Otherwise this render's own, if that has been made on the way.
+    /// Returns the shared output if the chart is pure. Otherwise returns this cluster's output as the second value, if
+    /// helm had to run to find that out.
     async fn share(&mut self, turn: Turn) -> anyhow::Result<(Option<Arc<Pure>>, Option<Settled>)> {
         let Runner { stage, request, .. } = self.runner;
         let revision = if stage.habits.reads_the_revision { turn.revision } else { 0 };
@@ -270,11 +274,11 @@ impl Releaser<'_> {
             &revision.to_be_bytes(),
             &[turn.is_upgrade.into()],
         ]);
-        let mut own = None;
+        let mut impure = None;
         let make = async {
             let settled = Box::pin(self.runner.settle(turn, &self.lens)).await?;
             if !settled.is_pure() {
-                own = Some(settled);
+                impure = Some(settled);
                 return Ok((None, 0));
             }
             let Settled { text, output, .. } = settled;
@@ -285,19 +289,12 @@ impl Releaser<'_> {
                 .collect();
             let bytes = text.len();
             let digest = block_in_place(|| output.digest());
-            Ok((
-                Some(Arc::new(Pure {
-                    text,
-                    digest,
-                    witnesses: output.witnesses(),
-                    hooks,
-                    fleeting: output.fleeting(),
-                })),
-                bytes,
-            ))
+            let pure =
+                Pure { text, digest, witnesses: output.witnesses(), hooks, fleeting: output.fleeting() };
+            Ok((Some(Arc::new(pure)), bytes))
         };
         let pure = Option::clone(&*self.renderer.outputs.get(key, make).await?);
-        Ok((pure, own))
+        Ok((pure, impure))
     }
 
     fn of_pure(&self, pure: Arc<Pure>, turn: Turn, record: Record) -> Revision {
@@ -312,7 +309,8 @@ impl Releaser<'_> {
         }
     }
 
-    /// With `absent`, it repeats the last revision, for which those objects are not there.
+    /// Renders one revision. With `absent`, it repeats the last revision, and hides those objects from the chart's
+    /// lookups.
     async fn render(
         &mut self,
         past: &Past,
@@ -330,9 +328,11 @@ impl Releaser<'_> {
         if absent.is_none() {
             self.runner.pool.retire(|value| value.is_of_one_revision);
         }
-        let unsent =
-            request.unsent.iter().filter(|own| own.name == stage.name && own.chart == stage.chart_id);
-        let mut unsent = unsent.filter_map(|own| serde_json::from_slice::<Record>(&own.record).ok());
+        let unsent = request
+            .unsent
+            .iter()
+            .filter(|release| release.name == stage.name && release.chart == stage.chart_id);
+        let mut unsent = unsent.filter_map(|release| serde_json::from_slice::<Record>(&release.record).ok());
         self.runner.pool.offer(unsent.next().map(|record| record.values).unwrap_or_default());
         let stays = |hook: &&Address| !past.record.fleeting.contains(&hook.key().to_string());
         let record = Record {
@@ -400,11 +400,12 @@ impl Releaser<'_> {
             if !has_found {
                 record.absent.insert(key.to_string());
             } else if past.objects.contains(&key) && !output.addresses.contains_key(&key.to_string()) {
-                output
-                    .staged
-                    .objects
-                    .extend(renewed.iter().find(|(own, _)| *own == key).map(|(_, object)| object.clone()));
-                dropped.extend(Some(address).filter(|address| !record.retained.contains(address)));
+                if let Some((_, secret)) = renewed.iter().find(|(renewed_key, _)| *renewed_key == key) {
+                    output.staged.objects.push(secret.clone());
+                }
+                if !record.retained.contains(&address) {
+                    dropped.push(address);
+                }
             }
         }
         record.retained.extend(self.runner.made_only_if_missing(dropped, turn, &self.lens).await);
@@ -428,8 +429,9 @@ impl Releaser<'_> {
         })
     }
 
-    /// A chart that looks up its own Secrets would go on using what is in them. So it is first rendered as an install
-    /// without them, and is then shown what that has given. Returns those Secrets.
+    /// Generates new content for the release's Secrets, and returns those Secrets. A chart that looks up its own
+    /// Secrets would go on using what is in them. So it is first rendered as an install with the Secrets hidden, and
+    /// later runs are shown the Secrets from that render.
     async fn renew(
         &mut self,
         turn: Turn,

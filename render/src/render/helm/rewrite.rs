@@ -14,12 +14,12 @@ pub enum Product {
     Number,
     Time,
     Key,
-    /// Made from its arguments and a salt.
+    /// A value that is made from the function's arguments and a salt.
     Derived,
     Certificate,
 }
 
-/// Each with how many arguments it takes.
+/// The template functions that generate something, each with the number of its arguments and what it makes.
 const FUNCTIONS: [(&str, usize, Product); 19] = [
     ("randAlphaNum", 1, Product::Text),
     ("randAlpha", 1, Product::Text),
@@ -51,8 +51,8 @@ pub fn library() -> String {
     include_str!("kept.tpl").replace("FUNCTIONS", &FUNCTIONS.map(|(name, ..)| name).join("|"))
 }
 
-/// It may be wrong about a text that calls nothing, which costs only time. A call can hide in a quoted text for `tpl`,
-/// or come with what is looked up.
+/// Whether a text may have a call to rewrite. A false positive costs only time. The test is broad because a call can
+/// hide in a quoted text for `tpl`, or come with an object that is looked up.
 pub fn may_need_rewriting(text: &str) -> bool {
     static NAME: LazyLock<Regex> = LazyLock::new(|| {
         let names = FUNCTIONS.map(|(name, ..)| name).join("|");
@@ -69,19 +69,19 @@ struct Rewriter<'a> {
     text: &'a str,
     at: usize,
     output: String,
-    /// Where the line of the last call ends, what stands for that line, and how many calls it has had.
+    /// The line of the last call: where it ends, its digest, and how many calls it has had so far.
     line: (usize, Digest, usize),
 }
 
 impl<'a> Rewriter<'a> {
     fn run(text: &'a str) -> Self {
-        let mut own = Self { text, at: 0, output: String::new(), line: Default::default() };
-        while let Some(start) = own.rest().find("{{") {
-            own.copy(start + 2);
-            own.action();
+        let mut rewriter = Self { text, at: 0, output: String::new(), line: Default::default() };
+        while let Some(start) = rewriter.rest().find("{{") {
+            rewriter.copy(start + 2);
+            rewriter.action();
         }
-        own.copy(own.rest().len());
-        own
+        rewriter.copy(rewriter.rest().len());
+        rewriter
     }
 
     fn rest(&self) -> &'a str {
@@ -93,7 +93,7 @@ impl<'a> Rewriter<'a> {
         self.at += bytes;
     }
 
-    /// Copies up to the end of the action.
+    /// Copies and rewrites the text up to the `}}` that ends the current template action.
     fn action(&mut self) {
         // For each open parenthesis, and for the action itself: what goes after its present command.
         let mut endings = vec![""];
@@ -139,7 +139,7 @@ impl<'a> Rewriter<'a> {
             self.at += word.len();
             return Some(r#" | include "spokesync.tpl" "#);
         }
-        // Their order is by chance, and would pass for a change.
+        // Helm returns keys in random order, which would look like a change.
         if word == "keys" {
             self.copy(word.len());
             return Some(" | sortAlpha ");

@@ -25,11 +25,12 @@ use tokio::{
 use super::{session::Session, view::Address};
 use crate::render::reader::lookup_failure;
 
-/// It is in no list of groups, so that `.Capabilities` does not show it.
+/// The API group through which `kept.tpl` asks its questions. Discovery does not list it, so that `.Capabilities` does
+/// not show it.
 const OWN_GROUP: &str = "render.spokesync.io";
 const MAX_QUESTION_BYTES: usize = 8 << 20;
 
-/// Every cluster serves these. An agent does not report them, as they cannot be listed.
+/// Kinds that every cluster serves. An agent does not report them, as they cannot be listed.
 const UNLISTED: [(&str, &str); 7] = [
     ("", "Binding"),
     ("authentication.k8s.io", "SelfSubjectReview"),
@@ -52,12 +53,12 @@ pub enum Question {
 
 pub struct Server<'a> {
     listener: Option<TcpListener>,
-    /// Other processes share loopback, so all paths start with this.
+    /// A random prefix that every path must have, as other processes can connect to loopback too.
     secret: String,
     pub url: String,
     version: &'a str,
     apis: Vec<Api>,
-    /// The first parts of a question.
+    /// The parts of a question that have arrived so far. A long question takes several requests.
     question: String,
 }
 
@@ -77,7 +78,7 @@ impl<'a> Server<'a> {
         Ok(Self { listener: Some(listener), secret, url, version, apis, question: String::new() })
     }
 
-    /// Returns only what must end the run.
+    /// Answers helm's requests. It returns only with an error that must end the run.
     pub async fn serve(&mut self, session: &mut Session<'_, '_>) -> anyhow::Result<Infallible> {
         let (sender, mut requests) = mpsc::channel::<(String, oneshot::Sender<Option<Value>>)>(1);
         let secret = self.secret.clone();
@@ -166,10 +167,10 @@ impl<'a> Server<'a> {
         if self.question.ends_with('!') {
             let text = std::mem::take(&mut self.question).replace('_', "/");
             let question = serde_json::from_slice(&BASE64_STANDARD.decode(text.trim_end_matches('!'))?);
-            // What cannot be read may be quoted in the error.
-            if let Some(value) = session
-                .answer(question.ok().context("a generating function got arguments that it cannot take")?)?
-            {
+            // The parser's error is dropped, as it could quote the question.
+            let question =
+                question.ok().context("a generating function got arguments that it cannot take")?;
+            if let Some(value) = session.answer(question)? {
                 answer["value"] = value.into();
             }
         }
@@ -201,7 +202,8 @@ pub fn api_version(group: &str, version: &str) -> String {
     if group.is_empty() { version.into() } else { format!("{group}/{version}") }
 }
 
-/// An API that is down has no kinds, and Helm lists its version all the same.
+/// The discovery document of one group version. An API that is down has no kinds, and Helm lists its version all the
+/// same.
 fn resources(group: &str, version: &str, apis: &[&Api]) -> Value {
     let resource = |api: &&Api| json!({"name": api.resource, "singularName": "", "kind": api.kind, "namespaced": api.namespaced, "verbs": ["get", "list"]});
     let resources = Vec::from_iter(apis.iter().filter(|api| !api.kind.is_empty()).map(resource));

@@ -21,17 +21,17 @@ use crate::render::values::merge;
 const MAX_CALLS: usize = 2000;
 const MAX_LOOKUPS: usize = 2000;
 
-/// How what a chart looks up differs from what the cluster has.
+/// How the results of a chart's lookups differ from what the cluster has.
 #[derive(Clone, Default)]
 pub struct Lens {
     pub hidden: BTreeSet<String>,
-    /// What will have been applied by then. It is laid over the cluster's object.
+    /// The objects that will have been applied before the chart is. Each is merged over the cluster's object.
     pub coming: BTreeMap<ObjectKey, Value>,
-    /// The release's own objects, which under Helm would have its marks.
+    /// The release's own objects. They are shown with the label and annotations that Helm would have given them.
     pub own: BTreeSet<ObjectKey>,
 }
 
-/// A CA that cannot sign was needed.
+/// The error that ends a run of helm when a call needs a CA whose key is not known.
 #[derive(Debug, thiserror::Error)]
 #[error("a new CA is needed")]
 pub struct NeedsNewCa;
@@ -39,7 +39,7 @@ pub struct NeedsNewCa;
 #[derive(Default)]
 pub struct Trace {
     pub calls: Vec<Call>,
-    /// Each with whether it has found anything.
+    /// Each lookup, with whether it has found anything.
     pub lookups: BTreeMap<ObjectKey, (Address, bool)>,
 }
 
@@ -62,7 +62,7 @@ pub struct Position {
     awaited: Option<Call>,
 }
 
-/// Without the chart's own name, which helm puts first.
+/// Returns a template's path without the chart's name, which helm puts first.
 pub fn file_name(template: &str) -> &str {
     template.split_once('/').map_or(template, |(_, path)| path)
 }

@@ -15,7 +15,7 @@ use super::{
     pins::{Pin, is_checksum},
     program::{Invocation, parse},
     recovery::Recovery,
-    session::{Lens, NeedsNewCa, Session, Trace},
+    session::{Lens, NeedsNewCa, Position, Session, Trace},
     view::{Address, View},
 };
 use crate::{
@@ -23,12 +23,12 @@ use crate::{
     render::{Access, Failure, Request, transient},
 };
 
-/// Each link of a chain, such as a password and its hash, can take one.
+/// The limit on runs of helm. Each link of a chain of values, such as a password and its hash, can take one run.
 const MAX_RUNS: usize = 8;
-/// Shorter texts are equal by chance.
+/// The length of the shortest text that is taken for a digest. Shorter texts can be equal by chance.
 const SHORTEST_DIGEST: usize = 8;
 
-/// What `.Release` says.
+/// The revision and the upgrade flag that templates see in `.Release`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Turn {
     pub revision: u32,
@@ -42,11 +42,11 @@ pub struct Runner<'a> {
     /// What the cluster serves once it has the chart's CRDs.
     pub apis: Vec<Api>,
     pub pool: Pool,
-    /// The pool is from another version of the chart.
+    /// Whether the pool's values are from another version of the chart.
     pub is_another_chart: bool,
-    /// A value that is made is taken from the cluster instead, if that has one in its place.
+    /// Whether a newly generated value is replaced with the value that the cluster has in the same field, if any.
     pub recovers: bool,
-    /// See `Recovery::renews_until`.
+    /// A certificate that is due by this time is not taken from the cluster. See `Recovery::renews_until`.
     pub renews_until: Option<i64>,
 }
 
@@ -54,17 +54,18 @@ pub struct Settled {
     pub text: String,
     pub output: Output,
     pub trace: Trace,
-    /// For each call.
+    /// For each call, the fields in which its value has landed.
     pub landings: Vec<Vec<Landing>>,
     /// The calls whose values have just been made.
     pub fresh: Vec<usize>,
-    /// See `Verdict`.
+    /// Whether values were discarded because they could not be told apart. See `Verdict`.
     pub has_given_up: bool,
     pub guesses: Vec<String>,
 }
 
 impl Settled {
-    /// It is the same for every cluster that is alike.
+    /// Whether the chart has generated nothing and looked nothing up, so that all clusters that are alike get the same
+    /// output.
     pub fn is_pure(&self) -> bool {
         self.trace.calls.is_empty() && self.trace.lookups.is_empty()
     }
@@ -76,7 +77,7 @@ impl Runner<'_> {
         Placement { apis: &self.apis, namespace: &self.stage.namespace, is_forced }
     }
 
-    /// Returns whether any is new.
+    /// Adds the kinds of the chart's CRDs to `apis`, unless CRDs are skipped. Returns whether any kind is new.
     pub fn add_kinds(&mut self, kinds: impl IntoIterator<Item = Api>) -> bool {
         let before = self.apis.len();
         if self.stage.helm.crds != CrdPolicy::Skip {
@@ -98,7 +99,6 @@ impl Runner<'_> {
             is_upgrade: turn.is_upgrade,
             is_traced: stage.habits.needs_rewriting || stage.habits.reads_the_revision,
         };
-        let (trace, position) = Default::default();
         let mut session = Session {
             stage,
             view,
@@ -106,18 +106,18 @@ impl Runner<'_> {
             pool,
             revision: turn.revision,
             is_for_an_old_agent: matches!(request.access, Access::TooOld),
-            trace,
-            position,
+            trace: Trace::default(),
+            position: Position::default(),
         };
         let text = match Box::pin(invocation.run(&mut session)).await? {
             Ok(text) => text,
             Err(error) if error.is::<Failure>() => return Err(error),
             Err(mut error) => {
-                // The author's own text gives the message that Helm would.
+                // Run again without the rewriting, as the original chart gives the message that Helm would.
                 if std::mem::take(&mut invocation.is_traced) {
                     error = Box::pin(invocation.run(&mut session)).await?.err().unwrap_or(error);
                 }
-                // It may be waiting for what another owner is yet to bring.
+                // The chart may need an object or a kind that another owner has yet to deliver.
                 let has_missed = session.trace.lookups.values().any(|(_, has_found)| !has_found)
                     || error.to_string().contains("unable to get apiresource");
                 return Err(if has_missed { transient(format!("{error:#}")) } else { error });
@@ -129,7 +129,8 @@ impl Runner<'_> {
         Ok((text, Output::new(staged, self.placement()), trace))
     }
 
-    /// A run to compare with. It leaves no trace in the pool.
+    /// Runs helm for a comparison, with new values in place of those whose index `retires` accepts. The pool is left
+    /// unchanged.
     async fn try_run(
         &mut self,
         turn: Turn,
@@ -145,8 +146,8 @@ impl Runner<'_> {
         result.map(|(_, output, _)| output)
     }
 
-    /// Takes objects that the chart has found and no longer renders, and returns those that it would render if they were not
-    /// there. It does not mean that those should go.
+    /// `dropped` has objects that the chart's lookups have found, and that the chart does not render. Returns those
+    /// that it would render if they were missing, as the chart does not mean them to be deleted.
     pub async fn made_only_if_missing(
         &mut self,
         mut dropped: Vec<Address>,
@@ -156,7 +157,7 @@ impl Runner<'_> {
         if !dropped.is_empty() {
             let mut lens = lens.clone();
             lens.hidden.extend(dropped.iter().map(|address| address.key().to_string()));
-            // If it fails without them, it needs them.
+            // If the chart fails without these objects, it needs them, and all are kept.
             if let Ok(output) = self.try_run(turn, &lens, |_| false).await {
                 dropped.retain(|address| output.addresses.contains_key(&address.key().to_string()));
             }
@@ -171,7 +172,7 @@ impl Runner<'_> {
                 Err(error) if error.is::<NeedsNewCa>() => continue,
                 result => result?,
             };
-            // Which subcharts count, and so which of their CRDs, shows only now.
+            // Only the output shows which subcharts are enabled, and so which of their CRDs count.
             if self.add_kinds(output.kinds_of_its_crds()) {
                 continue;
             }
@@ -236,8 +237,9 @@ impl Runner<'_> {
         bail!("what it generates is still changing after {MAX_RUNS} runs of helm")
     }
 
-    /// Values that land nowhere go by their order alone. If a Secret's key now has what another has on the cluster,
-    /// that order has changed. Returns whether they were given up.
+    /// Discards values that seem to have been swapped, and returns whether it did. Values that land in no field are
+    /// matched by the order of their calls alone. If one key of a Secret gets what another key has on the cluster, that
+    /// order has changed.
     async fn give_up_swapped(&mut self, output: &Output, evidence: &Evidence<'_>) -> anyhow::Result<bool> {
         let is_in_a_loop = |index: &usize| {
             let call = &evidence.calls[*index];
@@ -255,8 +257,8 @@ impl Runner<'_> {
         let live = output.live(&mut self.view, output.secrets().map(|(key, ..)| key).collect()).await?;
         let texts = BTreeSet::from_iter(data_of(&live).map(|(.., text)| text));
         let has_swapped = data_of(evidence.objects).any(|(object, path, text)| {
-            let own = live.get(object).and_then(|fields| fields.get(path));
-            own.is_some_and(|own| own.layers[0] != *text)
+            let live_field = live.get(object).and_then(|fields| fields.get(path));
+            live_field.is_some_and(|field| field.layers[0] != *text)
                 && text.len() >= SHORTEST_DIGEST
                 && texts.contains(text)
         });
@@ -268,8 +270,8 @@ impl Runner<'_> {
         Ok(has_swapped)
     }
 
-    /// A chart that looks up its own Secret computes another checksum once that is there, which would restart its
-    /// pods at the first upgrade. So they get that checksum from the start.
+    /// Returns pins that give pods their later checksums from the start. A chart that looks up its own Secret computes
+    /// another checksum once that Secret exists, which would restart the pods at the first upgrade.
     pub async fn pin_later_checksums(&mut self, settled: &Settled, turn: Turn, lens: &Lens) -> Vec<Pin> {
         let Settled { output, trace, .. } = settled;
         let is_missed = |(_, address, _): &(_, &Address, _)| {
@@ -298,8 +300,8 @@ impl Runner<'_> {
         each_field(&now).filter_map(pin).collect()
     }
 
-    /// Keeps what the cluster has in each field that is computed from a value which has only just been made, and so
-    /// cannot be the one that the cluster's was computed from. `is_adopted` is whether none of its values are on record.
+    /// Pins the live content of each field that is computed from a newly generated value, as the live content cannot
+    /// have been computed from that value. `is_adopted` is whether none of the release's values are on record.
     pub async fn pin_what_runs(
         &mut self,
         settled: &mut Settled,
@@ -310,7 +312,7 @@ impl Runner<'_> {
         let Settled { output, trace, landings, fresh, has_given_up, .. } = settled;
         let is_unknown = |index: &&usize| {
             let value = &self.pool.values[trace.calls[**index].value];
-            // One that is made from an input is new because that input is.
+            // A value that is derived from an input is new because that input has changed.
             (landings[**index].is_empty() || value.function == "encryptAES")
                 && !value.is_of_one_revision
                 && (is_adopted || !value.follows_an_input())
@@ -323,8 +325,9 @@ impl Runner<'_> {
         let now = block_in_place(|| output.fields());
         if !is_doubtful {
             let live = output.live(&mut self.view, output.secrets().map(|(key, ..)| key).collect()).await?;
-            let would_change_a_secret = data_of(&live)
-                .any(|(object, path, text)| now[object].get(path).is_some_and(|own| own.layers[0] != *text));
+            let would_change_a_secret = data_of(&live).any(|(object, path, text)| {
+                now[object].get(path).is_some_and(|field| field.layers[0] != *text)
+            });
             if !would_change_a_secret {
                 return Ok(Vec::new());
             }
@@ -356,26 +359,28 @@ impl Runner<'_> {
                     computed.insert((object, path));
                     continue;
                 }
-                let own = Pin::of_words(object, path, [field, other, live]).with_context(|| {
+                let word_pins = Pin::of_words(object, path, [field, other, live]).with_context(|| {
                     format!("{} has a generated part that cannot be told from an edit; deliver it unchanged first, or use `spokesync reconcile --regenerate`", title(object, path))
                 });
-                pins.extend(if object.starts_with("Secret/") { own? } else { own.unwrap_or_default() });
+                pins.extend(if object.starts_with("Secret/") {
+                    word_pins?
+                } else {
+                    word_pins.unwrap_or_default()
+                });
             }
         }
         let mut pins = output.pin(pins);
         if is_adopted && each_field(&now).any(|(_, path, field)| is_checksum(path, field)) {
-            // The cluster's may be from a render in which lookups found nothing. One that is the same there is an input.
+            // The live checksum may be from a render in which lookups found nothing. A checksum that comes out the same
+            // in such a render depends only on the inputs, and is not pinned.
             let blind =
                 Lens { hidden: trace.lookups.keys().map(ToString::to_string).collect(), ..lens.clone() };
             let blind = self.try_run(Turn { is_upgrade: false, ..turn }, &blind, |_| true).await;
             let blind = blind.map(|output| output.fields()).unwrap_or_default();
             for (object, path, field) in each_field(&now).filter(|(_, path, field)| is_checksum(path, field))
             {
-                if blind
-                    .get(object)
-                    .and_then(|fields| fields.get(path))
-                    .is_some_and(|other| other.layers[0] != field.layers[0])
-                {
+                let blind_field = blind.get(object).and_then(|fields| fields.get(path));
+                if blind_field.is_some_and(|other| other.layers[0] != field.layers[0]) {
                     computed.insert((object, path));
                 }
             }
@@ -394,26 +399,28 @@ impl Runner<'_> {
         Ok(pins)
     }
 
-    /// Whether the cluster has the data of all its Secrets and ConfigMaps, so that no pod needs a restart for them.
+    /// Whether the cluster already has the data of all the output's Secrets and ConfigMaps, so that no pod needs a
+    /// restart for them.
     async fn has_its_configs(&mut self, output: &Output) -> anyhow::Result<bool> {
         let configs = Vec::from_iter(
             output.objects().filter(|(_, address, object)| is_config(&address.key()) && !is_hook(object)),
         );
         self.view.load(configs.iter().map(|(_, address, _)| (*address).clone()).collect()).await?;
-        Ok(configs.iter().all(|(_, address, object)| {
-            let data = ["data", "binaryData"]
-                .into_iter()
-                .flat_map(|map| object[map].as_object().into_iter().flatten().map(move |entry| (map, entry)));
-            self.view.one(address).is_some_and(|live| {
-                data.into_iter().all(|(map, (key, value))| {
-                    live[map][key].as_str().unwrap_or_default() == value.as_str().unwrap_or_default()
-                })
-            })
-        }))
+        for (_, address, object) in configs {
+            let Some(live) = self.view.one(address) else { return Ok(false) };
+            for map in ["data", "binaryData"] {
+                for (key, value) in object[map].as_object().into_iter().flatten() {
+                    if live[map][key].as_str().unwrap_or_default() != value.as_str().unwrap_or_default() {
+                        return Ok(false);
+                    }
+                }
+            }
+        }
+        Ok(true)
     }
 }
 
-/// The object, path and text of each data field of the Secrets among these.
+/// Returns the object, path and text of each data field of the Secrets among `objects`.
 fn data_of(objects: &BTreeMap<String, Fields>) -> impl Iterator<Item = (&String, &String, &String)> {
     let data = each_field(objects)
         .filter(|(object, path, _)| object.starts_with("Secret/") && path.starts_with("/data/"));

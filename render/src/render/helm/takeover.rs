@@ -1,4 +1,4 @@
-//! A release that Helm, or Flux's helm-controller, has installed.
+//! Takes over a release that Helm, or Flux's helm-controller, has installed.
 
 use std::io::Read;
 
@@ -27,11 +27,11 @@ use crate::{
 
 const FLUX_GROUP: &str = "helm.toolkit.fluxcd.io";
 
-/// What Helm leaves to its successor.
+/// The objects of a Helm release that the unit taking it over may inherit.
 pub struct Estate {
-    /// Those of its last revision that are no hooks.
+    /// The objects of the release's last revision, without its hooks.
     objects: Vec<Address>,
-    /// Its hooks, its records, and the HelmRelease.
+    /// The objects that are inherited in any case: the release's hooks, Helm's records, and the HelmRelease.
     certain: Vec<Clause>,
 }
 
@@ -85,22 +85,27 @@ fn address_of(record: &Value) -> Address {
     }
 }
 
-/// `None` for an object that some agent has written, as an apply without its content would empty it.
+/// Makes the clause that claims a live object by its UID, and sets `members` on it. Returns `None` for an object that
+/// some agent has written, as an apply without the object's content would empty it.
 fn claim(address: &Address, live: &Value, mut members: Value) -> Option<Clause> {
+    if !live["metadata"]["labels"][label::MANAGED].is_null() {
+        return None;
+    }
     members["metadata"]["uid"] = live["metadata"]["uid"].clone();
-    live["metadata"]["labels"][label::MANAGED].is_null().then(|| address.clause(members, None))
+    Some(address.clause(members, None))
 }
 
 fn decode(secret: &Value) -> anyhow::Result<HelmRecord> {
     let packed = BASE64_STANDARD.decode(BASE64_STANDARD.decode(text(&secret["data"]["release"]))?)?;
     let mut json = Vec::new();
     GzDecoder::new(&packed[..]).take(MAX_OUTPUT_BYTES as u64).read_to_end(&mut json)?;
-    // The parser's message could quote it.
+    // The parser's error is dropped, as it could quote the record.
     serde_json::from_slice(&json).ok().context("it is not a release")
 }
 
 impl Takeover<'_> {
-    /// Searches the records in this namespace. An empty one means any, as Flux may keep them elsewhere.
+    /// Searches Helm's records in `namespace` for the release. An empty namespace means all namespaces, as Flux may
+    /// keep the records elsewhere.
     pub async fn find(&self, namespace: &str, view: &mut View<'_>) -> anyhow::Result<Option<Past>> {
         let mut records = self.records(namespace).await?;
         let revision =
@@ -112,7 +117,7 @@ impl Takeover<'_> {
         for history in histories {
             let status = |record: &Value| text(&record["metadata"]["labels"]["status"]).to_owned();
             let Some(last) = history.last().filter(|last| status(last) != "uninstalled") else { continue };
-            // After a failed upgrade, the cluster has objects of both.
+            // After a failed upgrade, the cluster has objects of both the failed revision and the last deployed one.
             let deployed = history.iter().rfind(|record| status(record) == "deployed" && *record != last);
             let mut contents = Vec::new();
             for address in Vec::from_iter([last].into_iter().chain(deployed).map(address_of)) {
@@ -156,19 +161,22 @@ impl Takeover<'_> {
         view: &mut View<'_>,
     ) -> anyhow::Result<Past> {
         let placement = Placement { apis: self.apis, namespace: &self.stage.namespace, is_forced: false };
-        let mut objects = Vec::new();
-        let mut hooks = Vec::new();
+        let mut objects: Vec<Address> = Vec::new();
+        let mut hooks: Vec<Address> = Vec::new();
         let mut flux = None;
-        for HelmRecord { manifest, hooks: own, .. } in contents {
-            for text in own.iter().flatten().map(|hook| &hook.manifest).chain([manifest]) {
+        for HelmRecord { manifest, hooks: recorded_hooks, .. } in contents {
+            for text in recorded_hooks.iter().flatten().map(|hook| &hook.manifest).chain([manifest]) {
                 let mark = crate::budget::mark();
                 for yaml::Object { object, .. } in
                     block_in_place(|| yaml::objects("Helm's record", text.as_bytes()))?
                 {
                     flux = flux.or_else(|| self.helm_release(&object));
                     let list = if is_hook(&object) { &mut hooks } else { &mut objects };
-                    let address = placement.address(&object).filter(|address| !list.contains(address));
-                    list.extend(address);
+                    if let Some(address) = placement.address(&object)
+                        && !list.contains(&address)
+                    {
+                        list.push(address);
+                    }
                 }
                 crate::budget::rewind(mark);
             }
@@ -182,12 +190,16 @@ impl Takeover<'_> {
         certain
             .extend(history.iter().filter_map(|record| claim(&address_of(record), record, disarmed.clone())));
         hooks.extend(history.iter().map(address_of));
-        // Its controller would install the release again, or uninstall it when the HelmRelease is deleted.
+        // Flux's helm-controller would otherwise install the release again, or uninstall it when the HelmRelease is
+        // deleted.
         let suspended =
             json!({"metadata": {"annotations": {annotation::PRUNE: "disabled"}}, "spec": {"suspend": true}});
-        certain.extend(flux.and_then(|flux| {
-            claim(&flux, view.one(&flux).filter(|live| self.is_its_helm_release(live))?, suspended)
-        }));
+        if let Some(address) = flux
+            && let Some(live) = view.one(&address)
+            && self.is_its_helm_release(live)
+        {
+            certain.extend(claim(&address, live, suspended));
+        }
         Ok(Past {
             is_installed: true,
             objects: objects.iter().chain(&hooks).map(Address::key).collect(),
@@ -197,7 +209,7 @@ impl Takeover<'_> {
         })
     }
 
-    /// By the labels that helm-controller puts on each object.
+    /// Finds the address of an object's HelmRelease, from the labels that helm-controller puts on each object.
     fn helm_release(&self, object: &Value) -> Option<Address> {
         let label = |key: &str| {
             object["metadata"]["labels"][format!("{FLUX_GROUP}/{key}")].as_str().map(String::from)
@@ -222,7 +234,8 @@ impl Takeover<'_> {
 }
 
 impl Estate {
-    /// See `ContentTerms::inheritance`. The objects that the unit applies become ours by that.
+    /// Returns the clauses for `ContentTerms::inheritance`. The objects that the unit applies are left out, as the
+    /// apply itself makes them ours.
     pub async fn inheritance(
         self,
         unit: &Unit,

@@ -27,7 +27,8 @@ use crate::render::{
     stage_title, substitute,
 };
 
-/// They travel in one frame, with the rest of the terms.
+/// The limit on the size of a component's releases and inheritance, as they are sent in one frame with the rest of the
+/// terms.
 const MAX_RECORD_BYTES: usize = MAX_FRAME_BYTES / 4 * 3;
 const MAX_WARNINGS: usize = 10;
 
@@ -37,7 +38,8 @@ enum Released<'a> {
 }
 
 impl<'w> Work<'w> {
-    /// `is_whole` is whether no stage is missing.
+    /// Renders the charts among the stages, and builds the unit from all stages. `is_whole` is false if later stages
+    /// are missing because one waits.
     pub(in crate::render) async fn release_charts(
         &mut self,
         stages: &[StageOutput],
@@ -78,7 +80,7 @@ impl<'w> Work<'w> {
             revision.record.migrate(&mut unit);
             revision.record.retained.retain(|address| unit.get(&address.key()).is_none());
             for address in &revision.record.retained {
-                // A hook for no event is never written, and goes with its unit.
+                // A hook for no event is never written, and is deleted when its unit is.
                 let members = json!({"metadata": {"annotations": {annotation::HELM_HOOK: "", annotation::SKIP: "true"}}});
                 unit.put(address.clause(members, Some(Handling { wave, hook: true, ..Handling::default() })));
             }
@@ -125,7 +127,8 @@ impl<'w> Work<'w> {
         rendition.digest = unit.digest().to_wire();
         rendition.objects = unit.object_count().try_into()?;
         match request.access {
-            // Until a stage with a chart is reached, what has no record must stay known as that.
+            // No stage with a chart has been reached yet. The unit gets no rendition, so that a release that it has
+            // without a record is still known to be such a release.
             Access::Through(_) if rendered.releases.is_empty() && request.holding.has_been_ready => {}
             Access::Through(_) => rendered.rendition = Some(rendition),
             Access::TooOld if has_namesakes(&unit) => bail!(too_old("a hook has the name of another object")),
@@ -134,13 +137,13 @@ impl<'w> Work<'w> {
         Ok(Rendered { content: Content::Unit(unit), ..rendered })
     }
 
-    /// A digest of all that the unit is made from, but for its releases' pasts and what they look up. It is the same in
-    /// every hub process.
+    /// A digest of all that the unit is made from, except the history of its releases and what its charts look up. It
+    /// is the same in every hub process.
     fn digest_of(&self, stages: &[StageOutput], is_whole: bool) -> Digest {
         let recipe = &self.request.recipe;
         let stage = |stage: &StageOutput| match stage {
             StageOutput::Objects(staged) => Value::from_iter(
-                staged.objects.iter().map(|one| Digest::of(one.object.to_string()).to_string()),
+                staged.objects.iter().map(|manifest| Digest::of(manifest.object.to_string()).to_string()),
             ),
             StageOutput::Chart(chart) => json!(chart.inputs),
         };
@@ -148,7 +151,7 @@ impl<'w> Work<'w> {
         let variables =
             substitutes.then(|| substitute::variables(&self.values.merged, &self.request.cluster["name"]));
         let stages = Vec::from_iter(stages.iter().map(stage));
-        let all = json!([
+        let inputs = json!([
             recipe.component,
             recipe.ignored_drift,
             recipe.allows_empty,
@@ -157,7 +160,7 @@ impl<'w> Work<'w> {
             variables,
             stages
         ]);
-        Digest::of(all.to_string())
+        Digest::of(inputs.to_string())
     }
 
     fn view(&self) -> View<'w> {
@@ -188,7 +191,7 @@ impl<'w> Work<'w> {
         let mut releaser =
             Releaser { runner, renderer: self.renderer, lens, install_inputs: &install_inputs };
         let result = Box::pin(releaser.run()).await;
-        // Messages quote what they are about.
+        // Messages may quote what the chart has looked up or generated, so both are remembered for redaction.
         for object in
             releaser.runner.view.everything().filter(|object| result.is_err() || object["kind"] == "Secret")
         {
@@ -200,7 +203,7 @@ impl<'w> Work<'w> {
         result.map(|(past, revision)| Released::Chart { stage, past: past.into(), revision: revision.into() })
     }
 
-    /// Clusters whose charts have all come out alike share the result.
+    /// Builds the unit. Clusters whose charts have all come out alike share one cached result.
     async fn build_unit(
         &self,
         content: Digest,
@@ -245,17 +248,17 @@ impl Released<'_> {
     }
 }
 
-/// Earlier stages are applied before the chart is, so its lookups find their objects.
+/// Makes a lens that shows the objects of earlier stages to a chart's lookups, as those stages are applied before the
+/// chart is.
 fn lens_of(earlier: &[Released<'_>], placement: Placement<'_>) -> anyhow::Result<Lens> {
     let mut lens = Lens::default();
     for stage in earlier {
         let mut staged = stage.staged()?;
-        staged.objects.iter_mut().try_for_each(|one| clauses::clean(&mut one.object))?;
-        lens.coming.extend(
-            Output::new(staged, placement)
-                .objects()
-                .map(|(_, address, object)| (address.key(), object.clone())),
-        );
+        for manifest in &mut staged.objects {
+            clauses::clean(&mut manifest.object)?;
+        }
+        let output = Output::new(staged, placement);
+        lens.coming.extend(output.objects().map(|(_, address, object)| (address.key(), object.clone())));
     }
     Ok(lens)
 }

@@ -15,7 +15,7 @@ use crate::{budget, render::Reader};
 
 const READS_AT_A_TIME: usize = 8;
 
-/// One object, or with an empty name a list.
+/// The address of one object on the cluster, or of a list if the name is empty.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Address {
     #[serde(with = "StoredApi")]
@@ -35,7 +35,7 @@ struct StoredApi {
 }
 
 impl Address {
-    /// A clause for an object of which only the name matters, and the `members` that are given.
+    /// Makes a clause for the object at this address, which has only its kind, its name and the given `members`.
     pub fn clause(&self, members: Value, handling: Option<Handling>) -> Clause {
         let Api { group, version, kind, resource, .. } = &self.api;
         let mut object = members;
@@ -63,11 +63,11 @@ impl Address {
 }
 
 pub struct View<'a> {
-    /// Without one, nothing is found.
+    /// Reads from the cluster. Without a reader, no object is found.
     reader: Option<&'a Reader>,
     identity: &'a str,
     known: HashMap<(ObjectKey, String), Vec<Value>>,
-    /// What is left of the budget beside the objects that it keeps.
+    /// The mark to which the memory budget can be rewound, with the view's cached objects still charged to it.
     pub budget: budget::Mark,
 }
 
@@ -77,7 +77,8 @@ impl<'a> View<'a> {
     }
 
     pub async fn load(&mut self, addresses: Vec<Address>) -> anyhow::Result<()> {
-        let (Some(reader), identity) = (self.reader, self.identity) else { return Ok(()) };
+        let Some(reader) = self.reader else { return Ok(()) };
+        let identity = self.identity;
         let unread =
             Vec::from_iter(addresses.into_iter().filter(|address| !self.known.contains_key(&address.id())));
         let read = |address: Address| async move {
