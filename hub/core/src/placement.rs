@@ -21,7 +21,8 @@ pub enum ClusterSelector {
     Labels {
         /// A cluster must match one of these.
         selectors: Vec<Selector>,
-        /// It must match one of these too. An instance narrows its Facade's selection this way.
+        /// If this is set, a cluster must match one of these selectors too. An instance narrows its Facade's selection
+        /// this way.
         narrowing: Option<Vec<Selector>>,
     },
     /// The destinations of a Binding.
@@ -36,7 +37,7 @@ impl Default for ClusterSelector {
 }
 
 impl ClusterSelector {
-    /// What the owner makes of a cluster, before any TenantGrant is asked. `system` is the hub's namespace.
+    /// Whether the owner selects a cluster, before any TenantGrant is checked. `system` is the hub's namespace.
     pub fn matches(
         &self,
         owner: &OwnerId,
@@ -45,7 +46,7 @@ impl ClusterSelector {
         system: &str,
     ) -> Match {
         let namespace = match owner {
-            // A Binding to the hub's own API server would overwrite its originals.
+            // A Binding to the hub's own API server would overwrite the objects that it copies.
             OwnerId::Binding(_) if cluster.description.is_hub => return Match::No,
             OwnerId::Binding(_) => system,
             OwnerId::Delivery(id) => id.namespace(),
@@ -63,7 +64,7 @@ impl ClusterSelector {
     }
 }
 
-/// The selectors that have been compiled anew. An owner without one is gone.
+/// The selectors that have been compiled anew. A selector of `None` means that its owner is gone.
 pub type NewSelectors = Vec<(OwnerId, Option<ClusterSelector>)>;
 
 pub struct Placements {
@@ -73,14 +74,16 @@ pub struct Placements {
 }
 
 struct Owner {
-    /// The same allocation as its key, which each of its clusters shares too.
+    /// The owner's ID. It shares one allocation with the key in `Placements::owners` and the entries in
+    /// `Placements::clusters`.
     id: Arc<OwnerId>,
     selector: ClusterSelector,
     placement: Placement,
 }
 
 impl Owner {
-    /// A cluster that no TenantGrant lets the owner reach is not selected. `system` is the hub's namespace.
+    /// Whether the owner selects a cluster. A cluster that no TenantGrant lets the owner reach is not selected.
+    /// `system` is the hub's namespace.
     fn matches(&self, name: &ClusterName, cluster: &ClusterState, tenants: &Tenants, system: &str) -> Match {
         let matched = self.selector.matches(&self.id, name, cluster, system);
         let is_refused = |id: &DeliveryId| tenants.access(id.namespace(), cluster.labels()).is_err();
@@ -98,9 +101,9 @@ pub type Placement = Placed<ClusterName>;
 /// The clusters of one owner, or the owners on one cluster.
 pub struct Placed<T> {
     pub selected: BTreeSet<T>,
-    /// See `Match::Withheld`.
+    /// The matches that are not selected, because a tenant has enrolled the cluster. See `Match::Withheld`.
     pub withheld: BTreeSet<T>,
-    /// When either last changed.
+    /// When `selected` or `withheld` last changed.
     moved_at: Option<Instant>,
 }
 
@@ -251,7 +254,8 @@ impl<'a> Fleet<'a> {
     }
 
     /// The latest time at which the cluster may have connected, or the owner may have come to select it. No time is
-    /// kept for each pair, but a pair cannot have changed after either of its halves last did.
+    /// kept for each pair of owner and cluster. But a pair cannot have changed after the owner's clusters last did, nor
+    /// after the cluster's owners last did.
     pub fn arrived_at(self, owner: &OwnerId, cluster: &ClusterName) -> Option<Instant> {
         let of_owner = self.placements.of(owner).moved_at;
         let of_cluster = self.placements.clusters.get(cluster).and_then(|owners| owners.moved_at);

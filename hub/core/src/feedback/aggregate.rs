@@ -1,4 +1,5 @@
-//! One status from those of several clusters. It claims no more than the worst of them.
+//! Merges the statuses that an object has on several clusters into one. The result claims no more than the worst of
+//! them.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
@@ -8,7 +9,8 @@ use spokesync_proto::GroupKind;
 
 const FAILURE_TYPES: [&str; 3] = ["ReplicaFailure", "Failed", "FailureTarget"];
 
-/// `statuses` are in the order of their clusters' names; one that has not reported is `{}`.
+/// Merges the statuses of one object. `statuses` are in the order of their clusters' names, with `{}` for a cluster
+/// that has not reported.
 pub fn aggregate(kind: &GroupKind, statuses: &[Value]) -> Value {
     let mut status = Map::new();
     let field = |name| statuses.iter().map(move |status| &status[name]);
@@ -36,10 +38,11 @@ pub fn aggregate(kind: &GroupKind, statuses: &[Value]) -> Value {
             &["numberMisscheduled"],
         ),
         ("apps", "StatefulSet") => {
-            let revisions = ["currentRevision", "updateRevision"].into_iter();
-            status.extend(
-                revisions.filter_map(|name| Some((name.into(), merge(&Vec::from_iter(field(name)))?))),
-            );
+            for name in ["currentRevision", "updateRevision"] {
+                if let Some(revision) = merge(&Vec::from_iter(field(name))) {
+                    status.insert(name.into(), revision);
+                }
+            }
             (
                 &[
                     "replicas",
@@ -54,10 +57,14 @@ pub fn aggregate(kind: &GroupKind, statuses: &[Value]) -> Value {
         }
         ("batch", "Job") => {
             let started = field("startTime").filter(|time| time.is_string()).min_by_key(|time| instant(time));
-            let completed = field("completionTime").max_by_key(|time| instant(time));
-            let completed = if field("completionTime").all(Value::is_string) { completed } else { None };
-            let times = [("startTime", started), ("completionTime", completed)].into_iter();
-            status.extend(times.filter_map(|(name, time)| Some((name.into(), time?.clone()))));
+            if let Some(started) = started {
+                status.insert("startTime".into(), started.clone());
+            }
+            if field("completionTime").all(Value::is_string)
+                && let Some(completed) = field("completionTime").max_by_key(|time| instant(time))
+            {
+                status.insert("completionTime".into(), completed.clone());
+            }
             conditions.retain(|condition| condition["status"] == "True");
             (&["active", "succeeded", "failed"], &[])
         }
@@ -74,7 +81,7 @@ pub fn aggregate(kind: &GroupKind, statuses: &[Value]) -> Value {
     status.into()
 }
 
-/// `None` where the values have nothing in common.
+/// Merges the values that one field has on the clusters. Returns `None` if they have nothing in common.
 fn merge(values: &[&Value]) -> Option<Value> {
     let first = *values.first()?;
     if values.iter().any(|value| std::mem::discriminant(*value) != std::mem::discriminant(first)) {
@@ -85,7 +92,7 @@ fn merge(values: &[&Value]) -> Option<Value> {
         Value::Bool(_) => Some(values.iter().all(|value| **value == true).into()),
         Value::String(_) => values.iter().all(|value| *value == first).then(|| first.clone()),
         Value::Number(_) => {
-            // Large integers differ where their doubles do not.
+            // Two large integers can round to the same double, so the integers are compared too.
             let size = |value: &Value| (value.as_f64(), value.is_f64(), value.as_i64());
             values
                 .iter()
@@ -95,7 +102,9 @@ fn merge(values: &[&Value]) -> Option<Value> {
         }
         Value::Object(_) => Some(merge_maps(values).into()),
         Value::Array(items) => {
-            values.iter().all(|value| value.as_array().map(Vec::len) == Some(items.len())).then_some(())?;
+            if values.iter().any(|value| value.as_array().map(Vec::len) != Some(items.len())) {
+                return None;
+            }
             (0..items.len())
                 .map(|index| merge(&Vec::from_iter(values.iter().map(|value| &value[index]))))
                 .collect()
@@ -120,14 +129,16 @@ fn merge_conditions(statuses: &[Value]) -> Vec<Value> {
         let entries =
             statuses.iter().filter_map(|status| conditions_of(status).find(|entry| entry["type"] == name));
         let count = |status: &str| entries.clone().filter(|entry| entry["status"] == status).count();
-        let status = match FAILURE_TYPES.contains(&name) {
-            true if count("True") > 0 => "True",
-            true => "False",
-            false if count("False") > 0 => "False",
-            false if count("True") == statuses.len() => "True",
-            false => "Unknown",
+        let status = if FAILURE_TYPES.contains(&name) {
+            if count("True") > 0 { "True" } else { "False" }
+        } else if count("False") > 0 {
+            "False"
+        } else if count("True") == statuses.len() {
+            "True"
+        } else {
+            "Unknown"
         };
-        // Of equals, `min_by_key` gives the first.
+        // The newest entry wins. If several are equally new, `min_by_key` gives the first.
         let age = |entry: &&Value| Reverse(instant(&entry["lastTransitionTime"]));
         let witness = entries.clone().filter(|entry| entry["status"] == status).min_by_key(age).cloned();
         let mut merged = witness
@@ -274,14 +285,16 @@ mod tests {
         })
     }
 
-    /// Only a tie in time is settled by the clusters' names, so each gets a time of its own.
+    /// Statuses that each have a different time. The order of the clusters matters only when times are equal.
     fn statuses() -> impl Strategy<Value = Vec<Value>> {
         vec(status(), 2..5).prop_map(|mut statuses| {
             for (index, status) in statuses.iter_mut().enumerate() {
                 let time = json!(format!("2020-01-01T00:00:0{index}Z"));
-                (status["startTime"], status["completionTime"]) = (time.clone(), time.clone());
+                status["startTime"] = time.clone();
+                status["completionTime"] = time.clone();
                 for condition in status["conditions"].as_array_mut().unwrap() {
-                    (condition["lastTransitionTime"], condition["reason"]) = (time.clone(), json!(index));
+                    condition["lastTransitionTime"] = time.clone();
+                    condition["reason"] = json!(index);
                 }
             }
             statuses

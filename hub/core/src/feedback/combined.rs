@@ -32,7 +32,8 @@ pub struct Combined {
     stored: Store<Name, StoredCombined>,
     wanted: BTreeMap<Name, Wanted>,
     names: BTreeMap<Subject, Name>,
-    /// Stored ones that are left as they are until more is known of their Binding or its clusters.
+    /// The stored CombinedStatus objects that are left as they are until more is known of their Binding or its
+    /// clusters.
     deferred: BTreeSet<Name>,
 }
 
@@ -40,7 +41,7 @@ struct Wanted {
     subject: Subject,
     /// The digest of the content in the write that is under way.
     writing: Digest,
-    /// The last content written, and the resourceVersion that it led to. The server may have stored
+    /// The digest of the last content written, and the resourceVersion that it led to. The API server may have stored
     /// it differently, and writing it again would not help.
     written: Option<(Digest, String)>,
     faults: Vec<String>,
@@ -57,19 +58,22 @@ impl Combined {
         Some(self.combiner.errors_of(name)?.iter().chain(malformed).cloned().collect())
     }
 
-    /// Returns `None` while a collector is being compiled.
+    /// What combined status contributes to the Binding's status. Returns `None` while one of the Binding's collectors
+    /// is being compiled.
     pub fn remarks(&self, binding: &BindingName, workload: &Workload) -> Option<StatusRemarks> {
         let mut missing = BTreeSet::new();
         let mut errors = BTreeSet::new();
-        for (key, modulation) in workload.objects.iter().filter(|(_, own)| !own.status_collectors.is_empty())
-        {
+        for (key, modulation) in &workload.objects {
+            if modulation.status_collectors.is_empty() {
+                continue;
+            }
             for name in &modulation.status_collectors {
                 if !self.combiner.is_usable(name)? {
                     missing.insert(name.clone());
                 }
             }
-            if let Some(wanted) =
-                self.names.get(&(key.clone(), binding.clone())).and_then(|name| self.wanted.get(name))
+            if let Some(name) = self.names.get(&(key.clone(), binding.clone()))
+                && let Some(wanted) = self.wanted.get(name)
             {
                 errors.extend(wanted.faults.iter().chain(&wanted.refusal).cloned());
             }
@@ -99,7 +103,8 @@ impl Combined {
         self.combiner.finish(done);
     }
 
-    /// Something has changed about the object or the Binding. `moved` are the clusters that came or went.
+    /// Follows a change to the subject's object or Binding. `moved` are the clusters that the Binding has gained or
+    /// lost.
     pub fn update(
         &mut self,
         subject: Subject,
@@ -110,8 +115,10 @@ impl Combined {
         let (key, binding) = &subject;
         let resolver = inputs.policies.resolver();
         let wanted = resolver.workload(binding).and_then(|workload| {
-            let named =
-                &workload.objects.get(key).filter(|own| !own.status_collectors.is_empty())?.status_collectors;
+            let named = &workload.objects.get(key)?.status_collectors;
+            if named.is_empty() {
+                return None;
+            }
             let entry = resolver.catalog().entry(key)?;
             let original = entry.body.as_ref().and_then(|body| body.original.as_ref());
             let destinations = &inputs.fleet.placements.of_binding(binding).selected;
@@ -144,7 +151,7 @@ impl Combined {
         self.request_write(&subject, inputs, fx);
     }
 
-    /// The hub's own object has changed, which collectors may read.
+    /// Follows a change to the object on the hub, which collectors may read.
     pub fn update_object(&mut self, key: &ObjectKey, inputs: FeedbackInputs<'_>, fx: &mut Effects) {
         for subject in Vec::from_iter(self.combiner.subjects_of(key).cloned()) {
             self.update(subject, &BTreeSet::new(), inputs, fx);
@@ -155,7 +162,7 @@ impl Combined {
         self.combiner.update_row(key, cluster);
     }
 
-    /// Follows up what the combiner's jobs have found.
+    /// Takes the combiner's changes, such as the results of its jobs, and asks for the writes that follow from them.
     pub fn follow_jobs(&mut self, inputs: FeedbackInputs<'_>, fx: &mut Effects) {
         let changes = self.combiner.take_changes();
         for name in changes.collectors {
@@ -165,7 +172,9 @@ impl Combined {
             inputs.request_status(&subject.1, fx);
             self.update(subject, &BTreeSet::new(), inputs, fx);
         }
-        changes.evaluated.iter().for_each(|subject| self.request_write(subject, inputs, fx));
+        for subject in &changes.evaluated {
+            self.request_write(subject, inputs, fx);
+        }
     }
 
     fn request_write(&self, subject: &Subject, inputs: FeedbackInputs<'_>, fx: &mut Effects) {
@@ -211,7 +220,8 @@ impl Combined {
             return Some(change(stored, Step::Delete));
         };
         let subject @ (key, binding) = &wanted.subject;
-        // What an earlier hub process stored is better than rows from before the first reports.
+        // What an earlier hub process stored is better than rows that were evaluated before the clusters' first reports
+        // to this process.
         let is_inherited = fx.in_grace() && wanted.written.is_none();
         let is_early = is_inherited && (self.combiner.lags(subject) || awaits_statuses(subject, inputs));
         if stored.is_some() && (is_early || inputs.policies.records(binding).is_kubestellars()) {
@@ -264,7 +274,8 @@ impl Combined {
     }
 }
 
-/// Some destination may yet repeat what it told the hub's last process.
+/// Whether some destination has joined but has not reported the object's status, and so may yet repeat what it told the
+/// previous hub process.
 fn awaits_statuses((key, binding): &Subject, inputs: FeedbackInputs<'_>) -> bool {
     let mut clusters = inputs.fleet.destinations(&OwnerId::Binding(binding.clone()));
     clusters.any(|(name, cluster)| cluster.join_id().is_some() && inputs.statuses.get(name, key).is_none())

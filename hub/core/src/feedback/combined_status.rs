@@ -16,7 +16,7 @@ pub fn combined_name(key: &ObjectKey, object_uid: &str, owner_uid: &str) -> Name
     Name::new(namespace, &format!("{object_uid}.{owner_uid}"))
 }
 
-/// All of it that the hub decides, as a merge patch.
+/// All the fields of a CombinedStatus that the hub decides, as a merge patch.
 pub fn combined_content(
     (key, binding): &Subject,
     resource: &ResourceType,
@@ -34,7 +34,8 @@ pub fn combined_content(
     content
 }
 
-/// The same for `content` as for a stored object that has it, whatever others have added.
+/// The digest of the fields that the hub decides. It is the same for the result of `combined_content` and for a stored
+/// object with that content, whatever others have added to the object.
 pub fn combined_digest(object: &Value) -> Digest {
     let metadata = &object["metadata"];
     let subject = CombinedStatus::SUBJECT_LABELS.map(|(label, _)| subject_value(metadata, label));
@@ -46,12 +47,13 @@ fn subject_value<'a>(metadata: &'a Value, label: &str) -> Option<&'a str> {
     metadata["labels"][label].as_str().or(metadata["annotations"][label].as_str())
 }
 
-/// What is kept of a CombinedStatus on the hub.
+/// What the hub caches of a stored CombinedStatus.
 pub struct StoredCombined {
     pub uid: String,
     pub resource_version: String,
     pub digest: Digest,
-    /// `None` for one that no hub made.
+    /// The Binding that the CombinedStatus belongs to. It is `None` if no hub made the object, or if the object is
+    /// being deleted.
     pub binding: Option<BindingName>,
 }
 
@@ -59,8 +61,11 @@ impl StoredCombined {
     pub fn new(object: RawObject) -> Self {
         let json: Value = object.decode().unwrap_or_default();
         let [.., (binding_label, _)] = CombinedStatus::SUBJECT_LABELS;
-        let binding =
-            subject_value(&json["metadata"], binding_label).filter(|_| !object.deleting).map(Into::into);
+        let binding = if object.deleting {
+            None
+        } else {
+            subject_value(&json["metadata"], binding_label).map(Into::into)
+        };
         Self {
             uid: object.uid,
             resource_version: object.resource_version,

@@ -41,12 +41,14 @@ impl Feedback {
         self.combined.collector_names()
     }
 
-    /// Returns `None` for a collector that does not exist, or is being compiled.
+    /// What is wrong with a StatusCollector's spec. Returns `None` for a collector that does not exist, or is being
+    /// compiled.
     pub fn collector_errors(&self, name: &str) -> Option<Vec<String>> {
         self.combined.collector_errors(name)
     }
 
-    /// Returns `None` while one of the Binding's collectors is being compiled.
+    /// What returned and combined status contribute to the Binding's status. Returns `None` while one of the Binding's
+    /// collectors is being compiled.
     pub fn remarks(&self, binding: &BindingName, policies: &Policies) -> Option<StatusRemarks> {
         let workload = policies.resolver().workload(binding)?;
         let mut remarks = self.combined.remarks(binding, workload)?;
@@ -70,7 +72,7 @@ impl Feedback {
         self.combined.finish_job(done);
     }
 
-    /// Status from an earlier hub process no longer stands.
+    /// Ends the grace period after the hub's start, in which a status that an earlier hub process stored may be kept.
     pub fn end_grace(&mut self, fx: &mut Effects) {
         self.combined.resume_deferred(fx);
         self.returns.review_all(fx);
@@ -89,18 +91,20 @@ impl Feedback {
         for key in changes.expanded.iter().chain(&changes.observed) {
             self.returns.review(key, inputs, fx);
         }
-        for (binding, own) in &changes.bindings {
-            let mut objects = BTreeSet::from_iter(&own.objects);
-            if own.general || !own.moved.is_empty() {
-                let selected =
-                    policies.resolver().workload(binding).into_iter().flat_map(|workload| &workload.objects);
-                let asking =
-                    selected.filter(|(_, how)| how.returns_status() || !how.status_collectors.is_empty());
-                objects.extend(asking.map(|(key, _)| key));
+        for (binding, change) in &changes.bindings {
+            let mut objects = BTreeSet::from_iter(&change.objects);
+            if (change.general || !change.moved.is_empty())
+                && let Some(workload) = policies.resolver().workload(binding)
+            {
+                for (key, modulation) in &workload.objects {
+                    if modulation.returns_status() || !modulation.status_collectors.is_empty() {
+                        objects.insert(key);
+                    }
+                }
             }
             for key in objects {
                 self.returns.review(key, inputs, fx);
-                self.combined.update((key.clone(), binding.clone()), &own.moved, inputs, fx);
+                self.combined.update((key.clone(), binding.clone()), &change.moved, inputs, fx);
             }
         }
         for key in &changes.observed {
@@ -110,13 +114,14 @@ impl Feedback {
             self.returns.review(key, inputs, fx);
             self.combined.update_row(key, cluster);
         }
-        if changes.records || changes.bindings.values().any(|own| own.general) {
+        if changes.records || changes.bindings.values().any(|change| change.general) {
             self.combined.resume_deferred(fx);
         }
         self.combined.follow_jobs(inputs, fx);
     }
 
-    /// Returns the objects of which a cluster says something new.
+    /// Records the object statuses that clusters have reported. Returns each cluster and object whose status has
+    /// changed.
     fn follow_clusters(
         &mut self,
         changes: &ClusterChanges,
@@ -131,7 +136,8 @@ impl Feedback {
                     reported
                         .extend(self.statuses.forget(cluster).into_iter().map(|key| (cluster.clone(), key)));
                 }
-                // What the agent took back as its last stream broke would otherwise stay for ever.
+                // Drop the statuses of objects that are not selected for this cluster. If the agent withdrew one just
+                // as its last stream broke, it would otherwise stay for ever.
                 ClusterEvent::Connected => self.statuses.retain(cluster, |key| {
                     resolver
                         .uses_of(key)
@@ -174,7 +180,7 @@ impl Feedback {
         self.returns.write(key, FeedbackInputs { fleet, policies, statuses: &self.statuses }, fx)
     }
 
-    /// `result` is the resourceVersion that the write has led to.
+    /// Records the outcome of a write. On success, `result` is the object's new resourceVersion.
     pub fn finish_write(
         &mut self,
         key: &WriteKey,

@@ -21,7 +21,7 @@ use crate::{
 pub struct ReturnRequest {
     pub singleton: bool,
     pub multi: bool,
-    /// The destinations of the Bindings that ask.
+    /// The destinations of the Bindings that ask for the object's status.
     pub clusters: BTreeSet<ClusterName>,
 }
 
@@ -41,7 +41,7 @@ impl ReturnRequest {
         request
     }
 
-    /// The number of clusters, if singleton status is wanted and there is no single one to ask.
+    /// The number of clusters, if singleton status alone is wanted and that number is not 1.
     pub fn miscount(&self) -> Option<usize> {
         (self.singleton && !self.multi && self.clusters.len() != 1).then_some(self.clusters.len())
     }
@@ -55,7 +55,7 @@ pub struct ReturnSource<'a> {
 }
 
 impl ReturnSource<'_> {
-    /// The cluster's status, with its generations in the hub's terms.
+    /// The cluster's status, with each `observedGeneration` translated into a generation of the hub's object.
     fn translated(&self, hub_generation: i64) -> Option<Value> {
         let report = self.report?;
         let mut status: Value = serde_json::from_slice(&report.json).ok().filter(Value::is_object)?;
@@ -67,7 +67,11 @@ impl ReturnSource<'_> {
             }
         };
         translate(&mut status);
-        status.get_mut("conditions").and_then(Value::as_array_mut).into_iter().flatten().for_each(translate);
+        if let Some(Value::Array(conditions)) = status.get_mut("conditions") {
+            for condition in conditions {
+                translate(condition);
+            }
+        }
         Some(status)
     }
 }
@@ -78,12 +82,13 @@ pub struct ReturnSubject<'a> {
     pub entry: &'a Entry,
     pub status_subresource: bool,
     pub request: &'a ReturnRequest,
-    /// One per cluster of the request, in order.
+    /// One source for each cluster of `request`, in the same order.
     pub sources: Vec<ReturnSource<'a>>,
-    /// The stored status may be better than what has been heard since the hub started.
+    /// The stored status is left as it is, because it may be better than what clusters have reported since the hub
+    /// started.
     pub keep_stored: bool,
-    /// The status that the object's current resourceVersion was written with, if by this hub. The
-    /// server may have stored it differently, and writing it again would not help.
+    /// The digest of the status that this hub process last wrote, if that write produced the object's current
+    /// resourceVersion. The API server may have stored the status differently, and writing it again would not help.
     pub last_written: Option<Digest>,
 }
 
@@ -94,7 +99,9 @@ impl ReturnSubject<'_> {
             [only] => Some((SINGLETON_STATUS, only.translated(generation)?)),
             several if self.request.multi => {
                 let statuses: Vec<_> = several.iter().map(|source| source.translated(generation)).collect();
-                statuses.iter().any(Option::is_some).then_some(())?;
+                if statuses.iter().all(Option::is_none) {
+                    return None;
+                }
                 let statuses: Vec<_> =
                     statuses.into_iter().map(|status| status.unwrap_or(json!({}))).collect();
                 Some((MULTI_STATUS, aggregate(self.kind, &statuses)))
@@ -103,8 +110,9 @@ impl ReturnSubject<'_> {
         }
     }
 
-    /// A mark goes on before a status is written and comes off after it is cleared. So after any
-    /// crash, a status that is ours is marked, and one that is not marked is left alone.
+    /// The steps that bring the hub object's status and labels up to date. The label that marks a returned status is
+    /// set before the status is written, and removed after the status is cleared. So after any crash, a status that the
+    /// hub wrote is marked, and a status without the mark is left alone.
     pub fn plan(&self) -> Vec<Step> {
         let marks = &self.entry.marks;
         let change = |label: &str, value: Option<String>| {
@@ -127,18 +135,24 @@ impl ReturnSubject<'_> {
         }
         let Some((marker, status)) = self.wanted(self.entry.generation) else {
             let is_ours = marks.contains_key(SINGLETON_STATUS) || marks.contains_key(MULTI_STATUS);
-            // The count goes first, as the hub may refuse the rest.
-            let clear = is_ours.then(|| write(json!({})));
-            return recount.into_iter().chain(clear).chain(relabel(markers(None).collect())).collect();
+            // The count is written first, because the API server may refuse the other steps.
+            let mut steps = Vec::from_iter(recount);
+            if is_ours {
+                steps.push(write(json!({})));
+            }
+            steps.extend(relabel(markers(None).collect()));
+            return steps;
         };
         let digest = Some(status_digest(Some(&status)));
         let is_stored =
             digest == self.entry.body.as_ref().map(|body| body.status) || digest == self.last_written;
-        let status = match (is_stored, self.status_subresource) {
-            (true, _) => None,
-            (false, true) => Some(status),
-            // Without the subresource, this very write moves the generation.
-            (false, false) => self.wanted(self.entry.generation + 1).map(|(_, status)| status),
+        let status = if is_stored {
+            None
+        } else if self.status_subresource {
+            Some(status)
+        } else {
+            // Without the status subresource, this write itself increments the generation.
+            self.wanted(self.entry.generation + 1).map(|(_, status)| status)
         };
         relabel(markers(Some(marker)).chain(count).collect()).into_iter().chain(status.map(write)).collect()
     }

@@ -20,7 +20,8 @@ use crate::{
     queue::Urgency,
 };
 
-/// Having to write the same status again this often, each time within `TRUCE` of the last, is a fight.
+/// How many rewrites of the same status, each within `TRUCE` of the last, show that a controller on the hub keeps
+/// overwriting that status. This is called a fight.
 const ROUNDS_OF_A_FIGHT: u32 = 3;
 const TRUCE: Duration = Duration::from_secs(60);
 const FIGHT: &str = "a controller on the hub keeps overwriting its returned status, and probably runs it there too; \
@@ -34,12 +35,13 @@ pub struct Returns {
 
 #[derive(Default)]
 struct Return {
-    /// The clusters as they were when this hub first looked. While they stay the same and have not
-    /// all reported, the stored status is their last report to an earlier hub process.
+    /// The object's destinations when this hub process first looked at it, if it already had a returned status then.
+    /// While they stay the same and have not all reported, the stored status is kept: it is their last report to an
+    /// earlier hub process.
     inherited_from: Option<BTreeSet<ClusterName>>,
-    /// The status in the write under way.
+    /// The digest of the status in the write that is under way.
     writing: Option<Digest>,
-    /// The last status written, and the resourceVersion that it led to.
+    /// The digest of the last status written, and the resourceVersion that it led to.
     written: Option<(Digest, String)>,
     rewrites: Option<Rewrites>,
     faults: Faults,
@@ -69,12 +71,15 @@ impl Return {
             fx.act(Action::Warn(key.clone(), FIGHT));
         }
         self.faults = faults;
-        inputs.policies.resolver().uses_of(key).for_each(|(binding, _)| inputs.request_status(binding, fx));
+        for (binding, _) in inputs.policies.resolver().uses_of(key) {
+            inputs.request_status(binding, fx);
+        }
     }
 }
 
 impl Returns {
-    /// Something has happened that may bear on this object's returned status.
+    /// Puts the object on the write queue if it has a returned status or should have one. Call it after any change that
+    /// may affect that status.
     pub fn review(&self, key: &ObjectKey, inputs: FeedbackInputs<'_>, fx: &mut Effects) {
         let resolver = inputs.policies.resolver();
         if self.objects.contains_key(key)
@@ -86,9 +91,9 @@ impl Returns {
     }
 
     pub fn review_all(&self, fx: &mut Effects) {
-        self.objects
-            .keys()
-            .for_each(|key| fx.request_write(WriteKey::Workload(key.clone()), Urgency::Outcome));
+        for key in self.objects.keys() {
+            fx.request_write(WriteKey::Workload(key.clone()), Urgency::Outcome);
+        }
     }
 
     pub fn write(&mut self, key: &ObjectKey, inputs: FeedbackInputs<'_>, fx: &mut Effects) -> Option<Write> {
@@ -144,12 +149,8 @@ impl Returns {
             fx.writes_mut().wake_at(&WriteKey::Workload(key.clone()), fight.last + TRUCE);
         }
         let refusal = if steps.is_empty() { None } else { state.faults.refusal.clone() };
-        state.set_faults(
-            Faults { miscount: request.miscount(), refusal, fight: fight.is_some() },
-            key,
-            inputs,
-            fx,
-        );
+        let faults = Faults { miscount: request.miscount(), refusal, fight: fight.is_some() };
+        state.set_faults(faults, key, inputs, fx);
         Some(Write {
             resource: served.resource.clone(),
             name: Name::new(&key.namespace, &key.name),

@@ -1,4 +1,5 @@
-//! The `.status` of the objects that ask for it, as each cluster last reported it. It outlasts a stream.
+//! The `.status` of the objects that ask for it, as each cluster last reported it. It is kept when the cluster's stream
+//! ends.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -24,7 +25,7 @@ impl ObjectStatuses {
         self.by_cluster.get(cluster)?.get(key)
     }
 
-    /// `None` takes a status back. Returns whether that is a change.
+    /// Records an object's status on a cluster, or removes it if `status` is `None`. Returns whether that is a change.
     pub fn record(
         &mut self,
         cluster: &ClusterName,
@@ -48,7 +49,7 @@ impl ObjectStatuses {
         }
     }
 
-    /// Returns the objects that the cluster had reported on.
+    /// Drops all statuses of a cluster. Returns the objects that the cluster had reported on.
     pub fn forget(&mut self, cluster: &ClusterName) -> Vec<ObjectKey> {
         self.by_cluster.remove(cluster).unwrap_or_default().into_keys().collect()
     }
@@ -63,7 +64,7 @@ pub struct FeedbackInputs<'a> {
 }
 
 impl FeedbackInputs<'_> {
-    /// The Binding has something else to say in its `status.errors`.
+    /// Asks for a write of the Binding's status, because its `status.errors` may have changed.
     pub fn request_status(self, binding: &BindingName, fx: &mut Effects) {
         self.policies.request_status(binding, Urgency::Outcome, self.fleet, fx);
     }

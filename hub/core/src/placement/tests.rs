@@ -17,7 +17,7 @@ use crate::{
 enum Change {
     /// A cluster gets this value of the label `env`, or is deleted.
     Cluster(&'static str, Option<&'static str>),
-    /// An owner selects this value, or is deleted.
+    /// An owner selects the clusters with this value of the label `env`, or is deleted.
     Owner(&'static str, Option<&'static str>),
 }
 
@@ -50,7 +50,7 @@ proptest! {
         let mut placements = Placements::new(settings);
         let mut labels = BTreeMap::new();
         let mut owners = BTreeMap::new();
-        // It is kept up to date from the reported changes alone, as later parts do it.
+        // This set is kept up to date from the reported changes alone, as later parts do it.
         let mut followed = BTreeSet::new();
         for changes in polls {
             let mut selectors = BTreeMap::new();
@@ -87,7 +87,7 @@ proptest! {
                 for (cluster, env) in &labels {
                     let is_selected = wanted.is_some() && wanted == env;
                     prop_assert_eq!(placements.of(owner).selected.contains(cluster), is_selected);
-                    prop_assert_eq!(placements.on(cluster).any(|own| own == owner), is_selected);
+                    prop_assert_eq!(placements.on(cluster).any(|placed| placed == owner), is_selected);
                     if is_selected {
                         expected.insert((owner.clone(), cluster.clone()));
                     }

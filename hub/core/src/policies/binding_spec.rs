@@ -1,4 +1,5 @@
-//! What a policy selects, as the `spec` of its Binding. Delivery never waits for this, nor reads it back.
+//! What a policy selects, as the `spec` of its Binding. Sending objects to clusters never waits for that spec to be
+//! stored, nor reads it back.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +13,8 @@ use spokesync_proto::Digest;
 
 use super::resolve::{Catalog, Workload};
 
-/// Half of what etcd accepts by default, which leaves room for status and metadata.
+/// The largest size of a Binding's spec. It is half of what etcd accepts by default, which leaves room for status and
+/// metadata.
 const MAX_SPEC_BYTES: usize = 768 * 1024;
 
 pub struct WantedSpec {
@@ -70,7 +72,7 @@ impl WantedSpec {
         }
     }
 
-    /// The value of the annotation that vouches for this spec.
+    /// The value of the `SPEC_DIGEST` annotation: a digest of this spec together with the content that is delivered.
     pub fn seal(&self) -> String {
         self.seal_of(&self.spec)
     }
@@ -79,8 +81,9 @@ impl WantedSpec {
         Digest::of_parts([self.content.as_bytes(), &to_json(spec)]).to_string()
     }
 
-    /// A hub that has just started cannot tell at which resourceVersion an object's content last
-    /// changed. So the stored ones stand while the seal shows the same content and no edit.
+    /// Whether the stored Binding already has this spec, apart from resourceVersions. A hub that has just started
+    /// cannot tell at which resourceVersion an object's content last changed. So the stored resourceVersions are kept
+    /// as long as the seal shows that the content is the same and that nobody has edited the spec.
     pub fn is_stored(&self, stored: &BindingSpec, annotations: &BTreeMap<String, String>) -> bool {
         annotations.get(annotation::SPEC_DIGEST) == Some(&self.seal_of(stored))
             && annotations.contains_key(annotation::TRUNCATED) == self.truncated
@@ -92,8 +95,10 @@ impl WantedSpec {
 pub fn new_binding(name: &str, wanted: Option<&WantedSpec>, owners: Value) -> Value {
     let mut object = json!(Binding::new(name, wanted.map(|wanted| wanted.spec.clone()).unwrap_or_default()));
     object["metadata"]["ownerReferences"] = owners;
-    for (key, value) in wanted.into_iter().flat_map(annotations).filter(|(_, value)| value.is_some()) {
-        object["metadata"]["annotations"][key] = json!(value);
+    if let Some(wanted) = wanted {
+        for (key, value) in annotations(wanted).into_iter().filter(|(_, value)| value.is_some()) {
+            object["metadata"]["annotations"][key] = json!(value);
+        }
     }
     object
 }
@@ -107,7 +112,7 @@ fn annotations(wanted: &WantedSpec) -> BTreeMap<&'static str, Option<String>> {
 }
 
 pub fn owners_patch(owners: Value) -> Value {
-    // Tracking who owns each reference would double the object's size.
+    // This also clears `managedFields`, because tracking who owns each reference would double the object's size.
     json!({"metadata": {"ownerReferences": owners, "managedFields": [{}]}})
 }
 

@@ -1,4 +1,4 @@
-//! From a policy and the Binding of its name to what is to be delivered under that name.
+//! Compiles a policy and the Binding of the same name into the rule and options for what is delivered under that name.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use spokesync_api::{
@@ -33,7 +33,7 @@ pub struct CompiledBinding {
     pub options: BindingOptions,
     /// Why the spec cannot be used.
     pub errors: Vec<String>,
-    /// Its rollout, if it has one and the policy is valid.
+    /// The policy's rollout strategy, if the policy has one and is valid.
     pub strategy: Option<Strategy>,
 }
 
@@ -49,7 +49,7 @@ pub fn owning_policy(binding: &BindingRecord) -> Option<&OwnerReference> {
     binding.owners.iter().find(|owner| owner.kind == "BindingPolicy")
 }
 
-/// Why a Binding that has no policy cannot be taken at its word.
+/// Why a Binding that has no policy cannot be delivered as written, or `None` if it can.
 fn binding_fault(binding: &BindingRecord) -> Option<String> {
     if let Err(error) = &binding.spec {
         return Some(error.clone());
@@ -60,7 +60,8 @@ fn binding_fault(binding: &BindingRecord) -> Option<String> {
 }
 
 impl<'a> Records<'a> {
-    /// `orphaned` is the last selection of a policy that has gone. Returns `None` if nothing is to be delivered.
+    /// Decides what is delivered under this name, or returns `None` if nothing is. `orphaned` is the last selection of
+    /// a policy that was deleted without its Binding.
     pub fn compile(self, orphaned: Option<&WantedSpec>) -> Option<(Rule, CompiledBinding)> {
         let binding = self.binding.filter(|binding| !binding.deleting);
         let as_stored = || {
@@ -69,22 +70,24 @@ impl<'a> Records<'a> {
         };
         let mut strategy = None;
         let mut errors = Vec::new();
-        if self.policy.is_none() {
-            errors.extend(self.binding.and_then(binding_fault));
+        if self.policy.is_none()
+            && let Some(fault) = self.binding.and_then(binding_fault)
+        {
+            errors.push(fault);
         }
         let (rule, mode) = match (self.policy.map(compile_policy), orphaned, binding) {
-            (Some(Ok((rule, own))), ..) => {
-                strategy = own;
+            (Some(Ok((rule, policy_strategy))), ..) => {
+                strategy = policy_strategy;
                 (rule, BindingMode::Live)
             }
-            (Some(Err(own)), ..) => {
-                errors = own;
+            (Some(Err(policy_errors)), ..) => {
+                errors = policy_errors;
                 (as_stored(), BindingMode::Unusable)
             }
             (None, Some(orphaned), _) => (Rule::of_binding(&orphaned.spec), BindingMode::Frozen),
             (None, None, Some(_)) if !errors.is_empty() => (as_stored(), BindingMode::Unusable),
-            // The unit is withdrawn when the Binding has gone too. Until then this may be
-            // `kubectl delete --cascade=orphan`, seen in the wrong order.
+            // The policy is gone, but the unit is withdrawn only when the Binding has gone too. Until then this may be
+            // a `kubectl delete --cascade=orphan` whose events have arrived in the wrong order.
             (None, None, Some(binding)) if owning_policy(binding).is_some() => {
                 (as_stored(), BindingMode::Frozen)
             }
@@ -99,7 +102,7 @@ impl<'a> Records<'a> {
             }
             (None, None) => ("", None),
         };
-        let error_scope = annotations.and_then(|all| all.get(annotation::TEMPLATE_ERRORS));
+        let error_scope = annotations.and_then(|annotations| annotations.get(annotation::TEMPLATE_ERRORS));
         let options = BindingOptions {
             mode,
             isolates_errors: error_scope.is_some_and(|scope| scope == "cluster"),
@@ -117,13 +120,14 @@ impl<'a> Records<'a> {
         self.policy?.status.as_ref()?.rollout.as_ref()
     }
 
-    /// Returns `None` unless the policy has a rollout.
+    /// The gate that the policy's stored `status.rollout` defines, or `None` if the policy has no `spec.rollout`.
     pub fn gate(self, salt: &str) -> Option<RolloutGate> {
         self.spec()?.rollout.as_ref()?;
         Some(RolloutGate { stored: self.stored_rollout().cloned(), salt: salt.into() })
     }
 
-    /// KubeStellar's transport still acts on the Binding, and would on any edit of ours.
+    /// Whether KubeStellar's transport controller still manages the Binding, and so would act on any edit that this hub
+    /// makes to it.
     pub fn is_kubestellars(self) -> bool {
         self.binding.is_some_and(|binding| !binding.deleting && binding.has_finalizer(TRANSPORT_FINALIZER))
     }

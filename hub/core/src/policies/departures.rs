@@ -1,4 +1,4 @@
-//! What a Binding says to the clusters that it does not select, but that have its unit or may have.
+//! The directives for clusters that a Binding does not select, but that have its unit or may have it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,22 +13,24 @@ use crate::{
 #[derive(Default)]
 pub struct Departures {
     holds: BTreeMap<BindingName, Hold>,
-    /// The clusters that each Binding has lost, until they have removed what it had sent. Such a cluster is sent an
-    /// empty unit first, so that it can report when all has gone.
+    /// The clusters that each Binding has lost, until they have removed its objects. Such a cluster is sent an empty
+    /// unit first, so that it can report when all the objects have gone.
     leaving: BTreeMap<BindingName, BTreeSet<ClusterName>>,
 }
 
-/// Where a Binding that is on hold stays although it is not bound there.
+/// The clusters that must keep the unit of a Binding that is on hold, although the Binding does not select them.
 #[derive(Default)]
 struct Hold {
-    /// Which clusters have it, or should, is not known: its spec is unusable, or it was on hold when the hub started.
+    /// The hold applies to every cluster, because it is not known which ones have the unit or should have it. Either
+    /// the spec is unusable, or the Binding was on hold when the hub started.
     everywhere: bool,
-    /// The clusters that it has lost meanwhile.
+    /// The clusters that the Binding has lost while on hold.
     lost: BTreeSet<ClusterName>,
 }
 
 impl Departures {
-    /// The directives for a cluster that are to be used unless a Binding selects it. A hold comes first.
+    /// The directives that a cluster gets for Bindings that do not select it. Holds are listed first, so that a hold
+    /// takes precedence over the empty unit for a leaving cluster.
     pub fn directives_on<'a>(
         &'a self,
         cluster: &'a ClusterName,
@@ -48,7 +50,7 @@ impl Departures {
         self.leaving.get(name).into_iter().flatten()
     }
 
-    /// The Binding is on hold, and has `lost` these clusters.
+    /// Records that the Binding is on hold, and that it has lost the clusters in `lost`.
     pub fn hold(
         &mut self,
         name: &BindingName,
@@ -64,7 +66,7 @@ impl Departures {
         hold.lost.extend(lost);
     }
 
-    /// The Binding is not on hold, or is gone. Returns the clusters that may have been told of a hold.
+    /// Ends the Binding's hold, if it has one. Returns the clusters that may have been told to hold.
     pub fn release(&mut self, name: &str, clusters: &Clusters) -> BTreeSet<ClusterName> {
         match self.holds.remove(name) {
             Some(Hold { everywhere: true, .. }) => clusters
@@ -77,7 +79,7 @@ impl Departures {
         }
     }
 
-    /// Returns whether that is a change.
+    /// Records whether the cluster is leaving the Binding. Returns whether that is a change.
     pub fn set_leaving(&mut self, name: &BindingName, cluster: &ClusterName, is_leaving: bool) -> bool {
         if is_leaving {
             return self.leaving.entry(name.clone()).or_default().insert(cluster.clone());
@@ -90,7 +92,7 @@ impl Departures {
         was_leaving
     }
 
-    /// The Binding is gone. Returns the clusters that were leaving it.
+    /// Forgets a Binding that is gone. Returns the clusters that were leaving it.
     pub fn forget_binding(&mut self, name: &str) -> BTreeSet<ClusterName> {
         self.leaving.remove(name).unwrap_or_default()
     }

@@ -60,7 +60,7 @@ pub struct Policies {
     outdated: BTreeSet<BindingName>,
     /// The names whose policy or Binding has changed since the last poll.
     observed: BTreeSet<BindingName>,
-    /// Those of them that have other options.
+    /// The Bindings whose `BindingOptions` have changed since the last poll. They are a subset of `observed`.
     reconfigured: BTreeSet<BindingName>,
 }
 
@@ -68,7 +68,8 @@ pub struct Policies {
 pub struct PolicyChanges {
     pub assignments: AssignmentChanges,
     pub bindings: BTreeMap<BindingName, BindingChanges>,
-    /// Selected or marked objects that have changed in any way, status included.
+    /// The objects that have changed in any way, status included, and that are selected or carry the labels that mark a
+    /// returned status.
     pub observed: BTreeSet<ObjectKey>,
     /// Objects whose templates have been expanded anew for some cluster.
     pub expanded: BTreeSet<ObjectKey>,
@@ -76,15 +77,16 @@ pub struct PolicyChanges {
     pub records: bool,
 }
 
+/// What has changed for one Binding in one poll.
 #[derive(Default)]
 pub struct BindingChanges {
-    /// The objects that it has gained or lost, or whose content has changed.
+    /// The objects that the Binding has gained or lost, or whose content has changed.
     pub objects: BTreeSet<ObjectKey>,
-    /// The clusters that it has gained or lost.
+    /// The clusters that the Binding has gained or lost.
     pub moved: BTreeSet<ClusterName>,
-    /// The clusters for which one of its objects has another expansion.
+    /// The clusters for which the template expansion of one of the Binding's objects has changed.
     pub expanded: BTreeSet<ClusterName>,
-    /// Its rule or its options have changed, or how much is known of its kinds.
+    /// The Binding's rule or options have changed, or how much is known of the kinds that the rule reaches.
     pub general: bool,
 }
 
@@ -136,7 +138,8 @@ impl Policies {
         self.resolver.set_kinds(kinds);
     }
 
-    /// Some object of the kind has returned status, which must be cleared even if no policy is left to select it.
+    /// Keeps the kind watched because one of its objects holds a status that was returned from a cluster. That status
+    /// must be cleared even if no policy is left to select the object.
     pub fn keep_watching(&mut self, kind: &GroupKind) {
         self.resolver.note_marks(kind);
     }
@@ -157,17 +160,19 @@ impl Policies {
 
         let (rule, compiled) = records.compile(self.orphaned.due(&name)).unzip();
         self.resolver.set_rule(&name, rule);
-        if self.compiled.remove(&name).map(|own| own.options).as_ref()
-            != compiled.as_ref().map(|own| &own.options)
-        {
+        let old_options = self.compiled.remove(&name).map(|old| old.options);
+        if old_options.as_ref() != compiled.as_ref().map(|new| &new.options) {
             self.reconfigured.insert(name.clone());
         }
-        self.compiled.extend(compiled.map(|compiled| (name.clone(), compiled)));
+        if let Some(compiled) = compiled {
+            self.compiled.insert(name.clone(), compiled);
+        }
         self.observed.insert(name);
     }
 
-    /// What a policy selects as it goes. Its clusters are matched here, as its selectors may have changed since the
-    /// last poll. A selection that may lack something counts as cut, and so stays frozen.
+    /// What a policy selects at the moment when it is deleted. Its clusters are matched here, because its selectors may
+    /// have changed since the last poll. A selection that may be incomplete is marked as truncated, and so stays
+    /// frozen.
     fn last_selection(&self, name: &BindingName, clusters: &Clusters) -> Option<WantedSpec> {
         let workload = self.resolver.workload(name)?;
         let owner = OwnerId::Binding(name.clone());
@@ -187,16 +192,21 @@ impl Policies {
         self.observed.iter().map(|name| (OwnerId::Binding(name.clone()), selector(name))).collect()
     }
 
-    /// The hub has become warm. Status that an earlier process returned may be in kinds that nothing selects now.
+    /// Asks for a search of the unwatched kinds for objects that are marked as holding a returned status. It is called
+    /// when the hub has become warm, because an earlier hub process may have returned status to kinds that nothing
+    /// selects any more.
     pub fn find_marks(&self, fx: &mut Effects) {
         let unwatched = self.resolver.catalog().kinds.values().filter(|kind| kind.watch.is_none());
         fx.act(Action::FindMarks(unwatched.map(|kind| kind.served.resource.clone()).collect()));
     }
 
-    /// Status from an earlier hub process no longer stands.
+    /// Ends the grace period after the hub's start, in which a status that an earlier hub process stored may be kept.
+    /// Every Binding's status is derived again.
     pub fn end_grace(&mut self, fleet: Fleet<'_>, fx: &mut Effects) {
         self.outdated.clear();
-        self.units.keys().for_each(|name| self.request_status(name, Urgency::Outcome, fleet, fx));
+        for name in self.units.keys() {
+            self.request_status(name, Urgency::Outcome, fleet, fx);
+        }
     }
 
     pub fn sync(
@@ -218,15 +228,17 @@ impl Policies {
             self.customizer.set_properties(name, properties);
         }
         let mut changes = self.resolve_and_customize(fleet.placements, placement_changes, fx);
-        for (name, own) in &changes.bindings {
-            changes.assignments.may_remove |= own.general || !own.objects.is_empty() || !own.moved.is_empty();
-            self.update_unit(name, own, fleet, &mut changes.assignments, fx);
+        for (name, change) in &changes.bindings {
+            changes.assignments.may_remove |=
+                change.general || !change.objects.is_empty() || !change.moved.is_empty();
+            self.update_unit(name, change, fleet, &mut changes.assignments, fx);
             self.request_status(name, Urgency::Outcome, fleet, fx);
         }
         for name in mem::take(&mut self.observed) {
             changes.records = true;
             changes.assignments.desired.extend(self.update_gate(&name, fleet));
-            // Mostly this is the echo of a write. A rule that did change has been dealt with above.
+            // Usually the watch has only reported the hub's own write, so this is not urgent. A rule that did change
+            // was handled above.
             self.request_status(&name, Urgency::Progress, fleet, fx);
         }
         self.follow_clusters(cluster_changes, fleet, &mut changes.assignments, fx);
@@ -253,7 +265,9 @@ impl Policies {
             bindings.entry(name).or_default().general = true;
         }
         for (name, objects) in resolved.objects {
-            objects.iter().for_each(|key| self.customizer.update_object(key, selections));
+            for key in &objects {
+                self.customizer.update_object(key, selections);
+            }
             bindings.entry(name).or_default().objects = objects;
         }
         for (owner, moved) in &moves.moved {
@@ -312,11 +326,13 @@ impl Policies {
             UnitInputs { workload, placement, resolver: &self.resolver, customizer: &self.customizer };
         let unit = self.units.entry(name.clone()).or_insert_with(|| BindingUnit::new(name));
         let is_edited = changes.general || !changes.objects.is_empty() || !changes.expanded.is_empty();
-        // What comes in while it is loading belongs to the edit that started that.
+        // Changes that arrive while the unit is loading count as part of the edit that started the loading.
         if fx.is_warm() && is_edited && (!unit.loading || unit.changed_at.is_none()) {
             unit.changed_at = Some(fx.now());
         }
-        changes.objects.iter().for_each(|key| unit.update_object(key, &inputs));
+        for key in &changes.objects {
+            unit.update_object(key, &inputs);
+        }
         unit.update_clusters(changes.moved.iter().chain(&changes.expanded));
         if changes.general {
             unit.update_all_clusters();
@@ -335,12 +351,14 @@ impl Policies {
             assignments.desired.extend(self.departures.release(name, fleet.clusters));
         }
         for cluster in &changes.moved {
-            let has_it = fleet.clusters.get(cluster).is_some_and(|own| own.units.contains_key(&unit.id));
-            self.departures.set_leaving(name, cluster, has_it && placement.matched(cluster) == Match::No);
+            let has_unit =
+                fleet.clusters.get(cluster).is_some_and(|state| state.units.contains_key(&unit.id));
+            self.departures.set_leaving(name, cluster, has_unit && placement.matched(cluster) == Match::No);
         }
     }
 
-    /// Returns the clusters for which the policy's stored rollout may allow something else.
+    /// Updates the unit's gate from the policy's stored `status.rollout`. Returns the clusters for which the gate may
+    /// have changed.
     fn update_gate(&mut self, name: &BindingName, fleet: Fleet<'_>) -> Vec<ClusterName> {
         let gate = self.records(name).gate(&self.settings.hub_id);
         match self.units.get_mut(name).map(|unit| RolloutGate::replace(&mut unit.gate, gate)) {
@@ -366,7 +384,8 @@ impl Policies {
             // The agent may have units of Bindings that lost the cluster under another hub process.
             let connected = fleet.clusters.get(name).filter(|cluster| cluster.is_connected());
             for unit in connected.iter().flat_map(|cluster| &cluster.agent.bindings) {
-                if let Some((binding, _)) = unit.as_binding().and_then(|own| self.units.get_key_value(own))
+                if let Some(binding) = unit.as_binding()
+                    && let Some((binding, _)) = self.units.get_key_value(binding)
                     && fleet.placements.of_binding(binding).matched(name) == Match::No
                 {
                     self.departures.set_leaving(binding, name, true);
@@ -377,9 +396,8 @@ impl Policies {
             );
         }
         for (name, unit) in &changes.units {
-            let Some((binding, _)) = unit.as_binding().and_then(|own| self.units.get_key_value(own)) else {
-                continue;
-            };
+            let Some(binding) = unit.as_binding() else { continue };
+            let Some((binding, _)) = self.units.get_key_value(binding) else { continue };
             let report = fleet.clusters.get(name).and_then(|cluster| cluster.units.get(unit));
             let has_left =
                 report.is_none_or(|report| report.digest == Unit::default().digest() && !report.removing);
@@ -388,8 +406,10 @@ impl Policies {
             }
             progressed.insert(binding.clone());
         }
-        // See `ClusterGate::staging`.
+        // A report of a rollback can change the gate that the cluster is sent. See `ClusterGate::staging`.
         assignments.desired.extend(changes.reverted.iter().cloned());
-        progressed.iter().for_each(|name| self.request_status(name, Urgency::Progress, fleet, fx));
+        for name in &progressed {
+            self.request_status(name, Urgency::Progress, fleet, fx);
+        }
     }
 }

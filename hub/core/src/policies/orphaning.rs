@@ -1,13 +1,13 @@
-//! `kubectl delete --cascade=orphan` leaves a policy's Binding to be delivered as written. That Binding
-//! may be behind, and taking it at its word would delete what it has yet to list. So the policy's last
-//! selection is written to it first, and is frozen until then.
+//! `kubectl delete --cascade=orphan` leaves a policy's Binding to be delivered as written. That Binding may lag behind
+//! the policy, and delivering it would then delete the objects that it does not list yet. So the policy's last
+//! selection is written to the Binding first, and the unit is frozen until then.
 
 use std::collections::BTreeMap;
 
 use super::{binding_spec::WantedSpec, compile::Records};
 use crate::model::BindingName;
 
-/// What the API server puts on an object that is deleted without its dependents.
+/// The finalizer that the API server puts on an object that is deleted without its dependents.
 const ORPHAN_FINALIZER: &str = "orphan";
 
 #[derive(Default)]
@@ -23,7 +23,7 @@ enum OrphanedSelection {
 }
 
 impl OrphanedSelections {
-    /// What is to be written to the Binding, whose policy has gone.
+    /// The spec that has yet to be written to the Binding, if its policy has gone and left it behind.
     pub fn due(&self, name: &str) -> Option<&WantedSpec> {
         match self.all.get(name)? {
             OrphanedSelection::Due { wanted, .. } => Some(wanted),
@@ -35,7 +35,8 @@ impl OrphanedSelections {
         matches!(self.all.get(name), Some(OrphanedSelection::Announced))
     }
 
-    /// `last_selection` is what the policy selected, if it has just gone after `is_announced`.
+    /// Follows a change to the policy or the Binding of this name. `last_selection` is what the policy selected. It is
+    /// given only when the policy has just gone and `is_announced` was true.
     pub fn update(&mut self, name: &BindingName, records: Records<'_>, last_selection: Option<WantedSpec>) {
         let uid = records.binding.map(|binding| binding.uid.clone());
         let earlier = self.all.remove(name);

@@ -17,7 +17,7 @@ use crate::{
 };
 
 impl Policies {
-    /// Namespaces are known, and every other first list has ended or failed.
+    /// Whether all Namespaces have been listed, and the first list of every other watched kind has ended or failed.
     pub fn has_loaded(&self) -> bool {
         self.resolver.has_loaded()
     }
@@ -50,7 +50,7 @@ impl Policies {
         self.units.get(name)
     }
 
-    /// The UID of its policy, or of the Binding if it is hand-made.
+    /// The UID of the Binding's policy, or of the Binding itself if it is hand-made.
     pub fn owner_uid(&self, name: &str) -> Option<&str> {
         self.compiled.get(name).map(|compiled| compiled.options.owner_uid.as_str())
     }
@@ -62,15 +62,19 @@ impl Policies {
     /// Why the Binding is not resolved in full.
     pub fn errors(&self, name: &BindingName, placements: &Placements) -> Vec<String> {
         let mut errors = self.compiled.get(name).map(|compiled| compiled.errors.clone()).unwrap_or_default();
-        if let (None, Some(workload)) = (self.policies.get(name), self.resolver.workload(name)) {
+        if self.policies.get(name).is_none()
+            && let Some(workload) = self.resolver.workload(name)
+        {
             errors.extend(self.resolver.skipped_references(workload, &placements.of_binding(name).selected));
         }
-        errors.extend(self.units.get(name).into_iter().flat_map(|unit| unit.errors.clone()));
+        if let Some(unit) = self.units.get(name) {
+            errors.extend_from_slice(&unit.errors);
+        }
         errors
     }
 
     /// A digest of what the Binding offers to each of its clusters. It is salted with the UIDs of its Secrets, so that
-    /// only who can read those can test a guess at their values.
+    /// only someone who can read those Secrets can test a guess at their values.
     pub fn content_digest(&self, name: &BindingName, placements: &Placements) -> Option<String> {
         let workload = self.resolver.workload(name)?;
         let unit = self.units.get(name)?;
@@ -85,7 +89,7 @@ impl Policies {
         Some(Digest::of_parts(salt.chain(offers).chain([&count[..]])).to_string())
     }
 
-    /// How the Binding stands on each of its clusters.
+    /// The state of the Binding on each of its clusters.
     pub fn destinations<'a>(
         &'a self,
         name: &BindingName,
@@ -123,7 +127,8 @@ impl Policies {
         let mut desired = DesiredState::from_iter(
             units.map(|unit| (unit.id.clone(), unit.staged_directive(name, cluster))),
         );
-        // A tenant's cluster is not even told the name of what it has never had.
+        // A tenant's cluster is told to hold a withheld unit only if it has that unit. Otherwise it does not even learn
+        // the unit's name.
         for binding in fleet.placements.withheld_from(name).filter_map(OwnerId::as_binding) {
             let unit = UnitId::binding(binding);
             if cluster.agent.bindings.contains(&unit) || cluster.units.contains_key(&unit) {
@@ -136,8 +141,8 @@ impl Policies {
         desired
     }
 
-    /// How many objects the Bindings want on the cluster, or any number from `enough` up. Returns `None` while that is
-    /// not known.
+    /// How many objects the Bindings want on the cluster. Counting may stop early once the count has reached `enough`.
+    /// Returns `None` while the number is not known.
     pub fn wanted_objects(
         &self,
         cluster: &ClusterName,
@@ -150,7 +155,7 @@ impl Policies {
                 return None;
             }
             let objects = &self.resolver.workload(name)?.objects;
-            // Most clusters end here.
+            // For most clusters one Binding alone has enough objects.
             if objects.len() >= enough {
                 return Some(objects.len());
             }

@@ -1,5 +1,5 @@
-//! The status of a Binding and its policy. It lists exceptions, counts successes, and counts a
-//! cluster as having only what that cluster has confirmed.
+//! The status of a Binding and its policy. Problems are listed, while successes are only counted. A cluster counts as
+//! having only what it has confirmed.
 
 use jiff::Timestamp;
 use spokesync_api::{
@@ -19,15 +19,15 @@ pub struct BindingFacts<'a> {
     pub errors: Vec<String>,
     /// What else is wrong, without affecting any condition.
     pub remarks: Vec<String>,
-    /// Sorted.
+    /// The StatusCollectors that the Binding names and that cannot be used, sorted by name.
     pub missing_collectors: Vec<String>,
     pub deleting: bool,
     pub objects: usize,
     pub content_digest: String,
     pub destinations: Vec<DestinationFacts<'a>>,
-    /// How many connected clusters that it has lost have yet to remove what it had sent.
+    /// How many connected clusters that the Binding has lost have yet to remove its objects.
     pub leaving: usize,
-    /// The policy's rollout. It bears on the conditions, and is for the caller to store.
+    /// The policy's rollout. It affects the conditions, but the caller must put it into the status.
     pub rollout: Option<&'a RolloutStatus>,
 }
 
@@ -36,9 +36,9 @@ pub struct DestinationFacts<'a> {
     pub connected: bool,
     /// The cluster has been offered the current content: the unit is not held.
     pub offered: bool,
-    /// Its report, if that is about the content that it should have.
+    /// The cluster's report on the unit, if that is about the content that the cluster should have.
     pub report: Option<&'a UnitReport>,
-    /// How it stands, if that is a rollout's doing.
+    /// The unit's status on this cluster if a rollout determines it, as when the cluster waits for its turn.
     pub in_rollout: Option<Status>,
 }
 
@@ -75,17 +75,12 @@ impl DestinationFacts<'_> {
             reason,
             message: message.into(),
         };
-        let cut_off = self.is_cut_off_and_behind().then(|| {
-            problem(
-                String::new(),
-                Reason::Disconnected,
-                "its agent is not connected, and has not confirmed the current content",
-            )
-        });
+        let message = "its agent is not connected, and has not confirmed the current content";
+        let cut_off =
+            self.is_cut_off_and_behind().then(|| problem(String::new(), Reason::Disconnected, message));
         let reported = self.report.into_iter().flat_map(|report| &report.problems);
-        cut_off
-            .into_iter()
-            .chain(reported.map(move |p| problem(p.object.to_string(), p.reason.clone(), &p.message)))
+        let reported = reported.map(move |p| problem(p.object.to_string(), p.reason.clone(), &p.message));
+        cut_off.into_iter().chain(reported)
     }
 }
 
@@ -107,7 +102,7 @@ impl BindingFacts<'_> {
                 + count(|d| d.connected && d.report.is_some_and(|report| report.removing)),
             progress: format!("{up_to_date}/{clusters}"),
         };
-        // Clusters that are only away must not crowd out a failure.
+        // Failed clusters come first, so that those that are only disconnected cannot crowd them out of the list.
         let (failed, others): (Vec<_>, Vec<_>) = self.destinations.iter().partition(|d| d.has_failed());
         let problems = Vec::from_iter(
             failed.into_iter().chain(others).flat_map(DestinationFacts::problems).take(MAX_PROBLEMS),
@@ -130,8 +125,9 @@ impl BindingFacts<'_> {
     }
 
     fn error_lines(&self) -> Vec<String> {
-        let all = self.errors.iter().chain(&self.remarks);
-        let mut lines: Vec<_> = all.take(MAX_ERRORS).map(|line| abbreviate(line, MAX_ERROR_BYTES)).collect();
+        let messages = self.errors.iter().chain(&self.remarks);
+        let mut lines: Vec<_> =
+            messages.take(MAX_ERRORS).map(|line| abbreviate(line, MAX_ERROR_BYTES)).collect();
         let omitted = self.errors.len() + self.remarks.len() - lines.len();
         if omitted > 0 {
             lines.push(format!("and {omitted} more"));
@@ -177,9 +173,13 @@ impl BindingFacts<'_> {
         }
         let is_ready = ready.holds == Some(true);
         let progress = format!("{} of {} clusters are healthy", summary.healthy, summary.clusters);
-        let parts = [progress].into_iter().chain((!is_ready).then(|| "it is not Ready".into()));
+        let mut parts = vec![progress];
+        if !is_ready {
+            parts.push("it is not Ready".into());
+        }
+        parts.extend(ailments.take(3));
         let holds = is_ready && summary.healthy == summary.clusters;
-        let message = Vec::from_iter(parts.chain(ailments.take(3))).join("; ");
+        let message = parts.join("; ");
         Verdict::new("Healthy", holds, if holds { Reason::Available } else { Reason::Unavailable }, message)
     }
 

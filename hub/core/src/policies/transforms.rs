@@ -36,7 +36,7 @@ impl Transforms {
         self.records.keys()
     }
 
-    /// Those that apply to this resource, in the order in which they do.
+    /// The CustomTransforms that apply to this resource, in the order in which they are applied.
     pub fn of_resource<'a>(
         &'a self,
         group: &'a str,
@@ -76,7 +76,7 @@ impl Transforms {
         let mut removals = BTreeMap::<_, Vec<_>>::new();
         for (name, compiled) in &self.compiled {
             removals.entry(compiled.resource()).or_default().extend_from_slice(&compiled.removals);
-            // Its status names the others that apply to its resource.
+            // Each transform's status names the other transforms for the same resource, so it may change too.
             fx.request_write(WriteKey::Transform(name.clone()), Urgency::Outcome);
         }
         Some(removals.into_iter().map(|(resource, removals)| (resource, removals.into())).collect())

@@ -1,4 +1,5 @@
-//! Each Binding's objects as a unit, and what the hub may therefore say of it to each cluster.
+//! Builds a unit from each Binding's objects, and decides the directive for each cluster: to run that unit, or to hold
+//! what it has.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -25,18 +26,18 @@ use crate::{
     rollout::RolloutGate,
 };
 
-/// Each agent holds its units in memory.
+/// The largest size of a unit. There is a limit because each agent holds its units in memory.
 const MAX_UNIT_BYTES: usize = 256 * 1024 * 1024;
 
-/// What a Binding's owner says besides its rule.
+/// The settings of a Binding, apart from the rule that selects its objects and clusters.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct BindingOptions {
     pub mode: BindingMode,
     /// A template error holds only the clusters that it occurs for.
     pub isolates_errors: bool,
-    /// Its policy has `adoption: Own`.
+    /// The Binding's policy has `adoption: Own`.
     pub owns: bool,
-    /// The UID of its policy, or of the Binding if it is hand-made.
+    /// The UID of the Binding's policy, or of the Binding itself if it is hand-made.
     pub owner_uid: String,
 }
 
@@ -44,9 +45,10 @@ pub struct BindingOptions {
 pub enum BindingMode {
     #[default]
     Live,
-    /// Its rule is only what was last stored, so nothing may change on any cluster.
+    /// The Binding's rule is only a record of what was last selected, so nothing may change on any cluster.
     Frozen,
-    /// Frozen, with a spec that cannot be used: any cluster may be one that it means.
+    /// The Binding is frozen because the spec cannot be used. Its author may have meant any cluster, so the unit is
+    /// held on all of them.
     Unusable,
 }
 
@@ -59,37 +61,37 @@ pub struct UnitInputs<'a> {
 }
 
 pub struct BindingUnit {
-    /// One copy for all desired states and streams, which compare it at each change.
+    /// The unit's ID. All desired states and streams share this one copy, because they compare it at each change.
     pub id: UnitId,
-    /// What its policy's stored rollout allows, if it has one.
+    /// What the policy's stored `status.rollout` allows, if the policy has a rollout.
     pub gate: Option<RolloutGate>,
-    /// Templated objects are in it unexpanded.
+    /// The content for all clusters. Objects with templates are in it unexpanded.
     unit: Unit,
     templated: BTreeSet<ObjectKey>,
     /// Selected objects whose body is being fetched.
     awaited: BTreeSet<ObjectKey>,
-    /// Selected objects whose first job is under way.
+    /// Selected objects whose first `CustomizeJob` has not finished.
     unrendered: BTreeSet<ObjectKey>,
     /// Selected objects that cannot be delivered, and why.
     undeliverable: BTreeMap<ObjectKey, String>,
-    /// It has gained an object since its directives were made.
+    /// The unit has gained an object since its directives were made.
     has_gained: bool,
-    /// The clusters whose own directive is outdated; `None` for all.
+    /// The clusters whose entry in `per_cluster` is outdated. `None` means all clusters.
     stale: Option<BTreeSet<ClusterName>>,
-    /// For each destination that has none of its own.
+    /// The directive for each destination that has no entry in `per_cluster`.
     common: Directive,
-    own: BTreeMap<ClusterName, Directive>,
-    /// When this process last saw its content change.
+    per_cluster: BTreeMap<ClusterName, Directive>,
+    /// When this hub process last saw the unit's content change.
     pub changed_at: Option<Instant>,
-    /// It is waiting for the moment that it takes to read or render what it needs.
+    /// The unit is waiting for objects to be read or rendered, which takes only a moment.
     pub loading: bool,
-    /// Nothing of it may change on any cluster, be that a destination or not.
+    /// Nothing of the unit may change on any cluster, whether or not that cluster is a destination.
     pub on_hold: bool,
     /// What keeps the unit from being all that the Binding asks for.
     pub errors: Vec<String>,
-    /// Some of that keeps objects from every cluster.
+    /// At least one of `errors` keeps objects from every cluster.
     is_incomplete: bool,
-    /// What might, but is not known to.
+    /// Problems that might keep objects out of the unit, but are not known to.
     pub remarks: Vec<String>,
 }
 
@@ -106,7 +108,7 @@ impl BindingUnit {
             has_gained: true,
             stale: None,
             common: Directive::hold(Reserved::everything()),
-            own: BTreeMap::new(),
+            per_cluster: BTreeMap::new(),
             changed_at: None,
             loading: true,
             on_hold: true,
@@ -116,26 +118,27 @@ impl BindingUnit {
         }
     }
 
-    /// The digest of its content before template expansion.
+    /// The digest of the unit's content before template expansion.
     pub fn digest(&self) -> Digest {
         self.unit.digest()
     }
 
     pub fn directive(&self, cluster: &ClusterName) -> &Directive {
-        self.own.get(cluster).unwrap_or(&self.common)
+        self.per_cluster.get(cluster).unwrap_or(&self.common)
     }
 
-    /// Whether an error on the hub keeps something from a cluster that is offered the unit, or is not.
+    /// Whether an error on the hub keeps something from a cluster. `is_offered` says whether that cluster is offered
+    /// the unit's content, as opposed to being told to hold.
     pub fn falls_short(&self, is_offered: bool) -> bool {
         if is_offered { self.is_incomplete } else { !self.loading }
     }
 
-    /// The digest of what the cluster is offered. Returns `None` while it is told to hold.
+    /// The digest of what the cluster is offered. Returns `None` while the cluster is told to hold.
     pub fn target(&self, cluster: &ClusterName) -> Option<Digest> {
         self.directive(cluster).unit.as_ref().map(Unit::digest)
     }
 
-    /// The directive as the link gets it, behind the gate of its policy's rollout.
+    /// The cluster's directive as it is handed to the link, which includes the gate of the policy's rollout.
     pub fn staged_directive(&self, name: &ClusterName, cluster: &ClusterState) -> Directive {
         let staging = self.gate.as_ref().map(|gate| {
             let target = self.target(name);
@@ -170,20 +173,21 @@ impl BindingUnit {
         let is_offered = destination.offered;
         let report = if is_offered { destination.report } else { None };
         let waits_for_its_turn =
-            destination.in_rollout.iter().any(|own| own.reason == Reason::RolloutWaiting);
+            destination.in_rollout.as_ref().is_some_and(|status| status.reason == Reason::RolloutWaiting);
         let is_behind = !destination.is_up_to_date() && !waits_for_its_turn;
-        let own = destination.in_rollout.unwrap_or_else(|| Status::of_report(report, destination.connected));
+        let cluster_status =
+            destination.in_rollout.unwrap_or_else(|| Status::of_report(report, destination.connected));
         let status = match (is_offered, self.falls_short(is_offered)) {
             (false, true) => Status::failed(
                 Reason::NotSynced,
                 "the cluster keeps what it has; see the owner's status.errors",
             ),
             (false, false) => Status::pending(Reason::Held, "the hub is still reading what it selects"),
-            (true, true) if own.state != UnitState::Failed => Status::failed(
+            (true, true) if cluster_status.state != UnitState::Failed => Status::failed(
                 Reason::NotSynced,
                 "not all that is selected is sent; see the owner's status.errors",
             ),
-            (true, _) => own,
+            (true, _) => cluster_status,
         };
         Assignment {
             unit: &self.id,
@@ -228,7 +232,8 @@ impl BindingUnit {
         });
     }
 
-    /// These clusters came, went, or have another expansion of some object.
+    /// Marks the directives of these clusters as outdated. The Binding has gained or lost them, or the template
+    /// expansion of some object has changed for them.
     pub fn update_clusters<'a>(&mut self, clusters: impl IntoIterator<Item = &'a ClusterName>) {
         if let Some(stale) = &mut self.stale {
             stale.extend(clusters.into_iter().cloned());
@@ -239,8 +244,8 @@ impl BindingUnit {
         self.stale = None;
     }
 
-    /// Decides between set and hold, after any number of updates. Returns the destinations that
-    /// may have something new to hear.
+    /// Decides, after any number of updates, whether each cluster is to run the unit or to hold what it has. Returns
+    /// the destinations whose directive may have changed.
     pub fn conclude(&mut self, inputs: &UnitInputs<'_>, options: &BindingOptions) -> Vec<ClusterName> {
         let UnitInputs { workload, placement, resolver, customizer } = inputs;
         let gaps = resolver.gaps(workload);
@@ -253,8 +258,8 @@ impl BindingUnit {
         self.loading = is_reading || is_rendering;
         self.on_hold = true;
         if self.loading {
-            // What was last said can stand meanwhile, unless an object may be on its way here from
-            // another Binding. Half a unit could lack a Namespace, or precede a template error.
+            // A partial unit is never sent: it could lack a Namespace, or be followed by a template error. The last
+            // directives can stay meanwhile, unless an object may be moving to this Binding from another one.
             let must_reserve = is_reading || self.has_gained;
             return if must_reserve {
                 self.say_to_all(Directive::hold(Reserved::everything()), placement)
@@ -298,19 +303,19 @@ impl BindingUnit {
 
         self.common = Directive::hold(Reserved::everything());
         let stale = self.stale.replace(BTreeSet::new()).unwrap_or_else(|| {
-            self.own.clear();
+            self.per_cluster.clear();
             placement.selected.clone()
         });
         let hold = std::cell::LazyCell::new(hold);
         for cluster in &stale {
-            self.own.remove(cluster);
+            self.per_cluster.remove(cluster);
             if placement.selected.contains(cluster) {
                 let set = self.expanded(cluster, customizer).map(|unit| Directive {
                     reserved: reserved.clone(),
                     owns: options.owns,
                     ..Directive::set(unit)
                 });
-                self.own.insert(cluster.clone(), set.unwrap_or_else(|| hold.clone()));
+                self.per_cluster.insert(cluster.clone(), set.unwrap_or_else(|| hold.clone()));
             }
         }
         stale.into_iter().collect()
@@ -318,14 +323,15 @@ impl BindingUnit {
 
     fn say_to_all(&mut self, directive: Directive, placement: &Placement) -> Vec<ClusterName> {
         self.stale = None;
-        if mem::take(&mut self.own).is_empty() && directive == self.common {
+        if mem::take(&mut self.per_cluster).is_empty() && directive == self.common {
             return Vec::new();
         }
         self.common = directive;
         placement.selected.iter().cloned().collect()
     }
 
-    /// It shares all but its templated clauses with every other cluster's.
+    /// The unit with its templates expanded for one cluster, or `None` if an expansion is missing. It shares all
+    /// clauses without templates with the units of the other clusters.
     fn expanded(&self, cluster: &ClusterName, customizer: &Customizer) -> Option<Unit> {
         let mut unit = self.unit.clone();
         for key in &self.templated {
@@ -335,31 +341,29 @@ impl BindingUnit {
         Some(unit)
     }
 
-    /// For each failing object, the errors of its first failing destination.
+    /// The template errors to report. For each object that fails to expand, they are those of its first failing
+    /// destination.
     fn template_errors(
         &self,
         UnitInputs { placement, customizer, .. }: &UnitInputs<'_>,
         options: &BindingOptions,
     ) -> Vec<String> {
-        let effect = match options.isolates_errors {
-            true => "the failing clusters are held".into(),
-            false => format!(
+        let effect = if options.isolates_errors {
+            "the failing clusters are held".into()
+        } else {
+            format!(
                 "all clusters are held; annotate `{}: cluster` to hold only failing ones",
                 annotation::TEMPLATE_ERRORS
-            ),
+            )
         };
         let mut lines = Vec::new();
-        for (key, rendering) in
-            self.templated.iter().filter_map(|key| Some((key, customizer.rendering(key)?)))
-        {
-            if let Some((cluster, errors)) =
-                rendering.failed.iter().find(|(c, _)| placement.selected.contains(*c))
-            {
-                lines.extend(
-                    errors
-                        .iter()
-                        .map(|error| format!("cannot expand {key} for {cluster}: {error} ({effect})")),
-                );
+        for key in &self.templated {
+            let Some(rendering) = customizer.rendering(key) else { continue };
+            let first_failure =
+                rendering.failed.iter().find(|(cluster, _)| placement.selected.contains(*cluster));
+            let Some((cluster, errors)) = first_failure else { continue };
+            for error in errors {
+                lines.push(format!("cannot expand {key} for {cluster}: {error} ({effect})"));
             }
         }
         lines

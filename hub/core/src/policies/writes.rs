@@ -29,9 +29,9 @@ use crate::{
     rollout::{RolloutDestination, RolloutInput, Target, undecided},
 };
 
-/// What the parts that return status have to say of one Binding.
+/// What returned status and combined status contribute to the status of one Binding.
 pub struct StatusRemarks {
-    /// The collectors that it names and that cannot be used, sorted.
+    /// The StatusCollectors that the Binding names and that cannot be used, sorted by name.
     pub missing_collectors: Vec<String>,
     pub errors: Vec<String>,
 }
@@ -40,12 +40,12 @@ pub struct StatusRemarks {
 #[derive(Clone, Copy)]
 pub struct StatusInputs<'a> {
     pub fleet: Fleet<'a>,
-    /// Returns `None` while a collector is being compiled.
+    /// Gives the Binding's `StatusRemarks`, or `None` while one of its collectors is being compiled.
     pub remarks: &'a dyn Fn(&Policies) -> Option<StatusRemarks>,
 }
 
 impl Policies {
-    /// Asks for a look at the policy and the Binding of this name.
+    /// Puts the policy and the Binding of this name on the write queue. Each is written only if it is out of date.
     pub fn request_status(&self, name: &BindingName, urgency: Urgency, fleet: Fleet<'_>, fx: &mut Effects) {
         let size = self.size(name, fleet, fx);
         fx.request_sized_write(WriteKey::Binding(name.clone()), urgency, size);
@@ -54,7 +54,7 @@ impl Policies {
 
     pub fn size(&self, name: &BindingName, fleet: Fleet<'_>, fx: &Effects) -> Size {
         let destinations = fleet.placements.of_binding(name).selected.len();
-        // After a restart, all clusters queue for the hub together.
+        // After a restart all clusters reconnect at once, so a destination's report may wait behind the whole fleet.
         let reporters = if fx.in_grace() { fleet.clusters.count() } else { destinations };
         match (self.policies.get(name), self.resolver.workload(name)) {
             (Some(_), Some(workload)) => {
@@ -88,11 +88,12 @@ impl Policies {
         if let Some(step) = policy.drop_finalizer(POLICY_FINALIZER) {
             return Some(policy.write::<BindingPolicy>([step]));
         }
-        let is_cut =
-            self.bindings.get(name).is_some_and(|own| own.annotations.contains_key(annotation::TRUNCATED));
+        let binding = self.bindings.get(name);
+        let is_cut = binding.is_some_and(|binding| binding.annotations.contains_key(annotation::TRUNCATED));
         let mut facts = self.facts(name, is_cut, inputs)?;
         let rollout = self.next_rollout(name, inputs.fleet, fx);
-        // Without a rollout it has no digest, which would cost it a write for each edit.
+        // Only a policy with a rollout has a content digest in its status, because the digest costs a write for each
+        // edit.
         if rollout.is_some() {
             facts.content_digest = self.content_digest(name, inputs.fleet.placements)?;
         }
@@ -137,10 +138,10 @@ impl Policies {
         fx: &mut Effects,
     ) -> Option<Write> {
         self.notice_edits(name, inputs.fleet, fx);
-        // A large Binding is costly to store, so after an edit it gives way to delivering that.
+        // A large Binding is costly to store, so after an edit its write is put off while clusters apply the edit.
         let is_being_applied = || {
             due.urgency <= Urgency::Outcome
-                && self.destinations(name, inputs.fleet).any(|own| own.is_applying())
+                && self.destinations(name, inputs.fleet).any(|destination| destination.is_applying())
         };
         if fx.give_way(WriteKey::Binding(name.clone()), due, is_being_applied) {
             return None;
@@ -178,7 +179,7 @@ impl Policies {
         inputs: StatusInputs<'_>,
         fx: &Effects,
     ) -> Option<Write> {
-        // While the policy is being deleted, the garbage collector has a say in the Binding.
+        // While the policy is being deleted, its Binding is left to the garbage collector.
         if self.units.get(name)?.loading || policy.deleting {
             return None;
         }
@@ -207,7 +208,8 @@ impl Policies {
         Some(stored.write::<Binding>(steps))
     }
 
-    /// Returns `None` while the policy is invalid: its Binding then stays as it was.
+    /// The spec that the policy's Binding should have. Returns `None` while the policy is invalid: its Binding then
+    /// stays as it was.
     pub(super) fn wanted_spec(&self, name: &str, destinations: &BTreeSet<ClusterName>) -> Option<WantedSpec> {
         if self.compiled.get(name)?.options.mode != BindingMode::Live {
             return None;
@@ -223,7 +225,8 @@ impl Policies {
         ))
     }
 
-    /// While the status of an earlier hub process may stand, this finds out whether it is about something else.
+    /// During the grace period, the status that an earlier hub process stored may be kept. This marks that status as
+    /// outdated if the stored Binding differs from what the policy selects.
     fn notice_edits(&mut self, name: &BindingName, fleet: Fleet<'_>, fx: &Effects) {
         let may_stand = fx.in_grace() && !self.outdated.contains(name) && self.policies.get(name).is_some();
         if may_stand
@@ -255,8 +258,8 @@ impl Policies {
         if record.status.as_ref().is_some_and(is_as_good) { None } else { record.set_status(status) }
     }
 
-    /// Nothing has changed for this Binding since an earlier hub process wrote its status, and
-    /// some of the clusters which that process had heard have yet to speak to this one.
+    /// Whether nothing has changed for this Binding since an earlier hub process wrote its status, and some of the
+    /// clusters that reported to that process have yet to report to this one.
     fn awaits_reports(&self, name: &BindingName, fleet: Fleet<'_>) -> bool {
         let unit = UnitId::binding(name);
         let mut clusters = fleet.destinations(&OwnerId::Binding(name.clone()));
@@ -275,14 +278,12 @@ impl Policies {
     ) -> Option<BindingStatus> {
         let content_digest = self.content_digest(name, inputs.fleet.placements)?;
         let stored = self.bindings.get(name).and_then(|binding| binding.status.as_ref());
-        Some(BindingFacts { content_digest, ..self.facts(name, is_cut, inputs)? }.status(
-            generation,
-            stored,
-            fx.wall(),
-        ))
+        let facts = BindingFacts { content_digest, ..self.facts(name, is_cut, inputs)? };
+        Some(facts.status(generation, stored, fx.wall()))
     }
 
-    /// Returns `None` while the unit is loading, which is too short a state to report.
+    /// Gathers what the Binding's status is derived from. Returns `None` while the unit is loading, which is too short
+    /// a state to report.
     fn facts<'a>(
         &'a self,
         name: &BindingName,
@@ -300,17 +301,14 @@ impl Policies {
                  finalizer {TRANSPORT_FINALIZER}"
             ));
         }
-        remarks.extend(tenancy_remarks(
-            workload,
-            fleet.placements.of_binding(name),
-            &unit.id,
-            fleet.clusters,
-        ));
+        let placement = fleet.placements.of_binding(name);
+        remarks.extend(tenancy_remarks(workload, placement, &unit.id, fleet.clusters));
         if is_cut {
             remarks.push(
                 "the Binding is too large to store, so its lists are cut; all of it is delivered".into(),
             );
         }
+        let leaving = self.departures.leaving(name).filter(|cluster| fleet.clusters.is_connected(cluster));
         Some(BindingFacts {
             errors: self.errors(name, fleet.placements),
             remarks,
@@ -319,17 +317,14 @@ impl Policies {
             objects: workload.objects.len(),
             content_digest: String::new(),
             destinations: self.destinations(name, fleet).collect(),
-            leaving: self
-                .departures
-                .leaving(name)
-                .filter(|cluster| fleet.clusters.is_connected(cluster))
-                .count(),
+            leaving: leaving.count(),
             rollout: unit.gate.as_ref().and_then(|gate| gate.stored.as_ref()),
         })
     }
 }
 
-/// What stays on clusters although, for a tenant's sake, it is no longer sent.
+/// Status lines about objects that stay on clusters but are not sent, because their namespace or the cluster is a
+/// tenant's.
 fn tenancy_remarks(
     workload: &Workload,
     placement: &Placement,

@@ -10,28 +10,31 @@ use spokesync_runtime::abbreviate;
 
 use super::strategy::Strategy;
 
-/// The most clusters that are updating, and the most failures that are tolerated: each is stored.
+/// The most clusters that may be updating at once, and the most failures that are tolerated. There is a limit because
+/// each of them is stored in the status.
 pub const MAX_LISTED: usize = 1000;
 const MAX_CAUSES: usize = 10;
-/// For a link that breaks after the deadline, while its cluster is healthy and only has to stay so.
+/// How long a cluster has to reconnect if its link breaks after the progress deadline, while it is healthy and only has
+/// to stay so for `minReadyDuration`.
 const TIME_TO_RETURN: Duration = Duration::from_secs(30);
 
-/// One of the owner's clusters. Contents are fingerprints.
+/// One of the owner's clusters, as a rollout's decision sees it. `target` and `content` are fingerprints.
 #[derive(Clone, Debug)]
 pub struct Candidate<'a> {
     pub name: &'a str,
     pub step: usize,
-    /// `None` if there is none to be had.
+    /// The content that the cluster should have, or `None` if the hub cannot produce it.
     pub target: Option<String>,
-    /// The target is only a hop of an upgrade, or rests on what the cluster has, and so changes by itself.
+    /// The target can change without an edit, because it is only one hop of an upgrade, or depends on what the cluster
+    /// has.
     pub is_en_route: bool,
-    /// What it last reported.
+    /// The content that the cluster last reported.
     pub content: Option<String>,
-    /// Since when it has been connected, and healthy with that content.
+    /// Since when the cluster has been connected, and healthy with `content`.
     pub healthy_since: Option<Timestamp>,
-    /// When its link last broke, if it has reported nothing ill since.
+    /// When the cluster's link last broke, if its last reports were healthy and it has not renewed them since.
     pub lost_at: Option<Timestamp>,
-    /// Why it is not healthy.
+    /// Why the cluster is not healthy.
     pub unhealthy_reason: String,
     pub eligibility: Eligibility,
     pub reversion: Reversion,
@@ -41,24 +44,25 @@ pub struct Candidate<'a> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Eligibility {
     Ready,
-    /// It is unhealthy as it is, so the revision can take nothing from it.
+    /// The cluster is unhealthy already, so the new revision cannot cost it any availability.
     Unhealthy,
-    /// It has just come, and is about to say what it has.
+    /// The cluster has only just connected or been selected, or is expected to reconnect. It is about to report what it
+    /// has.
     Unheard,
-    /// It cannot, for this reason, and is passed over.
+    /// The cluster cannot take its turn, for this reason, and is skipped.
     Away(&'static str),
-    /// It is passed over until its window opens.
+    /// The cluster is skipped until its maintenance window opens.
     ClosedUntil(Timestamp),
 }
 
 pub struct DecisionInput<'a> {
     pub strategy: &'a Strategy,
-    /// The fingerprint of all that the targets are made from, but for the clusters themselves. `None` while an error
-    /// on the hub keeps that from being known.
+    /// The fingerprint of all that the targets are made from, apart from the clusters themselves. It is `None` while an
+    /// error on the hub keeps that from being known.
     pub revision: Option<&'a str>,
-    /// The owner's `reconcile-at`.
+    /// The value of the owner's `reconcile-at` annotation. A new value asks for a retry.
     pub request: &'a str,
-    /// In the order of their names.
+    /// The owner's clusters, in the order of their names.
     pub clusters: &'a [Candidate<'a>],
     pub now: Timestamp,
 }
@@ -89,21 +93,22 @@ fn is_under_way(admission: &Admission) -> bool {
 }
 
 impl Candidate<'_> {
-    /// Whether it was admitted to what it should have now, as far as that is known.
+    /// Whether the admission is for the content that the cluster should have at present, or `None` if that is not
+    /// known.
     fn still_wants(&self, admission: &Admission) -> Option<bool> {
-        // A rollback takes it back to the first hop, which must not pass for new content.
+        let is_same = *self.target.as_ref()? == admission.content;
+        // A rollback takes the cluster back to the first hop of its upgrade, which must not be taken for new content.
         let is_comparable = !(self.is_en_route && admission.phase == Phase::Failed);
-        self.target
-            .as_ref()
-            .map(|target| *target == admission.content)
-            .filter(|is_same| *is_same || is_comparable)
+        (is_same || is_comparable).then_some(is_same)
     }
 }
 
 impl<'a> Decider<'a> {
     pub fn new(input: &'a DecisionInput<'a>) -> Self {
         let mut steps = Vec::from_iter(input.strategy.step_names().map(|_| Vec::new()));
-        input.clusters.iter().for_each(|cluster| steps[cluster.step].push(cluster));
+        for cluster in input.clusters {
+            steps[cluster.step].push(cluster);
+        }
         Self { input, steps, admissions: BTreeMap::new(), review_at: None }
     }
 
@@ -112,26 +117,31 @@ impl<'a> Decider<'a> {
         clusters.get(clusters.binary_search_by_key(&name, |cluster| cluster.name).ok()?)
     }
 
-    /// Status keeps whole seconds. Rounding up shortens no deadline.
+    /// The current time in whole seconds, which is all that a status keeps. It is rounded up, so that no deadline is
+    /// shortened.
     fn stamp(&self) -> Time {
         let now = self.input.now;
         Time(Timestamp::from_second(now.as_second() + i64::from(now.subsec_nanosecond() > 0)).unwrap_or(now))
     }
 
+    /// Whether `time` has been reached. If it has not, the decision is to be reviewed by then.
     fn has_come(&mut self, time: Timestamp) -> bool {
         let is_ahead = self.input.now < time;
-        self.review_at = self.review_at.into_iter().chain(is_ahead.then_some(time)).min();
+        if is_ahead && self.review_at.is_none_or(|review_at| time < review_at) {
+            self.review_at = Some(time);
+        }
         !is_ahead
     }
 
-    /// Takes over the admissions that still count, and returns whether a rollback stands. Both go by each
-    /// cluster's content, so new inputs that change none of it give a bad revision no second try.
+    /// Takes over the stored admissions that still count, and returns whether a rollback stays in force. Both depend on
+    /// each cluster's content, so new inputs that change no content give a bad revision no second try.
     pub fn carry_over(&mut self, stored: &'a RolloutStatus) -> bool {
         let is_retry =
             stored.last_handled_reconcile_at != self.input.request && !self.input.request.is_empty();
         let has_same_inputs = self.input.revision.is_none_or(|revision| revision == stored.revision);
         let was_rolled_back = stored.state == RolloutState::RolledBack;
-        // See `suspended`. Nothing was applied meanwhile, through no fault of the revision.
+        // `decision::suspended` stores this combination. Nothing was applied during the suspension, which is no fault
+        // of the revision, so the deadlines start again.
         let was_suspended = stored.undecided && stored.state == RolloutState::Paused;
         let mut has_other_content = false;
         for admission in &stored.admissions {
@@ -139,31 +149,33 @@ impl<'a> Decider<'a> {
             let is_wanted = cluster.and_then(|cluster| cluster.still_wants(admission));
             let is_current = is_wanted.unwrap_or(has_same_inputs);
             let counts = match admission.phase {
-                // Nothing shows that its content has changed. Only a retry gives up on a cluster that stays away.
+                // With no known target, nothing shows that the failed content has changed. Only a retry drops the
+                // failure of a cluster that stays away.
                 Phase::Failed if cluster.is_some_and(|cluster| cluster.target.is_none()) => !is_retry,
                 // Taking a cluster out of the selection does not make the revision good.
                 Phase::Failed => is_current && (cluster.is_some() || !is_retry),
-                // Other content can have been on its way there as it succeeded.
+                // Other content may already have been on its way to the cluster when it succeeded.
                 Phase::Succeeded => {
                     let has_moved_on = |cluster: &Candidate<'_>| {
-                        cluster.content.as_ref().is_some_and(|own| *own != admission.content)
+                        cluster.content.as_ref().is_some_and(|content| *content != admission.content)
                     };
                     is_current && cluster.is_some_and(|cluster| was_rolled_back || !has_moved_on(cluster))
                 }
-                // One that has been overtaken keeps its budget, or each edit could break another cluster.
+                // A cluster whose target changes while it updates still counts against `maxUnavailable`. Otherwise each
+                // edit could break one more cluster.
                 Phase::Updating | Phase::Repairing => cluster.is_some(),
             };
             has_other_content |= admission.phase == Phase::Failed && is_wanted == Some(false);
-            let mut admission = (admission.cluster.as_str(), admission.clone());
-            if is_retry && admission.1.phase == Phase::Failed {
-                admission.1.phase = Phase::Updating;
-                admission.1.cause = String::new();
-                admission.1.since = self.stamp();
-            } else if was_suspended && is_under_way(&admission.1) {
-                admission.1.since = self.stamp();
+            let mut carried = admission.clone();
+            if is_retry && admission.phase == Phase::Failed {
+                carried.phase = Phase::Updating;
+                carried.cause = String::new();
+                carried.since = self.stamp();
+            } else if was_suspended && is_under_way(admission) {
+                carried.since = self.stamp();
             }
             if counts {
-                self.admissions.insert(admission.0, admission.1);
+                self.admissions.insert(admission.cluster.as_str(), carried);
             }
         }
         let stands = was_rolled_back && !has_other_content && self.failures().next().is_some();
@@ -173,7 +185,8 @@ impl<'a> Decider<'a> {
         stands
     }
 
-    /// After a rollback. A cluster that could not go back, and is still to have the same, is judged anew.
+    /// Starts the rollout again after a rollback. A cluster that failed or could not go back, and that still has its
+    /// target content, is admitted again so that its health is judged anew.
     fn start_again(&mut self) {
         let failed = std::mem::take(&mut self.admissions);
         for cluster in self.input.clusters {
@@ -230,17 +243,20 @@ impl<'a> Decider<'a> {
             }
             self.admissions.insert(name, admission);
         }
-        (0..self.steps.len()).for_each(|step| self.note_success(step));
+        for step in 0..self.steps.len() {
+            self.note_success(step);
+        }
     }
 
-    /// One success of each step is stored, as that cluster may be gone when it is next asked for.
+    /// Records one cluster of the step that has proved healthy with its target. The success is stored because that
+    /// cluster may be gone when a later decision looks for one.
     fn note_success(&mut self, step: usize) {
         if self.has_success(step) {
             return;
         }
         for cluster in self.steps[step].clone() {
-            if let Some(target) =
-                cluster.target.as_ref().filter(|_| !self.admissions.contains_key(cluster.name))
+            if !self.admissions.contains_key(cluster.name)
+                && let Some(target) = &cluster.target
                 && self.has_proved_healthy(cluster, target) == Some(true)
             {
                 return self.record(cluster, target, Phase::Succeeded);
@@ -293,7 +309,7 @@ impl<'a> Decider<'a> {
             > self.input.strategy.max_failures.of(self.input.clusters.len()).min(MAX_LISTED)
     }
 
-    /// The first that is not done.
+    /// The index of the first step that is not done, or `None` if all are.
     pub fn open_step(&mut self) -> Option<usize> {
         for cluster in self.input.clusters {
             if let (ClusterProgress::Skipped, Eligibility::ClosedUntil(opening)) =
@@ -308,7 +324,8 @@ impl<'a> Decider<'a> {
             ClusterProgress::Waiting,
             ClusterProgress::Skipped,
         ];
-        // Where all have the revision already, there is nobody left to protect.
+        // Steps after the last unfinished one need no success: their clusters all have the revision already, so there
+        // is none left to protect.
         let last = (0..self.steps.len()).rfind(|step| self.has_any(*step, &unfinished));
         let is_open =
             |step: &usize| self.is_busy(*step) || !self.steps[*step].is_empty() && !self.has_success(*step);
@@ -329,8 +346,8 @@ impl<'a> Decider<'a> {
         let clusters = self.steps[step].clone();
         let used = clusters.iter().filter(|cluster| self.phase(cluster) == Some(Phase::Updating)).count();
         let mut budget = self.input.strategy.max_unavailable.of(clusters.len()).max(1).saturating_sub(used);
-        let mut room =
-            MAX_LISTED.saturating_sub(self.admissions.values().filter(|own| is_under_way(own)).count());
+        let under_way = self.admissions.values().filter(|admission| is_under_way(admission)).count();
+        let mut room = MAX_LISTED.saturating_sub(under_way);
         for cluster in clusters {
             let Some(target) = &cluster.target else { continue };
             let overtaken =
@@ -342,7 +359,8 @@ impl<'a> Decider<'a> {
                     admission.phase
                 }
                 (None, ClusterProgress::Waiting, Eligibility::Unhealthy) if room > 0 => Phase::Repairing,
-                // It has the revision with no admission, as after a retry that it missed. Unjudged, the step would wait for ever.
+                // The cluster has the revision but no admission, as after a retry that it missed. Unless it is admitted
+                // and so judged, the step would wait for ever.
                 (None, ClusterProgress::Updated, Eligibility::Unhealthy)
                     if room > 0 && !self.has_success(step) =>
                 {
@@ -352,7 +370,7 @@ impl<'a> Decider<'a> {
                     budget -= 1;
                     Phase::Updating
                 }
-                // Those behind it in the order wait with it.
+                // Until this cluster has reported, the healthy clusters after it in the order wait too.
                 (None, ClusterProgress::Waiting, Eligibility::Unheard) => {
                     budget = 0;
                     continue;

@@ -1,4 +1,4 @@
-//! From the stored status of a rollout, and how its clusters stand, to the next status.
+//! Computes the next status of a rollout from its stored status and the state of its clusters.
 
 use jiff::Timestamp;
 use spokesync_api::{AdmissionPhase as Phase, RolloutState, RolloutStatus};
@@ -10,7 +10,7 @@ use super::{
 
 pub struct Decision {
     pub status: RolloutStatus,
-    /// When time alone may next change it.
+    /// When the passing of time alone may next change the status.
     pub review_at: Option<Timestamp>,
 }
 
@@ -24,8 +24,12 @@ pub fn decide<'a>(stored: Option<&'a RolloutStatus>, input: &'a DecisionInput<'a
         stored_step.or(Some(0))
     } else {
         decider.judge();
-        // To pass over all clusters for an error on the hub would have agents drop their way back.
-        decider.open_step().or(stored_step.filter(|_| input.revision.is_none()))
+        // While an error on the hub hides the revision, the stored step stays open. To skip all clusters would complete
+        // the rollout, and agents would then drop the content that they keep for a rollback.
+        match decider.open_step() {
+            None if input.revision.is_none() => stored_step,
+            open_step => open_step,
+        }
     };
     let state = match open_step {
         _ if is_rolled_back => RolloutState::RolledBack,
@@ -66,12 +70,8 @@ pub fn undecided(stored: &RolloutStatus) -> RolloutStatus {
 
 /// The status while the owner is suspended.
 pub fn suspended(stored: &RolloutStatus) -> RolloutStatus {
-    match stored.state.has_failed() {
-        true => undecided(stored),
-        false => RolloutStatus {
-            state: RolloutState::Paused,
-            message: "it has spec.suspend".into(),
-            ..undecided(stored)
-        },
+    if stored.state.has_failed() {
+        return undecided(stored);
     }
+    RolloutStatus { state: RolloutState::Paused, message: "it has spec.suspend".into(), ..undecided(stored) }
 }

@@ -8,7 +8,8 @@ use spokesync_proto::{
 
 use crate::model::{Status, UnitReport};
 
-/// How status names a content. The salt keeps it from confirming a guess at a Secret.
+/// The short digest by which a status names a content. It is salted, so that it cannot be used to confirm a guess at a
+/// Secret.
 pub fn fingerprint(digest: Digest, salt: &str) -> String {
     format!("{:.16}", Digest::of_parts([digest.as_bytes(), salt.as_bytes()]).to_string())
 }
@@ -20,12 +21,12 @@ pub fn joint_digest(units: impl IntoIterator<Item = Digest>) -> Digest {
 
 /// What an owner's stored status allows.
 pub struct RolloutGate {
-    /// `None` before the first decision.
+    /// The owner's stored `status.rollout`, or `None` before the first decision.
     pub stored: Option<RolloutStatus>,
     pub salt: String,
 }
 
-/// The clusters for which a change of a gate may allow something else.
+/// The clusters that a change of an owner's gate may affect.
 pub enum GateChange {
     Clusters(Vec<ClusterName>),
     All,
@@ -35,13 +36,14 @@ pub enum GateChange {
 #[derive(Clone, Copy)]
 pub struct ClusterGate<'a> {
     stored: Option<&'a RolloutStatus>,
-    /// Its turn, if that is for the content that it should have.
+    /// The cluster's admission, if that is for the content that the cluster should have.
     admission: Option<&'a Admission>,
     gate: Gate,
 }
 
 impl RolloutGate {
-    /// `target` is `None` while the cluster's content is not known.
+    /// The gate for one cluster. `target` is the content that the cluster should have, or `None` while that is not
+    /// known.
     pub fn for_cluster(&self, cluster: &ClusterName, target: Option<Digest>) -> ClusterGate<'_> {
         let stored = self.stored.as_ref();
         let is_for_target = |admission: &&Admission| {
@@ -51,7 +53,7 @@ impl RolloutGate {
             stored.and_then(|stored| admission_of(stored, cluster.as_str())).filter(is_for_target);
         let gate = match admission {
             _ if stored.is_some_and(|stored| stored.state == RolloutState::RolledBack) => Gate::Revert,
-            // One that has succeeded is like all the others that are done, of which nothing is stored.
+            // A cluster that has succeeded is treated like the other finished clusters, which have no stored admission.
             Some(admission) if admission.phase != AdmissionPhase::Succeeded => Gate::Open,
             _ => Gate::Closed,
         };
@@ -70,9 +72,11 @@ impl RolloutGate {
     }
 }
 
-/// Admissions are stored in the order of their clusters' names.
+/// Finds a cluster's admission by binary search. Admissions are stored in the order of their clusters' names.
 pub(super) fn admission_of<'a>(status: &'a RolloutStatus, cluster: &str) -> Option<&'a Admission> {
-    status.admissions.get(status.admissions.binary_search_by(|own| own.cluster.as_str().cmp(cluster)).ok()?)
+    let index =
+        status.admissions.binary_search_by(|admission| admission.cluster.as_str().cmp(cluster)).ok()?;
+    status.admissions.get(index)
 }
 
 impl ClusterGate<'_> {
@@ -80,17 +84,19 @@ impl ClusterGate<'_> {
         self.gate == Gate::Open
     }
 
-    /// `confirmation` is the cluster's report on the unit, if that is about the content that it should have.
+    /// The gate as it is sent to the cluster. `confirmation` is the cluster's report on the unit, if that is about the
+    /// content that the cluster should have.
     pub fn staging(self, confirmation: Option<&UnitReport>) -> Staging {
-        // After a rollback the stream no longer knows what the agent has, but such a report does.
+        // After a rollback the stream does not know what the agent has. A fresh report that answers the rollback and
+        // confirms the target shows that the agent has kept that content.
         let has_kept_it =
             confirmation.is_some_and(|report| report.is_fresh && report.reversion != Reversion::NotAsked);
         let gate = if self.gate == Gate::Closed && has_kept_it { Gate::Open } else { self.gate };
         Staging { gate: gate.into(), cycle: self.stored.map_or(0, |stored| stored.cycle) }
     }
 
-    /// How a unit stands, if that is the rollout's doing. `has_target` is whether `report` is about the content
-    /// that the cluster should have.
+    /// The unit's status on the cluster, if the rollout determines it. `has_target` is whether `report` is about the
+    /// content that the cluster should have.
     pub fn status(self, report: Option<&UnitReport>, has_target: bool) -> Option<Status> {
         let failure = self.admission.filter(|admission| admission.phase == AdmissionPhase::Failed);
         let waiting = |why: &str| Some(Status::pending(Reason::RolloutWaiting, why));
@@ -107,7 +113,8 @@ impl ClusterGate<'_> {
             (Gate::Open, _)
                 if failure.is_some() && report.is_none_or(|report| !has_target || !report.is_healthy()) =>
             {
-                let cause = Status::of_report(report.filter(|_| has_target), true).message;
+                let confirmation = if has_target { report } else { None };
+                let cause = Status::of_report(confirmation, true).message;
                 Some(Status::failed(
                     Reason::ProgressDeadlineExceeded,
                     format!("it was not healthy in time: {cause}"),
@@ -122,16 +129,18 @@ impl ClusterGate<'_> {
     }
 }
 
-fn differences(one: Option<&RolloutStatus>, other: Option<&RolloutStatus>) -> GateChange {
+fn differences(old: Option<&RolloutStatus>, new: Option<&RolloutStatus>) -> GateChange {
     let general = |status: &RolloutStatus| (status.cycle, status.state.has_failed().then_some(status.state));
-    let only_in = |own: &RolloutStatus, other: &RolloutStatus| -> Vec<ClusterName> {
-        let differing = own.admissions.iter().filter(|own| admission_of(other, &own.cluster) != Some(own));
+    let only_in = |status: &RolloutStatus, other: &RolloutStatus| -> Vec<ClusterName> {
+        let admissions = status.admissions.iter();
+        let differing =
+            admissions.filter(|admission| admission_of(other, &admission.cluster) != Some(admission));
         differing.filter_map(|admission| admission.cluster.parse().ok()).collect()
     };
-    match (one, other) {
+    match (old, new) {
         (None, None) => GateChange::Clusters(Vec::new()),
-        (Some(one), Some(other)) if general(one) == general(other) => {
-            GateChange::Clusters([only_in(one, other), only_in(other, one)].concat())
+        (Some(old), Some(new)) if general(old) == general(new) => {
+            GateChange::Clusters([only_in(old, new), only_in(new, old)].concat())
         }
         _ => GateChange::All,
     }

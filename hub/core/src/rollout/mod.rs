@@ -1,6 +1,6 @@
-//! The gate between units and the link. All that it remembers is its owner's `status.rollout`. The next status is a
-//! pure function of the stored one, and a cluster is sent only what the stored one allows. So no restart can lose a
-//! decision that has been acted on.
+//! Staged rollouts: the gate that decides when a cluster is sent a unit's new content. The gate's only state is its
+//! owner's `status.rollout`. The next status is a pure function of the stored status, and a cluster is sent only what
+//! the stored status allows. So no restart can lose a decision that has been acted on.
 
 mod decider;
 mod decision;

@@ -20,11 +20,12 @@ use crate::{
     queue::{Size, Urgency},
 };
 
-/// How long a cluster that has just come, or has just been selected, may take to say what it has.
+/// How long a cluster that has just connected, or has just been selected, may take to report what it has.
 const TIME_TO_REPORT: Duration = Duration::from_secs(30);
-/// How soon a rollout that waits for such a cluster is looked at again.
+/// How soon a rollout is decided again while it waits for a cluster's first report, or for a render.
 const RECHECK: Duration = Duration::from_secs(1);
-/// Timers count elapsed time, and the decision reads the clock, which can be set.
+/// The longest wait for a decision that depends on the time. Timers count elapsed time, but the decision reads the wall
+/// clock, which can be set meanwhile.
 const LONGEST_SLEEP: Duration = Duration::from_secs(300);
 
 /// An owner with a rollout.
@@ -32,11 +33,11 @@ pub struct RolloutInput<'a> {
     pub owner: OwnerId,
     pub strategy: &'a Strategy,
     pub stored: Option<&'a RolloutStatus>,
-    /// The owner's `reconcile-at`.
+    /// The value of the owner's `reconcile-at` annotation. A new value asks for a retry.
     pub request: String,
-    /// The digest of all that its content is made from. It is `None` while some of that cannot be had.
+    /// The digest of all that the owner's content is made from. It is `None` while some of that cannot be had.
     pub revision: Option<Digest>,
-    /// In the order of their names.
+    /// The owner's clusters, in the order of their names.
     pub destinations: Vec<RolloutDestination<'a>>,
 }
 
@@ -44,9 +45,9 @@ pub struct RolloutDestination<'a> {
     pub name: &'a ClusterName,
     pub units: Vec<&'a UnitId>,
     pub target: Target,
-    /// See `Candidate::is_en_route`.
+    /// The target can change without an edit. See `Candidate::is_en_route`.
     pub is_en_route: bool,
-    /// What else keeps the owner from changing there.
+    /// Any other reason why the owner's units cannot change on this cluster.
     pub obstacle: Option<&'static str>,
 }
 
@@ -54,9 +55,9 @@ pub struct RolloutDestination<'a> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Target {
     Known(Digest),
-    /// It is being fetched or rendered.
+    /// The content is being fetched or rendered.
     Pending,
-    /// It cannot be rendered until the cluster has spoken.
+    /// The content cannot be rendered until the cluster has reported its facts.
     AwaitsFacts,
     Failed,
 }
@@ -67,7 +68,8 @@ impl Target {
     }
 }
 
-/// What the clusters have done may let the rollouts on them go on. `has_rollout` tells the owners that have one.
+/// Asks for a new decision on each rollout that the clusters' changes may let go on. `has_rollout` says whether an
+/// owner has a rollout.
 pub fn request_decisions(
     changes: &ClusterChanges,
     placements: &Placements,
@@ -84,7 +86,7 @@ pub fn request_decisions(
 }
 
 impl RolloutInput<'_> {
-    /// Returns what `status.rollout` is to be, and sets an alarm for when time alone may change that.
+    /// Returns what `status.rollout` is to be, and sets a timer for when the passing of time alone may change that.
     pub fn review(&self, fleet: Fleet<'_>, salt: &str, fx: &mut Effects) -> Option<RolloutStatus> {
         let (status, pause) = self.decide(fleet, salt, fx);
         if let Some(pause) = pause {
@@ -134,7 +136,8 @@ impl RolloutInput<'_> {
 }
 
 impl<'a> RolloutDestination<'a> {
-    /// `is_new` says that the cluster has only just connected, or has only just been selected.
+    /// Describes the cluster for the decision. `is_new` says that the cluster has only just connected, or has only just
+    /// been selected.
     fn candidate(
         &self,
         cluster: &ClusterState,
@@ -144,13 +147,15 @@ impl<'a> RolloutDestination<'a> {
         salt: &str,
     ) -> Candidate<'a> {
         let is_connected = cluster.is_connected();
-        // Each of these is `None` unless it covers all units.
+        // `reports`, `fresh`, `content` and `healthy_since` are each `None` unless they cover all of the units.
         let reports: Option<Vec<&UnitReport>> =
             self.units.iter().map(|unit| cluster.units.get(*unit)).collect();
-        let fresh = reports.as_ref().filter(|all| is_connected && all.iter().all(|report| report.is_fresh));
-        let content = reports.as_ref().map(|all| joint_digest(all.iter().map(|report| report.digest)));
+        let fresh =
+            reports.as_ref().filter(|reports| is_connected && reports.iter().all(|report| report.is_fresh));
+        let content =
+            reports.as_ref().map(|reports| joint_digest(reports.iter().map(|report| report.digest)));
         let healthy_since: Option<Vec<_>> =
-            fresh.and_then(|all| all.iter().map(|own| own.healthy_since).collect());
+            fresh.and_then(|reports| reports.iter().map(|report| report.healthy_since).collect());
         let ailing = fresh.into_iter().flatten().copied().find(|report| !report.is_healthy());
 
         let is_about_to_report =

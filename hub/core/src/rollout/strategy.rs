@@ -1,4 +1,4 @@
-//! A `spec.rollout` that is known to make sense.
+//! A `spec.rollout` that is known to be valid.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -104,12 +104,13 @@ impl Strategy {
         self.steps.iter().position(selects).unwrap_or(self.steps.len())
     }
 
-    /// Gives for a cluster's labels when its next window opens, if it has windows and all are closed.
+    /// Returns a function that takes a cluster's labels and tells when the cluster's next maintenance window opens. The
+    /// function gives `None` if the cluster has no windows, or if one of them is open.
     pub fn closed_until(&self, now: Timestamp) -> impl Fn(&Labels) -> Option<Timestamp> {
         let openings = Vec::from_iter(self.windows.iter().map(|window| (window, window.opening(now))));
         move |labels| {
-            let own = openings.iter().filter(|(window, _)| window.is_for(labels));
-            own.map(|(_, opening)| *opening).min().filter(|first| now < *first)
+            let applicable = openings.iter().filter(|(window, _)| window.is_for(labels));
+            applicable.map(|(_, opening)| *opening).min().filter(|first| now < *first)
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A rollout's status, for people.
+//! The human-readable `message` in a rollout's status.
 
 use spokesync_api::RolloutState;
 use spokesync_proto::wire::unit_report::Reversion;

@@ -1,4 +1,4 @@
-//! The gate in a small world of its own, which knows what really happened on each cluster.
+//! Tests of the gate in a small simulated fleet, which records what really happened on each cluster.
 
 use std::time::Duration;
 
@@ -35,16 +35,17 @@ struct Cluster {
     name: ClusterName,
     step: usize,
     target: u32,
-    /// As the hub last heard it.
+    /// The content that the cluster last reported to the hub.
     content: Option<u32>,
     healthy_since: Option<Timestamp>,
     is_connected: bool,
     lost_at: Option<Timestamp>,
-    /// The hub knows its target.
+    /// The hub knows the cluster's target.
     is_rendered: bool,
-    /// When the gate let a revision through that it has not yet been healthy with, if it was healthy before.
+    /// When the gate let a revision through that the cluster has not yet been healthy with, if the cluster was healthy
+    /// before.
     at_risk_since: Option<Timestamp>,
-    /// The contents with which it has stayed healthy for long enough.
+    /// The contents with which the cluster has stayed healthy for long enough.
     proved: Vec<u32>,
 }
 
@@ -58,7 +59,8 @@ struct World {
 }
 
 impl World {
-    /// Each letter is a cluster, and spaces part the steps. All are healthy with content 0, and are to get 1.
+    /// Each letter of `steps` is a cluster, and spaces separate the steps. All clusters are healthy with content 0, and
+    /// are to get 1.
     fn new(steps: &str, spec: &str) -> Self {
         let now = Timestamp::from_second(1000).unwrap();
         let names = steps
@@ -96,20 +98,24 @@ impl World {
             name: "",
             step: cluster.step,
             target: cluster.is_rendered.then(|| fingerprint(digest(cluster.target), "")),
-            lost_at: cluster.lost_at.filter(|_| !cluster.is_connected),
+            lost_at: if cluster.is_connected { None } else { cluster.lost_at },
             content: cluster.content.map(|content| fingerprint(digest(content), "")),
             healthy_since: cluster.healthy_since,
             is_en_route: false,
             unhealthy_reason: "it is ill".into(),
-            eligibility: match cluster.healthy_since {
-                _ if !cluster.is_connected || !cluster.is_rendered => Eligibility::Away("is not connected"),
-                None => Eligibility::Unhealthy,
-                Some(_) => Eligibility::Ready,
+            eligibility: if !cluster.is_connected || !cluster.is_rendered {
+                Eligibility::Away("is not connected")
+            } else if cluster.healthy_since.is_none() {
+                Eligibility::Unhealthy
+            } else {
+                Eligibility::Ready
             },
             reversion: Reversion::NotAsked,
         };
         let clusters = &Vec::from_iter(
-            self.clusters.iter().map(|own| Candidate { name: own.name.as_str(), ..candidate(own) }),
+            self.clusters
+                .iter()
+                .map(|cluster| Candidate { name: cluster.name.as_str(), ..candidate(cluster) }),
         );
         let strategy = &self.strategy;
         let revision = self.revision.to_string();
@@ -118,7 +124,8 @@ impl World {
         let status = decide(self.stored.as_ref(), &input).status;
         self.stored = serde_json::from_value(serde_json::json!(status)).unwrap();
         assert_eq!(self.stored, Some(status), "it would be written again and again");
-        self.clusters.iter().filter(|own| self.gate(own) == Gate::Open).map(|own| own.name.as_str()).collect()
+        let open = self.clusters.iter().filter(|cluster| self.gate(cluster) == Gate::Open);
+        open.map(|cluster| cluster.name.as_str()).collect()
     }
 
     fn status(&self) -> &RolloutStatus {
@@ -126,7 +133,7 @@ impl World {
     }
 
     fn each(&mut self, names: &str, change: impl Fn(&mut Cluster)) -> &mut Self {
-        self.clusters.iter_mut().filter(|own| names.contains(own.name.as_str())).for_each(change);
+        self.clusters.iter_mut().filter(|cluster| names.contains(cluster.name.as_str())).for_each(change);
         self
     }
 
@@ -141,7 +148,10 @@ impl World {
     }
 
     fn cut(&mut self, names: &str) -> &mut Self {
-        self.each(names, |cluster| (cluster.is_connected, cluster.healthy_since) = (false, None))
+        self.each(names, |cluster| {
+            cluster.is_connected = false;
+            cluster.healthy_since = None;
+        })
     }
 
     fn wait(&mut self, seconds: u64) -> &mut Self {
@@ -151,7 +161,9 @@ impl World {
 
     fn edit(&mut self, content: u32) -> &mut Self {
         self.revision += 1;
-        self.clusters.iter_mut().for_each(|cluster| cluster.target = content);
+        for cluster in &mut self.clusters {
+            cluster.target = content;
+        }
         self
     }
 }
@@ -382,7 +394,9 @@ impl World {
             Event::Wait(seconds) => drop(self.wait(seconds)),
             Event::Restart => {
                 for cluster in &mut self.clusters {
-                    cluster.content = if cluster.is_connected { cluster.content } else { None };
+                    if !cluster.is_connected {
+                        cluster.content = None;
+                    }
                     cluster.healthy_since = cluster.healthy_since.map(|_| self.now);
                 }
             }
@@ -400,22 +414,24 @@ impl World {
         let before = self.stored.clone().unwrap_or_default();
         let given = |status: &RolloutStatus, cluster: &Cluster| {
             let admission = admission_of(status, cluster.name.as_str());
-            admission.filter(|own| own.phase != AdmissionPhase::Succeeded).map(|own| own.content.clone())
+            let admission = admission.filter(|admission| admission.phase != AdmissionPhase::Succeeded);
+            admission.map(|admission| admission.content.clone())
         };
         self.decide();
         let after = self.status().clone();
         let now = self.now;
-        let is_admitted =
-            |own: &Cluster| given(&after, own).is_some() && given(&after, own) != given(&before, own);
+        let is_admitted = |cluster: &Cluster| {
+            given(&after, cluster).is_some() && given(&after, cluster) != given(&before, cluster)
+        };
 
-        for cluster in self.clusters.iter().filter(|own| is_admitted(own) && own.content != Some(own.target))
-        {
+        let admitted = self.clusters.iter().filter(|cluster| is_admitted(cluster));
+        for cluster in admitted.filter(|cluster| cluster.content != Some(cluster.target)) {
             assert!(!self.strategy.is_paused && !after.state.has_failed());
             for step in 0..cluster.step {
                 let mut earlier = self.clusters.iter().filter(|other| other.step == step);
                 let has_failed = |other: &Cluster| {
                     admission_of(&after, other.name.as_str())
-                        .is_some_and(|own| own.phase == AdmissionPhase::Failed)
+                        .is_some_and(|admission| admission.phase == AdmissionPhase::Failed)
                 };
                 let is_behind = |other: &&Cluster| {
                     other.content != Some(other.target) && !other.proved.contains(&other.target)
@@ -452,10 +468,10 @@ impl World {
             }
         }
         for step in 0..3 {
-            let own = || self.clusters.iter().filter(|cluster| cluster.step == step);
-            let at_risk = own().filter(|cluster| cluster.at_risk_since.is_some()).count();
+            let in_step = || self.clusters.iter().filter(|cluster| cluster.step == step);
+            let at_risk = in_step().filter(|cluster| cluster.at_risk_since.is_some()).count();
             assert!(
-                at_risk <= self.strategy.max_unavailable.of(own().count()).max(1),
+                at_risk <= self.strategy.max_unavailable.of(in_step().count()).max(1),
                 "step {step} is over its budget"
             );
         }

@@ -18,14 +18,15 @@ pub struct Collector {
     filter: Option<Expression>,
     pub columns: Vec<Column>,
     pub limit: usize,
-    /// It may read a part of the hub object that changes with every write, status writes too.
+    /// The collector may read `resourceVersion` or `managedFields` of the hub object. These change with every write,
+    /// including a write of the status.
     pub reads_bookkeeping: bool,
 }
 
 pub struct Column {
     pub name: String,
     pub role: Role,
-    /// `None` for `COUNT`.
+    /// The expression that gives the column's value. It is `None` for `COUNT`.
     expression: Option<Expression>,
 }
 
@@ -50,20 +51,22 @@ pub enum Row {
 }
 
 impl Collector {
-    /// The error lists all that makes it invalid.
+    /// Compiles a StatusCollector. The error lists all that makes it invalid.
     pub fn compile(name: &str, spec: &StatusCollectorSpec) -> Result<Self, Vec<String>> {
         let StatusCollectorSpec { filter, select, group_by, combined_fields, limit } = spec;
-        let faults = [
-            (
-                !select.is_empty() && group_by.len() + combined_fields.len() > 0,
-                "spec.select cannot be used with groupBy or combinedFields",
-            ),
-            (!group_by.is_empty() && combined_fields.is_empty(), "spec.groupBy needs combinedFields"),
-            (select.is_empty() && combined_fields.is_empty(), "spec needs select or combinedFields"),
-            (*limit < 0, "spec.limit must not be negative"),
-        ];
-        let mut errors: Vec<String> =
-            faults.into_iter().filter(|(found, _)| *found).map(|(_, fault)| fault.into()).collect();
+        let mut errors: Vec<String> = Vec::new();
+        if !select.is_empty() && group_by.len() + combined_fields.len() > 0 {
+            errors.push("spec.select cannot be used with groupBy or combinedFields".into());
+        }
+        if !group_by.is_empty() && combined_fields.is_empty() {
+            errors.push("spec.groupBy needs combinedFields".into());
+        }
+        if select.is_empty() && combined_fields.is_empty() {
+            errors.push("spec needs select or combinedFields".into());
+        }
+        if *limit < 0 {
+            errors.push("spec.limit must not be negative".into());
+        }
         if select.len() + group_by.len() + combined_fields.len() > MAX_COLUMNS {
             errors.push(format!("spec has more than {MAX_COLUMNS} columns"));
             return Err(errors);

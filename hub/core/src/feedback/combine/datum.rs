@@ -32,7 +32,7 @@ impl Datum {
         })
     }
 
-    /// As an aggregator reads it.
+    /// The value as an aggregator such as `SUM` reads it. A string counts if it parses as a number.
     pub fn as_number(&self) -> Option<f64> {
         match self {
             Self::Integer(number) => Some(*number as f64),
@@ -72,7 +72,7 @@ impl Datum {
             Self::Integer(_) | Self::Double(_) => 3,
             Self::String(_) | Self::Json(_) => 5,
         };
-        // Large integers differ where their doubles do not.
+        // Two large integers can round to the same double, so the integers are compared too.
         let number = |datum: &Self| match datum {
             Self::Integer(number) => Some((*number as f64, *number)),
             Self::Double(number) => Some((*number, *number as i128)),

@@ -33,7 +33,7 @@ impl Scope {
         }
     }
 
-    /// The expressions of one row share one budget.
+    /// Refills the cost budget, which all expressions of one row share.
     pub fn begin_row(&self) {
         self.0.refill();
     }
@@ -47,7 +47,7 @@ impl Scope {
     }
 }
 
-/// Anything but a JSON object is an empty map.
+/// Converts a JSON object to a CEL map. Any other input gives an empty map.
 fn map_of(json: &[u8]) -> cel::Value {
     to_cel(Value::Object(serde_json::from_slice(json).unwrap_or_default()))
 }

@@ -22,7 +22,8 @@ pub enum CombineJob {
     },
 }
 
-/// Tells the request that a row answers from any later one.
+/// The serial number of a request to evaluate a row. It shows whether a result answers the latest request or an earlier
+/// one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ticket(pub u64);
 

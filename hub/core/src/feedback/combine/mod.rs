@@ -1,7 +1,7 @@
 //! Combined status: StatusCollectors as queries over one row per cluster.
 //!
-//! Rows are kept, so a cluster's report has only its own row evaluated again. The result is put
-//! together from them when it is written.
+//! Rows are cached, so a report from a cluster causes only that cluster's row to be evaluated again. The result is put
+//! together from the rows when it is written.
 
 mod collector;
 mod datum;
@@ -34,7 +34,7 @@ use crate::{
     policies::resolve::Original,
 };
 
-/// Half of what etcd accepts by default.
+/// The most bytes of result rows in one CombinedStatus. It is half of what etcd accepts by default.
 const MAX_RESULT_BYTES: usize = 768 * 1024;
 
 /// What one CombinedStatus is about.
@@ -44,7 +44,8 @@ pub type Subject = (ObjectKey, BindingName);
 pub struct Combiner {
     collectors: BTreeMap<String, Known>,
     tables: BTreeMap<Subject, Rows>,
-    /// A lane of its own, as a Binding's status waits for its collectors to be compiled.
+    /// The collectors to compile. They have a work queue of their own, because a Binding's status waits for its
+    /// collectors to be compiled.
     compiling: WorkQueue<String>,
     queue: WorkQueue<Subject>,
     last_ticket: Ticket,
@@ -53,33 +54,38 @@ pub struct Combiner {
 
 struct Known {
     spec: StatusCollectorSpec,
-    /// `None` until its job is done.
+    /// The compiled collector or its errors. It is `None` until the job that compiles it is done.
     compiled: Option<Result<Arc<Collector>, Vec<String>>>,
 }
 
+/// The cached rows of one `Subject`, and those that have yet to be evaluated.
 #[derive(Default)]
 struct Rows {
+    /// The collectors that the Binding names for the object.
     named: Vec<String>,
-    /// Those of them that can be used; `None` while one is being compiled.
+    /// The named collectors that can be used. It is `None` while one of them is being compiled, or reads the hub object
+    /// and that has yet to be fetched.
     collectors: Option<Vec<Arc<Collector>>>,
-    /// The hub object, if a collector reads it, and the digest of what they may read.
+    /// The hub object, if a collector reads it, and the digest of the part that the collectors may read.
     object: Option<(Bytes, Digest)>,
-    /// One entry per destination. A row that a report has overtaken stands until the next is there.
+    /// For each destination, one row per collector. Rows that a newer report has made outdated stay until they have
+    /// been evaluated again.
     rows: BTreeMap<ClusterName, Option<Vec<Row>>>,
-    /// Oldest first, so that a busy cluster starves no other.
+    /// The clusters whose rows are to be evaluated, oldest first, so that a busy cluster starves no other.
     line: VecDeque<ClusterName>,
     pending: BTreeMap<ClusterName, Ticket>,
-    /// Rows asked for before this are of other collectors or another object.
+    /// The first valid ticket. Rows with an earlier ticket were evaluated with other collectors or another version of
+    /// the object.
     valid_from: Ticket,
 }
 
 #[derive(Default)]
 pub struct CombinerChanges {
-    /// These were compiled, changed or removed.
+    /// The collectors that were compiled, changed or removed.
     pub collectors: BTreeSet<String>,
-    /// These name one of those, and must be given to `update` again.
+    /// The subjects that name one of `collectors`. They must be given to `Combiner::update` again.
     pub outdated: BTreeSet<Subject>,
-    /// These may have a new result.
+    /// The subjects that may have a new result.
     pub evaluated: BTreeSet<Subject>,
 }
 
@@ -88,7 +94,7 @@ pub struct CombineRequest<'a> {
     pub named: &'a [String],
     pub original: Option<&'a Original>,
     pub destinations: &'a BTreeSet<ClusterName>,
-    /// Those that came or went since the last request.
+    /// The clusters that the Binding has gained or lost since the last request.
     pub moved: &'a BTreeSet<ClusterName>,
 }
 
@@ -106,13 +112,14 @@ impl Combiner {
         mem::take(&mut self.changes)
     }
 
-    /// `None` while it is being compiled. A collector that does not exist has no errors.
+    /// The errors in a collector's spec, or `None` while it is being compiled. A collector that does not exist has no
+    /// errors.
     pub fn errors_of(&self, collector: &str) -> Option<&[String]> {
         let Some(known) = self.collectors.get(collector) else { return Some(&[]) };
         Some(known.compiled.as_ref()?.as_ref().err().map_or(&[], Vec::as_slice))
     }
 
-    /// `None` while it is being compiled.
+    /// Whether the collector exists and is valid, or `None` while it is being compiled.
     pub fn is_usable(&self, collector: &str) -> Option<bool> {
         self.errors_of(collector).map(|errors| errors.is_empty() && self.collectors.contains_key(collector))
     }
@@ -137,7 +144,7 @@ impl Combiner {
 
     pub fn subjects_of<'a>(&'a self, key: &'a ObjectKey) -> impl Iterator<Item = &'a Subject> {
         let from_first = self.tables.range((key.clone(), BindingName::default())..);
-        from_first.map(|(subject, _)| subject).take_while(move |(other, _)| other == key)
+        from_first.map(|(subject, _)| subject).take_while(move |(object, _)| object == key)
     }
 
     pub fn remove(&mut self, subject: &Subject) {
@@ -145,19 +152,22 @@ impl Combiner {
     }
 
     pub fn update(&mut self, subject: &Subject, request: CombineRequest<'_>) {
-        let compiled =
-            request.named.iter().filter_map(|name| self.collectors.get(name)).map(|k| k.compiled.clone());
+        let named = request.named.iter().filter_map(|name| self.collectors.get(name));
+        let compiled = named.map(|known| known.compiled.clone());
         let collectors =
-            compiled.collect::<Option<Vec<_>>>().map(|all| Vec::from_iter(all.into_iter().flatten()));
+            compiled.collect::<Option<Vec<_>>>().map(|results| Vec::from_iter(results.into_iter().flatten()));
         let reads =
             |test: fn(&Collector) -> bool| collectors.iter().flatten().any(|collector| test(collector));
-        let object = request.original.filter(|_| reads(Collector::reads_object)).map(|original| {
-            let digest =
-                if reads(|c| c.reads_bookkeeping) { Digest::of(&original.json) } else { original.substance };
-            (original.json.clone(), digest)
-        });
-        let is_complete = object.is_some() || !reads(Collector::reads_object);
-        let collectors = if is_complete { collectors } else { None };
+        let (collectors, object) = if !reads(Collector::reads_object) {
+            (collectors, None)
+        } else if let Some(original) = request.original {
+            let reads_bookkeeping = reads(|collector| collector.reads_bookkeeping);
+            let digest = if reads_bookkeeping { Digest::of(&original.json) } else { original.substance };
+            (collectors, Some((original.json.clone(), digest)))
+        } else {
+            // No row can be evaluated until the hub object has been fetched.
+            (None, None)
+        };
 
         let table = self.tables.entry(subject.clone()).or_default();
         let identity = |list: &Option<Vec<Arc<Collector>>>| {
@@ -171,22 +181,24 @@ impl Combiner {
             moved = request.destinations;
         }
         table.named = request.named.to_vec();
-        for cluster in moved.iter().filter(|_| table.collectors.is_some()).collect::<Vec<_>>() {
-            if request.destinations.contains(cluster) {
-                table.rows.insert(cluster.clone(), None);
-                table.ask(cluster, &mut self.last_ticket);
-            } else {
-                table.rows.remove(cluster);
+        if table.collectors.is_some() {
+            for cluster in moved {
+                if request.destinations.contains(cluster) {
+                    table.rows.insert(cluster.clone(), None);
+                    table.ask(cluster, &mut self.last_ticket);
+                } else {
+                    table.rows.remove(cluster);
+                }
             }
         }
         self.queue.add(subject);
     }
 
-    /// What is known of the object on this cluster has changed.
+    /// Queues the cluster's rows for evaluation, because the object's status on that cluster has changed.
     pub fn update_row(&mut self, key: &ObjectKey, cluster: &ClusterName) {
         for subject in self.subjects_of(key).cloned().collect::<Vec<_>>() {
-            if let Some(table) =
-                self.tables.get_mut(&subject).filter(|table| table.rows.contains_key(cluster))
+            if let Some(table) = self.tables.get_mut(&subject)
+                && table.rows.contains_key(cluster)
             {
                 table.ask(cluster, &mut self.last_ticket);
                 self.queue.add(&subject);
@@ -232,7 +244,7 @@ impl Combiner {
                 for (cluster, ticket, row) in
                     rows.into_iter().filter(|(_, ticket, _)| ticket.0 >= valid_from.0)
                 {
-                    // The job took the front of the line, in order.
+                    // The job took its clusters from the front of `line`, in order, so this cluster is the first.
                     table.line.pop_front();
                     if table.pending.remove(&cluster) != Some(ticket) {
                         table.ask(&cluster, &mut self.last_ticket);
@@ -244,12 +256,13 @@ impl Combiner {
         }
     }
 
-    /// Some row is from before its cluster's last report.
+    /// Whether some row has yet to be evaluated with its cluster's last report.
     pub fn lags(&self, subject: &Subject) -> bool {
         self.tables.get(subject).is_some_and(|table| !table.pending.is_empty())
     }
 
-    /// The results, and what the Binding is to say of them. `None` until each cluster has its row.
+    /// The result of each collector, and the lines for the Binding's `status.errors`. Returns `None` until each cluster
+    /// has its row.
     pub fn results(&self, subject: &Subject) -> Option<(Vec<CollectorResult>, Vec<String>)> {
         let table = self.tables.get(subject)?;
         let rows = table
@@ -261,11 +274,8 @@ impl Combiner {
         let mut faults = Vec::new();
         let mut room = MAX_RESULT_BYTES;
         for (index, collector) in table.collectors.as_ref()?.iter().enumerate() {
-            let table = table::tabulate(
-                collector,
-                rows.iter().map(|(cluster, rows)| (*cluster, &rows[index])),
-                &mut room,
-            );
+            let collector_rows = rows.iter().map(|(cluster, rows)| (*cluster, &rows[index]));
+            let table = table::tabulate(collector, collector_rows, &mut room);
             results.push(table.result);
             faults.extend(table.faults);
         }

@@ -11,13 +11,14 @@ use super::{
 
 pub struct Table {
     pub result: CollectorResult,
-    /// What its Binding is to say in `status.errors`.
+    /// The lines for the `status.errors` of the Binding that names the collector.
     pub faults: Vec<String>,
 }
 
 type Cells<'a> = &'a [Result<Datum, String>];
 
-/// `rows` come sorted by cluster. Rows that do not fit into `room` bytes are left out.
+/// Builds a collector's result from `rows`, which must be sorted by cluster. Rows that do not fit into `room` bytes are
+/// left out, and `room` is reduced by the bytes that are used.
 pub fn tabulate<'a>(
     collector: &Collector,
     rows: impl Iterator<Item = (&'a ClusterName, &'a Row)> + Clone,
@@ -96,7 +97,7 @@ impl Table {
             let pairs = a[..keys].iter().flatten().zip(b[..keys].iter().flatten());
             pairs.fold(Ordering::Equal, |so_far, (a, b)| so_far.then_with(|| a.group_order(b)))
         };
-        // Stable, so each sum is taken in the order of the clusters' names.
+        // The sort is stable, so each sum is taken in the order of the clusters' names.
         rows.sort_by(order);
         let groups: Vec<_> =
             if keys == 0 { vec![&rows[..]] } else { rows.chunk_by(|a, b| order(a, b).is_eq()).collect() };

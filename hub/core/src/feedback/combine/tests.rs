@@ -9,7 +9,7 @@ use crate::model::{
     testing::{seeded, with_deep_stack, yaml},
 };
 
-/// One object, under a Binding that names the collectors `a` and `b`.
+/// A combiner with one object, under a Binding that names the collectors `a` and `b`.
 #[derive(Default)]
 struct Rig {
     combiner: Combiner,
@@ -40,10 +40,10 @@ impl Rig {
     fn set_destination(&mut self, cluster: &str, selected: bool) {
         let cluster: ClusterName = cluster.parse().unwrap();
         if selected {
-            self.destinations.insert(cluster.clone())
+            self.destinations.insert(cluster.clone());
         } else {
-            self.destinations.remove(&cluster)
-        };
+            self.destinations.remove(&cluster);
+        }
         self.update(&[cluster].into());
     }
 
@@ -78,12 +78,14 @@ impl Rig {
         rows
     }
 
-    /// `north` has not reported.
+    /// A rig with `spec` as collector `a`, and four clusters, of which `north` has not reported.
     fn with_collector(spec: Value) -> Self {
         let mut rig =
             Self { object: json!({"spec": {"replicas": 3}, "large": vec!["x"; 3000]}), ..Self::default() };
         rig.combiner.set_collector("a", Some(&serde_json::from_value(spec).unwrap()));
-        ["west", "south", "north", "east"].iter().for_each(|cluster| rig.set_destination(cluster, true));
+        for cluster in ["west", "south", "north", "east"] {
+            rig.set_destination(cluster, true);
+        }
         for (cluster, status) in
             [("west", "{up: 1, v: '2.5'}"), ("east", "{up: 3, v: 1.0}"), ("south", "{up: 1, v: many}")]
         {
@@ -99,7 +101,8 @@ impl Rig {
     }
 }
 
-/// Rows, then `!cluster/column` for each row error, and `?column` for each aggregation error.
+/// A collector's result as text: its rows, then `!cluster/column` for each row error, and `?column` for each
+/// aggregation error.
 fn table(spec: &str) -> String {
     let result = Rig::with_collector(yaml(spec)).result();
     let cell = |cell: &spokesync_api::Cell| {
@@ -116,7 +119,7 @@ fn table(spec: &str) -> String {
     Vec::from_iter(rows.chain(row_errors).chain(others)).join(", ")
 }
 
-/// The encoded value on `east`.
+/// The encoded value of the expression on the cluster `east`.
 fn cell(expression: &str) -> Result<Value, String> {
     let spec = json!({"filter": "inventory.name == 'east'", "select": [{"name": "c", "def": expression}]});
     let rig = Rig::with_collector(spec);
@@ -302,7 +305,9 @@ fn a_result_too_large_to_store_is_cut() {
 #[test]
 fn a_report_evaluates_its_own_row_only_and_an_object_that_nobody_reads_none() {
     let mut rig = Rig::with_collector(yaml("select: [{name: up, def: returned.status.up}]"));
-    (2..9).for_each(|up| rig.report("east", &json!({"up": up})));
+    for up in 2..9 {
+        rig.report("east", &json!({"up": up}));
+    }
     assert_eq!(rig.work(), 1);
     rig.object = json!({"changed": true});
     rig.update(&BTreeSet::new());
@@ -368,7 +373,9 @@ proptest! {
         let incremental = rig.combiner.results(&subject());
 
         rig.combiner = Combiner::default();
-        collectors.iter().for_each(|(name, spec)| rig.combiner.set_collector(name, spec.map(yaml).as_ref()));
+        for (name, spec) in &collectors {
+            rig.combiner.set_collector(name, spec.map(yaml).as_ref());
+        }
         rig.update(&BTreeSet::new());
         rig.work();
         prop_assert!(incremental.is_some());

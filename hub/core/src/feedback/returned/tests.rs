@@ -81,11 +81,12 @@ fn clearing_empties_a_marked_status_and_leaves_any_other_alone() {
         (request(false, false, &[]), None, "kubestellar.io/executing-count: null"),
     ];
     for (request, report, count) in cases {
-        let steps = (!count.is_empty())
-            .then(|| labels(&format!("{{{count}}}")))
-            .into_iter()
-            .chain([status("{}"), unmark.clone()]);
-        assert_eq!(subject(&entry(MARKED, "{up: 1}"), &request, report).plan(), Vec::from_iter(steps));
+        let mut steps = Vec::new();
+        if !count.is_empty() {
+            steps.push(labels(&format!("{{{count}}}")));
+        }
+        steps.extend([status("{}"), unmark.clone()]);
+        assert_eq!(subject(&entry(MARKED, "{up: 1}"), &request, report).plan(), steps);
     }
     assert_eq!(subject(&entry("{}", "{up: 1}"), &ReturnRequest::default(), None).plan(), []);
 }
@@ -103,7 +104,7 @@ fn several_clusters_give_an_aggregate_once_one_has_reported() {
         [labels(marks), status("{up: 1, observedGeneration: 7}")]
     );
     assert_eq!(subject(&entry("{}", "{}"), &request(false, true, &["lima", "oslo"]), None).plan(), []);
-    // With one cluster, it is that cluster's status whichever was asked for.
+    // With one cluster, the object gets that cluster's status, even if multi-cluster status was asked for.
     let marked = entry("{managed-by.kubestellar.io/singletonstatus: 'true'}", "{}");
     assert_eq!(
         subject(&marked, &request(false, true, &["oslo"]), Some(&reported("a: b"))).plan(),

@@ -1,5 +1,5 @@
 //! The rendered forms of the selected objects that have transforms or templates, and the jobs that
-//! keep them up to date. Any other object never comes here.
+//! keep them up to date. Objects with neither are not tracked here.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,7 +19,7 @@ use crate::{
     clusters::Properties, model::CLUSTERS_PER_JOB, placement::Placements, policies::resolve::Resolver,
 };
 
-/// By group and resource.
+/// The removals of all CustomTransforms, by API group and resource.
 pub type Removals = BTreeMap<(String, String), Arc<[Removal]>>;
 
 /// Which objects go to which clusters.
@@ -45,12 +45,14 @@ pub struct Customizer {
     changes: CustomizerChanges,
 }
 
-/// Nothing in it is outdated: what an input has overtaken is dropped at once.
+/// The results of transforms and template expansion for one object. None of them is outdated: a result is dropped as
+/// soon as one of its inputs changes.
 pub struct Rendering {
     recipe: Recipe,
-    /// `None` until its first job is done.
+    /// The object after its transforms, or `None` until its first job is done.
     pub form: Option<Form>,
-    /// Each destination of an object that may have templates is in one of these three.
+    /// The clusters for which the templates have yet to be expanded. If the object may have templates, each of its
+    /// destinations is in one of `pending`, `expanded` and `failed`.
     pub pending: BTreeSet<ClusterName>,
     pub expanded: BTreeMap<ClusterName, Arc<Manifest>>,
     pub failed: BTreeMap<ClusterName, Vec<String>>,
@@ -103,14 +105,20 @@ impl Customizer {
         for kind in selections.resolver.catalog().kinds.values() {
             let resource = (kind.served.resource.group.clone(), kind.served.resource.plural.clone());
             if old.get(&resource) != self.removals.get(&resource) {
-                kind.objects.keys().for_each(|key| self.update_object(key, selections));
+                for key in kind.objects.keys() {
+                    self.update_object(key, selections);
+                }
             }
         }
     }
 
-    /// `None` for a cluster that is gone.
+    /// Sets a cluster's properties, and queues the expansions that they may affect. `properties` is `None` for a
+    /// cluster that is gone.
     pub fn set_properties(&mut self, cluster: &ClusterName, properties: Option<Arc<Properties>>) {
-        let Some(new) = properties else { return drop(self.properties.remove(cluster)) };
+        let Some(new) = properties else {
+            self.properties.remove(cluster);
+            return;
+        };
         if self.properties.get(cluster).is_some_and(|old| *old == new) {
             return;
         }
@@ -132,7 +140,7 @@ impl Customizer {
         }
     }
 
-    /// The object's content changed, or which Bindings select it.
+    /// Follows a change in the object's content, or in which Bindings select it.
     pub fn update_object(&mut self, key: &ObjectKey, selections: Selections<'_>) {
         let wanted = selections.resolver.catalog().body(key).and_then(|body| {
             let source = body.manifest.clone().ok()?;
@@ -163,7 +171,8 @@ impl Customizer {
         }
     }
 
-    /// Some Binding gained or lost these clusters.
+    /// Updates the destinations of all objects that may have templates, after some Binding gained or lost these
+    /// clusters.
     pub fn update_clusters(&mut self, clusters: &BTreeSet<ClusterName>, selections: Selections<'_>) {
         let templated = self.objects.iter().filter(|(_, rendering)| rendering.may_have_templates);
         for key in templated.map(|(key, _)| key.clone()).collect::<Vec<_>>() {

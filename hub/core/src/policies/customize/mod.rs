@@ -11,5 +11,5 @@ pub use self::{
     transform::{Removal, compile_removals},
 };
 
-/// What neither a transform nor a template may change.
+/// JSON pointers to the fields that identify an object, which neither a transform nor a template may change.
 const IDENTITY: [&str; 4] = ["/apiVersion", "/kind", "/metadata/namespace", "/metadata/name"];

@@ -13,18 +13,19 @@ use super::{
 };
 use crate::{clusters::Properties, model::sliced};
 
-/// All that an object's rendering depends on, but for the clusters.
+/// All that an object's rendering depends on, apart from the clusters' properties.
 #[derive(Clone, PartialEq)]
 pub struct Recipe {
-    /// After the built-in transforms.
+    /// The object after the built-in transforms.
     pub source: Arc<Manifest>,
     pub removals: Arc<[Removal]>,
 }
 
+/// An object after its CustomTransforms.
 pub enum Form {
-    /// The same for every cluster.
+    /// The object has no templates, so every cluster gets this manifest.
     Shared(Arc<Manifest>),
-    /// Still with its templates, which no cluster may get.
+    /// The manifest still has its templates, so no cluster may get it as it is.
     Templated(Arc<Manifest>, Reads),
     Failed(String),
 }
@@ -39,7 +40,7 @@ pub struct CustomizeJob {
 pub struct CustomizeDone {
     pub recipe: Recipe,
     pub form: Form,
-    /// For as many of the clusters as there was time for.
+    /// The expansions for as many of the job's clusters as there was time for.
     pub expansions: Vec<(ClusterName, Arc<Properties>, Expansion)>,
 }
 

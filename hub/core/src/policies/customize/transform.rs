@@ -15,15 +15,16 @@ use self::cost::{Cost, Shape};
 use super::IDENTITY;
 
 const MAX_ENTRIES: usize = 256;
-/// For all of a transform's entries. It keeps parsing so short that it needs no job.
+/// The most parser steps for all of a transform's entries together. The limit keeps parsing so short that it needs no
+/// job.
 const MAX_PARSE_STEPS: usize = 32 * 1024;
-/// For all the entries that apply to one object.
+/// The most node visits for all the entries that apply to one object together.
 const MAX_VISITS: u64 = 2_000_000;
 
 /// One entry of `spec.remove`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Removal {
-    /// Names it in an error.
+    /// How error messages name this entry.
     origin: String,
     path: JsonPath,
     cost: Cost,
@@ -73,9 +74,9 @@ fn parse(text: &str, steps: &mut usize) -> Result<(JsonPath, Cost), String> {
     Ok((path, cost))
 }
 
-/// An error leaves `object` half done.
+/// Removes what the queries select from `object`. After an error, only some of the removals have been made.
 pub fn apply(removals: &[Removal], object: &mut Value) -> Result<(), String> {
-    // Removing only makes it smaller.
+    // The object is measured only once, because removals can only make it smaller.
     let shape = Shape::of(object);
     let started = Instant::now();
     let mut visits = 0u64;
@@ -83,9 +84,11 @@ pub fn apply(removals: &[Removal], object: &mut Value) -> Result<(), String> {
         visits = visits.saturating_add(cost.visits(&shape));
         let is_affordable = visits <= MAX_VISITS && started.elapsed() < EVALUATION_DEADLINE;
         let select = || HashSet::from_iter(path.query(object).into_iter().map(ptr::from_ref));
-        let selected = is_affordable.then(|| patterns::within_limits(select)).flatten();
-        let mut selected =
-            selected.ok_or_else(|| format!("{origin} takes too much work on it; narrow the query"))?;
+        let too_much_work = || format!("{origin} takes too much work on it; narrow the query");
+        if !is_affordable {
+            return Err(too_much_work());
+        }
+        let mut selected = patterns::within_limits(select).ok_or_else(too_much_work)?;
         for protected in IDENTITY.iter().chain(&["/metadata"]).filter_map(|pointer| object.pointer(pointer)) {
             selected.remove(&ptr::from_ref(protected));
         }
@@ -96,7 +99,8 @@ pub fn apply(removals: &[Removal], object: &mut Value) -> Result<(), String> {
     Ok(())
 }
 
-/// Nodes are known by their address, as their paths could be far larger than the object.
+/// A copy of `value` without the `removed` nodes. Nodes are identified by their address, because their paths could be
+/// far larger than the object.
 fn without(value: &Value, removed: &HashSet<*const Value>) -> Value {
     let stays = |child: &Value| !removed.contains(&ptr::from_ref(child));
     match value {

@@ -1,5 +1,5 @@
-//! The built-in transforms: what the hub's API server and controllers added goes, and what the
-//! author wrote stays.
+//! The built-in transforms. They remove what the hub's API server and controllers added to an object, and keep what its
+//! author wrote.
 
 use serde_json::Value;
 use spokesync_api::names::{annotation, label};
@@ -24,7 +24,7 @@ const ANNOTATIONS: &str = "/metadata/annotations";
 const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
 
 pub fn strip(kind: &GroupKind, object: &mut Value) {
-    // These come first, as they read what the rest removes.
+    // The rules for single kinds come first, because they read fields that the general rules remove.
     match kind.parts() {
         ("", "Service") => strip_service(object),
         ("", "PersistentVolumeClaim") => strip_binding(object, "volumeName"),
@@ -42,7 +42,8 @@ pub fn strip(kind: &GroupKind, object: &mut Value) {
     remove(object, ANNOTATIONS, &annotation::STAMPS);
     remove(object, LABELS, &label::STATUS_MARKS);
     remove(object, LABELS, &[label::MANAGED, label::TENANT_SINCE]);
-    // Otherwise the first status mark, by bringing `labels` into being, would change the digest.
+    // Empty maps are removed. Otherwise the first label that marks a returned status would leave an empty `labels`
+    // behind, and so change the digest.
     for map in ["labels", "annotations"] {
         if object["metadata"][map].as_object().is_some_and(serde_json::Map::is_empty) {
             remove(object, "/metadata", &[map]);
@@ -56,7 +57,8 @@ fn remove(object: &mut Value, parent: &str, members: &[&str]) {
     }
 }
 
-/// A value that the hub allocated is one that no manager owns.
+/// Removes the addresses and ports that the hub's API server allocated to a Service. They are recognized by having no
+/// owner in `managedFields`.
 fn strip_service(service: &mut Value) {
     let managers = service["metadata"]["managedFields"].as_array().into_iter().flatten();
     let owned_specs: Vec<Value> = managers.map(|entry| entry["fieldsV1"]["f:spec"].clone()).collect();
@@ -86,7 +88,8 @@ fn strip_service(service: &mut Value) {
     }
 }
 
-/// Each cluster binds its own claims and volumes, unless the author chose the pair.
+/// Removes the binding between a claim and a volume, unless the author chose the pair, so that each cluster makes its
+/// own binding.
 fn strip_binding(object: &mut Value, reference: &str) {
     const BOOKKEEPING: [&str; 5] = [
         BOUND_BY_CONTROLLER,

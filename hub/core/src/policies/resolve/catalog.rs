@@ -24,14 +24,15 @@ pub struct Catalog {
 pub struct Kind {
     pub served: Served,
     pub watch: Option<Watch>,
-    /// Some object has had status returned to it, which must be cleared even if no rule is left.
+    /// Some object of this kind has had status returned to it. That status must be cleared even if no rule is left that
+    /// reaches the kind.
     pub has_marks: bool,
     pub objects: BTreeMap<ObjectKey, Entry>,
 }
 
 pub struct Watch {
     pub id: WatchId,
-    /// A list has been read to its end, so an object that is not here does not exist.
+    /// A list has been read to its end, so an object that is not in the cache does not exist.
     pub complete: bool,
     pub error: Option<String>,
 }
@@ -40,32 +41,32 @@ pub struct Entry {
     pub uid: String,
     pub resource_version: String,
     pub generation: i64,
-    /// In Unix seconds.
+    /// When the object was created, in Unix seconds.
     pub created: i64,
-    /// Without `marks`, so that returning status never changes what is selected.
+    /// The object's labels without `marks`, so that returning status never changes what is selected.
     pub labels: Labels,
-    /// The labels that status return has put on it.
+    /// The labels that the hub has put on the object when returning status to it.
     pub marks: Labels,
     pub selected_by: BTreeSet<BindingName>,
     pub body: Option<Body>,
 }
 
 pub struct Body {
-    /// After the built-in transforms; or why the object cannot be read.
+    /// The object after the built-in transforms, or why it cannot be read.
     pub manifest: Result<Arc<Manifest>, String>,
     /// The resourceVersion at which `manifest` last changed.
     pub changed_at: String,
     pub status: Digest,
-    /// It asks for template expansion, unless a transform removes that annotation.
+    /// The object has the annotation that asks for template expansion. A CustomTransform may still remove it.
     pub opts_in: bool,
-    /// Kept only while a StatusCollector may read it.
+    /// The untransformed object. It is kept only while a StatusCollector may read it.
     pub original: Option<Original>,
 }
 
 /// The hub's object, untransformed, without its status.
 pub struct Original {
     pub json: Bytes,
-    /// The digest of all in it but what changes with every write.
+    /// The digest of `json` without `resourceVersion` and `managedFields`, which change with every write.
     pub substance: Digest,
 }
 
@@ -80,10 +81,9 @@ impl Original {
         // A collector must not be a way to copy a Secret into a status.
         if resource.is_secret() {
             members.remove("data");
-            object
-                .pointer_mut("/metadata/annotations")
-                .and_then(Value::as_object_mut)
-                .map(|all| all.remove(LAST_APPLIED));
+            if let Some(Value::Object(annotations)) = object.pointer_mut("/metadata/annotations") {
+                annotations.remove(LAST_APPLIED);
+            }
         }
         object.sort_all_objects();
         let json = object.to_string().into();
@@ -126,7 +126,7 @@ impl Kind {
         self.watch.as_ref()?.error.as_deref()
     }
 
-    /// Its first list has neither ended nor failed.
+    /// Whether the kind's first list has neither ended nor failed.
     pub fn is_loading(&self) -> bool {
         !self.is_complete() && self.error().is_none()
     }
@@ -142,7 +142,7 @@ impl Kind {
 }
 
 impl Entry {
-    /// Selected by nothing, and without a body.
+    /// Makes an entry that no Binding selects yet, and that has no body.
     pub fn new(object: &RawObject) -> Self {
         let (marks, labels) =
             object.labels.clone().into_iter().partition(|(key, _)| STATUS_MARKS.contains(&&**key));
@@ -158,7 +158,7 @@ impl Entry {
         }
     }
 
-    /// Returns whether what is delivered has changed.
+    /// Caches the object's body. Returns whether the manifest that is delivered has changed.
     pub fn load_body(
         &mut self,
         key: &ObjectKey,
@@ -169,7 +169,10 @@ impl Entry {
         let parsed = object.decode::<Value>().ok();
         let status = status_digest(parsed.as_ref().and_then(|object| object.get("status")));
         let opts_in = parsed.as_ref().is_some_and(opts_in);
-        let original = keep_original.then(|| Original::new(resource, parsed.clone()?)).flatten();
+        let original = match &parsed {
+            Some(parsed) if keep_original => Original::new(resource, parsed.clone()),
+            _ => None,
+        };
         let manifest = parsed
             .map(|object| Arc::new(manifest(key, resource, object)))
             // The JSON has been read once already, so nothing else can be wrong with it.

@@ -1,4 +1,4 @@
-//! What no Binding delivers, whatever it says: the hub's own controls and credentials, and what
+//! The objects that are never delivered, whatever a Binding selects: the hub's own controls and credentials, and what
 //! each cluster makes for itself.
 
 use serde::Deserialize;
@@ -29,7 +29,7 @@ pub fn is_excluded_resource(group: &str, resource: &str) -> bool {
         )
 }
 
-/// Why the object is never delivered.
+/// Why the object is never delivered, or `None` if it is not excluded.
 pub fn exclusion(kind: &GroupKind, object: &RawObject, hub_namespace: &str) -> Option<&'static str> {
     #[derive(Deserialize)]
     struct Secret {

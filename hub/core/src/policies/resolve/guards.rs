@@ -1,12 +1,12 @@
-//! Policies do not select what is in a tenant's namespace unless they name it. That guard is a label on the
-//! Namespace, so it outlasts the grant, and stays until an operator removes it.
+//! Policies do not select objects in a tenant's namespace unless they name that namespace. This guard is stored as a
+//! label on the Namespace, so it outlasts the TenantGrant, and stays until an operator removes the label.
 
 use spokesync_api::names::label::TENANT_SINCE;
 use spokesync_proto::{GroupKind, ObjectKey};
 
 use super::{Resolver, catalog::Entry};
 
-/// The hub's clock may be behind that of its API server.
+/// How far the hub's clock may be behind the clock of its API server.
 const SKEW_SECONDS: i64 = 300;
 
 /// The guard of a namespace that is a tenant's, or whose label has yet to be stored.
@@ -21,7 +21,7 @@ impl Resolver {
         Some(since.parse().unwrap_or(i64::MAX))
     }
 
-    /// Since when, in Unix seconds.
+    /// Since when the namespace has been guarded, in Unix seconds, or `None` if it is not guarded.
     fn guard(&self, namespace: &str) -> Option<i64> {
         self.stored_guard(namespace).or_else(|| Some(self.guards.get(namespace)?.since))
     }
@@ -30,14 +30,14 @@ impl Resolver {
         self.guard(namespace).is_some()
     }
 
-    /// Whether some policy may have delivered the object before its namespace was guarded. Of a younger one,
-    /// not even the name may reach a cluster.
+    /// Whether some policy may have delivered the object before its namespace was guarded. If the object is younger
+    /// than the guard, not even its name may reach a cluster.
     pub(super) fn predates_guard(&self, key: &ObjectKey) -> bool {
         let times = self.guard(&key.namespace).zip(self.catalog.entry(key));
         times.is_some_and(|(since, entry)| entry.created <= since.saturating_add(SKEW_SECONDS))
     }
 
-    /// The Namespace, and the label's value, if that has yet to be stored.
+    /// The Namespace and the value for its guard label, if that label has yet to be stored.
     pub fn unstored_guard(&self, namespace: &str) -> Option<(&Entry, i64)> {
         if self.stored_guard(namespace).is_some() {
             return None;
@@ -56,7 +56,8 @@ impl Resolver {
         self.review_guard(namespace, before.is_some());
     }
 
-    /// The Namespace or its grants have changed.
+    /// Follows a change to the Namespace or its TenantGrants. It asks for the guard label if that is missing, and
+    /// matches the namespace's objects again if the guard has begun or ended.
     pub(super) fn review_guard(&mut self, namespace: &str, was_guarded: bool) {
         let is_unstored = self.unstored_guard(namespace).is_some();
         if is_unstored {

@@ -1,4 +1,4 @@
-//! Which kinds are watched, and how much is known of each. An error is never an empty list.
+//! Which kinds are watched, and how much is known of each. A list that fails is never treated as an empty list.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,15 +18,15 @@ use crate::{
     model::{Kinds, WatchId},
 };
 
-/// What keeps a workload from being the whole truth.
+/// The reasons why a `Workload` may lack objects that its rule selects.
 #[derive(Debug, Default, PartialEq)]
 pub struct Gaps {
     /// A list is under way, so the gap is about to close.
     pub loading: bool,
-    /// Resources in which more may be selected than is known.
+    /// The resources in which the rule may select objects that the hub does not know of.
     pub unknown: Vec<ResourcePattern>,
     pub errors: Vec<String>,
-    /// Gaps that the rule could reach only because it names no group.
+    /// Messages about the gaps that the rule could reach only because it names no API group. They are not errors.
     pub remarks: Vec<String>,
 }
 
@@ -39,9 +39,8 @@ impl Resolver {
             !may_return
                 && served.get(kind).is_none_or(|now| now.resource.plural != view.served.resource.plural)
         };
-        for kind in
-            self.catalog.kinds.iter().filter(is_gone).map(|(kind, _)| kind.clone()).collect::<Vec<_>>()
-        {
+        let gone: Vec<_> = self.catalog.kinds.iter().filter(is_gone).map(|(kind, _)| kind.clone()).collect();
+        for kind in gone {
             self.retain_objects(&kind, |_| false);
             self.catalog.kinds.remove(&kind);
         }
@@ -67,14 +66,15 @@ impl Resolver {
         self.catalog.kinds.iter().filter(reached).map(|(kind, _)| kind.clone()).collect()
     }
 
-    /// Keeps the kind watched from now on, as some object of it has returned status.
+    /// Keeps the kind watched from now on, because one of its objects holds a status that was returned from a cluster.
     pub fn note_marks(&mut self, kind: &GroupKind) {
         if let Some(view) = self.catalog.kinds.get_mut(kind) {
             self.watches_outdated |= !mem::replace(&mut view.has_marks, true);
         }
     }
 
-    /// How to get from the `running` watches to one for each kind that some rule reaches.
+    /// Returns the watches to start and to stop, and updates `running` to match. A watch is needed for Namespaces, for
+    /// each kind that some rule reaches, and for each kind that has had status returned to it.
     pub fn plan_watches(&mut self, running: &mut BTreeSet<GroupKind>) -> Vec<WatchChange> {
         if !mem::take(&mut self.watches_outdated) {
             return Vec::new();
@@ -117,10 +117,13 @@ impl Resolver {
             }
             WatchEvent::Listed { names, .. } => {
                 self.retain_objects(kind, |name| names.contains(name));
-                self.update_watch(kind, |watch| (watch.complete, watch.error) = (true, None));
+                self.update_watch(kind, |watch| {
+                    watch.complete = true;
+                    watch.error = None;
+                });
             }
             WatchEvent::Resumed => self.update_watch(kind, |watch| watch.error = None),
-            // An API server that does not answer cannot be told of it either.
+            // The error is not recorded: an API server that does not answer could not store it in a status either.
             WatchEvent::Failed(ApiError::Unanswered(_)) if self.catalog.kinds[kind].is_complete() => {}
             WatchEvent::Failed(error) => {
                 self.update_watch(kind, |watch| watch.error = Some(error.to_string()))
@@ -131,34 +134,37 @@ impl Resolver {
     fn retain_objects(&mut self, kind: &GroupKind, keep: impl Fn(&Name) -> bool) {
         let keys = self.catalog.kinds.get(kind).into_iter().flat_map(|view| view.objects.keys());
         let gone: Vec<_> = keys.filter(|key| !keep(&Name::new(&key.namespace, &key.name))).cloned().collect();
-        gone.iter().for_each(|key| self.remove_object(key));
+        for key in &gone {
+            self.remove_object(key);
+        }
     }
 
     fn update_watch(&mut self, kind: &GroupKind, update: impl FnOnce(&mut Watch)) {
-        self.catalog.kinds.get_mut(kind).and_then(|view| view.watch.as_mut()).map(update);
+        if let Some(view) = self.catalog.kinds.get_mut(kind)
+            && let Some(watch) = &mut view.watch
+        {
+            update(watch);
+        }
         self.changes.bindings.extend(self.bindings_where(|workload| workload.kinds.contains(kind)));
     }
 
-    /// Namespaces are known, and every other first list has ended or failed.
+    /// Whether all Namespaces have been listed, and the first list of every other watched kind has ended or failed.
     pub fn has_loaded(&self) -> bool {
         self.catalog.kinds.get(&GroupKind::namespace()).is_some_and(Kind::is_complete)
             && !self.catalog.kinds.values().any(|kind| kind.watch.is_some() && kind.is_loading())
     }
 
-    /// A line for each resource that a policy names, and that the hub has none of to deliver.
+    /// A message for each resource that a policy names, but that is not among those that the hub can deliver.
     pub fn unknown_resources(&self, workload: &Workload) -> Vec<String> {
         workload.rule.unknown_resources(|group, resource| {
-            let fits = |own_group: &str, own: Option<&str>| {
-                group.is_none_or(|group| group == own_group)
-                    && resource.zip(own).is_none_or(|(one, other)| one == other)
+            let fits = |known_group: &str, known_resource: Option<&str>| {
+                group.is_none_or(|group| group == known_group)
+                    && resource.zip(known_resource).is_none_or(|(named, known)| named == known)
             };
             let mut served = self.catalog.kinds.values().map(|kind| &kind.served.resource);
-            served.any(|own| fits(&own.group, Some(&own.plural)))
-                || self
-                    .catalog
-                    .unknown
-                    .iter()
-                    .any(|pattern| fits(pattern.group(), pattern.resource.as_deref()))
+            let mut unknown = self.catalog.unknown.iter();
+            served.any(|known| fits(&known.group, Some(&known.plural)))
+                || unknown.any(|pattern| fits(pattern.group(), pattern.resource.as_deref()))
         })
     }
 

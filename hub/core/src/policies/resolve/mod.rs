@@ -48,25 +48,27 @@ pub struct Resolver {
 /// The objects that one rule selects at present.
 pub struct Workload {
     pub rule: Rule,
-    /// The kinds that the rule reaches.
+    /// The kinds that the rule reaches, which are those of which it could select an object.
     kinds: BTreeSet<GroupKind>,
     pub objects: BTreeMap<ObjectKey, Modulation>,
-    /// The objects that only the guard of their namespace keeps it from selecting. Clusters that have them keep them.
+    /// The objects that the rule would select if their namespace were not guarded as a tenant's (see `guards.rs`).
+    /// Clusters that already have these objects keep them.
     pub guarded: BTreeSet<ObjectKey>,
 }
 
-/// What has happened since they were last taken.
+/// What has changed since the last call of `Resolver::take_changes`.
 #[derive(Default)]
 pub struct ResolverChanges {
-    /// A Binding gained or lost this object, or its modulation or content changed.
+    /// For each Binding, the objects that it gained or lost, or whose modulation or content changed.
     pub objects: BTreeMap<BindingName, BTreeSet<ObjectKey>>,
-    /// Its rule changed, or how much is known of the kinds that it reaches.
+    /// The Bindings for which the rule changed, or how much is known of the kinds that the rule reaches.
     pub bindings: BTreeSet<BindingName>,
-    /// Selected or marked objects that changed in any way, status included.
+    /// The objects that changed in any way, status included, and that are selected or carry the labels that mark a
+    /// returned status.
     pub observed: BTreeSet<ObjectKey>,
-    /// Objects that became selected while their body was not kept.
+    /// Objects that became selected while their body was not cached, so that it must be fetched.
     pub bodies_needed: BTreeSet<ObjectKey>,
-    /// Namespaces that need the label of a guard.
+    /// The guarded Namespaces whose `TENANT_SINCE` label has yet to be written.
     pub unstored_guards: BTreeSet<String>,
 }
 
@@ -91,17 +93,15 @@ impl Resolver {
         self.workloads.get(binding)
     }
 
-    /// Why no Binding delivers this object, whatever it says.
+    /// Why no Binding can deliver this object, or `None` if the object is not excluded.
     pub fn exclusion(&self, kind: &GroupKind, object: &RawObject) -> Option<&'static str> {
-        match self.catalog.kinds.contains_key(kind) {
-            true => exclusion(kind, object, &self.hub_namespace),
-            false => {
-                Some("its kind steers the hub, is made by each cluster for itself, or cannot be watched")
-            }
+        if !self.catalog.kinds.contains_key(kind) {
+            return Some("its kind steers the hub, is made by each cluster for itself, or cannot be watched");
         }
+        exclusion(kind, object, &self.hub_namespace)
     }
 
-    /// Each Binding that selects the object, and how.
+    /// Each Binding that selects the object, with the modulation that it gives the object.
     pub fn uses_of<'a>(
         &'a self,
         key: &'a ObjectKey,
@@ -112,7 +112,8 @@ impl Resolver {
 
     pub fn take_changes(&mut self) -> ResolverChanges {
         let mut changes = mem::take(&mut self.changes);
-        // Bodies go only now, so that an object which moves between Bindings keeps its own.
+        // The bodies of unselected objects are dropped only here, so that an object which moves between Bindings keeps
+        // its cached body.
         for key in changes.objects.values().flatten() {
             if let Some(entry) = self.catalog.entry_mut(key).filter(|entry| entry.selected_by.is_empty()) {
                 entry.body = None;
@@ -133,7 +134,7 @@ impl Resolver {
         }
     }
 
-    /// `None` removes the Binding.
+    /// Sets the Binding's rule and matches objects against it. A `rule` of `None` removes the Binding.
     pub fn set_rule(&mut self, binding: &BindingName, rule: Option<Rule>) {
         if self.workloads.get(binding).map(|workload| &workload.rule) == rule.as_ref() {
             return;
@@ -148,7 +149,9 @@ impl Resolver {
         let left_behind = objects.keys().chain(&guarded).filter(|key| !kinds.contains(&key.kind));
         let keys: Vec<_> = reached.flat_map(|kind| kind.objects.keys()).chain(left_behind).cloned().collect();
         self.workloads.insert(binding.clone(), Workload { rule, kinds, objects, guarded });
-        keys.iter().for_each(|key| self.match_object(binding, key));
+        for key in &keys {
+            self.match_object(binding, key);
+        }
         if removed {
             self.workloads.remove(binding);
         }
@@ -156,8 +159,8 @@ impl Resolver {
         self.watches_outdated = true;
     }
 
-    /// Takes a body that was fetched outside the watch. One of any other resourceVersion is
-    /// dropped: the watch is about to bring that or a newer one, in its proper order.
+    /// Takes a body that was fetched outside the watch. It is dropped unless it has the resourceVersion that the watch
+    /// last reported: the watch is about to bring that body or a newer one, in the proper order.
     pub fn offer_body(&mut self, kind: &GroupKind, watch: WatchId, object: &RawObject) {
         let key = kind.object(&object.name.namespace, &object.name.name);
         let is_as_watched =
@@ -167,7 +170,7 @@ impl Resolver {
         }
     }
 
-    /// What a hand-made Binding lists in vain.
+    /// An error line for each object and cluster that a hand-made Binding lists, but that is skipped.
     pub fn skipped_references(
         &self,
         workload: &Workload,
@@ -180,7 +183,7 @@ impl Resolver {
         for ((group, plural), names) in objects {
             let is_listed = |resource: &ResourceType| resource.group == *group && resource.plural == *plural;
             let kind = self.catalog.kinds.iter().find(|(_, kind)| is_listed(&kind.served.resource));
-            // What cannot be known has its own line.
+            // Nothing can be said of the objects of a kind that is not fully known. `gaps` reports such a kind.
             if kind.is_some_and(|(_, kind)| !kind.is_complete())
                 || self.catalog.unknown.iter().any(|p| p.matches(group, plural))
             {
@@ -254,7 +257,7 @@ impl Resolver {
         }
     }
 
-    /// The object came, went or was relabelled.
+    /// Matches an object against the rules again, after it was created, deleted or relabelled.
     fn rematch(&mut self, key: &ObjectKey) {
         for binding in self.bindings_where(|workload| workload.kinds.contains(&key.kind)) {
             self.match_object(&binding, key);
@@ -272,7 +275,9 @@ impl Resolver {
                 .filter_map(|kind| self.catalog.kinds.get_key_value(kind));
             let inside: Vec<_> =
                 kinds.flat_map(|(kind, view)| view.keys_in(kind, namespace)).cloned().collect();
-            inside.iter().for_each(|key| self.match_object(&binding, key));
+            for key in &inside {
+                self.match_object(&binding, key);
+            }
         }
     }
 
@@ -313,7 +318,9 @@ impl Resolver {
             }
             (_, entry) => {
                 workload.objects.remove(key);
-                entry.map(|entry| entry.selected_by.remove(binding));
+                if let Some(entry) = entry {
+                    entry.selected_by.remove(binding);
+                }
             }
         }
     }

@@ -14,7 +14,7 @@ pub enum Rule {
     Listing { clusters: ClusterSelector, objects: Listed },
 }
 
-/// By group and resource.
+/// The objects that a Binding lists, by API group and resource.
 pub type Listed = BTreeMap<(String, String), BTreeMap<Name, Modulation>>;
 
 /// An object, as far as selection looks at it.
@@ -22,19 +22,21 @@ pub struct Candidate<'a> {
     pub resource: &'a ResourceType,
     pub key: &'a ObjectKey,
     pub labels: &'a Labels,
-    /// `None` for a cluster-scoped object, and while its Namespace has not been seen.
+    /// The labels of the object's Namespace. They are `None` for a cluster-scoped object, and while the Namespace has
+    /// not been seen.
     pub namespace_labels: Option<&'a Labels>,
-    /// Its namespace is or was a tenant's.
+    /// The object's namespace is or was a tenant's.
     pub is_a_tenants: bool,
 }
 
-/// A list that passes everything, whether it was empty or held a wildcard, is `None` here.
+/// One compiled entry of a policy's `spec.downsync`. A list that passes everything, whether it was empty or held a
+/// wildcard, is `None` here.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Clause {
     group: Option<String>,
     resources: Option<BTreeSet<String>>,
     namespaces: Option<BTreeSet<String>>,
-    /// Those that it names, whatever else it says.
+    /// The namespaces that the clause lists by name, even if it also has a wildcard.
     named_namespaces: BTreeSet<String>,
     names: Option<BTreeSet<String>>,
     namespace_selectors: Option<Vec<Selector>>,
@@ -56,7 +58,7 @@ enum Test {
 }
 
 impl Rule {
-    /// The error lists all that makes the policy invalid.
+    /// Compiles a policy's rule. The error lists all that makes the policy invalid.
     pub fn of_policy(spec: &BindingPolicySpec) -> Result<Self, Vec<String>> {
         let mut errors = Vec::new();
         let selectors = Selector::compile_all(&spec.cluster_selectors, "spec.clusterSelectors", &mut errors);
@@ -105,7 +107,8 @@ impl Rule {
         }
     }
 
-    /// Each part of the rule that could select the object, and why it does not, if it does not.
+    /// Lists the field path of each part of the rule that could select the object. With each path comes the reason why
+    /// that part does not select the object, or `None` if it does.
     pub fn explain(&self, candidate: &Candidate<'_>) -> Vec<(String, Option<String>)> {
         let Self::Policy { clauses, .. } = self else {
             return vec![(
@@ -121,7 +124,7 @@ impl Rule {
             .collect()
     }
 
-    /// Why it does not select a cluster with these labels.
+    /// Why the rule does not select a cluster with these labels.
     pub fn explain_cluster(&self, labels: &Labels) -> String {
         let ClusterSelector::Labels { selectors, .. } = self.clusters() else {
             return "spec.destinations does not list it".into();
@@ -143,7 +146,8 @@ impl Rule {
         self.reaches_scope(&resource.group, Some(&resource.plural), namespaced)
     }
 
-    /// Whether any object could be selected, of resources of which little more than the group is known.
+    /// Whether the rule could select any object of the resources that match `pattern`. Little more than their API group
+    /// is known, so they are assumed to be namespaced.
     pub fn may_reach(&self, pattern: &ResourcePattern) -> bool {
         self.reaches_scope(pattern.group(), pattern.resource.as_deref(), true)
     }
@@ -159,7 +163,8 @@ impl Rule {
         }
     }
 
-    /// `is_known` is asked about a group and a resource, either of which may be any.
+    /// A message for each resource or API group that a policy's clauses name and that `is_known` rejects. `is_known` is
+    /// given a group and a resource, where `None` stands for any.
     pub fn unknown_resources(&self, is_known: impl Fn(Option<&str>, Option<&str>) -> bool) -> Vec<String> {
         let Self::Policy { clauses, .. } = self else { return Vec::new() };
         let mut lines = Vec::new();
@@ -232,7 +237,7 @@ impl Clause {
     }
 
     fn reaches(&self, group: &str, resource: Option<&str>, namespaced: bool) -> bool {
-        self.group.as_ref().is_none_or(|own| own == group)
+        self.group.as_ref().is_none_or(|wanted| wanted == group)
             && resource.is_none_or(|resource| lists(&self.resources, resource))
             && (namespaced || (self.namespaces.is_none() && self.namespace_selectors.is_none()))
     }
@@ -241,7 +246,7 @@ impl Clause {
         &self,
         Candidate { resource, key, labels, namespace_labels, is_a_tenants }: &Candidate<'_>,
     ) -> Option<Test> {
-        Some(if self.group.as_ref().is_some_and(|own| *own != resource.group) {
+        Some(if self.group.as_ref().is_some_and(|wanted| *wanted != resource.group) {
             Test::Group
         } else if !lists(&self.resources, &resource.plural) {
             Test::Resources
@@ -256,7 +261,7 @@ impl Clause {
         } else if !any_matches(&self.namespace_selectors, *namespace_labels) {
             Test::NamespaceSelectors
         } else if *is_a_tenants && !self.named_namespaces.contains(&*key.namespace) {
-            // A tenant's objects would otherwise ride along, with the agent's rights.
+            // Otherwise a broad clause would deliver a tenant's objects too, and with the agent's rights.
             Test::Tenant
         } else {
             return None;

@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-/// Plays the API server to a resolver.
+/// A resolver with a fake API server.
 struct World {
     resolver: Resolver,
     objects: BTreeMap<ObjectKey, Labels>,
@@ -82,7 +82,9 @@ impl World {
     }
 
     fn catch_up(&mut self) {
-        self.start_watches().iter().for_each(|kind| self.list(kind));
+        for kind in self.start_watches() {
+            self.list(&kind);
+        }
     }
 }
 
@@ -225,7 +227,8 @@ mod plain {
 
 #[derive(Clone, Debug)]
 enum Change {
-    /// If it is not heard, it shows only in the next list.
+    /// An object is written or deleted. Unless `heard` is true, the watch misses that, and it shows only in the next
+    /// list.
     Object {
         key: ObjectKey,
         labels: Option<Labels>,
@@ -324,7 +327,7 @@ proptest! {
         let mut world = World::new();
         let mut clusters = BTreeMap::new();
         let mut policies = BTreeMap::new();
-        // Kept up to date from the reported changes alone, as the hub's units are.
+        // This set is kept up to date from the reported changes alone, as the hub's units are.
         let mut followed: BTreeSet<(BindingName, ObjectKey)> = BTreeSet::new();
         for change in changes {
             match change {
@@ -340,10 +343,11 @@ proptest! {
             world.catch_up();
             for (name, keys) in world.resolver.take_changes().objects {
                 for key in keys {
-                    match world.resolver.workload(&name).is_some_and(|p| p.objects.contains_key(&key)) {
-                        true => followed.insert((name.clone(), key)),
-                        false => followed.remove(&(name.clone(), key)),
-                    };
+                    if world.resolver.workload(&name).is_some_and(|p| p.objects.contains_key(&key)) {
+                        followed.insert((name.clone(), key));
+                    } else {
+                        followed.remove(&(name.clone(), key));
+                    }
                 }
             }
 

@@ -28,16 +28,17 @@ pub struct Templates {
 }
 
 struct Field {
-    /// Its number among the object's strings. A path could be far larger than the object.
+    /// The field's index among the object's strings. An index is used because a path could be far larger than the
+    /// object.
     position: usize,
-    /// For people, and cut short.
+    /// The field's path for error messages, abbreviated if it is long.
     path: String,
     base64: bool,
     text: Result<Text, String>,
 }
 
 impl Templates {
-    /// Gives the object back if it has no template.
+    /// Finds and parses the object's templates. If it has none, the object is given back as the error.
     pub fn find(object: Value, is_secret: bool) -> Result<Self, Value> {
         let mut fields = Vec::new();
         if opts_in(&object) {
@@ -54,11 +55,15 @@ impl Templates {
 
     pub fn reads(&self) -> Reads {
         let mut reads = Reads::default();
-        self.fields.iter().flat_map(|field| &field.text).for_each(|text| reads.extend(&text.reads));
+        for field in &self.fields {
+            if let Ok(text) = &field.text {
+                reads.extend(&text.reads);
+            }
+        }
         reads
     }
 
-    /// Each error starts with the path of its field.
+    /// Expands the templates with one cluster's properties. Each error starts with the path of its field.
     pub fn expand(&self, properties: Values) -> Result<Value, Vec<String>> {
         let dot = Dot::new(properties);
         let started = Instant::now();
@@ -93,7 +98,7 @@ impl Templates {
     }
 }
 
-/// In the order in which `Finder` meets them.
+/// Collects all strings in `value`, in the order in which `Finder` visits them.
 fn strings_of<'a>(value: &'a mut Value, strings: &mut Vec<&'a mut String>) {
     match value {
         Value::Object(members) => members.values_mut().for_each(|member| strings_of(member, strings)),
@@ -113,15 +118,22 @@ impl Finder {
     fn visit(&mut self, value: &Value, path: &str) {
         let mut descend = |child, step: String| self.visit(child, &abbreviate(&format!("{path}{step}"), 300));
         match value {
-            Value::Object(members) => members.iter().for_each(|(key, member)| {
-                match (key.chars().all(|c| c.is_alphanumeric() || c == '_'), path) {
-                    (true, "") => descend(member, key.clone()),
-                    (true, _) => descend(member, format!(".{key}")),
-                    (false, _) => descend(member, format!("[{key:?}]")),
+            Value::Object(members) => {
+                for (key, member) in members {
+                    let is_identifier = key.chars().all(|c| c.is_alphanumeric() || c == '_');
+                    if !is_identifier {
+                        descend(member, format!("[{key:?}]"));
+                    } else if path.is_empty() {
+                        descend(member, key.clone());
+                    } else {
+                        descend(member, format!(".{key}"));
+                    }
                 }
-            }),
+            }
             Value::Array(items) => {
-                items.iter().enumerate().for_each(|(index, item)| descend(item, format!("[{index}]")))
+                for (index, item) in items.iter().enumerate() {
+                    descend(item, format!("[{index}]"));
+                }
             }
             Value::String(text) => {
                 self.examine(text, path);

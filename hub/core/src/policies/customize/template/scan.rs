@@ -4,7 +4,8 @@
 use std::collections::BTreeSet;
 
 const MAX_NESTING: usize = 32;
-/// The parser recurses for each `else if` of a chain, without counting.
+/// The most `else` branches in a template. The parser recurses for each `else if` of a chain, and does not count that
+/// against its depth limit.
 const MAX_ELSES: usize = 1000;
 /// How deep the library lets templates call each other.
 const CALL_DEPTH: usize = 100;
@@ -12,7 +13,7 @@ const CALL_DEPTH: usize = 100;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reads {
     names: BTreeSet<String>,
-    /// Dot is used as a whole, as in `range .`.
+    /// The template uses dot as a whole, as in `range .`, and so may read every property.
     everything: bool,
 }
 
@@ -124,9 +125,9 @@ mod tests {
             ("{{ len (.) }}", "x y z"),
             ("{{ \"x\" | index . }}", "x y z"),
         ] {
-            let found = scan(text).unwrap().reads;
+            let scanned = scan(text).unwrap().reads;
             let keys: Vec<_> =
-                ["x", "y", "z"].into_iter().filter(|key| found.any_of(&[*key].into())).collect();
+                ["x", "y", "z"].into_iter().filter(|key| scanned.any_of(&[*key].into())).collect();
             assert_eq!(keys.join(" "), reads, "{text}");
         }
     }

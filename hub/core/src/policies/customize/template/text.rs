@@ -1,4 +1,4 @@
-//! One string as a Go template. Its errors quote no value: the library's would.
+//! One string as a Go template. The library's errors are rewritten, because they would quote the values of properties.
 
 use gtmpl_ng::{Context, ExecError, FuncError, Limits, ParseError, Template, Value, funcs};
 use spokesync_expression::{EVALUATION_DEADLINE, contained};
@@ -6,10 +6,10 @@ use spokesync_expression::{EVALUATION_DEADLINE, contained};
 use super::scan::{Reads, scan};
 use crate::clusters::Values;
 
-/// No object can be larger.
+/// The most output that templates may produce. No Kubernetes object can be larger.
 pub const MAX_OUTPUT_BYTES: usize = 1536 * 1024;
 const MAX_ITERATIONS: usize = 100_000;
-/// For all the variables and arguments that are alive at once.
+/// The most memory for all the variables and arguments that are alive at once.
 const MAX_MEMORY_BYTES: usize = 128 * 1024 * 1024;
 
 pub struct Text {
@@ -20,7 +20,7 @@ pub struct Text {
     max_value_bytes: usize,
 }
 
-/// A cluster's properties, as dot.
+/// A cluster's properties, as the value of `.` (dot) in a template.
 pub struct Dot {
     context: Context,
     bytes: usize,
@@ -36,7 +36,7 @@ impl Dot {
 }
 
 impl Text {
-    /// Errors quote the template, unless that is `confidential`.
+    /// Parses a template. Errors may quote its text, unless it is `confidential`.
     pub fn parse(text: &str, confidential: bool) -> Result<Self, String> {
         let scan = scan(text)?;
         let max_value_bytes = MAX_MEMORY_BYTES / scan.slots;
@@ -69,7 +69,8 @@ impl Text {
     }
 }
 
-/// The library turns its errors into text on their way out, so they are told apart by their start.
+/// Turns an error of the library into a message that quotes no value. The library returns its errors as text, so they
+/// are told apart by their prefix.
 fn explain(error: ExecError, confidential: bool) -> String {
     const WITHOUT_VALUES: [&str; 5] = [
         "the render ",
@@ -97,7 +98,8 @@ fn explain(error: ExecError, confidential: bool) -> String {
     }
 }
 
-/// In Go, `eq .replicas 3` is an error. The library would quietly take the wrong branch.
+/// Refuses to compare a string with a value of another type. In Go, `eq .replicas 3` is an error. The library would
+/// quietly take the wrong branch.
 fn comparable(args: &[Value]) -> Result<&[Value], FuncError> {
     let strings = args.iter().filter(|arg| matches!(arg, Value::String(_))).count();
     if strings == 0 || strings == args.len() {
@@ -108,7 +110,8 @@ fn comparable(args: &[Value]) -> Result<&[Value], FuncError> {
     ))
 }
 
-/// Go gives a map's zero value for a missing key.
+/// Replaces the library's `index`, so that a missing property gives an empty string. Go likewise gives a map's zero
+/// value for a missing key.
 fn index(args: &[Value]) -> Result<Value, FuncError> {
     match args {
         [Value::Object(properties), Value::String(key)] => {
@@ -118,7 +121,8 @@ fn index(args: &[Value]) -> Result<Value, FuncError> {
     }
 }
 
-/// The library checks a result's size only once it is made, and one format can ask for gigabytes.
+/// Runs `printf` only if its output is estimated to be within the limit. The library checks a result's size only once
+/// it is made, and one format can ask for gigabytes.
 fn printf(args: &[Value]) -> Result<Value, FuncError> {
     if let [Value::String(format), rest @ ..] = args {
         let size = |arg: &Value| match arg {
@@ -133,9 +137,10 @@ fn printf(args: &[Value]) -> Result<Value, FuncError> {
         });
         let sizes = rest.iter().map(size);
         // With `%[1]s`, any verb can take the largest argument.
-        let content = match format.contains('[') {
-            true => sizes.max().unwrap_or(0).saturating_mul(format.matches('%').count()),
-            false => sizes.fold(0, usize::saturating_add),
+        let content = if format.contains('[') {
+            sizes.max().unwrap_or(0).saturating_mul(format.matches('%').count())
+        } else {
+            sizes.fold(0, usize::saturating_add)
         };
         if widths.fold(content, usize::saturating_add) > MAX_OUTPUT_BYTES {
             return Err(FuncError::Generic("the render would print too much".into()));

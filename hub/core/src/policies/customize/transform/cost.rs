@@ -8,14 +8,14 @@ const MAX_NESTING: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cost {
-    /// Each level of nesting doubles those of a character.
+    /// An estimate of the parser's work. Each level of nesting doubles the steps that a character takes.
     pub parse_steps: usize,
-    /// The product of the sizes of its unions, such as `['a', 'b']`, and the number of its filters'
-    /// terms. 0 if it names a single node.
+    /// The product of the sizes of the query's unions, such as `['a', 'b']`, and the number of terms in its filters. It
+    /// is 0 if the query names a single node.
     repeats: u64,
-    /// Each `..` after the first can reach a node once from each of its ancestors.
+    /// The number of `..` after the first. Each of them can reach a node once from each of the node's ancestors.
     descents: u32,
-    /// A filter that searches from `$` does so for each node that it tests.
+    /// The number of searches from `$` inside filters. A filter repeats such a search for each node that it tests.
     searches: u32,
 }
 
@@ -85,7 +85,9 @@ fn skeleton(query: &str) -> String {
     while let Some(c) = chars.next() {
         if c == '\'' || c == '"' {
             while let Some(inner) = chars.next().filter(|inner| *inner != c) {
-                (inner == '\\').then(|| chars.next());
+                if inner == '\\' {
+                    chars.next();
+                }
             }
             skeleton.push('0');
         } else if !c.is_whitespace() {

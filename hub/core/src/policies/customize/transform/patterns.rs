@@ -14,7 +14,7 @@ const MAX_COMPILED_BYTES: usize = 1024 * 1024;
 /// The state of the query that this thread is running. The library's functions can take no context.
 #[derive(Default)]
 struct Run {
-    /// `None` for a malformed pattern, which matches nothing.
+    /// The cache of compiled patterns. The value is `None` for a malformed pattern, which matches nothing.
     compiled: HashMap<String, Option<Regex>>,
     started: Option<Instant>,
     exceeded: bool,
@@ -24,7 +24,7 @@ thread_local! {
     static RUN: RefCell<Run> = RefCell::default();
 }
 
-/// `None` if the query's patterns went past a limit, so that its result is not to be trusted.
+/// Runs a query. Returns `None` if its patterns exceeded a limit, because the result cannot be trusted then.
 pub fn within_limits<T>(query: impl FnOnce() -> T) -> Option<T> {
     let result = query();
     (!RUN.take().exceeded).then_some(result)
