@@ -1,6 +1,6 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    // `protox` is a compiler in Rust, so building needs no `protoc`.
+    // `protox` is a protobuf compiler written in Rust, so building needs no `protoc`.
     let descriptors =
         protox::compile(["spokesync/link/v1/link.proto", "spokesync/expander/v1/expander.proto"], ["proto"])?;
     tonic_prost_build::configure()

@@ -33,13 +33,13 @@ use crate::{
     after_help = "The file holds the CA's key and the selected Secrets, unencrypted.\n\nExample:\n  spokesync backup fleet.backup"
 )]
 pub struct Backup {
-    /// Where to write it, or - for stdout
+    /// The file to write, or - for stdout
     file: PathBuf,
 }
 
 #[derive(clap::Args)]
 pub struct Restore {
-    /// What `spokesync backup` wrote, or - for stdin
+    /// A file that `spokesync backup` wrote, or - for stdin
     file: PathBuf,
 }
 
@@ -78,7 +78,8 @@ impl Backup {
     }
 }
 
-/// A temporary file is its owner's alone, and an earlier backup stays whole until this one is.
+/// Writes the backup through a temporary file. Only its owner can read that file, and an earlier backup stays intact
+/// until the new backup is complete.
 fn save(contents: &Contents, path: &Path) -> io::Result<()> {
     if path.metadata().is_ok_and(|existing| !existing.is_file()) {
         return Err(io::Error::other("it is not a regular file; use - for stdout"));
@@ -113,7 +114,8 @@ impl Restore {
 
         install(&kube, namespace).await.context("cannot install the CRDs and namespaces")?;
         archive::plant(&kube, &contents.items, archive::OnFailure::Stop).await?;
-        // Last, so that agents refuse a hub that starts on half a restore. One that is there may have been rotated since.
+        // The CA is written last, so that agents refuse a hub that starts on half a restore. If this fleet's CA is
+        // already there it is kept, as it may have been rotated since the backup.
         if has_authority != Some(true) {
             authority.store(&kube, namespace).await.context("cannot write the CA")?;
         }
@@ -122,9 +124,10 @@ impl Restore {
     }
 
     fn open(&self) -> anyhow::Result<(Contents, Authority)> {
-        let contents = match self.file == Path::new("-") {
-            true => archive::file::read(io::stdin())?,
-            false => archive::file::read(File::open(&self.file)?)?,
+        let contents = if self.file == Path::new("-") {
+            archive::file::read(io::stdin())?
+        } else {
+            archive::file::read(File::open(&self.file)?)?
         };
         contents.items.iter().try_for_each(|item| item.head().map(drop))?;
         let secret = RawObject::parse(contents.authority.get().to_owned())
@@ -134,7 +137,8 @@ impl Restore {
     }
 }
 
-/// By whether the Lease is being renewed, as clocks may differ.
+/// Whether a hub is running. This looks for a renewal of the Lease instead of reading its timestamps, as clocks may
+/// differ.
 async fn hub_runs(kube: &Kube, namespace: &str) -> anyhow::Result<bool> {
     let read = async || {
         let lease = kube.get(&ResourceType::of::<Lease>(), &Name::new(namespace, HUB_LEASE)).await;
@@ -144,7 +148,8 @@ async fn hub_runs(kube: &Kube, namespace: &str) -> anyhow::Result<bool> {
     };
     let first = read().await?;
     let started = Instant::now();
-    // A standby takes a dead leader's Lease only when it has run out.
+    // The wait is longer than the Lease lasts, because a standby takes over from a dead leader only when the Lease has
+    // expired.
     while first.is_some() && started.elapsed() < LEASE_DURATION + Duration::from_secs(1) {
         sleep(Duration::from_millis(250)).await;
         match read().await? {
@@ -155,7 +160,7 @@ async fn hub_runs(kube: &Kube, namespace: &str) -> anyhow::Result<bool> {
     Ok(false)
 }
 
-/// Whether some cluster has joined here that the backup does not know in that join.
+/// Whether some cluster has joined this hub with a join ID that the backup does not have.
 async fn has_other_fleet(kube: &Kube, contents: &Contents) -> anyhow::Result<bool> {
     let join_ids = |items: &[archive::Item]| {
         let clusters = items.iter().filter(|item| item.resource == ResourceType::of::<WorkloadCluster>());

@@ -9,21 +9,21 @@ use crate::clusters;
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
-    /// Replace the CA. The hub and its connected clusters follow within seconds
+    /// Replace the CA. The hub and its connected clusters switch to the new CA within seconds
     Rotate {
         /// How long certificates and tokens of the old CA are still accepted. After a leak, use 0s
         #[arg(long, env = "SPOKESYNC_OVERLAP", default_value = "720h", value_name = "DURATION")]
         #[arg(value_parser = humantime::parse_duration)]
         overlap: Duration,
     },
-    /// Show which clusters have yet to follow the last rotation
+    /// Show which clusters still lack a certificate from the current CA
     Status,
 }
 
 impl Command {
     pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
         let kube = args.connect().await?;
-        // First, so that a command which cannot finish changes nothing.
+        // The clusters are listed first, so that a command which cannot finish changes nothing.
         let clusters = clusters::list(&kube, "").await?;
         let authority = match self {
             Self::Status => Authority::load(&kube, &args.namespace).await?,

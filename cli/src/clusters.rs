@@ -17,7 +17,7 @@ use crate::{
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  spokesync clusters -l env=prod")]
 pub struct Clusters {
-    /// Only those whose labels match, as in env=prod,region!=eu
+    /// List only the clusters whose labels match, as in env=prod,region!=eu
     #[arg(long, short = 'l', env = "SPOKESYNC_SELECTOR", default_value = "", hide_default_value = true)]
     selector: String,
     #[command(flatten)]
@@ -29,7 +29,7 @@ pub struct Clusters {
 pub struct Row {
     pub name: String,
     pub connected: bool,
-    /// `Ready`, or one word for why it is not.
+    /// `Ready`, or one word for why the cluster is not ready.
     pub state: String,
     pub message: String,
     pub held_deletions: i64,
@@ -39,7 +39,7 @@ pub struct Row {
     pub labels: Labels,
     #[serde(skip)]
     pub report: ClusterReport,
-    /// Why its removals wait, if that is for the hub to catch up.
+    /// Why the cluster's removals wait, if they are waiting for the hub to catch up.
     #[serde(skip)]
     pub lag: Option<String>,
 }
@@ -107,7 +107,7 @@ impl Clusters {
     }
 }
 
-/// By name. An empty selector takes all.
+/// Lists the WorkloadClusters that match a label selector, by name. An empty selector matches all.
 pub async fn list(kube: &Kube, selector: &str) -> anyhow::Result<BTreeMap<String, WorkloadCluster>> {
     let query = Query { labels: selector.into(), ..Query::all(ResourceType::of::<WorkloadCluster>()) };
     let objects = match list_all(kube, &query).await {

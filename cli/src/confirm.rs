@@ -22,10 +22,10 @@ pub struct Confirm {
     /// The clusters whose held deletions may go ahead
     #[arg(value_name = "CLUSTER", required_unless_present = "all", conflicts_with = "all")]
     clusters: Vec<ClusterName>,
-    /// Every cluster that has any
+    /// Confirm for every cluster that has held deletions
     #[arg(long, env = "SPOKESYNC_ALL")]
     all: bool,
-    /// Do not ask
+    /// Do not prompt before confirming
     #[arg(long, short, env = "SPOKESYNC_YES")]
     yes: bool,
 }
@@ -44,13 +44,14 @@ impl Confirm {
             let mut preview = Preview::load(&kube, &namespaces.hub, None).await?;
             preview.read_deliveries(None).await.map(|()| preview)
         };
-        let has_any =
-            clusters.values().any(|cluster| cluster.status.iter().any(|own| own.held_deletions.is_some()));
-        // Who may confirm need not be allowed to read all that the causes lie in.
-        let preview = if has_any { read.await.ok() } else { None };
-        for (name, held) in
-            clusters.into_iter().filter_map(|(name, c)| Some((name, c.status?.held_deletions?)))
-        {
+        let has_held_deletions = clusters
+            .values()
+            .any(|cluster| cluster.status.as_ref().is_some_and(|status| status.held_deletions.is_some()));
+        // The preview only explains the causes. A user who may confirm may lack the rights to read it, so an error is
+        // ignored.
+        let preview = if has_held_deletions { read.await.ok() } else { None };
+        for (name, cluster) in clusters {
+            let Some(held) = cluster.status.and_then(|status| status.held_deletions) else { continue };
             if held.id.is_empty() {
                 eprintln!(
                     "{name} would lose about {}, which it can name only once it connects.",

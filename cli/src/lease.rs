@@ -1,4 +1,4 @@
-//! Whether a hub is running, by its Lease.
+//! Tells from the hub's Lease whether a hub is running.
 
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -9,7 +9,8 @@ use spokesync_runtime::{
     watch::{Query, list_all},
 };
 
-/// The hub's Lease: in `usual`, or else in any namespace. `None` for who may not see it.
+/// Finds the hub's Lease in the namespace `usual`, or else in any namespace. Returns the Lease's name, and the Lease if
+/// it exists. Returns `None` if it cannot be read, as when the user may not see it.
 pub async fn find_lease(kube: &Kube, usual: &str) -> Option<(Name, Option<Lease>)> {
     let leases = ResourceType::of::<Lease>();
     let name = Name::new(usual, HUB_LEASE);
@@ -21,7 +22,7 @@ pub async fn find_lease(kube: &Kube, usual: &str) -> Option<(Name, Option<Lease>
     Some(newest.map_or((name, None), |lease| (lease.name.clone(), lease.decode().ok())))
 }
 
-/// For commands that show stored status.
+/// Warns if no hub is running. It is for commands that show stored status, which may then be out of date.
 pub async fn warn_without_hub(kube: &Kube, namespace: &str) {
     let Some((_, lease)) = find_lease(kube, namespace).await else { return };
     if !lease.is_some_and(|lease| is_held(&lease, Timestamp::now())) {
@@ -29,7 +30,7 @@ pub async fn warn_without_hub(kube: &Kube, namespace: &str) {
     }
 }
 
-/// Leaves room for this machine's clock to be off.
+/// Whether the Lease has a holder and was renewed recently. The margin is wide, as this machine's clock may be off.
 pub fn is_held(lease: &Lease, now: Timestamp) -> bool {
     let renewed = lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref());
     holder(lease).is_some()

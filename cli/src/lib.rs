@@ -47,27 +47,27 @@ enum Command {
     Clusters(clusters::Clusters),
     /// Say where an object goes and why, or why not
     Explain(explain::Explain),
-    /// Print an object as one cluster gets it
+    /// Print an object as one cluster receives it
     Render(render::Render),
     /// Show what each cluster would gain, change and lose if files were applied to the hub
     Diff(diff::Diff),
-    /// Wait until what is on the hub now has arrived
+    /// Wait until a policy or a Delivery, as it is now, has reached its clusters
     Wait(wait::Wait),
     /// Follow and steer a staged rollout
     #[command(subcommand)]
     Rollout(rollout::Command),
-    /// Fetch and render now, and try again what has failed
+    /// Fetch and render now, and retry what has failed
     Reconcile(delivery::steer::Reconcile),
     /// Stop a Source, a Delivery or a cluster from changing
     Suspend(delivery::steer::Suspension),
-    /// End a suspension
+    /// Resume a suspended Source, Delivery or cluster
     Resume(delivery::steer::Suspension),
-    /// Let deletions go ahead that the deletion brake holds
+    /// Confirm deletions that the deletion brake is holding back
     Confirm(confirm::Confirm),
-    /// Tokens with which clusters join
+    /// Manage the tokens with which clusters join
     #[command(subcommand)]
     Token(token::Command),
-    /// The CA that vouches for the hub and its clusters
+    /// Manage the CA that signs the certificates of the hub and its clusters
     #[command(subcommand)]
     Ca(ca::Command),
     /// Save all that the hub needs, in one file
@@ -87,14 +87,14 @@ pub async fn main() -> ExitCode {
     let command = Cli::command().mut_arg("namespace", |flag| flag.help(help).hide_default_value(true));
     let matches = command.get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let has_namespace_flag = matches.value_source("namespace") == Some(ValueSource::CommandLine);
     let namespaces = Namespaces {
-        object: (matches.value_source("namespace") == Some(ValueSource::CommandLine))
-            .then(|| cli.kube.namespace.clone()),
+        object: has_namespace_flag.then(|| cli.kube.namespace.clone()),
         hub: env::var("SPOKESYNC_NAMESPACE").unwrap_or(SYSTEM_NAMESPACE.into()),
     };
     let failure = if matches!(cli.command, Command::Diff(_)) { diff::FAILED } else { 1 };
     cli.run(&namespaces).await.unwrap_or_else(|error| {
-        // As after `| head`.
+        // A broken pipe, as after `| head`, is not worth a message.
         if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
             eprintln!("error: {}", output::plain(&error_line(error.as_ref())));
         }

@@ -1,4 +1,4 @@
-//! The files that a command is given.
+//! Reads the manifests that a command is given.
 
 use std::{
     fs::{self, File},
@@ -15,7 +15,7 @@ use tokio::{process::Command, time::timeout};
 
 const BUILD_DEADLINE: Duration = Duration::from_secs(120);
 
-/// As `kubectl apply -k` has it.
+/// Builds a folder with kustomize, as `kubectl apply -k` does.
 pub async fn build(folder: &Path) -> anyhow::Result<Vec<Manifest>> {
     let name = format!("the build of {}", folder.display());
     let mut command = Command::new("kustomize");
@@ -26,7 +26,7 @@ pub async fn build(folder: &Path) -> anyhow::Result<Vec<Manifest>> {
     objects(&name, &output.stdout)
 }
 
-/// A file, the manifests in a folder, or `-` for stdin.
+/// Reads a file, the manifests in a folder, or stdin if `path` is `-`.
 pub fn read(path: &Path, is_recursive: bool) -> anyhow::Result<Vec<Manifest>> {
     let cannot_read = || format!("cannot read {}", path.display());
     if path == "-" {
@@ -36,13 +36,14 @@ pub fn read(path: &Path, is_recursive: bool) -> anyhow::Result<Vec<Manifest>> {
     }
     let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut files: Vec<std::path::PathBuf> = entries.with_context(cannot_read)?;
-    // As for kubectl, a link to a folder is not followed.
+    // As in kubectl, a symbolic link to a folder is not followed.
     files.retain(|file| if file.is_dir() { is_recursive && !file.is_symlink() } else { is_manifest(file) });
     files.sort();
-    files.iter().try_fold(Vec::new(), |mut all, file| {
-        all.extend(read(file, is_recursive)?);
-        Ok(all)
-    })
+    let mut manifests = Vec::new();
+    for file in &files {
+        manifests.extend(read(file, is_recursive)?);
+    }
+    Ok(manifests)
 }
 
 fn read_from(name: &str, file: impl Read) -> anyhow::Result<Vec<Manifest>> {

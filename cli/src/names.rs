@@ -1,4 +1,4 @@
-//! From what a user types to what it names, with a suggestion where it names nothing.
+//! Resolves the kinds and names that a user types, and suggests a similar name when nothing matches.
 
 use std::{fmt, str::FromStr};
 
@@ -15,7 +15,8 @@ use crate::output::no_effect;
 
 pub const NO_HUB: &str = "this API server has none of spokesync's kinds, so no hub has run on it; name the hub's with --kubeconfig or --context";
 
-/// What the manual calls these kinds. A kind that really has such a name comes first, but for an object that it lacks.
+/// The everyday names that the manual uses for these kinds. A kind that really has such a name is tried first. The
+/// everyday meaning applies if there is no such kind, or if that kind has no such object.
 const EVERYDAY_NAMES: [(&str, &str); 7] = [
     ("cluster", "workloadcluster"),
     ("clusters", "workloadcluster"),
@@ -26,7 +27,7 @@ const EVERYDAY_NAMES: [(&str, &str); 7] = [
     ("collector", "statuscollector"),
 ];
 
-/// The hub has no such kind, or no such object.
+/// The error for a kind or an object that the hub does not have.
 #[derive(Debug)]
 pub struct Missing {
     pub resource: Option<ResourceType>,
@@ -41,13 +42,14 @@ impl fmt::Display for Missing {
 
 impl std::error::Error for Missing {}
 
-/// `object` is from `--namespace`.
+/// The namespaces that a command works in. `object` is the value of `--namespace`, if that was given, and `hub` is the
+/// hub's own namespace.
 pub struct Namespaces {
     pub object: Option<String>,
     pub hub: String,
 }
 
-/// `KIND/NAME`.
+/// An object as the user names it: `KIND/NAME`.
 #[derive(Clone)]
 pub struct Reference {
     pub kind: String,
@@ -68,7 +70,8 @@ impl FromStr for Reference {
 }
 
 impl Reference {
-    /// Its namespace defaults to the hub's for spokesync's own kinds, and otherwise to that of the kubeconfig's context.
+    /// Finds the object on the hub. The default namespace is the hub's for spokesync's own kinds, and that of the
+    /// kubeconfig's context for other kinds.
     pub async fn find(
         &self,
         kube: &Kube,
@@ -109,16 +112,17 @@ impl Reference {
     }
 }
 
-/// By its plural, its kind or a short name, with or without its group. As for kubectl, the first group wins.
+/// Finds a resource by its plural, its kind or a short name, with or without its group. As in kubectl, the first group
+/// that matches wins.
 fn find_kind<'a>(discovery: &'a Discovery, typed: &str) -> anyhow::Result<&'a Served> {
     let spellings = |Served { resource, .. }: &Served| {
         let short = discovery.short_names.get(resource).cloned().unwrap_or_default();
         let bare = [vec![resource.plural.clone(), resource.kind.to_lowercase()], short].concat();
-        let full = bare
-            .iter()
-            .filter(|_| !resource.group.is_empty())
-            .map(|word| format!("{word}.{}", resource.group));
-        [full.collect(), bare].concat()
+        if resource.group.is_empty() {
+            return bare;
+        }
+        let qualified = Vec::from_iter(bare.iter().map(|word| format!("{word}.{}", resource.group)));
+        [qualified, bare].concat()
     };
     let found = discovery.resources.iter().find(|served| spellings(served).iter().any(|word| word == typed));
     found.ok_or_else(|| {
@@ -131,9 +135,9 @@ fn find_kind<'a>(discovery: &'a Discovery, typed: &str) -> anyhow::Result<&'a Se
 }
 
 async fn missing_object(kube: &Kube, resource: &ResourceType, name: &Name) -> anyhow::Error {
-    let all = list_all(kube, &metadata_of(resource.clone())).await.unwrap_or_default();
+    let objects = list_all(kube, &metadata_of(resource.clone())).await.unwrap_or_default();
     let (beside, elsewhere): (Vec<_>, Vec<_>) =
-        all.into_iter().map(|object| object.name).partition(|other| other.namespace == name.namespace);
+        objects.into_iter().map(|object| object.name).partition(|other| other.namespace == name.namespace);
     let hint = match elsewhere.iter().find(|other| other.name == name.name) {
         Some(other) => format!("; did you mean -n {}?", other.namespace),
         None => suggestion(&name.name, beside.iter().map(|other| &other.name)),
@@ -145,10 +149,10 @@ async fn missing_object(kube: &Kube, resource: &ResourceType, name: &Name) -> an
 }
 
 pub fn check_cluster(view: View<'_>, cluster: &ClusterName) -> anyhow::Result<()> {
-    let is_known = view.cluster_names().any(|known| known == cluster);
-    is_known
-        .then_some(())
-        .ok_or_else(|| unknown("cluster", cluster.as_str(), view.cluster_names().map(ClusterName::as_str)))
+    if view.cluster_names().any(|known| known == cluster) {
+        return Ok(());
+    }
+    Err(unknown("cluster", cluster.as_str(), view.cluster_names().map(ClusterName::as_str)))
 }
 
 pub fn unknown(what: &str, typed: &str, known: impl IntoIterator<Item: AsRef<str>>) -> anyhow::Error {

@@ -29,7 +29,7 @@ impl Format {
 
 #[derive(clap::Args)]
 pub struct Output {
-    /// Print for a program, and leave nothing out
+    /// Print the full result in a machine-readable format
     #[arg(long = "output", short = 'o', env = "SPOKESYNC_OUTPUT")]
     pub format: Option<Format>,
 }
@@ -48,35 +48,35 @@ pub fn no_effect(flag: &str, reason: &str) {
     eprintln!("{flag} has no effect here, as {}.", plain(reason));
 }
 
-/// Text from a cluster or a file, which must not steer the terminal.
+/// Escapes control characters, so that text from a cluster or a file cannot control the terminal.
 pub fn plain(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() }).collect()
 }
 
-/// As kubectl lays one out.
+/// Lays out a table as kubectl does.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows = [header.map(String::from)].into_iter().chain(rows);
     let text: String = rows.map(|row| row.map(|cell| plain(&cell)).join("\t") + "\n").collect();
     let mut aligned = TabWriter::new(Vec::new()).padding(3);
-    // A Vec takes all that it is given.
+    // Writing to a Vec cannot fail.
     let _ = aligned.write_all(text.as_bytes());
     let aligned = aligned.into_inner().unwrap_or_default();
     String::from_utf8_lossy(&aligned).lines().map(|line| line.trim_end().to_owned() + "\n").collect()
 }
 
-/// `a, b, c, d, e and 7 more`.
+/// Lists the first few names, as in `a, b, c, d, e and 7 more`.
 pub fn some_of(names: &[impl Display]) -> String {
     const SHOWN: usize = 5;
     let shown = Vec::from_iter(names.iter().take(SHOWN).map(ToString::to_string)).join(", ");
     if names.len() > SHOWN { format!("{shown} and {} more", names.len() - SHOWN) } else { shown }
 }
 
-/// `1 cluster`, `2 clusters`.
+/// Formats a number with its noun, as in `1 cluster` or `2 clusters`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// As `--selector` takes them.
+/// Formats labels as `--selector` takes them.
 pub fn labels<'a>(labels: impl IntoIterator<Item = (&'a String, &'a String)>) -> String {
     Vec::from_iter(labels.into_iter().map(|(key, value)| format!("{key}={value}"))).join(",")
 }

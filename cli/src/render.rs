@@ -19,10 +19,10 @@ pub struct Render {
     /// An object on the hub, a Delivery, or an instance of a Facade
     #[arg(value_name = "KIND/NAME")]
     object: Reference,
-    /// The cluster that gets it
+    /// The cluster to render it for
     #[arg(long, env = "SPOKESYNC_CLUSTER", value_name = "NAME")]
     cluster: ClusterName,
-    /// How to print it
+    /// The output format
     #[arg(long = "output", short = 'o', env = "SPOKESYNC_OUTPUT", default_value = "yaml")]
     format: Format,
 }

@@ -26,11 +26,11 @@ pub enum Command {
         after_help = "Example:\n  kubectl apply -f shop.yaml && spokesync rollout status bindingpolicy/shop"
     )]
     Status(Status),
-    /// Give no further cluster its turn, so that several edits go out as one revision
+    /// Stop the rollout from reaching more clusters, so that several edits go out as one revision
     Pause(Target),
-    /// End a pause
+    /// Resume a paused rollout
     Resume(Target),
-    /// Try a revision again that has halted, or was rolled back
+    /// Retry a revision that has halted or was rolled back
     Retry(Target),
 }
 
@@ -45,10 +45,10 @@ pub struct Target {
 pub struct Status {
     #[command(flatten)]
     target: Target,
-    /// With false, show how it stands now, and succeed whatever that is
+    /// Follow the rollout. With --watch=false, show its current state and succeed whatever that state is
     #[arg(long, short, env = "SPOKESYNC_WATCH", default_value = "true", default_missing_value = "true", num_args = 0..=1, require_equals = true, action = clap::ArgAction::Set)]
     watch: bool,
-    /// When to give up
+    /// How long to wait
     #[arg(long, env = "SPOKESYNC_TIMEOUT", default_value = "24h", value_name = "DURATION", value_parser = humantime::parse_duration)]
     timeout: Duration,
     #[command(flatten)]
@@ -77,7 +77,7 @@ struct OwnerStatus {
     observed_generation: i64,
     conditions: Vec<Condition>,
     rollout: Option<RolloutStatus>,
-    /// A policy has the one, and a Delivery the other.
+    /// A policy has `content_digest`, and a Delivery has `observed_inputs`.
     content_digest: String,
     observed_inputs: BTreeMap<String, String>,
 }
@@ -145,11 +145,12 @@ impl WithRollout {
 
     fn check(&self) -> anyhow::Result<()> {
         let name = self.metadata.name.as_deref().unwrap_or_default();
-        let (has_one, field) = match self.is_an_instance() {
-            true => (self.status.rollout.is_some() || !self.is_observed(), "rollout from its Facade"),
-            false => (self.spec.rollout.is_some(), "spec.rollout"),
+        let (has_rollout, field) = if self.is_an_instance() {
+            (self.status.rollout.is_some() || !self.is_observed(), "rollout from its Facade")
+        } else {
+            (self.spec.rollout.is_some(), "spec.rollout")
         };
-        ensure!(has_one, "{name} has no {field}, so its changes go to all clusters at once");
+        ensure!(has_rollout, "{name} has no {field}, so its changes go to all clusters at once");
         Ok(())
     }
 
@@ -157,8 +158,11 @@ impl WithRollout {
         self.metadata.generation == Some(self.status.observed_generation)
     }
 
-    /// What keeps the hub from making a revision of it.
+    /// The error that keeps the hub from making a revision of the owner, if there is any.
     fn error(&self) -> Option<&str> {
+        if !self.is_observed() {
+            return None;
+        }
         let reasons = [
             Reason::ReconcileError,
             Reason::InvalidSpec,
@@ -168,17 +172,21 @@ impl WithRollout {
             Reason::SourceNotFound,
             Reason::FetchFailed,
         ];
-        let mut conditions =
-            self.status.conditions.iter().filter(|own| ["Synced", "Ready"].contains(&&*own.r#type));
-        conditions.find(|own| self.is_observed() && reasons.contains(&own.reason)).map(|own| &*own.message)
+        let failed = self.status.conditions.iter().find(|condition| {
+            ["Synced", "Ready"].contains(&&*condition.r#type) && reasons.contains(&condition.reason)
+        });
+        failed.map(|condition| &*condition.message)
     }
 
-    /// If it is about the present spec and request.
+    /// The rollout's status, if it is about the current spec and the latest request to reconcile.
     fn rollout(&self) -> Option<&RolloutStatus> {
-        let request = self.metadata.annotations.as_ref().and_then(|all| all.get(annotation::RECONCILE_AT));
-        self.status.rollout.as_ref().filter(|rollout| {
-            self.is_observed() && request.is_none_or(|request| *request == rollout.last_handled_reconcile_at)
-        })
+        if !self.is_observed() {
+            return None;
+        }
+        let annotations = self.metadata.annotations.as_ref();
+        let request = annotations.and_then(|annotations| annotations.get(annotation::RECONCILE_AT));
+        let rollout = self.status.rollout.as_ref();
+        rollout.filter(|rollout| request.is_none_or(|request| *request == rollout.last_handled_reconcile_at))
     }
 }
 
@@ -215,10 +223,10 @@ impl Status {
             let has_ended =
                 !rollout.undecided && (rollout.state.has_failed() || rollout.state == RolloutState::Complete);
             if has_ended {
-                return Ok(is_current(&owner.status)
-                    .await?
-                    .then(|| rollout.clone())
-                    .ok_or(UNREPORTED.into()));
+                if is_current(&owner.status).await? {
+                    return Ok(Ok(rollout.clone()));
+                }
+                return Ok(Err(UNREPORTED.into()));
             }
             let line = format!("{}: {}", Progress(rollout).headline(), plain(&rollout.message));
             screen.set_message(anstream::adapter::strip_str(&Progress(rollout).to_string()).to_string());
@@ -249,8 +257,8 @@ impl Progress<'_> {
     fn headline(&self) -> String {
         let RolloutStatus { state, step, updated, steps, .. } = self.0;
         let at = if step.is_empty() { String::new() } else { format!(" at step {}", plain(step)) };
-        let all: i64 = steps.iter().map(|step| step.clusters).sum();
-        format!("{state}{at}, {updated} of {} updated", output::count(all as usize, "cluster"))
+        let total: i64 = steps.iter().map(|step| step.clusters).sum();
+        format!("{state}{at}, {updated} of {} updated", output::count(total as usize, "cluster"))
     }
 }
 

@@ -20,14 +20,14 @@ const USUAL_CHART: &str = "deploy/charts/spokesync-agent";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Make a token, and print it. It cannot be shown again
+    /// Create a token and print it. It cannot be shown again
     #[command(
         after_help = "Example:\n  spokesync token create --cluster oslo --label env=prod --hub hub.example.com:7443"
     )]
     Create(Create),
-    /// List the tokens that have been made
+    /// List the tokens that have been created
     List(Output),
-    /// Make tokens unusable. Clusters that have joined with them stay
+    /// Revoke tokens. Clusters that have joined with them stay joined
     Revoke {
         /// An ID from `token list`, or the token itself
         #[arg(required = true, value_name = "ID")]
@@ -57,10 +57,12 @@ struct Listing(Vec<TokenRecord>);
 impl fmt::Display for Listing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cells = |TokenRecord { id, grant, used, retired, .. }: &TokenRecord| {
-            let state = match () {
-                () if *used >= grant.uses as usize => "UsedUp",
-                () if *retired || grant.expires <= Timestamp::now() => "Expired",
-                () => "Usable",
+            let state = if *used >= grant.uses as usize {
+                "UsedUp"
+            } else if *retired || grant.expires <= Timestamp::now() {
+                "Expired"
+            } else {
+                "Usable"
             };
             let cluster = grant.cluster.as_ref().map_or("<any>", ClusterName::as_str);
             let cluster = format!("{cluster}{}", if grant.replace { " (replace)" } else { "" });
@@ -78,7 +80,7 @@ impl fmt::Display for Listing {
 async fn revoke(kube: &Kube, namespace: &str, words: &[String]) -> anyhow::Result<()> {
     let tokens = list_tokens(kube, namespace).await?;
     let find = |word: &String| {
-        // Cut, so that a mistyped token is not repeated in the error.
+        // The word is cut short, so that a mistyped token is not repeated in the error.
         let id = word.parse::<Token>().map_or_else(|_| format!("{word:.16}"), |token| token_id(&token));
         let found = tokens.iter().find(|token| token.id == id);
         found.ok_or_else(|| unknown("token", &id, tokens.iter().map(|token| &token.id)))
@@ -92,28 +94,28 @@ async fn revoke(kube: &Kube, namespace: &str, words: &[String]) -> anyhow::Resul
 
 #[derive(Debug, clap::Args)]
 pub struct Create {
-    /// The one name that the token can claim [default: any name that is not in use]
+    /// The only cluster name that the token can claim [default: any name that is not in use]
     #[arg(long, env = "SPOKESYNC_CLUSTER", value_name = "NAME")]
     cluster: Option<ClusterName>,
-    /// Move that name from the cluster that holds it to a new one, keeping its WorkloadCluster
+    /// Move the name in --cluster from the cluster that has it to a new cluster, keeping its WorkloadCluster
     #[arg(long, env = "SPOKESYNC_REPLACE", requires = "cluster")]
     replace: bool,
     /// A label for the new WorkloadCluster. May be repeated, or list several with commas
     #[arg(long = "label", env = "SPOKESYNC_LABEL", value_name = "KEY=VALUE", value_delimiter = ',', value_parser = parse_label)]
     labels: Vec<(String, String)>,
-    /// How long the token lasts
+    /// How long the token is valid
     #[arg(long, env = "SPOKESYNC_TTL", default_value = "24h", value_name = "DURATION", value_parser = humantime::parse_duration)]
     ttl: Duration,
-    /// How many joins it allows
+    /// How many joins the token allows
     #[arg(long, env = "SPOKESYNC_USES", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_USES)))]
     uses: u32,
-    /// Where agents reach the hub. With this, the command that installs an agent is printed too, on stderr
+    /// Where agents reach the hub. If given, the command that installs an agent is also printed, on stderr
     #[arg(long, env = "SPOKESYNC_HUB", value_name = "HOST:PORT", value_delimiter = ',')]
     hub: Vec<HubAddress>,
-    /// The agent's chart, for that command
+    /// The agent's chart, for the install command that --hub prints
     #[arg(long, env = "SPOKESYNC_CHART", default_value = USUAL_CHART)]
     chart: String,
-    /// The image that you pushed, for that command
+    /// The image that you pushed, for the install command that --hub prints
     #[arg(long, env = "SPOKESYNC_IMAGE", value_name = "REPOSITORY[:TAG]")]
     image: Option<String>,
 }
@@ -167,7 +169,7 @@ impl Create {
     }
 
     fn install_line(&self, token: &str) -> anyhow::Result<String> {
-        // A colon before a slash is that of the registry's port.
+        // A colon that comes before a slash belongs to the registry's port, not to a tag.
         let tagged = self
             .image
             .as_deref()

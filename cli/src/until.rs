@@ -1,4 +1,4 @@
-//! Waiting for one object to come to some state.
+//! Waits for one object to reach some state.
 
 use std::time::Duration;
 
@@ -13,8 +13,10 @@ use tokio::{sync::mpsc, time::sleep};
 pub const UNREPORTED: &str =
     "the hub has not reported on it as it is now; see whether it runs, with `spokesync status`";
 
-/// Shows `check` each state of the object, until that gives a result or says once more, after `timeout`,
-/// what is missing. A change to the object of the same name in `also` has it look again too.
+/// Calls `check` with each state of the object until it returns a result. Until then, `check` returns a message that
+/// says what is missing. After `timeout` this fails with the last such message, but not before `check` has run once.
+///
+/// If `also` names a kind, a change to the object of that kind and the same name also causes a check.
 pub async fn until<K: DeserializeOwned, T>(
     kube: &Kube,
     (resource, name): (&ResourceType, &Name),
@@ -47,7 +49,7 @@ pub async fn until<K: DeserializeOwned, T>(
                     bail!("gave up on {} after {}: {}", name.name, humantime::format_duration(timeout), missing.unwrap_or_default());
                 }
                 Some(()) = other_events.recv() => {}
-                // It may depend on other objects too.
+                // The check may depend on other objects too, so it is also repeated every second.
                 () = sleep(Duration::from_secs(1)) => {}
             }
             if let Some(object) = &latest {

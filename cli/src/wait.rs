@@ -1,4 +1,4 @@
-//! `wait`, for every kind of owner.
+//! The command `wait`, for every kind of owner.
 
 use std::time::Duration;
 
@@ -22,10 +22,10 @@ pub struct Wait {
     /// A BindingPolicy, a hand-made Binding, a Delivery or an instance of a Facade
     #[arg(value_name = "KIND/NAME")]
     owner: Reference,
-    /// What every cluster of a policy must have reached
+    /// The state that every cluster of a policy must reach
     #[arg(long = "for", env = "SPOKESYNC_FOR", default_value = "ready", ignore_case = true)]
     goal: Goal,
-    /// When to give up. 0s looks once
+    /// How long to wait. With 0s, check once
     #[arg(long, env = "SPOKESYNC_TIMEOUT", default_value = "5m", value_name = "DURATION", value_parser = humantime::parse_duration)]
     timeout: Duration,
     /// Do not wait for clusters that are disconnected, unless all are

@@ -1,4 +1,4 @@
-//! Between JSON and CEL's values.
+//! Converts between JSON and CEL's values.
 
 use std::collections::HashMap;
 
@@ -6,10 +6,11 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use cel::objects::Key;
 use serde_json::{Value, json};
 
-/// So that what is stored of it can be read back.
+/// How deeply a result may be nested. The limit ensures that a stored result can be read back.
 const MAX_DEPTH: usize = 100;
 
-/// The library's own conversion makes `uint` of a count, to which no literal can then be added.
+/// Converts JSON to a CEL value. The library's own conversion turns a count into a `uint`, to which no integer literal
+/// can then be added.
 pub fn to_cel(value: Value) -> cel::Value {
     match value {
         Value::Null => cel::Value::Null,
@@ -38,7 +39,7 @@ fn convert(value: &cel::Value, depth: usize) -> Result<Value, String> {
         cel::Value::Bool(truth) => json!(truth),
         cel::Value::Int(number) => json!(number),
         cel::Value::UInt(number) => json!(number),
-        // As the API server stores it.
+        // A whole number becomes an integer, which is how the API server stores it.
         cel::Value::Float(number) if number.fract() == 0.0 && number.abs() < 9e18 => json!(*number as i64),
         cel::Value::Float(number) if number.is_finite() => json!(number),
         cel::Value::Float(number) => json!(format_double(*number)),
@@ -61,13 +62,14 @@ fn convert(value: &cel::Value, depth: usize) -> Result<Value, String> {
     })
 }
 
-/// The shortest digits that read back the same, in exponent form from a million up and below 0.0001.
+/// Formats a number with the fewest digits that read back as the same number. It uses exponent form from a million up
+/// and below 0.0001.
 pub fn format_double(number: f64) -> String {
     let scientific = format!("{number:e}");
-    match scientific
+    let parts = scientific
         .split_once('e')
-        .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)))
-    {
+        .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)));
+    match parts {
         Some((_, -4..6)) => number.to_string(),
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
         None if number.is_nan() => "NaN".into(),

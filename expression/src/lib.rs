@@ -1,4 +1,5 @@
-//! CEL over JSON, such that no expression can hang, abort or panic its caller. Internal to spokesync.
+//! Evaluates CEL over JSON, in such a way that no expression can hang, abort or panic its caller. This crate is
+//! internal to spokesync.
 
 mod json;
 pub mod lookup;
@@ -22,8 +23,8 @@ use spokesync_runtime::abbreviate;
 pub use self::json::{format_double, to_cel, to_json};
 use self::meter::{MAX_STEPS, Meter};
 
-/// The limits on work count steps, so that they give the same verdict on every machine. This one
-/// catches the few steps whose cost cannot be told beforehand.
+/// A time limit for an evaluation. The other limits on work count steps, so that they give the same verdict on every
+/// machine. The time limit catches the few steps whose cost cannot be known beforehand.
 pub const EVALUATION_DEADLINE: Duration = Duration::from_secs(2);
 const MAX_SOURCE_BYTES: usize = 4096;
 const OBJECT_VARIABLES: [&str; 5] = ["self", "metadata", "spec", "status", "data"];
@@ -34,8 +35,9 @@ const TYPES: [&str; 11] =
 
 static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
 
-/// Runs a library on a user's text. If it panics, that is one more error in that text. Parsers recurse,
-/// and a stack that overflows ends the process, so this one is deep; pages that are never touched cost nothing.
+/// Runs library code on a user's text, and turns a panic into an ordinary error about that text. Parsers recurse, and a
+/// stack overflow ends the process, so the code runs on a deep stack. Pages of that stack that are never touched cost
+/// nothing.
 pub fn contained<T>(evaluate: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
     const STACK_BYTES: usize = 32 * 1024 * 1024;
     let guarded =
@@ -100,7 +102,7 @@ fn free_names<'a>(expr: &'a IdedExpr, bound: &[&'a str], free: &mut BTreeSet<&'a
     children.into_iter().try_for_each(|child| free_names(child, bound, free))
 }
 
-/// Variables, and a budget that the expressions over them share.
+/// The variables that expressions can read, and a budget of steps that those expressions share.
 pub struct Variables {
     context: Context<'static, 'static>,
     meter: Meter,
@@ -116,19 +118,21 @@ impl Default for Variables {
 }
 
 impl Variables {
-    /// Those of `OBJECT_VARIABLES` that any of the expressions reads.
+    /// Sets the variables of `OBJECT_VARIABLES` from `object`, but only the variables that one of `readers` reads.
     fn of_object<'a>(object: &Value, readers: impl Iterator<Item = &'a Expression> + Clone) -> Self {
         let mut variables = Self::default();
-        for name in
-            OBJECT_VARIABLES.into_iter().filter(|name| readers.clone().any(|reader| reader.reads(name)))
-        {
+        for name in OBJECT_VARIABLES {
+            if !readers.clone().any(|reader| reader.reads(name)) {
+                continue;
+            }
             let part = if name == "self" { Some(object) } else { object.get(name) };
             variables.set(name, to_cel(part.cloned().unwrap_or(Value::Object(Default::default()))));
         }
         variables
     }
 
-    /// `None` if it is null, or reads what is not there.
+    /// Evaluates an expression to JSON. Returns `None` if the result is null, or if the expression reads a key or an
+    /// index that does not exist.
     pub fn field(&self, expression: &Expression) -> Result<Option<Value>, String> {
         match self.evaluate(expression, to_json) {
             Err(error) if error.starts_with(NO_SUCH_KEY) || error == OUT_OF_RANGE => Ok(None),
@@ -151,7 +155,7 @@ impl Variables {
     ) -> Result<T, String> {
         contained(|| {
             let result = self.context.resolve(&expression.metered);
-            // Also where `|| true` has hidden the error.
+            // The meter is checked whatever the result is, because `|| true` can hide the meter's error.
             if self.meter.has_run_out() {
                 return Err(format!("it takes more than {MAX_STEPS} steps, or too long"));
             }
@@ -160,7 +164,8 @@ impl Variables {
     }
 }
 
-/// The library's other errors print whole values, and maps in no fixed order.
+/// Turns an error into a message. Most errors get a text of our own, because the library's texts print whole values,
+/// and print maps in no fixed order.
 fn explain(error: ExecutionError) -> String {
     let text = match &error {
         ExecutionError::NoSuchKey(key) => format!("{NO_SUCH_KEY}: {key}"),

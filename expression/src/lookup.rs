@@ -1,4 +1,5 @@
-//! Follows a few fields of one object, for a `get` stage. An agent does so on its cluster, and the hub on itself.
+//! Watches a few fields of one object, for a `get` stage. An agent does so on its cluster, and the hub on its own API
+//! server.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -21,7 +22,7 @@ pub fn compile_field(source: &str) -> Result<Expression, String> {
     Expression::compile(source, &OBJECT_VARIABLES)
 }
 
-/// Narrows the query for the object, or says why that may not be read.
+/// A function that narrows the query for an object to what may be read, or says why the object may not be read.
 pub type Confinement = fn(Query) -> Result<Query, String>;
 
 fn subject(lookup: &Lookup) -> String {
@@ -33,9 +34,10 @@ fn missing(lookup: &Lookup) -> Finding {
 }
 
 fn refused(lookup: &Lookup, error: &ApiError) -> Finding {
-    match error.is_not_found() {
-        true => Finding::Absent(format!("{} is not served in {}", lookup.kind, lookup.api_version)),
-        false => Finding::Error(abbreviate(&format!("cannot read {}: {error}", subject(lookup)), 600)),
+    if error.is_not_found() {
+        Finding::Absent(format!("{} is not served in {}", lookup.kind, lookup.api_version))
+    } else {
+        Finding::Error(abbreviate(&format!("cannot read {}: {error}", subject(lookup)), 600))
     }
 }
 
@@ -51,7 +53,7 @@ fn extract(lookup: &Lookup, object: &RawObject) -> Finding {
             Ok(None) => {
                 return Finding::Absent(format!("{} has no {:.200}", subject(lookup), field.expression));
             }
-            // It may quote the object.
+            // The error may quote the Secret, so it is left out.
             Err(_) if lookup.kind == "Secret" => {
                 return Finding::Error(format!("field {} cannot be evaluated", field.name));
             }
@@ -74,26 +76,30 @@ async fn query(kube: &Kube, lookup: &Lookup, confine: Confinement) -> Result<Que
     confine(Query::one(resource, &name)).map_err(Finding::Error)
 }
 
-/// What `stand_in` has for the query counts instead of what the API server has.
+/// Answers a lookup once, without a watch. If `stand_in` returns an object for the query, that object is used in place
+/// of the API server's.
 pub async fn read_once(
     kube: &Kube,
     lookup: &Lookup,
     confine: Confinement,
     stand_in: impl Fn(&Query) -> Option<RawObject>,
 ) -> Finding {
-    let found = match query(kube, lookup, confine).await.map(|query| (stand_in(&query), query)) {
-        Ok((Some(object), _)) => Ok(vec![object]),
-        Ok((None, query)) => list_all(kube, &query).await,
+    let query = match query(kube, lookup, confine).await {
+        Ok(query) => query,
         Err(finding) => return finding,
     };
-    match found {
+    let listed = match stand_in(&query) {
+        Some(object) => Ok(vec![object]),
+        None => list_all(kube, &query).await,
+    };
+    match listed {
         Ok(objects) => objects.first().map_or_else(|| missing(lookup), |object| extract(lookup, object)),
         Err(error) => refused(lookup, &error),
     }
 }
 
-/// Sends each new finding with the resourceVersion of its object, if there is one, until it is dropped. What has
-/// been found outlasts an outage of the API server.
+/// Watches a lookup until the future is dropped. Sends each new finding with the resourceVersion of its object, which
+/// is empty if there is no object. During an outage of the API server, the last finding still stands.
 pub async fn follow_lookup<T>(
     kube: Kube,
     lookup: Lookup,
@@ -104,7 +110,12 @@ pub async fn follow_lookup<T>(
     let kube = kube.acting_as(&identity(&lookup.identity));
     let mut last = None;
     let mut news = |found: (Finding, String)| {
-        (last.replace(found.clone()).as_ref() != Some(&found)).then(|| wrap(found.0, found.1))
+        let previous = last.replace(found.clone());
+        if previous.as_ref() == Some(&found) {
+            return None;
+        }
+        let (finding, resource_version) = found;
+        Some(wrap(finding, resource_version))
     };
     let mut backoff = Backoff::jittered(Duration::from_millis(250), Duration::from_secs(10));
     let query = loop {

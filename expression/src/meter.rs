@@ -18,9 +18,9 @@ use cel::{
 
 use crate::EVALUATION_DEADLINE;
 
-/// One per value, and one more per 16 bytes of text.
+/// The budget of an evaluation, in steps. Each value costs one step, and one more for every 16 bytes of text.
 pub const MAX_STEPS: u64 = 250_000;
-/// No source text can name these.
+/// `OPERAND` and `RANGE` are the names of the meter's functions. No CEL source text can spell these names.
 const OPERAND: &str = "@operand";
 const RANGE: &str = "@range";
 
@@ -28,9 +28,9 @@ const RANGE: &str = "@range";
 pub fn instrument(expr: &mut IdedExpr) {
     match &mut expr.expr {
         Expr::Call(call) => {
-            // The library knows the steps that macros expand to by their shape, which must stay.
+            // The library recognizes the steps that macros expand to by their shape, so that shape must not change.
             let is_macro_step = call.args.iter().any(has_accumulator);
-            // Looking into a value costs the same whatever its size.
+            // Indexing a value, or asking for its size, costs the same however large the value is.
             let looks_only = [operators::INDEX, "size"].contains(&call.func_name.as_str());
             let operands = call.target.as_deref_mut().into_iter().chain(&mut call.args);
             for (index, operand) in operands.enumerate() {
@@ -46,7 +46,8 @@ pub fn instrument(expr: &mut IdedExpr) {
         Expr::Map(map) => {
             for entry in &mut map.entries {
                 if let EntryExpr::MapEntry(entry) = &mut entry.expr {
-                    [&mut entry.key, &mut entry.value].into_iter().for_each(|part| route(part, OPERAND));
+                    route(&mut entry.key, OPERAND);
+                    route(&mut entry.value, OPERAND);
                 }
             }
         }
@@ -85,8 +86,9 @@ impl Meter {
         let for_ranges = meter.clone();
         let operand: Function = Box::new(move |call| for_operands.pass(call));
         let range: Function = Box::new(move |call| for_ranges.pass(call).map(in_stable_order));
-        // The names are free.
-        let _ = (context.add_function(OPERAND, operand), context.add_function(RANGE, range));
+        // No other function has these names, so adding them cannot fail.
+        let _ = context.add_function(OPERAND, operand);
+        let _ = context.add_function(RANGE, range);
         meter
     }
 
@@ -115,16 +117,20 @@ impl Meter {
     }
 }
 
-/// Returns whether any steps are left.
+/// Subtracts the cost of `value`, and of all that it contains, from `steps`. Returns whether any steps are left.
 fn charge(value: &dyn Val, steps: &mut u64) -> bool {
     let text = value.downcast_ref::<CelString>().map(|text| text.inner().len());
     let bytes = text.or_else(|| value.downcast_ref::<CelBytes>().map(|bytes| bytes.inner().len()));
     *steps = steps.saturating_sub(1 + bytes.unwrap_or(0) as u64 / 16);
     if let Some(iterable) = value.as_iterable() {
         let mut items = iterable.iter();
-        let map = value.as_indexer().filter(|_| is_map(value));
+        let map = if is_map(value) { value.as_indexer() } else { None };
         while let Some(item) = items.next().filter(|item| charge(*item, steps)) {
-            map.and_then(|map| map.get(item).ok()).map(|member| charge(member.as_ref(), steps));
+            if let Some(map) = map
+                && let Ok(member) = map.get(item)
+            {
+                charge(member.as_ref(), steps);
+            }
         }
     }
     *steps > 0
@@ -134,7 +140,8 @@ fn is_map(value: &dyn Val) -> bool {
     value.get_type().name() == "map"
 }
 
-/// A map gives its keys in another order on each run, which would make a result flap.
+/// Replaces a map by the sorted list of its keys. A map yields its keys in a different order on each run, which would
+/// make a result flap.
 fn in_stable_order<'a, 'b>(range: CowVal<'a, 'b>) -> CowVal<'a, 'b> {
     if !is_map(range.as_ref()) {
         return range;

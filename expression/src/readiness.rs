@@ -1,4 +1,4 @@
-//! A Delivery's own rule for when an object is ready. The hub checks it, and the agent applies it.
+//! A Delivery's custom rule for when an object is ready. The hub validates the rule, and the agent evaluates it.
 
 use serde_json::Value;
 
@@ -17,20 +17,21 @@ pub enum Readiness {
 }
 
 impl Rule {
-    /// `failed_if` may be empty.
+    /// Compiles the rule's two CEL expressions. `failed_if` may be empty.
     pub fn compile(ready_if: &str, failed_if: &str) -> Result<Self, String> {
         let compile = |field, source| {
             Expression::compile(source, &OBJECT_VARIABLES).map_err(|error| format!("{field}: {error}"))
         };
-        let failed_if = (!failed_if.is_empty()).then(|| compile("failedIf", failed_if)).transpose()?;
+        let failed_if = if failed_if.is_empty() { None } else { Some(compile("failedIf", failed_if)?) };
         Ok(Self { ready_if: compile("readyIf", ready_if)?, failed_if })
     }
 
-    /// An error can quote the object, so that of a Secret is not named.
+    /// Evaluates the rule on an object. An evaluation error can quote the object, so for a Secret the error is left
+    /// out.
     pub fn judge(&self, object: &Value, is_secret: bool) -> Readiness {
         let generations =
             object["status"]["observedGeneration"].as_i64().zip(object["metadata"]["generation"].as_i64());
-        if generations.is_some_and(|(observed, own)| observed != own) {
+        if generations.is_some_and(|(observed, latest)| observed != latest) {
             return Readiness::NotYet("its controller has not observed its latest generation".into());
         }
         let variables = Variables::of_object(object, self.failed_if.iter().chain([&self.ready_if]));

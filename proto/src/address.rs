@@ -2,7 +2,7 @@ use std::{fmt, str::FromStr};
 
 use http::uri::Authority;
 
-/// Where an agent dials.
+/// The host and port at which an agent dials the hub.
 #[derive(Clone, Debug)]
 pub struct HubAddress(Authority);
 

@@ -1,4 +1,4 @@
-//! Protobuf with small buffers. With tonic's own sizes, each stream would keep up to 70 KiB.
+//! A protobuf codec with small buffers. With tonic's default sizes, each stream would keep up to 70 KiB.
 
 use std::marker::PhantomData;
 

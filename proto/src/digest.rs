@@ -13,7 +13,7 @@ impl Digest {
         Self::from_output(digest(&SHA256, bytes.as_ref()))
     }
 
-    /// Each part is preceded by its length, so moving a boundary changes the result.
+    /// Hashes several parts. Each part is preceded by its length, so moving a boundary changes the result.
     pub fn of_parts<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
         let mut context = Context::new(&SHA256);
         for part in parts {
@@ -29,7 +29,7 @@ impl Digest {
         Self(bytes)
     }
 
-    /// `None` unless there are exactly 32 bytes.
+    /// Reads a digest from its bytes. Returns `None` unless there are exactly 32 bytes.
     pub fn from_wire(bytes: &[u8]) -> Option<Self> {
         bytes.try_into().ok().map(Self)
     }
@@ -84,7 +84,7 @@ impl<'de> Deserialize<'de> for Digest {
     }
 }
 
-/// 128 bits from the system's secure generator, as 32 characters.
+/// Returns 128 bits from the system's secure random generator, as 32 hexadecimal characters.
 pub fn random_hex() -> String {
     let mut bytes = [0; 16];
     aws_lc_rs::rand::fill(&mut bytes).expect("the operating system provides randomness");

@@ -1,5 +1,5 @@
-//! A batch on its way out. Each frame is made only when the connection has room for it, so a large
-//! unit that goes to a whole fleet at once costs a few words per object and cluster.
+//! Splits an outgoing batch of changes into frames. Each frame is made only when the connection has room for it, so a
+//! large unit that goes to a whole fleet at once costs only a few words of memory per object and cluster.
 
 use std::{collections::VecDeque, mem};
 
@@ -10,8 +10,8 @@ use crate::{
     wire::{self, change::Change},
 };
 
-/// A frame is closed once it holds this much, and no part of an object is larger. Each connection
-/// keeps a buffer of the size of its largest frame.
+/// Nothing more is added to a frame once it holds this many bytes, and larger objects are sent in parts of this size.
+/// It is small because each connection keeps a buffer of the size of its largest frame.
 pub const FRAME_BYTES: usize = 8 * 1024;
 
 #[derive(Debug, Default)]
@@ -20,7 +20,7 @@ pub struct Frames {
     json_bytes: usize,
     /// How much of the first item's JSON has gone out in parts.
     sent_bytes: usize,
-    /// They go with the commit.
+    /// The orders to send in the last frame, together with the commit.
     pub(crate) orders: Option<wire::Orders>,
 }
 
@@ -31,7 +31,7 @@ enum Item {
 }
 
 impl Frames {
-    /// The size of all the objects in the batch, until its last frame has been taken.
+    /// The total size of the objects in the batch. It drops to zero when the last frame has been taken.
     pub fn json_bytes(&self) -> usize {
         self.json_bytes
     }
@@ -78,8 +78,9 @@ impl Iterator for Frames {
             frame.changes.push(change);
         }
         if self.items.is_empty() {
-            // Taking all of it frees the list as well.
-            (frame.commit, frame.orders) = (true, mem::take(self).orders);
+            // Taking the whole of `self` also frees the memory of `items`.
+            frame.orders = mem::take(self).orders;
+            frame.commit = true;
         }
         Some(frame)
     }

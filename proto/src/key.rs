@@ -5,8 +5,8 @@ use crate::{ProtocolError, wire};
 /// A kind, in any version. Cheap to clone.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct GroupKind {
-    /// The group, a NUL and the kind. Keys are compared all the time, and an empty group of its own
-    /// would be a dangling pointer, on which glibc's AVX-512 `memcmp` is very slow.
+    /// The group, a NUL and the kind, in one string. Keys are compared all the time. If the group were a separate
+    /// string, an empty group would be a dangling pointer, on which glibc's AVX-512 `memcmp` is very slow.
     text: Arc<str>,
     group_bytes: usize,
 }
@@ -24,7 +24,7 @@ impl GroupKind {
         &self.text[self.group_bytes + 1..]
     }
 
-    /// Group and kind, for matching against literals.
+    /// The group and the kind, for matching against literals.
     pub fn parts(&self) -> (&str, &str) {
         (self.group(), self.kind())
     }
@@ -45,7 +45,7 @@ impl GroupKind {
         self.parts() == ("", "Secret")
     }
 
-    /// `namespace` is empty for a cluster-scoped object.
+    /// The key of an object of this kind. `namespace` is empty for a cluster-scoped object.
     pub fn object(&self, namespace: &str, name: &str) -> ObjectKey {
         ObjectKey { kind: self.clone(), namespace: namespace.into(), name: name.into() }
     }
@@ -87,7 +87,7 @@ impl ObjectKey {
     }
 
     pub fn from_wire(key: Option<&wire::ObjectKey>) -> Result<Self, ProtocolError> {
-        // An empty name would address the whole collection, and dots another one.
+        // In a URL, an empty name would address the whole collection, and `.` or `..` would address some other path.
         let names_one = |part: &str| !matches!(part, "" | "." | "..");
         key.filter(|key| !key.kind.is_empty() && names_one(&key.name))
             .filter(|key| key.namespace.is_empty() || names_one(&key.namespace))
@@ -96,8 +96,8 @@ impl ObjectKey {
     }
 }
 
-/// `Deployment.apps/shop/web`, or `Namespace/shop`. Agents stamp objects with this text, so it is
-/// a stored form.
+/// Formats the key as `Deployment.apps/shop/web` or `Namespace/shop`. Agents stamp objects with this text, so it is a
+/// stored format.
 impl fmt::Display for ObjectKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &*self.namespace {

@@ -41,37 +41,39 @@ pub mod expander {
 }
 
 pub const PROTOCOL_VERSION: u32 = 4;
-/// The version of the first release. The hub refuses an agent that speaks an older one.
+/// The protocol version of the first release. The hub refuses an agent that speaks an older version.
 pub const OLDEST_PROTOCOL_VERSION: u32 = 3;
-/// The first that has `Terms::departs`, and that lets a tenant's reservation bind no other owner.
+/// The first protocol version that has `Terms::departs`, and in which a tenant's reservation binds no other owner.
 pub const DEPARTURE_PROTOCOL_VERSION: u32 = 4;
-/// The first that answers a `Read`, and keeps releases.
+/// The first protocol version in which an agent answers a `Read`, and keeps Helm releases.
 pub const RELEASE_PROTOCOL_VERSION: u32 = 4;
 
-/// Heartbeats are messages, not HTTP/2 pings, so that they cross whatever the data must cross.
+/// How often a heartbeat is sent. Heartbeats are messages, not HTTP/2 pings, so that they travel the whole path that
+/// the data must travel.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
 /// A stream that is silent for this long is given up.
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(25);
-/// The longest that the hub can have an agent wait with a report.
+/// The longest time for which the hub can ask an agent to delay a report.
 pub const LONGEST_LULL: Duration = Duration::from_secs(1);
 
-/// The hub's frames are far smaller.
+/// The largest frame that an agent accepts. The hub's frames are far smaller.
 pub const MAX_FRAME_BYTES: usize = 1024 * 1024;
-/// Room for the largest object that an API server returns.
+/// The largest object that an agent accepts. It leaves room for the largest object that an API server returns.
 pub const MAX_OBJECT_BYTES: usize = 16 * 1024 * 1024;
 
-/// An agent's frame is closed once it holds this much.
+/// An agent adds nothing more to a frame once it holds this many bytes.
 pub const AGENT_FRAME_BYTES: usize = 256 * 1024;
-/// Room for the `Hello` of an agent with 10,000 units of the longest names.
+/// The largest frame that the hub accepts. It leaves room for the `Hello` of an agent that has 10,000 units with the
+/// longest possible names.
 pub const MAX_AGENT_FRAME_BYTES: usize = 8 * 1024 * 1024;
 pub const MAX_STATUS_BYTES: usize = 256 * 1024;
-/// The most that the objects in one `Reading` may take.
+/// The largest total size of the objects in one `Reading`.
 pub const MAX_READING_BYTES: usize = 6 * 1024 * 1024;
 /// How many `Read`s of one stream may await their answer.
 pub const MAX_OPEN_READS: usize = 16;
-/// How many of the objects that await a permit are named.
+/// How many of the objects that await a permit are named in `Removals::sample`.
 pub const REMOVAL_SAMPLE: usize = 50;
-/// How many of the units that have let go of them are named.
+/// How many units are named in `Removals::shares`, as having dropped objects that await a permit.
 pub const REMOVAL_SHARES: usize = 10;
 
 /// A peer sent something that the protocol does not allow. The stream ends, and nothing of the

@@ -1,4 +1,5 @@
-//! The agent's end of a stream: collects frames aside, and changes its units only by whole batches.
+//! The agent's end of a stream. It stages the changes of incoming frames, and applies them to its units only when the
+//! whole batch has arrived.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,32 +16,34 @@ use crate::{
 #[derive(Default)]
 pub struct Receiver {
     units: BTreeMap<UnitId, KeptUnit>,
-    /// Units whose content proved to differ from the hub's idea of it. They are asked for whole.
+    /// The units whose content did not match the digest that the hub stated. The next `Hello` asks for their whole
+    /// content.
     doubted: BTreeSet<UnitId>,
     staged: Vec<Statement>,
-    /// The first parts of an object.
+    /// The parts of a large object that have arrived so far.
     staged_json: Vec<u8>,
     orders: wire::Orders,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct KeptUnit {
-    /// `None` if the agent has had this unit but no longer knows its content.
+    /// The unit's content, or `None` if the agent has had this unit but no longer knows its content.
     pub content: Option<Unit>,
-    /// The content is from the agent's store, which may be behind, and the hub has not set it since.
+    /// The content comes from the agent's store, which may be out of date, and the hub has not set it since.
     pub remembered: bool,
     pub held: bool,
     pub reserved: Reserved,
-    /// What the last `set` said of ownership.
+    /// The `SetUnit::owns` of the last `set`.
     pub owns: bool,
-    /// These two are of the last statement, if that had any.
+    /// `terms` and `staging` come from the hub's last statement about the unit, and are `None` if that statement had
+    /// none.
     pub terms: Option<Arc<wire::Terms>>,
     pub staging: Option<wire::Staging>,
 }
 
 struct Statement {
     id: UnitId,
-    /// `None` withdraws.
+    /// The unit as it will be after the commit, or `None` if the statement withdraws it.
     unit: Option<KeptUnit>,
     promised: Option<Digest>,
 }
@@ -72,7 +75,7 @@ impl Receiver {
         &self.units
     }
 
-    /// As if the hub had set this content, which it has asked for with `Gate::Revert`.
+    /// Replaces a unit's content as if the hub had set it. This carries out the hub's `Gate::Revert`.
     pub fn revert(&mut self, id: &UnitId, content: Unit) {
         if let Some(unit) = self.units.get_mut(id) {
             let terms = unit.terms.take();
@@ -83,9 +86,10 @@ impl Receiver {
         }
     }
 
-    /// Opens a new stream. A batch that the old one left unfinished is dropped.
+    /// Makes the `Hello` that opens a new stream. A batch that the old stream left unfinished is dropped.
     pub fn hello(&mut self) -> wire::Hello {
-        (self.staged, self.staged_json) = Default::default();
+        self.staged = Vec::new();
+        self.staged_json = Vec::new();
         let known = |(id, kept): (&UnitId, &KeptUnit)| {
             let content = if self.doubted.contains(id) { None } else { kept.content.as_ref() };
             let digest = content.map(|unit| unit.digest().to_wire()).unwrap_or_default();
@@ -99,25 +103,27 @@ impl Receiver {
         }
     }
 
-    /// After an error the stream must be given up.
+    /// Takes in one frame, and returns what changed if the frame commits a batch. After an error the stream must be
+    /// closed.
     pub fn accept(&mut self, frame: wire::HubFrame) -> Result<Option<Commit>, ProtocolError> {
         for change in frame.changes {
             self.stage(change.change.ok_or(ProtocolError::Malformed("change"))?)?;
         }
-        let commit = frame.commit.then(|| self.commit()).transpose()?;
-        if commit.is_some()
-            && let Some(orders) = frame.orders
-        {
+        if !frame.commit {
+            return Ok(None);
+        }
+        let commit = self.commit()?;
+        if let Some(orders) = frame.orders {
             self.orders = orders;
         }
-        Ok(commit)
+        Ok(Some(commit))
     }
 
     fn stage(&mut self, change: Change) -> Result<(), ProtocolError> {
         match change {
             Change::Set(set) => {
                 let id = set.unit.as_str().into();
-                let base = self.content(&id).filter(|_| set.delta).unwrap_or_default();
+                let base = if set.delta { self.content(&id).unwrap_or_default() } else { Unit::default() };
                 let promised = Digest::from_wire(&set.digest).ok_or(ProtocolError::Malformed("digest"))?;
                 let unit = KeptUnit { content: Some(base), owns: set.owns, ..KeptUnit::default() };
                 self.staged.push(Statement { id, unit: Some(unit), promised: Some(promised) });
@@ -171,7 +177,10 @@ impl Receiver {
 
     fn open_content(&mut self) -> Result<&mut Unit, ProtocolError> {
         let unit = self.open_unit()?;
-        unit.content.as_mut().filter(|_| !unit.held).ok_or(ProtocolError::StrayDetail)
+        if unit.held {
+            return Err(ProtocolError::StrayDetail);
+        }
+        unit.content.as_mut().ok_or(ProtocolError::StrayDetail)
     }
 
     fn commit(&mut self) -> Result<Commit, ProtocolError> {

@@ -12,27 +12,27 @@ use crate::{
 /// What an agent has been told.
 pub struct Sender {
     units: BTreeMap<UnitId, Told>,
-    /// `None` until the first desired state is complete.
+    /// The orders that were last sent, or `None` until the first desired state is complete.
     orders: Option<wire::Orders>,
 }
 
 #[derive(Clone, Debug, Default)]
 struct Told {
-    /// The digest of the content that the agent has, by its own word or ours.
+    /// The digest of the content that the agent has, as its `Hello` reported it or as this stream last set it.
     digest: Option<Digest>,
-    /// That content, if this stream has seen it.
+    /// The content that the agent has, if this stream has seen it.
     content: Option<Unit>,
-    /// The last on this stream.
+    /// The last statement about the unit that was sent on this stream.
     statement: Option<Directive>,
 }
 
-/// One batch. It has no frames if the agent is up to date.
+/// One batch of changes for an agent. It has no frames if the agent is up to date.
 #[derive(Debug, Default)]
 pub struct Update {
     pub frames: Frames,
     pub clauses: usize,
     pub withdrawn: Vec<UnitId>,
-    /// What the agent had been told before.
+    /// What the agent had been told before this batch, so that `take_back` can restore it.
     earlier_units: Vec<(UnitId, Option<Told>)>,
     earlier_orders: Option<wire::Orders>,
 }
@@ -58,19 +58,23 @@ impl Sender {
                 && directive.reserved.is_empty()
                 && directive.terms.is_none()
                 && directive.staging.is_none();
-            if earlier
-                .map_or(!nothing_to_hold, |told| told.statement.as_ref() != Some(&*told.narrow(directive)))
-            {
+            let is_news = match earlier {
+                Some(told) => told.statement.as_ref() != Some(&*told.narrow(directive)),
+                None => !nothing_to_hold,
+            };
+            if is_news {
                 batch.earlier_units.push((id.clone(), earlier.cloned()));
                 self.units.entry(id.clone()).or_default().tell(id, directive, &mut batch);
             }
         }
         batch.earlier_orders = self.orders.replace(orders.clone());
-        batch.frames.orders = (batch.earlier_orders.as_ref() != Some(orders)).then(|| orders.clone());
+        if batch.earlier_orders.as_ref() != Some(orders) {
+            batch.frames.orders = Some(orders.clone());
+        }
         batch
     }
 
-    /// Undoes the last update, of which no frame may have gone out.
+    /// Undoes the last update. None of its frames may have been sent.
     pub fn take_back(&mut self, update: Update) {
         self.orders = update.earlier_orders;
         for (id, earlier) in update.earlier_units {
@@ -81,21 +85,21 @@ impl Sender {
         }
     }
 
-    /// Whether the agent has any business reporting on this unit.
+    /// Whether the agent is entitled to report on this unit.
     pub fn has_unit(&self, id: &UnitId) -> bool {
         self.units.contains_key(id)
     }
 
-    /// Whether the agent has any business reporting this object's status.
+    /// Whether the agent is entitled to report this object's status.
     pub fn has_object(&self, key: &ObjectKey) -> bool {
         self.units.values().any(|told| {
             let sent = told.content.as_ref().and_then(|unit| unit.get(key));
-            let held =
-                told.statement.as_ref().filter(|told| content_to_set(told).is_none()).is_some_and(|told| {
-                    told.reserved.objects.contains(key)
-                        || told.unit.iter().any(|unit| unit.get(key).is_some())
-                });
-            held || sent.is_some_and(|clause| clause.want_status)
+            let hold = told.statement.as_ref().filter(|directive| content_to_set(directive).is_none());
+            let is_held = hold.is_some_and(|directive| {
+                directive.reserved.objects.contains(key)
+                    || directive.unit.as_ref().is_some_and(|unit| unit.get(key).is_some())
+            });
+            is_held || sent.is_some_and(|clause| clause.want_status)
         })
     }
 }
@@ -113,16 +117,16 @@ impl Told {
         self.digest == Some(unit.digest())
     }
 
-    /// A gate that is closed keeps nothing from an agent that has the content. Only the stream knows that
-    /// for certain, as a report may be older than what has been sent since.
+    /// Opens a closed gate if the agent already has the content behind it, since there is then nothing to withhold.
+    /// Only the stream knows for certain what the agent has, as a report may be older than what has been sent since.
     fn narrow<'a>(&self, directive: &'a Directive) -> Cow<'a, Directive> {
-        let has_it = self.digest.is_some() && self.digest == directive.digest();
-        match directive.staging.filter(|staging| has_it && staging.gate() == Gate::Closed) {
-            Some(closed) => {
-                let staging = Some(wire::Staging { gate: Gate::Open.into(), ..closed });
-                Cow::Owned(Directive { staging, ..directive.clone() })
+        let agent_has_content = self.digest.is_some() && self.digest == directive.digest();
+        match directive.staging {
+            Some(staging) if agent_has_content && staging.gate() == Gate::Closed => {
+                let opened = wire::Staging { gate: Gate::Open.into(), ..staging };
+                Cow::Owned(Directive { staging: Some(opened), ..directive.clone() })
             }
-            None => Cow::Borrowed(directive),
+            _ => Cow::Borrowed(directive),
         }
     }
 
@@ -134,7 +138,7 @@ impl Told {
             self.content = None;
         }
         let mut terms = directive.terms.as_deref().cloned();
-        // After an order to go back, only the agent's own word says what it has.
+        // After an order to revert, only the agent's own report says which content it has.
         let may_have = |digest: &Digest| self.digest.map_or(self.statement.is_some(), |told| told == *digest);
         let confirmed = directive.confirmed.filter(|digest| is_open(&directive) && may_have(digest));
         match (content_to_set(&directive), confirmed) {
@@ -156,25 +160,30 @@ impl Told {
                     terms.content = None;
                     terms.departs = false;
                 }
-                // What waits behind the gate may be on its way here from another unit.
+                // The new objects behind the gate are reserved, because they may be moving to this unit from another.
                 let is_new =
                     |key: &&ObjectKey| self.content.as_ref().is_none_or(|had| had.get(key).is_none());
-                // A reservation binds all owners, which a tenant's word must not.
+                // A reservation binds all owners, and a tenant must not be able to do that.
                 let is_a_tenants = terms.as_ref().is_some_and(|terms| !terms.identity.is_empty());
-                let withheld = directive
-                    .unit
-                    .iter()
-                    .filter(|_| !is_a_tenants)
-                    .flat_map(Unit::clauses)
-                    .map(Clause::key)
-                    .filter(is_new);
-                withheld.for_each(|key| batch.frames.push(Change::ReserveObject(key.to_wire())));
+                if !is_a_tenants && let Some(withheld) = &directive.unit {
+                    for key in withheld.clauses().map(Clause::key).filter(is_new) {
+                        batch.frames.push(Change::ReserveObject(key.to_wire()));
+                    }
+                }
             }
         }
-        let details = terms.map(Change::Terms).into_iter().chain(staging.map(Change::Staging));
-        let objects = directive.reserved.objects.iter().map(|key| Change::ReserveObject(key.to_wire()));
-        let resources = directive.reserved.resources.iter().cloned().map(Change::ReserveResources);
-        details.chain(objects).chain(resources).for_each(|change| batch.frames.push(change));
+        if let Some(terms) = terms {
+            batch.frames.push(Change::Terms(terms));
+        }
+        if let Some(staging) = staging {
+            batch.frames.push(Change::Staging(staging));
+        }
+        for key in &directive.reserved.objects {
+            batch.frames.push(Change::ReserveObject(key.to_wire()));
+        }
+        for pattern in &directive.reserved.resources {
+            batch.frames.push(Change::ReserveResources(pattern.clone()));
+        }
         self.statement = Some(directive);
     }
 

@@ -1,4 +1,4 @@
-//! The two ends of a stream, joined directly.
+//! Tests of a `Sender` and a `Receiver` that are joined directly, without a network.
 
 use std::sync::Arc;
 
@@ -89,7 +89,7 @@ fn a_closed_gate_holds_all_but_what_the_agent_has_and_reserves_the_rest() {
         (Gate::Open, &new, false, &new, 0),
         (Gate::Closed, &new, false, &new, 0),
         (Gate::Revert, &new, true, &new, 2),
-        // The agent may have gone back meanwhile.
+        // The agent may have reverted the content meanwhile.
         (Gate::Closed, &new, true, &new, 2),
     ] {
         deliver(sender.update(&behind(gate, unit), &wire::Orders::default()), &mut receiver);
@@ -183,7 +183,7 @@ fn a_hold_with_nothing_to_reserve_goes_only_to_agents_that_have_the_unit() {
     );
 }
 
-/// Agents stamp objects with these values and compare them with those of newer hubs.
+/// Agents stamp objects with these digests, and compare the stamps with the digests from newer hubs.
 #[test]
 fn digests_are_stable() {
     let clause = clause("a", json!({"z": 1, "b": "é"}));

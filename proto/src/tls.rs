@@ -1,4 +1,4 @@
-//! Who is who on the link.
+//! The names, keys and certificates that identify the two ends of the link.
 
 use std::{
     sync::Arc,
@@ -22,7 +22,7 @@ pub fn crypto_provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
-/// P-256. With `rcgen`'s default, P-384, a fleet's handshakes take three times as long.
+/// Generates a P-256 key. With `rcgen`'s default, P-384, a fleet's handshakes take three times as long.
 pub fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
@@ -33,14 +33,14 @@ pub fn issuer_name(der: &CertificateDer<'_>) -> Option<String> {
     certificate.issuer().iter_common_name().next()?.as_str().ok().map(String::from)
 }
 
-/// What a cluster's certificate says. Reading it verifies nothing: TLS has done that.
+/// The contents of a cluster's certificate. Parsing it verifies nothing, as TLS has already verified it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClusterCertificate {
     /// The subject's common name.
     pub cluster: String,
     /// The subject's organizational unit.
     pub join_id: String,
-    /// The common name of its CA.
+    /// The common name of the CA that issued the certificate.
     pub issuer: String,
     /// The SHA-256 of the SubjectPublicKeyInfo.
     pub public_key: Digest,
@@ -49,7 +49,7 @@ pub struct ClusterCertificate {
 }
 
 impl ClusterCertificate {
-    /// Since 1970.
+    /// When the certificate expires, in Unix seconds.
     pub fn expiry_seconds(&self) -> i64 {
         self.not_after.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64)
     }

@@ -29,7 +29,7 @@ impl Token {
         self.ca_pin
     }
 
-    /// All that the hub, or an agent that has used the token, stores of it.
+    /// The hash of the token's secret. Neither the hub nor an agent that has used the token stores any more of it.
     pub fn hash(&self) -> Digest {
         Digest::of(&self.secret)
     }

@@ -1,4 +1,5 @@
-//! What the hub says to a cluster. Everything that produces work produces units.
+//! Units and their parts, in which the hub tells a cluster what to run. Policies, Bindings and Deliveries all produce
+//! units.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,7 +15,7 @@ use serde_json::Value;
 
 use crate::{Digest, ObjectKey, ProtocolError, wire};
 
-/// Names a unit by its owner, as in `Binding/shop`. Not a UID, which a restored hub would change.
+/// Names a unit by its owner, as in `Binding/shop`. It is not a UID, because restoring a hub would change UIDs.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct UnitId(Arc<str>);
 
@@ -27,12 +28,12 @@ impl UnitId {
         self.0.strip_prefix("Binding/")
     }
 
-    /// `delivery` is `namespace/name`.
+    /// The ID of the unit of a Delivery's component. `delivery` is `namespace/name`.
     pub fn component(delivery: &str, component: &str) -> Self {
         Self(format!("Delivery/{delivery}/{component}").into())
     }
 
-    /// The Delivery, and the component.
+    /// The Delivery's `namespace/name` and the component's name, if this is the unit of a component.
     pub fn as_component(&self) -> Option<(&str, &str)> {
         self.0.strip_prefix("Delivery/")?.rsplit_once('/')
     }
@@ -41,13 +42,13 @@ impl UnitId {
         &self.0
     }
 
-    /// Whether the two are components of one Delivery.
+    /// Whether the two units are different components of the same Delivery.
     pub fn is_sibling_of(&self, other: &Self) -> bool {
         let owners = self.as_component().zip(other.as_component());
-        self != other && owners.is_some_and(|((own, _), (other, _))| own == other)
+        self != other && owners.is_some_and(|((delivery, _), (other_delivery, _))| delivery == other_delivery)
     }
 
-    /// Those of `all` that are other components of its Delivery.
+    /// The entries of `all` that are other components of this unit's Delivery.
     pub fn siblings_in<'a, T>(
         &'a self,
         all: &'a BTreeMap<Self, T>,
@@ -55,11 +56,11 @@ impl UnitId {
         let delivery = self.as_component().map(|(delivery, _)| delivery);
         let from_first = delivery.into_iter().flat_map(|delivery| all.range(Self::component(delivery, "")..));
         from_first
-            .take_while(move |(other, _)| other.as_component().map(|(own, _)| own) == delivery)
+            .take_while(move |(other, _)| other.as_component().map(|(owner, _)| owner) == delivery)
             .filter(move |(other, _)| *other != self)
     }
 
-    /// The unit in which a change to this one is tried out.
+    /// The ID of the unit that carries a dry run of a change to this unit.
     pub fn for_dry_run(&self) -> Self {
         Self(format!("{self}?dry-run").into())
     }
@@ -82,7 +83,7 @@ impl fmt::Display for UnitId {
 pub struct Manifest {
     pub key: ObjectKey,
     pub version: Box<str>,
-    /// The lower-case plural name.
+    /// The lower-case plural name of the object's kind.
     pub resource: Box<str>,
     json: Bytes,
     digest: Digest,
@@ -97,11 +98,12 @@ impl Manifest {
 
     /// Copies `json`, so that a small object never keeps a large buffer alive.
     fn from_json(key: ObjectKey, version: &str, resource: &str, json: &[u8]) -> Self {
-        let (json, digest) = (Bytes::copy_from_slice(json), Digest::of(json));
+        let digest = Digest::of(json);
+        let json = Bytes::copy_from_slice(json);
         Self { key, version: version.into(), resource: resource.into(), json, digest }
     }
 
-    /// For content of which some part must not count as a change.
+    /// Overrides the digest, for an object in which some part must not count as a change.
     pub fn with_digest(self, digest: Digest) -> Self {
         Self { digest, ..self }
     }
@@ -156,7 +158,8 @@ impl Clause {
         &self.manifest.key
     }
 
-    /// Itself, if it is a hook, and the other hooks that have its key.
+    /// The hooks that this clause carries: the clause itself if it is a hook, and any other hooks that have the same
+    /// key.
     pub fn hooks(&self) -> impl Iterator<Item = Self> {
         let namesake = |json: &Bytes| {
             let Manifest { key, version, resource, .. } = &*self.manifest;
@@ -168,7 +171,8 @@ impl Clause {
             }
         };
         let namesakes = self.handling.iter().flat_map(|handling| &handling.namesakes);
-        self.is_hook().then(|| self.clone()).into_iter().chain(namesakes.map(namesake))
+        let itself = if self.is_hook() { Some(self.clone()) } else { None };
+        itself.into_iter().chain(namesakes.map(namesake))
     }
 
     pub fn digest(&self) -> Digest {
@@ -196,7 +200,7 @@ impl Clause {
             return Err(ProtocolError::Malformed("clause"));
         }
         let mut manifest = Manifest::from_json(key, &clause.version, &clause.resource, &clause.json);
-        // A copy, as a slice would keep the whole frame alive.
+        // The bytes are copied, as a slice would keep the whole frame alive.
         let handling = clause.handling.clone().map(|handling| wire::Handling {
             stable_digest: Bytes::copy_from_slice(&handling.stable_digest),
             namesakes: handling.namesakes.iter().map(|json| Bytes::copy_from_slice(json)).collect(),
@@ -254,17 +258,17 @@ impl Unit {
         self.clauses.len()
     }
 
-    /// The size of all its objects' JSON.
+    /// The total size of the JSON of the unit's objects.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// Depends on the clauses alone, not on the order in which they came.
+    /// The unit's digest. It depends on the clauses alone, not on the order in which they were added.
     pub fn digest(&self) -> Digest {
         self.digest
     }
 
-    /// The keys that differ from `older`, each with its clause here, if it has one.
+    /// The keys whose clauses differ from those in `older`, each with its new clause, or with `None` if it was removed.
     pub fn changes_since<'a>(
         &'a self,
         older: &'a Self,
@@ -285,13 +289,15 @@ impl PartialEq for Unit {
 impl FromIterator<Clause> for Unit {
     fn from_iter<I: IntoIterator<Item = Clause>>(clauses: I) -> Self {
         let mut unit = Self::default();
-        clauses.into_iter().for_each(|clause| unit.put(clause));
+        for clause in clauses {
+            unit.put(clause);
+        }
         unit
     }
 }
 
-/// What an owner may want but cannot send at present. Unknown is not absent: nothing that is
-/// reserved is pruned.
+/// The objects that an owner may want but cannot send at present. An unknown object must not be taken for an unwanted
+/// one, so nothing that is reserved is pruned.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Reserved {
     pub objects: BTreeSet<ObjectKey>,
@@ -315,8 +321,8 @@ impl Reserved {
 
 impl wire::ResourcePattern {
     pub fn matches(&self, group: &str, resource: &str) -> bool {
-        self.group.as_ref().is_none_or(|own| own == group)
-            && self.resource.as_ref().is_none_or(|own| own == resource)
+        self.group.as_ref().is_none_or(|wanted| wanted == group)
+            && self.resource.as_ref().is_none_or(|wanted| wanted == resource)
     }
 }
 
@@ -325,11 +331,13 @@ impl wire::ResourcePattern {
 pub struct Directive {
     /// The content to run (*set*), or `None` to keep what is there (*hold*).
     pub unit: Option<Unit>,
-    /// In place of `unit`: the content that the agent has said it has, and that the hub knows only by this digest.
+    /// Set in place of `unit` when the agent has reported that it has the right content, and the hub knows that content
+    /// only by this digest.
     pub confirmed: Option<Digest>,
     pub reserved: Arc<Reserved>,
     pub terms: Option<Arc<wire::Terms>>,
-    /// Behind a gate that is not open, `unit` is set only for an agent that has it already.
+    /// The state of the owner's rollout. While the gate is not open, `unit` is set only on an agent that already has
+    /// that content.
     pub staging: Option<wire::Staging>,
     /// See `SetUnit::owns`.
     pub owns: bool,

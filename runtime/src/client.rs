@@ -29,12 +29,14 @@ use crate::{ApiError, Name, RawObject, ResourceType, connections::Connections, l
 
 /// Where a program keeps its own records, unless it is told otherwise.
 pub const SYSTEM_NAMESPACE: &str = "spokesync-system";
-/// Longer than an admission webhook may take, so that its own error is the one reported.
+/// The deadline of each call. It is longer than an admission webhook may take, so that a slow webhook's own error is
+/// reported instead of our timeout.
 const CALL_DEADLINE: Duration = Duration::from_secs(35);
-/// The limit on any answer but a list. A server that is being enrolled may be a tenant's.
+/// The size limit of any answer but a list. A limit is needed because a server that is being enrolled may be a
+/// tenant's.
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 const WRITE_QUERY: &str = "fieldManager=spokesync";
-/// As kubectl would ask, but nothing is stored.
+/// The query of a dry run. It has the options that kubectl would send.
 const DRY_RUN_QUERY: &str = "fieldManager=kubectl&fieldValidation=Strict&dryRun=All";
 const MERGE_PATCH: &str = "application/merge-patch+json";
 const APPLY_PATCH: &str = "application/apply-patch+yaml";
@@ -53,7 +55,7 @@ pub struct KubeArgs {
     /// Context of the kubeconfig [default: its current context]
     #[arg(long, env = "SPOKESYNC_CONTEXT", global = true)]
     pub context: Option<String>,
-    /// The namespace that spokesync keeps its own records in
+    /// The namespace in which spokesync keeps its records
     #[arg(long, short, env = "SPOKESYNC_NAMESPACE", global = true, default_value = SYSTEM_NAMESPACE)]
     pub namespace: String,
 }
@@ -71,8 +73,8 @@ impl KubeArgs {
         Kube::new(config).map_err(|error| anyhow!("cannot use the kubeconfig: {error}; {next_step}"))
     }
 
-    /// A kubeconfig that exists but is broken is an error. Falling back to the pod's service
-    /// account would silently address another API server.
+    /// Loads the kubeconfig, or the pod's service account if there is no kubeconfig. A kubeconfig that exists but is
+    /// broken is an error, because falling back to the service account would silently address another API server.
     async fn config(&self) -> anyhow::Result<Config> {
         let default_exists = || env::home_dir().is_some_and(|home| home.join(".kube/config").exists());
         let kubeconfig = match &self.kubeconfig {
@@ -85,7 +87,7 @@ impl KubeArgs {
         let names_a_proxy =
             kubeconfig.clusters.iter().flat_map(|c| &c.cluster).any(|c| c.proxy_url.is_some());
         let mut config = Config::from_custom_kubeconfig(kubeconfig, &options).await?;
-        // As for kubectl, `HTTPS_PROXY` does not cover this machine, which is where k3s and kind are.
+        // As in kubectl, `HTTPS_PROXY` does not apply to loopback addresses, which is where k3s and kind listen.
         let host = config.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
         if !names_a_proxy && (host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())) {
             config.proxy_url = None;
@@ -94,7 +96,7 @@ impl KubeArgs {
     }
 }
 
-/// A YAML error goes on to quote the file, credentials included.
+/// The first line of an error. The later lines of a YAML error quote the file, credentials included.
 pub(crate) fn first_line(error: &anyhow::Error) -> String {
     error.to_string().lines().next().unwrap_or_default().into()
 }
@@ -119,9 +121,9 @@ pub enum Patch {
 pub struct Page {
     pub objects: Vec<RawObject>,
     pub resource_version: String,
-    /// Asks for the next page, if there is one.
+    /// The `continue` token for the next page, if there is a next page.
     pub next: Option<String>,
-    /// In this page and all later ones, if the server says.
+    /// The number of objects in this page and all later pages, if the server reports it.
     pub total: Option<i64>,
     pub bytes: usize,
 }
@@ -157,10 +159,10 @@ pub struct Kube {
     identity: Identity,
 }
 
-/// A user whom a client acts as. `None` is the client's own.
+/// The user that a client impersonates. With `None`, the client acts as itself.
 pub type Identity = Option<Arc<str>>;
 
-/// From how the link and annotations spell it.
+/// Parses an identity as the link and annotations spell it, where the empty string means no impersonation.
 pub fn identity(user: &str) -> Identity {
     (!user.is_empty()).then(|| user.into())
 }
@@ -178,8 +180,8 @@ impl Kube {
         &self.connections
     }
 
-    /// Makes a call that is safe to repeat. If `patience` passes without an answer, it is also made on a new connection,
-    /// and the first answer counts. So neither a dead connection nor a slow server makes it fail.
+    /// Makes a call that is safe to repeat. If `patience` passes without an answer, the call is also made on a new
+    /// connection, and the first answer counts. So neither a dead connection nor a slow server makes the call fail.
     pub(crate) async fn hedged<T, F: Future<Output = T>>(
         &self,
         patience: Duration,
@@ -203,8 +205,8 @@ impl Kube {
         Self { identity: identity.clone(), ..self.clone() }
     }
 
-    /// A client that starts no write after `term` has ended. A process that was frozen wakes with
-    /// writes still queued, before it can notice that another leads.
+    /// Returns a client that starts no write after `term` has ended. A process that was frozen wakes up with writes
+    /// still queued, before it can notice that another process has become the leader.
     pub fn during(&self, term: LeaderTerm) -> Self {
         Self { term: Some(term), ..self.clone() }
     }
@@ -228,8 +230,8 @@ impl Kube {
         }
     }
 
-    /// `namespace` is empty for all of them. `query` holds list options, such as `limit`. `None` if
-    /// the page is larger than `max_bytes`.
+    /// Lists one page. An empty `namespace` means all namespaces. `query` holds list options, such as `limit`. Returns
+    /// `None` if the page is larger than `max_bytes`.
     pub(crate) async fn list(
         &self,
         resource: &ResourceType,
@@ -281,7 +283,8 @@ impl Kube {
         self.write(Method::POST, &path, JSON, encode(object)?).await
     }
 
-    /// Whether the server would accept this JSON, if no object had its name. Nothing is stored.
+    /// Checks by a dry run whether the server would create this JSON object. A conflict with an existing object of the
+    /// same name counts as success.
     pub async fn check_creation(
         &self,
         resource: &ResourceType,
@@ -295,7 +298,7 @@ impl Kube {
         }
     }
 
-    /// Whether the server would accept this patch. Nothing is stored.
+    /// Checks by a dry run whether the server would accept this patch.
     pub async fn check_patch(
         &self,
         resource: &ResourceType,
@@ -327,7 +330,7 @@ impl Kube {
         self.write(Method::PATCH, &path, MERGE_PATCH, encode(patch)?).await
     }
 
-    /// Fails with a conflict unless `object` carries the current resourceVersion.
+    /// Replaces an object. Fails with a conflict unless `object` carries the current resourceVersion.
     pub async fn replace(
         &self,
         resource: &ResourceType,
@@ -365,8 +368,8 @@ impl Kube {
         self.write(Method::PATCH, &format!("{path}?{WRITE_QUERY}{options}{mode}"), content_type, body).await
     }
 
-    /// There is no deleting by name alone: the object must be the very one, in the very state,
-    /// that the decision was made on.
+    /// Deletes an object, if it still has this UID and resourceVersion. There is no way to delete by name alone,
+    /// because the object must be the same object, in the same state, that the decision was based on.
     pub async fn delete(
         &self,
         resource: &ResourceType,
@@ -396,7 +399,8 @@ impl Kube {
         }
     }
 
-    /// What identifies a cluster: the UID of its `kube-system`. Some hubs, such as kcp, have none.
+    /// The UID of the `kube-system` Namespace, which identifies a cluster. Some hubs, such as kcp, have no such
+    /// Namespace.
     pub async fn cluster_uid(&self) -> Result<Option<String>, ApiError> {
         let namespace = self.get(&ResourceType::of::<Namespace>(), &Name::global("kube-system")).await?;
         Ok(namespace.map(|namespace| namespace.uid))
@@ -447,9 +451,10 @@ impl Kube {
         if method != Method::GET && self.term.as_ref().is_some_and(LeaderTerm::has_ended) {
             return Err(ApiError::Unanswered("this process no longer leads".into()));
         }
-        let request = Request::builder().method(&method).uri(path).header(header.0, header.1);
-        let request =
-            self.identity.iter().fold(request, |request, user| request.header("Impersonate-User", &**user));
+        let mut request = Request::builder().method(&method).uri(path).header(header.0, header.1);
+        if let Some(user) = &self.identity {
+            request = request.header("Impersonate-User", &**user);
+        }
         let request = request.body(body.into()).map_err(ApiError::unanswered)?;
         let response = self.connections.current().send(request).await;
         let code = response.as_ref().map(http::Response::status).ok();
@@ -477,7 +482,7 @@ fn encode(object: &impl Serialize) -> Result<Vec<u8>, ApiError> {
     serde_json::to_vec(object).map_err(ApiError::unanswered)
 }
 
-/// RBAC objects may have `?`, `#` or spaces in their names.
+/// Percent-encodes text for a URL. RBAC objects may have `?`, `#` or spaces in their names.
 fn escape(text: &str) -> impl std::fmt::Display {
     const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
     utf8_percent_encode(text, RESERVED)

@@ -1,7 +1,7 @@
 //! The pool of connections to one API server.
 //!
-//! A load balancer that forgets its connections tells neither end. Each would cost a whole deadline to find out, so the
-//! first that is found dead has them all replaced, those of the watches too.
+//! A load balancer that forgets its connections tells neither end. Finding out that a connection is dead takes a whole
+//! deadline, so the first dead connection causes all connections to be replaced, including those of the watches.
 
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ impl Connections {
         self.pool.borrow().clone()
     }
 
-    /// Does nothing if `pool` has been replaced already.
+    /// Replaces `pool` by a new pool. Does nothing if `pool` has been replaced already.
     pub fn give_up(&self, pool: &Arc<Client>) {
         if Arc::ptr_eq(pool, &self.current())
             && let Ok(another) = self.another()
@@ -40,7 +40,7 @@ impl Connections {
         }
     }
 
-    /// Ends when the present pool is replaced.
+    /// Returns a future that completes when the current pool is replaced.
     pub fn given_up(&self) -> impl Future<Output = ()> + use<> {
         let mut pools = self.pool.subscribe();
         async move { drop(pools.changed().await) }

@@ -1,4 +1,4 @@
-//! What hub and agent share as processes: logs, probes, metrics and a clean end.
+//! What the hub and the agent share as processes: logs, probes, metrics and a clean shutdown.
 
 use std::{
     fmt::Display,
@@ -31,7 +31,8 @@ pub enum LogFormat {
 
 /// Logs to stderr, runs `daemon`, and logs its error as one line. `RUST_LOG` sets the level.
 pub async fn main(format: LogFormat, daemon: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
-    // `kube` logs each failed request, which its caller reports once and with more context.
+    // `kube`'s log is off because it logs each failed request, which our caller also reports, once and with more
+    // context.
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info,kube_client=off"));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).with_target(false);
     match format {
@@ -47,7 +48,7 @@ pub async fn main(format: LogFormat, daemon: impl Future<Output = anyhow::Result
     }
 }
 
-/// Catches SIGTERM and SIGINT from now on. The future ends when one comes.
+/// Starts to catch SIGTERM and SIGINT. The returned future completes when either signal arrives.
 pub fn termination() -> io::Result<impl Future<Output = ()>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -72,7 +73,8 @@ pub fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
         .map_err(|error| anyhow!("cannot listen on {address}: {error}; choose another address with {flag}"))
 }
 
-/// Each connection is an open file, and the usual soft limit is 1,024. Returns the new limit.
+/// Raises the limit on open files, and returns the new limit. Each connection is an open file, and the usual soft limit
+/// is only 1,024.
 pub fn raise_file_limit() -> anyhow::Result<u64> {
     rlimit::increase_nofile_limit(u64::MAX).context("cannot raise the limit on open files")
 }
@@ -96,9 +98,12 @@ pub async fn serve_probes<F: Future<Output = Vec<MetricFamily>> + Send>(
 ) -> anyhow::Result<()> {
     let listener = listen(address, "--metrics-listen")?;
     tracing::info!(address = %listener.local_addr()?, "serving metrics and probes");
-    let ready = async move || match readiness.0.load(Ordering::Relaxed) {
-        true => (StatusCode::OK, "ok\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "starting; the log says what it is waiting for\n"),
+    let ready = async move || {
+        if readiness.0.load(Ordering::Relaxed) {
+            (StatusCode::OK, "ok\n")
+        } else {
+            (StatusCode::SERVICE_UNAVAILABLE, "starting; the log says what it is waiting for\n")
+        }
     };
     let metrics = async move || {
         let mut families = readings().await;
@@ -115,8 +120,8 @@ pub async fn serve_probes<F: Future<Output = Vec<MetricFamily>> + Send>(
     axum::serve(listener, routes).await.context("the metrics server ended")
 }
 
-/// Repeats a step that the daemon cannot go on without, so that it outlasts an API server that is
-/// down or rights that are yet to be granted.
+/// Retries a step that the daemon cannot go on without, until it succeeds. So the daemon survives an API server that is
+/// down, or RBAC rights that have yet to be granted.
 pub async fn insist<T, E: Display, F: Future<Output = Result<T, E>>>(
     step: &str,
     mut attempt: impl FnMut() -> F,

@@ -1,4 +1,4 @@
-//! Which resources an API server has. One group that is down leaves the others known.
+//! Discovers which resources an API server has. If one API group is down, the other groups are still discovered.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,15 +12,15 @@ use crate::{ApiError, Kube, ResourceType, client::version_path};
 pub struct Discovery {
     /// Each resource that can be listed, once, in the most preferred version that has it.
     pub resources: Vec<Served>,
-    /// The same in all their versions.
+    /// Each resource that can be listed, in every version that has it.
     pub versions: Vec<Served>,
-    /// Groups that answered, or that have resources on record.
+    /// The groups that answered, or for which the API server still lists resources.
     pub groups: BTreeSet<String>,
     /// Groups that are registered, but whose resources cannot be learnt.
     pub silent_groups: BTreeSet<String>,
-    /// The same, as `group/version`.
+    /// The versions that are registered but whose resources cannot be learnt, as `group/version`.
     pub silent_versions: BTreeSet<String>,
-    /// Such as `deploy`.
+    /// The short names of each resource, such as `deploy`.
     pub short_names: BTreeMap<ResourceType, Vec<String>>,
 }
 
@@ -50,12 +50,15 @@ pub async fn discover(kube: &Kube) -> Result<Discovery, ApiError> {
                 "the API server lacks aggregated discovery (Kubernetes 1.29 has it); upgrade it",
             ));
         }
-        document.list.items.into_iter().for_each(|group| discovery.add(group));
+        for group in document.list.items {
+            discovery.add(group);
+        }
     }
     Ok(discovery)
 }
 
-/// One kind, with whether it is namespaced, for the price of one small answer. `None` if it is not served.
+/// Looks up one kind and whether it is namespaced, with one small request instead of a full discovery. Returns `None`
+/// if the kind is not served.
 pub async fn locate(
     kube: &Kube,
     api_version: &str,
@@ -79,7 +82,9 @@ impl Discovery {
         for version in group.versions {
             if version.freshness.as_deref() == Some("Stale") && version.resources.is_empty() {
                 self.silent_groups.insert(name.clone());
-                self.silent_versions.extend(version.version.map(|version| format!("{name}/{version}")));
+                if let Some(version) = &version.version {
+                    self.silent_versions.insert(format!("{name}/{version}"));
+                }
                 continue;
             }
             self.groups.insert(name.clone());

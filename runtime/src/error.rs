@@ -4,7 +4,7 @@ use kube::core::Status;
 
 use crate::{abbreviate, error_line, special::says_immutable};
 
-/// A server that asks for more is tried again after this all the same.
+/// The longest `Retry-After` that is honoured. A server that asks for a longer pause is retried after this time.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// A call to an API server that did not succeed.
@@ -22,7 +22,8 @@ impl ApiError {
         Self::Refused(Box::new(Status { code, message: message.into(), ..Status::default() }))
     }
 
-    /// Priority and fairness, like a proxy, answers in plain text, and names its pause in a header.
+    /// Makes an error from an HTTP response. The body need not be a `Status`: API Priority and Fairness, like a proxy,
+    /// answers in plain text, and gives its pause in the `Retry-After` header.
     pub fn from_answer(code: u16, retry_after: Option<&str>, body: &[u8]) -> Self {
         let in_words = || Status {
             code,
@@ -49,7 +50,8 @@ impl ApiError {
         Self::Unanswered(format!("no answer from the API server: {}", error_line(&error)))
     }
 
-    /// Says where, not what: the text might be a Secret's.
+    /// The error for an answer that cannot be parsed. It gives the position but not the text, which might be a
+    /// Secret's.
     pub(crate) fn unreadable(error: serde_json::Error) -> Self {
         Self::Unanswered(format!("the API server's answer cannot be read at column {}", error.column()))
     }
@@ -69,7 +71,7 @@ impl ApiError {
         self.code() == Some(404)
     }
 
-    /// The server has answered, and not merely that it is busy or behind.
+    /// Whether the server has refused the call, for another reason than being busy or behind.
     pub fn is_lasting(&self) -> bool {
         self.code().is_some_and(|code| ![408, 410, 429, 504].contains(&code))
     }
@@ -79,7 +81,7 @@ impl ApiError {
         self.is_not_found() && details.is_some_and(|details| details.kind == "namespaces")
     }
 
-    /// The object already exists, or is not as the write presumed.
+    /// Whether the object already exists, or is not in the state that the write presumed.
     pub fn is_conflict(&self) -> bool {
         self.code() == Some(409)
     }
@@ -92,23 +94,23 @@ impl ApiError {
         is_overloaded.then(|| Duration::from_secs(seconds.max(1).into()).min(LONGEST_PAUSE))
     }
 
-    /// The server objects to nothing but changes to fields that cannot be changed.
+    /// Whether the server's only objections are to changes of immutable fields.
     pub fn is_about_immutability(&self) -> bool {
         self.code() == Some(422)
             && self.causes().next().is_some()
             && self.causes().all(|(_, message)| says_immutable(message))
     }
 
-    /// A refusal quotes values, so that of a Secret is cut down to field paths.
+    /// Describes the error for a user. A refusal can quote values, so for a Secret it is cut down to the paths of the
+    /// fields.
     pub fn describe(&self, is_of_a_secret: bool) -> String {
-        // These are the server's own words, about a namespace or the caller's rights.
+        // These messages quote no value. They are about a namespace, or about the caller's rights.
         let is_harmless = |status: &Status| {
             status.code == 404 || status.code == 403 && status.message.contains(" is forbidden: User ")
         };
-        let Some(Status { code, reason, .. }) =
-            self.status().filter(|status| is_of_a_secret && !is_harmless(status))
-        else {
-            return self.to_string();
+        let Status { code, reason, .. } = match self.status() {
+            Some(status) if is_of_a_secret && !is_harmless(status) => status,
+            _ => return self.to_string(),
         };
         let fields: Vec<_> = self.fields().collect();
         let place = if fields.is_empty() { String::new() } else { format!(" at {}", fields.join(", ")) };
@@ -120,7 +122,7 @@ impl ApiError {
         self.causes().map(|(field, _)| field).filter(|field| !field.is_empty())
     }
 
-    /// Each objection's field and message.
+    /// The field and the message of each of the server's objections.
     pub fn causes(&self) -> impl Iterator<Item = (&str, &str)> {
         let causes = self.status().and_then(|status| status.details.as_ref()).map(|details| &details.causes);
         causes.into_iter().flatten().map(|cause| (cause.field.as_str(), cause.message.as_str()))

@@ -3,7 +3,7 @@ use serde_json::json;
 
 use crate::{Kube, Name, ResourceType};
 
-/// What `kubectl describe` shows under an object.
+/// A Kubernetes Event, which `kubectl describe` shows under an object.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Event {
     pub resource: ResourceType,
@@ -15,7 +15,7 @@ pub struct Event {
 }
 
 impl Event {
-    /// An Event is a courtesy, so it is tried once.
+    /// Creates the Event. Events are best effort, so a failure is logged and not retried.
     pub async fn record(self, kube: &Kube) {
         let Self { resource, name, uid, is_warning, reason, message } = self;
         let now = Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();

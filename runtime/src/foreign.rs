@@ -1,4 +1,4 @@
-//! A kubeconfig that someone else has written, and that therefore names no program and no file.
+//! A kubeconfig that someone else has written. It is not trusted, so it is refused if it names a program or a file.
 
 use std::net::SocketAddr;
 
@@ -11,7 +11,7 @@ pub struct ForeignConfig(Config);
 
 impl ForeignConfig {
     pub async fn parse(text: &str) -> anyhow::Result<Self> {
-        // The library's errors quote the text.
+        // The library's error is dropped, because it quotes the kubeconfig.
         let kubeconfig = Kubeconfig::from_yaml(text).ok().context("it is not a kubeconfig")?;
         let users = kubeconfig.auth_infos.iter().flat_map(|named| &named.auth_info).flat_map(|user| {
             [
@@ -47,7 +47,8 @@ impl ForeignConfig {
         (url.host().unwrap_or_default().trim_matches(['[', ']']), url.port_u16().unwrap_or(443))
     }
 
-    /// With an `address`, that is where it connects, whatever the server's name has come to mean.
+    /// Makes a client. If `address` is given, the client connects to it, whatever the server's name resolves to by
+    /// then.
     pub fn connect(mut self, address: Option<SocketAddr>) -> anyhow::Result<Kube> {
         if let Some(address) = address {
             self.0.tls_server_name = self.0.tls_server_name.take().or(Some(self.server().0.into()));

@@ -15,7 +15,8 @@ impl<L: Ord, K: Clone + Ord> Lanes<L, K> {
         Self { lane_of, queues: BTreeMap::new() }
     }
 
-    /// Replaces the time at which the key is due. `width` is how many jobs of its lane run at a time.
+    /// Sets the time at which the key is due, replacing any earlier setting. `width` is how many jobs of the key's lane
+    /// run at a time.
     pub fn schedule(&mut self, key: &K, due: Instant, width: usize) {
         let queue = self.queues.entry((self.lane_of)(key)).or_insert_with(|| WorkQueue::new(width));
         queue.remove(key);

@@ -1,9 +1,9 @@
 //! Leader election on a Lease.
 //!
-//! Every write names the resourceVersion that it was decided on, so two candidates cannot both
-//! win. Times are compared on this process's monotonic clock only: a candidate waits for
-//! `LEASE_DURATION` from when it *saw* the last renewal, and a leader stops `RENEW_DEADLINE` after
-//! it *sent* its last successful one. The gap between the two covers writes still in flight.
+//! Every write names the resourceVersion that it was decided on, so two candidates cannot both win. Times are compared
+//! on this process's monotonic clock only: a candidate waits for `LEASE_DURATION` from when it *saw* the last renewal,
+//! and a leader stops `RENEW_DEADLINE` after it *sent* its last successful renewal. The gap between the two covers
+//! writes still in flight.
 
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ pub const LEASE_DURATION: Duration = Duration::from_secs(15);
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 const RENEW_INTERVAL: Duration = Duration::from_secs(3);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// A call that has had no answer by then is repeated on a new connection.
+/// A call that has had no answer for this long is repeated on a new connection.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Election {
@@ -51,13 +51,14 @@ impl LeaderTerm {
 }
 
 impl Election {
-    /// No other running process may have the name `candidate`. A Lease in that name is taken at once.
+    /// Prepares an election. No other running process may have the name `candidate`, because a Lease that is held in
+    /// that name is taken over at once.
     pub fn new(kube: &Kube, name: Name, candidate: String) -> Self {
         let renewed = watch::Sender::new(Instant::now());
         Self { kube: kube.clone(), name, candidate, lease: None, renewed, leader: watch::Sender::default() }
     }
 
-    /// Another candidate that leads, while this one waits in `win`.
+    /// Watches the name of the other candidate that leads while this candidate waits in `win`.
     pub fn leader(&self) -> watch::Receiver<Option<String>> {
         self.leader.subscribe()
     }
@@ -71,7 +72,7 @@ impl Election {
             () = self.campaign(events) => tracing::info!(candidate = self.candidate, "leading"),
         }
         self.leader.send_replace(None);
-        // A channel of its own, so that no later term revives the clients of an earlier one.
+        // Each term has its own channel, so that a later term does not revive the clients of an earlier term.
         let renewed = *self.renewed.borrow();
         self.renewed = watch::Sender::new(renewed);
         LeaderTerm(self.renewed.subscribe())
@@ -91,7 +92,7 @@ impl Election {
                         Err(error) if error.is_conflict() => {}
                         Err(error) => tracing::warn!(%error, "cannot take the lease; retrying"),
                     }
-                    // The watch may have been silent about a change.
+                    // The Lease is read again, because the watch may have missed a change.
                     let found = self.read().await.ok().and_then(|lease| self.consider(lease));
                     let retry_at = Instant::now() + RETRY_INTERVAL;
                     free_at = found.max(Some(retry_at));
@@ -100,7 +101,7 @@ impl Election {
         }
     }
 
-    /// When the Lease may be taken, if `event` changes that.
+    /// Returns the time at which the Lease may be taken, if `event` changes that time.
     fn observe(&mut self, event: WatchEvent) -> Option<Instant> {
         let seen = match event {
             WatchEvent::Present(object) => Some(object.decode::<Lease>().ok()?),
@@ -116,7 +117,7 @@ impl Election {
             return None;
         }
         let previous = std::mem::replace(&mut self.lease, seen);
-        // A leader whose Lease was deleted under it has yet to notice.
+        // If the Lease was deleted, its last holder still counts as the leader, because it has yet to notice.
         let leader =
             self.lease.as_ref().or(previous.as_ref()).and_then(holder).filter(|name| *name != self.candidate);
         if let Some(leader) = leader.filter(|leader| previous.as_ref().and_then(holder) != Some(leader)) {
@@ -124,7 +125,8 @@ impl Election {
         }
         self.leader
             .send_if_modified(|known| std::mem::replace(known, leader.map(Into::into)).as_deref() != leader);
-        Some(Instant::now() + leader.map_or(Duration::ZERO, |_| LEASE_DURATION))
+        let wait = if leader.is_some() { LEASE_DURATION } else { Duration::ZERO };
+        Some(Instant::now() + wait)
     }
 
     /// Renews the Lease, and returns when this process must stop acting as the leader.
@@ -138,11 +140,11 @@ impl Election {
         }
     }
 
-    /// Tries until it succeeds, or until someone else leads.
+    /// Retries the renewal until it succeeds (`true`), or until another candidate leads (`false`).
     async fn renew(&mut self) -> bool {
         while let Err(error) = self.claim().await {
             tracing::warn!(%error, "cannot renew the lease; retrying");
-            // An earlier renewal may have succeeded unanswered.
+            // An earlier renewal may have succeeded although its answer was lost.
             if self.reload().await.is_ok() && self.lease.is_some() && !self.leads() {
                 return false;
             }
@@ -151,7 +153,7 @@ impl Election {
         true
     }
 
-    /// Lets a standby take over at once. The caller has stopped acting as the leader.
+    /// Releases the Lease, so that a standby can take over at once. The caller must have stopped acting as the leader.
     pub async fn resign(&mut self) {
         if self.lease.is_none() {
             return;
@@ -174,8 +176,10 @@ impl Election {
     async fn claim(&mut self) -> Result<(), ApiError> {
         let sent = Instant::now();
         let now = MicroTime(Timestamp::now());
-        let acquired =
-            self.lease.as_ref().filter(|_| self.leads()).and_then(|l| l.spec.clone()?.acquire_time);
+        let acquired = match &self.lease {
+            Some(lease) if self.leads() => lease.spec.clone().and_then(|spec| spec.acquire_time),
+            _ => None,
+        };
         self.write(LeaseSpec {
             holder_identity: Some(self.candidate.clone()),
             lease_duration_seconds: Some(LEASE_DURATION.as_secs() as i32),
@@ -221,7 +225,7 @@ impl Election {
     }
 }
 
-/// A name for this process, from a hexadecimal text that no other running one has.
+/// Makes a candidate's name for this process. `unique` is a hexadecimal text that no other running process has.
 pub fn candidate_name(unique: &str) -> String {
     format!(
         "{}-{}",

@@ -32,7 +32,7 @@ pub use retry::Backoff;
 pub use work_queue::WorkQueue;
 pub use yaml::to_yaml;
 
-/// An error and its causes on one line. A cause that its parent already quotes is left out.
+/// Formats an error and its causes on one line. A cause that its parent already quotes is left out.
 pub fn error_line(error: &(dyn std::error::Error + 'static)) -> String {
     let mut line = String::new();
     for cause in std::iter::successors(Some(error), |error| error.source()) {
@@ -45,7 +45,7 @@ pub fn error_line(error: &(dyn std::error::Error + 'static)) -> String {
     line.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-/// Cuts text from elsewhere to a length that fits into a status or a log line.
+/// Cuts text from an outside source to a length that fits into a status or a log line.
 pub fn abbreviate(text: &str, max_bytes: usize) -> String {
     if text.len() <= max_bytes {
         text.into()

@@ -23,7 +23,7 @@ pub fn durations(name: &str, help: &str) -> Histogram {
     register(Histogram::with_opts(HistogramOpts::new(name, help).buckets(buckets)))
 }
 
-/// Gauges for one scrape, which the registry does not keep. `None` if there are no values.
+/// Makes gauges for a single scrape, which the registry does not keep. Returns `None` if there are no values.
 pub fn reading<'a>(
     name: &str,
     help: &str,

@@ -1,4 +1,5 @@
-//! Objects stay JSON bytes: a parsed Deployment takes some fifteen times the memory.
+//! Kubernetes objects, and the names of objects and kinds. Objects are kept as JSON bytes, because a parsed Deployment
+//! takes some fifteen times the memory.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -38,7 +39,7 @@ impl ResourceType {
     }
 }
 
-/// As kubectl spells it: `deployments.apps`.
+/// Formats the resource as kubectl spells it: `deployments.apps`.
 impl fmt::Display for ResourceType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.plural)?;
@@ -73,8 +74,8 @@ impl fmt::Display for Name {
     }
 }
 
-/// A resourceVersion as a number, for telling the newer of two observations of one resource.
-/// Those of a server that does not use numbers all compare as equal.
+/// A resourceVersion as a number, for telling which of two observations of one resource is newer. If a server does not
+/// use numbers, all its resourceVersions compare as equal.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Revision(u64);
 
@@ -88,7 +89,7 @@ impl Revision {
 
 /// An object's JSON, and the metadata that every reader needs.
 ///
-/// Reading this much skips the rest without recursion, so no content can fail a whole list.
+/// Parsing the metadata skips the rest of the object without recursion, so no object's content can fail a whole list.
 #[derive(Clone)]
 pub struct RawObject {
     pub name: Name,
@@ -98,9 +99,9 @@ pub struct RawObject {
     pub labels: Labels,
     pub created: Option<Time>,
     pub deleting: bool,
-    /// One of its owners is its controller.
+    /// One of the object's `ownerReferences` is marked as its controller.
     pub controlled: bool,
-    /// May be a slice of a whole page, and may lack `apiVersion` and `kind`, as list items do.
+    /// The whole object. It may be a slice of a whole page, and may lack `apiVersion` and `kind`, as list items do.
     pub json: Bytes,
 }
 
@@ -132,6 +133,8 @@ impl RawObject {
     pub fn parse(json: impl Into<Bytes>) -> Result<Self, serde_json::Error> {
         let json = json.into();
         let Head { metadata } = serde_json::from_slice(&json)?;
+        let controlled =
+            metadata.owner_references.iter().flatten().any(|owner| owner.controller == Some(true));
         Ok(Self {
             name: Name { namespace: metadata.namespace, name: metadata.name },
             uid: metadata.uid,
@@ -140,11 +143,7 @@ impl RawObject {
             labels: metadata.labels.unwrap_or_default(),
             created: metadata.creation_timestamp,
             deleting: metadata.deletion_timestamp.is_some(),
-            controlled: metadata
-                .owner_references
-                .iter()
-                .flatten()
-                .any(|owner| owner.controller == Some(true)),
+            controlled,
             json,
         })
     }

@@ -1,4 +1,5 @@
-//! The only user of the `backoff` crate, so that replacing it is a change to one file.
+//! Backoff for retries. This is the only user of the `backoff` crate, so that replacing the crate is a change to one
+//! file.
 
 use std::time::Duration;
 
@@ -9,12 +10,14 @@ use backoff::{ExponentialBackoff, ExponentialBackoffBuilder, backoff::Backoff as
 pub struct Backoff(ExponentialBackoff);
 
 impl Backoff {
-    /// Each delay, the first too, varies by up to half, so that a fleet does not retry in step.
+    /// A backoff in which each delay, including the first, varies by up to half, so that a fleet does not retry in
+    /// step.
     pub fn jittered(first: Duration, longest: Duration) -> Self {
         Self::new(first, longest, 0.5)
     }
 
-    /// For the cores, which must behave the same on every run of a test.
+    /// A backoff without jitter, for the hub's and the agent's cores, which must behave the same on every run of a
+    /// test.
     pub fn exact(first: Duration, longest: Duration) -> Self {
         Self::new(first, longest, 0.0)
     }

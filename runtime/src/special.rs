@@ -1,4 +1,4 @@
-//! Where Kubernetes does not treat all objects alike, as tables. A kind is given as its group and its name.
+//! Tables of the cases in which Kubernetes does not treat all objects alike. A kind is given as its group and its name.
 
 use serde_json::Value;
 
@@ -10,9 +10,9 @@ const RBAC: &str = "rbac.authorization.k8s.io";
 /// A field that a controller on the cluster fills.
 struct Filled {
     kind: Kind<'static>,
-    /// `*` stands for each item of a list.
+    /// The path of the field. `*` stands for each item of a list.
     path: &'static [&'static str],
-    /// Given the object and the field's value.
+    /// Whether the field is left to the controller, given the object and the field's value.
     when: fn(&Value, &Value) -> bool,
 }
 
@@ -42,7 +42,7 @@ const CA_REQUESTS: [&str; 4] = [
     "service.beta.openshift.io/inject-cabundle",
 ];
 
-/// How the API server's validations say that a field is fixed once the object exists.
+/// The phrases with which the API server's validations say that a field is immutable.
 const IMMUTABLE: [&str; 14] = [
     "immutable",
     "may not change",
@@ -60,11 +60,11 @@ const IMMUTABLE: [&str; 14] = [
     "may not be removed",
 ];
 
-/// How the finalizers start that Kubernetes' own controllers take off.
+/// The prefixes of the finalizers that Kubernetes' own controllers remove.
 const BUILT_IN_FINALIZERS: [&str; 5] =
     ["kubernetes.io/", "networking.k8s.io/", "resource.kubernetes.io/", "foregroundDeletion", "orphan"];
 
-/// Each with the kind of its `spec.scaleTargetRef`, where that may be left out.
+/// The kinds of autoscaler, each with the kind that it scales if its `spec.scaleTargetRef` names none.
 const AUTOSCALERS: [(Kind<'static>, Kind<'static>); 2] = [
     (("autoscaling", "HorizontalPodAutoscaler"), ("", "")),
     (("keda.sh", "ScaledObject"), ("apps", "Deployment")),
@@ -78,14 +78,16 @@ fn is_empty(_: &Value, value: &Value) -> bool {
     value.is_null() || value == "" || value.as_array().is_some_and(Vec::is_empty)
 }
 
-/// `Cg==`, a line break, is the placeholder of kubebuilder's templates.
+/// Whether a `caBundle` is for a controller to inject. `Cg==`, a line break in base64, is the placeholder in
+/// kubebuilder's templates.
 fn is_injected(object: &Value, bundle: &Value) -> bool {
     let annotations = &object["metadata"]["annotations"];
     let asks_for_one = |key| annotations[key].as_str().is_some_and(|value| !["", "false"].contains(&value));
     is_empty(object, bundle) || bundle == "Cg==" || CA_REQUESTS.into_iter().any(asks_for_one)
 }
 
-/// Takes out the fields that are for a controller on the cluster to fill. Applying one would wipe what that has written.
+/// Removes the fields that a controller on the cluster fills. Applying such a field would wipe what the controller has
+/// written.
 pub fn leave_to_controllers(kind: Kind<'_>, object: &mut Value) {
     for filled in FILLED.iter().filter(|filled| filled.kind == kind) {
         let Some((name, path)) = filled.path.split_last() else { continue };
@@ -126,18 +128,19 @@ pub fn autoscaler_kinds() -> impl Iterator<Item = Kind<'static>> {
 
 /// The kind and name of what an autoscaler scales.
 pub fn scale_target<'a>(kind: Kind<'_>, object: &'a Value) -> Option<(Kind<'a>, &'a str)> {
-    let (_, (usual_group, usual_kind)) = AUTOSCALERS.into_iter().find(|(own, _)| *own == kind)?;
+    let (_, (usual_group, usual_kind)) =
+        AUTOSCALERS.into_iter().find(|(autoscaler, _)| *autoscaler == kind)?;
     let field = |name: &str| object["spec"]["scaleTargetRef"][name].as_str();
     let group = field("apiVersion").map(|version| version.rsplit_once('/').map_or("", |(group, _)| group));
     Some(((group.unwrap_or(usual_group), field("kind").unwrap_or(usual_kind)), field("name")?))
 }
 
-/// Objects of this kind have the API server call a server that may run on the cluster.
+/// Whether objects of this kind make the API server call a server that may run on the cluster.
 pub fn calls_a_server((group, _): Kind<'_>) -> bool {
     group == ADMISSION
 }
 
-/// It keeps the number of pods that its `spec.replicas` says.
+/// Whether an object of this kind keeps as many pods running as its `spec.replicas` says.
 pub fn has_replicas(kind: Kind<'_>) -> bool {
     matches!(kind, ("apps", "Deployment" | "StatefulSet" | "ReplicaSet"))
 }
@@ -151,7 +154,8 @@ pub fn may_be_part_of_an_operator((group, _): Kind<'_>) -> bool {
         || [ADMISSION, RBAC, "apiextensions.k8s.io", "apiregistration.k8s.io"].contains(&group)
 }
 
-/// A finalizer on a part of an operator does not count, as it may wait for that operator's pods to end.
+/// Whether it takes an operator to remove this finalizer. A finalizer on an object that may itself be part of an
+/// operator does not count, as it may be waiting for that operator's pods to end.
 pub fn is_an_operators_finalizer(kind: Kind<'_>, finalizer: &str) -> bool {
     !may_be_part_of_an_operator(kind) && !BUILT_IN_FINALIZERS.iter().any(|start| finalizer.starts_with(start))
 }

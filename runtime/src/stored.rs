@@ -13,10 +13,11 @@ const DATA_KEY: &str = "record.json";
 pub trait Record: Serialize + DeserializeOwned {
     /// The Secret's `type`.
     const TYPE: &'static str;
-    /// Raised whenever an older program would misread the record.
+    /// The newest version of the format. It is raised whenever an older program would misread the record.
     const VERSION: u32;
 
-    /// A record that uses nothing new can go on being written in an earlier version, which older programs read.
+    /// The version in which to write this record. A record that uses nothing new can go on being written in an earlier
+    /// version, which older programs can read.
     fn version(&self) -> u32 {
         Self::VERSION
     }
@@ -39,8 +40,8 @@ struct Versioned<T> {
     record: T,
 }
 
-/// The place of one record. A write succeeds only if the Secret is as this last read or wrote it,
-/// so two writers cannot overwrite each other.
+/// The Secret that holds one record. A write succeeds only if the Secret is as this store last read or wrote it, so two
+/// writers cannot overwrite each other.
 pub struct Store {
     kube: Kube,
     name: Name,
@@ -53,7 +54,7 @@ impl Store {
         Self { kube: kube.clone(), name: Name::new(namespace, name), metadata: None }
     }
 
-    /// The place, and the record that is there.
+    /// Returns the store, and the record that it holds, if any.
     pub async fn open<T: Record>(
         kube: &Kube,
         namespace: &str,
@@ -64,8 +65,9 @@ impl Store {
         Ok((store, record))
     }
 
-    /// For a record with one writer, to whom a conflict means only that an earlier write landed
-    /// unanswered, or that someone has labelled or deleted the Secret.
+    /// Saves the record, and on a conflict reloads the Secret and saves again. Use it only for a record with a single
+    /// writer. A conflict then means only that an earlier write succeeded although its answer was lost, or that someone
+    /// has labelled or deleted the Secret.
     pub async fn overwrite<T: Record>(&mut self, record: &T) -> Result<(), StoreError> {
         match self.save(record).await {
             Err(StoreError::Api(error)) if error.is_conflict() || error.is_not_found() => {
@@ -103,7 +105,7 @@ impl Store {
         self.remember(&written)
     }
 
-    /// One that is not there counts as deleted.
+    /// Deletes the Secret. A Secret that does not exist counts as deleted.
     pub async fn delete(&self) -> Result<(), ApiError> {
         let secrets = ResourceType::of::<Secret>();
         let Some(secret) = self.kube.get(&secrets, &self.name).await? else { return Ok(()) };
@@ -120,13 +122,13 @@ fn secret(object: &RawObject) -> Result<Secret, StoreError> {
     object.decode().map_err(|_| StoreError::Damaged(object.name.clone()))
 }
 
-/// The record in a Secret.
+/// Reads the record in a Secret.
 pub fn read<T: Record>(object: &RawObject) -> Result<T, StoreError> {
     let json = secret(object)?.data.and_then(|mut data| data.remove(DATA_KEY)).unwrap_or_default();
     decode(&object.name, &json.0)
 }
 
-/// Errors quote nothing, as records hold keys.
+/// Decodes a record. Errors quote none of it, as records hold private keys.
 fn decode<T: Record>(name: &Name, json: &[u8]) -> Result<T, StoreError> {
     #[derive(Deserialize)]
     struct Anything {}

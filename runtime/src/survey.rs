@@ -9,13 +9,13 @@ use crate::{ApiError, Backoff, Kube, ResourceType, View};
 
 pub const INTERVAL: Duration = Duration::from_secs(60);
 
-/// What only the installer knows.
+/// Facts about this program's installation that only the installer knows.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Packaging {
-    /// The container image that this runs in, for reports
+    /// The container image that this program runs in. Used only in reports
     #[arg(long = "own-image", env = "SPOKESYNC_OWN_IMAGE", default_value = "", hide_default_value = true)]
     pub image: String,
-    /// What installed this, such as helm, for reports
+    /// The tool that installed this program, such as helm. Used only in reports
     #[arg(
         long,
         env = "SPOKESYNC_MANAGED_BY",
@@ -40,11 +40,11 @@ pub fn platform() -> String {
 pub struct Survey {
     pub server_version: String,
     pub platform: String,
-    /// `None` if they may not be listed, or the server has no such kind.
+    /// The number of nodes, or `None` if they may not be listed or the server has no such kind.
     pub nodes: Option<u32>,
 }
 
-/// Sends a survey at once, and then every minute, until it is dropped.
+/// Sends a survey at once, and then every minute, until the future is dropped.
 pub async fn keep_surveying<T>(
     kube: Kube,
     results: mpsc::Sender<T>,
@@ -68,13 +68,13 @@ pub async fn keep_surveying<T>(
 pub async fn survey(kube: &Kube) -> Result<Survey, ApiError> {
     let version = kube.read("/version", "application/json").await?;
     let version: Info = serde_json::from_slice(&version).map_err(ApiError::unreadable)?;
-    // The first page says how many more there are.
-    let nodes =
-        match kube.list(&ResourceType::of::<Node>(), "", View::Metadata, &[("limit", "1")], usize::MAX).await
-        {
-            Ok(page) => page.and_then(|page| page.total?.try_into().ok()),
-            Err(error) if matches!(error.code(), Some(403 | 404)) => None,
-            Err(error) => return Err(error),
-        };
+    // One page is enough to count the nodes, because it says how many more there are.
+    let first_page =
+        kube.list(&ResourceType::of::<Node>(), "", View::Metadata, &[("limit", "1")], usize::MAX).await;
+    let nodes = match first_page {
+        Ok(page) => page.and_then(|page| page.total?.try_into().ok()),
+        Err(error) if matches!(error.code(), Some(403 | 404)) => None,
+        Err(error) => return Err(error),
+    };
     Ok(Survey { server_version: version.git_version, platform: version.platform, nodes })
 }

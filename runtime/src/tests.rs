@@ -1,4 +1,4 @@
-//! Lists, watches and the Lease, against a server on loopback that is busy, or has gone back in time.
+//! Tests of lists, watches and the Lease, against a mock server on loopback that is busy, or has gone back in time.
 
 use std::{
     sync::{Arc, Mutex},
@@ -29,7 +29,7 @@ use crate::{
 
 const LONG: Duration = Duration::from_secs(60);
 
-/// `answer` is given the method and the path, and the body.
+/// Starts a mock API server. `answer` is given each request's method and path as one line, and its body.
 async fn serve(answer: impl FnMut(String, Value) -> Response + Send + 'static) -> (Kube, JoinSet<()>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let answer = Arc::new(Mutex::new(answer));
@@ -56,7 +56,7 @@ fn silence() -> Response {
     Body::from_stream(futures::stream::pending::<std::io::Result<String>>()).into_response()
 }
 
-/// The revisions of the first lists.
+/// Follows Leases, and returns the revisions of the first `count` lists.
 async fn listed(kube: Kube, count: usize) -> Vec<Revision> {
     let (sender, mut events) = mpsc::channel(1);
     let collect = async {

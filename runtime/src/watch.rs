@@ -1,8 +1,8 @@
 //! Follows a resource for ever: a list in pages, a watch, and a new list whenever the watch expires.
 //!
-//! This is not `kube`'s watcher because pages here are sized in bytes, so that memory does not
-//! depend on how large the objects are, and because a list ends by naming all that it found, which
-//! is the only ground for concluding that something else is gone.
+//! This does not use `kube`'s watcher, for two reasons. Pages here are sized in bytes, so that memory does not depend
+//! on how large the objects are. And a list here ends by naming all the objects that it found, which is the only ground
+//! for concluding that any other object is gone.
 
 use std::{collections::HashSet, convert::Infallible, io, pin::pin, time::Duration};
 
@@ -18,21 +18,22 @@ use tokio::{
 use crate::{ApiError, Backoff, Kube, Name, RawObject, ResourceType, Revision, View, client::Page};
 
 const PAGE_TARGET_BYTES: usize = 1024 * 1024;
-/// Where large objects follow small ones, a page is given up at this size and asked for in smaller ones.
+/// A page that grows beyond this size is abandoned, and requested again with a smaller limit. That happens where large
+/// objects follow small ones.
 const MAX_PAGE_BYTES: usize = 3 * PAGE_TARGET_BYTES;
 const FIRST_PAGE_OBJECTS: usize = 16;
 const MAX_PAGE_OBJECTS: usize = 500;
 /// How often a page is asked for again, while the server says that it is busy.
 const PAGE_RETRIES: usize = 3;
-/// Bookmarks come about once a minute. A watch that is silent for longer may be half open, and
-/// opening it again costs little.
+/// How long a watch may be silent before it is reopened. Bookmarks come about once a minute, so a watch that is silent
+/// for longer may be half open, and reopening it costs little.
 const SILENCE_LIMIT: Duration = Duration::from_secs(90);
 
 /// Which objects to follow.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Query {
     pub resource: ResourceType,
-    /// Empty for all.
+    /// The namespace to follow, or empty for all namespaces.
     pub namespace: String,
     pub labels: String,
     pub fields: String,
@@ -74,7 +75,7 @@ pub enum WatchEvent {
     Deleted(RawObject),
     /// A list is complete: at `revision`, these objects existed and no others.
     Listed { names: HashSet<Name>, revision: Revision },
-    /// What was said so far stands, but may be out of date. There will be another attempt.
+    /// The list or the watch has failed, and will be retried. The earlier events still stand, but may be out of date.
     Failed(ApiError),
     /// The watch goes on after a failure, with nothing missed.
     Resumed,
@@ -85,7 +86,7 @@ pub struct Pages<'a> {
     kube: &'a Kube,
     query: &'a Query,
     limit: usize,
-    /// `None` after the last page.
+    /// The `continue` token for the next page, or `None` after the last page.
     token: Option<String>,
 }
 
@@ -99,7 +100,7 @@ impl<'a> Pages<'a> {
         let query = self.query;
         let mut retries = 0..PAGE_RETRIES;
         loop {
-            // A server that ignores `limit` is read whole in the end.
+            // At a limit of one, a page may have any size. So a server that ignores `limit` is read whole in the end.
             let max_bytes = if self.limit > 1 { MAX_PAGE_BYTES } else { usize::MAX };
             let limit = self.limit.to_string();
             let options = query.options(&[("limit", &limit), ("continue", token)]);
@@ -116,7 +117,7 @@ impl<'a> Pages<'a> {
     }
 }
 
-/// Hands over the objects one by one, holding no more than a page.
+/// Lists the objects and passes them to `take` one by one, holding no more than a page in memory.
 pub async fn list_each(kube: &Kube, query: &Query, mut take: impl FnMut(RawObject)) -> Result<(), ApiError> {
     let mut pages = Pages::new(kube, query);
     while let Some(page) = pages.next().await? {
@@ -125,19 +126,20 @@ pub async fn list_each(kube: &Kube, query: &Query, mut take: impl FnMut(RawObjec
     Ok(())
 }
 
-/// The whole list, for one that is known to be small or is needed whole.
+/// Returns the whole list. Use it for a list that is known to be small, or that is needed whole.
 pub async fn list_all(kube: &Kube, query: &Query) -> Result<Vec<RawObject>, ApiError> {
     let mut objects = Vec::new();
     list_each(kube, query, |object| objects.push(object)).await.map(|()| objects)
 }
 
-/// Grows by steps, because small objects at the start of a list say little about the rest.
+/// The `limit` for the next page. It at most doubles, because small objects at the start of a list say little about the
+/// rest.
 fn next_limit(limit: usize, objects: usize, bytes: usize) -> usize {
     let fitting = PAGE_TARGET_BYTES * objects.max(1) / bytes.max(1);
     fitting.clamp(1, MAX_PAGE_OBJECTS.min(limit * 2))
 }
 
-/// The revision of the newest object. A follower that has come as far has sent all that exists now.
+/// The revision of the newest object. A follower that has reached this revision has sent every object that exists now.
 pub async fn newest_revision(kube: &Kube, query: Query) -> Result<Revision, ApiError> {
     let mut newest = Revision::default();
     list_each(kube, &Query { view: View::Metadata, ..query }, |object| {
@@ -150,13 +152,13 @@ pub async fn newest_revision(kube: &Kube, query: Query) -> Result<Revision, ApiE
 /// How far a follower has come.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {
-    /// All up to here has been sent.
+    /// All events up to this revision have been sent.
     pub revision: Revision,
-    /// The server has refused its last attempt to go on.
+    /// The server has refused the follower's last attempt to list or watch.
     pub is_refused: bool,
 }
 
-/// Sends what happens to the objects of `query`, each event wrapped by `wrap`, until it is dropped.
+/// Sends what happens to the objects of `query`, each event wrapped by `wrap`, until the future is dropped.
 pub async fn follow<T>(
     kube: Kube,
     query: Query,
@@ -195,7 +197,7 @@ struct Follower<T, F> {
     query: Query,
     events: mpsc::Sender<T>,
     wrap: F,
-    /// The resourceVersion up to which everything has been sent. `None` calls for a list.
+    /// The resourceVersion up to which everything has been sent. `None` means that a new list is needed.
     position: Option<String>,
     progress: watch::Sender<Progress>,
     failing: bool,
@@ -223,9 +225,11 @@ impl<T, F: Fn(WatchEvent) -> T> Follower<T, F> {
         self.watch(&self.position.clone().unwrap_or_default()).await
     }
 
-    /// As after a restore of etcd. The server would accept a watch from there, and say nothing on it.
+    /// Whether the follower's position is newer than the server's state, as after a restore of etcd. The server would
+    /// accept a watch from that position, and send nothing on it.
     async fn is_ahead_of_the_server(&self) -> Result<bool, ApiError> {
-        // Without the labels, the server need not search for a match. The fields may be all that this user may list.
+        // The label selector is left out, so that the server need not search for a match. The field selector stays,
+        // because this user may be allowed to list nothing else.
         let Query { resource, namespace, fields, .. } = &self.query;
         let options = [("fieldSelector", &**fields), ("limit", "1")];
         let page = self.kube.list(resource, namespace, View::Metadata, &options, MAX_PAGE_BYTES).await?;
@@ -301,8 +305,8 @@ impl<T, F: Fn(WatchEvent) -> T> Follower<T, F> {
     }
 
     async fn fail(&mut self, error: ApiError) {
-        // 410: the position is too old. 504: too new. 404: the
-        // resource is gone, and would come back as another one.
+        // These errors call for a new list. With 410 the position is too old, and with 504 it is too new. With 404 the
+        // resource is gone, and would come back as a different resource.
         if matches!(error.code(), Some(404 | 410 | 504)) {
             self.position = None;
         }

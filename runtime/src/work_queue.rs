@@ -21,7 +21,7 @@ pub struct WorkQueue<K> {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Place {
-    /// `None` means at once.
+    /// When the key is due. `None` means at once.
     due: Option<Instant>,
     serial: u64,
 }
@@ -33,7 +33,7 @@ impl<K> Default for WorkQueue<K> {
 }
 
 impl<K> WorkQueue<K> {
-    /// `width` is how many keys run at a time.
+    /// Makes an empty queue. `width` is how many keys run at a time.
     pub fn new(width: usize) -> Self {
         Self {
             waiting: BTreeMap::new(),
@@ -61,7 +61,8 @@ impl<K> WorkQueue<K> {
         self.line.is_empty() && self.running.is_empty()
     }
 
-    /// When the next key is due. While the queue is full, only the end of a job can start another.
+    /// When the next key is due. It is `None` while the queue is full, because only the end of a job can then start
+    /// another.
     pub fn next_timer(&self) -> Option<Instant> {
         self.first()?.due
     }
@@ -76,7 +77,7 @@ impl<K: Clone + Ord> WorkQueue<K> {
         self.insert(key, None);
     }
 
-    /// If the key waits already, the earlier time counts.
+    /// Adds a key that is due at the given time. If the key is already waiting, the earlier time counts.
     pub fn add_at(&mut self, key: &K, due: Instant) {
         self.insert(key, Some(due));
     }
@@ -94,7 +95,7 @@ impl<K: Clone + Ord> WorkQueue<K> {
         }
     }
 
-    /// Stops the key from waiting. If it is running, that goes on.
+    /// Stops the key from waiting. If the key's job is running, the job goes on.
     pub fn remove(&mut self, key: &K) {
         if let Some(place) = self.waiting.remove(key) {
             self.line.remove(&place);
@@ -125,7 +126,7 @@ impl<K: Clone + Ord> WorkQueue<K> {
         self.running.insert(key);
     }
 
-    /// Starts the next job. `make` returns none for a key that has nothing left to do.
+    /// Starts the next job. `make` returns `None` for a key that has nothing left to do.
     pub fn start<J>(&mut self, mut make: impl FnMut(&K) -> Option<J>) -> Option<J> {
         loop {
             let key = self.pop()?;
@@ -143,7 +144,7 @@ impl<K: Clone + Ord> WorkQueue<K> {
         }
     }
 
-    /// Ends the key's job, and sends it to the back of the line in case it has more to do.
+    /// Ends the key's job, and sends the key to the back of the line in case it has more to do.
     pub fn finish_and_requeue(&mut self, key: &K) {
         self.remove(key);
         self.finish(key);

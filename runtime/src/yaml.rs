@@ -1,11 +1,11 @@
-//! JSON for those that parse it as YAML, which is not quite a superset: the API server in an apply, helm
-//! and kustomize.
+//! Writes JSON for programs that parse it as YAML: the API server in a server-side apply, helm and kustomize. Ordinary
+//! JSON will not do, because YAML is not quite a superset of JSON.
 
 use std::fmt::Write;
 
 use serde_json::Value;
 
-/// YAML allows an implicit key 1,024 characters.
+/// YAML limits an implicit key to 1,024 characters, so a key that is longer than this is written as an explicit key.
 const LONGEST_IMPLICIT_KEY: usize = 1000;
 
 pub fn to_yaml(value: &Value) -> String {
@@ -43,7 +43,7 @@ fn write_yaml(value: &Value, out: &mut String) {
     }
 }
 
-/// Escapes what JSON must, and what YAML would refuse or take for a line break.
+/// Writes a quoted string. It escapes what JSON requires, and also what YAML would refuse or take for a line break.
 fn write_string(text: &str, out: &mut String) {
     out.push('"');
     for c in text.chars() {

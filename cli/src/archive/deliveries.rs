@@ -1,4 +1,4 @@
-//! Deliveries and Facades' instances, with all that they are rendered from.
+//! Collects Deliveries and the instances of Facades, with all that they are rendered from.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,10 +16,10 @@ use spokesync_runtime::{Kube, Name, RawObject, ResourceType, watch::Query};
 
 use super::{Item, read};
 
-/// By namespace and kind. A name may be a template.
+/// The names of the ConfigMaps and Secrets to save, by namespace and kind. A name may be a template.
 type Configs = BTreeMap<(String, ValuesKind), BTreeSet<String>>;
 
-/// `system` is the hub's namespace.
+/// Reads the Deliveries and instances, and all that they are rendered from. `system` is the hub's namespace.
 pub async fn deliveries(kube: &Kube, system: &str) -> anyhow::Result<Vec<Item>> {
     let mut items = Vec::new();
     let mut configs = Configs::new();
@@ -34,7 +34,9 @@ pub async fn deliveries(kube: &Kube, system: &str) -> anyhow::Result<Vec<Item>> 
         for secret in secrets.chain([format!("{}-deploy-key", name.name)]) {
             want(&name.namespace, ValuesKind::Secret, &secret);
         }
-        spec.config_map.iter().for_each(|files| want(&name.namespace, ValuesKind::ConfigMap, &files.name));
+        if let Some(files) = &spec.config_map {
+            want(&name.namespace, ValuesKind::ConfigMap, &files.name);
+        }
     }
     let packages: BTreeMap<_, Package> = take(kube, ResourceType::of::<Package>(), &mut items).await?;
 
@@ -52,7 +54,8 @@ pub async fn deliveries(kube: &Kube, system: &str) -> anyhow::Result<Vec<Item>> 
                 crd.spec.versions.iter().any(|version| version.served && version.name == kind.version)
             })
         };
-        // The hub serves no instance of it either.
+        // A Facade with the wrong name, or whose CRD does not serve its version, is skipped. The hub serves none of its
+        // instances either.
         if kind.to_string() != name.name || !crds.iter().any(serves_it) {
             continue;
         }
@@ -66,7 +69,9 @@ pub async fn deliveries(kube: &Kube, system: &str) -> anyhow::Result<Vec<Item>> 
         components.extend(namespaces.into_iter().map(|namespace| (namespace, component.clone())));
     }
     for (namespace, component) in &components {
-        configs_of(namespace, component, &packages).for_each(|(kind, name)| want(namespace, kind, name));
+        for (kind, name) in configs_of(namespace, component, &packages) {
+            want(namespace, kind, name);
+        }
     }
 
     let namespaces: BTreeSet<_> =
@@ -81,7 +86,7 @@ pub async fn deliveries(kube: &Kube, system: &str) -> anyhow::Result<Vec<Item>> 
     Ok(items)
 }
 
-/// Adds all objects of a kind, and returns them too.
+/// Adds all objects of a kind to `items`, and also returns them decoded.
 async fn take<T: DeserializeOwned>(
     kube: &Kube,
     resource: ResourceType,
@@ -90,24 +95,24 @@ async fn take<T: DeserializeOwned>(
     let mut objects = BTreeMap::new();
     for item in read(kube, Query::all(resource), |_| true).await? {
         let head = item.head()?;
-        // What the hub cannot read either is saved as it is.
-        objects.extend(head.decode().ok().map(|object| (head.name, object)));
+        // An object that does not decode is still saved as it is. The hub cannot read it either.
+        if let Ok(object) = head.decode::<T>() {
+            objects.insert(head.name, object);
+        }
         items.push(item);
     }
     Ok(objects)
 }
 
-/// Those that a component reads in its owner's namespace.
+/// The ConfigMaps and Secrets that a component reads in its owner's namespace.
 fn configs_of<'a>(
     namespace: &str,
     component: &'a ComponentSpec,
     packages: &'a BTreeMap<Name, Package>,
 ) -> impl Iterator<Item = (ValuesKind, &'a str)> {
     let package = component.package_ref.as_ref().and_then(|package| {
-        packages.get(&Name::new(
-            if package.namespace.is_empty() { namespace } else { &package.namespace },
-            &package.name,
-        ))
+        let package_namespace = if package.namespace.is_empty() { namespace } else { &package.namespace };
+        packages.get(&Name::new(package_namespace, &package.name))
     });
     let stages = package.into_iter().flat_map(|package| &package.spec.stages).chain(&component.stages);
     let gets = stages
@@ -117,7 +122,7 @@ fn configs_of<'a>(
     gets.chain(component.values_from.iter().map(|from| (from.kind, &*from.name)))
 }
 
-/// A template can come to any name that starts as it does.
+/// Whether `template` can expand to `name`. A template can expand to any name that starts with its literal prefix.
 fn can_name(template: &str, name: &str) -> bool {
     match template.split_once('{') {
         Some((start, _)) => name.starts_with(start.trim()) && name != "kube-root-ca.crt",

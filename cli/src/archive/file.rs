@@ -1,5 +1,5 @@
-//! A backup as a file: gzip around two lines of JSON. The first names the format and its version.
-//! Gzip's checksum is what shows a file to be whole.
+//! The format of a backup file: two lines of JSON, compressed with gzip. The first line names the format and its
+//! version. Gzip's checksum shows whether a file is whole.
 
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 
@@ -13,7 +13,7 @@ use super::Item;
 
 const FORMAT: &str = "spokesync-backup";
 const VERSION: u32 = 1;
-/// Unpacked. It is more than etcd holds.
+/// The size limit of a backup after decompression. It is more than etcd can hold.
 const MAX_BYTES: u64 = 8 << 30;
 
 #[derive(Serialize, Deserialize)]
@@ -38,7 +38,7 @@ pub fn write(contents: &Contents, file: impl Write) -> io::Result<()> {
     packed.into_inner()?.finish()?.flush()
 }
 
-/// Errors quote nothing, as the file holds keys.
+/// Reads a backup. Errors quote none of it, as the file holds private keys.
 pub fn read(file: impl Read) -> anyhow::Result<Contents> {
     let mut unpacked = BufReader::new(GzDecoder::new(file).take(MAX_BYTES));
     let mut line = String::new();

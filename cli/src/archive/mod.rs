@@ -38,12 +38,13 @@ pub use self::{
 #[derive(Serialize, Deserialize)]
 pub struct Item {
     pub resource: ResourceType,
-    /// The digest of its content at the source, before CustomTransforms and templates.
+    /// The digest of the object's content on the API server that it was read from, before CustomTransforms and
+    /// templates.
     digest: String,
     object: Box<RawValue>,
 }
 
-/// What the author wrote, as the hub would deliver it, and its digest.
+/// Reduces an object to what its author wrote, as the hub would deliver it. Returns that content and its digest.
 fn content(resource: &ResourceType, object: Value) -> anyhow::Result<(Value, String)> {
     let manifest =
         manifest(&GroupKind::new(&resource.group, &resource.kind).object("", ""), resource, object);
@@ -52,7 +53,7 @@ fn content(resource: &ResourceType, object: Value) -> anyhow::Result<(Value, Str
 
 impl Item {
     fn new(resource: &ResourceType, mut original: Value) -> anyhow::Result<Self> {
-        // Status is not kept, so a hub would give a revision that has failed another try.
+        // Status is not saved, so a hub would retry a revision that has failed. The rollout is paused to prevent that.
         let is_an_owner =
             [ResourceType::of::<BindingPolicy>(), ResourceType::of::<Delivery>()].contains(resource);
         let state = RolloutState::deserialize(&original["status"]["rollout"]["state"]);
@@ -73,7 +74,8 @@ impl Item {
             original["metadata"]["annotations"][annotation::PINS] = artifact.to_string().into();
         }
         let (mut object, digest) = content(resource, original.clone())?;
-        // These stay on the hub, and matter there.
+        // `content` drops the following fields because they are not delivered. They matter on the hub, so they are put
+        // back.
         if let Some(last) = original["metadata"]["annotations"].get(annotation::LAST_APPLIED) {
             object["metadata"]["annotations"][annotation::LAST_APPLIED] = last.clone();
         }
@@ -88,7 +90,8 @@ impl Item {
         Ok(Self { resource: resource.clone(), digest, object: to_raw_value(&object)? })
     }
 
-    /// Returns the name of a Service that had one from its author. Each cluster has given its copy another.
+    /// Removes the clusterIP that a Service's author gave it, because each cluster has given its copy a different
+    /// address. Returns the Service's name if it had such a clusterIP.
     pub fn drop_cluster_ip(&mut self) -> anyhow::Result<Option<Name>> {
         if self.resource != ResourceType::of::<Service>() {
             return Ok(None);
@@ -98,15 +101,15 @@ impl Item {
             return Ok(None);
         }
         let remove = |map: Option<&mut Value>, prefix: &str| {
-            let members = map.and_then(Value::as_object_mut).into_iter();
-            members.for_each(|members| members.retain(|name, _| !name.starts_with(prefix)));
+            if let Some(members) = map.and_then(Value::as_object_mut) {
+                members.retain(|name, _| !name.starts_with(prefix));
+            }
         };
         remove(service.get_mut("spec"), "clusterIP");
         let managers = service.pointer_mut("/metadata/managedFields").and_then(Value::as_array_mut);
-        managers
-            .into_iter()
-            .flatten()
-            .for_each(|entry| remove(entry.pointer_mut("/fieldsV1/f:spec"), "f:clusterIP"));
+        for entry in managers.into_iter().flatten() {
+            remove(entry.pointer_mut("/fieldsV1/f:spec"), "f:clusterIP");
+        }
         self.digest = content(&self.resource, service.clone())?.1;
         self.object = to_raw_value(&service)?;
         Ok(Some(self.head()?.name))
@@ -124,7 +127,7 @@ async fn for_each(
     query: &Query,
     mut take: impl FnMut(RawObject) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    // These go on working for as long as something uses them.
+    // A Facade or a Package that is being deleted goes on working for as long as something uses it.
     let lingers = [ResourceType::of::<Facade>(), ResourceType::of::<Package>()].contains(&query.resource);
     let mut taken = Ok(());
     let take = |object: RawObject| {
@@ -136,7 +139,8 @@ async fn for_each(
     taken
 }
 
-/// Use it only for kinds that a hub need not have. For any other, "not found" is an error, not an empty list.
+/// Whether the CRD of this kind exists. Use it only for kinds that a hub need not have. For any other kind, "not found"
+/// is an error, not an empty list.
 pub async fn is_installed(kube: &Kube, resource: &ResourceType) -> anyhow::Result<bool> {
     let crds = ResourceType::of::<CustomResourceDefinition>();
     let name = Name::global(&resource.to_string());
@@ -155,15 +159,16 @@ async fn read(
     let resource = &query.resource;
     let mut items = Vec::new();
     for_each(kube, &query, |object| {
-        items
-            .extend(is_wanted(&object).then(|| Item::new(resource, decode(resource, &object)?)).transpose()?);
+        if is_wanted(&object) {
+            items.push(Item::new(resource, decode(resource, &object)?)?);
+        }
         Ok(())
     })
     .await?;
     Ok(items)
 }
 
-/// The policies and hand-made Bindings.
+/// Reads the policies and hand-made Bindings.
 async fn owners(kube: &Kube) -> anyhow::Result<Vec<Item>> {
     let mut items = read(kube, Query::all(ResourceType::of::<BindingPolicy>()), |_| true).await?;
     let policies: BTreeSet<_> =
@@ -173,8 +178,8 @@ async fn owners(kube: &Kube) -> anyhow::Result<Vec<Item>> {
     Ok(items)
 }
 
-/// The policies and all else that steers delivery, what they select, and its Namespaces and CRDs.
-/// `namespace` is the hub's own.
+/// Reads the policies and all else that steers delivery, the objects that they select, and the Namespaces and CRDs of
+/// those objects. `namespace` is the hub's own namespace.
 pub async fn workload(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item>> {
     let mut items = owners(kube).await?;
     let preview = Preview::load(kube, namespace, None).await?;
@@ -185,7 +190,9 @@ pub async fn workload(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item>>
     );
     let (errors, remarks) = preview.view().selection_gaps();
     ensure!(errors.is_empty(), "not all that is selected can be read: {}", errors.join("; "));
-    BTreeSet::from_iter(remarks).iter().for_each(|remark| eprintln!("This may lack objects: {remark}."));
+    for remark in BTreeSet::from_iter(remarks) {
+        eprintln!("This may lack objects: {remark}.");
+    }
     let mut wanted = BTreeMap::<_, BTreeSet<_>>::new();
     for (resource, key) in preview.view().selection() {
         let mut want = |resource, name| wanted.entry(resource).or_default().insert(name);
@@ -205,7 +212,8 @@ pub async fn workload(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item>>
     Ok(items)
 }
 
-/// Helm's records of the releases that these objects belong to, with their Namespaces. `helm upgrade` needs them.
+/// Reads Helm's records of the releases that these objects belong to, with their Namespaces. `helm upgrade` needs the
+/// records.
 async fn helm_records(kube: &Kube, items: &[Item]) -> anyhow::Result<Vec<Item>> {
     #[derive(Deserialize)]
     struct Head {
@@ -240,7 +248,7 @@ async fn helm_records(kube: &Kube, items: &[Item]) -> anyhow::Result<Vec<Item>> 
     Ok(records)
 }
 
-/// An object can be wanted for several reasons.
+/// Removes duplicates, which arise because an object can be wanted for several reasons.
 pub fn without_repeats(items: Vec<Item>) -> anyhow::Result<Vec<Item>> {
     let mut seen = BTreeSet::new();
     let mut distinct = Vec::new();
@@ -252,13 +260,13 @@ pub fn without_repeats(items: Vec<Item>) -> anyhow::Result<Vec<Item>> {
     Ok(distinct)
 }
 
-/// `resource` is ConfigMaps or Secrets.
+/// Reads the objects that hold the clusters' properties. `resource` is ConfigMaps or Secrets.
 pub async fn properties(kube: &Kube, resource: ResourceType) -> anyhow::Result<Vec<Item>> {
     let query = Query { namespace: PROPERTIES_NAMESPACE.into(), ..Query::all(resource) };
     read(kube, query, |object| object.name.name != "kube-root-ca.crt").await
 }
 
-/// By name.
+/// Reads the objects of a kind that describes clusters, by name. The result is empty if the kind is not installed.
 async fn cluster_records(kube: &Kube, resource: ResourceType) -> anyhow::Result<BTreeMap<String, Value>> {
     let mut records = BTreeMap::new();
     if !is_installed(kube, &resource).await? {
@@ -272,18 +280,15 @@ async fn cluster_records(kube: &Kube, resource: ResourceType) -> anyhow::Result<
     Ok(records)
 }
 
-/// Each takes along what OCM's ManagedCluster of its name lends it, or policies would stop selecting it.
+/// Reads the WorkloadClusters. Each gets a copy of the labels and annotations that it inherits from OCM's
+/// ManagedCluster of the same name, or policies would stop selecting it.
 pub async fn clusters(kube: &Kube) -> anyhow::Result<Vec<Item>> {
     let resource = ResourceType::of::<WorkloadCluster>();
     let managed = cluster_records(kube, managed_clusters()).await?;
     let complete = |(name, mut cluster): (String, Value)| {
         for map in ["labels", "annotations"] {
-            for (key, value) in managed
-                .get(&name)
-                .and_then(|lender| lender["metadata"][map].as_object())
-                .into_iter()
-                .flatten()
-            {
+            let inherited = managed.get(&name).and_then(|lender| lender["metadata"][map].as_object());
+            for (key, value) in inherited.into_iter().flatten() {
                 if cluster["metadata"][map].get(key).is_none() {
                     cluster["metadata"][map][key] = value.clone();
                 }
@@ -294,7 +299,7 @@ pub async fn clusters(kube: &Kube) -> anyhow::Result<Vec<Item>> {
     cluster_records(kube, resource.clone()).await?.into_iter().map(complete).collect()
 }
 
-/// A WorkloadCluster that has yet to join, for each of OCM's ManagedClusters.
+/// Makes a WorkloadCluster that has yet to join, for each of OCM's ManagedClusters.
 pub async fn clusters_of_ocm(kube: &Kube) -> anyhow::Result<Vec<Item>> {
     let records = cluster_records(kube, managed_clusters()).await?.into_iter();
     let convert = |(name, mut record): (String, Value)| {

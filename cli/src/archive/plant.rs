@@ -17,14 +17,16 @@ const CONCURRENCY: usize = 16;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
     Foundations,
-    /// The API server refuses a Pod that names one of these before it exists, and a running hub would send an
-    /// object without a CustomTransform that came after it.
+    /// These kinds come before ordinary objects. The API server refuses a Pod whose ServiceAccount, PriorityClass or
+    /// RuntimeClass does not exist yet, and a running hub would send an object untransformed if its CustomTransform
+    /// came later.
     Prerequisites,
     Ordinary,
-    /// These would change or refuse what came after them.
+    /// These kinds come after ordinary objects, because they would change or refuse objects that were created after
+    /// them.
     Admission,
     Steering,
-    /// Last, so that a running hub never sends a part of the whole.
+    /// Policies, Bindings and Deliveries come last, so that a running hub never sends only a part of the workload.
     Policies,
 }
 
@@ -54,17 +56,20 @@ struct Planted {
 
 #[derive(PartialEq)]
 pub enum OnFailure {
-    /// Before the policies, which would have clusters remove what is missing.
+    /// Stop after the stage that has failed. The policies are then not created, as they would make clusters remove the
+    /// missing objects.
     Stop,
     GoOn,
 }
 
-/// Says on stderr what came of it.
+/// Creates the items stage by stage, and reports the outcome on stderr.
 pub async fn plant(kube: &Kube, items: &[Item], on_failure: OnFailure) -> anyhow::Result<()> {
     let mut stages = BTreeMap::<_, Vec<_>>::new();
     let mut planted = Vec::new();
     let mut failures = 0;
-    items.iter().for_each(|item| stages.entry(Stage::of(&item.resource)).or_default().push(item));
+    for item in items {
+        stages.entry(Stage::of(&item.resource)).or_default().push(item);
+    }
     for stage in stages.into_values() {
         let results: Vec<_> =
             stream::iter(stage).map(|item| plant_one(kube, item)).buffered(CONCURRENCY).collect().await;
@@ -111,7 +116,7 @@ async fn plant_one(kube: &Kube, item: &Item) -> anyhow::Result<Planted> {
     Ok(Planted { name, is_new, is_as_archived: content(resource, stored.decode()?)?.1 == item.digest })
 }
 
-/// The object as it is stored, and whether this created it.
+/// Creates the object unless it exists. Returns the object as it is stored, and whether this call created it.
 async fn write(
     kube: &Kube,
     resource: &ResourceType,
@@ -121,22 +126,22 @@ async fn write(
     let managers = object["metadata"].as_object_mut().and_then(|metadata| metadata.remove("managedFields"));
     let merge = |metadata| kube.patch(resource, name, Patch::Merge(json!({"metadata": metadata})));
     match kube.get(resource, name).await? {
-        // Each API server has `default` and others, and policies select by their labels.
+        // Every API server already has `default` and some other Namespaces. Policies select by a Namespace's labels, so
+        // the missing labels and annotations are added.
         Some(existing) if *resource == ResourceType::of::<Namespace>() => {
             let mut metadata = object["metadata"].take();
-            let own = existing.decode::<Value>().unwrap_or_default();
+            let live = existing.decode::<Value>().unwrap_or_default();
             for map in ["labels", "annotations"] {
-                metadata
-                    .get_mut(map)
-                    .and_then(Value::as_object_mut)
-                    .into_iter()
-                    .for_each(|entries| entries.retain(|key, _| own["metadata"][map].get(key).is_none()));
+                if let Some(entries) = metadata.get_mut(map).and_then(Value::as_object_mut) {
+                    entries.retain(|key, _| live["metadata"][map].get(key).is_none());
+                }
             }
             Ok((merge(metadata).await?, false))
         }
         Some(existing) => Ok((existing, false)),
         None => match (create(kube, resource, name, &object).await?, managers) {
-            // Or the next `kubectl apply --server-side` would find all its fields another's.
+            // Without its `managedFields`, the next `kubectl apply --server-side` would find that another manager owns
+            // all the object's fields.
             (_, Some(managers)) => Ok((merge(json!({"managedFields": managers})).await?, true)),
             (created, None) => Ok((created, true)),
         },
@@ -149,7 +154,7 @@ async fn create(
     name: &Name,
     object: &Value,
 ) -> Result<RawObject, ApiError> {
-    // A new CRD is served after up to five seconds.
+    // It can take up to five seconds until a new CRD is served.
     for _ in 0..50 {
         match kube.create(resource, &name.namespace, object).await {
             Err(error) if error.is_not_found() && !error.is_missing_namespace() => {

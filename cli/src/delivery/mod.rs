@@ -13,10 +13,10 @@ use spokesync_runtime::{Kube, Name, ResourceType};
 
 use crate::until::UNREPORTED;
 
-/// A name that none can have, so that a preview reads no workload.
+/// A name that no policy can have. A preview that is limited to this policy reads no workload.
 pub const NO_POLICY: &str = "-";
 
-/// The reason and the message of `Ready`.
+/// The reason and the message of the `Ready` condition.
 pub fn readiness(conditions: &[Condition]) -> (Reason, &str) {
     match Condition::find(conditions, "Ready") {
         Some(ready) => (ready.reason.clone(), &ready.message),
@@ -24,7 +24,7 @@ pub fn readiness(conditions: &[Condition]) -> (Reason, &str) {
     }
 }
 
-/// How the hub knows the object, if it is a Delivery or an instance of a Facade.
+/// The ID by which the hub knows the object, if the object is a Delivery or an instance of a Facade.
 pub async fn delivery_id(
     kube: &Kube,
     resource: &ResourceType,
@@ -39,7 +39,8 @@ pub async fn delivery_id(
     }
     let is_an_instance =
         match kube.get(&ResourceType::of::<Facade>(), &Name::global(&resource.to_string())).await {
-            // A tenant may see its instances, and no Facade. The hub's finalizer then tells.
+            // A tenant may read its instances, but no Facade. The hub's finalizer then shows that the object is an
+            // instance.
             Err(error) if error.code() == Some(403) => {
                 let object =
                     kube.get(resource, name).await?.and_then(|object| object.decode::<StoredObject>().ok());
@@ -47,11 +48,13 @@ pub async fn delivery_id(
             }
             facade => facade.context("cannot read the Facades")?.is_some(),
         };
-    Ok(is_an_instance
-        .then(|| DeliveryId::of_instance(&GroupKind::new(&resource.group, &resource.kind), name)))
+    if !is_an_instance {
+        return Ok(None);
+    }
+    Ok(Some(DeliveryId::of_instance(&GroupKind::new(&resource.group, &resource.kind), name)))
 }
 
-/// Fails for the kind of a Facade whose instances have no status to wait for.
+/// Fails if `resource` is the kind of a Facade whose instances have no status to wait for.
 pub async fn ensure_status(kube: &Kube, resource: &ResourceType) -> anyhow::Result<()> {
     let facade = kube.get(&ResourceType::of::<Facade>(), &Name::global(&resource.to_string())).await;
     let status = facade.ok().flatten().and_then(|facade| facade.decode::<StoredObject>().ok()?.status());
@@ -61,7 +64,8 @@ pub async fn ensure_status(kube: &Kube, resource: &ResourceType) -> anyhow::Resu
     Ok(())
 }
 
-/// A Delivery or an instance, as far as they are alike. Of spokesync's other kinds, it has the conditions.
+/// The fields that a Delivery and an instance of a Facade have in common. It also decodes from spokesync's other kinds,
+/// to read their conditions.
 #[derive(Deserialize)]
 pub struct StoredObject {
     pub kind: String,
@@ -72,15 +76,16 @@ pub struct StoredObject {
 
 impl StoredObject {
     pub fn is_taken_up(&self) -> bool {
-        self.metadata.finalizers.iter().flatten().any(|own| own == DELIVERY_FINALIZER)
+        self.metadata.finalizers.iter().flatten().any(|finalizer| finalizer == DELIVERY_FINALIZER)
     }
 
     pub fn last_status(&self) -> DeliveryStatus {
-        // An instance's own fields may have the names of a Delivery's.
+        // An instance's own status fields may have the same names as a Delivery's, so decoding them as a Delivery's can
+        // fail.
         DeliveryStatus::deserialize(&self.status).unwrap_or_else(|_| read_status(&self.status))
     }
 
-    /// `None` unless it is about the present generation.
+    /// The status, or `None` if it is not about the current generation.
     pub fn status(&self) -> Option<DeliveryStatus> {
         Some(self.last_status()).filter(|status| self.metadata.generation == Some(status.observed_generation))
     }

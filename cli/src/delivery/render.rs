@@ -8,7 +8,7 @@ use spokesync_runtime::Name;
 
 use crate::output::Format;
 
-/// Prints a List, in the order of components and waves.
+/// Prints the objects that a Delivery sends to a cluster as a List, in the order of components and waves.
 pub async fn run(
     mut preview: Preview,
     (key, name): (&DeliveryId, &Name),
@@ -18,11 +18,8 @@ pub async fn run(
     preview.render_deliveries(Some(name)).await?;
     let components = preview.view().rendered(key, cluster);
     let errors = preview.view().errors(&OwnerId::Delivery(key.clone()));
-    ensure!(
-        components.as_ref().is_some_and(|all| !all.is_empty()) || errors.is_empty(),
-        "{}",
-        errors.join("; ")
-    );
+    let has_components = components.as_ref().is_some_and(|components| !components.is_empty());
+    ensure!(has_components || errors.is_empty(), "{}", errors.join("; "));
     let components = components
         .with_context(|| format!("{} does not go to {cluster}; `spokesync explain` says why", name.name))?;
     ensure!(!components.is_empty(), "{} is suspended, so it is not rendered", name.name);
@@ -41,7 +38,11 @@ pub async fn run(
         let mut clauses = Vec::from_iter(render.unit.clauses());
         clauses.sort_by_key(|clause| clause.wave());
         let with_namesakes = |clause: &Clause| {
-            Vec::from_iter(clause.hooks().chain((!clause.is_hook()).then(|| clause.clone())))
+            let mut namesakes = Vec::from_iter(clause.hooks());
+            if !clause.is_hook() {
+                namesakes.push(clause.clone());
+            }
+            namesakes
         };
         for Clause { manifest, .. } in clauses.into_iter().flat_map(with_namesakes) {
             items.push(serde_json::from_slice::<Value>(manifest.json())?);

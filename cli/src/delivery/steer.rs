@@ -1,4 +1,4 @@
-//! `reconcile`, `suspend` and `resume`.
+//! The commands `reconcile`, `suspend` and `resume`.
 
 use std::time::Duration;
 
@@ -24,10 +24,10 @@ pub struct Reconcile {
     /// A Source, a Delivery with all its Sources, or an instance of a Facade
     #[arg(value_name = "KIND/NAME")]
     object: Reference,
-    /// Have its charts make new passwords, keys and certificates, on all its clusters. The old ones are lost
+    /// Make its charts generate new passwords, keys and certificates on all its clusters. The old ones are lost
     #[arg(long)]
     regenerate: bool,
-    /// When to give up waiting for the fetch and the render
+    /// How long to wait for the fetch and the render
     #[arg(long, env = "SPOKESYNC_TIMEOUT", default_value = "5m", value_name = "DURATION", value_parser = humantime::parse_duration)]
     timeout: Duration,
 }
@@ -100,7 +100,7 @@ pub struct Suspension {
     /// A Source, a Delivery or a WorkloadCluster
     #[arg(value_name = "KIND/NAME")]
     object: Reference,
-    /// Only this component of the Delivery
+    /// Act on only this component of the Delivery
     #[arg(long, env = "SPOKESYNC_COMPONENT", value_name = "NAME")]
     component: Option<String>,
 }
@@ -123,16 +123,18 @@ impl Suspension {
             Some(name) => {
                 ensure!(resource == kinds[0], "only a Delivery has components");
                 let components = object.decode::<Delivery>()?.spec.components;
-                let index = components.iter().position(|component| component.name == *name);
-                let place = format!(
-                    "/spec/components/{}",
-                    index.ok_or_else(|| unknown(
+                let Some(index) = components.iter().position(|component| component.name == *name) else {
+                    return Err(unknown(
                         "component",
                         name,
-                        components.iter().map(|component| &component.name)
-                    ))?
-                );
-                let steps = json!([{"op": "test", "path": format!("{place}/name"), "value": name}, {"op": "add", "path": format!("{place}/suspend"), "value": suspend}]);
+                        components.iter().map(|component| &component.name),
+                    ));
+                };
+                let place = format!("/spec/components/{index}");
+                let steps = json!([
+                    {"op": "test", "path": format!("{place}/name"), "value": name},
+                    {"op": "add", "path": format!("{place}/suspend"), "value": suspend},
+                ]);
                 (Patch::Json(steps), format!("component {name} of {}", object.name.name))
             }
         };

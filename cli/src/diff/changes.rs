@@ -1,4 +1,4 @@
-//! From each cluster's desired state before and after, to what it gains, changes and loses.
+//! Compares each cluster's desired state before and after a change, to find what the cluster gains, changes and loses.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -11,7 +11,7 @@ use similar::TextDiff;
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{Clause, DesiredState, Directive, ObjectKey, Unit};
 
-/// Clusters to which the same happens.
+/// Clusters that would all get the same changes.
 #[derive(Serialize)]
 pub struct Group {
     pub clusters: Vec<ClusterName>,
@@ -36,7 +36,7 @@ pub enum Effect {
     Gain,
 }
 
-/// Those that lose something come first.
+/// Groups the clusters by their changes. Groups that lose objects come first.
 pub fn group(
     before: &BTreeMap<ClusterName, DesiredState>,
     after: &BTreeMap<ClusterName, DesiredState>,
@@ -61,7 +61,8 @@ pub fn group(
     groups.map(|(changes, clusters)| Group { clusters: clusters.into_iter().collect(), changes }).collect()
 }
 
-/// `None` for an object that a frozen policy keeps, in whatever state it was.
+/// The objects that a cluster has, each with its clause. The clause is `None` for an object that a frozen policy keeps
+/// in whatever state it was.
 type Holdings<'a> = BTreeMap<&'a ObjectKey, Option<&'a Clause>>;
 
 fn is_partial(directive: &Directive) -> bool {
@@ -71,7 +72,9 @@ fn is_partial(directive: &Directive) -> bool {
 fn compare(old: &DesiredState, new: &DesiredState) -> Vec<Change> {
     let mut before = Holdings::new();
     for directive in old.values() {
-        directive.reserved.objects.iter().for_each(|key| _ = before.entry(key).or_default());
+        for key in &directive.reserved.objects {
+            before.entry(key).or_default();
+        }
         for clause in directive.unit.iter().flat_map(Unit::clauses) {
             let held = before.entry(clause.key()).or_default();
             *held = held.filter(|other| other.create_only).or(Some(clause));
@@ -82,14 +85,22 @@ fn compare(old: &DesiredState, new: &DesiredState) -> Vec<Change> {
     let mut kept = BTreeSet::new();
     for (id, directive) in new {
         kept.extend(before.keys().copied().filter(|key| directive.reserved.objects.contains(key)));
-        // What is no longer seen may still come from a stage after a new `get`.
-        let unseen = old.get(id).filter(|old| is_partial(directive) && !is_partial(old));
-        kept.extend(unseen.into_iter().flat_map(|old| &old.unit).flat_map(Unit::clauses).map(Clause::key));
+        // A new `get` stage hides the stages after it from the preview. The unit's old objects may still come from
+        // those stages, so they do not count as lost.
+        if let Some(earlier) = old.get(id)
+            && is_partial(directive)
+            && !is_partial(earlier)
+            && let Some(unit) = &earlier.unit
+        {
+            kept.extend(unit.clauses().map(Clause::key));
+        }
         match (&directive.unit, old.get(id)) {
             (Some(unit), _) => {
                 for clause in unit.clauses() {
                     let first = offered.entry(clause.key()).or_insert(clause);
-                    *first = if clause.create_only { clause } else { first };
+                    if clause.create_only {
+                        *first = clause;
+                    }
                 }
             }
             (None, Some(held)) => frozen.extend(
@@ -105,32 +116,32 @@ fn compare(old: &DesiredState, new: &DesiredState) -> Vec<Change> {
         .keys()
         .filter(|key| !offered.contains_key(*key) && !kept.contains(*key) && !frozen.contains(*key));
     let mut changes = Vec::from_iter(lost.map(|key| change(Effect::Lose, key, None)));
-    changes.extend(offered.iter().filter_map(|(key, clause)| match before.get(key) {
-        None => Some(change(Effect::Gain, key, None)),
-        Some(Some(was)) if was.manifest.digest() == clause.manifest.digest() => {
-            (was.create_only && !clause.create_only).then(|| {
-                change(
-                    Effect::Change,
-                    key,
-                    Some("wherever it has been edited, as it is no longer createOnly"),
-                )
-            })
+    for (key, clause) in &offered {
+        match before.get(key) {
+            None => changes.push(change(Effect::Gain, key, None)),
+            Some(Some(was)) if was.manifest.digest() == clause.manifest.digest() => {
+                if was.create_only && !clause.create_only {
+                    let note = "wherever it has been edited, as it is no longer createOnly";
+                    changes.push(change(Effect::Change, key, Some(note)));
+                }
+            }
+            Some(None) if frozen.contains(key) => {}
+            Some(None) => {
+                let note = "perhaps: it has not been deliverable, so its state is not known";
+                changes.push(change(Effect::Change, key, Some(note)));
+            }
+            Some(Some(was)) => {
+                let note = if clause.create_only {
+                    Some("only where it is missing, as it is createOnly")
+                } else if frozen.contains(key) {
+                    Some("not while a frozen policy also sends it")
+                } else {
+                    None
+                };
+                changes.push(Change { diff: diff(was, clause), ..change(Effect::Change, key, note) });
+            }
         }
-        Some(None) if frozen.contains(key) => None,
-        Some(None) => Some(change(
-            Effect::Change,
-            key,
-            Some("perhaps: it has not been deliverable, so its state is not known"),
-        )),
-        Some(Some(was)) => {
-            let note = match () {
-                () if clause.create_only => Some("only where it is missing, as it is createOnly"),
-                () if frozen.contains(key) => Some("not while a frozen policy also sends it"),
-                () => None,
-            };
-            Some(Change { diff: diff(was, clause), ..change(Effect::Change, key, note) })
-        }
-    }));
+    }
     changes.sort();
     changes
 }
@@ -153,7 +164,7 @@ fn diff(old: &Clause, new: &Clause) -> String {
         .to_string()
 }
 
-/// Leaves only whether each value differs.
+/// Masks the values of two maps, so that they show only whether each value differs.
 fn mask(before: Option<&mut Value>, after: Option<&mut Value>) {
     let originals = [before.as_deref().cloned(), after.as_deref().cloned()].map(Option::unwrap_or_default);
     for (values, when) in [(before, "old"), (after, "new")] {

@@ -1,5 +1,5 @@
-//! What the hub's API server would store if `kubectl apply` were given these manifests. Its own dry run
-//! adds the defaults, and refuses what it would refuse.
+//! Finds what the hub's API server would store if `kubectl apply` were given some manifests. It uses a server-side dry
+//! run, which adds the defaults, and refuses what a real apply would refuse.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,8 @@ use crate::{manifests::Manifest, names::unknown, output::plain};
 
 type Objects = Vec<(ResourceType, RawObject)>;
 
-/// The kinds that the manifests' own CRDs add, and the objects. For a deletion, those are the ones that the hub has now.
+/// Returns the kinds that CRDs among the manifests add, and the objects as they would be stored. For a deletion, it
+/// returns the objects as the hub has them now.
 pub async fn dry_run(
     kube: &Kube,
     manifests: Vec<Manifest>,
@@ -36,7 +37,7 @@ pub async fn dry_run(
     let dry_runs = stream::iter(manifests)
         .map(async |Manifest { place, object }| stage.outcome(object).await.context(place));
     let objects: Vec<_> = dry_runs.buffered(8).try_collect().await?;
-    // Of two for one object, the later counts.
+    // If two manifests describe the same object, the later manifest counts.
     let objects = BTreeMap::from_iter(
         objects.into_iter().flatten().map(|(resource, object)| ((resource, object.name.clone()), object)),
     );
@@ -49,9 +50,9 @@ struct Stage<'a> {
     kube: &'a Kube,
     served: Vec<Served>,
     new_kinds: Vec<Served>,
-    /// Those among the manifests.
+    /// The names of the Namespaces among the manifests.
     namespaces: Vec<String>,
-    /// From `-n`.
+    /// The namespace that was given with `-n`.
     namespace: Option<&'a str>,
     is_a_deletion: bool,
 }
@@ -88,7 +89,7 @@ impl Stage<'_> {
         let namespace = match (served.namespaced, text(&object, "/metadata/namespace")) {
             (false, _) => "",
             (true, "") => self.namespace.unwrap_or(self.kube.default_namespace()),
-            (true, own) => own,
+            (true, declared) => declared,
         };
         ensure!(
             namespace.is_empty() || self.namespace.is_none_or(|asked| asked == namespace),
@@ -112,7 +113,8 @@ impl Stage<'_> {
         } else {
             self.dry_run(&written, &name, &object).await?
         };
-        // Without its CRD or its Namespace the server has nothing to say, so it counts as it is written.
+        // The server cannot dry-run an object whose CRD or Namespace does not exist yet, so that object is taken as
+        // written.
         let stored = stored.map_or_else(|| RawObject::parse(object.to_string()), Ok);
         let stored = stored.map_err(|_| anyhow!("its metadata is malformed; labels must be text"))?;
         Ok(Some((served.resource.clone(), stored)))
@@ -136,11 +138,13 @@ impl Stage<'_> {
                 Ok(None)
             }
             result => result.map(Some).map_err(|error| {
-                // Where it cannot decode a patched object, the server quotes all of that, and then names types and fields.
+                // When the server cannot decode a patched object, it quotes the whole object, and then names the faulty
+                // types and fields. Only that last part is shown.
                 let text = error.to_string();
-                let fault = text.rsplit_once("}\": ").filter(|_| error.fields().eq(["patch"]));
-                let message =
-                    fault.map_or_else(|| error.describe(resource.is_secret()), |(_, fault)| fault.into());
+                let message = match text.rsplit_once("}\": ") {
+                    Some((_, fault)) if error.fields().eq(["patch"]) => fault.to_owned(),
+                    _ => error.describe(resource.is_secret()),
+                };
                 let cause = message.rsplit("strict decoding error: ").next().unwrap_or_default();
                 anyhow!("the hub refuses {} {name}: {cause}", resource.kind)
             }),
@@ -148,7 +152,8 @@ impl Stage<'_> {
     }
 }
 
-/// A merge patch that sets `object`, and removes what kubectl applied last and it no longer has.
+/// A merge patch that sets `object`, and removes the fields that kubectl applied last time and that `object` no longer
+/// has.
 fn apply_patch(live: &Value, object: &Value) -> Value {
     let mut patch = object.clone();
     let client_side = live["metadata"]["annotations"][LAST_APPLIED]
@@ -160,17 +165,19 @@ fn apply_patch(live: &Value, object: &Value) -> Value {
         .map(|m| field_names(&m["fieldsV1"]));
     for mut last in server_side.chain(client_side) {
         // A Secret that was written with `stringData` has those keys in `data`.
-        if let Some(Value::Object(strings)) =
-            last.get("stringData").cloned().filter(|_| object["kind"] == "Secret")
+        if object["kind"] == "Secret"
+            && let Some(Value::Object(strings)) = last.get("stringData").cloned()
         {
-            strings.into_iter().for_each(|(key, _)| last["data"][key] = json!(true));
+            for key in strings.keys() {
+                last["data"][key] = json!(true);
+            }
         }
         add_removals(&mut patch, &last);
     }
     patch
 }
 
-/// A `fieldsV1` as the object that it describes, without values or list items.
+/// Converts a `fieldsV1` into the object that it describes, without values or list items.
 fn field_names(fields: &Value) -> Value {
     let members = fields.as_object().into_iter().flatten();
     let members: Map<_, _> = members

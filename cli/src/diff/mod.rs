@@ -39,7 +39,7 @@ pub struct Diff {
         value_name = "FILE"
     )]
     files: Vec<PathBuf>,
-    /// Read the folders of -f with their subfolders
+    /// Also read the subfolders of the folders given with -f
     #[arg(long, short = 'R')]
     recursive: bool,
     /// A folder to build with kustomize
@@ -54,10 +54,11 @@ pub struct Diff {
 
 #[derive(Serialize)]
 struct Forecast {
-    /// Those that would be new, by what has them.
+    /// The errors that the change would introduce, by the title of the object that would have them.
     errors: BTreeMap<String, Vec<String>>,
     groups: Vec<Group>,
-    /// By owner, the stage after which it may change too, as that reads from a cluster.
+    /// The owners whose changes cannot all be previewed, each with the stage that reads from a cluster. What comes
+    /// after that stage may change too.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     unforeseen: BTreeMap<String, String>,
 }
@@ -66,7 +67,8 @@ fn outcomes(view: View<'_>) -> BTreeMap<ClusterName, DesiredState> {
     view.cluster_names().map(|name| (name.clone(), view.outcome(name))).collect()
 }
 
-/// A dry run withdraws nothing, which a hub that hears from no cluster cannot tell by itself.
+/// Each cluster's desired state after the change. A Delivery with `dryRun` withdraws nothing. The preview cannot tell
+/// that by itself, as it hears from no cluster, so the units that such a Delivery had before are held here.
 fn outcomes_after(
     view: View<'_>,
     before: &BTreeMap<ClusterName, DesiredState>,
@@ -87,7 +89,7 @@ fn errors(view: View<'_>) -> BTreeMap<String, Vec<String>> {
     of_owners.chain(view.supplier_errors()).collect()
 }
 
-/// For what a deletion does beyond the objects that clusters are sent.
+/// Refuses, or warns of, a deletion whose effect goes beyond the objects that clusters are sent.
 fn vet_deletion(resource: &ResourceType, name: &str) -> anyhow::Result<()> {
     let is_the_hubs = matches!(name.split_once('.'), Some((_, "spokesync.io" | "control.kubestellar.io")));
     ensure!(
@@ -145,7 +147,8 @@ impl Diff {
         } else {
             preview.suppose(kinds, objects).await?;
         }
-        // An error that hides what a change would do is news again.
+        // If a Delivery's spec or inputs change, its old errors are reported again, because they hide what the change
+        // would do.
         let new_versions = preview.view().delivery_versions();
         known_errors.retain(|owner, _| versions.get(owner) == new_versions.get(owner));
 

@@ -1,4 +1,4 @@
-//! For a cluster.
+//! Explains a cluster.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -21,9 +21,9 @@ pub struct Answer {
     #[serde(flatten)]
     row: Row,
     selected_by: Vec<String>,
-    /// By owner, why it does not select the cluster.
+    /// For each owner that does not select the cluster, the reason why.
     misses: BTreeMap<String, String>,
-    /// A line for each unit that is not ready there.
+    /// A line for each unit that is not ready on the cluster.
     problems: Vec<String>,
 }
 
@@ -87,10 +87,7 @@ impl fmt::Display for Answer {
         }
         write_list(f, "Selected by", selected_by)?;
         write_list(f, "Not ready there", problems)?;
-        write_list(
-            f,
-            "Not selected by",
-            &Vec::from_iter(misses.iter().map(|(owner, miss)| format!("{owner}: {miss}"))),
-        )
+        let misses = Vec::from_iter(misses.iter().map(|(owner, miss)| format!("{owner}: {miss}")));
+        write_list(f, "Not selected by", &misses)
     }
 }

@@ -21,7 +21,7 @@ pub enum Content {
     Components {
         /// What each component is made of.
         components: BTreeMap<String, Vec<String>>,
-        /// What the one cluster that was asked about reports on them.
+        /// The status of the components on the cluster that was asked about, as that cluster reports it.
         units: Vec<UnitStatus>,
     },
 }
@@ -78,7 +78,7 @@ fn write_unit(f: &mut fmt::Formatter<'_>, unit: &UnitStatus) -> fmt::Result {
     if !unit.revision.is_empty() {
         write!(f, " at {}", plain(&unit.revision))?;
     }
-    // What has not been rendered has no count, whatever the cluster keeps.
+    // A unit that has not been rendered has no count of objects, even if the cluster still keeps some.
     if unit.objects.total > 0 {
         write!(f, ", with {}", count(unit.objects.total as usize, "object"))?;
     }

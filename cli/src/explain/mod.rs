@@ -1,4 +1,4 @@
-//! `explain`, with a part for each sort of thing that it takes.
+//! The command `explain`, with a module for each sort of thing that it explains.
 
 mod cluster;
 mod content;
@@ -26,17 +26,17 @@ use crate::{
     after_help = "Examples:\n  spokesync explain deployment/web -n shop --cluster oslo\n  spokesync explain cluster/oslo"
 )]
 pub struct Explain {
-    /// An object on the hub or in a Delivery, a policy, a cluster, a Delivery or an instance, or what those draw on
+    /// An object on the hub or in a Delivery, a policy, a cluster, a Delivery, an instance, or something that they use
     #[arg(value_name = "KIND/NAME")]
     object: Reference,
-    /// Say it for this cluster alone
+    /// Explain it for this cluster only
     #[arg(long, env = "SPOKESYNC_CLUSTER", value_name = "NAME")]
     cluster: Option<ClusterName>,
     #[command(flatten)]
     output: Output,
 }
 
-/// What every answer is made from.
+/// The inputs that every explanation needs.
 struct Inquiry<'a> {
     kube: &'a Kube,
     namespaces: &'a Namespaces,
@@ -46,19 +46,19 @@ struct Inquiry<'a> {
 type Rows = BTreeMap<String, Row>;
 
 impl Inquiry<'_> {
-    /// With `only`, no other policy is looked at.
+    /// Loads a preview of the hub, and checks that `--cluster` names a known cluster. If `only` names a policy, no
+    /// other policy is read.
     async fn preview(&self, only: Option<&str>) -> anyhow::Result<Preview> {
         let preview = Preview::load(self.kube, &self.namespaces.hub, only).await?;
-        self.cluster.iter().try_for_each(|cluster| check_cluster(preview.view(), cluster))?;
+        if let Some(cluster) = &self.cluster {
+            check_cluster(preview.view(), cluster)?;
+        }
         Ok(preview)
     }
 
     async fn rows(&self) -> anyhow::Result<Rows> {
-        Ok(clusters::list(self.kube, "")
-            .await?
-            .into_iter()
-            .map(|(name, own)| (name, Row::new(own)))
-            .collect())
+        let clusters = clusters::list(self.kube, "").await?;
+        Ok(clusters.into_iter().map(|(name, cluster)| (name, Row::new(cluster))).collect())
     }
 
     fn is_about(&self, cluster: &ClusterName) -> bool {
@@ -105,16 +105,19 @@ impl Explain {
     }
 }
 
-/// What many clusters have in common is said once.
+/// Writes one line for each distinct state, with the clusters that are in it.
 fn write_states(f: &mut fmt::Formatter<'_>, states: &BTreeMap<ClusterName, String>) -> fmt::Result {
     let mut by_state = BTreeMap::<_, Vec<_>>::new();
-    states.iter().for_each(|(cluster, state)| by_state.entry(state).or_default().push(cluster));
+    for (cluster, state) in states {
+        by_state.entry(state).or_default().push(cluster);
+    }
     by_state
         .iter()
         .try_for_each(|(state, clusters)| writeln!(f, "  on {}: {}", some_of(clusters), plain(state)))
 }
 
-/// Such as `goes to 3 clusters`. `reached` counts only `asked`, if that is given.
+/// A phrase such as `goes to 3 clusters`. `reached` is the number of clusters reached. If a cluster was `asked` about,
+/// `reached` counts only that cluster.
 fn destination(asked: Option<&ClusterName>, reached: usize) -> String {
     match (asked, reached) {
         (Some(cluster), 0) => format!("does not go to {cluster}"),

@@ -1,4 +1,4 @@
-//! For an object on the hub.
+//! Explains an object on the hub.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -18,7 +18,8 @@ use crate::{
     owner::{ObjectState, OwnerStatus, PolicyStatus, problem_of},
 };
 
-/// Without `-o`. A hub may have a thousand policies that have nothing to do with the object.
+/// How many policies that do not select the object are shown without `-o`. A hub may have a thousand policies that have
+/// nothing to do with the object.
 const SHOWN_MISSES: usize = 10;
 
 #[derive(Serialize)]
@@ -27,9 +28,9 @@ pub struct Answer {
     cluster: Option<ClusterName>,
     #[serde(flatten)]
     explanation: Explanation,
-    /// On each cluster that it goes to.
+    /// The object's state on each cluster that it goes to.
     states: BTreeMap<ClusterName, String>,
-    /// Deliveries send an object of this name.
+    /// The components of Deliveries that send an object of the same name.
     #[serde(flatten)]
     sending: Sending,
 }
@@ -65,7 +66,8 @@ impl Answer {
         let mut states =
             BTreeMap::from_iter(states.into_iter().map(|(cluster, state)| (cluster, state.to_string())));
         let mut sending = Sending::default();
-        // Renders take time, and are made only where the answer might otherwise be a false "nowhere".
+        // Rendering Deliveries takes time, so it is done only if the answer might otherwise be a false "goes to no
+        // cluster".
         if states.is_empty() && explanation.never_delivered.is_none() {
             let mut found = sent::search(inquiry, preview, &rows, |clause| *clause.key() == key).await?;
             sending = found.remove(&key).unwrap_or_default();
@@ -134,11 +136,11 @@ fn describe(f: &mut fmt::Formatter<'_>, owner: &Owner) -> fmt::Result {
     for clause in owner.clauses.iter().filter(|clause| owner.treatment.is_none() || clause.miss.is_none()) {
         writeln!(f, "  {}: {}", clause.field, plain(clause.miss.as_deref().unwrap_or("matches")))?;
     }
-    owner
-        .cluster_miss
-        .iter()
-        .filter(|_| owner.treatment.is_some())
-        .try_for_each(|miss| writeln!(f, "  {miss}"))?;
+    if owner.treatment.is_some()
+        && let Some(miss) = &owner.cluster_miss
+    {
+        writeln!(f, "  {miss}")?;
+    }
     let word = if owner.frozen { "frozen" } else { "error" };
     owner.errors.iter().take(3).try_for_each(|error| writeln!(f, "  {BAD}{word}:{BAD:#} {}", plain(error)))
 }

@@ -27,9 +27,9 @@ pub struct Answer {
     cluster: Option<ClusterName>,
     /// Why the owner does not select that cluster.
     cluster_miss: Option<String>,
-    /// How it stands on each cluster that it selects.
+    /// The owner's state on each cluster that it selects.
     states: BTreeMap<ClusterName, String>,
-    /// What bears on all of its clusters.
+    /// The problems that affect all of the owner's clusters.
     problems: Vec<String>,
     #[serde(flatten)]
     content: Option<Content>,
@@ -104,7 +104,7 @@ impl Answer {
     }
 }
 
-/// Reads as much of the hub as bears on this one owner.
+/// Reads only as much of the hub as is needed to explain this owner.
 async fn read_hub(inquiry: &Inquiry<'_>, owner: &Owner) -> anyhow::Result<(Preview, Rows)> {
     let policy = owner.id.as_binding().map_or(NO_POLICY, |name| name);
     let mut preview = inquiry.preview(Some(policy)).await?;
@@ -128,6 +128,9 @@ impl fmt::Display for Answer {
         if problems.len() > SHOWN_PROBLEMS {
             writeln!(f, "  and {} more; -o yaml has all", problems.len() - SHOWN_PROBLEMS)?;
         }
-        content.iter().try_for_each(|content| content.fmt(f))
+        if let Some(content) = content {
+            content.fmt(f)?;
+        }
+        Ok(())
     }
 }

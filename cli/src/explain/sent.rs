@@ -1,4 +1,4 @@
-//! For an object that Deliveries send. Only their renders know of it, so these are made here.
+//! Explains an object that Deliveries send. Such an object exists only in their renders, so this module renders them.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -19,10 +19,10 @@ use crate::{
 
 #[derive(Default, Serialize)]
 pub struct Sending {
-    /// On each cluster that it goes to.
+    /// The object's state on each cluster that it goes to.
     #[serde(skip)]
     pub states: BTreeMap<ClusterName, String>,
-    /// By component, the clusters that it sends the object to.
+    /// For each component that sends the object, the clusters that it sends the object to.
     components: BTreeMap<String, Vec<ClusterName>>,
 }
 
@@ -39,16 +39,19 @@ fn state(unit: Option<&UnitStatus>, key: &ObjectKey) -> String {
     let Some(unit) = unit else {
         return "not known, as the cluster's report does not list its component".into();
     };
-    match problem_of(unit, key).filter(|_| unit.reason != Reason::RolledBack) {
-        Some(problem) => format!("{}: {}", problem.reason, problem.message),
-        None if unit.state == UnitState::Ready => "applied".into(),
-        None => {
-            format!("not confirmed, as its component is {:?} ({}): {}", unit.state, unit.reason, unit.message)
-        }
+    if unit.reason != Reason::RolledBack
+        && let Some(problem) = problem_of(unit, key)
+    {
+        format!("{}: {}", problem.reason, problem.message)
+    } else if unit.state == UnitState::Ready {
+        "applied".into()
+    } else {
+        format!("not confirmed, as its component is {:?} ({}): {}", unit.state, unit.reason, unit.message)
     }
 }
 
-/// Each object that is meant, with who sends it where.
+/// Renders all Deliveries, and returns each object that `is_meant` accepts, with the components that send it and the
+/// clusters that get it.
 pub(super) async fn search(
     inquiry: &Inquiry<'_>,
     mut preview: Preview,
@@ -61,17 +64,19 @@ pub(super) async fn search(
         eprintln!("{title} may send it too, but does not render here: {}", plain(&error));
     }
     let mut found = BTreeMap::<_, Sending>::new();
-    // Most clusters share their renders.
+    // Most clusters share their renders, so the matches are cached by the render's digest.
     let mut hits = BTreeMap::new();
     for (key, cluster) in
         view.delivery_ids().flat_map(|key| view.cluster_names().map(move |name| (key, name)))
     {
-        for (id, render) in
-            view.rendered(key, cluster).filter(|_| inquiry.is_about(cluster)).unwrap_or_default()
-        {
+        if !inquiry.is_about(cluster) {
+            continue;
+        }
+        for (id, render) in view.rendered(key, cluster).unwrap_or_default() {
             let (Ok(render), Some((_, component))) = (render, id.as_component()) else { continue };
             let meant = || {
-                Vec::from_iter(render.unit.clauses().filter(|own| is_meant(own)).map(|own| own.key().clone()))
+                let clauses = render.unit.clauses().filter(|clause| is_meant(clause));
+                Vec::from_iter(clauses.map(|clause| clause.key().clone()))
             };
             for object in hits.entry(render.unit.digest()).or_insert_with(meant).iter() {
                 let mut units = rows.get(cluster.as_str()).into_iter().flat_map(|row| &row.report.units);
@@ -89,13 +94,13 @@ pub(super) async fn search(
 }
 
 impl Answer {
-    /// `None` if no Delivery sends it either.
+    /// Explains an object that is not on the hub. Returns `None` if no Delivery sends it either.
     pub(super) async fn of_missing(
         inquiry: &Inquiry<'_>,
         typed: &Reference,
         missing: &Missing,
     ) -> anyhow::Result<Option<Self>> {
-        // The hub need not have a kind that a Delivery sends.
+        // A Delivery can send a kind that the hub does not serve, so the typed kind may not have been resolved.
         let is_of_its_kind = |clause: &Clause| {
             let kind = &clause.key().kind;
             let (word, group) = typed.kind.split_once('.').unwrap_or((&typed.kind, ""));
@@ -109,8 +114,9 @@ impl Answer {
         };
         let is_meant = |clause: &Clause| {
             let ObjectKey { namespace, name, .. } = clause.key();
-            let is_in_it = inquiry.namespaces.object.iter().all(|asked| ["", asked].contains(&&**namespace));
-            **name == typed.name && is_in_it && is_of_its_kind(clause)
+            let is_in_namespace =
+                inquiry.namespaces.object.iter().all(|asked| ["", asked].contains(&&**namespace));
+            **name == typed.name && is_in_namespace && is_of_its_kind(clause)
         };
         let Ok(preview) = Preview::load(inquiry.kube, &inquiry.namespaces.hub, Some(NO_POLICY)).await else {
             return Ok(None);

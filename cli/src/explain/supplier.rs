@@ -1,4 +1,5 @@
-//! For what policies, Deliveries and instances draw on.
+//! Explains a supplier, which is an object that policies, Deliveries or instances use: a Source, Package, Facade,
+//! TenantGrant, CustomTransform or StatusCollector.
 
 use std::fmt;
 
@@ -33,10 +34,10 @@ pub fn is_one(resource: &ResourceType) -> bool {
 pub struct Answer {
     kind: String,
     name: String,
-    /// The reason of its `Ready` condition.
+    /// The reason of the supplier's `Ready` condition.
     reason: String,
     message: String,
-    /// What draws on it.
+    /// The titles of the objects that use the supplier.
     users: Vec<String>,
 }
 

@@ -1,4 +1,4 @@
-//! What the new hub selects, beside what KubeStellar's own Bindings list.
+//! Compares what the new hub selects with what KubeStellar's own Bindings list.
 
 use std::collections::BTreeSet;
 
@@ -20,8 +20,9 @@ pub async fn print(wds: &Kube, view: View<'_>) -> anyhow::Result<()> {
         let name = object.name.name.clone();
         let binding: Binding =
             object.decode().with_context(|| format!("cannot read the source's Binding {name}"))?;
-        let own = differences(&binding.spec, &name, view);
-        lines.extend(own.into_iter().map(|line| format!("{name}: {line}")));
+        for difference in differences(&binding.spec, &name, view) {
+            lines.push(format!("{name}: {difference}"));
+        }
         compared.insert(name);
     }
     let owners = Vec::from_iter(view.owners());
@@ -49,10 +50,10 @@ fn object(group: &str, resource: &str, name: &Name) -> String {
 fn differences(theirs: &BindingSpec, name: &str, view: View<'_>) -> Vec<String> {
     let references = theirs.workload.references();
     let listed = references
-        .map(|(namespace, own)| object(&own.group, &own.resource, &Name::new(namespace, &own.name)));
-    let theirs = BTreeSet::from_iter(
-        listed.chain(theirs.destinations.iter().map(|own| format!("cluster {}", own.cluster_id))),
-    );
+        .map(|(namespace, entry)| object(&entry.group, &entry.resource, &Name::new(namespace, &entry.name)));
+    let destinations =
+        theirs.destinations.iter().map(|destination| format!("cluster {}", destination.cluster_id));
+    let theirs = BTreeSet::from_iter(listed.chain(destinations));
     let selected = view.selected_by(name).map(|(resource, key)| {
         object(&resource.group, &resource.plural, &Name::new(&key.namespace, &key.name))
     });

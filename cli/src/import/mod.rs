@@ -28,13 +28,13 @@ pub struct KubeStellar {
     /// The kubeconfig of the Workload Description Space, which has the policies and the workload [default: the hub's]
     #[arg(long, env = "SPOKESYNC_WDS", value_name = "KUBECONFIG", required_unless_present = "wds_context")]
     wds: Option<PathBuf>,
-    /// Its context [default: the current one]
+    /// The context to use in the --wds kubeconfig [default: its current context]
     #[arg(long, env = "SPOKESYNC_WDS_CONTEXT", value_name = "CONTEXT")]
     wds_context: Option<String>,
     /// The kubeconfig of the Inventory and Transport Space, which has the clusters and their properties [default: the hub's]
     #[arg(long, env = "SPOKESYNC_ITS", value_name = "KUBECONFIG", required_unless_present = "its_context")]
     its: Option<PathBuf>,
-    /// Its context [default: the current one]
+    /// The context to use in the --its kubeconfig [default: its current context]
     #[arg(long, env = "SPOKESYNC_ITS_CONTEXT", value_name = "CONTEXT")]
     its_context: Option<String>,
 }
@@ -55,7 +55,7 @@ impl KubeStellar {
     pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
         let hub = args.connect().await?;
         Authority::load(&hub, &args.namespace).await?;
-        let [wds, its] = [self.wds, self.its].map(|own| own.or(args.kubeconfig.clone()));
+        let [wds, its] = [self.wds, self.its].map(|path| path.or(args.kubeconfig.clone()));
         let wds = source(wds, self.wds_context, &hub).await.context("cannot use --wds")?;
         let its = source(its, self.its_context, &hub).await.context("cannot use --its")?;
 

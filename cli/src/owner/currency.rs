@@ -1,5 +1,5 @@
-//! Whether an owner's status is about its inputs and its clusters as they are now. A hub that is slow or stopped
-//! leaves a status that is true only of what it saw last.
+//! Checks whether an owner's status is about the owner's inputs and clusters as they are now. A hub that is slow or
+//! stopped leaves a status that is true only of what the hub saw last.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -23,7 +23,8 @@ pub struct Currency<'a> {
     hub_namespace: &'a str,
     id: &'a OwnerId,
     owner: &'a Name,
-    /// What was last found to be out of date, and until when that is believed. To look can take a long list.
+    /// The basis that was last found to be out of date, and until when that result is cached. It is cached because a
+    /// check can take a long list.
     outdated: Option<(Basis, Instant)>,
     backoff: Backoff,
 }
@@ -46,7 +47,8 @@ impl<'a> Currency<'a> {
             Basis::Content(digest) => self.content().await? == *digest,
             Basis::Inputs(inputs) => self.has_inputs(inputs).await?,
         };
-        self.outdated = (!is_current).then(|| (basis, Instant::now() + self.backoff.next_delay()));
+        self.outdated =
+            if is_current { None } else { Some((basis, Instant::now() + self.backoff.next_delay())) };
         Ok(is_current)
     }
 
@@ -63,7 +65,8 @@ impl<'a> Currency<'a> {
             match self.state_of(kind, name).await {
                 Ok(state) if state == *known => {}
                 Ok(_) => return Ok(false),
-                // A tenant may see nothing but its own. It then cannot have changed the rest either.
+                // A tenant may be allowed to read only its own objects. It then cannot have changed the other inputs
+                // either, so they count as current.
                 Err(error)
                     if is_forbidden(&error)
                         && (is_of_an_instance || ["Clusters", "Package"].contains(&kind)) => {}
@@ -73,31 +76,29 @@ impl<'a> Currency<'a> {
         Ok(true)
     }
 
-    /// As the hub would put it into `status.observedInputs`. It is empty for an object that is missing.
+    /// The current state of one input, as the hub would write it into `status.observedInputs`. It is empty for an
+    /// object that is missing.
     async fn state_of(&self, kind: &str, name: &str) -> anyhow::Result<String> {
         let kube = self.kube;
-        let own = Name::new(&self.owner.namespace, name);
         let state = match kind {
             "Clusters" => {
                 let mut preview = Preview::load(kube, self.hub_namespace, Some(NO_POLICY)).await?;
                 preview.read_deliveries(Some(self.owner)).await?;
                 self.id.as_delivery().map(|id| preview.view().selection_digest(id, name == "labels"))
             }
-            "Source" => kube
-                .get(&ResourceType::of::<Source>(), &own)
-                .await?
-                .map(|found| found.decode())
-                .transpose()?
-                .map(of_source),
-            "Facade" => kube
-                .get(&ResourceType::of::<Facade>(), &Name::global(name))
-                .await?
-                .map(|found| found.generation.to_string()),
+            "Source" => {
+                let name = Name::new(&self.owner.namespace, name);
+                let source = kube.get(&ResourceType::of::<Source>(), &name).await?;
+                source.map(|source| source.decode()).transpose()?.map(of_source)
+            }
+            "Facade" => {
+                let facade = kube.get(&ResourceType::of::<Facade>(), &Name::global(name)).await?;
+                facade.map(|facade| facade.generation.to_string())
+            }
             "Package" => {
                 let (namespace, name) = name.split_once('/').unwrap_or_default();
-                kube.get(&ResourceType::of::<Package>(), &Name::new(namespace, name))
-                    .await?
-                    .map(|found| found.uid)
+                let package = kube.get(&ResourceType::of::<Package>(), &Name::new(namespace, name)).await?;
+                package.map(|package| package.uid)
             }
             "Get" => {
                 let (rest, name) = name.rsplit_once('/').unwrap_or_default();
@@ -113,7 +114,8 @@ impl<'a> Currency<'a> {
         Ok(state.unwrap_or_default())
     }
 
-    /// The version of the object with this name in the owner's namespace. For a pattern, it covers all that fit.
+    /// The version of the object with this name in the owner's namespace. If the name is a pattern, the version covers
+    /// all objects that match it.
     async fn version(&self, resource: ResourceType, name: &str) -> anyhow::Result<String> {
         let namespace = &self.owner.namespace;
         if !name.contains('*') {
@@ -121,11 +123,10 @@ impl<'a> Currency<'a> {
             return Ok(found.map(|found| found.resource_version).unwrap_or_default());
         }
         let query = Query { namespace: namespace.clone(), view: View::Metadata, ..Query::all(resource) };
-        let all = list_all(self.kube, &without_private_secrets(query)).await?;
-        Ok(joint_version(
-            name,
-            all.iter().map(|object| (object.name.name.as_str(), object.resource_version.as_str())),
-        ))
+        let objects = list_all(self.kube, &without_private_secrets(query)).await?;
+        let versions =
+            objects.iter().map(|object| (object.name.name.as_str(), object.resource_version.as_str()));
+        Ok(joint_version(name, versions))
     }
 }
 

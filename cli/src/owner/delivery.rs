@@ -27,8 +27,9 @@ impl StatusOfDelivery {
     pub fn new(object: &StoredObject) -> Self {
         let status = object.last_status();
         let annotations = object.metadata.annotations.as_ref();
-        let request =
-            annotations.and_then(|all| all.get(annotation::RECONCILE_AT)).map_or("", String::as_str);
+        let request = annotations
+            .and_then(|annotations| annotations.get(annotation::RECONCILE_AT))
+            .map_or("", String::as_str);
         let is_observed = object.metadata.generation == Some(status.observed_generation);
         let has_handled_request = is_observed && request == status.last_handled_reconcile_at;
         Self { status, is_observed, has_handled_request }
@@ -102,11 +103,11 @@ impl OwnerStatus for StatusOfDelivery {
             return UNREPORTED.into();
         }
         let listed = &self.status.clusters;
-        // The status lists the worst clusters, so any other is no worse than the last of those.
+        // The status lists only the worst clusters, so an unlisted cluster is no worse than the last listed cluster.
         let are_the_rest_ready = listed.last().is_some_and(|last| last.reason.is_none())
             && self.status.summary.selected > listed.len() as i64;
-        match listed.iter().find(|own| own.name == cluster.as_str()) {
-            Some(own) if !own.reason.is_none() => format!("{}: {}", own.reason, own.message),
+        match listed.iter().find(|entry| entry.name == cluster.as_str()) {
+            Some(entry) if !entry.reason.is_none() => format!("{}: {}", entry.reason, entry.message),
             None if !are_the_rest_ready => format!("not known; {}", self.ready_message()),
             _ => "ready".into(),
         }
@@ -126,7 +127,7 @@ impl OwnerStatus for StatusOfDelivery {
 
     fn own_problems(&self, subject: &str, is_shown_elsewhere: &dyn Fn(&str) -> bool) -> Vec<Problem> {
         let status = &self.status;
-        // A rollout that has stopped says more than any of its clusters.
+        // If the rollout has stopped, that says more than the failures of single clusters, so those are left out.
         let has_stopped = status.rollout.as_ref().is_some_and(|rollout| rollout.state.has_failed());
         let is_worth_a_line = |cluster: &&ClusterCompliance| {
             let is_amiss =

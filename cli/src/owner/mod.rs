@@ -1,7 +1,8 @@
-//! Policies, hand-made Bindings, Deliveries and instances, as `status`, `wait`, `explain` and `rollout` see them.
+//! Owners, as `status`, `wait`, `explain` and `rollout` see them. An owner is a policy, a hand-made Binding, a Delivery
+//! or an instance of a Facade.
 //!
-//! Policies and Deliveries store their status in different schemas. `policy.rs` and `delivery.rs` each read one of them
-//! as an `OwnerStatus`, and the commands are written once, over that.
+//! Policies and Deliveries store their status in different schemas. `policy.rs` and `delivery.rs` each read one schema
+//! as an `OwnerStatus`, so that the commands are written once, against that trait.
 
 mod currency;
 mod delivery;
@@ -31,7 +32,7 @@ pub struct Owner {
 }
 
 impl Owner {
-    /// Returns `None` for an object that sends nothing to clusters.
+    /// Recognizes an object as an owner. Returns `None` for an object that sends nothing to clusters.
     pub async fn recognize(
         kube: &Kube,
         resource: &ResourceType,
@@ -50,7 +51,7 @@ impl Owner {
         (self.resource == ResourceType::of::<BindingPolicy>()).then(ResourceType::of::<Binding>)
     }
 
-    /// `object` is the owner itself, as it was last read.
+    /// Reads the owner's status. `object` is the owner itself, as it was last read.
     pub async fn status(&self, kube: &Kube, object: StoredObject) -> anyhow::Result<Box<dyn OwnerStatus>> {
         Ok(match &self.id {
             OwnerId::Binding(name) => Box::new(PolicyStatus::read(kube, name).await?),

@@ -12,7 +12,7 @@ pub fn problem_of<'a>(unit: &'a UnitStatus, key: &ObjectKey) -> Option<&'a Findi
     })
 }
 
-/// The worst first.
+/// The state of an object on a cluster. The variants are ordered from worst to best.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub enum ObjectState {
     Failed(String),
@@ -26,7 +26,8 @@ pub enum ObjectState {
 }
 
 impl ObjectState {
-    /// A Binding's status counts all its clusters, and names only the first few that are behind.
+    /// Derives the state from a Binding's status. That status counts all the Binding's clusters, but names only the
+    /// first few that are behind.
     pub fn of(
         object: Option<&str>,
         cluster: &ClusterName,
@@ -38,7 +39,7 @@ impl ObjectState {
             return Self::Unreported;
         };
         let mut failures = status.problems.iter().filter(|problem| !problem.object.is_empty());
-        let own = failures.find(|problem| {
+        let failure = failures.find(|problem| {
             problem.cluster == cluster.as_str() && object.is_none_or(|key| problem.object == key)
         });
         let cut_off = status
@@ -48,7 +49,7 @@ impl ObjectState {
             .map(|problem| &problem.cluster);
         let behind = Vec::from_iter(status.waiting_for.iter().chain(cut_off));
         let is_behind = behind.iter().any(|name| *name == cluster.as_str());
-        match own {
+        match failure {
             Some(problem) if object.is_some() => {
                 Self::Failed(format!("{}: {}", problem.reason, problem.message))
             }
@@ -64,7 +65,7 @@ impl ObjectState {
         }
     }
 
-    /// A report can lag, so it only adds detail to what the Binding says.
+    /// Adds detail from the cluster's report. A report can lag, so it only refines what the Binding's status says.
     pub fn refined_by(self, finding: Option<&Finding>) -> Self {
         match (self, finding.map(|finding| (&finding.reason, &finding.message))) {
             (Self::Applied, Some((Reason::NotCurrent, message))) => {

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::output::some_of;
 
-/// It decodes from a BindingPolicy or from a Binding.
+/// The status of a policy or a hand-made Binding. It decodes from a BindingPolicy or from a Binding.
 #[derive(Default, Deserialize)]
 pub struct PolicyStatus {
     metadata: ObjectMeta,
@@ -31,7 +31,7 @@ pub struct PolicyStatus {
     is_outdated: bool,
 }
 
-/// One word for how a policy stands. The worst comes first.
+/// One word for the state of a policy. The variants are ordered from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub enum PolicyState {
     Error,
@@ -108,7 +108,7 @@ impl PolicyStatus {
         }
     }
 
-    /// The state of `object` on the cluster. Without an object, it is the state of the first one that fails.
+    /// The state of `object` on the cluster. If no object is given, it is the state of the first object that fails.
     pub fn object_state(
         &self,
         object: Option<&str>,
@@ -187,7 +187,8 @@ impl OwnerStatus for PolicyStatus {
         self.status.rollout.as_ref()
     }
 
-    /// The policy and its Binding must agree. After an edit and its revert, the Binding may not have shown either.
+    /// The target is reached only if the policy and its Binding both say so. After an edit and its revert, the Binding
+    /// may not have shown either change.
     fn progress(&self, target: Target) -> Progress {
         let summary = self.summary();
         let reached = if target.goal == Goal::Ready { summary.up_to_date } else { summary.healthy };
@@ -251,9 +252,11 @@ impl OwnerStatus for PolicyStatus {
         if let Some(cause) = cause {
             problems.push(of_all(&format!("{state:?}"), cause));
         }
-        // A problem that names no object is about a disconnected cluster, which has a line of its own.
+        // A problem that names no object is about a disconnected cluster, which `status` shows on a separate line.
         let failures = self.status.problems.iter().filter(|problem| !problem.object.is_empty());
-        let failures = group(failures.map(|own| ((&own.reason, &own.object, &own.message), &own.cluster)));
+        let failures = group(
+            failures.map(|problem| ((&problem.reason, &problem.object, &problem.message), &problem.cluster)),
+        );
         for ((reason, object, message), clusters) in failures {
             problems.push(Problem::new(reason, &format!("{object} of {subject}"), clusters, message));
         }

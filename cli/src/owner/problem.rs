@@ -7,7 +7,7 @@ use serde::Serialize;
 #[derive(Serialize)]
 pub struct Problem {
     pub reason: String,
-    /// Empty if it is the clusters' own.
+    /// What has the problem. It is empty if the problem is with the clusters themselves.
     pub subject: String,
     pub clusters: Vec<String>,
     pub message: String,
@@ -22,6 +22,8 @@ impl Problem {
 /// Gathers the names of the clusters that have the same key.
 pub fn group<'a, K: Ord>(clusters: impl Iterator<Item = (K, &'a String)>) -> BTreeMap<K, Vec<String>> {
     let mut groups = BTreeMap::<K, Vec<String>>::new();
-    clusters.for_each(|(key, name)| groups.entry(key).or_default().push(name.clone()));
+    for (key, name) in clusters {
+        groups.entry(key).or_default().push(name.clone());
+    }
     groups
 }

@@ -1,4 +1,4 @@
-//! What the stored status of any owner says, in the same terms.
+//! A common view of the stored status of every kind of owner.
 
 use std::collections::BTreeMap;
 
@@ -12,10 +12,10 @@ use super::problem::Problem;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Goal {
-    /// It has applied every object
+    /// The cluster has applied every object
     #[value(alias = "condition=ready")]
     Ready,
-    /// Every object is also current there, as after a Deployment's rollout
+    /// Every object is also healthy on the cluster, as after a Deployment's rollout
     #[value(alias = "condition=healthy")]
     Healthy,
 }
@@ -27,7 +27,7 @@ pub struct Target {
     pub tolerates_disconnected: bool,
 }
 
-/// What a status says that it is about.
+/// The content or the inputs that a status was computed from.
 #[derive(Clone, PartialEq)]
 pub enum Basis {
     /// The digest of what a policy or a Binding offers.
@@ -41,11 +41,11 @@ pub struct Progress {
     /// How many clusters have reached the goal.
     pub reached: i64,
     pub selected: i64,
-    /// On how many clusters something that was dropped is still there.
+    /// The number of clusters that still have an object that the owner has dropped.
     pub removing: i64,
     /// Why the target is not reached, or `None` if it is.
     pub obstacle: Option<String>,
-    /// What the line that reports success ends with.
+    /// The text that is appended to the line that reports success.
     pub remark: String,
     pub selects_no_object: bool,
 }
@@ -57,24 +57,25 @@ pub trait OwnerStatus {
 
     fn progress(&self, target: Target) -> Progress;
 
-    /// The clusters that the status names. A large fleet has more.
+    /// The clusters that the status names. In a large fleet, the owner selects more clusters than its status names.
     fn listed_clusters(&self) -> Vec<&str>;
 
-    /// How the owner stands on a cluster that it selects.
+    /// The owner's state on a cluster that it selects.
     fn state_on(&self, cluster: &ClusterName, is_connected: bool) -> String;
 
-    /// What bears on all of its clusters, apart from its rollout.
+    /// The remarks that apply to all of the owner's clusters, apart from remarks on its rollout.
     fn remarks(&self) -> Vec<String>;
 
-    /// What needs a person, apart from the steps of its rollout. `subject` names the owner. A message for which
-    /// `is_shown_elsewhere` holds is left out.
+    /// The problems that need a person's attention, apart from empty steps of the owner's rollout. `subject` names the
+    /// owner. A message for which `is_shown_elsewhere` holds is left out.
     fn own_problems(&self, subject: &str, is_shown_elsewhere: &dyn Fn(&str) -> bool) -> Vec<Problem>;
 
-    /// Has the status count as missing if `view` shows that it is about earlier content. A status that says by
-    /// itself whether it is current needs nothing here.
+    /// Marks the status as missing if `view` shows that it is about earlier content. A status that itself says whether
+    /// it is current need not implement this.
     fn compare_with(&mut self, _view: View<'_>) {}
 
-    /// What a rollout that has failed has done, and what to do about it.
+    /// If the rollout has failed, a message that says whether it has halted or was rolled back, and what to do about
+    /// it.
     fn setback(&self) -> Option<String> {
         let RolloutStatus { state, message, .. } =
             self.rollout().filter(|rollout| rollout.state.has_failed())?;
@@ -82,7 +83,7 @@ pub trait OwnerStatus {
         Some(format!("the rollout {fate} ({message}); mend it, or run `spokesync rollout retry`"))
     }
 
-    /// All that needs a person. See `own_problems`.
+    /// All problems that need a person's attention. See `own_problems` for the arguments.
     fn problems(&self, subject: &str, is_shown_elsewhere: &dyn Fn(&str) -> bool) -> Vec<Problem> {
         let mut problems = self.own_problems(subject, is_shown_elsewhere);
         for step in self.rollout().into_iter().flat_map(empty_steps) {

@@ -1,4 +1,4 @@
-//! The part of the overview that is about Deliveries and Facades' instances, and what they draw on.
+//! The part of the overview that is about Deliveries and the instances of Facades, and about the objects that they use.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +15,7 @@ use crate::{
 #[derive(Serialize)]
 pub struct Row {
     kind: String,
-    /// With its namespace, unless that is the hub's.
+    /// The name, preceded by the namespace unless that is the hub's namespace.
     name: String,
     pub compliance: Compliance,
     reason: String,
@@ -31,20 +31,17 @@ impl Row {
             abbreviate(revision, revision.find(':').map_or(40, |colon| colon + 8)).replace('…', "")
         };
         let revisions = Vec::from_iter(self.revisions.iter().take(2).map(short)).join(",");
-        [
-            if self.kind == "Delivery" {
-                self.name.clone()
-            } else {
-                format!("{} {}", self.kind.to_lowercase(), self.name)
-            },
-            self.reason.clone(),
-            format!("{}/{}", self.summary.compliant, self.summary.selected),
-            revisions,
-        ]
+        let name = if self.kind == "Delivery" {
+            self.name.clone()
+        } else {
+            format!("{} {}", self.kind.to_lowercase(), self.name)
+        };
+        let compliant = format!("{}/{}", self.summary.compliant, self.summary.selected);
+        [name, self.reason.clone(), compliant, revisions]
     }
 }
 
-/// `system` is the hub's namespace.
+/// The object's name, preceded by its namespace unless that is `system`, the hub's namespace.
 fn name(StoredObject { metadata, .. }: &StoredObject, system: &str) -> String {
     let namespace = metadata.namespace.iter().filter(|namespace| *namespace != system);
     Vec::from_iter(namespace.chain(&metadata.name).map(String::as_str)).join("/")
@@ -54,7 +51,7 @@ fn subject(owner: &StoredObject, system: &str) -> String {
     format!("{} {}", owner.kind.to_lowercase(), name(owner, system))
 }
 
-/// The worst first.
+/// Makes a row for each Delivery and instance, with the worst first.
 pub fn rows(deliveries: &[StoredObject], system: &str) -> Vec<Row> {
     let row = |owner: &StoredObject| {
         let status = owner.status().unwrap_or_default();
@@ -78,7 +75,8 @@ pub fn rows(deliveries: &[StoredObject], system: &str) -> Vec<Row> {
     rows
 }
 
-/// A Source or a Package that fails is named once, and not for each of its Deliveries.
+/// The problems of suppliers and Deliveries. A Source or a Package that fails is named once, and not again for each of
+/// its Deliveries.
 pub fn problems(suppliers: &[StoredObject], deliveries: &[StoredObject], system: &str) -> Vec<Problem> {
     let mut problems = Vec::new();
     let mut failing = Vec::new();
@@ -120,15 +118,18 @@ pub fn problems(suppliers: &[StoredObject], deliveries: &[StoredObject], system:
 
 /// The failures that only clusters' reports can show, as their owner has gone, or has no status.
 pub fn unowned_problems(clusters: &[clusters::Row], deliveries: &[StoredObject]) -> Vec<Problem> {
-    let mute =
-        BTreeSet::from_iter(deliveries.iter().filter(|owner| owner.last_status().conditions.is_empty()).map(
-            |StoredObject { kind, metadata, .. }| (kind, metadata.namespace.as_ref(), metadata.name.as_ref()),
-        ));
+    let mut without_status = BTreeSet::new();
+    for owner in deliveries {
+        if owner.last_status().conditions.is_empty() {
+            let StoredObject { kind, metadata, .. } = owner;
+            without_status.insert((kind, metadata.namespace.as_ref(), metadata.name.as_ref()));
+        }
+    }
     let units = clusters.iter().flat_map(|row| row.report.units.iter().map(|unit| (unit, &row.name)));
     let failures = units.filter(|(UnitStatus { state, reason, owner, .. }, _)| {
         *state == UnitState::Failed
             && (*reason == Reason::LeftBehind
-                || mute.contains(&(&owner.kind, Some(&owner.namespace), Some(&owner.name))))
+                || without_status.contains(&(&owner.kind, Some(&owner.namespace), Some(&owner.name))))
     });
     let problem = |((reason, owner, message), clusters): ((&Reason, &Subject, &String), _)| {
         let subject = format!("{} {}/{}", owner.kind.to_lowercase(), owner.namespace, owner.name);

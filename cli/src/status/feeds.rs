@@ -1,4 +1,4 @@
-//! Copies of whole kinds, kept by watch.
+//! Local caches of whole kinds, each kept up to date by a watch.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -24,7 +24,7 @@ impl Feeds {
         Self { mirrors: Vec::new(), kube, sender, events, watches: JoinSet::new() }
     }
 
-    /// Returns its place in `mirrors`.
+    /// Starts to watch the query's objects. Returns the index of their cache in `mirrors`.
     pub fn follow(&mut self, query: Query) -> usize {
         let index = self.mirrors.len();
         self.watches.spawn(
@@ -34,7 +34,7 @@ impl Feeds {
         index
     }
 
-    /// Until each is listed, or has failed.
+    /// Waits until each query has been listed, or has failed.
     pub async fn load(&mut self) {
         while self.mirrors.iter().any(|mirror| !mirror.is_listed && mirror.error.is_none())
             && let Some((index, event)) = self.events.recv().await

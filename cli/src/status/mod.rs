@@ -33,7 +33,7 @@ const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
 pub struct Status {
-    /// Show it again whenever it changes
+    /// Show the status again whenever it changes
     #[arg(long, short, env = "SPOKESYNC_WATCH")]
     watch: bool,
     #[command(flatten)]
@@ -69,16 +69,20 @@ impl Status {
         let mut shown = None;
         let mut instances = BTreeMap::new();
         loop {
-            let all: Vec<Facade> = feeds.mirrors[facades].decode();
-            for Facade { spec, .. } in
-                all.iter().filter(|own| own.status.as_ref().is_some_and(|own| own.instances > 0))
-            {
+            for Facade { spec, status, .. } in feeds.mirrors[facades].decode::<Facade>() {
+                let has_instances = status.is_some_and(|status| status.instances > 0);
+                if !has_instances {
+                    continue;
+                }
                 let kind =
                     ResourceType::new(&spec.group, &spec.version, &spec.names.kind, &spec.names.plural);
                 instances.entry(kind.clone()).or_insert_with(|| feeds.follow(Query::all(kind)));
             }
             feeds.load().await;
             let mirrors = &feeds.mirrors;
+            let lease_mirror = lease.map(|feed| &mirrors[feed]).filter(|mirror| mirror.is_listed);
+            let supplier_feeds = [sources, packages, facades, grants];
+            let delivery_feeds = [&deliveries].into_iter().chain(instances.values());
             let records = Records {
                 namespace: namespace.clone(),
                 checked: checked.iter().flat_map(|feed| mirrors[*feed].decode()).collect(),
@@ -88,17 +92,9 @@ impl Status {
                 clusters: mirrors[clusters].decode(),
                 policies: mirrors[policies].decode(),
                 bindings: mirrors[bindings].decode(),
-                suppliers: [sources, packages, facades, grants]
-                    .iter()
-                    .flat_map(|feed| mirrors[*feed].decode())
-                    .collect(),
-                deliveries: [&deliveries]
-                    .into_iter()
-                    .chain(instances.values())
-                    .flat_map(|feed| mirrors[*feed].decode())
-                    .collect(),
-                lease: (lease.map(|feed| &mirrors[feed]).filter(|mirror| mirror.is_listed))
-                    .map(|mirror| mirror.decode().pop().unwrap_or_default()),
+                suppliers: supplier_feeds.iter().flat_map(|feed| mirrors[*feed].decode()).collect(),
+                deliveries: delivery_feeds.flat_map(|feed| mirrors[*feed].decode()).collect(),
+                lease: lease_mirror.map(|mirror| mirror.decode().pop().unwrap_or_default()),
                 outage: mirrors[clusters].error.as_ref().map(ToString::to_string),
             };
             let overview = Overview::new(records, Timestamp::now());
@@ -117,7 +113,7 @@ impl Status {
     fn show(&self, overview: &Overview, is_first: bool) -> anyhow::Result<()> {
         if self.watch && self.output.format.is_none() && stdout().is_terminal() {
             stdout().write_all(CLEAR_SCREEN)?;
-            // What scrolled off would be the problems.
+            // The text is cut to fit the screen, because the problems are at the top and would scroll off.
             let (rows, columns) = console::Term::stdout().size();
             let text = overview.to_string();
             let lines = text.lines().take(usize::from(rows).saturating_sub(1));

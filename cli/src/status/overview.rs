@@ -1,5 +1,5 @@
-//! The fleet on one screen. What many clusters have in common is said once, so the length of the text
-//! does not depend on their number.
+//! The fleet on one screen. What many clusters have in common is said once, so the length of the text does not depend
+//! on the number of clusters.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -26,18 +26,18 @@ pub struct Records {
     pub clusters: Vec<WorkloadCluster>,
     pub policies: Vec<PolicyStatus>,
     pub bindings: Vec<PolicyStatus>,
-    /// The hub's own.
+    /// The hub's own namespace.
     pub namespace: String,
     /// Sources, Packages, Facades and TenantGrants.
     pub suppliers: Vec<StoredObject>,
-    /// And Facades' instances.
+    /// Deliveries, and the instances of Facades.
     pub deliveries: Vec<StoredObject>,
     pub checked: Vec<Checked>,
-    /// Why some kind is missing from these.
+    /// An error for each kind that cannot be read, and so is missing from these records.
     pub unreadable: Vec<String>,
-    /// `None` if it cannot be read.
+    /// The hub's Lease, or `None` if it cannot be read.
     pub lease: Option<Lease>,
-    /// Why all this may be out of date.
+    /// The error that interrupts the watch, and so may leave all these records out of date.
     pub outage: Option<String>,
 }
 
@@ -58,7 +58,7 @@ struct Verdict {
 }
 
 impl Checked {
-    /// Each with its reason.
+    /// The object's errors and warnings, each as a reason and a message.
     pub fn findings(&self) -> impl Iterator<Item = (&'static str, String)> {
         let Verdict { errors, warnings } = &self.status;
         let errors = errors.iter().map(|error| ("Invalid", error.clone()));
@@ -75,11 +75,11 @@ impl Checked {
 #[derive(Serialize)]
 pub struct Overview {
     clusters: Clusters,
-    /// Those that most need a person come first.
+    /// The problems, with the most urgent first.
     problems: Vec<Problem>,
     policies: Vec<Policy>,
     deliveries: Vec<deliveries::Row>,
-    /// What spokesync no longer manages, and has not deleted.
+    /// The objects that spokesync no longer manages, and has not deleted.
     #[serde(rename = "leftInPlace", skip_serializing_if = "Remains::is_empty")]
     left_in_place: Remains,
 }
@@ -87,7 +87,7 @@ pub struct Overview {
 #[derive(Serialize)]
 struct Remains {
     count: i64,
-    /// The first of each cluster.
+    /// The first few objects of each cluster.
     objects: Vec<Problem>,
 }
 
@@ -133,9 +133,10 @@ struct Policy {
 impl Overview {
     pub fn new(records: Records, now: Timestamp) -> Self {
         let rows = Vec::from_iter(records.clusters.into_iter().map(Row::new));
-        let mut problems = Vec::from_iter(
-            records.outage.map(|error| Problem::new("OutOfDate", "the hub's API server", Vec::new(), &error)),
-        );
+        let mut problems = Vec::new();
+        if let Some(error) = &records.outage {
+            problems.push(Problem::new("OutOfDate", "the hub's API server", Vec::new(), error));
+        }
         if records.lease.is_some_and(|lease| !is_held(&lease, now)) {
             let message = "no hub is running, so all below is as it was last written; look at the hub's pods and their logs";
             problems.push(Problem::new("NoHub", "spokesync-hub", Vec::new(), message));
@@ -149,7 +150,7 @@ impl Overview {
         problems.extend(deliveries::problems(&records.suppliers, &records.deliveries, &records.namespace));
         problems.extend(deliveries::unowned_problems(&rows, &records.deliveries));
 
-        // A policy speaks for its Binding, so only hand-made Bindings are left.
+        // A policy replaces the Binding of the same name in this map, so only hand-made Bindings are left.
         let mut owners = BTreeMap::new();
         for binding in &records.bindings {
             owners.insert(binding.name(), (format!("binding/{}", binding.name()), binding));
@@ -162,13 +163,13 @@ impl Overview {
         for (name, status) in &owners {
             problems.extend(status.problems(&format!("policy {name}"), &|_| false));
         }
-        let blocked = Remains::of(&rows, |row| &row.report.blocked_removals).objects.into_iter();
-        let blocked = Vec::from_iter(
-            blocked.filter(|own| !problems.iter().any(|other| other.message.contains(&own.message))),
-        );
-        problems.extend(
-            blocked.into_iter().map(|own| Problem { reason: Reason::RemovalBlocked.to_string(), ..own }),
-        );
+        let mut blocked = Remains::of(&rows, |row| &row.report.blocked_removals).objects;
+        blocked.retain(|removal| {
+            !problems.iter().any(|shown: &Problem| shown.message.contains(&removal.message))
+        });
+        for removal in blocked {
+            problems.push(Problem { reason: Reason::RemovalBlocked.to_string(), ..removal });
+        }
         let policies = owners.into_iter().map(|(name, status)| Policy {
             state: status.state(),
             name,
@@ -192,23 +193,25 @@ impl Overview {
 
 fn of_clusters(rows: &[Row]) -> impl Iterator<Item = Problem> {
     let held = Vec::from_iter(rows.iter().filter(|row| row.held_deletions > 0));
-    let objects = count(
-        held.iter().fold(0, |sum, row| usize::saturating_add(sum, row.held_deletions as usize)),
-        "object",
-    );
-    let message =
-        format!("{objects} would be removed; restore what selected them, or run `spokesync confirm`");
-    let held = (!held.is_empty()).then(|| {
-        Problem::new("DeletionsHeld", "", held.iter().map(|row| row.name.clone()).collect(), &message)
-    });
+    let mut problems = Vec::new();
+    if !held.is_empty() {
+        let total = held.iter().fold(0, |sum, row| usize::saturating_add(sum, row.held_deletions as usize));
+        let objects = count(total, "object");
+        let message =
+            format!("{objects} would be removed; restore what selected them, or run `spokesync confirm`");
+        let names = held.iter().map(|row| row.name.clone()).collect();
+        problems.push(Problem::new("DeletionsHeld", "", names, &message));
+    }
     let lagging = rows.iter().filter_map(|row| Some((row.lag.as_ref()?, &row.name)));
-    let lagging =
-        group(lagging).into_iter().map(|(message, names)| Problem::new("CatchingUp", "", names, message));
+    for (message, names) in group(lagging) {
+        problems.push(Problem::new("CatchingUp", "", names, message));
+    }
     let unready =
         rows.iter().filter(|row| row.state != "Ready").map(|row| ((&row.state, &row.message), &row.name));
-    held.into_iter().chain(lagging).chain(
-        group(unready).into_iter().map(|((state, message), names)| Problem::new(state, "", names, message)),
-    )
+    for ((state, message), names) in group(unready) {
+        problems.push(Problem::new(state, "", names, message));
+    }
+    problems.into_iter()
 }
 
 impl fmt::Display for Overview {
@@ -280,11 +283,14 @@ fn write_table<const N: usize>(
     rows: impl ExactSizeIterator<Item = [String; N]>,
     room: usize,
 ) -> fmt::Result {
-    let all = rows.len();
-    if all > 0 {
+    let total = rows.len();
+    if total > 0 {
         write!(f, "\n{}", table(header, rows.take(room)))?;
     }
-    if all > room { writeln!(f, "and {} more, none of them worse", all - room) } else { Ok(()) }
+    if total > room {
+        writeln!(f, "and {} more, none of them worse", total - room)?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]
