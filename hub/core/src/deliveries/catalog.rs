@@ -10,7 +10,7 @@ use crate::{model::DeliveryId, spec::is_in_cycle};
 #[derive(Default)]
 pub struct DeliveryCatalog {
     all: BTreeMap<DeliveryId, CompiledDelivery>,
-    /// For each Delivery, whether or not it exists, those that depend on it.
+    /// For each Delivery, whether or not it exists, the Deliveries that depend on it.
     dependants: BTreeMap<DeliveryId, BTreeSet<DeliveryId>>,
     deleting: BTreeSet<DeliveryId>,
 }
@@ -40,16 +40,17 @@ impl DeliveryCatalog {
         self.dependants.get(id).into_iter().flatten()
     }
 
-    /// A Delivery for which this one's deletion must wait. Those in a cycle would wait for each other, and no tenant
-    /// may keep the hub's own from going.
+    /// A dependant that the deletion of `delivery` must wait for. A Delivery in a cycle waits for none, as the members
+    /// of the cycle would wait for each other. Only dependants in the same namespace count, so that no tenant can block
+    /// a deletion in the hub's namespace.
     pub fn blocking_dependant(&self, delivery: &CompiledDelivery) -> Option<&DeliveryId> {
         if !delivery.is_deleting || delivery.is_in_cycle {
             return None;
         }
-        self.dependants(&delivery.id).find(|other| other.namespace() == delivery.id.namespace())
+        self.dependants(&delivery.id).find(|dependant| dependant.namespace() == delivery.id.namespace())
     }
 
-    /// Returns the one that was there.
+    /// Replaces a Delivery, or removes it if `delivery` is `None`. Returns the earlier Delivery.
     pub fn replace(
         &mut self,
         id: &DeliveryId,
@@ -76,11 +77,13 @@ impl DeliveryCatalog {
         earlier
     }
 
-    /// Returns the Deliveries that have come to be in a cycle, or no longer are.
+    /// Updates `is_in_cycle` of all Deliveries. Returns the Deliveries that have entered or left a dependency cycle.
     pub fn find_cycles(&mut self) -> Vec<DeliveryId> {
-        let needs =
-            |id: &str| self.all.get(id).into_iter().flat_map(|own| own.needs.iter().map(DeliveryId::as_str));
-        let changed = self.iter().filter(|own| own.is_in_cycle != is_in_cycle(own.id.as_str(), needs));
+        let needs = |id: &str| {
+            self.all.get(id).into_iter().flat_map(|delivery| delivery.needs.iter().map(DeliveryId::as_str))
+        };
+        let changed =
+            self.iter().filter(|delivery| delivery.is_in_cycle != is_in_cycle(delivery.id.as_str(), needs));
         let changed = Vec::from_iter(changed.map(|delivery| delivery.id.clone()));
         for id in &changed {
             self.all.entry(id.clone()).and_modify(|delivery| delivery.is_in_cycle = !delivery.is_in_cycle);

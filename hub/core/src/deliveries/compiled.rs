@@ -1,4 +1,4 @@
-//! One Delivery or instance, as far as it is the same for all its clusters.
+//! One compiled Delivery or instance: all of it that is the same for every cluster.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -33,30 +33,31 @@ pub struct CompiledDelivery {
     pub owner: Arc<Value>,
     pub instance: Option<InstanceTerms>,
     pub is_deleting: bool,
-    /// Nothing is sent without it, as a deletion could then skip the order and the manner of a removal.
+    /// Whether the finalizer is stored. No cluster is sent anything before that, as a deletion could then skip the
+    /// order and the manner of a removal.
     pub has_finalizer: bool,
-    /// The stored spec cannot be read, so `spec` is only a stand-in.
+    /// Whether the stored spec cannot be read, so that `spec` is only a stand-in.
     pub is_unreadable: bool,
-    /// A digest of its `reconcile-at`, or the empty text.
+    /// A digest of the `reconcile-at` annotation, or the empty string if there is none.
     pub attempt: String,
-    /// An error if the spec is not valid.
+    /// The compiled cluster selector, or an error if any part of the spec is not valid.
     selector: Result<ClusterSelector, Status>,
-    /// Its rollout, if it has one and that is valid.
+    /// The rollout strategy, if the spec has a valid one.
     pub strategy: Option<Strategy>,
-    /// What its stored rollout allows. A dry run has no gate.
+    /// What the stored rollout allows. A dry run has no gate.
     pub gate: Option<RolloutGate>,
-    /// It depends on itself, through other Deliveries.
+    /// Whether the Delivery depends on itself, through other Deliveries.
     pub is_in_cycle: bool,
-    /// The Deliveries that it depends on.
+    /// The Deliveries that this one depends on.
     pub needs: BTreeSet<DeliveryId>,
     pub packages: BTreeSet<Key>,
-    /// In the order of `spec.components`.
+    /// The compiled components, in the order of `spec.components`.
     pub components: Vec<CompiledComponent>,
     /// See `DeliveryStatus::observed_inputs`.
     pub inputs: BTreeMap<String, String>,
 }
 
-/// A reference without a namespace means that of its owner.
+/// Resolves a reference. A reference without a namespace is to the owner's namespace.
 fn resolve(owner: &DeliveryId, namespace: &str, name: &str) -> Name {
     Name::new(if namespace.is_empty() { owner.namespace() } else { namespace }, name)
 }
@@ -87,16 +88,16 @@ fn compile_selector(input: &DeliveryInput, namespace: &str, system: &str) -> Res
 }
 
 impl CompiledDelivery {
-    /// `system` is the hub's namespace. It has no components until `refresh`.
+    /// Compiles a Delivery without its components, which `refresh` adds. `system` is the hub's namespace.
     pub fn new(id: &DeliveryId, input: DeliveryInput, system: &str) -> Self {
         let selector = compile_selector(&input, id.namespace(), system);
         let DeliveryInput { spec, owner, is_deleting, instance } = input;
         let is_unreadable = spec.is_err();
-        // One that cannot be read may be suspended.
+        // A spec that cannot be read counts as suspended, because it may be.
         let spec = spec.unwrap_or(DeliverySpec { suspend: true, ..DeliverySpec::default() });
         let request = owner["metadata"]["annotations"][annotation::RECONCILE_AT].as_str();
         let needs =
-            spec.depends_on.iter().map(|other| DeliveryId::new(&resolve(id, &other.namespace, &other.name)));
+            spec.depends_on.iter().map(|need| DeliveryId::new(&resolve(id, &need.namespace, &need.name)));
         Self {
             id: id.clone(),
             attempt: request.map(|at| format!("{:.16}", Digest::of(at).to_string())).unwrap_or_default(),
@@ -117,7 +118,7 @@ impl CompiledDelivery {
         }
     }
 
-    /// Whether it was compiled from just this.
+    /// Whether the Delivery was compiled from exactly this input.
     pub fn is_of(&self, input: &DeliveryInput) -> bool {
         *self.owner == input.owner
             && self.is_deleting == input.is_deleting
@@ -125,12 +126,12 @@ impl CompiledDelivery {
             && input.spec.as_ref().map_or(self.is_unreadable, |spec| *spec == self.spec)
     }
 
-    /// One that is not valid selects nothing.
+    /// The Delivery's cluster selector. A Delivery that is not valid selects nothing.
     pub fn selector(&self) -> ClusterSelector {
         self.selector.clone().unwrap_or_default()
     }
 
-    /// `system` is the hub's namespace.
+    /// The Sources, ConfigMaps and Secrets that the Delivery needs. `system` is the hub's namespace.
     pub fn demand(&self, system: &str) -> Demand {
         let namespace = self.id.namespace();
         let mut sources =
@@ -140,7 +141,7 @@ impl CompiledDelivery {
             let pattern = name_pattern(&from.name).unwrap_or_else(|| from.name.clone());
             configs.insert(ConfigName::new(namespace, from.kind, &pattern));
         }
-        // One that is being deleted has nothing fetched for it.
+        // Nothing is fetched for a Delivery that is being deleted.
         if self.is_deleting {
             sources.values_mut().for_each(BTreeSet::clear);
         }
@@ -151,7 +152,7 @@ impl CompiledDelivery {
         }
     }
 
-    /// Compiles its components from what its Sources, values and Packages have now.
+    /// Compiles the components from the current state of their Sources, values and Packages.
     pub fn refresh(&mut self, inputs: RenderInputs<'_>) {
         let mut observed = BTreeMap::new();
         if let Some(instance) = &self.instance {
@@ -169,12 +170,13 @@ impl CompiledDelivery {
         self.inputs = observed;
     }
 
-    /// Whether it may use this Package on some cluster.
+    /// Whether the Delivery may use this Package on some cluster.
     pub fn may_use(&self, package: &str, inputs: RenderInputs<'_>) -> bool {
         inputs.may_use(&self.id, self.instance.is_some(), package)
     }
 
-    /// Why nothing of it may change.
+    /// What is wrong with the Delivery as a whole, if anything. A fault keeps it from changing anything on its
+    /// clusters.
     pub fn fault(&self) -> Option<Status> {
         if let Err(fault) = &self.selector {
             return Some(fault.clone());
@@ -183,11 +185,11 @@ impl CompiledDelivery {
         self.is_in_cycle.then(|| Status::failed(Reason::DependencyCycle, message))
     }
 
-    /// Whether a cluster's labels or annotations can bear on what it gets.
+    /// Whether a cluster's labels or annotations can affect what the Delivery sends to that cluster.
     pub fn may_read_clusters(&self) -> bool {
         self.components.iter().any(|component| {
             component.upgrade_path.is_some()
-                || component.recipe.as_ref().is_ok_and(|own| own.recipe.reads_the_cluster())
+                || component.recipe.as_ref().is_ok_and(|known| known.recipe.reads_the_cluster())
         })
     }
 
@@ -196,16 +198,19 @@ impl CompiledDelivery {
         self.components.iter().filter(|component| !component.is_suspended)
     }
 
-    /// Whether the unit's component has its own `suspend`.
+    /// Whether `suspend` is set on the unit's component itself.
     pub fn suspends(&self, unit: &UnitId) -> bool {
         self.components.iter().any(|component| component.is_suspended && component.unit == *unit)
     }
 
-    /// A digest of what its components are rendered from, once all of that is there.
+    /// A digest of what the active components are rendered from, or `None` while any of that is missing.
     pub fn revision(&self) -> Option<Digest> {
+        if self.active_components().any(|component| component.recipe.is_err()) {
+            return None;
+        }
         let revisions =
-            self.active_components().map(|own| own.recipe.is_ok().then(|| own.revision.as_bytes()));
-        revisions.collect::<Option<Vec<_>>>().map(Digest::of_parts)
+            Vec::from_iter(self.active_components().map(|component| component.revision.as_bytes()));
+        Some(Digest::of_parts(revisions))
     }
 
     pub fn regenerate_at(&self) -> Option<Timestamp> {
@@ -216,12 +221,12 @@ impl CompiledDelivery {
         self.spec.deletion_policy == DeletionPolicy::Orphan
     }
 
-    /// It is suspended, and not being deleted in a way that leaves its objects alone.
+    /// Whether the Delivery is suspended, and is not being deleted in a way that leaves its objects alone.
     pub fn is_paused(&self) -> bool {
         self.spec.suspend && !(self.is_deleting && self.orphans())
     }
 
-    /// The user that its objects are written as. It is empty for the agent itself.
+    /// The user that the agent acts as when it writes the Delivery's objects. The empty string means the agent itself.
     pub fn identity(&self, access: &TenantAccess<'_>) -> String {
         match self.instance.as_ref().and_then(|instance| instance.service_account.as_ref()) {
             Some(account) => account.user(self.id.namespace()),
@@ -229,7 +234,7 @@ impl CompiledDelivery {
         }
     }
 
-    /// The terms of its units, without what belongs to a content.
+    /// The terms of the Delivery's units, without the `ContentTerms` that belong to one render.
     pub fn terms(&self, access: &TenantAccess<'_>, is_suspended: bool) -> Terms {
         let drift = match self.spec.drift.mode {
             DriftMode::Correct => Drift::Correct,
@@ -249,8 +254,8 @@ impl CompiledDelivery {
         }
     }
 
-    /// Adds to the terms that the component may want what others drop. `may_last` is whether its render can stay away
-    /// for ever.
+    /// Adds to `terms` that the component's next render may want objects that other units drop. `may_last` is whether
+    /// that render may never come.
     pub fn awaiting(&self, component: &CompiledComponent, may_last: bool, terms: Terms) -> Terms {
         let may_last = may_last && !component.is_loading;
         let footprint = if may_last { component.footprint.to_wire() } else { Default::default() };
@@ -266,7 +271,8 @@ impl CompiledDelivery {
         let spec = &choice.recipe.component;
         let origin = choice.package.map_or(&component.origin, |package| &package.origin);
         ContentTerms {
-            // It changes with each commit, which would otherwise have each cluster store all its units again.
+            // Only a Delivery with a rollout sends the revision. It changes with each commit, which would otherwise
+            // make each cluster store all its units again.
             revision: if self.spec.rollout.is_some() { origin.revision.clone() } else { String::new() },
             package: choice.package.map(|package| version_label(&package.spec)).unwrap_or_default(),
             waits: spec.wait,
@@ -282,7 +288,8 @@ impl CompiledDelivery {
         }
     }
 
-    /// Where an object can move from and to by one change: the component's repositories, and the Delivery itself.
+    /// The scopes within which one change can move an object between units: the component's repositories, and the
+    /// Delivery itself.
     fn scopes(&self, component: &CompiledComponent) -> Vec<String> {
         let repositories = component.repositories.iter().cloned();
         BTreeSet::from_iter(repositories.chain([format!("Delivery/{}", self.id)])).into_iter().collect()

@@ -26,26 +26,29 @@ use crate::{
 
 pub struct CompiledComponent {
     pub unit: UnitId,
-    /// It has its own `suspend`.
+    /// Whether `suspend` is set on the component itself.
     pub is_suspended: bool,
     pub recipe: Result<KnownRecipe, Status>,
-    /// The ways to the Package that it names, if it names one. Its stages are then not in `recipe`, but in each step.
+    /// The upgrade path to the Package that the component names, if it names one. The stages are then not in `recipe`,
+    /// but in each step of the path.
     pub upgrade_path: Option<UpgradePath>,
-    /// The namespace of that Package, if it may be used only where a TenantGrant says so.
+    /// The namespace of the component's Package, if the Package may be used only where a TenantGrant allows it.
     pub lender: Option<String>,
-    /// The recipe is from an earlier artifact, for this reason.
+    /// Why the recipe is from an earlier artifact of some Source, if it is.
     pub fetch_trouble: Option<Status>,
     pub origin: Origin,
-    /// The repositories from which one commit can move an object to it.
+    /// The repositories that the component reads. One commit to any of them can move an object to this component.
     pub repositories: Vec<String>,
     /// See `Terms::footprint`.
     pub footprint: Digest,
-    /// Another Source of one of those repositories has seen a commit that its own has yet to.
+    /// Whether one of the component's Sources has yet to fetch a commit that another Source of the same repository has
+    /// seen.
     pub is_behind: bool,
-    /// Some input is on its way, so `footprint` is about to change.
+    /// Whether some input is still being loaded, so that `footprint` is about to change.
     pub is_loading: bool,
     pub suspended_source: Option<String>,
-    /// Like its recipe's digest, but the same in every hub process, and whatever else the Delivery says.
+    /// A digest of what the component is rendered from. Unlike the recipe's digest, it is the same in every hub
+    /// process, and does not depend on the rest of the Delivery.
     pub revision: Digest,
 }
 
@@ -60,11 +63,11 @@ pub struct Choice<'a> {
     pub recipe: &'a Arc<Recipe>,
     pub digest: Digest,
     pub package: Option<&'a PackageVersion>,
-    /// It is a Package on the way to the one that the component names.
+    /// Whether `package` is an intermediate step on the way to the Package that the component names.
     pub is_en_route: bool,
 }
 
-/// The parts that components draw on.
+/// The parts of the hub that components are compiled from.
 #[derive(Clone, Copy)]
 pub struct RenderInputs<'a> {
     pub settings: &'a Settings,
@@ -98,7 +101,7 @@ impl RenderInputs<'_> {
             && self
                 .packages
                 .get(package)
-                .is_some_and(|own| self.tenants.may_use_package(owner.namespace(), &own.labels))
+                .is_some_and(|package| self.tenants.may_use_package(owner.namespace(), &package.labels))
     }
 }
 
@@ -111,14 +114,14 @@ struct Gathering<'a> {
     obstacles: Vec<Status>,
     fetch_trouble: Option<Status>,
     snapshots: BTreeMap<String, Snapshot>,
-    /// The content of each Source, and the version of each object that `valuesFrom` names plainly.
+    /// The digest of each Source's content, and the version of each object that `valuesFrom` names without a template.
     states: Vec<Value>,
-    /// The joint versions of the objects that it names by a template.
+    /// For each entry of `valuesFrom` whose name is a template, the joint version of the objects that it may name.
     patterns: Vec<String>,
     footprints: Vec<Value>,
     repositories: Vec<String>,
     revisions: Vec<String>,
-    /// Where its first stage with a Source reads from.
+    /// Where the component's first stage with a Source reads from.
     origin: Option<Origin>,
     suspended_source: Option<String>,
     is_behind: bool,
@@ -145,11 +148,12 @@ impl<'a> Gathering<'a> {
             path: path_of(stage),
             ..Origin::default()
         });
-        // The namespace is part of it, so that a tenant's broken Delivery holds no removal of others.
+        // The namespace is part of the name, so that a tenant's broken Delivery cannot hold up removals in other
+        // namespaces.
         self.repositories.extend(fetch.repository().map(|id| format!("Repository/{namespace}/{id}")));
         let trouble = fetch.trouble().map(|trouble| trouble.about(format_args!("Source {name}")));
         let has_failed = trouble.as_ref().is_some_and(|trouble| trouble.state == UnitState::Failed);
-        // A commit that it cannot get may have touched it.
+        // A commit that the Source fails to fetch may have touched the component's files, so it counts as a change.
         let unseen = if has_failed { fetch.behind() } else { None };
         self.footprints.push(json!([fetch.snapshot().map(|snapshot| footprint(stage, snapshot)), unseen]));
         self.is_behind |= fetch.behind().is_some();
@@ -163,7 +167,10 @@ impl<'a> Gathering<'a> {
             self.observed.insert(format!("ConfigMap/{}", files.name), version.into());
         }
 
-        let Some(snapshot) = fetch.snapshot().filter(|_| !fetch.is_awaited()) else {
+        if fetch.is_awaited() {
+            return self.obstacles.extend(trouble);
+        }
+        let Some(snapshot) = fetch.snapshot() else {
             return self.obstacles.extend(trouble);
         };
         let mut content = fetch.content();
@@ -172,7 +179,7 @@ impl<'a> Gathering<'a> {
             None => self.revisions.push(revision.into()),
             Some(Some(Ok(chart))) => {
                 self.revisions.push(chart.version.clone());
-                // The rest of a chart's repository has no bearing on it.
+                // The other charts in the repository have no bearing on the component.
                 content = Some(chart.files.digest);
             }
             Some(Some(Err(error))) => {
@@ -189,16 +196,17 @@ impl<'a> Gathering<'a> {
         self.fetch_trouble = self.fetch_trouble.take().or(trouble);
     }
 
-    /// Returns the ways to the Package, by those of its family that the owner may use.
+    /// Returns the upgrade path to the Package, through the Packages of its family that the owner may use.
     fn add_package(&mut self, package: &str, is_direct: bool) -> Option<UpgradePath> {
         let Self { owner, inputs, .. } = *self;
-        let uid = inputs.packages.get(package).map(|own| own.uid.clone());
+        let uid = inputs.packages.get(package).map(|package| package.uid.clone());
         self.observed.insert(format!("Package/{package}"), uid.unwrap_or_default());
         let may_use = |name: &str| {
             inputs.may_use(owner.id, owner.instance.is_some(), &key(namespace_of(package), name))
         };
         let name = name_of(package);
-        match if may_use(name) { inputs.packages.family(package) } else { Err(not_granted(name)) } {
+        let family = if may_use(name) { inputs.packages.family(package) } else { Err(not_granted(name)) };
+        match family {
             Ok(Family { target, versions }) => {
                 let usable =
                     Vec::from_iter(versions.iter().filter(|version| may_use(&version.name)).cloned());
@@ -242,7 +250,8 @@ impl<'a> Gathering<'a> {
         }
     }
 
-    /// `home` is the namespace in which its charts' dependencies are looked for.
+    /// Builds the recipe from what has been gathered, or returns the worst obstacle. `home` is the namespace in which
+    /// the dependencies of the component's charts are looked for.
     fn recipe(
         &mut self,
         spec: &ComponentSpec,
@@ -277,7 +286,8 @@ impl<'a> Gathering<'a> {
 }
 
 impl CompiledComponent {
-    /// `package` is the one that it names. The state of each input that it reads is added to `observed`.
+    /// Compiles a component. `package` is the Package that the component names. The state of each input that is read is
+    /// added to `observed`.
     pub fn new(
         spec: &ComponentSpec,
         package: Option<Key>,
@@ -285,7 +295,7 @@ impl CompiledComponent {
         inputs: RenderInputs<'_>,
         observed: &mut BTreeMap<String, String>,
     ) -> Self {
-        let mut found = Gathering {
+        let mut gathered = Gathering {
             owner,
             inputs,
             observed,
@@ -304,49 +314,56 @@ impl CompiledComponent {
         };
         for stage in &spec.stages {
             if let Some(name) = source_of(stage) {
-                found.add_source(stage, name);
+                gathered.add_source(stage, name);
             }
         }
         let is_direct = spec.upgrade_policy == UpgradePolicy::Direct;
-        let upgrade_path = package.as_ref().and_then(|package| found.add_package(package, is_direct));
-        spec.values_from.iter().for_each(|from| found.add_values(from));
+        let upgrade_path = package.as_ref().and_then(|package| gathered.add_package(package, is_direct));
+        for from in &spec.values_from {
+            gathered.add_values(from);
+        }
         let of_packages =
             upgrade_path.iter().flat_map(UpgradePath::steps).flat_map(|step| &step.package.spec.stages);
         let needs_expanders = of_packages.chain(&spec.stages).any(|stage| stage.grpc.is_some());
-        let expanders = if needs_expanders { found.add_expanders() } else { Vec::new() };
+        let expanders = if needs_expanders { gathered.add_expanders() } else { Vec::new() };
 
-        let recipe =
-            found.recipe(spec, package.as_deref().map_or(owner.id.namespace(), namespace_of), &expanders);
+        let home = package.as_deref().map_or(owner.id.namespace(), namespace_of);
+        let recipe = gathered.recipe(spec, home, &expanders);
         let target = upgrade_path.as_ref().map(|path| &path.target.package);
-        found.revisions.dedup();
-        let own_origin = Origin { revision: found.revisions.join(","), ..found.origin.unwrap_or_default() };
+        gathered.revisions.dedup();
+        let own_origin =
+            Origin { revision: gathered.revisions.join(","), ..gathered.origin.unwrap_or_default() };
         let borrowed = package.filter(|package| borrows(owner.id, owner.instance.is_some(), package));
         Self {
             unit: owner.id.unit(&spec.name),
             is_suspended: spec.suspend,
-            is_loading: found.is_loading || found.obstacles.iter().any(Status::is_brief),
+            is_loading: gathered.is_loading || gathered.obstacles.iter().any(Status::is_brief),
             recipe,
-            // These two are stored, in a rollout's status and by agents, so what goes into them must not change.
-            revision: Digest::of(json!([spec, found.states, target.map(|target| target.digest)]).to_string()),
-            footprint: Digest::of(json!([spec, found.footprints]).to_string()),
-            fetch_trouble: found.fetch_trouble,
-            is_behind: found.is_behind,
-            suspended_source: found.suspended_source,
+            // `revision` is stored in a rollout's status, and `footprint` by agents, so what goes into them must not
+            // change.
+            revision: Digest::of(
+                json!([spec, gathered.states, target.map(|target| target.digest)]).to_string(),
+            ),
+            footprint: Digest::of(json!([spec, gathered.footprints]).to_string()),
+            fetch_trouble: gathered.fetch_trouble,
+            is_behind: gathered.is_behind,
+            suspended_source: gathered.suspended_source,
             lender: borrowed.map(|package| namespace_of(&package).into()),
             origin: target.map_or(own_origin, |target| target.origin.clone()),
-            repositories: found.repositories,
+            repositories: gathered.repositories,
             upgrade_path,
         }
     }
 
-    /// What it is rendered from for a cluster that has `holding` of it.
+    /// Chooses what the component is rendered from for one cluster. `holding` is what that cluster has of the
+    /// component.
     pub fn choose(&self, holding: Option<&Holding>, platform: Platform<'_>) -> Result<Choice<'_>, Status> {
         let KnownRecipe { recipe, digest } = self.recipe.as_ref().map_err(Status::clone)?;
         let Some(path) = &self.upgrade_path else {
             return Ok(Choice { recipe, digest: *digest, package: None, is_en_route: false });
         };
-        let (running, last_ready) =
-            holding.map_or(("", ""), |holding| (&holding.package, &holding.ready_package));
+        let running = holding.map_or("", |holding| holding.package.as_str());
+        let last_ready = holding.map_or("", |holding| holding.ready_package.as_str());
         let step = path.next(last_ready, platform)?;
         if path.retreats(step, running) {
             let message = format!("it has {running}, whose Package cannot be used at present");

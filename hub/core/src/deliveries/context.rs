@@ -1,4 +1,4 @@
-//! All that decides what one Delivery is to one cluster.
+//! All the inputs for evaluating one Delivery on one cluster.
 
 use std::collections::BTreeSet;
 
@@ -22,23 +22,24 @@ pub struct ClusterContext<'a> {
     pub name: &'a ClusterName,
     pub cluster: &'a ClusterState,
     pub annotations: &'a Labels,
-    /// What the Delivery's selectors make of the cluster.
+    /// Whether the Delivery's selectors match the cluster.
     pub matched: Match,
     pub access: TenantAccess<'a>,
     pub packages: &'a Packages,
     /// The result of the last evaluation.
     pub earlier: Option<&'a ClusterDelivery>,
-    /// Names a Delivery that this one depends on, and that is not ready there.
+    /// The name of a Delivery that this one depends on, and that is not ready on the cluster.
     pub unmet: Option<String>,
-    /// What depends on this Delivery, while that is being deleted.
+    /// While this Delivery is being deleted, a Delivery that depends on it and so blocks the deletion.
     pub dependant: Option<&'a DeliveryId>,
-    /// Keeps a digest from giving away anything of a Secret.
+    /// The salt for digests that are shown, which keeps them from giving away anything of a Secret.
     pub salt: &'a str,
     pub now: Now,
 }
 
 impl ClusterContext<'_> {
-    /// A cluster that has yet to connect counts as having the newest agent.
+    /// Whether the cluster's agent speaks at least this protocol version. A cluster that has yet to connect counts as
+    /// having the newest agent.
     pub fn speaks(&self, protocol_version: u32) -> bool {
         self.cluster.holdings.is_none() || self.cluster.agent.protocol_version >= protocol_version
     }
@@ -51,13 +52,14 @@ impl ClusterContext<'_> {
         self.earlier?.component(unit)
     }
 
-    /// The units that the cluster has reported, and those that are on their way there.
+    /// The Delivery's units that the cluster has reported, or that are on their way to the cluster.
     pub fn present_units(&self) -> BTreeSet<UnitId> {
         let mut units =
             BTreeSet::from_iter(self.cluster.holdings_of(&self.delivery.id).map(|(unit, _)| unit.clone()));
         if let Some(earlier) = self.earlier {
-            let is_sent = |own: &&ComponentState| {
-                earlier.directives.contains_key(&own.unit) && own.status.state != UnitState::Deleting
+            let is_sent = |component: &&ComponentState| {
+                earlier.directives.contains_key(&component.unit)
+                    && component.status.state != UnitState::Deleting
             };
             units.extend(earlier.components.iter().filter(is_sent).map(|component| component.unit.clone()));
         }

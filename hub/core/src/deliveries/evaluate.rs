@@ -16,7 +16,8 @@ use crate::{
 };
 
 impl ClusterContext<'_> {
-    /// Returns `None` if the Delivery has nothing to do with the cluster.
+    /// Works out the state of the Delivery on the cluster. Returns `None` if the Delivery has nothing to do with the
+    /// cluster.
     pub fn evaluate(&self, renders: &mut Renders, lookups: &mut Lookups) -> Option<ClusterDelivery> {
         let delivery = self.delivery;
         let freeze = self.freeze();
@@ -65,7 +66,7 @@ impl ClusterContext<'_> {
         (state.is_selected() || !state.components.is_empty() || state.holds_finalizer).then_some(state)
     }
 
-    /// Why nothing of the Delivery may change, on any cluster.
+    /// Why the Delivery may not change anything on any cluster, if it is frozen.
     fn freeze(&self) -> Option<Status> {
         let delivery = self.delivery;
         if delivery.is_unreadable {
@@ -86,7 +87,8 @@ impl ClusterContext<'_> {
         self.earlier.is_some_and(|earlier| earlier.was_told_to_delete)
     }
 
-    /// A cluster that is away removes its units when it returns, unless it has yet to learn not to.
+    /// Whether the Delivery's finalizer must wait for this cluster. A disconnected cluster removes its units when it
+    /// returns, so it is waited for only if it may have yet to learn that their objects are to be orphaned.
     fn holds_finalizer(&self) -> bool {
         if !self.delivery.is_deleting {
             return false;
@@ -103,14 +105,18 @@ impl ClusterContext<'_> {
         }
     }
 
-    /// Has the cluster keep all that it has of the Delivery.
+    /// Tells the cluster to keep all that it has of the Delivery.
     fn keep(&self, state: &mut ClusterDelivery, status: &Status) {
         let delivery = self.delivery;
-        // A rollout that is frozen half-way goes on keeping other owners from its objects.
+        // A rollout that is frozen half-way goes on keeping other owners away from its objects.
         let is_half_way =
-            |gate: &&RolloutGate| gate.stored.as_ref().is_some_and(|stored| !stored.step.is_empty());
-        let gate = if state.is_selected() { delivery.gate.as_ref().filter(is_half_way) } else { None };
-        let staging = gate.map(|gate| gate.for_cluster(self.name, None).staging(None));
+            |gate: &RolloutGate| gate.stored.as_ref().is_some_and(|stored| !stored.step.is_empty());
+        let staging = match &delivery.gate {
+            Some(gate) if state.is_selected() && is_half_way(gate) => {
+                Some(gate.for_cluster(self.name, None).staging(None))
+            }
+            _ => None,
+        };
         let keeps_its_terms = delivery.is_unreadable
             || delivery.fault().is_some() && !delivery.spec.suspend
             || delivery.spec.dry_run;
@@ -128,7 +134,8 @@ impl ClusterContext<'_> {
                 ..earlier
             });
         }
-        // Any of its components may want what others drop meanwhile, also one that the cluster has yet to get.
+        // Any component of a suspended Delivery may want an object that another owner drops meanwhile, even a component
+        // that the cluster has yet to get.
         if delivery.spec.suspend && !keeps_its_terms && !delivery.is_deleting && state.is_selected() {
             for component in &delivery.components {
                 let terms = delivery.awaiting(component, true, self.terms(true));
@@ -136,8 +143,8 @@ impl ClusterContext<'_> {
             }
         }
         // A suspended dependency that runs well blocks nothing.
-        let runs_well = |own: &ComponentState| {
-            Status::of_report(self.cluster.units.get(&own.unit), true).state == UnitState::Ready
+        let runs_well = |component: &ComponentState| {
+            Status::of_report(self.cluster.units.get(&component.unit), true).state == UnitState::Ready
         };
         state.is_ready = status.reason == Reason::Suspended
             && !state.components.is_empty()

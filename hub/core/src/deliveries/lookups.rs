@@ -1,4 +1,4 @@
-//! The lookups of `get` stages, each followed for as long as some render asks it.
+//! The lookups of `get` stages. Each is watched for as long as some render asks for it.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -12,25 +12,26 @@ use spokesync_render::render::LookupRequest;
 
 use crate::model::DeliveryId;
 
-/// A Delivery on a cluster.
+/// Who asks for a lookup: a Delivery on one cluster.
 pub type Asker = (DeliveryId, ClusterName);
-/// Who is asked, with `None` for the hub, and what.
+/// The key of a lookup: the cluster that is asked (`None` for the hub), and the digest of the request.
 type Topic = (Option<ClusterName>, Digest);
 
 #[derive(Default)]
 pub struct Lookups {
     all: HashMap<Topic, Entry>,
     topics: HashMap<Bytes, Topic>,
-    /// It goes into each ID, so that a question which is dropped and asked again is new to the agent too.
+    /// A counter that goes into each lookup's ID, so that a lookup which is dropped and asked for again is new to the
+    /// agent too.
     serial: u64,
-    /// The lookups on the hub itself that are to start, or with `None` to end.
+    /// The lookups on the hub itself that are to start or end, by their IDs. `None` ends a lookup.
     changes: Vec<(Bytes, Option<Lookup>)>,
 }
 
 struct Entry {
     lookup: Lookup,
     result: Option<LookupResult>,
-    /// The resourceVersion of the hub's own object that the result is from.
+    /// For a lookup on the hub, the resourceVersion of the object that the result is from.
     version: String,
     askers: BTreeSet<Asker>,
 }
@@ -52,7 +53,7 @@ impl Lookups {
         self.all.get(&topic(cluster, request)).map_or("", |entry| &entry.version)
     }
 
-    /// Returns those who have asked.
+    /// Records the resourceVersion of the object that a lookup has read. Returns the lookup's askers.
     pub fn note_version(&mut self, id: &[u8], version: String) -> BTreeSet<Asker> {
         let Some(entry) = self.topics.get(id).and_then(|topic| self.all.get_mut(topic)) else {
             return BTreeSet::new();
@@ -61,7 +62,7 @@ impl Lookups {
         entry.askers.clone()
     }
 
-    /// Returns what the cluster is to be asked, if it is that which knows.
+    /// Registers an asker for a lookup. Returns the lookup to send to the cluster, or `None` if the hub answers it.
     pub fn ask(&mut self, asker: Asker, request: &LookupRequest) -> Option<Lookup> {
         let topic = topic(&asker.1, request);
         let entry = self.all.entry(topic.clone()).or_insert_with(|| {
@@ -75,7 +76,7 @@ impl Lookups {
             Entry { lookup, result: None, version: String::new(), askers: BTreeSet::new() }
         });
         entry.askers.insert(asker);
-        topic.0.map(|_| entry.lookup.clone())
+        topic.0.is_some().then(|| entry.lookup.clone())
     }
 
     pub fn release(&mut self, asker: &Asker, request: &LookupRequest) {
@@ -90,22 +91,27 @@ impl Lookups {
         }
     }
 
-    /// Returns those to whom it is news. An answer counts only from the one that was asked.
+    /// Records the answer to a lookup, and returns its askers if the answer has changed. `from` is the cluster that
+    /// answers, or `None` for the hub. An answer is ignored unless it comes from whoever was asked.
     pub fn record(&mut self, from: Option<&ClusterName>, id: &[u8], result: LookupResult) -> BTreeSet<Asker> {
-        let topic = self.topics.get(id).filter(|(asked, _)| asked.as_ref() == from);
-        let entry = topic
-            .and_then(|topic| self.all.get_mut(topic))
-            .filter(|entry| entry.result.as_ref() != Some(&result));
-        entry.map_or_else(BTreeSet::new, |entry| {
+        if let Some(topic) = self.topics.get(id)
+            && topic.0.as_ref() == from
+            && let Some(entry) = self.all.get_mut(topic)
+            && entry.result.as_ref() != Some(&result)
+        {
             entry.result = Some(result);
-            entry.askers.clone()
-        })
+            return entry.askers.clone();
+        }
+        BTreeSet::new()
     }
 
-    /// The name has passed to another cluster.
+    /// Forgets a cluster's answers, because its name has passed to another cluster.
     pub fn forget_answers(&mut self, cluster: &ClusterName) {
-        let own = self.all.iter_mut().filter(|((asked, _), _)| asked.as_ref() == Some(cluster));
-        own.for_each(|(_, entry)| entry.result = None);
+        for ((asked, _), entry) in &mut self.all {
+            if asked.as_ref() == Some(cluster) {
+                entry.result = None;
+            }
+        }
     }
 }
 

@@ -64,8 +64,8 @@ pub struct Deliveries {
     renders: Renders,
     lookups: Lookups,
     rush: Rush,
-    /// The units that instances had on their way to each cluster when they were lost with their CRD. The cluster's
-    /// word does not yet show them, so they would otherwise be withdrawn.
+    /// For each cluster, the units that were on their way there when their instances were lost with their CRD. The
+    /// cluster has yet to report that it holds these units, so they would otherwise be withdrawn.
     lost: BTreeMap<ClusterName, BTreeSet<UnitId>>,
     /// The Deliveries whose stored status is from an earlier hub process, and may still be true.
     inherited: BTreeSet<DeliveryId>,
@@ -75,16 +75,18 @@ pub struct Deliveries {
 /// What the next poll has to work out again. Each step adds work only for a later one.
 #[derive(Default)]
 struct Outdated {
-    /// Their record has changed.
+    /// The Deliveries and instances whose record has changed.
     specs: BTreeSet<DeliveryId>,
-    /// Their Sources, values or Packages may have changed.
+    /// The Deliveries whose Sources, values or Packages may have changed.
     components: BTreeSet<DeliveryId>,
-    /// They may have to do with clusters that they neither select nor have been evaluated for.
+    /// The Deliveries whose clusters must be looked for again. A Delivery may concern a cluster that it neither selects
+    /// nor has been evaluated for.
     reach: BTreeSet<DeliveryId>,
+    /// The pairs of a Delivery and a cluster that must be evaluated again.
     pairs: BTreeSet<(DeliveryId, ClusterName)>,
 }
 
-/// The parts before this one.
+/// The earlier parts of the pipeline, which Deliveries read.
 #[derive(Clone, Copy)]
 pub struct Upstream<'a> {
     pub fleet: Fleet<'a>,
@@ -94,7 +96,7 @@ pub struct Upstream<'a> {
     pub facades: &'a Facades,
 }
 
-/// What they have changed in this poll.
+/// What the earlier parts of the pipeline have changed in this poll.
 #[derive(Clone, Copy)]
 pub struct UpstreamChanges<'a> {
     pub clusters: &'a ClusterChanges,
@@ -105,7 +107,7 @@ pub struct UpstreamChanges<'a> {
     pub facades: &'a FacadeChanges,
 }
 
-/// What the Deliveries that have been compiled anew ask of earlier parts.
+/// What the Deliveries that have just been compiled ask of the earlier parts of the pipeline.
 #[derive(Default)]
 pub struct CompiledSpecs {
     pub selectors: NewSelectors,
@@ -140,12 +142,13 @@ impl Deliveries {
 
     pub fn finish_render(&mut self, done: RenderDone, now: Instant) {
         let id = done.delivery.clone();
-        self.outdated
-            .pairs
-            .extend(self.renders.finish(done, now).into_iter().map(|cluster| (id.clone(), cluster)));
+        for cluster in self.renders.finish(done, now) {
+            self.outdated.pairs.insert((id.clone(), cluster));
+        }
     }
 
-    /// A `get` stage has read the hub's own object, at this resourceVersion.
+    /// Records the result of a `get` stage that has read an object on the hub. `version` is that object's
+    /// resourceVersion.
     pub fn finish_lookup(&mut self, id: &[u8], result: LookupResult, version: String, fx: &mut Effects) {
         self.outdated.pairs.append(&mut self.lookups.record(None, id, result));
         for (delivery, _) in self.lookups.note_version(id, version) {
@@ -153,7 +156,8 @@ impl Deliveries {
         }
     }
 
-    /// Status from an earlier hub process no longer stands.
+    /// Ends the grace period after the hub's start: each status that an earlier hub process has stored is worked out
+    /// again.
     pub fn end_grace(&mut self, fx: &mut Effects) {
         for id in mem::take(&mut self.inherited) {
             fx.request_write(WriteKey::Delivery(id), Urgency::Progress);
@@ -161,14 +165,15 @@ impl Deliveries {
     }
 
     pub fn next_timer(&self, fx: &Effects) -> Option<Instant> {
-        // The two clocks can drift apart, so the timer for an expiry is never far ahead.
+        // An expiry is a time on the wall clock, which can drift from the monotonic clock. So its timer is never set
+        // more than an hour ahead.
         let seconds = self.states.next_expiry().map(|time| time.saturating_sub(fx.wall().as_second()));
         let expiry =
             seconds.map(|seconds| fx.now() + Duration::from_secs(seconds.clamp(0, 3600).unsigned_abs()));
         [expiry, self.renders.next_timer(), self.rush.next_timer()].into_iter().flatten().min()
     }
 
-    /// Takes in the Deliveries and instances whose record has changed.
+    /// Compiles the Deliveries and instances whose record has changed.
     pub fn compile(
         &mut self,
         (facades, facade_changes): (&Facades, &FacadeChanges),
@@ -180,12 +185,15 @@ impl Deliveries {
         for id in mem::take(&mut self.outdated.specs) {
             fx.request_write(WriteKey::Delivery(id.clone()), Urgency::Progress);
             let input = self.input(&id, facades);
-            // Mostly this is the echo of a write.
-            if !input.as_ref().zip(self.catalog.get(&id)).is_some_and(|(input, known)| known.is_of(input)) {
+            // Most changes to a record are the hub's own writes, which leave the input as it was.
+            let is_unchanged = input
+                .as_ref()
+                .zip(self.catalog.get(&id))
+                .is_some_and(|(input, compiled)| compiled.is_of(input));
+            if !is_unchanged {
                 let delivery = input.map(|input| CompiledDelivery::new(&id, input, &self.settings.namespace));
-                specs
-                    .selectors
-                    .push((OwnerId::Delivery(id.clone()), delivery.as_ref().map(CompiledDelivery::selector)));
+                let selector = delivery.as_ref().map(CompiledDelivery::selector);
+                specs.selectors.push((OwnerId::Delivery(id.clone()), selector));
                 let demand = delivery.as_ref().map(|delivery| delivery.demand(&self.settings.namespace));
                 specs.demands.push((Reader::Delivery(id.clone()), demand.unwrap_or_default()));
                 has_other_dependencies |= self.replace(&id, delivery, fx.in_grace());
@@ -208,15 +216,18 @@ impl Deliveries {
         })
     }
 
-    /// Returns whether what depends on what may have changed.
+    /// Replaces a compiled Delivery, or removes it if `delivery` is `None`. Returns whether the dependencies between
+    /// Deliveries may have changed.
     fn replace(&mut self, id: &DeliveryId, delivery: Option<CompiledDelivery>, in_grace: bool) -> bool {
         let earlier = self.catalog.replace(id, delivery);
-        let needs = Vec::from_iter(earlier.iter().chain(self.catalog.get(id)).flat_map(|own| &own.needs));
-        // One that is being deleted may have waited for this one.
-        let deleting =
-            needs.iter().filter(|need| self.catalog.get(need).is_some_and(|other| other.is_deleting));
+        let needs =
+            Vec::from_iter(earlier.iter().chain(self.catalog.get(id)).flat_map(|delivery| &delivery.needs));
+        // A dependency that is being deleted may have been waiting for this Delivery to go.
+        let deleting = needs
+            .iter()
+            .filter(|need| self.catalog.get(need).is_some_and(|dependency| dependency.is_deleting));
         self.outdated.components.extend(deleting.map(|need| DeliveryId::clone(need)));
-        // The status of those that depend on it says whether it exists.
+        // The status of a dependant says whether this Delivery exists.
         if earlier.is_some() != self.catalog.get(id).is_some() {
             self.outdated.components.extend(self.catalog.dependants(id).cloned());
         }
@@ -230,7 +241,7 @@ impl Deliveries {
         !needs.is_empty()
     }
 
-    /// Follows what the hub itself stores in the record: the finalizer and the rollout.
+    /// Takes in the fields of a Delivery's record that the hub itself writes: the finalizer and the rollout.
     fn follow_record(&mut self, id: &DeliveryId, facades: &Facades, fx: &mut Effects) {
         let Some(stored) = self.stored(id, facades) else { return };
         if stored.lacks_finalizer {
@@ -314,7 +325,8 @@ impl Deliveries {
         for delivery in self.catalog.iter() {
             let id = &delivery.id;
             let is_regranted = changes.tenants.concern(id.namespace());
-            // Any chart may have a dependency in a chart repository of its own namespace, or of its Package's.
+            // Any chart may have a dependency in a chart repository of the Delivery's namespace, or of its Package's
+            // namespace.
             let mut homes =
                 delivery.packages.iter().map(|package| namespace_of(package)).chain([id.namespace()]);
             if is_regranted
@@ -341,31 +353,34 @@ impl Deliveries {
                 }
                 ClusterEvent::Connected => {
                     for (id, state) in self.states.on(name) {
-                        state.renders().for_each(|render| self.renders.resume(id, render));
+                        for render in state.renders() {
+                            self.renders.resume(id, render);
+                        }
                     }
                 }
                 _ => {}
             }
         }
         for name in changes.described.iter().chain(&changes.linked).chain(&changes.reconfigured) {
-            let known = self.states.on(name).map(|(id, _)| id);
+            let evaluated = self.states.on(name).map(|(id, _)| id);
             let held = clusters.get(name).into_iter().flat_map(ClusterState::all_holdings);
             let held = held.filter_map(|(unit, _)| Some(&self.catalog.owner_of(unit)?.id));
-            let concerned = known.chain(held).chain(self.catalog.deleting());
+            let concerned = evaluated.chain(held).chain(self.catalog.deleting());
             self.outdated.pairs.extend(concerned.map(|id| (id.clone(), name.clone())));
         }
-        // Their status says which state of the cluster it is about.
+        // A Delivery's status says which state of its clusters it is about.
         for (id, _) in changes.described.iter().flat_map(|name| self.states.on(name)) {
             fx.request_write(WriteKey::Delivery(id.clone()), Urgency::Progress);
         }
         for (name, unit) in &changes.units {
-            self.outdated
-                .pairs
-                .extend(self.catalog.owner_of(unit).map(|delivery| (delivery.id.clone(), name.clone())));
+            if let Some(delivery) = self.catalog.owner_of(unit) {
+                self.outdated.pairs.insert((delivery.id.clone(), name.clone()));
+            }
         }
     }
 
-    /// Finds the clusters that a Delivery selects, that hold something of it, or that its deletion may have to wait for.
+    /// Marks a Delivery for evaluation on the clusters that it selects, that hold one of its units, or that its
+    /// deletion may have to wait for.
     fn find_clusters(&mut self, id: &DeliveryId, fleet: Fleet<'_>) {
         let Some(delivery) = self.catalog.get(id) else { return };
         let concerned = fleet.clusters.iter().filter(|(_, cluster)| match &cluster.holdings {
@@ -377,7 +392,8 @@ impl Deliveries {
         self.outdated.pairs.extend(clusters.map(|cluster| (id.clone(), cluster.clone())));
     }
 
-    /// How much is known of instances has changed. Returns the clusters on which that decides a hold.
+    /// Reacts to a change in how much is known of Facades' instances. Returns the clusters on which that change decides
+    /// whether a unit is held.
     fn follow_instance_kinds(&mut self, upstream: Upstream<'_>) -> Vec<ClusterName> {
         let mut clusters = Vec::from_iter(self.lost.keys().cloned());
         self.lost.retain(|_, units| {
@@ -386,13 +402,13 @@ impl Deliveries {
             });
             !units.is_empty()
         });
-        let is_an_instances = |unit| DeliveryId::of_unit(unit).is_some_and(|id| id.instance_kind().is_some());
-        let holders = upstream
-            .fleet
-            .clusters
-            .iter()
-            .filter(|(_, own)| own.all_holdings().any(|(unit, _)| is_an_instances(unit)));
-        clusters.extend(holders.map(|(name, _)| name.clone()));
+        let belongs_to_an_instance =
+            |unit: &UnitId| DeliveryId::of_unit(unit).is_some_and(|id| id.instance_kind().is_some());
+        for (name, cluster) in upstream.fleet.clusters.iter() {
+            if cluster.all_holdings().any(|(unit, _)| belongs_to_an_instance(unit)) {
+                clusters.push(name.clone());
+            }
+        }
         clusters
     }
 
@@ -418,28 +434,28 @@ impl Deliveries {
         }
 
         let renders = BTreeSet::from_iter(state.into_iter().flat_map(ClusterDelivery::renders));
-        for render in
-            earlier.into_iter().flat_map(ClusterDelivery::renders).filter(|own| !renders.contains(own))
-        {
-            self.renders.release(render, cluster);
+        for render in earlier.into_iter().flat_map(ClusterDelivery::renders) {
+            if !renders.contains(&render) {
+                self.renders.release(render, cluster);
+            }
         }
-        let [asked_before, asked] =
-            [earlier, state].map(|own| Vec::from_iter(own.into_iter().flat_map(ClusterDelivery::gets)));
+        let asked_before = Vec::from_iter(earlier.into_iter().flat_map(ClusterDelivery::gets));
+        let asked = Vec::from_iter(state.into_iter().flat_map(ClusterDelivery::gets));
         if asked_before != asked {
             let asker = (id.clone(), cluster.clone());
             for get in asked_before.iter().filter(|get| !asked.contains(get)) {
                 self.lookups.release(&asker, get);
             }
-            // Another may have asked the same, and have the answer.
+            // Another Delivery or cluster may have asked for the same lookup, so its answer may be known already.
             self.outdated.pairs.insert(asker);
         }
-        if earlier.map(|own| &own.directives) != state.map(|own| &own.directives) {
+        if earlier.map(|earlier| &earlier.directives) != state.map(|state| &state.directives) {
             self.rush.tell(id, cluster, fx.now());
         }
-        if earlier.is_some_and(|own| own.is_ready) != state.is_some_and(|own| own.is_ready) {
+        if earlier.is_some_and(|earlier| earlier.is_ready) != state.is_some_and(|state| state.is_ready) {
             let dependants =
-                self.catalog.dependants(id).filter(|other| self.states.get(other, cluster).is_some());
-            self.outdated.pairs.extend(dependants.map(|other| (other.clone(), cluster.clone())));
+                self.catalog.dependants(id).filter(|dependant| self.states.get(dependant, cluster).is_some());
+            self.outdated.pairs.extend(dependants.map(|dependant| (dependant.clone(), cluster.clone())));
         }
         let urgency = match state {
             None | Some(ClusterDelivery { is_ready: true, .. }) => Urgency::Outcome,
@@ -452,7 +468,8 @@ impl Deliveries {
         true
     }
 
-    /// A cluster that is not granted has no state: its units are withdrawn, and no status names it.
+    /// Works out the state of one Delivery on one cluster. There is none for a cluster that the Delivery's namespace is
+    /// not granted: its units there are withdrawn, and no status names the cluster.
     fn evaluate(
         &mut self,
         id: &DeliveryId,
@@ -475,7 +492,7 @@ impl Deliveries {
             .iter()
             .find(|need| self.states.get(need, name).is_none_or(|state| !state.is_ready));
         let unmet = unmet.map(|need| {
-            // A tenant must not learn what the hub's namespace has.
+            // A tenant must not learn which Deliveries exist in the hub's namespace.
             let is_missing = need.namespace() == id.namespace() && self.catalog.get(need).is_none();
             format!("{}{}", need.name(), if is_missing { ", which does not exist," } else { "" })
         });

@@ -1,5 +1,5 @@
-//! What a Delivery's status is about. The command line compares that with what is on the hub now, so that `wait`
-//! never takes the status of earlier inputs for that of the present ones.
+//! The inputs that a Delivery's status was worked out from. The command line compares them with what is on the hub, so
+//! that `wait` never mistakes the status of earlier inputs for the status of the present ones.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,11 +9,13 @@ use spokesync_proto::Digest;
 use super::{Deliveries, compiled::CompiledDelivery};
 use crate::{clusters::Clusters, model::DeliveryId, rollout::joint_digest};
 
-/// So that a `get` whose name differs by cluster cannot outgrow the status.
+/// How many `get` lookups a status lists. Without a limit, a `get` whose name differs by cluster could make the status
+/// too large.
 const MAX_GETS: usize = 200;
 
 impl Deliveries {
-    /// A digest of which clusters the Delivery selects, and `with_labels` also of what its templates see of them.
+    /// A digest of which clusters the Delivery selects. If `with_labels` is set, it also covers what templates see of
+    /// those clusters.
     pub fn selection_digest(&self, id: &DeliveryId, with_labels: bool, clusters: &Clusters) -> String {
         let digests = self.states.of(id).filter(|(_, state)| state.is_selected()).map(|(name, _)| {
             let cluster = if with_labels { clusters.get(name) } else { None };

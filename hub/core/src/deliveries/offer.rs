@@ -1,4 +1,4 @@
-//! What a cluster is offered of a Delivery that selects it: each component's render, or a hold and its reason.
+//! What a Delivery offers a cluster that it selects: for each component, the render, or a hold and the reason for it.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -34,7 +34,7 @@ struct Offer<'a> {
 }
 
 impl Offer<'_> {
-    /// The cluster's report, if that is about the render.
+    /// The cluster's report on the unit, if the report is about the current render.
     fn confirmation(&self) -> Option<&UnitReport> {
         self.candidate.report.filter(|report| self.candidate.target.as_ref() == Ok(&report.digest))
     }
@@ -44,26 +44,30 @@ impl ClusterContext<'_> {
     pub fn deliver(&self, state: &mut ClusterDelivery, renders: &mut Renders, lookups: &mut Lookups) {
         let mut again = state.clone();
         self.offer(state, renders, lookups, &[]);
-        // A chart that was rendered early reads from the cluster again, now that its turn has come.
-        let has_waited = |own: &&ComponentState| {
-            own.timing == Timing::Repeated
-                && self.earlier_component(&own.unit).is_some_and(|earlier| earlier.timing == Timing::Early)
+        // A chart that was rendered before its turn reads from the cluster again when its turn has come.
+        let has_waited = |component: &&ComponentState| {
+            component.timing == Timing::Repeated
+                && self
+                    .earlier_component(&component.unit)
+                    .is_some_and(|earlier| earlier.timing == Timing::Early)
         };
-        let due = Vec::from_iter(state.components.iter().filter(has_waited).map(|own| own.unit.clone()));
+        let due = Vec::from_iter(
+            state.components.iter().filter(has_waited).map(|component| component.unit.clone()),
+        );
         if due.is_empty() {
             return;
         }
         self.offer(&mut again, renders, lookups, &due);
-        let known = BTreeSet::from_iter(
-            again.renders().chain(self.earlier.into_iter().flat_map(ClusterDelivery::renders)),
-        );
-        for render in state.renders().filter(|render| !known.contains(render)) {
+        let earlier_renders = self.earlier.into_iter().flat_map(ClusterDelivery::renders);
+        let kept = BTreeSet::from_iter(again.renders().chain(earlier_renders));
+        for render in state.renders().filter(|render| !kept.contains(render)) {
             renders.release(render, self.name);
         }
         *state = again;
     }
 
-    /// `due` are the units whose charts must read from the cluster again.
+    /// Fills `state` with a directive and a status for each component. `due` lists the units whose charts must read
+    /// from the cluster again.
     fn offer(
         &self,
         state: &mut ClusterDelivery,
@@ -73,9 +77,11 @@ impl ClusterContext<'_> {
     ) {
         let delivery = self.delivery;
         let is_dry_run = delivery.spec.dry_run;
-        let needs =
-            delivery.components.iter().map(|own| self.need(own, due.contains(&own.unit), renders, lookups));
-        let drafts = Vec::from_iter(Vec::from_iter(needs).into_iter().map(|need| self.draft(need, renders)));
+        let mut needs = Vec::new();
+        for component in &delivery.components {
+            needs.push(self.need(component, due.contains(&component.unit), renders, lookups));
+        }
+        let drafts = Vec::from_iter(needs.into_iter().map(|need| self.draft(need, renders)));
         let sent_as = |draft: &Draft<'_>| {
             if is_dry_run { draft.component.unit.for_dry_run() } else { draft.component.unit.clone() }
         };
@@ -149,8 +155,10 @@ impl ClusterContext<'_> {
     fn directive(&self, Offer { draft, decision, .. }: &Offer<'_>, terms: Terms) -> Directive {
         let component = draft.component;
         let awaiting = |terms, may_last| self.delivery.awaiting(component, may_last, terms);
+        if component.is_suspended {
+            return hold().on(awaiting(terms, true));
+        }
         let rendered = match &draft.result {
-            _ if component.is_suspended => return hold().on(awaiting(terms, true)),
             Err(obstacle) => return hold().on(awaiting(terms, !obstacle.is_brief())),
             Ok(rendered) => rendered,
         };
@@ -170,7 +178,8 @@ impl ClusterContext<'_> {
                 ..directive.on(terms)
             };
         }
-        // A reservation binds all owners, which a tenant's word must not. An older agent would let it.
+        // A reservation binds all other owners, which a tenant must not be able to do. Only a newer agent keeps a
+        // tenant's reservation from binding them.
         let is_a_tenants = !terms.identity.is_empty();
         let terms = if is_a_tenants { awaiting(terms, true) } else { terms };
         let may_reserve =
@@ -188,12 +197,16 @@ impl ClusterContext<'_> {
     fn target(&self, candidates: &[OrderCandidate<'_>], decisions: &[OrderDecision]) -> Target {
         let mut digests = Vec::new();
         let mut obstacles = Vec::new();
-        for (own, decision) in candidates.iter().zip(decisions).filter(|(own, _)| !own.spec.suspend) {
-            // What awaits a kind or a value from a sibling can be rendered only once that has had the cluster's turn.
-            let awaits_a_kind = own.may_need_its_dependency()
+        for (candidate, decision) in candidates.iter().zip(decisions) {
+            if candidate.spec.suspend {
+                continue;
+            }
+            // A component that waits for a kind or a value from a sibling can be rendered only after the rollout has
+            // brought that sibling to the cluster.
+            let awaits_a_kind = candidate.may_need_its_dependency()
                 && decision.status.state != UnitState::Failed
-                && !own.spec.depends_on.is_empty();
-            match &own.target {
+                && !candidate.spec.depends_on.is_empty();
+            match &candidate.target {
                 Ok(digest) => digests.push(*digest),
                 Err(obstacle)
                     if awaits_a_kind
@@ -285,13 +298,16 @@ impl ClusterContext<'_> {
         }
     }
 
-    /// `earlier` is the timing so far, if the render's inputs are the same. `target` is that of the whole Delivery.
+    /// Decides whether a chart's render was made too early. `earlier` is the timing so far, if the render's inputs are
+    /// the same. `target` is the rollout target of the whole Delivery.
     fn timing(offer: &Offer<'_>, earlier: Option<Timing>, target: Target) -> Timing {
+        if !offer.draft.choice.is_some_and(|choice| choice.recipe.has_chart()) {
+            return Timing::Timely;
+        }
         let is_gated = offer.gate.is_some_and(|gate| !gate.is_open()) && offer.confirmation().is_none();
         // A gate is closed too while some render is under way, which says nothing of the cluster's turn.
         let is_undecided = offer.gate.is_some() && target.digest().is_none();
         match earlier {
-            _ if !offer.draft.choice.is_some_and(|choice| choice.recipe.has_chart()) => Timing::Timely,
             Some(Timing::Repeated) => Timing::Repeated,
             _ if offer.decision.awaits_a_dependency || is_gated && !is_undecided => Timing::Early,
             Some(Timing::Early) if is_undecided && offer.draft.result.is_ok() => Timing::Early,
@@ -308,7 +324,8 @@ impl ClusterContext<'_> {
         let changed_at = match with_same_inputs {
             _ if offer.decision.awaits_a_dependency => None,
             Some(earlier) => earlier.changed_at,
-            // A first render is no edit: it comes with each new cluster, and each restart of the hub.
+            // A first render does not count as an edit: there is one for each new cluster, and after each restart of
+            // the hub.
             None => earlier.and_then(|earlier| earlier.render).map(|_| self.now.instant),
         };
 

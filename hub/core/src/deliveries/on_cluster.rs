@@ -1,4 +1,4 @@
-//! One Delivery on one cluster: what the hub says of each of its units there, and how they stand.
+//! One Delivery on one cluster: the directive for each of its units there, and the status of each.
 
 use std::{sync::Arc, time::Instant};
 
@@ -17,30 +17,32 @@ pub struct ClusterDelivery {
     pub selection: Selection,
     pub components: Vec<ComponentState>,
     pub directives: DesiredState,
-    /// The content that may have been sent for each unit which the cluster has yet to say that it has.
+    /// The content that may have been sent, for each unit that the cluster has yet to report holding.
     pub unconfirmed: DesiredState,
-    /// What depends on the Delivery may start there.
+    /// Whether the Deliveries that depend on this one may start on the cluster.
     pub is_ready: bool,
     pub is_connected: bool,
     pub is_suspended: bool,
-    /// On its last stream, the cluster was told that a withdrawal deletes. It may have stored that and not said so.
+    /// Whether the cluster was told, on its last stream, that withdrawing a unit deletes its objects. The cluster may
+    /// have stored that without reporting it.
     pub was_told_to_delete: bool,
-    /// The Delivery's finalizer must wait for this cluster.
+    /// Whether the Delivery's finalizer must wait for this cluster.
     pub holds_finalizer: bool,
-    /// Some component is being fetched or rendered, and may then want what another owner has dropped.
+    /// Whether some component is being fetched or rendered. Its render may want an object that another owner has
+    /// dropped.
     pub is_being_rendered: bool,
-    /// The cluster still has some object that the Delivery no longer wants there.
+    /// Whether the cluster still has some object that the Delivery does not want there any more.
     pub is_removing: bool,
     /// The units of removed components, which go when the rollout comes to the cluster.
     pub retiring: Vec<UnitId>,
-    /// Some unit is withdrawn when the rollout is complete.
+    /// Whether some unit is to be withdrawn when the rollout is complete.
     pub awaits_completion: bool,
     /// When a generated certificate next falls due or expires, in Unix seconds.
     pub next_expiry: Option<i64>,
     pub target: Target,
     pub lacks_a_dependency: bool,
-    /// Its target can change by what the cluster does: some component is at a Package on the way to the one that it
-    /// names, or has a `get`.
+    /// Whether `target` can change through what the cluster does: some component is at an intermediate Package on its
+    /// upgrade path, or has a `get` stage.
     pub is_en_route: bool,
 }
 
@@ -58,24 +60,24 @@ pub struct ComponentState {
     pub unit: UnitId,
     pub status: Status,
     pub origin: Origin,
-    /// The digest of its render.
+    /// The digest of the rendered content.
     pub digest: Option<Digest>,
     pub objects: usize,
-    /// The last revision that the cluster has confirmed to this process.
+    /// The last revision that the cluster has confirmed to this hub process.
     pub running_revision: Option<String>,
     pub render: Option<RenderKey>,
-    /// When the inputs of its render last changed, unless it has had to wait for a dependency since.
+    /// When the inputs of the render last changed, or `None` if the component has had to wait for a dependency since.
     pub changed_at: Option<Instant>,
     pub timing: Timing,
-    /// What the `get` stages of its last successful render asked for.
+    /// The lookups that the `get` stages asked for in the last successful render.
     pub gets: Vec<Arc<LookupRequest>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RenderKey {
-    /// The digest of all that the hub gives the render.
+    /// The digest of all the inputs that the hub gives the render.
     pub inputs: Digest,
-    /// Names the render itself, which also depends on what the cluster had when it began.
+    /// The ID of the render. Besides the inputs, it depends on what the cluster held when the render began.
     pub render: Digest,
 }
 
@@ -83,14 +85,15 @@ pub struct RenderKey {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Timing {
     Timely,
-    /// It waits for a dependency or for its turn in a rollout, and is made again after that.
+    /// The component waits for a dependency or for its turn in a rollout, and is rendered again after that.
     Early,
-    /// That is done only once for the same inputs, as a chart that came out differently each time would never arrive.
+    /// An early render has been repeated. This happens only once for the same inputs, as a chart that rendered
+    /// differently each time would never arrive.
     Repeated,
 }
 
 impl ClusterDelivery {
-    /// It says nothing, and so withdraws all.
+    /// Returns a state without directives, which withdraws all of the Delivery's units.
     pub fn new(selection: Selection, cluster: &ClusterState) -> Self {
         Self {
             selection,
@@ -113,7 +116,8 @@ impl ClusterDelivery {
         }
     }
 
-    /// It keeps what the cluster has of the Delivery, and shows in no status.
+    /// Returns a state that holds the units which the cluster has of the Delivery, and shows in no status. Returns
+    /// `None` if the cluster has none.
     pub fn silent_hold(delivery: &DeliveryId, cluster: &ClusterState) -> Option<Self> {
         let directives =
             DesiredState::from_iter(cluster.holdings_of(delivery).map(|(unit, _)| (unit.clone(), hold())));

@@ -1,28 +1,31 @@
-//! Which components of one Delivery may start their revision on one cluster. This only delays: what
-//! a cluster has already is never taken from it here.
+//! Which components of one Delivery may start their new revision on one cluster. These rules only delay: they never
+//! take from a cluster what it has already.
 
 use spokesync_api::{ComponentSpec, DeliverySpec, Reason, UnitState};
 use spokesync_proto::Digest;
 
 use crate::model::{Status, UnitReport};
 
+/// One component, with the facts that decide whether it may start.
 pub struct OrderCandidate<'a> {
     pub spec: &'a ComponentSpec,
-    /// The digest of its render, or why there is none.
+    /// The digest of the component's render, or why there is no render.
     pub target: Result<Digest, Status>,
-    /// The cluster's last on its unit, whatever content that is about.
+    /// The cluster's last report on the component's unit, whichever content the report is about.
     pub report: Option<&'a UnitReport>,
-    /// Its target is a Package on the way to the one that it names, or lacks the stages that wait for values.
+    /// Whether the render is not the final one: it is of an intermediate Package on the upgrade path, or lacks the
+    /// stages that wait for values.
     pub is_en_route: bool,
-    /// Its chart has failed, perhaps for what a lookup did not find or was not allowed to read.
+    /// Whether the component's chart has failed to render, perhaps because a lookup did not find an object or was not
+    /// allowed to read it.
     pub may_lack_an_object: bool,
 }
 
 #[derive(Debug, PartialEq)]
 pub struct OrderDecision {
-    /// The cluster is sent the render.
+    /// Whether the cluster is sent the render.
     pub is_released: bool,
-    /// What depends on it may start.
+    /// Whether the components and Deliveries that depend on this component may start.
     pub is_ready: bool,
     pub awaits_a_dependency: bool,
     pub status: Status,
@@ -33,7 +36,7 @@ impl OrderCandidate<'_> {
         self.report.filter(|report| self.spec.suspend || self.target.as_ref() == Ok(&report.digest))
     }
 
-    /// It cannot be rendered, for want of something that a dependency is likely to bring.
+    /// Whether the component cannot be rendered because it lacks something that a dependency is likely to bring.
     pub fn may_need_its_dependency(&self) -> bool {
         self.may_lack_an_object || self.target.as_ref().is_err_and(|obstacle| obstacle.lacks_an_api)
     }
@@ -51,7 +54,8 @@ impl OrderCandidate<'_> {
     }
 }
 
-/// `unmet` names a Delivery that this one depends on, and that is not ready there.
+/// Decides for each component whether it may start. `unmet` names a Delivery that this one depends on, and that is not
+/// ready on the cluster.
 pub fn decide_order(
     delivery: &DeliverySpec,
     candidates: &[OrderCandidate<'_>],
@@ -59,62 +63,42 @@ pub fn decide_order(
     is_connected: bool,
 ) -> Vec<OrderDecision> {
     let dependency = |candidate: &OrderCandidate<'_>| {
-        let sibling = || {
-            candidates
-                .iter()
-                .find(|other| candidate.spec.depends_on.contains(&other.spec.name) && !other.is_ready())
+        if delivery.dry_run {
+            return None;
+        }
+        let name = if let Some(name) = unmet {
+            format!("Delivery {name}")
+        } else {
+            let sibling = candidates.iter().find(|sibling| {
+                candidate.spec.depends_on.contains(&sibling.spec.name) && !sibling.is_ready()
+            })?;
+            format!("component {}", sibling.spec.name)
         };
-        let name = unmet
-            .map(|name| format!("Delivery {name}"))
-            .or_else(|| sibling().map(|other| format!("component {}", other.spec.name)));
-        name.filter(|_| !delivery.dry_run).map(|name| {
-            Status::pending(Reason::DependencyNotReady, format!("{name} is not ready on this cluster"))
-        })
+        Some(Status::pending(Reason::DependencyNotReady, format!("{name} is not ready on this cluster")))
     };
     let render_obstacle = |candidate: &OrderCandidate<'_>| {
         let obstacle = candidate.target.as_ref().err()?;
-        dependency(candidate).filter(|_| candidate.may_need_its_dependency()).or(Some(obstacle.clone()))
+        if candidate.may_need_its_dependency()
+            && let Some(waiting) = dependency(candidate)
+        {
+            return Some(waiting);
+        }
+        Some(obstacle.clone())
     };
-    let has_failed = |candidate: &&OrderCandidate<'_>| {
+    let has_failed = |candidate: &OrderCandidate<'_>| {
         render_obstacle(candidate).is_some_and(|obstacle| obstacle.state == UnitState::Failed)
             || candidate.confirmation().is_some_and(|report| report.timed_out)
             || candidate.faults().any(|reason| !matches!(reason, Reason::Conflict | Reason::Suspended))
     };
-    let mut active = candidates.iter().filter(|candidate| !candidate.spec.suspend && !delivery.dry_run);
-    let sibling = |other: &OrderCandidate<'_>, reason, how| {
-        Status::pending(reason, format!("component {} {how}", other.spec.name))
-    };
-    let stop = (active
-        .clone()
-        .find(|other| delivery.stop_on_conflict && other.has_conflict())
-        .map(|other| sibling(other, Reason::StoppedByConflict, "has a conflict")))
-    .or_else(|| {
-        active
-            .clone()
-            .find(has_failed)
-            .filter(|_| !delivery.continue_on_error)
-            .map(|other| sibling(other, Reason::SiblingFailed, "has failed"))
-    })
-    // Which of them fail must be known before any starts.
-    .or_else(|| {
-        let is_awaited = |other: &&OrderCandidate<'_>| {
-            other.target.as_ref().is_err_and(|obstacle| {
-                obstacle.state == UnitState::Pending && obstacle.reason != Reason::WaitingForValues
-            })
-        };
-        active
-            .find(is_awaited)
-            .filter(|_| !delivery.continue_on_error)
-            .map(|other| sibling(other, Reason::Rendering, "has yet to be rendered"))
-    });
+    let stop = reason_to_stop(delivery, candidates, has_failed);
 
     let decide = |candidate: &OrderCandidate<'_>| {
-        let obstacle = match candidate.confirmation() {
-            _ if candidate.spec.suspend => {
-                Some(Status::pending(Reason::Suspended, "the component is suspended"))
-            }
-            Some(_) => None,
-            None => render_obstacle(candidate).or_else(|| dependency(candidate)).or_else(|| stop.clone()),
+        let obstacle = if candidate.spec.suspend {
+            Some(Status::pending(Reason::Suspended, "the component is suspended"))
+        } else if candidate.confirmation().is_some() {
+            None
+        } else {
+            render_obstacle(candidate).or_else(|| dependency(candidate)).or_else(|| stop.clone())
         };
         OrderDecision {
             is_released: obstacle.is_none(),
@@ -124,6 +108,38 @@ pub fn decide_order(
         }
     };
     candidates.iter().map(decide).collect()
+}
+
+/// Why no component may start a new revision, if the state of some component stops them all.
+fn reason_to_stop(
+    delivery: &DeliverySpec,
+    candidates: &[OrderCandidate<'_>],
+    has_failed: impl Fn(&OrderCandidate<'_>) -> bool,
+) -> Option<Status> {
+    if delivery.dry_run {
+        return None;
+    }
+    let active = || candidates.iter().filter(|candidate| !candidate.spec.suspend);
+    let stopped_by = |sibling: &OrderCandidate<'_>, reason: Reason, how: &str| {
+        Status::pending(reason, format!("component {} {how}", sibling.spec.name))
+    };
+    if delivery.stop_on_conflict
+        && let Some(sibling) = active().find(|candidate| candidate.has_conflict())
+    {
+        return Some(stopped_by(sibling, Reason::StoppedByConflict, "has a conflict"));
+    }
+    if delivery.continue_on_error {
+        return None;
+    }
+    if let Some(sibling) = active().find(|&candidate| has_failed(candidate)) {
+        return Some(stopped_by(sibling, Reason::SiblingFailed, "has failed"));
+    }
+    // Which components fail to render must be known before any of them starts.
+    let is_awaited = |obstacle: &Status| {
+        obstacle.state == UnitState::Pending && obstacle.reason != Reason::WaitingForValues
+    };
+    let sibling = active().find(|candidate| candidate.target.as_ref().is_err_and(is_awaited))?;
+    Some(stopped_by(sibling, Reason::Rendering, "has yet to be rendered"))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! What later parts read of Deliveries and instances.
+//! The queries that later parts of the pipeline make about Deliveries and instances.
 
 use spokesync_api::{
     Reason, UnitState,
@@ -72,11 +72,9 @@ impl Deliveries {
         facades: &'a Facades,
     ) -> impl Iterator<Item = Assignment<'a>> {
         let left_behind = cluster.all_holdings().filter_map(move |(unit, holding)| {
+            let cause = self.why_left_behind(unit, holding, name, facades)?;
             Some(Assignment {
-                status: Status::failed(
-                    Reason::LeftBehind,
-                    self.why_left_behind(unit, holding, name, facades)?,
-                ),
+                status: Status::failed(Reason::LeftBehind, cause),
                 unit,
                 objects: 0,
                 report: None,
@@ -131,7 +129,8 @@ impl Deliveries {
     /// How many objects the Deliveries want on the cluster. Returns `None` while some component has not been rendered
     /// for it, and so may want any number.
     pub fn wanted_objects(&self, cluster: &ClusterName) -> Option<usize> {
-        let staying = self.components_on(cluster).filter(|own| own.status.state != UnitState::Deleting);
+        let staying =
+            self.components_on(cluster).filter(|component| component.status.state != UnitState::Deleting);
         staying.map(|component| component.digest.map(|_| component.objects)).sum()
     }
 

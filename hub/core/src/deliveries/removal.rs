@@ -1,4 +1,4 @@
-//! The units that a cluster has of a Delivery, and is no longer to have.
+//! The removal of the units that a cluster has of a Delivery, and that the Delivery does not want there any more.
 
 use std::collections::BTreeSet;
 
@@ -25,8 +25,8 @@ fn removing(holding: Option<&Holding>) -> Status {
 }
 
 impl ClusterContext<'_> {
-    /// What was on its way to the cluster, which has yet to say that it has it. To withdraw that at once would
-    /// lose `Orphan`, or let a dependency go first.
+    /// The units that were on their way to the cluster, and that it has yet to report holding. They count only where
+    /// withdrawing them at once would lose the deletion policy `Orphan`, or let a dependency be removed first.
     pub fn in_flight(&self) -> impl Iterator<Item = (&UnitId, &Directive)> {
         let matters =
             self.delivery.orphans() || !self.delivery.needs.is_empty() && self.cluster.is_connected();
@@ -34,12 +34,12 @@ impl ClusterContext<'_> {
         earlier.into_iter().flat_map(|earlier| &earlier.unconfirmed).filter(|(unit, _)| self.lacks(unit))
     }
 
-    /// The cluster has said what it holds, and the unit is not among that.
+    /// Whether the cluster has reported which units it holds, and this unit is not among them.
     fn lacks(&self, unit: &UnitId) -> bool {
         self.cluster.holdings.as_ref().is_some_and(|holdings| !holdings.contains_key(unit))
     }
 
-    /// See `ClusterDelivery::unconfirmed`.
+    /// Works out `ClusterDelivery::unconfirmed` for the new state.
     pub fn unconfirmed(&self, state: &ClusterDelivery) -> DesiredState {
         let mut unconfirmed = DesiredState::new();
         for (unit, directive) in state.directives.iter().filter(|(unit, _)| self.lacks(unit)) {
@@ -49,7 +49,7 @@ impl ClusterContext<'_> {
             let sent = if installs {
                 Some(directive)
             } else {
-                self.earlier.and_then(|own| own.unconfirmed.get(unit))
+                self.earlier.and_then(|earlier| earlier.unconfirmed.get(unit))
             };
             if let Some(sent) = sent {
                 unconfirmed.insert(unit.clone(), sent.clone());
@@ -58,8 +58,9 @@ impl ClusterContext<'_> {
         unconfirmed
     }
 
-    /// A unit is withdrawn by saying nothing of it, but only once the cluster has stored what that is to mean.
-    /// `gate` is the cluster's, if it stays in a rollout.
+    /// Removes the Delivery's units that are not among the components in `state`. A unit is withdrawn by leaving it out
+    /// of the desired state, but only once the cluster has stored whether a withdrawal deletes its objects. `gate` is
+    /// the cluster's rollout gate, if the cluster stays in a rollout.
     pub fn remove_the_rest(&self, state: &mut ClusterDelivery, gate: Option<ClusterGate<'_>>) {
         let delivery = self.delivery;
         let wanted = BTreeSet::from_iter(state.components.iter().map(|component| component.unit.clone()));
@@ -99,8 +100,8 @@ impl ClusterContext<'_> {
         removing(Some(holding))
     }
 
-    /// To remove a component is part of a revision: it waits for the cluster's turn, and can be rolled back until
-    /// the rollout is complete. Returns `None` once its objects have gone.
+    /// Removes a component by way of the rollout. The removal is part of a revision: it waits for the cluster's turn,
+    /// and can be rolled back until the rollout is complete. Returns `None` once the component's objects have gone.
     fn retire(
         &self,
         state: &mut ClusterDelivery,

@@ -1,4 +1,4 @@
-//! Which render a component needs for one cluster, and what has come of it.
+//! Which render a component needs for one cluster, and the result of that render.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -30,7 +30,7 @@ pub struct Need<'a> {
     pub key: Option<RenderKey>,
 }
 
-/// That render, as far as it has got.
+/// The render that one component needs for the cluster, with its result so far.
 pub struct Draft<'a> {
     pub component: &'a CompiledComponent,
     pub choice: Option<Choice<'a>>,
@@ -41,7 +41,7 @@ pub struct Draft<'a> {
     pub may_lack_an_object: bool,
 }
 
-/// What a render that has ended early waits for.
+/// What a render waits for, if it has stopped before its last stage.
 pub fn waiting(rendered: &Rendered) -> Option<Status> {
     let (stage, wait) = rendered.wait.as_ref()?;
     Some(match wait {
@@ -53,7 +53,8 @@ pub fn waiting(rendered: &Rendered) -> Option<Status> {
 }
 
 impl<'a> ClusterContext<'a> {
-    /// Asks for the component's render, unless it is suspended. With `reads_again`, a chart is rendered anew.
+    /// Asks for the component's render, unless the component is suspended. If `reads_again` is set, a chart is rendered
+    /// again.
     pub fn need(
         &self,
         component: &'a CompiledComponent,
@@ -65,7 +66,7 @@ impl<'a> ClusterContext<'a> {
         let key = if component.is_suspended {
             None
         } else if component.recipe.as_ref().is_err_and(|obstacle| obstacle.state == UnitState::Pending) {
-            // A fetch mostly brings the same again, so the render is not given up for it.
+            // A fetch usually brings the same content again, so the earlier render is kept while the fetch runs.
             self.earlier_component(&component.unit).and_then(|earlier| earlier.render)
         } else {
             choice
@@ -97,7 +98,8 @@ impl<'a> ClusterContext<'a> {
 
     /// What templates see as `cluster`.
     fn template_context(&self, facts: &wire::Facts) -> Value {
-        // Removals wait for renders, so a render that a confirmation started would undo that confirmation.
+        // The annotations that are meant for the hub are left out. Removals wait for renders, so if confirming a
+        // removal started a render, that render would undo the confirmation.
         let is_the_hubs =
             |key: &str| [annotation::CONFIRM, annotation::LENT_LABELS, annotation::FIRST_JOIN].contains(&key);
         let annotations = BTreeMap::from_iter(self.annotations.iter().filter(|(key, _)| !is_the_hubs(key)));
@@ -126,7 +128,9 @@ impl<'a> ClusterContext<'a> {
         let identity = if is_shared { String::new() } else { self.delivery.identity(&self.access) };
         let mut answers = BTreeMap::new();
         for get in earlier.iter().flat_map(|earlier| &earlier.gets) {
-            answers.extend(lookups.result(self.name, get).map(|result| (get.digest, result.clone())));
+            if let Some(result) = lookups.result(self.name, get) {
+                answers.insert(get.digest, result.clone());
+            }
         }
         let encoded = answers.iter().flat_map(|(get, result)| {
             Answer { id: get.to_wire(), finding: Some(result.clone()) }.encode_length_delimited_to_vec()
@@ -143,9 +147,13 @@ impl<'a> ClusterContext<'a> {
 
         // Only a chart's render depends on what the cluster has. A dry run needs the objects themselves.
         let holding = if recipe.has_chart() { self.cluster.holding(unit) } else { None };
-        let rendition =
-            if self.delivery.spec.dry_run { None } else { holding.and_then(|own| own.rendition.as_ref()) };
-        // What the cluster has counts only when the inputs change, so that becoming ready renders nothing.
+        let rendition = if self.delivery.spec.dry_run {
+            None
+        } else {
+            holding.and_then(|holding| holding.rendition.as_ref())
+        };
+        // What the cluster holds is taken into account only when the inputs change, so that a unit which becomes ready
+        // causes no new render.
         let earlier_key = earlier.and_then(|earlier| earlier.render).filter(|key| key.inputs == inputs);
         let still_holds = |key: &RenderKey| match renders.result(key.render) {
             Some(Ok(Rendered { content: Content::OnTheCluster, rendition: assumed, .. })) => {
@@ -197,11 +205,11 @@ impl<'a> ClusterContext<'a> {
         };
         let gets = match (&rendered, self.earlier_component(&component.unit)) {
             (Ok(rendered), _) => rendered.lookups.clone(),
-            // A failure can come from an answer, and end with the next.
+            // The lookups are kept, as the failure may come from a lookup's answer, and end with the next answer.
             (Err(_), Some(earlier)) if key.is_some() => earlier.gets.clone(),
             (Err(_), _) => Vec::new(),
         };
-        // With nothing to add, a hold is better than a part: the agent goes on repairing all that it has.
+        // If a partial render has nothing to add, a hold is better: the agent then goes on repairing all that it has.
         let result = rendered.and_then(|rendered| match waiting(rendered) {
             Some(wait) if wait.reason == Reason::Reading || rendered.object_count() == 0 => Err(wait),
             _ => Ok(rendered),

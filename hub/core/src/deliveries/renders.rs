@@ -1,6 +1,6 @@
-//! Renders, each kept for as long as some cluster's component has those inputs. Deliveries take turns,
-//! and so do tenants, each with one render at a time and apart from the hub's namespace. A render that is slow
-//! gives up its place to the next Delivery, and goes on beside it.
+//! The cache of renders, and the work queues that start them. A render is kept for as long as some cluster's component
+//! has its inputs. The Deliveries of the hub's namespace take turns. So do tenants, in a separate queue and each with
+//! one render at a time. A slow render gives up its place to the next Delivery, and goes on beside it.
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
@@ -23,7 +23,7 @@ const SLOW: Duration = Duration::from_secs(1);
 const MAX_SLOW: usize = 6;
 /// A chart's render spends much of its time waiting for its cluster, so a few more may run beside a Delivery's own turn.
 const EXTRA_LANES: usize = 2;
-/// After an expander has said to wait.
+/// How long the hub waits before it repeats a render in which an expander has said to wait.
 const ASK_AGAIN: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -33,25 +33,29 @@ pub struct Renders {
     queues: HashMap<DeliveryId, VecDeque<Digest>>,
     /// The hub's namespace.
     system: String,
-    /// The Deliveries of that namespace, each with one render at a time.
+    /// The work queue for the Deliveries of the hub's namespace, each with one render at a time.
     usual: WorkQueue<DeliveryId>,
     /// When each render in `usual` began.
     began: HashMap<Digest, Instant>,
-    /// When the next of them turns slow, if another waits for that.
+    /// When the next render in `usual` turns slow, if another Delivery is waiting for its place.
     next_slow: Option<Instant>,
-    /// The further lanes of those Deliveries, by number.
+    /// The work queue for the extra lanes of the Deliveries in `usual`. A key is a Delivery and the number of a lane.
     extra: WorkQueue<(DeliveryId, usize)>,
+    /// The lane of each render that runs in `extra`.
     extra_lanes: HashMap<Digest, usize>,
+    /// The work queue in which tenants' namespaces take turns.
     tenants: WorkQueue<String>,
+    /// For each tenant, the work queue in which its Deliveries take turns.
     of_tenants: HashMap<String, WorkQueue<DeliveryId>>,
     retries: WorkQueue<(DeliveryId, Digest)>,
 }
 
 struct Render {
-    /// It is kept only until there is a lasting result, as it keeps artifacts on disk.
+    /// What to render. The request is dropped once there is a lasting result, as it keeps artifacts on disk.
     request: Option<Request>,
     is_running: bool,
-    /// It was given up while it ran. If it is wanted again by then, what it has read may be out of date.
+    /// Whether the last cluster released the render while it ran. If the render is wanted again by the time that it
+    /// ends, what it has read from its cluster may be out of date.
     is_outdated: bool,
     users: BTreeSet<ClusterName>,
     result: Option<Result<Rendered, Failure>>,
@@ -82,12 +86,12 @@ impl Renders {
         self.all.get(&render)?.result.as_ref()
     }
 
-    /// The result of a render that has ended well.
+    /// The result of a render that has succeeded.
     pub fn rendered(&self, render: Digest) -> Option<&Rendered> {
         self.result(render)?.as_ref().ok()
     }
 
-    /// The cluster needs this render from now on, until `release`.
+    /// Records that the cluster needs this render until `release`, and queues the render if it is new.
     pub fn request(
         &mut self,
         delivery: &DeliveryId,
@@ -111,10 +115,11 @@ impl Renders {
         }
     }
 
-    /// If the render has found its cluster away, it is made again now.
+    /// Queues the render again at once, if it has failed because its cluster was unreachable.
     pub fn resume(&mut self, delivery: &DeliveryId, digest: Digest) {
-        let is_unreachable = |render: &&mut Render| matches!(&render.result, Some(Err(failure)) if failure.reason == Reason::Unreachable);
-        if let Some(render) = self.all.get_mut(&digest).filter(is_unreachable) {
+        if let Some(render) = self.all.get_mut(&digest)
+            && matches!(&render.result, Some(Err(failure)) if failure.reason == Reason::Unreachable)
+        {
             render.result = None;
             self.retries.remove(&(delivery.clone(), digest));
             self.enqueue(delivery, digest);
@@ -137,7 +142,9 @@ impl Renders {
         self.queues.entry(delivery.clone()).or_default().push_back(render);
         let Some(tenant) = self.tenant_of(delivery) else {
             if self.all.get(&render).is_some_and(Render::asks_its_cluster) {
-                (0..EXTRA_LANES).for_each(|lane| self.extra.add(&(delivery.clone(), lane)));
+                for lane in 0..EXTRA_LANES {
+                    self.extra.add(&(delivery.clone(), lane));
+                }
             }
             return self.usual.add(delivery);
         };
@@ -181,12 +188,8 @@ impl Renders {
             self.began.insert(job.id, now);
             return Some(job);
         }
-        self.next_slow = self
-            .began
-            .values()
-            .map(|began| *began + SLOW)
-            .filter(|at| now < *at && self.usual.waiting() > 0)
-            .min();
+        let slow_times = self.began.values().map(|began| *began + SLOW).filter(|at| now < *at);
+        self.next_slow = if self.usual.waiting() > 0 { slow_times.min() } else { None };
         if let Some((job, lane)) = self.extra.start(|(delivery, lane)| Some((make(delivery)?, *lane))) {
             self.extra_lanes.insert(job.id, lane);
             return Some(job);
@@ -201,7 +204,7 @@ impl Renders {
         })
     }
 
-    /// Returns the clusters that it is for.
+    /// Records the result of a render. Returns the clusters that need the render, or none if the result is dropped.
     pub fn finish(
         &mut self,
         RenderDone { delivery, id: digest, result }: RenderDone,
@@ -220,12 +223,12 @@ impl Renders {
         }
         let Some(render) = self.all.get_mut(&digest) else { return Vec::new() };
         render.is_running = false;
-        if render.users.is_empty() || std::mem::take(&mut render.is_outdated) {
-            if render.users.is_empty() {
-                self.all.remove(&digest);
-            } else {
-                self.enqueue(&delivery, digest);
-            }
+        if render.users.is_empty() {
+            self.all.remove(&digest);
+            return Vec::new();
+        }
+        if std::mem::take(&mut render.is_outdated) {
+            self.enqueue(&delivery, digest);
             return Vec::new();
         }
         match &result {

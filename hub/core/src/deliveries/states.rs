@@ -1,4 +1,4 @@
-//! Each Delivery on each cluster that it has anything to do with. Other pairs cost nothing.
+//! The state of each Delivery on each cluster that it has anything to do with. Other pairs cost nothing.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -11,7 +11,7 @@ use crate::model::DeliveryId;
 pub struct ClusterDeliveries {
     by_cluster: HashMap<ClusterName, BTreeMap<DeliveryId, ClusterDelivery>>,
     clusters: HashMap<DeliveryId, BTreeSet<ClusterName>>,
-    /// The pairs by their `next_expiry`, which is a time on the wall clock.
+    /// The pairs of a Delivery and a cluster, ordered by their `next_expiry`, which is a time on the wall clock.
     expiries: BTreeSet<(i64, DeliveryId, ClusterName)>,
 }
 
@@ -20,7 +20,7 @@ impl ClusterDeliveries {
         self.by_cluster.get(cluster)?.get(delivery)
     }
 
-    /// In the order of the clusters' names.
+    /// The Delivery's state on each of its clusters, in the order of the clusters' names.
     pub fn of<'a>(
         &'a self,
         delivery: &'a DeliveryId,
@@ -40,7 +40,7 @@ impl ClusterDeliveries {
         self.expiries.first().map(|(time, ..)| *time)
     }
 
-    /// Takes out a pair whose `next_expiry` has come.
+    /// Removes a pair whose `next_expiry` has come from the schedule of expiries, and returns it.
     pub fn pop_expired(&mut self, now: i64) -> Option<(DeliveryId, ClusterName)> {
         if self.next_expiry()? > now {
             return None;
@@ -48,7 +48,7 @@ impl ClusterDeliveries {
         self.expiries.pop_first().map(|(_, delivery, cluster)| (delivery, cluster))
     }
 
-    /// Returns the one that was there.
+    /// Replaces the state of a Delivery on a cluster, or removes it if `state` is `None`. Returns the earlier state.
     pub fn replace(
         &mut self,
         delivery: &DeliveryId,
@@ -70,10 +70,9 @@ impl ClusterDeliveries {
         if on_cluster.is_empty() {
             self.by_cluster.remove(cluster);
         }
-        if self
-            .clusters
-            .get_mut(delivery)
-            .is_some_and(|clusters| clusters.remove(cluster) && clusters.is_empty())
+        if let Some(clusters) = self.clusters.get_mut(delivery)
+            && clusters.remove(cluster)
+            && clusters.is_empty()
         {
             self.clusters.remove(delivery);
         }

@@ -32,7 +32,7 @@ pub struct DeliveryFacts<'a> {
     pub delivery: &'a CompiledDelivery,
     pub states: Vec<(&'a ClusterName, &'a ClusterDelivery)>,
     pub renders: &'a Renders,
-    /// What depends on this Delivery, while that is being deleted.
+    /// While this Delivery is being deleted, a Delivery that depends on it and so blocks the deletion.
     pub dependant: Option<&'a DeliveryId>,
     pub rollout: Option<&'a RolloutStatus>,
 }
@@ -52,7 +52,7 @@ impl OnCluster<'_> {
 
 impl DeliveryFacts<'_> {
     fn compliance(&self, state: &ClusterDelivery) -> (Compliance, Status) {
-        // What waits for another component says less than that one does.
+        // The status of a component that waits for another says less than the status of that other component.
         let is_secondary = |status: &Status| {
             matches!(
                 status.reason,
@@ -60,18 +60,31 @@ impl DeliveryFacts<'_> {
             )
         };
         let active = state.components.iter().filter(|component| !self.delivery.suspends(&component.unit));
-        let worst = active.min_by_key(|own| {
-            (own.status.state == UnitState::Ready, is_secondary(&own.status), own.status.state)
+        let worst = active.min_by_key(|component| {
+            let status = &component.status;
+            (status.state == UnitState::Ready, is_secondary(status), status.state)
         });
-        let worst = worst.map(|own| own.status.about(own.unit.as_component().map_or("", |(_, name)| name)));
+        let worst = worst.map(|component| {
+            let name = component.unit.as_component().map_or("", |(_, name)| name);
+            component.status.about(name)
+        });
         let suspended = |message| (Compliance::Suspended, Status::pending(Reason::Suspended, message));
+        if state.is_suspended {
+            return suspended("the cluster is suspended");
+        }
+        if self.delivery.spec.suspend {
+            return suspended("the Delivery is suspended");
+        }
+        if worst.is_none() && !state.components.is_empty() {
+            return suspended("all components are suspended");
+        }
+        if !state.is_connected {
+            return (
+                Compliance::Unknown,
+                Status::pending(Reason::Disconnected, "its agent is not connected"),
+            );
+        }
         match worst {
-            _ if state.is_suspended => suspended("the cluster is suspended"),
-            _ if self.delivery.spec.suspend => suspended("the Delivery is suspended"),
-            None if !state.components.is_empty() => suspended("all components are suspended"),
-            _ if !state.is_connected => {
-                (Compliance::Unknown, Status::pending(Reason::Disconnected, "its agent is not connected"))
-            }
             Some(worst) if worst.state == UnitState::Ready => {
                 let remark = state.statuses().find(|status| status.reason == Reason::RemovalWaits);
                 (Compliance::Compliant, remark.cloned().unwrap_or(Status::ready(Reason::None, "")))
@@ -84,7 +97,7 @@ impl DeliveryFacts<'_> {
         }
     }
 
-    /// Counts the clusters, and returns those that status lists, the worst first.
+    /// Counts the clusters for the summary, and returns the clusters that the status lists, the worst first.
     fn survey(&self) -> (DeliverySummary, Vec<OnCluster<'_>>) {
         let mut summary = DeliverySummary::default();
         let mut listed = Vec::new();
@@ -111,7 +124,7 @@ impl DeliveryFacts<'_> {
         (summary, listed)
     }
 
-    /// The status without its generation, its inputs and `lastHandledReconcileAt`.
+    /// The Delivery's status, without `observedGeneration`, `observedInputs` and `lastHandledReconcileAt`.
     pub fn status(&self, stored: &DeliveryStatus, now: Timestamp) -> DeliveryStatus {
         let (summary, clusters) = self.survey();
         let (compliance, mut status) = self.total(&summary, clusters.first());
@@ -160,7 +173,8 @@ impl DeliveryFacts<'_> {
         InstanceFields { values: self.field_values(), error: errors.min().cloned() }
     }
 
-    /// An instance has fields only while it is on exactly one cluster.
+    /// The values of an instance's `statusFrom` fields, or `None` while they are not known. An instance has these
+    /// fields only while it selects exactly one cluster.
     fn field_values(&self) -> Option<Map<String, Value>> {
         let mut selected = self.states.iter().filter(|(_, state)| state.is_selected());
         let (Some((_, state)), None) = (selected.next(), selected.next()) else { return Some(Map::new()) };
@@ -168,12 +182,14 @@ impl DeliveryFacts<'_> {
         if let Some((_, Wait::Unread)) = rendered.wait { None } else { Some(rendered.status.values.clone()) }
     }
 
-    /// A rollout that is undecided may be about to start again, and so does not count as stopped.
+    /// The status of the rollout, if it has stopped. A rollout that is undecided may be about to start again, and so
+    /// does not count as stopped.
     fn stopped_rollout(&self) -> Option<Status> {
         self.rollout.filter(|rollout| !rollout.undecided).and_then(Status::of_stopped_rollout)
     }
 
-    /// Why clusters that are compliant may yet differ from what is in the repository. It is empty if they may not.
+    /// Why compliant clusters may still differ from what is in the repository, or the empty string if there is no such
+    /// reason.
     fn caveats(&self) -> String {
         let mut caveats = Vec::new();
         let is_withheld =
@@ -201,12 +217,12 @@ impl DeliveryFacts<'_> {
         caveats.join("; ")
     }
 
-    /// What fails for every cluster, whether or not one is connected to show it.
+    /// A failure that applies to every cluster, whether or not any cluster is connected to show it.
     fn failure(&self) -> Option<Status> {
         let mut troubles = self
             .delivery
             .active_components()
-            .filter_map(|own| own.recipe.as_ref().err().or(own.fetch_trouble.as_ref()));
+            .filter_map(|component| component.recipe.as_ref().err().or(component.fetch_trouble.as_ref()));
         self.delivery
             .fault()
             .or_else(|| troubles.find(|status| status.state == UnitState::Failed).cloned())
@@ -259,28 +275,25 @@ impl DeliveryFacts<'_> {
         let mut revisions = BTreeMap::<_, i64>::new();
         let mut renders = BTreeSet::new();
         for (_, state) in &self.states {
-            let Some(own) = state.component(&component.unit) else { continue };
-            ready_clusters += i64::from(state.is_selected() && own.status.state == UnitState::Ready);
-            if let Some(revision) = own.running_revision.as_ref().filter(|revision| !revision.is_empty()) {
+            let Some(on_cluster) = state.component(&component.unit) else { continue };
+            ready_clusters += i64::from(state.is_selected() && on_cluster.status.state == UnitState::Ready);
+            if let Some(revision) = &on_cluster.running_revision
+                && !revision.is_empty()
+            {
                 *revisions.entry(revision).or_default() += 1;
             }
-            renders.extend(own.render.map(|key| key.render));
+            renders.extend(on_cluster.render.map(|key| key.render));
         }
-        let warnings = renders
-            .into_iter()
-            .filter_map(|render| self.renders.rendered(render))
-            .flat_map(|own| &own.warnings);
+        let results = renders.into_iter().filter_map(|render| self.renders.rendered(render));
+        let warnings = results.flat_map(|rendered| &rendered.warnings);
+        let upgrades = component.upgrade_path.iter().flat_map(|path| path.available_upgrades.clone());
         let revisions = revisions
             .into_iter()
             .map(|(revision, clusters)| RevisionCount { revision: revision.clone(), clusters });
         ComponentStatus {
             name: component.unit.as_component().map_or("", |(_, name)| name).into(),
             ready_clusters,
-            available_upgrades: component
-                .upgrade_path
-                .iter()
-                .flat_map(|path| path.available_upgrades.clone())
-                .collect(),
+            available_upgrades: upgrades.collect(),
             revisions: revisions.take(MAX_REVISIONS).collect(),
             warnings: BTreeSet::from_iter(warnings).into_iter().take(MAX_WARNINGS).cloned().collect(),
         }

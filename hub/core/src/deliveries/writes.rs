@@ -30,7 +30,7 @@ impl Deliveries {
     ) -> Option<DeliveryUpdate> {
         let delivery = self.catalog.get(id)?;
         let stored = self.stored(id, upstream.facades)?;
-        // The finalizer goes out by itself and at once, as nothing is sent before it is stored.
+        // The finalizer is written by itself and at once, as no cluster is sent anything before it is stored.
         if stored.lacks_finalizer && upstream.tenants.serves(id.namespace()) {
             return Some(DeliveryUpdate::AddFinalizer);
         }
@@ -43,7 +43,7 @@ impl Deliveries {
         Some(update)
     }
 
-    /// The write for an update to a Delivery. That to an instance is made by its Facade.
+    /// The write that makes an update to a Delivery. The write for an instance is made by its Facade.
     pub fn write(&self, id: &DeliveryId, update: DeliveryUpdate) -> Option<Write> {
         let record = self.records.get(id)?;
         Some(record.write::<Delivery>(match update {
@@ -53,8 +53,9 @@ impl Deliveries {
         }))
     }
 
-    /// In a rush, a write that would only say that a Delivery is under way gives way to delivering it. One that reports
-    /// a failure does not, nor one that decides something: a rollout's, or the end of a deletion.
+    /// Whether a status write should be put off because of a rush. A write that would only say that the Delivery is
+    /// under way gives way to the work of delivering it. A write that reports a failure is never put off, nor is one
+    /// that stores a decision: a rollout's, or the end of a deletion.
     fn is_part_of_a_rush(&self, delivery: &CompiledDelivery, due: Due, now: Instant) -> bool {
         let statuses = || self.states.of(&delivery.id).flat_map(|(_, state)| state.statuses());
         let is_busy = match self.rush.began() {
@@ -99,7 +100,7 @@ impl Deliveries {
             DeliveryStatus {
                 conditions: unserved.conditions(true, &earlier.conditions, fx.wall()),
                 compliance_state: Some(Compliance::NonCompliant),
-                // Or a revision that has failed would get another try when the grant returns.
+                // The rollout is kept, or else a revision that has failed would get another try when the grant returns.
                 rollout: earlier.rollout,
                 ..DeliveryStatus::default()
             }
@@ -142,14 +143,11 @@ impl Deliveries {
         } else if delivery.spec.suspend {
             return stored.map(suspended);
         }
+        let active_units = || delivery.active_components().map(|component| &component.unit);
         let selected = self.states.of(&delivery.id).filter(|(_, state)| state.is_selected());
         let destinations = selected.map(|(name, state)| RolloutDestination {
             name,
-            units: delivery
-                .active_components()
-                .map(|component| &component.unit)
-                .chain(&state.retiring)
-                .collect(),
+            units: active_units().chain(&state.retiring).collect(),
             target: state.target,
             is_en_route: state.is_en_route,
             obstacle: state.lacks_a_dependency.then_some("waits for a Delivery that this one depends on"),
@@ -166,14 +164,15 @@ impl Deliveries {
     }
 }
 
-/// Whether a hub that has just started has yet to fetch, render or hear what its stored status says.
+/// Whether a hub that has just started has yet to fetch, render or hear from clusters all that the Delivery's stored
+/// status is based on.
 fn is_catching_up(facts: &DeliveryFacts<'_>, clusters: &Clusters) -> bool {
     let is_unheard = |(name, state): &(&ClusterName, &ClusterDelivery)| {
         clusters.get(name).is_some_and(|cluster| cluster.link != Link::Disconnected)
             && state.statuses().any(|status| status.is_brief() || status.reason == Reason::Applying)
     };
     let delivery = facts.delivery;
-    // Only a cluster itself knows what it keeps.
+    // Only a cluster itself knows which units it keeps, so any cluster that has yet to reconnect may have some.
     let may_be_kept =
         delivery.spec.suspend || delivery.spec.keep_on_selector_mismatch || delivery.fault().is_some();
     facts.states.iter().any(is_unheard)

@@ -1,4 +1,4 @@
-//! What WorkloadCluster a Cluster API Cluster gets.
+//! The name, labels and annotations of the WorkloadCluster that is made for a Cluster API Cluster.
 
 use serde_json::{Map, Value, json};
 use spokesync_api::names::{ClusterName, annotation, label};
@@ -21,13 +21,15 @@ pub fn is_enrolled(cluster: &Name, labels: &Labels, annotations: &Labels) -> boo
         && annotations.contains_key(annotation::COPIED_LABELS)
 }
 
-/// A merge patch for the WorkloadCluster's metadata, unless that is right. Labels that others have put there stay.
+/// A merge patch for the WorkloadCluster's metadata, or `None` if the metadata is right already. `offered` are the
+/// Cluster's labels. Labels that others have put on the WorkloadCluster stay.
 pub fn metadata_patch(
     (cluster, offered): (&Name, &Labels),
     is_a_tenants: bool,
     (labels, annotations): (&Labels, &Labels),
 ) -> Option<Value> {
-    // With any other, a tenant's cluster could pass for one that others' Deliveries are meant for.
+    // Of a tenant's labels, only those with the tenant prefix are copied. With any other label, a tenant's cluster
+    // could pass for one that other namespaces' Deliveries are meant for.
     let is_copied = |key: &str| {
         if is_a_tenants { key.starts_with(label::TENANT_PREFIX) } else { !key.starts_with("spokesync.io/") }
     };
@@ -41,12 +43,13 @@ pub fn metadata_patch(
         .flat_map(|keys| keys.split(','))
         .filter(|key| labels.contains_key(*key) && !wanted.contains_key(*key));
     let mut changes = Map::from_iter(dropped.map(|key| (key.into(), Value::Null)));
-    changes.extend(
-        wanted
-            .into_iter()
-            .filter(|(key, value)| labels.get(key) != Some(value))
-            .map(|(key, value)| (key, value.into())),
-    );
-    (!changes.is_empty() || earlier != Some(&keys))
-        .then(|| json!({"labels": changes, "annotations": {annotation::COPIED_LABELS: keys}}))
+    for (key, value) in wanted {
+        if labels.get(&key) != Some(&value) {
+            changes.insert(key, value.into());
+        }
+    }
+    if changes.is_empty() && earlier == Some(&keys) {
+        return None;
+    }
+    Some(json!({"labels": changes, "annotations": {annotation::COPIED_LABELS: keys}}))
 }

@@ -29,7 +29,7 @@ use crate::{
     tenants::{TenantChanges, Tenants},
 };
 
-/// An agent that has not joined by then is installed again, before its token runs out.
+/// How long after its install an agent that has not joined is installed again. That is before its token runs out.
 const REINSTALL: Duration = Duration::from_hours(12);
 const INSTALLS_IN_EACH_NAMESPACE: usize = 2;
 
@@ -40,17 +40,17 @@ pub struct Enrolments {
     records: Table<IgnoredAny, IgnoredAny>,
     /// The Clusters whose agent has yet to join, each with the backoff for its installs.
     installing: BTreeMap<Key, Backoff>,
-    /// There is a lane for each namespace.
+    /// The schedule of installs, with a lane for each namespace.
     installs: Lanes<String, Key>,
-    /// The last that was said of each Cluster, in an Event.
+    /// The message of the last Event about each Cluster.
     news: BTreeMap<Key, String>,
-    /// The clusters that there has been news of since the last poll.
+    /// The clusters whose entry in `news` has changed since the last poll.
     changed: BTreeSet<ClusterName>,
     has_demanded_values: bool,
 }
 
 pub struct EnrolmentChanges {
-    /// The clusters for which `news_of` has another answer.
+    /// The clusters for which the result of `news_of` has changed.
     pub clusters: BTreeSet<ClusterName>,
 }
 
@@ -58,7 +58,7 @@ pub struct EnrolmentChanges {
 #[derive(Default)]
 struct Plan {
     write: Option<Write>,
-    /// Its WorkloadCluster is there, and no agent has joined as that.
+    /// The name of the Cluster's WorkloadCluster, if that exists and no agent has joined under the name.
     lacks_agent: Option<ClusterName>,
 }
 
@@ -90,7 +90,7 @@ impl Enrolments {
         let served = kinds
             .served
             .iter()
-            .find(|own| own.namespaced && own.resource.group == GROUP && own.resource.kind == "Cluster");
+            .find(|kind| kind.namespaced && kind.resource.group == GROUP && kind.resource.kind == "Cluster");
         let resource = served.map(|served| served.resource.clone());
         let may_return =
             resource.is_none() && kinds.unknown.iter().any(|pattern| pattern.matches(GROUP, "clusters"));
@@ -104,15 +104,16 @@ impl Enrolments {
     pub fn observe(&mut self, event: WatchEvent, clusters: &Clusters, fx: &mut Effects) {
         // A Cluster may have been deleted while no hub ran.
         if matches!(event, WatchEvent::Listed { .. }) {
-            let origins = clusters.records().filter_map(|record| origin(&record.name.name));
-            origins.for_each(|key| fx.request_write(WriteKey::Enrolment(key), Urgency::Outcome));
+            for key in clusters.records().filter_map(|record| origin(&record.name.name)) {
+                fx.request_write(WriteKey::Enrolment(key), Urgency::Outcome);
+            }
         }
         for key in self.records.update(event) {
             fx.request_write(WriteKey::Enrolment(key), Urgency::Outcome);
         }
     }
 
-    /// The agents' values are asked for once there is an agent to install.
+    /// Demands the ConfigMap with the agents' values, the first time that there is an agent to install.
     pub fn take_demands(&mut self) -> Demands {
         if self.installing.is_empty() || mem::replace(&mut self.has_demanded_values, true) {
             return Demands::new();
@@ -129,19 +130,20 @@ impl Enrolments {
         fx: &mut Effects,
     ) -> EnrolmentChanges {
         if self.resource.is_some() {
-            let origins = cluster_changes.observed.iter().filter_map(|name| origin(name.as_str()));
-            origins.for_each(|key| fx.request_write(WriteKey::Enrolment(key), Urgency::Outcome));
+            for key in cluster_changes.observed.iter().filter_map(|name| origin(name.as_str())) {
+                fx.request_write(WriteKey::Enrolment(key), Urgency::Outcome);
+            }
         }
         if !tenant_changes.is_empty() {
-            self.records
-                .keys()
-                .for_each(|key| fx.request_write(WriteKey::Enrolment(key.clone()), Urgency::Outcome));
+            for key in self.records.keys() {
+                fx.request_write(WriteKey::Enrolment(key.clone()), Urgency::Outcome);
+            }
         }
-        // The agents' values have changed, which may be what one that has not joined was lacking.
+        // The agents' values have changed. An agent that has not joined may have lacked just that change.
         if source_changes.readers.contains(&Reader::Enrolment) {
-            self.installing
-                .keys()
-                .for_each(|key| self.installs.schedule(key, fx.now(), INSTALLS_IN_EACH_NAMESPACE));
+            for key in self.installing.keys() {
+                self.installs.schedule(key, fx.now(), INSTALLS_IN_EACH_NAMESPACE);
+            }
         }
         while let Some(key) = self.installs.start(fx.now()) {
             match self.install_job(&key, clusters, tenants, sources) {
@@ -182,18 +184,23 @@ impl Enrolments {
         plan.write
     }
 
-    /// An error says why the Cluster is not enrolled.
+    /// Decides what is to be done for one Cluster. An error says why the Cluster is not enrolled.
     fn plan(&self, key: &Key, clusters: &Clusters, tenants: &Tenants) -> Result<Plan, String> {
         let origin = Name::new(namespace_of(key), name_of(key));
         let name = cluster_name(&origin);
         let record = name.as_ref().ok().and_then(|name| clusters.record(name));
-        let own = record.filter(|record| is_enrolled(&origin, &record.labels, &record.annotations));
+        let enrolled = record.filter(|record| is_enrolled(&origin, &record.labels, &record.annotations));
         let Some(cluster) = self.records.get(key) else {
-            let orphan = own.filter(|own| self.records.is_listed() && !own.deleting);
-            return Ok(Plan {
-                write: orphan.map(|own| own.write::<WorkloadCluster>([Step::Delete])),
-                lacks_agent: None,
-            });
+            if self.records.is_listed()
+                && let Some(orphan) = enrolled
+                && !orphan.deleting
+            {
+                return Ok(Plan {
+                    write: Some(orphan.write::<WorkloadCluster>([Step::Delete])),
+                    lacks_agent: None,
+                });
+            }
+            return Ok(Plan::default());
         };
         if cluster.deleting || cluster.annotations.get(annotation::ENROLL).is_none_or(|word| word != "true") {
             return Ok(Plan::default());
@@ -206,11 +213,12 @@ impl Enrolments {
         let patch = |labels, annotations| {
             metadata_patch((&origin, &cluster.labels), is_a_tenants, (labels, annotations))
         };
-        if let Some(own) = own {
-            let step =
-                patch(&own.labels, &own.annotations).map(|patch| Step::Merge(json!({"metadata": patch})));
-            let lacks_agent = own.spec.as_ref().is_ok_and(|spec| spec.identity.is_none()).then_some(name);
-            return Ok(Plan { write: Some(own.write::<WorkloadCluster>(step)), lacks_agent });
+        if let Some(enrolled) = enrolled {
+            let step = patch(&enrolled.labels, &enrolled.annotations)
+                .map(|patch| Step::Merge(json!({"metadata": patch})));
+            let lacks_agent =
+                enrolled.spec.as_ref().is_ok_and(|spec| spec.identity.is_none()).then_some(name);
+            return Ok(Plan { write: Some(enrolled.write::<WorkloadCluster>(step)), lacks_agent });
         }
         if record.is_some() {
             return Err(format!(
@@ -227,7 +235,8 @@ impl Enrolments {
         Ok(Plan { write: Some(write), lacks_agent: None })
     }
 
-    /// Returns `None` if no agent is needed after all, or while the agents' values are being read.
+    /// The job that installs a Cluster's agent. Returns `None` if no agent is needed after all, or while the agents'
+    /// values are being read.
     fn install_job(
         &self,
         key: &Key,

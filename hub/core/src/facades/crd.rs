@@ -1,4 +1,4 @@
-//! A Facade's CRD: the one that it asks for, the one that is there, and whether the one may replace the other.
+//! A Facade's CRD: the generated CRD, the stored CRD, and whether the generated one may replace the stored one.
 
 use std::sync::LazyLock;
 
@@ -10,9 +10,10 @@ use spokesync_runtime::RawObject;
 
 use super::simple_schema;
 
-/// The one field of an instance's spec that is no value.
+/// The only field of an instance's spec that is not passed to the Package as a value. It narrows down the instance's
+/// clusters.
 pub const NARROWING: &str = "clusterSelectors";
-/// What of a Delivery's status an instance has.
+/// The fields of a Delivery's status that an instance has too.
 pub const OWN_STATUS: [&str; 8] = [
     "observedGeneration",
     "lastHandledReconcileAt",
@@ -26,10 +27,10 @@ pub const OWN_STATUS: [&str; 8] = [
 const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 const FREE_FORM: &str = "x-kubernetes-preserve-unknown-fields";
 
-/// An instance has some of a Delivery's fields and columns.
+/// The version entry of the Delivery CRD. An instance's CRD copies the printer columns and some fields from it.
 static DELIVERY: LazyLock<Value> = LazyLock::new(|| json!(Delivery::crd())["spec"]["versions"][0].take());
 
-/// `None` if it has no schema, and so serves a CRD that exists.
+/// Generates a Facade's CRD. Returns `None` if the Facade has no schema, and so serves a CRD that exists already.
 pub fn generate_crd(spec: &FacadeSpec) -> Result<Option<Value>, String> {
     let mut schema = match (&spec.simple_schema, &spec.open_api_v3_schema) {
         (None, None) => return Ok(None),
@@ -37,13 +38,13 @@ pub fn generate_crd(spec: &FacadeSpec) -> Result<Option<Value>, String> {
         (Some(simple), _) => {
             simple_schema::to_open_api(simple).map_err(|error| format!("simpleSchema.{error}"))?
         }
-        (_, Some(own)) => own.clone().into(),
+        (_, Some(open_api)) => open_api.clone().into(),
     };
     for (part, names) in [("spec", &[NARROWING][..]), ("status", &OWN_STATUS)] {
         let fields = properties(properties(&mut schema)?.entry(part).or_insert(json!({})))?;
         for name in names {
-            let own = &DELIVERY["schema"]["openAPIV3Schema"]["properties"][part]["properties"][name];
-            if fields.insert(name.to_string(), own.clone()).is_some() {
+            let field = &DELIVERY["schema"]["openAPIV3Schema"]["properties"][part]["properties"][name];
+            if fields.insert(name.to_string(), field.clone()).is_some() {
                 return Err(format!("the schema has {part}.{name}, which every instance has already"));
             }
         }
@@ -51,8 +52,11 @@ pub fn generate_crd(spec: &FacadeSpec) -> Result<Option<Value>, String> {
     let parts = &mut schema["properties"];
     parts["spec"]["properties"][NARROWING]["description"] =
         "Of the clusters that it would go to, only those that match any of these.".into();
-    // The hub writes status before it knows what `statusFrom` comes to.
-    parts["status"].as_object_mut().map(|status| (status.remove("required"), status.remove("default")));
+    // Nothing in status can be required, as the hub writes status before it knows the values of `statusFrom`.
+    if let Some(status) = parts["status"].as_object_mut() {
+        status.remove("required");
+        status.remove("default");
+    }
     if parts["spec"].get("required").is_some() {
         schema["required"] = json!(["spec"]);
     }
@@ -60,18 +64,22 @@ pub fn generate_crd(spec: &FacadeSpec) -> Result<Option<Value>, String> {
         "name": spec.version, "served": true, "storage": true, "subresources": {"status": {}},
         "schema": {"openAPIV3Schema": schema}, "additionalPrinterColumns": DELIVERY["additionalPrinterColumns"],
     });
-    let own = json!({"group": spec.group, "scope": "Namespaced", "names": spec.names, "versions": [version]});
-    let annotations = json!({annotation::FACADE_DIGEST: Digest::of(own.to_string()).to_string()});
+    let crd_spec =
+        json!({"group": spec.group, "scope": "Namespaced", "names": spec.names, "versions": [version]});
+    let annotations = json!({annotation::FACADE_DIGEST: Digest::of(crd_spec.to_string()).to_string()});
     Ok(Some(json!({
         "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("{}.{}", spec.names.plural, spec.group), "annotations": annotations}, "spec": own,
+        "metadata": {"name": format!("{}.{}", spec.names.plural, spec.group), "annotations": annotations},
+        "spec": crd_spec,
     })))
 }
 
 fn properties(schema: &mut Value) -> Result<&mut Map<String, Value>, String> {
     const FAULT: &str = "openAPIV3Schema, its spec and its status must each be of type object";
     let schema = schema.as_object_mut().ok_or(FAULT)?;
-    (*schema.entry("type").or_insert("object".into()) == "object").then_some(()).ok_or(FAULT)?;
+    if *schema.entry("type").or_insert("object".into()) != "object" {
+        return Err(FAULT.into());
+    }
     Ok(schema.entry("properties").or_insert(json!({})).as_object_mut().ok_or(FAULT)?)
 }
 
@@ -93,11 +101,11 @@ pub struct StoredCrd {
     pub resource_version: String,
     pub is_deleting: bool,
     pub is_established: bool,
-    /// Why it is not, if the API server says.
+    /// Why the CRD is not established, if the API server says.
     pub obstacle: Option<String>,
-    /// If a Facade has made it.
+    /// The digest in the CRD's annotation, if a Facade has generated the CRD.
     digest: Option<String>,
-    /// Why its objects cannot be the Facade's instances.
+    /// Why the CRD's objects cannot be the Facade's instances, if they cannot.
     pub misfit: Option<String>,
     pub has_status: bool,
     schema: Value,
@@ -108,17 +116,19 @@ impl StoredCrd {
         let crd = object.decode::<Value>().unwrap_or_default();
         let list = |pointer| crd.pointer(pointer).and_then(Value::as_array).into_iter().flatten();
         let condition = |name: &str, status: &str| {
-            list("/status/conditions").find(|own| own["type"] == name && own["status"] == status)
+            list("/status/conditions")
+                .find(|condition| condition["type"] == name && condition["status"] == status)
         };
-        let version =
-            list("/spec/versions").find(|own| own["name"] == *facade.version && own["served"] == true);
-        let misfit = match version {
-            _ if crd["spec"]["scope"] != "Namespaced" => Some("is not namespaced".into()),
-            _ if crd["spec"]["names"]["kind"] != *facade.names.kind => {
-                Some(format!("has the kind {}", crd["spec"]["names"]["kind"]))
-            }
-            None => Some(format!("does not serve version {}", facade.version)),
-            Some(_) => None,
+        let version = list("/spec/versions")
+            .find(|version| version["name"] == *facade.version && version["served"] == true);
+        let misfit = if crd["spec"]["scope"] != "Namespaced" {
+            Some("is not namespaced".into())
+        } else if crd["spec"]["names"]["kind"] != *facade.names.kind {
+            Some(format!("has the kind {}", crd["spec"]["names"]["kind"]))
+        } else if version.is_none() {
+            Some(format!("does not serve version {}", facade.version))
+        } else {
+            None
         };
         let text = |value: &Value| value.as_str().map(String::from);
         Self {
@@ -138,6 +148,7 @@ impl StoredCrd {
         self.digest.is_some()
     }
 
+    /// Whether the stored CRD has the same digest as this generated CRD.
     pub fn is(&self, crd: &Value) -> bool {
         self.digest.as_deref() == crd["metadata"]["annotations"][annotation::FACADE_DIGEST].as_str()
     }
@@ -150,7 +161,8 @@ impl StoredCrd {
         OWN_STATUS.iter().all(|name| ["clusters", "rollout"].contains(name) || self.keeps_status_field(name))
     }
 
-    /// As the API server does whenever it reads an object, or will once it has the `coming` CRD.
+    /// Adds the schema's defaults to an instance's spec, as the API server does whenever it reads an object. If
+    /// `coming` is given, the defaults are from that CRD, which the API server may not have yet.
     pub fn add_defaults(&self, spec: &mut Value, coming: Option<&Value>) {
         let schema = coming.and_then(|crd| crd.pointer(SCHEMA)).unwrap_or(&self.schema);
         let schema = &schema["properties"]["spec"];
@@ -160,7 +172,7 @@ impl StoredCrd {
         add_defaults(schema, spec);
     }
 
-    /// The first change by which an object that is stored would lose a field, or stop being valid.
+    /// The first change in `crd` by which a stored object would lose a field, or stop being valid.
     pub fn breakage(&self, crd: &Value) -> Option<String> {
         breakage(&self.schema, crd.pointer(SCHEMA)?, "")
     }
@@ -169,7 +181,9 @@ impl StoredCrd {
 fn add_defaults(schema: &Value, value: &mut Value) {
     match value {
         Value::Array(items) if schema.is_object() => {
-            items.iter_mut().for_each(|item| add_defaults(&schema["items"], item))
+            for item in items {
+                add_defaults(&schema["items"], item);
+            }
         }
         Value::Object(members) if schema.is_object() => {
             let fields = schema["properties"].as_object().into_iter().flatten();

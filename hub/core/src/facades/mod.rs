@@ -1,5 +1,5 @@
-//! Facades, their CRDs and their instances. A Facade offers a Package as a kind. Each object of that kind, an
-//! instance, stands for a Delivery with one component, and goes the way of one from here.
+//! Facades, their CRDs and their instances. A Facade offers a Package as a kind. Each object of that kind, an instance,
+//! stands for a Delivery with one component, and the rest of the pipeline treats it as a Delivery.
 
 mod compiled;
 mod crd;
@@ -54,9 +54,9 @@ pub struct Facades {
 
 #[derive(Default)]
 pub struct FacadeChanges {
-    /// The instances that may ask for something else, or whose record has changed.
+    /// The instances whose record has changed, or that may stand for a different Delivery than before.
     pub instances: BTreeSet<DeliveryId>,
-    /// Some Facade or its CRD has changed, or how much is known of its instances.
+    /// Whether some Facade or its CRD has changed, or how much is known of its instances has.
     pub kinds: bool,
 }
 
@@ -75,7 +75,8 @@ impl Facades {
         self.all.values()
     }
 
-    /// Returns `None` for a Delivery, and for an instance that is not served.
+    /// The instance with this ID, and its Facade. Returns `None` for a Delivery, and for an instance that is not
+    /// served.
     pub fn instance(&self, id: &DeliveryId) -> Option<(&Facade, &Instance)> {
         self.iter().find_map(|facade| Some((facade, facade.served_instance(id)?)))
     }
@@ -101,7 +102,7 @@ impl Facades {
         })
     }
 
-    /// Whether instances of this one's kind have gone with their CRD.
+    /// Whether instances of the same kind as `id` have been lost with their CRD.
     pub fn has_lost_kind_of(&self, id: &DeliveryId) -> bool {
         let kind = id.instance_kind();
         self.iter().any(|facade| facade.loss != Loss::None && Some(facade.kind()) == kind)
@@ -110,11 +111,11 @@ impl Facades {
     /// Whether this instance may exist, or may be wanted back, although the hub does not see it.
     pub fn may_have_unseen(&self, id: &DeliveryId) -> bool {
         let Some(kind) = id.instance_kind() else { return false };
-        let mut own = self.iter().filter(|facade| facade.kind() == kind).peekable();
-        if own.peek().is_none() {
+        let mut of_this_kind = self.iter().filter(|facade| facade.kind() == kind).peekable();
+        if of_this_kind.peek().is_none() {
             return self.iter().any(|facade| facade.is_unreadable);
         }
-        own.any(|facade| !facade.knows_all_instances() || facade.loss != Loss::None)
+        of_this_kind.any(|facade| !facade.knows_all_instances() || facade.loss != Loss::None)
     }
 
     /// The titles of the Facades that name the Package.
@@ -145,7 +146,7 @@ impl Facades {
         }
         let Some(record) = self.records.get(name) else { return };
         match self.all.get_mut(name) {
-            // Mostly this is the echo of a write.
+            // Most changes to a record are the hub's own writes, which change nothing that matters here.
             Some(facade) if facade.is_of(record) => return,
             Some(facade) => facade.update(record, &self.settings.namespace),
             None => {
@@ -171,7 +172,7 @@ impl Facades {
         recount(name, fx);
     }
 
-    /// The Facade or its CRD has changed.
+    /// Reacts to a change of the Facade or its CRD, and starts or stops the watch on its instances.
     fn reconsider(&mut self, name: &Arc<str>, fx: &mut Effects) {
         self.notice_loss(name, fx);
         self.changes.kinds = true;
@@ -206,7 +207,8 @@ impl Facades {
 
     fn notice_loss(&mut self, name: &Arc<str>, fx: &mut Effects) {
         let (Some(facade), Some(record)) = (self.all.get_mut(name), self.records.get(name)) else { return };
-        // A CRD that went while no hub ran shows only by the count in the Facade's status.
+        // If the CRD was deleted while no hub ran, the only sign of lost instances is their count in the Facade's
+        // status.
         let were_counted = record.status.as_ref().is_some_and(|status| status.instances > 0);
         if facade.loss == Loss::None && facade.has_lost_instances(were_counted) {
             facade.loss = Loss::Seen;
@@ -216,8 +218,11 @@ impl Facades {
 
     pub fn finish_round(&mut self, has_passed: bool, now: Instant) {
         self.rounds.finish(has_passed, now);
+        if !has_passed {
+            return;
+        }
         let instances = self.all.values().flat_map(Facade::served_instances);
-        let deleted = instances.filter(|(_, instance)| has_passed && instance.record.deleting);
+        let deleted = instances.filter(|(_, instance)| instance.record.deleting);
         self.changes.instances.extend(deleted.map(|(id, _)| id.clone()));
     }
 
@@ -229,12 +234,12 @@ impl Facades {
         mem::take(&mut self.changes)
     }
 
-    /// A Facade's status shows how its Package stands.
+    /// Requests a write for each Facade if any Package has changed, as a Facade's status shows how its Package stands.
     pub fn follow_packages(&self, packages: &PackageChanges, fx: &mut Effects) {
         if packages.any {
-            self.all
-                .keys()
-                .for_each(|name| fx.request_write(WriteKey::Facade(name.clone()), Urgency::Outcome));
+            for name in self.all.keys() {
+                fx.request_write(WriteKey::Facade(name.clone()), Urgency::Outcome);
+            }
         }
     }
 
@@ -246,7 +251,7 @@ impl Facades {
     }
 
     pub fn write_crd(&self, name: &str) -> Option<Write> {
-        // A CRD must not outlive its Facade unnoticed.
+        // The CRD is written only while the Facade has its finalizer, so that it cannot outlive the Facade unnoticed.
         if self.records.get(name)?.has_finalizer(FACADE_FINALIZER) {
             self.all.get(name)?.crd_write()
         } else {
@@ -301,7 +306,8 @@ impl Facades {
     }
 }
 
-/// One of the Facade's instances has changed. Its status counts them, and its CRD may wait for the last to go.
+/// Requests the writes that follow a change to one of the Facade's instances. The Facade's status counts them, and the
+/// deletion of its CRD may be waiting for the last one to go.
 fn recount(name: &Arc<str>, fx: &mut Effects) {
     fx.request_write(WriteKey::Facade(name.clone()), Urgency::Progress);
     fx.request_write(WriteKey::Crd(name.clone()), Urgency::Progress);

@@ -1,5 +1,6 @@
-//! Deleting a CRD deletes all its objects, and their watch can show that before the CRD's own does. So the deletion
-//! of an instance counts only after a round of catching up on the CRDs, one that began after the hub saw it.
+//! The rounds in which the hub catches up on the Facades' CRDs. Deleting a CRD deletes all its objects, and the watch
+//! on the objects can show that before the watch on the CRD does. So the deletion of an instance counts only after a
+//! round that began after the hub saw the deletion.
 
 use std::time::{Duration, Instant};
 
@@ -7,16 +8,16 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Rounds {
-    /// The number of the last round that has ended well.
+    /// The number of the last round that has succeeded.
     passed: u64,
-    /// Rounds are made until this one has passed.
+    /// The number of the last round that has been requested. Rounds are started until it has passed.
     wanted: u64,
     is_running: bool,
     paused_until: Option<Instant>,
 }
 
 impl Rounds {
-    /// Returns the number of the first round that begins after now.
+    /// Requests a round that has yet to begin, and returns its number.
     pub fn request(&mut self) -> u64 {
         let round = self.passed + 1 + u64::from(self.is_running);
         self.wanted = self.wanted.max(round);

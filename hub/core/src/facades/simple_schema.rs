@@ -1,10 +1,10 @@
-//! From a SimpleSchema to OpenAPI.
+//! The conversion of a SimpleSchema to an OpenAPI schema.
 
 use serde_json::{Map, Value, json};
 use spokesync_api::SimpleSchema;
 
 const MAX_DEPTH: usize = 32;
-/// Named types can double the schema at each level.
+/// How many fields a schema may expand to. Named types can double its size at each level.
 const MAX_FIELDS: usize = 10_000;
 const BUILT_IN: [&str; 5] = ["string", "integer", "float", "boolean", "object"];
 
@@ -52,14 +52,16 @@ impl Reader<'_> {
         Ok(schema)
     }
 
-    /// Also returns whether it is required.
+    /// Returns the schema of a field, and whether the field is required.
     fn field(&mut self, field: &Value, path: &str, depth: usize) -> Result<(Value, bool), String> {
         self.fields += 1;
+        if self.fields > MAX_FIELDS {
+            return Err(format!("{path}: the schema has more than {MAX_FIELDS} fields"));
+        }
+        if depth > MAX_DEPTH {
+            return Err(too_deep(path));
+        }
         match field {
-            _ if self.fields > MAX_FIELDS => {
-                Err(format!("{path}: the schema has more than {MAX_FIELDS} fields"))
-            }
-            _ if depth > MAX_DEPTH => Err(too_deep(path)),
             Value::Object(fields) => Ok((self.map(fields, path, depth)?, false)),
             Value::String(text) => {
                 let (name, markers) = text.split_once('|').unwrap_or((text, ""));
@@ -101,7 +103,7 @@ fn too_deep(path: &str) -> String {
     format!("{path}: it is nested more than {MAX_DEPTH} levels deep")
 }
 
-/// Splits at spaces, but for those between double quotes or brackets.
+/// Splits the text at spaces, except for spaces between double quotes or brackets.
 fn words(text: &str) -> Result<Vec<&str>, String> {
     let mut is_quoted = false;
     let mut is_escaped = false;
@@ -121,7 +123,8 @@ fn words(text: &str) -> Result<Vec<&str>, String> {
     if is_quoted || depth > 0 { Err("a quote or a bracket is not closed".into()) } else { Ok(words) }
 }
 
-/// Only `\"` and `\\` are escapes, so that a pattern can be written as it is.
+/// Removes the double quotes around a text, if it has any. Only `\"` and `\\` are escapes, so that a pattern can be
+/// written as it is.
 fn unquoted(text: &str) -> String {
     let inner = text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
     inner.map_or(text.into(), |inner| {
@@ -129,7 +132,7 @@ fn unquoted(text: &str) -> String {
     })
 }
 
-/// A value of this type, as a marker spells it.
+/// Parses the value of a marker as the given OpenAPI type.
 fn typed(text: &str, r#type: &str) -> Result<Value, String> {
     let is_of_the_type = |value: &Value| match r#type {
         "string" => value.is_string(),
@@ -145,22 +148,22 @@ fn typed(text: &str, r#type: &str) -> Result<Value, String> {
     value.ok_or_else(|| format!("{text:.100} is not of type {type}"))
 }
 
-/// Returns whether the field is required.
+/// Applies a field's markers to its schema. Returns whether the field is required.
 fn mark(schema: &mut Value, markers: &str) -> Result<bool, String> {
-    let own = schema["type"].as_str().unwrap_or_default().to_owned();
+    let field_type = schema["type"].as_str().unwrap_or_default().to_owned();
     let mut is_required = false;
     for word in words(markers)? {
         let (marker, text) = word.split_once('=').unwrap_or((word, "true"));
         let fits = match marker {
             "required" | "default" | "description" | "immutable" => true,
-            "enum" => ["string", "integer", "number"].contains(&&*own),
-            "minimum" | "maximum" => ["integer", "number"].contains(&&*own),
-            "minLength" | "maxLength" | "pattern" => own == "string",
-            "minItems" | "maxItems" | "uniqueItems" | "listType" | "listMapKey" => own == "array",
+            "enum" => ["string", "integer", "number"].contains(&field_type.as_str()),
+            "minimum" | "maximum" => ["integer", "number"].contains(&field_type.as_str()),
+            "minLength" | "maxLength" | "pattern" => field_type == "string",
+            "minItems" | "maxItems" | "uniqueItems" | "listType" | "listMapKey" => field_type == "array",
             _ => return Err(format!("there is no marker {marker:.100?}")),
         };
         if !fits {
-            return Err(format!("{marker} is not for a field of type {own}"));
+            return Err(format!("{marker} is not for a field of type {field_type}"));
         }
         let value = |text: &str, r#type| typed(text, r#type).map_err(|error| format!("{marker}: {error}"));
         let list = |r#type| {
@@ -175,8 +178,8 @@ fn mark(schema: &mut Value, markers: &str) -> Result<bool, String> {
             }
             "uniqueItems" => schema["x-kubernetes-list-type"] = "set".into(),
             _ if !word.contains('=') => return Err(format!("{marker} needs a value")),
-            "default" => schema[marker] = value(text, &own)?,
-            "enum" => schema[marker] = list(&own)?,
+            "default" => schema[marker] = value(text, &field_type)?,
+            "enum" => schema[marker] = list(&field_type)?,
             "description" | "pattern" => schema[marker] = unquoted(text).into(),
             "minimum" | "maximum" => schema[marker] = value(text, "number")?,
             "listType" => schema["x-kubernetes-list-type"] = unquoted(text).into(),

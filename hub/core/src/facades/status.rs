@@ -1,4 +1,4 @@
-//! What is written to a Facade: its finalizer, the note of a lost CRD, and its status.
+//! What is written to a Facade: its finalizer, the annotation for a lost CRD, and its status.
 
 use jiff::Timestamp;
 use serde_json::json;
@@ -20,7 +20,7 @@ enum Service {
     NotYetKnown,
 }
 
-/// `package` is why its Package cannot be used, if it cannot.
+/// The steps of the next write to a Facade. `package` is why the Facade's Package cannot be used, if it cannot.
 pub fn facade_steps(
     record: &FacadeRecord,
     facade: &Facade,
@@ -58,17 +58,17 @@ pub fn facade_steps(
         (Service::Served, None) => {
             (Status::ready(Reason::Served, format!("{} is served", facade.name)), false)
         }
-        // What only repeats an earlier hub's findings is no news until it has ended.
+        // While the hub only loads again what an earlier hub process has found, the stored status stays.
         _ if stored.observed_generation == record.generation => return steps,
         _ => (Status::pending(Reason::Loading, "its CRD or its Package is on its way"), false),
     };
+    let ready_instances = facade.served_instances().filter(|(_, instance)| instance.is_compliant()).count();
     steps.extend(record.set_status(FacadeStatus {
         observed_generation: record.generation,
         last_handled_reconcile_at: record.reconcile_at(),
         conditions: status.conditions(is_stalled, &stored.conditions, now),
         instances: instances as i64,
-        ready_instances: facade.served_instances().filter(|(_, instance)| instance.is_compliant()).count()
-            as i64,
+        ready_instances: ready_instances as i64,
     }));
     steps
 }

@@ -1,4 +1,4 @@
-//! Packages: what each is given by its Sources, the families that they form, and their status.
+//! Packages: the content that each gets from its Sources, the families that they form, and their status.
 
 mod package;
 mod pins;
@@ -39,15 +39,16 @@ pub struct Packages {
     all: BTreeMap<Key, Package>,
     /// The versions that can be used, by namespace and family.
     families: BTreeMap<Key, Vec<Arc<PackageVersion>>>,
-    /// The fetches of pinned revisions that their Sources have left behind.
+    /// The fetches of pinned revisions that their Sources have moved on from.
     pinned: Fetches,
-    /// The Packages whose record has changed, or that need something else of their Sources.
+    /// The Packages whose record has changed, or whose demand on their Sources has.
     observed: BTreeSet<Key>,
     is_outdated: bool,
     has_changed: bool,
 }
 
-/// Packages are few and bear on each other, so a change is not told apart by Package.
+/// Whether any Package has changed. Packages are few and affect each other, so changes are not tracked for each
+/// Package.
 pub struct PackageChanges {
     pub any: bool,
 }
@@ -80,7 +81,7 @@ impl Packages {
         self.all.iter()
     }
 
-    /// The Package with its family, or why it cannot be used.
+    /// The Package with its family, or why the Package cannot be used.
     pub fn family(&self, key: &str) -> Result<Family<'_>, Status> {
         let name = name_of(key);
         let Some(package) = self.all.get(key) else {
@@ -94,28 +95,27 @@ impl Packages {
                 None => Status::pending(Reason::Loading, format!("Package {name} is being pinned")),
             });
         };
-        if let Some(other) = self.coming_sibling(key, package) {
-            return Err(Status::pending(
-                Reason::Fetching,
-                format!("Package {} is being fetched", name_of(other)),
-            ));
+        if let Some(sibling) = self.coming_sibling(key, package) {
+            let message = format!("Package {} is being fetched", name_of(sibling));
+            return Err(Status::pending(Reason::Fetching, message));
         }
         Ok(Family { target, versions })
     }
 
-    fn versions_beside(&self, own: &str, package: &Package) -> &[Arc<PackageVersion>] {
-        self.families.get(&key(namespace_of(own), &package.spec.family)).map_or(&[], Vec::as_slice)
+    fn versions_beside(&self, package_key: &str, package: &Package) -> &[Arc<PackageVersion>] {
+        self.families.get(&key(namespace_of(package_key), &package.spec.family)).map_or(&[], Vec::as_slice)
     }
 
-    /// After a restart, a version that has yet to be fetched again may lie on the way to this one.
+    /// A pinned Package of the same family that has yet to be fetched again after a restart. It may lie on the upgrade
+    /// path to this Package.
     fn coming_sibling(&self, key: &str, package: &Package) -> Option<&Key> {
-        let is_coming = |(other, sibling): &(&Key, &Package)| {
-            namespace_of(other) == namespace_of(key)
+        let is_coming = |(sibling_key, sibling): &(&Key, &Package)| {
+            namespace_of(sibling_key) == namespace_of(key)
                 && sibling.spec.family == package.spec.family
                 && sibling.obstacle.as_ref().is_some_and(|obstacle| obstacle.state == UnitState::Pending)
                 && sibling.stages.iter().any(|stage| !stage.digest.is_empty())
         };
-        self.all.iter().find(is_coming).map(|(other, _)| other)
+        self.all.iter().find(is_coming).map(|(sibling_key, _)| sibling_key)
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
@@ -130,7 +130,7 @@ impl Packages {
         self.is_outdated |= !self.pinned.finish(done, now).is_empty();
     }
 
-    /// Takes in the records that have changed, and returns what they need of their Sources.
+    /// Takes in the Packages whose record has changed, and returns what they need of their Sources.
     pub fn compile(
         &mut self,
         (tenants, tenant_changes): (&Tenants, &TenantChanges),
@@ -144,12 +144,15 @@ impl Packages {
         for key in mem::take(&mut self.observed) {
             fx.request_write(WriteKey::Package(key.clone()), Urgency::Outcome);
             self.is_outdated = true;
-            let Some(record) = self.records.get(&key).filter(|_| tenants.serves(namespace_of(&key))) else {
-                self.has_changed |= self.all.remove(&key).is_some();
-                demands.push((Reader::Package(key), Demand::default()));
-                continue;
+            let record = match self.records.get(&key) {
+                Some(record) if tenants.serves(namespace_of(&key)) => record,
+                _ => {
+                    self.has_changed |= self.all.remove(&key).is_some();
+                    demands.push((Reader::Package(key), Demand::default()));
+                    continue;
+                }
             };
-            // Its spec cannot change.
+            // A Package's spec is immutable, so it is read only once for each UID.
             if self.all.get(&key).is_none_or(|package| package.uid != record.uid) {
                 self.all.insert(key.clone(), Package::new(&record.uid, record.spec.clone()));
                 self.has_changed = true;
@@ -159,7 +162,8 @@ impl Packages {
             let mut demand = Demand::default();
             if package.needs_content() {
                 demand.sources = sources_of(&package.spec.stages, namespace_of(&key));
-                // What was fetched before the Package was made may be an earlier version's.
+                // Ask for a new fetch, as what was fetched before the Package was created may belong to an earlier
+                // version.
                 if stored_pins(record).is_empty() {
                     demand.request = record.uid.clone() + &record.reconcile_at();
                 }
@@ -180,9 +184,9 @@ impl Packages {
         self.pinned.start_jobs(fx);
         let any = mem::take(&mut self.has_changed);
         if any {
-            self.all
-                .keys()
-                .for_each(|key| fx.request_write(WriteKey::Package(key.clone()), Urgency::Outcome));
+            for key in self.all.keys() {
+                fx.request_write(WriteKey::Package(key.clone()), Urgency::Outcome);
+            }
         }
         PackageChanges { any }
     }
@@ -191,17 +195,14 @@ impl Packages {
         let eldest = eldest_of_each_version(self.all.keys().filter_map(|key| self.records.get(key)));
         let mut families = BTreeMap::<_, Vec<_>>::new();
         let mut needed_fetches = BTreeSet::new();
-        for (own, package) in &mut self.all {
-            let Some(record) = self.records.get(own) else { continue };
+        for (package_key, package) in &mut self.all {
+            let Some(record) = self.records.get(package_key) else { continue };
             let Name { namespace, name } = &record.name;
             let pins = stored_pins(record);
             let fetch_key = |source: &str| key(namespace, &format!("{source}@{name}"));
             for source_name in package.sources() {
-                let (Some(pin), Some(source)) =
-                    (package.pin_of(source_name, &pins), sources.get(&key(namespace, source_name)))
-                else {
-                    continue;
-                };
+                let Some(pin) = package.pin_of(source_name, &pins) else { continue };
+                let Some(source) = sources.get(&key(namespace, source_name)) else { continue };
                 let fetch_key = fetch_key(source_name);
                 if needs_own_fetch(&source, pin, self.pinned.get(&fetch_key).is_some()) {
                     let spec = SourceSpec { suspend: true, ..source.spec.clone() };
@@ -237,7 +238,7 @@ impl Packages {
             package.examine(name, &pins, rival, content_of);
             self.has_changed |= before != (package.obstacle.clone(), package.stages.clone());
             if needed_content && !package.needs_content() {
-                self.observed.insert(own.clone());
+                self.observed.insert(package_key.clone());
             }
             if package.obstacle.is_none() && (package.is_pinned(&pins) || self.settings.assumes_writes) {
                 families
@@ -256,14 +257,15 @@ impl Packages {
         self.families = families;
     }
 
-    /// A Package that is being deleted may have lost its last user.
+    /// Requests a write for each Package that is being deleted, as it may have lost its last user.
     pub fn recheck_deletions(&self, fx: &mut Effects) {
         for (key, _) in self.records.iter().filter(|(_, record)| record.deleting) {
             fx.request_write(WriteKey::Package(key.clone()), Urgency::Outcome);
         }
     }
 
-    /// `named_by` returns the title of a Facade or a Delivery that names the Package.
+    /// The next write to a Package: its finalizer and its status. `named_by` returns the title of a Facade or a
+    /// Delivery that names the Package.
     pub fn write(
         &self,
         key: &Key,
@@ -276,9 +278,10 @@ impl Packages {
         let package = self.all.get(key);
         let mut user = None;
         if record.deleting {
-            // One that has never been usable must be able to make way for a corrected one.
-            if let Some(package) =
-                package.filter(|own| own.content.is_some() || !stored_pins(record).is_empty())
+            // Nothing blocks the deletion of a Package that has never been usable, as it must be able to make way for a
+            // corrected one.
+            if let Some(package) = package
+                && (package.content.is_some() || !stored_pins(record).is_empty())
             {
                 let is_system = self.settings.is_system(namespace_of(key));
                 user = named_by()
@@ -293,14 +296,14 @@ impl Packages {
         }
         let upgrades = match package {
             Some(package) if self.coming_sibling(key, package).is_some() => None,
-            Some(package @ Package { content: Some(own), .. }) => {
-                Some(own.upgrades(self.versions_beside(key, package)))
+            Some(package @ Package { content: Some(version), .. }) => {
+                Some(version.upgrades(self.versions_beside(key, package)))
             }
             _ => Some(Vec::new()),
         };
         let facts = PackageFacts { package, unserved: tenants.unserved(namespace_of(key)), user, upgrades };
         let status = record.set_status(facts.status(record, now)?);
-        let finalizer = package.and_then(|_| record.add_finalizer(PACKAGE_FINALIZER));
+        let finalizer = if package.is_some() { record.add_finalizer(PACKAGE_FINALIZER) } else { None };
         Some(record.write::<spokesync_api::Package>(finalizer.into_iter().chain(status)))
     }
 }

@@ -1,4 +1,4 @@
-//! A Package: whether it makes sense, and getting hold of the content that it is pinned to.
+//! One Package: checking its spec, and getting the content that it is pinned to.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -26,18 +26,19 @@ pub struct Package {
 
     /// What is wrong with the spec itself.
     fault: Option<Status>,
-    /// Once the hub has its content, which it then keeps whatever becomes of the Sources.
+    /// The Package's content, once the hub has it. The hub then keeps it whatever becomes of the Sources.
     pub content: Option<Arc<PackageVersion>>,
     pub stages: Vec<StageStatus>,
-    /// Why it cannot be used.
+    /// Why the Package cannot be used, if it cannot.
     pub obstacle: Option<Status>,
 }
 
-/// What one of its Sources has to offer.
+/// The content that one of a Package's Sources has to offer.
 pub struct SourceContent<'a> {
     pub url: String,
     pub is_a_repository: bool,
-    /// The Source's own, and that of a fetch of the pinned revision. Each may be yet to come, or have failed.
+    /// The Source's own snapshot, and then the snapshot from a separate fetch of the pinned revision, if there is such
+    /// a fetch. Each may be pending, or have failed.
     pub snapshots: Vec<Result<&'a Snapshot, Status>>,
 }
 
@@ -62,36 +63,29 @@ fn faults(spec: &PackageSpec) -> Vec<String> {
         .iter()
         .filter(is_malformed)
         .map(|api| format!("requiredAPIs: {api:?} is not group/version or group/version/Kind"));
-    let own = [readiness_faults(&spec.readiness), stages_faults(&spec.stages, "of the component")].concat();
-    version.into_iter().chain(ranges).chain(apis).chain(own).collect()
+    let rest = [readiness_faults(&spec.readiness), stages_faults(&spec.stages, "of the component")].concat();
+    version.into_iter().chain(ranges).chain(apis).chain(rest).collect()
 }
 
 /// The revision and the digest of what a stage takes from a snapshot.
 fn content(stage: &Stage, snapshot: &Snapshot, is_a_repository: bool) -> Result<(String, String), Status> {
-    let (revision, files) = match chart_of(stage).filter(|_| is_a_repository) {
-        Some(name) if Version::parse(name.range.trim_start_matches('v')).is_err() => {
-            return Err(Status::failed(
-                Reason::InvalidSpec,
-                format!("chart {} needs an exact version", name.name),
-            ));
+    let (revision, files) = if is_a_repository && let Some(name) = chart_of(stage) {
+        if Version::parse(name.range.trim_start_matches('v')).is_err() {
+            let message = format!("chart {} needs an exact version", name.name);
+            return Err(Status::failed(Reason::InvalidSpec, message));
         }
-        Some(name) => {
-            let chart = snapshot
-                .charts
-                .get(&name)
-                .ok_or_else(|| Status::pending(Reason::Fetching, "its chart is being fetched"))?;
-            let chart = chart.as_ref().map_err(|error| Status::failed(Reason::FetchFailed, error))?;
-            (&chart.version, &chart.files)
-        }
-        None => {
-            let no_files = || {
-                Status::failed(
-                    Reason::InvalidSpec,
-                    "its Source is a chart repository, which has no files; use a helm stage with a chart",
-                )
-            };
-            (&snapshot.revision, snapshot.artifact.as_ref().ok_or_else(no_files)?)
-        }
+        let Some(chart) = snapshot.charts.get(&name) else {
+            return Err(Status::pending(Reason::Fetching, "its chart is being fetched"));
+        };
+        let chart = chart.as_ref().map_err(|error| Status::failed(Reason::FetchFailed, error))?;
+        (&chart.version, &chart.files)
+    } else {
+        let Some(files) = &snapshot.artifact else {
+            let message =
+                "its Source is a chart repository, which has no files; use a helm stage with a chart";
+            return Err(Status::failed(Reason::InvalidSpec, message));
+        };
+        (&snapshot.revision, files)
     };
     Ok((revision.clone(), format!("sha256:{}", files.digest)))
 }
@@ -117,25 +111,28 @@ impl Package {
         self.content.is_none() && self.fault.is_none()
     }
 
-    /// The Sources that it still needs something of.
+    /// The names of the Sources that the Package still needs content from.
     pub fn sources(&self) -> impl Iterator<Item = &str> {
         let stages = if self.needs_content() { &self.spec.stages[..] } else { &[] };
         stages.iter().filter_map(source_of)
     }
 
-    /// `pins` are the stages as they were stored.
+    /// The pin for this Source, if there is one. `pins` are the Package's stages as they were stored.
     pub fn pin_of<'a>(&self, source: &str, pins: &'a [StageStatus]) -> Option<&'a StageStatus> {
         let (_, pin) =
             self.spec.stages.iter().zip(pins).find(|(stage, _)| source_of(stage) == Some(source))?;
         (!pin.digest.is_empty()).then_some(pin)
     }
 
-    /// Whether what it would deliver is on record, so that no later hub process could pin something else.
+    /// Whether a pin is stored for each of the Package's Sources, so that no later hub process could pin something
+    /// else.
     pub fn is_pinned(&self, pins: &[StageStatus]) -> bool {
         self.spec.stages.iter().filter_map(source_of).all(|source| self.pin_of(source, pins).is_some())
     }
 
-    /// `rival` is an older Package of the same family and version.
+    /// Takes the Package's content from its Sources if it can, and updates `content`, `stages` and `obstacle`. `rival`
+    /// is the name of an older Package of the same family and version. `offer` returns the content of a Source, given
+    /// its name.
     pub fn examine<'a>(
         &mut self,
         name: &str,
@@ -159,36 +156,35 @@ impl Package {
         );
         let results = Vec::from_iter(self.spec.stages.iter().map(|stage| {
             let chosen = source_of(stage).and_then(|source| chosen.get(source)).cloned().transpose()?;
-            let found = chosen
+            let pin = chosen
                 .map(|(snapshot, is_a_repository)| content(stage, snapshot, is_a_repository))
                 .transpose()?;
             inspect(stage, chosen.map(|(snapshot, _)| snapshot))
                 .map_err(|error| Status::failed(Reason::InvalidContent, format!("{error:#}")))?;
-            Ok::<_, Status>(found.unwrap_or_default())
+            Ok::<_, Status>(pin.unwrap_or_default())
         }));
 
         let is_valid = results.iter().all(Result::is_ok);
-        let status = |(index, (stage, result)): (usize, (&Stage, &Result<_, Status>))| {
+        let mut stages = Vec::new();
+        let mut obstacles = Vec::new();
+        for (index, (stage, result)) in self.spec.stages.iter().zip(results).enumerate() {
             // A pin is made only of a Package that is valid as a whole, and then never changes.
-            let pin = pins
-                .get(index)
-                .filter(|pin| !pin.digest.is_empty())
-                .map(|pin| (pin.revision.clone(), pin.digest.clone()));
-            let (revision, digest) = pin.or(result.clone().ok().filter(|_| is_valid)).unwrap_or_default();
-            let message =
-                result.as_ref().err().map(|obstacle| abbreviate(&obstacle.message, 600)).unwrap_or_default();
-            StageStatus { name: stage_name(stage, index), revision, digest, valid: result.is_ok(), message }
-        };
-        let stages = Vec::from_iter(self.spec.stages.iter().zip(&results).enumerate().map(status));
-        let obstacles =
-            self.spec.stages.iter().zip(results).enumerate().filter_map(|(index, (stage, result))| {
-                result.err().map(|obstacle| Status {
-                    message: format!("{}: {}", stage_title(stage, index), abbreviate(&obstacle.message, 600)),
-                    ..obstacle
-                })
-            });
-        let obstacle = obstacles.min_by_key(|obstacle| obstacle.state);
-        let package = is_valid.then(|| {
+            let (revision, digest) = match (pins.get(index), &result) {
+                (Some(pin), _) if !pin.digest.is_empty() => (pin.revision.clone(), pin.digest.clone()),
+                (_, Ok(new_pin)) if is_valid => new_pin.clone(),
+                _ => (String::new(), String::new()),
+            };
+            let valid = result.is_ok();
+            let mut message = String::new();
+            if let Err(obstacle) = result {
+                message = abbreviate(&obstacle.message, 600);
+                let title = stage_title(stage, index);
+                obstacles.push(Status { message: format!("{title}: {message}"), ..obstacle });
+            }
+            stages.push(StageStatus { name: stage_name(stage, index), revision, digest, valid, message });
+        }
+        let obstacle = obstacles.into_iter().min_by_key(|obstacle| obstacle.state);
+        if is_valid {
             let sources = chosen
                 .iter()
                 .filter_map(|(source, chosen)| Some((source.to_string(), chosen.as_ref().ok()?.0.clone())));
@@ -197,20 +193,15 @@ impl Package {
             });
             let (source, path) = first.unwrap_or_default();
             let origin = Origin { source, path, revision: self.spec.version.clone(), digest: String::new() };
-            PackageVersion::new(
-                name,
-                self.spec.clone(),
-                sources.collect(),
-                origin,
-                Digest::of(json!([self.spec, stages]).to_string()),
-            )
-        });
-        self.content = package.flatten().map(Arc::new);
+            let digest = Digest::of(json!([self.spec, stages]).to_string());
+            let version = PackageVersion::new(name, self.spec.clone(), sources.collect(), origin, digest);
+            self.content = version.map(Arc::new);
+        }
         self.stages = stages;
         self.obstacle = obstacle;
     }
 
-    /// The first snapshot that has what is pinned of this Source, and whether that is a chart repository.
+    /// The first of the Source's snapshots that has the pinned content, and whether the Source is a chart repository.
     fn choose<'a>(
         &self,
         source: &str,
@@ -225,27 +216,27 @@ impl Package {
             _ => Status { message: format!("Source {source}: {}", obstacle.message), ..obstacle },
         };
         let mut obstacle = Status::failed(Reason::SourceNotFound, "there is no such Source; create it");
-        for (offer, snapshot) in
-            offer.into_iter().flat_map(|offer| offer.snapshots.iter().map(move |snapshot| (offer, snapshot)))
-        {
-            let check = |snapshot: &'a Snapshot| {
-                let mut own = self
-                    .spec
-                    .stages
-                    .iter()
-                    .zip(pins)
-                    .filter(|(stage, _)| is_pinned && source_of(stage) == Some(source));
-                own.try_for_each(|(stage, pin)| {
-                    match content(stage, snapshot, offer.is_a_repository)?.1 == pin.digest {
-                        true => Ok(()),
-                        false => Err(Status::failed(
-                            Reason::None,
-                            format!("it no longer has the content that {} had; restore that, or make a new Package", pin.revision),
-                        )),
-                    }
-                })
-                .map(|()| snapshot)
-            };
+        let Some(offer) = offer else { return Err(about(obstacle)) };
+        let check = |snapshot: &'a Snapshot| -> Result<&'a Snapshot, Status> {
+            if !is_pinned {
+                return Ok(snapshot);
+            }
+            for (stage, pin) in self.spec.stages.iter().zip(pins) {
+                if source_of(stage) != Some(source) {
+                    continue;
+                }
+                let (_, digest) = content(stage, snapshot, offer.is_a_repository)?;
+                if digest != pin.digest {
+                    let message = format!(
+                        "it no longer has the content that {} had; restore that, or make a new Package",
+                        pin.revision
+                    );
+                    return Err(Status::failed(Reason::None, message));
+                }
+            }
+            Ok(snapshot)
+        };
+        for snapshot in &offer.snapshots {
             match snapshot.clone().and_then(check) {
                 Ok(snapshot) => return Ok((snapshot, offer.is_a_repository)),
                 Err(last) => obstacle = last,

@@ -1,4 +1,4 @@
-//! The revisions that a Package is pinned to, and how they are had again after a restart.
+//! The revisions that a Package is pinned to, and how they are fetched again after a restart.
 
 use std::collections::BTreeMap;
 
@@ -17,13 +17,14 @@ use crate::{
 
 pub type PackageRecord = Record<PackageSpec, PackageStatus>;
 
-/// The stages as they are stored, if any has been pinned. A backup has no status, so it keeps them in an annotation.
+/// The Package's stored stages, or none unless some stage has been pinned. A backup has no status, so it keeps the
+/// stages in an annotation.
 pub fn stored_pins(record: &PackageRecord) -> Vec<StageStatus> {
     let stages = record.status.as_ref().map_or(&[][..], |status| &status.stages);
     if stages.iter().any(|stage| !stage.digest.is_empty()) {
         return stages.to_vec();
     }
-    // The annotation may have been copied to another version.
+    // The annotation may have been copied to a Package of another version, so only the entry for this version counts.
     let restored = || {
         let mut pins: BTreeMap<String, _> =
             serde_json::from_str(record.annotations.get(annotation::PINS)?).ok()?;
@@ -32,11 +33,11 @@ pub fn stored_pins(record: &PackageRecord) -> Vec<StageStatus> {
     restored().unwrap_or_default()
 }
 
-/// The name of the Package that counts for each namespace, family and version.
+/// For each namespace, family and version, the name of the Package that counts if there are duplicates.
 pub fn eldest_of_each_version<'a>(
     records: impl Iterator<Item = &'a PackageRecord>,
 ) -> BTreeMap<Key, &'a str> {
-    // A restore makes all times new, and they are in whole seconds, so the one that is in use wins a tie.
+    // A restore resets all creation times, and they are in whole seconds, so the Package that is in use wins a tie.
     let seniority = |record: &&'a PackageRecord| {
         let is_ready =
             record.status.as_ref().is_some_and(|status| Condition::holds(&status.conditions, "Ready"));
@@ -60,7 +61,7 @@ pub fn snapshot_of(fetch: &FetchState) -> Result<&Snapshot, Status> {
 
 /// Whether the Source has moved on or fails, so that the pinned revision needs a fetch of its own.
 pub fn needs_own_fetch(source: &KnownSource<'_>, pin: &StageStatus, has_begun: bool) -> bool {
-    // A chart is asked for by its exact version.
+    // A chart is asked for by its exact version, so the Source's own fetch gets the pinned revision.
     if source.spec.helm.is_some() {
         return false;
     }
@@ -74,7 +75,7 @@ pub fn needs_own_fetch(source: &KnownSource<'_>, pin: &StageStatus, has_begun: b
     }
 }
 
-/// The pin as the artifact of a suspended Source, which is how it is fetched.
+/// The pin as the artifact of a suspended Source. A pinned revision is fetched as if a Source were suspended on it.
 pub fn pinned_artifact(pin: &StageStatus, now: Timestamp) -> ArtifactStatus {
     ArtifactStatus {
         revision: pin.revision.clone(),

@@ -12,16 +12,16 @@ use crate::{
 
 pub struct PackageFacts<'a> {
     pub package: Option<&'a Package>,
-    /// Why its namespace is left alone.
+    /// Why the hub does not serve the Package's namespace, if it does not.
     pub unserved: Option<Status>,
-    /// Who keeps it from going, while it is being deleted.
+    /// While the Package is being deleted, a description of the user that blocks the deletion.
     pub user: Option<String>,
-    /// The Packages that it can be upgraded to. It is `None` while that is not known.
+    /// The Packages that this one can be upgraded to, or `None` while they are not known.
     pub upgrades: Option<Vec<String>>,
 }
 
 impl PackageFacts<'_> {
-    /// Returns `None` while the stored status is to stand.
+    /// Works out the Package's status, or returns `None` while the stored status is to stay.
     pub fn status(self, record: &PackageRecord, now: Timestamp) -> Option<PackageStatus> {
         let stored = record.status.clone().unwrap_or_default();
         let status = match (self.unserved.or_else(|| self.package?.obstacle.clone()), self.user) {
@@ -31,7 +31,7 @@ impl PackageFacts<'_> {
             }
             (None, None) => Status::ready(Reason::Pinned, "its content is fixed"),
         };
-        // A fetch that only repeats an earlier one, as after a restart, is no news until it has ended.
+        // A fetch that only repeats an earlier one, as after a restart, does not change the status until it has ended.
         if status.state == UnitState::Pending && Condition::holds(&stored.conditions, "Ready") {
             return None;
         }
@@ -50,18 +50,20 @@ impl PackageFacts<'_> {
     }
 }
 
-/// Says which cluster may have the Package, if any may. Agents know it only by its family and version.
+/// A message that says which cluster may have the Package, if any may. Agents know a Package only by its family and
+/// version.
 pub fn holder_of(package: &Package, namespace: &str, is_system: bool, clusters: &Clusters) -> Option<String> {
     if package.obstacle.as_ref().is_some_and(|obstacle| obstacle.reason == Reason::DuplicateVersion) {
         return None;
     }
     let version = version_label(&package.spec);
-    let is_it = |(unit, holding): (&UnitId, &Holding)| {
+    let is_of_the_package = |(unit, holding): (&UnitId, &Holding)| {
         (holding.package == version || holding.ready_package == version)
             && (is_system || DeliveryId::of_unit(unit).is_some_and(|owner| owner.namespace() == namespace))
     };
-    let (name, _) =
-        clusters.iter().find(|(_, own)| own.link == Link::Expected || own.all_holdings().any(is_it))?;
-    // A tenant learns of no cluster this way.
+    let (name, _) = clusters.iter().find(|(_, cluster)| {
+        cluster.link == Link::Expected || cluster.all_holdings().any(is_of_the_package)
+    })?;
+    // The message must not give a cluster's name away to a tenant.
     Some(if is_system { format!("cluster {name} may have it") } else { "a cluster may have it".into() })
 }

@@ -1,4 +1,4 @@
-//! The way from the version that was last ready on a cluster to the one that a component names.
+//! The upgrade path from the version that was last ready on a cluster to the version that a component names.
 
 use std::{
     collections::BTreeMap,
@@ -24,21 +24,21 @@ pub struct PackageVersion {
     sources: BTreeMap<String, Snapshot>,
 }
 
-/// What a cluster is, as far as a Package cares.
+/// The facts about a cluster that decide whether a Package can be used there.
 #[derive(Clone, Copy)]
 pub struct Platform<'a> {
     pub kubernetes_version: &'a str,
     pub apis: &'a [Api],
-    /// Whether the owner may use the Package of this name there.
+    /// Whether the owner may use the Package of this name on the cluster.
     pub permits: &'a dyn Fn(&str) -> bool,
 }
 
-/// As agents remember a Package.
+/// The label by which agents remember a Package: its family and its version.
 pub fn version_label(spec: &PackageSpec) -> String {
     format!("{} {}", spec.family, spec.version)
 }
 
-/// It says the same of one that does not exist.
+/// The status for a Package that no TenantGrant allows. It is the same whether or not the Package exists.
 pub fn not_granted(name: &str) -> Status {
     Status::failed(
         Reason::PackageNotGranted,
@@ -47,7 +47,7 @@ pub fn not_granted(name: &str) -> Status {
 }
 
 impl PackageVersion {
-    /// `None` if the spec is not valid.
+    /// Returns the Package with its content, or `None` if the spec is not valid.
     pub fn new(
         name: &str,
         spec: PackageSpec,
@@ -55,7 +55,7 @@ impl PackageVersion {
         origin: Origin,
         digest: Digest,
     ) -> Option<Self> {
-        // `*` would leave out pre-releases.
+        // An empty range becomes `None`, which admits every version. The range `*` would leave out pre-releases.
         let range = |text: &str| (!text.is_empty()).then(|| text.parse()).transpose().ok();
         let upgrades_from = range(&spec.upgrades_from)?;
         let kubernetes = range(&spec.kubernetes_version)?;
@@ -75,7 +75,7 @@ impl PackageVersion {
         self.upgrades_from.as_ref().is_none_or(|range| range.admits(&version.to_string()))
     }
 
-    /// The names of those that it may move straight up to.
+    /// The names of the Packages in `family` that this one can be upgraded to in one step.
     pub fn upgrades(&self, family: &[Arc<Self>]) -> Vec<String> {
         let mut higher = Vec::from_iter(
             family.iter().filter(|other| other.version > self.version && other.follows(&self.version)),
@@ -84,9 +84,9 @@ impl PackageVersion {
         higher.into_iter().map(|other| other.name.clone()).collect()
     }
 
-    /// Why it cannot run there.
+    /// Why the Package cannot run on this cluster, if it cannot.
     fn misfit(&self, Platform { kubernetes_version, apis, .. }: Platform<'_>) -> Option<Status> {
-        // A vendor's suffix would make a pre-release of it.
+        // A vendor's suffix is cut off, as it would make the version count as a pre-release.
         let plain = kubernetes_version.split(['-', '+']).next().unwrap_or_default();
         if self.kubernetes.as_ref().is_some_and(|range| !range.admits(plain)) {
             let wanted = &self.spec.kubernetes_version;
@@ -114,7 +114,7 @@ impl PackageVersion {
     }
 }
 
-/// The ready Packages of one family, for one component.
+/// The ready Packages of one family through which a cluster can reach the Package that one component names.
 pub struct UpgradePath {
     pub target: UpgradeStep,
     others: Vec<UpgradeStep>,
@@ -124,12 +124,12 @@ pub struct UpgradePath {
 
 pub struct UpgradeStep {
     pub package: Arc<PackageVersion>,
-    /// Most are never on any cluster's way.
+    /// The recipe for this step. It is built on first use, as most steps are never on any cluster's path.
     recipe: OnceLock<Arc<Recipe>>,
 }
 
 impl UpgradeStep {
-    /// `base` is the component's, which has no stages.
+    /// The recipe for this step's Package. `base` is the component's recipe, which has no stages.
     pub fn recipe(&self, base: &Recipe) -> &Arc<Recipe> {
         self.recipe.get_or_init(|| {
             let PackageVersion { spec, sources, .. } = &*self.package;
@@ -158,7 +158,8 @@ impl UpgradePath {
         self.others.iter().chain([&self.target])
     }
 
-    /// Whether going by `step` would take the cluster back from a later one that it has, and that is out of use for now.
+    /// Whether taking `step` would downgrade the cluster from the version that it is `running`, whose Package cannot be
+    /// used at present.
     pub fn retreats(&self, step: &UpgradeStep, running: &str) -> bool {
         let version = running
             .strip_prefix(&format!("{} ", step.package.spec.family))
@@ -169,7 +170,8 @@ impl UpgradePath {
         })
     }
 
-    /// `last_ready` is a `version_label`, or empty. Of the shortest ways, it takes that with the highest first hop.
+    /// The next step for a cluster. `last_ready` is the `version_label` that was last ready there, or empty. Of the
+    /// shortest paths to the target, the one with the highest first hop is taken.
     pub fn next(&self, last_ready: &str, platform: Platform<'_>) -> Result<&UpgradeStep, Status> {
         let target = &self.target.package;
         if !(platform.permits)(&target.name) {
@@ -186,8 +188,8 @@ impl UpgradePath {
                 format!("it has {last_ready}, and {why}; upgradePolicy Direct goes there all the same");
             Status::failed(Reason::NoUpgradePath, message)
         };
-        let own = last_ready.split_once(' ').filter(|(family, _)| *family == target.spec.family);
-        let from: Version = own
+        let of_this_family = last_ready.split_once(' ').filter(|(family, _)| *family == target.spec.family);
+        let from: Version = of_this_family
             .and_then(|(_, version)| version.parse().ok())
             .ok_or_else(|| no_way(&format!("Package {} is of another family", target.name)))?;
 
@@ -196,14 +198,11 @@ impl UpgradePath {
                 && (platform.permits)(&step.package.name)
                 && step.package.misfit(platform).is_none()
         }));
-        // Each round has those that are one hop further from the target.
+        // The search runs backwards from the target: each round has the steps that are one hop further from it.
         let mut round = vec![&self.target];
         while !round.is_empty() {
-            if let Some(first) = round
-                .iter()
-                .filter(|step| step.package.follows(&from))
-                .max_by_key(|step| &step.package.version)
-            {
+            let first_hops = round.iter().filter(|step| step.package.follows(&from));
+            if let Some(first) = first_hops.max_by_key(|step| &step.package.version) {
                 return Ok(first);
             }
             let leads_on = |step: &mut &UpgradeStep| {

@@ -3,7 +3,8 @@
 use spokesync_api::SourceSpec;
 use spokesync_proto::Digest;
 
-/// The URL that reports show. It has no login, which a Source that is refused for one may have.
+/// The Source's URL as reports show it, without any login. A Source that is refused for a login in its URL is still
+/// shown.
 pub fn url_of(spec: &SourceSpec) -> String {
     let url = match spec {
         SourceSpec { git: Some(git), .. } => git.url.clone(),
@@ -22,20 +23,18 @@ fn without_login(url: &str) -> String {
     let Some((scheme, rest)) = url.split_once("://") else { return url.into() };
     let authority = rest.split('/').next().unwrap_or_default();
     let is_a_port = |text: &str| text.parse::<u16>().is_ok();
-    // A password with a slash in it ends the authority early. It shows by a colon that no port follows.
-    let is_cut = authority
-        .rsplit('@')
-        .next()
-        .and_then(|host| host.split_once(':'))
-        .is_some_and(|(host, port)| !host.starts_with('[') && !is_a_port(port));
-    // Otherwise only an at sign that begins a segment, as in `/@team`, is surely no end of a login.
+    // A password with a slash in it ends the authority early. The sign of that is a colon that no port follows.
+    let host_and_port = authority.rsplit('@').next().and_then(|host| host.split_once(':'));
+    let is_cut = host_and_port.is_some_and(|(host, port)| !host.starts_with('[') && !is_a_port(port));
+    // Unless the authority was cut, an at sign that begins a path segment, as in `/@team`, belongs to the path. Any
+    // other at sign may end a login.
     let login_end =
         rest.rmatch_indices('@').map(|(at, _)| at).find(|at| is_cut || !rest[..*at].ends_with('/'));
     format!("{scheme}://{}", login_end.map_or(rest, |at| &rest[at + 1..]))
 }
 
-/// The same for the usual spellings of one git repository: over SSH or HTTPS, with or without `.git`. A chart
-/// repository has none, as a change to one chart moves nothing to another.
+/// An ID for the Source's repository. It is the same for the usual spellings of one git repository: over SSH or HTTPS,
+/// with or without `.git`. A chart repository has no ID, as a change to one chart moves nothing to another.
 pub fn repository_id(spec: &SourceSpec) -> Option<String> {
     if spec.helm.is_some() {
         return None;

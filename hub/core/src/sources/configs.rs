@@ -1,5 +1,5 @@
-//! The ConfigMaps and Secrets that something names. A namespace is watched from the first such name on, but only the
-//! data of named objects is kept.
+//! The ConfigMaps and Secrets that some reader names. A namespace is watched as soon as an object in it is named, but
+//! only the data of named objects is kept.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
@@ -21,7 +21,7 @@ const KINDS: [ValuesKind; 2] = [ValuesKind::ConfigMap, ValuesKind::Secret];
 #[derive(Default)]
 pub struct DemandedConfigs {
     caches: BTreeMap<String, ConfigCache>,
-    /// What stands in for a namespace that is not watched: one that has yet to be listed.
+    /// An empty cache that has yet to be listed. It stands in for any namespace that is not watched.
     unlisted: ConfigCache,
     readers: ConfigReaders,
     /// The names that have got their first reader, or lost their last.
@@ -30,7 +30,8 @@ pub struct DemandedConfigs {
     affected: BTreeSet<Reader>,
 }
 
-/// Who reads what. Plain names are apart from patterns, as those are few and must all be tried.
+/// The readers of each ConfigMap and Secret. Patterns are kept apart from plain names, as patterns are few and must all
+/// be tried for each object.
 #[derive(Default)]
 struct ConfigReaders {
     names: BTreeMap<ConfigName, BTreeSet<Reader>>,
@@ -48,7 +49,7 @@ impl ConfigReaders {
         kind: ValuesKind,
     ) -> impl Iterator<Item = (&'a ConfigName, &'a BTreeSet<Reader>)> {
         let from_first = index.range(ConfigName::new(namespace, kind, "")..);
-        from_first.take_while(move |(own, _)| own.namespace == namespace && own.kind == kind)
+        from_first.take_while(move |(config, _)| config.namespace == namespace && config.kind == kind)
     }
 
     fn of_kind<'a>(
@@ -66,8 +67,8 @@ impl ConfigReaders {
         name: &'a str,
     ) -> impl Iterator<Item = &'a Reader> {
         let by_name = self.names.get(&ConfigName::new(namespace, kind, name));
-        let fitting =
-            Self::within(&self.patterns, namespace, kind).filter(move |(own, _)| fits(&own.pattern, name));
+        let fitting = Self::within(&self.patterns, namespace, kind)
+            .filter(move |(config, _)| fits(&config.pattern, name));
         by_name.into_iter().chain(fitting.map(|(_, readers)| readers)).flatten()
     }
 
@@ -113,7 +114,7 @@ impl DemandedConfigs {
         }
     }
 
-    /// Returns the objects that have changed.
+    /// Applies a watch event to the namespace's cache. Returns the objects that have changed.
     pub fn observe(&mut self, kind: ValuesKind, namespace: &str, event: WatchEvent) -> ChangedNames {
         let Some(cache) = self.caches.get_mut(namespace) else { return ChangedNames::Some(Vec::new()) };
         let changed = cache.observe(kind, event, |name| self.readers.wants(namespace, kind, name));
@@ -121,7 +122,8 @@ impl DemandedConfigs {
         changed
     }
 
-    /// Takes an object that was read because its data had been dropped. Returns the objects that have changed.
+    /// Takes in an object that was read outside the watch, because the cache had dropped its data. Returns the objects
+    /// that have changed.
     pub fn offer(&mut self, kind: ValuesKind, object: &RawObject) -> ChangedNames {
         let Name { namespace, name } = &object.name;
         let is_of_use = self.caches.get_mut(namespace).is_some_and(|cache| cache.offer(kind, object));
@@ -143,13 +145,13 @@ impl DemandedConfigs {
         }
     }
 
-    /// Starts and stops watches, drops the data that nothing names any longer, and asks for what is named anew.
+    /// Starts and stops watches, drops the data of objects that have lost their last reader, and asks for the data of
+    /// objects that have got their first.
     pub fn sync(&mut self, tenants: &Tenants, tenant_changes: &TenantChanges, fx: &mut Effects) {
         let touched = mem::take(&mut self.touched);
         let regranted = tenant_changes.namespaces.iter().map(|namespace| &**namespace);
-        for namespace in
-            BTreeSet::from_iter(touched.iter().map(|name| name.namespace.as_str()).chain(regranted))
-        {
+        let namespaces = touched.iter().map(|name| name.namespace.as_str()).chain(regranted);
+        for namespace in BTreeSet::from_iter(namespaces) {
             self.update_watches(namespace, tenants.serves(namespace), fx);
         }
 

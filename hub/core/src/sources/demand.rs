@@ -1,4 +1,5 @@
-//! What later parts need of Sources, ConfigMaps and Secrets. They say so by a value, and are told when any of it changes.
+//! What later parts of the pipeline need of Sources, ConfigMaps and Secrets. Each reader states its needs as a
+//! `Demand`, and is told when anything in it changes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,24 +18,24 @@ pub enum Reader {
     Probes,
 }
 
-/// All that one reader needs. An empty one withdraws the last.
+/// All that one reader needs. An empty demand withdraws the reader's previous demand.
 #[derive(Clone, Default, PartialEq)]
 pub struct Demand {
-    /// Each Source with the charts that are asked of it.
+    /// The Sources that are needed, each with the charts that are asked of it.
     pub sources: BTreeMap<Key, BTreeSet<ChartName>>,
-    /// When this changes, those Sources are fetched again.
+    /// An opaque value. When it changes, all of `sources` are fetched again.
     pub request: String,
     pub configs: BTreeSet<ConfigName>,
 }
 
 pub type Demands = Vec<(Reader, Demand)>;
 
-/// Names a ConfigMap or a Secret, or all that fit a pattern.
+/// The name of one ConfigMap or Secret, or a pattern for the names of several.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ConfigName {
     pub namespace: String,
     pub kind: ValuesKind,
-    /// See `name_pattern`.
+    /// A plain name, or a pattern as `name_pattern` makes it.
     pub pattern: String,
 }
 

@@ -1,4 +1,4 @@
-//! What is asked of one Source, and what it has given.
+//! What is asked of one Source, and what its fetches have returned.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -29,7 +29,7 @@ pub struct FetchDemand<'a> {
     pub spec: &'a SourceSpec,
     pub stored: Option<&'a ArtifactStatus>,
     pub charts: BTreeSet<ChartName>,
-    /// The values of `reconcile-at` on it and on its readers.
+    /// The values of `reconcile-at` on the Source and on its readers.
     pub requests: BTreeSet<String>,
     pub reach: Reach,
 }
@@ -43,16 +43,17 @@ struct FetchRequest {
 struct RequestId {
     /// The digest of the spec without `suspend`. A fetch builds only on a snapshot of the same spec.
     spec: Digest,
-    /// The digest of the spec, and of the objects that it names. A result for any other is of no use.
+    /// The digest of the spec, and of the versions of the Secrets and the ConfigMap that it names. The result of a
+    /// fetch with a different `substance` is of no use.
     substance: Digest,
-    /// The digest of those, and of the charts and the requests.
+    /// The digest of `substance`, of the charts that are asked for, and of the `reconcile-at` requests.
     whole: Digest,
 }
 
-/// Another Source of the same repository has seen a commit that this one may lack.
+/// A commit that another Source of the same repository has seen, and that this Source may lack.
 struct Lag {
     commit: String,
-    /// A fetch has begun since.
+    /// Whether a fetch of this Source has begun since the commit was seen.
     is_catching_up: bool,
 }
 
@@ -62,9 +63,10 @@ pub struct FetchState {
     /// See `repository_id`.
     repository: Option<String>,
     lag: Option<Lag>,
-    /// Some hub process has fetched it.
+    /// Whether this hub process or an earlier one has fetched the Source successfully.
     has_worked: bool,
-    /// Requests come faster than fetches end, so its readers take each result although a newer one is due.
+    /// Whether requests come faster than fetches end. The Source's readers then take each result, although a newer one
+    /// is due.
     is_outpaced: bool,
     deploy_key: Option<DeployKey>,
     /// The digest that a suspended Source is frozen on.
@@ -80,7 +82,8 @@ pub struct FetchState {
     public_key: Option<String>,
 }
 
-/// The Secrets for its login and its certificates, and the ConfigMap with its files.
+/// The objects that a Source names: the Secret with its login, the Secret with its certificates, and the ConfigMap with
+/// its files.
 pub fn configs_named_by(spec: &SourceSpec) -> [Option<(ValuesKind, &str)>; 3] {
     [
         (ValuesKind::Secret, &spec.secret_ref),
@@ -167,20 +170,23 @@ impl FetchState {
         self.repository.as_deref()
     }
 
-    /// The commit that it may lack.
+    /// The commit that another Source of the same repository has seen, if this Source may lack it.
     pub fn behind(&self) -> Option<&str> {
         if self.is_frozen() { None } else { self.lag.as_ref().map(|lag| lag.commit.as_str()) }
     }
 
-    /// Its readers must not use its snapshot until some fetch has ended.
+    /// Whether the Source's readers must wait for a fetch to end before they use its snapshot.
     pub fn is_awaited(&self) -> bool {
         !self.is_outpaced && self.trouble().is_some_and(|trouble| trouble.state != UnitState::Failed)
     }
 
-    /// Returns `None` if its snapshot is all that is asked for. While it is pending, that may be of another spec.
+    /// Why the snapshot is not all that is asked for, or `None` if it is. While the returned status is pending, the
+    /// snapshot may be from another spec.
     pub fn trouble(&self) -> Option<Status> {
+        if self.is_frozen() {
+            return None;
+        }
         match (&self.request, &self.error) {
-            _ if self.is_frozen() => None,
             (Err(obstacle), _) => Some(obstacle.clone()),
             (Ok(request), _) if self.answered != Some(request.id) => {
                 Some(Status::pending(Reason::Fetching, "it is being fetched"))
@@ -199,7 +205,7 @@ impl FetchState {
         Some(Digest::of(json!([files, Vec::from_iter(charts)]).to_string()))
     }
 
-    /// The commit or digest, whichever ref has led to it.
+    /// The commit or digest of the snapshot, without the ref that has led to it.
     pub(super) fn commit(&self) -> Option<&str> {
         self.snapshot.as_ref()?.revision.rsplit(':').next()
     }
@@ -212,13 +218,13 @@ impl FetchState {
         self.running.is_none() && self.request.is_ok() && !self.is_frozen()
     }
 
-    /// Whether this Source may lack the commit that `other` has just seen. One that has never worked does not count,
-    /// as it would hold every removal in the repository.
+    /// Whether this Source may lack the commit that `other` has just seen. A Source that has never been fetched does
+    /// not count, as it would hold up every removal in the repository.
     pub(super) fn may_lack_commit_of(&self, other: &Self) -> bool {
         let (Ok(own), Ok(theirs)) = (&self.request, &other.request) else { return false };
         let [own_ref, their_ref] =
             [own, theirs].map(|request| request.fetch.spec.git.as_ref().map(|git| &git.r#ref));
-        // One may name the branch that the other gets by default.
+        // One Source may name the branch that the other gets by default.
         let [own_branch, their_branch] =
             [self, other].map(|state| Some(state.snapshot.as_ref()?.revision.split_once('@')?.0));
         let moves_with_it = self.repository.is_some()
@@ -232,7 +238,7 @@ impl FetchState {
         self.lag = Some(Lag { commit: commit.into(), is_catching_up: false });
     }
 
-    /// Returns whether something else is asked than before.
+    /// Sets what is asked of the Source. Returns whether the request differs from the previous one.
     pub(super) fn ask(&mut self, demand: &FetchDemand<'_>, configs: &ConfigCache, limits: Limits) -> bool {
         let request = FetchRequest::new(demand, configs, limits);
         let old_id = self.request.as_ref().map(|request| request.id);
@@ -277,20 +283,20 @@ impl FetchState {
         })
     }
 
-    /// All that its readers go by.
+    /// All of the state that the Source's readers depend on, as a value to compare.
     pub(super) fn outward_state(&self) -> impl PartialEq + use<> {
         let revision = self.snapshot.as_ref().map(|snapshot| snapshot.revision.clone());
         (self.trouble(), self.content(), revision, self.is_awaited(), self.behind().is_some())
     }
 
-    /// Takes the result of a fetch, and returns how long after it the next is due, if any is.
+    /// Records the result of a fetch. Returns the delay until the next fetch, or `None` if there is to be none.
     pub(super) fn finish(&mut self, FetchDone { id, result, public_key }: FetchDone) -> Option<Duration> {
-        // A result that an edit has overtaken is dropped. One that only a request has is still the newest there is.
-        let (Some(fetched), Ok(request)) =
-            (self.running.take_if(|own| own.whole == id.request), &self.request)
-        else {
+        // A result is dropped if the spec, or an object that it names, has been edited since the fetch began. If only
+        // the charts or the `reconcile-at` requests have changed, the result is still the newest there is.
+        let Some(fetched) = self.running.take_if(|running| running.whole == id.request) else {
             return Some(Duration::ZERO);
         };
+        let Ok(request) = &self.request else { return Some(Duration::ZERO) };
         if fetched.substance != request.id.substance {
             return Some(Duration::ZERO);
         }
@@ -315,12 +321,12 @@ impl FetchState {
         if is_overtaken || self.lag.as_ref().is_some_and(|lag| !lag.is_catching_up) {
             Some(Duration::ZERO)
         } else {
-            // A ConfigMap is watched.
+            // A Source with a ConfigMap is not polled, as the ConfigMap is watched.
             spec.config_map.is_none().then_some(pause)
         }
     }
 
-    /// Whether a suspended Source has got something other than what it is frozen on.
+    /// Whether a suspended Source has fetched something other than what it is frozen on.
     fn has_moved(&self, snapshot: &Snapshot, spec: &SourceSpec) -> bool {
         if let Some(artifact) = &snapshot.artifact {
             return self
@@ -328,7 +334,8 @@ impl FetchState {
                 .as_ref()
                 .is_some_and(|frozen| *frozen != format!("sha256:{}", artifact.digest));
         }
-        // Nothing records what a range came to in a registry.
+        // Nothing records which version a range has resolved to in a registry, so only an exact version is surely the
+        // same.
         let mut charts = snapshot.charts.iter();
         spec.suspend
             && charts.any(|(name, chart)| chart.as_ref().is_ok_and(|chart| chart.version != name.range))

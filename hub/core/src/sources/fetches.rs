@@ -19,7 +19,7 @@ pub struct Fetches {
     /// See `FetchId::is_pinned`.
     are_pinned: bool,
     states: BTreeMap<Key, FetchState>,
-    /// There is a lane for each namespace.
+    /// The schedule of fetches, with a lane for each namespace.
     lanes: Lanes<String, Key>,
 }
 
@@ -46,7 +46,8 @@ impl Fetches {
         self.lanes.cancel(key);
     }
 
-    /// Returns whether the Source's readers have to look again.
+    /// Sets what is asked of a Source, and schedules a fetch if that has changed. Returns whether it has, in which case
+    /// the Source's readers must be told.
     pub fn update(
         &mut self,
         key: &Key,
@@ -87,7 +88,8 @@ impl Fetches {
         }
     }
 
-    /// Returns the Sources whose readers have to look again.
+    /// Records the result of a fetch, and schedules the next. Returns the Sources whose readers must be told of a
+    /// change.
     pub fn finish(&mut self, done: FetchDone, now: Instant) -> Vec<Key> {
         let key = done.id.key.clone();
         self.lanes.finish(&key);
@@ -106,15 +108,15 @@ impl Fetches {
         changed
     }
 
-    /// One commit can move an object from this Source's Deliveries to those of another in the same repository.
-    /// Returns the others, which are now behind.
+    /// Marks the other Sources of the same repository as behind this Source's commit, schedules their fetches, and
+    /// returns them. One commit can move an object from this Source's Deliveries to the Deliveries of any of them.
     fn fetch_siblings(&mut self, key: &Key, now: Instant) -> Vec<Key> {
-        let Some(own) = self.states.get(key) else { return Vec::new() };
-        let Some(commit) = own.commit().map(String::from) else { return Vec::new() };
-        let siblings = self.states.iter().filter(|(_, other)| other.may_lack_commit_of(own));
+        let Some(fetched) = self.states.get(key) else { return Vec::new() };
+        let Some(commit) = fetched.commit().map(String::from) else { return Vec::new() };
+        let siblings = self.states.iter().filter(|(_, state)| state.may_lack_commit_of(fetched));
         let siblings = Vec::from_iter(siblings.map(|(sibling, _)| sibling.clone()));
         for sibling in &siblings {
-            self.states.entry(sibling.clone()).and_modify(|other| other.fall_behind(&commit));
+            self.states.entry(sibling.clone()).and_modify(|state| state.fall_behind(&commit));
             self.schedule(sibling, Some(now));
         }
         siblings

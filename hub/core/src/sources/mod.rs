@@ -52,23 +52,24 @@ pub struct Sources {
     demands: BTreeMap<Reader, Demand>,
     /// For each Source, the readers that name it.
     readers: BTreeMap<Key, BTreeSet<Reader>>,
-    /// The chart repositories of each namespace that has any, in which charts' dependencies are looked for.
+    /// The chart repositories of each namespace that has any. The dependencies of charts are looked for in them.
     repositories: BTreeMap<String, Arc<Repositories>>,
-    /// The Sources whose fetch may have to be asked for differently.
+    /// The Sources whose fetch request may have changed.
     outdated: BTreeSet<Key>,
-    /// The Sources whose readers must look again.
+    /// The Sources that have changed in a way that their readers must be told of.
     changed: BTreeSet<Key>,
     have_expanders_changed: bool,
 }
 
 #[derive(Default)]
 pub struct SourceChanges {
-    /// Something that these have demanded has changed.
+    /// The readers that have demanded a Source, a ConfigMap or a Secret which has changed.
     pub readers: BTreeSet<Reader>,
     /// The namespaces in which a chart repository has changed.
     pub repositories: BTreeSet<String>,
-    /// Some Source has changed, whoever reads it.
+    /// Whether any Source has changed, whoever reads it.
     pub any: bool,
+    /// Whether any Secret that registers an expander may have changed.
     pub expanders: bool,
 }
 
@@ -81,7 +82,7 @@ pub struct KnownSource<'a> {
 
 pub struct Expander<'a> {
     pub name: &'a str,
-    /// The resourceVersion of its Secret.
+    /// The resourceVersion of the Secret that registers the expander.
     pub version: &'a str,
     pub settings: &'a Data,
 }
@@ -137,7 +138,7 @@ impl Sources {
         Ok(cache.fitting(kind, &pattern).filter_map(expander).collect())
     }
 
-    /// The bytes of all stored artifacts.
+    /// The total size, in bytes, of the artifacts that the Sources' statuses record.
     pub fn total_size(&self) -> u64 {
         let artifacts = self.records.values().filter_map(|record| record.status.as_ref()?.artifact.as_ref());
         artifacts.map(|artifact| artifact.size.unsigned_abs()).fold(0, u64::saturating_add)
@@ -211,7 +212,8 @@ impl Sources {
         for (reader, demand) in demands {
             self.set_demand(reader, demand);
         }
-        // Probes start no watch of their own, so that a hub with policies alone needs none.
+        // The probes of expanders start no watch themselves, so that a hub with only policies need not watch ConfigMaps
+        // and Secrets.
         if self.configs.is_watched(&self.settings.namespace) && !self.demands.contains_key(&Reader::Probes) {
             let configs = [ConfigName::of_expanders(&self.settings.namespace)].into();
             self.set_demand(Reader::Probes, Demand { configs, ..Demand::default() });
@@ -248,11 +250,13 @@ impl Sources {
     fn update(&mut self, key: &Key, tenants: &Tenants, fx: &mut Effects) {
         fx.request_write(WriteKey::Source(key.clone()), Urgency::Outcome);
         let namespace = namespace_of(key);
-        let record = if tenants.serves(namespace) { self.records.get(key) } else { None };
-        let Some(record @ Record { spec: Ok(spec), .. }) = record else {
-            self.fetches.remove(key);
-            self.changed.insert(key.clone());
-            return;
+        let (record, spec) = match self.records.get(key) {
+            Some(record @ Record { spec: Ok(spec), .. }) if tenants.serves(namespace) => (record, spec),
+            _ => {
+                self.fetches.remove(key);
+                self.changed.insert(key.clone());
+                return;
+            }
         };
         let mut charts = BTreeSet::new();
         let mut requests = BTreeSet::from([record.reconcile_at()]);
@@ -276,7 +280,11 @@ impl Sources {
     /// Returns the namespaces in which one of these Sources is a chart repository, or was one.
     fn update_repositories(&mut self, changed: &BTreeSet<Key>) -> BTreeSet<String> {
         let is_a_repository = |key: &&Key| {
-            let mut earlier = self.repositories.get(namespace_of(key)).into_iter().flat_map(|all| &all.known);
+            let mut earlier = self
+                .repositories
+                .get(namespace_of(key))
+                .into_iter()
+                .flat_map(|repositories| &repositories.known);
             self.get(key).is_some_and(|source| source.spec.helm.is_some())
                 || earlier.any(|repository| repository.name == name_of(key))
         };
@@ -307,7 +315,8 @@ impl Sources {
     }
 }
 
-/// A backup has no status, so it keeps the artifact of a suspended Source in an annotation.
+/// The artifact of a suspended Source that was restored from a backup. A backup has no status, so it keeps the artifact
+/// in an annotation.
 fn restored_artifact(record: &SourceRecord) -> Option<ArtifactStatus> {
     serde_json::from_str(record.annotations.get(annotation::PINS)?).ok()
 }

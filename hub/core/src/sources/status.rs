@@ -8,7 +8,8 @@ use spokesync_render::fetch::Snapshot;
 use super::fetch_state::FetchState;
 use crate::model::{Record, Status};
 
-/// Returns `None` while the stored status is to stand. `unserved` is why its namespace is left alone.
+/// Works out a Source's status, or returns `None` while the stored status is to stay. `unserved` is why the hub does
+/// not serve the Source's namespace, if it does not.
 pub fn source_status(
     record: &Record<SourceSpec, SourceStatus>,
     fetch: Option<&FetchState>,
@@ -26,7 +27,7 @@ pub fn source_status(
         }
         None => Status::ready(Reason::Fetched, snapshot.map_or("", |snapshot| &snapshot.revision)),
     };
-    // A fetch that only repeats the last, as after a restart, is no news until it has ended.
+    // A fetch that only repeats the last one, as after a restart, does not change the status until it has ended.
     let is_fetching = status.state == UnitState::Pending && status.reason != Reason::Suspended;
     if is_fetching
         && fetch.is_none_or(FetchState::is_awaited)

@@ -1,4 +1,4 @@
-//! What is wrong with a Delivery that its schema cannot tell.
+//! The checks of a Delivery's spec that the CRD's schema cannot make.
 
 use std::collections::BTreeSet;
 
@@ -26,18 +26,19 @@ pub fn is_in_cycle<'a, Next: IntoIterator<Item = &'a str>>(
     seen.contains(start)
 }
 
-/// `system` is the hub's namespace.
+/// Checks a Delivery's spec, and returns its compiled cluster selectors. `namespace` is the Delivery's namespace, and
+/// `system` is the hub's.
 pub fn check(spec: &DeliverySpec, namespace: &str, system: &str) -> Result<Vec<Selector>, Status> {
     let mut errors = Vec::new();
     let within_reach = ["", namespace, system];
     let selectors = Selector::compile_all(&spec.cluster_selectors, "spec.clusterSelectors", &mut errors);
-    for (index, dependency) in
-        spec.depends_on.iter().enumerate().filter(|(_, other)| !within_reach.contains(&&*other.namespace))
-    {
-        errors.push(format!(
-            "spec.dependsOn[{index}]: namespace {} is neither its own nor the hub's",
-            dependency.namespace
-        ));
+    for (index, dependency) in spec.depends_on.iter().enumerate() {
+        if !within_reach.contains(&&*dependency.namespace) {
+            errors.push(format!(
+                "spec.dependsOn[{index}]: namespace {} is neither its own nor the hub's",
+                dependency.namespace
+            ));
+        }
     }
     for (index, rule) in spec.drift.ignore.iter().enumerate() {
         let pointers = rule.paths.iter().filter(|path| !path.starts_with('/') || path.contains(','));
@@ -47,13 +48,18 @@ pub fn check(spec: &DeliverySpec, namespace: &str, system: &str) -> Result<Vec<S
         errors.extend(faults.map(|fault| format!("spec.drift.ignore[{index}]: {fault}")));
     }
     for component in &spec.components {
-        errors.extend(
-            component_faults(component, spec, &within_reach)
-                .into_iter()
-                .map(|fault| format!("component {}: {fault}", component.name)),
-        );
+        for fault in component_faults(component, spec, &within_reach) {
+            errors.push(format!("component {}: {fault}", component.name));
+        }
     }
-    errors.extend(spec.rollout.iter().filter_map(|rollout| Strategy::compile(rollout).err()).flatten());
+    if let Some(rollout) = &spec.rollout
+        && let Err(faults) = Strategy::compile(rollout)
+    {
+        errors.extend(faults);
+    }
+    if !errors.is_empty() {
+        return Err(Status::failed(Reason::InvalidSpec, errors[..errors.len().min(5)].join("; ")));
+    }
     let needs = |name| {
         spec.components
             .iter()
@@ -61,9 +67,6 @@ pub fn check(spec: &DeliverySpec, namespace: &str, system: &str) -> Result<Vec<S
             .flat_map(|component| component.depends_on.iter().map(String::as_str))
     };
     match spec.components.iter().find(|component| is_in_cycle(&component.name, needs)) {
-        _ if !errors.is_empty() => {
-            Err(Status::failed(Reason::InvalidSpec, errors[..errors.len().min(5)].join("; ")))
-        }
         Some(component) => Err(Status::failed(
             Reason::DependencyCycle,
             format!("component {} depends on itself, through dependsOn", component.name),
@@ -77,60 +80,59 @@ fn target_fault(target: &Target) -> Option<String> {
 }
 
 fn component_faults(component: &ComponentSpec, spec: &DeliverySpec, within_reach: &[&str]) -> Vec<String> {
-    let unknown = component
-        .depends_on
-        .iter()
-        .filter(|name| spec.components.iter().all(|sibling| sibling.name != **name));
-    let mut faults = Vec::from_iter(
-        unknown.map(|name| format!("it depends on {name}, which is no component of this Delivery")),
-    );
-    faults.extend(
-        [readiness_faults(&component.readiness), stages_faults(&component.stages, &component.name)].concat(),
-    );
-    let foreign = component.package_ref.iter().filter(|package| !within_reach.contains(&&*package.namespace));
-    faults.extend(foreign.map(|package| {
-        format!("packageRef: namespace {} is neither its own nor the hub's", package.namespace)
-    }));
+    let mut faults = Vec::new();
+    for name in &component.depends_on {
+        if spec.components.iter().all(|sibling| sibling.name != *name) {
+            faults.push(format!("it depends on {name}, which is no component of this Delivery"));
+        }
+    }
+    faults.extend(readiness_faults(&component.readiness));
+    faults.extend(stages_faults(&component.stages, &component.name));
+    if let Some(package) = &component.package_ref
+        && !within_reach.contains(&&*package.namespace)
+    {
+        faults.push(format!("packageRef: namespace {} is neither its own nor the hub's", package.namespace));
+    }
     faults
 }
 
 pub fn readiness_faults(rules: &[ReadinessRule]) -> Vec<String> {
     let faults = |(index, rule): (usize, &ReadinessRule)| {
-        let own = Rule::compile(&rule.ready_if, &rule.failed_if)
-            .err()
-            .into_iter()
-            .chain(target_fault(&rule.target));
-        own.map(move |fault| format!("readiness[{index}]: {fault}"))
+        let expression_fault = Rule::compile(&rule.ready_if, &rule.failed_if).err();
+        let rule_faults = expression_fault.into_iter().chain(target_fault(&rule.target));
+        rule_faults.map(move |fault| format!("readiness[{index}]: {fault}"))
     };
     rules.iter().enumerate().flat_map(faults).collect()
 }
 
-/// `component` is the release name of a chart that has none.
+/// What is wrong with a list of stages. `component` is the release name for a chart that sets no `releaseName`.
 pub fn stages_faults(stages: &[Stage], component: &str) -> Vec<String> {
     let mut faults = Vec::new();
     let mut names = BTreeSet::new();
     let mut releases = BTreeSet::new();
     for (index, stage) in stages.iter().enumerate() {
         let name = stage_name(stage, index);
-        let mut own = stage_faults(stage);
+        let mut of_this_stage = stage_faults(stage);
         if !names.insert(name) {
-            own.push("another stage has this name".into());
+            of_this_stage.push("another stage has this name".into());
         }
-        let release = stage.helm.as_ref().map(|helm| release_name(component, helm));
-        own.extend(
-            release
-                .filter(|release| !releases.insert(*release))
-                .map(|release| format!("another stage has the releaseName {release}")),
-        );
-        faults.extend(own.into_iter().map(|fault| format!("{}: {fault}", stage_title(stage, index))));
+        if let Some(helm) = &stage.helm {
+            let release = release_name(component, helm);
+            if !releases.insert(release) {
+                of_this_stage.push(format!("another stage has the releaseName {release}"));
+            }
+        }
+        for fault in of_this_stage {
+            faults.push(format!("{}: {fault}", stage_title(stage, index)));
+        }
     }
     faults
 }
 
 fn stage_faults(stage: &Stage) -> Vec<String> {
     let files = stage.manifests.as_ref().or(stage.jinja.as_ref());
-    let (has_path, is_inline) =
-        files.map_or((false, false), |files| (!files.path.is_empty(), !files.inline.is_empty()));
+    let has_path = files.is_some_and(|files| !files.path.is_empty());
+    let is_inline = files.is_some_and(|files| !files.inline.is_empty());
     let is_fed = stage.get.is_some() || stage.grpc.is_some();
     let rules = [
         (has_path && is_inline, "give either path or inline"),
@@ -152,12 +154,7 @@ fn stage_faults(stage: &Stage) -> Vec<String> {
         .and_then(|helm| helm.version.parse::<Range>().err())
         .map(|error| error.to_string());
     let targets = stage.patches.iter().filter_map(|patch| target_fault(patch.target.as_ref()?));
-    rules
-        .into_iter()
-        .filter(|(is_broken, _)| *is_broken)
-        .map(|(_, fault)| fault.into())
-        .chain(fields)
-        .chain(range)
-        .chain(targets)
-        .collect()
+    let broken_rules =
+        rules.into_iter().filter(|(is_broken, _)| *is_broken).map(|(_, fault)| String::from(fault));
+    broken_rules.chain(fields).chain(range).chain(targets).collect()
 }

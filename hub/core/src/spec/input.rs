@@ -1,5 +1,5 @@
-//! A Delivery or an instance, as far as they are alike: what it asks for, what is stored of it, and what is written
-//! back.
+//! What a Delivery and an instance of a Facade have in common: what each asks for, what is stored of it, and what is
+//! written back.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -11,7 +11,7 @@ use crate::model::Status;
 /// All that a Delivery is compiled from.
 pub struct DeliveryInput {
     pub spec: Result<DeliverySpec, String>,
-    /// The whole object but for its status.
+    /// The whole Delivery or instance, without its status.
     pub owner: Value,
     pub is_deleting: bool,
     pub instance: Option<InstanceTerms>,
@@ -22,25 +22,26 @@ pub struct DeliveryInput {
 pub struct InstanceTerms {
     pub facade: Arc<str>,
     pub facade_generation: i64,
-    /// A cluster must match one of these too.
+    /// The instance's own selectors. A cluster must match one of them, besides the Facade's selectors.
     pub narrowing: Option<Vec<LabelSelector>>,
     pub service_account: Option<ServiceAccountReference>,
     pub plural: String,
     pub status_from: BTreeMap<String, String>,
-    /// Why nothing of it may change.
+    /// Why the instance may not change anything on its clusters, if it is held.
     pub refusal: Option<Status>,
 }
 
 /// The stored object of a Delivery or an instance.
 pub struct StoredDelivery<'a> {
     pub generation: i64,
-    /// Its `reconcile-at`.
+    /// The value of the `reconcile-at` annotation.
     pub request: String,
     pub status: Option<&'a DeliveryStatus>,
     pub has_finalizer: bool,
-    /// It has no finalizer, and can be given one.
+    /// Whether the object has no finalizer, and can be given one.
     pub lacks_finalizer: bool,
-    /// It is an instance whose CRD is being deleted. Its finalizer goes, and what it has sent stays.
+    /// Whether the object is an instance whose CRD is being deleted. Its finalizer is then dropped, and clusters keep
+    /// what it has sent.
     pub goes_with_its_crd: bool,
 }
 
@@ -51,10 +52,10 @@ pub enum DeliveryUpdate {
     Status(Box<DeliveryStatus>, InstanceFields),
 }
 
-/// What an instance's `statusFrom` comes to.
+/// The result of evaluating an instance's `statusFrom`.
 #[derive(Default)]
 pub struct InstanceFields {
-    /// `None` while they are not known, and so the stored ones stand.
+    /// The value of each field, or `None` while the values are not known. The stored values then stay.
     pub values: Option<Map<String, Value>>,
     /// Why some field cannot be evaluated, on any cluster.
     pub error: Option<String>,

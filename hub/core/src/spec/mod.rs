@@ -1,5 +1,5 @@
-//! What Deliveries, Packages and Facades agree on: how a spec is checked, and the form in which a Delivery and an
-//! instance of a Facade are alike.
+//! What Deliveries, Packages and Facades share: the checks of a spec, and the common form of a Delivery and an instance
+//! of a Facade.
 
 mod check;
 mod input;

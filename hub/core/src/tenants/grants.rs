@@ -41,16 +41,17 @@ impl Grant {
 
 #[derive(Default)]
 pub struct Tenancy {
-    /// By name, which is also their order of precedence.
+    /// The grants by name, which is also their order of precedence. A grant that is not valid has its error here.
     grants: BTreeMap<Arc<str>, Result<Arc<Grant>, String>>,
-    /// The namespaces that some grant covers, each with those grants. The hub's own namespace is never one.
+    /// The namespaces that some grant covers, each with the grants that cover it. The hub's own namespace is never
+    /// among them.
     tenants: BTreeMap<Arc<str>, Vec<Arc<Grant>>>,
 }
 
 /// What a namespace may do on one cluster.
 #[derive(Clone)]
 pub struct TenantAccess<'a> {
-    /// Empty for the agent itself.
+    /// The user that the agent acts as. The empty string means the agent itself.
     pub identity: String,
     pub max_priority: i32,
     grants: Vec<&'a Grant>,
@@ -59,7 +60,7 @@ pub struct TenantAccess<'a> {
 #[derive(Debug, PartialEq)]
 pub enum Refusal {
     NotGranted,
-    /// A grant that cannot be read may be meant for it, so what it has there stays.
+    /// No valid grant gives access, but an invalid one may be meant to. So what the namespace has on the cluster stays.
     InDoubt,
 }
 
@@ -78,7 +79,7 @@ impl Tenancy {
         self.grants.get(name)
     }
 
-    /// `spec` is `None` for a grant that is gone. Returns whether the namespaces must be updated.
+    /// Sets a grant, or removes it if `spec` is `None`. Returns whether the namespaces must be updated.
     pub fn set_grant(&mut self, name: &Arc<str>, spec: Option<&Result<TenantGrantSpec, String>>) -> bool {
         let Some(spec) = spec else { return self.grants.remove(name).is_some() };
         if let (Some(Ok(known)), Ok(spec)) = (self.grants.get(name), spec)
@@ -90,14 +91,15 @@ impl Tenancy {
         true
     }
 
-    /// `labels` are `None` for a namespace that is gone. Returns whether its grants have changed.
+    /// Works out which grants cover a namespace. `labels` is `None` for a namespace that is gone. Returns whether the
+    /// namespace's grants have changed.
     pub fn update(&mut self, namespace: &Arc<str>, labels: Option<&Labels>) -> bool {
         let covers = |grant: &&Arc<Grant>| labels.is_some_and(|labels| grant.covers_namespace(labels));
-        let own = Vec::from_iter(self.grants.values().flatten().filter(covers).cloned());
+        let grants = Vec::from_iter(self.grants.values().flatten().filter(covers).cloned());
         let earlier = self.tenants.remove(namespace).unwrap_or_default();
-        let is_same = own.iter().map(Arc::as_ptr).eq(earlier.iter().map(Arc::as_ptr));
-        if !own.is_empty() {
-            self.tenants.insert(namespace.clone(), own);
+        let is_same = grants.iter().map(Arc::as_ptr).eq(earlier.iter().map(Arc::as_ptr));
+        if !grants.is_empty() {
+            self.tenants.insert(namespace.clone(), grants);
         }
         !is_same
     }
@@ -112,7 +114,7 @@ impl Tenancy {
 
     pub fn has_grant(&self, namespace: &str, grant: &str) -> bool {
         let named = self.grants.get(grant).and_then(|grant| grant.as_deref().ok());
-        named.is_some_and(|named| self.grants_of(namespace).any(|own| std::ptr::eq(own, named)))
+        named.is_some_and(|named| self.grants_of(namespace).any(|grant| std::ptr::eq(grant, named)))
     }
 
     pub fn has_doubts(&self) -> bool {

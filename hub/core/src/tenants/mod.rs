@@ -1,4 +1,4 @@
-//! TenantGrants: which namespaces they make tenants, what those may do, and the grants' status.
+//! TenantGrants: which namespaces they make tenants, what those tenants may do, and the grants' status.
 
 mod grants;
 
@@ -20,7 +20,7 @@ use crate::{
 pub struct Tenants {
     settings: Arc<Settings>,
     records: Table<TenantGrantSpec, TenantGrantStatus>,
-    /// The labels of all namespaces. They are watched from the first grant on.
+    /// The labels of all namespaces. This is `None` until there is a first grant, which starts the watch on namespaces.
     namespaces: Option<Store<Arc<str>, Labels>>,
     tenancy: Tenancy,
     changes: TenantChanges,
@@ -28,9 +28,10 @@ pub struct Tenants {
 
 #[derive(Default)]
 pub struct TenantChanges {
-    /// The namespaces that have other grants than before.
+    /// The namespaces whose grants have changed.
     pub namespaces: BTreeSet<Arc<str>>,
-    /// The first grant has become invalid, or the last has been corrected. See `Refusal::InDoubt`.
+    /// Whether a grant has become the only invalid one, or the last invalid one has been corrected. See
+    /// `Refusal::InDoubt`.
     pub doubts: bool,
 }
 
@@ -68,7 +69,7 @@ impl Tenants {
         self.settings.is_system(namespace) || self.is_tenant(namespace)
     }
 
-    /// Why the objects of this namespace are left alone, if they are.
+    /// Why the hub does not serve the objects of this namespace, if it does not.
     pub fn unserved(&self, namespace: &str) -> Option<Status> {
         if self.serves(namespace) {
             return None;
@@ -93,7 +94,7 @@ impl Tenants {
         self.settings.is_system(namespace) || self.tenancy.may_enrol(namespace)
     }
 
-    /// Whether the namespace may use a Package of the hub's with these labels, on some cluster.
+    /// Whether the namespace may, on some cluster, use a Package of the hub's namespace that has these labels.
     pub fn may_use_package(&self, namespace: &str, labels: &Labels) -> bool {
         self.tenancy.may_use_package(namespace, labels)
     }
@@ -131,7 +132,7 @@ impl Tenants {
         if self.settings.is_system(&name) {
             return;
         }
-        let labels = self.namespaces.as_ref().and_then(|all| all.get(&name));
+        let labels = self.namespaces.as_ref().and_then(|namespaces| namespaces.get(&name));
         if self.tenancy.update(&name, labels) {
             self.changes.namespaces.insert(name);
         }
@@ -144,7 +145,7 @@ impl Tenants {
         mem::take(&mut self.changes)
     }
 
-    /// A grant's status counts the namespaces and the clusters that it covers.
+    /// Requests a write for each grant, as a grant's status counts the namespaces and the clusters that it covers.
     fn recount(&self, fx: &mut Effects) {
         for name in self.records.keys() {
             fx.request_write(WriteKey::Grant(name.clone()), Urgency::Progress);
