@@ -79,7 +79,7 @@ async fn serve(
     loop {
         let kube = kube.during(election.win().await);
         METRICS.leading.set(1);
-        // Dropping `lead` stops every write, and frees all that it held.
+        // Dropping the `lead` future stops every write, and frees all of the leader's state.
         tokio::select! {
             () = election.keep() => {}
             result = lead(options, &kube) => return result,
@@ -88,7 +88,7 @@ async fn serve(
     }
 }
 
-/// Returns only with an error.
+/// Does the leader's work: joins the hub, then runs the engine and the link. It returns only with an error.
 async fn lead(options: &Options, kube: &Kube) -> anyhow::Result<()> {
     let namespace = &options.kube.namespace;
     let tokens = TokenSource { word: options.token.clone(), file: options.token_file.clone() };

@@ -29,8 +29,9 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
 
 impl Metrics {
     pub fn stand_by(&self) {
-        let gauges = [&self.leading, &self.connected, &self.objects, &self.queue, &self.certificate_expiry];
-        gauges.iter().for_each(|gauge| gauge.set(0));
+        for gauge in [&self.leading, &self.connected, &self.objects, &self.queue, &self.certificate_expiry] {
+            gauge.set(0);
+        }
     }
 }
 

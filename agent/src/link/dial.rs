@@ -48,7 +48,7 @@ pub enum DialError {
 /// A certificate and its key, both PEM.
 pub type ClientPem<'a> = (&'a str, &'a str);
 
-/// Trusts the CA whose certificate has the digest `ca_pin`, and no other.
+/// A TLS configuration that trusts the CA whose certificate has the digest `ca_pin`, and no other CA.
 pub fn tls_config(ca_pin: Digest, client: Option<ClientPem<'_>>) -> anyhow::Result<Arc<ClientConfig>> {
     let provider = crypto_provider();
     let builder = ClientConfig::builder_with_provider(provider.clone())
@@ -66,7 +66,7 @@ pub fn tls_config(ca_pin: Digest, client: Option<ClientPem<'_>>) -> anyhow::Resu
     Ok(Arc::new(config))
 }
 
-/// Connects to the first address that is the hub's.
+/// Tries the addresses in turn, and connects to the first at which the hub answers.
 pub async fn dial(hubs: &[HubAddress], tls: Arc<ClientConfig>) -> Result<LinkClient<Channel>, DialError> {
     let mut causes = Vec::new();
     let mut all_untrusted = true;
@@ -80,10 +80,11 @@ pub async fn dial(hubs: &[HubAddress], tls: Arc<ClientConfig>) -> Result<LinkCli
         all_untrusted &= tls_error == Some(&rustls::Error::from(CertificateError::UnknownIssuer));
         causes.push(format!("{hub} ({})", error_line(error.as_ref())));
     }
-    Err(match all_untrusted {
-        true => DialError::Untrusted(hubs.iter().map(HubAddress::to_string).collect::<Vec<_>>().join(", ")),
-        false => DialError::Unreachable(causes.join(" or ")),
-    })
+    if all_untrusted {
+        Err(DialError::Untrusted(hubs.iter().map(HubAddress::to_string).collect::<Vec<_>>().join(", ")))
+    } else {
+        Err(DialError::Unreachable(causes.join(" or ")))
+    }
 }
 
 async fn connect(hub: &HubAddress, tls: Arc<ClientConfig>) -> Result<Channel, AnyError> {
@@ -115,8 +116,8 @@ async fn open_socket(hub: &HubAddress) -> Result<TcpStream, AnyError> {
     Ok(socket.map_err(|error| format!("through HTTPS_PROXY: {}", error_line(&error)))?.into_inner())
 }
 
-/// Finds the pinned CA in the chain that the hub sends, and verifies the hub against it alone.
-/// After a rotation the chain leads to it through the new CA, which it has vouched for.
+/// Finds the pinned CA in the chain that the hub sends, and verifies the hub against that CA alone. After a rotation,
+/// the chain leads to the pinned CA through the new CA, which the pinned CA has signed.
 #[derive(Debug)]
 struct PinnedCa {
     ca_pin: Digest,

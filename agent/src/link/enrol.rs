@@ -1,4 +1,4 @@
-//! Getting a certificate, and getting the next one.
+//! Gets the agent's certificate by joining the hub, and renews it.
 
 use std::time::Duration;
 
@@ -22,12 +22,13 @@ const CALL_DEADLINE: Duration = Duration::from_secs(35);
 
 pub struct Membership {
     pub hub_id: String,
-    /// The hub last refused this cluster.
+    /// The hub refused this cluster at their last contact.
     pub revoked: bool,
 }
 
 impl Link {
-    /// An error is one that only an operator can mend.
+    /// Joins the hub, unless the agent has an identity for this cluster. It returns only errors that a person must fix,
+    /// and retries after all others.
     pub async fn ensure_joined(&mut self) -> anyhow::Result<Membership> {
         let stored = self.stored.identity.as_ref().map(Identity::open).transpose();
         let stored = stored.with_context(|| {
@@ -64,7 +65,7 @@ impl Link {
         }
     }
 
-    /// Returns whether a new token has given the agent a new identity.
+    /// Joins again if there is a new token. Returns whether that has given the agent a new identity.
     pub(super) async fn rejoin(&mut self) -> bool {
         let joined = match self.unspent_token().await {
             Ok(None) => return false,
@@ -113,13 +114,13 @@ impl Link {
         Ok(())
     }
 
-    /// Renews a certificate that no longer opens a connection, by proving that the agent has its key.
+    /// Renews a certificate with which the agent cannot connect, by proving that the agent has its key.
     pub(super) async fn recover(&mut self) -> Result<(), Fault> {
         let Some(passport) = self.passport.clone() else { return Ok(()) };
         self.renew(&mut dial::dial(&self.hubs, passport.anonymous_tls).await?, passport.identity).await
     }
 
-    /// So that a restart does not set a revoked agent working from its stored copy.
+    /// Stores whether the agent is revoked, so that a revoked agent does not work from its stored copy after a restart.
     pub(super) async fn remember_revocation(&mut self, revoked: bool) {
         if self.stored.revoked != revoked {
             let stored = StoredIdentity { revoked, ..self.stored.clone() };

@@ -1,4 +1,4 @@
-//! Who the agent is to its hub. It is stored in a Secret, and the key goes nowhere else.
+//! The agent's identity towards its hub. It is stored in a Secret, and the private key goes nowhere else.
 
 use std::{
     path::PathBuf,
@@ -30,7 +30,7 @@ pub struct StoredIdentity {
     /// The key of a join under way. It is stored first, so that a join whose answer was lost can be
     /// repeated although the token is spent.
     pub joining_key: Option<String>,
-    /// The hub last refused `identity`.
+    /// The hub refused `identity` at the last contact.
     pub revoked: bool,
 }
 
@@ -39,7 +39,7 @@ impl Record for StoredIdentity {
     const VERSION: u32 = 1;
 }
 
-/// Keys and certificates are PEM.
+/// The credentials that the agent has got by joining. Keys and certificates are PEM.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Identity {
@@ -47,7 +47,7 @@ pub struct Identity {
     pub certificate: String,
     pub ca: String,
     pub hub_id: String,
-    /// The hash of the token that this identity was got with. That token is never tried again.
+    /// The hash of the token with which this identity was obtained. That token is never tried again.
     pub token_hash: String,
 }
 
@@ -79,7 +79,7 @@ pub struct Passport {
 }
 
 impl Passport {
-    /// Until two thirds of the certificate's life have passed.
+    /// The time left until two thirds of the certificate's life have passed.
     pub fn time_to_renewal(&self) -> Duration {
         let ClusterCertificate { not_before, not_after, .. } = self.certificate;
         let lifetime = not_after.duration_since(not_before + BACKDATING).unwrap_or_default();
@@ -99,7 +99,8 @@ pub struct TokenSource {
 }
 
 impl TokenSource {
-    /// An empty token is none, as that is what a template leaves of a value that was not set.
+    /// Reads the token. An empty token counts as no token, because that is what a template leaves of a value that was
+    /// not set.
     pub async fn read(&self) -> anyhow::Result<Option<Token>> {
         let text = match &self.file {
             None => self.word.clone().unwrap_or_default(),
@@ -113,6 +114,10 @@ impl TokenSource {
                 encoding_rs::UTF_8.decode(&bytes).0.into_owned()
             }
         };
-        Ok(Some(text.trim()).filter(|word| !word.is_empty()).map(str::parse).transpose()?)
+        let word = text.trim();
+        if word.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(word.parse::<Token>()?))
     }
 }

@@ -45,10 +45,10 @@ pub struct Link {
 enum Fault {
     #[error(transparent)]
     Dial(#[from] DialError),
-    /// Trying again will not help.
+    /// The hub refuses the agent, and trying again will not help.
     #[error("{0}")]
     Refused(String),
-    /// The hub does not take the certificate, which may only have lapsed.
+    /// The hub does not accept the certificate, which may only have expired.
     #[error("{0}")]
     Unauthenticated(String),
     #[error("{0}")]
@@ -119,7 +119,7 @@ impl Link {
         }
     }
 
-    /// Keeps a stream open. Returns when the hub has revoked the identity, or it has been replaced.
+    /// Keeps a stream open. Returns when the hub has revoked the agent's identity, or the identity has been replaced.
     pub async fn serve(&mut self, events: mpsc::Sender<LinkEvent>) {
         sleep(self.pause).await;
         loop {

@@ -20,14 +20,14 @@ use super::{
 use crate::metrics::METRICS;
 
 pub enum LinkEvent {
-    /// A new stream, which awaits its `Hello`. No more frames of an older one follow.
+    /// A new stream has opened, and awaits its `Hello`. No more frames of an older stream follow.
     Opened(Uplink),
     Frame(HubFrame),
     /// All writing must stop.
     Revoked,
 }
 
-/// The way up one stream. Dropping it gives the stream up.
+/// The sending end of one stream to the hub. Dropping it ends the stream.
 pub struct Uplink {
     pub frames: mpsc::Sender<AgentFrame>,
     _kept: oneshot::Sender<Infallible>,
@@ -71,12 +71,13 @@ impl Link {
                 self.renewals.reset();
             }
             let renewal = async {
-                // In steps, because a timer does not run while the machine sleeps.
+                // The wait is made in steps, because a timer does not run while the machine sleeps.
                 loop {
                     let due = passport.time_to_renewal().min(Duration::from_secs(600));
                     let is_asked = timeout(due, asked.wait_for(|asked| *asked)).await.is_ok();
                     if is_asked || passport.time_to_renewal().is_zero() {
-                        // A clock that is far ahead of the hub's finds each new certificate due.
+                        // Renewals back off, because an agent whose clock is far ahead of the hub's finds each new
+                        // certificate due.
                         sleep(self.renewals.next_delay()).await;
                         let Err(fault) = self.renew(&mut hub, passport.identity.clone()).await else { break };
                         self.complaints.make(&format!("cannot renew the certificate: {fault}"));
@@ -134,9 +135,9 @@ async fn next_frame(
     lull_ends: &watch::Receiver<Instant>,
 ) -> AgentFrame {
     let Ok(report) = timeout(HEARTBEAT_INTERVAL, reports.recv()).await else { return AgentFrame::default() };
-    // Not an end, which the hub would see before the next stream has taken over.
+    // The outbound stream is not ended here, because the hub would see that before the next stream has taken over.
     let Some(report) = report else { return pending().await };
-    // Read once, so that steady edits cannot put a report off for ever.
+    // The end of the lull is read only once, so that steady edits cannot put a report off for ever.
     let lull_ends = *lull_ends.borrow();
     // A timer that is already due would still take until the next millisecond.
     if Instant::now() < lull_ends {

@@ -11,7 +11,7 @@ use super::Retention;
 /// conflicts with an existing one, so the agent never takes another's object for its own creation.
 const ONLY_IF_MISSING: &str = "9223372036854775807";
 
-/// What the agent adds to each object, so that it needs no other record of what is its own.
+/// The annotations that the agent adds to each object, so that it needs no other record of which objects are ours.
 pub struct Stamps<'a> {
     pub hub_id: &'a str,
     pub created: bool,
@@ -19,7 +19,7 @@ pub struct Stamps<'a> {
     pub unit: Option<&'a UnitId>,
 }
 
-/// What of the manifest is ours to write.
+/// The part of the manifest that the agent writes, which is all but the fields that are left to controllers.
 pub fn content(manifest: &Manifest) -> Option<Value> {
     let mut object = serde_json::from_slice(manifest.json()).ok()?;
     leave_to_controllers(manifest.key.kind.parts(), &mut object);
@@ -27,7 +27,8 @@ pub fn content(manifest: &Manifest) -> Option<Value> {
 }
 
 impl Stamps<'_> {
-    /// `None` if the manifest is no object with metadata.
+    /// Returns the manifest's content with our label and stamps, or `None` if the manifest is not an object with
+    /// metadata.
     pub(super) fn put_on(&self, manifest: &Manifest) -> Option<Value> {
         let mut object = content(manifest)?;
         let metadata = object.get_mut("metadata")?.as_object_mut()?;
@@ -51,10 +52,12 @@ impl Stamps<'_> {
     }
 }
 
-/// A server-side apply of the object with this UID, or else one that only creates.
+/// The body of a server-side apply. With a `uid` it changes only the object with that UID, and without one it only
+/// creates.
 ///
-/// `kept` are fields to leave as they are in the object that comes with them. They are sent with
-/// their present value, as an apply removes what it alone owned and no longer names.
+/// `kept` has JSON pointers to the fields that must stay as they are, and the live object to read them from. These
+/// fields are sent with their present value, because an apply removes each field that its manager alone owned and
+/// leaves out.
 pub fn apply_body(
     manifest: &Manifest,
     stamps: &Stamps<'_>,
@@ -63,7 +66,9 @@ pub fn apply_body(
 ) -> Option<Value> {
     let mut object = stamps.put_on(manifest)?;
     if let Some((pointers, live)) = kept {
-        pointers.iter().for_each(|pointer| copy_field(live, pointer, &mut object));
+        for pointer in pointers {
+            copy_field(live, pointer, &mut object);
+        }
         object["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].clone();
     }
     match uid {
@@ -80,13 +85,16 @@ fn copy_field(from: &Value, pointer: &str, to: &mut Value) {
         (Some(Value::Object(members)), Some(value)) => drop(members.insert(name, value.clone())),
         (Some(Value::Object(members)), None) => drop(members.remove(&name)),
         (Some(list), Some(value)) => {
-            list.pointer_mut(&format!("/{name}")).into_iter().for_each(|item| *item = value.clone())
+            if let Some(item) = list.pointer_mut(&format!("/{name}")) {
+                *item = value.clone();
+            }
         }
         _ => {}
     }
 }
 
-/// A merge patch that takes the stamps off the object in this very state, and labels it with why it stays.
+/// A merge patch that takes the stamps off the object, and labels it with the reason why it stays. The patch applies
+/// only at this resourceVersion.
 pub fn release_patch(resource_version: &str, why: Retention) -> Value {
     let stamps: Map<_, _> = annotation::STAMPS.iter().map(|stamp| (stamp.to_string(), Value::Null)).collect();
     json!({"metadata": {"resourceVersion": resource_version, "labels": {label::MANAGED: why.label()}, "annotations": stamps}})

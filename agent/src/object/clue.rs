@@ -1,12 +1,12 @@
-//! Why an object is not ready, where only other objects can tell.
+//! Finds out why an object is not ready, in the cases where only other objects can tell.
 
 use serde_json::Value;
 use spokesync_proto::ObjectKey;
 
-/// Where to look.
+/// Where to look for the reason why an object is not ready.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Clue {
-    /// With this label selector, in its namespace.
+    /// The pods that match this label selector, in the workload's namespace.
     Pods { selector: String, workload: ObjectKey },
     /// The StorageClass of a claim that no pod has asked for.
     StorageClass(String),
@@ -15,18 +15,21 @@ pub enum Clue {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Finding {
     Cause(String),
-    /// It is as ready as it can be.
+    /// The claim is not bound until a pod uses it, so it is as ready as it can be.
     AwaitsConsumer,
 }
 
 impl Clue {
-    /// For an object that is not ready.
+    /// The clue for an object that is not ready, if it has one.
     pub fn of(key: &ObjectKey, object: &Value) -> Option<Self> {
         let spec = &object["spec"];
         let status = &object["status"];
         let pods = |counter: &str| {
             let has_some = status[counter].as_i64().is_some_and(|count| count > 0);
-            let selector = Some(selector(&spec["selector"])).filter(|text| has_some && !text.is_empty())?;
+            let selector = selector(&spec["selector"]);
+            if !has_some || selector.is_empty() {
+                return None;
+            }
             Some(Self::Pods { selector, workload: key.clone() })
         };
         match key.kind.parts() {
@@ -37,25 +40,24 @@ impl Clue {
                 let is_asked_for =
                     object["metadata"]["annotations"]["volume.kubernetes.io/selected-node"].is_string();
                 let is_idle = status["phase"] == "Pending" && spec["volumeName"].is_null() && !is_asked_for;
-                let class = spec["storageClassName"].as_str().filter(|name| is_idle && !name.is_empty());
-                class.map(|name| Self::StorageClass(name.into()))
+                let class = spec["storageClassName"].as_str()?;
+                (is_idle && !class.is_empty()).then(|| Self::StorageClass(class.into()))
             }
             _ => None,
         }
     }
 
-    /// What one of the objects that it leads to tells.
+    /// Reads a finding from one of the objects that the clue leads to.
     pub fn read(&self, object: &Value) -> Option<Finding> {
         match self {
             Self::Pods { workload, .. } if is_anothers(object, workload) => None,
             Self::Pods { .. } => {
                 let name = object["metadata"]["name"].as_str()?;
-                let trouble = if object["metadata"]["deletionTimestamp"].is_null() {
-                    pod_trouble(&object["status"])
-                } else {
-                    None
-                };
-                Some(Finding::Cause(format!("pod {name}: {}", trouble?)))
+                if !object["metadata"]["deletionTimestamp"].is_null() {
+                    return None;
+                }
+                let trouble = pod_trouble(&object["status"])?;
+                Some(Finding::Cause(format!("pod {name}: {trouble}")))
             }
             Self::StorageClass(_) => {
                 (object["volumeBindingMode"] == "WaitForFirstConsumer").then_some(Finding::AwaitsConsumer)
@@ -68,17 +70,18 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-/// Selectors of different workloads may overlap.
+/// Whether the pod belongs to another workload. That can happen because the selectors of different workloads may
+/// overlap.
 fn is_anothers(pod: &Value, workload: &ObjectKey) -> bool {
     let mut controllers =
         items(&pod["metadata"]["ownerReferences"]).filter(|owner| owner["controller"] == true);
     controllers.any(|owner| {
         let name = owner["name"].as_str().unwrap_or_default();
         match workload.kind.kind() {
-            // Its ReplicaSets have its name and a hash.
+            // The name of a Deployment's ReplicaSet is the Deployment's name followed by a hash.
             "Deployment" => {
                 owner["kind"] != "ReplicaSet"
-                    || name.rsplit_once('-').is_none_or(|(own, _)| own != &*workload.name)
+                    || name.rsplit_once('-').is_none_or(|(deployment, _)| deployment != &*workload.name)
             }
             kind => owner["kind"] != kind || name != &*workload.name,
         }
@@ -116,7 +119,7 @@ pub fn pod_trouble(status: &Value) -> Option<String> {
         let waiting = &container["state"]["waiting"];
         let trouble = match waiting["reason"].as_str()? {
             "ContainerCreating" | "PodInitializing" => return None,
-            // Its message changes with each pause, and says nothing of the crash.
+            // The kubelet's message changes with each backoff, and says nothing about the crash.
             "CrashLoopBackOff" => match container["lastState"]["terminated"]["exitCode"].as_i64() {
                 Some(code) => {
                     let reason = container["lastState"]["terminated"]["reason"].as_str().unwrap_or("Error");

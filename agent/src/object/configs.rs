@@ -41,7 +41,8 @@ pub fn configs_of(manifest: &Manifest) -> BTreeSet<ObjectKey> {
     volumes.chain(variables).flat_map(named).flatten().collect()
 }
 
-/// Salted with its UID, so that only who can read a Secret can test a guess at its values.
+/// A hash of the data in a ConfigMap or Secret. It is salted with the object's UID, so that only someone who can read a
+/// Secret can test a guess at its values.
 pub fn content_hash(config: &RawObject) -> Digest {
     #[derive(Default, Deserialize)]
     #[serde(rename_all = "camelCase")]
@@ -54,13 +55,15 @@ pub fn content_hash(config: &RawObject) -> Digest {
     Digest::of_parts([&config.uid, data, binary].map(str::as_bytes))
 }
 
-/// `None` if it has no pod template to stamp.
+/// Returns the manifest with `hash` in an annotation of its pod template, or `None` if it has no pod template to stamp.
 pub fn stamped(manifest: &Manifest, hash: Digest) -> Option<Manifest> {
     let mut object: Value = serde_json::from_slice(manifest.json()).ok()?;
     let metadata = object.pointer_mut("/spec/template/metadata")?.as_object_mut()?;
     let annotations = metadata.entry("annotations").or_insert(Value::Null);
-    (annotations.is_null() || annotations.is_object())
-        .then(|| annotations[annotation::CONFIG_HASH] = hash.to_string().into())?;
+    if !annotations.is_null() && !annotations.is_object() {
+        return None;
+    }
+    annotations[annotation::CONFIG_HASH] = hash.to_string().into();
     let digest = Digest::of_parts([manifest.digest().as_bytes(), hash.as_bytes()]);
     Some(
         Manifest::new(manifest.key.clone(), &manifest.version, &manifest.resource, object)

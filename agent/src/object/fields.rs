@@ -1,15 +1,17 @@
-//! Drift, read from `managedFields`: whoever changes or removes a field of ours also takes it out
-//! of our entry there, while defaulting, admission and status writes leave that entry alone.
+//! Detects drift from `managedFields`. Whoever changes or removes a field of ours also takes it out of our entry there,
+//! while defaulting, admission and status writes leave that entry alone.
 
 use serde_json::{Map, Value, json};
 use spokesync_api::names::{FIELD_MANAGER, annotation};
 
 /// The path of a field of `applied` that is missing from `owned`, the `fieldsV1` of our entry on `live`.
 pub fn first_lost(mut applied: Value, ignored: &[String], owned: &Value, live: &Value) -> Option<String> {
-    // Nobody owns what identifies an object.
+    // No field manager owns the fields that identify an object.
     let identity = ["/apiVersion", "/kind", "/metadata/name", "/metadata/namespace"];
     for pointer in identity.into_iter().chain(ignored.iter().map(String::as_str)) {
-        applied.pointer_mut(pointer).map(Value::take);
+        if let Some(field) = applied.pointer_mut(pointer) {
+            *field = Value::Null;
+        }
     }
     lost(&applied, Some(owned), live)
 }
@@ -18,7 +20,8 @@ fn lost(applied: &Value, owned: Option<&Value>, live: &Value) -> Option<String> 
     let owned = owned.and_then(Value::as_object);
     match (applied, owned) {
         _ if says_nothing(applied) => None,
-        // A leaf is a value that is owned whole, or a map whose members have all been taken.
+        // An empty set in `fieldsV1` stands either for a value that is owned whole, or for a map whose members have all
+        // been taken by others.
         (Value::Object(_) | Value::Array(_), Some(owned)) if owned.is_empty() && applied == live => None,
         (Value::Object(members), _) => members.iter().find_map(|(name, member)| {
             let owned = owned.and_then(|owned| owned.get(&format!("f:{name}")));
@@ -29,7 +32,7 @@ fn lost(applied: &Value, owned: Option<&Value>, live: &Value) -> Option<String> 
     }
 }
 
-/// An item is named by its key fields (`k:`) or by its value (`v:`).
+/// Like `lost`, for the items of a list. `fieldsV1` names an item by its key fields (`k:`) or by its value (`v:`).
 fn lost_item(items: &[Value], owned: &Map<String, Value>, live: &Value) -> Option<String> {
     let names =
         owned.iter().filter_map(|(name, owned)| Some((serde_json::from_str(name.get(2..)?).ok()?, owned)));
@@ -43,10 +46,11 @@ fn lost_item(items: &[Value], owned: &Map<String, Value>, live: &Value) -> Optio
     })
 }
 
-/// A key field that an item leaves out may be defaulted to anything.
+/// Whether `name`, from a `fieldsV1`, refers to this list item. A key field that the item leaves out matches any value,
+/// because it may be defaulted to anything.
 pub(super) fn is_named(name: &Value, item: &Value) -> bool {
     match name.as_object() {
-        Some(key) => key.iter().all(|(field, value)| item.get(field).is_none_or(|own| own == value)),
+        Some(key) => key.iter().all(|(field, value)| item.get(field).is_none_or(|actual| actual == value)),
         None => name == item,
     }
 }
@@ -55,7 +59,8 @@ fn managers(object: &Value) -> &[Value] {
     object["metadata"]["managedFields"].as_array().map_or(&[], Vec::as_slice)
 }
 
-/// A merge patch that gives the object, in this very state, these `managedFields`. `None` if it has them.
+/// A merge patch that sets the object's `managedFields`, and applies only at its present resourceVersion. Returns
+/// `None` if nothing would change.
 fn managers_patch(object: &Value, new: Vec<Value>) -> Option<Value> {
     let version = &object["metadata"]["resourceVersion"];
     (new != managers(object)).then(|| json!({"metadata": {"resourceVersion": version, "managedFields": new}}))
@@ -63,7 +68,9 @@ fn managers_patch(object: &Value, new: Vec<Value>) -> Option<Value> {
 
 pub(super) fn owned_by_anyone(object: &Value) -> Value {
     let mut owned = json!({});
-    managers(object).iter().for_each(|entry| add(&mut owned, &entry["fieldsV1"]));
+    for entry in managers(object) {
+        add(&mut owned, &entry["fieldsV1"]);
+    }
     owned
 }
 
@@ -73,9 +80,9 @@ pub(super) fn is_only_ours(object: &Value, path: &[String]) -> bool {
     owners.peek().is_some() && owners.all(is_ours)
 }
 
-/// A merge patch that makes each of these paths ours alone, with all that is below it.
+/// A merge patch that makes us the only owner of each of these paths, and of all that is below them.
 pub(super) fn seizure_patch<'a>(object: &Value, paths: impl Iterator<Item = &'a [String]>) -> Option<Value> {
-    /// Returns whether the set is left empty.
+    /// Removes `path` from the field set. Returns whether the set is left empty.
     fn take(set: &mut Value, path: &[String]) -> bool {
         let (Some((name, below)), Some(members)) = (path.split_first(), set.as_object_mut()) else {
             return path.is_empty();
@@ -105,7 +112,7 @@ pub(super) fn seizure_patch<'a>(object: &Value, paths: impl Iterator<Item = &'a 
     managers_patch(object, entries)
 }
 
-/// A merge patch that takes the fields which we have applied from all who share them. A field that
+/// A merge patch that takes the fields which we have applied away from all other managers that share them. A field that
 /// another manager still owned would stay when the hub stops sending it.
 pub fn sole_ownership_patch(object: &Value) -> Option<Value> {
     let ours = &managers(object).iter().find(|entry| is_ours(entry))?["fieldsV1"];
@@ -116,7 +123,8 @@ pub fn sole_ownership_patch(object: &Value) -> Option<Value> {
     managers_patch(object, rest)
 }
 
-/// A merge patch that makes Helm's fields ours, so that our next apply removes those that it lacks, as Helm's would.
+/// A merge patch that makes Helm's fields ours. Our next apply then removes the fields that it lacks, as an upgrade by
+/// Helm would.
 pub fn helm_succession_patch(object: &Value) -> Option<Value> {
     let release_name = format!("f:{}", annotation::HELM_RELEASE_NAME);
     // A program that embeds Helm writes under its own name.
@@ -125,13 +133,18 @@ pub fn helm_succession_patch(object: &Value) -> Option<Value> {
         entry["subresource"].is_null()
             && (entry["manager"] == "helm" || entry["manager"] == "helm-controller" || has_marked)
     };
-    let managers = Some(managers(object)).filter(|all| all.iter().any(is_helms))?;
+    let managers = managers(object);
+    if !managers.iter().any(is_helms) {
+        return None;
+    }
     let (taken, mut rest): (Vec<Value>, _) =
         managers.iter().cloned().partition(|entry| is_helms(entry) || is_ours(entry));
     let mut ours = taken.first()?.clone();
     ours["manager"] = FIELD_MANAGER.into();
     ours["operation"] = "Apply".into();
-    taken.iter().for_each(|entry| add(&mut ours["fieldsV1"], &entry["fieldsV1"]));
+    for entry in &taken {
+        add(&mut ours["fieldsV1"], &entry["fieldsV1"]);
+    }
     rest.push(ours);
     managers_patch(object, rest)
 }
@@ -147,8 +160,8 @@ fn add(ours: &mut Value, theirs: &Value) {
     }
 }
 
-/// A merge patch that restates `managedFields` in the object's own version. While an entry names a
-/// version that its CRD has dropped, the server refuses every apply.
+/// A merge patch that sets the `apiVersion` of every entry in `managedFields` to that of the object. While an entry
+/// names a version that the CRD has dropped, the server refuses every apply.
 pub fn version_patch(object: &Value) -> Option<Value> {
     let mut restated = managers(object).to_vec();
     for entry in restated.iter_mut().filter_map(Value::as_object_mut) {
@@ -157,7 +170,7 @@ pub fn version_patch(object: &Value) -> Option<Value> {
     managers_patch(object, restated)
 }
 
-/// Returns whether anything is left of `theirs`.
+/// Removes the fields in `ours` from `theirs`. Returns whether anything is left of `theirs`.
 fn subtract(theirs: &mut Value, ours: &Value) -> bool {
     let Some(members) = theirs.as_object_mut() else { return false };
     members.retain(|name, member| name == "." || ours.get(name).is_none_or(|ours| subtract(member, ours)));

@@ -1,5 +1,5 @@
-//! Whether an object is ready. The rules are those of kstatus, which Flux and kpt go by, except where that would let
-//! the next step start too early, or wait for what is not meant to happen.
+//! Whether an object is ready. The rules are those of kstatus, which Flux and kpt use. They differ only where kstatus
+//! would let the next step start too early, or would wait for something that is not meant to happen.
 
 use serde_json::Value;
 use spokesync_proto::GroupKind;
@@ -8,12 +8,15 @@ use super::clue::pod_trouble;
 
 type Verdict = Result<(), String>;
 
-/// The error says why the object is not ready. `is_authored` is whether we have written a field of its spec.
+/// Judges whether an object is ready. The error says why it is not. `is_authored` tells whether we have written the
+/// given field of the object's spec.
 pub fn judge(kind: &GroupKind, object: &Value, is_authored: impl Fn(&str) -> bool) -> Verdict {
     let spec = &object["spec"];
     let status = Status(&object["status"]);
     let observed = status.0["observedGeneration"].as_i64();
-    if observed.zip(object["metadata"]["generation"].as_i64()).is_some_and(|(observed, own)| observed != own)
+    if let Some(observed) = observed
+        && let Some(generation) = object["metadata"]["generation"].as_i64()
+        && observed != generation
     {
         return Err(UNOBSERVED.into());
     }
@@ -22,7 +25,8 @@ pub fn judge(kind: &GroupKind, object: &Value, is_authored: impl Fn(&str) -> boo
 
     let replicas = spec["replicas"].as_i64().unwrap_or(1);
     match kind.parts() {
-        // Where someone on the cluster has stopped it, such as a job queue, its author still expects it to go on.
+        // A paused or suspended workload counts as ready only if our manifest stopped it. If someone on the cluster
+        // did, such as a job queue, the workload's author still expects it to go on.
         ("apps", "Deployment") if spec["paused"] == true && is_authored("paused") => Ok(()),
         ("batch", "Job") if spec["suspend"] == true && is_authored("suspend") => {
             status.refuse("Failed", "True")
@@ -68,7 +72,8 @@ pub fn judge(kind: &GroupKind, object: &Value, is_authored: impl Fn(&str) -> boo
     }
 }
 
-/// Whether it has succeeded; `None` while it runs. Any other kind than these has nothing to run.
+/// Whether a Job, a Pod or an Argo Workflow has succeeded, or `None` while it runs. An object of any other kind has
+/// nothing to run, and counts as having succeeded.
 pub fn outcome(kind: &GroupKind, status: impl FnOnce() -> Value) -> Option<bool> {
     let ended = |succeeded: bool, failed: bool| (succeeded || failed).then_some(succeeded);
     match kind.parts() {
@@ -175,7 +180,8 @@ impl<'a> Status<'a> {
 mod tests {
     use super::*;
 
-    /// Each case changes a current object by some top-level members of its spec and status.
+    /// Checks that the object `current` is ready, and then checks each case. A case is a change to some top-level
+    /// members of the object's spec and status, and the verdict that is expected after it.
     #[track_caller]
     fn check(kind: &str, current: &str, cases: &[(&str, &str)]) {
         let (kind, group) = kind.split_once('.').unwrap_or((kind, ""));

@@ -4,14 +4,14 @@ use serde_json::Value;
 use spokesync_api::names::annotation;
 use spokesync_proto::Manifest;
 
-/// The order in which Helm installs kinds. Any other comes after these.
+/// The order in which Helm installs kinds. Any other kind comes after these.
 const INSTALL_ORDER: &str = "PriorityClass Namespace NetworkPolicy ResourceQuota LimitRange PodSecurityPolicy \
     PodDisruptionBudget ServiceAccount Secret ConfigMap StorageClass PersistentVolume PersistentVolumeClaim \
     CustomResourceDefinition ClusterRole ClusterRoleBinding Role RoleBinding Service DaemonSet Pod \
     ReplicationController ReplicaSet Deployment HorizontalPodAutoscaler StatefulSet Job CronJob IngressClass \
     Ingress APIService MutatingWebhookConfiguration ValidatingWebhookConfiguration";
 
-/// It decides between hooks of one weight and name.
+/// The sort key of a kind in Helm's install order. It orders hooks that have the same weight and name.
 pub fn install_order(kind: &str) -> (usize, &str) {
     (INSTALL_ORDER.split(' ').position(|known| known == kind).unwrap_or(usize::MAX), kind)
 }
@@ -25,8 +25,10 @@ pub struct Hook {
 impl Hook {
     /// The event of Argo CD's `Sync` hooks.
     pub const WITH_ITS_WAVE: &str = "sync";
-    /// Beside `hook-succeeded`, for Argo CD's hooks: it is deleted only when all waves are done.
+    /// A delete policy that Argo CD's hooks get in addition to `hook-succeeded`: the hook is deleted only when all
+    /// waves are done.
     pub const AT_THE_END: &str = "at-the-end";
+
     pub fn of(manifest: &Manifest) -> Self {
         let object: Value = serde_json::from_slice(manifest.json()).unwrap_or_default();
         let text = |key: &str| object["metadata"]["annotations"][key].as_str();
@@ -40,13 +42,13 @@ impl Hook {
         }
     }
 
-    /// Such as `pre-install`.
+    /// Whether the hook runs at this event, such as `pre-install`.
     pub fn runs_at(&self, event: &str) -> bool {
-        self.events.iter().any(|own| own == event)
+        self.events.iter().any(|listed| listed == event)
     }
 
-    /// Such as `hook-succeeded`.
+    /// Whether the hook has this delete policy, such as `hook-succeeded`.
     pub fn is_deleted(&self, when: &str) -> bool {
-        self.policies.iter().any(|own| own == when)
+        self.policies.iter().any(|policy| policy == when)
     }
 }

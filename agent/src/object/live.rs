@@ -1,4 +1,4 @@
-//! An object on the cluster, reduced to what the agent decides on.
+//! An object on the cluster, reduced to the facts that the agent's decisions depend on.
 
 use std::collections::BTreeMap;
 
@@ -23,47 +23,48 @@ pub struct Live {
     pub generation: i64,
     pub deleting: bool,
     pub finalizers: Vec<String>,
-    /// Someone on the cluster has asked the agent to leave it alone.
+    /// Someone on the cluster has asked the agent to leave the object alone, with spokesync's suspend annotation.
     pub suspended: bool,
-    /// The mark of Flux's by which someone on the cluster has asked the same.
+    /// The key of the Flux label or annotation with which someone on the cluster has asked that the object be left
+    /// alone.
     pub excluded_by: Option<&'static str>,
-    /// Another tool's mark on it allows that it is replaced.
+    /// A label or annotation on the object, such as another tool's, allows it to be deleted and created again.
     pub allows_replacement: bool,
-    /// Its `spec.replicas` is not the usual default of one.
+    /// The object's `spec.replicas` is not the usual default of one.
     pub is_scaled: bool,
-    /// Whether it has run to a good end; `None` for a Job or Pod that has yet to end.
+    /// Whether the object has run successfully, or `None` for a Job or Pod that has yet to end.
     pub outcome: Option<bool>,
     pub origin: Origin,
-    /// The content that was last applied for this hub.
+    /// The digest of the content that was last applied for this hub.
     pub stamp: Option<Digest>,
-    /// The tenant that it was last applied as.
+    /// The tenant as whom the object was last applied.
     pub applied_as: Identity,
-    /// The unit whose content was last written to it.
+    /// The unit whose content was last written to the object.
     pub unit: Option<UnitId>,
-    /// It was made by a tool that spokesync has replaced.
+    /// The object was made by a tool that spokesync has replaced.
     pub is_inherited: bool,
-    /// The Helm release that it belongs to, as `namespace/name`.
+    /// The Helm release that the object belongs to, as `namespace/name`.
     pub helm_release: Option<String>,
-    /// What its labels and annotations say about pruning.
+    /// Whether the object's labels and annotations allow pruning, or `None` if they do not say.
     pub prune: Option<bool>,
-    /// Stays the same for as long as nobody touches a field of ours.
+    /// A digest that stays the same for as long as nobody touches a field of ours.
     pub fingerprint: Digest,
-    /// Empty if it has none.
+    /// The object's `status` as JSON. It is empty if the object has no status.
     pub status: Bytes,
-    /// Why it is not ready.
+    /// Why the object is not ready, or `None` if it is ready.
     pub ailment: Option<String>,
-    /// It will not become ready.
+    /// The object will not become ready.
     pub has_failed: bool,
     /// Where more may be learned about the `ailment`.
     pub clue: Option<Box<Clue>>,
-    /// Its other owners, if OCM's work agent is one of them.
+    /// The object's other owners, if the work agent of Open Cluster Management (OCM) is among its owners.
     pub owners_but_ocm: Option<Vec<OwnerReference>>,
-    /// The object, until it has been checked for drift.
+    /// The whole object, which is kept only until it has been checked for drift.
     json: Option<Bytes>,
 }
 
-/// What can be proved about an object. Anyone can copy a label or an annotation, so a stamp counts
-/// only if the API server records it as applied by our field manager.
+/// What can be proved about who created an object. Anyone can copy a label or an annotation, so a stamp counts only if
+/// the API server records it as applied by our field manager.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
     Foreign,
@@ -101,7 +102,7 @@ struct Manager<'a> {
 }
 
 impl<'a> Parts<'a> {
-    /// An object that cannot be read proves nothing, and so is foreign.
+    /// Parses an object. If that fails, the result is empty: it proves nothing, and so the object counts as foreign.
     fn read(json: &'a [u8]) -> Self {
         serde_json::from_slice(json).unwrap_or_default()
     }
@@ -115,7 +116,7 @@ impl<'a> Parts<'a> {
 
     fn ailment(&self, key: &ObjectKey, generation: i64) -> Option<(String, Option<Clue>)> {
         // A CRD's spec is large, and says nothing of its health.
-        let spec = parse(self.spec.filter(|_| !key.kind.is_crd()));
+        let spec = if key.kind.is_crd() { None } else { parse(self.spec) };
         let metadata = json!({"generation": (generation > 0).then_some(generation)});
         let mut object = json!({"metadata": metadata, "spec": spec, "status": parse(self.status)});
         let is_authored = |field: &str| {
@@ -144,7 +145,8 @@ impl<'a> Parts<'a> {
         Some(owners.iter().filter(|owner| !is_ocm(owner)).cloned().collect())
     }
 
-    /// Any word but `enabled`, even a misspelt one, was not written to allow a deletion.
+    /// Whether the object's labels and annotations allow pruning, if they say. Any value of the prune annotation but
+    /// `enabled` forbids it, so that a misspelt value allows no deletion.
     fn prune(&self, marks: &Marks) -> Option<bool> {
         if marks.forbid_deletion() {
             return Some(false);
@@ -161,7 +163,7 @@ fn parse(part: Option<&RawValue>) -> Option<Value> {
     serde_json::from_str(part?.get()).ok()
 }
 
-/// The metadata in a `fieldsV1`, each member as `f:<key>`.
+/// The metadata fields in a `fieldsV1`. Each member is named `f:<key>`.
 fn owned_metadata(fields: &str) -> Value {
     #[derive(Deserialize)]
     struct Fields {
@@ -178,7 +180,7 @@ impl Live {
         let owned = owned_metadata(fields);
         let is_ours = |map: &str, key: &str| owned[map].get(format!("f:{key}")).is_some();
         let stamp = |key: &str| if is_ours("f:annotations", key) { parts.annotation(key) } else { None };
-        // kubectl's copy of the whole object can be large, and is no mark.
+        // kubectl's last-applied copy of the whole object can be large, and `Marks` has no use for it.
         let annotations =
             parts.metadata.annotations.iter().flatten().filter(|(key, _)| *key != annotation::LAST_APPLIED);
         let annotations = annotations.map(|(key, value)| (key.clone(), value.clone())).collect();
@@ -187,7 +189,7 @@ impl Live {
             _ if stamp(annotation::HUB_ID) != Some(hub_id) => Origin::Foreign,
             None => Origin::Adopted,
             Some(created_as) if created_as == key.to_string() => Origin::Created,
-            // A copy of one of ours, made with its `managedFields`.
+            // This is a copy of one of our objects, made together with its `managedFields`.
             Some(_) => Origin::Foreign,
         };
         let digest = if origin == Origin::Foreign { None } else { stamp(annotation::DIGEST) };
@@ -199,7 +201,8 @@ impl Live {
             generation: object.generation,
             deleting: object.deleting,
             finalizers: parts.metadata.finalizers.clone().unwrap_or_default(),
-            // One that came from the hub could never be taken back from there.
+            // A suspend annotation that we applied does not count. The hub could never take it back, as it stops all
+            // writes.
             suspended: parts.annotation(annotation::SUSPEND) == Some("true")
                 && stamp(annotation::SUSPEND).is_none(),
             excluded_by: marks
@@ -220,7 +223,7 @@ impl Live {
             fingerprint: Digest::of_parts(
                 [&*object.uid, digest.unwrap_or_default(), fields].map(str::as_bytes),
             ),
-            // Copies, as a slice would keep a whole page of a list alive.
+            // The bytes are copied, because a slice would keep a whole page of a list alive.
             status: parts
                 .status
                 .map(|status| Bytes::copy_from_slice(status.get().as_bytes()))
@@ -237,12 +240,11 @@ impl Live {
         self.finalizers.iter().any(|finalizer| is_an_operators_finalizer(key.kind.parts(), finalizer))
     }
 
-    /// In place of the built-in rules.
+    /// Judges the object's readiness by a user's rule, in place of the built-in rules.
     pub fn judged_by(self, rule: &Result<Rule, String>, key: &ObjectKey, object: &RawObject) -> Self {
-        let (ailment, has_failed) = match rule
-            .as_ref()
-            .map(|rule| rule.judge(&object.decode().unwrap_or_default(), key.kind.is_secret()))
-        {
+        let readiness =
+            rule.as_ref().map(|rule| rule.judge(&object.decode().unwrap_or_default(), key.kind.is_secret()));
+        let (ailment, has_failed) = match readiness {
             Ok(Readiness::Ready) => (None, false),
             Ok(Readiness::NotYet(cause)) => (Some(cause), false),
             Ok(Readiness::Failed) => (Some("failedIf holds".into()), true),
@@ -252,8 +254,8 @@ impl Live {
         Self { ailment, has_failed, clue, ..self }
     }
 
-    /// What has happened to a field of `manifest`, if any is no longer ours. It answers once, and
-    /// then forgets the body.
+    /// Describes the drift, if some field of `manifest` has passed out of our ownership. It can check only once,
+    /// because it then drops the object's body.
     pub fn take_drift(
         &mut self,
         manifest: &Manifest,

@@ -1,4 +1,5 @@
-//! The rules for one object: what is known of it, what is sent for it, and what may be done to it.
+//! The rules for a single object: what the agent knows of it, what the agent sends to the API server for it, and what
+//! may be done to it.
 
 mod body;
 mod clue;

@@ -11,16 +11,16 @@ pub struct Options {
     pub forbids_adoption: bool,
     pub allows_replacement: bool,
     pub tolerates_drift: bool,
-    /// It is neither written nor deleted.
+    /// The object is neither written nor deleted.
     pub is_skipped: bool,
-    /// JSON pointers to what is left to the cluster once the object is there.
+    /// JSON pointers to the fields that are left to the cluster once the object exists.
     pub ignored: Vec<String>,
-    /// An autoscaler may take over its `spec.replicas`.
+    /// An autoscaler may take over the object's `spec.replicas`.
     pub is_scalable: bool,
     pub replicas: Option<i64>,
-    /// What it scales, if it is an autoscaler.
+    /// The object's scale target, if the object is an autoscaler.
     pub scales: Option<Box<ObjectKey>>,
-    /// It is a Job that Kubernetes removes some time after it has finished.
+    /// The object is a Job that Kubernetes removes some time after it has finished.
     pub expires: bool,
 }
 
@@ -41,7 +41,7 @@ struct Spec {
 
 impl Options {
     pub fn of(manifest: &Manifest) -> Self {
-        // Read apart, as a custom resource's `spec` need not be a map.
+        // `spec` is parsed separately from `Head`, because a custom resource's `spec` need not be a map.
         #[derive(Default, Deserialize)]
         struct Body {
             spec: Spec,
@@ -49,11 +49,12 @@ impl Options {
         let Head { metadata, aggregation_rule } = serde_json::from_slice(manifest.json()).unwrap_or_default();
         let Body { spec } = serde_json::from_slice(manifest.json()).unwrap_or_default();
         let word = |key| metadata.annotation(key);
-        // A word that is misspelt was not written to allow anything.
+        // Any value but `enabled` forbids, so that a misspelt value allows nothing.
         let forbids = |key| word(key).is_some_and(|word| word != "enabled");
         let kind = &manifest.key.kind;
         let pointers = word(annotation::IGNORE_DRIFT).unwrap_or_default().split(',').map(str::trim);
-        // An apply that only left them out would wipe them, if we have ever written them.
+        // An aggregated ClusterRole's rules are ignored fields. An apply that merely left them out would wipe them, if
+        // we have ever written them.
         let pointers = pointers.chain(aggregation_rule.map(|_| "/rules"));
         let forbids_pruning = forbids(annotation::PRUNE) || metadata.forbid_deletion();
         Self {
@@ -80,7 +81,8 @@ pub fn scale_target(autoscaler: &ObjectKey, json: &[u8]) -> Option<ObjectKey> {
     Some(GroupKind::new(group, kind).object(&autoscaler.namespace, name))
 }
 
-/// Not what identifies the object, nor the maps that hold the stamps.
+/// Whether drift may be ignored at this JSON pointer. It may not in the fields that identify the object, nor in the
+/// stamps or the maps that hold them.
 fn is_ignorable(pointer: &str) -> bool {
     match pointer.split('/').collect::<Vec<_>>()[..] {
         ["", "metadata", "labels" | "annotations", key] => !key.starts_with("spokesync.io~1"),

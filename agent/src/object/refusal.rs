@@ -1,8 +1,9 @@
-//! What to make of an apply that the server finds invalid. It validates the merged object, in which something that
-//! we do not send can collide with what we do: a default, another member of a union, an item that was edited by hand.
+//! How to handle an apply that the API server rejects as invalid. The server validates the merged object, in which a
+//! field that we do not send can collide with one that we do. Examples are a default, another member of a union, and a
+//! list item that was edited by hand.
 //!
-//! No list of such pairs could cover custom resources, so the server is asked. A part of the live object is in the way
-//! if our content draws one of the same objections with that part, and not without it.
+//! No list of such collisions could cover custom resources, so the agent asks the server with dry runs. A part of the
+//! live object is in the way if our content gets one of the original objections with that part, and not without it.
 
 use std::{cmp::Reverse, collections::BTreeSet, fmt};
 
@@ -11,24 +12,26 @@ use spokesync_runtime::ApiError;
 
 use super::fields::{self, is_named};
 
-/// Each with its field, without the indexes that depend on how lists are merged, and its message.
+/// The server's objections to a write, each as a field and a message. The field has no list indexes, because those
+/// depend on how lists are merged.
 pub type Objections = BTreeSet<(String, String)>;
 
-/// These say that our content leaves no room for something, or drops what that refers to. Only a person can choose then.
+/// The starts of messages that do not count as collisions. They say that our content leaves no room for another part of
+/// the object, or drops something that the part refers to. Only a person can choose between the two.
 const NO_COLLISIONS: [&str; 3] = ["Too long", "Too many", "Not found"];
 
 pub fn objections(error: &ApiError) -> Objections {
     error.causes().map(|(field, message)| (outline(field), message.into())).collect()
 }
 
-/// `a[0].b[c]` is `.a.b.c`.
+/// Normalizes the path of a field, and drops its list indexes: `a[0].b[c]` becomes `.a.b.c`.
 fn outline(field: &str) -> String {
     let steps = field.split(['.', '[', ']']).filter(|step| !step.bytes().all(|byte| byte.is_ascii_digit()));
     steps.flat_map(|step| [".", step]).collect()
 }
 
-/// Takes out each `null` that the server objects to, as it would itself in a creation. One that the schema allows has a
-/// meaning, and stays. Returns whether there was any.
+/// Takes out each `null` that the server objects to, as the server itself would when it creates an object. A `null`
+/// that the schema allows has a meaning, and stays. Returns whether any was taken out.
 pub fn drop_refused_nulls(object: &mut Value, error: &ApiError) -> bool {
     fn walk(value: &mut Value, path: &str, refused: &BTreeSet<String>) -> usize {
         match value {
@@ -48,14 +51,14 @@ pub fn drop_refused_nulls(object: &mut Value, error: &ApiError) -> bool {
     walk(object, "", &error.fields().map(outline).collect()) > 0
 }
 
-/// A part of the live object that our content lacks, though it has the map or list that holds it.
+/// A part of the live object that our content lacks, although our content has the map or list that holds the part.
 #[derive(Clone, Debug, Default)]
 pub struct Suspect<'a> {
-    /// In the form of an objection's field.
+    /// The part's path, in the form of an objection's field.
     field: String,
-    /// Its path in a `fieldsV1`.
+    /// The part's path in a `fieldsV1`.
     names: Vec<String>,
-    /// Where it would be in our content.
+    /// A JSON pointer to where the part would be in our content.
     pointer: String,
     live_pointer: String,
     value: Option<&'a Value>,
@@ -73,7 +76,8 @@ impl<'a> Suspect<'a> {
         }
     }
 
-    /// `own_index` is that of its twin in our list.
+    /// The suspect for an item of this list. `own_index` is the index of the item with the same key in our list, if
+    /// there is one.
     fn item(&self, key: &str, own_index: Option<usize>, live_index: usize, value: &'a Value) -> Self {
         Self {
             field: self.field.clone(),
@@ -88,13 +92,17 @@ impl<'a> Suspect<'a> {
         self.names.last().is_some_and(|name| name.starts_with("k:"))
     }
 
-    /// None for an item, which goes whole or not at all.
+    /// The suspect's members, each as a suspect. A list item yields none, because it is removed whole or not at all.
     pub fn members(&self) -> impl Iterator<Item = Self> {
-        let members = if self.is_an_item() { None } else { self.value.and_then(Value::as_object) };
+        let members = match self.value {
+            Some(Value::Object(members)) if !self.is_an_item() => Some(members),
+            _ => None,
+        };
         members.into_iter().flatten().map(|(name, value)| self.member(name, value))
     }
 
-    /// A fault deep inside it, as in someone's container, is no reason to remove all of it.
+    /// Whether this objection is a reason to remove the suspect. A fault deep inside the suspect, as in a container
+    /// that someone has added, is no reason to remove all of it.
     pub fn must_yield_to(&self, (field, message): &(String, String)) -> bool {
         let below = field.strip_prefix(&self.field).filter(|below| below.starts_with('.'));
         let depth = below.map_or(0, |below| below.matches('.').count());
@@ -102,7 +110,7 @@ impl<'a> Suspect<'a> {
         depth <= deepest && !NO_COLLISIONS.iter().any(|start| message.starts_with(start))
     }
 
-    /// Our next apply removes it anyway.
+    /// Whether we alone own this part, so that our next apply removes it anyway.
     pub fn is_only_ours(&self, live: &Value) -> bool {
         fields::is_only_ours(live, &self.names)
     }
@@ -122,7 +130,7 @@ fn content(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
     members.filter(|(name, _)| !["apiVersion", "kind", "metadata", "status"].contains(&name.as_str()))
 }
 
-/// Those nearest to an objection's field come first.
+/// Finds the parts of `live` that `ours` lacks. The parts that are nearest to an objection's field come first.
 pub fn suspects<'a>(ours: &Value, live: &'a Value, error: &ApiError) -> Vec<Suspect<'a>> {
     let owned = fields::owned_by_anyone(live);
     let mut found = Vec::new();
@@ -133,7 +141,7 @@ pub fn suspects<'a>(ours: &Value, live: &'a Value, error: &ApiError) -> Vec<Susp
     let fields = Vec::from_iter(error.fields().map(outline));
     let nearness = |suspect: &Suspect<'_>| {
         let shared = |field: &String| {
-            field.split('.').zip(suspect.field.split('.')).take_while(|(one, other)| one == other).count()
+            field.split('.').zip(suspect.field.split('.')).take_while(|(left, right)| left == right).count()
         };
         fields.iter().map(shared).max()
     };
@@ -169,8 +177,8 @@ fn search<'a>(ours: &Value, owned: &Value, at: Suspect<'a>, found: &mut Vec<Susp
     }
 }
 
-/// A JSON patch that puts our content in the place of the live object's, with these suspects, and without these of them or
-/// of their members.
+/// A JSON patch for a dry run. It replaces the live object's content with ours, and adds the suspects in `with`. It
+/// leaves out those suspects, and those members of suspects, that are in `without`.
 pub fn trial<'a>(
     ours: &Value,
     with: impl IntoIterator<Item = &'a Suspect<'a>>,
@@ -178,20 +186,24 @@ pub fn trial<'a>(
 ) -> Value {
     let add = |path: &str, value: &Value| json!({"op": "add", "path": path, "value": value});
     let mut steps = Vec::from_iter(content(ours).map(|(name, value)| add(&format!("/{name}"), value)));
-    // Admission may go by these.
+    // Admission control may depend on labels and annotations.
     for map in ["labels", "annotations"] {
-        steps.extend(ours["metadata"].get(map).map(|value| add(&format!("/metadata/{map}"), value)));
+        if let Some(value) = ours["metadata"].get(map) {
+            steps.push(add(&format!("/metadata/{map}"), value));
+        }
     }
     for suspect in with.into_iter().filter(|suspect| without.iter().all(|gone| gone.names != suspect.names)) {
-        steps.extend(suspect.value.map(|value| add(&suspect.pointer, value)));
+        if let Some(value) = suspect.value {
+            steps.push(add(&suspect.pointer, value));
+        }
         let members = without.iter().filter(|gone| gone.names.starts_with(&suspect.names));
         steps.extend(members.map(|member| json!({"op": "remove", "path": member.pointer})));
     }
     steps.into()
 }
 
-/// An apply that takes the last member out of a custom resource's map or list leaves a `null` there, which the server then
-/// refuses. This JSON patch empties such places, if there are any.
+/// An apply that takes the last member out of a custom resource's map or list leaves a `null` there, which the server
+/// then refuses. This JSON patch sets such maps and lists to empty ones. Returns `None` if there are none.
 pub fn emptying_patch(
     ours: &Value,
     live: &Value,
@@ -202,19 +214,23 @@ pub fn emptying_patch(
     let is_a_null = |(_, message): &(String, String)| message.starts_with(r#"Invalid value: "null""#);
     let emptied = suspects.iter().filter_map(|suspect| {
         let empty =
-            ours.pointer(&parent(&suspect.pointer)).filter(|own| [json!({}), json!([])].contains(own))?;
+            ours.pointer(&parent(&suspect.pointer)).filter(|value| [json!({}), json!([])].contains(value))?;
         let place = parent(&suspect.live_pointer);
-        let is_refused =
-            raised.iter().any(|one| is_a_null(one) && one.0 == outline(&place.replace('/', ".")));
+        let field = outline(&place.replace('/', "."));
+        let is_refused = raised.iter().any(|objection| is_a_null(objection) && objection.0 == field);
         is_refused.then(|| json!({"op": "replace", "path": place, "value": empty}))
     });
-    let mut steps = Some(Vec::from_iter(emptied)).filter(|steps| !steps.is_empty())?;
+    let mut steps = Vec::from_iter(emptied);
+    if steps.is_empty() {
+        return None;
+    }
     let version = &live["metadata"]["resourceVersion"];
     steps.push(json!({"op": "replace", "path": "/metadata/resourceVersion", "value": version}));
     Some(steps.into())
 }
 
-/// A merge patch that makes these ours alone, so that our next apply removes them in the write that brings their successors.
+/// A merge patch that makes us the only owner of the culprits. Our next apply then removes them, in the same write that
+/// brings the fields that replace them.
 pub fn seizure_patch(live: &Value, culprits: &[Suspect<'_>]) -> Option<Value> {
     fields::seizure_patch(live, culprits.iter().map(|culprit| &culprit.names[..]))
 }
@@ -251,7 +267,7 @@ mod tests {
         let ours = json!({"spec": {"ports": [{"name": "http", "port": 80}]}});
         let found = suspects(&ours, &live, &invalid(&["spec.ports[1].name"]));
         assert_eq!(
-            Vec::from_iter(found.iter().map(|one| &*one.pointer)),
+            Vec::from_iter(found.iter().map(|suspect| &*suspect.pointer)),
             ["/spec/ports/-", "/spec/affinity"]
         );
 

@@ -10,17 +10,18 @@ use super::{Origin, Retention};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Removal {
     Delete,
-    /// For a Namespace or a CRD, whose deletion takes other objects along. Otherwise it is released.
+    /// The object is deleted if it is empty, and released otherwise. This is for a Namespace or a CRD, whose deletion
+    /// takes other objects along.
     DeleteIfEmpty,
-    /// It stays, without our stamps.
+    /// The object stays on the cluster, and loses our stamps.
     Release(Retention),
 }
 
 impl Removal {
-    /// `None` for an object that is not ours to touch.
+    /// Decides how the object is removed. Returns `None` for an object that is not ours to touch.
     pub fn of(key: &ObjectKey, origin: Origin, prune: Option<bool>) -> Option<Self> {
         let kind = &key.kind;
-        // An API server refuses to delete these, however they came to count as ours.
+        // An API server refuses to delete these Namespaces, even if they have come to count as ours.
         let is_built_in =
             kind.is_namespace() && ["default", "kube-system", "kube-public"].contains(&&*key.name);
         Some(match (origin, prune) {
@@ -48,21 +49,22 @@ pub fn is_incidental(kind: &GroupKind, object: &RawObject, discovery: &Discovery
     }
     let owners =
         object.decode::<Head>().ok().and_then(|head| head.metadata.owner_references).unwrap_or_default();
-    // An owner in the same Namespace either is there, and counts itself, or has left garbage.
+    // An owner in the same Namespace either exists, and then counts as an occupant itself, or is gone and has left this
+    // object for the garbage collector.
     let is_namespaced = |api_version: &str, kind: &str| {
         let group = api_version.rsplit_once('/').map_or("", |(group, _)| group);
-        discovery
-            .resources
-            .iter()
-            .any(|s| s.namespaced && s.resource.group == group && s.resource.kind == kind)
+        let mut namespaced = discovery.resources.iter().filter(|served| served.namespaced);
+        namespaced.any(|served| served.resource.group == group && served.resource.kind == kind)
     };
-    !owners.is_empty() && owners.iter().all(|owner| is_namespaced(&owner.api_version, &owner.kind))
-        || matches!(
-            (kind.parts(), object.name.name.as_str()),
-            (("" | "events.k8s.io", "Event"), _)
-                | (("", "ServiceAccount"), "default")
-                | (("", "ConfigMap"), "kube-root-ca.crt")
-        )
+    let has_only_local_owners =
+        !owners.is_empty() && owners.iter().all(|owner| is_namespaced(&owner.api_version, &owner.kind));
+    let is_made_by_kubernetes = matches!(
+        (kind.parts(), object.name.name.as_str()),
+        (("" | "events.k8s.io", "Event"), _)
+            | (("", "ServiceAccount"), "default")
+            | (("", "ConfigMap"), "kube-root-ca.crt")
+    );
+    has_only_local_owners || is_made_by_kubernetes
 }
 
 #[cfg(test)]

@@ -34,13 +34,13 @@ impl Retention {
         }
     }
 
-    /// The value of `spokesync.io/managed` on the object.
+    /// The value of the label `spokesync.io/managed` on an object that is left in place for this reason.
     pub fn label(self) -> String {
         format!("left-{}", self.reason().as_str().to_lowercase())
     }
 
     pub fn of_label(value: &str) -> Option<Self> {
         let word = value.strip_prefix("left-")?;
-        Self::ALL.into_iter().find(|own| own.reason().as_str().eq_ignore_ascii_case(word))
+        Self::ALL.into_iter().find(|retention| retention.reason().as_str().eq_ignore_ascii_case(word))
     }
 }

@@ -1,11 +1,11 @@
-//! Gets an apply past the server's validation, where our content is not what is wrong.
+//! Gets an apply past the API server's validation, in the cases where our content is not at fault.
 
 use serde_json::Value;
 use spokesync_runtime::{ApiError, Kube, Name, Patch, RawObject, ResourceType, to_yaml};
 
 use crate::object::refusal::{self, Objections, Suspect, objections};
 
-/// How many suspects are tried, and how many members of one. Each costs a dry run.
+/// The most suspects that are tried, and the most members of one suspect. Each try costs a dry run.
 const MAX_TRIED: usize = 24;
 
 pub struct Applier<'a> {
@@ -14,15 +14,16 @@ pub struct Applier<'a> {
     pub name: &'a Name,
 }
 
-/// What others have put into an object, and the server does not allow beside our content.
+/// Fields that others have put into an object, and that the server does not allow together with our content.
 pub struct Collision {
     pub fields: Vec<String>,
-    /// After this, an apply gets through.
+    /// The patch after which an apply gets through.
     pub patch: Patch,
 }
 
 impl Applier<'_> {
-    /// `object` loses the nulls that its schema does not allow.
+    /// Applies `object`. If the server refuses nulls that the schema does not allow, they are taken out of `object` and
+    /// the apply is repeated.
     pub async fn apply(&self, object: &mut Value, is_a_dry_run: bool) -> Result<RawObject, ApiError> {
         loop {
             let patch = Patch::Apply(to_yaml(object).into_bytes());
@@ -37,13 +38,17 @@ impl Applier<'_> {
         }
     }
 
-    /// The cause of `error`, if it lies in the object with this UID. Nothing is written.
+    /// Finds the collision that has caused `error`, if the cause lies in the live object with this UID. Nothing is
+    /// written.
     pub async fn collision(&self, ours: &Value, uid: Option<&str>, error: &ApiError) -> Option<Collision> {
         if error.code() != Some(422) || error.is_about_immutability() {
             return None;
         }
         let live = self.kube.get(self.resource, self.name).await.ok()??;
-        let live: Value = Some(&live).filter(|live| uid.is_none_or(|uid| live.uid == uid))?.decode().ok()?;
+        if uid.is_some_and(|uid| live.uid != uid) {
+            return None;
+        }
+        let live: Value = live.decode().ok()?;
         let raised = objections(error);
         let suspects = refusal::suspects(ours, &live, error);
         if !self.try_out(refusal::trial(ours, [], &[])).await?.is_disjoint(&raised) {
@@ -53,7 +58,8 @@ impl Applier<'_> {
         for suspect in suspects.iter().take(MAX_TRIED) {
             culprits.extend(self.culprits_in(ours, suspect, &raised).await?);
         }
-        // What is taken goes with the next apply that succeeds, so nothing is taken unless this one would.
+        // The next apply that succeeds removes the fields that we take over. So none are taken over unless this apply
+        // would then succeed.
         let staying = suspects.iter().filter(|suspect| !suspect.is_only_ours(&live));
         let outcome = Patch::Json(refusal::trial(ours, staying, &culprits));
         self.kube.check_patch(self.resource, self.name, outcome).await.ok()?;
@@ -64,7 +70,8 @@ impl Applier<'_> {
         Some(Collision { fields: culprits.iter().map(Suspect::to_string).collect(), patch })
     }
 
-    /// The members of the suspect that are in the way, or else all of it, or nothing.
+    /// Returns the members of the suspect that are in the way, or the whole suspect if no single member is to blame.
+    /// The list is empty if the suspect is not in the way.
     async fn culprits_in<'a>(
         &self,
         ours: &Value,
@@ -88,7 +95,7 @@ impl Applier<'_> {
         Some(culprits)
     }
 
-    /// `None` if the server gives no verdict.
+    /// Makes a dry run of a JSON patch. Returns the server's objections, or `None` if the server gives no verdict.
     async fn try_out(&self, trial: Value) -> Option<Objections> {
         match self.kube.check_patch(self.resource, self.name, Patch::Json(trial)).await {
             Ok(_) => Some(Objections::new()),

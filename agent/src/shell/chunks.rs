@@ -17,14 +17,14 @@ use spokesync_runtime::{
     watch::{Query, list_each},
 };
 
-/// A unit's chunk ends at a clause whose key says so, once it is this large. An edit then rewrites its own
-/// chunk, and seldom moves the ends of others.
+/// Once a unit's chunk is this large, it ends at the next clause whose key has a digest that marks an end. An edit then
+/// rewrites only its own chunk, and seldom moves the ends of other chunks.
 const MIN_CHUNK_BYTES: usize = 256 * 1024;
 const MAX_CHUNK_BYTES: usize = 1024 * 1024;
-/// Leaves room for base64 in the megabyte that a Secret holds.
+/// The most bytes in one part. It leaves room for base64 in the megabyte that a Secret holds.
 const PART_BYTES: usize = 700 * 1024;
 
-/// One Secret's share of a chunk's gzip.
+/// The part of a gzipped chunk that one Secret holds.
 #[derive(Serialize, Deserialize)]
 struct Part {
     parts: usize,
@@ -36,7 +36,7 @@ impl Record for Part {
     const VERSION: u32 = 1;
 }
 
-/// How many Secrets a chunk has.
+/// How many Secrets a chunk is stored in.
 pub type Parts = usize;
 
 pub struct Chunks {
@@ -53,7 +53,7 @@ impl Chunks {
         Store::new(&self.kube, &self.namespace, &format!("{chunk}-{number}"))
     }
 
-    /// An error is a `StoreError` only if another try may succeed.
+    /// Reads and decompresses a chunk. The error is a `StoreError` only if a retry may succeed.
     pub async fn read(&self, name: &str) -> anyhow::Result<(Vec<u8>, Parts)> {
         let mut compressed = Vec::new();
         let mut parts = 1;
@@ -98,7 +98,7 @@ impl Chunks {
         Ok(())
     }
 
-    /// All that are there, whole or not.
+    /// Lists all stored chunks, whole or not.
     pub async fn list(&self) -> Result<BTreeMap<String, Parts>, ApiError> {
         let query = Query {
             namespace: self.namespace.clone(),
@@ -108,10 +108,11 @@ impl Chunks {
         };
         let mut found = BTreeSet::new();
         list_each(&self.kube, &query, |secret| {
-            let part = secret.name.name.rsplit_once('-');
-            found.extend(
-                part.and_then(|(chunk, number)| Some((chunk.to_owned(), number.parse::<u8>().ok()?))),
-            );
+            if let Some((chunk, number)) = secret.name.name.rsplit_once('-')
+                && let Ok(number) = number.parse::<u8>()
+            {
+                found.insert((chunk.to_owned(), number));
+            }
         })
         .await?;
         Ok(found.into_iter().map(|(chunk, last)| (chunk, usize::from(last) + 1)).collect())
@@ -124,7 +125,7 @@ fn compress(bytes: &[u8]) -> io::Result<Vec<u8>> {
     encoder.finish()
 }
 
-/// A unit's chunks, each with its name.
+/// Splits a unit into chunks, each with its name.
 pub fn split(unit: &Unit) -> Vec<(String, Vec<Clause>)> {
     let mut chunks = Vec::new();
     let mut open = Vec::new();
@@ -149,7 +150,7 @@ fn name_of_clauses(clauses: &[Clause]) -> String {
     name(Digest::of_parts(digests.iter().map(Digest::as_bytes)))
 }
 
-/// As length-delimited `Clause` messages.
+/// Encodes clauses as length-delimited `Clause` messages.
 pub fn encode(clauses: &[Clause]) -> Vec<u8> {
     Vec::from_iter(clauses.iter().map(|clause| clause.to_wire().encode_length_delimited_to_vec())).concat()
 }

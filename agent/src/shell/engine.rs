@@ -1,5 +1,5 @@
-//! The one task that owns the core. It feeds it, carries out its actions, and owns every task that
-//! those start, so dropping it stops all writing.
+//! The one task that owns the core. It feeds the core, carries out the core's actions, and owns every task that the
+//! actions start. So dropping the engine stops all writing.
 
 use std::{
     collections::HashMap,
@@ -43,7 +43,8 @@ use crate::{
     state::{Action, Agent, ConfigId, Input, Ledger, Settings},
 };
 
-/// Small, because each event can hold an object of a megabyte. A full queue slows its senders.
+/// The capacity of the queue of inputs. It is small, because each event can hold an object of a megabyte. A full queue
+/// slows its senders.
 const QUEUE: usize = 32;
 
 pub struct Engine {
@@ -88,20 +89,13 @@ impl Engine {
         };
         let home = Query::one(ResourceType::of::<Namespace>(), &Name::global(namespace));
         engine.tasks.spawn(follow(kube.clone(), home, engine.inputs.0.clone(), Input::Home).map(drop));
-        engine.tasks.spawn(
-            follow_facts(
-                kube.clone(),
-                namespace.into(),
-                packaging,
-                engine.nudge.clone(),
-                engine.inputs.0.clone(),
-            )
-            .map(drop),
-        );
+        let inputs = engine.inputs.0.clone();
+        let facts = follow_facts(kube.clone(), namespace.into(), packaging, engine.nudge.clone(), inputs);
+        engine.tasks.spawn(facts.map(drop));
         (engine, events)
     }
 
-    /// Returns only if one of its tasks has panicked.
+    /// Runs the engine. It returns only if one of its tasks has panicked.
     pub async fn run(mut self) -> anyhow::Result<()> {
         loop {
             let timer = self.agent.next_timer();
@@ -109,12 +103,14 @@ impl Engine {
                 Some(input) = self.inputs.1.recv() => self.agent.handle(input, Instant::now()),
                 Some(event) = self.link_events.recv() => match event {
                     LinkEvent::Opened(uplink) => {
-                        // A new channel has room for it.
+                        // A new channel has room for this first frame.
                         let _ = uplink.frames.try_send(self.agent.open_stream(Timestamp::now().as_second()));
                         self.uplink = Some(uplink);
                     }
                     LinkEvent::Frame(frame) => {
-                        if let Some(Err(error)) = self.uplink.is_some().then(|| self.agent.receive(frame, Instant::now())) {
+                        if self.uplink.is_some()
+                            && let Err(error) = self.agent.receive(frame, Instant::now())
+                        {
                             tracing::warn!(%error, "giving up the stream, as the hub broke the protocol");
                             self.uplink = None;
                         }
@@ -125,10 +121,16 @@ impl Engine {
                     }
                 },
                 permit = room(self.uplink.as_ref()), if self.agent.has_reports() => {
-                    self.agent.take_report().map(|frame| permit.send(frame));
+                    if let Some(frame) = self.agent.take_report() {
+                        permit.send(frame);
+                    }
                 }
                 Some(ended) = self.tasks.join_next() => {
-                    ended.or_else(|error| if error.is_cancelled() { Ok(()) } else { Err(error) }).context("a task failed")?;
+                    if let Err(error) = ended
+                        && !error.is_cancelled()
+                    {
+                        return Err(error).context("a task failed");
+                    }
                 }
                 () = sleep_until(timer.unwrap_or_else(Instant::now).into()), if timer.is_some() => {}
             }
@@ -137,7 +139,9 @@ impl Engine {
                 let Ok(input) = self.inputs.1.try_recv() else { break };
                 self.agent.handle(input, Instant::now());
             }
-            self.agent.poll(Instant::now()).into_iter().for_each(|action| self.perform(action));
+            for action in self.agent.poll(Instant::now()) {
+                self.perform(action);
+            }
             METRICS.objects.set(self.agent.object_count() as i64);
             METRICS.queue.set(self.agent.queue_depth() as i64);
         }
@@ -150,24 +154,35 @@ impl Engine {
                 let subject = kind.clone();
                 let wrap = move |event| Input::Watched(subject.clone(), id, event);
                 let task = self.tasks.spawn(follow(self.kube.clone(), query, inputs, wrap).map(drop));
-                self.watches.insert(kind, task).inspect(|older| older.abort());
+                if let Some(older) = self.watches.insert(kind, task) {
+                    older.abort();
+                }
             }
-            Action::StopWatching(kind) => drop(self.watches.remove(&kind).inspect(|task| task.abort())),
+            Action::StopWatching(kind) => {
+                if let Some(task) = self.watches.remove(&kind) {
+                    task.abort();
+                }
+            }
             Action::WatchAutoscalers(query) => {
                 self.tasks.spawn(follow(self.kube.clone(), query, inputs, Input::Autoscaler).map(drop));
             }
             Action::WatchConfig(key, query) => {
-                self.config_watches.remove(&key).inspect(|task| task.abort());
-                let subject = key.clone();
-                let watch = |query| {
-                    follow(self.kube.acting_as(&subject.1), query, inputs, move |event| {
-                        Input::Config(subject.clone(), event)
-                    })
-                };
-                self.config_watches
-                    .extend(query.map(watch).map(|watch| (key, self.tasks.spawn(watch.map(drop)))));
+                if let Some(task) = self.config_watches.remove(&key) {
+                    task.abort();
+                }
+                if let Some(query) = query {
+                    let kube = self.kube.acting_as(&key.1);
+                    let subject = key.clone();
+                    let wrap = move |event| Input::Config(subject.clone(), event);
+                    let task = self.tasks.spawn(follow(kube, query, inputs, wrap).map(drop));
+                    self.config_watches.insert(key, task);
+                }
             }
-            Action::LookUp(id, None) => drop(self.lookups.remove(&id).inspect(|task| task.abort())),
+            Action::LookUp(id, None) => {
+                if let Some(task) = self.lookups.remove(&id) {
+                    task.abort();
+                }
+            }
             Action::LookUp(id, Some(lookup)) => {
                 let subject = id.clone();
                 let wrap = move |finding, _| Input::LookedUp(subject.clone(), finding);
@@ -225,7 +240,7 @@ async fn room(uplink: Option<&Uplink>) -> mpsc::OwnedPermit<AgentFrame> {
     }
 }
 
-/// Says nothing if it cannot tell.
+/// Tells the core in which version the cluster serves the kind, if in any. It sends nothing if discovery cannot tell.
 async fn locate(kube: Kube, kind: GroupKind, inputs: mpsc::Sender<Input>) {
     let Ok(discovery) = discover(&kube).await else { return };
     let mut resources = discovery.resources.into_iter().map(|served| served.resource);
@@ -249,6 +264,6 @@ async fn store(store: Arc<Mutex<LedgerStore>>, ledger: Ledger, inputs: mpsc::Sen
     }
     drop(locked);
     let _ = inputs.send(Input::Stored(Ok(()))).await;
-    // A few at a time, so that the next write need not wait for all.
+    // Outdated chunks are deleted a few at a time, so that the next write need not wait for all of them.
     while store.lock().await.tidy().await {}
 }

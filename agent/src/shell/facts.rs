@@ -1,8 +1,8 @@
-//! Keeps the core told what the cluster is, and which kinds it serves.
+//! Keeps the core informed of the facts about the cluster, such as its version and the kinds that it serves.
 //!
-//! A chart leaves out what the cluster seems not to serve, and that is then deleted. So a kind is gone only
-//! when it has been missing twice, and never while its group does not answer. The kinds are stored, as an
-//! aggregated API is most likely to be down just when the agent starts.
+//! A chart leaves out objects of kinds that the cluster seems not to serve, and those objects are then deleted. So a
+//! kind counts as gone only when it has been missing twice, and never while its group does not answer. The kinds are
+//! stored, because an aggregated API is most likely to be down just when the agent starts.
 
 use std::{collections::BTreeSet, convert::Infallible, sync::Arc, time::Duration};
 
@@ -26,7 +26,7 @@ const SECRET: &str = "spokesync-agent-kinds";
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Served {
-    /// Each with whether it is namespaced.
+    /// The served kinds, each with whether it is namespaced.
     kinds: BTreeSet<(ResourceType, bool)>,
 }
 
@@ -35,7 +35,8 @@ impl Record for Served {
     const VERSION: u32 = 1;
 }
 
-/// It looks every minute. Discovery follows a new CRD by a moment, so after `nudge` it looks sooner.
+/// Surveys the cluster every minute, and sends the facts to the core. Discovery shows a new CRD only after a moment, so
+/// after `nudge` the surveys come at shorter intervals for a while.
 pub async fn follow_facts(
     kube: Kube,
     namespace: String,

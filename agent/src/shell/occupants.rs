@@ -1,4 +1,5 @@
-//! What would be lost with a Namespace or a CRD. What cannot be counted is not taken for nothing.
+//! Finds the objects that would be lost if a Namespace or a CRD were deleted. A resource that cannot be listed is never
+//! assumed to be empty.
 
 use spokesync_proto::{GroupKind, ObjectKey};
 use spokesync_runtime::{
@@ -15,7 +16,7 @@ pub async fn first_occupant(kube: &Kube, holder: &ObjectKey) -> Result<Option<Ob
     let namespace = holder.kind.is_namespace().then_some(&*holder.name);
     let uncounted =
         |what: &str| ApiError::refused(503, format!("cannot tell what it holds: {what} is not served"));
-    // A resource that cannot be watched is a view of others, such as the metrics of Pods.
+    // A resource that cannot be watched is only a view of other resources, such as the metrics of Pods.
     let resources = discovery.resources.iter().filter(|served| match namespace {
         Some(_) => served.namespaced && served.watchable,
         None => served.resource.to_string() == *holder.name,
@@ -39,8 +40,10 @@ pub async fn first_occupant(kube: &Kube, holder: &ObjectKey) -> Result<Option<Ob
             }
         }
     }
-    match discovery.silent_groups.first().filter(|_| namespace.is_some()) {
-        Some(group) => Err(uncounted(group)),
-        None => Ok(None),
+    if namespace.is_some()
+        && let Some(group) = discovery.silent_groups.first()
+    {
+        return Err(uncounted(group));
     }
+    Ok(None)
 }

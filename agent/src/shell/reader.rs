@@ -13,10 +13,10 @@ use spokesync_runtime::{
 
 use crate::object::{Clue, Finding};
 
-/// They hold about a hundred pods.
+/// How many pages are read for one clue. Together they hold about a hundred pods.
 const PAGES_OF_A_CLUE: usize = 3;
 
-/// What cannot be read tells nothing.
+/// Reads the objects that a clue leads to, and returns the first finding. A read that fails gives no finding.
 pub async fn follow_clue(kube: &Kube, namespace: &str, clue: &Clue) -> Option<Finding> {
     let query = match clue {
         Clue::Pods { selector, .. } => Query {
@@ -68,19 +68,18 @@ async fn objects(kube: &Kube, query: ObjectQuery) -> Result<String, ApiError> {
         while let Some(page) = pages.next().await? {
             page.objects.iter().try_for_each(&mut add)?;
         }
-    } else {
-        kube.get(&resource, &Name::new(&namespace, &name)).await?.iter().try_for_each(add)?;
+    } else if let Some(object) = kube.get(&resource, &Name::new(&namespace, &name)).await? {
+        add(&object)?;
     }
     Ok(format!("[{}]", items.join(",")))
 }
 
 fn trimmed(object: &RawObject, resource: &ResourceType) -> Result<String, ApiError> {
     let mut object: serde_json::Map<String, Value> = object.decode().map_err(ApiError::unanswered)?;
-    object
-        .get_mut("metadata")
-        .and_then(Value::as_object_mut)
-        .map(|metadata| metadata.remove("managedFields"));
-    // The items of a list of a built-in kind lack these.
+    if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
+        metadata.remove("managedFields");
+    }
+    // The items in a list of a built-in kind lack `apiVersion` and `kind`.
     object.insert("apiVersion".into(), resource.api_version().into());
     object.insert("kind".into(), resource.kind.clone().into());
     Ok(Value::from(object).to_string())

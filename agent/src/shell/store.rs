@@ -1,8 +1,8 @@
-//! The ledger in Secrets: one index, and the units' content in chunks. An index that would outgrow its Secret
+//! Stores the ledger in Secrets: one index, and the units' content in chunks. An index that would outgrow its Secret
 //! has its entries in pages, which are chunks too.
 //!
-//! Chunks are written before the index that names them and deleted after the last that does, so a crash at
-//! any point leaves a whole ledger. A write costs only the chunks and pages that have changed.
+//! A chunk is written before the first index that names it, and is deleted only once the stored index does not name it.
+//! So a crash at any point leaves a whole ledger. A write costs only the chunks and pages that have changed.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -70,7 +70,7 @@ struct Page {
 #[derive(Clone, Serialize, Deserialize)]
 struct StoredFallback {
     cycle: i64,
-    /// Null if there is nothing to go back to.
+    /// The names of the fallback's chunks, or null if there is nothing to go back to.
     chunks: Option<Vec<String>>,
     package: String,
     partial: bool,
@@ -80,9 +80,9 @@ struct StoredFallback {
 
 #[derive(Clone, Serialize, Deserialize)]
 struct StoredRun {
-    /// A `Terms` message.
+    /// The run's terms, as an encoded `Terms` message.
     terms: ByteString,
-    /// The names of their chunks.
+    /// The names of the chunks that hold the run's leftovers.
     #[serde(rename = "leftovers", default, skip_serializing_if = "Vec::is_empty")]
     to_prune: Vec<String>,
     #[serde(flatten)]
@@ -104,7 +104,7 @@ impl Page {
     }
 }
 
-/// A page, and what was worked out when it last changed.
+/// A page, with the values that were derived from it when it last changed.
 #[derive(Clone, Default)]
 struct Shelf {
     page: Page,
@@ -117,7 +117,7 @@ fn page_of(name: &str) -> usize {
     usize::from(Digest::of(name).as_bytes()[0]) % PAGES
 }
 
-/// The cluster has no room for what was to be written, or will not take it, and has written none of it.
+/// Whether the error says that the cluster has no room for a write, or will not take it, and has written none of it.
 pub fn is_full(error: &StoreError) -> bool {
     let StoreError::Api(error) = error else { return false };
     matches!(error.code(), Some(400 | 403 | 413 | 422))
@@ -128,9 +128,10 @@ pub struct LedgerStore {
     secrets: Chunks,
     hub_id: String,
     index: Store,
-    /// What a restart would find.
+    /// The ledger that a restart would find.
     saved: Ledger,
-    /// What `shelves` hold, which differs from that after a write has failed. `None` before the first.
+    /// The ledger that `shelves` hold, which differs from `saved` after a write has failed. It is `None` before the
+    /// first write.
     shelved: Option<Ledger>,
     shelves: Vec<Shelf>,
     /// The chunks that are known to be stored whole.
@@ -139,7 +140,7 @@ pub struct LedgerStore {
     unstored: BTreeSet<UnitId>,
     /// The chunks that the stored index does not name.
     garbage: BTreeMap<String, Parts>,
-    /// Some chunk may be there that is in neither `whole` nor `garbage`.
+    /// Some chunk may be stored that is in neither `whole` nor `garbage`.
     may_have_strays: bool,
 }
 
@@ -158,7 +159,7 @@ impl LedgerStore {
             garbage: BTreeMap::new(),
             may_have_strays: true,
         };
-        // What another hub sent is not this one's to repair or to prune.
+        // What another hub sent must not be repaired or pruned for this hub.
         let stored = stored.filter(|stored| stored.hub_id == hub_id).unwrap_or_default();
         store.saved = store.read(stored).await?;
         let ledger = store.saved.clone();
@@ -167,18 +168,18 @@ impl LedgerStore {
 
     async fn read(&mut self, index: Index) -> Result<Ledger, StoreError> {
         let damaged = || StoreError::Damaged(Name::new(&self.secrets.namespace, INDEX_SECRET));
-        let mut all = index.inline;
+        let mut entries = index.inline;
         for name in index.pages {
             let (json, parts) = self
                 .secrets
                 .read(&name)
                 .await
                 .map_err(|error| error.downcast().unwrap_or_else(|_| damaged()))?;
-            all.absorb(serde_json::from_slice(&json).map_err(|_| damaged())?);
+            entries.absorb(serde_json::from_slice(&json).map_err(|_| damaged())?);
             self.whole.insert(name, parts);
         }
         let mut chunks = BTreeMap::new();
-        let names = BTreeSet::from_iter(all.chunks().cloned());
+        let names = BTreeSet::from_iter(entries.chunks().cloned());
         let secrets = &self.secrets;
         let read = |name: String| async move { (secrets.read_clauses(&name).await, name) };
         let mut reads = stream::iter(names).map(read).buffer_unordered(CALLS_AT_A_TIME);
@@ -196,8 +197,8 @@ impl LedgerStore {
             }
         }
         let unit = |names: &[String]| {
-            let own: Option<Vec<&Vec<Clause>>> = names.iter().map(|name| chunks.get(name)).collect();
-            own.map(|own| Unit::from_iter(own.into_iter().flatten().cloned()))
+            let contents: Option<Vec<&Vec<Clause>>> = names.iter().map(|name| chunks.get(name)).collect();
+            contents.map(|contents| Unit::from_iter(contents.into_iter().flatten().cloned()))
         };
         let mut ledger = Ledger {
             kinds: index.kinds,
@@ -205,21 +206,21 @@ impl LedgerStore {
             installation: index.installation,
             setback_count: index.setback_count,
             bindings_left_at: index.bindings_left_at,
-            setbacks: all.setbacks.into_iter().collect(),
-            ran: all.ran.iter().filter_map(|digest| digest.parse::<Digest>().ok()).collect(),
+            setbacks: entries.setbacks.into_iter().collect(),
+            ran: entries.ran.iter().filter_map(|digest| digest.parse::<Digest>().ok()).collect(),
             ..Ledger::default()
         };
-        for (id, names) in all.units {
+        for (id, names) in entries.units {
             ledger.units.insert(id, names.as_deref().and_then(unit));
         }
-        for (id, StoredRun { terms, to_prune, mut stored }) in all.runs {
+        for (id, StoredRun { terms, to_prune, mut stored }) in entries.runs {
             let terms = Message::decode(&terms.0[..]).map_err(|_| damaged())?;
             let to_prune = unit(&to_prune);
             stored.departure =
                 stored.departure.map(|known| if to_prune.is_some() { known } else { Uninstall::Uncertain });
             ledger.runs.insert(id, RunRecord { terms, to_prune: to_prune.unwrap_or_default(), stored });
         }
-        for (id, StoredFallback { cycle, chunks, package, partial, revision }) in all.fallbacks {
+        for (id, StoredFallback { cycle, chunks, package, partial, revision }) in entries.fallbacks {
             let content = chunks.as_deref().and_then(unit);
             ledger.fallbacks.insert(id, Fallback { cycle, content, package, revision, is_partial: partial });
         }
@@ -234,7 +235,7 @@ impl LedgerStore {
         let missing = BTreeMap::from_iter(missing);
         let fresh = Vec::from_iter(missing.keys().cloned());
         match self.write_chunks(missing, |clauses| chunks::encode(&clauses)).await {
-            // That must not stop delivery.
+            // A lack of room for the units' content must not stop delivery.
             Err(error) if is_full(&error) => {
                 tracing::warn!(%error, "cannot store some units, so they are not repaired without the hub");
             }
@@ -267,7 +268,9 @@ impl LedgerStore {
             ..Index::default()
         };
         if self.shelves.iter().map(|shelf| shelf.json.len()).sum::<usize>() <= MAX_INLINE_BYTES {
-            self.shelves.iter().for_each(|shelf| index.inline.absorb(shelf.page.clone()));
+            for shelf in &self.shelves {
+                index.inline.absorb(shelf.page.clone());
+            }
         } else {
             let used = || self.shelves.iter().filter(|shelf| !shelf.json.is_empty());
             index.pages = used().map(|shelf| shelf.name.clone()).collect();
@@ -317,10 +320,10 @@ impl LedgerStore {
             touched.insert(page_of(&name));
             let ran = &mut self.shelves[page_of(&name)].page.ran;
             if ledger.ran.contains(digest) {
-                ran.insert(name)
+                ran.insert(name);
             } else {
-                ran.remove(&name)
-            };
+                ran.remove(&name);
+            }
         }
         for id in changed {
             let mut is_stored = true;
@@ -356,10 +359,10 @@ impl LedgerStore {
             put(&mut page.runs, &id, run);
             put(&mut page.setbacks, &id, ledger.setbacks.get(&id).copied());
             if is_stored {
-                self.unstored.remove(&id)
+                self.unstored.remove(&id);
             } else {
-                self.unstored.insert(id)
-            };
+                self.unstored.insert(id);
+            }
         }
         for number in touched {
             let shelf = &mut self.shelves[number];
@@ -371,8 +374,8 @@ impl LedgerStore {
         Ok(())
     }
 
-    /// For when `wanted` cannot be written. It deletes the stored copies that could bring back what `wanted`
-    /// has dropped, which takes no room. A restart then finds them lost.
+    /// Deletes the stored copies that could bring back what `wanted` has dropped. This is for when `wanted` cannot be
+    /// written, as deleting needs no room. A restart then finds those units' content lost.
     pub async fn discard_outdated(&mut self, wanted: &Ledger) -> Result<(), ApiError> {
         for id in self.saved.units_that_lose_objects(wanted) {
             let content = self.saved.units.get(&id).cloned().flatten().unwrap_or_default();
@@ -381,7 +384,7 @@ impl LedgerStore {
                 self.whole.remove(&name);
             }
             self.saved.units.insert(id, None);
-            // Another unit may have had the same chunk, so the next write looks at all.
+            // Another unit may have had the same chunk, so the next write looks at all units.
             self.shelved = None;
             self.shelves.fill(Shelf::default());
         }

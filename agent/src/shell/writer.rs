@@ -21,10 +21,11 @@ use crate::{
 #[derive(Clone)]
 pub struct Writer {
     kube: Kube,
-    /// With the agent's own rights, whoever `kube` acts as: for Events, and for seeing that a Namespace is empty.
+    /// A client with the agent's own rights, whoever `kube` acts as. It records Events, and checks that a Namespace is
+    /// empty.
     own: Kube,
     hub_id: Arc<str>,
-    /// So that of many applies which miss one namespace, only one creates it.
+    /// Held while a namespace is created, so that of many applies which miss the same namespace only one creates it.
     creating_namespace: Arc<Mutex<()>>,
     dry_run_turn: Arc<Mutex<()>>,
 }
@@ -40,8 +41,13 @@ fn record(operation: &Operation, result: &'static str, reason: Option<&str>) {
 
 impl Writer {
     pub fn new(kube: Kube, hub_id: &str) -> Self {
-        let (creating_namespace, dry_run_turn) = Default::default();
-        Self { own: kube.clone(), kube, hub_id: hub_id.into(), creating_namespace, dry_run_turn }
+        Self {
+            own: kube.clone(),
+            kube,
+            hub_id: hub_id.into(),
+            creating_namespace: Arc::default(),
+            dry_run_turn: Arc::default(),
+        }
     }
 
     pub fn acting_as(&self, identity: &Identity) -> Self {
@@ -53,7 +59,8 @@ impl Writer {
             Task::Apply(apply) => self.apply(operation, apply).await,
             Task::Remove(remove) => self.remove_and_look(operation, remove).await,
             Task::Disown { resource_version, owners } => {
-                // In the same write, so that no crash can lose what the object was.
+                // The annotation is set in the same write, so that no crash can lose the fact that the object was
+                // OCM's.
                 let annotations = json!({annotation::INHERITED_FROM: "open-cluster-management"});
                 let patch = json!({"metadata": {
                     "resourceVersion": resource_version, "ownerReferences": owners, "annotations": annotations,
@@ -77,7 +84,8 @@ impl Writer {
         Outcome::Failed(error)
     }
 
-    /// The object as it is, if the operation failed because it presumed otherwise.
+    /// Reads the object again after a failure. Returns what was found, if the operation failed because it presumed
+    /// another state of the object.
     async fn surprise(&self, operation: &Operation, error: &ApiError) -> Option<Option<RawObject>> {
         if !(error.is_conflict()
             || error.is_not_found()
@@ -113,17 +121,16 @@ impl Writer {
         if must_read && live.as_ref().map(|live| &live.uid) != apply.uid.as_ref() {
             return Ok(Outcome::Found(live));
         }
-        let json = live.as_ref().filter(|_| keeps).map(RawObject::decode::<Value>).transpose();
-        let body = json.ok().and_then(|json| {
-            let present = apply
-                .preserved
-                .iter()
-                .filter(|pointer| json.as_ref().is_some_and(|json| json.pointer(pointer).is_some()));
+        let malformed = || ApiError::refused(400, "its metadata is malformed");
+        let body = if keeps && let Some(live) = &live {
+            let json: Value = live.decode().map_err(|_| malformed())?;
+            let present = apply.preserved.iter().filter(|pointer| json.pointer(pointer).is_some());
             let pointers = Vec::from_iter(apply.kept.iter().chain(present).cloned());
-            let kept = json.as_ref().map(|json| (&pointers[..], json));
-            apply_body(&apply.manifest, &stamps, apply.uid.as_deref(), kept)
-        });
-        let mut body = body.ok_or_else(|| ApiError::refused(400, "its metadata is malformed"))?;
+            apply_body(&apply.manifest, &stamps, apply.uid.as_deref(), Some((&pointers[..], &json)))
+        } else {
+            apply_body(&apply.manifest, &stamps, apply.uid.as_deref(), None)
+        };
+        let mut body = body.ok_or_else(malformed)?;
         let applier = Applier { kube: &self.kube, resource, name: &name };
         let mut object = match (applier.apply(&mut body, false).await, &live) {
             (Err(error), _) if apply.bare_namespace && error.is_missing_namespace() => {
@@ -180,7 +187,8 @@ impl Writer {
         Ok(Outcome::Applied(object))
     }
 
-    /// Returns whether the object is still the one that is meant.
+    /// Makes the fields that Helm has written ours. Returns whether the object still has the UID that the apply
+    /// expects.
     async fn succeed_helm(&self, operation: &Operation, apply: &Apply) -> Result<bool, ApiError> {
         let resource = &operation.resource;
         let name = name_of(operation);
@@ -195,7 +203,7 @@ impl Writer {
     async fn take_over_fields(&self, operation: &Operation, mut object: RawObject) -> RawObject {
         let resource = &operation.resource;
         let name = name_of(operation);
-        // Its controller is likely to be writing its status just now.
+        // The object's controller is likely to be writing its status just now, so the patch may need several tries.
         for _ in 0..5 {
             let Some(patch) = object.decode().ok().as_ref().and_then(sole_ownership_patch) else {
                 return object;
@@ -212,7 +220,7 @@ impl Writer {
         object
     }
 
-    /// A dry run.
+    /// Checks with a dry run whether the clause can be applied.
     pub async fn check(&self, clause: &Clause) -> Result<(), ApiError> {
         let name = Name::new(&clause.key().namespace, &clause.key().name);
         let mut body = content(&clause.manifest).unwrap_or_default();
@@ -226,24 +234,28 @@ impl Writer {
         }
     }
 
-    /// What a dry run of each object finds. One whose Namespace or CRD is yet to come cannot be checked.
+    /// Makes a dry run of each object except the hooks, and returns the problems. An object whose Namespace or CRD does
+    /// not exist yet cannot be checked.
     pub async fn dry_run(&self, unit: &Unit, releases: &[Release]) -> Vec<(ObjectKey, Problem)> {
         let _turn = self.dry_run_turn.lock().await;
         let mut problems = Vec::new();
         for clause in unit.clauses().filter(|clause| !clause.is_hook()) {
-            let error = self.check(clause).await.err().filter(|error| !error.is_not_found());
-            problems.extend(error.map(|error| {
-                (clause.key().clone(), Problem::refused(&error, is_confidential(clause.key(), releases)))
-            }));
+            if let Err(error) = self.check(clause).await
+                && !error.is_not_found()
+            {
+                let problem = Problem::refused(&error, is_confidential(clause.key(), releases));
+                problems.push((clause.key().clone(), problem));
+            }
         }
         problems
     }
 
     async fn remove_and_look(&self, operation: &Operation, remove: &Remove) -> Result<Outcome, ApiError> {
         self.remove(operation, remove).await?;
-        match remove.is_awaited {
-            true => self.kube.get(&operation.resource, &name_of(operation)).await.map(Outcome::Found),
-            false => Ok(Outcome::Removed),
+        if remove.is_awaited {
+            self.kube.get(&operation.resource, &name_of(operation)).await.map(Outcome::Found)
+        } else {
+            Ok(Outcome::Removed)
         }
     }
 

@@ -1,8 +1,8 @@
-//! What the agent must know after a restart, and when it is written.
+//! What the agent must know after a restart, and when that is written.
 //!
-//! A new kind or unit is stored before anything of it is applied, so that all is pruned in the end.
-//! A removal is stored before it is acted on, so that nothing is revived. Content may lag, so that
-//! no edit waits for it, except in a rollout and of a chart.
+//! A new kind or unit is stored before any of its objects is applied, so that every object is pruned in the end. A
+//! removal is stored before it is carried out, so that a restart brings no removed object back. Content may be stored
+//! late, so that no edit waits for the store. The exceptions are content in a rollout and content with a chart.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -28,7 +28,7 @@ const LAG: Duration = Duration::from_secs(1);
 /// The least time between two writes of content, unless a removal waits.
 const SPACING: Duration = Duration::from_secs(10);
 
-/// It leaves an equal entry alone, so that the map goes on sharing it.
+/// Sets or removes the unit's entry. An equal entry is left alone, so that the map goes on sharing it with its clones.
 fn put<T: Clone + PartialEq>(entries: &mut OrdMap<UnitId, T>, id: &UnitId, entry: Option<T>) {
     if entries.get(id) != entry.as_ref() {
         match entry {
@@ -50,7 +50,7 @@ pub struct Bookkeeping {
     outdated: BTreeSet<UnitId>,
     /// The part of `next` that belongs to no unit may be out of date.
     is_outdated: bool,
-    /// Each object that a restart may find in some unit's content.
+    /// Each object that a restart may find in some unit's stored content, with that unit.
     holders: BTreeSet<(ObjectKey, UnitId)>,
     pub error: Option<String>,
     /// Since when content has been waiting to be stored.
@@ -63,9 +63,9 @@ pub struct Bookkeeping {
 
 impl Bookkeeping {
     pub fn new(stored: Ledger) -> Self {
-        let mut own = Self { next: stored.clone(), stored, ..Self::default() };
-        own.index_holders(&Ledger::default(), &own.stored.clone());
-        own
+        let mut bookkeeping = Self { next: stored.clone(), stored, ..Self::default() };
+        bookkeeping.index_holders(&Ledger::default(), &bookkeeping.stored.clone());
+        bookkeeping
     }
 
     pub fn review(&mut self) {
@@ -77,12 +77,13 @@ impl Bookkeeping {
         self.is_outdated = true;
     }
 
-    /// A restart would find one of these.
+    /// The ledgers that a restart might find: the stored ledger, and the one that is being written.
     fn possible(&self) -> impl Iterator<Item = &Ledger> {
         iter::once(&self.stored).chain(&self.writing)
     }
 
-    /// One of the two has just become possible, or has ceased to be.
+    /// Updates `holders` for the objects in which two ledgers differ. It is called when one of the two has just joined
+    /// or left the `possible` ledgers.
     fn index_holders(&mut self, one: &Ledger, other: &Ledger) {
         for id in differing(&one.units, &other.units) {
             let possible = Vec::from_iter(self.possible().map(|ledger| ledger.content(id)));
@@ -123,7 +124,8 @@ impl Bookkeeping {
         self.stored.runs.get(unit)
     }
 
-    /// Whether an object may be removed. If not, the write that allows it is brought forward.
+    /// Whether the object may be removed, because no stored content could bring it back. If it may not, the write that
+    /// allows the removal is brought forward.
     pub fn clears_removal(&mut self, key: &ObjectKey, could_revive_it: impl Fn(&UnitId) -> bool) -> bool {
         let from_first = self.holders.range((key.clone(), UnitId::from(""))..);
         let is_stored = from_first.take_while(|(other, _)| other == key).any(|(_, id)| could_revive_it(id));
@@ -132,18 +134,24 @@ impl Bookkeeping {
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
-        let spaced = self.content_written.filter(|_| !self.removal_waits).map(|at| at + SPACING);
+        if self.writing.is_some() {
+            return None;
+        }
         let lag = if self.gives_way && !self.removal_waits { SPACING } else { LAG };
-        self.behind_since
-            .filter(|_| self.writing.is_none())
-            .map(|since| spaced.unwrap_or(since).max(since + lag))
+        let due = self.behind_since? + lag;
+        match self.content_written {
+            Some(written) if !self.removal_waits => Some(due.max(written + SPACING)),
+            _ => Some(due),
+        }
     }
 
-    /// `content` is `None` for a unit that is not to be stored at all.
+    /// Puts a unit's content into the next ledger, at once or after the lag. `content` is `None` for a unit that is not
+    /// to be stored at all.
     fn put_content(&mut self, id: &UnitId, content: Option<Option<Unit>>, may_lag: bool) {
         self.lagging.remove(id);
-        let Some(content) = content.clone().filter(|_| may_lag) else {
-            return put(&mut self.next.units, id, content);
+        let content = match content {
+            Some(content) if may_lag => content,
+            entry => return put(&mut self.next.units, id, entry),
         };
         let written = self.next.units.get(id).cloned().unwrap_or(Some(Unit::default()));
         if written != content {
@@ -181,8 +189,8 @@ impl Agent {
         self.dirty.extend(self.queue.blocked_by(Blocker::Ledger));
     }
 
-    /// The write has found no room. The store has discarded what stood in the way of a removal, and a smaller
-    /// ledger may fit.
+    /// Handles a write that has found no room. The store has discarded the stored copies that stood in the way of a
+    /// removal, and a smaller ledger may fit.
     pub(super) fn give_up_store(&mut self) {
         let Some(refused) = self.ledger.writing.take() else { return };
         let mut left = self.ledger.stored.clone();
@@ -198,7 +206,9 @@ impl Agent {
         let earlier = mem::replace(&mut self.ledger.stored, stored.clone());
         self.ledger.index_holders(&earlier, &stored);
         self.ledger.review();
-        differing(&earlier.runs, &stored.runs).for_each(|id| self.reports.review_holding(id));
+        for id in differing(&earlier.runs, &stored.runs) {
+            self.reports.review_holding(id);
+        }
         if earlier.kinds != stored.kinds {
             self.runs.touch_pruning();
         }
@@ -206,7 +216,7 @@ impl Agent {
 
     pub(super) fn update_ledger(&mut self, now: Instant) {
         self.ledger.gives_way = self.queue.is_busy();
-        // The end of a write leads here again.
+        // While a write is under way there is nothing to do, as this function is called again when the write ends.
         if self.ledger.writing.is_some()
             || !mem::take(&mut self.ledger.is_outdated) && self.ledger.next_timer().is_none_or(|at| at > now)
         {
@@ -228,7 +238,9 @@ impl Agent {
         next.installation.clone_from(&self.removals.installation);
         next.ran.clone_from(&self.ran);
         next.setback_count = self.takers.setback_count();
-        self.actions.extend(self.ledger.request(now).map(Action::Store));
+        if let Some(ledger) = self.ledger.request(now) {
+            self.actions.push(Action::Store(ledger));
+        }
     }
 
     fn update_entries(&mut self, id: &UnitId) {
@@ -236,14 +248,14 @@ impl Agent {
         let fallback = self.staging.fallbacks.get(id).cloned();
         // An empty unit with a run has to be withdrawn all the same.
         let has_run = run.is_some_and(|run| run.content_terms().is_some() && run.departure.is_none());
-        // What is only remembered as empty may have had objects that were never stored.
+        // A unit whose stored copy is empty is kept too, because it may have had objects that were never stored.
         let unit = self.receiver.units().get(id).filter(|unit| {
             let has_objects = unit.content.as_ref().is_some_and(|content| content.bytes() > 0);
             !self.dry_runs.contains_key(id)
                 && (unit.remembered || has_run || fallback.is_some() || has_objects)
         });
         let record = run.map(|run| run.record(self.takers.setback_count()));
-        // A release's next revision is made from its record together with its content.
+        // A release's next revision is made from its record together with its content, so that content must not lag.
         let may_lag = fallback.is_none() && run.is_none_or(|run| run.releases().next().is_none());
         self.ledger.put_content(id, unit.map(|unit| unit.content.clone()), may_lag);
         put(&mut self.ledger.next.runs, id, record);

@@ -1,7 +1,7 @@
 //! The agent's core: a state machine that is handed events and the time, and hands back actions.
 //!
-//! Inputs only record what happened, and mark the objects that it bears on. `poll` then plans each
-//! of those afresh, so no result depends on the order in which things were heard.
+//! An input only records what happened, and marks the affected objects as dirty. `poll` then plans each dirty object
+//! afresh, so no result depends on the order in which the inputs came.
 
 mod ledger;
 mod model;
@@ -61,14 +61,15 @@ pub use self::{
 };
 use crate::object::{Origin, Problem};
 
-/// An agent that starts gives the hub this long to speak before it works from its stored copy.
+/// How long a starting agent waits for the hub before it works from its stored copy.
 const HUB_HEAD_START: Duration = Duration::from_secs(5);
 
 pub struct Settings {
     pub hub_id: String,
-    /// Unique to this `Agent`.
+    /// An ID that is unique to this `Agent`.
     pub instance: String,
-    /// The hub last refused this cluster, which therefore writes nothing without its word.
+    /// The hub refused this cluster at their last contact, so the agent writes nothing until the hub sends a desired
+    /// state.
     pub revoked: bool,
     /// The most operations that run at a time.
     pub concurrency: usize,
@@ -78,16 +79,17 @@ pub struct Agent {
     hub_id: String,
     instance: String,
     receiver: Receiver,
-    /// The hub has said all that it wants. Before that, nothing is removed.
+    /// The hub has sent its whole desired state. Before that, nothing is removed.
     has_desired_state: bool,
-    /// From when the stored copy may be worked from without that.
+    /// The time from which the agent may work from its stored copy without the hub's desired state. It is `None` for a
+    /// revoked agent.
     on_its_own_from: Option<Instant>,
     kinds: BTreeMap<GroupKind, Kind>,
     last_watch: WatchId,
     objects: BTreeMap<ObjectKey, Tracked>,
     /// The objects to plan afresh.
     dirty: BTreeSet<ObjectKey>,
-    /// The content of each Job with a TTL that has been created, and is not to run again. See also `failure_of`.
+    /// The content digest of each Job with a TTL that has been created, and is not to run again. See also `failure_of`.
     ran: BTreeSet<Digest>,
     runs: Runs,
     unverified: UnverifiedOffers,
@@ -102,7 +104,7 @@ pub struct Agent {
     removals: Removals,
     reservations: Reservations,
     takers: Takers,
-    /// See `Ledger::bindings_left_at`. It is as it was stored when this process started.
+    /// The value of `Ledger::bindings_left_at` that was stored when this process started.
     bindings_left_at: Option<u64>,
     remains: Remains,
     ledger: Bookkeeping,
@@ -147,7 +149,9 @@ impl Agent {
             reports: Reports::default(),
             actions: Vec::new(),
         };
-        ledger.runs.into_iter().for_each(|(id, record)| agent.restore_run(id, record, now));
+        for (id, record) in ledger.runs {
+            agent.restore_run(id, record, now);
+        }
         for (id, _) in ledger.units {
             agent.update_unit(UnitChange { id, before: None }, now);
         }
@@ -179,9 +183,11 @@ impl Agent {
         wire::AgentFrame { hello: Some(hello), ..wire::AgentFrame::default() }
     }
 
-    /// After an error the stream must be given up.
+    /// Takes a frame from the hub. After an error the stream must be given up.
     pub fn receive(&mut self, mut frame: wire::HubFrame, now: Instant) -> Result<(), ProtocolError> {
-        mem::take(&mut frame.reads).into_iter().for_each(|read| self.start_read(read));
+        for read in mem::take(&mut frame.reads) {
+            self.start_read(read);
+        }
         if let Some(commit) = self.receiver.accept(frame)? {
             self.take_batch(commit, now);
             self.reports.listening = true;
@@ -208,7 +214,9 @@ impl Agent {
             self.dirty.extend(self.queue.blocked_by(Blocker::Hub));
         }
         if is_first {
-            self.takers.forget_unmentioned().iter().for_each(|id| self.ledger.review_unit(id));
+            for id in self.takers.forget_unmentioned() {
+                self.ledger.review_unit(&id);
+            }
         }
         if self.takers.end_batch() || is_first {
             self.dirty.extend(self.queue.blocked_by(Blocker::Revision));
@@ -216,7 +224,9 @@ impl Agent {
         }
         if self.takers.setback_count() > setbacks {
             let between_contents = self.runs.all.iter().filter(|(_, run)| run.since.is_some());
-            between_contents.for_each(|(id, _)| self.ledger.review_unit(id));
+            for (id, _) in between_contents {
+                self.ledger.review_unit(id);
+            }
         }
     }
 
@@ -252,7 +262,7 @@ impl Agent {
             Outcome::Applied(object) => {
                 let live = tracked.read(&key, &object, &self.hub_id);
                 if live.stamp.is_none() {
-                    // Applying it again at once would only loop.
+                    // Applying the object again at once would only loop.
                     let message =
                         "the cluster dropped spokesync's annotations from it; check its admission webhooks";
                     tracked.failed(Problem::new(Reason::ApplyFailed, message), now);
@@ -294,14 +304,17 @@ impl Agent {
         self.dirty.insert(key);
     }
 
-    /// What failed for want of this Namespace or CRD is tried again at once.
+    /// Retries at once the objects that failed because this Namespace or CRD was missing.
     fn foundation_applied(&mut self, key: &ObjectKey, now: Instant) {
         if key.kind.is_crd() {
             self.crd_applied(key);
         } else if key.kind.is_namespace() {
             for (_, inside) in self.queue.retries().filter(|(_, inside)| inside.namespace == key.name) {
-                let failure = self.objects.get_mut(inside).and_then(|tracked| tracked.failure.as_mut());
-                failure.into_iter().for_each(|failure| failure.retry_at = now);
+                if let Some(tracked) = self.objects.get_mut(inside)
+                    && let Some(failure) = &mut tracked.failure
+                {
+                    failure.retry_at = now;
+                }
                 self.dirty.insert(inside.clone());
             }
         }
@@ -348,12 +361,14 @@ impl Agent {
         }
     }
 
-    /// Plans an object, and files it with the queue and the reports. Returns what it would run.
+    /// Plans an object, and updates its place in the work queue and its state in the reports. Returns the operation
+    /// that is due for it, if any.
     fn settle(&mut self, key: &ObjectKey, now: Instant) -> Option<Operation> {
         let (mut step, state) = self.plan(key, now);
         let state = self.diagnosed(key, state, now);
-        if let (Step::Run(_), Some(end)) =
-            (&step, self.throttle.paused_until(&key.kind).filter(|end| now < *end))
+        if matches!(step, Step::Run(_))
+            && let Some(end) = self.throttle.paused_until(&key.kind)
+            && now < end
         {
             step = Step::Wait(Blocker::Until(end));
         }
@@ -367,7 +382,8 @@ impl Agent {
                     || offer.clause.is_hook();
                 let state = match (rivalry(tracked, offer), state.clone()) {
                     (Some(problem), _) => ObjectState::Failed(problem),
-                    // A policy's Ready is about applying, and its Healthy about the rest.
+                    // A policy's Ready condition is only about applying. Its Healthy condition covers the health of the
+                    // objects.
                     (None, ObjectState::Failed(problem))
                         if problem.reason == Reason::Unhealthy && run.is_none() =>
                     {
@@ -381,7 +397,9 @@ impl Agent {
                     (None, ObjectState::Ailing(_)) if !is_awaited => ObjectState::Applied,
                     (None, state) => state,
                 };
-                self.runs.touched.extend(run.map(|_| unit.clone()));
+                if run.is_some() {
+                    self.runs.touched.insert(unit.clone());
+                }
                 self.reports.set_state(unit, key, state);
             }
             if let Some(withdrawal) = &tracked.withdrawal {
@@ -403,7 +421,7 @@ impl Agent {
         operation
     }
 
-    /// Records whether the object is still to go, and what stands in the way.
+    /// Records whether the object has yet to be removed, and what blocks its removal.
     fn note_remains(&mut self, key: &ObjectKey, step: &Step, state: &ObjectState) {
         let is_ours =
             |tracked: &&Tracked| tracked.live.as_ref().is_some_and(|live| live.origin != Origin::Foreign);
@@ -413,23 +431,28 @@ impl Agent {
             .filter(|tracked| !tracked.is_wanted() && !matches!(step, Step::Forget))
             .filter(is_ours);
         let unit = leaving.and_then(Tracked::last_unit).cloned();
-        let cause = leaving.and_then(|_| match (state, step) {
-            (ObjectState::Failed(problem), _) => Some(problem.clone()),
-            (_, Step::Wait(blocker)) => self.lasting_wait(key, blocker),
+        let cause = match (leaving, state, step) {
+            (Some(_), ObjectState::Failed(problem), _) => Some(problem.clone()),
+            (Some(_), _, Step::Wait(blocker)) => self.lasting_wait(key, blocker),
             _ => None,
-        });
+        };
         let live = leaving.and_then(|tracked| tracked.live.as_ref());
         let is_finalizing = live.is_some_and(|live| live.deleting && live.needs_an_operator(key));
         let is_a_workload = live.is_some_and(|live| !live.deleting) && may_run_an_operator(key.kind.parts());
         for id in self.remains.set_leaving(key, unit.clone()).iter().chain(&unit) {
             self.reports.review_unit(id);
         }
-        let is_finalized = self.remains.finalizing.set(key, unit.as_ref().filter(|_| is_finalizing));
-        if self.remains.workloads.set(key, unit.as_ref().filter(|_| is_a_workload)) || is_finalized {
+        let finalizing_unit = if is_finalizing { unit.as_ref() } else { None };
+        let workload_unit = if is_a_workload { unit.as_ref() } else { None };
+        let was_last_finalizing = self.remains.finalizing.set(key, finalizing_unit);
+        let was_last_workload = self.remains.workloads.set(key, workload_unit);
+        if was_last_finalizing || was_last_workload {
             self.dirty.extend(self.queue.blocked_by(Blocker::Finalizers));
         }
         if self.remains.set_blocked(key, cause) {
-            self.runs.leaving(key).for_each(|(id, _)| self.reports.review_holding(id));
+            for (id, _) in self.runs.leaving(key) {
+                self.reports.review_holding(id);
+            }
         }
     }
 
@@ -437,7 +460,7 @@ impl Agent {
         self.objects.get(key).is_some_and(Tracked::is_wanted)
     }
 
-    /// Some apply has yet to be tried, only because its kind is paused.
+    /// Whether some apply has yet to be tried only because its kind is paused.
     fn has_paused_applies(&self, now: Instant) -> bool {
         let is_untried =
             |key| self.objects.get(key).is_some_and(|t: &Tracked| t.is_wanted() && t.failure.is_none());

@@ -14,7 +14,7 @@ use crate::object::Problem;
 
 const MAX_PROBLEMS: usize = 10;
 
-/// The objects of one unit that are not applied and current.
+/// The objects of one unit that are not yet both applied and ready.
 #[derive(Default)]
 struct Tally {
     unknown: HashSet<ObjectKey>,
@@ -26,7 +26,7 @@ struct Tally {
 
 #[derive(Default)]
 pub struct Reports {
-    /// The hub reads reports only once it has told this stream its desired state.
+    /// The hub has sent its desired state on this stream. It reads reports only after that.
     pub listening: bool,
     cluster_due: bool,
     sent_cluster: Option<wire::ClusterReport>,
@@ -37,7 +37,8 @@ pub struct Reports {
     tallies: BTreeMap<UnitId, Tally>,
     due_units: BTreeSet<UnitId>,
     due_statuses: BTreeSet<ObjectKey>,
-    /// The statuses that the hub may have, each with the digest of its report if it surely has that.
+    /// The objects whose status the hub may have. Each has the digest of the last report, if the hub surely has that
+    /// report.
     sent_statuses: BTreeMap<ObjectKey, Option<Digest>>,
 }
 
@@ -72,7 +73,8 @@ impl Reports {
         self.due_holdings.insert(unit.clone());
     }
 
-    /// The unit's objects that are not applied and current. One that another owner has won may not count.
+    /// The unit's objects that are not yet both applied and ready. An object that another owner has won counts only if
+    /// `with_conflicts` is set.
     pub fn unsettled(
         &self,
         unit: &UnitId,
@@ -125,28 +127,37 @@ impl Reports {
         self.facts = Some(facts);
     }
 
-    /// `holdings` are those in the new stream's `Hello`.
+    /// Has everything reported again on a new stream. `holdings` are the holdings in that stream's `Hello`.
     pub fn repeat_all(&mut self, holdings: BTreeMap<UnitId, wire::Holding>) {
         self.sent_holdings = holdings;
         self.cluster_due = true;
         self.sent_cluster = None;
         self.facts_due = true;
-        self.tallies.keys().cloned().collect::<Vec<_>>().iter().for_each(|unit| self.repeat_unit(unit));
-        self.sent_statuses.keys().cloned().collect::<Vec<_>>().iter().for_each(|key| self.repeat_status(key));
+        let units = Vec::from_iter(self.tallies.keys().cloned());
+        for unit in &units {
+            self.repeat_unit(unit);
+        }
+        let keys = Vec::from_iter(self.sent_statuses.keys().cloned());
+        for key in &keys {
+            self.repeat_status(key);
+        }
     }
 }
 
 impl Tally {
-    /// `None` while a restarted agent is finding out that nothing has changed.
+    /// The unit's report, or `None` while the state of some object is unknown, as when a restarted agent is still
+    /// finding out that nothing has changed.
     fn summary(&self, unit: &UnitId, content: &Unit, is_complete: bool) -> Option<wire::UnitReport> {
         let first_few = |problems: &BTreeMap<ObjectKey, Problem>| {
             problems.iter().take(MAX_PROBLEMS).map(|(key, problem)| problem.to_wire(key)).collect()
         };
-        // Counting while it is applying would make a report of each object.
-        let unready = self
-            .pending
-            .is_empty()
-            .then(|| self.ailing.len() + self.failed.keys().filter(|key| content.get(key).is_some()).count());
+        // Unready objects are not counted while the unit is being applied, as each object would then cause a report.
+        let unready = if self.pending.is_empty() {
+            self.ailing.len() + self.failed.keys().filter(|key| content.get(key).is_some()).count()
+        } else {
+            0
+        };
+        let drifted = self.failed.values().filter(|problem| problem.reason == Reason::Drifted).count();
         self.unknown.is_empty().then(|| wire::UnitReport {
             unit: unit.to_string(),
             digest: content.digest().to_wire(),
@@ -154,14 +165,8 @@ impl Tally {
             failed: self.failed.len().try_into().unwrap_or(u32::MAX),
             problems: first_few(&self.failed),
             unhealthy: first_few(&self.ailing),
-            unready: unready.unwrap_or(0).try_into().unwrap_or(u32::MAX),
-            drifted: self
-                .failed
-                .values()
-                .filter(|problem| problem.reason == Reason::Drifted)
-                .count()
-                .try_into()
-                .unwrap_or(u32::MAX),
+            unready: unready.try_into().unwrap_or(u32::MAX),
+            drifted: drifted.try_into().unwrap_or(u32::MAX),
             ..wire::UnitReport::default()
         })
     }
@@ -205,7 +210,7 @@ impl Agent {
         (bytes > 0 || frame.cluster.is_some() || frame.facts.is_some()).then_some(frame)
     }
 
-    /// Returns about how many bytes it has added.
+    /// Adds the unit's holding to the frame, if it has changed. Returns roughly how many bytes were added.
     fn add_holding_news(&mut self, unit: UnitId, frame: &mut wire::AgentFrame) -> usize {
         let holding = self.holding(&unit);
         if self.reports.sent_holdings.get(&unit) == holding.as_ref() {
@@ -242,20 +247,21 @@ impl Agent {
         let is_complete =
             run.is_none_or(Run::is_complete) && self.dry_runs.get(unit).is_none_or(DryRun::is_complete);
         let reversion = self.staging.reversions.get(unit).copied().unwrap_or_default();
-        let fallback = if reversion == wire::unit_report::Reversion::Done {
-            self.staging.fallbacks.get(unit)
-        } else {
-            None
+        let reverted_to = match self.staging.fallbacks.get(unit) {
+            Some(fallback) if reversion == wire::unit_report::Reversion::Done => fallback.revision.clone(),
+            _ => String::new(),
         };
         let summary = wire::UnitReport {
             timed_out: run.is_some_and(|run| run.has_timed_out),
             last_pruned: run.and_then(|run| run.last_pruned).unwrap_or(0),
             reversion: reversion.into(),
-            reverted_to: fallback.map(|fallback| fallback.revision.clone()).unwrap_or_default(),
+            reverted_to,
             removing: self.runs.pruning.contains(unit) || self.remains.has_leaving(unit),
             ..tally.summary(unit, content, is_complete)?
         };
-        let summary = Some(summary).filter(|summary| tally.sent.as_ref() != Some(summary))?;
+        if tally.sent.as_ref() == Some(&summary) {
+            return None;
+        }
         Some(tally.sent.insert(summary).clone())
     }
 
@@ -265,15 +271,18 @@ impl Agent {
             self.reports.sent_statuses.remove(key)?;
             return Some(wire::StatusReport { retracted: true, ..report });
         };
-        self.kinds.get(&key.kind).filter(|kind| kind.listed)?;
-        // The last status of a Job that its TTL has removed stands.
+        if !self.kinds.get(&key.kind)?.listed {
+            return None;
+        }
+        // When a Job's TTL has removed it, the last status that was reported stays valid.
         if tracked.live.is_none() && tracked.choice().is_some_and(|offer| self.ran.contains(&offer.digest()))
         {
             return None;
         }
         if let Some(live) = &tracked.live {
-            report.json =
-                Some(live.status.clone()).filter(|json| json.len() <= MAX_STATUS_BYTES).unwrap_or_default();
+            if live.status.len() <= MAX_STATUS_BYTES {
+                report.json = live.status.clone();
+            }
             report.generation = live.generation;
             report.applied_digest = live.stamp.map(Digest::to_wire).unwrap_or_default();
         }

@@ -1,5 +1,5 @@
-//! What a rollout asks of the agent: to keep the content from before it, to go back to that, and to let no
-//! other unit change what is held behind its gate.
+//! The agent's part in a rollout. It keeps the content from before the rollout as a fallback, goes back to the fallback
+//! on request, and lets no other unit change what is held behind the rollout's gate.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ use super::{
 #[derive(Default)]
 pub struct Staging {
     pub fallbacks: BTreeMap<UnitId, Fallback>,
-    /// Each stands until its unit is set again.
+    /// The result of each unit's rollback. An entry stays until the hub sets that unit again.
     pub reversions: BTreeMap<UnitId, Reversion>,
 }
 
@@ -28,7 +28,8 @@ impl Staging {
         Self { fallbacks, ..Self::default() }
     }
 
-    /// Components are rolled back together, so the object then returns to that one, as it was.
+    /// Whether the fallback of another component of the same Delivery has this object. Components are rolled back
+    /// together, so the object then returns to that component as it was.
     fn sibling_goes_back_to(&self, id: &UnitId, key: &ObjectKey) -> bool {
         let mut siblings = id.siblings_in(&self.fallbacks);
         siblings.any(|(_, fallback)| fallback.content.iter().any(|content| content.get(key).is_some()))
@@ -40,7 +41,8 @@ fn has_objects(content: &&Unit) -> bool {
 }
 
 impl Agent {
-    /// Comes before the changes take effect.
+    /// Updates the fallbacks for a batch from the hub, and carries out the batch's rollbacks. It must be called before
+    /// the batch's changes take effect.
     pub(super) fn stage(&mut self, commit: &Commit) {
         let are_first = Vec::from_iter(commit.iter().map(|change| self.keep_fallback(change)));
         for (UnitChange { id, before }, is_first_change) in commit.iter().zip(are_first) {
@@ -51,15 +53,17 @@ impl Agent {
         }
     }
 
-    /// Returns whether this is the unit's first change in its cycle.
+    /// Keeps the unit's earlier content as its fallback when a rollout first changes it. Returns whether this is the
+    /// unit's first change in its cycle.
     fn keep_fallback(&mut self, UnitChange { id, before }: &UnitChange) -> bool {
         let after = self.receiver.units().get(id);
         let Staging { fallbacks, reversions, .. } = &mut self.staging;
-        let (staging, is_held) = after.map_or((None, false), |unit| (unit.staging, unit.held));
+        let staging = after.and_then(|unit| unit.staging);
+        let is_held = after.is_some_and(|unit| unit.held);
         if !is_held {
             reversions.remove(id);
         }
-        // A plain hold says nothing of the rollout: its owner may be invalid for a moment.
+        // A hold without staging says nothing about the rollout: the unit's owner may be invalid for a moment.
         let is_spent =
             |fallback: &Fallback| staging.map_or(!is_held, |staging| staging.cycle != fallback.cycle);
         if fallbacks.get(id).is_some_and(is_spent) {
@@ -87,7 +91,8 @@ impl Agent {
         is_first_change
     }
 
-    /// Going back removes what the rollout has added to the cluster, and nothing else.
+    /// Completes the unit's fallback, so that a rollback removes what the rollout has added to the cluster and nothing
+    /// else.
     fn complete_fallback(&mut self, id: &UnitId, earlier: Option<&Unit>, is_first_change: bool) {
         let units = self.receiver.units();
         let fallbacks = &self.staging.fallbacks;
@@ -96,7 +101,7 @@ impl Agent {
         else {
             return;
         };
-        // A component that is added to a Delivery which was here before goes again.
+        // A rollback removes a component that was added to a Delivery which was already on the cluster.
         let was_here = |(other, unit): (&UnitId, &KeptUnit)| {
             let before = fallbacks.get(other).map_or(&unit.content, |fallback| &fallback.content);
             before.iter().any(|content| has_objects(&content))
@@ -107,25 +112,36 @@ impl Agent {
             return;
         };
 
-        // An object that has come over from another owner stays.
+        // An object that has come over from another owner stays in a rollback.
         let is_inherited = |key: &ObjectKey| {
             let is_shared = |other: &UnitId| {
                 units.get(other).and_then(|unit| unit.content.as_ref()?.get(key)).is_some() && other != id
             };
             let is_anothers_leftover =
                 self.runs.leftover_of.get(key).is_some_and(|units| !units.contains(id));
-            is_anothers_leftover && !self.is_wanted(key) || self.objects.get(key).is_some_and(|tracked| {
-                tracked.live.as_ref().is_some_and(|live| live.stamp.is_some() && !live.deleting)
-                    // After a restart, who has let go of it is not known. It may be an earlier revision of this cycle.
-                    && tracked.withdrawal.as_ref().map_or(is_first_change || tracked.is_wanted(), |last| last.unit != *id)
-                    && !tracked.offers.contains_key(id)
-                    && !tracked.offers.keys().any(is_shared)
-            })
+            if is_anothers_leftover && !self.is_wanted(key) {
+                return true;
+            }
+            let Some(tracked) = self.objects.get(key) else { return false };
+            let is_delivered =
+                tracked.live.as_ref().is_some_and(|live| live.stamp.is_some() && !live.deleting);
+            let was_anothers = match &tracked.withdrawal {
+                Some(withdrawal) => withdrawal.unit != *id,
+                // After a restart it is not known which unit dropped the object. That may have been an earlier revision
+                // of this cycle.
+                None => is_first_change || tracked.is_wanted(),
+            };
+            is_delivered
+                && was_anothers
+                && !tracked.offers.contains_key(id)
+                && !tracked.offers.keys().any(is_shared)
         };
         for (key, clause) in content.changes_since(earlier.unwrap_or(&Unit::default())) {
-            if let Some(clause) = clause.filter(|_| {
-                kept.get(key).is_none() && is_inherited(key) && !self.staging.sibling_goes_back_to(id, key)
-            }) {
+            if let Some(clause) = clause
+                && kept.get(key).is_none()
+                && is_inherited(key)
+                && !self.staging.sibling_goes_back_to(id, key)
+            {
                 kept.put(clause.clone());
             }
         }
@@ -147,7 +163,10 @@ impl Agent {
                 let clause = self.receiver.units().get(heir).and_then(|unit| unit.content.as_ref()?.get(key));
                 let kept =
                     self.staging.fallbacks.get_mut(heir).and_then(|fallback| fallback.content.as_mut());
-                if let Some((kept, clause)) = kept.filter(|kept| kept.get(key).is_none()).zip(clause) {
+                if let Some(kept) = kept
+                    && kept.get(key).is_none()
+                    && let Some(clause) = clause
+                {
                     kept.put(clause.clone());
                     self.ledger.review_unit(heir);
                 }
@@ -172,7 +191,7 @@ impl Agent {
         self.staging.reversions.insert(id.clone(), reversion);
     }
 
-    /// A unit that is to get this object, but not yet.
+    /// A unit that is to get this object, but whose rollout does not allow that yet.
     pub(super) fn gatekeeper<'a>(&'a self, key: &'a ObjectKey) -> Option<&'a UnitId> {
         self.reservations.of(key).find(|id| {
             self.receiver.units().get(*id).is_some_and(|unit| {
@@ -182,7 +201,8 @@ impl Agent {
         })
     }
 
-    /// After a crash, the way back must be known, and the stored copy must not pass for what the cluster runs.
+    /// Whether the unit's content and fallback have yet to be stored. After a crash the fallback must be known, and an
+    /// outdated stored copy must not be mistaken for what the cluster runs.
     pub(super) fn awaits_its_fallback(&self, id: &UnitId) -> bool {
         let content = self.receiver.units().get(id).map(|unit| &unit.content);
         self.staging

@@ -1,4 +1,4 @@
-//! The orders of events that a real server seldom shows. The end-to-end scenarios cover the rest.
+//! Tests of orders of events that a real server seldom produces. The end-to-end scenarios cover the rest.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -26,7 +26,7 @@ fn set(clauses: impl IntoIterator<Item = Clause>) -> Directive {
     Directive::set(Unit::from_iter(clauses))
 }
 
-/// As the API server returns what was created from `manifest`.
+/// The object that the API server returns after it was created from `manifest`.
 fn stored(manifest: &Manifest, revision: u32) -> RawObject {
     let mut object = apply_body(
         manifest,
@@ -42,7 +42,8 @@ fn stored(manifest: &Manifest, revision: u32) -> RawObject {
     let fields = json!({"f:content": {}, "f:metadata": {"f:labels": owned("labels"), "f:annotations": owned("annotations")}});
     let metadata = &mut object["metadata"];
     metadata["managedFields"] = json!([{"manager": "spokesync", "operation": "Apply", "fieldsV1": fields}]);
-    (metadata["namespace"], metadata["name"]) = (json!(manifest.key.namespace), json!(manifest.key.name));
+    metadata["namespace"] = json!(manifest.key.namespace);
+    metadata["name"] = json!(manifest.key.name);
     metadata["resourceVersion"] = json!(revision.to_string());
     RawObject::parse(object.to_string()).unwrap()
 }
@@ -62,7 +63,7 @@ struct Rig {
     orders: wire::Orders,
     desired: DesiredState,
     now: Instant,
-    /// What each list finds.
+    /// The objects that each list finds.
     existing: Vec<Clause>,
     watches: BTreeMap<GroupKind, WatchId>,
     ledger: Ledger,
@@ -78,16 +79,26 @@ impl Rig {
         let mut agent = Agent::new(settings, ledger.clone(), now);
         agent.handle(Input::Home(WatchEvent::Resumed), now);
         let hub = Sender::new(&agent.open_stream(0).hello.unwrap());
-        let (watches, running, orders, desired) = Default::default();
-        Self { agent, hub, orders, desired, now, existing, watches, ledger, store_works: true, running }
+        Self {
+            agent,
+            hub,
+            orders: wire::Orders::default(),
+            desired: DesiredState::default(),
+            now,
+            existing,
+            watches: BTreeMap::new(),
+            ledger,
+            store_works: true,
+            running: Vec::new(),
+        }
     }
 
-    /// An agent that delivered these as unit `a`, and has just restarted.
+    /// An agent that delivered these clauses as unit `a`, and has just restarted.
     fn restarted(delivered: Vec<Clause>) -> Self {
         Self::new(ledger_of(delivered.clone()), delivered)
     }
 
-    /// Lets the gathering second pass, and permits all that the agent has asked to remove.
+    /// Lets the second pass in which changes to the ledger gather, and permits all that the agent has asked to remove.
     fn permit(&mut self) -> String {
         let before = self.wait(1000);
         self.orders.permit = self.agent.cluster_report().unwrap().removals.unwrap().serial;
@@ -247,7 +258,7 @@ fn a_ledger_that_is_too_large_stops_nothing_once_the_hub_asks_for_less() {
 #[test]
 fn nothing_is_pruned_without_the_hubs_word_or_while_anything_may_want_it() {
     let mut rig = Rig::restarted(vec![clause("ConfigMap/x/one", 1)]);
-    // It was applied after the unit was last stored.
+    // This object was applied after the unit was last stored.
     rig.existing.push(clause("ConfigMap/x/two", 1));
     assert_eq!(rig.wait(86_400_000), "");
     let reserved =
@@ -319,7 +330,7 @@ fn an_object_that_two_units_send_changes_only_when_they_agree() {
     assert_eq!(rig.report(), "a applied, b HeldBy");
     assert_eq!(rig.say([("a", offer(2)), ("b", offer(2))]), "Changed one");
 
-    // The held unit delivered it after it was last stored.
+    // The held unit delivered the object after the unit was last stored.
     let mut rig = Rig::new(ledger_of(Vec::new()), vec![clause("ConfigMap/x/one", 1)]);
     let reserved = Reserved { objects: [key("ConfigMap/x/one")].into(), ..Reserved::default() };
     assert_eq!(rig.say([("a", Directive::hold(reserved)), ("b", offer(2))]), "");

@@ -20,7 +20,7 @@ pub enum Input {
     Located(GroupKind, Option<ResourceType>),
     /// Answers `Action::WatchAutoscalers`.
     Autoscaler(WatchEvent),
-    /// About the agent's own Namespace.
+    /// An event from the watch on the agent's own Namespace.
     Home(WatchEvent),
     Surveyed(wire::Facts),
     /// Answers `Action::WatchConfig`.
@@ -44,20 +44,20 @@ pub enum Input {
 
 #[derive(Debug)]
 pub enum Action {
-    /// Replaces any watch that the kind has.
+    /// Starts a watch on the kind, in place of any watch that the kind has.
     Watch(GroupKind, WatchId, Query),
     StopWatching(GroupKind),
     Locate(GroupKind),
     WatchAutoscalers(Query),
-    /// `None` ends the watch.
+    /// Starts a watch on one ConfigMap or Secret. `None` ends the watch.
     WatchConfig(ConfigId, Option<Query>),
-    /// Follows the object of a lookup. `None` ends that.
+    /// Follows the object that a lookup names. `None` ends the lookup with this ID.
     LookUp(Bytes, Option<wire::Lookup>),
     Diagnose(ObjectKey, Clue, Identity),
     Read(u64, wire::ObjectQuery, Identity),
     /// A dry run, to learn whether a tenant may write the object.
     Check(UnitId, Clause, Identity),
-    /// The cluster's kinds have changed.
+    /// Has the cluster surveyed again soon, because the kinds that it serves have changed.
     Survey,
     DryRun(UnitId, Unit, Identity, Vec<wire::Release>),
     Store(Ledger),
@@ -70,7 +70,7 @@ pub struct Operation {
     pub resource: ResourceType,
     pub identity: Identity,
     pub task: Task,
-    /// A refusal must not be quoted.
+    /// If the API server refuses the operation, its message must not be quoted.
     pub is_confidential: bool,
 }
 
@@ -78,7 +78,7 @@ pub struct Operation {
 pub enum Task {
     Apply(Apply),
     Remove(Remove),
-    /// Leave the object, in exactly this state, with these owners.
+    /// Sets the object's owner references to `owners`, provided that it is still at this resourceVersion.
     Disown {
         resource_version: String,
         owners: Vec<OwnerReference>,
@@ -88,22 +88,22 @@ pub enum Task {
 #[derive(Debug)]
 pub struct Apply {
     pub manifest: Arc<Manifest>,
-    /// Whose content it is.
+    /// The unit whose content is applied.
     pub unit: UnitId,
     pub cause: Cause,
-    /// The UID of the object that is meant. Without it, the object is only created.
+    /// The UID of the object to change. Without a UID, the apply can only create the object.
     pub uid: Option<String>,
-    /// This agent created it or is about to, or it is to count as if it had.
+    /// This agent has created the object or is about to, or the object is to count as if it had.
     pub created: bool,
     /// JSON pointers to the fields that stay as they are.
     pub kept: Vec<String>,
-    /// JSON pointers to more such fields, which stay only where the object has them.
+    /// JSON pointers to fields that stay as they are only where the live object has them.
     pub preserved: Vec<String>,
-    /// The fields that Helm has written become ours first.
+    /// The fields that Helm has written become ours before the apply.
     pub succeeds_helm: bool,
-    /// It may be deleted, if that is the only way to change it.
+    /// The object may be deleted and created again, if that is the only way to change it.
     pub replaceable: bool,
-    /// No unit brings its Namespace, so a missing one is created bare.
+    /// No unit delivers the object's Namespace, so a bare Namespace is created if it is missing.
     pub bare_namespace: bool,
 }
 
@@ -112,19 +112,19 @@ pub enum Cause {
     Missing,
     Changed,
     Drifted,
-    /// It was there before, and is adopted.
+    /// The object existed before, and is adopted.
     Foreign,
 }
 
-/// A removal that counts only for the object in exactly this state.
+/// A removal that takes effect only if the object still has this UID and resourceVersion.
 #[derive(Debug)]
 pub struct Remove {
     pub uid: String,
     pub resource_version: String,
     pub how: Removal,
-    /// Something waits until it has vanished, which a finalizer can put off.
+    /// Something waits until the object has vanished, which a finalizer can delay.
     pub is_awaited: bool,
-    /// It has an operator's finalizer.
+    /// The object has an operator's finalizer.
     pub needs_an_operator: bool,
 }
 
@@ -133,11 +133,12 @@ pub enum Outcome {
     Applied(RawObject),
     Removed,
     Disowned(RawObject),
-    /// Nothing was done, because the object is not as the operation presumed, but like this.
+    /// The object is not as the operation presumed, so the operation was not carried out. This is the object as it was
+    /// found, or `None` if it is missing.
     Found(Option<RawObject>),
     Failed(ApiError),
 }
 
-/// Tells the events of a watch from those that an earlier one left in the queue.
+/// Identifies a watch, so that its events can be told from those that an earlier watch left in the queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WatchId(pub u64);

@@ -1,4 +1,5 @@
-//! Whose turn it is. The queue holds keys, never operations: those are decided when they start.
+//! The work queue, which decides which object is written next. It holds keys, never operations: an operation is decided
+//! when it starts.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -11,16 +12,18 @@ use spokesync_runtime::special::calls_a_server;
 
 use super::io::{Operation, Task};
 
+/// The classes of operations, in the order in which they start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
-    /// Namespaces and CRDs.
+    /// Applies of Namespaces and CRDs.
     Foundations,
     Ordinary,
-    /// A webhook that came before its server would refuse that server.
+    /// Applies of webhooks. A webhook that was applied before its server would refuse that server's objects.
     Webhooks,
-    /// Removals of what an operator finalizes. That operator may be among the later removals.
+    /// Removals of objects that an operator finalizes. They go first because that operator may be among the later
+    /// removals.
     FinalizedRemovals,
-    /// A webhook that outlasted its server would refuse the later removals.
+    /// Removals of webhooks. A webhook that outlasted its server would refuse the later removals.
     WebhookRemovals,
     Removals,
     FoundationRemovals,
@@ -42,29 +45,30 @@ impl Phase {
     }
 }
 
+/// What an object waits for before its operation may start.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Blocker {
-    /// The next attempt. These sort first, and by time.
+    /// The time of the next attempt. These blockers sort first, and by time.
     Until(Instant),
-    /// A held unit, a reservation, or the hub's word on what is only remembered.
+    /// A word from the hub: about a held unit, a reservation, or content that the agent has only from its stored copy.
     Hub,
     Ledger,
-    /// The hub's permit to remove it.
+    /// The hub's permit to remove the object.
     Permit,
     /// The end of a suspension.
     Resumption,
-    /// The first list of them.
+    /// The first list of the cluster's autoscalers.
     Autoscalers,
     Namespace(Arc<str>),
-    /// The removal of what is inside.
+    /// The removal of the objects in this Namespace, or of this CRD's custom resources.
     Contents,
-    /// An operator's work on what the same unit has let go of.
+    /// An operator's work on the finalizers of other objects that the same unit has dropped.
     Finalizers,
-    /// Whether a tenant that wants it may have it.
+    /// The check of whether a tenant that wants the object may write it.
     UnverifiedOffer,
-    /// An earlier step of its run.
+    /// An earlier step of the object's run.
     Turn,
-    /// A new revision, which may still want it, or must first be ready.
+    /// A new revision, which may still want the object, or must be ready before the object goes.
     Revision,
 }
 
@@ -78,7 +82,8 @@ pub enum Place {
 pub struct Queue {
     places: HashMap<ObjectKey, Place>,
     lines: BTreeMap<Place, BTreeSet<ObjectKey>>,
-    /// With the phase that each holds open. A retry holds none, so a bad object delays no other.
+    /// The running operations, each with the phase that it keeps open. A retry keeps no phase open, so an object that
+    /// goes on failing delays no other object.
     running: HashMap<ObjectKey, Option<Phase>>,
 }
 
@@ -115,13 +120,16 @@ impl Queue {
         timed.flat_map(|(at, keys)| keys.iter().map(move |key| (at, key)))
     }
 
-    /// The object whose operation may start. Ordinary objects wait for their own Namespace and
-    /// CRD only; later phases wait for all earlier work, of which more is to come while `loading`.
+    /// The next object whose operation may start. Ordinary objects wait only for their own Namespace and CRD. Later
+    /// phases wait for all the work of earlier phases, and `loading` says that more of that work is still to come.
     pub fn next(&self, loading: bool, window: usize) -> Option<ObjectKey> {
         let (Place::Ready(phase), keys) = self.lines.first_key_value()? else { return None };
         let must_wait =
             *phase > Phase::Ordinary && (loading || self.running.values().flatten().any(|p| p < phase));
-        keys.first().filter(|_| self.running.len() < window && !must_wait).cloned()
+        if must_wait || self.running.len() >= window {
+            return None;
+        }
+        keys.first().cloned()
     }
 
     pub fn start(&mut self, key: &ObjectKey, holds: Option<Phase>) {

@@ -1,5 +1,5 @@
-//! One unit of a Delivery on its way in or out: its steps, and how far it has come. A Binding's unit has
-//! no run, as all of it is due at once.
+//! A run installs, upgrades or uninstalls one unit of a Delivery. This module has its steps, and how far it has come. A
+//! Binding's unit has no run, because all of its objects are due at once.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,11 +15,11 @@ use spokesync_proto::{
 
 use crate::object::{Hook, install_order};
 
-/// What of a run outlasts a restart.
+/// The part of a run that is stored, and so outlasts a restart.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RunRecord {
     pub terms: Terms,
-    /// What the unit has dropped, until all of that is gone.
+    /// The unit's leftovers: the clauses that it has dropped. They stay here until all of their objects are gone.
     pub to_prune: Unit,
     pub stored: StoredProgress,
 }
@@ -52,21 +52,23 @@ pub struct Progress {
     /// The digest of the content that the steps were made from.
     pub digest: Digest,
     pub is_upgrade: bool,
-    /// One bit for each wave that has a release which is being installed, whatever `is_upgrade` says of the rest.
+    /// One bit for each wave whose release is being installed. Such a wave runs its install hooks even if `is_upgrade`
+    /// is set.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub installs: u64,
     /// How many steps are done.
     pub passed: usize,
-    /// Changes with each content, and with each further try of a failed hook. So no two runs of a hook look alike.
+    /// A counter that changes with each content, and with each retry of a failed hook, so that no two runs of a hook
+    /// have the same digest.
     pub retries: u32,
     pub hook_failed: bool,
-    /// A rollback has brought this content back, and so it runs no hooks.
+    /// A rollback has brought this content back, so no hooks run for it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_reverted: bool,
-    /// It departs, but its objects stay, and so its delete hooks do not run.
+    /// The unit departs but its objects stay, so its delete hooks do not run.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub skips_hooks: bool,
-    /// The content that the present step began with, if that is another.
+    /// The digest of the content with which the present step began, if the content has changed since.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub began_with: Option<Digest>,
 }
@@ -80,40 +82,44 @@ fn bit_of(wave: u32) -> u64 {
 }
 
 impl Progress {
-    /// A rollback brings back a content without its terms.
+    /// Whether this progress is for the content that `terms` describe. It may not be, because a rollback brings back a
+    /// content without its terms.
     pub fn digest_is_of(&self, terms: Option<&ContentTerms>) -> bool {
         terms
             .and_then(|terms| terms.rendition.as_ref())
-            .is_some_and(|own| own.digest == self.digest.as_bytes())
+            .is_some_and(|rendition| rendition.digest == self.digest.as_bytes())
     }
 }
 
+/// How well the agent knows which objects a departing unit had.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Uninstall {
-    /// The leftovers are all that it had.
+    /// The leftovers are all the objects that the unit had.
     Known,
-    /// They are from a stored copy, which may lack some.
+    /// The leftovers come from a stored copy, which may lack some of the unit's objects.
     Uncertain,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
-    /// Stamps what Helm has left. It comes before all others, and is not counted among them.
+    /// Stamps the objects that Helm has left. This step comes before all others, and does not count in
+    /// `Progress::passed`.
     Inherit(Vec<Clause>),
     Wave(u32),
-    /// Starts a wave without waiting for it, as some hooks run at the same time. The last of those waits for it.
+    /// Starts a wave without waiting for it, because some hooks run at the same time. The last of those hooks waits for
+    /// the wave.
     Open(u32),
     Hook(Clause),
-    /// Deletes the hooks of one event that ask for it, once all have succeeded.
+    /// Deletes those hooks of one event whose delete policy asks for it, once all hooks of the event have succeeded.
     Sweep(Vec<Clause>),
-    /// No delete hook runs for a removal that the brake may yet hold.
+    /// Waits for the hub's permit, so that no delete hook runs for a removal that the hub's brake may yet hold.
     Permit,
-    /// Removes all but the hooks.
+    /// Removes all objects except the hooks.
     Clear,
 }
 
 pub struct Run {
-    /// As last stated, with the content's own from the last `set`.
+    /// The terms that the hub last stated. Their `content` is that of the last `set`.
     pub terms: Terms,
     pub to_prune: Unit,
     pub has_been_ready: bool,
@@ -121,31 +127,34 @@ pub struct Run {
     pub ready_package: String,
     pub progress: Progress,
     pub departure: Option<Uninstall>,
-    /// Where it was before a departure that has done nothing yet, and so can be called off without a trace.
+    /// The progress from before a departure. It is kept while the departure has done nothing yet, and so can be called
+    /// off without a trace.
     interrupted: Option<Progress>,
     pub last_pruned: Option<u32>,
-    /// `None` while the content is a stored copy that is behind `progress`.
+    /// The run's steps, or `None` while the content is a stored copy that is behind `progress`.
     steps: Option<Vec<Step>>,
-    /// `Step::Inherit`, until that is done.
+    /// The `Step::Inherit`, until that step is done.
     inheriting: Option<Step>,
-    /// Its content has hooks, if only of earlier revisions, so `Progress::retries` must outlast a restart.
+    /// The unit's content has hooks, even if only of earlier revisions, so `Progress::retries` must outlast a restart.
     keeps_hook_objects: bool,
     /// A digest of the last inheritance that is done.
     inherited: Option<Digest>,
-    /// The leftovers that may still be there.
+    /// The leftovers that may still be on the cluster.
     pub remaining: BTreeSet<(Rank, ObjectKey)>,
     namespaces_of_hooks: BTreeSet<String>,
-    /// The leftovers of later stages that wait for values. They stay on offer, so that they are repaired.
+    /// The leftovers that belong to later stages, which wait for values. They stay on offer, so that they are repaired.
     pub carried: Unit,
-    /// While it is between two contents: how many setbacks there had been when that began. See `Takers`.
+    /// How many setbacks there had been when the unit's present change began, or `None` unless the unit is between two
+    /// contents. See `Takers`.
     pub since: Option<u64>,
     pub step_began: Instant,
     pub has_timed_out: bool,
-    /// Another owner has won one of its objects.
+    /// Another owner has won one of the unit's objects.
     pub has_conflict: bool,
 }
 
-/// Leftovers go from the highest rank down: the waves in reverse, the hooks, and the Namespaces that held those.
+/// The order in which leftovers are removed, from the highest rank down: the waves in reverse, then the hooks, then the
+/// Namespaces that held the hooks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
     NamespaceOfHooks,
@@ -179,23 +188,25 @@ fn runs_with_its_wave(step: &Step) -> bool {
     matches!(step, Step::Hook(clause) if Hook::of(&clause.manifest).runs_at(Hook::WITH_ITS_WAVE))
 }
 
-/// `Progress::passed` is stored, so each release must come to the same number of these.
+/// The steps of all waves, with their hooks. `Progress::passed` is stored, so every release of spokesync must derive
+/// the same number of steps from a content.
 fn steps_of_waves(content: &Unit, Progress { is_upgrade, installs, is_reverted, .. }: Progress) -> Vec<Step> {
-    let mut hooks_by_wave = BTreeMap::<_, Vec<_>>::new();
-    content.clauses().for_each(|clause| {
-        hooks_by_wave
-            .entry(clause.wave())
-            .or_default()
-            .extend((!is_reverted && clause.hooks().next().is_some()).then_some(clause))
-    });
+    let mut hooks_by_wave = BTreeMap::<u32, Vec<&Clause>>::new();
+    for clause in content.clauses() {
+        // A wave without hooks gets an entry too.
+        let hooks = hooks_by_wave.entry(clause.wave()).or_default();
+        if !is_reverted && clause.hooks().next().is_some() {
+            hooks.push(clause);
+        }
+    }
     let steps = |(wave, hooks): (u32, Vec<&Clause>)| {
         let is_upgrade = is_upgrade && installs & bit_of(wave) == 0;
         let events =
             if is_upgrade { ["pre-upgrade", "post-upgrade"] } else { ["pre-install", "post-install"] };
         let [before, after] = events.map(|event| hook_steps(hooks.iter().copied(), event));
-        let own =
+        let wave_step =
             if after.first().is_some_and(runs_with_its_wave) { Step::Open(wave) } else { Step::Wave(wave) };
-        [before, vec![own], after].concat()
+        [before, vec![wave_step], after].concat()
     };
     hooks_by_wave.into_iter().flat_map(steps).collect()
 }
@@ -216,10 +227,13 @@ fn steps_out(to_prune: &Unit) -> Vec<Step> {
     [vec![Step::Permit], before, vec![Step::Clear], after].concat()
 }
 
-/// Whether it is a Secret, or holds what one of these has looked up or generated.
+/// Whether the object is a Secret, or holds a value that one of these releases has looked up or generated.
 pub fn is_confidential<'a>(key: &ObjectKey, releases: impl IntoIterator<Item = &'a Release>) -> bool {
     key.kind.is_secret()
-        || releases.into_iter().flat_map(|release| &release.confidential).any(|own| *own == key.to_string())
+        || releases
+            .into_iter()
+            .flat_map(|release| &release.confidential)
+            .any(|listed| *listed == key.to_string())
 }
 
 pub fn is_named(release: &Release, namespace: &str, name: &str) -> bool {
@@ -280,12 +294,12 @@ impl Run {
         run
     }
 
-    /// Returns the objects that it has yet to inherit.
+    /// Sets up the `Step::Inherit`, if one is due. Returns the objects that the run has yet to inherit.
     pub fn start_inheriting(&mut self) -> Vec<Clause> {
         let clauses = self.content_terms().into_iter().flat_map(|content| &content.inheritance);
-        let all = Unit::from_iter(clauses.filter_map(|clause| Clause::from_wire(clause).ok()));
-        let is_due = self.departure.is_none() && self.inherited != Some(all.digest());
-        let due = Vec::from_iter(all.clauses().filter(|_| is_due).cloned());
+        let inheritance = Unit::from_iter(clauses.filter_map(|clause| Clause::from_wire(clause).ok()));
+        let is_due = self.departure.is_none() && self.inherited != Some(inheritance.digest());
+        let due = if is_due { Vec::from_iter(inheritance.clauses().cloned()) } else { Vec::new() };
         self.inheriting = (!due.is_empty()).then(|| Step::Inherit(due.clone()));
         due
     }
@@ -312,40 +326,41 @@ impl Run {
         }
     }
 
-    /// Whether it has passed all steps of this wave, its hooks too.
+    /// Whether the run has passed all steps of this wave, including its hooks.
     pub fn is_past(&self, wave: u32) -> bool {
         match self.step() {
-            Some(Step::Wave(own) | Step::Open(own)) => *own > wave,
+            Some(Step::Wave(current) | Step::Open(current)) => *current > wave,
             Some(Step::Hook(clause)) => clause.wave() > wave,
             _ => self.has_no_steps_left(),
         }
     }
 
-    /// The step that removes the objects has begun.
+    /// Whether the step that removes the objects has begun.
     pub fn has_reached_clearing(&self) -> bool {
         self.reached().any(|step| *step == Step::Clear)
     }
 
-    /// The steps that it has passed, and the present one.
+    /// The steps that the run has passed, and the present step.
     fn reached(&self) -> impl Iterator<Item = &Step> {
         self.steps.iter().flatten().take(self.progress.passed.saturating_add(1))
     }
 
-    /// Only what cannot be found out again, as each change of it is a write.
+    /// The record to store for this run. It has only what cannot be found out again after a restart, because each
+    /// change of the record costs a write.
     pub fn record(&self, setback_count: u64) -> RunRecord {
         let has_hooks =
             self.steps.as_ref().is_none_or(|steps| steps.iter().any(|step| matches!(step, Step::Hook(_))));
+        let must_store_progress = has_hooks
+            || self.is_inheriting()
+            || self.keeps_hook_objects
+            || self.progress.is_reverted
+            || self.terms.suspended
+            || self.terms.drift() != Drift::Correct;
         let stored = StoredProgress {
             has_been_ready: self.has_been_ready
                 && self.content_terms().is_some_and(|content| content.has_chart),
             inherited: self.inherited,
-            progress: (has_hooks
-                || self.is_inheriting()
-                || self.keeps_hook_objects
-                || self.progress.is_reverted
-                || self.terms.suspended
-                || self.terms.drift() != Drift::Correct)
-                .then_some(self.progress),
+            progress: must_store_progress.then_some(self.progress),
             departure: self.departure,
             interrupted: self.interrupted,
             last_pruned: self.last_pruned,
@@ -367,12 +382,13 @@ impl Run {
         if terms.attempt != self.terms.attempt && std::mem::take(&mut self.progress.hook_failed) {
             self.progress.retries = self.progress.retries.wrapping_add(1);
         }
-        // A Delivery that is made anew under the same name must not turn the earlier one's `Orphan` into a deletion.
+        // A Delivery that is created again under the same name must not turn the earlier Delivery's `Orphan` policy
+        // into a deletion.
         let orphans = terms.orphans || self.is_orphaning() && terms.content.is_none();
         let content = match (self.terms.content.take(), terms.content.clone()) {
             (earlier, None) => earlier,
             (earlier, Some(mut content)) => {
-                // The hub knows nothing of an inheritance once it has sent it.
+                // The hub forgets an inheritance once it has sent it, so an unfinished inheritance is carried over.
                 if self.is_inheriting() && content.inheritance.is_empty() {
                     content.inheritance =
                         earlier.iter().flat_map(|earlier| earlier.inheritance.clone()).collect();
@@ -383,7 +399,8 @@ impl Run {
         self.terms = Terms { content, orphans, ..terms.clone() };
     }
 
-    /// Later stages have come or gone with a value that they need. The waves before them do not start again.
+    /// Adapts the progress when later stages have come or gone together with a value that they need. The waves before
+    /// those stages do not start again.
     pub fn carry_on(&mut self, earlier: &Unit, content: &Unit, now: Instant) {
         let changes = content
             .changes_since(earlier)
@@ -406,7 +423,7 @@ impl Run {
         };
     }
 
-    /// The hub has set this content.
+    /// Points the run at the content that the hub has set.
     pub fn aim_at(&mut self, content: &Unit, is_reverted: bool, now: Instant) {
         let has_begun_to_leave = self.departure.take().is_some() && self.interrupted.is_none();
         if let Some(progress) = self.interrupted.take() {
@@ -430,20 +447,22 @@ impl Run {
         self.steps = Some(steps_out(&self.to_prune));
         self.rank_leftovers();
         // The hub withdraws nothing that is suspended, though this agent may have missed the resumption.
-        (self.terms.suspended, self.terms.awaited_sources) = Default::default();
+        self.terms.suspended = false;
+        self.terms.awaited_sources = Vec::new();
     }
 
     fn start(&mut self, digest: Digest, now: Instant) {
         let (upgrades, installs): (Vec<_>, Vec<_>) = (self.releases().filter(|release| !release.is_dropped))
             .partition(|release| release.is_upgrade || release.is_installed);
-        // The hooks of a release's former unit may still be there, and that has counted from zero too.
+        // The hooks of a release's former unit may still be on the cluster, and that unit also counted `retries` from
+        // zero.
         let record = Digest::of_parts(upgrades.iter().map(|release| &release.record[..]));
         let offset = record.as_bytes().first_chunk().map_or(0, |bytes| u32::from_be_bytes(*bytes));
         self.progress = Progress {
             digest,
             is_upgrade: self.has_been_ready || !upgrades.is_empty(),
             installs: installs.iter().fold(0, |bits, release| bits | bit_of(release.wave)),
-            // A content can come back while the hooks of its earlier run are still there.
+            // A content can come back while the hooks of its earlier run are still on the cluster.
             retries: self.progress.retries.wrapping_add(offset | 1),
             ..Progress::default()
         };
@@ -451,7 +470,7 @@ impl Run {
         self.has_timed_out = false;
     }
 
-    /// A rollback has brought back the content of this one.
+    /// Records that a rollback has brought back the content of this fallback.
     pub fn return_to(&mut self, Fallback { package, revision, is_partial, .. }: &Fallback) {
         self.ready_package.clone_from(package);
         if let Some(content) = &mut self.terms.content {
@@ -461,7 +480,7 @@ impl Run {
         }
     }
 
-    /// Works out `carried` for this content, and returns what it was before.
+    /// Works out `carried` for this content, and returns its previous value.
     pub fn carry(&mut self, content: &Unit) -> Unit {
         let mut carried = Unit::default();
         if self.is_partial() && self.departure.is_none() {
@@ -473,14 +492,17 @@ impl Run {
         std::mem::replace(&mut self.carried, carried)
     }
 
-    /// Returns whether its Package is newly known to be ready.
+    /// Records the content's Package as ready, if the run is complete. Returns whether `ready_package` has changed.
     pub fn note_ready_package(&mut self) -> bool {
-        let package = self
-            .content_terms()
-            .filter(|_| self.is_complete() && self.departure.is_none())
-            .map(|content| &content.package);
-        let news = package.filter(|package| **package != self.ready_package).cloned();
-        news.map(|package| self.ready_package = package).is_some()
+        if self.is_complete()
+            && self.departure.is_none()
+            && let Some(content) = &self.terms.content
+            && content.package != self.ready_package
+        {
+            self.ready_package.clone_from(&content.package);
+            return true;
+        }
+        false
     }
 
     pub fn drop_clause(&mut self, clause: &Clause) {
@@ -499,9 +521,12 @@ impl Run {
         self.inheriting.as_ref().or_else(|| self.steps.as_ref()?.get(self.progress.passed))
     }
 
-    /// Those of the present step.
+    /// The hooks that the present step runs or deletes, or the objects that it inherits.
     pub fn hooks(&self) -> &[Clause] {
-        match self.step().filter(|_| !self.is_orphaning() && !self.progress.skips_hooks) {
+        if self.is_orphaning() || self.progress.skips_hooks {
+            return &[];
+        }
+        match self.step() {
             Some(Step::Hook(clause)) => std::slice::from_ref(clause),
             Some(Step::Sweep(clauses) | Step::Inherit(clauses)) => clauses,
             _ => &[],
@@ -515,8 +540,11 @@ impl Run {
     }
 
     pub fn delete_hooks(&self) -> impl Iterator<Item = &Clause> {
-        let steps = self.steps.iter().flatten().filter(|_| self.departure.is_some());
-        steps.filter_map(|step| if let Step::Hook(clause) = step { Some(clause) } else { None })
+        let steps: &[Step] = match &self.steps {
+            Some(steps) if self.departure.is_some() => steps.as_slice(),
+            _ => &[],
+        };
+        steps.iter().filter_map(|step| if let Step::Hook(clause) = step { Some(clause) } else { None })
     }
 
     pub fn pass(&mut self, now: Instant) {
@@ -536,7 +564,7 @@ impl Run {
         self.has_timed_out = false;
     }
 
-    /// It has done all that its content asks, even if that lacks some stages.
+    /// Whether the run has done all that its content asks, even if that content lacks some stages.
     pub fn has_no_steps_left(&self) -> bool {
         !self.is_inheriting() && self.steps.as_ref().is_some_and(|steps| self.progress.passed >= steps.len())
     }
@@ -545,14 +573,14 @@ impl Run {
         self.has_no_steps_left() && (self.departure.is_some() || !self.is_partial())
     }
 
-    /// Some stage waits for values.
+    /// Whether the content is incomplete, because some stage waits for values.
     pub fn is_partial(&self) -> bool {
         self.content_terms().is_some_and(|content| content.partial)
     }
 
     pub fn is_open(&self, wave: u32) -> bool {
         !(self.is_inheriting() || self.has_conflict && self.terms.stops_on_conflict)
-            && self.reached().any(|step| matches!(step, Step::Wave(own) | Step::Open(own) if *own == wave))
+            && self.reached().any(|step| matches!(step, Step::Wave(open) | Step::Open(open) if *open == wave))
     }
 
     pub fn is_orphaning(&self) -> bool {
@@ -566,7 +594,8 @@ impl Run {
             .then(|| self.step_began + timeout)
     }
 
-    /// Identifies this run of the hook whose turn it is, so that an object from an earlier run is not taken for it.
+    /// A digest that identifies this run of the hook whose turn it is, so that an object from an earlier run is not
+    /// mistaken for the present one.
     pub fn hook_digest(&self, clause: &Clause) -> Digest {
         let Progress { digest, passed, retries, began_with, .. } = self.progress;
         let digest = began_with.unwrap_or(digest);
@@ -575,11 +604,11 @@ impl Run {
     }
 }
 
-/// What a unit had before it first changed in a cycle.
+/// What a unit had before it first changed in a rollout's cycle. A rollback goes back to this.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fallback {
     pub cycle: i64,
-    /// `None` if there is nothing to go back to.
+    /// The earlier content, or `None` if there is nothing to go back to.
     pub content: Option<Unit>,
     /// See `Run::ready_package`.
     pub package: String,
@@ -588,7 +617,7 @@ pub struct Fallback {
     pub is_partial: bool,
 }
 
-/// What of the terms bears on each object.
+/// The terms, reduced to the fields that bear on the unit's objects.
 pub fn essence(terms: &Terms) -> Terms {
     Terms {
         awaited_sources: Vec::new(),
@@ -601,18 +630,20 @@ pub fn essence(terms: &Terms) -> Terms {
     }
 }
 
-/// The new terms, with what must outlast the earlier ones.
+/// Returns the new terms, completed with the parts of the earlier terms that must outlast them.
 pub fn succeed(earlier: Option<ContentTerms>, mut terms: ContentTerms) -> ContentTerms {
     let earlier = earlier.unwrap_or_default();
     let inputs = |terms: &ContentTerms| terms.rendition.as_ref().map(|rendition| rendition.inputs.clone());
     if terms.rendition.is_some() && inputs(&terms) == inputs(&earlier) && terms.releases.is_empty() {
         return ContentTerms { releases: earlier.releases, inheritance: earlier.inheritance, ..terms };
     }
-    // A slice would keep the whole frame alive.
-    terms.releases.iter_mut().for_each(|release| release.record = Bytes::copy_from_slice(&release.record));
+    // The records are copied, because a slice would keep the whole frame alive.
+    for release in &mut terms.releases {
+        release.record = Bytes::copy_from_slice(&release.record);
+    }
     let names = BTreeSet::from_iter(earlier.releases.iter().map(|old| (old.name.clone(), old.chart.clone())));
     for old in earlier.releases {
-        // The same release, perhaps with another chart.
+        // A successor is the same release, perhaps with another chart.
         let is_its_successor = |new: &&mut Release| {
             is_named(new, &old.namespace, &old.name)
                 && (new.chart == old.chart || !names.contains(&(new.name.clone(), new.chart.clone())))

@@ -9,19 +9,20 @@ use spokesync_runtime::ResourceType;
 
 use super::run::{Fallback, RunRecord};
 
-/// Clones share their structure, so a copy and a comparison cost only what has changed.
+/// All that the agent stores. Clones share their structure, so a copy and a comparison cost only as much as has
+/// changed.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledger {
     pub kinds: BTreeSet<ResourceType>,
-    /// `None` for content that has been lost.
+    /// The content of each unit, or `None` if the content has been lost.
     pub units: OrdMap<UnitId, Option<Unit>>,
-    /// By the hub.
+    /// The hub has suspended this cluster.
     pub suspended: bool,
     /// The hub installation that last accounted for every stored unit. A different one may not know them all.
     pub installation: String,
     /// See `Agent::ran`.
     pub ran: BTreeSet<Digest>,
-    /// Unlike content, these never lag.
+    /// The record of each run. Unlike content, these records are always stored without delay.
     pub runs: OrdMap<UnitId, RunRecord>,
     pub fallbacks: OrdMap<UnitId, Fallback>,
     pub setbacks: OrdMap<UnitId, Setback>,
@@ -48,7 +49,7 @@ impl Ledger {
         self.units.get(id).cloned().flatten().unwrap_or_default()
     }
 
-    /// The units of which the two know something else. One may come more than once.
+    /// The units in which the two ledgers differ. A unit may come more than once.
     pub fn differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a UnitId> {
         differing(&self.units, &other.units)
             .chain(differing(&self.runs, &other.runs))
@@ -56,14 +57,14 @@ impl Ledger {
             .chain(differing(&self.setbacks, &other.setbacks))
     }
 
-    /// What it has of this unit: its content, its fallback and its leftovers.
+    /// All the content that the ledger has of this unit: its current content, its fallback and its leftovers.
     pub fn contents_of(&self, id: &UnitId) -> impl Iterator<Item = &Unit> + use<'_> {
         let fallback = self.fallbacks.get(id).and_then(|fallback| fallback.content.as_ref());
         let to_prune = self.runs.get(id).map(|run| &run.to_prune);
         self.units.get(id).and_then(Option::as_ref).into_iter().chain(fallback).chain(to_prune)
     }
 
-    /// Those that have some object here which they lack in `next`.
+    /// The units that have some object in this ledger which they lack in `next`.
     pub fn units_that_lose_objects(&self, next: &Self) -> Vec<UnitId> {
         let loses = |id: &&UnitId| {
             next.content(id).changes_since(&self.content(id)).any(|(_, clause)| clause.is_none())
@@ -72,6 +73,7 @@ impl Ledger {
     }
 }
 
+/// Records that a unit's next content is held up with no end in sight. See `Takers`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setback {
     pub number: u64,

@@ -1,6 +1,6 @@
-//! How many operations may run at a time. An API server that answers 429 gets half the load, which then
-//! grows again by one operation per round. The pause that it asks for holds for one kind, as the
-//! answer may be that of one webhook or aggregated API.
+//! Limits how many operations run at a time. An API server that answers 429 gets half the load, which then grows again
+//! by one operation per round. The pause that the server asks for holds for one kind only, as the answer may come from
+//! one webhook or aggregated API.
 
 use std::{
     collections::HashMap,
@@ -9,15 +9,16 @@ use std::{
 
 use spokesync_proto::GroupKind;
 
-/// Whatever a server asks for, drift is not left for longer.
+/// The limit on the pause that a server can ask for, so that drift is not left unrepaired for longer.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct Throttle {
     ceiling: usize,
     window: usize,
-    /// Since the window last changed.
+    /// How many operations have succeeded since the window last changed.
     successes: usize,
-    /// The operations that were running together meet one overload, not one each.
+    /// The window is not halved again before this time. Operations that were running together have met one overload,
+    /// not one each.
     halved_until: Option<Instant>,
     pauses: HashMap<GroupKind, Instant>,
 }
@@ -31,7 +32,7 @@ impl Throttle {
         self.window
     }
 
-    /// The end of the kind's last pause, which may be past.
+    /// The end of the kind's last pause, which may be in the past.
     pub fn paused_until(&self, kind: &GroupKind) -> Option<Instant> {
         self.pauses.get(kind).copied()
     }
@@ -48,8 +49,8 @@ impl Throttle {
         }
     }
 
-    /// Returns the end of the pause. An object that has failed before takes it alone, or a few that
-    /// always fail would stop their kind for ever.
+    /// Records that the server is overloaded, and returns the end of the pause. If the object has failed before, only
+    /// the object pauses and not its kind. Otherwise a few objects that always fail would stop their kind for ever.
     pub fn overloaded(&mut self, kind: &GroupKind, is_retry: bool, pause: Duration, now: Instant) -> Instant {
         let end = now + pause.min(LONGEST_PAUSE);
         if self.halved_until.is_none_or(|until| until <= now) {

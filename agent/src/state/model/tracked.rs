@@ -1,4 +1,4 @@
-//! All that is known of one object: who wants it, and how it is on the cluster.
+//! All that is known of one object: which units want it, and its state on the cluster.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,56 +20,60 @@ use crate::object::{Live, Options, Origin, Problem, Stamps};
 pub struct Tracked {
     pub offers: BTreeMap<UnitId, Offer>,
     pub live: Option<Live>,
-    /// The content that it last had in full. That still counts as applied while drift is repaired.
+    /// The digest of the content that the object last had in full. That content still counts as applied while drift is
+    /// repaired.
     pub confirmed: Option<Digest>,
-    /// The unit whose content that was.
+    /// The unit whose content the object last had in full.
     pub holder: Option<UnitId>,
     pub failure: Option<Box<Failure>>,
-    /// The unit that let go of it last.
+    /// The last unit to drop the object, once no unit wants it.
     pub withdrawal: Option<Withdrawal>,
-    /// When OCM may next be taken off it. Never reset, as OCM's agent may still be putting itself back.
+    /// When OCM may next be taken out of the object's owner references. This backoff is never reset, because OCM's
+    /// agent may still be putting itself back.
     pub disowning: Option<Box<Failure>>,
     /// The repairs that followed each other closely.
     pub fight: Option<Box<Fight>>,
-    /// When the content that takes it to one replica may be written.
+    /// The earliest time to write content that scales the object down to one replica.
     pub scales_down_at: Option<Instant>,
-    /// It has been seen with other content than the store's, which is therefore not to be restored.
+    /// The object has been seen with other content than the stored copy has, so the stored copy must not be restored.
     pub outran_store: bool,
-    /// Its last write got no answer, and the watch may have yet to show it.
+    /// The last write to the object got no answer. It may have created the object, which the watch has yet to show.
     pub may_have_been_created: bool,
-    /// An operation has found it missing. No watch can show that of an object without our label.
+    /// An operation has found the object missing. No watch can show that for an object without our label.
     pub was_found_missing: bool,
-    /// What was found to have happened to it, if it has drifted.
+    /// A description of the object's drift, if it has drifted.
     pub drift: Option<String>,
-    /// The fingerprint of a state that is known to be as applied.
+    /// The `Live::fingerprint` of a state that is known to match what was applied.
     accepted: Option<Digest>,
-    /// Outlasts the stamps, which a `kubectl replace` wipes.
+    /// The UID of the object that we created. This record outlasts the stamps, which a `kubectl replace` wipes.
     created_uid: Option<String>,
     /// The newest revision that the watch has shown since the current operation began.
     watched: Option<Revision>,
-    /// `live` is from an answer at this revision, which the watch has yet to reach.
+    /// The revision of the API server's answer that `live` was read from, while the watch has yet to reach that
+    /// revision.
     ahead: Option<Revision>,
 }
 
+/// One unit's wish for an object: the content, and how to treat it.
 #[derive(Clone)]
 pub struct Offer {
     pub clause: Clause,
     pub options: Options,
     pub priority: i32,
-    /// Whose rights the write is made with, if the unit is a tenant's.
+    /// The identity with whose rights the write is made, if the unit is a tenant's.
     pub identity: Identity,
     pub is_of_a_binding: bool,
     pub restraint: Restraint,
-    /// What it adopts counts as created.
+    /// An object that the unit adopts counts as created by the agent.
     pub owns: bool,
-    /// The release that it is part of, as `namespace/name`.
+    /// The Helm release that the object is part of, as `namespace/name`.
     pub release: Option<String>,
-    /// Its unit waits for its turn, and will drop the object then.
+    /// The unit waits for its turn, and will drop the object when that comes.
     pub is_outgoing: bool,
     pub rule: Option<Arc<Result<Rule, String>>>,
-    /// Those whose change restarts it.
+    /// The ConfigMaps and Secrets whose change restarts the workload.
     pub configs: BTreeSet<ConfigId>,
-    /// They have yet to be read.
+    /// Some of `configs` have yet to be read, so the manifest lacks their hash.
     pub lacks_its_stamp: bool,
 }
 
@@ -85,7 +89,7 @@ pub struct Fight {
 }
 
 impl Fight {
-    /// Repairs are this many before they slow down. A minute without one starts the count again.
+    /// How many repairs are made before they slow down. A minute without a repair starts the count again.
     const FREE_REPAIRS: u32 = 10;
 
     pub fn record(slot: &mut Option<Box<Self>>, now: Instant) {
@@ -97,7 +101,7 @@ impl Fight {
         now < self.last_repair + Duration::from_secs(60)
     }
 
-    /// When the next repair may be made, if they have slowed down.
+    /// When the next repair may be made, or `None` if repairs have not slowed down.
     pub fn next_repair(&self, now: Instant) -> Option<Instant> {
         if !self.is_on(now) {
             return None;
@@ -108,11 +112,11 @@ impl Fight {
 }
 
 pub struct Withdrawal {
-    /// It hears if the removal fails.
+    /// The unit that dropped the object. If the removal fails, that is reported for this unit.
     pub unit: UnitId,
-    /// Its last content said so, which a `createOnly` object on the cluster does not show.
+    /// The unit's last content forbade pruning. A `createOnly` object on the cluster would not show that.
     pub forbids_pruning: bool,
-    /// If its Binding has left the cluster by this: how many setbacks there had been. See `Takers`.
+    /// How many setbacks there had been, if the object was dropped because its Binding left the cluster. See `Takers`.
     pub since: Option<u64>,
 }
 
@@ -135,7 +139,7 @@ impl Tracked {
         !self.offers.is_empty()
     }
 
-    /// The unit that let go of it, or else the one that wrote it.
+    /// The unit that dropped the object, or else the unit that last wrote it.
     pub fn last_unit(&self) -> Option<&UnitId> {
         self.withdrawal.as_ref().map(|last| &last.unit).or_else(|| self.live.as_ref()?.unit.as_ref())
     }
@@ -146,15 +150,14 @@ impl Tracked {
 
     pub fn forbidden_adoption(&self, offer: &Offer) -> Option<Problem> {
         let is_foreign = self.live.as_ref().is_some_and(|live| live.origin == Origin::Foreign);
-        (is_foreign && offer.options.forbids_adoption && !self.is_left_alone()).then(|| {
-            Problem::new(
-                Reason::Conflict,
-                format!("it is there already, and {} forbids adopting it", annotation::ADOPT),
-            )
-        })
+        if !is_foreign || !offer.options.forbids_adoption || self.is_left_alone() {
+            return None;
+        }
+        let message = format!("it is there already, and {} forbids adopting it", annotation::ADOPT);
+        Some(Problem::new(Reason::Conflict, message))
     }
 
-    /// Whether an object that was there before is to count as created, and does not yet. What was adopted under
+    /// Whether an existing object is to count as created by us, and does not yet. An object that was adopted under
     /// other terms is written to only if the owner asks for that.
     pub fn must_be_claimed(&self, offer: &Offer) -> bool {
         let Some(live) = self.live.as_ref().filter(|live| live.origin != Origin::Created) else {
@@ -173,8 +176,8 @@ impl Tracked {
     }
 
     fn foremost(&self) -> impl Iterator<Item = (&UnitId, &Offer)> + Clone {
-        // A hook comes and goes, so it gives way to whatever is meant to stay.
-        // An outgoing offer must give way, as its unit's turn may depend on the one that takes over.
+        // A hook comes and goes, so it gives way to any offer that is meant to stay. An outgoing offer must give way
+        // too, because its unit's turn may depend on the unit that takes the object over.
         let rank = |offer: &Offer| {
             (
                 !offer.options.is_skipped,
@@ -188,7 +191,7 @@ impl Tracked {
         self.offers.iter().filter(move |(_, offer)| Some(rank(offer)) == highest)
     }
 
-    /// It is there, and some unit wants it only created.
+    /// Whether the object exists, and one of the foremost offers is `createOnly`.
     pub fn is_left_alone(&self) -> bool {
         self.live.is_some() && self.foremost().any(|(_, offer)| offer.clause.create_only)
     }
@@ -197,7 +200,7 @@ impl Tracked {
         self.winner().map(|(_, offer)| offer)
     }
 
-    /// The content to apply.
+    /// The offer whose content is to be applied, with its unit.
     pub fn winner(&self) -> Option<(&UnitId, &Offer)> {
         let by_rank = self.winner_by_rank();
         let differs =
@@ -209,7 +212,7 @@ impl Tracked {
         self.live.as_ref().and_then(|live| live.stamp).or(self.confirmed)
     }
 
-    /// The offer that a rollout keeps the object to.
+    /// The offer to whose content a rollout pins the object.
     fn restrainer(&self) -> Option<(&UnitId, &Offer)> {
         let restrains = |(_, offer): &(_, &Offer)| {
             offer.restraint != Restraint::Free && !offer.clause.is_hook() && !offer.is_outgoing
@@ -227,8 +230,8 @@ impl Tracked {
         })
     }
 
-    /// By priority, then that of its holder, then by name. While Bindings differ, it is the one that is
-    /// there already.
+    /// Chooses among the offers by priority, then prefers the holder's, then goes by the unit's name. While Bindings
+    /// differ, the winner is the offer whose content the object already has.
     fn winner_by_rank(&self) -> Option<(&UnitId, &Offer)> {
         let best = self.foremost();
         let first = best.clone().next()?;
@@ -269,7 +272,8 @@ impl Tracked {
         let Some(live) = self.live.as_mut().filter(|live| live.stamp == Some(manifest.digest())) else {
             return false;
         };
-        // The server's own answer to an apply is the better yardstick, but is lost with a restart.
+        // The best proof is the fingerprint of the server's answer to our apply, but a restart loses that. The object's
+        // `managedFields` are then checked instead.
         if self.accepted != Some(live.fingerprint) && live.has_body() {
             let identity = live.applied_as.clone();
             let unit = live.unit.clone();
@@ -293,7 +297,7 @@ impl Tracked {
         }
     }
 
-    /// A field that was left to the cluster is ours again, so the object is applied once more.
+    /// Has the object applied once more, because a field that was left to the cluster is ours again.
     pub fn doubt(&mut self) {
         self.accepted = None;
     }
@@ -310,12 +314,15 @@ impl Tracked {
         self.watched = None;
     }
 
-    /// Takes the object from an answer, unless the watch has been quicker.
+    /// Takes the object's state from the API server's answer to an operation, unless the watch has already reached that
+    /// revision.
     pub fn answered(&mut self, revision: Revision, live: Live) {
         if self.watched.is_none_or(|watched| watched < revision) {
             let is_news =
                 self.live.as_ref().is_none_or(|known| known.resource_version != live.resource_version);
-            self.ahead = if is_news { Some(revision) } else { self.ahead };
+            if is_news {
+                self.ahead = Some(revision);
+            }
             self.set_live(Some(live));
         }
     }
@@ -344,7 +351,7 @@ impl Tracked {
         Failure::repeat(&mut self.failure, problem, now);
     }
 
-    /// How it stands once its content is applied.
+    /// The object's state, given that its content is applied.
     pub fn health(&self) -> ObjectState {
         if self.wants_status() && self.live.as_ref().is_some_and(|live| live.status.len() > MAX_STATUS_BYTES)
         {
@@ -369,7 +376,7 @@ impl Tracked {
             if live.origin == Origin::Created {
                 self.created_uid = Some(live.uid.clone());
             } else if self.is_wanted() && self.created_uid.as_ref() == Some(&live.uid) {
-                // Its stamps are gone, so it counts as drifted and gets them back.
+                // We created this object but its stamps are gone, so it counts as drifted and gets them back.
                 live.origin = Origin::Created;
                 live.stamp = None;
             }
@@ -382,32 +389,32 @@ impl Tracked {
     }
 }
 
-/// How one object stands for one unit.
+/// The state of one object, as it is reported for one unit.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ObjectState {
-    /// Its kind is being listed.
+    /// The object's kind is being listed.
     Unknown,
     Pending,
     Applied,
-    /// Applied, but not current.
+    /// The object is applied, but is not ready.
     Ailing(Problem),
     Failed(Problem),
 }
 
-/// What a rollout makes of a unit's offers.
+/// How a rollout restricts changes to the objects that a unit offers.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Restraint {
     #[default]
     Free,
-    /// An object that has its content keeps that.
+    /// An object that has the unit's content keeps that content.
     Held,
-    /// Its content also replaces that of its equals.
+    /// The unit is rolled back, and its content also replaces the content of offers with the same rank.
     Reverted,
 }
 
 impl Restraint {
     pub fn of(unit: &KeptUnit) -> Self {
-        // A render can go on failing for ever, which must stop no other owner. A suspension is meant to.
+        // A render can go on failing for ever, and that must not stop other owners. A suspension is meant to stop them.
         let has_failed = unit.terms.as_ref().is_some_and(|terms| terms.may_last && !terms.suspended);
         match unit.staging.map(|staging| staging.gate()) {
             Some(Gate::Revert) if !unit.held => Self::Reverted,
@@ -417,5 +424,5 @@ impl Restraint {
     }
 }
 
-/// A ConfigMap or a Secret, and who reads it.
+/// A ConfigMap or a Secret, and the identity as which it is read.
 pub type ConfigId = (ObjectKey, Identity);

@@ -1,4 +1,4 @@
-//! Which objects a HorizontalPodAutoscaler targets. Their `spec.replicas` is left to it.
+//! Tracks which objects a HorizontalPodAutoscaler targets. Their `spec.replicas` is left to the autoscaler.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -20,21 +20,23 @@ use crate::{
     },
 };
 
-/// `kubectl apply` writes one object after another, and the hub's API server fills in one replica where they are dropped. So
-/// a policy can send that before the autoscaler of the same file is on the hub.
+/// How long a policy's change to one replica waits for an autoscaler to appear. `kubectl apply` writes one object after
+/// another, and the hub's API server defaults `replicas` to one when a manifest drops the field. So a policy can send
+/// that default before the autoscaler from the same file is on the hub.
 const TIME_FOR_AN_AUTOSCALER: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Autoscalers {
     followed: bool,
-    /// They have been listed, or the agent may not list them.
+    /// The autoscalers have been listed, or the agent may not list them.
     pub known: bool,
     targets: HashMap<Name, ObjectKey>,
     scaled: HashMap<ObjectKey, HashSet<Name>>,
 }
 
 impl Autoscalers {
-    /// They are watched from the first scalable object on.
+    /// Returns the action that starts the watch on autoscalers, on the first call only. It is called for each scalable
+    /// object.
     pub fn follow(&mut self) -> Option<Action> {
         let resource =
             ResourceType::new("autoscaling", "v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers");
@@ -49,8 +51,9 @@ fn target(autoscaler: &RawObject) -> Option<ObjectKey> {
 }
 
 impl Agent {
-    /// Without `replicas`, the count would fall to its default. For a workload that is never what is meant, as its autoscaler
-    /// may come later or from elsewhere. A custom resource may give the field's absence a meaning of its own.
+    /// Whether an apply must leave the object's `spec.replicas` as it is. If the manifest has no `replicas`, the count
+    /// would fall to its default. For a built-in workload that is never what is meant, because its autoscaler may come
+    /// later or from elsewhere. A custom resource may give the field's absence a meaning of its own.
     pub(crate) fn keeps_replicas(&self, key: &ObjectKey, offer: &Offer) -> bool {
         let would_fall =
             offer.options.replicas.is_none() && self.live(key).is_some_and(|live| live.is_scaled);
@@ -58,7 +61,7 @@ impl Agent {
             || would_fall && (has_replicas(key.kind.parts()) || self.is_to_be_scaled(key))
     }
 
-    /// `None` unless a policy's new content takes the object to one replica.
+    /// When the object may be scaled down, or `None` unless a policy's new content takes it to one replica.
     pub(crate) fn time_to_scale_down(
         &mut self,
         key: &ObjectKey,
@@ -75,7 +78,7 @@ impl Agent {
         *at
     }
 
-    /// Some unit brings an autoscaler for it, which may come after it.
+    /// Whether some unit delivers an autoscaler for the object. The autoscaler may be applied after the object.
     fn is_to_be_scaled(&self, key: &ObjectKey) -> bool {
         autoscaler_kinds().any(|(group, kind)| {
             let first = GroupKind::new(group, kind).object(&key.namespace, "");
@@ -93,7 +96,9 @@ impl Agent {
             WatchEvent::Listed { names, .. } => {
                 let gone: Vec<_> =
                     self.autoscalers.targets.keys().filter(|name| !names.contains(name)).cloned().collect();
-                gone.iter().for_each(|name| self.set_target(name, None));
+                for name in &gone {
+                    self.set_target(name, None);
+                }
             }
             WatchEvent::Failed(error) if matches!(error.code(), Some(403 | 404)) => {}
             WatchEvent::Failed(_) | WatchEvent::Resumed => return,
@@ -111,7 +116,9 @@ impl Agent {
             && scaled.get_mut(&old).is_some_and(|names| names.remove(autoscaler) && names.is_empty())
         {
             scaled.remove(&old);
-            self.objects.get_mut(&old).into_iter().for_each(|tracked| tracked.doubt());
+            if let Some(tracked) = self.objects.get_mut(&old) {
+                tracked.doubt();
+            }
             self.dirty.insert(old);
         }
         if let Some(target) = target {

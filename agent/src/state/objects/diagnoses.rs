@@ -1,5 +1,5 @@
-//! Follows the clues of objects that are not ready. It reads now and then, where a watch for each would cost a
-//! connection for each.
+//! Follows the clues of objects that are not ready. The agent polls for this, because a watch would cost one connection
+//! for each object.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -18,7 +18,7 @@ use crate::{
 };
 
 const AT_A_TIME: usize = 4;
-/// Most pods have started by then.
+/// The delay before a workload's pods are first read. Most pods have started by then.
 const FIRST_PAUSE: Duration = Duration::from_secs(3);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
@@ -29,7 +29,8 @@ pub struct Diagnoses {
     running: HashMap<ObjectKey, Subject>,
 }
 
-/// What was found for one generation says nothing of the next.
+/// What a diagnosis is about. It includes the generation, because a finding for one generation says nothing about the
+/// next.
 #[derive(Clone, PartialEq)]
 struct Subject {
     clue: Clue,
@@ -39,7 +40,7 @@ struct Subject {
 
 struct Case {
     subject: Subject,
-    /// `None` before the first answer.
+    /// The latest answer, which may be that nothing was found. The outer `Option` is `None` before the first answer.
     finding: Option<Option<Finding>>,
     next: Instant,
     backoff: Backoff,
@@ -58,7 +59,7 @@ impl Diagnoses {
 
     fn open(&mut self, key: &ObjectKey, subject: Subject, now: Instant) {
         self.close(key);
-        // A claim's readiness hangs on the answer.
+        // A StorageClass is read at once, because the claim's readiness depends on the answer.
         let next = if matches!(subject.clue, Clue::StorageClass(_)) { now } else { now + FIRST_PAUSE };
         let backoff = Backoff::exact(FIRST_PAUSE / 3, LONGEST_PAUSE);
         self.due.insert((next, key.clone()));
@@ -67,7 +68,7 @@ impl Diagnoses {
 }
 
 impl Agent {
-    /// The object's standing, with what its clue has shown.
+    /// Returns the object's state, refined by what its clue has shown.
     pub(crate) fn diagnosed(&mut self, key: &ObjectKey, standing: ObjectState, now: Instant) -> ObjectState {
         let subject = self.live(key).and_then(|live| {
             let clue = *live.clue.clone()?;
@@ -114,7 +115,7 @@ impl Agent {
             case.finding = Some(finding);
             case.next = now + case.backoff.next_delay();
         }
-        // A StorageClass's binding mode cannot change.
+        // A StorageClass's binding mode cannot change, so that finding is final.
         if case.finding != Some(Some(Finding::AwaitsConsumer)) {
             due.insert((case.next, key.clone()));
         }

@@ -4,7 +4,7 @@ use spokesync_proto::Digest;
 
 use crate::{object::Live, state::Agent};
 
-/// Is among `Agent::ran` if the Job with this content has failed.
+/// The digest that is put into `Agent::ran` when the Job with this content has failed.
 pub fn failure_of(content: Digest) -> Digest {
     Digest::of_parts([content.as_bytes(), &b"failed"[..]])
 }
@@ -16,7 +16,7 @@ impl Agent {
         }
     }
 
-    /// A Job that is deleted before its end has not run.
+    /// Handles the deletion of a Job. A Job that is deleted before it has ended does not count as having run.
     pub(crate) fn job_deleted(&mut self, job: &Live) {
         let Some(content) = job.stamp.filter(|content| self.ran.contains(content)) else { return };
         match job.outcome {

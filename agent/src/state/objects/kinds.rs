@@ -1,4 +1,4 @@
-//! One watch per kind that is wanted here, or of which something may be left to prune.
+//! Keeps one watch for each kind that is wanted on this cluster, or that may have objects left to prune.
 
 use std::time::{Duration, Instant};
 
@@ -20,17 +20,19 @@ use crate::{
     },
 };
 
-/// A kind is followed for this long after its last object has gone, which is longer than a write
-/// that got no answer can take to land.
+/// How long a kind is still watched after its last object has gone. This is longer than a write that got no answer can
+/// take to land.
 const LINGER: Duration = Duration::from_secs(120);
-/// A kind whose CRD is being delivered may be missing this often (some 3 s) before it is a problem.
+/// How often the watch may find a kind missing while its CRD is being delivered, before that counts as a problem. These
+/// tries take about 3 s.
 const PATIENT_MISSES: u32 = 5;
 
 pub struct Kind {
     pub resource: ResourceType,
-    /// It is watched whole, as an object that is never adopted may exist without our label.
+    /// The kind is watched without a label selector, because an object that is never adopted may exist without our
+    /// label.
     unfiltered: bool,
-    /// A rule for readiness reads more than the metadata.
+    /// Some readiness rule reads objects of this kind, so their metadata is not enough.
     needs_bodies: bool,
     watch: Option<WatchId>,
     /// A list has been read to its end, so an object that was not seen does not exist.
@@ -76,7 +78,7 @@ impl Kind {
     }
 
     fn query(&self, kind: &GroupKind) -> Query {
-        // These two are most of a cluster's bytes, and have no status.
+        // ConfigMaps and Secrets are most of a cluster's bytes, and have no status.
         let view = if matches!(kind.parts(), ("", "ConfigMap" | "Secret")) && !self.needs_bodies {
             View::Metadata
         } else {
@@ -98,7 +100,7 @@ impl Agent {
         let resource = resource_of(clause);
         let must_see_all = clause.create_only || options.forbids_adoption;
         let kind = self.kinds.entry(clause.key().kind.clone()).or_insert_with(|| Kind::new(resource.clone()));
-        // All owners share the watch, which a tenant could point at a version that is not there.
+        // All owners share the watch, so a tenant may not change its version: it could name one that is not served.
         let resource = if self.runs.identity(id).is_some() { kind.resource.clone() } else { resource };
         let has_rule = clause.handling.as_ref().is_some_and(|handling| !handling.ready_if.is_empty());
         if kind.resource != resource || must_see_all && !kind.unfiltered || has_rule && !kind.needs_bodies {
@@ -109,7 +111,8 @@ impl Agent {
         }
     }
 
-    /// An object of others has a mark that stops a write, and only a watch can show when that goes.
+    /// Watches the kind without a label selector. That is needed when a foreign object has a label or annotation that
+    /// stops a write, because only a watch can show when that is taken off.
     pub(crate) fn watch_whole(&mut self, kind: &GroupKind) {
         if let Some(kind) = self.kinds.get_mut(kind).filter(|kind| !kind.unfiltered) {
             kind.unfiltered = true;
@@ -124,28 +127,33 @@ impl Agent {
     }
 
     pub(crate) fn list_again(&mut self, kind: &GroupKind) {
-        self.kinds.get_mut(kind).into_iter().for_each(Kind::restart);
+        if let Some(kind) = self.kinds.get_mut(kind) {
+            kind.restart();
+        }
     }
 
-    /// Its kind is about to be served, so a watch that has been failing need not wait its turn.
+    /// Handles the apply of a CRD. Its kind is about to be served, so a watch that has been failing restarts without
+    /// waiting for its backoff.
     pub(crate) fn crd_applied(&mut self, crd: &ObjectKey) {
         self.actions.push(Action::Survey);
-        self.kinds
-            .values_mut()
-            .filter(|kind| kind.problem.is_some() && kind.crd() == *crd)
-            .for_each(Kind::restart);
+        for kind in self.kinds.values_mut() {
+            if kind.problem.is_some() && kind.crd() == *crd {
+                kind.restart();
+            }
+        }
     }
 
-    /// What tenants want of a kind, or is left to prune, is found in whichever version the cluster serves now.
+    /// Takes the answer to `Action::Locate`. If only tenants want objects of the kind, or its objects are only left to
+    /// prune, the watch moves to whichever version the cluster serves.
     pub(crate) fn located(&mut self, name: &GroupKind, served: Option<ResourceType>) {
         let of_kind = self.objects.range(name.object("", "")..).take_while(|(key, _)| key.kind == *name);
         let mut offers = of_kind.flat_map(|(_, tracked)| tracked.offers.values()).peekable();
         let is_wanted = offers.peek().is_some();
         let has_its_version = offers.any(|offer| offer.identity.is_none());
-        let Some(kind) = self.kinds.get_mut(name).filter(|kind| !has_its_version && kind.problem.is_some())
-        else {
+        let Some(kind) = self.kinds.get_mut(name) else { return };
+        if has_its_version || kind.problem.is_none() {
             return;
-        };
+        }
         match (served, kind.watch) {
             (Some(resource), _) if resource != kind.resource => {
                 kind.resource = resource;
@@ -225,7 +233,9 @@ impl Agent {
                     self.objects.range_mut(name.object("", "")..).take_while(|(key, _)| key.kind == *name);
                 let unlisted =
                     of_kind.filter(|(key, _)| !names.contains(&Name::new(&key.namespace, &key.name)));
-                unlisted.for_each(|(_, tracked)| tracked.watched(revision, None));
+                for (_, tracked) in unlisted {
+                    tracked.watched(revision, None);
+                }
             }
             WatchEvent::Resumed => kind.problem = None,
             WatchEvent::Failed(error) => {
@@ -248,20 +258,20 @@ impl Agent {
         }
         let of_kind = self.objects.range(name.object("", "")..).take_while(|(key, _)| key.kind == *name);
         self.dirty.extend(of_kind.map(|(key, _)| key.clone()));
-        // No report on the cluster goes out while a kind is loading, even one without objects.
+        // No report on the cluster goes out while a kind is loading, even a kind without objects, so a report may be
+        // due.
         self.reports.review_cluster();
     }
 }
 
 fn watch_problem(resource: &ResourceType, error: &ApiError) -> Problem {
-    match error.is_not_found() {
-        true => {
-            let message = format!(
-                "the cluster does not serve {resource} in version {}; install or deliver its CRD",
-                resource.version
-            );
-            Problem::new(Reason::KindNotServed, message)
-        }
-        false => Problem::new(Reason::WatchFailed, format!("cannot watch {resource}: {error}")),
+    if error.is_not_found() {
+        let message = format!(
+            "the cluster does not serve {resource} in version {}; install or deliver its CRD",
+            resource.version
+        );
+        Problem::new(Reason::KindNotServed, message)
+    } else {
+        Problem::new(Reason::WatchFailed, format!("cannot watch {resource}: {error}"))
     }
 }

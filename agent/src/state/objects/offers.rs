@@ -1,4 +1,4 @@
-//! From what the hub says of a unit to what each of its objects is offered.
+//! Turns what the hub says of a unit into an offer for each of the unit's objects.
 
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
@@ -18,7 +18,7 @@ use crate::{
     },
 };
 
-/// The hub has no other content on its way for the unit.
+/// Whether the hub has no other content on its way for the unit.
 pub fn is_at_rest(unit: &KeptUnit) -> bool {
     !unit.held && unit.terms.as_ref().is_none_or(|terms| terms.awaited_sources.is_empty())
 }
@@ -33,9 +33,11 @@ fn is_outgoing(unit: &KeptUnit, key: &ObjectKey) -> bool {
 }
 
 fn with(content: Option<&Unit>, carried: &Unit) -> Unit {
-    let mut all = content.cloned().unwrap_or_default();
-    carried.clauses().for_each(|clause| all.put(clause.clone()));
-    all
+    let mut combined = content.cloned().unwrap_or_default();
+    for clause in carried.clauses() {
+        combined.put(clause.clone());
+    }
+    combined
 }
 
 impl Agent {
@@ -55,7 +57,7 @@ impl Agent {
         self.summon_hooks(&id);
     }
 
-    /// Returns whether what the hub holds or reserves has changed.
+    /// Takes in a change to one unit. Returns whether what the hub holds or reserves has changed.
     pub(crate) fn update_unit(&mut self, UnitChange { id, before }: UnitChange, now: Instant) -> bool {
         let before = before.unwrap_or_default();
         let after = self.receiver.units().get(&id).cloned();
@@ -86,7 +88,9 @@ impl Agent {
         let new = with(Some(&content), &carried);
         if hold_changed {
             // The hub drops statuses that it cannot place, as it may have done during the hold.
-            new.clauses().for_each(|clause| self.reports.repeat_status(clause.key()));
+            for clause in new.clauses() {
+                self.reports.repeat_status(clause.key());
+            }
         }
         for (key, clause) in new.changes_since(&old) {
             self.update_unverified_offer(&id, key, clause);
@@ -104,13 +108,15 @@ impl Agent {
             }
         }
         if has_other_terms || before.owns != after.owns {
-            new.clauses().for_each(|clause| self.update_unverified_offer(&id, clause.key(), Some(clause)));
+            for clause in new.clauses() {
+                self.update_unverified_offer(&id, clause.key(), Some(clause));
+            }
         }
         self.wake_objects_of(&id);
         hold_changed
     }
 
-    /// Returns whether its terms have changed.
+    /// Creates or updates the unit's run. Returns whether the terms that bear on the unit's objects have changed.
     fn update_run(&mut self, id: &UnitId, before: &KeptUnit, after: Option<&KeptUnit>, now: Instant) -> bool {
         let terms = after.and_then(|unit| unit.terms.as_deref());
         let is_new = terms.is_some() && !self.runs.all.contains_key(id);
@@ -124,10 +130,12 @@ impl Agent {
         let earlier = essence(&run.terms);
         let hooks = run.hooks().to_vec();
         let was_partial = run.is_partial();
-        terms.into_iter().for_each(|terms| run.set_terms(terms, now));
+        if let Some(terms) = terms {
+            run.set_terms(terms, now);
+        }
         let has_other_terms = !is_new && essence(&run.terms) != earlier;
 
-        // A stored copy has no terms, and its setback stands until the hub has spoken.
+        // A stored copy has no terms, so the unit's stored setback stands until the hub has sent its desired state.
         if self.has_desired_state {
             self.takers.update(id, terms, run.content_terms().is_none());
         }
@@ -142,11 +150,11 @@ impl Agent {
         let mut taken_back = Vec::new();
         for (key, clause) in new.changes_since(old) {
             match (clause, old.get(key)) {
-                // It has no say in what becomes of another's object.
+                // A tenant whose offer does not count has no say in what becomes of another owner's object.
                 (None, Some(_)) if self.unverified.is_void(key, id) => {}
                 (None, Some(dropped))
                     if !dropped.is_hook() && self.unverified.is_unproven(key, id) && is_absent(key) => {}
-                // It was never applied, and to carry it would apply it out of turn.
+                // The object was never applied, and to carry it as a leftover would apply it out of turn.
                 (None, Some(dropped))
                     if run.is_partial()
                         && !dropped.is_hook()
@@ -158,24 +166,27 @@ impl Agent {
                     self.runs.leftover_of.entry(key.clone()).or_default().insert(id.clone());
                     self.runs.pruning.insert(id.clone());
                 }
-                _ => taken_back.extend(run.to_prune.get(key).is_some().then_some(key)),
+                _ if run.to_prune.get(key).is_some() => taken_back.push(key),
+                _ => {}
             }
         }
-        taken_back.iter().for_each(|key| run.take_back(key));
-        match after.filter(|_| !terms.is_some_and(|terms| terms.departs)) {
-            Some(unit) if unit.held => {}
-            Some(unit) => {
+        for key in &taken_back {
+            run.take_back(key);
+        }
+        let departs = terms.is_some_and(|terms| terms.departs);
+        match after {
+            Some(unit) if !departs && unit.held => {}
+            Some(unit) if !departs => {
                 let is_reverted = Restraint::of(unit) == Restraint::Reverted;
                 if !is_reverted && (was_partial || run.is_partial()) {
                     run.carry_on(old, new, now);
                 }
                 run.aim_at(new, is_reverted, now)
             }
-            None => {
-                if run.departure.is_none() {
-                    run.depart(if before.remembered { Uninstall::Uncertain } else { Uninstall::Known }, now);
-                }
+            _ if run.departure.is_none() => {
+                run.depart(if before.remembered { Uninstall::Uncertain } else { Uninstall::Known }, now);
             }
+            _ => {}
         }
         if after.is_some_and(|unit| !unit.held) {
             for clause in run.start_inheriting() {
@@ -186,15 +197,19 @@ impl Agent {
                 }
             }
         }
-        // One that has departed stays only for as long as its fallback does.
+        // A run that has departed is kept only for as long as its fallback is.
         if run.departure.is_some() {
             self.runs.pruning.insert(id.clone());
         }
         let is_between_contents = self.runs.pruning.contains(id) || !after.is_some_and(is_at_rest);
         run.since = if is_between_contents { run.since.or(Some(self.takers.beginning())) } else { None };
-        let to_prune = run.to_prune.clauses().filter(|_| has_other_terms);
-        self.dirty.extend(hooks.iter().chain(to_prune).map(|clause| clause.key().clone()));
-        taken_back.into_iter().for_each(|key| self.runs.forget_leftover(key, id));
+        self.dirty.extend(hooks.iter().map(|clause| clause.key().clone()));
+        if has_other_terms {
+            self.dirty.extend(run.to_prune.clauses().map(|clause| clause.key().clone()));
+        }
+        for key in taken_back {
+            self.runs.forget_leftover(key, id);
+        }
         self.runs.touched.insert(id.clone());
         let siblings = Vec::from_iter(id.siblings_in(&self.runs.all).map(|(other, _)| other.clone()));
         self.runs.touched.extend(siblings.into_iter().filter(|other| self.runs.pruning.contains(other)));
@@ -204,19 +219,21 @@ impl Agent {
         has_other_terms
     }
 
-    /// The hash of a ConfigMap or Secret that it uses has changed.
+    /// Makes the object's offers anew, because the hash of a ConfigMap or Secret that it uses has changed.
     pub(crate) fn renew_offers(&mut self, key: &ObjectKey) {
         let units = Vec::from_iter(
             self.objects.get(key).into_iter().flat_map(|tracked| tracked.offers.keys().cloned()),
         );
         for id in units {
-            let own = self.receiver.units().get(&id).and_then(|unit| unit.content.as_ref()?.get(key));
-            let clause = own.or_else(|| self.runs.all.get(&id)?.carried.get(key)).cloned();
-            clause.iter().for_each(|clause| self.update_offer(&id, key, Some(clause)));
+            let in_content = self.receiver.units().get(&id).and_then(|unit| unit.content.as_ref()?.get(key));
+            let clause = in_content.or_else(|| self.runs.all.get(&id)?.carried.get(key)).cloned();
+            if let Some(clause) = clause {
+                self.update_offer(&id, key, Some(&clause));
+            }
         }
     }
 
-    /// As if the unit had never offered it.
+    /// Removes the unit's offer as if the unit had never made it, so that no withdrawal is recorded.
     pub(crate) fn retract_offer(&mut self, id: &UnitId, key: &ObjectKey) {
         let tracked = self.objects.entry(key.clone()).or_default();
         let configs = tracked.configs();
@@ -266,7 +283,11 @@ impl Agent {
         match offer {
             Some(Offer { clause, options, .. }) => {
                 self.follow_kind_of(id, &clause, &options);
-                self.actions.extend(options.is_scalable.then(|| self.autoscalers.follow()).flatten());
+                if options.is_scalable
+                    && let Some(watch) = self.autoscalers.follow()
+                {
+                    self.actions.push(watch);
+                }
             }
             None => self.reports.set_state(id, key, ObjectState::Applied),
         }
@@ -284,8 +305,10 @@ impl Agent {
         let configs = if reloads { configs::configs_of(&clause.manifest) } else { BTreeSet::new() };
         let configs = BTreeSet::from_iter(configs.into_iter().map(|key| (key, identity.clone())));
         let hash = self.reloads.hash(&configs);
-        let stamped =
-            hash.filter(|_| !configs.is_empty()).and_then(|hash| configs::stamped(&clause.manifest, hash));
+        let stamped = match hash {
+            Some(hash) if !configs.is_empty() => configs::stamped(&clause.manifest, hash),
+            _ => None,
+        };
         let unit = self.receiver.units().get(id);
         let rule = clause.handling.as_ref().filter(|handling| !handling.ready_if.is_empty());
         Offer {

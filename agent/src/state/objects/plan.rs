@@ -22,19 +22,19 @@ use crate::{
 
 #[expect(clippy::large_enum_variant, reason = "it is returned and matched, never stored")]
 pub enum Step {
-    /// Nothing, until something is heard about the object or its kind.
+    /// Nothing is to be done until there is news about the object or its kind.
     Rest,
     Wait(Blocker),
     Run(Operation),
-    /// It is not wanted, and nothing of ours is left of it.
+    /// The object need not be tracked: it is not wanted, and nothing of ours is left of it.
     Forget,
 }
 
-/// What a write has to wait for, with the problem if that is one.
+/// What a write has to wait for, and the problem to report if the wait counts as one.
 pub type Obstacle = (Blocker, Option<Problem>);
 
 impl Agent {
-    /// The step, and how the object stands for the units that offer the chosen content.
+    /// Returns the next step for the object, and the object's state for the units that offer the chosen content.
     pub(crate) fn plan(&mut self, key: &ObjectKey, now: Instant) -> (Step, ObjectState) {
         let (Some(tracked), Some(kind)) = (self.objects.get(key), self.kinds.get(&key.kind)) else {
             return (Step::Forget, ObjectState::Applied);
@@ -63,7 +63,7 @@ impl Agent {
         if let Some(offer) =
             offer.as_ref().filter(|offer| !self.runs.is_due(tracked, offer) || self.awaits_configs(offer))
         {
-            // A conflict can be what holds it back, and so must not vanish by that.
+            // A conflict can be the reason why the object is held back, so it must still be reported during the wait.
             let conflict = tracked.forbidden_adoption(offer);
             return (Step::Wait(Blocker::Turn), conflict.map_or(ObjectState::Pending, ObjectState::Failed));
         }
@@ -140,7 +140,9 @@ impl Agent {
         tracked.outran_store = false;
         tracked.scales_down_at = None;
         tracked.holder = tracked.winner().map(|(id, _)| id.clone());
-        tracked.live.iter_mut().for_each(Live::forget_body);
+        if let Some(live) = &mut tracked.live {
+            live.forget_body();
+        }
         if offer.options.expires {
             let has_failed = tracked.live.as_ref().is_some_and(|live| live.outcome == Some(false));
             self.note_run(offer.digest(), has_failed);
@@ -149,8 +151,11 @@ impl Agent {
     }
 
     fn kept_fields(&self, key: &ObjectKey, offer: &Offer) -> Vec<String> {
-        let replicas = self.keeps_replicas(key, offer).then(|| "/spec/replicas".to_owned());
-        offer.options.ignored.iter().cloned().chain(replicas).collect()
+        let mut kept = offer.options.ignored.clone();
+        if self.keeps_replicas(key, offer) {
+            kept.push("/spec/replicas".to_owned());
+        }
+        kept
     }
 
     fn obstacle(&self, key: &ObjectKey, tracked: &Tracked, offer: &Offer, now: Instant) -> Option<Obstacle> {
@@ -186,26 +191,32 @@ impl Agent {
         if live.is_none() && self.namespace_is_coming(&key.namespace, &offer.identity) {
             return Some((Blocker::Namespace(key.namespace.clone()), None));
         }
-        let until = |at: Instant, problem| (at > now).then_some((Blocker::Until(at), problem));
-        let disowning = if live.is_some_and(|live| live.owners_but_ocm.is_some()) {
-            tracked.disowning.as_ref()
-        } else {
-            None
-        };
-        let fight = if tracked.confirmed == Some(offer.digest()) { tracked.fight.as_ref() } else { None };
-        let contested = || {
-            Problem::new(
-                Reason::Contested,
-                format!("{} again and again, so it is repaired ever more slowly", tracked.describe_drift()),
-            )
-        };
-        (tracked.failure.as_ref().and_then(|failure| until(failure.retry_at, None)))
-            .or_else(|| disowning.and_then(|pause| until(pause.retry_at, Some(pause.problem.clone()))))
-            .or_else(|| until(fight?.next_repair(now)?, Some(contested())))
+        if let Some(failure) = &tracked.failure
+            && failure.retry_at > now
+        {
+            return Some((Blocker::Until(failure.retry_at), None));
+        }
+        if live.is_some_and(|live| live.owners_but_ocm.is_some())
+            && let Some(pause) = &tracked.disowning
+            && pause.retry_at > now
+        {
+            return Some((Blocker::Until(pause.retry_at), Some(pause.problem.clone())));
+        }
+        if tracked.confirmed == Some(offer.digest())
+            && let Some(fight) = &tracked.fight
+            && let Some(next_repair) = fight.next_repair(now)
+            && next_repair > now
+        {
+            let message =
+                format!("{} again and again, so it is repaired ever more slowly", tracked.describe_drift());
+            return Some((Blocker::Until(next_repair), Some(Problem::new(Reason::Contested, message))));
+        }
+        None
     }
 
-    /// A stored copy may be behind what is on the cluster. So it only restores the content that an
-    /// object is stamped with, or an object of which nothing newer has been seen.
+    /// The obstacle to a write that must wait for word from the hub. A stored copy may be behind what is on the
+    /// cluster. So it restores only the content that an object is stamped with, or an object of which nothing newer has
+    /// been seen.
     fn need_for_the_hub(
         &self,
         key: &ObjectKey,
@@ -229,9 +240,13 @@ impl Agent {
             return None;
         }
         let is_unstamped = tracked.live.is_some() && stamp.is_none() && tracked.confirmed.is_none();
+        if tracked.outran_store || is_unstamped {
+            return Some((Blocker::Hub, None));
+        }
+        if self.has_desired_state {
+            return None;
+        }
         match self.on_its_own_from {
-            _ if tracked.outran_store || is_unstamped => Some((Blocker::Hub, None)),
-            _ if self.has_desired_state => None,
             None => Some((Blocker::Hub, None)),
             Some(from) => (from > now).then_some((Blocker::Until(from), None)),
         }
@@ -243,7 +258,7 @@ impl Agent {
     }
 
     fn wanted_namespace(&self, name: &str, user: &Identity) -> Option<&Tracked> {
-        // One that is in a later wave cannot be waited for, nor one of another tenant's.
+        // A Namespace cannot be waited for if it is in a later wave, or if only another tenant offers it.
         let is_due = |namespace: &&Tracked| {
             namespace
                 .offers
@@ -254,7 +269,8 @@ impl Agent {
         self.objects.get(&GroupKind::namespace().object("", name)).filter(is_due)
     }
 
-    /// It is wanted and missing, and nothing has gone wrong with it so far.
+    /// Whether the Namespace is about to be created: it is wanted and missing, and nothing has gone wrong with it so
+    /// far.
     pub(crate) fn namespace_is_coming(&self, name: &str, user: &Identity) -> bool {
         let is_coming = |namespace: &Tracked| {
             namespace.live.is_none() && namespace.failure.is_none() && namespace.choice().is_some()
@@ -272,7 +288,7 @@ impl Agent {
             task,
         };
         let live = tracked.live.as_ref();
-        // Removing OCM would otherwise have the object collected as garbage.
+        // OCM's owner reference is taken off first. Otherwise uninstalling OCM would have the object garbage-collected.
         if let Some(Live { owners_but_ocm: Some(owners), resource_version, .. }) = live {
             return operation(Task::Disown {
                 resource_version: resource_version.clone(),
@@ -314,7 +330,7 @@ impl Agent {
     }
 }
 
-/// With nothing of its content, for an object that is to get the stamps and no other change.
+/// The manifest without any of its content, for an object that is to get the stamps and no other change.
 fn bare(manifest: &Manifest) -> Arc<Manifest> {
     let Manifest { key, version, resource, .. } = manifest;
     let api_version = ResourceType::new(key.kind.group(), version, "", "").api_version();
@@ -327,13 +343,15 @@ fn preserved(offer: &Offer) -> Vec<String> {
     offer.clause.handling.iter().flat_map(|handling| handling.preserved.clone()).collect()
 }
 
-/// Why this unit's content is not what the object gets, if it is not.
+/// Why the object does not get this offer's content, or `None` if no other offer is in the way.
 pub fn rivalry(tracked: &Tracked, offer: &Offer) -> Option<Problem> {
     let (rival, _) = tracked
         .offers
         .iter()
-        .find(|(_, other)| other.digest() != offer.digest() && !other.options.is_skipped)
-        .filter(|_| !tracked.is_left_alone() && !offer.options.is_skipped && !offer.is_outgoing)?;
+        .find(|(_, other)| other.digest() != offer.digest() && !other.options.is_skipped)?;
+    if tracked.is_left_alone() || offer.options.is_skipped || offer.is_outgoing {
+        return None;
+    }
     match tracked.winner() {
         Some((_, chosen)) if chosen.digest() == offer.digest() => None,
         Some((winner, chosen))

@@ -1,5 +1,5 @@
-//! `reloadOnConfigChange`: a workload's content includes a hash of the live ConfigMaps and Secrets that
-//! it uses, so a change to one of them is a change to it.
+//! Implements `reloadOnConfigChange`. A workload's content includes a hash of the live ConfigMaps and Secrets that it
+//! uses, so a change to one of them changes the workload too.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -26,7 +26,7 @@ pub struct Reloads(BTreeMap<ConfigId, Config>);
 
 #[derive(Default)]
 struct Config {
-    /// `None` until it has been looked for.
+    /// The hash of the ConfigMap's or Secret's data, or `None` until the agent has tried to read it.
     hash: Option<Digest>,
     revision: Revision,
     users: BTreeSet<ObjectKey>,
@@ -80,7 +80,7 @@ impl Agent {
             WatchEvent::Present(object) => (object.revision(), content_hash(object)),
             WatchEvent::Deleted(object) => (object.revision(), Digest::default()),
             WatchEvent::Listed { names, revision } if names.is_empty() => (*revision, Digest::default()),
-            // Without the right to look, there is no reloading.
+            // A ConfigMap or Secret that may not be read causes no reloads.
             WatchEvent::Failed(error) if error.code() == Some(403) && config.hash.is_none() => {
                 Default::default()
             }
@@ -89,12 +89,16 @@ impl Agent {
         if revision >= config.revision {
             config.revision = revision;
             if config.hash.replace(hash) != Some(hash) {
-                Vec::from_iter(self.reloads.users(&key.0)).iter().for_each(|user| self.renew_offers(user));
+                let users = Vec::from_iter(self.reloads.users(&key.0));
+                for user in &users {
+                    self.renew_offers(user);
+                }
             }
         }
     }
 
-    /// One of them is about to be written, which would restart the workload a second time.
+    /// Whether one of the workload's ConfigMaps or Secrets is about to be written. The workload waits for that write,
+    /// which would otherwise restart it a second time.
     pub(crate) fn awaits_configs(&self, offer: &Offer) -> bool {
         let is_coming = |key| {
             let tracked = self.objects.get(key).filter(|tracked| tracked.failure.is_none())?;

@@ -1,4 +1,5 @@
-//! What no unit wants and is still on the cluster: what has yet to go, and what was left in place.
+//! The objects that no unit wants and that are still on the cluster. Some have yet to be removed, and some were left in
+//! place.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,17 +9,19 @@ use crate::object::{Problem, Retention};
 
 #[derive(Default)]
 pub struct Remains {
-    /// Each object that has yet to go, with the unit that had it, if that is known.
+    /// Each object that has yet to be removed, with the unit that had it. An object whose unit is not known has no
+    /// entry.
     leaving: BTreeMap<ObjectKey, UnitId>,
-    /// How many of those each unit has.
+    /// How many of the objects in `leaving` each unit has.
     counts: BTreeMap<UnitId, usize>,
-    /// Those of them that are deleted, and that an operator has yet to finalize.
+    /// The leaving objects that are being deleted, and that an operator has yet to finalize.
     pub finalizing: ByUnit,
-    /// Those of them that are not yet deleted, and may run an operator.
+    /// The leaving objects that are not yet being deleted, and that may run an operator.
     pub workloads: ByUnit,
-    /// Why a removal has failed, or may not come for long.
+    /// For each blocked removal, why it has failed or may wait for a long time.
     blocked: BTreeMap<ObjectKey, Problem>,
-    /// By their label, which is their only record. Whoever deletes the object or the label ends the entry.
+    /// The objects that were left in place. Their label is the only record of that, so deleting the object or the label
+    /// ends the entry.
     left_in_place: BTreeMap<ObjectKey, Retention>,
 }
 
@@ -29,7 +32,8 @@ pub struct ByUnit {
 }
 
 impl ByUnit {
-    /// Returns whether a unit has thereby lost its last one.
+    /// Files the object under `unit`, or under no unit. Returns whether its previous unit has thereby lost its last
+    /// object.
     pub fn set(&mut self, key: &ObjectKey, unit: Option<&UnitId>) -> bool {
         let Self { keys, units } = self;
         if units.get(key) == unit {
@@ -37,9 +41,9 @@ impl ByUnit {
         }
         let mut was_last = false;
         if let Some(earlier) = units.remove(key)
-            && let Some(own) = keys.get_mut(&earlier)
+            && let Some(earlier_keys) = keys.get_mut(&earlier)
         {
-            was_last = own.remove(key) && own.is_empty();
+            was_last = earlier_keys.remove(key) && earlier_keys.is_empty();
             if was_last {
                 keys.remove(&earlier);
             }
@@ -57,7 +61,8 @@ impl ByUnit {
 }
 
 impl Remains {
-    /// `unit` is `None` once the object has gone or is wanted again. Returns the unit that had it before.
+    /// Records the unit that the object is leaving. `unit` is `None` once the object has gone or is wanted again.
+    /// Returns the unit that was recorded before.
     pub fn set_leaving(&mut self, key: &ObjectKey, unit: Option<UnitId>) -> Option<UnitId> {
         let earlier = self.leaving.remove(key);
         if let Some(earlier) = &earlier {
@@ -73,7 +78,8 @@ impl Remains {
         earlier
     }
 
-    /// Something that the unit has let go of waits for an operator, which may be among the rest.
+    /// Whether an object that the unit has dropped waits for an operator, which may be among the unit's other leaving
+    /// objects.
     pub fn needs_its_operator(&self, unit: &UnitId) -> bool {
         self.finalizing.has(unit) && self.workloads.has(unit)
     }
@@ -82,7 +88,7 @@ impl Remains {
         self.counts.contains_key(unit)
     }
 
-    /// Returns whether that is news.
+    /// Records what blocks the object's removal, if anything. Returns whether that has changed.
     pub fn set_blocked(&mut self, key: &ObjectKey, cause: Option<Problem>) -> bool {
         match cause {
             Some(cause) => self.blocked.insert(key.clone(), cause.clone()) != Some(cause),
@@ -94,7 +100,7 @@ impl Remains {
         self.blocked.get(key)
     }
 
-    /// Returns whether that is news.
+    /// Records why the object was left in place, if it was. Returns whether that has changed.
     pub fn set_left_in_place(&mut self, key: &ObjectKey, reason: Option<Retention>) -> bool {
         match reason {
             Some(reason) => self.left_in_place.insert(key.clone(), reason) != Some(reason),
@@ -117,7 +123,8 @@ impl Remains {
         wire::Listing { count: self.blocked.len() as u64, sample: sample.collect() }
     }
 
-    /// One that is wanted again may keep its label, if it is never to be changed.
+    /// Lists the objects that were left in place and are not wanted. An object that is wanted again may still have the
+    /// label, if it is never to be changed.
     pub fn left_in_place(&self, is_wanted: impl Fn(&ObjectKey) -> bool) -> wire::Listing {
         let left = || self.left_in_place.iter().filter(|(key, _)| !is_wanted(key));
         let sample = left()

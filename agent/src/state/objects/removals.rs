@@ -1,5 +1,5 @@
-//! What to do about an object that no unit wants. The agent knows what would go, and the hub knows
-//! how much of the fleet that is: so the agent asks, and removes nothing without a permit.
+//! What to do about an object that no unit wants. Only the agent knows which objects would go, and only the hub knows
+//! how much of the fleet that is. So the agent asks, and removes nothing without a permit.
 
 use std::{
     collections::BTreeMap,
@@ -25,19 +25,19 @@ use crate::{
     },
 };
 
-/// How long the rights that tenants need to remove their objects are kept for that. A tenant must not be able to
-/// keep them by never finishing.
+/// How long the removal of a Namespace, a ServiceAccount or an RBAC object waits for tenants, who may need it to remove
+/// their own objects. The wait is limited, so that a tenant cannot keep its rights by never finishing.
 const TIME_FOR_TENANTS: Duration = Duration::from_secs(120);
 const LOOK_AGAIN: Duration = Duration::from_millis(500);
 
 pub struct Removals {
     awaiting: BTreeMap<ObjectKey, Request>,
-    /// How many of those each unit has let go of.
+    /// How many of the objects in `awaiting` each unit has dropped.
     shares: BTreeMap<UnitId, u32>,
-    /// The sum of their UIDs' digests.
+    /// Identifies the set of objects in `awaiting`. It is the sum of the digests of their UIDs.
     id: Digest,
     serial: u64,
-    /// Each with its UID's digest, and since when.
+    /// The objects whose removal is permitted, each with the digest of its UID and the time of the permit.
     permitted: BTreeMap<ObjectKey, (Digest, Instant)>,
     /// The hub installation that last accounted for every stored unit. A different one may not know them all.
     pub installation: String,
@@ -51,11 +51,18 @@ struct Request {
 
 impl Removals {
     pub fn new(installation: String) -> Self {
-        let (awaiting, shares, id, serial, permitted) = Default::default();
-        Self { awaiting, shares, id, serial, permitted, installation }
+        Self {
+            awaiting: BTreeMap::new(),
+            shares: BTreeMap::new(),
+            id: Digest::default(),
+            serial: 0,
+            permitted: BTreeMap::new(),
+            installation,
+        }
     }
 
-    /// Returns whether the object with this UID has its permit.
+    /// Asks for a permit to remove the object with this UID, unless that has been done. Returns whether the object has
+    /// its permit.
     fn ask(&mut self, key: &ObjectKey, uid: &str, unit: Option<&UnitId>) -> bool {
         let uid = Digest::of(uid);
         let is_permitted = self.permitted.get(key).is_some_and(|(known, _)| *known == uid);
@@ -63,7 +70,9 @@ impl Removals {
             self.cancel(key);
             self.serial += 1;
             self.id = self.id.combine(uid, u128::wrapping_add);
-            unit.into_iter().for_each(|unit| *self.shares.entry(unit.clone()).or_default() += 1);
+            if let Some(unit) = unit {
+                *self.shares.entry(unit.clone()).or_default() += 1;
+            }
             self.awaiting.insert(key.clone(), Request { uid, serial: self.serial, unit: unit.cloned() });
         }
         is_permitted
@@ -82,7 +91,8 @@ impl Removals {
         }
     }
 
-    /// Returns whether any object has got its permit.
+    /// Takes the hub's permit for all requests up to this serial number. Returns whether any object has got its permit
+    /// by that.
     pub fn permit(&mut self, up_to: u64, now: Instant) -> bool {
         let covered = self.awaiting.iter().filter(|(_, request)| request.serial <= up_to);
         let covered = Vec::from_iter(covered.map(|(key, request)| (key.clone(), request.uid)));
@@ -95,7 +105,8 @@ impl Removals {
 }
 
 impl Agent {
-    /// The step, and the problem for the unit that let go of it.
+    /// Plans an object that no unit wants. Returns the step, and the problem to report for the unit that dropped the
+    /// object.
     pub(crate) fn plan_removal(&mut self, key: &ObjectKey, now: Instant) -> (Step, Option<Problem>) {
         if self.objects.get_mut(key).is_some_and(|tracked| std::mem::take(&mut tracked.may_have_been_created))
         {
@@ -108,9 +119,12 @@ impl Agent {
         if self.queue.is_running(key) {
             return (Step::Rest, refusal);
         }
-        let forbidden = tracked.withdrawal.as_ref().filter(|last| last.forbids_pruning).map(|_| false);
+        let forbids_pruning = tracked.withdrawal.as_ref().is_some_and(|last| last.forbids_pruning);
         let live = tracked.live.as_ref();
-        let how = live.and_then(|live| Removal::of(key, live.origin, forbidden.or(live.prune)));
+        let how = live.and_then(|live| {
+            let prune = if forbids_pruning { Some(false) } else { live.prune };
+            Removal::of(key, live.origin, prune)
+        });
         let is_orphaned =
             self.runs.orphans(key, self.is_accounted_for(key), live.and_then(|live| live.unit.as_ref()));
         let how = how.map(|how| if is_orphaned { Removal::Release(Retention::Orphaned) } else { how });
@@ -118,7 +132,8 @@ impl Agent {
             self.removals.cancel(key);
             let stuck =
                 live.filter(|live| live.deleting && live.stamp.is_some() && !live.finalizers.is_empty());
-            // What is to go after it must see it vanish, finalizer or not.
+            // A leftover stays tracked until it has vanished, with or without a finalizer, because later removals wait
+            // for that.
             let idle = if live.is_some_and(|live| live.deleting && live.origin != Origin::Foreign)
                 && self.runs.leftover_of.contains_key(key)
             {
@@ -138,10 +153,16 @@ impl Agent {
             is_awaited: self.runs.leftover_of.contains_key(key) || live.needs_an_operator(key),
             needs_an_operator: live.needs_an_operator(key),
         };
-        // Whoever let go of it last removes it. If that is not known, it is whoever wrote it last.
-        let last = self.runs.leaving(key).map(|(id, _)| self.runs.identity(id)).min();
-        let binding = tracked.withdrawal.as_ref().and_then(|last| last.unit.as_binding());
-        let identity = last.or(binding.map(|_| None)).unwrap_or(live.applied_as.clone());
+        // The object is removed with the identity of the unit that dropped it last. If that unit is not known, the
+        // identity that last wrote the object is used.
+        let identity_of_run = self.runs.leaving(key).map(|(id, _)| self.runs.identity(id)).min();
+        let is_dropped_by_a_binding =
+            tracked.withdrawal.as_ref().is_some_and(|last| last.unit.as_binding().is_some());
+        let identity = match identity_of_run {
+            Some(identity) => identity,
+            None if is_dropped_by_a_binding => None,
+            None => live.applied_as.clone(),
+        };
         let resource = kind.resource.clone();
         match self.removal_obstacle(key, &remove, &identity, now) {
             Some((blocker, problem)) => (Step::Wait(blocker), problem.or(refusal)),
@@ -158,7 +179,7 @@ impl Agent {
         }
     }
 
-    /// Why a removal waits, if that is no failure and yet may not end by itself.
+    /// Why a removal waits, if the wait is no failure but may not end by itself.
     pub(crate) fn lasting_wait(&self, key: &ObjectKey, blocker: &Blocker) -> Option<Problem> {
         match blocker {
             Blocker::Hub if self.has_desired_state => self.reservation(key),
@@ -174,8 +195,9 @@ impl Agent {
         }
     }
 
-    /// One relabelling can end both a tenant's grant and the Delivery of its roles. The tenant's objects are removed
-    /// with those roles, and so go first.
+    /// Whether the removal of this object must wait until tenants have removed their objects. One relabelling can end
+    /// both a tenant's grant and the Delivery of its roles. The tenant needs those roles to remove its objects, so its
+    /// objects go first.
     fn awaits_tenants(&self, key: &ObjectKey, now: Instant) -> bool {
         let bears_on_rights = key.kind.is_namespace()
             || matches!(key.kind.parts(), ("rbac.authorization.k8s.io", _) | ("", "ServiceAccount"));
@@ -195,16 +217,17 @@ impl Agent {
     ) -> Option<Obstacle> {
         let tracked = &self.objects[key];
         if !self.has_desired_state || self.reservation(key).is_some() {
-            // A reservation lapses whenever its unit is rendered again, and a permit must not be there to use that.
+            // A reservation lapses whenever its unit is rendered again, and no earlier permit may let the object be
+            // removed in that gap.
             if self.is_reserved_by_name(key) {
                 self.removals.cancel(key);
             }
             return Some((Blocker::Hub, None));
         }
         // A tenant whose identity has changed may have lost the right to its own object, which then stays.
-        let has_any =
+        let tenant_may_want_it =
             self.unverified.is_undecided(key) || self.unverified.has_any(key) && !self.is_accounted_for(key);
-        if has_any {
+        if tenant_may_want_it {
             self.removals.cancel(key);
             return Some((Blocker::UnverifiedOffer, None));
         }
@@ -213,7 +236,7 @@ impl Agent {
             return Some((Blocker::Revision, None));
         }
         let unit = tracked.last_unit();
-        // Both are asked for at once, as each takes a second.
+        // The permit and the write of the ledger are asked for at once, because each takes a second.
         let is_permitted = self.removals.ask(key, &remove.uid, unit);
         let is_stored = self.ledger.clears_removal(key, |id| !self.unverified.is_void(key, id));
         if !is_permitted {
@@ -251,7 +274,7 @@ impl Agent {
         kinds.any(|(name, _)| {
             let from = self.objects.range(name.object(namespace.unwrap_or_default(), "")..);
             from.take_while(|(key, _)| key.kind == *name && namespace.is_none_or(|ns| ns == &*key.namespace))
-                // One whose turn comes later would wait for its holder in return.
+                // An object whose turn comes after the holder's does not count, as the two would wait for each other.
                 .filter(|(key, _)| {
                     self.runs.is_next_to_go(key)
                         || self.runs.leaving(holder).all(|(_, run)| run.to_prune.get(key).is_none())
@@ -262,15 +285,17 @@ impl Agent {
         })
     }
 
-    /// More objects may turn out to be unwanted, without any word from the hub.
+    /// Whether more objects may turn out to be unwanted, without any further word from the hub.
     fn removals_are_partial(&self) -> bool {
         self.kinds.iter().any(|(name, kind)| !kind.listed && self.ledger.may_have_kind(name))
             || self.queue.blocked_by(Blocker::Hub).any(|key| !self.is_wanted(&key))
-            // What a revision has dropped may wait for ever, and would keep a hold from ending.
+            // Only departing runs count here. What a revision has dropped may wait for ever, and would keep a hold from
+            // ending.
             || self.queue.blocked_by(Blocker::Revision).any(|key| self.runs.leaving(&key).any(|(_, run)| run.departure.is_some()))
     }
 
-    /// A hub that was installed anew is trusted again once nothing is left that it does not know.
+    /// Records the hub's current installation. A hub that was reinstalled is trusted again once no object is left that
+    /// it does not know.
     pub(crate) fn update_installation(&mut self) {
         let current = &self.receiver.orders().installation;
         if self.has_desired_state
@@ -285,7 +310,7 @@ impl Agent {
         }
     }
 
-    /// `None` while a kind is being listed, as the count would be too low.
+    /// The report on the whole cluster, or `None` while a kind is being listed, because the counts would be too low.
     pub(crate) fn cluster_report(&self) -> Option<wire::ClusterReport> {
         let Removals { awaiting, shares, id, serial, permitted, installation } = &self.removals;
         let removals = wire::Removals {

@@ -1,4 +1,5 @@
-//! What held units may want although the agent has no offer from them. Unknown is not absent.
+//! The objects that held units may want, although the agent has no offer for them. They are not pruned, because unknown
+//! is not the same as absent.
 
 use std::collections::BTreeSet;
 
@@ -14,11 +15,11 @@ use crate::{
 #[derive(Default)]
 pub struct Reservations {
     objects: BTreeSet<(ObjectKey, UnitId)>,
-    /// Those that reserve whole resources.
+    /// The units that reserve whole resources.
     by_pattern: BTreeSet<UnitId>,
-    /// Those whose content is lost.
+    /// The units whose content is lost.
     lost: BTreeSet<UnitId>,
-    /// Those whose content is a stored copy.
+    /// The units whose content is a stored copy.
     remembered: BTreeSet<UnitId>,
 }
 
@@ -35,20 +36,22 @@ impl Reservations {
         for key in &before.reserved.objects {
             self.objects.remove(&(key.clone(), id.clone()));
         }
-        // A reservation binds all owners, which a tenant's word must not.
-        let binding = after.filter(|unit| unit.terms.as_ref().is_none_or(|terms| terms.identity.is_empty()));
-        let keys = binding.iter().flat_map(|unit| &unit.reserved.objects);
+        // A reservation binds all owners, and a tenant must not be able to do that. So a tenant's reservations are
+        // ignored.
+        let reserving =
+            after.filter(|unit| unit.terms.as_ref().is_none_or(|terms| terms.identity.is_empty()));
+        let keys = reserving.iter().flat_map(|unit| &unit.reserved.objects);
         self.objects.extend(keys.map(|key| (key.clone(), id.clone())));
         mark(
             &mut self.by_pattern,
             id.clone(),
-            binding.is_some_and(|unit| !unit.reserved.resources.is_empty()),
+            reserving.is_some_and(|unit| !unit.reserved.resources.is_empty()),
         );
         mark(&mut self.lost, id.clone(), after.is_some_and(|unit| unit.content.is_none()));
         mark(&mut self.remembered, id.clone(), after.is_some_and(|unit| unit.remembered));
     }
 
-    /// The units that reserve this very object.
+    /// The units that reserve this object by name.
     pub fn of<'a>(&'a self, key: &'a ObjectKey) -> impl Iterator<Item = &'a UnitId> {
         let from_first = self.objects.range((key.clone(), UnitId::from(""))..);
         from_first.take_while(move |(other, _)| other == key).map(|(_, id)| id)
@@ -56,7 +59,8 @@ impl Reservations {
 }
 
 impl Agent {
-    /// A rollback removes what its own revision has added. What another owner has dropped for that revision stays.
+    /// Whether the unit's rollback removes the object. A rollback removes what the unit's own revision has added. An
+    /// object that another owner has dropped in favour of that revision stays.
     fn is_undone_by(&self, id: &UnitId, key: &ObjectKey) -> bool {
         let is_reverted =
             self.receiver.units().get(id).is_some_and(|unit| Restraint::of(unit) == Restraint::Reverted);
@@ -72,7 +76,7 @@ impl Agent {
         self.reservations.of(key).any(|id| !self.is_undone_by(id, key))
     }
 
-    /// Why an object that nothing offers may be wanted all the same.
+    /// Why an object that no unit offers may be wanted all the same.
     pub(crate) fn reservation(&self, key: &ObjectKey) -> Option<Problem> {
         let index = &self.reservations;
         let units = self.receiver.units();
@@ -85,7 +89,8 @@ impl Agent {
                 format!("{id} may want it, and cannot send it at present"),
             ));
         }
-        // A stored copy can lack what its unit has gained since, but the object says who wrote it.
+        // A stored copy can lack an object that its unit has gained since, but the object's stamp says which unit wrote
+        // it.
         let writer = self.live(key).and_then(|live| live.unit.as_ref());
         let may_have_had_it = match (writer, self.is_accounted_for(key)) {
             (Some(writer), true) => index.lost.get(writer),

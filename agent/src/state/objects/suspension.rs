@@ -12,9 +12,10 @@ use crate::{
 };
 
 pub struct Suspension {
-    /// By the WorkloadCluster's `spec.suspend`.
+    /// Whether the WorkloadCluster's `spec.suspend` suspends the agent.
     pub by_hub: bool,
-    /// By the annotation on the agent's Namespace; `None` until that has been read.
+    /// Whether the annotation on the agent's Namespace suspends the agent, or `None` until that Namespace has been
+    /// read.
     pub at_home: Option<bool>,
 }
 
@@ -23,7 +24,8 @@ impl Suspension {
         Self { by_hub, at_home: None }
     }
 
-    /// Whether a write to this object must wait, and the problem if that is one.
+    /// Returns `Some` if a write to this object must wait. Inside is the problem to report, which is `None` while the
+    /// agent's Namespace has yet to be read.
     pub fn stops(&self, live: Option<&Live>) -> Option<Option<Problem>> {
         let place = match self.at_home {
             _ if self.by_hub => "spec.suspend on its WorkloadCluster".into(),
@@ -48,7 +50,7 @@ impl Agent {
             WatchEvent::Present(namespace) => namespace
                 .decode()
                 .is_ok_and(|json: Value| json["metadata"]["annotations"][annotation::SUSPEND] == "true"),
-            // An agent without the right to look cannot be suspended this way.
+            // An agent that may not read its Namespace cannot be suspended this way.
             WatchEvent::Failed(error) if error.code() != Some(403) => return,
             _ => self.suspension.at_home.unwrap_or(false),
         });

@@ -1,8 +1,9 @@
-//! The units whose next content has yet to arrive, and may want what another unit has dropped.
+//! Tracks the takers: units whose next content has yet to arrive, and may want an object that another unit has dropped.
+//! A taker's scopes are the repositories and the Delivery whose render it awaits.
 //!
-//! One that is only being fetched or rendered holds all removals in its scopes. One whose wait may last has had
-//! a *setback*, and holds only those of the change that brought that about. Setbacks are numbered, and whoever
-//! drops an object notes how many there had been when its own change began.
+//! A taker that is only being fetched or rendered holds all removals in its scopes. A taker whose wait may last has had
+//! a *setback*, and holds only the removals of the change that caused the setback. Setbacks are numbered, and a unit
+//! that drops an object notes how many there had been when its own change began.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,14 +11,15 @@ use spokesync_proto::{Digest, UnitId, wire::Terms};
 
 use crate::state::model::stored::Setback;
 
-/// The number under which a unit that has had no setback is filed. It is later than any change's beginning.
+/// The number under which a taker without a setback is filed. It is higher than the count at the beginning of any
+/// change.
 const UNDER_WAY: u64 = u64::MAX;
 
 #[derive(Default)]
 pub struct Takers {
     setbacks: BTreeMap<UnitId, Setback>,
     count: u64,
-    /// Before the present batch from the hub.
+    /// The value of `count` before the present batch from the hub.
     count_before: u64,
     by_scope: BTreeMap<String, BTreeSet<(u64, UnitId)>>,
     filed: BTreeMap<UnitId, (u64, Vec<String>)>,
@@ -25,7 +27,7 @@ pub struct Takers {
 }
 
 /// The scope of the units that are new to the cluster and broken. One relabelling can bring such a unit and take
-/// another away, whatever their Sources. `identity` is empty unless they are a tenant's.
+/// another unit away, whatever their Sources are. `identity` is empty unless the units are a tenant's.
 pub fn arrivals(identity: &str) -> String {
     format!("Arrival/{identity}")
 }
@@ -43,12 +45,12 @@ impl Takers {
         self.count
     }
 
-    /// What a change that begins now notes.
+    /// The count of setbacks to note for a change that begins with the present batch.
     pub fn beginning(&self) -> u64 {
         self.count_before
     }
 
-    /// `terms` are those that the hub has just stated, if any.
+    /// Files the unit as a taker, or takes it off the file. `terms` are the terms that the hub has just stated, if any.
     pub fn update(&mut self, id: &UnitId, terms: Option<&Terms>, is_new_here: bool) {
         let entry = terms.filter(|terms| !terms.awaited_sources.is_empty()).map(|terms| {
             let mut scopes = terms.awaited_sources.clone();
@@ -93,18 +95,19 @@ impl Takers {
         self.count
     }
 
-    /// After the hub's first whole desired state: forgets the stored setbacks that it did not mention, and returns their units.
+    /// Forgets the stored setbacks that the hub's first whole desired state did not mention, and returns their units.
     pub fn forget_unmentioned(&mut self) -> Vec<UnitId> {
         self.setbacks.extract_if(.., |id, _| !self.filed.contains_key(id)).map(|(id, _)| id).collect()
     }
 
-    /// Ends a batch. Returns whether some removal may be held or freed by it.
+    /// Ends a batch. Returns whether the batch may have held or freed some removal.
     pub fn end_batch(&mut self) -> bool {
         self.count_before = self.count;
         std::mem::take(&mut self.has_changed)
     }
 
-    /// Those in `scope` that hold a removal whose change began at this count. Any with a setback come first.
+    /// The takers in `scope` that hold a removal whose change began when the count of setbacks was `since`. Takers with
+    /// a setback come first.
     pub fn holding<'a>(&'a self, scope: &str, since: u64) -> impl Iterator<Item = &'a UnitId> + use<'a> {
         let first = (since.saturating_add(1), UnitId::from(""));
         let units = self.by_scope.get(scope).map(|units| units.range(first..));

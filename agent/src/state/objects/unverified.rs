@@ -1,5 +1,5 @@
-//! A tenant's offer counts only for an object that the tenant can write. Until that is known it is a mere
-//! claim: it displaces nobody, and none of its rules is shown the object.
+//! A tenant's offer counts only for an object that the tenant may write. Until that is proven the offer is unverified:
+//! it displaces no other offer, and its readiness rules are not shown the object.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-/// Each has as many dry runs under way as this, at most.
+/// The most dry runs that one tenant has under way at a time.
 const CHECKS_PER_TENANT: usize = 4;
 
 pub struct UnverifiedOffers {
@@ -63,7 +63,7 @@ impl UnverifiedOffers {
         self.all.contains_key(key)
     }
 
-    /// Some tenant may turn out to want it.
+    /// Whether some tenant's offer for the object may yet turn out to count.
     pub fn is_undecided(&self, key: &ObjectKey) -> bool {
         self.of(key).any(|(_, offer)| !offer.counts && !offer.is_refused)
     }
@@ -82,24 +82,29 @@ impl UnverifiedOffers {
 }
 
 impl Agent {
-    /// The unit has this clause now, or none for this key.
+    /// Records the unit's new clause for the object. `clause` is `None` if the unit has dropped the object.
     pub(crate) fn update_unverified_offer(&mut self, id: &UnitId, key: &ObjectKey, clause: Option<&Clause>) {
         let identity = self.runs.identity(id);
         let unverified = self.unverified.all.entry(key.clone()).or_default();
         let earlier = unverified.remove(id);
         let counted = earlier.as_ref().is_none_or(|earlier| earlier.counts);
         let earlier = earlier.filter(|earlier| earlier.identity == identity);
-        let offer = clause.filter(|_| identity.is_some()).map(|clause| UnverifiedOffer {
-            clause: clause.clone(),
-            identity,
-            is_proven: earlier.as_ref().is_some_and(|earlier| earlier.is_proven),
-            check: Check::None,
-            failure: None,
-            is_refused: false,
-            counts: earlier.is_some_and(|earlier| earlier.counts),
-        });
-        let is_void = offer.as_ref().is_some_and(|offer| !offer.counts);
-        unverified.extend(offer.map(|offer| (id.clone(), offer)));
+        let mut is_void = false;
+        if identity.is_some()
+            && let Some(clause) = clause
+        {
+            let offer = UnverifiedOffer {
+                clause: clause.clone(),
+                identity,
+                is_proven: earlier.as_ref().is_some_and(|earlier| earlier.is_proven),
+                check: Check::None,
+                failure: None,
+                is_refused: false,
+                counts: earlier.is_some_and(|earlier| earlier.counts),
+            };
+            is_void = !offer.counts;
+            unverified.insert(id.clone(), offer);
+        }
         if unverified.is_empty() {
             self.unverified.all.remove(key);
         }
@@ -114,8 +119,9 @@ impl Agent {
         self.dirty.insert(key.clone());
     }
 
-    /// Comes before the object is planned. Where nothing is there and nobody else wants anything, the
-    /// tenant's own write is proof enough, as that can only create.
+    /// Decides which tenants' offers for the object count. It is called before the object is planned. If the object
+    /// does not exist and nobody else wants it, the tenant's own write is proof enough, because that write can only
+    /// create.
     pub(crate) fn weigh_unverified_offers(&mut self, key: &ObjectKey, now: Instant) {
         let Some(tracked) = self.objects.get(key) else { return };
         let identities = tracked.offers.values().map(|offer| &offer.identity);
@@ -189,7 +195,7 @@ impl Agent {
         offer.check = Check::None;
         match result {
             Ok(()) => offer.is_proven = true,
-            // Rights are checked first, so only its Namespace or its CRD is missing.
+            // The server checks rights first, so a 404 means that only the object's Namespace or CRD is missing.
             Err(error) if error.is_not_found() => offer.is_proven = true,
             Err(error) => {
                 offer.is_refused |= error.code().is_some_and(|code| (400..429).contains(&code));

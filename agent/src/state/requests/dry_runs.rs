@@ -1,4 +1,4 @@
-//! Dry runs. Their units offer nothing and are not stored.
+//! Dry runs of whole units. A unit that is only checked by a dry run offers no objects, and is not stored.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,7 @@ use crate::{
 
 pub type DryRuns = BTreeMap<UnitId, DryRun>;
 
-/// Each digest stands for a content and an attempt.
+/// The state of one unit's dry run. Each digest identifies a content, together with the attempt and the user.
 #[derive(Default)]
 pub struct DryRun {
     wanted: Option<Digest>,
@@ -35,7 +35,8 @@ impl Agent {
             return self.dry_runs.retain(|other, _| other != id);
         };
         let dry_run = self.dry_runs.entry(id.clone()).or_default();
-        let (attempt, user) = terms.as_ref().map_or(("", ""), |terms| (&terms.attempt, &terms.identity));
+        let attempt = terms.as_ref().map_or("", |terms| terms.attempt.as_str());
+        let user = terms.as_ref().map_or("", |terms| terms.identity.as_str());
         dry_run.wanted =
             Some(Digest::of_parts([content.digest().as_bytes(), attempt.as_bytes(), user.as_bytes()]));
         if !dry_run.is_complete() && dry_run.running.is_none() {
@@ -57,9 +58,9 @@ impl Agent {
     pub(crate) fn record_dry_run(&mut self, id: &UnitId, problems: Vec<(ObjectKey, Problem)>) {
         let Some(dry_run) = self.dry_runs.get_mut(id) else { return };
         dry_run.done = dry_run.running.take();
-        problems
-            .into_iter()
-            .for_each(|(key, problem)| self.reports.set_state(id, &key, ObjectState::Failed(problem)));
+        for (key, problem) in problems {
+            self.reports.set_state(id, &key, ObjectState::Failed(problem));
+        }
         self.reports.review_unit(id);
         self.update_dry_run(id);
     }

@@ -1,4 +1,4 @@
-//! What the hub's renders need to know of objects on this cluster.
+//! Lookups: the fields of objects on this cluster that the hub's renders need.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +13,7 @@ use crate::state::model::io::Action;
 #[derive(Default)]
 pub struct Lookups {
     all: BTreeMap<Bytes, Followed>,
-    /// The hub has yet to hear their findings.
+    /// The lookups whose findings have yet to be sent to the hub.
     due: BTreeSet<Bytes>,
 }
 

@@ -1,4 +1,4 @@
-//! What the hub asks once. An answer is of use only on the stream that has asked.
+//! Reads: questions that the hub asks once. An answer is of use only on the stream on which the question came.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -34,7 +34,7 @@ impl Reads {
 
 impl Agent {
     pub(crate) fn start_read(&mut self, Read { id, identity: user, subject }: Read) {
-        // The hub asks again for what it has given up waiting for, so it may go past its limit by a little.
+        // The hub repeats a read that it has given up waiting for, so it may exceed its own limit by a little.
         if self.reads.open.len() + self.reads.answers.len() >= 4 * MAX_OPEN_READS {
             return;
         }

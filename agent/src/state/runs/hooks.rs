@@ -1,4 +1,4 @@
-//! What to do about a chart's hook. It is written only in its own step, and never repaired.
+//! What to do about a chart's hook. A hook is written only in its own step, and is never repaired.
 
 use std::{sync::Arc, time::Instant};
 
@@ -33,13 +33,15 @@ fn deletion(key: &ObjectKey, live: &Live) -> Option<Task> {
     (Removal::of(key, live.origin, live.prune) == Some(Removal::Delete)).then_some(Task::Remove(remove))
 }
 
-/// One of these that stayed would pass for this run's.
+/// Whether an object of this kind runs only once. If an earlier object of such a kind stayed, it would be mistaken for
+/// the present run's hook.
 fn runs_once(key: &ObjectKey) -> bool {
     matches!(key.kind.parts(), ("batch", "Job") | ("", "Pod") | ("argoproj.io", "Workflow"))
 }
 
 impl Agent {
-    /// A delete hook is in no unit any longer, and so must be made known again.
+    /// Tracks the objects of the present step's hooks, and marks them as dirty. A delete hook needs this, because it is
+    /// in no unit's content by the time that it runs.
     pub(crate) fn summon_hooks(&mut self, id: &UnitId) {
         for clause in self.runs.all.get(id).map(|run| run.hooks().to_vec()).unwrap_or_default() {
             self.follow_kind_of(id, &clause, &Options::default());
@@ -48,7 +50,8 @@ impl Agent {
         }
     }
 
-    /// What a departing run has had goes on running, under another owner or under none. A delete hook would tear it down.
+    /// Whether what a departing run has delivered goes on running, under another owner or under none. A delete hook
+    /// would tear that down.
     pub(crate) fn lives_on(&self, id: &UnitId, run: &Run) -> bool {
         let stays = |clause: &Clause| {
             let fate = self.live(clause.key()).map(|live| Removal::of(clause.key(), live.origin, live.prune));
@@ -63,7 +66,7 @@ impl Agent {
         clause.create_only && self.live(clause.key()).is_some_and(|live| !live.deleting)
     }
 
-    /// Whether it has succeeded. `None` until it has ended.
+    /// Whether the hook has succeeded, or `None` until it has ended.
     pub(crate) fn hook_outcome(&self, run: &Run, clause: &Clause) -> Option<bool> {
         if self.is_left_as_it_is(clause) {
             return Some(true);
@@ -71,7 +74,8 @@ impl Agent {
         self.live(clause.key()).filter(|live| live.stamp == Some(run.hook_digest(clause)))?.outcome
     }
 
-    /// A hook's object is the only trace of its run until the run's progress is stored.
+    /// Whether this leftover is a hook whose run has progress that is not stored yet. Until that is stored, the hook's
+    /// object is the only trace that the hook has run.
     pub(crate) fn is_an_unstored_trace(&self, key: &ObjectKey) -> bool {
         self.runs.leaving(key).any(|(id, run)| {
             let stored = self.ledger.stored_run(id).and_then(|stored| stored.stored.progress);
@@ -96,7 +100,8 @@ impl Agent {
             .find_map(|(id, run)| Some((id, run, run.hooks().iter().find(|hook| hook.key() == key)?)))
     }
 
-    /// What is not ours is not watched, so only another try shows that it has gone.
+    /// Schedules a retry for a hook that is blocked by an earlier object of its name. An object that is not ours is not
+    /// watched, so only another try shows that it has gone.
     pub(crate) fn pause_blocked_hook(&mut self, key: &ObjectKey, now: Instant) {
         let is_blocked =
             self.turn_of(key).is_some_and(|(_, run, clause)| self.is_blocked_by_an_earlier_one(run, clause));
@@ -106,11 +111,11 @@ impl Agent {
         }
     }
 
-    /// `None` unless the object is a hook that a run has, or whose turn it is.
+    /// Plans a hook. Returns `None` unless the object is a hook that a run has, or a hook whose turn it is.
     pub(crate) fn plan_hook(&self, key: &ObjectKey, now: Instant) -> Option<(Step, ObjectState)> {
         let tracked = self.objects.get(key)?;
         let turn = self.turn_of(key);
-        // An object that is to stay is written as a hook only for a namesake in its own unit.
+        // An object that is to stay is written as a hook only if its own unit has a hook with the same key.
         let is_of_a_namesake = turn.is_some_and(|(id, run, _)| {
             matches!(run.step(), Some(run::Step::Hook(_)))
                 && tracked.winner().is_some_and(|(winner, _)| winner == id)
@@ -122,24 +127,26 @@ impl Agent {
             return tracked.is_wanted().then_some((Step::Rest, ObjectState::Applied));
         };
         let kind = self.kinds.get(&key.kind)?;
-        let failure = match run.progress.hook_failed {
-            true => Some(Problem::new(
+        let failure = if run.progress.hook_failed {
+            Some(Problem::new(
                 Reason::HookFailed,
                 "this hook has failed; it runs again for a change, or for `spokesync reconcile`",
-            )),
-            false => kind.problem.clone().or(tracked.failure.as_ref().map(|failure| failure.problem.clone())),
+            ))
+        } else {
+            kind.problem.clone().or(tracked.failure.as_ref().map(|failure| failure.problem.clone()))
         };
         let standing = failure.map_or(
             ObjectState::Ailing(Problem::new(Reason::HookRunning, "this hook has yet to succeed")),
             ObjectState::Failed,
         );
+        if !kind.listed || kind.problem.is_some() || self.queue.is_running(key) {
+            return Some((Step::Rest, standing));
+        }
         let task = if run.is_inheriting() {
             self.inheritance_task(id, clause)
         } else {
             self.hook_task(id, run, clause)
         };
-        let task =
-            if kind.listed && kind.problem.is_none() && !self.queue.is_running(key) { task } else { None };
         let Some(task) = task else { return Some((Step::Rest, standing)) };
         if !runs_once(key)
             && let Some(problem) = tracked.live.as_ref().and_then(exclusion)
@@ -154,23 +161,27 @@ impl Agent {
         let is_stored = is_stored
             && (!run.is_inheriting()
                 || self.ledger.stored_run(id).is_some_and(|stored| stored.to_prune == run.to_prune));
-        let step = match tracked.failure.as_ref().map(|failure| failure.retry_at).filter(|at| now < *at) {
-            _ if !self.has_desired_state
-                || self.receiver.units().get(id).is_some_and(|unit| unit.remembered) =>
-            {
-                Step::Wait(Blocker::Hub)
-            }
-            _ if run.terms.suspended || run.has_conflict => Step::Wait(Blocker::Turn),
-            _ if self.suspension.stops(tracked.live.as_ref()).is_some() => Step::Wait(Blocker::Resumption),
-            _ if !is_stored => Step::Wait(Blocker::Ledger),
-            Some(at) => Step::Wait(Blocker::Until(at)),
-            None => Step::Run(Operation {
+        let is_remembered = self.receiver.units().get(id).is_some_and(|unit| unit.remembered);
+        let step = if !self.has_desired_state || is_remembered {
+            Step::Wait(Blocker::Hub)
+        } else if run.terms.suspended || run.has_conflict {
+            Step::Wait(Blocker::Turn)
+        } else if self.suspension.stops(tracked.live.as_ref()).is_some() {
+            Step::Wait(Blocker::Resumption)
+        } else if !is_stored {
+            Step::Wait(Blocker::Ledger)
+        } else if let Some(failure) = &tracked.failure
+            && now < failure.retry_at
+        {
+            Step::Wait(Blocker::Until(failure.retry_at))
+        } else {
+            Step::Run(Operation {
                 key: key.clone(),
                 resource: resource_of(clause),
                 identity: self.runs.identity(id),
                 is_confidential: self.is_confidential(key),
                 task,
-            }),
+            })
         };
         Some((step, standing))
     }
@@ -190,42 +201,47 @@ impl Agent {
         let key = clause.key();
         let hook = Hook::of(&clause.manifest);
         let digest = run.hook_digest(clause);
-        // A create fails for as long as that one is there.
+        // If an earlier object blocks the hook, a create is tried, which fails for as long as that object exists.
         let live = if self.is_blocked_by_an_earlier_one(run, clause) { None } else { self.live(key) };
         let is_spent = matches!(run.step(), Some(run::Step::Sweep(_)))
             || run.progress.hook_failed && hook.is_deleted("hook-failed");
         let is_to_stay = self.objects.get(key).is_some_and(Tracked::is_wanted_to_stay);
-        match live {
-            Some(live) if live.deleting => return None,
-            _ if self.is_left_as_it_is(clause) => return None,
-            _ if is_spent => return deletion(key, live.filter(|_| !is_to_stay)?),
-            _ if run.progress.hook_failed => return None,
-            Some(live) if live.stamp == Some(digest) => return None,
-            _ => {}
+        if live.is_some_and(|live| live.deleting) || self.is_left_as_it_is(clause) {
+            return None;
         }
-        let makes_way = live
-            .filter(|_| !is_to_stay && (runs_once(key) || hook.is_deleted("before-hook-creation")))
-            .and_then(|live| deletion(key, live));
-        Some(makes_way.unwrap_or_else(|| {
-            Task::Apply(Apply {
-                manifest: Arc::new(clause.manifest.as_ref().clone().with_digest(digest)),
-                unit: id.clone(),
-                cause: live.map_or(Cause::Missing, |live| {
-                    if live.origin == Origin::Foreign { Cause::Foreign } else { Cause::Changed }
-                }),
-                uid: live.map(|live| live.uid.clone()),
-                created: live.is_none_or(|live| live.origin == Origin::Created),
-                kept: Vec::new(),
-                preserved: clause
-                    .handling
-                    .iter()
-                    .filter(|_| live.is_some())
-                    .flat_map(|handling| handling.preserved.clone())
-                    .collect(),
-                succeeds_helm: false,
-                replaceable: false,
-                bare_namespace: true,
-            })
+        if is_spent {
+            return if is_to_stay { None } else { deletion(key, live?) };
+        }
+        if run.progress.hook_failed || live.is_some_and(|live| live.stamp == Some(digest)) {
+            return None;
+        }
+        let must_make_way = !is_to_stay && (runs_once(key) || hook.is_deleted("before-hook-creation"));
+        if must_make_way
+            && let Some(live) = live
+            && let Some(task) = deletion(key, live)
+        {
+            return Some(task);
+        }
+        let cause = match live {
+            None => Cause::Missing,
+            Some(live) if live.origin == Origin::Foreign => Cause::Foreign,
+            Some(_) => Cause::Changed,
+        };
+        let preserved = match &clause.handling {
+            Some(handling) if live.is_some() => handling.preserved.clone(),
+            _ => Vec::new(),
+        };
+        Some(Task::Apply(Apply {
+            manifest: Arc::new(clause.manifest.as_ref().clone().with_digest(digest)),
+            unit: id.clone(),
+            cause,
+            uid: live.map(|live| live.uid.clone()),
+            created: live.is_none_or(|live| live.origin == Origin::Created),
+            kept: Vec::new(),
+            preserved,
+            succeeds_helm: false,
+            replaceable: false,
+            bare_namespace: true,
         }))
     }
 }

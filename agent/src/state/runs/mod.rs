@@ -1,5 +1,5 @@
-//! Moves the runs on, and says what their order allows. It only ever holds an object back: what is
-//! written, and whether it may be deleted, is decided as for any other.
+//! Advances the runs, and says which writes their order allows. A run only ever holds an object back. What is written,
+//! and whether the object may be deleted, is decided as for an object without a run.
 
 pub mod holdings;
 pub mod hooks;
@@ -29,20 +29,20 @@ use crate::object::{Live, Problem};
 #[derive(Default)]
 pub struct Runs {
     pub all: BTreeMap<UnitId, Run>,
-    /// Those of whose objects something has been heard.
+    /// The runs to look at again, because there is news about their objects.
     pub touched: BTreeSet<UnitId>,
-    /// Those that have leftovers, or are departing.
+    /// The runs that have leftovers, or are departing.
     pub pruning: BTreeSet<UnitId>,
     pub leftover_of: BTreeMap<ObjectKey, BTreeSet<UnitId>>,
     /// The pruning units that are being uninstalled, and wait for their dependants to go.
     pub awaiting_dependants: BTreeSet<UnitId>,
-    /// That set has gained one, which may be in the way of any other run.
+    /// `awaiting_dependants` has gained a run, which may be in the way of any other run.
     pub has_new_heirs: bool,
-    /// Those that must see every object accounted for before they end. See `has_found_all`.
+    /// The pruning runs that must see every object accounted for before they end. See `has_found_all`.
     pub searching: BTreeSet<UnitId>,
-    /// Those of tenants.
+    /// The departing runs of tenants.
     pub of_tenants: BTreeSet<UnitId>,
-    /// No run's deadline is earlier.
+    /// When to check the runs' deadlines next. No run's deadline is earlier.
     pub timer: Option<Instant>,
 }
 
@@ -51,7 +51,7 @@ impl Runs {
         identity(&self.all.get(id)?.terms.identity)
     }
 
-    /// Something has happened on which any removal may depend.
+    /// Has all pruning runs looked at again, after an event on which any removal may depend.
     pub fn touch_pruning(&mut self) {
         self.touched.extend(self.pruning.iter().cloned());
     }
@@ -69,7 +69,8 @@ impl Runs {
         }
     }
 
-    /// The runs of the units that offer this content; `None` for a Binding's.
+    /// The offers that have the same content as `offer`, each with its unit's run. A Binding's unit has `None` for a
+    /// run.
     fn offering<'a>(
         &'a self,
         tracked: &'a Tracked,
@@ -78,16 +79,18 @@ impl Runs {
         tracked
             .offers
             .iter()
-            .filter(|(_, own)| own.digest() == offer.digest())
-            .map(|(id, own)| (self.all.get(id), own))
+            .filter(|(_, candidate)| candidate.digest() == offer.digest())
+            .map(|(id, candidate)| (self.all.get(id), candidate))
     }
 
-    /// Content that an object has had may be restored at any time.
+    /// Whether the order of the runs allows this offer to be written. Content that the object has had may be restored
+    /// at any time.
     pub fn is_due(&self, tracked: &Tracked, offer: &Offer) -> bool {
         let is_its_turn = |run: &Run, clause: &Clause| {
             run.is_open(clause.wave()) || run.has_no_steps_left() && run.carried.get(clause.key()).is_some()
         };
-        self.offering(tracked, offer).any(|(run, own)| run.is_none_or(|run| is_its_turn(run, &own.clause)))
+        self.offering(tracked, offer)
+            .any(|(run, offer)| run.is_none_or(|run| is_its_turn(run, &offer.clause)))
             || [tracked.confirmed, tracked.live.as_ref().and_then(|live| live.stamp)]
                 .contains(&Some(offer.digest()))
     }
@@ -99,22 +102,27 @@ impl Runs {
             .then(|| Problem::new(Reason::Suspended, "a change to it waits, as its Delivery is suspended"))
     }
 
-    /// The strictest mode of those that offer it. While a run is applying, a difference is no drift.
+    /// The strictest drift mode among the units that offer this content. While a run is applying, a difference does not
+    /// count as drift, and is always corrected.
     pub fn drift_mode(&self, tracked: &Tracked, offer: &Offer) -> Drift {
         let is_changed =
             tracked.live.as_ref().and_then(|live| live.stamp).is_some_and(|stamp| stamp != offer.digest());
-        let modes =
-            self.offering(tracked, offer).map(|(run, own)| match run.filter(|run| run.has_no_steps_left()) {
-                Some(_) if own.options.tolerates_drift && tracked.live.is_some() => Drift::Disabled,
+        if is_changed || tracked.must_be_claimed(offer) {
+            return Drift::Correct;
+        }
+        let modes = self.offering(tracked, offer).map(|(run, offer)| {
+            match run.filter(|run| run.has_no_steps_left()) {
+                Some(_) if offer.options.tolerates_drift && tracked.live.is_some() => Drift::Disabled,
                 Some(run) => run.terms.drift(),
                 None => Drift::Correct,
-            });
-        modes.min().filter(|_| !is_changed && !tracked.must_be_claimed(offer)).unwrap_or(Drift::Correct)
+            }
+        });
+        modes.min().unwrap_or(Drift::Correct)
     }
 }
 
 impl Agent {
-    /// Returns whether objects have to be planned again.
+    /// Advances each run that has news or has reached its deadline. Returns whether objects have to be planned again.
     pub(crate) fn advance_runs(&mut self, now: Instant) -> bool {
         if self.runs.timer.take_if(|at| *at <= now).is_some() {
             for (id, run) in &self.runs.all {
@@ -142,7 +150,7 @@ impl Agent {
         any_has_moved || self.runs.has_new_heirs || !self.runs.touched.is_empty()
     }
 
-    /// Those that wait for this unit's run.
+    /// Marks as dirty the objects that wait for this unit's run.
     pub(crate) fn wake_objects_of(&mut self, id: &UnitId) {
         let content = self.receiver.units().get(id).and_then(|unit| unit.content.as_ref());
         let to_prune = self.runs.all.get(id).map(|run| &run.to_prune);
@@ -156,10 +164,10 @@ impl Agent {
         let Some(run) = self.runs.all.get(id) else { return false };
         let has_conflict = run.terms.stops_on_conflict && self.reports.has_conflict(id);
         let hooks = run.hooks().to_vec();
-        let outcome = run
-            .step()
-            .filter(|_| !run.terms.suspended || run.is_orphaning())
-            .and_then(|step| self.outcome(id, run, step));
+        let outcome = match run.step() {
+            Some(step) if !run.terms.suspended || run.is_orphaning() => self.outcome(id, run, step),
+            _ => None,
+        };
         let skips_hooks = outcome.is_some() && run.step() == Some(&Step::Permit) && self.lives_on(id, run);
         let Some(run) = self.runs.all.get_mut(id) else { return false };
         let was_inheriting = run.is_inheriting();
@@ -189,7 +197,7 @@ impl Agent {
         has_moved
     }
 
-    /// `None` while the step is under way. Only a hook can fail for good.
+    /// Whether the step has succeeded, or `None` while it is under way. Only a hook can fail for good.
     fn outcome(&self, id: &UnitId, run: &Run, step: &Step) -> Option<bool> {
         let is_done = match step {
             _ if run.is_orphaning() => true,

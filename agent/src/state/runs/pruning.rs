@@ -1,4 +1,4 @@
-//! When, and in which order, what a run has dropped may go.
+//! When, and in which order, the objects that a run has dropped may be removed.
 
 use std::mem;
 
@@ -20,7 +20,7 @@ use crate::{
 /// Why a removal is not even asked for yet.
 pub struct Reprieve {
     pub reason: String,
-    /// It will not end by itself.
+    /// The wait will not end by itself.
     pub may_last: bool,
 }
 
@@ -37,8 +37,8 @@ impl Runs {
             .map(|(other, _)| other)
     }
 
-    /// The run that must remove this leftover instead: it waits for its dependants to go, and the object
-    /// for it.
+    /// The run that must remove this leftover in place of `from`. That run waits for its dependants to go, and the
+    /// object has to wait for that run: it is one of the run's leftovers too, or is the Namespace of one.
     fn heir(&self, from: &UnitId, key: &ObjectKey) -> Option<UnitId> {
         let stands_in_its_way =
             |other: &ObjectKey| other == key || key.kind.is_namespace() && other.namespace == key.name;
@@ -54,7 +54,7 @@ impl Runs {
         run.step() == Some(&Step::Permit) && self.departing_dependant(id).is_some()
     }
 
-    /// Returns the heirs of its leftovers, each with what it has got.
+    /// Hands each of the run's leftovers to its heir, if it has one. Returns each heir with the clause that it has got.
     fn bequeath(&mut self, id: &UnitId) -> Vec<(UnitId, Clause)> {
         let may_have_heirs = |run: &&Run| run.has_reached_clearing() && !self.awaiting_dependants.is_empty();
         let Some(run) = self.all.get(id).filter(may_have_heirs) else { return Vec::new() };
@@ -76,16 +76,17 @@ impl Runs {
         handed_over
     }
 
-    /// Whether all that is to go before the object has gone.
+    /// Whether all that is to be removed before the object has gone.
     pub fn is_next_to_go(&self, key: &ObjectKey) -> bool {
         self.leaving(key).all(|(_, run)| {
-            let own = run.to_prune.get(key).map_or(Rank::Hook, |clause| run.rank(clause));
-            let is_due = run.is_complete() || run.step() == Some(&Step::Clear) && own > Rank::Hook;
-            run.is_orphaning() || is_due && run.remaining.last().is_none_or(|(highest, _)| *highest <= own)
+            let rank = run.to_prune.get(key).map_or(Rank::Hook, |clause| run.rank(clause));
+            let is_due = run.is_complete() || run.step() == Some(&Step::Clear) && rank > Rank::Hook;
+            run.is_orphaning() || is_due && run.remaining.last().is_none_or(|(highest, _)| *highest <= rank)
         })
     }
 
-    /// `is_accounted_for` is whether some unit is known to have let go of it. `writer` is what its stamp says.
+    /// Whether the object is to be orphaned and not deleted. `is_accounted_for` is whether some unit is known to have
+    /// dropped the object. `writer` is the unit that the object's stamp names.
     pub fn orphans(&self, key: &ObjectKey, is_accounted_for: bool, writer: Option<&UnitId>) -> bool {
         let is_sought = writer.map_or(!self.searching.is_empty(), |writer| self.searching.contains(writer));
         self.leaving(key).any(|(_, run)| run.is_orphaning()) || !is_accounted_for && is_sought
@@ -93,7 +94,8 @@ impl Runs {
 }
 
 impl Agent {
-    /// A unit in one of these scopes that may want what a change, which began at this count, has dropped.
+    /// Looks in these scopes for a unit that may want what a change has dropped, and returns the reason to wait for it.
+    /// `since` is the count of setbacks when that change began. Only units that `counts` accepts are considered.
     fn taker(
         &self,
         scopes: &[String],
@@ -122,19 +124,18 @@ impl Agent {
         if run.step() == Some(&Step::Permit) {
             scopes.extend([arrivals(""), arrivals(&run.terms.identity)]);
         }
-        // What its Delivery has gone back from may never be rendered in full.
+        // The revision from which the Delivery was rolled back may never be rendered in full, so it is not waited for.
         let is_given_up = |other: &UnitId, taker: &Run| {
             let is_of_its_delivery = other == id || id.is_sibling_of(other);
             run.progress.is_reverted && is_of_its_delivery && taker.terms.may_last && !taker.terms.suspended
         };
         let since = run.since.unwrap_or(self.takers.setback_count());
-        self.taker(&scopes, since, |other, taker| !is_given_up(other, taker)).or_else(|| {
-            let is_unready = run.departure.is_none() && !run.is_complete();
-            is_unready.then(|| Reprieve {
-                reason: "its new revision is not ready".into(),
-                may_last: run.is_partial(),
-            })
-        })
+        if let Some(reprieve) = self.taker(&scopes, since, |other, taker| !is_given_up(other, taker)) {
+            return Some(reprieve);
+        }
+        let is_unready = run.departure.is_none() && !run.is_complete();
+        is_unready
+            .then(|| Reprieve { reason: "its new revision is not ready".into(), may_last: run.is_partial() })
     }
 
     /// Why the object may yet be wanted, so that its removal must not be asked for.
@@ -146,14 +147,18 @@ impl Agent {
             .or_else(|| self.taker_of_a_stray(key))
     }
 
-    /// After a crash, the stored copy of a unit can lack an object that the unit had just gained. Nothing then says
-    /// which change has dropped it, so every taker in the scopes of its writer counts.
+    /// Looks for a taker of an object that no unit is known to have dropped. After a crash, the stored copy of a unit
+    /// can lack an object that the unit had just gained. Nothing then says which change has dropped the object, so
+    /// every taker in the scopes of its writer counts.
     fn taker_of_a_stray(&self, key: &ObjectKey) -> Option<Reprieve> {
-        let writer = self.live(key)?.unit.as_ref().filter(|_| !self.is_accounted_for(key))?;
+        let writer = self.live(key)?.unit.as_ref()?;
+        if self.is_accounted_for(key) {
+            return None;
+        }
         self.taker(&self.runs.all.get(writer)?.content_terms()?.sources, 0, |_, _| true)
     }
 
-    /// See `Withdrawal::since`. After a restart, all that is known is the earliest of them.
+    /// The object's `Withdrawal::since`. After a restart, only the earliest value among all held removals is known.
     pub(crate) fn binding_left_at(&self, key: &ObjectKey) -> Option<u64> {
         match &self.objects.get(key)?.withdrawal {
             Some(withdrawal) => withdrawal.since,
@@ -162,7 +167,8 @@ impl Agent {
         }
     }
 
-    /// Returns whether the run has moved.
+    /// Hands the run's leftovers to their heirs, and ticks off the leftovers that have gone. Returns whether the run
+    /// has made progress.
     pub(crate) fn advance_pruning(&mut self, id: &UnitId) -> bool {
         let handed_over = self.runs.bequeath(id);
         for (heir, clause) in &handed_over {
@@ -175,7 +181,8 @@ impl Agent {
         has_moved || !handed_over.is_empty()
     }
 
-    /// Keeps the subsets of the pruning runs up to date.
+    /// Updates the run's membership of `awaiting_dependants`, `searching` and `of_tenants`, which are subsets of the
+    /// pruning runs.
     pub(crate) fn classify(&mut self, id: &UnitId) {
         let runs = &mut self.runs;
         let run = if runs.pruning.contains(id) { runs.all.get(id) } else { None };
@@ -183,7 +190,7 @@ impl Agent {
         let is_searching =
             run.is_some_and(|run| run.is_orphaning() && run.departure == Some(Uninstall::Uncertain));
         let is_a_tenants = run.is_some_and(|run| run.departure.is_some() && !run.terms.identity.is_empty());
-        // Another run may be waiting for an object that this one will now keep.
+        // Another run may be waiting for an object that this run keeps while it awaits its dependants.
         runs.has_new_heirs |= awaits_dependants && !runs.awaiting_dependants.contains(id);
         for (set, is_in) in [
             (&mut runs.awaiting_dependants, awaits_dependants),
@@ -191,13 +198,14 @@ impl Agent {
             (&mut runs.of_tenants, is_a_tenants),
         ] {
             if is_in {
-                set.insert(id.clone())
+                set.insert(id.clone());
             } else {
-                set.remove(id)
-            };
+                set.remove(id);
+            }
         }
     }
-    /// Nothing of the leftover is ours to remove any longer.
+
+    /// Whether nothing of this leftover remains for us to remove.
     pub(crate) fn is_gone(&self, key: &ObjectKey) -> bool {
         let is_known =
             self.kinds.get(&key.kind).is_none_or(|kind| kind.listed) || !self.ledger.may_have_kind(&key.kind);
@@ -209,11 +217,11 @@ impl Agent {
     }
 
     fn tick_off_leftovers(&mut self, id: &UnitId) -> bool {
-        // What it carries is on offer, and would pass for taken over.
+        // The leftovers that the run carries are on offer, and would be mistaken for objects that were taken over.
         if self.runs.all.get(id).is_some_and(|run| run.carried.object_count() > 0) {
             return false;
         }
-        // What it has yet to inherit would pass for gone.
+        // The objects that the run has yet to inherit would be mistaken for gone.
         if self.runs.all.get(id).is_some_and(Run::is_inheriting) {
             return false;
         }
@@ -225,7 +233,9 @@ impl Agent {
         while highest(self)
             .is_some_and(|(rank, key)| self.is_gone(&key) && !(rank <= Rank::Hook && has_hooks_to_run))
         {
-            self.runs.all.get_mut(id).map(|run| run.remaining.pop_last());
+            if let Some(run) = self.runs.all.get_mut(id) {
+                run.remaining.pop_last();
+            }
         }
         let Some(run) = self.runs.all.get(id) else { return false };
         let is_over = run.remaining.is_empty()
@@ -237,17 +247,17 @@ impl Agent {
         is_over || before != highest(self).map(|(rank, _)| rank)
     }
 
-    /// An object that nobody is known to have had would be deleted once the run is forgotten.
+    /// Whether a departing run may end. A run that orphans its objects, but may not know them all, waits until every
+    /// object is accounted for. An object that no unit is known to have had would be deleted once the run is forgotten.
     fn has_found_all(&self, run: &Run, departure: Uninstall) -> bool {
         let is_accounted_for =
             |(key, tracked): (&ObjectKey, &Tracked)| tracked.is_wanted() || self.is_accounted_for(key);
-        departure == Uninstall::Known
-            || !run.terms.orphans
-            || self
-                .kinds
-                .iter()
-                .all(|(name, Kind { listed, .. })| *listed || !self.ledger.may_have_kind(name))
-                && self.objects.iter().all(is_accounted_for)
+        if departure == Uninstall::Known || !run.terms.orphans {
+            return true;
+        }
+        let are_kinds_known =
+            self.kinds.iter().all(|(name, Kind { listed, .. })| *listed || !self.ledger.may_have_kind(name));
+        are_kinds_known && self.objects.iter().all(is_accounted_for)
     }
 
     pub(crate) fn is_accounted_for(&self, key: &ObjectKey) -> bool {
@@ -265,7 +275,7 @@ impl Agent {
         if self.receiver.units().get(id).is_some_and(is_at_rest) {
             run.since = None;
         }
-        // A rollback would need the run's terms.
+        // A departed run is kept while its unit has a fallback, because a rollback would need the run's terms.
         if run.departure.is_some() && !self.staging.fallbacks.contains_key(id) {
             self.runs.all.remove(id);
         }

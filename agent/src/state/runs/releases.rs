@@ -1,5 +1,5 @@
-//! A release is a chart under a name and a namespace. The unit that has it keeps its record for the hub, and
-//! another unit can take it over.
+//! A release is a chart that is installed under a name and a namespace. The unit that has a release keeps the release's
+//! record for the hub, and another unit can take the release over.
 
 use std::sync::Arc;
 
@@ -47,12 +47,16 @@ impl Run {
         let is_done =
             Vec::from_iter(self.releases().map(|release| !release.is_dropped && self.is_past(release.wave)));
         let releases = self.terms.content.iter_mut().flat_map(|content| &mut content.releases);
-        releases.zip(is_done).for_each(|(release, is_done)| release.is_installed |= is_done);
+        for (release, is_done) in releases.zip(is_done) {
+            release.is_installed |= is_done;
+        }
     }
 
     pub fn note_uninstalled(&mut self) {
         let releases = self.terms.content.iter_mut().flat_map(|content| &mut content.releases);
-        releases.for_each(|release| release.is_installed = false);
+        for release in releases {
+            release.is_installed = false;
+        }
     }
 
     pub fn forget_dropped_releases(&mut self) {
@@ -70,7 +74,8 @@ impl Agent {
         is_confidential(key, runs.flat_map(Run::releases))
     }
 
-    /// A tenant can name any namespace for its release. Only an object that it has written there shows that it is its to name.
+    /// Whether the tenant's unit has written an object in this namespace. A tenant can name any namespace for its
+    /// release, and only such an object shows that the tenant has rights there.
     fn has_written_to(&self, id: &UnitId, run: &Run, namespace: &str) -> bool {
         let content = self.receiver.units().get(id).and_then(|unit| unit.content.as_ref());
         content.into_iter().chain([&run.to_prune]).flat_map(|unit| unit.clauses()).any(|clause| {
@@ -81,7 +86,8 @@ impl Agent {
         })
     }
 
-    /// `user` is whom the asking unit acts as. A record holds passwords, so it is shown only to the one that has made it.
+    /// Answers the hub's query for a release. `user` is the identity that the asking unit acts as. A release's record
+    /// holds passwords, so it is shown only to the unit or the identity that has made it.
     pub(crate) fn release_state(&self, query: &ReleaseQuery, user: &str) -> ReleaseState {
         let asker = UnitId::from(query.unit.as_str());
         let is_its_own = |id: &UnitId, run: &Run| *id == asker || run.terms.identity == user;
@@ -99,7 +105,7 @@ impl Agent {
             let is_its_only = **id == asker && run.releases().count() == 1;
             release.chart == query.chart || run.departure.is_some() || release.is_dropped || is_its_only
         });
-        let found = candidates.max_by_key(|(id, run, release)| {
+        let best = candidates.max_by_key(|(id, run, release)| {
             let is_running = run.departure.is_none() && !release.is_dropped;
             (is_its_own(id, run), release.chart == query.chart, is_running, **id == asker)
         });
@@ -108,7 +114,7 @@ impl Agent {
                 content.has_chart && content.rendition.is_none() && content.releases.is_empty()
             })
         };
-        match (self.runs.all.get(&asker).filter(lacks_its_release), found) {
+        match (self.runs.all.get(&asker).filter(lacks_its_release), best) {
             (Some(run), _) => self.describe(&asker, run, None),
             (None, Some((id, run, release))) if is_its_own(id, run) => self.describe(id, run, Some(release)),
             (None, Some((id, _, release))) => {
@@ -130,35 +136,38 @@ impl Agent {
                 || self.kinds.get(&clause.key().kind).is_none_or(|kind| !kind.listed)
                 || run.is_inheriting()
         };
+        let to_wire = |clause: &Clause| {
+            if has_random_parts(clause) {
+                return clause.to_wire();
+            }
+            wire::Clause {
+                json: Bytes::new(),
+                handling: Some(wire::Handling { hook: clause.is_hook(), ..wire::Handling::default() }),
+                ..clause.to_wire()
+            }
+        };
         let objects = clauses
             .filter(|clause| release.is_none_or(|release| release.wave == clause.wave()))
             .filter(|clause| !clause.is_hook() || may_exist(clause) || has_random_parts(clause))
-            .map(|clause| match has_random_parts(clause) {
-                true => clause.to_wire(),
-                false => wire::Clause {
-                    json: Bytes::new(),
-                    handling: Some(wire::Handling { hook: clause.is_hook(), ..wire::Handling::default() }),
-                    ..clause.to_wire()
-                },
-            });
+            .map(to_wire);
         ReleaseState { unit: id.to_string(), release: release.cloned(), objects: objects.collect() }
     }
 
-    /// Whether another unit has taken over the release that this hook is of.
+    /// Whether another unit has taken over the release that this hook belongs to.
     pub(crate) fn has_passed_on(&self, id: &UnitId, run: &Run, hook: &Clause) -> bool {
-        let Some(own) = run.release_of(hook) else { return false };
+        let Some(release) = run.release_of(hook) else { return false };
         let is_entitled = |other: &&Run| {
             other.departure.is_none()
                 && (other.terms.identity.is_empty() || other.terms.identity == run.terms.identity)
         };
         self.runs.all.values().filter(is_entitled).flat_map(Run::releases).any(|other| {
-            is_named(other, &own.namespace, &own.name)
+            is_named(other, &release.namespace, &release.name)
                 && !other.is_dropped
-                && (other.chart == own.chart || other.predecessor == id.as_str())
+                && (other.chart == release.chart || other.predecessor == id.as_str())
         })
     }
 
-    /// Nothing is left to do for this object of `ContentTerms::inheritance`.
+    /// Whether nothing is left to do for this object of `ContentTerms::inheritance`.
     pub(crate) fn is_inherited(&self, clause: &Clause) -> bool {
         self.objects.get(clause.key()).is_some_and(|tracked| match &tracked.live {
             _ if tracked.is_wanted_to_stay() => true,
@@ -168,19 +177,20 @@ impl Agent {
     }
 
     pub(crate) fn inheritance_task(&self, id: &UnitId, clause: &Clause) -> Option<Task> {
-        (!self.is_inherited(clause)).then(|| {
-            Task::Apply(Apply {
-                manifest: Arc::clone(&clause.manifest),
-                unit: id.clone(),
-                cause: Cause::Changed,
-                uid: Some(uid_of(clause)),
-                created: true,
-                kept: Vec::new(),
-                preserved: Vec::new(),
-                succeeds_helm: false,
-                replaceable: false,
-                bare_namespace: false,
-            })
-        })
+        if self.is_inherited(clause) {
+            return None;
+        }
+        Some(Task::Apply(Apply {
+            manifest: Arc::clone(&clause.manifest),
+            unit: id.clone(),
+            cause: Cause::Changed,
+            uid: Some(uid_of(clause)),
+            created: true,
+            kept: Vec::new(),
+            preserved: Vec::new(),
+            succeeds_helm: false,
+            replaceable: false,
+            bare_namespace: false,
+        }))
     }
 }
