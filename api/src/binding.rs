@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{BindingStatus, Modulation};
 
-/// Every listed object goes to every listed destination.
+/// The objects and the clusters of this Binding. Every listed object is delivered to every listed cluster. If a
+/// BindingPolicy owns the Binding, the hub writes this spec and reverts edits to it.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "control.kubestellar.io",
@@ -15,10 +16,11 @@ use crate::{BindingStatus, Modulation};
     doc = "A Binding lists the objects and clusters that the BindingPolicy of the same name selects. One that no policy owns is delivered as written."
 )]
 pub struct BindingSpec {
-    /// The objects to deliver.
+    /// The objects on the hub to deliver. An object that is missing, or of a kind that is never delivered, is skipped
+    /// and named in `status.errors`.
     #[serde(default, skip_serializing_if = "Workload::is_empty")]
     pub workload: Workload,
-    /// The clusters to deliver to.
+    /// The clusters to deliver the objects to. An unknown cluster is skipped and named in `status.errors`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["clusterId"]))]
     pub destinations: Vec<Destination>,
@@ -27,14 +29,14 @@ pub struct BindingSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Workload {
-    /// Cluster-scoped objects.
+    /// The cluster-scoped objects to deliver, such as Namespaces and CRDs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend(
         "x-kubernetes-list-type" = "map",
         "x-kubernetes-list-map-keys" = ["group", "resource", "name"]
     ))]
     pub cluster_scope: Vec<ObjectReference>,
-    /// Namespaced objects.
+    /// The namespaced objects to deliver.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend(
         "x-kubernetes-list-type" = "map",
@@ -48,44 +50,46 @@ impl Workload {
         self.cluster_scope.is_empty() && self.namespace_scope.is_empty()
     }
 
-    /// Each reference with its namespace, which is empty for a cluster-scoped object.
+    /// Returns each reference with its namespace, which is empty for a cluster-scoped object.
     pub fn references(&self) -> impl Iterator<Item = (&str, &ObjectReference)> {
         let namespaced = self.namespace_scope.iter().map(|entry| (entry.namespace.as_str(), &entry.object));
         self.cluster_scope.iter().map(|object| ("", object)).chain(namespaced)
     }
 }
 
-/// An object on the hub, and how it is treated.
+/// A reference to an object on the hub, with the options for its delivery.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ObjectReference {
-    /// The API group; `""` is the core group.
+    /// The object's API group, such as `apps`. `""` is the core group.
     pub group: String,
-    /// The version that the hub prefers for this resource.
+    /// The object's API version, such as `v1`. It is only informative: clusters get the object in the version that the
+    /// hub's API server prefers.
     pub version: String,
-    /// The lower-case plural resource name.
+    /// The object's resource, as a lower-case plural such as `deployments`.
     pub resource: String,
-    /// The object's name.
+    /// The name of the object on the hub.
     pub name: String,
-    /// The object's resourceVersion at its last change to what is delivered. It pins nothing.
+    /// The resourceVersion that the object had when its delivered content last changed. It is only informative:
+    /// clusters always get the object as it is now. In a hand-made Binding it can be `""`.
     pub resource_version: String,
     #[serde(flatten)]
     pub modulation: Modulation,
 }
 
-/// A namespaced object on the hub, and how it is treated.
+/// A reference to a namespaced object on the hub, with the options for its delivery.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NamespacedReference {
-    /// The object's namespace.
+    /// The object's namespace, both on the hub and on the clusters.
     pub namespace: String,
     #[serde(flatten)]
     pub object: ObjectReference,
 }
 
-/// A cluster.
+/// A reference to a cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Destination {
-    /// The name of a WorkloadCluster.
+    /// The name of the cluster's WorkloadCluster.
     pub cluster_id: String,
 }

@@ -2,8 +2,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// A query over a table with one row per cluster. Expressions are CEL, over the variables
-/// `inventory`, `obj`, `returned` and `propagation`.
+/// A query, like an SQL SELECT, over a table with one row for each cluster that an object is delivered to. Set either
+/// `select` or `combinedFields`, with at most 64 columns in all. Expressions are CEL, and can use `inventory.name` (the
+/// cluster's name), `obj` (the object on the hub), `returned.status` (its status on the cluster) and
+/// `propagation.lastReturnedUpdateTimestamp`.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "control.kubestellar.io",
@@ -15,19 +17,23 @@ use serde::{Deserialize, Serialize};
 )]
 #[serde(rename_all = "camelCase")]
 pub struct StatusCollectorSpec {
-    /// Keeps the rows for which it is true.
+    /// A CEL expression that decides which clusters count, like SQL's WHERE. `true` keeps the cluster's row, and
+    /// `false` or `null` drops it. By default, all rows are kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub filter: Option<String>,
-    /// Columns to list for each cluster. Not together with `groupBy` or `combinedFields`.
+    /// The columns of a result that has one row for each cluster, sorted by the cluster's name. It cannot be used
+    /// together with `groupBy` or `combinedFields`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub select: Vec<NamedExpression>,
-    /// Columns whose values form the groups for `combinedFields`.
+    /// The columns by which clusters are grouped, like SQL's GROUP BY. The result has one row for each distinct
+    /// combination of their values. It requires `combinedFields`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub group_by: Vec<NamedExpression>,
-    /// Columns that aggregate over each group.
+    /// The columns that aggregate over the clusters of each group. Without `groupBy`, they aggregate over all clusters
+    /// and the result has one row.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub combined_fields: Vec<NamedAggregator>,
-    /// The most rows in the result; 0 means 20.
+    /// The maximum number of rows in the result. It must not be negative. The default is 20, and 0 also means 20.
     #[serde(default = "StatusCollectorSpec::default_limit")]
     pub limit: i64,
 }
@@ -38,34 +44,38 @@ impl StatusCollectorSpec {
     }
 }
 
-/// A column.
+/// A column whose value is computed for each cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NamedExpression {
-    /// The column's name.
+    /// The column's name in the result. It must be unique among the collector's columns.
     pub name: String,
-    /// The expression that gives its value.
+    /// The CEL expression that gives the column's value for one cluster, such as `returned.status.availableReplicas`.
+    /// Reading a missing field is an error, so guard it with `has()`.
     pub def: String,
 }
 
-/// A column that aggregates.
+/// A column whose value is aggregated over clusters.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NamedAggregator {
-    /// The column's name.
+    /// The column's name in the result. It must be unique among the collector's columns.
     pub name: String,
-    /// `COUNT`, `SUM`, `AVG`, `MIN` or `MAX`.
+    /// The aggregate function. `COUNT` counts the clusters. `SUM`, `AVG`, `MIN` and `MAX` give the sum, the average,
+    /// the least and the greatest of `subject`.
     pub r#type: String,
-    /// The expression to aggregate. `COUNT` takes none.
+    /// The CEL expression to aggregate, which must give a number or a string that reads as one. It is required for
+    /// every `type` but `COUNT`, which takes none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub subject: Option<String>,
 }
 
-/// What is wrong with the collector.
+/// The errors that the hub has found in this collector.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct StatusCollectorStatus {
-    /// The generation that the status describes.
+    /// The `metadata.generation` that this status describes.
     pub observed_generation: i64,
-    /// Why the collector is invalid. An invalid collector is treated as missing.
+    /// Why the collector is invalid. An invalid collector is treated as missing: it has no results, and the policies
+    /// that name it have `StatusCollectorsAvailable` false.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub errors: Vec<String>,
 }

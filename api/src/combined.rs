@@ -20,26 +20,30 @@ pub struct CombinedStatus {
     #[serde(default)]
     #[schemars(skip)]
     pub metadata: ObjectMeta,
-    /// One entry per usable collector, sorted by name.
+    /// The result of each StatusCollector that is named for the object, sorted by the collector's name. A collector
+    /// that is missing or invalid has no entry.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub results: Vec<CollectorResult>,
 }
 
-/// The table that one collector gives.
+/// The table that one StatusCollector produces.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CollectorResult {
-    /// The name of the StatusCollector.
+    /// The name of the StatusCollector that produced this result.
     pub name: String,
-    /// The names of the columns, in order.
+    /// The names of the result's columns, in the order of the values in each row.
     pub column_names: Vec<String>,
-    /// The rows, sorted, up to the collector's limit.
+    /// The rows of the result, sorted by cluster name or by the `groupBy` values. There are at most as many as the
+    /// collector's `limit`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rows: Vec<Row>,
-    /// For each column whose expression failed, the first cluster on which it did.
+    /// The errors in evaluating the collector's expressions. The filter and each column have at most one entry, for the
+    /// first cluster on which they failed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub row_errors: Vec<RowError>,
-    /// For each column that could not be aggregated in full, the first cause.
+    /// The errors in aggregating, such as a `subject` that is not a number. Each column has at most one entry, with the
+    /// first cause.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub aggregation_errors: Vec<AggregationError>,
 }
@@ -47,29 +51,30 @@ pub struct CollectorResult {
 /// One row of a result.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Row {
-    /// One value per column.
+    /// The row's values, one for each entry of `columnNames` and in the same order.
     pub columns: Vec<Cell>,
 }
 
-/// A value, in the field that its `type` names.
+/// One value of a row. Its `type` says which of the other fields holds it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Cell {
-    /// `String`, `Number`, `Bool`, `Null`, `Object` or `Array`.
+    /// The type of the value, which says where to find it: `String` in `string`, `Number` in `float`, `Bool` in `bool`,
+    /// `Object` in `object` and `Array` in `array`. `Null` has no value.
     pub r#type: String,
-    /// A String.
+    /// The value, if `type` is `String`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub string: Option<String>,
-    /// A Number, as decimal text.
+    /// The value, if `type` is `Number`. It is written as a string, such as `42` or `1e+06`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub float: Option<String>,
-    /// A Bool.
+    /// The value, if `type` is `Bool`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bool: Option<bool>,
-    /// An Object.
+    /// The value, if `type` is `Object`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "any_json")]
     pub object: Option<Value>,
-    /// An Array.
+    /// The value, if `type` is `Array`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "any_json")]
     pub array: Option<Value>,
@@ -79,11 +84,11 @@ pub struct Cell {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RowError {
-    /// The cluster.
+    /// The cluster for which the expression failed.
     pub wec: Destination,
-    /// The column; empty for the filter.
+    /// The name of the column whose expression failed. It is empty if the filter failed.
     pub column_name: String,
-    /// The cause.
+    /// Why the expression failed.
     pub error: String,
 }
 
@@ -91,9 +96,9 @@ pub struct RowError {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AggregationError {
-    /// The column.
+    /// The name of the column that could not be aggregated in full.
     pub column_name: String,
-    /// The cause.
+    /// Why the column could not be aggregated in full.
     pub error: String,
 }
 
@@ -102,7 +107,8 @@ fn any_json(_: &mut SchemaGenerator) -> Schema {
 }
 
 impl CombinedStatus {
-    /// The labels that say what a CombinedStatus is about, each with its `kubectl get` column.
+    /// The labels that say which object and policy a CombinedStatus is about, each with the name of its `kubectl get`
+    /// column.
     pub const SUBJECT_LABELS: [(&str, &str); 5] = [
         ("status.kubestellar.io/api-group", "SUBJECT_GROUP"),
         ("status.kubestellar.io/resource", "SUBJECT_RSC"),
@@ -112,14 +118,12 @@ impl CombinedStatus {
     ];
 
     pub(crate) fn crd() -> CustomResourceDefinition {
-        let schema = SchemaSettings::openapi3()
-            .with(|settings| {
-                settings.inline_subschemas = true;
-                settings.meta_schema = None;
-            })
-            .with_transform(StructuralSchemaRewriter)
-            .into_generator()
-            .into_root_schema_for::<Self>();
+        let settings = SchemaSettings::openapi3().with(|settings| {
+            settings.inline_subschemas = true;
+            settings.meta_schema = None;
+        });
+        let generator = settings.with_transform(StructuralSchemaRewriter).into_generator();
+        let schema = generator.into_root_schema_for::<Self>();
         let columns = Self::SUBJECT_LABELS.map(|(label, column)| {
             let path = format!(".metadata.labels['{}']", label.replace('.', r"\."));
             json!({"name": column, "type": "string", "jsonPath": path})

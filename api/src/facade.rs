@@ -10,7 +10,8 @@ use crate::{
     delivery::free_form,
 };
 
-/// A new kind, and what each object of it stands for.
+/// The kind that this Facade offers, and what is delivered for each object of that kind. Such an object is called an
+/// instance.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "spokesync.io",
@@ -33,36 +34,47 @@ use crate::{
     },
 ]))]
 pub struct FacadeSpec {
-    /// Such as `platform.example.com`. None of Kubernetes' or spokesync's.
+    /// The API group of the new kind, such as `platform.example.com`. It must not be or end in `k8s.io`,
+    /// `kubernetes.io`, `kubestellar.io` or `spokesync.io`, and cannot be changed.
     #[schemars(length(max = 189), pattern("^[a-z0-9][-a-z0-9]*(\\.[-a-z0-9]+)+$"))]
     pub group: String,
-    /// The one that instances have.
+    /// The API version of the new kind. The default is `v1alpha1`, and it cannot be changed.
     #[serde(default = "first_version")]
     #[schemars(length(max = 63), pattern(DNS_LABEL))]
     pub version: String,
-    /// The names of the kind that the Facade offers.
+    /// The names of the new kind, as in a CRD. They cannot be changed.
     pub names: FacadeNames,
-    /// The kind's fields, in short.
+    /// The fields of the new kind in a short notation, from which the hub generates its CRD. Each field is either a map
+    /// of further fields, or a type with optional markers, such as `integer | default=10 minimum=1`. Do not set it
+    /// together with `openAPIV3Schema`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub simple_schema: Option<SimpleSchema>,
-    /// Or the schema of the whole object, as in a CRD. With neither, the Facade serves a CRD that exists.
+    /// The OpenAPI schema of the whole object, as in a CRD, from which the hub generates the CRD. Do not set it
+    /// together with `simpleSchema`. If neither is set, the Facade serves an existing namespaced CRD, and never changes
+    /// or deletes it.
     #[serde(default, skip_serializing_if = "Option::is_none", rename = "openAPIV3Schema")]
     #[schemars(schema_with = "free_form")]
     pub open_api_v3_schema: Option<Map<String, Value>>,
-    /// In the hub's namespace. Changing it upgrades every instance.
+    /// The Package, in the hub's namespace, that is delivered for each instance with the instance's spec as values.
+    /// Changing it upgrades every instance.
     pub package_ref: LocalReference,
-    /// As in a Delivery. By default, all objects go into the namespace that has the name of the instance's.
+    /// Settings for the one component of each instance, with the fields of a Delivery's component. Two defaults differ
+    /// from a Delivery's: `namespaceMode` is `Inherit`, and `targetNamespace` is the name of the instance's namespace.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     #[schemars(schema_with = "component_fields")]
     pub component: Map<String, Value>,
-    /// As a Delivery's spec. Without `clusterSelectors`, instances go to the hub's own cluster.
+    /// Settings for the delivery of each instance, with the fields of a Delivery's spec. Without `clusterSelectors`,
+    /// instances go to the hub's own cluster, which has the label `spokesync.io/hub=true`.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     #[schemars(schema_with = "delivery_fields")]
     pub delivery: Map<String, Value>,
-    /// Whom the agent acts as, in place of what a TenantGrant says.
+    /// The ServiceAccount that agents impersonate when they write the instances' objects. It overrides the
+    /// TenantGrant's ServiceAccount, so the Package is then all that limits what a tenant can do.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub service_account: Option<ServiceAccountReference>,
-    /// Fields of an instance's status: CEL over what templates see. Only while it selects exactly one cluster.
+    /// Fields to fill in each instance's status: at most 64 names, each with a CEL expression such as
+    /// `outputs.service.ip`. An expression can use what the Package's templates can. The fields are present only while
+    /// the instance selects exactly one cluster.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(extend("maxProperties" = 64))]
     pub status_from: BTreeMap<String, String>,
@@ -72,16 +84,16 @@ fn first_version() -> String {
     "v1alpha1".into()
 }
 
-/// The schema of `T`, with none of its fields required or defaulted, and without some.
+/// Returns the schema of `T` without the fields in `left_out`, and with no field required or defaulted.
 fn fields_of<T: JsonSchema>(left_out: &[&str]) -> Schema {
-    let mut generator = SchemaSettings::openapi3().with(|own| own.inline_subschemas = true).into_generator();
+    let settings = SchemaSettings::openapi3().with(|settings| settings.inline_subschemas = true);
+    let mut generator = settings.into_generator();
     let mut properties = T::json_schema(&mut generator).to_value()["properties"].take();
     if let Some(properties) = properties.as_object_mut() {
         properties.retain(|name, _| !left_out.contains(&name.as_str()));
-        properties
-            .values_mut()
-            .filter_map(Value::as_object_mut)
-            .for_each(|field| drop(field.remove("default")));
+        for field in properties.values_mut().filter_map(Value::as_object_mut) {
+            field.remove("default");
+        }
     }
     json!({"type": "object", "properties": properties}).try_into().unwrap_or_default()
 }
@@ -97,49 +109,56 @@ fn delivery_fields(_: &mut SchemaGenerator) -> Schema {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct FacadeNames {
-    /// Such as `Database`.
+    /// The name of the new kind, such as `Database`.
     #[schemars(length(max = 59), pattern("^[A-Z][A-Za-z0-9]*$"))]
     pub kind: String,
-    /// Such as `databases`.
+    /// The lower-case plural of the new kind, such as `databases`. The Facade's own name must be `<plural>.<group>`.
     #[schemars(length(max = 63), pattern(DNS_LABEL))]
     pub plural: String,
-    /// For kubectl.
+    /// Short names by which kubectl also finds the new kind, at most 8.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 8), inner(length(max = 63), pattern(DNS_LABEL)))]
     pub short_names: Vec<String>,
 }
 
-/// A field is a map of fields, or a text such as `integer | default=10 minimum=1`.
+/// A schema in a short notation. Each field is either a map of further fields, or a type with optional markers, such as
+/// `integer | default=10 minimum=1`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SimpleSchema {
-    /// What users set.
+    /// The fields of an instance's spec, which users set. The types are `string`, `integer`, `float`, `boolean`,
+    /// `object`, `[]T`, `map[string]T` and the names in `types`. Every instance also has `clusterSelectors`, which must
+    /// not be defined here.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     #[schemars(schema_with = "free_form")]
     pub spec: Map<String, Value>,
-    /// What `statusFrom` fills in.
+    /// The fields of an instance's status that `statusFrom` fills in, in the same notation as `spec`. The hub adds its
+    /// own fields, such as `conditions`, which must not be defined here.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     #[schemars(schema_with = "free_form")]
     pub status: Map<String, Value>,
-    /// Names that fields can have as their type.
+    /// Named types, in the same notation as `spec`, which other fields can use as their type. Types must not refer to
+    /// each other in a cycle.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     #[schemars(schema_with = "free_form")]
     pub types: Map<String, Value>,
 }
 
-/// Whether its kind is served.
+/// Whether the Facade's kind is served, and how many instances it has.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct FacadeStatus {
-    /// The generation that the status describes.
+    /// The `metadata.generation` that this status describes.
     pub observed_generation: i64,
-    /// The value of the annotation `spokesync.io/reconcile-at` that the status is about.
+    /// The value that the annotation `spokesync.io/reconcile-at` had when this status was written.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub last_handled_reconcile_at: String,
-    /// `Ready`: its CRD is as it says, and its Package can be used. `Reconciling` and `Stalled` are there while they are true.
+    /// The Facade's conditions. `Ready` is true if its CRD matches its spec and its Package can be used. Otherwise,
+    /// `Stalled` is present if the Facade or its CRD needs correcting, and `Reconciling` if it is waiting for something
+    /// else.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
-    /// In all namespaces.
+    /// The number of objects of the Facade's kind, in all namespaces.
     pub instances: i64,
-    /// Those that are ready on all their clusters.
+    /// The number of instances whose current spec is `Compliant`, which means ready on their clusters.
     pub ready_instances: i64,
 }

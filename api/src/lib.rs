@@ -61,7 +61,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         cluster::crd(),
         FleetReport::crd(),
     ];
-    // The derive requires `spec`; KubeStellar's API does not.
+    // The derive makes `spec` required, but in KubeStellar's API it is optional.
     for schema in crds.iter_mut().flat_map(schemas) {
         schema.required = None;
     }

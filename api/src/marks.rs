@@ -18,7 +18,7 @@ pub const ARGO_HOOK: &str = "argocd.argoproj.io/hook";
 pub const ARGO_HOOK_DELETE_POLICY: &str = "argocd.argoproj.io/hook-delete-policy";
 pub const ARGO_WAVE: &str = "argocd.argoproj.io/sync-wave";
 
-/// The part of an object's `metadata` that can hold a mark.
+/// The labels and annotations of an object's `metadata`, in which marks are looked for.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Marks {
@@ -31,21 +31,23 @@ impl Marks {
         self.annotations.get(key).map(String::as_str)
     }
 
-    /// The items of an annotation that is a list with commas between.
+    /// Returns the items of an annotation whose value is a comma-separated list.
     pub fn items(&self, key: &str) -> impl Iterator<Item = &str> {
         self.annotation(key).unwrap_or_default().split(',').map(str::trim).filter(|item| !item.is_empty())
     }
 
-    /// Flux takes a label for an annotation, and compares without regard to case.
+    /// Returns whether the Flux mark `key` has the value `word`. Flux accepts a mark as a label or as an annotation,
+    /// and ignores the case of its value.
     fn flux_says(&self, key: &str, word: &str) -> bool {
-        self.flux_words(key).any(|own| own.eq_ignore_ascii_case(word))
+        self.flux_words(key).any(|value| value.eq_ignore_ascii_case(word))
     }
 
     fn flux_words(&self, key: &str) -> impl Iterator<Item = &String> {
         self.labels.get(key).into_iter().chain(self.annotations.get(key))
     }
 
-    /// Argo CD's `confirm` asks for a person's decision, so the object is left for that person to delete.
+    /// Returns whether a mark forbids deleting the object. Argo CD's `confirm` asks for a person's decision, so the
+    /// object is left for that person to delete.
     pub fn forbid_deletion(&self) -> bool {
         const ARGO_KEEPS: [&str; 4] = ["Prune=false", "Prune=confirm", "Delete=false", "Delete=confirm"];
         self.flux_says(FLUX_PRUNE, "disabled")
@@ -54,7 +56,7 @@ impl Marks {
             || self.items(HELM_POLICY).any(|policy| policy.eq_ignore_ascii_case("keep"))
     }
 
-    /// The key of the mark that forbids every write to the object, if there is one.
+    /// Returns the key of the mark that forbids every write to the object, if there is one.
     pub fn exclusion(&self) -> Option<&'static str> {
         let marks = [(FLUX_RECONCILE, "disabled"), (FLUX_APPLY, "Ignore")];
         marks.into_iter().find(|(key, word)| self.flux_says(key, word)).map(|(key, _)| key)
@@ -64,7 +66,7 @@ impl Marks {
         self.flux_says(FLUX_APPLY, "IfNotPresent")
     }
 
-    /// The object may be deleted and created again when an immutable field changes.
+    /// Returns whether the object may be deleted and created again when an immutable field changes.
     pub fn allow_replacement(&self) -> bool {
         match self.annotation(annotation::REPLACE) {
             Some(word) => word == "enabled",
@@ -75,12 +77,12 @@ impl Marks {
         }
     }
 
-    /// A change to its source is applied, but a change on the cluster is not undone.
+    /// Returns whether changes to the object on the cluster are left alone. Changes to its source are still applied.
     pub fn tolerate_drift(&self) -> bool {
         self.flux_says(FLUX_DRIFT, "disabled")
     }
 
-    /// Fails for a mark whose value means nothing. It was probably meant to protect the object.
+    /// Fails if a Flux mark has a value that Flux does not know, as the mark was probably meant to protect the object.
     pub fn check(&self) -> Result<(), String> {
         let choices: [(&str, &[&str]); 3] = [
             (FLUX_APPLY, &["Override", "Merge", "IfNotPresent", "Ignore"]),
@@ -88,7 +90,7 @@ impl Marks {
             (FLUX_RECONCILE, &["enabled", "disabled"]),
         ];
         for (key, known) in choices {
-            let is_known = |word: &&String| known.iter().any(|own| own.eq_ignore_ascii_case(word));
+            let is_known = |word: &&String| known.iter().any(|choice| choice.eq_ignore_ascii_case(word));
             if let Some(word) = self.flux_words(key).find(|word| !word.is_empty() && !is_known(word)) {
                 return Err(format!("{key} is {word:.40?}, which is not one of {}", known.join(", ")));
             }

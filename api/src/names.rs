@@ -4,27 +4,27 @@ use std::{borrow::Borrow, fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-/// The field manager of every write.
+/// The field manager of every write that spokesync makes.
 pub const FIELD_MANAGER: &str = "spokesync";
-/// The Lease, in the hub's namespace, of the hub that leads.
+/// The name of the Lease, in the hub's namespace, that the leading hub replica holds.
 pub const HUB_LEASE: &str = "spokesync-hub";
-/// Keeps a Delivery until its clusters have removed what it sent.
+/// The finalizer that keeps a Delivery until its clusters have removed its objects.
 pub const DELIVERY_FINALIZER: &str = "spokesync.io/removal";
-/// Keeps a Package while a Delivery names it, or a cluster has it.
+/// The finalizer that keeps a Package while a Delivery or Facade names it, or a cluster runs it.
 pub const PACKAGE_FINALIZER: &str = "spokesync.io/in-use";
-/// Keeps a Facade while its kind has objects.
+/// The finalizer that keeps a Facade while there are objects of its kind.
 pub const FACADE_FINALIZER: &str = "spokesync.io/instances";
 
-/// The step of a rollout that has all clusters which no other has.
+/// The name of a rollout's last step, which has all the clusters that no other step selects.
 pub const LAST_STEP: &str = "(rest)";
 
-/// The condition of a Delivery that is ready, and of which a person should know more.
+/// The type of the condition which says that a Delivery is ready, but something about it needs attention.
 pub const CAVEAT: &str = "Caveat";
 
-/// What stands before an expander's name in that of its Secret.
+/// The prefix of the name of an expander's Secret. The expander's name follows it.
 pub const EXPANDER_PREFIX: &str = "spokesync-expander-";
 
-/// The ConfigMap, in the hub's namespace, with the values of the agents that the hub installs.
+/// The name of the ConfigMap, in the hub's namespace, with the chart values for the agents that the hub installs.
 pub const ENROLMENT_VALUES: &str = "spokesync-enrolment";
 
 /// The hub namespace that holds per-cluster template properties.
@@ -35,16 +35,17 @@ pub const REPORT_NAMESPACE: &str = "kubestellar-report";
 pub mod label {
     /// On a WorkloadCluster: its own name, so that policies can select by it.
     pub const CLUSTER_NAME: &str = "spokesync.io/name";
-    /// On a WorkloadCluster: its API server is the hub's own.
+    /// On a WorkloadCluster: `true` if the cluster's API server is also the hub's.
     pub const HUB_CLUSTER: &str = "spokesync.io/hub";
-    /// On a WorkloadCluster that the hub has enrolled: the namespace of its Cluster.
+    /// On a WorkloadCluster that the hub has enrolled: the namespace of its Cluster API Cluster.
     pub const OWNER_NAMESPACE: &str = "spokesync.io/owner-namespace";
-    /// The only labels that a tenant's Cluster passes on start with this.
+    /// The prefix of the only labels that are copied from a tenant's Cluster API Cluster to its WorkloadCluster.
     pub const TENANT_PREFIX: &str = "tenant.spokesync.io/";
-    /// On a hub Namespace that is or was a tenant's: since when, in Unix seconds. Policies do not select what
-    /// is in it unless they name it.
+    /// On a hub Namespace that is or was a tenant's: when it became one, in Unix seconds. A policy selects objects in
+    /// such a namespace only if it lists the namespace by name.
     pub const TENANT_SINCE: &str = "spokesync.io/tenant-since";
-    /// `true` on every object that an agent applies. On one that it has left in place, a word for why.
+    /// On a delivered object: `true`. On an object that the agent has left in place: the reason, such as
+    /// `left-adopted`.
     pub const MANAGED: &str = "spokesync.io/managed";
     /// On a hub object: how many clusters its singleton status could come from.
     pub const EXECUTING_COUNT: &str = "kubestellar.io/executing-count";
@@ -52,7 +53,7 @@ pub mod label {
     pub const SINGLETON_STATUS: &str = "managed-by.kubestellar.io/singletonstatus";
     /// On a hub object: its status is an aggregate of several clusters'.
     pub const MULTI_STATUS: &str = "managed-by.kubestellar.io/multiwecstatus";
-    /// The labels that status return puts on hub objects.
+    /// The labels that the hub puts on its objects when it returns their status from the clusters.
     pub const STATUS_MARKS: [&str; 3] = [EXECUTING_COUNT, SINGLETON_STATUS, MULTI_STATUS];
 }
 
@@ -61,74 +62,82 @@ pub mod annotation {
     pub const DIGEST: &str = "spokesync.io/digest";
     /// On a delivered object: the ID of the hub that sent it.
     pub const HUB_ID: &str = "spokesync.io/hub-id";
-    /// On a delivered object that the agent created: the object's own key, so that a copy under
-    /// another name proves nothing.
+    /// On a delivered object that the agent created: the object's key. A copy under another name does not match the
+    /// key, and so does not count as created by the agent.
     pub const CREATED_AS: &str = "spokesync.io/created-as";
     /// On a tenant's delivered object: the user that the agent acted as.
     pub const APPLIED_AS: &str = "spokesync.io/applied-as";
     /// On a delivered object: the unit whose content was last written to it.
     pub const UNIT: &str = "spokesync.io/unit";
-    /// On a delivered object: the tool that had made it, and that spokesync has replaced.
+    /// On a delivered object: the tool that created the object, and from which spokesync has taken it over.
     pub const INHERITED_FROM: &str = "spokesync.io/inherited-from";
     /// The annotations that an agent adds to what it applies.
     pub const STAMPS: [&str; 6] = [DIGEST, HUB_ID, CREATED_AS, APPLIED_AS, UNIT, INHERITED_FROM];
-    /// On a rendered object: `true` has it neither written nor deleted.
+    /// On a rendered object: with `true`, the agent neither writes nor deletes the object.
     pub const SKIP: &str = "spokesync.io/skip";
-    /// On a workload object: `disabled` or `enabled`.
+    /// On a workload object: `disabled` forbids deleting it from clusters. `enabled` allows that even if it was adopted
+    /// or holds data.
     pub const PRUNE: &str = "spokesync.io/prune";
     /// On a workload object: `true` makes its strings Go templates.
     pub const EXPAND_TEMPLATES: &str = "control.kubestellar.io/expand-templates";
-    /// On a policy: `cluster` lets a template error hold only the clusters that it occurs for.
+    /// On a policy: with `cluster`, a template error freezes only the clusters for which it occurs.
     pub const TEMPLATE_ERRORS: &str = "spokesync.io/template-errors";
-    /// On a workload object: `disabled` reports a conflict where it would be adopted.
+    /// On a workload object: with `disabled`, the agent reports a conflict instead of adopting an existing object.
     pub const ADOPT: &str = "spokesync.io/adopt";
-    /// On a workload object: `enabled` deletes and creates it when an immutable field changes.
+    /// On a workload object: with `enabled`, the agent deletes and recreates it when an immutable field changes.
     pub const REPLACE: &str = "spokesync.io/replace";
-    /// On a workload object: JSON pointers to what is left to the cluster once it is created.
+    /// On a workload object: comma-separated JSON pointers to the fields that are left to the cluster once the object
+    /// is created.
     pub const IGNORE_DRIFT: &str = "spokesync.io/ignore-drift";
-    /// On a cluster, on an object or on the agent's namespace: `true` stops the agent's writes.
+    /// On a delivered object or on the agent's namespace, set on the cluster itself: `true` stops the agent's writes to
+    /// that object, or to the whole cluster.
     pub const SUSPEND: &str = "spokesync.io/suspend";
     /// On a WorkloadCluster: the `id` of the held deletions that may go ahead.
     pub const CONFIRM: &str = "spokesync.io/confirm-deletions";
-    /// A new value has the object looked at now. Its status echoes the value.
+    /// On one of spokesync's own objects: a new value makes the hub reconcile the object at once. The object's status
+    /// echoes the value.
     pub const RECONCILE_AT: &str = "spokesync.io/reconcile-at";
-    /// A later time than before has the owner's charts make all their generated values anew.
+    /// On a Delivery or an instance: a later time than before makes its charts generate all their passwords, keys and
+    /// other generated values again.
     pub const REGENERATE_AT: &str = "spokesync.io/regenerate-at";
-    /// Helm puts these two on each object of a release that is no hook.
+    /// Helm puts this annotation and `HELM_RELEASE_NAMESPACE` on each object of a release, except for hooks.
     pub const HELM_RELEASE_NAME: &str = "meta.helm.sh/release-name";
     pub const HELM_RELEASE_NAMESPACE: &str = "meta.helm.sh/release-namespace";
     /// On a Delivery: `true` lets a component render to no object.
     pub const ALLOW_EMPTY: &str = "spokesync.io/allow-empty";
-    /// On a CRD that a Facade has made: stands for the spec that the hub last wrote.
+    /// On a CRD that a Facade has generated: a digest of the spec that the hub last wrote.
     pub const FACADE_DIGEST: &str = "spokesync.io/facade-digest";
-    /// On a Cluster API Cluster: `true` has the hub install an agent there.
+    /// On a Cluster API Cluster: `true` makes the hub install an agent on that cluster.
     pub const ENROLL: &str = "spokesync.io/enroll";
-    /// On a WorkloadCluster that the hub has enrolled: the keys of the labels that it has copied, with commas between.
+    /// On a WorkloadCluster that the hub has enrolled: the comma-separated keys of the labels that were copied from its
+    /// Cluster API Cluster.
     pub const COPIED_LABELS: &str = "spokesync.io/copied-labels";
-    /// On a WorkloadCluster: the labels that it has from its OCM ManagedCluster, as JSON.
+    /// On a WorkloadCluster: the labels that were copied from its OCM ManagedCluster, as JSON.
     pub const LENT_LABELS: &str = "spokesync.io/lent-labels";
     /// On a WorkloadCluster that a join has created: the ID of that join.
     pub const FIRST_JOIN: &str = "spokesync.io/first-join";
-    /// On a Facade: when its CRD was deleted. Clusters keep what the lost instances sent until this is removed.
+    /// On a Facade: when its CRD was deleted, and all instances with it. Clusters keep the objects of those instances
+    /// until this annotation is removed.
     pub const CRD_DELETED: &str = "spokesync.io/crd-deleted";
-    /// On a Package from a backup: the `status.stages` that it had, as JSON, under its family and version.
-    /// On a suspended Source from one: its `status.artifact`.
+    /// On a Package that was restored from a backup: its earlier `status.stages` as JSON, keyed by its family and
+    /// version. On a suspended Source that was restored: its earlier `status.artifact`.
     pub const PINS: &str = "spokesync.io/pins";
     /// On a rendered object, also as a label: `disabled` exempts it from substitution.
     pub const SUBSTITUTE: &str = "spokesync.io/substitute";
-    /// On a pod template: stands for the ConfigMaps and Secrets that the pods use.
+    /// On a pod template: a hash of the ConfigMaps and Secrets that the pods use, so that a change to them restarts the
+    /// pods.
     pub const CONFIG_HASH: &str = "spokesync.io/config-hash";
-    /// On a chart's object: the events at which it runs.
+    /// On a chart's object: makes it a hook, and lists the events at which it runs.
     pub const HELM_HOOK: &str = "helm.sh/hook";
     pub const HELM_HOOK_WEIGHT: &str = "helm.sh/hook-weight";
     pub const HELM_HOOK_DELETE_POLICY: &str = "helm.sh/hook-delete-policy";
-    /// kubectl's copy of the whole object.
+    /// The annotation in which `kubectl apply` keeps a copy of the whole object.
     pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
     /// On a Service: `nodeport` keeps the node ports that the hub allocated.
     pub const PRESERVE: &str = "control.kubestellar.io/preserve";
-    /// On a Binding: its lists were cut to fit into the API server.
+    /// On a Binding: its lists of objects and clusters were cut short to fit into the API server.
     pub const TRUNCATED: &str = "spokesync.io/truncated";
-    /// On a Binding: tells a hub that starts whether the stored `spec` is still current.
+    /// On a Binding: a digest by which a hub that has just started tells whether the stored `spec` is still current.
     pub const SPEC_DIGEST: &str = "spokesync.io/spec-digest";
 }
 
@@ -156,9 +165,11 @@ impl FromStr for ClusterName {
     type Err = InvalidClusterName;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        (name.len() <= Self::MAX_LENGTH && is_dns_subdomain(name))
-            .then(|| Self(name.into()))
-            .ok_or(InvalidClusterName)
+        if name.len() <= Self::MAX_LENGTH && is_dns_subdomain(name) {
+            Ok(Self(name.into()))
+        } else {
+            Err(InvalidClusterName)
+        }
     }
 }
 
@@ -196,7 +207,7 @@ fn is_dns_subdomain(name: &str) -> bool {
     name.len() <= 253 && name.split('.').all(|part| is_word(part, is_letter, "-"))
 }
 
-/// Letters at both ends, and letters or `punctuation` between them.
+/// Returns whether `text` starts and ends with a letter, and has only letters and `punctuation` in between.
 fn is_word(text: &str, is_letter: impl Fn(char) -> bool + Copy, punctuation: &str) -> bool {
     text.starts_with(is_letter)
         && text.ends_with(is_letter)

@@ -3,7 +3,7 @@ use std::{borrow::Cow, time::Duration};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 
-/// A duration as Go writes it, such as `1h30m`.
+/// A duration in Go's syntax, such as `1h30m`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Period(pub Duration);
 
@@ -15,17 +15,14 @@ impl Period {
 
 impl Serialize for Period {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(
-            &format_args!("{:#}", jiff::SignedDuration::try_from(self.0).unwrap_or_default())
-                .to_string()
-                .replace(' ', ""),
-        )
+        let duration = jiff::SignedDuration::try_from(self.0).unwrap_or_default();
+        serializer.collect_str(&format!("{duration:#}").replace(' ', ""))
     }
 }
 
 impl<'de> Deserialize<'de> for Period {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        // Far beyond any use, and so safe to add to an instant.
+        // Ten years is longer than anyone needs, and short enough to add to an instant without overflow.
         const LONGEST: Duration = Duration::from_hours(87_600);
         let duration: jiff::SignedDuration =
             String::deserialize(deserializer)?.parse().map_err(D::Error::custom)?;

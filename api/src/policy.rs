@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{BindingStatus, LabelSelector, RolloutSpec, is_false, selector::checked_selectors};
 
-/// Which objects go to which clusters.
+/// Which objects on the hub are delivered to which clusters. Every selected object goes to every selected cluster.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "control.kubestellar.io",
@@ -24,24 +24,29 @@ use crate::{BindingStatus, LabelSelector, RolloutSpec, is_false, selector::check
 )]
 #[serde(rename_all = "camelCase")]
 pub struct BindingPolicySpec {
-    /// A WorkloadCluster is selected if any of these matches its labels. No selector selects no
-    /// cluster; `[{}]` selects all.
+    /// Label selectors for the clusters to deliver to. A WorkloadCluster is selected if any selector matches its
+    /// labels. Without selectors no cluster is selected, and `[{}]` selects all. The hub's own cluster is never
+    /// selected.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "checked_selectors")]
     pub cluster_selectors: Vec<LabelSelector>,
-    /// An object is selected if any of these clauses matches it.
+    /// Clauses that select the objects on the hub to deliver. An object is selected if any clause matches it. If
+    /// several match, an option such as `createOnly` applies if any of them sets it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub downsync: Vec<DownsyncClause>,
-    /// Gives a change to a few clusters at a time, and stops if it fails there. Without it, all get it at once.
+    /// Gives each change to a few clusters at a time, and stops if it fails there. By default, all clusters get a
+    /// change at once.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rollout: Option<RolloutSpec>,
-    /// What becomes of an object that was on a cluster before.
+    /// What happens to an object that already existed on a cluster when the policy first delivered it. It is managed in
+    /// either case. When it is no longer wanted, `Keep`, the default, leaves it in place, and `Own` deletes it like an
+    /// object that spokesync created.
     #[serde(default, skip_serializing_if = "Adoption::is_default")]
     pub adoption: Adoption,
 }
 
-/// With `Keep` it is managed, and left in place when it is no longer wanted. With `Own` it is then deleted, like
-/// one that spokesync has created.
+/// What happens to an object that already existed on a cluster, once it is no longer wanted. `Keep` leaves it in place,
+/// and `Own` deletes it like an object that spokesync created.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Adoption {
     #[default]
@@ -55,7 +60,8 @@ impl Adoption {
     }
 }
 
-/// Matches an object that passes every field given. At least one field must rule something out.
+/// A clause matches an object that passes all the tests that it sets. At least one test must rule something out, so
+/// `resources: ["*"]` alone is invalid.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("anyOf" = [
@@ -67,22 +73,27 @@ impl Adoption {
     {"required": ["objectNames"]},
 ]))]
 pub struct DownsyncClause {
-    /// The object's API group; `""` is the core group. Leave it out for any group.
+    /// The API group that the object must be in, such as `apps`. `""` is the core group, and `"*"` is not a wildcard
+    /// here. By default, any group matches.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub api_group: Option<String>,
-    /// Lower-case plural resource names, such as `deployments`, or `"*"`.
+    /// Matches an object whose resource is in this list, as a lower-case plural such as `deployments`. Any resource
+    /// matches if the list is empty or has `"*"`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub resources: Vec<String>,
-    /// The namespaces that the object may be in, or `"*"`. This does not select the Namespace itself.
+    /// Matches an object whose namespace is in this list, which selects neither the Namespace itself nor other
+    /// cluster-scoped objects. Any object matches if the list is empty or has `"*"`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub namespaces: Vec<String>,
-    /// One of these must match the labels of the Namespace that the object is in.
+    /// Matches an object if any of these label selectors matches the hub Namespace that the object is in. Any object,
+    /// even a cluster-scoped one, matches if the list is empty or has `{}`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub namespace_selectors: Vec<LabelSelector>,
-    /// One of these must match the object's labels.
+    /// Matches an object if any of these label selectors matches the object's own labels. Any object matches if the
+    /// list is empty.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub object_selectors: Vec<LabelSelector>,
-    /// The names that the object may have, or `"*"`.
+    /// Matches an object whose exact name is in this list. Any name matches if the list is empty or has `"*"`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub object_names: Vec<String>,
     #[serde(flatten)]
@@ -94,22 +105,25 @@ pub struct DownsyncClause {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Modulation {
-    /// Create the object where it is missing, and never modify it where it exists.
+    /// If true, the object is created on a cluster where it is missing, and never changed where it exists.
     #[serde(default, skip_serializing_if = "is_false")]
     pub create_only: bool,
-    /// The names of StatusCollectors whose results go into a CombinedStatus for the object.
+    /// The names of StatusCollectors to run over the object's status on its clusters. The hub writes their results to a
+    /// CombinedStatus for the object.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub status_collectors: Vec<String>,
-    /// Copy the object's `.status` to the hub, while the object goes to exactly one cluster.
+    /// If true, the object's `.status` on its cluster is copied to the object on the hub. This works only while the
+    /// object goes to exactly one cluster; otherwise the copied status is cleared.
     #[serde(default, skip_serializing_if = "is_false")]
     pub want_singleton_reported_state: bool,
-    /// Write an aggregate of the object's `.status` on all its clusters to the hub.
+    /// If true, the object on the hub gets a `.status` that aggregates its status on all its clusters, for example with
+    /// the lowest of each replica count. With only one cluster, that cluster's status is copied.
     #[serde(default, skip_serializing_if = "is_false", rename = "wantMultiWECReportedState")]
     pub want_multi_wec_reported_state: bool,
 }
 
 impl Modulation {
-    /// Adds what another matching clause asks for.
+    /// Adds the options of another clause that matches the same object.
     pub fn merge(&mut self, other: &Self) {
         self.create_only |= other.create_only;
         self.want_singleton_reported_state |= other.want_singleton_reported_state;
@@ -119,7 +133,7 @@ impl Modulation {
         self.status_collectors.dedup();
     }
 
-    /// Whether the hub object's `.status` is to come from the clusters.
+    /// Returns whether the hub object's `.status` is to come from the clusters.
     pub fn returns_status(&self) -> bool {
         self.want_singleton_reported_state || self.want_multi_wec_reported_state
     }

@@ -9,34 +9,44 @@ use crate::{DNS_LABEL, LabelSelector, Period, is_false, selector::checked_select
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RolloutSpec {
-    /// Each opens when those before it are done. A cluster belongs to the first that selects it, and all
-    /// others form a last step.
+    /// Groups of clusters that get a change one group after another, at most 64. A step starts when the steps before it
+    /// are done. A cluster belongs to the first step that selects it, and all remaining clusters form a last step named
+    /// `(rest)`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub steps: Vec<RolloutStep>,
-    /// How many clusters of a step may be updating: a count, or a share that is rounded down. At least 1.
+    /// How many clusters of a step may be updating at the same time: a count, or a percentage of the step's clusters
+    /// that is rounded down. The result is kept between 1 and 1,000. The default is `25%`.
     #[serde(default = "a_quarter")]
     #[schemars(schema_with = "count_or_share")]
     pub max_unavailable: IntOrString,
-    /// How many clusters may fail: a count, or a share of all. One more stops the rollout.
+    /// How many clusters may fail before the rollout stops: a count, or a percentage of all selected clusters that is
+    /// rounded down. At most 1,000 failures are tolerated, and the default is 0. The rollout also stops when all the
+    /// clusters that a step could update have failed.
     #[serde(default)]
     #[schemars(schema_with = "count_or_share")]
     pub max_failures: IntOrString,
-    /// How long a cluster must stay connected and healthy to count as updated.
+    /// How long a cluster must stay connected and healthy with the new revision to count as updated, such as `1m`. The
+    /// default is `0s`. A broken connection can take 25 seconds to notice, so choose more than that to catch a revision
+    /// that cuts a cluster off.
     #[serde(default)]
     pub min_ready_duration: Period,
-    /// A cluster that is not connected and healthy this long after its turn has failed.
+    /// How long a cluster has, from the start of its turn, to be connected and healthy with the new revision. After
+    /// that it counts as failed. It must be more than zero, and the default is `15m`.
     #[serde(default = "Period::minutes::<15>")]
     pub progress_deadline: Period,
-    /// `Halt` gives the revision to no further cluster. `Rollback` also returns those that have it to what
-    /// they ran before.
+    /// What happens when too many clusters have failed. `Halt`, the default, gives the revision to no further cluster,
+    /// and the clusters that have it keep it. `Rollback` also returns those clusters to what they ran when a rollout
+    /// last completed.
     #[serde(default)]
     pub on_failure: FailurePolicy,
-    /// A cluster that some of these select takes a new revision only while one of those is open.
+    /// Maintenance windows, at most 64. A cluster that is selected by any window starts a new revision only while one
+    /// of its windows is open. Other clusters, first deliveries and rollbacks do not wait for a window.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64))]
     pub windows: Vec<RolloutWindow>,
-    /// No further cluster gets its turn. Edits made meanwhile go out as one revision.
+    /// If true, no further cluster gets the new revision. Edits made during the pause go out later as one revision.
+    /// `spokesync rollout pause` and `spokesync rollout resume` set and clear this field.
     #[serde(default, skip_serializing_if = "is_false")]
     pub paused: bool,
 }
@@ -51,13 +61,15 @@ fn count_or_share(_: &mut SchemaGenerator) -> Schema {
     })
 }
 
+/// A group of clusters that get a change in the same step of a rollout.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RolloutStep {
-    /// A DNS label.
+    /// The step's name, which status shows. It must be a DNS label, and unique among the steps.
     #[schemars(length(max = 63), pattern(DNS_LABEL))]
     pub name: String,
-    /// It has the clusters that any of these matches.
+    /// Label selectors for the step's clusters. A cluster belongs to this step if any selector matches its
+    /// WorkloadCluster and no earlier step selects it.
     #[schemars(schema_with = "checked_selectors")]
     pub cluster_selectors: Vec<LabelSelector>,
 }
@@ -69,18 +81,22 @@ pub enum FailurePolicy {
     Rollback,
 }
 
+/// A recurring time during which some clusters may start a new revision.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RolloutWindow {
-    /// It is for the clusters that any of these matches.
+    /// Label selectors for the clusters that this window applies to. It applies to a cluster if any selector matches
+    /// its WorkloadCluster.
     #[schemars(schema_with = "checked_selectors")]
     pub cluster_selectors: Vec<LabelSelector>,
-    /// When it opens, in the five fields of cron, such as `0 2 * * SAT`.
+    /// When the window opens, as a cron schedule of five fields such as `0 2 * * SAT`. The schedule is read in
+    /// `timeZone`.
     #[schemars(length(max = 256))]
     pub schedule: String,
-    /// How long it stays open.
+    /// How long the window stays open, such as `3h`. It must be more than zero. A cluster that has started its update
+    /// finishes it even if the window closes.
     pub duration: Period,
-    /// An IANA name, such as `Europe/Oslo`.
+    /// The time zone of `schedule`, as an IANA name such as `Europe/Oslo`. The default is `UTC`.
     #[serde(default = "utc")]
     #[schemars(length(max = 64))]
     pub time_zone: String,
@@ -93,33 +109,42 @@ fn utc() -> String {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RolloutStatus {
-    /// A digest of all that the clusters' content is made from.
+    /// Identifies the revision that is being rolled out. It is a digest of all the inputs from which the clusters'
+    /// content is made.
     pub revision: String,
-    /// The first step that is not done. Absent if all are.
+    /// The name of the current step, which is the first one that is not done. It is absent when all steps are done.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub step: String,
-    /// `Progressing`, `Paused`, `Halted`, `RolledBack` or `Complete`.
+    /// The state of the rollout. `Progressing`: clusters are getting the revision. `Paused`: `spec.rollout.paused` is
+    /// set, or the Delivery is suspended. `Halted`: too many clusters have failed, and no further cluster gets the
+    /// revision. `RolledBack`: too many have failed, and clusters return to what they ran before. `Complete`: all steps
+    /// are done, although skipped clusters may still have to catch up.
     pub state: RolloutState,
-    /// What it waits for, or why it has stopped.
+    /// What the rollout is waiting for, or why it has stopped.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub message: String,
-    /// Clusters that have the revision, and are no longer being judged.
+    /// The number of clusters that have the revision and count as updated. The rollout does not check their health
+    /// again.
     pub updated: i64,
-    /// Clusters that were not healthy in time.
+    /// The number of clusters that did not become healthy within `progressDeadline`.
     pub failed: i64,
-    /// In their order.
+    /// The progress of each step, in the order of the rollout.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<StepProgress>,
-    /// The hub has yet to learn what some cluster has or should have, so all this may be outdated.
+    /// True while the hub cannot advance the rollout, for example because it does not know yet what some cluster has or
+    /// should have. The other fields of the rollout's status may then be outdated.
     #[serde(default, skip_serializing_if = "is_false")]
     pub undecided: bool,
-    /// The value of the annotation `spokesync.io/reconcile-at` that this is about.
+    /// The last value of the annotation `spokesync.io/reconcile-at` that the rollout has handled. A new value, which
+    /// `spokesync rollout retry` sets, retries the failed clusters.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub last_handled_reconcile_at: String,
-    /// Grows when a rollout completes. Until then, agents keep what they ran before it.
+    /// A counter that grows each time a rollout completes. Agents keep the content that a rollback would return to
+    /// until it grows.
     pub cycle: i64,
-    /// The clusters that are updating or have failed, and one of each step that has succeeded. A cluster is
-    /// sent new content only once it is listed here.
+    /// The hub's record of which clusters have had their turn. It lists the clusters that are updating or have failed,
+    /// and one successful cluster of each step. A cluster is sent new content only after it is listed here, so a
+    /// restart of the hub loses no decision.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub admissions: Vec<Admission>,
 }
@@ -159,37 +184,42 @@ impl fmt::Display for RolloutState {
     }
 }
 
+/// The progress of one step of a rollout.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct StepProgress {
-    /// The step's, or `(rest)`.
+    /// The step's name, or `(rest)` for the clusters that no step selects.
     pub name: String,
-    /// All that belong to it, and so the sum of the other counts.
+    /// The number of clusters in the step. It is the sum of the step's other counts.
     pub clusters: i64,
-    /// They have the revision.
+    /// The number of the step's clusters that have the revision and count as updated.
     pub updated: i64,
-    /// They have had their turn, and have yet to prove healthy.
+    /// The number of the step's clusters that have been given the revision and have yet to prove healthy.
     pub updating: i64,
-    /// They were not healthy in time.
+    /// The number of the step's clusters that did not become healthy within `progressDeadline`.
     pub failed: i64,
-    /// They wait for their turn.
+    /// The number of the step's clusters that are waiting for their turn.
     pub waiting: i64,
-    /// They cannot take the revision at present, and catch up later.
+    /// The number of the step's clusters that cannot take the revision at present, for example because they are
+    /// disconnected, suspended or outside their windows. They catch up later.
     pub skipped: i64,
 }
 
+/// The record that one cluster has had its turn in a rollout.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Admission {
-    /// The name of the WorkloadCluster.
+    /// The name of the cluster's WorkloadCluster.
     pub cluster: String,
-    /// A digest of the content that it may have.
+    /// A digest of the content that the cluster is allowed to receive.
     pub content: String,
-    /// When it got its turn.
+    /// When the cluster's turn began. `progressDeadline` counts from this time.
     pub since: Time,
-    /// `Updating`, `Repairing` (it was unhealthy before, and uses no budget), `Failed` or `Succeeded`.
+    /// How the cluster's update stands. `Updating`: it has yet to prove healthy. `Repairing`: the same, but it was
+    /// already unhealthy before its turn, so it does not count against `maxUnavailable`. `Failed`: it did not become
+    /// healthy within `progressDeadline`. `Succeeded`: it has proved healthy.
     pub phase: AdmissionPhase,
-    /// Why it has failed. Only the first few have one.
+    /// Why the cluster has failed. It is recorded only for the first 10 failed clusters.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub cause: String,
 }

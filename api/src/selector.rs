@@ -9,10 +9,10 @@ use serde_json::json;
 #[serde(rename_all = "camelCase")]
 #[schemars(inline, extend("x-kubernetes-map-type" = "atomic"))]
 pub struct LabelSelector {
-    /// Labels that must be present with exactly these values.
+    /// Labels that must all be present with exactly these values for the selector to match.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub match_labels: BTreeMap<String, String>,
-    /// Further requirements on labels.
+    /// Requirements on labels that must all hold, in addition to `matchLabels`, for the selector to match.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub match_expressions: Vec<LabelRequirement>,
 }
@@ -21,16 +21,19 @@ pub struct LabelSelector {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(inline)]
 pub struct LabelRequirement {
-    /// The label's key.
+    /// The key of the label that the requirement tests.
     pub key: String,
-    /// `In`, `NotIn`, `Exists` or `DoesNotExist`. `NotIn` also holds when the label is missing.
+    /// How the label is tested. `In`: its value is one of `values`. `NotIn`: its value is none of `values`, or the
+    /// label is missing. `Exists`: the label is present. `DoesNotExist`: the label is missing.
     pub operator: String,
-    /// At least one for `In` and `NotIn`; none for `Exists` and `DoesNotExist`.
+    /// The values to compare the label with. `In` and `NotIn` need at least one, and `Exists` and `DoesNotExist` take
+    /// none.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub values: Vec<String>,
 }
 
-/// KubeStellar's schema checks the syntax of cluster selectors, and of no other selector.
+/// Returns the schema of a list of selectors whose keys, operators and values the API server validates. A BindingPolicy
+/// has it only for cluster selectors, because KubeStellar's schema validates no others.
 pub(crate) fn checked_selectors(generator: &mut SchemaGenerator) -> Schema {
     const KEY: &str = r"^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9]$";
     const VALUE: &str = r"^(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])?$";

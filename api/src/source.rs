@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Condition, Period};
 
-/// Where the files are. Exactly one of `git`, `s3`, `azureBlob`, `oci`, `helm` and `configMap`.
+/// Where the hub fetches files from, and how often. Set exactly one of `git`, `s3`, `azureBlob`, `oci`, `helm` and
+/// `configMap`.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "spokesync.io",
@@ -28,43 +29,49 @@ use crate::{Condition, Period};
     {"rule": "duration(self.interval) >= duration('5s')", "message": "interval must be at least 5s"},
 ]))]
 pub struct SourceSpec {
-    /// A git repository.
+    /// Fetches the files of a git repository, over HTTPS or SSH.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub git: Option<GitSource>,
-    /// A bucket in any store that speaks S3.
+    /// Fetches the files of a bucket in Amazon S3, or in any store with an S3 API.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub s3: Option<S3Source>,
-    /// A container in Azure Blob Storage.
+    /// Fetches the files of a container in Azure Blob Storage.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub azure_blob: Option<AzureBlobSource>,
-    /// An artifact in an OCI registry.
+    /// Fetches the files in one layer of an artifact in an OCI registry.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub oci: Option<OciSource>,
-    /// A chart repository.
+    /// Fetches charts from a Helm chart repository. Only the charts that `helm` stages name are fetched.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub helm: Option<HelmSource>,
-    /// A ConfigMap, of which each key is a file. It is watched, not polled.
+    /// Takes the files from a ConfigMap in the Source's namespace, with one file for each key. The ConfigMap is
+    /// watched, so `interval` does not apply.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub config_map: Option<LocalReference>,
-    /// A Secret with credentials, under the keys that Flux uses.
+    /// A Secret in the Source's namespace with credentials, under the keys that Flux uses. Git over HTTPS takes
+    /// `username` and `password`, or `bearerToken`; git over SSH takes `known_hosts` and `identity`; S3 takes
+    /// `accesskey` and `secretkey`; Azure takes `accountKey`, `sasKey` or the keys of an Entra ID sign-in; OCI takes
+    /// `.dockerconfigjson`; Helm takes that, or `username` and `password`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret_ref: Option<LocalReference>,
-    /// A Secret with `ca.crt`, or with `tls.crt` and `tls.key`, or with all three.
+    /// A Secret in the Source's namespace with TLS certificates: a CA to trust in `ca.crt`, a client certificate in
+    /// `tls.crt` and `tls.key`, or both.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cert_secret_ref: Option<LocalReference>,
-    /// Permits plain HTTP. Certificates are always checked.
+    /// If true, the hub may fetch over plain HTTP. This does not turn off the verification of TLS certificates.
     #[serde(default, skip_serializing_if = "crate::is_false")]
     pub insecure: bool,
-    /// Files to leave out, in gitignore syntax. It is applied after any `.sourceignore` files.
+    /// Patterns for the files to leave out, in gitignore syntax. They are applied after those of any `.sourceignore`
+    /// files.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub ignore: String,
-    /// How often to look for a new revision.
+    /// How often the hub checks for a new revision. It must be at least `5s`, and the default is `1m`.
     #[serde(default = "Period::minutes::<1>")]
     pub interval: Period,
-    /// How long one fetch may take.
+    /// How long one fetch may take before it fails and is retried. The default is `1m`.
     #[serde(default = "Period::minutes::<1>")]
     pub timeout: Period,
-    /// Stay on the present artifact.
+    /// If true, the hub stops checking for new revisions, and Deliveries go on using the files that were last fetched.
     #[serde(default, skip_serializing_if = "crate::is_false")]
     pub suspend: bool,
 }
@@ -72,7 +79,7 @@ pub struct SourceSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct LocalReference {
-    /// In the same namespace.
+    /// The name of the object that is referred to.
     #[schemars(length(min = 1, max = 253))]
     pub name: String,
 }
@@ -80,14 +87,16 @@ pub struct LocalReference {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct GitSource {
-    /// `https://`, `http://`, `ssh://` or `git@host:path`, without a password.
+    /// The repository's URL. It starts with `https://`, `http://` or `ssh://`, or has the form `git@host:path`. It must
+    /// not contain a password: put credentials in `secretRef`.
     #[schemars(pattern(r"^((https?|ssh)://|\w[\w.-]*@[\w.-]+:)\S+$"))]
     pub url: String,
-    /// The first that is set counts: `commit`, `name`, `semver`, `tag`, `branch`. Without any, the
-    /// repository's default branch.
+    /// The revision to fetch. If several fields are set, the first of `commit`, `name`, `semver`, `tag` and `branch` is
+    /// used. The default is the repository's default branch.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub r#ref: Option<GitRef>,
-    /// Fetch its submodules too.
+    /// If true, the repository's submodules are fetched too. Otherwise, rendering a folder that contains a submodule
+    /// fails unless `ignore` leaves it out.
     #[serde(default, skip_serializing_if = "crate::is_false")]
     pub submodules: bool,
 }
@@ -101,19 +110,20 @@ impl GitSource {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct GitRef {
-    /// A branch to follow.
+    /// The name of a branch, whose newest commit is fetched.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub branch: String,
-    /// A tag.
+    /// The name of the tag to fetch.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub tag: String,
-    /// The highest tag in this range, such as `>=1.2 <2`.
+    /// A range of semantic versions, such as `>=1.2 <2`. The highest tag in the range is fetched.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub semver: String,
-    /// A full name, such as `refs/pull/7/head`.
+    /// The full name of the git reference to fetch, such as `refs/pull/7/head`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub name: String,
-    /// A commit's 40 digits. With `branch`, it must be on that branch.
+    /// The commit to fetch, as all 40 hexadecimal digits of its hash. If `branch` is set too, the commit must be on
+    /// that branch.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(pattern(r"^([0-9a-f]{40})?$"))]
     pub commit: String,
@@ -122,15 +132,16 @@ pub struct GitRef {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct S3Source {
-    /// Such as `https://s3.eu-north-1.amazonaws.com`.
+    /// The URL of the S3 service, such as `https://s3.eu-north-1.amazonaws.com`.
     pub endpoint: String,
-    /// Its name.
+    /// The name of the bucket.
     #[schemars(pattern(r"^[A-Za-z0-9][-._A-Za-z0-9]*$"))]
     pub bucket: String,
-    /// `us-east-1` if it is not given.
+    /// The bucket's region. The default is `us-east-1`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub region: String,
-    /// Only the keys that start with this. It stays in the paths.
+    /// If set, only the objects whose key starts with this prefix are fetched. The prefix remains part of the files'
+    /// paths.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub prefix: String,
 }
@@ -138,12 +149,13 @@ pub struct S3Source {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AzureBlobSource {
-    /// Such as `https://ACCOUNT.blob.core.windows.net`.
+    /// The URL of the storage account, such as `https://ACCOUNT.blob.core.windows.net`.
     pub endpoint: String,
-    /// Its name.
+    /// The name of the container.
     #[schemars(pattern(r"^[$a-z0-9][-a-z0-9]*$"))]
     pub container: String,
-    /// Only the blobs whose name starts with this. It stays in the paths.
+    /// If set, only the blobs whose name starts with this prefix are fetched. The prefix remains part of the files'
+    /// paths.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub prefix: String,
 }
@@ -151,13 +163,14 @@ pub struct AzureBlobSource {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct OciSource {
-    /// `oci://HOST/REPOSITORY`, without a tag.
+    /// The artifact's repository, as `oci://HOST/REPOSITORY`. Give the tag or digest in `ref`, not here.
     #[schemars(pattern(r"^oci://\S+$"))]
     pub url: String,
-    /// The first that is set counts: `digest`, `semver`, `tag`. Without any, the tag `latest`.
+    /// The version of the artifact to fetch. If several fields are set, the first of `digest`, `semver` and `tag` is
+    /// used. The default is the tag `latest`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub r#ref: Option<OciRef>,
-    /// The media type of the layer to unpack. Without it, the first layer is unpacked.
+    /// The media type of the layer to unpack. By default, the artifact's first layer is unpacked.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub media_type: String,
 }
@@ -165,13 +178,13 @@ pub struct OciSource {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct OciRef {
-    /// A tag.
+    /// The tag of the artifact to fetch.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub tag: String,
-    /// The highest tag in this range.
+    /// A range of semantic versions, such as `>=1.2 <2`. The highest tag in the range is fetched.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub semver: String,
-    /// The digest of the manifest.
+    /// The digest of the manifest to fetch, as `sha256:` and 64 hexadecimal digits.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(pattern(r"^(sha256:[0-9a-f]{64})?$"))]
     pub digest: String,
@@ -180,27 +193,31 @@ pub struct OciRef {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct HelmSource {
-    /// Where its `index.yaml` is, or an `oci://` prefix of its charts.
+    /// The URL of the chart repository: either the HTTP or HTTPS folder that holds its `index.yaml`, or the `oci://`
+    /// prefix under which its charts are stored.
     #[schemars(pattern(r"^(https?|oci)://\S+$"))]
     pub url: String,
 }
 
-/// What has been fetched.
+/// What the hub has fetched from this Source, and whether the last fetch succeeded.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SourceStatus {
-    /// The generation that the status describes.
+    /// The `metadata.generation` that this status describes.
     pub observed_generation: i64,
-    /// The value of the annotation `spokesync.io/reconcile-at` for which it has been fetched.
+    /// The last value of the annotation `spokesync.io/reconcile-at` for which a fetch has ended. `spokesync reconcile`
+    /// sets a new value to request a fetch.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub last_handled_reconcile_at: String,
-    /// `Ready`: the last fetch succeeded. `Reconciling` and `Stalled` are there while they are true.
+    /// The Source's conditions. `Ready` is true if the last fetch succeeded. `Reconciling` is present while the hub is
+    /// fetching or retrying, and `Stalled` while the Source is invalid or its namespace needs a TenantGrant.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
-    /// The last good fetch. It stays in use while fetching fails.
+    /// The result of the last successful fetch. Deliveries go on using it while later fetches fail.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub artifact: Option<ArtifactStatus>,
-    /// For SSH: the public key that the server must know.
+    /// For git over SSH, the public key with which the hub signs in. Register it with the git server, for example as a
+    /// deploy key. If `secretRef` has no `identity`, the hub generates the key.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub public_key: String,
 }
@@ -208,12 +225,12 @@ pub struct SourceStatus {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ArtifactStatus {
-    /// As the server names it, such as `main@sha1:…`.
+    /// The revision that was fetched, such as `main@sha1:…` for git or `1.2.3@sha256:…` for OCI.
     pub revision: String,
-    /// A digest of the paths, executable bits and contents that are not ignored.
+    /// A digest of the paths, executable bits and contents of the fetched files. Ignored files do not count.
     pub digest: String,
-    /// The size of those contents, in bytes.
+    /// The total size of the fetched files in bytes. Ignored files do not count.
     pub size: i64,
-    /// When the revision or the digest last changed.
+    /// When the artifact's revision or digest last changed.
     pub last_update_time: Time,
 }

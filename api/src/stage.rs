@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 
 use crate::{DNS_LABEL, LocalReference, Target, delivery::free_form};
 
+/// One step in rendering a component. Set exactly one of `manifests`, `kustomize`, `helm`, `jinja`, `get` and `grpc`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
@@ -13,34 +14,42 @@ use crate::{DNS_LABEL, LocalReference, Target, delivery::free_form};
     "message": "give exactly one of manifests, kustomize, helm, jinja, get and grpc",
 }]))]
 pub struct Stage {
-    /// Later stages find its outputs by this, so `get` and `grpc` need one. `stage0`, `stage1` and so on if it is not given.
+    /// The stage's name, which must be unique among the stages. Later stages read its outputs as `outputs.<name>`, so a
+    /// `get` or `grpc` stage must have one. The default is `stage0`, `stage1` and so on, by position.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub name: String,
-    /// The Source of its files. Not needed for `inline`.
+    /// The Source that holds the stage's files or chart, in the namespace of the Delivery or Package. It is required
+    /// unless the stage has `inline` text, and not allowed for `get` and `grpc`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source_ref: Option<LocalReference>,
-    /// YAML and JSON files.
+    /// Delivers the objects in plain YAML or JSON: either the `.yaml`, `.yml` and `.json` files under `path`, or the
+    /// `inline` text.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub manifests: Option<Files>,
-    /// What `kustomize build` makes of a folder.
+    /// Delivers the output of `kustomize build` for a folder of the Source. Remote bases, plugins, functions and
+    /// `helmCharts` are refused.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kustomize: Option<Kustomize>,
-    /// What `helm template` makes of a chart.
+    /// Delivers a Helm chart, rendered for each cluster as `helm install` or `helm upgrade` would render it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub helm: Option<Helm>,
-    /// A Jinja template that gives YAML.
+    /// Delivers the YAML that a Jinja template produces. The template can use `values`, `cluster`, `component`, `owner`
+    /// and the `outputs` of earlier stages. An undefined name is an error.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub jinja: Option<Files>,
-    /// Fields of one object, for the templates of later stages.
+    /// Reads fields of one object on the cluster or the hub, for the templates of later stages. Those stages wait while
+    /// the object or a field is missing, and are rendered again when a field changes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub get: Option<Get>,
-    /// Objects or outputs from a service of your own.
+    /// Calls an expander, which is a gRPC service that you run. It returns objects to deliver, or outputs for later
+    /// stages.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub grpc: Option<Grpc>,
-    /// Expand `${name}` in its objects, from the component's values.
+    /// If true, `${name}` in the stage's objects is replaced, as in Flux, by the component's top-level value of that
+    /// name. `${CLUSTER_NAME}` gives the cluster's name. A variable that has no value and no default fails the render.
     #[serde(default, skip_serializing_if = "crate::is_false")]
     pub substitute: bool,
-    /// Applied to its objects, in order, by kustomize.
+    /// Kustomize patches for the stage's objects. They are applied in order, before `substitute`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub patches: Vec<ObjectPatch>,
 }
@@ -48,10 +57,12 @@ pub struct Stage {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Files {
-    /// In the Source. For `manifests` it may be a folder, and is `.` if neither field is given.
+    /// The path of a file in the Source. For `manifests` it can also be a folder, and the default is the Source's root.
+    /// Do not set it together with `inline`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub path: String,
-    /// The text itself, instead.
+    /// The text of the manifests or of the template, written here instead of in a Source. Do not set it together with
+    /// `path`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub inline: String,
 }
@@ -59,7 +70,8 @@ pub struct Files {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Kustomize {
-    /// A folder in the Source; `.` if it is not given.
+    /// The folder in the Source to build. The default is the Source's root. If the folder has no kustomization, one is
+    /// generated that lists its files.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub path: String,
 }
@@ -67,25 +79,31 @@ pub struct Kustomize {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Helm {
-    /// A chart's name, with a helm Source. Otherwise its folder in the Source.
+    /// The chart to render: its name if the Source is a Helm repository, and otherwise the path of its folder in the
+    /// Source.
     pub chart: String,
-    /// With a helm Source: a range, of which the highest is taken. `*` if it is not given.
+    /// The chart's version or a range of versions, such as `^16`, if the Source is a Helm repository. The highest match
+    /// is used, and the default is `*`. In a Package it must be an exact version.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub version: String,
-    /// The component's name if it is not given.
+    /// The name of the Helm release, of at most 53 characters. The default is the component's name. An existing release
+    /// with this name in the same namespace is taken over.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(length(max = 53))]
     pub release_name: String,
-    /// Files in the chart, which are layered over its `values.yaml`.
+    /// Paths of values files, relative to the chart's folder. They are merged in order over the chart's `values.yaml`,
+    /// and the component's values override them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub values_files: Vec<String>,
-    /// Jinja that gives YAML. The chart gets this instead of the component's values.
+    /// A Jinja template that produces this chart's values as YAML. If it is set, the chart gets its output instead of
+    /// the component's values, which the template can read as `values`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub values_template: String,
-    /// What to do with the chart's folder `crds/`.
+    /// What to do with the CRDs in the chart's `crds/` folder. `Apply`, the default, creates and updates them.
+    /// `CreateOnly` creates them and never updates them, as Helm does. `Skip` leaves them out.
     #[serde(default)]
     pub crds: CrdPolicy,
-    /// Leave out all hooks.
+    /// If true, none of the chart's hooks is run.
     #[serde(default, skip_serializing_if = "crate::is_false")]
     pub skip_hooks: bool,
 }
@@ -98,12 +116,14 @@ pub enum CrdPolicy {
     Skip,
 }
 
+/// A kustomize patch, and the objects that it applies to.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ObjectPatch {
-    /// A strategic merge patch, or a JSON 6902 patch, in YAML or JSON.
+    /// The text of a strategic merge patch or a JSON 6902 patch, in YAML or JSON.
     pub patch: String,
-    /// Which objects. A strategic merge patch can name its own instead.
+    /// Selects the objects to patch. It can be left out for a strategic merge patch that names its object. A target
+    /// that matches nothing gives the warning `PatchUnused`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<Target>,
 }
@@ -111,21 +131,25 @@ pub struct ObjectPatch {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Get {
-    /// `Cluster` is the one that is delivered to. On the `Hub`, only the owner's namespace can be read.
+    /// Where to read the object. `Cluster`, the default, reads it on each cluster that is delivered to. `Hub` reads it
+    /// on the hub, and only in the namespace of the Delivery or Facade instance.
     #[serde(default)]
     pub from: GetFrom,
-    /// Such as `apps/v1`.
+    /// The API version of the object to read, such as `apps/v1`.
     #[schemars(length(max = 317), pattern("^([-.a-z0-9]+/)?[a-z0-9]+$"))]
     pub api_version: String,
-    /// Such as `Deployment`.
+    /// The kind of the object to read, such as `Deployment`.
     #[schemars(length(min = 1, max = 63))]
     pub kind: String,
-    /// Jinja. If it is not given: the component's on a cluster, and the owner's on the hub.
+    /// The namespace of the object to read, which can be a Jinja template. On a cluster, the default is the component's
+    /// `targetNamespace`, or else `default`. On the hub, it is always the namespace of the Delivery or Facade instance.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub namespace: String,
-    /// Jinja.
+    /// The name of the object to read, which can be a Jinja template such as `{{ values.name }}`.
     pub name: String,
-    /// Each is CEL over `self`, `metadata`, `spec`, `status` and `data`, and becomes `outputs.<stage>.<field>`.
+    /// The outputs to take from the object: 1 to 32 names, each with a CEL expression such as `spec.clusterIP`. An
+    /// expression can use `self`, `metadata`, `spec`, `status` and `data`. Later stages read the result as
+    /// `outputs.<stage>.<name>`.
     #[schemars(extend("minProperties" = 1, "maxProperties" = 32))]
     pub fields: BTreeMap<String, String>,
 }
@@ -139,10 +163,11 @@ pub enum GetFrom {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Grpc {
-    /// The Secret `spokesync-expander-<this>`, in the hub's namespace, has its address.
+    /// The name of the expander to call. The Secret `spokesync-expander-<name>` in the hub's namespace must hold its
+    /// `address` and `ca.crt`. The expander is sent the component's values, including those from Secrets.
     #[schemars(length(max = 63), pattern(DNS_LABEL))]
     pub expander: String,
-    /// It is passed on as it is.
+    /// Settings for the expander, in any form that it accepts. They are passed to it unchanged.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     #[schemars(schema_with = "free_form")]
     pub config: Map<String, Value>,

@@ -4,34 +4,37 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Reason, RolloutStatus};
 
-/// How far delivery has come, and what stands in its way.
+/// How far the objects have been delivered to the clusters, and what stands in the way.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BindingStatus {
-    /// The generation of this object that the status describes.
+    /// The `metadata.generation` that this status describes.
     pub observed_generation: i64,
-    /// `Synced`: the spec was resolved in full. `Ready`: every destination has confirmed the current
-    /// content of every object. `Healthy`: every object is also current there, by the kstatus rules.
-    /// `StatusCollectorsAvailable`: every named collector can be used.
+    /// The conditions of the delivery. `Synced` is true if the hub has resolved the spec without errors. `Ready` is
+    /// true if there is also at least one cluster, and every cluster has applied the current content of every object.
+    /// `Healthy` is true if every object is also healthy there, by rules that follow kstatus.
+    /// `StatusCollectorsAvailable` is true if every named StatusCollector exists and is valid.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
-    /// What is wrong on the hub at present.
+    /// The current errors on the hub, such as an invalid selector, a kind that cannot be listed or a template that
+    /// fails. At most 50 are listed. Errors on clusters are in `problems`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub errors: Vec<String>,
-    /// Counts of objects and clusters.
+    /// The number of selected objects, and the number of clusters in each state.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub summary: Option<Summary>,
-    /// The first 20 things that are wrong on clusters at present.
+    /// The first 20 current problems on clusters, such as an object that cannot be applied. A problem clears by itself
+    /// once its cause is gone.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub problems: Vec<Problem>,
-    /// The first 20 connected clusters that have yet to confirm the current content.
+    /// The names of the first 20 connected clusters that have yet to confirm the current content.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub waiting_for: Vec<String>,
-    /// Only on a Binding, and on a policy with a rollout. It stands for the content and the clusters that this
-    /// status is about, which `spokesync wait` compares with what is on the hub now.
+    /// A digest of the content and the clusters that this status describes. `spokesync wait` compares it with what is
+    /// on the hub now, to tell whether the status is up to date. A BindingPolicy has it only if it has a rollout.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub content_digest: String,
-    /// Only on a policy: how far its `spec.rollout` has come.
+    /// The progress of the rollout. It is present only on a BindingPolicy that has `spec.rollout`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rollout: Option<RolloutStatus>,
 }
@@ -39,36 +42,37 @@ pub struct BindingStatus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Summary {
-    /// Selected objects.
+    /// The number of selected objects.
     pub objects: i64,
-    /// Selected clusters.
+    /// The number of selected clusters.
     pub clusters: i64,
-    /// Clusters that have confirmed the current content of every object.
+    /// The number of selected clusters that have confirmed the current content of every object.
     pub up_to_date: i64,
-    /// Those of them that are connected, and on which every object is current.
+    /// The number of selected clusters that are up to date and connected, and on which every object is healthy.
     pub healthy: i64,
-    /// Clusters on which some object cannot be applied.
+    /// The number of selected clusters that report a problem with some object, such as a failed apply.
     pub failed: i64,
-    /// Clusters whose agent is not connected.
+    /// The number of selected clusters whose agent is not connected.
     pub disconnected: i64,
-    /// Connected clusters, selected or not, that still have some object which is no longer wanted there.
+    /// The number of connected clusters, selected or not, that still have an object which is no longer wanted there.
     #[serde(default, skip_serializing_if = "crate::is_zero")]
     pub removing: i64,
-    /// `upToDate` and `clusters` as one text, such as `2/3`, for `kubectl get`.
+    /// The counts `upToDate` and `clusters` as one string, such as `2/3`, which `kubectl get` shows.
     pub progress: String,
 }
 
 /// Something that is wrong on one cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Problem {
-    /// The name of the WorkloadCluster.
+    /// The name of the WorkloadCluster that has the problem.
     pub cluster: String,
-    /// The object, as `Kind.group/namespace/name`. Absent if the problem is the whole cluster's.
+    /// The object that has the problem, as `Kind.group/namespace/name`. It is absent if the problem concerns the whole
+    /// cluster.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub object: String,
-    /// One word for the sort of problem.
+    /// A CamelCase word for the kind of problem, such as `ApplyFailed`.
     pub reason: Reason,
-    /// The cause, for people.
+    /// A human-readable explanation of the problem.
     pub message: String,
 }
 
@@ -76,15 +80,15 @@ pub struct Problem {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Condition {
-    /// The aspect.
+    /// The name of the condition, such as `Ready`.
     pub r#type: String,
-    /// `True`, `False` or `Unknown`.
+    /// Whether the condition holds: `True`, `False` or `Unknown`.
     pub status: String,
-    /// When `status` last changed.
+    /// When the condition's `status` last changed.
     pub last_transition_time: Time,
-    /// One word for why it has this status.
+    /// A CamelCase word for why the condition has this status.
     pub reason: Reason,
-    /// The details, for people.
+    /// A human-readable explanation of the condition's status. It can be empty.
     pub message: String,
 }
 
@@ -93,17 +97,17 @@ impl Condition {
         conditions.iter().find(|condition| condition.r#type == r#type)
     }
 
-    /// Whether this type is among them, and `True`.
+    /// Returns whether `conditions` has a condition of this type with the status `True`.
     pub fn holds(conditions: &[Self], r#type: &str) -> bool {
         Self::find(conditions, r#type).is_some_and(|condition| condition.status == "True")
     }
 }
 
-/// A condition as it is decided, before it is known whether that is a transition.
+/// A condition without its transition time, which is known only once it is compared with the stored condition.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
     pub r#type: &'static str,
-    /// `None` is `Unknown`.
+    /// Whether the condition is true. `None` stands for the status `Unknown`.
     pub holds: Option<bool>,
     pub reason: Reason,
     pub message: String,
@@ -114,7 +118,7 @@ impl Verdict {
         Self { r#type, holds: Some(holds), reason, message: message.into() }
     }
 
-    /// Keeps the stored transition time unless the status changes.
+    /// Makes the condition to store. It keeps the stored transition time unless the status has changed.
     pub fn into_condition(self, stored: &[Condition], now: Timestamp) -> Condition {
         let status = match self.holds {
             Some(true) => "True",

@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Condition, DNS_LABEL, LabelSelector, delivery::default_priority, selector::checked_selectors};
 
-/// Who may reach which clusters, and as whom.
+/// Which hub namespaces become tenants, which clusters they may deliver to, and with whose rights. Where several grants
+/// cover the same namespace and cluster, the first by name gives `serviceAccount` and `maxPriority`.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "spokesync.io",
@@ -19,23 +20,31 @@ use crate::{Condition, DNS_LABEL, LabelSelector, delivery::default_priority, sel
 )]
 #[serde(rename_all = "camelCase")]
 pub struct TenantGrantSpec {
-    /// Over the labels of the hub's Namespaces. `kubernetes.io/metadata.name` selects by name.
+    /// Label selectors for the hub's Namespaces. A Namespace becomes a tenant if any selector matches; the label
+    /// `kubernetes.io/metadata.name` selects by name. Tenants must not be able to label their own Namespaces.
     #[schemars(schema_with = "checked_selectors")]
     pub namespace_selectors: Vec<LabelSelector>,
-    /// The WorkloadClusters that they may reach.
+    /// Label selectors for the WorkloadClusters that the tenants may deliver to. A cluster is allowed if any selector
+    /// matches. `[{}]` allows all, including the hub's own cluster if it has joined.
     #[schemars(schema_with = "checked_selectors")]
     pub cluster_selectors: Vec<LabelSelector>,
-    /// Whom the agent acts as there.
+    /// The ServiceAccount that the agent impersonates for the tenant on each cluster, so the roles bound to it decide
+    /// what the tenant can do there. The default is `spokesync-tenant`, in the namespace with the same name as the
+    /// tenant's.
     #[serde(default)]
     pub service_account: ServiceAccountReference,
-    /// The Packages of the hub's namespace that they may use there.
+    /// Label selectors for the Packages in the hub's namespace that the tenants' Deliveries may use on this grant's
+    /// clusters. A Package is allowed if any selector matches. By default, none is.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "checked_selectors")]
     pub package_selectors: Vec<LabelSelector>,
-    /// A higher priority is lowered to this.
+    /// The highest `priority` that a tenant's Delivery can have, 100 by default. A higher priority is lowered to this
+    /// value.
     #[serde(default = "default_priority")]
     pub max_priority: i32,
-    /// They may enrol clusters of their own, which then get whatever selects all clusters.
+    /// If true, the tenants may have the hub enrol the Cluster API Clusters in their namespaces. A tenant can read all
+    /// that its cluster is sent, so others deliver to it only with a selector that asks for its name, for the label
+    /// `spokesync.io/owner-namespace` or for a label under `tenant.spokesync.io/`.
     #[serde(default, skip_serializing_if = "crate::is_false")]
     pub enroll: bool,
 }
@@ -43,10 +52,12 @@ pub struct TenantGrantSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ServiceAccountReference {
-    /// It need not exist: only the roles that are bound to it count.
+    /// The name of the ServiceAccount on each cluster. The default is `spokesync-tenant`. The ServiceAccount need not
+    /// exist: only the roles that are bound to its name count.
     #[schemars(length(max = 253), pattern("^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"))]
     pub name: String,
-    /// On the cluster. That of the Delivery or instance, if it is empty.
+    /// The namespace of the ServiceAccount on each cluster. The default is the name of the hub namespace that the
+    /// Delivery or Facade instance is in.
     #[serde(skip_serializing_if = "String::is_empty")]
     #[schemars(length(max = 63), pattern(format!("^$|{DNS_LABEL}")))]
     pub namespace: String,
@@ -59,27 +70,28 @@ impl Default for ServiceAccountReference {
 }
 
 impl ServiceAccountReference {
-    /// As an API server knows it, for an owner in this namespace.
+    /// Returns the user name under which an API server knows this ServiceAccount. `namespace` is that of the Delivery
+    /// or instance, and is used if the reference names none.
     pub fn user(&self, namespace: &str) -> String {
         let namespace = if self.namespace.is_empty() { namespace } else { &self.namespace };
         format!("system:serviceaccount:{namespace}:{}", self.name)
     }
 }
 
-/// What it comes to.
+/// Whether the grant is valid, and how many namespaces and clusters it covers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct TenantGrantStatus {
-    /// The generation that the status describes.
+    /// The `metadata.generation` that this status describes.
     pub observed_generation: i64,
-    /// The value of the annotation `spokesync.io/reconcile-at` that the status is about.
+    /// The value that the annotation `spokesync.io/reconcile-at` had when this status was written.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub last_handled_reconcile_at: String,
-    /// `Ready`: it is valid. `Stalled` is there while it is not.
+    /// The grant's conditions. `Ready` is true if the grant is valid, and `Stalled` is present while it is invalid.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
-    /// How many it selects.
+    /// The number of hub namespaces that `namespaceSelectors` matches, not counting the hub's own.
     pub namespaces: i64,
-    /// How many it selects.
+    /// The number of WorkloadClusters that `clusterSelectors` matches.
     pub clusters: i64,
 }
