@@ -54,6 +54,7 @@ pub async fn keep_surveying<T>(
     loop {
         match survey(&kube).await {
             Ok(survey) => {
+                backoff.reset();
                 let _ = results.send(wrap(survey)).await;
                 sleep(INTERVAL).await;
             }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use spokesync_proto::{Clause, GroupKind, Manifest, ObjectKey, Unit, UnitId, wire};
+use spokesync_proto::{Clause, Digest, GroupKind, Manifest, ObjectKey, Unit, UnitId, wire};
 use spokesync_runtime::{
     ApiError, Identity, RawObject, ResourceType,
     watch::{Query, WatchEvent},
@@ -34,7 +34,7 @@ pub enum Input {
     /// Answers `Action::Check`.
     Checked((UnitId, Clause, Identity), Result<(), ApiError>),
     /// Answers `Action::DryRun`.
-    DryRunDone(UnitId, Vec<(ObjectKey, Problem)>),
+    DryRunDone(DryRunId, Vec<(ObjectKey, Problem)>),
     /// Answers `Action::Run`.
     Finished(ObjectKey, Outcome),
     /// Answers `Action::Store`: any number of failures, then success or `StoreGivenUp`.
@@ -59,7 +59,7 @@ pub enum Action {
     Check(UnitId, Clause, Identity),
     /// Has the cluster surveyed again soon, because the kinds that it serves have changed.
     Survey,
-    DryRun(UnitId, Unit, Identity, Vec<wire::Release>),
+    DryRun(DryRunId, Unit, Identity, Vec<wire::Release>),
     Store(Ledger),
     Run(Operation),
 }
@@ -142,3 +142,11 @@ pub enum Outcome {
 /// Identifies a watch, so that its events can be told from those that an earlier watch left in the queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WatchId(pub u64);
+
+/// Tells one dry run of a unit from any other.
+#[derive(Debug)]
+pub struct DryRunId {
+    pub unit: UnitId,
+    /// The digest of the content, the attempt and the user.
+    pub digest: Digest,
+}

@@ -9,7 +9,10 @@ use crate::{
     object::Problem,
     state::{
         Agent,
-        model::{io::Action, tracked::ObjectState},
+        model::{
+            io::{Action, DryRunId},
+            tracked::ObjectState,
+        },
     },
 };
 
@@ -37,15 +40,15 @@ impl Agent {
         let dry_run = self.dry_runs.entry(id.clone()).or_default();
         let attempt = terms.as_ref().map_or("", |terms| terms.attempt.as_str());
         let user = terms.as_ref().map_or("", |terms| terms.identity.as_str());
-        dry_run.wanted =
-            Some(Digest::of_parts([content.digest().as_bytes(), attempt.as_bytes(), user.as_bytes()]));
+        let wanted = Digest::of_parts([content.digest().as_bytes(), attempt.as_bytes(), user.as_bytes()]);
+        dry_run.wanted = Some(wanted);
         if !dry_run.is_complete() && dry_run.running.is_none() {
             dry_run.running = dry_run.wanted;
             dry_run.done = None;
             let releases =
                 terms.iter().flat_map(|terms| &terms.content).flat_map(|content| content.releases.clone());
             self.actions.push(Action::DryRun(
-                id.clone(),
+                DryRunId { unit: id.clone(), digest: wanted },
                 content.clone(),
                 identity(user),
                 releases.collect(),
@@ -55,8 +58,13 @@ impl Agent {
         }
     }
 
-    pub(crate) fn record_dry_run(&mut self, id: &UnitId, problems: Vec<(ObjectKey, Problem)>) {
+    pub(crate) fn record_dry_run(&mut self, finished: &DryRunId, problems: Vec<(ObjectKey, Problem)>) {
+        let id = &finished.unit;
         let Some(dry_run) = self.dry_runs.get_mut(id) else { return };
+        // The unit may have been withdrawn, and may have come back with other content, while this dry run was under way.
+        if dry_run.running != Some(finished.digest) {
+            return;
+        }
         dry_run.done = dry_run.running.take();
         for (key, problem) in problems {
             self.reports.set_state(id, &key, ObjectState::Failed(problem));

@@ -105,15 +105,18 @@ impl Runs {
     /// The strictest drift mode among the units that offer this content. While a run is applying, a difference does not
     /// count as drift, and is always corrected.
     pub fn drift_mode(&self, tracked: &Tracked, offer: &Offer) -> Drift {
-        let is_changed =
-            tracked.live.as_ref().and_then(|live| live.stamp).is_some_and(|stamp| stamp != offer.digest());
+        let stamp = tracked.live.as_ref().and_then(|live| live.stamp);
+        let is_changed = stamp.is_some_and(|stamp| stamp != offer.digest());
         if is_changed || tracked.must_be_claimed(offer) {
             return Drift::Correct;
         }
         let modes = self.offering(tracked, offer).map(|(run, offer)| {
-            match run.filter(|run| run.has_no_steps_left()) {
+            match run {
+                Some(run) if !run.has_no_steps_left() => Drift::Correct,
                 Some(_) if offer.options.tolerates_drift && tracked.live.is_some() => Drift::Disabled,
                 Some(run) => run.terms.drift(),
+                // A policy's unit has no run, so the stamp says whether its content has been applied.
+                None if offer.options.tolerates_drift && stamp.is_some() => Drift::Disabled,
                 None => Drift::Correct,
             }
         });
