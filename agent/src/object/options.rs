@@ -60,7 +60,7 @@ impl Options {
         Self {
             forbids_pruning,
             tolerates_drift: metadata.tolerate_drift(),
-            is_skipped: word(annotation::SKIP) == Some("true"),
+            is_skipped: word(annotation::SKIP) == Some("true") || metadata.exclusion().is_some(),
             forbids_adoption: forbids(annotation::ADOPT),
             allows_replacement: word(annotation::REPLACE) == Some("enabled")
                 && !forbids_pruning

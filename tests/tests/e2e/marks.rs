@@ -50,6 +50,29 @@ fn other_tools_marks_hold_on_the_cluster_and_what_they_leave_is_listed() {
 }
 
 #[test]
+fn a_policy_honours_the_marks_on_the_hubs_copy() {
+    let s = Scenario::start();
+    s.east.kubectl("create namespace NS");
+    for (name, mark) in [
+        ("once", "kustomize.toolkit.fluxcd.io/ssa: IfNotPresent"),
+        ("ignored", "kustomize.toolkit.fluxcd.io/reconcile: disabled"),
+        ("mistyped", "kustomize.toolkit.fluxcd.io/ssa: IfNotExists"),
+        ("drifting", "helm.toolkit.fluxcd.io/driftDetection: disabled"),
+    ] {
+        s.east.config_map(name, "theirs");
+        s.hub.object("v1", "ConfigMap", name, &format!("annotations: {{{mark}}}"), "data: {key: ours}");
+    }
+    s.policy("p", "east", crate::scenario::CONFIG_MAPS);
+    s.hub.expect("bindingpolicies/p", "status: {errors: ['~IfNotExists']}");
+    s.east.expect_value("drifting", "ours");
+    s.east.patch("configmaps/NS/drifting", "data: {key: theirs}");
+    s.settle();
+    for name in ["once", "ignored", "mistyped", "drifting"] {
+        assert_eq!(s.east.get(&format!("configmaps/NS/{name}"))["data"]["key"], "theirs", "{name}");
+    }
+}
+
+#[test]
 fn what_ocm_owned_or_an_owner_asks_for_becomes_ours_and_the_rest_is_left() {
     let s = Scenario::start();
     s.east.kubectl("create namespace NS");

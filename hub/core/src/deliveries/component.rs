@@ -197,7 +197,7 @@ impl<'a> Gathering<'a> {
     }
 
     /// Returns the upgrade path to the Package, through the Packages of its family that the owner may use.
-    fn add_package(&mut self, package: &str, is_direct: bool) -> Option<UpgradePath> {
+    fn add_package(&mut self, package: &str, policy: UpgradePolicy) -> Option<UpgradePath> {
         let Self { owner, inputs, .. } = *self;
         let uid = inputs.packages.get(package).map(|package| package.uid.clone());
         self.observed.insert(format!("Package/{package}"), uid.unwrap_or_default());
@@ -210,7 +210,7 @@ impl<'a> Gathering<'a> {
             Ok(Family { target, versions }) => {
                 let usable =
                     Vec::from_iter(versions.iter().filter(|version| may_use(&version.name)).cloned());
-                Some(UpgradePath::new(target, &usable, is_direct))
+                Some(UpgradePath::new(target, &usable, policy))
             }
             Err(obstacle) => {
                 self.obstacles.push(obstacle);
@@ -317,8 +317,8 @@ impl CompiledComponent {
                 gathered.add_source(stage, name);
             }
         }
-        let is_direct = spec.upgrade_policy == UpgradePolicy::Direct;
-        let upgrade_path = package.as_ref().and_then(|package| gathered.add_package(package, is_direct));
+        let upgrade_path =
+            package.as_ref().and_then(|package| gathered.add_package(package, spec.upgrade_policy));
         for from in &spec.values_from {
             gathered.add_values(from);
         }

@@ -8,11 +8,13 @@ use std::{
     time::Instant,
 };
 
+use serde::Deserialize;
 use spokesync_api::{
     Reason, UnitState,
+    marks::Marks,
     names::{ClusterName, annotation},
 };
-use spokesync_proto::{Clause, Digest, Directive, ObjectKey, Reserved, Unit, UnitId};
+use spokesync_proto::{Clause, Digest, Directive, Manifest, ObjectKey, Reserved, Unit, UnitId};
 
 use super::{
     customize::{Customizer, Form},
@@ -223,11 +225,15 @@ impl BindingUnit {
                 manifest
             }
         };
+        let marks = flux_marks(manifest);
+        if let Err(cause) = marks.check() {
+            return self.undeliverable.extend([(key.clone(), cause.as_str().into())]);
+        }
         let returns_status = modulation.returns_status() && !key.kind.is_namespace() && !key.kind.is_crd();
         self.unit.put(Clause {
             manifest: manifest.clone(),
             handling: None,
-            create_only: modulation.create_only,
+            create_only: modulation.create_only || marks.create_only(),
             want_status: returns_status || !modulation.status_collectors.is_empty(),
         });
     }
@@ -367,5 +373,19 @@ impl BindingUnit {
             }
         }
         lines
+    }
+}
+
+/// The object's labels and annotations, if it may have a mark of Flux. Most objects have none, and are not parsed.
+fn flux_marks(manifest: &Manifest) -> Marks {
+    #[derive(Default, Deserialize)]
+    struct Head {
+        metadata: Marks,
+    }
+    match str::from_utf8(manifest.json()) {
+        Ok(json) if json.contains("toolkit.fluxcd.io/") => {
+            serde_json::from_str::<Head>(json).unwrap_or_default().metadata
+        }
+        _ => Marks::default(),
     }
 }
