@@ -1,7 +1,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, CustomResourceDefinitionSpec,
+};
 use spokesync_api::{
     Binding, BindingPolicy, Delivery, Facade, TenantGrant, WorkloadCluster,
     names::{PROPERTIES_NAMESPACE, REPORT_NAMESPACE},
@@ -47,9 +49,26 @@ pub fn uninstalled(cause: &str) -> String {
     )
 }
 
+fn defines_the_same(stored: &RawObject, wanted: &CustomResourceDefinition) -> bool {
+    let Ok(CustomResourceDefinition { spec: stored, .. }) = stored.decode() else { return false };
+    // The API server fills in `listKind`, and leaves out lists that are empty.
+    let names = |spec: &CustomResourceDefinitionSpec| {
+        [&spec.names.short_names, &spec.names.categories].map(|list| list.clone().unwrap_or_default())
+    };
+    let mut versions = wanted.spec.versions.clone();
+    for version in &mut versions {
+        version.additional_printer_columns.take_if(|columns| columns.is_empty());
+    }
+    stored.versions == versions && names(&stored) == names(&wanted.spec)
+}
+
 async fn install_crd(kube: &Kube, name: &Name, crd: &CustomResourceDefinition) -> anyhow::Result<()> {
     let crds = ResourceType::of::<CustomResourceDefinition>();
-    let mut stored = kube.patch(&crds, name, Patch::Apply(serde_json::to_vec(crd)?)).await?;
+    // An apply that changes nothing still has the API server validate the whole schema, which takes it long.
+    let mut stored = match kube.get(&crds, name).await? {
+        Some(stored) if defines_the_same(&stored, crd) => stored,
+        _ => kube.patch(&crds, name, Patch::Apply(serde_json::to_vec(crd)?)).await?,
+    };
     // With several API servers, a new CRD takes five seconds to be established.
     for _ in 0..200 {
         ensure!(!stored.deleting, "it is being deleted");
