@@ -203,8 +203,8 @@ pub struct ComponentSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub package_ref: Option<PackageReference>,
     /// How a cluster gets from the Package version that it runs to the one in `packageRef`. `Stepwise`, the default,
-    /// goes through the intermediate versions that the Packages' `upgradesFrom` requires. `Direct` goes straight there,
-    /// and is needed to move to another family.
+    /// takes the fewest hops that the Packages' `upgradesFrom` allows. `Longest` takes the most hops that it allows, as
+    /// k0rdent does. `Direct` goes straight there, and is needed to move to another family.
     #[serde(default)]
     pub upgrade_policy: UpgradePolicy,
     /// The 1 to 32 stages that render the component's objects, again whenever their Sources change. On each cluster, a

@@ -129,5 +129,6 @@ pub struct PackageReference {
 pub enum UpgradePolicy {
     #[default]
     Stepwise,
+    Longest,
     Direct,
 }

@@ -1,12 +1,13 @@
 //! The upgrade path from the version that was last ready on a cluster to the version that a component names.
 
 use std::{
+    cmp::Reverse,
     collections::BTreeMap,
     sync::{Arc, OnceLock},
 };
 
 use semver::Version;
-use spokesync_api::{ComponentSpec, PackageSpec, Reason};
+use spokesync_api::{ComponentSpec, PackageSpec, Reason, UpgradePolicy};
 use spokesync_proto::{Digest, wire::Api};
 use spokesync_render::{Range, fetch::Snapshot, render::Recipe};
 
@@ -118,7 +119,7 @@ impl PackageVersion {
 pub struct UpgradePath {
     pub target: UpgradeStep,
     others: Vec<UpgradeStep>,
-    is_direct: bool,
+    policy: UpgradePolicy,
     pub available_upgrades: Vec<String>,
 }
 
@@ -147,11 +148,11 @@ impl UpgradeStep {
 }
 
 impl UpgradePath {
-    pub fn new(target: &Arc<PackageVersion>, family: &[Arc<PackageVersion>], is_direct: bool) -> Self {
+    pub fn new(target: &Arc<PackageVersion>, family: &[Arc<PackageVersion>], policy: UpgradePolicy) -> Self {
         let step =
             |package: &Arc<PackageVersion>| UpgradeStep { package: package.clone(), recipe: OnceLock::new() };
         let others = family.iter().filter(|other| other.version < target.version).map(step).collect();
-        Self { target: step(target), others, is_direct, available_upgrades: target.upgrades(family) }
+        Self { target: step(target), others, policy, available_upgrades: target.upgrades(family) }
     }
 
     pub fn steps(&self) -> impl Iterator<Item = &UpgradeStep> {
@@ -170,8 +171,7 @@ impl UpgradePath {
         })
     }
 
-    /// The next step for a cluster. `last_ready` is the `version_label` that was last ready there, or empty. Of the
-    /// shortest paths to the target, the one with the highest first hop is taken.
+    /// The next step for a cluster. `last_ready` is the `version_label` that was last ready there, or empty.
     pub fn next(&self, last_ready: &str, platform: Platform<'_>) -> Result<&UpgradeStep, Status> {
         let target = &self.target.package;
         if !(platform.permits)(&target.name) {
@@ -180,7 +180,10 @@ impl UpgradePath {
         if let Some(misfit) = target.misfit(platform) {
             return Err(misfit);
         }
-        if self.is_direct || last_ready.is_empty() || last_ready == version_label(&target.spec) {
+        if self.policy == UpgradePolicy::Direct
+            || last_ready.is_empty()
+            || last_ready == version_label(&target.spec)
+        {
             return Ok(&self.target);
         }
         let no_way = |why: &str| {
@@ -193,26 +196,40 @@ impl UpgradePath {
             .and_then(|(_, version)| version.parse().ok())
             .ok_or_else(|| no_way(&format!("Package {} is of another family", target.name)))?;
 
-        let mut open = Vec::from_iter(self.others.iter().filter(|step| {
+        let mut between = Vec::from_iter(self.others.iter().filter(|step| {
             step.package.version > from
                 && (platform.permits)(&step.package.name)
                 && step.package.misfit(platform).is_none()
         }));
-        // The search runs backwards from the target: each round has the steps that are one hop further from it.
-        let mut round = vec![&self.target];
-        while !round.is_empty() {
-            let first_hops = round.iter().filter(|step| step.package.follows(&from));
-            if let Some(first) = first_hops.max_by_key(|step| &step.package.version) {
-                return Ok(first);
+        between.sort_by_key(|step| Reverse(&step.package.version));
+
+        // The steps that lead to the target, the highest first, each with the hops that its best path has left.
+        let mut leading = vec![(&self.target, 0)];
+        for step in between {
+            if let Some((_, hops)) = self.best_hop(&step.package.version, &leading) {
+                leading.push((step, hops + 1));
             }
-            let leads_on = |step: &mut &UpgradeStep| {
-                round.iter().any(|next| {
-                    next.package.version > step.package.version && next.package.follows(&step.package.version)
-                })
-            };
-            round = open.extract_if(.., leads_on).collect();
         }
-        Err(no_way(&format!("no ready Packages that fit the cluster lead from there to {}", target.version)))
+        let first_hop = self.best_hop(&from, &leading).map(|(step, _)| step);
+        first_hop.ok_or_else(|| {
+            no_way(&format!("no ready Packages that fit the cluster lead from there to {}", target.version))
+        })
+    }
+
+    /// Chooses among the `leading` steps that may follow `from`. `Longest` takes the most hops, and then the lowest
+    /// version. `Stepwise` takes the fewest hops, and then the highest version.
+    fn best_hop<'a>(
+        &self,
+        from: &Version,
+        leading: &[(&'a UpgradeStep, usize)],
+    ) -> Option<(&'a UpgradeStep, usize)> {
+        let allowed = leading.iter().copied().filter(|(step, _)| step.package.follows(from));
+        let rank = |(step, hops): &(&'a UpgradeStep, usize)| (*hops, Reverse(&step.package.version));
+        if self.policy == UpgradePolicy::Longest {
+            allowed.max_by_key(rank)
+        } else {
+            allowed.min_by_key(rank)
+        }
     }
 }
 
@@ -256,7 +273,7 @@ mod tests {
             package("4.0.0", "upgradesFrom: 3.x"),
             package("5.0.0", ""),
         ];
-        let route = UpgradePath::new(&family[5], &family, false);
+        let route = UpgradePath::new(&family[5], &family, UpgradePolicy::Stepwise);
         for (last_ready, kubernetes, expected) in [
             ("", "v1.33.0", "4.0.0"),
             ("db 4.0.0", "v1.33.0", "4.0.0"),
@@ -271,9 +288,39 @@ mod tests {
         ] {
             assert_eq!(next(&route, last_ready, kubernetes), expected, "from {last_ready}");
         }
-        assert_eq!(next(&UpgradePath::new(&family[5], &family, true), "cache 1.0.0", ""), "4.0.0");
-        assert_eq!(next(&UpgradePath::new(&family[6], &family, false), "db 6.0.0-rc.1", ""), "5.0.0");
+        assert_eq!(
+            next(&UpgradePath::new(&family[5], &family, UpgradePolicy::Direct), "cache 1.0.0", ""),
+            "4.0.0"
+        );
+        assert_eq!(
+            next(&UpgradePath::new(&family[6], &family, UpgradePolicy::Stepwise), "db 6.0.0-rc.1", ""),
+            "5.0.0"
+        );
         assert_eq!(family[0].upgrades(&family), ["2.0.0", "2.1.0", "5.0.0"]);
+    }
+
+    #[test]
+    fn the_longest_path_visits_every_version_that_leads_to_the_target() {
+        let family = [
+            package("1.1.0", "upgradesFrom: 1.0.0"),
+            // Nothing follows this one.
+            package("1.0.5", "upgradesFrom: 1.0.0"),
+            package("1.2.0", "upgradesFrom: 1.0.0 || 1.1.0"),
+            package("1.3.0", "upgradesFrom: 1.0.0 || 1.1.0"),
+            package("2.0.0", "upgradesFrom: 1.0.0 || 1.2.0 || 1.3.0"),
+        ];
+        let longest = UpgradePath::new(&family[4], &family, UpgradePolicy::Longest);
+        for (last_ready, expected) in [
+            ("", "2.0.0"),
+            ("db 1.0.0", "1.1.0"),
+            ("db 1.1.0", "1.2.0"),
+            ("db 1.2.0", "2.0.0"),
+            ("db 1.0.5", "NoUpgradePath"),
+        ] {
+            assert_eq!(next(&longest, last_ready, "v1.33.0"), expected, "from {last_ready}");
+        }
+        let shortest = UpgradePath::new(&family[4], &family, UpgradePolicy::Stepwise);
+        assert_eq!(next(&shortest, "db 1.0.0", "v1.33.0"), "2.0.0");
     }
 
     #[test]
@@ -286,7 +333,7 @@ mod tests {
             ("kubernetesVersion: '<1.33'", "Incompatible"),
         ] {
             assert_eq!(
-                next(&UpgradePath::new(&package("1.0.0", needs), &[], true), "", "v1.33.0"),
+                next(&UpgradePath::new(&package("1.0.0", needs), &[], UpgradePolicy::Direct), "", "v1.33.0"),
                 expected,
                 "{needs}"
             );
