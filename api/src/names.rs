@@ -109,6 +109,13 @@ pub mod annotation {
     pub const FACADE_DIGEST: &str = "spokesync.io/facade-digest";
     /// On a Cluster API Cluster: `true` makes the hub install an agent on that cluster.
     pub const ENROLL: &str = "spokesync.io/enroll";
+    /// On an enrolled Cluster: what is deleted from its cluster before the Cluster itself goes. It is `LoadBalancers`
+    /// (the default), `Volumes` for those and the volumes, or `None`.
+    pub const CLEANUP: &str = "spokesync.io/cleanup";
+    /// On an enrolled Cluster that is being deleted: `Running` while the hub has it paused for the cleanup, then `Done`.
+    pub const CLEANUP_STATE: &str = "spokesync.io/cleanup-state";
+    /// On such a Cluster: what the cleanup waits for.
+    pub const CLEANUP_MESSAGE: &str = "spokesync.io/cleanup-message";
     /// On a WorkloadCluster that the hub has enrolled: the comma-separated keys of the labels that were copied from its
     /// Cluster API Cluster.
     pub const COPIED_LABELS: &str = "spokesync.io/copied-labels";

@@ -13,7 +13,7 @@ use crate::{
     clusters::Clusters,
     deletions::Deletions,
     deliveries::{CompiledSpecs, Deliveries, Upstream, UpstreamChanges},
-    effects::{Action, BodyCache, CatchUpFor, Effects, FetchDone, RenderDone},
+    effects::{Action, BodyCache, CatchUpFor, Effects, FetchDone, RenderDone, SweepJob, SweepResult},
     enrolment::Enrolments,
     facades::Facades,
     feedback::Feedback,
@@ -56,6 +56,8 @@ pub enum Input {
     Rendered(RenderDone),
     /// Answers `Action::InstallAgent`.
     Installed(Key, Result<(), String>),
+    /// Answers `Action::Sweep`.
+    Swept(Box<SweepJob>, SweepResult),
     Probed(Probed),
     /// Answers `Action::Write`, with the object's new resourceVersion.
     Written(WriteKey, Result<String, ApiError>),
@@ -349,6 +351,7 @@ impl Hub {
             Input::Fetched(done) => self.sources.finish_fetch(done, fx),
             Input::Rendered(done) => self.deliveries.finish_render(done, now.instant),
             Input::Installed(key, result) => self.enrolments.finish_install(&key, result, fx),
+            Input::Swept(job, result) => self.enrolments.finish_sweep(&job, result, fx),
             Input::Probed(finding) => self.reports.learn(finding, fx),
             Input::Written(key, result) => {
                 fx.writes_mut().finish(&key, result.as_ref().err(), now.instant);

@@ -30,6 +30,7 @@ use super::{
     fetch_render,
     kinds::follow_kinds,
     questions::{self, Asker, Questions},
+    sweep::sweep,
     watches::Watches,
 };
 use crate::{
@@ -340,6 +341,10 @@ impl Engine {
                     Input::Installed(job.key, result.map_err(|error| format!("{error:#}")))
                 });
             }
+            Action::Sweep(job) => self.answer(async move {
+                let result = sweep(&kube, &job).await;
+                Input::Swept(job, result)
+            }),
             Action::ProbePrograms => {
                 self.answer(fetch_render::programs().map(Probed::Programs).map(Input::Probed))
             }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, anyhow, ensure};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Secret;
-use serde_json::json;
+use k8s_openapi::api::core::v1::{Namespace, Secret};
+use serde_json::{Map, Value, json};
 use spokesync_api::{
     ValuesKind,
     names::{ENROLMENT_VALUES, label},
@@ -14,29 +14,26 @@ use spokesync_hub_core::effects::InstallJob;
 use spokesync_proto::{Token, Unit};
 use spokesync_render::{
     Data, Limits,
-    fetch::Snapshot,
+    fetch::{Reach, Snapshot},
     render::{Recipe, Renderer, Request},
 };
 use spokesync_runtime::{ForeignConfig, Kube, Name, Patch, ResourceType, survey::survey, to_yaml};
 
 use super::fetch_render::served_apis;
-use crate::join::{Grant, create_token, list_tokens};
+use crate::{
+    charts::AGENT_CHART,
+    join::{Grant, create_token, list_tokens},
+};
 
-macro_rules! chart_files {
-    ($($path:literal),*) => {
-        [$(($path, include_str!(concat!("../../../deploy/charts/spokesync-agent/", $path)))),*]
-    };
+/// A pod may use the node's network only in a namespace where this label is `privileged`, or where Pod Security is off.
+const POD_SECURITY_LABEL: &str = "pod-security.kubernetes.io/enforce";
+
+/// A client for a cluster of Cluster API.
+pub struct Connection {
+    pub kube: Kube,
+    /// The `HOST:PORT` of the cluster's API server.
+    address: String,
 }
-
-const CHART: [(&str, &str); 7] = chart_files![
-    "Chart.yaml",
-    "values.schema.json",
-    "values.yaml",
-    "templates/_helpers.tpl",
-    "templates/daemonset.yaml",
-    "templates/monitoring.yaml",
-    "templates/rbac.yaml"
-];
 
 /// Renders the agent's chart with a new join token, and applies it to the job's cluster. `namespace` is the hub's own
 /// namespace, and the agent is installed in a namespace of the same name.
@@ -46,14 +43,16 @@ pub async fn install_agent(
     namespace: &str,
     job: &InstallJob,
 ) -> anyhow::Result<()> {
-    let cluster = connect(kube, job).await?;
+    let connection = connect(kube, &job.origin, &job.reach).await?;
+    let Connection { kube: cluster, address } =
+        connection.with_context(|| format!("Secret {}-kubeconfig: it does not exist", job.origin.name))?;
     let version = survey(&cluster).await.context("its API server")?.server_version;
     let uid = cluster.cluster_uid().await.context("its Namespace kube-system")?;
     ensure!(uid.is_none_or(|uid| !job.joined.contains(&uid)), "it has joined already, under another name");
     let apis = served_apis(&cluster).await?;
     let token = new_token(kube, namespace, job).await?;
     let request = Request {
-        recipe: recipe(namespace, job, &token)?.into(),
+        recipe: recipe(namespace, job, &token, &address)?.into(),
         kubernetes_version: version,
         apis: apis.into(),
         ..Request::default()
@@ -67,10 +66,11 @@ pub async fn install_agent(
     Ok(())
 }
 
-async fn connect(kube: &Kube, InstallJob { origin, reach, .. }: &InstallJob) -> anyhow::Result<Kube> {
+/// Connects by the kubeconfig that Cluster API has written for a Cluster. Returns `None` if there is no such Secret.
+pub async fn connect(kube: &Kube, origin: &Name, reach: &Reach) -> anyhow::Result<Option<Connection>> {
     let name = Name::new(&origin.namespace, &format!("{}-kubeconfig", origin.name));
     let read = async {
-        let secret = kube.get(&ResourceType::of::<Secret>(), &name).await?.context("it does not exist")?;
+        let Some(secret) = kube.get(&ResourceType::of::<Secret>(), &name).await? else { return Ok(None) };
         let value = secret
             .decode()
             .ok()
@@ -78,8 +78,9 @@ async fn connect(kube: &Kube, InstallJob { origin, reach, .. }: &InstallJob) -> 
             .context("it has no key value")?;
         let config = ForeignConfig::parse(&spokesync_render::yaml::text("value", &value.0)?).await?;
         let (host, port) = config.server();
-        let address = reach.pin(host, port).await?;
-        config.connect(address)
+        let address = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
+        let pinned = reach.pin(host, port).await?;
+        anyhow::Ok(Some(Connection { kube: config.connect(pinned)?, address }))
     };
     read.await.with_context(|| format!("Secret {}", name.name))
 }
@@ -97,11 +98,16 @@ async fn new_token(kube: &Kube, namespace: &str, job: &InstallJob) -> anyhow::Re
     create_token(kube, namespace, Grant { cluster, replace: false, labels, expires, uses: 1 }).await
 }
 
-fn recipe(namespace: &str, job: &InstallJob, token: &Token) -> anyhow::Result<Recipe> {
+fn recipe(namespace: &str, job: &InstallJob, token: &Token, api_server: &str) -> anyhow::Result<Recipe> {
     let data = |keys: &[(&str, &str)]| {
         Data::new(keys.iter().map(|(key, text)| (key.to_string(), text.as_bytes().into())).collect())
     };
-    let image = job.image.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
+    // A new cluster has no network plugin, and perhaps no kube-proxy, until the agent delivers them.
+    let mut defaults =
+        Map::from_iter([("hostNetwork".into(), true.into()), ("apiServer".into(), api_server.into())]);
+    if let Some((repository, tag)) = job.image.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')) {
+        defaults.insert("image".into(), json!({"repository": repository, "tag": tag}));
+    }
     let mut configs = job.configs.clone();
     // The token is passed as the value of a Secret, so that it is redacted from whatever helm prints.
     configs.insert((ValuesKind::Secret, "token".into()), data(&[("token", &token.reveal())]));
@@ -114,11 +120,8 @@ fn recipe(namespace: &str, job: &InstallJob, token: &Token) -> anyhow::Result<Re
     });
     Ok(Recipe {
         component: serde_json::from_value(component)?,
-        defaults: image
-            .map(|(repository, tag)| ("image".into(), json!({"repository": repository, "tag": tag})))
-            .into_iter()
-            .collect(),
-        sources: [("chart".into(), Snapshot::of_files(&data(&CHART), "", Limits::default())?)].into(),
+        defaults,
+        sources: [("chart".into(), Snapshot::of_files(&data(AGENT_CHART), "", Limits::default())?)].into(),
         configs,
         ..Recipe::default()
     })
@@ -135,7 +138,14 @@ async fn apply(cluster: &Kube, namespace: &str, unit: &Unit) -> anyhow::Result<(
         let key = &manifest.key;
         let resource =
             ResourceType::new(key.kind.group(), &manifest.version, key.kind.kind(), &manifest.resource);
-        let body = Patch::Apply(to_yaml(&serde_json::from_slice(manifest.json())?).into());
+        let object: Value = serde_json::from_slice(manifest.json())?;
+        if object["spec"]["template"]["spec"]["hostNetwork"] == true {
+            let label = Patch::Merge(json!({"metadata": {"labels": {POD_SECURITY_LABEL: "privileged"}}}));
+            let labelled =
+                cluster.patch(&ResourceType::of::<Namespace>(), &Name::global(namespace), label).await;
+            labelled.with_context(|| format!("Namespace {namespace}"))?;
+        }
+        let body = Patch::Apply(to_yaml(&object).into());
         let applied = cluster.patch(&resource, &Name::new(&key.namespace, &key.name), body).await;
         applied.map_err(|error| anyhow!("{key}: {}", error.describe(resource.is_secret())))?;
     }

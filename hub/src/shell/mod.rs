@@ -8,6 +8,7 @@ mod fetch_render;
 mod kinds;
 mod preview;
 mod questions;
+mod sweep;
 mod watches;
 
 pub use crds::{install, installation};

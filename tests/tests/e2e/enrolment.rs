@@ -17,15 +17,17 @@ const AGENT: &str = "daemonsets/spokesync-system/spokesync-agent";
 fn define_cluster_api(hub: &Api) {
     let kinds = [
         ("", "Cluster", "clusters"),
-        ("ipam.", "IPAddressClaim", "ipaddressclaims"),
-        ("ipam.", "IPAddress", "ipaddresses"),
+        ("", "MachineDeployment", "machinedeployments"),
+        ("bootstrap.", "KubeadmConfigTemplate", "kubeadmconfigtemplates"),
+        ("infrastructure.", "DevCluster", "devclusters"),
+        ("infrastructure.", "DevMachineTemplate", "devmachinetemplates"),
         ("controlplane.", "KubeadmControlPlane", "kubeadmcontrolplanes"),
     ];
     for (prefix, kind, plural) in kinds {
         let group = format!("{prefix}cluster.x-k8s.io");
         hub.apply(&format!(
             "{{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {{name: {plural}.{group}}}, spec: {{
-              group: {group}, scope: Namespaced, names: {{kind: {kind}, plural: {plural}}}, versions: [{{name: v1beta1, served: true,
+              group: {group}, scope: Namespaced, names: {{kind: {kind}, plural: {plural}}}, versions: [{{name: v1beta2, served: true,
               storage: true, schema: {{openAPIV3Schema: {{type: object, x-kubernetes-preserve-unknown-fields: true}}}}}}]}}}}"
         ));
     }
@@ -60,7 +62,7 @@ fn run_agent(lab: &Lab) -> Vec<spokesync_tests::Daemon> {
 }
 
 #[test]
-fn the_cluster_template_claims_an_address_and_its_cluster_is_enrolled_and_gets_what_its_labels_select() {
+fn the_cluster_of_the_template_is_enrolled_gets_what_its_labels_select_and_is_cleaned_up_before_it_goes() {
     let lab = Lab::start(&["lima"]);
     let fleet = Fleet::new(&lab, SYSTEM);
     let lima = &lab.clusters[0];
@@ -69,10 +71,8 @@ fn the_cluster_template_claims_an_address_and_its_cluster_is_enrolled_and_gets_w
     define_cluster_api(hub.api);
     let _own = fleet.join(hub.api, "spokesync.io/hub=true");
     hub.api.apply(&[example("cluster-template"), example("credentials")].join("---\n"));
-    hub.expect_reason("deliveries/NS/lima", "WaitingForValues", "status.addressRef.name");
-    hub.object("ipam.cluster.x-k8s.io/v1beta1", "IPAddress", "ip-7", "", "spec: {address: 192.0.2.7}");
-    hub.patch("ipaddressclaims/NS/lima", "status: {addressRef: {name: ip-7}}");
-    hub.expect("clusters/NS/lima", "spec: {controlPlaneEndpoint: {host: 192.0.2.7}}");
+    hub.expect("clusters/NS/lima", "spec: {infrastructureRef: {kind: DevCluster}}");
+    hub.patch("clusters/NS/lima", "metadata: {finalizers: [cluster.cluster.x-k8s.io]}");
     let files = "[{content: '~AuthenticationConfiguration'}, {content: '~level: Metadata'}]";
     hub.expect("kubeadmcontrolplanes/NS/lima", &format!("spec: {{kubeadmConfigSpec: {{files: {files}}}}}"));
 
@@ -81,6 +81,7 @@ fn the_cluster_template_claims_an_address_and_its_cluster_is_enrolled_and_gets_w
     hub.expect_event("EnrolmentFailed", "Secret lima-kubeconfig: it does not exist");
     publish_kubeconfig(hub.api, SYSTEM, lima, json!({}));
     let _agent = run_agent(&lab);
+    lima.expect(AGENT, "spec: {template: {spec: {hostNetwork: true}}}");
     lima.expect("secrets/kube-system/cloud", "{}");
     let record = "workloadclusters/NS.lima";
     hub.expect(record, "metadata: {labels: {env: prod, spokesync.io/owner-namespace: NS}}");
@@ -88,8 +89,49 @@ fn the_cluster_template_claims_an_address_and_its_cluster_is_enrolled_and_gets_w
     hub.expect(record, "metadata: {labels: {tier: gold}}");
     hub.expect("secrets/team-a/cloud", "data: {token: Y2hhbmdlLW1l}");
 
+    delete_the_cluster(&lab, hub);
+    for object in ["clusters/NS/lima", "kubeadmcontrolplanes/NS/lima", record] {
+        hub.expect_gone(object);
+    }
+}
+
+/// Deletes the template's Delivery while its cluster has a load balancer, which the agent would bring back, and a volume.
+fn delete_the_cluster(lab: &Lab, hub: &Site<'_>) {
+    let lima = &lab.clusters[0];
+    let _controllers = lab.run_controllers(lima, "resourcequota,pvc-protection");
+    let service = "{apiVersion: v1, kind: Service, metadata: {name: front}, spec: {type: LoadBalancer, ports: [{port: 80}]}}";
+    let component = format!(
+        "{{name: front, targetNamespace: default, stages: [{{manifests: {{inline: '{service}'}}}}]}}"
+    );
+    let spec =
+        format!("spec: {{clusterSelectors: [{{matchLabels: {{env: prod}}}}], components: [{component}]}}");
+    hub.object("spokesync.io/v1alpha1", "Delivery", "front", "", &spec);
+    let front = "services/default/front";
+    lima.expect(front, "{}");
+    lima.patch(front, "metadata: {finalizers: [service.kubernetes.io/load-balancer-cleanup]}");
+    let claim = "persistentvolumeclaims/default/data";
+    lima.apply("{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}");
+
     hub.delete("deliveries/NS/lima");
-    ["clusters/NS/lima", "ipaddressclaims/NS/lima", record].iter().for_each(|object| hub.expect_gone(object));
+    let waiting = "{spec: {paused: true}, metadata: {annotations: {spokesync.io/cleanup-message: '~Service default/front'}}}";
+    hub.expect("clusters/NS/lima", waiting);
+    lima.expect(front, "metadata: {deletionTimestamp: '~Z'}");
+    lima.expect(claim, "metadata: {deletionTimestamp: null}");
+    hub.patch("clusters/NS/lima", "metadata: {annotations: {spokesync.io/cleanup: Volumes}}");
+    lima.expect_gone(claim);
+    hub.expect("clusters/NS/lima", waiting);
+
+    lima.expect("resourcequotas/default/spokesync-cleanup", "status: {hard: {services.loadbalancers: '0'}}");
+    lima.patch(front, "metadata: {finalizers: null}");
+    hub.expect(
+        "clusters/NS/lima",
+        "{spec: {paused: null}, metadata: {annotations: {spokesync.io/cleanup-state: Done}}}",
+    );
+    hub.expect_reason("deliveries/NS/front", "ApplyFailed", "spokesync-cleanup");
+    assert!(lima.get(front).is_null() && !lima.get("services/default/kubernetes").is_null());
+    // Cluster API needs the parts until it has taken the cluster down.
+    hub.expect("kubeadmcontrolplanes/NS/lima", "metadata: {deletionTimestamp: null}");
+    hub.patch("clusters/NS/lima", "metadata: {finalizers: null}");
 }
 
 #[test]
@@ -104,7 +146,7 @@ fn a_tenant_enrols_only_by_grant_and_within_reach_and_cannot_attract_others_deli
     hub.api.apply(&example("credentials"));
     hub.kubectl("create namespace NS");
     let metadata = "annotations: {spokesync.io/enroll: 'true'}, labels: {env: prod, spokesync.io/hub: 'true', tenant.spokesync.io/use: ci}";
-    hub.object("cluster.x-k8s.io/v1beta1", "Cluster", "lima", metadata, "");
+    hub.object("cluster.x-k8s.io/v1beta2", "Cluster", "lima", metadata, "");
     hub.expect_event("EnrolmentFailed", "no TenantGrant with enroll");
     hub.expect_gone("workloadclusters/team.lima");
 
@@ -129,7 +171,7 @@ fn a_tenant_enrols_only_by_grant_and_within_reach_and_cannot_attract_others_deli
     publish_kubeconfig(hub.api, SYSTEM, lima, json!({}));
     let system = Site { api: hub.api, namespace: SYSTEM.into() };
     system.object(
-        "cluster.x-k8s.io/v1beta1",
+        "cluster.x-k8s.io/v1beta2",
         "Cluster",
         "lima",
         "annotations: {spokesync.io/enroll: 'true'}",

@@ -34,6 +34,8 @@ pub enum Action {
     Fetch(Box<FetchJob>),
     Render(Box<RenderJob>),
     InstallAgent(Box<InstallJob>),
+    /// Deletes the load balancers, and perhaps the volumes, of an enrolled cluster that is about to be deleted.
+    Sweep(Box<SweepJob>),
     /// Finds out which versions of helm and kustomize are installed.
     ProbePrograms,
     /// Finds out whether these expanders answer. Each is given as its name in the FleetReport and its settings.
@@ -147,6 +149,29 @@ pub struct RenderDone {
     pub delivery: DeliveryId,
     pub id: Digest,
     pub result: Result<Rendered, Failure>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct SweepJob {
+    pub key: Key,
+    /// The name of the Cluster of Cluster API.
+    pub origin: Name,
+    /// The UID of the cluster that has joined. Nothing is deleted if the kubeconfig leads to any other.
+    pub cluster_uid: String,
+    pub reach: Reach,
+    pub removes_volumes: bool,
+    /// Cluster API has begun to delete the control plane, so an API server that does not answer will not come back.
+    pub is_too_late_to_wait: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum SweepResult {
+    Clean,
+    /// Something has been deleted, and is still there.
+    Waiting(String),
+    Failed(String),
+    /// No later sweep can succeed either.
+    Impossible(String),
 }
 
 pub struct InstallJob {

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 
 pub use self::action::{
     Action, BodyCache, BodyRequest, CatchUpFor, DeployKey, FetchDone, FetchId, FetchJob, FormerCluster,
-    InstallJob, Probe, RenderDone, RenderJob, WatchChange,
+    InstallJob, Probe, RenderDone, RenderJob, SweepJob, SweepResult, WatchChange,
 };
 use crate::{
     model::{Now, WriteKey},

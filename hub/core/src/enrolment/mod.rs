@@ -1,5 +1,7 @@
-//! Cluster API's Clusters that ask to be enrolled: each gets a WorkloadCluster, and then an agent.
+//! Cluster API's Clusters that ask to be enrolled: each gets a WorkloadCluster, and then an agent. When a Cluster is
+//! deleted, its cluster is cleaned up first.
 
+mod cleanup;
 mod metadata;
 
 use std::{
@@ -9,21 +11,24 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde::de::IgnoredAny;
 use serde_json::json;
 use spokesync_api::{
     Reason, ValuesKind, WorkloadCluster,
     names::{ClusterName, ENROLMENT_VALUES, annotation, label},
 };
-use spokesync_runtime::{Backoff, Event, Labels, Lanes, Name, ResourceType, abbreviate, watch::WatchEvent};
+use spokesync_runtime::{
+    Backoff, Event, Labels, Lanes, Name, ResourceType, abbreviate,
+    watch::{Query, WatchEvent},
+};
 
-use self::metadata::{cluster_name, is_enrolled, metadata_patch, origin};
+use self::{
+    cleanup::{Cleanups, ClusterSpec, ClusterStatus, Joined},
+    metadata::{cluster_name, is_enrolled, metadata_patch, origin},
+};
 use crate::{
     clusters::{ClusterChanges, Clusters},
-    effects::{Action, Effects, InstallJob},
-    model::{
-        Key, Kinds, OptionalWatch, Settings, Step, Table, Write, WriteKey, metadata_of, name_of, namespace_of,
-    },
+    effects::{Action, Effects, InstallJob, SweepJob, SweepResult},
+    model::{Key, Kinds, OptionalWatch, Settings, Step, Table, Write, WriteKey, name_of, namespace_of},
     queue::Urgency,
     sources::{ConfigName, Demand, Demands, Reader, SourceChanges, Sources},
     tenants::{TenantChanges, Tenants},
@@ -37,11 +42,12 @@ pub struct Enrolments {
     settings: Arc<Settings>,
     /// The resource of Cluster API's Clusters, if the hub has it.
     resource: Option<ResourceType>,
-    records: Table<IgnoredAny, IgnoredAny>,
+    records: Table<ClusterSpec, ClusterStatus>,
     /// The Clusters whose agent has yet to join, each with the backoff for its installs.
     installing: BTreeMap<Key, Backoff>,
     /// The schedule of installs, with a lane for each namespace.
     installs: Lanes<String, Key>,
+    cleanups: Cleanups,
     /// The message of the last Event about each Cluster.
     news: BTreeMap<Key, String>,
     /// The clusters whose entry in `news` has changed since the last poll.
@@ -70,6 +76,7 @@ impl Enrolments {
             records: Table::default(),
             installing: BTreeMap::new(),
             installs: Lanes::new(|key| namespace_of(key).into()),
+            cleanups: Cleanups::default(),
             news: BTreeMap::new(),
             changed: BTreeSet::new(),
             has_demanded_values: false,
@@ -82,7 +89,7 @@ impl Enrolments {
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
-        self.installs.next_timer()
+        self.installs.next_timer().into_iter().chain(self.cleanups.next_timer()).min()
     }
 
     pub fn set_kinds(&mut self, kinds: &Kinds, fx: &mut Effects) {
@@ -95,7 +102,7 @@ impl Enrolments {
         let may_return =
             resource.is_none() && kinds.unknown.iter().any(|pattern| pattern.matches(GROUP, "clusters"));
         if resource != self.resource && !may_return {
-            fx.act(Action::Follow(OptionalWatch::ClusterApi, resource.clone().map(metadata_of)));
+            fx.act(Action::Follow(OptionalWatch::ClusterApi, resource.clone().map(Query::all)));
             self.resource = resource;
             self.records = Table::default();
         }
@@ -109,7 +116,10 @@ impl Enrolments {
             }
         }
         for key in self.records.update(event) {
-            fx.request_write(WriteKey::Enrolment(key), Urgency::Outcome);
+            // Cluster API is already at work on a Cluster that is being deleted, so its pause cannot wait.
+            let is_deleting = self.records.get(&key).is_some_and(|cluster| cluster.deleting);
+            let urgency = if is_deleting { Urgency::Decision } else { Urgency::Outcome };
+            fx.request_write(WriteKey::Enrolment(key), urgency);
         }
     }
 
@@ -156,6 +166,9 @@ impl Enrolments {
             }
             self.installs.finish(&key);
         }
+        while let Some(job) = self.cleanups.next_job(fx.now()) {
+            fx.act(Action::Sweep(job.into()));
+        }
         EnrolmentChanges { clusters: mem::take(&mut self.changed) }
     }
 
@@ -181,7 +194,43 @@ impl Enrolments {
                 .insert(key.clone(), Backoff::exact(Duration::from_secs(1), Duration::from_secs(60)));
             self.installs.schedule(key, fx.now(), INSTALLS_IN_EACH_NAMESPACE);
         }
-        plan.write
+        self.clean_up(key, clusters, tenants, fx.now()).or(plan.write)
+    }
+
+    /// The next write to a Cluster that is being deleted.
+    fn clean_up(&mut self, key: &Key, clusters: &Clusters, tenants: &Tenants, now: Instant) -> Option<Write> {
+        let (Some(resource), Some(cluster)) = (&self.resource, self.records.get(key)) else {
+            self.cleanups.forget(key);
+            return None;
+        };
+        let joined = || {
+            let is_asked = cluster.annotations.get(annotation::ENROLL).is_some_and(|word| word == "true");
+            let record = clusters.record(&cluster_name(&cluster.name).ok()?)?;
+            if !is_asked
+                || !tenants.may_enrol(&cluster.name.namespace)
+                || !is_enrolled(&cluster.name, &record.labels, &record.annotations)
+            {
+                return None;
+            }
+            let cluster_uid = record.spec.as_ref().ok()?.identity.as_ref()?.cluster_uid.clone();
+            Some(Joined { cluster_uid, reach: self.settings.reach(&cluster.name.namespace) })
+        };
+        let step = self.cleanups.review(key, cluster, joined(), now)?;
+        Some(cluster.write_as(resource.clone(), [step]))
+    }
+
+    pub fn finish_sweep(&mut self, job: &SweepJob, result: SweepResult, fx: &mut Effects) {
+        let Some(result) = self.cleanups.finish(job, result, fx.now()) else { return };
+        fx.request_write(WriteKey::Enrolment(job.key.clone()), Urgency::Decision);
+        let (reason, message) = match result {
+            SweepResult::Waiting(_) => return,
+            SweepResult::Clean => (Reason::CleanedUp, "it is cleaned up, and its deletion goes on".into()),
+            SweepResult::Failed(cause) => (Reason::CleanupFailed, format!("its deletion waits: {cause}")),
+            SweepResult::Impossible(cause) => {
+                (Reason::CleanupFailed, format!("it is deleted without a cleanup, as {cause}"))
+            }
+        };
+        self.tell(&job.key, reason, abbreviate(&message, 600), fx);
     }
 
     /// Decides what is to be done for one Cluster. An error says why the Cluster is not enrolled.
@@ -274,8 +323,6 @@ impl Enrolments {
     }
 
     fn announce(&mut self, key: &Key, result: Result<(), String>, fx: &mut Effects) {
-        let (Some(resource), Some(cluster)) = (&self.resource, self.records.get(key)) else { return };
-        let is_warning = result.is_err();
         let (reason, message) = match result {
             Ok(()) => (Reason::AgentInstalled, "its agent is installed, and joins once it runs".into()),
             Err(error) => (
@@ -283,6 +330,13 @@ impl Enrolments {
                 format!("its agent cannot be installed yet: {}", abbreviate(&error, 600)),
             ),
         };
+        self.tell(key, reason, message, fx);
+    }
+
+    /// Records an Event on the Cluster, unless the last one said the same.
+    fn tell(&mut self, key: &Key, reason: Reason, message: String, fx: &mut Effects) {
+        let (Some(resource), Some(cluster)) = (&self.resource, self.records.get(key)) else { return };
+        let is_warning = matches!(reason, Reason::EnrolmentFailed | Reason::CleanupFailed);
         if self.news.insert(key.clone(), message.clone()).as_ref() == Some(&message) {
             return;
         }

@@ -43,6 +43,11 @@ impl<'a> View<'a> {
     }
 
     pub(super) fn delivery_miss(self, id: &DeliveryId, cluster: &ClusterName) -> Option<String> {
+        if self.placement(&OwnerId::Delivery(id.clone())).withheld.contains(cluster) {
+            return Some(
+                "a tenant has enrolled the cluster, and no selector asks for a tenant's cluster".into(),
+            );
+        }
         let (Some(delivery), Some(cluster)) = (self.deliveries.get(id), self.clusters().get(cluster)) else {
             let unserved = self.why_unserved(id.namespace());
             return Some(

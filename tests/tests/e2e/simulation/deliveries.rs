@@ -375,11 +375,10 @@ impl World {
 
     /// A rollback removes what the rollout has added, and nothing that was there before.
     pub(super) fn allow_for_a_rollback(&mut self) {
-        let Some(app) = self.hub.store.get("deliveries", "system/app").filter(|_| self.author.is_some())
-        else {
+        let Some(app) = self.hub.store.get("deliveries", "system/app") else {
             return;
         };
-        if app["status"]["rollout"]["state"] == "RolledBack" {
+        if self.author.is_some() && app["status"]["rollout"]["state"] == "RolledBack" {
             for allowance in self.clusters.iter_mut().flat_map(|cluster| cluster.allowances.values_mut()) {
                 if allowance.is_new {
                     allowance.removals = allowance.removals.max(1);

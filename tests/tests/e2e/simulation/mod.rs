@@ -312,14 +312,22 @@ impl World {
                 trace!("the hub crashes");
                 // A write that is under way lands or not.
                 let calls = self.hub.process.take().into_iter().flat_map(|process| process.calls);
-                calls.filter(|_| self.random.bool()).for_each(|call| drop(self.hub.answer(call)));
+                for call in calls {
+                    if self.random.bool() {
+                        self.hub.answer(call);
+                    }
+                }
                 self.streams = Default::default();
             }
             1..4 => {
                 trace!("the agent of {} crashes", CLUSTERS[index]);
                 let cluster = &mut self.clusters[index];
                 let calls = cluster.process.take().into_iter().flat_map(|process| process.calls);
-                calls.filter(|_| self.random.bool()).for_each(|call| drop(cluster.land(call, true)));
+                for call in calls {
+                    if self.random.bool() {
+                        cluster.land(call, true);
+                    }
+                }
                 self.cut(index);
             }
             4..6 => self.cut(index),
