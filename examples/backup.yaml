@@ -1,4 +1,16 @@
-# A backup each night, for a hub in mode host. The file holds the CA's key, so guard the volume as you do the hub.
+# A backup each night, encrypted to an age key and kept in a bucket with the last 30. It is for a hub in mode host.
+# See docs/tasks/backup.md.
+apiVersion: v1
+kind: Secret
+metadata: {name: spokesync-backup, namespace: spokesync-system}
+stringData:
+  # The public half of the key that `age-keygen` made. Keep the private half away from the hub.
+  SPOKESYNC_AGE_RECIPIENT: AGE-PUBLIC-KEY
+  AWS_ENDPOINT_URL: https://s3.example.com
+  AWS_REGION: us-east-1
+  AWS_ACCESS_KEY_ID: ACCESS-KEY
+  AWS_SECRET_ACCESS_KEY: SECRET-KEY
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: spokesync-backup, namespace: spokesync-system}
@@ -14,13 +26,6 @@ metadata: {name: spokesync-backup}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: spokesync-backup}
 subjects: [{kind: ServiceAccount, name: spokesync-backup, namespace: spokesync-system}]
 ---
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata: {name: spokesync-backup, namespace: spokesync-system}
-spec:
-  accessModes: [ReadWriteOnce]
-  resources: {requests: {storage: 1Gi}}
----
 apiVersion: batch/v1
 kind: CronJob
 metadata: {name: spokesync-backup, namespace: spokesync-system}
@@ -33,13 +38,11 @@ spec:
         spec:
           serviceAccountName: spokesync-backup
           restartPolicy: Never
-          securityContext: {runAsNonRoot: true, fsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
+          securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
           containers:
             - name: backup
-              image: registry.example.com/spokesync:0.1.0
+              image: registry.example.com/spokesync:0.2.0
               command: [spokesync]
-              args: [backup, /backups/fleet.backup]
+              args: [backup, "s3://backups/fleet", --keep=30]
+              envFrom: [{secretRef: {name: spokesync-backup}}]
               securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
-              volumeMounts: [{name: backups, mountPath: /backups}]
-          volumes:
-            - {name: backups, persistentVolumeClaim: {claimName: spokesync-backup}}

@@ -1,6 +1,7 @@
 use std::{
     fs::File,
     io::{self, IsTerminal},
+    num::NonZeroUsize,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -24,38 +25,79 @@ use tempfile::NamedTempFile;
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    archive::{self, file::Contents},
-    output::count,
+    archive::{
+        self,
+        bucket::Bucket,
+        encryption::{self, Recipient},
+        file::Contents,
+    },
+    output::{self, count},
 };
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "The file holds the CA's key and the selected Secrets, unencrypted.\n\nExample:\n  spokesync backup fleet.backup"
+    after_help = "A backup holds the CA's key and the selected Secrets. It is not encrypted unless you give --age-recipient.\n\n\
+                  Examples:\n  spokesync backup fleet.backup\n  spokesync backup s3://backups/fleet --age-recipient age1..."
 )]
 pub struct Backup {
-    /// The file to write, or - for stdout
+    /// The file to write, - for stdout, or a folder in a bucket as s3://BUCKET/FOLDER
+    #[arg(value_name = "DESTINATION")]
     file: PathBuf,
+    /// Encrypt the backup to this public age key. May be repeated, or list several with commas. A bucket needs one
+    #[arg(long = "age-recipient", env = "SPOKESYNC_AGE_RECIPIENT", hide_env_values = true)]
+    #[arg(value_name = "KEY", value_delimiter = ',')]
+    recipients: Vec<String>,
+    /// How many of this hub's backups stay in the bucket's folder. Older ones are deleted [default: all]
+    #[arg(long, env = "SPOKESYNC_KEEP", value_name = "BACKUPS")]
+    keep: Option<NonZeroUsize>,
+    /// Take no backup, and list those in the bucket's folder, the newest first
+    #[arg(long)]
+    list: bool,
 }
 
 #[derive(clap::Args)]
 pub struct Restore {
-    /// A file that `spokesync backup` wrote, or - for stdin
+    /// A file that `spokesync backup` wrote, - for stdin, or the s3:// URL of one backup
+    #[arg(value_name = "BACKUP")]
     file: PathBuf,
+    /// The file with the private age key, for an encrypted backup
+    #[arg(
+        long = "age-identity",
+        env = "SPOKESYNC_AGE_IDENTITY",
+        hide_env_values = true,
+        value_name = "FILE"
+    )]
+    identities: Option<PathBuf>,
 }
 
 impl Backup {
     pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
+        let bucket = Bucket::open(&self.file)?;
+        if self.list {
+            let history = bucket.context("--list needs a bucket, as s3://BUCKET/FOLDER")?.history().await;
+            let urls = history.with_context(|| format!("cannot list {}", self.file.display()))?;
+            return output::print(&String::from_iter(urls.into_iter().map(|url| url + "\n")));
+        }
+        let recipients = encryption::parse_recipients(&self.recipients)?;
         let is_piped = self.file == Path::new("-");
         ensure!(
             !is_piped || !io::stdout().is_terminal(),
             "a backup is not printed on a terminal; name a file"
         );
+        ensure!(
+            bucket.is_none() || !recipients.is_empty(),
+            "a backup holds the CA's key, so it goes to a bucket only when encrypted; give --age-recipient"
+        );
+        if bucket.is_none() && self.keep.is_some() {
+            output::no_effect("--keep", "only a bucket keeps a history");
+        }
+
         let kube = args.connect().await?;
         let name = Name::new(&args.namespace, CA_SECRET);
         let secret = kube.get(&ResourceType::of::<Secret>(), &name).await.context("cannot read the CA")?;
         let secret = secret
             .with_context(|| format!("there is no Secret {name}; check --kubeconfig and --namespace"))?;
-        Authority::from_secret(&secret)?;
+        let hub_id = Authority::from_secret(&secret)?.hub_id().to_owned();
         let authority = secret.decode()?;
 
         let mut items = archive::clusters(&kube).await?;
@@ -67,12 +109,19 @@ impl Backup {
         }
         let contents =
             Contents { created: Timestamp::now(), authority, items: archive::without_repeats(items)? };
-        let written = if is_piped {
-            archive::file::write(&contents, io::stdout())
-        } else {
-            save(&contents, &self.file)
+        let write = async {
+            if let Some(bucket) = bucket {
+                let mut encrypted = Vec::new();
+                encryption::write(&contents, &recipients, &mut encrypted)?;
+                let keep = self.keep.map_or(usize::MAX, NonZeroUsize::get);
+                output::print(&(bucket.add(encrypted, contents.created, &hub_id, keep).await? + "\n"))
+            } else if is_piped {
+                encryption::write(&contents, &recipients, io::stdout())
+            } else {
+                save(&contents, &recipients, &self.file)
+            }
         };
-        written.with_context(|| format!("cannot write {}", self.file.display()))?;
+        write.await.with_context(|| format!("cannot write {}", self.file.display()))?;
         eprintln!("Saved the CA and {}, with {clusters}.", count(contents.items.len(), "object"));
         Ok(())
     }
@@ -80,12 +129,13 @@ impl Backup {
 
 /// Writes the backup through a temporary file. Only its owner can read that file, and an earlier backup stays intact
 /// until the new backup is complete.
-fn save(contents: &Contents, path: &Path) -> io::Result<()> {
-    if path.metadata().is_ok_and(|existing| !existing.is_file()) {
-        return Err(io::Error::other("it is not a regular file; use - for stdout"));
-    }
+fn save(contents: &Contents, recipients: &[Recipient], path: &Path) -> anyhow::Result<()> {
+    ensure!(
+        !path.metadata().is_ok_and(|existing| !existing.is_file()),
+        "it is not a regular file; use - for stdout"
+    );
     let file = NamedTempFile::new_in(std::path::absolute(path)?.parent().unwrap_or(Path::new("/")))?;
-    archive::file::write(contents, &file)?;
+    encryption::write(contents, recipients, &file)?;
     file.as_file().sync_all()?;
     Ok(file.persist(path).map(drop)?)
 }
@@ -93,7 +143,7 @@ fn save(contents: &Contents, path: &Path) -> io::Result<()> {
 impl Restore {
     pub async fn run(self, args: &KubeArgs) -> anyhow::Result<()> {
         let (contents, authority) =
-            self.open().with_context(|| format!("cannot use {}", self.file.display()))?;
+            self.open().await.with_context(|| format!("cannot use {}", self.file.display()))?;
         let kube = args.connect().await?;
         let namespace = &args.namespace;
         ensure!(
@@ -123,11 +173,14 @@ impl Restore {
         Ok(())
     }
 
-    fn open(&self) -> anyhow::Result<(Contents, Authority)> {
-        let contents = if self.file == Path::new("-") {
-            archive::file::read(io::stdin())?
+    async fn open(&self) -> anyhow::Result<(Contents, Authority)> {
+        let identities = self.identities.as_deref();
+        let contents = if let Some(bucket) = Bucket::open(&self.file)? {
+            encryption::read(&bucket.read().await?[..], identities)?
+        } else if self.file == Path::new("-") {
+            encryption::read(io::stdin(), identities)?
         } else {
-            archive::file::read(File::open(&self.file)?)?
+            encryption::read(File::open(&self.file)?, identities)?
         };
         contents.items.iter().try_for_each(|item| item.head().map(drop))?;
         let secret = RawObject::parse(contents.authority.get().to_owned())

@@ -1,6 +1,8 @@
 //! A fleet's objects, in a form in which they can be created on another API server.
 
+pub mod bucket;
 mod deliveries;
+pub mod encryption;
 pub mod file;
 mod plant;
 

@@ -21,7 +21,7 @@ use crate::{
 
 const DOWNLOADS_AT_A_TIME: usize = 8;
 /// The environment variables that a cloud sets in a pod that has an AWS identity.
-const AWS_IDENTITIES: [&str; 3] =
+pub const AWS_IDENTITIES: [&str; 3] =
     ["AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_FULL_URI"];
 
 /// Gives the library our HTTP client, which uses the Source's certificates and follows no redirect.
@@ -60,7 +60,7 @@ pub fn s3(source: &S3Source, access: &Access) -> anyhow::Result<impl ObjectStore
 
 /// Reduces an error of the library to its cause. The full error quotes URLs, whose query may be a signature, and how
 /// long each attempt took.
-fn explain(error: object_store::Error) -> anyhow::Error {
+pub fn explain_bucket_error(error: object_store::Error) -> anyhow::Error {
     let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
     let cause = causes.last().map(ToString::to_string).unwrap_or_default();
     let code = cause.split_once("<Code>").and_then(|(before, rest)| Some((before, rest.split_once('<')?.0)));
@@ -74,7 +74,9 @@ pub async fn fetch(fetch: &Fetch, store: impl ObjectStore, prefix: &str) -> anyh
     let mut listing = store.list(Some(&Path::parse(parent(prefix)).context("prefix")?));
     let mut objects = Vec::new();
     let mut seen = 0;
-    while let Some(object) = listing.try_next().await.map_err(explain).context("cannot list it")? {
+    while let Some(object) =
+        listing.try_next().await.map_err(explain_bucket_error).context("cannot list it")?
+    {
         seen += 1;
         fetch.limits.check_entries(seen)?;
         if object.location.as_ref().starts_with(prefix) {
@@ -133,8 +135,9 @@ async fn read(store: &impl ObjectStore, object: &ObjectMeta) -> anyhow::Result<V
     let mut content = Vec::new();
     if object.size > 0 {
         let options = GetOptions { if_match: object.e_tag.clone(), ..GetOptions::default() };
-        let mut chunks = store.get_opts(&object.location, options).await.map_err(explain)?.into_stream();
-        while let Some(chunk) = chunks.try_next().await.map_err(explain)? {
+        let mut chunks =
+            store.get_opts(&object.location, options).await.map_err(explain_bucket_error)?.into_stream();
+        while let Some(chunk) = chunks.try_next().await.map_err(explain_bucket_error)? {
             content.extend_from_slice(&chunk);
             anyhow::ensure!(content.len() as u64 <= object.size, "it is larger than the listing says");
         }

@@ -17,6 +17,7 @@ use std::{
 
 pub use access::Access;
 use anyhow::{Context, bail};
+pub use bucket::{AWS_IDENTITIES, explain_bucket_error};
 pub use charts::{Chart, ChartName};
 pub use reach::Reach;
 use spokesync_api::SourceSpec;

@@ -3,7 +3,7 @@
 use std::{fs, net::TcpStream, os::unix::fs::symlink, path::Path, process::Command};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use object_store::{ObjectStore, ObjectStoreExt, aws::AmazonS3Builder, azure::MicrosoftAzureBuilder};
+use object_store::{ObjectStore, ObjectStoreExt, azure::MicrosoftAzureBuilder};
 use serde_json::{Value, json};
 use spokesync_proto::Digest;
 use spokesync_tests::{
@@ -12,6 +12,7 @@ use spokesync_tests::{
 };
 
 use crate::{
+    buckets::S3,
     gitops::{component, config_map},
     scenario::Scenario,
 };
@@ -213,33 +214,14 @@ fn follow_bucket(s: &Scenario, store: &impl ObjectStore) {
 #[test]
 fn an_s3_bucket_is_read_with_its_keys() {
     let s = Scenario::start();
-    let ports = [(); 8].map(|()| free_address().port());
-    let identity = json!({"name": "lab", "credentials": [{"accessKey": "user", "secretKey": "secret"}], "actions": ["Admin", "Read", "Write", "List"]});
-    fs::write(s.folder().join("s3.json"), json!({"identities": [identity]}).to_string()).unwrap();
-    let flags = [
-        "s3.port",
-        "s3.port.grpc",
-        "master.port",
-        "master.port.grpc",
-        "volume.port",
-        "volume.port.grpc",
-        "filer.port",
-        "filer.port.grpc",
-    ];
-    let flags = String::from_iter(flags.iter().zip(ports).map(|(flag, port)| format!(" -{flag}={port}")));
-    let line = "server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.raftHashicorp -master.electionTimeout=1s \
-                -master.volumeSizeLimitMB=10 -volume.max=20 -s3 -s3.config=s3.json -s3.port.iceberg=0";
-    let _server = serve(&s, "weed", ports[0], &format!("{line}{flags}"));
-    let endpoint = format!("http://127.0.0.1:{}", ports[0]);
-    let store =
-        AmazonS3Builder::new().with_endpoint(&endpoint).with_allow_http(true).with_bucket_name("shop");
-    let store = store.with_access_key_id("user").with_secret_access_key("secret").build().unwrap();
+    let s3 = S3::start(s.fleet.lab, "shop");
+    let endpoint = &s3.endpoint;
 
     s.secret("login", json!({"accesskey": "user", "secretkey": "wrong"}));
     s.source("files", &format!("s3: {{endpoint: '{endpoint}', bucket: shop, prefix: app/p}}, insecure: true, secretRef: {{name: login}}"));
     s.expect_reason("sources", "files", "FetchFailed", "SignatureDoesNotMatch");
     s.secret("login", json!({"accesskey": "user", "secretkey": "secret"}));
-    follow_bucket(&s, &store);
+    follow_bucket(&s, &s3.bucket);
 }
 
 #[test]
