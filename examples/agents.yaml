@@ -1,17 +1,18 @@
-# Upgrades every cluster's agent: change image.tag and the Source's tag together.
+# Upgrades the agents that you have installed by hand: change image.tag and the Source's tag together.
+# See docs/tasks/upgrade.md, also for the agents of enrolled clusters.
 apiVersion: spokesync.io/v1alpha1
 kind: Source
 metadata: {name: spokesync, namespace: spokesync-system}
 spec:
   git:
     url: https://git.example.com/spokesync
-    ref: {tag: v0.1.0}
+    ref: {tag: v0.2.0}
 ---
 apiVersion: spokesync.io/v1alpha1
 kind: Delivery
 metadata: {name: agents, namespace: spokesync-system}
 spec:
-  clusterSelectors: [{}]
+  clusterSelectors: [{matchExpressions: [{key: spokesync.io/owner-namespace, operator: DoesNotExist}]}]
   # An agent that removed itself could never be given back. These two rule that out.
   deletionPolicy: Orphan
   components:
@@ -26,4 +27,4 @@ spec:
         hub: hub.example.com:7443
         # The one that `helm install` made, so that no token passes through here.
         existingSecret: spokesync-agent-token
-        image: {repository: registry.example.com/spokesync, tag: 0.1.0}
+        image: {repository: registry.example.com/spokesync-agent, tag: 0.2.0}

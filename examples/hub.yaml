@@ -1,5 +1,5 @@
 # The hub upgrades itself, through an agent on its own cluster. It uses the Source of examples/agents.yaml.
-# For mode host only: the store's certificates come from `lookup`, which finds nothing here.
+# It is for a hub in mode host, whose API server is that of the cluster that it runs on.
 apiVersion: spokesync.io/v1alpha1
 kind: Delivery
 metadata: {name: hub, namespace: spokesync-system}
@@ -14,4 +14,5 @@ spec:
         - sourceRef: {name: spokesync}
           helm: {chart: deploy/charts/spokesync-hub}
       values:
-        image: {repository: registry.example.com/spokesync, tag: 0.1.0}
+        mode: host
+        image: {repository: registry.example.com/spokesync, tag: 0.2.0}

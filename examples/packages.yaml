@@ -1,5 +1,5 @@
 # Two versions of one building block, and a Delivery of the second. A cluster that has 1.x gets 2.0.0 at once;
-# one that has anything older needs a Package on the way. See docs/package.md.
+# one that has anything older needs a Package on the way. See docs/tasks/packages.md.
 apiVersion: spokesync.io/v1alpha1
 kind: Package
 metadata: {name: greeter-1.4.0, namespace: spokesync-system}

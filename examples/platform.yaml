@@ -1,5 +1,5 @@
 # A platform team offers the kind Website, and lets team-a use it on the production clusters.
-# examples/tenant.yaml is the team's side. See docs/platform.md.
+# examples/tenant.yaml is the team's side. See docs/start/platform.md.
 apiVersion: spokesync.io/v1alpha1
 kind: Package
 metadata: {name: website-1.0.0, namespace: spokesync-system}

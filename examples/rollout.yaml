@@ -1,5 +1,5 @@
 # A change to the shop goes to the test clusters first, and then to a quarter of production at a time.
-# Where it is not healthy within ten minutes, all that have it go back. See docs/rollout.md.
+# Where it is not healthy within ten minutes, all that have it go back. See docs/tasks/rollouts.md.
 apiVersion: control.kubestellar.io/v1alpha1
 kind: BindingPolicy
 metadata:

@@ -1,5 +1,5 @@
 # Takes over what Flux applied from apps/web, and what `helm install cache charts/cache` did.
-# docs/delivery.md has the steps.
+# docs/tasks/from-flux.md has the steps.
 apiVersion: spokesync.io/v1alpha1
 kind: Source
 metadata: {name: fleet, namespace: spokesync-system}

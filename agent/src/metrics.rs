@@ -24,7 +24,11 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
         "spokesync_agent_certificate_expiry_timestamp_seconds",
         "When the cluster's certificate ends; 0 on a standby.",
     ),
-    operations: counters("spokesync_agent_operations_total", "Writes to workload objects.", &["result"]),
+    operations: counters(
+        "spokesync_agent_operations_total",
+        "Writes to delivered objects. The result is created, updated, repaired (drift), adopted, deleted, released, disowned (from OCM) or failed.",
+        &["result"],
+    ),
 });
 
 impl Metrics {

@@ -4,6 +4,7 @@
 mod archive;
 mod backup;
 mod ca;
+mod chart;
 mod clusters;
 mod confirm;
 mod delivery;
@@ -18,6 +19,7 @@ mod owner;
 mod render;
 mod rollout;
 mod status;
+mod store_keys;
 mod token;
 mod until;
 mod wait;
@@ -64,13 +66,18 @@ enum Command {
     Resume(delivery::steer::Suspension),
     /// Confirm deletions that the deletion brake is holding back
     Confirm(confirm::Confirm),
+    /// Write the Helm chart of the hub or of the agent to a file, and print the file's path
+    Chart(chart::Chart),
+    /// Prepare the keys of the hub chart's store. The store's pod runs this
+    #[command(hide = true)]
+    StoreKeys(store_keys::StoreKeys),
     /// Manage the tokens with which clusters join
     #[command(subcommand)]
     Token(token::Command),
     /// Manage the CA that signs the certificates of the hub and its clusters
     #[command(subcommand)]
     Ca(ca::Command),
-    /// Save all that the hub needs, in one file
+    /// Save all that the hub needs, in a file or a bucket
     Backup(backup::Backup),
     /// Write a backup into an API server on which no hub is running
     Restore(backup::Restore),
@@ -82,10 +89,14 @@ enum Command {
     Completion { shell: clap_complete::Shell },
 }
 
-pub async fn main() -> ExitCode {
+/// The commands and their flags.
+pub fn command() -> clap::Command {
     let help = "The namespace of what the command works on: the object that it names, or the hub's tokens, CA and records";
-    let command = Cli::command().mut_arg("namespace", |flag| flag.help(help).hide_default_value(true));
-    let matches = command.get_matches();
+    Cli::command().mut_arg("namespace", |flag| flag.help(help).hide_default_value(true))
+}
+
+pub async fn main() -> ExitCode {
+    let matches = command().get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let has_namespace_flag = matches.value_source("namespace") == Some(ValueSource::CommandLine);
     let namespaces = Namespaces {
@@ -122,6 +133,8 @@ impl Cli {
             Command::Suspend(suspension) => suspension.set(true, kube, namespaces).await,
             Command::Resume(suspension) => suspension.set(false, kube, namespaces).await,
             Command::Confirm(confirm) => confirm.run(kube, namespaces).await,
+            Command::Chart(chart) => chart.run(),
+            Command::StoreKeys(keys) => keys.run(kube).await,
             Command::Token(command) => command.run(kube).await,
             Command::Ca(command) => command.run(kube).await,
             Command::Backup(backup) => backup.run(kube).await,

@@ -1,4 +1,4 @@
-use std::{fmt, time::Duration};
+use std::{env, fmt, time::Duration};
 
 use anyhow::{Context, ensure};
 use jiff::Timestamp;
@@ -15,8 +15,6 @@ use crate::{
     names::unknown,
     output::{self, Output},
 };
-
-const USUAL_CHART: &str = "deploy/charts/spokesync-agent";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -112,9 +110,9 @@ pub struct Create {
     /// Where agents reach the hub. If given, the command that installs an agent is also printed, on stderr
     #[arg(long, env = "SPOKESYNC_HUB", value_name = "HOST:PORT", value_delimiter = ',')]
     hub: Vec<HubAddress>,
-    /// The agent's chart, for the install command that --hub prints
-    #[arg(long, env = "SPOKESYNC_CHART", default_value = USUAL_CHART)]
-    chart: String,
+    /// The agent's chart, for the install command that --hub prints [default: the one that is built in]
+    #[arg(long, env = "SPOKESYNC_CHART")]
+    chart: Option<String>,
     /// The image that you pushed, for the install command that --hub prints
     #[arg(long, env = "SPOKESYNC_IMAGE", value_name = "REPOSITORY[:TAG]")]
     image: Option<String>,
@@ -149,7 +147,7 @@ impl Create {
     }
 
     async fn name_idle_flags(&self, kube: &Kube) {
-        for (flag, is_given) in [("--chart", self.chart != USUAL_CHART), ("--image", self.image.is_some())] {
+        for (flag, is_given) in [("--chart", self.chart.is_some()), ("--image", self.image.is_some())] {
             if is_given && self.hub.is_empty() {
                 output::no_effect(flag, "only --hub has the command printed that installs an agent");
             }
@@ -182,7 +180,14 @@ impl Create {
             ("image.repository", tagged.map(|(repository, _)| repository.into()).or(self.image.clone())),
             ("image.tag", tagged.map(|(_, tag)| tag.into())),
         ];
-        let chart = shlex::try_quote(&self.chart)?;
+        let chart = match &self.chart {
+            Some(chart) => shlex::try_quote(chart)?.into(),
+            None => {
+                // This program may not be on the PATH, or may be there only as kubectl's plugin.
+                let program = env::args_os().next().unwrap_or("spokesync".into());
+                format!("\"$({} chart agent)\"", shlex::try_quote(&program.to_string_lossy())?)
+            }
+        };
         let mut line =
             format!("helm install spokesync-agent {chart} --namespace {SYSTEM_NAMESPACE} --create-namespace");
         for (key, value) in values.into_iter().filter_map(|(key, value)| Some((key, value?))) {

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use spokesync_api::names::HUB_LEASE;
 use spokesync_hub_core::model::Settings;
 use spokesync_proto::random_hex;
-use spokesync_render::{Limits, render::Sandbox};
+use spokesync_render::{Limits, Workspace, render::Sandbox};
 use spokesync_runtime::{
     Kube, KubeArgs, Name,
     daemon::{self, LogFormat, Readiness, insist},
@@ -86,6 +86,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let termination = daemon::termination()?;
     metrics::register();
     daemon::raise_file_limit()?;
+    // A hub that serves only policies needs no room for files, so it goes on without any.
+    let _workspace = Workspace::claim()
+        .inspect_err(|error| tracing::warn!(%error, "cannot use the temporary folder; set TMPDIR"));
     let kube = options.kube.connect().await?;
     let listener = daemon::listen(options.listen, "--listen")?;
     let address = own_address(&options, &kube, listener.local_addr()?).await;

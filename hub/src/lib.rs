@@ -3,6 +3,7 @@
 //! `shell` feeds the core from the API server and carries out what it decides. `link` serves agents, and `join` gives
 //! them their certificates. This crate is internal to spokesync.
 
+pub mod charts;
 mod daemon;
 pub mod join;
 mod link;

@@ -16,14 +16,22 @@ pub struct Metrics {
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
     leading: gauge("spokesync_hub_leading", "1 if this process holds the lease."),
-    limited: counters("spokesync_hub_limited_total", "Times that a peer went past a limit.", &["limit"]),
+    limited: counters(
+        "spokesync_hub_limited_total",
+        "Times that a peer went past a limit: connections, joins, calls or reports.",
+        &["limit"],
+    ),
     connected_clusters: gauge("spokesync_hub_connected_clusters", "Clusters with an open stream."),
     watched_kinds: gauge("spokesync_hub_watched_kinds", "Kinds that are watched for workload objects."),
     objects_sent: counter("spokesync_hub_objects_sent_total", "Objects sent to agents."),
-    joins: counters("spokesync_hub_joins_total", "Attempts to join.", &["result"]),
+    joins: counters(
+        "spokesync_hub_joins_total",
+        "Attempts to join. The result is joined, refused or failed.",
+        &["result"],
+    ),
     delivery: durations(
         "spokesync_hub_delivery_duration_seconds",
-        "From a change on the hub until a cluster has confirmed it.",
+        "The time from the hub's seeing a change until a cluster confirms it. For a Delivery it includes the render. Rollouts are left out, and so is a cluster that failed, reconnected or was newly selected in between.",
     ),
 });
 
@@ -53,39 +61,47 @@ pub fn of_the_fleet(
 ) -> Vec<MetricFamily> {
     let per_cluster = |name: &str, help, value: fn(&ClusterMetrics) -> Option<i64>| {
         let values = clusters.iter().filter_map(|(name, cluster)| Some((name.as_str(), value(cluster)?)));
-        reading(&format!("spokesync_cluster_{name}"), help, "cluster", values)
+        reading(name, help, "cluster", values)
     };
     let families = [
-        per_cluster("connected", "1 if the cluster has a stream open.", |c| Some(c.connected.into())),
-        per_cluster(
-            "units_behind",
-            "Units whose current content it should have, and has not confirmed.",
-            |c| Some(c.units_behind),
-        ),
-        per_cluster("failed_objects", "Objects that it cannot apply or remove.", |c| Some(c.failed_objects)),
-        per_cluster("held_deletions", "Its objects that the deletion brake holds.", |c| {
-            Some(c.held_deletions)
+        per_cluster("spokesync_cluster_connected", "1 if the cluster has a stream open.", |c| {
+            Some(c.connected.into())
         }),
         per_cluster(
-            "certificate_expiry_timestamp_seconds",
-            "When the certificate of its last stream ends.",
+            "spokesync_cluster_units_behind",
+            "Units whose current content the cluster has not confirmed, but for those that wait for their turn in a rollout.",
+            |c| Some(c.units_behind),
+        ),
+        per_cluster(
+            "spokesync_cluster_failed_objects",
+            "Objects that the cluster cannot apply or remove.",
+            |c| Some(c.failed_objects),
+        ),
+        per_cluster(
+            "spokesync_cluster_held_deletions",
+            "The cluster's objects that the deletion brake holds.",
+            |c| Some(c.held_deletions),
+        ),
+        per_cluster(
+            "spokesync_cluster_certificate_expiry_timestamp_seconds",
+            "When the certificate of the cluster's last stream ends. It is absent until the cluster has connected to this process.",
             |c| c.certificate_expiry,
         ),
         reading(
             "spokesync_hub_bindings",
-            "Bindings, of policies and hand-made.",
+            "Bindings, of policies and hand-made. The state is ready, behind or unsynced.",
             "state",
             bindings.into_iter(),
         ),
         reading(
             "spokesync_hub_problems",
-            "Failing objects that clusters name.",
+            "Failing objects, by reason. Up to ten are counted for each Binding or component on each cluster.",
             "reason",
             problems.into_iter(),
         ),
         reading(
             "spokesync_hub_queue_depth",
-            "Work that is due or under way.",
+            "Work that is due or under way: writes to the API server, and reports and renders that wait for their turn.",
             "queue",
             [
                 ("writes", waiting_writes as i64),
@@ -102,13 +118,13 @@ pub fn of_the_fleet(
         ),
         reading(
             "spokesync_hub_sources",
-            "Sources, by whether their last fetch failed.",
+            "Sources. The state is ready or failing.",
             "state",
             sources.into_iter(),
         ),
         reading(
             "spokesync_hub_rollouts",
-            "Policies and Deliveries with a rollout, by its state.",
+            "Policies and Deliveries with a rollout. The state is Progressing, Paused, Halted, RolledBack or Complete.",
             "state",
             rollouts.into_iter(),
         ),

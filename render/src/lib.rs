@@ -10,6 +10,7 @@ mod process;
 pub mod render;
 mod tree;
 mod versions;
+mod workspace;
 pub mod yaml;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -18,6 +19,7 @@ pub use artifact::Artifact;
 pub use process::program_version;
 pub use tree::Limits;
 pub use versions::Range;
+pub use workspace::Workspace;
 
 /// The data of a Secret or a ConfigMap, by key.
 pub type Data = Arc<BTreeMap<String, Vec<u8>>>;

@@ -80,7 +80,9 @@ impl Answer {
         }
         answer.cluster_miss =
             inquiry.cluster.as_ref().and_then(|cluster| view.cluster_miss(&owner.id, cluster));
-        answer.add_status(inquiry, status.as_ref(), view.destinations(&owner.id).cloned(), &rows);
+        // A Delivery whose spec is invalid has no destinations, and yet its clusters keep what they have.
+        let clusters = view.cluster_names().filter(|cluster| view.cluster_miss(&owner.id, cluster).is_none());
+        answer.add_status(inquiry, status.as_ref(), clusters.cloned(), &rows);
         Ok(answer)
     }
 

@@ -9,7 +9,15 @@ token: ""
 # A Secret that has it under the key `token`, instead.
 existingSecret: ""
 
+# Run on the node's own network, and also on a node that is not ready. The agent then starts on a cluster that has no
+# network plugin yet, and can deliver one. The namespace must allow that: the Pod Security level must be `privileged`.
+hostNetwork: false
+# The HOST:PORT of this cluster's API server, for a cluster that has no kube-proxy yet. If it is empty, the agent uses the
+# Service `kubernetes`.
+apiServer: ""
+
 image:
+  # The image with nothing but the agent, or the one with all programs.
   repository: spokesync
   # The chart's appVersion if empty.
   tag: ""
@@ -27,13 +35,18 @@ concurrency: 16
 logFormat: json
 # "[::]" on a cluster without IPv4.
 bindAddress: 0.0.0.0
+# The port of the metrics and the probes. If it is 0, that is 9091, or 19091 with hostNetwork, where Calico takes 9091.
+metricsPort: 0
 # Such as HTTPS_PROXY and NO_PROXY.
 env: []
 
-# The leader takes about 25 MiB with 1,000 small objects, and a standby less. It holds all that it
+# The leader takes about 25 MiB with 1,000 small objects, and more with the CRDs of large charts. It holds all that it
 # delivers, so there is no limit that suits every cluster.
 resources:
-  requests: {cpu: 10m, memory: 32Mi}
+  requests: {cpu: 10m, memory: 64Mi}
+# The pods' user and group ID. With "assigned" they name none, and the platform must assign one. "auto" is "assigned"
+# on OpenShift, and 65532 elsewhere.
+runAsUser: auto
 priorityClassName: ""
 nodeSelector: {kubernetes.io/os: linux}
 tolerations:

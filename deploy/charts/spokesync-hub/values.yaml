@@ -1,8 +1,9 @@
-# Which API server holds the policies and the objects to deliver:
-#   host        this cluster's. A Deployment that you put there also runs there
+# Which API server holds the policies and the objects to deliver. A new install must choose. If it is empty, an upgrade
+# keeps the mode that is running.
+#   store       one that this chart runs, with no workload controllers. This is the usual choice
+#   host        this cluster's. A Deployment that you put there for delivery also runs there
 #   kubeconfig  another, such as kcp or a vcluster
-#   store       one that this chart runs, with no workload controllers
-mode: host
+mode: ""
 
 kubeconfig:
   # A Secret in this namespace, with the kubeconfig under the key `kubeconfig`.
@@ -12,7 +13,7 @@ store:
   registry: registry.k8s.io
   kubernetesVersion: v1.34.3
   etcdVersion: 3.6.4-0
-  # Of the stored Services. Those that name an IP of their own need it to be in here.
+  # The address range of the Services in the store. A Service that names its own IP needs that IP to be in the range.
   serviceCIDR: 10.96.0.0/12
   # The default StorageClass if empty. Neither this nor the size can be changed by an upgrade.
   storageClass: ""
@@ -61,9 +62,16 @@ logFormat: json
 bindAddress: 0.0.0.0
 env: []
 
-# Enough for 1,000 clusters. For 10,000, request a core and 1Gi.
+# The size of the volume for what is fetched from Sources. The kubelet evicts a pod that uses more.
+artifactsSizeLimit: 10Gi
+
+# Enough for 1,000 clusters, and for four renders of a large chart at a time. For 10,000 clusters, request a core and
+# 2Gi.
 resources:
-  requests: {cpu: 100m, memory: 128Mi}
+  requests: {cpu: 100m, memory: 1Gi}
+# The pods' user and group ID. With "assigned" they name none, and the platform must assign one. "auto" is "assigned"
+# on OpenShift, and 65532 elsewhere.
+runAsUser: auto
 priorityClassName: ""
 nodeSelector: {kubernetes.io/os: linux}
 tolerations: []

@@ -70,7 +70,7 @@ fn upgrade_the_agent(lab: &Lab) {
     let web = Web::start(&lab.folder().join("git"), None, None);
     run(Command::new("cp").arg("-RL").arg(repository().join("deploy")).arg(&copy.folder)).unwrap();
     copy.commit(&[]);
-    copy.git("tag v0.1.0");
+    copy.git("tag v0.2.0");
     let kept = [
         AGENT,
         "secrets/spokesync-system/spokesync-agent-identity",
@@ -88,7 +88,8 @@ fn upgrade_the_agent(lab: &Lab) {
     hub.apply(
         &example.replace("https://git.example.com", &web.url).replace("  git:", "  insecure: true\n  git:"),
     );
-    let image = "spec: {template: {spec: {containers: [{image: 'registry.example.com/spokesync:0.1.0'}]}}}";
+    let image =
+        "spec: {template: {spec: {containers: [{image: 'registry.example.com/spokesync-agent:0.2.0'}]}}}";
     let generation = cluster.expect(AGENT, image)["metadata"]["generation"].take();
     let counts = [
         "currentNumberScheduled",
@@ -102,7 +103,7 @@ fn upgrade_the_agent(lab: &Lab) {
     run(&mut cli(hub, "wait delivery/agents --timeout 60s")).unwrap();
 
     copy.commit(&[("deploy/charts/spokesync-agent/templates/rbac.yaml", "")]);
-    copy.git("tag --force v0.1.0");
+    copy.git("tag --force v0.2.0");
     run(&mut cli(hub, "reconcile delivery/agents")).unwrap();
     cluster.expect(kept[3], "metadata: {annotations: {spokesync.io/digest: null}}");
     hub.delete("deliveries/spokesync-system/agents");
@@ -120,7 +121,7 @@ fn the_charts_do_the_main_job_on_the_hosts_api_with_kubernetes_1_29_and_leave_wo
     restrict(host);
     helm(
         &host.kubeconfig,
-        &format!("helm install {HUB_CHART} --set service.type=NodePort,service.nodePort=30443"),
+        &format!("helm install {HUB_CHART} --set mode=host,service.type=NodePort,service.nodePort=30443"),
     )
     .unwrap();
     host.expect(HUB, "spec: {replicas: 2}");
@@ -204,13 +205,13 @@ fn the_charts_do_the_main_job_on_a_store_whose_keys_and_objects_survive_an_upgra
     let admin = || {
         host.kubectl("--namespace spokesync-system get secret spokesync-hub-admin --output go-template={{.data.kubeconfig|base64decode}}")
     };
+    let pods = [STORE, HUB].map(|workload| kubelet.run(host, workload));
     let first_kubeconfig = admin();
     let connect = |kubelet: &Kubelet<'_>| {
         let path = lab.folder().join("store.kubeconfig");
         fs::write(&path, kubelet.resolve(&first_kubeconfig)).unwrap();
         eventually(|| Api::connect("store", &path))
     };
-    let pods = [STORE, HUB].map(|workload| kubelet.run(host, workload));
     let store = connect(&kubelet);
     let agent = add_cluster(&mut kubelet, &store, oslo);
     main_job(&store, oslo);
@@ -223,11 +224,37 @@ fn the_charts_do_the_main_job_on_a_store_whose_keys_and_objects_survive_an_upgra
     store.expect_gone("namespaces/brief");
 
     drop((pods, agent));
-    helm(&host.kubeconfig, &format!("helm upgrade {HUB_CHART} --reuse-values --set replicas=3")).unwrap();
+    // The upgrade forgets the value `mode`, and must keep the store all the same.
+    helm(&host.kubeconfig, &format!("helm upgrade {HUB_CHART} --set replicas=3")).unwrap();
     assert_eq!(admin(), first_kubeconfig);
     let mut kubelet = Kubelet::new(&lab);
     let _store = kubelet.run(host, STORE);
+    assert_eq!(admin(), first_kubeconfig);
     connect(&kubelet).expect("bindingpolicies/shop", "{}");
+}
+
+#[test]
+fn every_render_of_the_store_is_the_same_and_openshift_chooses_the_user() {
+    let render = |flags: &str| {
+        helm("/nonexistent".as_ref(), &format!("helm template {HUB_CHART} --set mode=store {flags}")).unwrap()
+    };
+    assert_eq!(render(""), render(""));
+    assert_eq!(render("").matches("runAsUser: 65532").count(), 2);
+    assert!(!render("--api-versions security.openshift.io/v1").contains("65532"));
+}
+
+#[test]
+fn the_charts_that_are_built_in_are_those_in_deploy() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["hub", "agent"] {
+        let archive =
+            run(product("spokesync").args(["chart", name, "--destination"]).arg(folder.path())).unwrap();
+        run(Command::new("tar").args(["-xf", archive.trim(), "-C"]).arg(folder.path())).unwrap();
+        fs::remove_file(archive.trim()).unwrap();
+    }
+    let differences =
+        Command::new("diff").arg("-r").args([folder.path(), &repository().join("deploy/charts")]).output();
+    assert_eq!(String::from_utf8(differences.unwrap().stdout).unwrap(), "");
 }
 
 #[test]
@@ -252,6 +279,7 @@ fn the_schemas_refuse_a_mistyped_or_missing_value() {
         helm("/nonexistent".as_ref(), &format!("helm template deploy/charts/spokesync-{chart} {values}"))
     };
     let refusals = [
+        ("hub", "", "choose where policies and the objects to deliver are kept"),
         ("hub", "--set mode=own", "mode"),
         ("hub", "--set service.typ=NodePort", "typ"),
         ("agent", "--set cluster=oslo", "hub"),

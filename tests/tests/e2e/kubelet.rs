@@ -84,6 +84,11 @@ impl<'a> Kubelet<'a> {
                 self.routes.push((name, pod.address(&port["targetPort"])));
             }
         }
+        for container in items(&pod.spec["initContainers"]) {
+            // An init container here only writes addresses down, so it is given the Services' names as they are.
+            let mut process = Self::new(self.lab).start(&pod, container);
+            assert!(process.wait_for_exit().success(), "{}", process.log());
+        }
         items(&pod.spec["containers"]).map(|container| self.start(&pod, container)).collect()
     }
 
@@ -99,6 +104,9 @@ impl<'a> Kubelet<'a> {
         for mount in items(&container["volumeMounts"]) {
             let volume = items(&pod.spec["volumes"]).find(|volume| volume["name"] == mount["name"]).unwrap();
             rewrites.push((text(&mount["mountPath"]).into(), self.mount(pod, volume).display().to_string()));
+        }
+        for source in items(&container["envFrom"]) {
+            command.envs(pod.secret(text(&source["secretRef"]["name"])));
         }
         for variable in items(&container["env"]) {
             let value = match variable["valueFrom"]["fieldRef"]["fieldPath"].as_str() {
@@ -120,7 +128,9 @@ impl<'a> Kubelet<'a> {
             items(&container["args"]).map(|argument| self.resolve(&rewrite(text(argument), &rewrites))),
         );
         let mut daemon = self.lab.spawn(text(&container["name"]), command);
-        for probe in ["readinessProbe", "livenessProbe"].iter().filter_map(|name| container.get(name)) {
+        for probe in
+            ["startupProbe", "readinessProbe", "livenessProbe"].iter().filter_map(|name| container.get(name))
+        {
             eventually(|| {
                 daemon.assert_running();
                 pod.probe(&probe["httpGet"])
@@ -141,15 +151,8 @@ impl<'a> Kubelet<'a> {
         };
         let folder = pod.folder.join(secret);
         if fs::create_dir(&folder).is_ok() {
-            let own_ports =
-                Vec::from_iter(pod.ports().map(|port| {
-                    (format!("127.0.0.1:{}", port["containerPort"]), pod.address(&port["name"]))
-                }));
-            for (key, value) in
-                pod.api.get(&format!("secrets/{}/{secret}", pod.namespace))["data"].as_object().unwrap()
-            {
-                let content = String::from_utf8(BASE64_STANDARD.decode(text(value)).unwrap()).unwrap();
-                fs::write(folder.join(key), self.resolve(&rewrite(&content, &own_ports))).unwrap();
+            for (key, content) in pod.secret(secret) {
+                fs::write(folder.join(key), self.resolve(&content)).unwrap();
             }
         }
         folder
@@ -157,6 +160,12 @@ impl<'a> Kubelet<'a> {
 }
 
 impl Pod<'_> {
+    fn secret(&self, name: &str) -> Vec<(String, String)> {
+        let secret = self.api.get(&format!("secrets/{}/{name}", self.namespace));
+        let decode = |value| String::from_utf8(BASE64_STANDARD.decode(text(value)).unwrap()).unwrap();
+        secret["data"].as_object().unwrap().iter().map(|(key, value)| (key.clone(), decode(value))).collect()
+    }
+
     fn ports(&self) -> impl Iterator<Item = &Value> {
         items(&self.spec["containers"]).flat_map(|container| items(&container["ports"]))
     }

@@ -1,10 +1,14 @@
 //! The examples of what a platform team does with the kinds.
 
-use std::process::Command;
+use std::{path::Path, process::Command};
 
-use spokesync_tests::{Fleet, Lab, Repository, Web, eventually, repository, run};
+use object_store::ObjectStoreExt;
+use spokesync_tests::{
+    Fleet, Lab, Repository, Web, block_on, eventually, isolated, kubernetes_path, repository, run,
+};
 
 use crate::{
+    buckets::S3,
     kubelet::Kubelet,
     scenario::{Scenario, example},
 };
@@ -34,6 +38,55 @@ fn roles_credentials_and_regional_settings_reach_the_fleet() {
     s.both().iter().for_each(|site| site.expect_gone("clusterrolebindings/fleet-cluster-admin"));
 }
 
+fn with_login<'a>(command: &'a mut Command, s3: &S3) -> &'a mut Command {
+    command.envs([
+        ("AWS_ACCESS_KEY_ID", "user"),
+        ("AWS_SECRET_ACCESS_KEY", "secret"),
+        ("AWS_ALLOW_HTTP", "true"),
+    ]);
+    command.env("AWS_ENDPOINT_URL", &s3.endpoint)
+}
+
+/// Runs the Job of `examples/backup.yaml`, with a new key that it writes to `key`. Returns the backup's URL.
+fn back_up_by_the_example(lab: &Lab, s3: &S3, key: &Path) -> String {
+    let age = |program: &str| isolated(&kubernetes_path(program));
+    run(age("age-keygen").arg("--output").arg(key)).unwrap();
+    let recipient = run(age("age-keygen").arg("-y").arg(key)).unwrap();
+    let secret = format!("{}\n  AWS_ALLOW_HTTP: 'true'", s3.endpoint);
+    let manifests = example("backup")
+        .replace("AGE-PUBLIC-KEY", recipient.trim())
+        .replace("https://s3.example.com", &secret);
+    lab.hub.apply(&manifests.replace("ACCESS-KEY", "user").replace("SECRET-KEY", "secret"));
+    lab.hub.kubectl("--namespace spokesync-system create job nightly --from cronjob/spokesync-backup");
+    let mut job = Kubelet::new(lab).run(&lab.hub, "jobs/spokesync-system/nightly").remove(0);
+    assert!(job.wait_for_exit().success(), "{}", job.log());
+
+    let fleet = Fleet::new(lab, "spokesync-system");
+    let backup = |flags: &str| {
+        run(with_login(&mut fleet.cli_command(&format!("backup s3://backups/fleet {flags}")), s3))
+    };
+    let nightly = backup("--list").unwrap();
+    let path = nightly.trim().strip_prefix("s3://backups/").unwrap();
+    let stored = block_on(async { s3.bucket.get(&path.into()).await?.bytes().await }).unwrap();
+    let copy = lab.folder().join("nightly.age");
+    std::fs::write(&copy, stored).unwrap();
+    let decrypted = age("age").args(["--decrypt", "--identity"]).args([key, &copy]).output().unwrap();
+    assert!(decrypted.status.success() && decrypted.stdout.starts_with(b"\x1f\x8b"));
+
+    let hub = path.rsplit('-').next().unwrap();
+    for old in [format!("fleet/20200101T000000Z-{hub}"), "fleet/20200101T000000Z-otherhub.backup.age".into()]
+    {
+        block_on(s3.bucket.put(&old.into(), "old".into())).unwrap();
+    }
+    assert!(backup("").unwrap_err().contains("only when encrypted"));
+    let newest = backup(&format!("--keep 1 --age-recipient {recipient}")).unwrap();
+    assert_eq!(
+        backup("--list").unwrap(),
+        format!("{newest}s3://backups/fleet/20200101T000000Z-otherhub.backup.age\n")
+    );
+    newest.trim().into()
+}
+
 #[test]
 fn a_tenants_instance_runs_and_the_scheduled_backup_brings_it_back_untouched() {
     let lab = Lab::start(&["oslo"]);
@@ -42,7 +95,7 @@ fn a_tenants_instance_runs_and_the_scheduled_backup_brings_it_back_untouched() {
     let oslo = &lab.clusters[0];
     let mut hub = fleet.start_hub(&[]);
     let _agent = fleet.join(oslo, "env=prod");
-    lab.hub.apply(&["platform", "credentials", "backup"].map(example).join("---\n"));
+    lab.hub.apply(&["platform", "credentials"].map(example).join("---\n"));
     lab.hub.kubectl("wait --for=condition=Ready facade/websites.platform.example.com");
     lab.hub.apply(&example("tenant"));
     let wait = |fleet: &Fleet<'_>| {
@@ -101,15 +154,16 @@ fn a_tenants_instance_runs_and_the_scheduled_backup_brings_it_back_untouched() {
     // They go on serving, and so belong in a backup.
     lab.hub.delete("facades/websites.platform.example.com");
     lab.hub.delete("packages/spokesync-system/website-1.0.0");
-    let volume = lab.folder().join("claim-spokesync-backup");
-    std::fs::create_dir(&volume).unwrap();
-    lab.hub.kubectl("--namespace spokesync-system create job nightly --from cronjob/spokesync-backup");
-    let mut job = Kubelet::new(&lab).run(&lab.hub, "jobs/spokesync-system/nightly").remove(0);
-    assert!(job.wait_for_exit().success(), "{}", job.log());
+    let s3 = S3::start(&lab, "backups");
+    let key = lab.folder().join("backup.key");
+    let backup = back_up_by_the_example(&lab, &s3, &key);
     hub.stop();
 
     let restored = Fleet { address: fleet.address, ..Fleet::new(&empty, "spokesync-system") };
-    restored.cli(&format!("restore {}", volume.join("fleet.backup").display())).unwrap();
+    let restore =
+        |flags: &str| run(with_login(&mut restored.cli_command(&format!("restore {backup} {flags}")), &s3));
+    assert!(restore("").unwrap_err().contains("--age-identity"));
+    restore(&format!("--age-identity {}", key.display())).unwrap();
     let _hub = restored.start_hub(&[]);
     wait(&restored);
     empty.hub.expect("websites/team-a/blog", &status);
@@ -121,8 +175,10 @@ fn a_tenants_instance_runs_and_the_scheduled_backup_brings_it_back_untouched() {
 fn the_hub_takes_over_its_own_chart_and_reports_the_size_of_its_sources() {
     let mut s = Scenario::hub_only(&[]);
     s.agents.push(s.fleet.join(s.hub.api, "spokesync.io/hub=true"));
-    let install =
-        format!("helm install spokesync-hub deploy/charts/spokesync-hub --namespace {}", s.fleet.namespace);
+    let install = format!(
+        "helm install spokesync-hub deploy/charts/spokesync-hub --set mode=host --namespace {}",
+        s.fleet.namespace
+    );
     crate::charts::helm(&s.hub.api.kubeconfig, &install).unwrap();
     let deployment = &s.own("deployments", "spokesync-hub");
     let uid = s.hub.get(deployment)["metadata"]["uid"].take();
@@ -134,7 +190,7 @@ fn the_hub_takes_over_its_own_chart_and_reports_the_size_of_its_sources() {
     s.hub.apply(&example("hub").replace("spokesync-system", &s.fleet.namespace));
     let upgraded = s.hub.expect(
         deployment,
-        "spec: {template: {spec: {containers: [{image: 'registry.example.com/spokesync:0.1.0'}]}}}",
+        "spec: {template: {spec: {containers: [{image: 'registry.example.com/spokesync:0.2.0'}]}}}",
     );
     assert_eq!(upgraded["metadata"]["uid"], uid);
 
@@ -144,4 +200,30 @@ fn the_hub_takes_over_its_own_chart_and_reports_the_size_of_its_sources() {
         "fleetreports/fleet",
         &format!("status: {{reconcilers: [{{}}, {{}}, {{}}, {{}}, {sources}, {{}}, {{}}, {{}}, {{}}]}}"),
     );
+}
+
+#[test]
+fn a_delivery_of_the_hubs_chart_leaves_the_stores_kubeconfig_alone() {
+    let mut s = Scenario::hub_only(&[]);
+    s.agents.push(s.fleet.join(s.east.api, "side=east"));
+    let copy = Repository::create(s.folder().join("repo"));
+    let web = Web::start(&s.folder(), None, None);
+    run(Command::new("cp").arg("-R").arg(repository().join("deploy")).arg(&copy.folder)).unwrap();
+    copy.commit(&[]);
+    s.source("spokesync", &format!("git: {{url: '{}/repo'}}, insecure: true", web.url));
+    let stage = "{sourceRef: {name: spokesync}, helm: {chart: deploy/charts/spokesync-hub}}";
+    s.delivery("d", &crate::gitops::component("hub", stage, "values: {mode: store}"), "");
+    let admin = "secrets/NS/hub-admin";
+    s.east.expect(admin, "{}");
+
+    let mut prepare = spokesync_tests::product("spokesync");
+    prepare.arg("store-keys").arg("--kubeconfig").arg(&s.east.api.kubeconfig).arg("--folder").arg(s.folder());
+    let flags = "--namespace NS --keys-secret hub-store --admin-secret hub-admin --service a:1 --local b:1";
+    run(prepare.args(s.east.fill(flags).split(' '))).unwrap();
+    let kubeconfig = s.east.get(admin)["data"]["kubeconfig"].take();
+    assert!(kubeconfig.is_string());
+    // Drift has the agent apply the Secret again.
+    s.east.patch(admin, "metadata: {labels: {spokesync.io/managed: null}}");
+    let repaired = s.east.expect(admin, "metadata: {labels: {spokesync.io/managed: 'true'}}");
+    assert_eq!(repaired["data"]["kubeconfig"], kubeconfig);
 }

@@ -26,14 +26,20 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 enableServiceLinks: false
 securityContext:
   runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
-  fsGroup: 65532
+  {{- $user := .Values.runAsUser | default "auto" }}
+  {{- if eq (toString $user) "auto" }}
+  {{- /* OpenShift gives each namespace its own range of IDs, and refuses a pod that names any other. */}}
+  {{- $user = .Capabilities.APIVersions.Has "security.openshift.io/v1" | ternary "assigned" 65532 }}
+  {{- end }}
+  {{- if ne (toString $user) "assigned" }}
+  runAsUser: {{ int64 $user }}
+  runAsGroup: {{ int64 $user }}
+  fsGroup: {{ int64 $user }}
+  {{- end }}
   seccompProfile: {type: RuntimeDefault}
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 priorityClassName: {{ .Values.priorityClassName | quote }}
 nodeSelector: {{ toJson .Values.nodeSelector }}
-tolerations: {{ toJson .Values.tolerations }}
 {{- end }}
 
 {{/* It is given the capabilities to add. */}}
@@ -45,9 +51,15 @@ securityContext:
 {{- end }}
 
 {{- define "spokesync.probes" -}}
+startupProbe:
+  httpGet: {path: /healthz, port: metrics}
+  periodSeconds: 2
+  timeoutSeconds: 5
+  failureThreshold: 150
 readinessProbe:
   httpGet: {path: /readyz, port: metrics}
   periodSeconds: 5
+  timeoutSeconds: 5
 livenessProbe:
   httpGet: {path: /healthz, port: metrics}
   timeoutSeconds: 5

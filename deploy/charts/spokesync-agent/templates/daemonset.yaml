@@ -4,6 +4,7 @@
 {{- if and .Values.token .Values.existingSecret }}
 {{- fail "set either token or existingSecret" }}
 {{- end }}
+{{- $metricsPort := .Values.metricsPort | default (empty .Values.hostNetwork | ternary 9091 19091) | int }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -18,6 +19,16 @@ spec:
       labels: {{- include "spokesync.selector" . | nindent 8 }}
     spec:
       {{- include "spokesync.pod" . | nindent 6 }}
+      {{- $tolerations := .Values.tolerations | default list }}
+      {{- if .Values.hostNetwork }}
+      hostNetwork: true
+      # The cluster's own DNS does not run before the network plugin does.
+      dnsPolicy: Default
+      {{- range list "node.kubernetes.io/not-ready" "node.cloudprovider.kubernetes.io/uninitialized" "node.cluster.x-k8s.io/uninitialized" }}
+      {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists" "effect" "NoSchedule") }}
+      {{- end }}
+      {{- end }}
+      tolerations: {{ toJson $tolerations }}
       serviceAccountName: {{ include "spokesync.name" . }}
       containers:
         - name: agent
@@ -27,7 +38,7 @@ spec:
             - --hub={{ .Values.hub }}
             - --namespace={{ .Release.Namespace }}
             - --concurrency={{ .Values.concurrency }}
-            - --metrics-listen={{ .Values.bindAddress }}:9091
+            - --metrics-listen={{ .Values.bindAddress }}:{{ $metricsPort }}
             - --log-format={{ .Values.logFormat }}
             - {{ printf "--own-image=%s" (include "spokesync.imageName" .) | quote }}
             - --managed-by=helm
@@ -39,11 +50,15 @@ spec:
               {{- else }}
               value: {{ .Values.cluster | quote }}
               {{- end }}
+            {{- with .Values.apiServer }}
+            - {name: KUBERNETES_SERVICE_HOST, value: {{ regexReplaceAll ":[0-9]+$" . "" | trimAll "[]" | quote }}}
+            - {name: KUBERNETES_SERVICE_PORT, value: {{ regexFind "[0-9]+$" . | quote }}}
+            {{- end }}
             {{- range .Values.env }}
             - {{ toJson . }}
             {{- end }}
           ports:
-            - {name: metrics, containerPort: 9091}
+            - {name: metrics, containerPort: {{ $metricsPort }}}
           {{- include "spokesync.probes" . | nindent 10 }}
           {{- include "spokesync.confined" list | nindent 10 }}
           resources: {{ toJson .Values.resources }}

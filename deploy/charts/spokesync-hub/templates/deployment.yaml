@@ -1,4 +1,5 @@
-{{- $isHost := eq .Values.mode "host" }}
+{{- $api := include "spokesync.api" . | fromJson }}
+{{- $isHost := eq $api.mode "host" }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -14,6 +15,9 @@ spec:
       labels: {{- include "spokesync.selector" . | nindent 8 }}
     spec:
       {{- include "spokesync.pod" . | nindent 6 }}
+      tolerations: {{ toJson .Values.tolerations }}
+      # git leaves orphaned processes behind. With this, the pod's sandbox is the first process, and reaps them.
+      shareProcessNamespace: true
       {{- if $isHost }}
       serviceAccountName: {{ include "spokesync.name" . }}
       {{- else }}
@@ -63,15 +67,13 @@ spec:
             - {name: kubeconfig, mountPath: /etc/spokesync, readOnly: true}
             {{- end }}
       volumes:
-        - {name: artifacts, emptyDir: {}}
+        - {name: artifacts, emptyDir: {sizeLimit: {{ .Values.artifactsSizeLimit | default "10Gi" }}}}
       {{- if not $isHost }}
         - name: kubeconfig
           secret:
-            {{- if eq .Values.mode "store" }}
-            secretName: {{ include "spokesync.name" . }}-admin
-            {{- else }}
-            secretName: {{ required "mode kubeconfig needs kubeconfig.existingSecret" .Values.kubeconfig.existingSecret | quote }}
-            {{- end }}
+            secretName: {{ quote $api.secret }}
+            # The pod waits until the Secret has this key.
+            items: [{key: kubeconfig, path: kubeconfig}]
       {{- end }}
 ---
 apiVersion: policy/v1

@@ -1,4 +1,4 @@
-{{- if eq .Values.mode "host" }}
+{{- if eq (include "spokesync.mode" .) "host" }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -12,7 +12,7 @@ metadata:
 rules:
   - {apiGroups: [control.kubestellar.io, spokesync.io], resources: ["*"], verbs: ["*"]}
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get, list, watch, create, patch, delete]}
-  - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [list, watch]}
+  - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [list, watch, patch]}
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list, watch]}
   - {apiGroups: [cluster.open-cluster-management.io], resources: [managedclusters], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch, create, patch]}

@@ -1,4 +1,4 @@
-{{- if eq .Values.mode "store" }}
+{{- if eq (include "spokesync.mode" .) "store" }}
 {{- $name := printf "%s-store" (include "spokesync.name" .) }}
 {{- $store := .Values.store }}
 {{- $selector := dict "app.kubernetes.io/name" "spokesync-store" "app.kubernetes.io/instance" .Release.Name | toJson }}
@@ -44,10 +44,27 @@ spec:
       labels: {{ $selector }}
     spec:
       {{- include "spokesync.pod" . | nindent 6 }}
-      automountServiceAccountToken: false
+      tolerations: {{ toJson .Values.tolerations }}
+      serviceAccountName: {{ $name }}
       volumes:
         - name: keys
-          secret: {secretName: {{ $name }}}
+          emptyDir: {medium: Memory, sizeLimit: 1Mi}
+      initContainers:
+        - name: keys
+          {{- include "spokesync.image" . | nindent 10 }}
+          command: [spokesync]
+          args:
+            - store-keys
+            - --namespace={{ .Release.Namespace }}
+            - --keys-secret={{ $name }}
+            - --admin-secret={{ include "spokesync.name" . }}-admin
+            - --service={{ $name }}.{{ .Release.Namespace }}.svc:{{ $store.service.port }}
+            - --local=127.0.0.1:6443
+            - --folder=/etc/store
+          {{- include "spokesync.confined" list | nindent 10 }}
+          resources: {{ toJson $store.resources.controllers }}
+          volumeMounts:
+            - {name: keys, mountPath: /etc/store}
       containers:
         - name: etcd
           image: {{ printf "%s/etcd:%s" $store.registry $store.etcdVersion | quote }}
@@ -90,6 +107,11 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
           ports:
             - {name: https, containerPort: 6443}
+          startupProbe:
+            httpGet: {scheme: HTTPS, path: /livez, port: https}
+            periodSeconds: 2
+            timeoutSeconds: 15
+            failureThreshold: 300
           readinessProbe:
             httpGet: {scheme: HTTPS, path: /readyz, port: https}
             periodSeconds: 5
