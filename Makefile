@@ -5,7 +5,7 @@ KUBERNETES_BIN ?= $(CURDIR)/.lab/kubernetes/bin
 override KUBERNETES_BIN := $(if $(filter /%,$(firstword $(KUBERNETES_BIN))),,$(CURDIR)/)$(KUBERNETES_BIN)
 export KUBERNETES_BIN
 
-.PHONY: demo test bench chaos simulate lint crds golden programs test-programs
+.PHONY: demo test node-test dist bench chaos simulate lint generated golden programs test-programs
 
 demo: programs
 	cargo run --locked --bin demo
@@ -13,7 +13,17 @@ demo: programs
 test: test-programs
 	cargo test --locked --workspace
 
-# See docs/performance.md. PARTS names some of: delivery secrets scale policies rendering charts rollout facades. JSON and SVG name files.
+# Real pods from the real images, on a node in a QEMU guest. It needs root, and says which packages it lacks.
+node-test: test-programs
+	tests/node/build
+	deploy/package
+	tests/node/run
+
+# Writes the archive of the programs, the charts and their checksums into dist/.
+dist:
+	deploy/package
+
+# See docs/promises/performance.md. PARTS names some of: delivery secrets scale policies rendering charts rollout facades. JSON and SVG name files.
 ROUNDS ?= 5
 bench: test-programs
 	cargo run --locked --release --bin bench -- --rounds $(ROUNDS) $(if $(JSON),--json "$(JSON)") $(if $(SVG),--svg "$(SVG)") $(PARTS)
@@ -32,10 +42,13 @@ simulate: test-programs
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	tests/fetch-programs linters
+	.lab/linters/bin/shellcheck .ci/run deploy/build-programs deploy/package tests/fetch-programs tests/node/*
+	.lab/linters/bin/actionlint -shellcheck .lab/linters/bin/shellcheck .github/workflows/*
 
-# Rewrites deploy/crds/ from the types in api/.
-crds:
-	WRITE_CRDS=1 cargo test --locked --workspace --test e2e generated_crds
+# Rewrites deploy/crds/ and the generated pages of docs/reference/ from the code.
+generated:
+	WRITE_GENERATED=1 cargo test --locked --workspace --test e2e generated_files
 
 # Rewrites tests/golden/ from what the commands print.
 golden: test-programs

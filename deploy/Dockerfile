@@ -1,22 +1,41 @@
-# From the repository's root: docker build --file deploy/Dockerfile --tag REPOSITORY:0.1.0 .
-FROM rust:1.95-bookworm AS build
+# Two images, both built from the repository's root:
+#
+#   docker build --file deploy/Dockerfile --tag REGISTRY/spokesync:0.2.0 .
+#   docker build --file deploy/Dockerfile --tag REGISTRY/spokesync-agent:0.2.0 --target agent .
+#
+# The base images are arguments, so that a mirror or a stand-in can take their place. The Rust image must not have a
+# newer C library than the Debian image.
+ARG RUST_IMAGE=rust:1.95-bookworm
+ARG MICROMAMBA_IMAGE=mambaorg/micromamba:2
+ARG DEBIAN_IMAGE=debian:bookworm-slim
+
+FROM $RUST_IMAGE AS build
 WORKDIR /source
 COPY . .
-RUN cargo build --release --locked --package spokesync-hub --package spokesync-agent --package spokesync-cli
+RUN deploy/build-programs /programs
+# The agent's whole file system: the program, and the C libraries that it is linked with.
+RUN install -D /programs/spokesync-agent /agent/usr/local/bin/spokesync-agent \
+    && ldd /programs/spokesync-agent | grep -o '/[^ ]*' | xargs cp --parents --dereference --target-directory /agent
 
-FROM golang:1.25-bookworm AS renderers
-RUN export CGO_ENABLED=0 GOTOOLCHAIN=auto \
-    && go install -ldflags='-s -w' helm.sh/helm/v4/cmd/helm@v4.2.0 \
-    && go install -ldflags='-s -w' sigs.k8s.io/kustomize/kustomize/v5@v5.8.1
-
-FROM debian:bookworm-slim
-# ssh refuses to run as a user that has no name.
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates git openssh-client \
-    && rm -r /var/lib/apt/lists \
-    && useradd --uid 65532 --no-create-home spokesync
-COPY --from=renderers /go/bin/helm /go/bin/kustomize /usr/local/bin/
-COPY --from=build /source/target/release/spokesync-hub /source/target/release/spokesync-agent /source/target/release/spokesync /usr/local/bin/
+FROM scratch AS agent
+COPY --from=build /agent /
+ENV PATH=/usr/local/bin
 # A number, so that the kubelet can check `runAsNonRoot`.
+USER 65532:65532
+CMD ["spokesync-agent"]
+
+# conda-forge builds both programs statically, for amd64 and arm64. The tests use the same packages.
+FROM $MICROMAMBA_IMAGE AS renderers
+RUN micromamba create --yes --quiet --prefix /tmp/renderers --override-channels --channel conda-forge \
+    kubernetes-helm=4.2.0 kustomize=5.8.1
+
+# The default image has all three programs, and what the hub needs to fetch and render.
+FROM $DEBIAN_IMAGE
+# ssh refuses to run as a user that has no name. libnss-unknown gives a name to any user ID, such as OpenShift assigns.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates git libnss-unknown openssh-client \
+    && rm -r /var/lib/apt/lists
+COPY --from=renderers /tmp/renderers/bin/helm /tmp/renderers/bin/kustomize /usr/local/bin/
+COPY --from=build /programs/ /usr/local/bin/
 USER 65532:65532
 CMD ["spokesync", "--help"]
