@@ -254,7 +254,9 @@ impl<'a> Rig<'a> {
             let (copy, object) = &edited[index];
             block_on(async {
                 apply(&self.lab.hub, object).await;
-                join_all(clusters.iter().filter(|_| namespace == FLOOR).map(|api| apply(api, copy))).await
+                if namespace == FLOOR {
+                    join_all(clusters.iter().map(|api| apply(api, copy))).await;
+                }
             });
             watchers.iter_mut().map(|watcher| watcher.sees("edited")).max().unwrap()
         });

@@ -1,5 +1,5 @@
 //! The benchmark. Each figure stands beside its floor, which is measured in the same run and in turns
-//! with it. `docs/performance.md` has the method.
+//! with it. `docs/promises/performance.md` has the method.
 
 mod agents;
 mod broadcast;

@@ -16,7 +16,7 @@ use super::{
     observe::{Watcher, cpu_seconds, milliseconds, peak_mebibytes, wait_for_quiet, writes},
     report::{Section, Target, median},
 };
-use crate::{Daemon, Fleet, Lab, block_on};
+use crate::{Daemon, Fleet, Lab, block_on, eventually};
 
 const EVERYWHERE: &str = "everywhere";
 const KUBESTELLAR: &str = "control.kubestellar.io/v1alpha1";
@@ -187,11 +187,13 @@ impl<'a> Rig<'a> {
     /// It is the one write that can follow a change by much longer than `quiet`.
     fn wait_for_fleet_report(&self) {
         let Shape { clusters, policies, .. } = self.shape;
-        let policies = format!("{{stats: {{running: {}}}}}", policies + 1);
-        let report = format!(
-            "status: {{clusters: {{compliant: {clusters}}}, reconcilers: [{policies}, {{}}, {{}}, {{}}, {{}}, {{}}, {{}}]}}"
-        );
-        self.fleet.lab.hub.expect("fleetreports/fleet", &report);
+        eventually(|| {
+            let status = self.fleet.lab.hub.get("fleetreports/fleet")["status"].take();
+            // The first of the reconcilers counts the policies.
+            let is_current = status["clusters"]["compliant"] == clusters
+                && status["reconcilers"][0]["stats"]["running"] == policies + 1;
+            if is_current { Ok(()) } else { Err(format!("the FleetReport lags: {status}")) }
+        });
     }
 
     fn cost(&self, action: impl FnOnce() -> Instant) -> Cost {
