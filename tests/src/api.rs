@@ -143,6 +143,16 @@ impl Api {
         self.writes_to(|written| written == resource)
     }
 
+    /// How many of those writes were server-side applies.
+    pub fn applies(&self, resource: &str) -> f64 {
+        let metrics = block_on(self.kube.read("/metrics", "*/*")).unwrap();
+        sum_of_series(&String::from_utf8_lossy(&metrics), |series| {
+            series.starts_with("apiserver_request_total{")
+                && series.contains(&format!(",resource=\"{resource}\""))
+                && series.contains("verb=\"APPLY\"")
+        })
+    }
+
     pub fn writes_to(&self, counts: impl Fn(&str) -> bool) -> f64 {
         let metrics = block_on(self.kube.read("/metrics", "*/*")).unwrap();
         sum_of_series(&String::from_utf8_lossy(&metrics), |series| {

@@ -47,11 +47,18 @@ pub struct Lab {
     group: i32,
     reaper: Child,
     etcd_url: String,
-    server: &'static str,
+    server: Server,
     ports: Vec<u16>,
     _etcd: Daemon,
     /// The hub's first.
     servers: Mutex<Vec<Daemon>>,
+}
+
+/// The API servers' program, and the flags that it gets beside the usual ones.
+#[derive(Clone, Copy)]
+struct Server {
+    program: &'static str,
+    flags: &'static [&'static str],
 }
 
 /// From below the range that outgoing connections draw on, so that it stays free over a restart.
@@ -73,8 +80,16 @@ impl Lab {
         Self::start_on(server, clusters, &Contents::default())
     }
 
+    pub(crate) fn start_with_flags(clusters: &[&str], flags: &'static [&'static str]) -> Self {
+        Self::launch(Server { program: "kube-apiserver", flags }, clusters, &Contents::default())
+    }
+
     /// As after a restore of etcd: objects keep their UIDs and their `managedFields`.
-    pub(crate) fn start_on(server: &'static str, clusters: &[&str], contents: &Contents) -> Self {
+    pub(crate) fn start_on(program: &'static str, clusters: &[&str], contents: &Contents) -> Self {
+        Self::launch(Server { program, flags: &[] }, clusters, contents)
+    }
+
+    fn launch(server: Server, clusters: &[&str], contents: &Contents) -> Self {
         let mut etcd = isolated(&kubernetes_path("etcd"));
         let folder = tempfile::Builder::new().prefix("spokesync-lab-").tempdir().unwrap().keep();
         let mut reaper = Command::new("sh");
@@ -186,7 +201,7 @@ impl Drop for Lab {
 }
 
 fn start_server(
-    program: &str,
+    Server { program, flags }: Server,
     folder: &Path,
     group: i32,
     etcd_url: &str,
@@ -211,6 +226,7 @@ fn start_server(
         format!("--audit-log-path={name}.audit"),
         "--audit-log-maxsize=100000".into(),
     ]);
+    command.args(flags);
     Daemon::start(command, folder, &format!("kube-apiserver-{name}"), group)
 }
 

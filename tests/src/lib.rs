@@ -6,10 +6,12 @@ mod api;
 pub mod bench;
 pub mod chaos;
 mod daemon;
+pub mod demo;
 mod etcd;
 mod fleet;
 mod git;
 mod lab;
+pub mod node;
 mod programs;
 mod proxy;
 pub mod release;
@@ -36,13 +38,22 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Repeats `check` until it succeeds. Its last error says what was awaited in vain.
 #[track_caller]
-pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
+pub fn eventually<T>(check: impl FnMut() -> Result<T, String>) -> T {
+    eventually_within(PATIENCE, Duration::from_millis(20), check)
+}
+
+#[track_caller]
+fn eventually_within<T>(
+    patience: Duration,
+    pause: Duration,
+    mut check: impl FnMut() -> Result<T, String>,
+) -> T {
     let started = Instant::now();
     loop {
         match check() {
             Ok(value) => return value,
-            Err(state) if started.elapsed() > PATIENCE => panic!("gave up waiting: {state}"),
-            Err(_) => sleep(Duration::from_millis(20)),
+            Err(state) if started.elapsed() > patience => panic!("gave up waiting: {state}"),
+            Err(_) => sleep(pause),
         }
     }
 }

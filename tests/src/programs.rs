@@ -43,6 +43,13 @@ pub fn product(name: &str) -> Command {
         build
             .args(["build", "--quiet", "--workspace", "--bins", "--profile", profile])
             .current_dir(repository());
+        // With a test among the targets, the libraries have the features that they were just built with. Otherwise most
+        // of them would be built a second time.
+        let folder = env::current_exe().unwrap().parent().unwrap().to_owned();
+        let is_a_test = folder.ends_with("deps");
+        if is_a_test {
+            build.args(["--test", "e2e"]);
+        }
         // Build scripts watch these, and would run again on seeing the test's own.
         for (key, _) in env::vars_os() {
             if key
@@ -53,8 +60,7 @@ pub fn product(name: &str) -> Command {
             }
         }
         assert!(build.status().unwrap().success(), "the programs do not build");
-        let folder = env::current_exe().unwrap().parent().unwrap().to_owned();
-        if folder.ends_with("deps") { folder.parent().unwrap().into() } else { folder }
+        if is_a_test { folder.parent().unwrap().into() } else { folder }
     });
     isolated(&FOLDER.join(name))
 }
@@ -63,6 +69,10 @@ pub fn product(name: &str) -> Command {
 pub fn isolated(program: &Path) -> Command {
     let mut command = Command::new(program);
     command.env_clear().env("KUBECONFIG", "/nonexistent").stdin(Stdio::null());
+    // The tests give Kubernetes' programs memory to save their time. The benchmark leaves them as users run them.
+    if cfg!(debug_assertions) {
+        command.env("GOGC", "400").env("GOMEMLIMIT", "768MiB");
+    }
     command
 }
 
