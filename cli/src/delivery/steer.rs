@@ -90,7 +90,7 @@ impl Reconcile {
             })
         };
         let message = until(&kube, (&resource, name), None, self.timeout, check).await?;
-        let done = if resource.kind == "Source" { "fetched" } else { "fetched and rendered" };
+        let done = if resource.kind == "Source" { "fetched" } else { "reconciled" };
         output::print(&format!("{} is {done}: {}\n", name.name, plain(&message)))
     }
 }

@@ -6,13 +6,16 @@ use anyhow::bail;
 use serde::Serialize;
 use spokesync_api::{Reason, UnitState, UnitStatus, names::ClusterName};
 use spokesync_hub::Preview;
-use spokesync_hub_core::model::{DeliveryId, OwnerId};
+use spokesync_hub_core::{
+    model::{DeliveryId, OwnerId},
+    view::View,
+};
 use spokesync_proto::{Clause, ObjectKey};
 
 use super::{Inquiry, Rows, destination, write_states};
 use crate::{
     delivery::NO_POLICY,
-    names::{Missing, Reference},
+    names::{Missing, Reference, check_cluster},
     output::{GOOD, HEADING, plain, some_of},
     owner::problem_of,
 };
@@ -24,6 +27,8 @@ pub struct Sending {
     pub states: BTreeMap<ClusterName, String>,
     /// For each component that sends the object, the clusters that it sends the object to.
     components: BTreeMap<String, Vec<ClusterName>>,
+    /// For each Delivery that sends the object only to other clusters than the one asked about, why not to that one.
+    elsewhere: BTreeMap<String, String>,
 }
 
 #[derive(Serialize)]
@@ -60,18 +65,13 @@ pub(super) async fn search(
 ) -> anyhow::Result<BTreeMap<ObjectKey, Sending>> {
     preview.render_deliveries(None).await?;
     let view = preview.view();
-    for (title, error) in view.first_errors() {
-        eprintln!("{title} may send it too, but does not render here: {}", plain(&error));
-    }
     let mut found = BTreeMap::<_, Sending>::new();
     // Most clusters share their renders, so the matches are cached by the render's digest.
     let mut hits = BTreeMap::new();
     for (key, cluster) in
         view.delivery_ids().flat_map(|key| view.cluster_names().map(move |name| (key, name)))
     {
-        if !inquiry.is_about(cluster) {
-            continue;
-        }
+        let owner = OwnerId::Delivery(key.clone());
         for (id, render) in view.rendered(key, cluster).unwrap_or_default() {
             let (Ok(render), Some((_, component))) = (render, id.as_component()) else { continue };
             let meant = || {
@@ -79,18 +79,55 @@ pub(super) async fn search(
                 Vec::from_iter(clauses.map(|clause| clause.key().clone()))
             };
             for object in hits.entry(render.unit.digest()).or_insert_with(meant).iter() {
+                let sending = found.entry(object.clone()).or_default();
+                if let Some(asked) = &inquiry.cluster
+                    && asked != cluster
+                {
+                    sending.elsewhere.entry(view.title(&owner)).or_insert_with(|| {
+                        let miss = view.cluster_miss(&owner, asked);
+                        miss.unwrap_or_else(|| format!("what it renders for {asked} lacks it"))
+                    });
+                    continue;
+                }
                 let mut units = rows.get(cluster.as_str()).into_iter().flat_map(|row| &row.report.units);
                 let unit = units
                     .find(|unit| unit.component == component && DeliveryId::of_subject(&unit.owner) == *key);
-                let sending = found.entry(object.clone()).or_default();
                 sending.states.insert(cluster.clone(), state(unit, object));
-                let title =
-                    format!("Component {component} of {}", view.title(&OwnerId::Delivery(key.clone())));
+                let title = format!("Component {component} of {}", view.title(&owner));
                 sending.components.entry(title).or_default().push(cluster.clone());
             }
         }
     }
+    if found.values().any(|sending| !sending.states.is_empty()) {
+        found.retain(|_, sending| !sending.states.is_empty());
+        found.values_mut().for_each(|sending| sending.elsewhere.clear());
+    } else {
+        for id in view.delivery_ids() {
+            if let Some(cause) = why_unrendered(view, id) {
+                let title = view.title(&OwnerId::Delivery(id.clone()));
+                eprintln!("{title} may be meant to send it, but {}", plain(&cause));
+            }
+        }
+    }
     Ok(found)
+}
+
+/// Why a search may miss some of this Delivery's objects.
+fn why_unrendered(view: View<'_>, id: &DeliveryId) -> Option<String> {
+    let owner = OwnerId::Delivery(id.clone());
+    if let Some(error) = view.errors(&owner).first() {
+        return Some(format!("does not render here: {error}"));
+    }
+    let spec = view.delivery_spec(id)?;
+    if spec.suspend {
+        Some("is suspended, and so is not rendered".into())
+    } else if let Some(component) = spec.components.iter().find(|component| component.suspend) {
+        Some(format!("its component {} is suspended, and so is not rendered", component.name))
+    } else if view.destinations(&owner).next().is_none() {
+        Some("selects no cluster".into())
+    } else {
+        None
+    }
 }
 
 impl Answer {
@@ -121,6 +158,9 @@ impl Answer {
         let Ok(preview) = Preview::load(inquiry.kube, &inquiry.namespaces.hub, Some(NO_POLICY)).await else {
             return Ok(None);
         };
+        if let Some(cluster) = &inquiry.cluster {
+            check_cluster(preview.view(), cluster)?;
+        }
         let mut found = search(inquiry, preview, &inquiry.rows().await?, is_meant).await?;
         if found.len() > 1 {
             bail!("Deliveries send {}; choose one with -n", some_of(&Vec::from_iter(found.keys())));
@@ -136,9 +176,13 @@ impl Answer {
 
 impl fmt::Display for Sending {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.components.iter().try_for_each(|(component, clusters)| {
-            writeln!(f, "\n{} {GOOD}sends it{GOOD:#} to {}", plain(component), some_of(clusters))
-        })
+        for (component, clusters) in &self.components {
+            writeln!(f, "\n{} {GOOD}sends it{GOOD:#} to {}", plain(component), some_of(clusters))?;
+        }
+        for (delivery, cause) in &self.elsewhere {
+            writeln!(f, "\n{} sends it, but not to this cluster\n  {}", plain(delivery), plain(cause))?;
+        }
+        Ok(())
     }
 }
 

@@ -100,9 +100,10 @@ pub fn problems(suppliers: &[StoredObject], deliveries: &[StoredObject], system:
         let has_status = Condition::find(&delivery.last_status().conditions, "Ready").is_some();
         // The hub's finalizer is the only sign of life on an instance whose kind has no status.
         if !has_status && !delivery.is_taken_up() {
-            let message = format!(
-                "the hub has not taken it up; outside {system}, a TenantGrant must select its namespace"
-            );
+            let mut message = "the hub has not taken it up".to_owned();
+            if delivery.metadata.namespace.as_deref() != Some(system) {
+                message += &format!("; outside {system}, a TenantGrant must select its namespace");
+            }
             problems.push(Problem::new("NotServed", &subject, Vec::new(), &message));
         }
         let blames_a_supplier = |message: &str| {

@@ -262,6 +262,27 @@ fn no_command_hides_a_problem_or_an_idle_flag() {
 }
 
 #[test]
+fn explain_says_why_an_object_of_a_delivery_is_not_on_a_cluster() {
+    let s = Scenario::start();
+    let sends = |name| component("c", &crate::gitops::inline(&[&config_map(name, "one")]), "");
+    s.delivery("d", &sends("sent"), "");
+    s.expect_compliant("d");
+    let explain = |flags: &str| s.fleet.cli(&s.hub.fill(&format!("explain cm/sent -n NS {flags}")));
+    let assert_says = |text: String, words: &str| assert!(text.contains(words), "{text}");
+
+    let elsewhere = explain("--cluster west").unwrap();
+    assert_says(elsewhere.clone(), "Delivery d sends it, but not to this cluster");
+    assert_says(elsewhere, "wants side=east, and the cluster has side=west");
+    assert_says(explain("--cluster eats").unwrap_err(), "there is no cluster eats; did you mean east?");
+
+    s.fleet.cli("suspend delivery/d").unwrap();
+    assert_says(explain("").unwrap_err(), "Delivery d may be meant to send it, but is suspended");
+    let typo = "spec: {suspend: false, clusterSelectors: [{matchLabels: {side: eats}}]}";
+    s.hub.patch(&s.own("deliveries", "d"), typo);
+    assert_says(explain("").unwrap_err(), "Delivery d may be meant to send it, but selects no cluster");
+}
+
+#[test]
 fn tokens_are_listed_and_revoked_by_their_id() {
     let s = Scenario::hub_only(&[]);
     let mut transcript = Transcript::default();
