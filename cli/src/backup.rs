@@ -1,6 +1,6 @@
 use std::{
     fs::File,
-    io::{self, IsTerminal},
+    io::{self, IsTerminal, Read},
     num::NonZeroUsize,
     path::{Path, PathBuf},
     time::Duration,
@@ -29,7 +29,7 @@ use crate::{
         self,
         bucket::Bucket,
         encryption::{self, Recipient},
-        file::Contents,
+        file::{self, Contents},
     },
     output::{self, count},
 };
@@ -134,6 +134,15 @@ fn save(contents: &Contents, recipients: &[Recipient], path: &Path) -> anyhow::R
         !path.metadata().is_ok_and(|existing| !existing.is_file()),
         "it is not a regular file; use - for stdout"
     );
+    // A slip of the hand must not replace the private key that lies beside the backups.
+    if let Ok(existing) = File::open(path) {
+        let mut start = Vec::new();
+        existing.take(32).read_to_end(&mut start)?;
+        ensure!(
+            start.is_empty() || start.starts_with(file::MAGIC) || start.starts_with(encryption::MAGIC),
+            "it exists, and is not a backup; name another file, or delete that one first"
+        );
+    }
     let file = NamedTempFile::new_in(std::path::absolute(path)?.parent().unwrap_or(Path::new("/")))?;
     encryption::write(contents, recipients, &file)?;
     file.as_file().sync_all()?;

@@ -7,12 +7,12 @@ use std::{
 };
 
 use age::{DecryptError, Decryptor, Encryptor, IdentityFile, pq, x25519};
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, bail, ensure};
 
 use super::file::{self, Contents};
 
 /// Every file of age starts with this.
-const MAGIC: &[u8] = b"age-encryption.org/";
+pub const MAGIC: &[u8] = b"age-encryption.org/";
 
 pub type Recipient = Box<dyn age::Recipient>;
 
@@ -52,14 +52,56 @@ pub fn read(input: impl Read, identities: Option<&Path>) -> anyhow::Result<Conte
         !path.to_string_lossy().contains("AGE-SECRET-KEY-"),
         "--age-identity takes the name of a file, and not the key itself"
     );
-    ensure!(is_encrypted, "it is not encrypted with age; leave out --age-identity");
+    ensure!(
+        is_encrypted,
+        "it is not in age's binary format; leave out --age-identity, or decrypt it with `age --decrypt` first"
+    );
     let read_keys =
         || anyhow::Ok(IdentityFile::from_buffer(BufReader::new(File::open(path)?))?.into_identities()?);
     let keys = read_keys().with_context(|| format!("cannot read the keys in {}", path.display()))?;
-    let decrypted = Decryptor::new_buffered(input)
-        .and_then(|decryptor| decryptor.decrypt(keys.iter().map(|key| key.as_ref() as _)));
-    file::read(decrypted.map_err(|error| match error {
-        DecryptError::NoMatchingKeys => anyhow!("it is encrypted to none of the keys in {}", path.display()),
-        _ => anyhow!("it is cut short or damaged; use another copy of it"),
-    })?)
+    let decrypt = || {
+        let decryptor = Decryptor::new_buffered(input)?;
+        let mut decrypted = Vec::new();
+        decryptor.decrypt(keys.iter().map(|key| key.as_ref() as _))?.read_to_end(&mut decrypted)?;
+        Ok(decrypted)
+    };
+    match decrypt() {
+        Ok(decrypted) => file::read(&decrypted[..]),
+        Err(DecryptError::NoMatchingKeys) => {
+            bail!("it is encrypted to none of the keys in {}", path.display())
+        }
+        Err(_) => bail!("it is cut short or damaged; use another copy of it"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use age::secrecy::ExposeSecret;
+    use serde_json::value::to_raw_value;
+    use tempfile::NamedTempFile;
+
+    use super::*;
+
+    #[test]
+    #[expect(deprecated, reason = "`age-keygen` makes classic keys unless it is asked for others")]
+    fn an_encrypted_backup_that_is_cut_anywhere_is_called_so() {
+        let key = x25519::Identity::generate();
+        let key_file = NamedTempFile::new().unwrap();
+        fs::write(&key_file, key.to_string().expose_secret()).unwrap();
+        let contents = Contents {
+            created: jiff::Timestamp::UNIX_EPOCH,
+            authority: to_raw_value("ca").unwrap(),
+            items: Vec::new(),
+        };
+        let mut whole = Vec::new();
+        write(&contents, &[Box::new(key.to_public())], &mut whole).unwrap();
+
+        assert_eq!(read(&whole[..], Some(key_file.path())).unwrap().authority.get(), r#""ca""#);
+        for length in MAGIC.len()..whole.len() {
+            let error = read(&whole[..length], Some(key_file.path())).err().unwrap();
+            assert!(error.to_string().contains("cut short"), "{length}: {error}");
+        }
+    }
 }

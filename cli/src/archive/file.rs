@@ -11,6 +11,8 @@ use serde_json::value::RawValue;
 
 use super::Item;
 
+/// Every file of gzip starts with this.
+pub const MAGIC: &[u8] = b"\x1f\x8b";
 const FORMAT: &str = "spokesync-backup";
 const VERSION: u32 = 1;
 /// The size limit of a backup after decompression. It is more than etcd can hold.

@@ -157,6 +157,8 @@ fn a_tenants_instance_runs_and_the_scheduled_backup_brings_it_back_untouched() {
     let s3 = S3::start(&lab, "backups");
     let key = lab.folder().join("backup.key");
     let backup = back_up_by_the_example(&lab, &s3, &key);
+    let over_the_key = fleet.cli(&format!("backup {}", key.display()));
+    assert!(over_the_key.unwrap_err().contains("it exists, and is not a backup"));
     hub.stop();
 
     let restored = Fleet { address: fleet.address, ..Fleet::new(&empty, "spokesync-system") };
