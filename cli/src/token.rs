@@ -7,7 +7,10 @@ use spokesync_api::{
     WorkloadCluster,
     names::{ClusterName, is_label_key, is_label_value, label},
 };
-use spokesync_hub::join::{Grant, MAX_USES, TokenRecord, create_token, list_tokens, token_id};
+use spokesync_hub::{
+    charts::split_image,
+    join::{Grant, MAX_USES, TokenRecord, create_token, list_tokens, token_id},
+};
 use spokesync_proto::{HubAddress, Token};
 use spokesync_runtime::{Kube, KubeArgs, Name, ResourceType, SYSTEM_NAMESPACE};
 
@@ -167,18 +170,13 @@ impl Create {
     }
 
     fn install_line(&self, token: &str) -> anyhow::Result<String> {
-        // A colon that comes before a slash belongs to the registry's port, not to a tag.
-        let tagged = self
-            .image
-            .as_deref()
-            .and_then(|image| image.rsplit_once(':'))
-            .filter(|(_, tag)| !tag.contains('/'));
+        let (repository, tag) = self.image.as_deref().map(split_image).unzip();
         let values = [
             ("cluster", Some(self.cluster.as_ref().map_or("NAME", ClusterName::as_str).into())),
             ("hub", Some(Vec::from_iter(self.hub.iter().map(ToString::to_string)).join(","))),
             ("token", Some(token.into())),
-            ("image.repository", tagged.map(|(repository, _)| repository.into()).or(self.image.clone())),
-            ("image.tag", tagged.map(|(_, tag)| tag.into())),
+            ("image.repository", repository.map(str::to_owned)),
+            ("image.tag", tag.flatten()),
         ];
         let chart = match &self.chart {
             Some(chart) => shlex::try_quote(chart)?.into(),

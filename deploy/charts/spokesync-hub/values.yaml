@@ -46,6 +46,8 @@ service:
   type: ClusterIP
   port: 7443
   annotations: {}
+  # The networks that a load balancer lets in. All, if empty.
+  loadBalancerSourceRanges: []
 
 rbac:
   # In mode host: what the hub may deliver. It needs patch only where status comes back, and on Facades' kinds

@@ -21,7 +21,7 @@ use spokesync_runtime::{ForeignConfig, Kube, Name, Patch, ResourceType, survey::
 
 use super::fetch_render::served_apis;
 use crate::{
-    charts::AGENT_CHART,
+    charts::{AGENT_CHART, split_image},
     join::{Grant, create_token, list_tokens},
 };
 
@@ -105,7 +105,7 @@ fn recipe(namespace: &str, job: &InstallJob, token: &Token, api_server: &str) ->
     // A new cluster has no network plugin, and perhaps no kube-proxy, until the agent delivers them.
     let mut defaults =
         Map::from_iter([("hostNetwork".into(), true.into()), ("apiServer".into(), api_server.into())]);
-    if let Some((repository, tag)) = job.image.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')) {
+    if let (repository, Some(tag)) = split_image(&job.image) {
         defaults.insert("image".into(), json!({"repository": repository, "tag": tag}));
     }
     let mut configs = job.configs.clone();

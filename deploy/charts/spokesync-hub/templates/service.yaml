@@ -6,6 +6,9 @@ metadata:
   annotations: {{ toJson .Values.service.annotations }}
 spec:
   type: {{ .Values.service.type }}
+  {{- with .Values.service.loadBalancerSourceRanges }}
+  loadBalancerSourceRanges: {{ toJson . }}
+  {{- end }}
   selector: {{- include "spokesync.selector" . | nindent 4 }}
   ports:
     - name: link
