@@ -31,6 +31,8 @@ fn main() -> io::Result<()> {
         println!("\nThe logs are in {}. Press Enter to stop and remove it all.", lab.folder().display());
         stdin().read_line(&mut String::new())?;
         fs::remove_file(ENVIRONMENT)?;
+    } else {
+        println!("\nThe fleet is removed now. It stays up only when the demo runs in a terminal.");
     }
     Ok(())
 }
