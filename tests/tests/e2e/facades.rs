@@ -92,7 +92,7 @@ fn a_facade_serves_its_kind_upgrades_it_and_lets_no_schema_change_harm_an_instan
     assert!(cli("wait widget.NS.test/a").contains("ready on 1 of 1"));
     assert!(cli("render widget.NS.test/a --cluster east").contains("key: red"));
     assert!(cli("explain widget.NS.test/a").contains("Package v2"));
-    assert!(cli("reconcile widget.NS.test/a").contains("rendered"));
+    assert!(cli("reconcile widget.NS.test/a").contains("a is reconciled"));
     let edit = s.folder().join("edit.yaml");
     let edited = format!(
         "apiVersion: NS.test/v1\nkind: Widget\nmetadata: {{name: a, namespace: {}}}\nspec: {{colour: blue}}",

@@ -41,7 +41,7 @@ fn the_alerts_pass_their_unit_tests() {
 
 #[test]
 fn each_monitor_selects_a_port_that_its_chart_has() {
-    let (hub, agent) = (rendered("hub", ""), rendered("agent", ",cluster=a,hub=b:1"));
+    let (hub, agent) = (rendered("hub", ",mode=host"), rendered("agent", ",cluster=a,hub=b:1"));
     let monitor = &of_kind(&hub, "ServiceMonitor").next().unwrap()["spec"];
     let service = of_kind(&hub, "Service")
         .find(|service| service["metadata"]["labels"] == monitor["selector"]["matchLabels"]);
@@ -99,7 +99,7 @@ fn prometheus_has_every_series_that_alerts_and_dashboard_name_and_they_tell_the_
         expect(query, value);
     }
 
-    let chart = rendered("hub", "");
+    let chart = rendered("hub", ",mode=host");
     let dashboard = of_kind(&chart, "ConfigMap").next().unwrap()["data"]["spokesync.json"].as_str().unwrap();
     let all = [
         queries(of_kind(&chart, "PrometheusRule").next().unwrap()),
