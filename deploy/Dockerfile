@@ -24,18 +24,18 @@ ENV PATH=/usr/local/bin
 USER 65532:65532
 CMD ["spokesync-agent"]
 
-# conda-forge builds both programs statically, for amd64 and arm64. The tests use the same packages.
+# conda-forge builds these programs statically, for amd64 and arm64. The tests use the same packages.
 FROM $MICROMAMBA_IMAGE AS renderers
 RUN micromamba create --yes --quiet --prefix /tmp/renderers --override-channels --channel conda-forge \
-    kubernetes-helm=4.2.0 kustomize=5.8.1
+    kubernetes-helm=4.2.0 kustomize=5.8.1 go-sops=3.13
 
 # The default image has all three programs, and what the hub needs to fetch and render.
 FROM $DEBIAN_IMAGE
 # ssh refuses to run as a user that has no name. libnss-unknown gives a name to any user ID, such as OpenShift assigns.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates git libnss-unknown openssh-client \
+    && apt-get install --yes --no-install-recommends ca-certificates git gpg libnss-unknown openssh-client \
     && rm -r /var/lib/apt/lists
-COPY --from=renderers /tmp/renderers/bin/helm /tmp/renderers/bin/kustomize /usr/local/bin/
+COPY --from=renderers /tmp/renderers/bin/helm /tmp/renderers/bin/kustomize /tmp/renderers/bin/sops /usr/local/bin/
 COPY --from=build /programs/ /usr/local/bin/
 USER 65532:65532
 CMD ["spokesync", "--help"]

@@ -1,8 +1,8 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
     // `protox` is a protobuf compiler written in Rust, so building needs no `protoc`.
-    let descriptors =
-        protox::compile(["spokesync/link/v1/link.proto", "spokesync/expander/v1/expander.proto"], ["proto"])?;
+    let files = ["spokesync/link/v1/link.proto", "spokesync/expander/v1/expander.proto", "sops/keys.proto"];
+    let descriptors = protox::compile(files, ["proto"])?;
     tonic_prost_build::configure()
         .bytes(".")
         .codec_path("crate::codec::SmallBuffers")

@@ -18,6 +18,8 @@ use crate::{
     state::Settings,
 };
 
+pub const DEFAULT_CONCURRENCY: u16 = 16;
+
 /// Keeps one cluster in step with a spokesync hub.
 #[derive(clap::Parser)]
 #[command(name = "spokesync-agent", version)]
@@ -36,7 +38,7 @@ pub struct Options {
     #[arg(long, env = "SPOKESYNC_TOKEN_FILE", value_name = "FILE")]
     token_file: Option<PathBuf>,
     /// The most objects that are written to the cluster at a time
-    #[arg(long, env = "SPOKESYNC_CONCURRENCY", default_value_t = 16, value_name = "OBJECTS")]
+    #[arg(long, env = "SPOKESYNC_CONCURRENCY", default_value_t = DEFAULT_CONCURRENCY, value_name = "OBJECTS")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=256))]
     concurrency: u16,
     /// Where /metrics, /healthz and /readyz are served
@@ -51,30 +53,57 @@ pub struct Options {
     kube: KubeArgs,
 }
 
+/// Which cluster an agent is for, and how it reaches its hub.
+pub struct Assignment {
+    pub namespace: String,
+    pub hubs: Vec<HubAddress>,
+    pub cluster: ClusterName,
+    pub tokens: TokenSource,
+    pub concurrency: u16,
+    pub packaging: Packaging,
+}
+
+fn election(kube: &Kube, namespace: &str, unique: &str) -> Election {
+    Election::new(kube, Name::new(namespace, "spokesync-agent"), candidate_name(unique))
+}
+
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let termination = daemon::termination()?;
     metrics::register();
     let kube = options.kube.connect().await?;
-    let lease = Name::new(&options.kube.namespace, "spokesync-agent");
-    let mut election = Election::new(&kube, lease, candidate_name(&random_hex()));
+    let assignment = Assignment {
+        namespace: options.kube.namespace,
+        hubs: options.hubs,
+        cluster: options.cluster,
+        tokens: TokenSource { word: options.token, file: options.token_file },
+        concurrency: options.concurrency,
+        packaging: options.packaging,
+    };
+    let mut election = election(&kube, &assignment.namespace, &random_hex());
 
     let readiness = Readiness::default();
     let result = tokio::select! {
         () = termination => Ok(()),
         result = daemon::serve_probes(options.metrics_listen, readiness.clone(), || async { Vec::new() }) => result,
-        result = serve(&options, &kube, &mut election, readiness) => result,
+        result = serve(&assignment, &kube, &mut election, readiness) => result,
     };
     election.resign().await;
     result
 }
 
+/// Runs an agent within another program, until the future is dropped. It returns only with an error. `unique` is as for
+/// `candidate_name`.
+pub async fn run_within(kube: &Kube, assignment: &Assignment, unique: &str) -> anyhow::Result<()> {
+    serve(assignment, kube, &mut election(kube, &assignment.namespace, unique), Readiness::default()).await
+}
+
 async fn serve(
-    options: &Options,
+    assignment: &Assignment,
     kube: &Kube,
     election: &mut Election,
     readiness: Readiness,
 ) -> anyhow::Result<()> {
-    insist("create the agent's namespace", || kube.ensure_namespace(&options.kube.namespace)).await;
+    insist("create the agent's namespace", || kube.ensure_namespace(&assignment.namespace)).await;
     readiness.set_ready();
     loop {
         let kube = kube.during(election.win().await);
@@ -82,23 +111,22 @@ async fn serve(
         // Dropping the `lead` future stops every write, and frees all of the leader's state.
         tokio::select! {
             () = election.keep() => {}
-            result = lead(options, &kube) => return result,
+            result = lead(assignment, &kube) => return result,
         }
         METRICS.stand_by();
     }
 }
 
 /// Does the leader's work: joins the hub, then runs the engine and the link. It returns only with an error.
-async fn lead(options: &Options, kube: &Kube) -> anyhow::Result<()> {
-    let namespace = &options.kube.namespace;
-    let tokens = TokenSource { word: options.token.clone(), file: options.token_file.clone() };
-    let mut link = Link::load(kube, namespace, options.hubs.clone(), options.cluster.clone(), tokens).await;
+async fn lead(assignment: &Assignment, kube: &Kube) -> anyhow::Result<()> {
+    let Assignment { namespace, hubs, cluster, tokens, concurrency, packaging } = assignment;
+    let mut link = Link::load(kube, namespace, hubs.clone(), cluster.clone(), tokens.clone()).await;
     loop {
         // An engine lasts as long as the hub honours one identity.
         let Membership { hub_id, revoked } = link.ensure_joined().await?;
         let settings =
-            Settings { hub_id, instance: random_hex(), revoked, concurrency: options.concurrency.into() };
-        let (engine, events) = Engine::load(kube, namespace, settings, options.packaging.clone()).await;
+            Settings { hub_id, instance: random_hex(), revoked, concurrency: usize::from(*concurrency) };
+        let (engine, events) = Engine::load(kube, namespace, settings, packaging.clone()).await;
         tokio::select! {
             result = engine.run() => return result,
             () = link.serve(events) => METRICS.objects.set(0),

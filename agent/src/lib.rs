@@ -13,4 +13,4 @@ mod shell;
 #[doc(hidden)]
 pub mod state;
 
-pub use daemon::{Options, run};
+pub use daemon::{Assignment, DEFAULT_CONCURRENCY, Options, run, run_within};

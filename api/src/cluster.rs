@@ -27,6 +27,7 @@ use crate::{ClusterReport, Condition, names::ClusterName};
     printcolumn = r#"{"name":"Held","type":"integer","jsonPath":".status.heldDeletions.count"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
+#[serde(rename_all = "camelCase")]
 pub struct WorkloadClusterSpec {
     /// Identifies the cluster and the agent that have joined under this name. The hub writes it when the cluster joins.
     /// Removing it revokes the cluster's certificate.
@@ -36,6 +37,10 @@ pub struct WorkloadClusterSpec {
     /// remembers this across restarts and while it is disconnected.
     #[serde(default, skip_serializing_if = "crate::is_false")]
     pub suspend: bool,
+    /// If true, this cluster is the hub's own API server, and the hub runs its agent itself. `spokesync bootstrap` sets
+    /// it. Only a selector that asks for the label `spokesync.io/hub`, or for the cluster's name, selects it.
+    #[serde(default, skip_serializing_if = "crate::is_false")]
+    pub built_in: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -218,9 +218,9 @@ pub struct ComponentSpec {
     pub readiness: Vec<ReadinessRule>,
     /// The namespace on each cluster for the component's objects and Helm releases; `namespaceMode` says which objects
     /// go there. It is created if it is missing. In a Delivery the default is `default`, and in a Facade it is the name
-    /// of the instance's namespace.
+    /// of the instance's namespace. It can be a template that uses `cluster`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 63), pattern(DNS_LABEL))]
+    #[schemars(length(max = 512), pattern(r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$|\{[{%]"))]
     pub target_namespace: Option<String>,
     /// How objects get their namespace. `Fallback` puts the objects that name no namespace into `targetNamespace`.
     /// `Inherit` puts all objects there, and refuses cluster-scoped ones. `Explicit` refuses a namespaced object that

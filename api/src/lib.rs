@@ -50,6 +50,11 @@ pub use transform::*;
 
 const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 
+/// Whether a field's text is a template, to be expanded for each cluster.
+pub fn is_template(text: &str) -> bool {
+    text.contains("{{") || text.contains("{%")
+}
+
 /// Every CRD that the hub installs.
 pub fn crds() -> Vec<CustomResourceDefinition> {
     let mut crds = vec![

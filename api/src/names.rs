@@ -24,6 +24,14 @@ pub const CAVEAT: &str = "Caveat";
 /// The prefix of the name of an expander's Secret. The expander's name follows it.
 pub const EXPANDER_PREFIX: &str = "spokesync-expander-";
 
+/// The key of a webhook's Secret.
+pub const WEBHOOK_TOKEN: &str = "token";
+
+/// The path to which a Source's webhook is posted.
+pub fn webhook_path(namespace: &str, source: &str) -> String {
+    format!("/hooks/{namespace}/{source}")
+}
+
 /// The name of the ConfigMap, in the hub's namespace, with the chart values for the agents that the hub installs.
 pub const ENROLMENT_VALUES: &str = "spokesync-enrolment";
 
@@ -209,7 +217,11 @@ pub fn is_label_value(value: &str) -> bool {
     value.is_empty() || (value.len() <= 63 && is_word(value, |c| c.is_ascii_alphanumeric(), "-_."))
 }
 
-fn is_dns_subdomain(name: &str) -> bool {
+pub fn is_dns_label(name: &str) -> bool {
+    name.len() <= 63 && !name.contains('.') && is_dns_subdomain(name)
+}
+
+pub fn is_dns_subdomain(name: &str) -> bool {
     let is_letter = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     name.len() <= 253 && name.split('.').all(|part| is_word(part, is_letter, "-"))
 }

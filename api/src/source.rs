@@ -27,6 +27,14 @@ use crate::{Condition, Period};
         "message": "give exactly one of git, s3, azureBlob, oci, helm and configMap",
     },
     {"rule": "duration(self.interval) >= duration('5s')", "message": "interval must be at least 5s"},
+    {
+        "rule": "!has(self.verify) || has(self.git) || has(self.oci) || has(self.helm) && self.helm.url.startsWith('oci://')",
+        "message": "verify needs git, oci, or helm with an oci:// URL",
+    },
+    {
+        "rule": "!has(self.verify) || (has(self.git) ? !has(self.verify.provider) : !has(self.verify.mode))",
+        "message": "verify.mode is for git, and verify.provider for oci and helm",
+    },
 ]))]
 pub struct SourceSpec {
     /// Fetches the files of a git repository, over HTTPS or SSH.
@@ -49,15 +57,26 @@ pub struct SourceSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub config_map: Option<LocalReference>,
     /// A Secret in the Source's namespace with credentials, under the keys that Flux uses. Git over HTTPS takes
-    /// `username` and `password`, or `bearerToken`; git over SSH takes `known_hosts` and `identity`; S3 takes
-    /// `accesskey` and `secretkey`; Azure takes `accountKey`, `sasKey` or the keys of an Entra ID sign-in; OCI takes
-    /// `.dockerconfigjson`; Helm takes that, or `username` and `password`.
+    /// `username` and `password`, `bearerToken`, or the keys of a GitHub App; git over SSH takes `known_hosts` and
+    /// `identity`; S3 takes `accesskey` and `secretkey`; Azure takes `accountKey`, `sasKey` or the keys of an Entra ID
+    /// sign-in; OCI takes `.dockerconfigjson`; Helm takes that, or `username` and `password`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret_ref: Option<LocalReference>,
     /// A Secret in the Source's namespace with TLS certificates: a CA to trust in `ca.crt`, a client certificate in
     /// `tls.crt` and `tls.key`, or both.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cert_secret_ref: Option<LocalReference>,
+    /// Accepts only content that one of the given keys has signed. It works for git, for OCI artifacts, and for charts
+    /// in a registry. Content that fails is never rendered.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verify: Option<Verification>,
+    /// Decrypts the files that SOPS has encrypted, when a Delivery reads them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub decryption: Option<Decryption>,
+    /// Lets a git server or a registry ask for a fetch at once, by a request to `status.webhookPath`. The hub needs
+    /// `--webhook-listen`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub webhook: Option<Webhook>,
     /// If true, the hub may fetch over plain HTTP. This does not turn off the verification of TLS certificates.
     #[serde(default, skip_serializing_if = "crate::is_false")]
     pub insecure: bool,
@@ -74,6 +93,81 @@ pub struct SourceSpec {
     /// If true, the hub stops checking for new revisions, and Deliveries go on using the files that were last fetched.
     #[serde(default, skip_serializing_if = "crate::is_false")]
     pub suspend: bool,
+}
+
+impl SourceSpec {
+    /// The names of all Secrets that the Source refers to.
+    pub fn secrets(&self) -> impl Iterator<Item = &str> {
+        let references = [
+            self.secret_ref.as_ref(),
+            self.cert_secret_ref.as_ref(),
+            self.verify.as_ref().map(|verify| &verify.secret_ref),
+            self.decryption.as_ref().map(|decryption| &decryption.secret_ref),
+            self.webhook.as_ref().map(|webhook| &webhook.secret_ref),
+        ];
+        references.into_iter().flatten().map(|secret| secret.name.as_str())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Verification {
+    /// A Secret in the Source's namespace with the public keys to trust. For git, each of its values holds armored PGP
+    /// keys, or SSH keys with one on each line. For OCI and Helm, each value whose name ends in `.pub` holds a cosign
+    /// key.
+    pub secret_ref: LocalReference,
+    /// For git, what must be signed: the commit (`HEAD`, the default), the tag that `ref` names (`Tag`), or both
+    /// (`TagAndHEAD`).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mode: Option<VerificationMode>,
+    /// For OCI and Helm, the tool that has made the signatures. It can only be `cosign`, which is the default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub provider: Option<VerificationProvider>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum VerificationMode {
+    #[default]
+    #[serde(rename = "HEAD")]
+    Head,
+    Tag,
+    #[serde(rename = "TagAndHEAD")]
+    TagAndHead,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum VerificationProvider {
+    Cosign,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Decryption {
+    /// A Secret in the Source's namespace with private keys: age keys under names that end in `.agekey`, and armored
+    /// PGP keys under names that end in `.asc`. In the hub's namespace it can also hold the logins of cloud key
+    /// services, under Flux's names.
+    pub secret_ref: LocalReference,
+    /// The tool that has encrypted the files. It can only be `sops`, which is the default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub provider: Option<DecryptionProvider>,
+    /// If true, a file is accepted although it was edited without SOPS after its encryption. By default, the file's MAC
+    /// must match.
+    #[serde(default, skip_serializing_if = "crate::is_false", rename = "ignoreMAC")]
+    pub ignore_mac: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum DecryptionProvider {
+    Sops,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Webhook {
+    /// A Secret in the Source's namespace whose key `token` holds the secret that the sender signs with, or sends.
+    pub secret_ref: LocalReference,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -220,6 +314,25 @@ pub struct SourceStatus {
     /// deploy key. If `secretRef` has no `identity`, the hub generates the key.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub public_key: String,
+    /// With `spec.verify`, the signatures that the hub has checked on the content that is in use.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub signatures: Vec<Signature>,
+    /// With `spec.webhook`, the path on the hub's webhook port to which a sender posts.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub webhook_path: String,
+    /// Warnings about the Source's Secrets, such as a key that nothing reads. At most 10 are listed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+/// A signature that one of the Source's trusted keys has made.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Signature {
+    /// What is signed: a commit, a tag, an artifact or a chart.
+    pub subject: String,
+    /// The key that has signed it: its owner or its name in the Secret, and its fingerprint.
+    pub signer: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

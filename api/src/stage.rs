@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use serde_json::{Map, Value};
 
 use crate::{DNS_LABEL, LocalReference, Target, delivery::free_form};
@@ -58,43 +58,52 @@ pub struct Stage {
 #[serde(rename_all = "camelCase")]
 pub struct Files {
     /// The path of a file in the Source. For `manifests` it can also be a folder, and the default is the Source's root.
-    /// Do not set it together with `inline`.
+    /// It can be a template that uses `cluster`. Do not set it together with `inline`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub path: String,
     /// The text of the manifests or of the template, written here instead of in a Source. Do not set it together with
     /// `path`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub inline: String,
+    /// If true, a `manifests` stage reads only the files directly in its folder, as Argo CD does by default.
+    #[serde(default, skip_serializing_if = "crate::is_false")]
+    pub skip_subfolders: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Kustomize {
     /// The folder in the Source to build. The default is the Source's root. If the folder has no kustomization, one is
-    /// generated that lists its files.
+    /// generated that lists its files. It can be a template that uses `cluster`, such as `clusters/{{ cluster.name }}`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub path: String,
+    /// If true, `targetNamespace` is only for the objects that name no namespace, as in Argo CD. By default it replaces
+    /// the namespace of all objects, as in Flux.
+    #[serde(default, skip_serializing_if = "crate::is_false")]
+    pub keep_namespaces: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Helm {
     /// The chart to render: its name if the Source is a Helm repository, and otherwise the path of its folder in the
-    /// Source.
+    /// Source. It can be a template that uses `cluster`.
     pub chart: String,
     /// The chart's version or a range of versions, such as `^16`, if the Source is a Helm repository. The highest match
-    /// is used, and the default is `*`. In a Package it must be an exact version.
+    /// is used, and the default is `*`. It can be a template that uses `cluster`. In a Package it must be an exact
+    /// version.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub version: String,
     /// The name of the Helm release, of at most 53 characters. The default is the component's name. An existing release
-    /// with this name in the same namespace is taken over.
+    /// with this name in the same namespace is taken over. It can be a template that uses `cluster`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
-    #[schemars(length(max = 53))]
+    #[schemars(length(max = 512), pattern(r"^.{0,53}$|\{[{%]"))]
     pub release_name: String,
-    /// Paths of values files, relative to the chart's folder. They are merged in order over the chart's `values.yaml`,
+    /// Values files, each given as its path or as an object. They are merged in order over the chart's `values.yaml`,
     /// and the component's values override them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub values_files: Vec<String>,
+    #[schemars(schema_with = "paths_or_objects")]
+    pub values_files: Vec<ValuesFile>,
     /// A Jinja template that produces this chart's values as YAML. If it is set, the chart gets its output instead of
     /// the component's values, which the template can read as `values`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -106,6 +115,52 @@ pub struct Helm {
     /// If true, none of the chart's hooks is run.
     #[serde(default, skip_serializing_if = "crate::is_false")]
     pub skip_hooks: bool,
+}
+
+/// A values file. A plain string stands for an object with only `path`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, remote = "Self")]
+pub struct ValuesFile {
+    /// The file's path from the chart's folder, or from the root of the Source in `sourceRef`. It can be a template
+    /// that uses `cluster`.
+    pub path: String,
+    /// The Source that has the file, in the Delivery's namespace. By default, the file is beside the chart.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source_ref: Option<LocalReference>,
+    /// If true, the file is skipped where it does not exist. By default, the render then fails.
+    #[serde(default, skip_serializing_if = "crate::is_false")]
+    pub optional: bool,
+}
+
+/// A file with only a path is written as that path, as clusters have stored digests of that form.
+impl Serialize for ValuesFile {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if self.source_ref.is_none() && !self.optional {
+            serializer.serialize_str(&self.path)
+        } else {
+            Self::serialize(self, serializer)
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for ValuesFile {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match Value::deserialize(deserializer)? {
+            Value::String(path) => Ok(Self { path, ..Self::default() }),
+            object => {
+                Self::deserialize(object).map_err(|error| D::Error::custom(format!("valuesFiles: {error}")))
+            }
+        }
+    }
+}
+
+/// A CRD's schema can allow both a string and an object only by naming no type.
+fn paths_or_objects(generator: &mut SchemaGenerator) -> Schema {
+    let mut item = ValuesFile::json_schema(generator);
+    item.remove("type");
+    item.remove("additionalProperties");
+    item.insert("x-kubernetes-preserve-unknown-fields".into(), true.into());
+    schemars::json_schema!({"type": "array", "items": item})
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -171,6 +171,7 @@ impl WithRollout {
             Reason::LookupFailed,
             Reason::SourceNotFound,
             Reason::FetchFailed,
+            Reason::VerificationFailed,
         ];
         let failed = self.status.conditions.iter().find(|condition| {
             ["Synced", "Ready"].contains(&&*condition.r#type) && reasons.contains(&condition.reason)

@@ -330,7 +330,7 @@ spec:
                               chart:
                                 description: |-
                                   The chart to render: its name if the Source is a Helm repository, and otherwise the path of its folder in the
-                                  Source.
+                                  Source. It can be a template that uses `cluster`.
                                 type: string
                               crds:
                                 default: Apply
@@ -345,18 +345,47 @@ spec:
                               releaseName:
                                 description: |-
                                   The name of the Helm release, of at most 53 characters. The default is the component's name. An existing release
-                                  with this name in the same namespace is taken over.
-                                maxLength: 53
+                                  with this name in the same namespace is taken over. It can be a template that uses `cluster`.
+                                maxLength: 512
+                                pattern: ^.{0,53}$|\{[{%]
                                 type: string
                               skipHooks:
                                 description: If true, none of the chart's hooks is run.
                                 type: boolean
                               valuesFiles:
                                 description: |-
-                                  Paths of values files, relative to the chart's folder. They are merged in order over the chart's `values.yaml`,
+                                  Values files, each given as its path or as an object. They are merged in order over the chart's `values.yaml`,
                                   and the component's values override them.
                                 items:
-                                  type: string
+                                  description: A values file. A plain string stands for an object with only `path`.
+                                  properties:
+                                    optional:
+                                      description: >-
+                                        If true, the file is skipped where it does not exist. By default, the render
+                                        then fails.
+                                      type: boolean
+                                    path:
+                                      description: |-
+                                        The file's path from the chart's folder, or from the root of the Source in `sourceRef`. It can be a template
+                                        that uses `cluster`.
+                                      type: string
+                                    sourceRef:
+                                      description: >-
+                                        The Source that has the file, in the Delivery's namespace. By default, the file
+                                        is beside the chart.
+                                      nullable: true
+                                      properties:
+                                        name:
+                                          description: The name of the object that is referred to.
+                                          maxLength: 253
+                                          minLength: 1
+                                          type: string
+                                      required:
+                                      - name
+                                      type: object
+                                  required:
+                                  - path
+                                  x-kubernetes-preserve-unknown-fields: true
                                 type: array
                               valuesTemplate:
                                 description: |-
@@ -366,7 +395,8 @@ spec:
                               version:
                                 description: |-
                                   The chart's version or a range of versions, such as `^16`, if the Source is a Helm repository. The highest match
-                                  is used, and the default is `*`. In a Package it must be an exact version.
+                                  is used, and the default is `*`. It can be a template that uses `cluster`. In a Package it must be an exact
+                                  version.
                                 type: string
                             required:
                             - chart
@@ -385,8 +415,13 @@ spec:
                               path:
                                 description: |-
                                   The path of a file in the Source. For `manifests` it can also be a folder, and the default is the Source's root.
-                                  Do not set it together with `inline`.
+                                  It can be a template that uses `cluster`. Do not set it together with `inline`.
                                 type: string
+                              skipSubfolders:
+                                description: >-
+                                  If true, a `manifests` stage reads only the files directly in its folder, as
+                                  Argo CD does by default.
+                                type: boolean
                             type: object
                           kustomize:
                             description: |-
@@ -394,10 +429,15 @@ spec:
                               `helmCharts` are refused.
                             nullable: true
                             properties:
+                              keepNamespaces:
+                                description: |-
+                                  If true, `targetNamespace` is only for the objects that name no namespace, as in Argo CD. By default it replaces
+                                  the namespace of all objects, as in Flux.
+                                type: boolean
                               path:
                                 description: |-
                                   The folder in the Source to build. The default is the Source's root. If the folder has no kustomization, one is
-                                  generated that lists its files.
+                                  generated that lists its files. It can be a template that uses `cluster`, such as `clusters/{{ cluster.name }}`.
                                 type: string
                             type: object
                           manifests:
@@ -414,8 +454,13 @@ spec:
                               path:
                                 description: |-
                                   The path of a file in the Source. For `manifests` it can also be a folder, and the default is the Source's root.
-                                  Do not set it together with `inline`.
+                                  It can be a template that uses `cluster`. Do not set it together with `inline`.
                                 type: string
+                              skipSubfolders:
+                                description: >-
+                                  If true, a `manifests` stage reads only the files directly in its folder, as
+                                  Argo CD does by default.
+                                type: boolean
                             type: object
                           name:
                             description: |-
@@ -514,10 +559,10 @@ spec:
                       description: |-
                         The namespace on each cluster for the component's objects and Helm releases; `namespaceMode` says which objects
                         go there. It is created if it is missing. In a Delivery the default is `default`, and in a Facade it is the name
-                        of the instance's namespace.
-                      maxLength: 63
+                        of the instance's namespace. It can be a template that uses `cluster`.
+                      maxLength: 512
                       nullable: true
-                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$|\{[{%]
                       type: string
                     timeout:
                       default: 5m

@@ -160,10 +160,10 @@ spec:
                     description: |-
                       The namespace on each cluster for the component's objects and Helm releases; `namespaceMode` says which objects
                       go there. It is created if it is missing. In a Delivery the default is `default`, and in a Facade it is the name
-                      of the instance's namespace.
-                    maxLength: 63
+                      of the instance's namespace. It can be a template that uses `cluster`.
+                    maxLength: 512
                     nullable: true
-                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$|\{[{%]
                     type: string
                   timeout:
                     description: |-

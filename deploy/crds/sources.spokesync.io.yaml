@@ -82,6 +82,41 @@ spec:
                 required:
                 - name
                 type: object
+              decryption:
+                description: Decrypts the files that SOPS has encrypted, when a Delivery reads them.
+                nullable: true
+                properties:
+                  ignoreMAC:
+                    description: |-
+                      If true, a file is accepted although it was edited without SOPS after its encryption. By default, the file's MAC
+                      must match.
+                    type: boolean
+                  provider:
+                    description: >-
+                      The tool that has encrypted the files. It can only be `sops`, which is the
+                      default.
+                    enum:
+                    - sops
+                    - null
+                    nullable: true
+                    type: string
+                  secretRef:
+                    description: |-
+                      A Secret in the Source's namespace with private keys: age keys under names that end in `.agekey`, and armored
+                      PGP keys under names that end in `.asc`. In the hub's namespace it can also hold the logins of cloud key
+                      services, under Flux's names.
+                    properties:
+                      name:
+                        description: The name of the object that is referred to.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                required:
+                - secretRef
+                type: object
               git:
                 description: Fetches the files of a git repository, over HTTPS or SSH.
                 nullable: true
@@ -223,9 +258,9 @@ spec:
               secretRef:
                 description: |-
                   A Secret in the Source's namespace with credentials, under the keys that Flux uses. Git over HTTPS takes
-                  `username` and `password`, or `bearerToken`; git over SSH takes `known_hosts` and `identity`; S3 takes
-                  `accesskey` and `secretkey`; Azure takes `accountKey`, `sasKey` or the keys of an Entra ID sign-in; OCI takes
-                  `.dockerconfigjson`; Helm takes that, or `username` and `password`.
+                  `username` and `password`, `bearerToken`, or the keys of a GitHub App; git over SSH takes `known_hosts` and
+                  `identity`; S3 takes `accesskey` and `secretkey`; Azure takes `accountKey`, `sasKey` or the keys of an Entra ID
+                  sign-in; OCI takes `.dockerconfigjson`; Helm takes that, or `username` and `password`.
                 nullable: true
                 properties:
                   name:
@@ -247,12 +282,81 @@ spec:
                 maxLength: 32
                 pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                 type: string
+              verify:
+                description: |-
+                  Accepts only content that one of the given keys has signed. It works for git, for OCI artifacts, and for charts
+                  in a registry. Content that fails is never rendered.
+                nullable: true
+                properties:
+                  mode:
+                    description: |-
+                      For git, what must be signed: the commit (`HEAD`, the default), the tag that `ref` names (`Tag`), or both
+                      (`TagAndHEAD`).
+                    enum:
+                    - HEAD
+                    - Tag
+                    - TagAndHEAD
+                    - null
+                    nullable: true
+                    type: string
+                  provider:
+                    description: >-
+                      For OCI and Helm, the tool that has made the signatures. It can only be
+                      `cosign`, which is the default.
+                    enum:
+                    - cosign
+                    - null
+                    nullable: true
+                    type: string
+                  secretRef:
+                    description: |-
+                      A Secret in the Source's namespace with the public keys to trust. For git, each of its values holds armored PGP
+                      keys, or SSH keys with one on each line. For OCI and Helm, each value whose name ends in `.pub` holds a cosign
+                      key.
+                    properties:
+                      name:
+                        description: The name of the object that is referred to.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                required:
+                - secretRef
+                type: object
+              webhook:
+                description: |-
+                  Lets a git server or a registry ask for a fetch at once, by a request to `status.webhookPath`. The hub needs
+                  `--webhook-listen`.
+                nullable: true
+                properties:
+                  secretRef:
+                    description: >-
+                      A Secret in the Source's namespace whose key `token` holds the secret that the
+                      sender signs with, or sends.
+                    properties:
+                      name:
+                        description: The name of the object that is referred to.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                required:
+                - secretRef
+                type: object
             type: object
             x-kubernetes-validations:
             - message: give exactly one of git, s3, azureBlob, oci, helm and configMap
               rule: "[has(self.git), has(self.s3), has(self.azureBlob), has(self.oci), has(self.helm), has(self.configMap)].exists_one(x, x)"
             - message: interval must be at least 5s
               rule: duration(self.interval) >= duration('5s')
+            - message: verify needs git, oci, or helm with an oci:// URL
+              rule: "!has(self.verify) || has(self.git) || has(self.oci) || has(self.helm) && self.helm.url.startsWith('oci://')"
+            - message: verify.mode is for git, and verify.provider for oci and helm
+              rule: "!has(self.verify) || (has(self.git) ? !has(self.verify.provider) : !has(self.verify.mode))"
           status:
             description: What the hub has fetched from this Source, and whether the last fetch succeeded.
             nullable: true
@@ -331,6 +435,34 @@ spec:
                 description: |-
                   For git over SSH, the public key with which the hub signs in. Register it with the git server, for example as a
                   deploy key. If `secretRef` has no `identity`, the hub generates the key.
+                type: string
+              signatures:
+                description: >-
+                  With `spec.verify`, the signatures that the hub has checked on the content that
+                  is in use.
+                items:
+                  description: A signature that one of the Source's trusted keys has made.
+                  properties:
+                    signer:
+                      description: "The key that has signed it: its owner or its name in the Secret, and its fingerprint."
+                      type: string
+                    subject:
+                      description: "What is signed: a commit, a tag, an artifact or a chart."
+                      type: string
+                  required:
+                  - signer
+                  - subject
+                  type: object
+                type: array
+              warnings:
+                description: >-
+                  Warnings about the Source's Secrets, such as a key that nothing reads. At most
+                  10 are listed.
+                items:
+                  type: string
+                type: array
+              webhookPath:
+                description: With `spec.webhook`, the path on the hub's webhook port to which a sender posts.
                 type: string
             required:
             - observedGeneration

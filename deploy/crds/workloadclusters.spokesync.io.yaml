@@ -59,6 +59,11 @@ spec:
           spec:
             description: The identity of the cluster, and whether delivery to it is suspended.
             properties:
+              builtIn:
+                description: |-
+                  If true, this cluster is the hub's own API server, and the hub runs its agent itself. `spokesync bootstrap` sets
+                  it. Only a selector that asks for the label `spokesync.io/hub`, or for the cluster's name, selects it.
+                type: boolean
               identity:
                 description: |-
                   Identifies the cluster and the agent that have joined under this name. The hub writes it when the cluster joins.

@@ -23,10 +23,12 @@ use tokio::{
 };
 
 use crate::{
+    built_in::BuiltInAgent,
     join::{Authority, Keeper, Registrar},
     link,
     metrics::{self, METRICS},
     shell::{self, Engine, EngineHandle},
+    webhook,
 };
 
 /// Keeps a fleet of Kubernetes clusters in step with the BindingPolicies of one API server.
@@ -43,6 +45,9 @@ pub struct Options {
     /// Where /metrics, /healthz and /readyz are served
     #[arg(long, env = "SPOKESYNC_METRICS_LISTEN", default_value = "0.0.0.0:9090", value_name = "ADDRESS")]
     metrics_listen: SocketAddr,
+    /// Where the push webhooks of Sources are received, over plain HTTP [default: nowhere]
+    #[arg(long, env = "SPOKESYNC_WEBHOOK_LISTEN", value_name = "ADDRESS")]
+    webhook_listen: Option<SocketAddr>,
     /// How long a cluster's certificate lasts. Agents renew it after two thirds of that
     #[arg(long, env = "SPOKESYNC_CERT_LIFETIME", default_value = "720h", value_name = "DURATION", value_parser = cert_lifetime)]
     cert_lifetime: Duration,
@@ -105,14 +110,24 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             engine.ask(|view| view.metrics()).await.flatten().map(metrics::of_the_fleet).unwrap_or_default()
         }
     };
-    let process = Process { options: &options, kube, listener, address, engine };
+    let webhooks = serve_webhooks(kube.clone(), options.webhook_listen);
+    let process = Process { options: &options, kube, listener, address, seat, engine };
     let result = tokio::select! {
         () = termination => Ok(()),
         result = daemon::serve_probes(options.metrics_listen, readiness.clone(), readings) => result,
+        result = webhooks => result,
         result = process.serve(&mut election, readiness) => result,
     };
     election.resign().await;
     result
+}
+
+/// Returns only with an error.
+async fn serve_webhooks(kube: Kube, address: Option<SocketAddr>) -> anyhow::Result<()> {
+    let Some(address) = address else { return std::future::pending().await };
+    let listener = daemon::listen(address, "--webhook-listen")?;
+    tracing::info!(address = %listener.local_addr()?, "receiving webhooks");
+    match webhook::serve(kube, &listener).await {}
 }
 
 /// The address at which the other replicas reach this replica.
@@ -140,6 +155,7 @@ struct Process<'a> {
     kube: Kube,
     listener: TcpListener,
     address: SocketAddr,
+    seat: String,
     /// The engine of this process's latest term as the leader. The engine answers only while that term lasts.
     engine: watch::Sender<Option<EngineHandle>>,
 }
@@ -202,6 +218,13 @@ impl Process<'_> {
             identities: handle.identities(),
             turn: Default::default(),
         };
+        let agent = BuiltInAgent {
+            kube: &kube,
+            namespace,
+            listener: self.listener.local_addr()?,
+            seat: &self.seat,
+            engine: handle.clone(),
+        };
         let link = async {
             // Before its caches are warm, the hub could not tell a revoked cluster from a cluster that it has yet to
             // list.
@@ -222,6 +245,7 @@ impl Process<'_> {
         tokio::select! {
             result = engine.run() => result,
             result = link => result,
+            never = agent.keep_running() => match never {},
             Err(error) = keeper.run(&kube, namespace) => Err(error),
         }
     }

@@ -1,14 +1,16 @@
 //! The hub's program: all the I/O around its core, which is the crate `spokesync-hub-core`.
 //!
 //! `shell` feeds the core from the API server and carries out what it decides. `link` serves agents, and `join` gives
-//! them their certificates. This crate is internal to spokesync.
+//! them their certificates. `webhook` receives pushes, and `built_in` runs the agent for the hub's own API server. This crate is internal to spokesync.
 
+mod built_in;
 pub mod charts;
 mod daemon;
 pub mod join;
 mod link;
 mod metrics;
 mod shell;
+mod webhook;
 
 pub use daemon::{Options, run};
 pub use shell::{Preview, install};

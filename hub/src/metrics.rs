@@ -11,6 +11,7 @@ pub struct Metrics {
     pub watched_kinds: IntGauge,
     pub objects_sent: IntCounter,
     pub joins: IntCounterVec,
+    pub webhooks: IntCounterVec,
     pub delivery: Histogram,
 }
 
@@ -29,6 +30,11 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
         "Attempts to join. The result is joined, refused or failed.",
         &["result"],
     ),
+    webhooks: counters(
+        "spokesync_hub_webhooks_total",
+        "Requests to the webhook port. The result is accepted, refused, limited or failed.",
+        &["result"],
+    ),
     delivery: durations(
         "spokesync_hub_delivery_duration_seconds",
         "The time from the hub's seeing a change until a cluster confirms it. For a Delivery it includes the render. Rollouts are left out, and so is a cluster that failed, reconnected or was newly selected in between.",
@@ -39,6 +45,9 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
 pub fn register() {
     for result in ["joined", "refused", "failed"] {
         drop(METRICS.joins.with_label_values(&[result]));
+    }
+    for result in ["accepted", "refused", "limited", "failed"] {
+        drop(METRICS.webhooks.with_label_values(&[result]));
     }
     for limit in ["connections", "joins", "calls", "reports"] {
         drop(METRICS.limited.with_label_values(&[limit]));

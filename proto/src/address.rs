@@ -1,10 +1,32 @@
-use std::{fmt, str::FromStr};
+use std::{
+    fmt,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    str::FromStr,
+};
 
 use http::uri::Authority;
 
 /// The host and port at which an agent dials the hub.
 #[derive(Clone, Debug)]
-pub struct HubAddress(Authority);
+pub struct HubAddress {
+    authority: String,
+    /// Whether the hub is in the agent's own process, where no proxy could reach it.
+    pub is_own: bool,
+}
+
+impl HubAddress {
+    /// The address of a hub in this process, which listens on `bound`.
+    pub fn own(mut bound: SocketAddr) -> Self {
+        if bound.ip().is_unspecified() {
+            bound.set_ip(if bound.is_ipv4() {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            });
+        }
+        Self { authority: bound.to_string(), is_own: true }
+    }
+}
 
 impl FromStr for HubAddress {
     type Err = &'static str;
@@ -12,13 +34,15 @@ impl FromStr for HubAddress {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let is_plain = |a: &Authority| !a.host().is_empty() && a.port().is_some() && !text.contains('@');
         let authority = text.trim().parse().ok().filter(is_plain);
-        authority.map(Self).ok_or("write it as HOST:PORT, with no scheme, such as hub.example.com:7443")
+        let authority =
+            authority.ok_or("write it as HOST:PORT, with no scheme, such as hub.example.com:7443")?;
+        Ok(Self { authority: authority.to_string(), is_own: false })
     }
 }
 
 impl fmt::Display for HubAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.authority.fmt(f)
     }
 }
 

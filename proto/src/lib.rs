@@ -40,6 +40,12 @@ pub mod expander {
     tonic::include_proto!("spokesync.expander.v1");
 }
 
+/// The generated messages of SOPS's key service, which has no package.
+pub mod sops {
+    #![allow(clippy::all)]
+    tonic::include_proto!("_");
+}
+
 pub const PROTOCOL_VERSION: u32 = 4;
 /// The protocol version of the first release. The hub refuses an agent that speaks an older version.
 pub const OLDEST_PROTOCOL_VERSION: u32 = 3;

@@ -19,7 +19,7 @@ pub struct Artifact {
     /// The path of each file, with a digest of that path and the file's content.
     pub(crate) files: BTreeMap<String, Digest>,
     pub(crate) gaps: BTreeMap<String, Gap>,
-    /// The paths that each kustomization and chart names outside its own folder.
+    /// The paths that each kustomization, chart and template may name outside its own folder.
     pub(crate) references: BTreeMap<String, Vec<String>>,
     pub digest: Digest,
     pub size: u64,
@@ -61,6 +61,16 @@ pub fn resolve(base: &str, path: &str) -> Option<String> {
     (!path.starts_with('/')).then(|| parts.join("/"))
 }
 
+/// The Source has nothing at this path.
+#[derive(Debug, thiserror::Error)]
+#[error("there is no {0} in the Source, or it is ignored")]
+pub struct Missing(String);
+
+/// The path itself, and the folders above it.
+fn ancestors(path: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(path), |path| (!path.is_empty()).then(|| parent(path)))
+}
+
 pub fn parent(path: &str) -> &str {
     path.rsplit_once('/').map_or("", |(parent, _)| parent)
 }
@@ -88,19 +98,22 @@ impl Artifact {
         self.root().join(path)
     }
 
-    pub(crate) fn is_file(&self, path: &str) -> bool {
+    /// The paths of the files in a folder and its subfolders.
+    pub fn paths_under<'a>(&'a self, folder: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+        under(&self.files, folder)
+    }
+
+    pub fn is_file(&self, path: &str) -> bool {
         self.files.contains_key(path)
     }
 
     /// The file or folder that `path` names from `base`.
     pub(crate) fn find(&self, base: &str, path: &str) -> anyhow::Result<String> {
         let found = resolve(base, path).with_context(|| format!("{path} is outside the Source"))?;
-        let mut ancestors =
-            std::iter::successors(Some(found.as_str()), |path| (!path.is_empty()).then(|| parent(path)));
-        ancestors.try_for_each(|path| self.refuse_gap(path))?;
+        ancestors(&found).try_for_each(|path| self.refuse_gap(path))?;
         let has_content = under(&self.files, &found).chain(under(&self.gaps, &found)).next().is_some();
         let exists = found.is_empty() || self.is_file(&found) || has_content;
-        ensure!(exists, "there is no {found} in the Source, or it is ignored");
+        ensure!(exists, Missing(found));
         Ok(found)
     }
 
@@ -125,14 +138,14 @@ impl Artifact {
     }
 
     /// Returns a digest that changes with the file or folder at `path`, and with whatever the kustomizations and charts
-    /// in it refer to.
+    /// in it refer to. A render is repeated only if this changes, so it must cover all that the render can read.
     pub(crate) fn footprint(&self, path: &str) -> Digest {
         let mut seen = BTreeSet::new();
         let mut open = Vec::from_iter(resolve("", path));
         let mut sum = Digest::default();
         while let Some(path) = open.pop() {
             if path.is_empty() {
-                return self.digest;
+                return self.digest_with_gaps();
             }
             if !seen.insert(path.clone()) {
                 continue;
@@ -140,6 +153,11 @@ impl Artifact {
             for file in under(&self.files, &path).chain([path.as_str()]) {
                 sum = sum.combine(self.files.get(file).copied().unwrap_or_default(), u128::wrapping_add);
                 open.extend(self.references.get(file).into_iter().flatten().cloned());
+            }
+            for gap in
+                under(&self.gaps, &path).chain(ancestors(&path).filter(|path| self.gaps.contains_key(*path)))
+            {
+                sum = sum.combine(Digest::of(gap), u128::wrapping_add);
             }
         }
         sum
@@ -162,7 +180,7 @@ impl Artifact {
         })
     }
 
-    pub(crate) fn read(&self, path: &str) -> anyhow::Result<Vec<u8>> {
+    pub fn read(&self, path: &str) -> anyhow::Result<Vec<u8>> {
         let path = self.find("", path)?;
         ensure!(self.is_file(&path), "{path:?} is a folder, not a file");
         ensure!(

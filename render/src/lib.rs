@@ -7,16 +7,20 @@ mod artifact;
 mod budget;
 pub mod fetch;
 mod process;
+mod references;
 pub mod render;
+mod sops;
 mod tree;
+pub mod variant;
 mod versions;
 mod workspace;
 pub mod yaml;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-pub use artifact::Artifact;
+pub use artifact::{Artifact, parent, prefix, resolve};
 pub use process::program_version;
+pub use sops::Keyring;
 pub use tree::Limits;
 pub use versions::Range;
 pub use workspace::Workspace;

@@ -1,8 +1,10 @@
-//! Runs git, helm and kustomize: with no environment but what is given, no shell, a limit on output and memory,
+//! Runs programs such as git and helm: with no environment but what is given, no shell, a limit on output and memory,
 //! and nothing left running when the caller stops waiting.
 
 use std::{
+    fs::OpenOptions,
     io::Write,
+    os::unix::fs::OpenOptionsExt,
     path::Path,
     process::{ExitStatus, Stdio},
     sync::LazyLock,
@@ -25,10 +27,24 @@ const MAX_MEMORY_BYTES: u64 = 1 << 30;
 static RUNS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     metrics::counters(
         "spokesync_hub_program_runs_total",
-        "Starts of git, helm, kustomize and the workers that run templates.",
+        "Starts of programs such as git, helm, kustomize and sops, and of the workers that run templates.",
         &["program"],
     )
 });
+
+/// A program has ended with a failure.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Exit {
+    pub code: Option<i32>,
+    message: String,
+}
+
+/// Writes a file for a program to read.
+pub fn write_private(path: &Path, content: &[u8], mode: u32) -> anyhow::Result<()> {
+    let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(mode).open(path)?;
+    Ok(file.write_all(content)?)
+}
 
 pub struct Program {
     name: &'static str,
@@ -68,7 +84,7 @@ impl Program {
 
     pub async fn output(self, max_bytes: u64) -> anyhow::Result<Vec<u8>> {
         let mut output = Vec::new();
-        self.run(&mut output, max_bytes).await.map(|()| output)
+        self.run(&mut output, max_bytes).await.map(|_| output)
     }
 
     pub fn spawn(mut self) -> anyhow::Result<Child> {
@@ -84,7 +100,8 @@ impl Program {
         Ok(child)
     }
 
-    pub async fn run(mut self, output: &mut (impl Write + Send), max_bytes: u64) -> anyhow::Result<()> {
+    /// Runs the program to its end, and returns the start of what it has written to stderr.
+    pub async fn run(mut self, output: &mut (impl Write + Send), max_bytes: u64) -> anyhow::Result<Vec<u8>> {
         let name = self.name;
         let input = std::mem::take(&mut self.input);
         let mut child = self.spawn()?;
@@ -110,8 +127,8 @@ impl Program {
         let status = child.wait().await?;
         // The program has ended, so its ID may be reused by another process, which must not be killed.
         group.0 = None;
-        ensure!(status.success(), failure(name, status, &complaints));
-        Ok(())
+        ensure!(status.success(), Exit { code: status.code(), message: failure(name, status, &complaints) });
+        Ok(complaints)
     }
 }
 

@@ -16,6 +16,7 @@ use tempfile::TempDir;
 
 use crate::{
     artifact::{Artifact, Gap, parent, prefix, resolve, under},
+    references::references,
     yaml,
 };
 
@@ -116,6 +117,12 @@ impl Tree {
         self.bytes += written;
         self.files.insert(path, is_executable);
         Ok(())
+    }
+
+    pub fn add_link(&mut self, name: &str, target: &str) -> anyhow::Result<()> {
+        let path = checked(name)?;
+        self.links.insert(path.clone(), resolve(parent(&path), target));
+        self.count()
     }
 
     pub fn add_unfetched_submodule(&mut self, name: &str) -> anyhow::Result<()> {
@@ -255,29 +262,14 @@ fn index(artifact: &mut Artifact, path: String, is_executable: bool) -> anyhow::
         if block.len() < MAX_LFS_POINTER_BYTES && block.starts_with(LFS_POINTER) {
             artifact.gaps.insert(path.clone(), Gap::LfsPointer);
         }
-        if ["kustomization.yaml", "kustomization.yml", "Kustomization", "Chart.yaml"]
-            .iter()
-            .any(|name| path.ends_with(name))
-        {
-            artifact.references.entry(path.clone()).or_default().extend(references(&path, &block));
-        }
-        if block.contains(&b'%') && str::from_utf8(&block).is_ok_and(crate::render::jinja::may_include) {
-            // A template can include any file, so it refers to the root folder.
-            artifact.references.entry(path.clone()).or_default().push(String::new());
+        let named = references(&path, &block);
+        if !named.is_empty() {
+            artifact.references.entry(path.clone()).or_default().extend(named);
         }
         block.clear();
     }
     artifact.files.insert(path, file_digest);
     Ok(())
-}
-
-/// Returns the paths with `..` that a kustomization or a chart names. It searches for words and does not parse, because
-/// the result matters most for a file that is broken.
-fn references(path: &str, content: &[u8]) -> Vec<String> {
-    let text = String::from_utf8_lossy(content);
-    let words = text.split(|c: char| c.is_whitespace() || "\"',=[]{}".contains(c));
-    let outward = words.map(|word| word.trim_start_matches("file://")).filter(|word| word.contains(".."));
-    outward.filter_map(|word| resolve(parent(path), word)).take(1000).collect()
 }
 
 /// The long path and link target of a tar entry, which come in extension entries before it.
@@ -470,6 +462,27 @@ pub mod tests {
         };
         assert_eq!(footprint("1", "1"), footprint("1", "2"));
         assert_ne!(footprint("1", "1"), footprint("2", "1"));
+    }
+
+    #[test]
+    fn a_footprint_covers_every_way_to_name_a_file_elsewhere() {
+        let plugin = "apiVersion: builtin\nkind: PatchTransformer\npath: ../far/a b.yaml\n";
+        for (path, content) in [
+            ("app/kustomization.yaml", "resources:\n- ../far/a b.yaml\n"),
+            ("app/kustomization.yaml", "resources: [\"\\x2e./far\"]\n"),
+            ("app/kustomization.yaml", "secretGenerator: [{files: ['key=../far/a b.yaml']}]\n"),
+            ("app/requirements.yaml", "dependencies: [{repository: 'file://../far'}]\n"),
+            ("app/deep/down/plugin.yaml", plugin),
+        ] {
+            let footprint = |far| artifact(&[(path, content), ("far/a b.yaml", far)]).footprint("app");
+            assert_ne!(footprint("1"), footprint("2"), "{content}");
+        }
+        let plain = artifact(&[("app/a.yaml", "")]);
+        assert_ne!(
+            plain.footprint("app"),
+            artifact(&[("app/a.yaml", ""), ("app/b", "-> /")]).footprint("app")
+        );
+        assert_ne!(plain.footprint("far/a"), artifact(&[("far", "-> /")]).footprint("far/a"));
     }
 
     #[test]

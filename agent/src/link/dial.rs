@@ -105,7 +105,8 @@ async fn open_socket(hub: &HubAddress) -> Result<TcpStream, AnyError> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
-    let Some(proxy) = Matcher::from_env().intercept(&target) else {
+    let proxy = if hub.is_own { None } else { Matcher::from_env().intercept(&target) };
+    let Some(proxy) = proxy else {
         return Ok(tcp.oneshot(target).await?.into_inner());
     };
     let mut tunnel = Tunnel::new(proxy.uri().clone(), tcp);

@@ -92,7 +92,7 @@ pub fn certificate_request(key_pem: &str) -> Result<bytes::Bytes, rcgen::Error> 
     Ok(request.der().to_vec().into())
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct TokenSource {
     pub word: Option<String>,
     pub file: Option<PathBuf>,

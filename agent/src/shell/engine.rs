@@ -212,10 +212,14 @@ impl Engine {
                 });
             }
             Action::Survey => self.nudge.notify_one(),
-            Action::DryRun(id, unit, identity, releases) => {
+            Action::DryRun(id, unit, identity, content) => {
                 let writer = self.writer.acting_as(&identity);
                 self.tasks.spawn(async move {
-                    drop(inputs.send(Input::DryRunDone(id, writer.dry_run(&unit, &releases).await)).await)
+                    drop(
+                        inputs
+                            .send(Input::DryRunDone(id, writer.dry_run(&unit, content.as_deref()).await))
+                            .await,
+                    )
                 });
             }
             Action::Locate(kind) => drop(self.tasks.spawn(locate(self.kube.clone(), kind, inputs))),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use spokesync_api::names::annotation;
-use spokesync_proto::{Clause, ObjectKey, Unit, wire::Release};
+use spokesync_proto::{Clause, ObjectKey, Unit, wire::ContentTerms};
 use spokesync_runtime::{ApiError, Event, Identity, Kube, Name, Patch, RawObject};
 use tokio::sync::Mutex;
 
@@ -236,14 +236,14 @@ impl Writer {
 
     /// Makes a dry run of each object except the hooks, and returns the problems. An object whose Namespace or CRD does
     /// not exist yet cannot be checked.
-    pub async fn dry_run(&self, unit: &Unit, releases: &[Release]) -> Vec<(ObjectKey, Problem)> {
+    pub async fn dry_run(&self, unit: &Unit, content: Option<&ContentTerms>) -> Vec<(ObjectKey, Problem)> {
         let _turn = self.dry_run_turn.lock().await;
         let mut problems = Vec::new();
         for clause in unit.clauses().filter(|clause| !clause.is_hook()) {
             if let Err(error) = self.check(clause).await
                 && !error.is_not_found()
             {
-                let problem = Problem::refused(&error, is_confidential(clause.key(), releases));
+                let problem = Problem::refused(&error, is_confidential(clause.key(), content));
                 problems.push((clause.key().clone(), problem));
             }
         }

@@ -30,7 +30,7 @@ pub async fn deliveries(kube: &Kube, system: &str) -> anyhow::Result<Vec<Item>> 
     want(system, ValuesKind::Secret, &format!("{EXPANDER_PREFIX}{{{{ any }}}}"));
     take::<TenantGrant>(kube, ResourceType::of::<TenantGrant>(), &mut items).await?;
     for (name, Source { spec, .. }) in take(kube, ResourceType::of::<Source>(), &mut items).await? {
-        let secrets = [spec.secret_ref, spec.cert_secret_ref].into_iter().flatten().map(|secret| secret.name);
+        let secrets = spec.secrets().map(String::from);
         for secret in secrets.chain([format!("{}-deploy-key", name.name)]) {
             want(&name.namespace, ValuesKind::Secret, &secret);
         }

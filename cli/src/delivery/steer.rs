@@ -75,6 +75,7 @@ impl Reconcile {
                 (Reason::Suspended, _) => bail!("{} is suspended; see `spokesync resume`", name.name),
                 (
                     Reason::FetchFailed
+                    | Reason::VerificationFailed
                     | Reason::RenderFailed
                     | Reason::LookupFailed
                     | Reason::InvalidSpec

@@ -49,9 +49,17 @@ service:
   # The networks that a load balancer lets in. All, if empty.
   loadBalancerSourceRanges: []
 
+# Where git servers and registries send push webhooks. The port speaks plain HTTP, so put an Ingress with TLS before it.
+webhook:
+  enabled: false
+  service:
+    type: ClusterIP
+    port: 80
+    annotations: {}
+
 rbac:
   # In mode host: what the hub may deliver. It needs patch only where status comes back, and on Facades' kinds
-  # and their /status.
+  # and their /status. After `spokesync bootstrap`, it needs all verbs on the kinds that the repository has for the hub.
   rules:
     - {apiGroups: ["*"], resources: ["*"], verbs: [get, list, watch, patch]}
 

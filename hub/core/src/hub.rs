@@ -201,6 +201,7 @@ impl Hub {
         demands.extend(self.packages.compile(tenants, fx));
         demands.extend(self.enrolments.take_demands());
         let placement_changes = self.placements.sync(selectors, clusters, tenants, fx.now());
+        demands.extend(self.deliveries.choose_variants(fleet!(self), &cluster_changes, &placement_changes));
         let source_changes = self.sources.sync(demands, tenants, fx);
         let sources = (&self.sources, &source_changes);
         let package_changes = self.packages.sync(sources, fx);

@@ -51,7 +51,16 @@ impl ClusterSelector {
             OwnerId::Binding(_) => system,
             OwnerId::Delivery(id) => id.namespace(),
         };
+        let asks_for_the_hub =
+            |selector: &Selector| selector.asks_for_the_hub() && selector.matches(cluster.labels());
         match self {
+            // What is meant for all clusters is not meant for the hub's API server, which may run no pods at all.
+            Self::Labels { selectors, narrowing }
+                if cluster.description.is_built_in
+                    && !selectors.iter().chain(narrowing.iter().flatten()).any(asks_for_the_hub) =>
+            {
+                Match::No
+            }
             Self::Labels { narrowing: Some(narrowing), .. }
                 if !Selector::any_matches(narrowing, cluster.labels()) =>
             {

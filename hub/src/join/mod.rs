@@ -12,4 +12,5 @@ pub use authority::{Authority, PublicKey, SECRET as CA_SECRET};
 pub(crate) use identities::{Identities, is_enrolled};
 pub(crate) use keeper::Keeper;
 pub(crate) use registrar::{JoinError, Registrar};
+pub(crate) use tokens::replace_token;
 pub use tokens::{Grant, MAX_USES, TokenRecord, create_token, list_tokens, token_id};

@@ -140,8 +140,10 @@ impl Registrar {
             join_id: join_id.clone(),
             public_key_sha256: applicant.key.to_string(),
         };
-        let mut cluster =
-            WorkloadCluster::new(name, WorkloadClusterSpec { identity: Some(identity), suspend: false });
+        let mut cluster = WorkloadCluster::new(
+            name,
+            WorkloadClusterSpec { identity: Some(identity), ..Default::default() },
+        );
         if let Some(existing) = existing {
             let patch =
                 json!({"metadata": {"resourceVersion": existing.resource_version}, "spec": cluster.spec});

@@ -111,6 +111,16 @@ pub async fn list_tokens(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Tok
     list_all(kube, &query).await.context("cannot list the tokens")?.into_iter().map(read).collect()
 }
 
+/// Makes a token, and revokes the earlier ones for the same cluster and labels, so that retries leave at most one.
+pub async fn replace_token(kube: &Kube, namespace: &str, grant: Grant) -> anyhow::Result<Token> {
+    for earlier in list_tokens(kube, namespace).await? {
+        if earlier.grant.cluster == grant.cluster && earlier.grant.labels == grant.labels {
+            earlier.revoke(kube).await.context("cannot revoke an earlier token")?;
+        }
+    }
+    create_token(kube, namespace, grant).await
+}
+
 /// Makes a token for the hub in `namespace`. Only its hash is stored, so the token cannot be read again later.
 pub async fn create_token(kube: &Kube, namespace: &str, grant: Grant) -> anyhow::Result<Token> {
     let authority = Authority::load(kube, namespace).await?;

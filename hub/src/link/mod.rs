@@ -14,7 +14,7 @@ use std::{
 };
 
 use futures::{StreamExt, stream::BoxStream};
-pub use listener::serve;
+pub use listener::{next_socket, serve};
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{
     tls::ClusterCertificate,

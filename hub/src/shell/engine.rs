@@ -1,7 +1,11 @@
 //! The single task that owns the core. It feeds inputs to the core, carries out the core's actions, and owns every task
 //! that those actions start.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Instant,
+};
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
@@ -73,12 +77,18 @@ pub struct EngineHandle {
     events: mpsc::Sender<LinkEvent>,
     asker: Asker,
     identities: watch::Receiver<Identities>,
+    built_in: watch::Receiver<BTreeSet<ClusterName>>,
     warm: watch::Receiver<bool>,
 }
 
 impl EngineHandle {
     pub fn identities(&self) -> watch::Receiver<Identities> {
         self.identities.clone()
+    }
+
+    /// The clusters whose agent the hub is to run itself.
+    pub fn built_in_clusters(&self) -> watch::Receiver<BTreeSet<ClusterName>> {
+        self.built_in.clone()
     }
 
     pub async fn warm(&self) {
@@ -125,6 +135,7 @@ pub struct Engine {
     link_events: mpsc::Receiver<LinkEvent>,
     questions: Questions,
     identities: watch::Sender<Identities>,
+    built_in: watch::Sender<BTreeSet<ClusterName>>,
     warm: watch::Sender<bool>,
     sessions: HashMap<ClusterName, Session>,
     last_session: SessionId,
@@ -163,6 +174,7 @@ impl Engine {
             link_events,
             questions,
             identities: watch::Sender::default(),
+            built_in: watch::Sender::default(),
             warm: watch::Sender::default(),
             sessions: HashMap::new(),
             last_session: SessionId(0),
@@ -175,6 +187,7 @@ impl Engine {
             events,
             asker,
             identities: engine.identities.subscribe(),
+            built_in: engine.built_in.subscribe(),
             warm: engine.warm.subscribe(),
         };
         (engine, handle)
@@ -360,6 +373,13 @@ impl Engine {
                     None => drop(identities.remove(&cluster)),
                 });
             }
+            Action::SetBuiltIn(cluster, is_built_in) => self.built_in.send_modify(|clusters| {
+                if is_built_in {
+                    clusters.insert(cluster);
+                } else {
+                    clusters.remove(&cluster);
+                }
+            }),
             Action::Publish(cluster, desired, orders) => {
                 if let Some(session) = self.sessions.get(&cluster) {
                     session.commands.send_replace(StreamCommand::Publish(desired.into(), orders, audience));

@@ -22,7 +22,7 @@ use spokesync_runtime::{ForeignConfig, Kube, Name, Patch, ResourceType, survey::
 use super::fetch_render::served_apis;
 use crate::{
     charts::{AGENT_CHART, split_image},
-    join::{Grant, create_token, list_tokens},
+    join::{Grant, replace_token},
 };
 
 /// A pod may use the node's network only in a namespace where this label is `privileged`, or where Pod Security is off.
@@ -85,17 +85,12 @@ pub async fn connect(kube: &Kube, origin: &Name, reach: &Reach) -> anyhow::Resul
     read.await.with_context(|| format!("Secret {}", name.name))
 }
 
-/// Makes the join token for an enrolment. The tokens of earlier attempts are revoked, so that at most one is valid.
+/// Makes the join token for an enrolment.
 async fn new_token(kube: &Kube, namespace: &str, job: &InstallJob) -> anyhow::Result<Token> {
     let labels = BTreeMap::from([(label::OWNER_NAMESPACE.to_owned(), job.origin.namespace.clone())]);
     let cluster = Some(job.cluster.clone());
-    for earlier in list_tokens(kube, namespace).await? {
-        if (&earlier.grant.cluster, &earlier.grant.labels) == (&cluster, &labels) {
-            earlier.revoke(kube).await.context("cannot revoke an earlier token")?;
-        }
-    }
     let expires = Timestamp::now() + job.token_lifetime;
-    create_token(kube, namespace, Grant { cluster, replace: false, labels, expires, uses: 1 }).await
+    replace_token(kube, namespace, Grant { cluster, replace: false, labels, expires, uses: 1 }).await
 }
 
 fn recipe(namespace: &str, job: &InstallJob, token: &Token, api_server: &str) -> anyhow::Result<Recipe> {

@@ -13,7 +13,7 @@ use spokesync_hub_core::{
 use spokesync_proto::wire::Api;
 use spokesync_render::{
     Data,
-    fetch::{IDENTITY, new_deploy_key},
+    fetch::{FetchError, IDENTITY, new_deploy_key},
     program_version,
     render::{Renderer, probe_expander},
 };
@@ -48,7 +48,7 @@ pub async fn fetch(
         public_key = if wants_public_key { fetch.public_key().await } else { None };
         fetch.run().await
     };
-    let result = run.await.map_err(|error| format!("{error:#}"));
+    let result = run.await.map_err(FetchError::from);
     FetchDone { id, result, public_key }
 }
 

@@ -1,7 +1,7 @@
 //! A preview is a core that is fed one reading of the API server, and whose actions are carried out only if they are
 //! reads. The command line uses it, so that its answers come from the hub's own code.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
@@ -144,6 +144,8 @@ impl Preview {
                 self.hub.handle(Input::Workload(kind.clone(), *id, present()), now());
             }
         }
+        let written = BTreeSet::from_iter(objects.iter().map(|(resource, object)| (resource, &object.name)));
+        self.supposed.retain(|(resource, object)| !written.contains(&(resource, &object.name)));
         self.supposed.extend(objects);
         self.look_up_again().await
     }
@@ -195,28 +197,38 @@ impl Preview {
             }
             (listed, _) => self.end_of_list(listed, &query).await?,
         };
-        self.hub.handle(wrap(end), now());
+        self.finish_list(&query, end, wrap);
         Ok(())
     }
 
-    /// Feeds the core a complete list for the query, which includes the objects in `supposed`.
+    /// Feeds the core a complete list for the query.
     async fn read(&mut self, query: &Query, wrap: impl Fn(WatchEvent) -> Input) -> anyhow::Result<()> {
         let listed = self.list(query, &wrap).await;
-        let mut end = self.end_of_list(listed, query).await?;
-        for (_, object) in self.supposed.iter().filter(|(resource, object)| covers(query, resource, object)) {
+        let end = self.end_of_list(listed, query).await?;
+        self.finish_list(query, end, wrap);
+        Ok(())
+    }
+
+    /// Feeds the core the objects in `supposed` that belong in a list, and then the end of the list.
+    fn finish_list(&mut self, query: &Query, mut end: WatchEvent, wrap: impl Fn(WatchEvent) -> Input) {
+        for (resource, object) in &self.supposed {
+            if !covers(query, resource, object) || is_deleted(&self.deleted, resource, object) {
+                continue;
+            }
             if let WatchEvent::Listed { names, .. } = &mut end {
                 names.insert(object.name.clone());
             }
             self.hub.handle(wrap(WatchEvent::Present(object.clone())), now());
         }
         self.hub.handle(wrap(end), now());
-        Ok(())
     }
 
     async fn list(&mut self, query: &Query, wrap: impl Fn(WatchEvent) -> Input) -> Result<Names, ApiError> {
         let mut names = Names::new();
+        let supposed = self.supposed.iter().filter(|(resource, _)| *resource == query.resource);
+        let supposed = HashSet::<_>::from_iter(supposed.map(|(_, object)| &object.name));
         let take = |object: RawObject| {
-            if is_deleted(&self.deleted, &query.resource, &object) {
+            if supposed.contains(&object.name) || is_deleted(&self.deleted, &query.resource, &object) {
                 return;
             }
             names.insert(object.name.clone());

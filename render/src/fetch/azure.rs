@@ -3,20 +3,20 @@
 use std::{fs, path::Path};
 
 use anyhow::{Context, anyhow, ensure};
-use aws_lc_rs::{digest, rand::SystemRandom, signature};
+use aws_lc_rs::digest;
 use base64::{
     Engine,
     prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
 };
 use object_store::azure::{MicrosoftAzure, MicrosoftAzureBuilder, split_sas};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde_json::json;
 use spokesync_api::AzureBlobSource;
 
 use super::{
     Access, Reach,
     bucket::{Connector, few_retries},
-    http,
+    http, jwt,
 };
 
 const AUTHORITY: &str = "https://login.microsoftonline.com";
@@ -73,11 +73,6 @@ fn assertion(access: &Access, client: &str, audience: &str) -> anyhow::Result<St
     let pem = access.require("clientCertificate")?;
     let chain: Vec<_> =
         CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>().ok().context(FORM)?;
-    let key = match PrivateKeyDer::from_pem_slice(pem.as_bytes()).ok().context(FORM)? {
-        PrivateKeyDer::Pkcs1(key) => signature::RsaKeyPair::from_der(key.secret_pkcs1_der()),
-        key => signature::RsaKeyPair::from_pkcs8(key.secret_der()),
-    };
-    let key = key.ok().context(FORM)?;
     let thumbprint = digest::digest(&digest::SHA256, chain.first().context(FORM)?);
     let mut header =
         json!({"alg": "PS256", "typ": "JWT", "x5t#S256": BASE64_URL_SAFE_NO_PAD.encode(thumbprint)});
@@ -88,10 +83,5 @@ fn assertion(access: &Access, client: &str, audience: &str) -> anyhow::Result<St
     let claims = json!({
         "aud": audience, "iss": client, "sub": client, "jti": spokesync_proto::random_hex(), "nbf": now - 60, "exp": now + 540,
     });
-    let message = [header, claims].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
-    let mut signed = vec![0; key.public_modulus_len()];
-    key.sign(&signature::RSA_PSS_SHA256, &SystemRandom::new(), message.as_bytes(), &mut signed)
-        .ok()
-        .context(FORM)?;
-    Ok(format!("{message}.{}", BASE64_URL_SAFE_NO_PAD.encode(signed)))
+    jwt::sign(&pem, &header, &claims).context(FORM)
 }

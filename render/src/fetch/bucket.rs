@@ -173,6 +173,7 @@ mod tests {
             },
             files: Default::default(),
             charts: Default::default(),
+            trusted_keys: Default::default(),
             previous: None,
             pin: None,
             limits: Limits::default(),

@@ -5,14 +5,15 @@ use std::{collections::BTreeMap, fs::File, sync::Arc};
 use anyhow::{Context, ensure};
 use reqwest::{Method, StatusCode, Url, header};
 use serde_json::Value;
+use spokesync_api::Signature;
 use tokio::task::block_in_place;
 
 use super::{
-    Access, Fetch, Snapshot,
+    Access, Fetch, FetchError, Snapshot, cosign,
     http::{self, Http, header_of},
     oci,
 };
-use crate::{Artifact, Limits, Range, tree::Tree, yaml};
+use crate::{Artifact, Data, Limits, Range, tree::Tree, yaml};
 
 const INDEX: &str = "index.yaml";
 pub const CHART_LAYER: &str = "application/vnd.cncf.helm.chart.content.v1.tar+gzip";
@@ -27,6 +28,7 @@ pub struct ChartName {
 pub struct Chart {
     pub version: String,
     pub files: Arc<Artifact>,
+    pub(super) signature: Option<Signature>,
     /// Identifies the chart's content in the repository, so that an unchanged chart is not downloaded again.
     id: String,
 }
@@ -63,11 +65,15 @@ pub struct Repository<'a> {
     /// The index, unless the repository is a registry.
     index: Option<(Http, Snapshot)>,
     entries: Option<BTreeMap<String, Vec<Entry>>>,
+    /// The keys of which one must have signed each chart.
+    trusted_keys: Option<&'a Data>,
 }
 
 pub async fn fetch(fetch: &Fetch, url: &str) -> anyhow::Result<Snapshot> {
     let previous = fetch.previous.as_ref();
     let mut repository = Repository::open(url, &fetch.access, fetch.limits, previous).await?;
+    repository.trusted_keys = fetch.trusted_keys.as_ref();
+    ensure!(repository.trusted_keys.is_none() || repository.index.is_none(), "verify needs an oci:// URL");
     let mut snapshot = repository.index.as_ref().map(|(_, snapshot)| snapshot.clone()).unwrap_or_default();
     let is_unchanged =
         repository.index.is_some() && previous.is_some_and(|previous| previous.revision == snapshot.revision);
@@ -78,7 +84,7 @@ pub async fn fetch(fetch: &Fetch, url: &str) -> anyhow::Result<Snapshot> {
             Some(earlier) if is_unchanged => Ok(earlier.clone()),
             // An error here fails the whole fetch, which keeps the last good snapshot in use.
             Some(_) => Ok(repository.chart(name, earlier).await?),
-            None => repository.chart(name, earlier).await.map_err(|error| format!("{error:#}")),
+            None => repository.chart(name, earlier).await.map_err(FetchError::from),
         };
         snapshot.charts.insert(name.clone(), chart);
     }
@@ -94,14 +100,14 @@ impl<'a> Repository<'a> {
     ) -> anyhow::Result<Self> {
         let url = access.url(&format!("{}/", url.trim_end_matches('/')))?;
         if url.scheme() == "oci" {
-            return Ok(Self { url, access, limits, index: None, entries: None });
+            return Ok(Self { url, access, limits, index: None, entries: None, trusted_keys: None });
         }
         let mut http = Http::new(&url, access)?;
         http.authorization = access.authorization()?;
         let condition =
             previous.and_then(|previous| previous.etag.as_deref()).map(|etag| (header::IF_NONE_MATCH, etag));
         let response = http.send(Method::GET, &url.join(INDEX)?, condition.as_slice()).await?;
-        let mut repository = Self { url, access, limits, index: None, entries: None };
+        let mut repository = Self { url, access, limits, index: None, entries: None, trusted_keys: None };
         if response.status() == StatusCode::NOT_MODIFIED
             && let Some(previous) = previous
         {
@@ -145,8 +151,15 @@ impl<'a> Repository<'a> {
             if let Some(chart) = known(&id) {
                 return Ok(chart);
             }
+            let version = tag.replace('_', "+");
+            let signature = match self.trusted_keys {
+                Some(keys) => {
+                    Some(cosign::verify(&mut registry, &id, format!("chart {name} {version}"), keys).await?)
+                }
+                None => None,
+            };
             let (archive, _) = registry.layer(&id, CHART_LAYER, &self.limits).await?;
-            return self.unpack(tag.replace('_', "+"), archive, id);
+            return Ok(Chart { signature, ..self.unpack(version, archive, id)? });
         };
         let versions = entries.get(name).with_context(|| format!("the repository has no chart {name}"))?;
         let entry = range.parse::<Range>()?.highest(versions, |entry| entry.version.clone());
@@ -175,7 +188,7 @@ impl<'a> Repository<'a> {
     fn unpack(&self, version: String, archive: File, id: String) -> anyhow::Result<Chart> {
         let mut tree = Tree::new(self.limits)?;
         let files = block_in_place(|| tree.unpack("", archive, true).and_then(|()| tree.finish(None)))?;
-        Ok(Chart { version, files: files.into(), id })
+        Ok(Chart { version, files: files.into(), signature: None, id })
     }
 }
 

@@ -6,14 +6,21 @@ use std::{collections::BTreeMap, env, fs, io::Seek, net::SocketAddr, path::Path,
 use anyhow::{Context, ensure};
 use futures::future::BoxFuture;
 use reqwest::Url;
-use spokesync_api::{GitRef, GitSource};
+use spokesync_api::{GitRef, GitSource, Signature, VerificationMode};
+use spokesync_runtime::abbreviate;
 use tempfile::TempDir;
 
-use super::{Access, Fetch, Snapshot, access::is_same_origin, ssh};
+use super::{
+    Access, Fetch, Snapshot,
+    access::is_same_origin,
+    error::Unverified,
+    github::{self, AppToken},
+    signers, ssh,
+};
 use crate::{
-    Limits, Range,
+    Data, Limits, Range,
     artifact::prefix,
-    process::Program,
+    process::{Exit, Program, write_private},
     tree::{Tree, scratch},
 };
 
@@ -44,7 +51,26 @@ struct Tip {
 }
 
 pub async fn fetch(fetch: &Fetch, source: &GitSource) -> anyhow::Result<Snapshot> {
-    let remote = Remote::new(&source.url, &fetch.access, fetch.limits).await?;
+    if source.is_ssh() || !github::is_an_app(&fetch.access) {
+        return fetch_as(fetch, source, &fetch.access).await;
+    }
+    let fetch_with = async |token: AppToken| {
+        let snapshot = fetch_as(fetch, source, &token.sign_in(&fetch.access)).await?;
+        anyhow::Ok(Snapshot { app_token: Some(token), ..snapshot })
+    };
+    let earlier = fetch.previous.as_ref().and_then(|previous| previous.app_token.clone());
+    if let Some(token) = earlier.filter(|token| token.is_fresh_for(&fetch.access)) {
+        match fetch_with(token).await {
+            // The token may have been revoked.
+            Err(error) if !error.is::<Unverified>() => {}
+            result => return result,
+        }
+    }
+    fetch_with(AppToken::request(&fetch.access).await.context("cannot sign in as the GitHub App")?).await
+}
+
+async fn fetch_as(fetch: &Fetch, source: &GitSource, access: &Access) -> anyhow::Result<Snapshot> {
+    let remote = Remote::new(&source.url, access, fetch.limits).await?;
     let wanted = source.r#ref.clone().unwrap_or_default();
     let tip = match fetch.pin.as_deref().and_then(|pin| pin.rsplit_once("sha1:")) {
         Some((label, commit)) => {
@@ -73,10 +99,18 @@ pub async fn fetch(fetch: &Fetch, source: &GitSource) -> anyhow::Result<Snapshot
         ensure!(is_on_it, "commit {} is not on branch {}", tip.commit, wanted.branch);
         tip.commit.clone()
     };
+    let mut signatures = Vec::new();
+    if let Some(keys) = &fetch.trusted_keys {
+        let mode = fetch.spec.verify.as_ref().and_then(|verify| verify.mode).unwrap_or_default();
+        let is_a_tag = wanted.commit.is_empty()
+            && full_name(&wanted).is_none_or(|(name, _)| name.starts_with("refs/tags/"));
+        let tag = is_a_tag.then(|| tip.label.trim_start_matches("refs/tags/"));
+        signatures = remote.verify(keys, mode, &commit, tag).await?;
+    }
     let mut tree = Tree::new(fetch.limits)?;
     let depth = source.submodules.then_some(SUBMODULE_DEPTH);
     remote.extract(&commit, "", depth, &mut tree, &mut downloaded).await?;
-    fetch.finish(revision(&commit), tree)
+    Ok(Snapshot { signatures, ..fetch.finish(revision(&commit), tree)? })
 }
 
 /// Returns the full name of the ref, and the label that the revision shows. Returns `None` for a semver range.
@@ -135,7 +169,7 @@ impl Remote {
         let port = url.port_or_known_default().unwrap_or(22);
         let pinned = access.reach.pin(host, port).await?;
         let file = |name: &str, pem: &[u8]| {
-            ssh::write_private(&home.path().join(name), pem, 0o600)
+            write_private(&home.path().join(name), pem, 0o600)
                 .map(|()| home.path().join(name).to_string_lossy().into_owned())
         };
         // Keep a download as one pack. That is smaller on disk than loose objects, and is what the download limit
@@ -200,9 +234,14 @@ impl Remote {
 
     async fn text(&self, arguments: &[&str]) -> anyhow::Result<String> {
         let output = self.git(arguments)?.output(MAX_LISTING_BYTES).await.map_err(|error| {
-            let wants_login = error.to_string().contains("could not read Username");
-            if wants_login {
+            let message = error.to_string();
+            if message.contains("could not read Username") {
                 anyhow::anyhow!("the server wants a login, or refuses the one in secretRef")
+            } else if message.contains("Host key verification failed") {
+                // ssh fills a screen before it says so, and names temporary files.
+                anyhow::anyhow!(
+                    "Host key verification failed: the server's key is not in known_hosts of secretRef"
+                )
             } else {
                 error
             }
@@ -250,6 +289,57 @@ impl Remote {
         *downloaded += size(&packs);
         self.limits.check_download(*downloaded)?;
         Ok(self.text(&["rev-parse", "--verify", "FETCH_HEAD^{commit}"]).await?.trim().into())
+    }
+
+    /// Checks the signatures that `mode` asks for. `tag` is the tag by which the commit was found, if there is one.
+    async fn verify(
+        &self,
+        keys: &Data,
+        mode: VerificationMode,
+        commit: &str,
+        tag: Option<&str>,
+    ) -> anyhow::Result<Vec<Signature>> {
+        signers::lay_out(keys, self.home.path()).await.map_err(|error| Unverified(format!("{error:#}")))?;
+        let mut signatures = Vec::new();
+        if mode != VerificationMode::Head {
+            let tag = tag.ok_or_else(|| {
+                Unverified("verify.mode asks for a signed tag, but ref names no tag".into())
+            })?;
+            // A pinned revision was fetched by its commit, so the tag may not be here yet.
+            let tagged = self.download(&format!("refs/tags/{tag}"), true, &mut 0).await?;
+            ensure!(tagged == commit, "tag {tag} has moved away from commit {commit}");
+            signatures.push(self.signature("verify-tag", "FETCH_HEAD", format!("tag {tag}")).await?);
+            // Anyone who may push could give an old signed tag a newer name.
+            let object = self.text(&["cat-file", "tag", "FETCH_HEAD"]).await?;
+            let signed_name = object.lines().find_map(|line| line.strip_prefix("tag ")).unwrap_or_default();
+            ensure!(
+                signed_name == tag,
+                Unverified(format!("tag {tag} was signed under the name {signed_name:.100}"))
+            );
+        }
+        if mode != VerificationMode::Tag {
+            signatures.push(self.signature("verify-commit", commit, format!("commit {commit}")).await?);
+        }
+        Ok(signatures)
+    }
+
+    async fn signature(&self, command: &str, object: &str, subject: String) -> anyhow::Result<Signature> {
+        let setting = format!(
+            "gpg.ssh.allowedSignersFile={}",
+            self.home.path().join(signers::ALLOWED_SIGNERS).display()
+        );
+        let mut git = self.git(&["-c", &setting, command, "--raw", object])?;
+        git.command.env("GNUPGHOME", self.home.path().join(signers::GNUPG_HOME));
+        git.command.env("TMPDIR", self.home.path());
+        let objection = match git.run(&mut Vec::new(), MAX_LISTING_BYTES).await {
+            Ok(report) => match signers::signer(&String::from_utf8_lossy(&report)) {
+                Some(signer) => return Ok(Signature { subject, signer: abbreviate(&signer, 300) }),
+                None => signers::objection(""),
+            },
+            Err(error) if error.is::<Exit>() => signers::objection(&error.to_string()),
+            Err(error) => return Err(error),
+        };
+        Err(Unverified(format!("{subject} {objection}")).into())
     }
 
     /// Unpacks the files of `commit` into `folder` of the tree. `depth` is how many more levels of submodules are

@@ -4,14 +4,22 @@ mod access;
 mod azure;
 mod bucket;
 pub(crate) mod charts;
+mod cosign;
+mod error;
 mod git;
+mod github;
 mod http;
+mod jwt;
 mod oci;
 mod reach;
+mod signers;
 mod ssh;
+mod unused;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fs::{self, File},
+    path::Path,
     sync::Arc,
 };
 
@@ -19,21 +27,25 @@ pub use access::Access;
 use anyhow::{Context, bail};
 pub use bucket::{AWS_IDENTITIES, explain_bucket_error};
 pub use charts::{Chart, ChartName};
+pub use error::FetchError;
 pub use reach::Reach;
-use spokesync_api::SourceSpec;
+use spokesync_api::{Signature, SourceSpec};
 pub use ssh::{IDENTITY, new_deploy_key};
+pub use unused::unused_keys;
 
 use crate::{Artifact, Data, Limits, tree::Tree};
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Fetch {
     pub spec: SourceSpec,
     pub access: Access,
     /// The files of a ConfigMap Source.
     pub files: Data,
+    /// The public keys of `spec.verify`, if the Source has that.
+    pub trusted_keys: Option<Data>,
     /// The charts that Deliveries want from a helm Source.
     pub charts: BTreeSet<ChartName>,
-    /// The last snapshot of the same spec.
+    /// The last snapshot of the same spec and the same trusted keys.
     pub previous: Option<Snapshot>,
     /// An earlier revision to fetch again, where the server keeps those.
     pub pin: Option<String>,
@@ -45,7 +57,11 @@ pub struct Snapshot {
     pub revision: String,
     /// The Source's files. A chart repository in a registry has none.
     pub artifact: Option<Arc<Artifact>>,
-    pub charts: BTreeMap<ChartName, Result<Chart, String>>,
+    pub charts: BTreeMap<ChartName, Result<Chart, FetchError>>,
+    /// The signatures that were checked on the artifact. A chart has its own.
+    signatures: Vec<Signature>,
+    /// The token with which a GitHub App has fetched the snapshot.
+    app_token: Option<github::AppToken>,
     /// The ETag of a chart repository's index.
     etag: Option<String>,
     /// Whether the artifact is a chart that `helm package` has made.
@@ -55,6 +71,12 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn has_packaged_charts(&self) -> bool {
         self.is_a_chart || !self.charts.is_empty()
+    }
+
+    /// The signatures that were checked on the artifact and on the charts.
+    pub fn signatures(&self) -> BTreeSet<&Signature> {
+        let of_charts = self.charts.values().flatten().filter_map(|chart| chart.signature.as_ref());
+        self.signatures.iter().chain(of_charts).collect()
     }
 
     pub fn new(revision: String, artifact: Artifact) -> Self {
@@ -67,6 +89,23 @@ impl Snapshot {
         files.iter().try_for_each(|(name, content)| tree.add(name, &content[..], false))?;
         let artifact = tree.finish(Some(ignore))?;
         Ok(Self::new(format!("sha256:{}", artifact.digest), artifact))
+    }
+
+    /// Makes a snapshot of a work tree, without the files that git ignores.
+    pub fn of_folder(root: &Path) -> anyhow::Result<Self> {
+        let mut tree = Tree::new(Limits::default())?;
+        let mut walk = ignore::WalkBuilder::new(root);
+        walk.hidden(false).ignore(false).git_global(false).filter_entry(|entry| entry.file_name() != ".git");
+        for entry in walk.build() {
+            let path = entry?.into_path();
+            let name = path.strip_prefix(root)?.to_string_lossy();
+            if path.is_symlink() {
+                tree.add_link(&name, &fs::read_link(&path)?.to_string_lossy())?;
+            } else if path.is_file() {
+                tree.add(&name, File::open(&path).with_context(|| format!("cannot read {name}"))?, false)?;
+            }
+        }
+        Ok(Self::new(String::new(), tree.finish(Some(""))?))
     }
 }
 

@@ -1,22 +1,28 @@
 //! Pulls from an OCI registry. This does not use a client library, as those take no client certificate, and read
 //! manifests of any size.
 
-use std::fs::File;
+use std::{fs::File, io::Read};
 
 use anyhow::{Context, ensure};
 use reqwest::{Method, Response, StatusCode, Url, header};
 use serde::Deserialize;
+use serde_json::Value;
 use spokesync_api::OciSource;
 
 use super::{
     Fetch, Snapshot,
     access::{Access, registry_host},
+    cosign,
     http::{self, Http, header_of},
 };
 use crate::{Limits, Range, tree::Tree};
 
 const MANIFESTS: &str =
     "application/vnd.oci.image.manifest.v1+json, application/vnd.docker.distribution.manifest.v2+json";
+
+const MANIFESTS_AND_INDEXES: &str = "application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.v2+json, application/vnd.oci.image.index.v1+json";
+const MAX_SMALL_BLOB_BYTES: u64 = 4 << 20;
 
 pub struct Repository {
     /// The repository's URL in the registry's API. It ends with a slash.
@@ -45,12 +51,22 @@ pub async fn fetch(fetch: &Fetch, source: &OciSource) -> anyhow::Result<Snapshot
     if let Some(unchanged) = fetch.unchanged(&revision) {
         return Ok(unchanged);
     }
-    let (layer, media_type) = repository
-        .layer(revision.rsplit('@').next().unwrap_or_default(), &source.media_type, &fetch.limits)
-        .await?;
+    let digest = revision.rsplit('@').next().unwrap_or_default();
+    let mut signatures = Vec::new();
+    if let Some(keys) = &fetch.trusted_keys {
+        signatures.push(cosign::verify(&mut repository, digest, format!("artifact {revision}"), keys).await?);
+    }
+    let (layer, media_type) = repository.layer(digest, &source.media_type, &fetch.limits).await?;
     let mut tree = Tree::new(fetch.limits)?;
     tokio::task::block_in_place(|| tree.unpack("", layer, false))?;
-    Ok(Snapshot { is_a_chart: media_type == super::charts::CHART_LAYER, ..fetch.finish(revision, tree)? })
+    let is_a_chart = media_type == super::charts::CHART_LAYER;
+    Ok(Snapshot { is_a_chart, signatures, ..fetch.finish(revision, tree)? })
+}
+
+/// The path of a manifest, a blob or a list of referrers, below the repository's URL.
+fn path(kind: &str, reference: &str) -> anyhow::Result<String> {
+    ensure!(is_plain(reference, ":"), "a digest is malformed");
+    Ok(format!("{kind}/{reference}"))
 }
 
 fn is_plain(word: &str, more: &str) -> bool {
@@ -75,20 +91,46 @@ impl Repository {
     }
 
     async fn send(&mut self, method: Method, path: &str) -> anyhow::Result<Response> {
+        http::successful(self.ask(method, path, MANIFESTS).await?)
+    }
+
+    async fn ask(&mut self, method: Method, path: &str, accept: &str) -> anyhow::Result<Response> {
         let url = self.url.join(path)?;
-        let headers = [(header::ACCEPT, MANIFESTS)];
+        let headers = [(header::ACCEPT, accept)];
         let response = self.http.send(method.clone(), &url, &headers).await?;
         // A server that the registry has redirected to must not get the registry's login by asking for it.
         let is_challenge =
             response.status() == StatusCode::UNAUTHORIZED && response.url().origin() == self.url.origin();
-        if !is_challenge {
-            return http::successful(response);
+        if is_challenge && let Some(challenge) = header_of(&response, "www-authenticate") {
+            self.http.authorization = self.answer(challenge).await?;
+            return self.http.send(method, &url, &headers).await;
         }
-        let Some(challenge) = header_of(&response, "www-authenticate") else {
-            return http::successful(response);
-        };
-        self.http.authorization = self.answer(challenge).await?;
-        http::successful(self.http.send(method, &url, &headers).await?)
+        Ok(response)
+    }
+
+    /// Reads a manifest, an index or a list of referrers. Returns null if the registry does not have it.
+    pub async fn document(&mut self, kind: &str, reference: &str) -> anyhow::Result<Value> {
+        let response = self.ask(Method::GET, &path(kind, reference)?, MANIFESTS_AND_INDEXES).await?;
+        // Registries without the referrers API refuse it in several ways.
+        let is_refused = kind == "referrers" && response.status().is_client_error();
+        if is_refused || response.status() == StatusCode::NOT_FOUND {
+            return Ok(Value::Null);
+        }
+        Ok(http::json(response).await?.0)
+    }
+
+    pub async fn small_blob(&mut self, digest: &str) -> anyhow::Result<Vec<u8>> {
+        let limits = Limits { download_bytes: MAX_SMALL_BLOB_BYTES, ..Limits::default() };
+        let mut bytes = Vec::new();
+        self.blob(digest, &limits).await?.read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    async fn blob(&mut self, digest: &str, limits: &Limits) -> anyhow::Result<File> {
+        let (file, actual) =
+            http::download(self.send(Method::GET, &path("blobs", digest)?).await?, limits).await?;
+        ensure!(digest == format!("sha256:{actual}"), "the layer does not have the digest {digest}");
+        Ok(file)
     }
 
     /// Answers a `WWW-Authenticate` challenge, and returns the value for the `Authorization` header. As the protocol
@@ -194,23 +236,12 @@ impl Repository {
             media_type: String,
             digest: String,
         }
-        let path = |kind: &str, digest: &str| {
-            ensure!(is_plain(digest, ":"), "a digest is malformed");
-            anyhow::Ok(format!("{kind}/{digest}"))
-        };
         let (Manifest { layers }, digest) =
             http::json(self.send(Method::GET, &path("manifests", manifest)?).await?).await?;
         ensure!(manifest == format!("sha256:{digest}"), "the manifest does not have the digest {manifest}");
         let layer = layers.iter().find(|layer| media_type.is_empty() || layer.media_type == media_type);
         let layer = layer.with_context(|| format!("the manifest has no layer of type {media_type:?}"))?;
-        let (file, digest) =
-            http::download(self.send(Method::GET, &path("blobs", &layer.digest)?).await?, limits).await?;
-        ensure!(
-            layer.digest == format!("sha256:{digest}"),
-            "the layer does not have the digest {}",
-            layer.digest
-        );
-        Ok((file, layer.media_type.clone()))
+        Ok((self.blob(&layer.digest, limits).await?, layer.media_type.clone()))
     }
 }
 

@@ -1,18 +1,14 @@
 //! Keys for git over SSH, by OpenSSH's own programs.
 
-use std::{
-    fs::{self, OpenOptions},
-    io::Write,
-    net::SocketAddr,
-    os::unix::fs::OpenOptionsExt,
-    path::Path,
-    time::Duration,
-};
+use std::{fs, net::SocketAddr, path::Path, time::Duration};
 
 use anyhow::Context;
 
 use super::Access;
-use crate::{process::Program, tree::scratch};
+use crate::{
+    process::{Program, write_private},
+    tree::scratch,
+};
 
 /// The key under which a Secret holds the private SSH key.
 pub const IDENTITY: &str = "identity";
@@ -22,16 +18,6 @@ const COMMAND: &str = "ssh -F /dev/null -i \"$HOME/identity\" -o IdentitiesOnly=
     -o \"UserKnownHostsFile=$HOME/known_hosts\" -o GlobalKnownHostsFile=/dev/null -o StrictHostKeyChecking=yes \
     -o UpdateHostKeys=no -o ConnectTimeout=15";
 const PINNED: &str = " -o \"HostName=$ADDRESS\" -o \"HostKeyAlias=$KNOWN_AS\"";
-
-pub fn write_private(path: &Path, content: &[u8], mode: u32) -> anyhow::Result<()> {
-    Ok(OpenOptions::new()
-        .write(true)
-        .create(true)
-        .truncate(true)
-        .mode(mode)
-        .open(path)?
-        .write_all(content)?)
-}
 
 /// Writes one key of the Secret to a file in `home`. OpenSSH takes only Unix line breaks, and needs one at the end.
 fn write_lines(access: &Access, key: &str, home: &Path) -> anyhow::Result<()> {

@@ -12,13 +12,13 @@ use crate::yaml::Object;
 /// How many layers of base64 are searched. A Secret can hold a file which holds another Secret.
 const BASE64_DEPTH: usize = 3;
 
+pub const ADVICE: &str = "it is encrypted with SOPS; set the Source's spec.decryption, which decrypts whole manifests, \
+                          values files and the inputs of generators, or leave it out with spec.ignore";
+
 pub fn refuse(objects: &[Object]) -> anyhow::Result<()> {
     for Object { place, object } in objects {
         let is_encrypted = object["sops"].get("mac").is_some() || is_in_value(object);
-        ensure!(
-            !is_encrypted,
-            "{place}: it is encrypted with SOPS, which spokesync does not decrypt; leave it out, or use the Source's spec.ignore"
-        );
+        ensure!(!is_encrypted, "{place}: {ADVICE}");
     }
     Ok(())
 }

@@ -92,13 +92,22 @@ pub fn check(name: &str, template: &str) -> anyhow::Result<()> {
 fn explain(error: &Error) -> String {
     let inner = std::iter::successors(Some(error), |error| std::error::Error::source(*error)?.downcast_ref());
     let error = inner.last().unwrap_or(error);
-    let cause = match error.kind() {
+    // The error can quote a value of any size, so the message is cut.
+    format!(
+        "{:.1024}:{}: {:.16384}",
+        error.name().unwrap_or("template"),
+        error.line().unwrap_or(1),
+        cause(error)
+    )
+}
+
+/// Describes an error without its place.
+pub fn cause(error: &Error) -> String {
+    match error.kind() {
         ErrorKind::OutOfFuel => "it takes too many steps; look for a long loop".into(),
         ErrorKind::WriteFailure => format!("its output is larger than {} MiB", MAX_OUTPUT_BYTES >> 20),
         kind => format!("{kind}{}", error.detail().map(|detail| format!(": {detail}")).unwrap_or_default()),
-    };
-    // The error can quote a value of any size, so the message is cut.
-    format!("{:.1024}:{}: {cause:.16384}", error.name().unwrap_or("template"), error.line().unwrap_or(1))
+    }
 }
 
 /// Whether a template may read other files. This searches for words and does not parse, because the result matters most

@@ -3,17 +3,23 @@
 //! The program may load any file, as real repositories reach out of their folders. So all that a
 //! kustomization names is first checked to be in the artifact.
 
-use std::{collections::BTreeSet, fs, sync::LazyLock};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    sync::LazyLock,
+};
 
 use anyhow::{Context, bail, ensure};
 use regex::Regex;
 use serde_json::{Value, json};
-use spokesync_api::{ObjectPatch, Target};
+use spokesync_api::{Kustomize, ObjectPatch, Stage, Target};
 use spokesync_proto::Digest;
 use spokesync_runtime::to_yaml;
 use tokio::task::block_in_place;
 
-use super::{MAX_OUTPUT_BYTES, Matcher, Work, manifests, retarget::Retargeted, within_deadline};
+use super::{
+    MAX_OUTPUT_BYTES, Matcher, Work, decrypt::Decrypted, manifests, overlay::Overlay, within_deadline,
+};
 use crate::{
     Artifact,
     artifact::{parent, prefix},
@@ -28,25 +34,48 @@ const FILE_NAMES: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kusto
 const OBJECTS: &str = "/dev/stdin";
 
 impl Work<'_> {
-    pub(super) async fn kustomize(&mut self, artifact: &Artifact, path: &str) -> anyhow::Result<Vec<Object>> {
+    pub(super) async fn kustomize(
+        &mut self,
+        stage: &Stage,
+        Kustomize { path, keep_namespaces }: &Kustomize,
+    ) -> anyhow::Result<Vec<Object>> {
+        let recipe = &self.request.recipe;
+        let artifact = &**recipe.files(stage)?;
+        let source = stage.source_ref.as_ref();
         let folder = artifact.find("", path)?;
         ensure!(!artifact.is_file(&folder), "{folder} is a file, not a folder");
-        let (bases, objects) = block_in_place(|| contents(artifact, &folder, &mut self.warnings))?;
-        block_in_place(|| check(artifact, bases.clone()))?;
+        let (bases, loose) = contents(artifact, &folder)?;
+        let decrypted = self.decrypt(source, artifact, &loose).await?;
+        let objects = loose_objects(artifact, &decrypted, loose, &mut self.warnings)?;
+        let Inputs { folders, settings, data } = block_in_place(|| check(artifact, bases.clone()))?;
         if bases.is_empty() && objects.is_empty() {
             return Ok(Vec::new());
         }
-        let namespace = &self.request.recipe.component.target_namespace;
-        let retargeted = match (kustomization_files(artifact, &folder).next(), namespace) {
-            (Some(file), Some(namespace)) => block_in_place(|| Retargeted::of(artifact, file, namespace))?,
-            _ => None,
-        };
+
+        // Settings are never decrypted, as the paths in their plaintext have not been checked.
+        let data_paths = Vec::from_iter(data.difference(&settings).map(String::as_str));
+        let Decrypted(plaintexts) = self.decrypt(source, artifact, &data_paths).await?;
+        let mut replacements = BTreeMap::from_iter(
+            plaintexts.into_iter().map(|(path, plaintext)| (path, plaintext.content.clone())),
+        );
+        let namespace = if *keep_namespaces { &None } else { &recipe.component.target_namespace };
+        if let (Some(file), Some(namespace)) = (kustomization_files(artifact, &folder).next(), namespace)
+            && let Some(text) = block_in_place(|| retargeted(artifact, &file, namespace))?
+        {
+            replacements.insert(file, text.into());
+        }
+        let overlay = (!replacements.is_empty()).then(|| Overlay {
+            artifact,
+            folders,
+            files: &settings | &data,
+            replacements,
+        });
         // The artifact and the build each have a temporary folder, and so the two are side by side.
         let root =
-            format!("{}{}/", if retargeted.is_some() { "" } else { "../" }, folder_name(artifact).display());
+            format!("{}{}/", if overlay.is_some() { "" } else { "../" }, folder_name(artifact).display());
         let resources = Vec::from_iter(bases.iter().map(|base| format!("{root}{base}")));
         let kustomization = json!({"resources": resources, "namespace": namespace});
-        let built = self.build(kustomization, &objects, retargeted).await.map_err(|error| {
+        let built = self.build(kustomization, &objects, overlay).await.map_err(|error| {
             if error.is::<super::Failure>() {
                 return error;
             }
@@ -77,7 +106,7 @@ impl Work<'_> {
         &self,
         mut kustomization: Value,
         objects: &[Object],
-        retargeted: Option<Retargeted<'_>>,
+        overlay: Option<Overlay<'_>>,
     ) -> anyhow::Result<Vec<Object>> {
         let text =
             String::from_iter(objects.iter().map(|object| format!("---\n{}\n", to_yaml(&object.object))));
@@ -90,9 +119,9 @@ impl Work<'_> {
         let run = async {
             let folder = scratch()?;
             fs::write(folder.path().join(FILE_NAMES[0]), &kustomization)?;
-            if let Some(retargeted) = &retargeted {
-                block_in_place(|| retargeted.lay_out(&folder.path().join(folder_name(retargeted.artifact))))?;
-            }
+            let lay_out =
+                |overlay: &Overlay<'_>| overlay.lay_out(&folder.path().join(folder_name(overlay.artifact)));
+            let _open_files = block_in_place(|| overlay.as_ref().map(lay_out).transpose())?;
             let mut program = Program::new("kustomize", folder.path())?.reading(text.as_str());
             program.command.args(["build", "--load-restrictor=LoadRestrictionsNone", "."]);
             let output = within_deadline("kustomize", async {
@@ -105,13 +134,24 @@ impl Work<'_> {
             let bytes = output.len();
             Ok((output, bytes))
         };
-        let output = self
-            .renderer
-            .builds
-            .get(Digest::of_parts([kustomization.as_bytes(), text.as_bytes()]), run)
-            .await?;
+        let replaced = overlay.as_ref().map(Overlay::digest).unwrap_or_default();
+        let key = Digest::of_parts([kustomization.as_bytes(), text.as_bytes(), replaced.as_bytes()]);
+        let output = self.renderer.builds.get(key, run).await?;
         block_in_place(|| yaml::objects("the output of kustomize", &output))
     }
+}
+
+/// Flux sets `targetNamespace` in the kustomization itself. A kustomization above it gives the same result, unless its
+/// own `replacements` copy a namespace. Only then does this return the edited text.
+fn retargeted(artifact: &Artifact, path: &str, namespace: &str) -> anyhow::Result<Option<String>> {
+    let may_copy_namespace = |kustomization: &Value| {
+        ["replacements", "transformers", "vars"].iter().any(|field| kustomization.get(field).is_some())
+    };
+    let mut documents =
+        yaml::documents(path, &artifact.read(path)?)?.into_iter().map(|(_, document)| document);
+    let Some(mut kustomization) = documents.find(may_copy_namespace) else { return Ok(None) };
+    kustomization["namespace"] = namespace.into();
+    Ok(Some(to_yaml(&kustomization)))
 }
 
 fn folder_name(artifact: &Artifact) -> &std::ffi::OsStr {
@@ -167,19 +207,14 @@ fn kustomization_files<'a>(artifact: &'a Artifact, folder: &str) -> impl Iterato
     FILE_NAMES.map(|name| prefix(folder) + name).into_iter().filter(|path| artifact.is_file(path))
 }
 
-/// Returns the outermost folders under `folder` that have a kustomization, and the objects of the files outside them.
-fn contents(
-    artifact: &Artifact,
-    folder: &str,
-    warnings: &mut Vec<String>,
-) -> anyhow::Result<(Vec<String>, Vec<Object>)> {
+/// Returns the outermost folders under `folder` that have a kustomization, and the manifests outside them.
+fn contents<'a>(artifact: &'a Artifact, folder: &str) -> anyhow::Result<(Vec<String>, Vec<&'a str>)> {
     let has_kustomization = |folder: &str| kustomization_files(artifact, folder).next().is_some();
     if has_kustomization(folder) {
         return Ok((vec![folder.into()], Vec::new()));
     }
     let mut bases = BTreeSet::new();
     let mut loose = Vec::new();
-    let mut objects = Vec::new();
     let matters = |path: &str| yaml::is_manifest(path) || path.ends_with(FILE_NAMES[2]);
     for path in artifact.files_under(folder, |path| matters(path) && !manifests::is_hidden(folder, path))? {
         let above = std::iter::successors(Some(parent(path)), |path| Some(parent(path)))
@@ -190,7 +225,17 @@ fn contents(
             loose.push(path);
         }
     }
-    manifests::read_each(artifact, loose, |path, bytes| {
+    Ok((bases.into_iter().collect(), loose))
+}
+
+fn loose_objects(
+    artifact: &Artifact,
+    decrypted: &Decrypted,
+    paths: Vec<&str>,
+    warnings: &mut Vec<String>,
+) -> anyhow::Result<Vec<Object>> {
+    let mut objects = Vec::new();
+    manifests::read_each(artifact, decrypted, paths, |path, bytes| {
         for (line, document) in yaml::documents_in(Dialect::Kustomize, path, bytes)? {
             match document.get("apiVersion").or(document.get("kind")) {
                 Some(_) => yaml::add(&mut objects, format!("{path}:{line}"), document)?,
@@ -200,27 +245,44 @@ fn contents(
         }
         Ok(())
     })?;
-    Ok((bases.into_iter().collect(), objects))
+    Ok(objects)
+}
+
+/// All that a build reads.
+#[derive(Default)]
+struct Inputs {
+    folders: BTreeSet<String>,
+    /// The files that can name further files: kustomizations, and the settings of built-in plugins.
+    settings: BTreeSet<String>,
+    /// The files that those name.
+    data: BTreeSet<String>,
 }
 
 /// Refuses whatever would have kustomize read outside the artifact, fetch, or run something.
-fn check(artifact: &Artifact, mut folders: Vec<String>) -> anyhow::Result<()> {
-    let mut seen = BTreeSet::new();
-    while let Some(folder) = folders.pop() {
-        for file in kustomization_files(artifact, &folder).filter(|file| seen.insert(file.clone())) {
-            let mut check = Check { artifact, folder: &folder, folders: &mut folders };
+fn check(artifact: &Artifact, mut unchecked: Vec<String>) -> anyhow::Result<Inputs> {
+    let mut inputs = Inputs::default();
+    while let Some(folder) = unchecked.pop() {
+        if !inputs.folders.insert(folder.clone()) {
+            continue;
+        }
+        for file in kustomization_files(artifact, &folder) {
+            let mut check =
+                Check { artifact, folder: &folder, unchecked: &mut unchecked, inputs: &mut inputs };
             for (line, document) in yaml::documents(&file, &artifact.read(&file)?)? {
                 check.fields(&document, false).with_context(|| format!("{file}:{line}"))?;
             }
+            inputs.settings.insert(file);
         }
     }
-    Ok(())
+    Ok(inputs)
 }
 
 struct Check<'a> {
     artifact: &'a Artifact,
     folder: &'a str,
-    folders: &'a mut Vec<String>,
+    /// The folders whose kustomizations have yet to be checked.
+    unchecked: &'a mut Vec<String>,
+    inputs: &'a mut Inputs,
 }
 
 fn texts(value: &Value) -> impl Iterator<Item = &str> {
@@ -277,8 +339,10 @@ impl Check<'_> {
             path.rsplit('@').next().unwrap_or(path)
         );
         let found = self.artifact.find(self.folder, path)?;
-        if !self.artifact.is_file(&found) {
-            self.folders.push(found.clone());
+        if self.artifact.is_file(&found) {
+            self.inputs.data.insert(found.clone());
+        } else {
+            self.unchecked.push(found.clone());
         }
         Ok(found)
     }
@@ -286,7 +350,12 @@ impl Check<'_> {
     /// Checks a generator, transformer or validator. It must be built in, and must not come from a folder, whose
     /// kustomization could rewrite it.
     fn plugin(&mut self, entry: &str) -> anyhow::Result<()> {
-        let bytes = if is_inline(entry) { entry.into() } else { self.artifact.read(&self.path(entry)?)? };
+        let mut bytes = Vec::from(entry);
+        if !is_inline(entry) {
+            let path = self.path(entry)?;
+            bytes = self.artifact.read(&path)?;
+            self.inputs.settings.insert(path);
+        }
         for Object { object, .. } in yaml::objects(if is_inline(entry) { "inline" } else { entry }, &bytes)? {
             let kind = object["kind"].as_str().unwrap_or_default();
             let is_function = object["metadata"]["annotations"].to_string().contains("config.k");
@@ -333,7 +402,7 @@ mod tests {
                 ("base/helm.yaml", &plugin("kind: HelmChartInflationGenerator")),
                 ("base/exec.yaml", "{apiVersion: a.test/v1, kind: Exec, metadata: {name: a}}"),
             ]);
-            check(&artifact, vec!["top".into()]).map_err(|error| format!("{error:#}"))
+            check(&artifact, vec!["top".into()]).map(drop).map_err(|error| format!("{error:#}"))
         };
         assert_eq!(
             check(

@@ -2,6 +2,7 @@
 
 mod ciphertext;
 mod clauses;
+mod decrypt;
 mod expander;
 mod filters;
 mod get;
@@ -10,11 +11,12 @@ pub(crate) mod jinja;
 mod kustomize;
 mod manifests;
 mod memo;
+mod overlay;
 mod phases;
 mod reader;
-mod retarget;
 mod sandbox;
 mod scope;
+mod secrets;
 mod status;
 mod substitute;
 mod target;
@@ -36,8 +38,9 @@ pub use get::LookupRequest;
 pub use helm::release_name;
 pub use reader::{Inquiry, Reader};
 pub use sandbox::{EXPAND_TEMPLATES, Sandbox, expand_templates};
+pub use secrets::{SecretFinder, Secrets};
 use serde_json::{Map, Value, json};
-use spokesync_api::{ComponentSpec, DriftIgnore, Reason, Stage, ValuesKind};
+use spokesync_api::{ComponentSpec, DriftIgnore, LocalReference, Reason, Stage, ValuesKind};
 use spokesync_proto::{
     Digest, Unit,
     wire::{self, answer::Finding},
@@ -50,8 +53,11 @@ pub use values::merge;
 
 use self::{clauses::Staged, memo::Memo, values::Values};
 use crate::{
-    Artifact, Data, Limits, budget,
+    Artifact, Data, Keyring, Limits,
+    artifact::prefix,
+    budget,
     fetch::{self, Reach, Snapshot},
+    sops::Plaintext,
     yaml::Object,
 };
 
@@ -79,6 +85,8 @@ pub struct Recipe {
     pub ignored_drift: Vec<DriftIgnore>,
     /// The Sources that the component's stages use, by name.
     pub sources: BTreeMap<String, Snapshot>,
+    /// The keys of those Sources that have `decryption`, by the Source's name.
+    pub keyrings: BTreeMap<String, Keyring>,
     pub configs: Configs,
     /// The ConfigMaps and Secrets of the hub's namespace, which has the expanders' Secrets.
     pub expanders: Configs,
@@ -165,11 +173,14 @@ pub struct Rendered {
     pub warnings: Vec<String>,
     /// Whether the result is specific to its cluster, because a chart has looked something up or generated a value.
     pub is_of_its_cluster: bool,
-    /// This field and the next three are passed on as the fields of the same names in `ContentTerms`.
+    /// The values from Secrets and encrypted files, which a diff must mask. Only a render with `Access::None` has them.
+    pub secrets: Secrets,
+    /// This field and the next four are passed on as the fields of the same names in `ContentTerms`.
     pub install_inputs: Option<Digest>,
     pub rendition: Option<wire::Rendition>,
     pub releases: Vec<wire::Release>,
     pub inheritance: Vec<wire::Clause>,
+    pub confidential: Vec<String>,
     /// All lookups that the `get` stages have asked for, answered or not.
     pub lookups: Vec<Arc<LookupRequest>>,
     /// The title of the stage that waits, and what it waits for. The unit then has only the stages before that one.
@@ -269,6 +280,7 @@ async fn within_deadline<T>(what: &str, work: impl Future<Output = anyhow::Resul
 pub struct Renderer {
     limits: Limits,
     guesses_kinds: bool,
+    passes_ciphertext: bool,
     /// The path of the helm program. With `None`, helm is looked for on `PATH`.
     helm: Option<std::path::PathBuf>,
     charts: Memo<helm::Chart>,
@@ -278,6 +290,7 @@ pub struct Renderer {
     /// The records of the releases that were rendered with `Access::None`, where no cluster keeps them.
     supposed_releases: tokio::sync::Mutex<BTreeMap<Digest, helm::Record>>,
     builds: Memo<Vec<u8>>,
+    plaintexts: Memo<Plaintext>,
     manifests: clauses::Manifests,
     silences: expander::Silences,
 }
@@ -342,17 +355,26 @@ pub fn stage_title(stage: &Stage, index: usize) -> String {
     if stage.name.is_empty() { format!("stages[{index}]") } else { format!("stage {}", stage.name) }
 }
 
-/// Returns a digest that changes with the files that a stage may read, and as seldom as possible with other files. It
-/// reads nothing from disk.
-pub fn footprint(stage: &Stage, source: &Snapshot) -> Digest {
+/// Returns a digest that changes with the files that a stage may read from the Source `name`, and as seldom as possible
+/// with other files. It reads nothing from disk.
+pub fn footprint(stage: &Stage, name: &str, source: &Snapshot) -> Digest {
     let footprint_of =
         |path: &str| source.artifact.as_ref().map(|files| files.footprint(path)).unwrap_or_default();
+    let is_this_source =
+        |reference: &Option<LocalReference>| reference.as_ref().is_some_and(|own| own.name == name);
     match stage {
         Stage { helm: Some(helm), .. } => {
-            let Ok((files, folder)) = helm::locate(source, helm) else { return Digest::default() };
-            let values =
-                helm.values_files.iter().map(|path| format!("{}{path}", crate::artifact::prefix(&folder)));
-            let digests = Vec::from_iter(values.chain([folder.clone()]).map(|path| files.footprint(&path)));
+            let mut digests = Vec::new();
+            if is_this_source(&stage.source_ref) {
+                let Ok((files, folder)) = helm::locate(source, helm) else { return Digest::default() };
+                for file in helm.values_files.iter().filter(|file| file.source_ref.is_none()) {
+                    digests.push(files.footprint(&format!("{}{}", prefix(&folder), file.path)));
+                }
+                digests.push(files.footprint(&folder));
+            }
+            for file in helm.values_files.iter().filter(|file| is_this_source(&file.source_ref)) {
+                digests.push(footprint_of(&file.path));
+            }
             Digest::of_parts(digests.iter().map(Digest::as_bytes))
         }
         Stage { kustomize: Some(kustomize), .. } => footprint_of(&kustomize.path),
@@ -374,7 +396,8 @@ pub fn inspect(stage: &Stage, source: Option<&Snapshot>) -> anyhow::Result<()> {
     match stage {
         Stage { helm: Some(helm), .. } => {
             let (files, folder) = helm::locate(source.context("it needs a sourceRef")?, helm)?;
-            let mut paths = helm.values_files.iter().map(String::as_str).chain(["Chart.yaml"]);
+            let required = helm.values_files.iter().filter(|file| !file.optional);
+            let mut paths = required.map(|file| file.path.as_str()).chain(["Chart.yaml"]);
             paths.try_for_each(|path| files.find(&folder, path).map(drop))?;
             check("valuesTemplate", &helm.values_template)
         }
@@ -408,6 +431,11 @@ impl Renderer {
     /// counts as namespaced.
     pub fn guessing_kinds() -> Self {
         Self { guesses_kinds: true, ..Self::default() }
+    }
+
+    /// Makes a renderer for a caller that only looks at what a folder has, and delivers none of it.
+    pub fn inspecting() -> Self {
+        Self { passes_ciphertext: true, ..Self::guessing_kinds() }
     }
 
     /// Renders a component for one cluster. This needs a multi-threaded runtime.
@@ -477,10 +505,19 @@ impl Work<'_> {
             }
         };
         rendered.status = block_in_place(|| self.status());
+        if let Some(unit) = rendered.unit() {
+            rendered.confidential = block_in_place(|| self.values.secrets.holders(unit))?;
+        }
+        if matches!(access, Access::None) {
+            rendered.secrets = self.values.secrets.clone();
+        }
         let warnings =
             self.warnings.iter().chain(rendered.rendition.iter().flat_map(|rendition| &rendition.warnings));
         Ok(Rendered {
-            warnings: warnings.take(10).map(|warning| abbreviate(warning, 300)).collect(),
+            warnings: warnings
+                .take(10)
+                .map(|warning| abbreviate(&self.values.redact(warning.clone()), 300))
+                .collect(),
             lookups: std::mem::take(&mut self.lookups),
             wait,
             ..rendered
@@ -511,13 +548,11 @@ impl Work<'_> {
             Stage { helm: Some(helm), .. } => {
                 return Ok(Outcome::Chart(self.prepare_chart(stage, helm).await?.into()));
             }
-            Stage { kustomize: Some(kustomize), .. } => {
-                plain(self.kustomize(recipe.files(stage)?, &kustomize.path).await?)
-            }
+            Stage { kustomize: Some(kustomize), .. } => plain(self.kustomize(stage, kustomize).await?),
             Stage { jinja: Some(files), .. } => {
                 plain(block_in_place(|| jinja::stage(recipe, stage, files, &self.context()))?)
             }
-            _ => plain(block_in_place(|| manifests::stage(recipe, stage))?),
+            _ => plain(self.manifests(stage).await?),
         }))
     }
 
@@ -538,7 +573,9 @@ impl Work<'_> {
             };
             block_in_place(|| objects.iter_mut().try_for_each(expand))?;
         }
-        block_in_place(|| ciphertext::refuse(objects))?;
+        if !self.renderer.passes_ciphertext {
+            block_in_place(|| ciphertext::refuse(objects))?;
+        }
         Ok(staged)
     }
 }

@@ -5,18 +5,16 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Map, Value, json};
 use spokesync_api::{ValuesFrom, ValuesKind};
 
-use super::{Recipe, jinja};
+use super::{Recipe, Secrets, jinja, secrets::SHORTEST_SECRET};
 use crate::yaml;
-
-/// The length of the shortest secret that is redacted. Hiding anything shorter would garble a message, and protect
-/// little.
-const SHORTEST_SECRET: usize = 4;
 
 #[derive(Default)]
 pub struct Values {
     pub merged: Map<String, Value>,
-    /// The texts that came from Secrets.
-    secrets: Vec<String>,
+    /// The texts that no message may have: the secret values, and each word in them.
+    redacted: Vec<String>,
+    /// The values that came from Secrets and from encrypted files.
+    pub secrets: Secrets,
 }
 
 /// Merges `stronger` into `weaker`. Maps are merged, and any other value replaces the weaker one. A null is kept, so
@@ -55,7 +53,7 @@ impl Values {
             let layer =
                 read(recipe, from, &context["cluster"]).with_context(|| format!("valuesFrom[{index}]"))?;
             if from.kind == ValuesKind::Secret {
-                layer.values().for_each(|value| self.remember(value));
+                layer.values().for_each(|value| self.remember_secret(value));
             }
             merge(&mut self.merged, layer);
         }
@@ -67,16 +65,25 @@ impl Values {
         Ok(())
     }
 
+    /// Remembers a value from a Secret or an encrypted file, both as it is and as a Secret's `data` would decode.
+    pub fn remember_secret(&mut self, value: &Value) {
+        for form in [value, &decoded(value)] {
+            self.remember(form);
+            self.secrets.add(form);
+        }
+    }
+
+    /// Remembers a value for the redaction of messages.
     pub fn remember(&mut self, value: &Value) {
         match value {
             Value::Object(members) => members.values().for_each(|member| self.remember(member)),
             Value::Array(items) => items.iter().for_each(|item| self.remember(item)),
             Value::String(text) => {
-                self.secrets.extend(text.split_whitespace().map(String::from));
-                self.secrets.push(text.trim().to_owned());
-                self.secrets.push(BASE64_STANDARD.encode(text));
+                self.redacted.extend(text.split_whitespace().map(String::from));
+                self.redacted.push(text.trim().to_owned());
+                self.redacted.push(BASE64_STANDARD.encode(text));
             }
-            Value::Number(number) => self.secrets.push(number.to_string()),
+            Value::Number(number) => self.redacted.push(number.to_string()),
             Value::Null | Value::Bool(_) => {}
         }
     }
@@ -97,9 +104,9 @@ impl Values {
 
     /// Masks the remembered secrets in a message, as programs and templates quote values in their errors.
     pub fn redact(&mut self, message: String) -> String {
-        self.secrets.retain(|secret| secret.len() >= SHORTEST_SECRET);
-        self.secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        self.secrets.iter().fold(message, |message, secret| message.replace(secret, "***"))
+        self.redacted.retain(|secret| secret.len() >= SHORTEST_SECRET);
+        self.redacted.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        self.redacted.iter().fold(message, |message, secret| message.replace(secret, "***"))
     }
 }
 

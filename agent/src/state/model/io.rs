@@ -59,7 +59,7 @@ pub enum Action {
     Check(UnitId, Clause, Identity),
     /// Has the cluster surveyed again soon, because the kinds that it serves have changed.
     Survey,
-    DryRun(DryRunId, Unit, Identity, Vec<wire::Release>),
+    DryRun(DryRunId, Unit, Identity, Option<Box<wire::ContentTerms>>),
     Store(Ledger),
     Run(Operation),
 }

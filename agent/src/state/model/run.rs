@@ -227,13 +227,12 @@ fn steps_out(to_prune: &Unit) -> Vec<Step> {
     [vec![Step::Permit], before, vec![Step::Clear], after].concat()
 }
 
-/// Whether the object is a Secret, or holds a value that one of these releases has looked up or generated.
-pub fn is_confidential<'a>(key: &ObjectKey, releases: impl IntoIterator<Item = &'a Release>) -> bool {
-    key.kind.is_secret()
-        || releases
-            .into_iter()
-            .flat_map(|release| &release.confidential)
-            .any(|listed| *listed == key.to_string())
+/// Whether the object is a Secret, or one of these contents says that it holds a secret value.
+pub fn is_confidential<'a>(key: &ObjectKey, contents: impl IntoIterator<Item = &'a ContentTerms>) -> bool {
+    let mut listed = contents.into_iter().flat_map(|content| {
+        content.releases.iter().flat_map(|release| &release.confidential).chain(&content.confidential)
+    });
+    key.kind.is_secret() || listed.any(|listed| listed == "*" || *listed == key.to_string())
 }
 
 pub fn is_named(release: &Release, namespace: &str, name: &str) -> bool {
@@ -635,7 +634,8 @@ pub fn succeed(earlier: Option<ContentTerms>, mut terms: ContentTerms) -> Conten
     let earlier = earlier.unwrap_or_default();
     let inputs = |terms: &ContentTerms| terms.rendition.as_ref().map(|rendition| rendition.inputs.clone());
     if terms.rendition.is_some() && inputs(&terms) == inputs(&earlier) && terms.releases.is_empty() {
-        return ContentTerms { releases: earlier.releases, inheritance: earlier.inheritance, ..terms };
+        let ContentTerms { releases, inheritance, confidential, .. } = earlier;
+        return ContentTerms { releases, inheritance, confidential, ..terms };
     }
     // The records are copied, because a slice would keep the whole frame alive.
     for release in &mut terms.releases {

@@ -183,10 +183,8 @@ impl Agent {
     ) {
         let key = clause.key();
         self.unverified.checks.finish(&(identity.clone(), key.clone(), id.clone()));
-        let is_confidential = crate::state::is_confidential(
-            key,
-            self.runs.all.get(&id).into_iter().flat_map(|run| run.releases()),
-        );
+        let is_confidential =
+            crate::state::is_confidential(key, self.runs.all.get(&id).and_then(|run| run.content_terms()));
         let offer = self.unverified.all.get_mut(key).and_then(|unverified| unverified.get_mut(&id));
         let is_awaited = |offer: &&mut UnverifiedOffer| {
             offer.check == Check::Running && offer.identity == identity && offer.clause == clause

@@ -45,13 +45,12 @@ impl Agent {
         if !dry_run.is_complete() && dry_run.running.is_none() {
             dry_run.running = dry_run.wanted;
             dry_run.done = None;
-            let releases =
-                terms.iter().flat_map(|terms| &terms.content).flat_map(|content| content.releases.clone());
+            let content_terms = terms.iter().find_map(|terms| terms.content.clone());
             self.actions.push(Action::DryRun(
                 DryRunId { unit: id.clone(), digest: wanted },
                 content.clone(),
                 identity(user),
-                releases.collect(),
+                content_terms.map(Box::new),
             ));
             self.reports.drop_unit(id);
             self.reports.repeat_unit(id);

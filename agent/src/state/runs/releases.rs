@@ -71,7 +71,7 @@ impl Agent {
         let offering = self.objects.get(key).into_iter().flat_map(|tracked| tracked.offers.keys());
         let runs =
             offering.filter_map(|id| self.runs.all.get(id)).chain(self.runs.leaving(key).map(|(_, run)| run));
-        is_confidential(key, runs.flat_map(Run::releases))
+        is_confidential(key, runs.filter_map(Run::content_terms))
     }
 
     /// Whether the tenant's unit has written an object in this namespace. A tenant can name any namespace for its

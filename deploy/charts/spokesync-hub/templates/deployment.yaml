@@ -37,6 +37,9 @@ spec:
             - --listen={{ .Values.bindAddress }}:7443
             - --advertise=$(POD_IP)
             - --metrics-listen={{ .Values.bindAddress }}:9090
+            {{- if (.Values.webhook).enabled }}
+            - --webhook-listen={{ .Values.bindAddress }}:8080
+            {{- end }}
             - --namespace={{ .Release.Namespace }}
             - --deletion-brake={{ int64 .Values.deletionBrake }}
             - --cert-lifetime={{ .Values.certLifetime }}
@@ -58,6 +61,9 @@ spec:
           ports:
             - {name: link, containerPort: 7443}
             - {name: metrics, containerPort: 9090}
+            {{- if (.Values.webhook).enabled }}
+            - {name: webhook, containerPort: 8080}
+            {{- end }}
           {{- include "spokesync.probes" . | nindent 10 }}
           {{- include "spokesync.confined" list | nindent 10 }}
           resources: {{ toJson .Values.resources }}

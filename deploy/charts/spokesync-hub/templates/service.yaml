@@ -30,3 +30,19 @@ spec:
   selector: {{- include "spokesync.selector" . | nindent 4 }}
   ports:
     - {name: metrics, port: 9090, targetPort: metrics}
+{{- /* After `helm upgrade --reuse-values`, the values may lack the chart's defaults. */}}
+{{- if (.Values.webhook).enabled }}
+{{- $service := .Values.webhook.service | default dict }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "spokesync.name" . }}-webhook
+  namespace: {{ .Release.Namespace | quote }}
+  annotations: {{ $service.annotations | default dict | toJson }}
+spec:
+  type: {{ $service.type | default "ClusterIP" }}
+  selector: {{- include "spokesync.selector" . | nindent 4 }}
+  ports:
+    - {name: http, port: {{ $service.port | default 80 }}, targetPort: webhook}
+{{- end }}

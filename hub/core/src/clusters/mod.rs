@@ -59,7 +59,7 @@ pub struct ClusterChanges {
     pub observed: BTreeSet<ClusterName>,
     /// The clusters that were added or removed, or whose labels, annotations or spec have changed.
     pub described: BTreeSet<ClusterName>,
-    /// The clusters that were added or removed, or whose labels have changed.
+    /// The clusters that were added or removed, or that selectors may match differently than before.
     pub relabelled: BTreeSet<ClusterName>,
     /// The clusters whose properties, which templates read, have changed.
     pub properties: BTreeSet<ClusterName>,
@@ -78,6 +78,11 @@ pub struct ClusterChanges {
 }
 
 impl ClusterChanges {
+    /// The clusters of which something has changed that a render can depend on.
+    pub fn for_renders(&self) -> impl Iterator<Item = &ClusterName> {
+        self.described.iter().chain(&self.linked).chain(&self.reconfigured)
+    }
+
     /// Whether the fleet's holdings may have changed, because a cluster holds something else or has ceased to count.
     pub fn bear_on_holdings(&self) -> bool {
         !self.units.is_empty() || !self.linked.is_empty() || !self.relabelled.is_empty()
@@ -226,7 +231,13 @@ impl Clusters {
         if earlier.is_none_or(|earlier| earlier.digest != description.digest) {
             self.changes.described.insert(name.clone());
         }
-        if earlier.is_none_or(|earlier| earlier.labels != description.labels) {
+        let was_built_in = earlier.is_some_and(|earlier| earlier.is_built_in);
+        if was_built_in != description.is_built_in {
+            fx.act(Action::SetBuiltIn(name.clone(), description.is_built_in));
+        }
+        if earlier.is_none_or(|earlier| earlier.labels != description.labels)
+            || was_built_in != description.is_built_in
+        {
             self.changes.relabelled.insert(name.clone());
         }
         if let Some(earlier) = earlier
@@ -261,7 +272,10 @@ impl Clusters {
             changed.insert(name.clone());
         }
         self.changes.events.push((name.clone(), ClusterEvent::Left));
-        let Description { identity, labels, lent_labels: lent, .. } = state.description;
+        let Description { identity, labels, lent_labels: lent, is_built_in, .. } = state.description;
+        if is_built_in {
+            fx.act(Action::SetBuiltIn(name.clone(), false));
+        }
         if let Some(ClusterIdentity { cluster_uid, .. }) = identity {
             fx.act(Action::Remember(FormerCluster { name: name.clone(), cluster_uid, labels, lent }));
         }

@@ -38,6 +38,8 @@ pub struct Description {
     pub identity: Option<ClusterIdentity>,
     /// Whether the cluster's API server is the hub's own.
     pub is_hub: bool,
+    /// Whether the hub runs the cluster's agent itself.
+    pub is_built_in: bool,
     pub is_suspended: bool,
     /// The annotation that lists the labels copied from a ManagedCluster. It is kept so that the hub can remember it
     /// when the WorkloadCluster is deleted.
@@ -58,7 +60,9 @@ impl Description {
         let has_hub_uid = identity
             .as_ref()
             .is_some_and(|identity| Some(&identity.cluster_uid) == settings.cluster_uid.as_ref());
-        let is_hub = labels.get(label::HUB_CLUSTER).is_some_and(|value| value == "true") || has_hub_uid;
+        let is_built_in = spec.is_some_and(|spec| spec.built_in);
+        let is_hub =
+            labels.get(label::HUB_CLUSTER).is_some_and(|value| value == "true") || has_hub_uid || is_built_in;
         if is_hub {
             labels.insert(label::HUB_CLUSTER.into(), "true".into());
         }
@@ -69,6 +73,7 @@ impl Description {
             properties: properties.into(),
             identity,
             is_hub,
+            is_built_in,
             is_suspended: spec.is_some_and(|spec| spec.suspend),
             lent_labels: record.annotations.get(annotation::LENT_LABELS).cloned(),
         }

@@ -7,22 +7,28 @@ use std::{
 
 use jiff::Timestamp;
 use serde_json::Value;
-use spokesync_api::{ComponentSpec, DeletionPolicy, DeliverySpec, DriftMode, Reason, names::annotation};
+use spokesync_api::{
+    ComponentSpec, DeletionPolicy, DeliverySpec, DriftMode, Reason,
+    names::{ClusterName, annotation},
+};
 use spokesync_proto::{
     Digest, UnitId,
     wire::{ContentTerms, Terms, terms::Drift},
 };
-use spokesync_render::render::Rendered;
+use spokesync_render::{render::Rendered, variant::varies};
 use spokesync_runtime::Name;
 
-use super::component::{Choice, CompiledComponent, ComponentOwner, RenderInputs};
+use super::{
+    component::{Choice, CompiledComponent, ComponentOwner, RenderInputs},
+    variants::{TemplateContext, Variants},
+};
 use crate::{
     model::{DeliveryId, Key, Selector, Status, name_pattern},
     packages::version_label,
     placement::ClusterSelector,
     rollout::{RolloutGate, Strategy},
     sources::{ConfigName, Demand},
-    spec::{DeliveryInput, InstanceTerms, check, sources_of},
+    spec::{DeliveryInput, InstanceTerms, chart_of, check, sources_of},
     tenants::TenantAccess,
 };
 
@@ -31,6 +37,7 @@ pub struct CompiledDelivery {
     pub spec: DeliverySpec,
     /// What templates see as `owner`.
     pub owner: Arc<Value>,
+    owner_digest: Digest,
     pub instance: Option<InstanceTerms>,
     pub is_deleting: bool,
     /// Whether the finalizer is stored. No cluster is sent anything before that, as a deletion could then skip the
@@ -51,8 +58,11 @@ pub struct CompiledDelivery {
     /// The Deliveries that this one depends on.
     pub needs: BTreeSet<DeliveryId>,
     pub packages: BTreeSet<Key>,
-    /// The compiled components, in the order of `spec.components`.
+    /// The compiled components, in the order of `spec.components`. One that has templates is never rendered itself, and
+    /// stands for what its variants have in common.
     pub components: Vec<CompiledComponent>,
+    /// The variants of each component that has templates, by the component's position.
+    variants: BTreeMap<usize, Variants>,
     /// See `DeliveryStatus::observed_inputs`.
     pub inputs: BTreeMap<String, String>,
 }
@@ -98,7 +108,10 @@ impl CompiledDelivery {
         let request = owner["metadata"]["annotations"][annotation::RECONCILE_AT].as_str();
         let needs =
             spec.depends_on.iter().map(|need| DeliveryId::new(&resolve(id, &need.namespace, &need.name)));
+        let varied = spec.components.iter().enumerate().filter(|(_, component)| varies(component));
         Self {
+            variants: varied.map(|(index, _)| (index, Variants::default())).collect(),
+            owner_digest: Digest::of(owner.to_string()),
             id: id.clone(),
             attempt: request.map(|at| format!("{:.16}", Digest::of(at).to_string())).unwrap_or_default(),
             needs: needs.collect(),
@@ -134,8 +147,9 @@ impl CompiledDelivery {
     /// The Sources, ConfigMaps and Secrets that the Delivery needs. `system` is the hub's namespace.
     pub fn demand(&self, system: &str) -> Demand {
         let namespace = self.id.namespace();
+        let stages = self.spec.components.iter().flat_map(|component| &component.stages);
         let mut sources =
-            sources_of(self.spec.components.iter().flat_map(|component| &component.stages), namespace);
+            sources_of(stages.chain(self.variants.values().flat_map(Variants::stages)), namespace);
         let mut configs = BTreeSet::from([ConfigName::of_expanders(system)]);
         for from in self.spec.components.iter().flat_map(|component| &component.values_from) {
             let pattern = name_pattern(&from.name).unwrap_or_else(|| from.name.clone());
@@ -152,22 +166,69 @@ impl CompiledDelivery {
         }
     }
 
+    pub fn has_variants(&self) -> bool {
+        !self.variants.is_empty()
+    }
+
+    /// Chooses the variants for a cluster, or drops them if there is no context. Returns whether the Delivery may need
+    /// other charts than before.
+    pub fn choose_variants(&mut self, cluster: &ClusterName, context: Option<&TemplateContext>) -> bool {
+        let mut needs_other_charts = false;
+        for (index, variants) in &mut self.variants {
+            let template = &self.spec.components[*index];
+            let varies_a_chart =
+                template.stages.iter().any(|stage| stage.helm.is_some() && chart_of(stage).is_none());
+            needs_other_charts |= variants.choose(cluster, template, context) && varies_a_chart;
+        }
+        needs_other_charts
+    }
+
     /// Compiles the components from the current state of their Sources, values and Packages.
     pub fn refresh(&mut self, inputs: RenderInputs<'_>) {
         let mut observed = BTreeMap::new();
         if let Some(instance) = &self.instance {
             observed.insert(format!("Facade/{}", instance.facade), instance.facade_generation.to_string());
         }
+        let compile = |spec| self.compile(spec, inputs, &mut observed);
+        self.components = self.spec.components.iter().map(compile).collect();
+        self.inputs = observed;
+        self.variants.values_mut().for_each(Variants::outdate);
+        self.compile_variants(inputs);
+    }
+
+    /// Compiles the variants that are new or outdated.
+    pub fn compile_variants(&mut self, inputs: RenderInputs<'_>) {
+        let mut all = std::mem::take(&mut self.variants);
+        for (index, variants) in &mut all {
+            // A variant reads the same objects on the hub as its template, so it has nothing to add to `inputs`.
+            variants.compile(&self.spec.components[*index], |spec| {
+                self.compile(spec, inputs, &mut BTreeMap::new())
+            });
+        }
+        self.variants = all;
+    }
+
+    fn compile(
+        &self,
+        spec: &ComponentSpec,
+        inputs: RenderInputs<'_>,
+        observed: &mut BTreeMap<String, String>,
+    ) -> CompiledComponent {
         let owner = ComponentOwner {
             id: &self.id,
             spec: &self.spec,
             object: &self.owner,
+            object_digest: self.owner_digest,
             instance: self.instance.as_ref(),
         };
-        let compile =
-            |spec| CompiledComponent::new(spec, package_of(&self.id, spec), owner, inputs, &mut observed);
-        self.components = self.spec.components.iter().map(compile).collect();
-        self.inputs = observed;
+        CompiledComponent::new(spec, package_of(&self.id, spec), owner, inputs, observed)
+    }
+
+    /// The components as they are for a cluster that the Delivery selects.
+    pub fn components_for(&self, cluster: &ClusterName) -> impl Iterator<Item = &CompiledComponent> {
+        self.components.iter().enumerate().map(move |(index, component)| {
+            self.variants.get(&index).and_then(|variants| variants.of(cluster)).unwrap_or(component)
+        })
     }
 
     /// Whether the Delivery may use this Package on some cluster.
@@ -187,10 +248,11 @@ impl CompiledDelivery {
 
     /// Whether a cluster's labels or annotations can affect what the Delivery sends to that cluster.
     pub fn may_read_clusters(&self) -> bool {
-        self.components.iter().any(|component| {
-            component.upgrade_path.is_some()
-                || component.recipe.as_ref().is_ok_and(|known| known.recipe.reads_the_cluster())
-        })
+        self.has_variants()
+            || self.components.iter().any(|component| {
+                component.upgrade_path.is_some()
+                    || component.recipe.as_ref().is_ok_and(|known| known.recipe.reads_the_cluster())
+            })
     }
 
     /// The components that are not suspended.
@@ -283,6 +345,7 @@ impl CompiledDelivery {
             rendition: rendered.rendition.clone(),
             releases: rendered.releases.clone(),
             inheritance: rendered.inheritance.clone(),
+            confidential: rendered.confidential.clone(),
             install_inputs: rendered.install_inputs.map(Digest::to_wire).unwrap_or_default(),
             partial: rendered.wait.is_some(),
         }

@@ -1,6 +1,10 @@
 //! One component of a Delivery: all that it is rendered from, or what is missing.
 
-use std::{collections::BTreeMap, mem, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    sync::Arc,
+};
 
 use serde_json::{Value, json};
 use spokesync_api::{
@@ -9,6 +13,7 @@ use spokesync_api::{
 };
 use spokesync_proto::{Digest, UnitId, wire::Holding};
 use spokesync_render::{
+    Keyring,
     fetch::Snapshot,
     render::{Recipe, footprint},
 };
@@ -20,7 +25,7 @@ use crate::{
     },
     packages::{Family, PackageVersion, Packages, Platform, UpgradePath, not_granted},
     sources::{KnownSource, Sources, url_of},
-    spec::{InstanceTerms, chart_of, path_of, source_of},
+    spec::{InstanceTerms, chart_of, path_of, source_of, values_sources_of},
     tenants::Tenants,
 };
 
@@ -83,6 +88,7 @@ pub struct ComponentOwner<'a> {
     pub spec: &'a DeliverySpec,
     /// What templates see as `owner`.
     pub object: &'a Arc<Value>,
+    pub object_digest: Digest,
     pub instance: Option<&'a InstanceTerms>,
 }
 
@@ -116,8 +122,10 @@ struct Gathering<'a> {
     snapshots: BTreeMap<String, Snapshot>,
     /// The digest of each Source's content, and the version of each object that `valuesFrom` names without a template.
     states: Vec<Value>,
-    /// For each entry of `valuesFrom` whose name is a template, the joint version of the objects that it may name.
-    patterns: Vec<String>,
+    /// The state of each thing that a render can read. For a Source, that is only the files in the stage's footprint,
+    /// so a commit to other files causes no render.
+    reads: Vec<Value>,
+    keyrings: BTreeMap<String, Keyring>,
     footprints: Vec<Value>,
     repositories: Vec<String>,
     revisions: Vec<String>,
@@ -155,7 +163,10 @@ impl<'a> Gathering<'a> {
         let has_failed = trouble.as_ref().is_some_and(|trouble| trouble.state == UnitState::Failed);
         // A commit that the Source fails to fetch may have touched the component's files, so it counts as a change.
         let unseen = if has_failed { fetch.behind() } else { None };
-        self.footprints.push(json!([fetch.snapshot().map(|snapshot| footprint(stage, snapshot)), unseen]));
+        let files = fetch.snapshot().map(|snapshot| footprint(stage, name, snapshot));
+        self.footprints.push(json!([files, unseen]));
+        self.reads.push(json!(files));
+        self.add_keyring(namespace, name);
         self.is_behind |= fetch.behind().is_some();
         self.is_loading |= fetch.behind().is_some() && !has_failed;
 
@@ -174,7 +185,8 @@ impl<'a> Gathering<'a> {
             return self.obstacles.extend(trouble);
         };
         let mut content = fetch.content();
-        let chart = if spec.helm.is_some() { chart_of(stage) } else { None };
+        let chart =
+            if spec.helm.is_some() && source_of(stage) == Some(name) { chart_of(stage) } else { None };
         match chart.map(|chart| snapshot.charts.get(&chart)) {
             None => self.revisions.push(revision.into()),
             Some(Some(Ok(chart))) => {
@@ -182,9 +194,9 @@ impl<'a> Gathering<'a> {
                 // The other charts in the repository have no bearing on the component.
                 content = Some(chart.files.digest);
             }
-            Some(Some(Err(error))) => {
-                self.obstacles.push(Status::failed(Reason::FetchFailed, format!("Source {name}: {error}")))
-            }
+            Some(Some(Err(error))) => self
+                .obstacles
+                .push(Status::failed(error.reason.clone(), format!("Source {name}: {}", error.message))),
             Some(None) => {
                 let awaited =
                     || Status::pending(Reason::Fetching, format!("Source {name} has yet to fetch the chart"));
@@ -194,6 +206,21 @@ impl<'a> Gathering<'a> {
         self.snapshots.insert(name.into(), snapshot.clone());
         self.states.push(json!(content));
         self.fetch_trouble = self.fetch_trouble.take().or(trouble);
+    }
+
+    fn add_keyring(&mut self, namespace: &str, source: &str) {
+        match self.inputs.sources.keyring(&key(namespace, source)) {
+            None => {}
+            Some(Err(obstacle)) => self.obstacles.push(obstacle),
+            Some(Ok(keyring)) => {
+                if namespace == self.owner.id.namespace() {
+                    let version = self.configs().version(ValuesKind::Secret, &keyring.secret);
+                    self.observed.insert(format!("Secret/{}", keyring.secret), version.into());
+                }
+                self.reads.push(json!([source, keyring.digest()]));
+                self.keyrings.insert(source.into(), keyring);
+            }
+        }
     }
 
     /// Returns the upgrade path to the Package, through the Packages of its family that the owner may use.
@@ -227,15 +254,14 @@ impl<'a> Gathering<'a> {
             return self.obstacles.push(obstacle);
         }
         let version = if pattern.is_some() {
-            let version = joint_version(name, configs.fitting(from.kind, name));
-            self.patterns.push(version.clone());
-            version
+            joint_version(name, configs.fitting(from.kind, name))
         } else {
             let version = configs.version(from.kind, name);
             self.states.push(json!(version));
             self.footprints.push(json!(version));
             version.into()
         };
+        self.reads.push(json!(version));
         self.observed.insert(format!("{:?}/{name}", from.kind), version);
     }
 
@@ -261,11 +287,10 @@ impl<'a> Gathering<'a> {
         if let Some(obstacle) = self.obstacles.iter().min_by_key(|obstacle| obstacle.state) {
             return Err(obstacle.clone());
         }
-        let ComponentOwner { id, spec: delivery, object, instance } = self.owner;
+        let ComponentOwner { id, spec: delivery, object, object_digest, instance } = self.owner;
         let RenderInputs { settings, sources, .. } = self.inputs;
         let status_from = instance.map(|instance| instance.status_from.clone()).unwrap_or_default();
-        let inputs =
-            json!([spec, object, delivery.drift.ignore, status_from, self.states, self.patterns, expanders]);
+        let inputs = json!([spec, object_digest, delivery.drift.ignore, status_from, self.reads, expanders]);
         let recipe = Recipe {
             component: spec.clone(),
             defaults: Default::default(),
@@ -273,6 +298,7 @@ impl<'a> Gathering<'a> {
             allows_empty: object["metadata"]["annotations"][annotation::ALLOW_EMPTY] == "true",
             ignored_drift: delivery.drift.ignore.clone(),
             sources: mem::take(&mut self.snapshots),
+            keyrings: mem::take(&mut self.keyrings),
             configs: self.configs().snapshot(),
             expanders: sources.configs(&settings.namespace).snapshot(),
             repositories: sources.repositories(home),
@@ -303,7 +329,8 @@ impl CompiledComponent {
             fetch_trouble: None,
             snapshots: BTreeMap::new(),
             states: Vec::new(),
-            patterns: Vec::new(),
+            reads: Vec::new(),
+            keyrings: BTreeMap::new(),
             footprints: Vec::new(),
             repositories: Vec::new(),
             revisions: Vec::new(),
@@ -313,7 +340,7 @@ impl CompiledComponent {
             is_loading: false,
         };
         for stage in &spec.stages {
-            if let Some(name) = source_of(stage) {
+            for name in source_of(stage).into_iter().chain(values_sources_of(stage)) {
                 gathered.add_source(stage, name);
             }
         }
@@ -324,10 +351,14 @@ impl CompiledComponent {
         }
         let of_packages =
             upgrade_path.iter().flat_map(UpgradePath::steps).flat_map(|step| &step.package.spec.stages);
-        let needs_expanders = of_packages.chain(&spec.stages).any(|stage| stage.grpc.is_some());
+        let home = package.as_deref().map_or(owner.id.namespace(), namespace_of);
+        let of_packages = Vec::from_iter(of_packages);
+        for source in BTreeSet::from_iter(of_packages.iter().filter_map(|stage| source_of(stage))) {
+            gathered.add_keyring(home, source);
+        }
+        let needs_expanders = of_packages.into_iter().chain(&spec.stages).any(|stage| stage.grpc.is_some());
         let expanders = if needs_expanders { gathered.add_expanders() } else { Vec::new() };
 
-        let home = package.as_deref().map_or(owner.id.namespace(), namespace_of);
         let recipe = gathered.recipe(spec, home, &expanders);
         let target = upgrade_path.as_ref().map(|path| &path.target.package);
         gathered.revisions.dedup();

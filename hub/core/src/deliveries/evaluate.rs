@@ -137,7 +137,7 @@ impl ClusterContext<'_> {
         // Any component of a suspended Delivery may want an object that another owner drops meanwhile, even a component
         // that the cluster has yet to get.
         if delivery.spec.suspend && !keeps_its_terms && !delivery.is_deleting && state.is_selected() {
-            for component in &delivery.components {
+            for component in delivery.components_for(self.name) {
                 let terms = delivery.awaiting(component, true, self.terms(true));
                 state.directives.insert(component.unit.clone(), Directive { staging, ..hold().on(terms) });
             }

@@ -20,6 +20,7 @@ mod renders;
 mod rush;
 mod states;
 mod status;
+mod variants;
 mod writes;
 
 use std::{
@@ -35,8 +36,15 @@ use spokesync_proto::{LookupResult, UnitId};
 use spokesync_runtime::{ResourceType, watch::WatchEvent};
 
 use self::{
-    catalog::DeliveryCatalog, component::RenderInputs, context::ClusterContext, lookups::Lookups,
-    on_cluster::ClusterDelivery, renders::Renders, rush::Rush, states::ClusterDeliveries,
+    catalog::DeliveryCatalog,
+    component::RenderInputs,
+    context::{ClusterContext, template_context},
+    lookups::Lookups,
+    on_cluster::ClusterDelivery,
+    renders::Renders,
+    rush::Rush,
+    states::ClusterDeliveries,
+    variants::TemplateContext,
 };
 pub use self::{
     compiled::CompiledDelivery,
@@ -77,6 +85,10 @@ pub struct Deliveries {
 struct Outdated {
     /// The Deliveries and instances whose record has changed.
     specs: BTreeSet<DeliveryId>,
+    /// The Deliveries that have just been compiled, and so have yet to choose variants for their clusters.
+    unvaried: BTreeSet<DeliveryId>,
+    /// The Deliveries that may have a variant which is not compiled.
+    variants: BTreeSet<DeliveryId>,
     /// The Deliveries whose Sources, values or Packages may have changed.
     components: BTreeSet<DeliveryId>,
     /// The Deliveries whose clusters must be looked for again. A Delivery may concern a cluster that it neither selects
@@ -236,6 +248,9 @@ impl Deliveries {
         } else {
             self.inherited.remove(id);
         }
+        if self.catalog.get(id).is_some_and(CompiledDelivery::has_variants) {
+            self.outdated.unvaried.insert(id.clone());
+        }
         self.outdated.components.insert(id.clone());
         self.outdated.reach.insert(id.clone());
         !needs.is_empty()
@@ -266,6 +281,53 @@ impl Deliveries {
         }
     }
 
+    /// Expands the templates in components for the clusters that are newly selected or have changed. Returns the
+    /// demands of the Deliveries that may need other charts as a result.
+    pub fn choose_variants(
+        &mut self,
+        fleet: Fleet<'_>,
+        cluster_changes: &ClusterChanges,
+        placement_changes: &PlacementChanges,
+    ) -> Demands {
+        let has_variants =
+            |id: &&DeliveryId| self.catalog.get(id).is_some_and(CompiledDelivery::has_variants);
+        let mut pairs = BTreeSet::new();
+        for id in mem::take(&mut self.outdated.unvaried) {
+            let selected = &fleet.placements.of(&OwnerId::Delivery(id.clone())).selected;
+            pairs.extend(selected.iter().map(|cluster| (cluster, id.clone())));
+        }
+        for (owner, moved) in &placement_changes.moved {
+            if let Some(id) = owner.as_delivery().filter(has_variants) {
+                pairs.extend(moved.iter().map(|cluster| (cluster, id.clone())));
+            }
+        }
+        for cluster in cluster_changes.for_renders() {
+            let selecting = fleet.placements.on(cluster).filter_map(OwnerId::as_delivery);
+            pairs.extend(selecting.filter(has_variants).map(|id| (cluster, id.clone())));
+        }
+
+        let mut needing = BTreeSet::new();
+        for (name, id) in pairs {
+            let Some(delivery) = self.catalog.get_mut(&id) else { continue };
+            let is_selected = fleet.placements.of(&OwnerId::Delivery(id.clone())).selected.contains(name);
+            let known =
+                if is_selected { fleet.clusters.get(name).zip(fleet.clusters.record(name)) } else { None };
+            let context = known.map(|(cluster, record)| TemplateContext {
+                cluster: template_context(name, cluster, &record.annotations),
+                is_complete: cluster.facts.is_some(),
+            });
+            if delivery.choose_variants(name, context.as_ref()) {
+                needing.insert(id.clone());
+            }
+            self.outdated.variants.insert(id);
+        }
+        let demand = |id: DeliveryId| {
+            let demand = self.catalog.get(&id)?.demand(&self.settings.namespace);
+            Some((Reader::Delivery(id), demand))
+        };
+        needing.into_iter().filter_map(demand).collect()
+    }
+
     pub fn sync(
         &mut self,
         upstream: Upstream<'_>,
@@ -286,6 +348,11 @@ impl Deliveries {
             }
             self.outdated.pairs.extend(self.states.of(&id).map(|(cluster, _)| (id.clone(), cluster.clone())));
             fx.request_write(WriteKey::Delivery(id), Urgency::Progress);
+        }
+        for id in mem::take(&mut self.outdated.variants) {
+            if let Some(delivery) = self.catalog.get_mut(&id) {
+                delivery.compile_variants(upstream.render_inputs(&self.settings));
+            }
         }
         for id in mem::take(&mut self.outdated.reach) {
             self.find_clusters(&id, upstream.fleet);
@@ -318,19 +385,19 @@ impl Deliveries {
                 self.outdated.components.insert(id.clone());
             }
         }
-        let repositories = &changes.sources.repositories;
-        if changes.tenants.is_empty() && repositories.is_empty() && !changes.packages.any {
+        let namespaces = &changes.sources.namespaces;
+        if changes.tenants.is_empty() && namespaces.is_empty() && !changes.packages.any {
             return;
         }
         for delivery in self.catalog.iter() {
             let id = &delivery.id;
             let is_regranted = changes.tenants.concern(id.namespace());
-            // Any chart may have a dependency in a chart repository of the Delivery's namespace, or of its Package's
+            // A component may use any chart repository or keyring of the Delivery's namespace, or of its Package's
             // namespace.
             let mut homes =
                 delivery.packages.iter().map(|package| namespace_of(package)).chain([id.namespace()]);
             if is_regranted
-                || homes.any(|namespace| repositories.contains(namespace))
+                || homes.any(|namespace| namespaces.contains(namespace))
                 || changes.packages.any && !delivery.packages.is_empty()
             {
                 self.outdated.components.insert(id.clone());
@@ -361,7 +428,7 @@ impl Deliveries {
                 _ => {}
             }
         }
-        for name in changes.described.iter().chain(&changes.linked).chain(&changes.reconfigured) {
+        for name in changes.for_renders() {
             let evaluated = self.states.on(name).map(|(id, _)| id);
             let held = clusters.get(name).into_iter().flat_map(ClusterState::all_holdings);
             let held = held.filter_map(|(unit, _)| Some(&self.catalog.owner_of(unit)?.id));

@@ -78,7 +78,7 @@ impl ClusterContext<'_> {
         let delivery = self.delivery;
         let is_dry_run = delivery.spec.dry_run;
         let mut needs = Vec::new();
-        for component in &delivery.components {
+        for component in delivery.components_for(self.name) {
             needs.push(self.need(component, due.contains(&component.unit), renders, lookups));
         }
         let drafts = Vec::from_iter(needs.into_iter().map(|need| self.draft(need, renders)));

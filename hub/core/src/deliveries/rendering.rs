@@ -4,16 +4,16 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use prost::Message;
 use serde_json::{Value, json};
-use spokesync_api::{Reason, UnitState, names::annotation};
+use spokesync_api::{Reason, UnitState};
 use spokesync_proto::{
     Digest, RELEASE_PROTOCOL_VERSION, UnitId,
-    wire::{self, Answer, Holding},
+    wire::{Answer, Holding},
 };
 use spokesync_render::render::{Access, Content, LookupRequest, Reader, Rendered, Request, Wait};
 
 use super::{
     component::{Choice, CompiledComponent},
-    context::ClusterContext,
+    context::{ClusterContext, template_context},
     lookups::Lookups,
     on_cluster::RenderKey,
     renders::Renders,
@@ -96,19 +96,6 @@ impl<'a> ClusterContext<'a> {
         component.choose(self.cluster.holding(&component.unit), platform)
     }
 
-    /// What templates see as `cluster`.
-    fn template_context(&self, facts: &wire::Facts) -> Value {
-        // The annotations that are meant for the hub are left out. Removals wait for renders, so if confirming a
-        // removal started a render, that render would undo the confirmation.
-        let is_the_hubs =
-            |key: &str| [annotation::CONFIRM, annotation::LENT_LABELS, annotation::FIRST_JOIN].contains(&key);
-        let annotations = BTreeMap::from_iter(self.annotations.iter().filter(|(key, _)| !is_the_hubs(key)));
-        json!({
-            "name": self.name, "labels": self.cluster.labels(), "annotations": annotations,
-            "kubernetesVersion": facts.server_version, "platform": facts.server_platform,
-        })
-    }
-
     fn request(
         &self,
         unit: &UnitId,
@@ -120,7 +107,11 @@ impl<'a> ClusterContext<'a> {
         let apis = self.cluster.apis.as_ref()?;
         let facts = self.cluster.facts.as_ref()?;
         let earlier = self.earlier_component(unit);
-        let context = if recipe.reads_the_cluster() { self.template_context(facts) } else { Value::Null };
+        let context = if recipe.reads_the_cluster() {
+            template_context(self.name, self.cluster, self.annotations)
+        } else {
+            Value::Null
+        };
         let asks_the_cluster = recipe.has_chart() && self.speaks(RELEASE_PROTOCOL_VERSION);
         let addressee =
             if asks_the_cluster { json!([self.name, self.cluster.join_id()]) } else { Value::Null };

@@ -91,6 +91,10 @@ impl Renders {
         self.result(render)?.as_ref().ok()
     }
 
+    pub fn all_rendered(&self) -> impl Iterator<Item = &Rendered> {
+        self.all.values().filter_map(|render| render.result.as_ref()?.as_ref().ok())
+    }
+
     /// Records that the cluster needs this render until `release`, and queues the render if it is new.
     pub fn request(
         &mut self,

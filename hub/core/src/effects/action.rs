@@ -11,7 +11,7 @@ use spokesync_proto::{
 };
 use spokesync_render::{
     Data,
-    fetch::{Fetch, Reach, Snapshot},
+    fetch::{Fetch, FetchError, Reach, Snapshot},
     render::{Configs, Failure, Rendered, Request},
 };
 use spokesync_runtime::{Event, Labels, Name, ResourceType, watch::Query};
@@ -42,6 +42,8 @@ pub enum Action {
     ProbeExpanders(Vec<(String, Data)>),
     /// Sets the identity that holds this cluster name. A stream under any other identity must end.
     SetIdentity(ClusterName, Option<ClusterIdentity>),
+    /// Sets whether the hub runs this cluster's agent itself.
+    SetBuiltIn(ClusterName, bool),
     /// Hands a connected cluster its complete desired state.
     Publish(ClusterName, DesiredState, Orders),
     /// Stores the labels of a deleted WorkloadCluster, in case its cluster joins again.
@@ -133,7 +135,7 @@ pub struct DeployKey {
 
 pub struct FetchDone {
     pub id: FetchId,
-    pub result: Result<Snapshot, String>,
+    pub result: Result<Snapshot, FetchError>,
     pub public_key: Option<String>,
 }
 

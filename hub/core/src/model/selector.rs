@@ -81,6 +81,13 @@ impl Selector {
         })
     }
 
+    /// Whether the selector explicitly asks for the hub's own cluster, by its label or by its name.
+    pub fn asks_for_the_hub(&self) -> bool {
+        self.0.iter().filter(|requirement| !requirement.negated).any(|Requirement { key, values, .. }| {
+            key == label::HUB_CLUSTER || key == label::CLUSTER_NAME && !values.is_empty()
+        })
+    }
+
     pub fn matches_everything(&self) -> bool {
         self.0.is_empty()
     }

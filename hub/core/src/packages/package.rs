@@ -10,13 +10,14 @@ use spokesync_render::{
     Range,
     fetch::Snapshot,
     render::{inspect, stage_name, stage_title},
+    variant::templated_fields,
 };
 use spokesync_runtime::{Labels, abbreviate};
 
 use super::upgrade_path::PackageVersion;
 use crate::{
     model::{Origin, Status},
-    spec::{chart_of, path_of, readiness_faults, source_of, stages_faults},
+    spec::{chart_of, path_of, readiness_faults, source_of, stages_faults, values_sources_of},
 };
 
 pub struct Package {
@@ -63,7 +64,19 @@ fn faults(spec: &PackageSpec) -> Vec<String> {
         .iter()
         .filter(is_malformed)
         .map(|api| format!("requiredAPIs: {api:?} is not group/version or group/version/Kind"));
-    let rest = [readiness_faults(&spec.readiness), stages_faults(&spec.stages, "of the component")].concat();
+    let mut rest =
+        [readiness_faults(&spec.readiness), stages_faults(&spec.stages, "of the component")].concat();
+    for field in templated_fields(&spec.stages) {
+        rest.push(format!("{field}: a Package is the same for all clusters, so this can be no template"));
+    }
+    for (index, stage) in
+        spec.stages.iter().enumerate().filter(|(_, stage)| !values_sources_of(stage).is_empty())
+    {
+        rest.push(format!(
+            "{}: a Package takes valuesFiles only from the chart's Source",
+            stage_title(stage, index)
+        ));
+    }
     version.into_iter().chain(ranges).chain(apis).chain(rest).collect()
 }
 
@@ -77,7 +90,7 @@ fn content(stage: &Stage, snapshot: &Snapshot, is_a_repository: bool) -> Result<
         let Some(chart) = snapshot.charts.get(&name) else {
             return Err(Status::pending(Reason::Fetching, "its chart is being fetched"));
         };
-        let chart = chart.as_ref().map_err(|error| Status::failed(Reason::FetchFailed, error))?;
+        let chart = chart.as_ref().map_err(|error| Status::failed(error.reason.clone(), &error.message))?;
         (&chart.version, &chart.files)
     } else {
         let Some(files) = &snapshot.artifact else {

@@ -7,7 +7,7 @@ use spokesync_api::{ArtifactStatus, Reason, SourceSpec, UnitState, ValuesKind};
 use spokesync_proto::Digest;
 use spokesync_render::{
     Data, Limits,
-    fetch::{Access, ChartName, Fetch, IDENTITY, Reach, Snapshot},
+    fetch::{Access, ChartName, Fetch, FetchError, IDENTITY, Reach, Snapshot},
 };
 use spokesync_runtime::{Backoff, Name, abbreviate};
 
@@ -41,7 +41,9 @@ struct FetchRequest {
 
 #[derive(Clone, Copy, PartialEq)]
 struct RequestId {
-    /// The digest of the spec without `suspend`. A fetch builds only on a snapshot of the same spec.
+    /// The digest of `spec.verify` and of its keys, if the Source has that.
+    trust: Option<Digest>,
+    /// The digest of `trust`, and of the spec without `suspend`. A fetch builds only on a snapshot of the same spec.
     spec: Digest,
     /// The digest of the spec, and of the versions of the Secrets and the ConfigMap that it names. The result of a
     /// fetch with a different `substance` is of no use.
@@ -76,21 +78,22 @@ pub struct FetchState {
     answered: Option<RequestId>,
     backoff: Backoff,
     snapshot: Option<Snapshot>,
-    /// The `RequestId::spec` of the snapshot.
-    snapshot_spec: Digest,
-    error: Option<String>,
+    /// The request that has brought the snapshot.
+    snapshot_request: Option<RequestId>,
+    error: Option<FetchError>,
     public_key: Option<String>,
 }
 
-/// The objects that a Source names: the Secret with its login, the Secret with its certificates, and the ConfigMap with
-/// its files.
-pub fn configs_named_by(spec: &SourceSpec) -> [Option<(ValuesKind, &str)>; 3] {
+/// The objects that a fetch needs: the Secret with its login, the Secret with its certificates, the ConfigMap with its
+/// files, and the Secret with the keys that it trusts.
+fn configs_named_by(spec: &SourceSpec) -> [Option<(ValuesKind, &str)>; 4] {
     [
-        (ValuesKind::Secret, &spec.secret_ref),
-        (ValuesKind::Secret, &spec.cert_secret_ref),
-        (ValuesKind::ConfigMap, &spec.config_map),
+        (ValuesKind::Secret, spec.secret_ref.as_ref()),
+        (ValuesKind::Secret, spec.cert_secret_ref.as_ref()),
+        (ValuesKind::ConfigMap, spec.config_map.as_ref()),
+        (ValuesKind::Secret, spec.verify.as_ref().map(|verify| &verify.secret_ref)),
     ]
-    .map(|(kind, reference)| Some((kind, reference.as_ref()?.name.as_str())))
+    .map(|(kind, reference)| Some((kind, reference?.name.as_str())))
 }
 
 impl FetchRequest {
@@ -100,13 +103,16 @@ impl FetchRequest {
             return Err(Status::pending(Reason::Suspended, "it was suspended before its first fetch"));
         }
         let named = configs_named_by(spec);
-        let [secret, certificates, files] =
+        let [secret, certificates, files, trusted_keys] =
             named.map(|named| named.map_or(Ok(Data::default()), |(kind, name)| configs.require(kind, name)));
         let versions = named.map(|named| named.map(|(kind, name)| configs.version(kind, name)));
         let charts = Vec::from_iter(demand.charts.iter().map(|chart| [&chart.name, &chart.range]));
         let substance = Digest::of(json!([spec, versions]).to_string());
+        let trusted_keys = trusted_keys?;
+        let trust = spec.verify.as_ref().map(|verify| Digest::of(json!([verify, trusted_keys]).to_string()));
         let id = RequestId {
-            spec: Digest::of(json!(SourceSpec { suspend: false, ..spec.clone() }).to_string()),
+            trust,
+            spec: Digest::of(json!([SourceSpec { suspend: false, ..spec.clone() }, trust]).to_string()),
             substance,
             whole: Digest::of(json!([substance, charts, demand.requests]).to_string()),
         };
@@ -119,6 +125,7 @@ impl FetchRequest {
                 reach: demand.reach.clone(),
             },
             files: files?,
+            trusted_keys: spec.verify.is_some().then_some(trusted_keys),
             charts: demand.charts.clone(),
             previous: None,
             pin: demand.frozen_artifact().map(|stored| stored.revision.clone()),
@@ -148,7 +155,7 @@ impl FetchState {
             answered: None,
             backoff: Backoff::exact(Duration::from_secs(1), Duration::from_secs(60)),
             snapshot: None,
-            snapshot_spec: Digest::default(),
+            snapshot_request: None,
             error: None,
             public_key: None,
         }
@@ -191,7 +198,7 @@ impl FetchState {
             (Ok(request), _) if self.answered != Some(request.id) => {
                 Some(Status::pending(Reason::Fetching, "it is being fetched"))
             }
-            (_, error) => error.as_ref().map(|error| Status::failed(Reason::FetchFailed, error)),
+            (_, error) => error.as_ref().map(|error| Status::failed(error.reason.clone(), &error.message)),
         }
     }
 
@@ -200,7 +207,8 @@ impl FetchState {
         let snapshot = self.snapshot.as_ref()?;
         let files = snapshot.artifact.as_ref().map(|artifact| artifact.digest_with_gaps());
         let charts = snapshot.charts.iter().map(|(name, chart)| {
-            json!([name.name, name.range, chart.as_ref().map(|chart| chart.files.digest)])
+            let content = chart.as_ref().map(|chart| chart.files.digest).map_err(|error| &error.message);
+            json!([name.name, name.range, content])
         });
         Some(Digest::of(json!([files, Vec::from_iter(charts)]).to_string()))
     }
@@ -243,7 +251,9 @@ impl FetchState {
         let request = FetchRequest::new(demand, configs, limits);
         let old_id = self.request.as_ref().map(|request| request.id);
         let new_id = request.as_ref().map(|request| request.id);
-        if old_id == new_id {
+        let has_begun_to_verify = demand.spec.verify.is_some()
+            && self.snapshot_request.is_some_and(|request| request.trust.is_none());
+        if old_id == new_id && !has_begun_to_verify {
             return false;
         }
         self.is_outpaced &= old_id.ok().map(|id| id.substance) == new_id.ok().map(|id| id.substance);
@@ -261,6 +271,16 @@ impl FetchState {
             self.public_key = None;
         }
         self.frozen_on = demand.frozen_artifact().map(|stored| stored.digest.clone());
+        // Content that was not checked against the keys that count now must not be rendered, even if no other comes.
+        let checked_with = self.snapshot_request.and_then(|request| request.trust);
+        let is_unchecked = match &request {
+            Ok(request) => request.id.trust != checked_with,
+            Err(_) => checked_with.is_none(),
+        };
+        if demand.spec.verify.is_some() && is_unchecked {
+            self.snapshot = None;
+            self.snapshot_request = None;
+        }
         self.request = request;
         self.backoff.reset();
         true
@@ -273,7 +293,8 @@ impl FetchState {
         }
         let is_new = self.answered != Some(*id) || self.public_key.is_none();
         let is_ssh = fetch.spec.git.as_ref().is_some_and(|git| git.is_ssh());
-        let previous = if self.snapshot_spec == id.spec { self.snapshot.clone() } else { None };
+        let has_same_spec = self.snapshot_request.is_some_and(|request| request.spec == id.spec);
+        let previous = if has_same_spec { self.snapshot.clone() } else { None };
         self.running = Some(*id);
         Some(FetchJob {
             id: FetchId { key, request: id.whole, is_pinned },
@@ -309,13 +330,15 @@ impl FetchState {
             Ok(snapshot) if self.has_moved(&snapshot, &spec) => self.error = Some(MOVED.into()),
             Ok(snapshot) => {
                 self.snapshot = Some(snapshot);
-                self.snapshot_spec = fetched.spec;
+                self.snapshot_request = Some(fetched);
                 self.error = None;
                 self.has_worked = true;
                 let commit = self.commit().map(String::from);
                 self.lag.take_if(|lag| lag.is_catching_up || commit.as_ref() == Some(&lag.commit));
             }
-            Err(error) => self.error = Some(abbreviate(&error, 1000)),
+            Err(error) => {
+                self.error = Some(FetchError { message: abbreviate(&error.message, 1000), ..error })
+            }
         }
         let pause = self.pause(&id.key, &spec);
         if is_overtaken || self.lag.as_ref().is_some_and(|lag| !lag.is_catching_up) {

@@ -6,6 +6,7 @@ mod demand;
 mod fetch_state;
 mod fetches;
 mod status;
+mod warnings;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,19 +20,20 @@ use spokesync_api::{
     ArtifactStatus, Source, SourceSpec, SourceStatus, ValuesKind,
     names::{EXPANDER_PREFIX, annotation},
 };
+use spokesync_proto::Digest;
 use spokesync_render::{
-    Data,
+    Data, Keyring,
     render::{KnownRepository, Repositories},
 };
 use spokesync_runtime::{RawObject, watch::WatchEvent};
 
 pub use self::{
-    address::url_of,
+    address::{repository_id, url_of},
     demand::{ConfigName, Demand, Demands, Reader},
     fetch_state::{FetchDemand, FetchState},
     fetches::Fetches,
 };
-use self::{configs::DemandedConfigs, fetch_state::configs_named_by, status::source_status};
+use self::{configs::DemandedConfigs, status::source_status, warnings::warnings};
 use crate::{
     effects::{Effects, FetchDone},
     model::{
@@ -54,6 +56,8 @@ pub struct Sources {
     readers: BTreeMap<Key, BTreeSet<Reader>>,
     /// The chart repositories of each namespace that has any. The dependencies of charts are looked for in them.
     repositories: BTreeMap<String, Arc<Repositories>>,
+    /// The digest of the keyring of each Source that has `decryption`, or why it has no keyring yet.
+    keyrings: BTreeMap<Key, Result<Digest, Status>>,
     /// The Sources whose fetch request may have changed.
     outdated: BTreeSet<Key>,
     /// The Sources that have changed in a way that their readers must be told of.
@@ -65,8 +69,9 @@ pub struct Sources {
 pub struct SourceChanges {
     /// The readers that have demanded a Source, a ConfigMap or a Secret which has changed.
     pub readers: BTreeSet<Reader>,
-    /// The namespaces in which a chart repository has changed.
-    pub repositories: BTreeSet<String>,
+    /// The namespaces in which a chart repository or a keyring has changed. Components use those without demanding
+    /// them, for the dependencies of charts and for the files of Packages.
+    pub namespaces: BTreeSet<String>,
     /// Whether any Source has changed, whoever reads it.
     pub any: bool,
     /// Whether any Secret that registers an expander may have changed.
@@ -97,6 +102,7 @@ impl Sources {
             demands: BTreeMap::new(),
             readers: BTreeMap::new(),
             repositories: BTreeMap::new(),
+            keyrings: BTreeMap::new(),
             outdated: BTreeSet::new(),
             changed: BTreeSet::new(),
             have_expanders_changed: false,
@@ -114,6 +120,20 @@ impl Sources {
 
     pub fn configs(&self, namespace: &str) -> &ConfigCache {
         self.configs.of(namespace)
+    }
+
+    /// The keys of a Source that has `decryption`. A missing Secret is no obstacle, as it matters only to renders that
+    /// read an encrypted file.
+    pub fn keyring(&self, key: &str) -> Option<Result<Keyring, Status>> {
+        let decryption = self.get(key)?.spec.decryption.as_ref()?;
+        let secret = &decryption.secret_ref.name;
+        let configs = self.configs(namespace_of(key));
+        Some(configs.check(ValuesKind::Secret, secret).map(|()| Keyring {
+            secret: secret.clone(),
+            keys: configs.get(ValuesKind::Secret, secret).cloned(),
+            ignores_mac: decryption.ignore_mac,
+            is_a_tenants: !self.settings.is_system(namespace_of(key)),
+        }))
     }
 
     pub fn repositories(&self, namespace: &str) -> Arc<Repositories> {
@@ -151,7 +171,10 @@ impl Sources {
     pub fn observe(&mut self, event: WatchEvent) {
         for key in self.records.update(event) {
             let spec = self.records.get(&key).and_then(|record| record.spec.as_ref().ok());
-            let named = spec.into_iter().flat_map(configs_named_by).flatten();
+            let secrets =
+                spec.into_iter().flat_map(SourceSpec::secrets).map(|name| (ValuesKind::Secret, name));
+            let files = spec.and_then(|spec| spec.config_map.as_ref());
+            let named = secrets.chain(files.map(|files| (ValuesKind::ConfigMap, files.name.as_str())));
             let configs = named.map(|(kind, name)| ConfigName::new(namespace_of(&key), kind, name)).collect();
             self.set_demand(Reader::Source(key.clone()), Demand { configs, ..Demand::default() });
             self.outdated.insert(key);
@@ -229,8 +252,12 @@ impl Sources {
             let regranted = self.records.keys().filter(|key| tenant_changes.concern(namespace_of(key)));
             self.outdated.extend(regranted.cloned());
         }
+        let mut namespaces = BTreeSet::new();
         for key in mem::take(&mut self.outdated) {
             self.update(&key, tenants, fx);
+            if self.update_keyring(&key) {
+                namespaces.insert(namespace_of(&key).to_owned());
+            }
         }
         self.fetches.start_jobs(fx);
 
@@ -239,9 +266,10 @@ impl Sources {
             readers.extend(self.readers_of(key).cloned());
             fx.request_write(WriteKey::Source(key.clone()), Urgency::Outcome);
         }
+        namespaces.append(&mut self.update_repositories(&changed));
         SourceChanges {
             readers,
-            repositories: self.update_repositories(&changed),
+            namespaces,
             any: !changed.is_empty(),
             expanders: mem::take(&mut self.have_expanders_changed),
         }
@@ -277,6 +305,20 @@ impl Sources {
         }
     }
 
+    /// Returns whether the Source's keyring has changed, or the Secret that holds it.
+    fn update_keyring(&mut self, key: &Key) -> bool {
+        let state = self.keyring(key).map(|keyring| {
+            let keyring = keyring?;
+            let version = self.configs(namespace_of(key)).version(ValuesKind::Secret, &keyring.secret);
+            Ok(Digest::of_parts([keyring.digest().as_bytes(), version.as_bytes()]))
+        });
+        let earlier = match state.clone() {
+            Some(state) => self.keyrings.insert(key.clone(), state),
+            None => self.keyrings.remove(key),
+        };
+        earlier != state
+    }
+
     /// Returns the namespaces in which one of these Sources is a chart repository, or was one.
     fn update_repositories(&mut self, changed: &BTreeSet<Key>) -> BTreeSet<String> {
         let is_a_repository = |key: &&Key| {
@@ -310,7 +352,12 @@ impl Sources {
 
     pub fn write(&self, key: &Key, tenants: &Tenants, now: Timestamp) -> Option<Write> {
         let record = self.records.get(key)?;
-        let status = source_status(record, self.fetches.get(key), tenants.unserved(namespace_of(key)), now)?;
+        let namespace = namespace_of(key);
+        let is_a_tenants = !self.settings.is_system(namespace);
+        let warnings =
+            record.spec.as_ref().ok().and_then(|spec| warnings(spec, self.configs(namespace), is_a_tenants));
+        let status =
+            source_status(record, self.fetches.get(key), tenants.unserved(namespace), warnings, now)?;
         Some(record.write::<Source>(record.set_status(status)))
     }
 }

@@ -2,18 +2,22 @@
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use spokesync_api::{ArtifactStatus, Reason, SourceSpec, SourceStatus, UnitState};
+use spokesync_api::{ArtifactStatus, Reason, SourceSpec, SourceStatus, UnitState, names::webhook_path};
 use spokesync_render::fetch::Snapshot;
 
 use super::fetch_state::FetchState;
 use crate::model::{Record, Status};
 
+/// The most signatures that are listed. A chart repository has one for each chart.
+const MAX_SIGNATURES: usize = 20;
+
 /// Works out a Source's status, or returns `None` while the stored status is to stay. `unserved` is why the hub does
-/// not serve the Source's namespace, if it does not.
+/// not serve the Source's namespace, if it does not. `warnings` is `None` while they are not known.
 pub fn source_status(
     record: &Record<SourceSpec, SourceStatus>,
     fetch: Option<&FetchState>,
     unserved: Option<Status>,
+    warnings: Option<Vec<String>>,
     now: Timestamp,
 ) -> Option<SourceStatus> {
     let stored = record.status.clone().unwrap_or_default();
@@ -35,7 +39,16 @@ pub fn source_status(
     {
         return None;
     }
+    let has_webhook = fault.is_none() && record.spec.as_ref().is_ok_and(|spec| spec.webhook.is_some());
+    let signatures = snapshot.into_iter().flat_map(Snapshot::signatures);
     Some(SourceStatus {
+        signatures: signatures.take(MAX_SIGNATURES).cloned().collect(),
+        webhook_path: if has_webhook {
+            webhook_path(&record.name.namespace, &record.name.name)
+        } else {
+            String::new()
+        },
+        warnings: warnings.unwrap_or(stored.warnings),
         observed_generation: record.generation,
         last_handled_reconcile_at: if is_fetching {
             stored.last_handled_reconcile_at

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use spokesync_api::{ComponentSpec, DeliverySpec, ReadinessRule, Reason, Stage, Target};
+use spokesync_api::{ComponentSpec, DeliverySpec, ReadinessRule, Reason, Stage, Target, is_template};
 use spokesync_expression::{lookup::compile_field, readiness::Rule};
 use spokesync_render::{
     Range,
     render::{Matcher, release_name, stage_name, stage_title},
+    variant::template_faults,
 };
 
 use crate::{
@@ -88,6 +89,7 @@ fn component_faults(component: &ComponentSpec, spec: &DeliverySpec, within_reach
     }
     faults.extend(readiness_faults(&component.readiness));
     faults.extend(stages_faults(&component.stages, &component.name));
+    faults.extend(template_faults(component));
     if let Some(package) = &component.package_ref
         && !within_reach.contains(&&*package.namespace)
     {
@@ -137,6 +139,10 @@ fn stage_faults(stage: &Stage) -> Vec<String> {
     let rules = [
         (has_path && is_inline, "give either path or inline"),
         (stage.jinja.is_some() && !has_path && !is_inline, "give path or inline"),
+        (
+            stage.jinja.as_ref().is_some_and(|jinja| jinja.skip_subfolders),
+            "skipSubfolders is only for manifests",
+        ),
         (!is_inline && !is_fed && stage.source_ref.is_none(), "it needs a sourceRef"),
         (is_fed && stage.source_ref.is_some(), "a stage of this type reads no Source; remove its sourceRef"),
         (is_fed && stage.name.is_empty(), "it needs a name, by which later stages read its result"),
@@ -151,6 +157,7 @@ fn stage_faults(stage: &Stage) -> Vec<String> {
     let range = stage
         .helm
         .as_ref()
+        .filter(|helm| !is_template(&helm.version))
         .and_then(|helm| helm.version.parse::<Range>().err())
         .map(|error| error.to_string());
     let targets = stage.patches.iter().filter_map(|patch| target_fault(patch.target.as_ref()?));

@@ -8,5 +8,5 @@ mod stages;
 pub use self::{
     check::{check, is_in_cycle, readiness_faults, stages_faults},
     input::{DeliveryInput, DeliveryUpdate, InstanceFields, InstanceTerms, StoredDelivery},
-    stages::{chart_of, path_of, source_of, sources_of},
+    stages::{chart_of, path_of, source_of, sources_of, values_sources_of},
 };

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use spokesync_api::Stage;
+use spokesync_api::{Stage, is_template};
 use spokesync_render::fetch::ChartName;
 
 use crate::model::{Key, key};
@@ -11,8 +11,17 @@ pub fn source_of(stage: &Stage) -> Option<&str> {
     stage.source_ref.as_ref().map(|source| source.name.as_str())
 }
 
+/// The Sources that a stage reads values files from, other than the stage's own Source.
+pub fn values_sources_of(stage: &Stage) -> BTreeSet<&str> {
+    let files = stage.helm.iter().flat_map(|helm| &helm.values_files);
+    let names = files.filter_map(|file| Some(file.source_ref.as_ref()?.name.as_str()));
+    names.filter(|name| source_of(stage) != Some(name)).collect()
+}
+
+/// The chart that a stage names. It is `None` while a template stands for the chart's name or version.
 pub fn chart_of(stage: &Stage) -> Option<ChartName> {
-    stage.helm.as_ref().map(|helm| ChartName { name: helm.chart.clone(), range: helm.version.clone() })
+    let helm = stage.helm.as_ref().filter(|helm| !is_template(&helm.chart) && !is_template(&helm.version))?;
+    Some(ChartName { name: helm.chart.clone(), range: helm.version.clone() })
 }
 
 pub fn path_of(stage: &Stage) -> String {
@@ -33,6 +42,9 @@ pub fn sources_of<'a>(
     for stage in stages {
         if let Some(name) = source_of(stage) {
             sources.entry(key(namespace, name)).or_default().extend(chart_of(stage));
+        }
+        for name in values_sources_of(stage) {
+            sources.entry(key(namespace, name)).or_default();
         }
     }
     sources

@@ -42,13 +42,13 @@ impl<'a> View<'a> {
             .any(|reader| matches!(reader, Reader::Delivery(_)) || uses_packages())
     }
 
-    pub(super) fn delivery_miss(self, id: &DeliveryId, cluster: &ClusterName) -> Option<String> {
-        if self.placement(&OwnerId::Delivery(id.clone())).withheld.contains(cluster) {
+    pub(super) fn delivery_miss(self, id: &DeliveryId, name: &ClusterName) -> Option<String> {
+        if self.placement(&OwnerId::Delivery(id.clone())).withheld.contains(name) {
             return Some(
                 "a tenant has enrolled the cluster, and no selector asks for a tenant's cluster".into(),
             );
         }
-        let (Some(delivery), Some(cluster)) = (self.deliveries.get(id), self.clusters().get(cluster)) else {
+        let (Some(delivery), Some(cluster)) = (self.deliveries.get(id), self.clusters().get(name)) else {
             let unserved = self.why_unserved(id.namespace());
             return Some(
                 unserved.unwrap_or("it or the cluster is not valid for delivery; see its status".into()),
@@ -73,6 +73,10 @@ impl<'a> View<'a> {
         let is_refused = self.upstream.tenants.access(id.namespace(), cluster.labels()).is_err();
         if unselected.is_none() && is_refused {
             return Some(format!("no TenantGrant lets namespace {} reach it", id.namespace()));
+        }
+        let is_selected = self.placement(&OwnerId::Delivery(id.clone())).selected.contains(name);
+        if unselected.is_none() && cluster.description.is_built_in && !is_selected {
+            return Some("it is the hub itself, and no selector asks for the label spokesync.io/hub".into());
         }
         unselected
     }

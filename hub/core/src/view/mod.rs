@@ -54,6 +54,11 @@ impl<'a> View<'a> {
         self.clusters().names()
     }
 
+    /// The clusters whose API server is the hub's own.
+    pub fn hub_clusters(self) -> impl Iterator<Item = &'a ClusterName> {
+        self.clusters().iter().filter(|(_, cluster)| cluster.description.is_hub).map(|(name, _)| name)
+    }
+
     /// The clusters whose agent has not reported which kinds they serve, each with the `ClusterInfo` of its stored
     /// report.
     pub fn unheard_clusters(self) -> impl Iterator<Item = (&'a ClusterName, Option<&'a ClusterInfo>)> {

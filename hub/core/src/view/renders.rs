@@ -8,7 +8,7 @@ use spokesync_proto::{
     DesiredState, Digest, Directive, Unit, UnitId,
     wire::{ContentTerms, Terms},
 };
-use spokesync_render::render::Wait;
+use spokesync_render::render::{Secrets, Wait};
 
 use super::View;
 use crate::{
@@ -70,6 +70,15 @@ impl<'a> View<'a> {
             renders.push((&component.unit, render));
         }
         Some(renders)
+    }
+
+    /// The values from Secrets and encrypted files that have gone into the renders of a preview.
+    pub fn secrets(self) -> Secrets {
+        let mut secrets = Secrets::default();
+        for rendered in self.deliveries.renders().all_rendered() {
+            secrets.extend(&rendered.secrets);
+        }
+        secrets
     }
 
     pub fn blind_spots(self) -> BTreeSet<BlindSpot> {

@@ -25,21 +25,23 @@ mod view;
 
 use std::{path::PathBuf, sync::Arc};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 pub use chart::Chart;
 pub use record::Record;
 pub use release::Pure;
 use serde_json::{Map, Value, json};
-use spokesync_api::{Helm, Reason, Stage};
+use spokesync_api::{Helm, Reason, Stage, ValuesFile};
 use spokesync_proto::Digest;
 use spokesync_runtime::to_yaml;
 use tokio::task::block_in_place;
 
 use self::{assembly::Assembly, chart::Habits};
-use super::{Failure, Recipe, Work, values};
+use super::{Failure, Recipe, Work, ciphertext, values};
 use crate::{
     Artifact,
+    artifact::Missing,
     fetch::{ChartName, Snapshot},
+    sops::Ciphertext,
 };
 
 /// A chart with its values. All that its render still needs comes from the cluster.
@@ -65,7 +67,9 @@ pub fn release_name<'a>(component: &'a str, helm: &'a Helm) -> &'a str {
 /// Returns the artifact that has the chart, and the chart's folder in it.
 pub fn locate<'a>(source: &'a Snapshot, helm: &Helm) -> anyhow::Result<(&'a Artifact, String)> {
     match source.charts.get(&ChartName { name: helm.chart.clone(), range: helm.version.clone() }) {
-        Some(chart) => Ok((&chart.as_ref().map_err(|error| anyhow!("{error}"))?.files, String::new())),
+        Some(chart) => {
+            Ok((&chart.as_ref().map_err(|error| anyhow!("{}", error.message))?.files, String::new()))
+        }
         None => {
             let files = source.artifact.as_ref().context(
                 "its Source is a chart repository, which has no files; use a helm stage with a chart",
@@ -109,6 +113,35 @@ fn note_texts(value: &Value, habits: &mut Habits) {
 }
 
 impl Work<'_> {
+    /// Reads one of a stage's values files. `chart` is the artifact with the chart, and the chart's folder in it.
+    async fn values_file(
+        &mut self,
+        stage: &Stage,
+        file: &ValuesFile,
+        chart: (&Artifact, &str),
+    ) -> anyhow::Result<Map<String, Value>> {
+        let (artifact, base) = match &file.source_ref {
+            None => chart,
+            Some(source) => {
+                let files = self
+                    .request
+                    .recipe
+                    .sources
+                    .get(&source.name)
+                    .and_then(|source| source.artifact.as_deref());
+                (files.with_context(|| format!("Source {} has no files", source.name))?, "")
+            }
+        };
+        let path = match artifact.find(base, &file.path) {
+            Err(error) if file.optional && error.is::<Missing>() => return Ok(Map::new()),
+            found => found?,
+        };
+        let source = file.source_ref.as_ref().or(stage.source_ref.as_ref());
+        let bytes = self.decrypt(source, artifact, &[&path]).await?.read(artifact, &path)?;
+        ensure!(Ciphertext::of(&path, &bytes).is_none(), "{path}: {}", ciphertext::ADVICE);
+        values::parse(&file.path, &bytes)
+    }
+
     pub(super) async fn prepare_chart(&mut self, stage: &Stage, helm: &Helm) -> anyhow::Result<Prepared> {
         let renderer = self.renderer;
         let recipe = &self.request.recipe;
@@ -126,10 +159,9 @@ impl Work<'_> {
         let chart = renderer.charts.get(Digest::of_parts(key), assemble).await?;
 
         let mut values = Map::new();
-        for path in &helm.values_files {
-            let bytes =
-                files.find(&folder, path).and_then(|path| files.read(&path)).context("valuesFiles")?;
-            values::merge(&mut values, values::parse(path, &bytes)?);
+        for file in &helm.values_files {
+            let layer = self.values_file(stage, file, (files, &folder)).await.context("valuesFiles")?;
+            values::merge(&mut values, layer);
         }
         let stage_values = match helm.values_template.as_str() {
             "" => self.values.merged.clone(),

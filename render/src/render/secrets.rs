@@ -1,0 +1,82 @@
+//! The secret values that went into a render, and where they have come out.
+
+use std::{collections::BTreeSet, fmt};
+
+use aho_corasick::AhoCorasick;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::{Value, json};
+use spokesync_proto::Unit;
+
+/// The length of the shortest secret that is looked for inside other text. Hiding anything shorter would garble that
+/// text, and protect little.
+pub const SHORTEST_SECRET: usize = 4;
+/// The most objects that are listed as confidential one by one.
+const MAX_HOLDERS: usize = 1000;
+
+#[derive(Clone, Default)]
+pub struct Secrets(BTreeSet<String>);
+
+impl fmt::Debug for Secrets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} secrets", self.0.len())
+    }
+}
+
+impl Secrets {
+    /// Adds the texts and numbers in `value`. A text also counts in base64, and line by line, as templates indent it.
+    pub fn add(&mut self, value: &Value) {
+        match value {
+            Value::Object(members) => members.values().for_each(|member| self.add(member)),
+            Value::Array(items) => items.iter().for_each(|item| self.add(item)),
+            Value::String(text) if !text.trim().is_empty() => {
+                self.0.insert(BASE64_STANDARD.encode(text));
+                self.0.extend(text.lines().map(str::trim).filter(|line| !line.is_empty()).map(String::from));
+            }
+            Value::Number(number) => drop(self.0.insert(number.to_string())),
+            _ => {}
+        }
+    }
+
+    pub fn extend(&mut self, other: &Self) {
+        self.0.extend(other.0.iter().cloned());
+    }
+
+    /// The keys of the objects, other than Secrets, that hold one of the values. See `ContentTerms::confidential`.
+    pub(super) fn holders(&self, unit: &Unit) -> anyhow::Result<Vec<String>> {
+        if self.0.is_empty() {
+            return Ok(Vec::new());
+        }
+        let as_in_json = |secret: &String| {
+            let quoted = json!(secret).to_string();
+            if secret.len() < SHORTEST_SECRET { quoted } else { quoted[1..quoted.len() - 1].to_owned() }
+        };
+        let finder = AhoCorasick::new(self.0.iter().map(as_in_json))?;
+        let mut holders = Vec::new();
+        for clause in unit.clauses().filter(|clause| !clause.key().kind.is_secret()) {
+            let is_in_a_hook = || clause.hooks().any(|hook| finder.is_match(&hook.manifest.json()[..]));
+            if finder.is_match(&clause.manifest.json()[..]) || is_in_a_hook() {
+                holders.push(clause.key().to_string());
+            }
+        }
+        Ok(if holders.len() > MAX_HOLDERS { vec!["*".into()] } else { holders })
+    }
+
+    pub fn finder(self) -> anyhow::Result<SecretFinder> {
+        let long = AhoCorasick::new(self.0.iter().filter(|secret| secret.len() >= SHORTEST_SECRET))?;
+        Ok(SecretFinder { all: self, long })
+    }
+}
+
+pub struct SecretFinder {
+    all: Secrets,
+    long: AhoCorasick,
+}
+
+impl SecretFinder {
+    /// Whether a text holds one of the values, as it is or under base64.
+    pub fn are_in(&self, text: &str) -> bool {
+        let holds = |text: &str| self.all.0.contains(text.trim()) || self.long.is_match(text);
+        holds(text)
+            || BASE64_STANDARD.decode(text.trim()).is_ok_and(|bytes| holds(&String::from_utf8_lossy(&bytes)))
+    }
+}

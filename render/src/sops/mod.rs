@@ -1,0 +1,258 @@
+//! Decrypts files with the `sops` program. Plaintext exists only in memory, and only for the files that a render reads.
+//!
+//! A file names the key servers that sops would dial. So the process that reads the file has no keys, and asks for
+//! them at a gate (`gate.rs`). The gate passes what is allowed on to a second process, which has the keys
+//! (`keyring.rs`) and never sees the file.
+
+mod gate;
+mod keyring;
+
+use std::{env, path::Path, sync::LazyLock, time::Duration};
+
+use anyhow::{Context, anyhow, bail};
+use regex::bytes::Regex;
+use serde_json::Value;
+use spokesync_proto::sops::key_service_client::KeyServiceClient;
+use tempfile::TempDir;
+use tokio::process::Child;
+use tonic::transport::Channel;
+
+use self::gate::Gate;
+pub use self::keyring::Keyring;
+use crate::{
+    process::{Exit, Program},
+    tree::scratch,
+    yaml::{self, MAX_FILE_BYTES},
+};
+
+/// The exit statuses of sops.
+const DAMAGED_VALUE: i32 = 25;
+const MAC_MISMATCH: i32 = 51;
+const NO_KEY: i32 = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Format {
+    Yaml,
+    Json,
+    Dotenv,
+    Ini,
+    /// Any other file, which sops stores as one value in a JSON document.
+    Binary,
+}
+
+impl Format {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Yaml => "yaml",
+            Self::Json => "json",
+            Self::Dotenv => "dotenv",
+            Self::Ini => "ini",
+            Self::Binary => "binary",
+        }
+    }
+}
+
+/// A file that SOPS has encrypted.
+pub struct Ciphertext {
+    text: String,
+    format: Format,
+}
+
+/// A decrypted file.
+pub struct Plaintext {
+    pub content: Vec<u8>,
+    /// The values that were encrypted.
+    pub secrets: Vec<String>,
+}
+
+impl Ciphertext {
+    /// Returns `None` if the file is not encrypted. As in Flux, the format is told by how the MAC is written, because
+    /// such files often have an ending like `.encrypted`.
+    pub fn of(path: &str, bytes: &[u8]) -> Option<Self> {
+        static MAC: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r#"(?m)(^sops_mac=|^mac *= *|"mac": *"|\bmac: +["']?)ENC\[AES256_GCM,"#)
+                .expect("it is constant")
+        });
+        let text = yaml::text(path, bytes).ok()?;
+        let format = match &MAC.captures(text.as_bytes())?[1] {
+            b"sops_mac=" => Format::Dotenv,
+            [b'"', ..] if is_one_value(&text) && !path.ends_with(".json") => Format::Binary,
+            [b'"', ..] => Format::Json,
+            start if start.contains(&b'=') => Format::Ini,
+            _ => Format::Yaml,
+        };
+        Some(Self { text: text.replace("\r\n", "\n"), format })
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        self.text.as_bytes()
+    }
+
+    /// The values in `content` that this file does not show in the clear.
+    fn secrets_in(&self, content: &[u8]) -> Vec<String> {
+        let text = String::from_utf8_lossy(content);
+        let mut secrets = Vec::new();
+        match self.format {
+            Format::Yaml | Format::Json => {
+                let [hidden, shown] =
+                    [self.as_bytes(), content].map(|file| yaml::documents("", file).unwrap_or_default());
+                for ((_, hidden), (_, shown)) in hidden.iter().zip(&shown) {
+                    collect_secrets(hidden, shown, &mut secrets);
+                }
+            }
+            Format::Dotenv | Format::Ini | Format::Binary => {
+                for line in text.lines().filter(|line| !line.trim().is_empty() && !self.text.contains(line)) {
+                    let value = line.split_once(['=', ':']).map_or(line, |(_, value)| value);
+                    secrets.push(value.trim().trim_matches(['"', '\'']).to_owned());
+                }
+            }
+        }
+        if self.format == Format::Binary {
+            secrets.push(text.into());
+        }
+        secrets
+    }
+}
+
+fn is_one_value(json: &str) -> bool {
+    let document: Value = serde_json::from_str(json).unwrap_or_default();
+    document["data"].is_string() && document.as_object().is_some_and(|members| members.len() == 2)
+}
+
+fn collect_secrets(hidden: &Value, shown: &Value, secrets: &mut Vec<String>) {
+    match shown {
+        Value::Object(members) => {
+            for (name, member) in members {
+                collect_secrets(&hidden[name], member, secrets);
+            }
+        }
+        Value::Array(items) => {
+            for (index, item) in items.iter().enumerate() {
+                // An encrypted comment is stored as an item, so the positions can differ.
+                let is_aligned = hidden.as_array().is_some_and(|hidden| hidden.len() == items.len());
+                collect_secrets(if is_aligned { &hidden[index] } else { &Value::Null }, item, secrets);
+            }
+        }
+        _ if hidden == shown => {}
+        Value::String(text) => secrets.push(text.clone()),
+        Value::Number(number) => secrets.push(number.to_string()),
+        Value::Null | Value::Bool(_) => {}
+    }
+}
+
+/// A key server has not answered, and may do so later.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct KeyServerFailed(String);
+
+/// The process that has a keyring's keys. Dropping it ends the process.
+pub struct KeyHolder {
+    keyring: Keyring,
+    client: KeyServiceClient<Channel>,
+    _process: Child,
+    _folder: TempDir,
+}
+
+impl KeyHolder {
+    pub async fn start(keyring: &Keyring) -> anyhow::Result<Self> {
+        let folder = scratch()?;
+        let socket = folder.path().join("keys");
+        let mut program = sops(folder.path())?;
+        program.command.args(["keyservice", "--network=unix", "--address=keys"]);
+        program
+            .command
+            .envs(keyring.lay_out(folder.path(), env::vars())?)
+            .stderr(std::process::Stdio::null());
+        let mut process = program.spawn()?;
+        let client = loop {
+            if let Ok(client) = KeyServiceClient::connect(format!("unix://{}", socket.display())).await {
+                break client;
+            }
+            if let Some(status) = process.try_wait()? {
+                bail!("sops keyservice: {status}");
+            }
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        };
+        Ok(Self { keyring: keyring.clone(), client, _process: process, _folder: folder })
+    }
+
+    /// Decrypts a file. No error has any words of sops, which can quote what it has decrypted.
+    pub async fn decrypt(&self, file: &Ciphertext) -> anyhow::Result<Plaintext> {
+        let folder = scratch()?;
+        let socket = folder.path().join("gate");
+        let gate = Gate::new(self.keyring.clone(), self.client.clone());
+        let serving =
+            gate.serve(&socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
+        let mut program = sops(folder.path())?.reading(file.as_bytes());
+        let format = file.format.name();
+        program.command.args(["decrypt", "--input-type", format, "--output-type", format]);
+        program.command.args([
+            "--enable-local-keyservice=false",
+            "--keyservice",
+            &format!("unix://{}", socket.display()),
+        ]);
+        if self.keyring.ignores_mac {
+            program.command.arg("--ignore-mac");
+        }
+        program.command.arg("/dev/stdin");
+        let output = tokio::select! {
+            output = program.output(MAX_FILE_BYTES as u64) => output,
+            ended = serving => bail!("the gate to the keys has ended: {ended:?}"),
+        };
+        let content = output.map_err(|error| match error.downcast_ref::<Exit>().map(|exit| exit.code) {
+            Some(Some(NO_KEY)) if gate.has_asked_a_server() => KeyServerFailed(gate.explain()).into(),
+            Some(Some(NO_KEY)) => anyhow!(gate.explain()),
+            Some(Some(MAC_MISMATCH)) => anyhow!(
+                "its MAC does not match, so it was changed without sops; encrypt it again, or set spec.decryption.ignoreMAC"
+            ),
+            Some(Some(DAMAGED_VALUE)) => anyhow!("one of its values is damaged, was moved, or is not encrypted"),
+            Some(_) => anyhow!("sops cannot read it as {format}; `sops decrypt` on your machine says why"),
+            None => error,
+        })?;
+        Ok(Plaintext { secrets: file.secrets_in(&content), content })
+    }
+}
+
+fn sops(folder: &Path) -> anyhow::Result<Program> {
+    let mut program = Program::new("sops", folder)?;
+    // Otherwise sops would look for a `.sops.yaml` in the folders above.
+    program.command.env("HOME", folder).arg("--config=/dev/null");
+    Ok(program)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MAC: &str = "ENC[AES256_GCM,data:AA==,iv:AA==,tag:AA==,type:str]";
+
+    #[test]
+    fn the_format_is_told_by_the_mac_and_not_by_the_name() {
+        for (path, text, format) in [
+            ("a.enc", format!("a: 1\nsops:\n    mac: {MAC}\n"), Some(Format::Yaml)),
+            ("a.enc", format!("\u{feff}A=1\r\nsops_mac={MAC}\r\n"), Some(Format::Dotenv)),
+            ("a.enc", format!("[sops]\nmac      = {MAC}\n"), Some(Format::Ini)),
+            ("a.enc", format!(r#"{{"data": "x", "sops": {{"mac": "{MAC}"}}}}"#), Some(Format::Binary)),
+            ("a.json", format!(r#"{{"data": "x", "sops": {{"mac": "{MAC}"}}}}"#), Some(Format::Json)),
+            ("a.enc", format!(r#"{{"auths": {{}}, "sops": {{"mac": "{MAC}"}}}}"#), Some(Format::Json)),
+            ("a.yaml", "mac: 00:11:22:33:44:55\nsops: a tool\n".into(), None),
+        ] {
+            assert_eq!(Ciphertext::of(path, text.as_bytes()).map(|file| file.format), format, "{text}");
+        }
+    }
+
+    #[test]
+    fn only_what_was_encrypted_counts_as_a_secret() {
+        let secrets = |hidden: String, shown: &str| {
+            Ciphertext::of("a", hidden.as_bytes()).unwrap().secrets_in(shown.as_bytes())
+        };
+        assert_eq!(
+            secrets(
+                format!("kind: Secret\ndata:\n  a: {MAC}\n  b:\n  - {MAC}\n  - {MAC}\nsops:\n  mac: {MAC}\n"),
+                "kind: Secret\ndata:\n  a: hunter2\n  b:\n  # note\n  - 1234\n"
+            ),
+            ["hunter2", "1234"]
+        );
+        assert_eq!(secrets(format!("A={MAC}\nB=plain\nsops_mac={MAC}\n"), "A='x=y'\nB=plain\n"), ["x=y"]);
+    }
+}
