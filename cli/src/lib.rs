@@ -3,6 +3,7 @@
 
 mod archive;
 mod backup;
+mod bootstrap;
 mod ca;
 mod chart;
 mod clusters;
@@ -51,7 +52,7 @@ enum Command {
     Explain(explain::Explain),
     /// Print an object as one cluster receives it
     Render(render::Render),
-    /// Show what each cluster would gain, change and lose if files were applied to the hub
+    /// Show what each cluster would gain, change and lose if files were applied to the hub, or a branch were merged
     Diff(diff::Diff),
     /// Wait until a policy or a Delivery, as it is now, has reached its clusters
     Wait(wait::Wait),
@@ -81,7 +82,9 @@ enum Command {
     Backup(backup::Backup),
     /// Write a backup into an API server on which no hub is running
     Restore(backup::Restore),
-    /// Copy another system's fleet into this hub
+    /// Have the hub take its own Deliveries and policies from a git repository
+    Bootstrap(bootstrap::Bootstrap),
+    /// Move in from Flux, Argo CD or KubeStellar
     #[command(subcommand)]
     Import(import::Command),
     /// Print a script that completes commands and flags
@@ -103,7 +106,11 @@ pub async fn main() -> ExitCode {
         object: has_namespace_flag.then(|| cli.kube.namespace.clone()),
         hub: env::var("SPOKESYNC_NAMESPACE").unwrap_or(SYSTEM_NAMESPACE.into()),
     };
-    let failure = if matches!(cli.command, Command::Diff(_)) { diff::FAILED } else { 1 };
+    let failure = match cli.command {
+        // These commands have another meaning for 1.
+        Command::Diff(_) | Command::Import(import::Command::Flux(_) | import::Command::Argocd(_)) => 2,
+        _ => 1,
+    };
     cli.run(&namespaces).await.unwrap_or_else(|error| {
         // A broken pipe, as after `| head`, is not worth a message.
         if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
@@ -123,6 +130,8 @@ impl Cli {
         }
         match self.command {
             Command::Diff(diff) => return diff.run(kube, namespaces).await,
+            Command::Import(import) => return import.run(kube).await,
+            Command::Bootstrap(bootstrap) => bootstrap.run(kube).await,
             Command::Status(status) => status.run(kube, namespaces).await,
             Command::Clusters(clusters) => clusters.run(kube, namespaces).await,
             Command::Explain(explain) => explain.run(kube, namespaces).await,
@@ -139,7 +148,6 @@ impl Cli {
             Command::Ca(command) => command.run(kube).await,
             Command::Backup(backup) => backup.run(kube).await,
             Command::Restore(restore) => restore.run(kube).await,
-            Command::Import(import::Command::Kubestellar(import)) => import.run(kube).await,
             Command::Completion { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "spokesync", &mut script);

@@ -134,7 +134,7 @@ fn find_kind<'a>(discovery: &'a Discovery, typed: &str) -> anyhow::Result<&'a Se
     })
 }
 
-async fn missing_object(kube: &Kube, resource: &ResourceType, name: &Name) -> anyhow::Error {
+pub async fn missing_object(kube: &Kube, resource: &ResourceType, name: &Name) -> anyhow::Error {
     let objects = list_all(kube, &metadata_of(resource.clone())).await.unwrap_or_default();
     let (beside, elsewhere): (Vec<_>, Vec<_>) =
         objects.into_iter().map(|object| object.name).partition(|other| other.namespace == name.namespace);

@@ -10,6 +10,9 @@ use serde_json::Value;
 use similar::TextDiff;
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{Clause, DesiredState, Directive, ObjectKey, Unit};
+use spokesync_render::render::SecretFinder;
+
+use super::mask;
 
 /// Clusters that would all get the same changes.
 #[derive(Serialize)]
@@ -40,6 +43,7 @@ pub enum Effect {
 pub fn group(
     before: &BTreeMap<ClusterName, DesiredState>,
     after: &BTreeMap<ClusterName, DesiredState>,
+    secrets: &SecretFinder,
 ) -> Vec<Group> {
     let nothing = DesiredState::new();
     let mut alike = HashMap::<_, (_, Vec<_>)>::new();
@@ -55,7 +59,7 @@ pub fn group(
     }
     let mut groups = BTreeMap::<_, BTreeSet<_>>::new();
     for ([old, new], clusters) in alike.into_values() {
-        groups.entry(compare(old, new)).or_default().extend(clusters);
+        groups.entry(compare(old, new, secrets)).or_default().extend(clusters);
     }
     let groups = groups.into_iter().filter(|(changes, _)| !changes.is_empty());
     groups.map(|(changes, clusters)| Group { clusters: clusters.into_iter().collect(), changes }).collect()
@@ -69,7 +73,7 @@ fn is_partial(directive: &Directive) -> bool {
     directive.terms.iter().flat_map(|terms| &terms.content).any(|content| content.partial)
 }
 
-fn compare(old: &DesiredState, new: &DesiredState) -> Vec<Change> {
+fn compare(old: &DesiredState, new: &DesiredState, secrets: &SecretFinder) -> Vec<Change> {
     let mut before = Holdings::new();
     for directive in old.values() {
         for key in &directive.reserved.objects {
@@ -138,7 +142,8 @@ fn compare(old: &DesiredState, new: &DesiredState) -> Vec<Change> {
                 } else {
                     None
                 };
-                changes.push(Change { diff: diff(was, clause), ..change(Effect::Change, key, note) });
+                changes
+                    .push(Change { diff: diff(was, clause, secrets), ..change(Effect::Change, key, note) });
             }
         }
     }
@@ -146,15 +151,13 @@ fn compare(old: &DesiredState, new: &DesiredState) -> Vec<Change> {
     changes
 }
 
-fn diff(old: &Clause, new: &Clause) -> String {
+fn diff(old: &Clause, new: &Clause, secrets: &SecretFinder) -> String {
     let [mut before, mut after] =
         [old, new].map(|clause| serde_json::from_slice::<Value>(clause.manifest.json()).unwrap_or_default());
     if new.key().kind.is_secret() {
-        // Templates can put a cluster's secret properties into any of these.
-        for values in ["/data", "/stringData", "/metadata/labels", "/metadata/annotations"] {
-            mask(before.pointer_mut(values), after.pointer_mut(values));
-        }
+        mask::secret([&mut before, &mut after]);
     }
+    mask::values([&mut before, &mut after], secrets);
     let [before, after] = [before, after].map(|object| serde_saphyr::to_string(&object).unwrap_or_default());
     TextDiff::configure()
         .timeout(Duration::from_secs(1))
@@ -164,20 +167,6 @@ fn diff(old: &Clause, new: &Clause) -> String {
         .to_string()
 }
 
-/// Masks the values of two maps, so that they show only whether each value differs.
-fn mask(before: Option<&mut Value>, after: Option<&mut Value>) {
-    let originals = [before.as_deref().cloned(), after.as_deref().cloned()].map(Option::unwrap_or_default);
-    for (values, when) in [(before, "old"), (after, "new")] {
-        for (key, value) in values.and_then(Value::as_object_mut).into_iter().flatten() {
-            *value = if originals[0].get(key) == originals[1].get(key) {
-                "(masked)".into()
-            } else {
-                format!("(masked, {when})").into()
-            };
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
@@ -185,7 +174,13 @@ mod tests {
     use serde_json::json;
     use spokesync_proto::{Directive, GroupKind, Manifest, Reserved};
 
+    use spokesync_render::render::Secrets;
+
     use super::*;
+
+    fn compare(old: &DesiredState, new: &DesiredState) -> Vec<Change> {
+        super::compare(old, new, &Secrets::default().finder().unwrap())
+    }
 
     fn set(objects: &[(&str, &str)]) -> Directive {
         let clause = |(name, value): &(&str, &str)| {

@@ -4,9 +4,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, anyhow, ensure};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use serde_json::{Map, Value, json};
-use spokesync_api::names::annotation::LAST_APPLIED;
+use spokesync_api::names::{FIELD_MANAGER, annotation::LAST_APPLIED};
 use spokesync_hub_core::policies::resolve::is_excluded_resource;
 use spokesync_runtime::{
     Kube, Name, RawObject, ResourceType,
@@ -15,16 +15,32 @@ use spokesync_runtime::{
 
 use crate::{manifests::Manifest, names::unknown, output::plain};
 
-type Objects = Vec<(ResourceType, RawObject)>;
+#[derive(Clone, Copy, PartialEq)]
+pub enum Write {
+    KubectlApply,
+    AgentApply,
+    Delete,
+}
 
-/// Returns the kinds that CRDs among the manifests add, and the objects as they would be stored. For a deletion, it
-/// returns the objects as the hub has them now.
+#[derive(Default)]
+pub struct Outcome {
+    /// The kinds that CRDs among the manifests add.
+    pub kinds: Vec<Served>,
+    /// The objects as they would be stored. For a deletion, the objects as the hub has them now.
+    pub objects: Vec<(ResourceType, RawObject)>,
+    /// The manifests that cannot be written, by their place.
+    pub refusals: Vec<(String, anyhow::Error)>,
+}
+
 pub async fn dry_run(
     kube: &Kube,
     manifests: Vec<Manifest>,
     namespace: Option<&str>,
-    is_a_deletion: bool,
-) -> anyhow::Result<(Vec<Served>, Objects)> {
+    write: Write,
+) -> anyhow::Result<Outcome> {
+    if manifests.is_empty() {
+        return Ok(Outcome::default());
+    }
     let served = discover(kube).await.context("cannot learn which kinds there are")?.resources;
     let of_kind = |kind: &'static str| {
         manifests.iter().map(|manifest| &manifest.object).filter(move |object| object["kind"] == kind)
@@ -32,18 +48,24 @@ pub async fn dry_run(
     let mut new_kinds = Vec::from_iter(of_kind("CustomResourceDefinition").filter_map(defined_kind));
     new_kinds.retain(|new| served.iter().all(|known| known.resource.to_string() != new.resource.to_string()));
     let namespaces = of_kind("Namespace").map(|object| text(object, "/metadata/name").to_owned()).collect();
-    let stage = Stage { kube, served, new_kinds, namespaces, namespace, is_a_deletion };
+    let stage = Stage { kube, served, new_kinds, namespaces, namespace, write };
 
-    let dry_runs = stream::iter(manifests)
-        .map(async |Manifest { place, object }| stage.outcome(object).await.context(place));
-    let objects: Vec<_> = dry_runs.buffered(8).try_collect().await?;
-    // If two manifests describe the same object, the later manifest counts.
-    let objects = BTreeMap::from_iter(
-        objects.into_iter().flatten().map(|(resource, object)| ((resource, object.name.clone()), object)),
-    );
+    let dry_runs =
+        stream::iter(manifests).map(async |Manifest { place, object }| (place, stage.outcome(object).await));
+    let mut objects = BTreeMap::new();
+    let mut refusals = Vec::new();
+    for (place, result) in dry_runs.buffered(8).collect::<Vec<_>>().await {
+        match result {
+            // If two manifests describe the same object, the later manifest counts.
+            Ok(Some((resource, object))) => drop(objects.insert((resource, object.name.clone()), object)),
+            Ok(None) => {}
+            Err(error) => refusals.push((place, error)),
+        }
+    }
+    let objects = objects.into_iter().map(|((resource, _), object)| (resource, object)).collect();
     let mut kinds = stage.new_kinds;
     kinds.retain(|new| !is_excluded_resource(&new.resource.group, &new.resource.plural));
-    Ok((kinds, objects.into_iter().map(|((resource, _), object)| (resource, object)).collect()))
+    Ok(Outcome { kinds, objects, refusals })
 }
 
 struct Stage<'a> {
@@ -54,7 +76,7 @@ struct Stage<'a> {
     namespaces: Vec<String>,
     /// The namespace that was given with `-n`.
     namespace: Option<&'a str>,
-    is_a_deletion: bool,
+    write: Write,
 }
 
 fn text<'a>(object: &'a Value, pointer: &str) -> &'a str {
@@ -96,7 +118,7 @@ impl Stage<'_> {
             "its namespace is {namespace}, which is not that of -n"
         );
         let name = Name::new(namespace, text(&object, "/metadata/name"));
-        if self.is_a_deletion {
+        if self.write == Write::Delete {
             let found = self.kube.get(&served.resource, &name).await?;
             if found.is_none() {
                 eprintln!(
@@ -128,7 +150,8 @@ impl Stage<'_> {
     ) -> anyhow::Result<Option<RawObject>> {
         let result = match self.kube.get(resource, name).await {
             Ok(Some(live)) => {
-                self.kube.dry_run_merge(resource, name, &apply_patch(&live.decode()?, object)).await
+                let manager = if self.write == Write::AgentApply { FIELD_MANAGER } else { "kubectl" };
+                self.kube.dry_run_merge(resource, name, &apply_patch(&live.decode()?, object, manager)).await
             }
             Ok(None) => self.kube.dry_run_creation(resource, &name.namespace, object).await,
             Err(error) => Err(error),
@@ -152,16 +175,16 @@ impl Stage<'_> {
     }
 }
 
-/// A merge patch that sets `object`, and removes the fields that kubectl applied last time and that `object` no longer
-/// has.
-fn apply_patch(live: &Value, object: &Value) -> Value {
+/// A merge patch that sets `object`, and removes the fields that `manager` or a client-side apply set last time and
+/// that `object` no longer has.
+fn apply_patch(live: &Value, object: &Value, manager: &str) -> Value {
     let mut patch = object.clone();
     let client_side = live["metadata"]["annotations"][LAST_APPLIED]
         .as_str()
         .and_then(|json| serde_json::from_str(json).ok());
     let managers = live["metadata"]["managedFields"].as_array().into_iter().flatten();
     let server_side = managers
-        .filter(|m| m["manager"] == "kubectl" && m["operation"] == "Apply")
+        .filter(|m| m["manager"] == manager && m["operation"] == "Apply")
         .map(|m| field_names(&m["fieldsV1"]));
     for mut last in server_side.chain(client_side) {
         // A Secret that was written with `stringData` has those keys in `data`.
@@ -208,7 +231,7 @@ mod tests {
             json!({"metadata": {"managedFields": [{"manager": "kubectl", "operation": "Apply", "fieldsV1": fields}]}}),
         ];
         for live in lives {
-            let patch = apply_patch(&live, &json!({"metadata": {}, "data": {"a": "3"}}));
+            let patch = apply_patch(&live, &json!({"metadata": {}, "data": {"a": "3"}}), "kubectl");
             assert_eq!(patch, json!({"metadata": {"labels": {"app": null}}, "data": {"a": "3", "b": null}}));
         }
     }

@@ -1,33 +1,44 @@
+mod branch;
 mod changes;
 mod dry_run;
+mod forecast;
+mod hub_objects;
+mod markdown;
+mod mask;
 
-use std::{collections::BTreeMap, fmt, path::PathBuf, process::ExitCode};
+use std::{collections::BTreeMap, path::PathBuf, process::ExitCode};
 
 use anyhow::{bail, ensure};
-use serde::Serialize;
-use spokesync_api::{WorkloadCluster, names::ClusterName};
+use spokesync_api::{Source, WorkloadCluster, names::ClusterName};
 use spokesync_hub::Preview;
 use spokesync_hub_core::{
     model::{DeliveryId, managed_clusters},
     view::View,
 };
 use spokesync_proto::{DesiredState, Directive, Reserved, UnitId};
-use spokesync_runtime::{KubeArgs, RawObject, ResourceType};
+use spokesync_runtime::{Kube, KubeArgs, RawObject, ResourceType};
 
-use self::changes::{Change, Effect, Group};
+use self::{
+    branch::Branch,
+    dry_run::{Outcome, Write, dry_run},
+    forecast::Forecast,
+    hub_objects::{HubObjects, Writes},
+};
 use crate::{
-    manifests,
+    manifests::{self, Manifest},
     names::Namespaces,
-    output::{BAD, GOOD, HEADING, NOTABLE, Output, count, no_effect, plain, some_of},
+    output::{self, Format, no_effect, plain},
 };
 
 const CHANGED: u8 = 1;
-pub const FAILED: u8 = 2;
+/// How many times a change is followed through Deliveries that deliver Deliveries to the hub.
+const MAX_NESTING: usize = 10;
 
 #[derive(clap::Args)]
 #[command(
     after_help = "Nothing is written. It exits with 0 for no change, 1 for a change, and 2 for a failure.\n\n\
-                  Examples:\n  spokesync diff -f examples/shop.yaml\n  spokesync diff --delete -k overlays/old"
+                  Examples:\n  spokesync diff -f examples/shop.yaml\n  spokesync diff --delete -k overlays/old\n  \
+                  spokesync diff --source fleet=refs/pull/7/merge -o markdown"
 )]
 pub struct Diff {
     /// A file or folder of policies, objects, transforms, clusters, Sources, Packages or Deliveries, or - for stdin. May be repeated
@@ -35,7 +46,7 @@ pub struct Diff {
         long = "filename",
         short = 'f',
         env = "SPOKESYNC_FILENAME",
-        required_unless_present = "kustomize",
+        required_unless_present_any = ["kustomize", "branches"],
         value_name = "FILE"
     )]
     files: Vec<PathBuf>,
@@ -46,21 +57,22 @@ pub struct Diff {
     #[arg(long, short, value_name = "FOLDER")]
     kustomize: Option<PathBuf>,
     /// Show what `kubectl delete` of these objects would do
-    #[arg(long)]
+    #[arg(long, conflicts_with = "branches")]
     delete: bool,
-    #[command(flatten)]
-    output: Output,
+    /// Show what would change if this Source followed REF: a branch, a commit or a full name such as refs/tags/v2, or
+    /// an OCI tag or digest. NAME may be NAMESPACE/NAME. May be repeated
+    #[arg(long = "source", value_name = "NAME=REF")]
+    branches: Vec<Branch>,
+    /// Print the full result in a machine-readable format, or as a comment for a pull request
+    #[arg(long = "output", short = 'o', env = "SPOKESYNC_OUTPUT")]
+    format: Option<DiffFormat>,
 }
 
-#[derive(Serialize)]
-struct Forecast {
-    /// The errors that the change would introduce, by the title of the object that would have them.
-    errors: BTreeMap<String, Vec<String>>,
-    groups: Vec<Group>,
-    /// The owners whose changes cannot all be previewed, each with the stage that reads from a cluster. What comes
-    /// after that stage may change too.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    unforeseen: BTreeMap<String, String>,
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum DiffFormat {
+    Json,
+    Yaml,
+    Markdown,
 }
 
 fn outcomes(view: View<'_>) -> BTreeMap<ClusterName, DesiredState> {
@@ -104,24 +116,26 @@ fn vet_deletion(resource: &ResourceType, name: &str) -> anyhow::Result<()> {
 
 impl Diff {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<ExitCode> {
-        let mut manifests = Vec::new();
-        for path in &self.files {
-            manifests.extend(manifests::read(path, self.recursive)?);
-        }
-        if let Some(folder) = &self.kustomize {
-            manifests.extend(manifests::build(folder).await?);
-        }
-        if self.recursive && !self.files.iter().any(|path| path.is_dir()) {
-            no_effect("-R", "none of the paths after -f is a folder");
-        }
-        ensure!(!manifests.is_empty(), "the files hold no object");
+        let manifests = self.read_manifests().await?;
         let kube = args.connect().await?;
         let mut preview = Preview::load(&kube, &namespaces.hub, None).await?;
-        let (kinds, objects) =
-            dry_run::dry_run(&kube, manifests, namespaces.object.as_deref(), self.delete).await?;
+        let write = if self.delete { Write::Delete } else { Write::KubectlApply };
+        let Outcome { kinds, mut objects, refusals } =
+            dry_run(&kube, manifests, namespaces.object.as_deref(), write).await?;
+        if let Some((place, error)) = refusals.into_iter().next() {
+            return Err(error.context(place));
+        }
         if self.delete {
             objects.iter().try_for_each(|(resource, object)| vet_deletion(resource, &object.name.name))?;
         }
+        let sources = ResourceType::of::<Source>();
+        for branch in &self.branches {
+            let name = branch.name(namespaces);
+            if !objects.iter().any(|(resource, object)| *resource == sources && object.name == name) {
+                objects.push((sources.clone(), branch.read_source(&kube, namespaces).await?));
+            }
+        }
+        self.follow_branches(&mut objects, namespaces)?;
         let bears_on_deliveries = |(resource, RawObject { name, .. }): &(ResourceType, RawObject)| {
             let namespace = if resource.kind == "Namespace" { &name.name } else { &name.namespace };
             resource.group == "spokesync.io"
@@ -142,11 +156,18 @@ impl Diff {
         let mut known_errors = errors(view);
         let known_blind_spots = view.blind_spots();
         let versions = view.delivery_versions();
+        let mut secrets = view.secrets();
+        let mut hub_objects = HubObjects::default();
+        hub_objects.advance(view);
         if self.delete {
             preview.suppose_deleted(objects).await?;
         } else {
             preview.suppose(kinds, objects).await?;
         }
+        let refusals = self.suppose_hub_writes(&kube, &mut preview, hub_objects, namespaces).await?;
+        secrets.extend(&preview.view().secrets());
+        let secrets = secrets.finder()?;
+
         // If a Delivery's spec or inputs change, its old errors are reported again, because they hide what the change
         // would do.
         let new_versions = preview.view().delivery_versions();
@@ -162,82 +183,85 @@ impl Diff {
             errors.retain(|error| known_errors.get(owner).is_none_or(|known| !known.contains(error)));
             !errors.is_empty()
         });
+        for (object, error) in refusals {
+            let mut message = format!("{error:#}");
+            if secrets.are_in(&message) {
+                message = "the hub refuses it, with a message that quotes a secret value".into();
+            }
+            errors.entry(object).or_default().push(message);
+        }
         let blind_spots = preview.view().blind_spots();
         let unforeseen = blind_spots
             .symmetric_difference(&known_blind_spots)
             .map(|spot| (spot.owner.clone(), spot.stage.clone()))
             .collect();
-        let groups = changes::group(&before, &outcomes_after(preview.view(), &before));
+        let groups = changes::group(&before, &outcomes_after(preview.view(), &before), &secrets);
         let forecast = Forecast { errors, groups, unforeseen };
-        self.output.print(&forecast)?;
+        match self.format {
+            None => output::print(&forecast),
+            Some(DiffFormat::Json) => Format::Json.print(&forecast),
+            Some(DiffFormat::Yaml) => Format::Yaml.print(&forecast),
+            Some(DiffFormat::Markdown) => output::print(&markdown::comment(&forecast)),
+        }?;
         Ok(if forecast.is_empty() { ExitCode::SUCCESS } else { CHANGED.into() })
     }
-}
 
-impl Forecast {
-    fn is_empty(&self) -> bool {
-        self.errors.is_empty() && self.groups.is_empty() && self.unforeseen.is_empty()
+    async fn read_manifests(&self) -> anyhow::Result<Vec<Manifest>> {
+        let mut manifests = Vec::new();
+        for path in &self.files {
+            manifests.extend(manifests::read(path, self.recursive)?);
+        }
+        if let Some(folder) = &self.kustomize {
+            manifests.extend(manifests::build(folder).await?);
+        }
+        if self.recursive && !self.files.iter().any(|path| path.is_dir()) {
+            no_effect("-R", "none of the paths after -f is a folder");
+        }
+        let has_files = !self.files.is_empty() || self.kustomize.is_some();
+        ensure!(!has_files || !manifests.is_empty(), "the files hold no object");
+        Ok(manifests)
     }
-}
 
-impl fmt::Display for Forecast {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (owner, errors) in &self.errors {
-            writeln!(f, "{BAD}{owner} would have errors:{BAD:#}")?;
-            errors.iter().try_for_each(|error| writeln!(f, "  {}", plain(error)))?;
-            writeln!(f)?;
-        }
-        for Group { clusters, changes } in &self.groups {
-            writeln!(f, "{HEADING}{} would:{HEADING:#}", some_of(clusters))?;
-            changes.iter().try_for_each(|change| write!(f, "{change}"))?;
-            writeln!(f)?;
-        }
-        for (owner, stage) in &self.unforeseen {
-            let owner = plain(owner);
-            writeln!(
-                f,
-                "{NOTABLE}{owner} may change or lose objects after {stage}{NOTABLE:#}, which reads from a cluster.\n"
-            )?;
-        }
-        if !self.unforeseen.is_empty() {
-            writeln!(f, "As far as can be seen from here:")?;
-        }
-        let clusters = |test: fn(&Change) -> bool| {
-            self.groups
-                .iter()
-                .filter(|group| group.changes.iter().any(test))
-                .map(|group| group.clusters.len())
-                .sum()
-        };
-        match (clusters(|_| true), clusters(|change| change.effect == Effect::Lose)) {
-            (0, _) => writeln!(f, "No cluster would change."),
-            (changed, 0) => writeln!(f, "{} would change, and lose nothing.", count(changed, "cluster")),
-            (changed, losing) => writeln!(
-                f,
-                "{} would change, and {BAD}{losing} would lose objects{BAD:#}.",
-                count(changed, "cluster")
-            ),
-        }
-    }
-}
-
-impl fmt::Display for Change {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (style, verb) = match self.effect {
-            Effect::Lose => (BAD, "LOSE  "),
-            Effect::Change => (NOTABLE, "change"),
-            Effect::Gain => (GOOD, "gain  "),
-        };
-        let note = self.note.map(|note| format!(" ({note})")).unwrap_or_default();
-        writeln!(f, "  {style}{verb}{style:#} {}{note}", plain(&self.object))?;
-        for line in self.diff.lines() {
-            let style = match line.chars().next() {
-                Some('-') => BAD,
-                Some('+') => GOOD,
-                _ => anstyle::Style::new(),
-            };
-            writeln!(f, "    {style}{}{style:#}", plain(line))?;
+    /// Points the Sources among `objects` that `--source` names at their references.
+    fn follow_branches(
+        &self,
+        objects: &mut [(ResourceType, RawObject)],
+        namespaces: &Namespaces,
+    ) -> anyhow::Result<()> {
+        for (resource, object) in objects {
+            let branch = self.branches.iter().rfind(|branch| branch.name(namespaces) == object.name);
+            if let Some(branch) = branch.filter(|_| *resource == ResourceType::of::<Source>()) {
+                *object = branch.apply_to(object)?;
+            }
         }
         Ok(())
+    }
+
+    /// Supposes that what the hub would now deliver to itself is written, and then what follows from that. Returns the
+    /// objects that the hub's API server would refuse.
+    async fn suppose_hub_writes(
+        &self,
+        kube: &Kube,
+        preview: &mut Preview,
+        mut hub_objects: HubObjects,
+        namespaces: &Namespaces,
+    ) -> anyhow::Result<Vec<(String, anyhow::Error)>> {
+        let mut refusals = Vec::new();
+        for _ in 0..MAX_NESTING {
+            let Writes { applied, deleted } = hub_objects.advance(preview.view());
+            if applied.is_empty() && deleted.is_empty() {
+                return Ok(refusals);
+            }
+            let deleted = dry_run(kube, deleted, None, Write::Delete).await?;
+            let mut applied = dry_run(kube, applied, None, Write::AgentApply).await?;
+            refusals.extend(deleted.refusals.into_iter().chain(applied.refusals));
+            // A repository can hold its own Source.
+            self.follow_branches(&mut applied.objects, namespaces)?;
+            preview.suppose(applied.kinds, applied.objects).await?;
+            if !deleted.objects.is_empty() {
+                preview.suppose_deleted(deleted.objects).await?;
+            }
+        }
+        bail!("what the hub delivers to itself would still change after {MAX_NESTING} rounds")
     }
 }
