@@ -52,7 +52,7 @@ generated:
 
 # Rewrites tests/golden/ from what the commands print.
 golden: test-programs
-	WRITE_GOLDEN=1 cargo test --locked --workspace --test e2e -- commands rollouts
+	WRITE_GOLDEN=1 cargo test --locked --workspace --test e2e -- commands rollouts bootstrap
 
 programs test-programs:
 ifeq ($(KUBERNETES_BIN),$(CURDIR)/.lab/kubernetes/bin)

@@ -80,6 +80,7 @@ struct Site {
     folder: PathBuf,
     authorization: Option<String>,
     log: Mutex<Vec<String>>,
+    last_authorization: Mutex<String>,
     delay: Mutex<Duration>,
     has_ended: AtomicBool,
 }
@@ -94,6 +95,7 @@ impl Web {
             folder: folder.into(),
             authorization: authorization.map(String::from),
             log: Mutex::default(),
+            last_authorization: Mutex::default(),
             delay: Mutex::default(),
             has_ended: false.into(),
         });
@@ -112,6 +114,11 @@ impl Web {
             }
         });
         Self { url: format!("{}://{address}", if tls.is_some() { "https" } else { "http" }), address, site }
+    }
+
+    /// The `Authorization` header of the last request.
+    pub fn last_authorization(&self) -> String {
+        self.site.last_authorization.lock().unwrap().clone()
     }
 
     /// Each answer from now on takes this long.
@@ -153,6 +160,7 @@ impl Site {
         let header = |name: &str| headers.get(name).copied().unwrap_or_default();
         let mut body = vec![0; header("content-length").parse().unwrap_or(0)];
         stream.read_exact(&mut body)?;
+        *self.last_authorization.lock().unwrap() = header("authorization").into();
         let delay = *self.delay.lock().unwrap();
         thread::sleep(delay);
         let (path, query) = target.split_once('?').unwrap_or((target, ""));

@@ -29,6 +29,10 @@ impl Transcript {
         self.run(s, &format!("diff -n NS -f {name}"));
     }
 
+    pub fn replace(&mut self, word: &str, placeholder: &str) {
+        self.0 = self.0.replace(word, placeholder);
+    }
+
     /// Hides a word that differs between runs, and keeps the columns after it in place.
     fn mask(&mut self, word: &str) {
         let width = word.len();

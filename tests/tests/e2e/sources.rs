@@ -1,41 +1,21 @@
 //! Each type of Source, against a real server and with its credentials.
 
-use std::{fs, net::TcpStream, os::unix::fs::symlink, path::Path, process::Command};
+use std::{fs, os::unix::fs::symlink};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use object_store::{ObjectStore, ObjectStoreExt, azure::MicrosoftAzureBuilder};
 use serde_json::{Value, json};
 use spokesync_proto::Digest;
 use spokesync_tests::{
-    Daemon, Repository, Tls, Web, block_on, eventually, free_address, isolated, kubernetes_path, run,
-    search_path,
+    Repository, Tls, Web, block_on, eventually, free_address, isolated, kubernetes_path, run, search_path,
 };
 
 use crate::{
     buckets::S3,
     gitops::{component, config_map},
     scenario::Scenario,
+    servers::{BASIC, registry, send, serve, system},
 };
-
-/// The header for the user `user` with the password `secret`.
-const BASIC: &str = "Basic dXNlcjpzZWNyZXQ=";
-
-fn system(program: &str, s: &Scenario, line: &str) -> Command {
-    let mut command = isolated(Path::new(program));
-    command.env("PATH", search_path()).current_dir(s.folder()).args(line.split(' '));
-    command
-}
-
-fn serve(s: &Scenario, program: &str, port: u16, line: &str) -> Daemon {
-    let mut command = isolated(&kubernetes_path(program));
-    command.env("PATH", search_path()).env("HOME", s.folder()).current_dir(s.folder()).args(line.split(' '));
-    let mut server = s.fleet.lab.spawn(program, command);
-    eventually(|| {
-        server.assert_running();
-        TcpStream::connect(("127.0.0.1", port)).map_err(|error| error.to_string())
-    });
-    server
-}
 
 /// Delivers the manifests of the Source `files`.
 fn deliver(s: &Scenario) {
@@ -263,30 +243,6 @@ fn an_azure_container_is_read_with_a_key_or_a_signature() {
     assert!(!status.to_string().contains("hunter2"), "{status}");
     s.secret("sas", json!({"sasKey": format!("?{signature}")}));
     expect_revision(&s, "sha256:");
-}
-
-fn send(request: reqwest::RequestBuilder) -> Result<reqwest::Response, String> {
-    block_on(async { request.send().await?.error_for_status() }).map_err(|error| error.to_string())
-}
-
-/// Over TLS, for the user `user` with the password `secret`. Returns its address.
-fn registry(s: &Scenario, tls: &Tls) -> (Daemon, String) {
-    let address = free_address();
-    let config = json!({
-        "version": "0.1", "storage": {"inmemory": {}}, "auth": {"htpasswd": {"realm": "lab", "path": "users"}},
-        "http": {"addr": address, "tls": {"certificate": "tls.crt", "key": "tls.key"}},
-    });
-    for (name, content) in [
-        ("users", "user:$2b$04$G4q0qM8ugqda3XVEDMTlOeiD4eP1sTRvB0tjhgMylry9V2J3hFElC"),
-        ("tls.crt", &tls.certificate),
-        ("tls.key", &tls.key),
-        ("ca.crt", &tls.authority),
-        ("registry.yaml", &config.to_string()),
-    ] {
-        fs::write(s.folder().join(name), content).unwrap();
-    }
-    s.secret("tls", json!({"ca.crt": tls.authority}));
-    (serve(s, "docker-registry", address.port(), "serve registry.yaml"), address.to_string())
 }
 
 #[test]

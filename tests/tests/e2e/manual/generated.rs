@@ -102,6 +102,7 @@ fn type_of(schema: &Value) -> String {
         }
         Some(name) => name.into(),
         None if schema["x-kubernetes-int-or-string"] == true => "integer or string".into(),
+        None if schema["properties"].is_object() => "string or object".into(),
         None => "any".into(),
     }
 }
