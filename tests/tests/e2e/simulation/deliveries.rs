@@ -6,6 +6,7 @@
 //! | `app` | the same repository through another Source; it depends on `base`, may have a rollout, and gains and loses a component |
 //! | `odd` | a neighbour in that repository, which is often broken |
 //! | `left`, `right` | the object `relabelled`, each on the clusters of its side |
+//! | `varied` | the folder that a cluster's label `tier` names. The label is sometimes missing, or names no folder |
 //! | `inline`, and the policy `p` | the object `handed`, in turns |
 //! | `keeper` | `deletionPolicy: Orphan` |
 //! | `stepwise` | a Package whose versions may not be skipped |
@@ -34,6 +35,8 @@ pub struct Author {
     versions: BTreeMap<&'static str, u64>,
     rovers: BTreeMap<&'static str, &'static str>,
     broken: BTreeSet<&'static str>,
+    /// The clusters whose last good `tier` was `large`.
+    large: BTreeSet<&'static str>,
     /// Since the fleet last settled. The hub cannot follow an object that moves twice before it has seen once.
     moved: BTreeSet<&'static str>,
     /// An instance went with its CRD, and has not been made again.
@@ -103,6 +106,9 @@ impl Author {
             ),
             ("app/own.yaml".to_owned(), own("app", "main")),
             ("odd/own.yaml".to_owned(), own("odd", "neighbour")),
+            ("tiers/small/own.yaml".to_owned(), object("tiered", 1, json!({}))),
+            ("tiers/large/own.yaml".to_owned(), object("tiered", 1, json!({}))),
+            ("tiers/large/more.yaml".to_owned(), object("surplus", 1, json!({}))),
         ]);
         let place = |folder: &str| if folder == "base" { "base/2".into() } else { folder.to_owned() };
         files.extend(
@@ -152,6 +158,21 @@ impl Author {
         deliver(hub, "system/stepwise", json!({"components": [component]}));
     }
 
+    fn set_tier(&mut self, hub: &mut Side, cluster: &'static str, tier: Option<&str>) {
+        match tier {
+            Some("large") => drop(self.large.insert(cluster)),
+            Some("small") => drop(self.large.remove(cluster)),
+            _ => {}
+        }
+        hub.write("workloadclusters", cluster, Some(json!({"metadata": {"labels": {"tier": tier}}})));
+    }
+
+    fn mend_tiers(&mut self, hub: &mut Side) {
+        for cluster in CLUSTERS {
+            self.set_tier(hub, cluster, Some(if self.large.contains(cluster) { "large" } else { "small" }));
+        }
+    }
+
     fn toggle_box(&mut self, hub: &mut Side) {
         if hub.store.get("boxes", "system/box").is_some() {
             hub.write("boxes", "system/box", None);
@@ -174,7 +195,7 @@ impl Author {
     pub fn edit(&mut self, hub: &mut Side, random: &mut Rng) {
         let rover = random.choice(ROVERS).unwrap();
         let cluster = random.choice(CLUSTERS).unwrap();
-        match random.u32(..26) {
+        match random.u32(..28) {
             0..3 => self.commit(hub, &[random.choice(["base", "app", "odd"]).unwrap()]),
             3..9 if self.moved.insert(rover) => {
                 let to = random.choice([Some("base"), Some("app"), Some("base"), Some("app"), None]).unwrap();
@@ -228,6 +249,11 @@ impl Author {
                 hub.delete_crd(FACADE);
             }
             24 => Self::toggle_grant(hub),
+            25..27 => {
+                let tier =
+                    random.choice([Some("small"), Some("large"), Some("typo"), Some(""), None]).unwrap();
+                self.set_tier(hub, cluster, tier);
+            }
             _ => {}
         }
     }
@@ -246,6 +272,7 @@ impl Author {
             ("extra", 1, has_extra),
             ("neighbour", self.versions["odd"], true),
             ("relabelled", 1, true),
+            ("tiered", 1, true),
             ("stays", 1, true),
             ("handed", 1, true),
             ("orphan", 1, has("system/keeper")),
@@ -261,6 +288,7 @@ impl Author {
         CLUSTERS
             .into_iter()
             .flat_map(|cluster| all.iter().map(move |(name, version, _)| ((cluster, *name), *version)))
+            .chain(self.large.iter().map(|cluster| ((*cluster, "surplus"), 1)))
             .collect()
     }
 }
@@ -351,6 +379,10 @@ impl World {
             let spec = json!({"clusterSelectors": [{"matchLabels": {"side": side}}], "components": [component("c", inline(&["relabelled"]))]});
             deliver(hub, &format!("system/{side}"), spec);
         }
+        author.large.insert(CLUSTERS[0]);
+        author.mend_tiers(hub);
+        let varied = component("c", json!([folder("one", "tiers/{{ cluster.labels.tier }}")]));
+        deliver(hub, "system/varied", json!({"components": [varied]}));
         let policy = json!({"clusterSelectors": [{}], "downsync": [{"resources": ["configmaps"], "namespaces": ["shop"]}]});
         hub.write("bindingpolicies", "p", Some(json!({"spec": policy})));
         author.hand_over(hub, true);
@@ -407,6 +439,7 @@ impl World {
             let mut blocked = status["blockedRemovals"]["objects"].as_array().into_iter().flatten();
             let owners: &[&str] = match name {
                 "boxed" => &["box"],
+                "surplus" => &["varied"],
                 "main" | "extra" => &["app"],
                 _ => &["base", "app"],
             };
@@ -431,6 +464,7 @@ impl World {
         let mut author = self.author.take().unwrap();
         let mended = Vec::from_iter(std::mem::take(&mut author.broken));
         author.commit(&mut self.hub, &mended);
+        author.mend_tiers(&mut self.hub);
         if author.has_lost_its_box {
             author.toggle_box(&mut self.hub);
         }
