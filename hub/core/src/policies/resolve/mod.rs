@@ -283,16 +283,22 @@ impl Resolver {
 
     fn match_object(&mut self, binding: &BindingName, key: &ObjectKey) {
         let is_guarded = self.is_guarded(&key.namespace);
-        let predates_guard = self.predates_guard(key);
+        let predates_guard = is_guarded && self.predates_guard(key);
         let Some(workload) = self.workloads.get_mut(binding) else { return };
         let catalog = &self.catalog;
+        // This runs for each pair of a policy and an object, so it looks up only what the rule reads.
+        let namespace_labels = if workload.rule.reads_namespace_labels() {
+            catalog.namespace_labels(&key.namespace)
+        } else {
+            None
+        };
         let select = |is_a_tenants| {
             let kind = catalog.kinds.get(&key.kind)?;
             workload.rule.selects(&Candidate {
                 resource: &kind.served.resource,
                 key,
                 labels: &kind.objects.get(key)?.labels,
-                namespace_labels: catalog.namespace_labels(&key.namespace),
+                namespace_labels,
                 is_a_tenants,
             })
         };
