@@ -81,6 +81,34 @@ pub struct Kustomize {
     /// the namespace of all objects, as in Flux.
     #[serde(default, skip_serializing_if = "crate::is_false")]
     pub keep_namespaces: bool,
+    /// Folders with kustomize components, relative to `path`. They are added to the kustomization's own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub components: Vec<String>,
+    /// Changes to container images. Each takes the place of the kustomization's own entry of the same name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<ImageChange>,
+    /// A prefix for the objects' names, in place of the kustomization's own.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub name_prefix: String,
+    /// A suffix for the objects' names, in place of the kustomization's own.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub name_suffix: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ImageChange {
+    /// The image to change, without its tag.
+    pub name: String,
+    /// The image's new name.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub new_name: String,
+    /// The image's new tag.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub new_tag: String,
+    /// A digest to pin the image to.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub digest: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -316,11 +316,46 @@ spec:
                         `helmCharts` are refused.
                       nullable: true
                       properties:
+                        components:
+                          description: >-
+                            Folders with kustomize components, relative to `path`. They are added to the
+                            kustomization's own.
+                          items:
+                            type: string
+                          type: array
+                        images:
+                          description: >-
+                            Changes to container images. Each takes the place of the kustomization's own
+                            entry of the same name.
+                          items:
+                            properties:
+                              digest:
+                                description: A digest to pin the image to.
+                                type: string
+                              name:
+                                description: The image to change, without its tag.
+                                type: string
+                              newName:
+                                description: The image's new name.
+                                type: string
+                              newTag:
+                                description: The image's new tag.
+                                type: string
+                            required:
+                            - name
+                            type: object
+                          type: array
                         keepNamespaces:
                           description: |-
                             If true, `targetNamespace` is only for the objects that name no namespace, as in Argo CD. By default it replaces
                             the namespace of all objects, as in Flux.
                           type: boolean
+                        namePrefix:
+                          description: A prefix for the objects' names, in place of the kustomization's own.
+                          type: string
+                        nameSuffix:
+                          description: A suffix for the objects' names, in place of the kustomization's own.
+                          type: string
                         path:
                           description: |-
                             The folder in the Source to build. The default is the Source's root. If the folder has no kustomization, one is

@@ -19,6 +19,8 @@ pub struct Artifact {
     /// The path of each file, with a digest of that path and the file's content.
     pub(crate) files: BTreeMap<String, Digest>,
     pub(crate) gaps: BTreeMap<String, Gap>,
+    /// The folder that each link to a folder leads to. The artifact has a copy of it in the link's place.
+    pub(crate) originals: BTreeMap<String, String>,
     /// The paths that each kustomization, chart and template may name outside its own folder.
     pub(crate) references: BTreeMap<String, Vec<String>>,
     pub digest: Digest,
@@ -117,6 +119,17 @@ impl Artifact {
         Ok(found)
     }
 
+    /// The path without links that `path` stands for.
+    pub(crate) fn original(&self, path: &str) -> String {
+        let mut path = path.to_owned();
+        for _ in 0..crate::tree::LINK_DEPTH {
+            let link = ancestors(&path).find_map(|link| self.originals.get_key_value(link));
+            let Some((link, target)) = link else { break };
+            path = format!("{target}{}", &path[link.len()..]);
+        }
+        path
+    }
+
     fn refuse_gap(&self, path: &str) -> anyhow::Result<()> {
         match self.gaps.get(path) {
             Some(gap) => bail!(gap.explain(path)),
@@ -154,6 +167,7 @@ impl Artifact {
                 sum = sum.combine(self.files.get(file).copied().unwrap_or_default(), u128::wrapping_add);
                 open.extend(self.references.get(file).into_iter().flatten().cloned());
             }
+            open.extend(under(&self.originals, &path).chain([path.as_str()]).map(|path| self.original(path)));
             for gap in
                 under(&self.gaps, &path).chain(ancestors(&path).filter(|path| self.gaps.contains_key(*path)))
             {

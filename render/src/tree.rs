@@ -23,7 +23,7 @@ use crate::{
 pub const IGNORE_FILE: &str = ".sourceignore";
 const MAX_PATH_BYTES: usize = 1024;
 /// How many links may lead through one another.
-const LINK_DEPTH: usize = 8;
+pub(crate) const LINK_DEPTH: usize = 8;
 const USUAL_FILES: [&str; 5] = ["any.yaml", "any.yml", "any.json", "kustomization.yaml", "Chart.yaml"];
 const LFS_POINTER: &[u8] = b"version https://git-lfs.github.com/spec/v1";
 const MAX_LFS_POINTER_BYTES: usize = 1024;
@@ -175,8 +175,9 @@ impl Tree {
     }
 
     /// Replaces each link with a copy of its target. A link to a folder is copied only after the links in that folder,
-    /// so links that form a cycle are left over.
-    fn copy_links(&mut self) -> anyhow::Result<()> {
+    /// so links that form a cycle are left over. Returns the target of each link to a folder that was copied.
+    fn copy_links(&mut self) -> anyhow::Result<BTreeMap<String, String>> {
+        let mut folders = BTreeMap::new();
         for _ in 0..LINK_DEPTH {
             let pending = self.links.clone();
             for link in pending.keys() {
@@ -191,6 +192,8 @@ impl Tree {
                 let mut originals = Vec::from_iter(under(&self.files, &target).map(String::from));
                 if self.files.contains_key(&target) {
                     originals.push(target.clone());
+                } else if !originals.is_empty() {
+                    folders.insert(link.clone(), target.clone());
                 }
                 for original in &originals {
                     let content = File::open(self.folder.path().join(original))?;
@@ -200,7 +203,7 @@ impl Tree {
                 }
             }
         }
-        Ok(())
+        Ok(folders)
     }
 
     /// Returns the rules of the `.sourceignore` files that the tree has so far, followed by the rules in `more`.
@@ -222,7 +225,7 @@ impl Tree {
     /// Turns the tree into an artifact, without the files that are ignored. `ignore` is the Source's `spec.ignore`.
     /// With `None` nothing is ignored, which is for a chart, as that has rules of its own.
     pub fn finish(mut self, ignore: Option<&str>) -> anyhow::Result<Artifact> {
-        self.copy_links()?;
+        let originals = self.copy_links()?;
         let rules = ignore.map(|more| self.ignore_rules(more)).transpose()?.unwrap_or(Rules(Vec::new()));
         for (ignored, _) in self.files.extract_if(.., |path, _| rules.ignore(path)) {
             fs::remove_file(self.folder.path().join(ignored))?;
@@ -234,6 +237,7 @@ impl Tree {
         let gaps = links.chain(submodules).filter(|(path, _)| !is_ignored(path));
         let mut artifact = Artifact {
             gaps: gaps.collect(),
+            originals,
             folder: self.folder,
             files: BTreeMap::new(),
             references: BTreeMap::new(),

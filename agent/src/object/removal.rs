@@ -36,8 +36,13 @@ impl Removal {
     }
 }
 
+/// A WorkloadCluster counts, as it has the key of its cluster, which would be cut off without it.
 pub fn holds_data(kind: &GroupKind) -> bool {
-    kind.is_crd() || matches!(kind.parts(), ("", "PersistentVolumeClaim" | "PersistentVolume"))
+    kind.is_crd()
+        || matches!(
+            kind.parts(),
+            ("", "PersistentVolumeClaim" | "PersistentVolume") | ("spokesync.io", "WorkloadCluster")
+        )
 }
 
 /// Whether an object is no reason to keep its Namespace: Kubernetes made it by itself, or it

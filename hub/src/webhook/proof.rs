@@ -72,9 +72,12 @@ fn tokens(request: &Parts) -> Vec<Vec<u8>> {
     let mut tokens = Vec::from_iter(header("x-gitlab-token").map(Vec::from));
     if let Some(authorization) = header("authorization") {
         tokens.push(authorization.into());
-        tokens.extend(authorization.strip_prefix(b"Bearer ").map(Vec::from));
-        let login =
-            authorization.strip_prefix(b"Basic ").and_then(|login| BASE64_STANDARD.decode(login).ok());
+        let after = |scheme: &[u8]| {
+            let (start, rest) = authorization.split_at_checked(scheme.len())?;
+            start.eq_ignore_ascii_case(scheme).then_some(rest)
+        };
+        tokens.extend(after(b"Bearer ").map(Vec::from));
+        let login = after(b"Basic ").and_then(|login| BASE64_STANDARD.decode(login).ok());
         tokens.extend(login.and_then(|login| Some(login.splitn(2, |byte| *byte == b':').nth(1)?.to_vec())));
     }
     let in_the_query =
@@ -108,7 +111,7 @@ mod tests {
             ("", ("X-Nexus-Webhook-Signature", "effcdf6ae5eb2fa2d27416d5f184df9c259a7c79")),
             ("", ("X-Gitlab-Token", "Jefe")),
             ("", ("Authorization", "Jefe")),
-            ("", ("Authorization", "Bearer Jefe")),
+            ("", ("Authorization", "bearer Jefe")),
             ("", ("Authorization", "Basic YTpKZWZl")),
             ("a=b&token=J%65fe", ("Accept", "*/*")),
         ] {

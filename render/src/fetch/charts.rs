@@ -29,6 +29,8 @@ pub struct Chart {
     pub version: String,
     pub files: Arc<Artifact>,
     pub(super) signature: Option<Signature>,
+    /// Why the last fetch could not tell whether this is still the chart that is asked for.
+    pub refresh_error: Option<FetchError>,
     /// Identifies the chart's content in the repository, so that an unchanged chart is not downloaded again.
     id: String,
 }
@@ -71,9 +73,8 @@ pub struct Repository<'a> {
 
 pub async fn fetch(fetch: &Fetch, url: &str) -> anyhow::Result<Snapshot> {
     let previous = fetch.previous.as_ref();
-    let mut repository = Repository::open(url, &fetch.access, fetch.limits, previous).await?;
-    repository.trusted_keys = fetch.trusted_keys.as_ref();
-    ensure!(repository.trusted_keys.is_none() || repository.index.is_none(), "verify needs an oci:// URL");
+    let access = (&fetch.access, fetch.trusted_keys.as_ref());
+    let mut repository = Repository::open(url, access, fetch.limits, previous).await?;
     let mut snapshot = repository.index.as_ref().map(|(_, snapshot)| snapshot.clone()).unwrap_or_default();
     let is_unchanged =
         repository.index.is_some() && previous.is_some_and(|previous| previous.revision == snapshot.revision);
@@ -81,12 +82,22 @@ pub async fn fetch(fetch: &Fetch, url: &str) -> anyhow::Result<Snapshot> {
     for name in &fetch.charts {
         let earlier = previous.and_then(|previous| previous.charts.get(name)?.as_ref().ok());
         let chart = match earlier {
-            Some(earlier) if is_unchanged => Ok(earlier.clone()),
-            // An error here fails the whole fetch, which keeps the last good snapshot in use.
-            Some(_) => Ok(repository.chart(name, earlier).await?),
-            None => repository.chart(name, earlier).await.map_err(FetchError::from),
+            Some(earlier) if is_unchanged && earlier.refresh_error.is_none() => Ok(earlier.clone()),
+            _ => repository.chart(name, earlier).await.map_err(FetchError::from),
+        };
+        let chart = match (chart, earlier) {
+            // The last good chart stays in use, and the repository's other charts go on.
+            (Err(error), Some(earlier)) => Ok(Chart { refresh_error: Some(error), ..earlier.clone() }),
+            (chart, _) => chart,
         };
         snapshot.charts.insert(name.clone(), chart);
+    }
+    // A registry has no index, so its failure shows only in that of all its charts.
+    let charts = Vec::from_iter(snapshot.charts.values().flatten());
+    if charts.iter().all(|chart| chart.refresh_error.is_some())
+        && let Some(error) = charts.first().and_then(|chart| chart.refresh_error.clone())
+    {
+        return Err(error.into());
     }
     Ok(snapshot)
 }
@@ -94,14 +105,15 @@ pub async fn fetch(fetch: &Fetch, url: &str) -> anyhow::Result<Snapshot> {
 impl<'a> Repository<'a> {
     pub async fn open(
         url: &str,
-        access: &'a Access,
+        (access, trusted_keys): (&'a Access, Option<&'a Data>),
         limits: Limits,
         previous: Option<&Snapshot>,
     ) -> anyhow::Result<Self> {
         let url = access.url(&format!("{}/", url.trim_end_matches('/')))?;
         if url.scheme() == "oci" {
-            return Ok(Self { url, access, limits, index: None, entries: None, trusted_keys: None });
+            return Ok(Self { url, access, limits, index: None, entries: None, trusted_keys });
         }
+        ensure!(trusted_keys.is_none(), "verify needs an oci:// URL");
         let mut http = Http::new(&url, access)?;
         http.authorization = access.authorization()?;
         let condition =
@@ -142,7 +154,9 @@ impl<'a> Repository<'a> {
         ChartName { name, range }: &ChartName,
         earlier: Option<&Chart>,
     ) -> anyhow::Result<Chart> {
-        let known = |id: &str| earlier.filter(|earlier| earlier.id == id).cloned();
+        let known = |id: &str| {
+            Some(Chart { refresh_error: None, ..earlier.filter(|earlier| earlier.id == id)?.clone() })
+        };
         self.read_index()?;
         let Some(((http, _), entries)) = self.index.as_ref().zip(self.entries.as_ref()) else {
             ensure!(!name.split('/').any(|part| part.starts_with('.')), "{name:?} is not a chart's name");
@@ -188,7 +202,7 @@ impl<'a> Repository<'a> {
     fn unpack(&self, version: String, archive: File, id: String) -> anyhow::Result<Chart> {
         let mut tree = Tree::new(self.limits)?;
         let files = block_in_place(|| tree.unpack("", archive, true).and_then(|()| tree.finish(None)))?;
-        Ok(Chart { version, files: files.into(), signature: None, id })
+        Ok(Chart { version, files: files.into(), signature: None, refresh_error: None, id })
     }
 }
 

@@ -6,7 +6,8 @@ use spokesync_api::Reason;
 pub struct Unverified(pub String);
 
 /// Why a Source or a chart could not be had.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
 pub struct FetchError {
     pub reason: Reason,
     pub message: String,
@@ -14,6 +15,9 @@ pub struct FetchError {
 
 impl From<anyhow::Error> for FetchError {
     fn from(error: anyhow::Error) -> Self {
+        if let Some(error) = error.downcast_ref::<Self>() {
+            return error.clone();
+        }
         let reason = if error.is::<Unverified>() { Reason::VerificationFailed } else { Reason::FetchFailed };
         Self { reason, message: format!("{error:#}") }
     }

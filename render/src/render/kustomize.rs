@@ -18,11 +18,12 @@ use spokesync_runtime::to_yaml;
 use tokio::task::block_in_place;
 
 use super::{
-    MAX_OUTPUT_BYTES, Matcher, Work, decrypt::Decrypted, manifests, overlay::Overlay, within_deadline,
+    MAX_OUTPUT_BYTES, Matcher, Work, decrypt::Decrypted, edits::Edits, manifests, overlay::Overlay,
+    within_deadline,
 };
 use crate::{
     Artifact,
-    artifact::{parent, prefix},
+    artifact::{parent, prefix, resolve},
     process::Program,
     tree::scratch,
     yaml::{self, Dialect, Object},
@@ -34,21 +35,24 @@ const FILE_NAMES: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kusto
 const OBJECTS: &str = "/dev/stdin";
 
 impl Work<'_> {
-    pub(super) async fn kustomize(
-        &mut self,
-        stage: &Stage,
-        Kustomize { path, keep_namespaces }: &Kustomize,
-    ) -> anyhow::Result<Vec<Object>> {
+    pub(super) async fn kustomize(&mut self, stage: &Stage, spec: &Kustomize) -> anyhow::Result<Vec<Object>> {
         let recipe = &self.request.recipe;
         let artifact = &**recipe.files(stage)?;
         let source = stage.source_ref.as_ref();
-        let folder = artifact.find("", path)?;
+        let folder = artifact.find("", &artifact.original(&artifact.find("", &spec.path)?))?;
         ensure!(!artifact.is_file(&folder), "{folder} is a file, not a folder");
         let (bases, loose) = contents(artifact, &folder)?;
         let decrypted = self.decrypt(source, artifact, &loose).await?;
         let objects = loose_objects(artifact, &decrypted, loose, &mut self.warnings)?;
-        let Inputs { folders, settings, data } = block_in_place(|| check(artifact, bases.clone()))?;
-        if bases.is_empty() && objects.is_empty() {
+        let bases = Vec::from_iter(bases.iter().map(|base| artifact.original(base)));
+        let components = spec
+            .components
+            .iter()
+            .map(|component| Ok(artifact.original(&artifact.find(&folder, component)?)));
+        let components = components.collect::<anyhow::Result<Vec<_>>>().context("components")?;
+        let Inputs { folders, settings, data } =
+            block_in_place(|| check(artifact, [&bases[..], &components].concat()))?;
+        if folders.is_empty() && objects.is_empty() {
             return Ok(Vec::new());
         }
 
@@ -58,11 +62,13 @@ impl Work<'_> {
         let mut replacements = BTreeMap::from_iter(
             plaintexts.into_iter().map(|(path, plaintext)| (path, plaintext.content.clone())),
         );
-        let namespace = if *keep_namespaces { &None } else { &recipe.component.target_namespace };
-        if let (Some(file), Some(namespace)) = (kustomization_files(artifact, &folder).next(), namespace)
-            && let Some(text) = block_in_place(|| retargeted(artifact, &file, namespace))?
+        let namespace = recipe.component.target_namespace.as_deref().filter(|_| !spec.keep_namespaces);
+        let edits = Edits { spec, components: &components, namespace };
+        let own_file = kustomization_files(artifact, &folder).next();
+        if let Some(file) = &own_file
+            && let Some(text) = block_in_place(|| edits.of_file(file, &artifact.read(file)?))?
         {
-            replacements.insert(file, text.into());
+            replacements.insert(file.clone(), text.into());
         }
         let overlay = (!replacements.is_empty()).then(|| Overlay {
             artifact,
@@ -74,7 +80,10 @@ impl Work<'_> {
         let root =
             format!("{}{}/", if overlay.is_some() { "" } else { "../" }, folder_name(artifact).display());
         let resources = Vec::from_iter(bases.iter().map(|base| format!("{root}{base}")));
-        let kustomization = json!({"resources": resources, "namespace": namespace});
+        let mut kustomization = json!({"resources": resources, "namespace": namespace});
+        if own_file.is_none() {
+            edits.apply(&mut kustomization, &root);
+        }
         let built = self.build(kustomization, &objects, overlay).await.map_err(|error| {
             if error.is::<super::Failure>() {
                 return error;
@@ -141,19 +150,6 @@ impl Work<'_> {
     }
 }
 
-/// Flux sets `targetNamespace` in the kustomization itself. A kustomization above it gives the same result, unless its
-/// own `replacements` copy a namespace. Only then does this return the edited text.
-fn retargeted(artifact: &Artifact, path: &str, namespace: &str) -> anyhow::Result<Option<String>> {
-    let may_copy_namespace = |kustomization: &Value| {
-        ["replacements", "transformers", "vars"].iter().any(|field| kustomization.get(field).is_some())
-    };
-    let mut documents =
-        yaml::documents(path, &artifact.read(path)?)?.into_iter().map(|(_, document)| document);
-    let Some(mut kustomization) = documents.find(may_copy_namespace) else { return Ok(None) };
-    kustomization["namespace"] = namespace.into();
-    Ok(Some(to_yaml(&kustomization)))
-}
-
 fn folder_name(artifact: &Artifact) -> &std::ffi::OsStr {
     artifact.root().file_name().unwrap_or_default()
 }
@@ -162,7 +158,7 @@ fn folder_name(artifact: &Artifact) -> &std::ffi::OsStr {
 /// data.
 fn without_quotations(message: &str) -> String {
     static QUOTATION: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"(?s)(literal sources? |config: `|\[patch: |patch: \||JSON patch from ).*")
+        Regex::new(r"(?s)(literal sources? |config: `|\[patch: |patch: \||JSON patch from |line \[).*")
             .expect("it is constant")
     });
     QUOTATION.replace(message, "$1…").into()
@@ -339,6 +335,14 @@ impl Check<'_> {
             path.rsplit('@').next().unwrap_or(path)
         );
         let found = self.artifact.find(self.folder, path)?;
+        // The artifact has a copy in place of a link, and `..` leads elsewhere from there.
+        let original = self.artifact.original(self.folder);
+        ensure!(
+            resolve(&original, path).map(|meant| self.artifact.original(&meant))
+                == Some(self.artifact.original(&found)),
+            "{path} leads out of a linked folder; refer to {original} in place of the link {}",
+            self.folder
+        );
         if self.artifact.is_file(&found) {
             self.inputs.data.insert(found.clone());
         } else {

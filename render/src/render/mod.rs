@@ -3,6 +3,7 @@
 mod ciphertext;
 mod clauses;
 mod decrypt;
+mod edits;
 mod expander;
 mod filters;
 mod get;
@@ -54,7 +55,7 @@ pub use values::merge;
 use self::{clauses::Staged, memo::Memo, values::Values};
 use crate::{
     Artifact, Data, Keyring, Limits,
-    artifact::prefix,
+    artifact::{prefix, resolve},
     budget,
     fetch::{self, Reach, Snapshot},
     sops::Plaintext,
@@ -110,6 +111,17 @@ pub struct KnownRepository {
     pub name: String,
     pub url: String,
     pub access: fetch::Access,
+    /// The keys of which one must have signed each chart, if the Source has `verify`.
+    pub trusted_keys: Option<Data>,
+}
+
+impl Repositories {
+    /// A digest of the keys that dependencies must be signed with, if any must.
+    pub fn trust(&self) -> Option<Digest> {
+        let verified = self.known.iter().filter(|known| known.trusted_keys.is_some());
+        let trust = Vec::from_iter(verified.map(|known| json!([known.name, known.url, known.trusted_keys])));
+        (!trust.is_empty()).then(|| Digest::of(json!(trust).to_string()))
+    }
 }
 
 #[derive(Clone, Default)]
@@ -377,7 +389,14 @@ pub fn footprint(stage: &Stage, name: &str, source: &Snapshot) -> Digest {
             }
             Digest::of_parts(digests.iter().map(Digest::as_bytes))
         }
-        Stage { kustomize: Some(kustomize), .. } => footprint_of(&kustomize.path),
+        Stage { kustomize: Some(kustomize), .. } => {
+            let Some(files) = &source.artifact else { return Digest::default() };
+            let folder = prefix(&files.original(&resolve("", &kustomize.path).unwrap_or_default()));
+            let components =
+                kustomize.components.iter().map(|path| files.footprint(&format!("{folder}{path}")));
+            components
+                .fold(files.footprint(&kustomize.path), |sum, digest| sum.combine(digest, u128::wrapping_add))
+        }
         Stage { manifests: Some(files), .. } => footprint_of(&files.path),
         Stage { jinja: Some(files), .. } if files.inline.is_empty() => footprint_of(&files.path),
         Stage { jinja: Some(files), .. } if !jinja::may_include(&files.inline) => Digest::default(),
@@ -475,7 +494,10 @@ impl Work<'_> {
         for (index, stage) in recipe.component.stages.iter().enumerate() {
             let title = stage_title(stage, index);
             match self.stage(stage).await.with_context(|| title.clone())? {
-                Outcome::Objects(staged) => {
+                Outcome::Objects(mut staged) => {
+                    self.decrypt_entries(stage.source_ref.as_ref(), &mut staged.objects)
+                        .await
+                        .context(title.clone())?;
                     let staged = self.finish(stage, staged).await.context(title)?;
                     stages.push(StageOutput::Objects(staged))
                 }

@@ -22,17 +22,36 @@ impl fmt::Debug for Secrets {
     }
 }
 
+/// The ways in which templates commonly print a text or a number.
+pub fn spellings(scalar: &Value) -> Vec<String> {
+    match scalar {
+        Value::String(text) => {
+            let quoted = scalar.to_string();
+            let escaped = &quoted[1..quoted.len() - 1];
+            let as_gos_json = escaped.replace('&', r"\u0026").replace('<', r"\u003c").replace('>', r"\u003e");
+            vec![BASE64_STANDARD.encode(text), escaped.into(), as_gos_json, text.replace('\'', "''")]
+        }
+        Value::Number(number) => {
+            // Helm reads each number as a float, and prints a large one with an exponent.
+            let float = format!("{:e}", number.as_f64().unwrap_or_default());
+            let (digits, exponent) = float.split_once('e').unwrap_or_default();
+            vec![number.to_string(), format!("{digits}e+{exponent:0>2}")]
+        }
+        _ => Vec::new(),
+    }
+}
+
 impl Secrets {
-    /// Adds the texts and numbers in `value`. A text also counts in base64, and line by line, as templates indent it.
+    /// Adds the texts and numbers in `value`. A text also counts line by line, as templates indent it.
     pub fn add(&mut self, value: &Value) {
         match value {
             Value::Object(members) => members.values().for_each(|member| self.add(member)),
             Value::Array(items) => items.iter().for_each(|item| self.add(item)),
             Value::String(text) if !text.trim().is_empty() => {
-                self.0.insert(BASE64_STANDARD.encode(text));
                 self.0.extend(text.lines().map(str::trim).filter(|line| !line.is_empty()).map(String::from));
+                self.0.extend(spellings(value));
             }
-            Value::Number(number) => drop(self.0.insert(number.to_string())),
+            Value::Number(_) => self.0.extend(spellings(value)),
             _ => {}
         }
     }

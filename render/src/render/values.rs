@@ -5,7 +5,10 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Map, Value, json};
 use spokesync_api::{ValuesFrom, ValuesKind};
 
-use super::{Recipe, Secrets, jinja, secrets::SHORTEST_SECRET};
+use super::{
+    Recipe, Secrets, jinja,
+    secrets::{SHORTEST_SECRET, spellings},
+};
 use crate::yaml;
 
 #[derive(Default)]
@@ -81,9 +84,9 @@ impl Values {
             Value::String(text) => {
                 self.redacted.extend(text.split_whitespace().map(String::from));
                 self.redacted.push(text.trim().to_owned());
-                self.redacted.push(BASE64_STANDARD.encode(text));
+                self.redacted.extend(spellings(value));
             }
-            Value::Number(number) => self.redacted.push(number.to_string()),
+            Value::Number(_) => self.redacted.extend(spellings(value)),
             Value::Null | Value::Bool(_) => {}
         }
     }
@@ -151,5 +154,18 @@ fn read(recipe: &Recipe, from: &ValuesFrom, cluster: &Value) -> anyhow::Result<M
     match names.into_iter().fold(layer, |inner, name| json!({name.replace('\0', "."): inner})) {
         Value::Object(layer) => Ok(layer),
         _ => bail!("targetPath names nothing"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_also_hidden_as_a_template_quotes_it() {
+        let mut values = Values::default();
+        values.remember_secret(&json!({"text": "a\"b&c", "number": 4_815_162_342_u64}));
+        let message = r#"got "a\"b&c", "a\"b\u0026c" and 4.815162342e+09"#;
+        assert_eq!(values.redact(message.into()), r#"got "***", "***" and ***"#);
     }
 }

@@ -7,12 +7,12 @@
 mod gate;
 mod keyring;
 
-use std::{env, path::Path, sync::LazyLock, time::Duration};
+use std::{collections::HashSet, env, path::Path, sync::LazyLock, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
 use regex::bytes::Regex;
 use serde_json::Value;
-use spokesync_proto::sops::key_service_client::KeyServiceClient;
+use spokesync_proto::{Digest, sops::key_service_client::KeyServiceClient};
 use tempfile::TempDir;
 use tokio::process::Child;
 use tonic::transport::Channel;
@@ -59,10 +59,21 @@ pub struct Ciphertext {
 }
 
 /// A decrypted file.
+#[derive(Default)]
 pub struct Plaintext {
     pub content: Vec<u8>,
     /// The values that were encrypted.
     pub secrets: Vec<String>,
+    /// The lines that the file does not show in the clear. They have those values as they are written, and comments.
+    pub secret_lines: Vec<String>,
+}
+
+impl Plaintext {
+    fn append(&mut self, other: Self) {
+        self.content.extend(other.content);
+        self.secrets.extend(other.secrets);
+        self.secret_lines.extend(other.secret_lines);
+    }
 }
 
 impl Ciphertext {
@@ -84,8 +95,51 @@ impl Ciphertext {
         Some(Self { text: text.replace("\r\n", "\n"), format })
     }
 
-    pub fn as_bytes(&self) -> &[u8] {
+    pub fn digest(&self) -> Digest {
+        Digest::of_parts([self.format.name().as_bytes(), self.as_bytes()])
+    }
+
+    fn as_bytes(&self) -> &[u8] {
         self.text.as_bytes()
+    }
+
+    /// Splits a YAML file into the runs of documents that have one MAC, or none. People join files that were encrypted
+    /// apart, and sops takes a file only as it has written it.
+    fn parts(&self) -> Vec<&str> {
+        static PATTERNS: LazyLock<[regex::Regex; 2]> = LazyLock::new(|| {
+            [r"(?m)^---(?:[ \t]+#.*|[ \t]*)$", r"\bmac: +.?ENC\[.*"]
+                .map(|pattern| regex::Regex::new(pattern).expect("it is constant"))
+        });
+        let [separator, mac] = &*PATTERNS;
+        if self.format != Format::Yaml {
+            return vec![&self.text];
+        }
+        let mut parts = Vec::new();
+        let (mut part_start, mut document_start, mut part_mac) = (0, 0, None);
+        for end in separator.find_iter(&self.text).map(|found| found.start()).chain([self.text.len()]) {
+            let own_mac = mac.find(&self.text[document_start..end]).map(|found| found.as_str());
+            if own_mac != part_mac && document_start > 0 {
+                parts.push(&self.text[part_start..document_start]);
+                part_start = document_start;
+            }
+            (document_start, part_mac) = (end, own_mac);
+        }
+        parts.push(&self.text[part_start..]);
+        parts
+    }
+
+    /// The lines of `content` that this file does not show in the clear.
+    fn secret_lines_in(&self, content: &[u8]) -> Vec<String> {
+        fn bare(line: &str) -> &str {
+            line.trim().trim_end_matches(',')
+        }
+        let shown = HashSet::<_>::from_iter(self.text.lines().map(bare));
+        let text = String::from_utf8_lossy(content);
+        text.lines()
+            .map(bare)
+            .filter(|line| !line.is_empty() && !shown.contains(line))
+            .map(String::from)
+            .collect()
     }
 
     /// The values in `content` that this file does not show in the clear.
@@ -101,8 +155,8 @@ impl Ciphertext {
                 }
             }
             Format::Dotenv | Format::Ini | Format::Binary => {
-                for line in text.lines().filter(|line| !line.trim().is_empty() && !self.text.contains(line)) {
-                    let value = line.split_once(['=', ':']).map_or(line, |(_, value)| value);
+                for line in self.secret_lines_in(content) {
+                    let value = line.split_once(['=', ':']).map_or(&*line, |(_, value)| value);
                     secrets.push(value.trim().trim_matches(['"', '\'']).to_owned());
                 }
             }
@@ -176,8 +230,26 @@ impl KeyHolder {
         Ok(Self { keyring: keyring.clone(), client, _process: process, _folder: folder })
     }
 
-    /// Decrypts a file. No error has any words of sops, which can quote what it has decrypted.
     pub async fn decrypt(&self, file: &Ciphertext) -> anyhow::Result<Plaintext> {
+        let parts = file.parts();
+        if parts.len() == 1 {
+            return self.decrypt_whole(file).await;
+        }
+        let mut plaintext = Plaintext::default();
+        for part in parts {
+            match Ciphertext::of("", part.as_bytes()) {
+                Some(part) => {
+                    plaintext.content.extend(b"---\n");
+                    plaintext.append(self.decrypt_whole(&part).await?);
+                }
+                None => plaintext.content.extend(part.as_bytes()),
+            }
+        }
+        Ok(plaintext)
+    }
+
+    /// No error has any words of sops, which can quote what it has decrypted.
+    async fn decrypt_whole(&self, file: &Ciphertext) -> anyhow::Result<Plaintext> {
         let folder = scratch()?;
         let socket = folder.path().join("gate");
         let gate = Gate::new(self.keyring.clone(), self.client.clone());
@@ -209,7 +281,11 @@ impl KeyHolder {
             Some(_) => anyhow!("sops cannot read it as {format}; `sops decrypt` on your machine says why"),
             None => error,
         })?;
-        Ok(Plaintext { secrets: file.secrets_in(&content), content })
+        Ok(Plaintext {
+            secrets: file.secrets_in(&content),
+            secret_lines: file.secret_lines_in(&content),
+            content,
+        })
     }
 }
 

@@ -14,6 +14,7 @@ use spokesync_api::{
 use spokesync_proto::{Digest, UnitId, wire::Holding};
 use spokesync_render::{
     Keyring,
+    fetch::FetchError,
     fetch::Snapshot,
     render::{Recipe, footprint},
 };
@@ -159,7 +160,7 @@ impl<'a> Gathering<'a> {
         // The namespace is part of the name, so that a tenant's broken Delivery cannot hold up removals in other
         // namespaces.
         self.repositories.extend(fetch.repository().map(|id| format!("Repository/{namespace}/{id}")));
-        let trouble = fetch.trouble().map(|trouble| trouble.about(format_args!("Source {name}")));
+        let mut trouble = fetch.trouble().map(|trouble| trouble.about(format_args!("Source {name}")));
         let has_failed = trouble.as_ref().is_some_and(|trouble| trouble.state == UnitState::Failed);
         // A commit that the Source fails to fetch may have touched the component's files, so it counts as a change.
         let unseen = if has_failed { fetch.behind() } else { None };
@@ -184,6 +185,8 @@ impl<'a> Gathering<'a> {
         let Some(snapshot) = fetch.snapshot() else {
             return self.obstacles.extend(trouble);
         };
+        let failure =
+            |error: &FetchError| Status::failed(error.reason.clone(), format!("Source {name}: {error}"));
         let mut content = fetch.content();
         let chart =
             if spec.helm.is_some() && source_of(stage) == Some(name) { chart_of(stage) } else { None };
@@ -193,10 +196,9 @@ impl<'a> Gathering<'a> {
                 self.revisions.push(chart.version.clone());
                 // The other charts in the repository have no bearing on the component.
                 content = Some(chart.files.digest);
+                trouble = trouble.or(chart.refresh_error.as_ref().map(failure));
             }
-            Some(Some(Err(error))) => self
-                .obstacles
-                .push(Status::failed(error.reason.clone(), format!("Source {name}: {}", error.message))),
+            Some(Some(Err(error))) => self.obstacles.push(failure(error)),
             Some(None) => {
                 let awaited =
                     || Status::pending(Reason::Fetching, format!("Source {name} has yet to fetch the chart"));
@@ -355,6 +357,9 @@ impl CompiledComponent {
         let of_packages = Vec::from_iter(of_packages);
         for source in BTreeSet::from_iter(of_packages.iter().filter_map(|stage| source_of(stage))) {
             gathered.add_keyring(home, source);
+        }
+        if of_packages.iter().copied().chain(&spec.stages).any(|stage| stage.helm.is_some()) {
+            gathered.reads.extend(inputs.sources.repositories(home).trust().map(|trust| json!(trust)));
         }
         let needs_expanders = of_packages.into_iter().chain(&spec.stages).any(|stage| stage.grpc.is_some());
         let expanders = if needs_expanders { gathered.add_expanders() } else { Vec::new() };

@@ -173,6 +173,10 @@ impl FetchState {
         self.request.as_ref().ok().map(|request| &request.fetch.access)
     }
 
+    pub fn trusted_keys(&self) -> Option<&Data> {
+        self.request.as_ref().ok()?.fetch.trusted_keys.as_ref()
+    }
+
     pub fn repository(&self) -> Option<&str> {
         self.repository.as_deref()
     }
@@ -208,7 +212,8 @@ impl FetchState {
         let files = snapshot.artifact.as_ref().map(|artifact| artifact.digest_with_gaps());
         let charts = snapshot.charts.iter().map(|(name, chart)| {
             let content = chart.as_ref().map(|chart| chart.files.digest).map_err(|error| &error.message);
-            json!([name.name, name.range, content])
+            let refresh_error = chart.as_ref().ok().and_then(|chart| chart.refresh_error.as_ref());
+            json!([name.name, name.range, content, refresh_error.map(|error| &error.message)])
         });
         Some(Digest::of(json!([files, Vec::from_iter(charts)]).to_string()))
     }
@@ -369,7 +374,9 @@ impl FetchState {
         let jitter = 0.9 + f64::from(Digest::of(key).as_bytes()[0]) / 1275.0;
         let interval = spec.interval.0.max(LEAST_INTERVAL).mul_f64(jitter);
         let mut charts = self.snapshot.iter().flat_map(|snapshot| snapshot.charts.values());
-        if self.error.is_some() || charts.any(Result::is_err) {
+        if self.error.is_some()
+            || charts.any(|chart| !chart.as_ref().is_ok_and(|chart| chart.refresh_error.is_none()))
+        {
             self.backoff.next_delay().min(interval)
         } else {
             self.backoff.reset();

@@ -23,6 +23,7 @@ use spokesync_api::{
 use spokesync_proto::Digest;
 use spokesync_render::{
     Data, Keyring,
+    fetch::Access,
     render::{KnownRepository, Repositories},
 };
 use spokesync_runtime::{RawObject, watch::WatchEvent};
@@ -141,6 +142,10 @@ impl Sources {
             .get(namespace)
             .cloned()
             .unwrap_or_else(|| self.repositories_of(namespace, Vec::new()))
+    }
+
+    fn anonymous_access(&self, namespace: &str) -> Access {
+        Access { reach: self.repositories_of(namespace, Vec::new()).reach.clone(), ..Access::default() }
     }
 
     fn repositories_of(&self, namespace: &str, known: Vec<KnownRepository>) -> Arc<Repositories> {
@@ -337,7 +342,14 @@ impl Sources {
             let repository = |key: &Key| {
                 let KnownSource { spec, fetch, .. } = self.get(key)?;
                 let url = spec.helm.as_ref()?.url.clone();
-                Some(KnownRepository { name: name_of(key).into(), url, access: fetch.access()?.clone() })
+                // While the keys of a Source with `verify` are not known, it trusts none.
+                let trusted_keys =
+                    spec.verify.as_ref().map(|_| fetch.trusted_keys().cloned().unwrap_or_default());
+                let access = fetch
+                    .access()
+                    .cloned()
+                    .or(trusted_keys.as_ref().map(|_| self.anonymous_access(namespace)))?;
+                Some(KnownRepository { name: name_of(key).into(), url, access, trusted_keys })
             };
             let keys = self.records.keys().filter(|key| namespace_of(key) == namespace);
             let known = Vec::from_iter(keys.filter_map(repository));

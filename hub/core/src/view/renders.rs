@@ -39,9 +39,9 @@ pub struct BlindSpot {
 }
 
 impl PreviewRender<'_> {
-    fn directive(&self) -> Directive {
+    fn directive(&self, orphans: bool) -> Directive {
         let content = ContentTerms { partial: self.unread.is_some(), ..ContentTerms::default() };
-        Directive::set(self.unit.clone()).on(Terms { content: Some(content), ..Terms::default() })
+        Directive::set(self.unit.clone()).on(Terms { content: Some(content), orphans, ..Terms::default() })
     }
 }
 
@@ -115,10 +115,11 @@ impl<'a> View<'a> {
             self.deliveries.states().on(cluster).filter(|(_, state)| state.selection != Selection::Leaving)
         {
             desired.extend(state.directives.keys().map(|unit| (unit.clone(), hold())));
+            let orphans = self.deliveries.get(id).is_some_and(CompiledDelivery::orphans);
             if self.delivery_spec(id).is_none_or(|spec| !spec.dry_run) {
                 for component in &state.components {
                     if let Some(preview) = self.preview(component) {
-                        desired.insert(component.unit.clone(), preview.directive());
+                        desired.insert(component.unit.clone(), preview.directive(orphans));
                     }
                 }
             }
@@ -126,7 +127,7 @@ impl<'a> View<'a> {
         desired
     }
 
-    /// Why the owner is not resolved or rendered in full. A Delivery has one error at most for each component.
+    /// Why the owner is not resolved or rendered in full. Clusters that fail alike share one error.
     pub fn errors(self, owner: &OwnerId) -> Vec<String> {
         let id = match owner {
             OwnerId::Binding(name) => return self.binding_errors(name),
@@ -141,8 +142,6 @@ impl<'a> View<'a> {
             component.status.state == UnitState::Failed
                 || component.render.is_some() && self.preview(component).is_none()
         });
-        let errors =
-            BTreeMap::from_iter(failing.map(|component| (&component.unit, component.status.message.clone())));
-        BTreeSet::from_iter(errors.into_values()).into_iter().collect()
+        BTreeSet::from_iter(failing.map(|component| component.status.message.clone())).into_iter().collect()
     }
 }

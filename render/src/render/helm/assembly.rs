@@ -163,11 +163,15 @@ impl Assembly<'_> {
         let is_meant = |known: &&KnownRepository| {
             Some(&*known.name) == alias || known.url.trim_end_matches('/') == repository.trim_end_matches('/')
         };
-        let known = self.repositories.known.iter().find(is_meant);
+        // Of several Sources for one repository, one that checks signatures counts.
+        let known =
+            self.repositories.known.iter().filter(is_meant).min_by_key(|known| known.trusted_keys.is_none());
+        let trusted_keys = known.and_then(|known| known.trusted_keys.as_ref());
         let anonymous = Access { reach: self.repositories.reach.clone(), ..Access::default() };
         let (url, access) = known.map_or((repository, &anonymous), |known| (&known.url, &known.access));
-        let fetch =
-            async { Repository::open(url, access, self.limits, None).await?.chart(&chart, None).await };
+        let fetch = async {
+            Repository::open(url, (access, trusted_keys), self.limits, None).await?.chart(&chart, None).await
+        };
         within_deadline("fetching it", fetch).await.map_err(|error| transient(format!("{error:#}")))
     }
 }

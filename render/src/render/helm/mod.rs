@@ -155,7 +155,13 @@ impl Work<'_> {
             Ok((block_in_place(|| Chart::new(files, renderer.limits))?, weight))
         };
         // The namespace is in the key, so that no namespace gets dependencies that another's login has fetched.
-        let key = [files.digest.as_bytes(), folder.as_bytes(), recipe.repositories.namespace.as_bytes()];
+        let trust = recipe.repositories.trust().unwrap_or_default();
+        let key = [
+            files.digest.as_bytes(),
+            folder.as_bytes(),
+            recipe.repositories.namespace.as_bytes(),
+            trust.as_bytes(),
+        ];
         let chart = renderer.charts.get(Digest::of_parts(key), assemble).await?;
 
         let mut values = Map::new();
