@@ -77,7 +77,10 @@ impl Bootstrap {
             "decryption": reference(&self.decryption_secret).map(|secret| json!({"secretRef": secret})),
             "insecure": self.insecure.then_some(true),
         });
-        put(&kube, &ResourceType::of::<Source>(), &name, json!({"spec": source})).await?;
+        // The repository may have these two objects as well. Taking them out of it again must not end the root.
+        let metadata = json!({"annotations": {annotation::PRUNE: "disabled"}});
+        put(&kube, &ResourceType::of::<Source>(), &name, json!({"metadata": metadata, "spec": source}))
+            .await?;
         ensure_hub_cluster(&kube).await?;
         let component = json!({
             "name": "fleet",
@@ -90,7 +93,7 @@ impl Bootstrap {
             "adoption": "Own",
         });
         let delivery = json!({
-            "metadata": {"annotations": {annotation::RECONCILE_AT: request}},
+            "metadata": {"annotations": {annotation::RECONCILE_AT: request, annotation::PRUNE: "disabled"}},
             // Deleting the root must not delete all that the fleet runs.
             "spec": {"clusterSelectors": selectors, "deletionPolicy": "Orphan", "components": [component]},
         });

@@ -12,7 +12,10 @@ use spokesync_api::names::ClusterName;
 use spokesync_proto::{Clause, DesiredState, Directive, ObjectKey, Unit};
 use spokesync_render::render::SecretFinder;
 
-use super::mask;
+use super::{
+    mask,
+    retention::{is_retained, orphaned},
+};
 
 /// Clusters that would all get the same changes.
 #[derive(Serialize)]
@@ -119,7 +122,13 @@ fn compare(old: &DesiredState, new: &DesiredState, secrets: &SecretFinder) -> Ve
     let lost = before
         .keys()
         .filter(|key| !offered.contains_key(*key) && !kept.contains(*key) && !frozen.contains(*key));
-    let mut changes = Vec::from_iter(lost.map(|key| change(Effect::Lose, key, None)));
+    let orphaned = orphaned(old, new);
+    let loss = |key: &&ObjectKey| {
+        let stays = orphaned.contains(key)
+            || before[key].is_some_and(|clause| is_retained(key, clause.manifest.json()));
+        change(Effect::Lose, key, stays.then_some("it is no longer sent, and is left in place"))
+    };
+    let mut changes = Vec::from_iter(lost.map(loss));
     for (key, clause) in &offered {
         match before.get(key) {
             None => changes.push(change(Effect::Gain, key, None)),

@@ -7,6 +7,7 @@ use serde_json::Value;
 use spokesync_hub_core::view::View;
 use spokesync_proto::{Clause, DesiredState, ObjectKey, Unit};
 
+use super::retention::{is_retained, orphaned};
 use crate::manifests::Manifest;
 
 /// What the hub delivers to its own API server.
@@ -44,7 +45,11 @@ impl HubObjects {
             None => true,
         };
         let applied = clauses.values().filter(is_written).map(manifest).collect();
-        let deleted = self.clauses.values().filter(|clause| !clauses.contains_key(clause.key()));
+        let orphaned = orphaned(&self.desired, &desired);
+        let deleted = self.clauses.values().filter(|clause| {
+            let key = clause.key();
+            !clauses.contains_key(key) && !orphaned.contains(key) && !is_retained(key, clause.manifest.json())
+        });
         let deleted = deleted.map(manifest).collect();
         *self = Self { clauses, desired };
         Writes { applied, deleted }

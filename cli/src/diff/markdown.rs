@@ -11,10 +11,11 @@ use crate::output::{count, plain, some_of};
 const MAX_BYTES: usize = 60_000;
 
 pub fn comment(forecast: &Forecast) -> String {
-    let mut heading = format!("### {}\n", forecast.summary(|losses| format!("**{losses}**")));
-    if !forecast.errors.is_empty() {
-        heading += &format!("\n**{} would have errors.**\n", count(forecast.errors.len(), "object"));
-    }
+    let errors = match forecast.errors.len() {
+        0 => String::new(),
+        number => format!("**{} would have errors.** ", count(number, "object")),
+    };
+    let heading = format!("### {errors}{}\n", forecast.summary(|losses| format!("**{losses}**")));
     // The lists say what would happen. The diffs are details, so they get the room that is left.
     let mut blocks = Vec::new();
     for (owner, errors) in &forecast.errors {

@@ -5,6 +5,7 @@ mod forecast;
 mod hub_objects;
 mod markdown;
 mod mask;
+mod retention;
 
 use std::{collections::BTreeMap, path::PathBuf, process::ExitCode};
 
@@ -252,7 +253,8 @@ impl Diff {
             if applied.is_empty() && deleted.is_empty() {
                 return Ok(refusals);
             }
-            let deleted = dry_run(kube, deleted, None, Write::Delete).await?;
+            let mut deleted = dry_run(kube, deleted, None, Write::Delete).await?;
+            deleted.objects.retain(|(_, live)| retention::prune_mark(&live.json) != Some(false));
             let mut applied = dry_run(kube, applied, None, Write::AgentApply).await?;
             refusals.extend(deleted.refusals.into_iter().chain(applied.refusals));
             // A repository can hold its own Source.

@@ -96,6 +96,11 @@ impl Fields {
         paths.iter().map(take).collect()
     }
 
+    /// Takes a list of texts.
+    pub fn texts(&mut self, path: &str) -> Vec<String> {
+        self.each(path).iter().map(|item| self.text(item)).collect()
+    }
+
     /// Takes a field if it has this value, which asks for nothing.
     pub fn skip(&mut self, path: &str, value: &str) {
         if self.peek(path) == value {

@@ -20,6 +20,14 @@ fn bootstrapped(s: &Scenario) -> (Repository, Web) {
     repository.commit(&[
         ("hub/a.yaml", &delivery(s, "a", "")),
         ("hub/b.yaml", &delivery(s, "b", "")),
+        (
+            "hub/kept.yaml",
+            &delivery(s, "kept", "").replace(
+                "{name: kept}",
+                "{name: kept, labels: {kustomize.toolkit.fluxcd.io/prune: disabled}}",
+            ),
+        ),
+        ("apps/kept/a.yaml", &config_map("kept", "one")),
         ("apps/a/a.yaml", &config_map("a", "one")),
         ("apps/b/b.yaml", &config_map("b", "one")),
     ]);
@@ -38,7 +46,7 @@ fn bootstrapped(s: &Scenario) -> (Repository, Web) {
 #[test]
 fn the_root_needs_no_agent_and_prunes_while_a_cluster_is_away() {
     let mut s = Scenario::start();
-    let (repository, _web) = bootstrapped(&s);
+    let (repository, web) = bootstrapped(&s);
     // A selector for all clusters does not mean the hub.
     assert_eq!(s.hub.get("configmaps/NS/a"), Value::Null);
 
@@ -61,6 +69,22 @@ fn the_root_needs_no_agent_and_prunes_while_a_cluster_is_away() {
     s.east.expect_gone("configmaps/NS/c");
     s.expect_compliant("root");
 
+    // What the root stands on is not pruned, and neither is a cluster.
+    let object = |kind: &str, name: &str, rest: &str| {
+        format!(
+            "{{apiVersion: spokesync.io/v1alpha1, kind: {kind}, metadata: {{name: {name}, labels: {{in: git}}}}, {rest}}}\n"
+        )
+    };
+    let source = format!("spec: {{git: {{url: '{}/repo'}}, insecure: true}}", web.url);
+    let own = [object("Source", "root", &source), object("WorkloadCluster", "east", "spec: {}")];
+    repository.commit(&[("hub/own.yaml", &own.join("---\n"))]);
+    s.reconcile("sources", "root");
+    s.hub.expect("workloadclusters/east", "metadata: {labels: {in: git}}");
+    repository.commit(&[("hub/own.yaml", "")]);
+    s.reconcile("sources", "root");
+    s.hub.expect("workloadclusters/east", "metadata: {labels: {spokesync.io/managed: left-holdsdata}}");
+    s.hub.expect(&s.own("sources", "root"), "metadata: {labels: {spokesync.io/managed: left-marked}}");
+
     s.agents[1] = s.fleet.start_agent(s.west.api, &[]);
     s.west.expect_gone("configmaps/NS/b");
     s.hub.delete(&s.own("deliveries", "root"));
@@ -73,6 +97,7 @@ fn diff_shows_what_a_branch_would_do_to_the_fleet() {
     let s = Scenario::start();
     let (repository, _web) = bootstrapped(&s);
     for (branch, files) in [
+        ("protected", vec![("hub/kept.yaml", String::new())]),
         ("notes", vec![("README.md", "notes".into())]),
         (
             "next",
@@ -96,6 +121,7 @@ fn diff_shows_what_a_branch_would_do_to_the_fleet() {
     let mut transcript = Transcript::default();
     for line in [
         "root=notes",
+        "root=protected",
         "root=next",
         "root=next -o markdown",
         "root=broken -o markdown",

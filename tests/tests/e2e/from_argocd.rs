@@ -5,7 +5,7 @@ use spokesync_tests::{Repository, Web};
 
 use crate::{
     gitops::config_map,
-    imports::{Import, define_kinds, import_from_east},
+    imports::{Files, Import, URL, define_kinds, import_from_east},
     scenario::Scenario,
 };
 
@@ -80,7 +80,7 @@ fn applications_and_sets_are_delivered() {
         ("argo/previews.yaml", &set("previews", "{pullRequest: {}}", content("pr", "east", "path: plain"))),
         (
             "argo/images.yaml",
-            &application(content("images", "east", "path: plain, kustomize: {images: ['a:2']}")),
+            &application(content("images", "east", "path: plain, kustomize: {commonLabels: {a: b}}")),
         ),
         ("argo/broken.yaml", "apiVersion: argoproj.io/v1alpha1\nkind: ["),
     ]);
@@ -105,4 +105,63 @@ fn applications_and_sets_are_delivered() {
     let spec = &import.objects("Delivery")[0]["spec"];
     assert_eq!(spec["components"][0]["stages"][0]["helm"]["releaseName"], "live");
     assert!(spec["clusterSelectors"].to_string().contains("east"), "{spec}");
+}
+
+#[test]
+fn what_changes_the_meaning_of_an_application_is_carried_over_or_stops_its_delivery() {
+    let repository = Files::new();
+    let content = |name: &str, source: &str| {
+        format!(
+            "metadata: {{name: {name}}}, spec: {{destination: {{name: '{{{{name}}}}'}}, syncPolicy: {{automated: {{}}}}, source: {{repoURL: '{URL}', {source}}}}}"
+        )
+    };
+    let application = |name: &str, source: &str| {
+        format!(
+            "{{apiVersion: argoproj.io/v1alpha1, kind: Application, {}}}",
+            content(name, source).replace("{{name}}", "east")
+        )
+    };
+    let set = |name: &str, generator: &str, source: &str| {
+        let spec = format!("{{generators: [{generator}], template: {{{}}}}}", content(name, source));
+        format!(
+            "{{apiVersion: argoproj.io/v1alpha1, kind: ApplicationSet, metadata: {{name: {name}}}, spec: {spec}}}"
+        )
+    };
+    let remote = "{clusters: {selector: {matchLabels: {argocd.argoproj.io/secret-type: cluster}}}}";
+    let project = "{apiVersion: argoproj.io/v1alpha1, kind: AppProject, metadata: {name: default}, spec: {syncWindows: [{kind: deny}]}}";
+    let skipped = application("skipped", "path: plain").replace(
+        "{name: skipped}",
+        "{name: skipped, annotations: {argocd.argoproj.io/skip-reconcile: 'true'}}",
+    );
+    let import = repository.import(
+        "argocd -f argo --cluster ops",
+        &[
+            (
+                "argo/images.yaml",
+                &application(
+                    "images",
+                    "path: plain, kustomize: {images: ['web=r.test:5000/web:2', 'db@sha256:00']}",
+                ),
+            ),
+            ("argo/updated.yaml", &application("updated", "path: updated")),
+            ("argo/parent.yaml", &set("parent", "{list: {elements: [{name: east}]}}", "path: children")),
+            ("argo/remote.yaml", &set("remote", remote, "path: plain")),
+            ("argo/project.yaml", project),
+            ("argo/skipped.yaml", &skipped),
+            ("children/a.yaml", &application("child", "path: plain")),
+            ("plain/a.yaml", &config_map("a", "one")),
+            ("updated/a.yaml", &config_map("a", "one")),
+            ("updated/.argocd-source.yaml", "kustomize: {images: ['web:2']}"),
+        ],
+    );
+    import.expect(1, &["AppProject default", "an .argocd-source file"]);
+    assert_eq!(import.names("Delivery"), ["remote", "child", "images", "skipped", "updated"]);
+    import.expect_spec("updated", "dryRun: true");
+    import.expect_spec("skipped", "suspend: true");
+    import.expect_spec(
+        "remote",
+        "clusterSelectors: [{matchExpressions: [{key: spokesync.io/name, operator: NotIn, values: [ops]}]}]",
+    );
+    let images = "[{name: web, newName: 'r.test:5000/web', newTag: '2'}, {name: db, digest: 'sha256:00'}]";
+    import.expect_spec("images", &format!("components: [{{stages: [{{kustomize: {{images: {images}}}}}]}}]"));
 }

@@ -3,6 +3,8 @@
 use std::{fs, process::Command};
 
 use serde_json::Value;
+use spokesync_tests::{Repository, eventually, matches, product, search_path};
+use tempfile::TempDir;
 
 use crate::scenario::Scenario;
 
@@ -40,10 +42,42 @@ impl Import {
         assert!(self.code == code && has_all, "exit {}\n{}\n{}", self.code, self.findings, self.yaml);
     }
 
+    /// Checks that the spec of the Delivery `name` has all of `pattern`.
+    #[track_caller]
+    pub fn expect_spec(&self, name: &str, pattern: &str) {
+        let deliveries = self.objects("Delivery");
+        let delivery = deliveries.iter().find(|delivery| delivery["metadata"]["name"] == name);
+        assert!(
+            delivery.is_some_and(|delivery| matches(&delivery["spec"], pattern)),
+            "{}\n{}",
+            self.findings,
+            self.yaml
+        );
+    }
+
     pub fn apply(&self, s: &Scenario) {
         let path = s.folder().join("fleet.yaml");
         fs::write(&path, &self.yaml).unwrap();
         s.hub.kubectl(&format!("apply --filename {}", path.display()));
+    }
+}
+
+/// The URL that `Files` are said to have. Nothing dials it.
+pub const URL: &str = "https://git.example.com/fleet.git";
+
+/// A repository that is only imported, which needs no lab.
+pub struct Files(TempDir);
+
+impl Files {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn import(&self, line: &str, files: &[(&str, &str)]) -> Import {
+        Repository::create(self.0.path().into()).commit(files);
+        let mut command = product("spokesync");
+        command.env("PATH", search_path()).current_dir(self.0.path());
+        Import::of(command.arg("import").args(line.split(' ')).args(["--url", URL]))
     }
 }
 
@@ -56,13 +90,13 @@ pub fn define_kinds(s: &Scenario, group: &str, version: &str, kinds: &[(&str, &s
         );
         let name = format!("{plural}.{group}");
         s.east.object("apiextensions.k8s.io/v1", "CustomResourceDefinition", &name, "", &spec);
-        spokesync_tests::eventually(|| s.east.api.try_kubectl(&["get", &name], ""));
+        eventually(|| s.east.api.try_kubectl(&["get", &name], ""));
     }
 }
 
 /// Runs `spokesync import TOOL` against the cluster `east`.
 pub fn import_from_east(s: &Scenario, tool: &str) -> Import {
-    let mut command = spokesync_tests::product("spokesync");
+    let mut command = product("spokesync");
     command.args(["import", tool, "--from-context", "east=spokesync", "--namespace", &s.fleet.namespace]);
     Import::of(command.arg("--kubeconfig").arg(&s.east.api.kubeconfig))
 }

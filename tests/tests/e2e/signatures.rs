@@ -147,6 +147,15 @@ fn only_artifacts_and_charts_that_a_trusted_cosign_key_has_signed_are_delivered(
     sign("2.0.0", "other", true);
     expect_refusals();
     expect_version("1.0.0");
+    let chart = "{apiVersion: v2, name: all, version: 1.0.0, dependencies: [{name: web, version: 2.0.0, repository: '@charts'}]}";
+    let _git = s.repository(&[("all/Chart.yaml", chart)]);
+    s.delivery(
+        "all",
+        &component("c", "{sourceRef: {name: git}, helm: {chart: all}}", "").replace("NS", "NS-3"),
+        "",
+    );
+    s.expect_delivery("all", "RenderFailed", "has no signature by a key");
     sign("2.0.0", "ours", false);
     expect_version("2.0.0");
+    s.east.expect("configmaps/NS-3/web", "data: {key: v2.0.0}");
 }

@@ -46,12 +46,31 @@ fn manifests_generators_and_values_are_decrypted_and_the_plaintext_shows_nowhere
     let only_data = format!("{age} --encrypted-regex ^(data|stringData)$");
     let login = encrypted(&s, &only_data, "a.yaml", &secret("hunter2-a"));
     let values = |password: &str| encrypted(&s, &age, "a.yaml", &format!("password: {password}\nport: 80"));
-    let generators = "generatorOptions: {disableNameSuffixHash: true}\nsecretGenerator:\n\
+    let entry = BASE64_STANDARD.encode(encrypted(&s, &age, "key.bin", "hunter2-h"));
+    let joined = [
+        format!(
+            "{{apiVersion: v1, kind: Secret, metadata: {{name: entry}}, data: {{password: '{entry}'}}}}\n"
+        ),
+        encrypted(&s, &only_data, "a.yaml", &secret("hunter2-i").replace("login", "first")),
+        encrypted(&s, &only_data, "a.yaml", &secret("hunter2-j").replace("login", "second")),
+    ];
+    let settings = |password: &str, format: &str| {
+        let text = if format == "json" {
+            json!({"password": password}).to_string()
+        } else {
+            format!("# was {password}\na: b\n")
+        };
+        encrypted(&s, &age, &format!("a.{format}"), &text)
+    };
+    let generators = "generatorOptions: {disableNameSuffixHash: true}\nconfigMapGenerator: [{name: app, files: [app.json, app.yaml]}]\nsecretGenerator:\n\
         - {name: from-env, envs: [a.env]}\n- {name: from-file, files: [password=key.encrypted]}";
     let service =
         "{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {ports: [{port: {{ .Values.port }}}]}}";
     let (repository, web) = s.repository(&[
         ("plain/login.yaml", &format!("\u{feff}{}", login.replace('\n', "\r\n"))),
+        ("plain/joined.yaml", &joined.join("---\n")),
+        ("built/app.json", &settings("hunter2&f", "json")),
+        ("built/app.yaml", &settings("hunter2-g", "yaml")),
         ("built/kustomization.yaml", generators),
         (
             "built/a.env",
@@ -82,15 +101,25 @@ fn manifests_generators_and_values_are_decrypted_and_the_plaintext_shows_nowhere
     s.expect_delivery("d", "RenderFailed", "there is no Secret keys");
     let keys = json!({"team.agekey": private, "team.asc": pgp.private});
     s.secret("keys", keys.clone());
-    for (secret, password) in [("login", "hunter2-a"), ("from-env", "hunter2-b"), ("from-file", "hunter2-c")]
-    {
+    for (secret, password) in [
+        ("login", "hunter2-a"),
+        ("entry", "hunter2-h"),
+        ("first", "hunter2-i"),
+        ("second", "hunter2-j"),
+        ("from-env", "hunter2-b"),
+        ("from-file", "hunter2-c"),
+    ] {
         expect_password(&s, secret, password);
     }
     s.east.expect_value("dsn", "'pg://shop:hunter2-d@db'");
     s.expect_compliant("d");
 
     repository.git("switch --create next");
-    repository.commit(&[("chart/secrets.yaml", &values("hunter2-e"))]);
+    repository.commit(&[
+        ("chart/secrets.yaml", &values("hunter2-e")),
+        ("built/app.json", &settings("hunter2<k", "json")),
+        ("built/app.yaml", &settings("hunter2-l", "yaml")),
+    ]);
     repository.git("switch trunk");
     let diff = s.fleet.cli_command("diff --source git=next").output().unwrap();
     let diff = String::from_utf8([diff.stdout, diff.stderr].concat()).unwrap();
@@ -120,7 +149,7 @@ fn manifests_generators_and_values_are_decrypted_and_the_plaintext_shows_nowhere
         assert!(!text.contains("hunter2") && !text.contains("7654321"), "{text}");
     }
     // The hub keeps its artifacts in folders of this name.
-    let line = "--recursive --files-with-matches --devices=skip --no-messages hunter2-[a-e]";
+    let line = "--recursive --files-with-matches --devices=skip --no-messages hunter2-[a-l]";
     let entries = fs::read_dir(s.fleet.lab.folder()).unwrap().map(|entry| entry.unwrap().path());
     let folders = Vec::from_iter(
         entries.filter(|path| path.file_name().unwrap().to_string_lossy().starts_with("spokesync")),

@@ -1,10 +1,13 @@
 //! One Delivery whose paths, versions and names differ by cluster.
 
-use std::fs;
+use std::{fs, os::unix::fs::symlink};
 
 use spokesync_tests::{Web, eventually};
 
-use crate::{gitops::config_map, scenario::Scenario};
+use crate::{
+    gitops::{component, config_map},
+    scenario::Scenario,
+};
 
 fn deliver_to_both(s: &Scenario, component: &str, more: &str) {
     let spec = format!("spec: {{clusterSelectors: [{{}}], components: [{component}], {more}}}");
@@ -111,11 +114,62 @@ fn a_chart_takes_its_version_from_a_label_and_its_values_from_git_and_a_new_labe
     s.fleet.cli("rollout resume delivery/d").unwrap();
     expect_east("2.0.0-medium");
 
+    // The repository drops the version that west has, and east goes on to a new one.
+    fs::remove_file(s.folder().join("charts/web-2.0.0.tgz")).unwrap();
+    fs::write(chart.join("Chart.yaml"), "{apiVersion: v2, name: web, version: 2.1.0}").unwrap();
+    s.tool("helm", "package web --destination charts");
+    s.tool("helm", "repo index charts");
+    s.hub.kubectl("label --overwrite wec east web=2.1.0");
+    expect_east("2.1.0-medium");
+    s.expect_delivery("d", "FetchFailed", "no version in the range \"2.0.0\"");
+    s.expect_reason("sources", "charts", "Fetched", "");
+
     s.hub.kubectl("label --overwrite wec west web=3.0.0");
     expect_explained(&s, "west", "3.0.0");
     s.push(&repository, &[("values/all.yaml", "")]);
     expect_explained(&s, "east", "values/all.yaml");
     s.settle();
-    expect_east("2.0.0-medium");
+    expect_east("2.1.0-medium");
     s.west.expect("configmaps/NS-west/a", "data: {key: web-west-2.0.0-large}");
+}
+
+#[test]
+fn a_linked_folder_and_the_settings_of_a_stage_build_what_kustomize_builds() {
+    let s = Scenario::start();
+    let pod =
+        "{apiVersion: v1, kind: Pod, metadata: {name: p}, spec: {containers: [{name: c, image: 'web:1'}]}}";
+    let component_file =
+        "{apiVersion: kustomize.config.k8s.io/v1alpha1, kind: Component, resources: [a.yaml]}";
+    let (repository, _web) = s.repository(&[
+        (
+            "profiles/small/kustomization.yaml",
+            "{resources: [../base], namePrefix: old-, commonAnnotations: {from: small}}",
+        ),
+        ("profiles/base/kustomization.yaml", "resources: [a.yaml, p.yaml]"),
+        ("profiles/base/a.yaml", &config_map("a", "profile")),
+        ("profiles/base/p.yaml", pod),
+        ("profiles/backup/kustomization.yaml", component_file),
+        ("profiles/backup/a.yaml", &config_map("backup", "one")),
+        ("clusters/base/kustomization.yaml", "resources: [a.yaml]"),
+        ("clusters/base/a.yaml", &config_map("a", "wrong")),
+        ("clusters/west/kustomization.yaml", "resources: [../east]"),
+    ]);
+    symlink("../profiles/small", repository.folder.join("clusters/east")).unwrap();
+    s.push(&repository, &[]);
+    s.east.kubectl("create namespace NS");
+    s.east.kubectl("--namespace NS create serviceaccount default");
+    let settings = "components: [../backup], namePrefix: new-, images: [{name: web, newTag: '2'}]";
+    let stage = format!(
+        "{{sourceRef: {{name: git}}, kustomize: {{path: 'clusters/{{{{ cluster.name }}}}', {settings}}}}}"
+    );
+    deliver_to_both(&s, &component("c", &stage, "wait: false"), "");
+    s.east.expect_value("new-a", "profile");
+    s.east.expect("configmaps/NS/new-backup", "metadata: {annotations: {from: small}}");
+    s.east.expect("pods/NS/new-p", "spec: {containers: [{image: 'web:2'}]}");
+    for (path, name) in [("profiles/base/a.yaml", "a"), ("profiles/backup/a.yaml", "backup")] {
+        s.push(&repository, &[(path, &config_map(name, "two"))]);
+        s.east.expect_value(&format!("new-{name}"), "two");
+    }
+    s.push(&repository, &[("clusters/backup/kustomization.yaml", &component_file.replace("a.yaml", ""))]);
+    expect_explained(&s, "west", "leads out of a linked folder");
 }

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
+use spokesync_api::names::label::CLUSTER_NAME;
 use spokesync_render::{parent, resolve};
 
-use super::{chart, placeholder};
+use super::{SECRET_TYPE, chart, placeholder};
 use crate::import::{
     checkout::Checkout,
-    fields::{Fields, ObjectId, items, text},
+    fields::{Fields, ObjectId, items, text, tidy},
     findings::Findings,
     merge::{Definition, Destination, for_templated_fields},
     naming::as_name,
@@ -128,7 +129,15 @@ impl Translator<'_> {
         if !finalizers.iter().any(|finalizer| text(finalizer).starts_with(FINALIZER)) {
             spec["deletionPolicy"] = "Orphan".into();
         }
-        if object["metadata"]["annotations"].get("argocd.argoproj.io/sync-wave").is_some() {
+        let annotations = &object["metadata"]["annotations"];
+        spec["suspend"] = json!(annotations["argocd.argoproj.io/skip-reconcile"] == "true");
+        if annotations.get("argocd-image-updater.argoproj.io/image-list").is_some() {
+            fields.spoil(
+                "Image Updater sets its images; write the current ones into its files",
+                &mut plan.findings,
+            );
+        }
+        if annotations.get("argocd.argoproj.io/sync-wave").is_some() {
             plan.findings.gap(&fields.title, "its sync-wave: order Deliveries with dependsOn");
         }
         fields.skip("project", "default");
@@ -160,6 +169,26 @@ impl Translator<'_> {
         })
     }
 
+    /// Translates the selector of a cluster generator. To ask for the label of Argo CD's cluster Secrets is the way to
+    /// leave out Argo CD's own cluster, which has no Secret.
+    fn own_selector(&self, selector: &Value) -> Value {
+        let mut labels = selector["matchLabels"].as_object().cloned().unwrap_or_default();
+        let (of_secrets, mut expressions): (Vec<_>, Vec<_>) =
+            items(&selector["matchExpressions"]).iter().cloned().partition(|rule| rule["key"] == SECRET_TYPE);
+        let operator = match of_secrets.first().map(|rule| text(&rule["operator"])) {
+            Some("DoesNotExist" | "NotIn") => Some("In"),
+            Some(_) => Some("NotIn"),
+            None => labels.remove(SECRET_TYPE).map(|_| "NotIn"),
+        };
+        let home = self.home.unwrap_or(OWN_NAME);
+        expressions.extend(
+            operator.map(|operator| json!({"key": CLUSTER_NAME, "operator": operator, "values": [home]})),
+        );
+        let mut selector = json!({"matchLabels": labels, "matchExpressions": expressions});
+        tidy(&mut selector);
+        selector
+    }
+
     fn destination(
         &self,
         fields: &mut Fields,
@@ -169,7 +198,9 @@ impl Translator<'_> {
         let [server, name] = ["destination.server", "destination.name"].map(|path| fields.text(path));
         let is_each_cluster = server == placeholder::of("server") || name == placeholder::of("name");
         match &application.selector {
-            Some(selector) if is_each_cluster => return Ok(Destination::Selector(selector.clone())),
+            Some(selector) if is_each_cluster => {
+                return Ok(Destination::Selector(self.own_selector(selector)));
+            }
             Some(_) => return Err("it is made for each cluster, but goes to another one".into()),
             None => {}
         }
@@ -297,6 +328,10 @@ fn kind_of(
     let is_jsonnet = sample.is_some_and(|(checkout, folder)| {
         checkout.files.paths_under(folder).any(|file| parent(file) == folder && file.ends_with(".jsonnet"))
     });
+    let has_overrides = sample.is_some_and(|(checkout, folder)| {
+        let own = [".argocd-source.yaml".into(), format!(".argocd-source-{}.yaml", fields.id.name)];
+        own.iter().any(|name| checkout.files.is_file(&(spokesync_render::prefix(folder) + name)))
+    });
     let kind = match (known, sample) {
         _ if has("helm") => Kind::Chart,
         _ if has("kustomize") => Kind::Kustomization,
@@ -310,11 +345,19 @@ fn kind_of(
         (Some(_), _) | (_, Some(_)) => Kind::Folder,
         _ if has("directory") => Kind::Folder,
         _ => {
-            fields
-                .spoil("its folder is not at hand, and was taken for a kustomization; check that", findings);
+            fields.spoil(
+                "its folder is not at hand, and was taken for a kustomization; check that, and --url",
+                findings,
+            );
             Kind::Kustomization
         }
     };
+    if has_overrides {
+        fields.spoil(
+            "its folder has an .argocd-source file; write those overrides into the Delivery",
+            findings,
+        );
+    }
     Ok((kind, folder))
 }
 
@@ -341,8 +384,25 @@ fn kustomization(
     if !namespace.is_empty() && namespace != destination {
         fields.spoil("spec.source.kustomize.namespace: it cannot differ from the destination's", findings);
     }
-    let kustomize = json!({"path": folder, "keepNamespaces": namespace.is_empty()});
+    let field = |name: &str| format!("{path}.kustomize.{name}");
+    let kustomize = json!({
+        "path": folder,
+        "keepNamespaces": namespace.is_empty(),
+        "components": fields.texts(&field("components")),
+        "images": Vec::from_iter(fields.texts(&field("images")).iter().map(|image| image_change(image))),
+        "namePrefix": fields.text(&field("namePrefix")),
+        "nameSuffix": fields.text(&field("nameSuffix")),
+    });
     json!({"stages": [{"kustomize": kustomize, "patches": fields.patches(&format!("{path}.kustomize.patches"))}]})
+}
+
+/// Reads `[NAME=]NEW_NAME[:TAG][@DIGEST]`, as `kustomize edit set image` does.
+fn image_change(text: &str) -> Value {
+    let (old, new) = text.split_once('=').unwrap_or(("", text));
+    let (new, digest) = new.split_once('@').unwrap_or((new, ""));
+    let (new, tag) = new.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((new, ""));
+    let (name, new_name) = if old.is_empty() { (new, "") } else { (old, new) };
+    json!({"name": name, "newName": new_name, "newTag": tag, "digest": digest})
 }
 
 /// Takes what says how the Application is kept in step, and returns the spec of a Delivery with these components.

@@ -69,11 +69,7 @@ pub fn component(
     for parameter in fields.each(&field("parameters")) {
         let [name, value] = ["name", "value"].map(|part| fields.text(&format!("{parameter}.{part}")));
         let is_text = fields.flag(&format!("{parameter}.forceString"));
-        if name.contains('[')
-            || value.contains("$ARGOCD_")
-            || value.contains("${ARGOCD_")
-            || value.starts_with('{')
-        {
+        if name.contains('[') || value.contains(['$', '\\']) || value.starts_with('{') {
             fields.spoil(
                 &format!("spec.source.helm.parameters: write {name} into values by hand"),
                 &mut plan.findings,

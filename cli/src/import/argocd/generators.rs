@@ -6,7 +6,7 @@ use globset::{GlobBuilder, GlobMatcher};
 use serde_json::{Value, json};
 use spokesync_render::{parent, yaml};
 
-use super::{SECRET_TYPE, application::Application, placeholder, template::Parameters};
+use super::{application::Application, placeholder, template::Parameters};
 use crate::import::{
     checkout::Checkout,
     fields::{Fields, items, text},
@@ -101,10 +101,7 @@ impl Generators<'_> {
     }
 
     fn clusters(&mut self, path: &str) -> Parameters {
-        let mut selector = self.fields.take(&format!("{path}.selector"));
-        if let Some(labels) = selector.get_mut("matchLabels").and_then(Value::as_object_mut) {
-            labels.remove(SECRET_TYPE);
-        }
+        let selector = self.fields.take(&format!("{path}.selector"));
         let advice =
             "give each WorkloadCluster the name, the labels and the annotations that it has in Argo CD";
         self.findings.step(&self.fields.title, advice);

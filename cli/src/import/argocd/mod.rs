@@ -128,10 +128,11 @@ async fn translate(
                 }
                 Err(why) => plan.findings.gap(&id.title(), format!("it is left out, as {why}")),
             },
-            "AppProject" if id.name == "default" => {}
-            "AppProject" => {
-                plan.findings.gap(&id.title(), "to confine a team, give it a namespace and a TenantGrant")
-            }
+            "AppProject" if id.name == "default" && allows_all(&object["spec"]) => {}
+            "AppProject" => plan.findings.gap(
+                &id.title(),
+                "its limits and sync windows are gone; see TenantGrant, and a rollout's windows",
+            ),
             _ => {}
         }
     }
@@ -167,6 +168,18 @@ async fn translate(
     Ok(known.len())
 }
 
+/// Whether an AppProject is as Argo CD makes its default one.
+fn allows_all(spec: &Value) -> bool {
+    let is_a_wildcard = |rule: &Value| {
+        *rule == "*" || rule.as_object().is_some_and(|parts| parts.values().all(|part| *part == "*"))
+    };
+    let allowed = ["sourceRepos", "destinations", "clusterResourceWhitelist"];
+    let forbidden =
+        ["syncWindows", "clusterResourceBlacklist", "namespaceResourceBlacklist", "signatureKeys"];
+    allowed.iter().all(|list| items(&spec[list]).iter().any(is_a_wildcard))
+        && forbidden.iter().all(|list| items(&spec[list]).is_empty())
+}
+
 /// Identifies an object within one installation. Files often leave out the namespace, so that does not count there.
 fn key_of(object: &Value) -> ObjectId {
     let id = ObjectId::of(object);
@@ -182,31 +195,47 @@ async fn follow(
 ) -> anyhow::Result<BTreeMap<ObjectId, Vec<bool>>> {
     let mut contents = BTreeMap::new();
     let Some(checkout) = translator.checkout else { return Ok(contents) };
-    let mut open = Vec::from_iter(known.keys().filter(|id| id.kind == "Application").cloned());
-    while let Some(id) = open.pop() {
+    // What this finds fault with is reported when the objects are translated for good.
+    let applications_of = |object: &Value| match text(&object["kind"]) {
+        "Application" => vec![Application::of(object.clone())],
+        "ApplicationSet" => {
+            generators::expand(object, Some(checkout), &mut Findings::default()).unwrap_or_default()
+        }
+        _ => Vec::new(),
+    };
+    let mut open = Vec::from_iter(known.values().flat_map(applications_of));
+    while let Some(application) = open.pop() {
         ensure!(known.len() <= MAX_APPLICATIONS, "there are more than {MAX_APPLICATIONS} Applications");
-        let source = &known[&id]["spec"]["source"];
-        let Some(folder) = spokesync_render::resolve("", text(&source["path"])) else { continue };
-        let may_bring_others =
-            checkout.has_kustomization(&folder) || may_have_applications(checkout, &folder);
-        if !checkout.is_at(text(&source["repoURL"])) || !may_bring_others {
+        let id = key_of(&application.object);
+        let spec = &application.object["spec"];
+        let may_bring_others = |source: &Value| {
+            let folder = source["path"].as_str().and_then(|path| spokesync_render::resolve("", path));
+            checkout.is_at(text(&source["repoURL"]))
+                && folder.is_some_and(|folder| {
+                    checkout.has_kustomization(&folder) || may_have_applications(checkout, &folder)
+                })
+        };
+        if contents.contains_key(&id)
+            || !items(&spec["sources"]).iter().chain([&spec["source"]]).any(may_bring_others)
+        {
             continue;
         }
-        // What this finds fault with is reported when the Application is translated for good.
-        let trial =
-            translator.translate(&Application::of(known[&id].clone()), None, &mut Plan::new(system, None));
-        let Ok(definition) = trial else { continue };
-        let mut component = definition.spec["components"][0].clone();
-        super::fields::tidy(&mut component);
-        let Ok(objects) = checkout.render(&component).await else { continue };
-        contents.insert(id, objects.iter().map(is_of_argo).collect());
-        for object in objects.into_iter().filter(is_of_argo) {
-            let child = key_of(&object);
-            if child.kind == "Application" && !contents.contains_key(&child) {
-                open.push(child.clone());
+        let Ok(mut definition) = translator.translate(&application, None, &mut Plan::new(system, None))
+        else {
+            continue;
+        };
+        super::fields::tidy(&mut definition.spec);
+        let mut are_of_argo = Vec::new();
+        for component in items(&definition.spec["components"]) {
+            // One that cannot be rendered here, as when it is in another repository, has other objects.
+            let objects = checkout.render(component).await.unwrap_or(vec![Value::Null]);
+            are_of_argo.extend(objects.iter().map(is_of_argo));
+            for object in objects.into_iter().filter(is_of_argo) {
+                open.extend(applications_of(&object));
+                known.insert(key_of(&object), object);
             }
-            known.insert(child, object);
         }
+        contents.insert(id, are_of_argo);
     }
     Ok(contents)
 }

@@ -10,6 +10,10 @@ use crate::import::fields::{ObjectId, items, text};
 pub const FLUX_SYSTEM: &str = "flux-system";
 pub const KUSTOMIZATION: &str = "Kustomization";
 pub const RELEASE: &str = "HelmRelease";
+/// Selects the objects that Flux itself is installed as.
+pub const PARTS_OF_FLUX: &str = "app.kubernetes.io/part-of=flux,app.kubernetes.io/instance";
+/// The branch of a GitRepository that has no `ref`.
+pub const DEFAULT_BRANCH: &str = "master";
 
 pub fn is_of_flux(group: &str) -> bool {
     group.ends_with(".fluxcd.io") || group == "fluxcd.controlplane.io"
@@ -26,6 +30,10 @@ pub struct Installation {
     pub contents: BTreeMap<ObjectId, Contents>,
     /// The objects in which Flux substitutes variables whose values are not known here.
     pub unsubstituted: BTreeSet<ObjectId>,
+    /// Why the files may not show an object, or what it applies, as Flux has it on the cluster.
+    pub doubts: BTreeMap<ObjectId, String>,
+    /// The ServiceAccount that Flux acts as for an object that names none, if Flux is locked down for tenants.
+    pub default_account: Option<String>,
 }
 
 #[derive(Clone, Default)]
@@ -57,6 +65,7 @@ impl Installation {
 
     /// Adds an object that was read from a cluster, where Flux has recorded who applies what.
     pub fn add_live(&mut self, object: Value) {
+        self.note_lockdown(&object);
         let id = ObjectId::of(&object);
         let label =
             |name: &str| text(&object["metadata"]["labels"][format!("kustomize.toolkit.fluxcd.io/{name}")]);
@@ -70,6 +79,19 @@ impl Installation {
             self.contents.insert(id.clone(), contents_of_inventory(entries));
         }
         self.objects.insert(id, object);
+    }
+
+    /// Learns of a lockdown from one of Flux's Deployments, or from a FluxInstance.
+    pub fn note_lockdown(&mut self, object: &Value) {
+        let containers = items(&object["spec"]["template"]["spec"]["containers"]).iter();
+        let mut arguments = containers.flat_map(|container| items(&container["args"])).map(text);
+        let cluster = &object["spec"]["cluster"];
+        if let Some(account) = arguments.find_map(|word| word.strip_prefix("--default-service-account=")) {
+            self.default_account = Some(account.into());
+        } else if object["kind"] == "FluxInstance" && cluster["multitenant"] == true {
+            self.default_account =
+                Some(cluster["tenantDefaultServiceAccount"].as_str().unwrap_or("default").into());
+        }
     }
 
     pub fn named_config_maps(&self) -> BTreeSet<ObjectId> {

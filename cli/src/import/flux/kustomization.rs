@@ -2,7 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::sources::{Translator, take_reference};
+use super::{
+    installation::PARTS_OF_FLUX,
+    sources::{Translator, take_reference},
+};
 use crate::import::fields::{Fields, deletion, items};
 
 /// Returns the spec of its Delivery.
@@ -29,11 +32,11 @@ pub fn translate(fields: &mut Fields, translator: &mut Translator<'_>) -> Result
         patches.push(deletion(json!({"group": r".+\.fluxcd\.io|fluxcd\.controlplane\.io"})));
     }
     if contents.has_flux {
-        patches.push(deletion(json!({"labelSelector": "app.kubernetes.io/part-of=flux"})));
+        patches.push(deletion(json!({"labelSelector": PARTS_OF_FLUX})));
     }
     let substitutes = fields.peek("postBuild").is_object();
     let stage = json!({
-        "sourceRef": translator.add(&source_id, source), "kustomize": {"path": path}, "patches": patches, "substitute": substitutes,
+        "sourceRef": translator.add(&source_id, source), "kustomize": take_build(fields, &path), "patches": patches, "substitute": substitutes,
     });
     let mut values_from = Vec::new();
     for reference in fields.each("postBuild.substituteFrom") {
@@ -42,6 +45,8 @@ pub fn translate(fields: &mut Fields, translator: &mut Translator<'_>) -> Result
         values_from.push(from);
     }
 
+    // A component that is missing fails the render, and so is not missed.
+    fields.take("ignoreMissingComponents");
     let has_checks = !items(&fields.take("healthChecks")).is_empty();
     let waits_for_all = fields.flag("wait");
     if has_checks && !waits_for_all {
@@ -76,6 +81,20 @@ pub fn translate(fields: &mut Fields, translator: &mut Translator<'_>) -> Result
     Ok(
         json!({"components": [component], "deletionPolicy": (deletion_policy == "Orphan").then_some("Orphan")}),
     )
+}
+
+/// Takes what Flux sets in the kustomization at `path`, as the settings of a `kustomize` stage.
+pub fn take_build(fields: &mut Fields, path: &str) -> Value {
+    let mut images = Vec::new();
+    for image in fields.each("images") {
+        let members = ["name", "newName", "newTag", "digest"]
+            .map(|name| (name, fields.text(&format!("{image}.{name}"))));
+        images.push(Value::from_iter(members));
+    }
+    json!({
+        "path": path, "components": fields.texts("components"), "images": images,
+        "namePrefix": fields.text("namePrefix"), "nameSuffix": fields.text("nameSuffix"),
+    })
 }
 
 /// A patch that gives all objects these labels and annotations, if there are any.

@@ -8,10 +8,10 @@ mod translation;
 mod tree;
 
 use anyhow::ensure;
-use k8s_openapi::api::core::v1::ConfigMap;
-use spokesync_runtime::{KubeArgs, Name, ResourceType};
+use k8s_openapi::api::{apps::v1::Deployment, core::v1::ConfigMap};
+use spokesync_runtime::{KubeArgs, Name, ResourceType, watch::Query};
 
-use self::installation::{Installation, is_of_flux};
+use self::installation::{Installation, PARTS_OF_FLUX, is_of_flux};
 use super::{
     checkout::Checkout,
     origin::{LiveCluster, Origin},
@@ -40,6 +40,10 @@ async fn read_live(cluster: &LiveCluster) -> anyhow::Result<Installation> {
     let mut installation = Installation::new(&cluster.name);
     for object in cluster.objects(|group, _| is_of_flux(group)).await? {
         installation.add_live(object);
+    }
+    let controllers = Query { labels: PARTS_OF_FLUX.into(), ..Query::all(ResourceType::of::<Deployment>()) };
+    for controller in cluster.list(controllers).await? {
+        installation.note_lockdown(&controller);
     }
     for id in installation.named_config_maps() {
         let found =

@@ -3,11 +3,23 @@
 use serde_json::{Value, json};
 use spokesync_proto::Digest;
 
-use super::sources::{Translator, take_reference};
+use spokesync_render::{prefix, resolve};
+
+use super::{
+    installation::{Installation, referent},
+    sources::{Translator, take_reference},
+};
 use crate::import::{
     fields::{Fields, ObjectId, items, text},
     findings::Findings,
 };
+
+/// Whether a HelmRelease installs Flux itself, or its operator.
+pub fn installs_flux(fields: &Fields, installation: &Installation) -> bool {
+    let source = installation.objects.get(&referent(fields.peek("chartRef"), "", &fields.id.namespace));
+    let place = source.map_or(fields.peek("chart.spec.chart"), |source| &source["spec"]["url"]);
+    matches!(text(place).rsplit('/').next(), Some("flux2" | "flux2-sync" | "flux-operator" | "flux-instance"))
+}
 
 /// Returns the spec of its Delivery.
 pub fn translate(fields: &mut Fields, translator: &mut Translator<'_>) -> Result<Value, String> {
@@ -24,8 +36,10 @@ pub fn translate(fields: &mut Fields, translator: &mut Translator<'_>) -> Result
     stage["patches"] =
         renderers.iter().flat_map(|path| fields.patches(&format!("{path}.kustomize.patches"))).collect();
 
+    let mut values = fields.take("values");
     let mut values_from = Vec::new();
     for reference in fields.each("valuesFrom") {
+        let holder = referent(fields.peek(&reference), "", &fields.id.namespace);
         let mut from = translator.values_from(fields, &reference);
         fields.skip(&format!("{reference}.valuesKey"), "values.yaml");
         from["key"] = fields.text(&format!("{reference}.valuesKey")).into();
@@ -36,6 +50,13 @@ pub fn translate(fields: &mut Fields, translator: &mut Translator<'_>) -> Result
                 &mut translator.plan.findings,
             );
         }
+        if !target_path.is_empty() {
+            // Under Flux, such a value overrides even the inline values.
+            remove_value(&mut values, &target_path);
+            let key = from["key"].as_str().filter(|key| !key.is_empty()).unwrap_or("values.yaml");
+            let value = translator.installation.data_of(&holder).and_then(|data| data[key].as_str());
+            check_single_value(value, fields, &mut translator.plan.findings);
+        }
         from["targetPath"] = target_path.into();
         values_from.push(from);
     }
@@ -45,7 +66,7 @@ pub fn translate(fields: &mut Fields, translator: &mut Translator<'_>) -> Result
         "name": "chart",
         "stages": [stage],
         "targetNamespace": if target.is_empty() { fields.id.namespace.clone() } else { target },
-        "values": fields.take("values"),
+        "values": values,
         "valuesFrom": values_from,
         "wait": !in_both_phases(fields, "disableWait", findings),
         "timeout": timeouts.into_iter().find(|timeout| !timeout.is_empty()),
@@ -74,6 +95,35 @@ pub fn translate(fields: &mut Fields, translator: &mut Translator<'_>) -> Result
     Ok(json!({"components": [component], "drift": drift(fields)}))
 }
 
+/// Removes the value at a dotted path, in which `\.` is a dot within a name.
+fn remove_value(values: &mut Value, path: &str) {
+    let path = path.replace("\\.", "\0");
+    let mut names = Vec::from_iter(path.split('.').map(|name| name.replace('\0', ".")));
+    let last = names.pop().unwrap_or_default();
+    if let Some(Value::Object(members)) = names.iter().try_fold(values, |inner, name| inner.get_mut(name)) {
+        members.remove(&last);
+    }
+}
+
+/// Flux reads the value for a `targetPath` as `helm --set` would, and here it stays text. `value` is `None` if it is not
+/// known.
+fn check_single_value(value: Option<&str>, fields: &mut Fields, findings: &mut Findings) {
+    let is_plain = |text: &str| {
+        !["true", "false", "null"].contains(&text.to_lowercase().as_str())
+            && text.parse::<i64>().is_err()
+            && !text.starts_with(['{', '"', '\''])
+            && !text.contains([',', '\\'])
+    };
+    match value {
+        Some(text) if is_plain(text) => {}
+        Some(_) => fields.spoil("spec.valuesFrom.targetPath: its value would stay text; write it into values", findings),
+        None => findings.step(
+            &fields.title,
+            "spec.valuesFrom.targetPath: the value is taken as it is; if it is a number, true, false, a list or in quotes, give it as YAML in values.yaml",
+        ),
+    }
+}
+
 /// The stage for a chart that the fields below `path` describe.
 fn own_chart(fields: &mut Fields, path: &str, translator: &mut Translator<'_>) -> Result<Value, String> {
     let field = |name: &str| if path.is_empty() { name.to_owned() } else { format!("{path}.{name}") };
@@ -96,7 +146,8 @@ fn own_chart(fields: &mut Fields, path: &str, translator: &mut Translator<'_>) -
     let is_optional = fields.flag(&field("ignoreMissingValuesFiles"));
     let paths = fields.take(&field("valuesFiles"));
     let paths = Vec::from_iter(items(&paths).iter().map(text));
-    if !paths.is_empty() && !paths.iter().any(|path| path.rsplit('/').next() == Some("values.yaml")) {
+    let defaults = if is_in_a_repository { "values.yaml".into() } else { prefix(&chart) + "values.yaml" };
+    if !paths.is_empty() && !paths.iter().any(|path| resolve("", path).as_ref() == Some(&defaults)) {
         fields.spoil(
             "spec.chart.spec.valuesFiles: here they add to the chart's values.yaml, and do not replace it",
             findings,

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::installation::{FLUX_SYSTEM, Installation};
+use super::installation::{DEFAULT_BRANCH, FLUX_SYSTEM, Installation};
 use crate::import::{
     fields::{Fields, ObjectId, text},
     plan::Plan,
@@ -21,7 +21,7 @@ pub struct Translator<'a> {
 impl Translator<'_> {
     /// The name on the hub for a ConfigMap or a Secret. Those of many namespaces come together there.
     fn name_on_the_hub(&self, id: &ObjectId) -> String {
-        if [FLUX_SYSTEM, self.namespace].contains(&id.namespace.as_str()) {
+        if ["", FLUX_SYSTEM, self.namespace].contains(&id.namespace.as_str()) {
             id.name.clone()
         } else {
             format!("{}-{}", id.namespace, id.name)
@@ -78,7 +78,11 @@ impl Translator<'_> {
         let provider = fields.text("provider");
         let mut spec = match id.kind.as_str() {
             "GitRepository" => {
-                let reference = take_all(&mut fields, "ref", &["branch", "tag", "semver", "name", "commit"]);
+                let reference = if fields.peek("ref").is_null() {
+                    json!({"branch": DEFAULT_BRANCH})
+                } else {
+                    take_all(&mut fields, "ref", &["branch", "tag", "semver", "name", "commit"])
+                };
                 fields.needless(
                     &["sparseCheckout"],
                     "a commit renders only the folders that it touches",

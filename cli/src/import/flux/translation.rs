@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::{
-    installation::{Installation, KUSTOMIZATION, RELEASE, referent},
+    installation::{FLUX_SYSTEM, Installation, KUSTOMIZATION, RELEASE, referent},
     kustomization, release,
     sources::{self, Translator},
 };
@@ -72,8 +72,10 @@ fn define(
     let mut fields = Fields::of(object);
     let id = fields.id.clone();
     let contents = installation.contents.get(&id);
-    if contents
-        .is_some_and(|contents| contents.kinds.is_empty() && (contents.has_flux_objects || contents.has_flux))
+    if release::installs_flux(&fields, installation)
+        || contents.is_some_and(|contents| {
+            contents.kinds.is_empty() && (contents.has_flux_objects || contents.has_flux)
+        })
     {
         return Ok(None);
     }
@@ -85,9 +87,17 @@ fn define(
     if installation.unsubstituted.contains(&id) && object["spec"].to_string().contains("${") {
         fields.spoil("it has a ${variable} whose value is not in the files", &mut plan.findings);
     }
+    if let Some(doubt) = installation.doubts.get(&id) {
+        fields.spoil(doubt, &mut plan.findings);
+    }
+    let mut account = fields.text("serviceAccountName");
+    if account.is_empty() {
+        account = installation.default_account.clone().unwrap_or_default();
+    }
     // With Flux's own accounts, it has all rights, as the agent does.
-    let account = fields.text("serviceAccountName");
-    let is_a_tenants = !["", "kustomize-controller", "helm-controller"].contains(&account.as_str());
+    let is_fluxs = id.namespace == FLUX_SYSTEM
+        && ["kustomize-controller", "helm-controller"].contains(&account.as_str());
+    let is_a_tenants = !account.is_empty() && !is_fluxs;
     if is_a_tenants && !plan.tenant(&id.namespace, &account, &installation.cluster) {
         fields.spoil(
             "spec.serviceAccountName: a tenant's namespace has one account, and it has another",
@@ -190,7 +200,13 @@ impl Order<'_> {
             .iter()
             .filter(|(_, parent)| *parent == id)
             .map(|(child, _)| child.clone());
-        let awaited = if self.spec(id)["wait"] == true { Vec::from_iter(children) } else { checks.collect() };
+        let mut awaited = Vec::from_iter(checks);
+        // An object that is not one of Flux's may come from any of the children.
+        if self.spec(id)["wait"] == true
+            || awaited.iter().any(|check| !self.installation.objects.contains_key(check))
+        {
+            awaited.extend(children);
+        }
         for other in awaited {
             self.add_awaited(&other, seen, needs);
         }

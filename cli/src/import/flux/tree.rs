@@ -1,19 +1,26 @@
 //! Finds what Flux would run on each cluster, by following its Kustomizations through a repository.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use anyhow::Context;
 use serde_json::{Map, Value, json};
 use spokesync_render::{parent, prefix};
 
-use super::installation::{Contents, FLUX_SYSTEM, Installation, KUSTOMIZATION, is_of_flux, referent};
+use super::{
+    installation::{
+        Contents, DEFAULT_BRANCH, FLUX_SYSTEM, Installation, KUSTOMIZATION, is_of_flux, referent,
+    },
+    kustomization::take_build,
+};
 use crate::import::{
     checkout::Checkout,
-    fields::{ObjectId, group_of, items, text},
+    fields::{Fields, ObjectId, group_of, items, text},
     findings::Findings,
 };
 
 const GIT_REPOSITORY: &str = "GitRepository";
+/// A Kustomization is built again when another changes it. This ends two that keep changing each other.
+const MAX_BUILDS: usize = 5;
 
 /// `cluster` names the cluster for files that are in no folder of one.
 pub async fn read(
@@ -26,32 +33,64 @@ pub async fn read(
     if folders.is_empty() {
         let cluster = cluster
             .context("no folder stands for a cluster, as clusters/NAME would; name one with --cluster")?;
-        let mut installation = Installation::new(cluster);
-        for object in
-            checkout.manifests("fluxcd", findings).into_iter().filter(|object| is_of_flux(group_of(object)))
-        {
-            let id = ObjectId::of(&object);
-            if installation.objects.get(&id).is_some_and(|other| *other != object) {
-                findings.gap(
-                    &id.title(),
-                    "the files have it twice, and only the last counts; name a folder that has one",
-                );
-            }
-            installation.add_live(object);
-        }
-        installations.push(installation);
+        installations.push(read_loose(checkout, cluster, findings).await);
     }
     for folder in &folders {
         let own_name = folder.rsplit('/').next().filter(|name| !name.is_empty());
         let name = if folders.len() == 1 { cluster.or(own_name) } else { own_name };
         let name =
             name.context("the repository's root is a cluster's folder; name that cluster with --cluster")?;
-        installations.push(start(checkout, name, folder)?);
-    }
-    for installation in &mut installations {
-        follow(checkout, installation, findings).await;
+        let mut installation = start(checkout, name, folder)?;
+        follow(checkout, &mut installation, findings).await;
+        installations.push(installation);
     }
     Ok(installations)
+}
+
+/// Starts from all of Flux's objects in the files, as when the Flux Operator has the first Kustomization. An object in
+/// a file counts only if no Kustomization brings it, as that may patch it or give it a namespace.
+async fn read_loose(checkout: &Checkout, cluster: &str, findings: &mut Findings) -> Installation {
+    let mut installation = Installation::new(cluster);
+    let mut loose = checkout.manifests("fluxcd", findings);
+    loose.retain(|object| is_of_flux(group_of(object)));
+    let (placed, unplaced): (Vec<_>, Vec<_>) =
+        loose.into_iter().partition(|object| object["metadata"]["namespace"].is_string());
+    if let Some(source) = own_source(checkout) {
+        installation.objects.insert(ObjectId::of(&source), source);
+    }
+    let mut seen = BTreeMap::new();
+    for object in placed {
+        let id = ObjectId::of(&object);
+        if seen.insert(id.clone(), object.clone()).is_some_and(|other| other != object) {
+            let doubt = "the files have it twice, and only the last counts; name a folder that has one";
+            installation.doubts.insert(id, doubt.into());
+        }
+        installation.add_live(object);
+    }
+    follow(checkout, &mut installation, findings).await;
+
+    let brought =
+        BTreeSet::from_iter(installation.parents.keys().map(|id| (id.kind.clone(), id.name.clone())));
+    let is_brought = |id: &ObjectId| brought.contains(&(id.kind.clone(), id.name.clone()));
+    for id in unplaced.iter().map(ObjectId::of).filter(|id| !is_brought(id)) {
+        findings.gap(
+            &id.title(),
+            "it is left out, as it has no namespace, and no Kustomization that was found applies it",
+        );
+    }
+    installation
+}
+
+fn of_flux_system(kind: &str, spec: Value) -> Value {
+    json!({"kind": kind, "metadata": {"name": FLUX_SYSTEM, "namespace": FLUX_SYSTEM}, "spec": spec})
+}
+
+/// The GitRepository that Flux starts from, as `flux bootstrap` would make it.
+fn own_source(checkout: &Checkout) -> Option<Value> {
+    Some(of_flux_system(
+        GIT_REPOSITORY,
+        json!({"url": checkout.url.as_ref()?, "ref": {"branch": checkout.branch}}),
+    ))
 }
 
 /// The folders that `flux bootstrap` has been run for, or else those in a folder `clusters`.
@@ -84,16 +123,10 @@ fn start(checkout: &Checkout, cluster: &str, folder: &str) -> anyhow::Result<Ins
         }
     }
     if installation.objects.is_empty() {
-        let url =
-            checkout.url.as_ref().context("the repository has no remote origin; give its URL with --url")?;
-        for (kind, spec) in [
-            (GIT_REPOSITORY, json!({"url": url, "ref": {"branch": checkout.branch}})),
-            (
-                KUSTOMIZATION,
-                json!({"path": folder, "prune": true, "sourceRef": {"kind": GIT_REPOSITORY, "name": FLUX_SYSTEM}}),
-            ),
-        ] {
-            let object = json!({"kind": kind, "metadata": {"name": FLUX_SYSTEM, "namespace": FLUX_SYSTEM}, "spec": spec});
+        let source =
+            own_source(checkout).context("the repository has no remote origin; give its URL with --url")?;
+        let spec = json!({"path": folder, "prune": true, "sourceRef": {"kind": GIT_REPOSITORY, "name": FLUX_SYSTEM}});
+        for object in [source, of_flux_system(KUSTOMIZATION, spec)] {
             installation.objects.insert(ObjectId::of(&object), object);
         }
     }
@@ -106,7 +139,9 @@ fn is_at_hand(checkout: &Checkout, installation: &Installation, source: &ObjectI
     let root = spec_of(&ObjectId::new(GIT_REPOSITORY, FLUX_SYSTEM, FLUX_SYSTEM));
     let spec = spec_of(source);
     let is_the_root = !root.is_null() && spec["url"] == root["url"] && spec["ref"] == root["ref"];
-    let is_on_this_branch = spec["ref"].is_null() || spec["ref"] == json!({"branch": checkout.branch});
+    let reference =
+        if spec["ref"].is_null() { json!({"branch": DEFAULT_BRANCH}) } else { spec["ref"].clone() };
+    let is_on_this_branch = reference == json!({"branch": checkout.branch});
     source.kind == GIT_REPOSITORY && (is_the_root || checkout.is_at(text(&spec["url"])) && is_on_this_branch)
 }
 
@@ -116,14 +151,23 @@ async fn follow(checkout: &Checkout, installation: &mut Installation, findings: 
     let mut open = VecDeque::from_iter(kustomizations.cloned());
     // A Kustomization can name a source or a ConfigMap that a later one brings, so one that fails gets more tries.
     let mut failures = Vec::new();
+    let mut builds = BTreeMap::new();
     let mut is_last_round = false;
     let mut has_progressed = false;
     loop {
         while let Some(id) = open.pop_front() {
+            if builds.get(&id) >= Some(&MAX_BUILDS) {
+                continue;
+            }
             match build(checkout, installation, &id, is_last_round, findings).await {
                 Ok(objects) => {
                     has_progressed = true;
-                    open.extend(add(installation, &id, objects));
+                    *builds.entry(id.clone()).or_default() += 1;
+                    for changed in add(installation, &id, objects) {
+                        if !open.contains(&changed) {
+                            open.push_back(changed);
+                        }
+                    }
                 }
                 Err(why) => failures.push((id, why)),
             }
@@ -135,7 +179,7 @@ async fn follow(checkout: &Checkout, installation: &mut Installation, findings: 
         open.extend(failures.drain(..).map(|(id, _)| id));
     }
     for (id, why) in failures.into_iter().filter(|(id, _)| !installation.contents.contains_key(id)) {
-        findings.gap(&id.title(), format!("any of Flux's objects in it are not imported, as {why}"));
+        installation.doubts.insert(id, format!("any of Flux's objects in it are not imported, as {why}"));
     }
 }
 
@@ -151,7 +195,7 @@ async fn build(
     let (source, path) =
         installation.locate(referent(&spec["sourceRef"], "", &id.namespace), text(&spec["path"]))?;
     if !is_at_hand(checkout, installation, &source) {
-        return Err("its files are in another source; --from-context sees them".into());
+        return Err("its files are in another source; check --url, or use --from-context".into());
     }
     let mut variables = Map::new();
     let mut are_all_known = true;
@@ -164,9 +208,10 @@ async fn build(
     if !are_all_known && !is_last_round {
         return Err("its variables are not known".into());
     }
+    let kustomize = take_build(&mut Fields::of(&installation.objects[id]), &path);
     let component = |substitutes: bool| {
         let stage = json!({
-            "sourceRef": {"name": "own"}, "kustomize": {"path": path}, "patches": items(&spec["patches"]), "substitute": substitutes,
+            "sourceRef": {"name": "own"}, "kustomize": kustomize, "patches": items(&spec["patches"]), "substitute": substitutes,
         });
         json!({"name": "own", "targetNamespace": spec["targetNamespace"], "stages": [stage], "values": variables})
     };
@@ -185,22 +230,47 @@ async fn build(
     Ok(objects)
 }
 
-/// Records what a Kustomization applies, and returns the Kustomizations that are new.
+/// Why the objects that a Kustomization brings may not be on the cluster as the files have them.
+fn doubt_of_children(installation: &Installation, parent: &ObjectId) -> Option<String> {
+    /// The fields that the build obeys, or that do not change what is built.
+    const UNDERSTOOD: &str = "commonMetadata components decryption deletionPolicy dependsOn force healthCheckExprs \
+        healthChecks ignoreMissingComponents images interval namePrefix nameSuffix patches path postBuild prune \
+        retryInterval serviceAccountName sourceRef targetNamespace timeout wait";
+    let spec = installation.objects[parent]["spec"].as_object()?;
+    let other = spec
+        .iter()
+        .find(|(name, value)| **value != false && !UNDERSTOOD.split(' ').any(|known| known == *name));
+    let own = other
+        .map(|(name, _)| format!("it comes from {}, whose spec.{name} is not carried over", parent.title()));
+    own.or_else(|| installation.doubts.get(parent).cloned())
+}
+
+/// Records what a Kustomization applies, and returns the Kustomizations that are new or have changed.
 fn add(installation: &mut Installation, parent: &ObjectId, objects: Vec<Value>) -> Vec<ObjectId> {
     let mut contents = Contents::default();
     let mut new = Vec::new();
+    let doubt = doubt_of_children(installation, parent);
     for object in objects {
         let id = ObjectId::of(&object);
+        let labels = &object["metadata"]["labels"];
         if is_of_flux(group_of(&object)) {
             contents.has_flux_objects = true;
+            installation.note_lockdown(&object);
             if id != *parent {
                 installation.parents.insert(id.clone(), parent.clone());
+                installation.doubts.remove(&id);
+                installation.doubts.extend(doubt.clone().map(|doubt| (id.clone(), doubt)));
             }
-            if installation.objects.insert(id.clone(), object).is_none() && id.kind == KUSTOMIZATION {
+            let spec = object["spec"].clone();
+            let earlier = installation.objects.insert(id.clone(), object);
+            if id.kind == KUSTOMIZATION && earlier.is_none_or(|earlier| earlier["spec"] != spec) {
                 new.push(id);
             }
-        } else if object["metadata"]["labels"]["app.kubernetes.io/part-of"] == "flux" {
+        } else if labels["app.kubernetes.io/part-of"] == "flux"
+            && labels["app.kubernetes.io/instance"].is_string()
+        {
             contents.has_flux = true;
+            installation.note_lockdown(&object);
         } else {
             contents.kinds.insert(id.kind.clone());
             if id.kind == "ConfigMap" {
