@@ -36,8 +36,8 @@ pub struct RolloutSpec {
     #[serde(default = "Period::minutes::<15>")]
     pub progress_deadline: Period,
     /// What happens when too many clusters have failed. `Halt`, the default, gives the revision to no further cluster,
-    /// and the clusters that have it keep it. `Rollback` also returns those clusters to what they ran when a rollout
-    /// last completed.
+    /// and the clusters that have it keep it. `Rollback` also returns each of those clusters to the last revision that
+    /// was healthy there.
     #[serde(default)]
     pub on_failure: FailurePolicy,
     /// Maintenance windows, at most 64. A cluster that is selected by any window starts a new revision only while one
@@ -219,6 +219,10 @@ pub struct Admission {
     /// already unhealthy before its turn, so it does not count against `maxUnavailable`. `Failed`: it did not become
     /// healthy within `progressDeadline`. `Succeeded`: it has proved healthy.
     pub phase: AdmissionPhase,
+    /// A digest of the content with which the cluster was healthy when its turn began, if it was. A rollback returns the
+    /// cluster to that content.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub healthy_content: String,
     /// Why the cluster has failed. It is recorded only for the first 10 failed clusters.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub cause: String,

@@ -318,8 +318,8 @@ spec:
                     default: Halt
                     description: |-
                       What happens when too many clusters have failed. `Halt`, the default, gives the revision to no further cluster,
-                      and the clusters that have it keep it. `Rollback` also returns those clusters to what they ran when a rollout
-                      last completed.
+                      and the clusters that have it keep it. `Rollback` also returns each of those clusters to the last revision that
+                      was healthy there.
                     enum:
                     - Halt
                     - Rollback
@@ -613,6 +613,11 @@ spec:
                           type: string
                         content:
                           description: A digest of the content that the cluster is allowed to receive.
+                          type: string
+                        healthyContent:
+                          description: |-
+                            A digest of the content with which the cluster was healthy when its turn began, if it was. A rollback returns the
+                            cluster to that content.
                           type: string
                         phase:
                           description: |-

@@ -281,6 +281,11 @@ spec:
                         content:
                           description: A digest of the content that the cluster is allowed to receive.
                           type: string
+                        healthyContent:
+                          description: |-
+                            A digest of the content with which the cluster was healthy when its turn began, if it was. A rollback returns the
+                            cluster to that content.
+                          type: string
                         phase:
                           description: |-
                             How the cluster's update stands. `Updating`: it has yet to prove healthy. `Repairing`: the same, but it was

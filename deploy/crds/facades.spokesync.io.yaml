@@ -468,8 +468,8 @@ spec:
                         default: Halt
                         description: |-
                           What happens when too many clusters have failed. `Halt`, the default, gives the revision to no further cluster,
-                          and the clusters that have it keep it. `Rollback` also returns those clusters to what they ran when a rollout
-                          last completed.
+                          and the clusters that have it keep it. `Rollback` also returns each of those clusters to the last revision that
+                          was healthy there.
                         enum:
                         - Halt
                         - Rollback

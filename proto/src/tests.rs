@@ -77,7 +77,7 @@ fn a_closed_gate_holds_all_but_what_the_agent_has_and_reserves_the_rest() {
     let old = Unit::from_iter([clause("a", 1)]);
     let new = Unit::from_iter([clause("a", 2), clause("b", 1)]);
     let behind = |gate: Gate, unit: &Unit| {
-        let staging = Some(wire::Staging { gate: gate.into(), cycle: 0 });
+        let staging = Some(wire::Staging { gate: gate.into(), ..Default::default() });
         DesiredState::from([(UnitId::binding("shop"), Directive { staging, ..Directive::set(unit.clone()) })])
     };
     let mut receiver = Receiver::default();

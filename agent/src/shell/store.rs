@@ -70,6 +70,9 @@ struct Page {
 #[derive(Clone, Serialize, Deserialize)]
 struct StoredFallback {
     cycle: i64,
+    /// The turn's content and revision.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    turn: Option<[u64; 2]>,
     /// The names of the fallback's chunks, or null if there is nothing to go back to.
     chunks: Option<Vec<String>>,
     package: String,
@@ -220,9 +223,12 @@ impl LedgerStore {
                 stored.departure.map(|known| if to_prune.is_some() { known } else { Uninstall::Uncertain });
             ledger.runs.insert(id, RunRecord { terms, to_prune: to_prune.unwrap_or_default(), stored });
         }
-        for (id, StoredFallback { cycle, chunks, package, partial, revision }) in entries.fallbacks {
+        for (id, StoredFallback { cycle, turn, chunks, package, partial, revision }) in entries.fallbacks {
             let content = chunks.as_deref().and_then(unit);
-            ledger.fallbacks.insert(id, Fallback { cycle, content, package, revision, is_partial: partial });
+            let turn = turn.map(|[content, revision]| spokesync_proto::wire::Turn { content, revision });
+            ledger
+                .fallbacks
+                .insert(id, Fallback { cycle, turn, content, package, revision, is_partial: partial });
         }
         Ok(ledger)
     }
@@ -336,6 +342,7 @@ impl LedgerStore {
             let unit = ledger.units.get(&id).map(|content| content.as_ref().and_then(&mut names));
             let fallback = ledger.fallbacks.get(&id).map(|fallback| StoredFallback {
                 cycle: fallback.cycle,
+                turn: fallback.turn.map(|turn| [turn.content, turn.revision]),
                 chunks: fallback.content.as_ref().and_then(&mut names),
                 package: fallback.package.clone(),
                 partial: fallback.is_partial,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use spokesync_proto::{
     Commit, KeptUnit, ObjectKey, Unit, UnitChange, UnitId,
-    wire::{staging::Gate, unit_report::Reversion},
+    wire::{self, Turn, staging::Gate, unit_report::Reversion},
 };
 
 use super::{
@@ -40,6 +40,24 @@ fn has_objects(content: &&Unit) -> bool {
     content.object_count() > 0
 }
 
+impl Fallback {
+    /// Takes note of a turn that the cluster is given. Returns false if what the cluster runs is now the better fallback.
+    fn outlasts(&mut self, staging: wire::Staging) -> bool {
+        let Some(turn) = staging.turn.filter(|_| staging.gate() == Gate::Open) else { return true };
+        // The hub may have judged by a report that is older than the last turn.
+        let has_proved_itself =
+            |last: Turn| last.content == staging.healthy_content && last.revision != turn.revision;
+        !self.turn.replace(turn).is_some_and(has_proved_itself)
+    }
+
+    /// Whether the cluster has taken the turn that has failed. If that is not known, it may have.
+    fn is_from_before(&self, failed: Option<Turn>) -> bool {
+        self.turn
+            .zip(failed)
+            .is_none_or(|(last, failed)| last.content == failed.content || last.revision == failed.revision)
+    }
+}
+
 impl Agent {
     /// Updates the fallbacks for a batch from the hub, and carries out the batch's rollbacks. It must be called before
     /// the batch's changes take effect.
@@ -64,9 +82,10 @@ impl Agent {
             reversions.remove(id);
         }
         // A hold without staging says nothing about the rollout: the unit's owner may be invalid for a moment.
-        let is_spent =
-            |fallback: &Fallback| staging.map_or(!is_held, |staging| staging.cycle != fallback.cycle);
-        if fallbacks.get(id).is_some_and(is_spent) {
+        let is_spent = |fallback: &mut Fallback| {
+            staging.map_or(!is_held, |staging| staging.cycle != fallback.cycle || !fallback.outlasts(staging))
+        };
+        if fallbacks.get_mut(id).is_some_and(is_spent) {
             fallbacks.remove(id);
         }
         let earlier = before.as_ref().and_then(|before| before.content.as_ref());
@@ -78,6 +97,7 @@ impl Agent {
             let run = self.runs.all.get(id);
             let fallback = Fallback {
                 cycle: staging.cycle,
+                turn: staging.turn,
                 content,
                 package: run.map(|run| run.ready_package.clone()).unwrap_or_default(),
                 revision: run
@@ -125,11 +145,12 @@ impl Agent {
             let Some(tracked) = self.objects.get(key) else { return false };
             let is_delivered =
                 tracked.live.as_ref().is_some_and(|live| live.stamp.is_some() && !live.deleting);
+            let was_written_by_it = tracked.live.as_ref().is_some_and(|live| live.unit.as_ref() == Some(id));
             let was_anothers = match &tracked.withdrawal {
                 Some(withdrawal) => withdrawal.unit != *id,
                 // After a restart it is not known which unit dropped the object. That may have been an earlier revision
                 // of this cycle.
-                None => is_first_change || tracked.is_wanted(),
+                None => is_first_change && !was_written_by_it || tracked.is_wanted(),
             };
             is_delivered
                 && was_anothers
@@ -176,10 +197,14 @@ impl Agent {
 
     fn revert(&mut self, id: &UnitId) {
         let staging = self.receiver.units().get(id).and_then(|unit| unit.staging);
-        if staging.is_none_or(|staging| staging.gate() != Gate::Revert) {
-            return;
+        let Some(staging) = staging.filter(|staging| staging.gate() == Gate::Revert) else { return };
+        let mut fallback =
+            self.staging.fallbacks.get_mut(id).filter(|fallback| fallback.is_from_before(staging.turn));
+        if let Some(fallback) = fallback.as_mut().filter(|fallback| fallback.content.is_some()) {
+            // The answer must stay the same when later commits give the failed turn another name.
+            fallback.turn = None;
         }
-        let reversion = match self.staging.fallbacks.get(id) {
+        let reversion = match fallback.as_deref() {
             None => Reversion::Needless,
             Some(Fallback { content: None, .. }) => Reversion::Impossible,
             Some(fallback @ Fallback { content: Some(content), .. }) => {

@@ -449,3 +449,39 @@ fn the_example_of_a_rollout_waits_for_its_canary() {
     expect_rollout(&s, "bindingpolicies/staged", "state: Progressing, step: canary, message: updating west");
     s.west.expect("configmaps/NS/prices", "data: {discount: '10'}");
 }
+
+#[test]
+fn a_rollback_moves_only_the_clusters_that_took_the_revision_and_each_to_its_last_healthy_one() {
+    let mut s = Scenario::start();
+    let d = &s.own("deliveries", "d");
+    // A third step whose cluster is away keeps every rollout from completing.
+    s.hub.object("spokesync.io/v1alpha1", "WorkloadCluster", "away", "", "spec: {}");
+    let deliver = |s: &Scenario, a: &str, b: &str| {
+        let west = "{name: second, clusterSelectors: [{matchLabels: {side: west}}]}";
+        let steps = CANARY.replace("}]}]", &format!("}}]}}, {west}]"));
+        let components = [map("a", a), map("b", b)].join(", ");
+        let spec = format!(
+            "spec: {{clusterSelectors: [{{}}], components: [{components}], rollout: {{{steps}, onFailure: Rollback}}}}"
+        );
+        s.put("spokesync.io/v1alpha1", "Delivery", "d", &spec);
+    };
+    for (a, b) in [("one", "one"), ("two", "one"), ("two", "two")] {
+        deliver(&s, a, b);
+        s.west.expect_value("a", a);
+        s.west.expect_value("b", b);
+        expect_rollout(&s, d, "state: Progressing, step: (rest), updated: 2");
+    }
+    s.restart_agent(1);
+
+    deliver(&s, "bad", "two");
+    s.east.expect_value("a", "bad");
+    set_deadline(&s, d, "1s");
+    s.expect_delivery("d", "RolledBack", "rolled back: east");
+    s.east.expect_value("a", "two");
+    s.hub.delete("workloadclusters/away");
+    s.settle();
+    for site in s.both() {
+        site.expect_value("a", "two");
+        site.expect_value("b", "two");
+    }
+}

@@ -603,10 +603,12 @@ impl Run {
     }
 }
 
-/// What a unit had before it first changed in a rollout's cycle. A rollback goes back to this.
+/// What a rollback goes back to: what the unit had when it was last healthy, or else when the rollout's cycle began.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fallback {
     pub cycle: i64,
+    /// The last turn that the cluster has taken since. It is `None` if that is not known, or has been rolled back.
+    pub turn: Option<spokesync_proto::wire::Turn>,
     /// The earlier content, or `None` if there is nothing to go back to.
     pub content: Option<Unit>,
     /// See `Run::ready_package`.

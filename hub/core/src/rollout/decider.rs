@@ -267,8 +267,18 @@ impl<'a> Decider<'a> {
     fn record(&mut self, cluster: &'a Candidate<'a>, content: &str, phase: Phase) {
         let since = self.stamp();
         let cause = String::new();
-        let admission =
-            Admission { cluster: cluster.name.into(), content: content.into(), since, phase, cause };
+        // What a cluster has from a turn that is still under way has yet to prove itself.
+        let is_proven = cluster.healthy_since.is_some() && !self.admissions.contains_key(cluster.name);
+        let healthy_content =
+            cluster.content.clone().filter(|own| is_proven && own != content).unwrap_or_default();
+        let admission = Admission {
+            cluster: cluster.name.into(),
+            content: content.into(),
+            since,
+            phase,
+            healthy_content,
+            cause,
+        };
         self.admissions.insert(cluster.name, admission);
     }
 

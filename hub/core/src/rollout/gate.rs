@@ -3,7 +3,7 @@
 use spokesync_api::{Admission, AdmissionPhase, Reason, RolloutState, RolloutStatus, names::ClusterName};
 use spokesync_proto::{
     Digest,
-    wire::{Staging, staging::Gate, unit_report::Reversion},
+    wire::{Staging, Turn, staging::Gate, unit_report::Reversion},
 };
 
 use crate::model::{Status, UnitReport};
@@ -12,6 +12,11 @@ use crate::model::{Status, UnitReport};
 /// Secret.
 pub fn fingerprint(digest: Digest, salt: &str) -> String {
     format!("{:.16}", Digest::of_parts([digest.as_bytes(), salt.as_bytes()]).to_string())
+}
+
+/// A fingerprint as a number, or zero if there is none.
+fn number_of(fingerprint: &str) -> u64 {
+    u64::from_str_radix(fingerprint, 16).unwrap_or_default()
 }
 
 /// One digest for all the units that one owner has on one cluster.
@@ -39,6 +44,7 @@ pub struct ClusterGate<'a> {
     /// The cluster's admission, if that is for the content that the cluster should have.
     admission: Option<&'a Admission>,
     gate: Gate,
+    turn: Option<Turn>,
 }
 
 impl RolloutGate {
@@ -46,18 +52,22 @@ impl RolloutGate {
     /// known.
     pub fn for_cluster(&self, cluster: &ClusterName, target: Option<Digest>) -> ClusterGate<'_> {
         let stored = self.stored.as_ref();
-        let is_for_target = |admission: &&Admission| {
-            target.is_some_and(|target| admission.content == fingerprint(target, &self.salt))
-        };
-        let admission =
-            stored.and_then(|stored| admission_of(stored, cluster.as_str())).filter(is_for_target);
+        let target = target.map(|target| fingerprint(target, &self.salt));
+        let any_admission = stored.and_then(|stored| admission_of(stored, cluster.as_str()));
+        let admission = any_admission.filter(|admission| Some(&admission.content) == target.as_ref());
         let gate = match admission {
             _ if stored.is_some_and(|stored| stored.state == RolloutState::RolledBack) => Gate::Revert,
             // A cluster that has succeeded is treated like the other finished clusters, which have no stored admission.
             Some(admission) if admission.phase != AdmissionPhase::Succeeded => Gate::Open,
             _ => Gate::Closed,
         };
-        ClusterGate { stored, admission, gate }
+        // In a rollback, only the clusters that have failed still have an admission.
+        let content = any_admission.map(|admission| &admission.content).or(target.as_ref());
+        let turn = stored.filter(|_| gate != Gate::Closed).map(|stored| Turn {
+            content: content.map_or(0, |content| number_of(content)),
+            revision: number_of(&stored.revision),
+        });
+        ClusterGate { stored, admission, gate, turn }
     }
 
     /// Replaces an owner's gate. An owner without a rollout has none.
@@ -92,7 +102,12 @@ impl ClusterGate<'_> {
         let has_kept_it =
             confirmation.is_some_and(|report| report.is_fresh && report.reversion != Reversion::NotAsked);
         let gate = if self.gate == Gate::Closed && has_kept_it { Gate::Open } else { self.gate };
-        Staging { gate: gate.into(), cycle: self.stored.map_or(0, |stored| stored.cycle) }
+        Staging {
+            gate: gate.into(),
+            cycle: self.stored.map_or(0, |stored| stored.cycle),
+            turn: self.turn,
+            healthy_content: self.admission.map_or(0, |admission| number_of(&admission.healthy_content)),
+        }
     }
 
     /// The unit's status on the cluster, if the rollout determines it. `has_target` is whether `report` is about the

@@ -141,10 +141,18 @@ impl World {
         let [canary, rest] = self.contents();
         let staged = self.staged.as_mut().unwrap();
         if status["rollout"]["state"] == "RolledBack" && status["rollout"]["cycle"] != 0 {
-            assert_eq!(canary, rest, "{status}");
+            for content in [&canary, &rest] {
+                assert!(
+                    is_good(content) && staged.history.contains(content),
+                    "{content:?} is no revision to go back to"
+                );
+            }
+            // The canary may have proved a revision that has not reached the rest, but never the other way round.
+            let history = &staged.history;
             assert!(
-                is_good(&canary) && staged.history.contains(&canary),
-                "{canary:?} is no revision to go back to"
+                history.iter().rposition(|content| *content == canary)
+                    >= history.iter().position(|content| *content == rest),
+                "the canary has gone back further than the rest: {status}"
             );
             staged.rollbacks += 1;
         }
