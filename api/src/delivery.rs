@@ -89,6 +89,11 @@ pub struct DeliverySpec {
     /// change at once.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rollout: Option<RolloutSpec>,
+    /// How many revisions `status.history` keeps, from 0 to 50. The default is 10. With 0 there is nothing to undo to,
+    /// and only a rollout with approvals keeps the revisions that it needs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = 50))]
+    pub history_limit: Option<u32>,
 }
 
 pub(crate) fn default_priority() -> i32 {
@@ -368,6 +373,8 @@ pub struct DeliveryStatus {
     /// The progress of the rollout. It is present only if a rollout is configured.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rollout: Option<RolloutStatus>,
+    #[serde(flatten)]
+    pub history: crate::History,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

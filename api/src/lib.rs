@@ -4,18 +4,22 @@
 //! interface; this Rust crate is internal to spokesync.
 
 mod binding;
+mod check;
 mod cluster;
 mod collector;
 mod combined;
 mod delivery;
 mod facade;
+mod history;
 pub mod marks;
 pub mod names;
+mod notifier;
 mod package;
 mod period;
 mod policy;
 mod reason;
 mod report;
+mod request;
 mod rollout;
 mod selector;
 mod source;
@@ -30,16 +34,20 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::CustomResourceExt;
 
 pub use binding::*;
+pub use check::*;
 pub use cluster::*;
 pub use collector::*;
 pub use combined::*;
 pub use delivery::*;
 pub use facade::*;
+pub use history::*;
+pub use notifier::*;
 pub use package::*;
 pub use period::*;
 pub use policy::*;
 pub use reason::*;
 pub use report::*;
+pub use request::*;
 pub use rollout::*;
 pub use selector::*;
 pub use source::*;
@@ -71,6 +79,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         schema.required = None;
     }
     crds.extend([Source::crd(), Package::crd(), Delivery::crd(), Facade::crd(), TenantGrant::crd()]);
+    crds.extend([Notifier::crd(), Approval::crd(), Inspection::crd()]);
     crds
 }
 

@@ -55,6 +55,8 @@ pub mod label {
     /// On a delivered object: `true`. On an object that the agent has left in place: the reason, such as
     /// `left-adopted`.
     pub const MANAGED: &str = "spokesync.io/managed";
+    /// On a Secret that holds a revision: a digest of the name of the revision's owner.
+    pub const REVISION_OF: &str = "spokesync.io/revision-of";
     /// On a hub object: how many clusters its singleton status could come from.
     pub const EXECUTING_COUNT: &str = "kubestellar.io/executing-count";
     /// On a hub object: its status is a copy of one cluster's.
@@ -105,6 +107,11 @@ pub mod annotation {
     /// On one of spokesync's own objects: a new value makes the hub reconcile the object at once. The object's status
     /// echoes the value.
     pub const RECONCILE_AT: &str = "spokesync.io/reconcile-at";
+    /// On a policy, a Delivery or an instance: a new value asks for an undo. It is JSON with any text in `at`, and
+    /// optionally the number of a revision in `to`.
+    pub const UNDO: &str = "spokesync.io/undo";
+    /// On a Secret that holds a revision: the revision's owner.
+    pub const OWNER: &str = "spokesync.io/owner";
     /// On a Delivery or an instance: a later time than before makes its charts generate all their passwords, keys and
     /// other generated values again.
     pub const REGENERATE_AT: &str = "spokesync.io/regenerate-at";

@@ -38,6 +38,11 @@ pub struct BindingPolicySpec {
     /// change at once.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rollout: Option<RolloutSpec>,
+    /// How many revisions `status.history` keeps, from 0 to 50. The default is 10. With 0 there is nothing to undo to,
+    /// and only a rollout with approvals keeps the revisions that it needs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = 50))]
+    pub history_limit: Option<u32>,
     /// What happens to an object that already existed on a cluster when the policy first delivered it. It is managed in
     /// either case. When it is no longer wanted, `Keep`, the default, leaves it in place, and `Own` deletes it like an
     /// object that spokesync created.

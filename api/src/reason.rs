@@ -122,11 +122,14 @@ reasons! {
         Timeout: "A wave of objects or a hook did not become ready within the component's `timeout`. The agent keeps trying." => "Look on the cluster at the object that the message names. If it only needs more time, raise the component's `timeout`.",
     }
     "A rollout" {
+        CheckFailed: "The cluster has failed one of its step's `checks`, so it counts as failed although it may be healthy." => "Read the measurement or the error in the message. Deliver a corrected revision, or run the checks again with `spokesync rollout retry KIND/NAME`.",
+        RevisionUnavailable: "The cluster is to get an earlier revision, for an undo or as the last approved one, and the hub can no longer have that revision. The cluster keeps what it has." => "Restore the Source, the Package or the Secret that the message names. Or deliver a new revision, or go to another with `spokesync rollout undo KIND/NAME --to N`.",
+        Undone: "The reason of a policy's condition `Caveat`: clusters get an earlier revision in place of the newest, after `spokesync rollout undo`." => "Correct the inputs, which ends the undo. To deliver the newest revision after all, run `spokesync rollout undo KIND/NAME --to N` with its number.",
         NoEarlierUnit: "The rollout was rolled back, but this cluster had no earlier content to go back to, so it keeps the failed revision." => "Deliver a corrected revision, or run `spokesync rollout retry KIND/NAME` if the cause was outside the revision.",
         ProgressDeadlineExceeded: "The cluster was not connected and healthy within `rollout.progressDeadline` after its turn began, so it counts as failed." => "Correct the cause in the message, or raise `rollout.progressDeadline`. `spokesync rollout retry KIND/NAME` gives the failed clusters a new deadline.",
         RolledBack: "Too many clusters failed in a rollout with `onFailure: Rollback`, so the clusters that had the revision go back to what they ran before." => "See the cause with `spokesync rollout status KIND/NAME`. Deliver a corrected revision, or start the same one again with `spokesync rollout retry KIND/NAME`.",
         RolloutHalted: "Too many clusters failed in a rollout with `onFailure: Halt`. No further cluster gets the revision, and those that have it keep it." => "See the cause with `spokesync rollout status KIND/NAME`. The rollout goes on when the failed clusters recover or get a corrected revision, or after `spokesync rollout retry KIND/NAME`.",
-        RolloutWaiting: "The cluster keeps what it has, because its turn in the rollout has not come, or the rollout is paused or has stopped. With an old agent, the removal of a component also waits like this until the rollout ends." => "`spokesync rollout status KIND/NAME` shows what the rollout waits for. If it is paused, run `spokesync rollout resume KIND/NAME`.",
+        RolloutWaiting: "The cluster keeps what it has, because its turn in the rollout has not come, or the rollout is paused or has stopped. With an old agent, the removal of a component also waits like this until the rollout ends." => "`spokesync rollout status KIND/NAME` shows what the rollout waits for. If it is paused, run `spokesync rollout resume KIND/NAME`, and if it awaits an approval, `spokesync rollout approve KIND/NAME`.",
     }
     "A policy or a Delivery" {
         Available: "The condition `Ready` or `Healthy` of a policy or Binding is true, or the condition `Ready` of a WorkloadCluster is." => "",
@@ -135,7 +138,7 @@ reasons! {
         Deleting: "The policy or Delivery is being deleted. A Delivery stays until its connected clusters have removed its objects, and no other Delivery in its namespace depends on it." => "If it lasts, read what a Delivery waits for in the message, or look at a policy's `metadata.finalizers`. Held deletions need `spokesync confirm CLUSTER`.",
         Delivered: "An Event which says that the current generation of the policy, Binding or Delivery is on all its clusters." => "",
         DependencyCycle: "Components or Deliveries depend on each other in a cycle through `dependsOn`. Clusters keep what they have." => "Remove one of the `dependsOn` entries that form the cycle.",
-        MayDiffer: "The reason of the condition `Caveat`. The Delivery is ready, but a component or Source is suspended, a removal waits, a generated certificate expires soon, or a tenant's cluster gets no changes." => "The message says which. See `Suspended`, `RemovalWaits`, `CertificateExpires` or `TenantsCluster`.",
+        MayDiffer: "The reason of the condition `Caveat`. The Delivery is ready, but an undo is in force, a component or Source is suspended, a removal waits, a generated certificate expires soon, or a tenant's cluster gets no changes." => "The message says which. See `Undone`, `Suspended`, `RemovalWaits`, `CertificateExpires` or `TenantsCluster`.",
         NoClustersSelected: "The Delivery selects no cluster." => "Compare `clusterSelectors` with the labels that `spokesync clusters` shows. For a tenant, the TenantGrant's `clusterSelectors` must match too.",
         Pending: "The Delivery is not ready on this cluster, and none of its components has a state there yet." => "",
         ReconcileError: "On the condition `Synced`: the hub cannot resolve the policy or Binding in full. On `StatusCollectorsAvailable`: a StatusCollector that it names is missing or invalid." => "Correct what `status.errors` lists, or create or correct the StatusCollectors that the message names.",
@@ -197,6 +200,10 @@ reasons! {
         Ready: "An Event which says that the cluster's agent is connected and the cluster is not suspended." => "",
         StreamClosed: "The reason of the condition `Connected` when the cluster has joined, but its agent has no stream open to the hub." => "Check that the agent runs and can reach the hub's address. Its log on the cluster has the cause. It reconnects by itself.",
         StreamOpen: "The cluster's agent has a stream open to the hub." => "",
+    }
+    "A Notifier" {
+        Listening: "The Notifier's Secret can be used, and its last notification has arrived, if there was any." => "",
+        SendFailed: "The receiver cannot be reached, or has refused a notification. The notifications wait in `status.outbox`, but for one that the receiver calls malformed." => "Check the receiver, and `address` and `token` in the Secret. The hub retries at least every five minutes, and at once when the Secret changes.",
     }
     "The whole fleet" {
         NoProblems: "No cluster and no object that configures the hub has a problem." => "",

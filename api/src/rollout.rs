@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::{apis::meta::v1::Time, util::intstr::IntOrSt
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 
-use crate::{DNS_LABEL, LabelSelector, Period, is_false, selector::checked_selectors};
+use crate::{Check, CheckProgress, DNS_LABEL, LabelSelector, Period, is_false, selector::checked_selectors};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -72,7 +72,23 @@ pub struct RolloutStep {
     /// WorkloadCluster and no earlier step selects it.
     #[schemars(schema_with = "checked_selectors")]
     pub cluster_selectors: Vec<LabelSelector>,
+    /// With `{}`, no cluster of this step or a later one gets a revision until someone has approved that revision for
+    /// this step, with `spokesync rollout approve`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approval: Option<StepApproval>,
+    /// How long the next step waits after this one is done, such as `1h`. The time starts again if one of this step's
+    /// clusters turns unhealthy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub soak: Option<Period>,
+    /// Checks that each of the step's clusters must pass with the new revision, at most 5. A cluster that fails one
+    /// counts against `maxFailures`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 5), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub checks: Vec<Check>,
 }
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct StepApproval {}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum FailurePolicy {
@@ -115,8 +131,9 @@ pub struct RolloutStatus {
     /// The name of the current step, which is the first one that is not done. It is absent when all steps are done.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub step: String,
-    /// The state of the rollout. `Progressing`: clusters are getting the revision. `Paused`: `spec.rollout.paused` is
-    /// set, or the Delivery is suspended. `Halted`: too many clusters have failed, and no further cluster gets the
+    /// The state of the rollout. `Progressing`: clusters are getting the revision. `AwaitingApproval`: the step in
+    /// `awaiting` needs an approval. `Paused`: `spec.rollout.paused` is set, or the Delivery is suspended.
+    /// `Halted`: too many clusters have failed, and no further cluster gets the
     /// revision. `RolledBack`: too many have failed, and clusters return to what they ran before. `Complete`: all steps
     /// are done, although skipped clusters may still have to catch up.
     pub state: RolloutState,
@@ -126,8 +143,15 @@ pub struct RolloutStatus {
     /// The number of clusters that have the revision and count as updated. The rollout does not check their health
     /// again.
     pub updated: i64,
-    /// The number of clusters that did not become healthy within `progressDeadline`.
+    /// The number of clusters that did not become healthy within `progressDeadline`, or have failed a check.
     pub failed: i64,
+    /// The approval that the rollout waits for. It is present only in the state `AwaitingApproval`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub awaiting: Option<AwaitedApproval>,
+    /// The clusters that had nothing when they were selected, and whose step is not approved for the revision. They are
+    /// being given the last revision that was approved.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub newcomers: Vec<Newcomer>,
     /// The progress of each step, in the order of the rollout.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<StepProgress>,
@@ -149,10 +173,27 @@ pub struct RolloutStatus {
     pub admissions: Vec<Admission>,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct AwaitedApproval {
+    /// The name of the step that needs the approval.
+    pub step: String,
+    /// The number of the revision in `status.history`.
+    pub revision: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Newcomer {
+    /// The name of the cluster's WorkloadCluster.
+    pub cluster: String,
+    /// The number of the revision in `status.history` that the cluster gets.
+    pub revision: i64,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum RolloutState {
     #[default]
     Progressing,
+    AwaitingApproval,
     Paused,
     Halted,
     RolledBack,
@@ -160,12 +201,19 @@ pub enum RolloutState {
 }
 
 impl RolloutState {
-    pub const ALL: [Self; 5] =
-        [Self::Progressing, Self::Paused, Self::Halted, Self::RolledBack, Self::Complete];
+    pub const ALL: [Self; 6] = [
+        Self::Progressing,
+        Self::AwaitingApproval,
+        Self::Paused,
+        Self::Halted,
+        Self::RolledBack,
+        Self::Complete,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Progressing => "Progressing",
+            Self::AwaitingApproval => "AwaitingApproval",
             Self::Paused => "Paused",
             Self::Halted => "Halted",
             Self::RolledBack => "RolledBack",
@@ -203,6 +251,9 @@ pub struct StepProgress {
     /// The number of the step's clusters that cannot take the revision at present, for example because they are
     /// disconnected, suspended or outside their windows. They catch up later.
     pub skipped: i64,
+    /// When the step was done, if it has `soak`. The soak counts from this time.
+    #[serde(default, rename = "finishedAt", skip_serializing_if = "Option::is_none")]
+    pub finished_at: Option<Time>,
 }
 
 /// The record that one cluster has had its turn in a rollout.
@@ -226,6 +277,12 @@ pub struct Admission {
     /// Why the cluster has failed. It is recorded only for the first 10 failed clusters.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub cause: String,
+    /// The measurements of the step's Prometheus checks so far.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub checks: Vec<CheckProgress>,
+    /// The name of the check that the cluster has failed, if it has.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub failed_check: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -2,7 +2,7 @@ use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Reason, RolloutStatus};
+use crate::{History, Reason, RolloutStatus};
 
 /// How far the objects have been delivered to the clusters, and what stands in the way.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -37,6 +37,9 @@ pub struct BindingStatus {
     /// The progress of the rollout. It is present only on a BindingPolicy that has `spec.rollout`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rollout: Option<RolloutStatus>,
+    /// Only a BindingPolicy has a history.
+    #[serde(flatten)]
+    pub history: History,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -104,6 +104,7 @@ impl Backup {
         let clusters = count(items.len(), "cluster");
         items.extend(archive::workload(&kube, &args.namespace).await?);
         items.extend(archive::deliveries(&kube, &args.namespace).await?);
+        items.extend(archive::revisions(&kube, &args.namespace).await?);
         for resource in [ResourceType::of::<ConfigMap>(), ResourceType::of::<Secret>()] {
             items.extend(archive::properties(&kube, resource).await?);
         }

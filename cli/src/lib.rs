@@ -11,6 +11,7 @@ mod confirm;
 mod delivery;
 mod diff;
 mod explain;
+mod history;
 mod import;
 mod lease;
 mod manifests;
@@ -52,11 +53,13 @@ enum Command {
     Explain(explain::Explain),
     /// Print an object as one cluster receives it
     Render(render::Render),
-    /// Show what each cluster would gain, change and lose if files were applied to the hub, or a branch were merged
+    /// Show what each cluster would gain, change and lose if files were applied to the hub, or a branch were merged, or between two revisions
     Diff(diff::Diff),
     /// Wait until a policy or a Delivery, as it is now, has reached its clusters
     Wait(wait::Wait),
-    /// Follow and steer a staged rollout
+    /// List the revisions of a policy or a Delivery, and which clusters have each
+    History(history::Show),
+    /// Follow, steer and approve a staged rollout, or go back to an earlier revision
     #[command(subcommand)]
     Rollout(rollout::Command),
     /// Fetch and render now, and retry what has failed
@@ -137,6 +140,7 @@ impl Cli {
             Command::Explain(explain) => explain.run(kube, namespaces).await,
             Command::Render(render) => render.run(kube, namespaces).await,
             Command::Wait(wait) => wait.run(kube, namespaces).await,
+            Command::History(history) => history.run(kube, namespaces).await,
             Command::Rollout(command) => command.run(kube, namespaces).await,
             Command::Reconcile(reconcile) => reconcile.run(kube, namespaces).await,
             Command::Suspend(suspension) => suspension.set(true, kube, namespaces).await,

@@ -13,6 +13,7 @@ use spokesync_hub_core::model::OwnerId;
 use spokesync_runtime::{Kube, KubeArgs, Patch, ResourceType};
 
 use crate::{
+    history,
     names::{Namespaces, Reference},
     output::{self, BAD, GOOD, NOTABLE, Output, plain, table},
     owner::{Basis, Currency, Owner},
@@ -32,6 +33,10 @@ pub enum Command {
     Resume(Target),
     /// Retry a revision that has halted or was rolled back
     Retry(Target),
+    /// Let the revision that awaits an approval into its step
+    Approve(history::Approve),
+    /// Go back to an earlier revision, without an edit
+    Undo(history::Undo),
 }
 
 #[derive(clap::Args)]
@@ -90,31 +95,31 @@ struct Found {
 
 impl Command {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
-        let (Self::Status(Status { target, .. })
-        | Self::Pause(target)
-        | Self::Resume(target)
-        | Self::Retry(target)) = &self;
-        let found = target.find(args, namespaces).await?;
-        ensure!(
-            matches!(self, Self::Status(_) | Self::Retry(_)) || !found.object.is_an_instance(),
-            "an instance's rollout is paused in its Facade, by spec.delivery.rollout.paused"
-        );
         let pause = |paused: Value| json!({"spec": {"rollout": {"paused": paused}}});
-        let (patch, done) = match self {
-            Self::Status(status) => return status.run(found, &namespaces.hub).await,
-            Self::Pause(_) => (pause(true.into()), "Paused"),
-            Self::Resume(_) => (pause(Value::Null), "Resumed"),
-            Self::Retry(_) => {
-                let has_failures =
-                    found.object.status.rollout.as_ref().is_some_and(|rollout| rollout.failed > 0);
-                ensure!(has_failures, "nothing has failed in the rollout of {}", found.owner.name.name);
-                (
-                    json!({"metadata": {"annotations": {annotation::RECONCILE_AT: Timestamp::now()}}}),
-                    "Retrying",
-                )
+        let retry = json!({"metadata": {"annotations": {annotation::RECONCILE_AT: Timestamp::now()}}});
+        let is_a_retry = matches!(self, Self::Retry(_));
+        let (target, patch, done) = match self {
+            Self::Approve(approve) => return approve.run(args, namespaces).await,
+            Self::Undo(undo) => return undo.run(args, namespaces).await,
+            Self::Status(status) => {
+                let found = status.target.find(args, namespaces).await?;
+                return status.run(found, &namespaces.hub).await;
             }
+            Self::Pause(target) => (target, pause(true.into()), "Paused"),
+            Self::Resume(target) => (target, pause(Value::Null), "Resumed"),
+            Self::Retry(target) => (target, retry, "Retrying"),
         };
-        let Found { kube, owner: Owner { resource, name, .. }, .. } = &found;
+        let Found { kube, owner: Owner { resource, name, .. }, object } =
+            &target.find(args, namespaces).await?;
+        if is_a_retry {
+            let has_failures = object.status.rollout.as_ref().is_some_and(|rollout| rollout.failed > 0);
+            ensure!(has_failures, "nothing has failed in the rollout of {}", name.name);
+        } else {
+            ensure!(
+                !object.is_an_instance(),
+                "an instance's rollout is paused in its Facade, by spec.delivery.rollout.paused"
+            );
+        }
         kube.patch(resource, name, Patch::Merge(patch))
             .await
             .with_context(|| format!("cannot change {}", name.name))?;
@@ -274,7 +279,7 @@ impl fmt::Display for Progress<'_> {
         writeln!(f, "{style}{}{style:#}", self.headline())?;
         message.split_terminator("; ").try_for_each(|part| writeln!(f, "  {}", plain(part)))?;
         let cells =
-            |StepProgress { name, clusters, updated, updating, failed, waiting, skipped }: &StepProgress| {
+            |StepProgress { name, clusters, updated, updating, failed, waiting, skipped, .. }: &StepProgress| {
                 let [updating, failed, waiting, skipped] =
                     [updating, failed, waiting, skipped].map(i64::to_string);
                 [name.clone(), format!("{updated}/{clusters}"), updating, failed, waiting, skipped]

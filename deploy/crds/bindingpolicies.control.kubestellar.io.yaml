@@ -278,6 +278,15 @@ spec:
                       type: boolean
                   type: object
                 type: array
+              historyLimit:
+                description: |-
+                  How many revisions `status.history` keeps, from 0 to 50. The default is 10. With 0 there is nothing to undo to,
+                  and only a rollout with approvals keeps the revisions that it needs.
+                format: uint32
+                maximum: 50.0
+                minimum: 0.0
+                nullable: true
+                type: integer
               rollout:
                 description: |-
                   Gives each change to a few clusters at a time, and stops if it fails there. By default, all clusters get a
@@ -345,6 +354,156 @@ spec:
                     items:
                       description: A group of clusters that get a change in the same step of a rollout.
                       properties:
+                        approval:
+                          description: |-
+                            With `{}`, no cluster of this step or a later one gets a revision until someone has approved that revision for
+                            this step, with `spokesync rollout approve`.
+                          nullable: true
+                          type: object
+                        checks:
+                          description: |-
+                            Checks that each of the step's clusters must pass with the new revision, at most 5. A cluster that fails one
+                            counts against `maxFailures`.
+                          items:
+                            description: >-
+                              A test that each cluster of a step must pass with the new revision, once it is
+                              healthy.
+                            properties:
+                              helmTest:
+                                description: |-
+                                  Runs the tests of the Delivery's charts, as `helm test` does, after each install or upgrade. A chart without
+                                  tests is an error. Set either this or `prometheus`.
+                                nullable: true
+                                properties:
+                                  components:
+                                    description: >-
+                                      The components whose charts are tested. The default is every component that has
+                                      a chart or names a Package.
+                                    items:
+                                      type: string
+                                    maxItems: 64
+                                    type: array
+                                type: object
+                              name:
+                                description: >-
+                                  The check's name, which status shows. It must be a DNS label, and unique within
+                                  the step.
+                                maxLength: 63
+                                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                type: string
+                              prometheus:
+                                description: >-
+                                  A query that the cluster's agent sends to a Prometheus server. Set either this
+                                  or `helmTest`.
+                                nullable: true
+                                properties:
+                                  count:
+                                    default: 3
+                                    description: How many measurements must pass. The default is 3.
+                                    format: int64
+                                    maximum: 1000.0
+                                    minimum: 1.0
+                                    type: integer
+                                  failureLimit:
+                                    default: 0
+                                    description: How many measurements may fail. One more fails the cluster. The default is 0.
+                                    format: int64
+                                    maximum: 1000.0
+                                    minimum: 0.0
+                                    type: integer
+                                  interval:
+                                    default: 30s
+                                    description: >-
+                                      The time before the first measurement and between two, at least `1s`. The
+                                      default is `30s`.
+                                    maxLength: 32
+                                    pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                                    type: string
+                                  passIf:
+                                    description: |-
+                                      A CEL expression that must be true for each series of the result, such as `result < 0.01`. `baseline` is the
+                                      median of the same query on up to three clusters that still run the old revision, or null if there is none.
+                                    maxLength: 4096
+                                    minLength: 1
+                                    type: string
+                                  query:
+                                    description: |-
+                                      An instant query in PromQL. `{{ cluster.name }}` in it stands for the cluster's name. A result without data
+                                      fails.
+                                    maxLength: 4096
+                                    minLength: 1
+                                    type: string
+                                  secretRef:
+                                    description: |-
+                                      A Secret on the cluster with the login for `url`: `bearerToken`, or `username` and `password`. For HTTPS it must
+                                      have the server's CA in `ca.crt`.
+                                    nullable: true
+                                    properties:
+                                      name:
+                                        description: The Secret's name.
+                                        maxLength: 253
+                                        minLength: 1
+                                        type: string
+                                      namespace:
+                                        description: The Secret's namespace on the cluster.
+                                        maxLength: 63
+                                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                        type: string
+                                    required:
+                                    - name
+                                    - namespace
+                                    type: object
+                                  service:
+                                    description: |-
+                                      The server's Service, which the agent reaches through the cluster's API server. A tenant's ServiceAccount needs
+                                      the right to get `services/proxy` for it. Set either this or `url`.
+                                    nullable: true
+                                    properties:
+                                      name:
+                                        description: The Service's name.
+                                        maxLength: 63
+                                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                        type: string
+                                      namespace:
+                                        description: The Service's namespace on the cluster.
+                                        maxLength: 63
+                                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                        type: string
+                                      path:
+                                        description: The path under which the server has its API, such as `/prometheus`.
+                                        maxLength: 256
+                                        pattern: ^(/[-_:A-Za-z0-9]+)*$
+                                        type: string
+                                      port:
+                                        default: 9090
+                                        description: The Service's port, which must speak plain HTTP. The default is 9090.
+                                        format: int32
+                                        maximum: 65535.0
+                                        minimum: 1.0
+                                        type: integer
+                                    required:
+                                    - name
+                                    - namespace
+                                    type: object
+                                  url:
+                                    description: |-
+                                      The server's URL as the agent reaches it, such as `http://prometheus.monitoring:9090`. A tenant cannot use it.
+                                      Set either this or `service`.
+                                    maxLength: 2048
+                                    pattern: ^https?://[^@\s]+$
+                                    type: string
+                                required:
+                                - passIf
+                                - query
+                                type: object
+                            required:
+                            - name
+                            type: object
+                          maxItems: 5
+                          type: array
+                          x-kubernetes-list-map-keys:
+                          - name
+                          x-kubernetes-list-type: map
                         clusterSelectors:
                           description: |-
                             Label selectors for the step's clusters. A cluster belongs to this step if any selector matches its
@@ -406,6 +565,14 @@ spec:
                             the steps.
                           maxLength: 63
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        soak:
+                          description: |-
+                            How long the next step waits after this one is done, such as `1h`. The time starts again if one of this step's
+                            clusters turns unhealthy.
+                          maxLength: 32
+                          nullable: true
+                          pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                           type: string
                       required:
                       - clusterSelectors
@@ -558,6 +725,141 @@ spec:
                 items:
                   type: string
                 type: array
+              history:
+                description: |-
+                  The last `spec.historyLimit` revisions, newest first. Edits that are less than two seconds apart are one
+                  revision. The revision that an undo has gone back to, and the last approved one, stay beyond the limit.
+                items:
+                  description: One state of all that the owner's content is made from.
+                  properties:
+                    approvals:
+                      description: The steps of the rollout that were approved for this revision.
+                      items:
+                        description: The record that someone has approved one step for one revision.
+                        properties:
+                          approver:
+                            description: The user name of the approver, as the API server has authenticated it.
+                            type: string
+                          step:
+                            description: The name of the step.
+                            type: string
+                          time:
+                            description: When the approval was given.
+                            format: date-time
+                            type: string
+                        required:
+                        - approver
+                        - step
+                        - time
+                        type: object
+                      type: array
+                    charts:
+                      description: The charts from chart repositories, at most 20, as `name version`.
+                      items:
+                        type: string
+                      type: array
+                    clusterNames:
+                      description: The names of the first five of those clusters.
+                      items:
+                        type: string
+                      type: array
+                    clusters:
+                      description: The number of selected clusters that have this revision now.
+                      format: int64
+                      type: integer
+                    digest:
+                      description: >-
+                        A digest of the revision's inputs. It is salted, so it gives away nothing of a
+                        Secret.
+                      type: string
+                    number:
+                      description: The revision's number. The first is 1.
+                      format: int64
+                      type: integer
+                    packages:
+                      description: The Packages, as `family version`.
+                      items:
+                        type: string
+                      type: array
+                    result:
+                      description: |-
+                        What came of the revision. `Progressing`: it is on its way. `Delivered`: it has been ready on every cluster that
+                        could take it. `Failed`: it has failed on some cluster. `RolledBack`: its rollout was rolled back. `Undone`:
+                        someone went back from it. `Superseded`: the next revision came before it was delivered.
+                      enum:
+                      - Progressing
+                      - Delivered
+                      - Failed
+                      - RolledBack
+                      - Undone
+                      - Superseded
+                      type: string
+                    sources:
+                      description: The Sources that the revision was rendered from, apart from chart repositories.
+                      items:
+                        description: What one Source had when a revision was made.
+                        properties:
+                          author:
+                            description: The name of the commit's author. Only a git Source has it.
+                            type: string
+                          name:
+                            description: The name of the Source.
+                            type: string
+                          revision:
+                            description: The Source's revision, such as `main@sha1:` and a commit.
+                            type: string
+                          subject:
+                            description: The first line of the commit's message. Only a git Source has it.
+                            type: string
+                          url:
+                            description: The Source's URL.
+                            type: string
+                        required:
+                        - name
+                        - revision
+                        - url
+                        type: object
+                      type: array
+                    time:
+                      description: When the hub saw the last edit that belongs to the revision.
+                      format: date-time
+                      type: string
+                    variation:
+                      description: |-
+                        Present if templates make the content differ by cluster. The hub tells by it when a change to a cluster's labels
+                        is a new revision.
+                      nullable: true
+                      properties:
+                        choices:
+                          description: A digest of what the templates come to on each of those clusters.
+                          type: string
+                        clusters:
+                          description: A digest of the names of the clusters.
+                          type: string
+                      required:
+                      - choices
+                      - clusters
+                      type: object
+                  required:
+                  - digest
+                  - number
+                  - result
+                  - time
+                  type: object
+                type: array
+              lastHandledUndo:
+                description: What came of the last value of the annotation `spokesync.io/undo`.
+                nullable: true
+                properties:
+                  refusal:
+                    description: Why the undo was refused. It is absent if the undo was carried out.
+                    type: string
+                  request:
+                    description: The value of the annotation.
+                    type: string
+                required:
+                - request
+                type: object
               observedGeneration:
                 description: The `metadata.generation` that this status describes.
                 format: int64
@@ -608,11 +910,34 @@ spec:
                             Why the cluster has failed. It is recorded only for the first 10 failed
                             clusters.
                           type: string
+                        checks:
+                          description: The measurements of the step's Prometheus checks so far.
+                          items:
+                            description: The measurements of one check on one cluster so far.
+                            properties:
+                              failed:
+                                description: The number of measurements that have failed.
+                                format: int64
+                                type: integer
+                              name:
+                                description: The check's name.
+                                type: string
+                              passed:
+                                description: The number of measurements that have passed.
+                                format: int64
+                                type: integer
+                            required:
+                            - name
+                            type: object
+                          type: array
                         cluster:
                           description: The name of the cluster's WorkloadCluster.
                           type: string
                         content:
                           description: A digest of the content that the cluster is allowed to receive.
+                          type: string
+                        failedCheck:
+                          description: The name of the check that the cluster has failed, if it has.
                           type: string
                         healthyContent:
                           description: |-
@@ -641,6 +966,23 @@ spec:
                       - since
                       type: object
                     type: array
+                  awaiting:
+                    description: >-
+                      The approval that the rollout waits for. It is present only in the state
+                      `AwaitingApproval`.
+                    nullable: true
+                    properties:
+                      revision:
+                        description: The number of the revision in `status.history`.
+                        format: int64
+                        type: integer
+                      step:
+                        description: The name of the step that needs the approval.
+                        type: string
+                    required:
+                    - revision
+                    - step
+                    type: object
                   cycle:
                     description: |-
                       A counter that grows each time a rollout completes. Agents keep the content that a rollback would return to
@@ -648,7 +990,9 @@ spec:
                     format: int64
                     type: integer
                   failed:
-                    description: The number of clusters that did not become healthy within `progressDeadline`.
+                    description: >-
+                      The number of clusters that did not become healthy within `progressDeadline`,
+                      or have failed a check.
                     format: int64
                     type: integer
                   lastHandledReconcileAt:
@@ -659,6 +1003,24 @@ spec:
                   message:
                     description: What the rollout is waiting for, or why it has stopped.
                     type: string
+                  newcomers:
+                    description: |-
+                      The clusters that had nothing when they were selected, and whose step is not approved for the revision. They are
+                      being given the last revision that was approved.
+                    items:
+                      properties:
+                        cluster:
+                          description: The name of the cluster's WorkloadCluster.
+                          type: string
+                        revision:
+                          description: The number of the revision in `status.history` that the cluster gets.
+                          format: int64
+                          type: integer
+                      required:
+                      - cluster
+                      - revision
+                      type: object
+                    type: array
                   revision:
                     description: |-
                       Identifies the revision that is being rolled out. It is a digest of all the inputs from which the clusters'
@@ -666,12 +1028,14 @@ spec:
                     type: string
                   state:
                     description: |-
-                      The state of the rollout. `Progressing`: clusters are getting the revision. `Paused`: `spec.rollout.paused` is
-                      set, or the Delivery is suspended. `Halted`: too many clusters have failed, and no further cluster gets the
+                      The state of the rollout. `Progressing`: clusters are getting the revision. `AwaitingApproval`: the step in
+                      `awaiting` needs an approval. `Paused`: `spec.rollout.paused` is set, or the Delivery is suspended.
+                      `Halted`: too many clusters have failed, and no further cluster gets the
                       revision. `RolledBack`: too many have failed, and clusters return to what they ran before. `Complete`: all steps
                       are done, although skipped clusters may still have to catch up.
                     enum:
                     - Progressing
+                    - AwaitingApproval
                     - Paused
                     - Halted
                     - RolledBack
@@ -697,6 +1061,11 @@ spec:
                             `progressDeadline`.
                           format: int64
                           type: integer
+                        finishedAt:
+                          description: When the step was done, if it has `soak`. The soak counts from this time.
+                          format: date-time
+                          nullable: true
+                          type: string
                         name:
                           description: The step's name, or `(rest)` for the clusters that no step selects.
                           type: string
@@ -801,6 +1170,28 @@ spec:
                 - objects
                 - progress
                 - upToDate
+                type: object
+              undo:
+                description: |-
+                  Present while clusters get an earlier revision in place of the newest, after `spokesync rollout undo`. The undo
+                  ends when the inputs differ from those of the newest revision.
+                nullable: true
+                properties:
+                  request:
+                    description: The value of the annotation `spokesync.io/undo` that asked for it.
+                    type: string
+                  time:
+                    description: When the undo took effect.
+                    format: date-time
+                    type: string
+                  to:
+                    description: The number of the revision that clusters get.
+                    format: int64
+                    type: integer
+                required:
+                - request
+                - time
+                - to
                 type: object
               waitingFor:
                 description: >-

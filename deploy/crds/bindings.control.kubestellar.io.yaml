@@ -225,6 +225,141 @@ spec:
                 items:
                   type: string
                 type: array
+              history:
+                description: |-
+                  The last `spec.historyLimit` revisions, newest first. Edits that are less than two seconds apart are one
+                  revision. The revision that an undo has gone back to, and the last approved one, stay beyond the limit.
+                items:
+                  description: One state of all that the owner's content is made from.
+                  properties:
+                    approvals:
+                      description: The steps of the rollout that were approved for this revision.
+                      items:
+                        description: The record that someone has approved one step for one revision.
+                        properties:
+                          approver:
+                            description: The user name of the approver, as the API server has authenticated it.
+                            type: string
+                          step:
+                            description: The name of the step.
+                            type: string
+                          time:
+                            description: When the approval was given.
+                            format: date-time
+                            type: string
+                        required:
+                        - approver
+                        - step
+                        - time
+                        type: object
+                      type: array
+                    charts:
+                      description: The charts from chart repositories, at most 20, as `name version`.
+                      items:
+                        type: string
+                      type: array
+                    clusterNames:
+                      description: The names of the first five of those clusters.
+                      items:
+                        type: string
+                      type: array
+                    clusters:
+                      description: The number of selected clusters that have this revision now.
+                      format: int64
+                      type: integer
+                    digest:
+                      description: >-
+                        A digest of the revision's inputs. It is salted, so it gives away nothing of a
+                        Secret.
+                      type: string
+                    number:
+                      description: The revision's number. The first is 1.
+                      format: int64
+                      type: integer
+                    packages:
+                      description: The Packages, as `family version`.
+                      items:
+                        type: string
+                      type: array
+                    result:
+                      description: |-
+                        What came of the revision. `Progressing`: it is on its way. `Delivered`: it has been ready on every cluster that
+                        could take it. `Failed`: it has failed on some cluster. `RolledBack`: its rollout was rolled back. `Undone`:
+                        someone went back from it. `Superseded`: the next revision came before it was delivered.
+                      enum:
+                      - Progressing
+                      - Delivered
+                      - Failed
+                      - RolledBack
+                      - Undone
+                      - Superseded
+                      type: string
+                    sources:
+                      description: The Sources that the revision was rendered from, apart from chart repositories.
+                      items:
+                        description: What one Source had when a revision was made.
+                        properties:
+                          author:
+                            description: The name of the commit's author. Only a git Source has it.
+                            type: string
+                          name:
+                            description: The name of the Source.
+                            type: string
+                          revision:
+                            description: The Source's revision, such as `main@sha1:` and a commit.
+                            type: string
+                          subject:
+                            description: The first line of the commit's message. Only a git Source has it.
+                            type: string
+                          url:
+                            description: The Source's URL.
+                            type: string
+                        required:
+                        - name
+                        - revision
+                        - url
+                        type: object
+                      type: array
+                    time:
+                      description: When the hub saw the last edit that belongs to the revision.
+                      format: date-time
+                      type: string
+                    variation:
+                      description: |-
+                        Present if templates make the content differ by cluster. The hub tells by it when a change to a cluster's labels
+                        is a new revision.
+                      nullable: true
+                      properties:
+                        choices:
+                          description: A digest of what the templates come to on each of those clusters.
+                          type: string
+                        clusters:
+                          description: A digest of the names of the clusters.
+                          type: string
+                      required:
+                      - choices
+                      - clusters
+                      type: object
+                  required:
+                  - digest
+                  - number
+                  - result
+                  - time
+                  type: object
+                type: array
+              lastHandledUndo:
+                description: What came of the last value of the annotation `spokesync.io/undo`.
+                nullable: true
+                properties:
+                  refusal:
+                    description: Why the undo was refused. It is absent if the undo was carried out.
+                    type: string
+                  request:
+                    description: The value of the annotation.
+                    type: string
+                required:
+                - request
+                type: object
               observedGeneration:
                 description: The `metadata.generation` that this status describes.
                 format: int64
@@ -275,11 +410,34 @@ spec:
                             Why the cluster has failed. It is recorded only for the first 10 failed
                             clusters.
                           type: string
+                        checks:
+                          description: The measurements of the step's Prometheus checks so far.
+                          items:
+                            description: The measurements of one check on one cluster so far.
+                            properties:
+                              failed:
+                                description: The number of measurements that have failed.
+                                format: int64
+                                type: integer
+                              name:
+                                description: The check's name.
+                                type: string
+                              passed:
+                                description: The number of measurements that have passed.
+                                format: int64
+                                type: integer
+                            required:
+                            - name
+                            type: object
+                          type: array
                         cluster:
                           description: The name of the cluster's WorkloadCluster.
                           type: string
                         content:
                           description: A digest of the content that the cluster is allowed to receive.
+                          type: string
+                        failedCheck:
+                          description: The name of the check that the cluster has failed, if it has.
                           type: string
                         healthyContent:
                           description: |-
@@ -308,6 +466,23 @@ spec:
                       - since
                       type: object
                     type: array
+                  awaiting:
+                    description: >-
+                      The approval that the rollout waits for. It is present only in the state
+                      `AwaitingApproval`.
+                    nullable: true
+                    properties:
+                      revision:
+                        description: The number of the revision in `status.history`.
+                        format: int64
+                        type: integer
+                      step:
+                        description: The name of the step that needs the approval.
+                        type: string
+                    required:
+                    - revision
+                    - step
+                    type: object
                   cycle:
                     description: |-
                       A counter that grows each time a rollout completes. Agents keep the content that a rollback would return to
@@ -315,7 +490,9 @@ spec:
                     format: int64
                     type: integer
                   failed:
-                    description: The number of clusters that did not become healthy within `progressDeadline`.
+                    description: >-
+                      The number of clusters that did not become healthy within `progressDeadline`,
+                      or have failed a check.
                     format: int64
                     type: integer
                   lastHandledReconcileAt:
@@ -326,6 +503,24 @@ spec:
                   message:
                     description: What the rollout is waiting for, or why it has stopped.
                     type: string
+                  newcomers:
+                    description: |-
+                      The clusters that had nothing when they were selected, and whose step is not approved for the revision. They are
+                      being given the last revision that was approved.
+                    items:
+                      properties:
+                        cluster:
+                          description: The name of the cluster's WorkloadCluster.
+                          type: string
+                        revision:
+                          description: The number of the revision in `status.history` that the cluster gets.
+                          format: int64
+                          type: integer
+                      required:
+                      - cluster
+                      - revision
+                      type: object
+                    type: array
                   revision:
                     description: |-
                       Identifies the revision that is being rolled out. It is a digest of all the inputs from which the clusters'
@@ -333,12 +528,14 @@ spec:
                     type: string
                   state:
                     description: |-
-                      The state of the rollout. `Progressing`: clusters are getting the revision. `Paused`: `spec.rollout.paused` is
-                      set, or the Delivery is suspended. `Halted`: too many clusters have failed, and no further cluster gets the
+                      The state of the rollout. `Progressing`: clusters are getting the revision. `AwaitingApproval`: the step in
+                      `awaiting` needs an approval. `Paused`: `spec.rollout.paused` is set, or the Delivery is suspended.
+                      `Halted`: too many clusters have failed, and no further cluster gets the
                       revision. `RolledBack`: too many have failed, and clusters return to what they ran before. `Complete`: all steps
                       are done, although skipped clusters may still have to catch up.
                     enum:
                     - Progressing
+                    - AwaitingApproval
                     - Paused
                     - Halted
                     - RolledBack
@@ -364,6 +561,11 @@ spec:
                             `progressDeadline`.
                           format: int64
                           type: integer
+                        finishedAt:
+                          description: When the step was done, if it has `soak`. The soak counts from this time.
+                          format: date-time
+                          nullable: true
+                          type: string
                         name:
                           description: The step's name, or `(rest)` for the clusters that no step selects.
                           type: string
@@ -468,6 +670,28 @@ spec:
                 - objects
                 - progress
                 - upToDate
+                type: object
+              undo:
+                description: |-
+                  Present while clusters get an earlier revision in place of the newest, after `spokesync rollout undo`. The undo
+                  ends when the inputs differ from those of the newest revision.
+                nullable: true
+                properties:
+                  request:
+                    description: The value of the annotation `spokesync.io/undo` that asked for it.
+                    type: string
+                  time:
+                    description: When the undo took effect.
+                    format: date-time
+                    type: string
+                  to:
+                    description: The number of the revision that clusters get.
+                    format: int64
+                    type: integer
+                required:
+                - request
+                - time
+                - to
                 type: object
               waitingFor:
                 description: >-

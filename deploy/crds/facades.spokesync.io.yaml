@@ -411,6 +411,15 @@ spec:
                       If true, the hub renders the components and each cluster checks the result with a server-side dry run, but
                       nothing on the clusters changes. Success shows as `Pending`, with the reason `DryRunPassed`.
                     type: boolean
+                  historyLimit:
+                    description: |-
+                      How many revisions `status.history` keeps, from 0 to 50. The default is 10. With 0 there is nothing to undo to,
+                      and only a rollout with approvals keeps the revisions that it needs.
+                    format: uint32
+                    maximum: 50.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
                   keepOnSelectorMismatch:
                     description: |-
                       If true, a cluster that `clusterSelectors` no longer matches keeps the objects that it has, and gets no further
@@ -495,6 +504,156 @@ spec:
                         items:
                           description: A group of clusters that get a change in the same step of a rollout.
                           properties:
+                            approval:
+                              description: |-
+                                With `{}`, no cluster of this step or a later one gets a revision until someone has approved that revision for
+                                this step, with `spokesync rollout approve`.
+                              nullable: true
+                              type: object
+                            checks:
+                              description: |-
+                                Checks that each of the step's clusters must pass with the new revision, at most 5. A cluster that fails one
+                                counts against `maxFailures`.
+                              items:
+                                description: >-
+                                  A test that each cluster of a step must pass with the new revision, once it is
+                                  healthy.
+                                properties:
+                                  helmTest:
+                                    description: |-
+                                      Runs the tests of the Delivery's charts, as `helm test` does, after each install or upgrade. A chart without
+                                      tests is an error. Set either this or `prometheus`.
+                                    nullable: true
+                                    properties:
+                                      components:
+                                        description: >-
+                                          The components whose charts are tested. The default is every component that has
+                                          a chart or names a Package.
+                                        items:
+                                          type: string
+                                        maxItems: 64
+                                        type: array
+                                    type: object
+                                  name:
+                                    description: >-
+                                      The check's name, which status shows. It must be a DNS label, and unique within
+                                      the step.
+                                    maxLength: 63
+                                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                    type: string
+                                  prometheus:
+                                    description: >-
+                                      A query that the cluster's agent sends to a Prometheus server. Set either this
+                                      or `helmTest`.
+                                    nullable: true
+                                    properties:
+                                      count:
+                                        default: 3
+                                        description: How many measurements must pass. The default is 3.
+                                        format: int64
+                                        maximum: 1000.0
+                                        minimum: 1.0
+                                        type: integer
+                                      failureLimit:
+                                        default: 0
+                                        description: How many measurements may fail. One more fails the cluster. The default is 0.
+                                        format: int64
+                                        maximum: 1000.0
+                                        minimum: 0.0
+                                        type: integer
+                                      interval:
+                                        default: 30s
+                                        description: >-
+                                          The time before the first measurement and between two, at least `1s`. The
+                                          default is `30s`.
+                                        maxLength: 32
+                                        pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                                        type: string
+                                      passIf:
+                                        description: |-
+                                          A CEL expression that must be true for each series of the result, such as `result < 0.01`. `baseline` is the
+                                          median of the same query on up to three clusters that still run the old revision, or null if there is none.
+                                        maxLength: 4096
+                                        minLength: 1
+                                        type: string
+                                      query:
+                                        description: |-
+                                          An instant query in PromQL. `{{ cluster.name }}` in it stands for the cluster's name. A result without data
+                                          fails.
+                                        maxLength: 4096
+                                        minLength: 1
+                                        type: string
+                                      secretRef:
+                                        description: |-
+                                          A Secret on the cluster with the login for `url`: `bearerToken`, or `username` and `password`. For HTTPS it must
+                                          have the server's CA in `ca.crt`.
+                                        nullable: true
+                                        properties:
+                                          name:
+                                            description: The Secret's name.
+                                            maxLength: 253
+                                            minLength: 1
+                                            type: string
+                                          namespace:
+                                            description: The Secret's namespace on the cluster.
+                                            maxLength: 63
+                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                            type: string
+                                        required:
+                                        - name
+                                        - namespace
+                                        type: object
+                                      service:
+                                        description: |-
+                                          The server's Service, which the agent reaches through the cluster's API server. A tenant's ServiceAccount needs
+                                          the right to get `services/proxy` for it. Set either this or `url`.
+                                        nullable: true
+                                        properties:
+                                          name:
+                                            description: The Service's name.
+                                            maxLength: 63
+                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                            type: string
+                                          namespace:
+                                            description: The Service's namespace on the cluster.
+                                            maxLength: 63
+                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                            type: string
+                                          path:
+                                            description: The path under which the server has its API, such as `/prometheus`.
+                                            maxLength: 256
+                                            pattern: ^(/[-_:A-Za-z0-9]+)*$
+                                            type: string
+                                          port:
+                                            default: 9090
+                                            description: The Service's port, which must speak plain HTTP. The default is 9090.
+                                            format: int32
+                                            maximum: 65535.0
+                                            minimum: 1.0
+                                            type: integer
+                                        required:
+                                        - name
+                                        - namespace
+                                        type: object
+                                      url:
+                                        description: |-
+                                          The server's URL as the agent reaches it, such as `http://prometheus.monitoring:9090`. A tenant cannot use it.
+                                          Set either this or `service`.
+                                        maxLength: 2048
+                                        pattern: ^https?://[^@\s]+$
+                                        type: string
+                                    required:
+                                    - passIf
+                                    - query
+                                    type: object
+                                required:
+                                - name
+                                type: object
+                              maxItems: 5
+                              type: array
+                              x-kubernetes-list-map-keys:
+                              - name
+                              x-kubernetes-list-type: map
                             clusterSelectors:
                               description: |-
                                 Label selectors for the step's clusters. A cluster belongs to this step if any selector matches its
@@ -556,6 +715,14 @@ spec:
                                 the steps.
                               maxLength: 63
                               pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                              type: string
+                            soak:
+                              description: |-
+                                How long the next step waits after this one is done, such as `1h`. The time starts again if one of this step's
+                                clusters turns unhealthy.
+                              maxLength: 32
+                              nullable: true
+                              pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                               type: string
                           required:
                           - clusterSelectors

@@ -1,6 +1,7 @@
 //! Evaluates CEL over JSON, in such a way that no expression can hang, abort or panic its caller. This crate is
 //! internal to spokesync.
 
+pub mod check;
 mod json;
 pub mod lookup;
 mod meter;

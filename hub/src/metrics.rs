@@ -1,8 +1,8 @@
 use std::sync::LazyLock;
 
 use prometheus::{Histogram, IntCounter, IntCounterVec, IntGauge, proto::MetricFamily};
-use spokesync_hub_core::reports::{ClusterMetrics, FleetMetrics};
-use spokesync_runtime::metrics::{counter, counters, durations, gauge, reading};
+use spokesync_hub_core::reports::{ClusterMetrics, FleetMetrics, OwnerMetrics};
+use spokesync_runtime::metrics::{counter, counters, durations, gauge, reading, readings};
 
 pub struct Metrics {
     pub leading: IntGauge,
@@ -66,13 +66,44 @@ pub fn of_the_fleet(
         deliveries,
         sources,
         rollouts,
+        owners,
     }: FleetMetrics,
 ) -> Vec<MetricFamily> {
     let per_cluster = |name: &str, help, value: fn(&ClusterMetrics) -> Option<i64>| {
         let values = clusters.iter().filter_map(|(name, cluster)| Some((name.as_str(), value(cluster)?)));
         reading(name, help, "cluster", values)
     };
+    // Prometheus gives the label `namespace` to the hub's own pod.
+    let per_owner = |name: &str, help, value: fn(&OwnerMetrics) -> Option<i64>| {
+        let values =
+            owners.iter().filter_map(|it| Some((it.labels.each_ref().map(String::as_str), value(it)?)));
+        readings(name, help, ["kind", "owner_namespace", "name"], values)
+    };
+    let states = Vec::from_iter(owners.iter().map(|owner| format!("{:?}", owner.state)));
     let families = [
+        readings(
+            "spokesync_owner_state",
+            "1 for each policy, Delivery and instance. The state is Delivered, Progressing, AwaitingApproval, Suspended, Failed or RolledBack.",
+            ["kind", "owner_namespace", "name", "state"],
+            owners.iter().zip(&states).map(
+                |(OwnerMetrics { labels: [kind, namespace, name], .. }, state)| {
+                    ([kind, namespace, name, state].map(String::as_str), 1)
+                },
+            ),
+        ),
+        per_owner("spokesync_owner_revision", "The number of the revision that the owner delivers.", |o| {
+            o.revision
+        }),
+        per_owner("spokesync_owner_undone", "1 while an undo is in force.", |o| Some(o.is_undone.into())),
+        per_owner("spokesync_owner_clusters", "The clusters that the owner selects.", |o| Some(o.clusters)),
+        per_owner(
+            "spokesync_owner_updated_clusters",
+            "The owner's clusters that have what they should.",
+            |o| Some(o.updated),
+        ),
+        per_owner("spokesync_owner_failed_clusters", "The owner's clusters on which it fails.", |o| {
+            Some(o.failed)
+        }),
         per_cluster("spokesync_cluster_connected", "1 if the cluster has a stream open.", |c| {
             Some(c.connected.into())
         }),
@@ -133,7 +164,7 @@ pub fn of_the_fleet(
         ),
         reading(
             "spokesync_hub_rollouts",
-            "Policies and Deliveries with a rollout. The state is Progressing, Paused, Halted, RolledBack or Complete.",
+            "Policies and Deliveries with a rollout. The state is Progressing, AwaitingApproval, Paused, Halted, RolledBack or Complete.",
             "state",
             rollouts.into_iter(),
         ),

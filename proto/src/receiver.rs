@@ -35,6 +35,8 @@ pub struct KeptUnit {
     pub reserved: Reserved,
     /// The `SetUnit::owns` of the last `set`.
     pub owns: bool,
+    /// The `SetUnit::revision` of the last `set`.
+    pub revision: u64,
     /// `terms` and `staging` come from the hub's last statement about the unit, and are `None` if that statement had
     /// none.
     pub terms: Option<Arc<wire::Terms>>,
@@ -76,13 +78,20 @@ impl Receiver {
     }
 
     /// Replaces a unit's content as if the hub had set it. This carries out the hub's `Gate::Revert`.
-    pub fn revert(&mut self, id: &UnitId, content: Unit) {
+    pub fn revert(&mut self, id: &UnitId, content: Unit, revision: u64) {
         if let Some(unit) = self.units.get_mut(id) {
             let terms = unit.terms.take();
             let staging = unit.staging;
             let reserved =
                 Reserved { objects: std::mem::take(&mut unit.reserved.objects), resources: Vec::new() };
-            *unit = KeptUnit { content: Some(content), terms, staging, reserved, ..KeptUnit::default() };
+            *unit = KeptUnit {
+                content: Some(content),
+                terms,
+                staging,
+                reserved,
+                revision,
+                ..KeptUnit::default()
+            };
         }
     }
 
@@ -125,7 +134,12 @@ impl Receiver {
                 let id = set.unit.as_str().into();
                 let base = if set.delta { self.content(&id).unwrap_or_default() } else { Unit::default() };
                 let promised = Digest::from_wire(&set.digest).ok_or(ProtocolError::Malformed("digest"))?;
-                let unit = KeptUnit { content: Some(base), owns: set.owns, ..KeptUnit::default() };
+                let unit = KeptUnit {
+                    content: Some(base),
+                    owns: set.owns,
+                    revision: set.revision,
+                    ..KeptUnit::default()
+                };
                 self.staged.push(Statement { id, unit: Some(unit), promised: Some(promised) });
             }
             Change::Hold(id) => {

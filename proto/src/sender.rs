@@ -104,6 +104,11 @@ impl Sender {
     }
 }
 
+fn set_unit(id: &UnitId, digest: Digest, delta: bool, directive: &Directive) -> Change {
+    let Directive { owns, revision, .. } = *directive;
+    Change::Set(wire::SetUnit { unit: id.to_string(), digest: digest.to_wire(), delta, owns, revision })
+}
+
 fn is_open(directive: &Directive) -> bool {
     directive.staging.is_none_or(|staging| staging.gate() == Gate::Open)
 }
@@ -142,16 +147,9 @@ impl Told {
         let may_have = |digest: &Digest| self.digest.map_or(self.statement.is_some(), |told| told == *digest);
         let confirmed = directive.confirmed.filter(|digest| is_open(&directive) && may_have(digest));
         match (content_to_set(&directive), confirmed) {
-            (Some(unit), _) => self.set(id, unit, directive.owns, batch),
+            (Some(unit), _) => self.set(id, unit, &directive, batch),
             (None, Some(digest)) => {
-                let unit = id.to_string();
-                let owns = directive.owns;
-                batch.frames.push(Change::Set(wire::SetUnit {
-                    unit,
-                    digest: digest.to_wire(),
-                    delta: true,
-                    owns,
-                }));
+                batch.frames.push(set_unit(id, digest, true, &directive));
                 self.digest = Some(digest);
             }
             (None, None) => {
@@ -187,11 +185,9 @@ impl Told {
         self.statement = Some(directive);
     }
 
-    fn set(&mut self, id: &UnitId, unit: &Unit, owns: bool, batch: &mut Update) {
+    fn set(&mut self, id: &UnitId, unit: &Unit, directive: &Directive, batch: &mut Update) {
         let base = if self.has_content(unit) { Some(unit) } else { self.content.as_ref() };
-        let digest = unit.digest().to_wire();
-        let delta = base.is_some();
-        batch.frames.push(Change::Set(wire::SetUnit { unit: id.to_string(), digest, delta, owns }));
+        batch.frames.push(set_unit(id, unit.digest(), base.is_some(), directive));
         for (key, clause) in unit.changes_since(base.unwrap_or(&Unit::default())) {
             batch.clauses += usize::from(clause.is_some());
             match clause {

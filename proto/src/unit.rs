@@ -327,7 +327,7 @@ impl wire::ResourcePattern {
 }
 
 /// What the hub says of one unit.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Directive {
     /// The content to run (*set*), or `None` to keep what is there (*hold*).
     pub unit: Option<Unit>,
@@ -341,6 +341,17 @@ pub struct Directive {
     pub staging: Option<wire::Staging>,
     /// See `SetUnit::owns`.
     pub owns: bool,
+    /// See `SetUnit::revision`.
+    pub revision: u64,
+}
+
+/// Leaves out `revision`, so that a revision which changes nothing for a cluster costs that cluster nothing.
+impl PartialEq for Directive {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { unit, confirmed, reserved, terms, staging, owns, revision: _ } = self;
+        (unit, confirmed, reserved, terms, staging, owns)
+            == (&other.unit, &other.confirmed, &other.reserved, &other.terms, &other.staging, &other.owns)
+    }
 }
 
 impl Directive {
@@ -360,6 +371,7 @@ impl Directive {
             terms: None,
             staging: None,
             owns: false,
+            revision: 0,
         }
     }
 

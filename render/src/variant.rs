@@ -86,6 +86,18 @@ pub fn templated_fields(stages: &[Stage]) -> Vec<String> {
     fields_of_stages(&mut stages.to_vec()).into_iter().map(|field| field.title).collect()
 }
 
+/// Returns the stage with each templated path cut down to the folder that holds whatever it can come to.
+pub fn widened(stage: &Stage) -> Stage {
+    let mut stage = stage.clone();
+    for Field { meaning, text, .. } in fields_of_stages(std::slice::from_mut(&mut stage)) {
+        if matches!(meaning, Meaning::Path) {
+            let literal = text.split('{').next().unwrap_or_default();
+            text.truncate(literal.rfind('/').unwrap_or(0));
+        }
+    }
+    stage
+}
+
 /// What is wrong with the component's templates, whatever the cluster.
 pub fn template_faults(component: &ComponentSpec) -> Vec<String> {
     let fault = |field: Field<'_>| Some(format!("{}: {:#}", field.title, check(field.text).err()?));

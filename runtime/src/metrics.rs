@@ -30,8 +30,18 @@ pub fn reading<'a>(
     label: &str,
     values: impl Iterator<Item = (&'a str, i64)>,
 ) -> Option<MetricFamily> {
-    let gauges = IntGaugeVec::new(Opts::new(name, help), &[label]).expect("metric names are valid constants");
-    values.for_each(|(key, value)| gauges.with_label_values(&[key]).add(value));
+    readings(name, help, [label], values.map(|(key, value)| ([key], value)))
+}
+
+/// Like `reading`, with any number of labels.
+pub fn readings<'a, const N: usize>(
+    name: &str,
+    help: &str,
+    labels: [&str; N],
+    values: impl Iterator<Item = ([&'a str; N], i64)>,
+) -> Option<MetricFamily> {
+    let gauges = IntGaugeVec::new(Opts::new(name, help), &labels).expect("metric names are valid constants");
+    values.for_each(|(keys, value)| gauges.with_label_values(&keys).add(value));
     gauges.collect().pop().filter(|family| !family.get_metric().is_empty())
 }
 

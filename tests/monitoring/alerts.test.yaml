@@ -92,3 +92,15 @@ tests:
         exp_alerts:
           - exp_labels: {state: Halted, severity: warning}
             exp_annotations: {summary: "A rollout is Halted, as its revision has failed on some cluster. Run spokesync status."}
+
+  - name: an approval that waits names its owner
+    interval: 1m
+    input_series:
+      - {series: 'spokesync_owner_state{kind="Delivery", owner_namespace="a", name="shop", state="AwaitingApproval"}', values: 1x1450}
+      - {series: 'spokesync_owner_state{kind="Delivery", owner_namespace="a", name="blog", state="Delivered"}', values: 1x1450}
+    alert_rule_test:
+      - alertname: SpokesyncApprovalWaiting
+        eval_time: 1445m
+        exp_alerts:
+          - exp_labels: {kind: Delivery, owner_namespace: a, name: shop, severity: info}
+            exp_annotations: {summary: Delivery shop has waited a day for spokesync rollout approve.}

@@ -80,6 +80,7 @@ struct Site {
     folder: PathBuf,
     authorization: Option<String>,
     log: Mutex<Vec<String>>,
+    posts: Mutex<Vec<String>>,
     last_authorization: Mutex<String>,
     delay: Mutex<Duration>,
     has_ended: AtomicBool,
@@ -95,6 +96,7 @@ impl Web {
             folder: folder.into(),
             authorization: authorization.map(String::from),
             log: Mutex::default(),
+            posts: Mutex::default(),
             last_authorization: Mutex::default(),
             delay: Mutex::default(),
             has_ended: false.into(),
@@ -124,6 +126,11 @@ impl Web {
     /// Each answer from now on takes this long.
     pub fn slow_down(&self, delay: Duration) {
         *self.site.delay.lock().unwrap() = delay;
+    }
+
+    /// The body of each POST to a file that exists.
+    pub fn posts(&self) -> Vec<String> {
+        self.site.posts.lock().unwrap().clone()
     }
 
     /// Each request so far, as its path and the status of its answer.
@@ -199,7 +206,12 @@ impl Site {
                 Ok((tag, _)) if tag == header("if-none-match") => {
                     ("304".into(), format!("ETag: {tag}"), Vec::new())
                 }
-                Ok((tag, content)) => ("200".into(), format!("ETag: {tag}"), content),
+                Ok((tag, content)) => {
+                    if method == "POST" {
+                        self.posts.lock().unwrap().push(String::from_utf8_lossy(&body).into());
+                    }
+                    ("200".into(), format!("ETag: {tag}"), content)
+                }
                 Err(_) => ("404".into(), "Content-Type: text/plain".into(), Vec::new()),
             }
         };

@@ -33,7 +33,7 @@ use tokio::{
 
 use super::{
     facts::follow_facts,
-    reader,
+    prometheus, reader,
     store::{LedgerStore, is_full},
     writer::Writer,
 };
@@ -103,8 +103,9 @@ impl Engine {
                 Some(input) = self.inputs.1.recv() => self.agent.handle(input, Instant::now()),
                 Some(event) = self.link_events.recv() => match event {
                     LinkEvent::Opened(uplink) => {
+                        let hello = self.agent.open_stream(Instant::now(), Timestamp::now().as_second());
                         // A new channel has room for this first frame.
-                        let _ = uplink.frames.try_send(self.agent.open_stream(Timestamp::now().as_second()));
+                        let _ = uplink.frames.try_send(hello);
                         self.uplink = Some(uplink);
                     }
                     LinkEvent::Frame(frame) => {
@@ -202,6 +203,13 @@ impl Engine {
                 self.tasks.spawn(async move {
                     let reading = Reading { id, result: Some(reader::read(&kube, query).await) };
                     let _ = inputs.send(Input::Read(reading)).await;
+                });
+            }
+            Action::Measure(id, query, identity) => {
+                let kube = self.kube.clone();
+                self.tasks.spawn(async move {
+                    let result = Some(prometheus::measure(&kube, &identity, query).await);
+                    let _ = inputs.send(Input::Read(Reading { id, result })).await;
                 });
             }
             Action::Check(id, clause, identity) => {

@@ -5,6 +5,7 @@ mod chunks;
 mod engine;
 mod facts;
 mod occupants;
+mod prometheus;
 mod reader;
 mod store;
 mod writer;

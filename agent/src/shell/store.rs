@@ -20,7 +20,7 @@ use spokesync_runtime::{
 };
 
 use super::chunks::{self, Chunks, Parts};
-use crate::state::{Fallback, Ledger, RunRecord, Setback, StoredProgress, Uninstall};
+use crate::state::{Fallback, Ledger, RunRecord, Setback, Stint, StoredProgress, Uninstall};
 
 const INDEX_SECRET: &str = "spokesync-agent-ledger";
 const PAGES: usize = 64;
@@ -65,6 +65,8 @@ struct Page {
     fallbacks: BTreeMap<UnitId, StoredFallback>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     setbacks: BTreeMap<UnitId, Setback>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    stints: BTreeMap<UnitId, Vec<Stint>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -79,6 +81,8 @@ struct StoredFallback {
     partial: bool,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     revision: String,
+    #[serde(default)]
+    stint: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -93,7 +97,8 @@ struct StoredRun {
 }
 
 impl Page {
-    fn absorb(&mut self, Self { units, ran, runs, fallbacks, setbacks }: Self) {
+    fn absorb(&mut self, Self { units, ran, runs, fallbacks, setbacks, stints }: Self) {
+        self.stints.extend(stints);
         self.units.extend(units);
         self.ran.extend(ran);
         self.runs.extend(runs);
@@ -210,6 +215,7 @@ impl LedgerStore {
             setback_count: index.setback_count,
             bindings_left_at: index.bindings_left_at,
             setbacks: entries.setbacks.into_iter().collect(),
+            stints: entries.stints.into_iter().collect(),
             ran: entries.ran.iter().filter_map(|digest| digest.parse::<Digest>().ok()).collect(),
             ..Ledger::default()
         };
@@ -223,12 +229,14 @@ impl LedgerStore {
                 stored.departure.map(|known| if to_prune.is_some() { known } else { Uninstall::Uncertain });
             ledger.runs.insert(id, RunRecord { terms, to_prune: to_prune.unwrap_or_default(), stored });
         }
-        for (id, StoredFallback { cycle, turn, chunks, package, partial, revision }) in entries.fallbacks {
+        for (id, StoredFallback { cycle, turn, chunks, package, partial, revision, stint }) in
+            entries.fallbacks
+        {
             let content = chunks.as_deref().and_then(unit);
             let turn = turn.map(|[content, revision]| spokesync_proto::wire::Turn { content, revision });
             ledger
                 .fallbacks
-                .insert(id, Fallback { cycle, turn, content, package, revision, is_partial: partial });
+                .insert(id, Fallback { cycle, turn, content, package, revision, is_partial: partial, stint });
         }
         Ok(ledger)
     }
@@ -347,6 +355,7 @@ impl LedgerStore {
                 package: fallback.package.clone(),
                 partial: fallback.is_partial,
                 revision: fallback.revision.clone(),
+                stint: fallback.stint,
             });
             let run = ledger.runs.get(&id).map(|RunRecord { terms, to_prune, stored }| {
                 let to_prune = names(to_prune);
@@ -365,6 +374,7 @@ impl LedgerStore {
             put(&mut page.fallbacks, &id, fallback);
             put(&mut page.runs, &id, run);
             put(&mut page.setbacks, &id, ledger.setbacks.get(&id).copied());
+            put(&mut page.stints, &id, ledger.stints.get(&id).cloned());
             if is_stored {
                 self.unstored.remove(&id);
             } else {

@@ -19,7 +19,7 @@ use super::{
         io::Action,
         queue::Blocker,
         run::{Fallback, RunRecord},
-        stored::{Ledger, differing},
+        stored::{Ledger, Stint, differing},
     },
 };
 
@@ -44,8 +44,8 @@ pub struct Bookkeeping {
     stored: Ledger,
     writing: Option<Ledger>,
     next: Ledger,
-    /// Content that `next` does not have yet.
-    lagging: BTreeMap<UnitId, Option<Unit>>,
+    /// Content that `next` does not have yet, with the stints that lead up to it.
+    lagging: BTreeMap<UnitId, (Option<Unit>, Option<Vec<Stint>>)>,
     /// The units whose entries in `next` may be out of date.
     outdated: BTreeSet<UnitId>,
     /// The part of `next` that belongs to no unit may be out of date.
@@ -146,16 +146,25 @@ impl Bookkeeping {
     }
 
     /// Puts a unit's content into the next ledger, at once or after the lag. `content` is `None` for a unit that is not
-    /// to be stored at all.
-    fn put_content(&mut self, id: &UnitId, content: Option<Option<Unit>>, may_lag: bool) {
+    /// to be stored at all. The unit's stints are stored along with its content.
+    fn put_content(
+        &mut self,
+        id: &UnitId,
+        content: Option<Option<Unit>>,
+        stints: Option<Vec<Stint>>,
+        may_lag: bool,
+    ) {
         self.lagging.remove(id);
         let content = match content {
             Some(content) if may_lag => content,
-            entry => return put(&mut self.next.units, id, entry),
+            entry => {
+                put(&mut self.next.stints, id, entry.as_ref().and(stints));
+                return put(&mut self.next.units, id, entry);
+            }
         };
         let written = self.next.units.get(id).cloned().unwrap_or(Some(Unit::default()));
-        if written != content {
-            self.lagging.insert(id.clone(), content);
+        if written != content || self.next.stints.get(id) != stints.as_ref() {
+            self.lagging.insert(id.clone(), (content, stints));
         }
         put(&mut self.next.units, id, Some(written));
     }
@@ -163,7 +172,10 @@ impl Bookkeeping {
     /// Returns the ledger to write, if a write should start.
     fn request(&mut self, now: Instant) -> Option<Ledger> {
         if self.next_timer().is_some_and(|at| at <= now) {
-            self.next.units.extend(mem::take(&mut self.lagging));
+            for (id, (content, stints)) in mem::take(&mut self.lagging) {
+                put(&mut self.next.stints, &id, stints);
+                self.next.units.insert(id, content);
+            }
             self.removal_waits = false;
             self.content_written = Some(now);
         }
@@ -257,7 +269,8 @@ impl Agent {
         let record = run.map(|run| run.record(self.takers.setback_count()));
         // A release's next revision is made from its record together with its content, so that content must not lag.
         let may_lag = fallback.is_none() && run.is_none_or(|run| run.releases().next().is_none());
-        self.ledger.put_content(id, unit.map(|unit| unit.content.clone()), may_lag);
+        let stints = self.history.of(id).cloned();
+        self.ledger.put_content(id, unit.map(|unit| unit.content.clone()), stints, may_lag);
         put(&mut self.ledger.next.runs, id, record);
         put(&mut self.ledger.next.fallbacks, id, fallback);
         put(&mut self.ledger.next.setbacks, id, self.takers.setback(id));

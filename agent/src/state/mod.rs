@@ -3,6 +3,7 @@
 //! An input only records what happened, and marks the affected objects as dirty. `poll` then plans each dirty object
 //! afresh, so no result depends on the order in which the inputs came.
 
+mod history;
 mod ledger;
 mod model;
 mod objects;
@@ -25,6 +26,7 @@ use spokesync_proto::{Commit, Digest, GroupKind, ObjectKey, ProtocolError, Recei
 use spokesync_runtime::{special::may_run_an_operator, watch::WatchEvent};
 
 use self::{
+    history::History,
     ledger::Bookkeeping,
     model::{
         queue::{Blocker, Phase, Place, Queue},
@@ -54,7 +56,7 @@ pub use self::{
     model::{
         io::{Action, Apply, Cause, Input, Operation, Outcome, Remove, Task, WatchId},
         run::{Fallback, RunRecord, StoredProgress, Uninstall},
-        stored::{Ledger, Setback},
+        stored::{Ledger, Setback, Stint},
         tracked::ConfigId,
     },
     objects::kinds::resource_of,
@@ -97,6 +99,7 @@ pub struct Agent {
     lookups: Lookups,
     reads: Reads,
     staging: Staging,
+    history: History,
     dry_runs: DryRuns,
     reloads: Reloads,
     autoscalers: Autoscalers,
@@ -134,6 +137,7 @@ impl Agent {
             lookups: Lookups::default(),
             reads: Reads::default(),
             staging: Staging::remembering(ledger.fallbacks.clone().into_iter().collect()),
+            history: History::remembering(ledger.stints.clone()),
             dry_runs: DryRuns::new(),
             reloads: Reloads::default(),
             autoscalers: Autoscalers::default(),
@@ -167,7 +171,8 @@ impl Agent {
     }
 
     /// Returns the first frame of a new stream.
-    pub fn open_stream(&mut self, unix_seconds: i64) -> wire::AgentFrame {
+    pub fn open_stream(&mut self, now: Instant, unix_seconds: i64) -> wire::AgentFrame {
+        self.history.set_clock(now, unix_seconds);
         self.reports.listening = false;
         let holdings =
             BTreeMap::from_iter(self.runs.all.keys().filter_map(|id| Some((id.clone(), self.holding(id)?))));
@@ -207,6 +212,7 @@ impl Agent {
         let mut hold_changed = is_first;
         let setbacks = self.takers.setback_count();
         self.stage(&commit);
+        self.record_stints(&commit, now);
         for change in commit {
             hold_changed |= self.update_unit(change, now);
         }

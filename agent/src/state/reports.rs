@@ -256,6 +256,7 @@ impl Agent {
             last_pruned: run.and_then(|run| run.last_pruned).unwrap_or(0),
             reversion: reversion.into(),
             reverted_to,
+            revision: self.history.revision_of(unit),
             removing: self.runs.pruning.contains(unit) || self.remains.has_leaving(unit),
             ..tally.summary(unit, content, is_complete)?
         };

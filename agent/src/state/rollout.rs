@@ -105,6 +105,7 @@ impl Agent {
                     .map(|terms| terms.revision.clone())
                     .unwrap_or_default(),
                 is_partial: run.is_some_and(Run::is_partial),
+                stint: self.history.revision_of(id),
             };
             fallbacks.insert(id.clone(), fallback);
         }
@@ -208,7 +209,7 @@ impl Agent {
             None => Reversion::Needless,
             Some(Fallback { content: None, .. }) => Reversion::Impossible,
             Some(fallback @ Fallback { content: Some(content), .. }) => {
-                self.receiver.revert(id, content.clone());
+                self.receiver.revert(id, content.clone(), fallback.stint);
                 self.runs.all.entry(id.clone()).and_modify(|run| run.return_to(fallback));
                 Reversion::Done
             }

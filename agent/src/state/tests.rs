@@ -78,7 +78,7 @@ impl Rig {
             Settings { hub_id: "hub".into(), instance: "1".into(), revoked: false, concurrency: 16 };
         let mut agent = Agent::new(settings, ledger.clone(), now);
         agent.handle(Input::Home(WatchEvent::Resumed), now);
-        let hub = Sender::new(&agent.open_stream(0).hello.unwrap());
+        let hub = Sender::new(&agent.open_stream(Instant::now(), 0).hello.unwrap());
         Self {
             agent,
             hub,

@@ -8,13 +8,13 @@ use k8s_openapi::{
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use spokesync_api::{
-    ComponentSpec, Delivery, Facade, GetFrom, Package, Source, TenantGrant, ValuesKind,
+    ComponentSpec, Delivery, Facade, GetFrom, Notifier, Package, Source, TenantGrant, ValuesKind,
     names::{ENROLMENT_VALUES, EXPANDER_PREFIX},
 };
 use spokesync_hub_core::model::OptionalWatch;
 use spokesync_runtime::{Kube, Name, RawObject, ResourceType, watch::Query};
 
-use super::{Item, read};
+use super::{Item, is_installed, read};
 
 /// The names of the ConfigMaps and Secrets to save, by namespace and kind. A name may be a template.
 type Configs = BTreeMap<(String, ValuesKind), BTreeSet<String>>;
@@ -36,6 +36,11 @@ pub async fn deliveries(kube: &Kube, system: &str) -> anyhow::Result<Vec<Item>> 
         }
         if let Some(files) = &spec.config_map {
             want(&name.namespace, ValuesKind::ConfigMap, &files.name);
+        }
+    }
+    if is_installed(kube, &ResourceType::of::<Notifier>()).await? {
+        for (name, Notifier { spec, .. }) in take(kube, ResourceType::of::<Notifier>(), &mut items).await? {
+            want(&name.namespace, ValuesKind::Secret, &spec.secret_ref.name);
         }
     }
     let packages: BTreeMap<_, Package> = take(kube, ResourceType::of::<Package>(), &mut items).await?;

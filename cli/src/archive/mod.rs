@@ -19,10 +19,10 @@ use serde_json::{
     value::{RawValue, to_raw_value},
 };
 use spokesync_api::{
-    Binding, BindingPolicy, CustomTransform, Delivery, Facade, Package, RolloutState, Source,
-    StatusCollector, WorkloadCluster,
+    Binding, BindingPolicy, CustomTransform, Delivery, Facade, History, Notifier, Package, RolloutState,
+    Source, StatusCollector, WorkloadCluster,
     marks::Marks,
-    names::{PROPERTIES_NAMESPACE, annotation},
+    names::{PROPERTIES_NAMESPACE, annotation, label},
 };
 use spokesync_hub::Preview;
 use spokesync_hub_core::{model::managed_clusters, policies::resolve::manifest};
@@ -44,6 +44,29 @@ pub struct Item {
     /// templates.
     digest: String,
     object: Box<RawValue>,
+    /// The part of the object's status that cannot be worked out again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    status: Option<Value>,
+}
+
+/// The status to restore: an owner's history, or what a Notifier has said. It describes no generation, so the hub
+/// works out all the rest anew.
+fn lasting_status(resource: &ResourceType, status: &Value) -> Option<Value> {
+    let is_an_owner =
+        *resource == ResourceType::of::<BindingPolicy>() || status["complianceState"].is_string();
+    let fields = if *resource == ResourceType::of::<Notifier>() && status["reported"].is_object() {
+        &["serial", "outbox", "reported"][..]
+    } else if is_an_owner && History::deserialize(status).is_ok_and(|history| history != History::default()) {
+        // A Delivery's status must have a summary.
+        &[&History::FIELDS[..], &["summary"]].concat()
+    } else {
+        return None;
+    };
+    let mut lasting = json!({"observedGeneration": 0});
+    for (field, value) in fields.iter().filter_map(|field| Some((field, status.get(field)?))) {
+        lasting[field] = value.clone();
+    }
+    Some(lasting)
 }
 
 /// Reduces an object to what its author wrote, as the hub would deliver it. Returns that content and its digest.
@@ -55,7 +78,7 @@ fn content(resource: &ResourceType, object: Value) -> anyhow::Result<(Value, Str
 
 impl Item {
     fn new(resource: &ResourceType, mut original: Value) -> anyhow::Result<Self> {
-        // Status is not saved, so a hub would retry a revision that has failed. The rollout is paused to prevent that.
+        // A rollout's status is not saved, so a hub would retry a revision that has failed. The rollout is paused to prevent that.
         let is_an_owner =
             [ResourceType::of::<BindingPolicy>(), ResourceType::of::<Delivery>()].contains(resource);
         let state = RolloutState::deserialize(&original["status"]["rollout"]["state"]);
@@ -89,7 +112,12 @@ impl Item {
         if managers.iter().any(|manager| manager["operation"] == "Apply") {
             object["metadata"]["managedFields"] = json!(managers);
         }
-        Ok(Self { resource: resource.clone(), digest, object: to_raw_value(&object)? })
+        Ok(Self {
+            resource: resource.clone(),
+            digest,
+            object: to_raw_value(&object)?,
+            status: lasting_status(resource, &original["status"]),
+        })
     }
 
     /// Removes the clusterIP that a Service's author gave it, because each cluster has given its copy a different
@@ -248,6 +276,13 @@ async fn helm_records(kube: &Kube, items: &[Item]) -> anyhow::Result<Vec<Item>> 
         records.extend(found);
     }
     Ok(records)
+}
+
+/// Reads the Secrets that hold the owners' revisions. `namespace` is the hub's own namespace.
+pub async fn revisions(kube: &Kube, namespace: &str) -> anyhow::Result<Vec<Item>> {
+    let secrets = Query::all(ResourceType::of::<Secret>());
+    read(kube, Query { namespace: namespace.into(), labels: label::REVISION_OF.into(), ..secrets }, |_| true)
+        .await
 }
 
 /// Removes duplicates, which arise because an object can be wanted for several reasons.

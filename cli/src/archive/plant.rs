@@ -109,7 +109,13 @@ pub async fn plant(kube: &Kube, items: &[Item], on_failure: OnFailure) -> anyhow
 async fn plant_one(kube: &Kube, item: &Item) -> anyhow::Result<Planted> {
     let resource = &item.resource;
     let name = item.head()?.name;
-    let written = write(kube, resource, &name, serde_json::from_str(item.object.get())?).await;
+    let mut written = write(kube, resource, &name, serde_json::from_str(item.object.get())?).await;
+    if let (Some(status), Ok((stored, _))) = (&item.status, &written)
+        && stored.decode::<Value>()?.get("status").is_none()
+        && let Err(error) = kube.patch_status(resource, &name, Patch::Merge(json!({"status": status}))).await
+    {
+        written = Err(error);
+    }
     let name = format!("{} {name}", resource.kind);
     let (stored, is_new) =
         written.map_err(|error| anyhow!("{name}: {}", error.describe(resource.is_secret())))?;

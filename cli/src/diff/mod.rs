@@ -6,6 +6,7 @@ mod hub_objects;
 mod markdown;
 mod mask;
 mod retention;
+mod revisions;
 
 use std::{collections::BTreeMap, path::PathBuf, process::ExitCode};
 
@@ -26,8 +27,9 @@ use self::{
     hub_objects::{HubObjects, Writes},
 };
 use crate::{
+    history::Revised,
     manifests::{self, Manifest},
-    names::Namespaces,
+    names::{Namespaces, Reference},
     output::{self, Format, no_effect, plain},
 };
 
@@ -39,15 +41,21 @@ const MAX_NESTING: usize = 10;
 #[command(
     after_help = "Nothing is written. It exits with 0 for no change, 1 for a change, and 2 for a failure.\n\n\
                   Examples:\n  spokesync diff -f examples/shop.yaml\n  spokesync diff --delete -k overlays/old\n  \
-                  spokesync diff --source fleet=refs/pull/7/merge -o markdown"
+                  spokesync diff --source fleet=refs/pull/7/merge -o markdown\n  spokesync diff delivery/shop --revision 3..5"
 )]
 pub struct Diff {
+    /// With --revision: the BindingPolicy, Delivery or instance whose revisions are compared
+    #[arg(value_name = "KIND/NAME", requires = "revision")]
+    owner: Option<Reference>,
+    /// Show what differs between two revisions from `spokesync history`. Without B, it is the newest
+    #[arg(long, value_name = "A..B", requires = "owner", conflicts_with_all = ["files", "kustomize", "branches", "delete"])]
+    revision: Option<revisions::Range>,
     /// A file or folder of policies, objects, transforms, clusters, Sources, Packages or Deliveries, or - for stdin. May be repeated
     #[arg(
         long = "filename",
         short = 'f',
         env = "SPOKESYNC_FILENAME",
-        required_unless_present_any = ["kustomize", "branches"],
+        required_unless_present_any = ["kustomize", "branches", "revision"],
         value_name = "FILE"
     )]
     files: Vec<PathBuf>,
@@ -117,6 +125,23 @@ fn vet_deletion(resource: &ResourceType, name: &str) -> anyhow::Result<()> {
 
 impl Diff {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<ExitCode> {
+        let forecast = match self.owner.as_ref().zip(self.revision) {
+            Some((owner, range)) => {
+                revisions::compare(&Revised::find(owner, args, namespaces).await?, range, namespaces).await?
+            }
+            None => self.forecast(args, namespaces).await?,
+        };
+        match self.format {
+            None => output::print(&forecast),
+            Some(DiffFormat::Json) => Format::Json.print(&forecast),
+            Some(DiffFormat::Yaml) => Format::Yaml.print(&forecast),
+            Some(DiffFormat::Markdown) => output::print(&markdown::comment(&forecast)),
+        }?;
+        Ok(if forecast.is_empty() { ExitCode::SUCCESS } else { CHANGED.into() })
+    }
+
+    /// What would change if the files were applied or deleted, and the Sources followed their new references.
+    async fn forecast(&self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<Forecast> {
         let manifests = self.read_manifests().await?;
         let kube = args.connect().await?;
         let mut preview = Preview::load(&kube, &namespaces.hub, None).await?;
@@ -197,14 +222,7 @@ impl Diff {
             .map(|spot| (spot.owner.clone(), spot.stage.clone()))
             .collect();
         let groups = changes::group(&before, &outcomes_after(preview.view(), &before), &secrets);
-        let forecast = Forecast { errors, groups, unforeseen };
-        match self.format {
-            None => output::print(&forecast),
-            Some(DiffFormat::Json) => Format::Json.print(&forecast),
-            Some(DiffFormat::Yaml) => Format::Yaml.print(&forecast),
-            Some(DiffFormat::Markdown) => output::print(&markdown::comment(&forecast)),
-        }?;
-        Ok(if forecast.is_empty() { ExitCode::SUCCESS } else { CHANGED.into() })
+        Ok(Forecast { errors, groups, unforeseen })
     }
 
     async fn read_manifests(&self) -> anyhow::Result<Vec<Manifest>> {

@@ -5,7 +5,8 @@ use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use bytes::Bytes;
 use spokesync_api::{ValuesKind, names::ClusterName};
-use spokesync_proto::{GroupKind, LookupResult};
+use spokesync_proto::{GroupKind, LookupResult, wire::Runs};
+use spokesync_render::fetch::PostError;
 use spokesync_runtime::{ApiError, RawObject, watch::WatchEvent};
 
 use crate::{
@@ -13,22 +14,30 @@ use crate::{
     clusters::Clusters,
     deletions::Deletions,
     deliveries::{CompiledSpecs, Deliveries, Upstream, UpstreamChanges},
-    effects::{Action, BodyCache, CatchUpFor, Effects, FetchDone, RenderDone, SweepJob, SweepResult},
+    effects::{
+        Action, BodyCache, CatchUpFor, Effects, FetchDone, FetchPurpose, LoadError, MeasureDone, RenderDone,
+        RequestId, Sending, SweepJob, SweepResult,
+    },
     enrolment::Enrolments,
     facades::Facades,
     feedback::Feedback,
+    history::{Recorder, Replays, Review},
     job::{Done, Job},
     model::{
-        AgentInfo, ControlKind, Key, Kinds, Now, OptionalWatch, Report, Settings, WatchId, Write, WriteKey,
+        AgentInfo, ControlKind, Key, Kinds, Now, OptionalWatch, OwnerId, Recording, Report, RevisionId,
+        Settings, WatchId, Write, WriteKey,
     },
+    notifiers::{NotifierInputs, Notifiers},
     packages::Packages,
     placement::{Fleet, Placements},
     policies::{Policies, StatusInputs},
     publisher::Publisher,
     queue::Due,
     reports::{Probed, ReportInputs, ReportedChanges, Reports},
-    rollout::request_decisions,
+    requests::{Approvals, Inspections},
+    rollout::{Trials, request_decisions},
     sources::Sources,
+    standing::Standings,
     tenants::Tenants,
     view::View,
 };
@@ -54,6 +63,23 @@ pub enum Input {
     Fetched(FetchDone),
     /// Answers `Action::Render`.
     Rendered(RenderDone),
+    /// Answers `Action::SaveRevision`.
+    RevisionSaved {
+        id: RevisionId,
+        may_succeed_later: bool,
+    },
+    /// Answers `Action::LoadRevision`.
+    RevisionLoaded(RevisionId, Result<Recording, LoadError>),
+    /// Has a preview show an owner at this revision.
+    SupposedRevision(OwnerId, i64),
+    /// Answers `Action::Vouch`.
+    Vouched(RequestId, Result<(), String>),
+    /// Answers `Action::AskRuns`.
+    Runs(RequestId, Result<Runs, String>),
+    /// Answers `Action::Measure`.
+    Measured(MeasureDone),
+    /// Answers `Action::Notify`.
+    Notified(Sending, Result<(), PostError>),
     /// Answers `Action::InstallAgent`.
     Installed(Key, Result<(), String>),
     /// Answers `Action::Sweep`.
@@ -88,9 +114,14 @@ pub struct Hub {
     clusters: Clusters,
     tenants: Tenants,
     placements: Placements,
+    trials: Trials,
     sources: Sources,
     packages: Packages,
     facades: Facades,
+    approvals: Approvals,
+    inspections: Inspections,
+    replays: Replays,
+    recorder: Recorder,
     policies: Policies,
     deliveries: Deliveries,
     deletions: Deletions,
@@ -98,6 +129,7 @@ pub struct Hub {
     feedback: Feedback,
     enrolments: Enrolments,
     reports: Reports,
+    notifiers: Notifiers,
 }
 
 // These are macros and not methods, so that they borrow only the parts that they name.
@@ -115,6 +147,7 @@ macro_rules! upstream {
             sources: &$hub.sources,
             packages: &$hub.packages,
             facades: &$hub.facades,
+            replays: &$hub.replays,
         }
     };
 }
@@ -122,6 +155,29 @@ macro_rules! upstream {
 macro_rules! assignments {
     ($hub:ident) => {
         Assignments::new(fleet!($hub), &$hub.facades, &$hub.policies, &$hub.deliveries)
+    };
+}
+
+macro_rules! review {
+    ($hub:ident) => {
+        Review { recorder: &mut $hub.recorder, trials: &mut $hub.trials, approvals: &$hub.approvals }
+    };
+}
+
+macro_rules! standings {
+    ($hub:ident) => {
+        Standings { facades: &$hub.facades, policies: &$hub.policies, deliveries: &$hub.deliveries }
+    };
+}
+
+macro_rules! notifier_inputs {
+    ($hub:ident) => {
+        NotifierInputs {
+            clusters: &$hub.clusters,
+            tenants: &$hub.tenants,
+            sources: &$hub.sources,
+            standings: standings!($hub),
+        }
     };
 }
 
@@ -149,9 +205,14 @@ impl Hub {
             clusters: Clusters::new(settings.clone()),
             tenants: Tenants::new(settings.clone()),
             placements: Placements::new(settings.clone()),
+            trials: Trials::default(),
             sources: Sources::new(settings.clone()),
             packages: Packages::new(settings.clone()),
             facades: Facades::new(settings.clone()),
+            approvals: Approvals::new(settings.clone()),
+            inspections: Inspections::new(settings.clone()),
+            replays: Replays::new(settings.clone()),
+            recorder: Recorder::new(settings.clone()),
             policies: Policies::new(settings.clone()),
             deliveries: Deliveries::new(settings.clone()),
             deletions: Deletions::new(settings.clone()),
@@ -159,6 +220,7 @@ impl Hub {
             feedback: Feedback::default(),
             enrolments: Enrolments::new(settings.clone()),
             reports: Reports::new(settings.clone(), now.instant),
+            notifiers: Notifiers::new(settings.clone()),
             settings,
         }
     }
@@ -194,12 +256,14 @@ impl Hub {
         let facade_changes = self.facades.sync(fx);
 
         // Specs come first, as they say which clusters, Sources and values are needed.
-        let CompiledSpecs { mut selectors, mut demands } =
+        let CompiledSpecs { mut selectors, mut demands, mut plans } =
             self.deliveries.compile((&self.facades, &facade_changes), fx);
         let has_other_specs = !selectors.is_empty();
         selectors.extend(self.policies.selectors());
         demands.extend(self.packages.compile(tenants, fx));
         demands.extend(self.enrolments.take_demands());
+        demands.extend(self.notifiers.demands());
+        plans.extend(self.policies.plans());
         let placement_changes = self.placements.sync(selectors, clusters, tenants, fx.now());
         demands.extend(self.deliveries.choose_variants(fleet!(self), &cluster_changes, &placement_changes));
         let source_changes = self.sources.sync(demands, tenants, fx);
@@ -207,15 +271,25 @@ impl Hub {
         let package_changes = self.packages.sync(sources, fx);
         self.facades.follow_packages(&package_changes, fx);
 
+        // Which revision each owner delivers.
+        let replay_changes = self.replays.sync(plans, sources, fx);
+        let replays = (&self.replays, &replay_changes);
+        self.recorder.sync(replays, facade_changes.kinds, fx);
+        self.approvals.sync(&self.facades, fx);
+        self.approvals.follow_owners(|owner| replay_changes.observed.contains(owner), fx);
+        self.inspections.sync(&self.clusters, &self.tenants, &self.facades, fx);
+        self.trials.sync(&replay_changes.gone, fx);
+
         // The two ways to make units.
         let policy_changes =
-            self.policies.sync(fleet!(self), &cluster_changes, &placement_changes, tenants, fx);
+            self.policies.sync(fleet!(self), &cluster_changes, &placement_changes, tenants, replays, fx);
         let upstream_changes = UpstreamChanges {
             clusters: &cluster_changes,
             tenants: &tenant_changes,
             placements: &placement_changes,
             sources: &source_changes,
             packages: &package_changes,
+            replays: &replay_changes,
             facades: &facade_changes,
         };
         let assignment_changes =
@@ -255,6 +329,10 @@ impl Hub {
             enrolments: &enrolment_changes,
         };
         self.reports.sync(report_inputs!(self), reported_changes, fx);
+        let has_fleet_changed = !replay_changes.observed.is_empty()
+            || !cluster_changes.observed.is_empty()
+            || !tenant_changes.is_empty();
+        self.notifiers.sync(notifier_inputs!(self), &source_changes, has_fleet_changed, fx);
     }
 
     fn start_writes(&mut self) {
@@ -290,19 +368,23 @@ impl Hub {
                 let remarks = &|policies: &Policies| self.feedback.remarks(name, policies);
                 let inputs = StatusInputs { fleet: fleet!(self), remarks };
                 match key {
-                    WriteKey::Policy(_) => self.policies.write_policy(name, inputs, fx),
+                    WriteKey::Policy(_) => self.policies.write_policy(name, inputs, review!(self), fx),
                     _ => self.policies.write_binding(name, due, inputs, fx),
                 }
             }
             WriteKey::Transform(name) => self.policies.transforms().write(name),
             WriteKey::Guard(namespace) => self.policies.write_guard(namespace),
             WriteKey::Delivery(id) => {
-                let update = self.deliveries.next_update(id, due, upstream!(self), fx)?;
+                let update = self.deliveries.next_update(id, due, upstream!(self), review!(self), fx)?;
                 match id.instance_kind() {
                     Some(_) => self.facades.write_instance(id, update, fx),
                     None => self.deliveries.write(id, update),
                 }
             }
+            WriteKey::Approval(key) => self.approvals.write(key, |owner| standings!(self).history(owner), fx),
+            WriteKey::Inspection(key) => self.inspections.write(key, fx),
+            WriteKey::Revision(name) => self.recorder.write_secret(name, &self.replays, &self.facades),
+            WriteKey::Notifier(key) => self.notifiers.write(key, notifier_inputs!(self), fx),
             WriteKey::Collector(name) => self.feedback.write_collector(name),
             WriteKey::Combined(name) => self.feedback.write_combined(name, fleet!(self), &self.policies, fx),
             WriteKey::Workload(object) => {
@@ -329,6 +411,7 @@ impl Hub {
                 }
                 OptionalWatch::Crd(name) => self.facades.observe_crd(&name, event, fx),
                 OptionalWatch::Instances(name) => self.facades.observe_instances(&name, event, fx),
+                OptionalWatch::Revisions => self.recorder.observe(event, fx),
                 OptionalWatch::ClusterApi => self.enrolments.observe(event, &self.clusters, fx),
             },
             Input::Workload(kind, watch, event) => self.policies.observe_workload(&kind, watch, event),
@@ -348,8 +431,20 @@ impl Hub {
             }
             Input::MarksFound(kind) => self.policies.keep_watching(&kind),
             Input::StillInstalled => self.deletions.confirm_installation(fx),
-            Input::Fetched(done) if done.id.is_pinned => self.packages.finish_fetch(done, now.instant),
-            Input::Fetched(done) => self.sources.finish_fetch(done, fx),
+            Input::Fetched(done) => match done.id.purpose {
+                FetchPurpose::Source => self.sources.finish_fetch(done, fx),
+                FetchPurpose::Package => self.packages.finish_fetch(done, now.instant),
+                FetchPurpose::Replay => self.replays.finish_fetch(done, now.instant),
+            },
+            Input::RevisionSaved { id, may_succeed_later } => {
+                self.recorder.finish_save(&id, may_succeed_later, now.instant)
+            }
+            Input::RevisionLoaded(id, result) => self.replays.finish_load(id, result, now.instant),
+            Input::SupposedRevision(owner, number) => self.replays.force(owner, number),
+            Input::Vouched(id, result) => self.approvals.finish_vouching(&id, result, fx),
+            Input::Runs(id, result) => self.inspections.finish(&id, result, fx),
+            Input::Measured(done) => self.trials.finish(done, fx),
+            Input::Notified(sending, result) => self.notifiers.finish(sending, result, fx),
             Input::Rendered(done) => self.deliveries.finish_render(done, now.instant),
             Input::Installed(key, result) => self.enrolments.finish_install(&key, result, fx),
             Input::Swept(job, result) => self.enrolments.finish_sweep(&job, result, fx),
@@ -364,7 +459,7 @@ impl Hub {
                     (_, result) => self.feedback.finish_write(&key, result, fleet!(self), &self.policies, fx),
                 }
             }
-            Input::Done(Done::Customized(done)) => self.policies.finish_job(done),
+            Input::Done(Done::Customized(revision, done)) => self.policies.finish_job(revision, done),
             Input::Done(Done::Combined(done)) => self.feedback.finish_job(done),
             Input::Connected(cluster, agent) => self.clusters.connect(&cluster, agent, fx),
             Input::Reported(cluster, report) => self.clusters.hear(&cluster, report, fx),
@@ -396,6 +491,9 @@ impl Hub {
             ControlKind::Bindings => self.policies.observe_bindings(event, &self.clusters),
             ControlKind::Transforms => self.policies.observe_transforms(event, fx),
             ControlKind::Deliveries => self.deliveries.observe(event),
+            ControlKind::Approvals => self.approvals.observe(event),
+            ControlKind::Inspections => self.inspections.observe(event),
+            ControlKind::Notifiers => self.notifiers.observe(event),
             ControlKind::Collectors => self.feedback.observe_collectors(event, fx),
             ControlKind::Combined => self.feedback.observe_combined(event, fx),
             ControlKind::FleetReport => self.reports.observe_fleet_report(event, fx),
@@ -404,7 +502,8 @@ impl Hub {
 
     /// The next job that may run. Call it after each `poll`, until there is none.
     pub fn next_job(&mut self) -> Option<Job> {
-        self.policies.next_job().map(Job::Customize).or_else(|| self.feedback.next_job().map(Job::Combine))
+        let customize = self.policies.next_job().map(|(revision, job)| Job::Customize(revision, job));
+        customize.or_else(|| self.feedback.next_job().map(Job::Combine))
     }
 
     /// When `poll` must be called again, if no input comes first.
@@ -421,6 +520,10 @@ impl Hub {
             self.deletions.next_timer(),
             self.enrolments.next_timer(),
             self.reports.next_timer(),
+            self.trials.next_timer(),
+            self.replays.next_timer(),
+            self.recorder.next_timer(),
+            self.notifiers.next_timer(),
         ];
         timers.into_iter().flatten().min()
     }

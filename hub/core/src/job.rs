@@ -2,16 +2,18 @@
 
 use crate::{
     feedback::combine::{CombineDone, CombineJob},
+    model::RevisionId,
     policies::customize::{CustomizeDone, CustomizeJob},
 };
 
 pub enum Job {
-    Customize(CustomizeJob),
+    /// Customizes an object as it is now, or as it was in this revision.
+    Customize(Option<RevisionId>, CustomizeJob),
     Combine(CombineJob),
 }
 
 pub enum Done {
-    Customized(CustomizeDone),
+    Customized(Option<RevisionId>, CustomizeDone),
     Combined(CombineDone),
 }
 
@@ -19,7 +21,7 @@ impl Job {
     /// Runs the job. The calling thread needs a stack of `STACK_BYTES`.
     pub fn run(self) -> Done {
         match self {
-            Self::Customize(job) => Done::Customized(job.run()),
+            Self::Customize(revision, job) => Done::Customized(revision, job.run()),
             Self::Combine(job) => Done::Combined(job.run()),
         }
     }

@@ -28,6 +28,11 @@ pub mod packages;
 
 pub mod facades;
 
+// What users ask for, and which revisions an owner has had.
+pub mod requests;
+
+pub mod history;
+
 // The two ways to make units, and the view in which they meet.
 pub mod policies;
 
@@ -36,6 +41,8 @@ pub mod deliveries;
 pub mod assignments;
 
 // What the hub derives from the assignments view, in the same way for every kind of owner.
+pub mod standing;
+
 pub mod deletions;
 
 pub mod publisher;
@@ -45,6 +52,8 @@ pub mod feedback;
 pub mod enrolment;
 
 pub mod reports;
+
+pub mod notifiers;
 
 pub mod view;
 

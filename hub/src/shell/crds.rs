@@ -20,7 +20,8 @@ pub async fn install(kube: &Kube, namespace: &str) -> anyhow::Result<()> {
         let name = Name::global(crd.metadata.name.as_deref().unwrap_or_default());
         install_crd(kube, &name, &crd).await.with_context(|| format!("CRD {name}"))
     });
-    futures::future::try_join_all(installs).await.map(drop)
+    futures::future::try_join_all(installs).await?;
+    super::approvers::install(kube).await.context("the admission policy for Approvals")
 }
 
 /// Computes the ID of the hub's installation, from the UIDs of the CRDs whose objects say what clusters should have. It

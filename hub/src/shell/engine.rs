@@ -29,11 +29,12 @@ use tokio::{
 };
 
 use super::{
-    calls, crds,
+    approvers, asking, calls, crds,
     enrol::install_agent,
     fetch_render,
     kinds::follow_kinds,
     questions::{self, Asker, Questions},
+    revisions,
     sweep::sweep,
     watches::Watches,
 };
@@ -289,6 +290,11 @@ impl Engine {
         }
     }
 
+    /// The way to read from a cluster. For one that is not connected, each read fails at once.
+    fn reader(&self, cluster: &ClusterName) -> Reader {
+        self.sessions.get(cluster).map(|session| session.reader.clone()).unwrap_or_default()
+    }
+
     /// Starts a task whose result is the core's next input.
     fn answer(&mut self, work: impl Future<Output = Input> + Send + 'static) {
         let inputs = self.inputs.0.clone();
@@ -339,12 +345,42 @@ impl Engine {
                 self.answer(async move { Input::Fetched(fetch_render::fetch(&kube, *job).await) })
             }
             Action::Render(mut job) => {
-                let session = job.cluster.as_ref().and_then(|cluster| self.sessions.get(cluster));
-                if let (Access::Through(reader), Some(session)) = (&mut job.request.access, session) {
-                    *reader = session.reader.clone();
+                if let (Access::Through(reader), Some(cluster)) = (&mut job.request.access, &job.cluster) {
+                    *reader = self.reader(cluster);
                 }
                 let renderer = self.renderer.clone();
                 self.answer(async move { Input::Rendered(fetch_render::render(&renderer, *job).await) });
+            }
+            Action::SaveRevision(id, recording) => {
+                let namespace = self.namespace.clone();
+                self.answer(async move {
+                    let may_succeed_later = revisions::save(&kube, &namespace, &id, recording).await;
+                    Input::RevisionSaved { id, may_succeed_later }
+                });
+            }
+            Action::LoadRevision(id) => {
+                let namespace = self.namespace.clone();
+                self.answer(async move {
+                    let result = revisions::load(&kube, &namespace, &id).await;
+                    Input::RevisionLoaded(id, result)
+                });
+            }
+            Action::Vouch(id, created) => {
+                let namespace = self.namespace.clone();
+                self.answer(
+                    async move { Input::Vouched(id, approvers::vouch(&kube, &namespace, created).await) },
+                );
+            }
+            Action::AskRuns(id, cluster, units) => {
+                self.answer(asking::runs(self.reader(&cluster), units).map(|result| Input::Runs(id, result)));
+            }
+            Action::Measure(job) => {
+                let probings = std::iter::once(&job.subject).chain(&job.baseline);
+                let readers = probings.map(|probing| self.reader(&probing.cluster)).collect();
+                self.answer(asking::measure(*job, readers).map(Input::Measured));
+            }
+            Action::Notify(sending, post) => {
+                self.answer(post.send().map(|result| Input::Notified(sending, result)))
             }
             Action::InstallAgent(job) => {
                 let renderer = self.renderer.clone();

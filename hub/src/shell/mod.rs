@@ -1,5 +1,7 @@
 //! The I/O around the core: watches, fetches and writes on the hub's API server.
 
+mod approvers;
+mod asking;
 mod calls;
 mod crds;
 mod engine;
@@ -8,6 +10,7 @@ mod fetch_render;
 mod kinds;
 mod preview;
 mod questions;
+mod revisions;
 mod sweep;
 mod watches;
 

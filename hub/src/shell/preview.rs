@@ -10,7 +10,7 @@ use spokesync_expression::lookup::read_once;
 use spokesync_hub_core::{
     Hub, Input,
     effects::{Action, BodyCache, BodyRequest, FetchDone, WatchChange},
-    model::{AgentInfo, ControlKind, Kinds, Now, OptionalWatch, Report, Settings, WatchId},
+    model::{AgentInfo, ControlKind, Kinds, Now, OptionalWatch, OwnerId, Report, Settings, WatchId},
     view::View,
 };
 use spokesync_proto::{
@@ -24,7 +24,7 @@ use spokesync_runtime::{
     watch::{Query, WatchEvent, list_each},
 };
 
-use super::{calls, engine::now, fetch_render, kinds::read_kinds};
+use super::{calls, engine::now, fetch_render, kinds::read_kinds, revisions};
 
 const OF_DELIVERIES: [ControlKind; 4] =
     [ControlKind::Sources, ControlKind::Packages, ControlKind::Deliveries, ControlKind::Facades];
@@ -37,6 +37,8 @@ pub struct Preview {
     /// Why properties cannot be read. Templates that need them then fail here, though not on the hub.
     pub properties_error: Option<ApiError>,
     kube: Kube,
+    /// The hub's own namespace.
+    namespace: String,
     kinds: Kinds,
     watches: BTreeMap<ResourceType, (GroupKind, WatchId)>,
     feeds: BTreeMap<OptionalWatch, Query>,
@@ -78,6 +80,7 @@ impl Preview {
             hub: Hub::new(settings, now()),
             properties_error: None,
             kube: kube.clone(),
+            namespace: namespace.into(),
             kinds,
             feeds: BTreeMap::new(),
             only: None,
@@ -150,6 +153,12 @@ impl Preview {
         self.look_up_again().await
     }
 
+    /// Updates the preview as if the owner were at this revision of its history.
+    pub async fn suppose_revision(&mut self, owner: OwnerId, number: i64) -> anyhow::Result<()> {
+        self.hub.handle(Input::SupposedRevision(owner, number), now());
+        self.settle().await
+    }
+
     /// Updates the preview as if these objects had been deleted.
     pub async fn suppose_deleted(&mut self, objects: Vec<(ResourceType, RawObject)>) -> anyhow::Result<()> {
         self.deleted
@@ -184,7 +193,12 @@ impl Preview {
         let wrap = |event| Input::Control(control, event);
         let listed = match control {
             // These kinds affect no delivered content.
-            ControlKind::Collectors | ControlKind::Combined | ControlKind::FleetReport => Ok(HashSet::new()),
+            ControlKind::Collectors
+            | ControlKind::Combined
+            | ControlKind::FleetReport
+            | ControlKind::Notifiers
+            | ControlKind::Approvals
+            | ControlKind::Inspections => Ok(HashSet::new()),
             _ if OF_DELIVERIES.contains(&control) && !self.reads_deliveries => Ok(HashSet::new()),
             _ => self.list(&query, wrap).await,
         };
@@ -340,6 +354,10 @@ impl Preview {
                     FetchDone { id: job.id, result: Err("nothing uses it".into()), public_key: None }
                 };
                 self.hub.handle(Input::Fetched(done), start);
+            }
+            Action::LoadRevision(id) => {
+                let result = revisions::load(&self.kube, &self.namespace, &id).await;
+                self.hub.handle(Input::RevisionLoaded(id, result), start);
             }
             Action::Render(mut job) => {
                 job.request.access = Access::None;

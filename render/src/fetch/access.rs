@@ -28,7 +28,7 @@ pub fn is_same_origin(one: &Url, other: &Url) -> bool {
 
 impl Access {
     /// Reads a key of the Secret as text, without the line break that an editor or `echo` puts at the end.
-    pub(super) fn text(&self, key: &str) -> Option<String> {
+    pub fn text(&self, key: &str) -> Option<String> {
         let text = String::from_utf8_lossy(self.secret.get(key)?);
         Some(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
             .filter(|text| !text.is_empty())

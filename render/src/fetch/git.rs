@@ -110,7 +110,11 @@ async fn fetch_as(fetch: &Fetch, source: &GitSource, access: &Access) -> anyhow:
     let mut tree = Tree::new(fetch.limits)?;
     let depth = source.submodules.then_some(SUBMODULE_DEPTH);
     remote.extract(&commit, "", depth, &mut tree, &mut downloaded).await?;
-    Ok(Snapshot { signatures, ..fetch.finish(revision(&commit), tree)? })
+    let log = remote.text(&["log", "-1", "--format=%an%n%s", "--end-of-options", &commit]).await?;
+    let mut lines = log.lines().map(|line| abbreviate(line, 200));
+    let author = lines.next().unwrap_or_default();
+    let subject = lines.next().unwrap_or_default();
+    Ok(Snapshot { signatures, subject, author, ..fetch.finish(revision(&commit), tree)? })
 }
 
 /// Returns the full name of the ref, and the label that the revision shows. Returns `None` for a semver range.

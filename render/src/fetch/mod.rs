@@ -11,6 +11,7 @@ mod github;
 mod http;
 mod jwt;
 mod oci;
+mod post;
 mod reach;
 mod signers;
 mod ssh;
@@ -28,6 +29,7 @@ use anyhow::{Context, bail};
 pub use bucket::{AWS_IDENTITIES, explain_bucket_error};
 pub use charts::{Chart, ChartName};
 pub use error::FetchError;
+pub use post::{Post, PostError};
 pub use reach::Reach;
 use spokesync_api::{Signature, SourceSpec};
 pub use ssh::{IDENTITY, new_deploy_key};
@@ -55,6 +57,9 @@ pub struct Fetch {
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     pub revision: String,
+    /// The first line of a commit's message, and the name of its author. They are empty for anything but git.
+    pub subject: String,
+    pub author: String,
     /// The Source's files. A chart repository in a registry has none.
     pub artifact: Option<Arc<Artifact>>,
     pub charts: BTreeMap<ChartName, Result<Chart, FetchError>>,

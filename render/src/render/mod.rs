@@ -37,7 +37,7 @@ use anyhow::Context;
 pub use expander::probe_expander;
 pub use get::LookupRequest;
 pub use helm::release_name;
-pub use reader::{Inquiry, Reader};
+pub use reader::{Inquiry, Reader, Silence};
 pub use sandbox::{EXPAND_TEMPLATES, Sandbox, expand_templates};
 pub use secrets::{SecretFinder, Secrets};
 use serde_json::{Map, Value, json};
@@ -145,6 +145,8 @@ pub struct Request {
     pub regenerate_at: Option<jiff::Timestamp>,
     /// The releases from an earlier render of these inputs, which was not sent because it had to wait for its turn.
     pub unsent: Vec<wire::Release>,
+    /// Whether the charts' tests run after each install and upgrade, for a check of a rollout.
+    pub runs_tests: bool,
 }
 
 impl Request {
@@ -484,6 +486,8 @@ impl Renderer {
 impl Work<'_> {
     async fn run(&mut self) -> anyhow::Result<Rendered> {
         let Request { recipe, access, .. } = self.request;
+        let lacks_a_chart = self.request.runs_tests && !recipe.has_chart();
+        anyhow::ensure!(!lacks_a_chart, "a helmTest check is to test this component, which has no chart");
         let mut context = self.context();
         if let Some(variables) = context.as_object_mut() {
             variables.remove("outputs");

@@ -1,4 +1,4 @@
-//! How a chart's render reads from its cluster. The answers live no longer than the render.
+//! How the hub reads from a cluster, as for a chart's render. The answers live no longer than the work that asked.
 
 use std::time::Duration;
 
@@ -27,6 +27,15 @@ pub struct Reader(Option<mpsc::Sender<Inquiry>>);
 #[error("it is forbidden")]
 pub struct Forbidden;
 
+/// Why a read has no answer.
+#[derive(Debug, thiserror::Error)]
+pub enum Silence {
+    #[error("the cluster is not connected")]
+    Disconnected,
+    #[error("the cluster does not answer")]
+    Late,
+}
+
 pub fn lookup_failure(message: String) -> Failure {
     Failure { reason: Reason::LookupFailed, message, is_transient: true }
 }
@@ -37,17 +46,25 @@ impl Reader {
         (Self(Some(sender)), receiver)
     }
 
-    async fn ask(&self, identity: &str, subject: Subject) -> anyhow::Result<reading::Result> {
+    /// Sends one read, and waits for its answer.
+    pub async fn read(&self, identity: &str, subject: Subject) -> Result<reading::Result, Silence> {
         let (reply, answer) = oneshot::channel();
         let read = wire::Read { id: 0, identity: identity.into(), subject: Some(subject) };
         let exchange = async {
             self.0.as_ref()?.send((read, reply)).await.ok()?;
             answer.await.ok()
         };
-        let message = match tokio::time::timeout(DEADLINE, exchange).await {
-            Ok(Some(result)) => return Ok(result),
-            Ok(None) => "the chart is rendered once the cluster is connected",
-            Err(_) => "the cluster does not answer what the chart needs to know",
+        tokio::time::timeout(DEADLINE, exchange)
+            .await
+            .map_err(|_| Silence::Late)?
+            .ok_or(Silence::Disconnected)
+    }
+
+    async fn ask(&self, identity: &str, subject: Subject) -> anyhow::Result<reading::Result> {
+        let message = match self.read(identity, subject).await {
+            Ok(result) => return Ok(result),
+            Err(Silence::Disconnected) => "the chart is rendered once the cluster is connected",
+            Err(Silence::Late) => "the cluster does not answer what the chart needs to know",
         };
         bail!(Failure { reason: Reason::Unreachable, message: message.into(), is_transient: true })
     }
@@ -65,7 +82,7 @@ impl Reader {
             }
             reading::Result::Forbidden(cause) => Err(anyhow!(Forbidden).context(refusal(&cause))),
             reading::Result::Failure(cause) => bail!(refusal(&cause)),
-            reading::Result::Release(_) => bail!(refusal("the answer is to another question")),
+            _ => bail!(refusal("the answer is to another question")),
         }
     }
 

@@ -260,6 +260,7 @@ impl Agent {
                 });
                 reading::Result::Release(own.unwrap_or_default())
             }
+            Subject::Metric(_) | Subject::Runs(_) => reading::Result::Failure("it is simulated".into()),
             Subject::Objects(query) => {
                 let mut clauses = self
                     .receiver

@@ -11,7 +11,7 @@ use super::{
     observe::{Watcher, cpu_seconds, milliseconds, peak_mebibytes, wait_for_quiet},
     report::{Section, Target},
 };
-use crate::{Fleet, Lab, block_on};
+use crate::{Fleet, Lab, Web, block_on, eventually};
 
 const CLUSTERS: usize = 5000;
 const OBJECTS: usize = 20;
@@ -27,6 +27,23 @@ pub fn measure(rounds: u32) -> Section {
     create(api, (0..OBJECTS).map(|index| config_map(NAME, index, "")));
     let agents = Agents::start(&fleet, CLUSTERS);
 
+    std::fs::write(lab.folder().join("hook"), "").unwrap();
+    let receiver = Web::start(lab.folder(), None, None);
+    let metadata = json!({"name": "hook", "namespace": fleet.namespace});
+    let address = json!({"address": format!("{}/hook", receiver.url)});
+    let spec = json!({"type": "CloudEvents", "secretRef": {"name": "hook"}, "insecure": true});
+    create(api, [json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": address})]);
+    create(
+        api,
+        [
+            json!({"apiVersion": "spokesync.io/v1alpha1", "kind": "Notifier", "metadata": metadata, "spec": spec}),
+        ],
+    );
+    let told_of = |revision: u32| {
+        let is_told = |post: &String| post.contains(&format!("revision {revision} is on"));
+        eventually(|| receiver.posts().iter().position(is_told).ok_or("no notification has come".into()))
+    };
+
     let mut staged = policy(NAME, json!({}), json!([core("configmaps", NAME)]));
     staged["spec"]["rollout"] =
         json!({"steps": [{"name": "canary", "clusterSelectors": [{"matchLabels": {"group": "0"}}]}]});
@@ -36,6 +53,7 @@ pub fn measure(rounds: u32) -> Section {
     completion(1);
     for round in 0..rounds {
         eprintln!("rollout: round {} of {rounds}", round + 1);
+        let notifications = told_of(round + 1);
         wait_for_quiet([api], 5.0);
         let writes = api.writes("bindingpolicies");
         let cpu = cpu_seconds(&hub);
@@ -52,6 +70,7 @@ pub fn measure(rounds: u32) -> Section {
         // The span starts and ends with a write, so it has one gap fewer than writes.
         section.add("Their rate", "a second", Target::AtMost(1.0), (writes - 1.0) / seconds);
         section.add("Hub CPU for that", "s", Target::None, cpu_seconds(&hub) - cpu);
+        section.add("Notifications", "", Target::AtMost(1.0), (told_of(round + 2) - notifications) as f64);
     }
     section.add("Hub's peak memory", "MiB", Target::None, peak_mebibytes(&hub));
     section

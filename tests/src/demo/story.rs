@@ -29,6 +29,8 @@ spec:
 ";
 const ROLLOUT: &str = "spec: {rollout: {steps: [{name: canary, clusterSelectors: [{matchLabels: {env: test}}]}], \
                        progressDeadline: 5s, onFailure: Rollback}}";
+const APPROVAL: &str = "spec: {rollout: {steps: [{name: canary, clusterSelectors: [{matchLabels: {env: test}}]}, \
+                        {name: prod, clusterSelectors: [{}], approval: {}}], progressDeadline: 1m}}";
 const BROKEN: &str = "---
 apiVersion: apps/v1
 kind: Deployment
@@ -117,7 +119,34 @@ impl Demo<'_> {
         ask(fleet, "reconcile source/site");
         ask(fleet, "wait delivery/site");
 
-        heading("8. The command line explains");
+        heading("8. Production waits for an approval");
+        let site = "deliveries/spokesync-system/site";
+        println!(
+            "\nhub$ kubectl --namespace spokesync-system patch delivery site --type merge --patch '{APPROVAL}'"
+        );
+        hub.patch(site, APPROVAL);
+        let release = |greeting: &str| {
+            println!("\n$ git commit    # the greeting becomes {greeting}");
+            git.commit(&[("banner.j2", &BANNER.replace("Welcome", greeting))]);
+            ask(fleet, "reconcile source/site");
+            pune.expect("configmaps/default/banner", &format!("data: {{text: {greeting} to pune}}"));
+            hub.expect(site, "status: {rollout: {state: AwaitingApproval}}");
+            ask(fleet, "rollout status delivery/site --watch=false");
+            ask(fleet, "rollout approve delivery/site");
+            ask(fleet, "wait delivery/site");
+            oslo.expect("configmaps/default/banner", &format!("data: {{text: {greeting} to oslo}}"));
+        };
+        ["Hi", "Howdy"].into_iter().for_each(release);
+
+        heading("9. An undo, which needs no commit");
+        ["rollout undo delivery/site", "wait delivery/site"].iter().for_each(|line| ask(fleet, line));
+        oslo.expect("configmaps/default/banner", "data: {text: Hi to oslo}");
+        show(oslo, "get configmap banner --output jsonpath={.data}");
+        ["history delivery/site", "history delivery/site --cluster oslo"]
+            .iter()
+            .for_each(|line| ask(fleet, line));
+
+        heading("10. The command line explains");
         ask(fleet, "wait bindingpolicy/shop-canary --for healthy");
         ask(fleet, "explain deployment/canary -n shop --cluster oslo");
         self.expect_no_problems();

@@ -74,6 +74,19 @@ fn a_backup_restored_into_an_empty_api_server_changes_nothing_on_clusters() {
         }
     };
     wait(&fleet);
+    // The Delivery is backed up while an undo holds it on a revision that was approved.
+    let d = "deliveries/spokesync-system/d";
+    lab.hub.expect(d, "status: {history: [{result: Delivered}]}");
+    lab.hub.patch(d, "spec: {rollout: {steps: [{name: all, clusterSelectors: [{}], approval: {}}]}}");
+    for (word, revision) in [("hallo", 2), ("moi", 3)] {
+        lab.hub.patch("secrets/spokesync-system/words", &format!("stringData: {{word: {word}}}"));
+        lab.hub.expect(d, &format!("status: {{rollout: {{awaiting: {{revision: {revision}}}}}}}"));
+        fleet.cli("rollout approve delivery/d").unwrap();
+        oslo.expect("configmaps/default/rendered", &format!("data: {{word: {word}}}"));
+    }
+    fleet.cli("rollout undo delivery/d --to 2").unwrap();
+    wait(&fleet);
+    let history = fleet.cli("history delivery/d").unwrap();
     let before = delivered(oslo);
     assert_eq!(before.lines().count(), 12, "{before}");
 
@@ -100,6 +113,7 @@ fn a_backup_restored_into_an_empty_api_server_changes_nothing_on_clusters() {
     let hub = restored.start_hub(&[]);
     wait(&restored);
     assert_eq!(delivered(oslo), before);
+    assert_eq!(restored.cli("history delivery/d").unwrap(), history);
     assert_eq!(hub.metric("spokesync_hub_objects_sent_total"), 0.0);
     assert_eq!(agent.log().matches("joined the hub").count(), 1);
     assert_eq!(empty.hub.get("workloadclusters/oslo")["status"]["heldDeletions"], Value::Null);

@@ -10,7 +10,7 @@ use crate::{
     scenario::{CONFIG_MAPS, Scenario},
 };
 
-fn promtool(args: &[&str]) -> Result<String, String> {
+pub fn promtool(args: &[&str]) -> Result<String, String> {
     run(isolated(&kubernetes_path("promtool")).args(args).current_dir(repository()))
 }
 

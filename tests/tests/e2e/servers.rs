@@ -1,10 +1,16 @@
 //! The servers and programs that the scenarios of Sources run beside the lab.
 
-use std::{fs, net::TcpStream, path::Path, process::Command};
+use std::{
+    fs,
+    net::{SocketAddr, TcpStream},
+    path::Path,
+    process::Command,
+};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use spokesync_tests::{
-    Daemon, Tls, Web, block_on, eventually, free_address, isolated, kubernetes_path, run, search_path,
+    Daemon, Repository, Tls, Web, block_on, eventually, free_address, isolated, kubernetes_path, run,
+    search_path,
 };
 
 use crate::scenario::Scenario;
@@ -66,6 +72,64 @@ impl DeadEnd {
         let mut command = system(program, s, line);
         command.env("HOME", s.folder()).envs(["HTTP_PROXY", "HTTPS_PROXY"].map(|name| (name, &self.0.url)));
         command
+    }
+}
+
+/// A Gitea with the user `lab`, who has the empty repository `shop`.
+pub struct Gitea {
+    address: SocketAddr,
+    _server: Daemon,
+    _dead_end: DeadEnd,
+}
+
+impl Gitea {
+    pub fn start(s: &Scenario) -> Self {
+        let address = free_address();
+        let settings = format!(
+            "I_AM_BEING_UNSAFE_RUNNING_AS_ROOT = true\n\
+             [server]\nHTTP_ADDR = 127.0.0.1\nHTTP_PORT = {}\nROOT_URL = http://{address}/\nDISABLE_SSH = true\nOFFLINE_MODE = true\n\
+             [database]\nDB_TYPE = sqlite3\n[security]\nINSTALL_LOCK = true\nPASSWORD_HASH_ALGO = pbkdf2_v1\n\
+             [webhook]\nALLOWED_HOST_LIST = loopback\n[cron.update_checker]\nENABLED = false\n[log]\nLEVEL = Warn\n",
+            address.port()
+        );
+        fs::write(s.folder().join("gitea.ini"), settings).unwrap();
+        let dead_end = DeadEnd::new(s);
+        let command = |line: &str| {
+            let folder = s.folder().display().to_string();
+            dead_end.command(
+                "gitea",
+                s,
+                &format!("--work-path {folder}/gitea --config {folder}/gitea.ini {line}"),
+            )
+        };
+        run(&mut command("migrate")).unwrap();
+        run(&mut command("admin user create --username lab --password lab-secret --email lab@example.com --must-change-password=false")).unwrap();
+        let gitea =
+            Self { address, _server: s.fleet.lab.spawn("gitea", command("web")), _dead_end: dead_end };
+        eventually(|| gitea.call("user/repos", Some(json!({"name": "shop", "default_branch": "trunk"}))));
+        gitea
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}/lab/shop.git", self.address)
+    }
+
+    pub fn push(&self, repository: &Repository) {
+        repository.git(&format!("push {} trunk", self.url().replace("//", "//lab:lab-secret@")));
+    }
+
+    /// Calls the API: a POST if there is a body, and otherwise a GET.
+    pub fn call(&self, path: &str, body: Option<Value>) -> Result<Value, String> {
+        let url = format!("http://{}/api/v1/{path}", self.address);
+        let request = match body {
+            Some(body) => reqwest::Client::new()
+                .post(url)
+                .header("content-type", "application/json")
+                .body(body.to_string()),
+            None => reqwest::Client::new().get(url),
+        };
+        let answer = block_on(send(request.basic_auth("lab", Some("lab-secret")))?.bytes()).unwrap();
+        Ok(serde_json::from_slice(&answer).unwrap())
     }
 }
 

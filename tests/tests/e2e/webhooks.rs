@@ -1,20 +1,18 @@
 //! Push webhooks, from a real Gitea and from senders that get it wrong.
 
 use std::{
-    fs,
     io::{Read, Write},
     net::TcpStream,
     time::Duration,
 };
 
-use base64::{Engine, prelude::BASE64_STANDARD};
-use serde_json::{Value, json};
-use spokesync_tests::{Daemon, Repository, block_on, eventually, free_address, run};
+use serde_json::json;
+use spokesync_tests::{Daemon, Repository, block_on, eventually, free_address};
 
 use crate::{
     gitops::{component, config_map},
     scenario::Scenario,
-    servers::{DeadEnd, send},
+    servers::Gitea,
 };
 
 const LISTEN: &str = "--webhook-listen=127.0.0.1:0";
@@ -41,46 +39,17 @@ fn follow(s: &Scenario, url: &str) -> String {
 fn a_push_to_gitea_is_delivered_through_a_replica_that_does_not_lead() {
     let s = Scenario::start();
     let standby = s.fleet.start_replica(free_address(), &[LISTEN]);
-    let address = free_address();
-    let settings = format!(
-        "I_AM_BEING_UNSAFE_RUNNING_AS_ROOT = true\n\
-         [server]\nHTTP_ADDR = 127.0.0.1\nHTTP_PORT = {}\nROOT_URL = http://{address}/\nDISABLE_SSH = true\nOFFLINE_MODE = true\n\
-         [database]\nDB_TYPE = sqlite3\n[security]\nINSTALL_LOCK = true\nPASSWORD_HASH_ALGO = pbkdf2_v1\n\
-         [webhook]\nALLOWED_HOST_LIST = loopback\n[cron.update_checker]\nENABLED = false\n[log]\nLEVEL = Warn\n",
-        address.port()
-    );
-    fs::write(s.folder().join("gitea.ini"), settings).unwrap();
-    let dead_end = DeadEnd::new(&s);
-    let gitea = |line: &str| {
-        let folder = s.folder().display().to_string();
-        dead_end.command(
-            "gitea",
-            &s,
-            &format!("--work-path {folder}/gitea --config {folder}/gitea.ini {line}"),
-        )
-    };
-    run(&mut gitea("migrate")).unwrap();
-    run(&mut gitea("admin user create --username lab --password lab-secret --email lab@example.com --must-change-password=false")).unwrap();
-    let _server = s.fleet.lab.spawn("gitea", gitea("web"));
-    let post = |path: &str, body: Value| {
-        let request = reqwest::Client::new().post(format!("http://{address}/api/v1/{path}"));
-        let request = request.header("content-type", "application/json").body(body.to_string());
-        send(request.header("authorization", format!("Basic {}", BASE64_STANDARD.encode("lab:lab-secret"))))
-    };
-    eventually(|| post("user/repos", json!({"name": "shop", "default_branch": "trunk"})));
+    let gitea = Gitea::start(&s);
     let repository = Repository::create(s.folder().join("shop"));
     let push = |value: &str| {
         repository.commit(&[("a.yaml", &config_map("a", value))]);
-        repository.git(&format!("push http://lab:lab-secret@{address}/lab/shop.git trunk"));
+        gitea.push(&repository);
     };
     push("one");
-    let path = follow(&s, &format!("http://{address}/lab/shop.git"));
+    let path = follow(&s, &gitea.url());
     let config = json!({"url": format!("http://{}{path}", address_of(&standby)), "content_type": "json", "secret": "sesame"});
-    post(
-        "repos/lab/shop/hooks",
-        json!({"type": "gitea", "active": true, "events": ["push"], "config": config}),
-    )
-    .unwrap();
+    let hook = json!({"type": "gitea", "active": true, "events": ["push"], "config": config});
+    gitea.call("repos/lab/shop/hooks", Some(hook)).unwrap();
     push("two");
     s.east.expect_value("a", "two");
     assert!(standby.metric("spokesync_hub_webhooks_total{result=\"accepted\"}") >= 1.0);

@@ -29,7 +29,7 @@ pub enum Input {
     LookedUp(Bytes, wire::answer::Finding),
     /// Answers `Action::Diagnose`.
     Diagnosed(ObjectKey, Option<Finding>),
-    /// Answers `Action::Read`.
+    /// Answers `Action::Read` or `Action::Measure`.
     Read(wire::Reading),
     /// Answers `Action::Check`.
     Checked((UnitId, Clause, Identity), Result<(), ApiError>),
@@ -55,6 +55,7 @@ pub enum Action {
     LookUp(Bytes, Option<wire::Lookup>),
     Diagnose(ObjectKey, Clue, Identity),
     Read(u64, wire::ObjectQuery, Identity),
+    Measure(u64, wire::MetricQuery, Identity),
     /// A dry run, to learn whether a tenant may write the object.
     Check(UnitId, Clause, Identity),
     /// Has the cluster surveyed again soon, because the kinds that it serves have changed.

@@ -616,6 +616,8 @@ pub struct Fallback {
     /// See `ContentTerms::revision`.
     pub revision: String,
     pub is_partial: bool,
+    /// The `Stint::revision` of the earlier content.
+    pub stint: u64,
 }
 
 /// The terms, reduced to the fields that bear on the unit's objects.

@@ -26,6 +26,7 @@ pub struct Ledger {
     pub runs: OrdMap<UnitId, RunRecord>,
     pub fallbacks: OrdMap<UnitId, Fallback>,
     pub setbacks: OrdMap<UnitId, Setback>,
+    pub stints: OrdMap<UnitId, Vec<Stint>>,
     pub setback_count: u64,
     /// The earliest `Withdrawal::since` of the removals that some setback holds.
     pub bindings_left_at: Option<u64>,
@@ -55,6 +56,7 @@ impl Ledger {
             .chain(differing(&self.runs, &other.runs))
             .chain(differing(&self.fallbacks, &other.fallbacks))
             .chain(differing(&self.setbacks, &other.setbacks))
+            .chain(differing(&self.stints, &other.stints))
     }
 
     /// All the content that the ledger has of this unit: its current content, its fallback and its leftovers.
@@ -79,4 +81,16 @@ pub struct Setback {
     pub number: u64,
     /// See `Terms::footprint`. While it stays the same, no change has touched the unit.
     pub footprint: Digest,
+}
+
+/// The record that a unit began to run one revision.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Stint {
+    /// See `SetUnit::revision`.
+    pub revision: u64,
+    /// The time in Unix seconds.
+    pub since: i64,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_rollback: bool,
 }

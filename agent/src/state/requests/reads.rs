@@ -44,6 +44,10 @@ impl Agent {
                 return self.actions.push(Action::Read(id, query, identity(&user)));
             }
             Some(Subject::Release(query)) => reading::Result::Release(self.release_state(&query, &user)),
+            Some(Subject::Metric(query)) => {
+                return self.actions.push(Action::Measure(id, query, identity(&user)));
+            }
+            Some(Subject::Runs(units)) => reading::Result::Runs(self.history.answer(&units)),
             None => reading::Result::Failure("this agent is too old to answer that; upgrade it".into()),
         };
         self.reads.record(Reading { id, result: Some(result) });

@@ -50,6 +50,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A rollout is {{ $labels.state }}, as its revision has failed on some cluster. Run spokesync status."
+      - alert: SpokesyncApprovalWaiting
+        expr: max by (kind, owner_namespace, name) (spokesync_owner_state{state="AwaitingApproval"}) > 0
+        for: 24h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.kind }} {{ $labels.name }} has waited a day for spokesync rollout approve."
       # A certificate is renewed with a third of its life left, which is ten days by default.
       - alert: SpokesyncCertificateExpiring
         expr: max by (cluster) (spokesync_cluster_certificate_expiry_timestamp_seconds) - time() < 5 * 86400

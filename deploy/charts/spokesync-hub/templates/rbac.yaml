@@ -12,6 +12,11 @@ metadata:
 rules:
   - {apiGroups: [control.kubestellar.io, spokesync.io], resources: ["*"], verbs: ["*"]}
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get, list, watch, create, patch, delete]}
+  # The policy by which the API server vouches for approvers.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+    resourceNames: [approvals.spokesync.io]
+    verbs: [get, create, patch]
   - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [list, watch, patch]}
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list, watch]}
   - {apiGroups: [cluster.open-cluster-management.io], resources: [managedclusters], verbs: [get, list, watch]}

@@ -184,6 +184,7 @@ fn unit_report(unit: wire::UnitReport) -> Result<UnitReport, ProtocolError> {
         removing: unit.removing,
         reverted_to: abbreviate(&unit.reverted_to, 1000),
         reversion: unit.reversion(),
+        revision: unit.revision,
         ..UnitReport::default()
     })
 }

@@ -65,6 +65,8 @@ pub struct CompiledDelivery {
     variants: BTreeMap<usize, Variants>,
     /// See `DeliveryStatus::observed_inputs`.
     pub inputs: BTreeMap<String, String>,
+    /// The digest by which the history knows the Delivery's content, or `None` while some input is not known.
+    pub inputs_digest: Option<Digest>,
 }
 
 /// Resolves a reference. A reference without a namespace is to the owner's namespace.
@@ -81,6 +83,13 @@ fn compile_selector(input: &DeliveryInput, namespace: &str, system: &str) -> Res
     let spec = input.spec.as_ref().map_err(|error| Status::failed(Reason::InvalidSpec, error))?;
     let selectors = check(spec, namespace, system)?;
     let Some(instance) = &input.instance else {
+        let mut checks = spec.rollout.iter().flat_map(|rollout| &rollout.steps).flat_map(|step| &step.checks);
+        if namespace != system
+            && let Some(check) = checks.find(|check| check.prometheus.iter().any(|it| !it.url.is_empty()))
+        {
+            let message = format!("check {}: a tenant's check cannot have a url; name a service", check.name);
+            return Err(Status::failed(Reason::InvalidSpec, message));
+        }
         return Ok(ClusterSelector::Labels { selectors, narrowing: None });
     };
     if let Some(refusal) = &instance.refusal {
@@ -128,6 +137,7 @@ impl CompiledDelivery {
             is_in_cycle: false,
             components: Vec::new(),
             inputs: BTreeMap::new(),
+            inputs_digest: None,
         }
     }
 
@@ -166,6 +176,10 @@ impl CompiledDelivery {
         }
     }
 
+    pub fn variants(&self) -> impl Iterator<Item = &CompiledComponent> {
+        self.variants.values().flat_map(Variants::compiled)
+    }
+
     pub fn has_variants(&self) -> bool {
         !self.variants.is_empty()
     }
@@ -192,6 +206,7 @@ impl CompiledDelivery {
         let compile = |spec| self.compile(spec, inputs, &mut observed);
         self.components = self.spec.components.iter().map(compile).collect();
         self.inputs = observed;
+        self.inputs_digest = self.digest_inputs();
         self.variants.values_mut().for_each(Variants::outdate);
         self.compile_variants(inputs);
     }

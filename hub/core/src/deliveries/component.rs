@@ -8,7 +8,7 @@ use std::{
 
 use serde_json::{Value, json};
 use spokesync_api::{
-    ComponentSpec, DeliverySpec, Reason, Stage, UnitState, UpgradePolicy, ValuesFrom, ValuesKind,
+    ComponentSpec, DeliverySpec, Reason, SourceSpec, Stage, UnitState, UpgradePolicy, ValuesFrom, ValuesKind,
     names::annotation,
 };
 use spokesync_proto::{Digest, UnitId, wire::Holding};
@@ -19,12 +19,14 @@ use spokesync_render::{
     render::{Recipe, footprint},
 };
 
+use super::provenance::{Provenance, may_read_the_owner};
 use crate::{
+    history::{Replay, unavailable},
     model::{
         ConfigCache, DeliveryId, Key, Origin, Settings, Status, joint_version, key, name_of, name_pattern,
         namespace_of,
     },
-    packages::{Family, PackageVersion, Packages, Platform, UpgradePath, not_granted},
+    packages::{Family, PackageVersion, Packages, Platform, UpgradePath, not_granted, version_label},
     sources::{KnownSource, Sources, url_of},
     spec::{InstanceTerms, chart_of, path_of, source_of, values_sources_of},
     tenants::Tenants,
@@ -56,6 +58,7 @@ pub struct CompiledComponent {
     /// A digest of what the component is rendered from. Unlike the recipe's digest, it is the same in every hub
     /// process, and does not depend on the rest of the Delivery.
     pub revision: Digest,
+    pub provenance: Provenance,
 }
 
 pub struct KnownRecipe {
@@ -80,6 +83,8 @@ pub struct RenderInputs<'a> {
     pub tenants: &'a Tenants,
     pub sources: &'a Sources,
     pub packages: &'a Packages,
+    /// The earlier revision whose files and values take the place of the current ones.
+    pub replay: Option<&'a Replay>,
 }
 
 /// The Delivery or instance that a component belongs to.
@@ -118,6 +123,7 @@ struct Gathering<'a> {
     inputs: RenderInputs<'a>,
     /// See `DeliveryStatus::observed_inputs`.
     observed: &'a mut BTreeMap<String, String>,
+    provenance: Provenance,
     obstacles: Vec<Status>,
     fetch_trouble: Option<Status>,
     snapshots: BTreeMap<String, Snapshot>,
@@ -139,7 +145,45 @@ struct Gathering<'a> {
 
 impl<'a> Gathering<'a> {
     fn configs(&self) -> &'a ConfigCache {
-        self.inputs.sources.configs(self.owner.id.namespace())
+        match self.inputs.replay {
+            Some(replay) => &replay.configs,
+            None => self.inputs.sources.configs(self.owner.id.namespace()),
+        }
+    }
+
+    /// Adds to the provenance what a stage takes from a Source.
+    fn note_snapshot(&mut self, stage: &Stage, name: &str, spec: &SourceSpec, snapshot: &Snapshot) {
+        if spec.helm.is_some() {
+            let wanted = chart_of(stage);
+            let chart = wanted.as_ref().and_then(|it| Some((it, snapshot.charts.get(it)?.as_ref().ok()?)));
+            return self.provenance.add_repository(name, chart);
+        }
+        self.provenance.add_files(stage, name, url_of(spec), snapshot);
+        if let Some(files) = &spec.config_map
+            && let Some(data) = self.configs().get(ValuesKind::ConfigMap, &files.name)
+        {
+            self.provenance.keep(ValuesKind::ConfigMap, &files.name, data);
+        }
+    }
+
+    fn add_recorded_source(&mut self, stage: &Stage, name: &str, spec: &SourceSpec, replay: &Replay) {
+        let lacks = |what: String| unavailable(replay.id.number, &format!("it had no {what}"));
+        let Some(snapshot) = replay.snapshots.get(name) else {
+            return self.obstacles.push(lacks(format!("Source {name}")));
+        };
+        let chart = if spec.helm.is_some() { chart_of(stage) } else { None };
+        match chart.map(|chart| (snapshot.charts.get(&chart), chart)) {
+            None => self.revisions.push(snapshot.revision.clone()),
+            Some((Some(Ok(chart)), _)) => self.revisions.push(chart.version.clone()),
+            Some((_, chart)) => self.obstacles.push(lacks(format!("chart {} {}", chart.name, chart.range))),
+        }
+        let files = json!(footprint(stage, name, snapshot));
+        for digests in [&mut self.footprints, &mut self.reads, &mut self.states] {
+            digests.push(files.clone());
+        }
+        self.add_keyring(self.owner.id.namespace(), name);
+        self.note_snapshot(stage, name, spec, snapshot);
+        self.snapshots.insert(name.into(), snapshot.clone());
     }
 
     fn add_source(&mut self, stage: &Stage, name: &str) {
@@ -160,6 +204,9 @@ impl<'a> Gathering<'a> {
         // The namespace is part of the name, so that a tenant's broken Delivery cannot hold up removals in other
         // namespaces.
         self.repositories.extend(fetch.repository().map(|id| format!("Repository/{namespace}/{id}")));
+        if let Some(replay) = self.inputs.replay {
+            return self.add_recorded_source(stage, name, spec, replay);
+        }
         let mut trouble = fetch.trouble().map(|trouble| trouble.about(format_args!("Source {name}")));
         let has_failed = trouble.as_ref().is_some_and(|trouble| trouble.state == UnitState::Failed);
         // A commit that the Source fails to fetch may have touched the component's files, so it counts as a change.
@@ -205,6 +252,7 @@ impl<'a> Gathering<'a> {
                 self.obstacles.push(trouble.clone().unwrap_or_else(awaited));
             }
         }
+        self.note_snapshot(stage, name, spec, snapshot);
         self.snapshots.insert(name.into(), snapshot.clone());
         self.states.push(json!(content));
         self.fetch_trouble = self.fetch_trouble.take().or(trouble);
@@ -237,6 +285,7 @@ impl<'a> Gathering<'a> {
         let family = if may_use(name) { inputs.packages.family(package) } else { Err(not_granted(name)) };
         match family {
             Ok(Family { target, versions }) => {
+                self.provenance.add_package(version_label(&target.spec), target.digest);
                 let usable =
                     Vec::from_iter(versions.iter().filter(|version| may_use(&version.name)).cloned());
                 Some(UpgradePath::new(target, &usable, policy))
@@ -254,6 +303,11 @@ impl<'a> Gathering<'a> {
         let name = pattern.as_ref().unwrap_or(&from.name);
         if let Err(obstacle) = configs.check(from.kind, name) {
             return self.obstacles.push(obstacle);
+        }
+        for (name, _) in configs.fitting(from.kind, name) {
+            if let Some(data) = configs.get(from.kind, name) {
+                self.provenance.add_values(from.kind, name, data);
+            }
         }
         let version = if pattern.is_some() {
             joint_version(name, configs.fitting(from.kind, name))
@@ -327,6 +381,7 @@ impl CompiledComponent {
             owner,
             inputs,
             observed,
+            provenance: Provenance::new(spec),
             obstacles: Vec::new(),
             fetch_trouble: None,
             snapshots: BTreeMap::new(),
@@ -364,6 +419,10 @@ impl CompiledComponent {
         let needs_expanders = of_packages.into_iter().chain(&spec.stages).any(|stage| stage.grpc.is_some());
         let expanders = if needs_expanders { gathered.add_expanders() } else { Vec::new() };
 
+        let of_the_target = upgrade_path.iter().flat_map(|path| &path.target.package.spec.stages);
+        if may_read_the_owner(spec, of_the_target.chain(&spec.stages)) {
+            gathered.provenance.add_owner(owner.object);
+        }
         let recipe = gathered.recipe(spec, home, &expanders);
         let target = upgrade_path.as_ref().map(|path| &path.target.package);
         gathered.revisions.dedup();
@@ -381,6 +440,7 @@ impl CompiledComponent {
                 json!([spec, gathered.states, target.map(|target| target.digest)]).to_string(),
             ),
             footprint: Digest::of(json!([spec, gathered.footprints]).to_string()),
+            provenance: gathered.provenance,
             fetch_trouble: gathered.fetch_trouble,
             is_behind: gathered.is_behind,
             suspended_source: gathered.suspended_source,

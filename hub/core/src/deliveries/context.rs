@@ -16,13 +16,22 @@ use super::{
 };
 use crate::{
     clusters::ClusterState,
-    model::{DeliveryId, Match, Now},
+    model::{DeliveryId, Match, Now, Status},
     packages::Packages,
+    rollout::{RolloutGate, StepRules},
     tenants::TenantAccess,
 };
 
 pub struct ClusterContext<'a> {
+    /// The Delivery, at the revision that the cluster is to get.
     pub delivery: &'a CompiledDelivery,
+    /// Why the earlier revision that the cluster is to get is not at hand, if it is not.
+    pub missing_replay: Option<Status>,
+    /// See `CompiledDelivery::has_finalizer`.
+    pub has_finalizer: bool,
+    pub gate: Option<&'a RolloutGate>,
+    /// The cluster's step in the rollout.
+    pub step: Option<&'a StepRules>,
     pub name: &'a ClusterName,
     pub cluster: &'a ClusterState,
     pub annotations: &'a Labels,

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     clusters::Link,
     model::{Match, Status, hold},
-    rollout::RolloutGate,
+    rollout::{RolloutGate, Target},
 };
 
 impl ClusterContext<'_> {
@@ -50,6 +50,17 @@ impl ClusterContext<'_> {
                     &mut state,
                     &Status::ready(Reason::Retained, "it is no longer selected, and keeps what it has"),
                 );
+            }
+            (Selection::Selected, None) if let Some(obstacle) = &self.missing_replay => {
+                self.keep(&mut state, obstacle);
+                if state.components.is_empty() {
+                    let units = delivery.components.iter().map(|component| component.unit.clone());
+                    state.components.extend(units.map(|unit| ComponentState::new(unit, obstacle.clone())));
+                }
+                if obstacle.is_brief() {
+                    state.is_being_rendered = true;
+                    state.target = Target::Pending;
+                }
             }
             (Selection::Selected, None) => self.deliver(&mut state, renders, lookups),
         }
@@ -111,7 +122,7 @@ impl ClusterContext<'_> {
         // A rollout that is frozen half-way goes on keeping other owners away from its objects.
         let is_half_way =
             |gate: &RolloutGate| gate.stored.as_ref().is_some_and(|stored| !stored.step.is_empty());
-        let staging = match &delivery.gate {
+        let staging = match self.gate {
             Some(gate) if state.is_selected() && is_half_way(gate) => {
                 Some(gate.for_cluster(self.name, None).staging(None))
             }

@@ -13,10 +13,12 @@ mod observed;
 mod offer;
 mod on_cluster;
 mod order;
+mod provenance;
 mod queries;
 mod removal;
 mod rendering;
 mod renders;
+mod revisions;
 mod rush;
 mod states;
 mod status;
@@ -36,14 +38,8 @@ use spokesync_proto::{LookupResult, UnitId};
 use spokesync_runtime::{ResourceType, watch::WatchEvent};
 
 use self::{
-    catalog::DeliveryCatalog,
-    component::RenderInputs,
-    context::{ClusterContext, template_context},
-    lookups::Lookups,
-    on_cluster::ClusterDelivery,
-    renders::Renders,
-    rush::Rush,
-    states::ClusterDeliveries,
+    catalog::DeliveryCatalog, component::RenderInputs, context::ClusterContext, lookups::Lookups,
+    on_cluster::ClusterDelivery, renders::Renders, revisions::Detours, rush::Rush, states::ClusterDeliveries,
     variants::TemplateContext,
 };
 pub use self::{
@@ -54,7 +50,10 @@ use crate::{
     clusters::{ClusterChanges, ClusterEvent, ClusterState, Clusters},
     effects::{Action, Effects, RenderDone},
     facades::{FacadeChanges, Facades},
-    model::{AssignmentChanges, DeliveryId, Now, OwnerId, Record, Settings, Store, WriteKey, namespace_of},
+    history::{Plan, Plans, ReplayChanges, Replays},
+    model::{
+        AssignmentChanges, DeliveryId, Match, Now, OwnerId, Record, Settings, Store, WriteKey, namespace_of,
+    },
     packages::{PackageChanges, Packages},
     placement::{Fleet, NewSelectors, PlacementChanges},
     queue::Urgency,
@@ -68,6 +67,8 @@ pub struct Deliveries {
     settings: Arc<Settings>,
     records: Store<DeliveryId, Record<DeliverySpec, DeliveryStatus>>,
     catalog: DeliveryCatalog,
+    /// The earlier revisions of the Deliveries whose plan names any.
+    detours: BTreeMap<DeliveryId, Detours>,
     states: ClusterDeliveries,
     renders: Renders,
     lookups: Lookups,
@@ -106,6 +107,7 @@ pub struct Upstream<'a> {
     pub sources: &'a Sources,
     pub packages: &'a Packages,
     pub facades: &'a Facades,
+    pub replays: &'a Replays,
 }
 
 /// What the earlier parts of the pipeline have changed in this poll.
@@ -117,6 +119,7 @@ pub struct UpstreamChanges<'a> {
     pub sources: &'a SourceChanges,
     pub packages: &'a PackageChanges,
     pub facades: &'a FacadeChanges,
+    pub replays: &'a ReplayChanges,
 }
 
 /// What the Deliveries that have just been compiled ask of the earlier parts of the pipeline.
@@ -124,11 +127,18 @@ pub struct UpstreamChanges<'a> {
 pub struct CompiledSpecs {
     pub selectors: NewSelectors,
     pub demands: Demands,
+    pub plans: Plans,
 }
 
 impl<'a> Upstream<'a> {
     fn render_inputs(self, settings: &'a Settings) -> RenderInputs<'a> {
-        RenderInputs { settings, tenants: self.tenants, sources: self.sources, packages: self.packages }
+        RenderInputs {
+            settings,
+            tenants: self.tenants,
+            sources: self.sources,
+            packages: self.packages,
+            replay: None,
+        }
     }
 }
 
@@ -139,6 +149,7 @@ impl Deliveries {
             settings,
             records: Store::default(),
             catalog: DeliveryCatalog::default(),
+            detours: BTreeMap::new(),
             states: ClusterDeliveries::default(),
             lookups: Lookups::default(),
             rush: Rush::default(),
@@ -211,6 +222,11 @@ impl Deliveries {
                 has_other_dependencies |= self.replace(&id, delivery, fx.in_grace());
             }
             self.follow_record(&id, facades, fx);
+            let plan = self.stored(&id, facades).map(|stored| match stored.status {
+                Some(status) => Plan::new(&status.history, status.rollout.as_ref(), stored.undo_request),
+                None => Plan::default(),
+            });
+            specs.plans.push((OwnerId::Delivery(id), plan));
         }
         if has_other_dependencies {
             self.outdated.components.extend(self.catalog.find_cycles());
@@ -310,12 +326,7 @@ impl Deliveries {
         for (name, id) in pairs {
             let Some(delivery) = self.catalog.get_mut(&id) else { continue };
             let is_selected = fleet.placements.of(&OwnerId::Delivery(id.clone())).selected.contains(name);
-            let known =
-                if is_selected { fleet.clusters.get(name).zip(fleet.clusters.record(name)) } else { None };
-            let context = known.map(|(cluster, record)| TemplateContext {
-                cluster: template_context(name, cluster, &record.annotations),
-                is_complete: cluster.facts.is_some(),
-            });
+            let context = if is_selected { TemplateContext::of(name, fleet.clusters) } else { None };
             if delivery.choose_variants(name, context.as_ref()) {
                 needing.insert(id.clone());
             }
@@ -346,6 +357,7 @@ impl Deliveries {
             if let Some(delivery) = self.catalog.get_mut(&id) {
                 delivery.refresh(upstream.render_inputs(&self.settings));
             }
+            self.update_detours(&id, upstream);
             self.outdated.pairs.extend(self.states.of(&id).map(|(cluster, _)| (id.clone(), cluster.clone())));
             fx.request_write(WriteKey::Delivery(id), Urgency::Progress);
         }
@@ -384,6 +396,12 @@ impl Deliveries {
             if let Reader::Delivery(id) = reader {
                 self.outdated.components.insert(id.clone());
             }
+        }
+        self.outdated
+            .components
+            .extend(changes.replays.courses.iter().filter_map(OwnerId::as_delivery).cloned());
+        if changes.packages.any {
+            self.outdated.components.extend(self.detours.keys().cloned());
         }
         let namespaces = &changes.sources.namespaces;
         if changes.tenants.is_empty() && namespaces.is_empty() && !changes.packages.any {
@@ -544,6 +562,7 @@ impl Deliveries {
         upstream: Upstream<'_>,
         now: Now,
     ) -> Option<ClusterDelivery> {
+        self.vary_replay(id, name, upstream);
         let Fleet { clusters, placements } = upstream.fleet;
         let delivery = self.catalog.get(id)?;
         let cluster = clusters.get(name)?;
@@ -563,12 +582,25 @@ impl Deliveries {
             let is_missing = need.namespace() == id.namespace() && self.catalog.get(need).is_none();
             format!("{}{}", need.name(), if is_missing { ", which does not exist," } else { "" })
         });
+        let matched = placements.of(&OwnerId::Delivery(id.clone())).matched(name);
+        let is_delivered = matched == Match::Yes
+            && delivery.fault().is_none()
+            && !delivery.is_deleting
+            && !delivery.spec.dry_run;
+        let detours = if is_delivered { self.detours.get(id) } else { None };
+        let replay = detours.and_then(|detours| Some(detours.replay(detours.course.of(name)?.number)));
+        let is_a_newcomer = detours.is_some_and(|detours| detours.course.is_a_newcomer(name));
+        let strategy = delivery.strategy.as_ref();
         let context = ClusterContext {
-            delivery,
+            delivery: replay.clone().and_then(Result::ok).unwrap_or(delivery),
+            missing_replay: replay.and_then(Result::err),
+            has_finalizer: delivery.has_finalizer,
+            gate: if is_a_newcomer { None } else { delivery.gate.as_ref() },
+            step: strategy.map(|strategy| &strategy.steps[strategy.step_of(cluster.labels())]),
             name,
             cluster,
             annotations: &clusters.record(name)?.annotations,
-            matched: placements.of(&OwnerId::Delivery(id.clone())).matched(name),
+            matched,
             access,
             packages: upstream.packages,
             earlier: self.states.get(id, name),

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     model::{Origin, Status, UnitReport, hold},
-    rollout::{ClusterGate, Target, joint_digest},
+    rollout::{ClusterGate, Target, fingerprint, joint_digest, number_of},
 };
 
 /// One component on its way to the cluster.
@@ -113,7 +113,7 @@ impl ClusterContext<'_> {
             || drafts.iter().any(|draft| !draft.gets.is_empty())
             || drafts.iter().zip(&decisions).any(reads_early);
         state.target = self.target(&candidates, &decisions);
-        let gate = delivery.gate.as_ref().map(|gate| gate.for_cluster(self.name, state.target.digest()));
+        let gate = self.gate.map(|gate| gate.for_cluster(self.name, state.target.digest()));
 
         for ((draft, candidate), decision) in drafts.iter().zip(&candidates).zip(&decisions) {
             let offer = Offer {
@@ -144,7 +144,7 @@ impl ClusterContext<'_> {
         let mut decisions =
             decide_order(&self.delivery.spec, candidates, self.unmet.as_deref(), self.cluster.is_connected());
         for (decision, candidate) in decisions.iter_mut().zip(candidates) {
-            if !self.delivery.has_finalizer && decision.is_released && candidate.confirmation().is_none() {
+            if !self.has_finalizer && decision.is_released && candidate.confirmation().is_none() {
                 decision.is_released = false;
                 decision.status = Status::pending(Reason::Loading, "the hub has yet to store its finalizer");
             }
@@ -174,6 +174,7 @@ impl ClusterContext<'_> {
                 None => Directive::confirm(rendered.digest()),
             };
             return Directive {
+                revision: self.mark(),
                 owns: choice.recipe.component.adoption == Adoption::Own,
                 ..directive.on(terms)
             };
@@ -192,6 +193,11 @@ impl ClusterContext<'_> {
             }
             _ => hold().on(terms),
         }
+    }
+
+    /// See `SetUnit::revision`.
+    pub fn mark(&self) -> u64 {
+        self.delivery.inputs_digest.map_or(0, |digest| number_of(&fingerprint(digest, self.salt)))
     }
 
     fn target(&self, candidates: &[OrderCandidate<'_>], decisions: &[OrderDecision]) -> Target {

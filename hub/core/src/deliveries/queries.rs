@@ -40,7 +40,10 @@ impl Deliveries {
         Some(StoredDelivery {
             generation: record.generation,
             request: record.reconcile_at(),
+            undo_request: record.undo_request(),
+            labels: &record.labels,
             status: record.status.as_ref(),
+            keeps_history: true,
             has_finalizer,
             lacks_finalizer: !has_finalizer && !record.deleting,
             goes_with_its_crd: false,

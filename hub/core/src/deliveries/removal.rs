@@ -109,7 +109,7 @@ impl ClusterContext<'_> {
         holding: &Holding,
         gate: ClusterGate<'_>,
     ) -> Option<Status> {
-        let stored = self.delivery.gate.as_ref().and_then(|gate| gate.stored.as_ref());
+        let stored = self.gate.and_then(|gate| gate.stored.as_ref());
         let complete = stored.filter(|stored| stored.state == RolloutState::Complete);
         if !self.speaks(DEPARTURE_PROTOCOL_VERSION) {
             let revision = self.delivery.revision().map(|revision| fingerprint(revision, self.salt));
@@ -127,7 +127,8 @@ impl ClusterContext<'_> {
         let has_gone = confirmation.is_some_and(|report| !report.removing) && !holding.departing;
         state.awaits_completion = true;
         if !has_gone || complete.is_none() {
-            let directive = Directive::set(Unit::default()).on(Terms { departs: true, ..self.terms(false) });
+            let directive = Directive { revision: self.mark(), ..Directive::set(Unit::default()) }
+                .on(Terms { departs: true, ..self.terms(false) });
             state
                 .directives
                 .insert(unit.clone(), Directive { staging: Some(gate.staging(confirmation)), ..directive });

@@ -126,7 +126,12 @@ impl<'a> ClusterContext<'a> {
         let encoded = answers.iter().flat_map(|(get, result)| {
             Answer { id: get.to_wire(), finding: Some(result.clone()) }.encode_length_delimited_to_vec()
         });
+        let mut specs = self.delivery.spec.components.iter();
+        let runs_tests = self
+            .step
+            .is_some_and(|step| specs.any(|spec| spec.name == recipe.component.name && step.tests(spec)));
         let inputs = Digest::of_parts([
+            &[u8::from(runs_tests)][..],
             &Vec::from_iter(encoded),
             identity.as_bytes(),
             recipe_digest.as_bytes(),
@@ -168,6 +173,7 @@ impl<'a> ClusterContext<'a> {
         let unsent = renders.rendered(replaced).map(|rendered| rendered.releases.clone()).unwrap_or_default();
         renders.request(&self.delivery.id, self.name, render, || Request {
             unsent,
+            runs_tests,
             recipe: Arc::clone(recipe),
             cluster: context,
             kubernetes_version: facts.server_version.clone(),

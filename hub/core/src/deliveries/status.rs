@@ -35,6 +35,8 @@ pub struct DeliveryFacts<'a> {
     /// While this Delivery is being deleted, a Delivery that depends on it and so blocks the deletion.
     pub dependant: Option<&'a DeliveryId>,
     pub rollout: Option<&'a RolloutStatus>,
+    /// See `History::undo_message`.
+    pub undo: Option<String>,
 }
 
 /// How the Delivery stands on one cluster.
@@ -128,10 +130,15 @@ impl DeliveryFacts<'_> {
     pub fn status(&self, stored: &DeliveryStatus, now: Timestamp) -> DeliveryStatus {
         let (summary, clusters) = self.survey();
         let (compliance, mut status) = self.total(&summary, clusters.first());
-        let caveats = if compliance == Compliance::Compliant { self.caveats() } else { String::new() };
+        let caveats = if compliance == Compliance::Compliant {
+            self.caveats()
+        } else {
+            self.undo.clone().unwrap_or_default()
+        };
         let mut caveat = None;
         if !caveats.is_empty() {
-            status.message += &format!(", but {caveats}");
+            let joint = if compliance == Compliance::Compliant { ", but " } else { "; " };
+            status.message += &format!("{joint}{caveats}");
             caveat = Some(
                 Verdict::new(CAVEAT, true, Reason::MayDiffer, caveats)
                     .into_condition(&stored.conditions, now),
@@ -191,7 +198,7 @@ impl DeliveryFacts<'_> {
     /// Why compliant clusters may still differ from what is in the repository, or the empty string if there is no such
     /// reason.
     fn caveats(&self) -> String {
-        let mut caveats = Vec::new();
+        let mut caveats = Vec::from_iter(self.undo.clone());
         let is_withheld =
             |state: &ClusterDelivery| state.statuses().any(|status| status.reason == Reason::TenantsCluster);
         if let Some((cluster, _)) = self.states.iter().find(|(_, state)| is_withheld(state)) {

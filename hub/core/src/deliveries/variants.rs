@@ -7,8 +7,8 @@ use spokesync_api::{ComponentSpec, Reason, Stage, names::ClusterName};
 use spokesync_proto::Digest;
 use spokesync_render::variant::for_cluster;
 
-use super::component::CompiledComponent;
-use crate::model::Status;
+use super::{component::CompiledComponent, context::template_context};
+use crate::{clusters::Clusters, model::Status};
 
 #[derive(Default)]
 pub struct Variants {
@@ -33,7 +33,21 @@ pub struct TemplateContext {
     pub is_complete: bool,
 }
 
+impl TemplateContext {
+    pub fn of(name: &ClusterName, clusters: &Clusters) -> Option<Self> {
+        let cluster = clusters.get(name)?;
+        Some(Self {
+            cluster: template_context(name, cluster, &clusters.record(name)?.annotations),
+            is_complete: cluster.facts.is_some(),
+        })
+    }
+}
+
 impl Variants {
+    pub fn compiled(&self) -> impl Iterator<Item = &CompiledComponent> {
+        self.all.values().filter_map(|variant| variant.compiled.as_ref())
+    }
+
     /// Expands the templates for a cluster, or forgets the cluster if there is no context. Returns whether a variant
     /// has come or gone.
     pub fn choose(

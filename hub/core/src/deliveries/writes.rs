@@ -11,12 +11,12 @@ use super::{
     Deliveries, Upstream, compiled::CompiledDelivery, on_cluster::ClusterDelivery, status::DeliveryFacts,
 };
 use crate::{
-    clusters::{Clusters, Link},
+    clusters::{ClusterState, Clusters, Link},
     effects::Effects,
+    history::{Advanced, Review},
     model::{DeliveryId, OwnerId, Write, WriteKey},
-    placement::Fleet,
     queue::{DELIVERY_PATIENCE, Due},
-    rollout::{RolloutDestination, RolloutInput, suspended, undecided},
+    rollout::{RolloutDestination, RolloutInput, Trials, suspended, undecided},
     spec::{DeliveryUpdate, InstanceFields, StoredDelivery},
 };
 
@@ -26,6 +26,7 @@ impl Deliveries {
         id: &DeliveryId,
         due: Due,
         upstream: Upstream<'_>,
+        review: Review<'_>,
         fx: &mut Effects,
     ) -> Option<DeliveryUpdate> {
         let delivery = self.catalog.get(id)?;
@@ -38,8 +39,10 @@ impl Deliveries {
         if fx.give_way(WriteKey::Delivery(id.clone()), due, || self.is_part_of_a_rush(delivery, due, now)) {
             return None;
         }
-        let update = self.decide_update(delivery, stored, upstream, fx)?;
-        self.inherited.remove(id);
+        let (update, is_inherited) = self.decide_update(delivery, stored, upstream, review, fx);
+        if !is_inherited {
+            self.inherited.remove(id);
+        }
         Some(update)
     }
 
@@ -71,28 +74,33 @@ impl Deliveries {
             && statuses().all(|status| status.state != UnitState::Failed)
     }
 
+    /// Returns the update, and whether it leaves standing the status of an earlier hub process.
     fn decide_update(
         &self,
         delivery: &CompiledDelivery,
         stored: StoredDelivery<'_>,
         upstream: Upstream<'_>,
+        mut review: Review<'_>,
         fx: &mut Effects,
-    ) -> Option<DeliveryUpdate> {
+    ) -> (DeliveryUpdate, bool) {
         let clusters = upstream.fleet.clusters;
-        let rollout = self.next_rollout(delivery, &stored, upstream.fleet, fx);
+        let advanced = self.advance_history(delivery, &stored, &mut review, fx);
+        let rollout = self.next_rollout(delivery, &stored, &advanced, upstream, review.trials, fx);
+        let history = self.conclude_history(delivery, advanced, rollout.as_ref(), clusters, fx);
         let facts = DeliveryFacts {
             delivery,
             states: self.states.of(&delivery.id).collect(),
             renders: &self.renders,
             dependant: self.catalog.blocking_dependant(delivery),
             rollout: rollout.as_ref(),
+            undo: history.undo_message(),
         };
         let unserved = upstream.tenants.unserved(delivery.id.namespace());
         let is_held = facts.dependant.is_some()
             || delivery.is_paused()
             || facts.states.iter().any(|(_, state)| state.holds_finalizer);
         if stored.goes_with_its_crd || delivery.is_deleting && (!is_held || unserved.is_some()) {
-            return Some(DeliveryUpdate::DropFinalizer);
+            return (DeliveryUpdate::DropFinalizer, false);
         }
 
         let earlier = stored.status.cloned().unwrap_or_default();
@@ -102,6 +110,7 @@ impl Deliveries {
                 compliance_state: Some(Compliance::NonCompliant),
                 // The rollout is kept, or else a revision that has failed would get another try when the grant returns.
                 rollout: earlier.rollout,
+                history: earlier.history,
                 ..DeliveryStatus::default()
             }
         } else {
@@ -109,11 +118,14 @@ impl Deliveries {
                 && self.inherited.contains(&delivery.id)
                 && earlier.observed_generation == stored.generation
                 && earlier.last_handled_reconcile_at == stored.request
+                && earlier.history.last_handled_undo == history.last_handled_undo
                 && (earlier.rollout == rollout || rollout.iter().any(|rollout| rollout.undecided));
             if may_stand && is_catching_up(&facts, clusters) {
-                return None;
+                let status = DeliveryStatus { history, ..earlier };
+                return (DeliveryUpdate::Status(status.into(), InstanceFields::default()), true);
             }
             DeliveryStatus {
+                history,
                 observed_inputs: self.observed_inputs(delivery, clusters),
                 ..facts.status(&earlier, fx.wall())
             }
@@ -125,29 +137,46 @@ impl Deliveries {
         };
         let fields =
             if delivery.instance.is_some() { facts.instance_fields() } else { InstanceFields::default() };
-        Some(DeliveryUpdate::Status(status.into(), fields))
+        (DeliveryUpdate::Status(status.into(), fields), false)
     }
 
     fn next_rollout(
         &self,
         delivery: &CompiledDelivery,
         record: &StoredDelivery<'_>,
-        fleet: Fleet<'_>,
+        advanced: &Advanced,
+        upstream: Upstream<'_>,
+        trials: &mut Trials,
         fx: &mut Effects,
     ) -> Option<RolloutStatus> {
         let stored = record.status.and_then(|status| status.rollout.as_ref());
         if delivery.spec.rollout.is_none() && !delivery.is_unreadable {
             return None;
-        } else if delivery.fault().is_some() || delivery.spec.dry_run || delivery.is_deleting {
+        } else if delivery.fault().is_some()
+            || delivery.spec.dry_run
+            || delivery.is_deleting
+            || advanced.changes_course
+        {
             return stored.map(undecided);
         } else if delivery.spec.suspend {
             return stored.map(suspended);
         }
-        let active_units = || delivery.active_components().map(|component| &component.unit);
+        let course = self.course(&delivery.id);
+        let replay = |number| self.detours.get(&delivery.id)?.replay(number).ok();
+        let active_units = |cluster| {
+            let replay = course.of(cluster).and_then(|detour| replay(detour.number));
+            replay.unwrap_or(delivery).active_components().map(|component| &component.unit)
+        };
+        // The checks of an instance are its Facade's, and so not a tenant's.
+        let identity = |cluster: &ClusterState| {
+            let access = upstream.tenants.access(delivery.id.namespace(), cluster.labels()).ok()?;
+            Some(if delivery.instance.is_some() { String::new() } else { delivery.identity(&access) })
+        };
         let selected = self.states.of(&delivery.id).filter(|(_, state)| state.is_selected());
         let destinations = selected.map(|(name, state)| RolloutDestination {
             name,
-            units: active_units().chain(&state.retiring).collect(),
+            units: active_units(name).chain(&state.retiring).collect(),
+            is_a_newcomer: course.is_a_newcomer(name),
             target: state.target,
             is_en_route: state.is_en_route,
             obstacle: state.lacks_a_dependency.then_some("waits for a Delivery that this one depends on"),
@@ -157,10 +186,14 @@ impl Deliveries {
             strategy: delivery.strategy.as_ref()?,
             stored,
             request: record.request.clone(),
-            revision: delivery.revision(),
+            revision: course.undo.map_or(Some(delivery), replay).and_then(CompiledDelivery::revision),
+            history: &advanced.history,
+            in_effect: advanced.in_effect,
+            is_undo: course.undo.is_some(),
+            identity: &identity,
             destinations: destinations.collect(),
         };
-        input.review(fleet, &self.settings.hub_id, fx)
+        input.review(upstream.fleet, &self.settings.hub_id, trials, fx)
     }
 }
 

@@ -1,22 +1,26 @@
 //! What the core asks the shell to do, and the results that come back.
 
-use std::{collections::HashSet, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::{Deserialize, Serialize};
 use spokesync_api::{ClusterIdentity, ValuesKind, names::ClusterName};
+use spokesync_expression::check::PassIf;
 use spokesync_proto::{
-    DesiredState, Digest, GroupKind, ObjectKey,
-    wire::{Lookup, Orders},
+    DesiredState, Digest, GroupKind, ObjectKey, UnitId,
+    wire::{Lookup, MetricQuery, Orders},
 };
 use spokesync_render::{
     Data,
-    fetch::{Fetch, FetchError, Reach, Snapshot},
+    fetch::{Fetch, FetchError, Post, Reach, Snapshot},
     render::{Configs, Failure, Rendered, Request},
 };
 use spokesync_runtime::{Event, Labels, Name, ResourceType, watch::Query};
 
-use crate::model::{DeliveryId, Key, OptionalWatch, WatchId, Watched, Write, WriteKey};
+use crate::model::{
+    DeliveryId, Key, OptionalWatch, OwnerId, Recording, RevisionId, WatchId, Watched, Write, WriteKey,
+};
 
 pub enum Action {
     /// Starts a watch, or stops it if there is no query.
@@ -33,6 +37,15 @@ pub enum Action {
     CheckInstallation,
     Fetch(Box<FetchJob>),
     Render(Box<RenderJob>),
+    /// Stores a revision's recording in Secrets.
+    SaveRevision(RevisionId, Recording),
+    LoadRevision(RevisionId),
+    /// Finds out whether the API server has checked the approver of an Approval that was created at this time.
+    Vouch(RequestId, Option<Time>),
+    /// Asks a cluster what it has run of these units. See `Read::runs`.
+    AskRuns(RequestId, ClusterName, UnitId),
+    Measure(Box<MeasureJob>),
+    Notify(Sending, Box<Post>),
     InstallAgent(Box<InstallJob>),
     /// Deletes the load balancers, and perhaps the volumes, of an enrolled cluster that is about to be deleted.
     Sweep(Box<SweepJob>),
@@ -114,8 +127,69 @@ pub struct FetchId {
     pub key: Key,
     /// The digest of the request. The key alone is not enough, as the Source may be recreated during the fetch.
     pub request: Digest,
-    /// Whether the fetch is for the revision that a Package is pinned to, and not for the Source's current revision.
-    pub is_pinned: bool,
+    pub purpose: FetchPurpose,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FetchPurpose {
+    /// The Source's current revision.
+    Source,
+    /// The revision that a Package is pinned to.
+    Package,
+    /// The revision that an owner's history has recorded.
+    Replay,
+}
+
+pub enum LoadError {
+    /// The API server cannot be reached, so nothing is known of the revision.
+    Unanswered,
+    Unusable(String),
+}
+
+/// Identifies an Approval or an Inspection.
+#[derive(Clone)]
+pub struct RequestId {
+    pub key: Key,
+    pub uid: String,
+}
+
+/// Identifies one notification of one Notifier.
+#[derive(Clone)]
+pub struct Sending {
+    pub notifier: RequestId,
+    pub id: i64,
+}
+
+/// Identifies one check on one cluster.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Measurement {
+    pub owner: OwnerId,
+    pub cluster: ClusterName,
+    pub check: String,
+}
+
+pub struct MeasureJob {
+    pub id: Measurement,
+    /// The `content` and the `since` of the cluster's admission.
+    pub turn: (String, Time),
+    pub subject: Probing,
+    /// The same query on clusters that still run the old revision.
+    pub baseline: Vec<Probing>,
+    pub pass_if: Arc<PassIf>,
+}
+
+/// One query to one cluster.
+pub struct Probing {
+    pub cluster: ClusterName,
+    pub identity: String,
+    pub query: MetricQuery,
+}
+
+pub struct MeasureDone {
+    pub id: Measurement,
+    pub turn: (String, Time),
+    /// Whether the measurement has passed, or why not. It is `None` if a cluster's link broke meanwhile.
+    pub result: Option<Result<(), String>>,
 }
 
 pub struct FetchJob {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 use spokesync_api::{
-    DeliverySpec, DeliveryStatus, FacadeSpec, LabelSelector, Reason,
+    DeliverySpec, DeliveryStatus, FacadeSpec, History, LabelSelector, Reason,
     names::{is_label_value, label},
 };
 use spokesync_render::render::{compile_status_field, merge};
@@ -139,7 +139,15 @@ pub fn read_status(status: &Map<String, Value>) -> DeliveryStatus {
             fields[name] = value.clone();
         }
     }
-    serde_json::from_value(fields).unwrap_or_default()
+    let history = read_history(status).unwrap_or_default();
+    DeliveryStatus { history, ..serde_json::from_value(fields).unwrap_or_default() }
+}
+
+/// The history in an instance's status, or `None` if fields of those names hold something else.
+pub fn read_history(status: &Map<String, Value>) -> Option<History> {
+    let fields =
+        History::FIELDS.into_iter().filter_map(|name| Some((name.to_owned(), status.get(name)?.clone())));
+    serde_json::from_value(Value::Object(fields.collect())).ok()
 }
 
 pub fn write_status(status: &DeliveryStatus) -> impl Iterator<Item = (String, Value)> {

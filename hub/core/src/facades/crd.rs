@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use kube::CustomResourceExt;
 use serde_json::{Map, Value, json};
-use spokesync_api::{Delivery, FacadeSpec, names::annotation};
+use spokesync_api::{Delivery, FacadeSpec, History, names::annotation};
 use spokesync_proto::Digest;
 use spokesync_runtime::RawObject;
 
@@ -50,6 +50,12 @@ pub fn generate_crd(spec: &FacadeSpec) -> Result<Option<Value>, String> {
         }
     }
     let parts = &mut schema["properties"];
+    // A schema may use these names for fields of its own. Its instances then have no history.
+    if History::FIELDS.iter().all(|name| parts["status"]["properties"].get(name).is_none()) {
+        for name in History::FIELDS {
+            parts["status"]["properties"][name] = status_schema(name).clone();
+        }
+    }
     parts["spec"]["properties"][NARROWING]["description"] =
         "Of the clusters that it would go to, only those that match any of these.".into();
     // Nothing in status can be required, as the hub writes status before it knows the values of `statusFrom`.
@@ -72,6 +78,20 @@ pub fn generate_crd(spec: &FacadeSpec) -> Result<Option<Value>, String> {
         "metadata": {"name": format!("{}.{}", spec.names.plural, spec.group), "annotations": annotations},
         "spec": crd_spec,
     })))
+}
+
+fn status_schema(name: &str) -> &'static Value {
+    &DELIVERY["schema"]["openAPIV3Schema"]["properties"]["status"]["properties"][name]
+}
+
+/// Whether this is the schema of the hub's own field of this name in a history.
+fn is_of_a_history(name: &str, schema: &Value) -> bool {
+    let has = |path: &str| schema.pointer(path).is_some();
+    match name {
+        "history" => has("/items/properties/number") && has("/items/properties/approvals"),
+        "undo" | "lastHandledUndo" => has("/properties/request"),
+        _ => false,
+    }
 }
 
 fn properties(schema: &mut Value) -> Result<&mut Map<String, Value>, String> {
@@ -157,6 +177,14 @@ impl StoredCrd {
         self.has_status && keeps_status_field(&self.schema, name)
     }
 
+    /// Whether the status keeps the fields of a history, and has not given their names another meaning.
+    pub fn keeps_history(&self) -> bool {
+        History::FIELDS.iter().all(|name| {
+            let declared = self.schema["properties"]["status"]["properties"].get(name);
+            self.keeps_status_field(name) && declared.is_none_or(|schema| is_of_a_history(name, schema))
+        })
+    }
+
     pub fn can_be_waited_for(&self) -> bool {
         OWN_STATUS.iter().all(|name| ["clusters", "rollout"].contains(name) || self.keeps_status_field(name))
     }
@@ -213,7 +241,11 @@ fn breakage(old: &Value, new: &Value, path: &str) -> Option<String> {
     }
     let inner = ["items", "additionalProperties"].into_iter().filter(|name| old[name].is_object());
     let inner = inner.map(|name| (format!("{path}[]"), &old[name], new.get(name)));
-    let fields = old["properties"].as_object().into_iter().flatten().filter(|(name, _)| !is_hubs(name));
+    let fields = old["properties"]
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(name, field)| !(is_hubs(name) || path == "status" && is_of_a_history(name, field)));
     let fields = fields.map(|(name, field)| (child(name), field, new["properties"].get(name)));
     let changed = inner.chain(fields).find_map(|(path, old, new)| match new {
         Some(new) => breakage(old, new, &path),

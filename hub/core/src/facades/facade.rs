@@ -153,7 +153,7 @@ impl Facade {
     }
 
     /// Whether all instances are known, so that an instance which is not in the cache does not exist.
-    pub(super) fn knows_all_instances(&self) -> bool {
+    pub fn knows_all_instances(&self) -> bool {
         self.instances.as_ref().is_some_and(Store::is_listed) || self.lacks_crd()
     }
 

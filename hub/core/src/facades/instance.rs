@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 use spokesync_api::{
-    Compliance, DeliveryStatus,
+    Compliance, DeliveryStatus, History,
     names::{CAVEAT, DELIVERY_FINALIZER},
 };
 use spokesync_proto::Digest;
 use spokesync_runtime::{ApiError, RawObject, abbreviate};
 
 use super::{
-    compiled::{read_status, write_status},
+    compiled::{read_history, read_status, write_status},
     crd::{OWN_STATUS, StoredCrd},
 };
 use crate::{
@@ -60,6 +60,12 @@ impl Instance {
         self.record.has_finalizer(DELIVERY_FINALIZER)
     }
 
+    pub fn keeps_history(&self, crd: &StoredCrd, status_from: &BTreeMap<String, String>) -> bool {
+        crd.keeps_history()
+            && History::FIELDS.iter().all(|name| !status_from.contains_key(*name))
+            && self.record.status.as_ref().is_none_or(|status| read_history(status).is_some())
+    }
+
     pub fn is_compliant(&self) -> bool {
         self.status.compliance_state == Some(Compliance::Compliant)
             && self.status.observed_generation == self.record.generation
@@ -103,6 +109,10 @@ impl Instance {
         wanted.extend(
             values.into_iter().chain(write_status(status)).filter(|(name, _)| crd.keeps_status_field(name)),
         );
+        if self.keeps_history(crd, status_from) {
+            wanted.retain(|name, _| !History::FIELDS.contains(&name.as_str()));
+            wanted.extend(json!(status.history).as_object().cloned().unwrap_or_default());
+        }
         if !crd.is_generated()
             && let Some(Value::Array(earlier)) = stored.get("conditions")
             && let Some(Value::Array(conditions)) = wanted.get_mut("conditions")

@@ -95,7 +95,12 @@ impl Facades {
         Some(StoredDelivery {
             generation,
             request: instance.record.reconcile_at(),
+            undo_request: instance.record.undo_request(),
+            labels: &instance.record.labels,
             status: Some(&instance.status),
+            keeps_history: facade
+                .crd()
+                .is_some_and(|crd| instance.keeps_history(crd, &facade.compiled.spec.status_from)),
             has_finalizer: instance.is_taken_on(),
             lacks_finalizer: !instance.is_taken_on() && !deleting && !facade.is_deleting,
             goes_with_its_crd: facade.is_losing_its_crd() && facade.loss == Loss::Stored && deleting,

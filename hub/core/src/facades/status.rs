@@ -125,6 +125,11 @@ fn service(facade: &Facade) -> Service {
             "a rollout is kept in status.rollout, which the CRD lacks".into(),
         );
     }
+    let steps = facade.compiled.spec.delivery.get("rollout").and_then(|rollout| rollout["steps"].as_array());
+    if steps.into_iter().flatten().any(|step| step["approval"].is_object()) && !crd.keeps_history() {
+        let message = "an approval is kept in status.history, for which the CRD has no room";
+        return refused(Reason::CRDMismatch, message.into());
+    }
     match facade.served_instances().find_map(|(id, instance)| Some((id, instance.fault()?))) {
         Some((id, error)) => refused(Reason::InvalidStatus, format!("{}: {error}", id.title())),
         None => Service::Served,

@@ -10,7 +10,7 @@ use spokesync_proto::Digest;
 use spokesync_render::{Data, render::Configs};
 use spokesync_runtime::{RawObject, watch::WatchEvent};
 
-use super::status::Status;
+use super::{recording::RecordedConfig, status::Status};
 
 /// Turns a templated name into a pattern of the form `start*end`, which covers every name that the template can expand
 /// to. Only the render knows the actual name. Returns `None` for a plain name.
@@ -59,6 +59,19 @@ pub enum ChangedNames {
 }
 
 impl ConfigCache {
+    /// A cache that has just these objects.
+    pub fn of_recorded(configs: &[RecordedConfig]) -> Self {
+        let mut cache =
+            Self { listed: [ValuesKind::ConfigMap, ValuesKind::Secret].into(), ..Self::default() };
+        for RecordedConfig { kind, name, data } in configs {
+            let version = Digest::of(serde_json::json!(data).to_string());
+            let data = data.iter().map(|(key, value)| (key.clone(), value.0.clone()));
+            cache.versions.insert((*kind, name.clone()), version.to_string());
+            cache.data.insert((*kind, name.clone()), Data::new(data.collect()));
+        }
+        cache
+    }
+
     pub fn observe(
         &mut self,
         kind: ValuesKind,

@@ -5,13 +5,14 @@ use std::{hash::Hash, sync::Arc};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
 use spokesync_api::{
-    Binding, BindingPolicy, CombinedStatus, CustomTransform, Delivery, Facade, FleetReport, Package, Source,
-    StatusCollector, TenantGrant, ValuesKind, WorkloadCluster, names::PROPERTIES_NAMESPACE,
+    Approval, Binding, BindingPolicy, CombinedStatus, CustomTransform, Delivery, Facade, FleetReport,
+    Inspection, Notifier, Package, Source, StatusCollector, TenantGrant, ValuesKind, WorkloadCluster,
+    names::PROPERTIES_NAMESPACE,
 };
 use spokesync_proto::{GroupKind, wire::ResourcePattern};
 use spokesync_runtime::{RawObject, ResourceType, View, discovery::Served, watch::Query};
 
-use super::notice::Synopsis;
+use super::{notice::Synopsis, recording::REVISION_SECRET};
 
 macro_rules! control_kinds {
     ($($kind:ident => $row:expr,)*) => {
@@ -47,6 +48,9 @@ control_kinds! {
     Packages => KindRow::of::<Package>().taker().summarized(Synopsis::by_conditions),
     Facades => KindRow::of::<Facade>().vital().taker().summarized(Synopsis::by_conditions),
     Grants => KindRow::of::<TenantGrant>().vital().taker().summarized(Synopsis::by_conditions),
+    Notifiers => KindRow::of::<Notifier>().dispensable().summarized(Synopsis::by_conditions),
+    Approvals => KindRow::of::<Approval>().dispensable(),
+    Inspections => KindRow::of::<Inspection>().dispensable(),
     PropertyConfigMaps => KindRow::of::<ConfigMap>().within(PROPERTIES_NAMESPACE).dispensable(),
     PropertySecrets => KindRow::of::<Secret>().within(PROPERTIES_NAMESPACE).dispensable(),
 }
@@ -113,7 +117,8 @@ impl ControlKind {
 }
 
 /// The types of Secret that no Delivery can read. Secrets of some of these types are also large or numerous.
-const PRIVATE_SECRETS: [&str; 9] = [
+const PRIVATE_SECRETS: [&str; 10] = [
+    REVISION_SECRET,
     "spokesync.io/agent-kinds",
     "spokesync.io/former-clusters",
     "spokesync.io/ca",
@@ -137,6 +142,8 @@ pub enum OptionalWatch {
     /// The instances of the Facade with this name.
     Instances(Arc<str>),
     ClusterApi,
+    /// The metadata of the Secrets that hold revisions.
+    Revisions,
 }
 
 impl OptionalWatch {

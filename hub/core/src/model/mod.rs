@@ -6,6 +6,7 @@ mod key;
 mod kinds;
 mod notice;
 mod owner;
+mod recording;
 mod report;
 mod selector;
 mod settings;
@@ -26,6 +27,10 @@ pub use self::{
     },
     notice::{Notice, Synopsis},
     owner::{BindingName, DeliveryId, OwnerId},
+    recording::{
+        DeliveryRecording, PolicyRecording, REVISION_SECRET, RecordedChart, RecordedConfig, RecordedSource,
+        Recording, RevisionId,
+    },
     report::{AgentInfo, Holdings, Listing, ObjectProblem, ObjectStatus, Remains, Report, UnitReport},
     selector::{Match, Selector},
     settings::{Now, Settings},

@@ -15,7 +15,26 @@ pub enum OwnerId {
     Delivery(DeliveryId),
 }
 
+/// The form in which a revision's Secret names its owner.
+impl fmt::Display for OwnerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Binding(name) => write!(f, "Binding/{name}"),
+            Self::Delivery(id) => write!(f, "Delivery/{id}"),
+        }
+    }
+}
+
 impl OwnerId {
+    /// Reads what `Display` writes.
+    pub fn parse(text: &str) -> Option<Self> {
+        match text.split_once('/')? {
+            ("Binding", name) => Some(Self::Binding(name.into())),
+            ("Delivery", id) => Some(Self::Delivery(DeliveryId(id.into()))),
+            _ => None,
+        }
+    }
+
     pub fn of_unit(unit: &UnitId) -> Option<Self> {
         match unit.as_binding() {
             Some(name) => Some(Self::Binding(name.into())),

@@ -54,6 +54,8 @@ pub struct UnitReport {
     pub unhealthy: Vec<ObjectProblem>,
     pub reversion: Reversion,
     pub reverted_to: String,
+    /// See `SetUnit::revision`.
+    pub revision: u64,
     pub removing: bool,
     /// Whether the report arrived on the cluster's current stream.
     pub is_fresh: bool,

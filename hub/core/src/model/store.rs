@@ -64,6 +64,11 @@ impl<K: Clone + Ord, V> Store<K, V> {
         self.entries.keys()
     }
 
+    /// The keys from this one on.
+    pub fn keys_from(&self, first: &K) -> impl Iterator<Item = &K> + use<'_, K, V> {
+        self.entries.range(first.clone()..).map(|(key, _)| key)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
         self.entries.iter()
     }
@@ -187,10 +192,15 @@ impl<Spec: DeserializeOwned + Default, Stored: DeserializeOwned> Record<Spec, St
         self.annotations.get(annotation::RECONCILE_AT).map(|at| abbreviate(at, 256)).unwrap_or_default()
     }
 
+    pub fn undo_request(&self) -> Option<&str> {
+        self.annotations.get(annotation::UNDO).map(String::as_str).filter(|request| request.len() <= 256)
+    }
+
     /// The object as templates see it, in their `owner` variable.
     pub fn as_owner(&self, resource: &ResourceType, spec: Value) -> Value {
         let mut annotations = self.annotations.clone();
         annotations.remove(annotation::LAST_APPLIED);
+        annotations.remove(annotation::UNDO);
         let Name { namespace, name } = &self.name;
         let metadata =
             json!({"namespace": namespace, "name": name, "labels": self.labels, "annotations": annotations});

@@ -34,6 +34,11 @@ pub enum WriteKey {
     Enrolment(Key),
     /// A tenant's Namespace. The hub writes the label `TENANT_SINCE` to it, which marks the namespace as guarded.
     Guard(String),
+    Approval(Key),
+    Inspection(Key),
+    Notifier(Key),
+    /// A Secret that holds a revision, by its name.
+    Revision(String),
     /// An object whose status is returned from clusters.
     Workload(ObjectKey),
 }

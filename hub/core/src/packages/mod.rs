@@ -19,15 +19,15 @@ use spokesync_runtime::{Name, watch::WatchEvent};
 pub use self::upgrade_path::{PackageVersion, Platform, UpgradePath, not_granted, version_label};
 use self::{
     package::{Package, SourceContent},
-    pins::{eldest_of_each_version, needs_own_fetch, pinned_artifact, snapshot_of, stored_pins},
+    pins::{eldest_of_each_version, needs_own_fetch, pinned_artifact, stored_pins},
     status::{PackageFacts, holder_of},
 };
 use crate::{
     clusters::Clusters,
-    effects::{Effects, FetchDone},
+    effects::{Effects, FetchDone, FetchPurpose},
     model::{Key, Settings, Status, Table, Write, WriteKey, key, name_of, namespace_of},
     queue::Urgency,
-    sources::{Demand, Demands, FetchDemand, Fetches, Reader, SourceChanges, Sources, url_of},
+    sources::{Demand, Demands, FetchDemand, FetchState, Fetches, Reader, SourceChanges, Sources, url_of},
     spec::sources_of,
     tenants::{TenantChanges, Tenants},
 };
@@ -62,7 +62,7 @@ pub struct Family<'a> {
 impl Packages {
     pub fn new(settings: Arc<Settings>) -> Self {
         Self {
-            pinned: Fetches::new(settings.limits, true),
+            pinned: Fetches::new(settings.limits, FetchPurpose::Package),
             settings,
             records: Table::default(),
             all: BTreeMap::new(),
@@ -226,7 +226,7 @@ impl Packages {
                 Some(SourceContent {
                     url: url_of(source.spec),
                     is_a_repository: source.spec.helm.is_some(),
-                    snapshots: [source.fetch].into_iter().chain(own_fetch).map(snapshot_of).collect(),
+                    snapshots: [source.fetch].into_iter().chain(own_fetch).map(FetchState::result).collect(),
                 })
             };
             let rival = eldest

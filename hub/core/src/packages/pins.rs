@@ -7,12 +7,11 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use spokesync_api::{
     ArtifactStatus, Condition, PackageSpec, PackageStatus, Reason, StageStatus, UnitState, names::annotation,
 };
-use spokesync_render::fetch::Snapshot;
 
 use super::upgrade_path::version_label;
 use crate::{
-    model::{Key, Record, Status, key},
-    sources::{FetchState, KnownSource},
+    model::{Key, Record, key},
+    sources::KnownSource,
 };
 
 pub type PackageRecord = Record<PackageSpec, PackageStatus>;
@@ -52,20 +51,13 @@ pub fn eldest_of_each_version<'a>(
     eldest.into_iter().map(|(version, record)| (version, record.name.name.as_str())).collect()
 }
 
-pub fn snapshot_of(fetch: &FetchState) -> Result<&Snapshot, Status> {
-    if let Some(trouble) = fetch.trouble() {
-        return Err(trouble);
-    }
-    fetch.snapshot().ok_or_else(|| Status::pending(Reason::Fetching, "it is being fetched"))
-}
-
 /// Whether the Source has moved on or fails, so that the pinned revision needs a fetch of its own.
 pub fn needs_own_fetch(source: &KnownSource<'_>, pin: &StageStatus, has_begun: bool) -> bool {
     // A chart is asked for by its exact version, so the Source's own fetch gets the pinned revision.
     if source.spec.helm.is_some() {
         return false;
     }
-    match snapshot_of(source.fetch) {
+    match source.fetch.result() {
         Ok(snapshot) => {
             snapshot.artifact.as_ref().is_none_or(|files| format!("sha256:{}", files.digest) != pin.digest)
         }

@@ -40,6 +40,9 @@ pub struct CompiledBinding {
 fn compile_policy(policy: &PolicyRecord) -> Result<(Rule, Option<Strategy>), Vec<String>> {
     let spec = policy.spec.as_ref().map_err(|error| vec![error.clone()])?;
     match (Rule::of_policy(spec), spec.rollout.as_ref().map(Strategy::compile).transpose()) {
+        (_, Ok(Some(strategy))) if strategy.steps.iter().any(|step| !step.tests.is_empty()) => {
+            Err(vec!["spec.rollout: a helmTest check needs a chart, which only a Delivery has".into()])
+        }
         (Ok(rule), Ok(strategy)) => Ok((rule, strategy)),
         (rule, strategy) => Err(rule.err().into_iter().chain(strategy.err()).flatten().collect()),
     }

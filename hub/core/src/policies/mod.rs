@@ -6,7 +6,9 @@ pub mod customize;
 mod departures;
 mod orphaning;
 mod queries;
+mod replay;
 pub mod resolve;
+mod revisions;
 mod status;
 mod transforms;
 mod unit;
@@ -36,10 +38,13 @@ use self::{
 use crate::{
     clusters::{ClusterChanges, ClusterState, Clusters},
     effects::{Action, BodyCache, BodyRequest, Effects},
-    model::{AssignmentChanges, BindingName, Kinds, Match, OwnerId, Settings, Table, WatchId, WriteKey},
+    history::{ReplayChanges, Replays},
+    model::{
+        AssignmentChanges, BindingName, Kinds, Match, OwnerId, RevisionId, Settings, Table, WatchId, WriteKey,
+    },
     placement::{Fleet, NewSelectors, PlacementChanges, Placements},
     queue::Urgency,
-    rollout::{GateChange, RolloutGate},
+    rollout::{GateChange, RolloutGate, fingerprint, number_of},
     tenants::{TenantChanges, Tenants},
 };
 
@@ -55,6 +60,8 @@ pub struct Policies {
     watched: BTreeSet<GroupKind>,
     customizer: Customizer,
     units: BTreeMap<BindingName, BindingUnit>,
+    /// The policies whose plan names an earlier revision.
+    replaying: BTreeSet<BindingName>,
     departures: Departures,
     /// The Bindings that have changed since the hub started, so that their stored status is outdated.
     outdated: BTreeSet<BindingName>,
@@ -103,6 +110,7 @@ impl Policies {
             watched: BTreeSet::new(),
             customizer: Customizer::default(),
             units: BTreeMap::new(),
+            replaying: BTreeSet::new(),
             departures: Departures::default(),
             outdated: BTreeSet::new(),
             observed: BTreeSet::new(),
@@ -144,12 +152,26 @@ impl Policies {
         self.resolver.note_marks(kind);
     }
 
-    pub fn next_job(&mut self) -> Option<CustomizeJob> {
-        self.customizer.next_job()
+    /// The next job, with its revision if it is for an earlier one.
+    pub fn next_job(&mut self) -> Option<(Option<RevisionId>, CustomizeJob)> {
+        for name in &self.replaying {
+            let Some(unit) = self.units.get_mut(name) else { continue };
+            for replay in unit.replays.values_mut().flatten() {
+                if let Some(job) = replay.customizer.next_job() {
+                    return Some((Some(replay.id.clone()), job));
+                }
+            }
+        }
+        Some((None, self.customizer.next_job()?))
     }
 
-    pub fn finish_job(&mut self, done: CustomizeDone) {
-        self.customizer.finish(done);
+    pub fn finish_job(&mut self, revision: Option<RevisionId>, done: CustomizeDone) {
+        let Some(revision) = revision else { return self.customizer.finish(done) };
+        if let Some(unit) = revision.owner.as_binding().and_then(|name| self.units.get_mut(name))
+            && let Some(Ok(replay)) = unit.replays.get_mut(&revision.number)
+        {
+            replay.customizer.finish(done);
+        }
     }
 
     fn recompile(&mut self, name: BindingName, clusters: &Clusters) {
@@ -215,6 +237,7 @@ impl Policies {
         cluster_changes: &ClusterChanges,
         placement_changes: &PlacementChanges,
         (tenants, tenant_changes): (&Tenants, &TenantChanges),
+        replays: (&Replays, &ReplayChanges),
         fx: &mut Effects,
     ) -> PolicyChanges {
         for namespace in &tenant_changes.namespaces {
@@ -234,6 +257,13 @@ impl Policies {
             self.update_unit(name, change, fleet, &mut changes.assignments, fx);
             self.request_status(name, Urgency::Outcome, fleet, fx);
         }
+        self.follow_replays(
+            replays,
+            (fleet, cluster_changes),
+            &changes.bindings,
+            &mut changes.assignments,
+            fx,
+        );
         for name in mem::take(&mut self.observed) {
             changes.records = true;
             changes.assignments.desired.extend(self.update_gate(&name, fleet));
@@ -340,6 +370,8 @@ impl Policies {
         let shortfall = |unit: &BindingUnit| [true, false].map(|is_offered| unit.falls_short(is_offered));
         let before = shortfall(unit);
         assignments.desired.extend(unit.conclude(&inputs, &compiled.options));
+        unit.mark =
+            unit.inputs_digest().map_or(0, |digest| number_of(&fingerprint(digest, &self.settings.hub_id)));
         if shortfall(unit) != before {
             assignments.statuses.extend(placement.selected.iter().cloned());
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use spokesync_api::names::ClusterName;
-use spokesync_proto::{DesiredState, Digest, GroupKind, UnitId};
+use spokesync_proto::{Clause, DesiredState, Digest, GroupKind, UnitId};
 
 use super::{
     Policies, compile::Records, customize::Customizer, resolve::Resolver, status::DestinationFacts,
@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     clusters::ClusterState,
+    history::Course,
     model::{Assignment, BindingName, Edit, OwnerId, hold},
     placement::{Fleet, Placements},
     rollout::RolloutGate,
@@ -69,6 +70,12 @@ impl Policies {
         }
         if let Some(unit) = self.units.get(name) {
             errors.extend_from_slice(&unit.errors);
+            if unit.course != Course::default() {
+                let selected = placements.of_binding(name).selected.iter();
+                let mut obstacles = selected.filter_map(|cluster| unit.detour(cluster)?.err());
+                errors
+                    .extend(obstacles.find(|obstacle| !obstacle.is_brief()).map(|obstacle| obstacle.message));
+            }
         }
         errors
     }
@@ -81,8 +88,9 @@ impl Policies {
         let secrets = workload.objects.keys().filter(|key| key.kind.is_secret());
         let salt = secrets.filter_map(|key| Some(self.resolver.catalog().entry(key)?.uid.as_bytes()));
         let destinations = placements.of_binding(name).selected.iter();
-        let offers =
-            Vec::from_iter(destinations.map(|cluster| (cluster, unit.target(cluster).unwrap_or_default())));
+        let offers = Vec::from_iter(
+            destinations.map(|cluster| (cluster, unit.newest(cluster).digest().unwrap_or_default())),
+        );
         let offers =
             offers.iter().flat_map(|(cluster, digest)| [cluster.as_str().as_bytes(), digest.as_bytes()]);
         let count = (workload.objects.len() as u64).to_be_bytes();
@@ -151,7 +159,12 @@ impl Policies {
     ) -> Option<usize> {
         let mut wanted = BTreeSet::new();
         for name in placements.bindings_on(cluster) {
-            if self.units.get(name)?.loading {
+            let unit = self.units.get(name)?;
+            if let Some(detour) = unit.course.of(cluster) {
+                wanted.extend(unit.replay(detour.number).ok()?.recording.unit.clauses().map(Clause::key));
+                continue;
+            }
+            if unit.loading {
                 return None;
             }
             let objects = &self.resolver.workload(name)?.objects;
@@ -165,7 +178,7 @@ impl Policies {
     }
 
     pub fn last_edit(&self, name: &str, cluster: &ClusterName) -> Option<Edit> {
-        let unit = self.units.get(name)?;
+        let unit = self.units.get(name).filter(|unit| unit.course.of(cluster).is_none())?;
         Some(Edit { digest: unit.target(cluster)?, seen_at: unit.changed_at? })
     }
 }

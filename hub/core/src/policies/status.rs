@@ -121,6 +121,7 @@ impl BindingFacts<'_> {
             waiting_for: waiting.map(|destination| destination.name.to_string()).take(MAX_PROBLEMS).collect(),
             content_digest: self.content_digest.clone(),
             rollout: None,
+            history: Default::default(),
         }
     }
 
@@ -206,6 +207,10 @@ impl BindingFacts<'_> {
                 Some((RolloutState::Paused, _)) => {
                     not_ready(Reason::ReconcilePaused, &format!("{progress}; the rollout is paused"))
                 }
+                Some((RolloutState::AwaitingApproval, step)) => not_ready(
+                    Reason::Creating,
+                    &format!("{progress}; the rollout awaits an approval at step {step}"),
+                ),
                 Some((RolloutState::Progressing, step)) => {
                     not_ready(Reason::Creating, &format!("{progress}; the rollout is at step {step}"))
                 }

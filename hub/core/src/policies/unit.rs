@@ -2,6 +2,7 @@
 //! what it has.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     mem,
     sync::Arc,
@@ -18,12 +19,14 @@ use spokesync_proto::{Clause, Digest, Directive, Manifest, ObjectKey, Reserved, 
 
 use super::{
     customize::{Customizer, Form},
+    replay::ReplayedUnit,
     resolve::{Resolver, Workload},
     status::DestinationFacts,
 };
 use crate::{
     clusters::{ClusterState, Link},
-    model::{Assignment, Status},
+    history::{Course, Inputs},
+    model::{Assignment, PolicyRecording, Recording, Status},
     placement::Placement,
     rollout::RolloutGate,
 };
@@ -67,6 +70,13 @@ pub struct BindingUnit {
     pub id: UnitId,
     /// What the policy's stored `status.rollout` allows, if the policy has a rollout.
     pub gate: Option<RolloutGate>,
+    pub course: Course,
+    pub replays: BTreeMap<i64, Result<ReplayedUnit, Status>>,
+    /// See `SetUnit::revision`.
+    pub mark: u64,
+    owns: bool,
+    /// What the unit reserves, if it has all that the Binding is known to ask for. Only then can it be a revision.
+    complete: Option<Arc<Reserved>>,
     /// The content for all clusters. Objects with templates are in it unexpanded.
     unit: Unit,
     templated: BTreeSet<ObjectKey>,
@@ -102,6 +112,11 @@ impl BindingUnit {
         Self {
             id: UnitId::binding(binding),
             gate: None,
+            course: Course::default(),
+            replays: BTreeMap::new(),
+            mark: 0,
+            owns: false,
+            complete: None,
             unit: Unit::default(),
             templated: BTreeSet::new(),
             awaited: BTreeSet::new(),
@@ -125,8 +140,61 @@ impl BindingUnit {
         self.unit.digest()
     }
 
-    pub fn directive(&self, cluster: &ClusterName) -> &Directive {
+    /// The directive for what the Binding selects now, whatever the cluster's course.
+    pub fn newest(&self, cluster: &ClusterName) -> &Directive {
         self.per_cluster.get(cluster).unwrap_or(&self.common)
+    }
+
+    pub fn replay(&self, number: i64) -> Result<&ReplayedUnit, Status> {
+        match self.replays.get(&number) {
+            Some(replay) => replay.as_ref().map_err(Status::clone),
+            None => Err(Status::pending(Reason::Loading, format!("revision {number} is being read"))),
+        }
+    }
+
+    /// The directive of the earlier revision that the cluster gets, if it gets one.
+    pub fn detour(&self, cluster: &ClusterName) -> Option<Result<Directive, Status>> {
+        let replay = self.replay(self.course.of(cluster)?.number);
+        Some(replay.and_then(|replay| replay.directive(cluster, self.owns)))
+    }
+
+    pub fn directive(&self, cluster: &ClusterName) -> Cow<'_, Directive> {
+        match self.detour(cluster) {
+            None => Cow::Borrowed(self.newest(cluster)),
+            Some(Ok(directive)) => Cow::Owned(directive),
+            // A revision that is being read may have any object.
+            Some(Err(obstacle)) if obstacle.is_brief() => Cow::Owned(Directive::hold(Reserved::everything())),
+            Some(Err(_)) => Cow::Owned(Directive::hold(Reserved::default())),
+        }
+    }
+
+    /// The digest of the unit as a revision, or `None` while the unit is not complete.
+    pub fn inputs_digest(&self) -> Option<Digest> {
+        self.complete.as_ref().map(|_| self.digest())
+    }
+
+    pub fn inputs(&self, selected: &BTreeSet<ClusterName>) -> Option<Inputs> {
+        let mut inputs = Inputs { digest: self.inputs_digest()?, ..Inputs::default() };
+        if !self.templated.is_empty() {
+            for cluster in selected {
+                if let Some(digest) = self.newest(cluster).digest() {
+                    inputs.vary(cluster.as_str(), digest);
+                }
+            }
+        }
+        Some(inputs)
+    }
+
+    pub fn recording(&self) -> Option<Recording> {
+        let reserved = self.complete.clone()?;
+        let recording =
+            PolicyRecording { unit: self.unit.clone(), templated: self.templated.clone(), reserved };
+        Some(Recording::Policy(recording.into()))
+    }
+
+    /// The gate that the cluster is behind, if any.
+    fn gate_of(&self, cluster: &ClusterName) -> Option<&RolloutGate> {
+        if self.course.is_a_newcomer(cluster) { None } else { self.gate.as_ref() }
     }
 
     /// Whether an error on the hub keeps something from a cluster. `is_offered` says whether that cluster is offered
@@ -142,12 +210,14 @@ impl BindingUnit {
 
     /// The cluster's directive as it is handed to the link, which includes the gate of the policy's rollout.
     pub fn staged_directive(&self, name: &ClusterName, cluster: &ClusterState) -> Directive {
-        let staging = self.gate.as_ref().map(|gate| {
+        let staging = self.gate_of(name).map(|gate| {
             let target = self.target(name);
             let confirmation = cluster.units.get(&self.id).filter(|report| Some(report.digest) == target);
             gate.for_cluster(name, target).staging(confirmation)
         });
-        Directive { staging, ..self.directive(name).clone() }
+        let directive = self.directive(name).into_owned();
+        let revision = if self.course.of(name).is_some() { directive.revision } else { self.mark };
+        Directive { staging, revision, ..directive }
     }
 
     pub fn destination_facts<'a>(
@@ -164,8 +234,7 @@ impl BindingUnit {
             offered: target.is_some(),
             report,
             in_rollout: self
-                .gate
-                .as_ref()
+                .gate_of(name)
                 .and_then(|gate| gate.for_cluster(name, target).status(last, report.is_some())),
         }
     }
@@ -180,6 +249,7 @@ impl BindingUnit {
         let cluster_status =
             destination.in_rollout.unwrap_or_else(|| Status::of_report(report, destination.connected));
         let status = match (is_offered, self.falls_short(is_offered)) {
+            (false, _) if let Some(Err(obstacle)) = self.detour(name) => obstacle,
             (false, true) => Status::failed(
                 Reason::NotSynced,
                 "the cluster keeps what it has; see the owner's status.errors",
@@ -263,6 +333,8 @@ impl BindingUnit {
             || renderings.any(|rendering| !rendering.pending.is_disjoint(&placement.selected));
         self.loading = is_reading || is_rendering;
         self.on_hold = true;
+        self.complete = None;
+        self.owns = options.owns;
         if self.loading {
             // A partial unit is never sent: it could lack a Namespace, or be followed by a template error. The last
             // directives can stay meanwhile, unless an object may be moving to this Binding from another one.
@@ -278,6 +350,7 @@ impl BindingUnit {
         let template_errors = self.template_errors(inputs, options);
         self.on_hold =
             options.mode != BindingMode::Live || !template_errors.is_empty() && !options.isolates_errors;
+        let has_gaps = !gaps.errors.is_empty() || !self.awaited.is_empty();
         self.errors = gaps.errors;
         self.remarks = gaps.remarks;
         self.errors
@@ -300,6 +373,7 @@ impl BindingUnit {
         }
         let reserved =
             Arc::new(reserve(self.awaited.iter().chain(self.undeliverable.keys()).cloned().collect()));
+        self.complete = (!has_gaps).then(|| reserved.clone());
         if self.templated.is_empty() {
             return self.say_to_all(
                 Directive { reserved, owns: options.owns, ..Directive::set(self.unit.clone()) },

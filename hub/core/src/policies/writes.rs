@@ -6,8 +6,8 @@ use k8s_openapi::{api::core::v1::Namespace, apimachinery::pkg::apis::meta::v1::O
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use spokesync_api::{
-    Binding, BindingPolicy, BindingStatus, RolloutStatus,
-    names::{ClusterName, annotation, label},
+    Binding, BindingPolicy, BindingStatus, Reason, RolloutStatus, Verdict,
+    names::{CAVEAT, ClusterName, annotation, label},
 };
 use spokesync_proto::UnitId;
 use spokesync_runtime::{Name, ResourceType};
@@ -23,10 +23,11 @@ use super::{
 use crate::{
     clusters::{Clusters, Link},
     effects::Effects,
+    history::{Advanced, Review},
     model::{BindingName, OwnerId, Record, Step, Write, WriteKey},
     placement::{Fleet, Placement},
     queue::{Due, Size, Urgency},
-    rollout::{RolloutDestination, RolloutInput, Target, undecided},
+    rollout::{RolloutDestination, RolloutInput, Target, Trials, undecided},
 };
 
 /// What returned status and combined status contribute to the status of one Binding.
@@ -81,6 +82,7 @@ impl Policies {
         &mut self,
         name: &BindingName,
         inputs: StatusInputs<'_>,
+        mut review: Review<'_>,
         fx: &mut Effects,
     ) -> Option<Write> {
         self.notice_edits(name, inputs.fleet, fx);
@@ -91,19 +93,35 @@ impl Policies {
         let binding = self.bindings.get(name);
         let is_cut = binding.is_some_and(|binding| binding.annotations.contains_key(annotation::TRUNCATED));
         let mut facts = self.facts(name, is_cut, inputs)?;
-        let rollout = self.next_rollout(name, inputs.fleet, fx);
+        let advanced = self.advance_history(name, inputs.fleet, &mut review, fx)?;
+        let rollout = self.next_rollout(name, &advanced, inputs.fleet, review.trials, fx);
+        let history = self.conclude_history(name, advanced, rollout.as_ref(), inputs.fleet, fx);
         // Only a policy with a rollout has a content digest in its status, because the digest costs a write for each
         // edit.
         if rollout.is_some() {
             facts.content_digest = self.content_digest(name, inputs.fleet.placements)?;
         }
         facts.rollout = rollout.as_ref();
-        let status = facts.status(policy.generation, policy.status.as_ref(), fx.wall());
-        let step = self.status_step(name, policy, BindingStatus { rollout, ..status }, inputs.fleet, fx);
+        let mut status = facts.status(policy.generation, policy.status.as_ref(), fx.wall());
+        if let Some(message) = history.undo_message() {
+            let stored = policy.status.as_ref().map_or(&[][..], |status| &status.conditions);
+            status
+                .conditions
+                .push(Verdict::new(CAVEAT, true, Reason::Undone, message).into_condition(stored, fx.wall()));
+        }
+        let step =
+            self.status_step(name, policy, BindingStatus { rollout, history, ..status }, inputs.fleet, fx);
         Some(policy.write::<BindingPolicy>(step))
     }
 
-    fn next_rollout(&self, name: &BindingName, fleet: Fleet<'_>, fx: &mut Effects) -> Option<RolloutStatus> {
+    fn next_rollout(
+        &self,
+        name: &BindingName,
+        advanced: &Advanced,
+        fleet: Fleet<'_>,
+        trials: &mut Trials,
+        fx: &mut Effects,
+    ) -> Option<RolloutStatus> {
         let records = self.records(name);
         let policy = records.policy?;
         let unit = self.units.get(name)?;
@@ -112,10 +130,20 @@ impl Policies {
         }
         let stored = records.stored_rollout();
         let Some(strategy) = &self.compiled.get(name)?.strategy else { return stored.map(undecided) };
+        if advanced.changes_course {
+            return stored.map(undecided);
+        }
+        let is_on_its_way =
+            |name| unit.detour(name).is_some_and(|it| it.is_err_and(|obstacle| obstacle.is_brief()));
         let destination = |name| RolloutDestination {
             name,
             units: vec![&unit.id],
-            target: unit.target(name).map_or(Target::Failed, Target::Known),
+            target: match unit.target(name) {
+                Some(digest) => Target::Known(digest),
+                None if is_on_its_way(name) => Target::Pending,
+                None => Target::Failed,
+            },
+            is_a_newcomer: unit.course.is_a_newcomer(name),
             is_en_route: false,
             obstacle: None,
         };
@@ -124,10 +152,17 @@ impl Policies {
             strategy,
             stored,
             request: policy.reconcile_at(),
-            revision: (!unit.on_hold).then(|| unit.digest()),
+            revision: match unit.course.undo {
+                Some(number) => unit.replay(number).ok().map(|replay| replay.recording.unit.digest()),
+                None => (!unit.on_hold).then(|| unit.digest()),
+            },
+            history: &advanced.history,
+            in_effect: advanced.in_effect,
+            is_undo: unit.course.undo.is_some(),
+            identity: &|_| Some(String::new()),
             destinations: fleet.placements.of_binding(name).selected.iter().map(destination).collect(),
         };
-        input.review(fleet, &self.settings.hub_id, fx)
+        input.review(fleet, &self.settings.hub_id, trials, fx)
     }
 
     pub fn write_binding(
@@ -252,10 +287,14 @@ impl Policies {
                     || status.rollout.iter().any(|rollout| rollout.undecided))
                 && stored.errors == status.errors
                 && stored.content_digest == status.content_digest
+                && stored.history.last_handled_undo == status.history.last_handled_undo
                 && fx.in_grace()
                 && self.awaits_reports(name, fleet)
         };
-        if record.status.as_ref().is_some_and(is_as_good) { None } else { record.set_status(status) }
+        match record.status.as_ref().filter(|stored| is_as_good(stored)) {
+            Some(stored) => record.set_status(BindingStatus { history: status.history, ..stored.clone() }),
+            None => record.set_status(status),
+        }
     }
 
     /// Whether nothing has changed for this Binding since an earlier hub process wrote its status, and some of the

@@ -5,7 +5,11 @@ use std::collections::HashMap;
 use spokesync_api::{Compliance, Reason, RolloutState, names::ClusterName};
 
 use super::{inputs::ReportInputs, notices::Notices};
-use crate::{model::ControlKind, queue::WriteQueue};
+use crate::{
+    model::ControlKind,
+    queue::WriteQueue,
+    standing::{OwnerState, Standing, Standings},
+};
 
 /// The reasons that are used as label values. Any other reason counts as `Other`, or an agent could add time series
 /// without limit.
@@ -51,6 +55,34 @@ pub struct FleetMetrics {
     pub sources: Counts,
     /// The number of rollouts, by `status.rollout.state`.
     pub rollouts: Counts,
+    pub owners: Vec<OwnerMetrics>,
+}
+
+pub struct OwnerMetrics {
+    /// The owner's kind, namespace and name.
+    pub labels: [String; 3],
+    pub state: OwnerState,
+    /// The number of the revision in effect, if the owner has a history.
+    pub revision: Option<i64>,
+    pub is_undone: bool,
+    pub clusters: i64,
+    pub updated: i64,
+    pub failed: i64,
+}
+
+impl OwnerMetrics {
+    fn new(owner: Standing<'_>) -> Self {
+        let Standing { kind, namespace, name, state, history, clusters, updated, failed, .. } = owner;
+        Self {
+            labels: [kind, namespace.into(), name.into()],
+            state,
+            revision: history.in_effect().map(|revision| revision.number),
+            is_undone: history.undo.is_some(),
+            clusters,
+            updated,
+            failed,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -120,7 +152,10 @@ impl FleetMetrics {
             .of_kind(ControlKind::Sources)
             .map(|noted| if noted.problem.is_some() { "failing" } else { "ready" });
         let rollouts = parts.assignments.gates().filter_map(|gate| Some(gate.stored.as_ref()?.state.name()));
+        let standings =
+            Standings { facades: parts.facades, policies: parts.policies, deliveries: parts.deliveries };
         Self {
+            owners: standings.all().map(OwnerMetrics::new).collect(),
             clusters,
             bindings: counts(["unsynced", "behind", "ready"], bindings),
             problems: counts(REASONS.iter().map(Reason::as_str).chain([OTHER_REASON]), problems.into_iter()),

@@ -18,7 +18,7 @@ use self::{cluster_writes::ClusterWrites, fleet_report::FleetReportState, notice
 pub use self::{
     fleet_report::Probed,
     inputs::ReportInputs,
-    metrics::{ClusterMetrics, FleetMetrics},
+    metrics::{ClusterMetrics, FleetMetrics, OwnerMetrics},
 };
 use crate::{
     clusters::{ClusterChanges, ClusterEvent},

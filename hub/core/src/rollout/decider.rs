@@ -4,11 +4,13 @@ use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use spokesync_api::{Admission, AdmissionPhase as Phase, RolloutState, RolloutStatus, StepProgress};
+use spokesync_api::{
+    Admission, AdmissionPhase as Phase, CheckProgress, Revision, RolloutState, RolloutStatus, StepProgress,
+};
 use spokesync_proto::wire::unit_report::Reversion;
 use spokesync_runtime::abbreviate;
 
-use super::strategy::Strategy;
+use super::{step::Verdict, strategy::Strategy, trials::Trial};
 
 /// The most clusters that may be updating at once, and the most failures that are tolerated. There is a limit because
 /// each of them is stored in the status.
@@ -17,9 +19,11 @@ const MAX_CAUSES: usize = 10;
 /// How long a cluster has to reconnect if its link breaks after the progress deadline, while it is healthy and only has
 /// to stay so for `minReadyDuration`.
 const TIME_TO_RETURN: Duration = Duration::from_secs(30);
+/// How long after the start of a turn a failed hook may still be one that failed before, and is about to run again.
+const TIME_TO_RERUN: Duration = Duration::from_secs(5);
 
 /// One of the owner's clusters, as a rollout's decision sees it. `target` and `content` are fingerprints.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Candidate<'a> {
     pub name: &'a str,
     pub step: usize,
@@ -38,6 +42,13 @@ pub struct Candidate<'a> {
     pub unhealthy_reason: String,
     pub eligibility: Eligibility,
     pub reversion: Reversion,
+    /// The cluster is being given the last approved revision, so its `target` is not the rollout's.
+    pub is_a_newcomer: bool,
+    /// The cluster has nothing of the owner, or is a newcomer that is not done yet.
+    pub lacks_content: bool,
+    pub has_failed_hook: bool,
+    /// The measurements that are under way on the cluster.
+    pub trial: Option<&'a Trial>,
 }
 
 /// Whether a cluster can take its turn.
@@ -64,6 +75,10 @@ pub struct DecisionInput<'a> {
     pub request: &'a str,
     /// The owner's clusters, in the order of their names.
     pub clusters: &'a [Candidate<'a>],
+    /// The owner's revisions, newest first.
+    pub history: &'a [Revision],
+    /// The revision that the targets are made from, or `None` while that is not in the history.
+    pub in_effect: Option<&'a Revision>,
     pub now: Timestamp,
 }
 
@@ -76,12 +91,27 @@ pub enum ClusterProgress {
     Skipped,
 }
 
+/// How one cluster's turn stands.
+enum TurnResult {
+    Open,
+    Passed,
+    Failed(String),
+    /// The turn has run out, and its content is no longer wanted.
+    Void,
+}
+
 /// A decision under way.
 pub struct Decider<'a> {
     pub input: &'a DecisionInput<'a>,
     pub steps: Vec<Vec<&'a Candidate<'a>>>,
     pub admissions: BTreeMap<&'a str, Admission>,
     pub review_at: Option<Timestamp>,
+    /// When each step that has a soak was done.
+    finished_at: Vec<Option<Time>>,
+    /// Until when the open step soaks, if it does.
+    pub soaks_until: Option<Timestamp>,
+    /// The clusters whose checks are to be measured.
+    pub on_trial: Vec<&'a Candidate<'a>>,
 }
 
 fn after(start: Timestamp, duration: Duration) -> Timestamp {
@@ -109,7 +139,15 @@ impl<'a> Decider<'a> {
         for cluster in input.clusters {
             steps[cluster.step].push(cluster);
         }
-        Self { input, steps, admissions: BTreeMap::new(), review_at: None }
+        Self {
+            input,
+            finished_at: vec![None; steps.len()],
+            steps,
+            admissions: BTreeMap::new(),
+            review_at: None,
+            soaks_until: None,
+            on_trial: Vec::new(),
+        }
     }
 
     pub fn cluster(&self, name: &str) -> Option<&'a Candidate<'a>> {
@@ -143,6 +181,10 @@ impl<'a> Decider<'a> {
         // `decision::suspended` stores this combination. Nothing was applied during the suspension, which is no fault
         // of the revision, so the deadlines start again.
         let was_suspended = stored.undecided && stored.state == RolloutState::Paused;
+        for (name, finished_at) in self.input.strategy.step_names().zip(&mut self.finished_at) {
+            let step = stored.steps.iter().find(|step| step.name == name);
+            *finished_at = step.and_then(|step| step.finished_at.clone());
+        }
         let mut has_other_content = false;
         for admission in &stored.admissions {
             let cluster = self.cluster(&admission.cluster);
@@ -159,7 +201,14 @@ impl<'a> Decider<'a> {
                     let has_moved_on = |cluster: &Candidate<'_>| {
                         cluster.content.as_ref().is_some_and(|content| *content != admission.content)
                     };
-                    is_current && cluster.is_some_and(|cluster| was_rolled_back || !has_moved_on(cluster))
+                    // A success during an undo has passed no check.
+                    let is_checked = |cluster: &&Candidate<'_>| {
+                        self.input.strategy.steps[cluster.step].verdict(&admission.checks) == Verdict::Passed
+                    };
+                    is_current
+                        && cluster
+                            .filter(is_checked)
+                            .is_some_and(|cluster| was_rolled_back || !has_moved_on(cluster))
                 }
                 // A cluster whose target changes while it updates still counts against `maxUnavailable`. Otherwise each
                 // edit could break one more cluster.
@@ -167,14 +216,19 @@ impl<'a> Decider<'a> {
             };
             has_other_content |= admission.phase == Phase::Failed && is_wanted == Some(false);
             let mut carried = admission.clone();
-            if is_retry && admission.phase == Phase::Failed {
-                carried.phase = Phase::Updating;
-                carried.cause = String::new();
+            // A cluster that has failed a check looks healthy, and must not pass for that if its content is wanted
+            // again.
+            let stays_suspect = !counts && !admission.failed_check.is_empty() && cluster.is_some();
+            if stays_suspect || is_retry && admission.phase == Phase::Failed {
+                carried.phase = if stays_suspect { Phase::Repairing } else { Phase::Updating };
+                carried.cause.clear();
+                carried.checks.clear();
+                carried.failed_check.clear();
                 carried.since = self.stamp();
             } else if was_suspended && is_under_way(admission) {
                 carried.since = self.stamp();
             }
-            if counts {
+            if counts || stays_suspect {
                 self.admissions.insert(admission.cluster.as_str(), carried);
             }
         }
@@ -217,51 +271,92 @@ impl<'a> Decider<'a> {
 
     pub fn judge(&mut self) {
         let mut causes = self.failures().filter(|failure| !failure.cause.is_empty()).count();
+        let mut passed = Vec::new();
         for (name, mut admission) in std::mem::take(&mut self.admissions) {
             if admission.phase != Phase::Succeeded
+                && admission.failed_check.is_empty()
                 && let Some(cluster) = self.cluster(name)
             {
-                let is_overtaken = cluster.still_wants(&admission) == Some(false);
-                match self.has_proved_healthy(cluster, &admission.content) {
-                    Some(true) => continue,
-                    Some(false) => {}
-                    None if !is_under_way(&admission) => {}
-                    None if !self.has_come(self.deadline(cluster, &admission)) => {}
-                    None if is_overtaken => continue,
-                    None => {
-                        let has_it = cluster.content.as_ref() == Some(&admission.content);
-                        let cause = match cluster.eligibility {
-                            Eligibility::Away(_) => &cluster.unhealthy_reason,
-                            _ if has_it => &cluster.unhealthy_reason,
-                            _ => "it has not confirmed the revision",
-                        };
+                match self.judge_turn(cluster, &mut admission) {
+                    TurnResult::Open => {}
+                    TurnResult::Void => continue,
+                    TurnResult::Passed => {
+                        passed.push((cluster, admission.checks));
+                        continue;
+                    }
+                    TurnResult::Failed(cause) => {
                         admission.phase = Phase::Failed;
-                        admission.cause = abbreviate(if causes < MAX_CAUSES { cause } else { "" }, 400);
+                        admission.cause = abbreviate(if causes < MAX_CAUSES { &cause } else { "" }, 400);
                         causes += 1;
                     }
                 }
             }
             self.admissions.insert(name, admission);
         }
-        for step in 0..self.steps.len() {
-            self.note_success(step);
+        // On a step with checks, only a turn that has passed them proves anything.
+        let has_checks = |cluster: &Candidate<'_>| self.input.strategy.steps[cluster.step].has_checks();
+        passed.retain(|(cluster, _)| has_checks(cluster));
+        let unchecked = self.input.clusters.iter().filter(|cluster| !has_checks(cluster));
+        passed.extend(unchecked.map(|cluster| (cluster, Vec::new())));
+        let mut has_success = Vec::from_iter((0..self.steps.len()).map(|step| self.has_success(step)));
+        for (cluster, checks) in passed {
+            has_success[cluster.step] = has_success[cluster.step] || self.note_success(cluster, checks);
         }
     }
 
-    /// Records one cluster of the step that has proved healthy with its target. The success is stored because that
-    /// cluster may be gone when a later decision looks for one.
-    fn note_success(&mut self, step: usize) {
-        if self.has_success(step) {
-            return;
+    fn judge_turn(&mut self, cluster: &'a Candidate<'a>, admission: &mut Admission) -> TurnResult {
+        let rules = &self.input.strategy.steps[cluster.step];
+        let is_overtaken = cluster.still_wants(admission) == Some(false);
+        let has_it = cluster.content.as_ref() == Some(&admission.content);
+        let trial = cluster.trial.filter(|trial| trial.is_of(admission));
+        if let Some(trial) = trial {
+            admission.checks.clone_from(&trial.progress);
         }
-        for cluster in self.steps[step].clone() {
-            if !self.admissions.contains_key(cluster.name)
-                && let Some(target) = &cluster.target
-                && self.has_proved_healthy(cluster, target) == Some(true)
-            {
-                return self.record(cluster, target, Phase::Succeeded);
+        let verdict = rules.verdict(&admission.checks);
+        if let Verdict::Failed(check) = verdict
+            && !is_overtaken
+        {
+            admission.failed_check = check.into();
+            let cause = trial.and_then(|trial| trial.causes.get(check)).map_or("", String::as_str);
+            return TurnResult::Failed(format!("check {check} has failed: {cause}"));
+        }
+        match self.has_proved_healthy(cluster, &admission.content) {
+            Some(true) if verdict == Verdict::Passed => TurnResult::Passed,
+            Some(true) if !is_overtaken => {
+                self.on_trial.push(cluster);
+                TurnResult::Open
             }
+            Some(_) => TurnResult::Open,
+            None if !is_under_way(admission) => TurnResult::Open,
+            None if has_it
+                && !is_overtaken
+                && cluster.has_failed_hook
+                && let Some((check, _)) = rules.tests.first()
+                && self.has_come(after(admission.since.0, TIME_TO_RERUN)) =>
+            {
+                TurnResult::Failed(format!("check {check} has failed: {}", cluster.unhealthy_reason))
+            }
+            None if !self.has_come(self.deadline(cluster, admission)) => TurnResult::Open,
+            None if is_overtaken => TurnResult::Void,
+            None if has_it || matches!(cluster.eligibility, Eligibility::Away(_)) => {
+                TurnResult::Failed(cluster.unhealthy_reason.clone())
+            }
+            None => TurnResult::Failed("it has not confirmed the revision".into()),
         }
+    }
+
+    /// Records the cluster as its step's success if it has proved healthy with its target, and returns whether it has.
+    /// The success is stored because that cluster may be gone when a later decision looks for one.
+    fn note_success(&mut self, cluster: &'a Candidate<'a>, checks: Vec<CheckProgress>) -> bool {
+        if !self.admissions.contains_key(cluster.name)
+            && let Some(target) = &cluster.target
+            && self.has_proved_healthy(cluster, target) == Some(true)
+        {
+            self.record(cluster, target, Phase::Succeeded);
+            self.admissions.entry(cluster.name).and_modify(|success| success.checks = checks);
+            return true;
+        }
+        false
     }
 
     fn record(&mut self, cluster: &'a Candidate<'a>, content: &str, phase: Phase) {
@@ -278,6 +373,8 @@ impl<'a> Decider<'a> {
             phase,
             healthy_content,
             cause,
+            checks: Vec::new(),
+            failed_check: String::new(),
         };
         self.admissions.insert(cluster.name, admission);
     }
@@ -337,19 +434,39 @@ impl<'a> Decider<'a> {
         // Steps after the last unfinished one need no success: their clusters all have the revision already, so there
         // is none left to protect.
         let last = (0..self.steps.len()).rfind(|step| self.has_any(*step, &unfinished));
-        let is_open =
-            |step: &usize| self.is_busy(*step) || !self.steps[*step].is_empty() && !self.has_success(*step);
+        let mut open_step = None;
+        for step in 0..self.steps.len() {
+            let soak = self.input.strategy.steps[step].soak;
+            let is_needed = open_step.is_none() && last.is_some_and(|last| step <= last);
+            let must_soak =
+                is_needed && !soak.is_zero() && last != Some(step) && !self.steps[step].is_empty();
+            let is_undone = self.is_busy(step) || !self.steps[step].is_empty() && !self.has_success(step);
+            if is_undone || soak.is_zero() {
+                self.finished_at[step] = None;
+            } else if self.finished_at[step].is_none() {
+                self.finished_at[step] = Some(self.stamp());
+            }
+            if is_needed && is_undone {
+                open_step = Some(step);
+            } else if must_soak && let Some(Time(finished)) = self.finished_at[step] {
+                let end = after(finished, soak);
+                if !self.has_come(end) {
+                    self.soaks_until = Some(end);
+                    open_step = Some(step);
+                }
+            }
+        }
         let failing = || {
             (0..self.steps.len()).find(|step| self.has_any(*step, &[ClusterProgress::Failed])).unwrap_or(0)
         };
-        last.and_then(|last| (0..=last).find(is_open)).or_else(|| self.has_too_many_failures().then(failing))
+        open_step.or_else(|| self.has_too_many_failures().then(failing))
     }
 
     pub fn must_stop(&self, step: usize) -> bool {
         let has_only_failures = self.has_any(step, &[ClusterProgress::Failed])
             && !self.is_busy(step)
             && !self.has_any(step, &[ClusterProgress::Updated]);
-        self.has_too_many_failures() || has_only_failures
+        !self.input.strategy.is_undo && (self.has_too_many_failures() || has_only_failures)
     }
 
     pub fn admit(&mut self, step: usize) {
@@ -358,8 +475,17 @@ impl<'a> Decider<'a> {
         let mut budget = self.input.strategy.max_unavailable.of(clusters.len()).max(1).saturating_sub(used);
         let under_way = self.admissions.values().filter(|admission| is_under_way(admission)).count();
         let mut room = MAX_LISTED.saturating_sub(under_way);
+        let is_approved = self.is_approved(step);
+        let has_checks = self.input.strategy.steps[step].has_checks();
+        // Without a success the step would wait for ever. During a soak, a cluster that falls ill is judged again.
+        let has_success = self.has_success(step);
+        let is_soaking = self.soaks_until.is_some();
+        let mut needs_a_trial = has_checks && !has_success && !self.is_busy(step);
         for cluster in clusters {
             let Some(target) = &cluster.target else { continue };
+            if cluster.is_a_newcomer || !is_approved && cluster.content != cluster.target {
+                continue;
+            }
             let overtaken =
                 self.admissions.get(cluster.name).filter(|admission| admission.content != *target);
             let phase = match (overtaken, self.place(cluster), cluster.eligibility) {
@@ -369,11 +495,16 @@ impl<'a> Decider<'a> {
                     admission.phase
                 }
                 (None, ClusterProgress::Waiting, Eligibility::Unhealthy) if room > 0 => Phase::Repairing,
-                // The cluster has the revision but no admission, as after a retry that it missed. Unless it is admitted
-                // and so judged, the step would wait for ever.
+                // The cluster has the revision but no admission, as after a retry that it missed.
                 (None, ClusterProgress::Updated, Eligibility::Unhealthy)
-                    if room > 0 && !self.has_success(step) =>
+                    if room > 0 && (!has_success || is_soaking) =>
                 {
+                    self.finished_at[step] = None;
+                    self.soaks_until = None;
+                    Phase::Repairing
+                }
+                (None, ClusterProgress::Updated, Eligibility::Ready) if room > 0 && needs_a_trial => {
+                    needs_a_trial = false;
                     Phase::Repairing
                 }
                 (None, ClusterProgress::Waiting, Eligibility::Ready) if room > 0 && budget > 0 => {
@@ -394,10 +525,12 @@ impl<'a> Decider<'a> {
     }
 
     pub fn progress(&self) -> Vec<StepProgress> {
-        let progress = |(name, clusters): (&str, &Vec<&Candidate<'_>>)| {
+        let progress = |(index, name): (usize, &str)| {
+            let clusters = &self.steps[index];
             let mut step = StepProgress {
                 name: name.into(),
                 clusters: clusters.len() as i64,
+                finished_at: self.finished_at[index].clone(),
                 ..StepProgress::default()
             };
             for cluster in clusters {
@@ -411,7 +544,7 @@ impl<'a> Decider<'a> {
             }
             step
         };
-        let mut steps = Vec::from_iter(self.input.strategy.step_names().zip(&self.steps).map(progress));
+        let mut steps = Vec::from_iter(self.input.strategy.step_names().enumerate().map(progress));
         steps.pop_if(|rest| rest.clusters == 0);
         steps
     }

@@ -12,6 +12,8 @@ pub struct Decision {
     pub status: RolloutStatus,
     /// When the passing of time alone may next change the status.
     pub review_at: Option<Timestamp>,
+    /// The names of the clusters whose checks are to be measured.
+    pub on_trial: Vec<String>,
 }
 
 pub fn decide<'a>(stored: Option<&'a RolloutStatus>, input: &'a DecisionInput<'a>) -> Decision {
@@ -31,14 +33,19 @@ pub fn decide<'a>(stored: Option<&'a RolloutStatus>, input: &'a DecisionInput<'a
             open_step => open_step,
         }
     };
+    let mut awaiting = None;
     let state = match open_step {
         _ if is_rolled_back => RolloutState::RolledBack,
         Some(step) if decider.must_stop(step) && input.strategy.rolls_back => RolloutState::RolledBack,
         Some(step) if decider.must_stop(step) => RolloutState::Halted,
         _ if input.strategy.is_paused => RolloutState::Paused,
         Some(step) => {
-            decider.admit(step);
-            RolloutState::Progressing
+            let last = if input.strategy.is_undo { decider.steps.len() - 1 } else { step };
+            for step in step..=last {
+                decider.admit(step);
+                awaiting = awaiting.or_else(|| decider.awaited_approval(step));
+            }
+            if awaiting.is_some() { RolloutState::AwaitingApproval } else { RolloutState::Progressing }
         }
         None => RolloutState::Complete,
     };
@@ -51,7 +58,9 @@ pub fn decide<'a>(stored: Option<&'a RolloutStatus>, input: &'a DecisionInput<'a
         revision: input.revision.or(stored.map(|stored| &*stored.revision)).unwrap_or_default().into(),
         step: open_step.and_then(|step| input.strategy.step_names().nth(step)).unwrap_or_default().into(),
         state,
-        message: summary::message(&decider, state, open_step),
+        message: summary::message(&decider, state, open_step, awaiting.as_ref()),
+        awaiting,
+        newcomers: decider.newcomers(),
         updated: steps.iter().map(|step| step.updated).sum(),
         failed: decider.failures().count() as i64,
         steps,
@@ -60,7 +69,9 @@ pub fn decide<'a>(stored: Option<&'a RolloutStatus>, input: &'a DecisionInput<'a
         cycle: stored.map_or(0, |stored| stored.cycle).wrapping_add(has_just_completed.into()),
         admissions: decider.admissions.into_values().collect(),
     };
-    Decision { status, review_at: decider.review_at }
+    let on_trial = if state == RolloutState::RolledBack { &[][..] } else { &decider.on_trial };
+    let on_trial = on_trial.iter().map(|cluster| cluster.name.into()).collect();
+    Decision { status, review_at: decider.review_at, on_trial }
 }
 
 /// The status while no decision can be made.
@@ -73,5 +84,10 @@ pub fn suspended(stored: &RolloutStatus) -> RolloutStatus {
     if stored.state.has_failed() {
         return undecided(stored);
     }
-    RolloutStatus { state: RolloutState::Paused, message: "it has spec.suspend".into(), ..undecided(stored) }
+    RolloutStatus {
+        state: RolloutState::Paused,
+        message: "it has spec.suspend".into(),
+        awaiting: None,
+        ..undecided(stored)
+    }
 }

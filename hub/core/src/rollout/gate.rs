@@ -15,7 +15,7 @@ pub fn fingerprint(digest: Digest, salt: &str) -> String {
 }
 
 /// A fingerprint as a number, or zero if there is none.
-fn number_of(fingerprint: &str) -> u64 {
+pub fn number_of(fingerprint: &str) -> u64 {
     u64::from_str_radix(fingerprint, 16).unwrap_or_default()
 }
 
@@ -126,6 +126,14 @@ impl ClusterGate<'_> {
                 "the rollout has failed, but it has nothing to go back to, and keeps what it has",
             )),
             (Gate::Open, _)
+                if let Some(Admission { failed_check, cause, .. }) = failure
+                    && !failed_check.is_empty() =>
+            {
+                let message =
+                    if cause.is_empty() { &format!("check {failed_check} has failed") } else { cause };
+                Some(Status::failed(Reason::CheckFailed, message))
+            }
+            (Gate::Open, _)
                 if failure.is_some() && report.is_none_or(|report| !has_target || !report.is_healthy()) =>
             {
                 let confirmation = if has_target { report } else { None };
@@ -139,13 +147,19 @@ impl ClusterGate<'_> {
             _ if has_target => None,
             _ if state.has_failed() => waiting("the rollout has stopped, and it keeps what it has"),
             _ if state == RolloutState::Paused => waiting("the rollout is paused, and it keeps what it has"),
+            _ if state == RolloutState::AwaitingApproval => {
+                waiting("the rollout awaits an approval, and it keeps what it has")
+            }
             _ => waiting("it keeps what it has until its turn in the rollout"),
         }
     }
 }
 
 fn differences(old: Option<&RolloutStatus>, new: Option<&RolloutStatus>) -> GateChange {
-    let general = |status: &RolloutStatus| (status.cycle, status.state.has_failed().then_some(status.state));
+    let general = |status: &RolloutStatus| {
+        let is_told = status.state.has_failed() || status.state == RolloutState::AwaitingApproval;
+        (status.cycle, is_told.then_some(status.state))
+    };
     let only_in = |status: &RolloutStatus, other: &RolloutStatus| -> Vec<ClusterName> {
         let admissions = status.admissions.iter();
         let differing =

@@ -7,12 +7,12 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use spokesync_api::{FailurePolicy, RolloutSpec, names::LAST_STEP};
 use spokesync_runtime::Labels;
 
-use super::window::Window;
-use crate::model::Selector;
+use super::{step::StepRules, window::Window};
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Strategy {
-    steps: Vec<(String, Vec<Selector>)>,
+    /// The steps of the spec, and then the step for all other clusters.
+    pub steps: Vec<StepRules>,
     windows: Vec<Window>,
     pub max_unavailable: Amount,
     pub max_failures: Amount,
@@ -20,6 +20,8 @@ pub struct Strategy {
     pub deadline: Duration,
     pub rolls_back: bool,
     pub is_paused: bool,
+    /// See `for_undo`.
+    pub is_undo: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -65,13 +67,9 @@ impl Strategy {
             if !names.insert(&step.name) {
                 errors.push(format!("{field}: another step is named {}", step.name));
             }
-            let selectors = Selector::compile_all(
-                &step.cluster_selectors,
-                &format!("{field}.clusterSelectors"),
-                &mut errors,
-            );
-            steps.push((step.name.clone(), selectors));
+            steps.push(StepRules::compile(step, &field, &mut errors));
         }
+        steps.push(StepRules { name: LAST_STEP.into(), ..StepRules::default() });
         let windows = spec.windows.iter().enumerate().filter_map(|(index, window)| {
             Window::compile(window, &format!("spec.rollout.windows[{index}]"), &mut errors)
         });
@@ -84,6 +82,7 @@ impl Strategy {
             deadline: spec.progress_deadline.0,
             rolls_back: spec.on_failure == FailurePolicy::Rollback,
             is_paused: spec.paused,
+            is_undo: false,
         };
         if strategy.deadline.is_zero() {
             errors.push(
@@ -94,14 +93,35 @@ impl Strategy {
         if errors.is_empty() { Ok(strategy) } else { Err(errors) }
     }
 
+    /// The strategy while an undo is in force. An undo is what someone does in an emergency, so it goes to all steps at
+    /// once and waits for nothing but approvals.
+    pub fn for_undo(&self) -> Self {
+        let bare = |step: &StepRules| StepRules {
+            name: step.name.clone(),
+            selectors: step.selectors.clone(),
+            needs_approval: step.needs_approval,
+            ..StepRules::default()
+        };
+        Self {
+            steps: self.steps.iter().map(bare).collect(),
+            windows: Vec::new(),
+            max_unavailable: Amount::Percent(100),
+            max_failures: Amount::Percent(100),
+            min_ready: Duration::ZERO,
+            deadline: self.deadline,
+            rolls_back: false,
+            is_paused: false,
+            is_undo: true,
+        }
+    }
+
     pub fn step_names(&self) -> impl Iterator<Item = &str> {
-        self.steps.iter().map(|(name, _)| name.as_str()).chain([LAST_STEP])
+        self.steps.iter().map(|step| step.name.as_str())
     }
 
     pub fn step_of(&self, labels: &Labels) -> usize {
-        let selects =
-            |(_, selectors): &(_, Vec<Selector>)| selectors.iter().any(|selector| selector.matches(labels));
-        self.steps.iter().position(selects).unwrap_or(self.steps.len())
+        let selects = |step: &StepRules| step.selectors.iter().any(|selector| selector.matches(labels));
+        self.steps.iter().position(selects).unwrap_or(self.steps.len() - 1)
     }
 
     /// Returns a function that takes a cluster's labels and tells when the cluster's next maintenance window opens. The

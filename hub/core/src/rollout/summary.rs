@@ -1,11 +1,18 @@
 //! The human-readable `message` in a rollout's status.
 
-use spokesync_api::RolloutState;
+use std::collections::BTreeSet;
+
+use spokesync_api::{AwaitedApproval, RolloutState};
 use spokesync_proto::wire::unit_report::Reversion;
 
 use super::decider::{Candidate, ClusterProgress, Decider, Eligibility};
 
-pub fn message(decider: &Decider<'_>, state: RolloutState, open_step: Option<usize>) -> String {
+pub fn message(
+    decider: &Decider<'_>,
+    state: RolloutState,
+    open_step: Option<usize>,
+    awaiting: Option<&AwaitedApproval>,
+) -> String {
     let clusters = decider.input.clusters;
     let step = open_step.map_or(&[][..], |step| &decider.steps[step]);
     let in_step = |place| step.iter().copied().filter(move |cluster| decider.place(cluster) == place);
@@ -28,8 +35,30 @@ pub fn message(decider: &Decider<'_>, state: RolloutState, open_step: Option<usi
         }
         RolloutState::Paused => vec![Some("it has spec.rollout.paused".into())],
         RolloutState::Complete => vec![failure(decider), absence(skipped)],
+        RolloutState::AwaitingApproval => {
+            let need = |AwaitedApproval { step, revision }: &AwaitedApproval| {
+                format!("revision {revision} needs an approval for step {step}")
+            };
+            vec![awaiting.map(need), failure(decider)]
+        }
+        RolloutState::Progressing if let Some(end) = decider.soaks_until => {
+            vec![Some(format!("the step is done, and soaks until {end}")), failure(decider)]
+        }
+        RolloutState::Progressing
+            if let Some(step) = open_step.and_then(|it| decider.missing_approval(it)) =>
+        {
+            vec![Some(format!("step {step} can be approved once the inputs are complete and at rest"))]
+        }
         RolloutState::Progressing => {
-            let updating = names(in_step(ClusterProgress::Updating)).map(|names| format!("updating {names}"));
+            let on_trial = BTreeSet::from_iter(decider.on_trial.iter().map(|cluster| cluster.name));
+            let is_checked = |cluster: &&Candidate<'_>| on_trial.contains(cluster.name);
+            let updating = names(in_step(ClusterProgress::Updating).filter(|cluster| !is_checked(cluster)));
+            let checking = names(in_step(ClusterProgress::Updating).filter(is_checked));
+            let updating = match (updating, checking) {
+                (Some(updating), Some(checking)) => Some(format!("updating {updating}; checking {checking}")),
+                (Some(updating), None) => Some(format!("updating {updating}")),
+                (None, checking) => checking.map(|checking| format!("checking {checking}")),
+            };
             let waiting =
                 || names(in_step(ClusterProgress::Waiting)).map(|names| format!("waiting for {names}"));
             let stuck = || {

@@ -1,11 +1,12 @@
 //! Tests of the gate in a small simulated fleet, which records what really happened on each cluster.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use proptest::{prelude::*, strategy::Strategy as _, test_runner::RngSeed};
 use spokesync_api::{
-    Admission, AdmissionPhase, RolloutSpec, RolloutState, RolloutStatus, names::ClusterName,
+    Admission, AdmissionPhase, CheckProgress, GivenApproval, Revision, RolloutSpec, RolloutState,
+    RolloutStatus, names::ClusterName,
 };
 use spokesync_proto::{
     Digest,
@@ -16,12 +17,19 @@ use spokesync_runtime::Labels;
 use super::{
     Strategy,
     decider::{Candidate, DecisionInput, Eligibility},
-    decision::{decide, suspended},
+    decision::{Decision, decide, suspended},
     gate::{RolloutGate, admission_of, fingerprint},
+    trials::Trial,
 };
 use crate::model::testing::yaml;
 
 const STEPS: &str = "steps: [{name: first, clusterSelectors: []}, {name: second, clusterSelectors: []}]";
+
+/// The first step has a check and a soak, and the second needs an approval.
+const GUARDED_STEPS: &str = "steps: [
+    {name: first, clusterSelectors: [], soak: 10s,
+     checks: [{name: fast, prometheus: {url: 'http://p', query: up, passIf: 'true', count: 2, failureLimit: 1}}]},
+    {name: second, clusterSelectors: [], approval: {}}]";
 
 fn compile(spec: &str) -> Result<Strategy, Vec<String>> {
     Strategy::compile(&serde_json::from_value::<RolloutSpec>(yaml(&format!("{{{spec}}}"))).unwrap())
@@ -47,6 +55,10 @@ struct Cluster {
     at_risk_since: Option<Timestamp>,
     /// The contents with which the cluster has stayed healthy for long enough.
     proved: Vec<u32>,
+    /// The measurements of the cluster's turn, as the hub has them in memory.
+    trial: Option<Trial>,
+    /// The contents with which a measurement has passed on the cluster.
+    passed: Vec<u32>,
 }
 
 struct World {
@@ -56,6 +68,14 @@ struct World {
     request: String,
     stored: Option<RolloutStatus>,
     now: Timestamp,
+    history: Vec<Revision>,
+    /// The target of each cluster in each revision, by the revision's number.
+    targets: BTreeMap<i64, Vec<u32>>,
+    /// The revision that the targets are from, if that is in the history.
+    in_effect: Option<i64>,
+    is_undo: bool,
+    /// The clusters that the last decision has asked to be measured.
+    on_trial: Vec<String>,
 }
 
 impl World {
@@ -78,11 +98,25 @@ impl World {
             is_rendered: true,
             at_risk_since: None,
             proved: Vec::new(),
+            trial: None,
+            passed: Vec::new(),
         };
         let mut clusters = Vec::from_iter(names.map(cluster));
         clusters.sort_by_key(|cluster| cluster.name.clone());
-        let strategy = compile(&format!("{STEPS}, progressDeadline: 60s, {spec}")).unwrap();
-        Self { strategy, clusters, revision: 1, request: String::new(), stored: None, now }
+        let steps = if spec.starts_with("steps") { "" } else { &format!("{STEPS},") };
+        Self {
+            strategy: compile(&format!("{steps} progressDeadline: 60s, {spec}")).unwrap(),
+            clusters,
+            revision: 1,
+            request: String::new(),
+            stored: None,
+            now,
+            history: Vec::new(),
+            targets: BTreeMap::new(),
+            in_effect: None,
+            is_undo: false,
+            on_trial: Vec::new(),
+        }
     }
 
     fn gate(&self, cluster: &Cluster) -> Gate {
@@ -111,17 +145,32 @@ impl World {
                 Eligibility::Ready
             },
             reversion: Reversion::NotAsked,
+            is_a_newcomer: false,
+            lacks_content: cluster.is_connected && cluster.content.is_none(),
+            has_failed_hook: false,
+            trial: None,
         };
-        let clusters = &Vec::from_iter(
-            self.clusters
-                .iter()
-                .map(|cluster| Candidate { name: cluster.name.as_str(), ..candidate(cluster) }),
-        );
-        let strategy = &self.strategy;
+        let clusters = &Vec::from_iter(self.clusters.iter().map(|cluster| Candidate {
+            name: cluster.name.as_str(),
+            trial: cluster.trial.as_ref(),
+            ..candidate(cluster)
+        }));
+        let strategy = if self.is_undo { &self.strategy.for_undo() } else { &self.strategy };
         let revision = self.revision.to_string();
         let revision = self.clusters.iter().any(|cluster| cluster.is_rendered).then_some(&*revision);
-        let input = DecisionInput { strategy, revision, request: &self.request, clusters, now: self.now };
-        let status = decide(self.stored.as_ref(), &input).status;
+        let history = &self.history;
+        let in_effect = history.iter().find(|revision| Some(revision.number) == self.in_effect);
+        let input = DecisionInput {
+            strategy,
+            revision,
+            request: &self.request,
+            clusters,
+            history,
+            in_effect,
+            now: self.now,
+        };
+        let Decision { status, on_trial, .. } = decide(self.stored.as_ref(), &input);
+        self.on_trial = on_trial;
         self.stored = serde_json::from_value(serde_json::json!(status)).unwrap();
         assert_eq!(self.stored, Some(status), "it would be written again and again");
         let open = self.clusters.iter().filter(|cluster| self.gate(cluster) == Gate::Open);
@@ -163,6 +212,67 @@ impl World {
         self.revision += 1;
         for cluster in &mut self.clusters {
             cluster.target = content;
+        }
+        self.in_effect = None;
+        self.is_undo = false;
+        self
+    }
+
+    /// Makes a revision of the targets, unless they are one.
+    fn record(&mut self) -> &mut Self {
+        if self.in_effect.is_none() {
+            let number = self.history.len() as i64 + 1;
+            let fields =
+                format!("{{number: {number}, time: '{}', digest: '', result: Progressing}}", self.now);
+            self.history.insert(0, yaml(&fields));
+            self.targets.insert(number, self.clusters.iter().map(|cluster| cluster.target).collect());
+            self.in_effect = Some(number);
+        }
+        self
+    }
+
+    fn approve(&mut self, number: i64) -> &mut Self {
+        for revision in self.history.iter_mut().filter(|revision| revision.number == number) {
+            let time = revision.time.clone();
+            revision.approvals.push(GivenApproval {
+                step: "second".into(),
+                approver: "someone".into(),
+                time,
+            });
+        }
+        self
+    }
+
+    fn undo(&mut self, number: i64) -> &mut Self {
+        for (cluster, target) in self.clusters.iter_mut().zip(&self.targets[&number]) {
+            cluster.target = *target;
+        }
+        self.revision += 1;
+        self.in_effect = Some(number);
+        self.is_undo = true;
+        self
+    }
+
+    /// Makes one measurement on each of these clusters, if it is on trial.
+    fn measure(&mut self, names: &str, passes: bool) -> &mut Self {
+        let on_trial = |cluster: &&mut Cluster| self.on_trial.contains(&cluster.name.to_string());
+        let named = self.clusters.iter_mut().filter(|cluster| names.contains(cluster.name.as_str()));
+        for cluster in named.filter(on_trial) {
+            let admission = admission_of(self.stored.as_ref().unwrap(), cluster.name.as_str()).unwrap();
+            let running = cluster.trial.take().filter(|trial| trial.is_of(admission));
+            let mut progress = running.map_or(admission.checks.clone(), |trial| trial.progress);
+            progress.resize(1, CheckProgress { name: "fast".into(), ..CheckProgress::default() });
+            progress[0].passed += i64::from(passes);
+            progress[0].failed += i64::from(!passes);
+            cluster.passed.extend(cluster.content.filter(|_| passes));
+            cluster.trial = Some(Trial {
+                turn: (admission.content.clone(), admission.since.clone()),
+                progress,
+                causes: [("fast".into(), "it is slow".into())].into(),
+                queries: Vec::new(),
+                subject: (cluster.name.clone(), String::new()),
+                baseline: Vec::new(),
+            });
         }
         self
     }
@@ -292,6 +402,50 @@ fn a_pause_admits_nobody_and_the_time_of_a_suspension_does_not_count() {
     assert_eq!((world.wait(600).decide().as_str(), world.status().failed), ("a", 0));
 }
 
+/// A world whose canary has passed its check with the content 1, and has soaked.
+fn past_the_canary() -> World {
+    let mut world = World::new("a bc d", GUARDED_STEPS);
+    assert_eq!(world.record().decide(), "a");
+    assert_eq!(world.report("a", 1, true).wait(600).decide(), "a", "no measurement is no pass");
+    assert_eq!(world.measure("a", true).measure("a", false).decide(), "a");
+    assert_eq!(world.measure("a", true).decide(), "");
+    world.wait(9).decide();
+    assert_eq!((world.status().state, world.status().step.as_str()), (RolloutState::Progressing, "first"));
+    assert_eq!((world.wait(1).decide().as_str(), world.status().state), ("", RolloutState::AwaitingApproval));
+    world
+}
+
+#[test]
+fn an_approval_is_for_one_revision_and_guards_the_later_steps_too() {
+    assert_eq!(past_the_canary().approve(1).decide(), "b");
+    assert_eq!(past_the_canary().cut("bc").wait(600).decide(), "");
+
+    let mut world = past_the_canary();
+    assert_eq!(world.edit(2).record().approve(1).decide(), "a");
+    world.report("a", 2, true).decide();
+    world.measure("a", true).measure("a", true).decide();
+    assert_eq!(world.wait(10).decide(), "");
+    assert_eq!(world.status().awaiting.as_ref().map(|awaiting| awaiting.revision), Some(2));
+
+    world.each("c", |cluster| cluster.content = None).decide();
+    let newcomers = world.status().newcomers.iter().map(|it| (it.cluster.as_str(), it.revision));
+    assert_eq!(Vec::from_iter(newcomers), [("c", 1)]);
+    assert_eq!(world.undo(1).decide(), "abcd", "an undo waits for no check and no step");
+}
+
+#[test]
+fn a_failed_check_stands_although_the_cluster_is_healthy() {
+    let mut world = World::new("a b", GUARDED_STEPS);
+    world.record().approve(1).decide();
+    world.report("a", 1, true).decide();
+    world.measure("a", false).measure("a", false).decide();
+    assert_eq!(world.status().message, "a has failed: check fast has failed: it is slow");
+    assert_eq!((world.wait(600).decide().as_str(), world.status().state), ("a", RolloutState::Halted));
+    world.request = "now".into();
+    world.decide();
+    assert_eq!((world.status().state, &world.on_trial[..]), (RolloutState::Progressing, &["a".into()][..]));
+}
+
 #[test]
 fn a_spec_that_makes_no_sense_names_each_fault() {
     let window = |more: &str| format!("windows: [{{clusterSelectors: [], duration: 1h, {more}}}]");
@@ -301,6 +455,8 @@ fn a_spec_that_makes_no_sense_names_each_fault() {
         ("maxFailures: -1".into(), "maxFailures: -1"),
         ("progressDeadline: 0s".into(), "progressDeadline"),
         (STEPS.replace("second", "first"), "steps[1]: another step is named first"),
+        (GUARDED_STEPS.replace("'true'", "'result <'"), "steps[0].checks[0].prometheus: passIf"),
+        (GUARDED_STEPS.replace("url: 'http://p',", ""), "either url or service"),
         (window("schedule: '61 * * * *'"), "windows[0].schedule"),
         (window("schedule: '0 0 2 * * *'"), "five fields"),
         (window("schedule: ''"), "five fields"),
@@ -312,7 +468,7 @@ fn a_spec_that_makes_no_sense_names_each_fault() {
         (window("schedule: '@daily', timeZone: Etc/Unknown"), "timeZone"),
         (window("schedule: '@daily'").replace("1h", "0s"), "never be open"),
     ] {
-        let errors = compile(&spec).unwrap_err();
+        let errors = compile(&spec).err().unwrap();
         assert!(errors.len() == 1 && errors[0].contains(fault), "{spec}: {errors:?}");
     }
 }
@@ -358,6 +514,12 @@ enum Event {
     Restart,
     Retry,
     Pause(bool),
+    Record,
+    /// Approves the revision that is this many before the newest.
+    Approve(usize),
+    /// Goes back to the revision that is this many before the newest.
+    Undo(usize),
+    Measure(usize, bool),
 }
 
 fn event() -> impl proptest::strategy::Strategy<Value = Event> {
@@ -374,10 +536,21 @@ fn event() -> impl proptest::strategy::Strategy<Value = Event> {
     ]
 }
 
+fn guarded_event() -> impl proptest::strategy::Strategy<Value = Event> {
+    prop_oneof![
+        44 => event(),
+        4 => Just(Event::Record),
+        1 => (0..2usize).prop_map(Event::Approve),
+        1 => (1..12usize).prop_map(Event::Undo),
+        10 => (0..2usize, prop::bool::weighted(0.9)).prop_map(|(index, passes)| Event::Measure(index, passes)),
+    ]
+}
+
 impl World {
     fn undergo(&mut self, event: Event) {
         let name = |index: usize| self.clusters[index].name.to_string();
         match event {
+            Event::Decide if self.strategy.steps[1].needs_approval => self.decide_and_check_the_guards(),
             Event::Decide => self.decide_and_check(),
             Event::Report(index, is_healthy) => {
                 let cluster = &self.clusters[index];
@@ -390,10 +563,20 @@ impl World {
             }
             Event::Disconnect(index) => drop(self.cut(&name(index))),
             Event::Edit(content) => drop(self.edit(content)),
-            Event::EditOne(index, content) => self.clusters[index].target = content,
+            Event::EditOne(index, content) => {
+                self.clusters[index].target = content;
+                self.in_effect = None;
+                self.is_undo = false;
+            }
+            Event::Record => drop(self.record()),
+            Event::Approve(back) => drop(self.approve(self.history.len() as i64 - back as i64)),
+            Event::Undo(back) if back < self.history.len() => drop(self.undo(self.history[back].number)),
+            Event::Undo(_) => {}
+            Event::Measure(index, passes) => drop(self.measure(&name(index), passes)),
             Event::Wait(seconds) => drop(self.wait(seconds)),
             Event::Restart => {
                 for cluster in &mut self.clusters {
+                    cluster.trial = None;
                     if !cluster.is_connected {
                         cluster.content = None;
                     }
@@ -407,6 +590,31 @@ impl World {
             if cluster.healthy_since.is_some_and(|since| since + self.strategy.min_ready <= self.now) {
                 cluster.proved.extend(cluster.content);
             }
+        }
+    }
+
+    fn decide_and_check_the_guards(&mut self) {
+        let was_open = Vec::from_iter(self.clusters.iter().map(|cluster| self.gate(cluster) == Gate::Open));
+        self.decide();
+        for (index, cluster) in self.clusters.iter().enumerate() {
+            if cluster.step == 0
+                || self.gate(cluster) != Gate::Open
+                || cluster.content == Some(cluster.target)
+            {
+                continue;
+            }
+            let mut approved = self.history.iter().filter(|revision| revision.is_approved_for("second"));
+            assert!(
+                approved.any(|revision| self.targets[&revision.number][index] == cluster.target),
+                "{} gets what nobody has approved",
+                cluster.name
+            );
+            let mut canaries = self.clusters.iter().filter(|other| other.step == 0);
+            assert!(
+                was_open[index] || self.is_undo || canaries.any(|other| other.passed.contains(&other.target)),
+                "{} gets what has passed no check",
+                cluster.name
+            );
         }
     }
 
@@ -505,6 +713,20 @@ proptest! {
         events.into_iter().chain([Event::Pause(false), Event::Edit(9)]).for_each(|event| world.undergo(event));
         let round = (0..9).map(|index| Event::Report(index, true)).chain([Event::Wait(5), Event::Decide]);
         round.cycle().take(11 * 20).for_each(|event| world.undergo(event));
+        prop_assert_eq!((world.status().state, world.status().updated), (RolloutState::Complete, 9));
+    }
+
+    #[test]
+    fn in_any_order_of_events_nothing_gets_past_a_check_or_an_approval(
+        on_failure in prop::sample::select(vec!["Halt", "Rollback"]),
+        events in prop::collection::vec(guarded_event(), 0..300),
+    ) {
+        let mut world = World::new("ab ceh dfgi", &format!("{GUARDED_STEPS}, maxUnavailable: 50%, onFailure: {on_failure}"));
+        let end = [Event::Pause(false), Event::Edit(9), Event::Record, Event::Approve(0)];
+        events.into_iter().chain(end).for_each(|event| world.undergo(event));
+        let measure = [Event::Decide, Event::Measure(0, true), Event::Measure(1, true), Event::Wait(5)];
+        let round = (0..9).map(|index| Event::Report(index, true)).chain(measure);
+        round.cycle().take(13 * 15).for_each(|event| world.undergo(event));
         prop_assert_eq!((world.status().state, world.status().updated), (RolloutState::Complete, 9));
     }
 }

@@ -36,15 +36,23 @@ fn without_login(url: &str) -> String {
 /// An ID for the Source's repository. It is the same for the usual spellings of one git repository: over SSH or HTTPS,
 /// with or without `.git`. A chart repository has no ID, as a change to one chart moves nothing to another.
 pub fn repository_id(spec: &SourceSpec) -> Option<String> {
-    if spec.helm.is_some() {
-        return None;
+    spec.helm.is_none().then(|| repository_at(&url_of(spec)))
+}
+
+/// The ID of the repository at a URL.
+pub fn repository_at(url: &str) -> String {
+    let mut url = without_login(url).to_lowercase();
+    // As in `git@host:org/repo`.
+    if !url.contains("://")
+        && let Some((_, place)) = url.split_once('@')
+    {
+        url = place.replacen(':', "/", 1);
     }
-    let url = url_of(spec).to_lowercase();
     let (_, place) = url.split_once("://").unwrap_or(("", &url));
     let (host, path) = place.split_once('/').unwrap_or((place, ""));
     let host = host.split(':').next().unwrap_or(host);
     let place = format!("{host}/{}", path.trim_end_matches('/').trim_end_matches(".git"));
-    Some(format!("{:.16}", Digest::of(place).to_string()))
+    format!("{:.16}", Digest::of(place).to_string())
 }
 
 #[cfg(test)]

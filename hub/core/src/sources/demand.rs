@@ -13,6 +13,7 @@ pub enum Reader {
     Source(Key),
     Package(Key),
     Delivery(DeliveryId),
+    Notifier(Key),
     Enrolment,
     /// The probes of expanders, for the FleetReport.
     Probes,

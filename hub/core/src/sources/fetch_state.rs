@@ -13,7 +13,7 @@ use spokesync_runtime::{Backoff, Name, abbreviate};
 
 use super::address::repository_id;
 use crate::{
-    effects::{DeployKey, FetchDone, FetchId, FetchJob},
+    effects::{DeployKey, FetchDone, FetchId, FetchJob, FetchPurpose},
     model::{ConfigCache, Key, Status},
 };
 
@@ -73,6 +73,8 @@ pub struct FetchState {
     deploy_key: Option<DeployKey>,
     /// The digest that a suspended Source is frozen on.
     frozen_on: Option<String>,
+    /// See `has_lost_its_artifact`.
+    is_lost: bool,
     running: Option<RequestId>,
     /// The last request whose fetch has ended.
     answered: Option<RequestId>,
@@ -151,6 +153,7 @@ impl FetchState {
             is_outpaced: false,
             deploy_key: None,
             frozen_on: None,
+            is_lost: false,
             running: None,
             answered: None,
             backoff: Backoff::exact(Duration::from_secs(1), Duration::from_secs(60)),
@@ -163,6 +166,19 @@ impl FetchState {
 
     pub fn snapshot(&self) -> Option<&Snapshot> {
         self.snapshot.as_ref()
+    }
+
+    /// The snapshot if it is all that is asked for, and otherwise why it is not.
+    pub fn result(&self) -> Result<&Snapshot, Status> {
+        if let Some(trouble) = self.trouble() {
+            return Err(trouble);
+        }
+        self.snapshot().ok_or_else(|| Status::pending(Reason::Fetching, "it is being fetched"))
+    }
+
+    /// Whether the last fetch has brought other content than the Source is frozen on.
+    pub fn has_lost_its_artifact(&self) -> bool {
+        self.is_lost
     }
 
     pub fn public_key(&self) -> Option<&str> {
@@ -291,7 +307,7 @@ impl FetchState {
         true
     }
 
-    pub(super) fn start(&mut self, key: Key, is_pinned: bool) -> Option<FetchJob> {
+    pub(super) fn start(&mut self, key: Key, purpose: FetchPurpose) -> Option<FetchJob> {
         let FetchRequest { fetch, id } = self.request.as_ref().ok()?;
         if let Some(lag) = &mut self.lag {
             lag.is_catching_up = true;
@@ -302,7 +318,7 @@ impl FetchState {
         let previous = if has_same_spec { self.snapshot.clone() } else { None };
         self.running = Some(*id);
         Some(FetchJob {
-            id: FetchId { key, request: id.whole, is_pinned },
+            id: FetchId { key, request: id.whole, purpose },
             fetch: Fetch { previous, ..fetch.clone() },
             deploy_key: self.deploy_key.clone(),
             wants_public_key: is_new && is_ssh || self.deploy_key.is_some(),
@@ -331,8 +347,9 @@ impl FetchState {
         self.is_outpaced = is_overtaken && Some(fetched) != self.answered;
         self.answered = Some(fetched);
         self.public_key = public_key.or(self.public_key.take());
+        self.is_lost = result.as_ref().is_ok_and(|snapshot| self.has_moved(snapshot, &spec));
         match result {
-            Ok(snapshot) if self.has_moved(&snapshot, &spec) => self.error = Some(MOVED.into()),
+            Ok(_) if self.is_lost => self.error = Some(MOVED.into()),
             Ok(snapshot) => {
                 self.snapshot = Some(snapshot);
                 self.snapshot_request = Some(fetched);

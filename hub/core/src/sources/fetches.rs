@@ -7,7 +7,7 @@ use spokesync_runtime::Lanes;
 
 use super::fetch_state::{FetchDemand, FetchState};
 use crate::{
-    effects::{Action, Effects, FetchDone},
+    effects::{Action, Effects, FetchDone, FetchPurpose},
     model::{ConfigCache, Key, namespace_of},
 };
 
@@ -16,21 +16,15 @@ const FETCHES_OF_EACH_TENANT: usize = 2;
 
 pub struct Fetches {
     limits: Limits,
-    /// See `FetchId::is_pinned`.
-    are_pinned: bool,
+    purpose: FetchPurpose,
     states: BTreeMap<Key, FetchState>,
     /// The schedule of fetches, with a lane for each namespace.
     lanes: Lanes<String, Key>,
 }
 
 impl Fetches {
-    pub fn new(limits: Limits, are_pinned: bool) -> Self {
-        Self {
-            limits,
-            are_pinned,
-            states: BTreeMap::new(),
-            lanes: Lanes::new(|key| namespace_of(key).into()),
-        }
+    pub fn new(limits: Limits, purpose: FetchPurpose) -> Self {
+        Self { limits, purpose, states: BTreeMap::new(), lanes: Lanes::new(|key| namespace_of(key).into()) }
     }
 
     pub fn get(&self, key: &str) -> Option<&FetchState> {
@@ -81,7 +75,7 @@ impl Fetches {
 
     pub fn start_jobs(&mut self, fx: &mut Effects) {
         while let Some(key) = self.lanes.start(fx.now()) {
-            match self.states.get_mut(&key).and_then(|state| state.start(key.clone(), self.are_pinned)) {
+            match self.states.get_mut(&key).and_then(|state| state.start(key.clone(), self.purpose)) {
                 Some(job) => fx.act(Action::Fetch(job.into())),
                 None => self.lanes.finish(&key),
             }

@@ -29,14 +29,14 @@ use spokesync_render::{
 use spokesync_runtime::{RawObject, watch::WatchEvent};
 
 pub use self::{
-    address::{repository_id, url_of},
+    address::{repository_at, repository_id, url_of},
     demand::{ConfigName, Demand, Demands, Reader},
     fetch_state::{FetchDemand, FetchState},
     fetches::Fetches,
 };
 use self::{configs::DemandedConfigs, status::source_status, warnings::warnings};
 use crate::{
-    effects::{Effects, FetchDone},
+    effects::{Effects, FetchDone, FetchPurpose},
     model::{
         ChangedNames, ConfigCache, Key, Record, Settings, Status, Table, Write, WriteKey, name_of,
         namespace_of,
@@ -96,7 +96,7 @@ pub struct Expander<'a> {
 impl Sources {
     pub fn new(settings: Arc<Settings>) -> Self {
         Self {
-            fetches: Fetches::new(settings.limits, false),
+            fetches: Fetches::new(settings.limits, FetchPurpose::Source),
             settings,
             records: Table::default(),
             configs: DemandedConfigs::default(),

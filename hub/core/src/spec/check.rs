@@ -12,7 +12,7 @@ use spokesync_render::{
 
 use crate::{
     model::{Selector, Status},
-    rollout::Strategy,
+    rollout::{Strategy, covers},
 };
 
 pub fn is_in_cycle<'a, Next: IntoIterator<Item = &'a str>>(
@@ -25,6 +25,21 @@ pub fn is_in_cycle<'a, Next: IntoIterator<Item = &'a str>>(
         open.extend(next(node).into_iter().filter(|node| seen.insert(*node)));
     }
     seen.contains(start)
+}
+
+/// What is wrong with the checks of the Delivery's rollout, given its components.
+fn check_faults(spec: &DeliverySpec) -> Vec<String> {
+    let mut faults = Vec::new();
+    let checks = spec.rollout.iter().flat_map(|rollout| &rollout.steps).flat_map(|step| &step.checks);
+    for (name, test) in checks.filter_map(|check| Some((&check.name, check.helm_test.as_ref()?))) {
+        let is_missing = |name: &&String| spec.components.iter().all(|component| component.name != **name);
+        if let Some(missing) = test.components.iter().find(is_missing) {
+            faults.push(format!("check {name}: there is no component {missing}"));
+        } else if !spec.components.iter().any(|component| covers(test, component)) {
+            faults.push(format!("check {name}: no component has a chart to test"));
+        }
+    }
+    faults
 }
 
 /// Checks a Delivery's spec, and returns its compiled cluster selectors. `namespace` is the Delivery's namespace, and
@@ -58,6 +73,7 @@ pub fn check(spec: &DeliverySpec, namespace: &str, system: &str) -> Result<Vec<S
     {
         errors.extend(faults);
     }
+    errors.extend(check_faults(spec));
     if !errors.is_empty() {
         return Err(Status::failed(Reason::InvalidSpec, errors[..errors.len().min(5)].join("; ")));
     }

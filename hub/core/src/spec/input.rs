@@ -18,7 +18,7 @@ pub struct DeliveryInput {
 }
 
 /// How an instance of a Facade differs from a Delivery.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct InstanceTerms {
     pub facade: Arc<str>,
     pub facade_generation: i64,
@@ -36,7 +36,12 @@ pub struct StoredDelivery<'a> {
     pub generation: i64,
     /// The value of the `reconcile-at` annotation.
     pub request: String,
+    /// The value of the `undo` annotation.
+    pub undo_request: Option<&'a str>,
+    pub labels: &'a spokesync_runtime::Labels,
     pub status: Option<&'a DeliveryStatus>,
+    /// Whether the status has room for a history. An instance's may not.
+    pub keeps_history: bool,
     pub has_finalizer: bool,
     /// Whether the object has no finalizer, and can be given one.
     pub lacks_finalizer: bool,

@@ -121,7 +121,7 @@ impl Rig {
         let mut expansions = Vec::new();
         while let Some(job) = self.jobs.pop() {
             let done = job.run();
-            if let Done::Customized(done) = &done {
+            if let Done::Customized(_, done) = &done {
                 expansions.extend(
                     done.expansions
                         .iter()

@@ -4,7 +4,7 @@ use spokesync_api::{DeliverySpec, LabelSelector, names::ClusterName};
 
 use super::View;
 use crate::{
-    effects::FetchId,
+    effects::{FetchId, FetchPurpose},
     model::{DeliveryId, OwnerId, Selector},
     sources::Reader,
 };
@@ -33,8 +33,10 @@ impl<'a> View<'a> {
     /// Whether some Delivery may need what this fetch brings.
     pub fn needs(self, fetch: &FetchId) -> bool {
         let uses_packages = || self.deliveries.iter().any(|delivery| !delivery.packages.is_empty());
-        if fetch.is_pinned {
-            return uses_packages();
+        match fetch.purpose {
+            FetchPurpose::Package => return uses_packages(),
+            FetchPurpose::Replay => return true,
+            FetchPurpose::Source => {}
         }
         self.upstream
             .sources

@@ -127,6 +127,26 @@ impl<'a> View<'a> {
         desired
     }
 
+    /// Why the earlier revision that the owner is supposed to be at cannot be shown for all its clusters, if it cannot.
+    pub fn replay_error(self, owner: &OwnerId, number: i64) -> Option<String> {
+        let id = match owner {
+            OwnerId::Binding(name) => {
+                let unit = self.policies.unit(name)?;
+                return self.destinations(owner).find_map(|cluster| match unit.detour(cluster) {
+                    Some(detour) => detour.err().map(|obstacle| obstacle.message),
+                    None => Some("the policy is not valid as it is now; correct that first".into()),
+                });
+            }
+            OwnerId::Delivery(id) => id,
+        };
+        let spec = self.delivery_spec(id)?;
+        if spec.suspend || spec.dry_run {
+            return Some("a Delivery with suspend or dryRun renders no earlier revision".into());
+        }
+        let error = self.errors(owner).into_iter().next()?;
+        Some(format!("cannot render revision {number}: {error}"))
+    }
+
     /// Why the owner is not resolved or rendered in full. Clusters that fail alike share one error.
     pub fn errors(self, owner: &OwnerId) -> Vec<String> {
         let id = match owner {

@@ -48,6 +48,7 @@ use crate::{
 pub struct Prepared {
     chart: Arc<Chart>,
     helm: Helm,
+    runs_tests: bool,
     program: Option<PathBuf>,
     values: String,
     namespace: String,
@@ -181,8 +182,12 @@ impl Work<'_> {
         let values = to_yaml(&values);
         let namespace = recipe.namespace().to_owned();
         let name = release_name(&recipe.component.name, helm).to_owned();
-        let options =
+        let runs_tests = self.request.runs_tests;
+        let mut options =
             json!([namespace, name, helm.crds, helm.skip_hooks, recipe.component.namespace_mode]).to_string();
+        if runs_tests {
+            options += " with tests";
+        }
         let inputs = Digest::of_parts([chart.files.digest.as_bytes(), values.as_bytes(), options.as_bytes()]);
 
         // One component may have the same chart twice under one name.
@@ -194,6 +199,7 @@ impl Work<'_> {
         Ok(Prepared {
             chart,
             helm: helm.clone(),
+            runs_tests,
             program: renderer.helm.clone(),
             values,
             namespace,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::ensure;
-use spokesync_api::{CrdPolicy, Helm, names::annotation};
+use spokesync_api::{CrdPolicy, names::annotation};
 use spokesync_proto::wire::Api;
 use tokio::task::block_in_place;
 
@@ -105,8 +105,25 @@ fn is_in_crds(source: &str) -> bool {
     }
 }
 
+/// If the object is one of the chart's tests, makes it a hook that runs last in an install or an upgrade, and returns
+/// true.
+fn schedule_test(object: &mut serde_json::Value) -> bool {
+    const AFTER_ALL_HOOKS: i64 = 1_000_000_000;
+    let annotations = &object["metadata"]["annotations"];
+    let mut events = annotations[annotation::HELM_HOOK].as_str().unwrap_or_default().split(',');
+    if !events.any(|event| ["test", "test-success"].contains(&event.trim().to_lowercase().as_str())) {
+        return false;
+    }
+    let weight = annotations[annotation::HELM_HOOK_WEIGHT].as_str().and_then(|text| text.trim().parse().ok());
+    let weight = AFTER_ALL_HOOKS.saturating_add(weight.unwrap_or(0));
+    let annotations = &mut object["metadata"]["annotations"];
+    annotations[annotation::HELM_HOOK] = "post-install,post-upgrade,test".into();
+    annotations[annotation::HELM_HOOK_WEIGHT] = weight.to_string().into();
+    true
+}
+
 /// Parses helm's output into the stage's objects. This blocks the thread.
-pub fn parse(output: &str, helm: &Helm) -> anyhow::Result<Staged> {
+pub fn parse(output: &str, Prepared { helm, runs_tests, .. }: &Prepared) -> anyhow::Result<Staged> {
     let sources = Vec::from_iter(
         output.lines().zip(1..).filter_map(|(line, number)| Some((number, line.strip_prefix("# Source: ")?))),
     );
@@ -120,13 +137,19 @@ pub fn parse(output: &str, helm: &Helm) -> anyhow::Result<Staged> {
             && events.split(',').any(|event| EVENTS.contains(&event.trim().to_lowercase().as_str()))
     };
     let mut crds = BTreeSet::new();
-    objects.retain(|Object { place, object }| {
+    let mut has_tests = false;
+    objects.retain_mut(|Object { place, object }| {
+        if *runs_tests && schedule_test(object) {
+            has_tests = true;
+            return true;
+        }
         if is_in_crds(place) {
             // Several subcharts may bring the same CRD.
             return helm.crds != CrdPolicy::Skip && crds.insert(identity(object));
         }
         object["metadata"]["annotations"][annotation::HELM_HOOK].as_str().is_none_or(runs)
     });
+    ensure!(has_tests || !runs_tests, "a helmTest check is to run the chart's tests, and it has none");
     for Object { place, object } in &mut objects {
         anyhow::Context::with_context(clean(object), || place.clone())?;
     }

@@ -50,9 +50,9 @@ pub enum Objects {
 
 impl Objects {
     /// Returns the objects as a stage's output. This blocks the thread.
-    pub fn staged(&self, helm: &spokesync_api::Helm) -> anyhow::Result<Staged> {
+    pub fn staged(&self, stage: &super::Prepared) -> anyhow::Result<Staged> {
         match self {
-            Self::Shared(pure) => parse(&pure.text, helm),
+            Self::Shared(pure) => parse(&pure.text, stage),
             Self::Own(staged) => Ok(staged.clone()),
         }
     }

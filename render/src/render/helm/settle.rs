@@ -125,7 +125,7 @@ impl Runner<'_> {
         };
         let trace = session.trace;
         budget::rewind(self.view.budget);
-        let staged = block_in_place(|| parse(&text, &self.stage.helm))?;
+        let staged = block_in_place(|| parse(&text, self.stage))?;
         Ok((text, Output::new(staged, self.placement()), trace))
     }
 

@@ -243,7 +243,7 @@ impl Released<'_> {
     fn staged(&self) -> anyhow::Result<Staged> {
         match self {
             Self::Plain(staged) => Ok(Staged::clone(staged)),
-            Self::Chart { stage, revision, .. } => revision.objects.staged(&stage.helm),
+            Self::Chart { stage, revision, .. } => revision.objects.staged(stage),
         }
     }
 }

@@ -213,7 +213,11 @@ impl Visit<'_> for Metrics {
             let kind = match function.path.segments.last().unwrap().ident.to_string().as_str() {
                 "counter" | "counters" => "counter",
                 "durations" => "histogram",
-                "gauge" | "reading" => "gauge",
+                "gauge" | "reading" | "readings" => "gauge",
+                "per_owner" => {
+                    labels.push("`kind`, `owner_namespace`, `name`".into());
+                    "gauge"
+                }
                 "per_cluster" => {
                     labels.push("`cluster`".into());
                     "gauge"
@@ -248,6 +252,7 @@ fn generated_files_describe_every_metric() {
     );
     for (heading, prefix) in [
         ("Each cluster, on the leading hub", "spokesync_cluster_"),
+        ("Each policy, Delivery and instance, on the leading hub", "spokesync_owner_"),
         ("The hub", "spokesync_hub_"),
         ("The agent", "spokesync_agent_"),
         ("Both", ""),

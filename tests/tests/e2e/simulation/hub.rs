@@ -7,14 +7,19 @@ use std::{
 
 use fastrand::Rng;
 use serde_json::{Value, json};
+use spokesync_api::names::{annotation, label};
 use spokesync_hub_core::{
     Hub, Input,
-    effects::{Action, CatchUpFor, FetchDone, RenderDone, WatchChange},
+    effects::{Action, CatchUpFor, FetchDone, LoadError, RenderDone, WatchChange},
     job::Job,
-    model::{ControlKind, Kinds, Now, Settings, Step, WatchId, Watched, Write},
+    model::{ControlKind, Kinds, Now, Recording, RevisionId, Settings, Step, WatchId, Watched, Write},
 };
 use spokesync_proto::{DesiredState, wire::Orders};
-use spokesync_render::{Limits, fetch::Snapshot, render::Renderer};
+use spokesync_render::{
+    Limits,
+    fetch::{PostError, Snapshot},
+    render::Renderer,
+};
 use spokesync_runtime::{
     ApiError, RawObject, ResourceType,
     discovery::Served,
@@ -80,6 +85,11 @@ pub struct Side {
     pub git_is_down: bool,
     /// So many of the next attempts to catch up fail.
     pub failing_rounds: u32,
+    /// What each Secret of a revision holds, by its name.
+    pub recordings: BTreeMap<String, Vec<u8>>,
+    pub receiver_is_down: bool,
+    /// The notifications that have arrived, by their ID.
+    pub heard: BTreeMap<i64, Value>,
 }
 
 fn merge(target: &mut Value, patch: Value) {
@@ -99,6 +109,8 @@ fn covers(query: &Query, resource: &str, object: &Value) -> bool {
     let name = query.fields.strip_prefix("metadata.name=");
     query.resource.plural == resource
         && (query.namespace.is_empty() || object["metadata"]["namespace"] == *query.namespace)
+        && (query.labels != label::REVISION_OF
+            || object["metadata"]["labels"][label::REVISION_OF].is_string())
         && name.is_none_or(|name| object["metadata"]["name"] == name)
 }
 
@@ -319,6 +331,42 @@ impl Side {
             Action::Render(job) => {
                 let result = block_on(RENDERER.render(&job.request));
                 vec![Input::Rendered(RenderDone { delivery: job.delivery, id: job.id, result })]
+            }
+            Action::SaveRevision(id, recording) => {
+                let metadata = json!({
+                    "labels": {label::REVISION_OF: RevisionId::label_of(&id.owner)},
+                    "annotations": {annotation::OWNER: id.owner.to_string()},
+                });
+                self.write(
+                    "secrets",
+                    &format!("system/{}", id.secret()),
+                    Some(json!({"metadata": metadata})),
+                );
+                self.recordings.insert(id.secret(), recording.encode().unwrap());
+                vec![Input::RevisionSaved { id, may_succeed_later: false }]
+            }
+            Action::LoadRevision(id) => {
+                let secret = self.store.get("secrets", &format!("system/{}", id.secret()));
+                let recording = secret.map(|_| Recording::decode(&self.recordings[&id.secret()]).unwrap());
+                vec![Input::RevisionLoaded(id, recording.ok_or(LoadError::Unusable("it is gone".into())))]
+            }
+            Action::Vouch(id, _) => {
+                let result = if id.key.contains("forged") { Err("it is forged".into()) } else { Ok(()) };
+                vec![Input::Vouched(id, result)]
+            }
+            Action::Notify(sending, _) if self.receiver_is_down => {
+                let error = PostError { message: "it is down".into(), code: Some(503), retry_after: None };
+                vec![Input::Notified(sending, Err(error))]
+            }
+            Action::Notify(sending, post) => {
+                let event: Value = serde_json::from_str(&post.body).unwrap();
+                trace!("the receiver hears {event}");
+                assert_eq!(
+                    *self.heard.entry(sending.id).or_insert(event.clone()),
+                    event,
+                    "an ID is used again"
+                );
+                vec![Input::Notified(sending, Ok(()))]
             }
             _ => Vec::new(),
         }

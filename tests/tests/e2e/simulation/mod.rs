@@ -10,6 +10,7 @@ macro_rules! trace {
     };
 }
 
+mod approvals;
 mod cluster;
 mod deliveries;
 mod hub;
@@ -58,6 +59,7 @@ thread_local!(static IS_TRACED: Cell<bool> = const { Cell::new(false) });
 enum Mode {
     Policies,
     Rollouts,
+    Approvals,
     Deliveries,
     Releases,
 }
@@ -78,6 +80,11 @@ fn rare_seeds_of_rollouts() {
     for seed in [2890, 4444, 5872] {
         World::run(seed, Mode::Rollouts);
     }
+}
+
+#[test]
+fn simulation_of_approvals() {
+    simulate(Mode::Approvals, 50);
 }
 
 #[test]
@@ -109,7 +116,7 @@ fn simulate(mode: Mode, usual_seeds: u32) {
     assert_eq!(failed, [0; 0], "these seeds have failed");
     let [edits, faults, writes, rollbacks] = totals;
     println!(
-        "seeds {seeds}: {edits} edits, {faults} faults, {writes} writes by agents, {rollbacks} rollbacks checked"
+        "seeds {seeds}: {edits} edits, {faults} faults, {writes} writes by agents, {rollbacks} rollbacks or undos checked"
     );
 }
 
@@ -137,6 +144,8 @@ struct World {
     user: User,
     /// Takes the place of `user`.
     staged: Option<rollout::Staged>,
+    /// Takes the place of `user` in a world of approvals.
+    approver: Option<approvals::Approver>,
     /// Takes the place of `user` in a world of Deliveries.
     author: Option<deliveries::Author>,
     /// Takes the place of `user` in the world of a release.
@@ -160,6 +169,7 @@ impl World {
             // A change to a Delivery takes many more steps to arrive.
             let (steps, odds) = match mode {
                 Mode::Policies | Mode::Rollouts => (600, 200),
+                Mode::Approvals => (4000, 400),
                 Mode::Deliveries => (3000, 800),
                 Mode::Releases => (1500, 600),
             };
@@ -187,6 +197,7 @@ impl World {
             match mode {
                 Mode::Policies => world.settle(),
                 Mode::Rollouts => world.settle_rollout(),
+                Mode::Approvals => world.settle_approvals(),
                 Mode::Deliveries => world.settle_deliveries(),
                 Mode::Releases => world.settle_releases(),
             }
@@ -198,7 +209,7 @@ impl World {
             edits,
             faults,
             world.clusters.iter().map(|cluster| cluster.writes).sum(),
-            world.staged.map_or(0, |staged| staged.rollbacks),
+            world.staged.map_or(0, |staged| staged.rollbacks) + world.approver.map_or(0, |user| user.undos),
         ]
     }
 
@@ -213,6 +224,7 @@ impl World {
             deletion_brake,
             user,
             staged: None,
+            approver: None,
             author: None,
             operator: None,
             wanted,
@@ -247,6 +259,7 @@ impl World {
                 (0..10).for_each(|_| self.edit());
             }
             Mode::Rollouts => self.begin_rollouts(),
+            Mode::Approvals => self.begin_approvals(),
             Mode::Deliveries => self.begin_deliveries(),
             Mode::Releases => self.begin_releases(),
         }
@@ -255,6 +268,9 @@ impl World {
     fn edit(&mut self) {
         if let Some(staged) = &mut self.staged {
             return staged.edit(&mut self.hub, &mut self.random);
+        }
+        if let Some(approver) = &mut self.approver {
+            return approver.edit(&mut self.hub, &mut self.random);
         }
         if self.operator.is_some() {
             return self.edit_release();
@@ -356,7 +372,8 @@ impl World {
             (1, _, None) => self.clusters[index].start(self.random.u64(..), self.now.instant),
             (2, Some(hub), Some(agent)) if hub.core.is_warm() && self.streams[index].is_none() => {
                 trace!("{} connects", CLUSTERS[index]);
-                let hello = agent.core.open_stream(0).hello.unwrap();
+                let hello =
+                    agent.core.open_stream(self.now.instant, self.now.wall.as_second()).hello.unwrap();
                 hub.desired_states.remove(CLUSTERS[index]);
                 self.streams[index] =
                     Some(Stream { sender: Sender::new(&hello), down: VecDeque::new(), up: VecDeque::new() });
@@ -404,6 +421,7 @@ impl World {
                     hub::Call::Action(Action::Render(job)) if job.cluster.is_some() => {
                         vec![self.render_for_a_cluster(*job)]
                     }
+                    hub::Call::Action(Action::Measure(job)) => vec![self.measure(*job)],
                     call => self.hub.answer(call),
                 };
                 inputs.into_iter().for_each(|input| self.tell_hub(input));
@@ -451,6 +469,7 @@ impl World {
         self.allow_for_a_rollback();
         self.clusters[index].poll(self.now.instant);
         self.staged.iter().for_each(|staged| staged.check(&self.clusters));
+        self.approver.iter().for_each(|approver| approver.check(&self.clusters));
         Some(())
     }
 

@@ -66,6 +66,17 @@ pub struct CustomizerChanges {
 }
 
 impl Rendering {
+    fn new(recipe: Recipe, may_have_templates: bool) -> Self {
+        Self {
+            recipe,
+            form: None,
+            pending: BTreeSet::new(),
+            expanded: BTreeMap::new(),
+            failed: BTreeMap::new(),
+            may_have_templates,
+        }
+    }
+
     fn has(&self, cluster: &ClusterName) -> bool {
         self.pending.contains(cluster)
             || self.expanded.contains_key(cluster)
@@ -92,6 +103,25 @@ impl Rendering {
 }
 
 impl Customizer {
+    /// A customizer for a fixed set of objects that have templates, and whose transforms are done.
+    pub fn of_templates(manifests: impl Iterator<Item = Arc<Manifest>>) -> Self {
+        let rendering = |source: Arc<Manifest>| {
+            (source.key.clone(), Rendering::new(Recipe { source, removals: Arc::default() }, true))
+        };
+        Self { objects: manifests.map(rendering).collect(), ..Self::default() }
+    }
+
+    /// Has all objects expanded for the cluster, with these properties.
+    pub fn add_destination(&mut self, cluster: &ClusterName, properties: Arc<Properties>) {
+        if !self.objects.is_empty() {
+            self.set_properties(cluster, Some(properties));
+        }
+        for (key, rendering) in self.objects.iter_mut().filter(|(_, rendering)| !rendering.has(cluster)) {
+            rendering.pending.insert(cluster.clone());
+            self.queue.add(key);
+        }
+    }
+
     pub fn rendering(&self, key: &ObjectKey) -> Option<&Rendering> {
         self.objects.get(key)
     }
@@ -152,15 +182,7 @@ impl Customizer {
             self.changes.forms.insert(key.clone());
             self.objects.remove(key);
             let Some((recipe, may_have_templates)) = wanted else { return };
-            let rendering = Rendering {
-                recipe,
-                form: None,
-                pending: BTreeSet::new(),
-                expanded: BTreeMap::new(),
-                failed: BTreeMap::new(),
-                may_have_templates,
-            };
-            self.objects.insert(key.clone(), rendering);
+            self.objects.insert(key.clone(), Rendering::new(recipe, may_have_templates));
             self.queue.add(key);
         }
         if let Some(rendering) = self.objects.get(key).filter(|rendering| rendering.may_have_templates) {

@@ -297,9 +297,14 @@ fn change() -> impl Strategy<Value = Change> {
                 }
             },
         );
-    let policy = (selectors(2), vec(clause, 0..4)).prop_map(|(cluster_selectors, downsync)| {
-        BindingPolicySpec { adoption: Default::default(), cluster_selectors, downsync, rollout: None }
-    });
+    let policy =
+        (selectors(2), vec(clause, 0..4)).prop_map(|(cluster_selectors, downsync)| BindingPolicySpec {
+            adoption: Default::default(),
+            cluster_selectors,
+            downsync,
+            rollout: None,
+            history_limit: None,
+        });
     let key = (select(&KINDS[..]), word(&["a", "b"]), word(&["a", "b"])).prop_map(
         |((group, kind), namespace, name)| {
             GroupKind::new(group, kind).object(if is_namespaced(kind) { &namespace } else { "" }, &name)

@@ -1,0 +1,89 @@
+//! The agent's own short record of which revision each unit has run, and since when.
+
+use std::{collections::BTreeMap, time::Instant};
+
+use spokesync_proto::{
+    Commit, UnitChange, UnitId,
+    wire::{Runs, runs::Entry, unit_report::Reversion},
+};
+
+use super::{Agent, model::stored::Stint};
+
+const MAX_STINTS: usize = 10;
+/// The most entries in one answer, which keeps it small for a Delivery with many components.
+const MAX_ENTRIES: usize = 200;
+
+#[derive(Default)]
+pub struct History {
+    /// Each unit's stints, oldest first.
+    stints: BTreeMap<UnitId, Vec<Stint>>,
+    /// One moment on both clocks. The core is given the wall clock only when a stream opens.
+    clock: Option<(Instant, i64)>,
+}
+
+impl History {
+    pub fn remembering(stints: impl IntoIterator<Item = (UnitId, Vec<Stint>)>) -> Self {
+        Self { stints: stints.into_iter().collect(), clock: None }
+    }
+
+    pub fn set_clock(&mut self, now: Instant, unix_seconds: i64) {
+        self.clock = Some((now, unix_seconds));
+    }
+
+    pub fn of(&self, unit: &UnitId) -> Option<&Vec<Stint>> {
+        self.stints.get(unit)
+    }
+
+    /// The revision with which the unit's content came, or zero if that is not known.
+    pub fn revision_of(&self, unit: &UnitId) -> u64 {
+        self.of(unit).and_then(|stints| stints.last()).map_or(0, |stint| stint.revision)
+    }
+
+    /// Answers `Read::runs`.
+    pub fn answer(&self, wanted: &str) -> Runs {
+        let is_wanted =
+            |id: &UnitId| id.as_str() == wanted || wanted.ends_with('/') && id.as_str().starts_with(wanted);
+        let mut entries = Vec::new();
+        for (id, stints) in self.stints.iter().filter(|(id, _)| is_wanted(id)) {
+            entries.extend(stints.iter().rev().map(|stint| Entry {
+                unit: id.to_string(),
+                revision: stint.revision,
+                unix_seconds: stint.since,
+                is_rollback: stint.is_rollback,
+            }));
+        }
+        entries.sort_by_key(|entry| std::cmp::Reverse(entry.unix_seconds));
+        entries.truncate(MAX_ENTRIES);
+        Runs { entries }
+    }
+}
+
+impl Agent {
+    /// Begins a stint for each unit whose content a batch has changed.
+    pub(super) fn record_stints(&mut self, commit: &Commit, now: Instant) {
+        let since = self.history.clock.map_or(0, |(then, seconds)| {
+            seconds.saturating_add_unsigned(now.saturating_duration_since(then).as_secs())
+        });
+        for UnitChange { id, before } in commit {
+            let Some(unit) = self.receiver.units().get(id) else {
+                self.history.stints.remove(id);
+                continue;
+            };
+            if unit.held || unit.terms.as_ref().is_some_and(|terms| terms.rehearsal) {
+                continue;
+            }
+            let has_changed = before.as_ref().is_none_or(|before| before.content != unit.content);
+            let stints = self.history.stints.entry(id.clone()).or_default();
+            match stints.last_mut() {
+                // Content can come before the hub knows which revision it belongs to.
+                Some(last) if !has_changed && last.revision == 0 => last.revision = unit.revision,
+                Some(_) if !has_changed => {}
+                _ => {
+                    let is_rollback = self.staging.reversions.get(id) == Some(&Reversion::Done);
+                    stints.push(Stint { revision: unit.revision, since, is_rollback });
+                }
+            }
+            stints.drain(..stints.len().saturating_sub(MAX_STINTS));
+        }
+    }
+}

@@ -1,0 +1,70 @@
+use std::io::{self, IsTerminal};
+
+use anyhow::{Context, ensure};
+use serde_json::{Value, json};
+use spokesync_api::{Approval, ApprovalSpec, ApprovalStatus, AwaitedApproval};
+use spokesync_runtime::{Kube, KubeArgs, ResourceType};
+
+use super::{Revised, describe};
+use crate::{
+    names::{Namespaces, Reference},
+    output::plain,
+};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "It needs the verb approve on the owner, and the rights to create and watch Approvals.\n\n\
+                  Example:\n  spokesync rollout approve delivery/shop --revision 7"
+)]
+pub struct Approve {
+    /// A BindingPolicy, a Delivery or an instance whose rollout awaits an approval
+    #[arg(value_name = "KIND/NAME")]
+    owner: Reference,
+    /// Approve only if this is the revision that waits. Without it, a terminal is asked to confirm
+    #[arg(long)]
+    revision: Option<i64>,
+}
+
+/// The name by which the API server knows the user.
+async fn user_name(kube: &Kube) -> anyhow::Result<String> {
+    let reviews = ResourceType::new("authentication.k8s.io", "v1", "SelfSubjectReview", "selfsubjectreviews");
+    let review = kube
+        .create(&reviews, "", &json!({"apiVersion": reviews.api_version(), "kind": reviews.kind}))
+        .await?;
+    let review: Value = review.decode()?;
+    Ok(review["status"]["userInfo"]["username"].as_str().context("it gives no name")?.into())
+}
+
+impl Approve {
+    pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
+        let revised = Revised::find(&self.owner, args, namespaces).await?;
+        let title = revised.title();
+        let rollout = revised.status.rollout.as_ref().with_context(|| format!("{title} has no rollout"))?;
+        let AwaitedApproval { step, revision: number } = rollout.awaiting.clone().with_context(|| {
+            format!("{title} awaits no approval; its rollout is {}: {}", rollout.state, rollout.message)
+        })?;
+        if let Some(wanted) = self.revision {
+            ensure!(wanted == number, "it is revision {number} that awaits an approval, and not {wanted}");
+        }
+        let revision = revised.status.history.get(number).context("the revision has left the history")?;
+        eprintln!("Revision {number} of {title}, of {}, waits at step {}.", revision.time.0, plain(&step));
+        for part in describe(revision).split_terminator("; ") {
+            eprintln!("  {}", plain(part));
+        }
+        if self.revision.is_none() && io::stdin().is_terminal() {
+            eprint!("Approve it? [y/N] ");
+            let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
+            ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing is approved");
+        }
+
+        let approver =
+            user_name(&revised.kube).await.context("cannot learn from the API server who you are")?;
+        let done = format!("Approved revision {number} for step {} as {}.", plain(&step), plain(&approver));
+        let digest = revision.digest.clone();
+        let spec = ApprovalSpec { owner: revised.owner_name(), revision: number, digest, step, approver };
+        let ApprovalStatus { recorded, refusal } = revised.ask::<Approval, _>(spec).await?;
+        ensure!(recorded, "the approval does not count: {refusal}");
+        eprintln!("{done}");
+        Ok(())
+    }
+}

@@ -1,0 +1,20 @@
+//! Revisions: recording them, and delivering an earlier one again.
+//!
+//! An owner's `status.history` names its revisions, and a Secret holds what each was made from. As with a rollout, only
+//! the stored status decides what a cluster gets, so no restart can lose an undo or an approval.
+
+mod archive;
+mod outcome;
+mod plan;
+mod recorder;
+mod replays;
+
+#[cfg(test)]
+mod tests;
+
+pub use self::{
+    outcome::{ClusterStanding, conclude},
+    plan::{Course, Detour, Plan, Plans},
+    recorder::{Advanced, Inputs, Owner, Recorder, Review, limit_of},
+    replays::{Replay, ReplayChanges, Replays, unavailable},
+};

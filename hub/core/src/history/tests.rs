@@ -1,0 +1,151 @@
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use spokesync_api::{History, RevisionResult};
+use spokesync_proto::Digest;
+
+use super::{Inputs, Owner, Plan, Recorder, unavailable};
+use crate::{
+    effects::Effects,
+    model::{Now, OwnerId, Settings, Status},
+    requests::Approvals,
+};
+
+/// One owner, whose every write of the status is stored.
+struct World {
+    recorder: Recorder,
+    approvals: Approvals,
+    now: Now,
+    history: History,
+    limit: usize,
+    request: Option<String>,
+    /// The revision that cannot be had again.
+    lost: i64,
+}
+
+impl World {
+    fn new(limit: usize) -> Self {
+        let settings = Arc::new(Settings::default());
+        Self {
+            recorder: Recorder::new(settings.clone()),
+            approvals: Approvals::new(settings),
+            now: Now { instant: Instant::now(), wall: Timestamp::UNIX_EPOCH },
+            history: History::default(),
+            limit,
+            request: None,
+            lost: 0,
+        }
+    }
+
+    fn write(&mut self, inputs: &str, milliseconds_later: u64) {
+        self.now.instant += Duration::from_millis(milliseconds_later);
+        let can_replay = |number| -> Result<(), Status> {
+            if number == self.lost { Err(unavailable(number, "it is lost")) } else { Ok(()) }
+        };
+        let owner = Owner {
+            id: OwnerId::Binding("shop".into()),
+            stored: &self.history,
+            request: self.request.as_deref(),
+            limit: self.limit,
+            inputs: Some(Inputs { digest: Digest::of(inputs), ..Inputs::default() }),
+            course: &Plan::new(&self.history, None, None).course,
+            record: &|| None,
+            can_replay: &can_replay,
+        };
+        self.history = self.recorder.advance(owner, &self.approvals, &mut Effects::new(self.now)).history;
+    }
+
+    fn deliver(&mut self, inputs: &str, result: RevisionResult) {
+        self.write(inputs, 0);
+        self.write(inputs, 2000);
+        self.history.revisions[0].result = result;
+    }
+
+    /// Returns the revision that is in effect afterwards, or the refusal.
+    fn undo(&mut self, inputs: &str, request: &str) -> Result<i64, String> {
+        self.request = Some(request.into());
+        for _ in 0..3 {
+            self.write(inputs, 0);
+        }
+        let handled = self.history.last_handled_undo.clone().filter(|it| it.request == request).unwrap();
+        if handled.refusal.is_empty() {
+            Ok(self.history.in_effect().unwrap().number)
+        } else {
+            Err(handled.refusal)
+        }
+    }
+
+    fn numbers(&self) -> Vec<i64> {
+        self.history.revisions.iter().map(|revision| revision.number).collect()
+    }
+}
+
+#[test]
+fn close_edits_are_one_revision_and_endless_ones_become_one_after_half_a_minute() {
+    let mut world = World::new(2);
+    for edit in 0..20 {
+        world.write(&edit.to_string(), 1000);
+    }
+    world.write("19", 1999);
+    assert_eq!(world.numbers(), [0; 0]);
+    world.write("19", 1);
+    assert_eq!(world.numbers(), [1]);
+    for edit in 20..82 {
+        world.write(&edit.to_string(), 1000);
+    }
+    assert_eq!(world.numbers(), [3, 2]);
+    assert_eq!(world.history.revisions[1].result, RevisionResult::Superseded);
+
+    let settled = world.history.clone();
+    world.write("a slip", 1000);
+    world.write("81", 1000);
+    world.write("81", 60_000);
+    assert_eq!(world.history, settled);
+}
+
+#[test]
+fn an_undo_goes_to_the_last_good_revision_and_a_second_one_further() {
+    let mut world = World::new(4);
+    world.deliver("a", RevisionResult::Delivered);
+    world.deliver("b", RevisionResult::Delivered);
+    world.deliver("c", RevisionResult::RolledBack);
+    world.deliver("d", RevisionResult::Delivered);
+    assert_eq!(world.undo("d", r#"{"at": "1"}"#), Ok(2));
+    assert_eq!(world.history.revisions[0].result, RevisionResult::Undone);
+    assert_eq!(world.undo("d", r#"{"at": "2"}"#), Ok(1));
+    world.limit = 1;
+    world.write("d", 0);
+    assert_eq!(world.numbers(), [4, 1], "the revision in effect must outlast the limit");
+    assert_eq!(world.undo("d", r#"{"at": "3", "to": 4}"#), Ok(4));
+}
+
+#[test]
+fn an_undo_right_after_an_edit_takes_back_that_edit() {
+    let mut world = World::new(10);
+    world.deliver("a", RevisionResult::Delivered);
+    world.deliver("b", RevisionResult::Delivered);
+    assert_eq!(world.undo("c", r#"{"at": "1"}"#), Ok(2));
+}
+
+#[test]
+fn an_undo_that_cannot_be_done_is_refused_with_its_cause() {
+    let mut world = World::new(10);
+    for inputs in ["a", "b", "a"] {
+        world.deliver(inputs, RevisionResult::Failed);
+    }
+    world.lost = 2;
+    for (request, refusal) in [
+        ("now", "must be JSON"),
+        (r#"{"at": "1"}"#, "no revision before 3 is known to be good"),
+        (r#"{"at": "1", "to": 9}"#, "there is no revision 9; the history has 3, 2, 1"),
+        (r#"{"at": "1", "to": 2}"#, "revision 2 can no longer be had"),
+        (r#"{"at": "1", "to": 1}"#, "revision 1 has the same inputs as the newest"),
+    ] {
+        let result = world.undo("a", request);
+        assert!(result.as_ref().is_err_and(|error| error.contains(refusal)), "{request}: {result:?}");
+        assert_eq!(world.history.undo, None);
+    }
+}

@@ -1,0 +1,129 @@
+//! What all kinds of request have in common. Each is taken up once, is answered in its status, and is deleted a minute
+//! later.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    time::{Duration, Instant},
+};
+
+use serde::{Serialize, de::DeserializeOwned};
+use spokesync_api::{BindingPolicy, Delivery, OwnerName};
+use spokesync_runtime::{Name, ResourceType, watch::WatchEvent};
+
+use crate::{
+    effects::Effects,
+    facades::Facades,
+    model::{DeliveryId, Key, OwnerId, Record, Settings, Step, Table, Write, WriteKey},
+    queue::Urgency,
+};
+
+/// How long an answer stays for its reader.
+const LIFETIME: Duration = Duration::from_secs(60);
+
+/// The requests of one kind. `Work` is what the hub keeps in memory of a request that it has taken up.
+pub struct Requests<Spec, Answer, Work> {
+    records: Table<Spec, Answer>,
+    /// The work on each request that has no stored answer, with the request's UID.
+    work: BTreeMap<Key, (String, Work)>,
+    answered_at: BTreeMap<Key, Instant>,
+    observed: BTreeSet<Key>,
+    write_key: fn(Key) -> WriteKey,
+}
+
+impl<Spec, Answer, Work> Requests<Spec, Answer, Work>
+where
+    Spec: DeserializeOwned + Default,
+    Answer: DeserializeOwned + Serialize + PartialEq,
+{
+    pub fn new(write_key: fn(Key) -> WriteKey) -> Self {
+        Self {
+            records: Table::default(),
+            work: BTreeMap::new(),
+            answered_at: BTreeMap::new(),
+            observed: BTreeSet::new(),
+            write_key,
+        }
+    }
+
+    pub fn observe(&mut self, event: WatchEvent) {
+        self.observed.extend(self.records.update(event));
+    }
+
+    /// Calls `take_up` for each new request.
+    pub fn sync(
+        &mut self,
+        fx: &mut Effects,
+        mut take_up: impl FnMut(&Key, &Record<Spec, Answer>, &mut Effects) -> Work,
+    ) {
+        for key in mem::take(&mut self.observed) {
+            let work = self.work.remove(&key);
+            self.answered_at.remove(&key);
+            let Some(record) = self.records.get(&key) else { continue };
+            if record.status.is_some() {
+                self.answered_at.insert(key.clone(), fx.now());
+            } else {
+                let work = work.filter(|(uid, _)| *uid == record.uid);
+                let work = work.unwrap_or_else(|| (record.uid.clone(), take_up(&key, record, fx)));
+                self.work.insert(key.clone(), work);
+            }
+            self.review(&key, fx);
+        }
+    }
+
+    pub fn review(&self, key: &Key, fx: &mut Effects) {
+        fx.request_write((self.write_key)(key.clone()), Urgency::Outcome);
+    }
+
+    /// The requests that have no stored answer.
+    pub fn open(&self) -> impl Iterator<Item = (&Key, &Record<Spec, Answer>, &Work)> {
+        self.work.iter().filter_map(|(key, (_, work))| Some((key, self.records.get(key)?, work)))
+    }
+
+    pub fn work_mut(&mut self, key: &Key, uid: &str) -> Option<&mut Work> {
+        self.work.get_mut(key).filter(|(known, _)| known == uid).map(|(_, work)| work)
+    }
+
+    /// Stores the answer once `answer` has one, and later deletes the request.
+    pub fn write<K: kube::Resource<DynamicType = ()>>(
+        &self,
+        key: &Key,
+        answer: impl FnOnce(&Record<Spec, Answer>, &Work) -> Option<Answer>,
+        fx: &mut Effects,
+    ) -> Option<Write> {
+        let record = self.records.get(key)?;
+        let Some(end) = self.answered_at.get(key).map(|at| *at + LIFETIME) else {
+            let (_, work) = self.work.get(key)?;
+            return Some(record.write::<K>(record.set_status(answer(record, work)?)));
+        };
+        if fx.now() < end {
+            fx.writes_mut().wake_at(&(self.write_key)(key.clone()), end);
+            return None;
+        }
+        Some(record.write::<K>([Step::Delete]))
+    }
+}
+
+/// The owner that a request in `namespace` names.
+pub fn owner_named(
+    owner: &OwnerName,
+    namespace: &str,
+    facades: &Facades,
+    settings: &Settings,
+) -> Result<OwnerId, String> {
+    let resource = format!("{}.{}", owner.resource, owner.group);
+    let name = Name::new(namespace, &owner.name);
+    if !spokesync_api::names::is_dns_subdomain(&owner.name) {
+        Err(format!("no owner can be named {:?}", owner.name))
+    } else if resource == ResourceType::of::<Delivery>().to_string() {
+        Ok(OwnerId::Delivery(DeliveryId::new(&name)))
+    } else if resource != ResourceType::of::<BindingPolicy>().to_string() {
+        let facade = facades.iter().find(|facade| *facade.name == resource);
+        let facade = facade.ok_or_else(|| format!("{resource} is no kind of owner"))?;
+        Ok(OwnerId::Delivery(DeliveryId::of_instance(&facade.kind(), &name)))
+    } else if settings.is_system(namespace) {
+        Ok(OwnerId::Binding(owner.name.as_str().into()))
+    } else {
+        Err(format!("a request about a BindingPolicy must be in the namespace {}", settings.namespace))
+    }
+}
