@@ -82,7 +82,7 @@ fn an_approval_is_a_right_of_its_own_and_lets_only_its_revision_through() {
     s.restart_hub();
     s.settle();
     s.west.expect_value("a", "one");
-    let labels = format!("kind=\"Delivery\",owner_namespace=\"{}\",name=\"d\"", s.fleet.namespace);
+    let labels = format!("kind=\"Delivery\",name=\"d\",owner_namespace=\"{}\"", s.fleet.namespace);
     assert_eq!(
         s.hub_process.metric(&format!("spokesync_owner_state{{{labels},state=\"AwaitingApproval\"}}")),
         1.0

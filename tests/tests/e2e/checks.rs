@@ -100,7 +100,7 @@ fn a_charts_tests_run_on_the_step_that_asks_for_them_and_a_failure_halts() {
         &component("c", "{sourceRef: {name: git}, helm: {chart: .}}", ""),
         &rollout("helmTest: {}", ""),
     );
-    s.hub.expect(&s.own("deliveries", "d"), "status: {clusters: [{message: '~no test'}, {}]}");
+    s.hub.expect(&s.own("deliveries", "d"), "status: {clusters: [{message: '~it has none'}, {}]}");
 
     s.push(&repository, &[("templates/test.yaml", test)]);
     let first = s.east.expect("pods/NS/probe", "{}")["metadata"]["uid"].take();

@@ -38,23 +38,23 @@ fn a_failure_and_its_recovery_outlast_a_dead_receiver_and_a_restart() {
     s.secret("hook", json!({"address": format!("{}/hook-password\n", web.url), "token": "sesame"}));
     let spec =
         "spec: {type: CloudEvents, secretRef: {name: hook}, insecure: true, events: [Failed, Recovered]}";
-    s.put("spokesync.io/v1alpha1", "Notifier", "n", spec);
-    s.expect_reason("notifiers", "n", "Listening", "");
+    s.put("spokesync.io/v1alpha1", "Notifier", "all", spec);
+    s.expect_reason("notifiers", "all", "Listening", "");
     let deliver =
         |value| s.delivery("d", &component("c", &inline(&[&config_map("a", value)]), READINESS), "");
 
     deliver("bad");
-    let status = s.expect_reason("notifiers", "n", "SendFailed", "404");
+    let status = s.expect_reason("notifiers", "all", "SendFailed", "404");
     assert!(!status.to_string().contains("password"), "{status}");
     deliver("good");
     s.expect_compliant("d");
-    s.hub.expect(&s.own("notifiers", "n"), "status: {outbox: [{event: Failed}, {event: Recovered}]}");
+    s.hub.expect(&s.own("notifiers", "all"), "status: {outbox: [{event: Failed}, {event: Recovered}]}");
     s.hub_process.kill();
     fs::write(s.folder().join("hook-password"), "").unwrap();
     s.hub_process = s.fleet.start_hub(&[]);
     let subject = format!("Delivery/{}/d", s.fleet.namespace);
     expect_heard(&web, &["Failed", "Recovered"].map(|event| format!("io.spokesync.{event} {subject}")));
-    s.expect_reason("notifiers", "n", "Listening", "");
+    s.expect_reason("notifiers", "all", "Listening", "");
 }
 
 #[test]
@@ -70,7 +70,7 @@ fn a_tenants_notifier_cannot_reach_a_private_address() {
         "spec: {type: Slack, secretRef: {name: hook}, insecure: true}",
     );
     tenants::deliver(&s, "d", &component("c", &inline(&[&config_map("a", "bad")]), READINESS), "");
-    s.hub.expect_reason("notifiers/NS/n", "SendFailed", "address");
+    s.hub.expect_reason("notifiers/NS/all", "SendFailed", "address");
     assert_eq!(web.log(), [""; 0]);
 }
 
@@ -94,7 +94,7 @@ fn gitea_shows_one_status_for_the_fleet_on_each_commit() {
         gitea.call("users/lab/tokens", Some(json!({"name": "t", "scopes": ["write:repository"]}))).unwrap();
     s.secret("gitea", json!({"address": gitea.url().trim_end_matches(".git"), "token": token["sha1"]}));
     let spec = "spec: {type: CommitStatus, provider: Gitea, secretRef: {name: gitea}, insecure: true}";
-    s.put("spokesync.io/v1alpha1", "Notifier", "n", spec);
+    s.put("spokesync.io/v1alpha1", "Notifier", "all", spec);
 
     let first = push("one");
     s.source("git", &format!("git: {{url: '{}'}}, insecure: true, interval: 1h", gitea.url()));

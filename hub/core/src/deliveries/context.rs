@@ -1,12 +1,8 @@
 //! All the inputs for evaluating one Delivery on one cluster.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use serde_json::{Value, json};
-use spokesync_api::{
-    UnitState,
-    names::{ClusterName, annotation},
-};
+use spokesync_api::{UnitState, names::ClusterName};
 use spokesync_proto::{UnitId, wire::Terms};
 use spokesync_runtime::Labels;
 
@@ -48,21 +44,6 @@ pub struct ClusterContext<'a> {
     /// The salt for digests that are shown, which keeps them from giving away anything of a Secret.
     pub salt: &'a str,
     pub now: Now,
-}
-
-/// What templates see as `cluster`.
-pub fn template_context(name: &ClusterName, cluster: &ClusterState, annotations: &Labels) -> Value {
-    // The annotations that are meant for the hub are left out. Removals wait for renders, so if confirming a removal
-    // started a render, that render would undo the confirmation.
-    let is_the_hubs =
-        |key: &str| [annotation::CONFIRM, annotation::LENT_LABELS, annotation::FIRST_JOIN].contains(&key);
-    let annotations = BTreeMap::from_iter(annotations.iter().filter(|(key, _)| !is_the_hubs(key)));
-    let mut context = json!({"name": name, "labels": cluster.labels(), "annotations": annotations});
-    if let Some(facts) = &cluster.facts {
-        context["kubernetesVersion"] = json!(facts.server_version);
-        context["platform"] = json!(facts.server_platform);
-    }
-    context
 }
 
 impl ClusterContext<'_> {

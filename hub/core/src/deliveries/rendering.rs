@@ -13,10 +13,11 @@ use spokesync_render::render::{Access, Content, LookupRequest, Reader, Rendered,
 
 use super::{
     component::{Choice, CompiledComponent},
-    context::{ClusterContext, template_context},
+    context::ClusterContext,
     lookups::Lookups,
     on_cluster::RenderKey,
     renders::Renders,
+    variants::template_context,
 };
 use crate::{
     model::{Status, key},

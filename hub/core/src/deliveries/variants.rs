@@ -3,12 +3,19 @@
 use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Value, json};
-use spokesync_api::{ComponentSpec, Reason, Stage, names::ClusterName};
+use spokesync_api::{
+    ComponentSpec, Reason, Stage,
+    names::{ClusterName, annotation},
+};
 use spokesync_proto::Digest;
 use spokesync_render::variant::for_cluster;
+use spokesync_runtime::Labels;
 
-use super::{component::CompiledComponent, context::template_context};
-use crate::{clusters::Clusters, model::Status};
+use super::component::CompiledComponent;
+use crate::{
+    clusters::{ClusterState, Clusters},
+    model::Status,
+};
 
 #[derive(Default)]
 pub struct Variants {
@@ -31,6 +38,21 @@ pub struct TemplateContext {
     pub cluster: Value,
     /// Whether the cluster has reported its version and its platform.
     pub is_complete: bool,
+}
+
+/// What templates see as `cluster`.
+pub fn template_context(name: &ClusterName, cluster: &ClusterState, annotations: &Labels) -> Value {
+    // The annotations that are meant for the hub are left out. Removals wait for renders, so if confirming a removal
+    // started a render, that render would undo the confirmation.
+    let is_the_hubs =
+        |key: &str| [annotation::CONFIRM, annotation::LENT_LABELS, annotation::FIRST_JOIN].contains(&key);
+    let annotations = BTreeMap::from_iter(annotations.iter().filter(|(key, _)| !is_the_hubs(key)));
+    let mut context = json!({"name": name, "labels": cluster.labels(), "annotations": annotations});
+    if let Some(facts) = &cluster.facts {
+        context["kubernetesVersion"] = json!(facts.server_version);
+        context["platform"] = json!(facts.server_platform);
+    }
+    context
 }
 
 impl TemplateContext {

@@ -207,10 +207,9 @@ impl BindingFacts<'_> {
                 Some((RolloutState::Paused, _)) => {
                     not_ready(Reason::ReconcilePaused, &format!("{progress}; the rollout is paused"))
                 }
-                Some((RolloutState::AwaitingApproval, step)) => not_ready(
-                    Reason::Creating,
-                    &format!("{progress}; the rollout awaits an approval at step {step}"),
-                ),
+                Some((RolloutState::AwaitingApproval, step)) => {
+                    not_ready(Reason::Creating, &format!("{progress}; the rollout awaits an approval"))
+                }
                 Some((RolloutState::Progressing, step)) => {
                     not_ready(Reason::Creating, &format!("{progress}; the rollout is at step {step}"))
                 }

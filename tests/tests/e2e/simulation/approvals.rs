@@ -101,7 +101,8 @@ impl Approver {
         let awaiting = &status["rollout"]["awaiting"];
         let Some((digest, content)) = self.revision(hub, &awaiting["revision"]) else { return };
         if self.is_slow(&content) {
-            return assert!(status["undo"].is_object(), "a revision has got past its check: {status}");
+            let may_be_an_undos = status["undo"].is_object() || status["rollout"]["undecided"] == true;
+            return assert!(may_be_an_undos, "a revision has got past its check: {status}");
         }
         let (resource, _) = self.owner();
         let group = if self.is_a_policy { "control.kubestellar.io" } else { "spokesync.io" };

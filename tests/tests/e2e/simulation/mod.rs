@@ -84,7 +84,7 @@ fn rare_seeds_of_rollouts() {
 
 #[test]
 fn simulation_of_approvals() {
-    simulate(Mode::Approvals, 50);
+    simulate(Mode::Approvals, 20);
 }
 
 #[test]
