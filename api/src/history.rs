@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::is_zero;
+use crate::{is_false, is_zero};
 
 pub const DEFAULT_HISTORY_LIMIT: u32 = 10;
 
@@ -89,7 +89,7 @@ pub struct Revision {
 
 impl Revision {
     pub fn is_approved_for(&self, step: &str) -> bool {
-        self.approvals.iter().any(|approval| approval.step == step)
+        self.approvals.iter().any(|approval| approval.step == step && !approval.lapsed)
     }
 }
 
@@ -136,6 +136,9 @@ pub struct GivenApproval {
     pub approver: String,
     /// When the approval was given.
     pub time: Time,
+    /// True if the approval no longer counts, because a cluster's labels changed during an undo.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub lapsed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

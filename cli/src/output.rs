@@ -50,7 +50,10 @@ pub fn no_effect(flag: &str, reason: &str) {
 
 /// Escapes control characters, so that text from a cluster or a file cannot control the terminal.
 pub fn plain(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() }).collect()
+    // The two ranges change the direction in which a terminal lays out the text.
+    let is_harmful =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if is_harmful(c) { c.escape_debug().to_string() } else { c.into() }).collect()
 }
 
 /// Lays out a table as kubectl does.

@@ -55,7 +55,7 @@ pub struct Diff {
         long = "filename",
         short = 'f',
         env = "SPOKESYNC_FILENAME",
-        required_unless_present_any = ["kustomize", "branches", "revision"],
+        required_unless_present_any = ["kustomize", "branches", "owner"],
         value_name = "FILE"
     )]
     files: Vec<PathBuf>,

@@ -40,9 +40,10 @@ impl Approve {
         let revised = Revised::find(&self.owner, args, namespaces).await?;
         let title = revised.title();
         let rollout = revised.status.rollout.as_ref().with_context(|| format!("{title} has no rollout"))?;
-        let AwaitedApproval { step, revision: number } = rollout.awaiting.clone().with_context(|| {
-            format!("{title} awaits no approval; its rollout is {}: {}", rollout.state, rollout.message)
-        })?;
+        let AwaitedApproval { step, revision: number } = rollout
+            .awaiting
+            .clone()
+            .with_context(|| format!("{title} awaits no approval, and its rollout is {}", rollout.state))?;
         if let Some(wanted) = self.revision {
             ensure!(wanted == number, "it is revision {number} that awaits an approval, and not {wanted}");
         }

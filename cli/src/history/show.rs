@@ -79,7 +79,10 @@ impl fmt::Display for OfFleet<'_> {
                 }
                 count => format!("{count} ({})", cluster_names.join(", ")),
             };
-            let approvals = approvals.iter().map(|given| format!("{} by {}", given.step, given.approver));
+            let approvals = approvals
+                .iter()
+                .filter(|given| !given.lapsed)
+                .map(|given| format!("{} by {}", given.step, given.approver));
             let approvals = Vec::from_iter(approvals).join(", ");
             [
                 number.to_string(),

@@ -194,12 +194,17 @@ impl OwnerStatus for PolicyStatus {
         let reached = if target.goal == Goal::Ready { summary.up_to_date } else { summary.healthy };
         let is_done = is_reached(&self.status, target) && is_reached(self.binding(), target);
         let removing_by_binding = self.binding().summary.as_ref().map_or(0, |summary| summary.removing);
+        let mut remark =
+            self.status.history.undo_message().map(|undo| format!(", but {undo}")).unwrap_or_default();
+        if reached < summary.clusters {
+            remark += "; the rest are disconnected";
+        }
         Progress {
             reached,
             selected: summary.clusters,
             removing: summary.removing.max(removing_by_binding),
             obstacle: if is_done { None } else { Some(self.obstacle(target)) },
-            remark: if reached < summary.clusters { "; the rest are disconnected" } else { "" }.into(),
+            remark,
             selects_no_object: summary.objects == 0,
         }
     }
@@ -220,6 +225,7 @@ impl OwnerStatus for PolicyStatus {
         }
         let status = self.binding();
         let mut remarks = status.errors.clone();
+        remarks.extend(self.status.history.undo_message());
         if Condition::holds(&status.conditions, "Ready")
             && let Some(health) = Condition::find(&status.conditions, "Healthy")
             && health.status == "False"
@@ -240,6 +246,7 @@ impl OwnerStatus for PolicyStatus {
             problems.push(of_all(severity, &collectors.message));
         }
         let message_of = |name| self.condition(name).map(|condition| condition.message.as_str());
+        problems.extend(self.status.history.undo_message().map(|undo| of_all("Warning", &undo)));
         let cause = match state {
             PolicyState::Halted | PolicyState::RolledBack => message_of("Ready"),
             PolicyState::Unhealthy => message_of("Healthy"),

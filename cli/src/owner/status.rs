@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use spokesync_api::{
-    RolloutState, RolloutStatus,
+    AwaitedApproval, RolloutState, RolloutStatus,
     names::{ClusterName, LAST_STEP},
 };
 use spokesync_hub_core::view::View;
@@ -89,6 +89,10 @@ pub trait OwnerStatus {
         for step in self.rollout().into_iter().flat_map(empty_steps) {
             let message = format!("the step {step} of its rollout has no cluster, and so tests nothing");
             problems.push(Problem::new("Warning", subject, Vec::new(), &message));
+        }
+        if let Some(AwaitedApproval { revision, step }) = self.rollout().and_then(|it| it.awaiting.as_ref()) {
+            let message = format!("revision {revision} waits at step {step} for `spokesync rollout approve`");
+            problems.push(Problem::new("AwaitingApproval", subject, Vec::new(), &message));
         }
         problems
     }

@@ -126,8 +126,9 @@ impl Demo<'_> {
         );
         hub.patch(site, APPROVAL);
         let release = |greeting: &str| {
-            println!("\n$ git commit    # the greeting becomes {greeting}");
-            git.commit(&[("banner.j2", &BANNER.replace("Welcome", greeting))]);
+            println!("\n$ git commit --all --message {greeting}");
+            git.write(&[("banner.j2", &BANNER.replace("Welcome", greeting))]);
+            git.git(&format!("commit --all --message {greeting}"));
             ask(fleet, "reconcile source/site");
             pune.expect("configmaps/default/banner", &format!("data: {{text: {greeting} to pune}}"));
             hub.expect(site, "status: {rollout: {state: AwaitingApproval}}");
@@ -145,6 +146,10 @@ impl Demo<'_> {
         ["history delivery/site", "history delivery/site --cluster oslo"]
             .iter()
             .for_each(|line| ask(fleet, line));
+
+        println!("\nThe next commit ends the undo.");
+        release("Greetings");
+        hub.patch(site, ROLLOUT);
 
         heading("10. The command line explains");
         ask(fleet, "wait bindingpolicy/shop-canary --for healthy");

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use spokesync_tests::{eventually, product, run};
 
 use crate::{
-    gitops::{component, config_map, inline},
+    gitops::{component, config_map, inline, showing},
     history::expect_revision,
     scenario::{CONFIG_MAPS, Scenario},
 };
@@ -136,4 +136,28 @@ fn a_cluster_that_joins_while_a_revision_waits_gets_the_last_approved_one() {
     ["a", "b"].iter().for_each(|name| drop(s.west.expect_value(name, "one")));
     approve(2);
     ["a", "b"].iter().for_each(|name| drop(s.west.expect_value(name, "two")));
+}
+
+#[test]
+fn a_label_that_a_template_reads_needs_an_approval_too() {
+    let s = Scenario::start();
+    let d = &s.own("deliveries", "d");
+    s.hub.kubectl("label wec east west tier=small");
+    let components = component("c", &showing("a", "cluster.labels.tier"), "");
+    s.put(
+        "spokesync.io/v1alpha1",
+        "Delivery",
+        "d",
+        &format!("spec: {{clusterSelectors: [{{}}], components: [{components}], {ROLLOUT}}}"),
+    );
+    expect_awaiting(&s, d, 1);
+    assert!(s.fleet.cli("status").unwrap().contains("revision 1 waits at step prod"));
+    s.fleet.cli("rollout approve delivery/d").unwrap();
+    s.west.expect_value("a", "small");
+
+    s.hub.kubectl("label --overwrite wec west tier=large");
+    expect_awaiting(&s, d, 2);
+    s.west.expect_value("a", "small");
+    s.fleet.cli("rollout approve delivery/d").unwrap();
+    s.west.expect_value("a", "large");
 }

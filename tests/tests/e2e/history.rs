@@ -85,12 +85,20 @@ fn an_undo_of_a_delivery_moves_no_other_user_of_its_source_and_holds_until_the_n
     s.east.expect_gone("configmaps/NS/new");
     s.expect_delivery("d", "Compliant", "revision 3 is undone");
 
+    // None of this is an edit of what the Delivery is made from.
+    s.hub.patch(d, "metadata: {annotations: {incident: open}}");
+    s.hub.delete(&s.own("secrets", "words"));
+    s.hub.expect(d, "status: {observedInputs: {Secret/words: ''}}");
+    s.secret("words", json!({"word": "second-password"}));
     s.restart_hub();
     s.restart_agent(0);
     s.settle();
     s.east.expect_value("a", "one");
     s.east.expect_value("b", "two");
-    s.hub.expect(d, "{metadata: {generation: 1}, status: {history: [{result: Undone}, {}, {clusters: 1}]}}");
+    s.hub.expect(
+        d,
+        "{metadata: {generation: 1}, status: {history: [{result: Undone}, {result: Undone}, {clusters: 1}]}}",
+    );
     let table = s.fleet.cli("history delivery/d").unwrap();
     assert!(table.starts_with("Undo in force") && table.contains("\"Raise\" by "), "{table}");
     let runs: Value =

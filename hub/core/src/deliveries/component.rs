@@ -19,7 +19,7 @@ use spokesync_render::{
     render::{Recipe, footprint},
 };
 
-use super::provenance::{Provenance, may_read_the_owner};
+use super::provenance::Provenance;
 use crate::{
     history::{Replay, unavailable},
     model::{
@@ -304,6 +304,8 @@ impl<'a> Gathering<'a> {
         if let Err(obstacle) = configs.check(from.kind, name) {
             return self.obstacles.push(obstacle);
         }
+        self.provenance.lacks_values |=
+            pattern.is_none() && !from.optional && configs.get(from.kind, name).is_none();
         for (name, _) in configs.fitting(from.kind, name) {
             if let Some(data) = configs.get(from.kind, name) {
                 self.provenance.add_values(from.kind, name, data);
@@ -419,10 +421,6 @@ impl CompiledComponent {
         let needs_expanders = of_packages.into_iter().chain(&spec.stages).any(|stage| stage.grpc.is_some());
         let expanders = if needs_expanders { gathered.add_expanders() } else { Vec::new() };
 
-        let of_the_target = upgrade_path.iter().flat_map(|path| &path.target.package.spec.stages);
-        if may_read_the_owner(spec, of_the_target.chain(&spec.stages)) {
-            gathered.provenance.add_owner(owner.object);
-        }
         let recipe = gathered.recipe(spec, home, &expanders);
         let target = upgrade_path.as_ref().map(|path| &path.target.package);
         gathered.revisions.dedup();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::ByteString;
-use serde_json::{Value, json};
+use serde_json::json;
 use spokesync_api::{ComponentSpec, SourceRevision, Stage, UpgradePolicy, ValuesKind};
 use spokesync_proto::Digest;
 use spokesync_render::{
@@ -26,6 +26,8 @@ pub struct Provenance {
     /// A digest of the inputs' content. It is the same in every hub process and after a restore, and a commit to other
     /// files leaves it alone.
     pub digest: Digest,
+    /// A ConfigMap or Secret that the component needs does not exist, so the inputs are not whole.
+    pub lacks_values: bool,
     listed: BTreeSet<SourceRevision>,
     package: Option<String>,
     sources: BTreeMap<String, RecordedSource>,
@@ -78,15 +80,6 @@ impl Provenance {
         self.configs.insert((kind, name.into()), data.clone());
     }
 
-    /// Adds the labels and annotations that templates can read of the owner. Those that steer spokesync are left out.
-    pub fn add_owner(&mut self, owner: &Value) {
-        let foreign = |map: &str| {
-            let entries = owner["metadata"][map].as_object().into_iter().flatten();
-            BTreeMap::from_iter(entries.filter(|(key, _)| !is_spokesyncs(key)))
-        };
-        self.add(Digest::of(json!([foreign("labels"), foreign("annotations")]).to_string()));
-    }
-
     /// Adds what another component, or a variant, is made from.
     pub fn absorb(&mut self, other: &Self) {
         self.listed.extend(other.listed.iter().cloned());
@@ -104,7 +97,7 @@ impl Provenance {
         let packages = BTreeSet::from_iter(components.filter_map(|component| component.package.clone()));
         Inputs {
             digest,
-            variation: None,
+            choices: Default::default(),
             sources: self.listed.iter().take(MAX_LISTED).cloned().collect(),
             charts: charts.into_iter().take(MAX_LISTED).collect(),
             packages: packages.into_iter().take(MAX_LISTED).collect(),
@@ -119,20 +112,4 @@ impl Provenance {
         };
         (self.sources, self.configs.into_iter().map(config).collect())
     }
-}
-
-pub fn is_spokesyncs(key: &str) -> bool {
-    key.starts_with("spokesync.io/")
-}
-
-/// Whether a template of these stages, or of the component itself, may read the owner.
-pub fn may_read_the_owner<'a>(spec: &ComponentSpec, mut stages: impl Iterator<Item = &'a Stage>) -> bool {
-    let names_it = |template: &str| template.contains("owner");
-    names_it(&spec.values_template)
-        || stages.any(|stage| {
-            stage.jinja.is_some()
-                || stage.grpc.is_some()
-                || stage.get.as_ref().is_some_and(|get| names_it(&get.name) || names_it(&get.namespace))
-                || stage.helm.as_ref().is_some_and(|helm| names_it(&helm.values_template))
-        })
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use spokesync_api::{
     DeliverySpec, History, Reason, RolloutStatus, UnitState, UpgradePolicy, names::ClusterName,
 };
@@ -12,14 +12,15 @@ use super::{
     Deliveries, Upstream,
     compiled::CompiledDelivery,
     component::{CompiledComponent, RenderInputs},
-    provenance::{Provenance, is_spokesyncs},
+    provenance::Provenance,
     variants::TemplateContext,
 };
 use crate::{
     clusters::Clusters,
     effects::Effects,
     history::{
-        Advanced, ClusterStanding, Course, Inputs, Owner, Replay, Review, conclude, limit_of, unavailable,
+        Advanced, ClusterStanding, Course, Inputs, Owner, Replay, Review, conclude, has_approvals,
+        unavailable,
     },
     model::{DeliveryId, DeliveryRecording, OwnerId, Recording, Status},
     spec::{DeliveryInput, StoredDelivery},
@@ -41,12 +42,24 @@ impl Detours {
     }
 }
 
+fn is_spokesyncs(key: &str) -> bool {
+    key.starts_with("spokesync.io/")
+}
+
+/// A digest of an object's labels and annotations, without the annotations that steer spokesync.
+fn digest_metadata(metadata: &Value) -> Digest {
+    let annotations = metadata["annotations"].as_object().into_iter().flatten();
+    let foreign = BTreeMap::from_iter(annotations.filter(|(key, _)| !is_spokesyncs(key)));
+    Digest::of(json!([metadata["labels"], foreign]).to_string())
+}
+
 impl CompiledDelivery {
     /// The digest of all that the Delivery's content is made from, or `None` while some of that is not known.
     pub(super) fn digest_inputs(&self) -> Option<Digest> {
         let is_unknown = |component: &CompiledComponent| {
             let obstacle = component.recipe.as_ref().err();
             obstacle.is_some_and(|obstacle| !component.is_suspended || obstacle.state != UnitState::Failed)
+                || component.provenance.lacks_values && !component.is_suspended
         };
         if self.fault().is_some() || self.components.iter().any(is_unknown) {
             return None;
@@ -63,10 +76,22 @@ impl CompiledDelivery {
         whole
     }
 
-    fn describe_inputs<'a>(&self, selected: impl Iterator<Item = &'a ClusterName>) -> Option<Inputs> {
+    fn describe_inputs<'a>(
+        &self,
+        selected: impl Iterator<Item = &'a ClusterName>,
+        clusters: &Clusters,
+    ) -> Option<Inputs> {
         let components = self.components.iter().map(|component| &component.provenance);
         let mut inputs = self.provenance().describe(self.inputs_digest?, components);
-        if !self.has_variants() {
+        // Which labels and annotations a template reads is not known here. Behind an approval, all of them count.
+        let may_read_metadata = |component: &CompiledComponent| {
+            component.upgrade_path.is_some()
+                || component.recipe.as_ref().is_ok_and(|it| it.recipe.reads_the_cluster())
+        };
+        let counts_metadata =
+            has_approvals(self.spec.rollout.as_ref()) && self.components.iter().any(may_read_metadata);
+        let of_the_owner = digest_metadata(&self.owner["metadata"]);
+        if !self.has_variants() && !counts_metadata {
             return Some(inputs);
         }
         for cluster in selected {
@@ -78,8 +103,11 @@ impl CompiledDelivery {
             if obstacles().any(Status::is_brief) {
                 return None;
             }
-            let choices = self.components_for(cluster).map(|it| it.provenance.digest.as_bytes());
-            inputs.vary(cluster.as_str(), Digest::of_parts(choices));
+            let mut parts = Vec::from_iter(self.components_for(cluster).map(|it| it.provenance.digest));
+            if counts_metadata && let Some(context) = TemplateContext::of(cluster, clusters) {
+                parts.extend([of_the_owner, digest_metadata(&context.cluster)]);
+            }
+            inputs.choices.insert(cluster, Digest::of_parts(parts.iter().map(Digest::as_bytes)));
         }
         Some(inputs)
     }
@@ -185,6 +213,7 @@ impl Deliveries {
         &self,
         delivery: &CompiledDelivery,
         stored: &StoredDelivery<'_>,
+        clusters: &Clusters,
         review: &mut Review<'_>,
         fx: &mut Effects,
     ) -> Advanced {
@@ -207,8 +236,13 @@ impl Deliveries {
             id: OwnerId::Delivery(delivery.id.clone()),
             stored: &history,
             request: stored.undo_request,
-            limit: limit_of(spec.history_limit, spec.rollout.as_ref()),
-            inputs: if is_at_rest { None } else { delivery.describe_inputs(selected.map(|(name, _)| name)) },
+            history_limit: spec.history_limit,
+            has_approvals: has_approvals(spec.rollout.as_ref()),
+            inputs: if is_at_rest {
+                None
+            } else {
+                delivery.describe_inputs(selected.map(|(name, _)| name), clusters)
+            },
             course: &self.course(&delivery.id),
             record: &|| delivery.recording(),
             can_replay: &can_replay,

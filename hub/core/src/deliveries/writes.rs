@@ -84,7 +84,7 @@ impl Deliveries {
         fx: &mut Effects,
     ) -> (DeliveryUpdate, bool) {
         let clusters = upstream.fleet.clusters;
-        let advanced = self.advance_history(delivery, &stored, &mut review, fx);
+        let advanced = self.advance_history(delivery, &stored, clusters, &mut review, fx);
         let rollout = self.next_rollout(delivery, &stored, &advanced, upstream, review.trials, fx);
         let history = self.conclude_history(delivery, advanced, rollout.as_ref(), clusters, fx);
         let facts = DeliveryFacts {

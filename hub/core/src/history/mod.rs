@@ -4,6 +4,7 @@
 //! the stored status decides what a cluster gets, so no restart can lose an undo or an approval.
 
 mod archive;
+mod choices;
 mod outcome;
 mod plan;
 mod recorder;
@@ -15,6 +16,6 @@ mod tests;
 pub use self::{
     outcome::{ClusterStanding, conclude},
     plan::{Course, Detour, Plan, Plans},
-    recorder::{Advanced, Inputs, Owner, Recorder, Review, limit_of},
+    recorder::{Advanced, Inputs, Owner, Recorder, Review, has_approvals},
     replays::{Replay, ReplayChanges, Replays, unavailable},
 };

@@ -96,16 +96,19 @@ pub fn conclude(
         }
     }
 
-    let Some(newest) = history.revisions.first_mut().filter(|newest| newest.number == number) else { return };
-    if history.undo.is_some() || rollout.is_some_and(|rollout| rollout.undecided) {
+    let is_changing_course = history.in_effect().is_none_or(|revision| revision.number != number);
+    if is_changing_course || rollout.is_some_and(|rollout| rollout.undecided) {
         return;
     }
+    let Some(revision) = history.revisions.iter_mut().find(|revision| revision.number == number) else {
+        return;
+    };
     let present = || clusters.iter().filter(|cluster| !cluster.is_away);
     let is_everywhere = present().next().is_some()
         && present().all(|cluster| cluster.state == UnitState::Ready && !course.is_a_newcomer(cluster.name));
-    newest.result = match rollout.map(|rollout| rollout.state) {
+    revision.result = match rollout.map(|rollout| rollout.state) {
         // What goes wrong later, as on a cluster that joins, does not change what the revision has done.
-        _ if newest.result == RevisionResult::Delivered => RevisionResult::Delivered,
+        _ if revision.result == RevisionResult::Delivered => RevisionResult::Delivered,
         Some(RolloutState::RolledBack) => RevisionResult::RolledBack,
         Some(RolloutState::Halted) => RevisionResult::Failed,
         None | Some(RolloutState::Complete) if is_everywhere => RevisionResult::Delivered,

@@ -17,6 +17,7 @@ use spokesync_runtime::{abbreviate, watch::WatchEvent};
 
 use super::{
     archive::Archive,
+    choices::{Choices, SeenChoices},
     plan::{Course, pending, target_of},
     replays::{ReplayChanges, Replays},
 };
@@ -38,27 +39,15 @@ const MAX_APPROVALS: usize = 64;
 #[derive(Clone, Default)]
 pub struct Inputs {
     pub digest: Digest,
-    /// If the content differs by cluster: the digests of `Variation`.
-    pub variation: Option<[Digest; 2]>,
+    /// It is empty unless the content differs by cluster.
+    pub choices: Choices,
     pub sources: Vec<SourceRevision>,
     pub charts: Vec<String>,
     pub packages: Vec<String>,
 }
 
-impl Inputs {
-    /// Adds what the templates come to on one cluster.
-    pub fn vary(&mut self, cluster: &str, choice: Digest) {
-        let [clusters, choices] = self.variation.get_or_insert_default();
-        *clusters = clusters.combine(Digest::of(cluster), u128::wrapping_add);
-        *choices =
-            choices.combine(Digest::of_parts([cluster.as_bytes(), choice.as_bytes()]), u128::wrapping_add);
-    }
-}
-
-/// How many revisions an owner keeps. An approval is kept with its revision, so it needs at least that one.
-pub fn limit_of(limit: Option<u32>, rollout: Option<&RolloutSpec>) -> usize {
-    let has_approvals = rollout.iter().flat_map(|rollout| &rollout.steps).any(|step| step.approval.is_some());
-    limit.unwrap_or(DEFAULT_HISTORY_LIMIT).max(has_approvals.into()) as usize
+pub fn has_approvals(rollout: Option<&RolloutSpec>) -> bool {
+    rollout.iter().flat_map(|rollout| &rollout.steps).any(|step| step.approval.is_some())
 }
 
 /// An owner whose status is about to be written.
@@ -67,7 +56,8 @@ pub struct Owner<'a> {
     pub stored: &'a History,
     /// The value of the `undo` annotation.
     pub request: Option<&'a str>,
-    pub limit: usize,
+    pub history_limit: Option<u32>,
+    pub has_approvals: bool,
     /// The inputs, or `None` while some of them are not known.
     pub inputs: Option<Inputs>,
     /// The course that the owner's clusters are on.
@@ -94,8 +84,9 @@ pub struct Review<'a> {
 }
 
 /// Inputs that are not a revision yet.
+#[derive(Clone)]
 struct Edits {
-    state: (Digest, Option<[Digest; 2]>),
+    state: (Digest, Option<Variation>),
     first: Instant,
     last: Instant,
     time: Timestamp,
@@ -106,12 +97,18 @@ struct Edits {
 pub struct Recorder {
     settings: Arc<Settings>,
     edits: BTreeMap<OwnerId, Edits>,
+    seen: BTreeMap<OwnerId, SeenChoices>,
     archive: Archive,
 }
 
 impl Recorder {
     pub fn new(settings: Arc<Settings>) -> Self {
-        Self { archive: Archive::new(&settings.namespace), settings, edits: BTreeMap::new() }
+        Self {
+            archive: Archive::new(&settings.namespace),
+            settings,
+            edits: BTreeMap::new(),
+            seen: BTreeMap::new(),
+        }
     }
 
     pub fn observe(&mut self, event: WatchEvent, fx: &mut Effects) {
@@ -135,6 +132,7 @@ impl Recorder {
     ) {
         for owner in changes.gone.iter() {
             self.edits.remove(owner);
+            self.seen.remove(owner);
         }
         if !self.settings.assumes_writes {
             self.archive.sync(replays, &changes.histories, have_kinds_changed, fx);
@@ -153,7 +151,12 @@ impl Recorder {
         }
         let request = pending(owner.stored, owner.request);
         let mut in_effect = owner.course.undo;
-        if in_effect.is_none() && owner.limit > 0 {
+        // An approval is kept with its revision, so it needs at least that one.
+        let limit =
+            owner.history_limit.unwrap_or(DEFAULT_HISTORY_LIMIT).max(owner.has_approvals.into()) as usize;
+        if let Some(number) = in_effect {
+            self.follow_choices(&mut history, &owner, number);
+        } else if limit > 0 {
             // A new Delivery's inputs are whole once they are known, and to wait would cost each one more write.
             let is_new = history.revisions.is_empty() && owner.id.as_delivery().is_some();
             in_effect = self.follow_inputs(&mut history, &owner, request.is_some() || is_new, fx);
@@ -162,8 +165,9 @@ impl Recorder {
             let named = history.revisions.iter_mut().find(|revision| revision.number == approval.revision);
             if let Some(revision) = named.filter(|revision| revision.digest == approval.digest)
                 && !revision.is_approved_for(&approval.step)
-                && revision.approvals.len() < MAX_APPROVALS
             {
+                let excess = (revision.approvals.len() + 1).saturating_sub(MAX_APPROVALS);
+                revision.approvals.drain(..excess);
                 revision.approvals.push(given);
             }
         }
@@ -176,8 +180,41 @@ impl Recorder {
         {
             answer(&mut history, request, owner.can_replay, fx.wall());
         }
-        trim(&mut history, owner.limit);
+        trim(&mut history, limit);
         Advanced { changes_course: history.undo != undo_before, history, in_effect }
+    }
+
+    /// Whether some cluster's templates come to something else than they did under the newest revision.
+    fn is_relabelled(
+        &self,
+        newest: &Revision,
+        owner: &Owner<'_>,
+        choices: &Choices,
+        variation: Option<&Variation>,
+    ) -> bool {
+        choices.differ_from(variation, newest, self.seen.get(&owner.id), owner.has_approvals)
+    }
+
+    fn note_choices(&mut self, owner: &OwnerId, revision: i64, choices: &Choices) {
+        if let Some(seen) = SeenChoices::after(self.seen.remove(owner), revision, choices) {
+            self.seen.insert(owner.clone(), seen);
+        }
+    }
+
+    /// A change of a cluster's labels must not end an undo, so it makes no revision during one. Nobody has approved
+    /// what the revision in effect then comes to, so its approvals lapse.
+    fn follow_choices(&mut self, history: &mut History, owner: &Owner<'_>, in_effect: i64) {
+        let (Some(inputs), Some(newest)) = (&owner.inputs, history.revisions.first_mut()) else { return };
+        let variation = inputs.choices.variation(&self.settings.hub_id);
+        let is_relabelled = self.is_relabelled(newest, owner, &inputs.choices, variation.as_ref());
+        newest.variation = variation;
+        if !is_relabelled {
+            return self.note_choices(&owner.id, newest.number, &inputs.choices);
+        }
+        let newest = newest.number;
+        for revision in history.revisions.iter_mut().filter(|it| [newest, in_effect].contains(&it.number)) {
+            revision.approvals.iter_mut().for_each(|approval| approval.lapsed = true);
+        }
     }
 
     /// Adds a revision if the inputs have changed and come to rest. Returns the number of the revision that the inputs
@@ -190,36 +227,32 @@ impl Recorder {
         fx: &mut Effects,
     ) -> Option<i64> {
         let inputs = owner.inputs.as_ref()?;
-        let salted = |digest| fingerprint(digest, &self.settings.hub_id);
-        let digest = salted(inputs.digest);
-        let variation = inputs
-            .variation
-            .map(|[clusters, choices]| Variation { clusters: salted(clusters), choices: salted(choices) });
-        // A cluster that joins or leaves makes no revision.
-        let is_relabelled = |newest: &Revision| {
-            let both = newest.variation.as_ref().zip(variation.as_ref());
-            both.is_some_and(|(old, new)| old.clusters == new.clusters && old.choices != new.choices)
-        };
+        let digest = fingerprint(inputs.digest, &self.settings.hub_id);
+        let variation = inputs.choices.variation(&self.settings.hub_id);
         match history.revisions.first_mut() {
-            Some(newest) if newest.digest == digest && !is_relabelled(newest) => {
+            Some(newest)
+                if newest.digest == digest
+                    && !self.is_relabelled(newest, owner, &inputs.choices, variation.as_ref()) =>
+            {
                 self.edits.remove(&owner.id);
                 newest.variation = variation;
             }
             newest => {
-                let time = self.await_rest(&owner.id, inputs, is_urgent, fx)?;
+                let time = self.await_rest(&owner.id, (inputs.digest, variation.clone()), is_urgent, fx)?;
                 let number = newest.as_ref().map_or(1, |newest| newest.number.saturating_add(1));
-                if let Some(newest) = newest.filter(|newest| newest.result == RevisionResult::Progressing) {
-                    newest.result = RevisionResult::Superseded;
+                for earlier in
+                    history.revisions.iter_mut().filter(|it| it.result == RevisionResult::Progressing)
+                {
+                    earlier.result = RevisionResult::Superseded;
                 }
-                let Inputs { sources, charts, packages, .. } = inputs.clone();
                 let revision = Revision {
                     number,
                     time: Time(time),
                     digest,
                     result: RevisionResult::Progressing,
-                    sources,
-                    charts,
-                    packages,
+                    sources: inputs.sources.clone(),
+                    charts: inputs.charts.clone(),
+                    packages: inputs.packages.clone(),
                     clusters: 0,
                     cluster_names: Vec::new(),
                     approvals: Vec::new(),
@@ -231,6 +264,7 @@ impl Recorder {
         let Revision { number, digest, .. } = history.revisions.first()?;
         let id = RevisionId { owner: owner.id.clone(), number: *number, digest: digest.clone() };
         self.archive.offer(id, owner.record);
+        self.note_choices(&owner.id, *number, &inputs.choices);
         Some(*number)
     }
 
@@ -238,21 +272,15 @@ impl Recorder {
     fn await_rest(
         &mut self,
         owner: &OwnerId,
-        inputs: &Inputs,
+        state: (Digest, Option<Variation>),
         is_urgent: bool,
         fx: &mut Effects,
     ) -> Option<Timestamp> {
         let now = fx.now();
-        let seen = Edits {
-            state: (inputs.digest, inputs.variation),
-            first: now,
-            last: now,
-            time: fx.wall(),
-            has_ended: false,
-        };
-        let edits = self.edits.entry(owner.clone()).or_insert(Edits { ..seen });
-        if edits.state != seen.state {
-            *edits = Edits { first: if edits.has_ended { now } else { edits.first }, ..seen };
+        let fresh = Edits { state, first: now, last: now, time: fx.wall(), has_ended: false };
+        let edits = self.edits.entry(owner.clone()).or_insert_with(|| fresh.clone());
+        if edits.state != fresh.state {
+            *edits = Edits { first: if edits.has_ended { now } else { edits.first }, ..fresh };
         }
         let due = (edits.last + QUIET).min(edits.first + PATIENCE);
         if is_urgent || due <= now {
@@ -280,15 +308,24 @@ fn answer(
             Err(_) => return,
             Ok(()) => {
                 history.undo = target.map(|to| Undo { to, time: Time(now), request: request.into() });
-                if let Some(newest) = history.revisions.first_mut() {
-                    newest.result =
-                        if target.is_some() { RevisionResult::Undone } else { RevisionResult::Progressing };
-                }
+                mark_undone(history);
                 return;
             }
         },
     };
     history.last_handled_undo = Some(HandledUndo { request: request.into(), refusal });
+}
+
+/// Marks all that the revision in effect has taken the place of, so that no later undo or new cluster gets it.
+fn mark_undone(history: &mut History) {
+    let in_effect = history.in_effect().map_or(0, |revision| revision.number);
+    for (index, revision) in history.revisions.iter_mut().enumerate() {
+        if revision.number > in_effect && (index == 0 || !revision.result.is_bad()) {
+            revision.result = RevisionResult::Undone;
+        } else if revision.number == in_effect && revision.result == RevisionResult::Undone {
+            revision.result = RevisionResult::Progressing;
+        }
+    }
 }
 
 /// Drops the revisions past the limit, but for those that some cluster may have to be given.
@@ -300,7 +337,7 @@ fn trim(history: &mut History, limit: usize) {
     }
     let mut approved_steps = BTreeSet::new();
     for revision in history.revisions.iter().filter(|revision| limit > 0 && !revision.result.is_bad()) {
-        for approval in &revision.approvals {
+        for approval in revision.approvals.iter().filter(|approval| !approval.lapsed) {
             if approved_steps.insert(&approval.step) {
                 needed.insert(revision.number);
             }

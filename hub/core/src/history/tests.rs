@@ -10,7 +10,7 @@ use spokesync_proto::Digest;
 use super::{Inputs, Owner, Plan, Recorder, unavailable};
 use crate::{
     effects::Effects,
-    model::{Now, OwnerId, Settings, Status},
+    model::{Now, OwnerId, Settings, Status, testing::yaml},
     requests::Approvals,
 };
 
@@ -20,14 +20,16 @@ struct World {
     approvals: Approvals,
     now: Now,
     history: History,
-    limit: usize,
+    limit: u32,
+    /// What the templates come to on each cluster, as in `a1 b2`.
+    choices: &'static str,
     request: Option<String>,
     /// The revision that cannot be had again.
     lost: i64,
 }
 
 impl World {
-    fn new(limit: usize) -> Self {
+    fn new(limit: u32) -> Self {
         let settings = Arc::new(Settings::default());
         Self {
             recorder: Recorder::new(settings.clone()),
@@ -35,6 +37,7 @@ impl World {
             now: Now { instant: Instant::now(), wall: Timestamp::UNIX_EPOCH },
             history: History::default(),
             limit,
+            choices: "",
             request: None,
             lost: 0,
         }
@@ -45,12 +48,17 @@ impl World {
         let can_replay = |number| -> Result<(), Status> {
             if number == self.lost { Err(unavailable(number, "it is lost")) } else { Ok(()) }
         };
+        let mut inputs = Inputs { digest: Digest::of(inputs), ..Inputs::default() };
+        for (cluster, choice) in self.choices.split_whitespace().map(|word| word.split_at(1)) {
+            inputs.choices.insert(&cluster.parse().unwrap(), Digest::of(choice));
+        }
         let owner = Owner {
             id: OwnerId::Binding("shop".into()),
             stored: &self.history,
             request: self.request.as_deref(),
-            limit: self.limit,
-            inputs: Some(Inputs { digest: Digest::of(inputs), ..Inputs::default() }),
+            history_limit: Some(self.limit),
+            has_approvals: true,
+            inputs: Some(inputs),
             course: &Plan::new(&self.history, None, None).course,
             record: &|| None,
             can_replay: &can_replay,
@@ -116,6 +124,8 @@ fn an_undo_goes_to_the_last_good_revision_and_a_second_one_further() {
     assert_eq!(world.undo("d", r#"{"at": "1"}"#), Ok(2));
     assert_eq!(world.history.revisions[0].result, RevisionResult::Undone);
     assert_eq!(world.undo("d", r#"{"at": "2"}"#), Ok(1));
+    let results = world.history.revisions.iter().map(|revision| revision.result.is_bad());
+    assert_eq!(Vec::from_iter(results), [true, true, true, false]);
     world.limit = 1;
     world.write("d", 0);
     assert_eq!(world.numbers(), [4, 1], "the revision in effect must outlast the limit");
@@ -147,5 +157,43 @@ fn an_undo_that_cannot_be_done_is_refused_with_its_cause() {
         let result = world.undo("a", request);
         assert!(result.as_ref().is_err_and(|error| error.contains(refusal)), "{request}: {result:?}");
         assert_eq!(world.history.undo, None);
+    }
+}
+
+#[test]
+fn a_relabelled_cluster_makes_a_revision_whoever_comes_or_goes_meanwhile() {
+    let mut world = World::new(10);
+    for (choices, is_after_a_restart, newest) in [
+        ("a1", false, 1),
+        ("a1 b1", false, 1),
+        ("a2 b1 c1", false, 2),
+        ("a2 c1", false, 2),
+        ("a2 b2 c1", false, 3),
+        ("a2 b2 c1", true, 3),
+        ("a3 b2", true, 4),
+    ] {
+        if is_after_a_restart {
+            world.recorder = Recorder::new(Arc::default());
+        }
+        world.choices = choices;
+        world.deliver("x", RevisionResult::Delivered);
+        assert_eq!(world.numbers()[0], newest, "{choices}");
+    }
+}
+
+#[test]
+fn a_cluster_that_is_relabelled_during_an_undo_needs_a_new_approval() {
+    let mut world = World { choices: "a1", ..World::new(10) };
+    world.deliver("x", RevisionResult::Delivered);
+    world.history.revisions[0]
+        .approvals
+        .push(yaml("{step: prod, approver: someone, time: '2026-01-01T00:00:00Z'}"));
+    world.deliver("y", RevisionResult::Delivered);
+    world.undo("y", r#"{"at": "1"}"#).unwrap();
+    for (choices, is_approved) in [("a1 b1", true), ("a2 b1", false)] {
+        world.choices = choices;
+        world.write("y", 5000);
+        let in_effect = world.history.in_effect().unwrap();
+        assert_eq!((in_effect.number, in_effect.is_approved_for("prod")), (1, is_approved));
     }
 }

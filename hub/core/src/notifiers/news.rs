@@ -84,7 +84,10 @@ impl Gathering<'_> {
                 if sets_commits {
                     self.commit_news(subject, &owner, said)
                 } else {
-                    owner_news(subject, &owner, said)
+                    // A rollout that is rolled back has failed, for whoever listens only for failures.
+                    let rollback =
+                        if self.wants(Event::RolledBack) { Event::RolledBack } else { Event::Failed };
+                    owner_news(subject, &owner, rollback, said)
                 }
             });
         }
@@ -250,7 +253,7 @@ fn item(subject: &str, event: Event, message: String) -> Item {
     Item { subject: subject.into(), event: Some(event), message, commit: None }
 }
 
-fn owner_news(subject: &str, owner: &Standing<'_>, said: &mut Reported) -> Vec<Item> {
+fn owner_news(subject: &str, owner: &Standing<'_>, rollback: Event, said: &mut Reported) -> Vec<Item> {
     let mut items = Vec::new();
     let revision = owner.history.in_effect();
     let undo = owner.history.undo.as_ref().map_or(0, |undo| undo.to);
@@ -267,7 +270,7 @@ fn owner_news(subject: &str, owner: &Standing<'_>, said: &mut Reported) -> Vec<I
     }
     match owner.state {
         OwnerState::Failed | OwnerState::RolledBack => {
-            let event = if owner.state == OwnerState::Failed { Event::Failed } else { Event::RolledBack };
+            let event = if owner.state == OwnerState::Failed { Event::Failed } else { rollback };
             // A failure is said once for each revision. It can show before its revision is in the history, and is then
             // named after the revision before, which has not failed.
             let failing = revision.filter(|revision| revision.result.is_bad()).map_or(0, |it| it.number);

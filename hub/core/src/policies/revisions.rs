@@ -10,7 +10,7 @@ use crate::{
     effects::Effects,
     history::{
         Advanced, ClusterStanding, Course, Owner, Plan, Plans, ReplayChanges, Replays, Review, conclude,
-        limit_of,
+        has_approvals,
     },
     model::{AssignmentChanges, BindingName, OwnerId},
     placement::Fleet,
@@ -104,7 +104,8 @@ impl Policies {
             id: OwnerId::Binding(name.clone()),
             stored: &stored,
             request: policy.undo_request(),
-            limit: limit_of(spec.history_limit, spec.rollout.as_ref()),
+            history_limit: spec.history_limit,
+            has_approvals: has_approvals(spec.rollout.as_ref()),
             inputs: unit.inputs(&fleet.placements.of_binding(name).selected),
             course: &unit.course,
             record: &|| unit.recording(),

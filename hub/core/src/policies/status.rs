@@ -207,7 +207,7 @@ impl BindingFacts<'_> {
                 Some((RolloutState::Paused, _)) => {
                     not_ready(Reason::ReconcilePaused, &format!("{progress}; the rollout is paused"))
                 }
-                Some((RolloutState::AwaitingApproval, step)) => {
+                Some((RolloutState::AwaitingApproval, _)) => {
                     not_ready(Reason::Creating, &format!("{progress}; the rollout awaits an approval"))
                 }
                 Some((RolloutState::Progressing, step)) => {

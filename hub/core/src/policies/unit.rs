@@ -178,7 +178,7 @@ impl BindingUnit {
         if !self.templated.is_empty() {
             for cluster in selected {
                 if let Some(digest) = self.newest(cluster).digest() {
-                    inputs.vary(cluster.as_str(), digest);
+                    inputs.choices.insert(cluster, digest);
                 }
             }
         }

@@ -77,6 +77,7 @@ impl Approvals {
                 step: spec.step.clone(),
                 approver: spec.approver.clone(),
                 time: time.clone(),
+                lapsed: false,
             };
             matches!(progress, Progress::Vouched(vouched) if vouched == owner).then(|| (spec, given()))
         })

@@ -237,6 +237,7 @@ impl World {
             revision.approvals.push(GivenApproval {
                 step: "second".into(),
                 approver: "someone".into(),
+                lapsed: false,
                 time,
             });
         }
