@@ -240,6 +240,11 @@ spec:
                           approver:
                             description: The user name of the approver, as the API server has authenticated it.
                             type: string
+                          lapsed:
+                            description: >-
+                              True if the approval no longer counts, because a cluster's labels changed
+                              during an undo.
+                            type: boolean
                           step:
                             description: The name of the step.
                             type: string

@@ -155,6 +155,17 @@ fn the_charts_do_the_main_job_on_the_hosts_api_with_kubernetes_1_29_and_leave_wo
 }
 
 #[test]
+fn the_charts_rights_let_the_hub_install_the_policy_that_vouches_for_approvers() {
+    let lab = Lab::start(&[]);
+    helm(&lab.hub.kubeconfig, &format!("helm install {HUB_CHART} --set mode=host")).unwrap();
+    let _hub = Kubelet::new(&lab).run(&lab.hub, HUB);
+    lab.hub.expect(
+        "validatingadmissionpolicybindings/approvals.spokesync.io",
+        "spec: {validationActions: [Deny]}",
+    );
+}
+
+#[test]
 fn the_charts_do_the_main_job_through_a_given_kubeconfig_and_with_narrow_rights() {
     let lab = Lab::start(&["oslo"]);
     let oslo = &lab.clusters[0];

@@ -89,6 +89,8 @@ fn a_tenants_check_has_only_the_tenants_reach() {
 #[test]
 fn a_charts_tests_run_on_the_step_that_asks_for_them_and_a_failure_halts() {
     let s = Scenario::start();
+    s.east.kubectl("create namespace NS");
+    s.east.kubectl("--namespace NS create serviceaccount default");
     let test = "{apiVersion: v1, kind: Pod, metadata: {name: probe, annotations: {helm.sh/hook: test}},
                  spec: {restartPolicy: Never, containers: [{name: c, image: i}]}}";
     let (repository, _web) = s.repository(&[

@@ -65,7 +65,7 @@ fn a_tenants_notifier_cannot_reach_a_private_address() {
     s.hub.object(
         "spokesync.io/v1alpha1",
         "Notifier",
-        "n",
+        "all",
         "",
         "spec: {type: Slack, secretRef: {name: hook}, insecure: true}",
     );

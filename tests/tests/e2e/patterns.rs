@@ -200,7 +200,9 @@ fn the_hub_takes_over_its_own_chart_and_reports_the_size_of_its_sources() {
     let sources = "{kind: Source, stats: {running: 1, totalSize: '~Ki'}}";
     s.hub.expect(
         "fleetreports/fleet",
-        &format!("status: {{reconcilers: [{{}}, {{}}, {{}}, {{}}, {sources}, {{}}, {{}}, {{}}, {{}}]}}"),
+        &format!(
+            "status: {{reconcilers: [{{}}, {{}}, {{}}, {{}}, {sources}, {{}}, {{}}, {{}}, {{}}, {{}}]}}"
+        ),
     );
 }
 

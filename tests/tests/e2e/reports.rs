@@ -97,7 +97,7 @@ fn the_fleet_report_sums_up_and_comes_back_when_deleted_and_events_tell_the_stor
            components: [{{name: hub, ready: true}}], conditions: [{{type: Ready, status: 'False'}}],
            clusters: {{total: 2, connected: 1, compliant: 1, unknown: 1, agentVersions: {{{VERSION}: 2}}}},
            reconcilers: [{{kind: BindingPolicy, stats: {{running: 1, failing: 1}}}}, {{kind: Binding, stats: {{running: 0}}}},
-                         {{kind: CustomTransform, stats: {{failing: 1}}}}, {{kind: StatusCollector}}, {{kind: Source}}, {{kind: Delivery}}, {{kind: Package}}, {{kind: Facade}}, {{kind: TenantGrant}}],
+                         {{kind: CustomTransform, stats: {{failing: 1}}}}, {{kind: StatusCollector}}, {{kind: Source}}, {{kind: Delivery}}, {{kind: Package}}, {{kind: Facade}}, {{kind: TenantGrant}}, {{kind: Notifier}}],
            problems: [{{kind: BindingPolicy, name: NS-bad, reason: NotSynced}}, {{kind: CustomTransform}},
                       {{kind: WorkloadCluster, name: west, reason: Disconnected}}]}}"
     );
