@@ -157,6 +157,7 @@ fn the_charts_do_the_main_job_on_the_hosts_api_with_kubernetes_1_29_and_leave_wo
 #[test]
 fn the_charts_rights_let_the_hub_install_the_policy_that_vouches_for_approvers() {
     let lab = Lab::start(&[]);
+    restrict(&lab.hub);
     helm(&lab.hub.kubeconfig, &format!("helm install {HUB_CHART} --set mode=host")).unwrap();
     let _hub = Kubelet::new(&lab).run(&lab.hub, HUB);
     lab.hub.expect(
