@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf};
 
 use spokesync_api::names::ClusterName;
-use spokesync_proto::{HubAddress, random_hex};
+use spokesync_proto::{HubAddress, random_hex, wire::Ceiling};
 use spokesync_runtime::{
     Kube, KubeArgs, Name,
     daemon::{self, LogFormat, Readiness, insist},
@@ -41,6 +41,9 @@ pub struct Options {
     #[arg(long, env = "SPOKESYNC_CONCURRENCY", default_value_t = DEFAULT_CONCURRENCY, value_name = "OBJECTS")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=256))]
     concurrency: u16,
+    /// The most that anyone can see of this cluster from the hub
+    #[arg(long, env = "SPOKESYNC_ACCESS", default_value = "managed")]
+    access: Access,
     /// Where /metrics, /healthz and /readyz are served
     #[arg(long, env = "SPOKESYNC_METRICS_LISTEN", default_value = "0.0.0.0:9091", value_name = "ADDRESS")]
     metrics_listen: SocketAddr,
@@ -53,6 +56,26 @@ pub struct Options {
     kube: KubeArgs,
 }
 
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Access {
+    /// Nothing
+    Off,
+    /// What spokesync has delivered, its descendants, and their Events and logs
+    Managed,
+    /// All that the agent may read, but for the values of Secrets
+    Read,
+}
+
+impl From<Access> for Ceiling {
+    fn from(access: Access) -> Self {
+        match access {
+            Access::Off => Self::Off,
+            Access::Managed => Self::Managed,
+            Access::Read => Self::Read,
+        }
+    }
+}
+
 /// Which cluster an agent is for, and how it reaches its hub.
 pub struct Assignment {
     pub namespace: String,
@@ -60,6 +83,7 @@ pub struct Assignment {
     pub cluster: ClusterName,
     pub tokens: TokenSource,
     pub concurrency: u16,
+    pub access: Access,
     pub packaging: Packaging,
 }
 
@@ -77,6 +101,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         cluster: options.cluster,
         tokens: TokenSource { word: options.token, file: options.token_file },
         concurrency: options.concurrency,
+        access: options.access,
         packaging: options.packaging,
     };
     let mut election = election(&kube, &assignment.namespace, &random_hex());
@@ -119,14 +144,15 @@ async fn serve(
 
 /// Does the leader's work: joins the hub, then runs the engine and the link. It returns only with an error.
 async fn lead(assignment: &Assignment, kube: &Kube) -> anyhow::Result<()> {
-    let Assignment { namespace, hubs, cluster, tokens, concurrency, packaging } = assignment;
+    let Assignment { namespace, hubs, cluster, tokens, concurrency, access, packaging } = assignment;
     let mut link = Link::load(kube, namespace, hubs.clone(), cluster.clone(), tokens.clone()).await;
     loop {
         // An engine lasts as long as the hub honours one identity.
         let Membership { hub_id, revoked } = link.ensure_joined().await?;
         let settings =
             Settings { hub_id, instance: random_hex(), revoked, concurrency: usize::from(*concurrency) };
-        let (engine, events) = Engine::load(kube, namespace, settings, packaging.clone()).await;
+        let (engine, events) =
+            Engine::load(kube, namespace, settings, (*access).into(), packaging.clone()).await;
         tokio::select! {
             result = engine.run() => return result,
             () = link.serve(events) => METRICS.objects.set(0),

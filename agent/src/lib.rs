@@ -13,4 +13,4 @@ mod shell;
 #[doc(hidden)]
 pub mod state;
 
-pub use daemon::{Assignment, DEFAULT_CONCURRENCY, Options, run, run_within};
+pub use daemon::{Access, Assignment, DEFAULT_CONCURRENCY, Options, run, run_within};

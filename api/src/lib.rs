@@ -3,6 +3,7 @@
 //! The doc comments on these types are what `kubectl explain` prints. The CRDs are the stable
 //! interface; this Rust crate is internal to spokesync.
 
+mod approval;
 mod binding;
 mod check;
 mod cluster;
@@ -11,6 +12,7 @@ mod combined;
 mod delivery;
 mod facade;
 mod history;
+mod inspection;
 pub mod marks;
 pub mod names;
 mod notifier;
@@ -19,7 +21,6 @@ mod period;
 mod policy;
 mod reason;
 mod report;
-mod request;
 mod rollout;
 mod selector;
 mod source;
@@ -33,6 +34,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 };
 use kube::CustomResourceExt;
 
+pub use approval::*;
 pub use binding::*;
 pub use check::*;
 pub use cluster::*;
@@ -41,13 +43,13 @@ pub use combined::*;
 pub use delivery::*;
 pub use facade::*;
 pub use history::*;
+pub use inspection::*;
 pub use notifier::*;
 pub use package::*;
 pub use period::*;
 pub use policy::*;
 pub use reason::*;
 pub use report::*;
-pub use request::*;
 pub use rollout::*;
 pub use selector::*;
 pub use source::*;
@@ -79,7 +81,8 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         schema.required = None;
     }
     crds.extend([Source::crd(), Package::crd(), Delivery::crd(), Facade::crd(), TenantGrant::crd()]);
-    crds.extend([Notifier::crd(), Approval::crd(), Inspection::crd()]);
+    crds.extend([Notifier::crd(), Approval::crd()]);
+    crds.extend([Inspection::crd(), LogInspection::crd(), ChangeInspection::crd()]);
     crds
 }
 

@@ -77,7 +77,7 @@ pub mod annotation {
     pub const CREATED_AS: &str = "spokesync.io/created-as";
     /// On a tenant's delivered object: the user that the agent acted as.
     pub const APPLIED_AS: &str = "spokesync.io/applied-as";
-    /// On a delivered object: the unit whose content was last written to it.
+    /// On a delivered object, also after it is left in place: the unit whose content was last written to it.
     pub const UNIT: &str = "spokesync.io/unit";
     /// On a delivered object: the tool that created the object, and from which spokesync has taken it over.
     pub const INHERITED_FROM: &str = "spokesync.io/inherited-from";

@@ -13,6 +13,7 @@ mod diff;
 mod explain;
 mod history;
 mod import;
+pub mod inspect;
 mod lease;
 mod manifests;
 mod names;
@@ -55,6 +56,14 @@ enum Command {
     Render(render::Render),
     /// Show what each cluster would gain, change and lose if files were applied to the hub, or a branch were merged, or between two revisions
     Diff(diff::Diff),
+    /// Print objects of any type from inside clusters
+    Get(inspect::Get),
+    /// Print the Events from inside clusters
+    Events(inspect::Events),
+    /// Print the logs of pods inside clusters
+    Logs(inspect::Logs),
+    /// Show all that a policy or a Delivery has on one cluster, with its health and drift, down to pods
+    Tree(inspect::Tree),
     /// Wait until a policy or a Delivery, as it is now, has reached its clusters
     Wait(wait::Wait),
     /// List the revisions of a policy or a Delivery, and which clusters have each
@@ -133,6 +142,11 @@ impl Cli {
         }
         match self.command {
             Command::Diff(diff) => return diff.run(kube, namespaces).await,
+            Command::Get(get) => return get.run(kube, namespaces).await,
+            Command::Events(events) => return events.run(kube, namespaces).await,
+            Command::Logs(logs) => return logs.run(kube, namespaces).await,
+            Command::Tree(tree) => return tree.run(kube, namespaces).await,
+            Command::History(history) => return history.run(kube, namespaces).await,
             Command::Import(import) => return import.run(kube).await,
             Command::Bootstrap(bootstrap) => bootstrap.run(kube).await,
             Command::Status(status) => status.run(kube, namespaces).await,
@@ -140,7 +154,6 @@ impl Cli {
             Command::Explain(explain) => explain.run(kube, namespaces).await,
             Command::Render(render) => render.run(kube, namespaces).await,
             Command::Wait(wait) => wait.run(kube, namespaces).await,
-            Command::History(history) => history.run(kube, namespaces).await,
             Command::Rollout(command) => command.run(kube, namespaces).await,
             Command::Reconcile(reconcile) => reconcile.run(kube, namespaces).await,
             Command::Suspend(suspension) => suspension.set(true, kube, namespaces).await,

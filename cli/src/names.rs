@@ -8,6 +8,7 @@ use spokesync_hub_core::{model::metadata_of, view::View};
 use spokesync_runtime::{
     Kube, Name, RawObject, ResourceType,
     discovery::{Discovery, Served, discover},
+    no_such, suggestion,
     watch::list_all,
 };
 
@@ -112,24 +113,11 @@ impl Reference {
     }
 }
 
-/// Finds a resource by its plural, its kind or a short name, with or without its group. As in kubectl, the first group
-/// that matches wins.
 fn find_kind<'a>(discovery: &'a Discovery, typed: &str) -> anyhow::Result<&'a Served> {
-    let spellings = |Served { resource, .. }: &Served| {
-        let short = discovery.short_names.get(resource).cloned().unwrap_or_default();
-        let bare = [vec![resource.plural.clone(), resource.kind.to_lowercase()], short].concat();
-        if resource.group.is_empty() {
-            return bare;
-        }
-        let qualified = Vec::from_iter(bare.iter().map(|word| format!("{word}.{}", resource.group)));
-        [qualified, bare].concat()
-    };
-    let found = discovery.resources.iter().find(|served| spellings(served).iter().any(|word| word == typed));
-    found.ok_or_else(|| {
+    discovery.find(typed).map_err(|message| {
         if discovery.resources.iter().all(|served| served.resource.group != "spokesync.io") {
             return anyhow!(NO_HUB);
         }
-        let message = unknown("kind", typed, discovery.resources.iter().flat_map(spellings)).to_string();
         Missing { resource: None, message }.into()
     })
 }
@@ -156,25 +144,5 @@ pub fn check_cluster(view: View<'_>, cluster: &ClusterName) -> anyhow::Result<()
 }
 
 pub fn unknown(what: &str, typed: &str, known: impl IntoIterator<Item: AsRef<str>>) -> anyhow::Error {
-    anyhow!("there is no {what} {typed}{}", suggestion(typed, known))
-}
-
-fn suggestion(typed: &str, known: impl IntoIterator<Item: AsRef<str>>) -> String {
-    let distance = |word: &str| strsim::osa_distance(&typed.to_lowercase(), &word.to_lowercase());
-    let nearest = known.into_iter().map(|word| (distance(word.as_ref()), word.as_ref().to_owned())).min();
-    let near = nearest.filter(|(distance, _)| *distance <= typed.len().div_ceil(3));
-    near.map(|(_, word)| format!("; did you mean {word}?")).unwrap_or_default()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_near_name_is_suggested() {
-        let suggest = |typed| suggestion(typed, ["oslo", "lima", "production-eu"]);
-        assert_eq!(suggest("olso"), "; did you mean oslo?");
-        assert_eq!(suggest("Prodution-eu"), "; did you mean production-eu?");
-        assert_eq!(suggest("pune"), "");
-    }
+    anyhow!(no_such(what, typed, known))
 }

@@ -19,11 +19,24 @@ pub enum Format {
 
 impl Format {
     pub fn print(self, value: &impl Serialize) -> anyhow::Result<()> {
-        let text = match self {
-            Self::Json => serde_json::to_string_pretty(value)? + "\n",
-            Self::Yaml => serde_saphyr::to_string(value)?,
-        };
-        Ok(std::io::stdout().write_all(text.as_bytes())?)
+        Ok(std::io::stdout().write_all(self.text(value)?.as_bytes())?)
+    }
+
+    /// The value as a document in which all that could control a terminal is escaped.
+    pub fn text(self, value: &impl Serialize) -> anyhow::Result<String> {
+        let needs_escape = |c: char| is_harmful(c) && c != '\n' && c != '\t';
+        if matches!(self, Self::Yaml) {
+            let yaml = serde_saphyr::to_string(value)?;
+            // YAML has escapes only in quotes, so such a document is written as JSON, which is YAML too.
+            if !yaml.contains(needs_escape) {
+                return Ok(yaml);
+            }
+        }
+        let mut text = String::new();
+        for c in serde_json::to_string_pretty(value)?.chars() {
+            if needs_escape(c) { text += &format!("\\u{:04x}", u32::from(c)) } else { text.push(c) }
+        }
+        Ok(text + "\n")
     }
 }
 
@@ -48,11 +61,13 @@ pub fn no_effect(flag: &str, reason: &str) {
     eprintln!("{flag} has no effect here, as {}.", plain(reason));
 }
 
+fn is_harmful(c: char) -> bool {
+    // These separate lines, or change the direction in which a terminal lays out the text.
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// Escapes control characters, so that text from a cluster or a file cannot control the terminal.
 pub fn plain(text: &str) -> String {
-    // The two ranges change the direction in which a terminal lays out the text.
-    let is_harmful =
-        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars().map(|c| if is_harmful(c) { c.escape_debug().to_string() } else { c.into() }).collect()
 }
 

@@ -1,19 +1,20 @@
 use anyhow::{bail, ensure};
-use serde_json::Value;
-use spokesync_api::names::ClusterName;
-use spokesync_hub::Preview;
+use serde_json::{Value, json};
+use spokesync_api::{Right, names::ClusterName};
+use spokesync_hub::preview::{LiveRequest, NO_POLICY, Preview, Rendering};
 use spokesync_hub_core::{model::OwnerId, view::key_of};
 use spokesync_runtime::KubeArgs;
 
 use crate::{
-    delivery::{self, NO_POLICY},
+    delivery::delivery_id,
+    inspect::{Route, terms},
     names::{Namespaces, Reference, check_cluster},
-    output::Format,
+    output::{Format, no_effect, plain},
 };
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "A Secret is printed with its values.\n\nExample:\n  spokesync render configmap/settings -n shop --cluster oslo"
+    after_help = "A Secret is printed with its values, except with --live.\n\nExample:\n  spokesync render configmap/settings -n shop --cluster oslo"
 )]
 pub struct Render {
     /// An object on the hub, a Delivery, or an instance of a Facade
@@ -25,6 +26,11 @@ pub struct Render {
     /// The output format
     #[arg(long = "output", short = 'o', env = "SPOKESYNC_OUTPUT", default_value = "yaml")]
     format: Format,
+    /// Have the hub render a Delivery, with its own credentials and programs, and with what the cluster says
+    #[arg(long)]
+    live: bool,
+    #[command(flatten)]
+    route: Route,
 }
 
 impl Render {
@@ -32,11 +38,23 @@ impl Render {
         let kube = args.connect().await?;
         let cluster = &self.cluster;
         let (resource, object) = self.object.find(&kube, namespaces).await?;
-        let owner = delivery::delivery_id(&kube, &resource, &object.name).await?;
-        let preview = Preview::load(&kube, &namespaces.hub, owner.as_ref().map(|_| NO_POLICY)).await?;
+        let delivery = delivery_id(&kube, &resource, &object.name).await?;
+        match &delivery {
+            Some(id) if self.live => {
+                let session =
+                    self.route.open(&kube, namespaces, Right::Objects, terms(Some(cluster), None)?).await?;
+                let request = LiveRequest::Render(OwnerId::Delivery(id.clone()).to_string());
+                return self.print(session.preview(&request).await?);
+            }
+            None if self.live => {
+                no_effect("--live", "only a Delivery's objects depend on what the cluster says")
+            }
+            _ => {}
+        }
+        let mut preview = Preview::load(&kube, &namespaces.hub, delivery.as_ref().map(|_| NO_POLICY)).await?;
         check_cluster(preview.view(), cluster)?;
-        if let Some(key) = owner {
-            return delivery::render::run(preview, (&key, &object.name), cluster, self.format).await;
+        if let Some(id) = delivery {
+            return self.print(preview.render(&id, cluster).await?);
         }
         let view = preview.view();
         let key = key_of(&resource, &object);
@@ -50,5 +68,10 @@ impl Render {
         );
         ensure!(errors.is_empty(), "{key} cannot be sent to {cluster} at present: {}", errors.join("; "));
         bail!("{key} does not go to {cluster}; `spokesync explain` says why")
+    }
+
+    fn print(&self, Rendering { objects, notes }: Rendering) -> anyhow::Result<()> {
+        notes.iter().for_each(|note| eprintln!("{}", plain(note)));
+        self.format.print(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))
     }
 }

@@ -4,7 +4,7 @@
 use std::{convert::Infallible, net::SocketAddr, time::Duration};
 
 use jiff::Timestamp;
-use spokesync_agent::{Assignment, link::TokenSource};
+use spokesync_agent::{Access, Assignment, link::TokenSource};
 use spokesync_api::names::{ClusterName, label};
 use spokesync_proto::HubAddress;
 use spokesync_runtime::{Backoff, Kube};
@@ -23,6 +23,7 @@ pub struct BuiltInAgent<'a> {
     pub listener: SocketAddr,
     /// See `link::standby::seat`.
     pub seat: &'a str,
+    pub access: Access,
     pub engine: EngineHandle,
 }
 
@@ -69,6 +70,7 @@ impl BuiltInAgent<'_> {
             cluster,
             tokens,
             concurrency: spokesync_agent::DEFAULT_CONCURRENCY,
+            access: self.access,
             packaging: Default::default(),
         };
         Box::pin(spokesync_agent::run_within(self.kube, &assignment, self.seat)).await

@@ -2,10 +2,12 @@
 
 use std::{
     net::{AddrParseError, IpAddr, SocketAddr},
+    sync::Arc,
     time::Duration,
 };
 
 use ipnet::IpNet;
+use spokesync_agent::Access;
 use spokesync_api::names::HUB_LEASE;
 use spokesync_hub_core::model::Settings;
 use spokesync_proto::random_hex;
@@ -24,9 +26,11 @@ use tokio::{
 
 use crate::{
     built_in::BuiltInAgent,
+    inspect::Relay,
     join::{Authority, Keeper, Registrar},
     link,
     metrics::{self, METRICS},
+    preview::Previewer,
     shell::{self, Engine, EngineHandle},
     webhook,
 };
@@ -67,6 +71,9 @@ pub struct Options {
     /// Loopback or link-local addresses that tenants' Sources and Clusters may name all the same. May be repeated
     #[arg(long, env = "SPOKESYNC_TENANT_SOURCE_ALLOW", value_name = "CIDR", value_delimiter = ',')]
     tenant_source_allow: Vec<IpNet>,
+    /// The most that anyone can see of the hub's own cluster through the built-in agent
+    #[arg(long, env = "SPOKESYNC_BUILT_IN_ACCESS", default_value = "managed", value_name = "ACCESS")]
+    built_in_access: Access,
     /// How logs are written to stderr
     #[arg(long, env = "SPOKESYNC_LOG_FORMAT", default_value = "text")]
     pub log_format: LogFormat,
@@ -194,6 +201,7 @@ impl Process<'_> {
         let cluster_uid = insist("read the Namespace kube-system", || kube.cluster_uid()).await;
         let settings = Settings {
             namespace: namespace.clone(),
+            address: self.address.to_string(),
             hub_id: authority.hub_id().into(),
             cluster_uid: cluster_uid.clone(),
             installation: shell::installation(&kube).await?,
@@ -209,7 +217,9 @@ impl Process<'_> {
             assumes_writes: false,
         };
         let keeper = Keeper::new(authority, self.options.cert_lifetime)?;
-        let (engine, handle) = Engine::new(kube.clone(), settings);
+        let (engine, handle) = Engine::new(kube.clone(), settings.clone(), keeper.authority.subscribe());
+        let relay = Arc::new(Relay::new(handle.clone()));
+        let previewer = Previewer::new(kube.clone(), settings, relay.clone()).into();
         self.engine.send_replace(Some(handle.clone()));
         let registrar = Registrar {
             kube: kube.clone(),
@@ -223,6 +233,7 @@ impl Process<'_> {
             namespace,
             listener: self.listener.local_addr()?,
             seat: &self.seat,
+            access: self.options.built_in_access,
             engine: handle.clone(),
         };
         let link = async {
@@ -239,6 +250,8 @@ impl Process<'_> {
                 refusals: Default::default(),
                 calls: Default::default(),
                 bulk: Default::default(),
+                relay,
+                previewer,
             };
             match link::serve(&self.listener, keeper.tls.subscribe(), service).await {}
         };

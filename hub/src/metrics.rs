@@ -19,7 +19,7 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
     leading: gauge("spokesync_hub_leading", "1 if this process holds the lease."),
     limited: counters(
         "spokesync_hub_limited_total",
-        "Times that a peer went past a limit: connections, joins, calls or reports.",
+        "Times that a peer went past a limit: connections, joins, calls, reports or questions.",
         &["limit"],
     ),
     connected_clusters: gauge("spokesync_hub_connected_clusters", "Clusters with an open stream."),
@@ -49,7 +49,7 @@ pub fn register() {
     for result in ["accepted", "refused", "limited", "failed"] {
         drop(METRICS.webhooks.with_label_values(&[result]));
     }
-    for limit in ["connections", "joins", "calls", "reports"] {
+    for limit in ["connections", "joins", "calls", "reports", "questions"] {
         drop(METRICS.limited.with_label_values(&[limit]));
     }
 }

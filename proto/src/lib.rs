@@ -3,9 +3,11 @@
 //! The `.proto` file is the stable interface; this Rust crate is internal to spokesync.
 
 mod address;
+pub mod chunks;
 mod codec;
 mod digest;
 mod frames;
+pub mod inspect;
 mod key;
 mod receiver;
 mod sender;
@@ -51,7 +53,7 @@ pub const PROTOCOL_VERSION: u32 = 4;
 pub const OLDEST_PROTOCOL_VERSION: u32 = 3;
 /// The first protocol version that has `Terms::departs`, and in which a tenant's reservation binds no other owner.
 pub const DEPARTURE_PROTOCOL_VERSION: u32 = 4;
-/// The first protocol version in which an agent answers a `Read`, and keeps Helm releases.
+/// The first protocol version in which an agent answers a `Read`, serves `Inspect`, and keeps Helm releases.
 pub const RELEASE_PROTOCOL_VERSION: u32 = 4;
 
 /// How often a heartbeat is sent. Heartbeats are messages, not HTTP/2 pings, so that they travel the whole path that
@@ -75,6 +77,8 @@ pub const MAX_AGENT_FRAME_BYTES: usize = 8 * 1024 * 1024;
 pub const MAX_STATUS_BYTES: usize = 256 * 1024;
 /// The largest total size of the objects in one `Reading`.
 pub const MAX_READING_BYTES: usize = 6 * 1024 * 1024;
+/// The most series that the answer to a `MetricQuery` may have.
+pub const MAX_SAMPLES: usize = 1000;
 /// How many `Read`s of one stream may await their answer.
 pub const MAX_OPEN_READS: usize = 16;
 /// How many of the objects that await a permit are named in `Removals::sample`.
@@ -92,6 +96,8 @@ pub enum ProtocolError {
     StatusTooLarge,
     #[error("an object is larger than {MAX_OBJECT_BYTES} bytes")]
     ObjectTooLarge,
+    #[error("it is larger than {0} MiB")]
+    TooLarge(usize),
     #[error("a detail of a unit came without a statement that allows it")]
     StrayDetail,
     #[error("unit {0} does not have the digest that the hub stated")]

@@ -15,6 +15,8 @@ use serde_json::Value;
 
 use crate::{Digest, ObjectKey, ProtocolError, wire};
 
+const DRY_RUN_SUFFIX: &str = "?dry-run";
+
 /// Names a unit by its owner, as in `Binding/shop`. It is not a UID, because restoring a hub would change UIDs.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct UnitId(Arc<str>);
@@ -62,7 +64,20 @@ impl UnitId {
 
     /// The ID of the unit that carries a dry run of a change to this unit.
     pub fn for_dry_run(&self) -> Self {
-        Self(format!("{self}?dry-run").into())
+        Self(format!("{self}{DRY_RUN_SUFFIX}").into())
+    }
+
+    /// The unit that this unit is a dry run of, if it is one.
+    pub fn rehearsed(&self) -> Option<Self> {
+        self.0.strip_suffix(DRY_RUN_SUFFIX).map(Self::from)
+    }
+
+    /// Whether the unit belongs to this owner, which is `Binding/NAME` or `Delivery/NAMESPACE/NAME`.
+    pub fn is_of(&self, owner: &str) -> bool {
+        match self.as_component() {
+            Some((delivery, _)) => owner.strip_prefix("Delivery/") == Some(delivery),
+            None => self.as_str() == owner,
+        }
     }
 }
 

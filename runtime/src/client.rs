@@ -13,9 +13,10 @@ use std::{
 
 use anyhow::{Context, anyhow};
 use bytes::Bytes;
+use futures::{AsyncBufRead, TryStreamExt};
 use http::{Method, Request, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::{
     client::Body,
     config::{Config, KubeConfigOptions, Kubeconfig},
@@ -25,7 +26,9 @@ use prometheus::IntCounterVec;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
 
-use crate::{ApiError, Name, RawObject, ResourceType, connections::Connections, lease::LeaderTerm, metrics};
+use crate::{
+    ApiError, Name, RawObject, ResourceType, connections::Connections, lease::LeaderTerm, metrics, table,
+};
 
 /// Where a program keeps its own records, unless it is told otherwise.
 pub const SYSTEM_NAMESPACE: &str = "spokesync-system";
@@ -107,6 +110,29 @@ pub enum View {
     #[default]
     Full,
     Metadata,
+    /// The metadata, and the object's `table::Row`.
+    Table,
+}
+
+impl View {
+    /// The `Accept` header that asks for one object in this view.
+    fn accept(self) -> &'static str {
+        match self {
+            Self::Full => JSON,
+            Self::Metadata => "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json",
+            Self::Table => table::ACCEPT,
+        }
+    }
+
+    /// Reads one object that the server has sent in this view.
+    pub(crate) fn parse(self, json: Bytes) -> Result<RawObject, ApiError> {
+        let row = match self {
+            Self::Table => table::rows(&json).map_err(ApiError::unreadable)?.pop(),
+            Self::Full | Self::Metadata => None,
+        };
+        // A watch's bookmark is a table without rows.
+        row.map_or_else(|| RawObject::parse(json).map_err(ApiError::unreadable), Ok)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -129,7 +155,7 @@ pub struct Page {
 }
 
 impl Page {
-    fn parse(body: &Bytes) -> Result<Self, serde_json::Error> {
+    fn parse(body: &Bytes, view: View) -> Result<Self, serde_json::Error> {
         #[derive(Deserialize)]
         struct List<'a> {
             metadata: k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta,
@@ -139,7 +165,8 @@ impl Page {
         let list: List<'_> = serde_json::from_slice(body)?;
         let items =
             list.items.iter().flatten().map(|item| RawObject::parse(body.slice_ref(item.get().as_bytes())));
-        let objects: Vec<_> = items.collect::<Result<_, _>>()?;
+        let objects =
+            if view == View::Table { table::rows(body)? } else { items.collect::<Result<_, _>>()? };
         let next = list.metadata.continue_.filter(|token| !token.is_empty());
         let remaining = if next.is_some() { list.metadata.remaining_item_count } else { Some(0) };
         Ok(Self {
@@ -205,6 +232,11 @@ impl Kube {
         Self { identity: identity.clone(), ..self.clone() }
     }
 
+    /// Returns a client with connections of its own. A call that hangs on it then breaks no watch of this client.
+    pub fn apart(&self) -> anyhow::Result<Self> {
+        Ok(Self { connections: self.connections.another()?.into(), ..self.clone() })
+    }
+
     /// Returns a client that starts no write after `term` has ended. A process that was frozen wakes up with writes
     /// still queued, before it can notice that another process has become the leader.
     pub fn during(&self, term: LeaderTerm) -> Self {
@@ -223,8 +255,17 @@ impl Kube {
     }
 
     pub async fn get(&self, resource: &ResourceType, name: &Name) -> Result<Option<RawObject>, ApiError> {
-        match self.read(&object_path(resource, name), JSON).await {
-            Ok(json) => RawObject::parse(json).map(Some).map_err(ApiError::unreadable),
+        self.get_as(resource, name, View::Full).await
+    }
+
+    pub async fn get_as(
+        &self,
+        resource: &ResourceType,
+        name: &Name,
+        view: View,
+    ) -> Result<Option<RawObject>, ApiError> {
+        match self.read(&object_path(resource, name), view.accept()).await {
+            Ok(json) => view.parse(json).map(Some),
             Err(error) if error.is_not_found() => Ok(None),
             Err(error) => Err(error),
         }
@@ -241,7 +282,7 @@ impl Kube {
         max_bytes: usize,
     ) -> Result<Option<Page>, ApiError> {
         let accept = match view {
-            View::Full => JSON,
+            View::Full | View::Table => view.accept(),
             View::Metadata => {
                 "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
             }
@@ -250,7 +291,7 @@ impl Kube {
         self.within_deadline(async {
             let body = self.send(Method::GET, &path, (header::ACCEPT, accept), Vec::new()).await?;
             match Limited::new(body, max_bytes).collect().await {
-                Ok(body) => Page::parse(&body.to_bytes()).map(Some).map_err(ApiError::unreadable),
+                Ok(body) => Page::parse(&body.to_bytes(), view).map(Some).map_err(ApiError::unreadable),
                 Err(error) if error.is::<LengthLimitError>() => Ok(None),
                 Err(error) => Err(ApiError::unanswered(io::Error::other(error))),
             }
@@ -264,13 +305,24 @@ impl Kube {
         namespace: &str,
         view: View,
         query: &[(&str, &str)],
-    ) -> Result<Body, ApiError> {
-        let accept = match view {
-            View::Full => JSON,
-            View::Metadata => "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json",
-        };
-        let path = collection_path(resource, namespace, query);
-        self.within_deadline(self.send(Method::GET, &path, (header::ACCEPT, accept), Vec::new())).await
+    ) -> Result<impl AsyncBufRead + Unpin + use<>, ApiError> {
+        self.open(&collection_path(resource, namespace, query), view.accept()).await
+    }
+
+    /// Opens a pod's log. `options` are those of the subresource, such as `container`.
+    pub async fn open_log(
+        &self,
+        pod: &Name,
+        options: &[(&str, &str)],
+    ) -> Result<impl AsyncBufRead + Unpin + use<>, ApiError> {
+        let path = object_path(&ResourceType::of::<Pod>(), pod) + "/log" + &query_string(options);
+        self.open(&path, "*/*").await
+    }
+
+    /// A GET whose answer may go on for ever. The deadline covers only its start.
+    async fn open(&self, path: &str, accept: &str) -> Result<impl AsyncBufRead + Unpin + use<>, ApiError> {
+        let body = self.within_deadline(self.send(Method::GET, path, (header::ACCEPT, accept), Vec::new()));
+        Ok(body.await?.into_data_stream().map_err(io::Error::other).into_async_read())
     }
 
     pub async fn create(
@@ -451,6 +503,9 @@ impl Kube {
         if method != Method::GET && self.term.as_ref().is_some_and(LeaderTerm::has_ended) {
             return Err(ApiError::Unanswered("this process no longer leads".into()));
         }
+        if strays(path) {
+            return Err(ApiError::refused(400, "no name can be . or .., or have a slash"));
+        }
         let mut request = Request::builder().method(&method).uri(path).header(header.0, header.1);
         if let Some(user) = &self.identity {
             request = request.header("Impersonate-User", &**user);
@@ -488,6 +543,13 @@ fn escape(text: &str) -> impl std::fmt::Display {
     utf8_percent_encode(text, RESERVED)
 }
 
+/// Whether a name in the path would lead somewhere else, such as to a `proxy` subresource. Escaping does not prevent
+/// that, as the API server decodes a path before it splits it.
+fn strays(path: &str) -> bool {
+    let (path, _) = path.split_once('?').unwrap_or((path, ""));
+    path.split('/').any(|part| matches!(part, "." | "..") || part.contains("%2F"))
+}
+
 pub(crate) fn version_path(group: &str, version: &str) -> String {
     match group {
         "" => format!("/api/{}", escape(version)),
@@ -500,11 +562,15 @@ fn collection_path(resource: &ResourceType, namespace: &str, query: &[(&str, &st
     if !namespace.is_empty() {
         path += &format!("/namespaces/{}", escape(namespace));
     }
-    path += &format!("/{}", escape(&resource.plural));
-    for (index, (key, value)) in query.iter().filter(|(_, value)| !value.is_empty()).enumerate() {
-        path += &format!("{}{key}={}", if index == 0 { '?' } else { '&' }, escape(value));
-    }
-    path
+    format!("{path}/{}{}", escape(&resource.plural), query_string(query))
+}
+
+/// Options without a value are left out.
+fn query_string(options: &[(&str, &str)]) -> String {
+    let given = options.iter().filter(|(_, value)| !value.is_empty()).enumerate();
+    given
+        .map(|(index, (key, value))| format!("{}{key}={}", if index == 0 { '?' } else { '&' }, escape(value)))
+        .collect()
 }
 
 fn object_path(resource: &ResourceType, name: &Name) -> String {
@@ -527,5 +593,14 @@ mod tests {
             collection_path(&ResourceType::of::<Namespace>(), "", &query),
             "/api/v1/namespaces?labelSelector=a%2Fb%3Dc%26d&limit=5"
         );
+    }
+
+    #[test]
+    fn no_name_leads_to_another_path() {
+        let path = |namespace, name| object_path(&ResourceType::of::<Pod>(), &Name::new(namespace, name));
+        for (namespace, name) in [("a", "web/proxy/x"), ("a", ".."), ("a/pods/web/proxy", "b"), (".", "b")] {
+            assert!(strays(&path(namespace, name)), "{namespace} {name}");
+        }
+        assert!(!strays(&(path("a", "..b%2F") + &query_string(&[("labelSelector", "a/b")]))));
     }
 }

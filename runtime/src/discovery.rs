@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use kube::core::discovery::v2::{ACCEPT_AGGREGATED_DISCOVERY_V2, APIGroupDiscovery, APIGroupDiscoveryList};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use crate::{ApiError, Kube, ResourceType, client::version_path};
+use crate::{ApiError, Kube, ResourceType, client::version_path, no_such};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Discovery {
@@ -22,9 +22,11 @@ pub struct Discovery {
     pub silent_versions: BTreeSet<String>,
     /// The short names of each resource, such as `deploy`.
     pub short_names: BTreeMap<ResourceType, Vec<String>>,
+    /// The resources of each category, such as `all`.
+    pub categories: BTreeMap<String, Vec<Served>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Served {
     pub resource: ResourceType,
     pub namespaced: bool,
@@ -75,6 +77,38 @@ pub async fn locate(
 }
 
 impl Discovery {
+    /// Finds a resource by its plural, its kind or a short name, with or without its group, in lower case. As in
+    /// kubectl, the first group that matches wins. The error suggests a near name.
+    pub fn find(&self, typed: &str) -> Result<&Served, String> {
+        let (word, group) = typed.split_once('.').map_or((typed, None), |(word, group)| (word, Some(group)));
+        let is_meant = |Served { resource, .. }: &&Served| {
+            let in_version =
+                |group: &str| group.split_once('.') == Some((&resource.version, &resource.group));
+            group.is_none_or(|group| group == resource.group || in_version(group))
+                && self.words_for(resource).any(|known| known.eq_ignore_ascii_case(word))
+        };
+        self.resources.iter().find(is_meant).ok_or_else(|| {
+            let spellings = self.resources.iter().flat_map(|Served { resource, .. }| {
+                self.words_for(resource).map(|word| match group {
+                    Some(_) => format!("{}.{}", word.to_lowercase(), resource.group),
+                    None => word.to_lowercase(),
+                })
+            });
+            no_such("kind", typed, spellings)
+        })
+    }
+
+    fn words_for<'a>(&'a self, resource: &'a ResourceType) -> impl Iterator<Item = &'a String> {
+        [&resource.plural, &resource.kind]
+            .into_iter()
+            .chain(self.short_names.get(resource).into_iter().flatten())
+    }
+
+    /// The resource of a kind, in its preferred version.
+    pub fn of_kind(&self, group: &str, kind: &str) -> Option<&Served> {
+        self.resources.iter().find(|served| served.resource.group == group && served.resource.kind == kind)
+    }
+
     fn add(&mut self, group: APIGroupDiscovery) {
         let name = group.metadata.and_then(|metadata| metadata.name).unwrap_or_default();
         let mut seen = BTreeSet::new();
@@ -107,6 +141,9 @@ impl Discovery {
                 };
                 if seen.insert(plural.clone()) {
                     self.short_names.insert(served.resource.clone(), entry.short_names.clone());
+                    for category in &entry.categories {
+                        self.categories.entry(category.clone()).or_default().push(served.clone());
+                    }
                     self.resources.push(served.clone());
                 }
                 self.versions.push(served);

@@ -14,7 +14,9 @@ mod object;
 mod retry;
 pub mod special;
 pub mod stored;
+mod suggestion;
 pub mod survey;
+pub mod table;
 pub mod watch;
 mod work_queue;
 mod yaml;
@@ -29,6 +31,7 @@ pub use foreign::ForeignConfig;
 pub use lanes::Lanes;
 pub use object::{Labels, Name, RawObject, ResourceType, Revision};
 pub use retry::Backoff;
+pub use suggestion::{no_such, suggestion};
 pub use work_queue::WorkQueue;
 pub use yaml::to_yaml;
 

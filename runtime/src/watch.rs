@@ -4,10 +4,9 @@
 //! on how large the objects are. And a list here ends by naming all the objects that it found, which is the only ground
 //! for concluding that any other object is gone.
 
-use std::{collections::HashSet, convert::Infallible, io, pin::pin, time::Duration};
+use std::{collections::HashSet, convert::Infallible, pin::pin, time::Duration};
 
-use futures::{AsyncBufReadExt, TryStreamExt};
-use http_body_util::BodyExt;
+use futures::AsyncBufReadExt;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::{
@@ -260,13 +259,12 @@ impl<T, F: Fn(WatchEvent) -> T> Follower<T, F> {
             ("resourceVersion", position),
         ]);
         let mut given_up = pin!(self.kube.connections().given_up());
-        let body = self.kube.open_watch(&query.resource, &query.namespace, query.view, &options).await?;
+        let mut lines = self.kube.open_watch(&query.resource, &query.namespace, query.view, &options).await?;
         if std::mem::take(&mut self.failing) {
             tracing::info!(resource = %self.query.resource, "watch is working again");
             self.send(WatchEvent::Resumed).await;
             self.progress.send_modify(|progress| progress.is_refused = false);
         }
-        let mut lines = body.into_data_stream().map_err(io::Error::other).into_async_read();
         loop {
             let mut line = Vec::new();
             let read = tokio::select! {
@@ -292,8 +290,7 @@ impl<T, F: Fn(WatchEvent) -> T> Follower<T, F> {
         if r#type == "ERROR" {
             return Err(ApiError::Refused(serde_json::from_str(object.get()).map_err(ApiError::unreadable)?));
         }
-        let object =
-            RawObject::parse(line.slice_ref(object.get().as_bytes())).map_err(ApiError::unreadable)?;
+        let object = self.query.view.parse(line.slice_ref(object.get().as_bytes()))?;
         let position = object.resource_version.clone();
         match r#type {
             "ADDED" | "MODIFIED" => self.send(WatchEvent::Present(object)).await,

@@ -27,7 +27,7 @@ const REAPER: &str = r#"read group; cat >/dev/null; kill -KILL "-$group"; rm -rf
 
 /// Each has a context of its name. Audit logs tell them apart.
 const USERS: [&str; 2] = ["admin", "spokesync"];
-/// Records each write to a ConfigMap in the namespace `audited`.
+/// Records each write to a ConfigMap in the namespace `audited`, and who has asked for logs.
 const AUDIT_POLICY: &str = "
 apiVersion: audit.k8s.io/v1
 kind: Policy
@@ -37,6 +37,9 @@ rules:
     namespaces: [audited]
     verbs: [create, update, patch, delete, deletecollection]
     resources: [{resources: [configmaps]}]
+  - level: Request
+    verbs: [create]
+    resources: [{group: spokesync.io, resources: [loginspections]}]
 ";
 
 pub struct Lab {

@@ -51,7 +51,7 @@ impl Tls {
         }
     }
 
-    fn config(&self) -> Arc<ServerConfig> {
+    pub(crate) fn config(&self) -> Arc<ServerConfig> {
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let mut roots = RootCertStore::empty();
         let der = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).unwrap();

@@ -66,13 +66,31 @@ pub fn tls_config(ca_pin: Digest, client: Option<ClientPem<'_>>) -> anyhow::Resu
     Ok(Arc::new(config))
 }
 
-/// Tries the addresses in turn, and connects to the first at which the hub answers.
+/// The same configuration, for another of the hub's services.
+pub fn speaking(tls: &ClientConfig, protocol: &[u8]) -> Arc<ClientConfig> {
+    let mut config = tls.clone();
+    config.alpn_protocols = vec![protocol.into()];
+    config.into()
+}
+
 pub async fn dial(hubs: &[HubAddress], tls: Arc<ClientConfig>) -> Result<LinkClient<Channel>, DialError> {
+    Ok(link_client(connect_to_any(hubs, tls).await?.0))
+}
+
+pub(super) fn link_client(channel: Channel) -> LinkClient<Channel> {
+    LinkClient::new(channel).max_decoding_message_size(MAX_FRAME_BYTES)
+}
+
+/// Tries the addresses in turn, and connects to the first at which the hub answers.
+pub async fn connect_to_any(
+    hubs: &[HubAddress],
+    tls: Arc<ClientConfig>,
+) -> Result<(Channel, &HubAddress), DialError> {
     let mut causes = Vec::new();
     let mut all_untrusted = true;
     for hub in hubs {
         let error = match timeout(DIAL_DEADLINE, connect(hub, tls.clone())).await {
-            Ok(Ok(channel)) => return Ok(LinkClient::new(channel).max_decoding_message_size(MAX_FRAME_BYTES)),
+            Ok(Ok(channel)) => return Ok((channel, hub)),
             Ok(Err(error)) => error,
             Err(_) => "no answer within 10 s".into(),
         };

@@ -3,12 +3,14 @@
 pub mod dial;
 mod enrol;
 mod identity;
+mod second;
 mod stream;
 
 use std::time::Duration;
 
 pub use enrol::Membership;
 pub use identity::{Identity, StoredIdentity, TokenSource};
+pub use second::{Items, SecondLink};
 use spokesync_api::names::ClusterName;
 use spokesync_proto::HubAddress;
 use spokesync_runtime::{Backoff, Kube, abbreviate, daemon::insist, error_line, stored::Store};

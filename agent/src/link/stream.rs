@@ -1,6 +1,6 @@
 //! One stream to the hub, from its opening to its end.
 
-use std::{convert::Infallible, future::pending, time::Duration};
+use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
 use futures::stream::unfold;
 use spokesync_proto::{
@@ -15,7 +15,8 @@ use tonic::{Streaming, transport::Channel};
 
 use super::{
     Fault, Link,
-    dial::{DialError, dial},
+    dial::{DialError, connect_to_any, link_client},
+    second::SecondLink,
 };
 use crate::metrics::METRICS;
 
@@ -30,6 +31,7 @@ pub enum LinkEvent {
 /// The sending end of one stream to the hub. Dropping it ends the stream.
 pub struct Uplink {
     pub frames: mpsc::Sender<AgentFrame>,
+    pub second: Arc<SecondLink>,
     _kept: oneshot::Sender<Infallible>,
 }
 
@@ -46,7 +48,11 @@ impl Link {
         let mut previous = None;
         while let Some(passport) = self.passport.clone() {
             METRICS.certificate_expiry.set(passport.certificate.expiry_seconds());
-            let opened = async { Stream::open(dial(&self.hubs, passport.tls.clone()).await?, events).await };
+            let opened = async {
+                let (channel, address) = connect_to_any(&self.hubs, passport.tls.clone()).await?;
+                let second = SecondLink::new(address.clone(), passport.tls.clone());
+                Stream::open(link_client(channel), second.into(), events).await
+            };
             let mut stream = match opened.await {
                 Ok(stream) => stream,
                 // In TLS 1.3, a certificate that is refused shows as a connection that breaks at once.
@@ -95,10 +101,14 @@ impl Link {
 }
 
 impl Stream {
-    async fn open(mut hub: LinkClient<Channel>, events: &mpsc::Sender<LinkEvent>) -> Result<Self, Fault> {
+    async fn open(
+        mut hub: LinkClient<Channel>,
+        second: Arc<SecondLink>,
+        events: &mpsc::Sender<LinkEvent>,
+    ) -> Result<Self, Fault> {
         let (frames, outbound) = mpsc::channel(1);
         let (kept, given_up) = oneshot::channel();
-        let _ = events.send(LinkEvent::Opened(Uplink { frames, _kept: kept })).await;
+        let _ = events.send(LinkEvent::Opened(Uplink { frames, second, _kept: kept })).await;
         let (lull_ends, lull) = watch::channel(Instant::now());
         let outbound = unfold((outbound, lull), async |(mut outbound, lull)| {
             Some((next_frame(&mut outbound, &lull).await, (outbound, lull)))

@@ -93,10 +93,11 @@ fn copy_field(from: &Value, pointer: &str, to: &mut Value) {
     }
 }
 
-/// A merge patch that takes the stamps off the object, and labels it with the reason why it stays. The patch applies
-/// only at this resourceVersion.
+/// A merge patch that takes the stamps off the object, and labels it with the reason why it stays. The name of its unit
+/// stays too, so that its owner's tree can show it. The patch applies only at this resourceVersion.
 pub fn release_patch(resource_version: &str, why: Retention) -> Value {
-    let stamps: Map<_, _> = annotation::STAMPS.iter().map(|stamp| (stamp.to_string(), Value::Null)).collect();
+    let stamps = annotation::STAMPS.iter().filter(|stamp| **stamp != annotation::UNIT);
+    let stamps: Map<_, _> = stamps.map(|stamp| (stamp.to_string(), Value::Null)).collect();
     json!({"metadata": {"resourceVersion": resource_version, "labels": {label::MANAGED: why.label()}, "annotations": stamps}})
 }
 

@@ -26,7 +26,7 @@ impl Clue {
         let status = &object["status"];
         let pods = |counter: &str| {
             let has_some = status[counter].as_i64().is_some_and(|count| count > 0);
-            let selector = selector(&spec["selector"]);
+            let selector = label_selector(&spec["selector"]);
             if !has_some || selector.is_empty() {
                 return None;
             }
@@ -88,7 +88,7 @@ fn is_anothers(pod: &Value, workload: &ObjectKey) -> bool {
     })
 }
 
-fn selector(selector: &Value) -> String {
+pub fn label_selector(selector: &Value) -> String {
     let labels = selector["matchLabels"].as_object().into_iter().flatten();
     let equalities = labels.filter_map(|(key, value)| Some(format!("{key}={}", value.as_str()?)));
     let expressions = items(&selector["matchExpressions"]).filter_map(|expression| {

@@ -126,13 +126,6 @@ pub fn sole_ownership_patch(object: &Value) -> Option<Value> {
 /// A merge patch that makes Helm's fields ours. Our next apply then removes the fields that it lacks, as an upgrade by
 /// Helm would.
 pub fn helm_succession_patch(object: &Value) -> Option<Value> {
-    let release_name = format!("f:{}", annotation::HELM_RELEASE_NAME);
-    // A program that embeds Helm writes under its own name.
-    let is_helms = |entry: &Value| {
-        let has_marked = entry["fieldsV1"]["f:metadata"]["f:annotations"].get(&release_name).is_some();
-        entry["subresource"].is_null()
-            && (entry["manager"] == "helm" || entry["manager"] == "helm-controller" || has_marked)
-    };
     let managers = managers(object);
     if !managers.iter().any(is_helms) {
         return None;
@@ -147,6 +140,73 @@ pub fn helm_succession_patch(object: &Value) -> Option<Value> {
     }
     rest.push(ours);
     managers_patch(object, rest)
+}
+
+/// A JSON patch that sets an object's content to that of `applied`, less the fields that only Helm owns there. That is
+/// what the apply gives once `helm_succession_patch` has been made. Returns `None` if there are no such fields.
+pub fn helm_leftovers_patch(applied: &Value) -> Option<Value> {
+    let (mut helms, mut others) = (json!({}), json!({}));
+    for entry in managers(applied) {
+        add(if is_helms(entry) && !is_ours(entry) { &mut helms } else { &mut others }, &entry["fieldsV1"]);
+    }
+    let mut rest = applied.clone();
+    remove_unshared(&mut rest, &helms, &others);
+    if rest == *applied {
+        return None;
+    }
+    let content = applied.as_object()?.keys().filter(|name| !["metadata", "status"].contains(&name.as_str()));
+    let paths = content
+        .map(|name| format!("/{name}"))
+        .chain(["labels", "annotations"].map(|map| format!("/metadata/{map}")));
+    // A null counts as absent, and unlike `remove` it does not fail where the field is absent already.
+    Some(paths.map(|path| json!({"op": "add", "value": rest.pointer(&path), "path": path})).collect())
+}
+
+/// Removes from `value` what the field set `theirs` has and the field set `others` lacks.
+fn remove_unshared(value: &mut Value, theirs: &Value, others: &Value) {
+    for (name, below) in theirs.as_object().into_iter().flatten() {
+        let is_owned_whole =
+            below.as_object().is_some_and(|below| below.is_empty() || below.contains_key("."));
+        let goes = is_owned_whole && others.get(name).is_none();
+        match (name.split_once(':'), &mut *value) {
+            (Some(("f", field)), Value::Object(members)) if goes => drop(members.remove(field)),
+            (Some(("f", field)), Value::Object(members)) => {
+                if let Some(member) = members.get_mut(field) {
+                    remove_unshared(member, below, &others[name]);
+                }
+            }
+            (Some(("k" | "v", key)), Value::Array(items)) if let Ok(key) = serde_json::from_str(key) => {
+                items.retain(|item| !(goes && is_named(&key, item)));
+                for item in items.iter_mut().filter(|item| is_named(&key, item)) {
+                    remove_unshared(item, below, &others[name]);
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+/// The field managers, other than ours, that own less in `after` than in `before`.
+pub fn displaced_managers(before: &Value, after: &Value) -> Vec<String> {
+    let has_lost = |entry: &&Value| {
+        let is_same = |other: &&Value| {
+            ["manager", "operation", "subresource"].iter().all(|key| other[key] == entry[key])
+        };
+        let later = managers(after).iter().find(is_same);
+        !is_ours(entry)
+            && entry["subresource"] != "status"
+            && later.is_none_or(|later| later["fieldsV1"] != entry["fieldsV1"])
+    };
+    let names = managers(before).iter().filter(has_lost).filter_map(|entry| entry["manager"].as_str());
+    Vec::from_iter(std::collections::BTreeSet::from_iter(names.map(String::from)))
+}
+
+/// A program that embeds Helm writes under its own name, so an entry also counts if it has written Helm's annotation.
+fn is_helms(entry: &Value) -> bool {
+    let annotations = &entry["fieldsV1"]["f:metadata"]["f:annotations"];
+    let has_marked = annotations.get(format!("f:{}", annotation::HELM_RELEASE_NAME)).is_some();
+    entry["subresource"].is_null()
+        && (entry["manager"] == "helm" || entry["manager"] == "helm-controller" || has_marked)
 }
 
 fn is_ours(entry: &Value) -> bool {

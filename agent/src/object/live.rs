@@ -236,6 +236,11 @@ impl Live {
         }
     }
 
+    /// The unit that an object names, whether or not that proves anything.
+    pub fn named_unit(object: &RawObject) -> Option<UnitId> {
+        Parts::read(&object.json).annotation(annotation::UNIT).map(UnitId::from)
+    }
+
     pub fn needs_an_operator(&self, key: &ObjectKey) -> bool {
         self.finalizers.iter().any(|finalizer| is_an_operators_finalizer(key.kind.parts(), finalizer))
     }

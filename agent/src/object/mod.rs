@@ -4,10 +4,12 @@
 mod body;
 mod clue;
 pub mod configs;
+mod difference;
 mod fields;
 mod health;
 mod hook;
 mod live;
+mod mask;
 mod options;
 mod problem;
 pub mod refusal;
@@ -15,10 +17,14 @@ mod removal;
 mod retention;
 
 pub use body::{Stamps, apply_body, content, release_patch};
-pub use clue::{Clue, Finding};
-pub use fields::{helm_succession_patch, sole_ownership_patch, version_patch};
+pub use clue::{Clue, Finding, label_selector};
+pub use difference::Difference;
+pub use fields::{
+    displaced_managers, helm_leftovers_patch, helm_succession_patch, sole_ownership_patch, version_patch,
+};
 pub use hook::{Hook, install_order};
 pub use live::{Live, Origin};
+pub use mask::{MASKED, Mask};
 pub use options::{Options, scale_target};
 pub use problem::Problem;
 pub use removal::{Removal, holds_data, is_incidental};

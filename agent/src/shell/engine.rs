@@ -13,10 +13,10 @@ use bytes::Bytes;
 use futures::FutureExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
-use spokesync_expression::lookup::follow_lookup;
+use spokesync_expression::lookup::{follow_lookup, read_once};
 use spokesync_proto::{
     GroupKind,
-    wire::{AgentFrame, Reading},
+    wire::{AgentFrame, Answer, Ceiling, Reading, reading},
 };
 use spokesync_runtime::{
     Backoff, Kube, Name, ResourceType,
@@ -33,6 +33,7 @@ use tokio::{
 
 use super::{
     facts::follow_facts,
+    inspect::{Glance, Inspector},
     prometheus, reader,
     store::{LedgerStore, is_full},
     writer::Writer,
@@ -55,6 +56,8 @@ pub struct Engine {
     inputs: (mpsc::Sender<Input>, mpsc::Receiver<Input>),
     link_events: mpsc::Receiver<LinkEvent>,
     uplink: Option<Uplink>,
+    inspector: Inspector,
+    glances: mpsc::Receiver<Glance>,
     tasks: JoinSet<()>,
     watches: HashMap<GroupKind, AbortHandle>,
     config_watches: HashMap<ConfigId, AbortHandle>,
@@ -67,13 +70,17 @@ impl Engine {
         kube: &Kube,
         namespace: &str,
         settings: Settings,
+        ceiling: Ceiling,
         packaging: Packaging,
     ) -> (Self, mpsc::Sender<LinkEvent>) {
         let hub_id = settings.hub_id.clone();
         let (store, ledger) =
             insist("read the agent's ledger", || LedgerStore::open(kube, namespace, &hub_id)).await;
         let (events, link_events) = mpsc::channel(1);
+        let (glancer, glances) = mpsc::channel(1);
         let mut engine = Self {
+            inspector: Inspector::new(kube.clone(), &hub_id, ceiling, glancer),
+            glances,
             agent: Agent::new(settings, ledger, Instant::now()),
             kube: kube.clone(),
             writer: Writer::new(kube.clone(), &hub_id),
@@ -103,12 +110,19 @@ impl Engine {
                 Some(input) = self.inputs.1.recv() => self.agent.handle(input, Instant::now()),
                 Some(event) = self.link_events.recv() => match event {
                     LinkEvent::Opened(uplink) => {
-                        let hello = self.agent.open_stream(Instant::now(), Timestamp::now().as_second());
+                        let mut frame = self.agent.open_stream(Instant::now(), Timestamp::now().as_second());
+                        if let Some(hello) = &mut frame.hello {
+                            hello.ceiling = self.inspector.ceiling.into();
+                            hello.hub_address = uplink.second.hub().to_string();
+                        }
                         // A new channel has room for this first frame.
-                        let _ = uplink.frames.try_send(hello);
+                        let _ = uplink.frames.try_send(frame);
                         self.uplink = Some(uplink);
                     }
                     LinkEvent::Frame(frame) => {
+                        if let Some(uplink) = &self.uplink {
+                            self.inspector.tidy(&uplink.second);
+                        }
                         if self.uplink.is_some()
                             && let Err(error) = self.agent.receive(frame, Instant::now())
                         {
@@ -121,6 +135,10 @@ impl Engine {
                         return pending().await;
                     }
                 },
+                Some(glance) = self.glances.recv() => {
+                    glance(&self.agent);
+                    continue;
+                }
                 permit = room(self.uplink.as_ref()), if self.agent.has_reports() => {
                     if let Some(frame) = self.agent.take_report() {
                         permit.send(frame);
@@ -212,6 +230,19 @@ impl Engine {
                     let _ = inputs.send(Input::Read(Reading { id, result })).await;
                 });
             }
+            Action::LookUpOnce(id, lookup, identity) => {
+                let kube = self.kube.acting_as(&identity);
+                self.tasks.spawn(async move {
+                    let finding = Some(read_once(&kube, &lookup, Ok, |_| None).await);
+                    let result = Some(reading::Result::Answer(Answer { id: lookup.id, finding }));
+                    let _ = inputs.send(Input::Read(Reading { id, result })).await;
+                });
+            }
+            Action::Answer(question) => {
+                if let Some(uplink) = &self.uplink {
+                    self.inspector.start(uplink.second.clone(), question);
+                }
+            }
             Action::Check(id, clause, identity) => {
                 let writer = self.writer.acting_as(&identity);
                 self.tasks.spawn(async move {
@@ -220,14 +251,11 @@ impl Engine {
                 });
             }
             Action::Survey => self.nudge.notify_one(),
-            Action::DryRun(id, unit, identity, content) => {
-                let writer = self.writer.acting_as(&identity);
+            Action::DryRun(id, proposals) => {
+                let writer = self.writer.clone();
+                let outlook = self.agent.outlook(&proposals);
                 self.tasks.spawn(async move {
-                    drop(
-                        inputs
-                            .send(Input::DryRunDone(id, writer.dry_run(&unit, content.as_deref()).await))
-                            .await,
-                    )
+                    let _ = inputs.send(Input::DryRunDone(id, writer.dry_run(outlook).await)).await;
                 });
             }
             Action::Locate(kind) => drop(self.tasks.spawn(locate(self.kube.clone(), kind, inputs))),

@@ -4,6 +4,8 @@ mod applier;
 mod chunks;
 mod engine;
 mod facts;
+mod forecast;
+mod inspect;
 mod occupants;
 mod prometheus;
 mod reader;

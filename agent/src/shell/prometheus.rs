@@ -9,13 +9,15 @@ use k8s_openapi::api::core::v1::Secret;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Certificate, Client, redirect::Policy};
 use serde::Deserialize;
-use spokesync_proto::wire::{MetricQuery, Samples, reading};
+use spokesync_proto::{
+    MAX_SAMPLES,
+    wire::{MetricQuery, Samples, reading},
+};
 use spokesync_runtime::{Identity, Kube, Name, ResourceType, abbreviate};
 
 /// It is shorter than the hub's deadline, so that the hub learns the cause.
 const DEADLINE: Duration = Duration::from_secs(20);
 const MAX_ANSWER_BYTES: usize = 4 << 20;
-const MAX_SERIES: usize = 1000;
 
 pub async fn measure(kube: &Kube, identity: &Identity, query: MetricQuery) -> reading::Result {
     let answer = tokio::time::timeout(DEADLINE, ask(kube, identity, &query)).await;
@@ -95,7 +97,7 @@ fn values(body: &[u8]) -> anyhow::Result<Vec<f64>> {
         }
         Answer::Success { .. } => bail!("the query must give an instant vector or a scalar"),
     };
-    ensure!(samples.len() <= MAX_SERIES, "the query gives more than {MAX_SERIES} series; aggregate them");
+    ensure!(samples.len() <= MAX_SAMPLES, "the query gives more than {MAX_SAMPLES} series; aggregate them");
     let number = |sample: Option<Sample>| sample?.1.parse().ok();
     samples.into_iter().map(|sample| number(sample).context("a series has no number as its value")).collect()
 }

@@ -53,7 +53,7 @@ async fn objects(kube: &Kube, query: ObjectQuery) -> Result<String, ApiError> {
     let mut items = Vec::new();
     let mut bytes = 0;
     let mut add = |object: &RawObject| {
-        let json = trimmed(object, &resource)?;
+        let json = trimmed(object, &resource)?.to_string();
         bytes += json.len() + 1;
         if bytes > MAX_READING_BYTES {
             return Err(ApiError::refused(413, format!("it is larger than {} MiB", MAX_READING_BYTES >> 20)));
@@ -74,7 +74,8 @@ async fn objects(kube: &Kube, query: ObjectQuery) -> Result<String, ApiError> {
     Ok(format!("[{}]", items.join(",")))
 }
 
-fn trimmed(object: &RawObject, resource: &ResourceType) -> Result<String, ApiError> {
+/// The object with its `apiVersion` and `kind`, and without its `managedFields`.
+pub fn trimmed(object: &RawObject, resource: &ResourceType) -> Result<Value, ApiError> {
     let mut object: serde_json::Map<String, Value> = object.decode().map_err(ApiError::unanswered)?;
     if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
         metadata.remove("managedFields");
@@ -82,5 +83,5 @@ fn trimmed(object: &RawObject, resource: &ResourceType) -> Result<String, ApiErr
     // The items in a list of a built-in kind lack `apiVersion` and `kind`.
     object.insert("apiVersion".into(), resource.api_version().into());
     object.insert("kind".into(), resource.kind.clone().into());
-    Ok(Value::from(object).to_string())
+    Ok(object.into())
 }

@@ -2,20 +2,21 @@
 
 use std::sync::Arc;
 
+use futures::StreamExt;
 use serde_json::{Value, json};
 use spokesync_api::names::annotation;
-use spokesync_proto::{Clause, ObjectKey, Unit, wire::ContentTerms};
+use spokesync_proto::Clause;
 use spokesync_runtime::{ApiError, Event, Identity, Kube, Name, Patch, RawObject};
 use tokio::sync::Mutex;
 
-use super::{applier::Applier, occupants::first_occupant};
+use super::{applier::Applier, forecast::foresee, occupants::first_occupant};
 use crate::{
     metrics::METRICS,
     object::{
         Options, Problem, Removal, Retention, Stamps, apply_body, content, helm_succession_patch,
         release_patch, sole_ownership_patch, version_patch,
     },
-    state::{Apply, Cause, Operation, Outcome, Remove, Task, is_confidential, resource_of},
+    state::{Apply, Cause, Operation, Outcome, Outlook, Prospect, Remove, Task, resource_of},
 };
 
 #[derive(Clone)]
@@ -124,8 +125,7 @@ impl Writer {
         let malformed = || ApiError::refused(400, "its metadata is malformed");
         let body = if keeps && let Some(live) = &live {
             let json: Value = live.decode().map_err(|_| malformed())?;
-            let present = apply.preserved.iter().filter(|pointer| json.pointer(pointer).is_some());
-            let pointers = Vec::from_iter(apply.kept.iter().chain(present).cloned());
+            let pointers = apply.kept_in(&json);
             apply_body(&apply.manifest, &stamps, apply.uid.as_deref(), Some((&pointers[..], &json)))
         } else {
             apply_body(&apply.manifest, &stamps, apply.uid.as_deref(), None)
@@ -234,20 +234,10 @@ impl Writer {
         }
     }
 
-    /// Makes a dry run of each object except the hooks, and returns the problems. An object whose Namespace or CRD does
-    /// not exist yet cannot be checked.
-    pub async fn dry_run(&self, unit: &Unit, content: Option<&ContentTerms>) -> Vec<(ObjectKey, Problem)> {
+    /// Makes the dry runs of one unit. Units take turns, so that real writes keep most of the API server.
+    pub async fn dry_run(&self, outlook: Outlook) -> Vec<Prospect> {
         let _turn = self.dry_run_turn.lock().await;
-        let mut problems = Vec::new();
-        for clause in unit.clauses().filter(|clause| !clause.is_hook()) {
-            if let Err(error) = self.check(clause).await
-                && !error.is_not_found()
-            {
-                let problem = Problem::refused(&error, is_confidential(clause.key(), content));
-                problems.push((clause.key().clone(), problem));
-            }
-        }
-        problems
+        foresee(&self.own, &self.hub_id, outlook).await.collect().await
     }
 
     async fn remove_and_look(&self, operation: &Operation, remove: &Remove) -> Result<Outcome, ApiError> {

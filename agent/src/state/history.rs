@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Instant};
 
 use spokesync_proto::{
     Commit, UnitChange, UnitId,
-    wire::{Runs, runs::Entry, unit_report::Reversion},
+    wire::{self, unit_report::Reversion},
 };
 
 use super::{Agent, model::stored::Stint};
@@ -38,14 +38,14 @@ impl History {
     pub fn revision_of(&self, unit: &UnitId) -> u64 {
         self.of(unit).and_then(|stints| stints.last()).map_or(0, |stint| stint.revision)
     }
+}
 
-    /// Answers `Read::runs`.
-    pub fn answer(&self, wanted: &str) -> Runs {
-        let is_wanted =
-            |id: &UnitId| id.as_str() == wanted || wanted.ends_with('/') && id.as_str().starts_with(wanted);
+impl Agent {
+    /// What the owner's units have run, newest first. `owner` is as for `UnitId::is_of`.
+    pub fn stints(&self, owner: &str) -> Vec<wire::Stint> {
         let mut entries = Vec::new();
-        for (id, stints) in self.stints.iter().filter(|(id, _)| is_wanted(id)) {
-            entries.extend(stints.iter().rev().map(|stint| Entry {
+        for (id, stints) in self.history.stints.iter().filter(|(id, _)| id.is_of(owner)) {
+            entries.extend(stints.iter().rev().map(|stint| wire::Stint {
                 unit: id.to_string(),
                 revision: stint.revision,
                 unix_seconds: stint.since,
@@ -54,11 +54,9 @@ impl History {
         }
         entries.sort_by_key(|entry| std::cmp::Reverse(entry.unix_seconds));
         entries.truncate(MAX_ENTRIES);
-        Runs { entries }
+        entries
     }
-}
 
-impl Agent {
     /// Begins a stint for each unit whose content a batch has changed.
     pub(super) fn record_stints(&mut self, commit: &Commit, now: Instant) {
         let since = self.history.clock.map_or(0, |(then, seconds)| {

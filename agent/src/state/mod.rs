@@ -55,11 +55,19 @@ pub use self::{
     model::run::is_confidential,
     model::{
         io::{Action, Apply, Cause, Input, Operation, Outcome, Remove, Task, WatchId},
+        prospect::{Proposal, Prospect},
         run::{Fallback, RunRecord, StoredProgress, Uninstall},
         stored::{Ledger, Setback, Stint},
         tracked::ConfigId,
     },
-    objects::kinds::resource_of,
+    objects::{
+        autoscalers::{autoscaler_query, autoscaler_target},
+        kinds::resource_of,
+    },
+    requests::{
+        inventory::{Entry, health_of},
+        prospects::{Candidate, Outlook, Verdict},
+    },
 };
 use crate::object::{Origin, Problem};
 
@@ -248,7 +256,7 @@ impl Agent {
             Input::Diagnosed(key, finding) => self.record_diagnosis(key, finding, now),
             Input::Read(reading) => self.reads.record(reading),
             Input::Checked(check, result) => self.record_check(check, result, now),
-            Input::DryRunDone(unit, problems) => self.record_dry_run(&unit, problems),
+            Input::DryRunDone(unit, prospects) => self.record_dry_run(&unit, prospects),
             Input::Finished(key, outcome) => self.finish(key, outcome, now),
             Input::StoreGivenUp => self.give_up_store(),
             Input::Stored(result) => self.record_store(result),

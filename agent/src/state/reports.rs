@@ -59,6 +59,17 @@ impl Reports {
         self.due_units.insert(unit.clone());
     }
 
+    /// The state that `set_state` has last given the object.
+    pub fn state_of(&self, unit: &UnitId, key: &ObjectKey) -> ObjectState {
+        match self.tallies.get(unit) {
+            Some(tally) if let Some(problem) = tally.failed.get(key) => ObjectState::Failed(problem.clone()),
+            Some(tally) if let Some(problem) = tally.ailing.get(key) => ObjectState::Ailing(problem.clone()),
+            Some(tally) if tally.pending.contains(key) => ObjectState::Pending,
+            Some(tally) if !tally.unknown.contains(key) => ObjectState::Applied,
+            _ => ObjectState::Unknown,
+        }
+    }
+
     /// Has the unit's summary sent, even if it is the same as before.
     pub fn repeat_unit(&mut self, unit: &UnitId) {
         self.tallies.entry(unit.clone()).or_default().sent = None;
@@ -256,6 +267,7 @@ impl Agent {
             last_pruned: run.and_then(|run| run.last_pruned).unwrap_or(0),
             reversion: reversion.into(),
             reverted_to,
+            forecast: self.dry_runs.get(unit).map(|dry_run| dry_run.forecast.clone()).unwrap_or_default(),
             revision: self.history.revision_of(unit),
             removing: self.runs.pruning.contains(unit) || self.remains.has_leaving(unit),
             ..tally.summary(unit, content, is_complete)?

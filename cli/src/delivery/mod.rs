@@ -1,6 +1,5 @@
 //! The commands on Sources, Deliveries and the instances of Facades.
 
-pub mod render;
 pub mod steer;
 
 use anyhow::{Context, ensure};
@@ -12,9 +11,6 @@ use spokesync_proto::GroupKind;
 use spokesync_runtime::{Kube, Name, ResourceType};
 
 use crate::until::UNREPORTED;
-
-/// A name that no policy can have. A preview that is limited to this policy reads no workload.
-pub const NO_POLICY: &str = "-";
 
 /// The reason and the message of the `Ready` condition.
 pub fn readiness(conditions: &[Condition]) -> (Reason, &str) {

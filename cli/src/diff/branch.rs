@@ -1,22 +1,22 @@
-//! `--source NAME=REF`: a Source as it would be if it followed another branch.
+//! The flag `--source NAME=REF`.
 
 use std::str::FromStr;
 
-use anyhow::{Context, bail};
-use serde_json::{Value, json};
+use anyhow::Context;
 use spokesync_api::Source;
+use spokesync_hub::preview::Branch;
 use spokesync_runtime::{Kube, Name, RawObject, ResourceType};
 
 use crate::names::{Namespaces, missing_object};
 
 #[derive(Clone)]
-pub struct Branch {
+pub struct BranchFlag {
     namespace: Option<String>,
     source: String,
     reference: String,
 }
 
-impl FromStr for Branch {
+impl FromStr for BranchFlag {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -31,47 +31,17 @@ impl FromStr for Branch {
     }
 }
 
-impl Branch {
-    pub fn name(&self, namespaces: &Namespaces) -> Name {
+impl BranchFlag {
+    pub fn resolve(&self, namespaces: &Namespaces) -> Branch {
         let namespace = self.namespace.as_ref().or(namespaces.object.as_ref()).unwrap_or(&namespaces.hub);
-        Name::new(namespace, &self.source)
-    }
-
-    pub async fn read_source(&self, kube: &Kube, namespaces: &Namespaces) -> anyhow::Result<RawObject> {
-        let (sources, name) = (ResourceType::of::<Source>(), self.name(namespaces));
-        match kube.get(&sources, &name).await.with_context(|| format!("cannot read the Source {name}"))? {
-            Some(source) => Ok(source),
-            None => Err(missing_object(kube, &sources, &name).await),
-        }
-    }
-
-    /// Returns the Source as it would be if it followed this reference.
-    pub fn apply_to(&self, source: &RawObject) -> anyhow::Result<RawObject> {
-        let mut source: Value = source.decode()?;
-        let reference = &self.reference;
-        let (kind, field) = if source["spec"]["git"].is_object() {
-            ("git", git_field(reference))
-        } else if source["spec"]["oci"].is_object() {
-            ("oci", if reference.starts_with("sha256:") { "digest" } else { "tag" })
-        } else {
-            bail!("the Source {} has no branches or tags, as it is neither git nor oci", self.source);
-        };
-        source["spec"][kind]["ref"] = json!({field: reference});
-        // A suspended Source would stay at the revision in its status.
-        source["spec"]["suspend"] = false.into();
-        source["status"].take();
-        source["metadata"]["generation"] =
-            json!(source["metadata"]["generation"].as_i64().unwrap_or_default() + 1);
-        Ok(RawObject::parse(source.to_string())?)
+        Branch { namespace: namespace.clone(), name: self.source.clone(), reference: self.reference.clone() }
     }
 }
 
-fn git_field(reference: &str) -> &'static str {
-    if reference.starts_with("refs/") {
-        "name"
-    } else if reference.len() == 40 && reference.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-        "commit"
-    } else {
-        "branch"
+pub async fn read_source(kube: &Kube, name: &Name) -> anyhow::Result<RawObject> {
+    let sources = ResourceType::of::<Source>();
+    match kube.get(&sources, name).await.with_context(|| format!("cannot read the Source {name}"))? {
+        Some(source) => Ok(source),
+        None => Err(missing_object(kube, &sources, name).await),
     }
 }

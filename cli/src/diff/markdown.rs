@@ -1,10 +1,9 @@
 //! A forecast as a comment on a pull request. All text that comes from a repository or a cluster is set as code, so
 //! that it can neither format the comment nor mention anyone.
 
-use super::{
-    changes::{Change, Effect, Group},
-    forecast::Forecast,
-};
+use spokesync_hub::preview::{Forecast, Group, ObjectChange};
+
+use super::words::{Gravity, summary, verb};
 use crate::output::{count, plain, some_of};
 
 /// GitHub refuses a comment of more than 65,536 characters. The rest is room for what a pipeline adds.
@@ -15,7 +14,7 @@ pub fn comment(forecast: &Forecast) -> String {
         0 => String::new(),
         number => format!("**{} would have errors.** ", count(number, "object")),
     };
-    let heading = format!("### {errors}{}\n", forecast.summary(|losses| format!("**{losses}**")));
+    let heading = format!("### {errors}{}\n", summary(forecast, |bad| format!("**{bad}**")));
     // The lists say what would happen. The diffs are details, so they get the room that is left.
     let mut blocks = Vec::new();
     for (owner, errors) in &forecast.errors {
@@ -26,6 +25,13 @@ pub fn comment(forecast: &Forecast) -> String {
         let (owner, stage) = (code(owner), code(stage));
         blocks.push(Block::Line(format!(
             "\n{owner} may also change or lose objects after {stage}, which reads from a cluster.\n"
+        )));
+    }
+    for (reason, clusters) in &forecast.unanswered {
+        blocks.push(Block::Line(format!(
+            "\n{} did not answer: {}\n",
+            code(&some_of(clusters)),
+            code(reason)
         )));
     }
     for Group { clusters, changes } in &forecast.groups {
@@ -74,17 +80,14 @@ fn fit(blocks: &[Block], mut room: usize) -> String {
     text
 }
 
-fn list_item(change: &Change) -> String {
-    let verb = match change.effect {
-        Effect::Lose => "**lose**",
-        Effect::Change => "change",
-        Effect::Gain => "gain",
-    };
-    let note = change.note.map(|note| format!(" ({note})")).unwrap_or_default();
-    format!("- {verb} {}{note}\n", code(&change.object))
+fn list_item(change: &ObjectChange) -> String {
+    let (verb, gravity) = verb(change.effect);
+    let stress = if gravity == Gravity::Grave { "**" } else { "" };
+    let note = change.note.as_ref().map(|note| format!(" ({})", code(note))).unwrap_or_default();
+    format!("- {stress}{verb}{stress} {}{note}\n", code(&change.object))
 }
 
-fn details(change: &Change) -> String {
+fn details(change: &ObjectChange) -> String {
     let lines: String = change.diff.lines().map(|line| plain(line) + "\n").collect();
     let fence = fence_around(&lines, 3);
     // Markdown is not read inside the line of an HTML tag, so the summary has blank lines around it.
@@ -109,15 +112,17 @@ fn fence_around(text: &str, least: usize) -> String {
 
 #[cfg(test)]
 mod tests {
+    use spokesync_hub::preview::Effect;
+
     use super::*;
 
-    fn forecast(changes: Vec<Change>) -> Forecast {
+    fn forecast(changes: Vec<ObjectChange>) -> Forecast {
         let groups = vec![Group { clusters: vec!["oslo".parse().unwrap()], changes }];
-        Forecast { errors: Default::default(), groups, unforeseen: Default::default() }
+        Forecast { groups, ..Forecast::default() }
     }
 
-    fn change(effect: Effect, object: &str, diff: &str) -> Change {
-        Change { effect, object: object.into(), note: None, diff: diff.into() }
+    fn change(effect: Effect, object: &str, diff: &str) -> ObjectChange {
+        ObjectChange { effect, object: object.into(), note: None, diff: diff.into() }
     }
 
     #[test]

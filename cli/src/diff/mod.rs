@@ -1,54 +1,48 @@
 mod branch;
-mod changes;
-mod dry_run;
-mod forecast;
-mod hub_objects;
 mod markdown;
-mod mask;
-mod retention;
 mod revisions;
+mod terminal;
+mod words;
 
-use std::{collections::BTreeMap, path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, ensure};
 use spokesync_api::{Source, WorkloadCluster, names::ClusterName};
-use spokesync_hub::Preview;
-use spokesync_hub_core::{
-    model::{DeliveryId, managed_clusters},
-    view::View,
+use spokesync_hub::preview::{
+    Change, Forecast, LiveRequest, Preview,
+    dry_run::{Outcome, Write, dry_run},
 };
-use spokesync_proto::{DesiredState, Directive, Reserved, UnitId};
-use spokesync_runtime::{Kube, KubeArgs, RawObject, ResourceType};
+use spokesync_runtime::{Kube, KubeArgs, ResourceType};
 
 use self::{
-    branch::Branch,
-    dry_run::{Outcome, Write, dry_run},
-    forecast::Forecast,
-    hub_objects::{HubObjects, Writes},
+    branch::{BranchFlag, read_source},
+    terminal::ForTerminal,
 };
 use crate::{
     history::Revised,
+    inspect::{Route, terms},
     manifests::{self, Manifest},
     names::{Namespaces, Reference},
     output::{self, Format, no_effect, plain},
+    owner::Owner,
 };
 
 const CHANGED: u8 = 1;
-/// How many times a change is followed through Deliveries that deliver Deliveries to the hub.
-const MAX_NESTING: usize = 10;
 
 #[derive(clap::Args)]
 #[command(
     after_help = "Nothing is written. It exits with 0 for no change, 1 for a change, and 2 for a failure.\n\n\
                   Examples:\n  spokesync diff -f examples/shop.yaml\n  spokesync diff --delete -k overlays/old\n  \
-                  spokesync diff --source fleet=refs/pull/7/merge -o markdown\n  spokesync diff delivery/shop --revision 3..5"
+                  spokesync diff --source fleet=refs/pull/7/merge -o markdown\n  spokesync diff delivery/shop --revision 3..5\n  \
+                  spokesync diff -f examples/shop.yaml --live",
+    group = clap::ArgGroup::new("comparison").args(["revision", "live"])
 )]
 pub struct Diff {
-    /// With --revision: the BindingPolicy, Delivery or instance whose revisions are compared
-    #[arg(value_name = "KIND/NAME", requires = "revision")]
+    /// A BindingPolicy, Delivery or instance: with --revision to compare its revisions, or with --live to compare what it wants with what clusters have
+    #[arg(value_name = "KIND/NAME", requires = "comparison", conflicts_with_all = ["files", "kustomize", "branches", "delete"])]
     owner: Option<Reference>,
     /// Show what differs between two revisions from `spokesync history`. Without B, it is the newest
-    #[arg(long, value_name = "A..B", requires = "owner", conflicts_with_all = ["files", "kustomize", "branches", "delete"])]
+    #[arg(long, value_name = "A..B", requires = "owner")]
     revision: Option<revisions::Range>,
     /// A file or folder of policies, objects, transforms, clusters, Sources, Packages or Deliveries, or - for stdin. May be repeated
     #[arg(
@@ -71,10 +65,21 @@ pub struct Diff {
     /// Show what would change if this Source followed REF: a branch, a commit or a full name such as refs/tags/v2, or
     /// an OCI tag or digest. NAME may be NAMESPACE/NAME. May be repeated
     #[arg(long = "source", value_name = "NAME=REF")]
-    branches: Vec<Branch>,
+    branches: Vec<BranchFlag>,
+    /// Have the hub render, and each cluster make a dry run, to show what would really change there
+    #[arg(long)]
+    live: bool,
+    /// With --live: ask only this cluster
+    #[arg(long, value_name = "NAME", requires = "live", conflicts_with = "clusters")]
+    cluster: Option<ClusterName>,
+    /// With --live: ask only the clusters whose labels match, as in env=prod
+    #[arg(long, value_name = "SELECTOR", requires = "live")]
+    clusters: Option<String>,
     /// Print the full result in a machine-readable format, or as a comment for a pull request
     #[arg(long = "output", short = 'o', env = "SPOKESYNC_OUTPUT")]
     format: Option<DiffFormat>,
+    #[command(flatten)]
+    route: Route,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -82,32 +87,6 @@ enum DiffFormat {
     Json,
     Yaml,
     Markdown,
-}
-
-fn outcomes(view: View<'_>) -> BTreeMap<ClusterName, DesiredState> {
-    view.cluster_names().map(|name| (name.clone(), view.outcome(name))).collect()
-}
-
-/// Each cluster's desired state after the change. A Delivery with `dryRun` withdraws nothing. The preview cannot tell
-/// that by itself, as it hears from no cluster, so the units that such a Delivery had before are held here.
-fn outcomes_after(
-    view: View<'_>,
-    before: &BTreeMap<ClusterName, DesiredState>,
-) -> BTreeMap<ClusterName, DesiredState> {
-    let mut after = outcomes(view);
-    let is_a_dry_run = |id: &&UnitId| {
-        DeliveryId::of_unit(id).and_then(|owner| view.delivery_spec(&owner)).is_some_and(|spec| spec.dry_run)
-    };
-    for (cluster, desired) in &mut after {
-        let kept = before.get(cluster).into_iter().flat_map(DesiredState::keys).filter(is_a_dry_run);
-        desired.extend(kept.map(|id| (id.clone(), Directive::hold(Reserved::default()))));
-    }
-    after
-}
-
-fn errors(view: View<'_>) -> BTreeMap<String, Vec<String>> {
-    let of_owners = view.owners().map(|owner| (view.title(&owner), view.errors(&owner)));
-    of_owners.chain(view.supplier_errors()).collect()
 }
 
 /// Refuses, or warns of, a deletion whose effect goes beyond the objects that clusters are sent.
@@ -131,8 +110,9 @@ impl Diff {
             }
             None => self.forecast(args, namespaces).await?,
         };
+        forecast.notes.iter().for_each(|note| eprintln!("{}", plain(note)));
         match self.format {
-            None => output::print(&forecast),
+            None => output::print(&ForTerminal(&forecast)),
             Some(DiffFormat::Json) => Format::Json.print(&forecast),
             Some(DiffFormat::Yaml) => Format::Yaml.print(&forecast),
             Some(DiffFormat::Markdown) => output::print(&markdown::comment(&forecast)),
@@ -140,89 +120,54 @@ impl Diff {
         Ok(if forecast.is_empty() { ExitCode::SUCCESS } else { CHANGED.into() })
     }
 
-    /// What would change if the files were applied or deleted, and the Sources followed their new references.
     async fn forecast(&self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<Forecast> {
         let manifests = self.read_manifests().await?;
         let kube = args.connect().await?;
-        let mut preview = Preview::load(&kube, &namespaces.hub, None).await?;
+        if !self.live {
+            let mut preview = Preview::load(&kube, &namespaces.hub, None).await?;
+            return preview.forecast(self.change(&kube, manifests, namespaces).await?).await;
+        }
+        let request = match &self.owner {
+            Some(reference) => {
+                let (resource, object) = reference.find(&kube, namespaces).await?;
+                let owner = Owner::recognize(&kube, &resource, &object.name).await?;
+                let owner = owner
+                    .context("name a BindingPolicy, a Delivery or a Facade's instance, or give files")?;
+                LiveRequest::Owner(owner.id.to_string())
+            }
+            None => LiveRequest::Change(self.change(&kube, manifests, namespaces).await?),
+        };
+        let terms = terms(self.cluster.as_ref(), self.clusters.as_deref())?;
+        self.route.open(&kube, namespaces, request.right(), terms).await?.preview(&request).await
+    }
+
+    /// The writes that the files and `--source` amount to, as the hub's API server would store them for this user.
+    async fn change(
+        &self,
+        kube: &Kube,
+        manifests: Vec<Manifest>,
+        namespaces: &Namespaces,
+    ) -> anyhow::Result<Change> {
         let write = if self.delete { Write::Delete } else { Write::KubectlApply };
-        let Outcome { kinds, mut objects, refusals } =
-            dry_run(&kube, manifests, namespaces.object.as_deref(), write).await?;
+        let Outcome { kinds, mut objects, absent, refusals } =
+            dry_run(kube, manifests, namespaces.object.as_deref(), write).await?;
         if let Some((place, error)) = refusals.into_iter().next() {
             return Err(error.context(place));
+        }
+        for object in absent {
+            eprintln!("The hub has no {}, so deleting it changes nothing.", plain(&object));
         }
         if self.delete {
             objects.iter().try_for_each(|(resource, object)| vet_deletion(resource, &object.name.name))?;
         }
         let sources = ResourceType::of::<Source>();
-        for branch in &self.branches {
-            let name = branch.name(namespaces);
+        let branches = Vec::from_iter(self.branches.iter().map(|flag| flag.resolve(namespaces)));
+        for name in branches.iter().map(|branch| branch.source()) {
             if !objects.iter().any(|(resource, object)| *resource == sources && object.name == name) {
-                objects.push((sources.clone(), branch.read_source(&kube, namespaces).await?));
+                objects.push((sources.clone(), read_source(kube, &name).await?));
             }
         }
-        self.follow_branches(&mut objects, namespaces)?;
-        let bears_on_deliveries = |(resource, RawObject { name, .. }): &(ResourceType, RawObject)| {
-            let namespace = if resource.kind == "Namespace" { &name.name } else { &name.namespace };
-            resource.group == "spokesync.io"
-                || *resource == managed_clusters()
-                || preview.view().why_unserved(namespace).is_none()
-        };
-        if objects.iter().any(bears_on_deliveries) {
-            preview.render_deliveries(None).await?;
-        }
-        for (name, error) in preview.view().first_errors() {
-            eprintln!(
-                "{name} does not render here as it is, so what it would lose is not shown: {}",
-                plain(&error)
-            );
-        }
-        let view = preview.view();
-        let before = outcomes(view);
-        let mut known_errors = errors(view);
-        let known_blind_spots = view.blind_spots();
-        let versions = view.delivery_versions();
-        let mut secrets = view.secrets();
-        let mut hub_objects = HubObjects::default();
-        hub_objects.advance(view);
-        if self.delete {
-            preview.suppose_deleted(objects).await?;
-        } else {
-            preview.suppose(kinds, objects).await?;
-        }
-        let refusals = self.suppose_hub_writes(&kube, &mut preview, hub_objects, namespaces).await?;
-        secrets.extend(&preview.view().secrets());
-        let secrets = secrets.finder()?;
-
-        // If a Delivery's spec or inputs change, its old errors are reported again, because they hide what the change
-        // would do.
-        let new_versions = preview.view().delivery_versions();
-        known_errors.retain(|owner, _| versions.get(owner) == new_versions.get(owner));
-
-        let mut errors = errors(preview.view());
-        if errors.values().any(|errors| !errors.is_empty())
-            && let Some(error) = preview.properties_error.as_ref()
-        {
-            bail!("cannot read the clusters' properties, which templates may need: {error}");
-        }
-        errors.retain(|owner, errors| {
-            errors.retain(|error| known_errors.get(owner).is_none_or(|known| !known.contains(error)));
-            !errors.is_empty()
-        });
-        for (object, error) in refusals {
-            let mut message = format!("{error:#}");
-            if secrets.are_in(&message) {
-                message = "the hub refuses it, with a message that quotes a secret value".into();
-            }
-            errors.entry(object).or_default().push(message);
-        }
-        let blind_spots = preview.view().blind_spots();
-        let unforeseen = blind_spots
-            .symmetric_difference(&known_blind_spots)
-            .map(|spot| (spot.owner.clone(), spot.stage.clone()))
-            .collect();
-        let groups = changes::group(&before, &outcomes_after(preview.view(), &before), &secrets);
-        Ok(Forecast { errors, groups, unforeseen })
+        Ok(Change { kinds, objects, is_a_deletion: self.delete, branches })
     }
 
     async fn read_manifests(&self) -> anyhow::Result<Vec<Manifest>> {
@@ -239,49 +184,5 @@ impl Diff {
         let has_files = !self.files.is_empty() || self.kustomize.is_some();
         ensure!(!has_files || !manifests.is_empty(), "the files hold no object");
         Ok(manifests)
-    }
-
-    /// Points the Sources among `objects` that `--source` names at their references.
-    fn follow_branches(
-        &self,
-        objects: &mut [(ResourceType, RawObject)],
-        namespaces: &Namespaces,
-    ) -> anyhow::Result<()> {
-        for (resource, object) in objects {
-            let branch = self.branches.iter().rfind(|branch| branch.name(namespaces) == object.name);
-            if let Some(branch) = branch.filter(|_| *resource == ResourceType::of::<Source>()) {
-                *object = branch.apply_to(object)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Supposes that what the hub would now deliver to itself is written, and then what follows from that. Returns the
-    /// objects that the hub's API server would refuse.
-    async fn suppose_hub_writes(
-        &self,
-        kube: &Kube,
-        preview: &mut Preview,
-        mut hub_objects: HubObjects,
-        namespaces: &Namespaces,
-    ) -> anyhow::Result<Vec<(String, anyhow::Error)>> {
-        let mut refusals = Vec::new();
-        for _ in 0..MAX_NESTING {
-            let Writes { applied, deleted } = hub_objects.advance(preview.view());
-            if applied.is_empty() && deleted.is_empty() {
-                return Ok(refusals);
-            }
-            let mut deleted = dry_run(kube, deleted, None, Write::Delete).await?;
-            deleted.objects.retain(|(_, live)| retention::prune_mark(&live.json) != Some(false));
-            let mut applied = dry_run(kube, applied, None, Write::AgentApply).await?;
-            refusals.extend(deleted.refusals.into_iter().chain(applied.refusals));
-            // A repository can hold its own Source.
-            self.follow_branches(&mut applied.objects, namespaces)?;
-            preview.suppose(applied.kinds, applied.objects).await?;
-            if !deleted.objects.is_empty() {
-                preview.suppose_deleted(deleted.objects).await?;
-            }
-        }
-        bail!("what the hub delivers to itself would still change after {MAX_NESTING} rounds")
     }
 }

@@ -4,12 +4,11 @@ use std::{collections::BTreeMap, str::FromStr};
 
 use anyhow::{Context, bail, ensure};
 use spokesync_api::names::ClusterName;
-use spokesync_hub::Preview;
+use spokesync_hub::preview::{Forecast, Preview, compare::group};
 use spokesync_hub_core::model::OwnerId;
 use spokesync_proto::DesiredState;
 use spokesync_render::render::Secrets;
 
-use super::{changes, forecast::Forecast};
 use crate::{history::Revised, names::Namespaces};
 
 /// `A..B`, or `A` for the difference to the newest revision.
@@ -76,6 +75,6 @@ pub async fn compare(
         "{} selects no cluster, so there is nothing to render it for",
         revised.title()
     );
-    let groups = changes::group(&before, &after, &secrets.finder()?);
-    Ok(Forecast { errors: BTreeMap::new(), groups, unforeseen: unforeseen.into_iter().collect() })
+    let groups = group(&before, &after, &secrets.finder()?);
+    Ok(Forecast { groups, unforeseen: unforeseen.into_iter().collect(), ..Forecast::default() })
 }

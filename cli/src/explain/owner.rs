@@ -4,13 +4,12 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::Serialize;
 use spokesync_api::names::ClusterName;
-use spokesync_hub::Preview;
+use spokesync_hub::preview::{NO_POLICY, Preview};
 use spokesync_hub_core::model::OwnerId;
 use spokesync_runtime::RawObject;
 
 use super::{Inquiry, Rows, content::Content, destination, write_states};
 use crate::{
-    delivery::NO_POLICY,
     output::{BAD, HEADING, plain},
     owner::{Owner, OwnerStatus, is_forbidden},
 };

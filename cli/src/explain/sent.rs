@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use anyhow::bail;
 use serde::Serialize;
 use spokesync_api::{Reason, UnitState, UnitStatus, names::ClusterName};
-use spokesync_hub::Preview;
+use spokesync_hub::preview::{NO_POLICY, Preview};
 use spokesync_hub_core::{
     model::{DeliveryId, OwnerId},
     view::View,
@@ -14,7 +14,6 @@ use spokesync_proto::{Clause, ObjectKey};
 
 use super::{Inquiry, Rows, destination, write_states};
 use crate::{
-    delivery::NO_POLICY,
     names::{Missing, Reference, check_cluster},
     output::{GOOD, HEADING, plain, some_of},
     owner::problem_of,
@@ -73,12 +72,13 @@ pub(super) async fn search(
     {
         let owner = OwnerId::Delivery(key.clone());
         for (id, render) in view.rendered(key, cluster).unwrap_or_default() {
-            let (Ok(render), Some((_, component))) = (render, id.as_component()) else { continue };
+            let content = render.ok().and_then(|render| render.unit);
+            let (Some(content), Some((_, component))) = (content, id.as_component()) else { continue };
             let meant = || {
-                let clauses = render.unit.clauses().filter(|clause| is_meant(clause));
+                let clauses = content.clauses().filter(|clause| is_meant(clause));
                 Vec::from_iter(clauses.map(|clause| clause.key().clone()))
             };
-            for object in hits.entry(render.unit.digest()).or_insert_with(meant).iter() {
+            for object in hits.entry(content.digest()).or_insert_with(meant).iter() {
                 let sending = found.entry(object.clone()).or_default();
                 if let Some(asked) = &inquiry.cluster
                     && asked != cluster

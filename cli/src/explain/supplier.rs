@@ -6,12 +6,13 @@ use std::fmt;
 use anyhow::Context;
 use serde::Serialize;
 use spokesync_api::{CustomTransform, Facade, Package, Source, StatusCollector, TenantGrant};
+use spokesync_hub::preview::NO_POLICY;
 use spokesync_hub_core::model::ControlKind;
 use spokesync_runtime::{RawObject, ResourceType};
 
 use super::Inquiry;
 use crate::{
-    delivery::{NO_POLICY, StoredObject, readiness},
+    delivery::{StoredObject, readiness},
     output::{HEADING, plain, some_of},
     status::Checked,
 };

@@ -2,13 +2,15 @@ use std::io::{self, IsTerminal};
 
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
-use spokesync_api::{Approval, ApprovalSpec, ApprovalStatus, AwaitedApproval};
+use spokesync_api::{Approval, ApprovalSpec, ApprovalStatus, AwaitedApproval, OwnerName};
 use spokesync_runtime::{Kube, KubeArgs, ResourceType};
 
 use super::{Revised, describe};
 use crate::{
     names::{Namespaces, Reference},
     output::plain,
+    owner::Owner,
+    until::answer_to,
 };
 
 #[derive(clap::Args)]
@@ -33,6 +35,18 @@ async fn user_name(kube: &Kube) -> anyhow::Result<String> {
         .await?;
     let review: Value = review.decode()?;
     Ok(review["status"]["userInfo"]["username"].as_str().context("it gives no name")?.into())
+}
+
+/// Creates the Approval, and returns the hub's answer.
+async fn submit(kube: &Kube, namespace: &str, spec: ApprovalSpec) -> anyhow::Result<ApprovalStatus> {
+    let approvals = ResourceType::of::<Approval>();
+    let prefix = format!("{:.40}", spec.owner.name).trim_end_matches(['.', '-']).to_owned() + "-";
+    let approval = json!({
+        "apiVersion": approvals.api_version(), "kind": approvals.kind, "metadata": {"generateName": prefix}, "spec": spec,
+    });
+    let created =
+        kube.create(&approvals, namespace, &approval).await.context("cannot create the Approval")?;
+    answer_to(kube, &approvals, &created.name).await
 }
 
 impl Approve {
@@ -62,8 +76,11 @@ impl Approve {
             user_name(&revised.kube).await.context("cannot learn from the API server who you are")?;
         let done = format!("Approved revision {number} for step {} as {}.", plain(&step), plain(&approver));
         let digest = revision.digest.clone();
-        let spec = ApprovalSpec { owner: revised.owner_name(), revision: number, digest, step, approver };
-        let ApprovalStatus { recorded, refusal } = revised.ask::<Approval, _>(spec).await?;
+        let Owner { resource, name, .. } = revised.owner;
+        let home = if name.namespace.is_empty() { &namespaces.hub } else { &name.namespace };
+        let owner = OwnerName { group: resource.group, resource: resource.plural, name: name.name };
+        let spec = ApprovalSpec { owner, revision: number, digest, step, approver };
+        let ApprovalStatus { recorded, refusal } = submit(&revised.kube, home, spec).await?;
         ensure!(recorded, "the approval does not count: {refusal}");
         eprintln!("{done}");
         Ok(())

@@ -1,17 +1,23 @@
-use std::fmt;
+use std::{fmt, process::ExitCode};
 
-use anyhow::ensure;
+use jiff::Timestamp;
 use serde::Serialize;
-use spokesync_api::{
-    ClusterRun, History, Inspection, InspectionSpec, InspectionStatus, Revision, names::ClusterName,
+use spokesync_api::{History, Revision, Right, names::ClusterName};
+use spokesync_proto::{
+    UnitId,
+    wire::{Question, Stint, item::Item, question::Subject},
 };
-use spokesync_runtime::KubeArgs;
+use spokesync_runtime::{KubeArgs, abbreviate};
 
 use super::{Revised, describe};
 use crate::{
+    inspect::{Event, Route, terms},
     names::{Namespaces, Reference},
     output::{NOTABLE, Output, plain, table},
 };
+
+/// The most runs that are shown. An agent keeps fewer.
+const MAX_RUNS: usize = 10_000;
 
 #[derive(clap::Args)]
 #[command(
@@ -26,37 +32,57 @@ pub struct Show {
     cluster: Option<ClusterName>,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    route: Route,
 }
 
 impl Show {
-    pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
+    pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<ExitCode> {
         let revised = Revised::find(&self.owner, args, namespaces).await?;
         let history = &revised.status.history;
         let Some(cluster) = self.cluster else {
             if history.revisions.is_empty() {
                 eprintln!("{} has no revision yet, or its historyLimit is 0.", revised.title());
             }
-            return self.output.print(&OfFleet(history));
+            self.output.print(&OfFleet(history))?;
+            return Ok(ExitCode::SUCCESS);
         };
-        let spec = InspectionSpec { owner: revised.owner_name(), cluster: cluster.to_string() };
-        let InspectionStatus { answered, error, runs } = revised.ask::<Inspection, _>(spec).await?;
-        ensure!(answered, "{error}");
-        if runs.is_empty() {
-            eprintln!("{cluster} has nothing of {}.", revised.title());
+        let terms = terms(Some(&cluster), None)?;
+        let session = self.route.open(&revised.kube, namespaces, Right::Objects, terms).await?;
+        let subject = Some(Subject::Runs(revised.owner.id.to_string()));
+        let mut answers = session.ask(Question { subject, ..Question::default() }).await?;
+        let mut runs = Vec::new();
+        while let Some(event) = answers.next().await {
+            if let Event::Item(_, Item::Stint(stint)) = event
+                && runs.len() < MAX_RUNS
+            {
+                runs.push(Run::of(stint, history));
+            }
         }
-        let runs = runs.into_iter().map(|run| Run { revision: revision_of(&run, history), run }).collect();
-        self.output.print(&OfCluster { runs })
+        if answers.is_complete() {
+            if runs.is_empty() {
+                eprintln!("{cluster} has nothing of {}.", revised.title());
+            }
+            self.output.print(&OfCluster { runs })?;
+        }
+        answers.finish()
     }
 }
 
-/// The revision that a cluster took. Inputs can return, so of several revisions with the digest it is the last that was
-/// made by then.
-fn revision_of<'a>(run: &ClusterRun, history: &'a History) -> Option<&'a Revision> {
-    const SLACK_SECONDS: i64 = 5;
-    let named = || history.revisions.iter().filter(|revision| revision.digest == run.digest);
-    let was_made =
-        |revision: &&Revision| revision.time.0.as_second() <= run.since.0.as_second() + SLACK_SECONDS;
-    named().find(was_made).or_else(|| named().next_back())
+impl<'a> Run<'a> {
+    fn of(Stint { unit, revision, unix_seconds, is_rollback }: Stint, history: &'a History) -> Self {
+        const SLACK_SECONDS: i64 = 5;
+        let digest = format!("{revision:016x}");
+        let since = Timestamp::from_second(unix_seconds.max(0)).unwrap_or_default();
+        // Inputs can return, so of several revisions with the digest it is the last that was made by then.
+        let named = || history.revisions.iter().filter(|revision| revision.digest == digest);
+        let was_made =
+            |revision: &&Revision| revision.time.0.as_second() <= since.as_second() + SLACK_SECONDS;
+        let revision = named().find(was_made).or_else(|| named().next_back());
+        let component =
+            abbreviate(UnitId::from(unit.as_str()).as_component().map_or("", |(_, name)| name), 253);
+        Self { component, digest, since, rollback: is_rollback, revision }
+    }
 }
 
 #[derive(Serialize)]
@@ -105,8 +131,14 @@ struct OfCluster<'a> {
 
 #[derive(Serialize)]
 struct Run<'a> {
-    #[serde(flatten)]
-    run: ClusterRun,
+    /// The component that has changed. A policy has none.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    component: String,
+    digest: String,
+    /// When the cluster took the revision, by its own clock.
+    since: Timestamp,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    rollback: bool,
     /// The revision, unless it has left the history or was never in it.
     #[serde(skip_serializing_if = "Option::is_none")]
     revision: Option<&'a Revision>,
@@ -117,10 +149,10 @@ impl fmt::Display for OfCluster<'_> {
         if self.runs.is_empty() {
             return Ok(());
         }
-        let cells = |Run { run, revision }: &Run<'_>| {
+        let cells = |run @ Run { revision, .. }: &Run<'_>| {
             let number = revision.map_or("not in the history".into(), |revision| revision.number.to_string());
             [
-                run.since.0.to_string(),
+                run.since.to_string(),
                 or_dash(plain(&run.component)),
                 if run.rollback { number + " (rollback)" } else { number },
                 or_dash(revision.map(describe).unwrap_or_default()),

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::Context;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use spokesync_api::{Facade, Package, Source, names::annotation};
-use spokesync_hub::Preview;
+use spokesync_hub::preview::{NO_POLICY, Preview};
 use spokesync_hub_core::model::{OwnerId, joint_version, without_private_secrets};
 use spokesync_runtime::{
     ApiError, Backoff, Kube, Name, ResourceType, View,
@@ -16,7 +16,6 @@ use spokesync_runtime::{
 use tokio::time::Instant;
 
 use super::status::Basis;
-use crate::delivery::NO_POLICY;
 
 pub struct Currency<'a> {
     kube: &'a Kube,

@@ -4,8 +4,8 @@
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use bytes::Bytes;
-use spokesync_api::{ValuesKind, names::ClusterName};
-use spokesync_proto::{GroupKind, LookupResult, wire::Runs};
+use spokesync_api::{Right, ValuesKind, names::ClusterName};
+use spokesync_proto::{GroupKind, LookupResult};
 use spokesync_render::fetch::PostError;
 use spokesync_runtime::{ApiError, RawObject, watch::WatchEvent};
 
@@ -15,8 +15,8 @@ use crate::{
     deletions::Deletions,
     deliveries::{CompiledSpecs, Deliveries, Upstream, UpstreamChanges},
     effects::{
-        Action, BodyCache, CatchUpFor, Effects, FetchDone, FetchPurpose, LoadError, MeasureDone, RenderDone,
-        RequestId, Sending, SweepJob, SweepResult,
+        Action, BodyCache, CatchUpFor, Certified, CertifyJob, Effects, FetchDone, FetchPurpose, LoadError,
+        MeasureDone, RenderDone, RequestId, Sending, SweepJob, SweepResult,
     },
     enrolment::Enrolments,
     facades::Facades,
@@ -74,8 +74,8 @@ pub enum Input {
     SupposedRevision(OwnerId, i64),
     /// Answers `Action::Vouch`.
     Vouched(RequestId, Result<(), String>),
-    /// Answers `Action::AskRuns`.
-    Runs(RequestId, Result<Runs, String>),
+    /// Answers `Action::Certify`.
+    Certified(CertifyJob, Result<Certified, String>),
     /// Answers `Action::Measure`.
     Measured(MeasureDone),
     /// Answers `Action::Notify`.
@@ -277,7 +277,7 @@ impl Hub {
         self.recorder.sync(replays, facade_changes.kinds, fx);
         self.approvals.sync(&self.facades, fx);
         self.approvals.follow_owners(|owner| replay_changes.observed.contains(owner), fx);
-        self.inspections.sync(&self.clusters, &self.tenants, &self.facades, fx);
+        self.inspections.sync(&self.clusters, &self.tenants, fx);
         self.trials.sync(&replay_changes.gone, fx);
 
         // The two ways to make units.
@@ -382,7 +382,7 @@ impl Hub {
                 }
             }
             WriteKey::Approval(key) => self.approvals.write(key, |owner| standings!(self).history(owner), fx),
-            WriteKey::Inspection(key) => self.inspections.write(key, fx),
+            WriteKey::Inspection(right, key) => self.inspections.write(*right, key, fx),
             WriteKey::Revision(name) => self.recorder.write_secret(name, &self.replays, &self.facades),
             WriteKey::Notifier(key) => self.notifiers.write(key, notifier_inputs!(self), fx),
             WriteKey::Collector(name) => self.feedback.write_collector(name),
@@ -442,7 +442,7 @@ impl Hub {
             Input::RevisionLoaded(id, result) => self.replays.finish_load(id, result, now.instant),
             Input::SupposedRevision(owner, number) => self.replays.force(owner, number),
             Input::Vouched(id, result) => self.approvals.finish_vouching(&id, result, fx),
-            Input::Runs(id, result) => self.inspections.finish(&id, result, fx),
+            Input::Certified(job, result) => self.inspections.finish(job, result, &self.clusters, fx),
             Input::Measured(done) => self.trials.finish(done, fx),
             Input::Notified(sending, result) => self.notifiers.finish(sending, result, fx),
             Input::Rendered(done) => self.deliveries.finish_render(done, now.instant),
@@ -492,7 +492,9 @@ impl Hub {
             ControlKind::Transforms => self.policies.observe_transforms(event, fx),
             ControlKind::Deliveries => self.deliveries.observe(event),
             ControlKind::Approvals => self.approvals.observe(event),
-            ControlKind::Inspections => self.inspections.observe(event),
+            ControlKind::Inspections => self.inspections.observe(Right::Objects, event),
+            ControlKind::LogInspections => self.inspections.observe(Right::Logs, event),
+            ControlKind::ChangeInspections => self.inspections.observe(Right::Changes, event),
             ControlKind::Notifiers => self.notifiers.observe(event),
             ControlKind::Collectors => self.feedback.observe_collectors(event, fx),
             ControlKind::Combined => self.feedback.observe_combined(event, fx),
@@ -540,6 +542,7 @@ impl Hub {
             policies: &self.policies,
             deliveries: &self.deliveries,
             assignments: assignments!(self),
+            inspections: &self.inspections,
             feedback: &self.feedback,
             reports: &self.reports,
             report_inputs: report_inputs!(self),

@@ -18,6 +18,10 @@ use rustls::{
 };
 use serde::{Deserialize, Serialize};
 use spokesync_api::names::ClusterName;
+use spokesync_hub_core::{
+    effects::{Certified, CertifyJob},
+    model::{Viewer, namespace_of},
+};
 use spokesync_proto::{
     Digest, random_hex,
     tls::{BACKDATING, ClusterCertificate, HUB_NAME, crypto_provider, issuer_name, new_key},
@@ -29,6 +33,7 @@ use spokesync_runtime::{
 };
 use time::OffsetDateTime;
 
+const VIEWER_LIFETIME: Duration = Duration::from_mins(2);
 pub const SECRET: &str = "spokesync-ca";
 const CA_LIFETIME: Duration = Duration::from_hours(20 * 365 * 24);
 /// For this long after its certificate has lapsed, an agent can renew it by proving its key.
@@ -211,15 +216,38 @@ impl Authority {
         key: &PublicKey,
         lifetime: Duration,
     ) -> Result<Credentials, rcgen::Error> {
-        let mut params = params(cluster.as_str(), lifetime);
-        params.distinguished_name.push(DnType::OrganizationalUnitName, join_id);
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        let certificate_pem = params.signed_by(&key.0, &self.issuer)?.pem();
+        let certificate_pem = self.sign_client(cluster.as_str(), join_id, key, lifetime)?;
         Ok(Credentials {
             certificate_pem,
             ca_pem: self.stored.certificate.clone(),
             hub_id: self.hub_id().into(),
         })
+    }
+
+    /// Signs the certificate for an Inspection. It need last only until its holder has connected.
+    pub fn certify_viewer(
+        &self,
+        CertifyJob { id, right, request }: &CertifyJob,
+    ) -> Result<Certified, String> {
+        let key =
+            PublicKey::from_csr(request).ok_or("spec.request is not a certificate signing request in DER")?;
+        let certificate =
+            self.sign_client(&Viewer::common_name(*right), namespace_of(&id.key), &key, VIEWER_LIFETIME);
+        let certificate = certificate.map_err(|error| format!("cannot sign a certificate: {error}"))?;
+        Ok(Certified { certificate, public_key: key.digest(), ca: self.pin() })
+    }
+
+    fn sign_client(
+        &self,
+        name: &str,
+        unit: &str,
+        key: &PublicKey,
+        lifetime: Duration,
+    ) -> Result<String, rcgen::Error> {
+        let mut params = params(name, lifetime);
+        params.distinguished_name.push(DnType::OrganizationalUnitName, unit);
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        Ok(params.signed_by(&key.0, &self.issuer)?.pem())
     }
 
     /// Builds the hub's TLS configuration, with a fresh server key that exists only in memory.
@@ -236,7 +264,7 @@ impl Authority {
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_client_cert_verifier(self.clients.clone())
             .with_single_cert(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;
-        config.alpn_protocols = vec![b"h2".into()];
+        config.alpn_protocols = vec![b"h2".into(), spokesync_proto::inspect::ALPN.into()];
         // A resumed session would let in a certificate that has expired since.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;

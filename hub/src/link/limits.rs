@@ -1,6 +1,6 @@
 //! Limits how much of the hub one peer may take up, so that a peer that exceeds a limit takes nothing from another. A
 //! connection counts against its IP address, as a "stranger", until it shows a certificate. From then on it counts
-//! against its cluster.
+//! against its cluster, or against the namespace of its viewer.
 
 use std::{
     collections::HashMap,
@@ -30,7 +30,6 @@ const STRANGERS: usize = 4096;
 const WAITING: usize = 16_384;
 /// A waiting connection gives up once no connection from its address has shown a certificate for this long.
 const STALL: Duration = Duration::from_secs(2);
-const CONNECTIONS_PER_CLUSTER: usize = 32;
 /// The most bytes that are read from a connection without a certificate. A handshake and a join need far fewer.
 const STRANGER_BYTES: usize = 64 * 1024;
 const STRANGER_LIFETIME: Duration = Duration::from_secs(45);
@@ -40,8 +39,29 @@ enum Peer {
     AllStrangers,
     AllWaiting,
     Address(IpAddr),
-    /// A cluster, identified by its join ID.
+    Known(Known),
+}
+
+/// A peer that has shown a certificate.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Known {
+    /// A cluster, identified by its join ID. So a stolen certificate cannot use up the connections of a cluster that has
+    /// since joined anew.
     Cluster(String),
+    /// A cluster's second connections, which take no room from its stream.
+    Answering(String),
+    /// The viewers of one namespace.
+    Viewers(String),
+}
+
+impl Known {
+    fn max_connections(&self) -> usize {
+        match self {
+            Self::Cluster(_) => 32,
+            Self::Answering(_) => 8,
+            Self::Viewers(_) => 256,
+        }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -118,11 +138,12 @@ pub struct LimitedStream {
 }
 
 impl LimitedStream {
-    /// Counts the connection against the cluster with this join ID, and lifts the limits for strangers. Returns `None`
-    /// if that cluster has too many connections.
-    pub fn recognise(&mut self, limits: &ConnectionLimits, join_id: String) -> Option<()> {
-        let cluster_permit = limits.pool(Peer::Cluster(join_id), CONNECTIONS_PER_CLUSTER).permit()?;
-        for permit in mem::replace(&mut self.permits, vec![cluster_permit]) {
+    /// Counts the connection against this peer, and lifts the limits for strangers. Returns `None` if the peer has too
+    /// many connections.
+    pub fn recognise(&mut self, limits: &ConnectionLimits, peer: Known) -> Option<()> {
+        let max_connections = peer.max_connections();
+        let own_permit = limits.pool(Peer::Known(peer), max_connections).permit()?;
+        for permit in mem::replace(&mut self.permits, vec![own_permit]) {
             permit.pool.recognised.fetch_add(1, Relaxed);
         }
         self.allowance = None;

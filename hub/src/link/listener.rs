@@ -2,10 +2,17 @@
 
 use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
-use hyper::{Request, body::Incoming, server::conn::http2, service::service_fn};
+use hyper::{Request, Response, body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::ServerConfig;
-use spokesync_proto::{MAX_AGENT_FRAME_BYTES, tls::ClusterCertificate, wire::link_server::LinkServer};
+use spokesync_hub_core::model::Viewer;
+use spokesync_proto::{
+    MAX_AGENT_FRAME_BYTES,
+    chunks::MAX_CHUNK_BYTES,
+    inspect::{self, LONGEST_FOLLOW, MAX_OPEN_QUESTIONS},
+    tls::ClusterCertificate,
+    wire::{inspect_server::InspectServer, link_server::LinkServer},
+};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::watch,
@@ -13,12 +20,12 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
-use tonic::Status;
+use tonic::{Status, body::Body};
 use tower::ServiceExt;
 
 use super::{
-    Service,
-    limits::{ConnectionLimits, LimitedStream},
+    Origin, Service,
+    limits::{ConnectionLimits, Known, LimitedStream},
 };
 use crate::metrics::METRICS;
 
@@ -27,14 +34,23 @@ const CALL_DEADLINE: Duration = Duration::from_secs(30);
 /// How much a stream may buffer ahead of its socket, which is also the memory that a stuck stream holds.
 const SEND_BUFFER_BYTES: usize = 32 * 1024;
 
-/// Who is at the other end of a connection. Each request carries it.
-pub struct Origin {
-    pub address: SocketAddr,
-    /// The client certificate, which TLS verified when the connection was opened.
-    pub certificate: Option<ClusterCertificate>,
+/// How many calls one connection may have open, and how many bytes of each call and of all the hub buffers.
+struct Room {
+    calls: u32,
+    call_bytes: u32,
+    bytes: u32,
 }
 
-/// Serves agents on the listener. Dropping the future ends every connection.
+const FOR_A_STREAM: Room = Room { calls: 4, call_bytes: 256 << 10, bytes: 512 << 10 };
+const FOR_A_VIEWER: Room = Room { calls: 4, call_bytes: 128 << 10, bytes: 512 << 10 };
+/// Every answer has room of its own, so that those whose readers have stalled hold up no other.
+const FOR_ANSWERS: Room = Room {
+    calls: MAX_OPEN_QUESTIONS as u32,
+    call_bytes: 128 << 10,
+    bytes: MAX_OPEN_QUESTIONS as u32 * (128 << 10),
+};
+
+/// Serves agents and viewers on the listener. Dropping the future ends every connection.
 pub async fn serve(
     listener: &TcpListener,
     tls: watch::Receiver<Arc<ServerConfig>>,
@@ -54,7 +70,12 @@ pub async fn serve(
                     let stream = within_limit(limits.admit(socket, address.ip()).await)?;
                     // Boxed, so that a connection takes only the memory of the stage that it is in.
                     let (connection, origin) = Box::pin(handshake(stream, address, acceptor, &limits, &service)).await?;
-                    Box::pin(converse(connection, origin, service)).await.ok()
+                    if connection.get_ref().1.alpn_protocol() == Some(inspect::ALPN) {
+                        Box::pin(serve_inspect(connection, origin, service)).await
+                    } else {
+                        let link = LinkServer::from_arc(service).max_decoding_message_size(MAX_AGENT_FRAME_BYTES);
+                        Box::pin(converse(connection, origin, link, FOR_A_STREAM)).await
+                    }
                 });
             }
             Some(_) = connections.join_next() => {}
@@ -93,24 +114,46 @@ async fn handshake(
         timeout(HANDSHAKE_DEADLINE, acceptor.accept(stream)).await.ok()?.inspect_err(log).ok()?;
     let (stream, tls) = connection.get_mut();
     let certificate = tls.peer_certificates().and_then(|chain| ClusterCertificate::parse(chain.first()?));
-    // Connections are counted by join ID, so that a stolen certificate cannot use up the connections of a cluster that
-    // has since joined anew.
-    if let Some(certificate) = certificate.as_ref().filter(|certificate| service.is_current(certificate)) {
-        within_limit(stream.recognise(limits, certificate.join_id.clone()))?;
+    let inspects = tls.alpn_protocol() == Some(inspect::ALPN);
+    let known = certificate.as_ref().and_then(|certificate| match Viewer::of(certificate) {
+        Some(viewer) => inspects.then_some(Known::Viewers(viewer.namespace)),
+        None if !service.is_current(certificate) => None,
+        None if inspects => Some(Known::Answering(certificate.join_id.clone())),
+        None => Some(Known::Cluster(certificate.join_id.clone())),
+    });
+    if let Some(known) = known {
+        within_limit(stream.recognise(limits, known))?;
     }
     Some((Box::new(connection), Arc::new(Origin { address, certificate })))
 }
 
-/// Serves gRPC on one connection. It uses hyper directly, because tonic's server has no setting for the send buffer.
-async fn converse(
+async fn serve_inspect(
     connection: Box<TlsStream<LimitedStream>>,
     origin: Arc<Origin>,
     service: Arc<Service>,
-) -> hyper::Result<()> {
-    let link = LinkServer::from_arc(service).max_decoding_message_size(MAX_AGENT_FRAME_BYTES);
+) -> Option<()> {
+    let inspect = InspectServer::from_arc(service).max_decoding_message_size(MAX_CHUNK_BYTES);
+    if origin.certificate.as_ref().and_then(Viewer::of).is_none() {
+        return converse(connection, origin, inspect, FOR_ANSWERS).await;
+    }
+    // A viewer whose right has ended must not keep one of its namespace's connections for ever.
+    timeout(LONGEST_FOLLOW + CALL_DEADLINE, converse(connection, origin, inspect, FOR_A_VIEWER)).await.ok()?
+}
+
+/// Serves gRPC on one connection. It uses hyper directly, because tonic's server has no setting for the send buffer.
+async fn converse<S>(
+    connection: Box<TlsStream<LimitedStream>>,
+    origin: Arc<Origin>,
+    grpc: S,
+    room: Room,
+) -> Option<()>
+where
+    S: tower::Service<Request<Incoming>, Response = Response<Body>, Error = Infallible, Future: Send>,
+    S: Clone + Send + 'static,
+{
     let answer = service_fn(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(origin.clone());
-        let call = timeout(CALL_DEADLINE, link.clone().oneshot(request));
+        let call = timeout(CALL_DEADLINE, grpc.clone().oneshot(request));
         async {
             call.await.unwrap_or_else(|_| Ok(Status::deadline_exceeded("the call took too long").into_http()))
         }
@@ -121,12 +164,13 @@ async fn converse(
         // stuck in a write.
         .keep_alive_interval(Duration::from_secs(15))
         .keep_alive_timeout(Duration::from_secs(15))
-        .max_concurrent_streams(4)
-        .initial_stream_window_size(256 * 1024)
-        .initial_connection_window_size(512 * 1024)
+        .max_concurrent_streams(room.calls)
+        .initial_stream_window_size(room.call_bytes)
+        .initial_connection_window_size(room.bytes)
         .max_send_buf_size(SEND_BUFFER_BYTES)
         .serve_connection(TokioIo::new(connection), answer)
         .await
+        .ok()
 }
 
 fn within_limit<T>(admitted: Option<T>) -> Option<T> {

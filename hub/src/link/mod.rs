@@ -1,6 +1,7 @@
-//! The hub's end of the link: one TLS port that serves `Join`, `Renew` and `Sync`.
+//! The hub's end of the link: one TLS port that serves `Join`, `Renew` and `Sync`, and on other connections `Inspect`.
 
 mod bulk;
+mod inspect;
 mod limits;
 mod listener;
 mod reads;
@@ -8,7 +9,7 @@ mod session;
 pub mod standby;
 
 use std::{
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -24,10 +25,12 @@ use spokesync_runtime::{abbreviate, lease::LeaderTerm};
 use tokio::sync::watch;
 use tonic::{Request, Response, Status, Streaming};
 
-use self::{limits::Attempts, listener::Origin, session::Session};
+use self::{limits::Attempts, session::Session};
 use crate::{
+    inspect::Relay,
     join::{Authority, JoinError, PublicKey, Registrar, is_enrolled},
     metrics::METRICS,
+    preview::Previewer,
     shell::EngineHandle,
 };
 
@@ -46,6 +49,15 @@ pub struct Service {
     /// The rate limit on new streams and certificate renewals, for each cluster.
     pub calls: Attempts<ClusterName>,
     pub bulk: bulk::Bulk,
+    pub relay: Arc<Relay>,
+    pub previewer: Arc<Previewer>,
+}
+
+/// Who is at the other end of a connection. Each request carries it.
+struct Origin {
+    address: SocketAddr,
+    /// The client certificate, which TLS verified when the connection was opened.
+    certificate: Option<ClusterCertificate>,
 }
 
 fn origin<T>(request: &Request<T>) -> Option<&Origin> {

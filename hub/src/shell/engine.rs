@@ -29,17 +29,18 @@ use tokio::{
 };
 
 use super::{
-    approvers, asking, calls, crds,
+    approvers, calls, crds,
     enrol::install_agent,
     fetch_render,
     kinds::follow_kinds,
+    measurements,
     questions::{self, Asker, Questions},
     revisions,
     sweep::sweep,
     watches::Watches,
 };
 use crate::{
-    join::{Identities, former, is_enrolled},
+    join::{Authority, Identities, former, is_enrolled},
     metrics::METRICS,
 };
 
@@ -70,6 +71,7 @@ enum LinkEvent {
         reply: oneshot::Sender<(SessionId, watch::Receiver<StreamCommand>)>,
     },
     Report(ClusterName, SessionId, Report),
+    Reader(ClusterName, oneshot::Sender<Reader>),
 }
 
 /// How the link and the metrics reach the engine.
@@ -118,6 +120,13 @@ impl EngineHandle {
         self.asker.ask(question).await
     }
 
+    /// The way to read from a cluster. For one that is not connected, each read fails at once.
+    pub async fn reader(&self, cluster: ClusterName) -> Reader {
+        let (reply, reader) = oneshot::channel();
+        let _ = self.events.send(LinkEvent::Reader(cluster, reply)).await;
+        reader.await.unwrap_or_default()
+    }
+
     pub async fn report(&self, cluster: ClusterName, session: SessionId, report: Report) {
         let _ = self.events.send(LinkEvent::Report(cluster, session, report)).await;
     }
@@ -132,6 +141,7 @@ struct Session {
 pub struct Engine {
     hub: Hub,
     kube: Kube,
+    authority: watch::Receiver<Arc<Authority>>,
     inputs: (mpsc::Sender<Input>, mpsc::Receiver<Input>),
     link_events: mpsc::Receiver<LinkEvent>,
     questions: Questions,
@@ -156,7 +166,11 @@ pub fn now() -> Now {
 }
 
 impl Engine {
-    pub fn new(kube: Kube, settings: Settings) -> (Self, EngineHandle) {
+    pub fn new(
+        kube: Kube,
+        settings: Settings,
+        authority: watch::Receiver<Arc<Authority>>,
+    ) -> (Self, EngineHandle) {
         let (events, link_events) = mpsc::channel(QUEUE);
         let (asker, questions) = questions::channel();
         let inputs = mpsc::channel(QUEUE);
@@ -171,6 +185,7 @@ impl Engine {
             hub: Hub::new(settings, now()),
             watches: Watches::new(kube.clone(), inputs.0.clone()),
             kube,
+            authority,
             inputs,
             link_events,
             questions,
@@ -276,6 +291,7 @@ impl Engine {
                 self.hub.handle(Input::Reported(cluster, report), now());
             }
             LinkEvent::Report(..) => {}
+            LinkEvent::Reader(cluster, reply) => drop(reply.send(self.reader(&cluster))),
         }
     }
 
@@ -290,7 +306,6 @@ impl Engine {
         }
     }
 
-    /// The way to read from a cluster. For one that is not connected, each read fails at once.
     fn reader(&self, cluster: &ClusterName) -> Reader {
         self.sessions.get(cluster).map(|session| session.reader.clone()).unwrap_or_default()
     }
@@ -371,13 +386,17 @@ impl Engine {
                     async move { Input::Vouched(id, approvers::vouch(&kube, &namespace, created).await) },
                 );
             }
-            Action::AskRuns(id, cluster, units) => {
-                self.answer(asking::runs(self.reader(&cluster), units).map(|result| Input::Runs(id, result)));
+            Action::Certify(job) => {
+                let authority = self.authority.borrow().clone();
+                self.answer(async move {
+                    let result = authority.certify_viewer(&job);
+                    Input::Certified(job, result)
+                });
             }
             Action::Measure(job) => {
                 let probings = std::iter::once(&job.subject).chain(&job.baseline);
                 let readers = probings.map(|probing| self.reader(&probing.cluster)).collect();
-                self.answer(asking::measure(*job, readers).map(Input::Measured));
+                self.answer(measurements::measure(*job, readers).map(Input::Measured));
             }
             Action::Notify(sending, post) => {
                 self.answer(post.send().map(|result| Input::Notified(sending, result)))

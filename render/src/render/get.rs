@@ -9,7 +9,7 @@ use spokesync_proto::{
     wire::{Lookup, LookupField, answer::Finding},
 };
 
-use super::{Outcome, Wait, Work, jinja, values::decoded};
+use super::{Outcome, Wait, Work, jinja};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct LookupRequest {
@@ -18,6 +18,13 @@ pub struct LookupRequest {
     pub from: GetFrom,
     /// The lookup, whose `id` is not set.
     pub lookup: Lookup,
+}
+
+impl LookupRequest {
+    pub fn new(from: GetFrom, lookup: Lookup) -> Self {
+        let lookup = Lookup { id: Default::default(), ..lookup };
+        Self { digest: Digest::of_parts([&[from as u8], &lookup.encode_to_vec()[..]]), from, lookup }
+    }
 }
 
 impl Work<'_> {
@@ -34,8 +41,7 @@ impl Work<'_> {
         };
         let fields = Value::from(fields);
         if get.kind == "Secret" {
-            self.values.remember(&fields);
-            self.values.remember(&decoded(&fields));
+            self.values.remember_secret(&fields);
         }
         Ok(Outcome::Outputs(fields))
     }
@@ -82,7 +88,6 @@ impl Work<'_> {
             },
             ..Lookup::default()
         };
-        let digest = Digest::of_parts([&[get.from as u8], &lookup.encode_to_vec()[..]]);
-        Ok(LookupRequest { digest, from: get.from, lookup })
+        Ok(LookupRequest::new(get.from, lookup))
     }
 }

@@ -48,7 +48,7 @@ use spokesync_proto::{
 };
 use spokesync_runtime::abbreviate;
 pub use status::{StatusFields, compile_status_field};
-pub use target::Matcher;
+pub use target::{Matcher, parse_selector};
 use tokio::task::block_in_place;
 pub use values::merge;
 
@@ -187,7 +187,7 @@ pub struct Rendered {
     pub warnings: Vec<String>,
     /// Whether the result is specific to its cluster, because a chart has looked something up or generated a value.
     pub is_of_its_cluster: bool,
-    /// The values from Secrets and encrypted files, which a diff must mask. Only a render with `Access::None` has them.
+    /// The values from Secrets and encrypted files, which a diff must mask. Only a preview's render has them.
     pub secrets: Secrets,
     /// This field and the next four are passed on as the fields of the same names in `ContentTerms`.
     pub install_inputs: Option<Digest>,
@@ -294,6 +294,7 @@ async fn within_deadline<T>(what: &str, work: impl Future<Output = anyhow::Resul
 pub struct Renderer {
     limits: Limits,
     guesses_kinds: bool,
+    keeps_secrets: bool,
     passes_ciphertext: bool,
     /// The path of the helm program. With `None`, helm is looked for on `PATH`.
     helm: Option<std::path::PathBuf>,
@@ -448,15 +449,15 @@ impl Renderer {
         Self { helm: Some(path), ..Self::default() }
     }
 
-    /// Makes a renderer for a caller that does not know what a cluster serves. Any kind that is not in the request
-    /// counts as namespaced.
-    pub fn guessing_kinds() -> Self {
-        Self { guesses_kinds: true, ..Self::default() }
+    /// Makes a renderer for a preview. Any kind that is not in the request counts as namespaced, as another component
+    /// may bring it. Each result has the secret values that went into it.
+    pub fn previewing(limits: Limits) -> Self {
+        Self { limits, guesses_kinds: true, keeps_secrets: true, ..Self::default() }
     }
 
     /// Makes a renderer for a caller that only looks at what a folder has, and delivers none of it.
     pub fn inspecting() -> Self {
-        Self { passes_ciphertext: true, ..Self::guessing_kinds() }
+        Self { passes_ciphertext: true, ..Self::previewing(Limits::default()) }
     }
 
     /// Renders a component for one cluster. This needs a multi-threaded runtime.
@@ -534,7 +535,7 @@ impl Work<'_> {
         if let Some(unit) = rendered.unit() {
             rendered.confidential = block_in_place(|| self.values.secrets.holders(unit))?;
         }
-        if matches!(access, Access::None) {
+        if self.renderer.keeps_secrets {
             rendered.secrets = self.values.secrets.clone();
         }
         let warnings =

@@ -60,6 +60,13 @@ impl Reader {
             .ok_or(Silence::Disconnected)
     }
 
+    /// Sends a read that has no answer. Returns whether the cluster's stream has taken it.
+    pub async fn tell(&self, subject: Subject) -> bool {
+        let Some(inquiries) = &self.0 else { return false };
+        let read = wire::Read { subject: Some(subject), ..wire::Read::default() };
+        inquiries.send((read, oneshot::channel().0)).await.is_ok()
+    }
+
     async fn ask(&self, identity: &str, subject: Subject) -> anyhow::Result<reading::Result> {
         let message = match self.read(identity, subject).await {
             Ok(result) => return Ok(result),

@@ -4,7 +4,7 @@ use anyhow::{Context, ensure};
 use regex::{Regex, RegexBuilder};
 use serde_json::Value;
 use spokesync_api::{
-    Target,
+    LabelRequirement, LabelSelector, Target,
     names::{is_label_key, is_label_value},
 };
 use spokesync_proto::ObjectKey;
@@ -63,6 +63,22 @@ impl<'a> Requirement<'a> {
         let Self { key, values, is_negated } = self;
         map[key].as_str().is_some_and(|value| values.is_empty() || values.contains(&value)) != *is_negated
     }
+}
+
+/// Reads a label selector as kubectl's `--selector` takes it.
+pub fn parse_selector(text: &str) -> anyhow::Result<LabelSelector> {
+    let expression = |Requirement { key, values, is_negated }| LabelRequirement {
+        key: key.into(),
+        operator: match (values.is_empty(), is_negated) {
+            (true, false) => "Exists".into(),
+            (true, true) => "DoesNotExist".into(),
+            (false, false) => "In".into(),
+            (false, true) => "NotIn".into(),
+        },
+        values: values.into_iter().map(String::from).collect(),
+    };
+    let match_expressions = Requirement::all_of(text)?.into_iter().map(expression).collect();
+    Ok(LabelSelector { match_expressions, ..LabelSelector::default() })
 }
 
 fn compile(pattern: &str) -> anyhow::Result<Regex> {

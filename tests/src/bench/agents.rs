@@ -9,7 +9,7 @@ use std::{
 use jiff::Timestamp;
 use rcgen::CertificateParams;
 use serde_json::json;
-use spokesync_agent::link::{Identity, Link, LinkEvent, StoredIdentity, TokenSource, Uplink};
+use spokesync_agent::link::{Identity, Items, Link, LinkEvent, StoredIdentity, TokenSource, Uplink};
 use spokesync_hub::join::{Authority, PublicKey};
 use spokesync_proto::{
     Commit, Receiver, UnitId,
@@ -107,6 +107,7 @@ impl Agents {
                 charts: BTreeMap::new(),
                 is_complete: false,
                 staged_objects: 0,
+                answers: JoinSet::new(),
                 tally: tally.clone(),
             };
             block_on(async { drop(tasks.spawn(agent.run(link, pulse.subscribe()))) });
@@ -144,6 +145,7 @@ struct Agent {
     charts: BTreeMap<UnitId, wire::ContentTerms>,
     is_complete: bool,
     staged_objects: usize,
+    answers: JoinSet<()>,
     tally: watch::Sender<Tally>,
 }
 
@@ -182,6 +184,7 @@ impl Agent {
                     instance,
                     unix_seconds,
                     holdings: Some(wire::Holdings { units: self.holdings() }),
+                    ceiling: wire::Ceiling::Managed.into(),
                     ..self.receiver.hello()
                 });
                 self.send(AgentFrame { hello, ..Default::default() }).await;
@@ -189,7 +192,7 @@ impl Agent {
             LinkEvent::Frame(frame) => {
                 self.staged_objects += objects_in(&frame);
                 if !frame.reads.is_empty() {
-                    let readings = frame.reads.iter().map(|read| self.answer(read)).collect();
+                    let readings = frame.reads.iter().filter_map(|read| self.answer(read)).collect();
                     self.send(AgentFrame { readings, ..Default::default() }).await;
                 }
                 if let Some(commit) = self.receiver.accept(frame).unwrap() {
@@ -250,7 +253,7 @@ impl Agent {
     }
 
     /// Its cluster has what it was sent, and nothing else.
-    fn answer(&self, read: &wire::Read) -> wire::Reading {
+    fn answer(&mut self, read: &wire::Read) -> Option<wire::Reading> {
         let result = match read.subject.as_ref().unwrap() {
             Subject::Release(query) => {
                 let own = self.charts.get(&query.unit.as_str().into()).map(|content| wire::ReleaseState {
@@ -260,7 +263,11 @@ impl Agent {
                 });
                 reading::Result::Release(own.unwrap_or_default())
             }
-            Subject::Metric(_) | Subject::Runs(_) => reading::Result::Failure("it is simulated".into()),
+            Subject::Metric(_) | Subject::Lookup(_) => reading::Result::Failure("it is simulated".into()),
+            Subject::Question(id) => {
+                self.list_objects(*id);
+                return None;
+            }
             Subject::Objects(query) => {
                 let mut clauses = self
                     .receiver
@@ -276,7 +283,27 @@ impl Agent {
                 )
             }
         };
-        wire::Reading { id: read.id, result: Some(result) }
+        Some(wire::Reading { id: read.id, result: Some(result) })
+    }
+
+    /// Answers a question for objects with all that it was sent, on a second connection as a real agent does.
+    fn list_objects(&mut self, question_id: u64) {
+        let units = self.receiver.units().values().flat_map(|unit| &unit.content);
+        let found = Vec::from_iter(units.flat_map(|unit| unit.clauses()).map(|clause| wire::Found {
+            namespace: clause.key().namespace.to_string(),
+            name: clause.key().name.to_string(),
+            json: clause.manifest.json().to_vec().into(),
+            ..Default::default()
+        }));
+        let answer = async move |_: wire::Question, items: &Items| {
+            for object in found {
+                items.send(wire::item::Item::Object(object)).await;
+            }
+            Ok(())
+        };
+        let link = self.uplink.as_ref().unwrap().second.clone();
+        while self.answers.try_join_next().is_some() {}
+        self.answers.spawn(async move { link.serve(question_id, answer).await.unwrap() });
     }
 
     async fn report_status(&self, pulse: u32) {

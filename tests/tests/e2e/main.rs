@@ -35,6 +35,7 @@ mod kubestellar;
 mod limits;
 mod link;
 mod logins;
+mod looking;
 mod manual;
 mod marks;
 mod monitoring;

@@ -4,14 +4,18 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use spokesync_proto::{Clause, Digest, GroupKind, Manifest, ObjectKey, Unit, UnitId, wire};
+use spokesync_proto::{Clause, Digest, GroupKind, Manifest, ObjectKey, UnitId, wire};
 use spokesync_runtime::{
     ApiError, Identity, RawObject, ResourceType,
     watch::{Query, WatchEvent},
 };
 
-use super::{stored::Ledger, tracked::ConfigId};
-use crate::object::{Clue, Finding, Problem, Removal};
+use super::{
+    prospect::{Proposal, Prospect},
+    stored::Ledger,
+    tracked::ConfigId,
+};
+use crate::object::{Clue, Finding, Removal};
 
 #[derive(Debug)]
 pub enum Input {
@@ -29,12 +33,12 @@ pub enum Input {
     LookedUp(Bytes, wire::answer::Finding),
     /// Answers `Action::Diagnose`.
     Diagnosed(ObjectKey, Option<Finding>),
-    /// Answers `Action::Read` or `Action::Measure`.
+    /// Answers `Action::Read`, `Action::Measure` or `Action::LookUpOnce`.
     Read(wire::Reading),
     /// Answers `Action::Check`.
     Checked((UnitId, Clause, Identity), Result<(), ApiError>),
     /// Answers `Action::DryRun`.
-    DryRunDone(DryRunId, Vec<(ObjectKey, Problem)>),
+    DryRunDone(DryRunId, Vec<Prospect>),
     /// Answers `Action::Run`.
     Finished(ObjectKey, Outcome),
     /// Answers `Action::Store`: any number of failures, then success or `StoreGivenUp`.
@@ -56,11 +60,14 @@ pub enum Action {
     Diagnose(ObjectKey, Clue, Identity),
     Read(u64, wire::ObjectQuery, Identity),
     Measure(u64, wire::MetricQuery, Identity),
+    LookUpOnce(u64, wire::Lookup, Identity),
+    /// Answers the question with this ID, on the second connection.
+    Answer(u64),
     /// A dry run, to learn whether a tenant may write the object.
     Check(UnitId, Clause, Identity),
     /// Has the cluster surveyed again soon, because the kinds that it serves have changed.
     Survey,
-    DryRun(DryRunId, Unit, Identity, Option<Box<wire::ContentTerms>>),
+    DryRun(DryRunId, Vec<Proposal>),
     Store(Ledger),
     Run(Operation),
 }
@@ -106,6 +113,14 @@ pub struct Apply {
     pub replaceable: bool,
     /// No unit delivers the object's Namespace, so a bare Namespace is created if it is missing.
     pub bare_namespace: bool,
+}
+
+impl Apply {
+    /// JSON pointers to the fields that stay as they are in this live object.
+    pub fn kept_in(&self, live: &serde_json::Value) -> Vec<String> {
+        let present = self.preserved.iter().filter(|pointer| live.pointer(pointer).is_some());
+        self.kept.iter().chain(present).cloned().collect()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

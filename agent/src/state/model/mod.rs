@@ -1,6 +1,7 @@
 //! The plain types of the core: its inputs and actions, what it knows of an object and of a run, and what it stores.
 
 pub mod io;
+pub mod prospect;
 pub mod queue;
 pub mod run;
 pub mod stored;

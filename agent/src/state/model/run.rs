@@ -235,6 +235,12 @@ pub fn is_confidential<'a>(key: &ObjectKey, contents: impl IntoIterator<Item = &
     key.kind.is_secret() || listed.any(|listed| listed == "*" || *listed == key.to_string())
 }
 
+/// The release that a clause belongs to, under these terms.
+pub fn release_in<'a>(terms: &'a Terms, clause: &Clause) -> Option<&'a Release> {
+    let mut releases = terms.content.iter().flat_map(|content| &content.releases);
+    releases.find(|release| !release.is_dropped && release.wave == clause.wave())
+}
+
 pub fn is_named(release: &Release, namespace: &str, name: &str) -> bool {
     release.namespace == namespace && release.name == name
 }

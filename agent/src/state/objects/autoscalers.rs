@@ -13,7 +13,7 @@ use spokesync_runtime::{
 };
 
 use crate::{
-    object::scale_target,
+    object::{Live, scale_target},
     state::{
         Agent,
         model::{io::Action, queue::Blocker, tracked::Offer},
@@ -38,27 +38,38 @@ impl Autoscalers {
     /// Returns the action that starts the watch on autoscalers, on the first call only. It is called for each scalable
     /// object.
     pub fn follow(&mut self) -> Option<Action> {
-        let resource =
-            ResourceType::new("autoscaling", "v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers");
-        (!std::mem::replace(&mut self.followed, true)).then(|| Action::WatchAutoscalers(Query::all(resource)))
+        (!std::mem::replace(&mut self.followed, true)).then(|| Action::WatchAutoscalers(autoscaler_query()))
     }
 }
 
-fn target(autoscaler: &RawObject) -> Option<ObjectKey> {
+pub fn autoscaler_query() -> Query {
+    Query::all(ResourceType::new("autoscaling", "v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers"))
+}
+
+pub fn autoscaler_target(autoscaler: &RawObject) -> Option<ObjectKey> {
     let Name { namespace, name } = &autoscaler.name;
     let key = GroupKind::new("autoscaling", "HorizontalPodAutoscaler").object(namespace, name);
     scale_target(&key, &autoscaler.json)
 }
 
+/// Whether an apply must leave the object's `spec.replicas` as it is. If the manifest has no `replicas`, the count would
+/// fall to its default. For a built-in workload that is never what is meant, because its autoscaler may come later or
+/// from elsewhere. A custom resource may give the field's absence a meaning of its own.
+pub fn keeps_replicas(
+    key: &ObjectKey,
+    offer: &Offer,
+    live: Option<&Live>,
+    is_autoscaled: bool,
+    is_to_be_scaled: impl FnOnce() -> bool,
+) -> bool {
+    let would_fall = offer.options.replicas.is_none() && live.is_some_and(|live| live.is_scaled);
+    is_autoscaled || would_fall && (has_replicas(key.kind.parts()) || is_to_be_scaled())
+}
+
 impl Agent {
-    /// Whether an apply must leave the object's `spec.replicas` as it is. If the manifest has no `replicas`, the count
-    /// would fall to its default. For a built-in workload that is never what is meant, because its autoscaler may come
-    /// later or from elsewhere. A custom resource may give the field's absence a meaning of its own.
     pub(crate) fn keeps_replicas(&self, key: &ObjectKey, offer: &Offer) -> bool {
-        let would_fall =
-            offer.options.replicas.is_none() && self.live(key).is_some_and(|live| live.is_scaled);
-        self.autoscalers.scaled.contains_key(key)
-            || would_fall && (has_replicas(key.kind.parts()) || self.is_to_be_scaled(key))
+        let is_autoscaled = self.autoscalers.scaled.contains_key(key);
+        keeps_replicas(key, offer, self.live(key), is_autoscaled, || self.is_to_be_scaled(key))
     }
 
     /// When the object may be scaled down, or `None` unless a policy's new content takes it to one replica.
@@ -79,7 +90,7 @@ impl Agent {
     }
 
     /// Whether some unit delivers an autoscaler for the object. The autoscaler may be applied after the object.
-    fn is_to_be_scaled(&self, key: &ObjectKey) -> bool {
+    pub(crate) fn is_to_be_scaled(&self, key: &ObjectKey) -> bool {
         autoscaler_kinds().any(|(group, kind)| {
             let first = GroupKind::new(group, kind).object(&key.namespace, "");
             let from = self.objects.range(&first..);
@@ -91,7 +102,9 @@ impl Agent {
 
     pub(crate) fn observe_autoscaler(&mut self, event: WatchEvent) {
         match event {
-            WatchEvent::Present(autoscaler) => return self.set_target(&autoscaler.name, target(&autoscaler)),
+            WatchEvent::Present(autoscaler) => {
+                return self.set_target(&autoscaler.name, autoscaler_target(&autoscaler));
+            }
             WatchEvent::Deleted(autoscaler) => return self.set_target(&autoscaler.name, None),
             WatchEvent::Listed { names, .. } => {
                 let gone: Vec<_> =

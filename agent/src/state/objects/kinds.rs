@@ -9,6 +9,7 @@ use spokesync_runtime::{
     watch::{Query, WatchEvent},
 };
 
+use super::remains::Left;
 use crate::{
     object::{Live, Options, Origin, Problem, Retention},
     state::{
@@ -61,8 +62,7 @@ impl Kind {
     }
 
     pub fn crd(&self) -> ObjectKey {
-        GroupKind::new("apiextensions.k8s.io", "CustomResourceDefinition")
-            .object("", &self.resource.to_string())
+        crd_of(&self.resource)
     }
 
     pub fn expiry(&self) -> Option<Instant> {
@@ -87,6 +87,11 @@ impl Kind {
         let labels = if self.unfiltered { String::new() } else { label::MANAGED.into() };
         Query { labels, view, ..Query::all(self.resource.clone()) }
     }
+}
+
+/// The key that the resource's CRD has, if the resource is a custom one.
+pub fn crd_of(resource: &ResourceType) -> ObjectKey {
+    GroupKind::new("apiextensions.k8s.io", "CustomResourceDefinition").object("", &resource.to_string())
 }
 
 pub fn resource_of(clause: &Clause) -> ResourceType {
@@ -120,8 +125,8 @@ impl Agent {
         }
     }
 
-    fn note_left_in_place(&mut self, key: &ObjectKey, reason: Option<Retention>) {
-        if self.remains.set_left_in_place(key, reason) {
+    fn note_left_in_place(&mut self, key: &ObjectKey, left: Option<Left>) {
+        if self.remains.set_left_in_place(key, left) {
             self.reports.review_cluster();
         }
     }
@@ -195,10 +200,8 @@ impl Agent {
         match event {
             WatchEvent::Present(object) => {
                 let key = name.object(&object.name.namespace, &object.name.name);
-                self.note_left_in_place(
-                    &key,
-                    object.labels.get(label::MANAGED).and_then(|value| Retention::of_label(value)),
-                );
+                let why = object.labels.get(label::MANAGED).and_then(|value| Retention::of_label(value));
+                self.note_left_in_place(&key, why.map(|why| Left { why, unit: Live::named_unit(&object) }));
                 let read = |tracked: &Tracked| tracked.read(&key, &object, &self.hub_id);
                 let live =
                     self.objects.get(&key).map_or_else(|| Live::read(&key, &object, &self.hub_id), read);

@@ -4,7 +4,8 @@ use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use spokesync_api::DEFAULT_PRIORITY;
 use spokesync_expression::readiness::Rule;
-use spokesync_proto::{Clause, KeptUnit, ObjectKey, Unit, UnitChange, UnitId};
+use spokesync_proto::{Clause, KeptUnit, ObjectKey, Unit, UnitChange, UnitId, wire::Terms};
+use spokesync_runtime::identity;
 
 use super::expiring::failure_of;
 use crate::{
@@ -12,7 +13,7 @@ use crate::{
     state::{
         Agent,
         model::{
-            run::{Run, RunRecord, Uninstall, essence},
+            run::{Run, RunRecord, Uninstall, essence, release_in},
             tracked::{ObjectState, Offer, Restraint, Withdrawal},
         },
     },
@@ -69,7 +70,7 @@ impl Agent {
         if self.dry_runs.contains_key(&id)
             || after.iter().flat_map(|unit| &unit.terms).any(|terms| terms.rehearsal)
         {
-            self.update_dry_run(&id);
+            self.update_dry_runs(&id);
             return false;
         }
         self.ledger.review_unit(&id);
@@ -299,9 +300,19 @@ impl Agent {
     }
 
     fn offer(&self, id: &UnitId, clause: &Clause) -> Offer {
-        let terms = self.runs.all.get(id).map(|run| &run.terms);
+        let unit = self.receiver.units().get(id);
+        Offer {
+            restraint: unit.map(Restraint::of).unwrap_or_default(),
+            owns: unit.is_some_and(|unit| unit.owns),
+            is_outgoing: unit.is_some_and(|unit| is_outgoing(unit, clause.key())),
+            ..self.offer_under(self.runs.all.get(id).map(|run| &run.terms), clause)
+        }
+    }
+
+    /// The offer of a unit with these terms, which no rollout restrains, and which owns nothing that it adopts.
+    pub(crate) fn offer_under(&self, terms: Option<&Terms>, clause: &Clause) -> Offer {
         let reloads = terms.is_some_and(|terms| terms.reloads) && !clause.is_hook();
-        let identity = self.runs.identity(id);
+        let identity = terms.and_then(|terms| identity(&terms.identity));
         let configs = if reloads { configs::configs_of(&clause.manifest) } else { BTreeSet::new() };
         let configs = BTreeSet::from_iter(configs.into_iter().map(|key| (key, identity.clone())));
         let hash = self.reloads.hash(&configs);
@@ -309,7 +320,6 @@ impl Agent {
             Some(hash) if !configs.is_empty() => configs::stamped(&clause.manifest, hash),
             _ => None,
         };
-        let unit = self.receiver.units().get(id);
         let rule = clause.handling.as_ref().filter(|handling| !handling.ready_if.is_empty());
         Offer {
             clause: Clause {
@@ -320,11 +330,11 @@ impl Agent {
             priority: terms.map_or(DEFAULT_PRIORITY, |terms| terms.priority),
             identity,
             is_of_a_binding: terms.is_none(),
-            restraint: unit.map(Restraint::of).unwrap_or_default(),
-            owns: unit.is_some_and(|unit| unit.owns),
-            release: (self.runs.all.get(id).and_then(|run| run.release_of(clause)))
+            restraint: Restraint::Free,
+            owns: false,
+            release: (terms.and_then(|terms| release_in(terms, clause)))
                 .map(|release| format!("{}/{}", release.namespace, release.name)),
-            is_outgoing: unit.is_some_and(|unit| is_outgoing(unit, clause.key())),
+            is_outgoing: false,
             rule: rule.map(|rule| Arc::new(Rule::compile(&rule.ready_if, &rule.failed_if))),
             lacks_its_stamp: hash.is_none(),
             configs,

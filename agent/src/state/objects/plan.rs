@@ -124,7 +124,7 @@ impl Agent {
 
     /// Returns whether the object needs no write, and records it if so.
     fn confirm(&mut self, key: &ObjectKey, offer: &Offer) -> bool {
-        let kept = [self.kept_fields(key, offer), preserved(offer)].concat();
+        let kept = [kept_fields(offer, self.keeps_replicas(key, offer)), preserved(offer)].concat();
         let Some(tracked) = self.objects.get_mut(key) else { return false };
         let live = tracked.live.as_ref();
         tracked.outran_store |= live.and_then(|live| live.stamp).is_some_and(|stamp| stamp != offer.digest());
@@ -148,14 +148,6 @@ impl Agent {
             self.note_run(offer.digest(), has_failed);
         }
         true
-    }
-
-    fn kept_fields(&self, key: &ObjectKey, offer: &Offer) -> Vec<String> {
-        let mut kept = offer.options.ignored.clone();
-        if self.keeps_replicas(key, offer) {
-            kept.push("/spec/replicas".to_owned());
-        }
-        kept
     }
 
     fn obstacle(&self, key: &ObjectKey, tracked: &Tracked, offer: &Offer, now: Instant) -> Option<Obstacle> {
@@ -295,38 +287,58 @@ impl Agent {
                 owners: owners.clone(),
             });
         }
-        let must_be_claimed = tracked.must_be_claimed(offer);
-        let is_left_alone = tracked.is_left_alone();
-        let cause = match live {
-            None => Cause::Missing,
-            Some(_) if is_left_alone => Cause::Changed,
-            Some(live) if live.origin == Origin::Foreign && tracked.confirmed.is_none() => Cause::Foreign,
-            Some(_) if must_be_claimed => Cause::Changed,
-            Some(live) if live.stamp.or(tracked.confirmed) == Some(offer.digest()) => Cause::Drifted,
-            Some(_) => Cause::Changed,
-        };
-        operation(Task::Apply(Apply {
-            manifest: if is_left_alone {
-                bare(&offer.clause.manifest)
-            } else {
-                offer.clause.manifest.clone()
-            },
-            unit,
-            cause,
-            uid: live.map(|live| live.uid.clone()),
-            created: must_be_claimed || live.is_none_or(|live| live.origin == Origin::Created),
-            kept: if live.is_some() { self.kept_fields(key, offer) } else { Vec::new() },
-            preserved: if live.is_some() { preserved(offer) } else { Vec::new() },
-            succeeds_helm: cause == Cause::Foreign
-                && offer.release.is_some()
-                && live.is_some_and(|live| live.helm_release.is_none() || live.helm_release == offer.release),
-            replaceable: cause != Cause::Drifted
-                && live.is_some_and(|live| {
-                    (offer.options.allows_replacement || live.allows_replacement && !holds_data(&key.kind))
-                        && Removal::of(key, live.origin, live.prune) == Some(Removal::Delete)
-                }),
-            bare_namespace: self.wanted_namespace(&key.namespace, &offer.identity).is_none(),
-        }))
+        let kept = kept_fields(offer, self.keeps_replicas(key, offer));
+        let bare_namespace = self.wanted_namespace(&key.namespace, &offer.identity).is_none();
+        operation(Task::Apply(apply_task(key, tracked, unit, offer, kept, bare_namespace)))
+    }
+}
+
+/// JSON pointers to the fields that an apply leaves as they are.
+pub fn kept_fields(offer: &Offer, keeps_replicas: bool) -> Vec<String> {
+    let mut kept = offer.options.ignored.clone();
+    if keeps_replicas {
+        kept.push("/spec/replicas".to_owned());
+    }
+    kept
+}
+
+/// The apply that gives the object this offer's content.
+pub fn apply_task(
+    key: &ObjectKey,
+    tracked: &Tracked,
+    unit: UnitId,
+    offer: &Offer,
+    kept: Vec<String>,
+    bare_namespace: bool,
+) -> Apply {
+    let live = tracked.live.as_ref();
+    let must_be_claimed = tracked.must_be_claimed(offer);
+    let is_left_alone = tracked.is_left_alone();
+    let cause = match live {
+        None => Cause::Missing,
+        Some(_) if is_left_alone => Cause::Changed,
+        Some(live) if live.origin == Origin::Foreign && tracked.confirmed.is_none() => Cause::Foreign,
+        Some(_) if must_be_claimed => Cause::Changed,
+        Some(live) if live.stamp.or(tracked.confirmed) == Some(offer.digest()) => Cause::Drifted,
+        Some(_) => Cause::Changed,
+    };
+    Apply {
+        manifest: if is_left_alone { bare(&offer.clause.manifest) } else { offer.clause.manifest.clone() },
+        unit,
+        cause,
+        uid: live.map(|live| live.uid.clone()),
+        created: must_be_claimed || live.is_none_or(|live| live.origin == Origin::Created),
+        kept: if live.is_some() { kept } else { Vec::new() },
+        preserved: if live.is_some() { preserved(offer) } else { Vec::new() },
+        succeeds_helm: cause == Cause::Foreign
+            && offer.release.is_some()
+            && live.is_some_and(|live| live.helm_release.is_none() || live.helm_release == offer.release),
+        replaceable: cause != Cause::Drifted
+            && live.is_some_and(|live| {
+                (offer.options.allows_replacement || live.allows_replacement && !holds_data(&key.kind))
+                    && Removal::of(key, live.origin, live.prune) == Some(Removal::Delete)
+            }),
+        bare_namespace,
     }
 }
 

@@ -22,7 +22,14 @@ pub struct Remains {
     blocked: BTreeMap<ObjectKey, Problem>,
     /// The objects that were left in place. Their label is the only record of that, so deleting the object or the label
     /// ends the entry.
-    left_in_place: BTreeMap<ObjectKey, Retention>,
+    left_in_place: BTreeMap<ObjectKey, Left>,
+}
+
+/// Why an object was left in place, and by which unit.
+#[derive(Clone, PartialEq)]
+pub struct Left {
+    pub why: Retention,
+    pub unit: Option<UnitId>,
 }
 
 #[derive(Default)]
@@ -101,11 +108,23 @@ impl Remains {
     }
 
     /// Records why the object was left in place, if it was. Returns whether that has changed.
-    pub fn set_left_in_place(&mut self, key: &ObjectKey, reason: Option<Retention>) -> bool {
-        match reason {
-            Some(reason) => self.left_in_place.insert(key.clone(), reason) != Some(reason),
+    pub fn set_left_in_place(&mut self, key: &ObjectKey, left: Option<Left>) -> bool {
+        match left {
+            Some(left) => self.left_in_place.insert(key.clone(), left.clone()) != Some(left),
             None => self.left_in_place.remove(key).is_some(),
         }
+    }
+
+    pub fn leaving(&self) -> impl Iterator<Item = (&ObjectKey, &UnitId)> {
+        self.leaving.iter()
+    }
+
+    pub fn left(&self) -> impl Iterator<Item = (&ObjectKey, &Left)> {
+        self.left_in_place.iter()
+    }
+
+    pub fn is_left_in_place(&self, key: &ObjectKey) -> bool {
+        self.left_in_place.contains_key(key)
     }
 
     pub fn left_of_kind<'a>(
@@ -129,7 +148,7 @@ impl Remains {
         let left = || self.left_in_place.iter().filter(|(key, _)| !is_wanted(key));
         let sample = left()
             .take(REMOVAL_SAMPLE)
-            .map(|(key, why)| Problem::new(why.reason(), why.explanation()).to_wire(key));
+            .map(|(key, Left { why, .. })| Problem::new(why.reason(), why.explanation()).to_wire(key));
         wire::Listing { count: left().count() as u64, sample: sample.collect() }
     }
 }

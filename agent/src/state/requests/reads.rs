@@ -34,6 +34,9 @@ impl Reads {
 
 impl Agent {
     pub(crate) fn start_read(&mut self, Read { id, identity: user, subject }: Read) {
+        if let Some(Subject::Question(question)) = subject {
+            return self.actions.push(Action::Answer(question));
+        }
         // The hub repeats a read that it has given up waiting for, so it may exceed its own limit by a little.
         if self.reads.open.len() + self.reads.answers.len() >= 4 * MAX_OPEN_READS {
             return;
@@ -47,8 +50,12 @@ impl Agent {
             Some(Subject::Metric(query)) => {
                 return self.actions.push(Action::Measure(id, query, identity(&user)));
             }
-            Some(Subject::Runs(units)) => reading::Result::Runs(self.history.answer(&units)),
-            None => reading::Result::Failure("this agent is too old to answer that; upgrade it".into()),
+            Some(Subject::Lookup(lookup)) => {
+                return self.actions.push(Action::LookUpOnce(id, lookup, identity(&user)));
+            }
+            Some(Subject::Question(_)) | None => {
+                reading::Result::Failure("this agent is too old to answer that; upgrade it".into())
+            }
         };
         self.reads.record(Reading { id, result: Some(result) });
     }

@@ -16,7 +16,7 @@ use crate::{
         Agent,
         model::{
             io::{Apply, Cause, Task},
-            run::{Run, is_confidential, is_named},
+            run::{Run, is_confidential, is_named, release_in},
         },
     },
 };
@@ -34,10 +34,6 @@ fn uid_of(clause: &Clause) -> String {
 impl Run {
     pub fn releases(&self) -> impl Iterator<Item = &Release> {
         self.content_terms().into_iter().flat_map(|content| &content.releases)
-    }
-
-    pub fn release_of(&self, clause: &Clause) -> Option<&Release> {
-        self.releases().find(|release| !release.is_dropped && release.wave == clause.wave())
     }
 
     pub fn note_installed(&mut self) {
@@ -155,7 +151,7 @@ impl Agent {
 
     /// Whether another unit has taken over the release that this hook belongs to.
     pub(crate) fn has_passed_on(&self, id: &UnitId, run: &Run, hook: &Clause) -> bool {
-        let Some(release) = run.release_of(hook) else { return false };
+        let Some(release) = release_in(&run.terms, hook) else { return false };
         let is_entitled = |other: &&Run| {
             other.departure.is_none()
                 && (other.terms.identity.is_empty() || other.terms.identity == run.terms.identity)

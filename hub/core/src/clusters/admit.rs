@@ -4,8 +4,8 @@ use bytes::Bytes;
 use prost::Message;
 use spokesync_api::names::is_label_value;
 use spokesync_proto::{
-    Digest, LookupResult, MAX_STATUS_BYTES, ObjectKey, ProtocolError, REMOVAL_SAMPLE, REMOVAL_SHARES, Sender,
-    UnitId, wire,
+    Digest, HubAddress, LookupResult, MAX_STATUS_BYTES, ObjectKey, ProtocolError, REMOVAL_SAMPLE,
+    REMOVAL_SHARES, Sender, UnitId, wire,
 };
 use spokesync_runtime::abbreviate;
 
@@ -83,15 +83,7 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
         });
     }
     for wire::Answer { id, finding } in frame.answers {
-        let finding = match finding.ok_or(ProtocolError::Malformed("answer"))? {
-            LookupResult::Fields(json) if json.len() > MAX_STATUS_BYTES => {
-                return Err(ProtocolError::Malformed("answer"));
-            }
-            LookupResult::Absent(what) => LookupResult::Absent(abbreviate(&what, 600)),
-            LookupResult::Error(error) => LookupResult::Error(abbreviate(&error, 600)),
-            fields => fields,
-        };
-        report.answers.push((id, finding));
+        report.answers.push((id, admit_finding(finding)?));
     }
     for unit in frame.units {
         let id = UnitId::from(unit.unit.as_str());
@@ -119,16 +111,28 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
     Ok(report)
 }
 
+pub fn admit_finding(finding: Option<LookupResult>) -> Result<LookupResult, ProtocolError> {
+    match finding {
+        Some(LookupResult::Fields(json)) if json.len() <= MAX_STATUS_BYTES => Ok(LookupResult::Fields(json)),
+        Some(LookupResult::Absent(what)) => Ok(LookupResult::Absent(abbreviate(&what, 600))),
+        Some(LookupResult::Error(error)) => Ok(LookupResult::Error(abbreviate(&error, 600))),
+        _ => Err(ProtocolError::Malformed("answer")),
+    }
+}
+
 /// Reads what an agent's `Hello` says about the agent. The caller fills in the fields that come from the agent's
 /// certificate and clock.
 pub fn agent_info(hello: &wire::Hello) -> AgentInfo {
     let units = hello.units.iter().map(|known| UnitId::from(known.unit.as_str()));
+    let address = hello.hub_address.as_str();
     AgentInfo {
         instance: abbreviate(&hello.instance, 64),
         holdings: holdings(hello.holdings.clone().unwrap_or_default()),
         bindings: units.filter(|id| id.as_binding().is_some_and(|name| name.len() <= 253)).collect(),
         version: abbreviate(&hello.agent_version, 40),
         protocol_version: hello.protocol_version,
+        ceiling: hello.ceiling(),
+        hub_address: (address.len() <= 300 && address.parse::<HubAddress>().is_ok()).then(|| address.into()),
         ..AgentInfo::default()
     }
 }
@@ -182,6 +186,7 @@ fn unit_report(unit: wire::UnitReport) -> Result<UnitReport, ProtocolError> {
         problems: problems(&unit.problems, MAX_PROBLEMS)?,
         unhealthy: problems(&unit.unhealthy, MAX_PROBLEMS)?,
         removing: unit.removing,
+        forecast: abbreviate(&unit.forecast, 1000).into(),
         reverted_to: abbreviate(&unit.reverted_to, 1000),
         reversion: unit.reversion(),
         revision: unit.revision,

@@ -24,7 +24,7 @@ use spokesync_proto::{
 use spokesync_runtime::watch::WatchEvent;
 
 pub use self::{
-    admit::{admit, agent_info},
+    admit::{admit, admit_finding, agent_info},
     properties::{Properties, Values},
     state::{CONNECTED, ClusterState, Link},
 };

@@ -39,12 +39,11 @@ use spokesync_runtime::{ResourceType, watch::WatchEvent};
 
 use self::{
     catalog::DeliveryCatalog, component::RenderInputs, context::ClusterContext, lookups::Lookups,
-    on_cluster::ClusterDelivery, renders::Renders, revisions::Detours, rush::Rush, states::ClusterDeliveries,
-    variants::TemplateContext,
+    renders::Renders, revisions::Detours, rush::Rush, states::ClusterDeliveries, variants::TemplateContext,
 };
 pub use self::{
     compiled::CompiledDelivery,
-    on_cluster::{ComponentState, Selection},
+    on_cluster::{ClusterDelivery, ComponentState, Selection},
 };
 use crate::{
     clusters::{ClusterChanges, ClusterEvent, ClusterState, Clusters},

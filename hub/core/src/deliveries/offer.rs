@@ -264,7 +264,12 @@ impl ClusterContext<'_> {
             return status;
         }
         if self.delivery.spec.dry_run {
-            return Status::pending(Reason::DryRunPassed, "the cluster would accept it");
+            // An older agent makes no forecast.
+            let message = match offer.confirmation().map_or("", |report| &report.forecast) {
+                "" => "the cluster would accept it".into(),
+                forecast => format!("the cluster would accept it, and {forecast}"),
+            };
+            return Status::pending(Reason::DryRunPassed, message);
         }
         if candidate.is_en_route {
             return Status::new(

@@ -7,8 +7,8 @@ use spokesync_api::{
 use spokesync_proto::{DesiredState, UnitId, wire::Holding};
 
 use super::{
-    Deliveries, Upstream, compiled::CompiledDelivery, on_cluster::ComponentState, renders::Renders,
-    states::ClusterDeliveries,
+    Deliveries, Upstream, compiled::CompiledDelivery, lookups::Lookups, on_cluster::ComponentState,
+    renders::Renders, states::ClusterDeliveries,
 };
 use crate::{
     clusters::ClusterState,
@@ -28,6 +28,10 @@ impl Deliveries {
 
     pub fn states(&self) -> &ClusterDeliveries {
         &self.states
+    }
+
+    pub fn lookups(&self) -> &Lookups {
+        &self.lookups
     }
 
     pub fn renders(&self) -> &Renders {

@@ -5,10 +5,10 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use bytes::Bytes;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::{Deserialize, Serialize};
-use spokesync_api::{ClusterIdentity, ValuesKind, names::ClusterName};
+use spokesync_api::{ClusterIdentity, Right, ValuesKind, names::ClusterName};
 use spokesync_expression::check::PassIf;
 use spokesync_proto::{
-    DesiredState, Digest, GroupKind, ObjectKey, UnitId,
+    DesiredState, Digest, GroupKind, ObjectKey,
     wire::{Lookup, MetricQuery, Orders},
 };
 use spokesync_render::{
@@ -42,8 +42,8 @@ pub enum Action {
     LoadRevision(RevisionId),
     /// Finds out whether the API server has checked the approver of an Approval that was created at this time.
     Vouch(RequestId, Option<Time>),
-    /// Asks a cluster what it has run of these units. See `Read::runs`.
-    AskRuns(RequestId, ClusterName, UnitId),
+    /// Signs the certificate for an Inspection.
+    Certify(CertifyJob),
     Measure(Box<MeasureJob>),
     Notify(Sending, Box<Post>),
     InstallAgent(Box<InstallJob>),
@@ -151,6 +151,21 @@ pub enum LoadError {
 pub struct RequestId {
     pub key: Key,
     pub uid: String,
+}
+
+pub struct CertifyJob {
+    pub id: RequestId,
+    pub right: Right,
+    /// The certificate signing request.
+    pub request: Vec<u8>,
+}
+
+pub struct Certified {
+    /// The certificate in PEM.
+    pub certificate: String,
+    /// The digests of its public key, and of the CA's certificate.
+    pub public_key: Digest,
+    pub ca: Digest,
 }
 
 /// Identifies one notification of one Notifier.

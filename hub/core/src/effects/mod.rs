@@ -10,9 +10,9 @@ use std::{
 use jiff::Timestamp;
 
 pub use self::action::{
-    Action, BodyCache, BodyRequest, CatchUpFor, DeployKey, FetchDone, FetchId, FetchJob, FetchPurpose,
-    FormerCluster, InstallJob, LoadError, MeasureDone, MeasureJob, Measurement, Probe, Probing, RenderDone,
-    RenderJob, RequestId, Sending, SweepJob, SweepResult, WatchChange,
+    Action, BodyCache, BodyRequest, CatchUpFor, Certified, CertifyJob, DeployKey, FetchDone, FetchId,
+    FetchJob, FetchPurpose, FormerCluster, InstallJob, LoadError, MeasureDone, MeasureJob, Measurement,
+    Probe, Probing, RenderDone, RenderJob, RequestId, Sending, SweepJob, SweepResult, WatchChange,
 };
 use crate::{
     model::{Now, WriteKey},

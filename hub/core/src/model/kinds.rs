@@ -5,9 +5,9 @@ use std::{hash::Hash, sync::Arc};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
 use spokesync_api::{
-    Approval, Binding, BindingPolicy, CombinedStatus, CustomTransform, Delivery, Facade, FleetReport,
-    Inspection, Notifier, Package, Source, StatusCollector, TenantGrant, ValuesKind, WorkloadCluster,
-    names::PROPERTIES_NAMESPACE,
+    Approval, Binding, BindingPolicy, ChangeInspection, CombinedStatus, CustomTransform, Delivery, Facade,
+    FleetReport, Inspection, LogInspection, Notifier, Package, Source, StatusCollector, TenantGrant,
+    ValuesKind, WorkloadCluster, names::PROPERTIES_NAMESPACE,
 };
 use spokesync_proto::{GroupKind, wire::ResourcePattern};
 use spokesync_runtime::{RawObject, ResourceType, View, discovery::Served, watch::Query};
@@ -51,6 +51,8 @@ control_kinds! {
     Notifiers => KindRow::of::<Notifier>().dispensable().summarized(Synopsis::by_conditions),
     Approvals => KindRow::of::<Approval>().dispensable(),
     Inspections => KindRow::of::<Inspection>().dispensable(),
+    LogInspections => KindRow::of::<LogInspection>().dispensable(),
+    ChangeInspections => KindRow::of::<ChangeInspection>().dispensable(),
     PropertyConfigMaps => KindRow::of::<ConfigMap>().within(PROPERTIES_NAMESPACE).dispensable(),
     PropertySecrets => KindRow::of::<Secret>().within(PROPERTIES_NAMESPACE).dispensable(),
 }

@@ -15,6 +15,7 @@ mod store;
 #[cfg(test)]
 pub mod testing;
 mod threads;
+mod viewer;
 mod write;
 
 pub use self::{
@@ -37,5 +38,6 @@ pub use self::{
     status::Status,
     store::{Record, Store, Table},
     threads::{CLUSTERS_PER_JOB, STACK_BYTES, sliced},
+    viewer::Viewer,
     write::{Step, Write, WriteKey, is_refusal, status_digest},
 };

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use spokesync_api::Reason;
 use spokesync_proto::{
     Digest, LookupResult, ObjectKey, UnitId,
-    wire::{ClusterReport, Facts, Holding, unit_report::Reversion},
+    wire::{Ceiling, ClusterReport, Facts, Holding, unit_report::Reversion},
 };
 
 #[derive(Clone, Debug, Default)]
@@ -19,6 +19,9 @@ pub struct AgentInfo {
     pub bindings: BTreeSet<UnitId>,
     pub version: String,
     pub protocol_version: u32,
+    pub ceiling: Ceiling,
+    /// Where the agent has reached the hub.
+    pub hub_address: Option<Box<str>>,
     /// The name of the CA that issued the agent's certificate.
     pub issuer: String,
     pub clock_ahead_seconds: i64,
@@ -57,6 +60,8 @@ pub struct UnitReport {
     /// See `SetUnit::revision`.
     pub revision: u64,
     pub removing: bool,
+    /// What a dry run has found that the content would do.
+    pub forecast: Box<str>,
     /// Whether the report arrived on the cluster's current stream.
     pub is_fresh: bool,
     /// Since when every report on the current stream has had this digest and has been healthy.

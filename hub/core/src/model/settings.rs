@@ -7,10 +7,12 @@ use jiff::Timestamp;
 use spokesync_render::{Limits, fetch::Reach, render::Sandbox};
 use spokesync_runtime::survey::Packaging;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Settings {
     /// The hub's own namespace.
     pub namespace: String,
+    /// Where this process listens, as others reach it.
+    pub address: String,
     /// The hub's ID. It salts the digests in status, so that they reveal nothing about a Secret.
     pub hub_id: String,
     /// The UID of the cluster whose API server the hub uses.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use spokesync_api::names::ClusterName;
+use spokesync_api::{Right, names::ClusterName};
 use spokesync_proto::{Digest, ObjectKey};
 use spokesync_runtime::{ApiError, Name, ResourceType};
 
@@ -35,7 +35,7 @@ pub enum WriteKey {
     /// A tenant's Namespace. The hub writes the label `TENANT_SINCE` to it, which marks the namespace as guarded.
     Guard(String),
     Approval(Key),
-    Inspection(Key),
+    Inspection(Right, Key),
     Notifier(Key),
     /// A Secret that holds a revision, by its name.
     Revision(String),

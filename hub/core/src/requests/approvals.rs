@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use spokesync_api::{Approval, ApprovalSpec, ApprovalStatus, GivenApproval, History};
-use spokesync_runtime::watch::WatchEvent;
+use spokesync_api::{
+    Approval, ApprovalSpec, ApprovalStatus, BindingPolicy, Delivery, GivenApproval, History, OwnerName,
+};
+use spokesync_runtime::{Name, ResourceType, watch::WatchEvent};
 
-use super::table::{Requests, owner_named};
+use super::table::Requests;
 use crate::{
     effects::{Action, Effects, RequestId},
     facades::Facades,
-    model::{Key, OwnerId, Record, Settings, Write, WriteKey},
+    model::{DeliveryId, Key, OwnerId, Record, Settings, Write, WriteKey},
     queue::Urgency,
 };
 
@@ -108,5 +110,29 @@ impl Approvals {
             }
         };
         self.requests.write::<Approval>(key, answer, fx)
+    }
+}
+
+/// The owner that a request in `namespace` names.
+fn owner_named(
+    owner: &OwnerName,
+    namespace: &str,
+    facades: &Facades,
+    settings: &Settings,
+) -> Result<OwnerId, String> {
+    let resource = format!("{}.{}", owner.resource, owner.group);
+    let name = Name::new(namespace, &owner.name);
+    if !spokesync_api::names::is_dns_subdomain(&owner.name) {
+        Err(format!("no owner can be named {:?}", owner.name))
+    } else if resource == ResourceType::of::<Delivery>().to_string() {
+        Ok(OwnerId::Delivery(DeliveryId::new(&name)))
+    } else if resource != ResourceType::of::<BindingPolicy>().to_string() {
+        let facade = facades.iter().find(|facade| *facade.name == resource);
+        let facade = facade.ok_or_else(|| format!("{resource} is no kind of owner"))?;
+        Ok(OwnerId::Delivery(DeliveryId::of_instance(&facade.kind(), &name)))
+    } else if settings.is_system(namespace) {
+        Ok(OwnerId::Binding(owner.name.as_str().into()))
+    } else {
+        Err(format!("a request about a BindingPolicy must be in the namespace {}", settings.namespace))
     }
 }

@@ -4,4 +4,7 @@ mod approvals;
 mod inspections;
 mod table;
 
-pub use self::{approvals::Approvals, inspections::Inspections};
+pub use self::{
+    approvals::Approvals,
+    inspections::{Inspections, Reach, Target},
+};

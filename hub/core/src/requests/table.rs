@@ -8,13 +8,11 @@ use std::{
 };
 
 use serde::{Serialize, de::DeserializeOwned};
-use spokesync_api::{BindingPolicy, Delivery, OwnerName};
-use spokesync_runtime::{Name, ResourceType, watch::WatchEvent};
+use spokesync_runtime::watch::WatchEvent;
 
 use crate::{
     effects::Effects,
-    facades::Facades,
-    model::{DeliveryId, Key, OwnerId, Record, Settings, Step, Table, Write, WriteKey},
+    model::{Key, Record, Step, Table, Write, WriteKey},
     queue::Urgency,
 };
 
@@ -80,6 +78,11 @@ where
         self.work.iter().filter_map(|(key, (_, work))| Some((key, self.records.get(key)?, work)))
     }
 
+    /// The requests that have a stored answer.
+    pub fn answered(&self) -> impl Iterator<Item = (&Key, &Record<Spec, Answer>, &Answer)> {
+        self.records.iter().filter_map(|(key, record)| Some((key, record, record.status.as_ref()?)))
+    }
+
     pub fn work_mut(&mut self, key: &Key, uid: &str) -> Option<&mut Work> {
         self.work.get_mut(key).filter(|(known, _)| known == uid).map(|(_, work)| work)
     }
@@ -101,29 +104,5 @@ where
             return None;
         }
         Some(record.write::<K>([Step::Delete]))
-    }
-}
-
-/// The owner that a request in `namespace` names.
-pub fn owner_named(
-    owner: &OwnerName,
-    namespace: &str,
-    facades: &Facades,
-    settings: &Settings,
-) -> Result<OwnerId, String> {
-    let resource = format!("{}.{}", owner.resource, owner.group);
-    let name = Name::new(namespace, &owner.name);
-    if !spokesync_api::names::is_dns_subdomain(&owner.name) {
-        Err(format!("no owner can be named {:?}", owner.name))
-    } else if resource == ResourceType::of::<Delivery>().to_string() {
-        Ok(OwnerId::Delivery(DeliveryId::new(&name)))
-    } else if resource != ResourceType::of::<BindingPolicy>().to_string() {
-        let facade = facades.iter().find(|facade| *facade.name == resource);
-        let facade = facade.ok_or_else(|| format!("{resource} is no kind of owner"))?;
-        Ok(OwnerId::Delivery(DeliveryId::of_instance(&facade.kind(), &name)))
-    } else if settings.is_system(namespace) {
-        Ok(OwnerId::Binding(owner.name.as_str().into()))
-    } else {
-        Err(format!("a request about a BindingPolicy must be in the namespace {}", settings.namespace))
     }
 }

@@ -2,6 +2,7 @@
 //! `hub/src/shell/questions.rs` limits the time that queries may take.
 
 mod deliveries;
+mod inspections;
 mod policies;
 mod renders;
 
@@ -9,7 +10,11 @@ use spokesync_api::{ClusterInfo, Reason, names::ClusterName};
 use spokesync_proto::{DesiredState, UnitId};
 use spokesync_runtime::Name;
 
-pub use self::policies::{Explanation, Owner, key_of};
+pub use self::{
+    inspections::Testimony,
+    policies::{Explanation, Owner, key_of},
+    renders::PreviewRender,
+};
 use crate::{
     assignments::Assignments,
     clusters::Clusters,
@@ -20,6 +25,7 @@ use crate::{
     placement::Placement,
     policies::Policies,
     reports::{FleetMetrics, ReportInputs, Reports},
+    requests::Inspections,
     sources::Reader,
 };
 
@@ -30,6 +36,7 @@ pub struct View<'a> {
     pub(crate) policies: &'a Policies,
     pub(crate) deliveries: &'a Deliveries,
     pub(crate) assignments: Assignments<'a>,
+    pub(crate) inspections: &'a Inspections,
     pub(crate) feedback: &'a Feedback,
     pub(crate) reports: &'a Reports,
     pub(crate) report_inputs: ReportInputs<'a>,

@@ -3,27 +3,30 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
-use spokesync_api::{UnitState, names::ClusterName};
+use spokesync_api::{Adoption, GetFrom, Reason, UnitState, names::ClusterName};
 use spokesync_proto::{
     DesiredState, Digest, Directive, Unit, UnitId,
-    wire::{ContentTerms, Terms},
+    wire::{ContentTerms, Release, Terms},
 };
-use spokesync_render::render::{Secrets, Wait};
+use spokesync_render::render::{Rendered, Secrets, Wait};
 
 use super::View;
 use crate::{
-    deliveries::{CompiledDelivery, ComponentState, Selection},
+    deliveries::{ClusterDelivery, CompiledDelivery, ComponentState, Selection},
     model::{DeliveryId, OwnerId, hold},
 };
 
-/// A component's render, as far as it can get without reading from a cluster.
+/// A component's render, as far as it can get with what is known of its cluster.
 pub struct PreviewRender<'a> {
-    pub unit: &'a Unit,
-    /// The stage at which the render stops, because that stage reads from the cluster.
+    /// The objects, or `None` if the cluster has them already, so that they were not built.
+    pub unit: Option<&'a Unit>,
+    /// The stage at which the render stops, because that stage reads from the cluster and has found nothing yet.
     pub unread: Option<&'a str>,
-    /// Whether the real render may differ, because a chart's lookups have found nothing or its generated values are not
-    /// the cluster's.
-    pub is_supposed: bool,
+    /// Whether a chart has looked something up or generated a value, so that the result depends on the cluster.
+    pub is_of_its_cluster: bool,
+    /// The revision that is rendered. For a Package, that is the next version on the cluster's upgrade route.
+    pub revision: &'a str,
+    rendered: &'a Rendered,
     id: Digest,
 }
 
@@ -39,22 +42,90 @@ pub struct BlindSpot {
 }
 
 impl PreviewRender<'_> {
-    fn directive(&self, orphans: bool) -> Directive {
-        let content = ContentTerms { partial: self.unread.is_some(), ..ContentTerms::default() };
-        Directive::set(self.unit.clone()).on(Terms { content: Some(content), orphans, ..Terms::default() })
+    /// The statement that sets the render, with those of its terms that say what is done to its objects.
+    fn directive(&self, terms: Terms) -> Directive {
+        let Rendered { releases, inheritance, confidential, .. } = self.rendered;
+        let content = ContentTerms {
+            partial: self.unread.is_some(),
+            releases: releases
+                .iter()
+                .map(|release| Release { record: Default::default(), ..release.clone() })
+                .collect(),
+            inheritance: inheritance.clone(),
+            confidential: confidential.clone(),
+            ..ContentTerms::default()
+        };
+        let directive =
+            self.unit.cloned().map_or_else(|| Directive::confirm(self.rendered.digest()), Directive::set);
+        directive.on(Terms { content: Some(content), ..terms })
     }
 }
 
 impl<'a> View<'a> {
-    fn preview(self, component: &ComponentState) -> Option<PreviewRender<'a>> {
+    fn preview(self, component: &'a ComponentState) -> Option<PreviewRender<'a>> {
         let id = component.render?.render;
         let rendered = self.deliveries.renders().rendered(id)?;
+        let asks_the_cluster = rendered.lookups.last().is_some_and(|lookup| lookup.from == GetFrom::Cluster);
         let unread = match &rendered.wait {
             None => None,
             Some((stage, Wait::Unread)) => Some(stage.as_str()),
+            Some((stage, Wait::Absent(_))) if asks_the_cluster => Some(stage.as_str()),
             Some(_) => return None,
         };
-        Some(PreviewRender { unit: rendered.unit()?, unread, is_supposed: rendered.is_of_its_cluster, id })
+        Some(PreviewRender {
+            unit: rendered.unit(),
+            unread,
+            is_of_its_cluster: rendered.is_of_its_cluster,
+            revision: &component.origin.revision,
+            rendered,
+            id,
+        })
+    }
+
+    /// The revision that the component's spec asks for on this cluster, at the end of any upgrade route.
+    pub fn final_revision(self, unit: &UnitId, cluster: &ClusterName) -> Option<&'a str> {
+        let delivery = self.deliveries.get(&DeliveryId::of_unit(unit)?)?;
+        let component =
+            delivery.components_for(cluster).into_iter().find(|component| component.unit == *unit)?;
+        Some(&component.origin.revision)
+    }
+
+    /// The statements that set each component of the Delivery that has a render, whether or not it is a dry run.
+    fn renders_as_directives(self, id: &DeliveryId, state: &'a ClusterDelivery) -> DesiredState {
+        let specs = self.delivery_spec(id).map_or(&[][..], |spec| &spec.components);
+        let directive = |component: &'a ComponentState| {
+            let unit = &component.unit;
+            let sent = state.directives.get(&unit.for_dry_run()).or_else(|| state.directives.get(unit));
+            let Terms { priority, drift, orphans, reloads, identity, .. } =
+                Terms::clone(sent?.terms.as_ref()?);
+            let terms = Terms { priority, drift, orphans, reloads, identity, ..Terms::default() };
+            let (_, name) = unit.as_component()?;
+            let owns = specs.iter().any(|spec| spec.name == name && spec.adoption == Adoption::Own);
+            Some((unit.clone(), Directive { owns, ..self.preview(component)?.directive(terms) }))
+        };
+        state.components.iter().filter_map(directive).collect()
+    }
+
+    /// What the owner wants on the cluster, as `outcome` has it, but also if the owner is only a dry run.
+    pub fn wanted_by(self, owner: &OwnerId, cluster: &ClusterName) -> DesiredState {
+        let mut desired = self.outcome(cluster);
+        desired.retain(|unit, _| unit.is_of(&owner.to_string()) && unit.rehearsed().is_none());
+        if let Some(id) = owner.as_delivery()
+            && let Some(state) = self.deliveries.states().get(id, cluster).filter(|state| state.is_selected())
+        {
+            desired.retain(|unit, _| state.component(unit).is_some());
+            desired.extend(self.renders_as_directives(id, state));
+        }
+        desired
+    }
+
+    /// The units of Deliveries that the cluster has reported.
+    pub fn held_units(self, cluster: &ClusterName) -> impl Iterator<Item = &'a UnitId> + use<'a> {
+        self.clusters()
+            .get(cluster)
+            .into_iter()
+            .flat_map(|cluster| cluster.all_holdings())
+            .map(|(unit, _)| unit)
     }
 
     /// The render of each component, or why there is none. Returns `None` if the Delivery does not select the cluster.
@@ -114,14 +185,17 @@ impl<'a> View<'a> {
         for (id, state) in
             self.deliveries.states().on(cluster).filter(|(_, state)| state.selection != Selection::Leaving)
         {
-            desired.extend(state.directives.keys().map(|unit| (unit.clone(), hold())));
-            let orphans = self.deliveries.get(id).is_some_and(CompiledDelivery::orphans);
+            // A component that the spec no longer has may be held for a while, and goes in the end.
+            let is_removed = |unit: &UnitId| {
+                state
+                    .component(unit)
+                    .is_some_and(|it| matches!(it.status.reason, Reason::Removing | Reason::RemovalBlocked))
+                    || state.retiring.contains(unit)
+            };
+            let staying = state.directives.keys().filter(|unit| !is_removed(unit));
+            desired.extend(staying.map(|unit| (unit.clone(), hold())));
             if self.delivery_spec(id).is_none_or(|spec| !spec.dry_run) {
-                for component in &state.components {
-                    if let Some(preview) = self.preview(component) {
-                        desired.insert(component.unit.clone(), preview.directive(orphans));
-                    }
-                }
+                desired.extend(self.renders_as_directives(id, state));
             }
         }
         desired

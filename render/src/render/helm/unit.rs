@@ -25,6 +25,7 @@ use crate::render::{
     Access, Content, Rendered, StageOutput, Work,
     clauses::{self, Built, Staged},
     stage_title, substitute,
+    values::Values,
 };
 
 /// The limit on the size of a component's releases and inheritance, as they are sent in one frame with the rest of the
@@ -196,9 +197,15 @@ impl<'w> Work<'w> {
             releaser.runner.view.everything().filter(|object| result.is_err() || object["kind"] == "Secret")
         {
             self.values.remember_content(object);
+            if self.renderer.keeps_secrets && object["kind"] == "Secret" {
+                self.values.remember_secret(&object["data"]);
+            }
         }
+        // A preview shows what the cluster has generated, so it must mask that too.
+        let is_from_a_cluster = self.renderer.keeps_secrets && matches!(request.access, Access::Through(_));
+        let remember = if is_from_a_cluster { Values::remember_secret } else { Values::remember };
         for text in releaser.runner.pool.values.iter().flat_map(|value| value.texts()) {
-            self.values.remember(&text.into());
+            remember(&mut self.values, &text.into());
         }
         result.map(|(past, revision)| Released::Chart { stage, past: past.into(), revision: revision.into() })
     }

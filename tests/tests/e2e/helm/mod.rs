@@ -2,6 +2,7 @@
 
 mod differential;
 mod generated;
+mod live;
 mod releases;
 
 use base64::{Engine, prelude::BASE64_STANDARD};

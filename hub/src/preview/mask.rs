@@ -5,6 +5,15 @@ use std::collections::HashSet;
 use serde_json::Value;
 use spokesync_render::render::SecretFinder;
 
+/// Hides the secret values of an object that has no other version.
+pub fn one(object: &mut Value, is_a_secret: bool, secrets: &SecretFinder) {
+    let mut same = object.clone();
+    if is_a_secret {
+        secret([object, &mut same]);
+    }
+    values([object, &mut same], secrets);
+}
+
 /// Hides all values of a Secret.
 pub fn secret([before, after]: [&mut Value; 2]) {
     // Templates can put a cluster's secret properties into any of these.

@@ -1,46 +1,17 @@
 //! Compares each cluster's desired state before and after a change, to find what the cluster gains, changes and loses.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use serde::Serialize;
 use serde_json::Value;
-use similar::TextDiff;
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{Clause, DesiredState, Directive, ObjectKey, Unit};
 use spokesync_render::render::SecretFinder;
 
 use super::{
+    forecast::{self, Effect, Group, ObjectChange, text_diff},
     mask,
     retention::{is_retained, orphaned},
 };
-
-/// Clusters that would all get the same changes.
-#[derive(Serialize)]
-pub struct Group {
-    pub clusters: Vec<ClusterName>,
-    pub changes: Vec<Change>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Change {
-    pub effect: Effect,
-    pub object: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub note: Option<&'static str>,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub diff: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Effect {
-    Lose,
-    Change,
-    Gain,
-}
 
 /// Groups the clusters by their changes. Groups that lose objects come first.
 pub fn group(
@@ -64,8 +35,7 @@ pub fn group(
     for ([old, new], clusters) in alike.into_values() {
         groups.entry(compare(old, new, secrets)).or_default().extend(clusters);
     }
-    let groups = groups.into_iter().filter(|(changes, _)| !changes.is_empty());
-    groups.map(|(changes, clusters)| Group { clusters: clusters.into_iter().collect(), changes }).collect()
+    forecast::groups(groups)
 }
 
 /// The objects that a cluster has, each with its clause. The clause is `None` for an object that a frozen policy keeps
@@ -76,7 +46,7 @@ fn is_partial(directive: &Directive) -> bool {
     directive.terms.iter().flat_map(|terms| &terms.content).any(|content| content.partial)
 }
 
-fn compare(old: &DesiredState, new: &DesiredState, secrets: &SecretFinder) -> Vec<Change> {
+fn compare(old: &DesiredState, new: &DesiredState, secrets: &SecretFinder) -> Vec<ObjectChange> {
     let mut before = Holdings::new();
     for directive in old.values() {
         for key in &directive.reserved.objects {
@@ -117,8 +87,12 @@ fn compare(old: &DesiredState, new: &DesiredState, secrets: &SecretFinder) -> Ve
         }
     }
 
-    let change =
-        |effect, key: &ObjectKey, note| Change { effect, object: key.to_string(), note, diff: String::new() };
+    let change = |effect, key: &ObjectKey, note: Option<&str>| ObjectChange {
+        effect,
+        object: key.to_string(),
+        note: note.map(String::from),
+        diff: String::new(),
+    };
     let lost = before
         .keys()
         .filter(|key| !offered.contains_key(*key) && !kept.contains(*key) && !frozen.contains(*key));
@@ -151,8 +125,10 @@ fn compare(old: &DesiredState, new: &DesiredState, secrets: &SecretFinder) -> Ve
                 } else {
                     None
                 };
-                changes
-                    .push(Change { diff: diff(was, clause, secrets), ..change(Effect::Change, key, note) });
+                changes.push(ObjectChange {
+                    diff: diff(was, clause, secrets),
+                    ..change(Effect::Change, key, note)
+                });
             }
         }
     }
@@ -166,14 +142,7 @@ fn diff(old: &Clause, new: &Clause, secrets: &SecretFinder) -> String {
     if new.key().kind.is_secret() {
         mask::secret([&mut before, &mut after]);
     }
-    mask::values([&mut before, &mut after], secrets);
-    let [before, after] = [before, after].map(|object| serde_saphyr::to_string(&object).unwrap_or_default());
-    TextDiff::configure()
-        .timeout(Duration::from_secs(1))
-        .diff_lines(&before, &after)
-        .unified_diff()
-        .context_radius(2)
-        .to_string()
+    text_diff([before, after], secrets, 2)
 }
 
 #[cfg(test)]
@@ -187,7 +156,7 @@ mod tests {
 
     use super::*;
 
-    fn compare(old: &DesiredState, new: &DesiredState) -> Vec<Change> {
+    fn compare(old: &DesiredState, new: &DesiredState) -> Vec<ObjectChange> {
         super::compare(old, new, &Secrets::default().finder().unwrap())
     }
 

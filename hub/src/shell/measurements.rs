@@ -1,15 +1,13 @@
-//! Questions to agents, other than a render's: the measurements of checks, and what a cluster has run.
+//! Has agents make the measurements of a rollout's checks.
 
 use spokesync_hub_core::effects::{MeasureDone, MeasureJob, Probing};
 use spokesync_proto::{
-    UnitId,
-    wire::{Runs, read::Subject, reading},
+    MAX_SAMPLES,
+    wire::{read::Subject, reading},
 };
 use spokesync_render::render::{Reader, Silence};
 use spokesync_runtime::abbreviate;
 use tokio::task::spawn_blocking;
-
-const MAX_SAMPLES: usize = 1000;
 
 /// The values that a query gives on one cluster. Returns `None` if the cluster's link has broken.
 async fn sample(
@@ -43,11 +41,4 @@ pub async fn measure(job: MeasureJob, readers: Vec<Reader>) -> MeasureDone {
         }
     };
     MeasureDone { id, turn, result }
-}
-
-pub async fn runs(reader: Reader, units: UnitId) -> Result<Runs, String> {
-    match reader.read("", Subject::Runs(units.to_string())).await.map_err(|silence| silence.to_string())? {
-        reading::Result::Runs(runs) => Ok(runs),
-        _ => Err("the agent keeps no such record; upgrade it".into()),
-    }
 }

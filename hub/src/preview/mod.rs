@@ -1,17 +1,33 @@
 //! A preview is a core that is fed one reading of the API server, and whose actions are carried out only if they are
-//! reads. The command line uses it, so that its answers come from the hub's own code.
+//! reads. The command line runs one, so that its answers come from the hub's own code. With `--live` the hub runs it,
+//! and it then hears from the real clusters.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+mod branch;
+mod change;
+pub mod compare;
+pub mod dry_run;
+mod forecast;
+mod hub_objects;
+mod live;
+mod mask;
+mod previewer;
+mod render;
+mod retention;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    sync::Arc,
+};
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
-use spokesync_api::ClusterInfo;
+use spokesync_api::names::ClusterName;
 use spokesync_expression::lookup::read_once;
 use spokesync_hub_core::{
     Hub, Input,
     effects::{Action, BodyCache, BodyRequest, FetchDone, WatchChange},
     model::{AgentInfo, ControlKind, Kinds, Now, OptionalWatch, OwnerId, Report, Settings, WatchId},
-    view::View,
+    view::{Testimony, View},
 };
 use spokesync_proto::{
     GroupKind, PROTOCOL_VERSION,
@@ -24,7 +40,19 @@ use spokesync_runtime::{
     watch::{Query, WatchEvent, list_each},
 };
 
-use super::{calls, engine::now, fetch_render, kinds::read_kinds, revisions};
+use self::live::Live;
+pub(crate) use self::previewer::Previewer;
+pub use self::{
+    branch::Branch,
+    change::Change,
+    forecast::{Effect, Forecast, Group, ObjectChange},
+    previewer::LiveRequest,
+    render::Rendering,
+};
+use crate::shell::{calls, fetch_render, kinds::read_kinds, now, revisions};
+
+/// A name that no policy can have. A preview that is limited to this policy reads no workload.
+pub const NO_POLICY: &str = "-";
 
 const OF_DELIVERIES: [ControlKind; 4] =
     [ControlKind::Sources, ControlKind::Packages, ControlKind::Deliveries, ControlKind::Facades];
@@ -35,7 +63,7 @@ const ASSUMED_VERSION: &str = "v1.34.0";
 pub struct Preview {
     hub: Hub,
     /// Why properties cannot be read. Templates that need them then fail here, though not on the hub.
-    pub properties_error: Option<ApiError>,
+    properties_error: Option<ApiError>,
     kube: Kube,
     /// The hub's own namespace.
     namespace: String,
@@ -51,8 +79,10 @@ pub struct Preview {
     lookups: Vec<(Bytes, Lookup)>,
     reads_deliveries: bool,
     renderer: Renderer,
-    /// The kinds that every cluster is assumed to serve. It is `None` if nothing is to be rendered.
-    apis: Option<Vec<Api>>,
+    /// The kinds that a cluster is assumed to serve if it cannot be asked. It is `None` if nothing is to be rendered.
+    apis: Option<Arc<[Api]>>,
+    /// The real clusters, if the hub runs this preview.
+    live: Option<Live>,
 }
 
 impl Preview {
@@ -71,16 +101,25 @@ impl Preview {
         let settings = Settings {
             namespace: namespace.into(),
             cluster_uid,
-            assumes_writes: true,
             sandbox: Some(Sandbox::of_this_program()?.into()),
             ..Settings::default()
         };
+        Self::start(kube, settings, only, None).await
+    }
+
+    async fn start(
+        kube: &Kube,
+        settings: Settings,
+        only: Option<&str>,
+        live: Option<Live>,
+    ) -> anyhow::Result<Self> {
         let kinds = read_kinds(kube).await.context("cannot learn which kinds there are")?;
         let mut preview = Self {
-            hub: Hub::new(settings, now()),
+            namespace: settings.namespace.clone(),
+            renderer: Renderer::previewing(settings.limits),
+            hub: Hub::new(Settings { assumes_writes: true, ..settings }, now()),
             properties_error: None,
             kube: kube.clone(),
-            namespace: namespace.into(),
             kinds,
             feeds: BTreeMap::new(),
             only: None,
@@ -89,8 +128,8 @@ impl Preview {
             deleted: HashSet::new(),
             lookups: Vec::new(),
             reads_deliveries: false,
-            renderer: Renderer::guessing_kinds(),
             apis: None,
+            live,
         };
         preview.hub.handle(Input::Kinds(preview.kinds.clone()), now());
         for &control in ControlKind::ALL {
@@ -104,10 +143,16 @@ impl Preview {
         self.hub.view()
     }
 
-    /// Fetches and renders locally what the hub would, for all Deliveries and instances or for the one named by `only`.
-    /// Each cluster is assumed to serve the same kinds as the hub's API server, but keeps its own Kubernetes version.
+    /// The namespace of the tenant for whom the preview is made. It then reads no other owners than that tenant's.
+    fn tenant(&self) -> Option<&str> {
+        self.live.as_ref()?.tenant.as_deref()
+    }
+
+    /// Fetches and renders what the hub would, for all Deliveries and instances or for the one named by `only`. A cluster
+    /// that cannot be asked is assumed to serve the same kinds as the hub's API server, but keeps its own Kubernetes
+    /// version.
     pub async fn render_deliveries(&mut self, only: Option<&Name>) -> anyhow::Result<()> {
-        self.apis = Some(fetch_render::served_apis(&self.kube).await?);
+        self.apis = Some(fetch_render::served_apis(&self.kube).await?.into());
         self.read_deliveries(only).await
     }
 
@@ -122,11 +167,15 @@ impl Preview {
     }
 
     fn narrowed(&self, query: Query) -> Query {
-        self.only.as_ref().map_or(query.clone(), |name| Query::one(query.resource, name))
+        match (&self.only, self.tenant()) {
+            (Some(name), _) => Query::one(query.resource, name),
+            (None, Some(tenant)) => Query { namespace: tenant.into(), ..query },
+            (None, None) => query,
+        }
     }
 
     /// Updates the preview as if these objects had been written, and the API server also served these kinds.
-    pub async fn suppose(
+    async fn suppose(
         &mut self,
         kinds: Vec<Served>,
         objects: Vec<(ResourceType, RawObject)>,
@@ -160,7 +209,7 @@ impl Preview {
     }
 
     /// Updates the preview as if these objects had been deleted.
-    pub async fn suppose_deleted(&mut self, objects: Vec<(ResourceType, RawObject)>) -> anyhow::Result<()> {
+    async fn suppose_deleted(&mut self, objects: Vec<(ResourceType, RawObject)>) -> anyhow::Result<()> {
         self.deleted
             .extend(objects.into_iter().map(|(resource, object)| (resource.to_string(), object.name)));
         for &control in ControlKind::ALL {
@@ -183,6 +232,7 @@ impl Preview {
     }
 
     async fn read_control(&mut self, control: ControlKind, only: Option<&str>) -> anyhow::Result<()> {
+        let only = if self.tenant().is_some() { Some(NO_POLICY) } else { only };
         let query = match (only, control) {
             (Some(name), ControlKind::Policies | ControlKind::Bindings) => {
                 Query::one(control.resource(), &Name::global(name))
@@ -198,7 +248,9 @@ impl Preview {
             | ControlKind::FleetReport
             | ControlKind::Notifiers
             | ControlKind::Approvals
-            | ControlKind::Inspections => Ok(HashSet::new()),
+            | ControlKind::Inspections
+            | ControlKind::LogInspections
+            | ControlKind::ChangeInspections => Ok(HashSet::new()),
             _ if OF_DELIVERIES.contains(&control) && !self.reads_deliveries => Ok(HashSet::new()),
             _ => self.list(&query, wrap).await,
         };
@@ -284,30 +336,42 @@ impl Preview {
         self.lookups.push((id, lookup));
     }
 
-    /// Simulates, for each cluster that has not reported yet, an agent that connects and reports that it serves `apis`.
-    fn suppose_connected(&mut self, apis: &[Api]) {
-        let facts = |stored: Option<&ClusterInfo>| Facts {
-            server_version: stored.map_or(ASSUMED_VERSION.into(), |info| info.server_version.clone()),
-            server_platform: stored.map(|info| info.platform.clone()).unwrap_or_default(),
-            apis: apis.to_vec(),
-            ..Facts::default()
-        };
-        let unheard = Vec::from_iter(
-            self.view().unheard_clusters().map(|(name, stored)| (name.clone(), facts(stored))),
-        );
-        for (cluster, facts) in unheard {
-            let agent = AgentInfo { protocol_version: PROTOCOL_VERSION, ..AgentInfo::default() };
+    /// Simulates, for each cluster that has not reported yet, an agent that connects. It reports what the real agent has,
+    /// or else that it serves `apis`. A live preview leaves out the clusters that it is not about, but for the hub's own,
+    /// on whose objects the others may depend.
+    async fn suppose_connected(&mut self, apis: &Arc<[Api]>) {
+        let view = self.view();
+        let hubs = BTreeSet::from_iter(view.hub_clusters().filter(|_| self.tenant().is_none()));
+        let matters = |name| self.live.as_ref().is_none_or(|live| live.reaches(name)) || hubs.contains(name);
+        let unheard = Vec::from_iter(view.unheard_clusters().filter(|(name, _)| matters(name)).map(
+            |(name, stored)| {
+                let facts = Facts {
+                    server_version: stored.map_or(ASSUMED_VERSION.into(), |info| info.server_version.clone()),
+                    server_platform: stored.map(|info| info.platform.clone()).unwrap_or_default(),
+                    ..Facts::default()
+                };
+                let agent = AgentInfo { protocol_version: PROTOCOL_VERSION, ..AgentInfo::default() };
+                (name.clone(), Testimony { agent, facts, apis: apis.clone() })
+            },
+        ));
+        for (cluster, assumed) in unheard {
+            let real = if let Some(live) = &self.live { live.testimony(&cluster).await } else { None };
+            let Testimony { agent, facts, apis } = real.unwrap_or(assumed);
+            let facts = Some(Facts { apis: apis.to_vec(), ..facts }.into());
             self.hub.handle(Input::Connected(cluster.clone(), agent), now());
-            self.hub.handle(
-                Input::Reported(cluster, Report { facts: Some(facts.into()), ..Report::default() }),
-                now(),
-            );
+            self.hub.handle(Input::Reported(cluster, Report { facts, ..Report::default() }), now());
         }
+    }
+
+    /// How a chart's render for this cluster can learn of it.
+    async fn access_to(&self, cluster: Option<&ClusterName>) -> Access {
+        let Some((live, cluster)) = self.live.as_ref().zip(cluster) else { return Access::None };
+        live.reader(cluster).await.map_or(Access::None, Access::Through)
     }
 
     async fn settle(&mut self) -> anyhow::Result<()> {
         if let Some(apis) = self.apis.clone() {
-            self.suppose_connected(&apis);
+            self.suppose_connected(&apis).await;
         }
         // Time stands still meanwhile, so that nothing is polled or retried.
         let start = now();
@@ -360,8 +424,16 @@ impl Preview {
                 self.hub.handle(Input::RevisionLoaded(id, result), start);
             }
             Action::Render(mut job) => {
-                job.request.access = Access::None;
+                job.request.access = self.access_to(job.cluster.as_ref()).await;
                 self.hub.handle(Input::Rendered(fetch_render::render(&self.renderer, *job).await), start);
+            }
+            Action::Publish(cluster, desired, _) => {
+                let Some(live) = &mut self.live else { return Ok(false) };
+                let answers = live.look_up(&cluster, &desired).await;
+                if answers.is_empty() {
+                    return Ok(false);
+                }
+                self.hub.handle(Input::Reported(cluster, Report { answers, ..Report::default() }), start);
             }
             _ => return Ok(false),
         }

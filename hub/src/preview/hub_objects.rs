@@ -7,8 +7,9 @@ use serde_json::Value;
 use spokesync_hub_core::view::View;
 use spokesync_proto::{Clause, DesiredState, ObjectKey, Unit};
 
+use spokesync_render::yaml::Object as Manifest;
+
 use super::retention::{is_retained, orphaned};
-use crate::manifests::Manifest;
 
 /// What the hub delivers to its own API server.
 #[derive(Default)]

@@ -1,11 +1,8 @@
-//! Short-lived objects by which a user asks something of the hub. Creating one proves the right to ask.
+//! The short-lived object by which a user approves a step of a rollout.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-
-use crate::is_false;
 
 /// A BindingPolicy, or a Delivery or an instance in the namespace of the object that names it. An object that names a
 /// BindingPolicy must be in the hub's namespace.
@@ -61,51 +58,4 @@ pub struct ApprovalStatus {
     /// Why the approval does not count, if it does not.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub refusal: String,
-}
-
-/// Which owner and cluster the question is about. It cannot be changed.
-#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[kube(
-    group = "spokesync.io",
-    version = "v1alpha1",
-    kind = "Inspection",
-    namespaced,
-    status = "InspectionStatus",
-    doc = "An Inspection asks one cluster's agent which revisions of an owner it has run. `spokesync history --cluster` creates it. The hub answers in its status, and deletes it a minute later."
-)]
-#[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "an Inspection cannot be changed"}]))]
-pub struct InspectionSpec {
-    /// The owner whose revisions are asked for.
-    pub owner: OwnerName,
-    /// The name of the WorkloadCluster to ask. A tenant can ask only the clusters that it is granted.
-    #[schemars(length(max = 63))]
-    pub cluster: String,
-}
-
-/// The agent's answer.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct InspectionStatus {
-    /// Whether the cluster has answered.
-    pub answered: bool,
-    /// Why there is no answer, if there is none.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub error: String,
-    /// What the cluster has run, newest first. The agent keeps ten entries for each component.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub runs: Vec<ClusterRun>,
-}
-
-/// The record that a cluster began to run one revision.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct ClusterRun {
-    /// The component that changed. It is absent for a BindingPolicy.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub component: String,
-    /// The `digest` of the revision, as in the owner's `status.history`.
-    pub digest: String,
-    /// When the cluster took the revision, by its own clock.
-    pub since: Time,
-    /// Whether the cluster went back to the revision in a rollback.
-    #[serde(default, skip_serializing_if = "is_false")]
-    pub rollback: bool,
 }

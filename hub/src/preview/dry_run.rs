@@ -8,17 +8,20 @@ use futures::{StreamExt, stream};
 use serde_json::{Map, Value, json};
 use spokesync_api::names::{FIELD_MANAGER, annotation::LAST_APPLIED};
 use spokesync_hub_core::policies::resolve::is_excluded_resource;
+use spokesync_render::yaml::Object as Manifest;
 use spokesync_runtime::{
     Kube, Name, RawObject, ResourceType,
     discovery::{Served, discover},
+    no_such,
 };
-
-use crate::{manifests::Manifest, names::unknown, output::plain};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Write {
     KubectlApply,
-    AgentApply,
+    /// With `may_lack_the_right`, an object that the caller may not write is taken as written.
+    AgentApply {
+        may_lack_the_right: bool,
+    },
     Delete,
 }
 
@@ -28,6 +31,8 @@ pub struct Outcome {
     pub kinds: Vec<Served>,
     /// The objects as they would be stored. For a deletion, the objects as the hub has them now.
     pub objects: Vec<(ResourceType, RawObject)>,
+    /// The objects that are to be deleted and do not exist, each as its kind and its name.
+    pub absent: Vec<String>,
     /// The manifests that cannot be written, by their place.
     pub refusals: Vec<(String, anyhow::Error)>,
 }
@@ -53,19 +58,19 @@ pub async fn dry_run(
     let dry_runs =
         stream::iter(manifests).map(async |Manifest { place, object }| (place, stage.outcome(object).await));
     let mut objects = BTreeMap::new();
-    let mut refusals = Vec::new();
+    let (mut absent, mut refusals) = (Vec::new(), Vec::new());
     for (place, result) in dry_runs.buffered(8).collect::<Vec<_>>().await {
         match result {
             // If two manifests describe the same object, the later manifest counts.
-            Ok(Some((resource, object))) => drop(objects.insert((resource, object.name.clone()), object)),
-            Ok(None) => {}
+            Ok(Ok((resource, object))) => drop(objects.insert((resource, object.name.clone()), object)),
+            Ok(Err(missing)) => absent.push(missing),
             Err(error) => refusals.push((place, error)),
         }
     }
     let objects = objects.into_iter().map(|((resource, _), object)| (resource, object)).collect();
     let mut kinds = stage.new_kinds;
     kinds.retain(|new| !is_excluded_resource(&new.resource.group, &new.resource.plural));
-    Ok(Outcome { kinds, objects, refusals })
+    Ok(Outcome { kinds, objects, absent, refusals })
 }
 
 struct Stage<'a> {
@@ -96,7 +101,8 @@ fn defined_kind(crd: &Value) -> Option<Served> {
 }
 
 impl Stage<'_> {
-    async fn outcome(&self, mut object: Value) -> anyhow::Result<Option<(ResourceType, RawObject)>> {
+    /// The inner error names an object that is to be deleted and does not exist.
+    async fn outcome(&self, mut object: Value) -> anyhow::Result<Result<(ResourceType, RawObject), String>> {
         let api_version = text(&object, "/apiVersion");
         let kind = text(&object, "/kind");
         let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
@@ -105,7 +111,7 @@ impl Stage<'_> {
             known().find(|s| s.resource.group == group && s.resource.kind == kind).ok_or_else(|| {
                 let spellings =
                     known().map(|s| format!("{} in {}", s.resource.kind, s.resource.api_version()));
-                unknown("kind", &format!("{kind} in {api_version}"), spellings)
+                anyhow!(no_such("kind", &format!("{kind} in {api_version}"), spellings))
             })?;
         let written = ResourceType { version: version.into(), ..served.resource.clone() };
         let namespace = match (served.namespaced, text(&object, "/metadata/namespace")) {
@@ -120,14 +126,9 @@ impl Stage<'_> {
         let name = Name::new(namespace, text(&object, "/metadata/name"));
         if self.write == Write::Delete {
             let found = self.kube.get(&served.resource, &name).await?;
-            if found.is_none() {
-                eprintln!(
-                    "The hub has no {} {}, so deleting it changes nothing.",
-                    written.kind,
-                    plain(&name.to_string())
-                );
-            }
-            return Ok(found.map(|found| (served.resource.clone(), found)));
+            return Ok(found
+                .map(|found| (served.resource.clone(), found))
+                .ok_or(format!("{} {name}", written.kind)));
         }
         object["metadata"]["namespace"] = json!(namespace);
         let stored = if self.new_kinds.contains(served) {
@@ -139,7 +140,7 @@ impl Stage<'_> {
         // written.
         let stored = stored.map_or_else(|| RawObject::parse(object.to_string()), Ok);
         let stored = stored.map_err(|_| anyhow!("its metadata is malformed; labels must be text"))?;
-        Ok(Some((served.resource.clone(), stored)))
+        Ok(Ok((served.resource.clone(), stored)))
     }
 
     async fn dry_run(
@@ -150,7 +151,7 @@ impl Stage<'_> {
     ) -> anyhow::Result<Option<RawObject>> {
         let result = match self.kube.get(resource, name).await {
             Ok(Some(live)) => {
-                let manager = if self.write == Write::AgentApply { FIELD_MANAGER } else { "kubectl" };
+                let manager = if self.write == Write::KubectlApply { "kubectl" } else { FIELD_MANAGER };
                 self.kube.dry_run_merge(resource, name, &apply_patch(&live.decode()?, object, manager)).await
             }
             Ok(None) => self.kube.dry_run_creation(resource, &name.namespace, object).await,
@@ -158,6 +159,12 @@ impl Stage<'_> {
         };
         match result {
             Err(error) if error.is_missing_namespace() && self.namespaces.contains(&name.namespace) => {
+                Ok(None)
+            }
+            Err(error)
+                if error.code() == Some(403)
+                    && self.write == (Write::AgentApply { may_lack_the_right: true }) =>
+            {
                 Ok(None)
             }
             result => result.map(Some).map_err(|error| {

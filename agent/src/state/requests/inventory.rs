@@ -1,0 +1,140 @@
+//! What the agent can tell from memory to someone who looks into the cluster. Nothing here changes any state.
+
+use std::sync::Arc;
+
+use spokesync_api::Reason;
+use spokesync_proto::{
+    Clause, GroupKind, Manifest, ObjectKey, UnitId,
+    wire::{
+        Node,
+        node::{Health, Standing},
+    },
+};
+
+use crate::{
+    object::{Live, Origin},
+    state::{Agent, model::tracked::ObjectState},
+};
+
+/// One of an owner's objects.
+pub struct Entry {
+    pub key: ObjectKey,
+    pub node: Node,
+    /// The object's UID, if the object exists and is spokesync's.
+    pub uid: Option<String>,
+}
+
+/// The health of an object that exists, with the reason if it is not healthy.
+pub fn health_of(live: &Live) -> (Health, String) {
+    match &live.ailment {
+        _ if live.deleting => (Health::Unhealthy, "it is being deleted".into()),
+        None => (Health::Healthy, String::new()),
+        Some(ailment) => (if live.has_failed { Health::Failed } else { Health::Unhealthy }, ailment.clone()),
+    }
+}
+
+fn entry(unit: &UnitId, key: &ObjectKey, standing: Standing, (health, message): (Health, String)) -> Entry {
+    let node = Node {
+        object: Some(key.to_wire()),
+        component: unit.as_component().map(|(_, component)| component.into()).unwrap_or_default(),
+        health: health.into(),
+        message,
+        standing: standing.into(),
+        ..Node::default()
+    };
+    Entry { key: key.clone(), node, uid: None }
+}
+
+impl Agent {
+    /// Returns whether the object may hold a secret value, or `None` if spokesync has not delivered it.
+    pub fn delivered(&self, key: &ObjectKey) -> Option<bool> {
+        let is_ours = self.objects.get(key).is_some_and(|tracked| match &tracked.live {
+            Some(live) => live.origin != Origin::Foreign,
+            None => tracked.is_wanted(),
+        });
+        if is_ours {
+            return Some(self.is_confidential(key));
+        }
+        // The terms that said whether it holds a secret have gone with its unit.
+        self.remains.is_left_in_place(key).then_some(true)
+    }
+
+    /// The Secrets that units want in this namespace.
+    pub fn secrets_in(&self, namespace: &str) -> Vec<Arc<Manifest>> {
+        let first = GroupKind::new("", "Secret").object(namespace, "");
+        let secrets = self.objects.range(&first..);
+        let secrets =
+            secrets.take_while(|(key, _)| key.kind == first.kind && key.namespace == first.namespace);
+        let offers = secrets.flat_map(|(_, tracked)| tracked.offers.values());
+        offers.map(|offer| offer.clause.manifest.clone()).collect()
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        matches!(self.suspension.stops(None), Some(Some(_)))
+    }
+
+    /// The objects that the owner wants, has yet to remove, or has left in place. `owner` is as for `UnitId::is_of`.
+    pub fn inventory(&self, owner: &str) -> Vec<Entry> {
+        let mut entries = Vec::new();
+        let units =
+            self.receiver.units().iter().filter(|(id, _)| id.is_of(owner) && id.rehearsed().is_none());
+        for (id, unit) in units {
+            let clauses = unit.content.iter().flat_map(|content| content.clauses());
+            entries.extend(clauses.map(|clause| self.wanted_entry(id, clause)));
+        }
+        for (key, id) in self.remains.leaving().filter(|(_, id)| id.is_of(owner)) {
+            let Some(live) = self.live(key) else { continue };
+            let (health, _) = health_of(live);
+            let waits_for = match self.remains.blockage(key) {
+                Some(problem) => problem.message.clone(),
+                None if live.deleting || self.removals.is_permitted(key) => "it is being removed".into(),
+                None => "it waits for its turn, or for the hub's permit".into(),
+            };
+            let uid = Some(live.uid.clone());
+            entries.push(Entry { uid, ..entry(id, key, Standing::WaitingToGo, (health, waits_for)) });
+        }
+        for (key, left) in self.remains.left().filter(|(key, _)| !self.is_wanted(key)) {
+            if let Some(id) = left.unit.as_ref().filter(|id| id.is_of(owner)) {
+                entries.push(entry(
+                    id,
+                    key,
+                    Standing::LeftInPlace,
+                    (Health::Unknown, left.why.explanation().into()),
+                ));
+            }
+        }
+        entries
+            .sort_by(|one, other| (&one.node.component, &one.key).cmp(&(&other.node.component, &other.key)));
+        entries
+    }
+
+    fn wanted_entry(&self, id: &UnitId, clause: &Clause) -> Entry {
+        let key = clause.key();
+        // A tenant whose offer does not count learns nothing of the object.
+        let tracked = self.objects.get(key).filter(|tracked| tracked.offers.contains_key(id));
+        let live = tracked.and_then(|tracked| tracked.live.as_ref());
+        let standing = match live.map(|live| live.origin) {
+            _ if clause.is_hook() => Standing::Hook,
+            Some(Origin::Foreign) => Standing::Foreign,
+            Some(Origin::Adopted) => Standing::Adopted,
+            Some(Origin::Created) | None => Standing::Delivered,
+        };
+        let mut drift = tracked.and_then(|tracked| tracked.drift.clone());
+        let own_health = || live.map_or((Health::Missing, String::new()), health_of);
+        let health = match self.reports.state_of(id, key) {
+            ObjectState::Failed(problem) if problem.reason == Reason::Drifted => {
+                drift = Some(problem.message);
+                own_health()
+            }
+            ObjectState::Failed(problem) => (Health::Failed, problem.message),
+            ObjectState::Ailing(problem) => (Health::Unhealthy, problem.message),
+            ObjectState::Pending => (Health::Pending, "it has yet to be applied".into()),
+            ObjectState::Unknown => (Health::Unknown, "its kind is being listed".into()),
+            ObjectState::Applied => own_health(),
+        };
+        let mut entry = entry(id, key, standing, health);
+        entry.node.drift = drift.unwrap_or_default();
+        entry.uid = live.filter(|live| live.origin != Origin::Foreign).map(|live| live.uid.clone());
+        entry
+    }
+}

@@ -1,0 +1,162 @@
+use std::fs;
+
+use serde_json::Value;
+use spokesync_tests::matches;
+
+use super::deployment;
+use crate::{
+    gitops::{component, config_map, inline, maps, showing},
+    scenario::{CONFIG_MAPS, Scenario},
+};
+
+impl Scenario {
+    /// Writes the Delivery `d`, to both clusters, into `d.yaml`. Returns that text.
+    pub fn propose(&self, components: &str, more: &str) -> String {
+        let metadata = format!("{{name: d, namespace: {}}}", self.fleet.namespace);
+        let spec = format!("{{clusterSelectors: [{{}}], components: [{components}], {more}}}");
+        let text = format!(
+            "{{apiVersion: spokesync.io/v1alpha1, kind: Delivery, metadata: {metadata}, spec: {spec}}}"
+        );
+        fs::write(self.folder().join("d.yaml"), self.hub.fill(&format!("---\n{text}"))).unwrap();
+        text
+    }
+}
+
+/// Each group as its clusters, and its effects on all but Namespaces.
+fn effects(s: &Scenario, forecast: &Value) -> Vec<String> {
+    let group = |group: &Value| {
+        let changes = group["changes"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| format!("{} {}", it["effect"], it["object"]));
+        let changes = Vec::from_iter(changes.filter(|change| !change.contains("Namespace")));
+        format!("{} {}", group["clusters"], changes.join(", "))
+            .replace('"', "")
+            .replace(&s.hub.namespace, "NS")
+    };
+    forecast["groups"].as_array().unwrap().iter().map(group).collect()
+}
+
+#[test]
+fn a_live_diff_foretells_a_takeover_as_it_then_happens_and_writes_nothing() {
+    let s = Scenario::start();
+    s.east.kubectl("create namespace NS");
+    s.east.api.apply(
+        &s.east.fill(&deployment("web", "replicas: 3").replace("{name: web}", "{name: web, namespace: NS}")),
+    );
+    let components =
+        component("c", &inline(&[&deployment("web", "replicas: 1"), &config_map("a", "one")]), "wait: false");
+    let delivery = s.propose(&components, "");
+    let before = s.east.get("deployments/NS/web");
+    let said = s.say("diff -f d.yaml --live -o json");
+    let forecast = said.json();
+    assert_eq!(said.code, 1);
+    let wanted = [
+        "[east] adopt Deployment.apps/NS/web, gain ConfigMap/NS/a",
+        "[west] gain ConfigMap/NS/a, gain Deployment.apps/NS/web",
+    ];
+    assert_eq!(effects(&s, &forecast), wanted, "{forecast:#}");
+    let text = s.say("diff -f d.yaml --live --cluster east").out;
+    assert!(
+        text.contains("-  replicas: 3\n    +  replicas: 1\n") && text.contains("it overwrites what kubectl"),
+        "{text}"
+    );
+    assert!(!text.contains("west"), "{text}");
+
+    s.hub.apply(&s.propose(&components, "dryRun: true"));
+    s.expect_delivery("d", "DryRunPassed", "");
+    let report =
+        s.hub.expect("workloadclusters/east", "status: {units: [{reason: DryRunPassed, message: '~adopt'}]}");
+    assert!(report.to_string().contains("spec.replicas"), "{report:#}");
+    assert_eq!(s.east.get("deployments/NS/web"), before);
+    s.east.expect_gone("configmaps/NS/a");
+
+    s.hub.apply(&delivery);
+    s.east.expect("deployments/NS/web", "spec: {replicas: 1}");
+    s.expect_compliant("d");
+    assert_eq!(s.say("diff delivery/d --live").ok(), "No cluster would change.\n");
+}
+
+#[test]
+fn a_live_diff_shows_what_would_be_refused_overwritten_in_conflict_lost_or_left() {
+    let mut s = Scenario::start();
+    s.east.kubectl("create namespace NS");
+    s.east.config_map("adopted", "theirs");
+    s.hub.apply(&s.propose(&component("c", &maps("adopted dropped edited same", "one"), ""), ""));
+    s.delivery("rival", &component("c", &maps("taken", "rival"), ""), "");
+    ["d", "rival"].iter().for_each(|name| drop(s.expect_compliant(name)));
+    s.east.patch("configmaps/NS/edited", "data: {more: theirs}");
+    let edited = "{apiVersion: v1, kind: ConfigMap, metadata: {name: edited}, data: {key: one, more: ours}}";
+    let bad = "{apiVersion: v1, kind: ConfigMap, metadata: {name: bad}, data: {'not a key': x}}";
+    s.propose(
+        &component("c", &inline(&[edited, bad, &config_map("same", "one"), &config_map("taken", "d")]), ""),
+        "",
+    );
+    let forecast = s.say("diff -f d.yaml --live -o json").json();
+    let wanted = [
+        "[east] refuse ConfigMap/NS/bad, conflict ConfigMap/NS/taken, lose ConfigMap/NS/dropped, overwrite ConfigMap/NS/edited, leave ConfigMap/NS/adopted",
+        "[west] refuse ConfigMap/NS/bad, lose ConfigMap/NS/adopted, lose ConfigMap/NS/dropped, change ConfigMap/NS/edited, gain ConfigMap/NS/taken",
+    ];
+    assert_eq!(effects(&s, &forecast), wanted, "{forecast:#}");
+    let comment = s.say("diff -f d.yaml --live -o markdown").out;
+    assert!(
+        comment.contains("**2 clusters would refuse objects**") && comment.contains("- **overwrite**"),
+        "{comment}"
+    );
+
+    s.agents[1].stop();
+    s.fleet.expect_connected("west", false);
+    let said = s.say("diff -f d.yaml --live --delete -o json");
+    assert!(
+        matches(&said.json(), "{unanswered: {it is not connected: [west]}, groups: [{clusters: [east]}]}"),
+        "{said:#?}"
+    );
+    s.east.expect_value("dropped", "one");
+}
+
+#[test]
+fn a_live_diff_of_a_policy_groups_the_clusters_that_are_alike() {
+    let s = Scenario::start();
+    s.hub.config_map("a", "one");
+    s.hub.object("v1", "Secret", "db", "", "stringData: {password: first-password}");
+    s.policy("p", "both", &format!("{CONFIG_MAPS}, {{resources: [secrets], namespaces: [NS]}}"));
+    s.expect_ready("p", 2);
+    let secret =
+        "{apiVersion: v1, kind: Secret, metadata: {name: db}, stringData: {password: second-password}}";
+    fs::write(s.folder().join("new.yaml"), format!("---\n{}\n---\n{secret}", config_map("a", "two")))
+        .unwrap();
+    let said = s.say("diff -f new.yaml -n NS --live -o json");
+    assert_eq!(effects(&s, &said.json()), ["[east,west] change ConfigMap/NS/a, change Secret/NS/db"]);
+    assert!(
+        !said.out.contains("-password") && !said.out.contains("c2Vjb25k") && !said.out.contains("Zmlyc3Q"),
+        "{said:#?}"
+    );
+    assert_eq!(s.say("diff policy/p --live").code, 0);
+}
+
+#[test]
+fn with_live_a_render_goes_on_past_a_get_and_knows_the_clusters_own_kinds() {
+    let s = Scenario::start();
+    s.east.kubectl("create namespace NS");
+    s.east.config_map("peer", "hei");
+    let get = "{name: peer, get: {apiVersion: v1, kind: ConfigMap, name: peer, fields: {word: data.key}}}";
+    s.east.define_widgets(false);
+    let widget = "{apiVersion: NS.test/v1, kind: Widget, metadata: {name: w}}";
+    let stages = [get.into(), showing("late", "outputs.peer.word"), inline(&[widget])].join(",");
+    let delivery = s.propose(&component("c", &stages, "wait: false"), "");
+    assert!(s.say("diff -f d.yaml").out.contains("may change or lose objects after"));
+    let forecast = s.say("diff -f d.yaml --live --cluster east -o json").json();
+    assert_eq!(
+        effects(&s, &forecast),
+        ["[east] gain ConfigMap/NS/late, gain Widget.NS.test/NS/w"],
+        "{forecast:#}"
+    );
+    assert!(forecast["unforeseen"].is_null(), "{forecast:#}");
+
+    s.hub.apply(&delivery);
+    s.east.expect_value("late", "hei");
+    let rendered = s.say("render delivery/d --cluster east --live -o json").json();
+    let wanted = s.hub.fill("items: [{data: {key: hei}}, {kind: Widget, metadata: {namespace: NS}}]");
+    assert!(matches(&rendered, &wanted), "{rendered:#}");
+}
