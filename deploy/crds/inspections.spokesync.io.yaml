@@ -11,88 +11,113 @@ spec:
     singular: inspection
   scope: Namespaced
   versions:
-  - name: v1alpha1
+  - additionalPrinterColumns:
+    - jsonPath: .spec.cluster
+      name: Cluster
+      type: string
+    - jsonPath: .status.expires
+      name: Expires
+      type: string
+    name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: >-
-          An Inspection asks one cluster's agent which revisions of an owner it has run.
-          `spokesync history --cluster` creates it. The hub answers in its status, and
-          deletes it a minute later.
+        description: "An Inspection lets its creator read objects and Events on clusters for a minute. Its namespace gives the reach: all clusters for the hub's namespace, and the granted ones for a tenant's. `spokesync get`, `events` and `tree` create it, and the hub deletes it."
         properties:
           spec:
-            description: Which owner and cluster the question is about. It cannot be changed.
+            description: Which clusters are looked into, and by whose key. It cannot be changed.
             properties:
               cluster:
                 description: >-
-                  The name of the WorkloadCluster to ask. A tenant can ask only the clusters that
-                  it is granted.
+                  The name of the only WorkloadCluster to look into. A tenant can name only a
+                  cluster that it is granted.
                 maxLength: 63
                 type: string
-              owner:
-                description: The owner whose revisions are asked for.
+              clusterSelector:
+                description: >-
+                  The labels that a cluster must have. Without this field and `cluster`, all
+                  clusters in reach are looked into.
+                nullable: true
                 properties:
-                  group:
-                    description: The owner's API group, such as `spokesync.io`.
-                    maxLength: 253
-                    type: string
-                  name:
-                    description: The owner's name.
-                    maxLength: 253
-                    minLength: 1
-                    type: string
-                  resource:
-                    description: The lower-case plural of the owner's kind, such as `deliveries`.
-                    maxLength: 63
-                    type: string
-                required:
-                - group
-                - name
-                - resource
+                  matchExpressions:
+                    description: >-
+                      Requirements on labels that must all hold, in addition to `matchLabels`, for
+                      the selector to match.
+                    items:
+                      description: A requirement on one label.
+                      properties:
+                        key:
+                          description: The key of the label that the requirement tests.
+                          type: string
+                        operator:
+                          description: |-
+                            How the label is tested. `In`: its value is one of `values`. `NotIn`: its value is none of `values`, or the
+                            label is missing. `Exists`: the label is present. `DoesNotExist`: the label is missing.
+                          type: string
+                        values:
+                          description: |-
+                            The values to compare the label with. `In` and `NotIn` need at least one, and `Exists` and `DoesNotExist` take
+                            none.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      Labels that must all be present with exactly these values for the selector to
+                      match.
+                    type: object
                 type: object
+                x-kubernetes-map-type: atomic
+              request:
+                description: >-
+                  A certificate signing request in DER, encoded in base64. The holder of its key
+                  may look.
+                maxLength: 4096
+                type: string
             required:
-            - cluster
-            - owner
+            - request
             type: object
             x-kubernetes-validations:
-            - message: an Inspection cannot be changed
+            - message: it cannot be changed
               rule: self == oldSelf
           status:
-            description: The agent's answer.
+            description: How to reach the hub, or why the hub refuses.
             nullable: true
             properties:
-              answered:
-                description: Whether the cluster has answered.
-                type: boolean
-              error:
-                description: Why there is no answer, if there is none.
-                type: string
-              runs:
-                description: >-
-                  What the cluster has run, newest first. The agent keeps ten entries for each
-                  component.
+              addresses:
+                description: "Where the hub's port may be reached: the addresses that most agents dial, and the leader's own."
                 items:
-                  description: The record that a cluster began to run one revision.
-                  properties:
-                    component:
-                      description: The component that changed. It is absent for a BindingPolicy.
-                      type: string
-                    digest:
-                      description: The `digest` of the revision, as in the owner's `status.history`.
-                      type: string
-                    rollback:
-                      description: Whether the cluster went back to the revision in a rollback.
-                      type: boolean
-                    since:
-                      description: When the cluster took the revision, by its own clock.
-                      format: date-time
-                      type: string
-                  required:
-                  - digest
-                  - since
-                  type: object
+                  type: string
                 type: array
-            required:
-            - answered
+              caSHA256:
+                description: >-
+                  The SHA-256 of the certificate of the hub's CA, by which the client recognizes
+                  the hub.
+                type: string
+              certificate:
+                description: >-
+                  The client certificate for the hub's port, in PEM. It is of use only with the
+                  key, and only until `expires`.
+                type: string
+              expires:
+                description: >-
+                  When the right ends, a minute after the hub's answer. A longer look needs a new
+                  object for the same key.
+                format: date-time
+                nullable: true
+                type: string
+              publicKeySHA256:
+                description: The SHA-256 of the public key in the certificate.
+                type: string
+              refusal:
+                description: Why the hub refuses, if it does.
+                type: string
             type: object
         required:
         - spec

@@ -13,6 +13,9 @@ pub struct Difference {
     pub after: Value,
 }
 
+/// Stands for the fields or items that are left out, where a map or a list would otherwise seem to be empty.
+const THE_REST: &str = "…";
+
 /// The object without what the server and the agent keep on it for themselves.
 fn authored(object: &Value) -> Value {
     let mut object = object.clone();
@@ -48,6 +51,13 @@ fn narrow(old: &Value, new: &Value) -> [Value; 2] {
                     }
                 }
             }
+            if sides
+                .iter()
+                .zip([old_members, new_members])
+                .any(|(side, all)| side.is_empty() && !all.is_empty())
+            {
+                sides.iter_mut().for_each(|side| drop(side.insert(THE_REST.into(), THE_REST.into())));
+            }
             sides.map(Value::Object)
         }
         (Value::Array(old_items), Value::Array(new_items))
@@ -68,6 +78,10 @@ fn narrow(old: &Value, new: &Value) -> [Value; 2] {
                     side.push(item);
                 }
             }
+            if sides.iter().zip([old_items, new_items]).any(|(side, all)| side.is_empty() && !all.is_empty())
+            {
+                sides.iter_mut().for_each(|side| side.push(THE_REST.into()));
+            }
             sides.map(Value::Array)
         }
         _ => [old.clone(), new.clone()],
@@ -77,6 +91,7 @@ fn narrow(old: &Value, new: &Value) -> [Value; 2] {
 fn describe(path: &str, old: &Value, new: &Value, shows_numbers: bool, lines: &mut Vec<String>) {
     let is_countable = |value: &Value| value.is_number() || value.is_boolean();
     match (old, new) {
+        _ if old == new => {}
         (Value::Object(old_members), Value::Object(new_members)) => {
             for name in BTreeSet::from_iter(old_members.keys().chain(new_members.keys())) {
                 describe(&format!("{path}.{name}"), &old[name], &new[name], shows_numbers, lines);
@@ -125,6 +140,15 @@ mod tests {
         let left = |replicas: u32, image| json!({"spec": {"replicas": replicas, "containers": [{"name": "a", "image": image}]}});
         assert_eq!((&difference.before, &difference.after), (&left(3, "old"), &left(1, "new")));
         assert_eq!(difference.fields(true), [".spec.containers", ".spec.replicas from 3 to 1"]);
+    }
+
+    #[test]
+    fn a_list_or_a_map_that_only_loses_something_does_not_seem_to_end_up_empty() {
+        let old = json!({"env": [{"name": "a"}, {"name": "b"}], "data": {"a": 1, "b": 2}, "all": {"a": 1}});
+        let new = json!({"env": [{"name": "a"}], "data": {"a": 1}, "all": {"b": 1}});
+        let difference = Difference::between(&old, &new).unwrap();
+        assert_eq!(difference.after, json!({"env": ["…"], "data": {"…": "…"}, "all": {"b": 1}}));
+        assert_eq!(difference.fields(true), [".all.a", ".all.b", ".data.b", ".env"]);
     }
 
     #[test]

@@ -26,9 +26,16 @@ imagePullSecrets: []
 
 rbac:
   # What the agent may deliver. For each kind it needs get, list, watch, create, patch and delete.
+  # To show pods and their logs, it needs to read pods, pods/log, replicasets and events.
   # For tenants it needs impersonate on serviceaccounts.
   rules:
     - {apiGroups: ["*"], resources: ["*"], verbs: ["*"]}
+
+# The most that anyone can see of this cluster with `spokesync get`, `logs` and the like. No level shows a Secret's values.
+#   "off"     nothing
+#   managed   what spokesync has delivered, its descendants, and their Events and logs
+#   read      all that the agent may read
+access: managed
 
 # The most objects that are written at a time.
 concurrency: 16

@@ -67,7 +67,7 @@ fn admit(viewer: &Viewer, reach: &Reach, question: &Question) -> Result<String, 
         }
     };
     if viewer.right != right {
-        return Err(Status::permission_denied(format!("that question needs a {}", right.kind())));
+        return Err(Status::permission_denied(format!("that question needs the kind {}", right.kind())));
     }
     Ok(abbreviate(&summary, 300))
 }

@@ -25,7 +25,7 @@ use spokesync_api::names::ClusterName;
 use spokesync_expression::lookup::read_once;
 use spokesync_hub_core::{
     Hub, Input,
-    effects::{Action, BodyCache, BodyRequest, FetchDone, WatchChange},
+    effects::{Action, BodyCache, BodyRequest, FetchDone, FetchJob, WatchChange},
     model::{AgentInfo, ControlKind, Kinds, Now, OptionalWatch, OwnerId, Report, Settings, WatchId},
     view::{Testimony, View},
 };
@@ -77,6 +77,8 @@ pub struct Preview {
     /// The objects that are treated as deleted, along with whatever Kubernetes would delete with them.
     deleted: HashSet<(String, Name)>,
     lookups: Vec<(Bytes, Lookup)>,
+    /// The fetches that were not made as nothing needed them. A change can bring the need.
+    skipped_fetches: Vec<FetchJob>,
     reads_deliveries: bool,
     renderer: Renderer,
     /// The kinds that a cluster is assumed to serve if it cannot be asked. It is `None` if nothing is to be rendered.
@@ -127,6 +129,7 @@ impl Preview {
             supposed: Vec::new(),
             deleted: HashSet::new(),
             lookups: Vec::new(),
+            skipped_fetches: Vec::new(),
             reads_deliveries: false,
             apis: None,
             live,
@@ -377,7 +380,11 @@ impl Preview {
         let start = now();
         let mut has_news = true;
         while std::mem::take(&mut has_news) {
-            for action in self.hub.poll(start) {
+            let mut actions = Vec::from_iter(self.hub.poll(start));
+            let view = self.hub.view();
+            let needed = self.skipped_fetches.extract_if(.., |job| view.needs(&job.id));
+            actions.splice(..0, needed.map(|job| Action::Fetch(job.into())));
+            for action in actions {
                 has_news |= self.perform(action, start).await?;
             }
             while let Some(job) = self.hub.next_job() {
@@ -415,7 +422,9 @@ impl Preview {
                 let done = if self.view().needs(&job.id) {
                     fetch_render::fetch_without_writing(&self.kube, *job).await
                 } else {
-                    FetchDone { id: job.id, result: Err("nothing uses it".into()), public_key: None }
+                    let id = job.id.clone();
+                    self.skipped_fetches.push(*job);
+                    FetchDone { id, result: Err("nothing uses it".into()), public_key: None }
                 };
                 self.hub.handle(Input::Fetched(done), start);
             }

@@ -96,7 +96,7 @@ impl Previewer {
         let request: LiveRequest = serde_json::from_slice(request)
             .ok()
             .context("the hub cannot read the request; use the version of spokesync that the hub has")?;
-        ensure!(viewer.right == request.right(), "that needs a {}", request.right().kind());
+        ensure!(viewer.right == request.right(), "that needs the kind {}", request.right().kind());
         let tenant = reach.is_a_tenants.then_some(viewer.namespace.as_str());
         let owner = match &request {
             LiveRequest::Change(change) => self.check_change(change, tenant).await.map(|()| None)?,

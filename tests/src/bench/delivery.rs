@@ -14,7 +14,7 @@ use super::{
     objects::{
         apply, apply_each, config_map, core, create, deployment, namespace, policy, resource, stamped,
     },
-    observe::{Watcher, milliseconds, peak_mebibytes, wait_for_quiet, writes},
+    observe::{Watcher, milliseconds, peak_mebibytes, sample, wait_for_quiet, writes},
     report::{Section, Target, median, percentile},
 };
 use crate::{Api, Daemon, Fleet, Lab, block_on, eventually, proxy::Proxy};
@@ -159,15 +159,6 @@ fn watch_config_maps(api: &Api, namespace: &str) -> Watcher {
 
 fn watch_deployments(api: &Api, namespace: &str) -> Watcher {
     Watcher::start(api, resource("apps/v1", "Deployment"), namespace)
-}
-
-/// Times `action` once for each index, with a pause before each.
-fn sample(count: usize, pause_ms: u64, mut action: impl FnMut(usize) -> Instant) -> Vec<f64> {
-    let timed = |index| {
-        sleep(Duration::from_millis(pause_ms));
-        milliseconds(Instant::now(), action(index))
-    };
-    (0..count).map(timed).collect()
 }
 
 impl<'a> Rig<'a> {

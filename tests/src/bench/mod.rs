@@ -6,6 +6,7 @@ mod broadcast;
 mod charts;
 mod delivery;
 mod facades;
+mod looking;
 mod objects;
 mod observe;
 mod plot;
@@ -26,7 +27,7 @@ use spokesync_runtime::daemon::raise_file_limit;
 #[derive(clap::Parser)]
 #[command(name = "bench", args_conflicts_with_subcommands = true)]
 pub struct Options {
-    #[arg(default_values = ["delivery", "secrets", "scale", "policies", "rendering", "charts", "rollout", "facades"])]
+    #[arg(default_values = ["delivery", "secrets", "scale", "policies", "rendering", "charts", "rollout", "facades", "looking"])]
     parts: Vec<Part>,
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -58,6 +59,8 @@ enum Part {
     Rollout,
     /// 1,000 instances of a Facade to one real cluster
     Facades,
+    /// Looking into one real cluster, and into 1,000 simulated ones
+    Looking,
 }
 
 pub fn run(options: Options) -> Result<(), String> {
@@ -89,6 +92,7 @@ pub fn run(options: Options) -> Result<(), String> {
             Part::Policies => vec![scale::measure_policies(options.rounds)],
             Part::Rollout => vec![rollout::measure(options.rounds)],
             Part::Facades => vec![facades::measure(options.rounds)],
+            Part::Looking => looking::measure(options.rounds),
             Part::Charts => vec![charts::measure(options.rounds)],
             Part::Rendering => vec![rendering::measure(options.rounds)],
         };

@@ -72,6 +72,15 @@ pub fn milliseconds(start: Instant, end: Instant) -> f64 {
     (end - start).as_secs_f64() * 1000.0
 }
 
+/// Times `action` once for each index, with a pause before each.
+pub fn sample(count: usize, pause_ms: u64, mut action: impl FnMut(usize) -> Instant) -> Vec<f64> {
+    let timed = |index| {
+        sleep(Duration::from_millis(pause_ms));
+        milliseconds(Instant::now(), action(index))
+    };
+    (0..count).map(timed).collect()
+}
+
 /// Leases are renewed whether or not anything happens, by the API server itself too.
 pub fn writes(api: &Api) -> f64 {
     api.writes_to(|resource| resource != "leases")
@@ -93,8 +102,16 @@ pub fn wait_for_quiet<'a>(apis: impl IntoIterator<Item = &'a Api>, seconds: f64)
 }
 
 pub fn peak_mebibytes(daemon: &Daemon) -> f64 {
+    mebibytes(daemon, "VmHWM:")
+}
+
+pub fn resident_mebibytes(daemon: &Daemon) -> f64 {
+    mebibytes(daemon, "VmRSS:")
+}
+
+fn mebibytes(daemon: &Daemon, field: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{}/status", daemon.id())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     line.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
 }
 

@@ -14,7 +14,7 @@ use self::guest::{LAB_ADDRESS, SERVER_FLAGS, boot, kubeconfig_for_guest};
 use crate::{
     Api, Lab, Repository, Web,
     demo::{self, Demo},
-    eventually_within, isolated, repository, search_path,
+    eventually_within, free_address, isolated, repository, search_path,
 };
 
 /// The guest is emulated, and so many times slower than its host.
@@ -80,6 +80,11 @@ spec:
     ),
 ];
 
+/// Its pod says something, lives for a while, and fails.
+const CRASHER: &str = r#"{apiVersion: apps/v1, kind: Deployment, metadata: {name: crasher, namespace: default, labels: {app: crasher}},
+  spec: {selector: {matchLabels: {app: crasher}}, template: {metadata: {labels: {app: crasher}}, spec: {containers: [{
+    name: main, image: "localhost/busybox:1", command: [sh, -c, "echo starting; sleep 20; echo cannot reach the database; exit 3"]}]}}}}"#;
+
 struct Test<'a> {
     lab: &'a Lab,
     hub: &'a Api,
@@ -111,6 +116,7 @@ pub fn run() {
     let address = test.install_the_hub();
     test.join_without_a_network(&address);
     test.deliver_a_chart_and_roll_it_back();
+    test.follow_a_crashing_pod();
     test.kill_the_hub();
     test.upgrade_the_agent(&address);
     test.say("All passed");
@@ -263,6 +269,29 @@ impl Test<'_> {
         self.hub.patch("deliveries/spokesync-system/shop", "spec: {rollout: {progressDeadline: 15m}}");
         self.shell(self.hub, "spokesync reconcile source/shop");
         self.wait_for("delivery/shop");
+    }
+
+    fn follow_a_crashing_pod(&self) {
+        self.say("Following the log of a pod that crashes");
+        // The hub's Service leads nowhere from outside the guest, so its port is forwarded, as a user would.
+        let hub = free_address();
+        let forward = format!("exec kubectl port-forward {HUB_POD} {}:7443", hub.port());
+        let _forward = self.lab.spawn("port-forward", self.command(self.cluster, &forward));
+        self.hub.apply(CRASHER);
+        self.hub.apply(
+            "{apiVersion: control.kubestellar.io/v1alpha1, kind: BindingPolicy, metadata: {name: crasher},
+              spec: {clusterSelectors: [{}], downsync: [{objectSelectors: [{matchLabels: {app: crasher}}]}]}}",
+        );
+        let look = |line: &str| format!("spokesync {line} --cluster oslo --hub {hub}");
+        // The log is followed only once it is seen to lack its last line.
+        let logs = look("logs deployment/crasher");
+        let follow = format!("test \"$({logs})\" = starting; {logs} --follow");
+        self.expect(self.hub, &follow, "starting\ncannot reach the database\n");
+        self.expect(self.hub, &look("tree policy/crasher"), "CrashLoopBackOff");
+        print!("{}", self.shell(self.hub, &look("tree policy/crasher")));
+        self.expect(self.hub, &format!("{logs} --previous"), "cannot reach the database");
+        self.expect(self.hub, &look("events --types Warning"), "Back-off restarting failed container");
+        self.hub.delete("bindingpolicies/crasher");
     }
 
     fn kill_the_hub(&self) {

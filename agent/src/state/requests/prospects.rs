@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use spokesync_proto::{
-    Clause, ObjectKey, Unit, UnitId,
+    Clause, GroupKind, ObjectKey, Unit, UnitId,
     wire::{Terms, prospect::Effect, terms::Drift},
 };
 use spokesync_runtime::{Identity, RawObject, ResourceType};
@@ -61,6 +61,14 @@ pub enum Verdict {
     },
 }
 
+/// The kind that the clause's object defines, if that is a CRD. The CRD's name would not do, as a preview can only guess
+/// the plural of a kind that another component brings.
+fn kind_defined_by(clause: &Clause) -> Option<GroupKind> {
+    let json = clause.key().kind.is_crd().then(|| clause.manifest.json())?;
+    let spec = serde_json::from_slice::<serde_json::Value>(json).ok()?["spec"].take();
+    Some(GroupKind::new(spec["group"].as_str()?, spec["names"]["kind"].as_str()?))
+}
+
 impl Agent {
     pub fn outlook(&self, proposals: &[Proposal]) -> Outlook {
         let mut offerers = BTreeMap::<&ObjectKey, Vec<&Proposal>>::new();
@@ -95,6 +103,8 @@ impl Agent {
         let proposed = BTreeSet::from_iter(proposals.iter().map(|proposal| &proposal.unit));
         let clauses = proposals.iter().flat_map(Proposal::clauses);
         let scaled = BTreeSet::from_iter(clauses.filter_map(|it| scale_target(it.key(), it.manifest.json())));
+        let defined =
+            BTreeSet::from_iter(proposals.iter().flat_map(Proposal::clauses).filter_map(kind_defined_by));
         for (key, dropper) in affected {
             let offering = offerers.get(&key).map_or(&[][..], Vec::as_slice);
             let tracked = self.supposing(&key, &proposed, offering);
@@ -103,8 +113,8 @@ impl Agent {
                 continue;
             }
             let Some(mut candidate) = self.candidate(key, tracked, offering) else { continue };
-            let crd = crd_of(&candidate.resource);
-            candidate.has_its_crd_coming = offerers.contains_key(&crd) || self.is_wanted(&crd);
+            candidate.has_its_crd_coming =
+                defined.contains(&candidate.key.kind) || self.is_wanted(&crd_of(&candidate.resource));
             candidate.is_to_be_scaled =
                 scaled.contains(&candidate.key) || self.is_to_be_scaled(&candidate.key);
             outlook.candidates.push(candidate);

@@ -38,6 +38,10 @@ spec:
             - --hub={{ .Values.hub }}
             - --namespace={{ .Release.Namespace }}
             - --concurrency={{ .Values.concurrency }}
+            {{- /* YAML reads an unquoted `off` as false. An upgrade with --reuse-values may have no such value. */}}
+            {{- if hasKey .Values "access" }}
+            - --access={{ .Values.access | default "off" }}
+            {{- end }}
             - --metrics-listen={{ .Values.bindAddress }}:{{ $metricsPort }}
             - --log-format={{ .Values.logFormat }}
             - {{ printf "--own-image=%s" (include "spokesync.imageName" .) | quote }}

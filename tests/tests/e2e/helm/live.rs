@@ -25,11 +25,11 @@ fn a_takeover_from_helm_is_foretold_with_the_clusters_own_password_and_without_h
     let said = without_programs(&s, "diff -f d.yaml --live --cluster east -o json");
     let changes = &said.json()["groups"][0]["changes"];
     assert!(
-        matches(changes, "[{effect: adopt, object: '~Secret', diff: null}, {effect: adopt, diff: '~DEBUG'}]"),
-        "{changes:#}"
+        matches(changes, "[{effect: adopt, diff: '~DEBUG'}, {effect: adopt, object: '~Secret'}]"),
+        "{said:#?}"
     );
     assert!(
-        !said.out.contains(&password) && !changes[1]["diff"].as_str().unwrap().contains("sum:"),
+        !said.out.contains(&password) && !said.out.contains("sum:") && !said.out.contains("password:"),
         "{changes:#}"
     );
 

@@ -87,8 +87,9 @@ fn a_live_diff_shows_what_would_be_refused_overwritten_in_conflict_lost_or_left(
     s.delivery("rival", &component("c", &maps("taken", "rival"), ""), "");
     ["d", "rival"].iter().for_each(|name| drop(s.expect_compliant(name)));
     s.east.patch("configmaps/NS/edited", "data: {more: theirs}");
-    let edited = "{apiVersion: v1, kind: ConfigMap, metadata: {name: edited}, data: {key: one, more: ours}}";
-    let bad = "{apiVersion: v1, kind: ConfigMap, metadata: {name: bad}, data: {'not a key': x}}";
+    let edited =
+        "{apiVersion: v1, kind: ConfigMap, metadata: {name: edited}, data: {key: one, more: ours}}\n";
+    let bad = "{apiVersion: v1, kind: ConfigMap, metadata: {name: bad}, data: {'not a key': x}}\n";
     s.propose(
         &component("c", &inline(&[edited, bad, &config_map("same", "one"), &config_map("taken", "d")]), ""),
         "",
@@ -136,12 +137,29 @@ fn a_live_diff_of_a_policy_groups_the_clusters_that_are_alike() {
 }
 
 #[test]
-fn with_live_a_render_goes_on_past_a_get_and_knows_the_clusters_own_kinds() {
+fn an_object_whose_crd_comes_with_another_component_is_not_taken_as_refused() {
     let s = Scenario::start();
+    let crd = "{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {name: policies.NS.test},
+        spec: {group: NS.test, scope: Namespaced, names: {kind: Policy, plural: policies},
+               versions: [{name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object}}}]}}";
+    let policy = "{apiVersion: NS.test/v1, kind: Policy, metadata: {name: p}}";
+    let components =
+        [component("crds", &inline(&[crd]), ""), component("c", &inline(&[policy]), "dependsOn: [crds]")];
+    s.propose(&components.join(","), "");
+    let forecast = s.say("diff -f d.yaml --live -o json").json();
+    let wanted = "[east,west] gain CustomResourceDefinition.apiextensions.k8s.io/policies.NS.test, gain Policy.NS.test/NS/p";
+    assert_eq!(effects(&s, &forecast), [wanted], "{forecast:#}");
+}
+
+#[test]
+fn with_live_a_render_goes_on_past_a_get_and_knows_the_clusters_own_kinds() {
+    let mut s = Scenario::start();
     s.east.kubectl("create namespace NS");
     s.east.config_map("peer", "hei");
     let get = "{name: peer, get: {apiVersion: v1, kind: ConfigMap, name: peer, fields: {word: data.key}}}";
     s.east.define_widgets(false);
+    // The agent would report the new kind only within a minute.
+    s.restart_east_with("--access=managed");
     let widget = "{apiVersion: NS.test/v1, kind: Widget, metadata: {name: w}}";
     let stages = [get.into(), showing("late", "outputs.peer.word"), inline(&[widget])].join(",");
     let delivery = s.propose(&component("c", &stages, "wait: false"), "");

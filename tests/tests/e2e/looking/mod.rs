@@ -121,7 +121,7 @@ fn deployment(name: &str, more: &str) -> String {
         LogServer::NODE
     );
     format!(
-        "{{apiVersion: apps/v1, kind: Deployment, metadata: {{name: {name}}}, spec: {{selector: {{matchLabels: {{app: {name}}}}}, template: {pod}, {more}}}}}"
+        "{{apiVersion: apps/v1, kind: Deployment, metadata: {{name: {name}}}, spec: {{selector: {{matchLabels: {{app: {name}}}}}, template: {pod}, {more}}}}}\n"
     )
 }
 

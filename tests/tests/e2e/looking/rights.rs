@@ -58,9 +58,11 @@ fn objects_logs_and_changes_are_three_rights_and_the_audit_log_shows_who_used_on
     };
     assert!(
         refusal(&open(Right::Objects), Subject::Logs(LogQuestion::default()))
-            .contains("needs a LogInspection")
+            .contains("needs the kind LogInspection")
     );
-    assert!(refusal(&open(Right::Logs), Subject::Tree("Binding/p".into())).contains("needs a Inspection"));
+    assert!(
+        refusal(&open(Right::Logs), Subject::Tree("Binding/p".into())).contains("needs the kind Inspection")
+    );
     assert!(refusal(&open(Right::Changes), Subject::DryRun(Proposals::default())).contains("does not take"));
 }
 
@@ -142,7 +144,7 @@ fn a_tenant_sees_its_granted_clusters_with_the_rights_of_its_own_service_account
 fn an_agent_of_the_last_release_is_reported_as_too_old() {
     let s = Scenario::hub_only(&[]);
     let peer = Peer::join(&s, "old", &CertificateParams::default());
-    let hello = Some(Hello { protocol_version: 1, ..Receiver::default().hello() });
+    let hello = Some(Hello { protocol_version: 3, ..Receiver::default().hello() });
     let _stream = Stream::open_with(
         peer.connect(&s),
         Receiver::default(),

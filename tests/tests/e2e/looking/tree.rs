@@ -59,8 +59,9 @@ fn a_tree_marks_what_is_adopted_has_drifted_was_left_in_place_or_waits_to_go() {
     for name in ["adopted", "left"] {
         s.east.config_map(name, "theirs");
     }
-    let deliver =
-        |s: &Scenario, names| s.delivery("d", &component("c", &maps(names, "one"), ""), "drift: Report");
+    let deliver = |s: &Scenario, names| {
+        s.delivery("d", &component("c", &maps(names, "one"), ""), "drift: {mode: Report}")
+    };
     deliver(&s, "adopted drifted left stuck");
     s.expect_compliant("d");
     s.east.patch("configmaps/NS/stuck", "metadata: {finalizers: [example.com/hold]}");
