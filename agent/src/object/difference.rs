@@ -112,6 +112,10 @@ impl Difference {
         (old != new).then_some(Self { before, after })
     }
 
+    pub fn is_only_in_metadata(&self) -> bool {
+        self.fields(false).iter().all(|path| path.starts_with(".metadata"))
+    }
+
     /// The paths of the fields. No text is quoted, as it might be a secret.
     pub fn fields(&self, shows_numbers: bool) -> Vec<String> {
         let mut lines = Vec::new();

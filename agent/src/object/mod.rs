@@ -24,7 +24,7 @@ pub use fields::{
 };
 pub use hook::{Hook, install_order};
 pub use live::{Live, Origin};
-pub use mask::{MASKED, Mask};
+pub use mask::{KnownSecrets, MASKED, Mask};
 pub use options::{Options, scale_target};
 pub use problem::Problem;
 pub use removal::{Removal, holds_data, is_incidental};

@@ -19,6 +19,8 @@ pub struct Collision {
     pub fields: Vec<String>,
     /// The patch after which an apply gets through.
     pub patch: Patch,
+    /// What the object's content then comes to. Its labels and annotations are only ours.
+    pub outcome: RawObject,
 }
 
 impl Applier<'_> {
@@ -62,12 +64,12 @@ impl Applier<'_> {
         // would then succeed.
         let staying = suspects.iter().filter(|suspect| !suspect.is_only_ours(&live));
         let outcome = Patch::Json(refusal::trial(ours, staying, &culprits));
-        self.kube.check_patch(self.resource, self.name, outcome).await.ok()?;
+        let outcome = self.kube.check_patch(self.resource, self.name, outcome).await.ok()?;
         if let Some(patch) = refusal::emptying_patch(ours, &live, &suspects, &raised) {
-            return Some(Collision { fields: Vec::new(), patch: Patch::Json(patch) });
+            return Some(Collision { fields: Vec::new(), patch: Patch::Json(patch), outcome });
         }
         let patch = Patch::Merge(refusal::seizure_patch(&live, &culprits)?);
-        Some(Collision { fields: culprits.iter().map(Suspect::to_string).collect(), patch })
+        Some(Collision { fields: culprits.iter().map(Suspect::to_string).collect(), patch, outcome })
     }
 
     /// Returns the members of the suspect that are in the way, or the whole suspect if no single member is to blame.

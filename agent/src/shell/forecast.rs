@@ -4,17 +4,18 @@ use std::collections::HashSet;
 
 use futures::{Stream, StreamExt, stream};
 use serde_json::Value;
-use spokesync_proto::{ObjectKey, wire::prospect::Effect};
+use spokesync_proto::{GroupKind, ObjectKey, wire::prospect::Effect};
 use spokesync_runtime::{ApiError, Kube, Name, Patch, RawObject, watch::list_each};
 
-use super::applier::Applier;
+use super::applier::{Applier, Collision};
 use crate::{
-    object::{Difference, Problem, Stamps, apply_body, displaced_managers, helm_leftovers_patch},
+    object::{Difference, Problem, Stamps, apply_body, displaced_managers, helm_leftovers_patch, refusal},
     state::{Apply, Candidate, Cause, Outlook, Prospect, Verdict, autoscaler_query, autoscaler_target},
 };
 
 /// How many objects are checked at a time. It is low, so that real writes keep most of the API server.
 const AT_A_TIME: usize = 4;
+const NO_NAMESPACE: &str = "not checked, as its Namespace does not exist yet";
 
 /// `kube` has the agent's own rights.
 pub async fn foresee(kube: &Kube, hub_id: &str, outlook: Outlook) -> impl Stream<Item = Prospect> {
@@ -25,11 +26,21 @@ pub async fn foresee(kube: &Kube, hub_id: &str, outlook: Outlook) -> impl Stream
         let note = |autoscaler: RawObject| autoscaled.extend(autoscaler_target(&autoscaler));
         let _ = list_each(kube, &autoscaler_query(), note).await;
     }
+    let mut listed = HashSet::<_>::from_iter(candidates.iter().map(|candidate| candidate.key.clone()));
+    // The agent makes a Namespace that no unit has.
+    let with_its_namespace = move |prospect: Prospect| {
+        let namespace = GroupKind::new("", "Namespace").object("", &prospect.key.namespace);
+        let is_new = prospect.note == NO_NAMESPACE && listed.insert(namespace.clone());
+        stream::iter(
+            is_new.then(|| Prospect::new(&namespace, Effect::Create, "")).into_iter().chain([prospect]),
+        )
+    };
     let checks = stream::iter(candidates).map(move |candidate| {
         let is_autoscaled = autoscaled.contains(&candidate.key);
         check(kube.acting_as(&candidate.identity), hub_id, candidate, is_autoscaled)
     });
-    stream::iter(known).chain(checks.buffered(AT_A_TIME).filter_map(std::future::ready))
+    stream::iter(known)
+        .chain(checks.buffered(AT_A_TIME).filter_map(std::future::ready).flat_map(with_its_namespace))
 }
 
 async fn check(kube: Kube, hub_id: &str, mut candidate: Candidate, is_autoscaled: bool) -> Option<Prospect> {
@@ -49,6 +60,9 @@ async fn check(kube: Kube, hub_id: &str, mut candidate: Candidate, is_autoscaled
         }
     };
     let prospect = result.await.unwrap_or_else(|error: ApiError| {
+        if let Some(prospect) = candidate.excuse(&error) {
+            return Some(prospect);
+        }
         let Problem { message, .. } = Problem::refused(&error, candidate.is_confidential);
         Some(Prospect::new(&candidate.key, Effect::Refuse, message))
     });
@@ -85,18 +99,13 @@ impl Trial<'_> {
         let Some(live) = live else {
             let note = match result {
                 Ok(_) => "",
-                Err(error) if error.is_missing_namespace() => {
-                    "not checked, as its Namespace does not exist yet"
-                }
-                Err(error) if error.is_not_found() && candidate.has_its_crd_coming => {
-                    "not checked, as its kind is not served yet"
-                }
+                Err(error) if error.is_missing_namespace() => NO_NAMESPACE,
                 Err(error) => return Err(error),
             };
             return Ok(Some(prospect(Effect::Create, note)));
         };
         let (after, mut notes) = match result {
-            Ok(applied) => (Some(self.outcome(&applied).await?), Vec::new()),
+            Ok(applied) => (self.outcome(&applied).await?, Vec::new()),
             Err(error) if apply.replaceable && error.is_about_immutability() => {
                 let namespace = &applier.name.namespace;
                 applier
@@ -110,12 +119,15 @@ impl Trial<'_> {
                 let collision = applier.collision(&body, apply.uid.as_deref(), &error).await.ok_or(error)?;
                 let fields =
                     if collision.fields.is_empty() { "fields".into() } else { collision.fields.join(", ") };
-                (None, vec![format!("{fields} would be removed first, to make way for the content")])
+                let note = format!("{fields} would be removed first, to make way for the content");
+                (self.outcome_after(collision, &body, &live).await?, vec![note])
             }
         };
-        let difference = after.as_ref().and_then(|after| Difference::between(&live, after));
-        let displaced = after.as_ref().map(|after| displaced_managers(&live, after)).unwrap_or_default();
-        if !displaced.is_empty() && difference.is_some() {
+        let difference = Difference::between(&live, &after);
+        let displaced = displaced_managers(&live, &after);
+        // Each takeover from Helm removes Helm's own label and annotations.
+        let is_of_substance = |it: &Difference| !(apply.succeeds_helm && it.is_only_in_metadata());
+        if !displaced.is_empty() && difference.as_ref().is_some_and(is_of_substance) {
             notes.push(format!("it overwrites what {} has set", displaced.join(" and ")));
         }
         let effect = match apply.cause {
@@ -129,6 +141,30 @@ impl Trial<'_> {
             _ => return Ok(None),
         };
         Ok(Some(Prospect { difference, ..prospect(effect, &notes.join("; ")) }))
+    }
+
+    /// The object after a write that first needs a collision to be resolved.
+    async fn outcome_after(
+        &self,
+        collision: Collision,
+        ours: &Value,
+        live: &Value,
+    ) -> Result<Value, ApiError> {
+        let Applier { kube, resource, name } = self.applier;
+        let mut outcome = collision.outcome;
+        // What only Helm has set would go too. It cannot be told from the fields of others here, so all are shown as going.
+        if self.apply.succeeds_helm {
+            outcome = kube.check_patch(resource, name, Patch::Json(refusal::trial(ours, [], &[]))).await?;
+        }
+        let mut outcome: Value = outcome.decode().map_err(ApiError::unanswered)?;
+        for map in ["labels", "annotations"] {
+            for (key, value) in live["metadata"][map].as_object().into_iter().flatten() {
+                if outcome["metadata"][map][key].is_null() {
+                    outcome["metadata"][map][key] = value.clone();
+                }
+            }
+        }
+        Ok(outcome)
     }
 
     /// The object after the write. A takeover from Helm is two writes, which a dry run cannot chain. So the fields that

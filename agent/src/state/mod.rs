@@ -52,11 +52,10 @@ use self::{
     runs::Runs,
 };
 pub use self::{
-    model::run::is_confidential,
     model::{
         io::{Action, Apply, Cause, Input, Operation, Outcome, Remove, Task, WatchId},
         prospect::{Proposal, Prospect},
-        run::{Fallback, RunRecord, StoredProgress, Uninstall},
+        run::{Fallback, RunRecord, StoredProgress, Uninstall, is_confidential},
         stored::{Ledger, Setback, Stint},
         tracked::ConfigId,
     },

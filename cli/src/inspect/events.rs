@@ -13,9 +13,9 @@ pub struct Events {
     /// List only the Events about this object
     #[arg(long = "for", value_name = "TYPE/NAME")]
     about: Option<Reference>,
-    /// List only the Events of this type
-    #[arg(long, ignore_case = true, value_name = "TYPE")]
-    types: Option<EventType>,
+    /// List only the Events of these types
+    #[arg(long, ignore_case = true, value_name = "TYPE", value_delimiter = ',')]
+    types: Vec<EventType>,
     /// List only the Events whose labels match
     #[arg(long, short = 'l', default_value = "", hide_default_value = true)]
     selector: String,
@@ -23,7 +23,7 @@ pub struct Events {
     listing: Listing,
 }
 
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 #[value(rename_all = "verbatim")]
 enum EventType {
     Normal,
@@ -34,7 +34,8 @@ impl Events {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<ExitCode> {
         let escaped = |name: &str| name.replace('\\', "\\\\").replace(',', "\\,").replace('=', "\\=");
         let of_name = self.about.iter().map(|about| format!("involvedObject.name={}", escaped(&about.name)));
-        let of_type = self.types.map(|wanted| format!("type={wanted:?}"));
+        let only_type = self.types.first().filter(|first| self.types.iter().all(|other| other == *first));
+        let of_type = only_type.map(|wanted| format!("type={wanted:?}"));
         let question = ObjectQuestion {
             types: vec!["events".into()],
             label_selector: self.selector,

@@ -1,6 +1,5 @@
-use std::{process::ExitCode, sync::LazyLock, time::Duration};
+use std::{process::ExitCode, time::Duration};
 
-use regex::Regex;
 use spokesync_api::Right;
 use spokesync_proto::wire::{LogLines, LogQuestion, Question, item::Item, question::Subject};
 use spokesync_runtime::{KubeArgs, abbreviate};
@@ -21,6 +20,9 @@ pub struct Logs {
     /// A pod, or TYPE/NAME for the pods of a workload or a Service
     #[arg(value_name = "POD", required_unless_present = "selector", conflicts_with = "selector")]
     object: Option<String>,
+    /// The same as --container
+    #[arg(value_name = "CONTAINER", conflicts_with_all = ["container", "all_containers"])]
+    second_word: Option<String>,
     /// Read the pods whose labels match, as in app=web
     #[arg(long, short = 'l')]
     selector: Option<String>,
@@ -52,13 +54,33 @@ pub struct Logs {
     scope: Scope,
 }
 
-/// The lines, each after `prefix`. Colours are dropped, and all other control characters but tabs are escaped.
-fn lines(prefix: &str, text: &[u8]) -> String {
-    static COLOUR: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new("\x1b\\[[0-9;]*m").ok());
-    let text = String::from_utf8_lossy(text);
-    let text = COLOUR.as_ref().map_or(text.clone(), |colour| colour.replace_all(&text, ""));
-    let harmless = |line: &str| Vec::from_iter(line.split('\t').map(plain)).join("\t");
-    text.lines().map(|line| format!("{prefix}{}\n", harmless(line))).collect()
+/// Joins the pieces of logs into lines.
+#[derive(Default)]
+struct Lines {
+    /// The prefix of the line that has yet to end. A long line comes in several pieces.
+    open: Option<String>,
+}
+
+impl Lines {
+    /// The text to print for a piece, with `prefix` before each line, and with control characters but tabs escaped.
+    fn add(&mut self, prefix: &str, piece: &[u8]) -> String {
+        let mut text = String::new();
+        for part in String::from_utf8_lossy(piece).split_inclusive('\n') {
+            if self.open.as_deref() != Some(prefix) {
+                text = text + self.end() + prefix;
+            }
+            text += &Vec::from_iter(part.trim_end_matches(['\r', '\n']).split('\t').map(plain)).join("\t");
+            self.open = Some(prefix.into());
+            if part.ends_with('\n') {
+                text += self.end();
+            }
+        }
+        text
+    }
+
+    fn end(&mut self) -> &'static str {
+        if self.open.take().is_some() { "\n" } else { "" }
+    }
 }
 
 impl Logs {
@@ -73,7 +95,7 @@ impl Logs {
             r#type: kind.into(),
             name: name.into(),
             label_selector: self.selector.unwrap_or_default(),
-            container: self.container.unwrap_or_default(),
+            container: self.container.or(self.second_word).unwrap_or_default(),
             all_containers: self.all_containers,
             follow: self.follow,
             previous: self.previous,
@@ -82,6 +104,7 @@ impl Logs {
             since_seconds: self.since.map(|since| since.as_secs().max(1)),
         }));
         let mut answers = session.ask(Question { subject, ..Question::default() }).await?;
+        let mut lines = Lines::default();
         while let Some(event) = answers.next().await {
             if let Event::Item(cluster, Item::Log(LogLines { source, is_one_of_several, text })) = event {
                 let source = plain(&abbreviate(&source, 320));
@@ -92,9 +115,10 @@ impl Logs {
                 } else {
                     String::new()
                 };
-                output::print(&lines(&prefix, &text))?;
+                output::print(&lines.add(&prefix, &text))?;
             }
         }
+        output::print(&lines.end())?;
         answers.finish()
     }
 }
@@ -105,8 +129,16 @@ mod tests {
 
     #[test]
     fn a_log_cannot_control_the_terminal_or_pose_as_another() {
-        let log = b"\x1b[1;31mred\x1b[0m\tcell\r\n\x1b]0;title\x07\r[lima/db] forged\n\xff";
-        let expected = "> red\tcell\n> \\u{1b}]0;title\\u{7}\\r[lima/db] forged\n> \u{fffd}\n";
-        assert_eq!(lines("> ", log), expected);
+        let log = b"a\tcell\r\n\x1b]0;title\x07\r[lima/db] forged\n\xff\n";
+        let expected = "> a\tcell\n> \\u{1b}]0;title\\u{7}\\r[lima/db] forged\n> \u{fffd}\n";
+        assert_eq!(Lines::default().add("> ", log), expected);
+    }
+
+    #[test]
+    fn a_line_in_pieces_stays_one_line_unless_another_log_comes_between() {
+        let mut lines = Lines::default();
+        let pieces = [("a: ", "1"), ("a: ", "2\n3"), ("b: ", "4\n"), ("a: ", "5\n")];
+        let text = String::from_iter(pieces.map(|(prefix, piece)| lines.add(prefix, piece.as_bytes())));
+        assert_eq!(text, "a: 12\na: 3\nb: 4\na: 5\n");
     }
 }

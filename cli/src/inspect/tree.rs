@@ -157,7 +157,8 @@ impl Tree {
             }
         }
         if answers.is_complete() && objects.is_empty() {
-            eprintln!("{} has nothing of {} {}.", self.cluster, resource.kind, object.name.name);
+            let (cluster, kind, name) = (&self.cluster, &resource.kind, &object.name.name);
+            eprintln!("{cluster} has nothing of {kind} {name}; `spokesync explain` says why.");
         }
         if answers.is_complete() || !objects.is_empty() {
             self.output.print(&Inventory { objects })?;

@@ -62,7 +62,7 @@ pub enum Input {
     /// Answers `Action::Fetch`.
     Fetched(FetchDone),
     /// Answers `Action::Render`.
-    Rendered(RenderDone),
+    Rendered(Box<RenderDone>),
     /// Answers `Action::SaveRevision`.
     RevisionSaved {
         id: RevisionId,
@@ -445,7 +445,7 @@ impl Hub {
             Input::Certified(job, result) => self.inspections.finish(job, result, &self.clusters, fx),
             Input::Measured(done) => self.trials.finish(done, fx),
             Input::Notified(sending, result) => self.notifiers.finish(sending, result, fx),
-            Input::Rendered(done) => self.deliveries.finish_render(done, now.instant),
+            Input::Rendered(done) => self.deliveries.finish_render(*done, now.instant),
             Input::Installed(key, result) => self.enrolments.finish_install(&key, result, fx),
             Input::Swept(job, result) => self.enrolments.finish_sweep(&job, result, fx),
             Input::Probed(finding) => self.reports.learn(finding, fx),

@@ -6,7 +6,7 @@ use anyhow::bail;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use spokesync_api::{Source, names::ClusterName};
 use spokesync_hub_core::{
-    model::{DeliveryId, managed_clusters},
+    model::{DeliveryId, OwnerId, managed_clusters},
     view::View,
 };
 use spokesync_proto::{DesiredState, Directive, Reserved, UnitId};
@@ -137,6 +137,21 @@ impl Preview {
         let new_versions = view.delivery_versions();
         known_errors.retain(|owner, _| versions.get(owner) == new_versions.get(owner));
 
+        for id in view.delivery_ids() {
+            let title = view.title(&OwnerId::Delivery(id.clone()));
+            let Some(spec) =
+                view.delivery_spec(id).filter(|_| versions.get(&title) != new_versions.get(&title))
+            else {
+                continue;
+            };
+            let field =
+                [(spec.suspend, "suspend"), (spec.dry_run, "dryRun")].into_iter().find(|(is_set, _)| *is_set);
+            notes.extend(
+                field.map(|(_, field)| {
+                    format!("{title} has {field}, so it changes nothing while that is set.")
+                }),
+            );
+        }
         let mut errors = errors(view);
         if errors.values().any(|errors| !errors.is_empty())
             && let Some(error) = self.properties_error.as_ref()
@@ -153,7 +168,9 @@ impl Preview {
         let after = outcomes_after(view, &before);
         // The dry run on the hub's own cluster finds its refusals.
         if let Some(live) = &self.live {
-            return Ok(Forecast { errors, unforeseen, ..live.dry_run(&before, &after, &secrets).await? });
+            let mut forecast = live.dry_run(&before, &after, &secrets).await?;
+            forecast.notes.append(&mut notes);
+            return Ok(Forecast { errors, unforeseen, ..forecast });
         }
         for (object, error) in refusals {
             let mut message = format!("{error:#}");

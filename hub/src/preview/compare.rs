@@ -1,8 +1,12 @@
 //! Compares each cluster's desired state before and after a change, to find what the cluster gains, changes and loses.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    cell::LazyCell,
+    collections::{BTreeMap, BTreeSet, HashMap},
+};
 
 use serde_json::Value;
+use spokesync_agent::object::{KnownSecrets, Mask};
 use spokesync_api::names::ClusterName;
 use spokesync_proto::{Clause, DesiredState, Directive, ObjectKey, Unit};
 use spokesync_render::render::SecretFinder;
@@ -103,6 +107,9 @@ fn compare(old: &DesiredState, new: &DesiredState, secrets: &SecretFinder) -> Ve
         change(Effect::Lose, key, stays.then_some("it is no longer sent, and is left in place"))
     };
     let mut changes = Vec::from_iter(lost.map(loss));
+    let clauses = before.values().flatten().chain(offered.values()).filter(|it| it.key().kind.is_secret());
+    let known = KnownSecrets { secrets: clauses.map(|it| it.manifest.clone()).collect(), values: Vec::new() };
+    let copies = LazyCell::new(|| Mask::of(&known));
     for (key, clause) in &offered {
         match before.get(key) {
             None => changes.push(change(Effect::Gain, key, None)),
@@ -126,7 +133,10 @@ fn compare(old: &DesiredState, new: &DesiredState, secrets: &SecretFinder) -> Ve
                     None
                 };
                 changes.push(ObjectChange {
-                    diff: diff(was, clause, secrets),
+                    diff: copies
+                        .as_ref()
+                        .map(|copies| diff(was, clause, secrets, copies))
+                        .unwrap_or_default(),
                     ..change(Effect::Change, key, note)
                 });
             }
@@ -136,11 +146,14 @@ fn compare(old: &DesiredState, new: &DesiredState, secrets: &SecretFinder) -> Ve
     changes
 }
 
-fn diff(old: &Clause, new: &Clause, secrets: &SecretFinder) -> String {
+/// `copies` masks the values of the Secrets that are sent along.
+fn diff(old: &Clause, new: &Clause, secrets: &SecretFinder, copies: &Mask) -> String {
     let [mut before, mut after] =
         [old, new].map(|clause| serde_json::from_slice::<Value>(clause.manifest.json()).unwrap_or_default());
     if new.key().kind.is_secret() {
         mask::secret([&mut before, &mut after]);
+    } else {
+        copies.versions(&new.key().kind, [&mut before, &mut after], false);
     }
     text_diff([before, after], secrets, 2)
 }

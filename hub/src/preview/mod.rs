@@ -434,7 +434,8 @@ impl Preview {
             }
             Action::Render(mut job) => {
                 job.request.access = self.access_to(job.cluster.as_ref()).await;
-                self.hub.handle(Input::Rendered(fetch_render::render(&self.renderer, *job).await), start);
+                self.hub
+                    .handle(Input::Rendered(fetch_render::render(&self.renderer, *job).await.into()), start);
             }
             Action::Publish(cluster, desired, _) => {
                 let Some(live) = &mut self.live else { return Ok(false) };

@@ -3,6 +3,10 @@
 use anyhow::{Context, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use spokesync_agent::{
+    object::{KnownSecrets, Mask},
+    state::is_confidential,
+};
 use spokesync_api::names::ClusterName;
 use spokesync_hub_core::model::{DeliveryId, OwnerId};
 use spokesync_proto::Clause;
@@ -41,6 +45,14 @@ impl Preview {
         ensure!(!components.is_empty(), "{name} is suspended, so it is not rendered");
         let is_live = self.live.is_some();
         let secrets = view.secrets().finder()?;
+        let renders = || components.iter().flat_map(|(_, render)| render);
+        let clauses =
+            renders().flat_map(|render| render.unit).flat_map(|unit| unit.clauses()).flat_map(with_namesakes);
+        let known = KnownSecrets {
+            secrets: clauses.map(|clause| clause.manifest).filter(|it| it.key.kind.is_secret()).collect(),
+            values: renders().flat_map(|render| render.content_terms().secret_values).collect(),
+        };
+        let agents_mask = Mask::of(&known)?;
         let mut rendering = Rendering::default();
         for (unit, render) in components {
             let (_, component) = unit.as_component().unwrap_or_default();
@@ -57,11 +69,17 @@ impl Preview {
             if let Some(goal) = view.final_revision(unit, cluster).filter(|goal| *goal != render.revision) {
                 note(format!("is shown at version {}, on its way to {goal}", render.revision));
             }
+            let terms = render.content_terms();
             let mut clauses = Vec::from_iter(render.unit.into_iter().flat_map(|unit| unit.clauses()));
             clauses.sort_by_key(|clause| clause.wave());
             for Clause { manifest, .. } in clauses.into_iter().flat_map(with_namesakes) {
                 let mut object = serde_json::from_slice(manifest.json())?;
                 if is_live {
+                    agents_mask.object(
+                        &manifest.key.kind,
+                        &mut object,
+                        is_confidential(&manifest.key, [&terms]),
+                    );
                     mask::one(&mut object, manifest.key.kind.is_secret(), &secrets);
                 }
                 rendering.objects.push(object);

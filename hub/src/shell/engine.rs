@@ -364,7 +364,9 @@ impl Engine {
                     *reader = self.reader(cluster);
                 }
                 let renderer = self.renderer.clone();
-                self.answer(async move { Input::Rendered(fetch_render::render(&renderer, *job).await) });
+                self.answer(
+                    async move { Input::Rendered(fetch_render::render(&renderer, *job).await.into()) },
+                );
             }
             Action::SaveRevision(id, recording) => {
                 let namespace = self.namespace.clone();

@@ -189,12 +189,13 @@ pub struct Rendered {
     pub is_of_its_cluster: bool,
     /// The values from Secrets and encrypted files, which a diff must mask. Only a preview's render has them.
     pub secrets: Secrets,
-    /// This field and the next four are passed on as the fields of the same names in `ContentTerms`.
+    /// This field and the next five are passed on as the fields of the same names in `ContentTerms`.
     pub install_inputs: Option<Digest>,
     pub rendition: Option<wire::Rendition>,
     pub releases: Vec<wire::Release>,
     pub inheritance: Vec<wire::Clause>,
     pub confidential: Vec<String>,
+    pub secret_values: Vec<String>,
     /// All lookups that the `get` stages have asked for, answered or not.
     pub lookups: Vec<Arc<LookupRequest>>,
     /// The title of the stage that waits, and what it waits for. The unit then has only the stages before that one.
@@ -533,7 +534,8 @@ impl Work<'_> {
         };
         rendered.status = block_in_place(|| self.status());
         if let Some(unit) = rendered.unit() {
-            rendered.confidential = block_in_place(|| self.values.secrets.holders(unit))?;
+            (rendered.confidential, rendered.secret_values) =
+                block_in_place(|| self.values.secrets.holders(unit))?;
         }
         if self.renderer.keeps_secrets {
             rendered.secrets = self.values.secrets.clone();

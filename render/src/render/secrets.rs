@@ -6,12 +6,15 @@ use aho_corasick::AhoCorasick;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 use spokesync_proto::Unit;
+use spokesync_runtime::escaped_forms;
 
 /// The length of the shortest secret that is looked for inside other text. Hiding anything shorter would garble that
 /// text, and protect little.
 pub const SHORTEST_SECRET: usize = 4;
 /// The most objects that are listed as confidential one by one.
 const MAX_HOLDERS: usize = 1000;
+/// The most bytes of values that are listed.
+const MAX_HELD_BYTES: usize = 64 * 1024;
 
 #[derive(Clone, Default)]
 pub struct Secrets(BTreeSet<String>);
@@ -26,10 +29,7 @@ impl fmt::Debug for Secrets {
 pub fn spellings(scalar: &Value) -> Vec<String> {
     match scalar {
         Value::String(text) => {
-            let quoted = scalar.to_string();
-            let escaped = &quoted[1..quoted.len() - 1];
-            let as_gos_json = escaped.replace('&', r"\u0026").replace('<', r"\u003c").replace('>', r"\u003e");
-            vec![BASE64_STANDARD.encode(text), escaped.into(), as_gos_json, text.replace('\'', "''")]
+            escaped_forms(text).into_iter().chain([BASE64_STANDARD.encode(text)]).collect()
         }
         Value::Number(number) => {
             // Helm reads each number as a float, and prints a large one with an exponent.
@@ -60,10 +60,11 @@ impl Secrets {
         self.0.extend(other.0.iter().cloned());
     }
 
-    /// The keys of the objects, other than Secrets, that hold one of the values. See `ContentTerms::confidential`.
-    pub(super) fn holders(&self, unit: &Unit) -> anyhow::Result<Vec<String>> {
+    /// The keys of the objects, other than Secrets, that hold one of the values, and the values that they hold. See
+    /// `ContentTerms::confidential` and `ContentTerms::secret_values`.
+    pub(super) fn holders(&self, unit: &Unit) -> anyhow::Result<(Vec<String>, Vec<String>)> {
         if self.0.is_empty() {
-            return Ok(Vec::new());
+            return Ok(Default::default());
         }
         let as_in_json = |secret: &String| {
             let quoted = json!(secret).to_string();
@@ -71,13 +72,25 @@ impl Secrets {
         };
         let finder = AhoCorasick::new(self.0.iter().map(as_in_json))?;
         let mut holders = Vec::new();
+        let mut is_held = vec![false; self.0.len()];
         for clause in unit.clauses().filter(|clause| !clause.key().kind.is_secret()) {
-            let is_in_a_hook = || clause.hooks().any(|hook| finder.is_match(&hook.manifest.json()[..]));
-            if finder.is_match(&clause.manifest.json()[..]) || is_in_a_hook() {
-                holders.push(clause.key().to_string());
+            let mut holds_any = false;
+            for manifest in clause.hooks().map(|hook| hook.manifest).chain([clause.manifest.clone()]) {
+                for found in finder.find_overlapping_iter(&manifest.json()[..]) {
+                    (holds_any, is_held[found.pattern()]) = (true, true);
+                }
             }
+            holders.extend(holds_any.then(|| clause.key().to_string()));
         }
-        Ok(if holders.len() > MAX_HOLDERS { vec!["*".into()] } else { holders })
+        let mut held =
+            Vec::from_iter(self.0.iter().zip(is_held).filter(|(_, is_held)| *is_held).map(|(it, _)| it));
+        // Passwords are short, and must not lose their room to certificates.
+        held.sort_by_key(|value| value.len());
+        let mut room = MAX_HELD_BYTES;
+        let held = held
+            .into_iter()
+            .take_while(|value| room.checked_sub(value.len()).map(|left| room = left).is_some());
+        Ok((if holders.len() > MAX_HOLDERS { vec!["*".into()] } else { holders }, held.cloned().collect()))
     }
 
     pub fn finder(self) -> anyhow::Result<SecretFinder> {

@@ -63,7 +63,11 @@ pub async fn answer(context: &Context<'_>, question: LogQuestion) -> anyhow::Res
     while let Some((source, text)) = texts.next().await {
         let mask = masks.of(context, &question.namespace).await?;
         let item = match text {
-            Ok(text) => Item::Log(LogLines { source, is_one_of_several, text: mask.bytes(text).into() }),
+            Ok(text) => Item::Log(LogLines {
+                source,
+                is_one_of_several,
+                text: mask.bytes(without_colours(&text)).into(),
+            }),
             Err(error) => {
                 Item::Error(format!("cannot read the log of {source}: {}", mask.text(&error.to_string())))
             }
@@ -134,6 +138,20 @@ fn containers_of(pod: &Value, question: &LogQuestion) -> Vec<String> {
     let default = pod["metadata"]["annotations"][DEFAULT_CONTAINER].as_str().or(names("containers").next());
     let given = Some(question.container.as_str()).filter(|name| !name.is_empty());
     given.or(default).map(String::from).into_iter().collect()
+}
+
+/// Drops the sequences that set a colour. One in the middle of a secret value would keep that from being masked.
+fn without_colours(text: &[u8]) -> Vec<u8> {
+    let mut parts = text.split(|byte| *byte == 0x1b);
+    let mut plain = parts.next().unwrap_or_default().to_vec();
+    for part in parts {
+        let codes = part.iter().skip(1).take_while(|byte| byte.is_ascii_digit() || **byte == b';').count();
+        match part.split_at_checked(codes + 2) {
+            Some(([b'[', .., b'm'], rest)) => plain.extend(rest),
+            _ => plain.extend([0x1b].iter().chain(part)),
+        }
+    }
+    plain
 }
 
 /// The log in pieces that end at the end of a line, so that no secret value is cut in two before it is masked.

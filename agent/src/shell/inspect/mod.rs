@@ -14,12 +14,14 @@ use std::{
 
 use anyhow::{Context as _, bail, ensure};
 use futures::StreamExt;
+use k8s_openapi::api::core::v1::Secret;
 use spokesync_proto::{
+    Manifest,
     inspect::MAX_OPEN_QUESTIONS,
     wire::{self, Ceiling, Proposals, Question, item::Item, question::Subject},
 };
 use spokesync_runtime::{
-    ApiError, Kube,
+    ApiError, Kube, Name, ResourceType,
     discovery::{Discovery, discover},
     identity,
 };
@@ -32,7 +34,7 @@ use self::sight::Masks;
 use super::forecast::foresee;
 use crate::{
     link::{Items, SecondLink},
-    object::Difference,
+    object::{Difference, KnownSecrets},
     state::{Agent, Proposal, Prospect},
 };
 
@@ -164,8 +166,29 @@ impl Context<'_> {
         self.discovery().await
     }
 
+    /// The secret values that the proposals bring, and those in the Secrets that they would take over.
+    async fn secrets_of(&self, proposals: &[Proposal]) -> anyhow::Result<KnownSecrets> {
+        let contents = proposals.iter().filter_map(Proposal::content_terms);
+        let values = contents.flat_map(|content| content.secret_values.clone()).collect();
+        let mut secrets = Vec::new();
+        for clause in proposals.iter().flat_map(Proposal::clauses).filter(|it| it.key().kind.is_secret()) {
+            let name = Name::new(&clause.key().namespace, &clause.key().name);
+            let live = match self.shared.own.get(&ResourceType::of::<Secret>(), &name).await {
+                // The Secret's own dry run will say so.
+                Err(error) if error.is_lasting() => None,
+                live => live?,
+            };
+            let live = live.map(|live| live.decode()).transpose()?;
+            secrets
+                .extend(live.map(|live| Manifest::new(clause.key().clone(), "v1", "secrets", live).into()));
+            secrets.push(clause.manifest.clone());
+        }
+        Ok(KnownSecrets { secrets, values })
+    }
+
     async fn dry_run(&self, Proposals { units }: Proposals) -> anyhow::Result<()> {
         let proposals: Vec<_> = units.into_iter().map(Proposal::from_wire).collect::<Result<_, _>>()?;
+        let mut masks = Masks::with(self.secrets_of(&proposals).await?);
         let (outlook, is_suspended) =
             self.glance(move |agent| (agent.outlook(&proposals), agent.is_suspended())).await?;
         if is_suspended {
@@ -173,7 +196,6 @@ impl Context<'_> {
                 .send(Item::Note("it is suspended, so nothing changes until it is resumed".into()))
                 .await;
         }
-        let mut masks = Masks::default();
         let mut prospects = pin!(foresee(&self.shared.own, &self.shared.hub_id, outlook).await);
         while let Some(Prospect { key, effect, note, difference, is_confidential }) = prospects.next().await {
             let mask = masks.of(self, &key.namespace).await?;

@@ -210,10 +210,11 @@ impl Listing<'_> {
         let mask = self.masks.of(self.context, &namespace).await?;
         let mut found = Found { namespace, name, is_deleted, ..Found::default() };
         if self.query.view == View::Table {
+            let kind = key_of(resource, &object.name).kind;
             let cell = |(column, cell): (&Column, Value)| match cell {
                 Value::Null => "<none>".into(),
-                Value::String(text) => mask.cell(&column.name, &text, lineage.is_confidential),
-                other => mask.cell(&column.name, &other.to_string(), lineage.is_confidential),
+                Value::String(text) => mask.cell(&kind, &column.name, &text, lineage.is_confidential),
+                other => mask.cell(&kind, &column.name, &other.to_string(), lineage.is_confidential),
             };
             found.cells = self.columns.iter().zip(object.decode::<Row>()?.cells).map(cell).collect();
         } else {

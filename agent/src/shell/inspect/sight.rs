@@ -9,12 +9,12 @@ use std::{
 use futures::{FutureExt, future::BoxFuture};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::Deserialize;
-use spokesync_proto::{GroupKind, Manifest, ObjectKey, wire::Ceiling};
+use spokesync_proto::{GroupKind, ObjectKey, wire::Ceiling};
 use spokesync_runtime::{Name, RawObject, ResourceType, View};
 use tokio::task::spawn_blocking;
 
 use super::Context;
-use crate::object::Mask;
+use crate::object::{KnownSecrets, Mask};
 
 /// How far owner references are followed. It also ends a circle of them.
 const MAX_DEPTH: usize = 8;
@@ -40,12 +40,16 @@ pub struct Sight<'a> {
 
 /// The mask for each namespace.
 #[derive(Default)]
-pub struct Masks(HashMap<String, KnownMask>);
+pub struct Masks {
+    /// What is masked everywhere, besides what has been delivered.
+    more: KnownSecrets,
+    known: HashMap<String, KnownMask>,
+}
 
 struct KnownMask {
     mask: Arc<Mask>,
-    /// The Secrets that it was made from, and when they were last compared with the delivered ones.
-    secrets: Vec<Arc<Manifest>>,
+    /// What it was made from, and when that was last compared with what is delivered.
+    secrets: KnownSecrets,
     compared: Instant,
 }
 
@@ -163,23 +167,29 @@ impl<'a> Sight<'a> {
 }
 
 impl Masks {
+    pub fn with(more: KnownSecrets) -> Self {
+        Self { more, known: HashMap::new() }
+    }
+
     pub async fn of(&mut self, context: &Context<'_>, namespace: &str) -> anyhow::Result<Arc<Mask>> {
-        if let Some(known) = self.0.get(namespace).filter(|known| known.compared.elapsed() < FRESH) {
+        if let Some(known) = self.known.get(namespace).filter(|known| known.compared.elapsed() < FRESH) {
             return Ok(known.mask.clone());
         }
         let name = namespace.to_owned();
-        let secrets = context.glance(move |agent| agent.secrets_in(&name)).await?;
+        let mut secrets = context.glance(move |agent| agent.secrets_in(&name)).await?;
+        secrets.extend(&self.more);
         // Lists come namespace by namespace, so an older mask is seldom needed again.
-        self.0.retain(|other, known| other == namespace || known.compared.elapsed() < FRESH);
-        let mask = match self.0.get(namespace) {
+        self.known.retain(|other, known| other == namespace || known.compared.elapsed() < FRESH);
+        let mask = match self.known.get(namespace) {
             Some(known) if known.secrets == secrets => known.mask.clone(),
-            _ if secrets.is_empty() => Arc::default(),
+            _ if secrets == KnownSecrets::default() => Arc::default(),
             _ => {
                 let secrets = secrets.clone();
                 spawn_blocking(move || Mask::of(&secrets)).await??.into()
             }
         };
-        self.0.insert(namespace.into(), KnownMask { mask: mask.clone(), secrets, compared: Instant::now() });
+        self.known
+            .insert(namespace.into(), KnownMask { mask: mask.clone(), secrets, compared: Instant::now() });
         Ok(mask)
     }
 }

@@ -229,10 +229,24 @@ fn steps_out(to_prune: &Unit) -> Vec<Step> {
 
 /// Whether the object is a Secret, or one of these contents says that it holds a secret value.
 pub fn is_confidential<'a>(key: &ObjectKey, contents: impl IntoIterator<Item = &'a ContentTerms>) -> bool {
-    let mut listed = contents.into_iter().flat_map(|content| {
-        content.releases.iter().flat_map(|release| &release.confidential).chain(&content.confidential)
-    });
-    key.kind.is_secret() || listed.any(|listed| listed == "*" || *listed == key.to_string())
+    key.kind.is_secret() || is_listed(key, contents.into_iter().flat_map(confidential_in))
+}
+
+fn confidential_in(content: &ContentTerms) -> impl Iterator<Item = &String> {
+    content.releases.iter().flat_map(|release| &release.confidential).chain(&content.confidential)
+}
+
+pub fn is_listed<'a>(key: &ObjectKey, mut listed: impl Iterator<Item = &'a String>) -> bool {
+    listed.any(|listed| listed == "*" || *listed == key.to_string())
+}
+
+/// The value of `ContentTerms::once_confidential` for the terms that follow `earlier`.
+fn once_confidential(earlier: &ContentTerms, terms: &ContentTerms) -> Vec<String> {
+    const MAX_KEYS: usize = 1000;
+    let present = BTreeSet::from_iter(confidential_in(terms));
+    let former = confidential_in(earlier).filter(|key| !present.contains(key));
+    let keys = BTreeSet::from_iter(former.chain(&earlier.once_confidential).cloned());
+    if keys.len() > MAX_KEYS { vec!["*".into()] } else { keys.into_iter().collect() }
 }
 
 /// The release that a clause belongs to, under these terms.
@@ -644,9 +658,18 @@ pub fn succeed(earlier: Option<ContentTerms>, mut terms: ContentTerms) -> Conten
     let earlier = earlier.unwrap_or_default();
     let inputs = |terms: &ContentTerms| terms.rendition.as_ref().map(|rendition| rendition.inputs.clone());
     if terms.rendition.is_some() && inputs(&terms) == inputs(&earlier) && terms.releases.is_empty() {
-        let ContentTerms { releases, inheritance, confidential, .. } = earlier;
-        return ContentTerms { releases, inheritance, confidential, ..terms };
+        let ContentTerms { releases, inheritance, confidential, secret_values, once_confidential, .. } =
+            earlier;
+        return ContentTerms {
+            releases,
+            inheritance,
+            confidential,
+            secret_values,
+            once_confidential,
+            ..terms
+        };
     }
+    terms.once_confidential = once_confidential(&earlier, &terms);
     // The records are copied, because a slice would keep the whole frame alive.
     for release in &mut terms.releases {
         release.record = Bytes::copy_from_slice(&release.record);

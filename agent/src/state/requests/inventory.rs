@@ -1,10 +1,8 @@
 //! What the agent can tell from memory to someone who looks into the cluster. Nothing here changes any state.
 
-use std::sync::Arc;
-
 use spokesync_api::Reason;
 use spokesync_proto::{
-    Clause, GroupKind, Manifest, ObjectKey, UnitId,
+    Clause, GroupKind, ObjectKey, UnitId,
     wire::{
         Node,
         node::{Health, Standing},
@@ -12,8 +10,14 @@ use spokesync_proto::{
 };
 
 use crate::{
-    object::{Live, Origin},
-    state::{Agent, model::tracked::ObjectState},
+    object::{KnownSecrets, Live, Origin},
+    state::{
+        Agent,
+        model::{
+            run::{Run, is_listed},
+            tracked::ObjectState,
+        },
+    },
 };
 
 /// One of an owner's objects.
@@ -53,20 +57,33 @@ impl Agent {
             None => tracked.is_wanted(),
         });
         if is_ours {
-            return Some(self.is_confidential(key));
+            let units = self.objects.get(key).into_iter().flat_map(|tracked| tracked.offers.keys());
+            let contents = units.filter_map(|id| self.runs.all.get(id)?.content_terms());
+            let was_confidential = is_listed(key, contents.flat_map(|content| &content.once_confidential));
+            return Some(was_confidential || self.is_confidential(key));
         }
         // The terms that said whether it holds a secret have gone with its unit.
         self.remains.is_left_in_place(key).then_some(true)
     }
 
-    /// The Secrets that units want in this namespace.
-    pub fn secrets_in(&self, namespace: &str) -> Vec<Arc<Manifest>> {
+    /// The Secrets that units want in this namespace, and the secret values of the units that have objects there.
+    pub fn secrets_in(&self, namespace: &str) -> KnownSecrets {
         let first = GroupKind::new("", "Secret").object(namespace, "");
         let secrets = self.objects.range(&first..);
         let secrets =
             secrets.take_while(|(key, _)| key.kind == first.kind && key.namespace == first.namespace);
         let offers = secrets.flat_map(|(_, tracked)| tracked.offers.values());
-        offers.map(|offer| offer.clause.manifest.clone()).collect()
+        let secrets = offers.map(|offer| offer.clause.manifest.clone()).collect();
+        let is_there = |(id, _): &(&UnitId, &Run)| {
+            let content = self.receiver.units().get(*id).and_then(|unit| unit.content.as_ref());
+            content
+                .is_some_and(|content| content.clauses().any(|clause| *clause.key().namespace == *namespace))
+        };
+        let has_values =
+            |(_, run): &(_, &Run)| run.content_terms().is_some_and(|it| !it.secret_values.is_empty());
+        let runs = self.runs.all.iter().filter(has_values).filter(is_there);
+        let values = runs.filter_map(|(_, run)| run.content_terms()).flat_map(|it| it.secret_values.clone());
+        KnownSecrets { secrets, values: values.collect() }
     }
 
     pub fn is_suspended(&self) -> bool {
@@ -114,7 +131,8 @@ impl Agent {
         let tracked = self.objects.get(key).filter(|tracked| tracked.offers.contains_key(id));
         let live = tracked.and_then(|tracked| tracked.live.as_ref());
         let standing = match live.map(|live| live.origin) {
-            _ if clause.is_hook() => Standing::Hook,
+            // Helm's record of a release is handled as a hook, but is none of the chart's.
+            _ if clause.is_hook() && !key.name.starts_with("sh.helm.release.") => Standing::Hook,
             Some(Origin::Foreign) => Standing::Foreign,
             Some(Origin::Adopted) => Standing::Adopted,
             Some(Origin::Created) | None => Standing::Delivered,

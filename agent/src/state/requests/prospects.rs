@@ -1,13 +1,18 @@
 //! What the agent would do if it were sent other units. It decides by the same rules as for a real write, and changes
 //! no state. The shell reads each object, and makes the dry runs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use serde_json::Value;
 
 use spokesync_proto::{
     Clause, GroupKind, ObjectKey, Unit, UnitId,
     wire::{Terms, prospect::Effect, terms::Drift},
 };
-use spokesync_runtime::{Identity, RawObject, ResourceType};
+use spokesync_runtime::{ApiError, Identity, RawObject, ResourceType};
 
 use crate::{
     object::{Hook, Origin, Removal, Retention, scale_target},
@@ -42,8 +47,11 @@ pub struct Candidate {
     pub identity: Identity,
     pub is_confidential: bool,
     pub is_scalable: bool,
-    /// Some unit has the CRD of the object's kind.
-    pub has_its_crd_coming: bool,
+    /// The CRD of the object's kind has yet to be written as some unit wants it.
+    has_its_crd_coming: bool,
+    /// The proposed objects that do not exist yet. The API server may refuse this object for want of one.
+    newcomers: Arc<[ObjectKey]>,
+    exists: bool,
     tracked: Tracked,
     /// The proposed units that offer the object.
     proposers: Vec<UnitId>,
@@ -65,7 +73,7 @@ pub enum Verdict {
 /// the plural of a kind that another component brings.
 fn kind_defined_by(clause: &Clause) -> Option<GroupKind> {
     let json = clause.key().kind.is_crd().then(|| clause.manifest.json())?;
-    let spec = serde_json::from_slice::<serde_json::Value>(json).ok()?["spec"].take();
+    let spec = serde_json::from_slice::<Value>(json).ok()?["spec"].take();
     Some(GroupKind::new(spec["group"].as_str()?, spec["names"]["kind"].as_str()?))
 }
 
@@ -103,8 +111,12 @@ impl Agent {
         let proposed = BTreeSet::from_iter(proposals.iter().map(|proposal| &proposal.unit));
         let clauses = proposals.iter().flat_map(Proposal::clauses);
         let scaled = BTreeSet::from_iter(clauses.filter_map(|it| scale_target(it.key(), it.manifest.json())));
-        let defined =
-            BTreeSet::from_iter(proposals.iter().flat_map(Proposal::clauses).filter_map(kind_defined_by));
+        let changed =
+            || proposals.iter().flat_map(Proposal::clauses).filter(|clause| !self.has_applied(clause));
+        let defined = BTreeSet::from_iter(changed().filter_map(kind_defined_by));
+        let newcomers =
+            Arc::<[_]>::from_iter(changed().map(Clause::key).filter(|key| self.live(key).is_none()).cloned());
+        outlook.known.extend(changed().flat_map(|clause| self.reload_prospects(clause)));
         for (key, dropper) in affected {
             let offering = offerers.get(&key).map_or(&[][..], Vec::as_slice);
             let tracked = self.supposing(&key, &proposed, offering);
@@ -113,13 +125,36 @@ impl Agent {
                 continue;
             }
             let Some(mut candidate) = self.candidate(key, tracked, offering) else { continue };
+            let crd = crd_of(&candidate.resource);
             candidate.has_its_crd_coming =
-                defined.contains(&candidate.key.kind) || self.is_wanted(&crd_of(&candidate.resource));
+                defined.contains(&candidate.key.kind) || self.is_wanted(&crd) && self.live(&crd).is_none();
+            candidate.newcomers = newcomers.clone();
             candidate.is_to_be_scaled =
                 scaled.contains(&candidate.key) || self.is_to_be_scaled(&candidate.key);
             outlook.candidates.push(candidate);
         }
         outlook
+    }
+
+    fn has_applied(&self, clause: &Clause) -> bool {
+        self.live(clause.key()).is_some_and(|live| live.stamp == Some(clause.manifest.digest()))
+    }
+
+    /// The workloads whose pods would restart, if the clause changes a ConfigMap or a Secret that they reload.
+    fn reload_prospects(&self, clause: &Clause) -> Vec<Prospect> {
+        let key = clause.key();
+        let users = BTreeSet::from_iter(self.reloads.users(key));
+        let data_of = |clause: &Clause| {
+            let mut object: Value = serde_json::from_slice(clause.manifest.json()).unwrap_or_default();
+            ["data", "binaryData", "stringData"].map(|field| object.get_mut(field).map(Value::take))
+        };
+        let present = self.objects.get(key).and_then(Tracked::choice);
+        if users.is_empty() || present.is_some_and(|offer| data_of(&offer.clause) == data_of(clause)) {
+            return Vec::new();
+        }
+        let restart =
+            |user| Prospect::new(user, Effect::Change, format!("its pods would restart, as {key} changes"));
+        users.iter().map(restart).collect()
     }
 
     /// The objects that a unit wants now, or has dropped and not yet removed.
@@ -177,6 +212,8 @@ impl Agent {
                 || is_confidential(&key, offering.iter().filter_map(|proposal| proposal.content_terms())),
             is_scalable: offer.options.is_scalable,
             has_its_crd_coming: false,
+            newcomers: Arc::default(),
+            exists: self.live(&key).is_some(),
             is_to_be_scaled: false,
             repairs_drift: mode == Drift::Correct && !offer.options.tolerates_drift,
             proposers: offering.iter().filter(|it| !it.is_background).map(|it| it.unit.clone()).collect(),
@@ -231,6 +268,25 @@ impl Agent {
 }
 
 impl Candidate {
+    /// The prospect for an object that the API server refuses only for want of something that comes with it.
+    pub fn excuse(&self, error: &ApiError) -> Option<Prospect> {
+        let message = error.to_string().to_lowercase();
+        let is_missed = |key: &&ObjectKey| {
+            let (kind, name) = (key.kind.kind().to_lowercase(), &key.name);
+            let is_not_found = message.contains(&kind) && message.contains(&format!("\"{name}\" not found"));
+            **key != self.key && (is_not_found || message.contains(&format!("no {kind} with name {name} ")))
+        };
+        let note = match self.newcomers.iter().find(is_missed) {
+            Some(key) => format!("not checked, as it needs {key}, which does not exist yet"),
+            None if self.has_its_crd_coming && error.code() != Some(403) && error.status().is_some() => {
+                "not checked, as its CRD has yet to be applied".into()
+            }
+            None => return None,
+        };
+        let exists = self.exists || self.tracked.live.is_some();
+        Some(Prospect::new(&self.key, if exists { Effect::Change } else { Effect::Create }, note))
+    }
+
     /// Decides what would be done, given the object as it is now.
     pub fn decide(&mut self, object: Option<&RawObject>, is_autoscaled: bool, hub_id: &str) -> Verdict {
         self.tracked.live = object.map(|object| self.tracked.read(&self.key, object, hub_id));

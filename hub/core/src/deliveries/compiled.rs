@@ -361,6 +361,8 @@ impl CompiledDelivery {
             releases: rendered.releases.clone(),
             inheritance: rendered.inheritance.clone(),
             confidential: rendered.confidential.clone(),
+            secret_values: rendered.secret_values.clone(),
+            once_confidential: Vec::new(),
             install_inputs: rendered.install_inputs.map(Digest::to_wire).unwrap_or_default(),
             partial: rendered.wait.is_some(),
         }

@@ -40,7 +40,7 @@ impl Rig {
     /// Finishes the latest pending render with this result. Returns whether a render was pending.
     fn finish_render(&mut self, result: Result<Rendered, Failure>) -> bool {
         let Some(job) = self.renders.pop() else { return false };
-        self.feed(Input::Rendered(RenderDone { delivery: job.delivery, id: job.id, result }));
+        self.feed(Input::Rendered(RenderDone { delivery: job.delivery, id: job.id, result }.into()));
         true
     }
 

@@ -42,9 +42,13 @@ pub struct BlindSpot {
 }
 
 impl PreviewRender<'_> {
+    pub fn content_terms(&self) -> ContentTerms {
+        self.directive(Terms::default()).terms.and_then(|terms| terms.content.clone()).unwrap_or_default()
+    }
+
     /// The statement that sets the render, with those of its terms that say what is done to its objects.
     fn directive(&self, terms: Terms) -> Directive {
-        let Rendered { releases, inheritance, confidential, .. } = self.rendered;
+        let Rendered { releases, inheritance, confidential, secret_values, .. } = self.rendered;
         let content = ContentTerms {
             partial: self.unread.is_some(),
             releases: releases
@@ -53,6 +57,7 @@ impl PreviewRender<'_> {
                 .collect(),
             inheritance: inheritance.clone(),
             confidential: confidential.clone(),
+            secret_values: secret_values.clone(),
             ..ContentTerms::default()
         };
         let directive =

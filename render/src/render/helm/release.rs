@@ -411,6 +411,12 @@ impl Releaser<'_> {
         record.retained.extend(self.runner.made_only_if_missing(dropped, turn, &self.lens).await);
         let generated = trace.calls.iter().map(|call| &self.runner.pool.values[call.value]);
         secrets.extend(generated.filter(|value| !value.is_of_one_revision).map(Generated::texts));
+        for texts in &mut secrets {
+            *texts =
+                Vec::from_iter(BTreeSet::from_iter(texts.iter().flat_map(|text| {
+                    spokesync_runtime::escaped_forms(text).into_iter().chain([text.clone()])
+                })));
+        }
         let confidential = block_in_place(|| output.holders(&secrets));
         record.fleeting = output.fleeting();
         let expiry = output.expiry(&self.runner.stage.values);

@@ -57,6 +57,7 @@ fn a_live_diff_foretells_a_takeover_as_it_then_happens_and_writes_nothing() {
         "[west] gain ConfigMap/NS/a, gain Deployment.apps/NS/web",
     ];
     assert_eq!(effects(&s, &forecast), wanted, "{forecast:#}");
+    assert!(forecast["groups"][1].to_string().contains(&s.hub.fill("Namespace/NS")), "{forecast:#}");
     let text = s.say("diff -f d.yaml --live --cluster east").out;
     assert!(
         text.contains("-  replicas: 3\n    +  replicas: 1\n") && text.contains("it overwrites what kubectl"),
@@ -149,6 +150,58 @@ fn an_object_whose_crd_comes_with_another_component_is_not_taken_as_refused() {
     let forecast = s.say("diff -f d.yaml --live -o json").json();
     let wanted = "[east,west] gain CustomResourceDefinition.apiextensions.k8s.io/policies.NS.test, gain Policy.NS.test/NS/p";
     assert_eq!(effects(&s, &forecast), [wanted], "{forecast:#}");
+}
+
+#[test]
+fn what_needs_another_part_of_the_change_is_not_taken_as_refused_and_a_reload_is_foretold() {
+    let s = Scenario::start();
+    let crd = |fields: &str| {
+        format!(
+            "{{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {{name: gadgets.NS.test}},
+              spec: {{group: NS.test, scope: Namespaced, names: {{kind: Gadget, plural: gadgets}}, versions: [{{name: v1, served: true,
+              storage: true, schema: {{openAPIV3Schema: {{type: object, properties: {{{fields}}}}}}}}}]}}}}\n"
+        )
+    };
+    let gadget =
+        |fields: &str| format!("{{apiVersion: NS.test/v1, kind: Gadget, metadata: {{name: g}}, {fields}}}\n");
+    let web =
+        deployment("web", "").replace("name: side,", "name: side, envFrom: [{configMapRef: {name: a}}],");
+    let propose = |objects: &[&str]| {
+        s.propose(&component("c", &inline(objects), "wait: false"), "reloadOnConfigChange: true")
+    };
+    s.hub.apply(&propose(&[&crd("a: {type: string}"), &gadget("a: x"), &web, &config_map("a", "one")]));
+    s.expect_compliant("d");
+    let account = "{apiVersion: v1, kind: ServiceAccount, metadata: {name: runner}}\n";
+    let class = "{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: NS}, value: 1}\n";
+    let pod = |name: &str, more: &str| {
+        format!(
+            "{{apiVersion: v1, kind: Pod, metadata: {{name: {name}}}, spec: {{containers: [{{name: c, image: i}}], {more}}}}}\n"
+        )
+    };
+    s.east.kubectl("-n NS create serviceaccount default");
+    propose(&[
+        &crd("a: {type: string}, b: {type: string}"),
+        &gadget("b: x"),
+        &web,
+        &config_map("a", "two"),
+        account,
+        class,
+        &pod("one", "serviceAccountName: runner"),
+        &pod("two", "priorityClassName: NS"),
+        &pod("lost", "serviceAccountName: nobody"),
+    ]);
+    let text = s.say("diff -f d.yaml --live --cluster east").out.replace(&s.hub.namespace, "NS");
+    for words in [
+        "REFUSE Pod/NS/lost",
+        "change Deployment.apps/NS/web (its pods would restart, as ConfigMap/NS/a changes)",
+        "change Gadget.NS.test/NS/g (not checked, as its CRD",
+        "gain   Pod/NS/one (not checked, as it needs ServiceAccount/NS/runner",
+        "gain   Pod/NS/two (not checked, as it needs PriorityClass",
+    ] {
+        assert!(text.contains(words), "{words}: {text}");
+    }
+    s.propose(&component("c", &maps("a", "two"), ""), "dryRun: true");
+    assert!(s.say("diff -f d.yaml --live").err.contains("Delivery d has dryRun"));
 }
 
 #[test]

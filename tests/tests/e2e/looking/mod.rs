@@ -152,8 +152,9 @@ fn serve_logs(s: &Scenario) -> LogServer<'static> {
     LogServer::start(s.east.api, |asked: &str, log: &mut dyn Write| {
         writeln!(
             log,
-            "asked for {}\n\x1b[31mlogin\x1b[0m with {PASSWORD}\x1b[2J",
-            asked.split_once('/').unwrap().1
+            "asked for {}\n\x1b[31mlogin\x1b[0m with {}\x1b[2J",
+            asked.split_once('/').unwrap().1,
+            PASSWORD.replace('-', "\x1b[1m-")
         )?;
         for tick in (0..3000).take_while(|_| asked.contains("follow=true")) {
             writeln!(log, "tick {tick}")?;

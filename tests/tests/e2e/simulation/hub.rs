@@ -330,7 +330,7 @@ impl Side {
             }
             Action::Render(job) => {
                 let result = block_on(RENDERER.render(&job.request));
-                vec![Input::Rendered(RenderDone { delivery: job.delivery, id: job.id, result })]
+                vec![Input::Rendered(RenderDone { delivery: job.delivery, id: job.id, result }.into())]
             }
             Action::SaveRevision(id, recording) => {
                 let metadata = json!({

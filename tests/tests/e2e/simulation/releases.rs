@@ -169,7 +169,7 @@ impl World {
                 }
             }
         });
-        Input::Rendered(RenderDone { delivery, id, result })
+        Input::Rendered(RenderDone { delivery, id, result }.into())
     }
 
     fn read(&mut self, index: usize, read: Read) -> Option<reading::Result> {
