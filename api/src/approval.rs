@@ -45,9 +45,19 @@ pub struct ApprovalSpec {
     /// The name of the step.
     #[schemars(length(max = 63))]
     pub step: String,
-    /// The user name of whoever creates the Approval. The API server refuses any other.
+    /// The user name of whoever creates the Approval. The API server refuses any other, unless the hub itself relays an
+    /// approval from its console.
     #[schemars(length(max = 1024))]
     pub approver: String,
+}
+
+impl ApprovalSpec {
+    /// The Approval to create, which gets a name that starts with its owner's.
+    pub fn into_object(self) -> Approval {
+        let prefix = format!("{:.40}", self.owner.name).trim_end_matches(['.', '-']).to_owned() + "-";
+        let metadata = kube::core::ObjectMeta { generate_name: Some(prefix), ..Default::default() };
+        Approval { metadata, spec: self, status: None }
+    }
 }
 
 /// What the hub has made of the Approval.

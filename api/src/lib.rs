@@ -23,9 +23,11 @@ mod reason;
 mod report;
 mod rollout;
 mod selector;
+mod sign_in;
 mod source;
 mod stage;
 mod status;
+mod steer;
 mod tenant;
 mod transform;
 
@@ -52,9 +54,11 @@ pub use reason::*;
 pub use report::*;
 pub use rollout::*;
 pub use selector::*;
+pub use sign_in::*;
 pub use source::*;
 pub use stage::*;
 pub use status::*;
+pub use steer::*;
 pub use tenant::*;
 pub use transform::*;
 
@@ -81,7 +85,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         schema.required = None;
     }
     crds.extend([Source::crd(), Package::crd(), Delivery::crd(), Facade::crd(), TenantGrant::crd()]);
-    crds.extend([Notifier::crd(), Approval::crd()]);
+    crds.extend([Notifier::crd(), Approval::crd(), SignIn::crd()]);
     crds.extend([Inspection::crd(), LogInspection::crd(), ChangeInspection::crd()]);
     crds
 }

@@ -110,6 +110,8 @@ pub mod annotation {
     /// On a policy, a Delivery or an instance: a new value asks for an undo. It is JSON with any text in `at`, and
     /// optionally the number of a revision in `to`.
     pub const UNDO: &str = "spokesync.io/undo";
+    /// On an Approval that its creator makes for another user: `console`.
+    pub const RELAYED_BY: &str = "spokesync.io/relayed-by";
     /// On a Secret that holds a revision: the revision's owner.
     pub const OWNER: &str = "spokesync.io/owner";
     /// On a Delivery or an instance: a later time than before makes its charts generate all their passwords, keys and

@@ -1,11 +1,7 @@
 use std::io::{Write, stdin, stdout};
 
 use anyhow::{Context, ensure};
-use serde_json::json;
-use spokesync_api::{
-    HeldDeletions, WorkloadCluster,
-    names::{ClusterName, annotation},
-};
+use spokesync_api::{HeldDeletions, Steer, WorkloadCluster, names::ClusterName};
 use spokesync_hub::Preview;
 use spokesync_hub_core::view::View;
 use spokesync_proto::UnitId;
@@ -77,7 +73,7 @@ impl Confirm {
             );
         }
         for (name, held) in &sets {
-            let patch = Patch::Merge(json!({"metadata": {"annotations": {annotation::CONFIRM: held.id}}}));
+            let patch = Patch::Merge(Steer::Confirm(held.id.clone()).patch());
             let result = kube.patch(&ResourceType::of::<WorkloadCluster>(), &Name::global(name), patch).await;
             result.with_context(|| format!("cannot confirm {name}, nor any cluster after it"))?;
         }

@@ -8,6 +8,7 @@ mod ca;
 mod chart;
 mod clusters;
 mod confirm;
+mod console;
 mod delivery;
 mod diff;
 mod explain;
@@ -20,6 +21,7 @@ mod names;
 mod output;
 mod owner;
 mod render;
+mod requests;
 mod rollout;
 mod status;
 mod store_keys;
@@ -48,6 +50,8 @@ struct Cli {
 enum Command {
     /// Show the fleet on one screen, problems first
     Status(status::Status),
+    /// Print a link that signs you in to the web console, once
+    Console(console::Console),
     /// List the clusters
     Clusters(clusters::Clusters),
     /// Say where an object goes and why, or why not
@@ -150,6 +154,7 @@ impl Cli {
             Command::Import(import) => return import.run(kube).await,
             Command::Bootstrap(bootstrap) => bootstrap.run(kube).await,
             Command::Status(status) => status.run(kube, namespaces).await,
+            Command::Console(console) => console.run(kube, namespaces).await,
             Command::Clusters(clusters) => clusters.run(kube, namespaces).await,
             Command::Explain(explain) => explain.run(kube, namespaces).await,
             Command::Render(render) => render.run(kube, namespaces).await,

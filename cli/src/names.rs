@@ -50,6 +50,16 @@ pub struct Namespaces {
     pub hub: String,
 }
 
+impl Namespaces {
+    /// The namespaces in which the user may have a right to ask something of the hub, the widest first.
+    pub fn homes<'a>(&'a self, kube: &'a Kube) -> Vec<&'a str> {
+        [Some(&*self.hub), self.object.as_deref(), Some(kube.default_namespace())]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+}
+
 /// An object as the user names it: `KIND/NAME`.
 #[derive(Clone)]
 pub struct Reference {

@@ -5,9 +5,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
-use serde_json::{Value, json};
 use spokesync_api::{
-    Binding, Condition, Reason, RolloutState, RolloutStatus, StepProgress, names::annotation,
+    Binding, Condition, Reason, RolloutState, RolloutStatus, Steer, StepProgress, names::annotation,
 };
 use spokesync_hub_core::model::OwnerId;
 use spokesync_runtime::{Kube, KubeArgs, Patch, ResourceType};
@@ -95,19 +94,17 @@ struct Found {
 
 impl Command {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<()> {
-        let pause = |paused: Value| json!({"spec": {"rollout": {"paused": paused}}});
-        let retry = json!({"metadata": {"annotations": {annotation::RECONCILE_AT: Timestamp::now()}}});
         let is_a_retry = matches!(self, Self::Retry(_));
-        let (target, patch, done) = match self {
+        let (target, steer, done) = match self {
             Self::Approve(approve) => return approve.run(args, namespaces).await,
             Self::Undo(undo) => return undo.run(args, namespaces).await,
             Self::Status(status) => {
                 let found = status.target.find(args, namespaces).await?;
                 return status.run(found, &namespaces.hub).await;
             }
-            Self::Pause(target) => (target, pause(true.into()), "Paused"),
-            Self::Resume(target) => (target, pause(Value::Null), "Resumed"),
-            Self::Retry(target) => (target, retry, "Retrying"),
+            Self::Pause(target) => (target, Steer::Pause(true), "Paused"),
+            Self::Resume(target) => (target, Steer::Pause(false), "Resumed"),
+            Self::Retry(target) => (target, Steer::Reconcile(Timestamp::now().to_string()), "Retrying"),
         };
         let Found { kube, owner: Owner { resource, name, .. }, object } =
             &target.find(args, namespaces).await?;
@@ -120,7 +117,7 @@ impl Command {
                 "an instance's rollout is paused in its Facade, by spec.delivery.rollout.paused"
             );
         }
-        kube.patch(resource, name, Patch::Merge(patch))
+        kube.patch(resource, name, Patch::Merge(steer.patch()))
             .await
             .with_context(|| format!("cannot change {}", name.name))?;
         eprintln!("{done} the rollout of {} {}.", resource.kind, name.name);

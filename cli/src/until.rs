@@ -13,24 +13,9 @@ use tokio::{sync::mpsc, time::sleep};
 pub const UNREPORTED: &str =
     "the hub has not reported on it as it is now; see whether it runs, with `spokesync status`";
 
-/// How long the hub may take to answer an Approval or an Inspection.
-const PATIENCE: Duration = Duration::from_secs(45);
-
 #[derive(Deserialize)]
 pub struct WithStatus<S> {
     pub status: Option<S>,
-}
-
-/// Waits for the status by which the hub answers an Approval or an Inspection.
-pub async fn answer_to<S: DeserializeOwned>(
-    kube: &Kube,
-    resource: &ResourceType,
-    name: &Name,
-) -> anyhow::Result<S> {
-    let answer = async |WithStatus { status }| {
-        Ok(status.ok_or("the hub has not answered; see whether it runs, with `spokesync status`".into()))
-    };
-    until(kube, (resource, name), None, PATIENCE, answer).await
 }
 
 /// Calls `check` with each state of the object until it returns a result. Until then, `check` returns a message that

@@ -26,9 +26,10 @@ use tokio::{
 
 use crate::{
     built_in::BuiltInAgent,
+    console::{self, Console},
     inspect::Relay,
     join::{Authority, Keeper, Registrar},
-    link,
+    link::{self, standby},
     metrics::{self, METRICS},
     preview::Previewer,
     shell::{self, Engine, EngineHandle},
@@ -36,7 +37,7 @@ use crate::{
 };
 
 /// Keeps a fleet of Kubernetes clusters in step with the BindingPolicies of one API server.
-#[derive(Debug, clap::Parser)]
+#[derive(clap::Parser)]
 #[command(name = "spokesync-hub", version)]
 pub struct Options {
     /// Where agents connect
@@ -81,6 +82,8 @@ pub struct Options {
     packaging: Packaging,
     #[command(flatten)]
     kube: KubeArgs,
+    #[command(flatten)]
+    console: console::Options,
 }
 
 fn advertised(text: &str) -> Result<(IpAddr, Option<u16>), AddrParseError> {
@@ -104,8 +107,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let kube = options.kube.connect().await?;
     let listener = daemon::listen(options.listen, "--listen")?;
     let address = own_address(&options, &kube, listener.local_addr()?).await;
-    let seat = link::standby::seat(listener.local_addr()?, address).unwrap_or_else(|_| random_hex());
-    let candidate = link::standby::candidate(&candidate_name(&seat), address);
+    let console = console::Site::open(&options.console, address.ip())?;
+    let seat = standby::seat(listener.local_addr()?, address).unwrap_or_else(|_| random_hex());
+    let candidate =
+        standby::candidate(&candidate_name(&seat), address, console.as_ref().map(|it| it.address));
     let mut election = Election::new(&kube, Name::new(&options.kube.namespace, HUB_LEASE), candidate);
 
     let readiness = Readiness::default();
@@ -118,7 +123,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         }
     };
     let webhooks = serve_webhooks(kube.clone(), options.webhook_listen);
-    let process = Process { options: &options, kube, listener, address, seat, engine };
+    let process = Process { options: &options, kube, listener, address, console, seat, engine };
     let result = tokio::select! {
         () = termination => Ok(()),
         result = daemon::serve_probes(options.metrics_listen, readiness.clone(), readings) => result,
@@ -162,6 +167,7 @@ struct Process<'a> {
     kube: Kube,
     listener: TcpListener,
     address: SocketAddr,
+    console: Option<console::Site>,
     seat: String,
     /// The engine of this process's latest term as the leader. The engine answers only while that term lasts.
     engine: watch::Sender<Option<EngineHandle>>,
@@ -177,9 +183,14 @@ impl Process<'_> {
         readiness.set_ready();
         loop {
             let leader = election.leader();
+            let forward_console = async {
+                let Some(site) = &self.console else { return std::future::pending().await };
+                standby::forward(&site.listener, site.address, leader.clone(), standby::console_of).await
+            };
             let term = tokio::select! {
                 term = election.win() => term,
-                never = link::standby::forward(&self.listener, self.address, leader) => match never {},
+                never = standby::forward(&self.listener, self.address, leader.clone(), standby::link_of) => match never {},
+                never = forward_console => match never {},
             };
             METRICS.leading.set(1);
             // Dropping `lead` stops every write, and ends every stream.
@@ -202,6 +213,7 @@ impl Process<'_> {
         let settings = Settings {
             namespace: namespace.clone(),
             address: self.address.to_string(),
+            console_url: self.console.as_ref().map(|site| site.url.clone()),
             hub_id: authority.hub_id().into(),
             cluster_uid: cluster_uid.clone(),
             installation: shell::installation(&kube).await?,
@@ -219,7 +231,12 @@ impl Process<'_> {
         let keeper = Keeper::new(authority, self.options.cert_lifetime)?;
         let (engine, handle) = Engine::new(kube.clone(), settings.clone(), keeper.authority.subscribe());
         let relay = Arc::new(Relay::new(handle.clone()));
-        let previewer = Previewer::new(kube.clone(), settings, relay.clone()).into();
+        let previewer = Arc::new(Previewer::new(kube.clone(), settings, relay.clone()));
+        let parts = (keeper.authority.subscribe(), relay.clone(), previewer.clone());
+        let console = async {
+            let Some(site) = &self.console else { return std::future::pending().await };
+            Console::serve(site, &kube, namespace, parts).await
+        };
         self.engine.send_replace(Some(handle.clone()));
         let registrar = Registrar {
             kube: kube.clone(),
@@ -258,6 +275,7 @@ impl Process<'_> {
         tokio::select! {
             result = engine.run() => result,
             result = link => result,
+            result = console => result,
             never = agent.keep_running() => match never {},
             Err(error) = keeper.run(&kube, namespace) => Err(error),
         }

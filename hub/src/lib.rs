@@ -2,11 +2,12 @@
 //!
 //! `shell` feeds the core from the API server and carries out what it decides. `link` serves agents, and `join` gives
 //! them their certificates. `inspect` relays questions to clusters, and `preview` works out what a change would do.
-//! `webhook` receives pushes, and `built_in` runs the agent for the hub's own API server. This crate is internal to
-//! spokesync.
+//! `console` serves the web console, `webhook` receives pushes, and `built_in` runs the agent for the hub's own API
+//! server. This crate is internal to spokesync.
 
 mod built_in;
 pub mod charts;
+pub mod console;
 mod daemon;
 mod inspect;
 pub mod join;
@@ -17,6 +18,7 @@ mod shell;
 mod webhook;
 
 pub use daemon::{Options, run};
+pub use inspect::{EventRow, Node, events_about};
 pub use preview::Preview;
 pub use shell::install;
 pub use spokesync_render::render::{EXPAND_TEMPLATES, expand_templates};

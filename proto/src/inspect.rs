@@ -30,6 +30,20 @@ impl Question {
         }
     }
 
+    /// What a log calls the question.
+    pub fn summary(&self) -> String {
+        match &self.subject {
+            Some(Subject::Objects(it)) => {
+                format!("get {} {} -n {}", it.types.join(","), it.names.join(" "), it.namespace)
+            }
+            Some(Subject::Logs(it)) => format!("logs {}/{} -n {}", it.r#type, it.name, it.namespace),
+            Some(Subject::Tree(owner) | Subject::Runs(owner)) => format!("about {owner}"),
+            Some(Subject::DryRun(_)) => "dry run".into(),
+            Some(Subject::Removals(_)) => "held deletions".into(),
+            None => String::new(),
+        }
+    }
+
     pub fn time_limit(&self) -> Duration {
         if self.follows() { LONGEST_FOLLOW } else { LONGEST_READ }
     }

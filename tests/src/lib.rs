@@ -4,6 +4,7 @@
 
 mod api;
 pub mod bench;
+mod browser;
 pub mod chaos;
 mod daemon;
 pub mod demo;
@@ -25,6 +26,7 @@ use std::{
 };
 
 pub use api::{Api, matches};
+pub use browser::Browser;
 pub use daemon::Daemon;
 pub use fleet::Fleet;
 pub use git::Repository;

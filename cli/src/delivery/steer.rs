@@ -6,7 +6,7 @@ use anyhow::{Context, bail, ensure};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::json;
-use spokesync_api::{Condition, Delivery, Reason, Source, WorkloadCluster, names::annotation};
+use spokesync_api::{Condition, Delivery, Reason, Source, Steer, WorkloadCluster, names::annotation};
 use spokesync_runtime::{KubeArgs, Patch, ResourceType};
 
 use super::{delivery_id, ensure_status, readiness};
@@ -56,12 +56,12 @@ impl Reconcile {
         );
         let name = &object.name;
         let request = Timestamp::now().to_string();
-        let mut annotations = json!({annotation::RECONCILE_AT: request});
+        let mut patch = Steer::Reconcile(request.clone()).patch();
         if self.regenerate {
             ensure!(resource.kind != "Source", "a Source generates nothing; name a Delivery or an instance");
-            annotations[annotation::REGENERATE_AT] = json!(request);
+            patch["metadata"]["annotations"][annotation::REGENERATE_AT] = json!(request);
         }
-        let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}}));
+        let patch = Patch::Merge(patch);
         kube.patch(&resource, name, patch).await.with_context(|| format!("cannot annotate {}", name.name))?;
         ensure_status(&kube, &resource)
             .await
@@ -118,7 +118,7 @@ impl Suspension {
         ensure!(kinds.contains(&resource), "only a Source, a Delivery or a WorkloadCluster can be suspended");
         let (patch, what) = match &self.component {
             None => (
-                Patch::Merge(json!({"spec": {"suspend": suspend.then_some(true)}})),
+                Patch::Merge(Steer::Suspend(suspend).patch()),
                 format!("{} {}", resource.kind, object.name.name),
             ),
             Some(name) => {

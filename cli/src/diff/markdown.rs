@@ -1,9 +1,9 @@
 //! A forecast as a comment on a pull request. All text that comes from a repository or a cluster is set as code, so
 //! that it can neither format the comment nor mention anyone.
 
-use spokesync_hub::preview::{Forecast, Group, ObjectChange};
+use spokesync_hub::preview::{Forecast, Gravity, Group, ObjectChange};
 
-use super::words::{Gravity, summary, verb};
+use super::words::summary;
 use crate::output::{count, plain, some_of};
 
 /// GitHub refuses a comment of more than 65,536 characters. The rest is room for what a pipeline adds.
@@ -81,7 +81,7 @@ fn fit(blocks: &[Block], mut room: usize) -> String {
 }
 
 fn list_item(change: &ObjectChange) -> String {
-    let (verb, gravity) = verb(change.effect);
+    let (verb, gravity) = change.effect.verb();
     let stress = if gravity == Gravity::Grave { "**" } else { "" };
     let note = change.note.as_ref().map(|note| format!(" ({})", code(note))).unwrap_or_default();
     format!("- {stress}{verb}{stress} {}{note}\n", code(&change.object))

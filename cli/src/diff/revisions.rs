@@ -1,13 +1,9 @@
 //! What differs between two revisions of one owner, on the clusters that it selects now.
 
-use std::{collections::BTreeMap, str::FromStr};
+use std::str::FromStr;
 
-use anyhow::{Context, bail, ensure};
-use spokesync_api::names::ClusterName;
-use spokesync_hub::preview::{Forecast, Preview, compare::group};
-use spokesync_hub_core::model::OwnerId;
-use spokesync_proto::DesiredState;
-use spokesync_render::render::Secrets;
+use anyhow::{Context, ensure};
+use spokesync_hub::preview::{Forecast, Preview};
 
 use crate::{history::Revised, names::Namespaces};
 
@@ -45,36 +41,6 @@ pub async fn compare(
         );
     }
     let owner = &revised.owner.id;
-    let only = owner.as_binding().map_or("", |name| name);
-    let mut preview =
-        Preview::load(&revised.kube, &namespaces.hub, Some(only).filter(|name| !name.is_empty())).await?;
-    if owner.as_delivery().is_some() {
-        preview.render_deliveries(Some(&revised.owner.name)).await?;
-    }
-    let mut secrets = Secrets::default();
-    let mut unforeseen = Vec::new();
-    let mut outcome_at = async |number| {
-        preview.suppose_revision(owner.clone(), number).await?;
-        let view = preview.view();
-        if let Some(error) = view.replay_error(owner, number) {
-            bail!("{error}");
-        }
-        secrets.extend(&view.secrets());
-        unforeseen.extend(view.blind_spots().into_iter().map(|spot| (spot.owner, spot.stage)));
-        let of_the_owner = |cluster: &ClusterName| {
-            let mut desired: DesiredState = view.outcome(cluster);
-            desired.retain(|unit, _| OwnerId::of_unit(unit).as_ref() == Some(owner));
-            (cluster.clone(), desired)
-        };
-        Ok(BTreeMap::from_iter(view.destinations(owner).map(of_the_owner)))
-    };
-    let before = outcome_at(numbers[0]).await?;
-    let after = outcome_at(numbers[1]).await?;
-    ensure!(
-        !after.is_empty(),
-        "{} selects no cluster, so there is nothing to render it for",
-        revised.title()
-    );
-    let groups = group(&before, &after, &secrets.finder()?);
-    Ok(Forecast { groups, unforeseen: unforeseen.into_iter().collect(), ..Forecast::default() })
+    let only = owner.as_binding().map(|name| &**name);
+    Preview::load(&revised.kube, &namespaces.hub, only).await?.compare_revisions(owner, numbers).await
 }

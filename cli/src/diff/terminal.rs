@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use spokesync_hub::preview::{Forecast, Group, ObjectChange};
+use spokesync_hub::preview::{Forecast, Gravity, Group, ObjectChange};
 
-use super::words::{Gravity, summary, verb};
+use super::words::summary;
 use crate::output::{BAD, GOOD, HEADING, NOTABLE, plain, some_of};
 
 pub struct ForTerminal<'a, T>(pub &'a T);
@@ -42,7 +42,7 @@ impl fmt::Display for ForTerminal<'_, Forecast> {
 impl fmt::Display for ForTerminal<'_, ObjectChange> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ObjectChange { effect, object, note, diff } = self.0;
-        let (style, verb) = match verb(*effect) {
+        let (style, verb) = match effect.verb() {
             (verb, Gravity::Grave) => (BAD, verb.to_uppercase()),
             (verb, Gravity::Notable) => (NOTABLE, verb.into()),
             (verb, Gravity::Harmless) => (GOOD, verb.into()),

@@ -4,31 +4,6 @@ use spokesync_hub::preview::{Effect, Forecast};
 
 use crate::output::count;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Gravity {
-    /// Something is lost, or does not arrive.
-    Grave,
-    Notable,
-    Harmless,
-}
-
-/// The word that stands before the object.
-pub fn verb(effect: Effect) -> (&'static str, Gravity) {
-    match effect {
-        Effect::Refuse => ("refuse", Gravity::Grave),
-        Effect::Conflict => ("conflict", Gravity::Grave),
-        Effect::Lose => ("lose", Gravity::Grave),
-        Effect::Replace => ("replace", Gravity::Grave),
-        Effect::Overwrite => ("overwrite", Gravity::Grave),
-        Effect::Adopt => ("adopt", Gravity::Notable),
-        Effect::Change => ("change", Gravity::Notable),
-        Effect::Leave => ("leave", Gravity::Notable),
-        Effect::Drift => ("drift", Gravity::Notable),
-        Effect::Gain => ("gain", Gravity::Harmless),
-        Effect::Hook => ("run", Gravity::Harmless),
-    }
-}
-
 /// How many clusters would change, and how badly. `stress` marks the parts that are bad.
 pub fn summary(forecast: &Forecast, stress: impl Fn(String) -> String) -> String {
     let clusters = |test: &dyn Fn(Effect) -> bool| -> usize {

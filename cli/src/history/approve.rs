@@ -1,7 +1,6 @@
 use std::io::{self, IsTerminal};
 
 use anyhow::{Context, ensure};
-use serde_json::{Value, json};
 use spokesync_api::{Approval, ApprovalSpec, ApprovalStatus, AwaitedApproval, OwnerName};
 use spokesync_runtime::{Kube, KubeArgs, ResourceType};
 
@@ -10,7 +9,7 @@ use crate::{
     names::{Namespaces, Reference},
     output::plain,
     owner::Owner,
-    until::answer_to,
+    requests::{answer_to, who_am_i},
 };
 
 #[derive(clap::Args)]
@@ -27,25 +26,13 @@ pub struct Approve {
     revision: Option<i64>,
 }
 
-/// The name by which the API server knows the user.
-async fn user_name(kube: &Kube) -> anyhow::Result<String> {
-    let reviews = ResourceType::new("authentication.k8s.io", "v1", "SelfSubjectReview", "selfsubjectreviews");
-    let review = kube
-        .create(&reviews, "", &json!({"apiVersion": reviews.api_version(), "kind": reviews.kind}))
-        .await?;
-    let review: Value = review.decode()?;
-    Ok(review["status"]["userInfo"]["username"].as_str().context("it gives no name")?.into())
-}
-
 /// Creates the Approval, and returns the hub's answer.
 async fn submit(kube: &Kube, namespace: &str, spec: ApprovalSpec) -> anyhow::Result<ApprovalStatus> {
     let approvals = ResourceType::of::<Approval>();
-    let prefix = format!("{:.40}", spec.owner.name).trim_end_matches(['.', '-']).to_owned() + "-";
-    let approval = json!({
-        "apiVersion": approvals.api_version(), "kind": approvals.kind, "metadata": {"generateName": prefix}, "spec": spec,
-    });
-    let created =
-        kube.create(&approvals, namespace, &approval).await.context("cannot create the Approval")?;
+    let created = kube
+        .create(&approvals, namespace, &spec.into_object())
+        .await
+        .context("cannot create the Approval")?;
     answer_to(kube, &approvals, &created.name).await
 }
 
@@ -72,8 +59,7 @@ impl Approve {
             ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing is approved");
         }
 
-        let approver =
-            user_name(&revised.kube).await.context("cannot learn from the API server who you are")?;
+        let approver = who_am_i(&revised.kube).await?.username;
         let done = format!("Approved revision {number} for step {} as {}.", plain(&step), plain(&approver));
         let digest = revision.digest.clone();
         let Owner { resource, name, .. } = revised.owner;

@@ -3,7 +3,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use jiff::Timestamp;
 use serde_json::json;
-use spokesync_api::{History, UndoRequest, names::annotation};
+use spokesync_api::{History, Steer, UndoRequest};
 use spokesync_runtime::{KubeArgs, Patch};
 
 use super::{Revised, RevisedStatus, WithStatus, describe};
@@ -35,7 +35,7 @@ impl Undo {
         let revised = Revised::find(&self.owner, args, namespaces).await?;
         let Revised { kube, owner, .. } = &revised;
         let annotate = |request: Option<&str>| {
-            let patch = json!({"metadata": {"annotations": {annotation::UNDO: request}}});
+            let patch = Steer::Undo(request.map(String::from)).patch();
             kube.patch(&owner.resource, &owner.name, Patch::Merge(patch))
         };
         let request = json!(UndoRequest { at: Timestamp::now().to_string(), to: self.to }).to_string();

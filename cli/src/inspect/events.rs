@@ -1,5 +1,6 @@
 use std::process::ExitCode;
 
+use spokesync_hub::events_about;
 use spokesync_proto::wire::ObjectQuestion;
 use spokesync_runtime::KubeArgs;
 
@@ -32,8 +33,7 @@ enum EventType {
 
 impl Events {
     pub async fn run(self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<ExitCode> {
-        let escaped = |name: &str| name.replace('\\', "\\\\").replace(',', "\\,").replace('=', "\\=");
-        let of_name = self.about.iter().map(|about| format!("involvedObject.name={}", escaped(&about.name)));
+        let of_name = self.about.iter().map(|about| events_about(&about.name));
         let only_type = self.types.first().filter(|first| self.types.iter().all(|other| other == *first));
         let of_type = only_type.map(|wanted| format!("type={wanted:?}"));
         let question = ObjectQuestion {

@@ -72,11 +72,7 @@ impl Route {
         right: Right,
         terms: InspectionTerms,
     ) -> anyhow::Result<Session> {
-        let usual = [Some(&*namespaces.hub), namespaces.object.as_deref(), Some(kube.default_namespace())];
-        let homes = match &self.tenant {
-            Some(tenant) => vec![tenant.as_str()],
-            None => usual.into_iter().flatten().collect(),
-        };
+        let homes = self.tenant.as_deref().map_or_else(|| namespaces.homes(kube), |tenant| vec![tenant]);
         Session::open(kube, &homes, right, terms, &self.hubs).await
     }
 }

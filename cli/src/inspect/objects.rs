@@ -4,8 +4,10 @@ use std::{collections::HashMap, process::ExitCode};
 
 use anyhow::Context;
 use jiff::Timestamp;
+use k8s_openapi::api::core;
 use serde_json::{Map, Value};
 use spokesync_api::Right;
+use spokesync_hub::EventRow;
 use spokesync_proto::wire::{Api, Found, Heading, ObjectQuestion, Question, item::Item, question::Subject};
 use spokesync_runtime::Kube;
 
@@ -210,8 +212,8 @@ impl Printer<'_> {
             // An Event that expires is no news.
             return Ok(String::new());
         } else {
-            let event = serde_json::from_slice(&found.json)?;
-            order = event_row::last_seen(&event).map_or(0, Timestamp::as_millisecond);
+            let event = EventRow::from(serde_json::from_slice::<core::v1::Event>(&found.json)?);
+            order = event.last_seen.map_or(0, Timestamp::as_millisecond);
             pairs.extend(event_row::cells(event, Timestamp::now()).map(|(title, cell)| (title.into(), cell)));
         }
         let (header, mut cells): (_, Vec<_>) = pairs.into_iter().unzip();

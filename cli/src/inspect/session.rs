@@ -19,7 +19,7 @@ use spokesync_proto::{
     tls::new_key,
     wire::{Question, inspect_client::InspectClient},
 };
-use spokesync_runtime::{ApiError, Kube, RawObject, ResourceType};
+use spokesync_runtime::{Kube, ResourceType};
 use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
@@ -27,7 +27,7 @@ use tokio::{
 use tonic::{Code, Status, transport::Channel};
 
 use super::answers::Answers;
-use crate::until::answer_to;
+use crate::requests::{answer_to, create_in_any};
 
 /// An Inspection counts for a minute, so one renewal in a row can fail.
 const RENEWAL: Duration = Duration::from_secs(20);
@@ -40,47 +40,6 @@ const PREVIEW_DEADLINE: Duration = Duration::from_mins(11);
 pub struct Session {
     client: InspectClient<Channel>,
     _renewal: JoinSet<()>,
-}
-
-/// An Inspection that can be created again and again.
-struct Application {
-    kube: Kube,
-    resource: ResourceType,
-    terms: InspectionTerms,
-}
-
-impl Application {
-    async fn create_in(&self, namespace: &str) -> Result<RawObject, ApiError> {
-        let Self { kube, resource, terms } = self;
-        let object = json!({
-            "apiVersion": resource.api_version(), "kind": resource.kind, "metadata": {"generateName": "look-"}, "spec": terms,
-        });
-        kube.create(resource, namespace, &object).await
-    }
-
-    /// Creates it in the first of the namespaces in which the user may.
-    async fn create(&self, homes: &[&str]) -> anyhow::Result<RawObject> {
-        let ResourceType { kind, plural, .. } = &self.resource;
-        let mut refusal = None;
-        for (index, home) in homes.iter().enumerate() {
-            if homes[..index].contains(home) {
-                continue;
-            }
-            match self.create_in(home).await {
-                Ok(created) => return Ok(created),
-                Err(error) if error.code() == Some(403) => drop(refusal.get_or_insert(error)),
-                Err(error) if error.is_not_found() && !error.is_missing_namespace() => {
-                    bail!("this API server has no {kind}s, so it is no hub, or the hub is too old for this")
-                }
-                Err(error) => return Err(error).with_context(|| format!("cannot create the {kind}")),
-            }
-        }
-        let step = format!(
-            "this needs the rights to create, list and watch {plural} in the hub's namespace, or in the tenant's that \
-             --tenant names"
-        );
-        Err(refusal.map_or_else(|| anyhow!("there is no namespace"), anyhow::Error::new).context(step))
-    }
 }
 
 /// Dials all addresses at once, as those that agents use may lead nowhere from here.
@@ -131,11 +90,13 @@ impl Session {
             plural: right.plural(),
             ..ResourceType::of::<Inspection>()
         };
-        let application =
-            Application { kube: kube.clone(), resource, terms: InspectionTerms { request, ..terms } };
-        let created = application.create(homes).await?;
+        let object = json!({
+            "apiVersion": resource.api_version(), "kind": resource.kind, "metadata": {"generateName": "look-"},
+            "spec": InspectionTerms { request, ..terms },
+        });
+        let created = create_in_any(kube, &resource, homes, &object, "--tenant").await?;
         let InspectionStatus { refusal, certificate, ca_sha256, addresses, .. } =
-            answer_to(kube, &application.resource, &created.name).await?;
+            answer_to(kube, &resource, &created.name).await?;
         ensure!(refusal.is_empty(), "{refusal}");
 
         let pin = ca_sha256.parse().ok().context("the hub's answer has no CA; upgrade the hub")?;
@@ -143,11 +104,12 @@ impl Session {
         let found = Vec::from_iter(addresses.iter().filter_map(|address| address.parse().ok()));
         let channel = dial(if hubs.is_empty() { &found } else { hubs }, &tls).await?;
         let mut renewal = JoinSet::new();
+        let kube = kube.clone();
         renewal.spawn(async move {
             loop {
                 sleep(RENEWAL).await;
                 // The hub says so when the right has run out.
-                let _ = application.create_in(&created.name.namespace).await;
+                let _ = kube.create(&resource, &created.name.namespace, &object).await;
             }
         });
         let client = InspectClient::new(channel).max_decoding_message_size(MAX_CHUNK_BYTES);

@@ -3,13 +3,9 @@ use std::{fmt, process::ExitCode};
 use anyhow::Context;
 use serde::Serialize;
 use spokesync_api::{Right, names::ClusterName};
-use spokesync_proto::wire::{
-    self, Question,
-    item::Item,
-    node::{Health, Standing},
-    question::Subject,
-};
-use spokesync_runtime::{KubeArgs, abbreviate};
+use spokesync_hub::Node;
+use spokesync_proto::wire::{Question, item::Item, question::Subject};
+use spokesync_runtime::KubeArgs;
 
 use super::{Route, answers::Event, terms};
 use crate::{
@@ -18,9 +14,8 @@ use crate::{
     owner::Owner,
 };
 
-/// The most objects that are shown, and the deepest indentation.
+/// The most objects that are shown.
 const MAX_NODES: usize = 200_000;
-const MAX_DEPTH: usize = 16;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  spokesync tree delivery/shop --cluster oslo")]
@@ -41,51 +36,6 @@ pub struct Tree {
 struct Inventory {
     /// Each object is followed by its descendants.
     objects: Vec<Node>,
-}
-
-#[derive(Serialize)]
-struct Node {
-    depth: usize,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    component: String,
-    group: String,
-    kind: String,
-    namespace: String,
-    name: String,
-    health: &'static str,
-    standing: &'static str,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    drift: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    message: String,
-}
-
-impl From<wire::Node> for Node {
-    fn from(node: wire::Node) -> Self {
-        let health = match node.health() {
-            Health::Unknown => "Unknown",
-            Health::Healthy => "Healthy",
-            Health::Unhealthy => "Unhealthy",
-            Health::Failed => "Failed",
-            Health::Pending => "Pending",
-            Health::Missing => "Missing",
-        };
-        let standing = match node.standing() {
-            Standing::Delivered => "delivered",
-            Standing::Adopted => "adopted",
-            Standing::LeftInPlace => "left in place",
-            Standing::WaitingToGo => "waiting to go",
-            Standing::Hook => "hook",
-            Standing::Foreign => "not ours",
-            Standing::Descendant => "descendant",
-        };
-        let wire::ObjectKey { group, kind, namespace, name } = node.object.unwrap_or_default();
-        let [component, group, kind, namespace, name] =
-            [node.component, group, kind, namespace, name].map(|word| abbreviate(&word, 253));
-        let [drift, message] = [node.drift, node.message].map(|text| abbreviate(&text, 1000));
-        let depth = (node.depth as usize).min(MAX_DEPTH);
-        Self { depth, component, group, kind, namespace, name, health, standing, drift, message }
-    }
 }
 
 /// The lines that lead to each node of a forest, given the nodes' depths in depth-first order.

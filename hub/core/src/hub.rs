@@ -34,7 +34,7 @@ use crate::{
     publisher::Publisher,
     queue::Due,
     reports::{Probed, ReportInputs, ReportedChanges, Reports},
-    requests::{Approvals, Inspections},
+    requests::{Approvals, Inspections, SignIns},
     rollout::{Trials, request_decisions},
     sources::Sources,
     standing::Standings,
@@ -120,6 +120,7 @@ pub struct Hub {
     facades: Facades,
     approvals: Approvals,
     inspections: Inspections,
+    sign_ins: SignIns,
     replays: Replays,
     recorder: Recorder,
     policies: Policies,
@@ -211,6 +212,7 @@ impl Hub {
             facades: Facades::new(settings.clone()),
             approvals: Approvals::new(settings.clone()),
             inspections: Inspections::new(settings.clone()),
+            sign_ins: SignIns::new(settings.clone()),
             replays: Replays::new(settings.clone()),
             recorder: Recorder::new(settings.clone()),
             policies: Policies::new(settings.clone()),
@@ -278,6 +280,7 @@ impl Hub {
         self.approvals.sync(&self.facades, fx);
         self.approvals.follow_owners(|owner| replay_changes.observed.contains(owner), fx);
         self.inspections.sync(&self.clusters, &self.tenants, fx);
+        self.sign_ins.sync(fx);
         self.trials.sync(&replay_changes.gone, fx);
 
         // The two ways to make units.
@@ -355,10 +358,8 @@ impl Hub {
             WriteKey::Source(key) => self.sources.write(key, &self.tenants, now),
             WriteKey::Package(key) => {
                 let named_by = || {
-                    self.facades
-                        .users_of(key)
-                        .next()
-                        .or_else(|| self.deliveries.user_of(key, upstream!(self)))
+                    let facade = self.facades.offering(key).next().map(|name| format!("Facade {name}"));
+                    facade.or_else(|| self.deliveries.user_of(key, upstream!(self)))
                 };
                 self.packages.write(key, named_by, &self.clusters, &self.tenants, now)
             }
@@ -383,6 +384,7 @@ impl Hub {
             }
             WriteKey::Approval(key) => self.approvals.write(key, |owner| standings!(self).history(owner), fx),
             WriteKey::Inspection(right, key) => self.inspections.write(*right, key, fx),
+            WriteKey::SignIn(key) => self.sign_ins.write(key, fx),
             WriteKey::Revision(name) => self.recorder.write_secret(name, &self.replays, &self.facades),
             WriteKey::Notifier(key) => self.notifiers.write(key, notifier_inputs!(self), fx),
             WriteKey::Collector(name) => self.feedback.write_collector(name),
@@ -495,6 +497,7 @@ impl Hub {
             ControlKind::Inspections => self.inspections.observe(Right::Objects, event),
             ControlKind::LogInspections => self.inspections.observe(Right::Logs, event),
             ControlKind::ChangeInspections => self.inspections.observe(Right::Changes, event),
+            ControlKind::SignIns => self.sign_ins.observe(event),
             ControlKind::Notifiers => self.notifiers.observe(event),
             ControlKind::Collectors => self.feedback.observe_collectors(event, fx),
             ControlKind::Combined => self.feedback.observe_combined(event, fx),

@@ -1,6 +1,8 @@
 //! Looking into clusters: who may, how a question reaches one agent, and how it is put to many.
 
+mod event;
 mod fan_out;
+mod node;
 mod quotas;
 mod relay;
 
@@ -10,7 +12,12 @@ use jiff::Timestamp;
 use spokesync_hub_core::{model::Viewer, requests::Reach};
 use tokio::time::sleep;
 
-pub use self::{fan_out::fan_out, relay::Relay};
+pub use self::{
+    event::{EventRow, events_about},
+    fan_out::fan_out,
+    node::Node,
+    relay::Relay,
+};
 use crate::shell::EngineHandle;
 
 /// How often the right behind an open read is checked again.

@@ -13,11 +13,12 @@ use prost::Message;
 use spokesync_api::names::ClusterName;
 use spokesync_hub_core::{queue::RateLimit, requests::Target};
 use spokesync_proto::{
-    chunks,
-    inspect::MAX_QUESTION_BYTES,
+    chunks::{self, Assembler},
+    inspect::{MAX_ITEM_BYTES, MAX_QUESTION_BYTES},
     tls::ClusterCertificate,
-    wire::{Chunk, Question, question, read},
+    wire::{self, Chunk, Question, item::Item, question, read},
 };
+use spokesync_runtime::abbreviate;
 use tokio::{
     sync::oneshot,
     time::{sleep, timeout},
@@ -31,6 +32,9 @@ use crate::{metrics::METRICS, shell::EngineHandle};
 const FETCH_DEADLINE: Duration = Duration::from_secs(15);
 /// The size limit of an answer that does not follow.
 const MAX_ANSWER_BYTES: usize = 256 << 20;
+/// The limits of an answer that the hub reads itself.
+const MAX_WHOLE_BYTES: usize = 16 << 20;
+const MAX_WHOLE_ITEMS: usize = 100_000;
 /// `CHUNK_COST` and `BYTE_COST` limit the logs from one cluster to 5,000 chunks and 4 MB a second, and its other answers
 /// to as much again. That also limits what the agent spends on them.
 const CHUNK_COST: Duration = Duration::from_micros(200);
@@ -177,5 +181,24 @@ impl Answer<'_> {
             sleep(pause).await;
         }
         Ok(data)
+    }
+
+    /// Reads the answer to its end. Returns its items, and its size in bytes.
+    pub async fn whole(mut self) -> Result<(Vec<Item>, usize), String> {
+        let mut assembler = Assembler::new(MAX_ITEM_BYTES);
+        let (mut items, mut bytes) = (Vec::new(), 0);
+        while bytes <= MAX_WHOLE_BYTES && items.len() <= MAX_WHOLE_ITEMS {
+            match assembler.pop::<wire::Item>().map_err(|error| error.to_string())?.map(|it| it.item) {
+                Some(Some(Item::End(_))) => return Ok((items, bytes)),
+                Some(Some(Item::Failure(reason))) => return Err(abbreviate(&reason, 1000)),
+                Some(item) => items.extend(item),
+                None => {
+                    let data = self.next().await?;
+                    bytes += data.len();
+                    assembler.push(&data);
+                }
+            }
+        }
+        Err(format!("its answer is larger than {} MiB or {MAX_WHOLE_ITEMS} items", MAX_WHOLE_BYTES >> 20))
     }
 }

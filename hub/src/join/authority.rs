@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::Context;
+use aws_lc_rs::hmac;
 use jiff::Timestamp;
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType,
@@ -170,6 +171,11 @@ impl Authority {
 
     pub fn hub_id(&self) -> &str {
         &self.stored.hub_id
+    }
+
+    /// A secret key for one purpose. All replicas derive the same, and it changes when the CA is rotated.
+    pub fn derive_key(&self, purpose: &str) -> hmac::Tag {
+        hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, self.stored.key.as_bytes()), purpose.as_bytes())
     }
 
     pub fn name(&self) -> &str {

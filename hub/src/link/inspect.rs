@@ -46,13 +46,9 @@ fn in_a_task<T: Send + 'static, F: Future<Output = Result<(), String>> + Send + 
 
 /// Checks that the viewer's right covers the question. Returns what the hub's log calls the question.
 fn admit(viewer: &Viewer, reach: &Reach, question: &Question) -> Result<String, Status> {
-    let (right, summary) = match &question.subject {
-        Some(Subject::Objects(it)) => {
-            (Right::Objects, format!("get {} {} -n {}", it.types.join(","), it.names.join(" "), it.namespace))
-        }
-        Some(Subject::Logs(it)) => {
-            (Right::Logs, format!("logs {}/{} -n {}", it.r#type, it.name, it.namespace))
-        }
+    let right = match &question.subject {
+        Some(Subject::Objects(_)) => Right::Objects,
+        Some(Subject::Logs(_)) => Right::Logs,
         Some(Subject::Tree(owner) | Subject::Runs(owner)) => {
             let id = OwnerId::parse(owner).ok_or_else(|| Status::invalid_argument("it names no owner"))?;
             if reach.is_a_tenants && id.as_delivery().is_none_or(|id| id.namespace() != viewer.namespace) {
@@ -60,16 +56,16 @@ fn admit(viewer: &Viewer, reach: &Reach, question: &Question) -> Result<String, 
                     "a tenant can ask only about the owners in its own namespace",
                 ));
             }
-            (Right::Objects, format!("about {owner}"))
+            Right::Objects
         }
-        Some(Subject::DryRun(_)) | None => {
+        Some(Subject::DryRun(_) | Subject::Removals(_)) | None => {
             return Err(Status::invalid_argument("the hub does not take that question"));
         }
     };
     if viewer.right != right {
         return Err(Status::permission_denied(format!("that question needs the kind {}", right.kind())));
     }
-    Ok(abbreviate(&summary, 300))
+    Ok(abbreviate(&question.summary(), 300))
 }
 
 async fn read_whole(mut chunks: Streaming<Chunk>) -> Result<Vec<u8>, String> {

@@ -16,9 +16,20 @@ use super::listener::next_socket;
 const MAX_CONNECTIONS: usize = 32_768;
 const CONNECT_DEADLINE: Duration = Duration::from_secs(3);
 
-/// The identity that a hub uses in the Lease. It includes the hub's address, so that the other replicas can reach it.
-pub fn candidate(name: &str, address: SocketAddr) -> String {
-    format!("{name}@{address}")
+/// The identity that a hub uses in the Lease. It includes the hub's addresses, so that the other replicas can reach it.
+pub fn candidate(name: &str, link: SocketAddr, console: Option<SocketAddr>) -> String {
+    let console = console.map(|address| format!("+{address}")).unwrap_or_default();
+    format!("{name}{console}@{link}")
+}
+
+/// Where the candidate serves agents.
+pub fn link_of(candidate: &str) -> Option<SocketAddr> {
+    candidate.rsplit_once('@')?.1.parse().ok()
+}
+
+/// Where the candidate serves its console.
+pub fn console_of(candidate: &str) -> Option<SocketAddr> {
+    candidate.rsplit_once('@')?.0.rsplit_once('+')?.1.parse().ok()
 }
 
 /// An ID that two processes share only if they listened on the same address, in the same network namespace of the same
@@ -37,10 +48,10 @@ pub async fn forward(
     listener: &TcpListener,
     own_address: SocketAddr,
     mut leader: watch::Receiver<Option<String>>,
+    address_of: fn(&str) -> Option<SocketAddr>,
 ) -> Infallible {
     loop {
-        let address =
-            leader.borrow_and_update().as_ref().and_then(|name| name.rsplit_once('@')?.1.parse().ok());
+        let address = leader.borrow_and_update().as_deref().and_then(address_of);
         // A Lease with this process's own address was left by an earlier pod. An unspecified address would also lead
         // back to this process.
         let address =

@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use similar::TextDiff;
@@ -63,6 +64,33 @@ pub enum Effect {
     Drift,
     Gain,
     Hook,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, JsonSchema)]
+pub enum Gravity {
+    /// Something is lost, or does not arrive.
+    Grave,
+    Notable,
+    Harmless,
+}
+
+impl Effect {
+    /// The word that stands before the object.
+    pub fn verb(self) -> (&'static str, Gravity) {
+        match self {
+            Self::Refuse => ("refuse", Gravity::Grave),
+            Self::Conflict => ("conflict", Gravity::Grave),
+            Self::Lose => ("lose", Gravity::Grave),
+            Self::Replace => ("replace", Gravity::Grave),
+            Self::Overwrite => ("overwrite", Gravity::Grave),
+            Self::Adopt => ("adopt", Gravity::Notable),
+            Self::Change => ("change", Gravity::Notable),
+            Self::Leave => ("leave", Gravity::Notable),
+            Self::Drift => ("drift", Gravity::Notable),
+            Self::Gain => ("gain", Gravity::Harmless),
+            Self::Hook => ("run", Gravity::Harmless),
+        }
+    }
 }
 
 impl Forecast {

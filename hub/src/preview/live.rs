@@ -17,11 +17,8 @@ use spokesync_hub_core::{
 };
 use spokesync_proto::{
     Clause, DesiredState, Directive, LookupResult, ObjectKey, UnitId,
-    chunks::Assembler,
-    inspect::{MAX_ITEM_BYTES, MAX_PREVIEW_BYTES},
-    wire::{
-        self, Lookup, Proposal, Proposals, Prospect, Question, item::Item, prospect, question, read, reading,
-    },
+    inspect::MAX_PREVIEW_BYTES,
+    wire::{Lookup, Proposal, Proposals, Prospect, Question, item::Item, prospect, question, read, reading},
 };
 use spokesync_render::render::{Reader, SecretFinder};
 use spokesync_runtime::abbreviate;
@@ -31,8 +28,6 @@ use crate::inspect::Relay;
 
 /// How many clusters make their dry runs at a time. Each has a copy of its proposals in the hub's memory.
 const DRY_RUNS_AT_A_TIME: usize = 8;
-/// The size limit of one cluster's answer.
-const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// An agent sends only the fields that change, so all of their path is wanted.
 const CONTEXT_LINES: usize = 6;
 
@@ -117,8 +112,8 @@ fn change_of(prospect: &Prospect, secrets: &SecretFinder) -> anyhow::Result<Obje
 }
 
 impl Live {
-    pub fn new(relay: Arc<Relay>, reach: Reach, namespace: &str, rebuilt: Option<DeliveryId>) -> Self {
-        let tenant = reach.is_a_tenants.then(|| namespace.into());
+    pub fn new(relay: Arc<Relay>, reach: Reach, rebuilt: Option<DeliveryId>) -> Self {
+        let tenant = reach.tenant().map(String::from);
         Self { relay, reach, tenant, rebuilt, answered: HashSet::new() }
     }
 
@@ -231,31 +226,16 @@ impl Live {
         let subject = Some(question::Subject::DryRun(Proposals { units }));
         let is_one_of_many = self.reach.targets.len() > DRY_RUNS_AT_A_TIME;
         let question = Question { subject, is_one_of_many, ..Question::default() };
-        let mut answer =
+        let answer =
             self.relay.ask(self.tenant.as_deref(), cluster, question).await.map_err(anyhow::Error::msg)?;
-        let mut assembler = Assembler::new(MAX_ITEM_BYTES);
-        let mut findings = Findings::default();
-        loop {
-            let Some(wire::Item { item }) = assembler.pop()? else {
-                let data = answer.next().await.map_err(anyhow::Error::msg)?;
-                findings.bytes += data.len();
-                ensure!(
-                    findings.bytes <= MAX_ANSWER_BYTES,
-                    "its answer is larger than {} MiB",
-                    MAX_ANSWER_BYTES >> 20
-                );
-                assembler.push(&data);
-                continue;
-            };
+        let (items, bytes) = answer.whole().await.map_err(anyhow::Error::msg)?;
+        let mut findings = Findings { bytes, ..Findings::default() };
+        for item in items {
             match item {
-                Some(Item::Prospect(prospect)) => {
+                Item::Prospect(prospect) => {
                     findings.changes.push(change_of(&prospect, secrets).context("its answer is malformed")?);
                 }
-                Some(Item::Note(note)) if findings.notes.is_empty() => {
-                    findings.notes.push(abbreviate(&note, 300))
-                }
-                Some(Item::Failure(reason)) => anyhow::bail!(reason),
-                Some(Item::End(_)) => break,
+                Item::Note(note) if findings.notes.is_empty() => findings.notes.push(abbreviate(&note, 300)),
                 _ => {}
             }
         }

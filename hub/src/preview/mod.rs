@@ -4,7 +4,7 @@
 
 mod branch;
 mod change;
-pub mod compare;
+mod compare;
 pub mod dry_run;
 mod forecast;
 mod hub_objects;
@@ -13,6 +13,7 @@ mod mask;
 mod previewer;
 mod render;
 mod retention;
+mod revisions;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
@@ -26,7 +27,7 @@ use spokesync_expression::lookup::read_once;
 use spokesync_hub_core::{
     Hub, Input,
     effects::{Action, BodyCache, BodyRequest, FetchDone, FetchJob, WatchChange},
-    model::{AgentInfo, ControlKind, Kinds, Now, OptionalWatch, OwnerId, Report, Settings, WatchId},
+    model::{AgentInfo, ControlKind, Kinds, Now, OptionalWatch, Report, Settings, WatchId},
     view::{Testimony, View},
 };
 use spokesync_proto::{
@@ -41,15 +42,15 @@ use spokesync_runtime::{
 };
 
 use self::live::Live;
-pub(crate) use self::previewer::Previewer;
+pub(crate) use self::previewer::{Comparison, Previewer};
 pub use self::{
     branch::Branch,
     change::Change,
-    forecast::{Effect, Forecast, Group, ObjectChange},
+    forecast::{Effect, Forecast, Gravity, Group, ObjectChange},
     previewer::LiveRequest,
     render::Rendering,
 };
-use crate::shell::{calls, fetch_render, kinds::read_kinds, now, revisions};
+use crate::shell::{calls, fetch_render, kinds::read_kinds, now, revisions::load as load_revision};
 
 /// A name that no policy can have. A preview that is limited to this policy reads no workload.
 pub const NO_POLICY: &str = "-";
@@ -205,12 +206,6 @@ impl Preview {
         self.look_up_again().await
     }
 
-    /// Updates the preview as if the owner were at this revision of its history.
-    pub async fn suppose_revision(&mut self, owner: OwnerId, number: i64) -> anyhow::Result<()> {
-        self.hub.handle(Input::SupposedRevision(owner, number), now());
-        self.settle().await
-    }
-
     /// Updates the preview as if these objects had been deleted.
     async fn suppose_deleted(&mut self, objects: Vec<(ResourceType, RawObject)>) -> anyhow::Result<()> {
         self.deleted
@@ -251,6 +246,7 @@ impl Preview {
             | ControlKind::FleetReport
             | ControlKind::Notifiers
             | ControlKind::Approvals
+            | ControlKind::SignIns
             | ControlKind::Inspections
             | ControlKind::LogInspections
             | ControlKind::ChangeInspections => Ok(HashSet::new()),
@@ -429,7 +425,7 @@ impl Preview {
                 self.hub.handle(Input::Fetched(done), start);
             }
             Action::LoadRevision(id) => {
-                let result = revisions::load(&self.kube, &self.namespace, &id).await;
+                let result = load_revision(&self.kube, &self.namespace, &id).await;
                 self.hub.handle(Input::RevisionLoaded(id, result), start);
             }
             Action::Render(mut job) => {

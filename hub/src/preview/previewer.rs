@@ -4,18 +4,18 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
-use spokesync_api::Right;
+use spokesync_api::{Right, names::ClusterName};
 use spokesync_hub_core::{
     model::{OwnerId, Settings, Viewer, hold},
     requests::Reach,
 };
 use spokesync_proto::DesiredState;
-use spokesync_runtime::{Kube, Name, discovery::discover};
+use spokesync_runtime::{Kube, discovery::discover};
 use tokio::{
     runtime::Handle,
     sync::{Semaphore, oneshot},
     task::spawn_blocking,
-    time::sleep,
+    time::timeout,
 };
 
 use super::{NO_POLICY, Preview, change::Change, forecast::Forecast, live::Live};
@@ -33,6 +33,15 @@ pub enum LiveRequest {
     Owner(String),
     /// The `Rendering` of an owner for the one cluster in reach.
     Render(String),
+}
+
+/// What the console compares of one owner.
+pub enum Comparison {
+    Revisions([i64; 2]),
+    /// Two clusters, each with the revision that it runs if the owner has a history.
+    Clusters([(ClusterName, Option<i64>); 2]),
+    /// What the owner wants, with what the clusters have.
+    Live,
 }
 
 pub struct Previewer {
@@ -62,23 +71,10 @@ impl Previewer {
         reach: Reach,
         request: impl Future<Output = Result<Vec<u8>, String>>,
     ) -> Result<Vec<u8>, String> {
-        let work = async {
-            let turn = self.turns[usize::from(reach.is_a_tenants)].clone().acquire_owned().await;
-            let request = request.await?;
-            let (previewer, viewer, reach) = (self.clone(), viewer.clone(), reach.clone());
-            let (_awaited, abandoned) = oneshot::channel::<()>();
-            // A core computes for long stretches. On a thread of its own, it keeps no worker from the hub's own core.
-            let thread = spawn_blocking(move || {
-                let _turn = turn;
-                Handle::current().block_on(async {
-                    tokio::select! {
-                        result = previewer.run(&viewer, reach, &request) => result.map_err(|error| format!("{error:#}")),
-                        _ = abandoned => Err(String::new()),
-                    }
-                })
-            });
-            thread.await.map_err(|_| "the preview has failed")?
-        };
+        let (asker, asked) = (viewer.clone(), reach.clone());
+        let run =
+            async move |previewer: &Self, request: Vec<u8>| previewer.run(&asker, asked, &request).await;
+        let work = self.in_turn(reach.is_a_tenants, request, run);
         let observe = |now: Reach| {
             let mut targets = reach.targets.iter();
             let lost =
@@ -86,10 +82,66 @@ impl Previewer {
             lost.map_or(Ok(()), |(name, _)| Err(format!("{name} is no longer in reach")))
         };
         tokio::select! {
-            result = work => result,
-            reason = watch_reach(self.relay.engine(), &viewer, observe) => Err(reason),
-            () = sleep(DEADLINE) => Err("the preview takes more than 10 minutes; ask fewer clusters".into()),
+        result = work => result,
+        reason = watch_reach(self.relay.engine(), &viewer, observe) => Err(reason),
         }
+    }
+
+    /// Makes a comparison on the clusters in `reach`. The caller has checked the right to look.
+    pub async fn compare(
+        self: &Arc<Self>,
+        mut reach: Reach,
+        owner: OwnerId,
+        comparison: Comparison,
+    ) -> Result<Forecast, String> {
+        if !matches!(comparison, Comparison::Live) {
+            // Revisions are rendered without asking any cluster, so that nothing of one can get into the diff.
+            reach.targets.values_mut().for_each(|target| target.obstacle = Some("it is not asked"));
+        }
+        let is_a_tenants = reach.is_a_tenants;
+        let run = async move |previewer: &Self, ()| {
+            let mut preview = previewer.start(reach, Some(&owner)).await?;
+            match comparison {
+                Comparison::Revisions(numbers) => preview.compare_revisions(&owner, numbers).await,
+                Comparison::Clusters(sides) => preview.compare_clusters(&owner, sides).await,
+                Comparison::Live => against_the_clusters(preview, &owner).await,
+            }
+        };
+        self.in_turn(is_a_tenants, async { Ok(()) }, run).await
+    }
+
+    /// Waits for its turn, then for `input`, and then does the work. Dropping the future ends the work.
+    async fn in_turn<I: Send + 'static, T: Send + 'static>(
+        self: &Arc<Self>,
+        is_a_tenants: bool,
+        input: impl Future<Output = Result<I, String>>,
+        work: impl AsyncFnOnce(&Self, I) -> anyhow::Result<T> + Send + 'static,
+    ) -> Result<T, String> {
+        let result = timeout(DEADLINE, async {
+            let turn = self.turns[usize::from(is_a_tenants)].clone().acquire_owned().await;
+            let input = input.await?;
+            let previewer = self.clone();
+            let (_awaited, abandoned) = oneshot::channel::<()>();
+            // A core computes for long stretches. On a thread of its own, it keeps no worker from the hub's own core.
+            let thread = spawn_blocking(move || {
+                let _turn = turn;
+                Handle::current().block_on(async {
+                    tokio::select! {
+                        result = work(&previewer, input) => result.map_err(|error| format!("{error:#}")),
+                        _ = abandoned => Err(String::new()),
+                    }
+                })
+            });
+            thread.await.map_err(|_| "the preview has failed")?
+        });
+        result.await.map_err(|_| "the preview takes more than 10 minutes; ask fewer clusters")?
+    }
+
+    /// Starts a preview of one owner, or of all.
+    async fn start(&self, reach: Reach, owner: Option<&OwnerId>) -> anyhow::Result<Preview> {
+        let live = Live::new(self.relay.clone(), reach, owner.and_then(OwnerId::as_delivery).cloned());
+        let only_policy = owner.map(|owner| owner.as_binding().map_or(NO_POLICY, |name| name));
+        Preview::start(&self.kube.apart()?, self.settings.clone(), only_policy, Some(live)).await
     }
 
     async fn run(&self, viewer: &Viewer, reach: Reach, request: &[u8]) -> anyhow::Result<Vec<u8>> {
@@ -105,10 +157,7 @@ impl Previewer {
         let only_cluster =
             reach.targets.first_key_value().map(|(name, target)| (name.clone(), target.obstacle));
         let delivery = owner.as_ref().and_then(OwnerId::as_delivery);
-        let live = Live::new(self.relay.clone(), reach, &viewer.namespace, delivery.cloned());
-        let only_policy = owner.as_ref().map(|owner| owner.as_binding().map_or(NO_POLICY, |name| name));
-        let mut preview =
-            Preview::start(&self.kube.apart()?, self.settings.clone(), only_policy, Some(live)).await?;
+        let mut preview = self.start(reach, owner.as_ref()).await?;
         Ok(match (request, &owner) {
             (LiveRequest::Change(change), _) => serde_json::to_vec(&preview.forecast(change).await?)?,
             (LiveRequest::Owner(_), Some(owner)) => {
@@ -153,9 +202,7 @@ fn own_owner(owner: &str, tenant: Option<&str>) -> anyhow::Result<OwnerId> {
 
 /// What would change if each cluster got what the owner wants now.
 async fn against_the_clusters(mut preview: Preview, owner: &OwnerId) -> anyhow::Result<Forecast> {
-    if let Some(id) = owner.as_delivery() {
-        preview.render_deliveries(Some(&Name::new(id.namespace(), id.name()))).await?;
-    }
+    preview.render_owner(owner).await?;
     let view = preview.view();
     let title = view.title(owner);
     ensure!(view.owners().any(|known| known == *owner), "the hub does not serve {title}");

@@ -16,12 +16,13 @@ pub async fn install(kube: &Kube, namespace: &str) -> anyhow::Result<()> {
     for namespace in [namespace, PROPERTIES_NAMESPACE, REPORT_NAMESPACE] {
         kube.ensure_namespace(namespace).await.with_context(|| format!("Namespace {namespace}"))?;
     }
+    // The policies come first, so that they are in force by the time that their kinds are served.
+    super::vouching::install(kube).await.context("the admission policies")?;
     let installs = spokesync_api::crds().into_iter().map(async |crd| {
         let name = Name::global(crd.metadata.name.as_deref().unwrap_or_default());
         install_crd(kube, &name, &crd).await.with_context(|| format!("CRD {name}"))
     });
-    futures::future::try_join_all(installs).await?;
-    super::approvers::install(kube).await.context("the admission policy for Approvals")
+    futures::future::try_join_all(installs).await.map(drop)
 }
 
 /// Computes the ID of the hub's installation, from the UIDs of the CRDs whose objects say what clusters should have. It

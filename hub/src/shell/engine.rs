@@ -29,7 +29,7 @@ use tokio::{
 };
 
 use super::{
-    approvers, calls, crds,
+    calls, crds,
     enrol::install_agent,
     fetch_render,
     kinds::follow_kinds,
@@ -37,6 +37,7 @@ use super::{
     questions::{self, Asker, Questions},
     revisions,
     sweep::sweep,
+    vouching::Claim,
     watches::Watches,
 };
 use crate::{
@@ -384,9 +385,9 @@ impl Engine {
             }
             Action::Vouch(id, created) => {
                 let namespace = self.namespace.clone();
-                self.answer(
-                    async move { Input::Vouched(id, approvers::vouch(&kube, &namespace, created).await) },
-                );
+                self.answer(async move {
+                    Input::Vouched(id, Claim::Approval.vouch(&kube, &namespace, created).await)
+                });
             }
             Action::Certify(job) => {
                 let authority = self.authority.borrow().clone();

@@ -1,6 +1,5 @@
 //! The I/O around the core: watches, fetches and writes on the hub's API server.
 
-mod approvers;
 pub mod calls;
 mod crds;
 mod engine;
@@ -11,6 +10,7 @@ mod measurements;
 mod questions;
 pub mod revisions;
 mod sweep;
+pub mod vouching;
 mod watches;
 
 pub use crds::{install, installation};

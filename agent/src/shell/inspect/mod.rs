@@ -130,6 +130,12 @@ impl Context<'_> {
                 }
                 Ok(())
             }
+            Some(Subject::Removals(_)) => {
+                for node in self.glance(Agent::awaiting_removal).await? {
+                    self.items.send(Item::Node(node)).await;
+                }
+                Ok(())
+            }
             None => bail!("this agent is too old to answer that; upgrade it"),
         }
     }

@@ -78,6 +78,11 @@ impl Removals {
         is_permitted
     }
 
+    /// The objects that have yet to get their permit, each with the unit that has dropped it.
+    pub fn awaiting(&self) -> impl Iterator<Item = (&ObjectKey, Option<&UnitId>)> {
+        self.awaiting.iter().map(|(key, request)| (key, request.unit.as_ref()))
+    }
+
     pub fn is_permitted(&self, key: &ObjectKey) -> bool {
         self.permitted.contains_key(key)
     }

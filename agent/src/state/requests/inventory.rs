@@ -86,6 +86,17 @@ impl Agent {
         KnownSecrets { secrets, values: values.collect() }
     }
 
+    /// The objects whose removal awaits the hub's permit.
+    pub fn awaiting_removal(&self) -> Vec<Node> {
+        let node = |(key, unit): (&ObjectKey, Option<&UnitId>)| Node {
+            object: Some(key.to_wire()),
+            component: unit.map(UnitId::to_string).unwrap_or_default(),
+            standing: Standing::WaitingToGo.into(),
+            ..Node::default()
+        };
+        self.removals.awaiting().map(node).collect()
+    }
+
     pub fn is_suspended(&self) -> bool {
         matches!(self.suspension.stops(None), Some(Some(_)))
     }

@@ -8,7 +8,7 @@ use spokesync_proto::{DesiredState, UnitId, wire::Holding};
 
 use super::{
     Deliveries, Upstream, compiled::CompiledDelivery, lookups::Lookups, on_cluster::ComponentState,
-    renders::Renders, states::ClusterDeliveries,
+    renders::Renders, states::ClusterDeliveries, status::compliance,
 };
 use crate::{
     clusters::ClusterState,
@@ -42,6 +42,7 @@ impl Deliveries {
         let Some(record) = self.records.get(id) else { return facades.stored(id) };
         let has_finalizer = record.has_finalizer(DELIVERY_FINALIZER);
         Some(StoredDelivery {
+            uid: &record.uid,
             generation: record.generation,
             request: record.reconcile_at(),
             undo_request: record.undo_request(),
@@ -52,6 +53,11 @@ impl Deliveries {
             lacks_finalizer: !has_finalizer && !record.deleting,
             goes_with_its_crd: false,
         })
+    }
+
+    /// How the Delivery stands on one cluster, as its status would list it.
+    pub fn status_on(&self, id: &DeliveryId, cluster: &ClusterName) -> Option<Status> {
+        Some(compliance(self.get(id)?, self.states.get(id, cluster)?).1)
     }
 
     /// The title of a Delivery that names the Package, and may use it.

@@ -52,59 +52,55 @@ impl OnCluster<'_> {
     }
 }
 
-impl DeliveryFacts<'_> {
-    fn compliance(&self, state: &ClusterDelivery) -> (Compliance, Status) {
-        // The status of a component that waits for another says less than the status of that other component.
-        let is_secondary = |status: &Status| {
-            matches!(
-                status.reason,
-                Reason::DependencyNotReady | Reason::SiblingFailed | Reason::StoppedByConflict
-            )
-        };
-        let active = state.components.iter().filter(|component| !self.delivery.suspends(&component.unit));
-        let worst = active.min_by_key(|component| {
-            let status = &component.status;
-            (status.state == UnitState::Ready, is_secondary(status), status.state)
-        });
-        let worst = worst.map(|component| {
-            let name = component.unit.as_component().map_or("", |(_, name)| name);
-            component.status.about(name)
-        });
-        let suspended = |message| (Compliance::Suspended, Status::pending(Reason::Suspended, message));
-        if state.is_suspended {
-            return suspended("the cluster is suspended");
+pub(super) fn compliance(delivery: &CompiledDelivery, state: &ClusterDelivery) -> (Compliance, Status) {
+    // The status of a component that waits for another says less than the status of that other component.
+    let is_secondary = |status: &Status| {
+        matches!(
+            status.reason,
+            Reason::DependencyNotReady | Reason::SiblingFailed | Reason::StoppedByConflict
+        )
+    };
+    let active = state.components.iter().filter(|component| !delivery.suspends(&component.unit));
+    let worst = active.min_by_key(|component| {
+        let status = &component.status;
+        (status.state == UnitState::Ready, is_secondary(status), status.state)
+    });
+    let worst = worst.map(|component| {
+        let name = component.unit.as_component().map_or("", |(_, name)| name);
+        component.status.about(name)
+    });
+    let suspended = |message| (Compliance::Suspended, Status::pending(Reason::Suspended, message));
+    if state.is_suspended {
+        return suspended("the cluster is suspended");
+    }
+    if delivery.spec.suspend {
+        return suspended("the Delivery is suspended");
+    }
+    if worst.is_none() && !state.components.is_empty() {
+        return suspended("all components are suspended");
+    }
+    if !state.is_connected {
+        return (Compliance::Unknown, Status::pending(Reason::Disconnected, "its agent is not connected"));
+    }
+    match worst {
+        Some(worst) if worst.state == UnitState::Ready => {
+            let remark = state.statuses().find(|status| status.reason == Reason::RemovalWaits);
+            (Compliance::Compliant, remark.cloned().unwrap_or(Status::ready(Reason::None, "")))
         }
-        if self.delivery.spec.suspend {
-            return suspended("the Delivery is suspended");
-        }
-        if worst.is_none() && !state.components.is_empty() {
-            return suspended("all components are suspended");
-        }
-        if !state.is_connected {
-            return (
-                Compliance::Unknown,
-                Status::pending(Reason::Disconnected, "its agent is not connected"),
-            );
-        }
-        match worst {
-            Some(worst) if worst.state == UnitState::Ready => {
-                let remark = state.statuses().find(|status| status.reason == Reason::RemovalWaits);
-                (Compliance::Compliant, remark.cloned().unwrap_or(Status::ready(Reason::None, "")))
-            }
-            Some(worst) if worst.state == UnitState::Failed => (Compliance::NonCompliant, worst),
-            worst => (
-                Compliance::Pending,
-                worst.or(self.delivery.fault()).unwrap_or(Status::pending(Reason::Pending, "")),
-            ),
+        Some(worst) if worst.state == UnitState::Failed => (Compliance::NonCompliant, worst),
+        worst => {
+            (Compliance::Pending, worst.or(delivery.fault()).unwrap_or(Status::pending(Reason::Pending, "")))
         }
     }
+}
 
+impl DeliveryFacts<'_> {
     /// Counts the clusters for the summary, and returns the clusters that the status lists, the worst first.
     fn survey(&self) -> (DeliverySummary, Vec<OnCluster<'_>>) {
         let mut summary = DeliverySummary::default();
         let mut listed = Vec::new();
         for (name, state) in &self.states {
-            let (compliance, status) = self.compliance(state);
+            let (compliance, status) = compliance(self.delivery, state);
             match (state.selection, compliance) {
                 (Selection::Leaving, _) => {}
                 (Selection::Retained, _) => summary.retained += 1,

@@ -93,6 +93,7 @@ impl Facades {
         let (facade, instance) = self.instance(id)?;
         let Record { generation, deleting, .. } = instance.record;
         Some(StoredDelivery {
+            uid: &instance.record.uid,
             generation,
             request: instance.record.reconcile_at(),
             undo_request: instance.record.undo_request(),
@@ -123,10 +124,13 @@ impl Facades {
         of_this_kind.any(|facade| !facade.knows_all_instances() || facade.loss != Loss::None)
     }
 
-    /// The titles of the Facades that name the Package.
-    pub fn users_of<'a>(&'a self, package: &'a str) -> impl Iterator<Item = String> {
-        let users = self.iter().filter(move |facade| *facade.package(&self.settings) == *package);
-        users.map(|facade| format!("Facade {}", facade.name))
+    pub fn records(&self) -> impl Iterator<Item = &Record<FacadeSpec, FacadeStatus>> {
+        self.records.values()
+    }
+
+    /// The names of the Facades that name the Package.
+    pub fn offering<'a>(&'a self, package: &'a str) -> impl Iterator<Item = &'a str> {
+        self.iter().filter(move |facade| *facade.package(&self.settings) == *package).map(|it| &*it.name)
     }
 
     pub fn next_timer(&self) -> Option<Instant> {

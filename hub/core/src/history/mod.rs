@@ -14,8 +14,8 @@ mod replays;
 mod tests;
 
 pub use self::{
-    outcome::{ClusterStanding, conclude},
-    plan::{Course, Detour, Plan, Plans},
+    outcome::{ClusterStanding, conclude, revision_on},
+    plan::{Course, Detour, Plan, Plans, undo_target},
     recorder::{Advanced, Inputs, Owner, Recorder, Review, has_approvals},
     replays::{Replay, ReplayChanges, Replays, unavailable},
 };

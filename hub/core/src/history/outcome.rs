@@ -59,6 +59,15 @@ impl<'a> ClusterStanding<'a> {
     }
 }
 
+/// The revision that a cluster has which lacks its target, by the revisions that its agent has `reported`.
+pub fn revision_on(history: &History, in_effect: i64, reported: &[u64]) -> Option<i64> {
+    // A unit keeps the name of the revision that last changed it, so the newest name counts. Of two revisions with one
+    // digest, a cluster that lacks its target has the other.
+    let named = history.revisions.iter().filter(|revision| reported.contains(&number_of(&revision.digest)));
+    let mut numbers = named.map(|revision| revision.number);
+    numbers.clone().find(|number| *number != in_effect).or_else(|| numbers.next())
+}
+
 /// Updates the clusters of each revision, and the result of the revision that `clusters` are about. That is the one in
 /// effect, and its number is `number`.
 pub fn conclude(
@@ -71,24 +80,17 @@ pub fn conclude(
     if clusters.iter().any(|cluster| cluster.is_unclear) {
         return;
     }
-    let marks = Vec::from_iter(history.revisions.iter().map(|revision| number_of(&revision.digest)));
     for revision in &mut history.revisions {
         revision.clusters = 0;
         revision.cluster_names.clear();
     }
     for cluster in clusters {
-        let index = if cluster.has_target {
-            let number = course.of(cluster.name).map_or(number, |detour| detour.number);
-            history.revisions.iter().position(|revision| revision.number == number)
+        let has = if cluster.has_target {
+            Some(course.of(cluster.name).map_or(number, |detour| detour.number))
         } else {
-            // A unit keeps the name of the revision that last changed it, so the newest name counts. Of two revisions
-            // with one digest, a cluster that lacks its target has the other.
-            let has = |index: &usize| cluster.reported.contains(&marks[*index]);
-            let is_another = |index: &usize| history.revisions[*index].number != number;
-            let mut named = (0..marks.len()).filter(has);
-            named.clone().find(is_another).or_else(|| named.next())
+            revision_on(history, number, &cluster.reported)
         };
-        if let Some(revision) = index.map(|index| &mut history.revisions[index]) {
+        if let Some(revision) = history.revisions.iter_mut().find(|revision| Some(revision.number) == has) {
             revision.clusters += 1;
             if revision.cluster_names.len() < NAMED_CLUSTERS {
                 revision.cluster_names.push(cluster.name.to_string());

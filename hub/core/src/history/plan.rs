@@ -87,6 +87,11 @@ pub(super) fn target_of(history: &History, request: &str) -> Result<Option<i64>,
     }
     let UndoRequest { to, .. } = serde_json::from_str(request)
         .map_err(|_| r#"the annotation must be JSON, such as {"at": "any text", "to": 3}"#)?;
+    undo_target(history, to)
+}
+
+/// Like `target_of`, for a request that names the revision `to`, or leaves the choice to the hub.
+pub fn undo_target(history: &History, to: Option<i64>) -> Result<Option<i64>, String> {
     let (Some(newest), Some(in_effect)) = (history.revisions.first(), history.in_effect()) else {
         return Err("it has no history".into());
     };

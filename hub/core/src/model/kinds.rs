@@ -6,7 +6,7 @@ use std::{hash::Hash, sync::Arc};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
 use spokesync_api::{
     Approval, Binding, BindingPolicy, ChangeInspection, CombinedStatus, CustomTransform, Delivery, Facade,
-    FleetReport, Inspection, LogInspection, Notifier, Package, Source, StatusCollector, TenantGrant,
+    FleetReport, Inspection, LogInspection, Notifier, Package, SignIn, Source, StatusCollector, TenantGrant,
     ValuesKind, WorkloadCluster, names::PROPERTIES_NAMESPACE,
 };
 use spokesync_proto::{GroupKind, wire::ResourcePattern};
@@ -53,6 +53,7 @@ control_kinds! {
     Inspections => KindRow::of::<Inspection>().dispensable(),
     LogInspections => KindRow::of::<LogInspection>().dispensable(),
     ChangeInspections => KindRow::of::<ChangeInspection>().dispensable(),
+    SignIns => KindRow::of::<SignIn>().dispensable(),
     PropertyConfigMaps => KindRow::of::<ConfigMap>().within(PROPERTIES_NAMESPACE).dispensable(),
     PropertySecrets => KindRow::of::<Secret>().within(PROPERTIES_NAMESPACE).dispensable(),
 }

@@ -13,6 +13,8 @@ pub struct Settings {
     pub namespace: String,
     /// Where this process listens, as others reach it.
     pub address: String,
+    /// Where users reach the console, if the hub serves one.
+    pub console_url: Option<String>,
     /// The hub's ID. It salts the digests in status, so that they reveal nothing about a Secret.
     pub hub_id: String,
     /// The UID of the cluster whose API server the hub uses.

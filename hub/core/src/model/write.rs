@@ -36,6 +36,7 @@ pub enum WriteKey {
     Guard(String),
     Approval(Key),
     Inspection(Right, Key),
+    SignIn(Key),
     Notifier(Key),
     /// A Secret that holds a revision, by its name.
     Revision(String),

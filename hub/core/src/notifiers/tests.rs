@@ -2,7 +2,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use spokesync_api::{History, Notification, NotificationEvent as Event, NotifierSpec, NotifierStatus};
+use spokesync_api::{
+    History, Notification, NotificationEvent as Event, NotifierSpec, NotifierStatus, Reason,
+};
 use spokesync_render::fetch::{Access, Post};
 use spokesync_runtime::{Labels, Name};
 
@@ -57,6 +59,7 @@ impl Listener {
             name,
             labels: &labels,
             state,
+            reason: Reason::None,
             cause: cause.clone(),
             history,
             rollout: None,

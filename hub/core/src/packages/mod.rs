@@ -25,7 +25,7 @@ use self::{
 use crate::{
     clusters::Clusters,
     effects::{Effects, FetchDone, FetchPurpose},
-    model::{Key, Settings, Status, Table, Write, WriteKey, key, name_of, namespace_of},
+    model::{Key, Record, Settings, Status, Table, Write, WriteKey, key, name_of, namespace_of},
     queue::Urgency,
     sources::{Demand, Demands, FetchDemand, FetchState, Fetches, Reader, SourceChanges, Sources, url_of},
     spec::sources_of,
@@ -79,6 +79,11 @@ impl Packages {
 
     pub fn iter(&self) -> impl Iterator<Item = (&Key, &Package)> {
         self.all.iter()
+    }
+
+    /// All Packages, those of namespaces that are not served too.
+    pub fn records(&self) -> impl Iterator<Item = &Record<PackageSpec, PackageStatus>> {
+        self.records.values()
     }
 
     /// The Package with its family, or why the Package cannot be used.

@@ -8,7 +8,7 @@ mod inputs;
 mod metrics;
 mod notices;
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use jiff::Timestamp;
 use spokesync_api::names::ClusterName;
@@ -36,6 +36,10 @@ pub struct Reports {
     clusters: ClusterWrites,
     notices: Notices,
     fleet: FleetReportState,
+    /// Counts the polls in which the report of some cluster may have changed.
+    serial: u64,
+    /// The `serial` at which each cluster's report last may have changed.
+    cluster_serials: HashMap<ClusterName, u64>,
 }
 
 /// What the parts before this one have changed in this poll.
@@ -56,7 +60,17 @@ impl Reports {
             clusters: ClusterWrites::default(),
             notices: Notices::new(now),
             fleet: FleetReportState::default(),
+            serial: 0,
+            cluster_serials: HashMap::new(),
         }
+    }
+
+    pub fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    pub fn cluster_serials(&self) -> &HashMap<ClusterName, u64> {
+        &self.cluster_serials
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
@@ -111,6 +125,19 @@ impl Reports {
         let AssignmentChanges { desired, statuses, .. } = changes.assignments;
         let stale = [observed, linked, reported, desired, statuses, &changes.deletions.ruled];
         self.clusters.sync(stale.into_iter().flatten(), parts, fx);
+
+        self.serial += u64::from(stale.iter().any(|names| !names.is_empty()) || !reconfigured.is_empty());
+        for name in observed {
+            match parts.fleet.clusters.get(name) {
+                Some(_) => self.cluster_serials.insert(name.clone(), self.serial),
+                None => self.cluster_serials.remove(name),
+            };
+        }
+        for name in stale.into_iter().chain([reconfigured]).flatten() {
+            if let Some(serial) = self.cluster_serials.get_mut(name) {
+                *serial = self.serial;
+            }
+        }
     }
 
     pub fn write_cluster(

@@ -41,6 +41,13 @@ pub struct Reach {
     pub targets: BTreeMap<ClusterName, Target>,
 }
 
+impl Reach {
+    /// The viewer's namespace, unless that is the hub's.
+    pub fn tenant(&self) -> Option<&str> {
+        self.is_a_tenants.then_some(&self.inspection.namespace)
+    }
+}
+
 /// One cluster within a viewer's reach.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {
@@ -211,10 +218,21 @@ impl Inspections {
         let (_, record, _) =
             newest.ok_or_else(|| format!("the {} has ended or was deleted", viewer.right.kind()))?;
         let terms = record.spec.as_ref().map_err(String::clone)?;
+        self.reach_of(record.name.clone(), terms, clusters, tenants)
+    }
+
+    /// What an Inspection of this name and with these terms would reach.
+    pub fn reach_of(
+        &self,
+        inspection: Name,
+        terms: &InspectionTerms,
+        clusters: &Clusters,
+        tenants: &Tenants,
+    ) -> Result<Reach, String> {
         Ok(Reach {
-            inspection: record.name.clone(),
-            is_a_tenants: !self.settings.is_system(&viewer.namespace),
-            targets: targets(terms, &viewer.namespace, clusters, tenants)?,
+            is_a_tenants: !self.settings.is_system(&inspection.namespace),
+            targets: targets(terms, &inspection.namespace, clusters, tenants)?,
+            inspection,
         })
     }
 }

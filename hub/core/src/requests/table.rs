@@ -1,4 +1,4 @@
-//! What all kinds of request have in common. Each is taken up once, is answered in its status, and is deleted a minute
+//! What all kinds of request have in common. Each is taken up once, is answered in its status, and is deleted a while
 //! later.
 
 use std::{
@@ -16,7 +16,7 @@ use crate::{
     queue::Urgency,
 };
 
-/// How long an answer stays for its reader.
+/// How long an answer stays for its reader, as a rule.
 const LIFETIME: Duration = Duration::from_secs(60);
 
 /// The requests of one kind. `Work` is what the hub keeps in memory of a request that it has taken up.
@@ -27,6 +27,7 @@ pub struct Requests<Spec, Answer, Work> {
     answered_at: BTreeMap<Key, Instant>,
     observed: BTreeSet<Key>,
     write_key: fn(Key) -> WriteKey,
+    lifetime: Duration,
 }
 
 impl<Spec, Answer, Work> Requests<Spec, Answer, Work>
@@ -41,7 +42,12 @@ where
             answered_at: BTreeMap::new(),
             observed: BTreeSet::new(),
             write_key,
+            lifetime: LIFETIME,
         }
+    }
+
+    pub fn lasting(self, lifetime: Duration) -> Self {
+        Self { lifetime, ..self }
     }
 
     pub fn observe(&mut self, event: WatchEvent) {
@@ -95,7 +101,7 @@ where
         fx: &mut Effects,
     ) -> Option<Write> {
         let record = self.records.get(key)?;
-        let Some(end) = self.answered_at.get(key).map(|at| *at + LIFETIME) else {
+        let Some(end) = self.answered_at.get(key).map(|at| *at + self.lifetime) else {
             let (_, work) = self.work.get(key)?;
             return Some(record.write::<K>(record.set_status(answer(record, work)?)));
         };

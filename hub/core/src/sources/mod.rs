@@ -115,6 +115,10 @@ impl Sources {
         Some(KnownSource { record, spec: record.spec.as_ref().ok()?, fetch: self.fetches.get(key)? })
     }
 
+    pub fn records(&self) -> impl Iterator<Item = &SourceRecord> {
+        self.records.values()
+    }
+
     pub fn readers_of(&self, key: &str) -> impl Iterator<Item = &Reader> + use<'_> {
         self.readers.get(key).into_iter().flatten()
     }

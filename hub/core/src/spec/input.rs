@@ -33,6 +33,7 @@ pub struct InstanceTerms {
 
 /// The stored object of a Delivery or an instance.
 pub struct StoredDelivery<'a> {
+    pub uid: &'a str,
     pub generation: i64,
     /// The value of the `reconcile-at` annotation.
     pub request: String,

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use spokesync_api::{GetFrom, names::ClusterName};
+use spokesync_api::{GetFrom, InspectionTerms, names::ClusterName};
 use spokesync_proto::{
     LookupResult,
     wire::{Api, Facts, Lookup},
 };
 use spokesync_render::render::LookupRequest;
+use spokesync_runtime::Name;
 
 use super::View;
 use crate::{
@@ -27,6 +28,11 @@ pub struct Testimony {
 impl View<'_> {
     pub fn reach(self, viewer: &Viewer, now: jiff::Timestamp) -> Result<Reach, String> {
         self.inspections.reach(viewer, self.clusters(), self.upstream.tenants, now)
+    }
+
+    /// What someone who may create Inspections in this namespace reaches with these terms.
+    pub fn reach_from(self, namespace: &str, terms: &InspectionTerms) -> Result<Reach, String> {
+        self.inspections.reach_of(Name::new(namespace, ""), terms, self.clusters(), self.upstream.tenants)
     }
 
     pub fn testimony(self, cluster: &ClusterName) -> Option<Testimony> {

@@ -1,19 +1,26 @@
 //! All read-only queries about the fleet. The command line queries a core of its own. In the hub,
 //! `hub/src/shell/questions.rs` limits the time that queries may take.
 
+mod census;
 mod deliveries;
 mod inspections;
+mod owners;
 mod policies;
 mod renders;
+mod search;
+mod suppliers;
 
-use spokesync_api::{ClusterInfo, Reason, names::ClusterName};
+use spokesync_api::{ClusterInfo, names::ClusterName};
 use spokesync_proto::{DesiredState, UnitId};
-use spokesync_runtime::Name;
 
 pub use self::{
+    census::{Cause, Cell, ClusterDetail, ClusterEntry, HeldOn, State},
     inspections::Testimony,
+    owners::{OwnerDetail, OwnerEntry},
     policies::{Explanation, Owner, key_of},
     renders::PreviewRender,
+    search::Sent,
+    suppliers::{Consumer, SupplierEntry},
 };
 use crate::{
     assignments::Assignments,
@@ -21,12 +28,11 @@ use crate::{
     deliveries::{Deliveries, Upstream},
     effects::Effects,
     feedback::Feedback,
-    model::{ControlKind, OwnerId, Settings, Status, name_of},
+    model::{OwnerId, Settings},
     placement::Placement,
     policies::Policies,
     reports::{FleetMetrics, ReportInputs, Reports},
     requests::Inspections,
-    sources::Reader,
 };
 
 #[derive(Clone, Copy)]
@@ -139,65 +145,5 @@ impl<'a> View<'a> {
                 "the component {component} of {title} no longer renders them, after a change to it, its Source or its values"
             ),
         }
-    }
-
-    /// The errors of the Facades, CustomTransforms, StatusCollectors and Packages that policies and Deliveries depend
-    /// on, each under the title of its object.
-    pub fn supplier_errors(self) -> Vec<(String, Vec<String>)> {
-        let mut errors = Vec::new();
-        for facade in self.upstream.facades.iter() {
-            if let Some(fault) = facade.fault() {
-                errors.push((format!("Facade {}", facade.name), vec![fault]));
-            }
-        }
-        let transforms = self.policies.transforms();
-        errors.extend(
-            transforms.names().map(|name| (format!("CustomTransform {name}"), transforms.errors(name))),
-        );
-        for name in self.feedback.collector_names() {
-            if let Some(faults) = self.feedback.collector_errors(name) {
-                errors.push((format!("StatusCollector {name}"), faults));
-            }
-        }
-        for (key, package) in self.upstream.packages.iter() {
-            if let Some(Status { reason: Reason::InvalidSpec | Reason::DuplicateVersion, message, .. }) =
-                &package.obstacle
-            {
-                errors.push((format!("Package {key}"), vec![message.clone()]));
-            }
-        }
-        errors
-    }
-
-    /// The titles of everything that uses the object of this kind and name or, for a TenantGrant, is covered by it.
-    pub fn users(self, kind: ControlKind, name: &Name) -> Vec<String> {
-        let key = name.to_string();
-        let Upstream { tenants, sources, facades, .. } = self.upstream;
-        let uses = |owner: &OwnerId| match owner {
-            OwnerId::Binding(binding) => self.binding_uses(binding, kind, &key),
-            OwnerId::Delivery(id) => self.deliveries.get(id).is_some_and(|delivery| match kind {
-                ControlKind::Sources => sources
-                    .readers_of(&key)
-                    .any(|reader| matches!(reader, Reader::Delivery(reader_id) if reader_id == id)),
-                ControlKind::Packages => delivery.packages.contains(key.as_str()),
-                ControlKind::Facades => {
-                    delivery.instance.as_ref().is_some_and(|instance| *instance.facade == key)
-                }
-                ControlKind::Grants => tenants.has_grant(id.namespace(), &key),
-                _ => false,
-            }),
-        };
-        let mut users = Vec::from_iter(self.owners().filter(uses).map(|owner| self.title(&owner)));
-        match kind {
-            ControlKind::Sources => {
-                users.extend(sources.readers_of(&key).filter_map(|reader| match reader {
-                    Reader::Package(package) => Some(format!("Package {}", name_of(package))),
-                    _ => None,
-                }))
-            }
-            ControlKind::Packages => users.extend(facades.users_of(&key)),
-            _ => {}
-        }
-        users
     }
 }

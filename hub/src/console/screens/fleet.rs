@@ -1,0 +1,200 @@
+//! The whole fleet on one page, whose size does not depend on the number of clusters.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use spokesync_api::names::{is_label_key, label};
+use spokesync_hub_core::view::{OwnerEntry, State};
+
+use super::{
+    Screen,
+    deletions::HeldTotal,
+    parts::{OwnerRow, Paged, owners_by_state},
+    problems::{Problem, Waiting, problems, waiting},
+};
+use crate::console::{census::Tally, refusal::Refusal, visit::Visit};
+
+/// With more values of the label than this, the smallest groups are shown as one.
+const MAX_GROUPS: usize = 15;
+const MAX_LABEL_KEYS: usize = 200;
+/// A fleet of up to this many clusters is shown with their names.
+const SMALL_FLEET: usize = 60;
+const NOTICES: usize = 5;
+const OWNERS: usize = 20;
+/// The labels to group by if none is asked for, the best first.
+const USUAL_KEYS: [&str; 4] = ["env", "environment", "region", "topology.kubernetes.io/region"];
+
+/// What is wrong, what waits for a person, all clusters in groups, and how each owner stands in each group.
+#[derive(Deserialize, JsonSchema)]
+pub struct Overview {
+    /// The label by which clusters are grouped. Without it, a usual one is chosen.
+    by: Option<String>,
+    /// Text that the kind, namespace or name of each owner in the matrix must have.
+    owner: Option<String>,
+    /// The page of the matrix.
+    page: Option<usize>,
+    /// The page of the problems.
+    problems: Option<usize>,
+    /// The page of what waits for a person.
+    waiting: Option<usize>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct OverviewPage {
+    clusters: Tally,
+    problems: Paged<Problem>,
+    waiting: Paged<Waiting>,
+    held_deletions: HeldTotal,
+    /// The label by which clusters are grouped. It is empty if they are not.
+    by: String,
+    /// The labels that clusters have.
+    label_keys: Vec<String>,
+    groups: Vec<ClusterGroup>,
+    /// The owners, the worst first.
+    matrix: Paged<MatrixRow>,
+    /// Whether the user may list WorkloadClusters. Otherwise only the clusters of the user's owners are counted.
+    lists_clusters: bool,
+}
+
+#[derive(Default, Serialize, JsonSchema)]
+struct ClusterGroup {
+    name: String,
+    /// The parameter `selector` of `/clusters` that lists the group.
+    selector: String,
+    counts: Tally,
+    /// Empty in a fleet of more than 60 clusters.
+    clusters: Vec<NamedCluster>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct NamedCluster {
+    name: String,
+    state: State,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct MatrixRow {
+    owner: OwnerRow,
+    /// One for each of the groups. It is null where the owner has no cluster.
+    cells: Vec<Option<MatrixCell>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct MatrixCell {
+    /// The worst state among the owner's clusters in the group.
+    state: State,
+    /// How many are in that state.
+    count: usize,
+    total: usize,
+}
+
+/// The groups, and the position among them of each cluster's group, by the cluster's slot.
+fn group(visit: &Visit, key: &str) -> (Vec<ClusterGroup>, Vec<usize>) {
+    let mut members = BTreeMap::<_, Vec<_>>::new();
+    for (slot, cluster) in visit.clusters() {
+        let value = visit.labels(cluster).get(key).map(String::as_str);
+        members.entry(value).or_default().push((slot, visit.state_of(cluster)));
+    }
+    let unlabelled = members.remove(&None);
+    let mut values =
+        Vec::from_iter(members.into_iter().filter_map(|(value, members)| Some((value?, members))));
+    let mut smallest = Vec::new();
+    if values.len() > MAX_GROUPS {
+        values.sort_by_key(|(_, members)| Reverse(members.len()));
+        smallest = values.split_off(MAX_GROUPS - 1);
+        values.sort_by_key(|(value, _)| *value);
+    }
+    let shown = Vec::from_iter(values.iter().map(|(value, _)| *value)).join(",");
+    let name = |value: &str| if value.is_empty() { "(empty)".into() } else { value.to_owned() };
+    let mut all = Vec::from_iter(
+        values.into_iter().map(|(value, members)| (name(value), format!("{key}={value}"), members)),
+    );
+    if !smallest.is_empty() {
+        let name = format!("{} other values", smallest.len());
+        all.push((
+            name,
+            format!("{key},{key} notin ({shown})"),
+            smallest.into_iter().flat_map(|(_, it)| it).collect(),
+        ));
+    }
+    all.extend(unlabelled.map(|members| match key {
+        "" => ("All clusters".into(), String::new(), members),
+        _ => (format!("No {key}"), format!("!{key}"), members),
+    }));
+
+    let is_small = all.iter().map(|(.., members)| members.len()).sum::<usize>() <= SMALL_FLEET;
+    let mut positions = vec![0; visit.fleet().clusters.len()];
+    let mut groups = Vec::new();
+    for (name, selector, members) in all {
+        let mut group = ClusterGroup { name, selector, ..ClusterGroup::default() };
+        for (slot, state) in members {
+            positions[slot] = groups.len();
+            group.counts.add(state);
+            if is_small {
+                group
+                    .clusters
+                    .push(NamedCluster { name: visit.fleet().clusters[slot].name.to_string(), state });
+            }
+        }
+        groups.push(group);
+    }
+    (groups, positions)
+}
+
+fn label_keys(visit: &Visit) -> Vec<String> {
+    let keys = visit
+        .fleet()
+        .label_keys
+        .iter()
+        .filter(|(key, _)| visit.lists_clusters && *key != label::CLUSTER_NAME);
+    let mut keys = Vec::from_iter(keys);
+    keys.sort_by_key(|(key, count)| {
+        (USUAL_KEYS.iter().position(|usual| usual == key).unwrap_or(usize::MAX), Reverse(**count))
+    });
+    keys.into_iter().take(MAX_LABEL_KEYS).map(|(key, _)| key.clone()).collect()
+}
+
+impl Screen for Overview {
+    const PATH: &str = "/";
+    const API_PATH: &str = "/overview";
+    const TEMPLATE: &str = "fleet.html";
+    const SECTION: &str = "Fleet";
+    type Page = OverviewPage;
+
+    async fn load(self, visit: &Visit) -> Result<OverviewPage, Refusal> {
+        let label_keys = label_keys(visit);
+        let by = match self.by.filter(|_| visit.lists_clusters) {
+            Some(key) if !is_label_key(&key) => {
+                return Err(Refusal::invalid(format!("{key:?} is no label key")));
+            }
+            key => key.or(label_keys.first().cloned()).unwrap_or_default(),
+        };
+        let (groups, positions) = group(visit, &by);
+        let row = |(_, owner): (State, &OwnerEntry)| {
+            let mut tallies = vec![Tally::default(); groups.len()];
+            for (slot, state) in
+                visit.fleet().placement(&owner.id).iter().flat_map(|placement| &placement.cells)
+            {
+                tallies[positions[*slot]].add(*state);
+            }
+            let cell = |it: Tally| {
+                it.worst().map(|state| MatrixCell { state, count: it.of(state), total: it.total() })
+            };
+            MatrixRow { owner: OwnerRow::of(visit, owner), cells: tallies.into_iter().map(cell).collect() }
+        };
+        Ok(OverviewPage {
+            clusters: groups.iter().map(|group| group.counts).sum(),
+            problems: Paged::of(problems(visit), self.problems, NOTICES)
+                .map(|problem| Problem::of(visit, problem)),
+            waiting: Paged::of(waiting(visit), self.waiting, NOTICES),
+            held_deletions: HeldTotal::of(visit),
+            matrix: Paged::of(owners_by_state(visit, self.owner.as_deref()), self.page, OWNERS).map(row),
+            by,
+            label_keys,
+            groups,
+            lists_clusters: visit.lists_clusters,
+        })
+    }
+}
