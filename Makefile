@@ -5,10 +5,15 @@ KUBERNETES_BIN ?= $(CURDIR)/.lab/kubernetes/bin
 override KUBERNETES_BIN := $(if $(filter /%,$(firstword $(KUBERNETES_BIN))),,$(CURDIR)/)$(KUBERNETES_BIN)
 export KUBERNETES_BIN
 
-.PHONY: demo test node-test dist bench chaos simulate lint generated golden programs test-programs
+.PHONY: demo screenshot test node-test dist bench chaos simulate lint generated golden programs test-programs
 
+# SIMULATED adds that many simulated clusters, to see the console with a fleet.
 demo: programs
-	cargo run --locked --bin demo
+	cargo run --locked --bin demo -- $(if $(SIMULATED),--simulated $(SIMULATED))
+
+# Rewrites the README's picture of the console.
+screenshot: test-programs
+	cargo run --locked --bin demo -- --simulated 600 --screenshot docs/console.png
 
 test: test-programs
 	cargo test --locked --workspace
@@ -23,7 +28,7 @@ node-test: test-programs
 dist:
 	deploy/package
 
-# See docs/promises/performance.md. PARTS names some of: delivery secrets scale policies rendering charts rollout facades looking. JSON and SVG name files.
+# See docs/promises/performance.md. PARTS names some of: delivery secrets scale policies rendering charts rollout facades looking console. JSON and SVG name files.
 ROUNDS ?= 5
 bench: test-programs
 	cargo run --locked --release --bin bench -- --rounds $(ROUNDS) $(if $(JSON),--json "$(JSON)") $(if $(SVG),--svg "$(SVG)") $(PARTS)
@@ -45,6 +50,8 @@ lint:
 	tests/fetch-programs linters
 	.lab/linters/bin/shellcheck .ci/run deploy/build-programs deploy/package tests/fetch-programs tests/node/*
 	.lab/linters/bin/actionlint -shellcheck .lab/linters/bin/shellcheck .github/workflows/*
+	.lab/web/node_modules/.bin/tsc --noEmit --allowJs --checkJs --strict --target es2022 hub/src/console/web/console.js
+	.lab/web/node_modules/.bin/biome lint --error-on-warnings hub/src/console/web/console.js hub/src/console/web/console.css
 
 # Rewrites deploy/crds/ and the generated pages of docs/reference/ from the code.
 generated:

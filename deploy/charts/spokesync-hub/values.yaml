@@ -57,6 +57,33 @@ webhook:
     port: 80
     annotations: {}
 
+# The web console. The port speaks plain HTTP, so reach it through an Ingress with TLS, or with `kubectl port-forward`.
+console:
+  enabled: false
+  # Where users reach it, such as https://fleet.example.com. The Ingress takes its host from this.
+  url: ""
+  service:
+    type: ClusterIP
+    port: 80
+    annotations: {}
+  ingress:
+    enabled: false
+    className: ""
+    annotations: {}
+    # The Secret with the certificate for an https URL. The controller's own certificate, if empty.
+    tlsSecret: ""
+  # Single sign-on. Register the URL, followed by /sign-in/callback, as the client's redirect URI.
+  oidc:
+    issuer: ""
+    clientID: ""
+    # A Secret in this namespace, with the key `clientSecret`, and `ca.crt` if the provider has a private CA.
+    existingSecret: ""
+    scopes: [email, profile]
+    usernameClaim: email
+    usernamePrefix: "oidc:"
+    groupsClaim: groups
+    groupsPrefix: "oidc:"
+
 rbac:
   # In mode host: what the hub may deliver. It needs patch only where status comes back, and on Facades' kinds
   # and their /status. After `spokesync bootstrap`, it needs all verbs on the kinds that the repository has for the hub.

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
 use spokesync_api::{Approval, SignIn, names::annotation};
@@ -101,8 +102,10 @@ impl Claim {
         }
     }
 
-    async fn install(self, kube: &Kube) -> Result<(), ApiError> {
+    /// Returns when the policy and its binding were created.
+    async fn install(self, kube: &Kube) -> Result<Vec<Time>, ApiError> {
         let name = self.policy_name();
+        let mut created = Vec::new();
         let rule = json!({
             "apiGroups": ["spokesync.io"], "apiVersions": ["*"], "operations": ["CREATE"], "resources": [self.resource().plural],
         });
@@ -120,10 +123,10 @@ impl Claim {
                     tracing::warn!(%error, "cannot install the admission policy {name}, without which no {kind} counts");
                     break;
                 }
-                result => drop(result?),
+                result => created.extend(result?.created),
             }
         }
-        Ok(())
+        Ok(created)
     }
 
     /// Finds out whether an object that was created at this time has been checked. Returns why not, if it has not.
@@ -167,8 +170,13 @@ impl Claim {
     }
 }
 
-/// Installs the policies and their bindings. The hub works without them, but then no Approval or SignIn counts.
+/// Installs the policies and their bindings, and returns once they are old enough to count. The hub works without them,
+/// but then no Approval or SignIn counts.
 pub async fn install(kube: &Kube) -> Result<(), ApiError> {
-    Claim::Approval.install(kube).await?;
-    Claim::SignIn.install(kube).await
+    let created = [Claim::Approval.install(kube).await?, Claim::SignIn.install(kube).await?].concat();
+    if let Some(newest) = created.into_iter().max() {
+        let age = Duration::try_from(Timestamp::now().duration_since(newest.0)).unwrap_or_default();
+        sleep(LAG.saturating_sub(age)).await;
+    }
+    Ok(())
 }

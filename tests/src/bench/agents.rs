@@ -6,9 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use anyhow::ensure;
 use jiff::Timestamp;
 use rcgen::CertificateParams;
-use serde_json::json;
+use serde_json::{Value, json};
 use spokesync_agent::link::{Identity, Items, Link, LinkEvent, StoredIdentity, TokenSource, Uplink};
 use spokesync_hub::join::{Authority, PublicKey};
 use spokesync_proto::{
@@ -18,7 +19,7 @@ use spokesync_proto::{
 use spokesync_runtime::{stored::Store, survey::platform};
 use tokio::{
     sync::{mpsc, watch},
-    task::JoinSet,
+    task::{AbortHandle, JoinSet},
     time::{sleep_until, timeout},
 };
 
@@ -26,6 +27,7 @@ use super::{objects::create, observe::PATIENCE};
 use crate::{Fleet, block_on};
 
 pub const GROUPS: usize = 10;
+pub const SHARDS: usize = 100;
 pub const CERTIFICATE_LIFETIME: Duration = Duration::from_hours(24);
 
 /// Sums over all agents, since they started.
@@ -48,9 +50,26 @@ struct Pulse {
     period: Duration,
 }
 
+pub struct SimulatedCluster {
+    pub name: String,
+    pub labels: Value,
+    pub trouble: Option<Trouble>,
+}
+
+/// What an agent reports of each object with a certain name.
+#[derive(Clone, Copy)]
+pub struct Trouble {
+    pub object: &'static str,
+    pub reason: &'static str,
+    pub message: &'static str,
+    /// If so, the object is unhealthy. Otherwise it has been refused.
+    pub is_applied: bool,
+}
+
 pub struct Agents {
     tally: watch::Sender<Tally>,
     pulse: watch::Sender<Option<Pulse>>,
+    handles: Vec<AbortHandle>,
     _tasks: JoinSet<()>,
 }
 
@@ -65,17 +84,29 @@ impl Agents {
         format!("cluster-{index:05}")
     }
 
-    /// Enrols them as a join would, with a label `group` from 0 to 9. Returns when all are connected.
+    /// Each has a label `group` from 0 to 9, and a label `shard` from 0 to 99.
     pub fn start(fleet: &Fleet<'_>, count: usize) -> Self {
+        let cluster = |index| SimulatedCluster {
+            name: Self::name(index),
+            labels: json!({"group": (index % GROUPS).to_string(), "shard": (index % SHARDS).to_string()}),
+            trouble: None,
+        };
+        Self::enrol(fleet, (0..count).map(cluster).collect())
+    }
+
+    /// Enrols them as a join would. Returns when all are connected.
+    pub fn enrol(fleet: &Fleet<'_>, clusters: Vec<SimulatedCluster>) -> Self {
+        let count = clusters.len();
         let kube = &fleet.lab.hub.kube;
         let authority = block_on(Authority::load(kube, &fleet.namespace)).unwrap();
         let keys: Vec<_> = (0..count).map(|_| new_key()).collect();
         let record = |(index, (_, key)): (usize, &(String, PublicKey))| {
-            let name = Self::name(index);
-            let group = (index % GROUPS).to_string();
+            let name = &clusters[index].name;
+            let mut labels = clusters[index].labels.clone();
+            labels["spokesync.io/name"] = json!(name);
             json!({
                 "apiVersion": "spokesync.io/v1alpha1", "kind": "WorkloadCluster",
-                "metadata": {"name": name, "labels": {"group": group, "spokesync.io/name": name}},
+                "metadata": {"name": name, "labels": labels},
                 "spec": {"identity": {"clusterUID": name, "joinID": name, "publicKeySHA256": key.digest().to_string()}},
             })
         };
@@ -83,13 +114,14 @@ impl Agents {
         // the one that was created last, it has seen them all.
         create(&fleet.lab.hub, keys.iter().enumerate().skip(1).map(record));
         create(&fleet.lab.hub, [record((0, &keys[0]))]);
-        fleet.lab.hub.expect(&format!("workloadclusters/{}", Self::name(0)), "status: {}");
+        fleet.lab.hub.expect(&format!("workloadclusters/{}", clusters[0].name), "status: {}");
 
         let tally = watch::Sender::default();
         let pulse = watch::Sender::default();
         let mut tasks = JoinSet::new();
+        let mut handles = Vec::new();
         for (index, (key, public_key)) in keys.into_iter().enumerate() {
-            let name = Self::name(index);
+            let name = clusters[index].name.clone();
             let cluster = name.parse().unwrap();
             let credentials = authority.certify(&cluster, &name, &public_key, CERTIFICATE_LIFETIME).unwrap();
             let identity = Some(Identity::new(key, String::new(), credentials));
@@ -102,6 +134,7 @@ impl Agents {
             let agent = Agent {
                 name,
                 place: index as f64 / count as f64,
+                trouble: clusters[index].trouble,
                 receiver: Receiver::default(),
                 uplink: None,
                 charts: BTreeMap::new(),
@@ -110,11 +143,15 @@ impl Agents {
                 answers: JoinSet::new(),
                 tally: tally.clone(),
             };
-            block_on(async { drop(tasks.spawn(agent.run(link, pulse.subscribe()))) });
+            block_on(async { handles.push(tasks.spawn(agent.run(link, pulse.subscribe()))) });
         }
-        let agents = Self { tally, pulse, _tasks: tasks };
+        let agents = Self { tally, pulse, handles, _tasks: tasks };
         agents.until(|tally| tally.completed >= count);
         agents
+    }
+
+    pub fn stop(&self, index: usize) {
+        self.handles[index].abort();
     }
 
     pub fn tally(&self) -> Tally {
@@ -139,6 +176,7 @@ struct Agent {
     name: String,
     /// Among all agents, from 0 to 1.
     place: f64,
+    trouble: Option<Trouble>,
     receiver: Receiver,
     uplink: Option<Uplink>,
     /// The last terms of each unit that has a release.
@@ -218,8 +256,18 @@ impl Agent {
             tally.objects += std::mem::take(&mut self.staged_objects);
         });
         let applied = commit.iter().filter_map(|change| {
-            let digest = units.get(&change.id)?.content.as_ref()?.digest().to_wire();
-            Some(wire::UnitReport { unit: change.id.to_string(), digest, ..Default::default() })
+            let content = units.get(&change.id)?.content.as_ref()?;
+            let digest = content.digest().to_wire();
+            let mut report = wire::UnitReport { unit: change.id.to_string(), digest, ..Default::default() };
+            if let Some(Trouble { object, reason, message, is_applied }) = self.trouble
+                && let Some(clause) = content.clauses().find(|clause| *clause.key().name == *object)
+            {
+                let object = Some(clause.key().to_wire());
+                let problem = wire::Problem { object, reason: reason.into(), message: message.into() };
+                if is_applied { &mut report.unhealthy } else { &mut report.problems }.push(problem);
+                (report.unready, report.failed) = (1, u32::from(!is_applied));
+            }
+            Some(report)
         });
         let facts = is_first.then(|| wire::Facts {
             silent_apis: Vec::new(),
@@ -295,7 +343,11 @@ impl Agent {
             json: clause.manifest.json().to_vec().into(),
             ..Default::default()
         }));
-        let answer = async move |_: wire::Question, items: &Items| {
+        let answer = async move |question: wire::Question, items: &Items| {
+            let lists_all = |it: &wire::ObjectQuestion| it.names.is_empty() && it.about_type.is_empty();
+            let is_a_list =
+                matches!(&question.subject, Some(wire::question::Subject::Objects(it)) if lists_all(it));
+            ensure!(is_a_list, "it is simulated");
             for object in found {
                 items.send(wire::item::Item::Object(object)).await;
             }

@@ -4,6 +4,7 @@
 mod agents;
 mod broadcast;
 mod charts;
+mod console;
 mod delivery;
 mod facades;
 mod looking;
@@ -18,7 +19,7 @@ mod secrets;
 
 use std::{fs::File, io::Write, path::PathBuf};
 
-pub use agents::Agents;
+pub use agents::{Agents, SimulatedCluster, Trouble};
 pub use observe::writes;
 use report::Report;
 use spokesync_runtime::daemon::raise_file_limit;
@@ -27,7 +28,7 @@ use spokesync_runtime::daemon::raise_file_limit;
 #[derive(clap::Parser)]
 #[command(name = "bench", args_conflicts_with_subcommands = true)]
 pub struct Options {
-    #[arg(default_values = ["delivery", "secrets", "scale", "policies", "rendering", "charts", "rollout", "facades", "looking"])]
+    #[arg(default_values = ["delivery", "secrets", "scale", "policies", "rendering", "charts", "rollout", "facades", "looking", "console"])]
     parts: Vec<Part>,
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -61,6 +62,8 @@ enum Part {
     Facades,
     /// Looking into one real cluster, and into 1,000 simulated ones
     Looking,
+    /// The console, with 1,000 owners on 1,000 and on 10,000 simulated clusters
+    Console,
 }
 
 pub fn run(options: Options) -> Result<(), String> {
@@ -69,7 +72,9 @@ pub fn run(options: Options) -> Result<(), String> {
         role.play();
         return Ok(());
     }
-    if files < 11_000 && options.parts.iter().any(|part| matches!(part, Part::Scale | Part::Rollout)) {
+    if files < 11_000
+        && options.parts.iter().any(|part| matches!(part, Part::Scale | Part::Rollout | Part::Console))
+    {
         return Err(format!(
             "the large fleets need 11,000 open files, and {files} are allowed; raise `ulimit -Hn`"
         ));
@@ -93,6 +98,7 @@ pub fn run(options: Options) -> Result<(), String> {
             Part::Rollout => vec![rollout::measure(options.rounds)],
             Part::Facades => vec![facades::measure(options.rounds)],
             Part::Looking => looking::measure(options.rounds),
+            Part::Console => vec![console::measure(options.rounds)],
             Part::Charts => vec![charts::measure(options.rounds)],
             Part::Rendering => vec![rendering::measure(options.rounds)],
         };

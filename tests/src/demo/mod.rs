@@ -1,6 +1,7 @@
 //! The fleet of `make demo`, which the manual's tutorials run against.
 
 mod pods;
+mod simulated;
 mod story;
 
 use std::{fs, os::unix::fs::symlink};
@@ -33,7 +34,7 @@ impl<'a> Demo<'a> {
             lab.clusters.iter().map(|api| (lab.run_controllers(api, CONTROLLERS), PodMarker::start(api)));
         let controllers = controllers.collect();
         let fleet = Fleet::new(lab, "spokesync-system");
-        let mut daemons = vec![fleet.start_hub(&[])];
+        let mut daemons = vec![fleet.start_hub(&["--console-listen=127.0.0.1:0"])];
         daemons.extend(lab.clusters.iter().zip(CLUSTERS).map(|(api, (_, labels))| fleet.join(api, labels)));
         Self {
             fleet,
@@ -41,6 +42,11 @@ impl<'a> Demo<'a> {
             web: Web::start(&lab.folder().join("git"), None, None),
             _controllers: controllers,
         }
+    }
+
+    /// A link that signs its user in to the console, once.
+    pub fn console_link(&self) -> String {
+        self.fleet.cli("console").unwrap().trim().into()
     }
 
     fn create_repository(&self, name: &str) -> Repository {

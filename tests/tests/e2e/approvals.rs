@@ -9,7 +9,7 @@ use crate::{
     scenario::{CONFIG_MAPS, Scenario},
 };
 
-const ROLLOUT: &str = "rollout: {steps: [{name: canary, clusterSelectors: [{matchLabels: {side: east}}]},
+pub const ROLLOUT: &str = "rollout: {steps: [{name: canary, clusterSelectors: [{matchLabels: {side: east}}]},
                                         {name: prod, clusterSelectors: [{}], approval: {}}]}";
 
 #[track_caller]

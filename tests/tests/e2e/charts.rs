@@ -155,11 +155,22 @@ fn the_charts_do_the_main_job_on_the_hosts_api_with_kubernetes_1_29_and_leave_wo
 }
 
 #[test]
-fn the_charts_rights_let_the_hub_install_the_policy_that_vouches_for_approvers() {
+fn the_charts_rights_let_the_hub_have_users_vouched_for_and_serve_its_console() {
     let lab = Lab::start(&[]);
     restrict(&lab.hub);
-    helm(&lab.hub.kubeconfig, &format!("helm install {HUB_CHART} --set mode=host")).unwrap();
-    let _hub = Kubelet::new(&lab).run(&lab.hub, HUB);
+    let install =
+        format!("helm install {HUB_CHART} --set mode=host,console.enabled=true,console.ingress.enabled=true");
+    assert!(helm(&lab.hub.kubeconfig, &install).unwrap_err().contains("needs console.url"));
+    let oidc = "console.oidc.issuer=https://127.0.0.1:1,console.oidc.clientID=c,console.oidc.groupsPrefix=";
+    helm(&lab.hub.kubeconfig, &format!("{install},console.url=https://fleet.test:8443/,{oidc}")).unwrap();
+    let ingress = "spec: {tls: [{hosts: [fleet.test]}], rules: [{host: fleet.test}]}";
+    lab.hub.expect("ingresses/spokesync-system/spokesync-hub-console", ingress);
+    let hub = Kubelet::new(&lab).run(&lab.hub, HUB);
+    let address = hub[0].wait_for_log("serving the console")["address"].take();
+    assert!(run(&mut cli(&lab.hub, "console")).unwrap().starts_with("https://fleet.test:8443/sign-in/link?"));
+    let token = lab.hub.kubectl("--namespace spokesync-system create token spokesync-hub");
+    let overview = format!("http://{}/api/v1/overview", address.as_str().unwrap());
+    crate::servers::send(reqwest::Client::new().get(overview).bearer_auth(token.trim())).unwrap();
     lab.hub.expect(
         "validatingadmissionpolicybindings/approvals.spokesync.io",
         "spec: {validationActions: [Deny]}",

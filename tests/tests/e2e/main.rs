@@ -15,6 +15,7 @@ mod charts;
 mod checks;
 mod combined;
 mod commands;
+mod console;
 mod customizing;
 mod enrolment;
 mod facades;

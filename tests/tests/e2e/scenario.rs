@@ -163,7 +163,7 @@ impl Drop for Scenario {
             let _ = self.hub.api.try_kubectl(&Vec::from_iter(unfinalize.split(' ')), &listed);
         }
         let _ = kubectl(
-            "delete --all --all-namespaces --wait=false deliveries,packages,sources,facades,tenantgrants,notifiers,approvals",
+            "delete --all --all-namespaces --wait=false deliveries,packages,sources,facades,tenantgrants,notifiers,approvals,signins",
         );
         let _ = kubectl(
             "delete --all --wait=false bp,bdg,ct,statuscollectors,wec,configmaps,secrets -ncustomization-properties",

@@ -77,7 +77,7 @@ impl DeadEnd {
 
 /// A Gitea with the user `lab`, who has the empty repository `shop`.
 pub struct Gitea {
-    address: SocketAddr,
+    pub address: SocketAddr,
     _server: Daemon,
     _dead_end: DeadEnd,
 }

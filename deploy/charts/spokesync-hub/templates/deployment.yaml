@@ -1,5 +1,6 @@
 {{- $api := include "spokesync.api" . | fromJson }}
 {{- $isHost := eq $api.mode "host" }}
+{{- $console := and (.Values.console).enabled .Values.console | default dict }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -40,6 +41,10 @@ spec:
             {{- if (.Values.webhook).enabled }}
             - --webhook-listen={{ .Values.bindAddress }}:8080
             {{- end }}
+            {{- if $console }}
+            - --console-listen={{ .Values.bindAddress }}:8090
+            {{- include "spokesync.consoleFlags" $console | nindent 12 }}
+            {{- end }}
             - --namespace={{ .Release.Namespace }}
             - --deletion-brake={{ int64 .Values.deletionBrake }}
             - --cert-lifetime={{ .Values.certLifetime }}
@@ -55,6 +60,10 @@ spec:
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: TMPDIR, value: /var/cache/spokesync}
+            {{- with ($console.oidc).existingSecret }}
+            - {name: SPOKESYNC_OIDC_CLIENT_SECRET, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: clientSecret}}}
+            - {name: SPOKESYNC_OIDC_CA, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: ca.crt, optional: true}}}
+            {{- end }}
             {{- range .Values.env }}
             - {{ toJson . }}
             {{- end }}
@@ -63,6 +72,9 @@ spec:
             - {name: metrics, containerPort: 9090}
             {{- if (.Values.webhook).enabled }}
             - {name: webhook, containerPort: 8080}
+            {{- end }}
+            {{- if $console }}
+            - {name: console, containerPort: 8090}
             {{- end }}
           {{- include "spokesync.probes" . | nindent 10 }}
           {{- include "spokesync.confined" list | nindent 10 }}

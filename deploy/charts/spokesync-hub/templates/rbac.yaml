@@ -12,11 +12,15 @@ metadata:
 rules:
   - {apiGroups: [control.kubestellar.io, spokesync.io], resources: ["*"], verbs: ["*"]}
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get, list, watch, create, patch, delete]}
-  # The policy by which the API server vouches for approvers.
+  # The policies by which the API server vouches for approvers, and for those who ask for a link to the console.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
-    resourceNames: [approvals.spokesync.io]
+    resourceNames: [approvals.spokesync.io, signins.spokesync.io]
     verbs: [get, create, patch]
+  {{- if (.Values.console).enabled }}
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  {{- end }}
   - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [list, watch, patch]}
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list, watch]}
   - {apiGroups: [cluster.open-cluster-management.io], resources: [managedclusters], verbs: [get, list, watch]}

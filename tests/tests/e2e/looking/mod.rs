@@ -16,7 +16,7 @@ use crate::{
     scenario::{Scenario, Site},
 };
 
-const PASSWORD: &str = "correct-horse-battery";
+pub const PASSWORD: &str = "correct-horse-battery";
 
 /// What a command has printed, and how it has ended.
 #[derive(Debug)]
@@ -127,7 +127,7 @@ fn deployment(name: &str, more: &str) -> String {
 
 /// Delivers the Deployment `web` and the Secret `db` to `east`, and returns when it has two pods. The pod `stranger`
 /// beside them is not spokesync's.
-fn deliver_shop(s: &Scenario) {
+pub fn deliver_shop(s: &Scenario) {
     let _controllers = s.fleet.lab.run_controllers(s.east.api, "deployment,replicaset,serviceaccount");
     let secret = format!(
         "{{apiVersion: v1, kind: Secret, metadata: {{name: db}}, stringData: {{password: {PASSWORD}}}}}"
@@ -148,7 +148,7 @@ fn pods(site: &Site<'_>) -> Vec<String> {
 }
 
 /// Each log starts with what was asked for. One that is followed then ticks for a few minutes.
-fn serve_logs(s: &Scenario) -> LogServer<'static> {
+pub fn serve_logs(s: &Scenario) -> LogServer<'static> {
     LogServer::start(s.east.api, |asked: &str, log: &mut dyn Write| {
         writeln!(
             log,
