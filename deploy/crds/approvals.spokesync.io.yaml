@@ -36,7 +36,9 @@ spec:
             description: What is approved, and by whom. It cannot be changed.
             properties:
               approver:
-                description: The user name of whoever creates the Approval. The API server refuses any other.
+                description: |-
+                  The user name of whoever creates the Approval. The API server refuses any other, unless the hub itself relays an
+                  approval from its console.
                 maxLength: 1024
                 type: string
               digest:

@@ -15,15 +15,27 @@ use spokesync_proto::{
 };
 use spokesync_runtime::abbreviate;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep_until};
-use tonic::Streaming;
+use tonic::{Code, Status, Streaming};
 
-use super::session::reason;
 use crate::output::{count, plain, some_of};
 
 /// How long rows may wait for others, so that they can be aligned.
 const PAUSE: Duration = Duration::from_millis(250);
 /// The most notes and errors that are kept of one cluster.
 const MAX_REMARKS: usize = 110;
+
+/// The hub's own words, or else what has happened to the connection.
+pub(super) fn reason(status: &Status) -> String {
+    let is_the_hubs = matches!(
+        status.code(),
+        Code::Aborted | Code::PermissionDenied | Code::InvalidArgument | Code::Unauthenticated
+    );
+    if is_the_hubs {
+        status.message().into()
+    } else {
+        format!("the connection to the hub has ended: {}", status.message())
+    }
+}
 
 pub enum Event {
     /// A part of this cluster's answer.

@@ -24,9 +24,9 @@ use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
-use tonic::{Code, Status, transport::Channel};
+use tonic::transport::Channel;
 
-use super::answers::Answers;
+use super::answers::{Answers, reason};
 use crate::requests::{answer_to, create_in_any};
 
 /// An Inspection counts for a minute, so one renewal in a row can fail.
@@ -59,19 +59,6 @@ async fn dial(hubs: &[HubAddress], tls: &Arc<ClientConfig>) -> anyhow::Result<Ch
          port-forward`",
         causes.join(" or ")
     )
-}
-
-/// The hub's own words, or else what has happened to the connection.
-pub(super) fn reason(status: &Status) -> String {
-    let is_the_hubs = matches!(
-        status.code(),
-        Code::Aborted | Code::PermissionDenied | Code::InvalidArgument | Code::Unauthenticated
-    );
-    if is_the_hubs {
-        status.message().into()
-    } else {
-        format!("the connection to the hub has ended: {}", status.message())
-    }
 }
 
 impl Session {

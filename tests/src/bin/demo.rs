@@ -45,8 +45,8 @@ fn main() -> io::Result<()> {
     if let Some(file) = options.screenshot {
         let browser = Browser::start(&lab);
         browser.sign_in(&demo.console_link());
-        browser.expect("#waiting", "waits at step");
-        browser.emulate((1280, 1080), "light");
+        browser.expect("#waiting", "needs an approval");
+        browser.emulate((1280, 980), "light");
         browser.screenshot(&file);
     } else if stdin().is_terminal() && stdout().is_terminal() {
         fs::create_dir_all(".lab")?;

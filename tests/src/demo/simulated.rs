@@ -5,7 +5,7 @@ use serde_json::json;
 use super::Demo;
 use crate::bench::{Agents, SimulatedCluster, Trouble};
 
-const REGIONS: [&str; 6] = ["africa", "america", "america", "asia", "europe", "europe"];
+const REGIONS: [&str; 6] = ["europe", "africa", "america", "america", "asia", "asia"];
 const TROUBLES: [(usize, Trouble); 2] = [
     (
         149,
@@ -64,12 +64,14 @@ impl Demo<'_> {
                 self.fleet.namespace
             ));
         };
-        for (name, labels) in [("dns", ""), ("metrics", ""), ("kiosk", "env: edge"), ("ingress", "")] {
+        for (name, labels) in
+            [("dns", ""), ("metrics", ""), ("kiosk", "env: edge"), ("ingress", "region: europe")]
+        {
             deliver(name, labels, 1, "");
         }
         let ingress = format!("deliveries/{}/ingress", self.fleet.namespace);
         hub.expect(&ingress, "status: {complianceState: Compliant}");
-        deliver("ingress", "", 2, ROLLOUT);
+        deliver("ingress", "region: europe", 2, ROLLOUT);
         hub.expect(&ingress, "status: {rollout: {steps: [{waiting: 0}, {}]}}");
         for index in (AWAY..count).step_by(AWAY) {
             agents.stop(index);

@@ -77,17 +77,8 @@ struct NamedCluster {
 #[derive(Serialize, JsonSchema)]
 struct MatrixRow {
     owner: OwnerRow,
-    /// One for each of the groups. It is null where the owner has no cluster.
-    cells: Vec<Option<MatrixCell>>,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct MatrixCell {
-    /// The worst state among the owner's clusters in the group.
-    state: State,
-    /// How many are in that state.
-    count: usize,
-    total: usize,
+    /// The owner's clusters in each of the groups.
+    cells: Vec<Tally>,
 }
 
 /// The groups, and the position among them of each cluster's group, by the cluster's slot.
@@ -179,10 +170,7 @@ impl Screen for Overview {
             {
                 tallies[positions[*slot]].add(*state);
             }
-            let cell = |it: Tally| {
-                it.worst().map(|state| MatrixCell { state, count: it.of(state), total: it.total() })
-            };
-            MatrixRow { owner: OwnerRow::of(visit, owner), cells: tallies.into_iter().map(cell).collect() }
+            MatrixRow { owner: OwnerRow::of(visit, owner), cells: tallies }
         };
         Ok(OverviewPage {
             clusters: groups.iter().map(|group| group.counts).sum(),

@@ -2,7 +2,7 @@
 
 use reqwest::Method;
 use serde_json::{Value, json};
-use spokesync_tests::{Web, eventually, matches};
+use spokesync_tests::{Web, matches};
 
 use super::Console;
 use crate::{
@@ -102,9 +102,9 @@ fn gitea_signs_in_a_user_who_has_the_rights_that_rbac_gives() {
 fn a_tenant_sees_and_counts_only_its_own() {
     let c = Console::start(tenants::start, &[]);
     let s = &c.s;
-    let holding = |name: &str| component("c", &inline(&[&config_map(name, "one")]), "");
-    tenants::deliver(s, "mine", &holding("map-mine"), "");
-    c.deliver("foreign", &holding("map-foreign"), "");
+    let holding = |object: &str| component("c", &inline(&[object]), "");
+    tenants::deliver(s, "mine", &holding(&config_map("map-mine", "one")), "");
+    c.deliver("foreign", &holding("{apiVersion: v1, kind: Secret, metadata: {name: map-foreign}}"), "");
     s.source("foreign", "git: {url: 'http://127.0.0.1:1/foreign'}, insecure: true");
     s.policy("foreign", "both", CONFIG_MAPS);
     s.hub.kubectl("label wec east note=foreign");
@@ -140,10 +140,14 @@ fn a_tenant_sees_and_counts_only_its_own() {
     }
     assert_eq!(get("/search?q=map").1["objects"]["items"][0]["name"], "map-mine");
     assert_eq!(get("/clusters?selector=note=foreign").1["clusters"]["total"], 0);
-    let object =
-        |name| get(&format!("/clusters/east/object?{mine}&kind=ConfigMap&namespace=NS&name={name}")).1;
-    assert!(object("map-mine")["manifest"].is_string() && object("map-foreign")["manifest"].is_null());
-    assert_eq!(get("/why?kind=ConfigMap&namespace=NS&name=map-foreign").1["senders"], json!([]));
+    let manifest =
+        |object| get(&format!("/clusters/east/object?{mine}&namespace=NS&{object}")).1["manifest"].take();
+    s.east.expect("secrets/NS/map-foreign", "{}");
+    assert!(
+        manifest("kind=ConfigMap&name=map-mine").is_string()
+            && manifest("kind=Secret&name=map-foreign").is_null()
+    );
+    assert_eq!(get("/why?kind=Secret&namespace=NS&name=map-foreign").1["senders"], json!([]));
     for (path, status) in [
         ("/clusters/west", 404),
         ("/owners/Delivery/SYSTEM/foreign", 404),
@@ -200,10 +204,6 @@ fn neither_a_reader_nor_another_site_can_act() {
     // A script needs the same two steps as a person.
     c.allow("--serviceaccount=NS:reader", Some("SYSTEM"), "patch", "deliveries");
     assert_eq!(c.call_as(&token, Method::POST, &plan).0, 409);
-    eventually(|| {
-        Some(c.call_as(&token, Method::POST, target))
-            .filter(|it| it.0 != 200)
-            .map_or(Ok(()), |it| Err(it.1.to_string()))
-    });
+    assert_eq!(c.call_as(&token, Method::POST, target).0, 200);
     s.hub.expect(d, "spec: {suspend: true}");
 }

@@ -2,7 +2,7 @@
 
 use spokesync_tests::eventually;
 
-use super::Console;
+use super::{Console, REFUSED};
 use crate::{
     approvals::ROLLOUT,
     gitops::{component, config_map, inline},
@@ -39,7 +39,7 @@ fn a_rollout_is_approved_paused_resumed_retried_and_undone() {
     c.allow("--serviceaccount=NS:ada", Some("SYSTEM"), "list,patch,approve,create", "deliveries,approvals");
     c.sign_in_with(&token);
     deliver(&config_map("a", "one"));
-    c.expect("#waiting", "revision 1 waits at step prod");
+    c.expect("#waiting", "revision 1 needs an approval for step prod");
     c.check_screen("fleet-waiting");
     c.browser.click("#waiting a", "Review");
     c.expect("#rollout", "canary 1 of 1 updated");
@@ -79,9 +79,8 @@ fn a_rollout_is_approved_paused_resumed_retried_and_undone() {
     c.expect("main", "An undo is in force");
     c.expect_recorded("went to revision 2");
 
-    let widget = "{apiVersion: NS.test/v1, kind: Widget, metadata: {name: w}}";
     let hasty = ROLLOUT.replacen("{steps", "{progressDeadline: 1s, steps", 1);
-    c.deliver("d", &component("c", &inline(&[widget]), ""), &hasty);
+    c.deliver("d", &component("c", &inline(&[REFUSED]), ""), &hasty);
     c.expect("h1", "Halted");
     c.check_screen("rollout-halted");
     let before = s.hub.get(d)["metadata"]["annotations"]["spokesync.io/reconcile-at"].take();

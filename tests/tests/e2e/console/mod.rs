@@ -12,6 +12,9 @@ use spokesync_tests::{Browser, block_on, eventually, free_address};
 
 use crate::scenario::Scenario;
 
+/// An object that only a cluster's API server finds fault with.
+const REFUSED: &str = "{apiVersion: v1, kind: ConfigMap, metadata: {name: bad}, data: {'no key': x}}";
+
 struct Console {
     /// It comes first, so that it ends before the scenario does.
     browser: Browser,
@@ -105,6 +108,7 @@ impl Console {
             const isNamed = (it) => it.labels?.length || it.getAttribute('aria-label') || it.textContent.trim();
             return [
               ...(page.scrollWidth > page.clientWidth ? ['it scrolls sideways'] : []),
+              ...all('main img, main script').map(it => it.outerHTML),
               ...(all('h1').length == 1 ? [] : ['it has not one heading']),
               ...all('a[href], button, input:not([type=hidden]), select').filter(it => !isNamed(it)).map(it => it.outerHTML),
               ...performance.getEntriesByType('resource').map(it => it.name).filter(it => !it.startsWith(location.origin)),
