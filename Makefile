@@ -28,7 +28,7 @@ node-test: test-programs
 dist:
 	deploy/package
 
-# See docs/promises/performance.md. PARTS names some of: delivery secrets scale policies rendering charts rollout facades looking console. JSON and SVG name files.
+# See docs/promises/performance.md. PARTS names some of the parts that `cargo run --bin bench -- --help` lists. JSON and SVG name files.
 ROUNDS ?= 5
 bench: test-programs
 	cargo run --locked --release --bin bench -- --rounds $(ROUNDS) $(if $(JSON),--json "$(JSON)") $(if $(SVG),--svg "$(SVG)") $(PARTS)

@@ -1,5 +1,6 @@
 //! Simulated agents: the agent's own link and receiver, each on an mTLS connection of its own. They
-//! keep their units in memory, and report them applied at once.
+//! keep their units in memory. Like a real agent, each reports a change as under way and then as applied, and asks for a
+//! permit before it removes anything.
 
 use std::{
     collections::BTreeMap,
@@ -13,7 +14,7 @@ use serde_json::{Value, json};
 use spokesync_agent::link::{Identity, Items, Link, LinkEvent, StoredIdentity, TokenSource, Uplink};
 use spokesync_hub::join::{Authority, PublicKey};
 use spokesync_proto::{
-    Commit, Receiver, UnitId,
+    Commit, KeptUnit, Receiver, UnitId,
     wire::{self, AgentFrame, HubFrame, change::Change, read::Subject, reading},
 };
 use spokesync_runtime::{stored::Store, survey::platform};
@@ -140,6 +141,8 @@ impl Agents {
                 charts: BTreeMap::new(),
                 is_complete: false,
                 staged_objects: 0,
+                removals: wire::Removals::default(),
+                last_report: None,
                 answers: JoinSet::new(),
                 tally: tally.clone(),
             };
@@ -183,6 +186,8 @@ struct Agent {
     charts: BTreeMap<UnitId, wire::ContentTerms>,
     is_complete: bool,
     staged_objects: usize,
+    removals: wire::Removals,
+    last_report: Option<wire::ClusterReport>,
     answers: JoinSet<()>,
     tally: watch::Sender<Tally>,
 }
@@ -216,6 +221,7 @@ impl Agent {
             LinkEvent::Opened(uplink) => {
                 self.uplink = Some(uplink);
                 self.is_complete = false;
+                self.last_report = None;
                 let instance = self.name.clone();
                 let unix_seconds = Timestamp::now().as_second();
                 let hello = Some(wire::Hello {
@@ -250,15 +256,18 @@ impl Agent {
         let contents =
             set.iter().filter_map(|(id, unit)| Some(((*id).clone(), unit.terms.as_ref()?.content.clone()?)));
         self.charts.extend(contents.filter(|(_, content)| !content.releases.is_empty()));
+        let has_news = self.staged_objects > 0;
         self.tally.send_modify(|tally| {
             tally.confirmations += set.len();
             tally.completed += usize::from(is_first);
             tally.objects += std::mem::take(&mut self.staged_objects);
         });
         let applied = commit.iter().filter_map(|change| {
-            let content = units.get(&change.id)?.content.as_ref()?;
+            let KeptUnit { content, revision, .. } = units.get(&change.id)?;
+            let (content, revision) = (content.as_ref()?, *revision);
             let digest = content.digest().to_wire();
-            let mut report = wire::UnitReport { unit: change.id.to_string(), digest, ..Default::default() };
+            let mut report =
+                wire::UnitReport { unit: change.id.to_string(), digest, revision, ..Default::default() };
             if let Some(Trouble { object, reason, message, is_applied }) = self.trouble
                 && let Some(clause) = content.clauses().find(|clause| *clause.key().name == *object)
             {
@@ -285,9 +294,38 @@ impl Agent {
                 namespaced: true,
             })),
         });
-        let changed_holdings = self.holdings();
-        self.send(AgentFrame { units: applied.collect(), facts, changed_holdings, ..Default::default() })
-            .await;
+        let units = Vec::from_iter(applied);
+        if has_news {
+            let under_way = |done: &wire::UnitReport| wire::UnitReport { applying: true, ..done.clone() };
+            self.send(AgentFrame { units: units.iter().map(under_way).collect(), ..Default::default() })
+                .await;
+        }
+        let (changed_holdings, cluster) = (self.holdings(), self.cluster_news(&commit));
+        self.send(AgentFrame { units, facts, changed_holdings, cluster, ..Default::default() }).await;
+    }
+
+    /// The cluster's report, if the commit has changed it. No object is in two units.
+    fn cluster_news(&mut self, commit: &Commit) -> Option<wire::ClusterReport> {
+        if self.receiver.orders().permit >= self.removals.serial {
+            self.removals = wire::Removals { serial: self.removals.serial, ..Default::default() };
+        }
+        let size = |unit: Option<&KeptUnit>| {
+            unit.and_then(|unit| unit.content.as_ref()).map_or(0, |it| it.object_count() as u64)
+        };
+        let units = self.receiver.units();
+        let dropped: u64 =
+            commit.iter().map(|it| size(it.before.as_ref()).saturating_sub(size(units.get(&it.id)))).sum();
+        if dropped > 0 {
+            self.removals.count += dropped;
+            self.removals.serial += dropped;
+            self.removals.id = self.removals.serial.to_string();
+        }
+        let report = wire::ClusterReport {
+            objects: units.values().map(|unit| size(Some(unit))).sum::<u64>() + self.removals.count,
+            removals: Some(self.removals.clone()),
+            ..Default::default()
+        };
+        (self.last_report.replace(report.clone()).as_ref() != Some(&report)).then_some(report)
     }
 
     fn holdings(&self) -> Vec<wire::Holding> {

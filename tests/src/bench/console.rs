@@ -14,15 +14,16 @@ use super::{
     objects::{config_map, core, create, namespace, policy},
     observe::{cpu_seconds, milliseconds, resident_mebibytes, sample, wait_for_quiet},
     report::{Section, Target, median},
+    size::Size,
 };
 use crate::{Daemon, Fleet, Lab, block_on, free_address};
 
-const OWNERS: usize = 1000;
+const OWNERS: Size<usize> = Size::new(1000, 3);
 const PAGES: u32 = 20;
 /// How often an open page asks again.
-const REFRESH: Duration = Duration::from_secs(2);
+const REFRESH: Size<Duration> = Size::new(Duration::from_secs(2), Duration::from_millis(100));
 /// A little more than the time for which the hub keeps its census after the last request.
-const FORGOTTEN: Duration = Duration::from_secs(125);
+const FORGOTTEN: Size<Duration> = Size::new(Duration::from_secs(125), Duration::ZERO);
 const EDITS_IN_A_ROUND: usize = 3;
 const SHOP: &str = "shop";
 
@@ -30,22 +31,22 @@ pub fn measure(rounds: u32) -> Section {
     let mut section = Section::new("The console, with 1,000 owners on 10,000 simulated clusters");
     let small = {
         let lab = Lab::start(&[]);
-        Rig::start(&lab, 1000).load_pages(rounds)
+        Rig::start(&lab, Size::new(1000, 2).get()).load_pages(rounds)
     };
     let lab = Lab::start(&[]);
-    let rig = Rig::start(&lab, 10_000);
+    let rig = Rig::start(&lab, Size::new(10_000, 4).get());
     // The hub works for the console until well after the last look, so these cannot go in turns.
     let before = rig.edit("before", rounds);
     let unseen = resident_mebibytes(&rig.hub);
     let large = rig.load_pages(rounds);
     let pages = rig.open_pages();
     let idle_cpu = cpu_seconds(&rig.hub);
-    sleep(5 * REFRESH);
-    let idle_cpu = (cpu_seconds(&rig.hub) - idle_cpu) / (5 * REFRESH).as_secs_f64() * 100.0;
+    sleep(5 * REFRESH.get());
+    let idle_cpu = (cpu_seconds(&rig.hub) - idle_cpu) / (5 * REFRESH.get()).as_secs_f64() * 100.0;
     let watched = rig.edit("watched", rounds);
     let seen = resident_mebibytes(&rig.hub);
     close(pages);
-    sleep(FORGOTTEN);
+    sleep(FORGOTTEN.get());
     let after = rig.edit("after", rounds);
 
     for times in large.times.into_iter().zip(small.times) {
@@ -110,15 +111,17 @@ impl<'a> Rig<'a> {
         let hub = fleet.start_hub(&[&format!("--console-listen={address}")]);
         let agents = Agents::start(&fleet, clusters);
         create(&lab.hub, [namespace(SHOP)]);
-        create(&lab.hub, (0..OWNERS).map(|index| config_map(SHOP, index, "")));
+        create(&lab.hub, (0..OWNERS.get()).map(|index| config_map(SHOP, index, "")));
         let owner = |index: usize| {
             let mut clause = core("configmaps", SHOP);
             clause["objectNames"] = json!([format!("c{index}")]);
             let labels = if index == 0 { json!({}) } else { json!({"shard": (index % SHARDS).to_string()}) };
             policy(&format!("p{index}"), labels, json!([clause]))
         };
-        create(&lab.hub, (0..OWNERS).map(owner));
-        agents.until(|tally| tally.objects >= clusters + (OWNERS - 1) * clusters / SHARDS);
+        create(&lab.hub, (0..OWNERS.get()).map(owner));
+        let in_shard = |owner: usize| (owner % SHARDS..clusters).step_by(SHARDS).count();
+        let objects = clusters + (1..OWNERS.get()).map(in_shard).sum::<usize>();
+        agents.until(|tally| tally.objects >= objects);
 
         lab.hub.kubectl("create serviceaccount viewer");
         lab.hub.kubectl(
@@ -155,8 +158,9 @@ impl<'a> Rig<'a> {
             }))
         };
         let first = time(1);
-        let times = (0..rounds).map(|_| time(50)).collect();
-        assert!(page.contains(&format!("{},000 clusters, 1,000 owners", self.clusters / 1000)), "{page}");
+        let times = (0..rounds).map(|_| time(Size::new(50, 1).get())).collect();
+        let heading = format!("{} clusters {} owners", self.clusters, OWNERS.get());
+        assert!(page.replace(',', "").contains(&heading), "{page}");
         PageLoads { first, times, kilobytes: page.len() as f64 / 1000.0 }
     }
 
@@ -165,11 +169,11 @@ impl<'a> Rig<'a> {
         for index in 0..PAGES {
             let request = self.client.get(format!("{}/?by=group", self.url));
             let page = async move {
-                tokio::time::sleep(REFRESH * index / PAGES).await;
+                tokio::time::sleep(REFRESH.get() * index / PAGES).await;
                 loop {
                     let response = request.try_clone().unwrap().send().await.unwrap();
                     response.error_for_status().unwrap().bytes().await.unwrap();
-                    tokio::time::sleep(REFRESH).await;
+                    tokio::time::sleep(REFRESH.get()).await;
                 }
             };
             block_on(async { drop(pages.spawn(page)) });

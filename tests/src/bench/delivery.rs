@@ -16,11 +16,12 @@ use super::{
     },
     observe::{Watcher, milliseconds, peak_mebibytes, sample, wait_for_quiet, writes},
     report::{Section, Target, median, percentile},
+    size::Size,
 };
 use crate::{Api, Daemon, Fleet, Lab, block_on, eventually, proxy::Proxy};
 
-const OBJECTS: usize = 1000;
-const EDITS: usize = 200;
+const OBJECTS: Size<usize> = Size::new(1000, 5);
+const EDITS: Size<usize> = Size::new(200, 5);
 /// The namespaces of what spokesync delivers, and of what the plain client writes.
 const OURS: &str = "ours";
 const FLOOR: &str = "floor";
@@ -28,7 +29,7 @@ const ROUND_TRIP: Duration = Duration::from_millis(100);
 /// Longer than the hub puts off a write, with 1,000 objects.
 const QUIET: f64 = 1.5;
 /// After this, an agent has stored the last edit, which would otherwise slow what is measured next.
-const LEDGER_SPACING: Duration = Duration::from_secs(10);
+const LEDGER_SPACING: Size<Duration> = Size::new(Duration::from_secs(10), Duration::ZERO);
 
 pub fn measure(rounds: u32) -> Section {
     let mut section = Section::new("Two real clusters");
@@ -62,20 +63,20 @@ struct Cost {
 
 fn measure_base(round: u32, section: &mut Section) -> Cost {
     let lab = Lab::start(&["east", "west"]);
-    let mut rig = Rig::start(&lab, OBJECTS);
+    let mut rig = Rig::start(&lab, OBJECTS.get());
     let (delivery, floor) = in_turns(round, || rig.deliver(OURS), || rig.deliver_plainly());
     section.compare(
         "Policy created, to all objects on both",
         "ms",
-        Target::Times(1.15),
+        Target::Times(1.05),
         (delivery.time, floor),
     );
 
-    let edit_and_settle = || (rig.edit(OURS, EDITS), sleep(LEDGER_SPACING)).0;
-    let (edits, floors) = in_turns(round, edit_and_settle, || rig.edit(FLOOR, EDITS));
+    let edit_and_settle = || (rig.edit(OURS, EDITS.get()), sleep(LEDGER_SPACING.get())).0;
+    let (edits, floors) = in_turns(round, edit_and_settle, || rig.edit(FLOOR, EDITS.get()));
     let edit = median(&edits);
     let floor = median(&floors);
-    section.compare("One edit, to both: p50", "ms", Target::Times(1.3), (edit, floor));
+    section.compare("One edit, to both: p50", "ms", Target::Times(1.1), (edit, floor));
     section.compare(
         "One edit, to both: p99",
         "ms",
@@ -106,7 +107,7 @@ fn measure_base(round: u32, section: &mut Section) -> Cost {
     drop(standby);
     let (written, sent) = rig.restart();
     let after = rig.peaks();
-    section.add("Peak memory: hub", "MiB", Target::AtMost(40.0), before[0].max(after[0]));
+    section.add("Peak memory: hub", "MiB", Target::AtMost(35.0), before[0].max(after[0]));
     section.add("Peak memory: agent", "MiB", Target::AtMost(25.0), before[1].max(after[1]));
     section.add("Peak memory: standby agent", "MiB", Target::AtMost(12.0), standby_peak);
     section.add("Restart of hub and agents: workload writes", "", Target::AtMost(0.0), written);
@@ -117,7 +118,7 @@ fn measure_base(round: u32, section: &mut Section) -> Cost {
     let near = rig.deliver("near").first;
     let _proxy = rig.move_agents_away();
     rig.fill("far");
-    let far = (rig.deliver("far").first, median(&rig.edit("far", 10)));
+    let far = (rig.deliver("far").first, median(&rig.edit("far", EDITS.get().div_ceil(20))));
     section.compare(
         "A 100 ms round trip, against none: first object",
         "ms",
@@ -130,10 +131,10 @@ fn measure_base(round: u32, section: &mut Section) -> Cost {
 
 fn measure_tenfold() -> Cost {
     let lab = Lab::start(&["east", "west"]);
-    let rig = Rig::start(&lab, 10 * OBJECTS);
+    let rig = Rig::start(&lab, 10 * OBJECTS.get());
     let delivery = rig.deliver(OURS).time;
     wait_for_quiet(lab.apis(), 5.0);
-    Cost { delivery, edit: median(&rig.edit(OURS, EDITS)), growth: rig.growth() }
+    Cost { delivery, edit: median(&rig.edit(OURS, EDITS.get())), growth: rig.growth() }
 }
 
 struct Rig<'a> {
@@ -170,11 +171,14 @@ impl<'a> Rig<'a> {
         // So that neither side pays for an API server's first requests, and the growth of its heap.
         for api in &lab.clusters {
             create(api, [namespace("warm")]);
-            create(api, (0..OBJECTS).map(|index| config_map("warm", index, "")).chain([deployment("warm")]));
+            create(
+                api,
+                (0..OBJECTS.get()).map(|index| config_map("warm", index, "")).chain([deployment("warm")]),
+            );
         }
         rig.fill(OURS);
         create(&lab.hub, [namespace(FLOOR)]);
-        create(&lab.hub, (0..EDITS).map(|index| config_map(FLOOR, index, "")));
+        create(&lab.hub, (0..EDITS.get()).map(|index| config_map(FLOOR, index, "")));
         wait_for_quiet(lab.apis(), QUIET);
         rig.idle_peaks = rig.peaks();
         rig
@@ -258,7 +262,7 @@ impl<'a> Rig<'a> {
     fn drift(&self) -> Vec<f64> {
         let east = &self.lab.clusters[0];
         let mut watcher = watch_config_maps(east, OURS);
-        sample(50, 20, |index| {
+        sample(EDITS.get() / 4, 20, |index| {
             let name = Name::new(OURS, &format!("c{index}"));
             let patch = json!({"data": {"mark": "drifted"}});
             block_on(east.kube.patch(&resource("v1", "ConfigMap"), &name, Patch::Merge(patch))).unwrap();
@@ -272,7 +276,7 @@ impl<'a> Rig<'a> {
         let mut watcher = watch_deployments(&self.lab.hub, OURS);
         let deployments = resource("apps/v1", "Deployment");
         let name = Name::new(OURS, "web");
-        sample(20, 150, |index| {
+        sample(EDITS.get().div_ceil(10), 150, |index| {
             let patch = Patch::Merge(json!({"status": {"replicas": 100 + index}}));
             block_on(self.lab.clusters[0].kube.patch_status(&deployments, &name, patch)).unwrap();
             watcher.sees(&format!("\"replicas\":{}", 100 + index))

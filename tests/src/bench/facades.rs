@@ -8,13 +8,14 @@ use spokesync_runtime::{Name, Patch};
 
 use super::{
     in_turns,
-    objects::{CONCURRENCY, apply, config_map, create, namespace, resource, stamped},
+    objects::{CONCURRENCY, apply, config_map, create, namespace, own, resource, stamped},
     observe::{Watcher, milliseconds, peak_mebibytes, wait_for_quiet, writes},
     report::{Section, Target},
+    size::Size,
 };
 use crate::{Api, Fleet, Lab, block_on, eventually};
 
-const INSTANCES: usize = 1000;
+const INSTANCES: Size<usize> = Size::new(1000, 3);
 const OBJECTS_EACH: usize = 4;
 const GROUP: &str = "benchmark.example.com";
 
@@ -25,11 +26,6 @@ pub fn measure(rounds: u32) -> Section {
         measure_once(round, &mut section);
     }
     section
-}
-
-fn own(kind: &str, name: &str, spec: Value) -> Value {
-    let namespace = if kind == "Package" { "spokesync-system" } else { "" };
-    json!({"apiVersion": "spokesync.io/v1alpha1", "kind": kind, "metadata": {"namespace": namespace, "name": name}, "spec": spec})
 }
 
 fn instance(kind: &str, namespace: &str, index: usize) -> Value {
@@ -83,7 +79,7 @@ fn time_until_compliant(hub: &Api, kind: &str, namespace: &str, start: impl FnOn
     let mut done = HashSet::new();
     let ended = watcher.until(|object| {
         let is_compliant = String::from_utf8_lossy(&object.json).contains(r#""complianceState":"Compliant""#);
-        is_compliant && done.insert(object.name) && done.len() == INSTANCES
+        is_compliant && done.insert(object.name) && done.len() == INSTANCES.get()
     });
     milliseconds(started, ended)
 }
@@ -102,7 +98,7 @@ async fn write_plainly(hub: &Api, cluster: &Api) {
         let name = Name::new("floor", &format!("i{index}"));
         hub.kube.patch_status(&kind, &name, Patch::Merge(status.clone())).await.unwrap();
     };
-    stream::iter(0..INSTANCES).for_each_concurrent(2 * CONCURRENCY, one).await;
+    stream::iter(0..INSTANCES.get()).for_each_concurrent(2 * CONCURRENCY, one).await;
 }
 
 fn measure_once(round: u32, section: &mut Section) {
@@ -114,15 +110,15 @@ fn measure_once(round: u32, section: &mut Section) {
     set_up(&lab.hub, east);
     let ours = || {
         let before = writes(&lab.hub);
-        let instances = (0..INSTANCES).map(|index| instance("Widget", "ours", index));
+        let instances = (0..INSTANCES.get()).map(|index| instance("Widget", "ours", index));
         let time = time_until_compliant(&lab.hub, "Widget", "ours", || create(&lab.hub, instances));
         wait_for_quiet(lab.apis(), 2.0);
-        (time, (writes(&lab.hub) - before) / INSTANCES as f64 - 1.0)
+        (time, (writes(&lab.hub) - before) / INSTANCES.get() as f64 - 1.0)
     };
     let floor =
         || time_until_compliant(&lab.hub, "Plain", "floor", || block_on(write_plainly(&lab.hub, east)));
     let ((ours, hub_writes), floor) = in_turns(round, ours, floor);
-    section.compare("1,000 instances of four objects each", "ms", Target::Times(2.0), (ours, floor));
+    section.compare("1,000 instances of four objects each", "ms", Target::Times(1.7), (ours, floor));
     section.add("The hub's writes for each", "", Target::None, hub_writes);
     section.add("Hub's peak memory", "MiB", Target::AtMost(150.0), peak_mebibytes(&hub));
 }

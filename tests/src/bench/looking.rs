@@ -20,15 +20,17 @@ use super::{
     objects::{apply, config_map, core, create, namespace, policy, resource},
     observe::{Watcher, cpu_seconds, peak_mebibytes, resident_mebibytes, sample, wait_for_quiet},
     report::{Section, Target, median},
+    size::Size,
 };
 use crate::{Daemon, Fleet, Lab, LogServer, block_on, eventually};
 
+const CALLS: Size<usize> = Size::new(15, 1);
 const SHOP: &str = "shop";
-const OBJECTS: usize = 100;
-const READERS: usize = 50;
-const CLUSTERS: usize = 1000;
+const OBJECTS: Size<usize> = Size::new(100, 3);
+const READERS: Size<usize> = Size::new(50, 2);
+const CLUSTERS: Size<usize> = Size::new(1000, 3);
 /// How long idle CPU time is counted. After this, an agent has also closed its second connection.
-const IDLE: Duration = Duration::from_secs(20);
+const IDLE: Size<Duration> = Size::new(Duration::from_secs(20), Duration::from_millis(100));
 
 pub fn measure(rounds: u32) -> Vec<Section> {
     vec![measure_one_cluster(rounds), measure_fan_out(rounds)]
@@ -65,7 +67,7 @@ fn measure_one_cluster(rounds: u32) -> Section {
     let [east, west] = &lab.clusters[..] else { unreachable!() };
     let agent = fleet.join(east, "env=prod");
     let closed = fleet.start_agent(west, &["--token", &fleet.token(""), "--access=off"]);
-    deliver_shop(&lab, OBJECTS);
+    deliver_shop(&lab, OBJECTS.get());
     let owner = east.expect(&format!("configmaps/{SHOP}/c0"), "{}")["metadata"]["uid"].take();
     let containers = ["steady", "flood"].map(|name| json!({"name": name, "image": "i"}));
     create(
@@ -86,7 +88,7 @@ fn measure_one_cluster(rounds: u32) -> Section {
 
     let idle = || {
         let before = [&hub, &agent, &closed].map(cpu_seconds);
-        sleep(IDLE);
+        sleep(IDLE.get());
         let mut spent = [&hub, &agent, &closed].map(cpu_seconds);
         spent
             .iter_mut()
@@ -124,7 +126,7 @@ fn measure_one_cluster(rounds: u32) -> Section {
     section.add("Peak memory with all that: hub", "MiB", Target::None, peak_mebibytes(&hub));
     section.add("Peak memory with all that: agent", "MiB", Target::None, peak_mebibytes(&agent));
     // The hub deletes the last Inspections after a minute.
-    sleep(3 * IDLE);
+    sleep(3 * IDLE.get());
     let (used_cpu, used) = idle();
     section.compare(
         "Idle again, against before: hub's CPU in 20 s",
@@ -154,8 +156,8 @@ impl Rig<'_> {
     fn compare_gets(&self, round: u32, section: &mut Section) {
         let east = &self.fleet.lab.clusters[0];
         let line = format!("get configmaps -n {SHOP} -o json");
-        let ours = || time(15, || drop(self.fleet.cli(&format!("{line} --cluster east")).unwrap()));
-        let times = in_turns(round, ours, || time(15, || drop(east.kubectl(&line))));
+        let ours = || time(CALLS.get(), || drop(self.fleet.cli(&format!("{line} --cluster east")).unwrap()));
+        let times = in_turns(round, ours, || time(CALLS.get(), || drop(east.kubectl(&line))));
         section.compare(
             "`spokesync get` of 100 objects, against kubectl on the cluster",
             "ms",
@@ -184,8 +186,8 @@ impl Rig<'_> {
         let query = Query { namespace: SHOP.into(), ..Query::all(resource("v1", "ConfigMap")) };
         let times = in_turns(
             round,
-            || time(100, || assert_eq!(block_on(ask()), OBJECTS)),
-            || time(100, || assert_eq!(block_on(list_all(&east.kube, &query)).unwrap().len(), OBJECTS)),
+            || time(100, || assert_eq!(block_on(ask()), OBJECTS.get())),
+            || time(100, || assert_eq!(block_on(list_all(&east.kube, &query)).unwrap().len(), OBJECTS.get())),
         );
         section.compare(
             "The same list on open connections, against a direct call",
@@ -199,7 +201,7 @@ impl Rig<'_> {
     fn edit(&self, mark: &str) -> f64 {
         let lab = self.fleet.lab;
         let mut watcher = Watcher::start(&lab.clusters[0], resource("v1", "ConfigMap"), SHOP);
-        median(&sample(OBJECTS, 20, |index| {
+        median(&sample(OBJECTS.get(), 20, |index| {
             block_on(apply(&lab.hub, &config_map(SHOP, index, mark)));
             watcher.sees(mark)
         }))
@@ -210,11 +212,11 @@ impl Rig<'_> {
         let line = format!("logs web -n {SHOP} -c {container} --cluster east -f");
         let output = || if container == "flood" { Stdio::piped() } else { Stdio::null() };
         let start = |_| self.fleet.cli_command(&line).stdout(output()).spawn().unwrap();
-        let readers: Vec<Child> = (0..READERS).map(start).collect();
-        self.expect_readers(READERS);
+        let readers: Vec<Child> = (0..READERS.get()).map(start).collect();
+        self.expect_readers(READERS.get());
         // A reader has stalled only when all buffers on the way are full.
         let busy_seconds = || self.daemons.map(cpu_seconds).iter().sum::<f64>();
-        for _ in (0..100).take_while(|_| container == "flood") {
+        for _ in (0..Size::new(100, 0).get()).take_while(|_| container == "flood") {
             let before = busy_seconds();
             sleep(Duration::from_secs(2));
             if busy_seconds() - before < 0.015 {
@@ -222,7 +224,7 @@ impl Rig<'_> {
             }
         }
         let result = work();
-        assert_eq!(self.logs.readers(), READERS);
+        assert_eq!(self.logs.readers(), READERS.get());
         for mut reader in readers {
             reader.kill().unwrap();
             reader.wait().unwrap();
@@ -245,12 +247,12 @@ fn measure_fan_out(rounds: u32) -> Section {
     let lab = Lab::start(&[]);
     let fleet = Fleet::new(&lab, "spokesync-system");
     let hub = fleet.start_hub(&[]);
-    let agents = Agents::start(&fleet, CLUSTERS);
+    let agents = Agents::start(&fleet, CLUSTERS.get());
     deliver_shop(&lab, 1);
-    agents.until(|tally| tally.objects >= CLUSTERS);
+    agents.until(|tally| tally.objects >= CLUSTERS.get());
     wait_for_quiet([&lab.hub], 2.0);
     let before = peak_mebibytes(&hub);
-    let mut floor = Floor::start(&fleet, CLUSTERS);
+    let mut floor = Floor::start(&fleet, CLUSTERS.get());
     for round in 0..rounds {
         let mut listed = String::new();
         let get = || {
@@ -259,7 +261,7 @@ fn measure_fan_out(rounds: u32) -> Section {
         let times = in_turns(round, get, || floor.handshakes());
         assert_eq!(
             serde_json::from_str::<Value>(&listed).unwrap()["items"].as_array().unwrap().len(),
-            CLUSTERS
+            CLUSTERS.get()
         );
         section.compare("One object from each, against as many bare handshakes", "ms", Target::None, times);
     }

@@ -4,22 +4,29 @@
 mod agents;
 mod broadcast;
 mod charts;
+mod components;
 mod console;
 mod delivery;
 mod facades;
+mod git;
+mod heavy;
 mod looking;
 mod objects;
 mod observe;
 mod plot;
 mod rendering;
 mod report;
+mod repository;
 mod rollout;
 mod scale;
 mod secrets;
+mod size;
 
 use std::{fs::File, io::Write, path::PathBuf};
 
 pub use agents::{Agents, SimulatedCluster, Trouble};
+use clap::ValueEnum;
+use git::Renderer;
 pub use observe::writes;
 use report::Report;
 use spokesync_runtime::daemon::raise_file_limit;
@@ -28,8 +35,11 @@ use spokesync_runtime::daemon::raise_file_limit;
 #[derive(clap::Parser)]
 #[command(name = "bench", args_conflicts_with_subcommands = true)]
 pub struct Options {
-    #[arg(default_values = ["delivery", "secrets", "scale", "policies", "rendering", "charts", "rollout", "facades", "looking", "console"])]
+    /// [default: all]
     parts: Vec<Part>,
+    /// Only try the parts, with a few objects and clusters. The figures then mean nothing
+    #[arg(long)]
+    tiny: bool,
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Also write every round's figures here
@@ -42,7 +52,7 @@ pub struct Options {
     role: Option<broadcast::Role>,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     /// 1,000 and 10,000 objects to two real clusters
     Delivery,
@@ -52,12 +62,22 @@ enum Part {
     Scale,
     /// 1,000 policies on 1,000 simulated clusters
     Policies,
-    /// 1,000 Deliveries to one real cluster
+    /// 1,000 kustomizations to one real cluster
     Rendering,
+    /// 1,000 Helm releases on one real cluster
+    Releases,
+    /// 100 Deliveries from one repository, each to 500 simulated clusters
+    Repository,
+    /// A chart with large CRDs, from a large index
+    Heavy,
+    /// 1,000 and 10,000 components on one real cluster
+    Components,
     /// A plain chart to 1,000 simulated clusters, and one with secrets to 200
     Charts,
     /// A staged rollout over 5,000 simulated clusters
     Rollout,
+    /// 100 rollouts at once over 1,000 simulated clusters
+    Rollouts,
     /// 1,000 instances of a Facade to one real cluster
     Facades,
     /// Looking into one real cluster, and into 1,000 simulated ones
@@ -66,13 +86,23 @@ enum Part {
     Console,
 }
 
-pub fn run(options: Options) -> Result<(), String> {
+/// The names of all parts.
+pub fn parts() -> impl Iterator<Item = String> {
+    Part::value_variants().iter().map(|part| part.to_possible_value().unwrap().get_name().into())
+}
+
+pub fn run(mut options: Options) -> Result<(), String> {
     let files = raise_file_limit().map_err(|error| format!("{error:#}"))?;
     if let Some(role) = options.role {
         role.play();
         return Ok(());
     }
-    if files < 11_000
+    if options.parts.is_empty() {
+        options.parts = Part::value_variants().into();
+    }
+    if options.tiny {
+        size::make_tiny();
+    } else if files < 11_000
         && options.parts.iter().any(|part| matches!(part, Part::Scale | Part::Rollout | Part::Console))
     {
         return Err(format!(
@@ -100,7 +130,12 @@ pub fn run(options: Options) -> Result<(), String> {
             Part::Looking => looking::measure(options.rounds),
             Part::Console => vec![console::measure(options.rounds)],
             Part::Charts => vec![charts::measure(options.rounds)],
-            Part::Rendering => vec![rendering::measure(options.rounds)],
+            Part::Rendering => vec![rendering::measure(options.rounds, Renderer::Kustomize)],
+            Part::Releases => vec![rendering::measure(options.rounds, Renderer::Helm)],
+            Part::Repository => vec![repository::measure(options.rounds)],
+            Part::Heavy => vec![heavy::measure(options.rounds)],
+            Part::Components => vec![components::measure(options.rounds)],
+            Part::Rollouts => vec![rollout::measure_many(options.rounds)],
         };
         sections.iter().for_each(|section| println!("{section}"));
         report.sections.extend(sections);

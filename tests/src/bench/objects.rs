@@ -10,6 +10,15 @@ use crate::{Api, block_on};
 /// As many as an agent runs by default.
 pub const CONCURRENCY: usize = 16;
 
+/// The hub's own.
+pub const NAMESPACE: &str = "spokesync-system";
+
+/// One of spokesync's objects, in the hub's namespace.
+pub fn own(kind: &str, name: &str, spec: Value) -> Value {
+    let namespace = if ["TenantGrant", "Facade"].contains(&kind) { "" } else { NAMESPACE };
+    json!({"apiVersion": "spokesync.io/v1alpha1", "kind": kind, "metadata": {"namespace": namespace, "name": name}, "spec": spec})
+}
+
 pub fn resource(api_version: &str, kind: &str) -> ResourceType {
     let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
     let plural = format!("{}s", kind.to_lowercase()).replace("ys", "ies").replace("uss", "uses");

@@ -15,6 +15,7 @@ use spokesync_runtime::{
 };
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 
+use super::size::Size;
 use crate::{Api, Daemon, block_on};
 
 pub const PATIENCE: Duration = Duration::from_secs(600);
@@ -46,6 +47,16 @@ impl Watcher {
             {
                 return at;
             }
+        }
+    }
+
+    pub fn sees_removals(&mut self, mut count: usize) {
+        while count > 0 {
+            let next = block_on(async { timeout(PATIENCE, self.events.recv()).await });
+            count -= usize::from(matches!(
+                next.expect("an object has not gone").unwrap().1,
+                WatchEvent::Deleted(_)
+            ));
         }
     }
 
@@ -89,6 +100,7 @@ pub fn writes(api: &Api) -> f64 {
 /// Returns when none of them has had a write for that long.
 pub fn wait_for_quiet<'a>(apis: impl IntoIterator<Item = &'a Api>, seconds: f64) {
     let apis = Vec::from_iter(apis);
+    let seconds = Size::new(seconds, 0.3).get();
     let started = Instant::now();
     let count = || apis.iter().map(|api| writes(api)).sum::<f64>();
     let mut last = count();

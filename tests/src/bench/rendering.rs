@@ -1,49 +1,29 @@
-//! Deliveries from one git repository, to one real cluster.
+//! Many Deliveries from one git repository, to one real cluster.
 
-use std::{process::Command, thread, time::Instant};
-
-use serde_json::{Value, json};
+use std::time::Instant;
 
 use super::{
+    git::{OBJECTS_IN_A_FOLDER, Renderer, publish, time_runs},
     in_turns,
-    objects::{config_map, create, namespace, resource, stamped},
+    objects::{NAMESPACE, config_map, create, namespace, resource, stamped},
     observe::{Watcher, milliseconds, peak_mebibytes, wait_for_quiet},
     report::{Section, Target},
+    size::Size,
 };
-use crate::{Api, Fleet, Lab, Repository, Web, isolated, kubernetes_path, run};
+use crate::{Api, Fleet, Lab};
 
-const DELIVERIES: usize = 1000;
-const OBJECTS_EACH: usize = 4;
-pub const NAMESPACE: &str = "spokesync-system";
+const DELIVERIES: Size<usize> = Size::new(1000, 3);
 
-pub fn measure(rounds: u32) -> Section {
-    let mut section = Section::new("Deliveries from one git repository");
+pub fn measure(rounds: u32, renderer: Renderer) -> Section {
+    let mut section = Section::new(match renderer {
+        Renderer::Kustomize => "1,000 kustomizations to one cluster",
+        Renderer::Helm => "1,000 Helm releases on one cluster",
+    });
     for round in 0..rounds {
-        eprintln!("rendering: round {} of {rounds}", round + 1);
-        measure_many_deliveries(round, &mut section);
+        eprintln!("{}: round {} of {rounds}", section.title, round + 1);
+        measure_once(round, renderer, &mut section);
     }
     section
-}
-
-fn own(kind: &str, name: &str, spec: Value) -> Value {
-    json!({"apiVersion": "spokesync.io/v1alpha1", "kind": kind, "metadata": {"namespace": NAMESPACE, "name": name}, "spec": spec})
-}
-
-pub fn delivery(name: &str, mut stage: Value) -> Value {
-    stage["sourceRef"] = json!({"name": "git"});
-    own("Delivery", name, json!({"clusterSelectors": [{}], "components": [{"name": "c", "stages": [stage]}]}))
-}
-
-/// Returns when the hub has fetched them.
-pub fn publish(lab: &Lab, files: &[(String, String)]) -> (Repository, Web) {
-    let folder = lab.folder().join("git");
-    let repository = Repository::create(folder.join("repo"));
-    let web = Web::start(&folder, None, None);
-    repository.commit(&Vec::from_iter(files.iter().map(|(path, text)| (path.as_str(), text.as_str()))));
-    let spec = json!({"git": {"url": format!("{}/repo", web.url)}, "insecure": true, "interval": "1h"});
-    create(&lab.hub, [own("Source", "git", spec)]);
-    lab.hub.expect(&format!("sources/{NAMESPACE}/git"), "status: {artifact: {}}");
-    (repository, web)
 }
 
 fn time_until_all_are_on(cluster: &Api, name: &str, start: impl FnOnce()) -> f64 {
@@ -51,69 +31,40 @@ fn time_until_all_are_on(cluster: &Api, name: &str, start: impl FnOnce()) -> f64
     let mut watcher = Watcher::start(cluster, resource("v1", "ConfigMap"), name);
     let started = Instant::now();
     start();
-    milliseconds(started, watcher.sees_objects(DELIVERIES * OBJECTS_EACH).1)
+    milliseconds(started, watcher.sees_objects(DELIVERIES.get() * OBJECTS_IN_A_FOLDER).1)
 }
 
-/// As many at a time as there are cores.
-pub fn time_runs(count: usize, command: impl Fn(usize) -> Command + Sync) -> f64 {
-    let lanes = thread::available_parallelism().unwrap().get();
-    let started = Instant::now();
-    thread::scope(|scope| {
-        for lane in 0..lanes {
-            let command = &command;
-            scope.spawn(move || {
-                (lane..count).step_by(lanes).for_each(|index| drop(run(&mut command(index)).unwrap()))
-            });
-        }
-    });
-    milliseconds(started, Instant::now())
-}
-
-fn time_builds(repository: &Repository) -> f64 {
-    time_runs(DELIVERIES, |index| {
-        let mut command = isolated(&kubernetes_path("kustomize"));
-        command.arg("build").arg(repository.folder.join(format!("d{index}")));
-        command
-    })
-}
-
-fn measure_many_deliveries(round: u32, section: &mut Section) {
+fn measure_once(round: u32, renderer: Renderer, section: &mut Section) {
     let lab = Lab::start(&["east"]);
     let fleet = Fleet::new(&lab, NAMESPACE);
     let east = &lab.clusters[0];
     let hub = fleet.start_hub(&[]);
-    let _agent = fleet.join(east, "env=prod");
-    let files = (0..DELIVERIES).flat_map(|folder| {
-        let objects = (0..OBJECTS_EACH)
-            .map(|index| format!("---\n{}\n", config_map("ours", folder * OBJECTS_EACH + index, "")));
-        [
-            (format!("d{folder}/objects.yaml"), objects.collect()),
-            (format!("d{folder}/kustomization.yaml"), "resources: [objects.yaml]".into()),
-        ]
-    });
-    let (repository, _web) = publish(&lab, &Vec::from_iter(files));
+    let agent = fleet.join(east, "env=prod");
+    let count = DELIVERIES.get();
+    let (repository, _web) =
+        publish(&lab, &Vec::from_iter((0..count).flat_map(|it| renderer.folder(it, ""))));
 
-    let deliveries = (0..DELIVERIES)
-        .map(|index| format!("d{index}"))
-        .map(|name| delivery(&name, json!({"kustomize": {"path": name}})));
     let deliver = || {
-        (
-            time_until_all_are_on(east, "ours", || create(&lab.hub, deliveries)),
-            wait_for_quiet(lab.apis(), 2.0),
-        )
-            .0
+        let deliveries = (0..count).map(|number| renderer.delivery(number));
+        let time = time_until_all_are_on(east, "ours", || create(&lab.hub, deliveries));
+        wait_for_quiet(lab.apis(), 2.0);
+        time
     };
-    let plain = (0..DELIVERIES * OBJECTS_EACH).map(|index| stamped(config_map("floor", index, "")));
-    let do_it_plainly =
-        || (time_until_all_are_on(east, "floor", || create(east, plain)), time_builds(&repository));
-    let (ours, (floor, builds)) = in_turns(round, deliver, do_it_plainly);
-    section.compare(
-        "1,000 Deliveries, against twice the floor plus the builds",
-        "ms",
-        Target::Times(1.0),
-        (ours, 2.0 * floor + builds),
-    );
+    let do_it_plainly = || {
+        let objects = (0..count * OBJECTS_IN_A_FOLDER).map(|index| stamped(config_map("floor", index, "")));
+        let floor = time_until_all_are_on(east, "floor", || create(east, objects));
+        (floor, time_runs(count, |number| renderer.command(&repository, &format!("d{number}"))))
+    };
+    let (ours, (floor, renders)) = in_turns(round, deliver, do_it_plainly);
+    let (name, limit, reference) = match renderer {
+        Renderer::Kustomize => {
+            ("All delivered, against twice the floor plus the renders", 1.0, 2.0 * floor + renders)
+        }
+        Renderer::Helm => ("All delivered, against the floor plus the renders", 1.3, floor + renders),
+    };
+    section.compare(name, "ms", Target::Times(limit), (ours, reference));
     section.add("The floor for their 4,000 objects", "ms", Target::None, floor);
-    section.add("Their 1,000 builds, by kustomize alone", "ms", Target::None, builds);
+    section.add("Their 1,000 renders, by the program alone", "ms", Target::None, renders);
     section.add("Hub's peak memory", "MiB", Target::AtMost(150.0), peak_mebibytes(&hub));
+    section.add("Agent's peak memory", "MiB", Target::None, peak_mebibytes(&agent));
 }

@@ -15,13 +15,14 @@ use super::{
     objects::{config_map, core, create, deployment, namespace, policy, resource},
     observe::{Watcher, cpu_seconds, milliseconds, peak_mebibytes, wait_for_quiet, writes},
     report::{Section, Target, median},
+    size::Size,
 };
 use crate::{Daemon, Fleet, Lab, block_on, eventually};
 
 const EVERYWHERE: &str = "everywhere";
 const KUBESTELLAR: &str = "control.kubestellar.io/v1alpha1";
 /// The time in which each agent sends one heartbeat, or changes its status once.
-const PERIOD: Duration = Duration::from_secs(10);
+const PERIOD: Size<Duration> = Size::new(Duration::from_secs(10), Duration::from_millis(1200));
 
 /// Each policy sends objects of its own to a tenth of the clusters.
 #[derive(Clone, Copy)]
@@ -34,11 +35,14 @@ struct Shape {
 }
 
 pub fn measure_fleets(rounds: u32) -> Vec<Section> {
-    let shape = |clusters| Shape { clusters, policies: 100, objects_each: 20, objects_everywhere: 20 };
+    let (policies, objects) = (Size::new(100, GROUPS).get(), Size::new(20, 1).get());
+    let shape = |clusters| Shape { clusters, policies, objects_each: objects, objects_everywhere: objects };
     let mut section = Section::new("10,000 simulated clusters");
     let mut at_a_tenth = Section::new("1,000 simulated clusters");
-    let small = measure_fleet(shape(1000), rounds, &mut at_a_tenth);
-    let large = measure_fleet(shape(10_000), rounds, &mut section);
+    let small = measure_fleet(shape(Size::new(1000, GROUPS).get()), rounds, &mut at_a_tenth);
+    let large = measure_fleet(shape(Size::new(10_000, 2 * GROUPS).get()), rounds, &mut section);
+    let deliveries = (large.first_delivery, small.first_delivery);
+    section.compare("Policies created, against 1,000 clusters (once)", "s", Target::Times(11.0), deliveries);
     for (large, small) in large.relabellings.iter().zip(&small.relabellings) {
         section.compare(
             "Relabelling, against 1,000 clusters: to its agent",
@@ -55,11 +59,11 @@ pub fn measure_fleets(rounds: u32) -> Vec<Section> {
         section.compare(
             "Relabelling, against 1,000 clusters: hub CPU",
             "ms",
-            Target::Times(1.2),
+            Target::Times(2.0),
             (large.cpu, small.cpu),
         );
     }
-    section.add("Hub's peak memory", "MiB", Target::AtMost(1024.0), large.peak);
+    section.add("Hub's peak memory", "MiB", Target::AtMost(400.0), large.peak);
     section.compare(
         "Hub's peak memory, against 1,000 clusters",
         "MiB",
@@ -72,6 +76,7 @@ pub fn measure_fleets(rounds: u32) -> Vec<Section> {
 }
 
 struct Growth {
+    first_delivery: f64,
     relabellings: Vec<Cost>,
     peak: f64,
 }
@@ -79,7 +84,7 @@ struct Growth {
 fn measure_fleet(shape: Shape, rounds: u32, section: &mut Section) -> Growth {
     let lab = Lab::start(&[]);
     let mut rig = Rig::start(&lab, shape);
-    section.add("Policies created, to all agents (once)", "s", Target::None, rig.deliver().time / 1000.0);
+    let first_delivery = rig.deliver().time / 1000.0;
     rig.wait_for_fleet_report();
     let mut floor = Floor::start(&rig.fleet, shape.clusters);
     let mut relabellings = Vec::new();
@@ -89,12 +94,12 @@ fn measure_fleet(shape: Shape, rounds: u32, section: &mut Section) -> Growth {
         eprintln!("scale: {} clusters, round {} of {rounds}", shape.clusters, round + 1);
         let (edit, broadcast) =
             in_turns(round, || rig.edit(EVERYWHERE, round, shape.clusters), || floor.broadcast());
-        section.compare("One edit, to every agent", "ms", Target::Times(2.0), (edit.time, broadcast));
+        section.compare("One edit, to every agent", "ms", Target::Times(1.5), (edit.time, broadcast));
         section.add("Hub writes for that edit", "", Target::AtMost(5.0), edit.writes);
         let relabelling = rig.relabel(round as usize);
 
         let idle = rig.cost(|| {
-            sleep(PERIOD - rig.quiet);
+            sleep(PERIOD.get() - rig.quiet);
             Instant::now()
         });
         section.add("Idle: hub writes", "", Target::AtMost(0.0), idle.writes);
@@ -104,16 +109,17 @@ fn measure_fleet(shape: Shape, rounds: u32, section: &mut Section) -> Growth {
             .push(Cost { cpu: relabelling.cpu - idle.cpu / idle.span * relabelling.span, ..relabelling });
 
         let (restart, handshakes) = in_turns(round, || rig.restart(), || floor.handshakes());
-        section.compare("Hub killed, to all in step", "ms", Target::Times(3.0), (restart.time, handshakes));
+        section.compare("Hub killed, to all in step", "ms", Target::Times(2.0), (restart.time, handshakes));
         section.add("Objects sent for that", "", Target::AtMost(0.0), restart.objects as f64);
         section.add("Hub writes for that", "", Target::None, restart.writes);
     }
     rig.collect(rounds, section);
-    Growth { relabellings, peak: rig.peak.max(peak_mebibytes(&rig.hub)) }
+    Growth { first_delivery, relabellings, peak: rig.peak.max(peak_mebibytes(&rig.hub)) }
 }
 
 pub fn measure_policies(rounds: u32) -> Section {
-    let shape = Shape { clusters: 1000, policies: 1000, objects_each: 2, objects_everywhere: 0 };
+    let size = Size::new(1000, GROUPS).get();
+    let shape = Shape { clusters: size, policies: size, objects_each: 2, objects_everywhere: 0 };
     let mut section = Section::new("1,000 policies, each to 100 of 1,000 simulated clusters");
     eprintln!("policies");
     let lab = Lab::start(&[]);
@@ -189,9 +195,10 @@ impl<'a> Rig<'a> {
         let Shape { clusters, policies, .. } = self.shape;
         eventually(|| {
             let status = self.fleet.lab.hub.get("fleetreports/fleet")["status"].take();
-            // The first of the reconcilers counts the policies.
+            let counts_all =
+                |it: &Value| it["kind"] == "BindingPolicy" && it["stats"]["running"] == policies + 1;
             let is_current = status["clusters"]["compliant"] == clusters
-                && status["reconcilers"][0]["stats"]["running"] == policies + 1;
+                && status["reconcilers"].as_array().is_some_and(|all| all.iter().any(counts_all));
             if is_current { Ok(()) } else { Err(format!("the FleetReport lags: {status}")) }
         });
     }
@@ -280,7 +287,7 @@ impl<'a> Rig<'a> {
             let written = api.writes("combinedstatuses");
             let cpu = cpu_seconds(&self.hub);
             let start = Instant::now();
-            self.agents.pulse(pulse, PERIOD);
+            self.agents.pulse(pulse, PERIOD.get());
             let total = pulse as usize * clusters;
             let last_sent = self.agents.until(|tally| tally.statuses_sent >= total);
             let seen = watcher.until(|combined| {

@@ -6,8 +6,12 @@ use super::{
     objects::{core, create, filler, namespace, policy, resource},
     observe::{Watcher, peak_mebibytes},
     report::{Section, Target},
+    size::Size,
 };
 use crate::{Fleet, Lab};
+
+const SMALL_SECRETS: Size<usize> = Size::new(600, 2);
+const LARGE_SECRETS: Size<usize> = Size::new(5000, 2);
 
 fn secret(namespace: &str, name: &str, value: &str) -> Value {
     json!({
@@ -24,7 +28,7 @@ pub fn measure(rounds: u32) -> Section {
     for api in lab.apis() {
         create(api, ["a-small", "b-large", "ours"].map(namespace));
         // These are listed first, so that pages have grown by the time that the large ones come.
-        create(api, (0..600).map(|index| secret("a-small", &format!("s{index}"), "small")));
+        create(api, (0..SMALL_SECRETS.get()).map(|index| secret("a-small", &format!("s{index}"), "small")));
     }
     let mut hub = fleet.start_hub(&[]);
     let mut agent = fleet.join(east, "env=prod");
@@ -53,7 +57,7 @@ pub fn measure(rounds: u32) -> Section {
     let add_large_ones = || {
         let value = filler(100 * 1024, 0);
         lab.apis().for_each(|api| {
-            create(api, (0..5000).map(|index| secret("b-large", &format!("s{index}"), &value)))
+            create(api, (0..LARGE_SECRETS.get()).map(|index| secret("b-large", &format!("s{index}"), &value)))
         });
     };
     let arriving = peaks(&add_large_ones);

@@ -6,6 +6,7 @@ mod applying;
 mod approvals;
 mod backup;
 mod bad_input;
+mod bench;
 mod bootstrap;
 mod brake;
 mod buckets;
