@@ -1,6 +1,6 @@
 //! The agent's own short record of which revision each unit has run, and since when.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::{collections::BTreeMap, mem, time::Instant};
 
 use spokesync_proto::{
     Commit, UnitChange, UnitId,
@@ -19,11 +19,12 @@ pub struct History {
     stints: BTreeMap<UnitId, Vec<Stint>>,
     /// One moment on both clocks. The core is given the wall clock only when a stream opens.
     clock: Option<(Instant, i64)>,
+    may_have_deferred: bool,
 }
 
 impl History {
     pub fn remembering(stints: impl IntoIterator<Item = (UnitId, Vec<Stint>)>) -> Self {
-        Self { stints: stints.into_iter().collect(), clock: None }
+        Self { stints: stints.into_iter().collect(), clock: None, may_have_deferred: true }
     }
 
     pub fn set_clock(&mut self, now: Instant, unix_seconds: i64) {
@@ -34,9 +35,20 @@ impl History {
         self.stints.get(unit)
     }
 
-    /// The revision with which the unit's content came, or zero if that is not known.
+    fn unix_seconds(&self, now: Instant) -> i64 {
+        self.clock.map_or(0, |(then, seconds)| {
+            seconds.saturating_add_unsigned(now.saturating_duration_since(then).as_secs())
+        })
+    }
+
+    /// The revision that the unit runs, or zero if that is not known.
     pub fn revision_of(&self, unit: &UnitId) -> u64 {
-        self.of(unit).and_then(|stints| stints.last()).map_or(0, |stint| stint.revision)
+        let begun = self.of(unit).and_then(|stints| stints.iter().rfind(|stint| !stint.is_deferred));
+        begun.map_or(0, |stint| stint.revision)
+    }
+
+    pub fn is_deferred(&self, unit: &UnitId) -> bool {
+        self.of(unit).and_then(|stints| stints.last()).is_some_and(|stint| stint.is_deferred)
     }
 }
 
@@ -45,7 +57,7 @@ impl Agent {
     pub fn stints(&self, owner: &str) -> Vec<wire::Stint> {
         let mut entries = Vec::new();
         for (id, stints) in self.history.stints.iter().filter(|(id, _)| id.is_of(owner)) {
-            entries.extend(stints.iter().rev().map(|stint| wire::Stint {
+            entries.extend(stints.iter().rev().filter(|stint| !stint.is_deferred).map(|stint| wire::Stint {
                 unit: id.to_string(),
                 revision: stint.revision,
                 unix_seconds: stint.since,
@@ -59,9 +71,9 @@ impl Agent {
 
     /// Begins a stint for each unit whose content a batch has changed.
     pub(super) fn record_stints(&mut self, commit: &Commit, now: Instant) {
-        let since = self.history.clock.map_or(0, |(then, seconds)| {
-            seconds.saturating_add_unsigned(now.saturating_duration_since(then).as_secs())
-        });
+        let since = self.history.unix_seconds(now);
+        let is_deferred = self.receiver.orders().suspended || self.suspension.at_home != Some(false);
+        self.history.may_have_deferred |= is_deferred;
         for UnitChange { id, before } in commit {
             let Some(unit) = self.receiver.units().get(id) else {
                 self.history.stints.remove(id);
@@ -78,10 +90,27 @@ impl Agent {
                 Some(_) if !has_changed => {}
                 _ => {
                     let is_rollback = self.staging.reversions.get(id) == Some(&Reversion::Done);
-                    stints.push(Stint { revision: unit.revision, since, is_rollback });
+                    stints.pop_if(|last| last.is_deferred);
+                    stints.push(Stint { revision: unit.revision, since, is_rollback, is_deferred });
                 }
             }
             stints.drain(..stints.len().saturating_sub(MAX_STINTS));
+        }
+    }
+
+    /// Begins the stints that a suspension has deferred, if it has ended.
+    pub(super) fn begin_deferred_stints(&mut self, now: Instant) {
+        let is_free = !self.suspension.by_hub && self.suspension.at_home == Some(false);
+        if !is_free || self.history.clock.is_none() || !mem::take(&mut self.history.may_have_deferred) {
+            return;
+        }
+        let since = self.history.unix_seconds(now);
+        for (id, stints) in &mut self.history.stints {
+            if let Some(last) = stints.last_mut().filter(|last| last.is_deferred) {
+                *last = Stint { since, is_deferred: false, ..*last };
+                self.ledger.review_unit(id);
+                self.reports.review_unit(id);
+            }
         }
     }
 }

@@ -341,6 +341,7 @@ impl Agent {
             self.plan_dirty(now);
             self.reports.review_cluster();
         }
+        self.begin_deferred_stints(now);
         self.tend_kinds(now);
         self.update_installation();
         self.update_ledger(now);

@@ -269,6 +269,7 @@ impl Agent {
             reverted_to,
             forecast: self.dry_runs.get(unit).map(|dry_run| dry_run.forecast.clone()).unwrap_or_default(),
             revision: self.history.revision_of(unit),
+            deferred: self.history.is_deferred(unit),
             removing: self.runs.pruning.contains(unit) || self.remains.has_leaving(unit),
             ..tally.summary(unit, content, is_complete)?
         };

@@ -159,7 +159,7 @@ impl Fleet {
             (OwnerState::Failed | OwnerState::RolledBack, _) => State::Failed,
             (OwnerState::Suspended, _) => State::Suspended,
             (_, Some(worst @ (State::Failed | State::Unhealthy))) => worst,
-            _ if tally.of(State::Pending) > 0 => State::Pending,
+            _ if tally.of(State::Pending) > 0 || owner.selects_no_object => State::Pending,
             (_, Some(absent @ (State::Away | State::Suspended))) if tally.of(State::Ready) == 0 => absent,
             (OwnerState::Delivered, _) => State::Ready,
             _ => State::Pending,

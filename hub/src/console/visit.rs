@@ -238,6 +238,11 @@ impl Visit {
         self.require(&create(own)).await.map(|()| own.into())
     }
 
+    /// Whether the user may see the owner's objects on clusters, and its diffs.
+    pub async fn may_look_at(&self, owner: &OwnerEntry) -> bool {
+        self.home(Right::Objects, Some(owner)).await.is_ok()
+    }
+
     /// What that namespace reaches: one cluster, or all.
     pub async fn reach(&self, home: String, cluster: Option<&ClusterName>) -> Result<Reach, Refusal> {
         let cluster = cluster.map(ClusterName::to_string).unwrap_or_default();

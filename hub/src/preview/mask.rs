@@ -5,6 +5,9 @@ use std::collections::HashSet;
 use serde_json::Value;
 use spokesync_render::render::SecretFinder;
 
+/// The hexadecimal digits of an MD5 sum, which is the shortest digest in use.
+const SHORTEST_DIGEST: usize = 32;
+
 /// Hides the secret values of an object that has no other version.
 pub fn one(object: &mut Value, is_a_secret: bool, secrets: &SecretFinder) {
     let mut same = object.clone();
@@ -28,7 +31,8 @@ pub fn secret([before, after]: [&mut Value; 2]) {
     }
 }
 
-/// Hides the scalars of an object that hold a secret value. Of a text with several lines, it hides those lines.
+/// Hides the scalars of an object that hold a secret value. Of a text with several lines, it hides those lines. Where
+/// there are secrets, it also hides digests, such as a chart's checksum of its Secret, by which guesses could be tested.
 pub fn values(versions: [&mut Value; 2], secrets: &SecretFinder) {
     let [old, new] = [0, 1].map(|side| {
         let mut found = HashSet::new();
@@ -47,13 +51,34 @@ fn mark(is_unchanged: bool, when: &str) -> String {
     if is_unchanged { "(masked)".into() } else { format!("(masked, {when})") }
 }
 
+/// A digest after `sha256:` or `sha1:` names an image or a commit, and does not count.
+fn has_a_digest(line: &str) -> bool {
+    let is_a_digest =
+        |word: &str| word.len() >= SHORTEST_DIGEST && word.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let words = Vec::from_iter(line.split(|letter: char| !letter.is_ascii_alphanumeric()));
+    let is_named = |index: usize| index > 0 && ["sha256", "sha1"].contains(&words[index - 1]);
+    words.iter().enumerate().any(|(index, word)| is_a_digest(word) && !is_named(index))
+}
+
 fn replace(value: &mut Value, secrets: &SecretFinder, with: &mut impl FnMut(&str) -> String) {
+    if secrets.is_empty() {
+        return;
+    }
     match value {
-        Value::Object(members) => members.values_mut().for_each(|member| replace(member, secrets, with)),
+        Value::Object(members) => {
+            for (key, member) in members {
+                match member {
+                    // Charts often cut a checksum short.
+                    Value::String(text) if key.contains("checksum") => *text = with(text),
+                    _ => replace(member, secrets, with),
+                }
+            }
+        }
         Value::Array(items) => items.iter_mut().for_each(|item| replace(item, secrets, with)),
         Value::String(text) => {
-            let lines =
-                text.split('\n').map(|line| if secrets.are_in(line) { with(line) } else { line.into() });
+            let lines = text.split('\n').map(|line| {
+                if secrets.are_in(line) || has_a_digest(line) { with(line) } else { line.into() }
+            });
             *text = Vec::from_iter(lines).join("\n");
         }
         Value::Number(number) if secrets.are_in(&number.to_string()) => {
@@ -92,5 +117,22 @@ mod tests {
             })
         };
         assert_eq!((before, after), (masked("old"), masked("new")));
+    }
+
+    #[test]
+    fn a_digest_that_may_be_of_a_secret_is_hidden() {
+        let digest = "7ecf3970".repeat(8);
+        let object =
+            json!({"checksum/secret": "7ecf3970", "env": [digest], "image": format!("a@sha256:{digest}")});
+        let mut secrets = Secrets::default();
+        let mut shown = object.clone();
+        one(&mut shown, false, &Secrets::default().finder().unwrap());
+        assert_eq!(shown, object);
+        secrets.add(&json!("hunter2"));
+        one(&mut shown, false, &secrets.finder().unwrap());
+        assert_eq!(
+            shown,
+            json!({"checksum/secret": "(masked)", "env": ["(masked)"], "image": object["image"]})
+        );
     }
 }

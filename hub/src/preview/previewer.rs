@@ -210,7 +210,7 @@ async fn against_the_clusters(mut preview: Preview, owner: &OwnerId) -> anyhow::
         owner.as_delivery().and_then(|id| view.delivery_spec(id)).is_some_and(|spec| spec.suspend);
     ensure!(
         !is_suspended,
-        "{title} is suspended, so it is not rendered; give diff a file in which it is not"
+        "{title} is suspended, so it is not rendered; resume it, or give `spokesync diff` a file in which it is not"
     );
     let present = |cluster| {
         let units = view.held_units(cluster).filter(|unit| OwnerId::of_unit(unit).as_ref() == Some(owner));

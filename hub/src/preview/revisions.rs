@@ -19,12 +19,21 @@ type Outcomes = BTreeMap<ClusterName, DesiredState>;
 struct Findings {
     secrets: Secrets,
     unforeseen: BTreeMap<String, String>,
+    /// The clusters that are left out, by their error.
+    failures: BTreeMap<String, Vec<ClusterName>>,
 }
 
 impl Findings {
-    fn compare(self, before: &Outcomes, after: &Outcomes) -> anyhow::Result<Forecast> {
-        let groups = group(before, after, &self.secrets.finder()?);
-        Ok(Forecast { groups, unforeseen: self.unforeseen, ..Forecast::default() })
+    fn compare(self, title: String, before: &Outcomes, mut after: Outcomes) -> anyhow::Result<Forecast> {
+        after.retain(|cluster, _| before.contains_key(cluster));
+        let groups = group(before, &after, &self.secrets.finder()?);
+        let describe = |(error, clusters): (String, Vec<ClusterName>)| match &clusters[..] {
+            [only] => format!("{only} is left out: {error}"),
+            _ => format!("{} and {} more are left out: {error}", clusters[0], clusters.len() - 1),
+        };
+        let errors = Vec::from_iter(self.failures.into_iter().map(describe));
+        let errors = BTreeMap::from_iter((!errors.is_empty()).then_some((title, errors)));
+        Ok(Forecast { groups, errors, unforeseen: self.unforeseen, ..Forecast::default() })
     }
 }
 
@@ -37,9 +46,9 @@ impl Preview {
     ) -> anyhow::Result<Forecast> {
         self.render_owner(owner).await?;
         let mut findings = Findings::default();
-        let before = self.outcomes_at(owner, Some(from), &mut findings).await?;
-        let after = self.outcomes_at(owner, Some(to), &mut findings).await?;
-        findings.compare(&before, &after)
+        let before = self.outcomes_at(owner, Some(from), None, &mut findings).await?;
+        let after = self.outcomes_at(owner, Some(to), None, &mut findings).await?;
+        findings.compare(self.view().title(owner), &before, after)
     }
 
     /// What the second cluster has that differs from the first. Each is at the revision that is given with it.
@@ -50,10 +59,10 @@ impl Preview {
     ) -> anyhow::Result<Forecast> {
         self.render_owner(owner).await?;
         let mut findings = Findings::default();
-        let before = self.outcomes_at(owner, from, &mut findings).await?.remove(&first);
-        let after = self.outcomes_at(owner, to, &mut findings).await?.remove(&second);
-        let [before, after] = [before, after].map(|side| [(second.clone(), side.unwrap_or_default())].into());
-        findings.compare(&before, &after)
+        let before = self.outcomes_at(owner, from, Some(&first), &mut findings).await?;
+        let after = self.outcomes_at(owner, to, Some(&second), &mut findings).await?;
+        let before = before.into_values().map(|outcome| (second.clone(), outcome)).collect();
+        findings.compare(self.view().title(owner), &before, after)
     }
 
     pub(super) async fn render_owner(&mut self, owner: &OwnerId) -> anyhow::Result<()> {
@@ -63,11 +72,13 @@ impl Preview {
         }
     }
 
-    /// What the owner has on each of its clusters, at a revision of its history or as it is now.
+    /// What the owner has on each of its clusters, or on `only` one, at a revision of its history or as it is now. It
+    /// fails if that is known for none.
     async fn outcomes_at(
         &mut self,
         owner: &OwnerId,
         revision: Option<i64>,
+        only: Option<&ClusterName>,
         findings: &mut Findings,
     ) -> anyhow::Result<Outcomes> {
         if let Some(number) = revision {
@@ -75,22 +86,31 @@ impl Preview {
             self.settle().await?;
         }
         let view = self.view();
-        let error = match revision {
-            Some(number) => view.replay_error(owner, number),
-            None => view.errors(owner).into_iter().next(),
-        };
-        if let Some(error) = error {
+        if revision.is_none()
+            && let Some(error) = view.errors(owner).into_iter().next()
+        {
             bail!("{error}");
         }
         findings.secrets.extend(&view.secrets());
         findings.unforeseen.extend(view.blind_spots().into_iter().map(|spot| (spot.owner, spot.stage)));
-        let of_the_owner = |cluster: &ClusterName| {
-            let mut desired = view.outcome(cluster);
-            desired.retain(|unit, _| OwnerId::of_unit(unit).as_ref() == Some(owner));
-            (cluster.clone(), desired)
+        let is_meant = |cluster: &&ClusterName| {
+            only.is_none_or(|only| only == *cluster)
+                && self.live.as_ref().is_none_or(|live| live.reaches(cluster))
         };
-        let in_reach = |cluster: &&ClusterName| self.live.as_ref().is_none_or(|live| live.reaches(cluster));
-        let outcomes = Outcomes::from_iter(view.destinations(owner).filter(in_reach).map(of_the_owner));
+        let (mut outcomes, mut last_error) = (Outcomes::new(), None);
+        for cluster in view.destinations(owner).filter(is_meant) {
+            if let Some(error) = revision.and_then(|number| view.replay_error(owner, number, cluster)) {
+                findings.failures.entry(error.clone()).or_default().push(cluster.clone());
+                last_error = Some(error);
+            } else {
+                let mut desired = view.outcome(cluster);
+                desired.retain(|unit, _| OwnerId::of_unit(unit).as_ref() == Some(owner));
+                outcomes.insert(cluster.clone(), desired);
+            }
+        }
+        if let Some(error) = last_error.filter(|_| outcomes.is_empty()) {
+            bail!("{error}");
+        }
         ensure!(
             !outcomes.is_empty(),
             "{} selects no cluster, so there is nothing to render it for",

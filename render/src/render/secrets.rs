@@ -105,6 +105,10 @@ pub struct SecretFinder {
 }
 
 impl SecretFinder {
+    pub fn is_empty(&self) -> bool {
+        self.all.0.is_empty()
+    }
+
     /// Whether a text holds one of the values, as it is or under base64.
     pub fn are_in(&self, text: &str) -> bool {
         let holds = |text: &str| self.all.0.contains(text.trim()) || self.long.is_match(text);

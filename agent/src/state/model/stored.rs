@@ -93,4 +93,7 @@ pub struct Stint {
     pub since: i64,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_rollback: bool,
+    /// Its content has come during a suspension, so it has yet to begin. Only a unit's last stint can be deferred.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_deferred: bool,
 }

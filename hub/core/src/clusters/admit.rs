@@ -185,6 +185,7 @@ fn unit_report(unit: wire::UnitReport) -> Result<UnitReport, ProtocolError> {
         timed_out: unit.timed_out,
         problems: problems(&unit.problems, MAX_PROBLEMS)?,
         unhealthy: problems(&unit.unhealthy, MAX_PROBLEMS)?,
+        is_deferred: unit.deferred,
         removing: unit.removing,
         forecast: abbreviate(&unit.forecast, 1000).into(),
         reverted_to: abbreviate(&unit.reverted_to, 1000),

@@ -351,16 +351,17 @@ impl ClusterContext<'_> {
         let salted =
             digest.map(|digest| Digest::of_parts([digest.as_bytes(), self.salt.as_bytes()]).to_string());
         let report = self.cluster.units.get(&component.unit);
-        let running_revision = if report.is_some_and(|report| Some(report.digest) == digest) {
-            Some(origin.revision.as_str())
-        } else {
-            let package =
-                self.cluster.holding(&component.unit).and_then(|holding| holding.package.split_once(' '));
-            package
-                .map(|(_, version)| version)
-                .or_else(|| report?.reverted_to())
-                .or_else(|| earlier?.running_revision.as_deref())
-        };
+        let running_revision =
+            if report.is_some_and(|report| Some(report.digest) == digest && !report.is_deferred) {
+                Some(origin.revision.as_str())
+            } else {
+                let package =
+                    self.cluster.holding(&component.unit).and_then(|holding| holding.package.split_once(' '));
+                package
+                    .map(|(_, version)| version)
+                    .or_else(|| report?.reverted_to())
+                    .or_else(|| earlier?.running_revision.as_deref())
+            };
         ComponentState {
             unit: component.unit.clone(),
             status,

@@ -45,7 +45,7 @@ impl<'a> ClusterStanding<'a> {
         for Assignment { unit, status, report, .. } in assignments {
             let last = cluster.units.get(unit);
             standing.reported.extend(last.map(|report| report.revision));
-            standing.has_target &= report.is_some();
+            standing.has_target &= report.is_some_and(|report| !report.is_deferred);
             let is_brief = status.is_brief() || status.reason == Reason::Held;
             standing.is_unclear |= !standing.is_away && (is_brief || in_grace && last.is_none());
             standing.state = match (standing.state, status.state) {

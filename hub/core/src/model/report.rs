@@ -59,6 +59,8 @@ pub struct UnitReport {
     pub reverted_to: String,
     /// See `SetUnit::revision`.
     pub revision: u64,
+    /// The cluster is suspended, and has yet to take this content. `revision` is that of what it runs.
+    pub is_deferred: bool,
     pub removing: bool,
     /// What a dry run has found that the content would do.
     pub forecast: Box<str>,

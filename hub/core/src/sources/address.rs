@@ -16,7 +16,8 @@ pub fn url_of(spec: &SourceSpec) -> String {
         }
         _ => spec.config_map.iter().map(|files| format!("configmap://{}", files.name)).collect(),
     };
-    without_login(&url)
+    // A query can hold a token.
+    without_login(&url).split('?').next().unwrap_or_default().into()
 }
 
 fn without_login(url: &str) -> String {

@@ -191,8 +191,10 @@ impl View<'_> {
             it.status.state != UnitState::Deleting && it.status.reason != Reason::Suspended
         };
         let mut wanted = assignments.iter().filter(is_wanted).peekable();
-        let has_target = wanted.peek().is_some() && wanted.all(|it| it.report.is_some());
         let reports = reports_of(&owner, cluster);
+        let has_target = wanted.peek().is_some()
+            && wanted.all(|it| it.report.is_some())
+            && reports.iter().all(|report| !report.is_deferred);
         Cell {
             owner,
             state,

@@ -24,6 +24,8 @@ pub struct OwnerEntry {
     pub state: OwnerState,
     /// Why the owner has failed, if it has.
     pub cause: Option<Cause>,
+    /// Whether it is a policy that has delivered all that it selects, which is nothing.
+    pub selects_no_object: bool,
     /// The number of the revision that is in effect.
     pub revision: Option<i64>,
     /// See `History::undo_message`.
@@ -44,6 +46,7 @@ pub struct OwnerDetail {
     pub rollout: Option<RolloutStatus>,
     pub rollout_spec: Option<RolloutSpec>,
     pub is_suspended: bool,
+    pub is_a_dry_run: bool,
 }
 
 impl OwnerDetail {
@@ -90,8 +93,13 @@ impl<'a> View<'a> {
         let standing = self.standings().of(id);
         let standing = standing.as_ref();
         let rollout = standing.and_then(|it| it.rollout).filter(|it| it.state != RolloutState::Complete);
+        let summary = id
+            .as_binding()
+            .and_then(|name| self.policies.records(name).policy?.status.as_ref()?.summary.as_ref());
         Some(OwnerEntry {
             id: id.clone(),
+            selects_no_object: standing.is_some_and(|it| it.state == OwnerState::Delivered)
+                && summary.is_some_and(|summary| summary.objects == 0),
             resource,
             name,
             state: standing.map_or(OwnerState::Progressing, |it| it.state),
@@ -124,6 +132,7 @@ impl<'a> View<'a> {
                     rollout: status.rollout,
                     rollout_spec: records.policy.and_then(|it| it.spec.as_ref().ok()?.rollout.clone()),
                     is_suspended: false,
+                    is_a_dry_run: false,
                 }
             }
             OwnerId::Delivery(id) => {
@@ -141,6 +150,7 @@ impl<'a> View<'a> {
                     rollout: status.rollout,
                     rollout_spec: spec.rollout.clone(),
                     is_suspended: spec.suspend,
+                    is_a_dry_run: spec.dry_run,
                 }
             }
         })

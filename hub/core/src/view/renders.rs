@@ -206,15 +206,14 @@ impl<'a> View<'a> {
         desired
     }
 
-    /// Why the earlier revision that the owner is supposed to be at cannot be shown for all its clusters, if it cannot.
-    pub fn replay_error(self, owner: &OwnerId, number: i64) -> Option<String> {
+    /// Why the earlier revision that the owner is supposed to be at cannot be shown for this cluster, if it cannot.
+    pub fn replay_error(self, owner: &OwnerId, number: i64, cluster: &ClusterName) -> Option<String> {
         let id = match owner {
             OwnerId::Binding(name) => {
-                let unit = self.policies.unit(name)?;
-                return self.destinations(owner).find_map(|cluster| match unit.detour(cluster) {
+                return match self.policies.unit(name)?.detour(cluster) {
                     Some(detour) => detour.err().map(|obstacle| obstacle.message),
                     None => Some("the policy is not valid as it is now; correct that first".into()),
-                });
+                };
             }
             OwnerId::Delivery(id) => id,
         };
@@ -222,21 +221,32 @@ impl<'a> View<'a> {
         if spec.suspend || spec.dry_run {
             return Some("a Delivery with suspend or dryRun renders no earlier revision".into());
         }
-        let error = self.errors(owner).into_iter().next()?;
+        let components =
+            self.deliveries.states().get(id, cluster).into_iter().flat_map(|state| &state.components);
+        let error = self.delivery_errors(id, components).into_iter().next()?;
         Some(format!("cannot render revision {number}: {error}"))
     }
 
     /// Why the owner is not resolved or rendered in full. Clusters that fail alike share one error.
     pub fn errors(self, owner: &OwnerId) -> Vec<String> {
-        let id = match owner {
-            OwnerId::Binding(name) => return self.binding_errors(name),
-            OwnerId::Delivery(id) => id,
-        };
+        match owner {
+            OwnerId::Binding(name) => self.binding_errors(name),
+            OwnerId::Delivery(id) => self.delivery_errors(
+                id,
+                self.deliveries.states().of(id).flat_map(|(_, state)| &state.components),
+            ),
+        }
+    }
+
+    fn delivery_errors(
+        self,
+        id: &DeliveryId,
+        components: impl Iterator<Item = &'a ComponentState>,
+    ) -> Vec<String> {
         let Some(delivery) = self.deliveries.get(id) else { return Vec::new() };
         if let Some(fault) = self.upstream.tenants.unserved(id.namespace()).or_else(|| delivery.fault()) {
             return vec![fault.message];
         }
-        let components = self.deliveries.states().of(id).flat_map(|(_, state)| &state.components);
         let failing = components.filter(|component| {
             component.status.state == UnitState::Failed
                 || component.render.is_some() && self.preview(component).is_none()

@@ -231,6 +231,9 @@ pub fn for_owner(verb: Verb, to: Option<i64>, owner: &OwnerDetail, tally: Tally)
             "retried the rollout",
         ),
         Verb::Retry => return Err(format!("nothing has failed in a rollout of {title}")),
+        Verb::Undo if owner.is_suspended || owner.is_a_dry_run => {
+            return Err(format!("{title} has suspend or dryRun; remove that first"));
+        }
         Verb::Undo => {
             let newest = owner.history.revisions.first().ok_or(format!("{title} has no history"))?;
             let target = owner.undo_target(to)?;
@@ -239,6 +242,20 @@ pub fn for_owner(verb: Verb, to: Option<i64>, owner: &OwnerDetail, tally: Tally)
                 return Err(format!("revision {number} is in effect already"));
             }
             revisions = (owner.history.get(number), entry.revision);
+            let steps = owner.rollout_spec.iter().flat_map(|spec| &spec.steps);
+            let mut gates = steps.filter(|step| step.approval.is_some());
+            let unapproved = gates.find(|step| revisions.0.is_none_or(|it| !it.is_approved_for(&step.name)));
+            let reach = match unapproved {
+                Some(step) => format!(
+                    "Only the clusters before the step {} will get revision {number} now. The others keep what they have \
+                     until someone approves it for that step.",
+                    step.name
+                ),
+                None if target.is_some() => format!("Its {clusters} will get revision {number} at once."),
+                None => {
+                    format!("Its {clusters} will get revision {number}, as a new revision would reach them.")
+                }
+            };
             let lasting = if target.is_some() {
                 "The undo holds until its inputs change, as with the next commit."
             } else {
@@ -246,12 +263,7 @@ pub fn for_owner(verb: Verb, to: Option<i64>, owner: &OwnerDetail, tally: Tally)
             };
             Outline::new(
                 format!("{} {title} to revision {number}?", if target.is_some() { "Undo" } else { "Return" }),
-                &[
-                    &format!(
-                        "Its {clusters} will get revision {number} at once, whatever a rollout's steps. Objects that this revision lacks are pruned."
-                    ),
-                    lasting,
-                ],
+                &[&reach, "Objects that this revision lacks are pruned.", lasting],
                 Operation::Undo(number),
                 &format!("went to revision {number}"),
             )

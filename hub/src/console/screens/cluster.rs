@@ -49,6 +49,9 @@ struct OwnerOnCluster {
     revision: Option<i64>,
     /// The revisions of the Sources, charts and Packages that it runs.
     version: String,
+    /// Whether the user may see its objects there.
+    #[serde(rename = "mayLook")]
+    may_look: bool,
 }
 
 impl Screen for Cluster {
@@ -76,13 +79,20 @@ impl Screen for Cluster {
             }
             None => Vec::new(),
         };
-        let rows = cells.items.iter().zip(owners).map(|(cell, owner)| OwnerOnCluster {
-            owner: OwnerRef::by_id(visit, &cell.owner),
-            state: cell.state,
-            cause: cell.cause.as_deref().cloned(),
-            revision: owner.and_then(|owner| owner.revision_on(&cluster.name, cell)),
-            version: cell.version.to_string(),
-        });
+        let mut rows = Vec::new();
+        for (cell, owner) in cells.items.iter().zip(owners) {
+            rows.push(OwnerOnCluster {
+                owner: OwnerRef::by_id(visit, &cell.owner),
+                state: cell.state,
+                cause: cell.cause.as_deref().cloned(),
+                revision: owner.as_ref().and_then(|owner| owner.revision_on(&cluster.name, cell)),
+                version: cell.version.to_string(),
+                may_look: match &owner {
+                    Some(owner) => visit.may_look_at(&owner.entry).await,
+                    None => false,
+                },
+            });
+        }
         let ClusterReport { cluster: kubernetes, agent, blocked_removals, left_in_place, .. } =
             detail.map(|detail| detail.report).unwrap_or_default();
         Ok(ClusterPage {
@@ -92,7 +102,7 @@ impl Screen for Cluster {
             held_deletions: cluster.held.as_ref().filter(|_| visit.lists_clusters).map(|held| held.count),
             blocked_removals,
             left_in_place,
-            owners: cells.with(rows.collect()),
+            owners: cells.with(rows),
             actions,
         })
     }

@@ -132,7 +132,7 @@ impl Diff {
 }
 
 fn caveats(forecast: &Forecast) -> impl Iterator<Item = String> {
-    let errors = forecast.errors.values().flatten().map(|error| format!("It has an error: {error}"));
+    let errors = forecast.errors.values().flatten().map(|error| format!("There is an error: {error}"));
     let unforeseen = forecast
         .unforeseen
         .values()
@@ -160,8 +160,12 @@ impl Screen for Diff {
         let (comparison, title) = self.comparison(visit, owner, &visit.owner_detail(owner).await?)?;
         let mut notes = Vec::new();
         let clusters = self.clusters(visit, owner, &mut notes);
-        if matches!(comparison, Comparison::Clusters(_)) && owner.id.as_delivery().is_some() {
-            notes.push("What charts look up or generate on each cluster is not compared.".into());
+        if matches!(comparison, Comparison::Clusters(_)) {
+            notes.push(
+                "This compares what each cluster's revision gives with the labels that the cluster has now. It asks no \
+                 cluster, so it shows no drift, and nothing that charts look up or generate. To see those, compare with live."
+                    .into(),
+            );
         }
         let mut reach = visit.reach(home, None).await?;
         reach.targets.retain(|name, _| clusters.contains(name));

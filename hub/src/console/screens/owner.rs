@@ -57,6 +57,10 @@ pub struct OwnerPage {
     undo_targets: Vec<i64>,
     /// What can be done now, and the user may do.
     actions: Vec<Verb>,
+    /// Whether the user may see its objects on clusters.
+    may_look: bool,
+    /// The same for its diffs, of which a suspended owner has none.
+    may_compare: bool,
 }
 
 /// Clusters that run the same, and stand the same.
@@ -140,6 +144,8 @@ impl Screen for Owner {
             undo_targets.clear();
         }
         let actions = actions::offered(visit, |verb| plan(verb, None)).await?;
+        let may_look = visit.may_look_at(owner).await;
+        let may_compare = may_look && !detail.is_suspended;
         let (usual, groups) = groups(visit, (owner, &detail), self.page);
         let OwnerDetail { entry, conditions, errors, components, history, rollout, rollout_spec, .. } =
             detail;
@@ -161,6 +167,8 @@ impl Screen for Owner {
             history: history.revisions,
             undo: entry.undo,
             undo_targets,
+            may_look,
+            may_compare,
             actions,
         })
     }

@@ -143,6 +143,7 @@ impl OwnerRow {
             (Some(RolloutState::Paused), _) => "Paused",
             (_, State::Unhealthy) => "Unhealthy",
             _ if clusters.total() == 0 => "No clusters",
+            _ if owner.selects_no_object => "No objects",
             (_, State::Away) => "Away",
             (_, State::Suspended) => "Suspended",
             (Some(_), _) => "Rolling out",

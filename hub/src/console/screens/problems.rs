@@ -94,6 +94,14 @@ pub fn problems(visit: &Visit) -> Vec<(Key<'_>, Affected<'_>)> {
         }
     }
     for owner in visit.owners() {
+        if owner.selects_no_object {
+            let key = (
+                State::Pending,
+                "NoObjects",
+                "it selects no object; search for one to learn why it is missed",
+            );
+            all.entry(key).or_default().owners.insert(&owner.id);
+        }
         let has_stopped = owner.rollout.as_ref().is_some_and(|(state, _)| state.has_failed());
         if let Some(cause) = &owner.cause
             && (has_stopped || !explained.contains(&(&owner.id, cause.reason.as_str())))

@@ -193,8 +193,8 @@ fn neither_a_reader_nor_another_site_can_act() {
     c.sign_in_with(&token);
     c.browser.click("#matrix a", "d");
     c.expect("#groups", "2 clusters Revision 1");
-    assert_eq!(c.browser.text("a[href^='/action']"), "");
-    c.browser.click("#groups a", "Tree");
+    assert_eq!(c.browser.text("a[href^='/action'], a[href*='/tree']"), "");
+    c.open("/clusters/east/tree?owner=Delivery/SYSTEM/d");
     c.expect("#cause", "needs the right to create inspections");
     c.open(&plan);
     c.expect("#cause", "needs the right to patch deliveries");

@@ -74,6 +74,9 @@ fn a_rollout_is_approved_paused_resumed_retried_and_undone() {
     c.act("Approve", "will get revision 3");
     expect_revision(s, d, 3);
 
+    c.browser.click("#history tr:last-child a", "Go to this");
+    c.expect(".effects", "Only the clusters before the step prod will get revision 1 now");
+    c.browser.click("main a", "Cancel");
     c.act("Undo", "Its 2 clusters will get revision 2 at once");
     s.both().iter().for_each(|site| drop(site.expect_value("a", "two")));
     c.expect("main", "An undo is in force");

@@ -155,6 +155,45 @@ fn an_owner_shows_its_history_and_how_revisions_clusters_and_live_objects_differ
 }
 
 #[test]
+fn clusters_that_are_suspended_or_cannot_render_are_shown_with_the_revision_that_they_run() {
+    let mut c = Console::start(Scenario::with_flags, &[]);
+    let deliver = |c: &Console, value: &str| c.deliver("d", &component("c", &showing("a", value), ""), "");
+    let d = &c.s.own("deliveries", "d");
+    deliver(&c, "'one'");
+    c.open("/clusters/west");
+    c.expect("tbody", "Ready Revision 1");
+    c.s.hub.patch("workloadclusters/west", "spec: {suspend: true}");
+    c.expect("h1", "Suspended");
+    deliver(&c, "'two'");
+    let split = "status: {history: [{number: 2, clusterNames: [east]}, {number: 1, clusterNames: [west]}]}";
+    c.s.hub.expect(d, split);
+    c.s.restart_agent(1);
+    c.open("/owners/Delivery/SYSTEM/d");
+    c.expect("#groups", "Revision 2 Ready east");
+    c.expect("#groups", "Revision 1 Suspended west");
+    c.s.west.expect_value("a", "one");
+    c.s.hub.patch("workloadclusters/west", "spec: {suspend: false}");
+    c.expect("#groups", "2 clusters Revision 2");
+
+    c.s.hub.kubectl("label wec east only=three");
+    deliver(&c, "cluster.labels.only");
+    c.expect("#groups", "Revision 2 Failed");
+    c.expect("#groups", "Revision 3 Ready");
+    let owner = c.browser.url();
+    c.browser.click("#groups a", "How it differs");
+    c.expect(".diff", "key: three");
+    c.browser.open(&owner);
+    c.browser.click("#history a", "Changes");
+    c.expect("ins", "key: three");
+    c.expect(".notice", "west is left out: cannot render revision 3");
+
+    c.s.policy("typo", "both", "{resources: [configmaps], namespaces: [nowhere]}");
+    c.open("/");
+    c.expect("#problems", "it selects no object");
+    c.expect("#matrix", "typo BindingPolicy No objects");
+}
+
+#[test]
 fn search_works_by_keyboard_and_says_why_an_object_is_not_on_a_cluster() {
     let c = Console::start(Scenario::with_flags, &[]);
     c.s.hub.config_map("settings", "one");

@@ -155,6 +155,12 @@ impl Screen for Why {
     type Page = WhyPage;
 
     async fn load(self, visit: &Visit) -> Result<WhyPage, Refusal> {
+        if [&self.namespace, &self.name]
+            .iter()
+            .any(|part| part.contains('/') || [".", ".."].contains(&part.as_str()))
+        {
+            return Err(Refusal::invalid("no object has such a namespace or name"));
+        }
         let asked = self.cluster.as_deref().map(|name| visit.cluster(name)).transpose()?;
         let key = GroupKind::new(&self.group, &self.kind).object(&self.namespace, &self.name);
         let on_hub = explain(visit, &key).await?;
