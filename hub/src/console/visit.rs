@@ -24,7 +24,7 @@ use tokio::time::timeout;
 use super::{
     Console,
     access::Permission,
-    census::{Census, Fleet},
+    census::{Census, Fleet, Grouping},
     refusal::Refusal,
 };
 
@@ -132,12 +132,30 @@ impl Visit {
     /// Each cluster, with its slot.
     pub fn clusters(&self) -> impl Iterator<Item = (usize, &ClusterEntry)> {
         let all = self.fleet().clusters.iter().map(Arc::as_ref).enumerate();
-        all.filter(|(slot, _)| self.own_clusters.as_ref().is_none_or(|own| own.contains(slot)))
+        all.filter(|(slot, _)| self.sees_slot(slot))
+    }
+
+    /// Those of the clusters that may have a problem or held deletions. They are usually few.
+    pub fn unready_clusters(&self) -> impl Iterator<Item = &ClusterEntry> {
+        let slots = self.fleet().unready.iter().filter(|slot| self.sees_slot(slot));
+        slots.map(|slot| &*self.fleet().clusters[*slot])
+    }
+
+    fn sees_slot(&self, slot: &usize) -> bool {
+        self.own_clusters.as_ref().is_none_or(|own| own.contains(slot))
+    }
+
+    /// The clusters by a label, or in one group if the user sees no labels.
+    pub fn grouping(&self, key: &str) -> Arc<Grouping> {
+        if self.lists_clusters {
+            return self.fleet().grouping(key);
+        }
+        Grouping::new(self.fleet(), "", self.clusters().map(|(slot, it)| (slot, self.state_of(it)))).into()
     }
 
     pub fn cluster(&self, name: &str) -> Result<&ClusterEntry, Refusal> {
         let slot = self.fleet().slot_of(name);
-        let slot = slot.filter(|slot| self.own_clusters.as_ref().is_none_or(|own| own.contains(slot)));
+        let slot = slot.filter(|slot| self.sees_slot(slot));
         slot.map(|slot| &*self.fleet().clusters[slot])
             .ok_or_else(|| Refusal::not_found(format!("cluster {name}")))
     }
@@ -193,8 +211,10 @@ impl Visit {
     }
 
     pub fn state_of(&self, cluster: &ClusterEntry) -> State {
-        let of_cells = || self.cells_on(cluster).map(|cell| cell.state).min().unwrap_or(State::Ready);
-        let worst = if self.lists_clusters { cluster.worst } else { of_cells() };
+        if self.lists_clusters {
+            return cluster.state();
+        }
+        let worst = self.cells_on(cluster).map(|cell| cell.state).min().unwrap_or(State::Ready);
         self.own_state(cluster).map_or(worst, |(own, _)| worst.min(*own))
     }
 

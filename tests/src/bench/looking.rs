@@ -36,9 +36,9 @@ pub fn measure(rounds: u32) -> Vec<Section> {
     vec![measure_one_cluster(rounds), measure_fan_out(rounds)]
 }
 
-/// The median time of `count` calls.
+/// The median time of `count` calls. The pause keeps them below the hub's limit on the rate of one cluster's answers.
 fn time(count: usize, mut call: impl FnMut()) -> f64 {
-    median(&sample(count, 5, |_| (call(), Instant::now()).1))
+    median(&sample(count, 100, |_| (call(), Instant::now()).1))
 }
 
 fn deliver_shop(lab: &Lab, objects: usize) {
@@ -186,8 +186,12 @@ impl Rig<'_> {
         let query = Query { namespace: SHOP.into(), ..Query::all(resource("v1", "ConfigMap")) };
         let times = in_turns(
             round,
-            || time(100, || assert_eq!(block_on(ask()), OBJECTS.get())),
-            || time(100, || assert_eq!(block_on(list_all(&east.kube, &query)).unwrap().len(), OBJECTS.get())),
+            || time(2 * CALLS.get(), || assert_eq!(block_on(ask()), OBJECTS.get())),
+            || {
+                time(2 * CALLS.get(), || {
+                    assert_eq!(block_on(list_all(&east.kube, &query)).unwrap().len(), OBJECTS.get())
+                })
+            },
         );
         section.compare(
             "The same list on open connections, against a direct call",

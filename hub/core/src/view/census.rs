@@ -79,6 +79,10 @@ pub struct Cell {
 }
 
 impl ClusterEntry {
+    pub fn state(&self) -> State {
+        self.own.as_ref().map_or(self.worst, |(own, _)| self.worst.min(*own))
+    }
+
     pub fn cell(&self, owner: &OwnerId) -> Option<&Cell> {
         self.cells.get(self.cells.binary_search_by(|cell| cell.owner.cmp(owner)).ok()?)
     }

@@ -28,9 +28,9 @@ pub struct HeldTotal {
 impl HeldTotal {
     pub fn of(visit: &Visit) -> Self {
         let held = visit
-            .clusters()
+            .unready_clusters()
             .filter(|_| visit.lists_clusters)
-            .filter_map(|(_, cluster)| cluster.held.as_ref());
+            .filter_map(|cluster| cluster.held.as_ref());
         held.fold(Self::default(), |sum, held| Self {
             clusters: sum.clusters + 1,
             objects: sum.objects.saturating_add(held.count),
@@ -94,7 +94,7 @@ impl Screen for Deletions {
 
     async fn load(self, visit: &Visit) -> Result<DeletionsPage, Refusal> {
         let may_confirm = may_confirm(visit, "").await?;
-        let clusters = visit.clusters().map(|(_, cluster)| cluster).filter(|cluster| cluster.held.is_some());
+        let clusters = visit.unready_clusters().filter(|cluster| cluster.held.is_some());
         let clusters = Paged::of(clusters.collect(), self.page, ROWS);
         let held = visit.held_deletions(clusters.items.clone()).await?;
         let clusters = clusters.with(held.into_iter().map(Held::from).collect());

@@ -1,6 +1,6 @@
 //! The whole fleet on one page, whose size does not depend on the number of clusters.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::cmp::Reverse;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -13,13 +13,13 @@ use super::{
     parts::{OwnerRow, Paged, owners_by_state},
     problems::{Problem, Waiting, problems, waiting},
 };
-use crate::console::{census::Tally, refusal::Refusal, visit::Visit};
+use crate::console::{
+    census::{ClusterGroup, Grouping, Tally},
+    refusal::Refusal,
+    visit::Visit,
+};
 
-/// With more values of the label than this, the smallest groups are shown as one.
-const MAX_GROUPS: usize = 15;
 const MAX_LABEL_KEYS: usize = 200;
-/// A fleet of up to this many clusters is shown with their names.
-const SMALL_FLEET: usize = 60;
 const NOTICES: usize = 5;
 const OWNERS: usize = 20;
 /// The labels to group by if none is asked for, the best first.
@@ -58,80 +58,11 @@ pub struct OverviewPage {
     lists_clusters: bool,
 }
 
-#[derive(Default, Serialize, JsonSchema)]
-struct ClusterGroup {
-    name: String,
-    /// The parameter `selector` of `/clusters` that lists the group.
-    selector: String,
-    counts: Tally,
-    /// Empty in a fleet of more than 60 clusters.
-    clusters: Vec<NamedCluster>,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct NamedCluster {
-    name: String,
-    state: State,
-}
-
 #[derive(Serialize, JsonSchema)]
 struct MatrixRow {
     owner: OwnerRow,
     /// The owner's clusters in each of the groups.
     cells: Vec<Tally>,
-}
-
-/// The groups, and the position among them of each cluster's group, by the cluster's slot.
-fn group(visit: &Visit, key: &str) -> (Vec<ClusterGroup>, Vec<usize>) {
-    let mut members = BTreeMap::<_, Vec<_>>::new();
-    for (slot, cluster) in visit.clusters() {
-        let value = visit.labels(cluster).get(key).map(String::as_str);
-        members.entry(value).or_default().push((slot, visit.state_of(cluster)));
-    }
-    let unlabelled = members.remove(&None);
-    let mut values =
-        Vec::from_iter(members.into_iter().filter_map(|(value, members)| Some((value?, members))));
-    let mut smallest = Vec::new();
-    if values.len() > MAX_GROUPS {
-        values.sort_by_key(|(_, members)| Reverse(members.len()));
-        smallest = values.split_off(MAX_GROUPS - 1);
-        values.sort_by_key(|(value, _)| *value);
-    }
-    let shown = Vec::from_iter(values.iter().map(|(value, _)| *value)).join(",");
-    let name = |value: &str| if value.is_empty() { "(empty)".into() } else { value.to_owned() };
-    let mut all = Vec::from_iter(
-        values.into_iter().map(|(value, members)| (name(value), format!("{key}={value}"), members)),
-    );
-    if !smallest.is_empty() {
-        let name = format!("{} other values", smallest.len());
-        all.push((
-            name,
-            format!("{key},{key} notin ({shown})"),
-            smallest.into_iter().flat_map(|(_, it)| it).collect(),
-        ));
-    }
-    all.extend(unlabelled.map(|members| match key {
-        "" => ("All clusters".into(), String::new(), members),
-        _ => (format!("No {key}"), format!("!{key}"), members),
-    }));
-
-    let is_small = all.iter().map(|(.., members)| members.len()).sum::<usize>() <= SMALL_FLEET;
-    let mut positions = vec![0; visit.fleet().clusters.len()];
-    let mut groups = Vec::new();
-    for (name, selector, members) in all {
-        let mut group = ClusterGroup { name, selector, ..ClusterGroup::default() };
-        for (slot, state) in members {
-            positions[slot] = groups.len();
-            group.counts.add(state);
-            if is_small {
-                group
-                    .clusters
-                    .push(NamedCluster { name: visit.fleet().clusters[slot].name.to_string(), state });
-            }
-        }
-        groups.push(group);
-    }
-    (groups, positions)
 }
 
 fn label_keys(visit: &Visit) -> Vec<String> {
@@ -162,7 +93,8 @@ impl Screen for Overview {
             }
             key => key.or(label_keys.first().cloned()).unwrap_or_default(),
         };
-        let (groups, positions) = group(visit, &by);
+        let grouping = visit.grouping(&by);
+        let Grouping { groups, positions } = &*grouping;
         let row = |(_, owner): (State, &OwnerEntry)| {
             let mut tallies = vec![Tally::default(); groups.len()];
             for (slot, state) in
@@ -181,7 +113,7 @@ impl Screen for Overview {
             matrix: Paged::of(owners_by_state(visit, self.owner.as_deref()), self.page, OWNERS).map(row),
             by,
             label_keys,
-            groups,
+            groups: groups.clone(),
             lists_clusters: visit.lists_clusters,
         })
     }

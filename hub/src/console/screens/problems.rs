@@ -83,7 +83,7 @@ pub fn problems_on<'a>(
 pub fn problems(visit: &Visit) -> Vec<(Key<'_>, Affected<'_>)> {
     let mut all = BTreeMap::<_, Affected<'_>>::new();
     let mut explained = BTreeSet::new();
-    for (_, cluster) in visit.clusters() {
+    for cluster in visit.unready_clusters() {
         for (key, owner) in problems_on(visit, cluster) {
             let affected = all.entry(key).or_default();
             if affected.clusters.last().is_none_or(|last| last.name != cluster.name) {

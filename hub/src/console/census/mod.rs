@@ -1,10 +1,12 @@
 //! The console's copy of how the fleet stands. Screens read only this copy for their counts and lists, so the number of
 //! open pages costs the core nothing. It is brought up to date while someone looks, and dropped when nobody does.
 
+mod grouping;
+
 use std::{
     collections::{BTreeMap, HashMap},
     convert::Infallible,
-    sync::Arc,
+    sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
@@ -21,6 +23,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+pub use self::grouping::{ClusterGroup, Grouping};
 use super::refusal::Refusal;
 use crate::shell::EngineHandle;
 
@@ -30,6 +33,7 @@ const REST_FACTOR: u32 = 19;
 /// One question to the core ends once it has covered this many pairs of an owner and a cluster.
 const CELLS_AT_A_TIME: usize = 500;
 const KEPT_FOR: Duration = Duration::from_mins(2);
+const KEPT_GROUPINGS: usize = 16;
 /// How long a request waits for the first census.
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -110,6 +114,10 @@ pub struct Fleet {
     placements: HashMap<OwnerId, Placement>,
     /// How many clusters have each label.
     pub label_keys: BTreeMap<String, usize>,
+    /// The slots of the clusters that are not ready.
+    pub unready: Vec<usize>,
+    /// The groupings that pages have asked for, by their label.
+    groupings: Mutex<HashMap<String, Arc<Grouping>>>,
 }
 
 /// The clusters of one owner.
@@ -137,7 +145,26 @@ impl Fleet {
             }
         }
         let label_keys = label_keys.into_iter().map(|(key, count)| (key.clone(), count)).collect();
-        Self { serial: Some(serial), clusters, serials, placements, label_keys }
+        let unready = (0..clusters.len()).filter(|slot| clusters[*slot].state() != State::Ready).collect();
+        Self {
+            serial: Some(serial),
+            clusters,
+            serials,
+            placements,
+            label_keys,
+            unready,
+            groupings: Mutex::default(),
+        }
+    }
+
+    /// All clusters by a label. Open pages share it, until a cluster changes.
+    pub fn grouping(&self, key: &str) -> Arc<Grouping> {
+        let mut groupings = self.groupings.lock().unwrap_or_else(PoisonError::into_inner);
+        if groupings.len() > KEPT_GROUPINGS {
+            groupings.clear();
+        }
+        let states = self.clusters.iter().map(|cluster| cluster.state()).enumerate();
+        groupings.entry(key.into()).or_insert_with(|| Grouping::new(self, key, states).into()).clone()
     }
 
     pub fn slot_of(&self, name: &str) -> Option<usize> {
