@@ -31,6 +31,7 @@ pub const HUB_CHART: ChartFiles = chart_files![
     "templates/NOTES.txt",
     "templates/_helpers.tpl",
     "templates/_mode.tpl",
+    "templates/console.yaml",
     "templates/deployment.yaml",
     "templates/monitoring.yaml",
     "templates/rbac.yaml",

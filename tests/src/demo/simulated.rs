@@ -73,10 +73,9 @@ impl Demo<'_> {
         hub.expect(&ingress, "status: {complianceState: Compliant}");
         deliver("ingress", "region: europe", 2, ROLLOUT);
         hub.expect(&ingress, "status: {rollout: {steps: [{waiting: 0}, {}]}}");
-        for index in (AWAY..count).step_by(AWAY) {
-            agents.stop(index);
-            self.fleet.expect_connected(&cluster(index).name, false);
-        }
+        let away = (AWAY..count).step_by(AWAY);
+        away.clone().for_each(|index| agents.stop(index));
+        away.for_each(|index| self.fleet.expect_connected(&cluster(index).name, false));
         agents
     }
 }
