@@ -18,7 +18,7 @@ use spokesync_hub::{
     join::{Authority, CA_SECRET},
 };
 use spokesync_runtime::{
-    Kube, KubeArgs, Name, RawObject, ResourceType,
+    Kube, KubeArgs, Name, RawObject, ResourceType, count,
     lease::{LEASE_DURATION, holder},
 };
 use tempfile::NamedTempFile;
@@ -31,7 +31,7 @@ use crate::{
         encryption::{self, Recipient},
         file::{self, Contents},
     },
-    output::{self, count},
+    output,
 };
 
 #[derive(clap::Args)]

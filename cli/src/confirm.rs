@@ -5,7 +5,7 @@ use spokesync_api::{HeldDeletions, Steer, WorkloadCluster, names::ClusterName};
 use spokesync_hub::Preview;
 use spokesync_hub_core::view::View;
 use spokesync_proto::UnitId;
-use spokesync_runtime::{KubeArgs, Name, Patch, ResourceType};
+use spokesync_runtime::{KubeArgs, Name, Patch, ResourceType, count};
 
 use crate::{
     clusters,
@@ -83,7 +83,7 @@ impl Confirm {
 }
 
 fn objects(number: i64) -> String {
-    crate::output::count(number as usize, "object")
+    count(number, "object")
 }
 
 fn describe(cluster: &str, held: &HeldDeletions, view: Option<View<'_>>) -> std::io::Result<()> {

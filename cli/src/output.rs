@@ -89,11 +89,6 @@ pub fn some_of(names: &[impl Display]) -> String {
     if names.len() > SHOWN { format!("{shown} and {} more", names.len() - SHOWN) } else { shown }
 }
 
-/// Formats a number with its noun, as in `1 cluster` or `2 clusters`.
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
 /// Formats labels as `--selector` takes them.
 pub fn labels<'a>(labels: impl IntoIterator<Item = (&'a String, &'a String)>) -> String {
     Vec::from_iter(labels.into_iter().map(|(key, value)| format!("{key}={value}"))).join(",")

@@ -9,12 +9,12 @@ use spokesync_api::{
     Binding, Condition, Reason, RolloutState, RolloutStatus, Steer, StepProgress, names::annotation,
 };
 use spokesync_hub_core::model::OwnerId;
-use spokesync_runtime::{Kube, KubeArgs, Patch, ResourceType};
+use spokesync_runtime::{Kube, KubeArgs, Patch, ResourceType, count};
 
 use crate::{
     history,
     names::{Namespaces, Reference},
-    output::{self, BAD, GOOD, NOTABLE, Output, plain, table},
+    output::{BAD, GOOD, NOTABLE, Output, plain, table},
     owner::{Basis, Currency, Owner},
     until::{UNREPORTED, until},
 };
@@ -261,7 +261,7 @@ impl Progress<'_> {
         let RolloutStatus { state, step, updated, steps, .. } = self.0;
         let at = if step.is_empty() { String::new() } else { format!(" at step {}", plain(step)) };
         let total: i64 = steps.iter().map(|step| step.clusters).sum();
-        format!("{state}{at}, {updated} of {} updated", output::count(total as usize, "cluster"))
+        format!("{state}{at}, {updated} of {} updated", count(total as usize, "cluster"))
     }
 }
 

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use spokesync_runtime::KubeArgs;
+use spokesync_runtime::{KubeArgs, count};
 
 use crate::{
     delivery::{self, StoredObject},
     names::{Namespaces, Reference},
-    output::{self, count},
+    output,
     owner::{Currency, Goal, Owner, Progress, Target},
     until::{UNREPORTED, until},
 };

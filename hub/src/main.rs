@@ -4,6 +4,10 @@ use clap::Parser;
 use spokesync_hub::{EXPAND_TEMPLATES, Options, expand_templates};
 use spokesync_runtime::daemon;
 
+// The C library's allocator keeps what a large render has freed, once for each thread that has run one.
+#[global_allocator]
+static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
+
 fn main() -> ExitCode {
     if env::args_os().nth(1).is_some_and(|first| first == EXPAND_TEMPLATES) {
         expand_templates()

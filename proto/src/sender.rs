@@ -2,7 +2,7 @@
 //!
 //! There is no queue of changes. A slow agent is simply compared with a later desired state.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use crate::{
     Clause, DesiredState, Digest, Directive, Frames, ObjectKey, Unit, UnitId,
@@ -20,10 +20,10 @@ pub struct Sender {
 struct Told {
     /// The digest of the content that the agent has, as its `Hello` reported it or as this stream last set it.
     digest: Option<Digest>,
-    /// The content that the agent has, if this stream has seen it.
-    content: Option<Unit>,
+    /// The directive that has set the content which the agent has, if this stream has seen that content.
+    last_set: Option<Arc<Directive>>,
     /// The last statement about the unit that was sent on this stream.
-    statement: Option<Directive>,
+    statement: Option<Arc<Directive>>,
 }
 
 /// One batch of changes for an agent. It has no frames if the agent is up to date.
@@ -47,25 +47,33 @@ impl Sender {
 
     pub fn update(&mut self, desired: &DesiredState, orders: &wire::Orders) -> Update {
         let mut batch = Update::default();
-        for (id, told) in self.units.extract_if(.., |id, _| !desired.contains_key(id)) {
-            batch.frames.push(Change::Withdraw(id.to_string()));
-            batch.withdrawn.push(id.clone());
-            batch.earlier_units.push((id, Some(told)));
-        }
+        let mut news = Vec::new();
+        let mut known = self.units.iter().peekable();
         for (id, directive) in desired {
-            let earlier = self.units.get(id);
-            let nothing_to_hold = directive.digest().is_none()
-                && directive.reserved.is_empty()
-                && directive.terms.is_none()
-                && directive.staging.is_none();
-            let is_news = match earlier {
-                Some(told) => told.statement.as_ref() != Some(&*told.narrow(directive)),
-                None => !nothing_to_hold,
+            while let Some((unwanted, _)) = known.next_if(|(other, _)| *other < id) {
+                batch.withdrawn.push(unwanted.clone());
+            }
+            let is_news = match known.next_if(|(other, _)| *other == id) {
+                Some((_, told)) => told.statement.as_ref() != Some(&*told.narrow(directive)),
+                None => !has_nothing_to_hold(directive),
             };
             if is_news {
-                batch.earlier_units.push((id.clone(), earlier.cloned()));
-                self.units.entry(id.clone()).or_default().tell(id, directive, &mut batch);
+                news.push((id, directive));
             }
+        }
+        batch.withdrawn.extend(known.map(|(unwanted, _)| unwanted.clone()));
+
+        for id in &batch.withdrawn {
+            batch.frames.push(Change::Withdraw(id.to_string()));
+            batch.earlier_units.push((id.clone(), self.units.remove(id)));
+        }
+        for (id, directive) in news {
+            // The key is replaced too, so that all streams share the desired state's copy of the ID.
+            let earlier = self.units.remove(id);
+            let mut told = earlier.clone().unwrap_or_default();
+            told.tell(id, directive, &mut batch);
+            self.units.insert(id.clone(), told);
+            batch.earlier_units.push((id.clone(), earlier));
         }
         batch.earlier_orders = self.orders.replace(orders.clone());
         if batch.earlier_orders.as_ref() != Some(orders) {
@@ -85,15 +93,15 @@ impl Sender {
         }
     }
 
-    /// Whether the agent is entitled to report on this unit.
-    pub fn has_unit(&self, id: &UnitId) -> bool {
-        self.units.contains_key(id)
+    /// The shared copy of a unit's ID, if the agent is entitled to report on that unit.
+    pub fn unit_id(&self, id: &str) -> Option<&UnitId> {
+        self.units.get_key_value(id).map(|(id, _)| id)
     }
 
     /// Whether the agent is entitled to report this object's status.
     pub fn has_object(&self, key: &ObjectKey) -> bool {
         self.units.values().any(|told| {
-            let sent = told.content.as_ref().and_then(|unit| unit.get(key));
+            let sent = told.content().and_then(|unit| unit.get(key));
             let hold = told.statement.as_ref().filter(|directive| content_to_set(directive).is_none());
             let is_held = hold.is_some_and(|directive| {
                 directive.reserved.objects.contains(key)
@@ -109,6 +117,13 @@ fn set_unit(id: &UnitId, digest: Digest, delta: bool, directive: &Directive) -> 
     Change::Set(wire::SetUnit { unit: id.to_string(), digest: digest.to_wire(), delta, owns, revision })
 }
 
+fn has_nothing_to_hold(directive: &Directive) -> bool {
+    directive.digest().is_none()
+        && directive.reserved.is_empty()
+        && directive.terms.is_none()
+        && directive.staging.is_none()
+}
+
 fn is_open(directive: &Directive) -> bool {
     directive.staging.is_none_or(|staging| staging.gate() == Gate::Open)
 }
@@ -118,29 +133,33 @@ fn content_to_set(directive: &Directive) -> Option<&Unit> {
 }
 
 impl Told {
+    fn content(&self) -> Option<&Unit> {
+        self.last_set.as_ref()?.unit.as_ref()
+    }
+
     fn has_content(&self, unit: &Unit) -> bool {
         self.digest == Some(unit.digest())
     }
 
     /// Opens a closed gate if the agent already has the content behind it, since there is then nothing to withhold.
     /// Only the stream knows for certain what the agent has, as a report may be older than what has been sent since.
-    fn narrow<'a>(&self, directive: &'a Directive) -> Cow<'a, Directive> {
+    fn narrow<'a>(&self, directive: &'a Arc<Directive>) -> Cow<'a, Arc<Directive>> {
         let agent_has_content = self.digest.is_some() && self.digest == directive.digest();
         match directive.staging {
             Some(staging) if agent_has_content && staging.gate() == Gate::Closed => {
                 let opened = wire::Staging { gate: Gate::Open.into(), ..staging };
-                Cow::Owned(Directive { staging: Some(opened), ..directive.clone() })
+                Cow::Owned(Directive { staging: Some(opened), ..Directive::clone(directive) }.into())
             }
             _ => Cow::Borrowed(directive),
         }
     }
 
-    fn tell(&mut self, id: &UnitId, directive: &Directive, batch: &mut Update) {
+    fn tell(&mut self, id: &UnitId, directive: &Arc<Directive>, batch: &mut Update) {
         let directive = self.narrow(directive).into_owned();
         let staging = directive.staging;
         if staging.is_some_and(|staging| staging.gate() == Gate::Revert) {
             self.digest = None;
-            self.content = None;
+            self.last_set = None;
         }
         let mut terms = directive.terms.as_deref().cloned();
         // After an order to revert, only the agent's own report says which content it has.
@@ -159,8 +178,7 @@ impl Told {
                     terms.departs = false;
                 }
                 // The new objects behind the gate are reserved, because they may be moving to this unit from another.
-                let is_new =
-                    |key: &&ObjectKey| self.content.as_ref().is_none_or(|had| had.get(key).is_none());
+                let is_new = |key: &&ObjectKey| self.content().is_none_or(|had| had.get(key).is_none());
                 // A reservation binds all owners, and a tenant must not be able to do that.
                 let is_a_tenants = terms.as_ref().is_some_and(|terms| !terms.identity.is_empty());
                 if !is_a_tenants && let Some(withheld) = &directive.unit {
@@ -185,8 +203,8 @@ impl Told {
         self.statement = Some(directive);
     }
 
-    fn set(&mut self, id: &UnitId, unit: &Unit, directive: &Directive, batch: &mut Update) {
-        let base = if self.has_content(unit) { Some(unit) } else { self.content.as_ref() };
+    fn set(&mut self, id: &UnitId, unit: &Unit, directive: &Arc<Directive>, batch: &mut Update) {
+        let base = if self.has_content(unit) { Some(unit) } else { self.content() };
         batch.frames.push(set_unit(id, unit.digest(), base.is_some(), directive));
         for (key, clause) in unit.changes_since(base.unwrap_or(&Unit::default())) {
             batch.clauses += usize::from(clause.is_some());
@@ -196,6 +214,6 @@ impl Told {
             }
         }
         self.digest = Some(unit.digest());
-        self.content = Some(unit.clone());
+        self.last_set = Some(directive.clone());
     }
 }

@@ -19,7 +19,7 @@ fn clause(name: impl ToString, value: impl serde::Serialize) -> Clause {
 }
 
 fn desired(unit: &Unit) -> DesiredState {
-    [(UnitId::binding("shop"), Directive::set(unit.clone()))].into()
+    [(UnitId::binding("shop"), Directive::set(unit.clone()).into())].into()
 }
 
 fn deliver(update: Update, receiver: &mut Receiver) {
@@ -62,7 +62,7 @@ fn a_batch_that_is_taken_back_leaves_no_trace() {
     let mut receiver = Receiver::default();
     let suspended = wire::Orders { suspended: true, ..Default::default() };
     let mut sender = connect(&mut receiver, &desired(&old));
-    for unsent in [desired(&new), [("other".into(), Directive::set(new.clone()))].into()] {
+    for unsent in [desired(&new), [("other".into(), Directive::set(new.clone()).into())].into()] {
         let update = sender.update(&unsent, &suspended);
         sender.take_back(update);
         assert!(sender.update(&desired(&old), &wire::Orders::default()).frames.next().is_none());
@@ -78,7 +78,10 @@ fn a_closed_gate_holds_all_but_what_the_agent_has_and_reserves_the_rest() {
     let new = Unit::from_iter([clause("a", 2), clause("b", 1)]);
     let behind = |gate: Gate, unit: &Unit| {
         let staging = Some(wire::Staging { gate: gate.into(), ..Default::default() });
-        DesiredState::from([(UnitId::binding("shop"), Directive { staging, ..Directive::set(unit.clone()) })])
+        DesiredState::from([(
+            UnitId::binding("shop"),
+            Directive { staging, ..Directive::set(unit.clone()) }.into(),
+        )])
     };
     let mut receiver = Receiver::default();
     connect(&mut receiver, &desired(&old));
@@ -169,7 +172,7 @@ fn a_key_must_name_one_object() {
 
 #[test]
 fn a_hold_with_nothing_to_reserve_goes_only_to_agents_that_have_the_unit() {
-    let hold: DesiredState = [(UnitId::binding("shop"), Directive::hold(Reserved::default()))].into();
+    let hold: DesiredState = [(UnitId::binding("shop"), Directive::hold(Reserved::default()).into())].into();
 
     let mut stranger = Receiver::default();
     connect(&mut stranger, &hold);
@@ -243,13 +246,13 @@ proptest! {
             match step {
                 Step::Put { unit, names, value } => {
                     names.for_each(|name| units[unit].put(clause(name, value)));
-                    desired.insert(id(unit), Directive::set(units[unit].clone()));
+                    desired.insert(id(unit), Directive::set(units[unit].clone()).into());
                 }
                 Step::Remove { unit, names } => {
                     names.for_each(|name| units[unit].remove(&key(name)));
-                    desired.insert(id(unit), Directive::set(units[unit].clone()));
+                    desired.insert(id(unit), Directive::set(units[unit].clone()).into());
                 }
-                Step::Hold(unit) => drop(desired.insert(id(unit), Directive::hold(Reserved::everything()))),
+                Step::Hold(unit) => drop(desired.insert(id(unit), Directive::hold(Reserved::everything()).into())),
                 Step::Withdraw(unit) => drop(desired.remove(&id(unit))),
                 Step::Cut => {
                     for frame in sender.update(&desired, &wire::Orders::default()).frames {

@@ -2,6 +2,7 @@
 //! units.
 
 use std::{
+    borrow::Borrow,
     collections::{BTreeMap, BTreeSet},
     fmt,
     sync::Arc,
@@ -78,6 +79,12 @@ impl UnitId {
             Some((delivery, _)) => owner.strip_prefix("Delivery/") == Some(delivery),
             None => self.as_str() == owner,
         }
+    }
+}
+
+impl Borrow<str> for UnitId {
+    fn borrow(&self) -> &str {
+        &self.0
     }
 }
 
@@ -369,6 +376,9 @@ impl PartialEq for Directive {
     }
 }
 
+/// With this, comparing an `Arc<Directive>` with its clone compares only their addresses.
+impl Eq for Directive {}
+
 impl Directive {
     pub fn set(unit: Unit) -> Self {
         Self { unit: Some(unit), ..Self::hold(Reserved::default()) }
@@ -400,5 +410,6 @@ impl Directive {
     }
 }
 
-/// All that the hub wants of one cluster. A unit that is not in it is withdrawn.
-pub type DesiredState = BTreeMap<UnitId, Directive>;
+/// All that the hub wants of one cluster. A unit that is not in it is withdrawn. Clusters that are told the same share
+/// one directive.
+pub type DesiredState = BTreeMap<UnitId, Arc<Directive>>;

@@ -429,8 +429,17 @@ impl Kube {
         uid: &str,
         resource_version: &str,
     ) -> Result<(), ApiError> {
+        self.delete_if(resource, name, json!({"uid": uid, "resourceVersion": resource_version})).await
+    }
+
+    pub(crate) async fn delete_if(
+        &self,
+        resource: &ResourceType,
+        name: &Name,
+        preconditions: Value,
+    ) -> Result<(), ApiError> {
         let options = json!({
-            "preconditions": {"uid": uid, "resourceVersion": resource_version},
+            "preconditions": preconditions,
             // The default for a Job would orphan its Pods.
             "propagationPolicy": "Background",
         });

@@ -50,6 +50,12 @@ pub fn error_line(error: &(dyn std::error::Error + 'static)) -> String {
     line.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
+/// A number with its noun, as in `1 cluster` or `2 clusters`.
+pub fn count(number: impl std::fmt::Display, noun: &str) -> String {
+    let number = number.to_string();
+    format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
+}
+
 /// Cuts text from an outside source to a length that fits into a status or a log line.
 pub fn abbreviate(text: &str, max_bytes: usize) -> String {
     if text.len() <= max_bytes {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::Value;
 
 use crate::{ApiError, Kube, Name, RawObject, ResourceType};
 
@@ -107,9 +108,10 @@ impl Store {
 
     /// Deletes the Secret. A Secret that does not exist counts as deleted.
     pub async fn delete(&self) -> Result<(), ApiError> {
-        let secrets = ResourceType::of::<Secret>();
-        let Some(secret) = self.kube.get(&secrets, &self.name).await? else { return Ok(()) };
-        self.kube.delete(&secrets, &self.name, &secret.uid, &secret.resource_version).await
+        match self.kube.delete_if(&ResourceType::of::<Secret>(), &self.name, Value::Null).await {
+            Err(error) if error.is_not_found() => Ok(()),
+            result => result,
+        }
     }
 
     fn remember(&mut self, object: &RawObject) -> Result<(), StoreError> {

@@ -5,7 +5,10 @@ use std::{
     ffi::OsString,
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    sync::LazyLock,
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 pub fn repository() -> &'static Path {
@@ -65,12 +68,19 @@ pub fn product(name: &str) -> Command {
     isolated(&FOLDER.join(name))
 }
 
+static HAS_DEFAULT_MEMORY: AtomicBool = AtomicBool::new(false);
+
+/// From now on, Kubernetes' programs manage their memory as they do for users.
+pub fn use_default_memory() {
+    HAS_DEFAULT_MEMORY.store(true, Ordering::Relaxed);
+}
+
 /// A command that finds no kubeconfig, proxy or setting of the user's.
 pub fn isolated(program: &Path) -> Command {
     let mut command = Command::new(program);
     command.env_clear().env("KUBECONFIG", "/nonexistent").stdin(Stdio::null());
-    // The tests give Kubernetes' programs memory to save their time. The benchmark leaves them as users run them.
-    if cfg!(debug_assertions) {
+    // More memory saves the tests time. With a large fleet, the limit would keep an API server collecting garbage.
+    if !HAS_DEFAULT_MEMORY.load(Ordering::Relaxed) {
         command.env("GOGC", "400").env("GOMEMLIMIT", "768MiB");
     }
     command

@@ -112,7 +112,7 @@ impl Rig {
     }
 
     fn say(&mut self, desired: impl IntoIterator<Item = (&'static str, Directive)>) -> String {
-        self.desired = desired.into_iter().map(|(id, directive)| (id.into(), directive)).collect();
+        self.desired = desired.into_iter().map(|(id, directive)| (id.into(), directive.into())).collect();
         self.tell()
     }
 

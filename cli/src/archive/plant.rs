@@ -6,11 +6,11 @@ use anyhow::{anyhow, ensure};
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Namespace;
 use serde_json::{Value, json};
-use spokesync_runtime::{ApiError, Kube, Name, Patch, RawObject, ResourceType};
+use spokesync_runtime::{ApiError, Kube, Name, Patch, RawObject, ResourceType, count};
 use tokio::time::sleep;
 
 use super::{Item, content};
-use crate::output::{count, plain, some_of};
+use crate::output::{plain, some_of};
 
 const CONCURRENCY: usize = 16;
 

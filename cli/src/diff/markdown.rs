@@ -2,9 +2,10 @@
 //! that it can neither format the comment nor mention anyone.
 
 use spokesync_hub::preview::{Forecast, Gravity, Group, ObjectChange};
+use spokesync_runtime::count;
 
 use super::words::summary;
-use crate::output::{count, plain, some_of};
+use crate::output::{plain, some_of};
 
 /// GitHub refuses a comment of more than 65,536 characters. The rest is room for what a pipeline adds.
 const MAX_BYTES: usize = 60_000;

@@ -1,8 +1,7 @@
 //! The words for a forecast that the terminal and a comment share.
 
 use spokesync_hub::preview::{Effect, Forecast};
-
-use crate::output::count;
+use spokesync_runtime::count;
 
 /// How many clusters would change, and how badly. `stress` marks the parts that are bad.
 pub fn summary(forecast: &Forecast, stress: impl Fn(String) -> String) -> String {

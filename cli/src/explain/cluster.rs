@@ -4,12 +4,12 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::Serialize;
 use spokesync_api::{UnitState, names::ClusterName};
-use spokesync_runtime::RawObject;
+use spokesync_runtime::{RawObject, count};
 
 use super::Inquiry;
 use crate::{
     clusters::Row,
-    output::{HEADING, count, labels, plain},
+    output::{HEADING, labels, plain},
 };
 
 /// How many lines of each list are shown without `-o`.

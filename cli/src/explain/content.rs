@@ -8,9 +8,10 @@ use spokesync_hub_core::{
     model::{DeliveryId, OwnerId},
     view::View,
 };
+use spokesync_runtime::count;
 
 use super::Rows;
-use crate::output::{count, plain, some_of};
+use crate::output::{plain, some_of};
 
 #[derive(Serialize)]
 #[serde(untagged)]

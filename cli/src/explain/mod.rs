@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, fmt};
 
 use spokesync_api::{WorkloadCluster, names::ClusterName};
 use spokesync_hub::Preview;
-use spokesync_runtime::{Kube, KubeArgs, RawObject, ResourceType};
+use spokesync_runtime::{Kube, KubeArgs, RawObject, ResourceType, count};
 
 use crate::{
     clusters::{self, Row},
@@ -123,6 +123,6 @@ fn destination(asked: Option<&ClusterName>, reached: usize) -> String {
         (Some(cluster), 0) => format!("does not go to {cluster}"),
         (Some(cluster), _) => format!("goes to {cluster}"),
         (None, 0) => "goes to no cluster".into(),
-        (None, clusters) => format!("goes to {}", crate::output::count(clusters, "cluster")),
+        (None, clusters) => format!("goes to {}", count(clusters, "cluster")),
     }
 }

@@ -6,11 +6,11 @@ use anyhow::Context;
 use spokesync_api::{Binding, BindingSpec};
 use spokesync_hub_core::{model::OwnerId, view::View};
 use spokesync_runtime::{
-    Kube, Name, ResourceType,
+    Kube, Name, ResourceType, count,
     watch::{Query, list_all},
 };
 
-use crate::output::{self, count, plain};
+use crate::output::{self, plain};
 
 pub async fn print(wds: &Kube, view: View<'_>) -> anyhow::Result<()> {
     let bindings = list_all(wds, &Query::all(ResourceType::of::<Binding>())).await;

@@ -8,6 +8,7 @@ use std::{
 use serde_json::{Value, json};
 use spokesync_api::{DeliverySpec, SourceSpec, names::label};
 use spokesync_hub_core::spec::check;
+use spokesync_runtime::count;
 
 use super::{
     fields::{ObjectId, text, tidy},
@@ -15,7 +16,7 @@ use super::{
     merge::{Clusters, Definition, merge},
     naming::{as_name, free_name},
 };
-use crate::output::{self, count};
+use crate::output;
 
 const API_VERSION: &str = "spokesync.io/v1alpha1";
 

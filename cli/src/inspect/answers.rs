@@ -13,11 +13,11 @@ use spokesync_proto::{
     inspect::MAX_ITEM_BYTES,
     wire::{self, Reply, item::Item, reply::Part},
 };
-use spokesync_runtime::abbreviate;
+use spokesync_runtime::{abbreviate, count};
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep_until};
 use tonic::{Code, Status, Streaming};
 
-use crate::output::{count, plain, some_of};
+use crate::output::{plain, some_of};
 
 /// How long rows may wait for others, so that they can be aligned.
 const PAUSE: Duration = Duration::from_millis(250);

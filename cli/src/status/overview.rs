@@ -7,14 +7,14 @@ use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use serde::{Deserialize, Serialize};
 use spokesync_api::{Compliance, ObjectListing, Reason, Subject, Summary, WorkloadCluster};
-use spokesync_runtime::{Name, abbreviate};
+use spokesync_runtime::{Name, abbreviate, count};
 
 use super::deliveries;
 use crate::{
     clusters::Row,
     delivery::StoredObject,
     lease::is_held,
-    output::{BAD, GOOD, HEADING, count, plain, some_of, table},
+    output::{BAD, GOOD, HEADING, plain, some_of, table},
     owner::{OwnerStatus, PolicyState, PolicyStatus, Problem, group},
 };
 

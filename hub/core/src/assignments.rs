@@ -82,7 +82,7 @@ impl<'a> Assignments<'a> {
     /// another owner has dropped. A policy is never among them, as it reserves everything while its content is
     /// prepared.
     pub fn takers(self, cluster: &ClusterName) -> impl Iterator<Item = &'a DeliveryId> + use<'a> {
-        self.deliveries.states().on(cluster).filter(|(_, state)| state.is_being_rendered).map(|(id, _)| id)
+        self.deliveries.under_way_on(cluster)
     }
 
     /// The watches, besides those of the control kinds, in which a change can make an owner want something on these

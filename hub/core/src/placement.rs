@@ -2,7 +2,7 @@
 //! Deliveries and instances.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
     time::Instant,
 };
@@ -79,7 +79,7 @@ pub type NewSelectors = Vec<(OwnerId, Option<ClusterSelector>)>;
 pub struct Placements {
     settings: Arc<Settings>,
     owners: BTreeMap<Arc<OwnerId>, Owner>,
-    clusters: BTreeMap<ClusterName, Placed<Arc<OwnerId>>>,
+    clusters: HashMap<ClusterName, Placed<Arc<OwnerId>>>,
 }
 
 struct Owner {
@@ -155,7 +155,7 @@ impl<T: Clone + Ord> Placed<T> {
 
 impl Placements {
     pub fn new(settings: Arc<Settings>) -> Self {
-        Self { settings, owners: BTreeMap::new(), clusters: BTreeMap::new() }
+        Self { settings, owners: BTreeMap::new(), clusters: HashMap::new() }
     }
 
     pub fn of(&self, owner: &OwnerId) -> &Placement {

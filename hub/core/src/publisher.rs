@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, mem, sync::Arc};
 
-use spokesync_api::names::{ClusterName, annotation};
+use spokesync_api::names::ClusterName;
 use spokesync_proto::wire::Orders;
 
 use crate::{
@@ -36,7 +36,7 @@ impl Publisher {
             &cluster_changes.described,
             &deletion_changes.ruled,
         ] {
-            self.outdated.extend(changed.iter().cloned());
+            self.outdated.append(&mut changed.clone());
         }
         // An incomplete desired state would withdraw the units that are missing from it.
         if !fx.is_warm() {
@@ -49,7 +49,7 @@ impl Publisher {
             };
             // A cluster that has joined again may lack some of its labels. The ID of its first join is part of
             // `installation`, so that the brake distrusts its removals as it does after the hub is reinstalled.
-            let first_join = clusters.annotation(&name, annotation::FIRST_JOIN).unwrap_or_default();
+            let first_join = &cluster.description.first_join;
             let orders = Orders {
                 suspended: cluster.description.is_suspended,
                 permit: deletions.account(&name).map_or(0, |account| account.permit),

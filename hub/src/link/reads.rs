@@ -31,7 +31,7 @@ impl Reads {
         // mistaken for the answer to this read.
         let id = fastrand::u64(..);
         self.open.insert(id, reply);
-        Some(Read { id, ..read })
+        Some(Read { id, ..*read })
     }
 
     pub fn answer(&mut self, Reading { id, result }: Reading) {

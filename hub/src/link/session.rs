@@ -181,15 +181,16 @@ impl Session {
                 return Ok(HubFrame { reads: vec![read], ..HubFrame::default() });
             }
             let pause = self.reading.delay(Instant::now().into_std());
+            // The handlers are boxed, so that an idle stream does not keep room for them.
             tokio::select! {
                 changed = self.commands.changed() => {
                     changed.map_err(|_| shutting_down())?;
-                    self.obey(false).await?;
+                    Box::pin(self.obey(false)).await?;
                 }
-                () = self.turn.begin(), if self.turn.is_awaited() => self.obey(true).await?,
+                () = self.turn.begin(), if self.turn.is_awaited() => Box::pin(self.obey(true)).await?,
                 Some(read) = self.reads.next(), if self.next_read.is_none() => self.next_read = Some(read),
                 Ok(()) = self.authority.changed() => self.check_certificate(),
-                frame = self.inbound.message(), if pause.is_zero() => self.hear(frame?).await?,
+                frame = self.inbound.message(), if pause.is_zero() => Box::pin(self.hear(frame?)).await?,
                 () = async { sleep(pause).await }, if !pause.is_zero() => {}
                 () = &mut self.alarm => {
                     if self.check_deadlines()? {

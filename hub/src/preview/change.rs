@@ -69,7 +69,7 @@ fn outcomes_after(
     };
     for (cluster, desired) in &mut after {
         let kept = before.get(cluster).into_iter().flat_map(DesiredState::keys).filter(is_a_dry_run);
-        desired.extend(kept.map(|id| (id.clone(), Directive::hold(Reserved::default()))));
+        desired.extend(kept.map(|id| (id.clone(), Directive::hold(Reserved::default()).into())));
     }
     after
 }

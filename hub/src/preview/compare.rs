@@ -191,8 +191,9 @@ mod tests {
         old: [(&str, Directive); A],
         new: [(&str, Directive); B],
     ) -> Vec<String> {
-        let desired =
-            |units: &[(&str, Directive)]| units.iter().map(|(id, d)| ((*id).into(), d.clone())).collect();
+        let desired = |units: &[(&str, Directive)]| {
+            units.iter().map(|(id, d)| ((*id).into(), d.clone().into())).collect()
+        };
         compare(&desired(&old), &desired(&new))
             .iter()
             .map(|change| format!("{:?} {}", change.effect, change.object))
@@ -227,8 +228,8 @@ mod tests {
 
     #[test]
     fn a_secrets_diff_shows_which_values_change_and_none_of_them() {
-        let [old, new] =
-            ["hunter2", "hunter3"].map(|value| DesiredState::from([("p".into(), set(&[("a", value)]))]));
+        let [old, new] = ["hunter2", "hunter3"]
+            .map(|value| DesiredState::from([("p".into(), set(&[("a", value)]).into())]));
         let diff = &compare(&old, &new)[0].diff;
         assert!(
             !diff.contains("hunter") && diff.contains("\n+  value:") && diff.contains("\n   same:"),

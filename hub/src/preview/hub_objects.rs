@@ -1,7 +1,7 @@
 //! Finds the objects that a change would write to the hub itself, as a root Delivery does. Those objects go on to
 //! change what other clusters get.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde_json::Value;
 use spokesync_hub_core::view::View;
@@ -34,7 +34,7 @@ impl HubObjects {
         // A unit that is held keeps what it has.
         for (id, directive) in &mut desired {
             if directive.unit.is_none() {
-                directive.unit = self.desired.get(id).and_then(|earlier| earlier.unit.clone());
+                Arc::make_mut(directive).unit = self.desired.get(id).and_then(|earlier| earlier.unit.clone());
             }
         }
         let clauses = desired.values().flat_map(|directive| &directive.unit).flat_map(Unit::clauses);

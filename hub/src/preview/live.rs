@@ -57,7 +57,7 @@ fn proposals(before: &DesiredState, after: &DesiredState) -> Vec<Proposal> {
             directive.terms.as_deref().map(|it| (it.priority, it.drift, it.reloads, it.identity.clone()));
         (directive.digest(), directive.owns, terms)
     };
-    let proposal = |(id, directive): (&UnitId, &Directive)| Proposal {
+    let proposal = |id: &UnitId, directive: &Directive| Proposal {
         unit: id.to_string(),
         terms: directive.terms.as_deref().cloned(),
         owns: directive.owns,
@@ -70,11 +70,11 @@ fn proposals(before: &DesiredState, after: &DesiredState) -> Vec<Proposal> {
         Some(Proposal {
             clauses: new.unit.as_ref()?.clauses().map(Clause::to_wire).collect(),
             keeps_dropped: is_partial || !new.reserved.is_empty(),
-            ..proposal((id, new))
+            ..proposal(id, new)
         })
     });
     let withdrawn = before.iter().filter(|(id, _)| !after.contains_key(*id) && id.rehearsed().is_none());
-    sets.chain(withdrawn.map(|unit| Proposal { is_withdrawn: true, ..proposal(unit) })).collect()
+    sets.chain(withdrawn.map(|(id, old)| Proposal { is_withdrawn: true, ..proposal(id, old) })).collect()
 }
 
 fn change_of(prospect: &Prospect, secrets: &SecretFinder) -> anyhow::Result<ObjectChange> {

@@ -34,6 +34,9 @@ pub fn secret([before, after]: [&mut Value; 2]) {
 /// Hides the scalars of an object that hold a secret value. Of a text with several lines, it hides those lines. Where
 /// there are secrets, it also hides digests, such as a chart's checksum of its Secret, by which guesses could be tested.
 pub fn values(versions: [&mut Value; 2], secrets: &SecretFinder) {
+    if secrets.is_empty() {
+        return;
+    }
     let [old, new] = [0, 1].map(|side| {
         let mut found = HashSet::new();
         replace(&mut versions[side].clone(), secrets, &mut |text| {
@@ -61,9 +64,6 @@ fn has_a_digest(line: &str) -> bool {
 }
 
 fn replace(value: &mut Value, secrets: &SecretFinder, with: &mut impl FnMut(&str) -> String) {
-    if secrets.is_empty() {
-        return;
-    }
     match value {
         Value::Object(members) => {
             for (key, member) in members {

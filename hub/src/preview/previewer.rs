@@ -214,7 +214,7 @@ async fn against_the_clusters(mut preview: Preview, owner: &OwnerId) -> anyhow::
     );
     let present = |cluster| {
         let units = view.held_units(cluster).filter(|unit| OwnerId::of_unit(unit).as_ref() == Some(owner));
-        DesiredState::from_iter(units.map(|unit| (unit.clone(), hold())))
+        DesiredState::from_iter(units.map(|unit| (unit.clone(), hold().into())))
     };
     let before = view.cluster_names().map(|cluster| (cluster.clone(), present(cluster))).collect();
     let after =

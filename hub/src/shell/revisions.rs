@@ -1,7 +1,7 @@
 //! Stores the recordings of revisions in Secrets in the hub's namespace, and reads them back. A recording is compressed,
 //! and split if it is too large for one Secret. The first part is written last, so a recording is whole if that exists.
 
-use std::io::{Read, Write};
+use std::io::{BufWriter, IntoInnerError, Read};
 
 use anyhow::{Context, ensure};
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
@@ -25,9 +25,9 @@ fn name_of_part(id: &RevisionId, index: usize) -> String {
 }
 
 fn pack(recording: &Recording) -> anyhow::Result<Vec<u8>> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-    encoder.write_all(&recording.encode().ok().context("it cannot be encoded")?)?;
-    let packed = encoder.finish()?;
+    let mut output = BufWriter::new(GzEncoder::new(Vec::new(), Compression::fast()));
+    recording.encode(&mut output).ok().context("it cannot be encoded")?;
+    let packed = output.into_inner().map_err(IntoInnerError::into_error)?.finish()?;
     ensure!(
         packed.len() <= MAX_PARTS * PART_BYTES,
         "it is larger than {} KiB when compressed",

@@ -1,6 +1,10 @@
 //! Chart repositories: an index over HTTP, or a prefix in a registry.
 
-use std::{collections::BTreeMap, fs::File, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+    sync::Arc,
+};
 
 use anyhow::{Context, ensure};
 use reqwest::{Method, StatusCode, Url, header};
@@ -41,12 +45,16 @@ struct Entry {
     digest: String,
 }
 
-/// Reads the entries of an index, by the name of their chart. A malformed entry is left out, as in Helm.
-fn entries(index: &[u8]) -> anyhow::Result<BTreeMap<String, Vec<Entry>>> {
+/// Reads an index's entries for these charts, by the name of their chart. A malformed entry is left out, as in Helm.
+fn entries(index: &[u8], charts: &BTreeSet<&str>) -> anyhow::Result<BTreeMap<String, Vec<Entry>>> {
+    const DEPTH_OF_A_CHART: usize = 2;
     const DEPTH_OF_AN_ENTRY: usize = 4;
-    let is_wanted =
-        |depth, key: &str| depth != DEPTH_OF_AN_ENTRY || ["version", "urls", "digest"].contains(&key);
-    let index = yaml::texts(INDEX, index, is_wanted)?;
+    let is_wanted = |depth, key: &str| match depth {
+        DEPTH_OF_A_CHART => charts.contains(key),
+        DEPTH_OF_AN_ENTRY => ["version", "urls", "digest"].contains(&key),
+        _ => true,
+    };
+    let index = yaml::texts(INDEX, index, &is_wanted)?;
     let charts =
         index["entries"].as_object().context("index.yaml has no entries, so this is no chart repository")?;
     let entry = |entry: &Value| {
@@ -64,6 +72,8 @@ pub struct Repository<'a> {
     url: Url,
     access: &'a Access,
     limits: Limits,
+    /// The names of the charts that may be asked for. An index can list thousands of others.
+    charts: BTreeSet<&'a str>,
     /// The index, unless the repository is a registry.
     index: Option<(Http, Snapshot)>,
     entries: Option<BTreeMap<String, Vec<Entry>>>,
@@ -74,7 +84,7 @@ pub struct Repository<'a> {
 pub async fn fetch(fetch: &Fetch, url: &str) -> anyhow::Result<Snapshot> {
     let previous = fetch.previous.as_ref();
     let access = (&fetch.access, fetch.trusted_keys.as_ref());
-    let mut repository = Repository::open(url, access, fetch.limits, previous).await?;
+    let mut repository = Repository::open(url, &fetch.charts, access, fetch.limits, previous).await?;
     let mut snapshot = repository.index.as_ref().map(|(_, snapshot)| snapshot.clone()).unwrap_or_default();
     let is_unchanged =
         repository.index.is_some() && previous.is_some_and(|previous| previous.revision == snapshot.revision);
@@ -105,13 +115,15 @@ pub async fn fetch(fetch: &Fetch, url: &str) -> anyhow::Result<Snapshot> {
 impl<'a> Repository<'a> {
     pub async fn open(
         url: &str,
+        charts: impl IntoIterator<Item = &'a ChartName>,
         (access, trusted_keys): (&'a Access, Option<&'a Data>),
         limits: Limits,
         previous: Option<&Snapshot>,
     ) -> anyhow::Result<Self> {
         let url = access.url(&format!("{}/", url.trim_end_matches('/')))?;
+        let charts = charts.into_iter().map(|chart| chart.name.as_str()).collect();
         if url.scheme() == "oci" {
-            return Ok(Self { url, access, limits, index: None, entries: None, trusted_keys });
+            return Ok(Self { url, charts, access, limits, index: None, entries: None, trusted_keys });
         }
         ensure!(trusted_keys.is_none(), "verify needs an oci:// URL");
         let mut http = Http::new(&url, access)?;
@@ -119,7 +131,8 @@ impl<'a> Repository<'a> {
         let condition =
             previous.and_then(|previous| previous.etag.as_deref()).map(|etag| (header::IF_NONE_MATCH, etag));
         let response = http.send(Method::GET, &url.join(INDEX)?, condition.as_slice()).await?;
-        let mut repository = Self { url, access, limits, index: None, entries: None, trusted_keys: None };
+        let mut repository =
+            Self { url, charts, access, limits, index: None, entries: None, trusted_keys: None };
         if response.status() == StatusCode::NOT_MODIFIED
             && let Some(previous) = previous
         {
@@ -144,7 +157,7 @@ impl<'a> Repository<'a> {
         if self.entries.is_none()
             && let Some(artifact) = self.index.as_ref().and_then(|(_, snapshot)| snapshot.artifact.as_ref())
         {
-            self.entries = Some(block_in_place(|| entries(&artifact.read(INDEX)?))?);
+            self.entries = Some(block_in_place(|| entries(&artifact.read(INDEX)?, &self.charts))?);
         }
         Ok(())
     }
@@ -214,7 +227,7 @@ mod tests {
     fn a_bad_entry_costs_only_itself() {
         let index = "entries:\n  gone:\n  odd: 7\n  bad: [null, 7, {version: {}}, {version: 1.0.0, urls: x}]\n  \
                      good: [null, {version: 1.10, urls: [a.tgz], digest: 12e34, keywords: [.inf]}]";
-        let entries = entries(index.as_bytes()).unwrap();
+        let entries = entries(index.as_bytes(), &["gone", "odd", "bad", "good"].into()).unwrap();
         let [Entry { version, url, digest }] = &entries["good"][..] else { panic!("not one entry") };
         assert_eq!((&**version, url.as_deref(), &**digest), ("1.10", Some("a.tgz"), "12e34"));
     }

@@ -16,8 +16,9 @@ use crate::budget::Metered;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 
-/// A read whose `id` is not set yet, and the channel for its answer.
-pub type Inquiry = (wire::Read, oneshot::Sender<reading::Result>);
+/// A read whose `id` is not set yet, and the channel for its answer. The read is boxed because each stream's queue
+/// takes the room of 32 inquiries even while it is empty.
+pub type Inquiry = (Box<wire::Read>, oneshot::Sender<reading::Result>);
 
 /// Sends reads to one cluster, over one stream. The default reader acts like a cluster that is disconnected.
 #[derive(Clone, Default)]
@@ -51,7 +52,7 @@ impl Reader {
         let (reply, answer) = oneshot::channel();
         let read = wire::Read { id: 0, identity: identity.into(), subject: Some(subject) };
         let exchange = async {
-            self.0.as_ref()?.send((read, reply)).await.ok()?;
+            self.0.as_ref()?.send((read.into(), reply)).await.ok()?;
             answer.await.ok()
         };
         tokio::time::timeout(DEADLINE, exchange)
@@ -64,7 +65,7 @@ impl Reader {
     pub async fn tell(&self, subject: Subject) -> bool {
         let Some(inquiries) = &self.0 else { return false };
         let read = wire::Read { subject: Some(subject), ..wire::Read::default() };
-        inquiries.send((read, oneshot::channel().0)).await.is_ok()
+        inquiries.send((read.into(), oneshot::channel().0)).await.is_ok()
     }
 
     async fn ask(&self, identity: &str, subject: Subject) -> anyhow::Result<reading::Result> {

@@ -120,7 +120,8 @@ impl Keyring {
 
         let login = |name: &str| {
             let text = self.text(name).unwrap_or_default();
-            yaml::texts(name, text.as_bytes(), |_, _| true).with_context(|| format!("Secret {}", self.secret))
+            yaml::texts(name, text.as_bytes(), &|_, _| true)
+                .with_context(|| format!("Secret {}", self.secret))
         };
         let logins: [(Value, &[(&str, &str)]); 2] = [
             (

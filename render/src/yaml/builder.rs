@@ -18,12 +18,12 @@ const MAX_COPIED_NODES: usize = 400_000;
 const MAX_COPIED_BYTES: usize = 2 * super::MAX_FILE_BYTES;
 
 /// Whether to keep the member with this key, in a map at this depth.
-pub type Filter = fn(usize, &str) -> bool;
+pub type Filter<'a> = &'a dyn Fn(usize, &str) -> bool;
 
 pub struct Builder<'a> {
     parser: Parser<'a, StrInput<'a>>,
     dialect: Dialect,
-    is_wanted: Filter,
+    is_wanted: Filter<'a>,
     anchors: HashMap<usize, Value>,
     nodes: usize,
     copied_nodes: usize,
@@ -33,7 +33,7 @@ pub struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(text: &'a str, dialect: Dialect, is_wanted: Filter) -> Self {
+    pub fn new(text: &'a str, dialect: Dialect, is_wanted: Filter<'a>) -> Self {
         let options = granit_parser::options! { emit_comments: false, bom_inside_document_as_content: true };
         let parser = Parser::new_from_str_with_options(text, options);
         Self {

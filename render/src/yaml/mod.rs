@@ -52,17 +52,17 @@ pub fn documents_in(dialect: Dialect, name: &str, bytes: &[u8]) -> anyhow::Resul
     }
     // The text is not JSON, but part of it may have been parsed, as YAML in flow style starts with a brace too.
     budget::rewind(before);
-    yaml_documents(name, &text, dialect, |_, _| true)
+    yaml_documents(name, &text, dialect, &|_, _| true)
 }
 
 /// Reads a file that has at most one document. Returns null if it has none.
 pub fn document(name: &str, bytes: &[u8]) -> anyhow::Result<Value> {
-    only(name, yaml_documents(name, &text(name, bytes)?, Dialect::Kubectl, |_, _| true)?)
+    only(name, yaml_documents(name, &text(name, bytes)?, Dialect::Kubectl, &|_, _| true)?)
 }
 
 /// Reads one document with all scalars but null as text, so that the version `1.10` does not become a number. The
 /// result has only the members that `is_wanted` accepts.
-pub fn texts(name: &str, bytes: &[u8], is_wanted: Filter) -> anyhow::Result<Value> {
+pub fn texts(name: &str, bytes: &[u8], is_wanted: Filter<'_>) -> anyhow::Result<Value> {
     only(name, yaml_documents(name, &text(name, bytes)?, Dialect::Text, is_wanted)?)
 }
 
@@ -107,7 +107,7 @@ fn yaml_documents(
     name: &str,
     text: &str,
     dialect: Dialect,
-    is_wanted: Filter,
+    is_wanted: Filter<'_>,
 ) -> anyhow::Result<Vec<(u64, Value)>> {
     let mut builder = Builder::new(text, dialect, is_wanted);
     builder.documents().map_err(|error| anyhow!("{name}:{}: {error}", builder.line))
@@ -212,7 +212,7 @@ mod tests {
         let read = |dialect| documents_in(dialect, "f", file).unwrap().remove(0).1;
         assert_eq!(read(Dialect::Kubectl), json!({"true": true, "version": 1.1, "a": 2, "none": null}));
         assert_eq!(read(Dialect::Kustomize), json!({"on": "yes", "version": 1.1, "a": 1, "none": null}));
-        assert_eq!(texts("f", file, |_, key| key == "version").unwrap(), json!({"version": "1.10"}));
+        assert_eq!(texts("f", file, &|_, key| key == "version").unwrap(), json!({"version": "1.10"}));
     }
 
     #[test]

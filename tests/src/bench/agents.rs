@@ -4,6 +4,7 @@
 
 use std::{
     collections::BTreeMap,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -138,7 +139,7 @@ impl Agents {
                 trouble: clusters[index].trouble,
                 receiver: Receiver::default(),
                 uplink: None,
-                charts: BTreeMap::new(),
+                contents: BTreeMap::new(),
                 is_complete: false,
                 staged_objects: 0,
                 removals: wire::Removals::default(),
@@ -182,8 +183,8 @@ struct Agent {
     trouble: Option<Trouble>,
     receiver: Receiver,
     uplink: Option<Uplink>,
-    /// The last terms of each unit that has a release.
-    charts: BTreeMap<UnitId, wire::ContentTerms>,
+    /// The last terms that came with the content of each Delivery's unit.
+    contents: BTreeMap<UnitId, Arc<wire::Terms>>,
     is_complete: bool,
     staged_objects: usize,
     removals: wire::Removals,
@@ -227,7 +228,9 @@ impl Agent {
                 let hello = Some(wire::Hello {
                     instance,
                     unix_seconds,
-                    holdings: Some(wire::Holdings { units: self.holdings() }),
+                    holdings: Some(wire::Holdings {
+                        units: self.contents.iter().map(|(id, terms)| holding(id, terms)).collect(),
+                    }),
                     ceiling: wire::Ceiling::Managed.into(),
                     ..self.receiver.hello()
                 });
@@ -253,9 +256,17 @@ impl Agent {
         let set = Vec::from_iter(
             commit.iter().filter_map(|change| units.get_key_value(&change.id)).filter(|(_, unit)| !unit.held),
         );
-        let contents =
-            set.iter().filter_map(|(id, unit)| Some(((*id).clone(), unit.terms.as_ref()?.content.clone()?)));
-        self.charts.extend(contents.filter(|(_, content)| !content.releases.is_empty()));
+        let mut changed_holdings = Vec::new();
+        for (id, unit) in &set {
+            let Some(terms) = unit.terms.as_ref().filter(|terms| terms.content.is_some()) else { continue };
+            let earlier = self.contents.insert(UnitId::clone(id), terms.clone());
+            if earlier.is_none_or(|earlier| holding(id, &earlier) != holding(id, terms)) {
+                changed_holdings.push(holding(id, terms));
+            }
+        }
+        let has_ended = |id: &&UnitId| !units.contains_key(*id) && self.contents.remove(*id).is_some();
+        let ended = commit.iter().map(|change| &change.id).filter(has_ended);
+        let ended_holdings = ended.map(UnitId::to_string).collect();
         let has_news = self.staged_objects > 0;
         self.tally.send_modify(|tally| {
             tally.confirmations += set.len();
@@ -300,8 +311,16 @@ impl Agent {
             self.send(AgentFrame { units: units.iter().map(under_way).collect(), ..Default::default() })
                 .await;
         }
-        let (changed_holdings, cluster) = (self.holdings(), self.cluster_news(&commit));
-        self.send(AgentFrame { units, facts, changed_holdings, cluster, ..Default::default() }).await;
+        let cluster = self.cluster_news(&commit);
+        self.send(AgentFrame {
+            units,
+            facts,
+            changed_holdings,
+            ended_holdings,
+            cluster,
+            ..Default::default()
+        })
+        .await;
     }
 
     /// The cluster's report, if the commit has changed it. No object is in two units.
@@ -328,25 +347,17 @@ impl Agent {
         (self.last_report.replace(report.clone()).as_ref() != Some(&report)).then_some(report)
     }
 
-    fn holdings(&self) -> Vec<wire::Holding> {
-        let holding = |(id, content): (&UnitId, &wire::ContentTerms)| wire::Holding {
-            unit: id.to_string(),
-            has_been_ready: true,
-            rendition: content.rendition.clone(),
-            ..Default::default()
-        };
-        self.charts.iter().map(holding).collect()
-    }
-
     /// Its cluster has what it was sent, and nothing else.
     fn answer(&mut self, read: &wire::Read) -> Option<wire::Reading> {
         let result = match read.subject.as_ref().unwrap() {
             Subject::Release(query) => {
-                let own = self.charts.get(&query.unit.as_str().into()).map(|content| wire::ReleaseState {
-                    unit: query.unit.clone(),
-                    release: Some(wire::Release { is_installed: true, ..content.releases[0].clone() }),
-                    objects: Vec::new(),
-                });
+                let content = self.contents.get(query.unit.as_str()).and_then(|terms| terms.content.as_ref());
+                let own =
+                    content.and_then(|content| content.releases.first()).map(|release| wire::ReleaseState {
+                        unit: query.unit.clone(),
+                        release: Some(wire::Release { is_installed: true, ..release.clone() }),
+                        objects: Vec::new(),
+                    });
                 reading::Result::Release(own.unwrap_or_default())
             }
             Subject::Metric(_) | Subject::Lookup(_) => reading::Result::Failure("it is simulated".into()),
@@ -414,6 +425,11 @@ impl Agent {
     async fn send(&self, frame: AgentFrame) {
         let _ = self.uplink.as_ref().unwrap().frames.send(frame).await;
     }
+}
+
+fn holding(id: &UnitId, terms: &wire::Terms) -> wire::Holding {
+    let rendition = terms.content.as_ref().and_then(|content| content.rendition.clone());
+    wire::Holding { unit: id.to_string(), has_been_ready: true, rendition, ..Default::default() }
 }
 
 fn objects_in(frame: &HubFrame) -> usize {

@@ -37,7 +37,7 @@ use tonic::{Request, Response, Status, Streaming, transport::Server};
 use super::{
     agents::{CERTIFICATE_LIFETIME, new_key},
     objects::config_map,
-    observe::milliseconds,
+    observe::{milliseconds, peak_mebibytes_of},
 };
 use crate::{Fleet, block_on, free_address};
 
@@ -105,6 +105,12 @@ impl Floor {
         self.answer().parse().unwrap()
     }
 
+    /// The peak memory of the bare server, in MiB.
+    pub fn memory(&mut self) -> f64 {
+        self.tell("memory");
+        self.answer().parse().unwrap()
+    }
+
     /// Milliseconds for as many mTLS handshakes as there are streams.
     pub fn handshakes(&mut self) -> f64 {
         self.tell("handshakes");
@@ -169,7 +175,7 @@ fn frame_of_one_edit() -> HubFrame {
     let key = GroupKind::new("", "ConfigMap").object("everywhere", "c0");
     let manifest = Arc::new(Manifest::new(key, "v1", "configmaps", config_map("everywhere", 0, "edit 0")));
     let unit = Unit::from_iter([Clause::new(manifest)]);
-    let desired = DesiredState::from([("Binding/everywhere".into(), Directive::set(unit))]);
+    let desired = DesiredState::from([("Binding/everywhere".into(), Directive::set(unit).into())]);
     Sender::new(&Default::default()).update(&desired, &Default::default()).frames.next().unwrap()
 }
 
@@ -235,6 +241,10 @@ fn connect(setup: &Setup) {
     ));
 
     for command in commands() {
+        if command == "memory" {
+            println!("{}", peak_mebibytes_of(server.child.id()));
+            continue;
+        }
         let start = Instant::now();
         if command == "broadcast" {
             received.send_replace(0);

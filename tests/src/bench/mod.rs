@@ -100,6 +100,7 @@ pub fn run(mut options: Options) -> Result<(), String> {
     if options.parts.is_empty() {
         options.parts = Part::value_variants().into();
     }
+    crate::programs::use_default_memory();
     if options.tiny {
         size::make_tiny();
     } else if files < 11_000

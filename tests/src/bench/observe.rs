@@ -114,15 +114,19 @@ pub fn wait_for_quiet<'a>(apis: impl IntoIterator<Item = &'a Api>, seconds: f64)
 }
 
 pub fn peak_mebibytes(daemon: &Daemon) -> f64 {
-    mebibytes(daemon, "VmHWM:")
+    peak_mebibytes_of(daemon.id())
+}
+
+pub fn peak_mebibytes_of(process: u32) -> f64 {
+    mebibytes(process, "VmHWM:")
 }
 
 pub fn resident_mebibytes(daemon: &Daemon) -> f64 {
-    mebibytes(daemon, "VmRSS:")
+    mebibytes(daemon.id(), "VmRSS:")
 }
 
-fn mebibytes(daemon: &Daemon, field: &str) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", daemon.id())).unwrap();
+fn mebibytes(process: u32, field: &str) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     line.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
 }

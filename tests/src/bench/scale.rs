@@ -63,7 +63,12 @@ pub fn measure_fleets(rounds: u32) -> Vec<Section> {
             (large.cpu, small.cpu),
         );
     }
-    section.add("Hub's peak memory", "MiB", Target::AtMost(400.0), large.peak);
+    section.compare(
+        "Hub's peak memory, against the bare server's",
+        "MiB",
+        Target::AtMost(400.0),
+        (large.peak, large.floor_peak),
+    );
     section.compare(
         "Hub's peak memory, against 1,000 clusters",
         "MiB",
@@ -79,6 +84,7 @@ struct Growth {
     first_delivery: f64,
     relabellings: Vec<Cost>,
     peak: f64,
+    floor_peak: f64,
 }
 
 fn measure_fleet(shape: Shape, rounds: u32, section: &mut Section) -> Growth {
@@ -114,7 +120,8 @@ fn measure_fleet(shape: Shape, rounds: u32, section: &mut Section) -> Growth {
         section.add("Hub writes for that", "", Target::None, restart.writes);
     }
     rig.collect(rounds, section);
-    Growth { first_delivery, relabellings, peak: rig.peak.max(peak_mebibytes(&rig.hub)) }
+    let peak = rig.peak.max(peak_mebibytes(&rig.hub));
+    Growth { first_delivery, relabellings, peak, floor_peak: floor.memory() }
 }
 
 pub fn measure_policies(rounds: u32) -> Section {

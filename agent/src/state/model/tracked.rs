@@ -1,11 +1,12 @@
 //! All that is known of one object: which units want it, and its state on the cluster.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use litemap::LiteMap;
 use spokesync_api::{Reason, names::annotation};
 use spokesync_expression::readiness::Rule;
 use spokesync_proto::{
@@ -18,7 +19,8 @@ use crate::object::{Live, Options, Origin, Problem, Stamps};
 
 #[derive(Default)]
 pub struct Tracked {
-    pub offers: BTreeMap<UnitId, Offer>,
+    /// Most objects have one offer, for which a `BTreeMap` would take the room of eleven.
+    pub offers: LiteMap<UnitId, Offer>,
     pub live: Option<Live>,
     /// The digest of the content that the object last had in full. That content still counts as applied while drift is
     /// repaired.

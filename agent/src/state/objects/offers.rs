@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
+use litemap::LiteMap;
 use spokesync_api::DEFAULT_PRIORITY;
 use spokesync_expression::readiness::Rule;
 use spokesync_proto::{Clause, KeptUnit, ObjectKey, Unit, UnitChange, UnitId, wire::Terms};
@@ -258,6 +259,9 @@ impl Agent {
         }
         let configs = tracked.configs();
         let rule = tracked.rule_source().cloned();
+        if tracked.offers.is_empty() {
+            tracked.offers = LiteMap::with_capacity(1);
+        }
         let last = match offer.clone() {
             Some(offer) => tracked.offers.insert(id.clone(), offer),
             None => tracked.offers.remove(id),

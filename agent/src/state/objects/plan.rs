@@ -220,7 +220,7 @@ impl Agent {
         let stamp = tracked.live.as_ref().and_then(|live| live.stamp);
         // A held unit may have delivered this object after its content was last stored.
         let may_hold = |id: &&UnitId| {
-            units.get(*id).is_some_and(|unit| unit.remembered) && !tracked.offers.contains_key(id)
+            units.get(*id).is_some_and(|unit| unit.remembered) && !tracked.offers.contains_key(*id)
         };
         if stamp.is_some_and(|s| s != offer.digest())
             && let Some(holder) = self.reservations.of(key).find(may_hold)

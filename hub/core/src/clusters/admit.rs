@@ -86,9 +86,8 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
         report.answers.push((id, admit_finding(finding)?));
     }
     for unit in frame.units {
-        let id = UnitId::from(unit.unit.as_str());
-        if told.has_unit(&id) {
-            report.units.push((id, Some(unit_report(unit)?)));
+        if let Some(id) = told.unit_id(&unit.unit) {
+            report.units.push((id.clone(), Some(unit_report(unit)?)));
         }
     }
     for status in frame.statuses {
@@ -224,7 +223,10 @@ mod tests {
         };
         let unit = Unit::from_iter([clause("asked", true), clause("sent", false)]);
         let mut told = Sender::new(&wire::Hello::default());
-        told.update(&DesiredState::from([("own".into(), Directive::set(unit))]), &wire::Orders::default());
+        told.update(
+            &DesiredState::from([("own".into(), Directive::set(unit).into())]),
+            &wire::Orders::default(),
+        );
 
         let digest = Digest::default().to_wire();
         let units = ["own", "other"].map(|unit| wire::UnitReport {

@@ -12,6 +12,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use indexmap::IndexMap;
 use serde_json::json;
 use spokesync_api::{
     ClusterIdentity, HeldDeletions, ValuesKind, WorkloadClusterSpec, WorkloadClusterStatus,
@@ -46,8 +47,9 @@ pub struct Clusters {
     settings: Arc<Settings>,
     records: Table<WorkloadClusterSpec, WorkloadClusterStatus>,
     inventory: Inventory,
-    /// The state of each cluster whose WorkloadCluster exists and is not being deleted.
-    states: BTreeMap<ClusterName, ClusterState>,
+    /// The state of each cluster whose WorkloadCluster exists and is not being deleted, sorted by name. It is a hash
+    /// map because each status looks up all of its owner's clusters.
+    states: IndexMap<ClusterName, Box<ClusterState>>,
     /// The lists of served kinds, by digest. Most clusters of a fleet serve the same kinds, and so share one list.
     api_lists: HashMap<Digest, Weak<[Api]>>,
     changes: ClusterChanges,
@@ -114,7 +116,7 @@ impl Clusters {
             settings,
             records: Table::default(),
             inventory: Inventory::default(),
-            states: BTreeMap::new(),
+            states: IndexMap::new(),
             api_lists: HashMap::new(),
             changes: ClusterChanges::default(),
         }
@@ -129,11 +131,11 @@ impl Clusters {
     }
 
     pub fn get(&self, name: &ClusterName) -> Option<&ClusterState> {
-        self.states.get(name)
+        self.states.get(name).map(Box::as_ref)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&ClusterName, &ClusterState)> {
-        self.states.iter()
+        self.states.iter().map(|(name, state)| (name, state.as_ref()))
     }
 
     pub fn names(&self) -> impl Iterator<Item = &ClusterName> {
@@ -260,12 +262,13 @@ impl Clusters {
         self.changes.events.push((name.clone(), ClusterEvent::Joined { objects, held }));
         self.changes.linked.insert(name.clone());
         fx.act(Action::SetIdentity(name.clone(), description.identity.clone()));
-        self.states.insert(name, ClusterState::new(description, record.generation, stored, fx.is_warm()));
+        let state = ClusterState::new(description, record.generation, stored, fx.is_warm());
+        self.states.insert_sorted(name, state.into());
     }
 
     fn remove(&mut self, name: ClusterName, fx: &mut Effects) {
         self.inventory.forget(&name);
-        let Some(state) = self.states.remove(&name) else { return };
+        let Some(state) = self.states.shift_remove(&name) else { return };
         for changed in
             [&mut self.changes.described, &mut self.changes.relabelled, &mut self.changes.properties]
         {

@@ -44,6 +44,8 @@ pub struct Description {
     /// The annotation that lists the labels copied from a ManagedCluster. It is kept so that the hub can remember it
     /// when the WorkloadCluster is deleted.
     pub lent_labels: Option<String>,
+    /// The ID of the cluster's first join, if it has joined again since.
+    pub first_join: String,
     /// The digest of everything in the WorkloadCluster that can affect a render.
     pub digest: Digest,
 }
@@ -76,6 +78,7 @@ impl Description {
             is_built_in,
             is_suspended: spec.is_some_and(|spec| spec.suspend),
             lent_labels: record.annotations.get(annotation::LENT_LABELS).cloned(),
+            first_join: record.annotations.get(annotation::FIRST_JOIN).cloned().unwrap_or_default(),
         }
     }
 

@@ -63,7 +63,7 @@ pub struct CompiledComponent {
 
 pub struct KnownRecipe {
     pub recipe: Arc<Recipe>,
-    digest: Digest,
+    pub(super) digest: Digest,
 }
 
 /// What one component is rendered from, for one cluster.

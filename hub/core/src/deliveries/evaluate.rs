@@ -134,7 +134,7 @@ impl ClusterContext<'_> {
         for unit in self.present_units() {
             let directive =
                 if keeps_its_terms { hold() } else { hold().on(self.terms(delivery.suspends(&unit))) };
-            state.directives.insert(unit.clone(), Directive { staging, ..directive });
+            state.tell(unit.clone(), Directive { staging, ..directive });
             let earlier = self.earlier_component(&unit).cloned();
             let earlier = earlier.unwrap_or_else(|| ComponentState::new(unit, status.clone()));
             state.components.push(ComponentState {
@@ -150,7 +150,7 @@ impl ClusterContext<'_> {
         if delivery.spec.suspend && !keeps_its_terms && !delivery.is_deleting && state.is_selected() {
             for component in delivery.components_for(self.name) {
                 let terms = delivery.awaiting(component, true, self.terms(true));
-                state.directives.insert(component.unit.clone(), Directive { staging, ..hold().on(terms) });
+                state.tell(component.unit.clone(), Directive { staging, ..hold().on(terms) });
             }
         }
         // A suspended dependency that runs well blocks nothing.

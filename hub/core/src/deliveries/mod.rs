@@ -3,6 +3,7 @@
 //! As with Bindings, whatever is not known to be wanted or unwanted is a hold: a Source that has not been fetched, a
 //! render that has failed, a dependency that is not ready.
 
+mod bystanders;
 mod catalog;
 mod compiled;
 mod component;
@@ -38,8 +39,16 @@ use spokesync_proto::{LookupResult, UnitId};
 use spokesync_runtime::{ResourceType, watch::WatchEvent};
 
 use self::{
-    catalog::DeliveryCatalog, component::RenderInputs, context::ClusterContext, lookups::Lookups,
-    renders::Renders, revisions::Detours, rush::Rush, states::ClusterDeliveries, variants::TemplateContext,
+    bystanders::{Bystanders, Reading},
+    catalog::DeliveryCatalog,
+    component::RenderInputs,
+    context::ClusterContext,
+    lookups::Lookups,
+    renders::Renders,
+    revisions::Detours,
+    rush::Rush,
+    states::ClusterDeliveries,
+    variants::TemplateContext,
 };
 pub use self::{
     compiled::CompiledDelivery,
@@ -72,6 +81,7 @@ pub struct Deliveries {
     renders: Renders,
     lookups: Lookups,
     rush: Rush,
+    bystanders: Bystanders,
     /// For each cluster, the units that were on their way there when their instances were lost with their CRD. The
     /// cluster has yet to report that it holds these units, so they would otherwise be withdrawn.
     lost: BTreeMap<ClusterName, BTreeSet<UnitId>>,
@@ -89,7 +99,9 @@ struct Outdated {
     unvaried: BTreeSet<DeliveryId>,
     /// The Deliveries that may have a variant which is not compiled.
     variants: BTreeSet<DeliveryId>,
-    /// The Deliveries whose Sources, values or Packages may have changed.
+    /// The Deliveries whose Sources or values may have changed.
+    sources: BTreeSet<DeliveryId>,
+    /// The Deliveries for which anything else may have changed that all their clusters depend on.
     components: BTreeSet<DeliveryId>,
     /// The Deliveries whose clusters must be looked for again. A Delivery may concern a cluster that it neither selects
     /// nor has been evaluated for.
@@ -152,6 +164,7 @@ impl Deliveries {
             states: ClusterDeliveries::default(),
             lookups: Lookups::default(),
             rush: Rush::default(),
+            bystanders: Bystanders::default(),
             lost: BTreeMap::new(),
             inherited: BTreeSet::new(),
             outdated: Outdated::default(),
@@ -192,7 +205,9 @@ impl Deliveries {
         let seconds = self.states.next_expiry().map(|time| time.saturating_sub(fx.wall().as_second()));
         let expiry =
             seconds.map(|seconds| fx.now() + Duration::from_secs(seconds.clamp(0, 3600).unsigned_abs()));
-        [expiry, self.renders.next_timer(), self.rush.next_timer()].into_iter().flatten().min()
+        let timers =
+            [expiry, self.renders.next_timer(), self.rush.next_timer(), self.bystanders.next_timer()];
+        timers.into_iter().flatten().min()
     }
 
     /// Compiles the Deliveries and instances whose record has changed.
@@ -352,14 +367,7 @@ impl Deliveries {
                 self.outdated.pairs.extend(moved.iter().map(|cluster| (id.clone(), cluster.clone())));
             }
         }
-        for id in mem::take(&mut self.outdated.components) {
-            if let Some(delivery) = self.catalog.get_mut(&id) {
-                delivery.refresh(upstream.render_inputs(&self.settings));
-            }
-            self.update_detours(&id, upstream);
-            self.outdated.pairs.extend(self.states.of(&id).map(|(cluster, _)| (id.clone(), cluster.clone())));
-            fx.request_write(WriteKey::Delivery(id), Urgency::Progress);
-        }
+        self.refresh_components(upstream, &mut assignments, fx);
         for id in mem::take(&mut self.outdated.variants) {
             if let Some(delivery) = self.catalog.get_mut(&id) {
                 delivery.compile_variants(upstream.render_inputs(&self.settings));
@@ -390,10 +398,49 @@ impl Deliveries {
         assignments
     }
 
+    /// Compiles the components whose inputs have changed, and marks their clusters for evaluation.
+    fn refresh_components(
+        &mut self,
+        upstream: Upstream<'_>,
+        assignments: &mut AssignmentChanges,
+        fx: &mut Effects,
+    ) {
+        let mut changed = mem::take(&mut self.outdated.components);
+        for id in &changed | &mem::take(&mut self.outdated.sources) {
+            let before = self.reading(&id);
+            if let Some(delivery) = self.catalog.get_mut(&id) {
+                delivery.refresh(upstream.render_inputs(&self.settings));
+            }
+            self.update_detours(&id, upstream);
+            if changed.contains(&id) || !self.bystanders.admit(&id, before, self.reading(&id), fx.now()) {
+                changed.insert(id);
+            }
+        }
+        // Only one in each poll, so that no poll is long.
+        changed.extend(self.bystanders.pop_due(fx.now()));
+        for id in changed {
+            let clusters = || self.states.of(&id).map(|(cluster, _)| cluster.clone());
+            if self.bystanders.release(&id) {
+                // Removals on these clusters may have waited for it.
+                assignments.statuses.extend(clusters());
+            }
+            self.outdated.pairs.extend(clusters().map(|cluster| (id.clone(), cluster)));
+            fx.request_write(WriteKey::Delivery(id), Urgency::Progress);
+        }
+    }
+
+    /// Returns `None` for a Delivery whose evaluation must not be put off. A preview waits for no timer.
+    fn reading(&self, id: &DeliveryId) -> Option<Reading> {
+        if self.settings.assumes_writes || self.detours.contains_key(id) {
+            return None;
+        }
+        Reading::of(self.catalog.get(id)?)
+    }
+
     fn follow_inputs(&mut self, upstream: Upstream<'_>, changes: UpstreamChanges<'_>, fx: &mut Effects) {
         for reader in &changes.sources.readers {
             if let Reader::Delivery(id) = reader {
-                self.outdated.components.insert(id.clone());
+                self.outdated.sources.insert(id.clone());
             }
         }
         self.outdated
@@ -509,7 +556,7 @@ impl Deliveries {
             return false;
         }
         let earlier = self.states.replace(id, cluster, state);
-        let earlier = earlier.as_ref();
+        let earlier = earlier.as_deref();
         let state = self.states.get(id, cluster);
         if let Some(earlier) = earlier
             && self.is_lost_with_its_crd(id, upstream.facades)

@@ -126,7 +126,7 @@ impl ClusterContext<'_> {
             let lookups = draft.gets.iter().filter_map(ask).collect();
             let terms = Terms { rehearsal: is_dry_run, lookups, ..self.terms(draft.component.is_suspended) };
             let staging = offer.gate.map(|gate| gate.staging(offer.confirmation()));
-            state.directives.insert(sent_as(draft), Directive { staging, ..self.directive(&offer, terms) });
+            state.tell(sent_as(draft), Directive { staging, ..self.directive(&offer, terms) });
 
             let times = self.expiry(draft.component).into_iter().flat_map(|expiry| [expiry.due, expiry.end]);
             state.next_expiry =
@@ -134,7 +134,7 @@ impl ClusterContext<'_> {
             state.components.push(self.component_state(&offer, state.target));
         }
         if is_dry_run {
-            state.directives.extend(self.present_units().into_iter().map(|unit| (unit, hold())));
+            state.directives.extend(self.present_units().into_iter().map(|unit| (unit, hold().into())));
         } else {
             self.remove_the_rest(state, gate);
         }

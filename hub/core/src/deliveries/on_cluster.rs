@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use spokesync_api::{Reason, UnitState};
-use spokesync_proto::{DesiredState, Digest, UnitId};
+use spokesync_proto::{DesiredState, Digest, Directive, UnitId};
 use spokesync_render::render::LookupRequest;
 
 use crate::{
@@ -119,9 +119,33 @@ impl ClusterDelivery {
     /// Returns a state that holds the units which the cluster has of the Delivery, and shows in no status. Returns
     /// `None` if the cluster has none.
     pub fn silent_hold(delivery: &DeliveryId, cluster: &ClusterState) -> Option<Self> {
-        let directives =
-            DesiredState::from_iter(cluster.holdings_of(delivery).map(|(unit, _)| (unit.clone(), hold())));
+        let directives = DesiredState::from_iter(
+            cluster.holdings_of(delivery).map(|(unit, _)| (unit.clone(), hold().into())),
+        );
         (!directives.is_empty()).then(|| Self { directives, ..Self::new(Selection::Leaving, cluster) })
+    }
+
+    pub fn tell(&mut self, unit: UnitId, directive: Directive) {
+        self.directives.insert(unit, directive.into());
+    }
+
+    /// Replaces each directive with the copy that `other` has of it. Returns whether `other` has them all.
+    pub fn share_directives_with(&mut self, other: &Self) -> bool {
+        let mut has_all = true;
+        for (own, theirs) in
+            [(&mut self.directives, &other.directives), (&mut self.unconfirmed, &other.unconfirmed)]
+        {
+            for (unit, directive) in own {
+                match theirs
+                    .get(unit)
+                    .filter(|copy| *copy == directive && copy.revision == directive.revision)
+                {
+                    Some(copy) => *directive = copy.clone(),
+                    None => has_all = false,
+                }
+            }
+        }
+        has_all
     }
 
     pub fn is_selected(&self) -> bool {

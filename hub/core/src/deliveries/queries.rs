@@ -7,8 +7,13 @@ use spokesync_api::{
 use spokesync_proto::{DesiredState, UnitId, wire::Holding};
 
 use super::{
-    Deliveries, Upstream, compiled::CompiledDelivery, lookups::Lookups, on_cluster::ComponentState,
-    renders::Renders, states::ClusterDeliveries, status::compliance,
+    Deliveries, Upstream,
+    compiled::CompiledDelivery,
+    lookups::Lookups,
+    on_cluster::{ClusterDelivery, ComponentState},
+    renders::Renders,
+    states::ClusterDeliveries,
+    status::compliance,
 };
 use crate::{
     clusters::ClusterState,
@@ -126,17 +131,28 @@ impl Deliveries {
         cluster: &ClusterState,
         facades: &Facades,
     ) -> DesiredState {
+        let directives = self.states.on(name).flat_map(|(_, state)| &state.directives);
         let mut desired =
-            DesiredState::from_iter(self.states.on(name).flat_map(|(_, state)| state.directives.clone()));
+            DesiredState::from_iter(directives.map(|(unit, directive)| (unit.clone(), directive.clone())));
         let is_unseen = |unit: &&UnitId| {
             self.catalog.owner_of(unit).is_none()
                 && DeliveryId::of_unit(unit).is_some_and(|id| facades.may_have_unseen(&id))
         };
-        let unseen = cluster.all_holdings().map(|(unit, _)| unit).filter(is_unseen);
+        let holdings = (!facades.sees_all_instances()).then(|| cluster.all_holdings());
+        let unseen = holdings.into_iter().flatten().map(|(unit, _)| unit).filter(is_unseen);
         for unit in unseen.chain(self.lost.get(name).into_iter().flatten()) {
-            desired.entry(unit.clone()).or_insert_with(hold);
+            desired.entry(unit.clone()).or_insert_with(|| hold().into());
         }
         desired
+    }
+
+    /// The Deliveries that are being fetched or rendered for the cluster. A bystander may be, although its state does
+    /// not say so.
+    pub fn under_way_on(&self, cluster: &ClusterName) -> impl Iterator<Item = &DeliveryId> + use<'_> {
+        let is_under_way = |(id, state): &(&DeliveryId, &ClusterDelivery)| {
+            state.is_being_rendered || state.is_selected() && self.bystanders.contains(id)
+        };
+        self.states.on(cluster).filter(is_under_way).map(|(id, _)| id)
     }
 
     /// How many objects the Deliveries want on the cluster. Returns `None` while some component has not been rendered

@@ -1,6 +1,6 @@
 //! The removal of the units that a cluster has of a Delivery, and that the Delivery does not want there any more.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use spokesync_api::{Reason, RolloutState, UnitState};
 use spokesync_proto::{
@@ -27,7 +27,7 @@ fn removing(holding: Option<&Holding>) -> Status {
 impl ClusterContext<'_> {
     /// The units that were on their way to the cluster, and that it has yet to report holding. They count only where
     /// withdrawing them at once would lose the deletion policy `Orphan`, or let a dependency be removed first.
-    pub fn in_flight(&self) -> impl Iterator<Item = (&UnitId, &Directive)> {
+    pub fn in_flight(&self) -> impl Iterator<Item = (&UnitId, &Arc<Directive>)> {
         let matters =
             self.delivery.orphans() || !self.delivery.needs.is_empty() && self.cluster.is_connected();
         let earlier = if matters { self.earlier } else { None };
@@ -66,9 +66,7 @@ impl ClusterContext<'_> {
         let wanted = BTreeSet::from_iter(state.components.iter().map(|component| component.unit.clone()));
         for (unit, directive) in self.in_flight().filter(|(unit, _)| !wanted.contains(*unit)) {
             let content = directive.terms.as_ref().and_then(|terms| terms.content.clone());
-            state
-                .directives
-                .insert(unit.clone(), directive.clone().on(Terms { content, ..self.terms(false) }));
+            state.tell(unit.clone(), Directive::clone(directive).on(Terms { content, ..self.terms(false) }));
             state.components.push(ComponentState::new(unit.clone(), removing(None)));
             state.is_removing = true;
         }
@@ -77,7 +75,7 @@ impl ClusterContext<'_> {
         {
             let is_left_alone = delivery.is_deleting && delivery.orphans();
             let status = if delivery.suspends(unit) && !holding.departing && !is_left_alone {
-                state.directives.insert(unit.clone(), hold().on(self.terms(true)));
+                state.tell(unit.clone(), hold().on(self.terms(true)));
                 Some(Status::pending(Reason::Suspended, "it is removed once its component is resumed"))
             } else if let Some(gate) = gate
                 && !delivery.orphans()
@@ -95,7 +93,7 @@ impl ClusterContext<'_> {
 
     fn withdraw(&self, state: &mut ClusterDelivery, unit: &UnitId, holding: &Holding) -> Status {
         if holding.departing || holding.orphans != self.delivery.orphans() {
-            state.directives.insert(unit.clone(), hold().on(self.terms(false)));
+            state.tell(unit.clone(), hold().on(self.terms(false)));
         }
         removing(Some(holding))
     }
@@ -117,7 +115,7 @@ impl ClusterContext<'_> {
             {
                 return Some(self.withdraw(state, unit, holding));
             }
-            state.directives.insert(unit.clone(), hold().on(self.terms(false)));
+            state.tell(unit.clone(), hold().on(self.terms(false)));
             state.awaits_completion = true;
             let message = "this agent cannot roll a removal back, so it waits for the rollout's end";
             return Some(Status::pending(Reason::RolloutWaiting, message));
@@ -129,9 +127,7 @@ impl ClusterContext<'_> {
         if !has_gone || complete.is_none() {
             let directive = Directive { revision: self.mark(), ..Directive::set(Unit::default()) }
                 .on(Terms { departs: true, ..self.terms(false) });
-            state
-                .directives
-                .insert(unit.clone(), Directive { staging: Some(gate.staging(confirmation)), ..directive });
+            state.tell(unit.clone(), Directive { staging: Some(gate.staging(confirmation)), ..directive });
             state.retiring.push(unit.clone());
         }
         if has_gone {

@@ -1,6 +1,10 @@
-//! The state of each Delivery on each cluster that it has anything to do with. Other pairs cost nothing.
+//! The state of each Delivery on each cluster that it has anything to do with. Other pairs cost nothing, and clusters on
+//! which a Delivery stands alike mostly share one state.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::{Arc, Weak},
+};
 
 use spokesync_api::names::ClusterName;
 
@@ -9,15 +13,38 @@ use crate::model::DeliveryId;
 
 #[derive(Default)]
 pub struct ClusterDeliveries {
-    by_cluster: HashMap<ClusterName, BTreeMap<DeliveryId, ClusterDelivery>>,
-    clusters: HashMap<DeliveryId, BTreeSet<ClusterName>>,
+    by_cluster: HashMap<ClusterName, BTreeMap<DeliveryId, Arc<ClusterDelivery>>>,
+    by_delivery: HashMap<DeliveryId, Reach>,
     /// The pairs of a Delivery and a cluster, ordered by their `next_expiry`, which is a time on the wall clock.
     expiries: BTreeSet<(i64, DeliveryId, ClusterName)>,
 }
 
+/// The clusters of one Delivery.
+#[derive(Default)]
+struct Reach {
+    clusters: BTreeSet<ClusterName>,
+    /// The state that was stored last. Clusters go through a change together, so the next one is often the same.
+    latest: Weak<ClusterDelivery>,
+}
+
+impl Reach {
+    fn share(&mut self, mut state: ClusterDelivery) -> Arc<ClusterDelivery> {
+        if let Some(latest) = self.latest.upgrade()
+            && state.share_directives_with(&latest)
+            && state == *latest
+        {
+            return latest;
+        }
+        state.components.shrink_to_fit();
+        let state = Arc::new(state);
+        self.latest = Arc::downgrade(&state);
+        state
+    }
+}
+
 impl ClusterDeliveries {
     pub fn get(&self, delivery: &DeliveryId, cluster: &ClusterName) -> Option<&ClusterDelivery> {
-        self.by_cluster.get(cluster)?.get(delivery)
+        self.by_cluster.get(cluster)?.get(delivery).map(Arc::as_ref)
     }
 
     /// The Delivery's state on each of its clusters, in the order of the clusters' names.
@@ -25,7 +52,7 @@ impl ClusterDeliveries {
         &'a self,
         delivery: &'a DeliveryId,
     ) -> impl Iterator<Item = (&'a ClusterName, &'a ClusterDelivery)> {
-        let clusters = self.clusters.get(delivery).into_iter().flatten();
+        let clusters = self.by_delivery.get(delivery).into_iter().flat_map(|reach| &reach.clusters);
         clusters.filter_map(move |cluster| Some((cluster, self.get(delivery, cluster)?)))
     }
 
@@ -33,7 +60,7 @@ impl ClusterDeliveries {
         &self,
         cluster: &ClusterName,
     ) -> impl Iterator<Item = (&DeliveryId, &ClusterDelivery)> + use<'_> {
-        self.by_cluster.get(cluster).into_iter().flatten()
+        self.by_cluster.get(cluster).into_iter().flatten().map(|(id, state)| (id, state.as_ref()))
     }
 
     pub fn next_expiry(&self) -> Option<i64> {
@@ -54,7 +81,7 @@ impl ClusterDeliveries {
         delivery: &DeliveryId,
         cluster: &ClusterName,
         state: Option<ClusterDelivery>,
-    ) -> Option<ClusterDelivery> {
+    ) -> Option<Arc<ClusterDelivery>> {
         let expiry =
             |state: Option<&ClusterDelivery>| Some((state?.next_expiry?, delivery.clone(), cluster.clone()));
         if let Some(earlier) = expiry(self.get(delivery, cluster)) {
@@ -62,7 +89,9 @@ impl ClusterDeliveries {
         }
         self.expiries.extend(expiry(state.as_ref()));
         if let Some(state) = state {
-            self.clusters.entry(delivery.clone()).or_default().insert(cluster.clone());
+            let reach = self.by_delivery.entry(delivery.clone()).or_default();
+            reach.clusters.insert(cluster.clone());
+            let state = reach.share(state);
             return self.by_cluster.entry(cluster.clone()).or_default().insert(delivery.clone(), state);
         }
         let on_cluster = self.by_cluster.get_mut(cluster)?;
@@ -70,11 +99,11 @@ impl ClusterDeliveries {
         if on_cluster.is_empty() {
             self.by_cluster.remove(cluster);
         }
-        if let Some(clusters) = self.clusters.get_mut(delivery)
+        if let Some(Reach { clusters, .. }) = self.by_delivery.get_mut(delivery)
             && clusters.remove(cluster)
             && clusters.is_empty()
         {
-            self.clusters.remove(delivery);
+            self.by_delivery.remove(delivery);
         }
         Some(earlier)
     }

@@ -35,6 +35,10 @@ impl Deliveries {
         if stored.lacks_finalizer && upstream.tenants.serves(id.namespace()) {
             return Some(DeliveryUpdate::AddFinalizer);
         }
+        // Its clusters still name the earlier revision. Their evaluation asks for the write again.
+        if self.bystanders.contains(id) {
+            return None;
+        }
         let now = fx.now();
         if fx.give_way(WriteKey::Delivery(id.clone()), due, || self.is_part_of_a_rush(delivery, due, now)) {
             return None;

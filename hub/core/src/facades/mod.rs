@@ -124,6 +124,12 @@ impl Facades {
         of_this_kind.any(|facade| !facade.knows_all_instances() || facade.loss != Loss::None)
     }
 
+    /// Whether `may_have_unseen` is false for every instance.
+    pub fn sees_all_instances(&self) -> bool {
+        self.iter()
+            .all(|facade| !facade.is_unreadable && facade.knows_all_instances() && facade.loss == Loss::None)
+    }
+
     pub fn records(&self) -> impl Iterator<Item = &Record<FacadeSpec, FacadeStatus>> {
         self.records.values()
     }

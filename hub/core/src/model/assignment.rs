@@ -52,8 +52,8 @@ pub struct AssignmentChanges {
 
 impl AssignmentChanges {
     pub fn merged(mut self, other: &Self) -> Self {
-        self.desired.extend(other.desired.iter().cloned());
-        self.statuses.extend(other.statuses.iter().cloned());
+        self.desired.append(&mut other.desired.clone());
+        self.statuses.append(&mut other.statuses.clone());
         self.may_remove |= other.may_remove;
         self
     }

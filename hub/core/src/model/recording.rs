@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    io,
     sync::Arc,
 };
 
@@ -95,8 +96,13 @@ pub struct RecordedConfig {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-enum Stored {
-    PolicyV1 { objects: Vec<StoredObject>, reserved: Vec<StoredKey>, unknown: Vec<[Option<String>; 2]> },
+enum Stored<'a> {
+    PolicyV1 {
+        #[serde(borrow)]
+        objects: Vec<StoredObject<'a>>,
+        reserved: Vec<StoredKey>,
+        unknown: Vec<[Option<String>; 2]>,
+    },
     DeliveryV1(Arc<DeliveryRecording>),
 }
 
@@ -105,7 +111,7 @@ type StoredKey = [String; 4];
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct StoredObject {
+struct StoredObject<'a> {
     key: StoredKey,
     version: String,
     resource: String,
@@ -113,7 +119,8 @@ struct StoredObject {
     want_status: bool,
     templated: bool,
     /// The exact text, which the object's digest is made of.
-    object: Box<RawValue>,
+    #[serde(borrow)]
+    object: &'a RawValue,
 }
 
 fn store_key(key: &ObjectKey) -> StoredKey {
@@ -125,9 +132,11 @@ fn read_key([group, kind, namespace, name]: &StoredKey) -> ObjectKey {
 }
 
 impl Recording {
-    pub fn encode(&self) -> Result<Vec<u8>, serde_json::Error> {
+    pub fn encode(&self, output: impl io::Write) -> Result<(), serde_json::Error> {
         let policy = match self {
-            Self::Delivery(delivery) => return serde_json::to_vec(&Stored::DeliveryV1(delivery.clone())),
+            Self::Delivery(delivery) => {
+                return serde_json::to_writer(output, &Stored::DeliveryV1(delivery.clone()));
+            }
             Self::Policy(policy) => policy,
         };
         let mut objects = Vec::new();
@@ -143,11 +152,14 @@ impl Recording {
             });
         }
         let unknown = policy.reserved.resources.iter().cloned();
-        serde_json::to_vec(&Stored::PolicyV1 {
-            objects,
-            reserved: policy.reserved.objects.iter().map(store_key).collect(),
-            unknown: unknown.map(|pattern| [pattern.group, pattern.resource]).collect(),
-        })
+        serde_json::to_writer(
+            output,
+            &Stored::PolicyV1 {
+                objects,
+                reserved: policy.reserved.objects.iter().map(store_key).collect(),
+                unknown: unknown.map(|pattern| [pattern.group, pattern.resource]).collect(),
+            },
+        )
     }
 
     /// Returns `None` for anything but what `encode` makes. There is no error, as it could quote a Secret.

@@ -16,7 +16,8 @@ use super::write::{Step, Write};
 
 /// A cache of one kind, which keeps a `V` for each object.
 pub struct Store<K, V> {
-    entries: BTreeMap<K, V>,
+    /// The values are boxed, as they are large, and a map's nodes are often half empty.
+    entries: BTreeMap<K, Box<V>>,
     listed: bool,
 }
 
@@ -50,14 +51,14 @@ impl<K: Clone + Ord, V> Store<K, V> {
     where
         K: Borrow<Q>,
     {
-        self.entries.get(key)
+        self.entries.get(key).map(Box::as_ref)
     }
 
     pub fn get_mut<Q: Ord + ?Sized>(&mut self, key: &Q) -> Option<&mut V>
     where
         K: Borrow<Q>,
     {
-        self.entries.get_mut(key)
+        self.entries.get_mut(key).map(Box::as_mut)
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &K> {
@@ -70,11 +71,11 @@ impl<K: Clone + Ord, V> Store<K, V> {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
-        self.entries.iter()
+        self.entries.iter().map(|(key, value)| (key, value.as_ref()))
     }
 
     pub fn values(&self) -> impl Iterator<Item = &V> {
-        self.entries.values()
+        self.entries.values().map(Box::as_ref)
     }
 
     pub fn len(&self) -> usize {
@@ -109,8 +110,8 @@ impl<K: Clone + Ord, V> Store<K, V> {
         match event {
             WatchEvent::Present(object) => {
                 let key = key(&object.name);
-                let entry = read(object, self.entries.get(&key));
-                self.entries.insert(key.clone(), entry);
+                let entry = read(object, self.get(&key));
+                self.entries.insert(key.clone(), entry.into());
                 vec![key]
             }
             WatchEvent::Deleted(object) => {

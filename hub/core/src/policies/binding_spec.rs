@@ -33,9 +33,11 @@ impl WantedSpec {
         salt: &str,
     ) -> Self {
         let mut budget = Budget { bytes: MAX_SPEC_BYTES, exceeded: false };
-        let destinations = destinations.iter().map(|name| Destination { cluster_id: name.to_string() });
+        // No character of a cluster's name is escaped in JSON.
+        let fits = |name: &&ClusterName| budget.spend(r#"{"clusterId":""},"#.len() + name.as_str().len());
+        let destination = |name: &ClusterName| Destination { cluster_id: name.as_str().into() };
         let mut spec = BindingSpec {
-            destinations: destinations.take_while(|destination| budget.spend(destination)).collect(),
+            destinations: destinations.iter().take_while(fits).map(destination).collect(),
             ..BindingSpec::default()
         };
 
@@ -59,7 +61,9 @@ impl WantedSpec {
             let resource = format!("{}/{}, Resource={}", object.group, object.version, object.resource);
             (resource, format!("{namespace}/{}", object.name))
         });
-        for reference in references.into_iter().take_while(|reference| budget.spend(reference)) {
+        for reference in
+            references.into_iter().take_while(|reference| budget.spend(to_json(reference).len() + 1))
+        {
             match reference.namespace.as_str() {
                 "" => spec.workload.cluster_scope.push(reference.object),
                 _ => spec.workload.namespace_scope.push(reference),
@@ -139,8 +143,8 @@ struct Budget {
 }
 
 impl Budget {
-    fn spend(&mut self, item: &impl Serialize) -> bool {
-        match self.bytes.checked_sub(to_json(item).len() + 1) {
+    fn spend(&mut self, bytes: usize) -> bool {
+        match self.bytes.checked_sub(bytes) {
             Some(left) => self.bytes = left,
             None => self.exceeded = true,
         }

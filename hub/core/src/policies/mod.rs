@@ -369,9 +369,9 @@ impl Policies {
         }
         let shortfall = |unit: &BindingUnit| [true, false].map(|is_offered| unit.falls_short(is_offered));
         let before = shortfall(unit);
-        assignments.desired.extend(unit.conclude(&inputs, &compiled.options));
-        unit.mark =
-            unit.inputs_digest().map_or(0, |digest| number_of(&fingerprint(digest, &self.settings.hub_id)));
+        assignments.desired.append(&mut unit.conclude(&inputs, &compiled.options));
+        let revision = unit.inputs_digest().map(|digest| fingerprint(digest, &self.settings.hub_id));
+        unit.set_mark(revision.map_or(0, |revision| number_of(&revision)));
         if shortfall(unit) != before {
             assignments.statuses.extend(placement.selected.iter().cloned());
         }

@@ -140,11 +140,11 @@ impl Policies {
         for binding in fleet.placements.withheld_from(name).filter_map(OwnerId::as_binding) {
             let unit = UnitId::binding(binding);
             if cluster.agent.bindings.contains(&unit) || cluster.units.contains_key(&unit) {
-                desired.insert(unit, hold());
+                desired.insert(unit, hold().into());
             }
         }
         for (unit, directive) in self.departures.directives_on(name) {
-            desired.entry(unit).or_insert(directive);
+            desired.entry(unit).or_insert_with(|| directive.into());
         }
         desired
     }

@@ -73,7 +73,7 @@ pub struct BindingUnit {
     pub course: Course,
     pub replays: BTreeMap<i64, Result<ReplayedUnit, Status>>,
     /// See `SetUnit::revision`.
-    pub mark: u64,
+    mark: u64,
     owns: bool,
     /// What the unit reserves, if it has all that the Binding is known to ask for. Only then can it be a revision.
     complete: Option<Arc<Reserved>>,
@@ -91,8 +91,8 @@ pub struct BindingUnit {
     /// The clusters whose entry in `per_cluster` is outdated. `None` means all clusters.
     stale: Option<BTreeSet<ClusterName>>,
     /// The directive for each destination that has no entry in `per_cluster`.
-    common: Directive,
-    per_cluster: BTreeMap<ClusterName, Directive>,
+    common: Arc<Directive>,
+    per_cluster: BTreeMap<ClusterName, Arc<Directive>>,
     /// When this hub process last saw the unit's content change.
     pub changed_at: Option<Instant>,
     /// The unit is waiting for objects to be read or rendered, which takes only a moment.
@@ -124,7 +124,7 @@ impl BindingUnit {
             undeliverable: BTreeMap::new(),
             has_gained: true,
             stale: None,
-            common: Directive::hold(Reserved::everything()),
+            common: Directive::hold(Reserved::everything()).into(),
             per_cluster: BTreeMap::new(),
             changed_at: None,
             loading: true,
@@ -141,7 +141,7 @@ impl BindingUnit {
     }
 
     /// The directive for what the Binding selects now, whatever the cluster's course.
-    pub fn newest(&self, cluster: &ClusterName) -> &Directive {
+    pub fn newest(&self, cluster: &ClusterName) -> &Arc<Directive> {
         self.per_cluster.get(cluster).unwrap_or(&self.common)
     }
 
@@ -158,13 +158,19 @@ impl BindingUnit {
         Some(replay.and_then(|replay| replay.directive(cluster, self.owns)))
     }
 
-    pub fn directive(&self, cluster: &ClusterName) -> Cow<'_, Directive> {
-        match self.detour(cluster) {
-            None => Cow::Borrowed(self.newest(cluster)),
-            Some(Ok(directive)) => Cow::Owned(directive),
+    pub fn directive(&self, cluster: &ClusterName) -> Cow<'_, Arc<Directive>> {
+        let Some(detour) = self.detour(cluster) else { return Cow::Borrowed(self.newest(cluster)) };
+        Cow::Owned(Arc::new(detour.unwrap_or_else(|obstacle| {
             // A revision that is being read may have any object.
-            Some(Err(obstacle)) if obstacle.is_brief() => Cow::Owned(Directive::hold(Reserved::everything())),
-            Some(Err(_)) => Cow::Owned(Directive::hold(Reserved::default())),
+            Directive::hold(if obstacle.is_brief() { Reserved::everything() } else { Reserved::default() })
+        })))
+    }
+
+    /// Sets `SetUnit::revision`. The common directive has it too, so that all clusters can share that directive.
+    pub fn set_mark(&mut self, mark: u64) {
+        self.mark = mark;
+        if self.common.revision != mark {
+            Arc::make_mut(&mut self.common).revision = mark;
         }
     }
 
@@ -209,7 +215,7 @@ impl BindingUnit {
     }
 
     /// The cluster's directive as it is handed to the link, which includes the gate of the policy's rollout.
-    pub fn staged_directive(&self, name: &ClusterName, cluster: &ClusterState) -> Directive {
+    pub fn staged_directive(&self, name: &ClusterName, cluster: &ClusterState) -> Arc<Directive> {
         let staging = self.gate_of(name).map(|gate| {
             let target = self.target(name);
             let confirmation = cluster.units.get(&self.id).filter(|report| Some(report.digest) == target);
@@ -217,7 +223,11 @@ impl BindingUnit {
         });
         let directive = self.directive(name).into_owned();
         let revision = if self.course.of(name).is_some() { directive.revision } else { self.mark };
-        Directive { staging, revision, ..directive }
+        if (directive.staging, directive.revision) == (staging, revision) {
+            directive
+        } else {
+            Directive { staging, revision, ..Arc::unwrap_or_clone(directive) }.into()
+        }
     }
 
     pub fn destination_facts<'a>(
@@ -322,7 +332,7 @@ impl BindingUnit {
 
     /// Decides, after any number of updates, whether each cluster is to run the unit or to hold what it has. Returns
     /// the destinations whose directive may have changed.
-    pub fn conclude(&mut self, inputs: &UnitInputs<'_>, options: &BindingOptions) -> Vec<ClusterName> {
+    pub fn conclude(&mut self, inputs: &UnitInputs<'_>, options: &BindingOptions) -> BTreeSet<ClusterName> {
         let UnitInputs { workload, placement, resolver, customizer } = inputs;
         let gaps = resolver.gaps(workload);
         let kinds = &resolver.catalog().kinds;
@@ -342,7 +352,7 @@ impl BindingUnit {
             return if must_reserve {
                 self.say_to_all(Directive::hold(Reserved::everything()), placement)
             } else {
-                Vec::new()
+                BTreeSet::new()
             };
         }
         self.has_gained = false;
@@ -381,7 +391,7 @@ impl BindingUnit {
             );
         }
 
-        self.common = Directive::hold(Reserved::everything());
+        self.common = Directive::hold(Reserved::everything()).into();
         let stale = self.stale.replace(BTreeSet::new()).unwrap_or_else(|| {
             self.per_cluster.clear();
             placement.selected.clone()
@@ -395,19 +405,19 @@ impl BindingUnit {
                     owns: options.owns,
                     ..Directive::set(unit)
                 });
-                self.per_cluster.insert(cluster.clone(), set.unwrap_or_else(|| hold.clone()));
+                self.per_cluster.insert(cluster.clone(), set.unwrap_or_else(|| hold.clone()).into());
             }
         }
-        stale.into_iter().collect()
+        stale
     }
 
-    fn say_to_all(&mut self, directive: Directive, placement: &Placement) -> Vec<ClusterName> {
+    fn say_to_all(&mut self, directive: Directive, placement: &Placement) -> BTreeSet<ClusterName> {
         self.stale = None;
-        if mem::take(&mut self.per_cluster).is_empty() && directive == self.common {
-            return Vec::new();
+        if mem::take(&mut self.per_cluster).is_empty() && directive == *self.common {
+            return BTreeSet::new();
         }
-        self.common = directive;
-        placement.selected.iter().cloned().collect()
+        self.common = directive.into();
+        placement.selected.clone()
     }
 
     /// The unit with its templates expanded for one cluster, or `None` if an expansion is missing. It shares all

@@ -82,7 +82,7 @@ fn a_spec_that_cannot_be_read_keeps_what_runs() {
     rig.wait(1000);
     assert_eq!(
         Vec::from_iter(rig.desired.iter().flat_map(DesiredState::values)),
-        [&Directive::hold(Reserved::default())]
+        [&Directive::hold(Reserved::default()).into()]
     );
     assert_eq!(rig.reasons(), ["InvalidSpec"]);
 }

@@ -284,7 +284,7 @@ fn a_cluster_that_is_not_selected_hears_of_a_hold_only_if_it_may_be_meant() {
     let loading = POLICY.replace("[{}]", "[]");
     let invalid = POLICY.replace("[configmaps]", "['*']");
     assert_eq!(desired_with(&loading), []);
-    assert_eq!(desired_with(&invalid), [Directive::hold(Reserved::default())]);
+    assert_eq!(desired_with(&invalid), [Directive::hold(Reserved::default()).into()]);
 }
 
 /// Starts a hub whose policy sends `a` to `oslo`, and whose stored Binding says so. Returns that Binding too.

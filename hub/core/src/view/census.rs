@@ -66,6 +66,7 @@ pub struct ClusterEntry {
 }
 
 /// One owner on one cluster.
+#[derive(Clone)]
 pub struct Cell {
     pub owner: OwnerId,
     pub state: State,

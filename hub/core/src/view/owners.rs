@@ -49,17 +49,28 @@ pub struct OwnerDetail {
     pub is_a_dry_run: bool,
 }
 
-impl OwnerDetail {
-    /// The number of the revision that a cluster runs, if that is known.
-    pub fn revision_on(&self, cluster: &ClusterName, cell: &Cell) -> Option<i64> {
-        let in_effect = self.history.in_effect()?.number;
-        let mut newcomers = self.rollout.iter().flat_map(|rollout| &rollout.newcomers);
-        match &cell.lagging_with {
-            Some(reported) => revision_on(&self.history, in_effect, reported),
+impl Cell {
+    fn revision(
+        &self,
+        cluster: &ClusterName,
+        history: &History,
+        rollout: Option<&RolloutStatus>,
+    ) -> Option<i64> {
+        let in_effect = history.in_effect()?.number;
+        let mut newcomers = rollout.iter().flat_map(|rollout| &rollout.newcomers);
+        match &self.lagging_with {
+            Some(reported) => revision_on(history, in_effect, reported),
             None => {
                 Some(newcomers.find(|it| it.cluster == cluster.as_str()).map_or(in_effect, |it| it.revision))
             }
         }
+    }
+}
+
+impl OwnerDetail {
+    /// The number of the revision that a cluster runs, if that is known.
+    pub fn revision_on(&self, cluster: &ClusterName, cell: &Cell) -> Option<i64> {
+        cell.revision(cluster, &self.history, self.rollout.as_ref())
     }
 
     /// The revision that an undo would go back to, or `None` if it would go to the newest.
@@ -71,6 +82,12 @@ impl OwnerDetail {
 impl<'a> View<'a> {
     fn standings(self) -> Standings<'a> {
         Standings { facades: self.upstream.facades, policies: self.policies, deliveries: self.deliveries }
+    }
+
+    /// The number of the revision that a cluster runs of one of its owners, if that is known.
+    pub fn revision_on(self, cluster: &ClusterName, cell: &Cell) -> Option<i64> {
+        let standing = self.standings().of(&cell.owner)?;
+        cell.revision(cluster, standing.history, standing.rollout)
     }
 
     pub fn owner_entry(self, id: &OwnerId) -> Option<OwnerEntry> {

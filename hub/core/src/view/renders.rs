@@ -106,7 +106,7 @@ impl<'a> View<'a> {
             let terms = Terms { priority, drift, orphans, reloads, identity, ..Terms::default() };
             let (_, name) = unit.as_component()?;
             let owns = specs.iter().any(|spec| spec.name == name && spec.adoption == Adoption::Own);
-            Some((unit.clone(), Directive { owns, ..self.preview(component)?.directive(terms) }))
+            Some((unit.clone(), Directive { owns, ..self.preview(component)?.directive(terms) }.into()))
         };
         state.components.iter().filter_map(directive).collect()
     }
@@ -198,7 +198,7 @@ impl<'a> View<'a> {
                     || state.retiring.contains(unit)
             };
             let staying = state.directives.keys().filter(|unit| !is_removed(unit));
-            desired.extend(staying.map(|unit| (unit.clone(), hold())));
+            desired.extend(staying.map(|unit| (unit.clone(), hold().into())));
             if self.delivery_spec(id).is_none_or(|spec| !spec.dry_run) {
                 desired.extend(self.renders_as_directives(id, state));
             }

@@ -8,7 +8,7 @@ use spokesync_api::{
 };
 use spokesync_hub_core::view::{ClusterDetail, HeldOn, OwnerDetail, State, SupplierEntry};
 use spokesync_proto::Digest;
-use spokesync_runtime::{Name, ResourceType};
+use spokesync_runtime::{Name, ResourceType, count};
 
 use crate::console::{access::Permission, census::Tally};
 
@@ -108,13 +108,6 @@ impl Plan {
             _ => vec![Permission::on("patch", &step.resource, &step.name)],
         };
         self.steps.iter().flat_map(of_step).collect()
-    }
-}
-
-fn count(number: impl TryInto<u64>, noun: &str) -> String {
-    match number.try_into().unwrap_or_default() {
-        1 => format!("1 {noun}"),
-        number => format!("{number} {noun}s"),
     }
 }
 

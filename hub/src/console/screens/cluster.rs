@@ -67,11 +67,14 @@ impl Screen for Cluster {
         let cells = Paged::of(cells, self.page, ROWS);
 
         let name = cluster.name.clone();
-        let ids = Vec::from_iter(cells.items.iter().map(|cell| cell.owner.clone()));
+        let shown = Vec::from_iter(cells.items.iter().copied().cloned());
         let read = visit.ask(move |view| {
-            (view.cluster_detail(&name), Vec::from_iter(ids.iter().map(|id| view.owner_detail(id))))
+            (
+                view.cluster_detail(&name),
+                Vec::from_iter(shown.iter().map(|cell| view.revision_on(&name, cell))),
+            )
         });
-        let (detail, owners) = read.await?;
+        let (detail, revisions) = read.await?;
         let detail = detail.filter(|_| visit.lists_clusters);
         let actions = match &detail {
             Some(detail) => {
@@ -80,15 +83,15 @@ impl Screen for Cluster {
             None => Vec::new(),
         };
         let mut rows = Vec::new();
-        for (cell, owner) in cells.items.iter().zip(owners) {
+        for (cell, revision) in cells.items.iter().zip(revisions) {
             rows.push(OwnerOnCluster {
                 owner: OwnerRef::by_id(visit, &cell.owner),
                 state: cell.state,
                 cause: cell.cause.as_deref().cloned(),
-                revision: owner.as_ref().and_then(|owner| owner.revision_on(&cluster.name, cell)),
+                revision,
                 version: cell.version.to_string(),
-                may_look: match &owner {
-                    Some(owner) => visit.may_look_at(&owner.entry).await,
+                may_look: match visit.find_owner(&cell.owner) {
+                    Some(owner) => visit.may_look_at(owner).await,
                     None => false,
                 },
             });

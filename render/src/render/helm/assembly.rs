@@ -46,7 +46,7 @@ pub fn describe(artifact: &Artifact, folder: &str, file: &str) -> anyhow::Result
     if !artifact.is_file(&path) {
         return Ok(Description::default());
     }
-    let mut file = yaml::texts(&path, &artifact.read(&path)?, |_, _| true)?;
+    let mut file = yaml::texts(&path, &artifact.read(&path)?, &|_, _| true)?;
     let dependencies = file.get_mut("dependencies").and_then(Value::as_array_mut).into_iter().flatten();
     for fields in dependencies.filter_map(Value::as_object_mut) {
         fields.retain(|_, field| !field.is_null());
@@ -170,7 +170,10 @@ impl Assembly<'_> {
         let anonymous = Access { reach: self.repositories.reach.clone(), ..Access::default() };
         let (url, access) = known.map_or((repository, &anonymous), |known| (&known.url, &known.access));
         let fetch = async {
-            Repository::open(url, (access, trusted_keys), self.limits, None).await?.chart(&chart, None).await
+            Repository::open(url, [&chart], (access, trusted_keys), self.limits, None)
+                .await?
+                .chart(&chart, None)
+                .await
         };
         within_deadline("fetching it", fetch).await.map_err(|error| transient(format!("{error:#}")))
     }

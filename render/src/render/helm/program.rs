@@ -19,6 +19,7 @@ use crate::{
     yaml::{self, Object},
 };
 
+const SMALL_CHART_BYTES: u64 = 1 << 20;
 const EVENTS: [&str; 6] =
     ["pre-install", "post-install", "pre-upgrade", "post-upgrade", "pre-delete", "post-delete"];
 
@@ -60,6 +61,10 @@ impl Invocation<'_> {
                 "--burst-limit=100000",
             ])
             .args([format!("--output-dir={outlets}"), format!("--namespace={namespace}")]);
+        // With a small chart, a fifth of helm's time goes into collecting the garbage of its own start.
+        if files.size <= SMALL_CHART_BYTES {
+            program.command.envs([("GOGC", "400"), ("GOMEMLIMIT", "256MiB")]);
+        }
         if self.is_upgrade {
             program.command.arg("--is-upgrade");
         }

@@ -342,7 +342,9 @@ impl Side {
                     &format!("system/{}", id.secret()),
                     Some(json!({"metadata": metadata})),
                 );
-                self.recordings.insert(id.secret(), recording.encode().unwrap());
+                let mut encoded = Vec::new();
+                recording.encode(&mut encoded).unwrap();
+                self.recordings.insert(id.secret(), encoded);
                 vec![Input::RevisionSaved { id, may_succeed_later: false }]
             }
             Action::LoadRevision(id) => {

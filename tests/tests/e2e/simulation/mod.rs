@@ -154,6 +154,8 @@ struct World {
     hub: hub::Side,
     clusters: [Cluster; 2],
     streams: [Option<Stream>; 2],
+    /// By all agents.
+    frames_received: usize,
 }
 
 impl World {
@@ -231,6 +233,7 @@ impl World {
             hub,
             clusters,
             streams,
+            frames_received: 0,
         };
         for (name, cluster) in CLUSTERS.into_iter().zip(&mut world.clusters) {
             let spec = json!({"identity": {"clusterUID": name, "joinID": name, "publicKeySHA256": name}});
@@ -438,6 +441,7 @@ impl World {
                 let process = cluster.process.as_mut()?;
                 let frame = self.streams[index].as_mut()?.down.pop_front()?;
                 trace!("{name} receives {frame:?}");
+                self.frames_received += 1;
                 process.core.receive(frame, self.now.instant).unwrap();
             }
             4 => self.streams[index].as_mut()?.up.push_back(cluster.process.as_mut()?.core.take_report()?),

@@ -162,7 +162,7 @@ impl World {
                         let (read, reply) = inquiry.unwrap();
                         while self.step(index, 2, false).or(self.step(index, 3, false)).is_some() {}
                         // Without an answer, it is as if the stream had ended.
-                        if let Some(result) = self.read(index, read) {
+                        if let Some(result) = self.read(index, *read) {
                             reply.send(result).unwrap();
                         }
                     }

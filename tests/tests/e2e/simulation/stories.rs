@@ -455,3 +455,38 @@ fn a_held_delivery_does_not_keep_what_another_had_just_applied_when_the_agent_cr
     world.rest();
     assert!(!world.has("fresh") && !world.has("b"));
 }
+
+#[test]
+fn an_object_that_leaves_a_policy_waits_for_a_fetch_that_has_only_just_begun() {
+    let mut world = World::story();
+    world.push(&["taker/b"]);
+    world.deliver_folder("system/taker", "one");
+    world.put_policy("p", json!({}));
+    world.put_object("moved", "p");
+    world.rest();
+    world.protect("moved");
+
+    world.push(&["taker/b", "taker/moved"]);
+    world.put_object("moved", "nobody");
+    world.rest_without(FETCHES);
+    world.expect_said("deliveries", "system/taker", "it is being fetched");
+    world.calm_down();
+    assert!(world.has("moved"));
+}
+
+#[test]
+fn a_commit_to_other_files_is_reported_and_sends_a_cluster_nothing() {
+    let mut world = World::story();
+    world.push(&["own/a"]);
+    world.deliver_folder("system/own", "one");
+    world.rest();
+    let (sent, reported) = (world.frames_received, world.status("deliveries", "system/own").clone());
+
+    world.push(&["own/a", "other/b"]);
+    world.rest();
+    let revision = world.status("sources", "system/one")["artifact"]["revision"].as_str().unwrap().to_owned();
+    assert!(!reported.to_string().contains(&revision));
+    world.expect_said("workloadclusters", "east", &revision);
+    world.expect_said("deliveries", "system/own", &revision);
+    assert_eq!(world.frames_received, sent);
+}

@@ -1,0 +1,135 @@
+//! A bystander is a Delivery whose Source is being fetched, or has a new revision, while nothing that the Delivery reads
+//! has changed. A commit to a large repository makes many. Their clusters are evaluated late and a few at a time, so
+//! that what the commit did change goes out first. If the fetch ends meanwhile, those clusters are sent nothing.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use spokesync_api::Reason;
+use spokesync_proto::Digest;
+use spokesync_runtime::WorkQueue;
+
+use super::{compiled::CompiledDelivery, component::CompiledComponent};
+use crate::model::DeliveryId;
+
+/// How long a fetch may take before the Source's readers are held, and their status says so.
+const FOR_A_FETCH: Duration = Duration::from_secs(3);
+/// How long a bystander waits to report a new revision.
+const FOR_OTHERS: Duration = Duration::from_millis(500);
+
+/// What a Delivery's directives take from its Sources and values, for each component and variant.
+#[derive(Clone)]
+pub struct Reading(Vec<ComponentReading>);
+
+#[derive(Clone)]
+struct ComponentReading {
+    /// The digest of the recipe, or `None` while a Source is being fetched.
+    recipe: Option<Digest>,
+    footprint: Digest,
+    repositories: Vec<String>,
+}
+
+impl ComponentReading {
+    /// Returns `None` if something is amiss, or if the component is a Package's.
+    fn of(component: &CompiledComponent) -> Option<Self> {
+        let CompiledComponent {
+            recipe,
+            footprint,
+            repositories,
+            is_loading,
+            upgrade_path: None,
+            lender: None,
+            fetch_trouble: None,
+            is_behind: false,
+            // These follow from the spec, or show only in the status and the history.
+            unit: _,
+            is_suspended: _,
+            suspended_source: _,
+            origin: _,
+            revision: _,
+            provenance: _,
+        } = component
+        else {
+            return None;
+        };
+        let recipe = match recipe {
+            Ok(known) if !is_loading => Some(known.digest),
+            Err(obstacle) if obstacle.reason == Reason::Fetching => None,
+            _ => return None,
+        };
+        Some(Self { recipe, footprint: *footprint, repositories: repositories.clone() })
+    }
+
+    fn stands_by(&self, earlier: &Self) -> bool {
+        earlier.recipe.is_some_and(|earlier| self.recipe.is_none_or(|recipe| recipe == earlier))
+            && (self.footprint, &self.repositories) == (earlier.footprint, &earlier.repositories)
+    }
+}
+
+impl Reading {
+    /// Returns `None` for a Delivery that cannot be a bystander. One with a rollout cannot, as its directives name the
+    /// revision.
+    pub fn of(delivery: &CompiledDelivery) -> Option<Self> {
+        if delivery.spec.rollout.is_some() {
+            return None;
+        }
+        let components = delivery.components.iter().chain(delivery.variants());
+        components.map(ComponentReading::of).collect::<Option<_>>().map(Self)
+    }
+
+    fn stands_by(&self, earlier: &Self) -> bool {
+        self.0.len() == earlier.0.len()
+            && self.0.iter().zip(&earlier.0).all(|(now, earlier)| now.stands_by(earlier))
+    }
+}
+
+#[derive(Default)]
+pub struct Bystanders {
+    queue: WorkQueue<DeliveryId>,
+    /// What each bystander's clusters were last evaluated with.
+    evaluated: HashMap<DeliveryId, Reading>,
+}
+
+impl Bystanders {
+    /// Puts off the evaluation of a Delivery whose reading has gone from `before` to `after`, if that makes it a
+    /// bystander. Returns whether it does.
+    pub fn admit(
+        &mut self,
+        id: &DeliveryId,
+        before: Option<Reading>,
+        after: Option<Reading>,
+        now: Instant,
+    ) -> bool {
+        let evaluated = self.evaluated.get(id).cloned().or(before);
+        let Some((after, evaluated)) =
+            after.zip(evaluated).filter(|(after, evaluated)| after.stands_by(evaluated))
+        else {
+            return false;
+        };
+        let is_fetched = after.0.iter().all(|component| component.recipe.is_some());
+        self.queue.add_at(id, now + if is_fetched { FOR_OTHERS } else { FOR_A_FETCH });
+        self.evaluated.insert(id.clone(), evaluated);
+        true
+    }
+
+    pub fn contains(&self, id: &DeliveryId) -> bool {
+        self.evaluated.contains_key(id)
+    }
+
+    /// A bystander that has waited long enough. It stays one until `release`.
+    pub fn pop_due(&mut self, now: Instant) -> Option<DeliveryId> {
+        self.queue.pop_due(now)
+    }
+
+    /// Notes that the Delivery's clusters are being evaluated. Returns whether it was a bystander.
+    pub fn release(&mut self, id: &DeliveryId) -> bool {
+        self.queue.remove(id);
+        self.evaluated.remove(id).is_some()
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.queue.next_timer()
+    }
+}
