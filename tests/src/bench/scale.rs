@@ -102,12 +102,8 @@ fn measure_fleet(shape: Shape, rounds: u32, section: &mut Section) -> Growth {
             in_turns(round, || rig.edit(EVERYWHERE, round, shape.clusters), || floor.broadcast());
         section.compare("One edit, to every agent", "ms", Target::Times(1.5), (edit.time, broadcast));
         section.add("Hub writes for that edit", "", Target::AtMost(5.0), edit.writes);
-        let relabelling = rig.relabel(round as usize);
-
-        let idle = rig.cost(|| {
-            sleep(PERIOD.get() - rig.quiet);
-            Instant::now()
-        });
+        let relabelling = rig.over_periods(|| rig.relabel(round as usize));
+        let idle = rig.over_periods(|| rig.cost(Instant::now));
         section.add("Idle: hub writes", "", Target::AtMost(0.0), idle.writes);
         section.add("Idle: hub CPU", "% of a core", Target::AtMost(10.0), idle.cpu / idle.span * 100.0);
         // Heartbeats go on meanwhile, and are no cost of it.
@@ -220,6 +216,22 @@ impl<'a> Rig<'a> {
         let cpu = (cpu_seconds(&self.hub) - cpu) * 1000.0;
         let span = milliseconds(start, Instant::now());
         Cost { time, span, cpu, writes: writes(api) - written }
+    }
+
+    /// Counts the CPU time over a whole number of periods, as the fleet's heartbeats come in one burst in each.
+    fn over_periods(&self, measure: impl FnOnce() -> Cost) -> Cost {
+        let (cpu, start) = (cpu_seconds(&self.hub), Instant::now());
+        let written = writes(&self.fleet.lab.hub);
+        let cost = measure();
+        let own_writes = writes(&self.fleet.lab.hub) - written - cost.writes;
+        let span = PERIOD.get().mul_f64(start.elapsed().div_duration_f64(PERIOD.get()).ceil());
+        sleep(span.saturating_sub(start.elapsed()));
+        Cost {
+            time: cost.time,
+            span: span.as_secs_f64() * 1000.0,
+            cpu: (cpu_seconds(&self.hub) - cpu) * 1000.0,
+            writes: writes(&self.fleet.lab.hub) - written - own_writes,
+        }
     }
 
     /// The cost of one write by the benchmark, after which agents receive this many objects in all.

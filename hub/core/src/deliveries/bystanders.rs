@@ -88,8 +88,13 @@ impl Reading {
 #[derive(Default)]
 pub struct Bystanders {
     queue: WorkQueue<DeliveryId>,
-    /// What each bystander's clusters were last evaluated with.
-    evaluated: HashMap<DeliveryId, Reading>,
+    all: HashMap<DeliveryId, Bystander>,
+}
+
+struct Bystander {
+    /// What its clusters were last evaluated with.
+    evaluated: Reading,
+    awaits_a_fetch: bool,
 }
 
 impl Bystanders {
@@ -102,20 +107,25 @@ impl Bystanders {
         after: Option<Reading>,
         now: Instant,
     ) -> bool {
-        let evaluated = self.evaluated.get(id).cloned().or(before);
+        let evaluated = self.all.get(id).map(|bystander| bystander.evaluated.clone()).or(before);
         let Some((after, evaluated)) =
             after.zip(evaluated).filter(|(after, evaluated)| after.stands_by(evaluated))
         else {
             return false;
         };
-        let is_fetched = after.0.iter().all(|component| component.recipe.is_some());
-        self.queue.add_at(id, now + if is_fetched { FOR_OTHERS } else { FOR_A_FETCH });
-        self.evaluated.insert(id.clone(), evaluated);
+        let awaits_a_fetch = after.0.iter().any(|component| component.recipe.is_none());
+        self.queue.add_at(id, now + if awaits_a_fetch { FOR_A_FETCH } else { FOR_OTHERS });
+        self.all.insert(id.clone(), Bystander { evaluated, awaits_a_fetch });
         true
     }
 
     pub fn contains(&self, id: &DeliveryId) -> bool {
-        self.evaluated.contains_key(id)
+        self.all.contains_key(id)
+    }
+
+    /// Whether the Delivery may be about to change, although its states on its clusters do not say so.
+    pub fn awaits_a_fetch(&self, id: &DeliveryId) -> bool {
+        self.all.get(id).is_some_and(|bystander| bystander.awaits_a_fetch)
     }
 
     /// A bystander that has waited long enough. It stays one until `release`.
@@ -123,10 +133,10 @@ impl Bystanders {
         self.queue.pop_due(now)
     }
 
-    /// Notes that the Delivery's clusters are being evaluated. Returns whether it was a bystander.
-    pub fn release(&mut self, id: &DeliveryId) -> bool {
+    /// Notes that the Delivery's clusters are being evaluated.
+    pub fn release(&mut self, id: &DeliveryId) {
         self.queue.remove(id);
-        self.evaluated.remove(id).is_some()
+        self.all.remove(id);
     }
 
     pub fn next_timer(&self) -> Option<Instant> {

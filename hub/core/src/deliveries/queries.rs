@@ -146,11 +146,10 @@ impl Deliveries {
         desired
     }
 
-    /// The Deliveries that are being fetched or rendered for the cluster. A bystander may be, although its state does
-    /// not say so.
+    /// The Deliveries that are being fetched or rendered for the cluster.
     pub fn under_way_on(&self, cluster: &ClusterName) -> impl Iterator<Item = &DeliveryId> + use<'_> {
         let is_under_way = |(id, state): &(&DeliveryId, &ClusterDelivery)| {
-            state.is_being_rendered || state.is_selected() && self.bystanders.contains(id)
+            state.is_being_rendered || state.is_selected() && self.bystanders.awaits_a_fetch(id)
         };
         self.states.on(cluster).filter(is_under_way).map(|(id, _)| id)
     }

@@ -9,6 +9,7 @@ mod outcome;
 mod plan;
 mod recorder;
 mod replays;
+mod undo;
 
 #[cfg(test)]
 mod tests;

@@ -490,3 +490,23 @@ fn a_commit_to_other_files_is_reported_and_sends_a_cluster_nothing() {
     world.expect_said("deliveries", "system/own", &revision);
     assert_eq!(world.frames_received, sent);
 }
+
+#[test]
+fn a_change_waits_for_a_dependency_whose_fetch_has_only_just_begun() {
+    let mut world = World::story();
+    let deliver_app = |world: &mut World, objects: &[&str]| {
+        let spec = json!({"dependsOn": [{"name": "base"}], "components": [component("c", inline(objects))]});
+        deliver(&mut world.hub, "system/app", spec);
+    };
+    world.push(&["base/a"]);
+    world.deliver_folder("system/base", "one");
+    deliver_app(&mut world, &["early"]);
+    world.rest();
+
+    world.push(&["base/a", "base/b"]);
+    deliver_app(&mut world, &["early", "late"]);
+    world.rest_without(FETCHES);
+    assert!(world.has("early") && !world.has("late"));
+    world.rest();
+    assert!(world.has("b") && world.has("late"));
+}
