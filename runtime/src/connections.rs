@@ -9,7 +9,7 @@ use anyhow::anyhow;
 use kube::{Client, Config};
 use tokio::sync::watch;
 
-use crate::client::first_line;
+use crate::kubeconfig::first_line;
 
 pub struct Connections {
     pub config: Config,

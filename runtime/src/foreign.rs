@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, anyhow, ensure};
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 
-use crate::{Kube, client::first_line};
+use crate::{Kube, kubeconfig::first_line};
 
 pub struct ForeignConfig(Config);
 

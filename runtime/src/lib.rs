@@ -7,6 +7,7 @@ pub mod discovery;
 mod error;
 mod event;
 mod foreign;
+mod kubeconfig;
 mod lanes;
 pub mod lease;
 pub mod metrics;
@@ -25,10 +26,11 @@ mod yaml;
 #[cfg(test)]
 mod tests;
 
-pub use client::{Identity, Kube, KubeArgs, Patch, SYSTEM_NAMESPACE, View, identity};
+pub use client::{Identity, Kube, Patch, View, identity};
 pub use error::ApiError;
 pub use event::Event;
 pub use foreign::ForeignConfig;
+pub use kubeconfig::{KubeArgs, SYSTEM_NAMESPACE};
 pub use lanes::Lanes;
 pub use object::{Labels, Name, RawObject, ResourceType, Revision};
 pub use retry::Backoff;

@@ -55,8 +55,9 @@ pub use self::{
     model::{
         io::{Action, Apply, Cause, Input, Operation, Outcome, Remove, Task, WatchId},
         prospect::{Proposal, Prospect},
-        run::{Fallback, RunRecord, StoredProgress, Uninstall, is_confidential},
+        run::{Fallback, RunRecord, StoredProgress, Uninstall},
         stored::{Ledger, Setback, Stint},
+        terms::is_confidential,
         tracked::ConfigId,
     },
     objects::{

@@ -14,10 +14,12 @@ mod manifests;
 mod memo;
 mod overlay;
 mod phases;
+mod preflight;
 mod reader;
 mod sandbox;
 mod scope;
 mod secrets;
+mod stages;
 mod status;
 mod substitute;
 mod target;
@@ -37,11 +39,12 @@ use anyhow::Context;
 pub use expander::probe_expander;
 pub use get::LookupRequest;
 pub use helm::release_name;
+pub use preflight::{footprint, inspect};
 pub use reader::{Inquiry, Reader, Silence};
 pub use sandbox::{EXPAND_TEMPLATES, Sandbox, expand_templates};
 pub use secrets::{SecretFinder, Secrets};
 use serde_json::{Map, Value, json};
-use spokesync_api::{ComponentSpec, DriftIgnore, LocalReference, Reason, Stage, ValuesKind};
+use spokesync_api::{ComponentSpec, DriftIgnore, Reason, Stage, ValuesKind};
 use spokesync_proto::{
     Digest, Unit,
     wire::{self, answer::Finding},
@@ -49,17 +52,13 @@ use spokesync_proto::{
 use spokesync_runtime::abbreviate;
 pub use status::{StatusFields, compile_status_field};
 pub use target::{Matcher, parse_selector};
-use tokio::task::block_in_place;
 pub use values::merge;
 
 use self::{clauses::Staged, memo::Memo, values::Values};
 use crate::{
-    Artifact, Data, Keyring, Limits,
-    artifact::{prefix, resolve},
-    budget,
+    Artifact, Data, Keyring, Limits, budget,
     fetch::{self, Reach, Snapshot},
     sops::Plaintext,
-    yaml::Object,
 };
 
 /// The time limit for each run of a program or a template.
@@ -371,76 +370,6 @@ pub fn stage_title(stage: &Stage, index: usize) -> String {
     if stage.name.is_empty() { format!("stages[{index}]") } else { format!("stage {}", stage.name) }
 }
 
-/// Returns a digest that changes with the files that a stage may read from the Source `name`, and as seldom as possible
-/// with other files. It reads nothing from disk.
-pub fn footprint(stage: &Stage, name: &str, source: &Snapshot) -> Digest {
-    let footprint_of =
-        |path: &str| source.artifact.as_ref().map(|files| files.footprint(path)).unwrap_or_default();
-    let is_this_source =
-        |reference: &Option<LocalReference>| reference.as_ref().is_some_and(|own| own.name == name);
-    match stage {
-        Stage { helm: Some(helm), .. } => {
-            let mut digests = Vec::new();
-            if is_this_source(&stage.source_ref) {
-                let Ok((files, folder)) = helm::locate(source, helm) else { return Digest::default() };
-                for file in helm.values_files.iter().filter(|file| file.source_ref.is_none()) {
-                    digests.push(files.footprint(&format!("{}{}", prefix(&folder), file.path)));
-                }
-                digests.push(files.footprint(&folder));
-            }
-            for file in helm.values_files.iter().filter(|file| is_this_source(&file.source_ref)) {
-                digests.push(footprint_of(&file.path));
-            }
-            Digest::of_parts(digests.iter().map(Digest::as_bytes))
-        }
-        Stage { kustomize: Some(kustomize), .. } => {
-            let Some(files) = &source.artifact else { return Digest::default() };
-            let folder = prefix(&files.original(&resolve("", &kustomize.path).unwrap_or_default()));
-            let components =
-                kustomize.components.iter().map(|path| files.footprint(&format!("{folder}{path}")));
-            components
-                .fold(files.footprint(&kustomize.path), |sum, digest| sum.combine(digest, u128::wrapping_add))
-        }
-        Stage { manifests: Some(files), .. } => footprint_of(&files.path),
-        Stage { jinja: Some(files), .. } if files.inline.is_empty() => footprint_of(&files.path),
-        Stage { jinja: Some(files), .. } if !jinja::may_include(&files.inline) => Digest::default(),
-        _ => footprint_of(""),
-    }
-}
-
-/// Checks a stage as far as that is possible without values or a cluster, and without reading a file.
-pub fn inspect(stage: &Stage, source: Option<&Snapshot>) -> anyhow::Result<()> {
-    let check = jinja::check;
-    let files = || {
-        source
-            .and_then(|source| source.artifact.as_ref())
-            .context("its Source is a chart repository, which has no files; use a helm stage with a chart")
-    };
-    match stage {
-        Stage { helm: Some(helm), .. } => {
-            let (files, folder) = helm::locate(source.context("it needs a sourceRef")?, helm)?;
-            let required = helm.values_files.iter().filter(|file| !file.optional);
-            let mut paths = required.map(|file| file.path.as_str()).chain(["Chart.yaml"]);
-            paths.try_for_each(|path| files.find(&folder, path).map(drop))?;
-            check("valuesTemplate", &helm.values_template)
-        }
-        Stage { get: Some(get), .. } => check("name", &get.name).and(check("namespace", &get.namespace)),
-        Stage { grpc: Some(_), .. } => Ok(()),
-        Stage { kustomize: Some(kustomize), .. } => files()?.find("", &kustomize.path).map(drop),
-        Stage { jinja: Some(template), .. } if !template.inline.is_empty() => {
-            check("inline", &template.inline)
-        }
-        Stage { manifests: Some(manifests), .. } if !manifests.inline.is_empty() => {
-            budget::within_now(budget::TENANT_BYTES, || {
-                crate::yaml::objects("inline", manifests.inline.as_bytes()).map(drop)
-            })
-        }
-        Stage { jinja, manifests, .. } => {
-            files()?.find("", jinja.iter().chain(manifests).next().map_or("", |input| &input.path)).map(drop)
-        }
-    }
-}
-
 impl Renderer {
     pub fn new(limits: Limits) -> Self {
         Self { limits, ..Self::default() }
@@ -482,129 +411,5 @@ impl Renderer {
                     || error.is::<std::io::Error>(),
             }
         })
-    }
-}
-
-impl Work<'_> {
-    async fn run(&mut self) -> anyhow::Result<Rendered> {
-        let Request { recipe, access, .. } = self.request;
-        let lacks_a_chart = self.request.runs_tests && !recipe.has_chart();
-        anyhow::ensure!(!lacks_a_chart, "a helmTest check is to test this component, which has no chart");
-        let mut context = self.context();
-        if let Some(variables) = context.as_object_mut() {
-            variables.remove("outputs");
-        }
-        block_in_place(|| self.values.gather(recipe, context))?;
-        let mut stages = Vec::new();
-        let mut wait = None;
-        for (index, stage) in recipe.component.stages.iter().enumerate() {
-            let title = stage_title(stage, index);
-            match self.stage(stage).await.with_context(|| title.clone())? {
-                Outcome::Objects(mut staged) => {
-                    self.decrypt_entries(stage.source_ref.as_ref(), &mut staged.objects)
-                        .await
-                        .context(title.clone())?;
-                    let staged = self.finish(stage, staged).await.context(title)?;
-                    stages.push(StageOutput::Objects(staged))
-                }
-                Outcome::Chart(chart) => stages.push(StageOutput::Chart(chart)),
-                Outcome::Outputs(outputs) => {
-                    self.outputs.insert(stage_name(stage, index), outputs);
-                    stages.push(StageOutput::Objects(Staged::default()));
-                }
-                Outcome::Wait(cause) => {
-                    wait = Some((title, cause.redacted(&mut self.values)));
-                    break;
-                }
-            }
-        }
-        let mut rendered = match access {
-            // Nothing is sent until the component has been rendered again with the lookup's answer.
-            Access::Through(_) if matches!(wait, Some((_, Wait::Unread))) => Rendered::default(),
-            _ if recipe.has_chart() => Box::pin(self.release_charts(&stages, wait.is_none())).await?,
-            _ => {
-                let plain =
-                    |stage| if let StageOutput::Objects(staged) = stage { Some(staged) } else { None };
-                let stages = stages.into_iter().filter_map(plain).collect();
-                let built =
-                    block_in_place(|| clauses::unit(self.request, stages, wait.is_none(), self.renderer))?;
-                self.warnings.extend(built.warnings);
-                Rendered { content: Content::Unit(built.unit), ..Rendered::default() }
-            }
-        };
-        rendered.status = block_in_place(|| self.status());
-        if let Some(unit) = rendered.unit() {
-            (rendered.confidential, rendered.secret_values) =
-                block_in_place(|| self.values.secrets.holders(unit))?;
-        }
-        if self.renderer.keeps_secrets {
-            rendered.secrets = self.values.secrets.clone();
-        }
-        let warnings =
-            self.warnings.iter().chain(rendered.rendition.iter().flat_map(|rendition| &rendition.warnings));
-        Ok(Rendered {
-            warnings: warnings
-                .take(10)
-                .map(|warning| abbreviate(&self.values.redact(warning.clone()), 300))
-                .collect(),
-            lookups: std::mem::take(&mut self.lookups),
-            wait,
-            ..rendered
-        })
-    }
-
-    /// The variables that templates see.
-    fn context(&self) -> Value {
-        let Request { recipe, cluster, .. } = self.request;
-        let component = json!({"name": recipe.component.name, "namespace": recipe.namespace()});
-        let mut context = json!({
-            "values": self.values.merged, "cluster": cluster, "component": component, "owner": recipe.owner, "outputs": self.outputs,
-        });
-        if !recipe.plural.is_empty() && context.get(&recipe.plural).is_none() {
-            context[&recipe.plural] = json!(recipe.owner);
-        }
-        context
-    }
-
-    async fn stage(&mut self, stage: &Stage) -> anyhow::Result<Outcome> {
-        let recipe = &self.request.recipe;
-        let plain = |objects| Staged { objects, ..Staged::default() };
-        Ok(Outcome::Objects(match stage {
-            Stage { get: Some(get), .. } => return block_in_place(|| self.get(get)),
-            Stage { grpc: Some(grpc), .. } => {
-                return self.expand(grpc).await.with_context(|| format!("expander {}", grpc.expander));
-            }
-            Stage { helm: Some(helm), .. } => {
-                return Ok(Outcome::Chart(self.prepare_chart(stage, helm).await?.into()));
-            }
-            Stage { kustomize: Some(kustomize), .. } => plain(self.kustomize(stage, kustomize).await?),
-            Stage { jinja: Some(files), .. } => {
-                plain(block_in_place(|| jinja::stage(recipe, stage, files, &self.context()))?)
-            }
-            _ => plain(self.manifests(stage).await?),
-        }))
-    }
-
-    /// Applies a stage's patches and variable substitution to its objects, and refuses any that SOPS has encrypted.
-    async fn finish(&self, stage: &Stage, mut staged: Staged) -> anyhow::Result<Staged> {
-        let objects = &mut staged.objects;
-        if !stage.patches.is_empty() && !objects.is_empty() {
-            let patched = self.patch(objects, &stage.patches).await.context("patches")?;
-            staged
-                .warnings
-                .extend(block_in_place(|| kustomize::idle_patches(&stage.patches, objects, &patched)));
-            *objects = patched;
-        }
-        if stage.substitute {
-            let variables = substitute::variables(&self.values.merged, &self.request.cluster["name"]);
-            let expand = |Object { place, object }: &mut Object| {
-                substitute::expand(object, &variables).with_context(|| place.clone())
-            };
-            block_in_place(|| objects.iter_mut().try_for_each(expand))?;
-        }
-        if !self.renderer.passes_ciphertext {
-            block_in_place(|| ciphertext::refuse(objects))?;
-        }
-        Ok(staged)
     }
 }

@@ -4,6 +4,8 @@ pub mod io;
 pub mod prospect;
 pub mod queue;
 pub mod run;
+mod steps;
 pub mod stored;
+pub mod terms;
 pub mod throttle;
 pub mod tracked;

@@ -1,19 +1,21 @@
-//! A run installs, upgrades or uninstalls one unit of a Delivery. This module has its steps, and how far it has come. A
+//! A run installs, upgrades or uninstalls one unit of a Delivery. This module has its state, and how far it has come. A
 //! Binding's unit has no run, because all of its objects are due at once.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use spokesync_proto::{
     Clause, Digest, ObjectKey, Unit,
-    wire::{ContentTerms, Release, Terms, terms::Drift},
+    wire::{ContentTerms, Terms, terms::Drift},
 };
 
-use crate::object::{Hook, install_order};
+use super::{
+    steps::{runs_with_its_wave, steps_in, steps_of_waves, steps_out},
+    terms::{essence, succeed},
+};
 
 /// The part of a run that is stored, and so outlasts a restart.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -77,7 +79,7 @@ fn is_zero(bits: &u64) -> bool {
     *bits == 0
 }
 
-fn bit_of(wave: u32) -> u64 {
+pub(super) fn bit_of(wave: u32) -> u64 {
     1u64.checked_shl(wave).unwrap_or(0)
 }
 
@@ -160,103 +162,6 @@ pub enum Rank {
     NamespaceOfHooks,
     Hook,
     Wave(u32),
-}
-
-fn hooks_at<'a>(clauses: impl Iterator<Item = &'a Clause>, event: &str) -> Vec<(Hook, Clause)> {
-    let hooks = clauses.flat_map(Clause::hooks).map(|clause| (Hook::of(&clause.manifest), clause));
-    let mut hooks = Vec::from_iter(hooks.filter(|(hook, _)| hook.runs_at(event)));
-    fn order((hook, clause): &(Hook, Clause)) -> impl Ord {
-        let ObjectKey { name, kind, .. } = clause.key();
-        (!hook.runs_at(Hook::WITH_ITS_WAVE), hook.weight, name, install_order(kind.kind()))
-    }
-    hooks.sort_by(|one, other| order(one).cmp(&order(other)));
-    hooks
-}
-
-fn hook_steps<'a>(clauses: impl Iterator<Item = &'a Clause>, event: &str) -> Vec<Step> {
-    let hooks = hooks_at(clauses, event);
-    let mut steps = Vec::from_iter(hooks.iter().map(|(_, clause)| Step::Hook(clause.clone())));
-    let mut spent = hooks.iter().filter(|(hook, _)| hook.is_deleted("hook-succeeded")).peekable();
-    if spent.peek().is_some() {
-        let due = spent.filter(|(hook, _)| !hook.is_deleted(Hook::AT_THE_END));
-        steps.push(Step::Sweep(due.map(|(_, clause)| clause.clone()).collect()));
-    }
-    steps
-}
-
-fn runs_with_its_wave(step: &Step) -> bool {
-    matches!(step, Step::Hook(clause) if Hook::of(&clause.manifest).runs_at(Hook::WITH_ITS_WAVE))
-}
-
-/// The steps of all waves, with their hooks. `Progress::passed` is stored, so every release of spokesync must derive
-/// the same number of steps from a content.
-fn steps_of_waves(content: &Unit, Progress { is_upgrade, installs, is_reverted, .. }: Progress) -> Vec<Step> {
-    let mut hooks_by_wave = BTreeMap::<u32, Vec<&Clause>>::new();
-    for clause in content.clauses() {
-        // A wave without hooks gets an entry too.
-        let hooks = hooks_by_wave.entry(clause.wave()).or_default();
-        if !is_reverted && clause.hooks().next().is_some() {
-            hooks.push(clause);
-        }
-    }
-    let steps = |(wave, hooks): (u32, Vec<&Clause>)| {
-        let is_upgrade = is_upgrade && installs & bit_of(wave) == 0;
-        let events =
-            if is_upgrade { ["pre-upgrade", "post-upgrade"] } else { ["pre-install", "post-install"] };
-        let [before, after] = events.map(|event| hook_steps(hooks.iter().copied(), event));
-        let wave_step =
-            if after.first().is_some_and(runs_with_its_wave) { Step::Open(wave) } else { Step::Wave(wave) };
-        [before, vec![wave_step], after].concat()
-    };
-    hooks_by_wave.into_iter().flat_map(steps).collect()
-}
-
-fn steps_in(content: &Unit, progress: Progress) -> Vec<Step> {
-    let mut steps = steps_of_waves(content, progress);
-    let is_spent =
-        |clause: &&Clause| clause.is_hook() && Hook::of(&clause.manifest).is_deleted(Hook::AT_THE_END);
-    let spent = Vec::from_iter(content.clauses().filter(is_spent).cloned());
-    if !spent.is_empty() && !progress.is_reverted {
-        steps.push(Step::Sweep(spent));
-    }
-    steps
-}
-
-fn steps_out(to_prune: &Unit) -> Vec<Step> {
-    let [before, after] = ["pre-delete", "post-delete"].map(|event| hook_steps(to_prune.clauses(), event));
-    [vec![Step::Permit], before, vec![Step::Clear], after].concat()
-}
-
-/// Whether the object is a Secret, or one of these contents says that it holds a secret value.
-pub fn is_confidential<'a>(key: &ObjectKey, contents: impl IntoIterator<Item = &'a ContentTerms>) -> bool {
-    key.kind.is_secret() || is_listed(key, contents.into_iter().flat_map(confidential_in))
-}
-
-fn confidential_in(content: &ContentTerms) -> impl Iterator<Item = &String> {
-    content.releases.iter().flat_map(|release| &release.confidential).chain(&content.confidential)
-}
-
-pub fn is_listed<'a>(key: &ObjectKey, mut listed: impl Iterator<Item = &'a String>) -> bool {
-    listed.any(|listed| listed == "*" || *listed == key.to_string())
-}
-
-/// The value of `ContentTerms::once_confidential` for the terms that follow `earlier`.
-fn once_confidential(earlier: &ContentTerms, terms: &ContentTerms) -> Vec<String> {
-    const MAX_KEYS: usize = 1000;
-    let present = BTreeSet::from_iter(confidential_in(terms));
-    let former = confidential_in(earlier).filter(|key| !present.contains(key));
-    let keys = BTreeSet::from_iter(former.chain(&earlier.once_confidential).cloned());
-    if keys.len() > MAX_KEYS { vec!["*".into()] } else { keys.into_iter().collect() }
-}
-
-/// The release that a clause belongs to, under these terms.
-pub fn release_in<'a>(terms: &'a Terms, clause: &Clause) -> Option<&'a Release> {
-    let mut releases = terms.content.iter().flat_map(|content| &content.releases);
-    releases.find(|release| !release.is_dropped && release.wave == clause.wave())
-}
-
-pub fn is_named(release: &Release, namespace: &str, name: &str) -> bool {
-    release.namespace == namespace && release.name == name
 }
 
 impl Run {
@@ -638,53 +543,4 @@ pub struct Fallback {
     pub is_partial: bool,
     /// The `Stint::revision` of the earlier content.
     pub stint: u64,
-}
-
-/// The terms, reduced to the fields that bear on the unit's objects.
-pub fn essence(terms: &Terms) -> Terms {
-    Terms {
-        awaited_sources: Vec::new(),
-        may_last: false,
-        lookups: Vec::new(),
-        footprint: Default::default(),
-        reserves_next: false,
-        departs: false,
-        ..terms.clone()
-    }
-}
-
-/// Returns the new terms, completed with the parts of the earlier terms that must outlast them.
-pub fn succeed(earlier: Option<ContentTerms>, mut terms: ContentTerms) -> ContentTerms {
-    let earlier = earlier.unwrap_or_default();
-    let inputs = |terms: &ContentTerms| terms.rendition.as_ref().map(|rendition| rendition.inputs.clone());
-    if terms.rendition.is_some() && inputs(&terms) == inputs(&earlier) && terms.releases.is_empty() {
-        let ContentTerms { releases, inheritance, confidential, secret_values, once_confidential, .. } =
-            earlier;
-        return ContentTerms {
-            releases,
-            inheritance,
-            confidential,
-            secret_values,
-            once_confidential,
-            ..terms
-        };
-    }
-    terms.once_confidential = once_confidential(&earlier, &terms);
-    // The records are copied, because a slice would keep the whole frame alive.
-    for release in &mut terms.releases {
-        release.record = Bytes::copy_from_slice(&release.record);
-    }
-    let names = BTreeSet::from_iter(earlier.releases.iter().map(|old| (old.name.clone(), old.chart.clone())));
-    for old in earlier.releases {
-        // A successor is the same release, perhaps with another chart.
-        let is_its_successor = |new: &&mut Release| {
-            is_named(new, &old.namespace, &old.name)
-                && (new.chart == old.chart || !names.contains(&(new.name.clone(), new.chart.clone())))
-        };
-        match terms.releases.iter_mut().find(is_its_successor) {
-            Some(new) => new.is_installed |= old.is_installed,
-            None => terms.releases.push(Release { is_dropped: true, ..old }),
-        }
-    }
-    terms
 }

@@ -14,7 +14,8 @@ use crate::{
     state::{
         Agent,
         model::{
-            run::{Run, RunRecord, Uninstall, essence, release_in},
+            run::{Run, RunRecord, Uninstall},
+            terms::{essence, release_in},
             tracked::{ObjectState, Offer, Restraint, Withdrawal},
         },
     },

@@ -13,10 +13,7 @@ use crate::{
     object::{KnownSecrets, Live, Origin},
     state::{
         Agent,
-        model::{
-            run::{Run, is_listed},
-            tracked::ObjectState,
-        },
+        model::{run::Run, terms::is_listed, tracked::ObjectState},
     },
 };
 

@@ -21,7 +21,7 @@ use crate::{
         model::{
             io::Apply,
             prospect::{Proposal, Prospect},
-            run::{is_confidential, release_in},
+            terms::{is_confidential, release_in},
             tracked::{Offer, Tracked},
         },
         objects::{

@@ -16,7 +16,8 @@ use crate::{
         Agent,
         model::{
             io::{Apply, Cause, Task},
-            run::{Run, is_confidential, is_named, release_in},
+            run::Run,
+            terms::{is_confidential, is_named, release_in},
         },
     },
 };
