@@ -102,6 +102,8 @@ impl Worker {
     fn start(program: &Path) -> anyhow::Result<Self> {
         let mut program = Program::at(program, NAME, Path::new("/"));
         program.command.arg(EXPAND_TEMPLATES).stdin(Stdio::piped());
+        // The hub's allocator would keep the addresses of freed memory, and those count towards the limit.
+        program.command.env("_RJEM_MALLOC_CONF", "retain:false,background_thread:false,dirty_decay_ms:0");
         let mut child = program.spawn()?;
         let orders = child.stdin.take().context("it has no pipes")?;
         let answers = child.stdout.take().context("it has no pipes")?;

@@ -372,3 +372,17 @@ fn a_tenants_small_template_with_a_vast_result_is_refused_while_it_is_parsed() {
     deliver(&s, "d", &component("c", &json!({"jinja": {"inline": rows}}).to_string(), ""), "");
     s.hub.expect_reason(D, "RenderFailed", "more than 128 MiB of memory");
 }
+
+#[test]
+fn a_template_may_use_its_memory_again_and_again_and_no_more() {
+    let s = start(&[]);
+    // Doubles a text of 4.7 MB so many times.
+    let stage = |doublings: usize| {
+        let text = format!("{{% set s = 'x' * 4700000 %}}{}", "{% set s = s ~ s %}".repeat(doublings));
+        json!({"jinja": {"inline": text + &config_map("a", "n{{ s | length }}")}}).to_string()
+    };
+    deliver(&s, "d", &component("c", &stage(9), ""), "");
+    s.hub.expect_reason(D, "RenderFailed", "jinja needs more than 1024 MiB of memory");
+    deliver(&s, "d", &component("c", &stage(6), ""), "");
+    s.hub.expect_reason(D, "Compliant", "");
+}

@@ -3,7 +3,7 @@
 //! that what the commit did change goes out first. If the fetch ends meanwhile, those clusters are sent nothing.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     time::{Duration, Instant},
 };
 
@@ -89,6 +89,9 @@ impl Reading {
 pub struct Bystanders {
     queue: WorkQueue<DeliveryId>,
     all: HashMap<DeliveryId, Bystander>,
+    /// The Deliveries whose status write was put off, and has yet to be made. None of them becomes a bystander anew, or
+    /// frequent commits would keep its status from being written at all.
+    unwritten: HashSet<DeliveryId>,
 }
 
 struct Bystander {
@@ -107,6 +110,9 @@ impl Bystanders {
         after: Option<Reading>,
         now: Instant,
     ) -> bool {
+        if self.unwritten.contains(id) && !self.all.contains_key(id) {
+            return false;
+        }
         let evaluated = self.all.get(id).map(|bystander| bystander.evaluated.clone()).or(before);
         let Some((after, evaluated)) =
             after.zip(evaluated).filter(|(after, evaluated)| after.stands_by(evaluated))
@@ -119,8 +125,22 @@ impl Bystanders {
         true
     }
 
-    pub fn contains(&self, id: &DeliveryId) -> bool {
-        self.all.contains_key(id)
+    /// Whether a write of the Delivery's status must wait, as its states on its clusters are not current.
+    pub fn puts_off_status(&mut self, id: &DeliveryId) -> bool {
+        let is_a_bystander = self.all.contains_key(id);
+        if is_a_bystander {
+            self.unwritten.insert(id.clone());
+        }
+        is_a_bystander
+    }
+
+    pub fn owes_a_status(&self, id: &DeliveryId) -> bool {
+        self.unwritten.contains(id)
+    }
+
+    /// Notes that the Delivery's status is being written, or that the Delivery is gone.
+    pub fn settle_status(&mut self, id: &DeliveryId) {
+        self.unwritten.remove(id);
     }
 
     /// Whether the Delivery may be about to change, although its states on its clusters do not say so.

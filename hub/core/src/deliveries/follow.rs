@@ -45,7 +45,9 @@ impl Deliveries {
         for id in changed {
             self.bystanders.release(&id);
             self.outdated.pairs.extend(self.states.of(&id).map(|(cluster, _)| (id.clone(), cluster.clone())));
-            fx.request_write(WriteKey::Delivery(id), Urgency::Progress);
+            let urgency =
+                if self.bystanders.owes_a_status(&id) { Urgency::Outcome } else { Urgency::Progress };
+            fx.request_write(WriteKey::Delivery(id), urgency);
         }
     }
 

@@ -29,14 +29,18 @@ impl Deliveries {
         review: Review<'_>,
         fx: &mut Effects,
     ) -> Option<DeliveryUpdate> {
-        let delivery = self.catalog.get(id)?;
+        let is_put_off = self.bystanders.puts_off_status(id);
+        let Some(delivery) = self.catalog.get(id) else {
+            self.bystanders.settle_status(id);
+            return None;
+        };
         let stored = self.stored(id, upstream.facades)?;
         // The finalizer is written by itself and at once, as no cluster is sent anything before it is stored.
         if stored.lacks_finalizer && upstream.tenants.serves(id.namespace()) {
             return Some(DeliveryUpdate::AddFinalizer);
         }
-        // Its clusters still name the earlier revision. Their evaluation asks for the write again.
-        if self.bystanders.contains(id) {
+        // The evaluation of a bystander's clusters asks for the write again.
+        if is_put_off {
             return None;
         }
         let now = fx.now();
@@ -44,6 +48,7 @@ impl Deliveries {
             return None;
         }
         let (update, is_inherited) = self.decide_update(delivery, stored, upstream, review, fx);
+        self.bystanders.settle_status(id);
         if !is_inherited {
             self.inherited.remove(id);
         }

@@ -64,14 +64,15 @@ impl World {
 
     /// Steps of one kind are not taken meanwhile.
     fn rest_without(&mut self, kind: usize) {
-        for _ in 0..60 {
-            self.pass(Duration::from_millis(500));
-            (0..6).for_each(|n| self.bring_up(n % 2, n as u32 / 2));
-            let steps = (0..2 * KINDS_OF_STEP).filter(|n| n / 2 != kind);
-            assert!(
-                (0..1000).any(|_| steps.clone().filter_map(|n| self.step(n % 2, n / 2, false)).count() == 0)
-            );
-        }
+        (0..60).for_each(|_| self.tick(Duration::from_millis(500), kind));
+    }
+
+    /// Lets this time pass, and then takes all steps but those of one kind.
+    fn tick(&mut self, time: Duration, left_out: usize) {
+        self.pass(time);
+        (0..6).for_each(|n| self.bring_up(n % 2, n as u32 / 2));
+        let steps = (0..2 * KINDS_OF_STEP).filter(|n| n / 2 != left_out);
+        assert!((0..1000).any(|_| steps.clone().filter_map(|n| self.step(n % 2, n / 2, false)).count() == 0));
     }
 
     fn restart_hub(&mut self) {
@@ -509,4 +510,23 @@ fn a_change_waits_for_a_dependency_whose_fetch_has_only_just_begun() {
     assert!(world.has("early") && !world.has("late"));
     world.rest();
     assert!(world.has("b") && world.has("late"));
+}
+
+#[test]
+fn a_failure_is_reported_however_often_other_files_are_pushed() {
+    for tenths_between_pushes in [5, 7, 9, 11, 13] {
+        let mut world = World::story();
+        world.push(&["own/a"]);
+        world.deliver_folder("system/own", "one");
+        world.rest();
+        for tenth in 0..80 {
+            if tenth % tenths_between_pushes == 0 {
+                world.push(&["own/a", "own/broken", &format!("other/c{tenth}")]);
+            }
+            let is_fetching = tenth % tenths_between_pushes < 3;
+            world.tick(Duration::from_millis(100), if is_fetching { FETCHES } else { KINDS_OF_STEP });
+        }
+        let state = &world.status("deliveries", "system/own")["complianceState"];
+        assert_ne!(state, "Compliant", "{tenths_between_pushes}");
+    }
 }
