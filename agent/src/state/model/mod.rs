@@ -4,7 +4,7 @@ pub mod io;
 pub mod prospect;
 pub mod queue;
 pub mod run;
-mod steps;
+pub mod steps;
 pub mod stored;
 pub mod terms;
 pub mod throttle;

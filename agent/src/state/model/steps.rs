@@ -2,10 +2,74 @@
 
 use std::collections::BTreeMap;
 
-use spokesync_proto::{Clause, ObjectKey, Unit};
+use serde::{Deserialize, Serialize};
+use spokesync_proto::{Clause, Digest, ObjectKey, Unit, wire::ContentTerms};
 
-use super::run::{Progress, Step, bit_of};
 use crate::object::{Hook, install_order};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    /// Stamps the objects that Helm has left. This step comes before all others, and does not count in
+    /// `Progress::passed`.
+    Inherit(Vec<Clause>),
+    Wave(u32),
+    /// Starts a wave without waiting for it, because some hooks run at the same time. The last of those hooks waits for
+    /// the wave.
+    Open(u32),
+    Hook(Clause),
+    /// Deletes those hooks of one event whose delete policy asks for it, once all hooks of the event have succeeded.
+    Sweep(Vec<Clause>),
+    /// Waits for the hub's permit, so that no delete hook runs for a removal that the hub's brake may yet hold.
+    Permit,
+    /// Removes all objects except the hooks.
+    Clear,
+}
+
+/// How far a run has come through its steps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Progress {
+    /// The digest of the content that the steps were made from.
+    pub digest: Digest,
+    pub is_upgrade: bool,
+    /// One bit for each wave whose release is being installed. Such a wave runs its install hooks even if `is_upgrade`
+    /// is set.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub installs: u64,
+    /// How many steps are done.
+    pub passed: usize,
+    /// A counter that changes with each content, and with each retry of a failed hook, so that no two runs of a hook
+    /// have the same digest.
+    pub retries: u32,
+    pub hook_failed: bool,
+    /// A rollback has brought this content back, so no hooks run for it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_reverted: bool,
+    /// The unit departs but its objects stay, so its delete hooks do not run.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub skips_hooks: bool,
+    /// The digest of the content with which the present step began, if the content has changed since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub began_with: Option<Digest>,
+}
+
+fn is_zero(bits: &u64) -> bool {
+    *bits == 0
+}
+
+pub(super) fn bit_of(wave: u32) -> u64 {
+    1u64.checked_shl(wave).unwrap_or(0)
+}
+
+impl Progress {
+    /// Whether this progress is for the content that `terms` describe. It may not be, because a rollback brings back a
+    /// content without its terms.
+    pub fn digest_is_of(&self, terms: Option<&ContentTerms>) -> bool {
+        terms
+            .and_then(|terms| terms.rendition.as_ref())
+            .is_some_and(|rendition| rendition.digest == self.digest.as_bytes())
+    }
+}
 
 fn hooks_at<'a>(clauses: impl Iterator<Item = &'a Clause>, event: &str) -> Vec<(Hook, Clause)> {
     let hooks = clauses.flat_map(Clause::hooks).map(|clause| (Hook::of(&clause.manifest), clause));

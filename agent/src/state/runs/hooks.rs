@@ -12,7 +12,8 @@ use crate::{
         model::{
             io::{Apply, Cause, Operation, Remove, Task},
             queue::Blocker,
-            run::{self, Run},
+            run::Run,
+            steps,
             tracked::{ObjectState, Tracked},
         },
         objects::{
@@ -117,7 +118,7 @@ impl Agent {
         let turn = self.turn_of(key);
         // An object that is to stay is written as a hook only if its own unit has a hook with the same key.
         let is_of_a_namesake = turn.is_some_and(|(id, run, _)| {
-            matches!(run.step(), Some(run::Step::Hook(_)))
+            matches!(run.step(), Some(steps::Step::Hook(_)))
                 && tracked.winner().is_some_and(|(winner, _)| winner == id)
         });
         if tracked.is_wanted_to_stay() && !is_of_a_namesake {
@@ -193,7 +194,7 @@ impl Agent {
                 && deletion(clause.key(), live).is_none()
         };
         runs_once(clause.key())
-            && matches!(run.step(), Some(run::Step::Hook(_)))
+            && matches!(run.step(), Some(steps::Step::Hook(_)))
             && self.live(clause.key()).is_some_and(stays)
     }
 
@@ -203,7 +204,7 @@ impl Agent {
         let digest = run.hook_digest(clause);
         // If an earlier object blocks the hook, a create is tried, which fails for as long as that object exists.
         let live = if self.is_blocked_by_an_earlier_one(run, clause) { None } else { self.live(key) };
-        let is_spent = matches!(run.step(), Some(run::Step::Sweep(_)))
+        let is_spent = matches!(run.step(), Some(steps::Step::Sweep(_)))
             || run.progress.hook_failed && hook.is_deleted("hook-failed");
         let is_to_stay = self.objects.get(key).is_some_and(Tracked::is_wanted_to_stay);
         if live.is_some_and(|live| live.deleting) || self.is_left_as_it_is(clause) {

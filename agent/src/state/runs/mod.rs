@@ -20,7 +20,8 @@ use super::{
     Agent,
     model::{
         queue::Blocker,
-        run::{Rank, Run, Step},
+        run::{Rank, Run},
+        steps::Step,
         tracked::{Offer, Tracked},
     },
 };

@@ -10,7 +10,8 @@ use crate::{
     state::{
         Agent,
         model::{
-            run::{Rank, Run, Step, Uninstall},
+            run::{Rank, Run, Uninstall},
+            steps::Step,
             tracked::Tracked,
         },
         objects::{kinds::Kind, offers::is_at_rest, takers::arrivals},
