@@ -63,7 +63,12 @@ impl RolloutGate {
         };
         // In a rollback, only the clusters that have failed still have an admission.
         let content = any_admission.map(|admission| &admission.content).or(target.as_ref());
-        let turn = stored.filter(|_| gate != Gate::Closed).map(|stored| Turn {
+        // A failed cluster may have missed its last turn, and still run one that never proved healthy. With no turn
+        // named, it goes back whichever it took.
+        let has_nothing_proven = gate == Gate::Revert
+            && any_admission
+                .is_some_and(|it| it.phase == AdmissionPhase::Failed && it.healthy_content.is_empty());
+        let turn = stored.filter(|_| gate != Gate::Closed && !has_nothing_proven).map(|stored| Turn {
             content: content.map_or(0, |content| number_of(content)),
             revision: number_of(&stored.revision),
         });
@@ -172,5 +177,30 @@ fn differences(old: Option<&RolloutStatus>, new: Option<&RolloutStatus>) -> Gate
             GateChange::Clusters([only_in(old, new), only_in(new, old)].concat())
         }
         _ => GateChange::All,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_failed_cluster_goes_back_from_any_turn_unless_it_ran_proven_content_before() {
+        let names_a_turn = |healthy_content: &str, cluster: &str| {
+            let admission = json!({
+                "cluster": "east", "content": "b8d2", "healthyContent": healthy_content, "phase": "Failed",
+                "since": "2026-01-01T00:00:00Z",
+            });
+            let admissions = vec![serde_json::from_value(admission).unwrap()];
+            let stored =
+                RolloutStatus { state: RolloutState::RolledBack, admissions, ..RolloutStatus::default() };
+            let gate = RolloutGate { stored: Some(stored), salt: String::new() };
+            gate.for_cluster(&cluster.parse().unwrap(), None).staging(None).turn.is_some()
+        };
+        assert!(!names_a_turn("", "east"));
+        assert!(names_a_turn("f5a8", "east"));
+        assert!(names_a_turn("", "west"));
     }
 }
