@@ -7,6 +7,7 @@ mod facts;
 mod forecast;
 mod inspect;
 mod occupants;
+mod pages;
 mod prometheus;
 mod reader;
 mod store;

@@ -1,11 +1,11 @@
-//! Stores the ledger in Secrets: one index, and the units' content in chunks. An index that would outgrow its Secret
-//! has its entries in pages, which are chunks too.
+//! Stores the ledger in Secrets: one index, and the units' content in chunks. A large ledger has most of its
+//! entries in pages, which are chunks too.
 //!
 //! A chunk is written before the first index that names it, and is deleted only once the stored index does not name it.
 //! So a crash at any point leaves a whole ledger. A write costs only the chunks and pages that have changed.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     mem,
 };
 
@@ -19,13 +19,13 @@ use spokesync_runtime::{
     stored::{Record, Store, StoreError},
 };
 
-use super::chunks::{self, Chunks, Parts};
-use crate::state::{Fallback, Ledger, RunRecord, Setback, Stint, StoredProgress, Uninstall};
+use super::{
+    chunks::{self, Chunks, Parts},
+    pages::{Page, Pages, StoredFallback, StoredRun},
+};
+use crate::state::{Fallback, Ledger, RunRecord, StoredProgress, Uninstall};
 
 const INDEX_SECRET: &str = "spokesync-agent-ledger";
-const PAGES: usize = 64;
-/// Up to this size the entries are in the index itself, so that a change costs one write.
-const MAX_INLINE_BYTES: usize = 128 * 1024;
 const CALLS_AT_A_TIME: usize = 8;
 const DELETIONS_AT_A_TIME: usize = 64;
 
@@ -55,76 +55,6 @@ impl Record for Index {
     }
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-struct Page {
-    /// The names of each unit's chunks; null if its content could not be stored.
-    units: BTreeMap<UnitId, Option<Vec<String>>>,
-    ran: BTreeSet<String>,
-    runs: BTreeMap<UnitId, StoredRun>,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    fallbacks: BTreeMap<UnitId, StoredFallback>,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    setbacks: BTreeMap<UnitId, Setback>,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    stints: BTreeMap<UnitId, Vec<Stint>>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct StoredFallback {
-    cycle: i64,
-    /// The turn's content and revision.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    turn: Option<[u64; 2]>,
-    /// The names of the fallback's chunks, or null if there is nothing to go back to.
-    chunks: Option<Vec<String>>,
-    package: String,
-    partial: bool,
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    revision: String,
-    #[serde(default)]
-    stint: u64,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct StoredRun {
-    /// The run's terms, as an encoded `Terms` message.
-    terms: ByteString,
-    /// The names of the chunks that hold the run's leftovers.
-    #[serde(rename = "leftovers", default, skip_serializing_if = "Vec::is_empty")]
-    to_prune: Vec<String>,
-    #[serde(flatten)]
-    stored: StoredProgress,
-}
-
-impl Page {
-    fn absorb(&mut self, Self { units, ran, runs, fallbacks, setbacks, stints }: Self) {
-        self.stints.extend(stints);
-        self.units.extend(units);
-        self.ran.extend(ran);
-        self.runs.extend(runs);
-        self.fallbacks.extend(fallbacks);
-        self.setbacks.extend(setbacks);
-    }
-
-    fn chunks(&self) -> impl Iterator<Item = &String> {
-        let contents = self.units.values().chain(self.fallbacks.values().map(|fallback| &fallback.chunks));
-        contents.flatten().flatten().chain(self.runs.values().flat_map(|run| &run.to_prune))
-    }
-}
-
-/// A page, with the values that were derived from it when it last changed.
-#[derive(Clone, Default)]
-struct Shelf {
-    page: Page,
-    json: Vec<u8>,
-    name: String,
-    chunks: BTreeSet<String>,
-}
-
-fn page_of(name: &str) -> usize {
-    usize::from(Digest::of(name).as_bytes()[0]) % PAGES
-}
-
 /// Whether the error says that the cluster has no room for a write, or will not take it, and has written none of it.
 pub fn is_full(error: &StoreError) -> bool {
     let StoreError::Api(error) = error else { return false };
@@ -138,10 +68,10 @@ pub struct LedgerStore {
     index: Store,
     /// The ledger that a restart would find.
     saved: Ledger,
-    /// The ledger that `shelves` hold, which differs from `saved` after a write has failed. It is `None` before the
+    /// The ledger that `pages` hold, which differs from `saved` after a write has failed. It is `None` before the
     /// first write.
-    shelved: Option<Ledger>,
-    shelves: Vec<Shelf>,
+    paged: Option<Ledger>,
+    pages: Pages,
     /// The chunks that are known to be stored whole.
     whole: BTreeMap<String, Parts>,
     /// The units of which some chunk has found no room. Each write tries them again.
@@ -160,8 +90,8 @@ impl LedgerStore {
             hub_id: hub_id.into(),
             index,
             saved: Ledger::default(),
-            shelved: None,
-            shelves: vec![Shelf::default(); PAGES],
+            paged: None,
+            pages: Pages::default(),
             whole: BTreeMap::new(),
             unstored: BTreeSet::new(),
             garbage: BTreeMap::new(),
@@ -242,8 +172,8 @@ impl LedgerStore {
     }
 
     pub async fn save(&mut self, ledger: &Ledger) -> Result<(), StoreError> {
-        let shelved = self.shelved.clone().unwrap_or_default();
-        let changed = BTreeSet::from_iter(ledger.differences(&shelved).chain(&self.unstored).cloned());
+        let paged = self.paged.clone().unwrap_or_default();
+        let changed = BTreeSet::from_iter(ledger.differences(&paged).chain(&self.unstored).cloned());
         let contents = changed.iter().flat_map(|id| ledger.contents_of(id));
         let missing = contents.flat_map(chunks::split).filter(|(name, _)| !self.whole.contains_key(name));
         let missing = BTreeMap::from_iter(missing);
@@ -255,12 +185,12 @@ impl LedgerStore {
             }
             result => result?,
         }
-        self.shelve(ledger, &shelved, changed.clone())?;
+        self.update_pages(ledger, &paged, changed.clone())?;
         match self.write_index(ledger).await {
             // The index matters more than the copies that have just taken its room.
             Err(error) if is_full(&error) && fresh.iter().any(|name| self.whole.contains_key(name)) => {
                 let unwanted = Vec::from_iter(fresh.iter().filter_map(|name| self.whole.remove_entry(name)));
-                self.shelve(ledger, ledger, changed)?;
+                self.update_pages(ledger, ledger, changed)?;
                 self.may_have_strays = true;
                 for (name, parts) in unwanted {
                     self.secrets.delete(&name, parts).await?;
@@ -272,32 +202,24 @@ impl LedgerStore {
     }
 
     async fn write_index(&mut self, ledger: &Ledger) -> Result<(), StoreError> {
-        let mut index = Index {
+        let missing = self.pages.sealed().filter(|(name, _)| !self.whole.contains_key(name));
+        let missing = missing.map(|(name, page)| Ok((name.clone(), serde_json::to_vec(page)?)));
+        let missing = missing.collect::<serde_json::Result<_>>().map_err(ApiError::unanswered)?;
+        self.write_chunks(missing, |json| json).await?;
+        let index = Index {
             hub_id: self.hub_id.clone(),
             kinds: ledger.kinds.clone(),
             suspended: ledger.suspended,
             installation: ledger.installation.clone(),
             setback_count: ledger.setback_count,
             bindings_left_at: ledger.bindings_left_at,
-            ..Index::default()
+            inline: self.pages.open().clone(),
+            pages: self.pages.sealed().map(|(name, _)| name.clone()).collect(),
         };
-        if self.shelves.iter().map(|shelf| shelf.json.len()).sum::<usize>() <= MAX_INLINE_BYTES {
-            for shelf in &self.shelves {
-                index.inline.absorb(shelf.page.clone());
-            }
-        } else {
-            let used = || self.shelves.iter().filter(|shelf| !shelf.json.is_empty());
-            index.pages = used().map(|shelf| shelf.name.clone()).collect();
-            let missing = used().filter(|shelf| !self.whole.contains_key(&shelf.name));
-            let missing = missing.map(|shelf| (shelf.name.clone(), shelf.json.clone())).collect();
-            self.write_chunks(missing, |json| json).await?;
-        }
         self.index.overwrite(&index).await?;
         self.saved = ledger.clone();
 
-        let named = std::collections::HashSet::<_>::from_iter(
-            self.shelves.iter().flat_map(|shelf| &shelf.chunks).chain(&index.pages),
-        );
+        let named = HashSet::<_>::from_iter(self.pages.chunks().chain(&index.pages));
         self.garbage.extend(self.whole.extract_if(.., |name, _| !named.contains(name)));
         Ok(())
     }
@@ -321,18 +243,16 @@ impl LedgerStore {
         Ok(())
     }
 
-    /// Brings the pages up to date with `ledger`, which differs from `shelved` in the `changed` units.
-    fn shelve(
+    /// Brings the pages up to date with `ledger`, which differs from `paged` in the `changed` units.
+    fn update_pages(
         &mut self,
         ledger: &Ledger,
-        shelved: &Ledger,
+        paged: &Ledger,
         changed: BTreeSet<UnitId>,
     ) -> Result<(), StoreError> {
-        let mut touched = BTreeSet::new();
-        for digest in ledger.ran.symmetric_difference(&shelved.ran) {
+        for digest in ledger.ran.symmetric_difference(&paged.ran) {
             let name = digest.to_string();
-            touched.insert(page_of(&name));
-            let ran = &mut self.shelves[page_of(&name)].page.ran;
+            let ran = &mut self.pages.edit(&name).ran;
             if ledger.ran.contains(digest) {
                 ran.insert(name);
             } else {
@@ -368,8 +288,7 @@ impl LedgerStore {
                     stored: StoredProgress { departure, ..stored.clone() },
                 }
             });
-            touched.insert(page_of(id.as_str()));
-            let page = &mut self.shelves[page_of(id.as_str())].page;
+            let page = self.pages.edit(id.as_str());
             put(&mut page.units, &id, unit);
             put(&mut page.fallbacks, &id, fallback);
             put(&mut page.runs, &id, run);
@@ -381,13 +300,8 @@ impl LedgerStore {
                 self.unstored.insert(id);
             }
         }
-        for number in touched {
-            let shelf = &mut self.shelves[number];
-            shelf.json = serde_json::to_vec(&shelf.page).map_err(ApiError::unanswered)?;
-            shelf.name = chunks::name(Digest::of(&shelf.json));
-            shelf.chunks = shelf.page.chunks().cloned().collect();
-        }
-        self.shelved = Some(ledger.clone());
+        self.pages.arrange().map_err(ApiError::unanswered)?;
+        self.paged = Some(ledger.clone());
         Ok(())
     }
 
@@ -402,8 +316,8 @@ impl LedgerStore {
             }
             self.saved.units.insert(id, None);
             // Another unit may have had the same chunk, so the next write looks at all units.
-            self.shelved = None;
-            self.shelves.fill(Shelf::default());
+            self.paged = None;
+            self.pages = Pages::default();
         }
         Ok(())
     }
