@@ -228,17 +228,22 @@ impl Placements {
                 place(owner, name, Some(cluster));
             }
         }
-        for name in &cluster_changes.relabelled {
-            let cluster = clusters.get(name);
+        let (present, removed): (Vec<_>, Vec<_>) = (cluster_changes.relabelled.iter())
+            .map(|name| (name, clusters.get(name)))
+            .partition(|(_, cluster)| cluster.is_some());
+        if !cluster_changes.relabelled.is_empty() {
             for owner in self.owners.values_mut() {
-                place(owner, name, cluster);
+                let unmatched = if outdated.contains(&owner.id) { &[][..] } else { &present };
+                for (name, cluster) in unmatched.iter().chain(&removed) {
+                    place(owner, name, *cluster);
+                }
             }
         }
 
         for id in &gone {
             self.owners.remove(id);
         }
-        for name in cluster_changes.relabelled.iter().filter(|name| clusters.get(name).is_none()) {
+        for (name, _) in removed {
             self.clusters.remove(name);
         }
         changes

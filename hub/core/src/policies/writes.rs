@@ -55,13 +55,13 @@ impl Policies {
 
     pub fn size(&self, name: &BindingName, fleet: Fleet<'_>, fx: &Effects) -> Size {
         let destinations = fleet.placements.of_binding(name).selected.len();
-        // After a restart all clusters reconnect at once, so a destination's report may wait behind the whole fleet.
-        let reporters = if fx.in_grace() { fleet.clusters.count() } else { destinations };
+        let reconnecting = if fx.in_grace() { fleet.clusters.count() } else { 0 };
+        let size = Size { reporters: destinations, reconnecting, ..Size::default() };
         match (self.policies.get(name), self.resolver.workload(name)) {
             (Some(_), Some(workload)) => {
-                Size { listed_objects: workload.objects.len(), listed_clusters: destinations, reporters }
+                Size { listed_objects: workload.objects.len(), listed_clusters: destinations, ..size }
             }
-            _ => Size { reporters, ..Size::default() },
+            _ => size,
         }
     }
 

@@ -15,6 +15,8 @@ const PROMPT: Duration = Duration::from_millis(25);
 pub const DEBOUNCE: Duration = Duration::from_secs(1);
 /// How much each destination cluster adds to the time until all destinations have reported.
 const PER_REPORT: Duration = Duration::from_micros(100);
+/// The same after the hub's start, when all clusters reconnect at once, and a report may wait behind the whole fleet.
+const PER_RECONNECTION: Duration = Duration::from_micros(500);
 /// The delay that each listed object, and each listed cluster, adds to the write of a Binding, which is always stored
 /// whole. Both are about ten times what such an entry costs the API server.
 const PER_LISTED_OBJECT: Duration = Duration::from_micros(1000);
@@ -55,6 +57,8 @@ pub struct Size {
     pub listed_clusters: usize,
     /// The clusters whose reports are expected.
     pub reporters: usize,
+    /// The clusters that may be reconnecting after the hub's start.
+    pub reconnecting: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -76,7 +80,7 @@ impl Pace {
         let times = |each: Duration, count: usize| {
             each.saturating_mul(count.try_into().unwrap_or(u32::MAX)).min(LONGEST_DELAY)
         };
-        let for_reports = times(PER_REPORT, size.reporters);
+        let for_reports = times(PER_REPORT, size.reporters).max(times(PER_RECONNECTION, size.reconnecting));
         let for_lists = times(PER_LISTED_OBJECT, size.listed_objects)
             .max(times(PER_LISTED_CLUSTER, size.listed_clusters));
         let delay = match (key, urgency) {
