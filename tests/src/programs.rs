@@ -11,6 +11,8 @@ use std::{
     },
 };
 
+const PRODUCTS: [&str; 4] = ["spokesync", "spokesync-hub", "spokesync-agent", "subnet-expander"];
+
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
@@ -44,7 +46,9 @@ pub fn product(name: &str) -> Command {
         let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
         let mut build = Command::new(env!("CARGO"));
         build
-            .args(["build", "--quiet", "--workspace", "--bins", "--profile", profile])
+            .args(["build", "--quiet", "--workspace", "--profile", profile])
+            // In a release build, each further program would take minutes to link.
+            .args(PRODUCTS.map(|name| format!("--bin={name}")))
             .current_dir(repository());
         // With a test among the targets, the libraries have the features that they were just built with. Otherwise most
         // of them would be built a second time.

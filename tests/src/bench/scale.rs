@@ -102,8 +102,8 @@ fn measure_fleet(shape: Shape, rounds: u32, section: &mut Section) -> Growth {
             in_turns(round, || rig.edit(EVERYWHERE, round, shape.clusters), || floor.broadcast());
         section.compare("One edit, to every agent", "ms", Target::Times(1.5), (edit.time, broadcast));
         section.add("Hub writes for that edit", "", Target::AtMost(5.0), edit.writes);
-        let relabelling = rig.over_periods(|| rig.relabel(round as usize));
-        let idle = rig.over_periods(|| rig.cost(Instant::now));
+        let relabelling = rig.relabel(round as usize);
+        let idle = rig.cost(Window::WholePeriods, Instant::now);
         section.add("Idle: hub writes", "", Target::AtMost(0.0), idle.writes);
         section.add("Idle: hub CPU", "% of a core", Target::AtMost(10.0), idle.cpu / idle.span * 100.0);
         // Heartbeats go on meanwhile, and are no cost of it.
@@ -155,11 +155,19 @@ struct Rig<'a> {
 struct Cost {
     /// Until the agents had it.
     time: f64,
-    /// Until the hub was quiet again. The rest is counted over this.
+    /// The length of the `Window`, over which the rest is counted.
     span: f64,
     cpu: f64,
     /// But for the benchmark's own.
     writes: f64,
+}
+
+/// How long CPU time and writes are counted.
+#[derive(Clone, Copy)]
+enum Window {
+    UntilQuiet,
+    /// On to the end of a period, as the fleet's heartbeats come in one burst in each.
+    WholePeriods,
 }
 
 struct Restart {
@@ -206,38 +214,26 @@ impl<'a> Rig<'a> {
         });
     }
 
-    fn cost(&self, action: impl FnOnce() -> Instant) -> Cost {
+    fn cost(&self, window: Window, action: impl FnOnce() -> Instant) -> Cost {
         let api = &self.fleet.lab.hub;
         let written = writes(api);
         let cpu = cpu_seconds(&self.hub);
         let start = Instant::now();
         let time = milliseconds(start, action());
         self.wait_for_quiet();
+        if let Window::WholePeriods = window {
+            let span = PERIOD.get().mul_f64(start.elapsed().div_duration_f64(PERIOD.get()).ceil());
+            sleep(span.saturating_sub(start.elapsed()));
+        }
         let cpu = (cpu_seconds(&self.hub) - cpu) * 1000.0;
         let span = milliseconds(start, Instant::now());
         Cost { time, span, cpu, writes: writes(api) - written }
     }
 
-    /// Counts the CPU time over a whole number of periods, as the fleet's heartbeats come in one burst in each.
-    fn over_periods(&self, measure: impl FnOnce() -> Cost) -> Cost {
-        let (cpu, start) = (cpu_seconds(&self.hub), Instant::now());
-        let written = writes(&self.fleet.lab.hub);
-        let cost = measure();
-        let own_writes = writes(&self.fleet.lab.hub) - written - cost.writes;
-        let span = PERIOD.get().mul_f64(start.elapsed().div_duration_f64(PERIOD.get()).ceil());
-        sleep(span.saturating_sub(start.elapsed()));
-        Cost {
-            time: cost.time,
-            span: span.as_secs_f64() * 1000.0,
-            cpu: (cpu_seconds(&self.hub) - cpu) * 1000.0,
-            writes: writes(&self.fleet.lab.hub) - written - own_writes,
-        }
-    }
-
     /// The cost of one write by the benchmark, after which agents receive this many objects in all.
-    fn cost_of_write(&self, objects: usize, write: impl FnOnce()) -> Cost {
+    fn cost_of_write(&self, window: Window, objects: usize, write: impl FnOnce()) -> Cost {
         let goal = self.agents.tally().objects + objects;
-        let cost = self.cost(|| {
+        let cost = self.cost(window, || {
             write();
             self.agents.until(|tally| tally.objects >= goal)
         });
@@ -257,12 +253,12 @@ impl<'a> Rig<'a> {
         };
         let policies = (0..policies).map(to_group).chain((objects_everywhere > 0).then(|| everywhere(None)));
         let objects = clusters * (self.objects_of_a_group() + objects_everywhere);
-        self.cost_of_write(objects, || create(&self.fleet.lab.hub, policies))
+        self.cost_of_write(Window::UntilQuiet, objects, || create(&self.fleet.lab.hub, policies))
     }
 
     fn edit(&self, namespace: &str, round: u32, receivers: usize) -> Cost {
         let object = config_map(namespace, 0, &format!("edit {round}"));
-        self.cost_of_write(receivers, || create(&self.fleet.lab.hub, [object]))
+        self.cost_of_write(Window::UntilQuiet, receivers, || create(&self.fleet.lab.hub, [object]))
     }
 
     /// Moves a cluster to the next group: it loses ten policies, and gains ten.
@@ -272,7 +268,7 @@ impl<'a> Rig<'a> {
         let patch =
             Patch::Merge(json!({"metadata": {"labels": {"group": ((index + 1) % GROUPS).to_string()}}}));
         let write = || drop(block_on(self.fleet.lab.hub.kube.patch(&clusters, &name, patch)).unwrap());
-        self.cost_of_write(self.objects_of_a_group(), write)
+        self.cost_of_write(Window::WholePeriods, self.objects_of_a_group(), write)
     }
 
     fn restart(&mut self) -> Restart {
@@ -299,7 +295,7 @@ impl<'a> Rig<'a> {
         });
         create(api, [collector, deployment(EVERYWHERE)]);
         let clause = json!({"apiGroup": "apps", "resources": ["deployments"], "namespaces": [EVERYWHERE], "statusCollectors": ["sum"]});
-        self.cost_of_write(clusters, || create(api, [everywhere(Some(clause))]));
+        self.cost_of_write(Window::UntilQuiet, clusters, || create(api, [everywhere(Some(clause))]));
 
         let mut watcher = Watcher::start(api, resource(KUBESTELLAR, "CombinedStatus"), EVERYWHERE);
         for pulse in 1..=rounds {
