@@ -7,6 +7,7 @@
 mod assembly;
 mod certificate;
 mod chart;
+mod discovery;
 mod fields;
 mod generated;
 mod output;

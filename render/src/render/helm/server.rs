@@ -1,7 +1,6 @@
 //! The API server that one run of helm is shown, on loopback: a version, discovery, and the objects that it looks up.
 
 use std::{
-    collections::BTreeSet,
     convert::Infallible,
     future::{IntoFuture, pending},
     net::Ipv4Addr,
@@ -10,7 +9,7 @@ use std::{
 use anyhow::Context;
 use axum::{
     Router,
-    http::{StatusCode, Uri, header},
+    http::{HeaderMap, StatusCode, Uri, header},
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 use percent_encoding::percent_decode_str;
@@ -22,7 +21,11 @@ use tokio::{
     sync::{mpsc, oneshot},
 };
 
-use super::{session::Session, view::Address};
+use super::{
+    discovery::{self, AGGREGATED, api_version},
+    session::Session,
+    view::Address,
+};
 use crate::render::reader::lookup_failure;
 
 /// The API group through which `kept.tpl` asks its questions. Discovery does not list it, so that `.Capabilities` does
@@ -49,6 +52,12 @@ pub enum Question {
     Call { function: String, site: String, arguments: Vec<Value> },
     Made(String),
     Rewrite(String),
+}
+
+struct Request {
+    path: String,
+    /// Whether helm asks for aggregated discovery, as it does from version 3.15 on.
+    aggregates: bool,
 }
 
 pub struct Server<'a> {
@@ -80,12 +89,15 @@ impl<'a> Server<'a> {
 
     /// Answers helm's requests. It returns only with an error that must end the run.
     pub async fn serve(&mut self, session: &mut Session<'_, '_>) -> anyhow::Result<Infallible> {
-        let (sender, mut requests) = mpsc::channel::<(String, oneshot::Sender<Option<Value>>)>(1);
+        let (sender, mut requests) = mpsc::channel::<(Request, oneshot::Sender<Option<Value>>)>(1);
         let secret = self.secret.clone();
-        let forward = move |uri: Uri| async move {
+        let forward = move |uri: Uri, headers: HeaderMap| async move {
+            let accepted = headers.get(header::ACCEPT).and_then(|types| types.to_str().ok());
+            let aggregates = accepted.is_some_and(|types| types.contains(AGGREGATED));
             let exchange = async {
                 let (reply, answer) = oneshot::channel();
-                sender.send((uri.path().strip_prefix(&secret)?.to_owned(), reply)).await.ok()?;
+                let path = uri.path().strip_prefix(&secret)?.to_owned();
+                sender.send((Request { path, aggregates }, reply)).await.ok()?;
                 answer.await.ok()
             };
             let (code, body) = match exchange.await {
@@ -97,15 +109,16 @@ impl<'a> Server<'a> {
                 ),
                 None => (StatusCode::FORBIDDEN, json!({})),
             };
-            (code, [(header::CONTENT_TYPE, "application/json")], body.to_string())
+            let media_type = if aggregates { AGGREGATED } else { "application/json" };
+            (code, [(header::CONTENT_TYPE, media_type)], body.to_string())
         };
         let http = axum::serve(
             self.listener.take().context("it has served already")?,
             Router::new().fallback(forward),
         );
         let respond = async {
-            while let Some((path, reply)) = requests.recv().await {
-                let _ = reply.send(self.respond(&path, session).await?);
+            while let Some((request, reply)) = requests.recv().await {
+                let _ = reply.send(self.respond(request, session).await?);
             }
             pending().await
         };
@@ -115,13 +128,24 @@ impl<'a> Server<'a> {
         }
     }
 
-    async fn respond(&mut self, path: &str, session: &mut Session<'_, '_>) -> anyhow::Result<Option<Value>> {
+    async fn respond(
+        &mut self,
+        Request { path, aggregates }: Request,
+        session: &mut Session<'_, '_>,
+    ) -> anyhow::Result<Option<Value>> {
         let segments =
             Vec::from_iter(path.split('/').map(|segment| percent_decode_str(segment).decode_utf8_lossy()));
         let (group, version, rest) = match Vec::from_iter(segments.iter().map(AsRef::as_ref))[..] {
             ["version"] => return Ok(Some(self.version())),
-            ["api"] => return Ok(Some(json!({"kind": "APIVersions", "versions": ["v1"]}))),
-            ["apis"] => return Ok(Some(self.groups())),
+            [root @ ("api" | "apis")] => {
+                let is_below = |api: &&Api| api.group.is_empty() == (root == "api") && api.group != OWN_GROUP;
+                let apis = self.apis.iter().filter(is_below);
+                return Ok(Some(match (aggregates, root) {
+                    (true, _) => discovery::aggregated(apis),
+                    (false, "api") => json!({"kind": "APIVersions", "versions": ["v1"]}),
+                    (false, _) => discovery::groups(apis),
+                }));
+            }
             ["api", version, ref rest @ ..] => ("", version, rest.to_vec()),
             ["apis", group, version, ref rest @ ..] => (group, version, rest.to_vec()),
             _ => return Ok(None),
@@ -133,7 +157,7 @@ impl<'a> Server<'a> {
         }
         let is_silent = apis.iter().all(|api| api.kind.is_empty());
         let (namespace, resource, name) = match rest[..] {
-            [] => return Ok(Some(resources(group, version, &apis))),
+            [] => return Ok(Some(discovery::resources(group, version, &apis))),
             _ if is_silent => anyhow::bail!(lookup_failure(format!("{group}/{version} does not answer"))),
             ["questions", part] if group == OWN_GROUP => return self.take_part(part, session).map(Some),
             ["namespaces", namespace, resource] => (namespace, resource, ""),
@@ -181,31 +205,4 @@ impl<'a> Server<'a> {
         let mut numbers = self.version.trim_start_matches('v').split('.');
         json!({"major": numbers.next(), "minor": numbers.next(), "gitVersion": self.version})
     }
-
-    fn groups(&self) -> Value {
-        let names = BTreeSet::from_iter(self.apis.iter().map(|api| api.group.as_str()));
-        let group = |name: &str| {
-            let versions =
-                BTreeSet::from_iter(self.apis.iter().filter(|api| api.group == name).map(|api| &api.version));
-            let version =
-                |version: &String| json!({"groupVersion": api_version(name, version), "version": version});
-            let versions = Vec::from_iter(versions.into_iter().map(version));
-            json!({"name": name, "preferredVersion": versions.first(), "versions": versions})
-        };
-        let groups =
-            Vec::from_iter(names.into_iter().filter(|name| !["", OWN_GROUP].contains(name)).map(group));
-        json!({"kind": "APIGroupList", "apiVersion": "v1", "groups": groups})
-    }
-}
-
-pub fn api_version(group: &str, version: &str) -> String {
-    if group.is_empty() { version.into() } else { format!("{group}/{version}") }
-}
-
-/// The discovery document of one group version. An API that is down has no kinds, and Helm lists its version all the
-/// same.
-fn resources(group: &str, version: &str, apis: &[&Api]) -> Value {
-    let resource = |api: &&Api| json!({"name": api.resource, "singularName": "", "kind": api.kind, "namespaced": api.namespaced, "verbs": ["get", "list"]});
-    let resources = Vec::from_iter(apis.iter().filter(|api| !api.kind.is_empty()).map(resource));
-    json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": api_version(group, version), "resources": resources})
 }

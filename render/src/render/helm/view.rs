@@ -10,7 +10,7 @@ use spokesync_proto::{
     wire::{Api, Handling, ObjectQuery},
 };
 
-use super::server::api_version;
+use super::discovery::api_version;
 use crate::{budget, render::Reader};
 
 const READS_AT_A_TIME: usize = 8;
