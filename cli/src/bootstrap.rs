@@ -15,8 +15,8 @@ use spokesync_runtime::{
 };
 
 use crate::{
-    delivery::{StoredObject, readiness},
     output::{self, plain},
+    owner::{StoredObject, readiness},
     until::{UNREPORTED, until},
 };
 

@@ -9,7 +9,6 @@ mod chart;
 mod clusters;
 mod confirm;
 mod console;
-mod delivery;
 mod diff;
 mod explain;
 mod history;
@@ -24,6 +23,7 @@ mod render;
 mod requests;
 mod rollout;
 mod status;
+mod steer;
 mod store_keys;
 mod token;
 mod until;
@@ -76,11 +76,11 @@ enum Command {
     #[command(subcommand)]
     Rollout(rollout::Command),
     /// Fetch and render now, and retry what has failed
-    Reconcile(delivery::steer::Reconcile),
+    Reconcile(steer::Reconcile),
     /// Stop a Source, a Delivery or a cluster from changing
-    Suspend(delivery::steer::Suspension),
+    Suspend(steer::Suspension),
     /// Resume a suspended Source, Delivery or cluster
-    Resume(delivery::steer::Suspension),
+    Resume(steer::Suspension),
     /// Confirm deletions that the deletion brake is holding back
     Confirm(confirm::Confirm),
     /// Write the Helm chart of the hub or of the agent to a file, and print the file's path

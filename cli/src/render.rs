@@ -6,10 +6,10 @@ use spokesync_hub_core::{model::OwnerId, view::key_of};
 use spokesync_runtime::KubeArgs;
 
 use crate::{
-    delivery::delivery_id,
     inspect::{Route, terms},
     names::{Namespaces, Reference, check_cluster},
     output::{Format, no_effect, plain},
+    owner::delivery_id,
 };
 
 #[derive(clap::Args)]

@@ -5,11 +5,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
-use spokesync_api::{
-    Binding, Condition, Reason, RolloutState, RolloutStatus, Steer, StepProgress, names::annotation,
-};
+use spokesync_api::{Condition, Reason, RolloutState, RolloutStatus, Steer, StepProgress, names::annotation};
 use spokesync_hub_core::model::OwnerId;
-use spokesync_runtime::{Kube, KubeArgs, Patch, ResourceType, count};
+use spokesync_runtime::{Kube, KubeArgs, Patch, count};
 
 use crate::{
     history,
@@ -65,19 +63,19 @@ struct WithRollout {
     kind: String,
     metadata: ObjectMeta,
     #[serde(default)]
-    spec: OwnerSpec,
+    spec: CommonSpec,
     #[serde(default)]
-    status: OwnerStatus,
+    status: CommonStatus,
 }
 
 #[derive(Default, Deserialize)]
-struct OwnerSpec {
+struct CommonSpec {
     rollout: Option<serde::de::IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct OwnerStatus {
+struct CommonStatus {
     observed_generation: i64,
     conditions: Vec<Condition>,
     rollout: Option<RolloutStatus>,
@@ -129,9 +127,8 @@ impl Target {
     async fn find(&self, args: &KubeArgs, namespaces: &Namespaces) -> anyhow::Result<Found> {
         let kube = args.connect().await?;
         let (resource, object) = self.owner.find(&kube, namespaces).await?;
-        let owner = Owner::recognize(&kube, &resource, &object.name).await?;
-        let owner = owner
-            .filter(|owner| owner.resource != ResourceType::of::<Binding>())
+        let owner = Owner::recognize_revised(&kube, &resource, &object.name)
+            .await?
             .context("only a BindingPolicy, a Delivery or a Facade's instance has a rollout")?;
         let object: WithRollout =
             object.decode().with_context(|| format!("{} cannot be read", object.name.name))?;
@@ -205,7 +202,7 @@ impl Status {
         }
         let Owner { id, resource, name } = owner;
         let mut currency = Currency::new(&kube, namespace, &id, &name);
-        let mut is_current = async |status: &OwnerStatus| {
+        let mut is_current = async |status: &CommonStatus| {
             let basis = match &id {
                 OwnerId::Binding(_) => Basis::Content(status.content_digest.clone()),
                 OwnerId::Delivery(_) => Basis::Inputs(status.observed_inputs.clone()),

@@ -7,10 +7,10 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use spokesync_runtime::{KubeArgs, count};
 
 use crate::{
-    delivery::{self, StoredObject},
     names::{Namespaces, Reference},
     output,
     owner::{Currency, Goal, Owner, Progress, Target},
+    owner::{StoredObject, ensure_status},
     until::{UNREPORTED, until},
 };
 
@@ -49,7 +49,7 @@ impl Wait {
         )?;
         let mut target = Target { goal: self.goal, tolerates_disconnected: self.tolerate_disconnected };
         if owner.id.as_delivery().is_some() {
-            delivery::ensure_status(&kube, &resource).await?;
+            ensure_status(&kube, &resource).await?;
             if target.goal == Goal::Healthy {
                 output::no_effect("--for", "a Delivery's own `wait` and `readiness` say when it is ready");
                 target.goal = Goal::Ready;

@@ -36,7 +36,7 @@ use crate::{
     webhook,
 };
 
-/// Keeps a fleet of Kubernetes clusters in step with the BindingPolicies of one API server.
+/// Keeps a fleet of Kubernetes clusters in step with the policies and Deliveries of one API server.
 #[derive(clap::Parser)]
 #[command(name = "spokesync-hub", version)]
 pub struct Options {

@@ -17,6 +17,7 @@ use tempfile::TempDir;
 use crate::{
     artifact::{Artifact, Gap, parent, prefix, resolve, under},
     references::references,
+    workspace::scratch,
     yaml,
 };
 
@@ -73,10 +74,6 @@ pub struct Tree {
     links: BTreeMap<String, Option<String>>,
     entries: usize,
     bytes: u64,
-}
-
-pub fn scratch() -> anyhow::Result<TempDir> {
-    tempfile::Builder::new().prefix("spokesync-").tempdir().context("cannot make a temporary folder")
 }
 
 fn checked(name: &str) -> anyhow::Result<String> {

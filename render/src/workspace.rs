@@ -10,7 +10,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use anyhow::Context;
+use tempfile::TempDir;
+
 const PREFIX: &str = "spokesync-workspace-";
+
+/// A temporary folder. It is in the workspace, if this process has claimed one.
+pub fn scratch() -> anyhow::Result<TempDir> {
+    tempfile::Builder::new().prefix("spokesync-").tempdir().context("cannot make a temporary folder")
+}
 
 /// Dropping it removes the folder.
 pub struct Workspace {

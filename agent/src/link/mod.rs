@@ -1,15 +1,15 @@
 //! The agent's end of the link: joining, the stream, renewal and reconnecting.
 
 pub mod dial;
-mod enrol;
 mod identity;
+mod join;
 mod second;
 mod stream;
 
 use std::time::Duration;
 
-pub use enrol::Membership;
 pub use identity::{Identity, StoredIdentity, TokenSource};
+pub use join::Membership;
 pub use second::{Items, SecondLink};
 use spokesync_api::names::ClusterName;
 use spokesync_proto::HubAddress;

@@ -14,7 +14,7 @@ use spokesync_expression::readiness::{Readiness, Rule};
 use spokesync_proto::{Digest, Manifest, ObjectKey, UnitId};
 use spokesync_runtime::{Identity, RawObject, identity, special::is_an_operators_finalizer};
 
-use super::{Clue, Stamps, fields, health};
+use super::{Clue, Stamps, drift, health};
 
 #[derive(Debug)]
 pub struct Live {
@@ -275,7 +275,7 @@ impl Live {
             let others =
                 others.filter(|other| other.manager != FIELD_MANAGER && other.subresource != "status");
             let manager = others.max_by_key(|other| &other.time).map_or("someone", |other| &other.manager);
-            let field = fields::first_lost(stamps.put_on(manifest)?, ignored, &owned, &live);
+            let field = drift::first_lost(stamps.put_on(manifest)?, ignored, &owned, &live);
             Some(field.map(|field| format!("{manager} changes {field}")))
         };
         self.json.take().and_then(check).unwrap_or(Some("someone changes it".into()))

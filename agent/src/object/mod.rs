@@ -5,12 +5,13 @@ mod body;
 mod clue;
 pub mod configs;
 mod difference;
-mod fields;
+mod drift;
 mod health;
 mod hook;
 mod live;
 mod mask;
 mod options;
+mod ownership;
 mod problem;
 pub mod refusal;
 mod removal;
@@ -19,13 +20,13 @@ mod retention;
 pub use body::{Stamps, apply_body, content, release_patch};
 pub use clue::{Clue, Finding, label_selector};
 pub use difference::Difference;
-pub use fields::{
-    displaced_managers, helm_leftovers_patch, helm_succession_patch, sole_ownership_patch, version_patch,
-};
 pub use hook::{Hook, install_order};
 pub use live::{Live, Origin};
 pub use mask::{KnownSecrets, MASKED, Mask};
 pub use options::{Options, scale_target};
+pub use ownership::{
+    displaced_managers, helm_leftovers_patch, helm_succession_patch, sole_ownership_patch, version_patch,
+};
 pub use problem::Problem;
 pub use removal::{Removal, holds_data, is_incidental};
 pub use retention::Retention;

@@ -10,7 +10,7 @@ use std::{cmp::Reverse, collections::BTreeSet, fmt};
 use serde_json::{Map, Value, json};
 use spokesync_runtime::ApiError;
 
-use super::fields::{self, is_named};
+use super::{drift::is_named, ownership};
 
 /// The server's objections to a write, each as a field and a message. The field has no list indexes, because those
 /// depend on how lists are merged.
@@ -112,7 +112,7 @@ impl<'a> Suspect<'a> {
 
     /// Whether we alone own this part, so that our next apply removes it anyway.
     pub fn is_only_ours(&self, live: &Value) -> bool {
-        fields::is_only_ours(live, &self.names)
+        ownership::is_only_ours(live, &self.names)
     }
 }
 
@@ -132,7 +132,7 @@ fn content(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
 
 /// Finds the parts of `live` that `ours` lacks. The parts that are nearest to an objection's field come first.
 pub fn suspects<'a>(ours: &Value, live: &'a Value, error: &ApiError) -> Vec<Suspect<'a>> {
-    let owned = fields::owned_by_anyone(live);
+    let owned = ownership::owned_by_anyone(live);
     let mut found = Vec::new();
     for (name, live) in content(live) {
         let Some(ours) = ours.get(name) else { continue };
@@ -232,7 +232,7 @@ pub fn emptying_patch(
 /// A merge patch that makes us the only owner of the culprits. Our next apply then removes them, in the same write that
 /// brings the fields that replace them.
 pub fn seizure_patch(live: &Value, culprits: &[Suspect<'_>]) -> Option<Value> {
-    fields::seizure_patch(live, culprits.iter().map(|culprit| &culprit.names[..]))
+    ownership::seizure_patch(live, culprits.iter().map(|culprit| &culprit.names[..]))
 }
 
 #[cfg(test)]

@@ -14,7 +14,10 @@ use spokesync_api::{
 use spokesync_hub_core::model::OptionalWatch;
 use spokesync_runtime::{Kube, Name, RawObject, ResourceType, watch::Query};
 
-use super::{Item, is_installed, read};
+use super::{
+    Item,
+    collect::{is_installed, read},
+};
 
 /// The names of the ConfigMaps and Secrets to save, by namespace and kind. A name may be a template.
 type Configs = BTreeMap<(String, ValuesKind), BTreeSet<String>>;

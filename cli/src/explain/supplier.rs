@@ -12,8 +12,8 @@ use spokesync_runtime::{RawObject, ResourceType};
 
 use super::Inquiry;
 use crate::{
-    delivery::{StoredObject, readiness},
     output::{HEADING, plain, some_of},
+    owner::{StoredObject, readiness},
     status::Checked,
 };
 

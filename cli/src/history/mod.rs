@@ -6,8 +6,8 @@ mod undo;
 
 use anyhow::Context;
 use serde::Deserialize;
-use spokesync_api::{Binding, History, Revision, RolloutStatus};
-use spokesync_runtime::{Kube, KubeArgs, ResourceType};
+use spokesync_api::{History, Revision, RolloutStatus};
+use spokesync_runtime::{Kube, KubeArgs};
 
 pub use self::{approve::Approve, show::Show, undo::Undo};
 use crate::{
@@ -38,9 +38,8 @@ impl Revised {
     ) -> anyhow::Result<Self> {
         let kube = args.connect().await?;
         let (resource, object) = reference.find(&kube, namespaces).await?;
-        let owner = Owner::recognize(&kube, &resource, &object.name).await?;
-        let owner = owner
-            .filter(|owner| owner.resource != ResourceType::of::<Binding>())
+        let owner = Owner::recognize_revised(&kube, &resource, &object.name)
+            .await?
             .context("only a BindingPolicy, a Delivery or a Facade's instance has revisions")?;
         let WithStatus { status } =
             object.decode().ok().context("its status has no history that can be read")?;

@@ -10,8 +10,8 @@ use super::{
     status::{Basis, OwnerStatus, Progress, Target},
 };
 use crate::{
-    delivery::{StoredObject, readiness},
     output::plain,
+    owner::stored::{StoredObject, readiness},
     until::UNREPORTED,
 };
 

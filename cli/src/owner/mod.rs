@@ -2,7 +2,8 @@
 //! or an instance of a Facade.
 //!
 //! Policies and Deliveries store their status in different schemas. `policy.rs` and `delivery.rs` each read one schema
-//! as an `OwnerStatus`, so that the commands are written once, against that trait.
+//! as an `OwnerStatus`, so that `status`, `wait` and `explain` are written once, against that trait. `rollout` and
+//! `history` need only fields that both schemas have.
 
 mod currency;
 mod delivery;
@@ -10,6 +11,7 @@ mod object_state;
 mod policy;
 mod problem;
 mod status;
+mod stored;
 
 use spokesync_api::{Binding, BindingPolicy};
 use spokesync_hub_core::model::OwnerId;
@@ -22,8 +24,8 @@ pub use self::{
     policy::{PolicyState, PolicyStatus},
     problem::{Problem, group},
     status::{Basis, Goal, OwnerStatus, Progress, Target},
+    stored::{StoredObject, delivery_id, ensure_status, readiness},
 };
-use crate::delivery::{StoredObject, delivery_id};
 
 pub struct Owner {
     pub id: OwnerId,
@@ -44,6 +46,19 @@ impl Owner {
             delivery_id(kube, resource, name).await?.map(OwnerId::Delivery)
         };
         Ok(id.map(|id| Self { id, resource: resource.clone(), name: name.clone() }))
+    }
+
+    /// Like `recognize`, but a hand-made Binding is not recognized, as it has no revisions and no rollout.
+    pub async fn recognize_revised(
+        kube: &Kube,
+        resource: &ResourceType,
+        name: &Name,
+    ) -> anyhow::Result<Option<Self>> {
+        if *resource == ResourceType::of::<Binding>() {
+            Ok(None)
+        } else {
+            Self::recognize(kube, resource, name).await
+        }
     }
 
     /// The kind of a second object of the same name that holds a part of the status.

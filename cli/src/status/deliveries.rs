@@ -8,7 +8,7 @@ use spokesync_runtime::abbreviate;
 
 use crate::{
     clusters,
-    delivery::StoredObject,
+    owner::StoredObject,
     owner::{OwnerStatus, Problem, StatusOfDelivery, group},
 };
 

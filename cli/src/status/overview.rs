@@ -12,9 +12,9 @@ use spokesync_runtime::{Name, abbreviate, count};
 use super::deliveries;
 use crate::{
     clusters::Row,
-    delivery::StoredObject,
     lease::is_held,
     output::{BAD, GOOD, HEADING, plain, some_of, table},
+    owner::StoredObject,
     owner::{OwnerStatus, PolicyState, PolicyStatus, Problem, group},
 };
 

@@ -40,7 +40,7 @@ pub mod deliveries;
 
 pub mod assignments;
 
-// What the hub derives from the assignments view, in the same way for every kind of owner.
+// What follows from the owners' units and status.
 pub mod standing;
 
 pub mod deletions;

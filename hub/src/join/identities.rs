@@ -8,7 +8,7 @@ pub type Identities = HashMap<ClusterName, ClusterIdentity>;
 
 /// Whether a certificate belongs to the identity on record for its cluster. The public key is compared as well as the
 /// join ID, so that a stolen CA key alone does not let anyone pose as a cluster.
-pub fn is_enrolled(identities: &Identities, certificate: &ClusterCertificate) -> bool {
+pub fn is_on_record(identities: &Identities, certificate: &ClusterCertificate) -> bool {
     identities.get(certificate.cluster.as_str()).is_some_and(|known| {
         known.join_id == certificate.join_id && known.public_key_sha256 == certificate.public_key.to_string()
     })
@@ -33,7 +33,7 @@ mod tests {
             let now = SystemTime::now();
             let issuer = String::new();
             let public_key = Digest::of(key);
-            is_enrolled(
+            is_on_record(
                 &identities,
                 &ClusterCertificate { cluster, join_id, issuer, public_key, not_before: now, not_after: now },
             )

@@ -9,7 +9,7 @@ mod registrar;
 mod tokens;
 
 pub use authority::{Authority, PublicKey, SECRET as CA_SECRET};
-pub(crate) use identities::{Identities, is_enrolled};
+pub(crate) use identities::{Identities, is_on_record};
 pub(crate) use keeper::Keeper;
 pub(crate) use registrar::{JoinError, Registrar};
 pub(crate) use tokens::replace_token;

@@ -28,7 +28,7 @@ use tonic::{Request, Response, Status, Streaming};
 use self::{limits::Attempts, session::Session};
 use crate::{
     inspect::Relay,
-    join::{Authority, JoinError, PublicKey, Registrar, is_enrolled},
+    join::{Authority, JoinError, PublicKey, Registrar, is_on_record},
     metrics::METRICS,
     preview::Previewer,
     shell::EngineHandle,
@@ -84,7 +84,7 @@ impl Service {
     }
 
     fn is_current(&self, certificate: &ClusterCertificate) -> bool {
-        is_enrolled(&self.engine.identities().borrow(), certificate) && !self.has_lapsed(certificate)
+        is_on_record(&self.engine.identities().borrow(), certificate) && !self.has_lapsed(certificate)
     }
 
     /// Identifies the calling cluster, by its certificate and nothing else.
@@ -99,7 +99,7 @@ impl Service {
         };
         let certificate = certificate.ok_or_else(unknown)?;
         let cluster: ClusterName = certificate.cluster.parse().map_err(|_| unknown())?;
-        if !is_enrolled(&self.engine.identities().borrow(), &certificate) {
+        if !is_on_record(&self.engine.identities().borrow(), &certificate) {
             tracing::warn!(%cluster, "call refused: the certificate is revoked");
             return Err(Status::permission_denied(REVOKED));
         }

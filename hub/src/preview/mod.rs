@@ -50,7 +50,7 @@ pub use self::{
     previewer::LiveRequest,
     render::Rendering,
 };
-use crate::shell::{calls, fetch_render, kinds::read_kinds, now, revisions::load as load_revision};
+use crate::shell::{calls, fetch_render, kinds::read_kinds, lookups, now, revisions::load as load_revision};
 
 /// A name that no policy can have. A preview that is limited to this policy reads no workload.
 pub const NO_POLICY: &str = "-";
@@ -330,7 +330,7 @@ impl Preview {
                 .find(|(resource, object)| covers(query, resource, object))
                 .map(|(_, object)| object.clone())
         };
-        let finding = read_once(&self.kube, &lookup, fetch_render::confine, stand_in).await;
+        let finding = read_once(&self.kube, &lookup, lookups::confine, stand_in).await;
         self.hub.handle(Input::LookedUp(id.clone(), finding, String::new()), now);
         self.lookups.push((id, lookup));
     }

@@ -16,15 +16,13 @@ use spokesync_expression::lookup::follow_lookup;
 use spokesync_hub_core::{
     Hub, Input,
     effects::{Action, FormerCluster, WatchChange},
-    model::{AgentInfo, ControlKind, Now, Report, Settings, Watched},
+    model::{ControlKind, Now, Settings, Watched},
     reports::Probed,
-    view::View,
 };
-use spokesync_proto::{DesiredState, tls::ClusterCertificate, wire::Orders};
 use spokesync_render::render::{Access, Reader, Renderer};
 use spokesync_runtime::{Kube, survey::keep_surveying, watch::Query};
 use tokio::{
-    sync::{mpsc, oneshot, watch},
+    sync::{mpsc, watch},
     task::{AbortHandle, JoinSet},
 };
 
@@ -32,106 +30,23 @@ use super::{
     calls, crds,
     enrol::install_agent,
     fetch_render,
+    handle::{EngineHandle, LinkEvent, SessionId, StreamCommand},
     kinds::follow_kinds,
-    measurements,
-    questions::{self, Asker, Questions},
+    lookups, measurements, probes,
+    questions::{self, Questions},
     revisions,
     sweep::sweep,
     vouching::Claim,
     watches::Watches,
 };
 use crate::{
-    join::{Authority, Identities, former, is_enrolled},
+    join::{Authority, Identities, former, is_on_record},
     metrics::METRICS,
 };
 
 /// The capacity of the engine's channels. It is small because each event can hold an object of a megabyte. A full
 /// channel slows its senders.
 const QUEUE: usize = 32;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SessionId(u64);
-
-/// The engine's latest command to a stream. A stream that is behind skips the earlier commands.
-#[derive(Clone)]
-pub enum StreamCommand {
-    Wait,
-    /// A new desired state, with the number of clusters that are being sent a desired state at the same time.
-    Publish(Arc<DesiredState>, Orders, usize),
-    /// A newer stream of the same cluster has taken over.
-    Replaced,
-    Revoked,
-}
-
-enum LinkEvent {
-    Open {
-        cluster: ClusterName,
-        certificate: ClusterCertificate,
-        agent: AgentInfo,
-        reader: Reader,
-        reply: oneshot::Sender<(SessionId, watch::Receiver<StreamCommand>)>,
-    },
-    Report(ClusterName, SessionId, Report),
-    Reader(ClusterName, oneshot::Sender<Reader>),
-}
-
-/// How the link and the metrics reach the engine.
-#[derive(Clone)]
-pub struct EngineHandle {
-    events: mpsc::Sender<LinkEvent>,
-    asker: Asker,
-    identities: watch::Receiver<Identities>,
-    built_in: watch::Receiver<BTreeSet<ClusterName>>,
-    warm: watch::Receiver<bool>,
-}
-
-impl EngineHandle {
-    pub fn identities(&self) -> watch::Receiver<Identities> {
-        self.identities.clone()
-    }
-
-    /// The clusters whose agent the hub is to run itself.
-    pub fn built_in_clusters(&self) -> watch::Receiver<BTreeSet<ClusterName>> {
-        self.built_in.clone()
-    }
-
-    pub async fn warm(&self) {
-        let _ = self.warm.clone().wait_for(|warm| *warm).await;
-    }
-
-    /// Opens a session for a cluster, which lasts until the returned receiver is dropped. Returns `None` if the hub is
-    /// shutting down.
-    pub async fn open(
-        &self,
-        cluster: ClusterName,
-        certificate: ClusterCertificate,
-        agent: AgentInfo,
-        reader: Reader,
-    ) -> Option<(SessionId, watch::Receiver<StreamCommand>)> {
-        let (reply, answer) = oneshot::channel();
-        self.events.send(LinkEvent::Open { cluster, certificate, agent, reader, reply }).await.ok()?;
-        answer.await.ok()
-    }
-
-    /// Runs a read-only query on the core. See `Asker::ask`.
-    pub async fn ask<T: Send + 'static>(
-        &self,
-        question: impl FnOnce(View<'_>) -> T + Send + 'static,
-    ) -> Option<T> {
-        self.asker.ask(question).await
-    }
-
-    /// The way to read from a cluster. For one that is not connected, each read fails at once.
-    pub async fn reader(&self, cluster: ClusterName) -> Reader {
-        let (reply, reader) = oneshot::channel();
-        let _ = self.events.send(LinkEvent::Reader(cluster, reply)).await;
-        reader.await.unwrap_or_default()
-    }
-
-    pub async fn report(&self, cluster: ClusterName, session: SessionId, report: Report) {
-        let _ = self.events.send(LinkEvent::Report(cluster, session, report)).await;
-    }
-}
 
 struct Session {
     id: SessionId,
@@ -274,10 +189,10 @@ impl Engine {
             LinkEvent::Open { cluster, certificate, agent, reader, reply } => {
                 self.last_session.0 += 1;
                 let id = self.last_session;
-                let enrolled = is_enrolled(&self.identities.borrow(), &certificate);
+                let is_known = is_on_record(&self.identities.borrow(), &certificate);
                 let (commands, listener) =
-                    watch::channel(if enrolled { StreamCommand::Wait } else { StreamCommand::Revoked });
-                if reply.send((id, listener)).is_err() || !enrolled {
+                    watch::channel(if is_known { StreamCommand::Wait } else { StreamCommand::Revoked });
+                if reply.send((id, listener)).is_err() || !is_known {
                     return;
                 }
                 let closing = commands.clone();
@@ -345,7 +260,7 @@ impl Engine {
                 let Some(lookup) = lookup else { return };
                 let subject = id.clone();
                 let wrap = move |result, version| Input::LookedUp(subject.clone(), result, version);
-                let follow = follow_lookup(kube, lookup, fetch_render::confine, inputs, wrap);
+                let follow = follow_lookup(kube, lookup, lookups::confine, inputs, wrap);
                 self.lookups.insert(id, self.tasks.spawn(follow.map(drop)));
             }
             Action::CatchUp(purpose, probes) => {
@@ -416,11 +331,9 @@ impl Engine {
                 let result = sweep(&kube, &job).await;
                 Input::Swept(job, result)
             }),
-            Action::ProbePrograms => {
-                self.answer(fetch_render::programs().map(Probed::Programs).map(Input::Probed))
-            }
+            Action::ProbePrograms => self.answer(probes::programs().map(Probed::Programs).map(Input::Probed)),
             Action::ProbeExpanders(expanders) => {
-                self.answer(fetch_render::expanders(expanders).map(Probed::Expanders).map(Input::Probed));
+                self.answer(probes::expanders(expanders).map(Probed::Expanders).map(Input::Probed));
             }
             Action::SetIdentity(cluster, identity) => {
                 if let Some(session) = self.sessions.remove(&cluster) {

@@ -5,22 +5,16 @@ use std::sync::Arc;
 use anyhow::Context;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use serde_json::json;
-use spokesync_api::{Component, Source};
-use spokesync_hub_core::{
-    effects::{DeployKey, FetchDone, FetchJob, RenderDone, RenderJob},
-    model::without_private_secrets,
-};
+use spokesync_api::Source;
+use spokesync_hub_core::effects::{DeployKey, FetchDone, FetchJob, RenderDone, RenderJob};
 use spokesync_proto::wire::Api;
 use spokesync_render::{
-    Data,
     fetch::{FetchError, IDENTITY, new_deploy_key},
-    program_version,
-    render::{Renderer, probe_expander},
+    render::Renderer,
 };
 use spokesync_runtime::{
-    Kube, Name, ResourceType, abbreviate,
+    Kube, Name, ResourceType,
     discovery::{Served, discover},
-    watch::Query,
 };
 
 /// Like `fetch`, but for a caller that must write nothing. It uses the deploy key if that exists, and never creates it.
@@ -73,22 +67,6 @@ pub async fn render(renderer: &Renderer, RenderJob { delivery, id, request, .. }
     RenderDone { delivery, id, result: renderer.render(&request).await }
 }
 
-pub async fn programs() -> Vec<Component> {
-    let probe = async |name: &'static str| match program_version(name).await {
-        Ok(version) => Component { name: name.into(), version, ready: true, ..Component::default() },
-        Err(error) => Component { name: name.into(), message: format!("{error:#}"), ..Component::default() },
-    };
-    vec![probe("helm").await, probe("kustomize").await]
-}
-
-pub async fn expanders(expanders: Vec<(String, Data)>) -> Vec<Component> {
-    let probe = |(name, settings): (String, Data)| async move {
-        let error = probe_expander(&settings).await.err().map(|error| abbreviate(&format!("{error:#}"), 300));
-        Component { name, ready: error.is_none(), message: error.unwrap_or_default(), ..Component::default() }
-    };
-    futures::future::join_all(expanders.into_iter().map(probe)).await
-}
-
 pub async fn served_apis(kube: &Kube) -> anyhow::Result<Vec<Api>> {
     let served = discover(kube).await.context("cannot learn which kinds there are")?.versions;
     let api = |Served { resource: ResourceType { group, version, kind, plural }, namespaced, .. }| Api {
@@ -99,16 +77,4 @@ pub async fn served_apis(kube: &Kube) -> anyhow::Result<Vec<Api>> {
         namespaced,
     };
     Ok(served.into_iter().map(api).collect())
-}
-
-/// Restricts a query to what a `get` stage may read on the hub. The query's namespace is already that of the stage's
-/// owner.
-pub fn confine(query: Query) -> Result<Query, String> {
-    if query.namespace.is_empty() {
-        return Err(format!(
-            "{} is cluster-scoped, and on the hub only the owner's namespace can be read",
-            query.resource.kind
-        ));
-    }
-    Ok(without_private_secrets(query))
 }

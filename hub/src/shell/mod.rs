@@ -5,8 +5,11 @@ mod crds;
 mod engine;
 mod enrol;
 pub mod fetch_render;
+mod handle;
 pub mod kinds;
+pub mod lookups;
 mod measurements;
+mod probes;
 mod questions;
 pub mod revisions;
 mod sweep;
@@ -14,4 +17,5 @@ pub mod vouching;
 mod watches;
 
 pub use crds::{install, installation};
-pub use engine::{Engine, EngineHandle, SessionId, StreamCommand, now};
+pub use engine::{Engine, now};
+pub use handle::{EngineHandle, SessionId, StreamCommand};

@@ -21,7 +21,8 @@ use crate::{
     Data, Limits, Range,
     artifact::prefix,
     process::{Exit, Program, write_private},
-    tree::{Tree, scratch},
+    tree::Tree,
+    workspace::scratch,
 };
 
 const MAX_LISTING_BYTES: u64 = 32 << 20;

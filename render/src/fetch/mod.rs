@@ -134,7 +134,7 @@ impl Fetch {
                 bucket::fetch(self, bucket::s3(s3, &self.access)?, &s3.prefix).await
             }
             SourceSpec { azure_blob: Some(blob), .. } => {
-                let folder = crate::tree::scratch()?;
+                let folder = crate::workspace::scratch()?;
                 bucket::fetch(self, azure::store(blob, &self.access, folder.path())?, &blob.prefix).await
             }
             SourceSpec { oci: Some(oci), .. } => oci::fetch(self, oci).await,

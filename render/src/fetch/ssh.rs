@@ -7,7 +7,7 @@ use anyhow::Context;
 use super::Access;
 use crate::{
     process::{Program, write_private},
-    tree::scratch,
+    workspace::scratch,
 };
 
 /// The key under which a Secret holds the private SSH key.

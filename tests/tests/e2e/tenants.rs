@@ -374,7 +374,7 @@ fn a_tenants_small_template_with_a_vast_result_is_refused_while_it_is_parsed() {
 }
 
 #[test]
-fn a_template_may_use_its_memory_again_and_again_and_no_more() {
+fn a_template_gets_its_whole_memory_and_no_more() {
     let s = start(&[]);
     // Doubles a text of 4.7 MB so many times.
     let stage = |doublings: usize| {

@@ -1,4 +1,5 @@
-//! The plain types of the core: its inputs and actions, what it knows of an object and of a run, and what it stores.
+//! What all parts of the core share: its inputs and actions, what it knows of an object and of a run, what it stores,
+//! and the queue of operations with its throttle.
 
 pub mod io;
 pub mod prospect;

@@ -1,10 +1,12 @@
-//! Advances the runs, and says which writes their order allows. A run only ever holds an object back. What is written,
-//! and whether the object may be deleted, is decided as for an object without a run.
+//! Advances the runs, and says which writes their order allows. A run plans its hooks itself. Of any other object it
+//! can hold back a write, and its terms can turn off the repair of drift, or leave the object in place when it would be
+//! deleted. All else is decided as for an object without a run.
 
 pub mod holdings;
 pub mod hooks;
 pub mod pruning;
 pub mod releases;
+mod updates;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

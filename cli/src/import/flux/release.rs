@@ -88,7 +88,11 @@ pub fn translate(fields: &mut Fields, translator: &mut Translator<'_>) -> Result
         findings,
     );
     if fields.peek("test.enable") == true {
-        fields.lost(&["test"], "Helm's tests are not run", findings);
+        fields.lost(
+            &["test"],
+            "to run Helm's tests, give a step of the Delivery's rollout the check helmTest",
+            findings,
+        );
     }
     fields.take("test");
     fields.lost(&["uninstall"], "a release is removed as helm uninstall would remove it", findings);

@@ -33,12 +33,13 @@ impl Deliveries {
             }
         }
         for id in refreshed {
-            let before = self.reading(&id);
+            let is_changed = changed.contains(&id);
+            let before = if is_changed { None } else { self.reading(&id) };
             if let Some(delivery) = self.catalog.get_mut(&id) {
                 delivery.refresh(upstream.render_inputs(&self.settings));
             }
             self.update_detours(&id, upstream);
-            if changed.contains(&id) || !self.bystanders.admit(&id, before, self.reading(&id), fx.now()) {
+            if is_changed || !self.bystanders.admit(&id, before, self.reading(&id), fx.now()) {
                 changed.insert(id);
             }
         }

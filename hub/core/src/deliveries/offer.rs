@@ -174,7 +174,7 @@ impl ClusterContext<'_> {
                 None => Directive::confirm(rendered.digest()),
             };
             return Directive {
-                revision: self.mark(),
+                revision: self.revision_number(),
                 owns: choice.recipe.component.adoption == Adoption::Own,
                 ..directive.on(terms)
             };
@@ -196,7 +196,7 @@ impl ClusterContext<'_> {
     }
 
     /// See `SetUnit::revision`.
-    pub fn mark(&self) -> u64 {
+    pub fn revision_number(&self) -> u64 {
         self.delivery.inputs_digest.map_or(0, |digest| number_of(&fingerprint(digest, self.salt)))
     }
 

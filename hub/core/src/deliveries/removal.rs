@@ -125,7 +125,7 @@ impl ClusterContext<'_> {
         let has_gone = confirmation.is_some_and(|report| !report.removing) && !holding.departing;
         state.awaits_completion = true;
         if !has_gone || complete.is_none() {
-            let directive = Directive { revision: self.mark(), ..Directive::set(Unit::default()) }
+            let directive = Directive { revision: self.revision_number(), ..Directive::set(Unit::default()) }
                 .on(Terms { departs: true, ..self.terms(false) });
             state.tell(unit.clone(), Directive { staging: Some(gate.staging(confirmation)), ..directive });
             state.retiring.push(unit.clone());

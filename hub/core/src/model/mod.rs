@@ -1,7 +1,8 @@
-//! The plain data types that all parts share.
+//! The data types that all parts share, and the caches that watches fill.
 
 mod assignment;
 mod configs;
+mod job_limits;
 mod key;
 mod kinds;
 mod notice;
@@ -14,13 +15,13 @@ mod status;
 mod store;
 #[cfg(test)]
 pub mod testing;
-mod threads;
 mod viewer;
 mod write;
 
 pub use self::{
     assignment::{Assignment, AssignmentChanges, Edit, Origin, hold},
     configs::{ChangedNames, ConfigCache, fits, joint_version, name_pattern},
+    job_limits::{CLUSTERS_PER_JOB, STACK_BYTES, sliced},
     key::{Key, key, name_of, namespace_of},
     kinds::{
         ControlKind, Kinds, OptionalWatch, WatchId, Watched, managed_clusters, metadata_of,
@@ -37,7 +38,6 @@ pub use self::{
     settings::{Now, Settings},
     status::Status,
     store::{Record, Store, Table},
-    threads::{CLUSTERS_PER_JOB, STACK_BYTES, sliced},
     viewer::Viewer,
     write::{Step, Write, WriteKey, is_refusal, status_digest},
 };

@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use spokesync_runtime::{RawObject, ResourceType, discovery::Served, watch::WatchEvent};
 
-use super::threads::STACK_BYTES;
+use super::job_limits::STACK_BYTES;
 
 pub fn yaml<T: DeserializeOwned>(text: &str) -> T {
     serde_saphyr::from_str(text).unwrap()

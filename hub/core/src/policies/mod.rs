@@ -371,7 +371,7 @@ impl Policies {
         let before = shortfall(unit);
         assignments.desired.append(&mut unit.conclude(&inputs, &compiled.options));
         let revision = unit.inputs_digest().map(|digest| fingerprint(digest, &self.settings.hub_id));
-        unit.set_mark(revision.map_or(0, |revision| number_of(&revision)));
+        unit.set_revision(revision.map_or(0, |revision| number_of(&revision)));
         if shortfall(unit) != before {
             assignments.statuses.extend(placement.selected.iter().cloned());
         }

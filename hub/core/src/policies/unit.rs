@@ -72,8 +72,6 @@ pub struct BindingUnit {
     pub gate: Option<RolloutGate>,
     pub course: Course,
     pub replays: BTreeMap<i64, Result<ReplayedUnit, Status>>,
-    /// See `SetUnit::revision`.
-    mark: u64,
     owns: bool,
     /// What the unit reserves, if it has all that the Binding is known to ask for. Only then can it be a revision.
     complete: Option<Arc<Reserved>>,
@@ -114,7 +112,6 @@ impl BindingUnit {
             gate: None,
             course: Course::default(),
             replays: BTreeMap::new(),
-            mark: 0,
             owns: false,
             complete: None,
             unit: Unit::default(),
@@ -166,11 +163,10 @@ impl BindingUnit {
         })))
     }
 
-    /// Sets `SetUnit::revision`. The common directive has it too, so that all clusters can share that directive.
-    pub fn set_mark(&mut self, mark: u64) {
-        self.mark = mark;
-        if self.common.revision != mark {
-            Arc::make_mut(&mut self.common).revision = mark;
+    /// Sets `SetUnit::revision` for all clusters that get the newest content. Call it after each `conclude`.
+    pub fn set_revision(&mut self, revision: u64) {
+        if self.common.revision != revision {
+            Arc::make_mut(&mut self.common).revision = revision;
         }
     }
 
@@ -222,7 +218,7 @@ impl BindingUnit {
             gate.for_cluster(name, target).staging(confirmation)
         });
         let directive = self.directive(name).into_owned();
-        let revision = if self.course.of(name).is_some() { directive.revision } else { self.mark };
+        let revision = if self.course.of(name).is_some() { directive.revision } else { self.common.revision };
         if (directive.staging, directive.revision) == (staging, revision) {
             directive
         } else {

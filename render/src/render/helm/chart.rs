@@ -19,7 +19,8 @@ use crate::{
     artifact::{parent, under},
     budget,
     render::scope::kinds_of,
-    tree::{Tree, scratch},
+    tree::Tree,
+    workspace::scratch,
     yaml,
 };
 

@@ -133,3 +133,10 @@ pub fn title(object: &str, path: &str) -> String {
         path.trim_start_matches('/').replace('/', ".").replace("~1", "/").replace("~0", "~")
     )
 }
+
+/// Returns the object, path and text of each data field of the Secrets among `objects`.
+pub fn data_of(objects: &BTreeMap<String, Fields>) -> impl Iterator<Item = (&String, &String, &String)> {
+    let data = each_field(objects)
+        .filter(|(object, path, _)| object.starts_with("Secret/") && path.starts_with("/data/"));
+    data.map(|(object, path, field)| (object, path, &field.layers[0]))
+}

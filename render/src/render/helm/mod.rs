@@ -11,6 +11,7 @@ mod discovery;
 mod fields;
 mod generated;
 mod output;
+mod pinning;
 mod pins;
 mod program;
 mod record;

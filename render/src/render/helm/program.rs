@@ -15,7 +15,7 @@ use crate::{
         clauses::{Staged, clean, identity},
         within_deadline,
     },
-    tree::scratch,
+    workspace::scratch,
     yaml::{self, Object},
 };
 

@@ -1,6 +1,4 @@
-//! The commands on Sources, Deliveries and the instances of Facades.
-
-pub mod steer;
+//! Reads a Delivery or an instance of a Facade as it is stored, whatever its kind.
 
 use anyhow::{Context, ensure};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;

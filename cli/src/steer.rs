@@ -9,7 +9,7 @@ use serde_json::json;
 use spokesync_api::{Condition, Delivery, Reason, Source, Steer, WorkloadCluster, names::annotation};
 use spokesync_runtime::{KubeArgs, Patch, ResourceType};
 
-use super::{delivery_id, ensure_status, readiness};
+use crate::owner::{delivery_id, ensure_status, readiness};
 use crate::{
     names::{Namespaces, Reference, unknown},
     output::{self, plain},
