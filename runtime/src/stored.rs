@@ -115,18 +115,22 @@ impl Store {
     }
 
     fn remember(&mut self, object: &RawObject) -> Result<(), StoreError> {
-        self.metadata = Some(secret(object)?.metadata);
+        #[derive(Deserialize)]
+        struct Head {
+            metadata: ObjectMeta,
+        }
+        self.metadata = Some(parse::<Head>(object)?.metadata);
         Ok(())
     }
 }
 
-fn secret(object: &RawObject) -> Result<Secret, StoreError> {
+fn parse<T: DeserializeOwned>(object: &RawObject) -> Result<T, StoreError> {
     object.decode().map_err(|_| StoreError::Damaged(object.name.clone()))
 }
 
 /// Reads the record in a Secret.
 pub fn read<T: Record>(object: &RawObject) -> Result<T, StoreError> {
-    let json = secret(object)?.data.and_then(|mut data| data.remove(DATA_KEY)).unwrap_or_default();
+    let json = parse::<Secret>(object)?.data.and_then(|mut data| data.remove(DATA_KEY)).unwrap_or_default();
     decode(&object.name, &json.0)
 }
 

@@ -16,6 +16,7 @@ use spokesync_runtime::{
     stored::{Record, Store, StoreError},
     watch::{Query, list_each},
 };
+use tokio::sync::Mutex;
 
 /// Once a unit's chunk is this large, it ends at the next clause whose key has a digest that marks an end. An edit then
 /// rewrites only its own chunk, and seldom moves the ends of other chunks.
@@ -23,6 +24,8 @@ const MIN_CHUNK_BYTES: usize = 256 * 1024;
 const MAX_CHUNK_BYTES: usize = 1024 * 1024;
 /// The most bytes in one part. It leaves room for base64 in the megabyte that a Secret holds.
 const PART_BYTES: usize = 700 * 1024;
+/// Larger chunks are written one at a time, as a write takes several times its size in memory.
+const SMALL_BYTES: usize = 64 * 1024;
 
 /// The part of a gzipped chunk that one Secret holds.
 #[derive(Serialize, Deserialize)]
@@ -39,9 +42,39 @@ impl Record for Part {
 /// How many Secrets a chunk is stored in.
 pub type Parts = usize;
 
+/// What a chunk holds.
+pub enum Content {
+    /// They are stored as length-delimited `Clause` messages.
+    Clauses(Vec<Clause>),
+    Json(Vec<u8>),
+}
+
+impl Content {
+    fn size(&self) -> usize {
+        match self {
+            Self::Clauses(clauses) => clauses.iter().map(|clause| clause.manifest.json().len()).sum(),
+            Self::Json(json) => json.len(),
+        }
+    }
+
+    fn compress(self) -> io::Result<Vec<u8>> {
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+        match self {
+            Self::Clauses(clauses) => {
+                for clause in clauses {
+                    encoder.write_all(&clause.to_wire().encode_length_delimited_to_vec())?;
+                }
+            }
+            Self::Json(json) => encoder.write_all(&json)?,
+        }
+        encoder.finish()
+    }
+}
+
 pub struct Chunks {
-    pub kube: Kube,
+    kube: Kube,
     pub namespace: String,
+    large_write: Mutex<()>,
 }
 
 pub fn name(digest: Digest) -> String {
@@ -49,6 +82,10 @@ pub fn name(digest: Digest) -> String {
 }
 
 impl Chunks {
+    pub fn new(kube: &Kube, namespace: &str) -> Self {
+        Self { kube: kube.clone(), namespace: namespace.into(), large_write: Mutex::default() }
+    }
+
     fn part(&self, chunk: &str, number: usize) -> Store {
         Store::new(&self.kube, &self.namespace, &format!("{chunk}-{number}"))
     }
@@ -67,9 +104,7 @@ impl Chunks {
             parts = part.parts;
             number += 1;
         }
-        let mut bytes = Vec::new();
-        GzDecoder::new(&compressed[..]).read_to_end(&mut bytes)?;
-        Ok((bytes, parts))
+        Ok((decompress(&compressed)?, parts))
     }
 
     pub async fn read_clauses(&self, name: &str) -> anyhow::Result<(Vec<Clause>, Parts)> {
@@ -79,8 +114,9 @@ impl Chunks {
         Ok((clauses, parts))
     }
 
-    pub async fn write(&self, name: &str, bytes: Vec<u8>) -> Result<Parts, StoreError> {
-        let compressing = tokio::task::spawn_blocking(move || compress(&bytes)).await;
+    pub async fn write(&self, name: &str, content: Content) -> Result<Parts, StoreError> {
+        let _turn = if content.size() > SMALL_BYTES { Some(self.large_write.lock().await) } else { None };
+        let compressing = tokio::task::spawn_blocking(move || content.compress()).await;
         let compressed = compressing.map_err(ApiError::unanswered)?.map_err(ApiError::unanswered)?;
         let parts = compressed.chunks(PART_BYTES);
         for (number, bytes) in parts.clone().enumerate() {
@@ -119,10 +155,9 @@ impl Chunks {
     }
 }
 
-fn compress(bytes: &[u8]) -> io::Result<Vec<u8>> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-    encoder.write_all(bytes)?;
-    encoder.finish()
+fn decompress(compressed: &[u8]) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    GzDecoder::new(compressed).read_to_end(&mut bytes).map(|_| bytes)
 }
 
 /// Splits a unit into chunks, each with its name.
@@ -150,11 +185,6 @@ fn name_of_clauses(clauses: &[Clause]) -> String {
     name(Digest::of_parts(digests.iter().map(Digest::as_bytes)))
 }
 
-/// Encodes clauses as length-delimited `Clause` messages.
-pub fn encode(clauses: &[Clause]) -> Vec<u8> {
-    Vec::from_iter(clauses.iter().map(|clause| clause.to_wire().encode_length_delimited_to_vec())).concat()
-}
-
 fn decode(mut bytes: &[u8]) -> anyhow::Result<Vec<Clause>> {
     let mut clauses = Vec::new();
     while !bytes.is_empty() {
@@ -179,7 +209,8 @@ mod tests {
     #[test]
     fn a_unit_is_read_back_as_it_was_and_an_edit_rewrites_one_chunk() {
         let mut unit: Unit = (0..3000).map(|index| clause(index, "a")).collect();
-        let read = split(&unit).into_iter().flat_map(|(_, chunk)| decode(&encode(&chunk)).unwrap());
+        let stored = split(&unit).into_iter().map(|(_, chunk)| Content::Clauses(chunk).compress().unwrap());
+        let read = stored.flat_map(|bytes| decode(&decompress(&bytes).unwrap()).unwrap());
         assert_eq!(Unit::from_iter(read), unit);
 
         let names = |unit: &Unit| BTreeSet::from_iter(split(unit).into_iter().map(|(name, _)| name));

@@ -20,7 +20,7 @@ use spokesync_runtime::{
 };
 
 use super::{
-    chunks::{self, Chunks, Parts},
+    chunks::{self, Chunks, Content, Parts},
     pages::{Page, Pages, StoredFallback, StoredRun},
 };
 use crate::state::{Fallback, Ledger, RunRecord, StoredProgress, Uninstall};
@@ -86,7 +86,7 @@ impl LedgerStore {
     pub async fn open(kube: &Kube, namespace: &str, hub_id: &str) -> Result<(Self, Ledger), StoreError> {
         let (index, stored) = Store::open::<Index>(kube, namespace, INDEX_SECRET).await?;
         let mut store = Self {
-            secrets: Chunks { kube: kube.clone(), namespace: namespace.into() },
+            secrets: Chunks::new(kube, namespace),
             hub_id: hub_id.into(),
             index,
             saved: Ledger::default(),
@@ -176,9 +176,9 @@ impl LedgerStore {
         let changed = BTreeSet::from_iter(ledger.differences(&paged).chain(&self.unstored).cloned());
         let contents = changed.iter().flat_map(|id| ledger.contents_of(id));
         let missing = contents.flat_map(chunks::split).filter(|(name, _)| !self.whole.contains_key(name));
-        let missing = BTreeMap::from_iter(missing);
+        let missing = BTreeMap::from_iter(missing.map(|(name, clauses)| (name, Content::Clauses(clauses))));
         let fresh = Vec::from_iter(missing.keys().cloned());
-        match self.write_chunks(missing, |clauses| chunks::encode(&clauses)).await {
+        match self.write_chunks(missing).await {
             // A lack of room for the units' content must not stop delivery.
             Err(error) if is_full(&error) => {
                 tracing::warn!(%error, "cannot store some units, so they are not repaired without the hub");
@@ -203,9 +203,10 @@ impl LedgerStore {
 
     async fn write_index(&mut self, ledger: &Ledger) -> Result<(), StoreError> {
         let missing = self.pages.sealed().filter(|(name, _)| !self.whole.contains_key(name));
-        let missing = missing.map(|(name, page)| Ok((name.clone(), serde_json::to_vec(page)?)));
+        let missing =
+            missing.map(|(name, page)| Ok((name.clone(), Content::Json(serde_json::to_vec(page)?))));
         let missing = missing.collect::<serde_json::Result<_>>().map_err(ApiError::unanswered)?;
-        self.write_chunks(missing, |json| json).await?;
+        self.write_chunks(missing).await?;
         let index = Index {
             hub_id: self.hub_id.clone(),
             kinds: ledger.kinds.clone(),
@@ -224,15 +225,11 @@ impl LedgerStore {
         Ok(())
     }
 
-    async fn write_chunks<T>(
-        &mut self,
-        missing: BTreeMap<String, T>,
-        encode: fn(T) -> Vec<u8>,
-    ) -> Result<(), StoreError> {
+    async fn write_chunks(&mut self, missing: BTreeMap<String, Content>) -> Result<(), StoreError> {
         self.garbage.retain(|name, _| !missing.contains_key(name));
         let secrets = &self.secrets;
-        let write = |(name, content): (String, T)| async move {
-            secrets.write(&name, encode(content)).await.map(|parts| (name, parts))
+        let write = |(name, content): (String, Content)| async move {
+            secrets.write(&name, content).await.map(|parts| (name, parts))
         };
         let mut writes = stream::iter(missing).map(write).buffer_unordered(CALLS_AT_A_TIME);
         while let Some((name, parts)) =

@@ -122,13 +122,21 @@ pub fn owners_patch(owners: Value) -> Value {
 
 pub fn spec_patch(wanted: &WantedSpec, owners: Value) -> Value {
     let mut patch = owners_patch(owners);
-    let mut spec = json!(wanted.spec);
+    let BindingSpec { workload, destinations, .. } = &wanted.spec;
     // A merge patch removes a list only by naming it as null.
-    let lists = json!({"clusterScope": spec["workload"]["clusterScope"], "namespaceScope": spec["workload"]["namespaceScope"]});
-    let workload = (!wanted.spec.workload.is_empty()).then_some(lists);
-    patch["spec"] = json!({"workload": workload, "destinations": spec["destinations"].take()});
+    patch["spec"] = json!({"workload": null, "destinations": unless_empty(destinations)});
+    if !workload.is_empty() {
+        patch["spec"]["workload"] = json!({
+            "clusterScope": unless_empty(&workload.cluster_scope),
+            "namespaceScope": unless_empty(&workload.namespace_scope),
+        });
+    }
     patch["metadata"]["annotations"] = json!(annotations(wanted));
     patch
+}
+
+fn unless_empty<T>(list: &[T]) -> Option<&[T]> {
+    (!list.is_empty()).then_some(list)
 }
 
 fn without_versions(spec: &BindingSpec) -> impl Iterator<Item = impl PartialEq> {
