@@ -71,9 +71,13 @@ impl Page {
         self.setbacks.extend(setbacks);
     }
 
-    pub fn chunks(&self) -> impl Iterator<Item = &String> {
-        let contents = self.units.values().chain(self.fallbacks.values().map(|fallback| &fallback.chunks));
-        contents.flatten().flatten().chain(self.runs.values().flat_map(|run| &run.to_prune))
+    /// The chunks that the entries name, each with its unit.
+    pub fn chunks(&self) -> impl Iterator<Item = (&UnitId, &String)> {
+        let contents = self.units.iter().map(|(id, names)| (id, names.as_ref()));
+        let fallbacks = self.fallbacks.iter().map(|(id, fallback)| (id, fallback.chunks.as_ref()));
+        let leftovers = self.runs.iter().map(|(id, run)| (id, Some(&run.to_prune)));
+        let all = contents.chain(fallbacks).chain(leftovers);
+        all.flat_map(|(id, names)| names.into_iter().flatten().map(move |name| (id, name)))
     }
 
     /// The key of each entry, which is a unit's ID or a digest in `ran`.
@@ -108,6 +112,15 @@ pub struct Pages {
 }
 
 impl Pages {
+    /// The pages as they were stored, so that the next write need not store them again.
+    pub fn restore(open: Page, sealed: impl IntoIterator<Item = (String, Page)>) -> Self {
+        let mut pages = Self { open, ..Self::default() };
+        for (name, page) in sealed {
+            pages.add_sealed(name, page);
+        }
+        pages
+    }
+
     pub fn open(&self) -> &Page {
         &self.open
     }
@@ -116,8 +129,7 @@ impl Pages {
         self.sealed.values()
     }
 
-    /// The chunks that all entries name.
-    pub fn chunks(&self) -> impl Iterator<Item = &String> {
+    pub fn chunks(&self) -> impl Iterator<Item = (&UnitId, &String)> {
         self.sealed().flat_map(|(_, page)| page.chunks()).chain(self.open.chunks())
     }
 
@@ -161,12 +173,15 @@ impl Pages {
         let mut page = Page::default();
         for key in keys {
             self.open.move_entry(key, &mut page);
-            self.homes.insert(key.clone(), self.next_number);
         }
-        let name = chunks::name(Digest::of(serde_json::to_vec(&page)?));
+        self.add_sealed(chunks::name(Digest::of(serde_json::to_vec(&page)?)), page);
+        Ok(())
+    }
+
+    fn add_sealed(&mut self, name: String, page: Page) {
+        self.homes.extend(page.keys().into_iter().map(|key| (key, self.next_number)));
         self.sealed.insert(self.next_number, (name, page));
         self.next_number += 1;
-        Ok(())
     }
 }
 
@@ -224,6 +239,9 @@ mod tests {
             }
             assert_eq!(json!(read), json!(all));
             assert_eq!(BTreeSet::from_iter(pages.chunks()), BTreeSet::from_iter(all.chunks()));
+            if random.bool() {
+                pages = Pages::restore(pages.open().clone(), pages.sealed().cloned());
+            }
             most_pages = most_pages.max(pages.sealed().count());
         }
         assert!(most_pages > 3 && pages.sealed().count() == 0, "{most_pages}");

@@ -68,13 +68,12 @@ pub struct LedgerStore {
     index: Store,
     /// The ledger that a restart would find.
     saved: Ledger,
-    /// The ledger that `pages` hold, which differs from `saved` after a write has failed. It is `None` before the
-    /// first write.
-    paged: Option<Ledger>,
+    /// The ledger that `pages` hold, which differs from `saved` after a write has failed.
+    paged: Ledger,
     pages: Pages,
     /// The chunks that are known to be stored whole.
     whole: BTreeMap<String, Parts>,
-    /// The units of which some chunk has found no room. Each write tries them again.
+    /// The units of which some chunk has found no room, or was discarded. Each write tries them again.
     unstored: BTreeSet<UnitId>,
     /// The chunks that the stored index does not name.
     garbage: BTreeMap<String, Parts>,
@@ -90,7 +89,7 @@ impl LedgerStore {
             hub_id: hub_id.into(),
             index,
             saved: Ledger::default(),
-            paged: None,
+            paged: Ledger::default(),
             pages: Pages::default(),
             whole: BTreeMap::new(),
             unstored: BTreeSet::new(),
@@ -100,24 +99,29 @@ impl LedgerStore {
         // What another hub sent must not be repaired or pruned for this hub.
         let stored = stored.filter(|stored| stored.hub_id == hub_id).unwrap_or_default();
         store.saved = store.read(stored).await?;
+        store.paged = store.saved.clone();
         let ledger = store.saved.clone();
         Ok((store, ledger))
     }
 
     async fn read(&mut self, index: Index) -> Result<Ledger, StoreError> {
         let damaged = || StoreError::Damaged(Name::new(&self.secrets.namespace, INDEX_SECRET));
-        let mut entries = index.inline;
+        let mut entries = index.inline.clone();
+        let mut sealed = Vec::new();
         for name in index.pages {
             let (json, parts) = self
                 .secrets
                 .read(&name)
                 .await
                 .map_err(|error| error.downcast().unwrap_or_else(|_| damaged()))?;
-            entries.absorb(serde_json::from_slice(&json).map_err(|_| damaged())?);
-            self.whole.insert(name, parts);
+            let page: Page = serde_json::from_slice(&json).map_err(|_| damaged())?;
+            entries.absorb(page.clone());
+            self.whole.insert(name.clone(), parts);
+            sealed.push((name, page));
         }
+        self.pages = Pages::restore(index.inline, sealed);
         let mut chunks = BTreeMap::new();
-        let names = BTreeSet::from_iter(entries.chunks().cloned());
+        let names = BTreeSet::from_iter(entries.chunks().map(|(_, name)| name.clone()));
         let secrets = &self.secrets;
         let read = |name: String| async move { (secrets.read_clauses(&name).await, name) };
         let mut reads = stream::iter(names).map(read).buffer_unordered(CALLS_AT_A_TIME);
@@ -172,7 +176,7 @@ impl LedgerStore {
     }
 
     pub async fn save(&mut self, ledger: &Ledger) -> Result<(), StoreError> {
-        let paged = self.paged.clone().unwrap_or_default();
+        let paged = self.paged.clone();
         let changed = BTreeSet::from_iter(ledger.differences(&paged).chain(&self.unstored).cloned());
         let contents = changed.iter().flat_map(|id| ledger.contents_of(id));
         let missing = contents.flat_map(chunks::split).filter(|(name, _)| !self.whole.contains_key(name));
@@ -206,8 +210,12 @@ impl LedgerStore {
         let missing =
             missing.map(|(name, page)| Ok((name.clone(), Content::Json(serde_json::to_vec(page)?))));
         let missing = missing.collect::<serde_json::Result<_>>().map_err(ApiError::unanswered)?;
-        self.write_chunks(missing).await?;
-        let index = Index {
+        match self.write_chunks(missing).await {
+            // The entries of a page that has found no room go into the index, which needs no further Secret.
+            Err(error) if is_full(&error) => {}
+            result => result?,
+        }
+        let mut index = Index {
             hub_id: self.hub_id.clone(),
             kinds: ledger.kinds.clone(),
             suspended: ledger.suspended,
@@ -215,12 +223,19 @@ impl LedgerStore {
             setback_count: ledger.setback_count,
             bindings_left_at: ledger.bindings_left_at,
             inline: self.pages.open().clone(),
-            pages: self.pages.sealed().map(|(name, _)| name.clone()).collect(),
+            pages: Vec::new(),
         };
+        for (name, page) in self.pages.sealed() {
+            if self.whole.contains_key(name) {
+                index.pages.push(name.clone());
+            } else {
+                index.inline.absorb(page.clone());
+            }
+        }
         self.index.overwrite(&index).await?;
         self.saved = ledger.clone();
 
-        let named = HashSet::<_>::from_iter(self.pages.chunks().chain(&index.pages));
+        let named = HashSet::<_>::from_iter(self.pages.chunks().map(|(_, name)| name).chain(&index.pages));
         self.garbage.extend(self.whole.extract_if(.., |name, _| !named.contains(name)));
         Ok(())
     }
@@ -298,7 +313,7 @@ impl LedgerStore {
             }
         }
         self.pages.arrange().map_err(ApiError::unanswered)?;
-        self.paged = Some(ledger.clone());
+        self.paged = ledger.clone();
         Ok(())
     }
 
@@ -307,14 +322,15 @@ impl LedgerStore {
     pub async fn discard_outdated(&mut self, wanted: &Ledger) -> Result<(), ApiError> {
         for id in self.saved.units_that_lose_objects(wanted) {
             let content = self.saved.units.get(&id).cloned().flatten().unwrap_or_default();
-            for (name, _) in chunks::split(&content) {
+            let names = BTreeSet::from_iter(chunks::split(&content).into_iter().map(|(name, _)| name));
+            // Another unit may have the same chunk.
+            let users = self.pages.chunks().filter(|(_, name)| names.contains(*name));
+            self.unstored.extend(users.map(|(user, _)| user.clone()));
+            for name in names {
                 self.secrets.delete(&name, self.whole.get(&name).copied().unwrap_or(1)).await?;
                 self.whole.remove(&name);
             }
             self.saved.units.insert(id, None);
-            // Another unit may have had the same chunk, so the next write looks at all units.
-            self.paged = None;
-            self.pages = Pages::default();
         }
         Ok(())
     }

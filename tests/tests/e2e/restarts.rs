@@ -152,7 +152,7 @@ fn of_several_agents_on_a_cluster_one_acts_and_another_takes_over() {
 }
 
 #[test]
-fn a_ledger_in_pages_survives_a_restart_and_a_full_store_blocks_no_removal() {
+fn a_ledger_in_pages_survives_a_restart_and_a_full_store_stops_nothing() {
     let mut s = Scenario::start();
     let long = "x".repeat(50);
     let name = |team: usize| format!("{long}-{long}-{long}-{team}");
@@ -162,7 +162,7 @@ fn a_ledger_in_pages_survives_a_restart_and_a_full_store_blocks_no_removal() {
             (found == wanted).then_some(()).ok_or(found.to_string())
         })
     };
-    for team in 0..4 {
+    let deliver = |s: &Scenario, team: usize| {
         let part = |index| {
             component(
                 &format!("{long}-{index}"),
@@ -171,6 +171,9 @@ fn a_ledger_in_pages_survives_a_restart_and_a_full_store_blocks_no_removal() {
             )
         };
         s.delivery(&name(team), &Vec::from_iter((0..50).map(part)).join(", "), "");
+    };
+    for team in 0..4 {
+        deliver(&s, team);
     }
     count(&s, 200);
     let template = r#"--output=go-template={{index .data "record.json" | base64decode}}"#;
@@ -185,9 +188,26 @@ fn a_ledger_in_pages_survives_a_restart_and_a_full_store_blocks_no_removal() {
     s.restart_agent(0);
     s.hub.delete(&s.own("deliveries", &name(0)));
     count(&s, 150);
+    // Enough to fill a page, for which there is no room.
+    for team in 4..7 {
+        deliver(&s, team);
+    }
+    count(&s, 300);
     s.east.delete(quota);
     s.restart_agent(0);
+
+    // Now not even the index can be written.
+    let index = &s.own("secrets", "spokesync-agent-ledger");
+    s.east.patch(index, "immutable: true");
+    s.hub.delete(&s.own("deliveries", &name(1)));
+    count(&s, 250);
+    // The agent restarts on that outdated index.
+    s.agents[0].stop();
+    let mut outdated = s.east.expect(index, "immutable: true");
+    outdated["immutable"] = false.into();
+    s.east.api.try_kubectl(&["replace", "--force", "--filename=-"], &outdated.to_string()).unwrap();
+    s.agents[0] = s.fleet.start_agent(s.east.api, &[]);
     s.settle();
-    count(&s, 150);
+    count(&s, 250);
     s.expect_deeds(&[]);
 }
