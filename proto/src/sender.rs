@@ -20,6 +20,8 @@ pub struct Sender {
 struct Told {
     /// The digest of the content that the agent has, as its `Hello` reported it or as this stream last set it.
     digest: Option<Digest>,
+    /// Whether this stream has told the agent to revert. If not, an agent without a `digest` has no content.
+    has_reverted: bool,
     /// The directive that has set the content which the agent has, if this stream has seen that content.
     last_set: Option<Arc<Directive>>,
     /// The last statement about the unit that was sent on this stream.
@@ -160,10 +162,11 @@ impl Told {
         if staging.is_some_and(|staging| staging.gate() == Gate::Revert) {
             self.digest = None;
             self.last_set = None;
+            self.has_reverted = true;
         }
         let mut terms = directive.terms.as_deref().cloned();
         // After an order to revert, only the agent's own report says which content it has.
-        let may_have = |digest: &Digest| self.digest.map_or(self.statement.is_some(), |told| told == *digest);
+        let may_have = |digest: &Digest| self.digest.map_or(self.has_reverted, |told| told == *digest);
         let confirmed = directive.confirmed.filter(|digest| is_open(&directive) && may_have(digest));
         match (content_to_set(&directive), confirmed) {
             (Some(unit), _) => self.set(id, unit, &directive, batch),

@@ -56,6 +56,28 @@ fn an_edit_sends_one_clause_and_a_reconnect_sends_none() {
 }
 
 #[test]
+fn content_is_confirmed_only_to_an_agent_that_may_have_it() {
+    let unit = Unit::from_iter([clause("a", 1)]);
+    let id = UnitId::binding("shop");
+    let staged = |gate: wire::staging::Gate| {
+        let staging = Some(wire::Staging { gate: gate.into(), ..Default::default() });
+        Some(Directive { staging, ..Directive::hold(Reserved::default()) })
+    };
+    let (hold, revert) = (staged(wire::staging::Gate::Closed), staged(wire::staging::Gate::Revert));
+    for (history, is_confirmed) in
+        [(vec![hold.clone()], true), (vec![revert], true), (vec![None], false), (vec![None, hold], false)]
+    {
+        let mut receiver = Receiver::default();
+        let mut sender = connect(&mut receiver, &desired(&unit));
+        for directive in history.into_iter().chain([Some(Directive::confirm(unit.digest()))]) {
+            let desired = DesiredState::from_iter(directive.map(|directive| (id.clone(), directive.into())));
+            deliver(sender.update(&desired, &wire::Orders::default()), &mut receiver);
+        }
+        assert_eq!(!receiver.units()[&id].held, is_confirmed);
+    }
+}
+
+#[test]
 fn a_batch_that_is_taken_back_leaves_no_trace() {
     let old = Unit::from_iter([clause("a", 1)]);
     let new = Unit::from_iter([clause("a", 2), clause("b", 1)]);
