@@ -1,4 +1,4 @@
-//! Tests of the stages that run no program. The end-to-end scenarios cover helm and kustomize.
+//! Tests of the stages that need neither helm nor kustomize. The end-to-end scenarios cover those.
 
 use super::*;
 use crate::{block_on, tree::tests::artifact, yaml};
@@ -11,6 +11,10 @@ fn parse<T: serde::de::DeserializeOwned>(text: &str) -> T {
 }
 
 fn rendered(component: &str, files: &[(&str, &str)]) -> Result<Rendered, String> {
+    rendered_by(&Renderer::default(), component, files)
+}
+
+fn rendered_by(renderer: &Renderer, component: &str, files: &[(&str, &str)]) -> Result<Rendered, String> {
     let data = |keys: &[(&str, &str)]| {
         Data::new(keys.iter().map(|(key, text)| (key.to_string(), text.as_bytes().into())).collect())
     };
@@ -44,7 +48,7 @@ fn rendered(component: &str, files: &[(&str, &str)]) -> Result<Rendered, String>
         apis: [api("ConfigMap", true), api("Secret", true), api("Namespace", false)].into(),
         ..Request::default()
     };
-    block_on(Renderer::default().render(&request)).map_err(|failure| failure.message)
+    block_on(renderer.render(&request)).map_err(|failure| failure.message)
 }
 
 fn objects(component: &str, files: &[(&str, &str)]) -> Result<Vec<Value>, String> {
@@ -415,4 +419,12 @@ fn a_file_that_argo_cd_is_told_to_skip_is_not_read() {
     let found =
         manifests("", &[("a.yaml", MAP), ("values.yaml", "# +argocd:skip-file-rendering\r\nkind: [")]);
     assert_eq!(found.unwrap().len(), 1);
+}
+
+#[test]
+fn a_helm_that_does_not_ask_for_the_clusters_kinds_is_refused() {
+    let renderer = Renderer::with_helm(which::which("true").unwrap());
+    let component = format!("targetNamespace: a, stages: [{{{SOURCE}, helm: {{chart: c}}}}]");
+    let files = [("c/Chart.yaml", "{apiVersion: v2, name: c, version: 1.0.0}"), ("c/templates/a.yaml", MAP)];
+    assert_fails(rendered_by(&renderer, &component, &files).map(drop), "put Helm 4.2 or later on PATH");
 }

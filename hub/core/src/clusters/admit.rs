@@ -75,7 +75,7 @@ pub fn admit(frame: wire::AgentFrame, told: &Sender) -> Result<Report, ProtocolE
             let (group, version) = name.split_once('/').unwrap_or_default();
             let api = wire::Api { group: group.into(), version: version.into(), ..wire::Api::default() };
             let is_sound = [&api.group, &api.version].iter().all(|word| is_word(word) && !word.is_empty());
-            // As in Helm, a registered API version counts as present, even if its kinds have never been discovered.
+            // A registered API version counts as present, even if its kinds have never been discovered.
             if is_sound && !apis.iter().any(|known| known.group == group && known.version == version) {
                 apis.push(api);
             }

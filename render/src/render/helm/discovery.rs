@@ -1,5 +1,5 @@
-//! The discovery documents from which helm learns a cluster's kinds. An API that is down is an `Api` without a kind. Helm
-//! lists its version all the same.
+//! The discovery documents from which helm learns a cluster's kinds. An API that is down is an `Api` without a kind. Its
+//! version is listed all the same, so that an outage takes nothing out of a chart.
 
 use std::collections::BTreeMap;
 
@@ -45,17 +45,7 @@ pub fn aggregated<'a>(apis: impl Iterator<Item = &'a Api>) -> Value {
     json!({"kind": "APIGroupDiscoveryList", "apiVersion": "apidiscovery.k8s.io/v2", "items": groups})
 }
 
-/// All groups, without their kinds.
-pub fn groups<'a>(apis: impl Iterator<Item = &'a Api>) -> Value {
-    let groups = Vec::from_iter(by_group(apis).into_iter().map(|(name, versions)| {
-        let version = |version| json!({"groupVersion": api_version(name, version), "version": version});
-        let versions = Vec::from_iter(versions.into_keys().map(version));
-        json!({"name": name, "preferredVersion": versions.first(), "versions": versions})
-    }));
-    json!({"kind": "APIGroupList", "apiVersion": "v1", "groups": groups})
-}
-
-/// The kinds of one group and version.
+/// The kinds of one group and version, which a chart's `lookup` asks for.
 pub fn resources(group: &str, version: &str, apis: &[&Api]) -> Value {
     let resource = |api: &&Api| json!({"name": api.resource, "singularName": "", "kind": api.kind, "namespaced": api.namespaced, "verbs": VERBS});
     let resources = Vec::from_iter(apis.iter().filter(|api| !api.kind.is_empty()).map(resource));
@@ -67,7 +57,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_forms_list_the_version_of_an_api_that_is_down() {
+    fn the_version_of_an_api_that_is_down_is_listed() {
         let api = |version: &str, kind: &str| Api {
             group: "a.test".into(),
             version: version.into(),
@@ -79,7 +69,5 @@ mod tests {
         let versions = &aggregated(apis.iter())["items"][0]["versions"];
         assert_eq!(versions[0]["resources"][0]["responseKind"]["kind"], "Widget");
         assert_eq!(versions[1], json!({"version": "v2", "resources": []}));
-        let versions = &groups(apis.iter())["groups"][0]["versions"];
-        assert_eq!(versions[1], json!({"groupVersion": "a.test/v2", "version": "v2"}));
     }
 }

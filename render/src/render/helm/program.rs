@@ -73,6 +73,11 @@ impl Invocation<'_> {
             Err(error) = server.serve(session) => return Err(error),
             output = within_deadline("helm", program.output(MAX_OUTPUT_BYTES as u64)) => output,
         };
+        // Helm 3 goes by a version and kinds of its own, and would quietly render something else.
+        ensure!(
+            output.is_err() || server.has_told_kinds,
+            "this helm does not ask for the cluster's version and kinds; put Helm 4.2 or later on PATH"
+        );
         Ok(output.and_then(|output| without_receipts(&yaml::text("the output of helm", &output)?, &outlets)))
     }
 }

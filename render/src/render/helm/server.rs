@@ -9,7 +9,7 @@ use std::{
 use anyhow::Context;
 use axum::{
     Router,
-    http::{HeaderMap, StatusCode, Uri, header},
+    http::{StatusCode, Uri, header},
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 use percent_encoding::percent_decode_str;
@@ -54,12 +54,6 @@ pub enum Question {
     Rewrite(String),
 }
 
-struct Request {
-    path: String,
-    /// Whether helm asks for aggregated discovery, as it does from version 3.15 on.
-    aggregates: bool,
-}
-
 pub struct Server<'a> {
     listener: Option<TcpListener>,
     /// A random prefix that every path must have, as other processes can connect to loopback too.
@@ -69,6 +63,8 @@ pub struct Server<'a> {
     apis: Vec<Api>,
     /// The parts of a question that have arrived so far. A long question takes several requests.
     question: String,
+    /// Whether helm has asked which kinds the cluster serves.
+    pub has_told_kinds: bool,
 }
 
 impl<'a> Server<'a> {
@@ -84,20 +80,26 @@ impl<'a> Server<'a> {
             resource: kind.to_lowercase() + "s",
             namespaced: false,
         }));
-        Ok(Self { listener: Some(listener), secret, url, version, apis, question: String::new() })
+        Ok(Self {
+            listener: Some(listener),
+            secret,
+            url,
+            version,
+            apis,
+            question: String::new(),
+            has_told_kinds: false,
+        })
     }
 
     /// Answers helm's requests. It returns only with an error that must end the run.
     pub async fn serve(&mut self, session: &mut Session<'_, '_>) -> anyhow::Result<Infallible> {
-        let (sender, mut requests) = mpsc::channel::<(Request, oneshot::Sender<Option<Value>>)>(1);
+        let (sender, mut requests) = mpsc::channel::<(String, oneshot::Sender<Option<Value>>)>(1);
         let secret = self.secret.clone();
-        let forward = move |uri: Uri, headers: HeaderMap| async move {
-            let accepted = headers.get(header::ACCEPT).and_then(|types| types.to_str().ok());
-            let aggregates = accepted.is_some_and(|types| types.contains(AGGREGATED));
+        let forward = move |uri: Uri| async move {
+            let path = uri.path().strip_prefix(&secret);
             let exchange = async {
                 let (reply, answer) = oneshot::channel();
-                let path = uri.path().strip_prefix(&secret)?.to_owned();
-                sender.send((Request { path, aggregates }, reply)).await.ok()?;
+                sender.send((path?.to_owned(), reply)).await.ok()?;
                 answer.await.ok()
             };
             let (code, body) = match exchange.await {
@@ -109,7 +111,8 @@ impl<'a> Server<'a> {
                 ),
                 None => (StatusCode::FORBIDDEN, json!({})),
             };
-            let media_type = if aggregates { AGGREGATED } else { "application/json" };
+            let media_type =
+                if matches!(path, Some("api" | "apis")) { AGGREGATED } else { "application/json" };
             (code, [(header::CONTENT_TYPE, media_type)], body.to_string())
         };
         let http = axum::serve(
@@ -117,8 +120,8 @@ impl<'a> Server<'a> {
             Router::new().fallback(forward),
         );
         let respond = async {
-            while let Some((request, reply)) = requests.recv().await {
-                let _ = reply.send(self.respond(request, session).await?);
+            while let Some((path, reply)) = requests.recv().await {
+                let _ = reply.send(self.respond(&path, session).await?);
             }
             pending().await
         };
@@ -128,23 +131,15 @@ impl<'a> Server<'a> {
         }
     }
 
-    async fn respond(
-        &mut self,
-        Request { path, aggregates }: Request,
-        session: &mut Session<'_, '_>,
-    ) -> anyhow::Result<Option<Value>> {
+    async fn respond(&mut self, path: &str, session: &mut Session<'_, '_>) -> anyhow::Result<Option<Value>> {
         let segments =
             Vec::from_iter(path.split('/').map(|segment| percent_decode_str(segment).decode_utf8_lossy()));
         let (group, version, rest) = match Vec::from_iter(segments.iter().map(AsRef::as_ref))[..] {
             ["version"] => return Ok(Some(self.version())),
             [root @ ("api" | "apis")] => {
+                self.has_told_kinds = true;
                 let is_below = |api: &&Api| api.group.is_empty() == (root == "api") && api.group != OWN_GROUP;
-                let apis = self.apis.iter().filter(is_below);
-                return Ok(Some(match (aggregates, root) {
-                    (true, _) => discovery::aggregated(apis),
-                    (false, "api") => json!({"kind": "APIVersions", "versions": ["v1"]}),
-                    (false, _) => discovery::groups(apis),
-                }));
+                return Ok(Some(discovery::aggregated(self.apis.iter().filter(is_below))));
             }
             ["api", version, ref rest @ ..] => ("", version, rest.to_vec()),
             ["apis", group, version, ref rest @ ..] => (group, version, rest.to_vec()),
