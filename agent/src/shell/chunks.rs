@@ -24,8 +24,9 @@ const MIN_CHUNK_BYTES: usize = 256 * 1024;
 const MAX_CHUNK_BYTES: usize = 1024 * 1024;
 /// The most bytes in one part. It leaves room for base64 in the megabyte that a Secret holds.
 const PART_BYTES: usize = 700 * 1024;
-/// Larger chunks are written one at a time, as a write takes several times its size in memory.
-const SMALL_BYTES: usize = 64 * 1024;
+/// Larger chunks are written one at a time, as a write takes several times its size in memory. The ledger's pages
+/// are smaller.
+const SMALL_BYTES: usize = 128 * 1024;
 
 /// The part of a gzipped chunk that one Secret holds.
 #[derive(Serialize, Deserialize)]

@@ -73,7 +73,7 @@ pub struct LedgerStore {
     pages: Pages,
     /// The chunks that are known to be stored whole.
     whole: BTreeMap<String, Parts>,
-    /// The units of which some chunk has found no room, or was discarded. Each write tries them again.
+    /// The units of which some chunk has found no room, or is gone. Each write tries them again.
     unstored: BTreeSet<UnitId>,
     /// The chunks that the stored index does not name.
     garbage: BTreeMap<String, Parts>,
@@ -99,6 +99,7 @@ impl LedgerStore {
         // What another hub sent must not be repaired or pruned for this hub.
         let stored = stored.filter(|stored| stored.hub_id == hub_id).unwrap_or_default();
         store.saved = store.read(stored).await?;
+        store.note_lost_chunks();
         store.paged = store.saved.clone();
         let ledger = store.saved.clone();
         Ok((store, ledger))
@@ -320,19 +321,27 @@ impl LedgerStore {
     /// Deletes the stored copies that could bring back what `wanted` has dropped. This is for when `wanted` cannot be
     /// written, as deleting needs no room. A restart then finds those units' content lost.
     pub async fn discard_outdated(&mut self, wanted: &Ledger) -> Result<(), ApiError> {
+        let result = self.delete_outdated(wanted).await;
+        self.note_lost_chunks();
+        result
+    }
+
+    async fn delete_outdated(&mut self, wanted: &Ledger) -> Result<(), ApiError> {
         for id in self.saved.units_that_lose_objects(wanted) {
-            let content = self.saved.units.get(&id).cloned().flatten().unwrap_or_default();
-            let names = BTreeSet::from_iter(chunks::split(&content).into_iter().map(|(name, _)| name));
-            // Another unit may have the same chunk.
-            let users = self.pages.chunks().filter(|(_, name)| names.contains(*name));
-            self.unstored.extend(users.map(|(user, _)| user.clone()));
-            for name in names {
+            for (name, _) in chunks::split(&self.saved.content(&id)) {
                 self.secrets.delete(&name, self.whole.get(&name).copied().unwrap_or(1)).await?;
                 self.whole.remove(&name);
             }
             self.saved.units.insert(id, None);
         }
         Ok(())
+    }
+
+    /// Makes the next write replace each entry that names a chunk which is not whole. Units may share a chunk, so such
+    /// an entry would come back to life as soon as another unit stored it.
+    fn note_lost_chunks(&mut self) {
+        let lost = self.pages.chunks().filter(|(_, name)| !self.whole.contains_key(*name));
+        self.unstored.extend(lost.map(|(id, _)| id.clone()));
     }
 
     /// Deletes a few outdated chunks. Returns whether it should be called again.

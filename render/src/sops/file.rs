@@ -6,7 +6,7 @@ use regex::bytes::Regex;
 use serde_json::Value;
 use spokesync_proto::Digest;
 
-use crate::yaml::{self};
+use crate::yaml;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Format {

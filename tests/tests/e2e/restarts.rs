@@ -123,6 +123,28 @@ fn a_cluster_runs_on_without_its_hub_even_after_its_agent_restarts() {
 }
 
 #[test]
+fn the_ledger_stops_naming_a_lost_copy_that_the_hub_cannot_send_again() {
+    let mut s = Scenario::start();
+    s.hub.config_map("a", "one");
+    s.policy("p", "east", CONFIG_MAPS);
+    s.east.expect_value("a", "one");
+    s.expect_stored(1);
+    s.agents[0].stop();
+    let chunks = "secrets --field-selector type=spokesync.io/agent-chunk";
+    s.east.kubectl(&format!("--namespace {} delete {chunks}", s.fleet.namespace));
+    // A hub that starts with an invalid policy does not know that policy's content.
+    s.policy("p", "east", "{resources: ['*']}");
+    s.restart_hub();
+    s.agents[0] = s.fleet.start_agent(s.east.api, &[]);
+    s.settle();
+    eventually(|| {
+        let ledger = s.ledger();
+        (!ledger.contains("chunk")).then_some(()).ok_or(ledger)
+    });
+    s.east.expect_value("a", "one");
+}
+
+#[test]
 fn of_several_agents_on_a_cluster_one_acts_and_another_takes_over() {
     let mut s = Scenario::start();
     s.hub.config_map("a", "one");
@@ -176,9 +198,8 @@ fn a_ledger_in_pages_survives_a_restart_and_a_full_store_stops_nothing() {
         deliver(&s, team);
     }
     count(&s, 200);
-    let template = r#"--output=go-template={{index .data "record.json" | base64decode}}"#;
     eventually(|| {
-        let ledger = s.east.api.on(&s.own("secrets", "spokesync-agent-ledger"), "get", &[template]);
+        let ledger = s.ledger();
         ledger.contains("\"pages\"").then_some(()).ok_or(ledger)
     });
 
@@ -195,6 +216,9 @@ fn a_ledger_in_pages_survives_a_restart_and_a_full_store_stops_nothing() {
     count(&s, 300);
     s.east.delete(quota);
     s.restart_agent(0);
+    s.settle();
+    count(&s, 300);
+    s.expect_deeds(&[]);
 
     // Now not even the index can be written.
     let index = &s.own("secrets", "spokesync-agent-ledger");

@@ -138,12 +138,17 @@ impl Scenario {
     /// Waits until the agent on `east` has stored at least this many chunks.
     pub fn expect_stored(&self, chunks: usize) {
         eventually(|| {
-            let ledger = self.east.kubectl(&format!(
-                "--namespace {} get secret spokesync-agent-ledger --output go-template={{{{range.data}}}}{{{{.|base64decode}}}}{{{{end}}}}",
-                self.fleet.namespace
-            ));
+            let ledger = self.ledger();
             (ledger.matches("chunk").count() >= chunks).then_some(()).ok_or(ledger)
         });
+    }
+
+    /// The index of the ledger that the agent on east has stored.
+    pub fn ledger(&self) -> String {
+        self.east.kubectl(&format!(
+            "--namespace {} get secret spokesync-agent-ledger --output go-template={{{{range.data}}}}{{{{.|base64decode}}}}{{{{end}}}}",
+            self.fleet.namespace
+        ))
     }
 
     pub fn restart_hub(&mut self) {

@@ -4,7 +4,6 @@ use std::time::Instant;
 
 use spokesync_proto::{Clause, KeptUnit, ObjectKey, Unit, UnitId};
 
-use crate::state::objects::offers::is_at_rest;
 use crate::state::{
     Agent,
     model::{
@@ -12,6 +11,7 @@ use crate::state::{
         terms::essence,
         tracked::Restraint,
     },
+    objects::offers::is_at_rest,
 };
 
 impl Agent {
