@@ -128,6 +128,11 @@ impl Notifiers {
                 self.sends.add_at(&key, fx.now());
             }
             fx.request_write(WriteKey::Notifier(key.clone()), Urgency::Outcome);
+            // An alarm overtakes other writes. The first look needs that most, as it takes all that is delivered by
+            // then for older than the Notifier.
+            if let Some(at) = state.look_at {
+                fx.writes_mut().wake_at(&WriteKey::Notifier(key.clone()), at);
+            }
             self.states.insert(key, state);
         }
         for reader in &source_changes.readers {

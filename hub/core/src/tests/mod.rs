@@ -188,6 +188,22 @@ fn a_cluster_that_has_not_come_back_counts_as_disconnected_only_after_a_minute()
     assert_eq!(rig.written("WorkloadCluster")[0]["conditions"][0]["reason"], "StreamClosed");
 }
 
+/// What is delivered before a Notifier's first look counts as older than the Notifier, and is never said.
+#[test]
+fn a_new_notifier_takes_its_first_look_ahead_of_a_backlog_of_writes() {
+    let mut rig = Rig::start(&[]);
+    for name in (0..200).map(|number| format!("c{number}")) {
+        let cluster = raw(yaml(&CLUSTER.replace("oslo", &name)));
+        rig.hub.handle(Input::Control(ControlKind::Clusters, WatchEvent::Present(cluster)), rig.now);
+    }
+    rig.wait(60_000);
+    rig.wait(1);
+    let notifier = "{metadata: {namespace: system, name: all}, spec: {type: Slack, secretRef: {name: hook}}}";
+    rig.put(ControlKind::Notifiers, notifier);
+    assert!((1..100).contains(&rig.written("WorkloadCluster").len()), "there must be a backlog");
+    assert_eq!(rig.written("Notifier").first().map(|status| &status["reported"]), Some(&json!({})));
+}
+
 #[test]
 fn a_binding_too_large_to_store_is_cut_and_still_delivered_in_full() {
     let mut rig = Rig::start(&[yaml(POLICY)]);
