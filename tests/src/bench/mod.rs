@@ -22,7 +22,7 @@ mod scale;
 mod secrets;
 mod size;
 
-use std::{fs::File, io::Write, path::PathBuf};
+use std::{fs, path::PathBuf};
 
 pub use agents::{Agents, SimulatedCluster, Trouble};
 use clap::ValueEnum;
@@ -110,16 +110,19 @@ pub fn run(mut options: Options) -> Result<(), String> {
             "the large fleets need 11,000 open files, and {files} are allowed; raise `ulimit -Hn`"
         ));
     }
-    // Before the run, so that a wrong path does not cost it.
-    let create = |path: &Option<PathBuf>| {
-        path.as_ref()
-            .map(|path| File::create(path).map_err(|error| format!("cannot write {path:?}: {error}")))
-            .transpose()
+    let save = |report: &Report| {
+        let files =
+            [(&options.json, format!("{:#}\n", report.to_json())), (&options.svg, plot::draw(report))];
+        for (path, text) in files {
+            let Some(path) = path else { continue };
+            fs::write(path, text).map_err(|error| format!("cannot write {path:?}: {error}"))?;
+        }
+        Ok::<_, String>(())
     };
-    let json = create(&options.json)?;
-    let svg = create(&options.svg)?;
 
+    // It is saved before the run and after each part, so that neither a wrong path nor a part that fails costs an hour.
     let mut report = Report::default();
+    save(&report)?;
     for part in options.parts {
         let sections = match part {
             Part::Delivery => vec![delivery::measure(options.rounds)],
@@ -140,11 +143,7 @@ pub fn run(mut options: Options) -> Result<(), String> {
         };
         sections.iter().for_each(|section| println!("{section}"));
         report.sections.extend(sections);
-    }
-    for (file, text) in [(json, format!("{:#}\n", report.to_json())), (svg, plot::draw(&report))] {
-        file.map(|mut file| file.write_all(text.as_bytes()))
-            .transpose()
-            .map_err(|error| error.to_string())?;
+        save(&report)?;
     }
     Ok(())
 }
