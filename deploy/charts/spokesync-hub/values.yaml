@@ -102,8 +102,8 @@ env: []
 # The size of the volume for what is fetched from Sources. The kubelet evicts a pod that uses more.
 artifactsSizeLimit: 10Gi
 
-# Enough for 1,000 clusters, and for four renders of a large chart at a time. For 10,000 clusters, request a core and
-# 2Gi.
+# Enough for 1,000 clusters with 100 policies or Deliveries each, and for four renders of a large chart at a time. For
+# 10,000 clusters with 25 each, request a core and 2Gi.
 resources:
   requests: {cpu: 100m, memory: 1Gi}
 # The pods' user and group ID. With "assigned" they name none, and the platform must assign one. "auto" is "assigned"
