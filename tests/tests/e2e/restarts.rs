@@ -7,6 +7,11 @@ use crate::{
     scenario::{CONFIG_MAPS, Scenario},
 };
 
+/// The arguments of kubectl that select the Secrets in which the agent keeps its copy.
+fn chunks(s: &Scenario) -> String {
+    format!("--namespace {} secrets --field-selector type=spokesync.io/agent-chunk", s.fleet.namespace)
+}
+
 #[test]
 fn restarting_the_hub_or_an_agent_sends_deletes_and_rewrites_nothing() {
     let mut s = Scenario::start();
@@ -110,8 +115,7 @@ fn a_cluster_runs_on_without_its_hub_even_after_its_agent_restarts() {
 
     // A copy that has been lost stops nothing, and no chunk is left behind.
     s.agents[0].stop();
-    let chunks =
-        format!("--namespace {} secrets --field-selector type=spokesync.io/agent-chunk", s.fleet.namespace);
+    let chunks = chunks(&s);
     assert_eq!(s.east.kubectl(&format!("delete {chunks}")).lines().count(), 2);
     s.hub_process = s.fleet.start_hub(&[]);
     s.agents[0] = s.fleet.start_agent(s.east.api, &[]);
@@ -130,8 +134,7 @@ fn the_ledger_stops_naming_a_lost_copy_that_the_hub_cannot_send_again() {
     s.east.expect_value("a", "one");
     s.expect_stored(1);
     s.agents[0].stop();
-    let chunks = "secrets --field-selector type=spokesync.io/agent-chunk";
-    s.east.kubectl(&format!("--namespace {} delete {chunks}", s.fleet.namespace));
+    s.east.kubectl(&format!("delete {}", chunks(&s)));
     // A hub that starts with an invalid policy does not know that policy's content.
     s.policy("p", "east", "{resources: ['*']}");
     s.restart_hub();
