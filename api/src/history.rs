@@ -41,6 +41,11 @@ impl History {
         }
     }
 
+    /// Whether both have the same undo in force, and have answered the same request for one.
+    pub fn agrees_on_undo(&self, other: &Self) -> bool {
+        self.undo == other.undo && self.last_handled_undo == other.last_handled_undo
+    }
+
     /// Says that an undo is in force, if one is.
     pub fn undo_message(&self) -> Option<String> {
         let to = self.undo.as_ref()?.to;

@@ -127,7 +127,7 @@ impl Deliveries {
                 && self.inherited.contains(&delivery.id)
                 && earlier.observed_generation == stored.generation
                 && earlier.last_handled_reconcile_at == stored.request
-                && earlier.history.last_handled_undo == history.last_handled_undo
+                && earlier.history.agrees_on_undo(&history)
                 && (earlier.rollout == rollout || rollout.iter().any(|rollout| rollout.undecided));
             if may_stand && is_catching_up(&facts, clusters) {
                 let status = DeliveryStatus { history, ..earlier };

@@ -287,7 +287,7 @@ impl Policies {
                     || status.rollout.iter().any(|rollout| rollout.undecided))
                 && stored.errors == status.errors
                 && stored.content_digest == status.content_digest
-                && stored.history.last_handled_undo == status.history.last_handled_undo
+                && stored.history.agrees_on_undo(&status.history)
                 && fx.in_grace()
                 && self.awaits_reports(name, fleet)
         };

@@ -1,7 +1,10 @@
 //! A user whose owner has a canary with a check, `east`, and then a step that needs an approval. The user approves
 //! late, approves without the right to, and undoes. A Notifier reports to a receiver that is often down.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -48,9 +51,9 @@ impl Approver {
         if self.is_a_policy { ("bindingpolicies", "gated") } else { ("deliveries", "system/gated") }
     }
 
-    fn status(&self, hub: &Side) -> Value {
+    fn status<'a>(&self, hub: &'a Side) -> &'a Value {
         let (resource, name) = self.owner();
-        hub.store.get(resource, name).unwrap()["status"].clone()
+        &hub.store.get(resource, name).unwrap()["status"]
     }
 
     fn steer(&self, hub: &mut Side, patch: Value) {
@@ -148,15 +151,27 @@ impl Approver {
     }
 
     /// After each step.
-    pub fn check(&self, [_, guarded]: &[Cluster; 2]) {
+    pub fn check(&self, hub: &Side, [_, guarded]: &[Cluster; 2]) {
         let unapproved = Vec::from_iter(guarded.tried.difference(&self.approved_versions));
         assert!(unapproved.is_empty(), "the versions {unapproved:?} have got past the approval");
+
+        let status = self.status(hub);
+        let mut conditions = status["conditions"].as_array().into_iter().flatten();
+        let tells_of_an_undo = conditions.any(|condition| {
+            condition["type"] == "Caveat" && condition["message"].as_str().unwrap().contains("is undone")
+        });
+        assert_eq!(tells_of_an_undo, status["undo"].is_object(), "the status contradicts itself: {status}");
     }
 }
 
 impl World {
     pub(super) fn begin_approvals(&mut self) {
-        let mut user = Approver { is_a_policy: self.random.bool(), ..Approver::default() };
+        let is_a_policy = self.random.bool();
+        self.begin_approvals_of(is_a_policy);
+    }
+
+    fn begin_approvals_of(&mut self, is_a_policy: bool) {
+        let mut user = Approver { is_a_policy, ..Approver::default() };
         self.hub.watches_overtake = self.random.bool();
         self.clusters.iter_mut().for_each(|cluster| cluster.may_roll_back = true);
         let query = json!({"url": "http://prometheus", "query": "up", "passIf": "true", "interval": "1s", "count": 2});
@@ -205,7 +220,7 @@ impl World {
             user.approve(&mut self.hub, false, &mut self.random);
         }
         self.calm_down();
-        self.approver.as_ref().unwrap().status(&self.hub)
+        self.approver.as_ref().unwrap().status(&self.hub).clone()
     }
 
     fn expect_everywhere(&self, content: &Content, status: &Value) {
@@ -245,7 +260,7 @@ impl World {
 
     fn expect_to_have_heard(&mut self, of_a_failure: bool) {
         // The longest pause between two tries to send.
-        self.pass(std::time::Duration::from_secs(300));
+        self.pass(Duration::from_secs(300));
         self.calm_down();
         let heard = &self.hub.heard;
         assert!(heard.keys().copied().eq(1..=heard.len() as i64), "a notification is lost: {heard:?}");
@@ -256,5 +271,29 @@ impl World {
             _ => None,
         };
         assert_eq!(heard.values().rev().find_map(failed).unwrap_or(false), of_a_failure, "{heard:#?}");
+    }
+}
+
+/// A hub that has just started lets the stored status stand until the clusters have reported. `Approver::check` judges
+/// each write meanwhile.
+#[test]
+fn an_undo_that_begins_or_ends_before_the_clusters_are_back_shows_in_the_whole_status() {
+    for is_a_policy in [true, false] {
+        let mut world = World::new(1);
+        world.begin_approvals_of(is_a_policy);
+        world.approver.as_ref().unwrap().steer(&mut world.hub, json!({"spec": {"historyLimit": 10}}));
+        world.settle_approvals();
+        for (to, undo) in [(2, json!(2)), (3, Value::Null)] {
+            world.restart_hub();
+            world.approver.as_mut().unwrap().undo(&mut world.hub, Some(to), &mut world.random);
+            world.hub.start(world.deletion_brake, world.now);
+            for _ in 0..5 {
+                world.pass(Duration::from_secs(1));
+                world.run_to_rest();
+            }
+            let status = world.approver.as_ref().unwrap().status(&world.hub);
+            assert_eq!(status["undo"]["to"], undo, "{status}");
+            world.calm_down();
+        }
     }
 }

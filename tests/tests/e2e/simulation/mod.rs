@@ -473,7 +473,7 @@ impl World {
         self.allow_for_a_rollback();
         self.clusters[index].poll(self.now.instant);
         self.staged.iter().for_each(|staged| staged.check(&self.clusters));
-        self.approver.iter().for_each(|approver| approver.check(&self.clusters));
+        self.approver.iter().for_each(|approver| approver.check(&self.hub, &self.clusters));
         Some(())
     }
 

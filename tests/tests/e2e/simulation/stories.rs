@@ -75,7 +75,7 @@ impl World {
         assert!((0..1000).any(|_| steps.clone().filter_map(|n| self.step(n % 2, n / 2, false)).count() == 0));
     }
 
-    fn restart_hub(&mut self) {
+    pub(super) fn restart_hub(&mut self) {
         self.hub.process = None;
         self.streams = Default::default();
     }
