@@ -128,11 +128,6 @@ impl Notifiers {
                 self.sends.add_at(&key, fx.now());
             }
             fx.request_write(WriteKey::Notifier(key.clone()), Urgency::Outcome);
-            // An alarm overtakes other writes. The first look needs that most, as it takes all that is delivered by
-            // then for older than the Notifier.
-            if let Some(at) = state.look_at {
-                fx.writes_mut().wake_at(&WriteKey::Notifier(key.clone()), at);
-            }
             self.states.insert(key, state);
         }
         for reader in &source_changes.readers {
@@ -146,10 +141,10 @@ impl Notifiers {
                 if retried.contains(key) {
                     self.sends.add_at(key, fx.now());
                 }
-                if state.look_at.is_none() {
-                    let at = *state.look_at.insert(fx.now() + GATHER);
-                    fx.writes_mut().wake_at(&WriteKey::Notifier(key.clone()), at);
-                }
+                // An alarm overtakes other writes. The first look needs that most, as it takes all that is delivered by
+                // then for older than the Notifier.
+                let at = *state.look_at.get_or_insert(fx.now() + GATHER);
+                fx.writes_mut().wake_at(&WriteKey::Notifier(key.clone()), at);
             }
         }
         while fx.is_warm()

@@ -198,7 +198,7 @@ fn a_new_notifier_takes_its_first_look_ahead_of_a_backlog_of_writes() {
     }
     rig.wait(60_000);
     rig.wait(1);
-    let notifier = "{metadata: {namespace: system, name: all}, spec: {type: Slack, secretRef: {name: hook}}}";
+    let notifier = "{metadata: {namespace: system, name: all, generation: 1}, spec: {type: Slack, secretRef: {name: hook}}}";
     rig.put(ControlKind::Notifiers, notifier);
     assert!((1..100).contains(&rig.written("WorkloadCluster").len()), "there must be a backlog");
     assert_eq!(rig.written("Notifier").first().map(|status| &status["reported"]), Some(&json!({})));
