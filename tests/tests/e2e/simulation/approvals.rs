@@ -203,10 +203,13 @@ impl World {
         self.settle_approvals();
     }
 
+    pub(super) fn is_slow<'a>(&self, objects: impl Iterator<Item = &'a Value>) -> bool {
+        self.approver.as_ref().is_some_and(|user| user.is_slow(&content_of(objects)))
+    }
+
     pub(super) fn measure(&self, MeasureJob { id, turn, .. }: MeasureJob) -> Input {
         let index = usize::from(id.cluster.as_str() == CLUSTERS[1]);
-        let content = content_of(self.clusters[index].objects.values());
-        let is_slow = self.approver.as_ref().is_some_and(|user| user.is_slow(&content));
+        let is_slow = self.is_slow(self.clusters[index].objects.values());
         let result = self.streams[index].as_ref().map(|_| if is_slow { Err("slow".into()) } else { Ok(()) });
         Input::Measured(MeasureDone { id, turn, result })
     }

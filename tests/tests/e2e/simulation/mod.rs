@@ -351,6 +351,8 @@ impl World {
             }
             4..6 => self.cut(index),
             6 => self.clusters[index].edit_by_hand(name),
+            // Until the agent has put a slow object back, a check would be right to pass.
+            _ if self.is_slow(self.clusters[index].objects.get(name).into_iter()) => {}
             _ => self.clusters[index].delete_by_hand(name),
         }
     }
