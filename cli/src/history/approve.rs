@@ -48,7 +48,11 @@ impl Approve {
         if let Some(wanted) = self.revision {
             ensure!(wanted == number, "it is revision {number} that awaits an approval, and not {wanted}");
         }
-        let revision = revised.status.history.get(number).context("the revision has left the history")?;
+        // An undecided rollout still names the revision that waited before an edit or an undo.
+        let revision =
+            revised.status.history.in_effect().filter(|it| it.number == number).with_context(|| {
+                format!("revision {number} has been replaced, and the rollout has yet to go on with another")
+            })?;
         eprintln!("Revision {number} of {title}, of {}, waits at step {}.", revision.time.0, plain(&step));
         for part in describe(revision).split_terminator("; ") {
             eprintln!("  {}", plain(part));

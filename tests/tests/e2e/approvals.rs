@@ -88,8 +88,16 @@ fn an_approval_is_a_right_of_its_own_and_lets_only_its_revision_through() {
         1.0
     );
 
-    // An undo is no way around the approval.
+    // Until `west` is back, a restarted hub leaves the rollout undecided, and so still waiting with revision 3.
+    s.hub_process.stop();
+    s.agents[1].stop();
+    s.hub_process = s.fleet.start_hub(&[]);
     s.fleet.cli("rollout undo delivery/d --to 2").unwrap();
+    let refusal = s.fleet.cli("rollout approve delivery/d").unwrap_err();
+    assert!(refusal.contains("revision 3 has been replaced"), "{refusal}");
+    s.agents[1] = s.fleet.start_agent(s.west.api, &[]);
+
+    // An undo is no way around the approval.
     s.east.expect_value("a", "two");
     expect_awaiting(&s, d, 2);
     s.west.expect_value("a", "one");

@@ -159,7 +159,10 @@ pub fn for_owner(verb: Verb, to: Option<i64>, owner: &OwnerDetail, tally: Tally)
             let awaited = rollout.and_then(|rollout| rollout.awaiting.as_ref());
             let AwaitedApproval { step, revision: number } =
                 awaited.ok_or(format!("{title} awaits no approval"))?;
-            let revision = owner.history.get(*number).ok_or("the revision has left the history")?;
+            // An undecided rollout still names the revision that waited before an edit or an undo.
+            let revision = owner.history.in_effect().filter(|it| it.number == *number).ok_or(format!(
+                "revision {number} has been replaced, and the rollout has yet to go on with another"
+            ))?;
             let others = owner.history.revisions.iter().filter(|it| it.number != *number && it.clusters > 0);
             revisions = (Some(revision), others.max_by_key(|it| it.clusters).map(|it| it.number));
             let mut steps = rollout.iter().flat_map(|rollout| &rollout.steps);
