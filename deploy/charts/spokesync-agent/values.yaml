@@ -47,7 +47,7 @@ metricsPort: 0
 # Such as HTTPS_PROXY and NO_PROXY.
 env: []
 
-# The leader takes about 25 MiB with 1,000 small objects, and more with the CRDs of large charts. It holds all that it
+# The leader takes about 26 MiB with 1,000 small objects, and more with the CRDs of large charts. It holds all that it
 # delivers, so there is no limit that suits every cluster.
 resources:
   requests: {cpu: 10m, memory: 64Mi}
