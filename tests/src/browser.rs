@@ -127,29 +127,37 @@ impl Browser {
         });
     }
 
-    /// Waits for the first element that matches and has `words` in its text, and sends it a command.
+    /// Runs `script` with the selector and the words, until it returns something other than null.
     #[track_caller]
-    fn on(&self, (selector, words): (&str, &str), command: &str, body: &Value) {
-        let script = "return [...document.querySelectorAll(arguments[0])].find(it => it.textContent.includes(arguments[1]))";
+    fn find(&self, script: &str, selector: &str, words: &str) -> Value {
         eventually(|| {
-            let element = self.try_script(script, &[selector, words])?;
-            let missing =
-                || format!("there is no {selector} with {words:?} at {}: {}", self.url(), self.text("body"));
-            let id = element[ELEMENT].as_str().ok_or_else(missing)?;
-            self.call(Method::POST, &format!("element/{id}/{command}"), body.clone())
-        });
+            Some(self.try_script(script, &[selector, words])?).filter(|it| !it.is_null()).ok_or_else(|| {
+                format!("no {selector} with {words:?} shows at {}: {}", self.url(), self.text("body"))
+            })
+        })
     }
 
-    /// Clicks the first element that matches and has `words` in its text.
+    /// Clicks the first element that matches and has `words` in its text, once a pointer can reach it.
     #[track_caller]
     pub fn click(&self, selector: &str, words: &str) {
-        self.on((selector, words), "click", &json!({}));
+        // WebDriver's own click aims first and presses later, so it misses when a live page moves in between.
+        let script = "
+            const it = [...document.querySelectorAll(arguments[0])].find(it => it.textContent.includes(arguments[1]));
+            it?.scrollIntoView({block: 'center', inline: 'center'});
+            const box = it?.getClientRects()[0];
+            const isInReach = box && it.contains(document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
+            if (!isInReach || it.disabled) return null;
+            it.click();
+            return true;";
+        self.find(script, selector, words);
     }
 
     #[track_caller]
     pub fn fill(&self, selector: &str, text: &str) {
-        self.on((selector, ""), "clear", &json!({}));
-        self.on((selector, ""), "value", &json!({"text": text}));
+        let element = self.find("return document.querySelector(arguments[0])", selector, "");
+        let id = element[ELEMENT].as_str().unwrap();
+        self.post(&format!("element/{id}/clear"), json!({}));
+        self.post(&format!("element/{id}/value"), json!({"text": text}));
     }
 
     /// Presses keys, wherever the focus is.
