@@ -138,6 +138,7 @@ impl Browser {
     }
 
     /// Clicks the first element that matches and has `words` in its text, once a pointer can reach it.
+    /// It does not wait for the next page, so go on with something that only that page has.
     #[track_caller]
     pub fn click(&self, selector: &str, words: &str) {
         // WebDriver's own click aims first and presses later, so it misses when a live page moves in between.

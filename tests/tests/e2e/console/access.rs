@@ -1,5 +1,7 @@
 //! Who gets in, and what each may see and do.
 
+use std::fs;
+
 use reqwest::Method;
 use serde_json::{Value, json};
 use spokesync_tests::{Web, matches};
@@ -176,10 +178,12 @@ fn neither_a_reader_nor_another_site_can_act() {
     let target = target.as_str().unwrap();
 
     // The administrator's browser sends its cookie to the console from another port of the same host too.
-    let trap = format!("<form method=post action='{}{target}'><button>Win</button></form>", c.url);
-    let other_site = Web::start(&s.folder(), None, None);
-    c.browser.open(&format!("{}/none", other_site.url));
-    c.browser.script(&format!("document.documentElement.innerHTML = {}", Value::from(trap)));
+    let trap =
+        format!("<!doctype html><form method=post action='{}{target}'><button>Win</button></form>", c.url);
+    let folder = s.folder();
+    fs::write(folder.join("trap.html"), trap).unwrap();
+    let other_site = Web::start(&folder, None, None);
+    c.browser.open(&format!("{}/trap.html", other_site.url));
     c.browser.click("button", "Win");
     c.expect("#cause", "does not come from one of the console's own pages");
 
